@@ -1,0 +1,82 @@
+"""Kernels on unquantized tensors."""
+
+import numpy as np
+
+from lazyckpt_kernels.cpu.numerics import (
+    INFINITY_BITS,
+    Array,
+    by_carrier,
+    i32,
+    jit,
+    load,
+    magnitude_bits,
+    narrow,
+    u32,
+)
+
+# The smallest float32 magnitude, as bits, that rounds to infinity in the array's type.
+_overflow_bits = by_carrier(
+    float32=lambda array, _: u32(INFINITY_BITS),
+    uint16=lambda array, _: u32(0x7F7F8000),
+    int16=lambda array, _: u32(0x477FF000),
+)
+
+_load_wide = by_carrier(
+    float64=lambda row, index: row[index],
+    **dict.fromkeys(("float32", "uint16", "int16"), lambda row, index: np.float64(load(row, index))),
+)
+
+
+@jit
+def cast(source: Array, out: Array, overflowed: Array) -> None:
+    """Converts 1-D `source`; sets `overflowed[0]` if a finite value became infinite."""
+    limit = _overflow_bits(out, 0)
+    seen = i32(0)
+    for index in range(source.size):
+        value = load(source, index)
+        magnitude = magnitude_bits(value)
+        seen = i32(seen | i32((magnitude >= limit) & (magnitude < u32(INFINITY_BITS))))
+        out[index] = narrow(out, value)
+    if seen:
+        overflowed[0] = 1
+
+
+@jit
+def transpose(source: Array, out: Array) -> None:
+    """Swaps the last two axes of `[batch, rows, columns]`, in tiles that stay in the cache."""
+    batches, rows, columns = source.shape
+    for batch in range(batches):
+        for top in range(0, rows, 64):
+            height = min(64, rows - top)
+            for column in range(columns):
+                target = out[batch, column, top : top + height]
+                for row in range(height):
+                    target[row] = source[batch, np.uint64(top + row), column]
+
+
+@jit
+def compare(ours: Array, theirs: Array, block: int, sums: Array) -> None:
+    """One float64 row of `sums` per `block` elements of two 1-D arrays, added in a fixed order.
+
+    Columns: ours·theirs, ours², theirs², |error|, error², largest |error|, and the count of places where a
+    value that is not finite differs from the other side. Such places add to no other column.
+    """
+    for number in range(sums.shape[0]):
+        left = ours[number * block : (number + 1) * block]
+        right = theirs[number * block : (number + 1) * block]
+        dot = left_square = right_square = absolute = square = largest = broken = 0.0
+        for index in range(left.size):
+            x, y = _load_wide(left, index), _load_wide(right, index)
+            if not (abs(x) < np.inf and abs(y) < np.inf):
+                broken += not (x == y or (x != x and y != y))
+                x = y = 0.0
+            error = abs(x - y)
+            dot += x * y
+            left_square += x * x
+            right_square += y * y
+            absolute += error
+            square += error * error
+            largest = max(largest, error)
+        row = sums[number]
+        row[0], row[1], row[2], row[3] = dot, left_square, right_square, absolute
+        row[4], row[5], row[6] = square, largest, broken

@@ -1,0 +1,162 @@
+"""Loads kernels as machine code from a disk cache, compiling them on first use.
+
+Importing Numba and reading its own cache costs more time and memory than a small conversion. So Numba
+runs in a short-lived child process, and the job links only the object code that comes out.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_SOURCES = Path(__file__).parent
+_SIBLING_IMPORT = re.compile(rb"^from lazyckpt_kernels\.cpu\.(\w+) import", re.MULTILINE)
+_SCALARS = {"int": ctypes.c_int64, "float": ctypes.c_double}
+_DIGEST_BYTES = 32
+_linking = threading.Lock()
+
+
+class CompileError(RuntimeError):
+    """A kernel could not be turned into machine code."""
+
+
+class Kernel:
+    """One kernel, specialised for the argument types of each call. Calls release the GIL."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._functions: dict[tuple[Any, ...], Callable[..., None]] = {}
+
+    def __call__(self, *arguments: Any) -> None:
+        kinds: list[Any] = []
+        values: list[Any] = []
+        for argument in arguments:
+            if isinstance(argument, np.ndarray):
+                if not argument.flags.c_contiguous:
+                    raise ValueError(f"{self._name} takes contiguous arrays only")
+                kinds.append((argument.dtype, argument.ndim))
+                values.append(argument.ctypes.data)
+                values.extend(argument.shape)
+            else:
+                kinds.append("float" if isinstance(argument, float | np.floating) else "int")
+                values.append(argument)
+        key = tuple(kinds)
+        if key not in self._functions:
+            with _linking:
+                if key not in self._functions:
+                    self._functions[key] = _link(self._name, key)
+        self._functions[key](*values)
+
+
+@functools.cache
+def kernel(name: str) -> Kernel:
+    """The kernel called `family.function`."""
+    return Kernel(name)
+
+
+def cache_folder() -> Path:
+    if override := os.environ.get("LAZYCKPT_KERNEL_CACHE"):
+        return Path(override)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lazyckpt", "kernels")
+
+
+def _link(name: str, kinds: tuple[Any, ...]) -> Callable[..., None]:
+    import llvmlite.binding as llvm
+
+    signature = [kind if isinstance(kind, str) else f"{kind[0].name}:{kind[1]}" for kind in kinds]
+    recipe = repr((name, signature, _host(), _source_digest(name.partition(".")[0]), _source_digest("compiler")))
+    symbol = f"{name.replace('.', '_')}_{hashlib.sha256(recipe.encode()).hexdigest()[:24]}"
+    code = _read_cached(symbol)
+    if code is None:
+        code = _compile(name, symbol, signature)
+        _write_cached(symbol, code)
+
+    linker = _linker()
+    linker.add_object_file(llvm.ObjectFileRef.from_data(code))
+    linker.finalize_object()
+    parameters: list[Any] = []
+    for kind in kinds:
+        parameters += [_SCALARS[kind]] if isinstance(kind, str) else [ctypes.c_void_p] + [ctypes.c_int64] * kind[1]
+    return ctypes.CFUNCTYPE(None, *parameters)(linker.get_function_address(symbol))
+
+
+def target_machine() -> Any:
+    import llvmlite.binding as llvm
+
+    _, processor, features = _host()
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu=processor, features=features, opt=3, codemodel="jitdefault", jit=True
+    )
+
+
+@functools.cache
+def _host() -> tuple[str, str, str]:
+    import llvmlite
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # Not every platform reports them.
+        features = ""
+    return llvmlite.__version__, llvm.get_host_cpu_name(), features
+
+
+@functools.cache
+def _linker() -> Any:
+    import llvmlite.binding as llvm
+
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
+
+
+@functools.cache
+def _source_digest(module: str) -> str:
+    text = (_SOURCES / f"{module}.py").read_bytes()
+    imported = "".join(_source_digest(sibling.decode()) for sibling in _SIBLING_IMPORT.findall(text))
+    return hashlib.sha256(text + imported.encode()).hexdigest()
+
+
+def _read_cached(symbol: str) -> bytes | None:
+    try:
+        stored = (cache_folder() / f"{symbol}.o").read_bytes()
+    except OSError:
+        return None
+    code = stored[_DIGEST_BYTES:]
+    return code if hashlib.sha256(code).digest() == stored[:_DIGEST_BYTES] else None
+
+
+def _write_cached(symbol: str, code: bytes) -> None:
+    # A read-only home only means compiling again next time.
+    with contextlib.suppress(OSError):
+        folder = cache_folder()
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = folder / f"{symbol}.{os.getpid()}.part"
+        partial.write_bytes(hashlib.sha256(code).digest() + code)
+        partial.replace(folder / f"{symbol}.o")
+
+
+def _compile(name: str, symbol: str, signature: list[str]) -> bytes:
+    # Numba's own switches would change or disable the code that is cached for everyone.
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
+    search_path = [str(_SOURCES.parents[1]), *(entry for entry in sys.path if entry)]
+    environment |= {"PYTHONPATH": os.pathsep.join(search_path), "OPENBLAS_NUM_THREADS": "1"}
+    command = [sys.executable, "-P", "-m", "lazyckpt_kernels.cpu.compiler", name, symbol, *signature]
+    try:
+        child = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
+    except OSError as error:
+        raise CompileError(f"could not start the compiler for kernel {name}: {error}") from error
+    if child.returncode or not child.stdout:
+        detail = child.stderr.decode(errors="replace")[-3000:] or f"exit status {child.returncode}"
+        raise CompileError(f"could not compile kernel {name}({', '.join(signature)}): {detail}")
+    return child.stdout
