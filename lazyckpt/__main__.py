@@ -1,0 +1,5 @@
+import sys
+
+from lazyckpt.cli import main
+
+sys.exit(main())

@@ -1,0 +1,104 @@
+"""Sorts a folder's files into components, side files and other copies of the weights."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from lazyckpt.containers.safetensors_header import MAX_TENSORS
+from lazyckpt.errors import RefusedError
+from lazyckpt.graph.model import ROOT, Component, Model, key_of
+from lazyckpt.storage.folder import Folder
+from lazyckpt.storage.jsonfile import read_object
+from lazyckpt.storage.local import LocalFile
+
+MANIFEST = "lazyckpt.json"
+
+_CONFIGS = ("config.json", "params.json")
+# Folders that by convention repeat the model in another form.
+_COPY_FOLDER = re.compile(r"(original|onnx|openvino|metal|coreml|checkpoint-\d+|global_step\d+|last-checkpoint)(/|$)")
+_ANY_WEIGHTS = re.compile(
+    r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|onnx|onnx_data|onnx\.data|gguf|tflite|nemo|distcp|mlmodel)"
+    r"(\.index(\.\w+)?\.json)?"
+)
+# Beside a component, only these are copies of it: `training_args.bin` or `mm_projector.bin` is a side file.
+_WHOLE_MODEL = re.compile(
+    r".*\.(safetensors|gguf|tflite|nemo|onnx|onnx_data)(\.index(\.\w+)?\.json)?"
+    r"|((pytorch|tf|flax|rust|openvino|adapter|diffusion_pytorch|diffusion_flax)_model|model|consolidated|optimizer)\b.*"
+)
+
+
+@dataclass(frozen=True)
+class Found:
+    """A component without its config, and the files that it was read from."""
+
+    component: Component
+    paths: Sequence[str]
+    notes: Sequence[str] = field(default_factory=tuple)
+
+
+ComponentReader: TypeAlias = Callable[[Folder, str, Sequence[str]], Found | None]
+"""Given a subfolder and the names of the files directly in it, reads its weights if it has any."""
+
+
+def read_folder(folder: Folder, read_component: ComponentReader) -> Model | None:
+    listing: defaultdict[str, list[str]] = defaultdict(list)
+    for path in folder.names:
+        subfolder, _, name = path.rpartition("/")
+        listing[subfolder].append(name)
+
+    found = {}
+    if root := read_component(folder, ROOT, listing[ROOT]):
+        found[ROOT] = root
+    elif "model_index.json" not in listing[ROOT]:
+        return None
+    for subfolder, names in sorted(listing.items()):
+        eligible = subfolder and "config.json" in names and not _COPY_FOLDER.match(subfolder)
+        if eligible and (part := read_component(folder, subfolder, names)):
+            found[subfolder] = part
+    return assemble(folder, found) if found else None
+
+
+def assemble(folder: Folder, found: Mapping[str, Found]) -> Model:
+    """Gives each component its config, and accounts for every other file in the folder."""
+    present = set(folder.names)
+    components = {ROOT: Component({})}
+    used = [path for part in found.values() for path in part.paths]
+    for subfolder, part in found.items():
+        components[subfolder] = component = part.component
+        choices = reversed(_CONFIGS) if component.stem == "consolidated" else _CONFIGS
+        if name := next((name for name in choices if key_of(subfolder, name) in present), None):
+            used.append(key_of(subfolder, name))
+            file = folder.file(used[-1])
+            components[subfolder] = replace(component, config=read_object(file), config_name=name, config_file=file)
+    if (count := sum(len(component.tensors) for component in components.values())) > MAX_TENSORS:
+        raise RefusedError(f"{folder.label} holds {count} tensors; the limit is {MAX_TENSORS}.")
+
+    others = sorted(present - {*used, MANIFEST})
+    left_behind = {path: reason for path in others if (reason := _reason_to_leave(path, found))}
+    files = {path: folder.file(path) for path in others if path not in left_behind}
+    sources = (*map(folder.file, used), *files.values())
+    inputs = {source.path.resolve() for source in sources if isinstance(source, LocalFile)}
+    if root := folder.local_path:  # Links may lead out of the folder, as a Hub cache's do.
+        inputs = {root, *(path for path in inputs if not path.is_relative_to(root))}
+    model = Model(
+        components,
+        files,
+        left_behind,
+        folder.origin,
+        sources,
+        tuple(sorted(inputs)),
+        notes=tuple(note for part in found.values() for note in part.notes),
+    )
+    return replace(model, source_keys=tuple(key for key, _ in model.items()))
+
+
+def _reason_to_leave(path: str, found: Mapping[str, Found]) -> str | None:
+    subfolder, _, name = path.rpartition("/")
+    beside_weights = subfolder in found or subfolder == ROOT
+    if name == "adapter_config.json" and subfolder in found and found[subfolder].component.stem != "adapter_model":
+        return "it belongs to an adapter that was not merged"
+    if _ANY_WEIGHTS.fullmatch(name) and (_COPY_FOLDER.match(path) or (beside_weights and _WHOLE_MODEL.fullmatch(name))):
+        return "it is not part of the weights that were opened"
+    return None

@@ -1,0 +1,51 @@
+"""The checksum of a lone safetensors file, which has no manifest beside it.
+
+It lies in the header's metadata, and is the CRC32 of the whole file with its own eight digits as zeros.
+"""
+
+import numpy as np
+
+from lazyckpt.errors import RefusedError
+from lazyckpt.graph.dtypes import UINT8
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.stored import constant, whole_file
+from lazyckpt.graph.views import concatenate, sliced
+from lazyckpt.storage.checksum import combine, crc32
+from lazyckpt.storage.destination import Receipt, Sink
+from lazyckpt.storage.source import ByteSource
+
+SEAL_KEY = "lazyckpt_crc32"
+BLANK = "00000000"
+# The seal is the first entry of the metadata, which is the first entry of the header.
+_PREFIX = f'{{"__metadata__":{{"{SEAL_KEY}":"'.encode()
+_START = 8 + len(_PREFIX)
+_STOP = _START + len(BLANK)
+
+
+class SealingSink(Sink):
+    """Writes over the blank digits, so it needs a sink that can go back: a local file."""
+
+    def __init__(self, sink: Sink, size: int) -> None:
+        self._sink, self._size = sink, size
+
+    def write(self, offset: int, data: memoryview) -> None:
+        self._sink.write(offset, data)
+
+    def finish(self, checksum: int, /) -> Receipt:
+        digits = f"{checksum:08x}".encode()
+        self._sink.write(_START, memoryview(digits))
+        change = combine(crc32(digits) ^ crc32(BLANK.encode()), 0, self._size - _STOP)
+        return self._sink.finish(checksum ^ change)
+
+    def abort(self) -> None:
+        self._sink.abort()
+
+
+def unseal(source: ByteSource) -> tuple[Node, str]:
+    """The bytes that the checksum covers, and the checksum."""
+    start = source.read(0, min(source.size, _STOP))
+    if len(start) < _STOP or start[8:_START] != _PREFIX:
+        raise RefusedError(f"{source.label} records no checksum of its own. Verify its folder, or name a reference.")
+    file, blank = whole_file(source), constant(np.frombuffer(BLANK.encode(), np.uint8), UINT8)
+    pieces = [sliced(file, [range(_START)]), blank, sliced(file, [range(_STOP, source.size)])]
+    return concatenate(pieces, 0), start[_START:].decode(errors="replace")

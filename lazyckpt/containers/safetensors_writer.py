@@ -1,0 +1,187 @@
+"""Lays a model out as safetensors shards. The layout depends on names, shapes and dtypes alone."""
+
+import itertools
+import json
+import re
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from lazyckpt.containers.layout import CopiedFile, Layout, OutputFile, Placement, Writer
+from lazyckpt.containers.safetensors_header import MAX_HEADER_BYTES, METADATA, header_entry
+from lazyckpt.containers.safetensors_reader import EXTENSION, PROVENANCE_KEY
+from lazyckpt.containers.safetensors_seal import BLANK, SEAL_KEY, SealingSink
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.graph.model import ROOT, Component, Model, key_of
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.stored import whole_file
+from lazyckpt.storage.destination import Destination, Sink
+from lazyckpt.storage.jsonfile import json_source
+from lazyckpt.storage.source import MemorySource
+
+# What follows a module's name in the tensors that together make one quantized weight.
+_PART_SUFFIX = re.compile(r"(\.(weight(?=$|[._]).*|qweight|qzeros|scales?|blocks|g_idx|SCB)|_blocks|_scales?(_inv)?)$")
+_NUMBER = re.compile(r"[0-9]+")
+_ALIGNMENT = 8
+_ENTRY_BYTES = 80  # More than a header entry takes, apart from its name and shape.
+
+
+class TextFile(OutputFile):
+    """Text that grows with the tensor count is generated when written, in pieces, and never kept."""
+
+    @abstractmethod
+    def text(self) -> Iterator[str]: ...
+
+    def _place_text(self, offset: int) -> Iterator[Placement]:
+        pieces = self.text()
+        while batch := "".join(itertools.islice(pieces, 2000)).encode():
+            yield Placement(offset, whole_file(MemorySource(batch)))
+            offset += len(batch)
+
+
+class Shard(TextFile):
+    def __init__(
+        self, path: str, names: Sequence[str], tensors: Mapping[str, Node], metadata: Mapping[str, str]
+    ) -> None:
+        # Sizes that would misalign whatever follows go last, widest type first.
+        odd = sorted(
+            (name for name in names if tensors[name].nbytes % _ALIGNMENT),
+            key=lambda name: -tensors[name].dtype.itemsize,
+        )
+        self.names = [name for name in names if not tensors[name].nbytes % _ALIGNMENT] + odd
+        self._nodes = [tensors[name] for name in self.names]
+        self.path, self.tensor_count, self._metadata, self._padding = path, len(names), metadata, 0
+        length = sum(map(len, self.text()))
+        self._padding = -length % _ALIGNMENT
+        self._header_length = length + self._padding
+        if self._header_length > MAX_HEADER_BYTES:
+            raise RefusedError(f"{path} would need a header beyond safetensors' limit. Write a sharded folder.")
+        self.size = 8 + self._header_length + sum(node.nbytes for node in self._nodes)
+
+    def text(self) -> Iterator[str]:
+        yield f'{{"{METADATA}":{json.dumps(self._metadata, separators=(",", ":"))}'
+        position = 0
+        for name, node in zip(self.names, self._nodes, strict=True):
+            yield "," + header_entry(name, node, position)
+            position += node.nbytes
+        yield "}" + " " * self._padding
+
+    def nodes(self) -> Iterator[Node]:
+        return iter(self._nodes)
+
+    def placements(self) -> Iterator[Placement]:
+        yield Placement(0, whole_file(MemorySource(self._header_length.to_bytes(8, "little"))))
+        yield from self._place_text(8)
+        offset = 8 + self._header_length
+        for node in self._nodes:
+            yield Placement(offset, node)
+            offset += node.nbytes
+
+
+class SealedShard(Shard):
+    def open(self, destination: Destination) -> Sink:
+        return SealingSink(super().open(destination), self.size)
+
+
+class Index(TextFile):
+    def __init__(self, path: str, shards: Sequence[Shard], total_size: int) -> None:
+        self.path, self._total_size = path, total_size
+        self._names = {shard.path.rpartition("/")[2]: shard.names for shard in shards}
+        self.size = sum(map(len, self.text()))
+
+    def text(self) -> Iterator[str]:
+        yield f'{{\n  "metadata": {{\n    "total_size": {self._total_size}\n  }},\n  "weight_map": {{'
+        separator = "\n"
+        for file_name, names in self._names.items():
+            for name in names:
+                yield f'{separator}    {json.dumps(name)}: "{file_name}"'
+                separator = ",\n"
+        yield "\n  }\n}\n"
+
+    def nodes(self) -> Iterator[Node]:
+        return iter(())
+
+    def placements(self) -> Iterator[Placement]:
+        return self._place_text(0)
+
+
+class FolderWriter(Writer):
+    container = "safetensors"
+
+    def lay_out(self, model: Model, provenance: Mapping[str, Any]) -> Layout:
+        limit = self.target.max_shard_size
+        files: list[OutputFile] = []
+        for folder, component in model.components.items():
+            originals = component.weight_files
+            if folder != ROOT and originals and all(file.size <= limit for file in originals.values()):
+                files += [CopiedFile(key_of(folder, name), file) for name, file in originals.items()]
+            elif component.tensors:
+                files += _shard(folder, component, limit)
+        files += [CopiedFile(path, source) for path, source in model.files.items()]
+        # Configs come last, so that an unfinished folder does not load.
+        for folder, component in reversed(list(model.components.items())):
+            if component.config is not None and (component.tensors or folder == ROOT):
+                path = key_of(folder, component.config_name)
+                files.append(CopiedFile(path, component.config_file or json_source(component.config, path)))
+        return Layout(files)
+
+
+class SingleFileWriter(Writer):
+    container = "safetensors"
+    single_file = True
+
+    def lay_out(self, model: Model, provenance: Mapping[str, Any]) -> Layout:
+        name, root = self.target.name, model.root
+        if root.setting("quantization_config"):
+            raise RefusedError(f"{name} cannot hold the quantization config that these weights need. Write a folder.")
+        if subfolders := [folder for folder, part in model.components.items() if folder and part.tensors]:
+            raise RefusedError(f"{name} cannot hold the tensors of {some(subfolders)}/. Write a folder, or drop them.")
+        metadata = {SEAL_KEY: BLANK, PROVENANCE_KEY: json.dumps(provenance), **_metadata(root)}
+        names = [name for weight in _weights(root.tensors) for name in weight]
+        left = [*model.files, *([root.config_name] if root.config is not None else [])]
+        return Layout(
+            [SealedShard(name, names, root.tensors, metadata)],
+            left_behind=dict.fromkeys(left, "the destination is a single file"),
+            has_manifest=False,
+        )
+
+
+def _metadata(component: Component) -> dict[str, str]:
+    return dict(sorted({"format": "pt", **component.metadata}.items()))
+
+
+def _weights(tensors: Mapping[str, Node]) -> Iterable[list[str]]:
+    """Names in natural order, grouped so that a weight and its scales stay together, largest first."""
+
+    def order(name: str) -> str:
+        return _NUMBER.sub(lambda number: number[0].zfill(8), _PART_SUFFIX.sub("", name))
+
+    for _, group in itertools.groupby(sorted(tensors, key=order), key=lambda name: _PART_SUFFIX.sub("", name)):
+        yield sorted(group, key=lambda name: (-tensors[name].nbytes, name))
+
+
+def _shard(folder: str, component: Component, limit: int) -> list[OutputFile]:
+    tensors, metadata = component.tensors, _metadata(component)
+    fixed = len(json.dumps(metadata)) + _ENTRY_BYTES
+    groups: list[list[str]] = [[]]
+    data, header = 0, fixed
+    for weight in _weights(tensors):
+        size = sum([tensors[name].nbytes for name in weight])
+        entries = sum([len(json.dumps(name)) + _ENTRY_BYTES + 11 * len(tensors[name].shape) for name in weight])
+        if groups[-1] and (data + size + header + entries > limit or header + entries > MAX_HEADER_BYTES):
+            groups.append([])
+            data, header = 0, fixed
+        groups[-1] += weight
+        data, header = data + size, header + entries
+
+    stem = key_of(folder, component.stem)
+    if len(groups) == 1:
+        return [Shard(stem + EXTENSION, groups[0], tensors, metadata)]
+    shards = [
+        Shard(f"{stem}-{number:05d}-of-{len(groups):05d}{EXTENSION}", names, tensors, metadata)
+        for number, names in enumerate(groups, start=1)
+    ]
+    return [
+        *shards,
+        Index(f"{stem}{EXTENSION}.index.json", shards, sum(node.nbytes for node in tensors.values())),
+    ]

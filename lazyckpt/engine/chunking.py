@@ -1,0 +1,160 @@
+"""Cuts a producer into chunks that fit a memory limit, by asking the graph what a chunk would cost."""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lazyckpt.graph.evaluate import chain, cost_of, structure
+from lazyckpt.graph.node import Node, Part, Producer, Statistic
+from lazyckpt.graph.regions import Region, Shape, ceil_div
+from lazyckpt.graph.stored import Stored
+from lazyckpt.graph.views import Reshape, reshape
+
+_SMALLEST_CHUNK = 1 << 14  # Elements.
+_SAMPLES = 5
+# Doubling a chunk is worthwhile while it adds less than this factor of work: reads or blocks were shared.
+_SHARED_WORK = 1.6
+
+
+class Tiling(NamedTuple):
+    tile: Shape
+    memory: int
+    """The most that one chunk holds."""
+    transfer: int
+    """The bytes that one chunk reads from its sources."""
+    download: int
+    """The bytes that all chunks together fetch over the network."""
+
+
+def origin(node: Node) -> tuple[Producer, int | None]:
+    """What to compute for a node's bytes, and which of its outputs they are."""
+    if isinstance(node, Reshape):
+        node = node.source
+    if isinstance(node, Part):
+        return node.joint, node.index
+    if isinstance(node, Stored) and node.strides is None:
+        return reshape(node, (math.prod(node.shape),)), None
+    return node, None
+
+
+@dataclass
+class Survey:
+    """One producer of each kind in a job, with the passes that come before them."""
+
+    kinds: dict[Hashable, Producer] = field(default_factory=dict)
+    counts: dict[Hashable, int] = field(default_factory=dict)
+    statistic_bytes: int = 0
+    """The most that one producer's statistics hold while they are gathered."""
+
+    def __post_init__(self) -> None:
+        self._two_pass: dict[Hashable, bool] = {}
+        self._statistics: set[Statistic] = set()
+
+    def add_nodes(self, nodes: Iterable[Node]) -> "Survey":
+        recent: list[Producer] = []
+        for node in nodes:
+            producer, _ = origin(node)
+            if producer not in recent:  # The parts of a weight lie side by side, and count once.
+                recent = [producer, *recent[:3]]
+                self.add(producer)
+        return self
+
+    def add(self, producer: Producer) -> int:
+        """Returns the bytes that the producer's statistics hold, unless they were counted before."""
+        if not math.prod(producer.shape):
+            return 0
+        kind = structure(producer)
+        if kind not in self.kinds:
+            self.kinds[kind], self.counts[kind] = producer, 0
+            self._two_pass[kind] = any(isinstance(link, Statistic) for link in chain(producer))
+        self.counts[kind] += 1
+        held = 0
+        if self._two_pass[kind]:
+            for link in chain(producer):
+                if isinstance(link, Statistic) and link not in self._statistics:
+                    self._statistics.add(link)
+                    for node in link.inputs:
+                        held += self.add(node) + (node.nbytes if isinstance(node, Node) else 0)
+        self.statistic_bytes = max(self.statistic_bytes, held)
+        return held
+
+    def links(self) -> Iterator[Producer]:
+        return (link for producer in self.kinds.values() for link in chain(producer))
+
+    @property
+    def remote(self) -> bool:
+        return any(isinstance(link, Stored) and link.source.remote for link in self.links())
+
+    def least_chunk(self) -> int:
+        return max((_measure(producer, _SMALLEST_CHUNK).memory for producer in self.kinds.values()), default=0)
+
+
+class Chunker:
+    """Aims for chunks of `target` bytes, and goes up to `limit` only where larger chunks save work."""
+
+    def __init__(self, target: int, limit: int) -> None:
+        self.target, self.limit = min(target, limit), limit
+        self._tilings: dict[Hashable, Tiling] = {}
+
+    def tiling(self, producer: Producer) -> Tiling:
+        kind = structure(producer)
+        if kind not in self._tilings:
+            self._tilings[kind] = self._search(producer)
+        return self._tilings[kind]
+
+    def _search(self, producer: Producer) -> Tiling:
+        elements = _SMALLEST_CHUNK
+        best = _measure(producer, elements)
+        while best.tile != producer.shape:
+            elements *= 2
+            if _tile(producer, elements) == best.tile:
+                continue
+            larger = _measure(producer, elements)
+            growth = math.prod(larger.tile) / math.prod(best.tile)
+            shared = larger.memory + larger.transfer < (best.memory + best.transfer) * growth * _SHARED_WORK / 2
+            if larger.memory > self.limit or (larger.memory > self.target and not shared):
+                break
+            best = larger
+        return best
+
+
+def _tile(producer: Producer, elements: int) -> Shape:
+    """Whole trailing axes, then a power of two of grains, so that chunks meet the blocks of earlier steps."""
+    shape = producer.shape
+    tile = [min(step, extent) for step, extent in zip(producer.grain, shape, strict=True)]
+    for axis in reversed(range(len(shape))):
+        grains = max(1, elements // math.prod(tile))
+        if tile[axis] * grains < shape[axis]:
+            tile[axis] <<= grains.bit_length() - 1
+            break
+        tile[axis] = shape[axis]
+    return tuple(tile)
+
+
+def _measure(producer: Producer, elements: int) -> Tiling:
+    tile = _tile(producer, elements)
+    counts = [ceil_div(extent, size) for extent, size in zip(producer.shape, tile, strict=True)]
+    total = math.prod(counts)
+    numbers = {min(1, total - 1), *((total - 1) * step // (_SAMPLES - 1) for step in range(_SAMPLES))}
+    memory = transfer = download = sampled = 0
+    for number in numbers:
+        region = _nth_tile(producer.shape, tile, counts, number)
+        cost = cost_of(producer, region)
+        sizes = [(node.transfer_size(needed), node.source.remote) for node, needed in cost.reads]
+        memory, transfer = max(memory, cost.memory), max(transfer, sum(size for size, _ in sizes))
+        download += sum(size for size, remote in sizes if remote)
+        sampled += math.prod(stop - start for start, stop in region)
+    return Tiling(tile, memory, transfer, download * math.prod(producer.shape) // sampled)
+
+
+def _nth_tile(shape: Shape, tile: Shape, counts: list[int], number: int) -> Region:
+    region = []
+    for extent, size, count in zip(reversed(shape), reversed(tile), reversed(counts), strict=True):
+        number, position = divmod(number, count)
+        region.append((position * size, min((position + 1) * size, extent)))
+    return tuple(reversed(region))
+
+
+def smallest_region(producer: Producer) -> Region:
+    return tuple((0, size) for size in _tile(producer, 1))

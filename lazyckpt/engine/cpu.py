@@ -1,0 +1,156 @@
+"""Computes chunks on CPU threads."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lazyckpt.engine.budget import MAPPED_PER_THREAD, Budget
+from lazyckpt.engine.chunking import Survey, smallest_region
+from lazyckpt.engine.executor import Executor
+from lazyckpt.engine.schedule import Chunk, Schedule
+from lazyckpt.errors import JobError, RefusedError
+from lazyckpt.graph.device import Array, Device, Findings, HostArray
+from lazyckpt.graph.dtypes import DType
+from lazyckpt.graph.evaluate import chain, evaluate
+from lazyckpt.graph.node import Joint, Producer, Statistic
+from lazyckpt.graph.regions import Region, Shape, extents, volume
+from lazyckpt.graph.stored import Stored
+from lazyckpt_kernels.cpu import CompileError, kernel
+
+_CACHE_LINE = 64
+
+
+class CpuDevice(Device):
+    """One thread's device. Its arrays are cut from one buffer, which each chunk uses afresh."""
+
+    def __init__(self, buffer_bytes: int) -> None:
+        # Mapped directly, so that pages cost nothing until touched and go back to the system afterwards.
+        self._buffer = np.frombuffer(mmap.mmap(-1, buffer_bytes + mmap.PAGESIZE, mmap.MAP_PRIVATE), np.uint8)
+        self._used = self._mapped = 0
+        self._windows = contextlib.ExitStack()
+        self._watched: list[tuple[HostArray, Callable[[HostArray, Findings], None]]] = []
+        self._statistics: Callable[[Statistic], HostArray]
+
+    def process(self, chunk: Chunk, schedule: Schedule) -> None:
+        producer = chunk.task.producer
+        values = {node: schedule.value(pending) for node, pending in chunk.statistics.items()}
+        with self._start(values.__getitem__):
+            result = evaluate(producer, chunk.region, self)
+            for array, observe in self._watched:
+                observe(array, chunk.task.findings)
+            schedule.complete(chunk, result if isinstance(producer, Joint) else (result,))
+
+    def _start(self, statistics: Callable[[Statistic], HostArray]) -> contextlib.ExitStack:
+        self._used = self._mapped = 0
+        self._watched, self._statistics = [], statistics
+        return self._windows
+
+    def run(self, kernel_name: str, /, *arguments: Any) -> None:
+        try:
+            kernel(kernel_name)(*arguments)
+        except CompileError as error:
+            raise JobError(str(error)) from error
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        return self._allocate(shape, dtype.carrier)
+
+    def zeros(self, shape: Shape, dtype: DType) -> Array:
+        array = self.empty(shape, dtype)
+        array.fill(0)
+        return array
+
+    def copy(self, target: Array, source: Array) -> None:
+        np.copyto(target, source, casting="no")
+
+    def contiguous(self, array: Array) -> Array:
+        if array.flags.c_contiguous:
+            return array
+        out = self._allocate(array.shape, array.dtype)
+        self.copy(out, array)
+        return out
+
+    def permute(self, array: Array, axes: Sequence[int]) -> Array:
+        rank = array.ndim
+        if list(axes) != [*range(rank - 2), rank - 1, rank - 2] or array.itemsize > 4:
+            return self.contiguous(array.transpose(axes))
+        *lead, rows, columns = array.shape
+        out, bits = self._allocate((*lead, columns, rows), array.dtype), f"u{array.itemsize}"
+        self.run(
+            "dense.transpose",
+            array.reshape(-1, rows, columns).view(bits),
+            out.reshape(-1, columns, rows).view(bits),
+        )
+        return out
+
+    def reinterpret(self, array: Array, dtype: DType) -> Array:
+        return array.view(dtype.carrier)
+
+    def upload(self, array: HostArray) -> Array:
+        return self.contiguous(array)
+
+    def read(self, node: Stored, region: Region) -> Array:
+        size = volume(region) * node.dtype.itemsize
+        if self._mapped + size <= MAPPED_PER_THREAD and (view := node.view(region, self._windows)) is not None:
+            self._mapped += size
+            return view
+        out = self.empty(extents(region), node.dtype)
+        node.read_into(region, out)
+        return out
+
+    def statistic(self, node: Statistic) -> HostArray:
+        return self._statistics(node)
+
+    def watch(self, array: Array, observe: Callable[[HostArray, Findings], None]) -> None:
+        self._watched.append((array, observe))
+
+    def _allocate(self, shape: Shape, carrier: np.dtype[Any]) -> HostArray:
+        start, size = self._used, math.prod(shape) * carrier.itemsize
+        if start + size > len(self._buffer):
+            return np.empty(shape, carrier)
+        self._used += size + -size % _CACHE_LINE
+        return np.ndarray(shape, carrier, self._buffer, start)
+
+
+class _Rehearsal(CpuDevice):
+    """Runs a chain on zeros, which reads nothing and loads its kernels."""
+
+    def rehearse(self, producer: Producer) -> None:
+        with (
+            self._start(lambda node: np.ones(node.shape, node.dtype.carrier)),
+            contextlib.suppress(RefusedError),
+        ):
+            evaluate(producer, smallest_region(producer), self)
+
+    def read(self, node: Stored, region: Region) -> Array:
+        return self.zeros(extents(region), node.dtype)
+
+
+def load_kernels(survey: Survey) -> None:
+    """Compiles what a job needs before its buffers fill, so that the compiler's memory and theirs do not add up."""
+    device, seen = _Rehearsal(0), set()
+    for producer in survey.kinds.values():
+        links = list(chain(producer))
+        recipe = tuple((type(link), getattr(link, "dtype", None)) for link in links)
+        if recipe not in seen and any(link.kernels for link in links) and not any(link.uses_torch for link in links):
+            seen.add(recipe)
+            device.rehearse(producer)
+
+
+class CpuExecutor(Executor):
+    device = "cpu"
+
+    def __init__(self, survey: Survey, budget: Budget, reason: str) -> None:
+        self._survey, self.budget, self.reason = survey, budget, reason
+
+    def workers(self, schedule: Schedule) -> list[Callable[[], None]]:
+        def work() -> None:
+            device = CpuDevice(self.budget.chunk_bytes * 9 // 8)
+            while chunk := schedule.take():
+                device.process(chunk, schedule)
+
+        load_kernels(self._survey)
+        return [work] * self.budget.threads

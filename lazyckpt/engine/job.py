@@ -1,0 +1,145 @@
+"""A save: planned in full, then written, resumed if it was interrupted, and published."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from lazyckpt.containers import writer_for
+from lazyckpt.containers.folder_model import MANIFEST
+from lazyckpt.containers.layout import OutputFile, Target
+from lazyckpt.engine import machine
+from lazyckpt.engine.budget import Limits
+from lazyckpt.engine.chunking import Survey
+from lazyckpt.engine.devices import choose_executor
+from lazyckpt.engine.progress import Progress, tracking
+from lazyckpt.engine.provenance import job_key, manifest, provenance
+from lazyckpt.engine.report import Plan, Report
+from lazyckpt.engine.writing import write_files
+from lazyckpt.errors import RefusedError
+from lazyckpt.graph.device import Findings
+from lazyckpt.graph.model import Model
+from lazyckpt.storage.checksum import crc32
+from lazyckpt.storage.destination import Receipt
+from lazyckpt.storage.jsonfile import json_source
+
+_BYTES_PER_TENSOR = 300  # Its place in a shard, and its task while that shard is written.
+
+
+class Job:
+    """Making one plans it: that reads no weight and changes nothing."""
+
+    def __init__(self, model: Model, target: Target, limits: Limits, container: str | None, scheduler: Any) -> None:
+        self._started = time.monotonic()
+        self._target, self._limits, self._scheduler = target, limits, scheduler
+        writer = writer_for(target, container)
+        self._container = writer.container
+        self.destination = writer.destination()
+        self._model = model = replace(model, files=self.destination.side_files(model.files, model.origin))
+        self._layout = layout = writer.lay_out(model, provenance(model))
+        self._sizes = {file.path: file.size for file in layout.files}
+        if len(self._sizes) < len(layout.files):
+            paths = [file.path for file in layout.files]
+            twice = next(path for path in paths if paths.count(path) > 1)
+            raise RefusedError(f"{twice} is both a side file of the source and a file that this job writes.")
+
+        survey = Survey()
+        for file in layout.files:
+            survey.add_nodes(file.nodes())
+        demand = self.destination.demand(self._sizes)
+        tensor_count = sum(len(component.tensors) for component in model.components.values())
+        reserved = demand.memory + layout.memory + _BYTES_PER_TENSOR * tensor_count
+        self._executor = executor = choose_executor(survey, limits, reserved)
+        budget = executor.budget
+        self.plan = Plan(
+            model,
+            destination=self.destination.label,
+            files=dict(self._sizes),
+            left_behind={**model.left_behind, **layout.left_behind},
+            download_bytes=sum(
+                survey.counts[kind] * budget.chunker.tiling(producer).download
+                for kind, producer in survey.kinds.items()
+            ),
+            disk_bytes=demand.disk,
+            max_memory=budget.cap,
+            min_memory=budget.least,
+            expected_memory=budget.peak,
+            threads=budget.threads,
+            device=executor.device,
+            device_reason=executor.reason,
+        )
+
+    def check(self) -> None:
+        self.destination.check(self._model.local_inputs)
+
+    def run(self, progress: Progress, announce: Callable[[str], None] = lambda message: None) -> Report:
+        destination, files = self.destination, self._layout.files
+        key = job_key(self._model, files, {"container": self._container, "compression": self._target.compression})
+        self.check()
+        keep_progress = True
+        try:
+            receipts = destination.begin(key, self._sizes)
+            resumed = [file.path for file in files if file.path in receipts]
+            if resumed:
+                announce(f"Resuming: {len(resumed)} of {len(files)} files were finished by an earlier run.")
+
+            def finished(receipt: Receipt) -> None:
+                destination.record(receipt)
+                receipts[receipt.path] = receipt
+
+            done = sum(self._sizes[path] for path in resumed)
+            with tracking(progress, "Writing", sum(self._sizes.values()), done) as advance:
+                try:
+                    self._write([file for file in files if file.path not in receipts], finished, advance)
+                except RefusedError:
+                    keep_progress = False  # The same job would meet the same bad data.
+                    raise
+            ordered = [receipts[file.path] for file in files]
+            if self._layout.has_manifest:
+                if MANIFEST not in receipts:
+                    finished(self._write_manifest(ordered))
+                ordered.append(receipts[MANIFEST])
+            location = destination.publish(ordered)
+        finally:
+            destination.close(keep_progress)
+        return self._report(location, ordered, resumed)
+
+    def _write(
+        self, files: Sequence[OutputFile], finished: Callable[[Receipt], None], advance: Callable[[int], None]
+    ) -> None:
+        pending = []
+        for file in files:
+            if file.original and (receipt := self.destination.adopt(file.path, file.original)):
+                finished(receipt)
+                advance(file.size)
+            else:
+                pending.append(file)
+        if self._scheduler is not None:
+            from lazyckpt.engine.cluster import write_on_cluster
+
+            write_on_cluster(pending, self.destination, self._limits, self._scheduler, finished, advance)
+        elif pending:
+            write_files(pending, self.destination, self._executor, finished, advance)
+
+    def _write_manifest(self, receipts: Sequence[Receipt]) -> Receipt:
+        data = json_source(manifest(self._model, receipts), MANIFEST).data
+        sink = self.destination.create(MANIFEST, len(data))
+        try:
+            sink.write(0, memoryview(data))
+            return sink.finish(crc32(data))
+        except BaseException:
+            sink.abort()
+            raise
+
+    def _report(self, location: str, receipts: Sequence[Receipt], resumed: Sequence[str]) -> Report:
+        findings = Findings()
+        for receipt in receipts:
+            findings.absorb(receipt.findings)
+        return Report(
+            self.plan,
+            findings,
+            destination=location,
+            resumed_files=tuple(resumed),
+            seconds=time.monotonic() - self._started,
+            peak_memory=machine.peak_resident_bytes(),
+        )

@@ -1,0 +1,165 @@
+"""What a job will do, and what it did, as data and as text."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import InitVar, dataclass, field
+from typing import Any
+
+from lazyckpt.errors import printable, some
+from lazyckpt.graph.device import Findings
+from lazyckpt.graph.model import Model, Step
+from lazyckpt.storage.sizes import format_memory, format_size
+
+
+@dataclass(repr=False, eq=False)
+class Plan:
+    """The result of `Checkpoint.explain`. Sizes are in bytes."""
+
+    _model: Model
+    destination: str
+    files: Mapping[str, int]
+    left_behind: Mapping[str, str]
+    download_bytes: int
+    disk_bytes: int
+    max_memory: int
+    min_memory: int
+    expected_memory: int
+    threads: int
+    device: str
+    device_reason: str
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self.files.values())
+
+    @property
+    def left_alone(self) -> dict[str, str]:
+        """Why a step did not change a tensor that it might have."""
+        return {key: reason for step in self._model.steps for key, reason in step.left_alone.items()}
+
+    @property
+    def tensors(self) -> dict[str, str]:
+        """What becomes of each tensor of the source."""
+        fates = {}
+        for original in self._model.source_keys:
+            key, actions = original, []
+            for step in self._model.steps:
+                if action := step.actions.get(key):
+                    actions.append(action)
+                key = step.renamed.get(key, key)
+            fates[original] = "; ".join(actions) or "copied"
+        return fates
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self._model.notes, *(note for step in self._model.steps for note in step.notes)]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [warning for step in self._model.steps for warning in step.warnings]
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        derived = {name: getattr(self, name) for name in ("total_bytes", "notes", "warnings", "left_alone", "tensors")}
+        steps = [_step_to_dict(step) for step in self._model.steps]
+        return {"source": dict(self._model.origin), **fields, "steps": steps, **derived}
+
+    def __str__(self) -> str:
+        lines = [
+            *self._describe_steps(),
+            f"Output: {_count(len(self.files), 'file')}, {format_size(self.total_bytes)}, to {self.destination}",
+            *(f"  {path}  {format_size(size)}" for path, size in list(self.files.items())[:12]),
+            *([f"  and {len(self.files) - 12} more"] if len(self.files) > 12 else []),
+            *self._describe_left_behind(),
+            f"Download: {format_size(self.download_bytes)}. Disk: {format_size(self.disk_bytes)}.",
+            f"Memory: about {format_memory(self.expected_memory)} under a cap of {format_memory(self.max_memory)}; "
+            f"the least cap that works is {format_memory(self.min_memory)}.",
+            f"Device: {self.device} ({self.device_reason}), {_count(self.threads, 'thread')}.",
+            *(f"Note: {note}" for note in self.notes),
+            *(f"Warning: {warning}" for warning in self.warnings),
+        ]
+        return "\n".join(map(printable, lines))
+
+    __repr__ = __str__
+
+    def _describe_steps(self) -> Iterator[str]:
+        yield f"Source: {_count(len(self._model.source_keys), 'tensor')}"
+        for step in self._model.steps:
+            share = "" if step.share is None else f" ({step.share:.1%} of the model's bytes)"
+            yield f"{step.name}: {_count(len(step.actions), 'tensor')}{share}"
+            for action, count in Counter(
+                re.sub(r" (to|into) \S*[./]\S*$", "", a) for a in step.actions.values()
+            ).most_common(4):
+                yield f"  {action}: {count}"
+            reasons: dict[str, list[str]] = {}
+            for key, reason in step.left_alone.items():
+                reasons.setdefault(reason, []).append(key)
+            for reason, keys in reasons.items():
+                yield f"  left alone, {reason}: {some(keys, 2)}"
+
+    def _describe_left_behind(self) -> Iterator[str]:
+        for reason in dict.fromkeys(self.left_behind.values()):
+            paths = (path for path, why in self.left_behind.items() if why == reason)
+            yield f"Left behind, since {reason}: {some(paths, 6)}"
+
+
+@dataclass(repr=False, eq=False)
+class Report:
+    """The result of `Checkpoint.save`."""
+
+    plan: Plan
+    findings: InitVar[Findings]
+    destination: str
+    resumed_files: tuple[str, ...]
+    seconds: float
+    peak_memory: int
+    """The whole process's peak so far, in bytes."""
+    warnings: list[str] = field(init=False)
+    """The plan's, then those that only the data could reveal."""
+    measurements: list[Mapping[str, Any]] = field(init=False)
+    """Figures for each step, in order."""
+
+    def __post_init__(self, findings: Findings) -> None:
+        steps = self.plan._model.steps
+        conclusions = [step.conclude(findings) if step.conclude else ({}, ()) for step in steps]
+        self.measurements = [figures for figures, _ in conclusions]
+        concluded = (warning for _, warnings in conclusions for warning in warnings)
+        self.warnings = [*self.plan.warnings, *sorted(findings.warnings), *concluded]
+
+    def to_dict(self) -> dict[str, Any]:
+        result = self.plan.to_dict()
+        for step, figures in zip(result["steps"], self.measurements, strict=True):
+            step["measurements"] = dict(figures)
+        own = {name: getattr(self, name) for name in ("destination", "seconds", "peak_memory", "warnings")}
+        return result | own | {"resumed_files": list(self.resumed_files)}
+
+    def __str__(self) -> str:
+        plan = self.plan
+        resumed = f", {len(self.resumed_files)} of them resumed from an earlier run" if self.resumed_files else ""
+        figures = (item for figures in self.measurements for item in figures.items())
+        lines = [
+            *plan._describe_steps(),
+            *(f"Measured {name.replace('_', ' ')}: {value:.4g}" for name, value in figures if isinstance(value, float)),
+            *plan._describe_left_behind(),
+            *(f"Note: {note}" for note in plan.notes),
+            f"Wrote {format_size(plan.total_bytes)} to {self.destination}: {_count(len(plan.files), 'file')}{resumed}, "
+            f"in {self.seconds:.1f} s on {plan.device}, peak memory {format_memory(self.peak_memory)}.",
+        ]
+        return "\n".join(map(printable, lines))
+
+    __repr__ = __str__
+
+
+def _step_to_dict(step: Step) -> dict[str, Any]:
+    return {
+        "step": step.name,
+        "options": dict(step.options),
+        "changed": len(step.actions),
+        "share_of_bytes": step.share,
+        "other_inputs": dict(step.other_inputs),
+    }
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

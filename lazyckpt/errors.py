@@ -1,0 +1,54 @@
+"""What lazyckpt raises and warns. A message names the file or tensor, the cause and the way out."""
+
+import importlib
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a name from a file cannot drive the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+class LazyCkptError(Exception):
+    """The base of every error that lazyckpt raises."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class RefusedError(LazyCkptError):
+    """The request or its input is wrong, so running it again cannot help."""
+
+
+class JobError(LazyCkptError):
+    """Reading, computing or writing failed. The same job may succeed when run again, and then resumes."""
+
+
+class LazyCkptWarning(UserWarning):
+    """The result is as requested, but may not be what was wanted."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+def some(names: Iterable[str], limit: int = 3) -> str:
+    """The first few names, and how many follow."""
+    remaining = iter(names)
+    shown = ", ".join(islice(remaining, limit))
+    more = sum(1 for _ in remaining)
+    return f"{shown} and {more} more" if more else shown
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """Imports an optional dependency, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise RefusedError(
+            f"{purpose} needs {module}, which could not be imported ({error}). "
+            f"Install it with: pip install 'lazyckpt[{extra}]'"
+        ) from error

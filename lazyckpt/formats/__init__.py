@@ -1,0 +1,63 @@
+"""Quantized formats. A family is one module: its schemes write it, and its `detect` recognises it."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.formats import fp8
+from lazyckpt.formats.base import Quantized, Scheme
+from lazyckpt.formats.config import quantization_config
+from lazyckpt.graph.dtypes import BYTE_FLOATS
+from lazyckpt.graph.model import Component
+
+SCHEMES: dict[str, type[Scheme]] = {scheme.name: scheme for scheme in (fp8.PerRow, fp8.Block, fp8.Grok)}
+_DETECTORS: tuple[Callable[[Component], Iterable[Quantized]], ...] = (fp8.detect,)
+
+# Names that only quantized checkpoints use. One that no family claims is a variant we do not know.
+_TELLTALE = re.compile(
+    r".*(\.(qweight|qzeros|weight_packed|weight_scale\w*|weight_zero_point|weight_global_scale|SCB|W_q|trellis)"
+    r"|\.weight\.(absmax|quant_state\..*)|_proj_(blocks|scales)|_weight\.(blocks|scales))"
+)
+
+
+def make_scheme(name: str, options: Mapping[str, Any]) -> Scheme:
+    scheme = SCHEMES.get(name.lower().replace("_", "-")) if isinstance(name, str) else None
+    if scheme is None:
+        raise RefusedError(f"Unknown format {name!r}. Choose from: {', '.join(SCHEMES)}.")
+    accepted = scheme.option_names()
+    if unknown := [option for option in options if option not in accepted]:
+        raise RefusedError(f"{scheme.name} has no option {some(unknown)}. It takes: {', '.join(accepted) or 'none'}.")
+    return scheme(**options)
+
+
+def find_quantized(component: Component) -> dict[str, Quantized]:
+    """Each quantized weight, by its dense name. Refuses what looks quantized but cannot be decoded."""
+    found = {weight.name: weight for detect in _DETECTORS for weight in detect(component)}
+    claimed = stored_names(found.values())
+    config = quantization_config(component)
+    method = f" (quant_method {config.get('quant_method')!r})" if config else ""
+    unclaimed = [name for name in component.tensors if name not in claimed]
+    bare = [
+        name for name in unclaimed if component.tensors[name].dtype in BYTE_FLOATS and not _TELLTALE.fullmatch(name)
+    ]
+    if bare and (found or config):
+        raise RefusedError(
+            f"No scale was found for the FP8 tensor {some(bare)}{method}. Is a shard missing? "
+            "Without its scale, a weight cannot be decoded."
+        )
+    if strangers := [name for name in unclaimed if _TELLTALE.fullmatch(name)]:
+        raise RefusedError(
+            f"{some(strangers)}: part of a quantized weight that is incomplete, or in a format that lazyckpt "
+            f"does not read{method}. Such a checkpoint can be resharded, but not decoded or edited."
+        )
+    if config and not found:
+        raise RefusedError(
+            f"The config has a quantization_config{method}, but no weight is in a format that lazyckpt reads. "
+            "If the weights are dense, remove that entry from the config."
+        )
+    return found
+
+
+def stored_names(weights: Iterable[Quantized]) -> set[str]:
+    return {name for weight in weights for name in (*weight.parts, *weight.companions)}

@@ -1,0 +1,1 @@
+"""Lazy tensors: nodes, the regions they are computed by, and the model that holds them."""

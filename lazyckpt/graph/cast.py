@@ -1,0 +1,64 @@
+"""Conversions between element types."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lazyckpt.graph.device import Array, Device
+from lazyckpt.graph.dtypes import E4M3, FLOAT32, FLOAT64, KERNEL_FLOATS, DType
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.regions import Region, Shape, extents
+from lazyckpt.graph.views import Unary
+
+
+class Cast(Unary):
+    """Rounds to nearest even, as torch does, and warns if a finite value overflows."""
+
+    __slots__ = ("name",)
+    kernels = ("dense.cast",)
+
+    def __init__(self, source: Node, dtype: DType, name: str) -> None:
+        super().__init__(source, dtype=dtype)
+        self.name = name
+
+    @property
+    def grain(self) -> Shape:
+        return self.source.grain
+
+    @property
+    def overflow_warning(self) -> str:
+        return f"{self.name} has values too large for {self.dtype}; they became infinite."
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        out = device.empty(extents(region), self.dtype)
+        overflowed = device.flag(self.overflow_warning, fatal=False)
+        device.run("dense.cast", arrays[0].reshape(-1), out.reshape(-1), overflowed)
+        return out
+
+
+class _RareCast(Cast):
+    """To float32 or float64, from a type that has no kernel."""
+
+    __slots__ = ()
+    kernels = ()  # type: ignore[assignment]
+    host_only = True
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        out = device.empty(extents(region), self.dtype)
+        values = arrays[0].view(self.source.dtype.numpy)
+        with np.errstate(all="ignore"):
+            np.copyto(out, values, casting="unsafe")
+        if self.source.dtype is FLOAT64 and np.count_nonzero(np.isinf(out)) > np.count_nonzero(np.isinf(values)):
+            device.flag(self.overflow_warning, fatal=False)[0] = 1
+        return out
+
+
+def cast(node: Node, dtype: DType, name: str) -> Node:
+    """To bfloat16, float16, float32 or float64. `name` is the tensor's, for the overflow warning."""
+    if node.dtype is dtype:
+        return node
+    if dtype is FLOAT64:
+        return _RareCast(node, dtype, name)
+    if node.dtype not in (*KERNEL_FLOATS, E4M3):
+        return cast(_RareCast(node, FLOAT32, name), dtype, name)
+    return Cast(node, dtype, name)

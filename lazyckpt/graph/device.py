@@ -1,0 +1,109 @@
+"""What a node may ask of the device that computes it."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from lazyckpt.errors import RefusedError
+from lazyckpt.graph.dtypes import INT32, DType
+from lazyckpt.graph.regions import Region, Shape
+
+if TYPE_CHECKING:
+    from lazyckpt.graph.node import Statistic
+    from lazyckpt.graph.stored import Stored
+
+Array: TypeAlias = Any
+"""A NumPy array on the CPU, a torch tensor on a GPU, of its dtype's carrier type.
+
+Nodes use only `.shape`, `.reshape` and plain slices on it; the rest goes through the `Device`.
+"""
+HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+
+class Findings:
+    """What computing reveals about the data: warnings, and named lists of sums."""
+
+    def __init__(self) -> None:
+        self.warnings: set[str] = set()
+        self.sums: dict[str, list[float]] = {}
+        self._lock = threading.Lock()
+
+    def warn(self, message: str) -> None:
+        self.warnings.add(message)
+
+    def add(self, key: str, values: Sequence[float]) -> None:
+        with self._lock:
+            totals = self.sums.get(key, [0.0] * len(values))
+            self.sums[key] = [total + float(value) for total, value in zip(totals, values, strict=True)]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"warnings": sorted(self.warnings), "sums": self.sums} if self.warnings or self.sums else {}
+
+    def absorb(self, recorded: Mapping[str, Any]) -> None:
+        self.warnings.update(recorded.get("warnings", ()))
+        for key, values in recorded.get("sums", {}).items():
+            self.add(key, values)
+
+
+class Device(ABC):
+    """Computes one chunk at a time. Work may be queued, so a node never looks at an array's values.
+
+    Every array is valid until the chunk has been delivered, and no longer.
+    """
+
+    @abstractmethod
+    def run(self, kernel_name: str, /, *arguments: Any) -> None:
+        """Runs the kernel `family.function` of `lazyckpt_kernels`."""
+
+    @abstractmethod
+    def empty(self, shape: Shape, dtype: DType) -> Array: ...
+
+    @abstractmethod
+    def zeros(self, shape: Shape, dtype: DType) -> Array: ...
+
+    @abstractmethod
+    def copy(self, target: Array, source: Array) -> None:
+        """Either side may be a strided view."""
+
+    @abstractmethod
+    def contiguous(self, array: Array) -> Array:
+        """The array itself if it is contiguous, else a copy."""
+
+    @abstractmethod
+    def permute(self, array: Array, axes: Sequence[int]) -> Array:
+        """A contiguous copy with its axes reordered."""
+
+    @abstractmethod
+    def reinterpret(self, array: Array, dtype: DType) -> Array:
+        """The same bytes as another type; the last axis grows or shrinks to fit."""
+
+    @abstractmethod
+    def upload(self, array: HostArray) -> Array:
+        """A small host array, such as a table, on the device."""
+
+    @abstractmethod
+    def read(self, node: "Stored", region: Region) -> Array: ...
+
+    @abstractmethod
+    def statistic(self, node: "Statistic") -> HostArray:
+        """The whole value that an earlier pass computed."""
+
+    @abstractmethod
+    def watch(self, array: Array, observe: Callable[[HostArray, Findings], None]) -> None:
+        """Hands a small array to `observe` once the chunk is computed, before it is delivered."""
+
+    def flag(self, message: str, fatal: bool = True) -> Array:
+        """One int32 that a kernel sets to refuse the job, or to warn, with `message`."""
+
+        def observe(value: HostArray, findings: Findings) -> None:
+            if value[0] and fatal:
+                raise RefusedError(message)
+            if value[0]:
+                findings.warn(message)
+
+        flag = self.zeros((1,), INT32)
+        self.watch(flag, observe)
+        return flag

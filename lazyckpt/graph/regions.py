@@ -1,0 +1,106 @@
+"""Regions: boxes within a tensor, as one `(start, stop)` for each axis."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import TypeAlias
+
+Shape: TypeAlias = tuple[int, ...]
+Region: TypeAlias = tuple[tuple[int, int], ...]
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def whole(shape: Shape) -> Region:
+    return tuple([(0, extent) for extent in shape])
+
+
+def extents(region: Region) -> Shape:
+    return tuple([stop - start for start, stop in region])
+
+
+def volume(region: Region) -> int:
+    return math.prod(extents(region))
+
+
+def widen(region: Region, grain: Shape, shape: Shape) -> Region:
+    """The smallest region around `region` whose edges are multiples of `grain`, or the tensor's end."""
+    return tuple(
+        [
+            (start - start % step, min(stop + -stop % step, extent))
+            for (start, stop), step, extent in zip(region, grain, shape, strict=True)
+        ]
+    )
+
+
+def coarsen(region: Region, block: Shape) -> Region:
+    """The cells that a region touches, in a grid with one cell for each `block`."""
+    return tuple([(start // size, ceil_div(stop, size)) for (start, stop), size in zip(region, block, strict=True)])
+
+
+def within(inner: Region, outer: Region) -> tuple[slice, ...]:
+    """The index that picks `inner` from an array holding `outer`."""
+    return tuple([slice(start - base, stop - base) for (start, stop), (base, _) in zip(inner, outer, strict=True)])
+
+
+def dense_strides(shape: Shape) -> Shape:
+    strides, step = [], 1
+    for extent in reversed(shape):
+        strides.append(step)
+        step *= extent
+    return tuple(reversed(strides))
+
+
+def span(region: Region, strides: Shape) -> tuple[int, int]:
+    """The flat range from a region's first element to just past its last."""
+    first = last = 0
+    for (start, stop), stride in zip(region, strides, strict=True):
+        first += start * stride
+        last += (stop - 1) * stride
+    return first, last + 1
+
+
+def runs(region: Region, shape: Shape) -> Iterator[tuple[int, int]]:
+    """The flat start and length of each unbroken stretch of a region, in order."""
+    if not shape:
+        yield 0, 1
+        return
+    axis = len(shape) - 1
+    while axis and region[axis] == (0, shape[axis]):
+        axis -= 1
+    strides = dense_strides(shape)
+    start, stop = region[axis]
+    for index in itertools.product(*(range(*edges) for edges in region[:axis])):
+        base = sum([position * stride for position, stride in zip(index, strides, strict=False)])
+        yield base + start * strides[axis], (stop - start) * strides[axis]
+
+
+def cover(shape: Shape, start: int, stop: int) -> Iterator[Region]:
+    """The regions that make up a flat range exactly, in order."""
+    if len(shape) <= 1:
+        yield ((start, stop),) if shape else ()
+        return
+    step = math.prod(shape[1:])
+    while start < stop:
+        index, offset = divmod(start, step)
+        if offset == 0 and stop - start >= step:
+            yield ((index, stop // step), *whole(shape[1:]))
+            start = stop // step * step
+        else:
+            end = min(stop - index * step, step)
+            for inner in cover(shape[1:], offset, end):
+                yield ((index, index + 1), *inner)
+            start = index * step + end
+
+
+def tiles(shape: Shape, tile: Shape) -> Iterator[Region]:
+    """Cuts a shape into tiles, in row-major order and without listing them first."""
+    if not shape:
+        yield ()
+        return
+    for start in range(0, shape[0], tile[0]):
+        edges = (start, min(start + tile[0], shape[0]))
+        for inner in tiles(shape[1:], tile[1:]):
+            yield (edges, *inner)

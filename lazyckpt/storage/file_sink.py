@@ -1,0 +1,74 @@
+"""Writes one local file under a temporary name."""
+
+import contextlib
+import errno
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from lazyckpt.errors import JobError
+from lazyckpt.storage import syscalls
+from lazyckpt.storage.destination import Receipt, Sink
+from lazyckpt.storage.sizes import MIB
+
+_WRITE_BACK_STEP = 16 * MIB
+_MOST_UNFLUSHED = 256 * MIB  # Bounds dirty pages, and with them the time that a stop can take.
+
+
+@contextlib.contextmanager
+def writing_to(label: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = "Free some space and run" if full else "Mend that and run"
+        raise JobError(f"Cannot write {label}: {error.strerror}. {remedy} the job again to resume it.") from error
+
+
+class FileSink(Sink):
+    """The name is unique, so that two workers which repeat the same file do not disturb each other."""
+
+    def __init__(self, path: str, size: int, scratch: Path, target: Path) -> None:
+        self._path, self._size, self._target = path, size, target
+        self._partial = scratch / f"{os.urandom(8).hex()}.part"
+        self._lock = threading.Lock()
+        self._written = self._flushed = 0
+        with writing_to(path):
+            # Closed only when the last thread lets go, so that a late write cannot reach another file.
+            self._file = self._partial.open("xb", buffering=0)
+
+    def write(self, offset: int, data: memoryview) -> None:
+        descriptor = self._file.fileno()
+        with writing_to(self._path):
+            done = 0
+            while done < len(data):
+                done += os.pwrite(descriptor, data[done:], offset + done)
+            with self._lock:
+                # Pieces arrive nearly in order, so the count written says how far the file is settled.
+                self._written += done
+                start, stop = (
+                    self._flushed,
+                    self._written // _WRITE_BACK_STEP * _WRITE_BACK_STEP - _WRITE_BACK_STEP,
+                )
+                self._flushed = max(start, stop)
+            if stop > start:
+                syscalls.write_back(descriptor, start, stop - start)
+                if start >= _MOST_UNFLUSHED:
+                    syscalls.write_back(descriptor, start - _MOST_UNFLUSHED, stop - start, wait=True)
+
+    def finish(self, crc32: int) -> Receipt:
+        with writing_to(self._path):
+            os.fsync(self._file.fileno())
+            self._file.close()
+            self._target.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(self._partial, self._target)
+        return Receipt(self._path, self._size, crc32)
+
+    def abort(self) -> None:
+        with contextlib.suppress(OSError):
+            self._partial.unlink()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()

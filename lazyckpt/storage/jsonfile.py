@@ -1,0 +1,71 @@
+"""Reads and writes the JSON files of a checkpoint."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from lazyckpt.errors import RefusedError
+from lazyckpt.storage.sizes import MIB, format_size
+from lazyckpt.storage.source import ByteSource, MemorySource
+
+MAX_JSON_BYTES = 256 * MIB
+MAX_NESTING = 64
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def refuse_placeholder(label: str, start: bytes) -> None:
+    """Names the two things that a failed download most often leaves in place of a file."""
+    if start.startswith(_LFS_POINTER):
+        raise RefusedError(f"{label} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if start.lstrip()[:15].lower().startswith((b"<!doctype", b"<html")):
+        raise RefusedError(f"{label} is a web page, not the file itself. Download it again from its raw address.")
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) != len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise ValueError(f"the key {key!r} appears twice")
+            seen.add(key)
+    return result
+
+
+def parse_object(
+    data: bytes, label: str, build: Callable[[list[tuple[str, Any]]], Any] = unique_keys
+) -> dict[str, Any]:
+    """Accepts UTF-8, -16 and -32, with or without a byte order mark."""
+    try:
+        value = json.loads(data, object_pairs_hook=build)
+    except ValueError as error:
+        refuse_placeholder(label, data[:64])
+        raise RefusedError(f"{label} is not valid JSON: {error}.") from error
+    except RecursionError:
+        raise _too_deep(label) from None
+    if not isinstance(value, dict):
+        raise RefusedError(f"{label}: expected a JSON object of names and values, found something else.")
+    return value
+
+
+def read_object(source: ByteSource) -> dict[str, Any]:
+    if source.size > MAX_JSON_BYTES:
+        raise RefusedError(
+            f"{source.label} has {format_size(source.size)}; the limit for JSON is {format_size(MAX_JSON_BYTES)}."
+        )
+    value = parse_object(source.read(0, source.size), source.label)
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        children = (item for parent in level for item in (parent.values() if isinstance(parent, dict) else parent))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise _too_deep(source.label)
+    return value
+
+
+def json_source(value: Any, label: str) -> MemorySource:
+    return MemorySource((json.dumps(value, indent=2) + "\n").encode(), label)
+
+
+def _too_deep(label: str) -> RefusedError:
+    return RefusedError(f"{label} is nested more than {MAX_NESTING} levels deep, which is the limit.")

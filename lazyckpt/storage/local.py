@@ -1,0 +1,95 @@
+"""A file on a local or mounted disk."""
+
+import mmap
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from lazyckpt.errors import JobError, RefusedError
+from lazyckpt.storage import syscalls
+from lazyckpt.storage.sizes import KIB
+from lazyckpt.storage.source import ByteSource
+
+_SMALLEST_WINDOW = 256 * KIB  # Below this, copying is cheaper than mapping.
+
+
+class LocalFile(ByteSource):
+    """Opens the file for each read, so that thousands of shards need no more descriptors than one."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.label = path.absolute(), str(path)
+        try:
+            status = path.stat()
+        except OSError as error:
+            cause = "it is a link to a missing file" if os.path.islink(path) else error.strerror
+            raise RefusedError(f"Cannot read {path}: {cause}.") from error
+        if not stat.S_ISREG(status.st_mode):
+            raise RefusedError(f"{path}: expected a regular file, found a folder, pipe or device.")
+        self.size = status.st_size
+        self._stamp = _stamp(status)
+
+    @property
+    def identity(self) -> str:
+        return f"{self.path.name}:{self._stamp}"
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        with self._opened() as descriptor:
+            done = 0
+            while done < len(buffer):
+                count = os.preadv(descriptor, [buffer[done:]], offset + done)
+                if not count:
+                    raise self._changed()
+                done += count
+
+    @contextmanager
+    def window(self, offset: int, length: int) -> Iterator[memoryview | None]:
+        # Touching a mapped page that was truncated away kills the process, so map only under a lease.
+        with ExitStack() as held:
+            view = None
+            if length >= _SMALLEST_WINDOW:
+                descriptor = held.enter_context(self._opened())
+                if syscalls.hold_off_writers(descriptor):
+                    held.callback(syscalls.admit_writers, descriptor)
+                    view = _map(descriptor, offset, length)
+            try:
+                yield view
+            except BaseException:
+                held.close()  # Without the error: it is the caller's, not a failure to read.
+                raise
+
+    @contextmanager
+    def _opened(self) -> Iterator[int]:
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                yield descriptor
+                if _stamp(os.fstat(descriptor)) != self._stamp:
+                    raise self._changed()
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise JobError(f"Cannot read {self.label}: {error.strerror}.") from error
+
+    def _changed(self) -> JobError:
+        return JobError(f"{self.label} changed after it was opened. Run again once nothing is writing to it.")
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    # The change time catches a replacement that keeps the size and restores the modification time.
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _map(descriptor: int, offset: int, length: int) -> memoryview | None:
+    """The mapping goes away with the last reference to the view."""
+    skip = offset % mmap.ALLOCATIONGRANULARITY
+    try:
+        mapping = mmap.mmap(descriptor, skip + length, prot=mmap.PROT_READ, offset=offset - skip)
+    except (OSError, ValueError):
+        return None
+    if not syscalls.populate(np.frombuffer(mapping, np.uint8).ctypes.data, skip + length):
+        return None
+    return memoryview(mapping)[skip:]

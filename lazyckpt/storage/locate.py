@@ -1,0 +1,55 @@
+"""Turns what a user names as a source into a folder of files."""
+
+import os
+import re
+from pathlib import Path
+
+from lazyckpt.errors import RefusedError
+from lazyckpt.storage.folder import STAGING_SUFFIX, Folder, LocalFolder
+
+HUB_SCHEME = "hf://"
+_REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
+
+
+def local_path(location: str | os.PathLike[str], what: str) -> Path:
+    if not isinstance(location, str | os.PathLike) or not os.fspath(location) or "\0" in os.fspath(location):
+        raise RefusedError(f"{what}: expected a path or a Hub address, found {location!r}.")
+    return Path(os.path.expanduser(location))
+
+
+def locate(
+    source: str | os.PathLike[str],
+    revision: str | None = None,
+    subfolder: str | None = None,
+    token: str | bool | None = None,
+) -> tuple[Folder, str | None]:
+    """The folder that holds the source, and the file in it if a file was named.
+
+    A named index brings its whole folder with it; any other named file stands alone.
+    """
+    if not (isinstance(source, str) and source.startswith(HUB_SCHEME)):
+        path = local_path(source, "source")
+        if os.path.lexists(path):
+            if revision is not None:
+                raise RefusedError(f"{path} is a local path, so it has no revision {revision!r}.")
+            return _locate_on_disk(path / subfolder if subfolder else path)
+        if not (isinstance(source, str) and _REPO_ID.fullmatch(source)):
+            raise RefusedError(f"{source} does not exist. Name a folder, a file, or a Hub repo as org/name.")
+
+    from lazyckpt.storage.hub.reading import locate_on_hub
+
+    return locate_on_hub(source, revision, subfolder, token)
+
+
+def _locate_on_disk(path: Path) -> tuple[Folder, str | None]:
+    if not path.is_dir():
+        return LocalFolder(path.parent, None if is_index(path.name) else [path.name]), path.name
+    if os.path.lexists(path / STAGING_SUFFIX / "old"):
+        raise RefusedError(f"{path} was being replaced when its job stopped. Run that job again to finish.")
+    if (path / "snapshots").is_dir() and (path / "refs").is_dir():
+        raise RefusedError(f"{path} is a Hub cache entry. Open one folder under snapshots/, or the repo id.")
+    return LocalFolder(path), None
+
+
+def is_index(name: str) -> bool:
+    return ".index." in name and name.endswith(".json")

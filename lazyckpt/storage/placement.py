@@ -1,0 +1,119 @@
+"""Decides whether a local path may receive an output, and where the output is staged."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.storage.folder import STAGING_SUFFIX, is_clutter
+
+_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|nemo|distcp)")
+_DESCRIBES_WEIGHTS = {"config.json", "params.json", "adapter_config.json", ".metadata", "metadata.json"}
+_STANDS_FOR_WEIGHTS = {"lazyckpt.json", "model_index.json"}
+
+
+def staging_folder(target: Path, is_file: bool) -> Path:
+    """Beside the target, so that one rename publishes; inside it where it cannot be renamed."""
+    beside, inside = (
+        target.with_name(f".{target.name[:200]}{STAGING_SUFFIX}") if target.name else None,
+        target / STAGING_SUFFIX,
+    )
+    if beside is None:
+        return inside
+    if is_file or not target.is_dir() or beside.exists():
+        return beside
+    pinned = _is_mount_point(target) or _holds_working_folder(target) or not os.access(target.parent, os.W_OK)
+    return inside if pinned or inside.exists() else beside
+
+
+def contents(folder: Path) -> list[str]:
+    return [name for name in os.listdir(folder) if name not in (STAGING_SUFFIX, "lost+found")]
+
+
+def refuse_overlap(target: Path, inputs: Sequence[Path]) -> None:
+    for source in inputs:
+        if _is_within(target, source):
+            relation = "is" if _is_within(source, target) else "lies inside"
+            raise RefusedError(f"The destination {target} {relation} the source {source}. Write somewhere else.")
+        if _is_within(source, target):
+            raise RefusedError(f"The destination {target} holds the input {source}. Write somewhere else.")
+
+
+def refuse_unwritable(staging: Path) -> None:
+    existing = nearest_existing(staging)
+    if not existing.is_dir():
+        raise RefusedError(f"Cannot write beneath {existing}: it is a file, not a folder.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise RefusedError(f"Cannot write to {existing}: it is read-only, or permission is denied.")
+
+
+def refuse_occupied(target: Path, is_file: bool, overwrite: bool) -> None:
+    if not target.exists():
+        return
+    if target.is_dir() == is_file:
+        expected, found = ("file", "folder") if is_file else ("folder", "file")
+        raise RefusedError(f"The output is a {expected}, but {target} is a {found}. Choose another destination.")
+    names = [target.name] if is_file else sorted(contents(target))
+    if not is_file and all(is_clutter(name) and name != ".git" for name in names):
+        return
+    if not overwrite:
+        raise RefusedError(
+            f"{target} already exists{'' if is_file else f' and holds {some(names)}'}. "
+            "Choose another destination, or pass overwrite=True (--overwrite) to replace it."
+        )
+    if ".git" in names:
+        raise RefusedError(f"{target} is a Git repository, and replacing it would lose its history.")
+    if not is_file and not _looks_like_checkpoint(target, names):
+        raise RefusedError(
+            f"{target} does not look like a checkpoint (it holds {some(names)}), so overwrite will not "
+            "delete it. Empty it yourself, or choose another destination."
+        )
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(candidate for candidate in (path, *path.parents) if os.path.lexists(candidate))
+
+
+def _looks_like_checkpoint(folder: Path, names: list[str]) -> bool:
+    if _STANDS_FOR_WEIGHTS.intersection(names):
+        return True
+    if not any(_WEIGHTS.fullmatch(name) for name in names):
+        return False
+    if _DESCRIBES_WEIGHTS.intersection(names):
+        return True
+    # Without a config, a stray weight file among someone's other files proves nothing.
+    return all(_WEIGHTS.fullmatch(name) or name.endswith(".json") or is_clutter(name) for name in names)
+
+
+def _is_within(path: Path, folder: Path) -> bool:
+    """Compares inodes, which sees through links, bind mounts and case-insensitive names."""
+    try:
+        wanted = folder.stat()
+    except OSError:
+        return False
+    for candidate in (path, *path.parents):
+        try:
+            if os.path.samestat(candidate.stat(), wanted):
+                return True
+        except OSError:
+            continue
+    return False
+
+
+def _holds_working_folder(target: Path) -> bool:
+    try:
+        return Path.cwd().is_relative_to(target)
+    except OSError:
+        return False
+
+
+def _is_mount_point(path: Path) -> bool:
+    if path.is_mount():
+        return True
+    try:  # A bind mount from the same device shows only here.
+        table = Path("/proc/self/mountinfo").read_bytes()
+    except OSError:
+        return False
+    escaped = re.sub(rb"[ \t\n\\]", lambda match: b"\\%03o" % match[0][0], os.fsencode(path))
+    return any(line.split()[4] == escaped for line in table.splitlines())

@@ -1,0 +1,58 @@
+"""A source of bytes, read by range."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lazyckpt.errors import RefusedError
+
+
+class ByteSource(ABC):
+    """An immutable file, wherever it lives. Sources are thread-safe and can be pickled."""
+
+    label: str
+    """Names the file in messages. It holds no secret."""
+    size: int
+    remote = False
+    """Whether each read costs a network round trip."""
+
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """Changes whenever the content may have."""
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fills a flat byte buffer completely, or raises."""
+
+    @contextmanager
+    def window(self, offset: int, length: int) -> Iterator[memoryview | None]:
+        """The range without a copy, valid inside the block; None where that is not possible or not safe."""
+        yield None
+
+    def read(self, offset: int, length: int) -> bytes:
+        if offset < 0 or length < 0 or offset + length > self.size:
+            raise RefusedError(
+                f"{self.label}: expected data up to byte {offset + length}, but the file has {self.size}. "
+                "It is truncated or damaged: download or copy it again."
+            )
+        buffer = bytearray(length)
+        if length:
+            self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+
+class MemorySource(ByteSource):
+    """A small file that lazyckpt generates, such as a config."""
+
+    def __init__(self, data: bytes, label: str = "generated data") -> None:
+        self.data, self.label, self.size = data, label, len(data)
+
+    @property
+    def identity(self) -> str:
+        import hashlib
+
+        return hashlib.sha256(self.data).hexdigest()
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = memoryview(self.data)[offset : offset + len(buffer)]

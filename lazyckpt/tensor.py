@@ -1,0 +1,97 @@
+"""A tensor that is computed only when its values are asked for."""
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lazyckpt.engine.materialize import materialize
+from lazyckpt.errors import RefusedError
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.torch_bridge import as_torch
+from lazyckpt.graph.views import reshape, sliced
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class _BadIndexError(RefusedError, IndexError):
+    """Also an IndexError, which is what ends iteration over a sequence."""
+
+
+class LazyTensor:
+    """One tensor of a `Checkpoint`. Indexing gives another lazy tensor, which computes only what it needs."""
+
+    __slots__ = ("_node",)
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._node.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """A NumPy dtype; bfloat16 and the FP8 types are ml_dtypes'."""
+        return self._node.dtype.numpy
+
+    @property
+    def nbytes(self) -> int:
+        return self._node.nbytes
+
+    def __getitem__(self, index: Any) -> "LazyTensor":
+        """Takes integers, slices, `...` and `None`, as NumPy does."""
+        items = list(index) if isinstance(index, tuple) else [index]
+        ellipses = [position for position, item in enumerate(items) if item is ...]
+        unnamed = len(self.shape) - sum(item is not None and item is not ... for item in items)
+        if unnamed < 0 or len(ellipses) > 1:
+            raise _BadIndexError(f"Too many indices for a tensor of shape {list(self.shape)}.")
+        at = ellipses[0] if ellipses else len(items)
+        items[at : at + 1] = [slice(None)] * unnamed
+
+        ranges: list[range] = []
+        shape = []
+        for item in items:
+            if item is None:
+                shape.append(1)
+                continue
+            ranges.append(_positions(item, self.shape[len(ranges)]))
+            if isinstance(item, slice):
+                shape.append(len(ranges[-1]))
+        return LazyTensor(reshape(sliced(self._node, ranges), shape))
+
+    def numpy(self) -> np.ndarray[Any, np.dtype[Any]]:
+        """Reads and computes the values, into a new array."""
+        return materialize(self._node).view(self.dtype)
+
+    def torch(self, device: Any = None) -> "Tensor":
+        """Reads and computes the values, into a new tensor on `device`."""
+        tensor: Tensor = as_torch(materialize(self._node), self._node.dtype)
+        return tensor if device is None else tensor.to(device)
+
+    def to_dask(self) -> Any:
+        """A lazy `dask.array`, whose blocks are computed as slices of this tensor."""
+        from lazyckpt.engine.dask_array import as_dask_array
+
+        return as_dask_array(self._node)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, np.dtype[Any]]:
+        return np.asarray(self.numpy(), dtype)
+
+    def __repr__(self) -> str:
+        return f"LazyTensor(shape={self.shape}, dtype={self._node.dtype})"
+
+
+def _positions(item: Any, extent: int) -> range:
+    try:
+        if isinstance(item, slice):
+            return range(extent)[item]
+        if not isinstance(item, bool):
+            position = range(extent)[operator.index(item)]
+            return range(position, position + 1)
+    except IndexError:
+        raise _BadIndexError(f"Index {item} is out of range for an axis of {extent}.") from None
+    except (TypeError, ValueError):
+        pass
+    raise _BadIndexError(f"Expected an integer or a slice as an index, found {item!r}. For more, call .numpy() first.")

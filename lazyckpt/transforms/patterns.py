@@ -1,0 +1,73 @@
+"""Patterns that choose tensors.
+
+A pattern is a glob, or `re:` and a regular expression. It matches a name if it matches any unbroken run of
+its dotted parts, which is to say a tensor or one of its modules, whole or by trailing parts.
+"""
+
+import difflib
+import fnmatch
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
+
+from lazyckpt.errors import RefusedError
+from lazyckpt.graph.model import ROOT, key_of
+
+Patterns: TypeAlias = str | Iterable[str] | None
+Names: TypeAlias = Mapping[str, Iterable[str]]
+"""Names by folder."""
+
+
+def as_list(patterns: Patterns, what: str) -> list[str] | None:
+    if patterns is None:
+        return None
+    listed = list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
+    if not all(isinstance(pattern, str) and pattern for pattern in listed):
+        raise RefusedError(f"{what}: expected a pattern or a list of patterns, found {patterns!r}.")
+    return listed
+
+
+def match(patterns: Iterable[str], names: Names, what: str) -> dict[str, set[str]]:
+    """The names that any pattern matches. Refuses a pattern that matches none."""
+    matched: dict[str, set[str]] = {folder: set() for folder in names}
+    for pattern in patterns:
+        marker = next((marker for marker in ("re:^", "re:") if pattern.startswith(marker)), "")
+        body = pattern.removeprefix(marker)
+        folder = max((folder for folder in names if body.startswith(key_of(folder, ""))), key=len, default=ROOT)
+        body = body.removeprefix(key_of(folder, ""))
+        hits = list(filter(_matcher(marker, body) if body else None, names.get(folder, ())))
+        if not hits:
+            raise RefusedError(f"{what}: {pattern} matches no tensor.{_nearest(body, names)}")
+        matched[folder].update(hits)
+    return matched
+
+
+def _matcher(marker: str, body: str) -> Callable[[str], object]:
+    if not marker:
+        glob = fnmatch.translate(body)[:-2]  # Without its end-of-text mark.
+        return re.compile(rf"(?:^|\.)(?:{glob}|{re.escape(body)})(?:\.|$)").search
+    try:
+        expression = re.compile(marker.removeprefix("re:") + body)
+    except re.error as error:
+        raise RefusedError(f"{marker}{body} is not a valid regular expression: {error}.") from error
+
+    def matches(name: str) -> bool:
+        dots = [position for position, char in enumerate(name) if char == "."]
+        starts, ends = [0, *(dot + 1 for dot in dots)], [*dots, len(name)]
+        return any(expression.fullmatch(name, start, end) for start in starts for end in ends if end > start)
+
+    return matches
+
+
+def _nearest(body: str, names: Names) -> str:
+    """Compares the pattern with runs of as many parts as it has."""
+    wanted = body.strip("*.")
+    length = wanted.count(".") + 1
+    candidates = {
+        key_of(folder, ".".join(parts[start : start + length]))
+        for folder, group in names.items()
+        for _, parts in zip(range(5000), (name.split(".") for name in group), strict=False)
+        for start in range(max(1, len(parts) - length + 1))
+    }
+    close = difflib.get_close_matches(wanted, sorted(candidates), n=3, cutoff=0.3)
+    return f" The nearest names are: {', '.join(close)}." if close else ""
