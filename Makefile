@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := -m pip install --quiet
+
+.PHONY: demo test lint bench setup
+
+demo: .venv/.package
+	$(BIN)/lazyckpt convert HuggingFaceTB/SmolLM2-135M-Instruct out --quantize fp8 --max-shard-size 50MB --overwrite
+	$(BIN)/lazyckpt verify out HuggingFaceTB/SmolLM2-135M-Instruct
+
+test: setup
+	$(BIN)/python -m pytest -n 2 --dist loadfile -q
+
+lint: .venv/.development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: setup
+	$(BIN)/python -m benchmarks.standard
+
+setup: .venv/.development .venv-llmcompressor/.ready
+
+.venv/.package: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(PIP) -c requirements/constraints.txt -e .
+	touch $@
+
+.venv/.development: .venv/.package requirements/dev.txt requirements/constraints.txt
+	$(BIN)/python $(PIP) -c requirements/constraints.txt -r requirements/dev.txt -e '.[gpu,zarr,dask]'
+	touch $@
+
+.venv-%/.ready: requirements/%.txt
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python $(PIP) -r $<
+	touch $@

@@ -1,0 +1,125 @@
+"""Synthetic checkpoints, written without lazyckpt and in little memory."""
+
+import json
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+HIDDEN, MLP, HEADS, KEY_HEADS, VOCABULARY = 4096, 14336, 32, 8, 32000
+LINEAR = {
+    "self_attn.q_proj": (HIDDEN, HIDDEN),
+    "self_attn.k_proj": (HIDDEN * KEY_HEADS // HEADS, HIDDEN),
+    "self_attn.v_proj": (HIDDEN * KEY_HEADS // HEADS, HIDDEN),
+    "self_attn.o_proj": (HIDDEN, HIDDEN),
+    "mlp.gate_proj": (MLP, HIDDEN),
+    "mlp.up_proj": (MLP, HIDDEN),
+    "mlp.down_proj": (HIDDEN, MLP),
+}
+_POOL = 1 << 23
+_PIECE = 1_000_003  # Prime, so that no two rows or blocks repeat.
+
+
+def standard_shapes(layers: int = 4) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {"model.embed_tokens.weight": (VOCABULARY, HIDDEN)}
+    for layer in range(layers):
+        prefix = f"model.layers.{layer}"
+        shapes |= {f"{prefix}.{name}.weight": shape for name, shape in LINEAR.items()}
+        shapes |= {f"{prefix}.{name}_layernorm.weight": (HIDDEN,) for name in ("input", "post_attention")}
+    return shapes | {"model.norm.weight": (HIDDEN,), "lm_head.weight": (VOCABULARY, HIDDEN)}
+
+
+def standard_config(layers: int = 4) -> dict[str, object]:
+    return {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "dtype": "bfloat16",
+        "hidden_size": HIDDEN,
+        "intermediate_size": MLP,
+        "num_attention_heads": HEADS,
+        "num_key_value_heads": KEY_HEADS,
+        "num_hidden_layers": layers,
+        "vocab_size": VOCABULARY,
+        "tie_word_embeddings": False,
+    }
+
+
+def write_standard_model(folder: Path, layers: int = 4) -> Path:
+    """Llama-shaped bfloat16, N(0, 0.02), in 1.2 GB shards: 2.27 GB with four layers."""
+    return write_model(folder, standard_shapes(layers), standard_config(layers), shard_bytes=1_200_000_000)
+
+
+def write_standard_adapter(folder: Path, rank: int = 16, layers: int = 4) -> Path:
+    """A PEFT adapter on every linear layer of the standard model."""
+    shapes = {}
+    for layer in range(layers):
+        for name, (rows, columns) in LINEAR.items():
+            module = f"base_model.model.model.layers.{layer}.{name}"
+            shapes |= {f"{module}.lora_A.weight": (rank, columns), f"{module}.lora_B.weight": (rows, rank)}
+    folder.mkdir(parents=True)
+    write_file(folder / "adapter_model.safetensors", shapes)
+    targets = [name.rpartition(".")[2] for name in LINEAR]
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": rank,
+        "lora_alpha": 2 * rank,
+        "target_modules": targets,
+    }
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_model(folder: Path, shapes: Shapes, config: Mapping[str, object], shard_bytes: int = 1 << 60) -> Path:
+    shards: list[dict[str, tuple[int, ...]]] = [{}]
+    filled = 0
+    for name, shape in shapes.items():
+        if shards[-1] and filled + 2 * math.prod(shape) > shard_bytes:
+            shards.append({})
+            filled = 0
+        shards[-1][name] = shape
+        filled += 2 * math.prod(shape)
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    if len(shards) == 1:
+        write_file(folder / "model.safetensors", shapes)
+        return folder
+    weight_map = {}
+    for number, shard in enumerate(shards, start=1):
+        file_name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        write_file(folder / file_name, shard)
+        weight_map |= dict.fromkeys(shard, file_name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    return folder
+
+
+def header(shapes: Shapes) -> bytes:
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    position = 0
+    for name, shape in shapes.items():
+        entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [position, position + 2 * math.prod(shape)]}
+        position += 2 * math.prod(shape)
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def write_file(path: Path, shapes: Shapes) -> None:
+    with path.open("wb") as file:
+        file.write(header(shapes))
+        file.writelines(_values(path.name, sum(map(math.prod, shapes.values()))))
+
+
+def _values(seed: str, count: int) -> Iterator[memoryview]:
+    """Random stretches of one pool of normal values, which is far quicker than drawing each one."""
+    generator = np.random.default_rng(zlib.crc32(seed.encode()))
+    pool = (generator.standard_normal(min(_POOL, 2 * count), np.float32) * 0.02).astype(ml_dtypes.bfloat16)
+    for done in range(0, count, _PIECE):
+        length = min(_PIECE, count - done)
+        start = generator.integers(len(pool) - length)
+        yield pool[start : start + length].view(np.uint8).data
