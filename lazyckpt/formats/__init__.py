@@ -1,18 +1,24 @@
-"""Quantized formats. A family is one module: its schemes write it, and its `detect` recognises it."""
+"""Quantized formats. A family is one module here, found by its `SCHEMES`, which write it, and its `detect`."""
 
+import importlib
+import pkgutil
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.formats import fp8
 from lazyckpt.formats.base import Quantized, Scheme
 from lazyckpt.formats.config import quantization_config
 from lazyckpt.graph.dtypes import BYTE_FLOATS
 from lazyckpt.graph.model import Component
 
-SCHEMES: dict[str, type[Scheme]] = {scheme.name: scheme for scheme in (fp8.PerRow, fp8.Block, fp8.Grok)}
-_DETECTORS: tuple[Callable[[Component], Iterable[Quantized]], ...] = (fp8.detect,)
+_MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
+SCHEMES: dict[str, type[Scheme]] = {
+    scheme.name: scheme for module in _MODULES for scheme in getattr(module, "SCHEMES", ())
+}
+_DETECTORS: list[Callable[[Component], Iterable[Quantized]]] = [
+    module.detect for module in _MODULES if hasattr(module, "detect")
+]
 
 # Names that only quantized checkpoints use. One that no family claims is a variant we do not know.
 _TELLTALE = re.compile(

@@ -230,6 +230,9 @@ class Grok(Scheme):
         )
 
 
+SCHEMES = (PerRow, Block, Grok)
+
+
 def detect(component: Component) -> Iterator[Quantized]:
     tensors = component.tensors
     for name, codes in tensors.items():
