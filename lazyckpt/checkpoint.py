@@ -4,6 +4,7 @@ import copy
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from lazyckpt.comparison import Comparison, compare
@@ -52,7 +53,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
         token: str | bool | None = None,
     ) -> "Checkpoint":
         """Indexes a folder, a file, `org/name` or `hf://org/name@revision/subfolder`."""
-        return cls(read_model(*locate(src, revision, subfolder, token)), token)
+        folder, entry = locate(src, revision, subfolder, token)
+        return cls(replace(read_model(folder, entry), neighbour=folder.neighbour), token)
 
     @property
     def config(self) -> dict[str, Any]:

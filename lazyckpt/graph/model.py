@@ -107,6 +107,8 @@ class Model:
     steps: tuple[Step, ...] = ()
     container: object = None
     """What the source's container keeps, so that it can write the same kind of file again."""
+    neighbour: Callable[[str], ByteSource | None] = field(default=lambda name: None)
+    """Finds a file in the folder that was opened, or beside the file that was."""
 
     @property
     def root(self) -> Component:

@@ -35,6 +35,10 @@ class Folder(ABC):
     @abstractmethod
     def file(self, name: str) -> ByteSource: ...
 
+    def neighbour(self, name: str) -> ByteSource | None:
+        """A file of the same folder if it exists, even where one file was opened alone."""
+        return self.file(name) if name in self.names else None
+
     def read_each(self, names: Sequence[str], read: Callable[[ByteSource], Result]) -> list[Result]:
         """Applies `read` to each file, in parallel where latency makes that worthwhile."""
         return [read(self.file(name)) for name in names]
@@ -49,6 +53,9 @@ class LocalFolder(Folder):
 
     def file(self, name: str) -> ByteSource:
         return LocalFile(self._root / name)
+
+    def neighbour(self, name: str) -> ByteSource | None:
+        return self.file(name) if (self._root / name).is_file() else None
 
 
 def _origin(path: Path) -> dict[str, str]:
