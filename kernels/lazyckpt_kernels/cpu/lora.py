@@ -1,0 +1,146 @@
+"""Merging a low-rank update into a weight. Each kernel states its order of operations, which fixes its bytes."""
+
+import numpy as np
+
+from lazyckpt_kernels.cpu.lora_intrinsics import TILE_COLUMNS, TILE_ROWS, multiply_tile, square_root
+from lazyckpt_kernels.cpu.numerics import (
+    INFINITY_BITS,
+    Array,
+    amax_bits,
+    f32,
+    inline,
+    jit,
+    load,
+    narrow,
+    u32,
+)
+
+
+@jit
+def merge(
+    weight: Array, left: Array, right: Array, scale: float, panel: Array, sums: Array, out: Array, invalid: Array
+) -> None:
+    """`out = weight + (left @ right) * scale`, for `[rows, columns]`, `[rows, rank]` and `[rank, columns]`.
+
+    `left` is float32; the others are any float. Each element is computed in float32:
+
+        total = 0
+        for k in range(rank): total = fma(left[row, k], right[k, column], total)
+        out = round(weight + total * float32(scale))      # This product and this sum are not fused.
+
+    Sets `invalid[0]` if `out` holds NaN or infinity. `panel` and `sums` are float32 working space, of no meaning
+    afterwards: at least `64 * rank` elements, and `[4, a multiple of 64]`.
+    """
+    (rows, columns), rank, factor = weight.shape, right.shape[0], f32(scale)
+    panel_width, strip_width = panel.size // rank // TILE_COLUMNS * TILE_COLUMNS, sums.shape[1]
+    largest = u32(0)
+    for band in range(_count(columns, panel_width)):
+        first, last = band * panel_width, min((band + 1) * panel_width, columns)
+        _pack(right, first, last, panel)
+        for top in range(0, rows, TILE_ROWS):
+            for strip in range(_count(last - first, strip_width)):
+                start = first + strip * strip_width
+                stop = min(start + strip_width, last)
+                for column in range(start, stop, TILE_COLUMNS):
+                    multiply_tile(left, top, panel[(column - first) * rank :], sums, column - start)
+                for row in range(top, min(top + TILE_ROWS, rows)):
+                    values, totals, target = weight[row, start:stop], sums[row - top], out[row, start:stop]
+                    for index in range(values.size):
+                        target[index] = narrow(out, load(values, index) + totals[index] * factor)
+            for row in range(top, min(top + TILE_ROWS, rows)):
+                largest = amax_bits(out[row, first:last], largest)
+    if largest >= u32(INFINITY_BITS):
+        invalid[0] = 1
+
+
+@inline
+def _count(extent: int, step: int) -> int:
+    """The steps that cover an extent. `range` with a variable step could raise, which a kernel may not."""
+    return (extent + step - 1) // step
+
+
+@inline
+def _pack(right: Array, first: int, last: int, panel: Array) -> None:
+    """Lays columns out tile by tile, so that the product reads them in order and from the cache."""
+    rank = right.shape[0]
+    for k in range(rank):
+        for column in range(first, last, TILE_COLUMNS):
+            values = right[k, column : min(column + TILE_COLUMNS, last)]
+            target = panel[(column - first) * rank + k * TILE_COLUMNS :]
+            if values.size == TILE_COLUMNS:
+                for index in range(TILE_COLUMNS):
+                    target[index] = load(values, index)
+            else:
+                for index in range(TILE_COLUMNS):
+                    target[index] = load(values, index) if index < values.size else f32(0)
+
+
+@jit
+def normalize_rows(values: Array, magnitudes: Array, lanes: Array, out: Array, invalid: Array) -> None:
+    """DoRA: `out = round(values * (magnitude / norm))` for each float32 row. Sets `invalid[0]` as `merge` does.
+
+    `lanes` is float64 working space for 64 sums. Lane j adds the squares of columns j, j + 64, ... in that order,
+    and the lanes are then added first to last. The norm is the float64 root, rounded to float32.
+    """
+    for row in range(values.shape[0]):
+        source, target = values[row], out[row]
+        for lane in range(lanes.size):
+            lanes[lane] = 0
+        for group in range(_count(source.size, lanes.size)):
+            _add_squares(source[group * lanes.size : (group + 1) * lanes.size], lanes)
+        total = 0.0
+        for lane in range(lanes.size):
+            total += lanes[lane]
+        factor = magnitudes[row] / f32(square_root(total))
+        for index in range(source.size):
+            target[index] = narrow(out, source[index] * factor)
+        if amax_bits(target, 0) >= u32(INFINITY_BITS):
+            invalid[0] = 1
+
+
+@inline
+def _add_squares(values: Array, totals: Array) -> None:
+    for index in range(values.size):
+        totals[index] += np.float64(values[index]) * np.float64(values[index])
+
+
+@jit
+def column_squares(values: Array, height: int, sums: Array) -> None:
+    """For each band of `height` float32 rows, a float64 row of `sums`: each column's squares, added top to bottom."""
+    for band in range(sums.shape[0]):
+        totals = sums[band]
+        for index in range(totals.size):
+            totals[index] = 0
+        for row in range(band * height, min((band + 1) * height, values.shape[0])):
+            _add_squares(values[row], totals)
+
+
+@jit
+def scale_columns(values: Array, factors: Array, out: Array, invalid: Array) -> None:
+    """`out = round(values * factors)`, with a float32 factor for each column. Sets `invalid[0]` as `merge` does."""
+    for row in range(values.shape[0]):
+        source, target = values[row], out[row]
+        for index in range(source.size):
+            target[index] = narrow(out, source[index] * factors[index])
+        if amax_bits(target, 0) >= u32(INFINITY_BITS):
+            invalid[0] = 1
+
+
+@jit
+def survival(before: Array, wanted: Array, stored: Array, sums: Array) -> None:
+    """With `delta = wanted - before`, adds delta², delta·(stored - before) and (stored - wanted)² to `sums`.
+
+    The inputs are 1-D and of one type. `sums` is float64 `[3, lanes]`, zero at first. Only each row's total counts,
+    and it reaches no weight, so any order will do.
+    """
+    lanes = sums.shape[1]
+    squares, kept, errors = sums[0], sums[1], sums[2]
+    for group in range(_count(before.size, lanes)):
+        start = group * lanes
+        old, ideal, new = before[start : start + lanes], wanted[start : start + lanes], stored[start : start + lanes]
+        for index in range(old.size):
+            delta = np.float64(load(ideal, index) - load(old, index))
+            error = np.float64(load(new, index) - load(ideal, index))
+            squares[index] += delta * delta
+            kept[index] += delta * (delta + error)
+            errors[index] += error * error
