@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from lazyckpt_kernels.cpu.lanes import LANES, transpose_tile
 from lazyckpt_kernels.cpu.numerics import (
     INFINITY_BITS,
     Array,
@@ -45,13 +46,18 @@ def cast(source: Array, out: Array, overflowed: Array) -> None:
 def transpose(source: Array, out: Array) -> None:
     """Swaps the last two axes of `[batch, rows, columns]`, in tiles that stay in the cache."""
     batches, rows, columns = source.shape
+    tiled_rows, tiled_columns = rows - rows % LANES, columns - columns % LANES
     for batch in range(batches):
-        for top in range(0, rows, 64):
-            height = min(64, rows - top)
-            for column in range(columns):
-                target = out[batch, column, top : top + height]
-                for row in range(height):
-                    target[row] = source[batch, np.uint64(top + row), column]
+        base = batch * rows * columns
+        for top in range(0, tiled_rows, 64):
+            for column in range(0, tiled_columns, LANES):
+                for row in range(top, min(top + 64, tiled_rows), LANES):
+                    transpose_tile(
+                        source, base + row * columns + column, columns, out, base + column * rows + row, rows
+                    )
+        for row in range(rows):
+            for column in range(tiled_columns if row < tiled_rows else 0, columns):
+                out[batch, column, row] = source[batch, row, column]
 
 
 @jit

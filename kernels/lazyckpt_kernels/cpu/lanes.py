@@ -1,0 +1,279 @@
+"""Vectors of eight 32-bit lanes, for loops too short or too scattered for the compiler to vectorise.
+
+Arithmetic, comparisons, `min` and `max` work lane by lane, and a number stands for eight copies of itself.
+They become portable LLVM vector code. Positions count elements from an array's start, whatever its rank.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from lazyckpt_kernels.cpu.numerics import INFINITY_BITS, Scalar, by_carrier, inline
+
+LANES = 8
+_WORD = ir.IntType(32)
+_WORDS = ir.VectorType(_WORD, LANES)
+
+
+class _Lanes(types.Type):  # type: ignore[misc]
+    def __init__(self, element: Any) -> None:
+        self.element = element
+        super().__init__(f"lanes({element})")
+
+
+@register_model(_Lanes)
+class _Model(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: _Lanes) -> None:
+        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.element).get_value_type(), LANES))
+
+
+_FLOATS, _BITS, _MASK = _Lanes(types.float32), _Lanes(types.uint32), _Lanes(types.boolean)
+
+
+def _shuffle(builder: Any, first: Any, second: Any, order: Any) -> Any:
+    order = list(order)
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_WORD, len(order)), order))
+
+
+def _as_lanes(context: Any, builder: Any, value: Any, given: Any, wanted: _Lanes) -> Any:
+    if given == wanted:
+        return value
+    empty = ir.Constant(context.get_value_type(wanted), ir.Undefined)
+    first = builder.insert_element(empty, context.cast(builder, value, given, wanted.element), _WORD(0))
+    return _shuffle(builder, first, empty, [0] * LANES)
+
+
+def _define(function: Any, on_floats: Any, on_bits: Any, result: _Lanes | None = None) -> None:
+    def kind_of(*operands: Any) -> Any:
+        kinds = {operand for operand in operands if isinstance(operand, _Lanes)}
+        return kinds.pop() if len(kinds) == 1 else None
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = kind_of(*signature.args)
+        left, right = (_as_lanes(context, builder, *pair, kind) for pair in zip(arguments, signature.args, strict=True))
+        return (on_floats if kind == _FLOATS else on_bits)(builder, left, right)
+
+    type_callable(function)(
+        lambda context: lambda left, right: kind_of(left, right) and (result or kind_of(left, right))
+    )
+    for operands in ((_Lanes, _Lanes), (_Lanes, types.Number), (types.Number, _Lanes)):
+        lower_builtin(function, *operands)(generate)
+
+
+def _comparing(symbol: str, choose: bool = False) -> list[Callable[..., Any]]:
+    def using(compare: Any) -> Callable[..., Any]:
+        def emit(builder: Any, left: Any, right: Any) -> Any:
+            holds = compare(builder, symbol, left, right)
+            return builder.select(holds, left, right) if choose else holds
+
+        return emit
+
+    return [using(ir.IRBuilder.fcmp_ordered), using(ir.IRBuilder.icmp_unsigned)]
+
+
+for _function, _on_floats, _on_bits in (
+    (operator.add, ir.IRBuilder.fadd, ir.IRBuilder.add),
+    (operator.sub, ir.IRBuilder.fsub, ir.IRBuilder.sub),
+    (operator.mul, ir.IRBuilder.fmul, ir.IRBuilder.mul),
+    (operator.truediv, ir.IRBuilder.fdiv, None),
+    (operator.and_, None, ir.IRBuilder.and_),
+    (operator.or_, None, ir.IRBuilder.or_),
+    (operator.lshift, None, ir.IRBuilder.shl),
+    (operator.rshift, None, ir.IRBuilder.lshr),
+    (min, *_comparing("<", choose=True)),
+    (max, *_comparing(">", choose=True)),
+):
+    _define(_function, _on_floats, _on_bits)
+for _function, _symbol in ((operator.lt, "<"), (operator.gt, ">"), (operator.eq, "==")):
+    _on_floats, _on_bits = _comparing(_symbol)
+    _define(_function, _on_floats, _on_bits, _MASK)
+
+
+def _operation(result: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Makes an intrinsic of `emit(builder, *arguments)`, which gets an array as a pointer and integers in 64 bits."""
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            values = []
+            for value, kind in zip(cgutils.unpack_tuple(builder, arguments[0]), signature.args[0], strict=True):
+                if isinstance(kind, types.Array):
+                    pointer = context.make_array(kind)(context, builder, value).data
+                    value = builder.bitcast(pointer, ir.IntType(kind.dtype.bitwidth).as_pointer())
+                values.append(
+                    context.cast(builder, value, kind, types.int64) if kind in types.integer_domain else value
+                )
+            made = emit(builder, *values)
+            if isinstance(made, tuple):
+                return context.make_tuple(builder, result, made)
+            return context.get_dummy_value() if made is None else made
+
+        def typed(typing_context: Any, *kinds: Any) -> Any:
+            return result(types.StarArgTuple.from_types([types.unliteral(kind) for kind in kinds])), generate
+
+        return intrinsic(typed)
+
+    return decorate
+
+
+def _pointer(builder: Any, array: Any, position: Any, kind: Any) -> Any:
+    return builder.bitcast(builder.gep(array, [position]), kind.as_pointer())
+
+
+def _load(builder: Any, array: Any, position: Any, count: int = LANES) -> Any:
+    return builder.load(_pointer(builder, array, position, ir.VectorType(array.type.pointee, count)), align=1)
+
+
+def _store(builder: Any, array: Any, position: Any, value: Any) -> None:
+    builder.store(value, _pointer(builder, array, position, value.type), align=1)
+
+
+def _steps(builder: Any, position: Any, stride: Any) -> list[Any]:
+    return [builder.add(position, builder.mul(stride, stride.type(lane))) for lane in range(LANES)]
+
+
+def _interleave(builder: Any, even: Any, odd: Any, start: int, count: int) -> Any:
+    return _shuffle(builder, even, odd, (start + index // 2 + index % 2 * LANES for index in range(count)))
+
+
+@_operation(_BITS)
+def bits(builder: Any, floats: Any) -> Any:
+    return builder.bitcast(floats, _WORDS)
+
+
+@_operation(_FLOATS)
+def floats(builder: Any, bits: Any) -> Any:
+    return builder.bitcast(bits, ir.VectorType(ir.FloatType(), LANES))
+
+
+@intrinsic
+def where(typing_context: Any, mask: Any, chosen: Any, other: Any) -> Any:
+    """Bits: `chosen` where the mask holds, else `other`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        sides = (_as_lanes(context, builder, arguments[side], signature.args[side], _BITS) for side in (1, 2))
+        return builder.select(arguments[0], *sides)
+
+    return _BITS(mask, chosen, other), generate
+
+
+@_operation(types.uint32)
+def largest(builder: Any, bits: Any) -> Any:
+    name = f"llvm.vector.reduce.umax.v{LANES}i32"
+    return builder.call(cgutils.get_or_insert_function(builder.module, ir.FunctionType(_WORD, [_WORDS]), name), [bits])
+
+
+@_operation(_BITS)
+def read(builder: Any, array: Any, position: Any) -> Any:
+    """The bits of eight elements."""
+    return builder.zext(_load(builder, array, position), _WORDS)
+
+
+@_operation(types.void)
+def write(builder: Any, array: Any, position: Any, bits: Any) -> None:
+    _store(builder, array, position, builder.trunc(bits, ir.VectorType(array.type.pointee, LANES)))
+
+
+@_operation(types.UniTuple(_BITS, 2))
+def read_pairs(builder: Any, array: Any, position: Any) -> Any:
+    """The even and the odd ones of sixteen 16-bit or 32-bit elements."""
+    both = _load(builder, array, position, 2 * LANES)
+    if array.type.pointee.width == 32:
+        return tuple(_shuffle(builder, both, both, range(first, 2 * LANES, 2)) for first in (0, 1))
+    words = builder.bitcast(both, _WORDS)
+    return builder.and_(words, _WORDS([0xFFFF] * LANES)), builder.lshr(words, _WORDS([16] * LANES))
+
+
+@_operation(types.void)
+def write_pairs(builder: Any, array: Any, position: Any, even: Any, odd: Any) -> None:
+    if array.type.pointee.width == 32:
+        _store(builder, array, position, _interleave(builder, even, odd, 0, 2 * LANES))
+    else:
+        _store(builder, array, position, builder.or_(even, builder.shl(odd, _WORDS([16] * LANES))))
+
+
+def _strided(width: int) -> tuple[Any, Any]:
+    """Functions that read and write one integer of `width` bits for each lane, `stride` elements apart."""
+    kind = ir.IntType(width)
+
+    def gather(builder: Any, array: Any, position: Any, stride: Any) -> Any:
+        lanes = ir.Constant(_WORDS, ir.Undefined)
+        for lane, place in enumerate(_steps(builder, position, stride)):
+            value = builder.load(_pointer(builder, array, place, kind), align=1)
+            lanes = builder.insert_element(lanes, builder.zext(value, _WORD), _WORD(lane))
+        return lanes
+
+    def scatter(builder: Any, array: Any, position: Any, stride: Any, bits: Any) -> None:
+        for lane, place in enumerate(_steps(builder, position, stride)):
+            _store(builder, array, place, builder.trunc(builder.extract_element(bits, _WORD(lane)), kind))
+
+    return _operation(_BITS)(gather), _operation(types.void)(scatter)
+
+
+gather_bytes, scatter_bytes = _strided(8)
+gather_words, scatter_words = _strided(32)
+
+
+@_operation(types.void)
+def transpose_tile(builder: Any, source: Any, start: Any, stride: Any, out: Any, target: Any, out_stride: Any) -> None:
+    """Eight rows of eight elements. Three rounds of interleaving rows half a tile apart turn rows into columns."""
+    rows, half = [_load(builder, source, place) for place in _steps(builder, start, stride)], LANES // 2
+    for _ in range(3):
+        rows = [
+            _interleave(builder, rows[row], rows[row + half], first, LANES)
+            for row in range(half)
+            for first in (0, half)
+        ]
+    for place, row in zip(_steps(builder, target, out_stride), rows, strict=True):
+        _store(builder, out, place, row)
+
+
+STACK_FLOATS = 256
+
+
+@_operation(types.CPointer(types.float32))
+def stack_floats(builder: Any) -> Any:
+    """Room for `STACK_FLOATS` values, valid until the calling function returns."""
+    return cgutils.alloca_once(builder, ir.FloatType(), STACK_FLOATS)
+
+
+@inline
+def _from_float16(codes: Scalar) -> Scalar:
+    magnitude = codes & 0x7FFF
+    normal = (magnitude << 13) + where(magnitude < 0x7C00, 112 << 23, 224 << 23)
+    subnormal = bits(floats(magnitude | (126 << 23)) - 0.5)
+    return floats(where(magnitude < 0x400, subnormal, normal) | (codes & 0x8000) << 16)
+
+
+@inline
+def _to_float16(values: Scalar) -> Scalar:
+    magnitude = bits(values) & 0x7FFFFFFF
+    normal = min((magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13, 0x7C00)
+    subnormal = bits(floats(magnitude) + 0.5) - (126 << 23)
+    codes = where(magnitude > INFINITY_BITS, 0x7E00, where(magnitude < 113 << 23, subnormal, normal))
+    return codes | bits(values) >> 16 & 0x8000
+
+
+@inline
+def _to_bfloat16(values: Scalar) -> Scalar:
+    raw = bits(values)
+    return where(values == values, (raw + 0x7FFF + (raw >> 16 & 1)) >> 16, 0x7FC0)
+
+
+# widened(array, bits): elements that were read from the array, as float32.
+widened = by_carrier(
+    float32=lambda array, raw: floats(raw),
+    uint16=lambda array, raw: floats(raw << 16),
+    int16=lambda array, raw: _from_float16(raw),
+)
+
+# narrowed(array, floats): the bits to write to the array.
+narrowed = by_carrier(
+    float32=lambda array, values: bits(values),
+    uint16=lambda array, values: _to_bfloat16(values),
+    int16=lambda array, values: _to_float16(values),
+)
