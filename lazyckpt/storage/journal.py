@@ -1,12 +1,13 @@
 """The record of finished files that lets a job resume.
 
-A journal is JSON lines: `{"version", "job"}`, then one `{"file": receipt}` for each file, written after
-that file was flushed, then `{"publishing": true}`. A torn or unreadable line ends it.
+A journal is JSON lines: `{"version", "job"}`, then one `{"file": receipt, "check": its CRC32}` for each
+file, written after that file was flushed, then `{"publishing": true}`. A torn or damaged line ends it.
 """
 
 import json
 import os
 import threading
+import zlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ class Journal:
     def start(self, job: str | None, receipts: dict[str, Receipt]) -> None:
         """Replaces the journal with one that holds only these receipts."""
         self.job, self.receipts, self.publishing = job, dict(receipts), False
-        lines = [{"version": VERSION, "job": job}, *({"file": asdict(item)} for item in receipts.values())]
+        lines = [{"version": VERSION, "job": job}, *map(_entry, receipts.values())]
         fresh = self._path.with_suffix(".new")
         _write(fresh, "w", lines)
         os.replace(fresh, self._path)
@@ -39,7 +40,7 @@ class Journal:
 
     def add(self, receipt: Receipt) -> None:
         with self._lock:
-            _write(self._path, "a", [{"file": asdict(receipt)}])
+            _write(self._path, "a", [_entry(receipt)])
             self.receipts[receipt.path] = receipt
 
     def mark_publishing(self) -> None:
@@ -58,13 +59,22 @@ class Journal:
             for line in lines[1:]:
                 entry = json.loads(line)
                 if "file" in entry:
-                    receipt = Receipt(**entry["file"])
-                    if isinstance(receipt.details, dict) and isinstance(receipt.findings, dict):
-                        self.receipts[receipt.path] = receipt
+                    if entry["check"] != _check(entry["file"]):
+                        return
+                    self.receipts[entry["file"]["path"]] = Receipt(**entry["file"])
                 else:
                     self.publishing = entry["publishing"] is True
         except (ValueError, LookupError, TypeError, RecursionError):
             return  # Whatever follows is done again.
+
+
+def _entry(receipt: Receipt) -> dict[str, Any]:
+    fields = asdict(receipt)
+    return {"file": fields, "check": _check(fields)}
+
+
+def _check(fields: Any) -> int:
+    return zlib.crc32(json.dumps(fields).encode())
 
 
 def _write(path: Path, mode: str, lines: list[Any]) -> None:

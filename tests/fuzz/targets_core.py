@@ -2,6 +2,7 @@
 
 import json
 import math
+import zlib
 
 from lazyckpt import Checkpoint
 from lazyckpt.engine.audit import audit
@@ -120,7 +121,11 @@ RECEIPT = {
     "details": {},
     "findings": {"warnings": ["w"], "sums": {"s": [1]}},
 }
-JOURNAL = [{"version": 1, "job": "job"}, {"file": RECEIPT}, {"publishing": True}]
+JOURNAL = [
+    {"version": 1, "job": "job"},
+    {"file": RECEIPT, "check": zlib.crc32(json.dumps(RECEIPT).encode())},
+    {"publishing": True},
+]
 
 
 def mutate_lines(data, generator):
