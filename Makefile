@@ -26,8 +26,9 @@ setup: .venv/.development .venv-llmcompressor/.ready
 	$(BIN)/python $(PIP) -c requirements/constraints.txt -e .
 	touch $@
 
-.venv/.development: .venv/.package requirements/dev.txt requirements/constraints.txt
+.venv/.development: .venv/.package requirements/dev.txt requirements/no-deps.txt requirements/constraints.txt
 	$(BIN)/python $(PIP) -c requirements/constraints.txt -r requirements/dev.txt -e '.[gpu,zarr,dask]'
+	$(BIN)/python $(PIP) --no-deps -r requirements/no-deps.txt
 	touch $@
 
 .venv-%/.ready: requirements/%.txt

@@ -30,8 +30,14 @@ def large(folder: Path) -> None:
     source = write_model(folder / "large", {"a.weight": (65536, 65536)}, {})
     cap, cold = ("--max-memory", "256MiB"), {"LAZYCKPT_KERNEL_CACHE": str(folder / "kernels")}
     for format in ("fp8", "fp8-block"):
-        show(f"8 GiB tensor, {format}, first run", convert(source, "--quantize", format, *cap, environment=cold, keep="a"))
-        show(f"8 GiB tensor, {format}, 2 GiB, 7 threads", convert(source, "--quantize", format, "--max-memory", "2GiB", "--threads", "7", keep="b"))
+        show(
+            f"8 GiB tensor, {format}, first run",
+            convert(source, "--quantize", format, *cap, environment=cold, keep="a"),
+        )
+        show(
+            f"8 GiB tensor, {format}, 2 GiB, 7 threads",
+            convert(source, "--quantize", format, "--max-memory", "2GiB", "--threads", "7", keep="b"),
+        )
         if (folder / "a" / "lazyckpt.json").read_text() != (folder / "b" / "lazyckpt.json").read_text():
             raise SystemExit("the checksums differ between caps")
         shutil.rmtree(folder / "b")
@@ -41,7 +47,10 @@ def large(folder: Path) -> None:
 
 def many(folder: Path) -> None:
     for count, cap in ((50_000, "256MiB"), (100_000, "512MiB"), (200_000, "512MiB")):
-        names = (f"model.layers.{n // 1500}.mlp.experts.{n % 1500 // 3}.{('gate', 'up', 'down')[n % 3]}_proj.weight" for n in range(count))
+        names = (
+            f"model.layers.{n // 1500}.mlp.experts.{n % 1500 // 3}.{('gate', 'up', 'down')[n % 3]}_proj.weight"
+            for n in range(count)
+        )
         source = write_model(folder / "many", dict.fromkeys(names, (32, 64)), {"model_type": "qwen3_moe"}, 4096 * 2000)
         for job in ((), ("--quantize", "fp8")):
             flags, label = (*job, "--max-memory", cap), f"{count} tensors, {' '.join(job) or 'reshard'}"
@@ -68,7 +77,10 @@ def tenfold(folder: Path) -> None:
         show(f"{size}, fp8, cold page cache", convert(source, *flags))
         evict(source)
         with memory_cgroup(512 << 20) as confined:
-            show(f"{size}, fp8, cold page cache, 512 MiB cgroup", measure([*confined, *LAZYCKPT, "convert", source, folder / "out", *flags]))
+            show(
+                f"{size}, fp8, cold page cache, 512 MiB cgroup",
+                measure([*confined, *LAZYCKPT, "convert", source, folder / "out", *flags]),
+            )
         shutil.rmtree(folder / "out")
         shutil.rmtree(source)
 

@@ -1,5 +1,6 @@
 """The `lazyckpt` command: flags and printing only. Results go to standard output, all else to standard error."""
 
+import gc
 import os
 import signal
 import sys
@@ -41,6 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _own_the_process() -> None:
     # NumPy would start a thread for each core, for matrix routines that lazyckpt never calls.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Indexing makes millions of objects and no cycles, so frequent collections only cost time.
+    gc.set_threshold(100_000, 50, 100)
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     if reconfigure := getattr(sys.stdout, "reconfigure", None):

@@ -174,7 +174,9 @@ def _add_steps(parser: argparse.ArgumentParser) -> None:
         "convert these instead of the default choice; repeatable",
     )
     option("--exclude", "exclude", _CHOOSING, "PATTERN", "leave these alone; repeatable")
-    option("--dtype", "dtype", ("dequantize", "lora_merge"), "DTYPE", "the dtype to decode or merge to")
+    option(
+        "--dtype", "dtype", ("dequantize", "lora_merge", "add_draft_head"), "DTYPE", "the dtype of the step's result"
+    )
     option("--group-size", "group_size", _QUANTIZING, "N", "int4, int8: weights for each scale", int)
     option("--asymmetric", "asymmetric", _QUANTIZING, None, "int4, int8: store a zero point for each group")
     option("--block-size", "block_size", _QUANTIZING, "N[xM]", "fp8-block, nf4: the size of a block", _block_size)
@@ -198,6 +200,7 @@ def _add_steps(parser: argparse.ArgumentParser) -> None:
         "the base layers whose outputs feed the head",
         _numbers,
     )
+    option("--draft-verifier", "verifier", head, "NAME", "the base's name or path, as the head's config gives it")
     option("--draft-seed", "seed", head, "N", "seeds the new weights (default: 0)", int)
 
 

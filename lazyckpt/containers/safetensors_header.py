@@ -1,12 +1,13 @@
 """The safetensors header: eight bytes of length, then JSON that gives each tensor's type, shape and range."""
 
+import functools
 import json
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from lazyckpt.errors import RefusedError
-from lazyckpt.graph.dtypes import BY_CODE, FLOAT4_PAIR
+from lazyckpt.graph.dtypes import BY_CODE, FLOAT4_PAIR, DType
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.stored import Stored
@@ -20,6 +21,8 @@ MAX_TENSORS = 5_000_000
 METADATA = "__metadata__"
 _FIRST_READ = 64 * KIB  # Most headers fit, so that a remote one costs one request.
 _FIELDS = {"dtype", "shape", "data_offsets"}
+
+quoted = json.encoder.encode_basestring_ascii
 
 
 class Header(NamedTuple):
@@ -116,9 +119,11 @@ def _refuse_overlaps_and_gaps(source: ByteSource, position: int, tensors: Mappin
         )
 
 
-def header_entry(name: str, node: Node, start: int) -> str:
-    shape = (*node.shape[:-1], 2 * node.shape[-1]) if node.dtype is FLOAT4_PAIR else node.shape
-    return (
-        f'{json.dumps(name)}:{{"dtype":"{node.dtype.code}","shape":[{",".join(map(str, shape))}],'
-        f'"data_offsets":[{start},{start + node.nbytes}]}}'
-    )
+def header_entry(name: str, node: Node, start: int, stop: int) -> str:
+    return f'{quoted(name)}:{{{_type_and_shape(node.dtype, node.shape)},"data_offsets":[{start},{stop}]}}'
+
+
+@functools.lru_cache(maxsize=1024)
+def _type_and_shape(dtype: DType, shape: Shape) -> str:
+    stored = (*shape[:-1], 2 * shape[-1]) if dtype is FLOAT4_PAIR else shape
+    return f'"dtype":"{dtype.code}","shape":[{",".join(map(str, stored))}]'

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from lazyckpt.containers.layout import CopiedFile, Layout, OutputFile, Placement, Writer
-from lazyckpt.containers.safetensors_header import MAX_HEADER_BYTES, METADATA, header_entry
+from lazyckpt.containers.safetensors_header import MAX_HEADER_BYTES, METADATA, header_entry, quoted
 from lazyckpt.containers.safetensors_reader import EXTENSION, PROVENANCE_KEY
 from lazyckpt.containers.safetensors_seal import BLANK, SEAL_KEY, SealingSink
 from lazyckpt.errors import RefusedError, some
@@ -19,9 +19,8 @@ from lazyckpt.storage.destination import Destination, Sink
 from lazyckpt.storage.jsonfile import json_source
 from lazyckpt.storage.source import MemorySource
 
-# What follows a module's name in the tensors that together make one quantized weight.
-_PART_SUFFIX = re.compile(r"(\.(weight(?=$|[._]).*|qweight|qzeros|scales?|blocks|g_idx|SCB)|_blocks|_scales?(_inv)?)$")
-_NUMBER = re.compile(r"[0-9]+")
+# Besides `.weight...`, what follows a module's name in the tensors that together make one quantized weight.
+_PART_SUFFIX = re.compile(r"(\.(qweight|qzeros|scales?|blocks|g_idx|SCB)|_blocks|_scales?(_inv)?)$")
 _ALIGNMENT = 8
 _ENTRY_BYTES = 80  # More than a header entry takes, apart from its name and shape.
 
@@ -62,8 +61,8 @@ class Shard(TextFile):
         yield f'{{"{METADATA}":{json.dumps(self._metadata, separators=(",", ":"))}'
         position = 0
         for name, node in zip(self.names, self._nodes, strict=True):
-            yield "," + header_entry(name, node, position)
-            position += node.nbytes
+            start, position = position, position + node.nbytes
+            yield "," + header_entry(name, node, start, position)
         yield "}" + " " * self._padding
 
     def nodes(self) -> Iterator[Node]:
@@ -94,7 +93,7 @@ class Index(TextFile):
         separator = "\n"
         for file_name, names in self._names.items():
             for name in names:
-                yield f'{separator}    {json.dumps(name)}: "{file_name}"'
+                yield f'{separator}    {quoted(name)}: "{file_name}"'
                 separator = ",\n"
         yield "\n  }\n}\n"
 
@@ -153,11 +152,16 @@ def _metadata(component: Component) -> dict[str, str]:
 def _weights(tensors: Mapping[str, Node]) -> Iterable[list[str]]:
     """Names in natural order, grouped so that a weight and its scales stay together, largest first."""
 
-    def order(name: str) -> str:
-        return _NUMBER.sub(lambda number: number[0].zfill(8), _PART_SUFFIX.sub("", name))
-
-    for _, group in itertools.groupby(sorted(tensors, key=order), key=lambda name: _PART_SUFFIX.sub("", name)):
+    keys = {name: _weight_key(name) for name in tensors}
+    for _, group in itertools.groupby(sorted(keys, key=keys.__getitem__), key=keys.__getitem__):
         yield sorted(group, key=lambda name: (-tensors[name].nbytes, name))
+
+
+def _weight_key(name: str) -> str:
+    module, found, _ = name.rpartition(".weight")
+    if not found:
+        module = _PART_SUFFIX.sub("", name)
+    return ".".join([part.zfill(8) if part.isdigit() else part for part in module.split(".")])
 
 
 def _shard(folder: str, component: Component, limit: int) -> list[OutputFile]:
@@ -167,7 +171,7 @@ def _shard(folder: str, component: Component, limit: int) -> list[OutputFile]:
     data, header = 0, fixed
     for weight in _weights(tensors):
         size = sum([tensors[name].nbytes for name in weight])
-        entries = sum([len(json.dumps(name)) + _ENTRY_BYTES + 11 * len(tensors[name].shape) for name in weight])
+        entries = sum([len(quoted(name)) + _ENTRY_BYTES + 11 * len(tensors[name].shape) for name in weight])
         if groups[-1] and (data + size + header + entries > limit or header + entries > MAX_HEADER_BYTES):
             groups.append([])
             data, header = 0, fixed

@@ -98,6 +98,10 @@ class Chunker:
         self._tilings: dict[Hashable, Tiling] = {}
 
     def tiling(self, producer: Producer) -> Tiling:
+        if isinstance(producer, Stored) and len(producer.shape) == 1 and producer.strides is None:
+            itemsize = producer.dtype.itemsize  # A plain copy, of which no two need have the same length.
+            length = min(producer.shape[0], 1 << max(self.target // itemsize, _SMALLEST_CHUNK).bit_length() - 1)
+            return Tiling((length,), length * itemsize, length * itemsize, producer.nbytes * producer.source.remote)
         kind = structure(producer)
         if kind not in self._tilings:
             self._tilings[kind] = self._search(producer)

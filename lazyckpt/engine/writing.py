@@ -11,8 +11,10 @@ from lazyckpt.engine.chunking import origin
 from lazyckpt.engine.executor import Crew, Executor
 from lazyckpt.engine.schedule import Countdown, Schedule, Task
 from lazyckpt.graph.device import Findings, HostArray
+from lazyckpt.graph.dtypes import UINT8
 from lazyckpt.graph.node import Joint, Node, Producer
-from lazyckpt.graph.regions import Region, extents, runs, whole
+from lazyckpt.graph.regions import Region, extents, runs
+from lazyckpt.graph.stored import Stored
 from lazyckpt.storage.checksum import Checksum
 from lazyckpt.storage.destination import Destination, Receipt, Sink
 
@@ -50,7 +52,7 @@ def write_files(
             open_sinks.add(sink)
             # Flushing takes a thread of its own, so that computing goes on meanwhile.
             countdown = Countdown(1, partial(crew.start, partial(finish, file, sink, checksum, findings)))
-            for producer, slots in _group(file.placements()):
+            for producer, slots in _group(_join_copies(file.placements())):
                 yield Task(producer, partial(_write, producer, slots, sink, checksum, advance), findings, countdown)
             countdown.done()
 
@@ -61,6 +63,24 @@ def write_files(
     schedule = Schedule(tasks(), executor.budget.chunker)
     crew = Crew(schedule)
     crew.work(executor, on_failure=abort)
+
+
+def _join_copies(placements: Iterable[Placement]) -> Iterator[Placement]:
+    """Tensors that are neighbours in the source and in the output become one copy."""
+    run: Placement | None = None
+    for placement in placements:
+        node = placement.node
+        if run and isinstance(node, Stored) and isinstance(earlier := run.node, Stored):
+            size = earlier.nbytes
+            follows = (node.offset, placement.offset) == (earlier.offset + size, run.offset + size)
+            if follows and node.source is earlier.source and node.strides is None and earlier.strides is None:
+                run = Placement(run.offset, Stored(node.source, earlier.offset, (size + node.nbytes,), UINT8))
+                continue
+        if run:
+            yield run
+        run = placement
+    if run:
+        yield run
 
 
 def _group(placements: Iterable[Placement]) -> Iterator[tuple[Producer, Slots]]:
@@ -94,7 +114,7 @@ def _write(
         array, shape, own = arrays[index or 0], producer.shape, region
         if isinstance(producer, Joint):
             output = producer.outputs[index or 0]
-            shape, own, dtype = extents(output.region(whole(shape))), output.region(region), output.dtype
+            shape, own, dtype = output.shape(shape), output.region(region), output.dtype
         else:
             assert isinstance(producer, Node)
             dtype = producer.dtype

@@ -5,6 +5,7 @@ them. Pulling a region through a chain of producers is the fusion: no intermedia
 Producers are immutable, can be pickled, and use `__slots__`, since a model may have a million.
 """
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
@@ -79,6 +80,9 @@ class Output(NamedTuple):
     per: Shape
     gives: Shape | None = None
 
+    def shape(self, joint_shape: Shape) -> Shape:
+        return _output_shape(self, joint_shape)
+
     def region(self, joint_region: Region) -> Region:
         counts = self.gives or (1,) * len(self.per)
         return tuple(
@@ -87,6 +91,11 @@ class Output(NamedTuple):
                 for (start, stop), per, count in zip(joint_region, self.per, counts, strict=True)
             ]
         )
+
+
+@functools.lru_cache(maxsize=1024)
+def _output_shape(output: Output, joint_shape: Shape) -> Shape:
+    return tuple([stop for _, stop in output.region(whole(joint_shape))])
 
 
 class Joint(Producer):
@@ -103,7 +112,7 @@ class Joint(Producer):
     def outputs(self) -> Sequence[Output]: ...
 
     def parts(self) -> list["Part"]:
-        return [Part(self, index) for index in range(len(self.outputs))]
+        return [Part(self, index, output) for index, output in enumerate(self.outputs)]
 
     def scratch(self, region: Region) -> int:
         return sum([volume(output.region(region)) * output.dtype.itemsize for output in self.outputs])
@@ -120,12 +129,8 @@ class Part(Node):
 
     __slots__ = ("index", "joint")
 
-    def __init__(self, joint: Joint, index: int) -> None:
-        self.joint, self.index = joint, index
-        output = joint.outputs[index]
-        self.dtype = output.dtype
-        shape = tuple([stop for _, stop in output.region(whole(joint.shape))])
-        self.shape = joint.shape if shape == joint.shape else shape
+    def __init__(self, joint: Joint, index: int, output: Output) -> None:
+        self.joint, self.index, self.dtype, self.shape = joint, index, output.dtype, output.shape(joint.shape)
 
     @property
     def inputs(self) -> Sequence[Producer]:
@@ -137,8 +142,7 @@ class Part(Node):
 
     @property
     def grain(self) -> Shape:
-        first = self.joint.outputs[self.index].region(whole(self.joint.grain))
-        return tuple([stop for _, stop in first])
+        return self.joint.outputs[self.index].shape(self.joint.grain)
 
     def needs(self, region: Region) -> Sequence[Need]:
         covering = zip(region, self.grain, self.joint.grain, self.joint.shape, strict=True)
