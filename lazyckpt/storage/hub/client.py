@@ -4,17 +4,23 @@ Messages name the repo and file, never a URL: a signed URL is a credential.
 """
 
 import functools
+import json
 import random
 import re
+import ssl
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
-from urllib.parse import urlsplit
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from http.client import HTTPException, HTTPResponse
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote, urljoin
 
 from huggingface_hub import constants
-from huggingface_hub.utils import build_hf_headers, httpx  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from lazyckpt.errors import JobError, RefusedError
+from lazyckpt.storage.folder import MAX_FILES
+from lazyckpt.storage.hub.connections import exchange, origin
 from lazyckpt.version import __version__
 
 Result = TypeVar("Result")
@@ -23,7 +29,9 @@ CONNECTIONS = 16
 ATTEMPTS = 8
 STALL_SECONDS = 30.0
 FIRST_BACKOFF_SECONDS = 0.25
+MOST_REDIRECTS = 5
 _LONGEST_WAIT_SECONDS = 600.0
+_SECRETS = re.compile(r"(?<=\?)[^\s'\"]*=[^\s'\"]*|(?<=Bearer )[^\s'\"]+|\bhf_[A-Za-z0-9]{20,}")
 
 
 class TransientError(Exception):
@@ -34,74 +42,155 @@ class TransientError(Exception):
         self.wait = wait
 
 
-@functools.cache
-def _pool() -> Any:
-    # huggingface_hub's shared client has no timeout, and one thread's error can close it for all.
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=4 * CONNECTIONS)
-    return httpx.Client(limits=limits, follow_redirects=False)
+class MissingRepoError(RefusedError):
+    """The repo does not exist, or this token may not know that it does."""
+
+
+class MissingRevisionError(RefusedError):
+    pass
+
+
+class Entry(NamedTuple):
+    """A file in a repo's listing."""
+
+    size: int
+    git_hash: str | None = None
+    sha256: str | None = None
+    """Known for files in large-file storage."""
+    xet_hash: str | None = None
 
 
 class HubClient:
-    def __init__(self, repo: str, token: str | bool | None) -> None:
-        self.repo, self.endpoint, self._token = repo, constants.ENDPOINT.rstrip("/"), token
+    def __init__(self, repo: str, token: str | bool | None, endpoint: str | None = None) -> None:
+        self.repo, self.endpoint, self.token = repo, endpoint or constants.ENDPOINT.rstrip("/"), token
+        self.api = f"{self.endpoint}/api/models/{repo}"
 
-    def stream(self, method: str, url: str, headers: dict[str, str] | None = None) -> Any:
-        """A context manager for the response."""
-        own = urlsplit(url)[:2] == urlsplit(self.endpoint)[:2]
-        sent = self._hub_headers if own else {"user-agent": self._hub_headers["user-agent"]}
-        return _pool().stream(method, url, headers=sent | (headers or {}), timeout=STALL_SECONDS)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leaves the headers behind: a stored login stays on its own machine."""
+        return HubClient, (self.repo, self.token, self.endpoint)
 
-    def get_json(self, url: str, label: str) -> tuple[Any, str | None]:
-        """The body, and the address of the next page if there is one."""
+    @functools.cached_property
+    def headers(self) -> dict[str, str]:
+        try:
+            headers = build_hf_headers(token=self.token, library_name="lazyckpt", library_version=__version__)
+        except OSError as error:
+            raise RefusedError("token=True, but no token is stored. Log in with `hf auth login`.") from error
+        if not re.fullmatch(r"Bearer [!-~]+", headers.get("authorization", "Bearer none")):
+            raise RefusedError("The Hub token is empty, or holds spaces or other stray characters. Copy it again.")
+        return headers
 
-        def attempt() -> tuple[Any, str | None]:
-            address = url
-            for _ in range(5):  # A renamed repo redirects.
-                with self.stream("GET", address) as response:
-                    if response.has_redirect_location:
-                        address = str(response.url.join(response.headers["location"]))
+    def owns(self, url: str) -> bool:
+        return origin(url) == origin(self.endpoint)
+
+    @contextmanager
+    def stream(
+        self, method: str, url: str, headers: Mapping[str, str] | None = None, body: bytes | None = None
+    ) -> Iterator[HTTPResponse]:
+        """The response at the end of any redirects. A HEAD stops where they leave the Hub."""
+        for _ in range(MOST_REDIRECTS):
+            sent = self.headers if self.owns(url) else {"user-agent": self.headers["user-agent"]}
+            with exchange(method, url, {**sent, **(headers or {})}, body, STALL_SECONDS) as response:
+                moved = response.status in (301, 302, 303, 307, 308) and response.headers["location"]
+                response.url = url = urljoin(url, moved) if moved else url
+                if not moved or (method == "HEAD" and not self.owns(url)):
+                    yield response
+                    return
+            if not self.owns(url):
+                headers = {name: value for name, value in (headers or {}).items() if name != "authorization"}
+        raise TransientError("too many redirects")
+
+    def call(self, url: str, label: str, send: Any = None, headers: Mapping[str, str] | None = None) -> Any:
+        """GETs JSON, or POSTs `send` where repeating that does no harm."""
+        return self._page(url, label, send, headers)[0]
+
+    def head_of(self, revision: str) -> str:
+        label = self.repo if revision == "main" else f"{self.repo}@{revision}"
+        with understood(label):
+            commit: str = self.call(f"{self.api}/revision/{quote(revision, safe='')}", label)["sha"]
+            if not re.fullmatch(r"[0-9a-f]{40,64}", commit):
+                raise ValueError("it names no commit")
+        return commit
+
+    def list_files(self, commit: str) -> dict[str, Entry]:
+        files: dict[str, Entry] = {}
+        page, seen = f"{self.api}/tree/{commit}?recursive=true", set()
+        with understood(self.repo):
+            while page:
+                if page in seen or len(seen) + len(files) > MAX_FILES:
+                    raise ValueError("its listing does not end")
+                seen.add(page)
+                items, page = self._page(page, self.repo)
+                for item in items:
+                    if item["type"] != "file":
                         continue
-                    self.raise_for_status(response, label)
-                    response.read()
-                    try:
-                        return response.json(), response.links.get("next", {}).get("url")
-                    except ValueError:
-                        raise TransientError("the answer was not JSON") from None
-            raise TransientError("too many redirects")
+                    if {"", ".", ".."} & set(item["path"].split("/")):
+                        raise RefusedError(f"{self.repo} lists the file {item['path']!r}, whose path leaves the repo.")
+                    sha256 = (item.get("lfs") or {}).get("oid")
+                    files[item["path"]] = Entry(int(item["size"]), item.get("oid"), sha256, item.get("xetHash"))
+        return files
 
-        return retrying(attempt, label)
-
-    def raise_for_status(self, response: Any, label: str) -> None:
-        status, code = response.status_code, response.headers.get("x-error-code")
-        if status < 300:
+    def raise_for_status(self, status: int, headers: Any, label: str) -> None:
+        if status < 400:
             return
+        code, said = headers.get("x-error-code"), self.scrub(headers.get("x-error-message") or "")
+        detail = f"HTTP {status}: {said.rstrip('.')}" if said else f"HTTP {status}"
         if status in (408, 429) or status >= 500:
-            raise TransientError(f"HTTP {status}", _requested_wait(response.headers) if status == 429 else None)
+            raise TransientError(detail, _requested_wait(status, headers))
         if code == "GatedRepo":
             raise RefusedError(
                 f"{self.repo} is gated. Accept its terms on its Hub page, then log in with `hf auth login`."
             )
         if code == "RevisionNotFound":
-            raise RefusedError(f"{label}: the repo has no such branch, tag or commit.")
+            raise MissingRevisionError(f"{label}: the repo has no such branch, tag or commit.")
         if code == "EntryNotFound":
             raise RefusedError(f"{label}: the repo has no such file or folder.")
-        if status == 401 and "authorization" not in self._hub_headers:
-            raise RefusedError(
+        if status == 401 and "authorization" not in self.headers:
+            raise MissingRepoError(
                 f"{self.repo} is private or does not exist, and no token was found. "
                 "Check the name, or log in with `hf auth login`."
             )
-        if status in (401, 403):
-            raise RefusedError(f"The Hub denied access to {label} (HTTP {status}). Check the name and your token.")
+        if status == 401:
+            raise RefusedError(f"The Hub rejected the token for {label} ({detail}). Log in again with `hf auth login`.")
+        if status == 403:
+            raise RefusedError(f"The Hub denied access to {label} ({detail}). Check your token's permissions.")
         if status == 404:
-            raise RefusedError(f"{label} is neither a local path nor a Hub repo that your token can see.")
-        raise JobError(f"Cannot read {label}: the Hub answered HTTP {status}.")
+            raise MissingRepoError(f"{label} is neither a local path nor a Hub repo that your token can see.")
+        raise JobError(f"{label}: the Hub answered {detail}.")
 
-    @functools.cached_property
-    def _hub_headers(self) -> dict[str, str]:
-        try:
-            return build_hf_headers(token=self._token, library_name="lazyckpt", library_version=__version__)
-        except OSError as error:
-            raise RefusedError("token=True, but no token is stored. Log in with `hf auth login`.") from error
+    def scrub(self, text: str) -> str:
+        """Text from elsewhere, made fit for a message."""
+        token = self.headers.get("authorization", "").removeprefix("Bearer ")
+        return without_secrets(text.replace(token, "***") if token else text)
+
+    def _page(
+        self, url: str, label: str, send: Any = None, headers: Mapping[str, str] | None = None
+    ) -> tuple[Any, str]:
+        """The body, and the address of the next page if there is one."""
+        method, body = ("GET", None) if send is None else ("POST", json.dumps(send).encode())
+        sent = {**({"content-type": "application/json"} if body else {}), **(headers or {})}
+
+        def attempt() -> tuple[Any, str]:
+            with self.stream(method, url, sent, body) as response:
+                self.raise_for_status(response.status, response.headers, label)
+                following = re.search(r'<([^>]+)>;\s*rel="?next', response.headers.get("link", ""))
+                try:
+                    return json.loads(response.read()), urljoin(url, following[1]) if following else ""
+                except ValueError:
+                    raise TransientError("the answer was not JSON") from None
+
+        return retrying(attempt, label)
+
+
+def without_secrets(text: str) -> str:
+    return _SECRETS.sub("***", text)
+
+
+@contextmanager
+def understood(label: str) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise JobError(f"{label}: the Hub's answer was not understood ({error!r}). Check HF_ENDPOINT.") from error
 
 
 def retrying(attempt: Callable[[], Result], label: str) -> Result:
@@ -111,18 +200,23 @@ def retrying(attempt: Callable[[], Result], label: str) -> Result:
             return attempt()
         except TransientError as error:
             cause, wait = str(error), error.wait
-        except httpx.RequestError as error:
-            cause = type(error).__name__  # Its text may hold the URL.
+        except ssl.SSLCertVerificationError as error:
+            raise JobError(
+                f"Cannot reach {label}: the server's certificate is not trusted ({error.verify_message}). "
+                "Behind a proxy of your own, name its authority in SSL_CERT_FILE."
+            ) from None
+        except (OSError, HTTPException, UnicodeError) as error:
+            cause = getattr(error, "strerror", None) or type(error).__name__  # Its text may hold the URL.
         if number + 1 < ATTEMPTS:
             time.sleep(FIRST_BACKOFF_SECONDS * 2**number * random.uniform(0.5, 1) if wait is None else wait)
     raise JobError(
         f"Cannot reach {label} on the Hub after {ATTEMPTS} attempts ({cause}). Check the connection and run "
-        "again, or set HF_HUB_OFFLINE=1 to use the local cache."
+        "again. To read from the local cache instead, set HF_HUB_OFFLINE=1."
     )
 
 
-def _requested_wait(headers: Any) -> float | None:
-    match = re.search(r"\bt=(\d+)", headers.get("ratelimit", "")) or re.fullmatch(
-        r"(\d+)", headers.get("retry-after", "")
-    )
-    return min(float(match[1]), _LONGEST_WAIT_SECONDS) if match else None
+def _requested_wait(status: int, headers: Any) -> float | None:
+    # Every answer states when the quota renews, but only a 429 means that it is used up.
+    match = re.search(r"\br=0;\s*t=(\d+)", headers.get("ratelimit", "")) if status == 429 else None
+    match = match or re.fullmatch(r"(\d+)", headers.get("retry-after", ""))
+    return min(float(match[1]), _LONGEST_WAIT_SECONDS) + FIRST_BACKOFF_SECONDS if match else None

@@ -1,108 +1,160 @@
 """Reads a Hub repo at one commit: its listing, and byte ranges of its files."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
-from huggingface_hub import constants, try_to_load_from_cache
+from huggingface_hub import constants
 
 from lazyckpt.errors import JobError, RefusedError
 from lazyckpt.storage.folder import Folder, Result, is_clutter
 from lazyckpt.storage.hub.address import HubAddress
-from lazyckpt.storage.hub.client import CONNECTIONS, HubClient, TransientError, retrying
+from lazyckpt.storage.hub.blocks import SMALL_READ, BlockCache
+from lazyckpt.storage.hub.client import CONNECTIONS, Entry, HubClient, TransientError, retrying
+from lazyckpt.storage.hub.rereading import Rereader, has_room
 from lazyckpt.storage.local import LocalFile
 from lazyckpt.storage.locate import is_index, locate
 from lazyckpt.storage.source import ByteSource
 
 
+class Snapshot:
+    """One commit of a repo, and what its files share."""
+
+    def __init__(self, client: HubClient, commit: str) -> None:
+        self.client, self.commit = client, commit
+        self.blocks, self.rereader = BlockCache(), Rereader()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Snapshot, (self.client, self.commit)
+
+
 class HubFile(ByteSource):
     remote = True
 
-    def __init__(self, client: HubClient, commit: str, path: str, size: int) -> None:
-        self.client, self.commit, self.path, self.size = client, commit, path, size
-        self.label = f"hf://{client.repo}/{path}"
+    def __init__(self, snapshot: Snapshot, path: str, entry: Entry) -> None:
+        self.snapshot, self.client, self.path, self.entry = snapshot, snapshot.client, path, entry
+        self.label, self.size = f"hf://{self.client.repo}/{path}", entry.size
         self._location: str | None = None
         self._resolving = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return HubFile, (self.client, self.commit, self.path, self.size)
+        return open_file, (self.snapshot, self.path, self.entry)
 
     @property
     def identity(self) -> str:
-        return f"{self.client.repo}@{self.commit}/{self.path}"
+        return f"{self.client.repo}@{self.snapshot.commit}/{self.path}"
+
+    def can_keep(self, length: int) -> bool:
+        return has_room(length)
+
+    def keep(self, offset: int, length: int) -> None:
+        if length > SMALL_READ:
+            self.snapshot.rereader.expect(self.path, offset, length)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        retrying(lambda: self._fetch(offset, buffer), self.label)
+        self.snapshot.rereader.read_into(self.path, offset, buffer, self._read)
 
-    def _fetch(self, offset: int, buffer: memoryview) -> None:
+    def _read(self, offset: int, buffer: memoryview) -> None:
+        if len(buffer) <= SMALL_READ:
+            self.snapshot.blocks.read_into(self.path, self.size, offset, buffer, self._download)
+        else:
+            self._download(offset, buffer)
+
+    def _download(self, offset: int, buffer: memoryview) -> None:
+        retrying(lambda: self._request(offset, buffer), self.label)
+
+    def _request(self, offset: int, buffer: memoryview) -> None:
         location, wanted = self._resolve(), f"{offset}-{offset + len(buffer) - 1}"
-        headers = {"range": f"bytes={wanted}", "accept-encoding": "identity"}
-        with self.client.stream("GET", location, headers) as response:
-            if response.status_code in (401, 403, 410) or response.has_redirect_location:
+        with self.client.stream("GET", location, {"range": f"bytes={wanted}"}) as response:
+            status, headers = response.status, response.headers
+            if status in (400, 401, 403, 404, 410):
+                # Most likely the signature has expired. If access has ended, resolving again says so.
                 if self._location == location:
                     self._location = None
-                raise TransientError(f"HTTP {response.status_code}: the download address was refused")
-            self.client.raise_for_status(response, self.label)
-            whole = response.status_code == 200 and len(buffer) == self.size
-            if not whole and response.headers.get("content-range") != f"bytes {wanted}/{self.size}":
+                raise TransientError(f"HTTP {status}: the download address was refused")
+            self.client.raise_for_status(status, headers, self.label)
+            whole = status == 200 and len(buffer) == self.size
+            ranged = status == 206 and headers["content-range"] == f"bytes {wanted}/{self.size}"
+            if not (whole or ranged) or headers.get("content-encoding", "identity") != "identity":
                 raise JobError(
-                    f"{self.label}: asked for bytes {wanted}, but the server ignored the range. "
+                    f"{self.label}: asked for bytes {wanted}, but the server ignored the range or recoded it. "
                     "Bypass the proxy or mirror, or download the repo first."
                 )
             done = 0
-            for piece in response.iter_raw():
-                if done + len(piece) > len(buffer):
-                    raise TransientError("the body was too long")
-                buffer[done : done + len(piece)] = piece
-                done += len(piece)
+            while done < len(buffer) and (count := response.readinto(buffer[done:])):
+                done += count
             if done < len(buffer):
                 raise TransientError("the body was too short")
+            if response.read(1):
+                raise TransientError("the body was too long")
 
     def _resolve(self) -> str:
         """Asks once, without a range: an address obtained with a range is signed for that range alone."""
         with self._resolving:
             if location := self._location:
                 return location
-            location = f"{self.client.endpoint}/{self.client.repo}/resolve/{self.commit}/{quote(self.path)}"
-            for _ in range(5):
-                with self.client.stream("HEAD", location) as response:
-                    response.read()
-                    if not response.has_redirect_location:
-                        self.client.raise_for_status(response, self.label)
-                        break
-                    location = str(response.url.join(response.headers["location"]))
-                if urlsplit(location)[:2] != urlsplit(self.client.endpoint)[:2]:
-                    break
-            self._location = location
-            return location
+            url = f"{self.client.endpoint}/{self.client.repo}/resolve/{self.snapshot.commit}/{quote(self.path)}"
+            with self.client.stream("HEAD", url) as response:
+                self.client.raise_for_status(response.status, response.headers, self.label)
+                self._location = response.url
+                return response.url
+
+
+class CachedFile(LocalFile):
+    """A repo's file in this machine's cache. On a machine that lacks it, it is read from the Hub."""
+
+    def __init__(self, path: Path, original: HubFile) -> None:
+        super().__init__(path)
+        self.original = original
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.original.__reduce__()
+
+    @property
+    def identity(self) -> str:
+        return self.original.identity
+
+
+def open_file(snapshot: Snapshot, path: str, entry: Entry) -> ByteSource:
+    file = HubFile(snapshot, path, entry)
+    cached = _cache_folder(snapshot.client.repo) / "snapshots" / snapshot.commit / path
+    try:
+        return CachedFile(cached, file) if cached.stat().st_size == entry.size else file
+    except (OSError, ValueError):
+        return file
 
 
 class HubFolder(Folder):
-    def __init__(self, client: HubClient, commit: str, path: str, sizes: dict[str, int]) -> None:
-        self._client, self._commit, self._sizes = client, commit, sizes
+    def __init__(self, snapshot: Snapshot, path: str, entries: Mapping[str, Entry], only: str | None = None) -> None:
+        self._snapshot, self._entries = snapshot, entries
         self._prefix = f"{path}/" if path else ""
         self._opened: dict[str, ByteSource] = {}
-        self.label = f"hf://{client.repo}/{path}".rstrip("/")
-        self.origin = {"repo": client.repo, "revision": commit} | ({"subfolder": path} if path else {})
-        self.names = sorted(name.removeprefix(self._prefix) for name in sizes if name.startswith(self._prefix))
+        repo = snapshot.client.repo
+        self.label = f"hf://{repo}/{path}".rstrip("/")
+        self.origin = {"repo": repo, "revision": snapshot.commit} | ({"subfolder": path} if path else {})
+        beneath = (name.removeprefix(self._prefix) for name in entries if name.startswith(self._prefix))
+        self.names = [only] if only else sorted(beneath)
 
     def file(self, name: str) -> ByteSource:
         if name not in self._opened:
             path = self._prefix + name
-            cached = try_to_load_from_cache(self._client.repo, path, revision=self._commit)
-            local = LocalFile(Path(cached)) if isinstance(cached, str) else None
-            usable = local is not None and local.size == self._sizes[path]
-            self._opened[name] = (
-                local if local and usable else HubFile(self._client, self._commit, path, self._sizes[path])
-            )
+            if path not in self._entries:
+                raise RefusedError(f"{self.label}/{name}: the repo has no such file.")
+            self._opened[name] = open_file(self._snapshot, path, self._entries[path])
         return self._opened[name]
 
+    def neighbour(self, name: str) -> ByteSource | None:
+        return self.file(name) if self._prefix + name in self._entries else None
+
     def read_each(self, names: Sequence[str], read: Callable[[ByteSource], Result]) -> list[Result]:
-        with ThreadPoolExecutor(2 * CONNECTIONS) as pool:
+        pool = ThreadPoolExecutor(2 * CONNECTIONS)
+        try:
             return list(pool.map(read, [self.file(name) for name in names]))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
 
 
 def locate_on_hub(
@@ -110,45 +162,33 @@ def locate_on_hub(
 ) -> tuple[Folder, str | None]:
     address = HubAddress.parse(source, revision, subfolder)
     if constants.is_offline_mode():
-        return locate(_cached_snapshot(address) / address.path)
+        return locate(_cached_path(address))
 
     client = HubClient(address.repo, token)
-    commit, sizes = _list_files(client, address)
-    if address.path in sizes:
+    snapshot = Snapshot(client, client.head_of(address.revision or "main"))
+    listing = client.list_files(snapshot.commit)
+    entries = {path: entry for path, entry in listing.items() if not any(map(is_clutter, path.split("/")))}
+    if address.path in entries:
         parent, _, name = address.path.rpartition("/")
-        return HubFolder(client, commit, parent, sizes if is_index(name) else {address.path: sizes[address.path]}), name
-    folder = HubFolder(client, commit, address.path, sizes)
+        return HubFolder(snapshot, parent, entries, None if is_index(name) else name), name
+    folder = HubFolder(snapshot, address.path, entries)
     if not folder.names:
         raise RefusedError(f"{folder.label}: the repo has no files there.")
     return folder, None
 
 
-def _list_files(client: HubClient, address: HubAddress) -> tuple[str, dict[str, int]]:
-    api = f"{client.endpoint}/api/models/{address.repo}"
-    label = address.repo + (f"@{address.revision}" if address.revision else "")
-    sizes: dict[str, int] = {}
-    try:
-        commit = client.get_json(f"{api}/revision/{quote(address.revision or 'main', safe='')}", label)[0]["sha"]
-        page: str | None = f"{api}/tree/{commit}?recursive=true"
-        while page:
-            entries, page = client.get_json(page, label)
-            sizes |= {entry["path"]: int(entry["size"]) for entry in entries if entry["type"] == "file"}
-    except (LookupError, TypeError, ValueError) as error:
-        raise JobError(f"{label}: the Hub's listing was not understood ({error!r}).") from error
-    for path in sizes:
-        if {"", ".", ".."} & set(path.split("/")):
-            raise RefusedError(f"{label} lists the file {path!r}, whose path leaves the repo.")
-    return commit, {path: size for path, size in sizes.items() if not any(map(is_clutter, path.split("/")))}
+def _cache_folder(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
 
 
-def _cached_snapshot(address: HubAddress) -> Path:
-    repo = Path(constants.HF_HUB_CACHE, f"models--{address.repo.replace('/', '--')}")
-    revision = address.revision or "main"
+def _cached_path(address: HubAddress) -> Path:
+    repo, revision = _cache_folder(address.repo), address.revision or "main"
     reference = repo / "refs" / revision
-    snapshot = repo / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
-    if not snapshot.is_dir():
+    path = repo / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision) / address.path
+    if not path.exists():
+        wanted = f"{address.repo}@{revision}/{address.path}".rstrip("/")
         raise RefusedError(
-            f"Offline mode is on, and {address.repo}@{revision} is not in the local cache. "
+            f"Offline mode is on, and {wanted} is not in the local cache. "
             f"Unset HF_HUB_OFFLINE, or fetch it first with `hf download {address.repo}`."
         )
-    return snapshot
+    return path

@@ -1,0 +1,62 @@
+"""Serves a run of small reads from a few larger requests."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+
+from lazyckpt.storage.sizes import KIB, MIB
+
+SMALL_READ = 128 * KIB
+_BLOCK = MIB
+_MOST_BLOCKS, _MOST_COUNTED = 6, 1024
+_EXACT_READS = 2
+"""Reads of a block that fetch only their own bytes, so that a header or a lone norm costs no more than itself."""
+
+_Key = tuple[str, int]
+
+
+class _Block:
+    def __init__(self) -> None:
+        self.filling = threading.Lock()
+        self.data: memoryview | None = None
+
+
+class BlockCache:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._counts: OrderedDict[_Key, int] = OrderedDict()
+        self._blocks: OrderedDict[_Key, _Block] = OrderedDict()
+
+    def read_into(
+        self, file: str, size: int, offset: int, buffer: memoryview, fetch: Callable[[int, memoryview], None]
+    ) -> None:
+        """`file` identifies the content of `size` bytes that `fetch` reads."""
+        while buffer:
+            number, skip = divmod(offset, _BLOCK)
+            piece, buffer = buffer[: _BLOCK - skip], buffer[_BLOCK - skip :]
+            if block := self._if_popular((file, number)):
+                with block.filling:
+                    if block.data is None:
+                        data = memoryview(bytearray(min(_BLOCK, size - number * _BLOCK)))
+                        fetch(number * _BLOCK, data)
+                        block.data = data
+                piece[:] = block.data[skip : skip + len(piece)]
+            else:
+                fetch(offset, piece)
+            offset += len(piece)
+
+    def _if_popular(self, key: _Key) -> _Block | None:
+        with self._lock:
+            if key in self._blocks:
+                self._blocks.move_to_end(key)
+                return self._blocks[key]
+            count = self._counts.pop(key, 0)
+            if count < _EXACT_READS:
+                self._counts[key] = count + 1
+                if len(self._counts) > _MOST_COUNTED:
+                    self._counts.popitem(last=False)
+                return None
+            block = self._blocks[key] = _Block()
+            if len(self._blocks) > _MOST_BLOCKS:
+                self._blocks.popitem(last=False)
+            return block

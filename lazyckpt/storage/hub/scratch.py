@@ -1,0 +1,38 @@
+"""The local disk that Hub jobs use. It lies in the Hub's cache, since the temporary folder may be memory."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import IO
+
+from huggingface_hub import constants
+
+
+def scratch_root() -> Path:
+    return Path(constants.HF_ASSETS_CACHE, "lazyckpt")
+
+
+def free_bytes() -> int:
+    root = scratch_root().absolute()
+    return shutil.disk_usage(next(folder for folder in (root, *root.parents) if os.path.exists(folder))).free
+
+
+def scratch_file() -> IO[bytes]:
+    """A file with no name, which not even a kill leaves behind."""
+    scratch_root().mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryFile(dir=scratch_root())
+
+
+def write_at(file: IO[bytes], offset: int, data: memoryview) -> None:
+    while data:
+        count = os.pwrite(file.fileno(), data, offset)
+        offset, data = offset + count, data[count:]
+
+
+def read_at(file: IO[bytes], offset: int, buffer: memoryview) -> None:
+    while buffer:
+        count = os.preadv(file.fileno(), [buffer], offset)
+        if not count:
+            raise OSError(0, "a scratch file is shorter than what was written to it")
+        offset, buffer = offset + count, buffer[count:]

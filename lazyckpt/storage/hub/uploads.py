@@ -1,0 +1,222 @@
+"""Sinks that put one file's content on the Hub, ready for a later commit to name it.
+
+A receipt's details hold `sha256` for content that the Hub now has, or `content` for a small file that travels
+in the commit itself, and `flags`: the state in which huggingface_hub leaves an operation after uploading it.
+"""
+
+import base64
+import contextlib
+import dataclasses
+import io
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+from urllib.parse import quote
+
+from huggingface_hub import CommitOperationAdd, HfApi, constants
+from huggingface_hub.lfs import UploadInfo
+
+from lazyckpt.errors import JobError, LazyCkptError, RefusedError
+from lazyckpt.storage.destination import Receipt, Sink
+from lazyckpt.storage.file_sink import writing_to
+from lazyckpt.storage.hub import library, scratch
+from lazyckpt.storage.hub.client import HubClient
+from lazyckpt.storage.hub.ordering import Reorderer
+
+UPLOADED = {"_upload_mode": "lfs", "_is_uploaded": True}
+_FLAG_VALUES = (True, "lfs", "regular")
+_NO_IGNORE_RULES = "# Every file of the output is wanted.\n"
+
+
+@dataclasses.dataclass(frozen=True)
+class Channel:
+    """Where uploads go."""
+
+    client: HubClient
+    revision: str
+    create_pr: bool
+    prefix: str
+
+    @property
+    def token_url(self) -> str:
+        url = f"{self.client.api}/xet-write-token/{quote(self.revision, safe='')}"
+        return url + "?create_pr=1" * self.create_pr
+
+    def label(self, path: str) -> str:
+        return f"hf://{self.client.repo}/{self.prefix}{path}"
+
+
+def can_commit_by_hash() -> bool:
+    """Whether huggingface_hub still has the private fields that mark an operation as uploaded."""
+    return UPLOADED.keys() <= vars(CommitOperationAdd("probe", b"")).keys()
+
+
+def can_stream() -> bool:
+    if constants.HF_HUB_DISABLE_XET or not can_commit_by_hash():
+        return False
+    try:
+        import hf_xet
+
+        _xet_config(1, "")
+        return hasattr(hf_xet.XetUploadCommit, "start_upload_stream") and hasattr(hf_xet, "COMPUTE_SHA256")
+    except (ImportError, AttributeError, ValueError, KeyError):
+        return False
+
+
+def operation_for(receipt: Receipt, prefix: str) -> CommitOperationAdd:
+    details = receipt.details
+    operation = CommitOperationAdd(prefix + receipt.path, base64.b64decode(details.get("content", "")))
+    if "sha256" in details:
+        operation.upload_info = UploadInfo(size=receipt.size, sample=b"", sha256=bytes.fromhex(details["sha256"]))
+    for name in details["flags"].keys() & vars(operation).keys():
+        setattr(operation, name, details["flags"][name])
+    return operation
+
+
+class _Upload(Sink):
+    """Holds one of its destination's places from its creation to its end."""
+
+    def __init__(self, channel: Channel, path: str, size: int, release: Callable[[], None]) -> None:
+        self._channel, self._path, self._size, self._label = channel, path, size, channel.label(path)
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.callback(release)
+        self._ending = threading.Lock()
+
+    def _end(self) -> None:
+        with self._ending, contextlib.suppress(Exception):
+            self._cleanup.close()
+
+    def abort(self) -> None:
+        self._end()
+
+
+class SpoolSink(_Upload):
+    """Collects a file, then has huggingface_hub upload it: without Xet, its hash must be known beforehand."""
+
+    def __init__(self, channel: Channel, path: str, size: int, release: Callable[[], None], in_memory: bool) -> None:
+        super().__init__(channel, path, size, release)
+        self._writing = threading.Lock()
+        with writing_to(scratch.scratch_root()):
+            self._file: IO[bytes] = io.BytesIO() if in_memory else scratch.scratch_file()
+        self._cleanup.callback(self._file.close)
+
+    def write(self, offset: int, data: memoryview) -> None:
+        with self._writing, writing_to(f"the spool for {self._label} in {scratch.scratch_root()}"):
+            self._file.seek(offset)
+            self._file.write(data)
+
+    def finish(self, crc32: int, /) -> Receipt:
+        try:
+            with writing_to(f"the spool for {self._label} in {scratch.scratch_root()}"):
+                self._file.flush()
+            return Receipt(self._path, self._size, crc32, library.call(self._channel.client, self._label, self._send))
+        finally:
+            self._end()
+
+    def _send(self, api: HfApi) -> dict[str, Any]:
+        channel = self._channel
+        self._file.seek(0)
+        content: Any = self._file.getvalue() if isinstance(self._file, io.BytesIO) else self._file
+        operation = CommitOperationAdd(channel.prefix + self._path, content)
+        api.preupload_lfs_files(
+            channel.client.repo,
+            [operation],
+            revision=channel.revision,
+            create_pr=channel.create_pr,
+            gitignore_content=_NO_IGNORE_RULES,
+        )
+        if getattr(operation, "_should_ignore", False):
+            raise RefusedError(f"The repo's .gitignore would leave {self._label} out. Remove that rule.")
+        # Taken by value and not by name, so that this works even if the library renames its private fields.
+        flags = {name: value for name, value in vars(operation).items() if name[0] == "_" and value in _FLAG_VALUES}
+        if self._size and operation.path_or_fileobj == b"":  # The library lets go of what it has uploaded.
+            return {"sha256": operation.upload_info.sha256.hex(), "flags": flags}
+        self._file.seek(0)
+        return {"content": base64.b64encode(self._file.read()).decode(), "flags": flags}
+
+
+class XetSink(_Upload):
+    """Streams a file through Xet, which hashes it on the way."""
+
+    def __init__(
+        self, channel: Channel, path: str, size: int, release: Callable[[], None], connections: int, folder: str
+    ) -> None:
+        import hf_xet
+
+        super().__init__(channel, path, size, release)
+        self._failure: JobError | None = None
+        with writing_to(folder):
+            # Xet's usual cache would grow with the model, and would vouch for data that the Hub has since dropped.
+            cache = tempfile.mkdtemp(dir=folder)
+        self._cleanup.callback(shutil.rmtree, cache, ignore_errors=True)
+        self._order = Reorderer(self._label, self._feed)
+        self._cleanup.callback(self._order.close)
+        headers = channel.client.headers
+        with self._xet():
+            self._commit = hf_xet.XetSession(_xet_config(connections, cache)).new_upload_commit(
+                token_refresh_url=channel.token_url,
+                token_refresh_headers=headers,
+                custom_headers={"user-agent": headers["user-agent"]},
+            )
+            self._stream = self._commit.start_upload_stream(name=path, sha256=hf_xet.COMPUTE_SHA256)
+
+    def admit(self, offset: int) -> None:
+        self._order.admit(offset)
+
+    def write(self, offset: int, data: memoryview) -> None:
+        try:
+            self._order.write(offset, data)
+        except JobError as error:
+            raise self._failure or error from None
+
+    def finish(self, crc32: int, /) -> Receipt:
+        with self._xet():
+            info = self._stream.finish().xet_info
+            self._commit.wait_to_finish()
+        del self._stream, self._commit  # Their buffers must go before the next file's come.
+        self._end()
+        if not self._order.position == info.file_size == self._size:
+            raise AssertionError(f"{self._path}: Xet took {info.file_size} of {self._size} bytes")
+        return Receipt(self._path, self._size, crc32, {"sha256": info.sha256, "xet": info.hash, "flags": UPLOADED})
+
+    def abort(self) -> None:
+        with contextlib.suppress(Exception):
+            self._commit.abort()
+        self._end()
+
+    def _feed(self, data: bytes) -> None:
+        with self._xet():
+            self._stream.write(data)
+
+    @contextlib.contextmanager
+    def _xet(self) -> Iterator[None]:
+        try:
+            yield
+        except LazyCkptError:
+            raise
+        except Exception as error:  # Xet raises plain built-in errors.
+            self._failure = self._failure or JobError(
+                f"Cannot upload {self._label}: {self._channel.client.scrub(str(error)).rstrip('.')}. "
+                "Run the job again to resume it; if Xet is blocked here, set HF_HUB_DISABLE_XET=1."
+            )
+            self.abort()
+            raise self._failure from None
+
+
+def _xet_config(connections: int, cache: str) -> Any:
+    import hf_xet
+
+    config = hf_xet.XetConfig()
+    for name, value in {
+        "client.ac_max_upload_concurrency": connections,
+        "client.ac_initial_upload_concurrency": min(connections, 2),
+        "shard.cache_subdir": f"{cache}/shards",
+        "session.dir_name": f"{cache}/session",
+    }.items():
+        config = config.with_config(name, value)
+    if constants.HF_HUB_DISABLE_TELEMETRY:
+        with contextlib.suppress(ValueError, KeyError):  # Older releases send none.
+            config = config.with_config("telemetry.enabled", False)
+    return config
