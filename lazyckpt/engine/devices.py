@@ -1,14 +1,113 @@
 """Chooses what computes a job."""
 
+import importlib.util
+import os
+import re
+from collections.abc import Sequence
+
+from lazyckpt.engine import machine
 from lazyckpt.engine.budget import Limits, make_budget
 from lazyckpt.engine.chunking import Survey
 from lazyckpt.engine.cpu import CpuExecutor
 from lazyckpt.engine.executor import Executor
-from lazyckpt.errors import RefusedError
+from lazyckpt.engine.gpu.backend import Gpu, UnusableError
+from lazyckpt.engine.gpu.memory import HostRoom, make_gpu_budget
+from lazyckpt.engine.gpu.routing import Workload
+from lazyckpt.errors import RefusedError, some
+
+_CUDA = re.compile(r"cuda(?::([0-9]{1,4}(?:,[0-9]{1,4})*))?")
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL.
+# A core converts about this many elements in the seconds that torch, a context and Triton need to start.
+_ELEMENTS_PER_CORE = 4_000_000_000
 
 
 def choose_executor(survey: Survey, limits: Limits, reserved: int = 0) -> Executor:
     """`reserved` is the memory that the caller itself needs under the cap."""
-    if limits.device not in ("auto", "cpu"):
-        raise RefusedError(f"Unknown device {limits.device!r}. Choose auto or cpu.")
-    return CpuExecutor(survey, make_budget(survey, limits, reserved), "as requested")
+    if limits.device == "cpu":
+        return CpuExecutor(survey, make_budget(survey, limits, reserved), "as requested")
+    if limits.device == "auto":
+        return _choose_freely(survey, limits, reserved)
+    indexes = _parse_indexes(limits.device)
+    try:
+        room = HostRoom.settle(survey, limits, reserved, len(indexes or [0]))
+        return _on_gpus(survey, limits, room, _open_gpus(indexes), required=True)
+    except UnusableError as obstacle:
+        raise RefusedError(
+            f"This job cannot run on {limits.device}: {obstacle}. Choose device auto or cpu (--device) to do without."
+        ) from obstacle
+
+
+def _parse_indexes(device: str) -> list[int] | None:
+    match = _CUDA.fullmatch(re.sub(r"\s*,\s*(cuda:)?", ",", device))
+    if match is None:
+        raise RefusedError(f"Unknown device {device!r}. Choose auto, cpu, cuda, or some GPUs as in cuda:0,1.")
+    return list(dict.fromkeys(map(int, match[1].split(",")))) if match[1] else None
+
+
+def _choose_freely(survey: Survey, limits: Limits, reserved: int) -> Executor:
+    """Asks the cheap questions first: torch is imported only when nothing else speaks against a GPU."""
+    reason = _reason_to_stay(survey, limits)
+    if reason is None:
+        try:
+            room = HostRoom.settle(survey, limits, reserved, 1)
+        except RefusedError:
+            reason = "the memory cap has no room for the GPU's libraries"
+        else:
+            before = machine.resident_bytes()
+            try:
+                return _on_gpus(survey, limits, room, _open_gpus(None), required=False)
+            except UnusableError as obstacle:
+                reason = f"no GPU is usable: {obstacle}"
+            if not limits.whole_process:
+                reserved += max(0, machine.resident_bytes() - before)
+    return CpuExecutor(survey, make_budget(survey, limits, reserved), reason)
+
+
+def _reason_to_stay(survey: Survey, limits: Limits) -> str | None:
+    if not _has_driver():
+        return "no GPU was found"
+    work = Workload.of(survey)
+    if not work.elements:
+        return f"there is no GPU kernel for {some(work.obstacles)}" if work.obstacles else "this job only copies"
+    if survey.remote:
+        return "the network sets the pace, so a GPU would not help"
+    if work.elements < _ELEMENTS_PER_CORE * min(machine.core_count(), limits.threads or 1 << 30):
+        return "the job is too small to repay starting a GPU"
+    return None
+
+
+def _has_driver() -> bool:
+    return any(map(os.path.exists, _DRIVER_FILES))
+
+
+def _open_gpus(indexes: Sequence[int] | None) -> list[Gpu]:
+    for library in ("torch", "triton"):
+        if importlib.util.find_spec(library) is None:
+            raise UnusableError(f"{library} is not installed (pip install 'lazyckpt[gpu]')")
+    try:
+        from lazyckpt.engine.gpu.cuda import open_gpus
+
+        return open_gpus(indexes)
+    except UnusableError:
+        raise
+    except Exception as error:  # A broken install or driver can raise anything.
+        raise UnusableError(f"torch or Triton could not start ({type(error).__name__}: {error})") from error
+
+
+def _on_gpus(survey: Survey, limits: Limits, room: HostRoom, gpus: Sequence[Gpu], required: bool) -> Executor:
+    from lazyckpt.engine.gpu.pipeline import GpuExecutor
+
+    gpus = gpus[: min(room.gpu_count, limits.threads or len(gpus))]
+    try:
+        free = min(gpu.free_bytes() for gpu in gpus)
+    except (MemoryError, RuntimeError) as error:
+        raise UnusableError(f"a GPU is full or busy ({error})") from error
+    budget = make_gpu_budget(survey, limits, room, len(gpus), min(limits.max_device_memory or free // 2, free))
+
+    work, models = Workload.of(survey), ", ".join(dict.fromkeys(gpu.model for gpu in gpus))
+    reason = f"as requested, {models}" if required else f"the job is large enough for {models}"
+    if work.obstacles:
+        reason += f"; tensors that need {some(work.obstacles, 8)} stay on the CPU"
+    elif not work.elements:
+        reason += "; but this job only copies, which the CPU does"
+    return GpuExecutor(survey, budget, gpus, reason, required)

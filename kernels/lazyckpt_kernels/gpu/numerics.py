@@ -1,0 +1,132 @@
+"""Building blocks for kernels: positions, bit casts, and exact conversions between float types.
+
+bfloat16 and FP8 are converted with integer arithmetic. Triton's own FP8 does not compile for sm_80 and rounds
+twice on sm_89, and its interpreter gets both types wrong. Bits are held as int32.
+"""
+
+import triton.language as tl
+
+from lazyckpt_kernels.gpu.launching import Block, jit
+
+INFINITY_BITS = tl.constexpr(0x7F800000)
+E4M3_MAX = tl.constexpr(448.0)
+
+
+@jit
+def positions(SIZE: tl.constexpr) -> Block:
+    """This program's stretch of a line."""
+    return tl.program_id(0).to(tl.int64) * SIZE + tl.arange(0, SIZE)
+
+
+@jit
+def tile_positions(COLUMNS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> Block:
+    """This program's tile of a matrix: a column of row numbers, and a row of column numbers."""
+    ACROSS: tl.constexpr = (COLUMNS + WIDTH - 1) // WIDTH
+    row = (tl.program_id(0) // ACROSS).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
+    column = (tl.program_id(0) % ACROSS).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)
+    return row[:, None], column[None, :]
+
+
+@jit
+def set_flag(flag: Block, condition: Block) -> None:
+    """Sets `flag[0]` if any of a tile is true. Programs may race, but all write the same value."""
+    tl.store(flag, 1, mask=tl.max(condition.to(tl.int32)) != 0)
+
+
+@jit
+def bits_of(value: Block) -> Block:
+    return value.to(tl.int32, bitcast=True)
+
+
+@jit
+def float_of(bits: Block) -> Block:
+    return tl.cast(bits, tl.int32).to(tl.float32, bitcast=True)
+
+
+@jit
+def magnitude_bits(value: Block) -> Block:
+    """Orders like the magnitude, with infinity and NaN above every finite value."""
+    return bits_of(value) & 0x7FFFFFFF
+
+
+@jit
+def divide(dividend: Block, divisor: Block) -> Block:
+    """Correctly rounded, which `/` is not."""
+    dividend, divisor = tl.broadcast(tl.cast(dividend, tl.float32), tl.cast(divisor, tl.float32))
+    return tl.div_rn(dividend, divisor)
+
+
+@jit
+def from_e4m3(code: Block) -> Block:
+    code = code.to(tl.int32)
+    # Placed at the bottom of float32's range, subnormals stay subnormal; the product is exact.
+    value = float_of(((code & 0x7F) << 20) | ((code & 0x80) << 24)) * 2.0**120
+    return tl.where((code & 0x7F) == 0x7F, float_of(0x7FC00000), value)
+
+
+@jit
+def to_e4m3(value: Block) -> Block:
+    """Rounds to nearest even, and saturates at 448."""
+    magnitude = tl.minimum(magnitude_bits(value), 0x43E00000)
+    normal = (magnitude + (0x7FFFF - (120 << 23)) + ((magnitude >> 20) & 1)) >> 20
+    subnormal = bits_of(float_of(magnitude) + 2.0**14) - (141 << 23)
+    code = tl.where(magnitude < (121 << 23), subnormal, normal)
+    return (code | ((bits_of(value) >> 24) & 0x80)).to(tl.uint8)
+
+
+@jit
+def _nearest_bfloat16(value: Block) -> Block:
+    """The result is in the upper half. A GPU's NaN is all ones, and would carry into the sign."""
+    bits = bits_of(value)
+    return tl.where(value == value, bits + 0x7FFF + ((bits >> 16) & 1), 0x7FC00000)
+
+
+@jit
+def widen(stored: Block) -> Block:
+    """What a carrier holds, as float32."""
+    if stored.dtype == tl.uint16:
+        value = float_of(stored.to(tl.int32) << 16)
+    elif stored.dtype == tl.int16:
+        value = stored.to(tl.float16, bitcast=True).to(tl.float32)
+    elif stored.dtype == tl.uint8:
+        value = from_e4m3(stored)
+    else:
+        tl.static_assert(stored.dtype == tl.float32)
+        value = stored
+    return value
+
+
+@jit
+def narrow(array: Block, value: Block) -> Block:
+    """A float32 rounded to what the array stores."""
+    if array.dtype.element_ty == tl.uint16:
+        stored = (_nearest_bfloat16(value) >> 16).to(tl.uint16)
+    elif array.dtype.element_ty == tl.int16:
+        stored = value.to(tl.float16).to(tl.int16, bitcast=True)
+    elif array.dtype.element_ty == tl.uint8:
+        stored = to_e4m3(value)
+    else:
+        tl.static_assert(array.dtype.element_ty == tl.float32)
+        stored = value
+    return stored
+
+
+@jit
+def round_like(array: Block, value: Block) -> Block:
+    """A float32 rounded to the array's precision, and kept as float32."""
+    if array.dtype.element_ty == tl.uint16:
+        rounded = float_of(_nearest_bfloat16(value) & -0x10000)
+    else:
+        rounded = widen(narrow(array, value))
+    return rounded
+
+
+@jit
+def load(array: Block, index: Block, inside: Block) -> Block:
+    """Elements as float32, and zero where they are not `inside`."""
+    return widen(tl.load(array + index, mask=inside, other=0))
+
+
+@jit
+def store(array: Block, index: Block, value: Block, inside: Block) -> None:
+    tl.store(array + index, narrow(array, value), mask=inside)

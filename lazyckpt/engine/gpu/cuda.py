@@ -1,0 +1,108 @@
+"""The backend on torch's CUDA interface, which ROCm builds offer too."""
+
+import contextlib
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from lazyckpt.engine.gpu.backend import Event, Gpu, Stream, Tensor, UnusableError
+from lazyckpt_kernels.gpu import kernel
+
+_OLDEST_TORCH, _OLDEST_TRITON, _OLDEST_CAPABILITY = (2, 11), (3, 6), (8, 0)
+
+
+def open_gpus(indexes: Sequence[int] | None) -> list[Gpu]:
+    """Exactly the GPUs named, or else all that are usable."""
+    import triton
+
+    for library, oldest in ((torch, _OLDEST_TORCH), (triton, _OLDEST_TRITON)):
+        if tuple(map(int, re.findall(r"\d+", library.__version__)[:2])) < oldest:
+            raise UnusableError(f"{library.__name__} {library.__version__} is older than {oldest[0]}.{oldest[1]}")
+    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        raise UnusableError(f"torch {torch.__version__} was built without GPU support")
+    if triton.knobs.runtime.interpret:
+        raise UnusableError("TRITON_INTERPRET is set")
+    # torch reports a broken or outdated driver only in a warning.
+    with warnings.catch_warnings(record=True) as complaints:
+        warnings.simplefilter("always")
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not count:
+        raise UnusableError("torch finds no GPU" + "".join(f" ({item.message})" for item in complaints[:1]))
+
+    gpus: list[Gpu] = []
+    obstacles = []
+    for index in indexes or range(count):
+        if index >= count:
+            raise UnusableError(f"there is no cuda:{index}; the last GPU is cuda:{count - 1}")
+        found = torch.cuda.get_device_properties(index)
+        if (found.major, found.minor) >= _OLDEST_CAPABILITY:
+            gpus.append(_CudaGpu(index, found.name))
+        else:
+            obstacles.append(f"cuda:{index} ({found.name}) has compute capability {found.major}.{found.minor}, not 8.0")
+    if obstacles and (indexes or not gpus):
+        raise UnusableError(obstacles[0])
+    return gpus
+
+
+@contextlib.contextmanager
+def _using(index: int) -> Iterator[None]:
+    """Makes a GPU this thread's current one, which is where Triton launches."""
+    try:
+        with torch.cuda.device(index):
+            yield
+    except RuntimeError as error:
+        # torch's allocator, the runtime and Triton's loader each raise another class, with these words.
+        if "out of memory" in str(error):
+            raise MemoryError(str(error)) from error
+        raise
+
+
+class _CudaGpu(Gpu):
+    def __init__(self, index: int, model: str) -> None:
+        self._index, self.label, self.model = index, f"cuda:{index}", model
+
+    def free_bytes(self) -> int:
+        with _using(self._index):
+            return torch.cuda.mem_get_info(self._index)[0]
+
+    def allocate(self, size: int) -> Tensor:
+        with _using(self._index):
+            memory = torch.empty(size, dtype=torch.uint8, device=self.label)
+            # torch may hand out a block that the caller's own stream has freed but is still working on.
+            torch.cuda.current_stream(self._index).synchronize()
+        return memory
+
+    def pin(self, size: int) -> Tensor:
+        with _using(self._index):
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def stream(self) -> Stream:
+        with _using(self._index):
+            return _CudaStream(self._index)
+
+
+class _CudaStream(Stream):
+    def __init__(self, index: int) -> None:
+        self._index, self._stream = index, torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        with _using(self._index), torch.cuda.stream(self._stream):
+            target.copy_(source, non_blocking=True)
+
+    def launch(self, kernel_name: str, arguments: Sequence[Any]) -> None:
+        with _using(self._index), torch.cuda.stream(self._stream):
+            kernel(kernel_name)(*arguments)
+
+    def record(self) -> Event:
+        with _using(self._index):
+            # Blocking, so that a waiting thread sleeps and leaves its core to those that read and write.
+            event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+            event.record(self._stream)
+        return event
+
+    def wait(self, event: Any) -> None:
+        with _using(self._index):
+            self._stream.wait_event(event)

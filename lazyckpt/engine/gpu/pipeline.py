@@ -1,0 +1,169 @@
+"""Moves chunks through GPUs.
+
+Each thread owns one slot of a ring of pinned buffers. It reads a chunk into the slot, queues it on its GPU's three
+streams, sleeps until the download ends, and writes the result. So the stages of different chunks overlap, and a
+thread never waits for a statistic or for the destination while it holds work that others need.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+
+from lazyckpt.engine.budget import Budget
+from lazyckpt.engine.chunking import Survey
+from lazyckpt.engine.cpu import CpuDevice, load_kernels
+from lazyckpt.engine.executor import Executor
+from lazyckpt.engine.gpu.backend import Gpu
+from lazyckpt.engine.gpu.memory import pinned_bytes, slot_bytes
+from lazyckpt.engine.gpu.recording import DoesNotFitError, Recording, Slot
+from lazyckpt.engine.gpu.routing import suits_gpu
+from lazyckpt.engine.schedule import Chunk, Schedule
+from lazyckpt.errors import JobError, RefusedError, some
+from lazyckpt.graph.device import Findings, HostArray
+from lazyckpt.graph.evaluate import chain, evaluate
+from lazyckpt.graph.node import Joint, Statistic
+
+
+class Lane:
+    """One GPU's three streams, which its threads share."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.label = gpu.label
+        self.checked: set[Hashable] = set()
+        """The kernel calls that have given the CPU's bytes here."""
+        self._streams = gpu.stream(), gpu.stream(), gpu.stream()
+        self._queueing = threading.Lock()
+
+    def run(self, recording: Recording) -> None:
+        """Returns or raises only when nothing touches the slot any more."""
+        upload, compute, download = self._streams
+        try:
+            with self._queueing:
+                recording.upload_on(upload)
+                compute.wait(upload.record())
+                recording.compute_on(compute)
+                download.wait(compute.record())
+                recording.download_on(download)
+                downloaded = download.record()
+            downloaded.synchronize()
+        except Exception:
+            for stream in self._streams:
+                with contextlib.suppress(Exception):
+                    stream.record().synchronize()
+            raise
+
+
+class _Host(CpuDevice):
+    def agrees(self, chunk: Chunk, statistics: Mapping[Statistic, HostArray], recording: Recording) -> bool:
+        """Whether the CPU computes the same bytes, for the chunk and for all that is watched."""
+        producer = chunk.task.producer
+        with self._start(statistics.__getitem__):
+            result = evaluate(producer, chunk.region, self)
+            ours = [*(result if isinstance(producer, Joint) else (result,)), *(array for array, _ in self._watched)]
+            theirs = [*recording.results, *(array for array, _ in recording.watched)]
+            return len(ours) == len(theirs) and all(map(_same_bytes, ours, theirs))
+
+
+def _same_bytes(left: HostArray, right: HostArray) -> bool:
+    if (left.shape, left.dtype) != (right.shape, right.dtype):
+        return False
+    return left.reshape(-1).view("u1").data == right.reshape(-1).view("u1").data
+
+
+class GpuExecutor(Executor):
+    """If the GPUs were `required`, a fault on one ends the job. Otherwise the CPU takes over."""
+
+    def __init__(self, survey: Survey, budget: Budget, gpus: Sequence[Gpu], reason: str, required: bool) -> None:
+        self._survey, self.budget, self.reason, self._required = survey, budget, reason, required
+        self._gpus = gpus[: budget.threads]
+        self.device = "cuda:" + ",".join(gpu.label.removeprefix("cuda:") for gpu in self._gpus)
+        self._retreat: str | None = None
+        """The warning, once the CPU has taken over."""
+
+    def workers(self, schedule: Schedule) -> list[Callable[[], None]]:
+        load_kernels(self._survey)
+        try:
+            ring = self._make_ring()
+        except Exception as error:
+            self._give_up(f"{self.device} could not start", error)
+            return [partial(self._work, schedule, None)] * self.budget.threads
+        return [partial(self._work, schedule, place) for place in ring]
+
+    def _make_ring(self) -> list[tuple[Lane, Slot]]:
+        """All memory is taken now. A GPU that has less than was planned gets fewer slots."""
+        size, threads = slot_bytes(self.budget.chunk_bytes), self.budget.threads
+        pinned = self._gpus[0].pin(pinned_bytes(threads * size))
+        ring: list[tuple[Lane, Slot]] = []
+        for number, gpu in enumerate(self._gpus):
+            count = len(range(number, threads, len(self._gpus)))
+            while count:
+                try:
+                    memory, lane = gpu.allocate(count * size), Lane(gpu)
+                except MemoryError:
+                    count //= 2
+                    continue
+                for device in memory.split(size):
+                    ring.append((lane, Slot(pinned[len(ring) * size :][:size], device)))
+                break
+        if not ring:
+            raise MemoryError(f"no room for {size} bytes")
+        return ring
+
+    def _work(self, schedule: Schedule, place: tuple[Lane, Slot] | None) -> None:
+        host = _Host(self.budget.chunk_bytes * 9 // 8)
+        while chunk := schedule.take():
+            if suits_gpu(chunk.task.producer):
+                if place and not self._retreat and (recording := self._compute(chunk, schedule, host, *place)):
+                    _observe(recording, chunk.task.findings)
+                    schedule.complete(chunk, recording.results)
+                    continue
+                if self._retreat:
+                    chunk.task.findings.warn(self._retreat)
+            host.process(chunk, schedule)
+
+    def _compute(self, chunk: Chunk, schedule: Schedule, host: _Host, lane: Lane, slot: Slot) -> Recording | None:
+        """None leaves the chunk to the CPU."""
+        statistics = {node: schedule.value(pending) for node, pending in chunk.statistics.items()}
+        try:
+            recording = Recording(slot, chunk.task.producer, chunk.region, statistics)
+        except DoesNotFitError:
+            return None
+        try:
+            lane.run(recording)
+        except Exception as error:
+            self._give_up(f"{lane.label} failed", error, recoverable=isinstance(error, MemoryError))
+            return None
+        if recording.found_nan[0]:
+            return None
+        if not recording.signatures <= lane.checked:
+            if not host.agrees(chunk, statistics, recording):
+                if not _is_refused(recording):
+                    names = sorted({name for link in chain(chunk.task.producer) for name in link.kernels})
+                    self._give_up(f"{lane.label} did not give the CPU's bytes in {some(names, 8)}")
+                return None
+            lane.checked |= recording.signatures
+        return recording
+
+    def _give_up(self, fault: str, cause: Exception | None = None, recoverable: bool = False) -> None:
+        if isinstance(cause, MemoryError):
+            fault += ": it ran out of memory"
+        elif cause is not None:
+            fault += f" ({type(cause).__name__}: {' '.join(str(cause).split())[-300:]})"
+        if self._required and not recoverable:
+            raise JobError(f"{fault}. Run the job again with device='cpu' (--device cpu), and it resumes.") from cause
+        self._retreat = self._retreat or f"{fault}. The CPU computed the rest, and the output is unaffected."
+
+
+def _observe(recording: Recording, findings: Findings) -> None:
+    for array, observe in recording.watched:
+        observe(array, findings)
+
+
+def _is_refused(recording: Recording) -> bool:
+    """What a kernel writes for data that it refuses means nothing, and need not match."""
+    try:
+        _observe(recording, Findings())
+    except RefusedError:
+        return True
+    return False
