@@ -9,15 +9,16 @@ import importlib
 from collections.abc import Callable
 from typing import cast
 
-TWINS = frozenset(
-    {
-        "dense.cast",
-        "fp8.decode",
-        "fp8.encode_blocks",
-        "fp8.encode_rows",
-        "fp8.encode_rows_multiplied",
-    }
-)
+_FAMILIES = {
+    "dense": "cast",
+    "fp4": "encode_mx decode_mx encode_mx_transposed decode_mx_transposed row_amax encode_nv decode_nv",
+    "fp8": "encode_rows encode_rows_multiplied encode_blocks decode",
+    "integer": "encode pack_rows unpack_rows unpack_columns decode decode_indexed decode_interleaved",
+    "lora": "merge normalize_rows column_squares scale_columns survival",
+    "nf4": "block_maxima sum_groups encode encode_scales decode_scales decode round_trip",
+    "seeded": "uniform",
+}
+TWINS = frozenset(f"{family}.{function}" for family, functions in _FAMILIES.items() for function in functions.split())
 
 
 @functools.cache

@@ -10,11 +10,13 @@ from lazyckpt_kernels.gpu.launching import (
     jit,
     launch,
     power_of_two_above,
+    tile_count,
     tile_for,
 )
 from lazyckpt_kernels.gpu.numerics import (
     E4M3_MAX,
     INFINITY_BITS,
+    amax_bits,
     bits_of,
     divide,
     float_of,
@@ -44,12 +46,7 @@ def _encode_rows(
     WIDTH: tl.constexpr,
 ) -> None:
     row = positions(HEIGHT)[:, None]
-    peaks = tl.full((HEIGHT, WIDTH), 0, tl.int32)
-    for left in range(0, COLUMNS, WIDTH):
-        column = left + tl.arange(0, WIDTH)[None, :]
-        value = load(weight, row * COLUMNS + column, (row < rows) & (column < COLUMNS))
-        peaks = tl.maximum(peaks, magnitude_bits(value))
-    largest = tl.max(peaks, axis=1)[:, None]
+    largest = amax_bits(weight, row * COLUMNS, tl.where(row < rows, COLUMNS, 0), COLUMNS, WIDTH)
     set_flag(invalid, largest >= INFINITY_BITS)
     if MULTIPLY:
         scale = tl.where(largest == 0, 1.0, tl.minimum(divide(E4M3_MAX, float_of(largest)), _LARGEST_MULTIPLIER))
@@ -167,6 +164,6 @@ def _decode(
 def decode(codes: Tensor, scales: Tensor, height: int, width: int, first_row: int, divide: int, out: Tensor) -> None:
     (batches, rows, columns), (_, bands, across) = codes.shape, scales.shape
     tile = tile_for(columns)
-    count = ceil_div(batches * rows, tile[0]) * ceil_div(columns, tile[1])
+    count = tile_count(batches * rows, columns, tile)
     constants = bool(divide), columns, height, width, across, *tile
     launch(_decode, count, codes, scales, out, batches * rows, rows, bands, first_row, *constants)

@@ -23,6 +23,11 @@ def jit(function: Function) -> Function:
     return cast(Function, triton.jit(function))
 
 
+def jit_unspecialized(*names: str) -> Callable[[Function], Function]:
+    """Marks a kernel that is not compiled anew when one of these arguments is 1, or a multiple of 16."""
+    return cast(Callable[[Function], Function], triton.jit(do_not_specialize=names))
+
+
 def launch(program: Any, count: int, *arguments: Any) -> None:
     """Runs `count` copies of a program. A multiply and an add are never fused, since the CPU rounds after each."""
     if count:
@@ -39,8 +44,12 @@ def power_of_two_above(count: int) -> int:
 
 def tile_for(columns: int, elements: int = TILE) -> tuple[int, int]:
     """The height and width of a tile that takes as much of a row as it can."""
-    width = min(power_of_two_above(columns), elements)
+    width = min(power_of_two_above(max(2, columns)), elements)
     return elements // width, width
+
+
+def tile_count(rows: int, columns: int, tile: tuple[int, int]) -> int:
+    return ceil_div(rows, tile[0]) * ceil_div(columns, tile[1])
 
 
 def float_bits(value: float) -> int:

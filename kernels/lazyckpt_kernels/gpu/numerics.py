@@ -10,6 +10,8 @@ from lazyckpt_kernels.gpu.launching import Block, jit
 
 INFINITY_BITS = tl.constexpr(0x7F800000)
 E4M3_MAX = tl.constexpr(448.0)
+TO_INTEGER = tl.constexpr(1.5 * 2**23)
+"""Adding this rounds to the nearest even integer, and leaves it in the low bits."""
 
 
 @jit
@@ -19,12 +21,18 @@ def positions(SIZE: tl.constexpr) -> Block:
 
 
 @jit
-def tile_positions(COLUMNS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> Block:
-    """This program's tile of a matrix: a column of row numbers, and a row of column numbers."""
+def tile_corner(COLUMNS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> Block:
+    """This program's tile of a matrix: a column of row numbers, and the number of the tile along them."""
     ACROSS: tl.constexpr = (COLUMNS + WIDTH - 1) // WIDTH
     row = (tl.program_id(0) // ACROSS).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
-    column = (tl.program_id(0) % ACROSS).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)
-    return row[:, None], column[None, :]
+    return row[:, None], (tl.program_id(0) % ACROSS).to(tl.int64)
+
+
+@jit
+def tile_positions(COLUMNS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> Block:
+    """This program's tile of a matrix: a column of row numbers, and a row of column numbers."""
+    row, number = tile_corner(COLUMNS, HEIGHT, WIDTH)
+    return row, number * WIDTH + tl.arange(0, WIDTH)[None, :]
 
 
 @jit
@@ -130,3 +138,35 @@ def load(array: Block, index: Block, inside: Block) -> Block:
 @jit
 def store(array: Block, index: Block, value: Block, inside: Block) -> None:
     tl.store(array + index, narrow(array, value), mask=inside)
+
+
+@jit
+def store_checked(array: Block, index: Block, value: Block, inside: Block, invalid: Block) -> None:
+    """Sets `invalid[0]` if what is stored is NaN or infinite."""
+    stored = narrow(array, value)
+    tl.store(array + index, stored, mask=inside)
+    set_flag(invalid, inside & (magnitude_bits(widen(stored)) >= INFINITY_BITS))
+
+
+@jit
+def amax_bits(array: Block, start: Block, length: Block, LONGEST: tl.constexpr, WIDTH: tl.constexpr) -> Block:
+    """The largest `magnitude_bits` in each of several runs. `start`, `length` and the result are columns."""
+    peaks = tl.full((start.shape[0], WIDTH), 0, tl.int32)
+    for left in range(0, LONGEST, WIDTH):
+        step = left + tl.arange(0, WIDTH)[None, :]
+        peaks = tl.maximum(peaks, magnitude_bits(load(array, start + step, step < length)))
+    return tl.max(peaks, axis=1)[:, None]
+
+
+@jit
+def pack_nibbles(codes: Block, HIGH_FIRST: tl.constexpr) -> Block:
+    """Joins the neighbours along each row of a tile."""
+    first, second = tl.split(tl.reshape(codes, (codes.shape[0], codes.shape[1] // 2, 2)))
+    return (first << 4 | second if HIGH_FIRST else first | second << 4).to(tl.uint8)
+
+
+@jit
+def unpack_nibbles(pairs: Block, HIGH_FIRST: tl.constexpr) -> Block:
+    low, high = pairs.to(tl.int32) & 0xF, pairs.to(tl.int32) >> 4
+    both = tl.join(high, low) if HIGH_FIRST else tl.join(low, high)
+    return tl.reshape(both, (pairs.shape[0], pairs.shape[1] * 2))

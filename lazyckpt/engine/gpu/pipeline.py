@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 
+import numpy as np
+
 from lazyckpt.engine.budget import Budget
 from lazyckpt.engine.chunking import Survey
 from lazyckpt.engine.cpu import CpuDevice, load_kernels
@@ -56,19 +58,28 @@ class Lane:
 
 class _Host(CpuDevice):
     def agrees(self, chunk: Chunk, statistics: Mapping[Statistic, HostArray], recording: Recording) -> bool:
-        """Whether the CPU computes the same bytes, for the chunk and for all that is watched."""
+        """Whether the CPU computes the same bytes, and finds the same on the way."""
         producer = chunk.task.producer
         with self._start(statistics.__getitem__):
             result = evaluate(producer, chunk.region, self)
-            ours = [*(result if isinstance(producer, Joint) else (result,)), *(array for array, _ in self._watched)]
-            theirs = [*recording.results, *(array for array, _ in recording.watched)]
-            return len(ours) == len(theirs) and all(map(_same_bytes, ours, theirs))
+            results = zip(result if isinstance(producer, Joint) else (result,), recording.results, strict=True)
+            watched = zip(self._watched, recording.watched, strict=True)
+            return all(_same_bytes(*pair) for pair in results) and all(
+                _same_finding(ours, theirs) for (ours, _), (theirs, _) in watched
+            )
+
+
+def _same_finding(left: HostArray, right: HostArray) -> bool:
+    """Floats are partial sums for the report, which a GPU splits and orders differently."""
+    if left.dtype.kind != "f":
+        return _same_bytes(left, right)
+    totals = left.sum(axis=-1)
+    return np.allclose(totals, right.sum(axis=-1), rtol=0, atol=1e-9 * np.abs(totals).max(), equal_nan=True)
 
 
 def _same_bytes(left: HostArray, right: HostArray) -> bool:
-    if (left.shape, left.dtype) != (right.shape, right.dtype):
-        return False
-    return left.reshape(-1).view("u1").data == right.reshape(-1).view("u1").data
+    bits = f"u{left.itemsize}"
+    return left.dtype == right.dtype and np.array_equal(left.view(bits), right.view(bits))
 
 
 class GpuExecutor(Executor):

@@ -1,0 +1,206 @@
+"""Four-bit table codes in blocks of a flat tensor. A tile has one block, or a stretch of it, in each row."""
+
+import triton.language as tl
+
+from lazyckpt_kernels.gpu.launching import TILE, Block, Tensor, ceil_div, float_bits, jit, launch, tile_for
+from lazyckpt_kernels.gpu.numerics import (
+    INFINITY_BITS,
+    TO_INTEGER,
+    amax_bits,
+    divide,
+    float_of,
+    load,
+    magnitude_bits,
+    pack_nibbles,
+    positions,
+    round_like,
+    set_flag,
+    store,
+    unpack_nibbles,
+)
+
+_GROUP = tl.constexpr(256)
+_SMALLEST_SCALE_BITS = tl.constexpr(float_bits(1e-38))
+_SUMS_PER_PROGRAM = 128
+
+
+@jit
+def _codes(values: Block, bounds: Block) -> Block:
+    codes = tl.full(values.shape, 0, tl.int32)
+    for bound in tl.static_range(15):
+        codes += (values > tl.load(bounds + bound)).to(tl.int32)
+    return codes
+
+
+@jit
+def _block_maxima(
+    weight: Block,
+    absmax: Block,
+    invalid: Block,
+    count: Block,
+    across: Block,
+    length: Block,
+    BLOCK: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    number = positions(HEIGHT)[:, None]
+    start = number % across * BLOCK
+    size = tl.where(number < count, tl.minimum(length - start, BLOCK), 0)
+    largest = amax_bits(weight, number // across * length + start, size, BLOCK, WIDTH)
+    set_flag(invalid, largest >= INFINITY_BITS)
+    tl.store(absmax + number, float_of(largest), mask=number < count)
+
+
+def block_maxima(weight: Tensor, block: int, absmax: Tensor, invalid: Tensor) -> None:
+    tile, extents = tile_for(block), (absmax.numel(), absmax.shape[1], weight.shape[1])
+    launch(_block_maxima, ceil_div(absmax.numel(), tile[0]), weight, absmax, invalid, *extents, block, *tile)
+
+
+@jit
+def _sum_groups(absmax: Block, sums: Block, count: Block, across: Block, length: Block, TILE: tl.constexpr) -> None:
+    number = positions(TILE)
+    first, total = number % across * _GROUP, tl.full((TILE,), 0, tl.float64)
+    start = number // across * length + first
+    for step in range(_GROUP):
+        total += load(absmax, start + step, (number < count) & (first + step < length)).to(tl.float64)
+    tl.store(sums + number, total, mask=number < count)
+
+
+def sum_groups(absmax: Tensor, sums: Tensor) -> None:
+    extents = sums.numel(), sums.shape[1], absmax.shape[1]
+    launch(_sum_groups, ceil_div(sums.numel(), _SUMS_PER_PROGRAM), absmax, sums, *extents, _SUMS_PER_PROGRAM)
+
+
+@jit
+def _encode(
+    weight: Block,
+    bounds: Block,
+    codes: Block,
+    absmax: Block,
+    invalid: Block,
+    size: Block,
+    code_count: Block,
+    SHORT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    number = positions(HEIGHT)[:, None]
+    start = number * BLOCK
+    length = tl.where(start < size, size if SHORT else BLOCK, 0)
+    largest = amax_bits(weight, start, length, BLOCK, WIDTH)
+    set_flag(invalid, largest >= INFINITY_BITS)
+    scale = float_of(tl.maximum(largest, _SMALLEST_SCALE_BITS))
+    tl.store(absmax + number, scale if SHORT else float_of(largest), mask=start < size)
+    for left in range(0, BLOCK, WIDTH):
+        step, pair = left + tl.arange(0, WIDTH)[None, :], left // 2 + tl.arange(0, WIDTH // 2)[None, :]
+        values = load(weight, start + step, step < length)
+        found = _codes(divide(values, scale) if SHORT else values * divide(1.0, scale), bounds)
+        index = number * (BLOCK // 2) + pair
+        tl.store(codes + index, pack_nibbles(found, True), mask=(pair < BLOCK // 2) & (index < code_count))
+
+
+def encode(weight: Tensor, block: int, bounds: Tensor, codes: Tensor, absmax: Tensor, invalid: Tensor) -> None:
+    whole, rest = divmod(len(weight), block)
+    size, tile = whole * block, tile_for(block)
+    launch(_encode, ceil_div(whole, tile[0]), weight, bounds, codes, absmax, invalid, size, size // 2, False, block, *tile)
+    if rest:
+        arrays = weight[size:], bounds, codes[size // 2 :], absmax[whole:], invalid
+        launch(_encode, 1, *arrays, rest, len(codes) - size // 2, True, block, 1, tile[1])
+
+
+@jit
+def _encode_scales(absmax: Block, offset: Block, bins: Block, codes: Block, nested: Block, size: Block) -> None:
+    index = positions(_GROUP)
+    centred = tl.where(index < size, load(absmax, index, index < size) - tl.load(offset), 0.0)
+    largest = float_of(tl.max(magnitude_bits(centred)))
+    tl.store(nested + tl.program_id(0), largest)
+    ratio = centred * divide(1.0, largest)
+    ratio = tl.where(ratio > -1.0, tl.minimum(ratio, 1.0), -1.0)  # Zero times infinity takes the first bin.
+    tl.store(codes + index, tl.load(bins + ((ratio + 1.0) * 0.5 * 65535.0 + 0.5).to(tl.int32)), mask=index < size)
+
+
+def encode_scales(absmax: Tensor, offset: Tensor, bins: Tensor, codes: Tensor, nested: Tensor) -> None:
+    launch(_encode_scales, len(nested), absmax, offset, bins, codes, nested, len(absmax))
+
+
+@jit
+def _decode_scales(
+    codes: Block,
+    table: Block,
+    nested: Block,
+    offset: Block,
+    absmax: Block,
+    size: Block,
+    GROUP: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    index = positions(TILE)
+    entry = tl.load(table + tl.load(codes + index, mask=index < size, other=0).to(tl.int32))
+    tl.store(absmax + index, entry * load(nested, index // GROUP, index < size) + tl.load(offset), mask=index < size)
+
+
+def decode_scales(codes: Tensor, table: Tensor, nested: Tensor, group: int, offset: Tensor, absmax: Tensor) -> None:
+    launch(_decode_scales, ceil_div(len(codes), TILE), codes, table, nested, offset, absmax, len(codes), group, TILE)
+
+
+@jit
+def _decode(
+    codes: Block,
+    absmax: Block,
+    table: Block,
+    out: Block,
+    size: Block,
+    code_count: Block,
+    BLOCK: tl.constexpr,
+    HEIGHT: tl.constexpr,
+) -> None:
+    """Every block is a multiple of 16, so a row of 16 has one scale."""
+    row = positions(HEIGHT)[:, None]
+    pair, index = row * 8 + tl.arange(0, 8)[None, :], row * 16 + tl.arange(0, 16)[None, :]
+    found = unpack_nibbles(tl.load(codes + pair, mask=pair < code_count, other=0), True)
+    store(out, index, tl.load(table + found) * load(absmax, row // (BLOCK // 16), row * 16 < size), index < size)
+
+
+def decode(codes: Tensor, absmax: Tensor, block: int, table: Tensor, out: Tensor) -> None:
+    launch(_decode, ceil_div(len(out), TILE), codes, absmax, table, out, len(out), len(codes), block, TILE // 16)
+
+
+@jit
+def _round_trip(
+    weight: Block,
+    absmax: Block,
+    means: Block,
+    bounds: Block,
+    table: Block,
+    out: Block,
+    groups: Block,
+    across: Block,
+    length: Block,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program for each group of blocks."""
+    program = tl.program_id(0).to(tl.int64)
+    row, number = program // groups, program % groups * _GROUP + tl.arange(0, _GROUP)[:, None]
+    mean = tl.load(means + row)
+    largest = load(absmax, row * across + number, number < across)
+    centred = round_like(weight, largest - mean)
+    spread = float_of(tl.max(magnitude_bits(tl.where(number < across, centred, mean))))
+    factor = round_like(weight, round_like(weight, divide(1.0, spread)) * 127.0)
+    steps = centred * factor
+    steps = tl.where(steps == steps, tl.minimum(tl.maximum(round_like(weight, steps), -127.0), 127.0), 0.0)
+    scale = round_like(weight, round_like(weight, divide((steps + TO_INTEGER) - TO_INTEGER, factor)) + mean)
+    for left in range(0, BLOCK, 16):
+        column = number * BLOCK + left + tl.arange(0, 16)[None, :]
+        index, inside = row * length + column, column < length
+        found = _codes(round_like(weight, divide(load(weight, index, inside), largest)), bounds)
+        store(out, index, tl.load(table + found) * scale, inside)
+
+
+def round_trip(
+    weight: Tensor, block: int, absmax: Tensor, means: Tensor, bounds: Tensor, table: Tensor, out: Tensor
+) -> None:
+    (rows, length), across = weight.shape, absmax.shape[1]
+    groups = ceil_div(across, _GROUP.value)
+    launch(_round_trip, rows * groups, weight, absmax, means, bounds, table, out, groups, across, length, block)

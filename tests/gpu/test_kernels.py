@@ -1,0 +1,80 @@
+import ast
+import inspect
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from lazyckpt_kernels import cpu, gpu
+from tests.gpu.cases import CASES, F16, F32, FLAG, assert_like_cpu, call, stored
+from tests.gpu.triton_modes import TARGETS, compiled_for, interpreted
+
+pytestmark = pytest.mark.triton
+
+CPU_ONLY = {
+    "dense.compare",  # verify runs on the CPU.
+    "dense.transpose",  # The CPU's own way to permute; a GPU uses torch's copy.
+}
+NAMES = sorted(gpu.TWINS)
+
+
+def cpu_kernels():
+    for path in Path(cpu.__file__).parent.glob("*.py"):
+        for item in ast.parse(path.read_text()).body:
+            if isinstance(item, ast.FunctionDef) and "jit" in map(ast.unparse, item.decorator_list):
+                yield f"{path.stem}.{item.name}", [argument.arg for argument in item.args.args]
+
+
+def test_every_cpu_kernel_has_a_twin_with_its_arguments_or_is_listed():
+    kernels = {name: arguments for name, arguments in cpu_kernels() if "._" not in name}
+    assert kernels.keys() - CPU_ONLY == gpu.TWINS == CASES.keys()
+    for name in NAMES:
+        assert list(inspect.signature(gpu.kernel(name)).parameters) == kernels[name], name
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_interpreter_gives_the_cpus_bits(name):
+    with interpreted():
+        assert_like_cpu(name, gpu.kernel(name), "cpu")
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+@pytest.mark.parametrize(("last", "expected"), [(np.nan, 1), (-np.nan, 1), (np.inf, 0)])
+def test_find_nan(dtype, last, expected):
+    found = torch.zeros(1, dtype=torch.int32)
+    with interpreted():
+        gpu.kernel("dense.find_nan")(torch.from_numpy(stored([*[1.0] * 5000, last], dtype)), found)
+    assert found.item() == expected
+
+
+def check_code(name, kernel):
+    # An offset that grows with the program's number is widened before anything multiplies it.
+    source = kernel.asm["ttir"]
+    for number in re.findall(r"(%\w+) = tt\.get_program_id", source):
+        assert not re.search(rf"arith\.(muli|shli) [^:]*{number}\b[^:]*: i32", source), "a 32-bit offset"
+    if "ptx" not in kernel.asm:
+        assert kernel.asm["hsaco"] and "v_mfma" not in kernel.asm["amdgcn"]
+        assert ".amdhsa_float_denorm_mode_32 3" in kernel.asm["amdgcn"], "subnormals are flushed"
+        return
+    assert kernel.asm["cubin"]
+    instructions = set(re.findall(r"^\s*(?:@!?%\w+\s+)?([a-z][\w.]+)\s", kernel.asm["ptx"], re.MULTILINE))
+    assert any(item.startswith(("st.global", "atom.global")) for item in instructions)
+    assert not [item for item in instructions if re.search(r"approx|div\.full|ftz|tf32|mma", item)]
+    fused = {item for item in instructions if re.match(r"(fma|mad)\..*f(16|32|64)", item)}
+    assert fused == ({"fma.rn.f32"} if name == "lora.merge" else set())
+    # ptxas may still fuse a product and a sum that name no rounding.
+    assert not [item for item in instructions if re.fullmatch(r"(mul|add|sub)\.f(32|64)", item)]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", [*NAMES, "dense.find_nan"])
+def test_compiles_to_exact_arithmetic(name, target):
+    calls = CASES.get(name, [[stored([0.0] * 32, F16), FLAG]])
+    with compiled_for(target) as kernels:
+        for arguments in calls:
+            call(gpu.kernel(name), arguments, "cpu")
+    assert kernels
+    for kernel in kernels:
+        check_code(name, kernel)
