@@ -8,9 +8,10 @@ from typing import Any
 
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.base import Quantized, Scheme
-from lazyckpt.formats.config import quantization_config
-from lazyckpt.graph.dtypes import BYTE_FLOATS
+from lazyckpt.formats.config import quantization_config, variant_of
+from lazyckpt.graph.dtypes import BYTE_FLOATS, COMPLEX64, DENSE_FLOATS
 from lazyckpt.graph.model import Component
+from lazyckpt.graph.node import Node
 
 _MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
 SCHEMES: dict[str, type[Scheme]] = {
@@ -22,9 +23,11 @@ _DETECTORS: list[Callable[[Component], Iterable[Quantized]]] = [
 
 # Names that only quantized checkpoints use. One that no family claims is a variant we do not know.
 _TELLTALE = re.compile(
-    r".*(\.(qweight|qzeros|weight_packed|weight_scale\w*|weight_zero_point|weight_global_scale|SCB|W_q|trellis)"
-    r"|\.weight\.(absmax|quant_state\..*)|_proj_(blocks|scales)|_weight\.(blocks|scales))"
+    r"\.(qweight|qzeros|q_weight|SCB|W_q|trellis|pre_quant_scale|_weight_qdata|weight_(packed|zero_point|g_idx))$"
+    r"|[._]weight_(global_)?scale\w*$|\.weight\.(absmax|_data|quant_state\..*)$"
+    r"|_proj_(blocks|scales|scale_inv)$|_weight\.(blocks|scales)$|_proj\.(codebooks|bitmask)$"
 )
+_PLAIN_VALUES = (*DENSE_FLOATS, *BYTE_FLOATS, COMPLEX64)
 
 
 def make_scheme(name: str, options: Mapping[str, Any]) -> Scheme:
@@ -42,17 +45,15 @@ def find_quantized(component: Component) -> dict[str, Quantized]:
     found = {weight.name: weight for detect in _DETECTORS for weight in detect(component)}
     claimed = stored_names(found.values())
     config = quantization_config(component)
-    method = f" (quant_method {config.get('quant_method')!r})" if config else ""
-    unclaimed = [name for name in component.tensors if name not in claimed]
-    bare = [
-        name for name in unclaimed if component.tensors[name].dtype in BYTE_FLOATS and not _TELLTALE.fullmatch(name)
-    ]
+    method = variant_of(component)
+    unclaimed = {name: node for name, node in component.tensors.items() if name not in claimed}
+    bare = [name for name, node in unclaimed.items() if node.dtype in BYTE_FLOATS and not _TELLTALE.search(name)]
     if bare and (found or config):
         raise RefusedError(
             f"No scale was found for the FP8 tensor {some(bare)}{method}. Is a shard missing? "
             "Without its scale, a weight cannot be decoded."
         )
-    if strangers := [name for name in unclaimed if _TELLTALE.fullmatch(name)]:
+    if strangers := [name for name, node in unclaimed.items() if _TELLTALE.search(name) or _is_codes(name, node)]:
         raise RefusedError(
             f"{some(strangers)}: part of a quantized weight that is incomplete, or in a format that lazyckpt "
             f"does not read{method}. Such a checkpoint can be resharded, but not decoded or edited."
@@ -63,6 +64,11 @@ def find_quantized(component: Component) -> dict[str, Quantized]:
             "If the weights are dense, remove that entry from the config."
         )
     return found
+
+
+def _is_codes(name: str, node: Node) -> bool:
+    """A matrix of weights that is not made of floats, as MLX and others store."""
+    return name.endswith(".weight") and len(node.shape) >= 2 and node.dtype not in _PLAIN_VALUES
 
 
 def stored_names(weights: Iterable[Quantized]) -> set[str]:

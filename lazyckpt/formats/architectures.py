@@ -15,6 +15,8 @@ class Role(Enum):
     LINEAR = "a linear weight"
     CONV1D = "a Conv1D weight, stored transposed"
     FUSED_EXPERTS = "a stack of fused experts"
+    STACKED = "a stack of linear layers"
+    DELICATE = "a layer that its loader keeps in float32"
     EMBEDDING = "an embedding"
     HEAD = "an output head"
     ROUTER = "a router"
@@ -32,13 +34,28 @@ def _last_part(*names: str) -> re.Pattern[str]:
     return re.compile(rf"(?:^|\.)(?:{'|'.join(names)})(?:\.\d+)?$")
 
 
+_TOWER_NAMES = (
+    r"vision\w*",
+    "visual",
+    "vit",
+    "vpm",
+    r"audio_\w+",
+    r"\w*projector",
+    "connector",
+    "merger",
+    "qformer",
+    "mlp1",
+    "sam_model",
+    "resampler",
+)
+TOWERS = rf"(.*\.)?({'|'.join(_TOWER_NAMES)})(\..*)?$"
+"""Matches any module of a tower, whatever a loader renames inside or around it."""
+_TOWER = _parts(*_TOWER_NAMES)
+
 # Matched against a module's name. The first match decides.
 _ROLES = (
     (Role.DRAFT, _parts(r"mtp\w*", "eagle_module", "medusa_heads?", r"nextn\w*", "eh_proj", "shared_head")),
-    (
-        Role.TOWER,
-        _parts(r"vision\w*", "visual", "vit", "vpm", r"audio_\w+", r"\w*_projector", "connector", "merger"),
-    ),
+    (Role.TOWER, _TOWER),
     (
         Role.HEAD,
         _parts(r"\w*lm_head", "embed_out", "output_layer", "classifier", "score", "cls", "pooler", "head"),
@@ -50,9 +67,14 @@ _ROLES = (
     ),
     (Role.ROUTER, _parts("router")),
     (Role.ROUTER, _last_part("gate", r"shared_experts?_gate", r"gate\.wg", "moe_gate", "e_score")),
+    (Role.DELICATE, _last_part(r"DenseReluDense\.wo", r"indexer\.weights_proj", r"compressor\.w(?:kv|gate)")),
     (Role.OTHER, _last_part(r"\w*norm\w*", r"ln(?:_?\w)?", r"\w*conv\w*")),
 )
-_FUSED_EXPERTS = re.compile(r"(?:^|\.)(?:experts|moe|block_sparse_moe)\.")
+_FUSED_EXPERTS = re.compile(r"(?:^|\.)(?:experts|moe|block_sparse_moe)\.|\.mlp[12]_weight$")
+_EXPERTS_MODULE = re.compile(r"((?:.*\.)?experts)\.")
+_ONE_EXPERT = re.compile(r"(?:^|\.)experts\.\d+\.")
+# Megatron keeps all layers in one tensor, along its first axis.
+_STACKED = re.compile(r"(?:^|\.)layers\.[^\d].*\.weight$")
 _NUMBERED = re.compile(r"(?:^|\.)\d+\.")
 _LAYER_NUMBER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 
@@ -61,14 +83,50 @@ _CONV1D = _last_part("c_attn", "q_attn", "c_fc", "c_proj")
 
 # Linear modules that share the embedding's weight, and so are in the model without being in its files.
 _TIED_HEADS = {
-    "whisper": ("proj_out",),
-    "gpt_neox": ("embed_out",),
-    "biogpt": ("output_projection",),
-    "bert": ("cls.predictions.decoder",),
-    "roberta": ("lm_head.decoder",),
-    "xlm-roberta": ("lm_head.decoder",),
-    "distilbert": ("vocab_projector",),
+    "proj_out": "whisper",
+    "embed_out": "gpt_neox gpt_neox_japanese",
+    "output_projection": "biogpt trocr",
+    "cls.predictions.decoder": "bert big_bird deberta-v2 ernie megatron-bert roc_bert roformer",
+    "text_decoder.cls.predictions.decoder": "blip",
+    "lm_head.decoder": "bert-generation camembert data2vec-text roberta roberta-prelayernorm xlm-roberta "
+    "xlm-roberta-xl xmod",
+    "lm_head.out_proj": "t5gemma t5gemma2",
+    "predictions.decoder": "albert",
+    "decoder": "modernbert modernbert-decoder",
+    "generator_lm_head": "electra",
+    "pred_layer.proj": "xlm",
+    "lm_loss": "xlnet",
+    "vocab_projector": "distilbert",
 }
+# Dense linear modules that transformers renames on loading, by model type.
+_LOADED_AS = {
+    "phimoe": {".block_sparse_moe.gate": ".mlp.router"},
+    "deepseek_v4": {
+        ".attn.compressor.wkv": ".self_attn.compressor.kv_proj",
+        ".attn.compressor.wgate": ".self_attn.compressor.gate_proj",
+        ".attn.indexer.compressor.wkv": ".self_attn.compressor.indexer.kv_proj",
+        ".attn.indexer.compressor.wgate": ".self_attn.compressor.indexer.gate_proj",
+        ".attn.indexer.weights_proj": ".self_attn.compressor.indexer.scorer.weights_proj",
+    },
+    "mistral_large4": {".attention.indexer.weights_proj": ".self_attn.indexer.weights_proj"},
+}
+
+# Siblings that serving engines join into one matrix: those that must be present, and those that may be.
+# A longer set comes before any that it overlaps. These are the sets that llmcompressor uses.
+_JOINED = (
+    (("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj"), ("g_proj",)),
+    (("q_proj", "k_proj", "v_proj", "b_proj", "forget_gate.f_a_proj"), ("g_proj",)),
+    (("q_proj", "k_proj"), ("v_proj",)),
+    (("q_a_proj", "kv_a_proj_with_mqa"), ("g_proj",)),
+    (("gate_proj", "up_proj"), ()),
+    (("w1", "w3"), ()),
+    (("wq_a", "wkv_a_with_mqa"), ()),
+    (("q_a_proj", "kv_proj"), ()),
+    (("wq_a", "wkv"), ()),
+    (("kv_proj", "gate_proj"), ()),
+    (("wkv", "wgate"), ()),
+    (("wk", "weights_proj"), ()),
+)
 
 
 def module_of(name: str) -> str:
@@ -76,7 +134,50 @@ def module_of(name: str) -> str:
 
 
 def tied_heads(component: Component) -> tuple[str, ...]:
-    return ("lm_head", *_TIED_HEADS.get(str(component.setting("model_type")), ()))
+    model_type = component.setting("model_type")
+    return ("lm_head", *(head for head, model_types in _TIED_HEADS.items() if model_type in model_types.split()))
+
+
+def loaded_names(component: Component, modules: Iterable[str]) -> list[str]:
+    """The other names that transformers gives to some of these modules."""
+    endings = _LOADED_AS.get(str(component.setting("model_type")), {}).items()
+    return [module.removesuffix(old) + new for module in modules for old, new in endings if module.endswith(old)]
+
+
+def in_tower(module: str) -> bool:
+    return bool(_TOWER.search(module))
+
+
+def is_expert(name: str) -> bool:
+    """Whether a weight or module belongs to one numbered expert."""
+    return bool(_ONE_EXPERT.search(name))
+
+
+def experts_module(name: str) -> str | None:
+    """The module that holds all of a layer's routed experts, if the name lies beneath one."""
+    found = _EXPERTS_MODULE.match(name)
+    return found[1] if found else None
+
+
+def is_gpt_oss(component: Component) -> bool:
+    """Without a model type: no other model has biases on fused experts under these names."""
+    if model_type := component.setting("model_type"):
+        return bool(model_type == "gpt_oss")
+    return any(name.endswith(("experts.gate_up_proj_bias", "mlp.mlp1_bias")) for name in component.tensors)
+
+
+def fused_groups(names: Iterable[str]) -> list[list[str]]:
+    """Partitions the names of weights into those that a serving engine joins."""
+    free = dict.fromkeys(names)
+    groups = []
+    for required, optional in _JOINED:
+        first = f"{required[0]}.weight"
+        for parent in [name.removesuffix(first) for name in free if f".{name}".endswith(f".{first}")]:
+            if all(f"{parent}{leaf}.weight" in free for leaf in required):
+                groups.append([name for leaf in required + optional if (name := f"{parent}{leaf}.weight") in free])
+                for name in groups[-1]:
+                    del free[name]
+    return [*groups, *([name] for name in free)]
 
 
 class Architecture:
@@ -88,6 +189,8 @@ class Architecture:
         self._vocabulary = component.setting("vocab_size")
         layers, extra = component.setting("num_hidden_layers"), component.setting("num_nextn_predict_layers")
         self._first_draft_layer = layers if extra and isinstance(layers, int) else None
+        # A model that is nothing but a tower, such as ViT, is quantized as any other.
+        self._has_body = any(_NUMBERED.search(name) and not in_tower(name) for name in tensors) or not self._layered
         self._conv1d = str(model_type) in _CONV1D_MODELS if model_type else _has_conv1d(tensors.items())
 
     def role(self, name: str, node: Node) -> Role:
@@ -95,6 +198,9 @@ class Architecture:
 
     def role_by_shape(self, name: str, shape: tuple[int, ...]) -> Role:
         module = module_of(name)
+        if _STACKED.search(name) and not _NUMBERED.search(name):
+            is_linear = len(shape) == 3 and not any(pattern.search(module) for _, pattern in _ROLES)
+            return Role.STACKED if is_linear else Role.OTHER
         stacked = len(shape) == 3 and _FUSED_EXPERTS.search(name) and not name.endswith("bias")
         if not stacked and (len(shape) != 2 or (module == name and "." in name)):
             return Role.OTHER
@@ -105,7 +211,7 @@ class Architecture:
         ):
             return Role.DRAFT
         for role, pattern in _ROLES:
-            if pattern.search(module):
+            if pattern.search(module) and (self._has_body or role is not Role.TOWER):
                 return role
         if stacked:
             return Role.FUSED_EXPERTS

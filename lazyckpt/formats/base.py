@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -45,6 +45,8 @@ class Scheme(ABC):
     """A format that can be written. Its fields are the user's options, except those that start with `_`."""
 
     name: ClassVar[str]
+    default_roles: ClassVar[tuple[Role, ...]] = (Role.LINEAR, Role.CONV1D, Role.FUSED_EXPERTS, Role.STACKED)
+    """What is chosen when there is no `include`."""
 
     @classmethod
     def option_names(cls) -> list[str]:
@@ -53,6 +55,14 @@ class Scheme(ABC):
     @property
     def options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.option_names()}
+
+    def for_component(self, component: Component) -> "Scheme":
+        """The layout to use on this architecture, for a format that has several."""
+        return self
+
+    def scale_groups(self, names: Iterable[str]) -> list[list[str]]:
+        """Partitions the names of weights into those that share a scale, and so must be encoded together."""
+        return [[name] for name in names]
 
     def obstacle(self, weight: Weight) -> str | None:
         """Why the format cannot hold this weight."""

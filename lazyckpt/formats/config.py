@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from lazyckpt.errors import RefusedError
-from lazyckpt.formats.architectures import module_of, tied_heads
+from lazyckpt.formats.architectures import TOWERS, experts_module, in_tower, loaded_names, module_of, tied_heads
 from lazyckpt.graph.dtypes import DENSE_FLOATS, DType
 from lazyckpt.graph.model import Component, Config
 
@@ -21,6 +21,23 @@ def quantization_config(component: Component) -> Config:
     if config is not None and not isinstance(config, dict):
         raise RefusedError(f"{component.config_name}: expected quantization_config to be an object, found {config!r}.")
     return config or {}
+
+
+def variant_of(component: Component) -> str:
+    """What the config calls the format, in brackets after a space; empty if it does not say."""
+    config = quantization_config(component)
+    keys = ("quant_method", "format", "quant_algo", "checkpoint_format", "version")
+    named = ", ".join(f"{key} {config[key]!r}" for key in keys if isinstance(config.get(key), str))
+    return f" ({named})" if named else ""
+
+
+def without_skip_list(config: Config) -> Config:
+    return {key: value for key, value in config.items() if key != _skip_key(config)}
+
+
+def _skip_key(config: Config) -> str:
+    usual = "ignored_layers" if "ignored_layers" in config else "modules_to_not_convert"
+    return _SKIP_LISTS.get(str(config.get("quant_method")), usual)
 
 
 def with_quantization_config(component: Component, entry: Config | None) -> Component:
@@ -61,7 +78,13 @@ def dense_modules(component: Component) -> list[str]:
         if name.endswith(".weight") and len(node.shape) == 2 and node.dtype in DENSE_FLOATS
     ]
     owners = {name.rpartition(".")[0] for name in tensors if ".weight" in name or name.endswith(".qweight")}
-    return [*stored, *(head for head in tied_heads(component) if head not in owners)]
+    heads = [head for head in tied_heads(component) if head not in owners]
+    # transformers replaces a layer's experts as one module, whichever way they are stored.
+    experts: dict[str, bool] = {}
+    for name, node in tensors.items():
+        if "experts." in name and (module := experts_module(name)):
+            experts[module] = experts.get(module, True) and node.dtype in DENSE_FLOATS
+    return [*stored, *heads, *loaded_names(component, stored), *(module for module in experts if experts[module])]
 
 
 def skip_list(dense: Sequence[str], quantized: Sequence[str], regex_prefix: str | None) -> list[str]:
@@ -70,18 +93,22 @@ def skip_list(dense: Sequence[str], quantized: Sequence[str], regex_prefix: str 
     `regex_prefix` marks a regular expression in this list; None means that entries match as plain endings.
     """
     entries = list(dense)
-    if all(name.startswith("model.") and _ending(name) == name[6:] for name in quantized):
+    if any(map(in_tower, dense)) and not any(map(in_tower, quantized)):
+        entries.append((regex_prefix or "") + TOWERS)
+        dense = [name for name in dense if not in_tower(name)]
+    elif all(name.startswith("model.") and ending_of(name) == name[6:] for name in quantized):
         return entries
     taken = {
         ".".join(parts[start:]) for parts in (name.split(".") for name in quantized) for start in range(len(parts))
     }
-    for ending in dict.fromkeys(map(_ending, dense)):
+    for ending in dict.fromkeys(map(ending_of, dense)):
         if ending not in taken:
             entries.append(ending if regex_prefix is None else rf"{regex_prefix}(.*\.)?{re.escape(ending)}$")
     return list(dict.fromkeys(entries))
 
 
-def _ending(module: str) -> str:
+def ending_of(module: str) -> str:
+    """The part of a module's name that survives loading."""
     return _WRAPPERS.sub("", module, count=1)
 
 
@@ -93,7 +120,7 @@ def after_edit(component: Component, quantized: Iterable[str], renamed: Mapping[
     if not modules:
         return with_quantization_config(component, None)
     method = str(config.get("quant_method"))
-    key = _SKIP_LISTS.get(method, "ignored_layers" if "ignored_layers" in config else "modules_to_not_convert")
+    key = _skip_key(config)
     listed = [(renamed or {}).get(entry, entry) for entry in names_in(config, key)]
     skipped = skip_list(dense_modules(component), modules, "re:" if method == "compressed-tensors" else None)
     config[key] = list(dict.fromkeys([*listed, *skipped]))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.formats import find_quantized, stored_names
+from lazyckpt.formats import experts, find_quantized, stored_names
 from lazyckpt.formats.base import Quantized
 from lazyckpt.formats.config import after_edit, dense_modules, quantization_config, with_dtype
 from lazyckpt.graph.cast import cast
@@ -49,6 +49,7 @@ def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns
     excluded = match(exclude or (), names, "exclude")
 
     actions: dict[str, str] = {}
+    warnings: list[str] = []
     components, left_alone, decoded_count = {}, {}, 0
     for folder, component in model.components.items():
         quantized, chosen = found[folder], []
@@ -69,12 +70,16 @@ def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns
         # A dense component beside a quantized root, such as a draft head, follows the root.
         own = own_dtype(component, quantized) if quantized else own_dtype(model.root, found[ROOT])
         components[folder] = _decode_component(folder, component, quantized, chosen, own, wanted, actions)
+        if 0 < len(chosen) < len(quantized):
+            remaining = [name for name in quantized if key_of(folder, name) in left_alone]
+            warnings += experts.loader_warnings(components[folder], remaining)
 
     if include is not None and not decoded_count:
         raise RefusedError(f"include: {some(include)} matches no quantized weight that is not also excluded.")
     notes = () if any(found.values()) else ("dequantize found no quantized weight.",)
     options = {"dtype": wanted and wanted.name, "include": include, "exclude": exclude}
-    result = model.after(Step("dequantize", options, actions, left_alone=left_alone, notes=notes), components)
+    step = Step("dequantize", options, actions, left_alone=left_alone, notes=notes, warnings=tuple(warnings))
+    result = model.after(step, components)
     return mend_config_copies(result, {folder for folder in found if found[folder]})
 
 
@@ -117,6 +122,8 @@ def _decode_component(
             del tensors[name]
             actions[key_of(folder, name)] = "dropped with the quantization config"
     component = component.with_tensors(tensors)
+    if chosen and not remaining:
+        component = component.with_tensors(experts.fused_again(component))
     if chosen:
         component = after_edit(component, sorted(remaining))
     return with_dtype(component, wanted) if wanted and (chosen or followed) else component

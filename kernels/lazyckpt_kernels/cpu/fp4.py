@@ -151,7 +151,7 @@ def decode_mx(codes: Array, scales: Array, out: Array) -> None:
 
 @jit
 def encode_mx_transposed(weight: Array, codes: Array, scales: Array, invalid: Array) -> None:
-    """gpt-oss's rule, from `[batch, in, out]` to `[batch, out, in / 2]` and `[batch, out, in / 32]`. 8 divides `out`."""
+    """gpt-oss's rule: `[batch, in, out]` to `[batch, out, in / 2]` and `[batch, out, in / 32]`. 8 divides `out`."""
     batches, columns, groups = scales.shape
     for batch in range(batches):
         for group in range(groups):
