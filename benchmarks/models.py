@@ -54,6 +54,37 @@ def write_standard_model(folder: Path, layers: int = 4) -> Path:
     return write_model(folder, standard_shapes(layers), standard_config(layers), shard_bytes=1_200_000_000)
 
 
+def write_gpt_oss(folder: Path) -> Path:
+    """One dense layer of gpt-oss-20b, with a smaller vocabulary: 2.01 GB."""
+    width, experts, layer = 2880, 32, "model.layers.0"
+    shapes: dict[str, tuple[int, ...]] = {
+        "model.embed_tokens.weight": (VOCABULARY, width),
+        "lm_head.weight": (VOCABULARY, width),
+        f"{layer}.self_attn.sinks": (64,),
+        f"{layer}.mlp.experts.gate_up_proj": (experts, width, 2 * width),
+        f"{layer}.mlp.experts.gate_up_proj_bias": (experts, 2 * width),
+        f"{layer}.mlp.experts.down_proj": (experts, width, width),
+        f"{layer}.mlp.experts.down_proj_bias": (experts, width),
+    }
+    linear = {"q": (4096, width), "k": (512, width), "v": (512, width), "o": (width, 4096)}
+    modules = {f"self_attn.{name}_proj": shape for name, shape in linear.items()} | {"mlp.router": (experts, width)}
+    for module, shape in modules.items():
+        shapes |= {f"{layer}.{module}.weight": shape, f"{layer}.{module}.bias": shape[:1]}
+    for norm in ("model.norm", f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"):
+        shapes[f"{norm}.weight"] = (width,)
+    config = {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "dtype": "bfloat16",
+        "hidden_size": width,
+        "intermediate_size": width,
+        "num_hidden_layers": 1,
+        "num_local_experts": experts,
+        "vocab_size": VOCABULARY,
+    }
+    return write_model(folder, shapes, config)
+
+
 def write_standard_adapter(folder: Path, rank: int = 16, layers: int = 4) -> Path:
     """A PEFT adapter on every linear layer of the standard model."""
     shapes = {}

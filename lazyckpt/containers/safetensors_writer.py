@@ -158,8 +158,8 @@ def _weights(tensors: Mapping[str, Node]) -> Iterable[list[str]]:
 
 
 def _weight_key(name: str) -> str:
-    module, found, _ = name.rpartition(".weight")
-    if not found:
+    module, found, rest = name.rpartition(".weight")
+    if not found or rest[:1] not in ("", ".", "_"):
         module = _PART_SUFFIX.sub("", name)
     return ".".join([part.zfill(8) if part.isdigit() else part for part in module.split(".")])
 

@@ -95,5 +95,5 @@ def make_budget(survey: Survey, limits: Limits, reserved: int = 0) -> Budget:
     while limit > least_chunk and threads * thread_bytes(limit, remote) > room:
         limit = limit * 15 // 16
     chunker = Chunker(target, max(limit, least_chunk))
-    largest = max((chunker.tiling(producer).memory for producer in survey.kinds.values()), default=0)
+    largest = max([chunker.target, *(chunker.tiling(producer).memory for producer in survey.kinds.values())])
     return Budget(cap, least, min(cap, fixed + threads * thread_bytes(largest, remote)), threads, chunker, largest)

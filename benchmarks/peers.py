@@ -1,0 +1,55 @@
+"""The same jobs, done by the tools that people use today.
+
+peers.py JOB SOURCE TARGET [ARGUMENT]
+"""
+
+import sys
+
+SHARD_SIZE = "1200MB"
+
+
+def llmcompressor(source: str, target: str, scheme: str) -> None:
+    from llmcompressor import model_free_ptq
+
+    model_free_ptq(source, target, scheme=scheme, ignore=["lm_head", "model.embed_tokens"], device="cpu")
+
+
+def compressed_tensors(source: str, target: str) -> None:
+    from compressed_tensors.entrypoints.convert import CompressedTensorsDequantizer, convert_checkpoint
+
+    convert_checkpoint(source, target, CompressedTensorsDequantizer(source))
+
+
+def _load(source: str, **options: object):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(source, dtype="bfloat16", **options)
+
+
+def transformers(source: str, target: str) -> None:
+    _load(source).save_pretrained(target, max_shard_size=SHARD_SIZE)
+
+
+def bitsandbytes(source: str, target: str) -> None:
+    from transformers import BitsAndBytesConfig
+
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    _load(source, quantization_config=config, device_map="cpu").save_pretrained(target, max_shard_size=SHARD_SIZE)
+
+
+def peft(source: str, target: str, adapter: str) -> None:
+    from peft import PeftModel
+
+    merged = PeftModel.from_pretrained(_load(source), adapter).merge_and_unload()
+    merged.save_pretrained(target, max_shard_size=SHARD_SIZE)
+
+
+def transformers_mxfp4(source: str, target: str) -> None:
+    from transformers import Mxfp4Config
+
+    model = _load(source, quantization_config=Mxfp4Config(dequantize=True))
+    model.save_pretrained(target, max_shard_size=SHARD_SIZE, save_original_format=False)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
