@@ -58,7 +58,8 @@ class Branch:
 
     def holds(self, receipts: Collection[Receipt]) -> bool:
         """Whether a commit of exactly these files has already landed."""
-        same = all(item.path in self._files and _is_same(item, self._files[item.path]) for item in receipts)
+        checked = (item for item in receipts if item.path != ".gitattributes")  # The Hub adds to that one.
+        same = all(item.path in self._files and _is_same(item, self._files[item.path]) for item in checked)
         return self.exists and bool(receipts) and same and not self._stale(receipts)
 
     def commit(self, receipts: Sequence[Receipt], message: str, create_pr: bool) -> str | None:

@@ -270,7 +270,7 @@ class HubDestination(Destination):
                 "operation": "upload",
                 "transfers": ["basic", "multipart"],
                 "hash_algo": "sha256",
-                "ref": {"name": self._channel.revision},
+                **({} if self._channel.create_pr else {"ref": {"name": self._channel.revision}}),
                 "objects": [
                     {"oid": item.details["sha256"], "size": item.size} for item in large[start : start + _LFS_BATCH]
                 ],

@@ -50,7 +50,11 @@ class Channel:
 
 def can_commit_by_hash() -> bool:
     """Whether huggingface_hub still has the private fields that mark an operation as uploaded."""
-    return UPLOADED.keys() <= vars(CommitOperationAdd("probe", b"")).keys()
+    return UPLOADED.keys() <= _private_fields()
+
+
+def _private_fields() -> set[str]:
+    return {field.name for field in dataclasses.fields(CommitOperationAdd) if field.name.startswith("_")}
 
 
 def can_stream() -> bool:
@@ -70,8 +74,11 @@ def operation_for(receipt: Receipt, prefix: str) -> CommitOperationAdd:
     operation = CommitOperationAdd(prefix + receipt.path, base64.b64decode(details.get("content", "")))
     if "sha256" in details:
         operation.upload_info = UploadInfo(size=receipt.size, sample=b"", sha256=bytes.fromhex(details["sha256"]))
-    for name in details["flags"].keys() & vars(operation).keys():
-        setattr(operation, name, details["flags"][name])
+    # Without its flags, the library would take an operation's empty content at face value.
+    if not details["flags"] or not details["flags"].keys() <= _private_fields():
+        raise ValueError(f"this huggingface_hub cannot commit {receipt.path} as it was uploaded")
+    for name, value in details["flags"].items():
+        setattr(operation, name, value)
     return operation
 
 
@@ -130,7 +137,7 @@ class SpoolSink(_Upload):
         if getattr(operation, "_should_ignore", False):
             raise RefusedError(f"The repo's .gitignore would leave {self._label} out. Remove that rule.")
         # Taken by value and not by name, so that this works even if the library renames its private fields.
-        flags = {name: value for name, value in vars(operation).items() if name[0] == "_" and value in _FLAG_VALUES}
+        flags = {name: value for name in _private_fields() if (value := getattr(operation, name)) in _FLAG_VALUES}
         if self._size and operation.path_or_fileobj == b"":  # The library lets go of what it has uploaded.
             return {"sha256": operation.upload_info.sha256.hex(), "flags": flags}
         self._file.seek(0)
