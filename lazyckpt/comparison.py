@@ -13,7 +13,7 @@ from lazyckpt.engine.cpu import CpuExecutor
 from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.schedule import Task
 from lazyckpt.errors import RefusedError, printable, some
-from lazyckpt.formats import find_quantized, stored_names
+from lazyckpt.formats import experts, find_quantized, stored_names
 from lazyckpt.formats.base import Quantized
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device, HostArray
@@ -110,6 +110,8 @@ def compare(model: Model, reference: Model, min_cosine: float, limits: Limits, p
     if not isinstance(min_cosine, int | float) or not -1 <= min_cosine <= 1:
         raise RefusedError(f"min_cosine: expected a number from -1 to 1, found {min_cosine!r}.")
     ours, theirs = _logical_tensors(model), _logical_tensors(reference)
+    _split_stacks(model, ours, theirs)
+    _split_stacks(reference, theirs, ours)
     failures = {key: "missing; only the reference has it" for key in theirs if key not in ours}
     failures |= {key: "extra; the reference lacks it" for key in ours if key not in theirs}
     pairs = {}
@@ -145,6 +147,19 @@ def _logical_tensors(model: Model) -> dict[str, tuple[Node | Quantized, DType]]:
         }
         tensors |= {key_of(folder, name): (weight, dtype) for name, weight in quantized.items()}
     return tensors
+
+
+def _split_stacks(
+    model: Model, tensors: dict[str, tuple[Node | Quantized, DType]], others: Mapping[str, object]
+) -> None:
+    """Fused experts are compared one by one where the other side stores them so."""
+    for folder, component in model.components.items():
+        for name, node in component.tensors.items():
+            key = key_of(folder, name)
+            stack = experts.split(component, name, node) if key in tensors and key not in others else None
+            if stack and key_of(folder, stack.matrices[0].name) in others:
+                del tensors[key]
+                tensors |= {key_of(folder, matrix.name): (matrix.node, node.dtype) for matrix in stack.matrices}
 
 
 def _flat(key: str, tensor: Node | Quantized, dtype: DType, other: Node | Quantized) -> Node:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from lazyckpt.engine import machine
 from lazyckpt.engine.chunking import Chunker, Survey
+from lazyckpt.engine.schedule import ALWAYS_REMEMBERED
 from lazyckpt.errors import RefusedError
 from lazyckpt.storage.sizes import GIB, MIB, format_memory
 
@@ -12,6 +13,7 @@ MAPPED_PER_THREAD = 8 * MIB
 """A chunk's reads beyond this are copied into the thread's own buffer, not mapped."""
 
 _BOOKKEEPING = 12 * MIB
+_SHARED_BLOCKS = 6 * MIB  # From which small remote reads are served.
 # Measured costs of libraries that are loaded only once a job needs them.
 _LINKER, _TORCH = 56 * MIB, 280 * MIB
 _LOCAL_CHUNK, _REMOTE_CHUNK, _LARGEST_CHUNK = 4 * MIB + MIB // 4, 8 * MIB + MIB // 2, 128 * MIB
@@ -52,12 +54,18 @@ def thread_bytes(chunk_bytes: int, remote: bool = False) -> int:
 def fixed_bytes(survey: Survey, limits: Limits, reserved: int) -> int:
     """What a job holds whatever its chunks are. `reserved` is what its caller adds to that."""
     links = list(survey.links())
-    fixed = _BOOKKEEPING + reserved + 2 * survey.statistic_bytes
+    fixed = _BOOKKEEPING + reserved + 2 * survey.statistic_bytes + ALWAYS_REMEMBERED * survey.largest_statistic
+    if survey.remote:
+        fixed += _SHARED_BLOCKS
     if any(link.kernels for link in links) and "llvmlite.binding" not in sys.modules:
         fixed += _LINKER
     if any(link.uses_torch for link in links) and "torch" not in sys.modules:
         fixed += _TORCH
     return fixed + (machine.resident_bytes() if limits.whole_process else 0)
+
+
+def default_cap() -> int:
+    return min(machine.available_bytes() // 2, _LARGEST_DEFAULT_CAP)
 
 
 def settle_cap(limits: Limits, least: int) -> tuple[int, int]:

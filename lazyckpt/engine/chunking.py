@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from lazyckpt.graph.evaluate import chain, cost_of, structure
 from lazyckpt.graph.node import Node, Part, Producer, Statistic
-from lazyckpt.graph.regions import Region, Shape, ceil_div
+from lazyckpt.graph.regions import Region, Shape, ceil_div, volume, whole
 from lazyckpt.graph.stored import Stored
 from lazyckpt.graph.views import Reshape, reshape
 
 _SMALLEST_CHUNK = 1 << 14  # Elements.
+_CHEAP_CHUNK = 1 << 20  # Bytes.
 _SAMPLES = 5
 # Doubling a chunk is worthwhile while it adds less than this factor of work: reads or blocks were shared.
 _SHARED_WORK = 1.6
@@ -38,6 +39,12 @@ def origin(node: Node) -> tuple[Producer, int | None]:
     return node, None
 
 
+def downloads(statistic: Statistic) -> list[tuple[Stored, Region]]:
+    """What a statistic's pass fetches over the network. The task that needs the statistic reads it again."""
+    reads = (read for node in statistic.inputs for read in cost_of(node, whole(node.shape)).reads)
+    return [(node, region) for node, region in reads if node.source.remote]
+
+
 @dataclass
 class Survey:
     """One producer of each kind in a job, with the passes that come before them."""
@@ -46,6 +53,10 @@ class Survey:
     counts: dict[Hashable, int] = field(default_factory=dict)
     statistic_bytes: int = 0
     """The most that one producer's statistics hold while they are gathered."""
+    largest_statistic: int = 0
+    kept_bytes: int = 0
+    """What first passes download and leave on disk for the second."""
+    largest_kept: int = 0
 
     def __post_init__(self) -> None:
         self._two_pass: dict[Hashable, bool] = {}
@@ -74,10 +85,18 @@ class Survey:
             for link in chain(producer):
                 if isinstance(link, Statistic) and link not in self._statistics:
                     self._statistics.add(link)
+                    self.largest_statistic = max(self.largest_statistic, link.nbytes)
+                    self._count_kept(link)
                     for node in link.inputs:
                         held += self.add(node) + (node.nbytes if isinstance(node, Node) else 0)
         self.statistic_bytes = max(self.statistic_bytes, held)
         return held
+
+    def _count_kept(self, statistic: Statistic) -> None:
+        reads = downloads(statistic)
+        size = sum(volume(region) * node.dtype.itemsize for node, region in reads)
+        if reads and reads[0][0].source.can_keep(size):
+            self.kept_bytes, self.largest_kept = self.kept_bytes + size, max(self.largest_kept, size)
 
     def links(self) -> Iterator[Producer]:
         return (link for producer in self.kinds.values() for link in chain(producer))
@@ -87,7 +106,7 @@ class Survey:
         return any(isinstance(link, Stored) and link.source.remote for link in self.links())
 
     def least_chunk(self) -> int:
-        return max((_measure(producer, _SMALLEST_CHUNK).memory for producer in self.kinds.values()), default=0)
+        return max((_smallest(producer)[1].memory for producer in self.kinds.values()), default=0)
 
 
 class Chunker:
@@ -108,8 +127,7 @@ class Chunker:
         return self._tilings[kind]
 
     def _search(self, producer: Producer) -> Tiling:
-        elements = _SMALLEST_CHUNK
-        best = _measure(producer, elements)
+        elements, best = _smallest(producer)
         while best.tile != producer.shape:
             elements *= 2
             if _tile(producer, elements) == best.tile:
@@ -121,6 +139,17 @@ class Chunker:
                 break
             best = larger
         return best
+
+
+def _smallest(producer: Producer) -> tuple[int, Tiling]:
+    """The fewest elements worth a chunk. For a reduction, a few of them can already cost megabytes of input."""
+    elements = _SMALLEST_CHUNK
+    tiling = _measure(producer, elements)
+    enough = max(_CHEAP_CHUNK, _measure(producer, 1).memory * 5 // 4) if tiling.memory > _CHEAP_CHUNK else _CHEAP_CHUNK
+    while tiling.memory > enough:
+        elements //= 2
+        tiling = _measure(producer, elements)
+    return elements, tiling
 
 
 def _tile(producer: Producer, elements: int) -> Shape:

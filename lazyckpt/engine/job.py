@@ -9,7 +9,7 @@ from lazyckpt.containers import writer_for
 from lazyckpt.containers.folder_model import MANIFEST
 from lazyckpt.containers.layout import OutputFile, Target
 from lazyckpt.engine import machine
-from lazyckpt.engine.budget import Limits
+from lazyckpt.engine.budget import Limits, default_cap
 from lazyckpt.engine.chunking import Survey
 from lazyckpt.engine.devices import choose_executor
 from lazyckpt.engine.progress import Progress, tracking
@@ -46,6 +46,7 @@ class Job:
         survey = Survey()
         for file in layout.files:
             survey.add_nodes(file.nodes())
+        self.destination.scale_to(limits.max_memory or default_cap())
         demand = self.destination.demand(self._sizes)
         tensor_count = sum(len(component.tensors) for component in model.components.values())
         reserved = demand.memory + layout.memory + _BYTES_PER_TENSOR * tensor_count
@@ -59,10 +60,11 @@ class Job:
             download_bytes=sum(
                 survey.counts[kind] * budget.chunker.tiling(producer).download
                 for kind, producer in survey.kinds.items()
-            ),
-            disk_bytes=demand.disk,
+            )
+            - survey.kept_bytes,
+            disk_bytes=demand.disk + 2 * survey.largest_kept,  # One group arrives while the last is read back.
             max_memory=budget.cap,
-            min_memory=budget.least,
+            min_memory=budget.least - demand.spare,
             expected_memory=budget.peak,
             threads=budget.threads,
             device=executor.device,

@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazyckpt.engine.chunking import Chunker
+from lazyckpt.engine.chunking import Chunker, downloads
 from lazyckpt.graph.device import Findings, HostArray
 from lazyckpt.graph.evaluate import chain
 from lazyckpt.graph.node import Node, Producer, Statistic
 from lazyckpt.graph.regions import Region, ceil_div, tiles, whole, within
 from lazyckpt.storage.sizes import MIB
 
+ALWAYS_REMEMBERED = 4
+"""How many of the latest statistics are kept whatever their size."""
 _REMEMBERED_COUNT, _REMEMBERED_BYTES = 1024, 2 * MIB
 
 
@@ -122,6 +124,8 @@ class Schedule:
 
     def _gather(self, statistic: Statistic, findings: Findings) -> Generator[Chunk, None, Pending]:
         pending = Pending()
+        for stored, region in downloads(statistic):
+            stored.keep(region)
         nodes = [node for node in statistic.inputs if isinstance(node, Node)]
         values = [np.empty(node.shape, node.dtype.carrier) for node in nodes]
         countdown = Countdown(1, partial(_reduce, statistic, values, pending))
@@ -132,7 +136,7 @@ class Schedule:
         # Tasks that share a statistic are neighbours, so only the latest are worth keeping.
         self._remembered[statistic] = pending
         self._remembered_bytes += statistic.nbytes
-        while len(self._remembered) > 4 and (
+        while len(self._remembered) > ALWAYS_REMEMBERED and (
             len(self._remembered) > _REMEMBERED_COUNT or self._remembered_bytes > _REMEMBERED_BYTES
         ):
             self._remembered_bytes -= self._remembered.popitem(last=False)[0].nbytes

@@ -124,6 +124,8 @@ def _write(
             )
         data, position = array.reshape(-1).view(np.uint8).data, 0
         for start, length in runs(own, shape):
+            if not position and offset == slots[0][1]:
+                sink.admit(offset + start * dtype.itemsize)
             piece = data[position : position + length * dtype.itemsize]
             checksum.add(offset + start * dtype.itemsize, piece)
             sink.write(offset + start * dtype.itemsize, piece)

@@ -52,6 +52,9 @@ class Stored(Node):
             return volume(region) * self.dtype.itemsize
         return sum(self._byte_range(piece)[1] for piece in self._pieces(region))
 
+    def keep(self, region: Region) -> None:
+        self.source.keep(*self._byte_range(region))
+
     def view(self, region: Region, held: ExitStack) -> HostArray | None:
         """The region without a copy, valid until `held` closes; None where the source cannot offer that."""
         offset, length = self._byte_range(region)

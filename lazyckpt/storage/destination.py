@@ -26,6 +26,9 @@ class Receipt:
 class Sink(ABC):
     """One file being written."""
 
+    def admit(self, offset: int) -> None:  # noqa: B027
+        """Called with a chunk's lowest offset before its writes. A stream waits here until it has nearly caught up."""
+
     @abstractmethod
     def write(self, offset: int, data: memoryview) -> None:
         """Called from many threads, once for each byte, in roughly rising order.
@@ -48,6 +51,8 @@ class Demand:
 
     memory: int = 0
     disk: int = 0
+    spare: int = 0
+    """The part of `memory` that it would do without under a smaller cap."""
 
 
 class Destination(ABC):
@@ -62,6 +67,9 @@ class Destination(ABC):
     def side_files(self, files: Mapping[str, ByteSource], origin: Mapping[str, str]) -> Mapping[str, ByteSource]:
         """The side files as this destination wants them."""
         return files
+
+    def scale_to(self, memory: int) -> None:  # noqa: B027
+        """Called before `demand` with the job's likely cap, for a destination that goes faster with more."""
 
     @abstractmethod
     def demand(self, sizes: Mapping[str, int]) -> Demand: ...

@@ -30,6 +30,13 @@ class ByteSource(ABC):
         """The range without a copy, valid inside the block; None where that is not possible or not safe."""
         yield None
 
+    def can_keep(self, length: int) -> bool:
+        """Whether `keep` has room for this much."""
+        return False
+
+    def keep(self, offset: int, length: int) -> None:  # noqa: B027
+        """A hint that this range is about to be read, and then read once more."""
+
     def read(self, offset: int, length: int) -> bytes:
         if offset < 0 or length < 0 or offset + length > self.size:
             raise RefusedError(
