@@ -1,0 +1,73 @@
+"""Writes an EAGLE-3 head for a base shaped like Llama 3 70B, under a cap of 256 MiB.
+
+The base's 141 GB are sparse files, so they take no space. The output needs 6.2 GB.
+"""
+
+import argparse
+import json
+import math
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.measure import LAZYCKPT, Run, measure
+from benchmarks.models import header, standard_config
+
+CAP_MIB = 256
+
+
+def write_sparse_base(folder: Path, hidden: int, mlp: int, vocabulary: int, layers: int) -> Path:
+    """A Llama whose weights are all zero, with heads of size 128 in groups of eight."""
+    shapes: dict[str, tuple[int, ...]] = {"model.norm.weight": (hidden,)}
+    shapes |= dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (vocabulary, hidden))
+    block = {
+        **dict.fromkeys(("self_attn.q_proj", "self_attn.o_proj"), (hidden, hidden)),
+        **dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (hidden // 8, hidden)),
+        **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (mlp, hidden)),
+        "mlp.down_proj": (hidden, mlp),
+        **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (hidden,)),
+    }
+    shapes |= {f"model.layers.{layer}.{name}.weight": shape for layer in range(layers) for name, shape in block.items()}
+    sizes = {"hidden_size": hidden, "intermediate_size": mlp, "vocab_size": vocabulary}
+    heads = {"num_attention_heads": hidden // 128, "num_key_value_heads": hidden // 1024}
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(standard_config(layers) | sizes | heads))
+    with (folder / "model.safetensors").open("wb") as file:
+        file.truncate(file.write(header(shapes)) + 2 * sum(map(math.prod, shapes.values())))
+    return folder
+
+
+def write_scattered_ids(path: Path, vocabulary: int) -> Path:
+    """A quarter of the tokens, thinning out towards the high ids as a choice by frequency does."""
+    odds = 1 / np.arange(1, vocabulary + 1)
+    ids = np.random.default_rng(0).choice(vocabulary, vocabulary // 4, replace=False, p=odds / odds.sum())
+    path.write_text(json.dumps(ids.tolist()))
+    return path
+
+
+def write_head(base: Path, output: Path, *options: object) -> Run:
+    head = ("--draft-head", "eagle3", "--draft-layout", "alone", *options)
+    return measure([*LAZYCKPT, "convert", base, output, *head, "--max-memory", f"{CAP_MIB}MiB"])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scratch", type=Path, help="where to work (default: the system's temporary folder)")
+    peaks = []
+    with tempfile.TemporaryDirectory(dir=parser.parse_args().scratch) as name:
+        scratch = Path(name)
+        base = write_sparse_base(scratch / "base", hidden=8192, mlp=28672, vocabulary=128256, layers=80)
+        ids = write_scattered_ids(scratch / "ids.json", 128256)
+        for label, options in {"full vocabulary": (), "32064 scattered tokens": ("--draft-vocab", ids)}.items():
+            run = write_head(base, scratch / "head", *options)
+            size = sum(file.stat().st_size for file in (scratch / "head").iterdir())
+            print(f"{label}: {size / 1e9:.2f} GB in {run.seconds:.1f} s, peak {run.peak_mib:.0f} MiB")
+            peaks.append(run.peak_mib)
+            shutil.rmtree(scratch / "head")
+    return int(max(peaks) > CAP_MIB)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,148 @@
+"""ModelOpt's layout: the head among the base's tensors, and a state file that tells how to rebuild it."""
+
+import io
+import json
+import pickle
+import zipfile
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from lazyckpt.errors import RefusedError
+from lazyckpt.formats.config import after_edit
+from lazyckpt.graph.model import ROOT, Component, Config, Model
+from lazyckpt.storage.source import ByteSource, MemorySource
+from lazyckpt.transforms.draft.base_model import Base
+from lazyckpt.transforms.draft.eagle3 import AUX_KEY, EMBEDDING, OUTPUT_HEAD, Head
+
+STATE_FILE = "modelopt_state.pth"
+PREFIX = "eagle_module."
+
+_MODE = "eagle"
+_VERSION = "0.49.0"
+# What ModelOpt assumes where a state is silent, whatever the base.
+_DEFAULTS = {
+    "num_hidden_layers": 1,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rms_norm_eps": 1e-5,
+    "rope_scaling": {"rope_type": "default", "rope_theta": 10000},
+}
+
+
+def embedded_names(head: Head, base: Base) -> dict[str, str]:
+    """The name among the base's tensors of each that ModelOpt keeps. It shares the rest with the base."""
+    shares_output = OUTPUT_HEAD in head.borrowed and head.draft_vocab_size == base.settings["vocab_size"]
+    shared = (EMBEDDING, "t2d", *([OUTPUT_HEAD] if shares_output else []))
+    return {name: PREFIX + name for name in head.tensors if name not in shared}
+
+
+def embed(model: Model, base: Base, head: Head) -> Model:
+    advice = 'Use layout="subfolder".'
+    if model.root.config_name != "config.json" or not base.embedding.endswith(
+        (".embed_tokens.weight", ".embeddings.weight")
+    ):
+        raise RefusedError(
+            "The modelopt layout is for transformers models laid out like Llama, with a config.json and "
+            f"model.embed_tokens. This one has {model.root.config_name} and {base.embedding}. {advice}"
+        )
+    if head.own_config is not None:
+        raise RefusedError(f"ModelOpt builds only plain Llama layers, and this head's config asks for more. {advice}")
+    if "d2t" in head.tensors and head.draft_vocab_size == base.settings["vocab_size"]:
+        raise RefusedError(f"ModelOpt has no d2t for a full vocabulary, and this head's reorders it. {advice}")
+    if STATE_FILE in model.files and (
+        modes := [mode for mode in _read_modes(model.files[STATE_FILE]) if mode != _MODE]
+    ):
+        raise RefusedError(f"The base's {STATE_FILE} records {', '.join(modes)}, which a new one would lose. {advice}")
+
+    names = embedded_names(head, base)
+    root = model.root.with_tensors({**model.root.tensors, **{new: head.tensors[old] for old, new in names.items()}})
+    state = _state_file(head, has_output_head=OUTPUT_HEAD in names)
+    components = {**model.components, ROOT: after_edit(root, base.quantized)}
+    return replace(model, components=components, files={**model.files, STATE_FILE: state})
+
+
+def extract(model: Model) -> Component:
+    """The embedded head, with the flat config that it would have in a folder of its own."""
+    if STATE_FILE not in model.files or _MODE not in (modes := _read_modes(model.files[STATE_FILE])):
+        raise RefusedError(f"The {PREFIX}* tensors come without the {STATE_FILE} that describes them. Restore it.")
+    mode = modes[_MODE].get("config")
+    described = mode.get("eagle_architecture_config", {}) if isinstance(mode, dict) else None
+    if not isinstance(described, dict):
+        raise RefusedError(f"{model.files[STATE_FILE].label}: expected an eagle_architecture_config in it.")
+    config = _DEFAULTS | {key: value for key, value in described.items() if _is_json(key, value)}
+    nested = {key: config.pop(key) for key in list(config) if key.startswith(("eagle_", "use_", "parallel_", "has_"))}
+    tensors = {name.removeprefix(PREFIX): node for name, node in model.root.tensors.items() if name.startswith(PREFIX)}
+    inherited = {key: model.root.setting(key) for key in ("hidden_size", "vocab_size", "max_position_embeddings")}
+    return Component(tensors, config | inherited | {"eagle_config": nested})
+
+
+def remove(model: Model) -> Model:
+    """The base as it was before ModelOpt gave it a head."""
+    if STATE_FILE in model.files and (
+        modes := [mode for mode in _read_modes(model.files[STATE_FILE]) if mode != _MODE]
+    ):
+        raise RefusedError(
+            f"{STATE_FILE} records {', '.join(modes)} along with the head, and lazyckpt cannot part them. "
+            'Save the head by itself, with layout="alone".'
+        )
+    root = model.root.with_tensors({name: node for name, node in model.root.tensors.items() if PREFIX not in name})
+    if root.config and isinstance(classes := root.config.get("architectures"), list):
+        root = root.with_config({**root.config, "architectures": [str(name).removeprefix("Eagle") for name in classes]})
+    files = {path: file for path, file in model.files.items() if path != STATE_FILE}
+    return replace(model, components={**model.components, ROOT: root}, files=files)
+
+
+def _state_file(head: Head, has_output_head: bool) -> ByteSource:
+    architecture = {key: value for key, value in head.layer.items() if key != "model_type"} | {
+        # ModelOpt's own default for this key has a rope_theta, which would overrule ours.
+        "rope_scaling": {"rope_type": "default", **(head.layer["rope_scaling"] or {})}
+        | {"rope_theta": head.layer["rope_theta"]},
+        "draft_vocab_size": head.draft_vocab_size,
+        "has_lm_head": has_output_head,
+        "use_aux_hidden_state": True,
+        "use_last_layernorm": True,
+        AUX_KEY: head.aux_layers,
+    }
+    # Left at its default, an export would add YaRN scaling that the head was never trained with.
+    mode = {"eagle_architecture_config": architecture, "eagle_export_rope_scaling": {}}
+    # A pickle notes which objects are the same one. A copy through JSON keeps that from changing its bytes.
+    entry = json.loads(json.dumps({"config": mode, "metadata": {}}))
+    state = {"modelopt_state_dict": [(_MODE, entry)], "modelopt_version": _VERSION}
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, data in {"data.pkl": pickle.dumps(state, 2), "byteorder": b"little", "version": b"3\n"}.items():
+            archive.writestr(zipfile.ZipInfo(f"modelopt_state/{name}"), data)
+    return MemorySource(buffer.getvalue(), STATE_FILE)
+
+
+def _read_modes(file: ByteSource) -> Mapping[str, Config]:
+    state = read_torch_object(file)
+    entries = state.get("modelopt_state_dict") if isinstance(state, dict) else None
+    if not isinstance(entries, list) or not all(
+        isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], dict) for entry in entries
+    ):
+        raise RefusedError(f"{file.label}: expected a modelopt_state_dict of modes and their configs.")
+    return {str(mode): entry for mode, entry in entries}
+
+
+def _is_json(key: object, value: Any) -> bool:
+    try:
+        json.dumps(value)
+    except (TypeError, ValueError, RecursionError):
+        return False
+    return isinstance(key, str)
+
+
+def read_torch_object(file: ByteSource) -> Any:
+    class Plain(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            raise pickle.UnpicklingError(f"it names {module}.{name}")
+
+    try:
+        with zipfile.ZipFile(io.BytesIO(file.read(0, min(file.size, 1 << 24)))) as archive:
+            return Plain(archive.open(next(name for name in archive.namelist() if name.endswith("/data.pkl")))).load()
+    except Exception as error:
+        raise RefusedError(f"{file.label} is not plain data saved by torch: {error}.") from error

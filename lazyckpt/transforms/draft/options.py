@@ -1,0 +1,108 @@
+"""The options of `add_draft_head`, checked for their form. Whether they suit the base is checked later."""
+
+import math
+import numbers
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.graph.dtypes import DType, parse_float_dtype
+
+SUBFOLDER, MODELOPT, ALONE = LAYOUTS = ("subfolder", "modelopt", "alone")
+FOLDER = "draft"
+
+_WHOLE_SETTINGS = (
+    "hidden_size",
+    "vocab_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+)
+REAL_SETTINGS = ("rope_theta", "rms_norm_eps")
+_SETTINGS = (*_WHOLE_SETTINGS, *REAL_SETTINGS, "rope_scaling")
+_OTHERS = ("weights", "layout", "draft_vocab", "aux_layers", "seed", "dtype", "verifier")
+_LARGEST_SIZE = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Options:
+    """None means not given."""
+
+    weights: Any = None
+    layout: str | None = None
+    draft_vocab: Any = None
+    aux_layers: list[int] | None = None
+    seed: int | None = None
+    dtype: DType | None = None
+    verifier: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Overrides for the head's decoder layer, by their names in a Llama config."""
+
+
+def parse_options(options: Mapping[str, Any]) -> Options:
+    if unknown := [name for name in options if name not in (*_OTHERS, *_SETTINGS)]:
+        raise RefusedError(
+            f"add_draft_head has no option {some(unknown)}. It takes: {', '.join((*_OTHERS, *_SETTINGS))}."
+        )
+    given = {name: value for name, value in options.items() if value is not None}
+    layout, seed, verifier = given.get("layout"), given.get("seed"), given.get("verifier")
+    if layout is not None and not (isinstance(layout, str) and layout in LAYOUTS):
+        raise RefusedError(f"Unknown layout {layout!r} for a draft head. Choose from: {', '.join(LAYOUTS)}.")
+    if seed is not None and not is_whole(seed):
+        raise RefusedError(f"seed: expected a whole number, found {seed!r}.")
+    if not isinstance(verifier, str | os.PathLike | None):
+        raise RefusedError(f"verifier: expected the name or path of the base model, found {verifier!r}.")
+    return Options(
+        weights=given.get("weights"),
+        layout=layout,
+        draft_vocab=given.get("draft_vocab"),
+        aux_layers=whole_numbers(given["aux_layers"], "aux_layers") if "aux_layers" in given else None,
+        seed=None if seed is None else int(seed),
+        dtype=parse_float_dtype(given["dtype"]) if "dtype" in given else None,
+        verifier=None if verifier is None else os.fsdecode(verifier),
+        settings={name: _setting(name, given[name]) for name in _SETTINGS if name in given},
+    )
+
+
+def is_whole(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def is_size(value: Any) -> bool:
+    return is_whole(value) and bool(0 < value <= _LARGEST_SIZE)
+
+
+def is_positive(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and bool(0 < float(value) < math.inf)
+
+
+def whole_numbers(values: Any, what: str) -> list[int]:
+    """From a list, a range, a NumPy array or a torch tensor."""
+    listed = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(listed, Iterable) or isinstance(listed, str | bytes | Mapping) or not (listed := list(listed)):
+        raise RefusedError(f"{what}: expected a list of whole numbers, found {repr(values)[:60]}.")
+    if wrong := [repr(value)[:30] for value in listed if not is_whole(value)]:
+        raise RefusedError(f"{what}: expected whole numbers, found {some(wrong)}.")
+    return [int(value) for value in listed]
+
+
+def _setting(name: str, value: Any) -> Any:
+    if name == "rope_scaling":
+        plain = isinstance(value, Mapping) and all(
+            isinstance(key, str) and isinstance(item, str | int | float | list | None) for key, item in value.items()
+        )
+        if not plain or (value and not isinstance(value.get("rope_type", value.get("type")), str)):
+            raise RefusedError(f"rope_scaling: expected a dict with a rope_type, or {{}} for none, found {value!r}.")
+        return dict(value) or None
+    if name in REAL_SETTINGS:
+        if not is_positive(value):
+            raise RefusedError(f"{name}: expected a positive number, found {value!r}.")
+        return float(value)
+    if not is_size(value):
+        raise RefusedError(f"{name}: expected a whole number from 1 to {_LARGEST_SIZE}, found {value!r}.")
+    return int(value)

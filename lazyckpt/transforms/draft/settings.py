@@ -1,0 +1,127 @@
+"""Reads a language model's sizes from its config, in the spelling of transformers, Mistral or NeMo."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from lazyckpt.graph.model import Config
+from lazyckpt.transforms.draft.options import REAL_SETTINGS, is_positive, is_size
+
+# Where a config keeps its language model. NeMo 2 uses `config`.
+_NESTED = ("thinker_config", "text_config", "llm_config", "language_config", "config")
+
+_SPELLINGS = {
+    "hidden_size": ("hidden_size", "dim", "n_embd", "d_model"),
+    "vocab_size": ("padded_vocab_size", "vocab_size"),
+    "num_hidden_layers": ("num_hidden_layers", "n_layers", "n_layer", "num_layers"),
+    "intermediate_size": ("intermediate_size", "ffn_hidden_size", "hidden_dim", "n_inner", "ffn_dim"),
+    "num_attention_heads": ("num_attention_heads", "n_heads", "n_head", "num_heads", "attention_heads"),
+    "num_key_value_heads": (
+        "num_key_value_heads",
+        "n_kv_heads",
+        "num_query_groups",
+        "num_kv_heads",
+        "multi_query_group_num",
+    ),
+    "head_dim": ("head_dim", "kv_channels"),
+    "max_position_embeddings": (
+        "max_position_embeddings",
+        "n_positions",
+        "max_seq_len",
+        "seq_length",
+        "encoder_seq_length",
+    ),
+    "rope_theta": ("rope_theta", "rotary_base", "rotary_emb_base"),
+    "rms_norm_eps": ("rms_norm_eps", "norm_eps", "layernorm_epsilon", "layer_norm_epsilon", "layer_norm_eps"),
+    "expert_size": ("moe_intermediate_size", "moe_ffn_hidden_size"),
+    "active_experts": ("num_experts_per_tok", "moe_router_topk"),
+}
+
+# A nested config leaves out whatever equals its class's default.
+_CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"num_attention_heads": 32},
+    "mistral": {"num_attention_heads": 32, "num_key_value_heads": 8},
+    "gemma": {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 256},
+    "gemma2": {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256},
+    "gemma3_text": {
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "rope_theta": 1e6,
+        "max_position_embeddings": 131072,
+    },
+}
+
+# A Llama layer rotates the whole of each attention head, along one axis.
+_NOT_SCALING = ("type", "rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+
+
+def sections(config: Config) -> Iterator[Config]:
+    """The config, then each part within it on the way to the language model's."""
+    yield config
+    for name in _NESTED:
+        if isinstance(config.get(name), dict):
+            yield from sections(config[name])
+            return
+
+
+def lookup(config: Config, *keys: str) -> Any:
+    """The innermost value that is set."""
+    values = (section.get(key) for section in reversed(list(sections(config))) for key in keys)
+    return next((value for value in values if value is not None), None)
+
+
+def read_settings(config: Config) -> dict[str, Any]:
+    """What the config states, by the names of a Llama config."""
+    *_, section = sections(config)
+    settings = dict(_CLASS_DEFAULTS.get(str(section.get("model_type")), {}))
+    for name, keys in _SPELLINGS.items():
+        values = (_number(section, key, real=name in REAL_SETTINGS) for key in keys)
+        if value := next(filter(None, values), None):
+            settings[name] = value
+    if section.get("multi_query") is True and not section.get("new_decoder_architecture"):
+        settings["num_key_value_heads"] = 1
+    expert_size, active = settings.pop("expert_size", None), settings.pop("active_experts", 1)
+    if expert_size:
+        settings.setdefault("intermediate_size", expert_size * active)
+    return settings | _read_rope(section)
+
+
+def _number(section: Config, key: str, real: bool) -> float | None:
+    value = section.get(key)
+    if isinstance(value, str) and value.startswith("${"):  # OmegaConf's reference to another key.
+        value = section.get(value.strip("${}").rpartition(".")[2])
+    if isinstance(value, list) and value and all(map(is_size, value)):  # One for each layer.
+        value = max(value)
+    if not real:
+        return value if is_size(value) else None
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        number = float(value)  # type: ignore[arg-type]  # YAML 1.1 reads 1e-5 as text.
+        return number if is_positive(number) else None
+    return None
+
+
+def _read_rope(section: Config) -> dict[str, Any]:
+    rope = section.get("rope_scaling") or section.get("rope_parameters") or _mistral_yarn(section.get("yarn"))
+    if isinstance(rope, dict) and "full_attention" in rope:
+        rope = rope["full_attention"]
+    if not isinstance(rope, dict):
+        return {}
+    found: dict[str, Any] = {}
+    if theta := _number(rope, "rope_theta", real=True):
+        found["rope_theta"] = theta
+    kind = rope.get("rope_type") or rope.get("type")
+    if kind not in (None, "default", "mrope"):
+        found["rope_scaling"] = {key: rope[key] for key in rope if key not in _NOT_SCALING} | {"rope_type": kind}
+        if original := _number(section, "original_max_position_embeddings", real=False):
+            found["rope_scaling"].setdefault("original_max_position_embeddings", original)
+    return found
+
+
+def _mistral_yarn(yarn: object) -> dict[str, Any] | None:
+    if not isinstance(yarn, dict):
+        return None
+    names = {"factor": "factor", "beta": "beta_fast", "alpha": "beta_slow"}
+    rope = {ours: value for theirs, ours in names.items() if (value := _number(yarn, theirs, real=True))}
+    original = _number(yarn, "original_max_position_embeddings", real=False)
+    return {"rope_type": "yarn", **rope, "original_max_position_embeddings": original} if original else None

@@ -1,0 +1,186 @@
+"""Takes a head that ModelOpt, speculators or SpecForge trained, and checks that it fits the base."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.formats import find_quantized, stored_names
+from lazyckpt.formats.config import with_dtype, with_quantization_config
+from lazyckpt.graph.cast import cast
+from lazyckpt.graph.dtypes import DENSE_FLOATS, DType
+from lazyckpt.graph.model import Component, Config
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.regions import Shape
+from lazyckpt.transforms.dequantize import own_dtype
+from lazyckpt.transforms.draft import eagle3
+from lazyckpt.transforms.draft.base_model import Base
+from lazyckpt.transforms.draft.eagle3 import AUX_KEY, EMBEDDING, OUTPUT_HEAD, Head
+from lazyckpt.transforms.draft.nodes import pick_rows
+from lazyckpt.transforms.draft.options import Options, is_size, whole_numbers
+from lazyckpt.transforms.draft.settings import read_settings
+from lazyckpt.transforms.draft.vocabulary import is_increasing, read_tokens, token_maps
+
+_MAPS = ("d2t", "t2d")
+_TRAINING_ONLY = re.compile(r"verifier_(lm_head|norm)\.weight|.*rotary_emb\.inv_freq")
+# Switches that change what a head computes, and that not every loader knows.
+_VARIANTS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "use_mtp_layernorm")
+_KEPT = ("hidden_act", "attention_bias", "mlp_bias", "bos_token_id", "eos_token_id", "pad_token_id")
+_ANOTHER_MODEL = "Was it trained for another model?"
+
+
+def standard_name(name: str) -> str:
+    return re.sub(r"^midlayer\.", "layers.0.", name)
+
+
+def trained_head(component: Component, base: Base, options: Options) -> Head:
+    for name in ("seed", "draft_vocab"):
+        if getattr(options, name) is not None:
+            raise RefusedError(f"{name} shapes a new head, so it cannot be used with one that exists. Leave it out.")
+    notes: list[str] = []
+    warnings: list[str] = []
+    config, vocabulary = component.config or {}, base.settings["vocab_size"]
+    section = config.get("transformer_layer_config", config)
+    if not isinstance(section, dict):
+        raise RefusedError(f"The head's config: expected transformer_layer_config to be an object, found {section!r}.")
+    tensors, dtype = _dense_tensors(component, options.dtype)
+
+    if config:
+        settings = _stated_settings(section, base, options)
+    else:
+        settings = eagle3.fitted_settings(base, options.settings, notes)
+        warnings.append("The trained head has no config, so it is taken to have its base's RoPE and attention heads.")
+    layer = eagle3.layer_config(settings, dtype) | {key: section[key] for key in _KEPT if key in section}
+    aux_layers = _aux_layers(config, base, options, notes)
+    count = _draft_vocab_size(config, tensors, vocabulary)
+    shapes = eagle3.own_shapes(layer, len(aux_layers))
+    tables = {EMBEDDING: (vocabulary, layer["hidden_size"]), OUTPUT_HEAD: (count, layer["hidden_size"])}
+    _check_shapes(tensors, shapes | {name: shape for name, shape in tables.items() if name in tensors})
+
+    ids = read_tokens(tensors, count, vocabulary)
+    if not is_increasing(ids):
+        if OUTPUT_HEAD not in tensors:
+            raise RefusedError(f"The head has a d2t of its own order, but no {OUTPUT_HEAD} to go with it.")
+        warnings.append("The head's d2t is not in increasing order. Servers accept that, but speculators misreads it.")
+    borrowed = {
+        name: source
+        for name, source in ((EMBEDDING, base.embedding), (OUTPUT_HEAD, base.output_head))
+        if name not in tensors
+    }
+    for name, source in borrowed.items():
+        tensors[name] = base.table(source, dtype) if name == EMBEDDING else pick_rows(base.table(source, dtype), ids)
+    tensors = {name: node for name, node in tensors.items() if name not in _MAPS} | token_maps(ids, vocabulary)
+
+    extras = [name for name in tensors if name not in (*shapes, *tables, *_MAPS)]
+    own_config = None
+    if special := _special_feature(config, section, extras, aux_layers):
+        if not config or options.settings:
+            raise RefusedError(f"The head has {special}, so it can be attached only with its own config, unchanged.")
+        own_config = _carried_config(component, aux_layers, options)
+        notes.append(f"The head has {special}, so it keeps its own config, and loads wherever it did before.")
+    verifier = _part(_part(config, "speculators_config"), "verifier").get("name_or_path")
+    return Head(tensors, layer, aux_layers, borrowed, own_config, verifier, notes, warnings)
+
+
+def _dense_tensors(component: Component, wanted: DType | None) -> tuple[dict[str, Node], DType]:
+    quantized = find_quantized(component)
+    parts = stored_names(quantized.values())
+    dtype = wanted or (None if quantized else component.main_dtype()) or own_dtype(component, quantized)
+    named = {name: weight.decode(dtype) for name, weight in quantized.items()}
+    for name, node in component.tensors.items():
+        if name not in parts and not _TRAINING_ONLY.fullmatch(name):
+            named[name] = cast(node, wanted, name) if wanted and node.dtype in DENSE_FLOATS else node
+    tensors = {standard_name(name): node for name, node in named.items()}
+    if len(tensors) < len(named):
+        raise RefusedError("The head has both midlayer.* and layers.0.*, two names for one layer. Drop the stale one.")
+    return tensors, dtype
+
+
+def _stated_settings(section: Config, base: Base, options: Options) -> dict[str, Any]:
+    """What the head's config omits takes Llama's default, as it did in training, and not the base's value."""
+    shared = {name: base.settings[name] for name in ("hidden_size", "vocab_size")}
+    settings = {**shared, **read_settings(section), **options.settings}
+    for name, value in shared.items():
+        if settings[name] != value:
+            raise RefusedError(f"The head has {name} {settings[name]}, and the base {value}. {_ANOTHER_MODEL}")
+    if missing := [name for name in ("intermediate_size", "num_attention_heads") if name not in settings]:
+        raise RefusedError(f"The head's config gives no {some(missing)}. Pass that as an option.")
+    return settings
+
+
+def _aux_layers(config: Config, base: Base, options: Options, notes: list[str]) -> list[int]:
+    if options.aux_layers:
+        return eagle3.check_aux_layers(options.aux_layers, base)
+    stated = [
+        [number - shift for number in whole_numbers(part[AUX_KEY], f"The head's {AUX_KEY}")]
+        for part, shift in ((config, 1), (_part(config, "eagle_config"), 0))
+        if part.get(AUX_KEY)
+    ]
+    count = base.settings["num_hidden_layers"]
+    if not stated:
+        stated = [sorted({1, max(0, count // 2 - 1), max(0, count - 4)})]
+        notes.append(f"The head's config names no auxiliary layers, so it gets the trainers' default, {stated[0]}.")
+    if stated[0] != stated[-1]:
+        raise RefusedError(
+            f"The head's config names the outputs of layers {stated[0]} at its top, and of {stated[-1]} in "
+            "eagle_config. Say which it was trained on, with aux_layers."
+        )
+    if not all(-1 <= number < count for number in stated[0]):
+        raise RefusedError(f"The head reads layers {stated[0]}, but the base has only {count}. {_ANOTHER_MODEL}")
+    return stated[0]
+
+
+def _part(config: Config, key: str) -> Config:
+    nested = config.get(key)
+    return nested if isinstance(nested, dict) else {}
+
+
+def _draft_vocab_size(config: Config, tensors: Mapping[str, Node], vocabulary: int) -> int:
+    lengths = (tensors[name].shape[0] for name in (OUTPUT_HEAD, "d2t") if name in tensors and tensors[name].shape)
+    count = config.get("draft_vocab_size") or next(lengths, vocabulary)
+    if not is_size(count) or count > vocabulary:
+        raise RefusedError(f"The head has {count!r} draft tokens, and the base {vocabulary}. {_ANOTHER_MODEL}")
+    return int(count)
+
+
+def _check_shapes(tensors: Mapping[str, Node], expected: Mapping[str, Shape]) -> None:
+    if missing := [name for name in expected if name not in tensors]:
+        raise RefusedError(f"The head lacks {some(missing)}. Expected an EAGLE-3 head with Llama layers.")
+    for name, shape in expected.items():
+        node = tensors[name]
+        if node.shape != shape or node.dtype not in DENSE_FLOATS:
+            cause = "one hidden state for each of its aux_layers" if name == "fc.weight" else "its config and this base"
+            raise RefusedError(
+                f"The head's {name} is {node.dtype}{list(node.shape)}; expected floats of shape {list(shape)}, "
+                f"going by {cause}. {_ANOTHER_MODEL}"
+            )
+
+
+def _special_feature(config: Config, section: Config, extras: list[str], aux_layers: list[int]) -> str | None:
+    """Whatever the combined config would fail to tell a loader."""
+    if switches := [name for name in _VARIANTS if config.get(name) or _part(config, "eagle_config").get(name)]:
+        return f"{switches[0]} set"
+    if section is not config and "norm_before_residual" not in config:  # Loaders differ on what that means.
+        return "norm_before_residual left open"
+    if section.get("model_type", "llama") != "llama":
+        return f"{section['model_type']} layers"
+    if "sliding_attention" in str(section.get("layer_types")):
+        return "a sliding window"
+    if aux_layers[0] < 0 or aux_layers != sorted(set(aux_layers)):
+        return "an unusual choice of auxiliary layers"
+    biased = section.get("attention_bias") or section.get("mlp_bias")
+    unknown = [name for name in extras if not (biased and name.endswith("_proj.bias"))]
+    return f"more tensors ({some(unknown)})" if unknown else None
+
+
+def _carried_config(component: Component, aux_layers: list[int], options: Options) -> Config:
+    component = with_quantization_config(with_dtype(component, options.dtype) if options.dtype else component, None)
+    # The code that `auto_map` names does not come along.
+    config = {key: value for key, value in (component.config or {}).items() if key != "auto_map"}
+    if options.aux_layers:
+        config[AUX_KEY] = [number + 1 for number in aux_layers]
+        config["eagle_config"] = {**_part(config, "eagle_config"), AUX_KEY: aux_layers}
+    if options.verifier and (speculation := _part(config, "speculators_config")):
+        verifier = {**_part(speculation, "verifier"), "name_or_path": options.verifier}
+        config["speculators_config"] = {**speculation, "verifier": verifier}
+    return config

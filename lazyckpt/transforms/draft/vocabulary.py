@@ -1,0 +1,94 @@
+"""A reduced draft vocabulary: which of the base's tokens the head can propose."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lazyckpt.engine.materialize import materialize
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.graph.device import HostArray
+from lazyckpt.graph.dtypes import BOOL, INT32, INT64
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.stored import constant
+from lazyckpt.storage.sizes import MIB
+from lazyckpt.transforms.draft.options import is_whole, whole_numbers
+
+_LARGEST_FILE = 16 * MIB
+
+
+def choose_tokens(choice: Any, vocabulary: int) -> HostArray:
+    """The ids in increasing order, from a count, the ids themselves, or a JSON file of them."""
+    if isinstance(choice, str) and choice.isascii() and choice.removeprefix("-").isdigit() and len(choice) < 20:
+        choice = int(choice)
+    if is_whole(choice):
+        if not 0 < choice <= vocabulary:
+            raise RefusedError(
+                f"draft_vocab: expected from 1 to {vocabulary} tokens, the base's count, found {choice}."
+            )
+        return np.arange(choice, dtype=np.int64)
+    ids = _read_ids(Path(choice)) if isinstance(choice, str | os.PathLike) else whole_numbers(choice, "draft_vocab")
+    _check_ids(ids, vocabulary, "draft_vocab")
+    return np.array(sorted(ids), np.int64)
+
+
+def token_maps(ids: HostArray, vocabulary: int) -> dict[str, Node]:
+    """Draft token `i` is the base's `i + d2t[i]`; `t2d` marks the base's tokens that the head has."""
+    if len(ids) == vocabulary and is_increasing(ids):
+        return {}
+    present = np.zeros(vocabulary, np.bool_)
+    present[ids] = True
+    return {"d2t": constant(ids - np.arange(len(ids)), INT64), "t2d": constant(present, BOOL)}
+
+
+def read_tokens(tensors: Mapping[str, Node], count: int, vocabulary: int) -> HostArray:
+    """The base's id for each of the `count` rows of a trained head's output."""
+    offsets, marks = tensors.get("d2t"), tensors.get("t2d")
+    for name, node, length, dtypes in (("d2t", offsets, count, (INT64, INT32)), ("t2d", marks, vocabulary, (BOOL,))):
+        if node is not None and (node.shape != (length,) or node.dtype not in dtypes):
+            raise RefusedError(
+                f"The head's {name} is {node.dtype}{list(node.shape)}; expected {dtypes[0]}[{length}] for "
+                f"{count} draft tokens out of the base's {vocabulary}. Was it trained for another model?"
+            )
+    marked = None if marks is None else np.flatnonzero(materialize(marks))
+    if offsets is not None:
+        ids = materialize(offsets) + np.arange(count, dtype=np.int64)
+    elif marked is not None:
+        ids = marked
+    elif count == vocabulary:
+        return np.arange(count, dtype=np.int64)
+    else:
+        raise RefusedError(f"The head has {count} tokens and the base {vocabulary}, but there is no d2t to map them.")
+    _check_ids(ids.tolist(), vocabulary, "The head's d2t")
+    if len(ids) != count or (marked is not None and not np.array_equal(marked, np.sort(ids))):
+        raise RefusedError(f"The head's t2d does not mark the {count} tokens that its d2t and lm_head.weight have.")
+    return ids
+
+
+def is_increasing(ids: HostArray) -> bool:
+    return bool((np.diff(ids) > 0).all())
+
+
+def _check_ids(ids: list[int], vocabulary: int, what: str) -> None:
+    if outside := [str(token) for token in ids if not 0 <= token < vocabulary]:
+        raise RefusedError(f"{what}: expected the base's token ids, 0 to {vocabulary - 1}, found {some(outside)}.")
+    if repeated := [str(token) for token, count in Counter(ids).items() if count > 1]:
+        raise RefusedError(f"{what}: expected each token once, found {some(repeated)} repeated.")
+
+
+def _read_ids(path: Path) -> list[int]:
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(_LARGEST_FILE + 1)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise RefusedError(f"draft_vocab: expected a count or a JSON file of token ids: {error}.") from error
+    if len(data) > _LARGEST_FILE:
+        raise RefusedError(f"draft_vocab: {path} is too large to be a JSON list of token ids.")
+    try:
+        return whole_numbers(json.loads(data), str(path))
+    except (ValueError, RecursionError) as error:
+        raise RefusedError(f"draft_vocab: {path} is not a JSON list of token ids: {error}.") from error
