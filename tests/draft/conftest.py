@@ -1,11 +1,6 @@
-import os
-
 import pytest
 
 from tests.support import llama_tensors, write_checkpoint
-
-# speculators compiles its forward pass unless told not to.
-os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 
 
 @pytest.fixture

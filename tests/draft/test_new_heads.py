@@ -142,9 +142,10 @@ def test_two_vocabularies_of_one_size_are_two_recipes(base):
 
 @pytest.mark.parametrize("format", ["fp8", "fp8-block", "mxfp4", "nvfp4", "nf4", "int8"])
 def test_rows_from_a_quantized_output_head_are_its_decoded_rows(make_base, format):
-    tables = {"lm_head.weight": weights(400, 64, seed=1), "model.embed_tokens.weight": weights(400, 64)}
-    quantized = Checkpoint.open(make_base(1, tables, vocab_size=400)).quantize(format, include="lm_head")
-    ids = [0, 1, 127, 128, 129, 300, 399]
+    tables = {"lm_head.weight": weights(416, 64, seed=1), "model.embed_tokens.weight": weights(416, 64)}
+    options = {"block_size": 32} if format == "fp8-block" else {}
+    quantized = Checkpoint.open(make_base(1, tables, vocab_size=416)).quantize(format, include="lm_head", **options)
+    ids = [0, 1, 127, 128, 129, 300, 415]
     head = head_of(quantized.add_draft_head(draft_vocab=ids))
     decoded = quantized.dequantize()["lm_head.weight"].torch()
     assert not torch.equal(decoded, tables["lm_head.weight"])

@@ -21,6 +21,12 @@ LLAMA3_ROPE = {
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 
+@pytest.fixture(autouse=True)
+def uncompiled():
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
 @pytest.fixture(scope="module")
 def modelopt():
     """Converts a model in place. Importing ModelOpt's checkpointing only affects folders with its state file."""
@@ -117,7 +123,6 @@ def test_modelopt_loads_smollms_head_strictly_and_trains_it(modelopt, smollm, tm
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
-    print("losses", losses)
     assert losses[-1] < 0.8 * losses[0]
 
 
@@ -129,6 +134,15 @@ def test_smollm_restores_from_the_modelopt_layout(modelopt, smollm, tmp_path):
     assert_same_bits(dict(model.eagle_module.state_dict(prefix="eagle_module.")), stored)
     assert model.eagle_config.rope_parameters["rope_theta"] == 100000
     assert getattr(model.eagle_config, AUX) == [1, 14, 26]
+
+
+def test_modelopt_trains_the_dense_head_of_an_fp8_base(modelopt, base, tmp_path):
+    checkpoint = Checkpoint.open(base).quantize("fp8").add_draft_head(layout="modelopt")
+    checkpoint.save(tmp_path / "out")
+    model = load_model(tmp_path / "out")
+    modelopt_loss(model.train(), some_tokens()).backward()
+    assert_same_bits(model.eagle_module.fc.weight.data, checkpoint["eagle_module.fc.weight"].torch())
+    assert model.eagle_module.fc.weight.grad.abs().sum() > 0
 
 
 def test_speculators_trains_smollms_head_on_a_reduced_vocabulary(smollm, tmp_path):
@@ -152,7 +166,6 @@ def test_speculators_trains_smollms_head_on_a_reduced_vocabulary(smollm, tmp_pat
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
-    print("losses", losses)
     assert losses[-1] < losses[0]
 
 
