@@ -1,0 +1,216 @@
+"""The arithmetic of a merge, as lazy nodes over matrices."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lazyckpt.graph.cast import cast
+from lazyckpt.graph.device import Array, Device, HostArray
+from lazyckpt.graph.dtypes import FLOAT32, FLOAT64, KERNEL_FLOATS, DType
+from lazyckpt.graph.evaluate import chain
+from lazyckpt.graph.node import Need, Node, Producer, Statistic
+from lazyckpt.graph.regions import Region, Shape, ceil_div, extents
+from lazyckpt.graph.stored import Stored
+from lazyckpt.graph.views import Unary, transpose
+from lazyckpt.storage.sizes import MIB
+
+# The kernels' working space, in elements. A panel of the right factor fits the second cache, a strip the first.
+_PANEL, _TILE_COLUMNS, _STRIP, _LANES = 1 << 16, 64, (4, 1024), 64
+_LARGEST_WHOLE_FACTOR = 16 * MIB
+_TALL_CHUNK = 64
+_BAND = 1024
+
+
+class Delta(NamedTuple):
+    """`(left @ right) * scale`."""
+
+    left: Node
+    right: Node
+    scale: float
+
+    @property
+    def shape(self) -> Shape:
+        return self.left.shape[0], self.right.shape[1]
+
+    def transposed(self) -> "Delta":
+        return Delta(transpose(self.right), transpose(self.left), self.scale)
+
+
+class _Held(Statistic):
+    """A factor that is fetched once, and then serves every chunk from memory."""
+
+    __slots__ = ("source",)
+
+    def __init__(self, source: Node) -> None:
+        self.source, self.shape, self.dtype = source, source.shape, source.dtype
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return (self.source,)
+
+    def reduce(self, values: Sequence[HostArray]) -> HostArray:
+        return values[0]
+
+
+def held(factor: Node) -> Node:
+    """A local factor is cheaper to map again than to keep, and a huge one would not fit the cap."""
+    remote = any(isinstance(link, Stored) and link.source.remote for link in chain(factor))
+    return _Held(factor) if remote and factor.nbytes <= _LARGEST_WHOLE_FACTOR else factor
+
+
+def _not_finite(name: str) -> str:
+    return (
+        f"Merging gives NaN or infinity in {name}. Check that the weight and the adapter are finite, and that the "
+        "scaling is right; if the sum is too large for float16, pass a wider dtype."
+    )
+
+
+class _Merge(Node):
+    __slots__ = ("left", "name", "right", "scale", "weight")
+    kernels = ("lora.merge",)
+
+    def __init__(self, weight: Node, delta: Delta, dtype: DType, name: str) -> None:
+        self.weight, self.scale, self.name = weight, float(delta.scale), name
+        self.shape, self.dtype = weight.shape, dtype
+        self.left, right = cast(held(delta.left), FLOAT32, name), held(delta.right)
+        self.right = right if right.dtype in KERNEL_FLOATS else cast(right, FLOAT32, name)
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return self.weight, self.left, self.right
+
+    @property
+    def grain(self) -> Shape:
+        rows, columns = self.weight.grain
+        # One whole row needs all of the right factor. Tall chunks can be narrow, and need only a part of it.
+        if self.right.nbytes > _LARGEST_WHOLE_FACTOR:
+            rows *= ceil_div(_TALL_CHUNK, rows)
+        return rows, columns
+
+    @property
+    def _panel(self) -> int:
+        rank, columns = self.right.shape
+        return rank * _TILE_COLUMNS * max(1, min(_PANEL // (rank * _TILE_COLUMNS), ceil_div(columns, _TILE_COLUMNS)))
+
+    def needs(self, region: Region) -> Sequence[Need]:
+        (rows, columns), ranks = region, (0, self.right.shape[0])
+        return (self.weight, region), (self.left, (rows, ranks)), (self.right, (ranks, columns))
+
+    def scratch(self, region: Region) -> int:
+        return super().scratch(region) + (self._panel + _STRIP[0] * _STRIP[1]) * FLOAT32.itemsize
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        out = device.empty(extents(region), self.dtype)
+        panel, sums = device.empty((self._panel,), FLOAT32), device.empty(_STRIP, FLOAT32)
+        device.run("lora.merge", *arrays, self.scale, panel, sums, out, device.flag(_not_finite(self.name)))
+        return out
+
+
+class _Rescale(Node):
+    """A float32 matrix, and one float32 value for each of its rows or columns."""
+
+    __slots__ = ("name", "values", "vector")
+
+    def __init__(self, values: Node, vector: Node, dtype: DType, name: str) -> None:
+        self.values, self.vector, self.name = values, vector, name
+        self.shape, self.dtype = values.shape, dtype
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return self.values, self.vector
+
+
+class _NormalizeRows(_Rescale):
+    __slots__ = ()
+    kernels = ("lora.normalize_rows",)
+
+    @property
+    def grain(self) -> Shape:
+        return self.values.grain[0], self.shape[1]
+
+    def needs(self, region: Region) -> Sequence[Need]:
+        return (self.values, region), (self.vector, region[:1])
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        out, lanes = device.empty(extents(region), self.dtype), device.empty((_LANES,), FLOAT64)
+        device.run("lora.normalize_rows", *arrays, lanes, out, device.flag(_not_finite(self.name)))
+        return out
+
+    def scratch(self, region: Region) -> int:
+        return super().scratch(region) + _LANES * FLOAT64.itemsize
+
+
+class _ScaleColumns(_Rescale):
+    __slots__ = ()
+    kernels = ("lora.scale_columns",)
+
+    @property
+    def grain(self) -> Shape:
+        return self.values.grain
+
+    def needs(self, region: Region) -> Sequence[Need]:
+        return (self.values, region), (self.vector, region[1:])
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        out = device.empty(extents(region), self.dtype)
+        device.run("lora.scale_columns", *arrays, out, device.flag(_not_finite(self.name)))
+        return out
+
+
+class _ColumnSquares(Unary):
+    """Each column's sum of squares within bands of rows."""
+
+    __slots__ = ()
+    kernels = ("lora.column_squares",)
+
+    def __init__(self, source: Node) -> None:
+        rows, columns = source.shape
+        super().__init__(source, (ceil_div(rows, _BAND), columns), FLOAT64)
+
+    @property
+    def grain(self) -> Shape:
+        return 1, self.source.grain[1]
+
+    def needs(self, region: Region) -> Sequence[Need]:
+        (first, last), columns = region
+        return [(self.source, ((first * _BAND, min(last * _BAND, self.source.shape[0])), columns))]
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        sums = device.empty(extents(region), FLOAT64)
+        device.run("lora.column_squares", arrays[0], _BAND, sums)
+        return sums
+
+
+class _ColumnFactors(Statistic):
+    __slots__ = ("magnitudes", "squares")
+
+    def __init__(self, values: Node, magnitudes: Node) -> None:
+        self.squares, self.magnitudes = _ColumnSquares(values), magnitudes
+        self.shape, self.dtype = magnitudes.shape, FLOAT32
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return self.squares, self.magnitudes
+
+    def reduce(self, values: Sequence[HostArray]) -> HostArray:
+        squares, magnitudes = values
+        total = np.zeros(self.shape)
+        for band in squares:
+            total += band
+        with np.errstate(all="ignore"):  # The kernel that applies them refuses what is not finite.
+            return np.asarray(magnitudes / np.sqrt(total).astype(np.float32))
+
+
+def merged(weight: Node, delta: Delta, dtype: DType, name: str) -> Node:
+    """`weight + delta`, rounded once. `name` is the weight's, for messages."""
+    return cast(_Merge(weight, delta, dtype if dtype in KERNEL_FLOATS else FLOAT32, name), dtype, name)
+
+
+def merged_with_magnitudes(weight: Node, delta: Delta, magnitudes: Node, axis: int, dtype: DType, name: str) -> Node:
+    """DoRA: each row (axis 0) or column (axis 1) of `weight + delta` is given its magnitude, and rounded once."""
+    values, magnitudes = _Merge(weight, delta, FLOAT32, name), cast(held(magnitudes), FLOAT32, name)
+    rounded = dtype if dtype in KERNEL_FLOATS else FLOAT32
+    if axis == 0:
+        return cast(_NormalizeRows(values, magnitudes, rounded, name), dtype, name)
+    return cast(_ScaleColumns(values, _ColumnFactors(values, magnitudes), rounded, name), dtype, name)

@@ -1,0 +1,151 @@
+"""PEFT's `LoraConfig`: which variants can be merged, and what it says of each module."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from lazyckpt.errors import RefusedError, some
+
+_CONVERT = "Save it as a plain adapter, with PEFT's path_initial_model_for_weight_conversion."
+_WITH_PEFT = "Merge it with PEFT."
+_KEEP = "Serve it unmerged."
+# Initialisations that rewrite the base, so that the adapter belongs to weights that were never stored.
+_REWRITING = {
+    "pissa": ("PiSSA", _CONVERT),
+    "olora": ("OLoRA", _CONVERT),
+    "corda": ("CorDA", _CONVERT),
+    "astra": ("Astra", _CONVERT),
+    "lora_ga": ("LoRA-GA", _CONVERT),
+    "loftq": ("LoftQ", _WITH_PEFT),
+}
+_HARMLESS_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
+_UNMERGEABLE = {
+    "alora_invocation_tokens": f"aLoRA acts only after certain tokens, which no merged weight can do. {_KEEP}",
+    "arrow_config": f"Arrow routes each token among adapters, which no merged weight can do. {_KEEP}",
+    "use_qalora": f"QA-LoRA pools its inputs in groups, so its factors do not fit the weight. {_KEEP}",
+    "use_bdlora": f"BD-LoRA's factors are block-diagonal, which lazyckpt does not merge. {_WITH_PEFT}",
+    "kasa_config": f"KaSA truncates the base's weights as it loads. {_WITH_PEFT}",
+    "layer_replication": "It repeats the base's layers. Save a base with the layers repeated, and remove this entry.",
+}
+_UNDERSTOOD = frozenset(
+    """r lora_alpha use_rslora use_dora rank_pattern alpha_pattern fan_in_fan_out bias lora_bias lora_dropout
+    target_modules exclude_modules target_parameters layers_to_transform layers_pattern modules_to_save
+    trainable_token_indices token_indices init_weights ensure_weight_tying modules_to_tie target_modules_to_tie
+    init_lora_weights loftq_config eva_config corda_config astra_config lora_ga_config velora_config monteclora_config
+    qalora_group_size megatron_config megatron_core runtime_config peft_type peft_version task_type auto_mapping
+    base_model_name_or_path revision inference_mode""".split()  # noqa: SIM905
+)
+_HEADLESS_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
+
+
+def is_number(value: object) -> bool:
+    """Finite in float32, in which it will be used."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 3e38
+
+
+def names_end(name: str, ending: str) -> bool:
+    return name == ending or name.endswith(f".{ending}")
+
+
+class PeftConfig:
+    def __init__(self, values: Mapping[str, Any], label: str) -> None:
+        self._values, self.label = values, label
+        self._refuse_variants()
+        self.use_dora, self._use_rslora = self._flag("use_dora"), self._flag("use_rslora")
+        self.fan_in_fan_out, self.keeps_tying = self._flag("fan_in_fan_out"), self._flag("ensure_weight_tying")
+        self.target_parameters, self._saved = self._names("target_parameters"), self._names("modules_to_save")
+        self._ranks, self._alphas = self._patterns("rank_pattern"), self._patterns("alpha_pattern")
+        self._rank, self._alpha = self._number("r", values.get("r", 8)), values.get("lora_alpha", 8)
+        self._number("lora_alpha", self._alpha)
+
+    @property
+    def uses_output_head(self) -> bool:
+        return self._values.get("task_type") not in _HEADLESS_TASKS
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        """Of the PEFT that wrote it; empty for one too old to say."""
+        found = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", str(self._values.get("peft_version")))
+        return tuple(map(int, found.groups())) if found else ()
+
+    @property
+    def warnings(self) -> list[str]:
+        known = _UNDERSTOOD | _UNMERGEABLE.keys()
+        if unknown := [key for key, value in self._values.items() if value and key not in known]:
+            return [f"The adapter's config sets {some(unknown)}, which lazyckpt does not know; it merges as LoRA."]
+        return []
+
+    def scale(self, module: str, rank: int) -> float:
+        """`rank` is that of the stored factors, and has to be the one that PEFT would build for them."""
+        expected, alpha = (
+            next((value for pattern, value in patterns if pattern.match(module)), default)
+            for patterns, default in ((self._ranks, self._rank), (self._alphas, self._alpha))
+        )
+        if rank != expected:
+            raise RefusedError(
+                f"{self.label} gives {module} rank {expected}, but its factors have rank {rank}. "
+                "Use the config that was saved with them, or pass scaling (--lora-scaling)."
+            )
+        return float(alpha / (math.sqrt(rank) if self._use_rslora else rank))
+
+    def targets_parameter(self, name: str) -> bool:
+        return any(names_end(name, target) for target in self.target_parameters)
+
+    def has_own_copy(self, module: str) -> bool:
+        """Whether the module was trained as a copy, which shares its weight with no other."""
+        return any(module.endswith(saved) or f".{saved}." in f".{module}" for saved in self._saved)
+
+    def token_indices(self, module: str) -> list[int]:
+        indices = self._values.get("trainable_token_indices") or self._values.get("token_indices")
+        if isinstance(indices, dict):
+            named = [rows for name, rows in indices.items() if module.endswith(name)]
+            # A tied head follows the embedding without being named.
+            indices = named[0] if named else next(iter(indices.values())) if len(indices) == 1 else None
+        if not isinstance(indices, list) or not all(type(index) is int for index in indices):
+            raise self._expected("trainable_token_indices", f"a list of rows for {module}", indices)
+        return indices
+
+    def _refuse_variants(self) -> None:
+        kind, start = self._values.get("peft_type") or "LORA", self._values.get("init_lora_weights")
+        if str(kind).upper() not in ("LORA", "TRAINABLE_TOKENS"):
+            raise RefusedError(f"{self.label}: expected peft_type LORA, found {kind!r}. {_WITH_PEFT}")
+        for key, reason in _UNMERGEABLE.items():
+            if self._values.get(key):
+                raise RefusedError(f"{self.label} sets {key}. {reason}")
+        if isinstance(start, str) and start.lower() not in _HARMLESS_INITS:
+            known = (entry for prefix, entry in _REWRITING.items() if start.lower().startswith(prefix))
+            variant, advice = next(known, ("An unknown initialisation", _WITH_PEFT))
+            raise RefusedError(
+                f"{self.label} has init_lora_weights {start!r}. {variant} may rewrite the base's weights as it "
+                f"loads, so adding this adapter to the stored ones would be wrong. {advice}"
+            )
+
+    def _flag(self, key: str) -> bool:
+        if (value := self._values.get(key)) not in (None, True, False):
+            raise self._expected(key, "true or false", value)
+        return bool(value)
+
+    def _names(self, key: str) -> list[str]:
+        names = self._values.get(key) or []
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise self._expected(key, "a list of names", names)
+        return names
+
+    def _number(self, key: str, value: Any) -> Any:
+        if not is_number(value):
+            raise self._expected(key, "a number", value)
+        return value
+
+    def _patterns(self, key: str) -> list[tuple[re.Pattern[str], Any]]:
+        """In the file's order, since the first that matches wins."""
+        patterns = self._values.get(key) or {}
+        if not isinstance(patterns, dict):
+            raise self._expected(key, "an object from patterns to numbers", patterns)
+        try:
+            return [(re.compile(rf"(.*\.)?({text})$"), self._number(key, value)) for text, value in patterns.items()]
+        except (re.error, OverflowError, RecursionError) as error:
+            raise RefusedError(f"{self.label}: {key} holds a pattern that is not valid ({error}).") from error
+
+    def _expected(self, key: str, expected: str, found: object) -> RefusedError:
+        return RefusedError(f"{self.label}: expected {key} to be {expected}, found {found!r}.")

@@ -1,0 +1,123 @@
+"""Finds what an adapter says of itself, wherever its layout keeps that, and so the scale of each update."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from numbers import Real
+from typing import Any
+
+from lazyckpt.engine.materialize import materialize
+from lazyckpt.errors import RefusedError
+from lazyckpt.graph.dtypes import BOOL, COMPLEX64, FLOAT4_PAIR
+from lazyckpt.graph.model import Model
+from lazyckpt.storage.jsonfile import parse_object, read_object
+from lazyckpt.storage.source import ByteSource
+from lazyckpt.transforms.lora.adapter import Adapter, Entry, Factors
+from lazyckpt.transforms.lora.peft_config import PeftConfig, is_number
+
+_PEFT_FILE, _MISTRAL_FILE, _HEADER_ENTRY = "adapter_config.json", "params.json", "lora_adapter_metadata"
+_MISTRAL_KEY = re.compile(r"(?:layers\.\d+\.(?:attention|feed_forward)\.|output\.lora_)")
+_MISTRAL_SCALE = 2.0
+_CONNECTIONS = 16
+
+
+class Settings:
+    def __init__(self, source: Model, adapter: Adapter, scaling: object) -> None:
+        self.sources: list[ByteSource] = []
+        """The files beside the adapter that were read."""
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+        self.scaling = _checked_scaling(scaling)
+        self._uniform, self._source = self.scaling, source
+        self._configs = self._read_configs(adapter)
+        self._alphas = {} if self._uniform is not None else _read_alphas(adapter)
+        self.warnings += dict.fromkeys(text for config in self._configs.values() for text in config.warnings)
+        if self._uniform is None:
+            self._settle_default(adapter)
+
+    def config(self, scope: str) -> PeftConfig | None:
+        return self._configs.get(scope) or self._configs.get("")
+
+    def scale(self, factors: Factors, rank: int, parameter: str = "") -> float:
+        """`parameter` names what is adapted within the module, where PEFT targets a parameter."""
+        if self._uniform is not None:
+            return self._uniform
+        scope, module, _ = factors.module
+        if factors.alpha:
+            return self._alphas[factors.alpha.key] / rank
+        if config := self.config(scope):
+            module = f"{scope}.{module}" if scope and scope not in self._configs else module
+            return config.scale(f"{module}.{parameter}" if parameter else module, rank)
+        return 1.0
+
+    def _read_configs(self, adapter: Adapter) -> dict[str, PeftConfig]:
+        """By scope."""
+        if text := self._source.root.metadata.get(_HEADER_ENTRY):
+            label = f"The adapter's {_HEADER_ENTRY}"
+            scopes: dict[str, dict[str, Any]] = {}
+            for key, value in parse_object(text.encode(errors="replace"), label).items():
+                scope, _, name = key.rpartition(".")
+                scopes.setdefault(scope, {})[name] = value
+            return {scope: PeftConfig(values, label) for scope, values in scopes.items()}
+        # A config beside a file in kohya's layout belongs to some other adapter.
+        if not any(factors.module.flat for factors in adapter.factors) and (file := self._beside(_PEFT_FILE)):
+            return {"": PeftConfig(read_object(file), file.label)}
+        return {}
+
+    def _settle_default(self, adapter: Adapter) -> None:
+        unscaled = [item for item in adapter.factors if not item.alpha and not self.config(item.module.scope)]
+        if not unscaled:
+            return
+        if all(_MISTRAL_KEY.match(factors.down.key) for factors in adapter.factors):
+            self._uniform = self._mistral_scale()
+            return
+        for factors in unscaled:
+            if not factors.module.scope and not factors.down.key.endswith("down.weight"):
+                raise RefusedError(
+                    f"The scale of {factors.down.key} is unknown, since no {_PEFT_FILE} lies beside the adapter. "
+                    "Put that file there, or pass scaling (--lora-scaling): lora_alpha / r for plain LoRA."
+                )
+        self.notes.append(f"The adapter gives no alpha for {len(unscaled)} of its modules, so their scale is 1.")
+
+    def _mistral_scale(self) -> float:
+        file = self._beside(_MISTRAL_FILE)
+        section = read_object(file).get("lora") if file else None
+        scale = section.get("scaling") if isinstance(section, dict) else section
+        if file is None or scale is None:
+            self.warnings.append(
+                f"No {_MISTRAL_FILE} beside the adapter gives lora.scaling, so mistral-finetune's default of "
+                f"{_MISTRAL_SCALE} is used. Pass scaling (--lora-scaling) if it was trained with another."
+            )
+            return _MISTRAL_SCALE
+        if not isinstance(section, dict) or not is_number(scale):
+            raise RefusedError(f"{file.label}: expected lora.scaling to be a number, found {scale!r}.")
+        return float(scale)
+
+    def _beside(self, name: str) -> ByteSource | None:
+        if file := self._source.neighbour(name):
+            self.sources.append(file)
+        return file
+
+
+def _checked_scaling(scaling: object) -> float | None:
+    if scaling is None:
+        return None
+    if isinstance(scaling, bool) or not isinstance(scaling, Real) or not -3e38 < scaling < 3e38:  # type: ignore[operator]
+        raise RefusedError(f"scaling: expected a finite number, found {scaling!r}.")
+    return float(scaling)
+
+
+def _read_alphas(adapter: Adapter) -> dict[str, float]:
+    """Each is a tensor of its own, and so on the Hub a request of its own."""
+    entries = [factors.alpha for factors in adapter.factors if factors.alpha]
+    with ThreadPoolExecutor(_CONNECTIONS) as pool:
+        return dict(zip((entry.key for entry in entries), pool.map(_read_alpha, entries), strict=True))
+
+
+def _read_alpha(entry: Entry) -> float:
+    key, node = entry
+    if node.dtype in (BOOL, COMPLEX64, FLOAT4_PAIR):
+        raise RefusedError(f"{key}: expected a number, found {node.dtype}.")
+    alpha = float(materialize(node).reshape(1).view(node.dtype.numpy)[0])
+    if not is_number(alpha):
+        raise RefusedError(f"{key}: expected a finite number, found {alpha}.")
+    return alpha

@@ -1,0 +1,126 @@
+"""The input embedding and the output head, which may share one weight, and must share one vocabulary."""
+
+import re
+from typing import Any
+
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.formats.architectures import Role, tied_heads
+from lazyckpt.graph.model import Component, Config
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.stored import Stored
+from lazyckpt.transforms.lora.weights import Weights
+
+_EMBEDDING = re.compile(
+    r"(?:\D+\.)?(?:embed_tokens|wte|word_embeddings?|embed_in|tok_embeddings|tokens_embed|embeddings?|shared)\.weight"
+)
+_HEAD = re.compile(r"(?:\D+\.)?(?:lm_head(?:\.decoder)?|embed_out|predictions\.decoder)\.weight|output\.weight")
+_WITH_HEAD = re.compile(r"CausalLM|LMHead|ConditionalGeneration|MaskedLM|ImageTextToText")
+_LANGUAGE_SECTIONS = ("text_config", "llm_config", "language_config")
+
+
+class Vocabulary:
+    """Gives a tied head a name among `weights`, and keeps it there only if the adapter parts it from the embedding."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights, component = weights, weights.component
+        self._embeddings = [
+            name
+            for name in weights.names
+            if _EMBEDDING.fullmatch(name) and len(weights.shape(name)) == 2 and weights.role(name) is Role.EMBEDDING
+        ]
+        self._heads = [name for name in weights.names if _HEAD.fullmatch(name) and weights.role(name) is Role.HEAD]
+        self._stored_head = bool(self._heads)
+        self._tied = bool(self._embeddings) and _is_tied(component, self._embeddings[0], self._heads)
+        self._parted = False
+        if self._tied and not self._heads:
+            self._heads = [_head_name(component, self._embeddings[0])]
+            weights.add_alias(self._heads[0], self._embeddings[0])
+        self._rows = {name: weights.shape(name)[0] for name in self._members}
+
+    @property
+    def _members(self) -> list[str]:
+        """The tensors with a row for each token."""
+        biases = (head.removesuffix("weight") + "bias" for head in self._heads)
+        return [*self._embeddings, *self._heads, *(bias for bias in biases if bias in self._weights.names)]
+
+    def can_resize(self, name: str) -> bool:
+        return name in self._rows
+
+    def sharing(self, name: str) -> list[str]:
+        """The other names of the same weight."""
+        group = [*self._embeddings, *self._heads] if self._tied else []
+        return [other for other in group if other != name] if name in group else []
+
+    def part(self, name: str) -> None:
+        """Notes that this tensor changes on its own."""
+        self._parted = self._parted or bool(self.sharing(name))
+
+    def settle(self) -> tuple[Component, list[str], bool]:
+        """The component with its config made true, notes on what changed there, and whether it was resized."""
+        weights, notes = self._weights, []
+        settings: dict[str, Any] = {}
+        if self._parted:
+            self._refuse_entangled()
+            settings["tie_word_embeddings"] = False
+            notes.append(f"The adapter sets {self._heads[0]} apart from {self._embeddings[0]}, so they are untied.")
+            if not self._stored_head and self._heads[0] not in weights.changed:
+                weights.set(self._heads[0], weights.dense[self._heads[0]], "copied from the embedding")
+        elif self._tied and not self._stored_head:
+            weights.remove_alias(self._heads.pop())
+
+        rows = {name: weights.shape(name)[0] for name in self._members}
+        resized = [name for name in rows if rows[name] != self._rows[name]]
+        if resized:
+            old, new = self._rows[resized[0]], rows[resized[0]]
+            if behind := [name for name in rows if self._rows[name] == old and rows[name] != new]:
+                raise RefusedError(
+                    f"The adapter resizes {resized[0]} from {old} to {new} tokens, but not {some(behind)}. "
+                    "Save it with save_embedding_layers=True, or resize the base first."
+                )
+            settings["vocab_size"] = new
+            notes.append(f"The adapter resizes the vocabulary from {old} to {new} tokens.")
+        component = weights.component
+        if settings and component.config is not None:
+            component = component.with_config(_updated(component.config, settings))
+        return component, notes, bool(resized)
+
+    def _refuse_entangled(self) -> None:
+        """In these models the flag ties more than the two, or also changes the forward pass."""
+        component = self._weights.component
+        head = self._heads[0]
+        is_masked_lm = head.endswith(("decoder.weight", "vocab_projector.weight"))
+        if len(self._embeddings) > 1 or self._embeddings[0].endswith("shared.weight") or is_masked_lm:
+            raise RefusedError(
+                f"The adapter sets the tied {self._embeddings[0]} and {head} apart, and a "
+                f"{component.setting('model_type')} model cannot be untied safely. Serve the adapter unmerged."
+            )
+
+
+def _is_tied(component: Component, embedding: str, stored_heads: list[str]) -> bool:
+    declared = component.setting("tie_word_embeddings")
+    if declared is False or component.config is None or component.config_name != "config.json":
+        return False
+    if stored_heads:
+        return declared is True or _same_bytes(component.tensors.get(embedding), component.tensors.get(stored_heads[0]))
+    # Older configs leave the flag out when it is true.
+    classes = component.setting("architectures")
+    return bool(_WITH_HEAD.search(str(classes))) if classes else True
+
+
+def _same_bytes(first: Node | None, second: Node | None) -> bool:
+    """A torch file stores a tied weight once, under both names."""
+    if not isinstance(first, Stored) or not isinstance(second, Stored):
+        return False
+    return first.source is second.source and first.offset == second.offset
+
+
+def _head_name(component: Component, embedding: str) -> str:
+    outer, found, _ = embedding.rpartition(".model.embed_tokens.")
+    return f"{outer}.lm_head.weight" if found and outer != "model" else f"{tied_heads(component)[-1]}.weight"
+
+
+def _updated(config: Config, settings: dict[str, Any]) -> Config:
+    """A model of several parts keeps its size in the language model's section, and may repeat it at the top."""
+    sections = {name: config[name] | settings for name in _LANGUAGE_SECTIONS if isinstance(config.get(name), dict)}
+    at_top = {key: value for key, value in settings.items() if key in config or key != "vocab_size" or not sections}
+    return {**config, **at_top, **sections}

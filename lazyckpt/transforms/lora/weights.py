@@ -1,0 +1,64 @@
+"""One component while an adapter is merged into it: every weight as a dense tensor, whatever its format."""
+
+from lazyckpt.errors import RefusedError
+from lazyckpt.formats import find_quantized, stored_names
+from lazyckpt.formats.architectures import Architecture, Role
+from lazyckpt.graph.dtypes import BYTE_FLOATS, FLOAT64, KERNEL_FLOATS, DType
+from lazyckpt.graph.model import Component
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.regions import Shape
+from lazyckpt.transforms.dequantize import own_dtype
+from lazyckpt.transforms.lora.requantize import Requantizer
+
+
+class Weights:
+    """With `dtype`, the tensors in the component's main dtype end up in that one."""
+
+    def __init__(self, component: Component, dtype: DType | None) -> None:
+        self.component, self.quantized = component, find_quantized(component)
+        parts = stored_names(self.quantized.values())
+        self.dense = {name: node for name, node in component.tensors.items() if name not in parts}
+        self.names = dict.fromkeys([*self.dense, *self.quantized])
+        self.changed: dict[str, Node] = {}
+        self.actions: dict[str, list[str]] = {}
+        self._architecture, self._own = Architecture(component), own_dtype(component, self.quantized)
+        self._main = component.main_dtype(lambda name: name in parts or len(component.tensors[name].shape) < 2)
+        self._wanted = dtype
+        self.requantizer = Requantizer(self.quantized, self._own, self._architecture)
+
+    def shape(self, name: str) -> Shape:
+        return (self.changed.get(name) or self.dense.get(name) or self.quantized[name]).shape
+
+    def role(self, name: str) -> Role:
+        return self._architecture.role_by_shape(name, self.shape(name))
+
+    def dtype(self, name: str) -> DType:
+        """What a new value of the tensor is rounded to."""
+        if name in self.quantized:
+            return self.requantizer.decoded(name).dtype
+        dtype = self.dense[name].dtype
+        return self._wanted if self._wanted and dtype is (self._main or self._own) else dtype
+
+    def value(self, name: str) -> Node:
+        """As it stands, to be computed with."""
+        node = self.changed.get(name) or self.dense.get(name) or self.requantizer.decoded(name)
+        if node.dtype not in KERNEL_FLOATS:
+            advice = " Call cast (--cast) first." if node.dtype in (FLOAT64, *BYTE_FLOATS) else ""
+            raise RefusedError(
+                f"{name}: expected bfloat16, float16 or float32 to merge into, found {node.dtype}.{advice}"
+            )
+        return node
+
+    def set(self, name: str, node: Node, action: str) -> None:
+        """`node` may still be of any dense float type; it is rounded to `dtype(name)` in the end."""
+        self.changed[name] = node
+        self.actions.setdefault(name, []).append(action)
+
+    def add_alias(self, name: str, original: str) -> None:
+        """Makes room for a tensor that the model has, but does not store."""
+        self.names[name] = None
+        self.dense[name] = self.dense.get(original) or self.quantized[original].decode(self._own)
+
+    def remove_alias(self, name: str) -> None:
+        for collection in (self.names, self.dense, self.changed, self.actions):
+            collection.pop(name, None)
