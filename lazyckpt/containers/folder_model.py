@@ -2,20 +2,25 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TypeAlias
 
 from lazyckpt.containers.safetensors_header import MAX_TENSORS
 from lazyckpt.errors import RefusedError
-from lazyckpt.graph.model import ROOT, Component, Model, key_of
+from lazyckpt.graph.model import ROOT, Component, Config, Model, key_of
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import read_object
 from lazyckpt.storage.local import LocalFile
+from lazyckpt.storage.source import ByteSource
 
 MANIFEST = "lazyckpt.json"
+NEMO_CONFIG = "model_config.yaml"
 
 _CONFIGS = ("config.json", "params.json")
+_YAML_CONFIGS = (NEMO_CONFIG, "context/model.yaml")
+_HEAD = "lm_head.weight"
 # Folders that by convention repeat the model in another form.
 _COPY_FOLDER = re.compile(r"(original|onnx|openvino|metal|coreml|checkpoint-\d+|global_step\d+|last-checkpoint)(/|$)")
 _ANY_WEIGHTS = re.compile(
@@ -65,13 +70,15 @@ def assemble(folder: Folder, found: Mapping[str, Found]) -> Model:
     present = set(folder.names)
     components = {ROOT: Component({})}
     used = [path for part in found.values() for path in part.paths]
+    notes = [note for part in found.values() for note in part.notes]
     for subfolder, part in found.items():
         components[subfolder] = component = part.component
-        choices = reversed(_CONFIGS) if component.stem == "consolidated" else _CONFIGS
+        choices = (*(reversed(_CONFIGS) if component.stem == "consolidated" else _CONFIGS), *_YAML_CONFIGS)
         if name := next((name for name in choices if key_of(subfolder, name) in present), None):
             used.append(key_of(subfolder, name))
             file = folder.file(used[-1])
-            components[subfolder] = replace(component, config=read_object(file), config_name=name, config_file=file)
+            component = replace(component, config=_read_config(name, file), config_name=name, config_file=file)
+            components[subfolder] = _without_tied_head(component, notes.append)
     if (count := sum(len(component.tensors) for component in components.values())) > MAX_TENSORS:
         raise RefusedError(f"{folder.label} holds {count} tensors; the limit is {MAX_TENSORS}.")
 
@@ -79,19 +86,46 @@ def assemble(folder: Folder, found: Mapping[str, Found]) -> Model:
     left_behind = {path: reason for path in others if (reason := _reason_to_leave(path, found))}
     files = {path: folder.file(path) for path in others if path not in left_behind}
     sources = (*map(folder.file, used), *files.values())
-    inputs = {source.path.resolve() for source in sources if isinstance(source, LocalFile)}
-    if root := folder.local_path:  # Links may lead out of the folder, as a Hub cache's do.
-        inputs = {root, *(path for path in inputs if not path.is_relative_to(root))}
     model = Model(
         components,
         files,
         left_behind,
         folder.origin,
         sources,
-        tuple(sorted(inputs)),
-        notes=tuple(note for part in found.values() for note in part.notes),
+        local_inputs(folder, sources),
+        notes=tuple(notes),
     )
     return replace(model, source_keys=tuple(key for key, _ in model.items()))
+
+
+def local_inputs(folder: Folder, sources: Iterable[ByteSource]) -> tuple[Path, ...]:
+    inputs = {source.path.resolve() for source in sources if isinstance(source, LocalFile)}
+    if root := folder.local_path:  # Links may lead out of the folder, as a Hub cache's do.
+        inputs = {root, *(path for path in inputs if not path.is_relative_to(root))}
+    return tuple(sorted(inputs))
+
+
+def _read_config(name: str, file: ByteSource) -> Config:
+    if name not in _YAML_CONFIGS:
+        return read_object(file)
+    from lazyckpt.containers.yamlfile import read_yaml
+
+    return read_yaml(file)
+
+
+def _without_tied_head(component: Component, note: Callable[[str], None]) -> Component:
+    """A torch file lists a tied weight under both names. Like `save_pretrained`, this keeps the embedding's alone.
+
+    Unless the config itself says that they are tied, a loader may not tie them, so both stay.
+    """
+    tensors, config = component.tensors, component.config or {}
+    if _HEAD not in tensors or config.get("tie_word_embeddings") is not True or component.config_name in _YAML_CONFIGS:
+        return component
+    twin = next((name for name, node in tensors.items() if node is tensors[_HEAD] and name != _HEAD), None)
+    if twin is None:
+        return component
+    note(f"{_HEAD} shares its storage with {twin}, and the config ties them, so it is stored once.")
+    return component.with_tensors({name: node for name, node in tensors.items() if name != _HEAD})
 
 
 def _reason_to_leave(path: str, found: Mapping[str, Found]) -> str | None:

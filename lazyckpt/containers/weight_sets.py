@@ -3,9 +3,10 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from posixpath import basename, normpath
+from posixpath import basename
 from typing import TypeAlias
 
+from lazyckpt.containers.members import inner_path
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.model import key_of
 from lazyckpt.graph.node import Node
@@ -14,9 +15,15 @@ from lazyckpt.storage.jsonfile import read_object
 
 Tensors: TypeAlias = Mapping[str, Node]
 
+ADAPTER_STEM = "adapter_model"
 # In order of preference, when a folder holds several sets.
-KNOWN_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "consolidated", "adapter_model")
+KNOWN_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "consolidated", ADAPTER_STEM)
+TORCH_EXTENSIONS = (".bin", ".pt", ".pth", ".ckpt")
 
+_TORCH_FILE = re.compile(rf".+({'|'.join(map(re.escape, TORCH_EXTENSIONS))})(\.index(\.[^.]+)?\.json)?")
+_TRAINING_FILE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states|modelopt_state|common\.")
+_RANK = re.compile(r"consolidated\.\d+\.|mp_rank_\d+|model_world_size_\d+_rank_\d+")
+_SHARD_NUMBER = re.compile(r"-\d{1,9}-of-\d{1,9}")
 _SHARD = re.compile(r"(?P<stem>.+?)-(?P<number>\d{1,9})-of-(?P<count>\d{1,9})(?P<variant>\..+)?")
 _INDEX = r"(?P<stem>.+?){extension}\.index(?P<variant>\.[^.]+)?\.json"
 
@@ -29,6 +36,10 @@ class WeightSet:
     files: Sequence[str]
     index: str | None = None
     weight_map: Mapping[str, str] | None = None
+
+    @property
+    def paths(self) -> list[str]:
+        return [*self.files, *([self.index] if self.index else [])]
 
 
 def find_weight_set(
@@ -65,6 +76,33 @@ def find_weight_set(
         _refuse_missing_shards(group, extension, where)
     files = groups[label] if label else sorted(name for group in groups.values() for name in group)
     return WeightSet(_stem(label), [key_of(subfolder, name) for name in files]) if files else None
+
+
+def find_torch_set(
+    folder: Folder, subfolder: str, names: Sequence[str], chosen_index: str | None = None
+) -> WeightSet | None:
+    """Much else is saved with these extensions, so beside a known name, or in a subfolder, no other counts."""
+    files = [name for name in names if _TORCH_FILE.fullmatch(name) and not _TRAINING_FILE.match(name)]
+    if not chosen_index:
+        known = [name for name in files if stem_of(name)]
+        files = [name for name in known if stem_of(name) != ADAPTER_STEM] or known or ([] if subfolder else files)
+    where = f"{folder.label}/{subfolder}".rstrip("/")
+    if len(ranks := [name for name in files if _RANK.match(name)]) > 1:
+        raise RefusedError(
+            f"{where} is split over {len(ranks)} ranks ({some(ranks)}), and only the model's own code knows how they "
+            "join. Merge them with that, or convert each file by its own path."
+        )
+    labels = {_SHARD_NUMBER.sub("", name).partition(".index.")[0] for name in files}
+    if len(labels) > 1 and not chosen_index and not stem_of(files[0]):
+        raise RefusedError(f"{where} holds several torch files ({some(files)}). Open one by its own path.")
+    sets = (find_weight_set(folder, subfolder, files, extension, chosen_index) for extension in TORCH_EXTENSIONS)
+    return next(filter(None, sets), None)
+
+
+def stem_of(name: str) -> str | None:
+    """The known stem that a weight file or index is named after, if any."""
+    stem = _SHARD_NUMBER.sub("", basename(name).partition(".")[0])
+    return stem if stem in KNOWN_STEMS else None
 
 
 def merge_shards(
@@ -104,10 +142,10 @@ def _stem(label: str | None) -> str:
 
 def _preferred(labels: set[str], indexes: Mapping[str, str], where: str) -> str | None:
     """None when no file has a known name, so that all of them form one set."""
-    others = {label for label in labels if label.partition(".")[0] != "adapter_model"}
+    others = {label for label in labels if label.partition(".")[0] != ADAPTER_STEM}
     for stem in KNOWN_STEMS:
         variants = [label for label in sorted(labels) if re.fullmatch(rf"{stem}\.[^.]*[^.\d][^.]*", label)]
-        if stem == "adapter_model" and others:
+        if stem == ADAPTER_STEM and others:
             break
         if stem in labels:
             return stem
@@ -131,10 +169,7 @@ def _from_index(folder: Folder, subfolder: str, stem: str, index_name: str) -> W
         raise RefusedError(f"{index.label}: expected a weight_map from tensor names to file names.")
     paths = {}
     for written in set(weight_map.values()):
-        path = normpath(written.replace("\\", "/"))
-        if path.startswith("/") or path.split("/")[0] == ".." or re.match(r"[A-Za-z]:/", path):
-            raise RefusedError(f"{index.label} names {written}, which is outside its folder.")
-        paths[written] = key_of(subfolder, path)
+        paths[written] = key_of(subfolder, inner_path(written, index.label))
     if missing := sorted(set(paths.values()) - set(folder.names)):
         raise RefusedError(f"{index.label} names shards that are missing: {some(missing)}. Download or copy them.")
     for name, written in weight_map.items():

@@ -1,0 +1,72 @@
+"""Files that lie inside other files."""
+
+import re
+from collections import deque
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from posixpath import normpath
+
+from lazyckpt.errors import RefusedError
+from lazyckpt.storage.folder import Folder
+from lazyckpt.storage.source import ByteSource
+
+
+class Member(ByteSource):
+    """A range of another source. Whoever makes one has checked that it lies within that source."""
+
+    def __init__(self, parent: ByteSource, start: int, size: int, label: str) -> None:
+        self.parent, self._start, self.size, self.label, self.remote = parent, start, size, label, parent.remote
+
+    @property
+    def start(self) -> int:
+        return self._start
+
+    @property
+    def identity(self) -> str:
+        return f"{self.parent.identity}[{self._start}+{self.size}]"
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self.parent.read_into(self.start + offset, buffer)
+
+    def window(self, offset: int, length: int) -> AbstractContextManager[memoryview | None]:  # type: ignore[override]
+        return self.parent.window(self.start + offset, length)
+
+
+class MemberFolder(Folder):
+    """The files of an archive or a store, as a folder."""
+
+    def __init__(self, label: str, origin: Mapping[str, str], files: Mapping[str, ByteSource]) -> None:
+        self.label, self.origin, self.names, self._files = label, origin, sorted(files), files
+
+    def file(self, name: str) -> ByteSource:
+        return self._files[name]
+
+
+class ReadAhead:
+    """Serves a parser's many small reads from a few larger ones, since each may be a network request."""
+
+    def __init__(self, source: ByteSource, ahead: int) -> None:
+        self.source, self._ahead = source, ahead
+        self._blocks: deque[tuple[int, bytes]] = deque(maxlen=4)
+
+    def held(self, offset: int, length: int) -> bytes | None:
+        for start, block in self._blocks:
+            if start <= offset and offset + length <= start + len(block):
+                return block[offset - start : offset - start + length]
+        return None
+
+    def read(self, offset: int, length: int) -> bytes:
+        if (data := self.held(offset, length)) is not None:
+            return data
+        block = self.source.read(offset, max(length, min(self._ahead, self.source.size - offset)))
+        if length <= self._ahead:
+            self._blocks.append((offset, block))
+        return block[:length]
+
+
+def inner_path(written: str, label: str) -> str:
+    """A path that a file names, in plain form. Refuses one that leads out of its folder or archive."""
+    path = normpath(written.replace("\\", "/"))
+    if path.startswith("/") or path.split("/")[0] == ".." or re.match(r"[A-Za-z]:/", path) or "\0" in path:
+        raise RefusedError(f"{label} names {written}, which is outside its folder.")
+    return path

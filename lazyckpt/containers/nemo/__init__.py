@@ -1,0 +1,1 @@
+"""NeMo's archives and folders, and the Megatron checkpoints inside them."""

@@ -1,0 +1,101 @@
+"""Indexes an uncompressed tar, so that its files can be read in place.
+
+`tarfile` decodes each header. Its own walk would trust a header's sizes, and take a truncated archive for a whole one.
+"""
+
+import tarfile
+from dataclasses import dataclass, field
+
+from lazyckpt.containers.members import Member, ReadAhead, inner_path
+from lazyckpt.containers.safetensors_header import refuse_broken_text
+from lazyckpt.errors import RefusedError
+from lazyckpt.storage.folder import MAX_FILES, is_clutter
+from lazyckpt.storage.sizes import KIB, MIB
+from lazyckpt.storage.source import ByteSource
+
+BLOCK = tarfile.BLOCKSIZE
+MAX_EXTENDED_HEADER = MIB
+_EXTENSIONS = (tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK)
+
+
+@dataclass
+class TarIndex:
+    files: dict[str, Member] = field(default_factory=dict)
+    links: list[str] = field(default_factory=list)
+    replaced: list[str] = field(default_factory=list)
+    """Names that occur again. The last one counts, as it does when the archive is unpacked."""
+    last: tuple[str, int] = ("", 0)
+    """The last entry's path, and where its headers start."""
+    end: int = 0
+    """Where the closing blocks start."""
+
+
+def read_tar(source: ByteSource) -> TarIndex:
+    reader, index = ReadAhead(source, (64 if source.remote else 4) * KIB), TarIndex()
+    extended: dict[str, str] = {}
+    position = 0
+    for _ in range(3 * MAX_FILES):  # An entry may take three headers.
+        block = reader.read(position, BLOCK)
+        if not any(block):
+            if any(reader.read(position, min(2 * BLOCK, source.size - position))):
+                raise _damaged(source, position)
+            return index
+        try:
+            header = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
+            is_extension = header.type in _EXTENSIONS
+            size = header.size if is_extension else int(extended.get("size", header.size))
+            if size < 0 or (is_extension and size > MAX_EXTENDED_HEADER):
+                raise ValueError
+            if is_extension:
+                extended |= _extension(header.type, reader.read(position + BLOCK, size))
+        except (tarfile.HeaderError, ValueError):
+            raise _damaged(source, position) from None
+        if header.isdir() or header.islnk() or header.issym():
+            size = 0
+        start = position + BLOCK
+        position = start + size + -size % BLOCK
+        if not is_extension:
+            _add(index, source, header, extended, start, size)
+            extended, index.end = {}, position
+    raise RefusedError(f"{source.label} holds more than {MAX_FILES} files, which is the limit.")
+
+
+def _add(
+    index: TarIndex, source: ByteSource, header: tarfile.TarInfo, extended: dict[str, str], start: int, size: int
+) -> None:
+    path = inner_path(extended.get("path", header.name), source.label)
+    refuse_broken_text(path, source.label)
+    index.last = path, index.end
+    if header.type == tarfile.GNUTYPE_SPARSE or any(key.startswith("GNU.sparse") for key in extended):
+        raise RefusedError(f"{source.label} holds {path} as a sparse file. Unpack it, and open the folder.")
+    if start + size > source.size:
+        raise RefusedError(
+            f"{source.label} is truncated: {path} ends at byte {start + size}, and the file has {source.size}. "
+            "Download or copy it again."
+        )
+    if header.isdir() or path == "." or any(map(is_clutter, path.split("/"))):
+        return
+    if index.files.pop(path, None):
+        index.replaced.append(path)
+    if header.isreg():
+        index.files[path] = Member(source, start, size, f"{source.label}:{path}")
+    else:
+        index.links.append(path)
+
+
+def _extension(kind: bytes, data: bytes) -> dict[str, str]:
+    if kind == tarfile.GNUTYPE_LONGNAME:
+        return {"path": data.partition(b"\0")[0].decode(errors="surrogateescape")}
+    records, position = {}, 0
+    while kind == tarfile.XHDTYPE and position < len(data):  # Each is "LENGTH KEY=VALUE\n".
+        space = data.index(b" ", position)
+        end = position + int(data[position:space])
+        if not space < end <= len(data):
+            raise ValueError
+        key, _, value = data[space + 1 : end - 1].decode(errors="surrogateescape").partition("=")
+        records[key], position = value, end
+    return records
+
+
+def _damaged(source: ByteSource, position: int) -> RefusedError:
+    return RefusedError(f"{source.label} is damaged: byte {position} starts no tar header. Download or copy it again.")

@@ -1,0 +1,132 @@
+"""Finds the named tensors in whatever was given to `torch.save`."""
+
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from lazyckpt.containers.pytorch.tensors import TensorBuilder, rebuilds_tensor
+from lazyckpt.containers.pytorch.unpickle import Call, Persistent
+from lazyckpt.containers.safetensors_header import MAX_TENSORS, METADATA, refuse_broken_text
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.graph.node import Node
+
+MAX_DEPTH = 128
+MAX_NAME_LENGTH = 4096
+
+# In order of preference.
+_WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "module")
+_TRAINING_STATE = re.compile(
+    r"(.*[_.])?(optim(izer)?s?|opt|schedul\w+|rng|random|scaler|amp|loops|callbacks|hparams|hyper_parameters|args|cfg"
+    r"|config|step|epoch|iter\w*|loss\w*|metrics?|best|\w*Precision\w*)([_.\d].*)?"
+)
+
+
+class StateDict(NamedTuple):
+    tensors: dict[str, Node]
+    notes: list[str]
+
+
+def checked_name(name: str, label: str) -> str:
+    if len(name) > MAX_NAME_LENGTH:
+        raise RefusedError(f"{label}: the name {name[:40]}... is longer than the limit of {MAX_NAME_LENGTH}.")
+    if name == METADATA:
+        raise RefusedError(f"{label}: a tensor cannot be called {METADATA}.")
+    refuse_broken_text(name, label)
+    return name
+
+
+def find_state_dict(saved: Any, builder: TensorBuilder, label: str, pickle_bytes: int) -> StateDict:
+    """Nested names are joined with dots. A trainer's wrapper is taken off, and its own state left out."""
+    walk = _Walk(builder, label, pickle_bytes)
+    notes, training = [], []
+    for _ in range(2):
+        entries = _as_mapping(saved) or {}
+        wrapper = next((key for key in _WRAPPERS if _as_mapping(entries.get(key)) and walk.holds(entries[key])), None)
+        if wrapper is None:
+            break
+        notes.append(f"{label}: read the tensors under {wrapper!r}.")
+        for key, value in entries.items():
+            if key == wrapper:
+                saved = value
+            elif not walk.holds(value) or (isinstance(key, str) and _TRAINING_STATE.fullmatch(key)):
+                training.append(_spelled(key))
+            else:
+                walk.collect({key: value}, "", 0)
+    walk.collect(saved, "", 0)
+    if training:
+        notes.append(f"{label}: training state is not carried to another container: {some(training, 8)}.")
+    if walk.others:
+        notes.append(not_tensors(label, walk.others))
+    return StateDict(walk.tensors, notes)
+
+
+def not_tensors(label: str, names: Iterable[str]) -> str:
+    return f"{label}: entries that are not tensors are not carried to another container: {some(names)}."
+
+
+def _as_mapping(value: Any) -> dict[Any, Any] | None:
+    """Subclasses of dict and list count as what they hold."""
+    if isinstance(value, Call):
+        return value.items
+    return value if isinstance(value, dict) else None
+
+
+def _spelled(key: Any) -> str:
+    return str(key)[: MAX_NAME_LENGTH + 1] if isinstance(key, str | int) else "(unnamed)"
+
+
+class _Walk:
+    def __init__(self, builder: TensorBuilder, label: str, pickle_bytes: int) -> None:
+        self.tensors: dict[str, Node] = {}
+        self.others: list[str] = []
+        self._builder, self._label = builder, label
+        self._holds: dict[int, tuple[bool, Any]] = {}
+        # An entry takes a few bytes of the pickle, unless the pickle names the same container again and again.
+        self._visits_left = min(pickle_bytes, 2 * MAX_TENSORS)
+
+    def holds(self, value: Any, depth: int = 0) -> bool:
+        """Whether a tensor is anywhere within."""
+        if isinstance(value, Persistent) or (isinstance(value, Call) and rebuilds_tensor(value)):
+            return True
+        if not isinstance(value, dict | list | tuple | Call):
+            return False
+        if id(value) not in self._holds:
+            self._refuse_depth(depth)
+            self._holds[id(value)] = False, value  # Keeping the value keeps its id its own.
+            children: Iterable[Any]
+            if isinstance(value, Call):
+                children = (value.items, value.arguments, value.state)
+            else:
+                children = value.values() if isinstance(value, dict) else value
+            for child in children:
+                if self.holds(child, depth + 1):
+                    self._holds[id(value)] = True, value
+                    break
+        return self._holds[id(value)][0]
+
+    def collect(self, value: Any, name: str, depth: int) -> None:
+        self._refuse_depth(depth)
+        self._visits_left -= 1
+        if self._visits_left < 0 or len(self.tensors) >= MAX_TENSORS:
+            raise RefusedError(
+                f"{self._label} repeats its entries, or has more than {MAX_TENSORS}, which is the limit."
+            )
+        mapping = _as_mapping(value)
+        if not self.holds(value):
+            self.others.append(name[:200] or "the whole file")
+        elif isinstance(value, list | tuple) or (mapping and self.holds(mapping)):
+            for key, child in mapping.items() if mapping else enumerate(value):
+                if not isinstance(key, str | int) and self.holds(child):
+                    raise RefusedError(f"{self._label}: a tensor's key is neither text nor a number.")
+                self.collect(
+                    child, checked_name(f"{name}.{_spelled(key)}" if depth else _spelled(key), self._label), depth + 1
+                )
+        else:
+            name = name if depth else "tensor"
+            if name in self.tensors:
+                raise RefusedError(f"{self._label} has two tensors that would both be called {name}.")
+            self.tensors[name] = self._builder.build(value, f"{self._label}: {name if depth else 'its content'}")
+
+    def _refuse_depth(self, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise RefusedError(f"{self._label} is nested more than {MAX_DEPTH} levels deep, which is the limit.")

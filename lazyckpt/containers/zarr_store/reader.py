@@ -1,0 +1,105 @@
+"""Opens a store from its root attributes alone. zarr-python is imported once a chunk is read."""
+
+import math
+import threading
+from dataclasses import replace
+
+from lazyckpt.containers.chunked import Chunk, ChunkedSource
+from lazyckpt.containers.folder_model import Found, assemble, local_inputs
+from lazyckpt.containers.members import MemberFolder
+from lazyckpt.containers.pytorch.state_dict import checked_name
+from lazyckpt.containers.signatures import ZARR_METADATA
+from lazyckpt.containers.zarr_store.arrays import CHUNK_BYTES, StoredArray, import_zarr
+from lazyckpt.containers.zarr_store.catalogue import objects_of, read_catalogue
+from lazyckpt.errors import RefusedError
+from lazyckpt.graph.model import Component, Model
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.regions import Region
+from lazyckpt.graph.stored import Stored, constant, whole_file
+from lazyckpt.graph.views import concatenate
+from lazyckpt.storage.folder import Folder
+from lazyckpt.storage.jsonfile import read_object
+from lazyckpt.storage.source import ByteSource, MemorySource
+
+_LARGEST_OBJECT = 2 * CHUNK_BYTES  # Compression can add a little.
+_DECIDE_THE_BYTES = ("shape", "data_type", "chunk_grid", "chunk_key_encoding")
+_last_decoded = threading.local()  # A thread often reads a chunk in several steps.
+
+
+class _Description:
+    """An array, and its own metadata, which other tools may have changed since it was catalogued."""
+
+    def __init__(self, array: StoredArray, metadata: ByteSource) -> None:
+        self.array, self._metadata, self._checked = array, metadata, False
+
+    def check(self) -> None:
+        if not self._checked:
+            found, expected = read_object(self._metadata), self.array.metadata()
+            if changed := [key for key in _DECIDE_THE_BYTES if found.get(key) != expected[key]]:
+                raise RefusedError(f"{self._metadata.label} has another {changed[0]} than the store's root records.")
+            self._checked = True
+
+
+class _EncodedChunk(Chunk):
+    __slots__ = ("_description", "_file")
+
+    def __init__(self, region: Region, description: _Description, file: ByteSource) -> None:
+        self.region, self._description, self._file = region, description, file
+
+    def open(self) -> Stored:
+        if getattr(_last_decoded, "chunk", None) is not self:
+            _last_decoded.node, _last_decoded.chunk = self._decode(), self
+        node: Stored = _last_decoded.node
+        return node
+
+    def _decode(self) -> Stored:
+        self._description.check()
+        array, data = self._description.array, self._file.read(0, self._file.size)
+        try:
+            return constant(array.decode(self.region, data), array.dtype)
+        except (ValueError, RuntimeError, MemoryError, OverflowError, SystemError) as error:
+            raise RefusedError(f"{self._file.label} is damaged ({error}). Download or copy it again.") from error
+
+
+def read_store(folder: Folder) -> Model:
+    catalogue, _ = read_catalogue(folder)
+    import_zarr()
+    present, sources = set(folder.names), [folder.file(ZARR_METADATA)]
+
+    def stored(path: str) -> ByteSource:
+        if path not in present:  # Zarr itself would read zeros.
+            raise RefusedError(f"{folder.label} lacks {path}. It was copied in part: download or copy it again.")
+        sources.append(folder.file(path))
+        if sources[-1].size > _LARGEST_OBJECT:
+            raise RefusedError(f"{sources[-1].label} is larger than any chunk that lazyckpt writes.")
+        return sources[-1]
+
+    def source_of(array: StoredArray) -> ChunkedSource:
+        label = f"{folder.label}/{array.path}"
+        if math.prod(array.chunks) * array.dtype.itemsize > CHUNK_BYTES:
+            raise RefusedError(f"{label} has chunks of shape {list(array.chunks)}, larger than lazyckpt writes.")
+        description = _Description(array, stored(f"{array.path}/{ZARR_METADATA}"))
+        chunks = [_EncodedChunk(box, description, stored(f"{array.path}/{array.key(box)}")) for box in array.regions()]
+        return ChunkedSource(label, array.shape, array.dtype, chunks, sources[-1].remote)
+
+    found = {}
+    for subfolder, part in catalogue.components.items():
+        tensors = {checked_name(name, folder.label): source_of(array).tensor() for name, array in part.tensors.items()}
+        found[subfolder] = Found(Component(tensors, stem=part.stem, metadata=part.metadata), [])
+    if not any(part.component.tensors for part in found.values()):
+        raise RefusedError(f"{folder.label} holds no tensors.")
+    files = {path: source_of(array) for path, array in catalogue.files.items()}
+    model = assemble(MemberFolder(folder.label, folder.origin, files), found)
+    return replace(model, sources=tuple(sources), local_inputs=local_inputs(folder, ()))
+
+
+def recorded_checksums(folder: Folder) -> dict[str, tuple[Node, str]]:
+    """For each array: its stored objects end to end, and the CRC32 that they had."""
+    return {
+        path: (concatenate([whole_file(file) for file in stored_objects(folder, path) or [MemorySource(b"")]], 0), crc)
+        for path, crc in read_catalogue(folder)[1].items()
+    }
+
+
+def stored_objects(folder: Folder, path: str) -> list[ByteSource]:
+    return [folder.file(name) for name in objects_of(folder.names, path)]
