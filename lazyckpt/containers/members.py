@@ -31,6 +31,12 @@ class Member(ByteSource):
     def window(self, offset: int, length: int) -> AbstractContextManager[memoryview | None]:  # type: ignore[override]
         return self.parent.window(self.start + offset, length)
 
+    def can_keep(self, length: int) -> bool:
+        return self.parent.can_keep(length)
+
+    def keep(self, offset: int, length: int) -> None:
+        self.parent.keep(self.start + offset, length)
+
 
 class MemberFolder(Folder):
     """The files of an archive or a store, as a folder."""
