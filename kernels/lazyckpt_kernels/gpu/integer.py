@@ -188,6 +188,7 @@ def _decode_indexed(
     out: Block,
     invalid: Block,
     rows: Block,
+    OFFSET: tl.constexpr,
     ACROSS: tl.constexpr,
     BITS: tl.constexpr,
     ROW_BYTES: tl.constexpr,
@@ -200,16 +201,16 @@ def _decode_indexed(
     missing = (group < 0) | (group >= ACROSS)
     set_flag(invalid, missing)
     inside = (row < rows) & (column < COLUMNS)
-    values = _scaled(found, scales, zeros, row * ACROSS + tl.where(missing, 0, group), inside)
+    values = _scaled(found - OFFSET, scales, zeros, row * ACROSS + tl.where(missing, 0, group), inside)
     store(out, row * COLUMNS + column, values, inside)
 
 
 def decode_indexed(
-    codes: Tensor, bits: int, scales: Tensor, zeros: Tensor, groups: Tensor, spare: Tensor, out: Tensor, invalid: Tensor
+    codes: Tensor, bits: int, scales: Tensor, zeros: Tensor, offset: int, groups: Tensor, spare: Tensor, out: Tensor, invalid: Tensor
 ) -> None:
     rows, columns = out.shape
     tile = tile_for(columns)
-    count, constants = tile_count(rows, columns, tile), (scales.shape[1], bits, codes.shape[1], columns, *tile)
+    count, constants = tile_count(rows, columns, tile), (offset, scales.shape[1], bits, codes.shape[1], columns, *tile)
     launch(_decode_indexed, count, codes, scales, zeros, groups, out, invalid, rows, *constants)
 
 

@@ -21,7 +21,7 @@ from lazyckpt.engine.gpu.memory import pinned_bytes, slot_bytes
 from lazyckpt.engine.gpu.recording import DoesNotFitError, Recording, Slot
 from lazyckpt.engine.gpu.routing import suits_gpu
 from lazyckpt.engine.schedule import Chunk, Schedule
-from lazyckpt.errors import JobError, RefusedError, some
+from lazyckpt.errors import JobError, some
 from lazyckpt.graph.device import Findings, HostArray
 from lazyckpt.graph.evaluate import chain, evaluate
 from lazyckpt.graph.node import Joint, Statistic
@@ -62,6 +62,8 @@ class _Host(CpuDevice):
         producer = chunk.task.producer
         with self._start(statistics.__getitem__):
             result = evaluate(producer, chunk.region, self)
+            for array, observe in self._watched:  # What a kernel writes for data that it refuses need not match.
+                observe(array, Findings())
             results = zip(result if isinstance(producer, Joint) else (result,), recording.results, strict=True)
             watched = zip(self._watched, recording.watched, strict=True)
             return all(_same_bytes(*pair) for pair in results) and all(
@@ -126,7 +128,8 @@ class GpuExecutor(Executor):
         while chunk := schedule.take():
             if suits_gpu(chunk.task.producer):
                 if place and not self._retreat and (recording := self._compute(chunk, schedule, host, *place)):
-                    _observe(recording, chunk.task.findings)
+                    for array, observe in recording.watched:
+                        observe(array, chunk.task.findings)
                     schedule.complete(chunk, recording.results)
                     continue
                 if self._retreat:
@@ -149,9 +152,8 @@ class GpuExecutor(Executor):
             return None
         if not recording.signatures <= lane.checked:
             if not host.agrees(chunk, statistics, recording):
-                if not _is_refused(recording):
-                    names = sorted({name for link in chain(chunk.task.producer) for name in link.kernels})
-                    self._give_up(f"{lane.label} did not give the CPU's bytes in {some(names, 8)}")
+                names = sorted({name for link in chain(chunk.task.producer) for name in link.kernels})
+                self._give_up(f"{lane.label} did not give the CPU's bytes in {some(names, 8)}")
                 return None
             lane.checked |= recording.signatures
         return recording
@@ -164,17 +166,3 @@ class GpuExecutor(Executor):
         if self._required and not recoverable:
             raise JobError(f"{fault}. Run the job again with device='cpu' (--device cpu), and it resumes.") from cause
         self._retreat = self._retreat or f"{fault}. The CPU computed the rest, and the output is unaffected."
-
-
-def _observe(recording: Recording, findings: Findings) -> None:
-    for array, observe in recording.watched:
-        observe(array, findings)
-
-
-def _is_refused(recording: Recording) -> bool:
-    """What a kernel writes for data that it refuses means nothing, and need not match."""
-    try:
-        _observe(recording, Findings())
-    except RefusedError:
-        return True
-    return False

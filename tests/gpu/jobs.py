@@ -1,0 +1,84 @@
+"""Small conversions that reach every kernel, for the simulated device and for a real one."""
+
+import json
+
+import numpy as np
+
+from benchmarks.models import write_file, write_model
+from lazyckpt import Checkpoint
+
+LINEAR = {"self_attn.q_proj": (128, 128), "self_attn.k_proj": (128, 128), "mlp.down_proj": (128, 384)}
+
+
+def write_inputs(folder, linear=LINEAR):
+    """A one-layer Llama in `model`, and adapters for it in `lora` and `dora`."""
+    modules = {f"model.layers.0.{name}": shape for name, shape in linear.items()}
+    shapes = {f"{module}.weight": shape for module, shape in modules.items()}
+    shapes |= {"model.embed_tokens.weight": (48, 128), "lm_head.weight": (48, 128), "model.norm.weight": (128,)}
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "dtype": "bfloat16",
+        "hidden_size": 128,
+        "intermediate_size": 128,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "num_hidden_layers": 8,
+        "vocab_size": 48,
+        "tie_word_embeddings": False,
+    }
+    write_model(folder / "model", shapes, config)
+    for kind in ("lora", "dora"):
+        factors = {}
+        for module, (rows, columns) in modules.items():
+            prefix = f"base_model.model.{module}"
+            factors |= {f"{prefix}.lora_A.weight": (4, columns), f"{prefix}.lora_B.weight": (rows, 4)}
+            factors |= {f"{prefix}.lora_magnitude_vector": (rows,)} if kind == "dora" else {}
+        (folder / kind).mkdir()
+        write_file(folder / kind / "adapter_model.safetensors", factors)
+        settings = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "use_dora": kind == "dora"}
+        settings["target_modules"] = [name.rpartition(".")[2] for name in linear]
+        (folder / kind / "adapter_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def spoil(folder):
+    """Puts a negative NaN with a payload into the first weight."""
+    with (folder / "model" / "model.safetensors").open("r+b") as file:
+        file.seek(8 + int.from_bytes(file.read(8), "little") + 10)
+        file.write(np.uint16(0xFFC5).tobytes())
+
+
+def model(folder):
+    return Checkpoint.open(folder / "model")
+
+
+def _quantize(format, **options):
+    return lambda folder: model(folder).quantize(format, **options)
+
+
+def _there_and_back(format, **options):
+    return lambda folder: model(folder).quantize(format, **options).dequantize()
+
+
+JOBS = {
+    "cast": lambda folder: model(folder).cast("float16"),
+    "fp8": _quantize("fp8"),
+    "fp8-block and back": _there_and_back("fp8-block"),
+    "fp8-grok and back": _there_and_back("fp8-grok"),
+    "mxfp4 and back": _there_and_back("mxfp4"),
+    "nvfp4": _quantize("nvfp4"),
+    "nvfp4 and back": _there_and_back("nvfp4"),
+    "nf4 and back": _there_and_back("nf4", double_quant=True),
+    "nf4-nemo": lambda folder: model(folder).fake_quantize("nf4-nemo"),
+    "int4": _quantize("int4"),
+    "int8 and back": _there_and_back("int8"),
+    "dora": lambda folder: model(folder).lora_merge(folder / "dora"),
+    "whole chain": lambda folder: (
+        model(folder).quantize("fp8").dequantize().lora_merge(folder / "lora").quantize("nvfp4").add_draft_head()
+    ),
+}
+
+
+def files(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
