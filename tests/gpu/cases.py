@@ -1,4 +1,4 @@
-"""Calls of every kernel, for the interpreter, the compiler and a real device. A kernel's first call is its usual one."""
+"""Calls of every kernel, for the interpreter, the compiler and a real device. The first of each is its usual one."""
 
 from dataclasses import dataclass
 
@@ -191,7 +191,18 @@ def _integer():
     scales, zeros, groups = awkward((16, 5), F16, 1), codes(16, 5) >> 4, codes(304).astype(I32) % 5
     for bits, numbers in ((4, groups), (8, groups), (4, groups + 1), (4, groups - (1 << 30))):
         spare, out = Out((2, 5), F32, "scratch"), Out((16, 304), F16)
-        yield "integer.decode_indexed", codes(16, 38 * bits), bits, scales, zeros, 8 - bits, numbers, spare, out, INVALID
+        yield (
+            "integer.decode_indexed",
+            codes(16, 38 * bits),
+            bits,
+            scales,
+            zeros,
+            8 - bits,
+            numbers,
+            spare,
+            out,
+            INVALID,
+        )
     yield "integer.decode_interleaved", codes(2, 608, dtype=I32), scales, zeros, 128, Out((16, 608), F16)
 
 

@@ -34,7 +34,9 @@ assert not {{"torch", "triton"}} & sys.modules.keys()
 
 def test_auto_takes_a_gpu_and_says_why(inputs, attach):
     gpu = attach(SimulatedGpu())
-    assert "Device: cuda:0 (the job is large enough for Simulated GPU)" in str(JOBS["fp8"](inputs).explain(max_memory="4GiB"))
+    assert "Device: cuda:0 (the job is large enough for Simulated GPU)" in str(
+        JOBS["fp8"](inputs).explain(max_memory="4GiB")
+    )
     assert not gpu.allocated and not gpu.pinned
 
 

@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import triton.language as tl
 
 from lazyckpt_kernels import cpu, gpu
+from lazyckpt_kernels.gpu.launching import jit
 from tests.gpu.cases import CASES, F16, F32, FLAG, assert_like_cpu, call, stored
 from tests.gpu.triton_modes import TARGETS, compiled_for, interpreted
 
@@ -59,8 +61,9 @@ def check_code(name, kernel):
         assert ".amdhsa_float_denorm_mode_32 3" in kernel.asm["amdgcn"], "subnormals are flushed"
         return
     assert kernel.asm["cubin"]
-    instructions = set(re.findall(r"^\s*(?:@!?%\w+\s+)?([a-z][\w.]+)\s", kernel.asm["ptx"], re.MULTILINE))
-    assert any(item.startswith(("st.global", "atom.global")) for item in instructions)
+    code = re.sub(r"//.*|^\s*\..*", "", kernel.asm["ptx"], flags=re.MULTILINE)  # Without comments and directives.
+    instructions = set(re.findall(r"(?<![%\w.])[a-z]\w*(?:\.[\w:]+)+", code))
+    assert any(item.startswith(("st.global", "atom.", "red.")) for item in instructions)
     assert not [item for item in instructions if re.search(r"approx|div\.full|ftz|tf32|mma", item)]
     fused = {item for item in instructions if re.match(r"(fma|mad)\..*f(16|32|64)", item)}
     assert fused == ({"fma.rn.f32"} if name == "lora.merge" else set())
@@ -73,8 +76,44 @@ def check_code(name, kernel):
 def test_compiles_to_exact_arithmetic(name, target):
     calls = CASES.get(name, [[stored([0.0] * 32, F16), FLAG]])
     with compiled_for(target) as kernels:
-        for arguments in calls:
+        for arguments in calls if target == "sm_80" else calls[:1]:  # What differs between calls is not per target.
             call(gpu.kernel(name), arguments, "cpu")
     assert kernels
     for kernel in kernels:
         check_code(name, kernel)
+
+
+@jit
+def _careless(values, out):
+    index = tl.program_id(0).to(tl.int64) * 16 + tl.arange(0, 16)
+    tl.store(out + index, tl.load(values + index) / tl.load(out + index))
+
+
+@jit
+def _fusing(values, out):
+    index = tl.program_id(0).to(tl.int64) * 16 + tl.arange(0, 16)
+    tl.store(out + index, tl.load(values + index) * 3 + tl.load(out + index))
+
+
+@jit
+def _multiplying(values, out):
+    index = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    tl.store(out + index, tl.dot(tl.load(values + index), tl.load(out + index)))
+
+
+@jit
+def _narrow(values, out):
+    index = tl.program_id(0) * 16 + tl.arange(0, 16)
+    tl.store(out + index, tl.load(values + index))
+
+
+@pytest.mark.parametrize(
+    ("program", "complaint"),
+    [(_careless, "div.full"), (_fusing, "fma.rn"), (_multiplying, "tf32"), (_narrow, "32-bit offset")],
+    ids=["division", "fma", "tf32", "offset"],
+)
+def test_the_check_of_compiled_code_finds_each_fault(program, complaint):
+    with compiled_for("sm_80") as kernels:
+        program[(1,)](torch.zeros(256), torch.zeros(256), enable_fp_fusion=True)
+    with pytest.raises(AssertionError, match=complaint):
+        check_code("", kernels[0])

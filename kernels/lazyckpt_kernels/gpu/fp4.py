@@ -1,5 +1,7 @@
 """MXFP4 and NVFP4. A tile has one block of 32 or 16 elements in each row."""
 
+from typing import Any
+
 import triton.language as tl
 
 from lazyckpt_kernels.gpu.launching import TILE, Block, Tensor, ceil_div, jit, launch, tile_for
@@ -65,7 +67,7 @@ def _mx_places(count: Block, COLUMNS: tl.constexpr, GROUPS: tl.constexpr) -> Blo
     return block, index, inside
 
 
-def _launch_mx(program: Block, scales: Tensor, transposed: bool, *arguments: Block) -> None:
+def _launch_mx(program: Any, scales: Tensor, transposed: bool, *arguments: Any) -> None:
     batches, columns, groups = scales.shape if transposed else (1, scales.numel(), 1)
     count = batches * groups * ceil_div(columns, _MX_BLOCKS.value)
     launch(program, count, scales, scales.numel(), columns if transposed else 0, groups, *arguments)

@@ -63,7 +63,9 @@ def _encode_rows(
             store(codes, index, round_like(weight, divide(load(weight, index, inside), scale)), inside)
 
 
-def _launch_rows(weight: Tensor, codes: Tensor, scales: Tensor, invalid: Tensor, epsilon: float, multiply: bool) -> None:
+def _launch_rows(
+    weight: Tensor, codes: Tensor, scales: Tensor, invalid: Tensor, epsilon: float, multiply: bool
+) -> None:
     rows, columns = weight.shape
     tile = tile_for(columns)
     constants = float_bits(epsilon), multiply, columns, *tile

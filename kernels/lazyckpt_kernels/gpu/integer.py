@@ -206,7 +206,15 @@ def _decode_indexed(
 
 
 def decode_indexed(
-    codes: Tensor, bits: int, scales: Tensor, zeros: Tensor, offset: int, groups: Tensor, spare: Tensor, out: Tensor, invalid: Tensor
+    codes: Tensor,
+    bits: int,
+    scales: Tensor,
+    zeros: Tensor,
+    offset: int,
+    groups: Tensor,
+    spare: Tensor,
+    out: Tensor,
+    invalid: Tensor,
 ) -> None:
     rows, columns = out.shape
     tile = tile_for(columns)

@@ -8,9 +8,10 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 import triton
+import triton.language as tl
 
 Tensor: TypeAlias = Any
-Block: TypeAlias = Any
+Block: TypeAlias = tl.tensor
 """A value inside a kernel: a scalar, a pointer, or a tile of either."""
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -104,7 +104,9 @@ def _encode(
 def encode(weight: Tensor, block: int, bounds: Tensor, codes: Tensor, absmax: Tensor, invalid: Tensor) -> None:
     whole, rest = divmod(len(weight), block)
     size, tile = whole * block, tile_for(block)
-    launch(_encode, ceil_div(whole, tile[0]), weight, bounds, codes, absmax, invalid, size, size // 2, False, block, *tile)
+    launch(
+        _encode, ceil_div(whole, tile[0]), weight, bounds, codes, absmax, invalid, size, size // 2, False, block, *tile
+    )
     if rest:
         arrays = weight[size:], bounds, codes[size // 2 :], absmax[whole:], invalid
         launch(_encode, 1, *arrays, rest, len(codes) - size // 2, True, block, 1, tile[1])

@@ -2,8 +2,16 @@
 
 import triton.language as tl
 
-from lazyckpt_kernels.gpu.launching import Block, Tensor, float_bits, jit, jit_unspecialized, launch, tile_count, tile_for
-
+from lazyckpt_kernels.gpu.launching import (
+    Block,
+    Tensor,
+    float_bits,
+    jit,
+    jit_unspecialized,
+    launch,
+    tile_count,
+    tile_for,
+)
 from lazyckpt_kernels.gpu.numerics import float_of, store, tile_positions
 
 

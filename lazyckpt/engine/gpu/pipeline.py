@@ -148,7 +148,7 @@ class GpuExecutor(Executor):
         except Exception as error:
             self._give_up(f"{lane.label} failed", error, recoverable=isinstance(error, MemoryError))
             return None
-        if recording.found_nan[0]:
+        if recording.holds_nan:
             return None
         if not recording.signatures <= lane.checked:
             if not host.agrees(chunk, statistics, recording):

@@ -70,11 +70,11 @@ class Recording(Device):
             outputs = [(result, producer.dtype)]
         self.results = [self._fetch(array) for array, _ in outputs]
         # Every NaN becomes the same bfloat16. In these types, its bits depend on the processor.
-        found = self.zeros((1,), INT32)
-        for array, dtype in outputs:
-            if dtype in (FLOAT16, FLOAT32):
-                self.run("dense.find_nan", array, found)
-        self.found_nan = self._fetch(found)
+        self._nan_flags = [self._find_nan(array) for array, dtype in outputs if dtype in (FLOAT16, FLOAT32)]
+
+    @property
+    def holds_nan(self) -> bool:
+        return any(flag[0] for flag in self._nan_flags)
 
     def upload_on(self, stream: Stream) -> None:
         stream.copy(self._slot.device[: self._bottom], self._slot.pinned[: self._bottom])
@@ -143,6 +143,11 @@ class Recording(Device):
 
     def watch(self, array: Array, observe: Callable[[HostArray, Findings], None]) -> None:
         self.watched.append((self._fetch(array), observe))
+
+    def _find_nan(self, array: Tensor) -> HostArray:
+        found = self.zeros((1,), INT32)
+        self.run("dense.find_nan", array, found)
+        return self._fetch(found)
 
     def _fetch(self, array: Tensor) -> HostArray:
         """Where a contiguous array will be on the host."""
