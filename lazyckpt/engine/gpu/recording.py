@@ -77,7 +77,8 @@ class Recording(Device):
         return any(flag[0] for flag in self._nan_flags)
 
     def upload_on(self, stream: Stream) -> None:
-        stream.copy(self._slot.device[: self._bottom], self._slot.pinned[: self._bottom])
+        if self._bottom:
+            stream.copy(self._slot.device[: self._bottom], self._slot.pinned[: self._bottom])
 
     def compute_on(self, stream: Stream) -> None:
         for step in self._steps:
