@@ -51,6 +51,7 @@ _TOWER_NAMES = (
 TOWERS = rf"(.*\.)?({'|'.join(_TOWER_NAMES)})(\..*)?$"
 """Matches any module of a tower, whatever a loader renames inside or around it."""
 _TOWER = _parts(*_TOWER_NAMES)
+_UNNAMED_TOWERS = {"cosmos3_omni": ("blocks.", "deepstack_merger_list.")}
 
 # Matched against a module's name. The first match decides.
 _ROLES = (
@@ -191,6 +192,7 @@ class Architecture:
         self._first_draft_layer = layers if extra and isinstance(layers, int) else None
         # A model that is nothing but a tower, such as ViT, is quantized as any other.
         self._has_body = any(_NUMBERED.search(name) and not in_tower(name) for name in tensors) or not self._layered
+        self._tower_roots = _UNNAMED_TOWERS.get(str(model_type), ())
         self._conv1d = str(model_type) in _CONV1D_MODELS if model_type else _has_conv1d(tensors.items())
 
     def role(self, name: str, node: Node) -> Role:
@@ -210,6 +212,8 @@ class Architecture:
             and int(layer[1]) >= self._first_draft_layer
         ):
             return Role.DRAFT
+        if name.startswith(self._tower_roots):
+            return Role.TOWER
         for role, pattern in _ROLES:
             if pattern.search(module) and (self._has_body or role is not Role.TOWER):
                 return role

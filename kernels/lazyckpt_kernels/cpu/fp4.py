@@ -83,9 +83,11 @@ def _magnitudes(weight: Array, position: int) -> Scalar:
 
 
 @inline
-def _decode_sixteen(codes: Array, position: int, step: Scalar, out: Array) -> None:
+def _decode_sixteen(codes: Array, position: int, step: Scalar, zero: Scalar, out: Array) -> None:
+    """`zero` is what code 8 stands for."""
     pairs = read(codes, position >> 1)
-    write_pairs(out, position, narrowed(out, _values(pairs) * step), narrowed(out, _values(pairs >> 4) * step))
+    even, odd = (_values(pairs) + zero) * step, (_values(pairs >> 4) + zero) * step
+    write_pairs(out, position, narrowed(out, even), narrowed(out, odd))
 
 
 @inline
@@ -94,12 +96,13 @@ def _nearest_exponent(amax: Scalar, most: int) -> Scalar:
     return max(min((amax + (1 << 21)) >> 23, most), 2) - 2
 
 
-# compressed-tensors' scale, from amax as bits. It works in the weight's type: a float16 scale that underflows
-# becomes 1. Where it would overflow, we keep the largest scale whose values are finite.
+# compressed-tensors' scale, from amax as bits. It works in the weight's type: a subnormal float16 amax
+# rounds to 2^-14 or to zero, which gives a scale of 1. Where it would overflow, we keep the largest scale that
+# decodes to finite values.
 _compressed_exponent = by_carrier(
     float32=lambda weight, amax: _nearest_exponent(amax, 254),
     uint16=lambda weight, amax: _nearest_exponent(amax, 254),
-    int16=lambda weight, amax: 127 if amax < 0x38400000 else _nearest_exponent(amax, 142),
+    int16=lambda weight, amax: 127 if amax < 0x38400000 else _nearest_exponent(max(amax, u32(113 << 23)), 142),
 )
 
 # A negative quotient that underflows in the weight's type loses its sign.
@@ -145,8 +148,8 @@ def decode_mx(codes: Array, scales: Array, out: Array) -> None:
     for block in range(scales.size):
         exponent = u32(scales[block])
         step = float_of(u32(_NAN_BITS) if exponent == 255 else max(u32(exponent << u32(23)), u32(1 << 22)))
-        _decode_sixteen(codes, block * 32, step, out)
-        _decode_sixteen(codes, block * 32 + 16, step, out)
+        _decode_sixteen(codes, block * 32, step, f32(-0.0), out)
+        _decode_sixteen(codes, block * 32 + 16, step, f32(-0.0), out)
 
 
 @jit
@@ -223,7 +226,7 @@ def encode_nv(weight: Array, global_scale: Array, codes: Array, scales: Array) -
 
 @jit
 def decode_nv(codes: Array, scales: Array, global_scale: Array, divide: int, out: Array) -> None:
-    """A step is its E4M3 scale times `global_scale[0]`, or divided by it."""
+    """compressed-tensors divides each scale by `global_scale[0]`. ModelOpt multiplies, and has no negative zero."""
     steps, overall = stack_floats(), global_scale[0]
     for first in range(0, scales.size, STACK_FLOATS):
         batch = scales[first : first + STACK_FLOATS]
@@ -231,4 +234,4 @@ def decode_nv(codes: Array, scales: Array, global_scale: Array, divide: int, out
             scale = from_e4m3(batch[block])
             steps[block] = scale / overall if divide else scale * overall
         for block in range(batch.size):
-            _decode_sixteen(codes, (first + block) * 16, steps[block], out)
+            _decode_sixteen(codes, (first + block) * 16, steps[block], f32(-0.0) if divide else f32(0), out)
