@@ -76,6 +76,8 @@ _EXPERTS_MODULE = re.compile(r"((?:.*\.)?experts)\.")
 _ONE_EXPERT = re.compile(r"(?:^|\.)experts\.\d+\.")
 # Megatron keeps all layers in one tensor, along its first axis.
 _STACKED = re.compile(r"(?:^|\.)layers\.[^\d].*\.weight$")
+NUMBER = re.compile(r"\b\d+\b")
+"""The number of a layer or an expert in a name."""
 _NUMBERED = re.compile(r"(?:^|\.)\d+\.")
 _LAYER_NUMBER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 
@@ -173,8 +175,8 @@ def fused_groups(names: Iterable[str]) -> list[list[str]]:
     groups = []
     for required, optional in _JOINED:
         first = f"{required[0]}.weight"
-        for parent in [name.removesuffix(first) for name in free if f".{name}".endswith(f".{first}")]:
-            if all(f"{parent}{leaf}.weight" in free for leaf in required):
+        for parent in [name.removesuffix(first) for name in free if name.endswith(first)]:
+            if parent[-1:] in ("", ".") and all(f"{parent}{leaf}.weight" in free for leaf in required):
                 groups.append([name for leaf in required + optional if (name := f"{parent}{leaf}.weight") in free])
                 for name in groups[-1]:
                     del free[name]
@@ -193,37 +195,38 @@ class Architecture:
         # A model that is nothing but a tower, such as ViT, is quantized as any other.
         self._has_body = any(_NUMBERED.search(name) and not in_tower(name) for name in tensors) or not self._layered
         self._tower_roots = _UNNAMED_TOWERS.get(str(model_type), ())
+        self._roles: dict[tuple[str, int, bool], Role] = {}
         self._conv1d = str(model_type) in _CONV1D_MODELS if model_type else _has_conv1d(tensors.items())
 
     def role(self, name: str, node: Node) -> Role:
         return self.role_by_shape(name, node.shape) if node.dtype in DENSE_FLOATS else Role.OTHER
 
     def role_by_shape(self, name: str, shape: tuple[int, ...]) -> Role:
-        module = module_of(name)
-        if _STACKED.search(name) and not _NUMBERED.search(name):
-            is_linear = len(shape) == 3 and not any(pattern.search(module) for _, pattern in _ROLES)
-            return Role.STACKED if is_linear else Role.OTHER
-        stacked = len(shape) == 3 and _FUSED_EXPERTS.search(name) and not name.endswith("bias")
-        if not stacked and (len(shape) != 2 or (module == name and "." in name)):
+        if len(shape) not in (2, 3):
             return Role.OTHER
-        if (
-            self._first_draft_layer
-            and (layer := _LAYER_NUMBER.search(name))
-            and int(layer[1]) >= self._first_draft_layer
-        ):
-            return Role.DRAFT
+        # Layers and experts differ only in their numbers, so few names need the patterns.
+        key = NUMBER.sub("0", name), len(shape), shape[0] == self._vocabulary
+        role = self._roles.get(key) or self._roles.setdefault(key, self._classify(*key))
+        layer = self._first_draft_layer and role is not Role.OTHER and _LAYER_NUMBER.search(name)
+        return Role.DRAFT if layer and int(layer[1]) >= (self._first_draft_layer or 0) else role
+
+    def _classify(self, name: str, rank: int, spans_vocabulary: bool) -> Role:
+        module, numbered = module_of(name), _NUMBERED.search(name)
+        named = (role for role, pattern in _ROLES if pattern.search(module))
+        by_name = next((role for role in named if self._has_body or role is not Role.TOWER), None)
+        if _STACKED.search(name) and not numbered:
+            return Role.STACKED if rank == 3 and not by_name else Role.OTHER
+        if rank == 3:
+            fused = _FUSED_EXPERTS.search(name) and not name.endswith("bias")
+            return (by_name or Role.FUSED_EXPERTS) if fused else Role.OTHER
+        if module == name and "." in name:
+            return Role.OTHER
         if name.startswith(self._tower_roots):
             return Role.TOWER
-        for role, pattern in _ROLES:
-            if pattern.search(module) and (self._has_body or role is not Role.TOWER):
-                return role
-        if stacked:
-            return Role.FUSED_EXPERTS
-        if not _NUMBERED.search(name):
-            if shape[0] == self._vocabulary:
-                return Role.EMBEDDING
-            if self._layered:
-                return Role.OUTSIDE
+        if by_name:
+            return by_name
+        if not numbered and (spans_vocabulary or self._layered):
+            return Role.EMBEDDING if spans_vocabulary else Role.OUTSIDE
         return Role.CONV1D if self._conv1d and _CONV1D.search(module) else Role.LINEAR
 
 

@@ -1,10 +1,21 @@
 """Inputs and checks that the tests of the four-bit float formats share."""
 
+import copy
+
 import torch
 
 from tests.support import load_model, logits, weights
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+SMALL = {
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "head_dim": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 96,
+}
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 TIES = (E2M1[1:] + E2M1[:-1]) / 2
 
@@ -39,7 +50,7 @@ def tiny_model(folder, model_type, fused=False, auto="AutoModelForCausalLM", **s
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **settings)
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
     model = getattr(transformers, auto).from_config(config, dtype=torch.bfloat16)
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1 or name.endswith("bias"):
@@ -56,10 +67,11 @@ def weights_only(model):
     return model
 
 
-def assert_loads_as_decoded(quantized, folder, load=load_model, run=logits):
+def assert_loads_as_decoded(quantized, folder, load=load_model, run=logits, tolerance=0):
+    """`tolerance`, relative in norm, is for a loader that does the same sums in another order."""
     quantized.save(folder / "quantized")
     quantized.dequantize().save(folder / "decoded")
     found, expected = run(weights_only(load(folder / "quantized"))), run(load(folder / "decoded"))
     assert expected.std() > 0.01
-    assert torch.equal(found, expected), float((found - expected).abs().max())
+    assert float((found - expected).norm() / expected.norm()) <= tolerance
     return found

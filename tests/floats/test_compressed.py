@@ -159,7 +159,10 @@ class TestBothFormats:
     def test_bytes_do_not_depend_on_chunks(self, tmp_path, format):
         weight = weights(3000, 1056)
         quantized = Checkpoint.open(write_checkpoint(tmp_path / "in", {"a.weight": weight})).quantize(format)
-        for name, options in {"small": {"max_memory": quantized.explain().min_memory + MIB}, "one": {"threads": 1}}.items():
+        for name, options in {
+            "small": {"max_memory": quantized.explain().min_memory + MIB},
+            "one": {"threads": 1},
+        }.items():
             quantized.save(tmp_path / name, **options)
         assert_same_bits(read_tensors(tmp_path / "small"), read_tensors(tmp_path / "one"))
         assert relative_error(Checkpoint.open(tmp_path / "small").dequantize()["a.weight"].torch(), weight) < 0.12

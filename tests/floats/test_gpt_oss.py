@@ -9,7 +9,7 @@ from benchmarks import big_experts
 from lazyckpt import Checkpoint, RefusedError
 from lazyckpt.graph.evaluate import cost_of
 from lazyckpt.graph.regions import whole
-from tests.floats.cases import DTYPES, TIES, awkward, tiny_model, unpack
+from tests.floats.cases import DTYPES, SMALL, TIES, awkward, tiny_model, unpack
 from tests.support import assert_same_bits, computed, load_model, logits, read_tensors, weights, write_checkpoint
 
 NAME = "model.layers.0.mlp.experts.down_proj"
@@ -33,9 +33,9 @@ def packed(folder, rows):
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "num_hidden_layers": 2, "vocab_size": 96}
-    counts = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 3, "num_experts_per_tok": 2}
-    return tiny_model(tmp_path_factory.mktemp("gpt-oss"), "gpt_oss", **sizes, **counts)
+    return tiny_model(
+        tmp_path_factory.mktemp("gpt-oss"), "gpt_oss", **SMALL, num_local_experts=3, num_experts_per_tok=2
+    )
 
 
 @pytest.mark.parametrize("outputs", [24, 13])
@@ -85,7 +85,12 @@ def test_a_model_loads_with_the_logits_of_its_decoded_weights(tmp_path, tiny):
     quantized, dense = Checkpoint.open(tiny).quantize("mxfp4"), read_tensors(tiny)
     assert quantized.config["quantization_config"] == {
         "quant_method": "mxfp4",
-        "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"],
+        "modules_to_not_convert": [
+            "model.layers.*.self_attn",
+            "model.layers.*.mlp.router",
+            "model.embed_tokens",
+            "lm_head",
+        ],
     }
     quantized.save(tmp_path / "packed")
     stored, untouched = read_tensors(tmp_path / "packed"), [name for name in dense if not name.endswith("_proj")]
