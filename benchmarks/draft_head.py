@@ -1,6 +1,6 @@
 """Writes an EAGLE-3 head for a base shaped like Llama 3 70B, under a cap of 256 MiB.
 
-The base's 141 GB are sparse files, so they take no space. The output needs 6.2 GB.
+The base's 141 GB are sparse files, so they take no space. The output needs 6.5 GB.
 """
 
 import argparse

@@ -1,11 +1,15 @@
 """`weights=`: a trained head is checked against the base, and keeps its values."""
 
+import contextlib
 import os
 import pickle
 import zipfile
+from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
 from tests.support import assert_same_bits, computed, read_config, read_tensors, weights, write_checkpoint
@@ -34,10 +38,10 @@ def specforge_head():
     }
 
 
-def write_head(folder, tensors=None, **settings):
+def write_head(folder, tensors=None, **changes):
     stored, config = specforge_head()
     stored = {name: value for name, value in (stored | (tensors or {})).items() if value is not None}
-    return write_checkpoint(folder, stored, config | settings)
+    return write_checkpoint(folder, stored, config | changes)
 
 
 @pytest.mark.parametrize("missing", [None, "d2t", "t2d"])
@@ -156,3 +160,38 @@ def test_a_modelopt_state_runs_no_code(base, tmp_path):
     with pytest.raises(RefusedError, match=r"modelopt_state\.pth"):
         Checkpoint.open(base).add_draft_head(layout="modelopt")
     assert not (tmp_path / "ran").exists()
+
+
+CONFIG_KEYS = st.sampled_from(
+    [
+        *specforge_head()[1],
+        *("head_dim", "num_key_value_heads", "rope_theta", "rope_scaling", "rope_parameters", "rope_type", "yarn"),
+        *("text_config", "transformer_layer_config", "eagle_config", "speculators_config", "verifier", AUX),
+        *("factor", "full_attention", "layer_types", "auto_map", "norm_before_residual", "moe_intermediate_size"),
+    ]
+)
+CONFIG_VALUES = st.recursive(
+    st.sampled_from([None, True, -1, 0, 1, 3, 8, 64, 96, 2**31 - 1, 10**400, 0.5, float("nan"), "", "yarn", "${.x}"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(CONFIG_KEYS, inner, max_size=3),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=300)
+@given(
+    st.dictionaries(CONFIG_KEYS, CONFIG_VALUES, min_size=1, max_size=2),
+    st.sampled_from(["base", "head"]),
+    st.sampled_from(["subfolder", "modelopt"]),
+)
+def test_a_damaged_config_is_refused_or_harmless(base, tmp_path, changes, victim, layout):
+    def opened(folder, damaged):
+        model = Checkpoint.open(folder)._model
+        root = model.root.with_config(model.root.config | changes) if damaged else model.root
+        return Checkpoint(replace(model, components={"": root}))
+
+    if not (tmp_path / "head").exists():
+        write_head(tmp_path / "head")
+    head = opened(tmp_path / "head", True) if victim == "head" else None
+    with contextlib.suppress(RefusedError):
+        result = opened(base, victim == "base").add_draft_head(weights=head, layout=layout)
+        assert result["draft/fc.weight" if layout == "subfolder" else "eagle_module.fc.weight"].shape[0] == 64

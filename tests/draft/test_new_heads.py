@@ -274,6 +274,9 @@ def test_default_auxiliary_layers_exist_and_differ(make_base, layers):
         ({"head_dim": 15}, "even head size"),
         ({"rope_theta": math.nan}, "positive number"),
         ({"rope_scaling": {"rope_type": "spiral"}}, "cannot use"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "llama3 with factor, low_freq_factor"),
+        ({"rope_scaling": {"rope_type": "linear", "factor": [object()]}}, "expected a dict"),
+        ({"rms_norm_eps": 10**400}, "positive number"),
     ],
 )
 def test_a_mistaken_option_is_refused_at_the_call(base, options, message):

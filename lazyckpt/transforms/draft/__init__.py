@@ -76,7 +76,7 @@ def _place(model: Model, head: Component, folder: str) -> Model:
         return replace(model, components={ROOT: head}, files={}, left_behind=left_behind, container=None)
     prefix = key_of(folder, "")
     taken = [key for key, _ in model.items() if key.startswith(prefix)]
-    taken += [path for path in model.files if path == folder or path.startswith(prefix)]
+    taken += [path for path in model.files if path == folder or path.startswith((prefix + "config.", prefix + "model"))]
     if taken:
         raise RefusedError(
             f"The draft head belongs in {prefix}, but the checkpoint has something else there: {some(taken)}. "

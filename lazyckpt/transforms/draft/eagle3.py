@@ -20,7 +20,13 @@ NAME = "eagle3"
 EMBEDDING, OUTPUT_HEAD = "embed_tokens.weight", "lm_head.weight"
 AUX_KEY = "eagle_aux_hidden_state_layer_ids"
 
-_SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
+# Each kind of RoPE scaling that a Llama layer has, and the keys that it requires.
+_SCALINGS = {
+    "default": (),
+    **dict.fromkeys(("linear", "dynamic", "yarn"), ("factor",)),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "longrope": ("short_factor", "long_factor"),
+}
 _MOST_LAYERS = 64
 
 
@@ -93,7 +99,8 @@ def fitted_settings(base: Base, overrides: Mapping[str, Any], notes: list[str]) 
 
     if (scaling := settings.get("rope_scaling")) and not _llama_can_scale(scaling, settings["head_dim"]):
         if "rope_scaling" in overrides:
-            raise RefusedError(f"rope_scaling: a Llama layer cannot use {scaling}. Its types: {', '.join(_SCALINGS)}.")
+            kinds = "; ".join(f"{kind} with {', '.join(keys)}" for kind, keys in _SCALINGS.items() if keys)
+            raise RefusedError(f"rope_scaling: a Llama layer cannot use {scaling}. It takes: {kinds}.")
         notes.append(f"The head has plain RoPE: its Llama layer cannot use the base's {scaling['rope_type']} scaling.")
         settings["rope_scaling"] = None
     return settings
@@ -101,7 +108,9 @@ def fitted_settings(base: Base, overrides: Mapping[str, Any], notes: list[str]) 
 
 def _llama_can_scale(scaling: Config, head_dim: int) -> bool:
     kind, factors = scaling.get("rope_type", scaling.get("type")), scaling.get("short_factor")
-    return kind in _SCALINGS and (kind != "longrope" or (isinstance(factors, list) and 2 * len(factors) == head_dim))
+    if str(kind) not in _SCALINGS or not all(key in scaling for key in _SCALINGS[kind]):
+        return False
+    return kind != "longrope" or (isinstance(factors, list) and 2 * len(factors) == head_dim)
 
 
 def layer_config(settings: Mapping[str, Any], dtype: DType) -> dict[str, Any]:

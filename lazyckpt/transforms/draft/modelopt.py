@@ -14,6 +14,7 @@ from lazyckpt.graph.model import ROOT, Component, Config, Model
 from lazyckpt.storage.source import ByteSource, MemorySource
 from lazyckpt.transforms.draft.base_model import Base
 from lazyckpt.transforms.draft.eagle3 import AUX_KEY, EMBEDDING, OUTPUT_HEAD, Head
+from lazyckpt.transforms.draft.options import is_json
 
 STATE_FILE = "modelopt_state.pth"
 PREFIX = "eagle_module."
@@ -72,7 +73,7 @@ def extract(model: Model) -> Component:
     described = mode.get("eagle_architecture_config", {}) if isinstance(mode, dict) else None
     if not isinstance(described, dict):
         raise RefusedError(f"{model.files[STATE_FILE].label}: expected an eagle_architecture_config in it.")
-    config = _DEFAULTS | {key: value for key, value in described.items() if _is_json(key, value)}
+    config = _DEFAULTS | {key: value for key, value in described.items() if isinstance(key, str) and is_json(value)}
     nested = {key: config.pop(key) for key in list(config) if key.startswith(("eagle_", "use_", "parallel_", "has_"))}
     tensors = {name.removeprefix(PREFIX): node for name, node in model.root.tensors.items() if name.startswith(PREFIX)}
     inherited = {key: model.root.setting(key) for key in ("hidden_size", "vocab_size", "max_position_embeddings")}
@@ -126,14 +127,6 @@ def _read_modes(file: ByteSource) -> Mapping[str, Config]:
     ):
         raise RefusedError(f"{file.label}: expected a modelopt_state_dict of modes and their configs.")
     return {str(mode): entry for mode, entry in entries}
-
-
-def _is_json(key: object, value: Any) -> bool:
-    try:
-        json.dumps(value)
-    except (TypeError, ValueError, RecursionError):
-        return False
-    return isinstance(key, str)
 
 
 def read_torch_object(file: ByteSource) -> Any:

@@ -1,8 +1,9 @@
 """The options of `add_draft_head`, checked for their form. Whether they suit the base is checked later."""
 
-import math
+import json
 import numbers
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -78,7 +79,16 @@ def is_size(value: Any) -> bool:
 
 
 def is_positive(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and bool(0 < float(value) < math.inf)
+    is_real: bool = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_real and bool(0 < value <= sys.float_info.max)
+
+
+def is_json(value: object) -> bool:
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError, RecursionError):
+        return False
+    return True
 
 
 def whole_numbers(values: Any, what: str) -> list[int]:
@@ -93,12 +103,10 @@ def whole_numbers(values: Any, what: str) -> list[int]:
 
 def _setting(name: str, value: Any) -> Any:
     if name == "rope_scaling":
-        plain = isinstance(value, Mapping) and all(
-            isinstance(key, str) and isinstance(item, str | int | float | list | None) for key, item in value.items()
-        )
+        plain = isinstance(value, dict) and is_json(value)
         if not plain or (value and not isinstance(value.get("rope_type", value.get("type")), str)):
             raise RefusedError(f"rope_scaling: expected a dict with a rope_type, or {{}} for none, found {value!r}.")
-        return dict(value) or None
+        return json.loads(json.dumps(value)) or None
     if name in REAL_SETTINGS:
         if not is_positive(value):
             raise RefusedError(f"{name}: expected a positive number, found {value!r}.")
