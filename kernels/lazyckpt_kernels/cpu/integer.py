@@ -216,9 +216,17 @@ def decode(
 
 @jit
 def decode_indexed(
-    codes: Array, bits: int, scales: Array, zeros: Array, groups: Array, spare: Array, out: Array, invalid: Array
+    codes: Array,
+    bits: int,
+    scales: Array,
+    zeros: Array,
+    offset: int,
+    groups: Array,
+    spare: Array,
+    out: Array,
+    invalid: Array,
 ) -> None:
-    """`(code - zero) * scale`, where 1-D int32 `groups` names each column's group.
+    """`(code - zero - offset) * scale`, where 1-D int32 `groups` names each column's group.
 
     Rows of `codes` are whole words. `spare` is float32 `[2, scales.shape[1]]`.
     Sets `invalid[0]`, and may stop, if a group does not exist.
@@ -233,12 +241,12 @@ def decode_indexed(
     for column in range(columns):
         in_order = in_order and groups[column] == column // width
     if in_order:
-        decode(codes, bits, scales, zeros, 0, 1.0, 1, width, 0, out)
+        decode(codes, bits, scales, zeros, offset, 1.0, 1, width, 0, out)
         return
     for row in range(out.shape[0]):
         source, target, row_scales, steps, points = codes[row], out[row], scales[row], spare[0], spare[1]
         for number in range(count):
-            steps[number], points[number] = load(row_scales, number), zeros[row, number]
+            steps[number], points[number] = load(row_scales, number), np.int64(zeros[row, number]) + offset
         for column in range(0, columns, LANES):
             if bits == 8:
                 found = read_eight(source, column, columns)
