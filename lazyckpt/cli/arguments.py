@@ -210,7 +210,7 @@ def _add_output_options(parser: argparse.ArgumentParser) -> None:
         "--max-shard-size", default="5GB", metavar="SIZE", help="the largest weight file (default: 5GB)"
     )
     output.add_argument("--container", metavar="NAME", help="safetensors, nemo or zarr (default: by the name of DST)")
-    output.add_argument("--compression", metavar="CODEC", help="zarr only: zstd (default: none)")
+    output.add_argument("--compression", metavar="CODEC", help="zarr only: zstd or blosc (default: none)")
     output.add_argument(
         "--overwrite", action="store_true", help="replace a checkpoint at DST, once the new one is whole"
     )

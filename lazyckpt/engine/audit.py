@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from lazyckpt.containers import own_checksums
 from lazyckpt.containers.folder_model import MANIFEST
-from lazyckpt.containers.safetensors_seal import unseal
 from lazyckpt.engine.budget import Limits, make_budget
 from lazyckpt.engine.chunking import Survey
 from lazyckpt.engine.cpu import CpuExecutor
@@ -53,8 +53,8 @@ def audit(folder: Folder, entry: str | None, limits: Limits, progress: Progress)
     failures: dict[str, str] = {}
     expected: dict[str, tuple[Node, str]] = {}
     size_only, unlisted = [], []
-    if entry is not None:
-        expected[entry] = unseal(folder.file(entry))
+    if (own := own_checksums(folder, entry)) is not None:
+        expected = own
     else:
         records, present = _read_manifest(folder), set(folder.names)
         unlisted = sorted(present - {*records, MANIFEST})
@@ -89,8 +89,10 @@ def _read_manifest(folder: Folder) -> dict[str, Any]:
     version, records = manifest.get("format_version"), manifest.get("files")
     if isinstance(version, int) and version > MANIFEST_VERSION:
         raise RefusedError(f"{file.label} has format version {version}. Upgrade lazyckpt to check it.")
-    if not isinstance(records, dict) or not all(isinstance(item, dict) and "size" in item for item in records.values()):
-        raise RefusedError(f"{file.label}: expected `files` to give the size of each file.")
+    if not isinstance(records, dict) or not all(
+        isinstance(item, dict) and type(item.get("size")) is int for item in records.values()
+    ):
+        raise RefusedError(f"{file.label}: expected `files` to give the size of each file as a whole number.")
     return records
 
 

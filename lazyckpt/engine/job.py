@@ -32,7 +32,7 @@ class Job:
     def __init__(self, model: Model, target: Target, limits: Limits, container: str | None, scheduler: Any) -> None:
         self._started = time.monotonic()
         self._target, self._limits, self._scheduler = target, limits, scheduler
-        writer = writer_for(target, container)
+        writer = writer_for(target, container, model)
         self._container = writer.container
         self.destination = writer.destination()
         self._model = model = replace(model, files=self.destination.side_files(model.files, model.origin))

@@ -40,7 +40,10 @@ def parse_object(
         value = json.loads(data, object_pairs_hook=build)
     except ValueError as error:
         refuse_placeholder(label, data[:64])
-        raise RefusedError(f"{label} is not valid JSON: {error}.") from error
+        if not data.strip():
+            raise RefusedError(f"{label} is empty. Download or copy it again.") from error
+        near = f", at {error.doc[error.pos : error.pos + 20]!r}" if isinstance(error, json.JSONDecodeError) else ""
+        raise RefusedError(f"{label} is not valid JSON: {error}{near}.") from error
     except RecursionError:
         raise _too_deep(label) from None
     if not isinstance(value, dict):

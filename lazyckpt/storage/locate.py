@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lazyckpt.errors import RefusedError
 from lazyckpt.storage.folder import STAGING_SUFFIX, Folder, LocalFolder
+from lazyckpt.storage.url import is_url, locate_at_url, without_file_scheme
 
 HUB_SCHEME = "hf://"
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
@@ -27,6 +28,9 @@ def locate(
 
     A named index brings its whole folder with it; any other named file stands alone.
     """
+    if is_url(source):
+        return locate_at_url(str(source), revision, subfolder)
+    source = without_file_scheme(source)
     if not (isinstance(source, str) and source.startswith(HUB_SCHEME)):
         path = local_path(source, "source")
         if os.path.lexists(path):

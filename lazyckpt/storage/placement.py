@@ -78,6 +78,9 @@ def nearest_existing(path: Path) -> Path:
 def _looks_like_checkpoint(folder: Path, names: list[str]) -> bool:
     if _STANDS_FOR_WEIGHTS.intersection(names):
         return True
+    if "zarr.json" in names:  # Our own stores only: any other could hold anything.
+        with (folder / "zarr.json").open("rb") as root:
+            return b'"lazyckpt"' in root.read(200)
     if not any(_WEIGHTS.fullmatch(name) for name in names):
         return False
     if _DESCRIBES_WEIGHTS.intersection(names):

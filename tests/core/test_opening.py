@@ -185,6 +185,8 @@ def set_index(folder, **weight_map):
         (lambda folder: (folder / "config.json").write_text('{"a": 1,}'), r"config\.json is not valid JSON.*line 1"),
         (lambda folder: (folder / "config.json").write_text('{"a": 1, "a": 2}'), "'a' appears twice"),
         (lambda folder: (folder / "config.json").write_text('{"a":' * 100 + "1" + "}" * 100), "nested more than 64"),
+        (lambda folder: (folder / "config.json").write_text("// tuned\n{}"), "not valid JSON.*at '// tuned"),
+        (lambda folder: (folder / "config.json").write_text(""), r"config\.json is empty"),
         (lambda folder: (folder / "config.json").write_text("[" * 100_000), "nested more than 64"),
     ],
 )
