@@ -8,19 +8,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from lazyckpt.containers.pytorch.files import read_plain_object
 from lazyckpt.errors import RefusedError
 from lazyckpt.formats.config import after_edit
 from lazyckpt.graph.model import ROOT, Component, Config, Model
 from lazyckpt.storage.source import ByteSource, MemorySource
 from lazyckpt.transforms.draft.base_model import Base
 from lazyckpt.transforms.draft.eagle3 import AUX_KEY, EMBEDDING, OUTPUT_HEAD, Head
-from lazyckpt.transforms.draft.options import is_json
 
 STATE_FILE = "modelopt_state.pth"
 PREFIX = "eagle_module."
 
 _MODE = "eagle"
 _VERSION = "0.49.0"
+_LARGEST_SETTING = 500  # Values; the two lists of LongRoPE fit.
 # What ModelOpt assumes where a state is silent, whatever the base.
 _DEFAULTS = {
     "num_hidden_layers": 1,
@@ -73,7 +74,7 @@ def extract(model: Model) -> Component:
     described = mode.get("eagle_architecture_config", {}) if isinstance(mode, dict) else None
     if not isinstance(described, dict):
         raise RefusedError(f"{model.files[STATE_FILE].label}: expected an eagle_architecture_config in it.")
-    config = _DEFAULTS | {key: value for key, value in described.items() if isinstance(key, str) and is_json(value)}
+    config = _DEFAULTS | {key: value for key, value in described.items() if isinstance(key, str) and _is_setting(value)}
     nested = {key: config.pop(key) for key in list(config) if key.startswith(("eagle_", "use_", "parallel_", "has_"))}
     tensors = {name.removeprefix(PREFIX): node for name, node in model.root.tensors.items() if name.startswith(PREFIX)}
     inherited = {key: model.root.setting(key) for key in ("hidden_size", "vocab_size", "max_position_embeddings")}
@@ -119,23 +120,27 @@ def _state_file(head: Head, has_output_head: bool) -> ByteSource:
     return MemorySource(buffer.getvalue(), STATE_FILE)
 
 
+def _is_setting(value: object) -> bool:
+    """Plain data of modest size. What a pickle holds may also be objects, or contain itself."""
+    pending = [value]
+    for _ in range(_LARGEST_SETTING):
+        item = pending.pop()
+        if isinstance(item, dict) and all(isinstance(key, str) for key in item):
+            item = list(item.values())
+        if isinstance(item, list | tuple):
+            pending += item[:_LARGEST_SETTING]
+        elif not isinstance(item, str | int | float | None):
+            return False
+        if not pending:
+            return True
+    return False
+
+
 def _read_modes(file: ByteSource) -> Mapping[str, Config]:
-    state = read_torch_object(file)
+    state = read_plain_object(file)
     entries = state.get("modelopt_state_dict") if isinstance(state, dict) else None
     if not isinstance(entries, list) or not all(
-        isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], dict) for entry in entries
+        isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[0], str) and isinstance(entry[1], dict) for entry in entries
     ):
         raise RefusedError(f"{file.label}: expected a modelopt_state_dict of modes and their configs.")
-    return {str(mode): entry for mode, entry in entries}
-
-
-def read_torch_object(file: ByteSource) -> Any:
-    class Plain(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            raise pickle.UnpicklingError(f"it names {module}.{name}")
-
-    try:
-        with zipfile.ZipFile(io.BytesIO(file.read(0, min(file.size, 1 << 24)))) as archive:
-            return Plain(archive.open(next(name for name in archive.namelist() if name.endswith("/data.pkl")))).load()
-    except Exception as error:
-        raise RefusedError(f"{file.label} is not plain data saved by torch: {error}.") from error
+    return dict(entries)

@@ -83,7 +83,7 @@ def is_positive(value: Any) -> bool:
     return is_real and bool(0 < value <= sys.float_info.max)
 
 
-def is_json(value: object) -> bool:
+def _is_json(value: object) -> bool:
     try:
         json.dumps(value, allow_nan=False)
     except (TypeError, ValueError, RecursionError):
@@ -103,7 +103,7 @@ def whole_numbers(values: Any, what: str) -> list[int]:
 
 def _setting(name: str, value: Any) -> Any:
     if name == "rope_scaling":
-        plain = isinstance(value, dict) and is_json(value)
+        plain = isinstance(value, dict) and _is_json(value)
         if not plain or (value and not isinstance(value.get("rope_type", value.get("type")), str)):
             raise RefusedError(f"rope_scaling: expected a dict with a rope_type, or {{}} for none, found {value!r}.")
         return json.loads(json.dumps(value)) or None
