@@ -70,11 +70,18 @@ def cpu_seconds(who: int) -> float:
 
 
 def run(
-    gigabytes: float, pool: int, flags: Sequence[str], prefix: Sequence[str], xet: bool = True, latency: float = 0.0
+    gigabytes: float,
+    pool: int,
+    flags: Sequence[str],
+    prefix: Sequence[str],
+    xet: bool = True,
+    upload_delay: float = 0.0,
 ) -> dict[str, float]:
     layers = layers_for(gigabytes)
-    with LoopbackHub(latency, discard=True) as hub, tempfile.TemporaryDirectory() as home:
+    with LoopbackHub(discard=True) as hub, tempfile.TemporaryDirectory() as home:
         hub.part_size = 64 * MIB
+        if upload_delay:
+            hub.fail("put_xorb" if xet else "put_part", lambda: time.sleep(upload_delay), times=sys.maxsize)
         hub.add("org/model", generated_repo(standard_shapes(layers), standard_config(layers), 5 * 10**9, pool))
         before = cpu_seconds(resource.RUSAGE_CHILDREN), cpu_seconds(resource.RUSAGE_SELF)
         with watching(Path(home), hub) as disk:
@@ -107,7 +114,7 @@ def main() -> None:
     parser.add_argument("--format", default="fp8")
     parser.add_argument("--max-memory", help="default: what lazyckpt chooses inside the group")
     parser.add_argument("--max-shard-size", default="5GB")
-    parser.add_argument("--latency", type=float, default=0.0, help="seconds added to each request")
+    parser.add_argument("--upload-delay", type=float, default=0.0, help="seconds added to each 64 MiB sent")
     parser.add_argument("--no-xet", action="store_true", help="upload through the spool")
     parser.add_argument("--no-cgroup", action="store_true", help="for a machine where no group can be made")
     arguments = parser.parse_args()
@@ -115,7 +122,7 @@ def main() -> None:
     flags += ["--max-memory", arguments.max_memory] if arguments.max_memory else []
     with value_pool() as pool, contextlib.nullcontext([]) if arguments.no_cgroup else memory_cgroup(GIB) as prefix:
         for gigabytes in arguments.gigabytes:
-            figures = run(gigabytes, pool, flags, prefix, not arguments.no_xet, arguments.latency)
+            figures = run(gigabytes, pool, flags, prefix, not arguments.no_xet, arguments.upload_delay)
             print(json.dumps({name: round(value, 3) for name, value in figures.items()}), flush=True)
 
 

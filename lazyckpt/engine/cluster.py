@@ -61,7 +61,7 @@ def write_on_cluster(
     """`scheduler` is a `distributed.Client`, a cluster, or a scheduler's address."""
     distributed = import_extra("distributed", "dask", _PURPOSE)
     limits = replace(limits, whole_process=False)
-    run, waiting = uuid.uuid4().hex, deque(files)
+    run, waiting, news = uuid.uuid4().hex, deque(files), threading.Event()
     running: dict[Any, tuple[OutputFile, str]] = {}
     with _connected(distributed, scheduler) as client, _marker(destination) as marker:
         inspection = _Parcel(destination, marker, _sources(files))
@@ -82,9 +82,10 @@ def write_on_cluster(
                             workers=[worker],
                             allow_other_workers=True,
                         )
+                        future.add_done_callback(lambda _: news.set())
                         running[future] = file, worker
-                with contextlib.suppress(TimeoutError):
-                    distributed.wait(list(running), timeout=1, return_when="FIRST_COMPLETED")
+                news.wait(1)  # Workers also come and go.
+                news.clear()
                 for future in [future for future in running if future.done()]:
                     if (receipt := _outcome(distributed, future, running[future][0])) is not None:
                         finished(receipt)

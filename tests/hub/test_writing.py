@@ -189,7 +189,7 @@ def test_xet_survives_passing_faults(hub, source, transfer, tmp_path, fault):
 def test_a_failed_upload_leaves_the_branch_alone_and_resumes(hub, source, transfer, tmp_path):
     hub.add("me/out", OLD)
     hub.fail("put_xorb" if transfer == "xet" else "put_part", 400, after=3, times=1000)
-    with pytest.raises(JobError, match="hf://me/out/.*400"):
+    with pytest.raises(JobError, match=r"hf://me/out/.*400"):
         convert("hf://me/out", overwrite=True)
     assert hub.files("me/out") == OLD
     hub.mend()

@@ -1,5 +1,6 @@
 """Turns writes that arrive in roughly rising order into one stream."""
 
+import heapq
 import threading
 import time
 from collections.abc import Callable
@@ -28,6 +29,7 @@ class Reorderer:
         self.position = 0
         self._waiting: dict[int, bytes | tuple[int, int]] = {}
         """By offset: the bytes, or their place and length in the overflow file."""
+        self._queue: list[tuple[int, int, threading.Event]] = []
         self._held = self._overflowed = 0
         self._overflow: IO[bytes] | None = None
         self._feeding = self._closed = False
@@ -36,10 +38,14 @@ class Reorderer:
     def admit(self, offset: int) -> None:
         """Holds a chunk back until the stream is near. The oldest chunk always is, so some thread can go on."""
         with self._changed:
-            while offset > self.position + WINDOW and not self._closed:
-                if not self._feeding and time.monotonic() - self._moved > _PATIENCE_SECONDS:
-                    return  # Overflowing is better than hanging, should the oldest chunk be queued behind this one.
-                self._changed.wait(1)
+            if offset <= self.position + WINDOW or self._closed:
+                return
+            # An event each, since waking every thread for every piece costs more than computing it.
+            admitted = threading.Event()
+            heapq.heappush(self._queue, (offset, id(admitted), admitted))
+        while not admitted.wait(1):
+            if not self._feeding and time.monotonic() - self._moved > _PATIENCE_SECONDS:
+                return  # Overflowing is better than hanging, should the oldest chunk be queued behind this one.
 
     def write(self, offset: int, data: memoryview) -> None:
         for start in range(0, len(data), _PIECE):
@@ -51,7 +57,12 @@ class Reorderer:
             self._waiting.clear()
             if self._overflow:
                 self._overflow.close()
-            self._changed.notify_all()
+            self._wake()
+
+    def _wake(self) -> None:
+        while self._queue and (self._closed or self._queue[0][0] <= self.position + WINDOW):
+            heapq.heappop(self._queue)[2].set()
+        self._changed.notify_all()
 
     def _write_piece(self, offset: int, view: memoryview) -> None:
         data: bytes | None = bytes(view)
@@ -71,7 +82,7 @@ class Reorderer:
                 self.position, self._moved = self.position + len(data), time.monotonic()
                 data = self._take()
                 self._feeding = data is not None
-                self._changed.notify_all()
+                self._wake()
 
     def _fits(self, length: int) -> bool:
         return self._held + length + _PIECE_OVERHEAD <= MEMORY

@@ -1,0 +1,67 @@
+"""Opening and streaming from a loopback Hub that delays each request: python -m benchmarks.hub_latency
+
+Streaming is a save of the unchanged model, and the plain download takes the same repo's whole files over 16
+connections with huggingface_hub. Both write to the same folder's disk, and neither counts Python's start.
+"""
+
+import argparse
+import shutil
+import statistics
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from benchmarks.generated_repo import generated_repo, value_pool
+from benchmarks.measure import measure
+from tests.hub.loopback import LoopbackHub
+
+_COLUMNS, _TENSORS_PER_SHARD = 4096, 4
+_TIMED = "import sys, time\n{}\nstart = time.perf_counter()\n{}\nprint(time.perf_counter() - start)"
+_LAZYCKPT = "from lazyckpt import Checkpoint; import lazyckpt.storage.hub.reading"
+OPEN = _TIMED.format(_LAZYCKPT, "Checkpoint.open('org/model')")
+STREAM = _TIMED.format(_LAZYCKPT, "Checkpoint.open('org/model').save(sys.argv[1])")
+DOWNLOAD = _TIMED.format(
+    "from huggingface_hub import snapshot_download",
+    "snapshot_download('org/model', local_dir=sys.argv[1], max_workers=16)",
+)
+
+
+def seconds(script: str, output: Path, environment: Mapping[str, str]) -> float:
+    try:
+        return float(measure([sys.executable, "-c", script, output], environment).stdout)
+    finally:
+        shutil.rmtree(output, ignore_errors=True)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shards", type=int, default=160)
+    parser.add_argument("--megabytes", type=int, default=4000)
+    parser.add_argument("--latency", type=float, default=0.05)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--folder", default="/dev/shm" if Path("/dev/shm").is_dir() else None)
+    arguments = parser.parse_args(argv)
+
+    count = arguments.shards * _TENSORS_PER_SHARD
+    rows = arguments.megabytes * 10**6 // (2 * _COLUMNS * count)
+    shapes = {f"layers.{number}.weight": (rows, _COLUMNS) for number in range(count)}
+    size = 2 * rows * _COLUMNS * count
+    with (
+        value_pool(2**25) as pool,
+        LoopbackHub(arguments.latency, discard=True) as hub,
+        tempfile.TemporaryDirectory(dir=arguments.folder) as home,
+    ):
+        hub.add("org/model", generated_repo(shapes, {"dtype": "bfloat16"}, size // arguments.shards, pool))
+        scripts, output, environment = (OPEN, DOWNLOAD, STREAM), Path(home, "output"), hub.environment(home)
+        rounds = [[seconds(script, output, environment) for script in scripts] for _ in range(arguments.rounds)]
+    opening, download, stream = map(statistics.median, zip(*rounds, strict=True))
+    print(f"{arguments.shards} shards open in {opening:.2f} s, with {1000 * arguments.latency:.0f} ms on each request.")
+    print(
+        f"{size / 1e9:.2f} GB stream at {size / stream / 1e6:.0f} MB/s, opening included: "
+        f"{download / stream:.0%} of the plain download's {size / download / 1e6:.0f} MB/s."
+    )
+
+
+if __name__ == "__main__":
+    main()
