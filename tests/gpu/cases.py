@@ -116,6 +116,11 @@ def _fp4():
         for round_up in (False, True):
             yield "fp4.encode_mx", weight, round_up, out, Out((weight.size // 32,), U8), INVALID
         yield "fp4.row_amax", weight.reshape(-1, 32), Out((weight.size // 32,), F32), INVALID
+    for dtype in (BF16, F16):  # An amax at every quarter of every power of two, or finer.
+        peaks = np.arange(0, 0x7F80 if dtype == BF16 else 0x7C00, 32).astype(dtype)
+        weight = np.outer(peaks, np.arange(32) == 5).astype(dtype).reshape(-1)
+        for round_up in (False, True):
+            yield "fp4.encode_mx", weight, round_up, Out((weight.size // 2,), U8), Out(peaks.shape, U8), INVALID
     yield "fp4.row_amax", awkward((3, 4500), BF16), Out((3,), F32), INVALID
     for dtype, overall in ((BF16, 2688 / 3.1), (F16, 1.0), (F32, 2.0**-118), (BF16, 2.0**126)):
         weight = awkward((304 * 16,), dtype, 16)

@@ -90,7 +90,7 @@ def _encode_mx(
     set_flag(invalid, amax >= INFINITY_BITS)
     # A negative quotient that underflows in the weight's type loses its sign.
     if weight.dtype.element_ty == tl.int16:
-        nearest = tl.where(amax < 0x38400000, 129, tl.minimum((amax + (1 << 21)) >> 23, 142))
+        nearest = tl.where(amax < 0x38400000, 129, tl.minimum(tl.maximum((amax + (1 << 21)) >> 23, 113), 142))
         negative_below = float_of(0x33000000 - (1 << 31))  # -2^-25
     else:
         nearest = tl.minimum((amax + (1 << 21)) >> 23, 254)
@@ -136,21 +136,21 @@ def _row_amax(
     weight: Block,
     out: Block,
     invalid: Block,
-    rows: Block,
+    size: Block,
     COLUMNS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     row = positions(HEIGHT)[:, None]
-    largest = amax_bits(weight, row * COLUMNS, tl.where(row < rows, COLUMNS, 0), COLUMNS, WIDTH)
+    largest = amax_bits(weight, row * COLUMNS, size, COLUMNS, WIDTH)
     set_flag(invalid, largest >= INFINITY_BITS)
-    tl.store(out + row, float_of(largest), mask=row < rows)
+    tl.store(out + row, float_of(largest), mask=row * COLUMNS < size)
 
 
 def row_amax(weight: Tensor, out: Tensor, invalid: Tensor) -> None:
     rows, columns = weight.shape
     tile = tile_for(columns)
-    launch(_row_amax, ceil_div(rows, tile[0]), weight, out, invalid, rows, columns, *tile)
+    launch(_row_amax, ceil_div(rows, tile[0]), weight, out, invalid, rows * columns, columns, *tile)
 
 
 @jit
@@ -176,8 +176,10 @@ def _decode_nv(
     block, overall = positions(_NV_BLOCKS)[:, None], tl.load(global_scale)
     scale = load(scales, block, block < count)
     step = divide(scale, overall) if DIVIDE else scale * overall
-    values = _load_values(codes, block, block < count, 8) * step
-    store(out, block * 16 + tl.arange(0, 16)[None, :], values, block < count)
+    values = _load_values(codes, block, block < count, 8)
+    if not DIVIDE:  # ModelOpt has no negative zero.
+        values = float_of(tl.where(values == 0, 0, bits_of(values)))
+    store(out, block * 16 + tl.arange(0, 16)[None, :], values * step, block < count)
 
 
 def decode_nv(codes: Tensor, scales: Tensor, global_scale: Tensor, divide: int, out: Tensor) -> None:

@@ -24,6 +24,7 @@ from lazyckpt_kernels.gpu.numerics import (
     magnitude_bits,
     positions,
     round_like,
+    run_positions,
     set_flag,
     store,
     tile_positions,
@@ -38,7 +39,7 @@ def _encode_rows(
     codes: Block,
     scales: Block,
     invalid: Block,
-    rows: Block,
+    size: Block,
     EPSILON_BITS: tl.constexpr,
     MULTIPLY: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -46,17 +47,16 @@ def _encode_rows(
     WIDTH: tl.constexpr,
 ) -> None:
     row = positions(HEIGHT)[:, None]
-    largest = amax_bits(weight, row * COLUMNS, tl.where(row < rows, COLUMNS, 0), COLUMNS, WIDTH)
+    largest = amax_bits(weight, row * COLUMNS, size, COLUMNS, WIDTH)
     set_flag(invalid, largest >= INFINITY_BITS)
     if MULTIPLY:
         scale = tl.where(largest == 0, 1.0, tl.minimum(divide(E4M3_MAX, float_of(largest)), _LARGEST_MULTIPLIER))
     else:
         scale = round_like(weight, divide(float_of(largest), E4M3_MAX))
         scale = tl.where(scale == 0, float_of(EPSILON_BITS), scale)
-    store(scales, row, scale, row < rows)
+    store(scales, row, scale, row * COLUMNS < size)
     for left in range(0, COLUMNS, WIDTH):
-        column = left + tl.arange(0, WIDTH)[None, :]
-        index, inside = row * COLUMNS + column, (row < rows) & (column < COLUMNS)
+        index, inside = run_positions(row * COLUMNS, left, size, COLUMNS, WIDTH)
         if MULTIPLY:
             store(codes, index, load(weight, index, inside) * scale, inside)
         else:
@@ -69,7 +69,7 @@ def _launch_rows(
     rows, columns = weight.shape
     tile = tile_for(columns)
     constants = float_bits(epsilon), multiply, columns, *tile
-    launch(_encode_rows, ceil_div(rows, tile[0]), weight, codes, scales, invalid, rows, *constants)
+    launch(_encode_rows, ceil_div(rows, tile[0]), weight, codes, scales, invalid, rows * columns, *constants)
 
 
 def encode_rows(weight: Tensor, epsilon: float, codes: Tensor, scales: Tensor, invalid: Tensor) -> None:

@@ -16,6 +16,7 @@ from lazyckpt_kernels.gpu.numerics import (
     pack_nibbles,
     positions,
     round_like,
+    run_positions,
     set_flag,
     store,
     tile_corner,
@@ -28,14 +29,14 @@ __all__ = ["decode", "decode_indexed", "decode_interleaved", "encode", "pack_row
 
 @jit
 def _fit_range(
-    weight: Block, start: Block, length: Block, HALF: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr
+    weight: Block, start: Block, size: Block, HALF: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr
 ) -> Block:
     """The scale and the zero point that cover each group's range, zero included."""
     lows = tl.full((start.shape[0], WIDTH), 0, tl.float32)
     highs = tl.full((start.shape[0], WIDTH), 0, tl.float32)
     for left in range(0, GROUP, WIDTH):
-        step = left + tl.arange(0, WIDTH)[None, :]
-        values = load(weight, start + step, step < length)
+        index, inside = run_positions(start, left, size, GROUP, WIDTH)
+        values = load(weight, index, inside)
         lows, highs = tl.where(values < lows, values, lows), tl.where(values > highs, values, highs)
     low, high = tl.min(lows, axis=1)[:, None], tl.max(highs, axis=1)[:, None]
     scale = round_like(weight, divide(round_like(weight, high - low), 2.0 * HALF - 1.0))
@@ -51,7 +52,7 @@ def _encode(
     scales: Block,
     zeros: Block,
     invalid: Block,
-    count: Block,
+    size: Block,
     BITS: tl.constexpr,
     ASYMMETRIC: tl.constexpr,
     EPSILON_BITS: tl.constexpr,
@@ -65,32 +66,32 @@ def _encode(
     HALF: tl.constexpr = 2.0 ** (BITS - 1)
     GROUP_BYTES: tl.constexpr = (GROUP * BITS + 7) // 8
     number = positions(HEIGHT)[:, None]
-    start, length = number * GROUP, tl.where(number < count, GROUP, 0)
-    largest = amax_bits(weight, start, length, GROUP, WIDTH)
+    start, exists = number * GROUP, number * GROUP < size
+    largest = amax_bits(weight, start, size, GROUP, WIDTH)
     if ASYMMETRIC:
-        scale, zero = _fit_range(weight, start, length, HALF, GROUP, WIDTH)
+        scale, zero = _fit_range(weight, start, size, HALF, GROUP, WIDTH)
     else:
         scale, zero = round_like(weight, divide(float_of(largest), HALF - 0.5)), tl.full((HEIGHT, 1), 0, tl.float32)
     set_flag(invalid, tl.maximum(largest, magnitude_bits(scale)) >= INFINITY_BITS)
     scale = round_like(scales, tl.where(scale == 0, float_of(EPSILON_BITS), scale))
-    store(scales, number, scale, number < count)
-    tl.store(zeros + number, (bits_of(zero + (TO_INTEGER + HALF)) & 0xFF).to(tl.uint8), mask=number < count)
+    store(scales, number, scale, exists)
+    tl.store(zeros + number, (bits_of(zero + (TO_INTEGER + HALF)) & 0xFF).to(tl.uint8), mask=exists)
 
     target = codes + number // ACROSS * ROW_BYTES + number % ACROSS * GROUP_BYTES
     for left in range(0, GROUP, WIDTH):
         step = left + tl.arange(0, WIDTH)[None, :]
-        values = round_like(weight, divide(load(weight, start + step, step < length), scale))
+        values = round_like(weight, divide(load(weight, start + step, exists & (step < GROUP)), scale))
         if ASYMMETRIC:
             values = round_like(weight, values + zero)
         found = bits_of(tl.minimum(tl.maximum(values, -HALF), HALF - 1.0) + (TO_INTEGER + HALF)) & 0xFF
         if BITS == 8:
-            tl.store(target + step, found.to(tl.uint8), mask=step < length)
+            tl.store(target + step, found.to(tl.uint8), mask=exists & (step < GROUP))
         else:
             pair = left // 2 + tl.arange(0, WIDTH // 2)[None, :]
             pairs = pack_nibbles(tl.where(step < GROUP, found, 0), False)
-            tl.store(target + pair, pairs, mask=(number < count) & (pair < GROUP_BYTES))
+            tl.store(target + pair, pairs, mask=exists & (pair < GROUP_BYTES))
     for padding in tl.static_range(ROW_BYTES - ACROSS * GROUP_BYTES):
-        tl.store(target + GROUP_BYTES + padding, 0, mask=(number < count) & (number % ACROSS == ACROSS - 1))
+        tl.store(target + GROUP_BYTES + padding, 0, mask=exists & (number % ACROSS == ACROSS - 1))
 
 
 def encode(
@@ -107,7 +108,7 @@ def encode(
     group = weight.shape[1] // across
     tile = tile_for(group)
     constants = bits, bool(asymmetric), float_bits(epsilon), group, across, codes.shape[1], *tile
-    launch(_encode, ceil_div(count, tile[0]), weight, codes, scales, zeros, invalid, count, *constants)
+    launch(_encode, ceil_div(count, tile[0]), weight, codes, scales, zeros, invalid, weight.numel(), *constants)
 
 
 @jit

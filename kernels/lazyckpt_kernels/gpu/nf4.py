@@ -14,6 +14,7 @@ from lazyckpt_kernels.gpu.numerics import (
     pack_nibbles,
     positions,
     round_like,
+    run_positions,
     set_flag,
     store,
     unpack_nibbles,
@@ -25,11 +26,20 @@ _SUMS_PER_PROGRAM = 128
 
 
 @jit
+def _pick(upper_half: Block, bound: Block) -> Block:
+    return tl.where(upper_half, tl.load(bound + 8), tl.load(bound))
+
+
+@jit
 def _codes(values: Block, bounds: Block) -> Block:
-    codes = tl.full(values.shape, 0, tl.int32)
-    for bound in tl.static_range(15):
-        codes += (values > tl.load(bounds + bound)).to(tl.int32)
-    return codes
+    """The number of bounds below each value, by a binary search that stays in registers."""
+    eight = values > tl.load(bounds + 7)
+    four = values > _pick(eight, bounds + 3)
+    two = values > tl.where(four, _pick(eight, bounds + 5), _pick(eight, bounds + 1))
+    lower = tl.where(four, _pick(eight, bounds + 4), _pick(eight, bounds))
+    upper = tl.where(four, _pick(eight, bounds + 6), _pick(eight, bounds + 2))
+    one = values > tl.where(two, upper, lower)
+    return tl.where(eight, 8, 0) | tl.where(four, 4, 0) | tl.where(two, 2, 0) | one.to(tl.int32)
 
 
 @jit
@@ -45,9 +55,8 @@ def _block_maxima(
     WIDTH: tl.constexpr,
 ) -> None:
     number = positions(HEIGHT)[:, None]
-    start = number % across * BLOCK
-    size = tl.where(number < count, tl.minimum(length - start, BLOCK), 0)
-    largest = amax_bits(weight, number // across * length + start, size, BLOCK, WIDTH)
+    start = tl.where(number < count, number % across, across) * BLOCK
+    largest = amax_bits(weight + number // across * length, start, length, BLOCK, WIDTH)
     set_flag(invalid, largest >= INFINITY_BITS)
     tl.store(absmax + number, float_of(largest), mask=number < count)
 
@@ -88,17 +97,16 @@ def _encode(
 ) -> None:
     number = positions(HEIGHT)[:, None]
     start = number * BLOCK
-    length = tl.where(start < size, size if SHORT else BLOCK, 0)
-    largest = amax_bits(weight, start, length, BLOCK, WIDTH)
+    largest = amax_bits(weight, start, size, BLOCK, WIDTH)
     set_flag(invalid, largest >= INFINITY_BITS)
     scale = float_of(tl.maximum(largest, _SMALLEST_SCALE_BITS))
     tl.store(absmax + number, scale if SHORT else float_of(largest), mask=start < size)
     for left in range(0, BLOCK, WIDTH):
-        step, pair = left + tl.arange(0, WIDTH)[None, :], left // 2 + tl.arange(0, WIDTH // 2)[None, :]
-        values = load(weight, start + step, step < length)
+        index, inside = run_positions(start, left, size, BLOCK, WIDTH)
+        values = load(weight, index, inside)
         found = _codes(divide(values, scale) if SHORT else values * divide(1.0, scale), bounds)
-        index = number * (BLOCK // 2) + pair
-        tl.store(codes + index, pack_nibbles(found, True), mask=(pair < BLOCK // 2) & (index < code_count))
+        pair, exists = run_positions(number * (BLOCK // 2), left // 2, code_count, BLOCK // 2, WIDTH // 2)
+        tl.store(codes + pair, pack_nibbles(found, True), mask=exists)
 
 
 def encode(weight: Tensor, block: int, bounds: Tensor, codes: Tensor, absmax: Tensor, invalid: Tensor) -> None:

@@ -149,12 +149,22 @@ def store_checked(array: Block, index: Block, value: Block, inside: Block, inval
 
 
 @jit
-def amax_bits(array: Block, start: Block, length: Block, LONGEST: tl.constexpr, WIDTH: tl.constexpr) -> Block:
-    """The largest `magnitude_bits` in each of several runs. `start`, `length` and the result are columns."""
+def run_positions(start: Block, left: Block, end: Block, LENGTH: tl.constexpr, WIDTH: tl.constexpr) -> Block:
+    """A stretch of each of several runs, whose starts are a column, and which of it lies before the scalar `end`.
+
+    Masks of this form let the compiler keep loads 16 bytes wide.
+    """
+    step = left + tl.arange(0, WIDTH)[None, :]
+    return start + step, (step < LENGTH) & (start + step < end)
+
+
+@jit
+def amax_bits(array: Block, start: Block, end: Block, LENGTH: tl.constexpr, WIDTH: tl.constexpr) -> Block:
+    """The largest `magnitude_bits` in each run, as a column."""
     peaks = tl.full((start.shape[0], WIDTH), 0, tl.int32)
-    for left in range(0, LONGEST, WIDTH):
-        step = left + tl.arange(0, WIDTH)[None, :]
-        peaks = tl.maximum(peaks, magnitude_bits(load(array, start + step, step < length)))
+    for left in range(0, LENGTH, WIDTH):
+        index, inside = run_positions(start, left, end, LENGTH, WIDTH)
+        peaks = tl.maximum(peaks, magnitude_bits(load(array, index, inside)))
     return tl.max(peaks, axis=1)[:, None]
 
 
