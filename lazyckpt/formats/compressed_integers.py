@@ -3,31 +3,26 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats import compressed_tensors
-from lazyckpt.formats.architectures import Role, is_expert
+from lazyckpt.formats.architectures import is_expert
 from lazyckpt.formats.base import Quantized, Scheme, Weight
 from lazyckpt.formats.hidden_metadata import read_metadata
-from lazyckpt.formats.integer import Affine, Encode, UnpackRows, decode_oriented, words
+from lazyckpt.formats.integer import Affine, Encode, UnpackRows, words
 from lazyckpt.formats.parts import require, require_matrix
 from lazyckpt.graph.dtypes import INT8, INT32, INT64, KERNEL_FLOATS
 from lazyckpt.graph.model import Component, Config
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape, ceil_div
 from lazyckpt.graph.stored import constant
-from lazyckpt.graph.views import reshape, transpose
+from lazyckpt.graph.views import reshape
 
 _PER_ROW = -1
 _ACTIVATION_PARTS = ("input_scale", "input_zero_point", "output_scale", "output_zero_point")
-
-
-def _inputs(weight: Weight) -> int:
-    return weight.node.shape[0 if weight.role is Role.CONV1D else -1]
 
 
 @dataclass(frozen=True)
@@ -50,18 +45,13 @@ class _Packed(Scheme):
             return "transformers cannot load experts with zero points (leave out asymmetric)"
         return super().loader_obstacle(weight)
 
-    def advice(self, refused: Sequence[Weight]) -> str:
-        if any(weight.role is Role.CONV1D for weight in refused):
-            return "Use nf4, which holds Conv1D weights, or fake_quantize."
-        return super().advice(refused)
-
     def _refuse_ragged(self, weights: Sequence[Weight]) -> None:
-        if not (ragged := [weight for weight in weights if _inputs(weight) % self.group_size]):
+        if not (ragged := [weight for weight in weights if weight.node.shape[1] % self.group_size]):
             return
-        common = math.gcd(*map(_inputs, weights))
+        common = math.gcd(*(weight.node.shape[1] for weight in weights))
         size = next((size for size in (128, 64, 32, 16) if size < self.group_size and common % size == 0), _PER_ROW)
         raise RefusedError(
-            f"Groups of {self.group_size} do not divide the {_inputs(ragged[0])} columns of {ragged[0].name}"
+            f"Groups of {self.group_size} do not divide the {ragged[0].node.shape[1]} columns of {ragged[0].name}"
             f"{f', nor those of {some(weight.name for weight in ragged[1:])}' if ragged[1:] else ''}. "
             f"Use group_size={size} (--group-size={size}){' for one scale a row' if size == _PER_ROW else ''}, "
             "or exclude these weights."
@@ -70,19 +60,16 @@ class _Packed(Scheme):
     def encode(self, weights: Sequence[Weight]) -> Iterator[Quantized]:
         self._refuse_ragged(weights)
         for weight in weights:
-            # Only fake_quantize brings a Conv1D weight here. Its groups run along the inputs, as a linear layer's do.
-            name, transposed = weight.name, weight.role is Role.CONV1D
-            node = transpose(weight.node) if transposed else weight.node
+            name, node = weight.name, weight.node
             group = node.shape[1] if self.group_size == _PER_ROW else self.group_size
-            codes, scales, *zeros = Encode(Weight(name, node), self.bits, group, self.asymmetric).parts()
+            codes, scales, *zeros = Encode(weight, self.bits, group, self.asymmetric).parts()
             parts: dict[str, Node] = {f"{name}_packed": codes, f"{name}_scale": scales}
             parts[f"{name}_shape"] = constant(np.array(node.shape, np.int64), INT64)
             affine = Affine(name, node.shape, codes, self.bits, scales, None, (1, group), 1 << (self.bits - 1))
             if zeros:
                 parts[f"{name}_zero_point"] = zeros[0]
                 affine = _with_packed_zeros(affine, zeros[0])
-            decode = partial(decode_oriented, affine, transposed)
-            yield Quantized(name, weight.node.shape, self.name, parts, decode, self)
+            yield Quantized(name, node.shape, self.name, parts, affine.decode, self)
 
     def configure(self, component: Component, quantized: Sequence[str], dense: Sequence[str]) -> Component:
         weights = {"num_bits": self.bits, "type": "int", "symmetric": not self.asymmetric, "dynamic": False}

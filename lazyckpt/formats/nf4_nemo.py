@@ -84,7 +84,7 @@ class NemoNF4(Scheme):
         return None
 
     def loader_obstacle(self, weight: Weight) -> str | None:
-        raise self._only_fake()
+        return None  # `configure` refuses the whole request.
 
     def encode(self, weights: Sequence[Weight]) -> Iterator[Quantized]:
         for name, node, *_ in weights:
@@ -93,10 +93,7 @@ class NemoNF4(Scheme):
             yield Quantized(name, node.shape, self.name, {}, partial(cast, rounded, name=name))
 
     def configure(self, component: Component, quantized: Sequence[str], dense: Sequence[str]) -> Component:
-        raise self._only_fake()
-
-    def _only_fake(self) -> RefusedError:
-        return RefusedError(
+        raise RefusedError(
             f"{self.name} has no stored form. Use fake_quantize (--fake-quantize {self.name}) for its dense "
             "round trip, or quantize to nf4, which is bitsandbytes' format."
         )

@@ -28,7 +28,11 @@ def serialized(weight, quant_type="nf4", **options):
 def their_decoding(tensors):
     parts = {name: part for name, part in tensors.items() if name != "a.weight"}
     state = bnb.QuantState.from_dict(parts, torch.device("cpu"))
-    return {"a.weight": bnb.dequantize_4bit(tensors["a.weight"], state).reshape(state.shape)}
+    direct = bnb.dequantize_4bit(tensors["a.weight"], state).reshape(state.shape)
+    # With AVX-512 only, bitsandbytes flushes subnormal bfloat16 to zero. Its float32 path shows what they are.
+    state.dtype = torch.float32
+    wide = bnb.dequantize_4bit(tensors["a.weight"], state).reshape(state.shape)
+    return {"a.weight": torch.where(wide.abs() < 2.0**-126, wide.to(direct.dtype), direct)}
 
 
 def fields(tensor):

@@ -45,7 +45,7 @@ def their_encoding(weight, settings, format="pack-quantized"):
     if settings["strategy"] == "tensor":
         scales, zeros = scales.reshape(1), zeros.reshape(1)
     parts = tool.compress({"weight": weight, "weight_scale": scales, "weight_zero_point": zeros}, scheme)
-    return {f"a.{name}": part for name, part in parts.items()}
+    return {f"a.{name}": part.clone(memory_format=torch.contiguous_format) for name, part in parts.items()}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

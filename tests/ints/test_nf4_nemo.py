@@ -41,7 +41,7 @@ def test_equals_modelopt(tmp_path, dtype):
         "blocks_257": weights(257, 64, dtype=dtype),
         "zero": torch.zeros(128, 128),
         "constant": torch.full((128, 128), 0.3),
-        "subnormal": weights(128, 128, scale=1e-39),
+        "tiny": weights(128, 128, scale=1e-39),
     }
     tensors = {f"{name}.weight": weight.to(dtype) for name, weight in tensors.items()}
     ours = computed(opened(tmp_path, tensors).fake_quantize("nf4-nemo"))
