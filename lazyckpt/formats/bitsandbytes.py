@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt.errors import RefusedError
+from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats import nf4
 from lazyckpt.formats.architectures import Architecture, Role, is_expert
 from lazyckpt.formats.base import Quantized, Scheme, Weight
@@ -150,7 +150,15 @@ class NF4(Scheme):
                 "nf4 stores Conv1D weights transposed, and only the config's model_type can tell a reader so. "
                 "Put the model's config.json beside its weights."
             )
-        return ()
+        columns = {weight.name: weight.node.shape[0 if weight.role is Role.CONV1D else 1] for weight in weights}
+        if not (crossing := [name for name in columns if columns[name] % self.block_size]):
+            return ()
+        fitting = [size for size in _BLOCK_SIZES if math.gcd(*columns.values()) % size == 0]
+        remedy = f"use block_size={fitting[-1]}" if fitting else "exclude these weights"
+        return (
+            f"Blocks of {self.block_size} cross the rows of {some(crossing)}. That is valid, but on a CPU with AVX-512 "
+            f"bitsandbytes misreads it. To load it there, {remedy}.",
+        )
 
 
 SCHEMES = (NF4,)

@@ -40,11 +40,6 @@ class _Packed(Scheme):
         if not isinstance(self.asymmetric, bool):
             raise RefusedError(f"asymmetric: expected True or False, found {self.asymmetric!r}.")
 
-    def loader_obstacle(self, weight: Weight) -> str | None:
-        if self.asymmetric and is_expert(weight.name):
-            return "transformers cannot load experts with zero points (leave out asymmetric)"
-        return super().loader_obstacle(weight)
-
     def _refuse_ragged(self, weights: Sequence[Weight]) -> None:
         if not (ragged := [weight for weight in weights if weight.node.shape[1] % self.group_size]):
             return
@@ -72,6 +67,11 @@ class _Packed(Scheme):
             yield Quantized(name, node.shape, self.name, parts, affine.decode, self)
 
     def configure(self, component: Component, quantized: Sequence[str], dense: Sequence[str]) -> Component:
+        if self.asymmetric and (experts := list(filter(is_expert, quantized))):
+            raise RefusedError(
+                f"transformers cannot load experts with zero points, as {some(experts, 2)} would have. "
+                "Leave out asymmetric."
+            )
         weights = {"num_bits": self.bits, "type": "int", "symmetric": not self.asymmetric, "dynamic": False}
         if self.group_size == _PER_ROW:
             weights["strategy"] = "channel"

@@ -16,6 +16,8 @@ from lazyckpt.graph.stored import Stored
 from tests.ints.support import DTYPES, awkward, decoded, opened
 from tests.support import assert_same_bits, computed, read_files, read_tensors, weights
 
+pytestmark = pytest.mark.filterwarnings("ignore:Blocks of .* cross the rows")
+
 STATE = "a.weight.quant_state.bitsandbytes__nf4"
 
 
@@ -28,6 +30,11 @@ def serialized(weight, quant_type="nf4", **options):
 def their_decoding(tensors):
     parts = {name: part for name, part in tensors.items() if name != "a.weight"}
     state = bnb.QuantState.from_dict(parts, torch.device("cpu"))
+    if state.shape[-1] % state.blocksize:
+        # Its AVX-512 kernel misreads blocks that cross rows. A single column takes its portable path.
+        shape, state.shape = state.shape, torch.Size([state.shape.numel(), 1])
+        with torch.compiler.set_stance("force_eager"):
+            return {"a.weight": bnb.dequantize_4bit(tensors["a.weight"], state).reshape(shape)}
     direct = bnb.dequantize_4bit(tensors["a.weight"], state).reshape(state.shape)
     # With AVX-512 only, bitsandbytes flushes subnormal bfloat16 to zero. Its float32 path shows what they are.
     state.dtype = torch.float32

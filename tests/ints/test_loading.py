@@ -15,7 +15,7 @@ INTEGERS = [
     ("int8", {"group_size": 32}),
     ("int8", {"group_size": -1, "asymmetric": True}),
 ]
-NF4 = [("nf4", {}), ("nf4", {"double_quant": True}), ("nf4", {"block_size": 128})]
+NF4 = [("nf4", {}), ("nf4", {"double_quant": True}), ("nf4", {"block_size": 32})]
 
 
 def load_exactly(folder):
@@ -58,7 +58,11 @@ def test_gpt2(tmp_path, models, format, options):
 @pytest.mark.parametrize(("format", "options"), INTEGERS + NF4[:2], ids=str)
 def test_qwen3_moe(tmp_path, models, format, options):
     source, expert = Checkpoint.open(models["qwen3_moe"]), "model.layers.0.mlp.experts.0.up_proj.weight"
-    if format == "nf4" or "asymmetric" in options:
+    if "asymmetric" in options:
+        with pytest.raises(RefusedError, match=r"experts with zero points.*Leave out asymmetric"):
+            source.quantize(format, **options)
+        return
+    if format == "nf4":
         with pytest.warns(LazyCkptWarning, match=r"experts.*left dense"):
             quantized = source.quantize(format, **options)
         assert quantized[expert].shape == source[expert].shape
@@ -68,6 +72,11 @@ def test_qwen3_moe(tmp_path, models, format, options):
         quantized = source.quantize(format, **options)
         assert f"{expert}_packed" in quantized
     assert_loads_as_decoded(quantized, tmp_path, load_exactly)
+
+
+def test_blocks_that_cross_rows_are_warned_of(models):
+    with pytest.warns(LazyCkptWarning, match=r"cross the rows.*AVX-512.*block_size=64"):
+        Checkpoint.open(models["llama"]).quantize("nf4", block_size=128)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
