@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from lazyckpt.errors import RefusedError
+from lazyckpt.formats.architectures import is_gpt_oss
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
@@ -22,7 +23,6 @@ EXPERT = re.compile(
 # Models whose stacks are [experts, inputs, outputs] in transformers, and those of them that tell PEFT so.
 DECLARED_INPUTS_FIRST = ("gpt_oss", "aria", "aria_text", "ergo", "openai_privacy_filter")
 INPUTS_FIRST = (*DECLARED_INPUTS_FIRST, "llama4", "llama4_text")
-_INTERLEAVED = ("gpt_oss",)
 
 
 @dataclass
@@ -96,13 +96,13 @@ class Experts:
         axis = int(transposed)
         gate, up = (cut(matrix, axis, picked) for picked in self._halves(matrix.shape[axis]))
         halves = [updated(gate, GATE), updated(up, UP)]
-        if self.model_type not in _INTERLEAVED:
+        if not is_gpt_oss(self.weights.component):
             return concatenate(halves, axis)
         paired = (*gate.shape[: axis + 1], 1, *gate.shape[axis + 1 :])
         return reshape(concatenate([reshape(half, paired) for half in halves], axis + 1), matrix.shape)
 
     def _halves(self, outputs: int) -> tuple[range, range]:
-        if self.model_type in _INTERLEAVED:
+        if is_gpt_oss(self.weights.component):  # It alone interleaves them.
             return range(0, outputs, 2), range(1, outputs, 2)
         return range(outputs // 2), range(outputs // 2, outputs)
 

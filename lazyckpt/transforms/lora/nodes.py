@@ -17,7 +17,7 @@ from lazyckpt.storage.sizes import MIB
 
 # The kernels' working space, in elements. A panel of the right factor fits the second cache, a strip the first.
 _PANEL, _TILE_COLUMNS, _STRIP, _LANES = 1 << 16, 64, (4, 1024), 64
-_LARGEST_WHOLE_FACTOR = 16 * MIB
+_LARGEST_HELD_FACTOR, _LARGE_FACTOR = 16 * MIB, MIB
 _TALL_CHUNK = 64
 _BAND = 1024
 
@@ -56,7 +56,7 @@ class _Held(Statistic):
 def held(factor: Node) -> Node:
     """A local factor is cheaper to map again than to keep, and a huge one would not fit the cap."""
     remote = any(isinstance(link, Stored) and link.source.remote for link in chain(factor))
-    return _Held(factor) if remote and factor.nbytes <= _LARGEST_WHOLE_FACTOR else factor
+    return _Held(factor) if remote and factor.nbytes <= _LARGEST_HELD_FACTOR else factor
 
 
 def _not_finite(name: str) -> str:
@@ -83,8 +83,8 @@ class _Merge(Node):
     @property
     def grain(self) -> Shape:
         rows, columns = self.weight.grain
-        # One whole row needs all of the right factor. Tall chunks can be narrow, and need only a part of it.
-        if self.right.nbytes > _LARGEST_WHOLE_FACTOR:
+        # Each chunk reads and packs its columns of the right factor, which pays only over many rows.
+        if self.right.nbytes > _LARGE_FACTOR:
             rows *= ceil_div(_TALL_CHUNK, rows)
         return rows, columns
 

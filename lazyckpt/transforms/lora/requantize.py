@@ -7,7 +7,7 @@ from lazyckpt.formats.architectures import Architecture, Role
 from lazyckpt.formats.base import Quantized, Scheme, Weight
 from lazyckpt.graph.dtypes import KERNEL_FLOATS, DType
 from lazyckpt.graph.node import Node
-from lazyckpt.transforms.lora.survival import measured
+from lazyckpt.transforms.lora.survival import Landmark, measured
 
 _DEQUANTIZE = "Call dequantize (--dequantize) first, and quantize again after the merge if you wish."
 
@@ -33,17 +33,15 @@ class Requantizer:
         for scheme in dict.fromkeys(map(self._scheme, changed)):
             members = [name for name, weight in self._quantized.items() if weight.scheme == scheme]
             for group in scheme.scale_groups(members):
-                if not any(name in changed for name in group):
+                marked = {name: Landmark(changed[name]) for name in group if name in changed}
+                if not marked:
                     continue
-                dense = [self._weight(name, changed.get(name) or self.decoded(name)) for name in group]
-                for weight in dense:
-                    if reason := scheme.obstacle(weight):
-                        raise RefusedError(f"{weight.name} cannot be {scheme.name} again: {reason}. {_DEQUANTIZE}")
-                for weight, encoded in zip(dense, scheme.encode(dense), strict=True):
-                    before = self.decoded(weight.name)
-                    comparable = weight.name in changed and before.shape == weight.node.shape
-                    parts = measured(encoded, before, weight.node, findings_key) if comparable else encoded.parts
-                    yield self._quantized[weight.name], parts
+                dense = [self._weight(name, marked.get(name) or self.decoded(name)) for name in group]
+                for name, encoded in zip(group, scheme.encode(dense), strict=True):
+                    before, parts = self.decoded(name), encoded.parts
+                    if name in marked and before.shape == encoded.shape:
+                        parts = measured(encoded, before, marked[name], findings_key)
+                    yield self._quantized[name], parts
 
     def _scheme(self, name: str) -> Scheme:
         weight = self._quantized[name]
@@ -53,16 +51,18 @@ class Requantizer:
 
     def _weight(self, name: str, node: Node) -> Weight:
         role = self._architecture.role_by_shape(name, node.shape)
-        return Weight(name, node, role if role in (Role.CONV1D, Role.FUSED_EXPERTS) else Role.LINEAR)
+        weight = Weight(name, node, role if role in (Role.CONV1D, Role.FUSED_EXPERTS) else Role.LINEAR)
+        if reason := self._scheme(name).obstacle(weight):
+            raise RefusedError(
+                f"{name} cannot be encoded as {self._quantized[name].format} again: {reason}. {_DEQUANTIZE}"
+            )
+        return weight
 
     def _working_dtype(self, weight: Quantized) -> DType:
         """The model's own, unless the format's scales follow the weight's type and are stored in another."""
         scheme, stored = self._scheme(weight.name), {name: part.dtype for name, part in weight.parts.items()}
         for dtype in sorted(KERNEL_FLOATS, key=lambda dtype: dtype is not self._own):
-            dense = self._weight(weight.name, weight.decode(dtype))
-            if reason := scheme.obstacle(dense):
-                raise RefusedError(f"{weight.name} cannot be {scheme.name} again: {reason}. {_DEQUANTIZE}")
-            (encoded,) = scheme.encode([dense])
+            (encoded,) = scheme.encode([self._weight(weight.name, weight.decode(dtype))])
             if {name: part.dtype for name, part in encoded.parts.items()} == stored:
                 return dtype
         raise RefusedError(f"{weight.name} is {weight.format} in a layout that lazyckpt does not write. {_DEQUANTIZE}")

@@ -6,24 +6,45 @@ from functools import partial
 from typing import Any
 
 from lazyckpt.formats.base import Quantized
+from lazyckpt.graph.cast import Cast
 from lazyckpt.graph.device import Array, Device, Findings, HostArray
 from lazyckpt.graph.dtypes import FLOAT64
 from lazyckpt.graph.node import Joint, Need, Node, Output, Part, Producer
 from lazyckpt.graph.regions import Region, Shape
-from lazyckpt.graph.views import Permute, Reshape, permute, reshape
+from lazyckpt.graph.views import Permute, Reshape, Unary, permute, reshape
 
 _SUMS = (3, 64)
 _LEAST_SHARE, _MOST_NOISE = 0.9, 1.0
 
 
-class _Measured(Joint):
-    """Passes an encoder's results on, and decodes them while the weight is still at hand."""
+class Landmark(Unary):
+    """A merged weight, marked so that it can be found again beneath whatever views an encoder puts on it."""
 
-    __slots__ = ("compared", "encoder", "key")
+    __slots__ = ()
+
+    @property
+    def grain(self) -> Shape:
+        return self.source.grain
+
+    def scratch(self, region: Region) -> int:
+        return 0
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        return arrays[0]
+
+
+class _Measured(Joint):
+    """Passes an encoder's results on, and decodes them while the weight is still at hand.
+
+    `compared` are the weight before, as wanted and as stored, each laid out like the encoder's input `source`.
+    """
+
+    __slots__ = ("compared", "encoder", "key", "source")
     kernels = ("lora.survival",)
 
-    def __init__(self, encoder: Joint, compared: Sequence[Node], key: str) -> None:
-        self.encoder, self.compared, self.key, self.shape = encoder, tuple(compared), key, encoder.shape
+    def __init__(self, encoder: Joint, source: Producer, compared: Sequence[Node], key: str) -> None:
+        self.encoder, self.source, self.compared, self.key = encoder, source, tuple(compared), key
+        self.shape = encoder.shape
 
     @property
     def inputs(self) -> Sequence[Producer]:
@@ -38,7 +59,8 @@ class _Measured(Joint):
         return self.encoder.outputs
 
     def needs(self, region: Region) -> Sequence[Need]:
-        return [(node, region) for node in self.inputs]
+        encoded = next(needed for node, needed in self.encoder.needs(region) if node is self.source)
+        return [(self.encoder, region), *((node, encoded) for node in self.compared)]
 
     def scratch(self, region: Region) -> int:
         return math.prod(_SUMS) * FLOAT64.itemsize
@@ -54,43 +76,40 @@ def _record(key: str, sums: HostArray, findings: Findings) -> None:
     findings.add(key, sums.sum(axis=1).tolist())
 
 
-def measured(encoded: Quantized, before: Node, wanted: Node, key: str) -> Mapping[str, Node]:
+def measured(encoded: Quantized, before: Node, wanted: Landmark, key: str) -> Mapping[str, Node]:
     """The parts of `encoded`, which holds `wanted`, such that computing them adds to the findings under `key`."""
     codes = _beneath_views(next(iter(encoded.parts.values())))
-    if not isinstance(codes, Part) or math.prod(codes.joint.shape) != math.prod(wanted.shape):
+    if not isinstance(codes, Part):
         return encoded.parts
     encoder = codes.joint
-    seen_as = next((node for node in encoder.inputs if _beneath_views(node) is _beneath_views(wanted)), None)
-    compared = (before, wanted, encoded.decode(wanted.dtype))
-    if isinstance(seen_as, Node):
-        compared = (_viewed_like(seen_as, wanted, before), seen_as, _viewed_like(seen_as, wanted, compared[2]))
-    parts = _Measured(encoder, [reshape(node, encoder.shape) for node in compared], key).parts()
+    source = next((node for node in encoder.inputs if _beneath_views(node) is wanted), None)
+    if source is None:
+        return encoded.parts
+    compared = [_viewed_like(source, node) for node in (before, wanted, encoded.decode(wanted.dtype))]
+    parts = _Measured(encoder, source, compared, key).parts()
 
     def rerouted(node: Node) -> Node:
         part = _beneath_views(node)
-        return _viewed_like(node, part, parts[part.index]) if isinstance(part, Part) and part.joint is encoder else node
+        if not isinstance(part, Part) or part.joint is not encoder:
+            return node
+        return _viewed_like(node, parts[part.index]) if part.dtype is node.dtype else node
 
     return {name: rerouted(node) for name, node in encoded.parts.items()}
 
 
-def _beneath_views(node: Any) -> Any:
-    while isinstance(node, Reshape | Permute):
+def _beneath_views(node: Producer) -> Producer:
+    while isinstance(node, Reshape | Permute | Cast):
         node = node.source
     return node
 
 
-def _viewed_like(view: Node, original: Node, other: Node) -> Node:
-    """`other`, reshaped and permuted as `original` was to give `view`."""
-    if isinstance(view, Reshape) and view is not original:
-        return reshape(_viewed_like(view.source, original, other), view.shape)
-    if isinstance(view, Permute) and view is not original:
-        return permute(_viewed_like(view.source, original, other), view.axes)
-    # Views simplify, so those that `original` itself consists of may be missing from `view`.
-    while original is not view and isinstance(original, Reshape | Permute):
-        if isinstance(original, Permute):
-            other = permute(other, [original.axes.index(axis) for axis in range(len(original.axes))])
-        other, original = reshape(other, original.source.shape), original.source
-    return other
+def _viewed_like(view: Producer, other: Node) -> Node:
+    """`other`, reshaped and permuted as what lies beneath `view` is."""
+    if isinstance(view, Reshape):
+        return reshape(_viewed_like(view.source, other), view.shape)
+    if isinstance(view, Permute):
+        return permute(_viewed_like(view.source, other), view.axes)
+    return _viewed_like(view.source, other) if isinstance(view, Cast) else other
 
 
 def conclude(key: str, findings: Findings) -> tuple[Mapping[str, Any], tuple[str, ...]]:

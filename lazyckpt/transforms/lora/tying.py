@@ -11,9 +11,10 @@ from lazyckpt.graph.stored import Stored
 from lazyckpt.transforms.lora.weights import Weights
 
 _EMBEDDING = re.compile(
-    r"(?:\D+\.)?(?:embed_tokens|wte|word_embeddings?|embed_in|tok_embeddings|tokens_embed|embeddings?|shared)\.weight"
+    r"(?:.+\.)?(?:embed_tokens|wte|word_embeddings?|embed_in|tok_embeddings|tokens_embed|embeddings?|shared)\.weight"
 )
-_HEAD = re.compile(r"(?:\D+\.)?(?:lm_head(?:\.decoder)?|embed_out|predictions\.decoder)\.weight|output\.weight")
+_HEAD = re.compile(r"(?:(?:model|language_model)\.)*(?:lm_head|embed_out|output)\.weight")
+_PLAIN_HEADS = ("lm_head.weight", "embed_out.weight", "output_projection.weight", "proj_out.weight", "output.weight")
 _WITH_HEAD = re.compile(r"CausalLM|LMHead|ConditionalGeneration|MaskedLM|ImageTextToText")
 _LANGUAGE_SECTIONS = ("text_config", "llm_config", "language_config")
 
@@ -23,12 +24,11 @@ class Vocabulary:
 
     def __init__(self, weights: Weights) -> None:
         self._weights, component = weights, weights.component
-        self._embeddings = [
-            name
-            for name in weights.names
-            if _EMBEDDING.fullmatch(name) and len(weights.shape(name)) == 2 and weights.role(name) is Role.EMBEDDING
+        self._embeddings = _find_embeddings(weights)
+        named = {f"{head}.weight" for head in tied_heads(component)}
+        self._heads = [
+            name for name in weights.names if (name in named or _HEAD.fullmatch(name)) and len(weights.shape(name)) == 2
         ]
-        self._heads = [name for name in weights.names if _HEAD.fullmatch(name) and weights.role(name) is Role.HEAD]
         self._stored_head = bool(self._heads)
         self._tied = bool(self._embeddings) and _is_tied(component, self._embeddings[0], self._heads)
         self._parted = False
@@ -41,7 +41,11 @@ class Vocabulary:
     def _members(self) -> list[str]:
         """The tensors with a row for each token."""
         biases = (head.removesuffix("weight") + "bias" for head in self._heads)
-        return [*self._embeddings, *self._heads, *(bias for bias in biases if bias in self._weights.names)]
+        return [
+            *self._embeddings,
+            *self._heads,
+            *(bias for bias in biases if bias in self._weights.names and self._weights.shape(bias)),
+        ]
 
     def can_resize(self, name: str) -> bool:
         return name in self._rows
@@ -88,12 +92,26 @@ class Vocabulary:
         """In these models the flag ties more than the two, or also changes the forward pass."""
         component = self._weights.component
         head = self._heads[0]
-        is_masked_lm = head.endswith(("decoder.weight", "vocab_projector.weight"))
-        if len(self._embeddings) > 1 or self._embeddings[0].endswith("shared.weight") or is_masked_lm:
+        if (
+            len(self._embeddings) > 1
+            or self._embeddings[0].endswith("shared.weight")
+            or not head.endswith(_PLAIN_HEADS)
+        ):
             raise RefusedError(
                 f"The adapter sets the tied {self._embeddings[0]} and {head} apart, and a "
                 f"{component.setting('model_type')} model cannot be untied safely. Serve the adapter unmerged."
             )
+
+
+def _find_embeddings(weights: Weights) -> list[str]:
+    """Those of the language model's tokens, told from other tables by name and by their number of rows."""
+    size = weights.component.setting("vocab_size")
+    tables = [
+        name for name in weights.names if not re.search(r"\.\d+\.", name) and weights.role(name) is Role.EMBEDDING
+    ]
+    named = [name for name in tables if _EMBEDDING.fullmatch(name)]
+    sized = [name for name in tables if weights.shape(name)[0] == size]
+    return [name for name in named if name in sized] or named or sized[:1]
 
 
 def _is_tied(component: Component, embedding: str, stored_heads: list[str]) -> bool:
