@@ -136,6 +136,7 @@ def test_one_pass_reads_the_base_once_and_equals_separate_runs(llama, tmp_path, 
     assert reads[str(base / "model.safetensors")] == size(read_tensors(base))
     assert set(tmp_path.iterdir()) - before == {tmp_path / "fused"}
     for number, step in enumerate(flags):
-        assert main(["convert", str(base), str(base := tmp_path / f"step{number}"), *step]) == 0
+        source, base = base, tmp_path / f"step{number}"
+        assert main(["convert", str(source), str(base), *step]) == 0
     assert_same_bits(read_tensors(tmp_path / "fused"), read_tensors(base))
     assert read_config(tmp_path / "fused") == read_config(base)

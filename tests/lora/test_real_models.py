@@ -1,9 +1,14 @@
-"""SmolLM2 and GPT-2, with adapters that PEFT saved. `benchmarks.lora_variants` runs every variant on them."""
+"""SmolLM2 and GPT-2, with adapters that PEFT saved. With LAZYCKPT_ALL_VARIANTS=1, every variant runs on both."""
 
+import os
+import shutil
+
+import pytest
 import torch
 
 from lazyckpt import Checkpoint
 from tests.lora.peft_models import assert_merges, train
+from tests.lora.test_peft_variants import COMMON, options_for
 from tests.support import load_model
 
 
@@ -25,12 +30,25 @@ def test_plain_merges_equal_merge_and_unload(smollm, tmp_path):
     assert differing <= total / 10_000
 
 
-def test_smollm_with_dora_patterns_and_an_adapted_embedding(smollm, tmp_path):
-    options = {"use_dora": True, "use_rslora": True, "rank_pattern": {"down_proj": 4}, "modules_to_save": ["norm"]}
-    targets = ["q_proj", "down_proj", "embed_tokens"]
-    assert_merges(smollm, tmp_path, spread=0.01, tolerance=2e-3, target_modules=targets, **options)
+EVERYTHING = {
+    "smollm": {
+        "target_modules": ["q_proj", "down_proj", "embed_tokens"],
+        "use_dora": True,
+        "use_rslora": True,
+        "rank_pattern": {"down_proj": 4},
+        "modules_to_save": ["input_layernorm"],
+    },
+    "gpt2": {"target_modules": ["c_proj", "lm_head"], "use_dora": True, "bias": "all"},
+}
+CASES = list(EVERYTHING.items())
+if os.environ.get("LAZYCKPT_ALL_VARIANTS"):
+    CASES += [(kind, options_for(kind, variant)) for kind in EVERYTHING for variant in COMMON.values()]
+    CASES += [(kind, options_for(kind, {"vocabulary": 50300})) for kind in EVERYTHING]
+    CASES += [("gpt2", options_for("gpt2", {"lora_bias": True}))]
 
 
-def test_gpt2_with_dora_on_square_conv1d_and_the_tied_head(gpt2, tmp_path):
-    options = {"use_dora": True, "bias": "all", "target_modules": ["c_proj", "lm_head"]}
-    assert_merges(gpt2, tmp_path, spread=0.01, tolerance=2e-3, **options)
+@pytest.mark.filterwarnings("ignore:The vocabulary was resized")
+@pytest.mark.parametrize(("kind", "options"), CASES, ids=str)
+def test_the_merged_model_gives_the_unmerged_logits(request, tmp_path, kind, options):
+    assert_merges(request.getfixturevalue(kind), tmp_path, spread=0.02, tolerance=2e-3, **options)
+    shutil.rmtree(tmp_path)

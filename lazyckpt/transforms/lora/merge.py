@@ -63,6 +63,8 @@ def lora_merge(model: Model, source: Model, scaling: float | None, dtype: object
         outcome.notes.append(f"The adapter's tokenizer replaces the base's: {', '.join(tokenizer)}.")
     elif outcome.resized:
         warnings.append("The vocabulary was resized, but no tokenizer lies beside the adapter. Copy in the right one.")
+    if outcome.resized and (others := [folder for folder in model.components if folder]):
+        warnings.append(f"{some(others)} still has the old vocabulary. Add a draft head after the merge, not before.")
     step = Step(
         "lora_merge",
         {"adapter": dict(source.origin), "scaling": settings.scaling, "dtype": wanted and wanted.name}

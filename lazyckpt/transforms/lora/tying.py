@@ -11,7 +11,7 @@ from lazyckpt.graph.stored import Stored
 from lazyckpt.transforms.lora.weights import Weights
 
 _EMBEDDING = re.compile(
-    r"(?:.+\.)?(?:embed_tokens|wte|word_embeddings?|embed_in|tok_embeddings|tokens_embed|embeddings?|shared)\.weight"
+    r"(?:.+\.)?(?:embed_tokens|wte|word_embeddings?|embed_in|tok_embeddings|tokens_embed|shared)\.weight"
 )
 _HEAD = re.compile(r"(?:(?:model|language_model)\.)*(?:lm_head|embed_out|output)\.weight")
 _PLAIN_HEADS = ("lm_head.weight", "embed_out.weight", "output_projection.weight", "proj_out.weight", "output.weight")
@@ -111,7 +111,7 @@ def _find_embeddings(weights: Weights) -> list[str]:
     ]
     named = [name for name in tables if _EMBEDDING.fullmatch(name)]
     sized = [name for name in tables if weights.shape(name)[0] == size]
-    return [name for name in named if name in sized] or named or sized[:1]
+    return [name for name in named if name in sized] or named or sorted(sized, key=len)[:1]
 
 
 def _is_tied(component: Component, embedding: str, stored_heads: list[str]) -> bool:
