@@ -119,7 +119,7 @@ class Experts:
             return shapes[GATE_UP] == (down[1], 2 * down[0])
         for projection, (rows, columns) in shapes.items():
             if rows != columns and hidden in (rows, columns):
-                return (rows == hidden) != (projection == DOWN)
+                return bool(rows == hidden) != (projection == DOWN)
         if self.weights.component.setting("model_type") is None:
             raise RefusedError(
                 f"Which axis of {self.layer} holds the inputs is unknown. Open the base's folder, with its config."
