@@ -102,7 +102,8 @@ def _on_gpus(survey: Survey, limits: Limits, room: HostRoom, gpus: Sequence[Gpu]
         free = min(gpu.free_bytes() for gpu in gpus)
     except (MemoryError, RuntimeError) as error:
         raise UnusableError(f"a GPU is full or busy ({error})") from error
-    budget = make_gpu_budget(survey, limits, room, len(gpus), min(limits.max_device_memory or free // 2, free))
+    device_cap = min(limits.max_device_memory or free // 2, free)
+    budget = make_gpu_budget(survey, limits, room.measured(len(gpus)), len(gpus), device_cap)
 
     work, models = Workload.of(survey), ", ".join(dict.fromkeys(gpu.model for gpu in gpus))
     reason = f"as requested, {models}" if required else f"the job is large enough for {models}"

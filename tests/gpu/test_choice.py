@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from benchmarks.measure import checkout_environment
-from lazyckpt.engine import devices
+from lazyckpt.engine import devices, machine
 from lazyckpt.engine.gpu import memory, routing
 from lazyckpt.engine.gpu.backend import UnusableError
 from lazyckpt.errors import RefusedError
@@ -99,3 +99,16 @@ def test_the_ring_fits_both_caps(count, extra, device_cap, large, attach):
     assert held < budget.peak <= least + extra
     assert all(0 < memory.device_bytes(gpu.allocated) <= (device_cap or 512 * MIB) for gpu in gpus)
     assert gpus[0].pinned.bit_count() == 1  # torch would round any other size up.
+
+
+def test_libraries_that_outgrow_their_allowance_shrink_the_ring(large, attach, monkeypatch):
+    def plan(taken):
+        resident = [0]
+        monkeypatch.setattr(machine, "resident_bytes", lambda: resident[0])
+        gpu.free_bytes = lambda: resident.insert(0, taken * MIB) or 1 << 30
+        return JOBS["fp8"](large).explain(max_memory="1GiB", threads=8)
+
+    gpu = attach(SimulatedGpu(), chunk_bytes=None)
+    assert plan(400).threads == 8 > plan(680).threads
+    assert plan(680).device == "cuda:0" and plan(680).expected_memory <= 1024 * MIB
+    assert plan(800).device == "cpu" and "max_memory" in plan(800).device_reason

@@ -1,5 +1,7 @@
 """What only hardware can show. These need nothing beyond torch, Triton and pytest."""
 
+import gc
+
 import pytest
 import torch
 
@@ -62,6 +64,8 @@ def test_offsets_pass_32_bits():
 
 
 def test_device_memory_stays_under_its_cap(large, tmp_path):
+    gc.collect()
+    torch.cuda.init()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(0)
     before = torch.cuda.memory_reserved(0)
@@ -71,6 +75,7 @@ def test_device_memory_stays_under_its_cap(large, tmp_path):
 
 def test_running_out_of_device_memory_loses_nothing(large, tmp_path, monkeypatch):
     monkeypatch.setattr("lazyckpt.engine.devices._ELEMENTS_PER_CORE", 0)
+    gc.collect()
     torch.cuda.empty_cache()
     indexes = range(torch.cuda.device_count())
     try:

@@ -32,6 +32,16 @@ def _rewrite(function):
     return _rewritten[function.fn]
 
 
+def _fma(builder, first, second, addend):
+    exact_product = first.data.astype(np.float64) * second.data
+    return interpreter.TensorHandle((exact_product + addend.data).astype(np.float32), addend.dtype.scalar)
+
+
+# Triton 3.6's interpreter rounds the product of an explicit fma. That the compiler does not is checked in the PTX.
+if not hasattr(interpreter._interpreter, "fma_fp32"):
+    interpreter.InterpreterBuilder.create_fma = _fma
+
+
 @contextlib.contextmanager
 def interpreted():
     def run(function, *arguments, grid, warmup, **options):

@@ -1,7 +1,7 @@
 """Sizes the ring of slots so that it fits the cap on the host, and the cap on each GPU."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lazyckpt.engine import machine
 from lazyckpt.engine.budget import Budget, Limits, fixed_bytes, settle_cap, thread_bytes
@@ -10,8 +10,8 @@ from lazyckpt.engine.gpu.backend import UnusableError
 from lazyckpt.graph.regions import ceil_div
 from lazyckpt.storage.sizes import KIB, MIB, format_memory
 
-# Estimates of host memory: a GPU build of torch, Triton with its compiler, and the driver's state for each GPU.
-_TORCH, _TRITON, _CONTEXT = 640 * MIB, 384 * MIB, 320 * MIB
+# Estimates of host memory: a GPU build of torch, Triton, its compiler at work, and the driver's state for each GPU.
+_TORCH, _TRITON, _COMPILER, _CONTEXT = 640 * MIB, 128 * MIB, 256 * MIB, 320 * MIB
 _TARGET_CHUNK, _LARGEST_CHUNK = 8 * MIB + MIB // 2, 128 * MIB
 _MOST_THREADS = 32
 # While a chunk is uploaded, computed or downloaded its thread sleeps, and another can use the core.
@@ -35,7 +35,7 @@ def device_bytes(size: int) -> int:
 
 
 def runtime_bytes(gpu_count: int) -> int:
-    return (0 if "torch" in sys.modules else _TORCH) + _TRITON + gpu_count * _CONTEXT
+    return (0 if "torch" in sys.modules else _TORCH) + _TRITON + _COMPILER + gpu_count * _CONTEXT
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class HostRoom:
     """Held whatever the chunks are, with one GPU."""
     gpu_count: int
     """How many GPUs the cap has room for."""
+    expected_resident: int
+    """What the process should hold once torch and one GPU have started."""
 
     @classmethod
     def settle(cls, survey: Survey, limits: Limits, reserved: int, gpu_count: int) -> "HostRoom":
@@ -57,11 +59,15 @@ class HostRoom:
         cap, least = settle_cap(limits, fixed + _growth(gpu_count, gpu_count, chunk, survey.remote))
         # A further GPU is worth its context only if full-sized chunks still keep every stage busy.
         chunk = max(chunk, _TARGET_CHUNK)
-        while fixed + _growth(gpu_count + 1, (gpu_count + 1) * _STAGES, chunk, survey.remote) <= cap:
-            gpu_count += 1
-            if gpu_count >= _MOST_THREADS:
-                break
-        return cls(cap, least, fixed, gpu_count)
+        counts = range(gpu_count + 1, _MOST_THREADS + 1)
+        gpu_count += sum(fixed + _growth(count, count * _STAGES, chunk, survey.remote) <= cap for count in counts)
+        return cls(cap, least, fixed, gpu_count, machine.resident_bytes() + runtime_bytes(1) - _COMPILER)
+
+    def measured(self, gpu_count: int) -> "HostRoom":
+        """Once the GPUs have started: whatever they took beyond the estimate comes out of the buffers."""
+        excess = max(0, machine.resident_bytes() - self.expected_resident - (gpu_count - 1) * _CONTEXT)
+        excess += -excess % MIB
+        return replace(self, least=self.least + excess, fixed=self.fixed + excess)
 
 
 def _growth(gpu_count: int, threads: int, chunk_bytes: int, remote: bool) -> int:
@@ -91,6 +97,8 @@ def make_gpu_budget(survey: Survey, limits: Limits, room: HostRoom, gpu_count: i
     limit = _LARGEST_CHUNK
     while limit > least_chunk and not fits(threads, limit):
         limit = limit * 15 // 16
+    if not fits(threads, max(limit, least_chunk)):
+        raise UnusableError(f"max_memory (--max-memory) would have to be {format_memory(room.least)}")
     chunker = Chunker(_TARGET_CHUNK, max(limit, least_chunk))
     largest = max((chunker.tiling(producer).memory for producer in survey.kinds.values()), default=0)
     return Budget(room.cap, room.least, peak(threads, largest), threads, chunker, largest)
