@@ -2,13 +2,15 @@
 
 import io
 import json
+import shutil
 import tarfile
+from pathlib import Path
 
 import pytest
 import torch
 import yaml
 
-from lazyckpt import Checkpoint, RefusedError
+from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
 from tests.support import assert_same_bits, weights, write_checkpoint
 
 SMALL = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "num_attention_heads": 6, "vocab_size": 96}
@@ -168,6 +170,8 @@ def test_a_head_is_sized_from_a_nemo_config(tmp_path):
     others = [head.config[key] for key in ("vocab_size", "max_position_embeddings", "rms_norm_eps")]
     assert others == [128, 4096, 1e-5] and head.config["eagle_aux_hidden_state_layer_ids"] == [2, 12, 21]
     assert_same_bits(head["lm_head.weight"].torch(), MEGATRON["model.output_layer.weight"])
+    with pytest.warns(LazyCkptWarning, match="already has"):
+        Checkpoint.open(tmp_path / "out").add_draft_head()
     with pytest.raises(RefusedError):
         source.add_draft_head().save(tmp_path / "out.nemo")
 
@@ -184,14 +188,23 @@ def test_an_unsuitable_nemo_model_is_refused(tmp_path, changes, message):
         Checkpoint.open(write_nemo(tmp_path / "model.nemo", MEGATRON, **changes)).add_draft_head()
 
 
-def test_a_nemo_2_config_is_read_from_its_inner_section(tmp_path):
-    inner = {"hidden_size": 64, "ffn_hidden_size": 176, "num_layers": 4, "num_attention_heads": 8, "kv_channels": 16}
-    tensors = {"module.embedding.word_embeddings.weight": weights(128, 64)}
-    source = Checkpoint.open(write_checkpoint(tmp_path / "plain", tensors, {"config": inner}))
-    assert sizes_of(source.add_draft_head(layout="alone")) == (64, 176, 8, 8, 16, 10000)
-    inner["virtual_pipeline_model_parallel_size"] = 5
+def test_a_head_is_sized_from_a_nemo_2_folder(tmp_path):
+    def write_config(**changes):
+        inner = {"hidden_size": hidden, "ffn_hidden_size": 176, "num_layers": 2, "num_attention_heads": 2}
+        config = {"_target_": "nemo.collections.llm.gpt.model.llama.LlamaModel", "config": inner | changes}
+        (tmp_path / "context/model.yaml").write_text(yaml.safe_dump(config))
+
+    shutil.copytree(Path(__file__).parents[1] / "containers/samples/megatron-torch-dist", tmp_path / "weights")
+    (tmp_path / "context").mkdir()
+    embedding = Checkpoint.open(tmp_path / "weights")["model.embedding.word_embeddings.weight"].torch()
+    hidden = embedding.shape[1]
+    write_config(kv_channels=16)
+    head = Checkpoint.open(tmp_path).add_draft_head(layout="alone")
+    assert sizes_of(head) == (hidden, 176, 2, 2, 16, 10000)
+    assert_same_bits(head["lm_head.weight"].torch(), embedding)
+    write_config(virtual_pipeline_model_parallel_size=5)
     with pytest.raises(RefusedError, match="virtual pipeline"):
-        Checkpoint.open(write_checkpoint(tmp_path / "virtual", tensors, {"config": inner})).add_draft_head()
+        Checkpoint.open(tmp_path).add_draft_head()
 
 
 @pytest.mark.parametrize(

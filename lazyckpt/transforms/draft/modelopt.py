@@ -140,7 +140,8 @@ def _read_modes(file: ByteSource) -> Mapping[str, Config]:
     state = read_plain_object(file)
     entries = state.get("modelopt_state_dict") if isinstance(state, dict) else None
     if not isinstance(entries, list) or not all(
-        isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[0], str) and isinstance(entry[1], dict) for entry in entries
+        isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[0], str) and isinstance(entry[1], dict)
+        for entry in entries
     ):
         raise RefusedError(f"{file.label}: expected a modelopt_state_dict of modes and their configs.")
     return dict(entries)
