@@ -122,7 +122,7 @@ def test_a_head_is_sized_from_mistrals_params(tmp_path):
     head = Checkpoint.open(tmp_path).add_draft_head(layout="alone")
     assert sizes_of(head) == (64, 112, 4, 2, 32, 1e6) and head.config["rms_norm_eps"] == 1e-5
     assert_same_bits(head["lm_head.weight"].torch(), tensors["output.weight"])
-    with pytest.raises(RefusedError, match=r"modelopt layout is for transformers models.*params\.json"):
+    with pytest.raises(RefusedError, match=r"modelopt layout cannot be used.*params\.json"):
         Checkpoint.open(tmp_path).add_draft_head(layout="modelopt")
 
 
@@ -235,3 +235,15 @@ def test_a_checkpoint_without_a_config_is_refused(base):
     (base / "config.json").unlink()
     with pytest.raises(RefusedError, match="has none"):
         Checkpoint.open(base).add_draft_head()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"tensors": {"lm_head.weight": None, "language_model.lm_head.weight": weights(96, 64)}}, "no output head"),
+        ({"model_type": "gemma3_text"}, "RoPE differs from layer to layer"),
+    ],
+)
+def test_the_modelopt_layout_is_refused_where_modelopt_would_misread_it(make_base, changes, message):
+    with pytest.raises(RefusedError, match=f"modelopt layout cannot be used.*{message}"):
+        Checkpoint.open(make_base(1, **changes)).add_draft_head(layout="modelopt")

@@ -140,10 +140,10 @@ def test_two_vocabularies_of_one_size_are_two_recipes(base):
     assert plans[0].to_dict()["steps"] != plans[1].to_dict()["steps"]
 
 
-@pytest.mark.parametrize("format", ["fp8", "fp8-block", "mxfp4", "nvfp4", "nf4", "int8"])
+@pytest.mark.parametrize("format", ["fp8", "fp8-block", "mxfp4", "nvfp4", "nf4", "int8", "int4"])
 def test_rows_from_a_quantized_output_head_are_its_decoded_rows(make_base, format):
     tables = {"lm_head.weight": weights(416, 64, seed=1), "model.embed_tokens.weight": weights(416, 64)}
-    options = {"block_size": 32} if format == "fp8-block" else {}
+    options = {"fp8-block": {"block_size": 32}, "int4": {"group_size": 32}, "int8": {"group_size": 32}}.get(format, {})
     quantized = Checkpoint.open(make_base(1, tables, vocab_size=416)).quantize(format, include="lm_head", **options)
     ids = [0, 1, 127, 128, 129, 300, 415]
     head = head_of(quantized.add_draft_head(draft_vocab=ids))

@@ -6,19 +6,20 @@ import pickle
 import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from lazyckpt.containers.pytorch.files import read_plain_object
-from lazyckpt.errors import RefusedError
+from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.config import after_edit
 from lazyckpt.graph.model import ROOT, Component, Config, Model
 from lazyckpt.storage.source import ByteSource, MemorySource
 from lazyckpt.transforms.draft.base_model import Base
 from lazyckpt.transforms.draft.eagle3 import AUX_KEY, EMBEDDING, OUTPUT_HEAD, Head
+from lazyckpt.transforms.draft.settings import lookup
 
 STATE_FILE = "modelopt_state.pth"
 PREFIX = "eagle_module."
 
+_EMBEDDINGS = (".embed_tokens.weight", ".embeddings.weight")
 _MODE = "eagle"
 _VERSION = "0.49.0"
 _LARGEST_SETTING = 500  # Values; the two lists of LongRoPE fit.
@@ -42,23 +43,8 @@ def embedded_names(head: Head, base: Base) -> dict[str, str]:
 
 
 def embed(model: Model, base: Base, head: Head) -> Model:
-    advice = 'Use layout="subfolder".'
-    if model.root.config_name != "config.json" or not base.embedding.endswith(
-        (".embed_tokens.weight", ".embeddings.weight")
-    ):
-        raise RefusedError(
-            "The modelopt layout is for transformers models laid out like Llama, with a config.json and "
-            f"model.embed_tokens. This one has {model.root.config_name} and {base.embedding}. {advice}"
-        )
-    if head.own_config is not None:
-        raise RefusedError(f"ModelOpt builds only plain Llama layers, and this head's config asks for more. {advice}")
-    if "d2t" in head.tensors and head.draft_vocab_size == base.settings["vocab_size"]:
-        raise RefusedError(f"ModelOpt has no d2t for a full vocabulary, and this head's reorders it. {advice}")
-    if STATE_FILE in model.files and (
-        modes := [mode for mode in _read_modes(model.files[STATE_FILE]) if mode != _MODE]
-    ):
-        raise RefusedError(f"The base's {STATE_FILE} records {', '.join(modes)}, which a new one would lose. {advice}")
-
+    if obstacle := _obstacle(model, base, head):
+        raise RefusedError(f'The modelopt layout cannot be used: {obstacle}. Use layout="subfolder".')
     names = embedded_names(head, base)
     root = model.root.with_tensors({**model.root.tensors, **{new: head.tensors[old] for old, new in names.items()}})
     state = _state_file(head, has_output_head=OUTPUT_HEAD in names)
@@ -83,11 +69,9 @@ def extract(model: Model) -> Component:
 
 def remove(model: Model) -> Model:
     """The base as it was before ModelOpt gave it a head."""
-    if STATE_FILE in model.files and (
-        modes := [mode for mode in _read_modes(model.files[STATE_FILE]) if mode != _MODE]
-    ):
+    if modes := _other_modes(model):
         raise RefusedError(
-            f"{STATE_FILE} records {', '.join(modes)} along with the head, and lazyckpt cannot part them. "
+            f"{STATE_FILE} records {modes} along with the head, and lazyckpt cannot part them. "
             'Save the head by itself, with layout="alone".'
         )
     root = model.root.with_tensors({name: node for name, node in model.root.tensors.items() if PREFIX not in name})
@@ -95,6 +79,30 @@ def remove(model: Model) -> Model:
         root = root.with_config({**root.config, "architectures": [str(name).removeprefix("Eagle") for name in classes]})
     files = {path: file for path, file in model.files.items() if path != STATE_FILE}
     return replace(model, components={**model.components, ROOT: root}, files=files)
+
+
+def _obstacle(model: Model, base: Base, head: Head) -> str | None:
+    if model.root.config_name != "config.json" or not base.embedding.endswith(_EMBEDDINGS):
+        return f"it is for transformers models laid out like Llama, not {model.root.config_name} and {base.embedding}"
+    if base.output_head not in (base.embedding, OUTPUT_HEAD):
+        return f"ModelOpt would not rename {base.output_head} as transformers does, and so would load no output head"
+    rope = lookup(base.config, "rope_parameters")
+    if str(lookup(base.config, "model_type")).startswith("gemma3") or (
+        isinstance(rope, dict) and "full_attention" in rope
+    ):
+        return "ModelOpt cannot run a head on a base whose RoPE differs from layer to layer"
+    if head.own_config is not None:
+        return "ModelOpt builds only plain Llama layers, and this head's config asks for more"
+    if "d2t" in head.tensors and head.draft_vocab_size == base.settings["vocab_size"]:
+        return "ModelOpt has no d2t for a full vocabulary, and this head's reorders it"
+    if modes := _other_modes(model):
+        return f"the base's {STATE_FILE} records {modes}, which a new one would lose"
+    return None
+
+
+def _other_modes(model: Model) -> str:
+    modes = _read_modes(model.files[STATE_FILE]) if STATE_FILE in model.files else {}
+    return some(mode for mode in modes if mode != _MODE)
 
 
 def _state_file(head: Head, has_output_head: bool) -> ByteSource:
