@@ -1,6 +1,7 @@
 """Where an adapter's tensors land, and what is refused before anything is written."""
 
 import json
+import warnings
 
 import pytest
 import torch
@@ -188,3 +189,26 @@ def test_a_changed_adapter_is_not_resumed(llama, tmp_path, changed):
     job = Checkpoint.open(llama).lora_merge(file)
     assert job.save(tmp_path / "out", max_shard_size="50KB").resumed_files == ()
     assert_same_bits(read_tensors(tmp_path / "out"), computed(job))
+
+
+@pytest.mark.parametrize("layout", [{}, {"layout": "modelopt"}], ids=str)
+def test_a_draft_head_is_left_alone(tmp_path, layout):
+    llama = write_checkpoint(tmp_path / "llama", *llama_tensors(layers=8))
+    with warnings.catch_warnings(action="ignore"):
+        base = Checkpoint.open(llama).add_draft_head(**layout)
+    before, name = computed(base), f"model.{LAYER}.weight"
+    merged = base.lora_merge(write_adapter(tmp_path / "adapter", factors := pair(PREFIX + LAYER, 128, 128)))
+    assert_same_bits(computed(merged), before | {name: plus(before[name], factors, 2)})
+    if not layout:
+        with pytest.warns(LazyCkptWarning, match="draft head keeps the earlier"):
+            base.lora_merge(write_adapter(tmp_path / "head", pair(f"{PREFIX}lm_head", 96, 128)))
+
+
+def test_a_torch_file_shows_that_it_is_tied_by_storing_the_weight_once(tmp_path):
+    table = weights(8, 8)
+    torch.save({"transformer.wte.weight": table, "lm_head.weight": table}, tmp_path / "pytorch_model.bin")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "vocab_size": 8}))
+    base, factors = Checkpoint.open(tmp_path), pair(f"{PREFIX}lm_head", 8, 8)
+    merged = base.lora_merge(write_adapter(tmp_path / "adapter", factors))
+    assert_same_bits(computed(merged), {"transformer.wte.weight": table, "lm_head.weight": plus(table, factors, 2)})
+    assert merged.config["tie_word_embeddings"] is False

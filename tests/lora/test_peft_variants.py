@@ -62,8 +62,8 @@ def test_variant_gives_the_unmerged_logits(tiny, tmp_path, kind, variant):
         ("tied", {"trainable_token_indices": {"embed_tokens": [5, 10], "lm_head": [3]}}),
         ("tied", {"trainable_token_indices": {"embed_tokens": [5, 10], "lm_head": [5, 10]}}),
         ("tied", {"trainable_token_indices": {"lm_head": [3]}}),
-        ("tied", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
-        ("tied", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("tied", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True, "use_dora": True}),
+        ("tied", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True, "alpha_pattern": {"lm_head": 1}}),
         ("tied", {"modules_to_save": ["embed_tokens", "lm_head"]}),
         ("tied", {"modules_to_save": ["lm_head"], "target_modules": ["embed_tokens"]}),
         ("tied", {"modules_to_save": ["embed_tokens"], "target_modules": ["lm_head"]}),
@@ -75,6 +75,17 @@ def test_variant_gives_the_unmerged_logits(tiny, tmp_path, kind, variant):
 )
 def test_rarer_options(tiny, tmp_path, kind, options):
     assert not assert_merges(tiny(kind), tmp_path, **options_for(kind, options)).warnings
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"target_modules": ["embed_tokens"]}, {"modules_to_save": ["embed_tokens"]}, {"trainable_token_indices": [5]}],
+    ids=str,
+)
+def test_ensure_weight_tying_keeps_the_model_tied(tiny, tmp_path, options):
+    assert_merges(tiny("tied"), tmp_path, ensure_weight_tying=True, **options_for("tied", options))
+    assert read_config(tmp_path / "merged")["tie_word_embeddings"]
+    assert "lm_head.weight" not in read_tensors(tmp_path / "merged")
 
 
 @pytest.mark.parametrize("size", [70, 91])

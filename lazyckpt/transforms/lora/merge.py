@@ -63,8 +63,8 @@ def lora_merge(model: Model, source: Model, scaling: float | None, dtype: object
         outcome.notes.append(f"The adapter's tokenizer replaces the base's: {', '.join(tokenizer)}.")
     elif outcome.resized:
         warnings.append("The vocabulary was resized, but no tokenizer lies beside the adapter. Copy in the right one.")
-    if outcome.resized and (others := [folder for folder in model.components if folder]):
-        warnings.append(f"{some(others)} still has the old vocabulary. Add a draft head after the merge, not before.")
+    if ROOT in targets and targets[ROOT].vocabulary.changed and _has_draft_head(model):
+        warnings.append("The draft head keeps the earlier embedding and output head. Add it after lora_merge.")
     step = Step(
         "lora_merge",
         {"adapter": dict(source.origin), "scaling": settings.scaling, "dtype": wanted and wanted.name}
@@ -137,6 +137,10 @@ def _finish(target: Target, wanted: DType | None, findings_key: str, outcome: _O
     outcome.actions |= {key_of(folder, name): action for name, action in actions.items()}
     outcome.notes += notes
     outcome.resized |= resized and folder == ROOT
+
+
+def _has_draft_head(model: Model) -> bool:
+    return any(key.startswith(("draft/", "eagle_module.lm_head.")) for key, _ in model.items())
 
 
 def _tokenizer_of(source: Model) -> dict[str, ByteSource]:

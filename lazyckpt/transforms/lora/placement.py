@@ -14,7 +14,8 @@ from lazyckpt.transforms.lora.settings import Settings
 from lazyckpt.transforms.lora.tying import Vocabulary
 from lazyckpt.transforms.lora.weights import Weights
 
-MERGED = "merged with the adapter"
+_MERGED = "merged with the adapter"
+_MIRROR = "left out, as it repeats what is tied to it in"
 
 
 class Target:
@@ -49,10 +50,10 @@ class Placement:
     def apply(self) -> None:
         """In the order of PEFT's forward pass: what replaces a weight, then what is added to it."""
         adapter = self._adapter
-        replaced = self._by_home(adapter.replacements)
+        replaced = self._without_mirrors(self._by_home(adapter.replacements))
         for name, (address, entry) in replaced.items():
             self._replace(name, address, entry, replaced.keys())
-        rows = self._by_home(adapter.token_rows)
+        rows = self._without_mirrors(self._by_home(adapter.token_rows))
         for name, (address, entry) in rows.items():
             self._replace_rows(name, address, entry, rows.keys())
         homes = [(str(self._home(factors)), factors) for factors in adapter.factors]
@@ -78,6 +79,16 @@ class Placement:
             name = str(self.names.find(address))
             if (first := homes.setdefault(name, (address, entry))[1]) is not entry:
                 raise _collision(first.key, entry.key, name)
+        return homes
+
+    def _leader(self, name: str) -> str | None:
+        """With `ensure_weight_tying`, the tensors for a tied head repeat those for this embedding."""
+        return self._vocabulary.leader_of(name) if self._config and self._config.keeps_tying else None
+
+    def _without_mirrors(self, homes: dict[str, tuple[Address, Entry]]) -> dict[str, tuple[Address, Entry]]:
+        for name in list(homes):
+            if (leader := self._leader(name)) and leader in homes:
+                self._record([homes.pop(name)[1].key], _MIRROR, leader)
         return homes
 
     def _record(self, keys: Sequence[str], fate: str, name: str) -> None:
@@ -113,9 +124,9 @@ class Placement:
 
     def _merge_modules(self, homes: Sequence[tuple[str, Factors]]) -> None:
         weights, config = self._weights, self._config
+        homes = [(name, factors) for name, factors in homes if not self._skip_mirror(name, factors, homes)]
         for name, factors in homes:
-            if self.target.merged.setdefault(name, factors.down.key) != factors.down.key:
-                raise _collision(self.target.merged[name], factors.down.key, name)
+            self._claim(name, factors)
         has_conv1d = self._has_conv1d(homes) if config and config.fan_in_fan_out else False
         for name, factors in homes:
             parameter = name.rpartition(".")[2]
@@ -127,16 +138,31 @@ class Placement:
             transposed = factors.embedding or (not parameter and self._is_conv1d(name, factors, has_conv1d))
             node = linear.merge_factors(weights.value(name), factors, scale, transposed, weights.dtype(name), name)
             for reached in self._spread(name, bool(config and config.keeps_tying), self.target.merged.__contains__):
-                weights.set(reached, node, MERGED)
+                weights.set(reached, node, _MERGED)
             self._record(factors.keys, "merged into", name)
             if factors.bias:
                 self._merge_bias(f"{module_of(name)}.bias", factors.bias, scale)
+
+    def _skip_mirror(self, name: str, factors: Factors, homes: Sequence[tuple[str, Factors]]) -> bool:
+        """Tied factors give both sides one weight, unless their scales or magnitudes differ."""
+        leader = self._leader(name)
+        original = next((other for home, other in homes if home == leader), None) if leader else None
+        if leader is None or original is None or factors.magnitudes or factors.bias:
+            return False
+        if len({self._settings.scale(side, linear.rank_of(side)) for side in (factors, original)}) > 1:
+            return False
+        self._record(factors.keys, _MIRROR, leader)
+        return True
+
+    def _claim(self, name: str, factors: Factors) -> None:
+        if (first := self.target.merged.setdefault(name, factors.down.key)) != factors.down.key:
+            raise _collision(first, factors.down.key, name)
 
     def _merge_bias(self, name: str, addend: Entry, scale: float) -> None:
         weights = self._weights
         if name not in weights.names:
             raise RefusedError(f"{addend.key} cannot be merged, as the base has no {name}. Serve the adapter unmerged.")
-        weights.set(name, linear.merge_bias(weights.value(name), addend, scale, weights.dtype(name), name), MERGED)
+        weights.set(name, linear.merge_bias(weights.value(name), addend, scale, weights.dtype(name), name), _MERGED)
         self._record([addend.key], "merged into", name)
 
     def _has_conv1d(self, homes: Sequence[tuple[str, Factors]]) -> bool | None:
@@ -179,9 +205,8 @@ class Placement:
             if wrappers:
                 expert_factors.add_parameters(experts, wrappers, self._settings)
             for name, node in experts.results():
-                if self.target.merged.setdefault(name, members[0].down.key) != members[0].down.key:
-                    raise _collision(self.target.merged[name], members[0].down.key, name)
-                self._weights.set(name, node, MERGED)
+                self._claim(name, members[0])
+                self._weights.set(name, node, _MERGED)
 
 
 def _landmark(module: Address) -> Address:

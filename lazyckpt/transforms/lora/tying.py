@@ -55,6 +55,14 @@ class Vocabulary:
         group = [*self._embeddings, *self._heads] if self._tied else []
         return [other for other in group if other != name] if name in group else []
 
+    def leader_of(self, name: str) -> str | None:
+        """The embedding, if `name` is a head that is tied to it."""
+        return self._embeddings[0] if self._tied and name in self._heads else None
+
+    @property
+    def changed(self) -> bool:
+        return any(name in self._weights.changed for name in self._members)
+
     def part(self, name: str) -> None:
         """Notes that this tensor changes on its own."""
         self._parted = self._parted or bool(self.sharing(name))
