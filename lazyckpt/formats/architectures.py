@@ -16,7 +16,8 @@ class Role(Enum):
     CONV1D = "a Conv1D weight, stored transposed"
     FUSED_EXPERTS = "a stack of fused experts"
     STACKED = "a stack of linear layers"
-    DELICATE = "a layer that its loader keeps in float32"
+    DELICATE = "a layer that its loader needs dense"
+    SHARED = "shared between layers"
     EMBEDDING = "an embedding"
     HEAD = "an output head"
     ROUTER = "a router"
@@ -48,8 +49,9 @@ _TOWER_NAMES = (
     "sam_model",
     "resampler",
 )
-TOWERS = rf"(.*\.)?({'|'.join(_TOWER_NAMES)})(\..*)?$"
-"""Matches any module of a tower, whatever a loader renames inside or around it."""
+_SHARED_BLOCK = r"shared_transf\w*"
+SUBTREES = tuple(rf"(.*\.)?({names})(\..*)?$" for names in ("|".join(_TOWER_NAMES), _SHARED_BLOCK))
+"""Each matches all modules of a part that loaders rename, or repeat under names that no file has."""
 _TOWER = _parts(*_TOWER_NAMES)
 _UNNAMED_TOWERS = {"cosmos3_omni": ("blocks.", "deepstack_merger_list.")}
 
@@ -57,6 +59,7 @@ _UNNAMED_TOWERS = {"cosmos3_omni": ("blocks.", "deepstack_merger_list.")}
 _ROLES = (
     (Role.DRAFT, _parts(r"mtp\w*", "eagle_module", "medusa_heads?", r"nextn\w*", "eh_proj", "shared_head")),
     (Role.TOWER, _TOWER),
+    (Role.SHARED, _parts(_SHARED_BLOCK)),
     (
         Role.HEAD,
         _parts(r"\w*lm_head", "embed_out", "output_layer", "classifier", "score", "cls", "pooler", "head"),
@@ -68,7 +71,11 @@ _ROLES = (
     ),
     (Role.ROUTER, _parts("router")),
     (Role.ROUTER, _last_part("gate", r"shared_experts?_gate", r"gate\.wg", "moe_gate", "e_score")),
-    (Role.DELICATE, _last_part(r"DenseReluDense\.wo", r"indexer\.weights_proj", r"compressor\.w(?:kv|gate)")),
+    # transformers keeps the first three in float32, and Mamba's code reads the last one's weight directly.
+    (
+        Role.DELICATE,
+        _last_part(r"DenseReluDense\.wo", r"indexer\.weights_proj", r"compressor\.w(?:kv|gate)", "dt_proj"),
+    ),
     (Role.OTHER, _last_part(r"\w*norm\w*", r"ln(?:_?\w)?", r"\w*conv\w*")),
 )
 _FUSED_EXPERTS = re.compile(r"(?:^|\.)(?:experts|moe|block_sparse_moe)\.|\.mlp[12]_weight$")
@@ -114,6 +121,9 @@ _LOADED_AS = {
     "mistral_large4": {".attention.indexer.weights_proj": ".self_attn.indexer.weights_proj"},
 }
 
+PACKING_BREAKS = ("falcon", "gpt_bigcode", "mamba", "mamba2", "mt5", "t5")
+"""Model types whose code in transformers touches a layer's `weight` while loading, and fails if that is packed."""
+
 # Siblings that serving engines join into one matrix: those that must be present, and those that may be.
 # A longer set comes before any that it overlaps. These are the sets that llmcompressor uses.
 _JOINED = (
@@ -145,10 +155,6 @@ def loaded_names(component: Component, modules: Iterable[str]) -> list[str]:
     """The other names that transformers gives to some of these modules."""
     endings = _LOADED_AS.get(str(component.setting("model_type")), {}).items()
     return [module.removesuffix(old) + new for module in modules for old, new in endings if module.endswith(old)]
-
-
-def in_tower(module: str) -> bool:
-    return bool(_TOWER.search(module))
 
 
 def is_expert(name: str) -> bool:
@@ -193,7 +199,9 @@ class Architecture:
         layers, extra = component.setting("num_hidden_layers"), component.setting("num_nextn_predict_layers")
         self._first_draft_layer = layers if extra and isinstance(layers, int) else None
         # A model that is nothing but a tower, such as ViT, is quantized as any other.
-        self._has_body = any(_NUMBERED.search(name) and not in_tower(name) for name in tensors) or not self._layered
+        self._has_body = (
+            any(_NUMBERED.search(name) and not _TOWER.search(name) for name in tensors) or not self._layered
+        )
         self._tower_roots = _UNNAMED_TOWERS.get(str(model_type), ())
         self._roles: dict[tuple[str, int, bool], Role] = {}
         self._conv1d = str(model_type) in _CONV1D_MODELS if model_type else _has_conv1d(tensors.items())

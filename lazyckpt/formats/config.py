@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from lazyckpt.errors import RefusedError
-from lazyckpt.formats.architectures import TOWERS, experts_module, in_tower, loaded_names, module_of, tied_heads
+from lazyckpt.formats.architectures import SUBTREES, experts_module, loaded_names, module_of, tied_heads
 from lazyckpt.graph.dtypes import DENSE_FLOATS, DType
 from lazyckpt.graph.model import Component, Config
 
@@ -93,10 +93,13 @@ def skip_list(dense: Sequence[str], quantized: Sequence[str], regex_prefix: str 
     `regex_prefix` marks a regular expression in this list; None means that entries match as plain endings.
     """
     entries = list(dense)
-    if any(map(in_tower, dense)) and not any(map(in_tower, quantized)):
-        entries.append((regex_prefix or "") + TOWERS)
-        dense = [name for name in dense if not in_tower(name)]
-    elif all(name.startswith("model.") and ending_of(name) == name[6:] for name in quantized):
+    for subtree in map(re.compile, SUBTREES):
+        if any(map(subtree.match, dense)) and not any(map(subtree.match, quantized)):
+            entries.append((regex_prefix or "") + subtree.pattern)
+            dense = [name for name in dense if not subtree.match(name)]
+    if all(name.startswith("model.") and ending_of(name) == name[6:] for name in quantized):
+        dense = [name for name in dense if not name.startswith("model.") and name != "lm_head"]
+    if not dense:
         return entries
     taken = {
         ".".join(parts[start:]) for parts in (name.split(".") for name in quantized) for start in range(len(parts))

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from lazyckpt.errors import some
-from lazyckpt.formats.architectures import experts_module
+from lazyckpt.formats import compressed_tensors
+from lazyckpt.formats.architectures import Architecture, Role, experts_module, is_expert
 from lazyckpt.formats.base import Weight
 from lazyckpt.formats.config import quantization_config
 from lazyckpt.graph.dtypes import DENSE_FLOATS
@@ -111,6 +112,15 @@ def fused_again(component: Component) -> Mapping[str, Node]:
     return tensors
 
 
+def _misses_dense_experts(component: Component, quantized: Collection[str]) -> bool:
+    role = Architecture(component).role
+    example = next(filter(is_expert, quantized), None) or next(iter(quantized))
+    return f"{example}_packed" in component.tensors and any(
+        name.endswith(".weight") and node.dtype in DENSE_FLOATS and is_expert(name) and role(name, node) is Role.LINEAR
+        for name, node in component.tensors.items()
+    )
+
+
 def loader_warnings(component: Component, quantized: Collection[str]) -> list[str]:
     """transformers treats a layer's experts as one thing, so they must be alike."""
     dense = {
@@ -125,6 +135,11 @@ def loader_warnings(component: Component, quantized: Collection[str]) -> list[st
         warnings.append(
             f"Only some of the experts' weights in {some(partly)} are quantized, which transformers cannot load "
             "correctly. Give all of a layer's experts the same format."
+        )
+    if method == compressed_tensors.METHOD and _misses_dense_experts(component, quantized):
+        warnings.append(
+            "transformers cannot load single experts that stay dense when the experts' group, or the only group, is "
+            "a packed format. For transformers, quantize all experts."
         )
     stacks = [name for name in component.tensors if _STACK.fullmatch(name)]
     if stacks and LAYOUTS.get(str(component.setting("model_type"))) == _LLAMA4 and method in (_LLAMA4.methods or ()):

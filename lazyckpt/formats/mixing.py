@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats import compressed_tensors, experts
-from lazyckpt.formats.architectures import fused_groups, is_expert, module_of
+from lazyckpt.formats.architectures import PACKING_BREAKS, fused_groups, is_expert, module_of
 from lazyckpt.formats.base import Quantized, Scheme
 from lazyckpt.formats.config import dense_modules, quantization_config, without_skip_list
 from lazyckpt.graph.model import Component, Config
@@ -48,6 +48,10 @@ def loader_warnings(component: Component, quantized: Sequence[str]) -> list[str]
     """`quantized` has the dense name of every quantized weight."""
     config = quantization_config(component)
     warnings = experts.loader_warnings(component, quantized) if config else []
+    if (model_type := component.setting("model_type")) in PACKING_BREAKS and any(
+        f"{name}_packed" in component.tensors for name in quantized
+    ):
+        warnings.append(f"transformers fails to load packed weights into a {model_type} model. It does load fp8.")
     if config.get("quant_method") != compressed_tensors.METHOD or len(config.get("config_groups") or ()) < 2:
         return warnings
     kinds = {name: repr(compressed_tensors.weight_settings(component, module_of(name))) for name in quantized}

@@ -48,13 +48,22 @@ def test_experts_and_attention_in_different_formats_load_as_decoded(tmp_path, qw
     assert_loads_as_decoded(mixed, tmp_path)
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_layer_of_dense_experts_loads_as_decoded(tmp_path, qwen, fused):
-    assert_loads_as_decoded(Checkpoint.open(qwen[fused]).quantize("mxfp4", exclude="layers.0.mlp"), tmp_path)
+@pytest.mark.filterwarnings("error::lazyckpt.LazyCkptWarning")
+@pytest.mark.parametrize(("fused", "format"), [(False, "fp8"), (True, "mxfp4")])
+def test_a_layer_of_dense_experts_loads_as_decoded(tmp_path, qwen, fused, format):
+    assert_loads_as_decoded(Checkpoint.open(qwen[fused]).quantize(format, exclude="layers.0.mlp"), tmp_path)
     block = Checkpoint.open(qwen[fused]).quantize("fp8-block", block_size=32, exclude="layers.0.mlp")
     assert [
         name for name in block.config["quantization_config"]["modules_to_not_convert"] if name.endswith("experts")
     ] == [STACK]
+
+
+@pytest.mark.parametrize("exclude", ["layers.0.mlp", "mlp"])
+def test_the_warning_about_dense_experts_beside_packed_weights_is_true(tmp_path, qwen, exclude):
+    with pytest.warns(LazyCkptWarning, match="single experts that stay dense"):
+        Checkpoint.open(qwen[False]).quantize("mxfp4", exclude=exclude).save(tmp_path / "out")
+    with pytest.raises(RuntimeError, match="conversion"):
+        load_model(tmp_path / "out")
 
 
 def test_unlike_experts_are_warned_of(qwen):

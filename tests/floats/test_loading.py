@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from lazyckpt import Checkpoint, RefusedError
+from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
+from lazyckpt.formats.architectures import PACKING_BREAKS
 from tests.floats.cases import SMALL, assert_loads_as_decoded, tiny_model
 from tests.support import assert_same_bits, computed, read_config, read_tensors, weights, write_checkpoint
 
@@ -24,6 +25,22 @@ ARCHITECTURES = {
     "qwen2_moe": (
         TEXT,
         {**SMALL, "num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+    ),
+    "jamba": (
+        TEXT,
+        {**SMALL, "num_experts": 1, "attn_layer_offset": 1, "use_mamba_kernels": False, "mamba_dt_rank": 32},
+    ),
+    "zamba2": (
+        TEXT,
+        {
+            "hidden_size": 64,
+            "vocab_size": 96,
+            "num_hidden_layers": 3,
+            "layers_block_type": ["mamba", "hybrid", "hybrid"],
+            "num_attention_heads": 4,
+            "use_mamba_kernels": False,
+            "chunk_size": 8,
+        },
     ),
     "bert": (MASKED, SMALL),
     "t5": (SEQUENCES, {"d_model": 64, "d_ff": 64, "d_kv": 16, "num_layers": 2, "num_heads": 4, "vocab_size": 96}),
@@ -58,7 +75,13 @@ def run(model):
 def test_an_architecture_loads_as_decoded(tmp_path, model_type):
     auto, settings = ARCHITECTURES[model_type]
     source = Checkpoint.open(tiny_model(tmp_path / "in", model_type, auto=auto, **settings))
-    assert_loads_as_decoded(source.quantize("mxfp4"), tmp_path / "mxfp4", loader(auto), run)
+    packable = model_type not in PACKING_BREAKS
+    assert_loads_as_decoded(source.quantize("mxfp4" if packable else "fp8"), tmp_path / "usual", loader(auto), run)
+    if not packable:
+        with pytest.warns(LazyCkptWarning, match="fails to load packed"):
+            source.quantize("mxfp4").save(tmp_path / "packed")
+        with pytest.raises(AttributeError, match="weight"):
+            loader(auto)(tmp_path / "packed")
     assert_loads_as_decoded(source.quantize("fp8-block", block_size=16), tmp_path / "block", loader(auto), run)
     if "moe" not in model_type:
         assert_loads_as_decoded(source.quantize("nf4"), tmp_path / "nf4", loader(auto), run, tolerance=0.03)
