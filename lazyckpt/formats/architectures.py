@@ -71,7 +71,7 @@ _ROLES = (
     ),
     (Role.ROUTER, _parts("router")),
     (Role.ROUTER, _last_part("gate", r"shared_experts?_gate", r"gate\.wg", "moe_gate", "e_score")),
-    # transformers keeps the first three in float32, and Mamba's code reads the last one's weight directly.
+    # transformers keeps the first three in float32, and Mamba's code may read the last one's weight directly.
     (
         Role.DELICATE,
         _last_part(r"DenseReluDense\.wo", r"indexer\.weights_proj", r"compressor\.w(?:kv|gate)", "dt_proj"),

@@ -76,6 +76,7 @@ def dense_modules(component: Component) -> list[str]:
         module_of(name)
         for name, node in tensors.items()
         if name.endswith(".weight") and len(node.shape) == 2 and node.dtype in DENSE_FLOATS
+        if f"{name}.absmax" not in tensors  # bitsandbytes may store its codes as floats.
     ]
     owners = {name.rpartition(".")[0] for name in tensors if ".weight" in name or name.endswith(".qweight")}
     heads = [head for head in tied_heads(component) if head not in owners]

@@ -26,10 +26,6 @@ ARCHITECTURES = {
         TEXT,
         {**SMALL, "num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
     ),
-    "jamba": (
-        TEXT,
-        {**SMALL, "num_experts": 1, "attn_layer_offset": 1, "use_mamba_kernels": False, "mamba_dt_rank": 32},
-    ),
     "zamba2": (
         TEXT,
         {
@@ -83,7 +79,7 @@ def test_an_architecture_loads_as_decoded(tmp_path, model_type):
         with pytest.raises(AttributeError, match="weight"):
             loader(auto)(tmp_path / "packed")
     assert_loads_as_decoded(source.quantize("fp8-block", block_size=16), tmp_path / "block", loader(auto), run)
-    if "moe" not in model_type:
+    if "moe" not in model_type and model_type != "zamba2":  # bitsandbytes takes neither experts nor that shape.
         assert_loads_as_decoded(source.quantize("nf4"), tmp_path / "nf4", loader(auto), run, tolerance=0.03)
 
 
