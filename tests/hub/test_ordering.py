@@ -1,5 +1,4 @@
 import random
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,7 +16,7 @@ def test_chunks_with_distant_scales_become_one_stream(tmp_path_factory, count, c
     data, fed = random.Random(0).randbytes(count * (codes + scales)), []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path_factory.getbasetemp()))
-        for name, value in {"WINDOW": memory // 4, "MEMORY": memory, "_PIECE": 100}.items():
+        for name, value in {"RING": 100 + memory // 3, "ASIDE": memory, "PIECE": 100}.items():
             patch.setattr(ordering, name, value)
         order = ordering.Reorderer("file", fed.append)
 
@@ -25,21 +24,24 @@ def test_chunks_with_distant_scales_become_one_stream(tmp_path_factory, count, c
             order.admit(number * codes)
             for start, length in [(number * codes, codes), (count * codes + number * scales, scales)]:
                 order.write(start, memoryview(data)[start : start + length])
-                assert order._held <= memory
+                assert order._aside <= memory
 
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(deliver, range(count)))
+        order.drain()
         order.close()
     assert b"".join(fed) == data
 
 
-def test_closing_releases_a_chunk_that_waits():
-    order = ordering.Reorderer("file", print)
-    waiting = threading.Thread(target=order.admit, args=(10 * ordering.WINDOW,))
-    waiting.start()
-    waiting.join(0.05)
-    assert waiting.is_alive()
-    order.close()
-    waiting.join()
-    with pytest.raises(JobError, match="stopped"):
-        order.write(0, memoryview(b"late"))
+def test_a_failure_reaches_the_chunks_that_wait():
+    def feed(data):
+        raise JobError("no room")
+
+    order = ordering.Reorderer("file", feed)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(order.admit, 10 * ordering.RING)
+        with pytest.raises(TimeoutError):
+            waiting.result(0.05)
+        order.write(0, memoryview(b"first"))
+        with pytest.raises(JobError, match="no room"):
+            waiting.result()

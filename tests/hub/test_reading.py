@@ -66,7 +66,12 @@ def test_many_small_tensors_share_requests(hub, tmp_path):
 def test_a_branch_that_moves_does_not_change_what_is_read(hub, source, tmp_path):
     checkpoint = Checkpoint.open("org/model")
     other = write_checkpoint(tmp_path / "other", {"x": weights(4)})
-    hub.fail("download", lambda: (hub.add("org/model", other), hub.grants.clear()) and None, after=1)
+
+    def move_and_expire():
+        hub.add("org/model", other)
+        hub.grants.clear()
+
+    hub.fail("download", move_and_expire, after=1)
     checkpoint.save(tmp_path / "out")
     assert_same_bits(read_tensors(tmp_path / "out"), read_tensors(source))
     assert list(Checkpoint.open("org/model")) == ["x"]
@@ -116,9 +121,14 @@ def test_a_rate_limit_is_waited_out(hub, source, monkeypatch, headers):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [(500, "after 8 attempts.*HTTP 500"), ("short", "too short"), (403, "refused"), ("ignore-range", "ignored the range"),
-     (Answer(206, b"x" * 512, {"content-range": "bytes 0-511/999"}), "ignored the range")],
-)  # fmt: skip
+    [
+        (500, "after 8 attempts.*HTTP 500"),
+        ("short", "too short"),
+        (403, "refused"),
+        ("ignore-range", "ignored the range"),
+        (Answer(206, b"x" * 512, {"content-range": "bytes 0-511/999"}), "ignored the range"),
+    ],
+)
 def test_lasting_faults_name_the_file_and_no_secret(hub, source, tmp_path, caplog, fault, message):
     caplog.set_level(logging.DEBUG)
     checkpoint = Checkpoint.open("org/model")
@@ -228,11 +238,9 @@ class _Tunnel(BaseHTTPRequestHandler):
 
 def test_tls_is_verified_and_passes_through_a_proxy(hub, source, tmp_path, monkeypatch, request):
     pem = tmp_path / "hub.pem"
-    subprocess.run(
-        [*["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-subj", "/CN=hub", "-days", "1"],
-         "-addext", "subjectAltName=DNS:localhost,IP:127.0.0.1", "-keyout", tmp_path / "key", "-out", pem],
-        check=True, capture_output=True,
-    )  # fmt: skip
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=hub -days 1 -addext"
+    names = "subjectAltName=DNS:localhost,IP:127.0.0.1"
+    subprocess.run([*command.split(), names, "-keyout", tmp_path / "key", "-out", pem], check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(pem, tmp_path / "key")
     request.addfinalizer(connections._tls_context.cache_clear)

@@ -36,7 +36,7 @@ _LARGEST_FILE = 500 * 10**9
 _SPOOLED_FILES, _MOST_CONNECTIONS = 2, 16
 _LFS_BATCH, _LFS_TYPE = 256, "application/vnd.git-lfs+json"
 # Measured. Xet fills one block of 64 MiB while it packs another, and each connection holds a third.
-_LIBRARY_MEMORY, _XET_MEMORY, _CONNECTION_MEMORY = 24 * MIB, 160 * MIB, 72 * MIB
+_LIBRARY_MEMORY, _XET_MEMORY, _CONNECTION_MEMORY = 24 * MIB, 184 * MIB, 72 * MIB
 _INLINE_COPIES = 6  # Receipts, operations and the commit's body, most of them in base 64.
 
 

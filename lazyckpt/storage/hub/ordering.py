@@ -1,113 +1,151 @@
-"""Turns writes that arrive in roughly rising order into one stream."""
+"""Turns writes that arrive in roughly rising order into one stream.
+
+Bytes near the stream wait in a ring, and one thread feeds them on. Were each writer to allocate its own copies,
+the allocator would keep a heap for every thread, and together those outgrow the cap.
+"""
 
 import heapq
+import mmap
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
-from typing import IO
+from typing import IO, NamedTuple
+
+import numpy as np
 
 from lazyckpt.errors import JobError
 from lazyckpt.storage.file_sink import writing_to
 from lazyckpt.storage.hub import scratch
 from lazyckpt.storage.sizes import MIB
 
-WINDOW = 12 * MIB
-"""How far ahead of the stream a chunk may start."""
-MEMORY = 32 * MIB
-"""For all that waits. Beyond it, the scales of a very large weight wait on disk."""
-_PIECE = 4 * MIB
-_PIECE_OVERHEAD = 128
+RING = 24 * MIB
+ASIDE = 8 * MIB
+"""For parts that arrive long before their place. Beyond it, the scales of a very large weight wait on disk."""
+PIECE = 2 * MIB
+MEMORY = RING + ASIDE + 2 * PIECE
+_PIECE_OVERHEAD = 256
 _PATIENCE_SECONDS = 300.0
 
 
-class Reorderer:
-    """The thread that brings the next bytes feeds them, and then whatever was waiting behind them."""
+class _Piece(NamedTuple):
+    length: int
+    place: bytes | int | None = None
+    """The bytes, their offset in the overflow file, or None for the ring."""
 
+
+class Reorderer:
     def __init__(self, label: str, feed: Callable[[bytes], None]) -> None:
         self._label, self._feed = label, feed
-        self._changed = threading.Condition()
+        self._ring = np.frombuffer(mmap.mmap(-1, RING, mmap.MAP_PRIVATE), np.uint8)
+        self._lock = threading.RLock()
+        self._arrival = threading.Condition(self._lock)
         self.position = 0
-        self._waiting: dict[int, bytes | tuple[int, int]] = {}
-        """By offset: the bytes, or their place and length in the overflow file."""
-        self._queue: list[tuple[int, int, threading.Event]] = []
-        self._held = self._overflowed = 0
+        """All before this has been fed."""
+        self._gapless = 0
+        """All before this has arrived, and is in `_due`."""
+        self._due: deque[_Piece] = deque()
+        self._early: dict[int, _Piece] = {}
+        self._sleepers: list[tuple[int, int, threading.Event]] = []
+        self._aside = self._overflow_end = self._overflow_count = 0
         self._overflow: IO[bytes] | None = None
-        self._feeding = self._closed = False
+        self._failure: BaseException | None = None
         self._moved = time.monotonic()
+        threading.Thread(target=self._run, name="lazyckpt-upload", daemon=True).start()
 
     def admit(self, offset: int) -> None:
-        """Holds a chunk back until the stream is near. The oldest chunk always is, so some thread can go on."""
-        with self._changed:
-            if offset <= self.position + WINDOW or self._closed:
-                return
-            # An event each, since waking every thread for every piece costs more than computing it.
-            admitted = threading.Event()
-            heapq.heappush(self._queue, (offset, id(admitted), admitted))
-        while not admitted.wait(1):
-            if not self._feeding and time.monotonic() - self._moved > _PATIENCE_SECONDS:
-                return  # Overflowing is better than hanging, should the oldest chunk be queued behind this one.
+        """Holds a chunk back until the stream is near. It always nears the oldest, so some thread can go on."""
+        self._wait_for(offset - RING // 2, patient=False)
 
     def write(self, offset: int, data: memoryview) -> None:
-        for start in range(0, len(data), _PIECE):
-            self._write_piece(offset + start, data[start : start + _PIECE])
+        while data:
+            at = offset % RING
+            piece = data[: min(PIECE, RING - at)]
+            stop = offset + len(piece)
+            # What has arrived will be fed whatever else happens, so waiting for that much room is safe.
+            in_ring = stop <= self._gapless + RING
+            self._wait_for(stop - RING if in_ring else 0)
+            if in_ring:
+                np.copyto(self._ring[at : at + len(piece)], np.frombuffer(piece, np.uint8))
+            with self._lock:
+                self._early[offset] = _Piece(len(piece)) if in_ring else self._set_aside(piece)
+                if offset == self._gapless:
+                    while following := self._early.pop(self._gapless, None):
+                        self._due.append(following)
+                        self._gapless += following.length
+                    self._arrival.notify()
+            offset, data = stop, data[len(piece) :]
 
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._waiting.clear()
+    def drain(self) -> None:
+        self._wait_for(self._gapless)
+
+    def close(self, failure: BaseException | None = None) -> None:
+        with self._lock:
+            self._failure = self._failure or failure or JobError(f"The upload of {self._label} was stopped.")
+            self._early.clear()
             if self._overflow:
                 self._overflow.close()
+            self._arrival.notify()
             self._wake()
 
-    def _wake(self) -> None:
-        while self._queue and (self._closed or self._queue[0][0] <= self.position + WINDOW):
-            heapq.heappop(self._queue)[2].set()
-        self._changed.notify_all()
-
-    def _write_piece(self, offset: int, view: memoryview) -> None:
-        data: bytes | None = bytes(view)
-        with self._changed:
-            # While the stream moves, waiting for memory to come free is safe.
-            self._changed.wait_for(lambda: self._closed or not self._feeding or self._fits(len(view)))
-            if self._closed:
-                raise JobError(f"The upload of {self._label} was stopped.")
-            if self._feeding or offset != self.position:
-                assert data is not None
-                self._set_aside(offset, data)
-                return
-            self._feeding = True
-        while data is not None:
-            self._feed(data)
-            with self._changed:
-                self.position, self._moved = self.position + len(data), time.monotonic()
-                data = self._take()
-                self._feeding = data is not None
+    def _wait_for(self, position: int, patient: bool = True) -> None:
+        if self.position < position:
+            # An event each, since waking every thread for every piece costs more than computing it.
+            reached = threading.Event()
+            with self._lock:
+                heapq.heappush(self._sleepers, (position, id(reached), reached))
                 self._wake()
+            while not reached.wait(1):
+                idle = self.position == self._gapless and time.monotonic() - self._moved > _PATIENCE_SECONDS
+                if idle and not patient:
+                    break  # Overflowing is better than hanging, should the oldest chunk be queued behind this one.
+        if self._failure:
+            raise self._failure
 
-    def _fits(self, length: int) -> bool:
-        return self._held + length + _PIECE_OVERHEAD <= MEMORY
+    def _wake(self) -> None:
+        while self._sleepers and (self._failure or self._sleepers[0][0] <= self.position):
+            heapq.heappop(self._sleepers)[2].set()
 
-    def _set_aside(self, offset: int, data: bytes) -> None:
-        if self._fits(len(data)):
-            self._waiting[offset] = data
-            self._held += len(data) + _PIECE_OVERHEAD
-            return
+    def _set_aside(self, data: memoryview) -> _Piece:
+        if self._failure:
+            raise self._failure
+        if self._aside + len(data) + _PIECE_OVERHEAD <= ASIDE:
+            self._aside += len(data) + _PIECE_OVERHEAD
+            return _Piece(len(data), bytes(data))
+        place = self._overflow_end if self._overflow_count else 0
         with writing_to(scratch.scratch_root()):
             self._overflow = self._overflow or scratch.scratch_file()
-            scratch.write_at(self._overflow, self._overflowed, memoryview(data))
-        self._waiting[offset] = self._overflowed, len(data)
-        self._overflowed += len(data)
+            scratch.write_at(self._overflow, place, data)
+        self._overflow_end, self._overflow_count = place + len(data), self._overflow_count + 1
+        return _Piece(len(data), place)
+
+    def _run(self) -> None:
+        try:
+            while data := self._take():
+                self._feed(data)
+                with self._lock:
+                    self.position, self._moved = self.position + len(data), time.monotonic()
+                    self._wake()
+        except BaseException as error:
+            self.close(error)
 
     def _take(self) -> bytes | None:
-        item = self._waiting.pop(self.position, None)
-        if isinstance(item, tuple):
-            assert self._overflow is not None
-            buffer = bytearray(item[1])
-            with writing_to(scratch.scratch_root()):
-                scratch.read_at(self._overflow, item[0], memoryview(buffer))
-            if not any(isinstance(other, tuple) for other in reversed(self._waiting.values())):
-                self._overflowed = 0
-            return bytes(buffer)
-        if item is not None:
-            self._held -= len(item) + _PIECE_OVERHEAD
-        return item
+        with self._lock:
+            self._arrival.wait_for(lambda: self._due or self._failure)
+            if self._failure:
+                return None
+            length, place = self._due.popleft()
+            if isinstance(place, bytes):
+                self._aside -= length + _PIECE_OVERHEAD
+                return place
+            if place is not None:
+                assert self._overflow is not None
+                buffer = memoryview(bytearray(length))
+                with writing_to(scratch.scratch_root()):
+                    scratch.read_at(self._overflow, place, buffer)
+                self._overflow_count -= 1
+                return bytes(buffer)
+            at = self.position % RING
+            while self._due and self._due[0].place is None and length + self._due[0].length <= min(PIECE, RING - at):
+                length += self._due.popleft().length
+        return self._ring[at : at + length].tobytes()

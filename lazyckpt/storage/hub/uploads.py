@@ -6,6 +6,7 @@ in the commit itself, and `flags`: the state in which huggingface_hub leaves an 
 
 import base64
 import contextlib
+import ctypes
 import dataclasses
 import io
 import shutil
@@ -24,8 +25,10 @@ from lazyckpt.storage.file_sink import writing_to
 from lazyckpt.storage.hub import library, scratch
 from lazyckpt.storage.hub.client import HubClient
 from lazyckpt.storage.hub.ordering import Reorderer
+from lazyckpt.storage.sizes import KIB, MIB
 
 UPLOADED = {"_upload_mode": "lfs", "_is_uploaded": True}
+_XET_BLOCK, _SMALL_WRITE, _TRIM_STEP = 64 * MIB, 64 * KIB, 48 * MIB
 _FLAG_VALUES = (True, "lfs", "regular")
 _NO_IGNORE_RULES = "# Every file of the output is wanted.\n"
 
@@ -153,13 +156,13 @@ class XetSink(_Upload):
         import hf_xet
 
         super().__init__(channel, path, size, release)
-        self._failure: JobError | None = None
+        self._packed = self._unpacked = 0
         with writing_to(folder):
             # Xet's usual cache would grow with the model, and would vouch for data that the Hub has since dropped.
             cache = tempfile.mkdtemp(dir=folder)
+        self._cleanup.callback(_return_freed_memory)
         self._cleanup.callback(shutil.rmtree, cache, ignore_errors=True)
         self._order = Reorderer(self._label, self._feed)
-        self._cleanup.callback(self._order.close)
         headers = channel.client.headers
         with self._xet():
             self._commit = hf_xet.XetSession(_xet_config(connections, cache)).new_upload_commit(
@@ -173,29 +176,44 @@ class XetSink(_Upload):
         self._order.admit(offset)
 
     def write(self, offset: int, data: memoryview) -> None:
-        try:
-            self._order.write(offset, data)
-        except JobError as error:
-            raise self._failure or error from None
+        self._order.write(offset, data)
 
     def finish(self, crc32: int, /) -> Receipt:
+        self._order.drain()
         with self._xet():
             info = self._stream.finish().xet_info
             self._commit.wait_to_finish()
-        del self._stream, self._commit  # Their buffers must go before the next file's come.
+        fed = self._order.position
+        self._order.close()
+        del self._stream, self._commit, self._order  # Their buffers must go before the next file's come.
         self._end()
-        if not self._order.position == info.file_size == self._size:
+        if not fed == info.file_size == self._size:
             raise AssertionError(f"{self._path}: Xet took {info.file_size} of {self._size} bytes")
         return Receipt(self._path, self._size, crc32, {"sha256": info.sha256, "xet": info.hash, "flags": UPLOADED})
 
     def abort(self) -> None:
+        with contextlib.suppress(AttributeError):
+            self._order.close()
         with contextlib.suppress(Exception):
             self._commit.abort()
         self._end()
 
     def _feed(self, data: bytes) -> None:
+        """Xet holds all of a write until the block with its last new chunk is full.
+
+        That is one block's worth, unless much of the data repeats. A late block shows that it does, and then
+        only small writes keep the memory bounded.
+        """
         with self._xet():
-            self._stream.write(data)
+            packed = self._commit.progress().total_transfer_bytes
+            if packed != self._packed:
+                self._packed, self._unpacked = packed, 0
+            step = _SMALL_WRITE if self._unpacked > _XET_BLOCK else len(data)
+            for start in range(0, len(data), step):
+                self._stream.write(data[start : start + step])
+        if self._unpacked % _TRIM_STEP + len(data) >= _TRIM_STEP:
+            _return_freed_memory()
+        self._unpacked += len(data)
 
     @contextlib.contextmanager
     def _xet(self) -> Iterator[None]:
@@ -204,12 +222,19 @@ class XetSink(_Upload):
         except LazyCkptError:
             raise
         except Exception as error:  # Xet raises plain built-in errors.
-            self._failure = self._failure or JobError(
+            failure = JobError(
                 f"Cannot upload {self._label}: {self._channel.client.scrub(str(error)).rstrip('.')}. "
                 "Run the job again to resume it; if Xet is blocked here, set HF_HUB_DISABLE_XET=1."
             )
+            self._order.close(failure)
             self.abort()
-            raise self._failure from None
+            raise failure from None
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps freed memory in one heap for each thread, and Xet's threads come and go."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _xet_config(connections: int, cache: str) -> Any:
