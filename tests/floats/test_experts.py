@@ -89,8 +89,6 @@ def test_llama4_is_split_while_quantized_and_fused_again_when_dense(tmp_path):
     quantized = source.quantize("mxfp4")
     assert_same_bits(computed(quantized.dequantize()), computed(source.fake_quantize("mxfp4")))
     assert_loads_as_decoded(quantized, tmp_path, tolerance=0.02)  # It sums split experts in another order.
-    with pytest.warns(LazyCkptWarning, match="random values"):
-        source.quantize("mxfp4", exclude="experts")
     with pytest.warns(LazyCkptWarning, match="left dense"):
         plan = source.quantize("fp8-block", block_size=32).explain()
     assert "cannot read those in fp8-block" in plan.left_alone["model.layers.0.feed_forward.experts.down_proj"]
@@ -141,3 +139,18 @@ def test_deepseek_v4_keeps_packed_fp4_beside_real_fp8(tmp_path, carrier):
     decode = Fp8Dequantize(None)._dequantize_one
     modules = ("layers.0.ffn.experts.0.w1", "layers.0.attn.wkv")
     assert_same_bits(found, {f"{m}.weight": decode(tensors[f"{m}.weight"], tensors[f"{m}.scale"]) for m in modules})
+
+
+def test_the_warnings_about_partly_quantized_experts_and_llama4_are_true(tmp_path, qwen):
+    from transformers import AutoModelForCausalLM
+
+    llama4 = tiny_model(tmp_path / "llama4", "llama4_text", **SMALL, intermediate_size_mlp=64, num_local_experts=3)
+    with pytest.warns(LazyCkptWarning, match="random values"):
+        Checkpoint.open(llama4).quantize("fp8", exclude="experts").save(tmp_path / "dense-experts")
+    info = AutoModelForCausalLM.from_pretrained(tmp_path / "dense-experts", output_loading_info=True)[1]
+    assert any(".experts.0." in name for name in info["missing_keys"])
+
+    with pytest.warns(LazyCkptWarning, match="Only some of the experts"):
+        Checkpoint.open(qwen[False]).quantize("fp8", exclude="experts.1").save(tmp_path / "partly")
+    with pytest.raises(RuntimeError):
+        load_model(tmp_path / "partly")

@@ -128,6 +128,13 @@ def test_gpt2_is_refused_elsewhere_but_rounds_along_its_inputs(tmp_path, tiny_gp
     assert_same_bits(source.fake_quantize(format)[name].torch(), upright.fake_quantize(format)["a.weight"].torch().T)
 
 
+def test_of_megatrons_stacked_layers_only_the_linear_ones_are_chosen(tmp_path):
+    shapes = {"mlp.linear_fc1.weight": (2, 64, 64), "mlp.router.weight": (2, 4, 64), "input_layernorm.weight": (2, 64)}
+    tensors = {f"model.decoder.layers.{name}": weights(*shape) for name, shape in shapes.items()}
+    faked = computed(Checkpoint.open(write_checkpoint(tmp_path, tensors)).fake_quantize("nf4-nemo"))
+    assert [not torch.equal(faked[name], tensor) for name, tensor in tensors.items()] == [True, False, False]
+
+
 def test_a_model_that_is_only_a_tower_is_quantized(tmp_path):
     tensors = {"vit.encoder.layer.0.output.dense.weight": weights(32, 32), "classifier.weight": weights(2, 32)}
     quantized = Checkpoint.open(write_checkpoint(tmp_path, tensors, {"model_type": "vit"})).quantize("fp8")

@@ -5,7 +5,7 @@ import torch
 
 from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
 from tests.floats.cases import assert_loads_as_decoded
-from tests.support import assert_same_bits, computed, read_tensors, weights, write_checkpoint
+from tests.support import assert_same_bits, computed, load_model, read_tensors, weights, write_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::lazyckpt.LazyCkptWarning")
 
@@ -38,6 +38,14 @@ def test_compressed_tensors_own_decoder_reads_a_mixed_checkpoint(tmp_path, llama
     mixed.save(tmp_path / "out")
     expected = CompressedTensorsDequantizer(tmp_path / "out").process(read_tensors(tmp_path / "out"))
     assert_same_bits(computed(mixed.dequantize()), expected)
+
+
+def test_the_warning_about_decoding_a_mixed_checkpoint_on_loading_is_true(tmp_path, llama):
+    from transformers import CompressedTensorsConfig
+
+    Checkpoint.open(llama).quantize("fp8", include="self_attn").quantize("mxfp4", include="mlp").save(tmp_path / "out")
+    with pytest.raises(RuntimeError):
+        load_model(tmp_path / "out", quantization_config=CompressedTensorsConfig(dequantize=True))
 
 
 def test_a_weight_can_change_format_inside_another_tools_checkpoint(tmp_path, llama, llmcompressor):
