@@ -4,6 +4,8 @@ zarr-python cannot open these, since their dtype may be "bfloat16".
 """
 
 import math
+import re
+from posixpath import dirname
 from typing import Any
 
 from lazyckpt.containers.chunked import Chunk, ChunkedSource, checked_shape, whole_numbers
@@ -19,6 +21,7 @@ from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import read_object
 
 ARRAY_METADATA = ".zarray"
+_CHUNK = re.compile(r"[^/]+/\d+(\.\d+)*")
 _DTYPES = {"bfloat16": BFLOAT16, "<f2": BY_CODE["F16"], "|b1": BY_CODE["BOOL"]} | {
     dtype.carrier.str: dtype for dtype in BY_CODE.values() if dtype.carrier.name == dtype.name
 }
@@ -42,9 +45,19 @@ def read_arrays(folder: Folder, subfolder: str) -> Found:
         array = path.removesuffix(suffix)
         name = checked_name(array.removeprefix(prefix), folder.label)
         tensors[name] = _array(folder, array, metadata, present, paths)
+    used = set(paths)
+    if stray := next((path for path in folder.names if path not in used and _is_chunk(path, prefix)), None):
+        raise RefusedError(
+            f"{folder.label}: {dirname(stray)} has chunks, but no {ARRAY_METADATA} that describes them. "
+            "Copy it again, with its hidden files."
+        )
     if not tensors:
         raise RefusedError(f"{folder.label} names the zarr backend, but holds no array. Copy it with its hidden files.")
     return Found(Component(tensors), paths)
+
+
+def _is_chunk(path: str, prefix: str) -> bool:
+    return path.startswith(prefix) and bool(_CHUNK.fullmatch(path, len(prefix)))
 
 
 def _array(folder: Folder, array: str, metadata: dict[str, Any], present: set[str], used: list[str]) -> Stored:

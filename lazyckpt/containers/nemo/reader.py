@@ -1,5 +1,6 @@
 """Finds the weights in a .nemo archive, a NeMo folder or a distributed checkpoint."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from lazyckpt.containers.signatures import DISTRIBUTED_INDEX
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.model import ROOT, Component, Model, key_of
 from lazyckpt.graph.node import Node
-from lazyckpt.storage.folder import Folder
+from lazyckpt.storage.folder import MAX_FILES, Folder
 from lazyckpt.storage.jsonfile import read_object
 from lazyckpt.storage.source import ByteSource
 
@@ -41,7 +42,7 @@ def read_nemo_folder(folder: Folder) -> Model | None:
     if len(files := _weight_files(folder)) > 1:
         raise RefusedError(f"{folder.label} is split over {len(files)} ranks ({some(files)}). {_MERGE_RANKS}")
     found = _find_weights(folder)
-    return assemble(folder, {ROOT: found}) if found else None
+    return _assemble(folder, found) if found else None
 
 
 def read_archive(folder: Folder, entry: str) -> Model:
@@ -59,7 +60,7 @@ def read_archive(folder: Folder, entry: str) -> Model:
             f"{source.label} is a tar, but holds no NeMo weights: found {some(members.names) or 'nothing'}. "
             "Unpack it, and open what is inside."
         )
-    model = assemble(members, {ROOT: found})
+    model = _assemble(members, found)
     beside = {name: folder.file(name) for name in folder.names if name not in (entry, MANIFEST)}
     shadowed = {name: f"{entry} holds a file of the same name" for name in beside if name in files}
     replaced = (
@@ -83,6 +84,16 @@ def refuse_unmerged_ranks(model: Model) -> None:
             f"{archive.source.label} is split over {archive.ranks} ranks, so it can only be written as a .nemo. "
             f"{_MERGE_RANKS}"
         )
+
+
+def _assemble(folder: Folder, found: Found) -> Model:
+    model = assemble(folder, {ROOT: found})
+    sizes = [model.root.setting(f"{kind}_model_parallel_size") for kind in ("tensor", "pipeline")]
+    expected = math.prod(size for size in sizes if type(size) is int and 0 < size < MAX_FILES)
+    ranks = [path for path in _weight_files(folder) if dirname(path)]
+    if 0 < len(ranks) < expected:
+        raise RefusedError(f"{folder.label} is configured for {expected} ranks, but holds only {some(ranks)}.")
+    return model
 
 
 def _weight_files(folder: Folder) -> list[str]:
