@@ -1,5 +1,7 @@
+import gzip
 import io
 import json
+import pickle
 import runpy
 import shutil
 import sys
@@ -27,6 +29,7 @@ from tests.containers.support import (
     unpack,
     write_nemo,
 )
+from tests.ints.test_nf4_nemo import round_trip
 from tests.support import assert_same_bits, computed, read_files, read_tensors, weights
 
 TARGETS = [f"{module}.weight" for module in LINEAR]
@@ -54,24 +57,10 @@ def load_weights(megatron_load):
 
 def rounded_by_modelopt(weight):
     """What NeMo's QLoRA does to each layer's weight."""
-    from modelopt.torch.quantization.qtensor import NF4QTensor
-
-    if weight.ndim == 3:
-        return torch.stack([rounded_by_modelopt(layer) for layer in weight])
-    codes, scales = NF4QTensor.quantize(weight.contiguous(), 64, 256)
-    small, double_scale, zeros = NF4QTensor.double_quantization(scales, 256, 8)
-    return codes.dequantize(
-        weight.dtype,
-        scale=small,
-        double_scale=double_scale,
-        scale_zeros=zeros,
-        block_sizes={-1: 64, "scale_block_sizes": {-1: 256}},
-    )
+    return torch.stack([round_trip(layer) for layer in weight]) if weight.ndim == 3 else round_trip(weight.contiguous())
 
 
 def assert_zips_are_sound(folder):
-    import pickle
-
     zips = [file.read_bytes() for file in folder.rglob("*.ckpt")]
     for index in folder.rglob(".metadata"):
         for place in pickle.loads(index.read_bytes()).storage_data.values():
@@ -268,8 +257,6 @@ def test_a_missing_rank_is_noticed(tmp_path):
 
 
 def test_a_gzipped_nemo_is_refused_with_a_way_out_that_works(tmp_path):
-    import gzip
-
     path = pack(nemo_folder(tmp_path / "model", "ckpt"), tmp_path / "old.nemo", "w:gz")
     with pytest.raises(RefusedError, match=r"gzip -dc old\.nemo"):
         Checkpoint.open(path)

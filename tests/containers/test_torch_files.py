@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
+from torch.utils.serialization import config as serialization_config
 
 from lazyckpt import Checkpoint, RefusedError
 from lazyckpt.containers.pytorch import unpickle
@@ -183,9 +184,8 @@ def test_a_pickle_that_would_run_code_runs_none(opened, tmp_path, options):
 
 def test_other_zips_that_torch_loads(opened, monkeypatch):
     tensors = {"w": weights(30, 40), "b": weights(5)}
-    monkeypatch.setattr(torch.utils.serialization.config.save, "compute_crc32", False)
-    assert_same_bits(computed(opened(saved(tensors))), tensors)
-    monkeypatch.undo()
+    with serialization_config.patch({"save.compute_crc32": False}):
+        assert_same_bits(computed(opened(saved(tensors))), tensors)
     monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 100)  # Sizes and offsets go in zip64 fields, as they do past 4 GB.
     assert_same_bits(computed(opened(rezipped(saved(tensors)))), tensors)
 

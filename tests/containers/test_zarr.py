@@ -83,7 +83,7 @@ def test_plain_zarr_and_dask_open_it(llama, tmp_path):
 
 def test_each_object_is_written_once_and_the_bytes_do_not_depend_on_the_run(tmp_path, monkeypatch):
     source = write_checkpoint(
-        tmp_path / "source", {f"layers.{n}.up.weight": weights(2500, 1024, seed=n) for n in (0, 1)}, {}
+        tmp_path / "source", {f"layers.{n}.up.weight": weights(2560, 1024, seed=n) for n in (0, 1)}, {}
     )
     quantized, written, put = Checkpoint.open(source).quantize("fp8-block"), [], batch.put
     quantized.save(tmp_path / "a.zarr", threads=1)
