@@ -71,7 +71,7 @@ def test_any_view_of_a_storage_reads_as_torch_reads_it(tmp_path_factory, data):
     tensors = {"whole": storage, "view": storage.as_strided(shape, strides, data.draw(st.integers(0, 20)))}
     path = tmp_path_factory.getbasetemp() / "view.pt"
     torch.save(tensors, path, **data.draw(st.sampled_from([{}, LEGACY])))
-    assert_same_bits(computed(Checkpoint.open(path)), tensors)
+    assert all(torch.equal(Checkpoint.open(path)[name].torch(), tensor) for name, tensor in tensors.items())
 
 
 def test_large_views_go_through_a_transform(opened, tmp_path):

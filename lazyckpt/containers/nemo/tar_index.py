@@ -57,7 +57,7 @@ def read_tar(source: ByteSource) -> TarIndex:
         if not is_extension:
             _add(index, source, header, extended, start, size)
             extended, index.end = {}, position
-    raise RefusedError(f"{source.label} holds more than {MAX_FILES} files, which is the limit.")
+    raise RefusedError(f"{source.label} has more than {3 * MAX_FILES} headers, which is the limit.")
 
 
 def _add(
