@@ -155,6 +155,14 @@ def test_each_refusal_has_its_own_message(hub, source):
             Checkpoint.open(address, token=token)
 
 
+def test_access_that_ends_in_mid_run_leaves_the_job_resumable(hub, source):
+    checkpoint = Checkpoint.open("org/model", token=READ_TOKEN)
+    hub.repos["org/model"].gated = True
+    hub.grants.clear()
+    with pytest.raises(JobError, match=r"is gated.*resume"):
+        checkpoint[NAME].numpy()
+
+
 def test_the_token_goes_to_the_hub_alone_and_a_login_stays_on_its_machine(hub, source):
     hub.add("org/private", source, private=True, gated=True)
     checkpoint = Checkpoint.open("org/private")

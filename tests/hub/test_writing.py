@@ -61,6 +61,7 @@ def test_odd_cards(card, expected):
 
 def test_a_model_is_replaced_only_when_asked_and_leaves_nothing_stale(hub, source, tmp_path):
     stale = {"pytorch_model.bin": b"1", "draft/model.safetensors": b"2", "hf_quant_config.json": b"{}"}
+    stale |= dict.fromkeys(["tokenizer.json", "generation_config.json", "chat_template.jinja", "merges.txt"], b"{}")
     head = hub.add("me/out", OLD | stale | {".gitignore": b"*.json\n*.safetensors"})
     with pytest.raises(RefusedError, match=r"already holds a model.*overwrite"):
         convert("hf://me/out")
@@ -112,7 +113,7 @@ def test_refusals_come_before_any_work(hub, source, destination, options, messag
 
 def test_the_source_a_bad_card_and_offline_mode_are_refused(hub, source, monkeypatch):
     hub.add("me/model", source)
-    with pytest.raises(RefusedError, match="is the source"):
+    with pytest.raises(RefusedError, match="is an input"):
         convert("hf://me/model", "me/model", overwrite=True)
     (source / "README.md").write_text("---\nlicense: not-a-licence\n---\n")
     with pytest.raises(RefusedError, match=r"README\.md.*license"):

@@ -5,9 +5,8 @@ import contextlib
 import hashlib
 import re
 from collections.abc import Collection, Mapping, Sequence
-from urllib.parse import quote
 
-from huggingface_hub import CommitOperationDelete, HfApi
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError
 from lazyckpt.storage.destination import Receipt
@@ -25,12 +24,11 @@ from lazyckpt.storage.hub.uploads import operation_for
 
 _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|onnx|onnx_data|gguf|tflite|nemo|distcp)(\.index(\.\w+)?\.json)?"
-    r"|(.*/)?(zarr\.json|\.metadata)"
 )
-# Left beside other weights, these would change how a loader reads them.
-_DESCRIBES_WEIGHTS = re.compile(
-    r"(.*/)?(config|params|adapter_config|hf_quant_config|quant_config|quantize_config|quantization_config|lazyckpt)"
-    r"\.json"
+# Left beside other weights, these would change how a loader reads them, or which tokenizer it takes.
+_BELONGS_TO_WEIGHTS = re.compile(
+    r"(.*/)?((\w+_)?config\.json|(params|lazyckpt|model_index|tokenizer|tekken|added_tokens|special_tokens_map)\.json"
+    r"|vocab\.(json|txt)|merges\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model|chat_template\.json|.*\.jinja)"
 )
 
 
@@ -67,7 +65,7 @@ class Branch:
         client, repo = self._client, self._client.repo
 
         def send(api: HfApi) -> str | None:
-            operations = [
+            operations: list[CommitOperationAdd | CommitOperationDelete] = [
                 *(operation_for(receipt, self._prefix) for receipt in receipts),
                 *(CommitOperationDelete(self._prefix + path, is_folder=False) for path in self._stale(receipts)),
             ]
@@ -102,7 +100,7 @@ class Branch:
             )
         try:
             return retrying(attempt, self._label)
-        except JobError:
+        except LazyCkptError:
             if not self.exists:  # Under its new name, it would pass off the model of `main` as the output.
                 with contextlib.suppress(LazyCkptError):
                     if client.head_of(self.name) == self.head:
@@ -110,15 +108,8 @@ class Branch:
             raise
 
     def _stale(self, receipts: Collection[Receipt]) -> list[str]:
-        arrays = {path.removesuffix("zarr.json") for path in self._files if path.endswith("zarr.json")}
-
-        def is_of_old_model(path: str) -> bool:
-            chunk = re.fullmatch(r"(.*/|)c(/\d+)*", path)
-            return bool(
-                _WEIGHTS.fullmatch(path) or _DESCRIBES_WEIGHTS.fullmatch(path) or (chunk and chunk[1] in arrays)
-            )
-
-        return sorted(filter(is_of_old_model, self._files.keys() - {receipt.path for receipt in receipts}))
+        old = {*self.weights, *filter(_BELONGS_TO_WEIGHTS.fullmatch, self._files if self.weights else ())}
+        return sorted(old - {receipt.path for receipt in receipts})
 
 
 def refuse_unwritable(client: HubClient, label: str, repo_exists: bool, create_pr: bool) -> None:
@@ -158,7 +149,7 @@ def refuse_fixed_revision(client: HubClient, name: str, label: str) -> None:
     with understood(label):
         branches = [branch["name"] for branch in client.call(f"{client.api}/refs", label)["branches"]]
     if name not in branches:
-        raise RefusedError(f"{label}: {quote(name)} is a tag or a commit, which cannot change. Name a branch.")
+        raise RefusedError(f"{label}: {name} is a tag or a commit, which cannot change. Name a branch.")
 
 
 def _is_same(receipt: Receipt, entry: Entry) -> bool:

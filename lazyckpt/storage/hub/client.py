@@ -113,7 +113,7 @@ class HubClient:
 
     def list_files(self, commit: str) -> dict[str, Entry]:
         files: dict[str, Entry] = {}
-        page, seen = f"{self.api}/tree/{commit}?recursive=true", set()
+        page, seen = f"{self.api}/tree/{commit}?recursive=true", set[str]()
         with understood(self.repo):
             while page:
                 if page in seen or len(seen) + len(files) > MAX_FILES:
@@ -205,7 +205,7 @@ def retrying(attempt: Callable[[], Result], label: str) -> Result:
                 f"Cannot reach {label}: the server's certificate is not trusted ({error.verify_message}). "
                 "Behind a proxy of your own, name its authority in SSL_CERT_FILE."
             ) from None
-        except (OSError, HTTPException, UnicodeError) as error:
+        except (OSError, HTTPException, ValueError) as error:
             cause = getattr(error, "strerror", None) or type(error).__name__  # Its text may hold the URL.
         if number + 1 < ATTEMPTS:
             time.sleep(FIRST_BACKOFF_SECONDS * 2**number * random.uniform(0.5, 1) if wait is None else wait)

@@ -59,6 +59,8 @@ class HubDestination(Destination):
         self._channel = uploads.Channel(self._client, self._name, create_pr, f"{address.path}/" * bool(address.path))
         self._connections = 1
         self._origin: Mapping[str, str] = {}
+        self._inputs: set[tuple[str, str, str]] = set()
+        """The repo, commit and path of what the job reads."""
         self._card: ByteSource | None = None
         self._settle_here()
 
@@ -84,10 +86,17 @@ class HubDestination(Destination):
 
     def side_files(self, files: Mapping[str, ByteSource], origin: Mapping[str, str]) -> Mapping[str, ByteSource]:
         self._origin = origin
-        if origin.get("repo", self._client.repo) != self._client.repo:
-            files = {**files, CARD: with_base_model(files.get(CARD), origin["repo"])}
+        if "repo" in origin:
+            folder = f"{origin.get('subfolder', '')}/".lstrip("/")
+            self._inputs.add((origin["repo"].lower(), origin["revision"], folder))
+            if origin["repo"].lower() != self._client.repo.lower():
+                files = {**files, CARD: with_base_model(files.get(CARD), origin["repo"])}
         self._card = files.get(CARD)
         return files
+
+    def protect(self, sources: Iterable[ByteSource]) -> None:
+        files = filter(None, map(_on_hub, sources))
+        self._inputs |= {(file.client.repo.lower(), file.snapshot.commit, file.path) for file in files}
 
     def scale_to(self, memory: int) -> None:
         self._connections = max(1, min(_MOST_CONNECTIONS, 1 + (memory - GIB * 5 // 8) // (2 * _CONNECTION_MEMORY)))
@@ -159,8 +168,8 @@ class HubDestination(Destination):
         return dict(kept)
 
     def adopt(self, path: str, source: ByteSource) -> Receipt | None:
-        file = source.original if isinstance(source, CachedFile) else source
-        if not isinstance(file, HubFile) or not file.entry.sha256 or not uploads.can_commit_by_hash():
+        file = _on_hub(source)
+        if not file or not file.entry.sha256 or not uploads.can_commit_by_hash():
             return None
         if file.client.repo != self._client.repo:
             if not file.entry.xet_hash:
@@ -218,7 +227,8 @@ class HubDestination(Destination):
         if self._lock is None:
             return
         journal = getattr(self, "_journal", None)
-        resumable = journal is None or (keep_progress and journal.job and journal.receipts)
+        # Kept even after a refusal: it is small, and the cause may be a token that has expired.
+        resumable = journal is None or (journal.job and journal.receipts)
         shutil.rmtree(self._folder / "xet" if resumable and not self._published else self._folder, ignore_errors=True)
         self._lock.close()
         self._lock = None
@@ -229,13 +239,16 @@ class HubDestination(Destination):
     def _refuse_occupied(self, branch: Branch) -> None:
         if not branch.exists:
             return
-        origin = self._origin
-        overlaps = f"{origin.get('subfolder', '')}/".lstrip("/").startswith(self._channel.prefix)
-        is_source = (origin.get("repo"), origin.get("revision")) == (self._client.repo, branch.head) and overlaps
+        is_source = any(
+            (repo, commit) == (self._client.repo.lower(), branch.head) and path.startswith(self._channel.prefix)
+            for repo, commit, path in self._inputs
+        )
         # Another branch at the source's commit may be replaced, since `main` still holds the source.
         sole = is_source and (self._name == "main" or branch.head != self._client.head_of("main"))
         if sole and not self._channel.create_pr:
-            raise RefusedError(f"{self.label} is the source. Write to another repo or branch, or open a pull request.")
+            raise RefusedError(
+                f"{self.label} is an input of this job. Write to another repo or branch, or open a pull request."
+            )
         if branch.weights and not self._overwrite:
             raise RefusedError(
                 f"{self.label} already holds a model ({some(branch.weights)}). "
@@ -306,6 +319,10 @@ class HubDestination(Destination):
                 f"{error} It no longer has {some(sorted(dropped))}. Run the job again to resend only those."
             )
         return error
+
+
+def _on_hub(source: ByteSource) -> HubFile | None:
+    return source.original if isinstance(source, CachedFile) else source if isinstance(source, HubFile) else None
 
 
 def _is_small(path: str, size: int) -> bool:

@@ -38,7 +38,8 @@ def call_once(client: HubClient, label: str, action: Callable[[HfApi], Result]) 
         raise
     except Exception as error:  # The library wraps failures in several kinds, whose text holds signed addresses.
         cause = error.__cause__ if type(error) is RuntimeError and error.__cause__ else error
-    if isinstance(cause, httpx.RequestError):
+    # One thread's failure to connect closes the library's session under all the others.
+    if isinstance(cause, httpx.RequestError) or "client has been closed" in str(cause):
         raise TransientError(type(cause).__name__)
     if not isinstance(cause, HfHubHTTPError):
         raise JobError(f"Cannot write {label}: {client.scrub(str(cause))}")

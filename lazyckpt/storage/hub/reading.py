@@ -38,6 +38,7 @@ class HubFile(ByteSource):
         self.snapshot, self.client, self.path, self.entry = snapshot, snapshot.client, path, entry
         self.label, self.size = f"hf://{self.client.repo}/{path}", entry.size
         self._location: str | None = None
+        self._was_readable = False
         self._resolving = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -64,7 +65,13 @@ class HubFile(ByteSource):
             self._download(offset, buffer)
 
     def _download(self, offset: int, buffer: memoryview) -> None:
-        retrying(lambda: self._request(offset, buffer), self.label)
+        try:
+            retrying(lambda: self._request(offset, buffer), self.label)
+        except RefusedError as error:
+            if self._was_readable:  # Access ended on the way, so the job should keep what it has written.
+                raise JobError(f"{error} Then run the job again to resume it.") from None
+            raise
+        self._was_readable = True
 
     def _request(self, offset: int, buffer: memoryview) -> None:
         location, wanted = self._resolve(), f"{offset}-{offset + len(buffer) - 1}"

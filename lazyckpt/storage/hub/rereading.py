@@ -60,25 +60,29 @@ class Rereader:
         with self._lock:
             stretch = self._find(file, offset, stop)
             held = stretch is not None and stretch.holds(offset, stop)
-        if stretch is None:
-            return fetch(offset, buffer)
-        try:
-            if held:
-                scratch.read_at(stretch.file, offset - stretch.start, buffer)
-            else:
-                fetch(offset, buffer)
+        if stretch and held and self._read_back(file, stretch, offset, buffer):
+            return
+        fetch(offset, buffer)
+        if stretch and not held:
+            try:
                 scratch.write_at(stretch.file, offset - stretch.start, buffer)
+            except OSError:
+                self._forget(file, stretch)
+            else:
+                with self._lock:
+                    stretch.add(offset, stop)
+
+    def _read_back(self, file: str, stretch: _Stretch, offset: int, buffer: memoryview) -> bool:
+        try:
+            scratch.read_at(stretch.file, offset - stretch.start, buffer)
         except OSError:
             self._forget(file, stretch)
-            return fetch(offset, buffer) if held else None
+            return False
         with self._lock:
-            if held:
-                stretch.unread -= len(buffer)
-            else:
-                stretch.add(offset, stop)
+            stretch.unread -= len(buffer)
         if stretch.unread <= 0:
             self._forget(file, stretch)
-        return None
+        return True
 
     def _find(self, file: str, start: int, stop: int) -> _Stretch | None:
         found = (item for name, item in self._stretches if name == file and item.start <= start and stop <= item.stop)
