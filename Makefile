@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet
 
-.PHONY: demo test lint bench setup
+.PHONY: demo test lint bench gpu-check setup
 
 demo: .venv/.package
 	$(BIN)/lazyckpt convert HuggingFaceTB/SmolLM2-135M-Instruct out --quantize fp8 --max-shard-size 50MB --overwrite
@@ -18,6 +18,12 @@ lint: .venv/.development
 
 bench: setup
 	$(BIN)/python -m benchmarks.standard
+
+# Uses the host's own Python and packages, and installs nothing.
+gpu-check:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
+	$(PYTHON) -m pytest tests/gpu/test_real_device.py -q
+	PYTHONPATH=.:kernels $(PYTHON) -m benchmarks.gpu
 
 setup: .venv/.development .venv-llmcompressor/.ready
 

@@ -1,7 +1,7 @@
 """`verify`: streams two checkpoints side by side, decoded, and measures how they differ."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -9,15 +9,15 @@ import numpy as np
 
 from lazyckpt.engine.budget import Limits, make_budget
 from lazyckpt.engine.chunking import Survey
-from lazyckpt.engine.cpu import CpuExecutor
+from lazyckpt.engine.cpu import CpuExecutor, with_room_to_compile
 from lazyckpt.engine.progress import Progress, tracking
-from lazyckpt.engine.schedule import Task
+from lazyckpt.engine.schedule import Countdown, Task
 from lazyckpt.errors import RefusedError, printable, some
 from lazyckpt.formats import experts, find_quantized, stored_names
 from lazyckpt.formats.base import Quantized
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device, HostArray
-from lazyckpt.graph.dtypes import COMPLEX64, DENSE_FLOATS, FLOAT32, FLOAT64, KERNEL_FLOATS, DType
+from lazyckpt.graph.dtypes import BYTE_FLOATS, COMPLEX64, DENSE_FLOATS, FLOAT32, FLOAT64, KERNEL_FLOATS, DType
 from lazyckpt.graph.model import Model, key_of
 from lazyckpt.graph.node import Need, Node, Producer
 from lazyckpt.graph.regions import Region, Shape, ceil_div, extents, volume
@@ -25,6 +25,8 @@ from lazyckpt.graph.views import reinterpret, reshape
 from lazyckpt.transforms.dequantize import own_dtype
 
 _BLOCK = 1 << 16
+_ROUNDED = (*DENSE_FLOATS, *BYTE_FLOATS, COMPLEX64)
+_BYTES_PER_TENSOR = 600  # Its sums and its figures.
 _COLUMNS = _DOT, _OUR_SQUARES, _THEIR_SQUARES, _ABSOLUTE, _SQUARED, _LARGEST, _NOT_FINITE = range(7)
 
 
@@ -129,6 +131,8 @@ def compare(model: Model, reference: Model, min_cosine: float, limits: Limits, p
     for key, metrics in tensors.items():
         if count := int(totals[key][_NOT_FINITE]):
             failures[key] = f"differs at {count} places where one side is NaN or infinite"
+        elif metrics.max_absolute_error and {ours[key][1], theirs[key][1]}.isdisjoint(_ROUNDED):
+            failures[key] = f"holds whole numbers, which differ by up to {metrics.max_absolute_error:g}"
         elif metrics.cosine < min_cosine:
             failures[key] = f"has cosine {metrics.cosine:.6f}, below {min_cosine}"
     rescaled = [key for key, metrics in tensors.items() if key not in failures and metrics.relative_error > 0.3]
@@ -173,20 +177,27 @@ def _flat(key: str, tensor: Node | Quantized, dtype: DType, other: Node | Quanti
 
 
 def _run(pairs: Mapping[str, _BlockSums], limits: Limits, progress: Progress) -> dict[str, HostArray]:
-    blocks = {key: np.zeros(pair.shape) for key, pair in pairs.items()}
-    survey = Survey().add_nodes(pairs.values())
-    executor = CpuExecutor(survey, make_budget(survey, limits, sum(rows.nbytes for rows in blocks.values())), "")
+    survey, totals = Survey().add_nodes(pairs.values()), {}
+    reserved = 2 * max((pair.nbytes for pair in pairs.values()), default=0) + _BYTES_PER_TENSOR * len(pairs)
+    executor = CpuExecutor(survey, make_budget(survey, with_room_to_compile(limits, survey), reserved), "")
     with tracking(progress, "Comparing", sum(pair.ours.nbytes for pair in pairs.values())) as advance:
 
-        def task(pair: _BlockSums, rows: HostArray) -> Task:
+        def tasks(key: str, pair: _BlockSums) -> Iterator[Task]:
+            rows = np.zeros(pair.shape)
+
             def deliver(region: Region, arrays: Sequence[HostArray]) -> None:
                 rows[slice(*region[0])] = arrays[0]
                 advance(volume(pair.needs(region)[0][1]) * pair.ours.dtype.itemsize)
 
-            return Task(pair, deliver)
+            def fold() -> None:
+                totals[key] = _fold(rows)
 
-        executor.run(task(pair, blocks[key]) for key, pair in pairs.items())
-    return {key: _fold(rows) for key, rows in blocks.items()}
+            countdown = Countdown(1, fold)
+            yield Task(pair, deliver, countdown=countdown)
+            countdown.done()
+
+        executor.run(task for key, pair in pairs.items() for task in tasks(key, pair))
+    return {key: totals[key] for key in pairs}
 
 
 def _fold(rows: HostArray) -> HostArray:
@@ -199,6 +210,6 @@ def _fold(rows: HostArray) -> HostArray:
 def _metrics(sums: HostArray, count: int) -> Metrics:
     dot, ours, theirs, absolute, squared, largest, _ = map(float, sums)
     norms = math.sqrt(ours) * math.sqrt(theirs)
-    cosine = 1.0 if not largest else max(-1.0, min(1.0, dot / norms)) if norms else 0.0
+    cosine = 1.0 if not largest else max(-1.0, min(1.0, dot / norms)) if 0 < norms < math.inf else 0.0
     # Against a reference of zeros, the error is taken relative to our own norm.
     return Metrics(cosine, absolute / max(count, 1), largest, math.sqrt(squared / (theirs or ours or 1)))

@@ -86,7 +86,8 @@ class LazyTensor:
 def _positions(item: Any, extent: int) -> range:
     try:
         if isinstance(item, slice):
-            return range(extent)[item]
+            picked = range(extent)[item]
+            return picked if len(picked) > 1 else range(max(picked.start, 0), max(picked.start, 0) + len(picked))
         if not isinstance(item, bool):
             position = range(extent)[operator.index(item)]
             return range(position, position + 1)

@@ -31,6 +31,8 @@ class Limits:
     max_device_memory: int | None = None
     whole_process: bool = False
     """Whether the cap also covers what the process held before the job, as it does for the command."""
+    floor: int = 0
+    """What a helper process of the job needs. The cap has to cover that too."""
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,7 @@ def default_cap() -> int:
 
 def settle_cap(limits: Limits, least: int) -> tuple[int, int]:
     """The cap in force, and the least to suggest. Refuses a cap below `least`."""
-    if limits.whole_process:
-        least = max(least, machine.peak_resident_bytes())
+    least = max(least, limits.floor, machine.peak_resident_bytes() if limits.whole_process else 0)
     # The process's own size varies a little from run to run, and the suggestion has to work next time.
     suggested = -(-least // MIB) * MIB + 4 * MIB
     cap = limits.max_memory

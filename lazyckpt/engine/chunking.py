@@ -14,8 +14,7 @@ from lazyckpt.graph.views import Reshape, reshape
 _SMALLEST_CHUNK = 1 << 14  # Elements.
 _CHEAP_CHUNK = 1 << 20  # Bytes.
 _SAMPLES = 5
-# Doubling a chunk is worthwhile while it adds less than this factor of work: reads or blocks were shared.
-_SHARED_WORK = 1.6
+_TOLERATED_WORK = 1.3  # Times that of the most efficient chunk.
 
 
 class Tiling(NamedTuple):
@@ -127,18 +126,24 @@ class Chunker:
         return self._tilings[kind]
 
     def _search(self, producer: Producer) -> Tiling:
-        elements, best = _smallest(producer)
-        while best.tile != producer.shape:
+        """Weighs every size that fits: a transposed read repays a larger chunk only after several doublings."""
+        elements, smallest = _smallest(producer)
+        fitting = [smallest]
+        while fitting[-1].tile != producer.shape:
             elements *= 2
-            if _tile(producer, elements) == best.tile:
-                continue
-            larger = _measure(producer, elements)
-            growth = math.prod(larger.tile) / math.prod(best.tile)
-            shared = larger.memory + larger.transfer < (best.memory + best.transfer) * growth * _SHARED_WORK / 2
-            if larger.memory > self.limit or (larger.memory > self.target and not shared):
-                break
-            best = larger
-        return best
+            if _tile(producer, elements) != fitting[-1].tile:
+                if (larger := _measure(producer, elements)).memory > self.limit:
+                    break
+                fitting.append(larger)
+        good_enough = min(map(_work_per_element, fitting)) * _TOLERATED_WORK
+        modest = max(1, sum(tiling.memory <= self.target for tiling in fitting)) - 1
+        return next(
+            (tiling for tiling in fitting[modest:] if _work_per_element(tiling) <= good_enough), fitting[modest]
+        )
+
+
+def _work_per_element(tiling: Tiling) -> float:
+    return (tiling.memory + tiling.transfer) / math.prod(tiling.tile)
 
 
 def _smallest(producer: Producer) -> tuple[int, Tiling]:

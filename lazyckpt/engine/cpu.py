@@ -4,11 +4,12 @@ import contextlib
 import math
 import mmap
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from lazyckpt.engine.budget import MAPPED_PER_THREAD, Budget
+from lazyckpt.engine.budget import MAPPED_PER_THREAD, Budget, Limits
 from lazyckpt.engine.chunking import Survey, smallest_region
 from lazyckpt.engine.executor import Executor
 from lazyckpt.engine.schedule import Chunk, Schedule
@@ -16,12 +17,14 @@ from lazyckpt.errors import JobError, RefusedError
 from lazyckpt.graph.device import Array, Device, Findings, HostArray
 from lazyckpt.graph.dtypes import DType
 from lazyckpt.graph.evaluate import chain, evaluate
-from lazyckpt.graph.node import Joint, Producer, Statistic
+from lazyckpt.graph.node import Joint, Statistic
 from lazyckpt.graph.regions import Region, Shape, extents, volume
 from lazyckpt.graph.stored import Stored
+from lazyckpt.storage.sizes import MIB
 from lazyckpt_kernels.cpu import CompileError, kernel
 
 _CACHE_LINE = 64
+_COMPILER = 192 * MIB
 
 
 class CpuDevice(Device):
@@ -116,28 +119,44 @@ class CpuDevice(Device):
 
 
 class _Rehearsal(CpuDevice):
-    """Runs a chain on zeros, which reads nothing and loads its kernels."""
+    """Runs each of a job's chains once on zeros, which reads nothing and loads its kernels."""
 
-    def rehearse(self, producer: Producer) -> None:
-        with (
-            self._start(lambda node: np.ones(node.shape, node.dtype.carrier)),
-            contextlib.suppress(RefusedError),
-        ):
-            evaluate(producer, smallest_region(producer), self)
+    def rehearse(self, survey: Survey) -> None:
+        seen = set()
+        for producer in survey.kinds.values():
+            links = list(chain(producer))
+            recipe = tuple((type(link), getattr(link, "dtype", None)) for link in links)
+            # The user's own function is never called on made-up data.
+            if recipe in seen or not any(link.kernels for link in links) or any(link.uses_torch for link in links):
+                continue
+            seen.add(recipe)
+            with self._start(lambda node: np.ones(node.shape, node.dtype.carrier)), contextlib.suppress(RefusedError):
+                evaluate(producer, smallest_region(producer), self)
 
     def read(self, node: Stored, region: Region) -> Array:
         return self.zeros(extents(region), node.dtype)
 
 
+class _CacheCheck(_Rehearsal):
+    must_compile = False
+
+    def run(self, kernel_name: str, /, *arguments: Any) -> None:
+        self.must_compile = self.must_compile or not kernel(kernel_name).is_compiled(*arguments)
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        return np.zeros(shape, dtype.carrier)
+
+
 def load_kernels(survey: Survey) -> None:
-    """Compiles what a job needs before its buffers fill, so that the compiler's memory and theirs do not add up."""
-    device, seen = _Rehearsal(0), set()
-    for producer in survey.kinds.values():
-        links = list(chain(producer))
-        recipe = tuple((type(link), getattr(link, "dtype", None)) for link in links)
-        if recipe not in seen and any(link.kernels for link in links) and not any(link.uses_torch for link in links):
-            seen.add(recipe)
-            device.rehearse(producer)
+    """Compiles what a job needs before its buffers fill, so that their memory and the compiler's do not add up."""
+    _Rehearsal(0).rehearse(survey)
+
+
+def with_room_to_compile(limits: Limits, survey: Survey) -> Limits:
+    """Makes the cap cover the compiler's process too, if a kernel of this job has never been compiled."""
+    check = _CacheCheck(0)
+    check.rehearse(survey)
+    return replace(limits, floor=_COMPILER) if check.must_compile else limits
 
 
 class CpuExecutor(Executor):

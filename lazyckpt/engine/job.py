@@ -11,6 +11,7 @@ from lazyckpt.containers.layout import OutputFile, Target
 from lazyckpt.engine import machine
 from lazyckpt.engine.budget import Limits, default_cap
 from lazyckpt.engine.chunking import Survey
+from lazyckpt.engine.cpu import with_room_to_compile
 from lazyckpt.engine.devices import choose_executor
 from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.provenance import job_key, manifest, provenance
@@ -35,6 +36,7 @@ class Job:
         writer = writer_for(target, container, model)
         self._container = writer.container
         self.destination = writer.destination()
+        self.destination.protect(model.sources)
         self._model = model = replace(model, files=self.destination.side_files(model.files, model.origin))
         self._layout = layout = writer.lay_out(model, provenance(model))
         self._sizes = {file.path: file.size for file in layout.files}
@@ -50,7 +52,9 @@ class Job:
         demand = self.destination.demand(self._sizes)
         tensor_count = sum(len(component.tensors) for component in model.components.values())
         reserved = demand.memory + layout.memory + _BYTES_PER_TENSOR * tensor_count
-        self._executor = executor = choose_executor(survey, limits, reserved)
+        # With a cluster, the workers find their own devices; this machine may have none.
+        own_limits = with_room_to_compile(limits, survey) if scheduler is None else replace(limits, device="cpu")
+        self._executor = executor = choose_executor(survey, own_limits, reserved)
         budget = executor.budget
         self.plan = Plan(
             model,

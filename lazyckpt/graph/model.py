@@ -128,6 +128,8 @@ class Model:
 
     def after(self, step: Step, components: Mapping[str, Component], reading: "Model | None" = None) -> "Model":
         """The model with `components` replaced or added. `reading` is another checkpoint that the step draws on."""
+        if reading and reading.steps:  # Its files no longer say what it holds.
+            step = replace(step, repeatable=False)
         return replace(
             self,
             components={**self.components, **components},

@@ -1,7 +1,7 @@
 """What the engine needs from the place that receives an output."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -63,6 +63,9 @@ class Destination(ABC):
     """
 
     label: str
+
+    def protect(self, sources: Iterable[ByteSource]) -> None:  # noqa: B027
+        """Names every file that the job reads, for a destination that could replace a remote one."""
 
     def side_files(self, files: Mapping[str, ByteSource], origin: Mapping[str, str]) -> Mapping[str, ByteSource]:
         """The side files as this destination wants them."""

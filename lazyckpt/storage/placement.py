@@ -10,6 +10,7 @@ from lazyckpt.storage.folder import STAGING_SUFFIX, is_clutter
 
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|nemo|distcp)")
 _DESCRIBES_WEIGHTS = {"config.json", "params.json", "adapter_config.json", ".metadata", "metadata.json"}
+_OTHER_WORK = re.compile(rf"checkpoint-\d+|global_step\d+|.+{re.escape(STAGING_SUFFIX)}")
 _STANDS_FOR_WEIGHTS = {"lazyckpt.json", "model_index.json"}
 
 
@@ -55,7 +56,7 @@ def refuse_occupied(target: Path, is_file: bool, overwrite: bool) -> None:
         expected, found = ("file", "folder") if is_file else ("folder", "file")
         raise RefusedError(f"The output is a {expected}, but {target} is a {found}. Choose another destination.")
     names = [target.name] if is_file else sorted(contents(target))
-    if not is_file and all(is_clutter(name) and name != ".git" for name in names):
+    if not is_file and all(name == ".DS_Store" or name.startswith("._") for name in names):
         return
     if not overwrite:
         raise RefusedError(
@@ -64,6 +65,8 @@ def refuse_occupied(target: Path, is_file: bool, overwrite: bool) -> None:
         )
     if ".git" in names:
         raise RefusedError(f"{target} is a Git repository, and replacing it would lose its history.")
+    if nested := [name for name in names if _OTHER_WORK.fullmatch(name)]:
+        raise RefusedError(f"{target} also holds {some(nested)}, which overwrite will not delete. Move that first.")
     if not is_file and not _looks_like_checkpoint(target, names):
         raise RefusedError(
             f"{target} does not look like a checkpoint (it holds {some(names)}), so overwrite will not "

@@ -63,7 +63,17 @@ def keep(model: Model, patterns: Sequence[str], matching: bool) -> Model:
     result = model.after(Step(step, {"patterns": listed}, actions), components)
     if not any(component.tensors for component in result.components.values()):
         raise RefusedError(f"{step}: {some(listed)} leaves no tensor.")
+    if model.root.tensors and not result.root.tensors:
+        raise RefusedError(f"{step}: {some(listed)} leaves only a subfolder. Open that with subfolder= (--subfolder).")
+    if _has_embedded_head(model) and not _has_embedded_head(result):
+        from lazyckpt.transforms.draft import modelopt
+
+        result = modelopt.remove(result)
     return mend_config_copies(result, {folder for folder in found if found[folder]})
+
+
+def _has_embedded_head(model: Model) -> bool:
+    return any(name.startswith("eagle_module.") for name in model.root.tensors)
 
 
 def rename(model: Model, renaming: Mapping[str, str] | Callable[[str], str]) -> Model:
@@ -102,15 +112,15 @@ def _lookup(
     mapping: Mapping[str, str], model: Model, found: Mapping[str, Mapping[str, Quantized]]
 ) -> Callable[[str], str]:
     """A key of the mapping is a tensor's whole name, or a module's."""
-    if not isinstance(mapping, Mapping):
-        raise RefusedError(f"rename: expected a mapping or a function, found {mapping!r}.")
+    if not isinstance(mapping, Mapping) or not all(isinstance(name, str) for name in mapping.values()):
+        raise RefusedError(f"rename: expected a function or a mapping from names to names, found {mapping!r:.200}.")
 
     def prefixes(key: str) -> list[str]:
         return [key, *(key[:position] for position in range(len(key) - 1, 0, -1) if key[position] == ".")]
 
     def new_key(key: str) -> str:
         prefix = next((prefix for prefix in prefixes(key) if prefix in mapping), None)
-        return key if prefix is None else mapping[prefix] if prefix == key else f"{mapping[prefix]}{key[len(prefix) :]}"
+        return key if prefix is None else (mapping[prefix] + key[len(prefix) :]).removeprefix(".")
 
     names = {folder: {**component.tensors, **found[folder]} for folder, component in model.components.items()}
     known = {prefix for folder in names for name in names[folder] for prefix in prefixes(key_of(folder, name))}

@@ -75,6 +75,8 @@ def test_patterns(llama, pattern, count):
         (lambda c: c.quantize("fp8").drop("weight_scale"), "would spoil"),
         (lambda c: c.quantize("fp8").map(torch.neg), "Dequantize first"),
         (lambda c: c.quantize("fp8").rename({f"{Q}.weight_scale": "s"}), "belongs to"),
+        (lambda c: c.rename({"model": None}), "from names to names"),
+        (lambda c: c.add_draft_head().select("draft/*"), "leaves only a subfolder"),
         (lambda c: c.rename(lambda name: "same"), "gives both"),
         (lambda c: c.rename({"lm_haed.weight": "x"}), "nearest names are: lm_head.weight"),
         (lambda c: c.map(torch.sum)[f"{Q}.weight"].torch(), r"expected a tensor of shape \[128, 128\]"),
@@ -96,6 +98,7 @@ def test_a_quantized_weight_moves_with_its_scales(llama):
     assert "quantization_config" not in quantized.select("lm_head").config
     assert quantized.cast("float32")[f"{Q}.weight_scale"].dtype == "bfloat16"
 
+    assert "norm.weight" in quantized.rename({"model": ""})
     renamed = quantized.rename({f"{Q}.weight": "query.weight", "lm_head": "output"})
     assert "output" in renamed.config["quantization_config"]["ignore"]
     assert_same_bits(renamed.dequantize()["query.weight"].torch(), quantized.dequantize()[f"{Q}.weight"].torch())
@@ -127,6 +130,7 @@ def test_a_checkpoint_is_an_immutable_mapping_compared_by_identity(llama):
     head = first["lm_head.weight"]
     assert (head.shape, head.dtype, head.nbytes) == ((96, 128), "bfloat16", 96 * 128 * 2)
     np.testing.assert_array_equal(np.asarray(head[None, ..., 3], np.float32), head.torch()[None, ..., 3].float())
+    assert head[:: 10**20, 5:0:2].numpy().shape == (1, 0)
     with pytest.raises(IndexError):
         head[96]
 
@@ -134,16 +138,15 @@ def test_a_checkpoint_is_an_immutable_mapping_compared_by_identity(llama):
 def test_transforms_read_no_weights_and_a_slice_reads_only_its_rows(tmp_path, monkeypatch):
     from lazyckpt.graph.stored import Stored
 
-    weight = weights(4096, 256)
-    source, read = Checkpoint.open(write_checkpoint(tmp_path, {"a.weight": weight})), []
-    original = Stored.compute
+    source, read = Checkpoint.open(write_checkpoint(tmp_path, {"a.weight": weights(4096, 256)})), []
+    original = Stored.read_into
+    monkeypatch.setattr(Stored, "view", lambda *_: None)
     monkeypatch.setattr(
-        Stored, "compute", lambda node, region, *rest: read.append(region) or original(node, region, *rest)
+        Stored, "read_into", lambda node, region, out: read.append(region) or original(node, region, out)
     )
     rounded = source.quantize("fp8-block").dequantize()
     rounded.explain()
     assert read == []
     rows = rounded["a.weight"][300:310, :5].torch()
-    assert read[-1] == ((256, 384), (0, 128))
-    assert {region[0][1] - region[0][0] for region in read} == {128}
+    assert read == [((256, 384), (0, 128))]
     assert_same_bits(rows, rounded["a.weight"].torch()[300:310, :5])

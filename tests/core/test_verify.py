@@ -47,6 +47,8 @@ def with_nan(tensor):
         ({LAST: with_nan(TENSORS[LAST])}, LAST, "NaN"),
         ({LAST: TENSORS[LAST].flip(0)}, LAST, "cosine"),
         ({LAST: TENSORS[LAST] * 0}, LAST, "cosine"),
+        ({LAST: TENSORS[LAST].double() * -1e200}, LAST, "cosine"),
+        ({"steps": TENSORS["steps"] + 1}, "steps", "whole numbers"),
     ],
 )
 def test_one_bad_tensor_fails(tmp_path, reference, change, key, reason):

@@ -14,9 +14,10 @@ from lazyckpt.engine.materialize import materialize
 from lazyckpt.engine.schedule import Task, collect_into
 from lazyckpt.graph import views
 from lazyckpt.graph.cast import cast
-from lazyckpt.graph.dtypes import FLOAT32, FLOAT64, INT32, UINT8
+from lazyckpt.graph.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT32, UINT8
 from lazyckpt.graph.node import Statistic
-from lazyckpt.graph.stored import constant
+from lazyckpt.graph.stored import Stored, constant
+from lazyckpt.storage.source import MemorySource
 from lazyckpt.tensor import LazyTensor
 
 
@@ -92,3 +93,11 @@ def test_a_statistic_is_reduced_once_before_the_tasks_that_share_it():
     total = values.sum(dtype=np.float64)
     assert [result[0] for result in results] == [2 * total, total, 2 * total]
     assert inner.reductions == outer.reductions == 1
+
+
+def test_a_large_transpose_gets_chunks_that_share_their_reads():
+    stored = Stored(MemorySource(b""), 0, (8192, 14336), BFLOAT16)
+    tiling = Chunker(4 << 20, 50 << 20).tiling(views.transpose(stored))
+    assert tiling.memory <= 50 << 20
+    assert tiling.tile[0] >= 1024
+    assert Chunker(4 << 20, 50 << 20).tiling(cast(stored, FLOAT32, "")).memory <= 4 << 20

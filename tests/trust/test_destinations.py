@@ -57,6 +57,18 @@ def test_overwrite_spares_what_is_not_just_a_checkpoint(llama, tmp_path, names):
     assert read_files(tmp_path / "out") == dict.fromkeys(names, b"precious")
 
 
+@pytest.mark.parametrize("name", [".cache", ".other.lazyckpt-partial", "checkpoint-500"])
+def test_hidden_folders_and_nested_work_are_not_swept_away(llama, tmp_path, name):
+    (tmp_path / "out" / name).mkdir(parents=True)
+    with pytest.raises(RefusedError, match="already exists"):
+        Checkpoint.open(llama).save(tmp_path / "out")
+    if name != ".cache":
+        shutil.copytree(llama, tmp_path / "out", dirs_exist_ok=True)
+        with pytest.raises(RefusedError, match=f"also holds {name}"):
+            Checkpoint.open(llama).save(tmp_path / "out", overwrite=True)
+    assert (tmp_path / "out" / name).is_dir()
+
+
 def test_the_working_folder_and_a_link_can_be_written_to(llama, tmp_path, monkeypatch):
     for name in ("here", "real"):
         (tmp_path / name).mkdir()

@@ -57,6 +57,9 @@ class Kernel:
                     self._functions[key] = _link(self._name, key)
         self._functions[key](*values)
 
+    def is_compiled(self, *arguments: Any) -> bool:
+        return any(cache_folder().glob(f"{self._name.replace('.', '_')}_*.o"))
+
 
 @functools.cache
 def kernel(name: str) -> Kernel:
