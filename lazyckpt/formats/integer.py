@@ -12,7 +12,7 @@ from lazyckpt.graph.device import Array, Device
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8, DType
 from lazyckpt.graph.node import Joint, Need, Node, Output, Producer
 from lazyckpt.graph.regions import Region, Shape, ceil_div, coarsen, extents, volume
-from lazyckpt.graph.views import Unary, transpose
+from lazyckpt.graph.views import Permute, Unary, transpose
 
 
 def words(count: int, bits: int) -> int:
@@ -146,6 +146,9 @@ class _Decode(Node):
     @property
     def grain(self) -> Shape:
         weight = self.weight
+        if isinstance(weight.codes, Permute):
+            # A few columns of a transposed file cost as much to read as many, which only whole rows make plain.
+            return 1, self.shape[1]
         return 1, math.lcm(_word_grain(weight.bits), weight.block[1] if weight.scales.shape[1] > 1 else 1)
 
     @property
@@ -218,7 +221,7 @@ class _DecodeInterleaved(_Decode):
 
     @property
     def grain(self) -> Shape:
-        return 8, self.weight.block[1]
+        return 8, self.shape[1]
 
     def needs(self, region: Region) -> Sequence[Need]:
         grid = coarsen(region, self.weight.block)

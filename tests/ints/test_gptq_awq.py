@@ -8,6 +8,7 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
 
 from lazyckpt import LazyCkptWarning, RefusedError
+from lazyckpt.engine.chunking import Chunker
 from tests.ints.support import decoded, file_of, opened
 from tests.ints.test_compressed_integers import arguments, their_decoding
 from tests.support import assert_same_bits, computed, read_tensors, weights
@@ -154,3 +155,18 @@ def test_a_group_that_does_not_exist_is_refused(tmp_path, group):
     tensors["a.g_idx"][77] = group
     with pytest.raises(RefusedError, match=r"a\.weight.*g_idx"):
         decoded(tmp_path, tensors, {"quantization_config": config})
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+def test_a_large_weight_is_decoded_in_few_chunks(tmp_path, method):
+    """Each chunk reads a strip across the whole of `qweight`, so narrow ones would take minutes."""
+    size = 8192
+    tensors = {
+        "a.qweight": torch.zeros((size, size // 8) if method == "awq" else (size // 8, size), dtype=torch.int32),
+        "a.qzeros": torch.zeros(size // 128, size // 8, dtype=torch.int32),
+        "a.scales": torch.zeros(size // 128, size, dtype=torch.float16),
+    }
+    config = {"quantization_config": {"quant_method": method, "bits": 4, "group_size": 128}}
+    node = opened(tmp_path, tensors, config).dequantize()._model.find("a.weight")
+    rows, columns = Chunker(4 << 20, 32 << 20).tiling(node).tile
+    assert rows >= 128 and columns == size
