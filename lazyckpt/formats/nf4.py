@@ -75,7 +75,7 @@ class _SumsOfMaxima(Unary):
     def __init__(self, rows: Node, block: int, name: str) -> None:
         self.block, self.name = block, name
         self.rounds = 1 if math.prod(rows.shape) <= block * GROUP * _MOST_SUMS else 2
-        self.span = block * GROUP**self.rounds
+        self.span: int = block * GROUP**self.rounds
         super().__init__(rows, (rows.shape[0], ceil_div(rows.shape[1], self.span)), FLOAT64)
 
     @property

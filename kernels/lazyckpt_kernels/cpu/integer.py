@@ -121,7 +121,7 @@ def pack_rows(values: Array, bits: int, words: Array) -> None:
     count = 32 // bits
     for band in range(words.shape[0]):
         for column in range(words.shape[1]):
-            word = 0
+            word = np.int64(0)
             for field in range(min(count, values.shape[0] - band * count)):
                 word |= np.int64(values[band * count + field, column]) << (field * bits)
             words[band, column] = word

@@ -29,7 +29,7 @@ MAGNITUDE = 0x7FFFFFFF
 _LANE_NUMBERS = np.arange(LANES, dtype=np.uint32)
 
 
-@intrinsic
+@intrinsic  # type: ignore[untyped-decorator]
 def _spare(typing_context: Any, array: Any) -> Any:
     """Sixteen zeros of the array's type, valid until the calling function returns."""
 
@@ -50,7 +50,7 @@ def _lane_by_lane(builder: Any, indexes: Any, fetch: Any) -> Any:
     return result
 
 
-@intrinsic
+@intrinsic  # type: ignore[untyped-decorator]
 def _permute(typing_context: Any, table: Any, indexes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return _lane_by_lane(builder, arguments[1], lambda index: builder.extract_element(arguments[0], index))
@@ -58,7 +58,7 @@ def _permute(typing_context: Any, table: Any, indexes: Any) -> Any:
     return indexes(table, indexes), generate
 
 
-@intrinsic
+@intrinsic  # type: ignore[untyped-decorator]
 def gather(typing_context: Any, array: Any, indexes: Any) -> Any:
     """The bits of the 32-bit elements at `indexes`."""
 
