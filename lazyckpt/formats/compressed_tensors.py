@@ -38,7 +38,9 @@ def configure(component: Component, group: Config, quantized: Sequence[str], den
     # transformers gives all experts the first group that mentions any.
     members.sort(key=lambda pair: not any(map(is_expert, pair[1])))
     targets = _targets([modules for _, modules in members]) if len(members) > 1 else [["Linear"]]
-    groups = [{"targets": names, **settings} for names, (settings, _) in zip(targets, members, strict=True)]
+    groups: list[Config] = [
+        {"targets": names, **settings} for names, (settings, _) in zip(targets, members, strict=True)
+    ]
     groups += [other for other in _groups(earlier) if not other.get("weights")]
     formats = {settings["format"] for settings, _ in members}
     entry = {

@@ -94,11 +94,12 @@ def skip_list(dense: Sequence[str], quantized: Sequence[str], regex_prefix: str 
     `regex_prefix` marks a regular expression in this list; None means that entries match as plain endings.
     """
     entries = list(dense)
+    is_composite = False
     for subtree in map(re.compile, SUBTREES):
         if any(map(subtree.match, dense)) and not any(map(subtree.match, quantized)):
             entries.append((regex_prefix or "") + subtree.pattern)
-            dense = [name for name in dense if not subtree.match(name)]
-    if all(name.startswith("model.") and ending_of(name) == name[6:] for name in quantized):
+            dense, is_composite = [name for name in dense if not subtree.match(name)], True
+    if not is_composite and all(name.startswith("model.") and ending_of(name) == name[6:] for name in quantized):
         dense = [name for name in dense if not name.startswith("model.") and name != "lm_head"]
     if not dense:
         return entries

@@ -84,8 +84,8 @@ def _layout(component: Component, module: str) -> Layout | None:
     if first is None or second is None or len(second.shape) != 3:
         return known
     count, rows, columns = second.shape
-    transposed = {(count, 2 * columns, rows): False, (count, columns, 2 * rows): True}.get(first.shape)
-    if transposed is None:
+    transposed = first.shape == (count, columns, 2 * rows)
+    if not transposed and first.shape != (count, 2 * columns, rows):
         return None
     return known if known and known.transposed == transposed else Layout(transposed=transposed, methods=())
 
@@ -144,7 +144,7 @@ def loader_warnings(component: Component, quantized: Collection[str]) -> list[st
     stacks = [name for name in component.tensors if _STACK.fullmatch(name)]
     if stacks and LAYOUTS.get(str(component.setting("model_type"))) == _LLAMA4 and method in (_LLAMA4.methods or ()):
         warnings.append(
-            f"In a quantized Llama 4, transformers expects single experts, and fills {some(stacks)} with random "
-            "values. Quantize all experts."
+            f"In a quantized Llama 4, transformers expects single experts, and cannot load {some(stacks)}. "
+            "Quantize all experts."
         )
     return warnings

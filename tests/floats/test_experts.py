@@ -145,8 +145,8 @@ def test_the_warnings_about_partly_quantized_experts_and_llama4_are_true(tmp_pat
     from transformers import AutoModelForCausalLM
 
     llama4 = tiny_model(tmp_path / "llama4", "llama4_text", **SMALL, intermediate_size_mlp=64, num_local_experts=3)
-    with pytest.warns(LazyCkptWarning, match="random values"):
-        Checkpoint.open(llama4).quantize("fp8", exclude="experts").save(tmp_path / "dense-experts")
+    with pytest.warns(LazyCkptWarning, match="expects single experts"):
+        Checkpoint.open(llama4).quantize("mxfp4", exclude="experts").save(tmp_path / "dense-experts")
     info = AutoModelForCausalLM.from_pretrained(tmp_path / "dense-experts", output_loading_info=True)[1]
     assert any(".experts.0." in name for name in info["missing_keys"])
 

@@ -55,7 +55,8 @@ def test_experts_follow_the_stated_rule_and_decode_as_in_transformers(tmp_path, 
 def test_every_bfloat16_as_a_largest_value_follows_the_rule(tmp_path):
     values = torch.arange(0x7F80, dtype=torch.int16).view(torch.bfloat16)
     rows = (values[:, None] * torch.linspace(-1, 0.9, 32)).bfloat16().reshape(1, -1, 32)
-    assert_same_bits(list(computed(packed(tmp_path, rows)).values())[0], stated_rule(rows)[0])
+    blocks, scales = stated_rule(rows)
+    assert_same_bits(computed(packed(tmp_path, rows)), {f"{NAME}_blocks": blocks, f"{NAME}_scales": scales})
 
 
 def test_torchao_agrees_everywhere_but_on_ties(tmp_path):

@@ -83,6 +83,16 @@ def test_an_architecture_loads_as_decoded(tmp_path, model_type):
         assert_loads_as_decoded(source.quantize("nf4"), tmp_path / "nf4", loader(auto), run, tolerance=0.03)
 
 
+@pytest.mark.parametrize("model_type", ["llava", "qwen2_5_vl"])
+def test_dense_and_mixed_layers_are_found_under_the_names_that_loading_gives_them(tmp_path, model_type):
+    auto, settings = ARCHITECTURES[model_type]
+    source = Checkpoint.open(tiny_model(tmp_path / "in", model_type, auto=auto, **settings))
+    kept = ["model.layers.0.mlp", "model.layers.1.mlp"]
+    mixed = source.quantize("mxfp4", exclude=kept).quantize("nvfp4", include=kept[0])
+    assert_loads_as_decoded(mixed, tmp_path / "mixed", loader(auto), run)
+    assert_loads_as_decoded(source.quantize("nf4", exclude=kept), tmp_path / "nf4", loader(auto), run, tolerance=0.03)
+
+
 @pytest.mark.parametrize("format", ["mxfp4", "nf4"])
 def test_a_checkpoint_without_the_base_prefix_loads_with_its_dense_layers(tmp_path, format):
     folder = tiny_model(tmp_path / "in", "qwen3", **SMALL, tie_word_embeddings=True)

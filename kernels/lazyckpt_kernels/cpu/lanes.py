@@ -150,8 +150,7 @@ def floats(builder: Any, bits: Any) -> Any:
     return builder.bitcast(bits, ir.VectorType(ir.FloatType(), LANES))
 
 
-@intrinsic
-def where(typing_context: Any, mask: Any, chosen: Any, other: Any) -> Any:
+def _where(typing_context: Any, mask: Any, chosen: Any, other: Any) -> Any:
     """Bits: `chosen` where the mask holds, else `other`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -159,6 +158,9 @@ def where(typing_context: Any, mask: Any, chosen: Any, other: Any) -> Any:
         return builder.select(arguments[0], *sides)
 
     return _BITS(mask, chosen, other), generate
+
+
+where = intrinsic(_where)
 
 
 @_operation(types.uint32)
