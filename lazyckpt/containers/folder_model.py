@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from lazyckpt.containers.safetensors_header import MAX_TENSORS
+from lazyckpt.containers.weight_sets import is_shard, stem_of
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.model import ROOT, Component, Config, Model, key_of
 from lazyckpt.storage.folder import Folder
@@ -133,6 +134,8 @@ def _reason_to_leave(path: str, found: Mapping[str, Found]) -> str | None:
     beside_weights = subfolder in found or subfolder == ROOT
     if name == "adapter_config.json" and subfolder in found and found[subfolder].component.stem != "adapter_model":
         return "it belongs to an adapter that was not merged"
+    if subfolder in found and name.endswith(".safetensors") and not stem_of(name) and not is_shard(name):
+        return None  # An addition to the model, such as value_head.safetensors, and no copy of it.
     if _ANY_WEIGHTS.fullmatch(name) and (_COPY_FOLDER.match(path) or (beside_weights and _WHOLE_MODEL.fullmatch(name))):
         return "it is not part of the weights that were opened"
     return None

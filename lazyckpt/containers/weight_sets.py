@@ -105,6 +105,10 @@ def stem_of(name: str) -> str | None:
     return stem if stem in KNOWN_STEMS else None
 
 
+def is_shard(name: str) -> bool:
+    return bool(_SHARD_NUMBER.search(name))
+
+
 def merge_shards(
     weights: WeightSet, shards: Sequence[Tensors], where: str, note: Callable[[str], None]
 ) -> dict[str, Node]:

@@ -43,12 +43,14 @@ class _Loader(yaml.SafeLoader):
 
 # OmegaConf, which writes these files, takes 1e-05 for a number and a date for text.
 _Loader.add_implicit_resolver(_TAG + "float", re.compile(r"[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"), "-+0123456789")
-_Loader.add_constructor(_TAG + "int", _Loader.construct_yaml_int)
-for _kind in ("timestamp", "binary", "value"):
-    _Loader.add_constructor(_TAG + _kind, _Loader.construct_yaml_str)
-for _kind in ("omap", "pairs", "python/tuple"):
-    _Loader.add_constructor(_TAG + _kind, _Loader.construct_yaml_seq)
-_Loader.add_constructor(_TAG + "set", _Loader.construct_yaml_map)
+_CONSTRUCTORS: dict[str, Any] = {
+    "int": _Loader.construct_yaml_int,
+    "set": _Loader.construct_yaml_map,
+    **dict.fromkeys(("timestamp", "binary", "value"), _Loader.construct_yaml_str),
+    **dict.fromkeys(("omap", "pairs", "python/tuple"), _Loader.construct_yaml_seq),
+}
+for _kind, _constructor in _CONSTRUCTORS.items():
+    _Loader.add_constructor(_TAG + _kind, _constructor)
 
 
 def read_yaml(source: ByteSource) -> dict[str, Any]:

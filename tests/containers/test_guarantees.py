@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from benchmarks import containers
 from benchmarks.measure import measure
@@ -132,6 +133,16 @@ def test_a_safetensors_destination_refuses_what_needs_a_folder(llama, tmp_path):
     write_checkpoint(llama / "draft", {"fc.weight": weights(2, 2)}, {})
     with pytest.raises(RefusedError, match="draft/"):
         Checkpoint.open(llama).save(tmp_path / "one.safetensors")
+
+
+def test_an_extra_safetensors_file_comes_along_and_a_copy_of_the_model_does_not(llama, tmp_path):
+    copies = ["consolidated.safetensors", "model.fp16.safetensors", "old-00001-of-00002.safetensors"]
+    for name in ("value_head.safetensors", *copies):
+        save_file({"v_head.weight": weights(1, 8)}, llama / name)
+    report = Checkpoint.open(llama).save(tmp_path / "out")
+    assert sorted(report.plan.left_behind) == copies
+    assert read_files(tmp_path / "out")["value_head.safetensors"] == (llama / "value_head.safetensors").read_bytes()
+    assert sorted(Checkpoint.open(tmp_path / "out")) == sorted(Checkpoint.open(llama))
 
 
 def test_opening_safetensors_imports_no_other_reader(llama):

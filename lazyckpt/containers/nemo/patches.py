@@ -46,7 +46,8 @@ def plan_patches(archive: Archive, tensors: Mapping[str, Node], step: int) -> tu
     originals = {name: node for name, node in archive.original.tensors.items() if isinstance(node, Stored)}
     changed = {name: node for name, node in originals.items() if tensors[name] is not node}
     _refuse_shared_storage(originals, changed)
-    patches, guarded = [], {}
+    patches = []
+    guarded: dict[int, Guarded] = {}
     with ThreadPoolExecutor(_CONNECTIONS) as pool:
         for name, node in changed.items():
             boxes = node.source.chunks if isinstance(node.source, ChunkedSource) else None
