@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import logging
 import os
 
@@ -6,15 +7,16 @@ import huggingface_hub
 import pytest
 import yaml
 from huggingface_hub import constants
+from safetensors.torch import save
 
 from lazyckpt import Checkpoint, JobError, RefusedError
 from lazyckpt.cli import main
-from lazyckpt.storage.hub import library, scratch, uploads
+from lazyckpt.storage.hub import library, ordering, scratch, uploads
 from lazyckpt.storage.hub.card import with_base_model
 from lazyckpt.storage.source import MemorySource
 from tests.hub.checks import SHARD, assert_as_local, convert, uploaded_bytes
 from tests.hub.loopback import READ_TOKEN, SIGNATURE, TOKEN, XET_TOKEN
-from tests.support import assert_same_bits, load_model, logits, read_files
+from tests.support import assert_same_bits, load_model, logits, read_files, weights, write_checkpoint
 
 OLD = {"model.safetensors": b"old weights", "config.json": b"{}", "NOTES.md": b"mine"}
 
@@ -137,8 +139,6 @@ def test_unchanged_files_are_copied_on_the_server_where_it_can(hub, source, same
 
 @pytest.mark.parametrize("xet", ["off", "moved"])
 def test_twenty_shards_pass_through_a_spool_of_two(hub, tmp_path, monkeypatch, xet):
-    from tests.support import weights, write_checkpoint
-
     shards = [{f"t{number}": weights(500, 1000, seed=number)} for number in range(20)]
     hub.add("org/twenty", write_checkpoint(tmp_path / "twenty", shards))
     if xet == "moved":
@@ -253,3 +253,26 @@ def test_secrets_reach_no_log_journal_output_or_other_host(hub, source, transfer
     for secret in (TOKEN, XET_TOKEN, SIGNATURE):
         assert not any(secret.encode() in text for text in texts), secret
     assert not any(TOKEN in str(request.headers) for request in hub.requests if request.host == "localhost")
+
+
+@pytest.mark.parametrize("transfer", ["xet"], indirect=True)
+@pytest.mark.parametrize("format", ["nvfp4", "nf4", "int4"])
+def test_parts_far_from_their_place_pass_through_a_small_window(hub, source, transfer, tmp_path, monkeypatch, format):
+    for name, value in {"RING": 20_000, "ASIDE": 2_000, "PIECE": 9_000}.items():
+        monkeypatch.setattr(ordering, name, value)
+    monkeypatch.setattr("lazyckpt.engine.budget._REMOTE_CHUNK", 100_000)
+    checkpoint = Checkpoint.open("org/model").quantize(format)
+    checkpoint.save("hf://me/out", threads=5)
+    checkpoint.save(tmp_path / "local")
+    assert hub.files("me/out")["model.safetensors"] == (tmp_path / "local" / "model.safetensors").read_bytes()
+
+
+def test_an_adapter_that_the_job_reads_is_not_replaced(hub, source, tmp_path):
+    module = "base_model.model.model.layers.0.self_attn.q_proj"
+    factors = {f"{module}.lora_A.weight": weights(2, 256), f"{module}.lora_B.weight": weights(256, 2)}
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["layers.0.self_attn.q_proj"]}
+    hub.add(
+        "me/adapter", {"adapter_model.safetensors": save(factors), "adapter_config.json": json.dumps(config).encode()}
+    )
+    with pytest.raises(RefusedError, match="is an input"):
+        Checkpoint.open("org/model").lora_merge("me/adapter").save("hf://me/adapter", overwrite=True)
