@@ -88,6 +88,16 @@ def test_ensure_weight_tying_keeps_the_model_tied(tiny, tmp_path, options):
     assert "lm_head.weight" not in read_tensors(tmp_path / "merged")
 
 
+@pytest.mark.parametrize("variant", ["embedding", "head", "tokens", "saved-embedding"])
+@pytest.mark.parametrize("same", [False, True])
+def test_a_base_that_says_it_is_tied_and_stores_a_head(tiny, tmp_path, variant, same):
+    tensors = read_tensors(tiny("tied"))
+    embedding = tensors["model.embed_tokens.weight"]
+    tensors["lm_head.weight"] = embedding.clone() if same else embedding.flip(0)
+    base = write_checkpoint(tmp_path / "base", tensors, read_config(tiny("tied")))
+    assert_merges(base, tmp_path, **options_for("tied", COMMON[variant]))
+
+
 @pytest.mark.parametrize("size", [70, 91])
 @pytest.mark.parametrize(
     ("kind", "options"),

@@ -108,7 +108,8 @@ class Placement:
         linear.check_replacement(entry, name, weights.shape(name), weights.dtype(name), resizable)
         # Any other replacement is loaded into the very storage that tied modules share.
         is_copy = config is not None and config.has_own_copy(module_of(address.path)) and not config.keeps_tying
-        for reached in self._spread(name, not is_copy, replaced.__contains__):
+        shared = not is_copy and self._vocabulary.shares_storage(name)
+        for reached in self._spread(name, shared, replaced.__contains__):
             weights.set(reached, entry.node, "replaced by the adapter's")
         self._record([entry.key], "replaces", name)
 

@@ -3,11 +3,15 @@
 import re
 from typing import Any
 
+import numpy as np
+
+from lazyckpt.engine.materialize import materialize
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.architectures import Role, tied_heads
 from lazyckpt.graph.model import Component, Config
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import Stored
+from lazyckpt.transforms.lora.linear import cut
 from lazyckpt.transforms.lora.weights import Weights
 
 _EMBEDDING = re.compile(
@@ -16,6 +20,7 @@ _EMBEDDING = re.compile(
 _HEAD = re.compile(r"(?:(?:model|language_model)\.)*(?:lm_head|embed_out|output)\.weight")
 _PLAIN_HEADS = ("lm_head.weight", "embed_out.weight", "output_projection.weight", "proj_out.weight", "output.weight")
 _WITH_HEAD = re.compile(r"CausalLM|LMHead|ConditionalGeneration|MaskedLM|ImageTextToText")
+_SAMPLED_ROWS = 256
 _LANGUAGE_SECTIONS = ("text_config", "llm_config", "language_config")
 
 
@@ -31,6 +36,7 @@ class Vocabulary:
         ]
         self._stored_head = bool(self._heads)
         self._tied = bool(self._embeddings) and _is_tied(component, self._embeddings[0], self._heads)
+        self._as_stored = [weights.dense.get(names[0]) if names else None for names in (self._embeddings, self._heads)]
         self._parted = False
         if self._tied and not self._heads:
             self._heads = [_head_name(component, self._embeddings[0])]
@@ -54,6 +60,18 @@ class Vocabulary:
         """The other names of the same weight."""
         group = [*self._embeddings, *self._heads] if self._tied else []
         return [other for other in group if other != name] if name in group else []
+
+    def shares_storage(self, name: str) -> bool:
+        """Whether `name` and those `sharing` it become one tensor when loaded.
+
+        transformers ignores the flag where a stored head differs from the embedding, which only values can show.
+        """
+        if not self._stored_head or not self.sharing(name):
+            return True
+        first, second = self._as_stored
+        if first is None or second is None:  # One is quantized, and so was never shared.
+            return False
+        return _same_bytes(first, second) or _samples_agree(first, second)
 
     def leader_of(self, name: str) -> str | None:
         """The embedding, if `name` is a head that is tied to it."""
@@ -138,6 +156,16 @@ def _same_bytes(first: Node | None, second: Node | None) -> bool:
     if not isinstance(first, Stored) or not isinstance(second, Stored):
         return False
     return first.source is second.source and first.offset == second.offset
+
+
+def _samples_agree(first: Node, second: Node) -> bool:
+    """Compares rows from both ends, where special tokens are, and from the middle."""
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    rows = first.shape[0]
+    starts = {max(0, start) for start in (0, rows // 2, rows - _SAMPLED_ROWS)}
+    samples = (range(start, min(rows, start + _SAMPLED_ROWS)) for start in starts)
+    return all(np.array_equal(*(materialize(cut(node, 0, rows)) for node in (first, second))) for rows in samples)
 
 
 def _head_name(component: Component, embedding: str) -> str:
