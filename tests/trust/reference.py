@@ -50,7 +50,8 @@ def integer(bits):
 def nf4(weight):
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
-    return dequantize_4bit(*quantize_4bit(weight, quant_type="nf4", blocksize=64))
+    # As one row: bitsandbytes' AVX-512 decoder misreads blocks that cross rows.
+    return dequantize_4bit(*quantize_4bit(weight.reshape(-1), quant_type="nf4", blocksize=64)).reshape(weight.shape)
 
 
 def mxfp4(weight):

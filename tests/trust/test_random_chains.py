@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, note, settings
+from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
@@ -122,7 +122,7 @@ STEPS = [Chain.round_trip] * 4 + [Chain.merge, Chain.cast, Chain.map, Chain.rena
 
 
 @pytest.mark.filterwarnings("ignore::lazyckpt.LazyCkptWarning")
-@settings(max_examples=120)
+@settings(max_examples=120, phases=[Phase.generate])  # Shrinking would compile kernel after kernel.
 @given(st.data())
 def test_a_random_chain_equals_the_reference(data):
     with tempfile.TemporaryDirectory() as folder:
