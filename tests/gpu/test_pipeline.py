@@ -22,9 +22,10 @@ from lazyckpt.graph import views
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT32, INT64, UINT8
 from lazyckpt.graph.stored import constant
-from tests.gpu.cases import F32, normal
+from tests.gpu.cases import F16, F32, codes, normal
 from tests.gpu.jobs import JOBS, files, model, spoil, write_inputs
 from tests.gpu.simulated import SimulatedGpu
+from tests.support import write_checkpoint
 
 pytestmark = pytest.mark.triton
 
@@ -68,6 +69,36 @@ def test_a_conversion_gives_the_cpus_files(job, inputs, tmp_path, attach, on_cpu
     assert files(tmp_path / "gpu") == on_cpu(job)
     assert report.plan.device == "cuda:0" and gpu.launched and not cpu_chunks and gpu.idle
     assert [stream.kinds for stream in gpu.streams] == [{"upload"}, {"compute"}, {"download"}]
+
+
+def foreign_layout(method):
+    """Tensors and a config as another tool writes them, and the kernels that they lead to."""
+    if method == "mxfp4":
+        name = "model.layers.0.mlp.experts.down_proj"
+        arrays = {f"{name}_blocks": codes(2, 64, 2, 16), f"{name}_scales": codes(2, 64, 2) % 16 + 112}
+        config = {"model_type": "gpt_oss", "quantization_config": {"quant_method": method}}
+        return arrays, config, {"fp4.decode_mx_transposed", "fp4.encode_mx_transposed"}
+    arrays = {"qzeros": codes(4, 8, dtype="int32") & 0x77777777, "scales": normal((4, 64), F16).view("float16")}
+    if method == "gptq":
+        arrays |= {"qweight": codes(16, 64, dtype="int32"), "g_idx": np.arange(128, dtype="int32") % 4}
+        settings, decoder = {"desc_act": True, "sym": False}, "integer.decode_indexed"
+    else:
+        arrays |= {"qweight": codes(128, 8, dtype="int32")}
+        settings, decoder = {"version": "gemm", "zero_point": True}, "integer.decode_interleaved"
+    settings |= {"quant_method": method, "bits": 4, "group_size": 32}
+    arrays = {f"model.layers.0.mlp.down_proj.{part}": array for part, array in arrays.items()}
+    return arrays, {"model_type": "llama", "quantization_config": settings}, {decoder, "integer.unpack_rows"}
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq", "mxfp4"])
+def test_transposed_and_packed_layouts(method, tmp_path, attach, cpu_chunks):
+    arrays, config, kernels = foreign_layout(method)
+    write_checkpoint(tmp_path / "model", {name: torch.from_numpy(array) for name, array in arrays.items()}, config)
+    gpu, job = attach(SimulatedGpu()), model(tmp_path).dequantize()
+    job = job.quantize("mxfp4") if method == "mxfp4" else job
+    job.save(tmp_path / "gpu", device="cuda", **ROOMY)
+    job.save(tmp_path / "cpu", device="cpu")
+    assert files(tmp_path / "gpu") == files(tmp_path / "cpu") and kernels <= set(gpu.launched) and not cpu_chunks
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7])
