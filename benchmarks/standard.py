@@ -46,11 +46,13 @@ class Job:
     flags: str
     peers: Sequence[str] = ()
     """Functions of `peers.py` with their argument, each working on the output of the one before."""
+    first_run_mib: float = 0
     ours: Timings = field(default_factory=Timings)
     limit: Timings = field(default_factory=Timings)
     peer: Timings = field(default_factory=Timings)
 
 
+LIMITS = "--max-memory 256MiB --max-shard-size 1.2GB"
 JOBS = [
     Job("reshard", "dense", "", ["transformers"]),
     Job("to fp8", "dense", "--quantize fp8", ["llmcompressor FP8_DYNAMIC"]),
@@ -84,9 +86,7 @@ class Bench:
         path, (base, _, format) = self.folder / name.replace(":", "-"), name.partition(":")
         if not path.exists():
             if format:
-                measure(
-                    [*LAZYCKPT, "convert", self.source(base), path, "--quantize", format, "--max-shard-size", "1.2GB"]
-                )
+                measure([*LAZYCKPT, "convert", self.source(base), path, "--quantize", format, *LIMITS.split()])
             else:
                 (models.write_gpt_oss if base == "gpt-oss" else models.write_standard_model)(path)
         return path
@@ -96,20 +96,11 @@ class Bench:
 
     def run(self, job: Job, rounds: int, peer_rounds: int) -> None:
         source, target = self.source(job.source), self.outputs / "out"
-        ours = [
-            *LAZYCKPT,
-            "convert",
-            source,
-            target,
-            *self.words(job.flags),
-            "--max-memory",
-            "256MiB",
-            "--max-shard-size",
-            "1.2GB",
-        ]
+        ours = [*LAZYCKPT, "convert", source, target, *self.words(f"{job.flags} {LIMITS}")]
         # The first run compiles the kernels, and shows whether the output is the larger side.
+        shutil.rmtree(os.environ["LAZYCKPT_KERNEL_CACHE"], ignore_errors=True)
         self.outputs.mkdir()
-        job.ours.peak_mib = measure(ours).peak_mib
+        job.first_run_mib = measure(ours).peak_mib
         larger = source
         if size_of(target) > size_of(source):
             larger = target.rename(self.folder / "larger")
@@ -139,7 +130,8 @@ def size_of(folder: Path) -> int:
 
 def row(job: Job) -> str:
     ours, limit = job.ours.median, job.limit.median
-    cells = [job.name, f"{ours:.2f}", f"{job.ours.peak_mib:.0f}", f"{limit:.2f}", f"{ours / limit:.2f}"]
+    peaks = f"{job.ours.peak_mib:.0f} ({job.first_run_mib:.0f})"
+    cells = [job.name, f"{ours:.2f}", peaks, f"{limit:.2f}", f"{ours / limit:.2f}"]
     if job.peer.seconds:
         names = " + ".join(peer.split()[0].removesuffix("_mxfp4").replace("_", "-") for peer in job.peers)
         cells += [names, f"{job.peer.median:.1f}", f"{job.peer.peak_mib:.0f}", f"{job.peer.median / ours:.1f}"]
@@ -157,17 +149,15 @@ def main() -> None:
     jobs = [job for job in JOBS if not arguments.jobs or any(part in job.name for part in arguments.jobs)]
 
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        os.environ["LAZYCKPT_KERNEL_CACHE"] = f"{folder}/kernels"
         bench = Bench(Path(folder))
-        print("| Job | Seconds | Peak MiB | `cp` seconds | Times `cp` | Peer | Peer seconds | Peer MiB | Speed-up |")
+        print("| Job | Seconds | MiB (first run) | `cp` seconds | Times `cp` | Peer | Peer seconds | Peer MiB | Speed-up |")
         print("|---|--:|--:|--:|--:|---|--:|--:|--:|")
         for job in jobs:
             bench.run(job, arguments.rounds, arguments.peer_rounds)
             print(row(job), flush=True)
-            print(
-                job.name,
-                [f"{a:.2f}/{b:.2f}" for a, b in zip(job.ours.seconds, job.limit.seconds, strict=True)],
-                file=sys.stderr,
-            )
+            pairs = zip(job.ours.seconds, job.limit.seconds, strict=True)
+            print("  each round, ours/cp:", *(f"{ours:.2f}/{limit:.2f}" for ours, limit in pairs), file=sys.stderr)
         inspections = [measure([*LAZYCKPT, "inspect", bench.source("dense")]).seconds for _ in range(5)]
         print(f"\n`lazyckpt inspect`: {statistics.median(inspections):.2f} s")
     if arguments.chart:

@@ -233,4 +233,7 @@ def _write_file(parcel: _Parcel, run: str) -> Receipt | LazyCkptError:
 
 
 def _stop(run: str) -> None:
+    """Waits briefly for the file in hand, which could otherwise land in a folder that the client has just cleared."""
     _stopped_runs.append(run)
+    if _one_at_a_time.acquire(timeout=1):
+        _one_at_a_time.release()

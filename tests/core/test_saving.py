@@ -61,19 +61,19 @@ def test_files_respect_the_umask(llama, tmp_path):
 
 def test_the_cap_holds_on_a_first_run_for_a_tensor_larger_than_it(tmp_path):
     source = write_model(tmp_path / "in", {"a.weight": (16384, 12288)}, {})
-    command = [*LAZYCKPT, "convert", source, "--quantize", "fp8-block"]
+    command = [*LAZYCKPT, "convert", source, "--quantize", "fp8"]
     first = measure(
         [*command, tmp_path / "first", "--max-memory", "256MiB"], {"LAZYCKPT_KERNEL_CACHE": str(tmp_path / "cold")}
     )
     assert first.peak_mib < 256
 
-    refusal = measure([*command, tmp_path / "least", "--max-memory", "20MiB"], check=False)
-    least = int(re.search(r"at least (\d+)MiB", refusal.stderr)[1])
-    assert refusal.status == 2 and least < 256
-    warm = {"LAZYCKPT_KERNEL_CACHE": str(tmp_path / "cold")}
-    assert (
-        measure([*command, tmp_path / "least", "--max-memory", f"{least}MiB", "--threads", "64"], warm).peak_mib < least
-    )
+    warm, empty = ({"LAZYCKPT_KERNEL_CACHE": str(tmp_path / name)} for name in ("cold", "empty"))
+    for cache in (empty, warm):
+        refusal = measure([*command, tmp_path / "least", "--overwrite", "--max-memory", "20MiB"], cache, check=False)
+        least = int(re.search(r"at least (\d+)MiB", refusal.stderr)[1])
+        assert refusal.status == 2 and least < 256
+        flags = ["--overwrite", "--max-memory", f"{least}MiB", "--threads", "64"]
+        assert measure([*command, tmp_path / "least", *flags], cache).peak_mib < least
     assert measure([*command, tmp_path / "many", "--max-memory", "256MiB", "--threads", "64"], warm).peak_mib < 256
     assert read_files(tmp_path / "first") == read_files(tmp_path / "least") == read_files(tmp_path / "many")
 

@@ -151,6 +151,7 @@ def test_the_warnings_about_partly_quantized_experts_and_llama4_are_true(tmp_pat
     assert any(".experts.0." in name for name in info["missing_keys"])
 
     with pytest.warns(LazyCkptWarning, match="Only some of the experts"):
-        Checkpoint.open(qwen[False]).quantize("fp8", exclude="experts.1").save(tmp_path / "partly")
-    with pytest.raises(RuntimeError):
-        load_model(tmp_path / "partly")
+        partly = Checkpoint.open(qwen[False]).quantize("fp8", exclude="experts.1")
+    partly.save(tmp_path / "partly")
+    loaded = load_model(tmp_path / "partly").get_parameter(f"{STACK}.down_proj")
+    assert not torch.equal(loaded[1], partly[f"{STACK}.1.down_proj.weight"].torch())

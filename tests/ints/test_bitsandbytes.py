@@ -30,16 +30,14 @@ def serialized(weight, quant_type="nf4", **options):
 def their_decoding(tensors):
     parts = {name: part for name, part in tensors.items() if name != "a.weight"}
     state = bnb.QuantState.from_dict(parts, torch.device("cpu"))
-    if state.shape[-1] % state.blocksize:
-        # Its AVX-512 kernel misreads blocks that cross rows. A single column takes its portable path.
-        shape, state.shape = state.shape, torch.Size([state.shape.numel(), 1])
-        with torch.compiler.set_stance("force_eager"):
-            return {"a.weight": bnb.dequantize_4bit(tensors["a.weight"], state).reshape(shape)}
-    direct = bnb.dequantize_4bit(tensors["a.weight"], state).reshape(state.shape)
-    # With AVX-512 only, bitsandbytes flushes subnormal bfloat16 to zero. Its float32 path shows what they are.
-    state.dtype = torch.float32
-    wide = bnb.dequantize_4bit(tensors["a.weight"], state).reshape(state.shape)
-    return {"a.weight": torch.where(wide.abs() < 2.0**-126, wide.to(direct.dtype), direct)}
+    shape = state.shape
+    # Its native kernels vary with the processor: in subnormals, the sign of a zero, and blocks that cross rows.
+    native = None if shape[-1] % state.blocksize else bnb.dequantize_4bit(tensors["a.weight"], state).reshape(shape)
+    state.shape = torch.Size([shape.numel(), 1])  # A single column takes its portable path.
+    with torch.compiler.set_stance("force_eager"):
+        portable = bnb.dequantize_4bit(tensors["a.weight"], state).reshape(shape)
+    assert native is None or ((native == portable) | (portable.float().abs() <= 2.0**-126)).all()
+    return {"a.weight": portable}
 
 
 def fields(tensor):

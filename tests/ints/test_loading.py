@@ -107,7 +107,8 @@ def test_what_transformers_saves_is_decoded(tmp_path, models, model_type, settin
     theirs = load_model(tmp_path).dequantize().state_dict()
     for name, found in computed(ours).items():
         is_conv1d = model_type == "gpt2" and ".c_" in name and found.ndim == 2
-        assert_same_bits(found.T if is_conv1d else found, theirs[name].to(found.dtype), name)
+        # Adding zero drops the sign that bitsandbytes gives FP4's second zero on some processors only.
+        assert_same_bits(found.T if is_conv1d else found, theirs[name].to(found.dtype) + 0.0, name)
 
 
 def test_decoding_some_weights_keeps_the_others_loadable_in_any_storage_type(tmp_path, models):

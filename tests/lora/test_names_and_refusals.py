@@ -212,3 +212,15 @@ def test_a_torch_file_shows_that_it_is_tied_by_storing_the_weight_once(tmp_path)
     merged = base.lora_merge(write_adapter(tmp_path / "adapter", factors))
     assert_same_bits(computed(merged), {"transformer.wte.weight": table, "lm_head.weight": plus(table, factors, 2)})
     assert merged.config["tie_word_embeddings"] is False
+
+
+def test_a_stored_head_that_differs_from_the_embedding_in_one_value_is_kept(tmp_path):
+    table = weights(4096, 8)
+    head, trained = table.clone(), table.flip(0).contiguous()
+    head[1234, 5] += 1
+    tensors = {"model.embed_tokens.weight": table, "lm_head.weight": head, "model.layers.0.q.weight": weights(8, 8)}
+    base = write_checkpoint(tmp_path / "base", tensors, {"model_type": "llama", "tie_word_embeddings": True})
+    adapter = pair(f"{PREFIX}model.layers.0.q", 8, 8) | {f"{PREFIX}model.embed_tokens.weight": trained}
+    merged = computed(Checkpoint.open(base).lora_merge(write_adapter(tmp_path / "adapter", adapter)))
+    assert_same_bits(merged["model.embed_tokens.weight"], trained)
+    assert_same_bits(merged["lm_head.weight"], head)

@@ -38,19 +38,16 @@ class Kernel:
         self._functions: dict[tuple[Any, ...], Callable[..., None]] = {}
 
     def __call__(self, *arguments: Any) -> None:
-        kinds: list[Any] = []
         values: list[Any] = []
         for argument in arguments:
             if isinstance(argument, np.ndarray):
                 if not argument.flags.c_contiguous:
                     raise ValueError(f"{self._name} takes contiguous arrays only")
-                kinds.append((argument.dtype, argument.ndim))
                 values.append(argument.ctypes.data)
                 values.extend(argument.shape)
             else:
-                kinds.append("float" if isinstance(argument, float | np.floating) else "int")
                 values.append(argument)
-        key = tuple(kinds)
+        key = _kinds(arguments)
         if key not in self._functions:
             with _linking:
                 if key not in self._functions:
@@ -58,7 +55,9 @@ class Kernel:
         self._functions[key](*values)
 
     def is_compiled(self, *arguments: Any) -> bool:
-        return any(cache_folder().glob(f"{self._name.replace('.', '_')}_*.o"))
+        """Whether the cache has code for these argument types. LLVM is not loaded, so any processor's counts."""
+        kinds = _kinds(arguments)
+        return kinds in self._functions or any(cache_folder().glob(f"{_symbol_stem(self._name, kinds)}_*.o"))
 
 
 @functools.cache
@@ -73,15 +72,36 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lazyckpt", "kernels")
 
 
+def _kinds(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple([_kind(argument) for argument in arguments])
+
+
+def _kind(argument: Any) -> Any:
+    if isinstance(argument, np.ndarray):
+        return argument.dtype, argument.ndim
+    return "float" if isinstance(argument, float | np.floating) else "int"
+
+
+def _signature(kinds: tuple[Any, ...]) -> list[str]:
+    return [kind if isinstance(kind, str) else f"{kind[0].name}:{kind[1]}" for kind in kinds]
+
+
+def _symbol_stem(name: str, kinds: tuple[Any, ...]) -> str:
+    sources = _source_digest(name.partition(".")[0]), _source_digest("compiler")
+    return f"{name.replace('.', '_')}_{_short_digest((_signature(kinds), sources))}"
+
+
+def _short_digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:20]
+
+
 def _link(name: str, kinds: tuple[Any, ...]) -> Callable[..., None]:
     import llvmlite.binding as llvm
 
-    signature = [kind if isinstance(kind, str) else f"{kind[0].name}:{kind[1]}" for kind in kinds]
-    recipe = repr((name, signature, _host(), _source_digest(name.partition(".")[0]), _source_digest("compiler")))
-    symbol = f"{name.replace('.', '_')}_{hashlib.sha256(recipe.encode()).hexdigest()[:24]}"
+    symbol = f"{_symbol_stem(name, kinds)}_{_short_digest(_host())}"
     code = _read_cached(symbol)
     if code is None:
-        code = _compile(name, symbol, signature)
+        code = _compile(name, symbol, _signature(kinds))
         _write_cached(symbol, code)
 
     linker = _linker()

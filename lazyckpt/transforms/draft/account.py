@@ -58,8 +58,6 @@ class Outcome:
             other_inputs=other_inputs,
             notes=tuple(self._notes()),
             warnings=tuple(self.head.warnings),
-            # The head's own steps are not part of the key under which a job resumes.
-            repeatable=not (self.trained and self.trained.steps),
         )
 
     def _actions(self) -> dict[str, str]:

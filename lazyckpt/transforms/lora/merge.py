@@ -73,8 +73,6 @@ def lora_merge(model: Model, source: Model, scaling: float | None, dtype: object
         other_inputs={key: outcome.fates[key] for key in source.root.tensors},
         notes=tuple(outcome.notes),
         warnings=tuple(warnings),
-        # What `rename` did to an adapter is not part of the key under which a job resumes.
-        repeatable=all(step.repeatable and not step.renamed for step in source.steps),
         conclude=partial(survival.conclude, findings_key),
     )
     reading = replace(source, sources=(*source.sources, *settings.sources, *tokenizer.values()))

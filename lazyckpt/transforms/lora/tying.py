@@ -11,6 +11,7 @@ from lazyckpt.formats.architectures import Role, tied_heads
 from lazyckpt.graph.model import Component, Config
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import Stored
+from lazyckpt.storage.sizes import MIB
 from lazyckpt.transforms.lora.linear import cut
 from lazyckpt.transforms.lora.weights import Weights
 
@@ -20,7 +21,7 @@ _EMBEDDING = re.compile(
 _HEAD = re.compile(r"(?:(?:model|language_model)\.)*(?:lm_head|embed_out|output)\.weight")
 _PLAIN_HEADS = ("lm_head.weight", "embed_out.weight", "output_projection.weight", "proj_out.weight", "output.weight")
 _WITH_HEAD = re.compile(r"CausalLM|LMHead|ConditionalGeneration|MaskedLM|ImageTextToText")
-_SAMPLED_ROWS = 256
+_COMPARED_AT_ONCE = 8 * MIB
 _LANGUAGE_SECTIONS = ("text_config", "llm_config", "language_config")
 
 
@@ -71,7 +72,7 @@ class Vocabulary:
         first, second = self._as_stored
         if first is None or second is None:  # One is quantized, and so was never shared.
             return False
-        return _same_bytes(first, second) or _samples_agree(first, second)
+        return _same_bytes(first, second) or _same_values(first, second)
 
     def leader_of(self, name: str) -> str | None:
         """The embedding, if `name` is a head that is tied to it."""
@@ -158,14 +159,13 @@ def _same_bytes(first: Node | None, second: Node | None) -> bool:
     return first.source is second.source and first.offset == second.offset
 
 
-def _samples_agree(first: Node, second: Node) -> bool:
-    """Compares rows from both ends, where special tokens are, and from the middle."""
+def _same_values(first: Node, second: Node) -> bool:
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
-    rows = first.shape[0]
-    starts = {max(0, start) for start in (0, rows // 2, rows - _SAMPLED_ROWS)}
-    samples = (range(start, min(rows, start + _SAMPLED_ROWS)) for start in starts)
-    return all(np.array_equal(*(materialize(cut(node, 0, rows)) for node in (first, second))) for rows in samples)
+    rows = range(first.shape[0])
+    step = max(1, _COMPARED_AT_ONCE * len(rows) // max(1, first.nbytes))
+    pieces = (rows[start : start + step] for start in rows[::step])
+    return all(np.array_equal(materialize(cut(first, 0, at)), materialize(cut(second, 0, at))) for at in pieces)
 
 
 def _head_name(component: Component, embedding: str) -> str:
