@@ -14,6 +14,7 @@ from lazyckpt.graph.views import Reshape, reshape
 _SMALLEST_CHUNK = 1 << 14  # Elements.
 _CHEAP_CHUNK = 1 << 20  # Bytes.
 _SAMPLES = 5
+_MOST_TARGETS = 4
 _TOLERATED_WORK = 1.3  # Times that of the most efficient chunk.
 
 
@@ -109,7 +110,7 @@ class Survey:
 
 
 class Chunker:
-    """Aims for chunks of `target` bytes, and goes up to `limit` only where larger chunks save work."""
+    """Aims for chunks of `target` bytes for each step, and goes up to `limit` only where larger chunks save work."""
 
     def __init__(self, target: int, limit: int) -> None:
         self.target, self.limit = min(target, limit), limit
@@ -136,7 +137,9 @@ class Chunker:
                     break
                 fitting.append(larger)
         good_enough = min(map(_work_per_element, fitting)) * _TOLERATED_WORK
-        modest = max(1, sum(tiling.memory <= self.target for tiling in fitting)) - 1
+        # Each step costs a chunk some time in Python, which only a larger chunk repays.
+        steps = min(max(1, sum(bool(link.kernels) for link in chain(producer))), _MOST_TARGETS)
+        modest = max(1, sum(tiling.memory <= self.target * steps for tiling in fitting)) - 1
         return next(
             (tiling for tiling in fitting[modest:] if _work_per_element(tiling) <= good_enough), fitting[modest]
         )

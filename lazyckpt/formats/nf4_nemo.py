@@ -22,17 +22,13 @@ from lazyckpt.graph.views import reshape
 _BLOCK = 64
 
 
-def _to_bfloat16(values: HostArray) -> HostArray:
-    return values.astype(BFLOAT16.numpy).astype(np.float32)
-
-
 @functools.cache
 def _bounds_and_table() -> tuple[HostArray, HostArray]:
     """ModelOpt takes the first entry whose rounded distance is least. A bound is the last value before each change."""
-    table = _to_bfloat16(nf4.TABLES["nf4"].round(4))
+    table = BFLOAT16.round(nf4.TABLES["nf4"].round(4))
     magnitudes = (np.arange(0x3C00, 0x3F81, dtype=np.uint32) << 16).view(np.float32)  # From 2^-7 to 1.
     values = np.concatenate([-magnitudes[::-1], magnitudes])
-    codes = np.abs(_to_bfloat16(values[:, None] - table)).argmin(axis=1)
+    codes = np.abs(BFLOAT16.round(values[:, None] - table)).argmin(axis=1)
     return values[np.flatnonzero(np.diff(codes))], table
 
 
@@ -40,7 +36,7 @@ class _MeanScale(nf4.MeanScale):
     __slots__ = ()
 
     def reduce(self, values: Sequence[HostArray]) -> HostArray:
-        return _to_bfloat16(super().reduce(values))
+        return BFLOAT16.round(super().reduce(values))
 
 
 class _RoundTrip(Node):

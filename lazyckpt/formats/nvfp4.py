@@ -60,8 +60,7 @@ class _GlobalScale(Statistic):
         # In float16 this overflows for any amax below 0.04. compressed-tensors then takes 1, and loses small blocks.
         for dtype in (dtypes.pop() if len(dtypes) == 1 else FLOAT32, FLOAT32):
             with np.errstate(all="ignore"):
-                reciprocal = (1 / amax).astype(dtype.numpy).astype(np.float32)
-                scale: HostArray = (reciprocal * _RANGE).astype(dtype.numpy).astype(np.float32)
+                scale = dtype.round(dtype.round(1 / amax) * _RANGE)
             if np.isfinite(scale[0]):
                 return scale
         return np.ones(1, np.float32)

@@ -29,9 +29,18 @@ class DType:
         """The type that users see. Packed pairs of 4-bit floats have none, and appear as bytes."""
         if self is FLOAT4_PAIR:
             return self.carrier
-        import ml_dtypes
+        if not self.name.startswith(("bfloat", "float8")):
+            return np.dtype(self.name)
+        import ml_dtypes  # Slower to import than NumPy itself, so the common jobs do without.
 
-        return np.dtype(getattr(ml_dtypes, self.name, self.name))
+        return np.dtype(getattr(ml_dtypes, self.name))
+
+    def round(self, values: np.ndarray[Any, Any]) -> np.ndarray[Any, np.dtype[np.float32]]:
+        """float32 values other than NaN, rounded to this type's precision and kept as float32."""
+        if self is not BFLOAT16:
+            return values.astype(self.numpy).astype(np.float32)
+        bits = values.view(np.uint32)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).view(np.float32)
 
 
 BY_CODE: dict[str, DType] = {}

@@ -12,8 +12,8 @@ from lazyckpt.storage import syscalls
 from lazyckpt.storage.destination import Receipt, Sink
 from lazyckpt.storage.sizes import MIB
 
-_WRITE_BACK_STEP = 16 * MIB
-_MOST_UNFLUSHED = 256 * MIB  # Bounds dirty pages, and with them the time that a stop can take.
+_WRITE_BACK_STEP = 8 * MIB
+_MOST_UNFLUSHED = 128 * MIB  # Bounds dirty pages, and with them the time that a stop can take.
 
 
 @contextlib.contextmanager
@@ -39,23 +39,24 @@ class FileSink(Sink):
             self._file = self._partial.open("xb", buffering=0)
 
     def write(self, offset: int, data: memoryview) -> None:
-        descriptor = self._file.fileno()
         with writing_to(self._path):
             done = 0
             while done < len(data):
-                done += os.pwrite(descriptor, data[done:], offset + done)
-            with self._lock:
-                # Pieces arrive nearly in order, so the count written says how far the file is settled.
-                self._written += done
-                start, stop = (
-                    self._flushed,
-                    self._written // _WRITE_BACK_STEP * _WRITE_BACK_STEP - _WRITE_BACK_STEP,
-                )
-                self._flushed = max(start, stop)
-            if stop > start:
-                syscalls.write_back(descriptor, start, stop - start)
-                if start >= _MOST_UNFLUSHED:
-                    syscalls.write_back(descriptor, start - _MOST_UNFLUSHED, stop - start, wait=True)
+                count = os.pwrite(self._file.fileno(), data[done : done + _WRITE_BACK_STEP], offset + done)
+                self._write_back(count)
+                done += count
+
+    def _write_back(self, count: int) -> None:
+        with self._lock:
+            # Pieces arrive nearly in order, so the count written says how far the file is settled.
+            self._written += count
+            start, stop = self._flushed, (self._written // _WRITE_BACK_STEP - 1) * _WRITE_BACK_STEP
+            self._flushed = max(start, stop)
+        if stop > start:
+            behind = max(0, start - _MOST_UNFLUSHED)  # From there, since a slow chunk may have left a gap.
+            syscalls.write_back(self._file.fileno(), behind, stop - behind)
+            if start >= _MOST_UNFLUSHED:
+                syscalls.write_back(self._file.fileno(), behind, stop - start, evict=True)
 
     def finish(self, crc32: int) -> Receipt:
         with writing_to(self._path):

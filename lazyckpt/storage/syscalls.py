@@ -1,5 +1,6 @@
 """Linux calls that Python lacks. Each reports when it is unavailable, so that callers can fall back."""
 
+import contextlib
 import ctypes
 import errno
 import fcntl
@@ -27,16 +28,22 @@ def exchange(first: Path, second: Path) -> bool:
     raise OSError(code, os.strerror(code), str(second))
 
 
-def write_back(descriptor: int, offset: int, length: int, wait: bool = False) -> None:
-    """Starts sending a written range to the disk, so that the final flush has little left to do."""
+def write_back(descriptor: int, offset: int, length: int, evict: bool = False) -> None:
+    """Starts sending a written range to the disk, so that the final flush has little left to do.
+
+    With `evict`, waits for it and frees its pages: reusing those is quicker than claiming fresh ones.
+    """
     if not _LINUX:
         return
-    flags = _SYNC_WRITE | (_SYNC_WAIT_BEFORE | _SYNC_WAIT_AFTER if wait else 0)
+    flags = _SYNC_WRITE | (_SYNC_WAIT_BEFORE | _SYNC_WAIT_AFTER if evict else 0)
     # A write error is reported only once, so one seen here must not be left for fsync to find.
     if _libc.sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(length), flags):
         code = ctypes.get_errno()
         if code in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
             raise OSError(code, os.strerror(code))
+    if evict:
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_DONTNEED)
 
 
 def populate(address: int, length: int) -> bool:

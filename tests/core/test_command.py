@@ -117,8 +117,9 @@ def test_a_local_cpu_job_imports_nothing_heavy(llama, tmp_path):
     program = f"""
 import sys
 from lazyckpt.cli import main
-assert main(["convert", {str(llama)!r}, {str(tmp_path / "out")!r}, "--quantize", "fp8", "--dequantize"]) == 0
-print(sorted({{"torch", "numba", "huggingface_hub", "triton", "zarr", "dask"}} & sys.modules.keys()))
+steps = "--quantize fp8 --dequantize --fake-quantize nf4-nemo --quantize nvfp4 --draft-head eagle3".split()
+assert main(["convert", {str(llama)!r}, {str(tmp_path / "out")!r}, *steps]) == 0
+print(sorted({{"torch", "numba", "ml_dtypes", "huggingface_hub", "triton", "zarr", "dask"}} & sys.modules.keys()))
 """
     child = subprocess.run(
         [sys.executable, "-c", program], env=checkout_environment(), capture_output=True, text=True, check=True

@@ -99,5 +99,5 @@ def pick_rows(node: Node, rows: HostArray) -> Node:
 def initial_value(name: str, shape: Shape, dtype: DType, seed: int) -> Node:
     """Ones for a norm, and for a matrix a random stream of its own."""
     if len(shape) == 1:
-        return constant(np.ones(shape, dtype.numpy), dtype)
+        return cast(constant(np.ones(shape, np.float32), FLOAT32), dtype, name)
     return cast(Uniform(shape, dtype if dtype in KERNEL_FLOATS else FLOAT32, f"{seed}:{name}"), dtype, name)
