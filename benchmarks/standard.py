@@ -151,7 +151,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         os.environ["LAZYCKPT_KERNEL_CACHE"] = f"{folder}/kernels"
         bench = Bench(Path(folder))
-        print("| Job | Seconds | MiB (first run) | `cp` seconds | Times `cp` | Peer | Peer seconds | Peer MiB | Speed-up |")
+        print("| Job | Seconds | MiB (first run) | `cp` seconds | Times `cp` | Peer | Seconds | MiB | Speed-up |")
         print("|---|--:|--:|--:|--:|---|--:|--:|--:|")
         for job in jobs:
             bench.run(job, arguments.rounds, arguments.peer_rounds)

@@ -55,7 +55,7 @@ def read_header(source: ByteSource) -> Header:
         if not fields.keys() >= _FIELDS or type(fields["data_offsets"]) is not list:
             return fields
         shape, offsets = fields["shape"], fields["data_offsets"]
-        if type(shape) is not list or len(offsets) != 2 or any(type(n) is not int or n < 0 for n in shape + offsets):
+        if type(shape) is not list or len(offsets) != 2 or not _are_counts(shape + offsets):
             return fields
         dtype = BY_CODE.get(code, code) if isinstance(code := fields["dtype"], str) else repr(code)
         return _Entry(dtype, shapes.setdefault(tuple(shape), tuple(shape)), *offsets)
@@ -70,6 +70,10 @@ def read_header(source: ByteSource) -> Header:
         entries[name] = _stored(source, 8 + length, name, entry)
     _refuse_overlaps_and_gaps(source, 8 + length, entries)
     return Header(entries, metadata)
+
+
+def _are_counts(numbers: list[Any]) -> bool:
+    return set(map(type, numbers)) == {int} and min(numbers) >= 0
 
 
 def refuse_broken_text(text: str, label: str) -> None:

@@ -1,5 +1,6 @@
 """Lays a model out as safetensors shards. The layout depends on names, shapes and dtypes alone."""
 
+import functools
 import itertools
 import json
 import re
@@ -43,11 +44,11 @@ class Shard(TextFile):
         self, path: str, names: Sequence[str], tensors: Mapping[str, Node], metadata: Mapping[str, str]
     ) -> None:
         # Sizes that would misalign whatever follows go last, widest type first.
-        odd = sorted(
-            (name for name in names if tensors[name].nbytes % _ALIGNMENT),
-            key=lambda name: -tensors[name].dtype.itemsize,
-        )
-        self.names = [name for name in names if not tensors[name].nbytes % _ALIGNMENT] + odd
+        sizes = [tensors[name].nbytes for name in names]
+        odd = [name for name, size in zip(names, sizes, strict=True) if size % _ALIGNMENT]
+        self.names = [name for name, size in zip(names, sizes, strict=True) if not size % _ALIGNMENT]
+        self.names += sorted(odd, key=lambda name: -tensors[name].dtype.itemsize)
+        self.data_size = sum(sizes)
         self._nodes = [tensors[name] for name in self.names]
         self.path, self.tensor_count, self._metadata, self._padding = path, len(names), metadata, 0
         length = sum(map(len, self.text()))
@@ -55,7 +56,7 @@ class Shard(TextFile):
         self._header_length = length + self._padding
         if self._header_length > MAX_HEADER_BYTES:
             raise RefusedError(f"{path} would need a header beyond safetensors' limit. Write a sharded folder.")
-        self.size = 8 + self._header_length + sum(node.nbytes for node in self._nodes)
+        self.size = 8 + self._header_length + self.data_size
 
     def text(self) -> Iterator[str]:
         yield f'{{"{METADATA}":{json.dumps(self._metadata, separators=(",", ":"))}'
@@ -83,8 +84,8 @@ class SealedShard(Shard):
 
 
 class Index(TextFile):
-    def __init__(self, path: str, shards: Sequence[Shard], total_size: int) -> None:
-        self.path, self._total_size = path, total_size
+    def __init__(self, path: str, shards: Sequence[Shard]) -> None:
+        self.path, self._total_size = path, sum(shard.data_size for shard in shards)
         self._names = {shard.path.rpartition("/")[2]: shard.names for shard in shards}
         self.size = sum(map(len, self.text()))
 
@@ -163,6 +164,11 @@ def _weight_key(name: str) -> str:
     module, found, rest = name.rpartition(".weight")
     if not found or rest[:1] not in ("", ".", "_"):
         module = _PART_SUFFIX.sub("", name)
+    return _natural_key(module)
+
+
+@functools.lru_cache(maxsize=8)  # A weight's parts come together, and then share one key.
+def _natural_key(module: str) -> str:
     return ".".join([part.zfill(8) if part.isdigit() else part for part in module.split(".")])
 
 
@@ -172,8 +178,10 @@ def _shard(folder: str, component: Component, limit: int) -> list[OutputFile]:
     groups: list[list[str]] = [[]]
     data, header = 0, fixed
     for weight in _weights(tensors):
-        size = sum([tensors[name].nbytes for name in weight])
-        entries = sum([len(quoted(name)) + _ENTRY_BYTES + 11 * len(tensors[name].shape) for name in weight])
+        size = entries = 0
+        for name in weight:
+            size += tensors[name].nbytes
+            entries += len(quoted(name)) + _ENTRY_BYTES + 11 * len(tensors[name].shape)
         if groups[-1] and (data + size + header + entries > limit or header + entries > MAX_HEADER_BYTES):
             groups.append([])
             data, header = 0, fixed
@@ -187,7 +195,4 @@ def _shard(folder: str, component: Component, limit: int) -> list[OutputFile]:
         Shard(f"{stem}-{number:05d}-of-{len(groups):05d}{EXTENSION}", names, tensors, metadata)
         for number, names in enumerate(groups, start=1)
     ]
-    return [
-        *shards,
-        Index(f"{stem}{EXTENSION}.index.json", shards, sum(node.nbytes for node in tensors.values())),
-    ]
+    return [*shards, Index(f"{stem}{EXTENSION}.index.json", shards)]

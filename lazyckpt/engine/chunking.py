@@ -57,9 +57,10 @@ class Survey:
     kept_bytes: int = 0
     """What first passes download and leave on disk for the second."""
     largest_kept: int = 0
+    remote: bool = False
 
     def __post_init__(self) -> None:
-        self._two_pass: dict[Hashable, bool] = {}
+        self._two_pass: set[Hashable] = set()
         self._statistics: set[Statistic] = set()
 
     def add_nodes(self, nodes: Iterable[Node]) -> "Survey":
@@ -76,19 +77,22 @@ class Survey:
         if not math.prod(producer.shape):
             return 0
         kind = structure(producer)
-        if kind not in self.kinds:
-            self.kinds[kind], self.counts[kind] = producer, 0
-            self._two_pass[kind] = any(isinstance(link, Statistic) for link in chain(producer))
-        self.counts[kind] += 1
+        self.counts[kind] = count = self.counts.get(kind, 0) + 1
+        if count == 1:
+            self.kinds[kind] = producer
+            self.remote |= any(isinstance(link, Stored) and link.source.remote for link in chain(producer))
+            if any(isinstance(link, Statistic) for link in chain(producer)):
+                self._two_pass.add(kind)
         held = 0
-        if self._two_pass[kind]:
+        if self._two_pass and kind in self._two_pass:
             for link in chain(producer):
                 if isinstance(link, Statistic) and link not in self._statistics:
                     self._statistics.add(link)
                     self.largest_statistic = max(self.largest_statistic, link.nbytes)
-                    self._count_kept(link)
                     for node in link.inputs:
                         held += self.add(node) + (node.nbytes if isinstance(node, Node) else 0)
+                    if self.remote:
+                        self._count_kept(link)
         self.statistic_bytes = max(self.statistic_bytes, held)
         return held
 
@@ -100,10 +104,6 @@ class Survey:
 
     def links(self) -> Iterator[Producer]:
         return (link for producer in self.kinds.values() for link in chain(producer))
-
-    @property
-    def remote(self) -> bool:
-        return any(isinstance(link, Stored) and link.source.remote for link in self.links())
 
     def least_chunk(self) -> int:
         return max((_smallest(producer)[1].memory for producer in self.kinds.values()), default=0)

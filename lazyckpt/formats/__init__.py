@@ -53,7 +53,7 @@ def find_quantized(component: Component) -> dict[str, Quantized]:
             f"No scale was found for the FP8 tensor {some(bare)}{method}. Is a shard missing? "
             "Without its scale, a weight cannot be decoded."
         )
-    if strangers := [name for name, node in unclaimed.items() if _TELLTALE.search(name) or _is_codes(name, node)]:
+    if strangers := [name for name, node in unclaimed.items() if _is_part(name, node)]:
         raise RefusedError(
             f"{some(strangers)}: part of a quantized weight that is incomplete, or in a format that lazyckpt "
             f"does not read{method}. Such a checkpoint can be resharded, but not decoded or edited."
@@ -66,9 +66,10 @@ def find_quantized(component: Component) -> dict[str, Quantized]:
     return found
 
 
-def _is_codes(name: str, node: Node) -> bool:
-    """A matrix of weights that is not made of floats, as MLX and others store."""
-    return name.endswith(".weight") and len(node.shape) >= 2 and node.dtype not in _PLAIN_VALUES
+def _is_part(name: str, node: Node) -> bool:
+    if name.endswith(".weight"):  # A matrix that is not made of floats, as MLX and others store.
+        return len(node.shape) >= 2 and node.dtype not in _PLAIN_VALUES
+    return bool(_TELLTALE.search(name))
 
 
 def stored_names(weights: Iterable[Quantized]) -> set[str]:

@@ -79,12 +79,10 @@ _ROLES = (
     (Role.OTHER, _last_part(r"\w*norm\w*", r"ln(?:_?\w)?", r"\w*conv\w*")),
 )
 _FUSED_EXPERTS = re.compile(r"(?:^|\.)(?:experts|moe|block_sparse_moe)\.|\.mlp[12]_weight$")
-_EXPERTS_MODULE = re.compile(r"((?:.*\.)?experts)\.")
 _ONE_EXPERT = re.compile(r"(?:^|\.)experts\.\d+\.")
 # Megatron keeps all layers in one tensor, along its first axis.
 _STACKED = re.compile(r"(?:^|\.)layers\.[^\d].*\.weight$")
-NUMBER = re.compile(r"\b\d+\b")
-"""The number of a layer or an expert in a name."""
+_INNER_NUMBER = re.compile(r"\.\d+\b")
 _NUMBERED = re.compile(r"(?:^|\.)\d+\.")
 _LAYER_NUMBER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 
@@ -164,8 +162,8 @@ def is_expert(name: str) -> bool:
 
 def experts_module(name: str) -> str | None:
     """The module that holds all of a layer's routed experts, if the name lies beneath one."""
-    found = _EXPERTS_MODULE.match(name)
-    return found[1] if found else None
+    parent, found, _ = f".{name}".rpartition(".experts.")
+    return f"{parent}.experts"[1:] if found else None
 
 
 def is_gpt_oss(component: Component) -> bool:
@@ -213,7 +211,7 @@ class Architecture:
         if len(shape) not in (2, 3):
             return Role.OTHER
         # Layers and experts differ only in their numbers, so few names need the patterns.
-        key = NUMBER.sub("0", name), len(shape), shape[0] == self._vocabulary
+        key = _INNER_NUMBER.sub(".0", name), len(shape), shape[0] == self._vocabulary
         role = self._roles.get(key) or self._roles.setdefault(key, self._classify(*key))
         layer = self._first_draft_layer and role is not Role.OTHER and _LAYER_NUMBER.search(name)
         return Role.DRAFT if layer and int(layer[1]) >= (self._first_draft_layer or 0) else role

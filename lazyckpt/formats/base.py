@@ -21,8 +21,7 @@ class Weight(NamedTuple):
     role: Role = Role.LINEAR
 
 
-@dataclass(frozen=True, slots=True)
-class Quantized:
+class Quantized(NamedTuple):
     """One logical weight and the tensors that store it."""
 
     name: str

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from lazyckpt.errors import RefusedError
-from lazyckpt.formats.architectures import NUMBER, is_expert, module_of
+from lazyckpt.formats.architectures import is_expert, module_of
 from lazyckpt.formats.config import (
     ending_of,
     is_target,
@@ -20,6 +20,7 @@ from lazyckpt.graph.model import Component, Config
 METHOD = "compressed-tensors"
 EPSILON = {BFLOAT16: 2.0**-7, FLOAT16: 2.0**-10, FLOAT32: 2.0**-23}
 """What a scale of zero becomes."""
+_NUMBER = re.compile(r"\b\d+\b")
 _EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+(?![^.])")
 
 
@@ -74,7 +75,7 @@ def _targets(groups: Sequence[Sequence[str]]) -> list[list[str]]:
 
     def spellings(module: str) -> list[str]:
         ending = ending_of(module)
-        return [NUMBER.sub("\0", ending), _EXPERT_NUMBER.sub("\0", ending), ending]
+        return [_NUMBER.sub("\0", ending), _EXPERT_NUMBER.sub("\0", ending), ending]
 
     owners: dict[str, set[int]] = {}
     for number, modules in enumerate(groups):

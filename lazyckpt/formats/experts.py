@@ -126,12 +126,12 @@ def loader_warnings(component: Component, quantized: Collection[str]) -> list[st
     dense = {
         module
         for name, node in component.tensors.items()
-        if (module := experts_module(name))
-        and node.dtype in DENSE_FLOATS
-        and (name.endswith(".weight") or _STACK.fullmatch(name))
+        if node.dtype in DENSE_FLOATS and name.endswith((".weight", "_proj"))
+        if (module := experts_module(name)) and (name.endswith(".weight") or _STACK.fullmatch(name))
     }
     warnings, method = [], quantization_config(component).get("quant_method")
-    if partly := [module for module in dict.fromkeys(map(experts_module, quantized)) if module and module in dense]:
+    packed = dict.fromkeys(map(experts_module, quantized)) if dense else {}
+    if partly := [module for module in packed if module and module in dense]:
         warnings.append(
             f"Only some of the experts' weights in {some(partly)} are quantized, which transformers cannot load "
             "correctly. Give all of a layer's experts the same format."
@@ -141,7 +141,7 @@ def loader_warnings(component: Component, quantized: Collection[str]) -> list[st
             "transformers cannot load single experts that stay dense when the experts' group, or the only group, is "
             "a packed format. For transformers, quantize all experts."
         )
-    stacks = [name for name in component.tensors if _STACK.fullmatch(name)]
+    stacks = [name for name in component.tensors if name.endswith("_proj") and _STACK.fullmatch(name)]
     if stacks and LAYOUTS.get(str(component.setting("model_type"))) == _LLAMA4 and method in (_LLAMA4.methods or ()):
         warnings.append(
             f"In a quantized Llama 4, transformers expects single experts, and cannot load {some(stacks)}. "

@@ -33,14 +33,15 @@ class DType:
             return np.dtype(self.name)
         import ml_dtypes  # Slower to import than NumPy itself, so the common jobs do without.
 
-        return np.dtype(getattr(ml_dtypes, self.name))
+        scalar: type[np.generic] = getattr(ml_dtypes, self.name)
+        return np.dtype(scalar)
 
     def round(self, values: np.ndarray[Any, Any]) -> np.ndarray[Any, np.dtype[np.float32]]:
         """float32 values other than NaN, rounded to this type's precision and kept as float32."""
         if self is not BFLOAT16:
             return values.astype(self.numpy).astype(np.float32)
         bits = values.view(np.uint32)
-        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).view(np.float32)
+        return np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).view(np.float32)
 
 
 BY_CODE: dict[str, DType] = {}

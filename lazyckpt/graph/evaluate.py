@@ -54,18 +54,11 @@ def _add_cost(producer: Producer, region: Region, cost: Cost, seen: set[Any]) ->
 def structure(producer: Producer, known: dict[int, Hashable] | None = None) -> Hashable:
     """Equal for producers that cost the same, as the layers of a model do."""
     known = {} if known is None else known
-    if id(producer) not in known:
-        inputs = () if isinstance(producer, Statistic) else tuple([structure(node, known) for node in producer.inputs])
+    if (kind := known.get(id(producer))) is None:
+        inputs = () if isinstance(producer, Statistic) else [structure(node, known) for node in producer.inputs]
         dtype = producer.dtype if isinstance(producer, Node) else None
-        known[id(producer)] = (
-            type(producer),
-            producer.shape,
-            dtype,
-            producer.grain,
-            producer.variant,
-            inputs,
-        )
-    return known[id(producer)]
+        kind = known[id(producer)] = type(producer), producer.shape, dtype, producer.grain, producer.variant, *inputs
+    return kind
 
 
 def chain(producer: Producer) -> Iterator[Producer]:

@@ -7,7 +7,7 @@ Producers are immutable, can be pickled, and use `__slots__`, since a model may 
 
 import functools
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Hashable, Sequence
 from typing import ClassVar, NamedTuple, TypeAlias
 
@@ -18,7 +18,9 @@ from lazyckpt.graph.regions import Region, Shape, ceil_div, volume, whole, withi
 Need: TypeAlias = tuple["Producer", Region]
 
 
-class Producer(ABC):
+class Producer:
+    """Not an ABC, since planning calls `isinstance` millions of times. mypy checks the abstract methods."""
+
     __slots__ = ("shape",)
     shape: Shape
 
