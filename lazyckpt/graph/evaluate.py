@@ -51,13 +51,13 @@ def _add_cost(producer: Producer, region: Region, cost: Cost, seen: set[Any]) ->
         cost.reads.append((producer, aligned))
 
 
-def structure(producer: Producer, known: dict[int, Hashable] | None = None) -> Hashable:
+def structure(producer: Producer, known: dict[int, tuple[Any, ...]] | None = None) -> tuple[Any, ...]:
     """Equal for producers that cost the same, as the layers of a model do."""
     known = {} if known is None else known
     if (kind := known.get(id(producer))) is None:
-        inputs = () if isinstance(producer, Statistic) else [structure(node, known) for node in producer.inputs]
+        inputs = () if isinstance(producer, Statistic) else tuple([structure(node, known) for node in producer.inputs])
         dtype = producer.dtype if isinstance(producer, Node) else None
-        kind = known[id(producer)] = type(producer), producer.shape, dtype, producer.grain, producer.variant, *inputs
+        kind = known[id(producer)] = type(producer), producer.shape, dtype, producer.grain, producer.variant, inputs
     return kind
 
 
