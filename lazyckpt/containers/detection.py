@@ -8,7 +8,15 @@ from lazyckpt.containers import safetensors_reader
 from lazyckpt.containers.folder_model import Found, assemble, read_folder
 from lazyckpt.containers.safetensors_reader import EXTENSION
 from lazyckpt.containers.signatures import DISTRIBUTED_INDEX, SIGNATURE_BYTES, ZARR_METADATA, Kind, kind_of
-from lazyckpt.containers.weight_sets import ADAPTER_STEM, WeightSet, find_torch_set, find_weight_set, stem_of
+from lazyckpt.containers.weight_sets import (
+    ADAPTER_STEM,
+    TORCH_EXTENSIONS,
+    WeightSet,
+    find_torch_set,
+    find_weight_set,
+    is_shard,
+    stem_of,
+)
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.model import ROOT, Model
 from lazyckpt.storage.folder import Folder
@@ -36,11 +44,8 @@ def read_model(folder: Folder, entry: str | None) -> Model:
     if entry is not None and not is_index(entry):
         return _read_file(folder, entry)
     model = _read_special_folder(folder) if entry is None else None
-    model = model or read_folder(folder, partial(_read_component, root_index=entry))
-    if model:
+    if model := model or read_folder(folder, partial(_read_component, root_index=entry)):
         return model
-    if len(archives := [name for name in folder.names if name.endswith(".nemo") and "/" not in name]) == 1:
-        return _read_file(folder, archives[0])
     matches = ((re.fullmatch(pattern, name), hint) for pattern, hint in _HINTS for name in folder.names)
     hint = next((f" {hint.format_map(match.groupdict())}" for match, hint in matches if match), "")
     raise RefusedError(
@@ -96,7 +101,10 @@ def _read_file(folder: Folder, entry: str) -> Model:
 
 
 def _read_special_folder(folder: Folder) -> Model | None:
-    if any(name.endswith(EXTENSION) and "/" not in name for name in folder.names):
+    """Files that are named as a model's weights win over these containers. A stray or an adapter does not."""
+    top = [name for name in folder.names if "/" not in name]
+    named = [name for name in top if _standing(name) == 2 or is_shard(name)]
+    if any(name.endswith(EXTENSION) for name in named):
         return None
     if is_zarr_store(folder):
         from lazyckpt.containers.zarr_store.reader import read_store
@@ -105,7 +113,11 @@ def _read_special_folder(folder: Folder) -> Model | None:
     if any(map(_NEMO_OR_DISTRIBUTED.fullmatch, folder.names)):
         from lazyckpt.containers.nemo.reader import read_nemo_folder
 
-        return read_nemo_folder(folder)
+        if model := read_nemo_folder(folder):
+            return model
+    archives = [name for name in top if name.endswith(".nemo")]
+    if len(archives) == 1 and not any(name.endswith(TORCH_EXTENSIONS) for name in named):
+        return _read_file(folder, archives[0])
     return None
 
 

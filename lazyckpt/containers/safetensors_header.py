@@ -124,6 +124,8 @@ def _refuse_overlaps_and_gaps(source: ByteSource, position: int, tensors: Mappin
 
 
 def header_entry(name: str, node: Node, start: int, stop: int) -> str:
+    if node.dtype is FLOAT4_PAIR and not node.shape:
+        raise RefusedError(f"{name} is a pair of 4-bit floats without an axis, which safetensors cannot hold.")
     return f'{quoted(name)}:{{{_type_and_shape(node.dtype, node.shape)},"data_offsets":[{start},{stop}]}}'
 
 

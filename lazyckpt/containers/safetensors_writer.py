@@ -138,6 +138,8 @@ class SingleFileWriter(Writer):
             raise RefusedError(f"{name} cannot hold the tensors of {some(subfolders)}/. Write a folder, or drop them.")
         if "modelopt_state.pth" in model.files and any(key.startswith("eagle_module.") for key in root.tensors):
             raise RefusedError(f"{name} cannot hold the state file that its draft head needs. Write a folder.")
+        if "Eagle3" in str(root.setting("architectures")):
+            raise RefusedError(f"{name} cannot hold the config that a draft head needs. Write a folder.")
         metadata = {SEAL_KEY: BLANK, PROVENANCE_KEY: json.dumps(provenance), **_metadata(root)}
         names = [name for weight in _weights(root.tensors) for name in weight]
         left = [*model.files, *([root.config_name] if root.config is not None else [])]

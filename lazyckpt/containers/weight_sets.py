@@ -23,6 +23,7 @@ TORCH_EXTENSIONS = (".bin", ".pt", ".pth", ".ckpt")
 _TORCH_FILE = re.compile(rf".+({'|'.join(map(re.escape, TORCH_EXTENSIONS))})(\.index(\.[^.]+)?\.json)?")
 _TRAINING_FILE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states|modelopt_state|common\.")
 _RANK = re.compile(r"consolidated\.\d+\.|mp_rank_\d+|model_world_size_\d+_rank_\d+")
+_ONE_OF_SEVERAL_RANKS = re.compile(r"(consolidated\.|mp_rank_)0*[1-9]|model_world_size_(?!1_)")
 _SHARD_NUMBER = re.compile(r"-\d{1,9}-of-\d{1,9}")
 _SHARD = re.compile(r"(?P<stem>.+?)-(?P<number>\d{1,9})-of-(?P<count>\d{1,9})(?P<variant>\..+)?")
 _INDEX = r"(?P<stem>.+?){extension}\.index(?P<variant>\.[^.]+)?\.json"
@@ -86,12 +87,15 @@ def find_torch_set(
     if not chosen_index:
         known = [name for name in files if stem_of(name)]
         files = [name for name in known if stem_of(name) != ADAPTER_STEM] or known or ([] if subfolder else files)
+        files = [name for name in files if stem_of(name) == "pytorch_model"] or files  # As transformers chooses.
     where = f"{folder.label}/{subfolder}".rstrip("/")
     if len(ranks := [name for name in files if _RANK.match(name)]) > 1:
         raise RefusedError(
             f"{where} is split over {len(ranks)} ranks ({some(ranks)}), and only the model's own code knows how they "
             "join. Merge them with that, or convert each file by its own path."
         )
+    if later := [name for name in ranks if _ONE_OF_SEVERAL_RANKS.match(name)]:
+        raise RefusedError(f"{where} holds only {later[0]}, one rank of several. To convert it alone, open its path.")
     labels = {_SHARD_NUMBER.sub("", name).partition(".index.")[0] for name in files}
     if len(labels) > 1 and not chosen_index and not stem_of(files[0]):
         raise RefusedError(f"{where} holds several torch files ({some(files)}). Open one by its own path.")

@@ -1,6 +1,6 @@
 """Pulls one region through a chain of producers, or works out what doing so would cost."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 

@@ -38,6 +38,11 @@ class UrlPlace:
             raise RefusedError(f"Cannot open {self.label}: {self._without_secrets(error)}") from None
         self._root: str = root.rstrip("/")
 
+    def refuse_wildcards(self) -> None:
+        """fsspec expands them when it deletes, which would reach other folders."""
+        if re.search(r"[*?\[]", self._root):
+            raise RefusedError(f"{self.label}: a URL that is written cannot hold *, ? or [. Choose another name.")
+
     def listing(self) -> dict[str, tuple[int, str]]:
         """The size and version of every file beneath. If the URL names one file, its name is empty."""
         with self._trying("list"), contextlib.suppress(FileNotFoundError):

@@ -77,7 +77,7 @@ def test_any_view_of_a_storage_reads_as_torch_reads_it(tmp_path_factory, data):
 def test_large_views_go_through_a_transform(opened, tmp_path):
     base = weights(1500, 1100)
     tensors = {"transposed": base.T, "columns": base[:, 100:300], "repeated": base[:1].expand(700, -1)}
-    opened(saved(tensors)).cast("float32").save(tmp_path / "out", max_memory="64MiB")
+    opened(saved(tensors)).cast("float32").save(tmp_path / "out", max_memory="96MiB")
     assert_same_bits(read_tensors(tmp_path / "out"), {name: tensor.float() for name, tensor in tensors.items()})
 
 

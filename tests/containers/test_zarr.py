@@ -209,6 +209,8 @@ def test_another_jobs_unfinished_store_at_a_url_is_not_reused(llama, tmp_path, u
     [
         ("out", {"compression": "zstd"}, "Only a zarr store can be compressed"),
         ("out.zarr", {"compression": "rar"}, "Choose from: zstd, blosc"),
+        ("memory://out[1].zarr", {}, r"cannot hold \*, \? or \["),
+        ("simplecache::memory://out.zarr", {}, "one protocol"),
         ("memory://out", {}, "Only a zarr store can be written to a URL"),
         ("hf://org/name", {"container": "zarr"}, "Write safetensors there"),
         ("nosuchscheme://name:hunter2@bucket/out.zarr", {}, "Cannot open nosuchscheme://bucket/out.zarr"),

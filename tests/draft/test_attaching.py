@@ -195,3 +195,22 @@ def test_a_damaged_config_is_refused_or_harmless(base, tmp_path, changes, victim
     with contextlib.suppress(RefusedError):
         result = opened(base, victim == "base").add_draft_head(weights=head, layout=layout)
         assert result["draft/fc.weight" if layout == "subfolder" else "eagle_module.fc.weight"].shape[0] == 64
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"rope_scaling": {"type": "mrope", "mrope_section": [1, 1, 2]}},
+        {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}},
+        {"use_sliding_window": True, "sliding_window": 64},
+        {"logit_scale": 0.25},
+    ],
+)
+def test_settings_that_a_plain_llama_layer_lacks_survive(base, tmp_path, settings):
+    Checkpoint.open(base).add_draft_head(weights=write_head(tmp_path / "head", **settings)).save(tmp_path / "out")
+    assert read_config(tmp_path / "out/draft").items() >= settings.items()
+
+
+def test_a_head_alone_is_not_written_as_one_file(base, tmp_path):
+    with pytest.raises(RefusedError, match="config that a draft head needs"):
+        Checkpoint.open(base).add_draft_head(layout="alone").save(tmp_path / "head.safetensors")

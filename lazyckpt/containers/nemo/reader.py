@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from posixpath import dirname
+from typing import Any
 
 from lazyckpt.containers.folder_model import MANIFEST, NEMO_CONFIG, Found, assemble, local_inputs
 from lazyckpt.containers.members import MemberFolder
@@ -122,9 +123,19 @@ def _find_weights(folder: Folder) -> Found | None:
     return Found(Component(tensors), paths, notes)
 
 
+def _read_backends(folder: Folder, path: str) -> Mapping[str, Any]:
+    """Other tools write files of this name too, so it has to be valid only beside one of Megatron's."""
+    try:
+        return read_object(folder.file(path))
+    except RefusedError:
+        if key_of(dirname(path), "common.pt") in folder.names:
+            raise
+        return {}
+
+
 def _read_sharded(folder: Folder, subfolder: str) -> Found | None:
     path, present = key_of(subfolder, _BACKENDS), set(folder.names)
-    backends = read_object(folder.file(path)) if path in present else {}
+    backends = _read_backends(folder, path) if path in present else {}
     backend, version = backends.get("sharded_backend"), backends.get("sharded_backend_version")
     if backend is not None and (backend not in ("torch_dist", "zarr") or version not in (None, 1)):
         raise RefusedError(

@@ -1,6 +1,7 @@
 """Indexes what `torch.save` writes: a zip, or the older run of pickles followed by storages."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lazyckpt.containers.folder_model import Found
@@ -39,6 +40,9 @@ class Saved(NamedTuple):
 def read_set(folder: Folder, weights: WeightSet) -> Found:
     shards = folder.read_each(weights.files, read_file)
     notes = [note for shard in shards for note in shard.notes]
+    if weights.weight_map and (others := {name for shard in shards for name in shard.others}):
+        listed = {name: path for name, path in weights.weight_map.items() if name not in others}
+        weights = replace(weights, weight_map=listed)
     tensors = merge_shards(weights, [shard.tensors for shard in shards], folder.label, notes.append)
     if not tensors:
         raise RefusedError(f"{folder.file(weights.files[0]).label} holds no tensors.")

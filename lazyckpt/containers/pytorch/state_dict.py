@@ -1,7 +1,7 @@
 """Finds the named tensors in whatever was given to `torch.save`."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from lazyckpt.containers.pytorch.tensors import TensorBuilder, rebuilds_tensor
@@ -15,15 +15,19 @@ MAX_NAME_LENGTH = 4096
 
 # In order of preference.
 _WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "module")
+# Only names that no layer would have. Whatever else holds a tensor is kept.
 _TRAINING_STATE = re.compile(
-    r"(.*[_.])?(optim(izer)?s?|opt|schedul\w+|rng|random|scaler|amp|loops|callbacks|hparams|hyper_parameters|args|cfg"
-    r"|config|step|epoch|iter\w*|loss\w*|metrics?|best|\w*Precision\w*)([_.\d].*)?"
+    r"(\w+_)?(optim(izer)?s?|schedulers?|rng|(grad|loss|amp)_scaler)(_?\d+|_[a-zA-Z])?(_states?(_dicts?|_all)?)?"
+    r"|opt|opt_state|scaler|amp|random_states?|rng_tracker_states|loops|callbacks|hparams|hyper_parameters|args|cfg"
+    r"|config|(global_)?step|epoch|iteration|((best|train|val)_)*(loss|metrics?|score)|\w*Precision\w*"
 )
 
 
 class StateDict(NamedTuple):
     tensors: dict[str, Node]
     notes: list[str]
+    others: Sequence[str] = ()
+    """The names of entries that hold no tensor."""
 
 
 def checked_name(name: str, label: str) -> str:
@@ -48,20 +52,22 @@ def find_state_dict(saved: Any, builder: TensorBuilder, label: str, pickle_bytes
         for key, value in entries.items():
             if key == wrapper:
                 saved = value
-            elif not walk.holds(value) or (isinstance(key, str) and _TRAINING_STATE.fullmatch(key)):
+            elif isinstance(key, str) and _TRAINING_STATE.fullmatch(key[:MAX_NAME_LENGTH]) and walk.holds(value):
                 training.append(_spelled(key))
+            elif not walk.holds(value):
+                walk.others.append(_spelled(key))
             else:
                 walk.collect({key: value}, "", 0)
     walk.collect(saved, "", 0)
     if training:
-        notes.append(f"{label}: training state is not carried to another container: {some(training, 8)}.")
+        notes.append(f"{label}: training state is not carried to another container: {', '.join(training)}.")
     if walk.others:
         notes.append(not_tensors(label, walk.others))
-    return StateDict(walk.tensors, notes)
+    return StateDict(walk.tensors, notes, walk.others)
 
 
 def not_tensors(label: str, names: Iterable[str]) -> str:
-    return f"{label}: entries that are not tensors are not carried to another container: {some(names)}."
+    return f"{label}: entries that are not tensors are not carried to another container: {some(names, 8)}."
 
 
 def _as_mapping(value: Any) -> dict[Any, Any] | None:

@@ -14,7 +14,7 @@ from lazyckpt.storage.sizes import MIB, format_size
 
 MAX_PICKLE_BYTES = 256 * MIB
 _MAX_STACK = 1_000_000  # Picklers empty the stack every thousand items.
-_LONGEST_NAME = 1024
+_LONGEST_NAME, _LONGEST_VALUE = 1024, MIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,7 +139,12 @@ class _Machine:
                 stack.append(_NUMBERS[code].unpack(take(_NUMBERS[code].size))[0])
             elif code in _SIZED:
                 width, decode = _SIZED[code]
-                stack.append(decode(take(int.from_bytes(take(width), "little"))))
+                length = int.from_bytes(take(width), "little")
+                if length <= _LONGEST_VALUE:
+                    stack.append(decode(take(length)))
+                else:  # Such as a NumPy array's data, which is never needed.
+                    self.position += length
+                    stack.append(Call("a long value", ()))
             elif code in _TUPLES:
                 stack.append(tuple(self._pop(_TUPLES[code])))
             elif code in _CONSTANTS:

@@ -98,6 +98,7 @@ class UrlStore(Destination):
 
     def __init__(self, url: str) -> None:
         self._place = UrlPlace(url)
+        self._place.refuse_wildcards()
         self.label = self._place.label
         self._begun = False
 

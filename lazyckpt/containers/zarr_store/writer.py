@@ -47,6 +47,8 @@ class ZarrWriter(Writer):
         self._library = 0 if "zarr" in sys.modules else _LIBRARY
         import_zarr()
         location = without_file_scheme(target.location)
+        if isinstance(location, str) and "://" in location and not is_url(location):
+            raise RefusedError("Expected a local path, or a URL with one protocol in lower case, as in s3://bucket/a.")
         self._store: LocalStore | UrlStore = (
             UrlStore(str(location))
             if is_url(location)

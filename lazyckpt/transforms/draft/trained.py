@@ -25,6 +25,7 @@ _MAPS = ("d2t", "t2d")
 _TRAINING_ONLY = re.compile(r"verifier_(lm_head|norm)\.weight|.*rotary_emb\.inv_freq")
 # Switches that change what a head computes, and that not every loader knows.
 _VARIANTS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "use_mtp_layernorm")
+_FACTORS = ("partial_rotary_factor", "logit_scale")
 _KEPT = ("hidden_act", "attention_bias", "mlp_bias", "bos_token_id", "eos_token_id", "pad_token_id")
 _ANOTHER_MODEL = "Was it trained for another model?"
 
@@ -49,7 +50,10 @@ def trained_head(component: Component, base: Base, options: Options) -> Head:
         settings = _stated_settings(section, base, options)
     else:
         settings = eagle3.fitted_settings(base, options.settings, notes)
-        warnings.append("The trained head has no config, so it is taken to have its base's RoPE and attention heads.")
+        warnings.append(
+            "The trained head has no config, so it is taken to have its base's RoPE and attention heads. "
+            "If a config lies beside its file, name the folder instead."
+        )
     layer = eagle3.layer_config(settings, dtype) | {key: section[key] for key in _KEPT if key in section}
     aux_layers = _aux_layers(config, base, options, notes)
     count = _draft_vocab_size(config, tensors, vocabulary)
@@ -164,8 +168,13 @@ def _special_feature(config: Config, section: Config, extras: list[str], aux_lay
         return "norm_before_residual left open"
     if section.get("model_type", "llama") != "llama":
         return f"{section['model_type']} layers"
-    if "sliding_attention" in str(section.get("layer_types")):
+    if "sliding_attention" in str(section.get("layer_types")) or section.get("use_sliding_window"):
         return "a sliding window"
+    parts = section, _part(section, "rope_scaling"), _part(section, "rope_parameters")
+    if any(part.get("mrope_section") for part in parts):
+        return "RoPE along several axes"
+    if factors := [name for name in _FACTORS for part in parts if part.get(name) not in (None, 1)]:
+        return f"{factors[0]} set"
     if aux_layers[0] < 0 or aux_layers != sorted(set(aux_layers)):
         return "an unusual choice of auxiliary layers"
     biased = section.get("attention_bias") or section.get("mlp_bias")
