@@ -1,6 +1,6 @@
-"""Memory and time at the extremes: one huge tensor, very many tensors, and ten times the standard model.
+"""Memory and time at the extremes: one huge tensor, very many tensors, a high rank, and ten times the standard model.
 
-python -m benchmarks.limits [--folder DIR] [large] [many] [tenfold]
+python -m benchmarks.limits [--folder DIR] [large] [many] [rank] [tenfold]
 """
 
 import argparse
@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.measure import LAZYCKPT, Run, measure
-from benchmarks.models import write_model, write_standard_model
+from benchmarks.models import write_model, write_standard_adapter, write_standard_model
 
 
 def convert(source: Path, *flags: str, environment: dict[str, str] | None = None, keep: str = "") -> Run:
@@ -59,6 +59,11 @@ def many(folder: Path) -> None:
         shutil.rmtree(source)
 
 
+def rank(folder: Path) -> None:
+    source, adapter = write_standard_model(folder / "model"), write_standard_adapter(folder / "adapter", rank=256)
+    show("rank-256 adapter", convert(source, "--lora", str(adapter), "--max-memory", "256MiB"))
+
+
 def evict(folder: Path) -> None:
     os.sync()
     for path in folder.iterdir():
@@ -86,7 +91,7 @@ def tenfold(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {"large": large, "many": many, "tenfold": tenfold}
+    parts = {"large": large, "many": many, "rank": rank, "tenfold": tenfold}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--folder", help="where the files go: up to 40 GB")

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from lazyckpt.comparison import Comparison, compare
 from lazyckpt.containers import read_model
+from lazyckpt.containers.weight_sets import ADAPTER_STEM
 from lazyckpt.engine.job import Job
 from lazyckpt.engine.options import make_limits, plan_job
 from lazyckpt.engine.progress import Progress
@@ -81,7 +82,11 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """Merges an adapter from a folder, a file or the Hub. `scaling` overrides the adapter's own."""
         from lazyckpt.transforms.lora import lora_merge
 
-        return self._then(lora_merge(self._model, self._other(adapter), scaling, dtype))
+        source = self._other(adapter)
+        beside_its_base = [path for path in source.left_behind if path.startswith(f"{ADAPTER_STEM}.")]
+        if beside_its_base and source.root.stem != ADAPTER_STEM and not isinstance(adapter, Checkpoint):
+            source = Checkpoint.open(adapter, subfolder=beside_its_base[-1], token=self._token)._model
+        return self._then(lora_merge(self._model, source, scaling, dtype))
 
     def add_draft_head(self, algorithm: str = "eagle3", **options: Any) -> "Checkpoint":
         """Adds a speculative-decoding head. A new head must be trained before it speeds anything up."""

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+STORED_FORMATS = ["fp8", "fp8-block", "fp8-grok", "mxfp4", "nvfp4", "nf4", "int8", "int4"]
 
 
 def weights(*shape, seed=0, dtype=torch.bfloat16, scale=0.02):
@@ -111,3 +112,18 @@ def load_model(folder, **options):
 def logits(model):
     with torch.no_grad():
         return model(torch.arange(1, 13)[None] * 5).logits.float()
+
+
+MTP = {
+    "mtp.fc.weight": weights(128, 256),
+    "mtp.layers.0.self_attn.q_proj.weight": weights(128, 128, seed=1),
+    "model.layers.2.eh_proj.weight": weights(128, 256, seed=2),
+    "model.layers.2.self_attn.q_proj.weight": weights(128, 128, seed=3),
+    "model.layers.2.embed_tokens.weight": weights(96, 128, seed=4),
+    "model.layers.2.shared_head.head.weight": weights(96, 128, seed=5),
+}
+
+
+def write_with_mtp(folder):
+    tensors, config = llama_tensors()
+    return write_checkpoint(folder, tensors | MTP, config | {"num_nextn_predict_layers": 1})

@@ -19,6 +19,7 @@ _CUDA = re.compile(r"cuda(?::([0-9]{1,4}(?:,[0-9]{1,4})*))?")
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL.
 # A core converts about this many elements in the seconds that torch, a context and Triton need to start.
 _ELEMENTS_PER_CORE = 4_000_000_000
+_LEAST_FREE = 64 << 20
 
 
 def choose_executor(survey: Survey, limits: Limits, reserved: int = 0) -> Executor:
@@ -94,14 +95,27 @@ def _open_gpus(indexes: Sequence[int] | None) -> list[Gpu]:
         raise UnusableError(f"torch or Triton could not start ({type(error).__name__}: {error})") from error
 
 
+def _vacant(gpus: Sequence[Gpu], count: int, named: bool) -> dict[Gpu, int]:
+    """The first `count` with their free bytes. Unless the user `named` them, full or busy ones are passed over."""
+    vacant: dict[Gpu, int] = {}
+    for gpu in gpus:
+        try:
+            if (free := gpu.free_bytes()) < _LEAST_FREE:
+                raise MemoryError(f"{free >> 20}MiB is free")
+            vacant[gpu] = free
+        except (MemoryError, RuntimeError) as error:
+            if named or (gpu is gpus[-1] and not vacant):
+                raise UnusableError(f"{gpu.label} is full or busy ({error})") from error
+        if len(vacant) == count:
+            break
+    return vacant
+
+
 def _on_gpus(survey: Survey, limits: Limits, room: HostRoom, gpus: Sequence[Gpu], required: bool) -> Executor:
     from lazyckpt.engine.gpu.pipeline import GpuExecutor
 
-    gpus = gpus[: min(room.gpu_count, limits.threads or len(gpus))]
-    try:
-        free = min(gpu.free_bytes() for gpu in gpus)
-    except (MemoryError, RuntimeError) as error:
-        raise UnusableError(f"a GPU is full or busy ({error})") from error
+    vacant = _vacant(gpus, min(room.gpu_count, limits.threads or len(gpus)), named=":" in limits.device)
+    gpus, free = list(vacant), min(vacant.values())
     device_cap = min(limits.max_device_memory or free // 2, free)
     budget = make_gpu_budget(survey, limits, room.measured(len(gpus)), len(gpus), device_cap)
 

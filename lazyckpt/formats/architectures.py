@@ -236,6 +236,12 @@ class Architecture:
         return Role.CONV1D if self._conv1d and _CONV1D.search(module) else Role.LINEAR
 
 
+def draft_matrices(component: Component) -> list[str]:
+    """Those of built-in multi-token layers, or of a head that lies among the model's tensors."""
+    role = Architecture(component).role_by_shape
+    return [name for name, node in component.tensors.items() if role(name, node.shape) is Role.DRAFT]
+
+
 def _has_conv1d(tensors: Iterable[tuple[str, Node]]) -> bool:
     """Without a config: GPT-2's fused query, key and value are three times as wide as they are tall."""
     return any(

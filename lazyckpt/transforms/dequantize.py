@@ -9,7 +9,7 @@ from lazyckpt.formats import experts, find_quantized, stored_names
 from lazyckpt.formats.base import Quantized
 from lazyckpt.formats.config import after_edit, dense_modules, quantization_config, with_dtype
 from lazyckpt.graph.cast import cast
-from lazyckpt.graph.dtypes import BFLOAT16, BYTE_FLOATS, DType, parse_float_dtype
+from lazyckpt.graph.dtypes import BFLOAT16, BYTE_FLOATS, FLOAT32, DType, parse_float_dtype
 from lazyckpt.graph.model import ROOT, Component, Model, Step, key_of
 from lazyckpt.graph.node import Node
 from lazyckpt.storage.jsonfile import json_source, read_object
@@ -97,12 +97,10 @@ def _decode_component(
     if wanted:
         parts = stored_names(quantized.values())
         present = {node.dtype for name, node in tensors.items() if name not in parts}
-        # A config may declare a dtype that no tensor has.
-        main = (
-            own
-            if own in present or folder != ROOT
-            else component.main_dtype(lambda name: name in parts or len(tensors[name].shape) < 2)
-        )
+        main = own
+        # A config may declare a dtype that no tensor has, or float32, which a few have on purpose.
+        if folder == ROOT and (own not in present or own is FLOAT32):
+            main = component.main_dtype(lambda name: name in parts or len(tensors[name].shape) < 2) or own
         for name, node in component.tensors.items():
             if name not in parts and node.dtype is main is not wanted:
                 tensors[name], followed = cast(node, wanted, name), True

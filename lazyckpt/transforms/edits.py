@@ -5,14 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from lazyckpt.containers.safetensors_header import METADATA, refuse_broken_text
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats import find_quantized, stored_names
-from lazyckpt.formats.architectures import module_of
+from lazyckpt.formats.architectures import draft_matrices, module_of
 from lazyckpt.formats.base import Quantized
 from lazyckpt.formats.config import after_edit, with_dtype
 from lazyckpt.graph.cast import cast as cast_node
 from lazyckpt.graph.dtypes import BYTE_FLOATS, DENSE_FLOATS, parse_float_dtype
-from lazyckpt.graph.model import Model, Step, key_of
+from lazyckpt.graph.model import ROOT, Config, Model, Step, key_of
 from lazyckpt.transforms.dequantize import mend_config_copies
 from lazyckpt.transforms.patterns import as_list, match
+
+_MULTI_TOKEN_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 
 
 def cast(model: Model, dtype: object) -> Model:
@@ -60,7 +62,11 @@ def keep(model: Model, patterns: Sequence[str], matching: bool) -> Model:
         components[folder] = component.with_tensors(tensors)
         if not any(next(iter(weight.parts)) in tensors for weight in found[folder].values()):
             components[folder] = after_edit(components[folder], ())
-    result = model.after(Step(step, {"patterns": listed}, actions), components)
+    notes: tuple[str, ...] = ()
+    if model.root.setting(*_MULTI_TOKEN_COUNTS) and draft_matrices(model.root) and not draft_matrices(components[ROOT]):
+        components[ROOT] = components[ROOT].with_config(_without_multi_token_layers(components[ROOT].config or {}))
+        notes = ("No multi-token layer is left, so the config now counts none.",)
+    result = model.after(Step(step, {"patterns": listed}, actions, notes=notes), components)
     if not any(component.tensors for component in result.components.values()):
         raise RefusedError(f"{step}: {some(listed)} leaves no tensor.")
     if model.root.tensors and not result.root.tensors:
@@ -70,6 +76,11 @@ def keep(model: Model, patterns: Sequence[str], matching: bool) -> Model:
 
         result = modelopt.remove(result)
     return mend_config_copies(result, {folder for folder in found if found[folder]})
+
+
+def _without_multi_token_layers(section: Config) -> Config:
+    nested = {key: _without_multi_token_layers(value) for key, value in section.items() if isinstance(value, dict)}
+    return {**section, **nested, **{key: 0 for key in _MULTI_TOKEN_COUNTS if key in section}}
 
 
 def _has_embedded_head(model: Model) -> bool:

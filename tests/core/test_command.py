@@ -9,7 +9,7 @@ from benchmarks.measure import checkout_environment
 from lazyckpt import Checkpoint
 from lazyckpt.cli import main
 from lazyckpt.storage.sizes import parse_size
-from tests.support import assert_same_bits, computed, read_tensors, write_checkpoint
+from tests.support import assert_same_bits, computed, read_tensors, weights, write_checkpoint
 
 
 @pytest.fixture
@@ -125,3 +125,24 @@ print(sorted({{"torch", "numba", "ml_dtypes", "huggingface_hub", "triton", "zarr
         [sys.executable, "-c", program], env=checkout_environment(), capture_output=True, text=True, check=True
     )
     assert child.stdout.endswith("[]\n")
+
+
+def test_verify_plans_and_warnings_print_names_as_text(tmp_path, capsys):
+    name = "[bold]\x1b[2J\u202ea.weight"
+    first = write_checkpoint(tmp_path / "first", {name: torch.full((2, 3), 1e9), "b.weight": weights(128, 128)})
+    second = write_checkpoint(tmp_path / "second", {name: -torch.ones(2, 3), "b.weight": weights(128, 128)})
+    for arguments in (
+        ["verify", first, second],
+        ["convert", first, tmp_path / "a", "--quantize", "fp8-block", "--dry-run"],
+        ["convert", first, tmp_path / "b", "--cast", "fp16"],
+    ):
+        main(list(map(str, arguments)))
+        text = "".join(capsys.readouterr())
+        assert r"[bold]\x1b[2J\u202ea" in text and "\x1b" not in text, arguments
+
+
+@pytest.mark.parametrize("command", ["convert", "inspect", "verify"])
+def test_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert "--json" in capsys.readouterr().out

@@ -3,7 +3,18 @@ import pytest
 import torch
 
 from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
-from tests.support import assert_same_bits, computed, llama_tensors, read_tensors, weights, write_checkpoint
+from tests.lora.by_hand import PAIR, write_adapter
+from tests.support import (
+    MTP,
+    STORED_FORMATS,
+    assert_same_bits,
+    computed,
+    llama_tensors,
+    read_tensors,
+    weights,
+    write_checkpoint,
+    write_with_mtp,
+)
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 Q = "model.layers.0.self_attn.q_proj"
@@ -150,3 +161,21 @@ def test_transforms_read_no_weights_and_a_slice_reads_only_its_rows(tmp_path, mo
     rows = rounded["a.weight"][300:310, :5].torch()
     assert read == [((256, 384), (0, 128))]
     assert_same_bits(rows, rounded["a.weight"].torch()[300:310, :5])
+
+
+@pytest.mark.parametrize("format", STORED_FORMATS)
+def test_multi_token_tensors_survive_every_transform_and_the_config_lists_them(tmp_path, format):
+    source, adapter = Checkpoint.open(write_with_mtp(tmp_path / "in")), write_adapter(tmp_path / "adapter", PAIR)
+    packed = source.quantize(format)
+    for result in (packed, packed.lora_merge(adapter), packed.dequantize(), source.fake_quantize(format)):
+        assert_same_bits({name: result[name].torch() for name in MTP}, MTP)
+        assert result.config["num_nextn_predict_layers"] == 1
+    if format != "fp8-grok":
+        entry = packed.config["quantization_config"]
+        skipped = entry.get("ignore") or entry.get("llm_int8_skip_modules") or entry["modules_to_not_convert"]
+        assert {name.removesuffix(".weight") for name in MTP} <= set(skipped)
+
+
+def test_a_config_does_not_promise_multi_token_layers_that_were_dropped(tmp_path):
+    assert Checkpoint.open(write_with_mtp(tmp_path)).drop("mtp").config["num_nextn_predict_layers"] == 1
+    assert Checkpoint.open(write_with_mtp(tmp_path)).drop("mtp", "layers.2").config["num_nextn_predict_layers"] == 0

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from benchmarks.measure import checkout_environment
 from lazyckpt import Checkpoint, RefusedError
+from tests.lora.by_hand import PAIR, plus, write_adapter
 from tests.support import assert_same_bits, computed, read_files, read_tensors, weights, write_checkpoint
 
 A, B = {"a.weight": weights(4, 8)}, {"b.weight": weights(3, 5, seed=1, dtype=torch.float32)}
@@ -243,3 +244,28 @@ print(Checkpoint.open({str(path)!r}).cast("float32")["w"][-2000:, 100:].numpy().
     ).stdout
     assert "64 GB" in output
     assert output.endswith("1.0\n")
+
+
+def test_too_many_tensors_are_refused(llama, monkeypatch):
+    monkeypatch.setattr("lazyckpt.containers.folder_model.MAX_TENSORS", 20)
+    for path in (llama, llama / "model.safetensors"):
+        with pytest.raises(RefusedError, match="holds 21 tensors; the limit is 20"):
+            Checkpoint.open(path)
+
+
+def test_an_adapter_from_windows_under_the_home_folder(llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    adapter = write_adapter(tmp_path / "адаптер 1", PAIR, rank_pattern=None, alpha_pattern=None, use_rslora=None)
+    expected = computed(Checkpoint.open(llama).lora_merge(adapter))
+    file = adapter / "adapter_config.json"
+    file.write_bytes(json.dumps(json.loads(file.read_text()), indent=1).replace("\n", "\r\n").encode("utf-8-sig"))
+    (adapter / "._adapter_model.safetensors").write_bytes(b"\0\5\x16\7")
+    assert_same_bits(computed(Checkpoint.open(llama).lora_merge("~/адаптер 1")), expected)
+
+
+def test_an_adapter_in_its_bases_own_folder_merges_and_stays_behind(llama, tmp_path):
+    before, name = read_tensors(llama), "model.layers.0.self_attn.q_proj.weight"
+    write_adapter(llama, PAIR)
+    Checkpoint.open(llama).lora_merge(llama).save(tmp_path / "out")
+    assert_same_bits(read_tensors(tmp_path / "out"), before | {name: plus(before[name], PAIR, 2)})
+    assert not [name for name in read_files(tmp_path / "out") if name.startswith("adapter")]

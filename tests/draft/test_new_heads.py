@@ -295,3 +295,11 @@ def test_a_head_larger_than_the_cap_is_written_under_it(tmp_path):
     base = write_sparse_base(tmp_path / "base", hidden=1024, mlp=28672, vocabulary=128256, layers=80)
     run = write_head(base, tmp_path / "head", "--draft-vocab", write_scattered_ids(tmp_path / "ids.json", 128256))
     assert run.peak_mib < CAP_MIB < (tmp_path / "head/model.safetensors").stat().st_size / 2**20
+
+
+@pytest.mark.parametrize(("format", "key"), [("fp8-block", "modules_to_not_convert"), ("nf4", "llm_int8_skip_modules")])
+def test_other_configs_do_not_claim_an_embedded_head(base, format, key):
+    source = Checkpoint.open(base).quantize(format, block_size=32)
+    result = source.add_draft_head(layout="modelopt")
+    modules = {name.removesuffix(".weight") for name in set(result) - set(source) if len(result[name].shape) == 2}
+    assert modules and modules <= set(result.config["quantization_config"][key])

@@ -136,7 +136,9 @@ class TestBothFormats:
 
     def test_a_detected_weight_encodes_again_under_the_same_names_and_pickles(self, llama, format):
         component = Checkpoint.open(llama).quantize(format)._model.root
-        for name, weight in find_quantized(component).items():
+        found = find_quantized(component)
+        assert len(found) == 14
+        for name, weight in found.items():
             (again,) = weight.scheme.encode([Weight(name, weight.decode(component.declared_dtype))])
             parts = pickle.loads(pickle.dumps(again.parts))
             assert {key: (part.shape, part.dtype) for key, part in parts.items()} == {

@@ -155,3 +155,19 @@ def test_the_warnings_about_partly_quantized_experts_and_llama4_are_true(tmp_pat
     partly.save(tmp_path / "partly")
     loaded = load_model(tmp_path / "partly").get_parameter(f"{STACK}.down_proj")
     assert not torch.equal(loaded[1], partly[f"{STACK}.1.down_proj.weight"].torch())
+
+
+def test_the_plan_gives_the_share_of_bytes_converted_and_why_a_stack_stays_dense(tmp_path):
+    stacks = {f"{STACK}.gate_up_proj": weights(3, 64, 64), f"{STACK}.down_proj": weights(3, 64, 32)}
+    tensors = stacks | {"model.layers.0.self_attn.q_proj.weight": weights(32, 64)}
+    with pytest.warns(LazyCkptWarning, match=r"down_proj.*left dense"):
+        plan = (
+            Checkpoint.open(write_checkpoint(tmp_path / "new", tensors, {"model_type": "new"}))
+            .quantize("fp8")
+            .explain()
+        )
+    assert all("stack of fused experts" in plan.left_alone[name] for name in stacks)
+    assert plan.to_dict()["steps"][0]["share_of_bytes"] == pytest.approx(0.1)
+    assert "10.0% of the model's bytes" in str(plan)
+    known = Checkpoint.open(write_checkpoint(tmp_path / "known", tensors, {"model_type": "qwen3_moe"}))
+    assert known.quantize("fp8").explain().to_dict()["steps"][0]["share_of_bytes"] == 1

@@ -9,7 +9,7 @@ from benchmarks import big_experts
 from lazyckpt import Checkpoint, RefusedError
 from lazyckpt.graph.evaluate import cost_of
 from lazyckpt.graph.regions import whole
-from tests.floats.cases import DTYPES, SMALL, TIES, awkward, tiny_model, unpack
+from tests.floats.cases import DTYPES, SMALL, TIES, assert_loads_as_decoded, awkward, tiny_model, unpack
 from tests.support import assert_same_bits, computed, load_model, logits, read_tensors, weights, write_checkpoint
 
 NAME = "model.layers.0.mlp.experts.down_proj"
@@ -167,3 +167,15 @@ def test_experts_larger_than_the_cap_go_there_and_back(tmp_path):
     figures = big_experts.run(tmp_path, experts=9)
     assert max(figures["peak_mib"].values()) < 256 < figures["dense_mib"]
     assert figures["cosine"] > 0.99
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp8-block", "nvfp4", "nf4", "int8", "int4"])
+def test_gpt_oss_in_another_format_is_refused_or_loads_as_decoded(tmp_path, format):
+    folder = tiny_model(tmp_path / "in", "gpt_oss", **SMALL, num_local_experts=3, num_experts_per_tok=2)
+    options = {"fp8-block": {"block_size": 32}, "int4": {"group_size": 32}, "int8": {"group_size": 32}}.get(format, {})
+    try:
+        result = Checkpoint.open(folder).quantize(format, **options)
+    except RefusedError as error:
+        assert "mxfp4" in str(error)
+        return
+    assert_loads_as_decoded(result, tmp_path, tolerance=0.03 if format == "nf4" else 0)

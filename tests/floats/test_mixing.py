@@ -5,7 +5,15 @@ import torch
 
 from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
 from tests.floats.cases import assert_loads_as_decoded
-from tests.support import assert_same_bits, computed, load_model, read_tensors, weights, write_checkpoint
+from tests.support import (
+    STORED_FORMATS,
+    assert_same_bits,
+    computed,
+    load_model,
+    read_tensors,
+    weights,
+    write_checkpoint,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::lazyckpt.LazyCkptWarning")
 
@@ -133,3 +141,18 @@ def test_packed_experts_without_fitting_scales_are_refused(tmp_path, scales):
     tensors |= {} if scales is None else {"experts.down_proj_scales": scales}
     with pytest.raises(RefusedError, match=r"experts\.down_proj"):
         Checkpoint.open(write_checkpoint(tmp_path, tensors)).dequantize()
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [*((name, {}) for name in STORED_FORMATS), ("nf4", {"double_quant": True}), ("int4", {"asymmetric": True})],
+    ids=str,
+)
+def test_a_zero_block_has_finite_scales_and_comes_back_zero(tmp_path, format, options):
+    weight = weights(256, 256)
+    weight[128:, 128:] = 0
+    tensors = {"a.weight": weight, "zero.weight": torch.zeros(128, 128).bfloat16()}
+    packed = Checkpoint.open(write_checkpoint(tmp_path, tensors)).quantize(format, **options)
+    assert all(tensor.float().isfinite().all() for tensor in computed(packed).values())
+    found = computed(packed.dequantize())
+    assert not found["zero.weight"].any() and not found["a.weight"][128:, 128:].any()

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from lazyckpt import Checkpoint, RefusedError
-from tests.support import assert_same_bits, computed, read_config, weights, write_checkpoint
+from tests.lora.by_hand import PAIR, write_adapter
+from tests.support import assert_same_bits, computed, llama_tensors, read_config, weights, write_checkpoint
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 BLOCK_CONFIG = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -171,3 +172,25 @@ def test_the_config_and_its_copy_go_with_the_last_quantized_weight(tmp_path):
     assert read_config(tmp_path / "dense") == {"dtype": "float16"}
     assert list(report.plan.left_behind) == ["hf_quant_config.json"]
     assert {str(tensor.dtype) for tensor in Checkpoint.open(tmp_path / "dense").values()} == {"float16"}
+
+
+@pytest.mark.parametrize("block", [(128, 128), (100, 110), (96, 128)])
+def test_a_ragged_grid_takes_its_block_size_from_the_config(tmp_path, block):
+    """Each of these sizes gives the same 2x2 grid, so only the config can tell them apart."""
+    codes, grid = all_codes(130, 200), scales(2, 2)
+    config = BLOCK_CONFIG | {"weight_block_size": list(block)}
+    ours = open_with(tmp_path, {"a.weight": codes, "a.weight_scale_inv": grid}, config).dequantize("float32")
+    assert_same_bits(computed(ours), {"a.weight": codes.float() * spread(grid, block, codes.shape)})
+
+
+@pytest.mark.parametrize("declared", ["bfloat16", None, "float32"])
+@pytest.mark.parametrize("step", ["dequantize", "lora_merge"])
+def test_a_float32_router_bias_stays_whatever_the_config_declares(tmp_path, declared, step):
+    tensors, config = llama_tensors()
+    name, bias = "model.layers.0.mlp.gate.e_score_correction_bias", 7 + weights(8, dtype=torch.float32)
+    source = Checkpoint.open(write_checkpoint(tmp_path / "in", tensors | {name: bias}, config | {"dtype": declared}))
+    if step == "dequantize":
+        result = source.quantize("fp8-block").dequantize("bfloat16")
+    else:
+        result = source.lora_merge(write_adapter(tmp_path / "adapter", PAIR), dtype="bfloat16")
+    assert_same_bits(result[name].torch(), bias)

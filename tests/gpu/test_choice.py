@@ -59,6 +59,14 @@ def test_auto_stays_on_the_cpu_and_says_why(inputs, attach, monkeypatch):
     assert reason(job) == "no GPU is usable: the driver is old"
 
 
+def test_a_full_gpu_is_passed_over_unless_it_was_named(inputs, attach):
+    attach(SimulatedGpu(0), SimulatedGpu(1)).free_bytes = lambda: 10 * MIB
+    job = JOBS["fp8"](inputs)
+    assert {job.explain(device=device, max_memory="8GiB").device for device in ("auto", "cuda")} == {"cuda:1"}
+    with pytest.raises(RefusedError, match="cuda:0 is full or busy"):
+        job.explain(device="cuda:0,1", max_memory="8GiB")
+
+
 def test_the_plan_names_what_has_no_twin(inputs, attach, monkeypatch):
     attach(SimulatedGpu())
     monkeypatch.setattr(routing, "TWINS", {"dense.cast"})

@@ -89,3 +89,12 @@ def test_running_out_of_memory_is_told_from_other_errors(error, expected, fake, 
     monkeypatch.setattr(torch, "empty", mock.Mock(side_effect=error))
     with pytest.raises(expected):
         cuda.open_gpus([0])[0].pin(64)
+
+
+def test_blackwell_needs_a_triton_that_does_not_fuse(fake, monkeypatch):
+    torch.cuda.get_device_properties(0).major = 10
+    monkeypatch.setattr(triton, "__version__", "3.7.0")
+    assert cuda.open_gpus([0])
+    monkeypatch.setattr(triton, "__version__", "3.6.0")
+    with pytest.raises(UnusableError, match=r"needs Triton 3\.7"):
+        cuda.open_gpus([0])

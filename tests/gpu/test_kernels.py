@@ -58,6 +58,9 @@ def check_code(name, kernel):
         assert not re.search(rf"arith\.(muli|shli) [^:]*{number}\b[^:]*: i32", source), "a 32-bit offset"
     if "ptx" not in kernel.asm:
         assert kernel.asm["hsaco"] and "v_mfma" not in kernel.asm["amdgcn"]
+        # Widening inside a product is exact, provided that what is added is a negative zero.
+        mixed = re.findall(r"v_(?:fma|mad)_mix.*", kernel.asm["amdgcn"])
+        assert all("mix_f32" in line and "neg(0)" in line for line in mixed), "a product is fused with its cast"
         assert ".amdhsa_float_denorm_mode_32 3" in kernel.asm["amdgcn"], "subnormals are flushed"
         return
     assert kernel.asm["cubin"]
@@ -76,7 +79,9 @@ def check_code(name, kernel):
 def test_compiles_to_exact_arithmetic(name, target):
     calls = CASES.get(name, [[stored([0.0] * 32, F16), FLAG]])
     with compiled_for(target) as kernels:
-        for arguments in calls if target == "sm_80" else calls[:1]:  # What differs between calls is not per target.
+        # To save time, the other targets get the first call and the first in float16, which has its own instructions.
+        halves = [arguments for arguments in calls if any(getattr(item, "dtype", None) == F16 for item in arguments)]
+        for arguments in calls if target == "sm_80" else calls[:1] + halves[:1]:
             call(gpu.kernel(name), arguments, "cpu")
     assert kernels
     for kernel in kernels:

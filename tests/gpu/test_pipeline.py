@@ -208,6 +208,24 @@ def test_auto_falls_back_when_a_kernel_differs(inputs, tmp_path, attach, on_cpu)
     assert files(tmp_path / "gpu") == on_cpu("fp8")
 
 
+def test_a_lossy_last_step_does_not_hide_an_earlier_kernels_error(inputs, tmp_path, attach):
+    def lose_a_low_bit(name, arguments):
+        if name == "dense.cast":
+            arguments[1].view(torch.int32)[5] ^= 1
+
+    attach(SimulatedGpu()).after_kernel = lose_a_low_bit
+    job = model(inputs).select("*_proj").cast("float32").quantize("int4")
+    with pytest.raises(JobError, match="did not give the CPU's bytes"):
+        job.save(tmp_path / "gpu", device="cuda", **ROOMY)
+
+
+def test_a_job_runs_in_inference_mode(inputs, tmp_path, attach, on_cpu):
+    attach(SimulatedGpu())
+    with torch.inference_mode():
+        JOBS["fp8"](inputs).save(tmp_path / "gpu", device="cuda", **ROOMY)
+    assert files(tmp_path / "gpu") == on_cpu("fp8")
+
+
 def test_a_required_gpu_that_differs_is_an_error(inputs, tmp_path, attach):
     attach(SimulatedGpu()).after_kernel = flip_a_bit
     with pytest.raises(JobError, match=r"did not give the CPU's bytes.*--device cpu"):

@@ -267,3 +267,21 @@ def test_tls_is_verified_and_passes_through_a_proxy(hub, source, tmp_path, monke
         assert_same_bits(computed(Checkpoint.open("org/model")), read_tensors(source))
         assert set(proxy.seen) == {("127.0.0.1", "Basic YTpi"), ("localhost", "Basic YTpi")}
         proxy.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        *(("info", body) for body in ([], {}, {"sha": 5}, {"sha": None}, b"<html>")),
+        *(("tree", [{"type": "file", "path": "model.safetensors", "size": 9} | change])
+          for change in ({"size": "9"}, {"size": -1}, {"size": None}, {"path": 5}, {"lfs": 3}, {"lfs": {}})),
+        ("tree", [None]),
+    ],
+    ids=str,
+)  # fmt: skip
+def test_a_strange_answer_is_a_clear_error(hub, source, route, body):
+    from tests.hub.routes import Answer
+
+    hub.fail(route, Answer(body=body), times=100)
+    with pytest.raises((JobError, RefusedError)):
+        Checkpoint.open("org/model")

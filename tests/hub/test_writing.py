@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import json
 import logging
@@ -7,7 +8,7 @@ import huggingface_hub
 import pytest
 import yaml
 from huggingface_hub import constants
-from safetensors.torch import save
+from safetensors.torch import save, save_file
 
 from lazyckpt import Checkpoint, JobError, RefusedError
 from lazyckpt.cli import main
@@ -16,7 +17,16 @@ from lazyckpt.storage.hub.card import with_base_model
 from lazyckpt.storage.source import MemorySource
 from tests.hub.checks import SHARD, assert_as_local, convert, uploaded_bytes
 from tests.hub.loopback import READ_TOKEN, SIGNATURE, TOKEN, XET_TOKEN
-from tests.support import assert_same_bits, load_model, logits, read_files, weights, write_checkpoint
+from tests.support import (
+    assert_same_bits,
+    computed,
+    load_model,
+    logits,
+    read_files,
+    read_tensors,
+    weights,
+    write_checkpoint,
+)
 
 OLD = {"model.safetensors": b"old weights", "config.json": b"{}", "NOTES.md": b"mine"}
 
@@ -155,7 +165,7 @@ def test_twenty_shards_pass_through_a_spool_of_two(hub, tmp_path, monkeypatch, x
     monkeypatch.setattr(scratch, "free_bytes", lambda: 3_000_000)
     report = Checkpoint.open("org/twenty").save("hf://me/out", max_shard_size="1.1MB")
     assert (len(files), max(most)) == (20, 2) and report.plan.disk_bytes < 2_100_000
-    assert Checkpoint.open("me/out").verify(tmp_path / "twenty", min_cosine=1 - 1e-9)
+    assert_same_bits(computed(Checkpoint.open("me/out")), read_tensors(tmp_path / "twenty"))
     with pytest.raises(RefusedError, match="Lower max_shard_size"):
         Checkpoint.open("org/twenty").save("hf://me/other")
 
@@ -276,3 +286,38 @@ def test_an_adapter_that_the_job_reads_is_not_replaced(hub, source, tmp_path):
     )
     with pytest.raises(RefusedError, match="is an input"):
         Checkpoint.open("org/model").lora_merge("me/adapter").save("hf://me/adapter", overwrite=True)
+
+
+def test_an_upload_starts_before_the_download_ends(hub, tmp_path, transfer):
+    shards = [{f"t{number}": weights(500, 1000, seed=number)} for number in range(12)]
+    hub.add("org/twelve", write_checkpoint(tmp_path / "twelve", shards))
+    hub.latency = 0.02
+    Checkpoint.open("org/twelve").cast("float32").save("hf://me/out", max_shard_size="2.1MB", threads=2)
+    assert hub.seen("put_part", "put_xorb")[0].time < hub.seen("download")[-1].time
+
+
+def test_a_source_that_moved_between_two_runs_reuses_nothing(hub, source, tmp_path):
+    from tests.hub.checks import assert_as_local, convert
+
+    hub.fail("commit", 422)
+    with pytest.raises(JobError, match="HTTP 422"):
+        convert("hf://me/out")
+    for file in source.glob("*.safetensors"):
+        save_file({name: -tensor for name, tensor in read_tensors(file).items()}, file, {"format": "pt"})
+    hub.add("org/model", source)
+    assert not convert("hf://me/out").resumed_files
+    assert_as_local(hub.files("me/out"), source, tmp_path / "local")
+
+
+@pytest.mark.parametrize(
+    "front",
+    [b"- a", b"text", b"a: \xff", b"a: " + b"[" * 5000, b"a: 2026-13-45", b"? [a]\n: b", b"a: !!int x", b"1: 2\nb: 3"],
+    ids=lambda front: repr(front[:16]),
+)
+def test_a_damaged_card_is_kept_or_refused(front):
+    from lazyckpt.storage.hub.card import with_base_model
+    from lazyckpt.storage.source import MemorySource
+
+    with contextlib.suppress(RefusedError):
+        result = with_base_model(MemorySource(b"---\n" + front + b"\n---\nText"), "a/b")
+        assert result.read(0, result.size).endswith(b"Text")

@@ -40,3 +40,7 @@ def on_every_linear(tensors, **options):
         for seed, (module, rows, columns) in enumerate(linear)
         for key, factor in pair(PREFIX + module, rows, columns, seed=seed, **options).items()
     }
+
+
+PAIR = pair(f"{PREFIX}model.layers.0.self_attn.q_proj", 128, 128)
+"""Fits the small Llama."""

@@ -8,6 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.measure import LAZYCKPT, measure
+from benchmarks.models import write_file, write_model
 from lazyckpt import Checkpoint, RefusedError
 from lazyckpt.engine.materialize import materialize
 from lazyckpt.graph.dtypes import FLOAT32
@@ -90,3 +92,27 @@ def test_a_diverged_adapter_leaves_no_output(llama, tmp_path, value):
     with pytest.raises(RefusedError, match=f"NaN or infinity in {Q}"):
         Checkpoint.open(llama).lora_merge(write_adapter(tmp_path / "adapter", factors)).save(tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_rank_256_adapter_stays_under_the_cap_on_a_first_run(tmp_path):
+    """The standard model's widest matrices."""
+    shapes = {"up": (14336, 4096), "down": (4096, 14336)}
+    base = write_model(tmp_path / "base", {f"{name}.weight": shape for name, shape in shapes.items()}, {})
+    adapter, factors = write_adapter(tmp_path / "adapter", {}, r=256), {}
+    for name, (rows, columns) in shapes.items():
+        factors |= {f"{name}.lora_A.weight": (256, columns), f"{name}.lora_B.weight": (rows, 256)}
+    write_file(adapter / "adapter_model.safetensors", factors)
+    command = [*LAZYCKPT, "convert", base, tmp_path / "out", "--lora", adapter, "--max-memory", "256MiB"]
+    peak = measure(command, {"LAZYCKPT_KERNEL_CACHE": str(tmp_path / "cold")}).peak_mib
+    assert peak < 256
+
+
+@pytest.mark.parametrize("rank", [127, 256, 300, 1030])
+def test_a_high_rank_is_summed_in_full(tmp_path, rank):
+    """The factors are small whole numbers, so that the product is exact in any order."""
+    factors = {key: value.round() for key, value in pair("a", 70, 1100, rank=rank, scale=2).items()}
+    base = write_checkpoint(tmp_path / "base", {"a.weight": (weight := weights(70, 1100))})
+    adapter = write_adapter(tmp_path / "adapter", factors, r=rank, lora_alpha=rank / 4096)
+    job = Checkpoint.open(base).lora_merge(adapter)
+    job.save(tmp_path / "out", max_memory=job.explain().min_memory)
+    assert_same_bits(read_tensors(tmp_path / "out"), {"a.weight": plus(weight, factors, 1 / 4096)})

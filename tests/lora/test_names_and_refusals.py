@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
-from tests.lora.by_hand import PREFIX, pair, plus, write_adapter
+from tests.lora.by_hand import PAIR, PREFIX, pair, plus, write_adapter
 from tests.support import (
     assert_same_bits,
     computed,
@@ -17,11 +17,11 @@ from tests.support import (
     read_tensors,
     weights,
     write_checkpoint,
+    write_with_mtp,
 )
 
 LAYER = "layers.0.self_attn.q_proj"
 Q = f"{PREFIX}model.{LAYER}"
-PAIR = pair(Q, 128, 128)
 
 
 def base_of(tmp_path, *modules, config=None):
@@ -224,3 +224,11 @@ def test_a_stored_head_that_differs_from_the_embedding_in_one_value_is_kept(tmp_
     merged = computed(Checkpoint.open(base).lora_merge(write_adapter(tmp_path / "adapter", adapter)))
     assert_same_bits(merged["model.embed_tokens.weight"], trained)
     assert_same_bits(merged["lm_head.weight"], head)
+
+
+def test_a_resized_vocabulary_does_not_silently_leave_multi_token_tables_at_the_old_size(tmp_path):
+    ends = {"model.embed_tokens.weight": weights(99, 128, seed=8), "lm_head.weight": weights(99, 128, seed=9)}
+    adapter = write_adapter(tmp_path / "adapter", PAIR | {PREFIX + name: value for name, value in ends.items()})
+    (adapter / "tokenizer.json").write_text("{}")
+    with pytest.warns(LazyCkptWarning, match=r"resized, but not in .*layers\.2\.embed_tokens"):
+        Checkpoint.open(write_with_mtp(tmp_path / "in")).lora_merge(adapter)

@@ -10,6 +10,7 @@ from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
 from lazyckpt.cli import main
 from lazyckpt.engine.cpu import CpuDevice
 from lazyckpt.graph.regions import volume
+from tests.floats.test_experts import STACK
 from tests.lora.by_hand import PREFIX, on_every_linear, pair, plus, write_adapter
 from tests.lora.peft_models import train
 from tests.support import assert_same_bits, computed, load_model, read_config, read_tensors, weights, write_checkpoint
@@ -140,3 +141,60 @@ def test_one_pass_reads_the_base_once_and_equals_separate_runs(llama, tmp_path, 
         assert main(["convert", str(source), str(base), *step]) == 0
     assert_same_bits(read_tensors(tmp_path / "fused"), read_tensors(base))
     assert read_config(tmp_path / "fused") == read_config(base)
+
+
+@pytest.mark.parametrize(("module", "rows"), [("attn.c_proj", 64), ("attn.c_attn", 192)])
+def test_conv1d_in_nf4_merges_and_reports_what_survived(tmp_path, module, rows):
+    name = f"transformer.h.0.{module}"
+    dense = write_checkpoint(tmp_path / "dense", {f"{name}.weight": weights(64, rows)}, {"model_type": "gpt2"})
+    base = Checkpoint.open(quantized(dense, tmp_path, "nf4"))
+    adapter = write_adapter(tmp_path / "adapter", factors := pair(PREFIX + name, rows, 64), fan_in_fan_out=True)
+    report = base.lora_merge(adapter).save(tmp_path / "out")
+    wanted = base.dequantize().lora_merge(adapter)
+    assert_same_bits(
+        wanted[f"{name}.weight"].torch(), plus(base.dequantize()[f"{name}.weight"].torch().T, factors, 2).T
+    )
+    assert_same_bits(read_tensors(tmp_path / "out"), computed(wanted.quantize("nf4")))
+    assert report.measurements[0]["delta_survived"] == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("options", [{"asymmetric": True}, {"group_size": -1}], ids=str)
+def test_int4_with_zero_points_or_row_scales_returns_to_its_format(llama, tmp_path, options):
+    base = Checkpoint.open(quantized(llama, tmp_path, "int4", **options))
+    adapter = write_adapter(tmp_path / "adapter", on_every_linear(read_tensors(llama)))
+    expected = base.dequantize().lora_merge(adapter).quantize("int4", **options)
+    assert_same_bits(computed(base.lora_merge(adapter)), computed(expected))
+
+
+@pytest.mark.parametrize("kind", ["gptq", "awq", "bitsandbytes int8", "bitsandbytes fp4", "modelopt nvfp4"])
+def test_each_format_that_is_only_read_points_to_dequantize(tmp_path, kind):
+    from tests.floats.test_mixing import MODELOPT
+    from tests.ints import test_bitsandbytes as bnb
+    from tests.ints import test_gptq_awq as packed
+    from tests.ints.support import opened
+
+    tensors, entry = {
+        "gptq": lambda: packed.gptq()[:2],
+        "awq": lambda: packed.awq()[:2],
+        "bitsandbytes int8": lambda: (bnb.eight_bit(weights(8, 64)), None),
+        "bitsandbytes fp4": lambda: (bnb.serialized(weights(8, 64), "fp4"), None),
+        "modelopt nvfp4": lambda: ({f"a.{key}": part for key, part in MODELOPT.items()}, {"quant_method": "modelopt"}),
+    }[kind]()
+    base = opened(tmp_path / "base", tensors, {"quantization_config": entry})
+    adapter = write_adapter(tmp_path / "adapter", pair("a", *base.dequantize()["a.weight"].shape))
+    with pytest.raises(RefusedError, match="Call dequantize"):
+        base.lora_merge(adapter)
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_a_fused_expert_adapter_merges_into_quantized_single_experts(tmp_path, format):
+    stacks = {f"{STACK}.gate_up_proj": weights(3, 64, 64), f"{STACK}.down_proj": weights(3, 64, 32)}
+    dense = write_checkpoint(tmp_path / "dense", stacks, {"model_type": "qwen3_moe"})
+    base = Checkpoint.open(quantized(dense, tmp_path, format))
+    factors = pair(f"{PREFIX}{STACK}.base_layer", 64, 64, rank=6) | pair(PREFIX + STACK, 64, 32, rank=6, seed=1)
+    adapter = write_adapter(
+        tmp_path / "a", factors, target_parameters=["gate_up_proj", "down_proj"], peft_version="0.19.1"
+    )
+    report = base.lora_merge(adapter).save(tmp_path / "out")
+    assert_same_bits(read_tensors(tmp_path / "out"), computed(base.dequantize().lora_merge(adapter).quantize(format)))
+    assert report.measurements[0]["delta_survived"] == pytest.approx(1, abs=0.05)

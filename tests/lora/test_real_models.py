@@ -1,6 +1,5 @@
-"""SmolLM2 and GPT-2, with adapters that PEFT saved. With LAZYCKPT_ALL_VARIANTS=1, every variant runs on both."""
+"""SmolLM2 and GPT-2, with adapters that PEFT saved."""
 
-import os
 import shutil
 
 import pytest
@@ -41,10 +40,9 @@ EVERYTHING = {
     "gpt2": {"target_modules": ["c_proj", "lm_head"], "use_dora": True, "bias": "all"},
 }
 CASES = list(EVERYTHING.items())
-if os.environ.get("LAZYCKPT_ALL_VARIANTS"):
-    CASES += [(kind, options_for(kind, variant)) for kind in EVERYTHING for variant in COMMON.values()]
-    CASES += [(kind, options_for(kind, {"vocabulary": 50300})) for kind in EVERYTHING]
-    CASES += [("gpt2", options_for("gpt2", {"lora_bias": True}))]
+CASES += [(kind, options_for(kind, variant)) for kind in EVERYTHING for variant in COMMON.values()]
+CASES += [(kind, options_for(kind, {"vocabulary": 50300})) for kind in EVERYTHING]
+CASES += [("gpt2", options_for("gpt2", {"lora_bias": True}))]
 
 
 @pytest.mark.filterwarnings("ignore:The vocabulary was resized")

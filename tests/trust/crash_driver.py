@@ -11,6 +11,7 @@ import shutil
 import signal
 import sys
 import time
+import traceback
 from pathlib import Path
 
 from benchmarks.models import write_model
@@ -85,12 +86,16 @@ class Trial:
             try:
                 prepare()
                 self.save()
-            finally:
                 os._exit(0)
+            finally:
+                traceback.print_exc()
+                os._exit(1)
         if delay is not None:
             time.sleep(delay)
             os.kill(child, signal.SIGKILL)
-        return os.waitpid(child, 0)[1] != 0
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        assert status in (0, -signal.SIGKILL), "the job failed by itself"
+        return status != 0
 
     def check_what_is_left(self):
         left = snapshot(self.target)

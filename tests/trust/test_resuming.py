@@ -3,14 +3,17 @@
 import errno
 import json
 import os
+import threading
 import time
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from lazyckpt import Checkpoint, JobError, LazyCkptWarning, RefusedError
 from lazyckpt.storage.staging import LocalDestination
-from tests.support import llama_tensors, read_files, weights, write_checkpoint
+from tests.lora.by_hand import PAIR, on_every_linear, write_adapter
+from tests.support import llama_tensors, read_files, read_tensors, weights, write_checkpoint
 
 SHARDS = {"max_shard_size": "60kB"}
 
@@ -138,4 +141,52 @@ def test_a_source_that_changes_mid_run_is_a_clear_error(tmp_path, change):
     with pytest.raises(JobError, match=r"model\.safetensors( changed after it was opened|: No such file)"):
         Checkpoint.open(source).quantize("fp8").save(tmp_path / "out", progress=progress, threads=1)
     changer.join()
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("changed", [None, "adapter_config.json", "adapter_model.safetensors"])
+def test_work_is_reused_only_while_the_adapter_is_unchanged(llama, tmp_path, changed):
+    factors = on_every_linear(read_tensors(llama))
+    adapter = write_adapter(tmp_path / "adapter", factors)
+    stop_before_publishing(Checkpoint.open(llama).lora_merge(adapter), tmp_path / "out")
+    time.sleep(0.02)  # File times advance in ticks.
+    if changed == "adapter_config.json":
+        (adapter / changed).write_text((adapter / changed).read_text().replace("4", "8"))
+    elif changed:
+        save_file({key: value.flip(0) for key, value in factors.items()}, adapter / changed)
+    resumed, files = finish(Checkpoint.open(llama).lora_merge(adapter), tmp_path / "out")
+    assert resumed == (set() if changed else files)
+
+
+def test_a_stop_near_the_end_redoes_only_the_shards_in_flight(llama, tmp_path):
+    def interrupt(done, total):
+        if done > total * 0.9:
+            while sum(thread.name == "lazyckpt" for thread in set(threading.enumerate()) - earlier) > 1:
+                time.sleep(0.01)  # Finished shards are flushed by threads of their own.
+            raise KeyboardInterrupt
+
+    job, earlier = Checkpoint.open(llama).quantize("fp8"), set(threading.enumerate())
+    with pytest.raises(KeyboardInterrupt):
+        job.save(tmp_path / "out", progress=interrupt, threads=1, **SHARDS)
+    resumed, files = finish(job, tmp_path / "out")
+    shards = {name for name in files if name.endswith(".safetensors")}
+    assert len(shards) > 6 and len(shards - resumed) <= 2
+
+
+@pytest.mark.parametrize("victim", ["copied source", "adapter", "side file"])
+def test_an_input_rewritten_in_place_after_opening_is_a_clear_error(llama, tmp_path, victim):
+    adapter = write_adapter(tmp_path / "adapter", PAIR)
+    (llama / "tokenizer.json").write_text("{}  ")
+    job = Checkpoint.open(llama) if victim == "copied source" else Checkpoint.open(llama).lora_merge(adapter)
+    file = {
+        "copied source": llama / "model.safetensors",
+        "adapter": adapter / "adapter_model.safetensors",
+        "side file": llama / "tokenizer.json",
+    }[victim]
+    time.sleep(0.02)
+    with file.open("r+b") as handle:
+        handle.seek(-2, os.SEEK_END)
+        handle.write(b"\x01\x01")
+    with pytest.raises((JobError, RefusedError), match=f"{file.name} changed after it was opened"):
+        job.save(tmp_path / "out")
     assert not (tmp_path / "out").exists()

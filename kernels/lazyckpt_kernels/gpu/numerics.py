@@ -1,7 +1,7 @@
 """Building blocks for kernels: positions, bit casts, and exact conversions between float types.
 
-bfloat16 and FP8 are converted with integer arithmetic. Triton's own FP8 does not compile for sm_80 and rounds
-twice on sm_89, and its interpreter gets both types wrong. Bits are held as int32.
+Rounding is done with integer arithmetic. Triton's own FP8 does not compile for sm_80 and rounds
+twice on sm_89, and its interpreter gets FP8 and bfloat16 wrong. Bits are held as int32.
 """
 
 import triton.language as tl
@@ -90,6 +90,17 @@ def _nearest_bfloat16(value: Block) -> Block:
 
 
 @jit
+def _nearest_float16(value: Block) -> Block:
+    """AMD's compiler would fuse a plain cast with the product before it, and lose the sign of a zero."""
+    magnitude = magnitude_bits(value)
+    finite = tl.minimum(magnitude, INFINITY_BITS)
+    normal = tl.minimum((finite + (0xFFF - (112 << 23)) + ((finite >> 13) & 1)) >> 13, 0x7C00)
+    subnormal = bits_of(float_of(finite) + 0.5) - (126 << 23)
+    code = tl.where(magnitude > INFINITY_BITS, 0x7E00, tl.where(finite < (113 << 23), subnormal, normal))
+    return (code | ((bits_of(value) >> 16) & 0x8000)).to(tl.int16)
+
+
+@jit
 def widen(stored: Block) -> Block:
     """What a carrier holds, as float32."""
     if stored.dtype == tl.uint16:
@@ -110,7 +121,7 @@ def narrow(array: Block, value: Block) -> Block:
     if array.dtype.element_ty == tl.uint16:
         stored = (_nearest_bfloat16(value) >> 16).to(tl.uint16)
     elif array.dtype.element_ty == tl.int16:
-        stored = value.to(tl.float16).to(tl.int16, bitcast=True)
+        stored = _nearest_float16(value)
     elif array.dtype.element_ty == tl.uint8:
         stored = to_e4m3(value)
     else:

@@ -12,6 +12,8 @@ from lazyckpt.engine.gpu.backend import Event, Gpu, Stream, Tensor, UnusableErro
 from lazyckpt_kernels.gpu import kernel
 
 _OLDEST_TORCH, _OLDEST_TRITON, _OLDEST_CAPABILITY = (2, 11), (3, 6), (8, 0)
+# The assembler in Triton 3.6 fuses Blackwell's paired multiplies and adds, whatever the PTX asks for.
+_BLACKWELL, _OLDEST_TRITON_ON_BLACKWELL = 10, (3, 7)
 
 
 def open_gpus(indexes: Sequence[int] | None) -> list[Gpu]:
@@ -19,7 +21,7 @@ def open_gpus(indexes: Sequence[int] | None) -> list[Gpu]:
     import triton
 
     for library, oldest in ((torch, _OLDEST_TORCH), (triton, _OLDEST_TRITON)):
-        if tuple(map(int, re.findall(r"\d+", library.__version__)[:2])) < oldest:
+        if _version(library) < oldest:
             raise UnusableError(f"{library.__name__} {library.__version__} is older than {oldest[0]}.{oldest[1]}")
     if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         raise UnusableError(f"torch {torch.__version__} was built without GPU support")
@@ -38,13 +40,19 @@ def open_gpus(indexes: Sequence[int] | None) -> list[Gpu]:
         if index >= count:
             raise UnusableError(f"there is no cuda:{index}; the last GPU is cuda:{count - 1}")
         found = torch.cuda.get_device_properties(index)
-        if (found.major, found.minor) >= _OLDEST_CAPABILITY:
-            gpus.append(_CudaGpu(index, found.name))
-        else:
+        if (found.major, found.minor) < _OLDEST_CAPABILITY:
             obstacles.append(f"cuda:{index} ({found.name}) has compute capability {found.major}.{found.minor}, not 8.0")
+        elif found.major >= _BLACKWELL and not torch.version.hip and _version(triton) < _OLDEST_TRITON_ON_BLACKWELL:
+            obstacles.append(f"cuda:{index} ({found.name}) needs Triton 3.7 or later to round as the CPU does")
+        else:
+            gpus.append(_CudaGpu(index, found.name))
     if obstacles and (indexes or not gpus):
         raise UnusableError(obstacles[0])
     return gpus
+
+
+def _version(library: Any) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", library.__version__)[:2]))
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
+import torch
 
 from lazyckpt.engine.budget import Budget
 from lazyckpt.engine.chunking import Survey
@@ -23,8 +24,11 @@ from lazyckpt.engine.gpu.routing import suits_gpu
 from lazyckpt.engine.schedule import Chunk, Schedule
 from lazyckpt.errors import JobError, some
 from lazyckpt.graph.device import Findings, HostArray
+from lazyckpt.graph.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
 from lazyckpt.graph.evaluate import chain, evaluate
 from lazyckpt.graph.node import Joint, Statistic
+
+_COMPARED_AT_ONCE = 1 << 16
 
 
 class Lane:
@@ -33,7 +37,7 @@ class Lane:
     def __init__(self, gpu: Gpu) -> None:
         self.label = gpu.label
         self.checked: set[Hashable] = set()
-        """The kernel calls that have given the CPU's bytes here."""
+        """The sequences of kernel calls that have given the CPU's bytes here."""
         self._streams = gpu.stream(), gpu.stream(), gpu.stream()
         self._queueing = threading.Lock()
 
@@ -61,13 +65,16 @@ class _Host(CpuDevice):
         """Whether the CPU computes the same bytes, and finds the same on the way."""
         producer = chunk.task.producer
         with self._start(statistics.__getitem__):
-            result = evaluate(producer, chunk.region, self)
+            computed: dict[Hashable, HostArray] = {}
+            result = evaluate(producer, chunk.region, self, computed)
             for array, observe in self._watched:  # What a kernel writes for data that it refuses need not match.
                 observe(array, Findings())
             results = zip(result if isinstance(producer, Joint) else (result,), recording.results, strict=True)
             watched = zip(self._watched, recording.watched, strict=True)
-            return all(_same_bytes(*pair) for pair in results) and all(
-                _same_finding(ours, theirs) for (ours, _), (theirs, _) in watched
+            return (
+                all(_same_bytes(*pair) for pair in results)
+                and all(_same_but_for_nan(computed[key], *theirs) for key, theirs in recording.intermediates.items())
+                and all(_same_finding(ours, theirs) for (ours, _), (theirs, _) in watched)
             )
 
 
@@ -77,6 +84,21 @@ def _same_finding(left: HostArray, right: HostArray) -> bool:
         return _same_bytes(left, right)
     totals = left.sum(axis=-1)
     return np.allclose(totals, right.sum(axis=-1), rtol=0, atol=1e-9 * np.abs(totals).max(), equal_nan=True)
+
+
+def _same_but_for_nan(left: HostArray, right: HostArray, dtype: DType) -> bool:
+    if dtype not in (FLOAT16, FLOAT32, FLOAT64):
+        return _same_bytes(left, right)
+    # In pieces, so that the masks stay small beside the chunk.
+    pieces = zip(
+        *(np.array_split(side.reshape(-1), side.size // _COMPARED_AT_ONCE + 1) for side in (left, right)), strict=True
+    )
+    return all(_same_numbers(ours.view(dtype.numpy), theirs.view(dtype.numpy)) for ours, theirs in pieces)
+
+
+def _same_numbers(left: HostArray, right: HostArray) -> bool:
+    numbers = ~(np.isnan(left) & np.isnan(right))
+    return _same_bytes(left[numbers], right[numbers])
 
 
 def _same_bytes(left: HostArray, right: HostArray) -> bool:
@@ -97,7 +119,8 @@ class GpuExecutor(Executor):
     def workers(self, schedule: Schedule) -> list[Callable[[], None]]:
         load_kernels(self._survey)
         try:
-            ring = self._make_ring()
+            with torch.inference_mode(False):  # Other threads could not write to the caller's inference tensors.
+                ring = self._make_ring()
         except Exception as error:
             self._give_up(f"{self.device} could not start", error)
             return [partial(self._work, schedule, None)] * self.budget.threads
@@ -143,6 +166,9 @@ class GpuExecutor(Executor):
             recording = Recording(slot, chunk.task.producer, chunk.region, statistics)
         except DoesNotFitError:
             return None
+        calls = tuple(recording.calls)
+        if unproven := calls not in lane.checked:
+            recording.fetch_intermediates(chunk.task.producer)
         try:
             lane.run(recording)
         except Exception as error:
@@ -150,12 +176,12 @@ class GpuExecutor(Executor):
             return None
         if recording.holds_nan:
             return None
-        if not recording.signatures <= lane.checked:
+        if unproven:
             if not host.agrees(chunk, statistics, recording):
                 names = sorted({name for link in chain(chunk.task.producer) for name in link.kernels})
                 self._give_up(f"{lane.label} did not give the CPU's bytes in {some(names, 8)}")
                 return None
-            lane.checked |= recording.signatures
+            lane.checked.add(calls)
         return recording
 
     def _give_up(self, fault: str, cause: Exception | None = None, recoverable: bool = False) -> None:

@@ -10,7 +10,7 @@ import torch
 from lazyckpt.engine.gpu.backend import Stream, Tensor
 from lazyckpt.graph.device import Array, Device, Findings, HostArray
 from lazyckpt.graph.dtypes import FLOAT16, FLOAT32, INT32, DType
-from lazyckpt.graph.evaluate import evaluate
+from lazyckpt.graph.evaluate import chain, evaluate
 from lazyckpt.graph.node import Joint, Node, Producer, Statistic
 from lazyckpt.graph.regions import Region, Shape, extents
 from lazyckpt.graph.stored import Stored
@@ -59,10 +59,13 @@ class Recording(Device):
         self._steps: list[Callable[[Stream], None]] = []
         self._wanted: list[slice] = []
         self.watched: list[tuple[HostArray, Callable[[HostArray, Findings], None]]] = []
-        self.signatures: set[Hashable] = set()
-        """One for each different way in which a kernel is called."""
+        self.calls: list[Hashable] = []
+        """How each kernel is called, in order."""
+        self._computed: dict[Any, Array] = {}
+        self.intermediates: dict[Any, tuple[HostArray, DType]] = {}
+        """Under `evaluate`'s keys, once they were asked for."""
 
-        result = evaluate(producer, region, self)
+        result = evaluate(producer, region, self, self._computed)
         if isinstance(producer, Joint):
             outputs = list(zip(result, [output.dtype for output in producer.outputs], strict=True))
         else:
@@ -75,6 +78,13 @@ class Recording(Device):
     @property
     def holds_nan(self) -> bool:
         return any(flag[0] for flag in self._nan_flags)
+
+    def fetch_intermediates(self, producer: Producer) -> None:
+        """A lossy last step can hide an earlier kernel's error on one chunk, and not on the next."""
+        nodes = {id(link): link for link in chain(producer) if isinstance(link, Node) and link.kernels}
+        for key, array in self._computed.items():
+            if node := nodes.get(key[0]):
+                self.intermediates[key] = self._fetch(array), node.dtype
 
     def upload_on(self, stream: Stream) -> None:
         if self._bottom:
@@ -97,8 +107,8 @@ class Recording(Device):
                     raise ValueError(f"{kernel_name} takes contiguous arrays only")
                 signature.append((argument.dtype, argument.shape, self._slot.offset(argument) % 16 == 0))
             else:
-                signature.append(argument if isinstance(argument, int) and argument <= _LARGEST_SWITCH else None)
-        self.signatures.add(tuple(signature))
+                signature.append(None if isinstance(argument, int) and argument > _LARGEST_SWITCH else argument)
+        self.calls.append(tuple(signature))
         self._steps.append(lambda stream: stream.launch(kernel_name, plain))
 
     def empty(self, shape: Shape, dtype: DType) -> Array:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from lazyckpt.errors import RefusedError, some
+from lazyckpt.formats.architectures import draft_matrices
 from lazyckpt.formats.config import after_edit, with_dtype
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import DType, parse_float_dtype
@@ -63,6 +64,8 @@ def lora_merge(model: Model, source: Model, scaling: float | None, dtype: object
         outcome.notes.append(f"The adapter's tokenizer replaces the base's: {', '.join(tokenizer)}.")
     elif outcome.resized:
         warnings.append("The vocabulary was resized, but no tokenizer lies beside the adapter. Copy in the right one.")
+    if outcome.resized and (stale := _with_old_vocabulary(model.root, outcome.components[ROOT])):
+        warnings.append(f"The vocabulary was resized, but not in {some(stale)}. Drop that head, or train it again.")
     if ROOT in targets and targets[ROOT].vocabulary.changed and _has_draft_head(model):
         warnings.append("The draft head keeps the earlier embedding and output head. Add it after lora_merge.")
     step = Step(
@@ -135,6 +138,10 @@ def _finish(target: Target, wanted: DType | None, findings_key: str, outcome: _O
     outcome.actions |= {key_of(folder, name): action for name, action in actions.items()}
     outcome.notes += notes
     outcome.resized |= resized and folder == ROOT
+
+
+def _with_old_vocabulary(before: Component, after: Component) -> list[str]:
+    return [name for name in draft_matrices(after) if after.tensors[name].shape[0] == before.setting("vocab_size")]
 
 
 def _has_draft_head(model: Model) -> bool:
