@@ -12,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
-from tests.support import assert_same_bits, computed, read_config, read_tensors, weights, write_checkpoint
+from tests.lora.by_hand import PREFIX, pair, write_adapter
+from tests.support import assert_same_bits, computed, read_config, read_files, read_tensors, weights, write_checkpoint
 
 AUX = "eagle_aux_hidden_state_layer_ids"
 IDS = torch.arange(2, 96, 3)
@@ -214,3 +215,14 @@ def test_settings_that_a_plain_llama_layer_lacks_survive(base, tmp_path, setting
 def test_a_head_alone_is_not_written_as_one_file(base, tmp_path):
     with pytest.raises(RefusedError, match="config that a draft head needs"):
         Checkpoint.open(base).add_draft_head(layout="alone").save(tmp_path / "head.safetensors")
+
+
+def test_no_step_puts_a_local_path_into_any_output_file(base, tmp_path):
+    (tmp_path / "ids.json").write_text("[1, 5, 7]")
+    adapter = write_adapter(tmp_path / "adapter", pair(f"{PREFIX}model.layers.0.self_attn.q_proj", 64, 64))
+    job = Checkpoint.open(base).lora_merge(adapter).add_draft_head(draft_vocab=str(tmp_path / "ids.json"))
+    job.save(tmp_path / "first")
+    Checkpoint.open(base).add_draft_head(weights=tmp_path / "first" / "draft").save(tmp_path / "second")
+    for folder in ("first", "second"):
+        leaks = [name for name, data in read_files(tmp_path / folder).items() if bytes(tmp_path.parent) in data]
+        assert leaks == []

@@ -10,7 +10,7 @@ import pytest
 
 from lazyckpt import Checkpoint, RefusedError, __version__
 from lazyckpt.cli import main
-from tests.lora.by_hand import PAIR, PREFIX, pair, write_adapter
+from tests.lora.by_hand import PAIR, write_adapter
 from tests.support import read_files
 
 
@@ -139,17 +139,6 @@ def test_the_adapters_folder_is_refused_as_a_destination(llama, tmp_path, target
     with pytest.raises(RefusedError, match=r"the (source|input)"):
         Checkpoint.open(llama).lora_merge(adapter).save(tmp_path / target, overwrite=True)
     assert read_files(adapter) == before
-
-
-def test_no_step_puts_a_local_path_into_any_output_file(base, tmp_path):
-    (tmp_path / "ids.json").write_text("[1, 5, 7]")
-    adapter = write_adapter(tmp_path / "adapter", pair(f"{PREFIX}model.layers.0.self_attn.q_proj", 64, 64))
-    job = Checkpoint.open(base).lora_merge(adapter).add_draft_head(draft_vocab=str(tmp_path / "ids.json"))
-    job.save(tmp_path / "first")
-    Checkpoint.open(base).add_draft_head(weights=tmp_path / "first" / "draft").save(tmp_path / "second")
-    for folder in ("first", "second"):
-        leaks = [name for name, data in read_files(tmp_path / folder).items() if bytes(tmp_path.parent) in data]
-        assert leaks == []
 
 
 def test_a_real_mount_point_is_recognised(tmp_path):
