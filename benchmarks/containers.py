@@ -1,6 +1,6 @@
 """Converts a 4 GB torch file and 4 GB .nemo archives under a 256 MiB cap, and checks the values.
 
-python -m benchmarks.containers [--megabytes 4400] [--scratch FOLDER]
+python -m benchmarks.containers [--megabytes 4400] [--folder DIR]
 """
 
 import argparse
@@ -94,9 +94,9 @@ def run(scratch: Path, megabytes: int, cap_mib: int, thorough: bool = True) -> d
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=4400)
-    parser.add_argument("--scratch", help="needs twice that size free")
+    parser.add_argument("--folder", help="needs twice that size free")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
         peaks = run(Path(scratch), arguments.megabytes, cap_mib=256)
     if max(peaks.values()) > 256:
         raise SystemExit("A job went over its cap.")

@@ -54,9 +54,9 @@ def write_head(base: Path, output: Path, *options: object) -> Run:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scratch", type=Path, help="where to work (default: the system's temporary folder)")
+    parser.add_argument("--folder", type=Path, help="where to work (default: the system's temporary folder)")
     peaks = []
-    with tempfile.TemporaryDirectory(dir=parser.parse_args().scratch) as name:
+    with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as name:
         scratch = Path(name)
         base = write_sparse_base(scratch / "base", hidden=8192, mlp=28672, vocabulary=128256, layers=80)
         ids = write_scattered_ids(scratch / "ids.json", 128256)

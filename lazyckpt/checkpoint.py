@@ -203,4 +203,5 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return (source if isinstance(source, Checkpoint) else Checkpoint.open(source, token=self._token))._model
 
     def _plan(self, dst: Location, *, token: str | bool | None = None, **options: Any) -> Job:
-        return plan_job(self._model, dst, token=self._token if token is None else token, **options)
+        whole_process = False  # In a script, the cap counts only what the job adds.
+        return plan_job(self._model, dst, whole_process, token=self._token if token is None else token, **options)

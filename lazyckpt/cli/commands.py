@@ -13,28 +13,17 @@ from lazyckpt.engine.options import make_limits, plan_job
 from lazyckpt.errors import printable
 from lazyckpt.storage.locate import locate
 
-_SAVE_OPTIONS = (
-    *(
-        "max_shard_size",
-        "container",
-        "compression",
-        "overwrite",
-        "token",
-        "private",
-        "create_pr",
-        "commit_message",
-    ),
-    *("max_memory", "threads", "device", "max_device_memory", "scheduler", "whole_process"),
-)
+_OUTPUT_OPTIONS = ("max_shard_size", "container", "compression", "overwrite")
+_HUB_OPTIONS = ("token", "private", "create_pr", "commit_message")
+_RESOURCE_OPTIONS = ("max_memory", "threads", "device", "max_device_memory", "scheduler")
 
 
 def convert(arguments: Namespace) -> int:
     checkpoint = _open(arguments)
     for step in arguments.steps:
         checkpoint = getattr(checkpoint, step.method)(*step.arguments, **step.options)
-    job = plan_job(
-        checkpoint._model, arguments.destination, **{name: getattr(arguments, name) for name in _SAVE_OPTIONS}
-    )
+    options = {name: getattr(arguments, name) for name in (*_OUTPUT_OPTIONS, *_HUB_OPTIONS, *_RESOURCE_OPTIONS)}
+    job = plan_job(checkpoint._model, arguments.destination, arguments.whole_process, **options)
     if arguments.dry_run:
         job.check()
         _print(job.plan, arguments)

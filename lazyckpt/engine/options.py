@@ -33,6 +33,8 @@ def make_limits(
 def plan_job(
     model: Model,
     location: str | os.PathLike[str],
+    whole_process: bool,
+    /,
     *,
     max_shard_size: int | str = "5GB",
     max_memory: int | str | None = None,
@@ -41,7 +43,6 @@ def plan_job(
     container: str | None = None,
     scheduler: Any = None,
     max_device_memory: int | str | None = None,
-    whole_process: bool = False,
     **target_options: Any,
 ) -> Job:
     if unknown := target_options.keys() - {field.name for field in fields(Target)}:
