@@ -1,7 +1,7 @@
 """Opening and streaming from a loopback Hub that delays each request: python -m benchmarks.hub_latency
 
 Streaming is a save of the unchanged model, and the plain download takes the same repo's whole files over 16
-connections with huggingface_hub. Both write to the same folder's disk, and neither counts Python's start.
+connections, and checks nothing. Both write files of the same sizes to one disk, and neither counts Python's start.
 """
 
 import argparse
@@ -20,16 +20,31 @@ _COLUMNS, _TENSORS_PER_SHARD = 4096, 4
 _TIMED = "import sys, time\n{}\nstart = time.perf_counter()\n{}\nprint(time.perf_counter() - start)"
 _LAZYCKPT = "from lazyckpt import Checkpoint; import lazyckpt.storage.hub.reading"
 OPEN = _TIMED.format(_LAZYCKPT, "Checkpoint.open('org/model')")
-STREAM = _TIMED.format(_LAZYCKPT, "Checkpoint.open('org/model').save(sys.argv[1])")
+STREAM = _TIMED.format(_LAZYCKPT, "Checkpoint.open('org/model').save(sys.argv[1], max_shard_size=sys.argv[2])")
+_PLAIN = """
+import json, os, shutil
+from concurrent.futures import ThreadPoolExecutor
+from urllib.request import urlopen
+
+def get(name):
+    return urlopen(f"{os.environ['HF_ENDPOINT']}/org/model/resolve/main/{name}")
+
+def download(name):
+    with get(name) as response, open(f"{sys.argv[1]}/{name}", "wb") as file:
+        shutil.copyfileobj(response, file, 1 << 20)
+
+os.mkdir(sys.argv[1])
+"""
 DOWNLOAD = _TIMED.format(
-    "from huggingface_hub import snapshot_download",
-    "snapshot_download('org/model', local_dir=sys.argv[1], max_workers=16)",
+    _PLAIN,
+    "names = set(json.load(get('model.safetensors.index.json'))['weight_map'].values())\n"
+    "list(ThreadPoolExecutor(16).map(download, names))",
 )
 
 
-def seconds(script: str, output: Path, environment: Mapping[str, str]) -> float:
+def seconds(script: str, output: Path, shard_size: int, environment: Mapping[str, str]) -> float:
     try:
-        return float(measure([sys.executable, "-c", script, output], environment).stdout)
+        return float(measure([sys.executable, "-c", script, output, shard_size], environment).stdout)
     finally:
         shutil.rmtree(output, ignore_errors=True)
 
@@ -54,7 +69,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     ):
         hub.add("org/model", generated_repo(shapes, {"dtype": "bfloat16"}, size // arguments.shards, pool))
         scripts, output, environment = (OPEN, DOWNLOAD, STREAM), Path(home, "output"), hub.environment(home)
-        rounds = [[seconds(script, output, environment) for script in scripts] for _ in range(arguments.rounds)]
+        limit = size // arguments.shards + 4096  # With room for the header.
+        rounds = [[seconds(script, output, limit, environment) for script in scripts] for _ in range(arguments.rounds)]
+    print("each round, open/plain/stream:", *("{:.2f}/{:.2f}/{:.2f}".format(*item) for item in rounds), file=sys.stderr)
     opening, download, stream = map(statistics.median, zip(*rounds, strict=True))
     print(f"{arguments.shards} shards open in {opening:.2f} s, with {1000 * arguments.latency:.0f} ms on each request.")
     print(

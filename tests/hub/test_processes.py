@@ -52,6 +52,12 @@ def test_a_slow_upload_of_a_shard_larger_than_the_cap_stays_under_it(xet):
     assert figures["peak_disk_mib"] < 8 if xet else figures["peak_disk_mib"] < 750
 
 
+def test_memory_does_not_grow_with_the_number_of_shards():
+    with value_pool() as pool:
+        flags = ["--quantize", "fp8", "--max-memory", "512MiB", "--max-shard-size", "200MB"]
+        assert scale.run(10, pool, flags, [])["peak_rss_mib"] < 384  # Heaps that kept their memory would pass 400.
+
+
 def test_the_latency_benchmark_runs(capsys):
     hub_latency.main(["--shards", "4", "--megabytes", "40", "--rounds", "1", "--latency", "0"])
     assert re.search(r"4 shards.*\n.*of the plain", capsys.readouterr().out)

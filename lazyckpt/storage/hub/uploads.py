@@ -6,7 +6,6 @@ in the commit itself, and `flags`: the state in which huggingface_hub leaves an 
 
 import base64
 import contextlib
-import ctypes
 import dataclasses
 import io
 import shutil
@@ -22,7 +21,7 @@ from huggingface_hub.lfs import UploadInfo
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError
 from lazyckpt.storage.destination import Receipt, Sink
 from lazyckpt.storage.file_sink import writing_to
-from lazyckpt.storage.hub import library, scratch
+from lazyckpt.storage.hub import allocator, library, scratch
 from lazyckpt.storage.hub.client import HubClient
 from lazyckpt.storage.hub.ordering import Reorderer
 from lazyckpt.storage.sizes import KIB, MIB
@@ -93,6 +92,7 @@ class _Upload(Sink):
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(release)
         self._ending = threading.Lock()
+        allocator.keep_heaps_small()
 
     def _end(self) -> None:
         with self._ending, contextlib.suppress(Exception):
@@ -160,7 +160,7 @@ class XetSink(_Upload):
         with writing_to(folder):
             # Xet's usual cache would grow with the model, and would vouch for data that the Hub has since dropped.
             cache = tempfile.mkdtemp(dir=folder)
-        self._cleanup.callback(_return_freed_memory)
+        self._cleanup.callback(allocator.return_freed_memory)
         self._cleanup.callback(shutil.rmtree, cache, ignore_errors=True)
         self._order = Reorderer(self._label, self._feed)
         headers = channel.client.headers
@@ -212,7 +212,7 @@ class XetSink(_Upload):
             for start in range(0, len(data), step):
                 self._stream.write(data[start : start + step])
         if self._unpacked % _TRIM_STEP + len(data) >= _TRIM_STEP:
-            _return_freed_memory()
+            allocator.return_freed_memory()
         self._unpacked += len(data)
 
     @contextlib.contextmanager
@@ -229,12 +229,6 @@ class XetSink(_Upload):
             self._order.close(failure)
             self.abort()
             raise failure from None
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps freed memory in one heap for each thread, and Xet's threads come and go."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _xet_config(connections: int, cache: str) -> Any:
