@@ -17,7 +17,7 @@ def llmcompressor(source: str, target: str, scheme: str) -> None:
 def compressed_tensors(source: str, target: str) -> None:
     from compressed_tensors.entrypoints.convert import CompressedTensorsDequantizer, convert_checkpoint
 
-    convert_checkpoint(source, target, CompressedTensorsDequantizer(source))
+    convert_checkpoint(source, target, CompressedTensorsDequantizer(source, ignore=["re:.*norm$"]))
 
 
 def _load(source: str, **options: object):
