@@ -20,7 +20,6 @@ from lazyckpt.engine.writing import write_files
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import Findings
 from lazyckpt.graph.model import Model
-from lazyckpt.storage.checksum import crc32
 from lazyckpt.storage.destination import Receipt
 from lazyckpt.storage.jsonfile import json_source
 
@@ -103,7 +102,7 @@ class Job:
             ordered = [receipts[file.path] for file in files]
             if self._layout.has_manifest:
                 if MANIFEST not in receipts:
-                    finished(self._write_manifest(ordered))
+                    finished(destination.put(MANIFEST, json_source(manifest(self._model, ordered), MANIFEST).data))
                 ordered.append(receipts[MANIFEST])
             location = destination.publish(ordered)
         finally:
@@ -126,16 +125,6 @@ class Job:
             write_on_cluster(pending, self.destination, self._limits, self._scheduler, finished, advance)
         elif pending:
             write_files(pending, self.destination, self._executor, finished, advance)
-
-    def _write_manifest(self, receipts: Sequence[Receipt]) -> Receipt:
-        data = json_source(manifest(self._model, receipts), MANIFEST).data
-        sink = self.destination.create(MANIFEST, len(data))
-        try:
-            sink.write(0, memoryview(data))
-            return sink.finish(crc32(data))
-        except BaseException:
-            sink.abort()
-            raise
 
     def _report(self, location: str, receipts: Sequence[Receipt], resumed: Sequence[str]) -> Report:
         findings = Findings()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lazyckpt.storage import checksum
 from lazyckpt.storage.source import ByteSource
 
 
@@ -94,6 +95,16 @@ class Destination(ABC):
 
     @abstractmethod
     def create(self, path: str, size: int) -> Sink: ...
+
+    def put(self, path: str, data: bytes | memoryview) -> Receipt:
+        """Writes a whole file that is already in memory."""
+        sink = self.create(path, len(data))
+        try:
+            sink.write(0, memoryview(data))
+            return sink.finish(checksum.crc32(data))
+        except BaseException:
+            sink.abort()
+            raise
 
     @abstractmethod
     def record(self, receipt: Receipt) -> None:

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 from lazyckpt import Checkpoint, JobError, RefusedError
 from lazyckpt.cli import main
-from lazyckpt.containers.zarr_store import arrays, batch
+from lazyckpt.containers.zarr_store import arrays
+from lazyckpt.storage.destination import Destination
 from tests.containers.support import DTYPES, SAMPLES, random_bits, raw_bytes
 from tests.support import assert_same_bits, computed, read_files, read_tensors, weights, write_checkpoint
 
@@ -85,9 +86,9 @@ def test_each_object_is_written_once_and_the_bytes_do_not_depend_on_the_run(tmp_
     source = write_checkpoint(
         tmp_path / "source", {f"layers.{n}.up.weight": weights(2560, 1024, seed=n) for n in (0, 1)}, {}
     )
-    quantized, written, put = Checkpoint.open(source).quantize("fp8-block"), [], batch.put
+    quantized, written, put = Checkpoint.open(source).quantize("fp8-block"), [], Destination.put
     quantized.save(tmp_path / "a.zarr", threads=1)
-    monkeypatch.setattr(batch, "put", lambda to, path, data: (written.append(path), put(to, path, data))[1])
+    monkeypatch.setattr(Destination, "put", lambda to, path, data: (written.append(path), put(to, path, data))[1])
     least = quantized.explain(tmp_path / "b.zarr").min_memory
     quantized.save(tmp_path / "b.zarr", threads=4, max_shard_size="1MB", max_memory=least)
     assert len(written) == len(set(written)) > 8

@@ -15,7 +15,7 @@ from lazyckpt.errors import JobError
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Region, dense_strides, extents, span
-from lazyckpt.storage.checksum import combine, crc32
+from lazyckpt.storage.checksum import combine
 from lazyckpt.storage.destination import Destination, Receipt, Sink
 
 MOST_ENCODING = 4
@@ -31,16 +31,6 @@ class Batch(PackedFile):
 
     def open(self, destination: Destination) -> Sink:
         return _BatchSink(self, destination)
-
-
-def put(destination: Destination, path: str, data: bytes | memoryview) -> Receipt:
-    sink = destination.create(path, len(data))
-    try:
-        sink.write(0, memoryview(data))
-        return sink.finish(crc32(data))
-    except BaseException:
-        sink.abort()
-        raise
 
 
 def joined_checksum(objects: Iterable[tuple[int, int]]) -> str:
@@ -100,7 +90,7 @@ class _ArrayWriter:
     def _store(self, key: str, data: bytes | memoryview) -> None:
         if self._aborted.is_set():
             raise JobError(f"Writing {self._array.path} was stopped.")
-        receipt = put(self._destination, f"{self._array.path}/{key}", data)
+        receipt = self._destination.put(f"{self._array.path}/{key}", data)
         self._stored[key] = receipt.size, receipt.crc32 or 0
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lazyckpt.containers.signatures import ZARR_METADATA
-from lazyckpt.containers.zarr_store.batch import joined_checksum, put
+from lazyckpt.containers.zarr_store.batch import joined_checksum
 from lazyckpt.containers.zarr_store.catalogue import ATTRIBUTE, FORMAT_VERSION, Catalogue, group
 from lazyckpt.containers.zarr_store.reader import stored_objects
 from lazyckpt.errors import LazyCkptError, RefusedError, some
@@ -30,10 +30,10 @@ class Contents:
     def write_groups(self, destination: Destination, receipts: Sequence[Receipt]) -> Receipt:
         """The root comes last, since it marks the store complete."""
         for path in sorted({array.path.rpartition("/")[0] for array in self.catalogue.arrays()} - {""}):
-            put(destination, f"{path}/{ZARR_METADATA}", json.dumps(group({})).encode())
+            destination.put(f"{path}/{ZARR_METADATA}", json.dumps(group({})).encode())
         checksums = {path: checksum for receipt in receipts for path, checksum in receipt.details.items()}
-        return put(
-            destination, ZARR_METADATA, json.dumps(self.catalogue.root_group(self.provenance, checksums)).encode()
+        return destination.put(
+            ZARR_METADATA, json.dumps(self.catalogue.root_group(self.provenance, checksums)).encode()
         )
 
 
