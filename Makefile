@@ -22,7 +22,7 @@ bench: setup
 # Uses the host's own Python and packages, and installs nothing.
 gpu-check:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
-	$(PYTHON) -m pytest tests/gpu/test_real_device.py -q
+	$(PYTHON) -m pytest tests/engine/gpu/test_real_device.py -q
 	PYTHONPATH=.:kernels $(PYTHON) -m benchmarks.gpu
 
 setup: .venv/.development .venv-llmcompressor/.ready

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from benchmarks.models import Shapes, header
-from tests.hub.repos import Blob
+from tests.storage.hub.repos import Blob
 
 _POOL_BYTES = 256 * 2**20
 _STRETCH = 2 * 1_000_003  # A prime count of values, so that rows do not repeat and Xet has little to skip.

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.generated_repo import generated_repo, value_pool
 from benchmarks.measure import measure
-from tests.hub.loopback import LoopbackHub
+from tests.storage.hub.loopback import LoopbackHub
 
 _COLUMNS, _TENSORS_PER_SHARD = 4096, 4
 _TIMED = "import sys, time\n{}\nstart = time.perf_counter()\n{}\nprint(time.perf_counter() - start)"

@@ -21,7 +21,7 @@ from benchmarks.generated_repo import generated_repo, value_pool
 from benchmarks.measure import LAZYCKPT, measure
 from benchmarks.models import standard_config, standard_shapes
 from lazyckpt.storage.sizes import GIB, MIB
-from tests.hub.loopback import LoopbackHub
+from tests.storage.hub.loopback import LoopbackHub
 
 
 def layers_for(gigabytes: float) -> int:

@@ -15,7 +15,7 @@ from lazyckpt.engine.options import make_limits, plan_job
 from lazyckpt.engine.progress import Progress
 from lazyckpt.engine.report import Plan, Report
 from lazyckpt.errors import LazyCkptWarning, RefusedError
-from lazyckpt.graph.model import Model
+from lazyckpt.model import Model
 from lazyckpt.storage.locate import locate
 from lazyckpt.storage.sizes import format_size
 from lazyckpt.tensor import LazyTensor

@@ -18,10 +18,10 @@ from lazyckpt.formats.base import Quantized
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device, HostArray
 from lazyckpt.graph.dtypes import BYTE_FLOATS, COMPLEX64, DENSE_FLOATS, FLOAT32, FLOAT64, KERNEL_FLOATS, DType
-from lazyckpt.graph.model import Model, key_of
 from lazyckpt.graph.node import Need, Node, Producer
 from lazyckpt.graph.regions import Region, Shape, ceil_div, extents, volume
 from lazyckpt.graph.views import reinterpret, reshape
+from lazyckpt.model import Model, key_of
 from lazyckpt.transforms.dequantize import own_dtype
 
 _BLOCK = 1 << 16

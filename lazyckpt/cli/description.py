@@ -7,7 +7,7 @@ from typing import Any
 
 from lazyckpt.errors import RefusedError, printable, some
 from lazyckpt.formats import find_quantized, stored_names
-from lazyckpt.graph.model import Component, Model
+from lazyckpt.model import Component, Model
 from lazyckpt.storage.sizes import format_size
 
 _NUMBER = re.compile(r"(?<![^./])\d+(?=\.)")

@@ -6,8 +6,8 @@ from lazyckpt.containers.layout import Target, Writer
 from lazyckpt.containers.safetensors_seal import unseal
 from lazyckpt.containers.signatures import Kind
 from lazyckpt.errors import RefusedError
-from lazyckpt.graph.model import Model
 from lazyckpt.graph.node import Node
+from lazyckpt.model import Model
 from lazyckpt.storage.folder import Folder
 
 __all__ = ["CONTAINERS", "own_checksums", "read_model", "writer_for"]

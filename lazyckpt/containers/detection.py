@@ -18,7 +18,7 @@ from lazyckpt.containers.weight_sets import (
     stem_of,
 )
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.graph.model import ROOT, Model
+from lazyckpt.model import ROOT, Model
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import refuse_placeholder
 from lazyckpt.storage.locate import is_index

@@ -10,7 +10,8 @@ from typing import TypeAlias
 from lazyckpt.containers.safetensors_header import MAX_TENSORS
 from lazyckpt.containers.weight_sets import is_shard, stem_of
 from lazyckpt.errors import RefusedError
-from lazyckpt.graph.model import ROOT, Component, Config, Model, key_of
+from lazyckpt.graph.node import Node
+from lazyckpt.model import ROOT, Component, Config, Model, key_of
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import read_object
 from lazyckpt.storage.local import LocalFile
@@ -37,11 +38,14 @@ _WHOLE_MODEL = re.compile(
 
 @dataclass(frozen=True)
 class Found:
-    """A component without its config, and the files that it was read from."""
+    """The tensors of one folder as they are stored, and the files that they were read from."""
 
-    component: Component
+    tensors: Mapping[str, Node]
     paths: Sequence[str]
-    notes: Sequence[str] = field(default_factory=tuple)
+    notes: Sequence[str] = ()
+    stem: str = "model"
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    weight_files: Mapping[str, ByteSource] = field(default_factory=dict)
 
 
 ComponentReader: TypeAlias = Callable[[Folder, str, Sequence[str]], Found | None]
@@ -73,7 +77,8 @@ def assemble(folder: Folder, found: Mapping[str, Found]) -> Model:
     used = [path for part in found.values() for path in part.paths]
     notes = [note for part in found.values() for note in part.notes]
     for subfolder, part in found.items():
-        components[subfolder] = component = part.component
+        component = Component(part.tensors, stem=part.stem, metadata=part.metadata, weight_files=part.weight_files)
+        components[subfolder] = component
         choices = (*(reversed(_CONFIGS) if component.stem == "consolidated" else _CONFIGS), *_YAML_CONFIGS)
         if name := next((name for name in choices if key_of(subfolder, name) in present), None):
             used.append(key_of(subfolder, name))
@@ -132,7 +137,7 @@ def _without_tied_head(component: Component, note: Callable[[str], None]) -> Com
 def _reason_to_leave(path: str, found: Mapping[str, Found]) -> str | None:
     subfolder, _, name = path.rpartition("/")
     beside_weights = subfolder in found or subfolder == ROOT
-    if name == "adapter_config.json" and subfolder in found and found[subfolder].component.stem != "adapter_model":
+    if name == "adapter_config.json" and subfolder in found and found[subfolder].stem != "adapter_model":
         return "it belongs to an adapter that was not merged"
     if subfolder in found and name.endswith(".safetensors") and not stem_of(name) and not is_shard(name):
         return None  # An addition to the model, such as value_head.safetensors, and no copy of it.

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any, ClassVar, NamedTuple
 
-from lazyckpt.graph.model import Model
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import whole_file
+from lazyckpt.model import Model
 from lazyckpt.storage.destination import Destination, Sink
 from lazyckpt.storage.locate import HUB_SCHEME, local_path
 from lazyckpt.storage.source import ByteSource

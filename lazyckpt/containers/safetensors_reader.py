@@ -4,7 +4,7 @@ from lazyckpt.containers.folder_model import Found
 from lazyckpt.containers.safetensors_header import read_header
 from lazyckpt.containers.safetensors_seal import SEAL_KEY
 from lazyckpt.containers.weight_sets import WeightSet, merge_shards
-from lazyckpt.graph.model import Component, key_of
+from lazyckpt.model import key_of
 from lazyckpt.storage.folder import Folder
 
 EXTENSION = ".safetensors"
@@ -22,4 +22,4 @@ def read_set(folder: Folder, subfolder: str, weights: WeightSet) -> Found:
         if key not in (PROVENANCE_KEY, SEAL_KEY)
     }
     files = {path.removeprefix(key_of(subfolder, "")): folder.file(path) for path in weights.paths}
-    return Found(Component(tensors, stem=weights.stem, metadata=metadata, weight_files=files), weights.paths, notes)
+    return Found(tensors, weights.paths, notes, weights.stem, metadata, files)

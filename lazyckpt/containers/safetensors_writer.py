@@ -1,27 +1,25 @@
 """Lays a model out as safetensors shards. The layout depends on names, shapes and dtypes alone."""
 
-import functools
 import itertools
 import json
-import re
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from lazyckpt.architectures.drafts import needed_by_draft_head
 from lazyckpt.containers.layout import CopiedFile, Layout, OutputFile, Placement, Writer
 from lazyckpt.containers.safetensors_header import MAX_HEADER_BYTES, METADATA, header_entry, quoted
 from lazyckpt.containers.safetensors_reader import EXTENSION, PROVENANCE_KEY
 from lazyckpt.containers.safetensors_seal import BLANK, SEAL_KEY, SealingSink
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.graph.model import ROOT, Component, Model, key_of
+from lazyckpt.formats.order import in_file_order
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import whole_file
+from lazyckpt.model import ROOT, Component, Model, key_of
 from lazyckpt.storage.destination import Destination, Sink
 from lazyckpt.storage.jsonfile import json_source
 from lazyckpt.storage.source import MemorySource
 
-# Besides `.weight...`, what follows a module's name in the tensors that together make one quantized weight.
-_PART_SUFFIX = re.compile(r"(\.(qweight|qzeros|scales?|blocks|g_idx|SCB)|_blocks|_scales?(_inv)?)$")
 _ALIGNMENT = 8
 _ENTRY_BYTES = 80  # More than a header entry takes, apart from its name and shape.
 
@@ -136,12 +134,10 @@ class SingleFileWriter(Writer):
             raise RefusedError(f"{name} cannot hold the quantization config that these weights need. Write a folder.")
         if subfolders := [folder for folder, part in model.components.items() if folder and part.tensors]:
             raise RefusedError(f"{name} cannot hold the tensors of {some(subfolders)}/. Write a folder, or drop them.")
-        if "modelopt_state.pth" in model.files and any(key.startswith("eagle_module.") for key in root.tensors):
-            raise RefusedError(f"{name} cannot hold the state file that its draft head needs. Write a folder.")
-        if "Eagle3" in str(root.setting("architectures")):
-            raise RefusedError(f"{name} cannot hold the config that a draft head needs. Write a folder.")
+        if needed := needed_by_draft_head(root.config, root.tensors, model.files):
+            raise RefusedError(f"{name} cannot hold {needed}. Write a folder.")
         metadata = {SEAL_KEY: BLANK, PROVENANCE_KEY: json.dumps(provenance), **_metadata(root)}
-        names = [name for weight in _weights(root.tensors) for name in weight]
+        names = [name for weight in in_file_order(root) for name in weight]
         left = [*model.files, *([root.config_name] if root.config is not None else [])]
         return Layout(
             [SealedShard(name, names, root.tensors, metadata)],
@@ -154,32 +150,12 @@ def _metadata(component: Component) -> dict[str, str]:
     return dict(sorted({"format": "pt", **component.metadata}.items()))
 
 
-def _weights(tensors: Mapping[str, Node]) -> Iterable[list[str]]:
-    """Names in natural order, grouped so that a weight and its scales stay together, largest first."""
-
-    keys = {name: _weight_key(name) for name in tensors}
-    for _, group in itertools.groupby(sorted(keys, key=keys.__getitem__), key=keys.__getitem__):
-        yield sorted(group, key=lambda name: (-tensors[name].nbytes, name))
-
-
-def _weight_key(name: str) -> str:
-    module, found, rest = name.rpartition(".weight")
-    if not found or rest[:1] not in ("", ".", "_"):
-        module = _PART_SUFFIX.sub("", name)
-    return _natural_key(module)
-
-
-@functools.lru_cache(maxsize=8)  # A weight's parts come together, and then share one key.
-def _natural_key(module: str) -> str:
-    return ".".join([part.zfill(8) if part.isdigit() else part for part in module.split(".")])
-
-
 def _shard(folder: str, component: Component, limit: int) -> list[OutputFile]:
     tensors, metadata = component.tensors, _metadata(component)
     fixed = len(json.dumps(metadata)) + _ENTRY_BYTES
     groups: list[list[str]] = [[]]
     data, header = 0, fixed
-    for weight in _weights(tensors):
+    for weight in in_file_order(component):
         size = entries = 0
         for name in weight:
             size += tensors[name].nbytes

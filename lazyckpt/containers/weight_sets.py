@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 from lazyckpt.containers.members import inner_path
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.graph.model import key_of
 from lazyckpt.graph.node import Node
+from lazyckpt.model import key_of
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import read_object
 

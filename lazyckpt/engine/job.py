@@ -19,7 +19,7 @@ from lazyckpt.engine.report import Plan, Report
 from lazyckpt.engine.writing import write_files
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import Findings
-from lazyckpt.graph.model import Model
+from lazyckpt.model import Model
 from lazyckpt.storage.destination import Receipt
 from lazyckpt.storage.jsonfile import json_source
 

@@ -8,7 +8,7 @@ from lazyckpt.containers.layout import Target
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.job import Job
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.graph.model import Model
+from lazyckpt.model import Model
 from lazyckpt.storage.sizes import parse_size
 
 

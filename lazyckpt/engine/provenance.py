@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from lazyckpt.containers.layout import OutputFile
-from lazyckpt.graph.model import Model
+from lazyckpt.model import Model
 from lazyckpt.storage.destination import Receipt
 from lazyckpt.version import __version__
 

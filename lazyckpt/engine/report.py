@@ -8,7 +8,7 @@ from typing import Any
 
 from lazyckpt.errors import printable, some
 from lazyckpt.graph.device import Findings
-from lazyckpt.graph.model import Model, Step
+from lazyckpt.model import Model, Step
 from lazyckpt.storage.sizes import format_memory, format_size
 
 

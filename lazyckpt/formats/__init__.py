@@ -10,8 +10,8 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.base import Quantized, Scheme
 from lazyckpt.formats.config import quantization_config, variant_of
 from lazyckpt.graph.dtypes import BYTE_FLOATS, COMPLEX64, DENSE_FLOATS
-from lazyckpt.graph.model import Component
 from lazyckpt.graph.node import Node
+from lazyckpt.model import Component
 
 _MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
 SCHEMES: dict[str, type[Scheme]] = {

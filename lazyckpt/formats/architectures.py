@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from enum import Enum
 
 from lazyckpt.graph.dtypes import DENSE_FLOATS
-from lazyckpt.graph.model import Component
 from lazyckpt.graph.node import Node
+from lazyckpt.model import Component
 
 
 class Role(Enum):

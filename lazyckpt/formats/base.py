@@ -8,9 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 
 from lazyckpt.formats.architectures import Role
 from lazyckpt.graph.dtypes import DType
-from lazyckpt.graph.model import Component
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
+from lazyckpt.model import Component
 
 
 class Weight(NamedTuple):

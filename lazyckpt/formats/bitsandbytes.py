@@ -20,11 +20,11 @@ from lazyckpt.formats.parts import is_conv1d, require, require_matrix
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT32, INT8, KERNEL_FLOATS, UINT8, DType, find_dtype
-from lazyckpt.graph.model import Component
 from lazyckpt.graph.node import Node, Producer, Statistic
 from lazyckpt.graph.regions import Shape, ceil_div
 from lazyckpt.graph.stored import constant
 from lazyckpt.graph.views import reinterpret, reshape, transpose
+from lazyckpt.model import Component
 
 _STATE = ".quant_state.bitsandbytes__"
 _BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)

@@ -15,11 +15,11 @@ from lazyckpt.formats.hidden_metadata import read_metadata
 from lazyckpt.formats.integer import Affine, Encode, UnpackRows, words
 from lazyckpt.formats.parts import require, require_matrix
 from lazyckpt.graph.dtypes import INT8, INT32, INT64, KERNEL_FLOATS
-from lazyckpt.graph.model import Component, Config
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape, ceil_div
 from lazyckpt.graph.stored import constant
 from lazyckpt.graph.views import reshape
+from lazyckpt.model import Component, Config
 
 _PER_ROW = -1
 _ACTIVATION_PARTS = ("input_scale", "input_zero_point", "output_scale", "output_zero_point")

@@ -15,7 +15,7 @@ from lazyckpt.formats.config import (
     with_quantization_config,
 )
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from lazyckpt.graph.model import Component, Config
+from lazyckpt.model import Component, Config
 
 METHOD = "compressed-tensors"
 EPSILON = {BFLOAT16: 2.0**-7, FLOAT16: 2.0**-10, FLOAT32: 2.0**-23}

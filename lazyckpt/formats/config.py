@@ -7,7 +7,7 @@ from typing import Any
 from lazyckpt.errors import RefusedError
 from lazyckpt.formats.architectures import SUBTREES, experts_module, loaded_names, module_of, tied_heads
 from lazyckpt.graph.dtypes import DENSE_FLOATS, DType
-from lazyckpt.graph.model import Component, Config
+from lazyckpt.model import Component, Config
 
 _KEYS = ("quantization_config", "compression_config")
 _SKIP_LISTS = {"compressed-tensors": "ignore", "modelopt": "ignore", "bitsandbytes": "llm_int8_skip_modules"}

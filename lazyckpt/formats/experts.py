@@ -10,9 +10,9 @@ from lazyckpt.formats.architectures import Architecture, Role, experts_module, i
 from lazyckpt.formats.base import Weight
 from lazyckpt.formats.config import quantization_config
 from lazyckpt.graph.dtypes import DENSE_FLOATS
-from lazyckpt.graph.model import Component
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.views import concatenate, reshape, sliced, transpose
+from lazyckpt.model import Component
 
 _STACK = re.compile(r"((?:.*\.)?experts)\.(gate_up|down)_proj")
 

@@ -14,10 +14,10 @@ from lazyckpt.formats.config import quantization_config, skip_list, with_quantiz
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device
 from lazyckpt.graph.dtypes import BYTE_FLOATS, DENSE_FLOATS, E4M3, E8M0, FLOAT32, KERNEL_FLOATS, UINT8, DType
-from lazyckpt.graph.model import Component
 from lazyckpt.graph.node import Joint, Need, Node, Output, Producer
 from lazyckpt.graph.regions import Region, Shape, ceil_div, coarsen, extents
 from lazyckpt.graph.views import reinterpret, reshape
+from lazyckpt.model import Component
 
 Block2D = tuple[int, int]
 

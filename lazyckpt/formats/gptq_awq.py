@@ -11,9 +11,9 @@ from lazyckpt.formats.config import quantization_config
 from lazyckpt.formats.integer import Affine, UnpackRows, decode_oriented, words
 from lazyckpt.formats.parts import is_conv1d, require, require_matrix
 from lazyckpt.graph.dtypes import INT32, KERNEL_FLOATS
-from lazyckpt.graph.model import Component, Config
 from lazyckpt.graph.regions import ceil_div
 from lazyckpt.graph.views import transpose
+from lazyckpt.model import Component, Config
 
 _WRAPPED = (
     "Some GPTQ zero points are 0, which the first checkpoint format cannot store plainly. They were read as "

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from lazyckpt.engine.materialize import materialize
 from lazyckpt.errors import RefusedError
-from lazyckpt.graph.model import Component
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import Stored
+from lazyckpt.model import Component
 from lazyckpt.storage.sizes import KIB
 from lazyckpt.storage.source import ByteSource
 

@@ -7,7 +7,7 @@ from lazyckpt.formats import compressed_tensors, experts
 from lazyckpt.formats.architectures import PACKING_BREAKS, fused_groups, is_expert, module_of
 from lazyckpt.formats.base import Quantized, Scheme
 from lazyckpt.formats.config import dense_modules, quantization_config, without_skip_list
-from lazyckpt.graph.model import Component, Config
+from lazyckpt.model import Component, Config
 
 
 def written_config(scheme: Scheme) -> Config:

@@ -13,10 +13,10 @@ from lazyckpt.formats.config import variant_of, with_quantization_config
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device
 from lazyckpt.graph.dtypes import BFLOAT16, E8M0, FLOAT4_PAIR, FLOAT32, INT8, KERNEL_FLOATS, UINT8, DType
-from lazyckpt.graph.model import Component
 from lazyckpt.graph.node import Need, Node
 from lazyckpt.graph.regions import Region, Shape, extents
 from lazyckpt.graph.views import reinterpret, reshape, transpose
+from lazyckpt.model import Component
 
 _GROUP = 32
 _TILE = 8  # The kernels that also transpose take this many outputs at a time.

@@ -14,10 +14,10 @@ from lazyckpt.formats.base import Quantized, Scheme, Weight
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device, HostArray
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT32
-from lazyckpt.graph.model import Component
 from lazyckpt.graph.node import Need, Node, Producer
 from lazyckpt.graph.regions import Region, Shape, extents, volume
 from lazyckpt.graph.views import reshape
+from lazyckpt.model import Component
 
 _BLOCK = 64
 

@@ -15,10 +15,10 @@ from lazyckpt.formats.config import variant_of
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device, HostArray
 from lazyckpt.graph.dtypes import E4M3, FLOAT32, KERNEL_FLOATS, UINT8, DType
-from lazyckpt.graph.model import Component
 from lazyckpt.graph.node import Need, Node, Producer, Statistic
 from lazyckpt.graph.regions import Region, extents
 from lazyckpt.graph.views import Unary, reshape
+from lazyckpt.model import Component
 
 _GROUP = 16
 _RANGE = np.float32(448 * 6)  # The largest scale times the largest code.

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from lazyckpt.errors import RefusedError
 from lazyckpt.formats.architectures import Architecture, Role
 from lazyckpt.graph.dtypes import DType
-from lazyckpt.graph.model import Component
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
+from lazyckpt.model import Component
 
 
 def require(component: Component, name: str, dtypes: Sequence[DType], *shapes: Shape) -> Node:

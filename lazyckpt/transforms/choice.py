@@ -9,8 +9,8 @@ from lazyckpt.formats.architectures import Architecture, Role, tied_heads
 from lazyckpt.formats.base import Quantized, Scheme, Weight
 from lazyckpt.formats.mixing import written_config
 from lazyckpt.graph.dtypes import BYTE_FLOATS, DENSE_FLOATS, KERNEL_FLOATS
-from lazyckpt.graph.model import ROOT, Component, Model, key_of
 from lazyckpt.graph.views import transpose
+from lazyckpt.model import ROOT, Component, Model, key_of
 from lazyckpt.transforms.patterns import match
 
 _PROJECTIONS = (Role.HEAD, Role.TOWER, Role.OUTSIDE, Role.DRAFT, Role.DELICATE)

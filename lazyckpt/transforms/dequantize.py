@@ -10,8 +10,8 @@ from lazyckpt.formats.base import Quantized
 from lazyckpt.formats.config import after_edit, dense_modules, quantization_config, with_dtype
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import BFLOAT16, BYTE_FLOATS, FLOAT32, DType, parse_float_dtype
-from lazyckpt.graph.model import ROOT, Component, Model, Step, key_of
 from lazyckpt.graph.node import Node
+from lazyckpt.model import ROOT, Component, Model, Step, key_of
 from lazyckpt.storage.jsonfile import json_source, read_object
 from lazyckpt.transforms.patterns import Patterns, as_list, match
 

@@ -10,7 +10,7 @@ from lazyckpt.formats.base import Quantized
 from lazyckpt.formats.config import after_edit, with_dtype
 from lazyckpt.graph.cast import cast as cast_node
 from lazyckpt.graph.dtypes import BYTE_FLOATS, DENSE_FLOATS, parse_float_dtype
-from lazyckpt.graph.model import ROOT, Config, Model, Step, key_of
+from lazyckpt.model import ROOT, Config, Model, Step, key_of
 from lazyckpt.transforms.dequantize import mend_config_copies
 from lazyckpt.transforms.patterns import as_list, match
 

@@ -8,11 +8,11 @@ from lazyckpt.errors import RefusedError, import_extra, some
 from lazyckpt.formats import find_quantized, stored_names
 from lazyckpt.graph.device import Array, Device
 from lazyckpt.graph.dtypes import DENSE_FLOATS
-from lazyckpt.graph.model import ROOT, Model, Step, key_of
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Region, Shape, extents, tiles, whole, within
 from lazyckpt.graph.torch_bridge import as_torch
 from lazyckpt.graph.views import Unary
+from lazyckpt.model import ROOT, Model, Step, key_of
 from lazyckpt.transforms.patterns import Patterns, as_list, match
 
 _ELEMENTS_PER_CALL = 1 << 18

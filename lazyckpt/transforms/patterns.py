@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
 from lazyckpt.errors import RefusedError
-from lazyckpt.graph.model import ROOT, key_of
+from lazyckpt.model import ROOT, key_of
 
 Patterns: TypeAlias = str | Iterable[str] | None
 Names: TypeAlias = Mapping[str, Iterable[str]]

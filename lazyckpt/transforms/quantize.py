@@ -5,8 +5,8 @@ from typing import Any
 
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats import make_scheme, mixing
-from lazyckpt.graph.model import Component, Model, Step, key_of
 from lazyckpt.graph.views import transpose
+from lazyckpt.model import Component, Model, Step, key_of
 from lazyckpt.transforms.choice import Choice, choose, upright
 from lazyckpt.transforms.patterns import Patterns, as_list
 

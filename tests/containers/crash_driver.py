@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lazyckpt import Checkpoint
 from lazyckpt.storage.folder import STAGING_SUFFIX
-from tests.trust.crash_driver import Trial, die_at_step, snapshot
+from tests.storage.crash_driver import Trial, die_at_step, snapshot
 
 
 class ContainerTrial(Trial):

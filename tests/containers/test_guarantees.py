@@ -14,7 +14,7 @@ from lazyckpt import Checkpoint, JobError, RefusedError
 from lazyckpt.storage.journal import Journal
 from lazyckpt.storage.staging import LocalDestination
 from tests.containers.support import SAMPLES, read_raw_zarr, saved, tar_of, write_nemo
-from tests.hub.conftest import hub  # noqa: F401
+from tests.storage.hub.conftest import hub  # noqa: F401
 from tests.support import assert_same_bits, computed, read_files, read_tensors, weights, write_checkpoint
 
 

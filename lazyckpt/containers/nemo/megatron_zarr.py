@@ -13,10 +13,10 @@ from lazyckpt.containers.folder_model import Found
 from lazyckpt.containers.pytorch.state_dict import checked_name
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import BFLOAT16, BY_CODE, DType
-from lazyckpt.graph.model import Component, key_of
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Region, dense_strides, extents, tiles
 from lazyckpt.graph.stored import Stored
+from lazyckpt.model import key_of
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import read_object
 
@@ -53,7 +53,7 @@ def read_arrays(folder: Folder, subfolder: str) -> Found:
         )
     if not tensors:
         raise RefusedError(f"{folder.label} names the zarr backend, but holds no array. Copy it with its hidden files.")
-    return Found(Component(tensors), paths)
+    return Found(tensors, paths)
 
 
 def _is_chunk(path: str, prefix: str) -> bool:

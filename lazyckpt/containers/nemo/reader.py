@@ -15,8 +15,8 @@ from lazyckpt.containers.pytorch.distributed import read_distributed
 from lazyckpt.containers.pytorch.files import read_file
 from lazyckpt.containers.signatures import DISTRIBUTED_INDEX
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.graph.model import ROOT, Component, Model, key_of
 from lazyckpt.graph.node import Node
+from lazyckpt.model import ROOT, Component, Model, key_of
 from lazyckpt.storage.folder import MAX_FILES, Folder
 from lazyckpt.storage.jsonfile import read_object
 from lazyckpt.storage.source import ByteSource
@@ -120,7 +120,7 @@ def _find_weights(folder: Folder) -> Found | None:
         raise RefusedError(f"{folder.label}: {paths[0]} holds no tensors.")
     if len(paths) > 1:
         notes.append(f"The weights are split over {len(paths)} ranks, and each rank's part is a tensor of its own.")
-    return Found(Component(tensors), paths, notes)
+    return Found(tensors, paths, notes)
 
 
 def _read_backends(folder: Folder, path: str) -> Mapping[str, Any]:

@@ -12,7 +12,7 @@ from lazyckpt.containers.nemo.reader import Archive
 from lazyckpt.containers.nemo.staging import ArchiveDestination, Blueprint, Part
 from lazyckpt.containers.packed import batches
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.graph.model import Model
+from lazyckpt.model import Model
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.locate import local_path
 from lazyckpt.storage.sizes import KIB, MIB

@@ -15,10 +15,10 @@ from lazyckpt.containers.pytorch.unpickle import Call, refuse_large_pickle, unpi
 from lazyckpt.containers.signatures import DISTRIBUTED_INDEX, Kind, kind_of
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.dtypes import DType
-from lazyckpt.graph.model import Component, key_of
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Region, Shape, extents, volume
 from lazyckpt.graph.stored import Stored
+from lazyckpt.model import key_of
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import refuse_placeholder
 from lazyckpt.storage.sizes import KIB
@@ -73,7 +73,7 @@ def read_distributed(folder: Folder, subfolder: str) -> Found:
         notes.append(
             f"{index.label}: flattened optimizer state is not carried to another container: {some(flattened)}."
         )
-    return Found(Component(tensors), [key_of(subfolder, DISTRIBUTED_INDEX), *index.files], notes)
+    return Found(tensors, [key_of(subfolder, DISTRIBUTED_INDEX), *index.files], notes)
 
 
 class _Index:

@@ -21,7 +21,6 @@ from lazyckpt.containers.safetensors_header import read_header
 from lazyckpt.containers.signatures import SIGNATURE_BYTES, Kind, kind_of
 from lazyckpt.containers.weight_sets import WeightSet, merge_shards
 from lazyckpt.errors import RefusedError
-from lazyckpt.graph.model import Component
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import refuse_placeholder
 from lazyckpt.storage.sizes import KIB
@@ -46,7 +45,7 @@ def read_set(folder: Folder, weights: WeightSet) -> Found:
     tensors = merge_shards(weights, [shard.tensors for shard in shards], folder.label, notes.append)
     if not tensors:
         raise RefusedError(f"{folder.file(weights.files[0]).label} holds no tensors.")
-    return Found(Component(tensors, stem=weights.stem), weights.paths, notes)
+    return Found(tensors, weights.paths, notes, weights.stem)
 
 
 def read_file(source: ByteSource) -> StateDict:

@@ -13,7 +13,7 @@ from lazyckpt.containers.weight_sets import KNOWN_STEMS
 from lazyckpt.containers.zarr_store.arrays import COMPRESSIONS, StoredArray
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import UINT8, find_dtype
-from lazyckpt.graph.model import ROOT
+from lazyckpt.model import ROOT
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import read_object
 

@@ -12,11 +12,11 @@ from lazyckpt.containers.signatures import ZARR_METADATA
 from lazyckpt.containers.zarr_store.arrays import CHUNK_BYTES, StoredArray, import_zarr
 from lazyckpt.containers.zarr_store.catalogue import objects_of, read_catalogue
 from lazyckpt.errors import RefusedError
-from lazyckpt.graph.model import Component, Model
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Region
 from lazyckpt.graph.stored import Stored, constant, whole_file
 from lazyckpt.graph.views import concatenate
+from lazyckpt.model import Model
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import read_object
 from lazyckpt.storage.source import ByteSource, MemorySource
@@ -85,8 +85,8 @@ def read_store(folder: Folder) -> Model:
     found = {}
     for subfolder, part in catalogue.components.items():
         tensors = {checked_name(name, folder.label): source_of(array).tensor() for name, array in part.tensors.items()}
-        found[subfolder] = Found(Component(tensors, stem=part.stem, metadata=part.metadata), [])
-    if not any(part.component.tensors for part in found.values()):
+        found[subfolder] = Found(tensors, [], stem=part.stem, metadata=part.metadata)
+    if not any(part.tensors for part in found.values()):
         raise RefusedError(f"{folder.label} holds no tensors.")
     files = {path: source_of(array) for path, array in catalogue.files.items()}
     model = assemble(MemberFolder(folder.label, folder.origin, files), found)

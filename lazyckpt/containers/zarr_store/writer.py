@@ -15,9 +15,9 @@ from lazyckpt.containers.zarr_store.batch import MOST_ENCODING, Batch
 from lazyckpt.containers.zarr_store.catalogue import Catalogue, StoredComponent
 from lazyckpt.containers.zarr_store.destinations import Contents, LocalStore, UrlStore
 from lazyckpt.errors import RefusedError
-from lazyckpt.graph.model import Model, key_of
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import whole_file
+from lazyckpt.model import Model, key_of
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.folder import is_clutter
 from lazyckpt.storage.jsonfile import json_source

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.graph.model import ROOT, Component, Model, key_of
+from lazyckpt.model import ROOT, Component, Model, key_of
 from lazyckpt.transforms.draft import eagle3, modelopt
 from lazyckpt.transforms.draft.account import Outcome, unchanged
 from lazyckpt.transforms.draft.base_model import read_base

@@ -8,7 +8,7 @@ from typing import Any
 from lazyckpt.engine.materialize import materialize
 from lazyckpt.errors import some
 from lazyckpt.formats import find_quantized
-from lazyckpt.graph.model import Model, Step
+from lazyckpt.model import Model, Step
 from lazyckpt.storage.sizes import format_size
 from lazyckpt.transforms.draft import eagle3, modelopt
 from lazyckpt.transforms.draft.base_model import Base

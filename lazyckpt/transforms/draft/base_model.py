@@ -10,10 +10,10 @@ from lazyckpt.formats import find_quantized
 from lazyckpt.formats.base import Quantized
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import DENSE_FLOATS, DType
-from lazyckpt.graph.model import Component, Config
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.views import sliced
+from lazyckpt.model import Component, Config
 from lazyckpt.transforms.dequantize import own_dtype
 from lazyckpt.transforms.draft.settings import lookup, read_settings, sections
 

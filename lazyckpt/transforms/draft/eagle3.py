@@ -8,9 +8,9 @@ from typing import Any
 
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import DType
-from lazyckpt.graph.model import Config
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
+from lazyckpt.model import Config
 from lazyckpt.transforms.draft.base_model import Base
 from lazyckpt.transforms.draft.nodes import initial_value, pick_rows
 from lazyckpt.transforms.draft.options import Options

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from lazyckpt.graph.model import ROOT, Component, Model, key_of
+from lazyckpt.model import ROOT, Component, Model, key_of
 from lazyckpt.transforms.draft import eagle3, modelopt
 from lazyckpt.transforms.draft.options import ALONE, MODELOPT, SUBFOLDER
 

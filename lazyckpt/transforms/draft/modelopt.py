@@ -10,7 +10,7 @@ from dataclasses import replace
 from lazyckpt.containers.pytorch.files import read_plain_object
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.config import after_edit
-from lazyckpt.graph.model import ROOT, Component, Config, Model
+from lazyckpt.model import ROOT, Component, Config, Model
 from lazyckpt.storage.source import ByteSource, MemorySource
 from lazyckpt.transforms.draft.base_model import Base
 from lazyckpt.transforms.draft.eagle3 import AUX_KEY, EMBEDDING, OUTPUT_HEAD, Head

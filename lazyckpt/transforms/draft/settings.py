@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from lazyckpt.graph.model import Config
+from lazyckpt.model import Config
 from lazyckpt.transforms.draft.options import REAL_SETTINGS, is_positive, is_size
 
 # Where a config keeps its language model. NeMo 2 uses `config`.

@@ -9,9 +9,9 @@ from lazyckpt.formats import find_quantized, stored_names
 from lazyckpt.formats.config import with_dtype, with_quantization_config
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import DENSE_FLOATS, DType
-from lazyckpt.graph.model import Component, Config
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
+from lazyckpt.model import Component, Config
 from lazyckpt.transforms.dequantize import own_dtype
 from lazyckpt.transforms.draft import eagle3
 from lazyckpt.transforms.draft.base_model import Base

@@ -8,7 +8,7 @@ from lazyckpt.formats.architectures import draft_matrices
 from lazyckpt.formats.config import after_edit, with_dtype
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import DType, parse_float_dtype
-from lazyckpt.graph.model import ROOT, Component, Model, Step, key_of
+from lazyckpt.model import ROOT, Component, Model, Step, key_of
 from lazyckpt.storage.source import ByteSource
 from lazyckpt.transforms.lora import survival
 from lazyckpt.transforms.lora.adapter import Adapter, read_adapter

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from lazyckpt.errors import RefusedError
 from lazyckpt.formats.architectures import Role, module_of
-from lazyckpt.graph.model import key_of
+from lazyckpt.model import key_of
 from lazyckpt.transforms.lora import expert_factors, linear
 from lazyckpt.transforms.lora.adapter import Adapter, Address, Entry, Factors
 from lazyckpt.transforms.lora.experts import EXPERT, PROJECTIONS, find_experts

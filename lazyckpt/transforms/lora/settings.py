@@ -8,7 +8,7 @@ from typing import Any
 from lazyckpt.engine.materialize import materialize
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import BOOL, COMPLEX64, FLOAT4_PAIR
-from lazyckpt.graph.model import Model
+from lazyckpt.model import Model
 from lazyckpt.storage.jsonfile import parse_object, read_object
 from lazyckpt.storage.source import ByteSource
 from lazyckpt.transforms.lora.adapter import Adapter, Entry, Factors

@@ -8,9 +8,9 @@ import numpy as np
 from lazyckpt.engine.materialize import materialize
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.architectures import Role, tied_heads
-from lazyckpt.graph.model import Component, Config
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import Stored
+from lazyckpt.model import Component, Config
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.transforms.lora.linear import cut
 from lazyckpt.transforms.lora.weights import Weights

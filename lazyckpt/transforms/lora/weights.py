@@ -4,9 +4,9 @@ from lazyckpt.errors import RefusedError
 from lazyckpt.formats import find_quantized, stored_names
 from lazyckpt.formats.architectures import Architecture, Role
 from lazyckpt.graph.dtypes import BYTE_FLOATS, FLOAT64, KERNEL_FLOATS, DType
-from lazyckpt.graph.model import Component
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
+from lazyckpt.model import Component
 from lazyckpt.transforms.dequantize import own_dtype
 from lazyckpt.transforms.lora.requantize import Requantizer
 

@@ -1,0 +1,124 @@
+import ast
+import inspect
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import triton.language as tl
+
+from lazyckpt_kernels import cpu, gpu
+from lazyckpt_kernels.gpu.launching import jit
+from tests.kernels.cases import CASES, F16, F32, FLAG, assert_like_cpu, call, stored
+from tests.kernels.triton_modes import TARGETS, compiled_for, interpreted
+
+pytestmark = pytest.mark.triton
+
+CPU_ONLY = {
+    "dense.compare",  # verify runs on the CPU.
+    "dense.transpose",  # The CPU's own way to permute; a GPU uses torch's copy.
+}
+NAMES = sorted(gpu.TWINS)
+
+
+def cpu_kernels():
+    for path in Path(cpu.__file__).parent.glob("*.py"):
+        for item in ast.parse(path.read_text()).body:
+            if isinstance(item, ast.FunctionDef) and "jit" in map(ast.unparse, item.decorator_list):
+                yield f"{path.stem}.{item.name}", [argument.arg for argument in item.args.args]
+
+
+def test_every_cpu_kernel_has_a_twin_with_its_arguments_or_is_listed():
+    kernels = {name: arguments for name, arguments in cpu_kernels() if "._" not in name}
+    assert kernels.keys() - CPU_ONLY == gpu.TWINS == CASES.keys()
+    for name in NAMES:
+        assert list(inspect.signature(gpu.kernel(name)).parameters) == kernels[name], name
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_interpreter_gives_the_cpus_bits(name):
+    with interpreted():
+        assert_like_cpu(name, gpu.kernel(name), "cpu")
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+@pytest.mark.parametrize(("last", "expected"), [(np.nan, 1), (-np.nan, 1), (np.inf, 0)])
+def test_find_nan(dtype, last, expected):
+    found = torch.zeros(1, dtype=torch.int32)
+    with interpreted():
+        gpu.kernel("dense.find_nan")(torch.from_numpy(stored([*[1.0] * 5000, last], dtype)), found)
+    assert found.item() == expected
+
+
+def check_code(name, kernel):
+    # An offset that grows with the program's number is widened before anything multiplies it.
+    source = kernel.asm["ttir"]
+    for number in re.findall(r"(%\w+) = tt\.get_program_id", source):
+        assert not re.search(rf"arith\.(muli|shli) [^:]*{number}\b[^:]*: i32", source), "a 32-bit offset"
+    if "ptx" not in kernel.asm:
+        assert kernel.asm["hsaco"] and "v_mfma" not in kernel.asm["amdgcn"]
+        # Widening inside a product is exact, provided that what is added is a negative zero.
+        mixed = re.findall(r"v_(?:fma|mad)_mix.*", kernel.asm["amdgcn"])
+        assert all("mix_f32" in line and "neg(0)" in line for line in mixed), "a product is fused with its cast"
+        assert ".amdhsa_float_denorm_mode_32 3" in kernel.asm["amdgcn"], "subnormals are flushed"
+        return
+    assert kernel.asm["cubin"]
+    code = re.sub(r"//.*|^\s*\..*", "", kernel.asm["ptx"], flags=re.MULTILINE)  # Without comments and directives.
+    instructions = set(re.findall(r"(?<![%\w.])[a-z]\w*(?:\.[\w:]+)+", code))
+    assert any(item.startswith(("st.global", "atom.", "red.")) for item in instructions)
+    assert not [item for item in instructions if re.search(r"approx|div\.full|ftz|tf32|mma", item)]
+    fused = {item for item in instructions if re.match(r"(fma|mad)\..*f(16|32|64)", item)}
+    assert fused == ({"fma.rn.f32"} if name == "lora.merge" else set())
+    # ptxas may still fuse a product and a sum that name no rounding.
+    assert not [item for item in instructions if re.fullmatch(r"(mul|add|sub)\.f(32|64)", item)]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", [*NAMES, "dense.find_nan"])
+def test_compiles_to_exact_arithmetic(name, target):
+    calls = CASES.get(name, [[stored([0.0] * 32, F16), FLAG]])
+    with compiled_for(target) as kernels:
+        # To save time, the other targets get the first call and the first in float16, which has its own instructions.
+        halves = [arguments for arguments in calls if any(getattr(item, "dtype", None) == F16 for item in arguments)]
+        for arguments in calls if target == "sm_80" else calls[:1] + halves[:1]:
+            call(gpu.kernel(name), arguments, "cpu")
+    assert kernels
+    for kernel in kernels:
+        check_code(name, kernel)
+
+
+@jit
+def _careless(values, out):
+    index = tl.program_id(0).to(tl.int64) * 16 + tl.arange(0, 16)
+    tl.store(out + index, tl.load(values + index) / tl.load(out + index))
+
+
+@jit
+def _fusing(values, out):
+    index = tl.program_id(0).to(tl.int64) * 16 + tl.arange(0, 16)
+    tl.store(out + index, tl.load(values + index) * 3 + tl.load(out + index))
+
+
+@jit
+def _multiplying(values, out):
+    index = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    tl.store(out + index, tl.dot(tl.load(values + index), tl.load(out + index)))
+
+
+@jit
+def _narrow(values, out):
+    index = tl.program_id(0) * 16 + tl.arange(0, 16)
+    tl.store(out + index, tl.load(values + index))
+
+
+@pytest.mark.parametrize(
+    ("program", "complaint"),
+    [(_careless, "div.full"), (_fusing, "fma.rn"), (_multiplying, "tf32"), (_narrow, "32-bit offset")],
+    ids=["division", "fma", "tf32", "offset"],
+)
+def test_the_check_of_compiled_code_finds_each_fault(program, complaint):
+    with compiled_for("sm_80") as kernels:
+        program[(1,)](torch.zeros(256), torch.zeros(256), enable_fp_fusion=True)
+    with pytest.raises(AssertionError, match=complaint):
+        check_code("", kernels[0])
