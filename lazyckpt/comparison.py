@@ -13,19 +13,14 @@ from lazyckpt.engine.cpu import CpuExecutor, with_room_to_compile
 from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.schedule import Countdown, Task
 from lazyckpt.errors import RefusedError, printable, some
-from lazyckpt.formats import experts, find_quantized, stored_names
-from lazyckpt.formats.base import Quantized
-from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device, HostArray
-from lazyckpt.graph.dtypes import BYTE_FLOATS, COMPLEX64, DENSE_FLOATS, FLOAT32, FLOAT64, KERNEL_FLOATS, DType
+from lazyckpt.graph.dtypes import FLOAT64
 from lazyckpt.graph.node import Need, Node, Producer
 from lazyckpt.graph.regions import Region, Shape, ceil_div, extents, volume
-from lazyckpt.graph.views import reinterpret, reshape
-from lazyckpt.model import Model, key_of
-from lazyckpt.transforms.dequantize import own_dtype
+from lazyckpt.model import Model
+from lazyckpt.transforms.pairing import pair_up
 
 _BLOCK = 1 << 16
-_ROUNDED = (*DENSE_FLOATS, *BYTE_FLOATS, COMPLEX64)
 _BYTES_PER_TENSOR = 600  # Its sums and its figures.
 _COLUMNS = _DOT, _OUR_SQUARES, _THEIR_SQUARES, _ABSOLUTE, _SQUARED, _LARGEST, _NOT_FINITE = range(7)
 
@@ -111,27 +106,15 @@ class _BlockSums(Node):
 def compare(model: Model, reference: Model, min_cosine: float, limits: Limits, progress: Progress) -> Comparison:
     if not isinstance(min_cosine, int | float) or not -1 <= min_cosine <= 1:
         raise RefusedError(f"min_cosine: expected a number from -1 to 1, found {min_cosine!r}.")
-    ours, theirs = _logical_tensors(model), _logical_tensors(reference)
-    _split_stacks(model, ours, theirs)
-    _split_stacks(reference, theirs, ours)
-    failures = {key: "missing; only the reference has it" for key in theirs if key not in ours}
-    failures |= {key: "extra; the reference lacks it" for key in ours if key not in theirs}
-    pairs = {}
-    for key in (key for key in ours if key in theirs):
-        (mine, my_dtype), (other, other_dtype) = ours[key], theirs[key]
-        if mine.shape != other.shape:
-            failures[key] = f"has shape {list(mine.shape)}, and the reference {list(other.shape)}"
-        elif (my_dtype is COMPLEX64) != (other_dtype is COMPLEX64):
-            failures[key] = f"is {my_dtype}, and the reference {other_dtype}"
-        else:
-            pairs[key] = _BlockSums(_flat(key, mine, my_dtype, other), _flat(key, other, other_dtype, mine))
+    matched, failures = pair_up(model, reference)
+    pairs = {key: _BlockSums(pair.ours, pair.theirs) for key, pair in matched.items()}
 
     totals = _run(pairs, limits, progress)
     tensors = {key: _metrics(sums, pairs[key].ours.shape[0]) for key, sums in totals.items()}
     for key, metrics in tensors.items():
         if count := int(totals[key][_NOT_FINITE]):
             failures[key] = f"differs at {count} places where one side is NaN or infinite"
-        elif metrics.max_absolute_error and {ours[key][1], theirs[key][1]}.isdisjoint(_ROUNDED):
+        elif metrics.max_absolute_error and matched[key].whole_numbers:
             failures[key] = f"holds whole numbers, which differ by up to {metrics.max_absolute_error:g}"
         elif metrics.cosine < min_cosine:
             failures[key] = f"has cosine {metrics.cosine:.6f}, below {min_cosine}"
@@ -139,41 +122,6 @@ def compare(model: Model, reference: Model, min_cosine: float, limits: Limits, p
     warnings = [f"{some(rescaled)} passed on cosine but is far off in size. Is a scale wrong?"] if rescaled else []
     overall = _metrics(_fold(np.array(list(totals.values()))), sum(pair.ours.shape[0] for pair in pairs.values()))
     return Comparison(overall, tensors, failures, warnings)
-
-
-def _logical_tensors(model: Model) -> dict[str, tuple[Node | Quantized, DType]]:
-    tensors: dict[str, tuple[Node | Quantized, DType]] = {}
-    for folder, component in model.components.items():
-        quantized = find_quantized(component)
-        parts, dtype = stored_names(quantized.values()), own_dtype(component, quantized)
-        tensors |= {
-            key_of(folder, name): (node, node.dtype) for name, node in component.tensors.items() if name not in parts
-        }
-        tensors |= {key_of(folder, name): (weight, dtype) for name, weight in quantized.items()}
-    return tensors
-
-
-def _split_stacks(
-    model: Model, tensors: dict[str, tuple[Node | Quantized, DType]], others: Mapping[str, object]
-) -> None:
-    """Fused experts are compared one by one where the other side stores them so."""
-    for folder, component in model.components.items():
-        for name, node in component.tensors.items():
-            key = key_of(folder, name)
-            stack = experts.split(component, name, node) if key in tensors and key not in others else None
-            if stack and key_of(folder, stack.matrices[0].name) in others:
-                del tensors[key]
-                tensors |= {key_of(folder, matrix.name): (matrix.node, node.dtype) for matrix in stack.matrices}
-
-
-def _flat(key: str, tensor: Node | Quantized, dtype: DType, other: Node | Quantized) -> Node:
-    if isinstance(tensor, Quantized):
-        # To the other side's type, so that a weight and its own decoding compare as equal.
-        tensor = tensor.decode(other.dtype if isinstance(other, Node) and other.dtype in DENSE_FLOATS else dtype)
-    flat = reshape(tensor, (math.prod(tensor.shape),))
-    if flat.dtype is COMPLEX64:
-        return reinterpret(flat, FLOAT32)
-    return flat if flat.dtype in KERNEL_FLOATS else cast(flat, FLOAT64, key)
 
 
 def _run(pairs: Mapping[str, _BlockSums], limits: Limits, progress: Progress) -> dict[str, HostArray]:

@@ -6,8 +6,8 @@ from argparse import Namespace
 from typing import Any
 
 from lazyckpt.checkpoint import Checkpoint
-from lazyckpt.cli.description import Description
 from lazyckpt.comparison import compare
+from lazyckpt.description import Description
 from lazyckpt.engine.audit import audit
 from lazyckpt.engine.options import make_limits, plan_job
 from lazyckpt.errors import printable

@@ -1,9 +1,9 @@
 """A save: planned in full, then written, resumed if it was interrupted, and published."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from lazyckpt.containers import writer_for
 from lazyckpt.containers.folder_model import MANIFEST
@@ -20,6 +20,7 @@ from lazyckpt.engine.writing import write_files
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import Findings
 from lazyckpt.model import Model
+from lazyckpt.options import SaveOptions
 from lazyckpt.storage.destination import Receipt
 from lazyckpt.storage.jsonfile import json_source
 
@@ -29,7 +30,25 @@ _BYTES_PER_TENSOR = 300  # Its place in a shard, and its task while that shard i
 class Job:
     """Making one plans it: that reads no weight and changes nothing."""
 
-    def __init__(self, model: Model, target: Target, limits: Limits, container: str | None, scheduler: Any) -> None:
+    def __init__(self, model: Model, location: str | os.PathLike[str], options: SaveOptions) -> None:
+        target = Target(
+            location,
+            options.max_shard_size,
+            options.overwrite,
+            options.token,
+            options.private,
+            options.create_pr,
+            options.commit_message,
+            options.compression,
+        )
+        if not target.on_hub and (target.create_pr or target.commit_message):
+            raise RefusedError(
+                f"create_pr and commit_message are for the Hub, but {location} does not start with hf://."
+            )
+        limits = Limits(
+            options.max_memory, options.threads, options.device, options.max_device_memory, options.whole_process
+        )
+        container, scheduler = options.container, options.scheduler
         self._started = time.monotonic()
         self._target, self._limits, self._scheduler = target, limits, scheduler
         writer = writer_for(target, container, model)

@@ -4,11 +4,11 @@ import os
 from dataclasses import fields
 from typing import Any
 
-from lazyckpt.containers.layout import Target
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.job import Job
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.model import Model
+from lazyckpt.options import SaveOptions
 from lazyckpt.storage.sizes import parse_size
 
 
@@ -45,10 +45,18 @@ def plan_job(
     max_device_memory: int | str | None = None,
     **target_options: Any,
 ) -> Job:
-    if unknown := target_options.keys() - {field.name for field in fields(Target)}:
+    if unknown := target_options.keys() - {field.name for field in fields(SaveOptions)}:
         raise RefusedError(f"save has no option {some(sorted(unknown))}.")
-    target = Target(location, parse_size(max_shard_size, "max_shard_size"), **target_options)
-    if not target.on_hub and (target.create_pr or target.commit_message):
-        raise RefusedError(f"create_pr and commit_message are for the Hub, but {location} does not start with hf://.")
     limits = make_limits(max_memory, threads, device, max_device_memory, whole_process)
-    return Job(model, target, limits, container, scheduler)
+    options = SaveOptions(
+        parse_size(max_shard_size, "max_shard_size"),
+        limits.max_memory,
+        threads,
+        limits.device,
+        limits.max_device_memory,
+        container,
+        scheduler=scheduler,
+        whole_process=whole_process,
+        **target_options,
+    )
+    return Job(model, location, options)
