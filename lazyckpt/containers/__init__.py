@@ -13,6 +13,13 @@ from lazyckpt.storage.folder import Folder
 __all__ = ["CONTAINERS", "own_checksums", "read_model", "writer_for"]
 
 CONTAINERS = ("safetensors", "nemo", "zarr")
+# A folder of safetensors under one of these names would pass for what it is not.
+_FOREIGN_ENDINGS = (
+    *(".bin", ".ckpt", ".distcp", ".pickle", ".pkl", ".pt", ".pte", ".pth"),
+    *(".engine", ".ggml", ".gguf", ".mlmodel", ".mlpackage", ".onnx", ".tflite"),
+    *(".h5", ".hdf5", ".keras", ".msgpack", ".npy", ".npz", ".pb"),
+    *(".tar", ".tar.gz", ".tgz", ".zip"),
+)
 
 
 def writer_for(target: Target, container: str | None, model: Model | None = None) -> Writer:
@@ -20,6 +27,8 @@ def writer_for(target: Target, container: str | None, model: Model | None = None
     if container not in (None, *CONTAINERS):
         raise RefusedError(f"Unknown container {container!r}. Choose from: {', '.join(CONTAINERS)}.")
     name = target.name.lower()
+    if container is None:
+        _refuse_foreign_ending(name)
     container = container or next((kind for kind in CONTAINERS if name.endswith(f".{kind}")), "safetensors")
     if container != "nemo" and model and model.container:
         from lazyckpt.containers.nemo.reader import refuse_unmerged_ranks
@@ -40,6 +49,15 @@ def writer_for(target: Target, container: str | None, model: Model | None = None
     if name.endswith(".safetensors"):
         return safetensors_writer.SingleFileWriter(target)
     return safetensors_writer.FolderWriter(target)
+
+
+def _refuse_foreign_ending(name: str) -> None:
+    for ending in _FOREIGN_ENDINGS:
+        if name.endswith(ending):
+            raise RefusedError(
+                f"lazyckpt cannot write a {ending} file. Name a folder, or end the name in .safetensors, .nemo or "
+                '.zarr. For a safetensors folder of this very name, pass container="safetensors" (--container).'
+            )
 
 
 def own_checksums(folder: Folder, entry: str | None) -> dict[str, tuple[Node, str]] | None:

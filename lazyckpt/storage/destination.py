@@ -82,6 +82,9 @@ class Destination(ABC):
     def check(self, inputs: Sequence[Path]) -> None:
         """Refuses a destination that cannot be written, or that overlaps the local `inputs`. Changes nothing."""
 
+    def check_access(self) -> None:  # noqa: B027
+        """On a cluster's worker, after `begin`: refuses if this machine cannot write here."""
+
     @abstractmethod
     def begin(self, job: str | None, sizes: Mapping[str, int]) -> dict[str, Receipt]:
         """Claims the destination, and returns the files that an earlier run of the same `job` left intact.

@@ -72,6 +72,18 @@ def test_a_shared_folder_gets_the_bytes_of_a_local_run(cluster, llama, tmp_path)
     assert read_files(tmp_path / "out") == read_files(tmp_path / "local")
 
 
+def test_a_zarr_url_gets_the_bytes_of_a_local_run(cluster, llama, tmp_path):
+    job = Checkpoint.open(llama).quantize("fp8")
+    job.save(f"local://{tmp_path}/out.zarr", max_shard_size="100kB", scheduler=cluster.client)
+    job.save(tmp_path / "here.zarr")
+    assert read_files(tmp_path / "out.zarr") == read_files(tmp_path / "here.zarr")
+
+
+def test_a_url_that_each_process_has_to_itself_is_refused(cluster, llama, tmp_path):
+    with pytest.raises(RefusedError, match=r"worker tcp.*cannot write to memory://"):
+        Checkpoint.open(llama).save(f"memory://{tmp_path.name}/out.zarr", scheduler=cluster.client)
+
+
 def test_hub_to_hub_on_workers_sends_no_weight_through_the_client(cluster, hub, source, tmp_path, monkeypatch):
     checkpoint = Checkpoint.open("org/model", token=TOKEN).quantize("fp8")
     with monkeypatch.context() as patch:

@@ -112,6 +112,10 @@ class UrlStore(Destination):
         if (names := self._place.listing()) and _JOB not in names:
             raise self._occupied(names)
 
+    def check_access(self) -> None:
+        if _JOB not in self._place.listing():
+            raise RefusedError(f"it cannot write to {self.label}. Use a URL that names one place for all machines.")
+
     def begin(self, job: str | None, sizes: Mapping[str, int]) -> dict[str, Receipt]:
         folder = UrlFolder(self._place, names := self._place.listing())
         mark = json.dumps({"version": FORMAT_VERSION, "job": job}).encode()

@@ -1,0 +1,24 @@
+"""Which container a destination's name and the `container` option choose."""
+
+import os
+
+import pytest
+
+from lazyckpt import Checkpoint, RefusedError
+from tests.support import assert_same_bits, read_tensors
+
+
+@pytest.mark.parametrize("ending", [".gguf", ".GGUF", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".h5", ".npz"])
+def test_an_ending_that_cannot_be_written_is_refused(llama, tmp_path, ending):
+    with pytest.raises(RefusedError, match=f"cannot write a {ending.lower()} file"):
+        Checkpoint.open(llama).save(tmp_path / f"out{ending}")
+    assert os.listdir(tmp_path) == ["llama"]
+
+
+@pytest.mark.parametrize(
+    ("name", "container"), [("out.bin", "safetensors"), ("Qwen2.5-0.5B", None), ("out-gguf", None)]
+)
+def test_a_folder_may_have_any_other_name_or_ask_for_its_container(llama, tmp_path, name, container):
+    Checkpoint.open(llama).save(tmp_path / name, container=container)
+    assert (tmp_path / name).is_dir()
+    assert_same_bits(read_tensors(tmp_path / name), read_tensors(llama))
