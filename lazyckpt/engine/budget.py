@@ -3,10 +3,10 @@
 import sys
 from dataclasses import dataclass
 
-from lazyckpt.engine import machine
 from lazyckpt.engine.chunking import Chunker, Survey
 from lazyckpt.engine.schedule import ALWAYS_REMEMBERED
 from lazyckpt.errors import RefusedError
+from lazyckpt.storage import system
 from lazyckpt.storage.sizes import GIB, MIB, format_memory
 
 MAPPED_PER_THREAD = 8 * MIB
@@ -63,21 +63,21 @@ def fixed_bytes(survey: Survey, limits: Limits, reserved: int) -> int:
         fixed += _LINKER
     if any(link.uses_torch for link in links) and "torch" not in sys.modules:
         fixed += _TORCH
-    return fixed + (machine.resident_bytes() if limits.whole_process else 0)
+    return fixed + (system.resident_bytes() if limits.whole_process else 0)
 
 
 def default_cap() -> int:
-    return min(machine.available_bytes() // 2, _LARGEST_DEFAULT_CAP)
+    return min(system.available_bytes() // 2, _LARGEST_DEFAULT_CAP)
 
 
 def settle_cap(limits: Limits, least: int) -> tuple[int, int]:
     """The cap in force, and the least to suggest. Refuses a cap below `least`."""
-    least = max(least, limits.floor, machine.peak_resident_bytes() if limits.whole_process else 0)
+    least = max(least, limits.floor, system.peak_resident_bytes() if limits.whole_process else 0)
     # The process's own size varies a little from run to run, and the suggestion has to work next time.
     suggested = -(-least // MIB) * MIB + 4 * MIB
     cap = limits.max_memory
     if cap is None:
-        room = machine.available_bytes() + (machine.resident_bytes() if limits.whole_process else 0)
+        room = system.available_bytes() + (system.resident_bytes() if limits.whole_process else 0)
         if room < least:
             raise RefusedError(
                 f"This job needs {format_memory(suggested)} of memory, but only {format_memory(room)} is free. "
@@ -98,7 +98,7 @@ def make_budget(survey: Survey, limits: Limits, reserved: int = 0) -> Budget:
     cap, least = settle_cap(limits, fixed + thread_bytes(max(least_chunk, MIB // 4), remote))
 
     room, target = cap - fixed, _REMOTE_CHUNK if remote else _LOCAL_CHUNK
-    wanted = limits.threads or min(_MOST_THREADS, max(machine.core_count(), _CONNECTIONS if remote else 1))
+    wanted = limits.threads or min(_MOST_THREADS, max(system.core_count(), _CONNECTIONS if remote else 1))
     threads = max(1, min(wanted, room // thread_bytes(max(least_chunk, target // 2), remote)))
     limit = _LARGEST_CHUNK
     while limit > least_chunk and threads * thread_bytes(limit, remote) > room:

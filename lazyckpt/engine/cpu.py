@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,6 +19,7 @@ from lazyckpt.graph.evaluate import chain, evaluate
 from lazyckpt.graph.node import Joint, Statistic
 from lazyckpt.graph.regions import Region, Shape, extents, volume
 from lazyckpt.graph.stored import Stored
+from lazyckpt.storage import system
 from lazyckpt.storage.sizes import MIB
 from lazyckpt_kernels.cpu import CompileError, kernel
 
@@ -31,8 +31,7 @@ class CpuDevice(Device):
     """One thread's device. Its arrays are cut from one buffer, which each chunk uses afresh."""
 
     def __init__(self, buffer_bytes: int) -> None:
-        # Mapped directly, so that pages cost nothing until touched and go back to the system afterwards.
-        self._buffer = np.frombuffer(mmap.mmap(-1, buffer_bytes + mmap.PAGESIZE, mmap.MAP_PRIVATE), np.uint8)
+        self._buffer = system.untouched_buffer(buffer_bytes)
         self._used = self._mapped = 0
         self._windows = contextlib.ExitStack()
         self._watched: list[tuple[HostArray, Callable[[HostArray, Findings], None]]] = []

@@ -1,11 +1,9 @@
 """Chooses what computes a job."""
 
 import importlib.util
-import os
 import re
 from collections.abc import Sequence
 
-from lazyckpt.engine import machine
 from lazyckpt.engine.budget import Limits, make_budget
 from lazyckpt.engine.chunking import Survey
 from lazyckpt.engine.cpu import CpuExecutor
@@ -14,9 +12,9 @@ from lazyckpt.engine.gpu.backend import Gpu, UnusableError
 from lazyckpt.engine.gpu.memory import HostRoom, make_gpu_budget
 from lazyckpt.engine.gpu.routing import Workload
 from lazyckpt.errors import RefusedError, some
+from lazyckpt.storage import system
 
 _CUDA = re.compile(r"cuda(?::([0-9]{1,4}(?:,[0-9]{1,4})*))?")
-_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL.
 # A core converts about this many elements in the seconds that torch, a context and Triton need to start.
 _ELEMENTS_PER_CORE = 4_000_000_000
 _LEAST_FREE = 64 << 20
@@ -54,31 +52,27 @@ def _choose_freely(survey: Survey, limits: Limits, reserved: int) -> Executor:
         except RefusedError:
             reason = "the memory cap has no room for the GPU's libraries"
         else:
-            before = machine.resident_bytes()
+            before = system.resident_bytes()
             try:
                 return _on_gpus(survey, limits, room, _open_gpus(None), required=False)
             except UnusableError as obstacle:
                 reason = f"no GPU is usable: {obstacle}"
             if not limits.whole_process:
-                reserved += max(0, machine.resident_bytes() - before)
+                reserved += max(0, system.resident_bytes() - before)
     return CpuExecutor(survey, make_budget(survey, limits, reserved), reason)
 
 
 def _reason_to_stay(survey: Survey, limits: Limits) -> str | None:
-    if not _has_driver():
+    if not system.has_gpu_driver():
         return "no GPU was found"
     work = Workload.of(survey)
     if not work.elements:
         return f"there is no GPU kernel for {some(work.obstacles)}" if work.obstacles else "this job only copies"
     if survey.remote:
         return "the network sets the pace, so a GPU would not help"
-    if work.elements < _ELEMENTS_PER_CORE * min(machine.core_count(), limits.threads or 1 << 30):
+    if work.elements < _ELEMENTS_PER_CORE * min(system.core_count(), limits.threads or 1 << 30):
         return "the job is too small to repay starting a GPU"
     return None
-
-
-def _has_driver() -> bool:
-    return any(map(os.path.exists, _DRIVER_FILES))
 
 
 def _open_gpus(indexes: Sequence[int] | None) -> list[Gpu]:

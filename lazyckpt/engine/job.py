@@ -8,7 +8,6 @@ from dataclasses import replace
 from lazyckpt.containers import writer_for
 from lazyckpt.containers.folder_model import MANIFEST
 from lazyckpt.containers.layout import OutputFile, Target
-from lazyckpt.engine import machine
 from lazyckpt.engine.budget import Limits, default_cap
 from lazyckpt.engine.chunking import Survey
 from lazyckpt.engine.cpu import with_room_to_compile
@@ -21,6 +20,7 @@ from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import Findings
 from lazyckpt.model import Model
 from lazyckpt.options import SaveOptions
+from lazyckpt.storage import system
 from lazyckpt.storage.destination import Receipt
 from lazyckpt.storage.jsonfile import json_source
 
@@ -155,5 +155,5 @@ class Job:
             destination=location,
             resumed_files=tuple(resumed),
             seconds=time.monotonic() - self._started,
-            peak_memory=machine.peak_resident_bytes(),
+            peak_memory=system.peak_resident_bytes(),
         )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lazyckpt.errors import JobError
-from lazyckpt.storage import syscalls
+from lazyckpt.storage import system
 from lazyckpt.storage.destination import Receipt, Sink
 from lazyckpt.storage.sizes import MIB
 
@@ -40,11 +40,10 @@ class FileSink(Sink):
 
     def write(self, offset: int, data: memoryview) -> None:
         with writing_to(self._path):
-            done = 0
-            while done < len(data):
-                count = os.pwrite(self._file.fileno(), data[done : done + _WRITE_BACK_STEP], offset + done)
-                self._write_back(count)
-                done += count
+            for start in range(0, len(data), _WRITE_BACK_STEP):
+                step = data[start : start + _WRITE_BACK_STEP]
+                system.write_at(self._file.fileno(), offset + start, step)
+                self._write_back(len(step))
 
     def _write_back(self, count: int) -> None:
         with self._lock:
@@ -54,9 +53,9 @@ class FileSink(Sink):
             self._flushed = max(start, stop)
         if stop > start:
             behind = max(0, start - _MOST_UNFLUSHED)  # From there, since a slow chunk may have left a gap.
-            syscalls.write_back(self._file.fileno(), behind, stop - behind)
+            system.write_back(self._file.fileno(), behind, stop - behind)
             if start >= _MOST_UNFLUSHED:
-                syscalls.write_back(self._file.fileno(), behind, stop - start, evict=True)
+                system.write_back(self._file.fileno(), behind, stop - start, evict=True)
 
     def finish(self, crc32: int) -> Receipt:
         with writing_to(self._path):

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lazyckpt.errors import RefusedError
-from lazyckpt.storage import syscalls
+from lazyckpt.storage import system
 from lazyckpt.storage.destination import Receipt
 
 VERSION = 1
@@ -36,7 +36,7 @@ class Journal:
         fresh = self._path.with_suffix(".new")
         _write(fresh, "w", lines)
         os.replace(fresh, self._path)
-        syscalls.sync_folder(self._path.parent)
+        system.sync_folder(self._path.parent)
 
     def add(self, receipt: Receipt) -> None:
         with self._lock:

@@ -1,16 +1,13 @@
 """A file on a local or mounted disk."""
 
-import mmap
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import numpy as np
-
 from lazyckpt.errors import JobError, RefusedError
-from lazyckpt.storage import syscalls
+from lazyckpt.storage import system
 from lazyckpt.storage.sizes import KIB
 from lazyckpt.storage.source import ByteSource
 
@@ -21,7 +18,8 @@ class LocalFile(ByteSource):
     """Opens the file for each read, so that thousands of shards need no more descriptors than one."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.label = path.absolute(), str(path)
+        self.path = path.absolute()
+        self.label = str(path)
         try:
             status = path.stat()
         except OSError as error:
@@ -38,23 +36,16 @@ class LocalFile(ByteSource):
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         with self._opened() as descriptor:
-            done = 0
-            while done < len(buffer):
-                count = os.preadv(descriptor, [buffer[done:]], offset + done)
-                if not count:
-                    raise self._changed()
-                done += count
+            if not system.read_at(descriptor, offset, buffer):
+                raise self._changed()
 
     @contextmanager
     def window(self, offset: int, length: int) -> Iterator[memoryview | None]:
-        # Touching a mapped page that was truncated away kills the process, so map only under a lease.
         with ExitStack() as held:
             view = None
             if length >= _SMALLEST_WINDOW:
                 descriptor = held.enter_context(self._opened())
-                if syscalls.hold_off_writers(descriptor):
-                    held.callback(syscalls.admit_writers, descriptor)
-                    view = _map(descriptor, offset, length)
+                view = held.enter_context(system.mapped(descriptor, offset, length))
             try:
                 yield view
             except BaseException:
@@ -64,13 +55,10 @@ class LocalFile(ByteSource):
     @contextmanager
     def _opened(self) -> Iterator[int]:
         try:
-            descriptor = os.open(self.path, os.O_RDONLY)
-            try:
-                yield descriptor
-                if _stamp(os.fstat(descriptor)) != self._stamp:
+            with open(self.path, "rb", buffering=0) as file:
+                yield file.fileno()
+                if _stamp(os.fstat(file.fileno())) != self._stamp:
                     raise self._changed()
-            finally:
-                os.close(descriptor)
         except OSError as error:
             raise JobError(f"Cannot read {self.label}: {error.strerror}.") from error
 
@@ -81,15 +69,3 @@ class LocalFile(ByteSource):
 def _stamp(status: os.stat_result) -> tuple[int, int, int]:
     # The change time catches a replacement that keeps the size and restores the modification time.
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _map(descriptor: int, offset: int, length: int) -> memoryview | None:
-    """The mapping goes away with the last reference to the view."""
-    skip = offset % mmap.ALLOCATIONGRANULARITY
-    try:
-        mapping = mmap.mmap(descriptor, skip + length, prot=mmap.PROT_READ, offset=offset - skip)
-    except (OSError, ValueError):
-        return None
-    if not syscalls.populate(np.frombuffer(mapping, np.uint8).ctypes.data, skip + length):
-        return None
-    return memoryview(mapping)[skip:]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lazyckpt.errors import RefusedError, some
+from lazyckpt.storage import system
 from lazyckpt.storage.folder import STAGING_SUFFIX, is_clutter
 
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|nemo|distcp)")
@@ -24,7 +25,7 @@ def staging_folder(target: Path, is_file: bool) -> Path:
         return inside
     if is_file or not target.is_dir() or beside.exists():
         return beside
-    pinned = _is_mount_point(target) or _holds_working_folder(target) or not os.access(target.parent, os.W_OK)
+    pinned = system.is_mount_point(target) or _holds_working_folder(target) or not os.access(target.parent, os.W_OK)
     return inside if pinned or inside.exists() else beside
 
 
@@ -112,14 +113,3 @@ def _holds_working_folder(target: Path) -> bool:
         return Path.cwd().is_relative_to(target)
     except OSError:
         return False
-
-
-def _is_mount_point(path: Path) -> bool:
-    if path.is_mount():
-        return True
-    try:  # A bind mount from the same device shows only here.
-        table = Path("/proc/self/mountinfo").read_bytes()
-    except OSError:
-        return False
-    escaped = re.sub(rb"[ \t\n\\]", lambda match: b"\\%03o" % match[0][0], os.fsencode(path))
-    return any(line.split()[4] == escaped for line in table.splitlines())

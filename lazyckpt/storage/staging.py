@@ -8,8 +8,6 @@
 """
 
 import contextlib
-import errno
-import fcntl
 import os
 import shutil
 from collections.abc import Mapping, Sequence
@@ -17,7 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from lazyckpt.errors import LazyCkptError, RefusedError
-from lazyckpt.storage import placement, syscalls
+from lazyckpt.storage import placement, system
 from lazyckpt.storage.checksum import crc32_of
 from lazyckpt.storage.destination import Demand, Destination, Receipt, Sink
 from lazyckpt.storage.file_sink import FileSink, writing_to
@@ -31,12 +29,9 @@ def claim(staging: Path, label: str) -> BinaryIO:
     while True:
         staging.mkdir(parents=True, exist_ok=True)
         lock = (staging / "lock").open("ab")
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):  # Some mounts have no locks.
-                lock.close()
-                raise RefusedError(f"Another job is writing to {label}. Wait for it, or stop it.") from error
+        if not system.try_lock(lock.fileno()):
+            lock.close()
+            raise RefusedError(f"Another job is writing to {label}. Wait for it, or stop it.")
         # The previous holder may have deleted the folder between our open and our lock.
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(lock.fileno()), (staging / "lock").stat()):
@@ -104,10 +99,10 @@ class LocalDestination(Destination):
                 # Hours may have passed since the first look.
                 placement.refuse_occupied(self.target, self._is_file, self._overwrite)
                 for folder, _, _ in os.walk(self.new):
-                    syscalls.sync_folder(Path(folder))
+                    system.sync_folder(Path(folder))
                 self._journal.mark_publishing()
                 self._swap(receipts)
-                syscalls.sync_folder(self.staging.parent)
+                system.sync_folder(self.staging.parent)
             if self._old.exists():
                 os.rename(self._old, self.scratch / "replaced")
         self._already_published = True
@@ -139,7 +134,7 @@ class LocalDestination(Destination):
             os.rename(self.new, self.target)
         else:
             shutil.copymode(self.target, self.new)
-            if not syscalls.exchange(self.new, self.target):
+            if not system.exchange(self.new, self.target):
                 os.rename(self.target, self._old)
                 os.rename(self.new, self.target)
 
@@ -148,7 +143,7 @@ class LocalDestination(Destination):
         self._old.mkdir()
         _move_entries(self.target, self._old, weights_first=True)
         (self.staging / "emptied").touch()
-        syscalls.sync_folder(self.staging)
+        system.sync_folder(self.staging)
         _move_entries(self.new, self.target, weights_first=False)
 
     def _undo_partial_swap(self) -> None:

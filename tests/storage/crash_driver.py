@@ -16,12 +16,12 @@ from pathlib import Path
 
 from benchmarks.models import write_model
 from lazyckpt import Checkpoint, RefusedError
-from lazyckpt.storage import placement, syscalls
+from lazyckpt.storage import system
 from lazyckpt.storage.folder import STAGING_SUFFIX
 
 STEPS = [
     *((os, name) for name in ("mkdir", "pwrite", "fsync", "rename", "replace", "unlink", "rmdir")),
-    (syscalls, "exchange"),
+    (system, "exchange"),
 ]
 
 
@@ -57,9 +57,9 @@ class Trial:
         self.checkpoint = Checkpoint.open(source).fake_quantize("fp8")
         self.shard_size = rows * 600
         if mode == "two-renames":
-            syscalls.exchange = lambda first, second: False
+            system.exchange = lambda first, second: False
         if mode == "mount-point":
-            placement._is_mount_point = lambda path: True
+            system.is_mount_point = lambda path: True
         self.original = folder / f"old{self.target.suffix}"
         Checkpoint.open(source).save(self.original)
         self.reset()

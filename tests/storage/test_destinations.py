@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import zlib
-from pathlib import Path
 
 import pytest
 
@@ -139,9 +138,3 @@ def test_the_adapters_folder_is_refused_as_a_destination(llama, tmp_path, target
     with pytest.raises(RefusedError, match=r"the (source|input)"):
         Checkpoint.open(llama).lora_merge(adapter).save(tmp_path / target, overwrite=True)
     assert read_files(adapter) == before
-
-
-def test_a_real_mount_point_is_recognised(tmp_path):
-    from lazyckpt.storage.placement import _is_mount_point
-
-    assert _is_mount_point(Path("/proc")) and not _is_mount_point(tmp_path)

@@ -23,7 +23,7 @@ from lazyckpt.containers.nemo.seal import trailer
 from lazyckpt.containers.packed import PackedFile, UnpackingSink
 from lazyckpt.errors import LazyCkptError
 from lazyckpt.graph.regions import extents, runs
-from lazyckpt.storage import syscalls
+from lazyckpt.storage import system
 from lazyckpt.storage.checksum import combine, crc32, crc32_of
 from lazyckpt.storage.destination import Destination, Receipt, Sink
 from lazyckpt.storage.file_sink import writing_to
@@ -81,9 +81,9 @@ class _PartSink(UnpackingSink):
 
     def _put(self, start: int, data: memoryview) -> None:
         with writing_to(self._part.path):
-            _write_at(self._file.fileno(), start, data)
+            system.write_at(self._file.fileno(), start, data)
             if len(data) >= _WORTH_FLUSHING:
-                syscalls.write_back(self._file.fileno(), start, len(data))
+                system.write_back(self._file.fileno(), start, len(data))
         checksum, stop, guarded = crc32(data), start + len(data), self._blueprint.guarded
         shares = {_WHOLE: combine(checksum, 0, self._blueprint.size - stop)}
         number = bisect.bisect_right(self._guarded_ends, start)
@@ -176,7 +176,7 @@ class ArchiveDestination(LocalDestination):
     def _fill(self, fields: Iterable[tuple[int, bytes]]) -> None:
         with self.body.open("r+b", buffering=0) as body:
             for at, data in fields:
-                _write_at(body.fileno(), at, memoryview(data))
+                system.write_at(body.fileno(), at, memoryview(data))
             os.fsync(body.fileno())
 
 
@@ -184,9 +184,3 @@ def _within(position: int, ranges: Sequence[tuple[int, int]]) -> bool:
     """Whether any of the four bytes at `position` lies in one of the sorted ranges."""
     number = bisect.bisect_left(ranges, (position + 4, 0)) - 1
     return number >= 0 and position < sum(ranges[number])
-
-
-def _write_at(descriptor: int, offset: int, data: memoryview) -> None:
-    while data:
-        count = os.pwrite(descriptor, data, offset)
-        offset, data = offset + count, data[count:]

@@ -3,11 +3,11 @@
 import sys
 from dataclasses import dataclass, replace
 
-from lazyckpt.engine import machine
 from lazyckpt.engine.budget import Budget, Limits, fixed_bytes, settle_cap, thread_bytes
 from lazyckpt.engine.chunking import Chunker, Survey
 from lazyckpt.engine.gpu.backend import UnusableError
 from lazyckpt.graph.regions import ceil_div
+from lazyckpt.storage import system
 from lazyckpt.storage.sizes import KIB, MIB, format_memory
 
 # Estimates of host memory: a GPU build of torch, Triton, its compiler at work, and the driver's state for each GPU.
@@ -61,11 +61,11 @@ class HostRoom:
         chunk = max(chunk, _TARGET_CHUNK)
         counts = range(gpu_count + 1, _MOST_THREADS + 1)
         gpu_count += sum(fixed + _growth(count, count * _STAGES, chunk, survey.remote) <= cap for count in counts)
-        return cls(cap, least, fixed, gpu_count, machine.resident_bytes() + runtime_bytes(1) - _COMPILER)
+        return cls(cap, least, fixed, gpu_count, system.resident_bytes() + runtime_bytes(1) - _COMPILER)
 
     def measured(self, gpu_count: int) -> "HostRoom":
         """Once the GPUs have started: whatever they took beyond the estimate comes out of the buffers."""
-        excess = max(0, machine.resident_bytes() - self.expected_resident - (gpu_count - 1) * _CONTEXT)
+        excess = max(0, system.resident_bytes() - self.expected_resident - (gpu_count - 1) * _CONTEXT)
         excess += -excess % MIB
         return replace(self, least=self.least + excess, fixed=self.fixed + excess)
 
@@ -91,7 +91,7 @@ def make_gpu_budget(survey: Survey, limits: Limits, room: HostRoom, gpu_count: i
         on_device = device_bytes(ceil_div(threads, gpu_count) * slot_bytes(chunk_bytes))
         return on_device <= device_cap and peak(threads, chunk_bytes) <= room.cap
 
-    threads = limits.threads or min(_MOST_THREADS, machine.core_count() + _STAGES * gpu_count)
+    threads = limits.threads or min(_MOST_THREADS, system.core_count() + _STAGES * gpu_count)
     while threads > gpu_count and not fits(threads, max(least_chunk, _TARGET_CHUNK // 2)):
         threads -= 1
     limit = _LARGEST_CHUNK

@@ -5,7 +5,6 @@ The standard library's client is used because it can do that, and because it log
 
 import base64
 import functools
-import os
 import ssl
 import threading
 import urllib.request
@@ -16,13 +15,14 @@ from http.client import HTTPConnection, HTTPResponse, HTTPSConnection
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from lazyckpt.errors import JobError, RefusedError
+from lazyckpt.storage import system
 
 _MOST_IDLE = 64
 _SMALL_BODY = 1 << 16
 
 _idle: defaultdict[tuple[str, str], list[HTTPConnection]] = defaultdict(list)
 _lock = threading.Lock()
-os.register_at_fork(after_in_child=_idle.clear)
+system.call_after_fork(_idle.clear)
 
 
 def origin(url: str) -> tuple[str, str]:

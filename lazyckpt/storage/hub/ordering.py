@@ -5,7 +5,6 @@ the allocator would keep a heap for every thread, and together those outgrow the
 """
 
 import heapq
-import mmap
 import threading
 import time
 from collections import deque
@@ -15,6 +14,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from lazyckpt.errors import JobError
+from lazyckpt.storage import system
 from lazyckpt.storage.file_sink import writing_to
 from lazyckpt.storage.hub import scratch
 from lazyckpt.storage.sizes import MIB
@@ -37,7 +37,7 @@ class _Piece(NamedTuple):
 class Reorderer:
     def __init__(self, label: str, feed: Callable[[bytes], None]) -> None:
         self._label, self._feed = label, feed
-        self._ring = np.frombuffer(mmap.mmap(-1, RING, mmap.MAP_PRIVATE), np.uint8)
+        self._ring = system.untouched_buffer(RING)
         self._lock = threading.RLock()
         self._arrival = threading.Condition(self._lock)
         self.position = 0

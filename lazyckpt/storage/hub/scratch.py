@@ -8,6 +8,8 @@ from typing import IO
 
 from huggingface_hub import constants
 
+from lazyckpt.storage import system
+
 
 def scratch_root() -> Path:
     return Path(constants.HF_ASSETS_CACHE, "lazyckpt")
@@ -25,14 +27,9 @@ def scratch_file() -> IO[bytes]:
 
 
 def write_at(file: IO[bytes], offset: int, data: memoryview) -> None:
-    while data:
-        count = os.pwrite(file.fileno(), data, offset)
-        offset, data = offset + count, data[count:]
+    system.write_at(file.fileno(), offset, data)
 
 
 def read_at(file: IO[bytes], offset: int, buffer: memoryview) -> None:
-    while buffer:
-        count = os.preadv(file.fileno(), [buffer], offset)
-        if not count:
-            raise OSError(0, "a scratch file is shorter than what was written to it")
-        offset, buffer = offset + count, buffer[count:]
+    if not system.read_at(file.fileno(), offset, buffer):
+        raise OSError(0, "a scratch file is shorter than what was written to it")

@@ -19,9 +19,10 @@ from huggingface_hub import CommitOperationAdd, HfApi, constants
 from huggingface_hub.lfs import UploadInfo
 
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError
+from lazyckpt.storage import system
 from lazyckpt.storage.destination import Receipt, Sink
 from lazyckpt.storage.file_sink import writing_to
-from lazyckpt.storage.hub import allocator, library, scratch
+from lazyckpt.storage.hub import library, scratch
 from lazyckpt.storage.hub.client import HubClient
 from lazyckpt.storage.hub.ordering import Reorderer
 from lazyckpt.storage.sizes import KIB, MIB
@@ -92,7 +93,7 @@ class _Upload(Sink):
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(release)
         self._ending = threading.Lock()
-        allocator.keep_heaps_small()
+        system.keep_heaps_small()
 
     def _end(self) -> None:
         with self._ending, contextlib.suppress(Exception):
@@ -160,7 +161,7 @@ class XetSink(_Upload):
         with writing_to(folder):
             # Xet's usual cache would grow with the model, and would vouch for data that the Hub has since dropped.
             cache = tempfile.mkdtemp(dir=folder)
-        self._cleanup.callback(allocator.return_freed_memory)
+        self._cleanup.callback(system.return_freed_memory)
         self._cleanup.callback(shutil.rmtree, cache, ignore_errors=True)
         self._order = Reorderer(self._label, self._feed)
         headers = channel.client.headers
@@ -212,7 +213,7 @@ class XetSink(_Upload):
             for start in range(0, len(data), step):
                 self._stream.write(data[start : start + step])
         if self._unpacked % _TRIM_STEP + len(data) >= _TRIM_STEP:
-            allocator.return_freed_memory()
+            system.return_freed_memory()
         self._unpacked += len(data)
 
     @contextlib.contextmanager

@@ -13,9 +13,10 @@ def attach(monkeypatch):
     """`attach(*gpus)` makes them this host's, and any job large enough for them. Chunks become small, to be many."""
     from lazyckpt.engine import devices
     from lazyckpt.engine.gpu import memory
+    from lazyckpt.storage import system
 
     def attach(*gpus, chunk_bytes=64 << 10):
-        monkeypatch.setattr(devices, "_has_driver", lambda: True)
+        monkeypatch.setattr(system, "has_gpu_driver", lambda: True)
         monkeypatch.setattr(devices, "_open_gpus", lambda indexes: [gpus[i] for i in indexes or range(len(gpus))])
         monkeypatch.setattr(devices, "_ELEMENTS_PER_CORE", 0)
         if chunk_bytes:

@@ -6,10 +6,11 @@ import sys
 import pytest
 
 from benchmarks.measure import checkout_environment
-from lazyckpt.engine import devices, machine
+from lazyckpt.engine import devices
 from lazyckpt.engine.gpu import memory, routing
 from lazyckpt.engine.gpu.backend import UnusableError
 from lazyckpt.errors import RefusedError
+from lazyckpt.storage import system
 from lazyckpt.storage.sizes import MIB
 from tests.engine.gpu.jobs import JOBS, model, write_inputs
 from tests.engine.gpu.simulated import SimulatedGpu
@@ -24,7 +25,7 @@ def large(tmp_path_factory):
 def test_choosing_the_cpu_imports_neither_torch_nor_triton(driver, reason, inputs):
     script = f"""
 import sys, lazyckpt, lazyckpt.engine.devices as devices
-devices._has_driver = lambda: {driver}
+devices.system.has_gpu_driver = lambda: {driver}
 plan = lazyckpt.Checkpoint.open(sys.argv[1]).quantize("fp8").explain()
 assert plan.device == "cpu" and {reason!r} in plan.device_reason, plan
 assert not {{"torch", "triton"}} & sys.modules.keys()
@@ -112,7 +113,7 @@ def test_the_ring_fits_both_caps(count, extra, device_cap, large, attach):
 def test_libraries_that_outgrow_their_allowance_shrink_the_ring(large, attach, monkeypatch):
     def plan(taken):
         resident = [0]
-        monkeypatch.setattr(machine, "resident_bytes", lambda: resident[0])
+        monkeypatch.setattr(system, "resident_bytes", lambda: resident[0])
         gpu.free_bytes = lambda: resident.insert(0, taken * MIB) or 1 << 30
         return JOBS["fp8"](large).explain(max_memory="1GiB", threads=8)
 
