@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt.engine.budget import Limits, make_budget
-from lazyckpt.engine.chunking import Survey
-from lazyckpt.engine.cpu import CpuExecutor, with_room_to_compile
+from lazyckpt.engine.budget import Limits
+from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.schedule import Countdown, Task
 from lazyckpt.errors import RefusedError, printable, some
@@ -125,9 +124,9 @@ def compare(model: Model, reference: Model, min_cosine: float, limits: Limits, p
 
 
 def _run(pairs: Mapping[str, _BlockSums], limits: Limits, progress: Progress) -> dict[str, HostArray]:
-    survey, totals = Survey().add_nodes(pairs.values()), {}
+    totals = {}
     reserved = 2 * max((pair.nbytes for pair in pairs.values()), default=0) + _BYTES_PER_TENSOR * len(pairs)
-    executor = CpuExecutor(survey, make_budget(survey, with_room_to_compile(limits, survey), reserved), "")
+    computation = Computation(pairs.values(), limits, reserved)
     with tracking(progress, "Comparing", sum(pair.ours.nbytes for pair in pairs.values())) as advance:
 
         def tasks(key: str, pair: _BlockSums) -> Iterator[Task]:
@@ -144,7 +143,7 @@ def _run(pairs: Mapping[str, _BlockSums], limits: Limits, progress: Progress) ->
             yield Task(pair, deliver, countdown=countdown)
             countdown.done()
 
-        executor.run(task for key, pair in pairs.items() for task in tasks(key, pair))
+        computation.run(task for key, pair in pairs.items() for task in tasks(key, pair))
     return {key: totals[key] for key in pairs}
 
 

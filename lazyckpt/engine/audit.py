@@ -6,9 +6,8 @@ from typing import Any
 
 from lazyckpt.containers import own_checksums
 from lazyckpt.containers.folder_model import MANIFEST
-from lazyckpt.engine.budget import Limits, make_budget
-from lazyckpt.engine.chunking import Survey
-from lazyckpt.engine.cpu import CpuExecutor
+from lazyckpt.engine.budget import Limits
+from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.provenance import MANIFEST_VERSION
 from lazyckpt.engine.schedule import Task
@@ -98,7 +97,7 @@ def _read_manifest(folder: Folder) -> dict[str, Any]:
 
 def _checksums(files: Mapping[str, Node], limits: Limits, progress: Progress) -> dict[str, str]:
     sums = {path: Checksum(node.nbytes) for path, node in files.items()}
-    survey = Survey().add_nodes(files.values())
+    computation = Computation(files.values(), limits)
     with tracking(progress, "Checking", sum(node.nbytes for node in files.values())) as advance:
 
         def task(node: Node, checksum: Checksum) -> Task:
@@ -108,5 +107,5 @@ def _checksums(files: Mapping[str, Node], limits: Limits, progress: Progress) ->
 
             return Task(node, deliver)
 
-        CpuExecutor(survey, make_budget(survey, limits), "").run(task(node, sums[path]) for path, node in files.items())
+        computation.run(task(node, sums[path]) for path, node in files.items())
     return {path: f"{checksum.value:08x}" for path, checksum in sums.items()}

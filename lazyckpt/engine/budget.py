@@ -3,14 +3,17 @@
 import sys
 from dataclasses import dataclass
 
-from lazyckpt.engine.chunking import Chunker, Survey
-from lazyckpt.engine.schedule import ALWAYS_REMEMBERED
+from lazyckpt.engine.census import ProducerCensus
+from lazyckpt.engine.chunking import Chunker, least_chunk_bytes
 from lazyckpt.errors import RefusedError
 from lazyckpt.storage import system
 from lazyckpt.storage.sizes import GIB, MIB, format_memory
 
 MAPPED_PER_THREAD = 8 * MIB
 """A chunk's reads beyond this are copied into the thread's own buffer, not mapped."""
+
+ALWAYS_REMEMBERED = 4
+"""How many of the latest statistics a run keeps, whatever their size."""
 
 _BOOKKEEPING = 12 * MIB
 _SHARED_BLOCKS = 6 * MIB  # From which small remote reads are served.
@@ -53,11 +56,11 @@ def thread_bytes(chunk_bytes: int, remote: bool = False) -> int:
     return chunk_bytes * 9 // 8 + min(chunk_bytes, MAPPED_PER_THREAD) + (MIB if remote else MIB // 4)
 
 
-def fixed_bytes(survey: Survey, limits: Limits, reserved: int) -> int:
+def fixed_bytes(census: ProducerCensus, limits: Limits, reserved: int) -> int:
     """What a job holds whatever its chunks are. `reserved` is what its caller adds to that."""
-    links = list(survey.links())
-    fixed = _BOOKKEEPING + reserved + 2 * survey.statistic_bytes + ALWAYS_REMEMBERED * survey.largest_statistic
-    if survey.remote:
+    links = list(census.links())
+    fixed = _BOOKKEEPING + reserved + 2 * census.partial_bytes + ALWAYS_REMEMBERED * census.largest_statistic
+    if census.remote:
         fixed += _SHARED_BLOCKS
     if any(link.kernels for link in links) and "llvmlite.binding" not in sys.modules:
         fixed += _LINKER
@@ -92,9 +95,9 @@ def settle_cap(limits: Limits, least: int) -> tuple[int, int]:
     return cap, suggested
 
 
-def make_budget(survey: Survey, limits: Limits, reserved: int = 0) -> Budget:
-    remote, least_chunk = survey.remote, survey.least_chunk()
-    fixed = fixed_bytes(survey, limits, reserved)
+def make_budget(census: ProducerCensus, limits: Limits, reserved: int = 0) -> Budget:
+    remote, least_chunk = census.remote, least_chunk_bytes(census.examples)
+    fixed = fixed_bytes(census, limits, reserved)
     cap, least = settle_cap(limits, fixed + thread_bytes(max(least_chunk, MIB // 4), remote))
 
     room, target = cap - fixed, _REMOTE_CHUNK if remote else _LOCAL_CHUNK
@@ -104,5 +107,5 @@ def make_budget(survey: Survey, limits: Limits, reserved: int = 0) -> Budget:
     while limit > least_chunk and threads * thread_bytes(limit, remote) > room:
         limit = limit * 15 // 16
     chunker = Chunker(target, max(limit, least_chunk))
-    largest = max([chunker.target, *(chunker.tiling(producer).memory for producer in survey.kinds.values())])
+    largest = max([chunker.target, *(chunker.tiling(producer).memory for producer in census.examples)])
     return Budget(cap, least, min(cap, fixed + threads * thread_bytes(largest, remote)), threads, chunker, largest)

@@ -1,15 +1,13 @@
 """Cuts a producer into chunks that fit a memory limit, by asking the graph what a chunk would cost."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from lazyckpt.graph.evaluate import chain, cost_of, structure
-from lazyckpt.graph.node import Node, Part, Producer, Statistic
-from lazyckpt.graph.regions import Region, Shape, ceil_div, volume, whole
+from lazyckpt.graph.node import Producer
+from lazyckpt.graph.regions import Region, Shape, ceil_div
 from lazyckpt.graph.stored import Stored
-from lazyckpt.graph.views import Reshape, reshape
 
 _SMALLEST_CHUNK = 1 << 14  # Elements.
 _CHEAP_CHUNK = 1 << 20  # Bytes.
@@ -26,87 +24,6 @@ class Tiling(NamedTuple):
     """The bytes that one chunk reads from its sources."""
     download: int
     """The bytes that all chunks together fetch over the network."""
-
-
-def origin(node: Node) -> tuple[Producer, int | None]:
-    """What to compute for a node's bytes, and which of its outputs they are."""
-    if isinstance(node, Reshape):
-        node = node.source
-    if isinstance(node, Part):
-        return node.joint, node.index
-    if isinstance(node, Stored) and node.strides is None:
-        return reshape(node, (math.prod(node.shape),)), None
-    return node, None
-
-
-def downloads(statistic: Statistic) -> list[tuple[Stored, Region]]:
-    """What a statistic's pass fetches over the network. The task that needs the statistic reads it again."""
-    reads = (read for node in statistic.inputs for read in cost_of(node, whole(node.shape)).reads)
-    return [(node, region) for node, region in reads if node.source.remote]
-
-
-@dataclass
-class Survey:
-    """One producer of each kind in a job, with the passes that come before them."""
-
-    kinds: dict[Hashable, Producer] = field(default_factory=dict)
-    counts: dict[Hashable, int] = field(default_factory=dict)
-    statistic_bytes: int = 0
-    """The most that one producer's statistics hold while they are gathered."""
-    largest_statistic: int = 0
-    kept_bytes: int = 0
-    """What first passes download and leave on disk for the second."""
-    largest_kept: int = 0
-    remote: bool = False
-
-    def __post_init__(self) -> None:
-        self._two_pass: set[Hashable] = set()
-        self._statistics: set[Statistic] = set()
-
-    def add_nodes(self, nodes: Iterable[Node]) -> "Survey":
-        recent: list[Producer] = []
-        for node in nodes:
-            producer, _ = origin(node)
-            if producer not in recent:  # The parts of a weight lie side by side, and count once.
-                recent = [producer, *recent[:3]]
-                self.add(producer)
-        return self
-
-    def add(self, producer: Producer) -> int:
-        """Returns the bytes that the producer's statistics hold, unless they were counted before."""
-        if not math.prod(producer.shape):
-            return 0
-        kind = structure(producer)
-        self.counts[kind] = count = self.counts.get(kind, 0) + 1
-        if count == 1:
-            self.kinds[kind] = producer
-            self.remote |= any(isinstance(link, Stored) and link.source.remote for link in chain(producer))
-            if any(isinstance(link, Statistic) for link in chain(producer)):
-                self._two_pass.add(kind)
-        held = 0
-        if self._two_pass and kind in self._two_pass:
-            for link in chain(producer):
-                if isinstance(link, Statistic) and link not in self._statistics:
-                    self._statistics.add(link)
-                    self.largest_statistic = max(self.largest_statistic, link.nbytes)
-                    for node in link.inputs:
-                        held += self.add(node) + (node.nbytes if isinstance(node, Node) else 0)
-                    if self.remote:
-                        self._count_kept(link)
-        self.statistic_bytes = max(self.statistic_bytes, held)
-        return held
-
-    def _count_kept(self, statistic: Statistic) -> None:
-        reads = downloads(statistic)
-        size = sum(volume(region) * node.dtype.itemsize for node, region in reads)
-        if reads and reads[0][0].source.can_keep(size):
-            self.kept_bytes, self.largest_kept = self.kept_bytes + size, max(self.largest_kept, size)
-
-    def links(self) -> Iterator[Producer]:
-        return (link for producer in self.kinds.values() for link in chain(producer))
-
-    def least_chunk(self) -> int:
-        return max((_smallest(producer)[1].memory for producer in self.kinds.values()), default=0)
 
 
 class Chunker:
@@ -195,6 +112,11 @@ def _nth_tile(shape: Shape, tile: Shape, counts: list[int], number: int) -> Regi
         number, position = divmod(number, count)
         region.append((position * size, min((position + 1) * size, extent)))
     return tuple(reversed(region))
+
+
+def least_chunk_bytes(producers: Iterable[Producer]) -> int:
+    """The memory that a chunk must be allowed, for each of `producers` to be computed at all."""
+    return max((_smallest(producer)[1].memory for producer in producers), default=0)
 
 
 def smallest_region(producer: Producer) -> Region:

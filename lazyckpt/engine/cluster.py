@@ -14,8 +14,7 @@ from typing import Any
 
 from lazyckpt.containers.layout import OutputFile
 from lazyckpt.engine.budget import Limits
-from lazyckpt.engine.chunking import Survey
-from lazyckpt.engine.devices import choose_executor
+from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.writing import write_files
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError, import_extra
 from lazyckpt.graph.evaluate import chain
@@ -225,8 +224,8 @@ def _write_file(parcel: _Parcel, run: str) -> Receipt | LazyCkptError:
             stop_if_asked(0)
             file, destination, limits = parcel.open()
             reserved = destination.demand({file.path: file.size}).memory
-            executor = choose_executor(Survey().add_nodes(file.nodes()), limits, reserved)
-            write_files([file], destination, executor, receipts.append, stop_if_asked)
+            computation = Computation(file.nodes(), limits, reserved, count_compiler=False)
+            write_files([file], destination, computation, receipts.append, stop_if_asked)
         except LazyCkptError as error:
             return (RefusedError if isinstance(error, RefusedError) else JobError)(str(error))
     return receipts[0]

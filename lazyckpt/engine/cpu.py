@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from lazyckpt.engine.budget import MAPPED_PER_THREAD, Budget, Limits
-from lazyckpt.engine.chunking import Survey, smallest_region
+from lazyckpt.engine.census import ProducerCensus
+from lazyckpt.engine.chunking import smallest_region
 from lazyckpt.engine.executor import Executor
 from lazyckpt.engine.schedule import Chunk, Schedule
 from lazyckpt.errors import JobError, RefusedError
@@ -39,7 +40,7 @@ class CpuDevice(Device):
 
     def process(self, chunk: Chunk, schedule: Schedule) -> None:
         producer = chunk.task.producer
-        values = {node: schedule.value(pending) for node, pending in chunk.statistics.items()}
+        values = schedule.statistics_for(chunk)
         with self._start(values.__getitem__):
             result = evaluate(producer, chunk.region, self)
             for array, observe in self._watched:
@@ -120,9 +121,9 @@ class CpuDevice(Device):
 class _Rehearsal(CpuDevice):
     """Runs each of a job's chains once on zeros, which reads nothing and loads its kernels."""
 
-    def rehearse(self, survey: Survey) -> None:
+    def rehearse(self, census: ProducerCensus) -> None:
         seen = set()
-        for producer in survey.kinds.values():
+        for producer in census.examples:
             links = list(chain(producer))
             recipe = tuple((type(link), getattr(link, "dtype", None)) for link in links)
             # The user's own function is never called on made-up data.
@@ -146,23 +147,23 @@ class _CacheCheck(_Rehearsal):
         return np.zeros(shape, dtype.carrier)
 
 
-def load_kernels(survey: Survey) -> None:
+def load_kernels(census: ProducerCensus) -> None:
     """Compiles what a job needs before its buffers fill, so that their memory and the compiler's do not add up."""
-    _Rehearsal(0).rehearse(survey)
+    _Rehearsal(0).rehearse(census)
 
 
-def with_room_to_compile(limits: Limits, survey: Survey) -> Limits:
+def with_room_to_compile(limits: Limits, census: ProducerCensus) -> Limits:
     """Makes the cap cover the compiler's process too, if a kernel of this job has never been compiled."""
     check = _CacheCheck(0)
-    check.rehearse(survey)
+    check.rehearse(census)
     return replace(limits, floor=_COMPILER) if check.must_compile else limits
 
 
 class CpuExecutor(Executor):
     device = "cpu"
 
-    def __init__(self, survey: Survey, budget: Budget, reason: str) -> None:
-        self._survey, self.budget, self.reason = survey, budget, reason
+    def __init__(self, census: ProducerCensus, budget: Budget, reason: str) -> None:
+        self._census, self.budget, self.reason = census, budget, reason
 
     def workers(self, schedule: Schedule) -> list[Callable[[], None]]:
         def work() -> None:
@@ -170,5 +171,5 @@ class CpuExecutor(Executor):
             while chunk := schedule.take():
                 device.process(chunk, schedule)
 
-        load_kernels(self._survey)
+        load_kernels(self._census)
         return [work] * self.budget.threads

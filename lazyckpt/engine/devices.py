@@ -1,11 +1,12 @@
 """Chooses what computes a job."""
 
 import importlib.util
+import os
 import re
 from collections.abc import Sequence
 
 from lazyckpt.engine.budget import Limits, make_budget
-from lazyckpt.engine.chunking import Survey
+from lazyckpt.engine.census import ProducerCensus
 from lazyckpt.engine.cpu import CpuExecutor
 from lazyckpt.engine.executor import Executor
 from lazyckpt.engine.gpu.backend import Gpu, UnusableError
@@ -15,21 +16,22 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.storage import system
 
 _CUDA = re.compile(r"cuda(?::([0-9]{1,4}(?:,[0-9]{1,4})*))?")
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL.
 # A core converts about this many elements in the seconds that torch, a context and Triton need to start.
 _ELEMENTS_PER_CORE = 4_000_000_000
 _LEAST_FREE = 64 << 20
 
 
-def choose_executor(survey: Survey, limits: Limits, reserved: int = 0) -> Executor:
+def choose_executor(census: ProducerCensus, limits: Limits, reserved: int = 0) -> Executor:
     """`reserved` is the memory that the caller itself needs under the cap."""
     if limits.device == "cpu":
-        return CpuExecutor(survey, make_budget(survey, limits, reserved), "as requested")
+        return CpuExecutor(census, make_budget(census, limits, reserved), "as requested")
     if limits.device == "auto":
-        return _choose_freely(survey, limits, reserved)
+        return _choose_freely(census, limits, reserved)
     indexes = _parse_indexes(limits.device)
     try:
-        room = HostRoom.settle(survey, limits, reserved, len(indexes or [0]))
-        return _on_gpus(survey, limits, room, _open_gpus(indexes), required=True)
+        room = HostRoom.settle(census, limits, reserved, len(indexes or [0]))
+        return _on_gpus(census, limits, room, _open_gpus(indexes), required=True)
     except UnusableError as obstacle:
         raise RefusedError(
             f"This job cannot run on {limits.device}: {obstacle}. Choose device auto or cpu (--device) to do without."
@@ -43,36 +45,40 @@ def _parse_indexes(device: str) -> list[int] | None:
     return list(dict.fromkeys(map(int, match[1].split(",")))) if match[1] else None
 
 
-def _choose_freely(survey: Survey, limits: Limits, reserved: int) -> Executor:
+def _choose_freely(census: ProducerCensus, limits: Limits, reserved: int) -> Executor:
     """Asks the cheap questions first: torch is imported only when nothing else speaks against a GPU."""
-    reason = _reason_to_stay(survey, limits)
+    reason = _reason_to_stay(census, limits)
     if reason is None:
         try:
-            room = HostRoom.settle(survey, limits, reserved, 1)
+            room = HostRoom.settle(census, limits, reserved, 1)
         except RefusedError:
             reason = "the memory cap has no room for the GPU's libraries"
         else:
             before = system.resident_bytes()
             try:
-                return _on_gpus(survey, limits, room, _open_gpus(None), required=False)
+                return _on_gpus(census, limits, room, _open_gpus(None), required=False)
             except UnusableError as obstacle:
                 reason = f"no GPU is usable: {obstacle}"
             if not limits.whole_process:
                 reserved += max(0, system.resident_bytes() - before)
-    return CpuExecutor(survey, make_budget(survey, limits, reserved), reason)
+    return CpuExecutor(census, make_budget(census, limits, reserved), reason)
 
 
-def _reason_to_stay(survey: Survey, limits: Limits) -> str | None:
-    if not system.has_gpu_driver():
+def _reason_to_stay(census: ProducerCensus, limits: Limits) -> str | None:
+    if not _has_driver():
         return "no GPU was found"
-    work = Workload.of(survey)
+    work = Workload.of(census)
     if not work.elements:
         return f"there is no GPU kernel for {some(work.obstacles)}" if work.obstacles else "this job only copies"
-    if survey.remote:
+    if census.remote:
         return "the network sets the pace, so a GPU would not help"
     if work.elements < _ELEMENTS_PER_CORE * min(system.core_count(), limits.threads or 1 << 30):
         return "the job is too small to repay starting a GPU"
     return None
+
+
+def _has_driver() -> bool:
+    return any(map(os.path.exists, _DRIVER_FILES))
 
 
 def _open_gpus(indexes: Sequence[int] | None) -> list[Gpu]:
@@ -105,18 +111,18 @@ def _vacant(gpus: Sequence[Gpu], count: int, named: bool) -> dict[Gpu, int]:
     return vacant
 
 
-def _on_gpus(survey: Survey, limits: Limits, room: HostRoom, gpus: Sequence[Gpu], required: bool) -> Executor:
+def _on_gpus(census: ProducerCensus, limits: Limits, room: HostRoom, gpus: Sequence[Gpu], required: bool) -> Executor:
     from lazyckpt.engine.gpu.pipeline import GpuExecutor
 
     vacant = _vacant(gpus, min(room.gpu_count, limits.threads or len(gpus)), named=":" in limits.device)
     gpus, free = list(vacant), min(vacant.values())
     device_cap = min(limits.max_device_memory or free // 2, free)
-    budget = make_gpu_budget(survey, limits, room.measured(len(gpus)), len(gpus), device_cap)
+    budget = make_gpu_budget(census, limits, room.measured(len(gpus)), len(gpus), device_cap)
 
-    work, models = Workload.of(survey), ", ".join(dict.fromkeys(gpu.model for gpu in gpus))
+    work, models = Workload.of(census), ", ".join(dict.fromkeys(gpu.model for gpu in gpus))
     reason = f"as requested, {models}" if required else f"the job is large enough for {models}"
     if work.obstacles:
         reason += f"; tensors that need {some(work.obstacles, 8)} stay on the CPU"
     elif not work.elements:
         reason += "; but this job only copies, which the CPU does"
-    return GpuExecutor(survey, budget, gpus, reason, required)
+    return GpuExecutor(census, budget, gpus, reason, required)

@@ -9,9 +9,7 @@ from lazyckpt.containers import writer_for
 from lazyckpt.containers.folder_model import MANIFEST
 from lazyckpt.containers.layout import OutputFile, Target
 from lazyckpt.engine.budget import Limits, default_cap
-from lazyckpt.engine.chunking import Survey
-from lazyckpt.engine.cpu import with_room_to_compile
-from lazyckpt.engine.devices import choose_executor
+from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.provenance import job_key, manifest, provenance
 from lazyckpt.engine.report import Plan, Report
@@ -63,34 +61,28 @@ class Job:
             twice = next(path for path in paths if paths.count(path) > 1)
             raise RefusedError(f"{twice} is both a side file of the source and a file that this job writes.")
 
-        survey = Survey()
-        for file in layout.files:
-            survey.add_nodes(file.nodes())
         self.destination.scale_to(limits.max_memory or default_cap())
         demand = self.destination.demand(self._sizes)
         tensor_count = sum(len(component.tensors) for component in model.components.values())
         reserved = demand.memory + layout.memory + _BYTES_PER_TENSOR * tensor_count
         # With a cluster, the workers find their own devices; this machine may have none.
-        own_limits = with_room_to_compile(limits, survey) if scheduler is None else replace(limits, device="cpu")
-        self._executor = executor = choose_executor(survey, own_limits, reserved)
-        budget = executor.budget
+        own_limits = limits if scheduler is None else replace(limits, device="cpu")
+        nodes = (node for file in layout.files for node in file.nodes())
+        self._computation = computation = Computation(nodes, own_limits, reserved, count_compiler=scheduler is None)
+        budget = computation.budget
         self.plan = Plan(
             model,
             destination=self.destination.label,
             files=dict(self._sizes),
             left_behind={**model.left_behind, **layout.left_behind},
-            download_bytes=sum(
-                survey.counts[kind] * budget.chunker.tiling(producer).download
-                for kind, producer in survey.kinds.items()
-            )
-            - survey.kept_bytes,
-            disk_bytes=demand.disk + 2 * survey.largest_kept,  # One group arrives while the last is read back.
+            download_bytes=computation.download_bytes,
+            disk_bytes=demand.disk + computation.disk_bytes,
             max_memory=budget.cap,
             min_memory=budget.least - demand.spare,
             expected_memory=budget.peak,
             threads=budget.threads,
-            device=executor.device,
-            device_reason=executor.reason,
+            device=computation.device,
+            device_reason=computation.device_reason,
         )
 
     def check(self) -> None:
@@ -143,7 +135,7 @@ class Job:
 
             write_on_cluster(pending, self.destination, self._limits, self._scheduler, finished, advance)
         elif pending:
-            write_files(pending, self.destination, self._executor, finished, advance)
+            write_files(pending, self.destination, self._computation, finished, advance)
 
     def _report(self, location: str, receipts: Sequence[Receipt], resumed: Sequence[str]) -> Report:
         findings = Findings()

@@ -1,36 +1,96 @@
-"""Computes one node into memory."""
+"""Computes one node into memory.
 
+Callers tend to go on to the node's neighbours: the other parts of a quantized weight, and the
+weights that share its scale. What those need is kept, so that reading a whole checkpoint one
+tensor at a time takes no more from the source than saving it.
+"""
+
+import math
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 
-from lazyckpt.engine.budget import Limits, make_budget
-from lazyckpt.engine.chunking import Survey
-from lazyckpt.engine.cpu import CpuExecutor
+from lazyckpt.engine.budget import Limits
+from lazyckpt.engine.cache import Result, ResultCache
+from lazyckpt.engine.census import producer_of
+from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.schedule import Task, collect_into
 from lazyckpt.errors import LazyCkptWarning
 from lazyckpt.graph.device import HostArray
-from lazyckpt.graph.node import Node
-from lazyckpt.graph.regions import whole
+from lazyckpt.graph.evaluate import chain
+from lazyckpt.graph.node import Joint, Node, Statistic
+from lazyckpt.graph.regions import Region, whole, within
 from lazyckpt.graph.stored import Stored
 from lazyckpt.storage.sizes import MIB
 
 _ONE_READ = 4 * MIB
+_ELEMENTS_FOR_ONE_THREAD = 1 << 21
+
+_statistics = ResultCache(16 * MIB)
+_unread_parts = ResultCache(64 * MIB)
 
 
 def materialize(node: Node) -> HostArray:
-    """The node's values, in its carrier type."""
-    out = np.empty(node.shape, node.dtype.carrier)
-    if not out.size:
-        return out
+    """The node's values in its carrier type, as a new array that the caller owns."""
+    if not node.nbytes:
+        return np.empty(node.shape, node.dtype.carrier)
     if isinstance(node, Stored) and node.nbytes <= _ONE_READ:
-        node.read_into(whole(node.shape), out)
-        return out
-    survey = Survey()
-    survey.add(node)
-    task = Task(node, collect_into(out))
-    limits = Limits(threads=1 if node.nbytes <= _ONE_READ else None)
-    CpuExecutor(survey, make_budget(survey, limits), "").run([task])
-    for message in sorted(task.findings.warnings):
+        values = np.empty(node.shape, node.dtype.carrier)
+        node.read_into(whole(node.shape), values)
+        return values
+
+    producer, index = producer_of(node)
+    if isinstance(producer, Joint):
+        values, messages = _take_part(node, producer, index or 0)
+    else:
+        values = np.empty(producer.shape, node.dtype.carrier)
+        messages = _run(node, Task(producer, collect_into(values)))
+    for message in sorted(messages):
         warnings.warn(message, LazyCkptWarning, stacklevel=3)
-    return out
+    return values.reshape(node.shape)
+
+
+def _take_part(node: Node, joint: Joint, index: int) -> tuple[HostArray, frozenset[str]]:
+    """One output of a joint, with its warnings. The other outputs wait for their own readers."""
+    result = _unread_parts.pop(joint)
+    if result is None or index not in result.arrays:
+        result = _compute_parts(node, joint, index)
+    others = dict(result.arrays)
+    values = others.pop(index)
+    _unread_parts.put(joint, Result(others, result.warnings))
+    return values, result.warnings
+
+
+def _compute_parts(node: Node, joint: Joint, index: int) -> Result:
+    """The output at `index`, and as many of the others as can be kept."""
+    arrays = {}
+    room = _unread_parts.capacity
+    for part in joint.parts():
+        if part.index != index:
+            if part.nbytes >= room:
+                continue
+            room -= part.nbytes
+        arrays[part.index] = np.empty(part.shape, part.dtype.carrier)
+
+    def deliver(region: Region, results: Sequence[HostArray]) -> None:
+        for position, array in arrays.items():
+            own_region = joint.outputs[position].region(region)
+            array[within(own_region, whole(array.shape))] = results[position]
+
+    return Result(arrays, _run(node, Task(joint, deliver)))
+
+
+def _run(node: Node, task: Task) -> frozenset[str]:
+    """Runs the task that computes `node`, and returns its warnings."""
+    limits = Limits(threads=1) if _is_quick(task) else Limits()
+    Computation([node], limits, count_compiler=False).run([task], statistics=_statistics)
+    return frozenset(task.findings.warnings)
+
+
+def _is_quick(task: Task) -> bool:
+    """Whether starting more threads would take longer than they save."""
+    if math.prod(task.producer.shape) > _ELEMENTS_FOR_ONE_THREAD:
+        return False
+    statistics = [link for link in chain(task.producer) if isinstance(link, Statistic)]
+    return all(_statistics.get(statistic) for statistic in statistics)

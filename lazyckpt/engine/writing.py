@@ -7,9 +7,10 @@ from functools import partial
 import numpy as np
 
 from lazyckpt.containers.layout import OutputFile, Placement
-from lazyckpt.engine.chunking import origin
-from lazyckpt.engine.executor import Crew, Executor
-from lazyckpt.engine.schedule import Countdown, Schedule, Task
+from lazyckpt.engine.census import producer_of
+from lazyckpt.engine.compute import Computation
+from lazyckpt.engine.crew import Crew
+from lazyckpt.engine.schedule import Countdown, Task
 from lazyckpt.graph.device import Findings, HostArray
 from lazyckpt.graph.dtypes import UINT8
 from lazyckpt.graph.node import Joint, Node, Producer
@@ -27,7 +28,7 @@ Slots = list[tuple[int | None, int]]
 def write_files(
     files: Iterable[OutputFile],
     destination: Destination,
-    executor: Executor,
+    computation: Computation,
     finished: Callable[[Receipt], None],
     advance: Callable[[int], None] = lambda count: None,
 ) -> None:
@@ -46,7 +47,7 @@ def write_files(
     def tasks() -> Iterator[Task]:
         for file in files:
             while not vacancies.acquire(timeout=0.1):
-                if schedule.error:
+                if crew.error:
                     return
             sink, checksum, findings = file.open(destination), Checksum(file.size), Findings()
             open_sinks.add(sink)
@@ -60,9 +61,8 @@ def write_files(
         while open_sinks:
             open_sinks.pop().abort()
 
-    schedule = Schedule(tasks(), executor.budget.chunker)
-    crew = Crew(schedule)
-    crew.work(executor, on_failure=abort)
+    crew = Crew()
+    computation.run(tasks(), crew, on_failure=abort)
 
 
 def _join_copies(placements: Iterable[Placement]) -> Iterator[Placement]:
@@ -87,7 +87,7 @@ def _group(placements: Iterable[Placement]) -> Iterator[tuple[Producer, Slots]]:
     """One entry for each producer, in file order, so that one encode fills all of a weight's parts."""
     entries: dict[Producer, Slots] = {}
     for offset, node in placements:
-        producer, index = origin(node)
+        producer, index = producer_of(node)
         if isinstance(producer, Joint):
             slots = entries.setdefault(producer, [])
             slots.append((index, offset))

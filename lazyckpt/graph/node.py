@@ -9,7 +9,7 @@ import functools
 import math
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple, TypeAlias, cast
 
 from lazyckpt.graph.device import Array, Device, HostArray
 from lazyckpt.graph.dtypes import DType
@@ -107,14 +107,14 @@ class Joint(Producer):
     Its grain must make every output's edges whole numbers.
     """
 
-    __slots__ = ()
+    __slots__ = ("__weakref__",)
 
     @property
     @abstractmethod
     def outputs(self) -> Sequence[Output]: ...
 
-    def parts(self) -> list["Part"]:
-        return [Part(self, index, output) for index, output in enumerate(self.outputs)]
+    def parts(self) -> list["JointPart"]:
+        return [JointPart(self, index, output) for index, output in enumerate(self.outputs)]
 
     def scratch(self, region: Region) -> int:
         return sum([volume(output.region(region)) * output.dtype.itemsize for output in self.outputs])
@@ -126,7 +126,7 @@ class Joint(Producer):
         )
 
 
-class Part(Node):
+class JointPart(Node):
     """One output of a `Joint`. Parts that are written together, or read by one node, share one computation."""
 
     __slots__ = ("index", "joint")
@@ -174,7 +174,12 @@ class Statistic(Node):
     engine computes them whole, then calls `reduce` once, so the value cannot depend on the chunking.
     """
 
-    __slots__ = ()
+    __slots__ = ("__weakref__",)
+
+    @property
+    def partials(self) -> Sequence[Node]:
+        """The inputs, which for a statistic are always nodes."""
+        return cast("Sequence[Node]", self.inputs)
 
     @abstractmethod
     def reduce(self, values: Sequence[HostArray]) -> HostArray:

@@ -2,14 +2,15 @@
 
 import math
 import pickle
+from dataclasses import replace
 
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lazyckpt.engine.budget import Budget
-from lazyckpt.engine.chunking import Chunker, Survey
-from lazyckpt.engine.cpu import CpuExecutor
+from lazyckpt.engine.budget import Limits
+from lazyckpt.engine.chunking import Chunker
+from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.materialize import materialize
 from lazyckpt.engine.schedule import Task, collect_into
 from lazyckpt.graph import views
@@ -86,9 +87,10 @@ def test_a_statistic_is_reduced_once_before_the_tasks_that_share_it():
     inner = Total(cast(constant(values, FLOAT32), FLOAT64, "values"))
     outer = Total(views.concatenate([inner, inner], 0))
     results = [np.zeros(1) for _ in range(3)]
-    budget = Budget(0, 0, 0, threads=4, chunker=Chunker(1, 1), chunk_bytes=0)
+    computation = Computation([outer, inner], Limits(threads=4))
+    computation.budget = replace(computation.budget, chunker=Chunker(1, 1))
 
-    CpuExecutor(Survey(), budget, "").run(map(Task, [outer, inner, outer], map(collect_into, results)))
+    computation.run(map(Task, [outer, inner, outer], map(collect_into, results)))
 
     total = values.sum(dtype=np.float64)
     assert [result[0] for result in results] == [2 * total, total, 2 * total]

@@ -4,7 +4,8 @@ import sys
 from dataclasses import dataclass, replace
 
 from lazyckpt.engine.budget import Budget, Limits, fixed_bytes, settle_cap, thread_bytes
-from lazyckpt.engine.chunking import Chunker, Survey
+from lazyckpt.engine.census import ProducerCensus
+from lazyckpt.engine.chunking import Chunker, least_chunk_bytes
 from lazyckpt.engine.gpu.backend import UnusableError
 from lazyckpt.graph.regions import ceil_div
 from lazyckpt.storage import system
@@ -52,15 +53,15 @@ class HostRoom:
     """What the process should hold once torch and one GPU have started."""
 
     @classmethod
-    def settle(cls, survey: Survey, limits: Limits, reserved: int, gpu_count: int) -> "HostRoom":
+    def settle(cls, census: ProducerCensus, limits: Limits, reserved: int, gpu_count: int) -> "HostRoom":
         """Refuses a cap that is too small for `gpu_count` GPUs."""
-        fixed = fixed_bytes(survey, limits, reserved + runtime_bytes(1))
-        chunk = max(survey.least_chunk(), MIB)
-        cap, least = settle_cap(limits, fixed + _growth(gpu_count, gpu_count, chunk, survey.remote))
+        fixed = fixed_bytes(census, limits, reserved + runtime_bytes(1))
+        chunk = max(least_chunk_bytes(census.examples), MIB)
+        cap, least = settle_cap(limits, fixed + _growth(gpu_count, gpu_count, chunk, census.remote))
         # A further GPU is worth its context only if full-sized chunks still keep every stage busy.
         chunk = max(chunk, _TARGET_CHUNK)
         counts = range(gpu_count + 1, _MOST_THREADS + 1)
-        gpu_count += sum(fixed + _growth(count, count * _STAGES, chunk, survey.remote) <= cap for count in counts)
+        gpu_count += sum(fixed + _growth(count, count * _STAGES, chunk, census.remote) <= cap for count in counts)
         return cls(cap, least, fixed, gpu_count, system.resident_bytes() + runtime_bytes(1) - _COMPILER)
 
     def measured(self, gpu_count: int) -> "HostRoom":
@@ -76,8 +77,8 @@ def _growth(gpu_count: int, threads: int, chunk_bytes: int, remote: bool) -> int
     return (gpu_count - 1) * _CONTEXT + ring + threads * thread_bytes(chunk_bytes, remote)
 
 
-def make_gpu_budget(survey: Survey, limits: Limits, room: HostRoom, gpu_count: int, device_cap: int) -> Budget:
-    remote, least_chunk = survey.remote, survey.least_chunk()
+def make_gpu_budget(census: ProducerCensus, limits: Limits, room: HostRoom, gpu_count: int, device_cap: int) -> Budget:
+    remote, least_chunk = census.remote, least_chunk_bytes(census.examples)
     if (least := device_bytes(slot_bytes(least_chunk))) > device_cap:
         raise UnusableError(
             f"it needs {format_memory(least)} on each GPU, and max_device_memory (--max-device-memory) "
@@ -100,5 +101,5 @@ def make_gpu_budget(survey: Survey, limits: Limits, room: HostRoom, gpu_count: i
     if not fits(threads, max(limit, least_chunk)):
         raise UnusableError(f"max_memory (--max-memory) would have to be {format_memory(room.least)}")
     chunker = Chunker(_TARGET_CHUNK, max(limit, least_chunk))
-    largest = max((chunker.tiling(producer).memory for producer in survey.kinds.values()), default=0)
+    largest = max((chunker.tiling(producer).memory for producer in census.examples), default=0)
     return Budget(room.cap, room.least, peak(threads, largest), threads, chunker, largest)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from lazyckpt.engine.budget import Budget
-from lazyckpt.engine.chunking import Survey
+from lazyckpt.engine.census import ProducerCensus
 from lazyckpt.engine.cpu import CpuDevice, load_kernels
 from lazyckpt.engine.executor import Executor
 from lazyckpt.engine.gpu.backend import Gpu
@@ -109,15 +109,17 @@ def _same_bytes(left: HostArray, right: HostArray) -> bool:
 class GpuExecutor(Executor):
     """If the GPUs were `required`, a fault on one ends the job. Otherwise the CPU takes over."""
 
-    def __init__(self, survey: Survey, budget: Budget, gpus: Sequence[Gpu], reason: str, required: bool) -> None:
-        self._survey, self.budget, self.reason, self._required = survey, budget, reason, required
+    def __init__(
+        self, census: ProducerCensus, budget: Budget, gpus: Sequence[Gpu], reason: str, required: bool
+    ) -> None:
+        self._census, self.budget, self.reason, self._required = census, budget, reason, required
         self._gpus = gpus[: budget.threads]
         self.device = "cuda:" + ",".join(gpu.label.removeprefix("cuda:") for gpu in self._gpus)
         self._retreat: str | None = None
         """The warning, once the CPU has taken over."""
 
     def workers(self, schedule: Schedule) -> list[Callable[[], None]]:
-        load_kernels(self._survey)
+        load_kernels(self._census)
         try:
             with torch.inference_mode(False):  # Other threads could not write to the caller's inference tensors.
                 ring = self._make_ring()
@@ -161,7 +163,7 @@ class GpuExecutor(Executor):
 
     def _compute(self, chunk: Chunk, schedule: Schedule, host: _Host, lane: Lane, slot: Slot) -> Recording | None:
         """None leaves the chunk to the CPU."""
-        statistics = {node: schedule.value(pending) for node, pending in chunk.statistics.items()}
+        statistics = schedule.statistics_for(chunk)
         try:
             recording = Recording(slot, chunk.task.producer, chunk.region, statistics)
         except DoesNotFitError:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from lazyckpt.engine.chunking import Survey
+from lazyckpt.engine.census import ProducerCensus
 from lazyckpt.graph.evaluate import chain
 from lazyckpt.graph.node import Producer
 from lazyckpt_kernels.gpu import TWINS
@@ -28,7 +28,8 @@ class Workload:
     """What keeps other chains on the CPU."""
 
     @classmethod
-    def of(cls, survey: Survey) -> "Workload":
-        kinds = survey.kinds.items()
-        elements = sum(survey.counts[kind] * math.prod(item.shape) for kind, item in kinds if suits_gpu(item))
-        return cls(elements, sorted({name for _, item in kinds for name in _obstacles(item)}))
+    def of(cls, census: ProducerCensus) -> "Workload":
+        suitable = [kind for kind in census.kinds if suits_gpu(kind.example)]
+        elements = sum(kind.count * math.prod(kind.example.shape) for kind in suitable)
+        obstacles = {name for example in census.examples for name in _obstacles(example)}
+        return cls(elements, sorted(obstacles))

@@ -9,7 +9,7 @@ from lazyckpt.formats.base import Quantized
 from lazyckpt.graph.cast import Cast
 from lazyckpt.graph.device import Array, Device, Findings, HostArray
 from lazyckpt.graph.dtypes import FLOAT64
-from lazyckpt.graph.node import Joint, Need, Node, Output, Part, Producer
+from lazyckpt.graph.node import Joint, JointPart, Need, Node, Output, Producer
 from lazyckpt.graph.regions import Region, Shape
 from lazyckpt.graph.views import Permute, Reshape, Unary, permute, reshape
 
@@ -79,7 +79,7 @@ def _record(key: str, sums: HostArray, findings: Findings) -> None:
 def measured(encoded: Quantized, before: Node, wanted: Landmark, key: str) -> Mapping[str, Node]:
     """The parts of `encoded`, which holds `wanted`, such that computing them adds to the findings under `key`."""
     codes = _beneath_views(next(iter(encoded.parts.values())))
-    if not isinstance(codes, Part):
+    if not isinstance(codes, JointPart):
         return encoded.parts
     encoder = codes.joint
     source = next((node for node in encoder.inputs if _beneath_views(node) is wanted), None)
@@ -90,7 +90,7 @@ def measured(encoded: Quantized, before: Node, wanted: Landmark, key: str) -> Ma
 
     def rerouted(node: Node) -> Node:
         part = _beneath_views(node)
-        if not isinstance(part, Part) or part.joint is not encoder:
+        if not isinstance(part, JointPart) or part.joint is not encoder:
             return node
         return _viewed_like(node, parts[part.index]) if part.dtype is node.dtype else node
 

@@ -101,7 +101,7 @@ def test_the_ring_fits_both_caps(count, extra, device_cap, large, attach):
     with pytest.raises(RefusedError, match=f"at least {least // MIB}MiB"):
         job.explain(max_memory=least - 6 * MIB, **options)
 
-    executor = job._plan(large / "out", max_memory=least + extra, threads=8, **options)._executor
+    executor = job._plan(large / "out", max_memory=least + extra, threads=8, **options)._computation._executor
     ring, budget = executor._make_ring(), executor.budget
     assert len(ring) == budget.threads >= count and all(slot.size > budget.chunk_bytes for _, slot in ring)
     held = memory.runtime_bytes(count) + sum(gpu.pinned for gpu in gpus) + budget.threads * budget.chunk_bytes

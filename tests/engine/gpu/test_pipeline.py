@@ -12,8 +12,7 @@ import torch
 
 from lazyckpt.engine import gpu as gpu_package
 from lazyckpt.engine.budget import Limits
-from lazyckpt.engine.chunking import Survey
-from lazyckpt.engine.devices import choose_executor
+from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.gpu import pipeline
 from lazyckpt.engine.materialize import materialize
 from lazyckpt.engine.schedule import Task, collect_into
@@ -183,9 +182,8 @@ def test_views_between_kernels_stay_on_the_device(attach, cpu_chunks):
     shifted = views.sliced(views.reshape(views.reinterpret(narrow, UINT8), (11520,)), [range(3, 803)])
     scalar = views.reshape(views.sliced(narrow, [range(1, 2)] * 3), ())
     for node in (joined, views.transpose(joined), views.reinterpret(shifted, INT64), cast(scalar, FLOAT32, "x")):
-        survey, out = Survey(), np.empty(node.shape, node.dtype.carrier)
-        survey.add(node)
-        choose_executor(survey, Limits(4 << 30, 2, "cuda")).run([Task(node, collect_into(out))])
+        out = np.empty(node.shape, node.dtype.carrier)
+        Computation([node], Limits(4 << 30, 2, "cuda")).run([Task(node, collect_into(out))])
         assert out.tobytes() == materialize(node).tobytes()
     assert not cpu_chunks
 

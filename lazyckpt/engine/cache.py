@@ -1,0 +1,65 @@
+"""Keeps results from one read of a tensor for the reads that follow."""
+
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from lazyckpt.graph.device import HostArray
+from lazyckpt.graph.node import Joint, Statistic
+
+_ENTRY_BYTES = 1024  # The Python objects around an entry's arrays.
+
+
+class Result(NamedTuple):
+    arrays: Mapping[int, HostArray]
+    """Outputs of a joint by their index, or a statistic's value under index 0."""
+    warnings: frozenset[str]
+    """What computing the arrays revealed. Whoever uses them repeats these."""
+
+    @property
+    def nbytes(self) -> int:
+        return _ENTRY_BYTES + sum(array.nbytes for array in self.arrays.values())
+
+
+class ResultCache:
+    """Holds at most `capacity` bytes, and drops the oldest first. Any thread may use it.
+
+    A result also goes away with its producer, so a checkpoint that was dropped leaves nothing here.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._results: weakref.WeakKeyDictionary[Joint | Statistic, Result] = weakref.WeakKeyDictionary()
+        self._sizes: dict[weakref.ref[Joint | Statistic], int] = {}
+        """Oldest first. An entry whose producer has gone still counts, until its turn comes."""
+        self._held_bytes = 0
+        self._lock = threading.Lock()
+
+    def get(self, producer: Joint | Statistic) -> Result | None:
+        with self._lock:
+            return self._results.get(producer)
+
+    def pop(self, producer: Joint | Statistic) -> Result | None:
+        """Removes a result, so that the caller alone owns its arrays."""
+        with self._lock:
+            return self._remove(weakref.ref(producer))
+
+    def put(self, producer: Joint | Statistic, result: Result) -> None:
+        if not result.arrays or result.nbytes > self.capacity:
+            return
+        reference = weakref.ref(producer)
+        with self._lock:
+            self._remove(reference)
+            while self._held_bytes + result.nbytes > self.capacity:
+                self._remove(next(iter(self._sizes)))
+            self._results[producer] = result
+            self._sizes[reference] = result.nbytes
+            self._held_bytes += result.nbytes
+
+    def _remove(self, reference: weakref.ref[Joint | Statistic]) -> Result | None:
+        self._held_bytes -= self._sizes.pop(reference, 0)
+        producer = reference()
+        if producer is None:
+            return None
+        return self._results.pop(producer, None)

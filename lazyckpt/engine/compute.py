@@ -1,0 +1,64 @@
+"""The one entry that computes a set of tensors: for a save, a comparison, an audit or a read."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from lazyckpt.engine.budget import Limits
+from lazyckpt.engine.cache import ResultCache
+from lazyckpt.engine.census import ProducerCensus
+from lazyckpt.engine.cpu import with_room_to_compile
+from lazyckpt.engine.crew import Crew
+from lazyckpt.engine.devices import choose_executor
+from lazyckpt.engine.schedule import Schedule, Task
+from lazyckpt.graph.node import Node
+
+
+class Computation:
+    """The plan for computing `nodes` within `limits`: on which device, and in what chunks.
+
+    Making one reads no weight, and refuses limits that are too tight. `reserved` is the memory
+    that the caller itself needs under the cap. With `count_compiler`, the cap must also cover the
+    process that compiles kernels, if one of them has never been compiled on this machine.
+    """
+
+    def __init__(
+        self, nodes: Iterable[Node], limits: Limits, reserved: int = 0, *, count_compiler: bool = True
+    ) -> None:
+        self._census = ProducerCensus(nodes)
+        if count_compiler:
+            limits = with_room_to_compile(limits, self._census)
+        self._executor = choose_executor(self._census, limits, reserved)
+        self.budget = self._executor.budget
+        self.device = self._executor.device
+        self.device_reason = self._executor.reason
+
+    @property
+    def download_bytes(self) -> int:
+        """What computing every node once fetches over the network."""
+        chunker = self.budget.chunker
+        fetched = sum(kind.count * chunker.tiling(kind.example).download for kind in self._census.kinds)
+        return fetched - self._census.reread_bytes
+
+    @property
+    def disk_bytes(self) -> int:
+        """The most scratch space that computing takes at one time."""
+        # One group of weights arrives while the last is read back.
+        return 2 * self._census.largest_reread
+
+    def run(
+        self,
+        tasks: Iterable[Task],
+        crew: Crew | None = None,
+        on_failure: Callable[[], None] = lambda: None,
+        statistics: ResultCache | None = None,
+    ) -> None:
+        """Computes each task and delivers its chunks, or raises the first failure.
+
+        A task's producer is what `producer_of` gives for one of the planned nodes. Tasks are drawn
+        in order, and only as threads become free. A caller that starts threads of its own passes
+        their `crew`: the run then waits for them too. `on_failure` must wake whatever a delivery
+        may be waiting for. `statistics` carries their values from one run to the next.
+        """
+        crew = crew or Crew()
+        schedule = Schedule(tasks, self.budget, crew, statistics)
+        crew.run(partial(self._executor.workers, schedule), on_failure)
