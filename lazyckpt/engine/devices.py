@@ -1,7 +1,6 @@
 """Chooses what computes a job."""
 
 import importlib.util
-import os
 import re
 from collections.abc import Sequence
 
@@ -16,7 +15,6 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.storage import system
 
 _CUDA = re.compile(r"cuda(?::([0-9]{1,4}(?:,[0-9]{1,4})*))?")
-_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL.
 # A core converts about this many elements in the seconds that torch, a context and Triton need to start.
 _ELEMENTS_PER_CORE = 4_000_000_000
 _LEAST_FREE = 64 << 20
@@ -65,7 +63,7 @@ def _choose_freely(census: ProducerCensus, limits: Limits, reserved: int) -> Exe
 
 
 def _reason_to_stay(census: ProducerCensus, limits: Limits) -> str | None:
-    if not _has_driver():
+    if not system.has_gpu_driver():
         return "no GPU was found"
     work = Workload.of(census)
     if not work.elements:
@@ -75,10 +73,6 @@ def _reason_to_stay(census: ProducerCensus, limits: Limits) -> str | None:
     if work.elements < _ELEMENTS_PER_CORE * min(system.core_count(), limits.threads or 1 << 30):
         return "the job is too small to repay starting a GPU"
     return None
-
-
-def _has_driver() -> bool:
-    return any(map(os.path.exists, _DRIVER_FILES))
 
 
 def _open_gpus(indexes: Sequence[int] | None) -> list[Gpu]:
