@@ -1,0 +1,119 @@
+"""What the first release wrote, stored and accepted still holds. `release/record.py` made the records."""
+
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+
+import lazyckpt
+from lazyckpt import Checkpoint
+from lazyckpt.cli import main
+from lazyckpt.cli.arguments import build_parser
+from tests.release.digests import digest_checkpoint, digest_output
+from tests.release.inputs import write_inputs
+from tests.release.jobs import JOBS
+from tests.release.record import parameters_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::lazyckpt.LazyCkptWarning")
+
+RECORDS = Path(__file__).with_name("release")
+WRITTEN = json.loads((RECORDS / "jobs.json").read_text())
+STORED = json.loads((RECORDS / "stored.json").read_text())
+INTERFACE = json.loads((RECORDS / "interface.json").read_text())
+
+# The steps that a flag could follow, for the flags that belong to a step.
+QUANTIZING = ["--quantize 1", "--fake-quantize 1"]
+STEPS_BEFORE = {
+    "--include": [*QUANTIZING, "--dequantize"],
+    "--exclude": [*QUANTIZING, "--dequantize"],
+    "--dtype": ["--dequantize", "--lora 1", "--draft-head 1"],
+    "--group-size": QUANTIZING,
+    "--asymmetric": QUANTIZING,
+    "--block-size": QUANTIZING,
+    "--double-quant": QUANTIZING,
+    "--lora-scaling": ["--lora 1"],
+    "--draft-weights": ["--draft-head 1"],
+    "--draft-layout": ["--draft-head 1"],
+    "--draft-vocab": ["--draft-head 1"],
+    "--draft-aux-layers": ["--draft-head 1"],
+    "--draft-verifier": ["--draft-head 1"],
+    "--draft-seed": ["--draft-head 1"],
+}
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    write_inputs(folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", sorted({*JOBS, *WRITTEN}))
+def test_a_job_gives_what_the_release_gave(name, inputs, tmp_path, monkeypatch):
+    monkeypatch.chdir(inputs)
+    job = JOBS[name]
+    checkpoint = job.checkpoint()
+    output = tmp_path / job.output
+    checkpoint.save(output, **job.save_options)
+
+    assert digest_output(output) == WRITTEN[name]["saved"]
+    assert digest_checkpoint(checkpoint) == WRITTEN[name]["lazy"]
+    assert main(["verify", str(output)]) == 0
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_an_output_of_the_release_opens_whole_and_verifies(name):
+    path = RECORDS / "stored" / name
+    assert digest_checkpoint(Checkpoint.open(path)) == STORED[name]
+    assert main(["verify", str(path)]) == 0
+
+
+def test_the_released_names_are_exported():
+    for name in INTERFACE["exports"]:
+        assert name in lazyckpt.__all__
+        assert hasattr(lazyckpt, name)
+
+
+@pytest.mark.parametrize("name", INTERFACE["signatures"])
+def test_a_method_keeps_its_released_parameters_and_defaults(name):
+    class_name, method_name = name.split(".")
+    method = getattr(getattr(lazyckpt, class_name), method_name)
+    released = INTERFACE["signatures"][name]
+    present = parameters_of(method)
+
+    count = len(released["positional"])
+    assert present["positional"][:count] == released["positional"]
+    assert set(present["keyword"]) >= set(released["keyword"])
+    assert present["more_positional"] >= released["more_positional"]
+    assert present["more_keywords"] >= released["more_keywords"]
+    added = set(present["positional"] + present["keyword"]) - set(released["positional"] + released["keyword"])
+    assert all("=" in parameter for parameter in added), "a new parameter needs a default"
+
+
+def test_explain_takes_every_released_option_of_save(inputs):
+    checkpoint = Checkpoint.open(inputs / "llama")
+    parameters = inspect.signature(Checkpoint.save).parameters
+    names = [keyword.split("=")[0] for keyword in INTERFACE["signatures"]["Checkpoint.save"]["keyword"]]
+    defaults = {name: parameters[name].default for name in names}
+    assert checkpoint.explain(**defaults).files == checkpoint.explain().files
+
+
+@pytest.mark.parametrize("command", INTERFACE["flags"])
+def test_a_command_accepts_its_released_flags(command):
+    parser = build_parser()
+    paths = ["source"] if command == "inspect" else ["source", "other"]
+    for usage in INTERFACE["flags"][command]:
+        flag, *placeholder = usage.split()
+        value = ["1"] if placeholder else []
+        for step in STEPS_BEFORE.get(flag, [""]):
+            _, unknown = parser.parse_known_args([command, *paths, *step.split(), flag, *value])
+            assert unknown == []
+
+
+def test_json_output_keeps_its_released_keys(tmp_path, inputs, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "llama").symlink_to(inputs / "llama")
+    for line, keys in INTERFACE["json_keys"].items():
+        assert main(line.split()) == 0
+        assert json.loads(capsys.readouterr().out).keys() >= set(keys)
