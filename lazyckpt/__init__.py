@@ -3,18 +3,23 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from lazyckpt.engine.options import RunOptions, SaveOptions
 from lazyckpt.errors import JobError, LazyCkptError, LazyCkptWarning, RefusedError
 from lazyckpt.version import __version__
 
 if TYPE_CHECKING:
-    from lazyckpt.checkpoint import Checkpoint
+    from lazyckpt.checkpoint import Checkpoint, verify_checksums
     from lazyckpt.comparison import Comparison
+    from lazyckpt.description import Description
+    from lazyckpt.engine.audit import Audit
     from lazyckpt.engine.report import Plan, Report
     from lazyckpt.tensor import LazyTensor
 
 __all__ = [
+    "Audit",
     "Checkpoint",
     "Comparison",
+    "Description",
     "JobError",
     "LazyCkptError",
     "LazyCkptWarning",
@@ -22,16 +27,22 @@ __all__ = [
     "Plan",
     "RefusedError",
     "Report",
+    "RunOptions",
+    "SaveOptions",
     "__version__",
+    "verify_checksums",
 ]
 
 # Loaded on first use, so that the command can set itself up before NumPy starts.
 _HOMES = {
+    "Audit": "engine.audit",
     "Checkpoint": "checkpoint",
     "Comparison": "comparison",
+    "Description": "description",
     "LazyTensor": "tensor",
     "Plan": "engine.report",
     "Report": "engine.report",
+    "verify_checksums": "checkpoint",
 }
 
 

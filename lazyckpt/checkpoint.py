@@ -1,20 +1,23 @@
 """The fluent face of the library."""
 
 import copy
+import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, Unpack
 
 from lazyckpt.comparison import Comparison, compare
 from lazyckpt.containers import read_model
 from lazyckpt.containers.weight_sets import ADAPTER_STEM
+from lazyckpt.description import Description
+from lazyckpt.engine.audit import Audit, audit
+from lazyckpt.engine.budget import run_limits
 from lazyckpt.engine.job import Job
-from lazyckpt.engine.options import make_limits, plan_job
-from lazyckpt.engine.progress import Progress
+from lazyckpt.engine.options import RunOptions, SaveOptions, lists_options, with_defaults
 from lazyckpt.engine.report import Plan, Report
-from lazyckpt.errors import LazyCkptWarning, RefusedError
+from lazyckpt.errors import LazyCkptWarning, RefusedError, printable
 from lazyckpt.model import Model
 from lazyckpt.storage.locate import locate
 from lazyckpt.storage.sizes import format_size
@@ -23,6 +26,8 @@ from lazyckpt.transforms import dequantize, edits, map_rows, quantize
 from lazyckpt.transforms.patterns import Patterns
 
 Location: TypeAlias = str | os.PathLike[str]
+
+_LOGGER = logging.getLogger("lazyckpt")
 
 
 class _MissingTensorError(RefusedError, KeyError):
@@ -42,7 +47,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """Use `Checkpoint.open`."""
         if not isinstance(model, Model):
             raise RefusedError("Make a Checkpoint with Checkpoint.open(source).")
-        self._model, self._token = model, token
+        self._model = model
+        self._token = token
 
     @classmethod
     def open(
@@ -55,7 +61,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
     ) -> "Checkpoint":
         """Indexes a folder, a file, `org/name` or `hf://org/name@revision/subfolder`."""
         folder, entry = locate(src, revision, subfolder, token)
-        return cls(replace(read_model(folder, entry), neighbour=folder.neighbour), token)
+        model = read_model(folder, entry)
+        return cls(replace(model, neighbour=folder.neighbour), token)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -82,17 +89,13 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """Merges an adapter from a folder, a file or the Hub. `scaling` overrides the adapter's own."""
         from lazyckpt.transforms.lora import lora_merge
 
-        source = self._other(adapter)
-        beside_its_base = [path for path in source.left_behind if path.startswith(f"{ADAPTER_STEM}.")]
-        if beside_its_base and source.root.stem != ADAPTER_STEM and not isinstance(adapter, Checkpoint):
-            source = Checkpoint.open(adapter, subfolder=beside_its_base[-1], token=self._token)._model
-        return self._then(lora_merge(self._model, source, scaling, dtype))
+        return self._then(lora_merge(self._model, self._adapter_model(adapter), scaling, dtype))
 
     def add_draft_head(self, algorithm: str = "eagle3", **options: Any) -> "Checkpoint":
         """Adds a speculative-decoding head. A new head must be trained before it speeds anything up."""
         from lazyckpt.transforms.draft import add_draft_head
 
-        return self._then(add_draft_head(self._model, algorithm, options, self._other))
+        return self._then(add_draft_head(self._model, algorithm, options, self._model_of))
 
     def cast(self, dtype: Any) -> "Checkpoint":
         """Converts every dense float tensor. Quantized weights and their scales stay as they are."""
@@ -114,64 +117,44 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """Applies `function` to torch tensors of whole rows, from several threads. It must keep their shape."""
         return self._then(map_rows.map_rows(self._model, function, include))
 
-    def explain(self, dst: Location | None = None, **save_options: Any) -> Plan:
+    def describe(self) -> Description:
+        """The architecture, parameters, formats, tensors and side files. Reads no weight."""
+        return Description(self._model)
+
+    @lists_options(SaveOptions)
+    def explain(self, dst: Location | None = None, **options: Unpack[SaveOptions]) -> Plan:
         """What `save` would do with these options. Reads no weight and writes nothing."""
-        save_options.pop("progress", None)
-        job = self._plan("output" if dst is None else dst, **save_options)
-        if dst is not None:
-            job.check()
+        if dst is None:
+            return self._plan("output", **options).plan
+        job = self._plan(dst, **options)
+        job.check()
         return job.plan
 
-    def save(
-        self,
-        dst: Location,
-        *,
-        max_shard_size: int | str = "5GB",
-        max_memory: int | str | None = None,
-        device: str = "auto",
-        threads: int | None = None,
-        container: str | None = None,
-        overwrite: bool = False,
-        scheduler: Any = None,
-        progress: Progress = None,
-        max_device_memory: int | str | None = None,
-        compression: str | None = None,
-        token: str | bool | None = None,
-        private: bool = True,
-        create_pr: bool = False,
-        commit_message: str | None = None,
-    ) -> Report:
-        """Runs the recorded steps and writes the result, whole or not at all. Running it again resumes it."""
-        report = self._plan(
-            dst,
-            max_shard_size=max_shard_size,
-            max_memory=max_memory,
-            device=device,
-            threads=threads,
-            container=container,
-            overwrite=overwrite,
-            scheduler=scheduler,
-            max_device_memory=max_device_memory,
-            compression=compression,
-            token=token,
-            private=private,
-            create_pr=create_pr,
-            commit_message=commit_message,
-        ).run(progress)
+    @lists_options(SaveOptions)
+    def save(self, dst: Location, **options: Unpack[SaveOptions]) -> Report:
+        """Runs the recorded steps and writes the result, whole or not at all.
+
+        Running an interrupted job again resumes it.
+        """
+        job = self._plan(dst, **options)
+        report = job.run(options.get("progress"), announce=_log)
+        # The plan's warnings come first, and each was given by the step that caused it.
         for message in report.warnings[len(report.plan.warnings) :]:
             warnings.warn(message, LazyCkptWarning, stacklevel=2)
         return report
 
+    @lists_options(RunOptions)
     def verify(
         self,
         reference: "Checkpoint | Location",
         *,
         min_cosine: float = 0.98,
-        max_memory: int | str | None = None,
-        progress: Progress = None,
+        **options: Unpack[RunOptions],
     ) -> Comparison:
         """Streams every tensor of both sides, decoded. The result is false if any of them fails."""
-        return compare(self._model, self._other(reference), min_cosine, make_limits(max_memory), progress)
+        options = with_defaults(RunOptions, options, "verify")
+        limits = run_limits(options)
+        return compare(self._model, self._model_of(reference), min_cosine, limits, options["progress"])
 
     def __getitem__(self, key: str) -> LazyTensor:
         node = self._model.find(key) if isinstance(key, str) else None
@@ -194,14 +177,54 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return f"<Checkpoint: {len(self)} tensors, {size}{steps}>"
 
     def _then(self, model: Model) -> "Checkpoint":
-        for step in model.steps[len(self._model.steps) :]:
+        """Wraps a transform's result, and gives its warnings to the caller of the transform."""
+        new_steps = model.steps[len(self._model.steps) :]
+        for step in new_steps:
             for message in step.warnings:
                 warnings.warn(message, LazyCkptWarning, stacklevel=3)
         return Checkpoint(model, self._token)
 
-    def _other(self, source: "Checkpoint | Location") -> Model:
-        return (source if isinstance(source, Checkpoint) else Checkpoint.open(source, token=self._token))._model
+    def _model_of(self, source: "Checkpoint | Location") -> Model:
+        """Another checkpoint's model. A location is opened with this checkpoint's token."""
+        if not isinstance(source, Checkpoint):
+            source = Checkpoint.open(source, token=self._token)
+        return source._model
 
-    def _plan(self, dst: Location, *, token: str | bool | None = None, **options: Any) -> Job:
-        whole_process = False  # In a script, the cap counts only what the job adds.
-        return plan_job(self._model, dst, whole_process, token=self._token if token is None else token, **options)
+    def _adapter_model(self, adapter: "Checkpoint | Location") -> Model:
+        """Opening a folder that holds both an adapter and its base gives the base. This gives the adapter."""
+        model = self._model_of(adapter)
+        if isinstance(adapter, Checkpoint) or model.root.stem == ADAPTER_STEM:
+            return model
+        adapter_files = [path for path in model.left_behind if path.startswith(f"{ADAPTER_STEM}.")]
+        if not adapter_files:
+            return model
+        return Checkpoint.open(adapter, subfolder=adapter_files[-1], token=self._token)._model
+
+    def _plan(self, dst: Location, **options: Unpack[SaveOptions]) -> Job:
+        options = with_defaults(SaveOptions, options, "save")
+        if options["token"] is None:
+            options["token"] = self._token
+        return Job(self._model, dst, options)
+
+
+@lists_options(RunOptions)
+def verify_checksums(
+    src: Location,
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    token: str | bool | None = None,
+    **options: Unpack[RunOptions],
+) -> Audit:
+    """Checks a copy of lazyckpt's output against the sizes and checksums recorded with it.
+
+    This is no method of `Checkpoint`, because a damaged copy may not open.
+    """
+    options = with_defaults(RunOptions, options, "verify_checksums")
+    limits = run_limits(options)
+    folder, entry = locate(src, revision, subfolder, token)
+    return audit(folder, entry, limits, options["progress"])
+
+
+def _log(message: str) -> None:
+    _LOGGER.info(printable(message))

@@ -1,4 +1,7 @@
-"""The `lazyckpt` command: flags and printing only. Results go to standard output, all else to standard error."""
+"""The `lazyckpt` command: flags and printing, over the library's public API.
+
+Results go to standard output, and all else to standard error.
+"""
 
 import gc
 import os
@@ -8,33 +11,41 @@ import threading
 import warnings
 from collections.abc import Sequence
 
+from lazyckpt import LazyCkptError, LazyCkptWarning, RefusedError
 from lazyckpt.cli.arguments import build_parser
-from lazyckpt.errors import LazyCkptError, LazyCkptWarning, RefusedError
-
-FAILED, REFUSED, INTERRUPTED = 1, 2, 130
+from lazyckpt.cli.commands import FAILED, INTERRUPTED, REFUSED, Command
+from lazyckpt.cli.printing import say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
-    if argv is None:
-        _own_the_process()
-    arguments.whole_process = argv is None
-    try:
-        from lazyckpt.cli import commands
+    """Runs one command, and returns its exit status.
 
+    Given `argv`, it is a guest in another program, whose settings and memory are left out of it.
+    """
+    arguments = build_parser().parse_args(argv)
+    arguments.whole_process = argv is None
+    if arguments.whole_process:
+        _own_the_process()
+    command: Command = arguments.command
+    try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", LazyCkptWarning)  # The commands print them in their place.
-            status: int = getattr(commands, arguments.command)(arguments)
+            # A command either prints warnings within its result, or asks for them as they arise.
+            warnings.simplefilter("ignore", LazyCkptWarning)
+            status = command.run(arguments)
         sys.stdout.flush()
         return status
+    except RefusedError as error:
+        say(error)
+        return REFUSED
     except LazyCkptError as error:
-        print(f"lazyckpt: {error}", file=sys.stderr)
-        return REFUSED if isinstance(error, RefusedError) else FAILED
+        say(error)
+        return FAILED
     except KeyboardInterrupt:
-        resume = " Run the same command again to resume." if arguments.command == "convert" else ""
-        print(f"lazyckpt: interrupted.{resume}", file=sys.stderr)
+        advice = " Run the same command again to resume." if command.resumes else ""
+        say(f"interrupted.{advice}")
         return INTERRUPTED
-    except BrokenPipeError:  # As in `lazyckpt inspect | head`.
+    except BrokenPipeError:
+        # As in `lazyckpt inspect | head`. Python would fail again as it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
 

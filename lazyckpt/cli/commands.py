@@ -1,73 +1,131 @@
-"""What each command does. A function here returns the exit status."""
+"""The commands. A new one is a subclass of `Command`, listed in `COMMANDS`.
 
-import json
-import sys
-from argparse import Namespace
+They reach the library as `lazyckpt.Name` when they run, since that is what loads NumPy.
+"""
+
+from abc import ABC, abstractmethod
+from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from lazyckpt.checkpoint import Checkpoint
-from lazyckpt.comparison import compare
-from lazyckpt.description import Description
-from lazyckpt.engine.audit import audit
-from lazyckpt.engine.options import make_limits, plan_job
-from lazyckpt.errors import printable
-from lazyckpt.storage.locate import locate
+import lazyckpt
+from lazyckpt.cli.options import add_option_flags, given_options
+from lazyckpt.cli.printing import print_result, saying_what_happens
+from lazyckpt.cli.steps import add_step_flags, apply_steps
 
-_OUTPUT_OPTIONS = ("max_shard_size", "container", "compression", "overwrite")
-_HUB_OPTIONS = ("token", "private", "create_pr", "commit_message")
-_RESOURCE_OPTIONS = ("max_memory", "threads", "device", "max_device_memory", "scheduler")
+DONE = 0
+FAILED = 1
+REFUSED = 2
+INTERRUPTED = 130
 
 
-def convert(arguments: Namespace) -> int:
-    checkpoint = _open(arguments)
-    for step in arguments.steps:
-        checkpoint = getattr(checkpoint, step.method)(*step.arguments, **step.options)
-    options = {name: getattr(arguments, name) for name in (*_OUTPUT_OPTIONS, *_HUB_OPTIONS, *_RESOURCE_OPTIONS)}
-    job = plan_job(checkpoint._model, arguments.destination, arguments.whole_process, **options)
-    if arguments.dry_run:
-        job.check()
-        _print(job.plan, arguments)
-        return 0
-    for warning in job.plan.warnings:
-        _say(f"warning: {warning}")
-    report = job.run(arguments.progress, announce=_say)
-    for warning in report.warnings[len(job.plan.warnings) :]:
-        _say(f"warning: {warning}")
-    _print(report, arguments)
-    return 0
+class Command(ABC):
+    """One command: its help, its arguments and what it does."""
+
+    name: str
+    summary: str
+    usage: str
+    epilog: str | None = None
+    resumes = False
+    """Whether running it again continues an interrupted run."""
+
+    def add_arguments(self, parser: ArgumentParser) -> None:  # noqa: B027
+        """Adds what it takes beyond the source and `--json`, which every command has."""
+
+    @abstractmethod
+    def run(self, arguments: Namespace) -> int:
+        """Prints the result, and returns the exit status."""
 
 
-def inspect(arguments: Namespace) -> int:
-    _print(Description(_open(arguments)._model), arguments)
-    return 0
+class Convert(Command):
+    name = "convert"
+    summary = "transform a checkpoint and write the result"
+    usage = "SRC DST [steps] [options]"
+    epilog = """\
+examples:
+  lazyckpt convert HuggingFaceTB/SmolLM2-135M-Instruct out --quantize fp8
+  lazyckpt convert model-fp8 model-bf16 --dequantize --dtype bfloat16 --max-memory 256MiB
+  lazyckpt convert org/base hf://me/tuned --dequantize --lora me/adapter --quantize nvfp4 --exclude 'layers.0'
+
+A PATTERN is a glob, or re: and a regular expression. It names a tensor or a module, whole or by its
+trailing dotted parts (q_proj). A SIZE is written like 5GB or 256MiB. --max-memory bounds the whole
+process.
+
+exit status: 0 done, 1 failed, 2 refused, 130 interrupted. Run the same command again to resume it."""
+    resumes = True
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument(
+            "destination",
+            metavar="DST",
+            help="a folder, a .safetensors, .nemo or .zarr path, or hf://org/name[@branch]",
+        )
+        parser.add_argument("--dry-run", action="store_true", help="print the plan, and write nothing")
+        add_step_flags(parser)
+        add_option_flags(parser, lazyckpt.SaveOptions)
+
+    def run(self, arguments: Namespace) -> int:
+        options = given_options(arguments, lazyckpt.SaveOptions)
+        source = _open_source(arguments)
+        if arguments.dry_run:
+            plan = apply_steps(source, arguments).explain(arguments.destination, **options)
+            print_result(plan, arguments.json)
+        else:
+            with saying_what_happens():
+                report = apply_steps(source, arguments).save(arguments.destination, **options)
+            print_result(report, arguments.json)
+        return DONE
 
 
-def verify(arguments: Namespace) -> int:
-    limits = make_limits(arguments.max_memory, arguments.threads, whole_process=arguments.whole_process)
-    result: Any
-    if arguments.reference is None:
-        folder, entry = locate(arguments.source, arguments.revision, arguments.subfolder, arguments.token)
-        result = audit(folder, entry, limits, arguments.progress)
-    else:
-        reference = Checkpoint.open(arguments.reference, token=arguments.token)
-        result = compare(_open(arguments)._model, reference._model, arguments.min_cosine, limits, arguments.progress)
-    _print(result, arguments)
-    return 0 if result.ok else 1
+class Inspect(Command):
+    name = "inspect"
+    summary = "describe a checkpoint from its headers"
+    usage = "SRC [options]"
+
+    def run(self, arguments: Namespace) -> int:
+        print_result(_open_source(arguments).describe(), arguments.json)
+        return DONE
 
 
-def _open(arguments: Namespace) -> Checkpoint:
-    return Checkpoint.open(
-        arguments.source, revision=arguments.revision, subfolder=arguments.subfolder, token=arguments.token
-    )
+class Verify(Command):
+    name = "verify"
+    summary = "compare two checkpoints, decoded, or check one against its recorded checksums"
+    usage = "SRC [REFERENCE] [options]"
+    epilog = "exit status: 0 they agree, 1 they differ, 2 refused."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument(
+            "reference",
+            metavar="REFERENCE",
+            nargs="?",
+            help="the checkpoint to compare SRC with",
+        )
+        parser.add_argument(
+            "--min-cosine",
+            type=float,
+            default=0.98,
+            metavar="X",
+            help="fail a tensor below this (default: %(default)s)",
+        )
+        add_option_flags(parser, lazyckpt.RunOptions)
+
+    def run(self, arguments: Namespace) -> int:
+        options = given_options(arguments, lazyckpt.RunOptions)
+        result: lazyckpt.Audit | lazyckpt.Comparison
+        if arguments.reference is None:
+            result = lazyckpt.verify_checksums(arguments.source, **_source_options(arguments), **options)
+        else:
+            source = _open_source(arguments)
+            result = source.verify(arguments.reference, min_cosine=arguments.min_cosine, **options)
+        print_result(result, arguments.json)
+        return DONE if result.ok else FAILED
 
 
-def _print(result: Any, arguments: Namespace) -> None:
-    if arguments.json:
-        json.dump(result.to_dict(), sys.stdout, indent=2)
-        print()
-    else:
-        print(result)
+COMMANDS = (Convert(), Inspect(), Verify())
 
 
-def _say(message: str) -> None:
-    print(f"lazyckpt: {printable(message)}", file=sys.stderr)
+def _source_options(arguments: Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("revision", "subfolder", "token")}
+
+
+def _open_source(arguments: Namespace) -> "lazyckpt.Checkpoint":
+    return lazyckpt.Checkpoint.open(arguments.source, **_source_options(arguments))

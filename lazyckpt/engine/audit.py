@@ -33,6 +33,9 @@ class Audit:
     def ok(self) -> bool:
         return not self.failures
 
+    def __bool__(self) -> bool:
+        return self.ok
+
     def to_dict(self) -> dict[str, Any]:
         return {"ok": self.ok, **asdict(self)}
 

@@ -1,13 +1,14 @@
 """Divides a memory cap between what a job always holds and the chunks of its threads."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lazyckpt.engine.census import ProducerCensus
 from lazyckpt.engine.chunking import Chunker, least_chunk_bytes
+from lazyckpt.engine.options import RunOptions, SaveOptions
 from lazyckpt.errors import RefusedError
 from lazyckpt.storage import system
-from lazyckpt.storage.sizes import GIB, MIB, format_memory
+from lazyckpt.storage.sizes import GIB, MIB, format_memory, parse_size
 
 MAPPED_PER_THREAD = 8 * MIB
 """A chunk's reads beyond this are copied into the thread's own buffer, not mapped."""
@@ -36,6 +37,28 @@ class Limits:
     """Whether the cap also covers what the process held before the job, as it does for the command."""
     floor: int = 0
     """What a helper process of the job needs. The cap has to cover that too."""
+
+
+def run_limits(options: RunOptions) -> Limits:
+    """The limits of a run on the CPU. Refuses a value that makes no sense."""
+    threads = options["threads"]
+    if threads is not None and (type(threads) is not int or threads < 1):
+        raise RefusedError(f"threads: expected a whole number from 1 up, found {threads!r}.")
+    max_memory = _parse_cap(options["max_memory"], "max_memory")
+    return Limits(max_memory, threads, whole_process=options["whole_process"])
+
+
+def save_limits(options: SaveOptions) -> Limits:
+    """The limits of a save, which may use GPUs."""
+    return replace(
+        run_limits(options),
+        device=str(options["device"]).strip().lower(),
+        max_device_memory=_parse_cap(options["max_device_memory"], "max_device_memory"),
+    )
+
+
+def _parse_cap(size: int | str | None, option: str) -> int | None:
+    return None if size is None else parse_size(size, option)
 
 
 @dataclass(frozen=True)

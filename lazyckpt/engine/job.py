@@ -8,8 +8,9 @@ from dataclasses import replace
 from lazyckpt.containers import writer_for
 from lazyckpt.containers.folder_model import MANIFEST
 from lazyckpt.containers.layout import OutputFile, Target
-from lazyckpt.engine.budget import Limits, default_cap
+from lazyckpt.engine.budget import default_cap, save_limits
 from lazyckpt.engine.compute import Computation
+from lazyckpt.engine.options import SaveOptions
 from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.provenance import job_key, manifest, provenance
 from lazyckpt.engine.report import Plan, Report
@@ -17,10 +18,10 @@ from lazyckpt.engine.writing import write_files
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import Findings
 from lazyckpt.model import Model
-from lazyckpt.options import SaveOptions
 from lazyckpt.storage import system
 from lazyckpt.storage.destination import Receipt
 from lazyckpt.storage.jsonfile import json_source
+from lazyckpt.storage.sizes import parse_size
 
 _BYTES_PER_TENSOR = 300  # Its place in a shard, and its task while that shard is written.
 
@@ -31,22 +32,20 @@ class Job:
     def __init__(self, model: Model, location: str | os.PathLike[str], options: SaveOptions) -> None:
         target = Target(
             location,
-            options.max_shard_size,
-            options.overwrite,
-            options.token,
-            options.private,
-            options.create_pr,
-            options.commit_message,
-            options.compression,
+            parse_size(options["max_shard_size"], "max_shard_size"),
+            options["overwrite"],
+            options["token"],
+            options["private"],
+            options["create_pr"],
+            options["commit_message"],
+            options["compression"],
         )
         if not target.on_hub and (target.create_pr or target.commit_message):
             raise RefusedError(
                 f"create_pr and commit_message are for the Hub, but {location} does not start with hf://."
             )
-        limits = Limits(
-            options.max_memory, options.threads, options.device, options.max_device_memory, options.whole_process
-        )
-        container, scheduler = options.container, options.scheduler
+        limits = save_limits(options)
+        container, scheduler = options["container"], options["scheduler"]
         self._started = time.monotonic()
         self._target, self._limits, self._scheduler = target, limits, scheduler
         writer = writer_for(target, container, model)

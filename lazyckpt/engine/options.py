@@ -1,62 +1,134 @@
-"""Checks the options of a save, and plans it."""
+"""The options of `save`, `explain` and `verify`: the one place that gives their types and defaults.
 
-import os
-from dataclasses import fields
-from typing import Any
+The methods' signatures and the command's flags are made from these declarations. The command reads
+them before NumPy starts, so this module imports nothing heavy.
+"""
 
-from lazyckpt.engine.budget import Limits
-from lazyckpt.engine.job import Job
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any, TypedDict, TypeVar, cast, get_args
+
+from lazyckpt.engine.progress import Progress
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.model import Model
-from lazyckpt.options import SaveOptions
-from lazyckpt.storage.sizes import parse_size
 
 
-def make_limits(
-    max_memory: int | str | None,
-    threads: int | None = None,
-    device: object = "cpu",
-    max_device_memory: int | str | None = None,
-    whole_process: bool = False,
-) -> Limits:
-    if threads is not None and (type(threads) is not int or threads < 1):
-        raise RefusedError(f"threads: expected a whole number from 1 up, found {threads!r}.")
-    return Limits(
-        None if max_memory is None else parse_size(max_memory, "max_memory"),
-        threads,
-        str(device).strip().lower(),
-        None if max_device_memory is None else parse_size(max_device_memory, "max_device_memory"),
-        whole_process,
-    )
+@dataclass(frozen=True)
+class Option:
+    """What an option's annotation says beside its type."""
+
+    default: Any
+    summary: str
+    placeholder: str | None = None
+    """What stands for the value in the command's help. A switch has none."""
 
 
-def plan_job(
-    model: Model,
-    location: str | os.PathLike[str],
-    whole_process: bool,
-    /,
-    *,
-    max_shard_size: int | str = "5GB",
-    max_memory: int | str | None = None,
-    device: object = "auto",
-    threads: int | None = None,
-    container: str | None = None,
-    scheduler: Any = None,
-    max_device_memory: int | str | None = None,
-    **target_options: Any,
-) -> Job:
-    if unknown := target_options.keys() - {field.name for field in fields(SaveOptions)}:
-        raise RefusedError(f"save has no option {some(sorted(unknown))}.")
-    limits = make_limits(max_memory, threads, device, max_device_memory, whole_process)
-    options = SaveOptions(
-        parse_size(max_shard_size, "max_shard_size"),
-        limits.max_memory,
-        threads,
-        limits.device,
-        limits.max_device_memory,
-        container,
-        scheduler=scheduler,
-        whole_process=whole_process,
-        **target_options,
-    )
-    return Job(model, location, options)
+class RunOptions(TypedDict, total=False):
+    """The options of everything that reads all weights."""
+
+    max_memory: Annotated[
+        int | str | None,
+        Option(None, "the cap on memory (default: half of what is free, up to 2GiB)", "SIZE"),
+    ]
+    whole_process: Annotated[
+        bool,
+        Option(False, "count what the process already holds against max_memory"),
+    ]
+    threads: Annotated[
+        int | None,
+        Option(None, "the most threads that compute (default: one for each core)", "N"),
+    ]
+    progress: Annotated[
+        Progress,
+        Option(None, "show a progress bar (default: on a terminal)"),
+    ]
+
+
+class SaveOptions(RunOptions, total=False):
+    """The options of `save` and `explain`."""
+
+    device: Annotated[
+        str,
+        Option("auto", "auto, cpu, cuda, or cuda:0,1", "DEVICE"),
+    ]
+    max_device_memory: Annotated[
+        int | str | None,
+        Option(None, "the cap on each GPU's memory", "SIZE"),
+    ]
+    scheduler: Annotated[
+        Any,
+        Option(None, "run on this Dask cluster", "ADDRESS"),
+    ]
+    max_shard_size: Annotated[
+        int | str,
+        Option("5GB", "the largest weight file", "SIZE"),
+    ]
+    container: Annotated[
+        str | None,
+        Option(None, "safetensors, nemo or zarr (default: by the destination's name)", "NAME"),
+    ]
+    compression: Annotated[
+        str | None,
+        Option(None, "zarr only: zstd or blosc (default: none)", "CODEC"),
+    ]
+    overwrite: Annotated[
+        bool,
+        Option(False, "replace a checkpoint at the destination, once the new one is whole"),
+    ]
+    token: Annotated[
+        str | bool | None,
+        Option(None, "a Hub token (default: the one that opened the checkpoint)", "TOKEN"),
+    ]
+    private: Annotated[
+        bool,
+        Option(True, "whether a new Hub repo is private (default: yes)"),
+    ]
+    create_pr: Annotated[
+        bool,
+        Option(False, "open a pull request instead of committing to the branch"),
+    ]
+    commit_message: Annotated[
+        str | None,
+        Option(None, "the message of the Hub commit", "TEXT"),
+    ]
+
+
+Options = TypeVar("Options", bound=RunOptions)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class _UnknownOptionError(RefusedError, TypeError):
+    """Also a TypeError, as Python raises for an unknown keyword."""
+
+
+def with_defaults(declared: type[Options], given: Options, caller: str) -> Options:
+    """Every declared option, as given or else at its default. Refuses any other name."""
+    defaults = {name: option.default for name, _, option in _declarations(declared)}
+    if unknown := given.keys() - defaults.keys():
+        raise _UnknownOptionError(f"{caller} has no option {some(sorted(unknown))}.")
+    return cast(Options, {**defaults, **given})
+
+
+def lists_options(declared: type[RunOptions]) -> Callable[[Function], Function]:
+    """Makes `help` and `inspect.signature` show each keyword in place of a last `**options`."""
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        *parameters, _ = signature.parameters.values()
+        lines = [inspect.getdoc(function) or "", "", "Options:"]
+        for name, value_type, option in _declarations(declared):
+            keyword = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
+            parameters.append(keyword.replace(default=option.default, annotation=value_type))
+            lines.append(f"    {name}: {option.summary}")
+        vars(function)["__signature__"] = signature.replace(parameters=parameters)
+        function.__doc__ = "\n".join(lines)
+        return function
+
+    return decorate
+
+
+def _declarations(declared: type[RunOptions]) -> Iterator[tuple[str, Any, Option]]:
+    """Each option's name, type and description."""
+    for name, annotation in declared.__annotations__.items():
+        value_type, option = get_args(annotation)
+        yield name, value_type, option

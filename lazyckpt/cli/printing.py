@@ -1,0 +1,67 @@
+"""Prints results to standard output, and messages to standard error."""
+
+import json
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from lazyckpt import LazyCkptWarning
+
+
+class Result(Protocol):
+    """What the library returns: it prints as text, and converts to what JSON can hold."""
+
+    def to_dict(self) -> dict[str, Any]: ...
+
+
+def print_result(result: Result, as_json: bool) -> None:
+    if as_json:
+        json.dump(result.to_dict(), sys.stdout, indent=2)
+        print()
+    else:
+        print(result)
+
+
+def say(message: object) -> None:
+    print(f"lazyckpt: {message}", file=sys.stderr)
+
+
+@contextmanager
+def saying_what_happens() -> Iterator[None]:
+    """Prints the library's warnings and its log as they arise, and not when a long job ends."""
+    with _saying_warnings(), _saying_log():
+        yield
+
+
+@contextmanager
+def _saying_warnings() -> Iterator[None]:
+    show_as_usual = warnings.showwarning
+
+    def show(message: Warning | str, *details: Any, **named_details: Any) -> None:
+        if isinstance(message, LazyCkptWarning):
+            say(f"warning: {message}")
+        else:
+            show_as_usual(message, *details, **named_details)
+
+    with warnings.catch_warnings():  # It also puts `showwarning` back.
+        warnings.simplefilter("always", LazyCkptWarning)
+        warnings.showwarning = show
+        yield
+
+
+@contextmanager
+def _saying_log() -> Iterator[None]:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("lazyckpt: %(message)s"))
+    logger = logging.getLogger("lazyckpt")
+    earlier_level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(earlier_level)

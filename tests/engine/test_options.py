@@ -1,0 +1,40 @@
+import pydoc
+
+import pytest
+
+from lazyckpt import Checkpoint, RefusedError, SaveOptions, verify_checksums
+
+
+@pytest.mark.parametrize("method", [Checkpoint.save, Checkpoint.explain])
+def test_help_shows_each_option_with_its_default_and_meaning(method):
+    text = pydoc.render_doc(method, renderer=pydoc.plaintext)
+    assert "max_shard_size: int | str = '5GB'" in text
+    assert "max_shard_size: the largest weight file" in text
+    assert [name for name in SaveOptions.__annotations__ if f"{name}: " not in text] == []
+
+
+@pytest.mark.parametrize("error", [TypeError, RefusedError])
+def test_an_unknown_option_is_refused_by_name(llama, tmp_path, error):
+    checkpoint = Checkpoint.open(llama)
+    with pytest.raises(error, match="save has no option max_shard"):
+        checkpoint.save(tmp_path / "out", max_shard="1GB")
+    with pytest.raises(error, match="verify has no option device"):
+        checkpoint.verify(llama, device="cpu")
+    assert not (tmp_path / "out").exists()
+
+
+def test_whole_process_counts_what_the_process_already_holds(llama):
+    checkpoint = Checkpoint.open(llama)
+
+    assert checkpoint.explain(max_memory="64MiB").min_memory <= 64 << 20
+    with pytest.raises(RefusedError, match="needs at least"):  # torch alone is larger.
+        checkpoint.explain(max_memory="64MiB", whole_process=True)
+
+
+def test_checksums_find_a_copy_that_is_too_damaged_to_open(llama, tmp_path):
+    Checkpoint.open(llama).save(tmp_path / "out")
+    assert verify_checksums(tmp_path / "out", threads=1)
+    (tmp_path / "out" / "model.safetensors").write_bytes(b"cut")
+    audit = verify_checksums(tmp_path / "out")
+    assert not audit
+    assert list(audit.failures) == ["model.safetensors"]
