@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch.utils.serialization import config as serialization_config
 
 from lazyckpt import Checkpoint, RefusedError
-from lazyckpt.containers.pytorch import unpickle
+from lazyckpt.containers.pytorch import unpickle, zip_index
 from tests.containers.support import DTYPES, random_bits, raw_bytes, saved
 from tests.support import (
     assert_same_bits,
@@ -275,3 +275,33 @@ def test_folders_that_need_merging_or_choosing_are_refused_with_the_way_out(tmp_
         torch.save({name: torch.ones(1)}, tmp_path / name)
     with pytest.raises(RefusedError, match=message):
         Checkpoint.open(tmp_path)
+
+
+def with_listing_field(offset, value, size=4):
+    """A torch zip in which one field of the last member's listing is replaced."""
+    data = bytearray(saved({"w": torch.ones(9)}))
+    start = data.rindex(b"PK\x01\x02") + offset
+    data[start : start + size] = value.to_bytes(size, "little")
+    return bytes(data)
+
+
+DAMAGED_DIRECTORIES = {
+    "list of members is unreadable": lambda: with_listing_field(0, 0),
+    "unreadable .*version": lambda: with_listing_field(6, 99, size=2),
+    "members overlap": lambda: with_listing_field(42, 0),
+    "its members overlap": lambda: with_listing_field(42, 1 << 30),
+    "lists archive/data/0 twice": lambda: saved([torch.ones(1), torch.ones(1)]).replace(b"data/1", b"data/0"),
+    "not where it should be": lambda: 2 * saved({"w": torch.ones(9)}),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGED_DIRECTORIES)
+def test_a_damaged_zip_directory_is_refused_with_its_cause(opened, message):
+    with pytest.raises(RefusedError, match=rf"model\.pt is damaged: .*{message}"):
+        opened(DAMAGED_DIRECTORIES[message]())
+
+
+def test_the_size_of_a_zip_directory_is_limited(opened, monkeypatch):
+    monkeypatch.setattr(zip_index, "MAX_DIRECTORY_BYTES", 1000)
+    with pytest.raises(RefusedError, match="the limit is 1000"):
+        opened(saved([torch.ones(1) for _ in range(30)]))

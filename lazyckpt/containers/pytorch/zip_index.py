@@ -1,7 +1,13 @@
-"""Indexes a zip from its central directory, so that a member can be read in place."""
+"""Finds the members of a zip, so that each can be read in place.
 
+`zipfile` parses the central directory. It does not say where a member's data and checksums lie, so
+those follow from section 4.3 of https://pkware.cachefly.net/webdocs/casestudies/APPNOTE.TXT
+"""
+
+import os
 import struct
-from collections.abc import Iterator
+import zipfile
+from itertools import pairwise
 from typing import NamedTuple
 
 from lazyckpt.containers.members import Member, ReadAhead
@@ -12,150 +18,199 @@ from lazyckpt.storage.sizes import KIB, MIB
 from lazyckpt.storage.source import ByteSource
 
 MAX_DIRECTORY_BYTES = 512 * MIB
+_TAIL_BYTES = 4 * KIB  # Holds the end records, and the whole directory of a small zip.
 
-# Each gives the signature and the fields that are used, after PKWARE's APPNOTE.TXT, section 4.3.
-_LOCAL = struct.Struct("<4s22xHH")
-_CENTRAL = struct.Struct("<4s4xHH4xIIIHHH8xI")
-_END = struct.Struct("<4s6xHIIH")
-_END_64 = struct.Struct("<4s28xQQQ")
-_LOCATOR_BYTES = 20
-_LOCAL_CRC, _CENTRAL_CRC = 14, 16
-_ENCRYPTED, _HAS_DESCRIPTOR = 1, 8
-_IN_EXTRA = 0xFFFFFFFF
-_TAIL, _LONGEST_TAIL = 4 * KIB, 65 * KIB
+# A local header: its signature, then the lengths of the name and the extra field that follow it.
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_LOCAL_SIGNATURE = b"PK\x03\x04"
+_LOCAL_CRC_OFFSET = 14
+# A listing in the central directory, which its name, extra field and comment follow.
+_LISTING_BYTES = 46
+_LISTING_CRC_OFFSET = 16
+# A data descriptor follows the data. It starts with the CRC32, or with a signature and then that.
+_DESCRIPTOR_SIGNATURE = b"PK\x07\x08"
+_LEAST_DESCRIPTOR_BYTES = 12
+
+# Bits of a listing's flags.
+_ENCRYPTED = 1 << 0
+_HAS_DESCRIPTOR = 1 << 3
+_UTF8_NAME = 1 << 11
 
 
-class Entry(NamedTuple):
-    header: int
-    """Where the local header lies."""
-    listing: int
-    """Where the entry lies in the central directory."""
+class ZipEntry(NamedTuple):
+    """What the central directory says of one member."""
+
+    header_offset: int
+    listing_offset: int
+    limit: int
+    """Where the next member, or the directory, starts."""
     size: int
     crc: int
-    flags: int
-    compressed: bool
+    has_descriptor: bool
+    is_plain: bool
+    """Whether it is neither compressed nor encrypted."""
 
 
 class ZipMember(Member):
-    """Only its local header says where a member starts, so that is read when first needed, and not on opening."""
+    """Only its local header says where a member starts. Unless given, that is read on first use."""
 
-    def __init__(self, parent: ByteSource, name: str, entry: Entry, limit: int, header: bytes | None) -> None:
-        super().__init__(parent, entry.header, entry.size, f"{parent.label}:{name}")
-        self._entry, self._limit = entry, limit
-        self._data_start = None if header is None else self._after(header)
+    def __init__(self, parent: ByteSource, name: str, entry: ZipEntry, header: bytes | None) -> None:
+        super().__init__(parent, entry.header_offset, entry.size, f"{parent.label}:{name}")
+        self._entry = entry
+        self._data_start = None if header is None else self._start_after(header)
 
     @property
     def start(self) -> int:
         if self._data_start is None:
-            self._data_start = self._after(self.parent.read(self._entry.header, _LOCAL.size))
+            header = self.parent.read(self._entry.header_offset, _LOCAL_HEADER.size)
+            self._data_start = self._start_after(header)
         return self._data_start
 
     def checksum_fields(self) -> list[tuple[int, bytes]]:
-        """Where the zip repeats this member's CRC32, and what each place holds now."""
-        entry, end = self._entry, self.start + self.size
-        listed = entry.listing + _CENTRAL_CRC, entry.crc.to_bytes(4, "little")
-        if not entry.flags & _HAS_DESCRIPTOR:
-            return [listed, (entry.header + _LOCAL_CRC, self.parent.read(entry.header + _LOCAL_CRC, 4))]
-        if end + 12 > self._limit:
+        """The two offsets at which the zip records this member's CRC32, each with its present bytes."""
+        entry = self._entry
+        in_directory = entry.listing_offset + _LISTING_CRC_OFFSET, entry.crc.to_bytes(4, "little")
+        return [in_directory, self._local_checksum_field()]
+
+    def _local_checksum_field(self) -> tuple[int, bytes]:
+        end = self.start + self.size
+        if not self._entry.has_descriptor:
+            offset = self._entry.header_offset + _LOCAL_CRC_OFFSET
+            return offset, self.parent.read(offset, 4)
+        if end + _LEAST_DESCRIPTOR_BYTES > self._entry.limit:
             raise RefusedError(f"{self.label} is damaged: it lacks its data descriptor.")
         descriptor = self.parent.read(end, 8)
-        return [listed, (end + 4, descriptor[4:]) if descriptor[:4] == b"PK\x07\x08" else (end, descriptor[:4])]
+        if descriptor.startswith(_DESCRIPTOR_SIGNATURE):
+            return end + 4, descriptor[4:]
+        return end, descriptor[:4]
 
-    def _after(self, header: bytes) -> int:
-        signature, name_length, extra_length = _LOCAL.unpack(header)
-        start: int = self._entry.header + _LOCAL.size + name_length + extra_length
-        if signature != b"PK\x03\x04" or start + self.size > self._limit:
-            raise RefusedError(f"{self.label} is damaged: it is not where the zip says. Download or copy it again.")
+    def _start_after(self, header: bytes) -> int:
+        signature, name_length, extra_length = _LOCAL_HEADER.unpack(header)
+        start: int = self._entry.header_offset + _LOCAL_HEADER.size + name_length + extra_length
+        if signature != _LOCAL_SIGNATURE or start + self.size > self._entry.limit:
+            raise _damaged(self, "it is not where the zip says")
         return start
 
 
 class ZipIndex:
+    """A zip's members by name. Refuses a directory whose members repeat or overlap."""
+
     def __init__(self, reader: ReadAhead) -> None:
-        self._reader, self._source = reader, reader.source
-        start, size, count = self._find_directory()
-        if size > MAX_DIRECTORY_BYTES or count > MAX_TENSORS:
-            raise RefusedError(
-                f"{self._source.label} lists {count} members in {size} bytes; "
-                f"the limits are {MAX_TENSORS} and {MAX_DIRECTORY_BYTES}."
-            )
-        self.entries: dict[str, Entry] = {}
-        try:
-            for name, entry in _entries(reader.read(start, size), start):
-                if self.entries.setdefault(name, entry) is not entry:
-                    raise self._damaged(f"it lists {name} twice")
-        except (struct.error, ValueError):
-            raise self._damaged("its list of members is unreadable") from None
-        headers = sorted(entry.header for entry in self.entries.values())
-        self._limits = dict(zip(headers, [*headers[1:], start], strict=False))
-        if len(self._limits) < len(headers) or (headers and headers[-1] > start):
-            raise self._damaged("its members overlap")
+        self._reader = reader
+        self._source = reader.source
+        self.entries = _checked_entries(reader.source, *_read_directory(reader))
 
     def member(self, name: str) -> ZipMember:
-        if (entry := self.entries.get(name)) is None:
-            raise self._damaged(f"it lacks {name}")
-        if entry.compressed or entry.flags & _ENCRYPTED:
+        """A member as a source of bytes. Reads nothing."""
+        entry = self.entries.get(name)
+        if entry is None:
+            raise _damaged(self._source, f"it lacks {name}")
+        if not entry.is_plain:
             raise RefusedError(
                 f"{self._source.label}: {name} is compressed or encrypted, so it cannot be read in place. "
                 "Unzip the file, and pack it again with `zip -0 -r`."
             )
-        if entry.header + _LOCAL.size + entry.size > self._limits[entry.header]:
-            raise self._damaged(f"{name} overlaps what follows it")
-        header = self._reader.held(entry.header, _LOCAL.size)
-        return ZipMember(self._source, name, entry, self._limits[entry.header], header)
+        if entry.header_offset + _LOCAL_HEADER.size + entry.size > entry.limit:
+            raise _damaged(self._source, f"{name} overlaps what follows it")
+        header = self._reader.held(entry.header_offset, _LOCAL_HEADER.size)
+        return ZipMember(self._source, name, entry, header)
 
     def read(self, name: str) -> bytes:
-        if name in self.entries:
-            self._reader.read(self.entries[name].header, _LOCAL.size)  # Brings a small member along.
+        """A whole member, checked against its CRC32."""
+        if entry := self.entries.get(name):
+            # Reading ahead from the header brings a small member along in the same request.
+            self._reader.read(entry.header_offset, _LOCAL_HEADER.size)
         member = self.member(name)
         data = self._reader.read(member.start, member.size)
         if self.entries[name].crc not in (0, crc32(data)):  # torch can be told to leave checksums out.
-            raise self._damaged(f"{name} fails its checksum")
+            raise _damaged(self._source, f"{name} fails its checksum")
         return data
 
-    def _find_directory(self) -> tuple[int, int, int]:
-        total = self._source.size
-        for length in (min(total, _TAIL), min(total, _LONGEST_TAIL)):
-            tail = self._reader.read(total - length, length)
-            if (found := tail.rfind(b"PK\x05\x06", 0, max(0, length - _END.size + 4))) >= 0:
-                break
-        else:
+
+class _DirectoryFile:
+    """The file object from which `zipfile` reads a directory. It bounds what a damaged one can ask for."""
+
+    def __init__(self, reader: ReadAhead) -> None:
+        self._reader = reader
+        self._size = reader.source.size
+        self._position = 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        if origins[whence] + offset < 0:
+            raise OSError("cannot seek before the start")
+        self._position = origins[whence] + offset
+        return self._position
+
+    def read(self, length: int = -1) -> bytes:
+        remaining = max(0, self._size - self._position)
+        if not 0 <= length <= remaining:
+            length = remaining
+        if length > MAX_DIRECTORY_BYTES:
             raise RefusedError(
-                f"{self._source.label} is truncated: the zip's list of members is missing. Download or copy it again."
+                f"{self._reader.source.label} lists its members in {length} bytes; the limit is {MAX_DIRECTORY_BYTES}."
             )
-        end = total - length + found
-        _, count, size, start, _ = _END.unpack_from(tail, found)
-        if (wide := end - _LOCATOR_BYTES - _END_64.size) >= 0:
-            signature, *fields = _END_64.unpack(self._reader.read(wide, _END_64.size))
-            if signature == b"PK\x06\x06":
-                end, (count, size, start) = wide, fields
-        if start + size != end:
-            raise self._damaged("its list of members is not where it should be")
-        return start, size, count
-
-    def _damaged(self, problem: str) -> RefusedError:
-        return RefusedError(f"{self._source.label} is damaged: {problem}. Download or copy it again.")
+        data = self._reader.read(self._position, length) if length else b""
+        self._position += length
+        return data
 
 
-def _entries(directory: bytes, start: int) -> Iterator[tuple[str, Entry]]:
-    position = 0
-    while position < len(directory):
-        signature, flags, method, crc, packed, size, *lengths, header = _CENTRAL.unpack_from(directory, position)
-        if signature != b"PK\x01\x02":
-            raise ValueError
-        name_end = position + _CENTRAL.size + lengths[0]
-        if _IN_EXTRA in (size, packed, header):
-            size, packed, header = _widened(directory[name_end : name_end + lengths[1]], [size, packed, header])
-        name = directory[position + _CENTRAL.size : name_end].decode(errors="replace")
-        yield name, Entry(header, start + position, size, crc, flags, method != 0 or packed != size)
-        position += _CENTRAL.size + sum(lengths)
+def _read_directory(reader: ReadAhead) -> tuple[list[zipfile.ZipInfo], int]:
+    """The listings in their stored order, and the offset of the first."""
+    source = reader.source
+    # `zipfile` walks backwards from the end in small reads, each of which could be a request.
+    tail_bytes = min(source.size, _TAIL_BYTES)
+    reader.read(source.size - tail_bytes, tail_bytes)
+    file = _DirectoryFile(reader)
+    try:
+        if not zipfile.is_zipfile(file):
+            raise RefusedError(
+                f"{source.label} is truncated: the zip's list of members is missing. Download or copy it again."
+            )
+        with zipfile.ZipFile(file) as archive:
+            return archive.infolist(), archive.start_dir
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+        raise _damaged(source, f"its list of members is unreadable ({error})") from error
 
 
-def _widened(extra: bytes, values: list[int]) -> list[int]:
-    """The zip64 field holds, in order, just those values that did not fit."""
-    position = 0
-    while True:
-        kind, length = struct.unpack_from("<HH", extra, position)
-        if kind == 1:
-            wide = iter(struct.unpack_from(f"<{values.count(_IN_EXTRA)}Q", extra, position + 4))
-            return [next(wide) if value == _IN_EXTRA else value for value in values]
-        position += 4 + length
+def _checked_entries(source: ByteSource, listings: list[zipfile.ZipInfo], directory_offset: int) -> dict[str, ZipEntry]:
+    if len(listings) > MAX_TENSORS:
+        raise RefusedError(f"{source.label} lists {len(listings)} members; the limit is {MAX_TENSORS}.")
+    headers = sorted(listing.header_offset for listing in listings)
+    # `zipfile` takes a misplaced directory to mean that bytes precede the zip, and shifts every offset.
+    if headers and headers[0] != 0:
+        raise _damaged(source, "its list of members is not where it should be")
+    limits = dict(pairwise([*headers, directory_offset]))
+    if len(limits) < len(headers) or (headers and headers[-1] > directory_offset):
+        raise _damaged(source, "its members overlap")
+
+    entries = {}
+    listing_offset = directory_offset
+    for listing in listings:
+        if listing.orig_filename in entries:
+            raise _damaged(source, f"it lists {listing.orig_filename} twice")
+        is_stored = listing.compress_type == zipfile.ZIP_STORED and listing.compress_size == listing.file_size
+        entries[listing.orig_filename] = ZipEntry(
+            header_offset=listing.header_offset,
+            listing_offset=listing_offset,
+            limit=limits[listing.header_offset],
+            size=listing.file_size,
+            crc=listing.CRC,
+            has_descriptor=bool(listing.flag_bits & _HAS_DESCRIPTOR),
+            is_plain=is_stored and not listing.flag_bits & _ENCRYPTED,
+        )
+        listing_offset += _listing_bytes(listing)
+    return entries
+
+
+def _listing_bytes(listing: zipfile.ZipInfo) -> int:
+    encoding = "utf-8" if listing.flag_bits & _UTF8_NAME else "cp437"
+    name = listing.orig_filename.encode(encoding)
+    return _LISTING_BYTES + len(name) + len(listing.extra) + len(listing.comment)
+
+
+def _damaged(source: ByteSource, problem: str) -> RefusedError:
+    return RefusedError(f"{source.label} is damaged: {problem}. Download or copy it again.")
