@@ -1,10 +1,10 @@
 """File formats that hold tensors: recognising and indexing them, and laying out new ones."""
 
 from lazyckpt.containers import safetensors_writer
-from lazyckpt.containers.detection import is_zarr_store, kind_of_file, read_model
+from lazyckpt.containers.detection import read_model
 from lazyckpt.containers.layout import Target, Writer
 from lazyckpt.containers.safetensors_seal import unseal
-from lazyckpt.containers.signatures import Kind
+from lazyckpt.containers.signatures import Kind, is_zarr_store, kind_of_file
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.node import Node
 from lazyckpt.model import Model

@@ -7,7 +7,6 @@ from functools import cached_property
 
 import numpy as np
 
-from lazyckpt.containers.safetensors_header import MAX_RANK
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.dtypes import DType
@@ -18,10 +17,9 @@ from lazyckpt.storage.source import ByteSource
 
 # Bounds the copies made on the way. They fit in what a thread may map, since these sources offer no windows.
 _STEP = 4 * MIB
-_LARGEST = 1 << 62
 
 
-class Chunk(ABC):
+class StoredChunk(ABC):
     """One box of a tensor, and never an empty one."""
 
     __slots__ = ("region",)
@@ -66,7 +64,7 @@ class Grid:
 class ChunkedSource(ByteSource):
     """`chunks` cover the shape exactly. The files that they lie in vouch for their content."""
 
-    def __init__(self, label: str, shape: Shape, dtype: DType, chunks: Sequence[Chunk], remote: bool) -> None:
+    def __init__(self, label: str, shape: Shape, dtype: DType, chunks: Sequence[StoredChunk], remote: bool) -> None:
         self.label, self.shape, self.dtype, self.chunks, self.remote = label, shape, dtype, chunks, remote
         self.size = math.prod(shape) * dtype.itemsize
         self._grid = Grid(shape, [chunk.region for chunk in chunks])
@@ -89,24 +87,6 @@ class ChunkedSource(ByteSource):
             self.chunks[number].open().read_into(region, out)
             if out is not view:
                 view[...] = out
-
-
-def whole_numbers(value: object, what: str) -> Shape:
-    """A shape, strides or offsets from a file."""
-    if not isinstance(value, tuple | list):
-        raise RefusedError(f"{what}: expected a list of whole numbers.")
-    if len(value) > MAX_RANK:
-        raise RefusedError(f"{what} has {len(value)} axes; the limit is {MAX_RANK}.")
-    if not all(type(number) is int and 0 <= number < _LARGEST for number in value):
-        raise RefusedError(f"{what}: expected whole numbers from 0 up.")
-    return tuple(value)
-
-
-def checked_shape(value: object, dtype: DType, what: str) -> Shape:
-    shape = whole_numbers(value, f"The shape of {what}")
-    if math.prod(filter(None, shape)) * dtype.itemsize >= _LARGEST:
-        raise RefusedError(f"{what} has a shape too large for any file.")
-    return shape
 
 
 def refuse_gaps_and_overlaps(shape: Shape, regions: Sequence[Region], what: str) -> None:

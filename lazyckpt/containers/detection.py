@@ -1,143 +1,147 @@
-"""Works out which container a file or folder is. Each reader but the safetensors one is imported when needed."""
+"""Chooses the reader for a file or a folder, or says why there is none."""
 
 import re
 from collections.abc import Sequence
+from enum import IntEnum
 from functools import partial
 
 from lazyckpt.containers import safetensors_reader
-from lazyckpt.containers.folder_model import Found, assemble, read_folder
+from lazyckpt.containers.folder_model import Found, read_folder
+from lazyckpt.containers.readers import FILE_READERS, FOLDER_READERS
 from lazyckpt.containers.safetensors_reader import EXTENSION
-from lazyckpt.containers.signatures import DISTRIBUTED_INDEX, SIGNATURE_BYTES, ZARR_METADATA, Kind, kind_of
+from lazyckpt.containers.signatures import DISTRIBUTED_INDEX, ZARR_METADATA, Kind, first_bytes, kind_of
 from lazyckpt.containers.weight_sets import (
     ADAPTER_STEM,
     TORCH_EXTENSIONS,
-    WeightSet,
     find_torch_set,
     find_weight_set,
     is_shard,
     stem_of,
 )
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.model import ROOT, Model
+from lazyckpt.model import Model
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import refuse_placeholder
 from lazyckpt.storage.locate import is_index
-from lazyckpt.storage.source import ByteSource
 
-_NEMO_OR_DISTRIBUTED = re.compile(
-    r"(model_weights/|weights/)?(\.metadata|metadata\.json|[^/]*\.distcp)|([^/]*rank[^/]*/)?model_weights\.ckpt"
-)
 # For a folder in which nothing was found: a file in it, and what that suggests.
-_HINTS = (
-    (r"(.*/)?\w*zero_pp_rank_\d+.*", "DeepSpeed ZeRO shards need merging: run the zero_to_fp32.py saved with them."),
-    (
-        r"(.*/)?mp_rank_\d+[^/]*/model_optim_rng\.pt",
-        "Open a lone rank's file by its own path. For several, have Megatron save with --ckpt-format torch_dist.",
+_HINTS = {
+    r"(.*/)?\w*zero_pp_rank_\d+.*": "DeepSpeed ZeRO shards need merging: run the zero_to_fp32.py saved with them.",
+    r"(.*/)?mp_rank_\d+[^/]*/model_optim_rng\.pt": (
+        "Open a lone rank's file by its own path. For several, have Megatron save with --ckpt-format torch_dist."
     ),
-    (r"[^/]*\.nemo", "Open one .nemo file by its own path."),
-    (r"(?P<folder>.*)/(\.metadata|[^/]*\.(safetensors|distcp)|pytorch_model\.bin)", "Try its subfolder {folder}."),
-)
+    r"[^/]*\.nemo": "Open one .nemo file by its own path.",
+    r"(?P<folder>.*)/(\.metadata|[^/]*\.(safetensors|distcp)|pytorch_model\.bin)": "Try its subfolder {folder}.",
+}
+
+
+class _Standing(IntEnum):
+    """How strongly a file's name says that it holds the folder's model."""
+
+    NONE = 0
+    ADAPTER_OR_EXTRA = 1
+    MODEL = 2
 
 
 def read_model(folder: Folder, entry: str | None) -> Model:
-    """Indexes a folder, or the one file `entry` in it."""
+    """Indexes a folder, or the one file `entry` in it. An index file brings its folder along."""
     if entry is not None and not is_index(entry):
         return _read_file(folder, entry)
-    model = _read_special_folder(folder) if entry is None else None
-    if model := model or read_folder(folder, partial(_read_component, root_index=entry)):
+    if entry is None and (model := _read_other_container(folder)):
         return model
-    matches = ((re.fullmatch(pattern, name), hint) for pattern, hint in _HINTS for name in folder.names)
-    hint = next((f" {hint.format_map(match.groupdict())}" for match, hint in matches if match), "")
-    raise RefusedError(
-        f"{folder.label} holds no weights that lazyckpt reads: found {some(folder.names) or 'nothing'}.{hint}"
-    )
-
-
-def kind_of_file(source: ByteSource) -> Kind | None:
-    return kind_of(source.read(0, min(source.size, SIGNATURE_BYTES)))
-
-
-def is_zarr_store(folder: Folder) -> bool:
-    """Also one that has arrays, but no root yet."""
-    if ZARR_METADATA in folder.names:
-        return True
-    return all("/" in name for name in folder.names) and any(
-        name.partition("/")[2] == ZARR_METADATA and not name.partition("/")[0].endswith(".zarr")
-        for name in folder.names
-    )
+    if model := read_folder(folder, partial(_read_component, root_index=entry)):
+        return model
+    raise _no_weights(folder)
 
 
 def _read_file(folder: Folder, entry: str) -> Model:
-    source, alone = folder.file(entry), WeightSet("model", [entry])
-    if entry.endswith(EXTENSION):  # Trusting the name at first saves a request.
-        try:
-            return assemble(folder, {ROOT: safetensors_reader.read_set(folder, ROOT, alone)})
-        except RefusedError:
-            if kind_of_file(source) in (None, Kind.SAFETENSORS):
-                raise
+    source = folder.file(entry)
     if entry.endswith(".distcp") or entry in (DISTRIBUTED_INDEX, ZARR_METADATA):
         raise RefusedError(f"{source.label} is one file of a checkpoint. Open its folder.")
-    match kind_of(start := source.read(0, min(source.size, SIGNATURE_BYTES))):
-        case Kind.SAFETENSORS:
-            return assemble(folder, {ROOT: safetensors_reader.read_set(folder, ROOT, alone)})
-        case Kind.ZIP | Kind.LEGACY_TORCH:
-            return assemble(folder, {ROOT: _read_torch_set(folder, alone)})
-        case Kind.TAR:
-            from lazyckpt.containers.nemo.reader import read_archive
-
-            return read_archive(folder, entry)
-        case Kind.GZIP:
-            raise RefusedError(
-                f"{source.label} is compressed with gzip, so it cannot be read in place. "
-                f"Run `gzip -dc {entry} > plain-{entry.removesuffix('.gz')}`, and open the result."
-            )
-        case Kind.PICKLE:
-            raise RefusedError(f"{source.label} is a plain pickle. If you trust it, load it and use torch.save.")
+    if entry.endswith(EXTENSION):  # Trusting the name at first saves a request.
+        try:
+            return safetensors_reader.read_lone_file(folder, entry)
+        except RefusedError:
+            if not _is_another_kind(first_bytes(source)):
+                raise
+    start = first_bytes(source)
+    for reader in FILE_READERS:
+        if reader.recognises(start):
+            return reader.read(folder, entry)
     refuse_placeholder(source.label, start)
-    raise RefusedError(
-        f"{source.label} is not a safetensors, torch or .nemo file: "
-        f"{f'it starts with {start[:12]!r}' if start else 'it is empty'}."
-    )
+    raise _unreadable_file(source.label, entry, start)
 
 
-def _read_special_folder(folder: Folder) -> Model | None:
-    """Files that are named as a model's weights win over these containers. A stray or an adapter does not."""
-    top = [name for name in folder.names if "/" not in name]
-    named = [name for name in top if _standing(name) == 2 or is_shard(name)]
-    if any(name.endswith(EXTENSION) for name in named):
+def _is_another_kind(start: bytes) -> bool:
+    """Whether a file is recognisably something other than safetensors."""
+    if kind := kind_of(start):
+        return kind is not Kind.SAFETENSORS
+    return any(reader.recognises(start) for reader in FILE_READERS)
+
+
+def _read_other_container(folder: Folder) -> Model | None:
+    """The folder's model, if that is not a set of safetensors or torch files.
+
+    Files that are named as a model's weights win over other containers. A stray or an adapter does not.
+    """
+    top_level = [name for name in folder.names if "/" not in name]
+    model_files = [name for name in top_level if _standing(name) is _Standing.MODEL or is_shard(name)]
+    if any(name.endswith(EXTENSION) for name in model_files):
         return None
-    if is_zarr_store(folder):
-        from lazyckpt.containers.zarr_store.reader import read_store
-
-        return read_store(folder)
-    if any(map(_NEMO_OR_DISTRIBUTED.fullmatch, folder.names)):
-        from lazyckpt.containers.nemo.reader import read_nemo_folder
-
-        if model := read_nemo_folder(folder):
+    for folder_reader in FOLDER_READERS:
+        if folder_reader.recognises(folder) and (model := folder_reader.read(folder)):
             return model
-    archives = [name for name in top if name.endswith(".nemo")]
-    if len(archives) == 1 and not any(name.endswith(TORCH_EXTENSIONS) for name in named):
-        return _read_file(folder, archives[0])
-    return None
+    if any(name.endswith(TORCH_EXTENSIONS) for name in model_files):
+        return None
+    endings = tuple(reader.lone_ending for reader in FILE_READERS if reader.lone_ending)
+    candidates = [name for name in top_level if name.endswith(endings)]
+    return _read_file(folder, candidates[0]) if len(candidates) == 1 else None
 
 
 def _read_component(folder: Folder, subfolder: str, names: Sequence[str], root_index: str | None) -> Found | None:
     """Safetensors win, unless they are only an adapter or an extra beside a model in torch files."""
-    chosen = None if subfolder else root_index
-    weights = find_weight_set(folder, subfolder, names, EXTENSION, chosen)
-    standing = -1 if weights is None else _standing(weights.paths[-1])
-    rivals = [name for name in names if not name.endswith(EXTENSION) and _standing(name) > standing]
-    if torch_weights := find_torch_set(folder, subfolder, [] if weights and chosen else rivals, chosen):
-        return _read_torch_set(folder, torch_weights)
+    chosen_index = None if subfolder else root_index
+    weights = find_weight_set(folder, subfolder, names, EXTENSION, chosen_index)
+    if weights and chosen_index:
+        return safetensors_reader.read_set(folder, subfolder, weights)
+
+    rivals = [name for name in names if not name.endswith(EXTENSION)]
+    if weights:
+        standing = _standing(weights.paths[-1])
+        rivals = [name for name in rivals if _standing(name) > standing]
+    if torch_weights := find_torch_set(folder, subfolder, rivals, chosen_index):
+        from lazyckpt.containers.pytorch.files import read_set
+
+        return read_set(folder, torch_weights)
     return safetensors_reader.read_set(folder, subfolder, weights) if weights else None
 
 
-def _standing(path: str) -> int:
+def _standing(path: str) -> _Standing:
     stem = stem_of(path)
-    return 2 if stem not in (None, ADAPTER_STEM) else 1 if stem or path.endswith((EXTENSION, ".json")) else 0
+    if stem not in (None, ADAPTER_STEM):
+        return _Standing.MODEL
+    if stem == ADAPTER_STEM or path.endswith((EXTENSION, ".json")):
+        return _Standing.ADAPTER_OR_EXTRA
+    return _Standing.NONE
 
 
-def _read_torch_set(folder: Folder, weights: WeightSet) -> Found:
-    from lazyckpt.containers.pytorch.files import read_set
+def _unreadable_file(label: str, entry: str, start: bytes) -> RefusedError:
+    if kind_of(start) is Kind.GZIP:
+        return RefusedError(
+            f"{label} is compressed with gzip, so it cannot be read in place. "
+            f"Run `gzip -dc {entry} > plain-{entry.removesuffix('.gz')}`, and open the result."
+        )
+    if kind_of(start) is Kind.PICKLE:
+        return RefusedError(f"{label} is a plain pickle. If you trust it, load it and use torch.save.")
+    *others, last = (reader.name for reader in FILE_READERS)
+    found = f"it starts with {start[:12]!r}" if start else "it is empty"
+    return RefusedError(f"{label} is not a {', '.join(others)} or {last} file: {found}.")
 
-    return read_set(folder, weights)
+
+def _no_weights(folder: Folder) -> RefusedError:
+    message = f"{folder.label} holds no weights that lazyckpt reads: found {some(folder.names) or 'nothing'}."
+    for pattern, hint in _HINTS.items():
+        for name in folder.names:
+            if match := re.fullmatch(pattern, name):
+                return RefusedError(f"{message} {hint.format_map(match.groupdict())}")
+    return RefusedError(message)

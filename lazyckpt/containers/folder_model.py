@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeAlias
 
-from lazyckpt.containers.safetensors_header import MAX_TENSORS
+from lazyckpt.containers.checks import MAX_TENSORS
 from lazyckpt.containers.weight_sets import is_shard, stem_of
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.node import Node

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from lazyckpt.containers.checks import MAX_BYTES, MAX_RANK, METADATA, is_too_large, refuse_broken_text
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import BY_CODE, FLOAT4_PAIR, DType
 from lazyckpt.graph.node import Node
@@ -16,9 +17,6 @@ from lazyckpt.storage.sizes import KIB
 from lazyckpt.storage.source import ByteSource
 
 MAX_HEADER_BYTES = 100_000_000  # The safetensors library's own limit.
-MAX_RANK = 32
-MAX_TENSORS = 5_000_000
-METADATA = "__metadata__"
 _FIRST_READ = 64 * KIB  # Most headers fit, so that a remote one costs one request.
 _FIELDS = {"dtype", "shape", "data_offsets"}
 
@@ -76,13 +74,6 @@ def _are_counts(numbers: list[Any]) -> bool:
     return set(map(type, numbers)) == {int} and min(numbers) >= 0
 
 
-def refuse_broken_text(text: str, label: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise RefusedError(f"{label}: {text!a} is not valid Unicode.") from None
-
-
 def _stored(source: ByteSource, data_start: int, name: str, entry: Any) -> Stored:
     def refusal(problem: str) -> RefusedError:
         return RefusedError(f"{source.label}: tensor {name} {problem}.")
@@ -100,7 +91,7 @@ def _stored(source: ByteSource, data_start: int, name: str, entry: Any) -> Store
             raise refusal(f"holds 4-bit floats, so its last axis must be even, but its shape is {list(shape)}")
         shape = (*shape[:-1], shape[-1] // 2)
     size = math.prod(shape) * dtype.itemsize
-    if (size or math.prod(filter(None, shape)) * dtype.itemsize) >= 1 << 62:
+    if size >= MAX_BYTES or (size == 0 and is_too_large(shape, dtype)):
         raise refusal("has a shape too large for any file")
     if stop - start != size:
         raise refusal(f"is {dtype}{list(shape)}, which takes {size} bytes, but its offsets give {stop - start}")

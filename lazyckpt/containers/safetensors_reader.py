@@ -1,17 +1,23 @@
 """Indexes safetensors files: one file, or the shards of a folder."""
 
-from lazyckpt.containers.folder_model import Found
+from lazyckpt.containers.folder_model import Found, assemble
 from lazyckpt.containers.safetensors_header import read_header
 from lazyckpt.containers.safetensors_seal import SEAL_KEY
 from lazyckpt.containers.weight_sets import WeightSet, merge_shards
-from lazyckpt.model import key_of
+from lazyckpt.model import ROOT, Model, key_of
 from lazyckpt.storage.folder import Folder
 
 EXTENSION = ".safetensors"
 PROVENANCE_KEY = "lazyckpt"
 
 
+def read_lone_file(folder: Folder, path: str) -> Model:
+    """Indexes one file as a whole model."""
+    return assemble(folder, {ROOT: read_set(folder, ROOT, WeightSet("model", [path]))})
+
+
 def read_set(folder: Folder, subfolder: str, weights: WeightSet) -> Found:
+    """Indexes the shards of one component. What lazyckpt recorded in their metadata is left out."""
     headers = folder.read_each(weights.files, read_header)
     notes: list[str] = []
     tensors = merge_shards(weights, [header.tensors for header in headers], folder.label, notes.append)

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from lazyckpt.architectures.drafts import needed_by_draft_head
+from lazyckpt.containers.checks import METADATA
 from lazyckpt.containers.layout import CopiedFile, Layout, OutputFile, Placement, Writer
-from lazyckpt.containers.safetensors_header import MAX_HEADER_BYTES, METADATA, header_entry, quoted
+from lazyckpt.containers.safetensors_header import MAX_HEADER_BYTES, header_entry, quoted
 from lazyckpt.containers.safetensors_reader import EXTENSION, PROVENANCE_KEY
 from lazyckpt.containers.safetensors_seal import BLANK, SEAL_KEY, SealingSink
 from lazyckpt.errors import RefusedError, some

@@ -1,14 +1,25 @@
 """Tells containers apart: a file by its first bytes, a folder by the names in it."""
 
+import re
 from enum import Enum, auto
+
+from lazyckpt.storage.folder import Folder
+from lazyckpt.storage.source import ByteSource
 
 SIGNATURE_BYTES = 512
 DISTRIBUTED_INDEX = ".metadata"
 ZARR_METADATA = "zarr.json"
+
+_PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")  # Protocols 2 to 5.
+# `torch.serialization.MAGIC_NUMBER`, pickled as an integer of ten bytes.
 _TORCH_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_DISTRIBUTED_FILE = re.compile(r"(model_weights/|weights/)?(\.metadata|metadata\.json|[^/]*\.distcp)")
+_NEMO_WEIGHT_FILE = re.compile(r"([^/]*rank[^/]*/)?model_weights\.ckpt")
 
 
 class Kind(Enum):
+    """The kinds of file that more than one part of lazyckpt has to tell apart."""
+
     SAFETENSORS = auto()
     ZIP = auto()
     LEGACY_TORCH = auto()
@@ -17,8 +28,19 @@ class Kind(Enum):
     GZIP = auto()
 
 
+def first_bytes(source: ByteSource) -> bytes:
+    return source.read(0, min(source.size, SIGNATURE_BYTES))
+
+
+def kind_of_file(source: ByteSource) -> Kind | None:
+    return kind_of(first_bytes(source))
+
+
 def kind_of(start: bytes) -> Kind | None:
-    if start[4:9] == b"\0\0\0\0{":  # First, since its length can spell any other signature.
+    """The kind of a file that starts with these bytes."""
+    # The upper half of the header's length, then its JSON. It comes first, because the lower half
+    # can spell any other signature.
+    if start[4:9] == b"\0\0\0\0{":
         return Kind.SAFETENSORS
     if start.startswith(b"PK\x03\x04"):
         return Kind.ZIP
@@ -26,6 +48,25 @@ def kind_of(start: bytes) -> Kind | None:
         return Kind.TAR
     if start.startswith(b"\x1f\x8b\x08"):
         return Kind.GZIP
-    if start[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
+    if start.startswith(_PICKLE_STARTS):
         return Kind.LEGACY_TORCH if _TORCH_MAGIC in start[:32] else Kind.PICKLE
     return None
+
+
+def is_zarr_store(folder: Folder) -> bool:
+    """Whether the folder is a zarr group, or an unfinished one that has arrays but no root yet."""
+    if ZARR_METADATA in folder.names:
+        return True
+    only_subfolders = all("/" in path for path in folder.names)
+    return only_subfolders and any(map(_describes_zarr_child, folder.names))
+
+
+def _describes_zarr_child(path: str) -> bool:
+    """A subfolder that ends in `.zarr` is a store of its own, and no child."""
+    subfolder, _, rest = path.partition("/")
+    return rest == ZARR_METADATA and not subfolder.endswith(".zarr")
+
+
+def is_nemo_or_distributed(folder: Folder) -> bool:
+    """Whether the folder has a file that an unpacked .nemo or a distributed checkpoint would."""
+    return any(_DISTRIBUTED_FILE.fullmatch(path) or _NEMO_WEIGHT_FILE.fullmatch(path) for path in folder.names)

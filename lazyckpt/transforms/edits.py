@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from lazyckpt.containers.safetensors_header import METADATA, refuse_broken_text
+from lazyckpt.containers.checks import METADATA, refuse_broken_text
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats import find_quantized, stored_names
 from lazyckpt.formats.architectures import draft_matrices, module_of

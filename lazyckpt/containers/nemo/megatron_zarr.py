@@ -8,9 +8,9 @@ import re
 from posixpath import dirname
 from typing import Any
 
-from lazyckpt.containers.chunked import Chunk, ChunkedSource, checked_shape, whole_numbers
+from lazyckpt.containers.checks import checked_name, checked_shape, whole_numbers
+from lazyckpt.containers.chunked import ChunkedSource, StoredChunk
 from lazyckpt.containers.folder_model import Found
-from lazyckpt.containers.pytorch.state_dict import checked_name
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import BFLOAT16, BY_CODE, DType
 from lazyckpt.graph.node import Node
@@ -27,7 +27,7 @@ _DTYPES = {"bfloat16": BFLOAT16, "<f2": BY_CODE["F16"], "|b1": BY_CODE["BOOL"]} 
 }
 
 
-class _RawChunk(Chunk):
+class _RawChunk(StoredChunk):
     __slots__ = ("_node",)
 
     def __init__(self, region: Region, node: Stored) -> None:

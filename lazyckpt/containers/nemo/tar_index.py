@@ -6,8 +6,8 @@
 import tarfile
 from dataclasses import dataclass, field
 
+from lazyckpt.containers.checks import refuse_broken_text
 from lazyckpt.containers.members import Member, ReadAhead, inner_path
-from lazyckpt.containers.safetensors_header import refuse_broken_text
 from lazyckpt.errors import RefusedError
 from lazyckpt.storage.folder import MAX_FILES, is_clutter
 from lazyckpt.storage.sizes import KIB, MIB

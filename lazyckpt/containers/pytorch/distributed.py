@@ -5,11 +5,12 @@
 
 from typing import Any
 
-from lazyckpt.containers.chunked import Chunk, ChunkedSource, checked_shape, refuse_gaps_and_overlaps, whole_numbers
+from lazyckpt.containers.checks import checked_name, checked_shape, whole_numbers
+from lazyckpt.containers.chunked import ChunkedSource, StoredChunk, refuse_gaps_and_overlaps
 from lazyckpt.containers.folder_model import Found
 from lazyckpt.containers.members import Member, ReadAhead, inner_path
 from lazyckpt.containers.pytorch.files import open_zip
-from lazyckpt.containers.pytorch.state_dict import checked_name, not_tensors
+from lazyckpt.containers.pytorch.state_dict import not_tensors
 from lazyckpt.containers.pytorch.tensors import dtype_of
 from lazyckpt.containers.pytorch.unpickle import Call, refuse_large_pickle, unpickle
 from lazyckpt.containers.signatures import DISTRIBUTED_INDEX, Kind, kind_of
@@ -28,7 +29,7 @@ _FIRST_READ = 4 * KIB  # Holds a chunk's pickle, and the header of its storage.
 _CONVERT = "Convert it with `python -m torch.distributed.checkpoint.format_utils dcp_to_torch`."
 
 
-class _SavedChunk(Chunk):
+class _SavedChunk(StoredChunk):
     __slots__ = ("_dtype", "_file", "_length", "_name", "_node", "_start")
 
     def __init__(self, name: str, region: Region, dtype: DType, file: ByteSource, start: int, length: int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from lazyckpt.containers.folder_model import Found
+from lazyckpt.containers.folder_model import Found, assemble
 from lazyckpt.containers.members import Member, ReadAhead
 from lazyckpt.containers.pytorch.state_dict import StateDict, find_state_dict
 from lazyckpt.containers.pytorch.tensors import Storage, TensorBuilder, storage_of
@@ -21,6 +21,7 @@ from lazyckpt.containers.safetensors_header import read_header
 from lazyckpt.containers.signatures import SIGNATURE_BYTES, Kind, kind_of
 from lazyckpt.containers.weight_sets import WeightSet, merge_shards
 from lazyckpt.errors import RefusedError
+from lazyckpt.model import ROOT, Model
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import refuse_placeholder
 from lazyckpt.storage.sizes import KIB
@@ -34,6 +35,11 @@ class Saved(NamedTuple):
     value: Any
     builder: TensorBuilder
     pickle_bytes: int
+
+
+def read_lone_file(folder: Folder, path: str) -> Model:
+    """Indexes one file as a whole model."""
+    return assemble(folder, {ROOT: read_set(folder, WeightSet("model", [path]))})
 
 
 def read_set(folder: Folder, weights: WeightSet) -> Found:

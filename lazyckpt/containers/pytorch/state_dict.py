@@ -4,14 +4,13 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from lazyckpt.containers.checks import MAX_NAME_LENGTH, MAX_TENSORS, checked_name
 from lazyckpt.containers.pytorch.tensors import TensorBuilder, rebuilds_tensor
 from lazyckpt.containers.pytorch.unpickle import Call, Persistent
-from lazyckpt.containers.safetensors_header import MAX_TENSORS, METADATA, refuse_broken_text
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.node import Node
 
 MAX_DEPTH = 128
-MAX_NAME_LENGTH = 4096
 
 # In order of preference.
 _WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "module")
@@ -28,15 +27,6 @@ class StateDict(NamedTuple):
     notes: list[str]
     others: Sequence[str] = ()
     """The names of entries that hold no tensor."""
-
-
-def checked_name(name: str, label: str) -> str:
-    if len(name) > MAX_NAME_LENGTH:
-        raise RefusedError(f"{label}: the name {name[:40]}... is longer than the limit of {MAX_NAME_LENGTH}.")
-    if name == METADATA:
-        raise RefusedError(f"{label}: a tensor cannot be called {METADATA}.")
-    refuse_broken_text(name, label)
-    return name
 
 
 def find_state_dict(saved: Any, builder: TensorBuilder, label: str, pickle_bytes: int) -> StateDict:

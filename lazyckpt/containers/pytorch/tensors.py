@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from lazyckpt.containers.chunked import checked_shape, whole_numbers
+from lazyckpt.containers.checks import checked_shape, whole_numbers
 from lazyckpt.containers.pytorch.unpickle import Call, Global, Persistent
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph import dtypes

@@ -10,8 +10,8 @@ import zipfile
 from itertools import pairwise
 from typing import NamedTuple
 
+from lazyckpt.containers.checks import MAX_TENSORS
 from lazyckpt.containers.members import Member, ReadAhead
-from lazyckpt.containers.safetensors_header import MAX_TENSORS
 from lazyckpt.errors import RefusedError
 from lazyckpt.storage.checksum import crc32
 from lazyckpt.storage.sizes import KIB, MIB

@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lazyckpt.containers.chunked import checked_shape, whole_numbers
+from lazyckpt.containers.checks import checked_shape, refuse_broken_text, whole_numbers
 from lazyckpt.containers.members import inner_path
-from lazyckpt.containers.safetensors_header import refuse_broken_text
 from lazyckpt.containers.signatures import ZARR_METADATA
 from lazyckpt.containers.weight_sets import KNOWN_STEMS
 from lazyckpt.containers.zarr_store.arrays import COMPRESSIONS, StoredArray

@@ -4,10 +4,10 @@ import math
 import threading
 from dataclasses import replace
 
-from lazyckpt.containers.chunked import Chunk, ChunkedSource
+from lazyckpt.containers.checks import checked_name
+from lazyckpt.containers.chunked import ChunkedSource, StoredChunk
 from lazyckpt.containers.folder_model import Found, assemble, local_inputs
 from lazyckpt.containers.members import MemberFolder
-from lazyckpt.containers.pytorch.state_dict import checked_name
 from lazyckpt.containers.signatures import ZARR_METADATA
 from lazyckpt.containers.zarr_store.arrays import CHUNK_BYTES, StoredArray, import_zarr
 from lazyckpt.containers.zarr_store.catalogue import objects_of, read_catalogue
@@ -40,7 +40,7 @@ class _Description:
             self._checked = True
 
 
-class _EncodedChunk(Chunk):
+class _EncodedChunk(StoredChunk):
     __slots__ = ("_description", "_file")
 
     def __init__(self, region: Region, description: _Description, file: ByteSource) -> None:

@@ -1,0 +1,70 @@
+"""The containers that lazyckpt reads. A new one is a module, and an entry in one of the two tables.
+
+An entry names its function as text, so that a reader is imported only for a source that needs it.
+The function indexes tensors as `Stored` nodes, and hands them to `folder_model.assemble`.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lazyckpt.containers.signatures import Kind, is_nemo_or_distributed, is_zarr_store, kind_of
+from lazyckpt.model import Model
+from lazyckpt.storage.folder import Folder
+
+
+@dataclass(frozen=True)
+class FileReader:
+    """Reads a container that is one file."""
+
+    name: str
+    """As messages call such a file."""
+    recognises: Callable[[bytes], bool]
+    """Judges by the first `SIGNATURE_BYTES` of a file, or all of a shorter one."""
+    function: str
+    """As `module:name`. It takes a folder and the path of the file in it, and returns a `Model`."""
+    lone_ending: str | None = None
+    """A folder that holds just one file with this ending, and no other model, opens as that file."""
+
+    def read(self, folder: Folder, path: str) -> Model:
+        model: Model = pkgutil.resolve_name(self.function)(folder, path)
+        return model
+
+
+@dataclass(frozen=True)
+class FolderReader:
+    """Reads a container that is a whole folder."""
+
+    recognises: Callable[[Folder], bool]
+    """Judges by the names of the files alone."""
+    function: str
+    """As `module:name`. It takes the folder, and returns a `Model`, or None if the names misled."""
+
+    def read(self, folder: Folder) -> Model | None:
+        model: Model | None = pkgutil.resolve_name(self.function)(folder)
+        return model
+
+
+# In each table, the first reader that recognises a source gets it.
+FILE_READERS = (
+    FileReader(
+        "safetensors",
+        lambda start: kind_of(start) is Kind.SAFETENSORS,
+        "lazyckpt.containers.safetensors_reader:read_lone_file",
+    ),
+    FileReader(
+        "torch",
+        lambda start: kind_of(start) in (Kind.ZIP, Kind.LEGACY_TORCH),
+        "lazyckpt.containers.pytorch.files:read_lone_file",
+    ),
+    FileReader(
+        ".nemo",
+        lambda start: kind_of(start) is Kind.TAR,
+        "lazyckpt.containers.nemo.reader:read_archive",
+        lone_ending=".nemo",
+    ),
+)
+FOLDER_READERS = (
+    FolderReader(is_zarr_store, "lazyckpt.containers.zarr_store.reader:read_store"),
+    FolderReader(is_nemo_or_distributed, "lazyckpt.containers.nemo.reader:read_nemo_folder"),
+)
