@@ -10,7 +10,7 @@ import numpy as np
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.dtypes import DType
-from lazyckpt.graph.regions import Region, Shape, cover, extents, volume, whole, within
+from lazyckpt.graph.regions import Region, Shape, ceil_div, cover, extents, volume, whole, within
 from lazyckpt.graph.stored import Stored
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.source import ByteSource
@@ -34,26 +34,40 @@ class Grid:
     """Finds the boxes that a flat range of a tensor meets."""
 
     def __init__(self, shape: Shape, regions: Sequence[Region]) -> None:
-        self._shape, self._regions = shape, regions
+        self._shape = shape
+        self._regions = regions
 
     @cached_property
     def _edges(self) -> HostArray:
         return np.array(self._regions, np.int64)
 
     def split(self, first: int, values: HostArray) -> Iterator[tuple[int, Region, HostArray]]:
-        """For flat `values` that start at element `first`: a box's number, a region within it, and a view of that."""
-        step, position = _STEP // values.itemsize, 0
-        for start in range(first, first + len(values), step):
-            for region in cover(self._shape, start, min(start + step, first + len(values))):
+        """Cuts flat `values`, which start at element `first` of the tensor, along the boxes.
+
+        Yields a box's number, a region in that box's own coordinates, and the view of `values` that lies there.
+        """
+        for region, block in self._blocks(first, values):
+            for number in self._meeting(region):
+                box = self._regions[number]
+                shared = _intersection(region, box)
+                within_box = tuple((part.start, part.stop) for part in within(shared, box))
+                # Indexing a block without axes would give a copy of its value, and no view.
+                view = block[within(shared, region)] if region else block
+                yield number, within_box, view
+
+    def _blocks(self, first: int, values: HostArray) -> Iterator[tuple[Region, HostArray]]:
+        """The flat values as regions of the tensor, none larger than `_STEP`."""
+        step = _STEP // values.itemsize
+        stop = first + len(values)
+        position = 0
+        for start in range(first, stop, step):
+            for region in cover(self._shape, start, min(start + step, stop)):
                 block = values[position : position + volume(region)].reshape(extents(region))
                 position += block.size
-                for number in self._meeting(region):
-                    box = self._regions[number]
-                    shared = tuple((max(a[0], b[0]), min(a[1], b[1])) for a, b in zip(region, box, strict=True))
-                    inner = tuple((part.start, part.stop) for part in within(shared, box))
-                    yield number, inner, block[within(shared, region)] if region else block
+                yield region, block
 
     def _meeting(self, region: Region) -> list[int]:
+        """The numbers of the boxes that share an element with `region`."""
         if len(self._regions) == 1:
             return [0]
         starts, stops = np.array(region, np.int64).T
@@ -61,11 +75,25 @@ class Grid:
         return [int(number) for number in np.flatnonzero(met)]
 
 
+def _intersection(first: Region, second: Region) -> Region:
+    return tuple(
+        (max(start, other_start), min(stop, other_stop))
+        for (start, stop), (other_start, other_stop) in zip(first, second, strict=True)
+    )
+
+
 class ChunkedSource(ByteSource):
-    """`chunks` cover the shape exactly. The files that they lie in vouch for their content."""
+    """A tensor's row-major bytes, gathered from chunks that cover its shape exactly.
+
+    Its identity says nothing of its content: that of the files in which the chunks lie does.
+    """
 
     def __init__(self, label: str, shape: Shape, dtype: DType, chunks: Sequence[StoredChunk], remote: bool) -> None:
-        self.label, self.shape, self.dtype, self.chunks, self.remote = label, shape, dtype, chunks, remote
+        self.label = label
+        self.shape = shape
+        self.dtype = dtype
+        self.chunks = chunks
+        self.remote = remote
         self.size = math.prod(shape) * dtype.itemsize
         self._grid = Grid(shape, [chunk.region for chunk in chunks])
 
@@ -78,31 +106,51 @@ class ChunkedSource(ByteSource):
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         itemsize = self.dtype.itemsize
-        if (skip := offset % itemsize) or len(buffer) % itemsize:
-            widened = self.read(offset - skip, skip + len(buffer) + -(skip + len(buffer)) % itemsize)
-            buffer[:] = widened[skip : skip + len(buffer)]
+        if offset % itemsize or len(buffer) % itemsize:
+            self._read_between_elements(offset, buffer)
             return
-        for number, region, view in self._grid.split(offset // itemsize, np.frombuffer(buffer, self.dtype.carrier)):
-            out = view if view.flags.c_contiguous else np.empty(view.shape, view.dtype)
-            self.chunks[number].open().read_into(region, out)
-            if out is not view:
-                view[...] = out
+        values = np.frombuffer(buffer, self.dtype.carrier)
+        for number, region, view in self._grid.split(offset // itemsize, values):
+            stored = self.chunks[number].open()
+            if view.flags.c_contiguous:
+                stored.read_into(region, view)
+            else:
+                contiguous = np.empty(view.shape, view.dtype)
+                stored.read_into(region, contiguous)
+                view[...] = contiguous
+
+    def _read_between_elements(self, offset: int, buffer: memoryview) -> None:
+        """Reads the whole elements around a range that starts or ends inside one."""
+        itemsize = self.dtype.itemsize
+        skip = offset % itemsize
+        stop = skip + len(buffer)
+        elements = self.read(offset - skip, ceil_div(stop, itemsize) * itemsize)
+        buffer[:] = elements[skip:stop]
 
 
 def refuse_gaps_and_overlaps(shape: Shape, regions: Sequence[Region], what: str) -> None:
-    """Paints each box onto the coarsest grid that has all their edges."""
-    if list(regions) == [whole(shape)] or not (regions or math.prod(shape)):
+    """Refuses boxes that do not cover `shape` exactly once.
+
+    Each is painted onto the coarsest grid that has all their edges.
+    """
+    is_one_box = list(regions) == [whole(shape)]
+    is_empty = not regions and 0 in shape
+    if is_one_box or is_empty:
         return
-    edges = [sorted({0, extent}.union(*(region[axis] for region in regions))) for axis, extent in enumerate(shape)]
-    if any(along[-1] > extent for along, extent in zip(edges, shape, strict=True)):
-        raise RefusedError(f"{what} has a chunk that reaches beyond its shape {list(shape)}.")
-    cells = [len(along) - 1 for along in edges]
-    if math.prod(cells) > 4096 + 256 * len(regions):
+    cell_at_edge = []
+    for axis, extent in enumerate(shape):
+        edges = sorted({0, extent}.union(*(region[axis] for region in regions)))
+        if edges[-1] > extent:
+            raise RefusedError(f"{what} has a chunk that reaches beyond its shape {list(shape)}.")
+        cell_at_edge.append({edge: number for number, edge in enumerate(edges)})
+    cell_counts = [len(cells) - 1 for cells in cell_at_edge]
+    if math.prod(cell_counts) > 4096 + 256 * len(regions):  # Keeps the grid small enough to hold.
         raise RefusedError(f"{what} is cut into chunks that follow no grid. Save it again with fewer ranks.")
-    painted = np.zeros(cells, bool)
-    numbers = [{edge: number for number, edge in enumerate(along)} for along in edges]
+
+    painted = np.zeros(cell_counts, bool)
     for region in regions:
-        box = tuple(slice(along[start], along[stop]) for along, (start, stop) in zip(numbers, region, strict=True))
+        axes = zip(cell_at_edge, region, strict=True)
+        box = tuple(slice(cells[start], cells[stop]) for cells, (start, stop) in axes)
         if painted[box].any():
             raise RefusedError(f"{what} has chunks that overlap, so its values are ambiguous.")
         painted[box] = True

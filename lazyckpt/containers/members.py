@@ -15,10 +15,15 @@ class Member(ByteSource):
     """A range of another source. Whoever makes one has checked that it lies within that source."""
 
     def __init__(self, parent: ByteSource, start: int, size: int, label: str) -> None:
-        self.parent, self._start, self.size, self.label, self.remote = parent, start, size, label, parent.remote
+        self.parent = parent
+        self.size = size
+        self.label = label
+        self.remote = parent.remote
+        self._start = start
 
     @property
     def start(self) -> int:
+        """The offset of its first byte in `parent`."""
         return self._start
 
     @property
@@ -42,7 +47,10 @@ class MemberFolder(Folder):
     """The files of an archive or a store, as a folder."""
 
     def __init__(self, label: str, origin: Mapping[str, str], files: Mapping[str, ByteSource]) -> None:
-        self.label, self.origin, self.names, self._files = label, origin, sorted(files), files
+        self.label = label
+        self.origin = origin
+        self.names = sorted(files)
+        self._files = files
 
     def file(self, name: str) -> ByteSource:
         return self._files[name]
@@ -52,10 +60,12 @@ class ReadAhead:
     """Serves a parser's many small reads from a few larger ones, since each may be a network request."""
 
     def __init__(self, source: ByteSource, ahead: int) -> None:
-        self.source, self._ahead = source, ahead
+        self.source = source
+        self._ahead = ahead
         self._blocks: deque[tuple[int, bytes]] = deque(maxlen=4)
 
     def held(self, offset: int, length: int) -> bytes | None:
+        """These bytes, if a recent read brought them along."""
         for start, block in self._blocks:
             if start <= offset and offset + length <= start + len(block):
                 return block[offset - start : offset - start + length]
@@ -64,7 +74,8 @@ class ReadAhead:
     def read(self, offset: int, length: int) -> bytes:
         if (data := self.held(offset, length)) is not None:
             return data
-        block = self.source.read(offset, max(length, min(self._ahead, self.source.size - offset)))
+        ahead = min(self._ahead, self.source.size - offset)
+        block = self.source.read(offset, max(length, ahead))
         if length <= self._ahead:
             self._blocks.append((offset, block))
         return block[:length]
@@ -73,6 +84,7 @@ class ReadAhead:
 def inner_path(written: str, label: str) -> str:
     """A path that a file names, in plain form. Refuses one that leads out of its folder or archive."""
     path = normpath(written.replace("\\", "/"))
-    if path.startswith("/") or path.split("/")[0] == ".." or re.match(r"[A-Za-z]:/", path) or "\0" in path:
+    is_absolute = re.match(r"([A-Za-z]:)?/", path)
+    if is_absolute or path.split("/")[0] == ".." or "\0" in path:
         raise RefusedError(f"{label} names {written}, which is outside its folder.")
     return path

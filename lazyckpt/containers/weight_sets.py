@@ -1,6 +1,11 @@
-"""Works out from file names which files of a folder make up one set of weights."""
+"""Works out from file names which files of a folder make up one set of weights.
+
+The files of a set share a label: a stem and perhaps a variant, without shard numbers or extension.
+`model-00001-of-00002.fp16.safetensors` and `model.safetensors.index.fp16.json` both have `model.fp16`.
+"""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from posixpath import basename
@@ -26,81 +31,89 @@ _RANK = re.compile(r"consolidated\.\d+\.|mp_rank_\d+|model_world_size_\d+_rank_\
 _ONE_OF_SEVERAL_RANKS = re.compile(r"(consolidated\.|mp_rank_)0*[1-9]|model_world_size_(?!1_)")
 _SHARD_NUMBER = re.compile(r"-\d{1,9}-of-\d{1,9}")
 _SHARD = re.compile(r"(?P<stem>.+?)-(?P<number>\d{1,9})-of-(?P<count>\d{1,9})(?P<variant>\..+)?")
-_INDEX = r"(?P<stem>.+?){extension}\.index(?P<variant>\.[^.]+)?\.json"
+_VARIANT = r"\.[^.]*[^.\d][^.]*"  # Such as .fp16. Digits alone number a rank.
 
 
 @dataclass(frozen=True)
 class WeightSet:
-    """Paths are relative to the folder that was opened."""
+    """The files that hold one component. Paths are relative to the folder that was opened."""
 
     stem: str
     files: Sequence[str]
     index: str | None = None
     weight_map: Mapping[str, str] | None = None
+    """The file of each tensor, as the index gives it."""
 
     @property
     def paths(self) -> list[str]:
-        return [*self.files, *([self.index] if self.index else [])]
+        """The weight files, then the index if there is one."""
+        if self.index:
+            return [*self.files, self.index]
+        return list(self.files)
 
 
 def find_weight_set(
-    folder: Folder, subfolder: str, names: Sequence[str], extension: str, chosen_index: str | None = None
+    folder: Folder,
+    subfolder: str,
+    names: Sequence[str],
+    extension: str,
+    chosen_index: str | None = None,
 ) -> WeightSet | None:
-    """`names` are the files directly in `subfolder`. Other sets, such as variants, are left out."""
-    indexes = {
-        match["stem"] + (match["variant"] or ""): name
-        for name in names
-        if (match := re.fullmatch(_INDEX.format(extension=re.escape(extension)), name))
-    }
-    groups: dict[str, list[str]] = {}
-    for name in names:
-        if name.endswith(extension):
-            shard = _SHARD.fullmatch(name.removesuffix(extension))
-            label = shard["stem"] + (shard["variant"] or "") if shard else name.removesuffix(extension)
-            groups.setdefault(label, []).append(name)
+    """The set to open, among the files `names` that lie directly in `subfolder`.
 
-    where = f"{folder.label}/{subfolder}".rstrip("/")
+    `chosen_index` is an index that the user named. Other sets, such as variants, are left out.
+    """
+    indexes = _indexes_by_label(names, extension)
     if chosen_index:
-        label = next((label for label, name in indexes.items() if name == chosen_index), None)
-        return None if label is None else _from_index(folder, subfolder, _stem(label), chosen_index)
-    label = _preferred({*indexes, *groups}, indexes, where)
+        for index_label, name in indexes.items():
+            if name == chosen_index:
+                return _from_index(folder, subfolder, _output_stem(index_label), name)
+        return None
+
+    where = _place_name(folder, subfolder)
+    groups = _files_by_label(names, extension)
+    label = _preferred_label({*indexes, *groups}, indexes, where)
     if label and label in indexes:
-        found = _from_index(folder, subfolder, _stem(label), indexes[label])
-        lone = key_of(subfolder, label + extension)
-        if label + extension in names and lone not in found.files:
+        weights = _from_index(folder, subfolder, _output_stem(label), indexes[label])
+        unsharded = label + extension
+        if unsharded in names and key_of(subfolder, unsharded) not in weights.files:
             raise RefusedError(
-                f"{where} holds both {label}{extension} and {indexes[label]}, which names other files, so one of "
+                f"{where} holds both {unsharded} and {indexes[label]}, which names other files, so one of "
                 "them is stale. Delete that one, or open the index or the file by its own path."
             )
-        return found
-    for group in [groups[label]] if label else groups.values():
-        _refuse_missing_shards(group, extension, where)
-    files = groups[label] if label else sorted(name for group in groups.values() for name in group)
-    return WeightSet(_stem(label), [key_of(subfolder, name) for name in files]) if files else None
+        return weights
+
+    if label:
+        _refuse_missing_shards(groups[label], extension, where)
+        files = groups[label]
+    else:
+        for group in groups.values():
+            _refuse_missing_shards(group, extension, where)
+        files = sorted(name for group in groups.values() for name in group)
+    if not files:
+        return None
+    return WeightSet(_output_stem(label), [key_of(subfolder, name) for name in files])
 
 
 def find_torch_set(
-    folder: Folder, subfolder: str, names: Sequence[str], chosen_index: str | None = None
+    folder: Folder,
+    subfolder: str,
+    names: Sequence[str],
+    chosen_index: str | None = None,
 ) -> WeightSet | None:
-    """Much else is saved with these extensions, so beside a known name, or in a subfolder, no other counts."""
+    """As `find_weight_set`, for the files of `torch.save` under any of their extensions."""
     files = [name for name in names if _TORCH_FILE.fullmatch(name) and not _TRAINING_FILE.match(name)]
     if not chosen_index:
-        known = [name for name in files if stem_of(name)]
-        files = [name for name in known if stem_of(name) != ADAPTER_STEM] or known or ([] if subfolder else files)
-        files = [name for name in files if stem_of(name) == "pytorch_model"] or files  # As transformers chooses.
-    where = f"{folder.label}/{subfolder}".rstrip("/")
-    if len(ranks := [name for name in files if _RANK.match(name)]) > 1:
-        raise RefusedError(
-            f"{where} is split over {len(ranks)} ranks ({some(ranks)}), and only the model's own code knows how they "
-            "join. Merge them with that, or convert each file by its own path."
-        )
-    if later := [name for name in ranks if _ONE_OF_SEVERAL_RANKS.match(name)]:
-        raise RefusedError(f"{where} holds only {later[0]}, one rank of several. To convert it alone, open its path.")
-    labels = {_SHARD_NUMBER.sub("", name).partition(".index.")[0] for name in files}
-    if len(labels) > 1 and not chosen_index and not stem_of(files[0]):
+        files = _likeliest_torch_files(files, subfolder)
+    where = _place_name(folder, subfolder)
+    _refuse_ranks(files, where)
+    unsharded_names = {_SHARD_NUMBER.sub("", name).partition(".index.")[0] for name in files}
+    if len(unsharded_names) > 1 and not chosen_index and not stem_of(files[0]):
         raise RefusedError(f"{where} holds several torch files ({some(files)}). Open one by its own path.")
-    sets = (find_weight_set(folder, subfolder, files, extension, chosen_index) for extension in TORCH_EXTENSIONS)
-    return next(filter(None, sets), None)
+    for extension in TORCH_EXTENSIONS:
+        if weights := find_weight_set(folder, subfolder, files, extension, chosen_index):
+            return weights
+    return None
 
 
 def stem_of(name: str) -> str | None:
@@ -110,6 +123,7 @@ def stem_of(name: str) -> str | None:
 
 
 def is_shard(name: str) -> bool:
+    """Whether a file is numbered as in `model-00001-of-00004`."""
     return bool(_SHARD_NUMBER.search(name))
 
 
@@ -119,7 +133,8 @@ def merge_shards(
     """One tensor for each name. Where a name is in two shards, the index decides."""
     weight_map = weights.weight_map or {}
     merged: dict[str, Node] = {}
-    unlisted, shadowed = [], []
+    unlisted = []
+    shadowed = []
     for path, tensors in zip(weights.files, shards, strict=True):
         for name, node in tensors.items():
             if weight_map.get(name, path) != path:
@@ -143,20 +158,68 @@ def merge_shards(
     return merged
 
 
-def _stem(label: str | None) -> str:
+def _place_name(folder: Folder, subfolder: str) -> str:
+    return f"{folder.label}/{subfolder}".rstrip("/")
+
+
+def _indexes_by_label(names: Sequence[str], extension: str) -> dict[str, str]:
+    pattern = re.compile(rf"(?P<stem>.+?){re.escape(extension)}\.index(?P<variant>\.[^.]+)?\.json")
+    return {_label_of(match): name for name in names if (match := pattern.fullmatch(name))}
+
+
+def _files_by_label(names: Sequence[str], extension: str) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for name in names:
+        if not name.endswith(extension):
+            continue
+        label = name.removesuffix(extension)
+        if shard := _SHARD.fullmatch(label):
+            label = _label_of(shard)
+        groups[label].append(name)
+    return dict(groups)
+
+
+def _label_of(match: re.Match[str]) -> str:
+    return match["stem"] + (match["variant"] or "")
+
+
+def _likeliest_torch_files(files: list[str], subfolder: str) -> list[str]:
+    """Much else is saved with torch's extensions, so an unknown name counts only at the root, and alone."""
+    as_transformers_chooses = [name for name in files if stem_of(name) == "pytorch_model"]
+    models = [name for name in files if stem_of(name) not in (None, ADAPTER_STEM)]
+    adapters = [name for name in files if stem_of(name) == ADAPTER_STEM]
+    unknown = [] if subfolder else files
+    return as_transformers_chooses or models or adapters or unknown
+
+
+def _refuse_ranks(files: Sequence[str], where: str) -> None:
+    ranks = [name for name in files if _RANK.match(name)]
+    if len(ranks) > 1:
+        raise RefusedError(
+            f"{where} is split over {len(ranks)} ranks ({some(ranks)}), and only the model's own code knows how they "
+            "join. Merge them with that, or convert each file by its own path."
+        )
+    if ranks and _ONE_OF_SEVERAL_RANKS.match(ranks[0]):
+        raise RefusedError(f"{where} holds only {ranks[0]}, one rank of several. To convert it alone, open its path.")
+
+
+def _output_stem(label: str | None) -> str:
+    """The stem under which the set is written as safetensors."""
     stem = (label or "").partition(".")[0]
-    return stem if stem in KNOWN_STEMS and stem != "pytorch_model" else "model"
+    if stem in KNOWN_STEMS and stem != "pytorch_model":
+        return stem
+    return "model"
 
 
-def _preferred(labels: set[str], indexes: Mapping[str, str], where: str) -> str | None:
-    """None when no file has a known name, so that all of them form one set."""
+def _preferred_label(labels: set[str], indexes: Mapping[str, str], where: str) -> str | None:
+    """The label of the set to open. None when no file has a known name, so that all form one set."""
     others = {label for label in labels if label.partition(".")[0] != ADAPTER_STEM}
     for stem in KNOWN_STEMS:
-        variants = [label for label in sorted(labels) if re.fullmatch(rf"{stem}\.[^.]*[^.\d][^.]*", label)]
         if stem == ADAPTER_STEM and others:
             break
         if stem in labels:
             return stem
+        variants = [label for label in sorted(labels) if re.fullmatch(stem + _VARIANT, label)]
         if len(variants) > 1:
             raise RefusedError(f"{where} holds several variants ({some(variants)}). Open one by its own path.")
         if variants:
@@ -175,12 +238,10 @@ def _from_index(folder: Folder, subfolder: str, stem: str, index_name: str) -> W
     weight_map = read_object(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(path, str) for path in weight_map.values()):
         raise RefusedError(f"{index.label}: expected a weight_map from tensor names to file names.")
-    paths = {}
-    for written in set(weight_map.values()):
-        paths[written] = key_of(subfolder, inner_path(written, index.label))
+    paths = {written: key_of(subfolder, inner_path(written, index.label)) for written in set(weight_map.values())}
     if missing := sorted(set(paths.values()) - set(folder.names)):
         raise RefusedError(f"{index.label} names shards that are missing: {some(missing)}. Download or copy them.")
-    for name, written in weight_map.items():
+    for name, written in weight_map.items():  # In place, since it may name millions of tensors.
         weight_map[name] = paths[written]
     return WeightSet(stem, sorted(set(paths.values())), key_of(subfolder, index_name), weight_map)
 
@@ -193,7 +254,8 @@ def _refuse_missing_shards(group: Sequence[str], extension: str, where: str) -> 
     if len(counts) > 1 or len(shards) < len(group):
         raise RefusedError(f"{where} mixes files of different saves ({some(group, 6)}). Remove the stale ones.")
     numbers = {int(match["number"]) for match in shards}
-    first = 0 if 0 in numbers else 1
-    expected = range(first, max(first + counts.pop(), max(numbers) + 1))
-    if (missing := next((number for number in expected if number not in numbers), None)) is not None:
-        raise RefusedError(f"{where}: shard {missing} of {shards[0]['stem']} is missing. Download or copy it.")
+    first = min(1, *numbers)  # Some writers count from 0.
+    last = max(first + counts.pop() - 1, *numbers)
+    for number in range(first, last + 1):
+        if number not in numbers:
+            raise RefusedError(f"{where}: shard {number} of {shards[0]['stem']} is missing. Download or copy it.")

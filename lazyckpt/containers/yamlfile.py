@@ -1,7 +1,7 @@
 """Reads a YAML config as plain data, the same that JSON can hold."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -14,9 +14,12 @@ MAX_YAML_BYTES = 8 * MIB
 MAX_VALUES = 1_000_000
 _TAG = "tag:yaml.org,2002:"
 _LONGEST_NUMBER = 1000
+_CHARACTERS_PER_VALUE = 64  # Long text counts as several values.
 
 
 class _Loader(yaml.SafeLoader):
+    """Refuses repeated keys, and builds only what JSON can hold."""
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         seen = set()
@@ -72,27 +75,44 @@ def read_yaml(source: ByteSource) -> dict[str, Any]:
     return value
 
 
+class _Extent(NamedTuple):
+    """How much an alias of an anchor adds to the document."""
+
+    values: int
+    depth: int
+
+
+class _OpenCollection(NamedTuple):
+    anchor: str | None
+    count_before: int
+    deepest_before: int
+
+
 def _refuse_bombs(data: bytes, label: str) -> None:
-    """Measures the document as it would be with every alias written out."""
-    anchors: dict[str | None, tuple[int, int]] = {}  # The values in each, and their depth.
-    opened: list[tuple[str | None, int, int]] = []
-    count = deepest = 0
+    """Refuses a document that would be too large or too deep with every alias written out."""
+    anchors: dict[str | None, _Extent] = {}
+    opened: list[_OpenCollection] = []
+    count = 0
+    deepest = 0  # Within the innermost open collection, counted from the document's root.
     for event in yaml.parse(data, _Loader):
         if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, count, deepest))
-            count, deepest = count + 1, len(opened)
+            opened.append(_OpenCollection(event.anchor, count, deepest))
+            count += 1
+            deepest = len(opened)
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before, outer = opened.pop()
-            anchors[anchor] = count - before, deepest - len(opened)
-            deepest = max(deepest, outer)
+            closed = opened.pop()
+            anchors[closed.anchor] = _Extent(count - closed.count_before, deepest - len(opened))
+            deepest = max(deepest, closed.deepest_before)
         elif isinstance(event, yaml.ScalarEvent):
-            anchors[event.anchor] = 1 + len(event.value) // 64, 0
-            count += anchors[event.anchor][0]
+            values = 1 + len(event.value) // _CHARACTERS_PER_VALUE
+            anchors[event.anchor] = _Extent(values, depth=0)
+            count += values
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
                 raise RefusedError(f"{label}: the alias *{event.anchor} is unknown, or lies within itself.")
-            size, depth = anchors[event.anchor]
-            count, deepest = count + size, max(deepest, len(opened) + depth)
+            extent = anchors[event.anchor]
+            count += extent.values
+            deepest = max(deepest, len(opened) + extent.depth)
         if deepest > MAX_NESTING:
             raise RefusedError(f"{label} is nested more than {MAX_NESTING} levels deep, which is the limit.")
         if count > MAX_VALUES:

@@ -1,12 +1,13 @@
 """Indexes Megatron's zarr backend: a zarr 2 array for each tensor, with raw chunks.
 
 zarr-python cannot open these, since their dtype may be "bfloat16".
+The layout: https://zarr-specs.readthedocs.io/en/latest/v2/v2.0.html
 """
 
 import math
 import re
 from posixpath import dirname
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazyckpt.containers.checks import checked_name, checked_shape, whole_numbers
 from lazyckpt.containers.chunked import ChunkedSource, StoredChunk
@@ -14,7 +15,7 @@ from lazyckpt.containers.folder_model import Found
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import BFLOAT16, BY_CODE, DType
 from lazyckpt.graph.node import Node
-from lazyckpt.graph.regions import Region, dense_strides, extents, tiles
+from lazyckpt.graph.regions import Region, Shape, dense_strides, extents, tiles
 from lazyckpt.graph.stored import Stored
 from lazyckpt.model import key_of
 from lazyckpt.storage.folder import Folder
@@ -31,24 +32,43 @@ class _RawChunk(StoredChunk):
     __slots__ = ("_node",)
 
     def __init__(self, region: Region, node: Stored) -> None:
-        self.region, self._node = region, node
+        self.region = region
+        self._node = node
 
     def open(self) -> Stored:
         return self._node
 
 
+class _Chunking(NamedTuple):
+    """How an array is cut into files. A chunk at an edge is stored at the full size too."""
+
+    shape: Shape
+    strides: Shape
+    separator: str
+
+    def key(self, region: Region) -> str:
+        """The name of the file that holds `region`. A scalar's is 0."""
+        numbers = (start // size for (start, _), size in zip(region, self.shape, strict=True))
+        return self.separator.join(map(str, numbers)) or "0"
+
+
 def read_arrays(folder: Folder, subfolder: str) -> Found:
-    prefix, suffix, present = key_of(subfolder, ""), f"/{ARRAY_METADATA}", set(folder.names)
-    paths = [path for path in folder.names if path.startswith(prefix) and path.endswith(suffix)]
+    """Indexes each array under `subfolder` as a tensor, named by its path."""
+    prefix = key_of(subfolder, "")
+    suffix = f"/{ARRAY_METADATA}"
+    present = set(folder.names)
+    descriptions = [path for path in folder.names if path.startswith(prefix) and path.endswith(suffix)]
+    paths = list(descriptions)
     tensors: dict[str, Node] = {}
-    for path, metadata in zip(list(paths), folder.read_each(paths, read_object), strict=True):
+    for path, metadata in zip(descriptions, folder.read_each(descriptions, read_object), strict=True):
         array = path.removesuffix(suffix)
         name = checked_name(array.removeprefix(prefix), folder.label)
-        tensors[name] = _array(folder, array, metadata, present, paths)
-    used = set(paths)
-    if stray := next((path for path in folder.names if path not in used and _is_chunk(path, prefix)), None):
+        tensors[name], chunk_paths = _read_array(folder, array, metadata, present)
+        paths += chunk_paths
+    strays = [path for path in present.difference(paths) if _is_chunk(path, prefix)]
+    if strays:
         raise RefusedError(
-            f"{folder.label}: {dirname(stray)} has chunks, but no {ARRAY_METADATA} that describes them. "
+            f"{folder.label}: {dirname(min(strays))} has chunks, but no {ARRAY_METADATA} that describes them. "
             "Copy it again, with its hidden files."
         )
     if not tensors:
@@ -60,36 +80,43 @@ def _is_chunk(path: str, prefix: str) -> bool:
     return path.startswith(prefix) and bool(_CHUNK.fullmatch(path, len(prefix)))
 
 
-def _array(folder: Folder, array: str, metadata: dict[str, Any], present: set[str], used: list[str]) -> Stored:
+def _read_array(folder: Folder, array: str, metadata: dict[str, Any], present: set[str]) -> tuple[Stored, list[str]]:
+    """The array's node, and the paths of its chunks."""
     what = f"{folder.label}: {array}"
     dtype = _dtype(metadata, what)
     shape = checked_shape(metadata.get("shape"), dtype, what)
-    tile = whole_numbers(metadata.get("chunks"), f"The chunks of {what}")
-    order, separator = metadata.get("order"), metadata.get("dimension_separator") or "."
-    if (
-        len(tile) != len(shape)
-        or (0 in tile and 0 not in shape)
-        or order not in ("C", "F")
-        or separator not in (".", "/")
-    ):
-        raise RefusedError(f"{what}: {ARRAY_METADATA} gives chunks, an order or a separator that cannot be.")
-    strides = dense_strides(tile) if order == "C" else dense_strides(tile[::-1])[::-1]
-    chunks, remote = [], False
-    for region in tiles(shape, tile) if math.prod(shape) else ():
-        numbers = (str(start // size) for (start, _), size in zip(region, tile, strict=True))
-        path = f"{array}/{separator.join(numbers) or 0}"
+    chunking = _chunking(metadata, shape, what)
+    chunk_bytes = math.prod(chunking.shape) * dtype.itemsize
+    regions = () if 0 in shape else tiles(shape, chunking.shape)
+    chunks = []
+    paths = []
+    remote = False
+    for region in regions:
+        path = f"{array}/{chunking.key(region)}"
         if path not in present:  # Megatron writes every chunk, so this is not a chunk of zeros.
             raise RefusedError(f"{folder.label} lacks the chunk {path}. It was saved or copied in part.")
         file = folder.file(path)
-        if file.size != math.prod(tile) * dtype.itemsize:
+        if file.size != chunk_bytes:
             raise RefusedError(
-                f"{file.label} has {file.size} bytes, but a {dtype}{list(tile)} chunk takes "
-                f"{math.prod(tile) * dtype.itemsize}. Download or copy it again."
+                f"{file.label} has {file.size} bytes, but a {dtype}{list(chunking.shape)} chunk takes "
+                f"{chunk_bytes}. Download or copy it again."
             )
-        chunks.append(_RawChunk(region, Stored(file, 0, extents(region), dtype, strides)))
-        used.append(path)
+        chunks.append(_RawChunk(region, Stored(file, 0, extents(region), dtype, chunking.strides)))
+        paths.append(path)
         remote |= file.remote
-    return ChunkedSource(what, shape, dtype, chunks, remote).tensor()
+    return ChunkedSource(what, shape, dtype, chunks, remote).tensor(), paths
+
+
+def _chunking(metadata: dict[str, Any], shape: Shape, what: str) -> _Chunking:
+    chunk_shape = whole_numbers(metadata.get("chunks"), f"The chunks of {what}")
+    order = metadata.get("order")
+    separator = metadata.get("dimension_separator") or "."
+    can_cover = len(chunk_shape) == len(shape) and (0 not in chunk_shape or 0 in shape)
+    if not can_cover or order not in ("C", "F") or separator not in (".", "/"):
+        raise RefusedError(f"{what}: {ARRAY_METADATA} gives chunks, an order or a separator that cannot be.")
+    if order == "C":
+        return _Chunking(chunk_shape, dense_strides(chunk_shape), separator)
+    return _Chunking(chunk_shape, dense_strides(chunk_shape[::-1])[::-1], separator)
 
 
 def _dtype(metadata: dict[str, Any], what: str) -> DType:

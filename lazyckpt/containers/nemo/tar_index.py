@@ -1,6 +1,7 @@
 """Indexes an uncompressed tar, so that its files can be read in place.
 
 `tarfile` decodes each header. Its own walk would trust a header's sizes, and take a truncated archive for a whole one.
+The format: https://pubs.opengroup.org/onlinepubs/9699919799/utilities/pax.html
 """
 
 import tarfile
@@ -15,11 +16,15 @@ from lazyckpt.storage.source import ByteSource
 
 BLOCK = tarfile.BLOCKSIZE
 MAX_EXTENDED_HEADER = MIB
+_MOST_HEADERS = 3 * MAX_FILES  # An entry may take three.
+# Headers that only say more about the entry after them.
 _EXTENSIONS = (tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK)
 
 
 @dataclass
 class TarIndex:
+    """The entries of an archive, by path."""
+
     files: dict[str, Member] = field(default_factory=dict)
     links: list[str] = field(default_factory=list)
     replaced: list[str] = field(default_factory=list)
@@ -31,33 +36,46 @@ class TarIndex:
 
 
 def read_tar(source: ByteSource) -> TarIndex:
-    reader, index = ReadAhead(source, (64 if source.remote else 4) * KIB), TarIndex()
-    extended: dict[str, str] = {}
+    """Walks every header. Refuses an archive that ends before its closing blocks."""
+    reader = ReadAhead(source, 64 * KIB if source.remote else 4 * KIB)
+    index = TarIndex()
+    extended: dict[str, str] = {}  # What extension headers have said of the next entry.
     position = 0
-    for _ in range(3 * MAX_FILES):  # An entry may take three headers.
+    for _ in range(_MOST_HEADERS):
         block = reader.read(position, BLOCK)
         if not any(block):
             if any(reader.read(position, min(2 * BLOCK, source.size - position))):
                 raise _damaged(source, position)
             return index
+        start = position + BLOCK
         try:
             header = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
-            is_extension = header.type in _EXTENSIONS
-            size = header.size if is_extension else int(extended.get("size", header.size))
-            if size < 0 or (is_extension and size > MAX_EXTENDED_HEADER):
-                raise ValueError
-            if is_extension:
-                extended |= _extension(header.type, reader.read(position + BLOCK, size))
+            size = _data_size(header, extended)
+            if header.type in _EXTENSIONS:
+                extended |= _extension(header.type, reader.read(start, size))
         except (tarfile.HeaderError, ValueError):
             raise _damaged(source, position) from None
-        if header.isdir() or header.islnk() or header.issym():
-            size = 0
-        start = position + BLOCK
-        position = start + size + -size % BLOCK
-        if not is_extension:
+        padding = -size % BLOCK
+        position = start + size + padding
+        if header.type not in _EXTENSIONS:
             _add(index, source, header, extended, start, size)
-            extended, index.end = {}, position
-    raise RefusedError(f"{source.label} has more than {3 * MAX_FILES} headers, which is the limit.")
+            index.end = position
+            extended = {}
+    raise RefusedError(f"{source.label} has more than {_MOST_HEADERS} headers, which is the limit.")
+
+
+def _data_size(header: tarfile.TarInfo, extended: dict[str, str]) -> int:
+    """The bytes that follow a header, before padding. Raises ValueError for a size that cannot be."""
+    if header.type in _EXTENSIONS:
+        if not 0 <= header.size <= MAX_EXTENDED_HEADER:
+            raise ValueError
+        return header.size
+    size = int(extended.get("size", header.size))
+    if size < 0:
+        raise ValueError
+    if header.isdir() or header.islnk() or header.issym():
+        return 0
+    return size
 
 
 def _add(
@@ -84,16 +102,21 @@ def _add(
 
 
 def _extension(kind: bytes, data: bytes) -> dict[str, str]:
+    """The fields that an extension header gives the next entry."""
     if kind == tarfile.GNUTYPE_LONGNAME:
         return {"path": data.partition(b"\0")[0].decode(errors="surrogateescape")}
-    records, position = {}, 0
-    while kind == tarfile.XHDTYPE and position < len(data):  # Each is "LENGTH KEY=VALUE\n".
+    if kind != tarfile.XHDTYPE:
+        return {}
+    records = {}
+    position = 0
+    while position < len(data):  # Each is "LENGTH KEY=VALUE\n".
         space = data.index(b" ", position)
         end = position + int(data[position:space])
         if not space < end <= len(data):
             raise ValueError
         key, _, value = data[space + 1 : end - 1].decode(errors="surrogateescape").partition("=")
-        records[key], position = value, end
+        records[key] = value
+        position = end
     return records
 
 

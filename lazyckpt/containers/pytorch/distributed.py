@@ -1,9 +1,10 @@
 """Indexes a folder from `torch.distributed.checkpoint`, which is also Megatron's torch_dist backend.
 
 `.metadata` gives each tensor's boxes, and for each box a range of a `.distcp` file that is a whole `torch.save` zip.
+Its classes are in https://github.com/pytorch/pytorch/blob/main/torch/distributed/checkpoint/metadata.py
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazyckpt.containers.checks import checked_name, checked_shape, whole_numbers
 from lazyckpt.containers.chunked import ChunkedSource, StoredChunk, refuse_gaps_and_overlaps
@@ -29,35 +30,51 @@ _FIRST_READ = 4 * KIB  # Holds a chunk's pickle, and the header of its storage.
 _CONVERT = "Convert it with `python -m torch.distributed.checkpoint.format_utils dcp_to_torch`."
 
 
-class _SavedChunk(StoredChunk):
-    __slots__ = ("_dtype", "_file", "_length", "_name", "_node", "_start")
+class _FileRange(NamedTuple):
+    file: ByteSource
+    start: int
+    length: int
 
-    def __init__(self, name: str, region: Region, dtype: DType, file: ByteSource, start: int, length: int) -> None:
-        self._name, self.region, self._dtype = name, region, dtype
-        self._file, self._start, self._length = file, start, length
+
+class _SavedChunk(StoredChunk):
+    """A box that was written as a `torch.save` zip of its own."""
+
+    __slots__ = ("_dtype", "_name", "_node", "place")
+
+    def __init__(self, name: str, region: Region, dtype: DType, place: _FileRange) -> None:
+        self.region = region
+        self.place = place
+        self._name = name
+        self._dtype = dtype
         self._node: Stored | None = None
 
     def open(self) -> Stored:
         if self._node is None:
-            label = f"{self._file.label} (a chunk of {self._name})"
-            reader = ReadAhead(Member(self._file, self._start, self._length, label), _FIRST_READ)
-            if kind_of(reader.read(0, min(self._length, 16))) is not Kind.ZIP:
-                raise RefusedError(f"{label} is damaged, or was not serialized by torch.save. {_CONVERT}")
-            saved = open_zip(reader)
-            node = saved.builder.build(saved.value, label)
-            if (node.dtype, node.shape) != (self._dtype, extents(self.region)):
-                raise RefusedError(
-                    f"{label} is {node.dtype}{list(node.shape)}, but {DISTRIBUTED_INDEX} says "
-                    f"{self._dtype}{list(extents(self.region))}. The folder mixes files of different saves."
-                )
-            self._node = node
+            self._node = self._index_zip()
         return self._node
+
+    def _index_zip(self) -> Stored:
+        file, start, length = self.place
+        label = f"{file.label} (a chunk of {self._name})"
+        reader = ReadAhead(Member(file, start, length, label), _FIRST_READ)
+        if kind_of(reader.read(0, min(length, 16))) is not Kind.ZIP:
+            raise RefusedError(f"{label} is damaged, or was not serialized by torch.save. {_CONVERT}")
+        saved = open_zip(reader)
+        node = saved.builder.build(saved.value, label)
+        if (node.dtype, node.shape) != (self._dtype, extents(self.region)):
+            raise RefusedError(
+                f"{label} is {node.dtype}{list(node.shape)}, but {DISTRIBUTED_INDEX} says "
+                f"{self._dtype}{list(extents(self.region))}. The folder mixes files of different saves."
+            )
+        return node
 
 
 def read_distributed(folder: Folder, subfolder: str) -> Found:
-    index = _Index(folder, subfolder)
+    """Indexes the checkpoint in `subfolder` from its `.metadata`, and opens one chunk as a check."""
+    index = _Metadata(folder, subfolder)
     tensors: dict[str, Node] = {}
-    others, flattened = [], []
+    others = []
+    flattened = []
     for name, entry in index.entries.items():
         if not isinstance(name, str) or not isinstance(entry, Call):
             raise index.damaged("an entry has no name or no description")
@@ -77,25 +94,34 @@ def read_distributed(folder: Folder, subfolder: str) -> Found:
     return Found(tensors, [key_of(subfolder, DISTRIBUTED_INDEX), *index.files], notes)
 
 
-class _Index:
+class _Metadata:
+    """The content of `.metadata`, checked as it is used."""
+
     def __init__(self, folder: Folder, subfolder: str) -> None:
         source = folder.file(key_of(subfolder, DISTRIBUTED_INDEX))
         self.label = source.label
         self.files: dict[str, ByteSource] = {}
+        self._folder = folder
+        self._subfolder = subfolder
+        self._present = set(folder.names)
+
         refuse_large_pickle(source.size, self.label)
         data = source.read(0, source.size)
         refuse_placeholder(self.label, data[:64])
-        metadata = self._fields(unpickle(data, self.label)[0])
-        entries, places = metadata.get("state_dict_metadata"), metadata.get("storage_data")
+        unpickled, _ = unpickle(data, self.label)
+        fields = self._fields(unpickled)
+        entries = fields.get("state_dict_metadata")
+        places = fields.get("storage_data")
         if not isinstance(entries, dict) or not isinstance(places, dict):
             raise self.damaged("it does not describe a distributed checkpoint")
         self.entries: dict[Any, Any] = entries
-        self._megatron = metadata.get("mcore_data")
-        self._places: dict[tuple[str, Shape], tuple[ByteSource, int, int]] = {}
+        self._megatron = fields.get("mcore_data")
         self._first_chunk_seen = False
-        present = set(folder.names)
+
+        # By a tensor's name and a box's offsets. Each is taken out when its box is met.
+        self._places: dict[tuple[str, Shape], _FileRange] = {}
         for key, place in places.items():
-            self._add_place(self._fields(key), self._fields(place), folder, subfolder, present)
+            self._add_place(self._fields(key), self._fields(place))
         self._refuse_shared_ranges()
 
     def is_flattened(self, name: str) -> bool:
@@ -104,54 +130,65 @@ class _Index:
         return isinstance(details, dict) and "nd_reformulated_orig_global_shape" in details
 
     def tensor(self, name: str, entry: Call) -> Stored:
-        fields, what = self._fields(entry), f"{self.label}: {name}"
-        properties = fields.get("properties")
-        state = properties.state if isinstance(properties, Call) else None
-        dtype = dtype_of(
-            state[0] if isinstance(state, tuple) and state else self._fields(properties).get("dtype"), what
-        )
+        """The node for one entry, assembled from its boxes."""
+        what = f"{self.label}: {name}"
+        fields = self._fields(entry)
+        dtype = dtype_of(self._pickled_dtype(fields.get("properties")), what)
         shape = checked_shape(fields.get("size"), dtype, what)
-        if not isinstance(boxes := fields.get("chunks"), list):
+        boxes = fields.get("chunks")
+        if not isinstance(boxes, list):
             raise self.damaged(f"{name} has no list of chunks")
-        chunks, remote = [], False
-        for box in map(self._fields, boxes):
-            offsets, sizes = (whole_numbers(box.get(key), f"A chunk of {what}") for key in ("offsets", "sizes"))
-            if not len(offsets) == len(sizes) == len(shape):
-                raise self.damaged(f"a chunk of {name} has the wrong number of axes")
-            region = tuple((start, start + size) for start, size in zip(offsets, sizes, strict=True))
+        chunks = []
+        for box in boxes:
+            region = self._region_of(box, name, len(shape))
             if volume(region):
-                if (place := self._places.pop((name, offsets), None)) is None:
-                    raise self.damaged(f"the chunk of {name} at {list(offsets)} is listed twice, or has no data")
-                chunks.append(_SavedChunk(name, region, dtype, *place))
-                remote |= place[0].remote
+                chunks.append(_SavedChunk(name, region, dtype, self._take_place(name, region)))
         refuse_gaps_and_overlaps(shape, [chunk.region for chunk in chunks], what)
         if chunks and not self._first_chunk_seen:  # Another serialization is refused now, and not when saving.
             self._first_chunk_seen = True
             chunks[0].open()
+        remote = any(chunk.place.file.remote for chunk in chunks)
         return ChunkedSource(what, shape, dtype, chunks, remote).tensor()
 
     def damaged(self, problem: str) -> RefusedError:
         return RefusedError(f"{self.label} is damaged: {problem}.")
 
     def _fields(self, value: object) -> dict[Any, Any]:
+        """The attributes of a pickled object."""
         if isinstance(value, Call) and isinstance(value.state, dict):
             return value.state
         raise self.damaged("it does not describe a distributed checkpoint")
 
-    def _add_place(
-        self, key: dict[Any, Any], place: dict[Any, Any], folder: Folder, subfolder: str, present: set[str]
-    ) -> None:
-        name, written = key.get("fqn"), place.get("relative_path")
+    def _pickled_dtype(self, properties: object) -> object:
+        """Newer versions of torch pickle a tensor's properties as a tuple, and older ones by name."""
+        if isinstance(properties, Call) and isinstance(properties.state, tuple) and properties.state:
+            return properties.state[0]
+        return self._fields(properties).get("dtype")
+
+    def _region_of(self, box: object, name: str, rank: int) -> Region:
+        what = f"A chunk of {self.label}: {name}"
+        fields = self._fields(box)
+        offsets = whole_numbers(fields.get("offsets"), what)
+        sizes = whole_numbers(fields.get("sizes"), what)
+        if not len(offsets) == len(sizes) == rank:
+            raise self.damaged(f"a chunk of {name} has the wrong number of axes")
+        return tuple((start, start + size) for start, size in zip(offsets, sizes, strict=True))
+
+    def _take_place(self, name: str, region: Region) -> _FileRange:
+        offsets = tuple(start for start, _ in region)
+        place = self._places.pop((name, offsets), None)
+        if place is None:
+            raise self.damaged(f"the chunk of {name} at {list(offsets)} is listed twice, or has no data")
+        return place
+
+    def _add_place(self, key: dict[Any, Any], place: dict[Any, Any]) -> None:
+        name = key.get("fqn")
+        written = place.get("relative_path")
         if not isinstance(name, str) or not isinstance(written, str):
             raise self.damaged("a chunk has no name or no file")
         if place.get("transform_descriptors"):
             raise RefusedError(f"{self.label}: {name} is compressed or otherwise transformed. {_CONVERT}")
-        path = key_of(subfolder, inner_path(written, self.label))
-        if path not in present:
-            raise RefusedError(f"{self.label} names {path}, which is missing. Download or copy it.")
-        if path not in self.files:
-            self.files[path] = folder.file(path)
-        file = self.files[path]
+        file = self._data_file(written)
         start, length = whole_numbers([place.get("offset"), place.get("length")], f"{self.label}: the place of {name}")
         if start + length > file.size:
             refuse_placeholder(file.label, file.read(0, min(file.size, 64)))
@@ -160,12 +197,21 @@ class _Index:
                 "Download or copy it again."
             )
         offsets = whole_numbers(key.get("offset") or (), f"{self.label}: a chunk of {name}")
-        if self._places.setdefault((name, offsets), (file, start, length)) != (file, start, length):
+        file_range = _FileRange(file, start, length)
+        if self._places.setdefault((name, offsets), file_range) != file_range:
             raise self.damaged(f"the chunk of {name} at {list(offsets)} has two places")
+
+    def _data_file(self, written: str) -> ByteSource:
+        path = key_of(self._subfolder, inner_path(written, self.label))
+        if path not in self._present:
+            raise RefusedError(f"{self.label} names {path}, which is missing. Download or copy it.")
+        if path not in self.files:
+            self.files[path] = self._folder.file(path)
+        return self.files[path]
 
     def _refuse_shared_ranges(self) -> None:
         ends: dict[ByteSource, int] = {}
-        for file, start, length in sorted(self._places.values(), key=lambda place: place[1:]):
+        for file, start, length in sorted(self._places.values(), key=lambda place: (place.start, place.length)):
             if start < ends.get(file, 0):
                 raise self.damaged(f"chunks overlap in {file.label}")
             ends[file] = start + length

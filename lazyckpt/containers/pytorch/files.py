@@ -1,4 +1,7 @@
-"""Indexes what `torch.save` writes: a zip, or the older run of pickles followed by storages."""
+"""Indexes what `torch.save` writes: a zip, or the older run of pickles followed by storages.
+
+`_save` and `_legacy_save` in https://github.com/pytorch/pytorch/blob/main/torch/serialization.py define both.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -28,10 +31,12 @@ from lazyckpt.storage.sizes import KIB
 from lazyckpt.storage.source import ByteSource
 
 _FIRST_READ = 256 * KIB  # The pickle comes first, and most fit.
-_COUNT_BYTES = 8
+_COUNT_BYTES = 8  # A legacy file puts each storage's number of elements before it.
 
 
-class Saved(NamedTuple):
+class SavedObject(NamedTuple):
+    """What was given to `torch.save`, as inert data, and the means to find its tensors' bytes."""
+
     value: Any
     builder: TensorBuilder
     pickle_bytes: int
@@ -43,9 +48,11 @@ def read_lone_file(folder: Folder, path: str) -> Model:
 
 
 def read_set(folder: Folder, weights: WeightSet) -> Found:
+    """Indexes the shards of one component."""
     shards = folder.read_each(weights.files, read_file)
     notes = [note for shard in shards for note in shard.notes]
-    if weights.weight_map and (others := {name for shard in shards for name in shard.others}):
+    others = {name for shard in shards for name in shard.others}
+    if weights.weight_map and others:  # An index lists entries that are not tensors too.
         listed = {name: path for name, path in weights.weight_map.items() if name not in others}
         weights = replace(weights, weight_map=listed)
     tensors = merge_shards(weights, [shard.tensors for shard in shards], folder.label, notes.append)
@@ -55,6 +62,7 @@ def read_set(folder: Folder, weights: WeightSet) -> Found:
 
 
 def read_file(source: ByteSource) -> StateDict:
+    """Indexes one weight file by its content, which may be safetensors under one of torch's names."""
     reader = ReadAhead(source, _FIRST_READ)
     start = reader.read(0, min(source.size, SIGNATURE_BYTES))
     match kind_of(start):
@@ -75,8 +83,10 @@ def read_plain_object(source: ByteSource) -> Any:
     return open_zip(ReadAhead(source, _FIRST_READ)).value
 
 
-def open_zip(reader: ReadAhead) -> Saved:
-    archive, label = ZipIndex(reader), reader.source.label
+def open_zip(reader: ReadAhead) -> SavedObject:
+    """Reads the pickle of a zip that holds `ROOT/data.pkl`, and each storage as `ROOT/data/KEY`."""
+    archive = ZipIndex(reader)
+    label = reader.source.label
     pickles = [name for name in archive.entries if name.partition("/")[2] == "data.pkl"]
     if len(pickles) != 1:
         raise RefusedError(f"{label} is a zip, but not one that torch.save wrote. Unpack it, and open what is inside.")
@@ -88,27 +98,28 @@ def open_zip(reader: ReadAhead) -> Saved:
         raise _big_endian(label)
     refuse_large_pickle(archive.entries[pickles[0]].size, label)
     value, length = unpickle(archive.read(pickles[0]), label)
-    return Saved(value, TensorBuilder(lambda storage: archive.member(f"{root}data/{storage.key}")), length)
+
+    def find(storage: Storage) -> ByteSource:
+        return archive.member(f"{root}data/{storage.key}")
+
+    return SavedObject(value, TensorBuilder(find), length)
 
 
-def _open_legacy(reader: ReadAhead) -> Saved:
+def _open_legacy(reader: ReadAhead) -> SavedObject:
+    """Reads five pickles. The storages follow them, in the order of the keys that the last one lists."""
     source = reader.source
-    (_, _, system, value, keys), position = _leading_pickles(reader, 5)
-    pickle_bytes = position
-    if not isinstance(system, dict) or not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
+    pickles, pickle_bytes = _leading_pickles(reader, 5)
+    _magic, _protocol, system, value, keys = pickles
+    has_keys = isinstance(keys, list) and all(isinstance(key, str) for key in keys)
+    if not isinstance(system, dict) or not has_keys:
         raise RefusedError(f"{source.label} is damaged: it lacks its list of storages. Download or copy it again.")
     if system.get("little_endian") is not True:
         raise _big_endian(source.label)
 
-    sizes: dict[str, int] = {}
-    for reference in _references(value):
-        # The other kind of reference holds a class's source text.
-        if not (isinstance(reference.key, tuple) and reference.key[:1] == ("module",)):
-            storage = storage_of(reference, f"{source.label}: a tensor")
-            if sizes.setdefault(storage.key, storage.size) != storage.size:
-                raise RefusedError(f"{source.label} is damaged: it gives storage {storage.key} two sizes.")
+    sizes = _storage_sizes(value, source.label)
     if sorted(keys) != sorted(sizes):
         raise RefusedError(f"{source.label} is damaged: its tensors and its list of storages disagree.")
+    position = pickle_bytes
     starts = {}
     for key in keys:
         starts[key] = position + _COUNT_BYTES
@@ -124,40 +135,67 @@ def _open_legacy(reader: ReadAhead) -> Saved:
             raise RefusedError(f"{source.label} is damaged: it lacks storage {storage.key}.")
         return Member(source, starts[storage.key], sizes[storage.key], source.label)
 
-    return Saved(value, TensorBuilder(find), pickle_bytes)
+    return SavedObject(value, TensorBuilder(find), pickle_bytes)
+
+
+def _storage_sizes(value: Any, label: str) -> dict[str, int]:
+    """The bytes of each storage that `value` refers to, by key."""
+    sizes: dict[str, int] = {}
+    for reference in _references(value):
+        holds_source_of_class = isinstance(reference.key, tuple) and reference.key[:1] == ("module",)
+        if holds_source_of_class:
+            continue
+        storage = storage_of(reference, f"{label}: a tensor")
+        if sizes.setdefault(storage.key, storage.size) != storage.size:
+            raise RefusedError(f"{label} is damaged: it gives storage {storage.key} two sizes.")
+    return sizes
 
 
 def _leading_pickles(reader: ReadAhead, count: int) -> tuple[list[Any], int]:
-    """Nothing says how long they are, so this reads more and more until they fit."""
-    source, length = reader.source, _FIRST_READ
+    """The first `count` pickles of a file, and their length in all.
+
+    Nothing says how long they are, so this reads more and more until they fit.
+    """
+    source = reader.source
+    length = _FIRST_READ
     while True:
-        data, values, position = reader.read(0, min(length, source.size)), [], 0
+        data = reader.read(0, min(length, source.size))
         try:
-            for _ in range(count):
-                value, used = unpickle(data[position:], source.label)
-                values.append(value)
-                position += used
+            return _unpickle_several(data, count, source.label)
         except TruncatedPickleError:
             if length >= source.size:
                 raise
-            refuse_large_pickle(length + 1, source.label)
-            length = min(4 * length, MAX_PICKLE_BYTES)
-        else:
-            return values, position
+        refuse_large_pickle(length + 1, source.label)
+        length = min(4 * length, MAX_PICKLE_BYTES)
+
+
+def _unpickle_several(data: bytes, count: int, label: str) -> tuple[list[Any], int]:
+    values = []
+    position = 0
+    for _ in range(count):
+        value, length = unpickle(data[position:], label)
+        values.append(value)
+        position += length
+    return values, position
 
 
 def _references(root: Any) -> Iterator[Persistent]:
-    pending, seen = [root], set()
+    """Every reference within `root`, which may be cyclic or nested too deeply for recursion."""
+    pending = [root]
+    seen = set()
     while pending:
         value = pending.pop()
         if isinstance(value, Persistent):
             yield value
-        elif isinstance(value, dict | list | tuple | Call) and id(value) not in seen:
-            seen.add(id(value))
-            if isinstance(value, Call):
-                pending += (value.arguments, value.state, value.items)
-            else:
-                pending += (*value, *value.values()) if isinstance(value, dict) else value
+        if not isinstance(value, dict | list | tuple | Call) or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, Call):
+            pending += (value.arguments, value.state, value.items)
+        elif isinstance(value, dict):
+            pending += (*value.keys(), *value.values())
+        else:
+            pending += value
 
 
 def _big_endian(label: str) -> RefusedError:

@@ -14,6 +14,7 @@ MAX_DEPTH = 128
 
 # In order of preference.
 _WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "module")
+_MOST_WRAPPERS = 2
 # Only names that no layer would have. Whatever else holds a tensor is kept.
 _TRAINING_STATE = re.compile(
     r"(\w+_)?(optim(izer)?s?|schedulers?|rng|(grad|loss|amp)_scaler)(_?\d+|_[a-zA-Z])?(_states?(_dicts?|_all)?)?"
@@ -32,31 +33,34 @@ class StateDict(NamedTuple):
 def find_state_dict(saved: Any, builder: TensorBuilder, label: str, pickle_bytes: int) -> StateDict:
     """Nested names are joined with dots. A trainer's wrapper is taken off, and its own state left out."""
     walk = _Walk(builder, label, pickle_bytes)
-    notes, training = [], []
-    for _ in range(2):
+    notes = []
+    for _ in range(_MOST_WRAPPERS):
         entries = _as_mapping(saved) or {}
-        wrapper = next((key for key in _WRAPPERS if _as_mapping(entries.get(key)) and walk.holds(entries[key])), None)
+        wrapper = _find_wrapper(entries, walk)
         if wrapper is None:
             break
         notes.append(f"{label}: read the tensors under {wrapper!r}.")
+        saved = entries[wrapper]
         for key, value in entries.items():
-            if key == wrapper:
-                saved = value
-            elif isinstance(key, str) and _TRAINING_STATE.fullmatch(key[:MAX_NAME_LENGTH]) and walk.holds(value):
-                training.append(_spelled(key))
-            elif not walk.holds(value):
-                walk.others.append(_spelled(key))
-            else:
-                walk.collect({key: value}, "", 0)
+            if key != wrapper:
+                walk.collect_beside_wrapper(key, value)
     walk.collect(saved, "", 0)
-    if training:
-        notes.append(f"{label}: training state is not carried to another container: {', '.join(training)}.")
+    if walk.training_state:
+        notes.append(f"{label}: training state is not carried to another container: {', '.join(walk.training_state)}.")
     if walk.others:
         notes.append(not_tensors(label, walk.others))
     return StateDict(walk.tensors, notes, walk.others)
 
 
+def _find_wrapper(entries: dict[Any, Any], walk: "_Walk") -> str | None:
+    for key in _WRAPPERS:
+        if _as_mapping(entries.get(key)) and walk.holds(entries[key]):
+            return key
+    return None
+
+
 def not_tensors(label: str, names: Iterable[str]) -> str:
+    """The report's note on entries that were left out."""
     return f"{label}: entries that are not tensors are not carried to another container: {some(names, 8)}."
 
 
@@ -71,11 +75,23 @@ def _spelled(key: Any) -> str:
     return str(key)[: MAX_NAME_LENGTH + 1] if isinstance(key, str | int) else "(unnamed)"
 
 
+def _children(container: dict[Any, Any] | list[Any] | tuple[Any, ...] | Call) -> Iterable[Any]:
+    if isinstance(container, Call):
+        return container.items, container.arguments, container.state
+    if isinstance(container, dict):
+        return container.values()
+    return container
+
+
 class _Walk:
+    """Sorts a saved object's entries into tensors, training state and others, in bounded time."""
+
     def __init__(self, builder: TensorBuilder, label: str, pickle_bytes: int) -> None:
         self.tensors: dict[str, Node] = {}
+        self.training_state: list[str] = []
         self.others: list[str] = []
-        self._builder, self._label = builder, label
+        self._builder = builder
+        self._label = label
         self._holds: dict[int, tuple[bool, Any]] = {}
         # An entry takes a few bytes of the pickle, unless the pickle names the same container again and again.
         self._visits_left = min(pickle_bytes, 2 * MAX_TENSORS)
@@ -88,19 +104,25 @@ class _Walk:
             return False
         if id(value) not in self._holds:
             self._refuse_depth(depth)
-            self._holds[id(value)] = False, value  # Keeping the value keeps its id its own.
-            children: Iterable[Any]
-            if isinstance(value, Call):
-                children = (value.items, value.arguments, value.state)
-            else:
-                children = value.values() if isinstance(value, dict) else value
-            for child in children:
+            # False for now, in case it contains itself. Keeping the value keeps its id from reuse.
+            self._holds[id(value)] = False, value
+            for child in _children(value):
                 if self.holds(child, depth + 1):
                     self._holds[id(value)] = True, value
                     break
         return self._holds[id(value)][0]
 
+    def collect_beside_wrapper(self, key: Any, value: Any) -> None:
+        """Only here can a name mark training state. Within the weights, every tensor is kept."""
+        if not self.holds(value):
+            self.others.append(_spelled(key))
+        elif isinstance(key, str) and _TRAINING_STATE.fullmatch(key[:MAX_NAME_LENGTH]):
+            self.training_state.append(_spelled(key))
+        else:
+            self.collect({key: value}, "", 0)
+
     def collect(self, value: Any, name: str, depth: int) -> None:
+        """Adds each tensor within `value`, whose own dotted name is `name`."""
         self._refuse_depth(depth)
         self._visits_left -= 1
         if self._visits_left < 0 or len(self.tensors) >= MAX_TENSORS:
@@ -110,18 +132,26 @@ class _Walk:
         mapping = _as_mapping(value)
         if not self.holds(value):
             self.others.append(name[:200] or "the whole file")
-        elif isinstance(value, list | tuple) or (mapping and self.holds(mapping)):
-            for key, child in mapping.items() if mapping else enumerate(value):
-                if not isinstance(key, str | int) and self.holds(child):
-                    raise RefusedError(f"{self._label}: a tensor's key is neither text nor a number.")
-                self.collect(
-                    child, checked_name(f"{name}.{_spelled(key)}" if depth else _spelled(key), self._label), depth + 1
-                )
+        elif isinstance(value, list | tuple):
+            self._collect_children(enumerate(value), name, depth)
+        elif mapping and self.holds(mapping):
+            self._collect_children(mapping.items(), name, depth)
+        elif depth == 0:
+            self._add_tensor("tensor", value, "its content")
         else:
-            name = name if depth else "tensor"
-            if name in self.tensors:
-                raise RefusedError(f"{self._label} has two tensors that would both be called {name}.")
-            self.tensors[name] = self._builder.build(value, f"{self._label}: {name if depth else 'its content'}")
+            self._add_tensor(name, value, name)
+
+    def _collect_children(self, children: Iterable[tuple[Any, Any]], name: str, depth: int) -> None:
+        prefix = f"{name}." if depth else ""
+        for key, child in children:
+            if not isinstance(key, str | int) and self.holds(child):
+                raise RefusedError(f"{self._label}: a tensor's key is neither text nor a number.")
+            self.collect(child, checked_name(prefix + _spelled(key), self._label), depth + 1)
+
+    def _add_tensor(self, name: str, value: Any, name_in_messages: str) -> None:
+        if name in self.tensors:
+            raise RefusedError(f"{self._label} has two tensors that would both be called {name}.")
+        self.tensors[name] = self._builder.build(value, f"{self._label}: {name_in_messages}")
 
     def _refuse_depth(self, depth: int) -> None:
         if depth > MAX_DEPTH:

@@ -1,4 +1,7 @@
-"""Turns the calls that would rebuild a tensor into a node."""
+"""Turns the calls that would rebuild a tensor into a node.
+
+The functions that they name are in https://github.com/pytorch/pytorch/blob/main/torch/_utils.py
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +11,7 @@ from lazyckpt.containers.pytorch.unpickle import Call, Global, Persistent
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph import dtypes
 from lazyckpt.graph.dtypes import DType
-from lazyckpt.graph.regions import span, whole
+from lazyckpt.graph.regions import Shape, span, whole
 from lazyckpt.graph.stored import Stored
 from lazyckpt.storage.source import ByteSource
 
@@ -30,11 +33,15 @@ _BY_STORAGE = {
 _REBUILD = "torch._utils._rebuild_"
 _WITH_ATTRIBUTES = ("torch._tensor._rebuild_from_type", "torch._tensor._rebuild_from_type_v2")
 _PLAIN_CLASSES = (Global("torch.Tensor"), Global("torch.nn.parameter.Parameter"))
+_WRAPPING_PARAMETER = (f"{_REBUILD}parameter", f"{_REBUILD}parameter_with_state")
+_MOST_WRAPPERS = 3
 # How many arguments come before the optional flags.
 _ARGUMENT_COUNTS = {f"{_REBUILD}tensor": 4, f"{_REBUILD}tensor_v2": 6, f"{_REBUILD}tensor_v3": 7}
 
 
 class Storage(NamedTuple):
+    """A run of elements that tensors view, as a pickle refers to it."""
+
     key: str
     dtype: DType
     size: int
@@ -46,25 +53,40 @@ def rebuilds_tensor(value: Call) -> bool:
 
 
 def dtype_of(value: object, what: str) -> DType:
+    """The dtype that a pickled `torch.dtype` names."""
     if isinstance(value, Global) and value.name in _BY_NAME:
         return _BY_NAME[value.name]
     raise _unknown_dtype(value, what)
 
 
 def storage_of(value: object, what: str) -> Storage:
-    key = value.key if isinstance(value, Persistent) else None
-    if not isinstance(key, tuple) or len(key) not in (5, 6) or not isinstance(key[2], str):
+    """Reads a reference: `("storage", class, key, device, elements)`, then a view in a legacy file."""
+    fields = value.key if isinstance(value, Persistent) else None
+    if not isinstance(fields, tuple) or len(fields) not in (5, 6) or not isinstance(fields[2], str):
         raise RefusedError(f"{what} is damaged: it names no storage.")
-    if len(key) == 6 and key[5] is not None:
+    _, storage_class, key, _, element_count, *view = fields
+    if view and view[0] is not None:
         raise RefusedError(f"{what} is a storage view from before torch 0.4. Load it with torch, and save it again.")
-    dtype = _BY_STORAGE.get(key[1].name.rpartition(".")[2]) if isinstance(key[1], Global) else None
+    class_name = storage_class.name if isinstance(storage_class, Global) else ""
+    dtype = _BY_STORAGE.get(class_name.rpartition(".")[2])
     if dtype is None:
-        raise _unknown_dtype(key[1], what)
-    return Storage(key[2], dtype, whole_numbers(key[4:5], f"The storage of {what}")[0] * dtype.itemsize)
+        raise _unknown_dtype(storage_class, what)
+    (element_count,) = whole_numbers([element_count], f"The storage of {what}")
+    return Storage(key, dtype, element_count * dtype.itemsize)
+
+
+class _View(NamedTuple):
+    """The elements of a storage that make up one tensor. The offset and strides count elements."""
+
+    storage: Storage
+    dtype: DType
+    offset: int
+    shape: Shape
+    strides: Shape
 
 
 class TensorBuilder:
-    """Names that view the same elements get the same node."""
+    """Makes the nodes of one file's tensors. Names that view the same elements get the same node."""
 
     def __init__(self, find_storage: Callable[[Storage], ByteSource]) -> None:
         self._find_storage = find_storage
@@ -72,47 +94,58 @@ class TensorBuilder:
         self._built: dict[Any, Stored] = {}
 
     def build(self, value: object, what: str) -> Stored:
-        call = _unwrapped(value, what)
-        count = _ARGUMENT_COUNTS[call.name]
-        if len(call.arguments) not in (count, count + 1):
-            raise RefusedError(f"{what} is damaged: {call.name} has {len(call.arguments)} arguments.")
-        if any(call.arguments[count:]):
-            raise RefusedError(f"{what} is a negated or conjugated view. Save `tensor.resolve_conj().resolve_neg()`.")
-        storage = storage_of(call.arguments[0], what)
-        dtype = dtype_of(call.arguments[6], what) if count == 7 else storage.dtype
-        (offset,) = whole_numbers(call.arguments[1:2], f"The offset of {what}")
-        shape = checked_shape(call.arguments[2], dtype, what)
-        strides = whole_numbers(call.arguments[3], f"The strides of {what}")
-        if len(strides) != len(shape):
-            raise RefusedError(f"{what} is damaged: it has {len(shape)} axes and {len(strides)} strides.")
-        strides = tuple(stride if extent > 1 else 0 for stride, extent in zip(strides, shape, strict=True))
-
+        """The node for an unpickled tensor. Refuses any other value."""
+        storage, dtype, offset, shape, strides = _view_of(_unwrapped(value, what), what)
         if storage.key not in self._sources:
             self._sources[storage.key] = self._find_storage(storage)
         source = self._sources[storage.key]
         if 0 in shape:
             return Stored(source, 0, shape, dtype)
-        if (end := (offset + span(whole(shape), strides)[1]) * dtype.itemsize) > min(source.size, storage.size):
-            raise RefusedError(
-                f"{what} is damaged: it reaches byte {end} of a storage that has {min(source.size, storage.size)}."
-            )
+        _, reach = span(whole(shape), strides)
+        end = (offset + reach) * dtype.itemsize
+        available = min(source.size, storage.size)
+        if end > available:
+            raise RefusedError(f"{what} is damaged: it reaches byte {end} of a storage that has {available}.")
         node = Stored(source, offset * dtype.itemsize, shape, dtype, strides)
         return self._built.setdefault((storage.key, offset, shape, node.strides, dtype), node)
 
 
+def _view_of(call: Call, what: str) -> _View:
+    """Reads `(storage, offset, shape, strides, requires_grad, hooks, dtype)`, of which older calls give fewer."""
+    arguments = call.arguments
+    count = _ARGUMENT_COUNTS[call.name]
+    if len(arguments) not in (count, count + 1):
+        raise RefusedError(f"{what} is damaged: {call.name} has {len(arguments)} arguments.")
+    if any(arguments[count:]):
+        raise RefusedError(f"{what} is a negated or conjugated view. Save `tensor.resolve_conj().resolve_neg()`.")
+    storage = storage_of(arguments[0], what)
+    dtype = dtype_of(arguments[6], what) if count == 7 else storage.dtype
+    (offset,) = whole_numbers([arguments[1]], f"The offset of {what}")
+    shape = checked_shape(arguments[2], dtype, what)
+    strides = whole_numbers(arguments[3], f"The strides of {what}")
+    if len(strides) != len(shape):
+        raise RefusedError(f"{what} is damaged: it has {len(shape)} axes and {len(strides)} strides.")
+    # The stride of an axis of length 1 means nothing, and torch leaves any number there.
+    strides = tuple(stride if extent > 1 else 0 for stride, extent in zip(strides, shape, strict=True))
+    return _View(storage, dtype, offset, shape, strides)
+
+
 def _unwrapped(value: object, what: str) -> Call:
-    for _ in range(4):
+    """The call that rebuilds the plain tensor inside a parameter, or inside a tensor with attributes."""
+    for _ in range(_MOST_WRAPPERS + 1):
         if not isinstance(value, Call):
             break
         if value.name in _ARGUMENT_COUNTS:
             return value
         arguments = value.arguments
-        if value.name in (f"{_REBUILD}parameter", f"{_REBUILD}parameter_with_state") and arguments:
+        if value.name in _WRAPPING_PARAMETER and arguments:
             value = arguments[0]
         elif value.name in _WITH_ATTRIBUTES and len(arguments) == 4 and isinstance(arguments[1], Global):
-            function, kind, inner, _ = arguments
-            plain = kind in _PLAIN_CLASSES and isinstance(function, Global) and isinstance(inner, tuple)
-            value = Call(function.name, inner) if plain else Call(kind.name, ())
+            function, tensor_class, inner_arguments, _attributes = arguments
+            if tensor_class in _PLAIN_CLASSES and isinstance(function, Global) and isinstance(inner_arguments, tuple):
+                value = Call(function.name, inner_arguments)
+            else:
+                value = Call(tensor_class.name, ())
         else:
             break
     kind = value.name.removeprefix(_REBUILD) if isinstance(value, Call) else "bare storage"

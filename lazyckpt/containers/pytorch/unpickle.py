@@ -1,8 +1,10 @@
 """Reads a pickle as data. Nothing is imported or called: a call that the pickle asks for becomes a `Call`.
 
 Python's own unpickler can be kept from calling, but not from allocating or hashing whatever a file demands.
+The instructions are described in https://github.com/python/cpython/blob/main/Lib/pickletools.py
 """
 
+import pickle
 import re
 import struct
 from collections.abc import Callable
@@ -14,7 +16,8 @@ from lazyckpt.storage.sizes import MIB, format_size
 
 MAX_PICKLE_BYTES = 256 * MIB
 _MAX_STACK = 1_000_000  # Picklers empty the stack every thousand items.
-_LONGEST_NAME, _LONGEST_VALUE = 1024, MIB
+_LONGEST_NAME = 1024
+_LONGEST_VALUE = MIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +46,7 @@ class Persistent:
 
 
 class TruncatedPickleError(RefusedError):
-    pass
+    """The data ended before the pickle did. More of the file may hold the rest."""
 
 
 def refuse_large_pickle(size: int, label: str) -> None:
@@ -78,36 +81,48 @@ def _integer(data: bytes) -> int:
     return int.from_bytes(data, "little", signed=True)
 
 
-def _by_code(table: dict[bytes, Any]) -> dict[int, Any]:
-    return {code[0]: value for code, value in table.items()}
+# The instructions that push a value given after its length: the bytes of that length, and a decoder.
+_SIZED: dict[bytes, tuple[int, Callable[[bytes], Any]]] = {
+    pickle.SHORT_BINUNICODE: (1, _text),
+    pickle.BINUNICODE: (4, _text),
+    pickle.BINUNICODE8: (8, _text),
+    pickle.SHORT_BINSTRING: (1, _old_text),
+    pickle.BINSTRING: (4, _old_text),
+    pickle.SHORT_BINBYTES: (1, bytes),
+    pickle.BINBYTES: (4, bytes),
+    pickle.BINBYTES8: (8, bytes),
+    pickle.BYTEARRAY8: (8, bytes),
+    pickle.LONG1: (1, _integer),
+    pickle.LONG4: (4, _integer),
+}
+_NUMBERS = {
+    pickle.BININT1: struct.Struct("B"),
+    pickle.BININT2: struct.Struct("<H"),
+    pickle.BININT: struct.Struct("<i"),
+    pickle.BINFLOAT: struct.Struct(">d"),
+}
+_CONSTANTS = {pickle.NONE: None, pickle.NEWTRUE: True, pickle.NEWFALSE: False, pickle.EMPTY_TUPLE: ()}
+# A set becomes a list, so that nothing is hashed.
+_EMPTIES = {pickle.EMPTY_LIST: list, pickle.EMPTY_DICT: dict, pickle.EMPTY_SET: list}
+_TUPLE_LENGTHS = {pickle.TUPLE1: 1, pickle.TUPLE2: 2, pickle.TUPLE3: 3}
+# The instructions that store to the memo and fetch from it: the bytes of their index.
+_PUTS = {pickle.BINPUT: 1, pickle.LONG_BINPUT: 4, pickle.MEMOIZE: 0}
+_GETS = {pickle.BINGET: 1, pickle.LONG_BINGET: 4}
+_LONG_GET = re.compile(pickle.LONG_BINGET + rb"(?=(...\0))", re.DOTALL)
 
 
-# Values that follow their length, which has this many bytes.
-_SIZED: dict[int, tuple[int, Callable[[bytes], Any]]] = _by_code(
-    {
-        b"\x8c": (1, _text),
-        b"X": (4, _text),
-        b"\x8d": (8, _text),
-        b"U": (1, _old_text),
-        b"T": (4, _old_text),
-        b"C": (1, bytes),
-        b"B": (4, bytes),
-        b"\x8e": (8, bytes),
-        b"\x96": (8, bytes),
-        b"\x8a": (1, _integer),
-        b"\x8b": (4, _integer),
-    }
-)
-_NUMBERS: dict[int, struct.Struct] = _by_code(
-    {b"K": struct.Struct("B"), b"M": struct.Struct("<H"), b"J": struct.Struct("<i"), b"G": struct.Struct(">d")}
-)
-_CONSTANTS = _by_code({b"N": None, b"\x88": True, b"\x89": False, b")": ()})
-_EMPTIES = _by_code({b"]": list, b"}": dict, b"\x8f": list})  # A set becomes a list, so nothing is hashed.
-_PUTS, _GETS = _by_code({b"q": 1, b"r": 4, b"\x94": 0}), _by_code({b"h": 1, b"j": 4})
-_TUPLES = _by_code({b"\x85": 1, b"\x86": 2, b"\x87": 3})
+def _indexes_ever_fetched(data: bytes) -> set[int]:
+    """The memo indexes that a pickle might fetch, found without parsing it, and so perhaps more.
+
+    A pickle memoizes everything and fetches little. Keeping only these saves most of the memory.
+    """
+    long_indexes = (int.from_bytes(match[1], "little") for match in _LONG_GET.finditer(data))
+    return {*range(256), *long_indexes}
 
 
 class _Machine:
+    """Pickle's stack machine. Raises EOFError, ValueError or LookupError on a damaged program."""
+
     def __init__(self, data: bytes) -> None:
         self.position = 0
         self._data = data
@@ -115,18 +130,17 @@ class _Machine:
         self._marks: list[int] = []
 
     def run(self) -> Any:
-        data, stack, take = self._data, self._stack, self._take
-        # A pickle memoizes everything and fetches little. Keeping only what it might fetch saves most of the memory.
-        wanted = {
-            *range(256),
-            *(int.from_bytes(match[1], "little") for match in re.finditer(rb"(?s)j(?=(...\0))", data)),
-        }
+        """Runs to the first STOP. The frequent instructions are handled here, and the rest in `_build`."""
+        data = self._data
+        stack = self._stack
+        take = self._take
+        wanted = _indexes_ever_fetched(data)
         memo: dict[int, Any] = {}
         memoized = 0
         while True:
-            if self.position >= len(data):
+            code = data[self.position : self.position + 1]
+            if not code:
                 raise EOFError
-            code = data[self.position]
             self.position += 1
             if code in _PUTS:
                 index = int.from_bytes(take(_PUTS[code]), "little") if _PUTS[code] else memoized
@@ -136,71 +150,72 @@ class _Machine:
             elif code in _GETS:
                 stack.append(memo[int.from_bytes(take(_GETS[code]), "little")])
             elif code in _NUMBERS:
-                stack.append(_NUMBERS[code].unpack(take(_NUMBERS[code].size))[0])
+                stack += _NUMBERS[code].unpack(take(_NUMBERS[code].size))
             elif code in _SIZED:
-                width, decode = _SIZED[code]
-                length = int.from_bytes(take(width), "little")
-                if length <= _LONGEST_VALUE:
-                    stack.append(decode(take(length)))
-                else:  # Such as a NumPy array's data, which is never needed.
-                    self.position += length
-                    stack.append(Call("a long value", ()))
-            elif code in _TUPLES:
-                stack.append(tuple(self._pop(_TUPLES[code])))
+                stack.append(self._sized_value(*_SIZED[code]))
+            elif code in _TUPLE_LENGTHS:
+                stack.append(tuple(self._pop(_TUPLE_LENGTHS[code])))
             elif code in _CONSTANTS:
                 stack.append(_CONSTANTS[code])
             elif code in _EMPTIES:
                 stack.append(_EMPTIES[code]())
-            elif code == ord("."):
+            elif code == pickle.STOP:
                 return stack.pop()
             else:
-                self._build(chr(code))
+                self._build(code)
             if len(stack) + len(self._marks) > _MAX_STACK:
                 raise ValueError(f"it has more than {_MAX_STACK} values open at once, which is the limit")
 
-    def _build(self, code: str) -> None:
+    def _sized_value(self, length_bytes: int, decode: Callable[[bytes], Any]) -> Any:
+        length = int.from_bytes(self._take(length_bytes), "little")
+        if length <= _LONGEST_VALUE:
+            return decode(self._take(length))
+        self.position += length  # Such as a NumPy array's data, which is never needed.
+        return Call("a long value", ())
+
+    def _build(self, code: bytes) -> None:
         stack = self._stack
         match code:
-            case "(":
+            case pickle.MARK:
                 self._marks.append(len(stack))
-            case "t" | "\x91":
+            case pickle.TUPLE | pickle.FROZENSET:
                 stack.append(tuple(self._pop_marked()))
-            case "R" | "\x81":
+            case pickle.REDUCE | pickle.NEWOBJ:
                 stack.append(_call(*self._pop(2)))
-            case "Q":
+            case pickle.BINPERSID:
                 stack.append(Persistent(stack.pop()))
-            case "s" | "u":
-                items = self._pop(2) if code == "s" else self._pop_marked()
+            case pickle.SETITEM | pickle.SETITEMS:
+                items = self._pop(2) if code == pickle.SETITEM else self._pop_marked()
                 _set_items(stack[-1], items)
-            case "a" | "e" | "\x90":
-                items = self._pop(1) if code == "a" else self._pop_marked()
+            case pickle.APPEND | pickle.APPENDS | pickle.ADDITEMS:
+                items = self._pop(1) if code == pickle.APPEND else self._pop_marked()
                 _append(stack[-1], items)
-            case "b":
+            case pickle.BUILD:
                 state = stack.pop()
                 if isinstance(stack[-1], Call):  # Otherwise these are a state dict's attributes.
                     stack[-1].state = state
-            case "c":
+            case pickle.GLOBAL:
                 stack.append(_global(self._line(), self._line()))
-            case "\x93":
+            case pickle.STACK_GLOBAL:
                 stack.append(_global(*self._pop(2)))
-            case "\x92":
+            case pickle.NEWOBJ_EX:
                 target, arguments, keywords = self._pop(3)
                 stack.append(Call(_name_of(target), (arguments, keywords)))
-            case "o":
+            case pickle.OBJ:
                 target, *arguments = self._pop_marked()
                 stack.append(_call(target, tuple(arguments)))
-            case "I":
+            case pickle.INT:
                 stack.append(int(self._line()))
-            case "0":
+            case pickle.POP:
                 stack.pop()
-            case "1":
+            case pickle.POP_MARK:
                 self._pop_marked()
-            case "\x80":
+            case pickle.PROTO:
                 self._take(1)
-            case "\x95":
+            case pickle.FRAME:
                 self._take(8)
             case _:
-                raise ValueError(f"the instruction {code!a} is not one that torch.save writes")
+                raise ValueError(f"the instruction {chr(code[0])!a} is not one that torch.save writes")
 
     def _take(self, count: int) -> bytes:
         start = self.position
@@ -238,6 +253,7 @@ def _name_of(target: Any) -> str:
 
 
 def _call(target: Any, arguments: Any) -> Any:
+    """What stands for a call's result: plain data for an OrderedDict or a torch.Size, else a `Call`."""
     if not isinstance(arguments, tuple):
         raise ValueError("a call's arguments are not a tuple")
     name = _name_of(target)
