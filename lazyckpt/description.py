@@ -1,8 +1,10 @@
-"""What `inspect` prints."""
+"""What a checkpoint holds, as its headers tell: as data, and as text."""
 
+import copy
 import math
 import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from lazyckpt.errors import RefusedError, printable, some
@@ -10,25 +12,28 @@ from lazyckpt.formats import find_quantized, stored_names
 from lazyckpt.model import Component, Model
 from lazyckpt.storage.sizes import format_size
 
-_NUMBER = re.compile(r"(?<![^./])\d+(?=\.)")
+_NUMBER = re.compile(r"(?<![^./])\d+(?=\.)")  # A whole part of a name, as in layers.12.mlp.
 _MOST_ROWS = 200
 
 
 class Description:
+    """The result of `Checkpoint.describe`."""
+
     def __init__(self, model: Model) -> None:
         self._model = model
         self._components = {folder: _summarize(part) for folder, part in model.components.items() if part.tensors}
 
     def to_dict(self) -> dict[str, Any]:
         model = self._model
+        totals = {
+            name: sum(summary[name] for summary in self._components.values())
+            for name in ("tensor_count", "parameters", "bytes")
+        }
         return {
             "source": dict(model.origin),
-            **{
-                name: sum(part[name] for part in self._components.values())
-                for name in ("tensor_count", "parameters", "bytes")
-            },
+            **totals,
             "components": self._components,
-            "config": model.root.config,
+            "config": copy.deepcopy(model.root.config),
             "side_files": list(model.files),
             "left_behind": dict(model.left_behind),
             "notes": list(model.notes),
@@ -39,38 +44,45 @@ class Description:
         }
 
     def __str__(self) -> str:
-        model, lines = self._model, []
-        if model.origin:
-            lines.append(f"Source: {' '.join(model.origin.values())}")
-        for folder, part in self._components.items():
-            label = f"{folder}/" if folder else "Model"
-            lines.append(
-                f"{label}: {part['architecture'] or 'unknown architecture'}, {part['parameters']:,} parameters, "
-                f"{part['tensor_count']} tensors, {format_size(part['bytes'])}"
-            )
-            formats = ", ".join(f"{name} ({count} weights)" for name, count in part["formats"].items())
-            lines.append(f"  Quantized: {part['problem'] or formats or 'no'}")
-        # Layers and experts that differ only in their number share a row.
-        rows = Counter((_NUMBER.sub("*", key), node.dtype.name, node.shape, node.nbytes) for key, node in model.items())
-        table = [("tensor", "count", "dtype", "shape", "size")] + [
-            (
-                printable(name),
-                str(count),
-                dtype,
-                "x".join(map(str, shape)) or "scalar",
-                format_size(size * count),
-            )
-            for (name, dtype, shape, size), count in list(rows.items())[:_MOST_ROWS]
-        ]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)]
-        if len(rows) > _MOST_ROWS:
-            lines.append(f"and {len(rows) - _MOST_ROWS} more kinds; --json lists every tensor")
-        lines += ["", f"Side files: {some(model.files, 12) or 'none'}"]
-        if model.left_behind:
-            lines.append(f"Other weight files, not opened: {some(model.left_behind, 12)}")
-        lines += [f"Note: {note}" for note in model.notes]
+        lines = [*self._overview(), "", *self._tensor_table(), "", *self._other_files()]
         return "\n".join(map(printable, lines))
+
+    __repr__ = __str__
+
+    def _overview(self) -> Iterator[str]:
+        if self._model.origin:
+            yield f"Source: {' '.join(self._model.origin.values())}"
+        for folder, summary in self._components.items():
+            label = f"{folder}/" if folder else "Model"
+            architecture = summary["architecture"] or "unknown architecture"
+            yield (
+                f"{label}: {architecture}, {summary['parameters']:,} parameters, "
+                f"{summary['tensor_count']} tensors, {format_size(summary['bytes'])}"
+            )
+            formats = ", ".join(f"{name} ({count} weights)" for name, count in summary["formats"].items())
+            yield f"  Quantized: {summary['problem'] or formats or 'no'}"
+
+    def _tensor_table(self) -> Iterator[str]:
+        """Layers and experts that differ only in their number share a row."""
+        kinds = Counter(
+            (_NUMBER.sub("*", key), node.dtype.name, node.shape, node.nbytes) for key, node in self._model.items()
+        )
+        rows = [("tensor", "count", "dtype", "shape", "size")]
+        for (name, dtype, shape, size), count in list(kinds.items())[:_MOST_ROWS]:
+            axes = "x".join(map(str, shape)) or "scalar"
+            rows.append((printable(name), str(count), dtype, axes, format_size(size * count)))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            yield "  ".join(map(str.ljust, row, widths)).rstrip()
+        if len(kinds) > _MOST_ROWS:
+            yield f"and {len(kinds) - _MOST_ROWS} more kinds; --json lists every tensor"
+
+    def _other_files(self) -> Iterator[str]:
+        yield f"Side files: {some(self._model.files, 12) or 'none'}"
+        if self._model.left_behind:
+            yield f"Other weight files, not opened: {some(self._model.left_behind, 12)}"
+        for note in self._model.notes:
+            yield f"Note: {note}"
 
 
 def _summarize(component: Component) -> dict[str, Any]:

@@ -4,13 +4,13 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from posixpath import dirname
+from posixpath import basename, dirname
 from typing import Any
 
 from lazyckpt.containers.folder_model import MANIFEST, NEMO_CONFIG, Found, assemble, local_inputs
 from lazyckpt.containers.members import MemberFolder
 from lazyckpt.containers.nemo.megatron_zarr import read_arrays
-from lazyckpt.containers.nemo.tar_index import read_tar
+from lazyckpt.containers.nemo.tar_index import TarIndex, read_tar
 from lazyckpt.containers.pytorch.distributed import read_distributed
 from lazyckpt.containers.pytorch.files import read_file
 from lazyckpt.containers.signatures import DISTRIBUTED_INDEX
@@ -35,28 +35,29 @@ class Archive:
     size: int
     """The bytes that are carried over: all but an earlier manifest and the closing blocks."""
     original: Component
+    """The tensors and config as they were opened."""
     files: Mapping[str, ByteSource]
+    """The side files inside the archive."""
     ranks: int
 
 
 def read_nemo_folder(folder: Folder) -> Model | None:
-    if len(files := _weight_files(folder)) > 1:
+    """Indexes an unpacked .nemo or a distributed checkpoint. None if the folder is neither."""
+    files = _weight_files(folder)
+    if len(files) > 1:
         raise RefusedError(f"{folder.label} is split over {len(files)} ranks ({some(files)}). {_MERGE_RANKS}")
     found = _find_weights(folder)
     return _assemble(folder, found) if found else None
 
 
 def read_archive(folder: Folder, entry: str) -> Model:
-    """The folder's other files are side files too, as a Hub repo's model card is."""
+    """Indexes the .nemo file `entry`. The folder's other files, such as a model card, are side files too."""
     source = folder.file(entry)
     index = read_tar(source)
-    homes = [dirname(path) for path in index.files if path.rpartition("/")[2] == NEMO_CONFIG]
-    inside_one_folder = len(homes) == 1 and all(
-        path.startswith(f"{homes[0]}/") for path in index.files.keys() - {MANIFEST}
-    )
-    files = {path.removeprefix(f"{homes[0]}/" if inside_one_folder else ""): file for path, file in index.files.items()}
+    files = _without_enclosing_folder(index.files)
     members = MemberFolder(source.label, folder.origin, files)
-    if (found := _find_weights(members)) is None:
+    found = _find_weights(members)
+    if found is None:
         raise RefusedError(
             f"{source.label} is a tar, but holds no NeMo weights: found {some(members.names) or 'nothing'}. "
             "Unpack it, and open what is inside."
@@ -64,30 +65,48 @@ def read_archive(folder: Folder, entry: str) -> Model:
     model = _assemble(members, found)
     beside = {name: folder.file(name) for name in folder.names if name not in (entry, MANIFEST)}
     shadowed = {name: f"{entry} holds a file of the same name" for name in beside if name in files}
-    replaced = (
-        [f"{source.label} holds {some(index.replaced)} more than once; the last counts."] if index.replaced else []
-    )
-    size = index.last[1] if index.last[0] == MANIFEST else index.end
+    notes = list(model.notes)
+    if index.replaced:
+        notes.append(f"{source.label} holds {some(index.replaced)} more than once; the last counts.")
     return replace(
         model,
         files={**model.files, **{name: file for name, file in beside.items() if name not in shadowed}},
         left_behind={**model.left_behind, **shadowed, **dict.fromkeys(index.links, "it is a link, not a file")},
         sources=(source, *beside.values()),
         local_inputs=local_inputs(folder, [source, *beside.values()]),
-        notes=(*model.notes, *replaced),
-        container=Archive(source, size, model.root, model.files, len(_weight_files(members))),
+        notes=tuple(notes),
+        container=Archive(source, _carried_bytes(index), model.root, model.files, len(_weight_files(members))),
     )
 
 
 def refuse_unmerged_ranks(model: Model) -> None:
-    if isinstance(archive := model.container, Archive) and archive.ranks > 1:
+    """For every container but .nemo, where the ranks' parts would pass for whole tensors."""
+    archive = model.container
+    if isinstance(archive, Archive) and archive.ranks > 1:
         raise RefusedError(
             f"{archive.source.label} is split over {archive.ranks} ranks, so it can only be written as a .nemo. "
             f"{_MERGE_RANKS}"
         )
 
 
+def _without_enclosing_folder(files: Mapping[str, ByteSource]) -> Mapping[str, ByteSource]:
+    """Some archives hold everything within one folder, the one that has the config."""
+    homes = [dirname(path) for path in files if basename(path) == NEMO_CONFIG]
+    if len(homes) != 1:
+        return files
+    prefix = f"{homes[0]}/"
+    if not all(path.startswith(prefix) or path == MANIFEST for path in files):
+        return files
+    return {path.removeprefix(prefix): file for path, file in files.items()}
+
+
+def _carried_bytes(index: TarIndex) -> int:
+    last_path, last_start = index.last
+    return last_start if last_path == MANIFEST else index.end
+
+
 def _assemble(folder: Folder, found: Found) -> Model:
+    """Adds the config and side files. Refuses fewer ranks than the config counts."""
     model = assemble(folder, {ROOT: found})
     sizes = [model.root.setting(f"{kind}_model_parallel_size") for kind in ("tensor", "pipeline")]
     expected = math.prod(size for size in sizes if type(size) is int and 0 < size < MAX_FILES)
@@ -102,14 +121,22 @@ def _weight_files(folder: Folder) -> list[str]:
 
 
 def _find_weights(folder: Folder) -> Found | None:
-    distributed = next(filter(None, (_read_sharded(folder, subfolder) for subfolder in _WEIGHT_FOLDERS)), None)
+    """The folder's distributed checkpoint, or else its `model_weights.ckpt` files."""
+    candidates = (_read_sharded(folder, subfolder) for subfolder in _WEIGHT_FOLDERS)
+    distributed = next(filter(None, candidates), None)
     paths = _weight_files(folder)
-    if (distributed and paths) or (len(paths) > 1 and not all(map(dirname, paths))):
+    whole_beside_ranks = len(paths) > 1 and not all(map(dirname, paths))
+    if (distributed and paths) or whole_beside_ranks:
         raise RefusedError(
             f"{folder.label} holds {some(paths)} beside other weights, so one is stale. Remove that one."
         )
     if distributed or not paths:
         return distributed
+    return _read_ranks(folder, paths)
+
+
+def _read_ranks(folder: Folder, paths: list[str]) -> Found:
+    """Reads `model_weights.ckpt` files. Of several, each tensor's name starts with its rank's folder."""
     tensors: dict[str, Node] = {}
     notes = []
     for path, rank in zip(paths, folder.read_each(paths, read_file), strict=True):
@@ -134,9 +161,12 @@ def _read_backends(folder: Folder, path: str) -> Mapping[str, Any]:
 
 
 def _read_sharded(folder: Folder, subfolder: str) -> Found | None:
-    path, present = key_of(subfolder, _BACKENDS), set(folder.names)
+    """The distributed checkpoint in `subfolder`, in the backend that Megatron's `metadata.json` names."""
+    path = key_of(subfolder, _BACKENDS)
+    present = set(folder.names)
     backends = _read_backends(folder, path) if path in present else {}
-    backend, version = backends.get("sharded_backend"), backends.get("sharded_backend_version")
+    backend = backends.get("sharded_backend")
+    version = backends.get("sharded_backend_version")
     if backend is not None and (backend not in ("torch_dist", "zarr") or version not in (None, 1)):
         raise RefusedError(
             f"{folder.file(path).label} names the backend {backend!r}, version {version!r}. "

@@ -26,35 +26,45 @@ _DECIDE_THE_BYTES = ("shape", "data_type", "chunk_grid", "chunk_key_encoding")
 _last_decoded = threading.local()  # A thread often reads a chunk in several steps.
 
 
-class _Description:
+class _ArrayMetadata:
     """An array, and its own metadata, which other tools may have changed since it was catalogued."""
 
-    def __init__(self, array: StoredArray, metadata: ByteSource) -> None:
-        self.array, self._metadata, self._checked = array, metadata, False
+    def __init__(self, array: StoredArray, file: ByteSource) -> None:
+        self.array = array
+        self._file = file
+        self._checked = False
 
     def check(self) -> None:
-        if not self._checked:
-            found, expected = read_object(self._metadata), self.array.metadata()
-            if changed := [key for key in _DECIDE_THE_BYTES if found.get(key) != expected[key]]:
-                raise RefusedError(f"{self._metadata.label} has another {changed[0]} than the store's root records.")
-            self._checked = True
+        """Refuses a change that gives the chunks another meaning. Reads the file only once."""
+        if self._checked:
+            return
+        found = read_object(self._file)
+        expected = self.array.metadata()
+        for key in _DECIDE_THE_BYTES:
+            if found.get(key) != expected[key]:
+                raise RefusedError(f"{self._file.label} has another {key} than the store's root records.")
+        self._checked = True
 
 
 class _EncodedChunk(StoredChunk):
-    __slots__ = ("_description", "_file")
+    __slots__ = ("_file", "_metadata")
 
-    def __init__(self, region: Region, description: _Description, file: ByteSource) -> None:
-        self.region, self._description, self._file = region, description, file
+    def __init__(self, region: Region, metadata: _ArrayMetadata, file: ByteSource) -> None:
+        self.region = region
+        self._metadata = metadata
+        self._file = file
 
     def open(self) -> Stored:
         if getattr(_last_decoded, "chunk", None) is not self:
-            _last_decoded.node, _last_decoded.chunk = self._decode(), self
+            _last_decoded.node = self._decode()
+            _last_decoded.chunk = self
         node: Stored = _last_decoded.node
         return node
 
     def _decode(self) -> Stored:
-        self._description.check()
-        array, data = self._description.array, self._file.read(0, self._file.size)
+        self._metadata.check()
+        array = self._metadata.array
+        data = self._file.read(0, self._file.size)
         try:
             return constant(array.decode(self.region, data), array.dtype)
         except (ValueError, RuntimeError, MemoryError, OverflowError, SystemError) as error:
@@ -62,11 +72,14 @@ class _EncodedChunk(StoredChunk):
 
 
 def read_store(folder: Folder) -> Model:
+    """Indexes a complete store. Refuses one that lacks any object that its root lists."""
     catalogue, _ = read_catalogue(folder)
     import_zarr()
-    present, sources = set(folder.names), [folder.file(ZARR_METADATA)]
+    present = set(folder.names)
+    sources = [folder.file(ZARR_METADATA)]
 
     def stored(path: str) -> ByteSource:
+        """One object of the store, which is added to `sources`."""
         if path not in present:  # Zarr itself would read zeros.
             raise RefusedError(f"{folder.label} lacks {path}. It was copied in part: download or copy it again.")
         sources.append(folder.file(path))
@@ -78,8 +91,8 @@ def read_store(folder: Folder) -> Model:
         label = f"{folder.label}/{array.path}"
         if math.prod(array.chunks) * array.dtype.itemsize > CHUNK_BYTES:
             raise RefusedError(f"{label} has chunks of shape {list(array.chunks)}, larger than lazyckpt writes.")
-        description = _Description(array, stored(f"{array.path}/{ZARR_METADATA}"))
-        chunks = [_EncodedChunk(box, description, stored(f"{array.path}/{array.key(box)}")) for box in array.regions()]
+        metadata = _ArrayMetadata(array, stored(f"{array.path}/{ZARR_METADATA}"))
+        chunks = [_EncodedChunk(box, metadata, stored(f"{array.path}/{array.key(box)}")) for box in array.regions()]
         return ChunkedSource(label, array.shape, array.dtype, chunks, sources[-1].remote)
 
     found = {}
