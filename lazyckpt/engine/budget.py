@@ -1,12 +1,14 @@
 """Divides a memory cap between what a job always holds and the chunks of its threads."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from lazyckpt.engine.census import ProducerCensus
 from lazyckpt.engine.chunking import Chunker, least_chunk_bytes
 from lazyckpt.engine.options import RunOptions, SaveOptions
 from lazyckpt.errors import RefusedError
+from lazyckpt.graph.regions import ceil_div
 from lazyckpt.storage import system
 from lazyckpt.storage.sizes import GIB, MIB, format_memory, parse_size
 
@@ -18,10 +20,18 @@ ALWAYS_REMEMBERED = 4
 
 _BOOKKEEPING = 12 * MIB
 _SHARED_BLOCKS = 6 * MIB  # From which small remote reads are served.
+
 # Measured costs of libraries that are loaded only once a job needs them.
-_LINKER, _TORCH = 56 * MIB, 280 * MIB
-_LOCAL_CHUNK, _REMOTE_CHUNK, _LARGEST_CHUNK = 4 * MIB + MIB // 4, 8 * MIB + MIB // 2, 128 * MIB
-_MOST_THREADS, _CONNECTIONS = 32, 16
+_LINKER = 56 * MIB
+_TORCH = 280 * MIB
+
+_SMALL_CHUNK = MIB // 4
+_LOCAL_CHUNK = 4 * MIB + MIB // 4
+_REMOTE_CHUNK = 8 * MIB + MIB // 2
+_LARGEST_CHUNK = 128 * MIB
+
+MOST_THREADS = 32
+_CONNECTIONS = 16
 _LARGEST_DEFAULT_CAP = 2 * GIB
 
 
@@ -72,24 +82,45 @@ class Budget:
     chunker: Chunker
     chunk_bytes: int
     """What the largest chunk holds."""
+    stages_on_disk: bool
+
+
+def with_slack(chunk_bytes: int) -> int:
+    """A buffer for chunks of this size. Only a sample of them was measured, and others may be larger."""
+    return chunk_bytes * 9 // 8
 
 
 def thread_bytes(chunk_bytes: int, remote: bool = False) -> int:
-    """A thread's buffer with room for uneven chunks, its mapped windows, its stack and its connection."""
-    return chunk_bytes * 9 // 8 + min(chunk_bytes, MAPPED_PER_THREAD) + (MIB if remote else MIB // 4)
+    """What one thread holds: its buffer, its mapped windows, its stack and its connection."""
+    stack_and_connection = MIB if remote else MIB // 4
+    return with_slack(chunk_bytes) + min(chunk_bytes, MAPPED_PER_THREAD) + stack_and_connection
 
 
 def fixed_bytes(census: ProducerCensus, limits: Limits, reserved: int) -> int:
     """What a job holds whatever its chunks are. `reserved` is what its caller adds to that."""
-    links = list(census.links())
-    fixed = _BOOKKEEPING + reserved + 2 * census.partial_bytes + ALWAYS_REMEMBERED * census.largest_statistic
+    fixed = _BOOKKEEPING + reserved
+    fixed += 2 * census.partial_bytes  # One pass begins while the last is reduced.
+    fixed += ALWAYS_REMEMBERED * census.largest_statistic
+    fixed += census.stage_working_bytes
     if census.remote:
         fixed += _SHARED_BLOCKS
-    if any(link.kernels for link in links) and "llvmlite.binding" not in sys.modules:
+    if "llvmlite.binding" not in sys.modules and any(link.kernels for link in census.links()):
         fixed += _LINKER
-    if any(link.uses_torch for link in links) and "torch" not in sys.modules:
+    if "torch" not in sys.modules and any(link.uses_torch for link in census.links()):
         fixed += _TORCH
-    return fixed + (system.resident_bytes() if limits.whole_process else 0)
+    if limits.whole_process:
+        fixed += system.resident_bytes()
+    return fixed
+
+
+def stage_memory(census: ProducerCensus, spare: int) -> int:
+    """The memory that a job's stages get out of `spare` bytes: all they need, or none.
+
+    They may take half, so that the threads keep chunks of a useful size.
+    """
+    if census.stage_bytes > spare // 2:
+        return 0
+    return census.stage_bytes
 
 
 def default_cap() -> int:
@@ -97,38 +128,63 @@ def default_cap() -> int:
 
 
 def settle_cap(limits: Limits, least: int) -> tuple[int, int]:
-    """The cap in force, and the least to suggest. Refuses a cap below `least`."""
-    least = max(least, limits.floor, system.peak_resident_bytes() if limits.whole_process else 0)
-    # The process's own size varies a little from run to run, and the suggestion has to work next time.
-    suggested = -(-least // MIB) * MIB + 4 * MIB
-    cap = limits.max_memory
-    if cap is None:
-        room = system.available_bytes() + (system.resident_bytes() if limits.whole_process else 0)
-        if room < least:
+    """The cap in force, and the least cap to suggest. Refuses a cap below `least`."""
+    least = max(least, limits.floor)
+    if limits.whole_process:
+        least = max(least, system.peak_resident_bytes())
+    # The process's size varies a little between runs, and the suggestion has to work next time.
+    suggested = (ceil_div(least, MIB) + 4) * MIB
+
+    if limits.max_memory is not None:
+        if limits.max_memory < least:
             raise RefusedError(
-                f"This job needs {format_memory(suggested)} of memory, but only {format_memory(room)} is free. "
-                "Free some, or set max_memory (--max-memory) to run regardless."
+                f"max_memory is {format_memory(limits.max_memory)}, "
+                f"but this job needs at least {format_memory(suggested)}. Raise max_memory (--max-memory)."
             )
-        cap = max(least, min(room // 2, _LARGEST_DEFAULT_CAP))
-    if cap < least:
+        return limits.max_memory, suggested
+
+    room = system.available_bytes()
+    if limits.whole_process:
+        room += system.resident_bytes()
+    if room < least:
         raise RefusedError(
-            f"max_memory is {format_memory(cap)}, but this job needs at least {format_memory(suggested)}. "
-            "Raise max_memory (--max-memory)."
+            f"This job needs {format_memory(suggested)} of memory, but only {format_memory(room)} is free. "
+            "Free some, or set max_memory (--max-memory) to run regardless."
         )
-    return cap, suggested
+    return max(least, min(room // 2, _LARGEST_DEFAULT_CAP)), suggested
+
+
+def largest_fitting_chunk(least_chunk: int, fits: Callable[[int], bool]) -> int:
+    """About the largest chunk size that `fits`, but no less than `least_chunk`."""
+    size = _LARGEST_CHUNK
+    while size > least_chunk and not fits(size):
+        size = size * 15 // 16
+    return max(size, least_chunk)
 
 
 def make_budget(census: ProducerCensus, limits: Limits, reserved: int = 0) -> Budget:
-    remote, least_chunk = census.remote, least_chunk_bytes(census.examples)
+    """The budget for computing on the CPU. Under a tight cap, chunks shrink and then threads go."""
+    remote = census.remote
+    least_chunk = least_chunk_bytes(census.examples)
     fixed = fixed_bytes(census, limits, reserved)
-    cap, least = settle_cap(limits, fixed + thread_bytes(max(least_chunk, MIB // 4), remote))
+    needed = fixed + thread_bytes(max(least_chunk, _SMALL_CHUNK), remote)
+    cap, least = settle_cap(limits, needed)
+    for_stages = stage_memory(census, cap - needed)
+    fixed += for_stages
+    room = cap - fixed
 
-    room, target = cap - fixed, _REMOTE_CHUNK if remote else _LOCAL_CHUNK
-    wanted = limits.threads or min(_MOST_THREADS, max(system.core_count(), _CONNECTIONS if remote else 1))
-    threads = max(1, min(wanted, room // thread_bytes(max(least_chunk, target // 2), remote)))
-    limit = _LARGEST_CHUNK
-    while limit > least_chunk and threads * thread_bytes(limit, remote) > room:
-        limit = limit * 15 // 16
-    chunker = Chunker(target, max(limit, least_chunk))
-    largest = max([chunker.target, *(chunker.tiling(producer).memory for producer in census.examples)])
-    return Budget(cap, least, min(cap, fixed + threads * thread_bytes(largest, remote)), threads, chunker, largest)
+    target = _REMOTE_CHUNK if remote else _LOCAL_CHUNK
+    affordable = room // thread_bytes(max(least_chunk, target // 2), remote)
+    threads = max(1, min(limits.threads or _default_threads(remote), affordable))
+    limit = largest_fitting_chunk(least_chunk, lambda size: threads * thread_bytes(size, remote) <= room)
+    chunker = Chunker(target, limit)
+    chunk_bytes = max(chunker.target, chunker.largest_chunk_bytes(census.examples))
+    peak = min(cap, fixed + threads * thread_bytes(chunk_bytes, remote))
+    return Budget(cap, least, peak, threads, chunker, chunk_bytes, stages_on_disk=for_stages < census.stage_bytes)
+
+
+def _default_threads(remote: bool) -> int:
+    threads = system.core_count()
+    if remote:  # A thread that waits for the network needs no core.
+        threads = max(threads, _CONNECTIONS)
+    return min(threads, MOST_THREADS)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from lazyckpt.graph.device import HostArray
-from lazyckpt.graph.node import Joint, Statistic
+from lazyckpt.graph.node import Joint, Precomputed
 
 _ENTRY_BYTES = 1024  # The Python objects around an entry's arrays.
 
@@ -30,22 +30,22 @@ class ResultCache:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._results: weakref.WeakKeyDictionary[Joint | Statistic, Result] = weakref.WeakKeyDictionary()
-        self._sizes: dict[weakref.ref[Joint | Statistic], int] = {}
+        self._results: weakref.WeakKeyDictionary[Joint | Precomputed, Result] = weakref.WeakKeyDictionary()
+        self._sizes: dict[weakref.ref[Joint | Precomputed], int] = {}
         """Oldest first. An entry whose producer has gone still counts, until its turn comes."""
         self._held_bytes = 0
         self._lock = threading.Lock()
 
-    def get(self, producer: Joint | Statistic) -> Result | None:
+    def get(self, producer: Joint | Precomputed) -> Result | None:
         with self._lock:
             return self._results.get(producer)
 
-    def pop(self, producer: Joint | Statistic) -> Result | None:
+    def pop(self, producer: Joint | Precomputed) -> Result | None:
         """Removes a result, so that the caller alone owns its arrays."""
         with self._lock:
             return self._remove(weakref.ref(producer))
 
-    def put(self, producer: Joint | Statistic, result: Result) -> None:
+    def put(self, producer: Joint | Precomputed, result: Result) -> None:
         if not result.arrays or result.nbytes > self.capacity:
             return
         reference = weakref.ref(producer)
@@ -57,7 +57,7 @@ class ResultCache:
             self._sizes[reference] = result.nbytes
             self._held_bytes += result.nbytes
 
-    def _remove(self, reference: weakref.ref[Joint | Statistic]) -> Result | None:
+    def _remove(self, reference: weakref.ref[Joint | Precomputed]) -> Result | None:
         self._held_bytes -= self._sizes.pop(reference, 0)
         producer = reference()
         if producer is None:

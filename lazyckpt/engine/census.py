@@ -1,12 +1,14 @@
 """Sorts what a job computes into kinds, so that each kind is sized once however often it occurs."""
 
 import math
+from collections import deque
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
-from lazyckpt.graph.evaluate import chain, cost_of, structure
-from lazyckpt.graph.node import JointPart, Node, Producer, Statistic
+from lazyckpt.graph.evaluate import chain, cost_of, stages_behind, structure
+from lazyckpt.graph.node import JointPart, Node, Precomputed, Producer
 from lazyckpt.graph.regions import Region, volume, whole
+from lazyckpt.graph.stages import LargeStatistic, Stage, StoredStage
 from lazyckpt.graph.stored import Stored
 from lazyckpt.graph.views import Reshape, reshape
 
@@ -25,7 +27,7 @@ def producer_of(node: Node) -> tuple[Producer, int | None]:
     return node, None
 
 
-def remote_reads(statistic: Statistic) -> list[tuple[Stored, Region]]:
+def remote_reads(statistic: Precomputed) -> list[tuple[Stored, Region]]:
     """What a statistic's pass downloads. The task that needs the statistic reads the same again."""
     reads = []
     for node in statistic.inputs:
@@ -33,17 +35,20 @@ def remote_reads(statistic: Statistic) -> list[tuple[Stored, Region]]:
     return [(stored, region) for stored, region in reads if stored.source.remote]
 
 
-@dataclass
+@dataclass(slots=True)
 class Kind:
     """Producers that cost the same to compute, as the same weight in each layer of a model does."""
 
     example: Producer
-    has_statistics: bool
     count: int = 0
 
 
 class ProducerCensus:
-    """The kinds of producer behind a set of nodes, those in the passes of statistics included."""
+    """The kinds of producer behind a set of nodes, those in earlier passes included.
+
+    It visits every producer of a job, of which there may be millions. All other planning looks
+    at one example of each kind.
+    """
 
     def __init__(self, nodes: Iterable[Node]) -> None:
         self.remote = False
@@ -54,15 +59,23 @@ class ProducerCensus:
         self.reread_bytes = 0
         """What the passes of statistics download and leave on disk, for the tasks to read again."""
         self.largest_reread = 0
+        self.stages: list[Stage] = []
+        self.stage_bytes = 0
+        """The most that the stages behind one producer take, in memory or on disk."""
+        self.stage_working_bytes = 0
+        """The most memory that reducing them takes, wherever they lie."""
         self._kinds: dict[Hashable, Kind] = {}
 
-        counted: set[Statistic] = set()
-        recent: list[Producer] = []
+        counted: set[Precomputed] = set()
+        recent: deque[Producer] = deque(maxlen=_NEIGHBOURS)
         for node in nodes:
             producer, _ = producer_of(node)
-            if producer not in recent:
-                recent = [producer, *recent[: _NEIGHBOURS - 1]]
-                self._add(producer, counted)
+            if producer in recent:
+                continue
+            recent.appendleft(producer)
+            self._add(producer, counted)
+            if self.stages:
+                self._measure_stages(producer)
 
     @property
     def kinds(self) -> Collection[Kind]:
@@ -78,42 +91,45 @@ class ProducerCensus:
         for example in self.examples:
             yield from chain(example)
 
-    def _add(self, producer: Producer, counted: set[Statistic]) -> int:
-        """Returns the bytes of partial results for those of its statistics not yet `counted`."""
+    def _add(self, producer: Producer, counted: set[Precomputed]) -> int:
+        """Counts a producer, and those of the passes before it that are not yet `counted`.
+
+        Returns the bytes that the partial results of those passes hold in memory.
+        """
         if 0 in producer.shape:
             return 0
-        kind = self._kind_of(producer)
+        precomputed: list[Precomputed] = []
+        key = structure(producer, precomputed, {})
+        kind = self._kinds.get(key) or self._add_kind(key, producer)
         kind.count += 1
-        if not kind.has_statistics:
-            return 0
+
         partial_bytes = 0
-        for link in chain(producer):
-            if isinstance(link, Statistic) and link not in counted:
-                counted.add(link)
-                partial_bytes += self._add_statistic(link, counted)
-        self.partial_bytes = max(self.partial_bytes, partial_bytes)
+        for node in precomputed:
+            if node not in counted:
+                counted.add(node)
+                partial_bytes += self._add_pass(node, counted)
+        if partial_bytes > self.partial_bytes:
+            self.partial_bytes = partial_bytes
         return partial_bytes
 
-    def _kind_of(self, producer: Producer) -> Kind:
-        key = structure(producer)
-        kind = self._kinds.get(key)
-        if kind is None:
-            links = list(chain(producer))
-            kind = Kind(producer, has_statistics=any(isinstance(link, Statistic) for link in links))
-            self._kinds[key] = kind
-            self.remote |= any(isinstance(link, Stored) and link.source.remote for link in links)
-        return kind
+    def _add_kind(self, key: Hashable, example: Producer) -> Kind:
+        self._kinds[key] = Kind(example)
+        self.remote |= any(isinstance(link, Stored) and link.source.remote for link in chain(example))
+        return self._kinds[key]
 
-    def _add_statistic(self, statistic: Statistic, counted: set[Statistic]) -> int:
-        self.largest_statistic = max(self.largest_statistic, statistic.nbytes)
+    def _add_pass(self, node: Precomputed, counted: set[Precomputed]) -> int:
+        if isinstance(node, Stage):
+            self.stages.append(node)
+            return sum(self._add(partial, counted) for partial in node.partials)
         partial_bytes = 0
-        for node in statistic.partials:
-            partial_bytes += self._add(node, counted) + node.nbytes
+        for partial in node.partials:
+            partial_bytes += self._add(partial, counted) + partial.nbytes
+        self.largest_statistic = max(self.largest_statistic, node.nbytes)
         if self.remote:
-            self._count_rereads(statistic)
+            self._count_rereads(node)
         return partial_bytes
 
-    def _count_rereads(self, statistic: Statistic) -> None:
+    def _count_rereads(self, statistic: Precomputed) -> None:
         reads = remote_reads(statistic)
         if not reads:
             return
@@ -122,3 +138,12 @@ class ProducerCensus:
         if first_read.source.can_keep(size):
             self.reread_bytes += size
             self.largest_reread = max(self.largest_reread, size)
+
+    def _measure_stages(self, producer: Producer) -> None:
+        stages = stages_behind(producer)
+        self.stage_bytes = max(self.stage_bytes, sum(stage.held_bytes for stage in stages))
+        working_bytes = 0
+        for stage in stages:
+            if isinstance(stage, LargeStatistic):
+                working_bytes += stage.working_bytes + StoredStage.gather_bytes
+        self.stage_working_bytes = max(self.stage_working_bytes, working_bytes)

@@ -1,4 +1,4 @@
-"""Cuts a producer into chunks that fit a memory limit, by asking the graph what a chunk would cost."""
+"""Cuts a producer into chunks that fit in memory, by asking the graph what a chunk would cost."""
 
 import math
 from collections.abc import Hashable, Iterable
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lazyckpt.graph.evaluate import chain, cost_of, structure
 from lazyckpt.graph.node import Producer
-from lazyckpt.graph.regions import Region, Shape, ceil_div
+from lazyckpt.graph.regions import Region, Shape, ceil_div, volume, whole
 from lazyckpt.graph.stored import Stored
 
 _SMALLEST_CHUNK = 1 << 14  # Elements.
@@ -17,6 +17,8 @@ _TOLERATED_WORK = 1.3  # Times that of the most efficient chunk.
 
 
 class Tiling(NamedTuple):
+    """One way to cut a producer into chunks, and what it costs."""
+
     tile: Shape
     memory: int
     """The most that one chunk holds."""
@@ -25,52 +27,90 @@ class Tiling(NamedTuple):
     download: int
     """The bytes that all chunks together fetch over the network."""
 
+    @property
+    def work_per_element(self) -> float:
+        return (self.memory + self.transfer) / math.prod(self.tile)
+
 
 class Chunker:
-    """Aims for chunks of `target` bytes for each step, and goes up to `limit` only where larger chunks save work."""
+    """Aims for `target` bytes for each kernel of a chain, and goes up to `limit` where that saves work."""
 
     def __init__(self, target: int, limit: int) -> None:
-        self.target, self.limit = min(target, limit), limit
+        self.target = min(target, limit)
+        self.limit = limit
         self._tilings: dict[Hashable, Tiling] = {}
 
     def tiling(self, producer: Producer) -> Tiling:
         if isinstance(producer, Stored) and len(producer.shape) == 1 and producer.strides is None:
-            itemsize = producer.dtype.itemsize  # A plain copy, of which no two need have the same length.
-            length = min(producer.shape[0], 1 << max(self.target // itemsize, _SMALLEST_CHUNK).bit_length() - 1)
-            return Tiling((length,), length * itemsize, length * itemsize, producer.nbytes * producer.source.remote)
-        kind = structure(producer)
+            return self._tiling_of_copy(producer)
+        kind = structure(producer, [], {})
         if kind not in self._tilings:
             self._tilings[kind] = self._search(producer)
         return self._tilings[kind]
 
+    def largest_chunk_bytes(self, producers: Iterable[Producer]) -> int:
+        return max((self.tiling(producer).memory for producer in producers), default=0)
+
+    def _tiling_of_copy(self, stored: Stored) -> Tiling:
+        """Copies are not searched or remembered, since no two of them need have the same length."""
+        elements = max(self.target // stored.dtype.itemsize, _SMALLEST_CHUNK)
+        length = min(stored.shape[0], _power_of_two_up_to(elements))
+        size = length * stored.dtype.itemsize
+        download = stored.nbytes if stored.source.remote else 0
+        return Tiling((length,), size, size, download)
+
     def _search(self, producer: Producer) -> Tiling:
-        """Weighs every size that fits: a transposed read repays a larger chunk only after several doublings."""
+        """The largest tiling within the target, or the next larger one that is nearly the most efficient."""
+        fitting = self._fitting_tilings(producer)
+        # Each kernel costs a chunk some time in Python, which only a larger chunk repays.
+        kernel_count = sum(bool(link.kernels) for link in chain(producer))
+        target = self.target * min(max(1, kernel_count), _MOST_TARGETS)
+        within_target = sum(tiling.memory <= target for tiling in fitting)
+        candidates = fitting[max(0, within_target - 1) :]
+
+        good_enough = min(tiling.work_per_element for tiling in fitting) * _TOLERATED_WORK
+        for tiling in candidates:
+            if tiling.work_per_element <= good_enough:
+                return tiling
+        return candidates[0]
+
+    def _fitting_tilings(self, producer: Producer) -> list[Tiling]:
+        """All sizes up to the limit, smallest first. A transposed read pays only after several doublings."""
         elements, smallest = _smallest(producer)
         fitting = [smallest]
         while fitting[-1].tile != producer.shape:
             elements *= 2
-            if _tile(producer, elements) != fitting[-1].tile:
-                if (larger := _measure(producer, elements)).memory > self.limit:
-                    break
-                fitting.append(larger)
-        good_enough = min(map(_work_per_element, fitting)) * _TOLERATED_WORK
-        # Each step costs a chunk some time in Python, which only a larger chunk repays.
-        steps = min(max(1, sum(bool(link.kernels) for link in chain(producer))), _MOST_TARGETS)
-        modest = max(1, sum(tiling.memory <= self.target * steps for tiling in fitting)) - 1
-        return next(
-            (tiling for tiling in fitting[modest:] if _work_per_element(tiling) <= good_enough), fitting[modest]
-        )
+            if _tile(producer, elements) == fitting[-1].tile:
+                continue
+            larger = _measure(producer, elements)
+            if larger.memory > self.limit:
+                break
+            fitting.append(larger)
+        return fitting
 
 
-def _work_per_element(tiling: Tiling) -> float:
-    return (tiling.memory + tiling.transfer) / math.prod(tiling.tile)
+def least_chunk_bytes(producers: Iterable[Producer]) -> int:
+    """The memory that a chunk must be allowed, for each of `producers` to be computed at all."""
+    least = 0
+    for producer in producers:
+        _, tiling = _smallest(producer)
+        least = max(least, tiling.memory)
+    return least
+
+
+def smallest_region(producer: Producer) -> Region:
+    """The first grain of a producer."""
+    return whole(_tile(producer, 1))
 
 
 def _smallest(producer: Producer) -> tuple[int, Tiling]:
-    """The fewest elements worth a chunk. For a reduction, a few of them can already cost megabytes of input."""
+    """The fewest elements that are worth a chunk, and their tiling."""
     elements = _SMALLEST_CHUNK
     tiling = _measure(producer, elements)
-    enough = max(_CHEAP_CHUNK, _measure(producer, 1).memory * 5 // 4) if tiling.memory > _CHEAP_CHUNK else _CHEAP_CHUNK
+    if tiling.memory <= _CHEAP_CHUNK:
+        return elements, tiling
+    # For a reduction, a few elements can already cost megabytes of input.
+    enough = max(_CHEAP_CHUNK, _measure(producer, 1).memory * 5 // 4)
     while tiling.memory > enough:
         elements //= 2
         tiling = _measure(producer, elements)
@@ -78,32 +118,48 @@ def _smallest(producer: Producer) -> tuple[int, Tiling]:
 
 
 def _tile(producer: Producer, elements: int) -> Shape:
-    """Whole trailing axes, then a power of two of grains, so that chunks meet the blocks of earlier steps."""
+    """A tile of about `elements`: whole trailing axes, then a number of grains along one more.
+
+    That number is a power of two, so that the edges of chunks meet the blocks of earlier steps.
+    """
     shape = producer.shape
     tile = [min(step, extent) for step, extent in zip(producer.grain, shape, strict=True)]
     for axis in reversed(range(len(shape))):
         grains = max(1, elements // math.prod(tile))
         if tile[axis] * grains < shape[axis]:
-            tile[axis] <<= grains.bit_length() - 1
+            tile[axis] *= _power_of_two_up_to(grains)
             break
         tile[axis] = shape[axis]
     return tuple(tile)
 
 
+def _power_of_two_up_to(number: int) -> int:
+    return 1 << (number.bit_length() - 1)
+
+
 def _measure(producer: Producer, elements: int) -> Tiling:
     tile = _tile(producer, elements)
-    counts = [ceil_div(extent, size) for extent, size in zip(producer.shape, tile, strict=True)]
-    total = math.prod(counts)
-    numbers = {min(1, total - 1), *((total - 1) * step // (_SAMPLES - 1) for step in range(_SAMPLES))}
-    memory = transfer = download = sampled = 0
-    for number in numbers:
-        region = _nth_tile(producer.shape, tile, counts, number)
+    memory = transfer = download = sampled_elements = 0
+    for region in _sample_regions(producer.shape, tile):
         cost = cost_of(producer, region)
-        sizes = [(node.transfer_size(needed), node.source.remote) for node, needed in cost.reads]
-        memory, transfer = max(memory, cost.memory), max(transfer, sum(size for size, _ in sizes))
-        download += sum(size for size, remote in sizes if remote)
-        sampled += math.prod(stop - start for start, stop in region)
-    return Tiling(tile, memory, transfer, download * math.prod(producer.shape) // sampled)
+        chunk_transfer = 0
+        for stored, needed in cost.reads:
+            size = stored.transfer_size(needed)
+            chunk_transfer += size
+            if stored.source.remote:
+                download += size
+        memory = max(memory, cost.memory)
+        transfer = max(transfer, chunk_transfer)
+        sampled_elements += volume(region)
+    return Tiling(tile, memory, transfer, download * math.prod(producer.shape) // sampled_elements)
+
+
+def _sample_regions(shape: Shape, tile: Shape) -> list[Region]:
+    """A few evenly spaced chunks, and the second, which is the first that may straddle a block."""
+    counts = list(map(ceil_div, shape, tile))
+    last = math.prod(counts) - 1
+    numbers = {last * step // (_SAMPLES - 1) for step in range(_SAMPLES)} | {min(1, last)}
+    return [_nth_tile(shape, tile, counts, number) for number in numbers]
 
 
 def _nth_tile(shape: Shape, tile: Shape, counts: list[int], number: int) -> Region:
@@ -112,12 +168,3 @@ def _nth_tile(shape: Shape, tile: Shape, counts: list[int], number: int) -> Regi
         number, position = divmod(number, count)
         region.append((position * size, min((position + 1) * size, extent)))
     return tuple(reversed(region))
-
-
-def least_chunk_bytes(producers: Iterable[Producer]) -> int:
-    """The memory that a chunk must be allowed, for each of `producers` to be computed at all."""
-    return max((_smallest(producer)[1].memory for producer in producers), default=0)
-
-
-def smallest_region(producer: Producer) -> Region:
-    return tuple((0, size) for size in _tile(producer, 1))

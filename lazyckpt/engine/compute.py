@@ -1,6 +1,7 @@
 """The one entry that computes a set of tensors: for a save, a comparison, an audit or a read."""
 
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from functools import partial
 
 from lazyckpt.engine.budget import Limits
@@ -43,7 +44,17 @@ class Computation:
     def disk_bytes(self) -> int:
         """The most scratch space that computing takes at one time."""
         # One group of weights arrives while the last is read back.
-        return 2 * self._census.largest_reread
+        rereads = 2 * self._census.largest_reread
+        if self.budget.stages_on_disk:
+            return rereads + self._census.stage_bytes
+        return rereads
+
+    @property
+    def disk_stages(self) -> dict[str, int]:
+        """The name and size of each stage that goes to disk, since the cap has no room for it."""
+        if not self.budget.stages_on_disk:
+            return {}
+        return {stage.name: stage.held_bytes for stage in self._census.stages}
 
     def run(
         self,
@@ -61,4 +72,5 @@ class Computation:
         """
         crew = crew or Crew()
         schedule = Schedule(tasks, self.budget, crew, statistics)
-        crew.run(partial(self._executor.workers, schedule), on_failure)
+        with closing(schedule):
+            crew.run(partial(self._executor.workers, schedule), on_failure)

@@ -2,23 +2,24 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from lazyckpt.engine.budget import MAPPED_PER_THREAD, Budget, Limits
+from lazyckpt.engine.budget import MAPPED_PER_THREAD, Budget, Limits, with_slack
 from lazyckpt.engine.census import ProducerCensus
 from lazyckpt.engine.chunking import smallest_region
 from lazyckpt.engine.executor import Executor
 from lazyckpt.engine.schedule import Chunk, Schedule
 from lazyckpt.errors import JobError, RefusedError
-from lazyckpt.graph.device import Array, Device, Findings, HostArray
+from lazyckpt.graph.device import Array, Device, HostArray, Observer
 from lazyckpt.graph.dtypes import DType
-from lazyckpt.graph.evaluate import chain, evaluate
-from lazyckpt.graph.node import Joint, Statistic
+from lazyckpt.graph.evaluate import as_arrays, chain, evaluate
+from lazyckpt.graph.node import Precomputed, Statistic
 from lazyckpt.graph.regions import Region, Shape, extents, volume
+from lazyckpt.graph.stages import Stage
 from lazyckpt.graph.stored import Stored
 from lazyckpt.storage import system
 from lazyckpt.storage.sizes import MIB
@@ -33,23 +34,27 @@ class CpuDevice(Device):
 
     def __init__(self, buffer_bytes: int) -> None:
         self._buffer = system.untouched_buffer(buffer_bytes)
-        self._used = self._mapped = 0
+        self._used_bytes = 0
+        self._mapped_bytes = 0
         self._windows = contextlib.ExitStack()
-        self._watched: list[tuple[HostArray, Callable[[HostArray, Findings], None]]] = []
-        self._statistics: Callable[[Statistic], HostArray]
+        self._watched: list[tuple[HostArray, Observer]] = []
+        self._precomputed: Mapping[Precomputed, Any] = {}
 
     def process(self, chunk: Chunk, schedule: Schedule) -> None:
+        """Computes a chunk and delivers it."""
         producer = chunk.task.producer
-        values = schedule.statistics_for(chunk)
-        with self._start(values.__getitem__):
+        with self._start(schedule.precomputed_for(chunk)):
             result = evaluate(producer, chunk.region, self)
             for array, observe in self._watched:
                 observe(array, chunk.task.findings)
-            schedule.complete(chunk, result if isinstance(producer, Joint) else (result,))
+            schedule.complete(chunk, as_arrays(producer, result))
 
-    def _start(self, statistics: Callable[[Statistic], HostArray]) -> contextlib.ExitStack:
-        self._used = self._mapped = 0
-        self._watched, self._statistics = [], statistics
+    def _start(self, precomputed: Mapping[Precomputed, Any]) -> contextlib.ExitStack:
+        """Begins a chunk. Its mapped windows stay valid until the returned stack closes."""
+        self._used_bytes = 0
+        self._mapped_bytes = 0
+        self._watched = []
+        self._precomputed = precomputed
         return self._windows
 
     def run(self, kernel_name: str, /, *arguments: Any) -> None:
@@ -78,10 +83,12 @@ class CpuDevice(Device):
 
     def permute(self, array: Array, axes: Sequence[int]) -> Array:
         rank = array.ndim
-        if list(axes) != [*range(rank - 2), rank - 1, rank - 2] or array.itemsize > 4:
+        swaps_last_two = list(axes) == [*range(rank - 2), rank - 1, rank - 2]
+        if not swaps_last_two or array.itemsize > 4:
             return self.contiguous(array.transpose(axes))
         *lead, rows, columns = array.shape
-        out, bits = self._allocate((*lead, columns, rows), array.dtype), f"u{array.itemsize}"
+        out = self._allocate((*lead, columns, rows), array.dtype)
+        bits = f"u{array.itemsize}"
         self.run(
             "dense.transpose",
             array.reshape(-1, rows, columns).view(bits),
@@ -97,47 +104,64 @@ class CpuDevice(Device):
 
     def read(self, node: Stored, region: Region) -> Array:
         size = volume(region) * node.dtype.itemsize
-        if self._mapped + size <= MAPPED_PER_THREAD and (view := node.view(region, self._windows)) is not None:
-            self._mapped += size
-            return view
+        if self._mapped_bytes + size <= MAPPED_PER_THREAD:
+            view = node.view(region, self._windows)
+            if view is not None:
+                self._mapped_bytes += size
+                return view
         out = self.empty(extents(region), node.dtype)
         node.read_into(region, out)
         return out
 
     def statistic(self, node: Statistic) -> HostArray:
-        return self._statistics(node)
+        value: HostArray = self._precomputed[node]
+        return value
 
-    def watch(self, array: Array, observe: Callable[[HostArray, Findings], None]) -> None:
+    def stage(self, node: Stage) -> Stored:
+        stored: Stored = self._precomputed[node]
+        return stored
+
+    def watch(self, array: Array, observe: Observer) -> None:
         self._watched.append((array, observe))
 
     def _allocate(self, shape: Shape, carrier: np.dtype[Any]) -> HostArray:
-        start, size = self._used, math.prod(shape) * carrier.itemsize
+        start = self._used_bytes
+        size = math.prod(shape) * carrier.itemsize
         if start + size > len(self._buffer):
             return np.empty(shape, carrier)
-        self._used += size + -size % _CACHE_LINE
+        self._used_bytes += size + -size % _CACHE_LINE
         return np.ndarray(shape, carrier, self._buffer, start)
 
 
 class _Rehearsal(CpuDevice):
-    """Runs each of a job's chains once on zeros, which reads nothing and loads its kernels."""
+    """Runs each of a job's chains once on made-up data, which reads nothing and loads its kernels."""
 
     def rehearse(self, census: ProducerCensus) -> None:
-        seen = set()
+        rehearsed = set()
         for producer in census.examples:
             links = list(chain(producer))
+            if any(link.uses_torch for link in links):
+                continue  # The user's own function is never called on made-up data.
             recipe = tuple((type(link), getattr(link, "dtype", None)) for link in links)
-            # The user's own function is never called on made-up data.
-            if recipe in seen or not any(link.kernels for link in links) or any(link.uses_torch for link in links):
+            if recipe in rehearsed or not any(link.kernels for link in links):
                 continue
-            seen.add(recipe)
-            with self._start(lambda node: np.ones(node.shape, node.dtype.carrier)), contextlib.suppress(RefusedError):
+            rehearsed.add(recipe)
+            with self._start({}), contextlib.suppress(RefusedError):
                 evaluate(producer, smallest_region(producer), self)
 
     def read(self, node: Stored, region: Region) -> Array:
         return self.zeros(extents(region), node.dtype)
 
+    def statistic(self, node: Statistic) -> HostArray:
+        return np.ones(node.shape, node.dtype.carrier)
+
+    def stage(self, node: Stage) -> Stored:
+        return node.stand_in
+
 
 class _CacheCheck(_Rehearsal):
+    """A rehearsal that runs no kernel, and only notes whether one has never been compiled."""
+
     must_compile = False
 
     def run(self, kernel_name: str, /, *arguments: Any) -> None:
@@ -148,26 +172,30 @@ class _CacheCheck(_Rehearsal):
 
 
 def load_kernels(census: ProducerCensus) -> None:
-    """Compiles what a job needs before its buffers fill, so that their memory and the compiler's do not add up."""
+    """Compiles a job's kernels before its buffers fill, so that the compiler does not add to them."""
     _Rehearsal(0).rehearse(census)
 
 
 def with_room_to_compile(limits: Limits, census: ProducerCensus) -> Limits:
-    """Makes the cap cover the compiler's process too, if a kernel of this job has never been compiled."""
+    """Makes the cap cover the compiler's process too, if one of the job's kernels needs it."""
     check = _CacheCheck(0)
     check.rehearse(census)
-    return replace(limits, floor=_COMPILER) if check.must_compile else limits
+    if check.must_compile:
+        return replace(limits, floor=_COMPILER)
+    return limits
 
 
 class CpuExecutor(Executor):
     device = "cpu"
 
     def __init__(self, census: ProducerCensus, budget: Budget, reason: str) -> None:
-        self._census, self.budget, self.reason = census, budget, reason
+        self._census = census
+        self.budget = budget
+        self.reason = reason
 
     def workers(self, schedule: Schedule) -> list[Callable[[], None]]:
         def work() -> None:
-            device = CpuDevice(self.budget.chunk_bytes * 9 // 8)
+            device = CpuDevice(with_slack(self.budget.chunk_bytes))
             while chunk := schedule.take():
                 device.process(chunk, schedule)
 

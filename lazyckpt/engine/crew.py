@@ -1,10 +1,12 @@
 """The threads of one run, which stop together."""
 
 import threading
+import time
 from collections.abc import Callable
 
 from lazyckpt.errors import JobError
 
+_PAUSE_SECONDS = 0.001
 _POLL_SECONDS = 0.05
 _STOP_SECONDS = 1.0
 
@@ -37,6 +39,12 @@ class Crew:
         while not event.wait(_POLL_SECONDS):
             if self.error:
                 raise StoppedError
+
+    def pause(self) -> None:
+        """Lets the other threads work for a moment. Raises StoppedError if the run has failed."""
+        time.sleep(_PAUSE_SECONDS)
+        if self.error:
+            raise StoppedError
 
     def run(self, make_workers: Callable[[], list[Callable[[], None]]], on_failure: Callable[[], None]) -> None:
         """Starts a thread for each worker, and returns when all threads have ended.

@@ -12,7 +12,7 @@ from lazyckpt.engine.materialize import materialize
 from lazyckpt.errors import import_extra
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.evaluate import chain
-from lazyckpt.graph.node import Node, Statistic
+from lazyckpt.graph.node import Node, Precomputed
 from lazyckpt.graph.views import sliced
 from lazyckpt.storage.sizes import MIB
 
@@ -25,7 +25,7 @@ def as_dask_array(node: Node) -> Any:
     if not node.nbytes:
         return array.empty(node.shape, dtype=dtype, chunks=-1)
     # Each block repeats the pass of a statistic, so there should be few.
-    size = _TWO_PASS_BLOCK_BYTES if any(isinstance(link, Statistic) for link in chain(node)) else _BLOCK_BYTES
+    size = _TWO_PASS_BLOCK_BYTES if any(isinstance(link, Precomputed) for link in chain(node)) else _BLOCK_BYTES
     axes = [
         [range(start, min(start + step, extent)) for start in range(0, extent, step)]
         for extent, step in zip(node.shape, Chunker(size, size).tiling(node).tile, strict=True)

@@ -76,6 +76,7 @@ class Job:
             left_behind={**model.left_behind, **layout.left_behind},
             download_bytes=computation.download_bytes,
             disk_bytes=demand.disk + computation.disk_bytes,
+            disk_stages=computation.disk_stages,
             max_memory=budget.cap,
             min_memory=budget.least - demand.spare,
             expected_memory=budget.peak,

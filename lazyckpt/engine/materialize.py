@@ -19,7 +19,7 @@ from lazyckpt.engine.schedule import Task, collect_into
 from lazyckpt.errors import LazyCkptWarning
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.evaluate import chain
-from lazyckpt.graph.node import Joint, Node, Statistic
+from lazyckpt.graph.node import Joint, Node, Precomputed
 from lazyckpt.graph.regions import Region, whole, within
 from lazyckpt.graph.stored import Stored
 from lazyckpt.storage.sizes import MIB
@@ -92,5 +92,5 @@ def _is_quick(task: Task) -> bool:
     """Whether starting more threads would take longer than they save."""
     if math.prod(task.producer.shape) > _ELEMENTS_FOR_ONE_THREAD:
         return False
-    statistics = [link for link in chain(task.producer) if isinstance(link, Statistic)]
-    return all(_statistics.get(statistic) for statistic in statistics)
+    precomputed = [link for link in chain(task.producer) if isinstance(link, Precomputed)]
+    return all(_statistics.get(node) for node in precomputed)

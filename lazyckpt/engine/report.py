@@ -22,6 +22,8 @@ class Plan:
     left_behind: Mapping[str, str]
     download_bytes: int
     disk_bytes: int
+    disk_stages: Mapping[str, int]
+    """The size of each statistic or intermediate that goes to disk for lack of memory."""
     max_memory: int
     min_memory: int
     expected_memory: int
@@ -72,6 +74,7 @@ class Plan:
             *(f"  {path}  {format_size(size)}" for path, size in list(self.files.items())[:12]),
             *([f"  and {len(self.files) - 12} more"] if len(self.files) > 12 else []),
             *self._describe_left_behind(),
+            *self._describe_disk_stages(),
             f"Download: {format_size(self.download_bytes)}. Disk: {format_size(self.disk_bytes)}.",
             f"Memory: about {format_memory(self.expected_memory)} under a cap of {format_memory(self.max_memory)}; "
             f"the least cap that works is {format_memory(self.min_memory)}.",
@@ -97,6 +100,11 @@ class Plan:
                 reasons.setdefault(reason, []).append(key)
             for reason, keys in reasons.items():
                 yield f"  left alone, {reason}: {some(keys, 2)}"
+
+    def _describe_disk_stages(self) -> Iterator[str]:
+        if self.disk_stages:
+            stages = (f"{name} ({format_size(size)})" for name, size in self.disk_stages.items())
+            yield f"Computed to disk first, for lack of memory: {some(stages, 4)}"
 
     def _describe_left_behind(self) -> Iterator[str]:
         for reason in dict.fromkeys(self.left_behind.values()):

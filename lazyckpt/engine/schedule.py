@@ -1,11 +1,12 @@
-"""Hands out chunks in order, with each statistic's pass just before the task that needs it."""
+"""Hands out chunks in order, with the pass of a statistic or stage just before its first reader."""
 
 import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,10 +14,12 @@ from lazyckpt.engine.budget import ALWAYS_REMEMBERED, Budget
 from lazyckpt.engine.cache import Result, ResultCache
 from lazyckpt.engine.census import remote_reads
 from lazyckpt.engine.crew import Crew, StoppedError
+from lazyckpt.engine.scratch_array import ScratchArray
 from lazyckpt.graph.device import Findings, HostArray
-from lazyckpt.graph.evaluate import chain
-from lazyckpt.graph.node import Producer, Statistic
+from lazyckpt.graph.evaluate import chain, stages_behind
+from lazyckpt.graph.node import Node, Precomputed, Producer, Statistic
 from lazyckpt.graph.regions import Region, ceil_div, tiles, whole, within
+from lazyckpt.graph.stages import LargeStatistic, Stage
 from lazyckpt.storage.sizes import MIB
 
 _REMEMBERED_COUNT = 1024
@@ -58,13 +61,13 @@ class Task:
 
 
 class PendingValue:
-    """A statistic's value, once its pass has finished."""
+    """What a pass gives once it has finished: an array for a statistic, a `Stored` for a stage."""
 
     def __init__(self) -> None:
         self.ready = threading.Event()
-        self.value: HostArray
+        self.value: Any
 
-    def set(self, value: HostArray) -> None:
+    def set(self, value: Any) -> None:
         self.value = value
         self.ready.set()
 
@@ -74,7 +77,7 @@ class Chunk(NamedTuple):
 
     task: Task
     region: Region
-    statistics: Mapping[Statistic, PendingValue]
+    precomputed: Mapping[Precomputed, PendingValue]
     """Earlier chunks compute these. A thread must not wait for them while it holds such a chunk."""
 
 
@@ -93,27 +96,34 @@ class Schedule:
     def __init__(
         self, tasks: Iterable[Task], budget: Budget, crew: Crew, earlier_runs: ResultCache | None = None
     ) -> None:
-        self._chunker = budget.chunker
+        self._budget = budget
         self._crew = crew
         self._earlier_runs = earlier_runs
-        self._chunks = (chunk for task in tasks for chunk in self._chunks_of(task))
+        self._chunks = (chunk for task in tasks for chunk in self._chunks_of(task, task.producer))
         self._taking = threading.Lock()
+        self._unfinished: set[int] = set()
+        """The `id` of each chunk that was taken and is not yet complete."""
         self._remembered: OrderedDict[Statistic, PendingValue] = OrderedDict()
         self._remembered_bytes = 0
+        self._stages: dict[Stage, PendingValue] = {}
+        self._scratch: dict[ScratchArray, Stage] = {}
 
     def take(self) -> Chunk | None:
         """The next chunk, or None when all are taken or the run has failed. It may have to wait."""
         with self._taking:
             if self._crew.error:
                 return None
-            return next(self._chunks, None)
+            chunk = next(self._chunks, None)
+            if chunk:
+                self._unfinished.add(id(chunk))
+            return chunk
 
-    def statistics_for(self, chunk: Chunk) -> dict[Statistic, HostArray]:
-        """Waits until the statistics that a chunk needs are known."""
+    def precomputed_for(self, chunk: Chunk) -> dict[Precomputed, Any]:
+        """Waits for the passes that a chunk depends on, and returns their values."""
         values = {}
-        for statistic, pending in chunk.statistics.items():
+        for node, pending in chunk.precomputed.items():
             self._crew.wait_for(pending.ready)
-            values[statistic] = pending.value
+            values[node] = pending.value
         return values
 
     def complete(self, chunk: Chunk, arrays: Sequence[HostArray]) -> None:
@@ -122,22 +132,47 @@ class Schedule:
         chunk.task.deliver(chunk.region, arrays)
         if chunk.task.countdown:
             chunk.task.countdown.done()
+        self._unfinished.remove(id(chunk))
 
-    def _chunks_of(self, task: Task) -> Iterator[Chunk]:
+    def close(self) -> None:
+        """Frees the memory and disk of all stages, once the run has ended or failed."""
+        for array in list(self._scratch):
+            array.close()
+
+    def _chunks_of(self, task: Task, goal: Producer) -> Iterator[Chunk]:
+        """`goal` is the producer of the caller's task, which `task` is or prepares for."""
         producer = task.producer
         if 0 in producer.shape:
             return
-        statistics = {}
+        precomputed: dict[Precomputed, PendingValue] = {}
         for link in chain(producer):
             if isinstance(link, Statistic):
-                statistics[link] = yield from self._provide(link, task.findings)
-        tile = self._chunker.tiling(producer).tile
+                precomputed[link] = yield from self._provide_statistic(link, task.findings, goal)
+            elif isinstance(link, Stage):
+                precomputed[link] = yield from self._provide_stage(link, task.findings, goal)
+        tile = self._budget.chunker.tiling(producer).tile
         if task.countdown:
             task.countdown.add(math.prod(map(ceil_div, producer.shape, tile)))
         for region in tiles(producer.shape, tile):
-            yield Chunk(task, region, statistics)
+            yield Chunk(task, region, precomputed)
 
-    def _provide(self, statistic: Statistic, findings: Findings) -> Generator[Chunk, None, PendingValue]:
+    def _pass_of(
+        self,
+        node: Precomputed,
+        deliveries: Sequence[Deliver],
+        then: Callable[[], None],
+        findings: Findings,
+        goal: Producer,
+    ) -> Iterator[Chunk]:
+        """The chunks of a node's partial results. The thread that completes the last calls `then`."""
+        countdown = Countdown(1, then)
+        for partial_result, deliver in zip(node.partials, deliveries, strict=True):
+            yield from self._chunks_of(Task(partial_result, deliver, findings, countdown), goal)
+        countdown.done()
+
+    def _provide_statistic(
+        self, statistic: Statistic, findings: Findings, goal: Producer
+    ) -> Generator[Chunk, None, PendingValue]:
         """Yields the chunks of a statistic's pass, unless its value is known or on its way."""
         if statistic in self._remembered:
             return self._remembered[statistic]
@@ -146,25 +181,24 @@ class Schedule:
             findings.warnings.update(result.warnings)
             pending.set(result.arrays[0])
         else:
-            yield from self._pass_of(statistic, findings, pending)
+            for stored, region in remote_reads(statistic):
+                stored.keep(region)
+            partials = [np.empty(node.shape, node.dtype.carrier) for node in statistic.partials]
+            deliveries = [collect_into(array) for array in partials]
+            reduce = partial(self._reduce, statistic, partials, findings, pending)
+            yield from self._pass_of(statistic, deliveries, reduce, findings, goal)
         self._remember(statistic, pending)
         return pending
 
-    def _pass_of(self, statistic: Statistic, findings: Findings, pending: PendingValue) -> Iterator[Chunk]:
-        for stored, region in remote_reads(statistic):
-            stored.keep(region)
-        partials = [np.empty(node.shape, node.dtype.carrier) for node in statistic.partials]
-
-        def reduce() -> None:
-            value = _reduce(statistic, partials)
-            if self._earlier_runs:
-                self._earlier_runs.put(statistic, Result({0: value}, frozenset(findings.warnings)))
-            pending.set(value)
-
-        countdown = Countdown(1, reduce)
-        for node, array in zip(statistic.partials, partials, strict=True):
-            yield from self._chunks_of(Task(node, collect_into(array), findings, countdown))
-        countdown.done()
+    def _reduce(
+        self, statistic: Statistic, partials: Sequence[HostArray], findings: Findings, pending: PendingValue
+    ) -> None:
+        value = np.asarray(statistic.reduce(partials)).reshape(statistic.shape)
+        if value.dtype != statistic.dtype.carrier:
+            raise TypeError(f"{type(statistic).__name__} promised {statistic.dtype} and gave {value.dtype}")
+        if self._earlier_runs:
+            self._earlier_runs.put(statistic, Result({0: value}, frozenset(findings.warnings)))
+        pending.set(value)
 
     def _remember(self, statistic: Statistic, pending: PendingValue) -> None:
         """Tasks that share a statistic are neighbours, so only the latest are worth keeping."""
@@ -176,9 +210,49 @@ class Schedule:
             oldest, _ = self._remembered.popitem(last=False)
             self._remembered_bytes -= oldest.nbytes
 
+    def _provide_stage(self, stage: Stage, findings: Findings, goal: Producer) -> Generator[Chunk, None, PendingValue]:
+        """Yields the chunks of a stage's pass, unless its values are there or on their way."""
+        if stage in self._stages:
+            return self._stages[stage]
+        self._free_stages_except(stages_behind(goal))
+        pending = self._stages[stage] = PendingValue()
+        out = self._allocate(stage, stage)
+        if isinstance(stage, LargeStatistic):
+            partials = [self._allocate(node, stage) for node in stage.partials]
+        else:
+            partials = [out]
 
-def _reduce(statistic: Statistic, partials: Sequence[HostArray]) -> HostArray:
-    value = np.asarray(statistic.reduce(partials)).reshape(statistic.shape)
-    if value.dtype != statistic.dtype.carrier:
-        raise TypeError(f"{type(statistic).__name__} promised {statistic.dtype} and gave {value.dtype}")
-    return value
+        def finish() -> None:
+            if isinstance(stage, LargeStatistic):
+                stage.reduce_into(partials, out)
+                for array in partials:
+                    array.close()
+            pending.set(out.stored)
+
+        deliveries = [_write_into(array) for array in partials]
+        yield from self._pass_of(stage, deliveries, finish, findings, goal)
+        return pending
+
+    def _allocate(self, node: Node, owner: Stage) -> ScratchArray:
+        array = ScratchArray(node, owner.name, self._budget.stages_on_disk)
+        self._scratch[array] = owner
+        if self._crew.error:  # `close` may have come and gone.
+            array.close()
+            raise StoppedError
+        return array
+
+    def _free_stages_except(self, needed: set[Stage]) -> None:
+        """The budget has room for the stages behind one task, so those of earlier tasks go first."""
+        if self._stages.keys() <= needed:
+            return
+        while self._unfinished:  # These may still be reading them.
+            self._crew.pause()
+        self._stages = {stage: pending for stage, pending in self._stages.items() if stage in needed}
+        for array, owner in list(self._scratch.items()):
+            if owner not in needed:
+                array.close()
+                del self._scratch[array]
+
+
+def _write_into(array: ScratchArray) -> Deliver:
+    return lambda region, arrays: array.write(region, arrays[0])

@@ -13,6 +13,7 @@ from lazyckpt.graph.regions import Region, Shape
 
 if TYPE_CHECKING:
     from lazyckpt.graph.node import Statistic
+    from lazyckpt.graph.stages import Stage
     from lazyckpt.graph.stored import Stored
 
 Array: TypeAlias = Any
@@ -46,6 +47,10 @@ class Findings:
         self.warnings.update(recorded.get("warnings", ()))
         for key, values in recorded.get("sums", {}).items():
             self.add(key, values)
+
+
+Observer: TypeAlias = Callable[[HostArray, Findings], None]
+"""Looks at a small result of a chunk. It may record findings, or raise to refuse the job."""
 
 
 class Device(ABC):
@@ -92,7 +97,11 @@ class Device(ABC):
         """The whole value that an earlier pass computed."""
 
     @abstractmethod
-    def watch(self, array: Array, observe: Callable[[HostArray, Findings], None]) -> None:
+    def stage(self, node: "Stage") -> "Stored":
+        """Where an earlier pass left the values, to be passed to `read`."""
+
+    @abstractmethod
+    def watch(self, array: Array, observe: Observer) -> None:
         """Hands a small array to `observe` once the chunk is computed, before it is delivered."""
 
     def flag(self, message: str, fatal: bool = True) -> Array:

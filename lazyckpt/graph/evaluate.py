@@ -1,26 +1,43 @@
-"""Pulls one region through a chain of producers, or works out what doing so would cost."""
+"""Walks a chain of producers: to compute a region, to work out its cost, or to describe it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from lazyckpt.graph.device import Array, Device
-from lazyckpt.graph.node import Node, Producer, Statistic
+from lazyckpt.graph.node import Joint, Node, Precomputed, Producer
 from lazyckpt.graph.regions import Region, volume, widen, within
+from lazyckpt.graph.stages import Stage
 from lazyckpt.graph.stored import Stored
 
 _ALIGNMENT_SLACK = 512  # Covers a node's flags, and the padding of its arrays.
 
+Computed: TypeAlias = dict[tuple[Producer, Region], Array]
+"""The results within one chunk, so that a producer with several readers is computed once."""
 
-def evaluate(producer: Producer, region: Region, device: Device, seen: dict[Any, Array] | None = None) -> Array:
-    """Any region of a node; for a joint, a region aligned to its grain."""
-    seen = {} if seen is None else seen
+
+Structure: TypeAlias = tuple[Any, ...]
+
+
+def evaluate(producer: Producer, region: Region, device: Device, computed: Computed | None = None) -> Array:
+    """Computes any region of a node, or a region of a joint that is aligned to its grain."""
+    if computed is None:
+        computed = {}
     aligned = widen(region, producer.grain, producer.shape)
-    key = (id(producer), aligned)
-    if key not in seen:
-        arrays = [evaluate(node, needed, device, seen) for node, needed in producer.needs(aligned)]
-        seen[key] = producer.compute(aligned, arrays, device)
-    return seen[key] if aligned == region else device.contiguous(seen[key][within(region, aligned)])
+    key = (producer, aligned)
+    if key not in computed:
+        arrays = [evaluate(node, needed, device, computed) for node, needed in producer.needs(aligned)]
+        computed[key] = producer.compute(aligned, arrays, device)
+    if aligned == region:
+        return computed[key]
+    return device.contiguous(computed[key][within(region, aligned)])
+
+
+def as_arrays(producer: Producer, result: Any) -> Sequence[Array]:
+    """What `evaluate` returned, as one array for a node or one for each output of a joint."""
+    if isinstance(producer, Joint):
+        return tuple(result)
+    return (result,)
 
 
 @dataclass
@@ -32,43 +49,69 @@ class Cost:
 
 
 def cost_of(producer: Producer, region: Region) -> Cost:
+    """What `evaluate` would hold and read for this region."""
     cost = Cost()
     _add_cost(producer, region, cost, set())
     return cost
 
 
-def _add_cost(producer: Producer, region: Region, cost: Cost, seen: set[Any]) -> None:
+def _add_cost(producer: Producer, region: Region, cost: Cost, seen: set[tuple[Producer, Region]]) -> None:
     aligned = widen(region, producer.grain, producer.shape)
     if aligned != region and isinstance(producer, Node):
         cost.memory += volume(region) * producer.dtype.itemsize
-    if (id(producer), aligned) in seen:
+    if (producer, aligned) in seen:
         return
-    seen.add((id(producer), aligned))
+    seen.add((producer, aligned))
     for node, needed in producer.needs(aligned):
         _add_cost(node, needed, cost, seen)
     cost.memory += producer.scratch(aligned) + _ALIGNMENT_SLACK
     if isinstance(producer, Stored):
         cost.reads.append((producer, aligned))
+    elif isinstance(producer, Stage):
+        cost.reads.append((producer.stand_in, aligned))
 
 
-def structure(producer: Producer, known: dict[int, tuple[Any, ...]] | None = None) -> tuple[Any, ...]:
-    """Equal for producers that cost the same, as the layers of a model do."""
-    known = {} if known is None else known
-    if (kind := known.get(id(producer))) is None:
-        inputs = () if isinstance(producer, Statistic) else tuple([structure(node, known) for node in producer.inputs])
-        dtype = producer.dtype if isinstance(producer, Node) else None
-        kind = known[id(producer)] = type(producer), producer.shape, dtype, producer.grain, producer.variant, inputs
-    return kind
+def structure(producer: Producer, precomputed: list[Precomputed], known: dict[Producer, Structure]) -> Structure:
+    """A key that is equal for producers whose chunks cost the same, as in the layers of a model.
+
+    The chain's precomputed nodes are appended to `precomputed`, which saves planning a second
+    walk. `known` starts empty, and keeps a producer with several readers from being walked twice.
+    """
+    if type(producer) is Stored:  # Half of all producers, so they get the shortest way.
+        return producer.shape, producer.dtype, producer.strides, producer.source.remote
+    if isinstance(producer, Precomputed):
+        precomputed.append(producer)
+        return type(producer), producer.shape, producer.dtype
+    if producer in known:
+        return known[producer]
+    key = [type(producer), producer.shape, getattr(producer, "dtype", None), producer.grain, producer.variant]
+    for node in producer.inputs:
+        key.append(structure(node, precomputed, known))
+    known[producer] = tuple(key)
+    return known[producer]
 
 
 def chain(producer: Producer) -> Iterator[Producer]:
-    """Each producer that takes part in computing a chunk. Statistics are included, but not their inputs."""
-    pending, seen = [producer], {id(producer)}
+    """Each producer that takes part in computing a chunk. It ends at precomputed nodes."""
+    pending = [producer]
+    seen = {producer}
     while pending:
         current = pending.pop()
         yield current
-        if not isinstance(current, Statistic):
-            for node in current.inputs:
-                if id(node) not in seen:
-                    seen.add(id(node))
-                    pending.append(node)
+        if isinstance(current, Precomputed):
+            continue
+        for node in current.inputs:
+            if node not in seen:
+                seen.add(node)
+                pending.append(node)
+
+
+def stages_behind(producer: Producer) -> set[Stage]:
+    """Every stage that a producer depends on, also by way of statistics and other stages."""
+    pending = [producer]
+    seen = {producer}
+    while pending:
+        unseen = set(pending.pop().inputs) - seen
+        seen |= unseen
+        pending.extend(unseen)
+    return {node for node in seen if isinstance(node, Stage)}

@@ -9,7 +9,7 @@ import functools
 import math
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
-from typing import ClassVar, NamedTuple, TypeAlias, cast
+from typing import ClassVar, NamedTuple, TypeAlias
 
 from lazyckpt.graph.device import Array, Device, HostArray
 from lazyckpt.graph.dtypes import DType
@@ -167,27 +167,36 @@ class JointPart(Node):
         return arrays[0][self.index]
 
 
-class Statistic(Node):
-    """A small tensor that depends on whole tensors, such as a shared scale. It takes a pass of its own.
-
-    Its inputs are small nodes of partial results over fixed blocks (a maximum for each row, say). The
-    engine computes them whole, then calls `reduce` once, so the value cannot depend on the chunking.
-    """
+class Precomputed(Node):
+    """A node that depends on whole tensors, so it takes a pass of its own before its readers."""
 
     __slots__ = ("__weakref__",)
 
     @property
     def partials(self) -> Sequence[Node]:
-        """The inputs, which for a statistic are always nodes."""
-        return cast("Sequence[Node]", self.inputs)
+        """What the pass computes: the inputs, which here are never joints."""
+        return self.inputs  # type: ignore[return-value]
+
+    def needs(self, region: Region) -> Sequence[Need]:
+        return ()
+
+
+class Statistic(Precomputed):
+    """A small tensor that depends on whole tensors, such as a shared scale.
+
+    Its inputs are small nodes of partial results over fixed blocks, such as a maximum for each row.
+    The engine computes them whole and calls `reduce` once, so chunking cannot change the value.
+    All of this is held in memory. For what may not fit there, see `stages.LargeStatistic`.
+    """
+
+    __slots__ = ()
 
     @abstractmethod
     def reduce(self, values: Sequence[HostArray]) -> HostArray:
         """From one array for each of `inputs`, an array of this node's shape and carrier type."""
 
-    def needs(self, region: Region) -> Sequence[Need]:
-        return ()
-
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         value = device.statistic(self)
-        return device.upload(value[within(region, whole(self.shape))] if region else value)
+        if region:  # Indexing with no axes would give a scalar, not an array.
+            value = value[within(region, whole(self.shape))]
+        return device.upload(value)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,21 +13,32 @@ from lazyckpt.graph.regions import Region, Shape, dense_strides, extents, span, 
 from lazyckpt.storage.sizes import KIB, MIB
 from lazyckpt.storage.source import ByteSource, MemorySource
 
-_GATHER_BYTES = 4 * MIB
 # Reading through a gap is cheaper than starting another read, up to about this size.
-_LOCAL_GAP, _REMOTE_GAP = 64 * KIB, MIB
+_LOCAL_GAP = 64 * KIB
+_REMOTE_GAP = MIB
 
 
 class Stored(Node):
-    """`offset` is in bytes. `strides` are in elements and not negative; None means row-major."""
+    """A tensor in a source. `offset` is in bytes.
+
+    `strides` are in elements and never negative. None stands for row-major order.
+    """
 
     __slots__ = ("offset", "source", "strides")
+
+    gather_bytes: ClassVar[int] = 4 * MIB
+    """The most that one read of a scattered region takes from the source."""
 
     def __init__(
         self, source: ByteSource, offset: int, shape: Shape, dtype: DType, strides: Shape | None = None
     ) -> None:
-        self.source, self.offset, self.shape, self.dtype = source, offset, shape, dtype
-        self.strides = None if strides is None or _is_row_major(shape, strides) else strides
+        if strides is not None and _is_row_major(shape, strides):
+            strides = None
+        self.source = source
+        self.offset = offset
+        self.shape = shape
+        self.dtype = dtype
+        self.strides = strides
 
     @property
     def inputs(self) -> Sequence[Producer]:
@@ -37,14 +49,19 @@ class Stored(Node):
         return self.strides, self.source.remote
 
     def scratch(self, region: Region) -> int:
-        size = volume(region) * self.dtype.itemsize
-        return size if self.is_one_run(region) else size + min(_GATHER_BYTES, self._byte_range(region)[1])
+        if self.is_one_run(region):
+            return super().scratch(region)
+        return super().scratch(region) + self._gather_buffer_bytes(region)
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         return device.read(self, region)
 
     def is_one_run(self, region: Region) -> bool:
-        return self.strides is None and self._byte_range(region)[1] == volume(region) * self.dtype.itemsize
+        """Whether a region's bytes lie in the source in order and without a gap."""
+        if self.strides is not None:
+            return False
+        _, length = self._byte_range(region)
+        return length == volume(region) * self.dtype.itemsize
 
     def transfer_size(self, region: Region) -> int:
         """The bytes that reading a region takes from the source, the gaps read through included."""
@@ -53,20 +70,28 @@ class Stored(Node):
         return sum(self._byte_range(piece)[1] for piece in self._pieces(region))
 
     def keep(self, region: Region) -> None:
+        """Tells the source that a region is about to be read twice."""
         self.source.keep(*self._byte_range(region))
 
     def view(self, region: Region, held: ExitStack) -> HostArray | None:
-        """The region without a copy, valid until `held` closes; None where the source cannot offer that."""
+        """The region without a copy, valid until `held` closes. None if the source cannot offer that."""
         offset, length = self._byte_range(region)
         if offset % self.dtype.itemsize or not self.is_one_run(region):
             return None
         window = held.enter_context(self.source.window(offset, length))
-        return None if window is None else np.frombuffer(window, self.dtype.carrier).reshape(extents(region))
+        if window is None:
+            return None
+        return np.frombuffer(window, self.dtype.carrier).reshape(extents(region))
 
     def read_into(self, region: Region, out: HostArray) -> None:
+        """Copies a region into `out`, which is contiguous and has its shape."""
         if self.is_one_run(region):
-            self.source.read_into(self._byte_range(region)[0], out.reshape(-1).view(np.uint8).data)
-            return
+            offset, _ = self._byte_range(region)
+            self.source.read_into(offset, out.reshape(-1).view(np.uint8).data)
+        else:
+            self._gather_into(region, out)
+
+    def _gather_into(self, region: Region, out: HostArray) -> None:
         byte_strides = [stride * self.dtype.itemsize for stride in self.strides or dense_strides(self.shape)]
         buffer = None
         for piece in self._pieces(region):
@@ -74,28 +99,35 @@ class Stored(Node):
             with self.source.window(offset, length) as window:
                 if window is None:
                     if buffer is None:
-                        buffer = np.empty(min(_GATHER_BYTES, self._byte_range(region)[1]), np.uint8).data
+                        buffer = np.empty(self._gather_buffer_bytes(region), np.uint8).data
                     window = buffer[:length]
                     self.source.read_into(offset, window)
                 out[within(piece, region)] = np.ndarray(extents(piece), self.dtype.carrier, window, 0, byte_strides)
 
+    def _gather_buffer_bytes(self, region: Region) -> int:
+        _, length = self._byte_range(region)
+        return min(self.gather_bytes, length)
+
     def _byte_range(self, region: Region) -> tuple[int, int]:
+        """The offset and length of the stretch from a region's first element to its last."""
         first, stop = span(region, self.strides or dense_strides(self.shape))
         return self.offset + first * self.dtype.itemsize, (stop - first) * self.dtype.itemsize
 
     def _pieces(self, region: Region) -> Iterator[Region]:
         """Halves a scattered region along its widest stride until each piece is one modest read."""
-        strides = self.strides or dense_strides(self.shape)
-        length = self._byte_range(region)[1]
-        axes = [axis for axis, (start, stop) in enumerate(region) if stop - start > 1]
-        if not axes:
+        long_axes = [axis for axis, (start, stop) in enumerate(region) if stop - start > 1]
+        if not long_axes:
             yield region
             return
-        axis = max(axes, key=strides.__getitem__)
+        strides = self.strides or dense_strides(self.shape)
+        axis = max(long_axes, key=strides.__getitem__)
         start, stop = region[axis]
+
+        _, length = self._byte_range(region)
         step = strides[axis] * self.dtype.itemsize
-        gap = step - (length - (stop - start - 1) * step)
-        if length <= _GATHER_BYTES and gap <= (_REMOTE_GAP if self.source.remote else _LOCAL_GAP):
+        used_of_step = length - (stop - start - 1) * step
+        widest_gap = _REMOTE_GAP if self.source.remote else _LOCAL_GAP
+        if length <= self.gather_bytes and step - used_of_step <= widest_gap:
             yield region
             return
         middle = (start + stop) // 2
@@ -109,6 +141,7 @@ def _is_row_major(shape: Shape, strides: Shape) -> bool:
 
 
 def whole_file(source: ByteSource) -> Stored:
+    """The bytes of a source, as a flat tensor."""
     return Stored(source, 0, (source.size,), UINT8)
 
 

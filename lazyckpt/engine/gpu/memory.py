@@ -2,8 +2,19 @@
 
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 
-from lazyckpt.engine.budget import Budget, Limits, fixed_bytes, settle_cap, thread_bytes
+from lazyckpt.engine.budget import (
+    MOST_THREADS,
+    Budget,
+    Limits,
+    fixed_bytes,
+    largest_fitting_chunk,
+    settle_cap,
+    stage_memory,
+    thread_bytes,
+    with_slack,
+)
 from lazyckpt.engine.census import ProducerCensus
 from lazyckpt.engine.chunking import Chunker, least_chunk_bytes
 from lazyckpt.engine.gpu.backend import UnusableError
@@ -11,19 +22,24 @@ from lazyckpt.graph.regions import ceil_div
 from lazyckpt.storage import system
 from lazyckpt.storage.sizes import KIB, MIB, format_memory
 
-# Estimates of host memory: a GPU build of torch, Triton, its compiler at work, and the driver's state for each GPU.
-_TORCH, _TRITON, _COMPILER, _CONTEXT = 640 * MIB, 128 * MIB, 256 * MIB, 320 * MIB
-_TARGET_CHUNK, _LARGEST_CHUNK = 8 * MIB + MIB // 2, 128 * MIB
-_MOST_THREADS = 32
+# Estimates of host memory.
+_TORCH = 640 * MIB  # A build for GPUs.
+_TRITON = 128 * MIB
+_COMPILER = 256 * MIB  # Triton's, at work.
+_CONTEXT = 320 * MIB  # The driver's state for each GPU.
+
+_TARGET_CHUNK = 8 * MIB + MIB // 2
+_PAGE = 4 * KIB
 # While a chunk is uploaded, computed or downloaded its thread sleeps, and another can use the core.
-_STAGES = 3
+_STREAMS = 3
 # torch takes device memory in steps, and rounds a modest request up to a whole segment.
-_DEVICE_STEP, _DEVICE_SEGMENT = 2 * MIB, 20 * MIB
+_DEVICE_STEP = 2 * MIB
+_DEVICE_SEGMENT = 20 * MIB
 
 
 def slot_bytes(chunk_bytes: int) -> int:
-    """With room for uneven chunks."""
-    return (chunk_bytes * 9 // 8 // (4 * KIB) + 2) * 4 * KIB
+    """The size of a slot for such chunks, in whole pages."""
+    return (with_slack(chunk_bytes) // _PAGE + 2) * _PAGE
 
 
 def pinned_bytes(size: int) -> int:
@@ -32,11 +48,16 @@ def pinned_bytes(size: int) -> int:
 
 
 def device_bytes(size: int) -> int:
-    return max(_DEVICE_SEGMENT, size + -size % _DEVICE_STEP)
+    """What torch takes from a GPU for an array of this size."""
+    return max(_DEVICE_SEGMENT, ceil_div(size, _DEVICE_STEP) * _DEVICE_STEP)
 
 
 def runtime_bytes(gpu_count: int) -> int:
-    return (0 if "torch" in sys.modules else _TORCH) + _TRITON + _COMPILER + gpu_count * _CONTEXT
+    """The host memory that starting this many GPUs will add to the process."""
+    added = _TRITON + _COMPILER + gpu_count * _CONTEXT
+    if "torch" not in sys.modules:
+        added += _TORCH
+    return added
 
 
 @dataclass(frozen=True)
@@ -51,55 +72,62 @@ class HostRoom:
     """How many GPUs the cap has room for."""
     expected_resident: int
     """What the process should hold once torch and one GPU have started."""
+    stages_on_disk: bool
 
     @classmethod
     def settle(cls, census: ProducerCensus, limits: Limits, reserved: int, gpu_count: int) -> "HostRoom":
         """Refuses a cap that is too small for `gpu_count` GPUs."""
         fixed = fixed_bytes(census, limits, reserved + runtime_bytes(1))
-        chunk = max(least_chunk_bytes(census.examples), MIB)
-        cap, least = settle_cap(limits, fixed + _growth(gpu_count, gpu_count, chunk, census.remote))
-        # A further GPU is worth its context only if full-sized chunks still keep every stage busy.
-        chunk = max(chunk, _TARGET_CHUNK)
-        counts = range(gpu_count + 1, _MOST_THREADS + 1)
-        gpu_count += sum(fixed + _growth(count, count * _STAGES, chunk, census.remote) <= cap for count in counts)
-        return cls(cap, least, fixed, gpu_count, system.resident_bytes() + runtime_bytes(1) - _COMPILER)
+        least_chunk = max(least_chunk_bytes(census.examples), MIB)
+        needed = fixed + _variable_bytes(gpu_count, gpu_count, least_chunk, census.remote)
+        cap, least = settle_cap(limits, needed)
+        for_stages = stage_memory(census, cap - needed)
+        fixed += for_stages
+
+        # A further GPU is worth its context only if full-sized chunks still keep every stream busy.
+        full_chunk = max(least_chunk, _TARGET_CHUNK)
+        for count in range(gpu_count + 1, MOST_THREADS + 1):
+            if fixed + _variable_bytes(count, count * _STREAMS, full_chunk, census.remote) <= cap:
+                gpu_count = count
+        expected_resident = system.resident_bytes() + runtime_bytes(1) - _COMPILER
+        return cls(cap, least, fixed, gpu_count, expected_resident, stages_on_disk=for_stages < census.stage_bytes)
 
     def measured(self, gpu_count: int) -> "HostRoom":
-        """Once the GPUs have started: whatever they took beyond the estimate comes out of the buffers."""
-        excess = max(0, system.resident_bytes() - self.expected_resident - (gpu_count - 1) * _CONTEXT)
-        excess += -excess % MIB
+        """The room once the GPUs have started. What they took beyond the estimate leaves the buffers."""
+        expected = self.expected_resident + (gpu_count - 1) * _CONTEXT
+        excess = ceil_div(max(0, system.resident_bytes() - expected), MIB) * MIB
         return replace(self, least=self.least + excess, fixed=self.fixed + excess)
 
 
-def _growth(gpu_count: int, threads: int, chunk_bytes: int, remote: bool) -> int:
+def _variable_bytes(gpu_count: int, threads: int, chunk_bytes: int, remote: bool) -> int:
     """Each thread has a slot of the ring, and a buffer of its own for what stays on the CPU."""
     ring = pinned_bytes(threads * slot_bytes(chunk_bytes))
     return (gpu_count - 1) * _CONTEXT + ring + threads * thread_bytes(chunk_bytes, remote)
 
 
 def make_gpu_budget(census: ProducerCensus, limits: Limits, room: HostRoom, gpu_count: int, device_cap: int) -> Budget:
-    remote, least_chunk = census.remote, least_chunk_bytes(census.examples)
-    if (least := device_bytes(slot_bytes(least_chunk))) > device_cap:
+    """The threads and chunks that fit both `room` and `device_cap` bytes on each GPU."""
+    least_chunk = least_chunk_bytes(census.examples)
+    least_on_device = device_bytes(slot_bytes(least_chunk))
+    if least_on_device > device_cap:
         raise UnusableError(
-            f"it needs {format_memory(least)} on each GPU, and max_device_memory (--max-device-memory) "
+            f"it needs {format_memory(least_on_device)} on each GPU, and max_device_memory (--max-device-memory) "
             f"or what is free allows {device_cap // MIB}MiB"
         )
 
     def peak(threads: int, chunk_bytes: int) -> int:
-        return room.fixed + _growth(gpu_count, threads, chunk_bytes, remote)
+        return room.fixed + _variable_bytes(gpu_count, threads, chunk_bytes, census.remote)
 
     def fits(threads: int, chunk_bytes: int) -> bool:
         on_device = device_bytes(ceil_div(threads, gpu_count) * slot_bytes(chunk_bytes))
         return on_device <= device_cap and peak(threads, chunk_bytes) <= room.cap
 
-    threads = limits.threads or min(_MOST_THREADS, system.core_count() + _STAGES * gpu_count)
+    threads = limits.threads or min(MOST_THREADS, system.core_count() + _STREAMS * gpu_count)
     while threads > gpu_count and not fits(threads, max(least_chunk, _TARGET_CHUNK // 2)):
         threads -= 1
-    limit = _LARGEST_CHUNK
-    while limit > least_chunk and not fits(threads, limit):
-        limit = limit * 15 // 16
-    if not fits(threads, max(limit, least_chunk)):
+    limit = largest_fitting_chunk(least_chunk, partial(fits, threads))
+    if not fits(threads, limit):
         raise UnusableError(f"max_memory (--max-memory) would have to be {format_memory(room.least)}")
-    chunker = Chunker(_TARGET_CHUNK, max(limit, least_chunk))
-    largest = max((chunker.tiling(producer).memory for producer in census.examples), default=0)
-    return Budget(room.cap, room.least, peak(threads, largest), threads, chunker, largest)
+    chunker = Chunker(_TARGET_CHUNK, limit)
+    chunk_bytes = chunker.largest_chunk_bytes(census.examples)
+    return Budget(room.cap, room.least, peak(threads, chunk_bytes), threads, chunker, chunk_bytes, room.stages_on_disk)

@@ -9,11 +9,12 @@ import contextlib
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
-from lazyckpt.engine.budget import Budget
+from lazyckpt.engine.budget import Budget, with_slack
 from lazyckpt.engine.census import ProducerCensus
 from lazyckpt.engine.cpu import CpuDevice, load_kernels
 from lazyckpt.engine.executor import Executor
@@ -25,8 +26,8 @@ from lazyckpt.engine.schedule import Chunk, Schedule
 from lazyckpt.errors import JobError, some
 from lazyckpt.graph.device import Findings, HostArray
 from lazyckpt.graph.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
-from lazyckpt.graph.evaluate import chain, evaluate
-from lazyckpt.graph.node import Joint, Statistic
+from lazyckpt.graph.evaluate import Computed, as_arrays, chain, evaluate
+from lazyckpt.graph.node import Precomputed
 
 _COMPARED_AT_ONCE = 1 << 16
 
@@ -61,21 +62,26 @@ class Lane:
 
 
 class _Host(CpuDevice):
-    def agrees(self, chunk: Chunk, statistics: Mapping[Statistic, HostArray], recording: Recording) -> bool:
+    """A thread's CPU: it computes what does not suit a GPU, and checks what a GPU computed."""
+
+    def agrees(self, chunk: Chunk, precomputed: Mapping[Precomputed, Any], recording: Recording) -> bool:
         """Whether the CPU computes the same bytes, and finds the same on the way."""
         producer = chunk.task.producer
-        with self._start(statistics.__getitem__):
-            computed: dict[Hashable, HostArray] = {}
-            result = evaluate(producer, chunk.region, self, computed)
-            for array, observe in self._watched:  # What a kernel writes for data that it refuses need not match.
+        with self._start(precomputed):
+            computed: Computed = {}
+            results = as_arrays(producer, evaluate(producer, chunk.region, self, computed))
+            # This raises for data that a kernel refuses, where the results need not match.
+            for array, observe in self._watched:
                 observe(array, Findings())
-            results = zip(result if isinstance(producer, Joint) else (result,), recording.results, strict=True)
+
+            for ours, theirs in zip(results, recording.results, strict=True):
+                if not _same_bytes(ours, theirs):
+                    return False
+            for key, (theirs, dtype) in recording.intermediates.items():
+                if not _same_but_for_nan(computed[key], theirs, dtype):
+                    return False
             watched = zip(self._watched, recording.watched, strict=True)
-            return (
-                all(_same_bytes(*pair) for pair in results)
-                and all(_same_but_for_nan(computed[key], *theirs) for key, theirs in recording.intermediates.items())
-                and all(_same_finding(ours, theirs) for (ours, _), (theirs, _) in watched)
-            )
+            return all(_same_finding(ours, theirs) for (ours, _), (theirs, _) in watched)
 
 
 def _same_finding(left: HostArray, right: HostArray) -> bool:
@@ -90,10 +96,10 @@ def _same_but_for_nan(left: HostArray, right: HostArray, dtype: DType) -> bool:
     if dtype not in (FLOAT16, FLOAT32, FLOAT64):
         return _same_bytes(left, right)
     # In pieces, so that the masks stay small beside the chunk.
-    pieces = zip(
-        *(np.array_split(side.reshape(-1), side.size // _COMPARED_AT_ONCE + 1) for side in (left, right)), strict=True
-    )
-    return all(_same_numbers(ours.view(dtype.numpy), theirs.view(dtype.numpy)) for ours, theirs in pieces)
+    count = left.size // _COMPARED_AT_ONCE + 1
+    ours = np.array_split(left.reshape(-1).view(dtype.numpy), count)
+    theirs = np.array_split(right.reshape(-1).view(dtype.numpy), count)
+    return all(map(_same_numbers, ours, theirs))
 
 
 def _same_numbers(left: HostArray, right: HostArray) -> bool:
@@ -112,7 +118,10 @@ class GpuExecutor(Executor):
     def __init__(
         self, census: ProducerCensus, budget: Budget, gpus: Sequence[Gpu], reason: str, required: bool
     ) -> None:
-        self._census, self.budget, self.reason, self._required = census, budget, reason, required
+        self._census = census
+        self.budget = budget
+        self.reason = reason
+        self._required = required
         self._gpus = gpus[: budget.threads]
         self.device = "cuda:" + ",".join(gpu.label.removeprefix("cuda:") for gpu in self._gpus)
         self._retreat: str | None = None
@@ -130,14 +139,16 @@ class GpuExecutor(Executor):
 
     def _make_ring(self) -> list[tuple[Lane, Slot]]:
         """All memory is taken now. A GPU that has less than was planned gets fewer slots."""
-        size, threads = slot_bytes(self.budget.chunk_bytes), self.budget.threads
+        size = slot_bytes(self.budget.chunk_bytes)
+        threads = self.budget.threads
         pinned = self._gpus[0].pin(pinned_bytes(threads * size))
         ring: list[tuple[Lane, Slot]] = []
         for number, gpu in enumerate(self._gpus):
             count = len(range(number, threads, len(self._gpus)))
             while count:
                 try:
-                    memory, lane = gpu.allocate(count * size), Lane(gpu)
+                    memory = gpu.allocate(count * size)
+                    lane = Lane(gpu)
                 except MemoryError:
                     count //= 2
                     continue
@@ -149,7 +160,7 @@ class GpuExecutor(Executor):
         return ring
 
     def _work(self, schedule: Schedule, place: tuple[Lane, Slot] | None) -> None:
-        host = _Host(self.budget.chunk_bytes * 9 // 8)
+        host = _Host(with_slack(self.budget.chunk_bytes))
         while chunk := schedule.take():
             if suits_gpu(chunk.task.producer):
                 if place and not self._retreat and (recording := self._compute(chunk, schedule, host, *place)):
@@ -163,14 +174,15 @@ class GpuExecutor(Executor):
 
     def _compute(self, chunk: Chunk, schedule: Schedule, host: _Host, lane: Lane, slot: Slot) -> Recording | None:
         """None leaves the chunk to the CPU."""
-        statistics = schedule.statistics_for(chunk)
+        precomputed = schedule.precomputed_for(chunk)
         try:
-            recording = Recording(slot, chunk.task.producer, chunk.region, statistics)
+            recording = Recording(slot, chunk.task.producer, chunk.region, precomputed)
         except DoesNotFitError:
             return None
         calls = tuple(recording.calls)
-        if unproven := calls not in lane.checked:
-            recording.fetch_intermediates(chunk.task.producer)
+        unproven = calls not in lane.checked
+        if unproven:
+            recording.fetch_intermediates()
         try:
             lane.run(recording)
         except Exception as error:
@@ -179,7 +191,7 @@ class GpuExecutor(Executor):
         if recording.holds_nan:
             return None
         if unproven:
-            if not host.agrees(chunk, statistics, recording):
+            if not host.agrees(chunk, precomputed, recording):
                 names = sorted({name for link in chain(chunk.task.producer) for name in link.kernels})
                 self._give_up(f"{lane.label} did not give the CPU's bytes in {some(names, 8)}")
                 return None

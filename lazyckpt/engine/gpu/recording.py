@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from lazyckpt.engine.gpu.backend import Stream, Tensor
-from lazyckpt.graph.device import Array, Device, Findings, HostArray
+from lazyckpt.graph.device import Array, Device, HostArray, Observer
 from lazyckpt.graph.dtypes import FLOAT16, FLOAT32, INT32, DType
-from lazyckpt.graph.evaluate import chain, evaluate
-from lazyckpt.graph.node import Joint, Node, Producer, Statistic
+from lazyckpt.graph.evaluate import Computed, evaluate
+from lazyckpt.graph.node import Joint, Node, Precomputed, Producer, Statistic
 from lazyckpt.graph.regions import Region, Shape, extents
+from lazyckpt.graph.stages import Stage
 from lazyckpt.graph.stored import Stored
 
 _ALIGNMENT = 64
@@ -33,7 +34,9 @@ class Slot:
     """
 
     def __init__(self, pinned: Tensor, device: Tensor) -> None:
-        self.pinned, self.device, self.size = pinned, device, len(device)
+        self.pinned = pinned
+        self.device = device
+        self.size = len(device)
         self.host: HostArray = pinned.numpy()
 
     def array(self, start: int, shape: Shape, carrier: np.dtype[Any]) -> Tensor:
@@ -51,17 +54,17 @@ class Slot:
 class Recording(Device):
     """One chunk's work. Once its three stages have run in order, `results` and `watched` hold their values."""
 
-    def __init__(
-        self, slot: Slot, producer: Producer, region: Region, statistics: Mapping[Statistic, HostArray]
-    ) -> None:
-        self._slot, self._statistics = slot, statistics
-        self._bottom, self._top = 0, slot.size
+    def __init__(self, slot: Slot, producer: Producer, region: Region, precomputed: Mapping[Precomputed, Any]) -> None:
+        self._slot = slot
+        self._precomputed = precomputed
+        self._bottom = 0
+        self._top = slot.size
         self._steps: list[Callable[[Stream], None]] = []
         self._wanted: list[slice] = []
-        self.watched: list[tuple[HostArray, Callable[[HostArray, Findings], None]]] = []
+        self.watched: list[tuple[HostArray, Observer]] = []
         self.calls: list[Hashable] = []
         """How each kernel is called, in order."""
-        self._computed: dict[Any, Array] = {}
+        self._computed: Computed = {}
         self.intermediates: dict[Any, tuple[HostArray, DType]] = {}
         """Under `evaluate`'s keys, once they were asked for."""
 
@@ -79,12 +82,14 @@ class Recording(Device):
     def holds_nan(self) -> bool:
         return any(flag[0] for flag in self._nan_flags)
 
-    def fetch_intermediates(self, producer: Producer) -> None:
-        """A lossy last step can hide an earlier kernel's error on one chunk, and not on the next."""
-        nodes = {id(link): link for link in chain(producer) if isinstance(link, Node) and link.kernels}
-        for key, array in self._computed.items():
-            if node := nodes.get(key[0]):
-                self.intermediates[key] = self._fetch(array), node.dtype
+    def fetch_intermediates(self) -> None:
+        """Downloads the result of every kernel too, for comparing with the CPU.
+
+        A lossy last step can hide an earlier kernel's error on one chunk, and not on the next.
+        """
+        for (producer, region), array in self._computed.items():
+            if isinstance(producer, Node) and producer.kernels:
+                self.intermediates[producer, region] = self._fetch(array), producer.dtype
 
     def upload_on(self, stream: Stream) -> None:
         if self._bottom:
@@ -99,17 +104,22 @@ class Recording(Device):
             stream.copy(self._slot.pinned[stretch], self._slot.device[stretch])
 
     def run(self, kernel_name: str, /, *arguments: Any) -> None:
-        plain = [argument.item() if isinstance(argument, np.generic) else argument for argument in arguments]
-        signature: list[Hashable] = [kernel_name]
-        for argument in plain:
-            if isinstance(argument, torch.Tensor):
-                if not argument.is_contiguous():
-                    raise ValueError(f"{kernel_name} takes contiguous arrays only")
-                signature.append((argument.dtype, argument.shape, self._slot.offset(argument) % 16 == 0))
-            else:
-                signature.append(None if isinstance(argument, int) and argument > _LARGEST_SWITCH else argument)
-        self.calls.append(tuple(signature))
+        plain = [_as_python(argument) for argument in arguments]
+        signature = [self._signature_of(argument, kernel_name) for argument in plain]
+        self.calls.append((kernel_name, *signature))
         self._steps.append(lambda stream: stream.launch(kernel_name, plain))
+
+    def _signature_of(self, argument: Any, kernel_name: str) -> Hashable:
+        """Whatever about an argument may make Triton compile or run different code."""
+        if isinstance(argument, torch.Tensor):
+            if not argument.is_contiguous():
+                raise ValueError(f"{kernel_name} takes contiguous arrays only")
+            is_aligned = self._slot.offset(argument) % 16 == 0
+            return argument.dtype, argument.shape, is_aligned
+        if isinstance(argument, int) and argument > _LARGEST_SWITCH:
+            return None
+        scalar: Hashable = argument
+        return scalar
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         return self._scratch(shape, dtype.carrier)
@@ -150,9 +160,14 @@ class Recording(Device):
         return array
 
     def statistic(self, node: Statistic) -> HostArray:
-        return self._statistics[node]
+        value: HostArray = self._precomputed[node]
+        return value
 
-    def watch(self, array: Array, observe: Callable[[HostArray, Findings], None]) -> None:
+    def stage(self, node: Stage) -> Stored:
+        stored: Stored = self._precomputed[node]
+        return stored
+
+    def watch(self, array: Array, observe: Observer) -> None:
         self.watched.append((self._fetch(array), observe))
 
     def _find_nan(self, array: Tensor) -> HostArray:
@@ -188,6 +203,10 @@ class Recording(Device):
         if size > self._top - self._bottom:
             raise DoesNotFitError
         return size
+
+
+def _as_python(argument: Any) -> Any:
+    return argument.item() if isinstance(argument, np.generic) else argument
 
 
 def _carrier(array: Tensor) -> np.dtype[Any]:

@@ -20,6 +20,7 @@ from lazyckpt.errors import JobError, LazyCkptWarning, RefusedError
 from lazyckpt.graph import views
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT32, INT64, UINT8
+from lazyckpt.graph.stages import Intermediate
 from lazyckpt.graph.stored import constant
 from tests.engine.gpu.jobs import JOBS, files, model, spoil, write_inputs
 from tests.engine.gpu.simulated import SimulatedGpu
@@ -172,6 +173,16 @@ def test_only_converted_weights_travel_and_each_once(inputs, tmp_path, attach):
     model(inputs).fake_quantize("fp8", include="q_proj").save(tmp_path / "gpu", device="cuda", **ROOMY)
     assert 128 * 128 * 2 <= gpu.uploaded < 128 * 128 * 2 + 1024
     assert {"fp8.encode_rows", "fp8.decode"} <= set(gpu.launched)
+
+
+def test_a_stage_is_computed_and_read_on_the_device(attach, cpu_chunks):
+    attach(SimulatedGpu())
+    narrow = cast(constant(normal((40, 24), F32), FLOAT32), BFLOAT16, "x")
+    node = cast(views.transpose(Intermediate(narrow, "narrow x")), FLOAT32, "x")
+    out = np.empty(node.shape, node.dtype.carrier)
+    Computation([node], Limits(4 << 30, 2, "cuda")).run([Task(node, collect_into(out))])
+    assert not cpu_chunks
+    assert out.tobytes() == materialize(cast(views.transpose(narrow), FLOAT32, "x")).tobytes()
 
 
 def test_views_between_kernels_stay_on_the_device(attach, cpu_chunks):

@@ -1,0 +1,102 @@
+"""Nodes that are computed whole before their readers, and may be larger than memory.
+
+The engine keeps a stage in memory if the cap has room for it, and otherwise in a scratch file.
+Its values are the same either way.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Protocol
+
+from lazyckpt.graph.device import Array, Device, HostArray
+from lazyckpt.graph.node import Node, Precomputed, Producer
+from lazyckpt.graph.regions import Region, Shape
+from lazyckpt.graph.stored import Stored
+from lazyckpt.storage.sizes import KIB
+from lazyckpt.storage.source import MemorySource
+
+_NOWHERE = MemorySource(b"", "a stage that is yet to be computed")
+
+
+class StoredStage(Stored):
+    """A stage's values, where the engine keeps them."""
+
+    __slots__ = ()
+
+    # Scratch files are copied from, not mapped, and are used when memory is short. A small
+    # buffer stays in the processor's cache and leaves the room to the chunks.
+    gather_bytes = 512 * KIB
+
+
+class StageArray(Protocol):
+    """A tensor that may lie on disk, so that it is reached one region at a time."""
+
+    shape: Shape
+
+    def read(self, region: Region) -> HostArray:
+        """A new array, of the tensor's carrier type."""
+
+    def write(self, region: Region, values: HostArray) -> None:
+        """`values` has the region's shape and the tensor's carrier type."""
+
+
+class Stage(Precomputed):
+    """A tensor of any size that takes a pass of its own. Subclass one of the two below."""
+
+    __slots__ = ("name",)
+    name: str
+    """What the plan calls it, such as `Hessian of lm_head.weight`."""
+
+    @property
+    def held_bytes(self) -> int:
+        """The bytes of memory or disk that it takes while it is computed."""
+        return self.nbytes
+
+    @property
+    def stand_in(self) -> Stored:
+        """A stored tensor that costs as much to read as this stage will. It has no values."""
+        return StoredStage(_NOWHERE, 0, self.shape, self.dtype)
+
+    def scratch(self, region: Region) -> int:
+        return self.stand_in.scratch(region)
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        return device.read(device.stage(self), region)
+
+
+class Intermediate(Stage):
+    """The values of `source`, computed once however many chunks go on to read them."""
+
+    __slots__ = ("source",)
+
+    def __init__(self, source: Node, name: str) -> None:
+        self.source = source
+        self.name = name
+        self.shape = source.shape
+        self.dtype = source.dtype
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return (self.source,)
+
+
+class LargeStatistic(Stage):
+    """Like a `Statistic`, but neither its value nor its partial results have to fit in memory."""
+
+    __slots__ = ()
+
+    @property
+    def held_bytes(self) -> int:
+        return self.nbytes + sum(node.nbytes for node in self.partials)
+
+    @property
+    @abstractmethod
+    def working_bytes(self) -> int:
+        """The most that `reduce_into` holds at one time, the regions that it reads included."""
+
+    @abstractmethod
+    def reduce_into(self, partials: Sequence[StageArray], out: StageArray) -> None:
+        """Fills `out`, which starts as zeros, from one array for each of `inputs`.
+
+        The pieces that it works in must not depend on the cap, or the value would too.
+        """
