@@ -1,36 +1,46 @@
 """An output as a list of files whose every byte has a known place before any weight is read."""
 
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+from lazyckpt.errors import LazyCkptError, RefusedError
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import whole_file
 from lazyckpt.model import Model
-from lazyckpt.storage.destination import Destination, Sink
-from lazyckpt.storage.locate import HUB_SCHEME, local_path
+from lazyckpt.storage.checksum import Checksum, crc32_of, read_in_pieces
+from lazyckpt.storage.destination import Destination
+from lazyckpt.storage.sink import Receipt, Sink
 from lazyckpt.storage.source import ByteSource
-from lazyckpt.storage.staging import LocalDestination
+from lazyckpt.storage.store import Ability, Leftovers, Store
+
+Conclusion: TypeAlias = Callable[[Store, Sequence[Receipt]], Sequence[Receipt]]
+"""Writes what depends on all files, such as a manifest, given their receipts. Returns its own."""
 
 
 class Placement(NamedTuple):
-    """A tensor, or any other bytes, written row-major at an offset."""
+    """A tensor, or any other bytes, written row-major at an offset of an output file."""
 
     offset: int
     node: Node
 
 
 class OutputFile(ABC):
-    """The unit of resuming and of cluster work. It can be pickled, and written any number of times."""
+    """One file of the plan, and one task of a cluster. It can be pickled, and written any number of times.
+
+    By default it is stored as it is, under its path. One that is stored in another way overrides
+    `open`, `is_intact` and `stored_paths`.
+    """
 
     path: str
     size: int
     tensor_count = 0
     original: ByteSource | None = None
     """The source file that this one equals, if any."""
+    splits_tensors = True
+    """Whether a range from which the file resumes may end inside a tensor."""
 
     @abstractmethod
     def placements(self) -> Iterator[Placement]:
@@ -40,76 +50,93 @@ class OutputFile(ABC):
         """Everything that has to be computed or read. Planning calls this, so it should be cheap."""
         return (placement.node for placement in self.placements())
 
-    def open(self, destination: Destination) -> Sink:
-        return destination.create(self.path, self.size)
+    def open(self, store: Store, in_ranges: bool) -> Sink:
+        """With `in_ranges`, the caller wants to record ranges, or to carry on from recorded ones."""
+        if in_ranges:
+            return store.reopen(self.path, self.size)
+        return store.create(self.path, self.size)
+
+    def is_intact(self, receipt: Receipt, leftovers: Leftovers) -> bool:
+        """Whether this file, or a range of it, is as it was written. It may raise in place of False."""
+        if not receipt.spans:
+            return _is_stored_whole(receipt, leftovers)
+        source = leftovers.unfinished(self.path)
+        share = Checksum(self.size)
+        for start, stop in receipt.spans:
+            for offset, piece in read_in_pieces(source, start, stop):
+                share.add(offset, piece)
+        return share.value == receipt.crc32
+
+    def stored_paths(self, receipt: Receipt) -> Collection[str]:
+        """The files or folders of the store that hold the bytes of a receipt."""
+        return [self.path]
 
 
 class CopiedFile(OutputFile):
+    original: ByteSource
+
     def __init__(self, path: str, source: ByteSource) -> None:
-        self.path, self.size, self.original, self._source = path, source.size, source, source
+        self.path = path
+        self.size = source.size
+        self.original = source
 
     def placements(self) -> Iterator[Placement]:
-        yield Placement(0, whole_file(self._source))
+        yield Placement(0, whole_file(self.original))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Layout:
+    """All that a container makes of a model."""
+
     files: Sequence[OutputFile]
+    conclude: Conclusion = lambda store, receipts: ()
     left_behind: Mapping[str, str] = field(default_factory=dict)
     """Why a side file has no place in this output."""
     memory: int = 0
     """What writing needs beyond the engine's own buffers."""
-    has_manifest: bool = True
-    """Whether provenance and checksums go into a file beside the others."""
+    placeholders: Mapping[str, bytes] = field(default_factory=dict)
+    """Files that mark the output as unfinished, where a store cannot hide it. `conclude` replaces them."""
 
+    def __post_init__(self) -> None:
+        self.sizes = {file.path: file.size for file in self.files}
+        self._by_path = {file.path: file for file in self.files}
+        if len(self._by_path) < len(self.files):
+            ((twice, _),) = Counter(file.path for file in self.files).most_common(1)
+            raise RefusedError(f"{twice} is both a side file of the source and a file that this job writes.")
 
-@dataclass(frozen=True)
-class Target:
-    """Where and how the user asked for the output."""
+    def is_intact(self, receipt: Receipt, leftovers: Leftovers) -> bool:
+        file = self._by_path.get(receipt.path)
+        try:
+            if file is None or (receipt.size != file.size and not receipt.spans):  # One that `conclude` wrote.
+                return _is_stored_whole(receipt, leftovers)
+            return file.is_intact(receipt, leftovers)
+        except (LazyCkptError, OSError):
+            return False
 
-    location: str | os.PathLike[str]
-    max_shard_size: int
-    overwrite: bool = False
-    token: str | bool | None = field(default=None, repr=False)
-    private: bool = True
-    create_pr: bool = False
-    commit_message: str | None = None
-    compression: str | None = None
-
-    @property
-    def on_hub(self) -> bool:
-        return isinstance(self.location, str) and self.location.startswith(HUB_SCHEME)
-
-    @property
-    def name(self) -> str:
-        """The last part of a local destination. A Hub repo is always a folder, whatever it is called."""
-        return "" if self.on_hub else PurePosixPath(local_path(self.location, "destination")).name
+    def stored_paths(self, receipt: Receipt) -> Collection[str]:
+        return self._by_path[receipt.path].stored_paths(receipt)
 
 
 class Writer(ABC):
-    """One container's way of turning a model into files."""
+    """One container's way of turning a model into files. Making one checks the options."""
 
-    container: ClassVar[str]
-    single_file: ClassVar[bool] = False
+    container: str
+    """Its name among the writers."""
+    needs: Sequence[Ability]
+    """What a store must be able to do, to take this output."""
+    single_file = False
+    """Whether the destination names one file, and not a folder."""
+    compresses = False
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, destination: Destination, max_shard_size: int, compression: str | None) -> None:
+        self.name = destination.name
+        self.max_shard_size = max_shard_size
 
     @abstractmethod
     def lay_out(self, model: Model, provenance: Mapping[str, Any]) -> Layout:
         """Refuses a model that the container cannot hold."""
 
-    def destination(self) -> Destination:
-        target = self.target
-        if target.on_hub:
-            from lazyckpt.storage.hub.destination import HubDestination
 
-            return HubDestination(
-                str(target.location),
-                overwrite=target.overwrite,
-                token=target.token,
-                private=target.private,
-                create_pr=target.create_pr,
-                commit_message=target.commit_message,
-            )
-        return LocalDestination(local_path(target.location, "destination"), target.overwrite, self.single_file)
+def _is_stored_whole(receipt: Receipt, leftovers: Leftovers) -> bool:
+    source = leftovers.finished.file(receipt.path)
+    return source.size == receipt.size and crc32_of(source) == receipt.crc32

@@ -8,35 +8,45 @@ from typing import TypeVar
 
 from lazyckpt.containers.layout import OutputFile, Placement
 from lazyckpt.graph.node import Node
-from lazyckpt.storage.destination import Sink
+from lazyckpt.storage.sink import Sink
 
 Item = TypeVar("Item")
 
 
 class PackedFile(OutputFile):
-    def __init__(self, path: str, nodes: Sequence[Node]) -> None:
-        self.path, self._nodes = path, nodes
-        self.starts = [0, *itertools.accumulate(node.nbytes for node in nodes)]
-        self.size = self.starts[-1]
+    def __init__(self, path: str, nodes: Sequence[Node], tensor_count: int) -> None:
+        self.path = path
+        self.tensor_count = tensor_count
+        self._nodes = nodes
+        self._starts = [0, *itertools.accumulate(node.nbytes for node in nodes)]
+        self.size = self._starts[-1]
 
     def placements(self) -> Iterator[Placement]:
-        return map(Placement, self.starts, self._nodes)
+        return map(Placement, self._starts, self._nodes)
+
+    def nodes_between(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """For each node that these bytes reach: its number, and the offset and length within its own bytes."""
+        while start < stop:
+            number = bisect.bisect_right(self._starts, start) - 1
+            length = min(stop, self._starts[number + 1]) - start
+            yield number, start - self._starts[number], length
+            start += length
 
 
 class UnpackingSink(Sink):
+    keeps_ranges = True
+
     def __init__(self, file: PackedFile) -> None:
-        self._starts = file.starts
+        self._file = file
 
     @abstractmethod
     def write_node(self, number: int, offset: int, data: memoryview) -> None:
         """`offset` is within that node's row-major bytes."""
 
     def write(self, offset: int, data: memoryview) -> None:
-        while data:
-            number = bisect.bisect_right(self._starts, offset) - 1
-            length = min(len(data), self._starts[number + 1] - offset)
-            self.write_node(number, offset - self._starts[number], data[:length])
-            offset, data = offset + length, data[length:]
+        for number, start, length in self._file.nodes_between(offset, offset + len(data)):
+            self.write_node(number, start, data[:length])
+            data = data[length:]
 
 
 def batches(items: Iterable[Item], size_of: Callable[[Item], int], limit: int) -> list[list[Item]]:

@@ -3,6 +3,9 @@
 It lies in the header's metadata, and is the CRC32 of the whole file with its own eight digits as zeros.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from lazyckpt.errors import RefusedError
@@ -11,7 +14,7 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import constant, whole_file
 from lazyckpt.graph.views import concatenate, sliced
 from lazyckpt.storage.checksum import combine, crc32
-from lazyckpt.storage.destination import Receipt, Sink
+from lazyckpt.storage.sink import Receipt, Sink, Spans
 from lazyckpt.storage.source import ByteSource
 
 SEAL_KEY = "lazyckpt_crc32"
@@ -23,13 +26,21 @@ _STOP = _START + len(BLANK)
 
 
 class SealingSink(Sink):
-    """Writes over the blank digits, so it needs a sink that can go back: a local file."""
+    """Writes over the blank digits, so it needs a store that can write in place."""
 
     def __init__(self, sink: Sink, size: int) -> None:
-        self._sink, self._size = sink, size
+        self.keeps_ranges = sink.keeps_ranges
+        self._sink = sink
+        self._size = size
 
     def write(self, offset: int, data: memoryview) -> None:
         self._sink.write(offset, data)
+
+    def settle(self, spans: Spans) -> Mapping[str, Any]:
+        return self._sink.settle(spans)
+
+    def restore(self, receipt: Receipt) -> None:
+        self._sink.restore(receipt)
 
     def finish(self, checksum: int, /) -> Receipt:
         digits = f"{checksum:08x}".encode()
@@ -46,6 +57,7 @@ def unseal(source: ByteSource) -> tuple[Node, str]:
     start = source.read(0, min(source.size, _STOP))
     if len(start) < _STOP or start[8:_START] != _PREFIX:
         raise RefusedError(f"{source.label} records no checksum of its own. Verify its folder, or name a reference.")
-    file, blank = whole_file(source), constant(np.frombuffer(BLANK.encode(), np.uint8), UINT8)
+    file = whole_file(source)
+    blank = constant(np.frombuffer(BLANK.encode(), np.uint8), UINT8)
     pieces = [sliced(file, [range(_START)]), blank, sliced(file, [range(_STOP, source.size)])]
     return concatenate(pieces, 0), start[_START:].decode(errors="replace")

@@ -4,10 +4,12 @@ import itertools
 import json
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from lazyckpt.architectures.drafts import needed_by_draft_head
 from lazyckpt.containers.checks import METADATA
+from lazyckpt.containers.folder_model import MANIFEST
 from lazyckpt.containers.layout import CopiedFile, Layout, OutputFile, Placement, Writer
 from lazyckpt.containers.safetensors_header import MAX_HEADER_BYTES, header_entry, quoted
 from lazyckpt.containers.safetensors_reader import EXTENSION, PROVENANCE_KEY
@@ -17,9 +19,11 @@ from lazyckpt.formats.order import in_file_order
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import whole_file
 from lazyckpt.model import ROOT, Component, Model, key_of
-from lazyckpt.storage.destination import Destination, Sink
+from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.jsonfile import json_source
+from lazyckpt.storage.sink import Receipt, Sink
 from lazyckpt.storage.source import MemorySource
+from lazyckpt.storage.store import Ability, Store
 
 _ALIGNMENT = 8
 _ENTRY_BYTES = 80  # More than a header entry takes, apart from its name and shape.
@@ -78,8 +82,10 @@ class Shard(TextFile):
 
 
 class SealedShard(Shard):
-    def open(self, destination: Destination) -> Sink:
-        return SealingSink(super().open(destination), self.size)
+    """A lone file, which carries its own checksum."""
+
+    def open(self, store: Store, in_ranges: bool) -> Sink:
+        return SealingSink(super().open(store, in_ranges), self.size)
 
 
 class Index(TextFile):
@@ -104,11 +110,26 @@ class Index(TextFile):
         return self._place_text(0)
 
 
-class FolderWriter(Writer):
+class SafetensorsWriter(Writer):
+    """Writes a folder of shards, or one file if the destination's name ends in `.safetensors`."""
+
     container = "safetensors"
 
+    def __init__(self, destination: Destination, max_shard_size: int, compression: str | None) -> None:
+        super().__init__(destination, max_shard_size, compression)
+        # A place on the Hub is always a folder, whatever it is called.
+        self.single_file = self.name.lower().endswith(EXTENSION) and not destination.on_hub
+        self.needs = [Ability.LARGE_FILES]
+        if self.single_file:
+            self.needs.append(Ability.IN_PLACE)  # For the seal.
+
     def lay_out(self, model: Model, provenance: Mapping[str, Any]) -> Layout:
-        limit = self.target.max_shard_size
+        if self.single_file:
+            return self._lay_out_file(model, provenance)
+        return self._lay_out_folder(model, provenance)
+
+    def _lay_out_folder(self, model: Model, provenance: Mapping[str, Any]) -> Layout:
+        limit = self.max_shard_size
         files: list[OutputFile] = []
         for folder, component in model.components.items():
             originals = component.weight_files
@@ -122,15 +143,11 @@ class FolderWriter(Writer):
             if component.config is not None and (component.tensors or folder == ROOT):
                 path = key_of(folder, component.config_name)
                 files.append(CopiedFile(path, component.config_file or json_source(component.config, path)))
-        return Layout(files)
+        return Layout(files, conclude=partial(_write_manifest, provenance))
 
-
-class SingleFileWriter(Writer):
-    container = "safetensors"
-    single_file = True
-
-    def lay_out(self, model: Model, provenance: Mapping[str, Any]) -> Layout:
-        name, root = self.target.name, model.root
+    def _lay_out_file(self, model: Model, provenance: Mapping[str, Any]) -> Layout:
+        name = self.name
+        root = model.root
         if root.setting("quantization_config"):
             raise RefusedError(f"{name} cannot hold the quantization config that these weights need. Write a folder.")
         if subfolders := [folder for folder, part in model.components.items() if folder and part.tensors]:
@@ -143,8 +160,17 @@ class SingleFileWriter(Writer):
         return Layout(
             [SealedShard(name, names, root.tensors, metadata)],
             left_behind=dict.fromkeys(left, "the destination is a single file"),
-            has_manifest=False,
         )
+
+
+def _write_manifest(provenance: Mapping[str, Any], store: Store, receipts: Sequence[Receipt]) -> list[Receipt]:
+    """Writes the provenance, with each file's size and checksum, beside those files."""
+    files: dict[str, dict[str, int | str]] = {}
+    for receipt in sorted(receipts, key=lambda receipt: receipt.path):
+        files[receipt.path] = {"size": receipt.size}
+        if receipt.crc32 is not None:
+            files[receipt.path]["crc32"] = f"{receipt.crc32:08x}"
+    return [store.put(MANIFEST, json_source({**provenance, "files": files}, MANIFEST).data)]
 
 
 def _metadata(component: Component) -> dict[str, str]:

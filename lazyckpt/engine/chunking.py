@@ -80,7 +80,7 @@ class Chunker:
         fitting = [smallest]
         while fitting[-1].tile != producer.shape:
             elements *= 2
-            if _tile(producer, elements) == fitting[-1].tile:
+            if tile_of(producer, elements) == fitting[-1].tile:
                 continue
             larger = _measure(producer, elements)
             if larger.memory > self.limit:
@@ -100,7 +100,7 @@ def least_chunk_bytes(producers: Iterable[Producer]) -> int:
 
 def smallest_region(producer: Producer) -> Region:
     """The first grain of a producer."""
-    return whole(_tile(producer, 1))
+    return whole(tile_of(producer, 1))
 
 
 def _smallest(producer: Producer) -> tuple[int, Tiling]:
@@ -117,7 +117,7 @@ def _smallest(producer: Producer) -> tuple[int, Tiling]:
     return elements, tiling
 
 
-def _tile(producer: Producer, elements: int) -> Shape:
+def tile_of(producer: Producer, elements: int) -> Shape:
     """A tile of about `elements`: whole trailing axes, then a number of grains along one more.
 
     That number is a power of two, so that the edges of chunks meet the blocks of earlier steps.
@@ -138,7 +138,7 @@ def _power_of_two_up_to(number: int) -> int:
 
 
 def _measure(producer: Producer, elements: int) -> Tiling:
-    tile = _tile(producer, elements)
+    tile = tile_of(producer, elements)
     memory = transfer = download = sampled_elements = 0
     for region in _sample_regions(producer.shape, tile):
         cost = cost_of(producer, region)

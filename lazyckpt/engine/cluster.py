@@ -7,22 +7,20 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazyckpt.containers.layout import OutputFile
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.compute import Computation
-from lazyckpt.engine.writing import write_files
+from lazyckpt.engine.writing import Listener, write_files
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError, import_extra
 from lazyckpt.graph.evaluate import chain
 from lazyckpt.graph.stored import Stored
-from lazyckpt.storage.destination import Destination, Receipt
-from lazyckpt.storage.file_sink import writing_to
+from lazyckpt.storage.sink import Receipt
 from lazyckpt.storage.source import ByteSource, MemorySource
-from lazyckpt.storage.staging import LocalDestination
+from lazyckpt.storage.store import Store
 from lazyckpt.version import __version__
 
 WORKER_WAIT_SECONDS = 60.0
@@ -50,51 +48,84 @@ class _Parcel:
 
 
 def write_on_cluster(
-    files: Sequence[OutputFile],
-    destination: Destination,
-    limits: Limits,
-    scheduler: Any,
-    finished: Callable[[Receipt], None],
-    advance: Callable[[int], None],
+    files: Sequence[OutputFile], store: Store, limits: Limits, scheduler: Any, listener: Listener
 ) -> None:
     """`scheduler` is a `distributed.Client`, a cluster, or a scheduler's address."""
     distributed = import_extra("distributed", "dask", _PURPOSE)
-    limits = replace(limits, whole_process=False)
-    run, waiting, news = uuid.uuid4().hex, deque(files), threading.Event()
-    running: dict[Any, tuple[OutputFile, str]] = {}
-    with _connected(distributed, scheduler) as client, _marker(destination) as marker:
-        inspection = _Parcel(destination, marker, _sources(files))
-        approved: set[str] = set()
+    with _connected(distributed, scheduler) as client:
+        dispatcher = _Dispatcher(client, files, store, replace(limits, whole_process=False))
         try:
-            while waiting or running:
-                workers = _wait_for_workers(client)
-                if newcomers := sorted(workers - approved):
-                    approved |= _inspect(client, newcomers, inspection)
-                for worker in sorted((workers & approved) - {worker for _, worker in running.values()}):
-                    if waiting:
-                        file = waiting.popleft()
-                        future = client.submit(
-                            _write_file,
-                            _Parcel(file, destination, limits),
-                            run,
-                            key=f"lazyckpt-{uuid.uuid4().hex}",
-                            workers=[worker],
-                            allow_other_workers=True,
-                        )
-                        future.add_done_callback(lambda _: news.set())
-                        running[future] = file, worker
-                news.wait(1)  # Workers also come and go.
-                news.clear()
-                for future in [future for future in running if future.done()]:
-                    if (receipt := _outcome(distributed, future, running[future][0])) is not None:
-                        finished(receipt)
-                        advance(running.pop(future)[0].size)
-                        future.release()  # Or Dask would write the file again if its worker were lost later.
+            while dispatcher.has_work:
+                dispatcher.hand_out()
+                for receipt in dispatcher.collect(distributed):
+                    listener.record(receipt)
+                    listener.advance(receipt.size)
         finally:
-            if running:
-                with contextlib.suppress(Exception):
-                    client.cancel(list(running))
-                    client.run(_stop, run, on_error="ignore")
+            dispatcher.stop()
+
+
+class _Assignment(NamedTuple):
+    file: OutputFile
+    worker: str
+
+
+class _Dispatcher:
+    """Gives each idle worker one file at a time, once that worker has been inspected."""
+
+    def __init__(self, client: Any, files: Sequence[OutputFile], store: Store, limits: Limits) -> None:
+        self._client = client
+        self._store = store
+        self._limits = limits
+        self._run = uuid.uuid4().hex
+        self._waiting = deque(files)
+        self._running: dict[Any, _Assignment] = {}
+        """By their futures."""
+        self._approved: set[str] = set()
+        self._news = threading.Event()
+        store.leave_mark(self._run)
+        self._inspection = _Parcel(store, self._run, _sources(files))
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def hand_out(self) -> None:
+        workers = _wait_for_workers(self._client)
+        if newcomers := sorted(workers - self._approved):
+            self._approved |= _inspect(self._client, newcomers, self._inspection)
+        busy = {assignment.worker for assignment in self._running.values()}
+        idle = (workers & self._approved) - busy
+        for worker in sorted(idle)[: len(self._waiting)]:
+            self._submit(self._waiting.popleft(), worker)
+
+    def collect(self, distributed: Any) -> Iterator[Receipt]:
+        """The receipts that have come in. Waits no more than a second, since workers also come and go."""
+        self._news.wait(1)
+        self._news.clear()
+        for future in [future for future in self._running if future.done()]:
+            receipt = _outcome(distributed, future, self._running[future].file)
+            if receipt is not None:
+                yield receipt
+                del self._running[future]
+                future.release()  # Or Dask would write the file again if its worker were lost later.
+
+    def stop(self) -> None:
+        if self._running:
+            with contextlib.suppress(Exception):
+                self._client.cancel(list(self._running))
+                self._client.run(_stop, self._run, on_error="ignore")
+
+    def _submit(self, file: OutputFile, worker: str) -> None:
+        future = self._client.submit(
+            _write_file,
+            _Parcel(file, self._store, self._limits),
+            self._run,
+            key=f"lazyckpt-{uuid.uuid4().hex}",
+            workers=[worker],
+            allow_other_workers=True,
+        )
+        future.add_done_callback(lambda _: self._news.set())
+        self._running[future] = _Assignment(file, worker)
 
 
 @contextlib.contextmanager
@@ -121,26 +152,17 @@ def _connected(distributed: Any, scheduler: Any) -> Iterator[Any]:
             client.close()
 
 
-@contextlib.contextmanager
-def _marker(destination: Destination) -> Iterator[Path | None]:
-    """A file that only a worker which shares the destination's folder can see."""
-    if not isinstance(destination, LocalDestination):
-        yield None
-        return
-    marker = destination.scratch / f"{uuid.uuid4().hex}.marker"
-    with writing_to(destination.label):
-        marker.touch()
-    try:
-        yield marker
-    finally:
-        marker.unlink(missing_ok=True)
-
-
 def _sources(files: Sequence[OutputFile]) -> list[ByteSource]:
-    """Every local input, and one file from each remote folder."""
-    links = (link for file in files for node in file.nodes() for link in chain(node))
-    sources = {link.source for link in links if isinstance(link, Stored) and not isinstance(link.source, MemorySource)}
-    return list({os.path.dirname(item.label) if item.remote else item.label: item for item in sources}.values())
+    """What a worker has to show that it can read: every local input, and one file of each remote folder."""
+    samples = {}
+    for file in files:
+        for node in file.nodes():
+            for link in chain(node):
+                if isinstance(link, Stored) and not isinstance(link.source, MemorySource):
+                    source = link.source
+                    place = os.path.dirname(source.label) if source.remote else source.label
+                    samples[place] = source
+    return list(samples.values())
 
 
 def _wait_for_workers(client: Any) -> set[str]:
@@ -196,14 +218,12 @@ def _outcome(distributed: Any, future: Any, file: OutputFile) -> Receipt | None:
 
 
 def _find_fault(inspection: _Parcel, version: str) -> str | None:
+    """On a worker: why it cannot take part, or None."""
     if version != __version__:
         return f"it has lazyckpt {__version__}, and the client has {version}"
-    destination, marker, sources = inspection.open()
-    if marker and not (os.path.exists(marker) and os.access(marker.parent, os.W_OK)):
-        return f"it cannot write to {destination.label}. Use the Hub, or a folder that all share under one path"
+    store, mark, sources = inspection.open()
     try:
-        if not marker:
-            destination.check_access()
+        store.check_access(mark)
         for source in sources:
             source.read(0, min(1, source.size))
     except LazyCkptError as error:
@@ -222,10 +242,10 @@ def _write_file(parcel: _Parcel, run: str) -> Receipt | LazyCkptError:
     with _one_at_a_time:
         try:
             stop_if_asked(0)
-            file, destination, limits = parcel.open()
-            reserved = destination.demand({file.path: file.size}).memory
+            file, store, limits = parcel.open()
+            reserved = store.demand({file.path: file.size}).memory
             computation = Computation(file.nodes(), limits, reserved, count_compiler=False)
-            write_files([file], destination, computation, receipts.append, stop_if_asked)
+            write_files([file], store, computation, Listener(receipts.append, stop_if_asked))
         except LazyCkptError as error:
             return (RefusedError if isinstance(error, RefusedError) else JobError)(str(error))
     return receipts[0]

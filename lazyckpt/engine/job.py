@@ -2,26 +2,26 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from lazyckpt.containers import writer_for
-from lazyckpt.containers.folder_model import MANIFEST
-from lazyckpt.containers.layout import OutputFile, Target
 from lazyckpt.engine.budget import default_cap, save_limits
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.options import SaveOptions
 from lazyckpt.engine.progress import Progress, tracking
-from lazyckpt.engine.provenance import job_key, manifest, provenance
+from lazyckpt.engine.provenance import job_key, provenance
 from lazyckpt.engine.report import Plan, Report
-from lazyckpt.engine.writing import write_files
+from lazyckpt.engine.writing import Listener, write_files
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import Findings
 from lazyckpt.model import Model
 from lazyckpt.storage import system
-from lazyckpt.storage.destination import Receipt
-from lazyckpt.storage.jsonfile import json_source
-from lazyckpt.storage.sizes import parse_size
+from lazyckpt.storage.destination import Destination
+from lazyckpt.storage.sink import Receipt
+from lazyckpt.storage.sizes import format_size, parse_size
+from lazyckpt.storage.staging import Staging
+from lazyckpt.storage.store import Demand
 
 _BYTES_PER_TENSOR = 300  # Its place in a shard, and its task while that shard is written.
 
@@ -30,50 +30,78 @@ class Job:
     """Making one plans it: that reads no weight and changes nothing."""
 
     def __init__(self, model: Model, location: str | os.PathLike[str], options: SaveOptions) -> None:
-        target = Target(
-            location,
-            parse_size(options["max_shard_size"], "max_shard_size"),
-            options["overwrite"],
-            options["token"],
-            options["private"],
-            options["create_pr"],
-            options["commit_message"],
-            options["compression"],
-        )
-        if not target.on_hub and (target.create_pr or target.commit_message):
-            raise RefusedError(
-                f"create_pr and commit_message are for the Hub, but {location} does not start with hf://."
-            )
-        limits = save_limits(options)
-        container, scheduler = options["container"], options["scheduler"]
         self._started = time.monotonic()
-        self._target, self._limits, self._scheduler = target, limits, scheduler
-        writer = writer_for(target, container, model)
-        self._container = writer.container
-        self.destination = writer.destination()
-        self.destination.protect(model.sources)
-        self._model = model = replace(model, files=self.destination.side_files(model.files, model.origin))
-        self._layout = layout = writer.lay_out(model, provenance(model))
-        self._sizes = {file.path: file.size for file in layout.files}
-        if len(self._sizes) < len(layout.files):
-            paths = [file.path for file in layout.files]
-            twice = next(path for path in paths if paths.count(path) > 1)
-            raise RefusedError(f"{twice} is both a side file of the source and a file that this job writes.")
+        self._limits = save_limits(options)
+        self._scheduler = options["scheduler"]
+        max_shard_size = parse_size(options["max_shard_size"], "max_shard_size")
+        destination = Destination(
+            location,
+            overwrite=options["overwrite"],
+            token=options["token"],
+            private=options["private"],
+            create_pr=options["create_pr"],
+            commit_message=options["commit_message"],
+        )
+        writer = writer_for(model, destination, options["container"], max_shard_size, options["compression"])
+        self._settings = {"container": writer.container, "compression": options["compression"]}
 
-        self.destination.scale_to(limits.max_memory or default_cap())
-        demand = self.destination.demand(self._sizes)
-        tensor_count = sum(len(component.tensors) for component in model.components.values())
-        reserved = demand.memory + layout.memory + _BYTES_PER_TENSOR * tensor_count
-        # With a cluster, the workers find their own devices; this machine may have none.
-        own_limits = limits if scheduler is None else replace(limits, device="cpu")
-        nodes = (node for file in layout.files for node in file.nodes())
-        self._computation = computation = Computation(nodes, own_limits, reserved, count_compiler=scheduler is None)
+        self._store = destination.open_store(writer.needs, writer.single_file)
+        self._store.protect(model.sources)
+        self._model = replace(model, files=self._store.side_files(model.files, model.origin))
+        self._layout = writer.lay_out(self._model, provenance(self._model))
+
+        self._store.scale_to(self._limits.max_memory or default_cap())
+        demand = self._store.demand(self._layout.sizes)
+        self._computation = self._plan_computation(demand)
+        self.plan = self._describe(demand)
+
+    def check(self) -> None:
+        """Refuses a destination that cannot take the output. Changes nothing."""
+        self._store.check(self._model.local_inputs)
+
+    def run(self, progress: Progress, announce: Callable[[str], None] = lambda message: None) -> Report:
+        """Writes what no earlier run has, and publishes. `announce` is told when work is reused."""
+        key = job_key(self._model, self._layout.files, self._settings)
+        self.check()
+        staging = Staging(self._store, self._layout)
+        # A cluster's worker reports only whole files.
+        with_ranges = key is not None and self._scheduler is None
+        keep_progress = True
+        try:
+            staging.begin(key, with_ranges)
+            resumed = [path for path in self._layout.sizes if path in staging.files]
+            if resumed or staging.ranges:
+                announce(self._describe_resuming(resumed, staging.ranges))
+            total = sum(self._layout.sizes.values())
+            done = sum(self._layout.sizes[path] for path in resumed)
+            with tracking(progress, "Writing", total, done) as advance:
+                try:
+                    self._write(staging, Listener(staging.record, advance), with_ranges)
+                except RefusedError:
+                    keep_progress = False  # The same job would meet the same bad data.
+                    raise
+            location = staging.publish(self._layout.conclude)
+        finally:
+            staging.close(keep_progress)
+        return self._report(location, staging.files, resumed)
+
+    def _plan_computation(self, demand: Demand) -> Computation:
+        tensor_count = sum(len(component.tensors) for component in self._model.components.values())
+        reserved = demand.memory + self._layout.memory + _BYTES_PER_TENSOR * tensor_count
+        nodes = (node for file in self._layout.files for node in file.nodes())
+        if self._scheduler is None:
+            return Computation(nodes, self._limits, reserved)
+        # The workers find their own devices and compile their own kernels. This machine may have neither.
+        return Computation(nodes, replace(self._limits, device="cpu"), reserved, count_compiler=False)
+
+    def _describe(self, demand: Demand) -> Plan:
+        computation = self._computation
         budget = computation.budget
-        self.plan = Plan(
-            model,
-            destination=self.destination.label,
-            files=dict(self._sizes),
-            left_behind={**model.left_behind, **layout.left_behind},
+        return Plan(
+            self._model,
+            destination=self._store.label,
+            files=dict(self._layout.sizes),
+            left_behind={**self._model.left_behind, **self._layout.left_behind},
             download_bytes=computation.download_bytes,
             disk_bytes=demand.disk + computation.disk_bytes,
             disk_stages=computation.disk_stages,
@@ -85,62 +113,37 @@ class Job:
             device_reason=computation.device_reason,
         )
 
-    def check(self) -> None:
-        self.destination.check(self._model.local_inputs)
+    def _describe_resuming(self, finished: Sequence[str], ranges: Mapping[str, Sequence[Receipt]]) -> str:
+        files = f"{len(finished)} of {len(self._layout.files)} files"
+        if not ranges:
+            return f"Resuming: {files} were finished by an earlier run."
+        written = format_size(sum(receipt.size for receipts in ranges.values() for receipt in receipts))
+        if not finished:
+            return f"Resuming: {written} were written by an earlier run."
+        return f"Resuming: {files}, and {written} of the rest, were written by an earlier run."
 
-    def run(self, progress: Progress, announce: Callable[[str], None] = lambda message: None) -> Report:
-        destination, files = self.destination, self._layout.files
-        key = job_key(self._model, files, {"container": self._container, "compression": self._target.compression})
-        self.check()
-        keep_progress = True
-        try:
-            receipts = destination.begin(key, self._sizes)
-            resumed = [file.path for file in files if file.path in receipts]
-            if resumed:
-                announce(f"Resuming: {len(resumed)} of {len(files)} files were finished by an earlier run.")
-
-            def finished(receipt: Receipt) -> None:
-                destination.record(receipt)
-                receipts[receipt.path] = receipt
-
-            done = sum(self._sizes[path] for path in resumed)
-            with tracking(progress, "Writing", sum(self._sizes.values()), done) as advance:
-                try:
-                    self._write([file for file in files if file.path not in receipts], finished, advance)
-                except RefusedError:
-                    keep_progress = False  # The same job would meet the same bad data.
-                    raise
-            ordered = [receipts[file.path] for file in files]
-            if self._layout.has_manifest:
-                if MANIFEST not in receipts:
-                    finished(destination.put(MANIFEST, json_source(manifest(self._model, ordered), MANIFEST).data))
-                ordered.append(receipts[MANIFEST])
-            location = destination.publish(ordered)
-        finally:
-            destination.close(keep_progress)
-        return self._report(location, ordered, resumed)
-
-    def _write(
-        self, files: Sequence[OutputFile], finished: Callable[[Receipt], None], advance: Callable[[int], None]
-    ) -> None:
+    def _write(self, staging: Staging, listener: Listener, with_ranges: bool) -> None:
         pending = []
-        for file in files:
-            if file.original and (receipt := self.destination.adopt(file.path, file.original)):
-                finished(receipt)
-                advance(file.size)
+        for file in self._layout.files:
+            if file.path in staging.files:
+                continue
+            if file.original and (receipt := self._store.adopt(file.path, file.original)):
+                listener.record(receipt)
+                listener.advance(file.size)
             else:
                 pending.append(file)
         if self._scheduler is not None:
             from lazyckpt.engine.cluster import write_on_cluster
 
-            write_on_cluster(pending, self.destination, self._limits, self._scheduler, finished, advance)
+            write_on_cluster(pending, self._store, self._limits, self._scheduler, listener)
         elif pending:
-            write_files(pending, self.destination, self._computation, finished, advance)
+            earlier_ranges = staging.ranges if with_ranges else None
+            write_files(pending, self._store, self._computation, listener, earlier_ranges)
 
-    def _report(self, location: str, receipts: Sequence[Receipt], resumed: Sequence[str]) -> Report:
+    def _report(self, location: str, receipts: Mapping[str, Receipt], resumed: Sequence[str]) -> Report:
         findings = Findings()
-        for receipt in receipts:
-            findings.absorb(receipt.findings)
+        for path in self._layout.sizes:
+            findings.absorb(receipts[path].findings)
         return Report(
             self.plan,
             findings,

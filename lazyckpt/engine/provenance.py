@@ -2,12 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lazyckpt.containers.layout import OutputFile
 from lazyckpt.model import Model
-from lazyckpt.storage.destination import Receipt
 from lazyckpt.version import __version__
 
 MANIFEST_VERSION = 1
@@ -23,23 +22,16 @@ def provenance(model: Model) -> dict[str, Any]:
     }
 
 
-def manifest(model: Model, receipts: Iterable[Receipt]) -> dict[str, Any]:
-    files = {
-        receipt.path: {"size": receipt.size} | ({} if receipt.crc32 is None else {"crc32": f"{receipt.crc32:08x}"})
-        for receipt in sorted(receipts, key=lambda receipt: receipt.path)
-    }
-    return provenance(model) | {"files": files}
-
-
 def job_key(model: Model, files: Sequence[OutputFile], settings: Mapping[str, Any]) -> str | None:
     """Changes with the recipe, any input, and the layout. None if the job runs code that cannot be identified."""
     if not all(step.repeatable for step in model.steps):
         return None
+    facts = [source.identity for source in model.sources]
+    facts += [json.dumps(dict(step.renamed)) for step in model.steps]
+    for file in files:
+        copied_from = file.original.identity if file.original else None
+        facts.append(f"{file.path}:{file.size}:{file.tensor_count}:{copied_from}")
     digest = hashlib.sha256(json.dumps([provenance(model), settings]).encode())
-    for item in (
-        *(source.identity for source in model.sources),
-        *(json.dumps(dict(step.renamed)) for step in model.steps),
-        *(f"{file.path}:{file.size}:{file.tensor_count}:{file.original and file.original.identity}" for file in files),
-    ):
-        digest.update(item.encode(errors="surrogatepass") + b"\0")
+    for fact in facts:
+        digest.update(fact.encode(errors="surrogatepass") + b"\0")
     return digest.hexdigest()

@@ -18,7 +18,7 @@ from lazyckpt.engine.scratch_array import ScratchArray
 from lazyckpt.graph.device import Findings, HostArray
 from lazyckpt.graph.evaluate import chain, stages_behind
 from lazyckpt.graph.node import Node, Precomputed, Producer, Statistic
-from lazyckpt.graph.regions import Region, ceil_div, tiles, whole, within
+from lazyckpt.graph.regions import Region, ceil_div, extents, tiles, whole, within
 from lazyckpt.graph.stages import LargeStatistic, Stage
 from lazyckpt.storage.sizes import MIB
 
@@ -58,6 +58,8 @@ class Task:
     findings: Findings = field(default_factory=Findings)
     countdown: Countdown | None = None
     """Gains one for each of the task's chunks, and loses it on delivery."""
+    region: Region | None = None
+    """The part of the producer to compute, if not all. Its edges lie on the producer's grain."""
 
 
 class PendingValue:
@@ -151,9 +153,12 @@ class Schedule:
             elif isinstance(link, Stage):
                 precomputed[link] = yield from self._provide_stage(link, task.findings, goal)
         tile = self._budget.chunker.tiling(producer).tile
+        wanted = task.region or whole(producer.shape)
         if task.countdown:
-            task.countdown.add(math.prod(map(ceil_div, producer.shape, tile)))
-        for region in tiles(producer.shape, tile):
+            task.countdown.add(math.prod(map(ceil_div, extents(wanted), tile)))
+        for region in tiles(extents(wanted), tile):
+            if task.region:
+                region = _moved_into(task.region, region)
             yield Chunk(task, region, precomputed)
 
     def _pass_of(
@@ -252,6 +257,11 @@ class Schedule:
             if owner not in needed:
                 array.close()
                 del self._scratch[array]
+
+
+def _moved_into(outer: Region, inner: Region) -> Region:
+    """`inner`, which counts from the corner of `outer`, counted from the tensor's own corner."""
+    return tuple([(corner + start, corner + stop) for (corner, _), (start, stop) in zip(outer, inner, strict=True)])
 
 
 def _write_into(array: ScratchArray) -> Deliver:

@@ -1,133 +1,166 @@
-"""Computes output files and writes them to a destination."""
+"""Computes output files and writes them to a store."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from lazyckpt.containers.layout import OutputFile, Placement
-from lazyckpt.engine.census import producer_of
+from lazyckpt.containers.layout import OutputFile
+from lazyckpt.engine import ranges
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.crew import Crew
+from lazyckpt.engine.ranges import Piece
 from lazyckpt.engine.schedule import Countdown, Task
 from lazyckpt.graph.device import Findings, HostArray
-from lazyckpt.graph.dtypes import UINT8
-from lazyckpt.graph.node import Joint, Node, Producer
 from lazyckpt.graph.regions import Region, extents, runs
-from lazyckpt.graph.stored import Stored
 from lazyckpt.storage.checksum import Checksum
-from lazyckpt.storage.destination import Destination, Receipt, Sink
+from lazyckpt.storage.sink import Receipt, Sink, Spans
+from lazyckpt.storage.store import Store
 
 _MOST_OPEN_FILES = 16
+_POLL_SECONDS = 0.1
 
-# Where a producer's results go: the index of a joint's output (None for a node), and a file offset.
-Slots = list[tuple[int | None, int]]
+
+@dataclass(frozen=True)
+class Listener:
+    """Hears how writing gets on. Many threads call both functions."""
+
+    record: Callable[[Receipt], None]
+    """Takes the receipt of each range once it is written, and of each file once it is durable."""
+    advance: Callable[[int], None]
+    """Takes each count of bytes that are done."""
 
 
 def write_files(
     files: Iterable[OutputFile],
-    destination: Destination,
+    store: Store,
     computation: Computation,
-    finished: Callable[[Receipt], None],
-    advance: Callable[[int], None] = lambda count: None,
+    listener: Listener,
+    earlier_ranges: Mapping[str, Sequence[Receipt]] | None = None,
 ) -> None:
-    """Calls `finished` as each file becomes durable, and `advance` with each count of bytes written."""
-    open_sinks: set[Sink] = set()
+    """Writes each file, apart from its `earlier_ranges`. If that is None, no range is recorded either."""
+    crew = Crew()
+    open_writers: set[_FileWriter] = set()
     vacancies = threading.Semaphore(_MOST_OPEN_FILES)
 
-    def finish(file: OutputFile, sink: Sink, checksum: Checksum, findings: Findings) -> None:
-        if checksum.covered != file.size:
-            raise AssertionError(f"{file.path}: wrote {checksum.covered} of {file.size} bytes")
-        receipt = sink.finish(checksum.value)
-        open_sinks.discard(sink)
-        finished(Receipt(receipt.path, receipt.size, receipt.crc32, receipt.details, findings.to_dict()))
+    def finish(writer: _FileWriter) -> None:
+        receipt = writer.finish()
+        open_writers.discard(writer)
+        listener.record(receipt)
         vacancies.release()
 
     def tasks() -> Iterator[Task]:
         for file in files:
-            while not vacancies.acquire(timeout=0.1):
+            while not vacancies.acquire(timeout=_POLL_SECONDS):
                 if crew.error:
                     return
-            sink, checksum, findings = file.open(destination), Checksum(file.size), Findings()
-            open_sinks.add(sink)
+            earlier = None if earlier_ranges is None else earlier_ranges.get(file.path, ())
+            writer = _FileWriter(file, store, listener, earlier)
+            open_writers.add(writer)
             # Flushing takes a thread of its own, so that computing goes on meanwhile.
-            countdown = Countdown(1, partial(crew.start, partial(finish, file, sink, checksum, findings)))
-            for producer, slots in _group(_join_copies(file.placements())):
-                yield Task(producer, partial(_write, producer, slots, sink, checksum, advance), findings, countdown)
-            countdown.done()
+            yield from writer.tasks(then=partial(crew.start, partial(finish, writer)))
 
     def abort() -> None:
-        while open_sinks:
-            open_sinks.pop().abort()
+        while open_writers:
+            open_writers.pop().abort()
 
-    crew = Crew()
     computation.run(tasks(), crew, on_failure=abort)
 
 
-def _join_copies(placements: Iterable[Placement]) -> Iterator[Placement]:
-    """Tensors that are neighbours in the source and in the output become one copy."""
-    run: Placement | None = None
-    for placement in placements:
-        node = placement.node
-        if run and isinstance(node, Stored) and isinstance(earlier := run.node, Stored):
-            size = earlier.nbytes
-            follows = (node.offset, placement.offset) == (earlier.offset + size, run.offset + size)
-            if follows and node.source is earlier.source and node.strides is None and earlier.strides is None:
-                run = Placement(run.offset, Stored(node.source, earlier.offset, (size + node.nbytes,), UINT8))
-                continue
-        if run:
-            yield run
-        run = placement
-    if run:
-        yield run
+class _FileWriter:
+    """One file, from the opening of its sink to its receipt."""
 
+    def __init__(self, file: OutputFile, store: Store, listener: Listener, earlier: Sequence[Receipt] | None) -> None:
+        self._file = file
+        self._listener = listener
+        self._earlier = {receipt.spans: receipt for receipt in earlier or ()}
+        wants_ranges = earlier is not None and file.size > ranges.RANGE_BYTES
+        self._sink = file.open(store, wants_ranges)
+        self._in_ranges = wants_ranges and self._sink.keeps_ranges
+        self._checksum = Checksum(file.size)
+        self._findings = Findings()
 
-def _group(placements: Iterable[Placement]) -> Iterator[tuple[Producer, Slots]]:
-    """One entry for each producer, in file order, so that one encode fills all of a weight's parts."""
-    entries: dict[Producer, Slots] = {}
-    for offset, node in placements:
-        producer, index = producer_of(node)
-        if isinstance(producer, Joint):
-            slots = entries.setdefault(producer, [])
-            slots.append((index, offset))
-            # A part whose size is odd lies at the end of the file, so its weight has to wait for it.
-            if len(slots) >= len(producer.outputs) and len(entries) == 1:
-                yield entries.popitem()
-        elif entries:
-            entries.setdefault(producer, []).append((index, offset))
+    def tasks(self, then: Callable[[], None]) -> Iterator[Task]:
+        """The work that the file still needs. `then` is called once all of it has been written."""
+        unwritten = Countdown(1, then)
+        if self._in_ranges:
+            for pieces, spans in ranges.ranges_of(self._file):
+                if spans in self._earlier:
+                    self._restore(self._earlier[spans])
+                else:
+                    yield from self._range_tasks(pieces, spans, unwritten)
         else:
-            yield producer, [(index, offset)]
-    yield from entries.items()
+            for piece in ranges.pieces_of(self._file):
+                yield self._task(piece, self._checksum, self._findings, unwritten)
+        unwritten.done()
+
+    def finish(self) -> Receipt:
+        if self._checksum.covered != self._file.size:
+            raise AssertionError(f"{self._file.path}: wrote {self._checksum.covered} of {self._file.size} bytes")
+        receipt = self._sink.finish(self._checksum.value)
+        return replace(receipt, findings=self._findings.to_dict())
+
+    def abort(self) -> None:
+        self._sink.abort()
+
+    def _range_tasks(self, pieces: Iterable[Piece], spans: Spans, of_file: Countdown) -> Iterator[Task]:
+        share = Checksum(self._file.size)
+        findings = Findings()
+
+        def settle() -> None:
+            details = self._sink.settle(spans)
+            receipt = Receipt(self._file.path, share.covered, share.value, details, findings.to_dict(), spans)
+            self._listener.record(receipt)
+            self._count(receipt)
+            of_file.done()
+
+        of_file.add(1)
+        unwritten = Countdown(1, settle)
+        for piece in pieces:
+            yield self._task(piece, share, findings, unwritten)
+        unwritten.done()
+
+    def _restore(self, receipt: Receipt) -> None:
+        self._sink.restore(receipt)
+        self._count(receipt)
+        self._listener.advance(receipt.size)
+
+    def _count(self, receipt: Receipt) -> None:
+        """Adds a range to the file's checksum and findings."""
+        assert receipt.crc32 is not None
+        self._checksum.add_share(receipt.crc32, receipt.size)
+        self._findings.absorb(receipt.findings)
+
+    def _task(self, piece: Piece, checksum: Checksum, findings: Findings, countdown: Countdown) -> Task:
+        deliver = partial(_write_chunk, piece, self._sink, checksum, self._listener.advance)
+        return Task(piece.producer, deliver, findings, countdown, piece.region)
 
 
-def _write(
-    producer: Producer,
-    slots: Slots,
+def _write_chunk(
+    piece: Piece,
     sink: Sink,
     checksum: Checksum,
     advance: Callable[[int], None],
-    region: Region,
+    chunk_region: Region,
     arrays: Sequence[HostArray],
 ) -> None:
-    for index, offset in slots:
-        array, shape, own = arrays[index or 0], producer.shape, region
-        if isinstance(producer, Joint):
-            output = producer.outputs[index or 0]
-            shape, own, dtype = output.shape(shape), output.region(region), output.dtype
-        else:
-            assert isinstance(producer, Node)
-            dtype = producer.dtype
-        if array.shape != extents(own) or array.dtype != dtype.carrier:
-            raise AssertionError(
-                f"{type(producer).__name__} promised {dtype}{extents(own)}, not {array.dtype}{array.shape}"
-            )
-        data, position = array.reshape(-1).view(np.uint8).data, 0
-        for start, length in runs(own, shape):
-            if not position and offset == slots[0][1]:
-                sink.admit(offset + start * dtype.itemsize)
-            piece = data[position : position + length * dtype.itemsize]
-            checksum.add(offset + start * dtype.itemsize, piece)
-            sink.write(offset + start * dtype.itemsize, piece)
-            position += len(piece)
-        advance(len(data))
+    admitted = False
+    for slot in piece.slots:
+        array = arrays[slot.output]
+        dtype, shape, region = ranges.result_of(piece.producer, slot.output, chunk_region)
+        if array.shape != extents(region) or array.dtype != dtype.carrier:
+            promised = f"{dtype}{extents(region)}"
+            raise AssertionError(f"{type(piece.producer).__name__} promised {promised}, not {array.dtype}{array.shape}")
+        data = array.reshape(-1).view(np.uint8).data
+        for first, count in runs(region, shape):
+            offset = slot.offset + first * dtype.itemsize
+            if not admitted:
+                sink.admit(offset)
+                admitted = True
+            run = data[: count * dtype.itemsize]
+            checksum.add(offset, run)
+            sink.write(offset, run)
+            data = data[len(run) :]
+        advance(array.nbytes)

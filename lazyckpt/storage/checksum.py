@@ -3,7 +3,7 @@
 import functools
 import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lazyckpt.storage.sizes import MIB
@@ -45,24 +45,39 @@ except ImportError:  # An uninstalled checkout still works, with zlib's slower r
 
 
 class Checksum:
-    """A CRC is linear: the whole is the XOR of each piece's, shifted by the bytes that follow the piece."""
+    """The CRC32 of a file of `size` bytes, or the share of it that some of its pieces have.
+
+    A CRC is linear: the whole is the XOR of each piece's, shifted by the bytes that follow the piece.
+    """
 
     def __init__(self, size: int) -> None:
-        self.size, self.value, self.covered = size, 0, 0
+        self.size = size
+        self.value = 0
+        self.covered = 0
+        """How many bytes have been added."""
         self._lock = threading.Lock()
 
     def add(self, offset: int, data: Any) -> None:
-        shifted = combine(crc32(data), 0, self.size - offset - len(data))
+        self.add_share(combine(crc32(data), 0, self.size - offset - len(data)), len(data))
+
+    def add_share(self, share: int, length: int) -> None:
         with self._lock:
-            self.value ^= shifted
-            self.covered += len(data)
+            self.value ^= share
+            self.covered += length
+
+
+def read_in_pieces(source: ByteSource, start: int, stop: int) -> Iterator[tuple[int, memoryview]]:
+    """Each piece of a range, with its offset. One buffer serves them all."""
+    step = 8 * MIB if source.remote else MIB
+    buffer = memoryview(bytearray(min(step, stop - start)))
+    for offset in range(start, stop, step):
+        piece = buffer[: stop - offset]
+        source.read_into(offset, piece)
+        yield offset, piece
 
 
 def crc32_of(source: ByteSource) -> int:
-    buffer = memoryview(bytearray(min(source.size, (8 if source.remote else 1) * MIB) or 1))
     value = 0
-    for offset in range(0, source.size, len(buffer)):
-        piece = buffer[: source.size - offset]
-        source.read_into(offset, piece)
+    for _, piece in read_in_pieces(source, 0, source.size):
         value = crc32(piece, value)
     return value

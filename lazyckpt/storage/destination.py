@@ -1,122 +1,59 @@
-"""What the engine needs from the place that receives an output."""
+"""Where the user wants an output, and which store that is."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+import os
+import pkgutil
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from pathlib import PurePosixPath
 
-from lazyckpt.storage import checksum
-from lazyckpt.storage.source import ByteSource
+from lazyckpt.errors import RefusedError
+from lazyckpt.storage.hub.address import HubAddress
+from lazyckpt.storage.locate import is_on_hub, local_path
+from lazyckpt.storage.store import Ability, Store
+from lazyckpt.storage.url import is_url
 
-
-@dataclass(frozen=True)
-class Receipt:
-    """Proof that one file is complete and durable. It is small and plain, for journals and clusters."""
-
-    path: str
-    size: int
-    crc32: int | None
-    """None for a file that was copied without being read."""
-    details: Mapping[str, Any] = field(default_factory=dict)
-    """What the destination needs to publish the file, such as an upload's hash."""
-    findings: Mapping[str, Any] = field(default_factory=dict)
-    """What was noticed while computing the file, so that a resumed job still reports it."""
-
-
-class Sink(ABC):
-    """One file being written."""
-
-    def admit(self, offset: int) -> None:  # noqa: B027
-        """Called with a chunk's lowest offset before its writes. A stream waits here until it has nearly caught up."""
-
-    @abstractmethod
-    def write(self, offset: int, data: memoryview) -> None:
-        """Called from many threads, once for each byte, in roughly rising order.
-
-        `data` is reused once the call returns. Scales and other small parts arrive well ahead of their place.
-        """
-
-    @abstractmethod
-    def finish(self, crc32: int, /) -> Receipt:
-        """Makes the file durable, given the CRC32 of all that was written."""
-
-    @abstractmethod
-    def abort(self) -> None:
-        """Discards the file, and releases any thread that waits in `write`. It does not raise."""
+# The first whose test accepts a location is its store. Each is imported only when it is chosen.
+_STORES: list[tuple[Callable[[object], bool], str]] = [
+    (is_on_hub, "lazyckpt.storage.hub.store:HubStore"),
+    (is_url, "lazyckpt.storage.url_store:UrlStore"),
+    (lambda location: True, "lazyckpt.storage.local_store:LocalStore"),
+]
 
 
 @dataclass(frozen=True)
-class Demand:
-    """What a destination itself takes from this machine, in bytes."""
+class Destination:
+    """A location, with the options of `save` that concern its store."""
 
-    memory: int = 0
-    disk: int = 0
-    spare: int = 0
-    """The part of `memory` that it would do without under a smaller cap."""
+    location: str | os.PathLike[str]
+    overwrite: bool = False
+    token: str | bool | None = field(default=None, repr=False)
+    private: bool = True
+    create_pr: bool = False
+    commit_message: str | None = None
 
+    def __post_init__(self) -> None:
+        if not self.on_hub and (self.create_pr or self.commit_message):
+            raise RefusedError(
+                f"create_pr and commit_message are for the Hub, but {self.location} does not start with hf://."
+            )
 
-class Destination(ABC):
-    """Receives files one by one, and makes them visible all at once.
+    @property
+    def on_hub(self) -> bool:
+        return is_on_hub(self.location)
 
-    The order of calls is `check`, `begin`, then `create` and `record` for each file, `publish` and `close`.
-    A pickled copy can `create` files on another machine; only the original records and publishes.
-    """
+    @property
+    def name(self) -> str:
+        """The last part of the path. On the Hub that is the subfolder's, which is empty for a whole repo."""
+        if self.on_hub:
+            return PurePosixPath(HubAddress.parse(str(self.location)).path).name
+        return local_path(self.location, "destination").name
 
-    label: str
-
-    def protect(self, sources: Iterable[ByteSource]) -> None:  # noqa: B027
-        """Names every file that the job reads, for a destination that could replace a remote one."""
-
-    def side_files(self, files: Mapping[str, ByteSource], origin: Mapping[str, str]) -> Mapping[str, ByteSource]:
-        """The side files as this destination wants them."""
-        return files
-
-    def scale_to(self, memory: int) -> None:  # noqa: B027
-        """Called before `demand` with the job's likely cap, for a destination that goes faster with more."""
-
-    @abstractmethod
-    def demand(self, sizes: Mapping[str, int]) -> Demand: ...
-
-    @abstractmethod
-    def check(self, inputs: Sequence[Path]) -> None:
-        """Refuses a destination that cannot be written, or that overlaps the local `inputs`. Changes nothing."""
-
-    def check_access(self) -> None:  # noqa: B027
-        """On a cluster's worker, after `begin`: refuses if this machine cannot write here."""
-
-    @abstractmethod
-    def begin(self, job: str | None, sizes: Mapping[str, int]) -> dict[str, Receipt]:
-        """Claims the destination, and returns the files that an earlier run of the same `job` left intact.
-
-        `job` is None for a job that cannot be identified, and therefore not resumed.
-        """
-
-    def adopt(self, path: str, source: ByteSource) -> Receipt | None:
-        """Copies an unchanged file without moving its bytes through this machine, if that is possible."""
-        return None
-
-    @abstractmethod
-    def create(self, path: str, size: int) -> Sink: ...
-
-    def put(self, path: str, data: bytes | memoryview) -> Receipt:
-        """Writes a whole file that is already in memory."""
-        sink = self.create(path, len(data))
-        try:
-            sink.write(0, memoryview(data))
-            return sink.finish(checksum.crc32(data))
-        except BaseException:
-            sink.abort()
-            raise
-
-    @abstractmethod
-    def record(self, receipt: Receipt) -> None:
-        """Remembers a finished file for a later run."""
-
-    @abstractmethod
-    def publish(self, receipts: Sequence[Receipt]) -> str:
-        """Makes exactly these files the output, and returns where it is."""
-
-    @abstractmethod
-    def close(self, keep_progress: bool) -> None:
-        """Gives up the claim. Unpublished files stay for a later run only if `keep_progress`."""
+    def open_store(self, needs: Iterable[Ability], single_file: bool) -> Store:
+        """The store for an output that is one file, or a folder. Refuses one that lacks what it `needs`."""
+        name = next(name for accepts, name in _STORES if accepts(self.location))
+        store_class = pkgutil.resolve_name(name)
+        for ability in needs:
+            if ability in store_class.lacks:
+                raise RefusedError(store_class.lacks[ability])
+        store: Store = store_class(self, single_file)
+        return store

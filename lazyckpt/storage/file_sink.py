@@ -1,4 +1,4 @@
-"""Writes one local file under a temporary name."""
+"""Writes one local file under a name that no loader reads, and renames it when it is whole."""
 
 import contextlib
 import errno
@@ -9,15 +9,17 @@ from pathlib import Path
 
 from lazyckpt.errors import JobError
 from lazyckpt.storage import system
-from lazyckpt.storage.destination import Receipt, Sink
-from lazyckpt.storage.sizes import MIB
+from lazyckpt.storage.sink import Receipt, Sink
+from lazyckpt.storage.sizes import KIB, MIB
 
 _WRITE_BACK_STEP = 8 * MIB
 _MOST_UNFLUSHED = 128 * MIB  # Bounds dirty pages, and with them the time that a stop can take.
+_WORTH_WRITING_BACK = 256 * KIB
 
 
 @contextlib.contextmanager
 def writing_to(label: object) -> Iterator[None]:
+    """Turns an error of the operating system into one that names `label` and the way out."""
     try:
         yield
     except OSError as error:
@@ -27,48 +29,78 @@ def writing_to(label: object) -> Iterator[None]:
 
 
 class FileSink(Sink):
-    """The name is unique, so that two workers which repeat the same file do not disturb each other."""
+    """Writes the file `path` of an output to `unfinished`, and moves it to `finished` at the end."""
 
-    def __init__(self, path: str, size: int, scratch: Path, target: Path) -> None:
-        self._path, self._size, self._target = path, size, target
-        self._partial = scratch / f"{os.urandom(8).hex()}.part"
+    def __init__(
+        self, path: str, size: int, unfinished: Path, finished: Path, *, keeps_ranges: bool, in_order: bool = True
+    ) -> None:
+        self.keeps_ranges = keeps_ranges
+        self._path = path
+        self._size = size
+        self._unfinished = unfinished
+        self._finished = finished
+        self._in_order = in_order
         self._lock = threading.Lock()
-        self._written = self._flushed = 0
+        self._aborted = False
+        self._written = 0
+        self._written_back = 0
         with writing_to(path):
+            if keeps_ranges:
+                unfinished.touch()
             # Closed only when the last thread lets go, so that a late write cannot reach another file.
-            self._file = self._partial.open("xb", buffering=0)
+            self._file = unfinished.open("r+b" if keeps_ranges else "xb", buffering=0)
 
     def write(self, offset: int, data: memoryview) -> None:
+        if self._aborted:
+            raise JobError(f"Writing {self._path} was stopped.")
         with writing_to(self._path):
             for start in range(0, len(data), _WRITE_BACK_STEP):
-                step = data[start : start + _WRITE_BACK_STEP]
-                system.write_at(self._file.fileno(), offset + start, step)
-                self._write_back(len(step))
+                piece = data[start : start + _WRITE_BACK_STEP]
+                system.write_at(self._file.fileno(), offset + start, piece)
+                if self._in_order:
+                    self._write_back_settled(len(piece))
+                elif len(piece) >= _WORTH_WRITING_BACK:
+                    system.write_back(self._file.fileno(), offset + start, len(piece))
 
-    def _write_back(self, count: int) -> None:
+    def restore(self, receipt: Receipt) -> None:
         with self._lock:
-            # Pieces arrive nearly in order, so the count written says how far the file is settled.
-            self._written += count
-            start, stop = self._flushed, (self._written // _WRITE_BACK_STEP - 1) * _WRITE_BACK_STEP
-            self._flushed = max(start, stop)
-        if stop > start:
-            behind = max(0, start - _MOST_UNFLUSHED)  # From there, since a slow chunk may have left a gap.
-            system.write_back(self._file.fileno(), behind, stop - behind)
-            if start >= _MOST_UNFLUSHED:
-                system.write_back(self._file.fileno(), behind, stop - start, evict=True)
+            self._written += receipt.size
 
-    def finish(self, crc32: int) -> Receipt:
+    def flush(self) -> None:
         with writing_to(self._path):
             os.fsync(self._file.fileno())
             self._file.close()
-            self._target.parent.mkdir(parents=True, exist_ok=True)
-            os.replace(self._partial, self._target)
+
+    def finish(self, crc32: int, /) -> Receipt:
+        with writing_to(self._path):
+            if os.fstat(self._file.fileno()).st_size > self._size:  # Something added to it between two runs.
+                self._file.truncate(self._size)
+            self.flush()
+            self._finished.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(self._unfinished, self._finished)
         return Receipt(self._path, self._size, crc32)
 
     def abort(self) -> None:
-        with contextlib.suppress(OSError):
-            self._partial.unlink()
+        self._aborted = True
+        if not self.keeps_ranges:
+            with contextlib.suppress(OSError):
+                self._unfinished.unlink()
 
     def __del__(self) -> None:
         if hasattr(self, "_file"):
             self._file.close()
+
+    def _write_back_settled(self, count: int) -> None:
+        """Sends on what lies a step behind the writers, and frees the pages that lie far behind."""
+        with self._lock:
+            # Pieces arrive nearly in order, so the count written says how far the file is settled.
+            self._written += count
+            start = self._written_back
+            stop = (self._written // _WRITE_BACK_STEP - 1) * _WRITE_BACK_STEP
+            self._written_back = max(start, stop)
+        if stop <= start:
+            return
+        behind = max(0, start - _MOST_UNFLUSHED)  # From there, since a slow chunk may have left a gap.
+        system.write_back(self._file.fileno(), behind, stop - behind)
+        if start >= _MOST_UNFLUSHED:
+            system.write_back(self._file.fileno(), behind, stop - start, evict=True)

@@ -1,84 +1,180 @@
-"""The record of finished files that lets a job resume.
+"""The record of finished work that lets a job resume.
 
-A journal is JSON lines: `{"version", "job"}`, then one `{"file": receipt, "check": its CRC32}` for each
-file, written after that file was flushed, then `{"publishing": true}`. A torn or damaged line ends it.
+A journal is JSON lines. The first is `{"version", "job"}`. Each of the others is one of:
+
+    {"range": receipt, "check": its CRC32}      a range of an unfinished file is written
+    {"file": receipt, "check": its CRC32}       a file is written and durable
+    {"closing": receipt, "check": its CRC32}    so is a file that sums up the others
+    {"publishing": true}                        the output may have become visible
+
+A torn or damaged line ends it. Version 1 had no ranges, and listed closing files among the others.
 """
 
 import json
 import os
 import threading
 import zlib
-from dataclasses import asdict
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from lazyckpt.errors import RefusedError
 from lazyckpt.storage import system
-from lazyckpt.storage.destination import Receipt
+from lazyckpt.storage.file_sink import writing_to
+from lazyckpt.storage.sink import Receipt
 
-VERSION = 1
+VERSION = 2
+
+
+class Log(ABC):
+    """Where the lines of a journal are kept."""
+
+    folder: str
+    """What to delete to give the job up, for messages."""
+
+    @abstractmethod
+    def read(self) -> bytes:
+        """All lines. Empty if there is no journal."""
+
+    @abstractmethod
+    def replace(self, lines: bytes) -> None:
+        """A stop on the way may lose lines, but never leaves old ones after the new."""
+
+    @abstractmethod
+    def append(self, line: bytes, durable: bool) -> None:
+        """Without `durable`, the line has to outlast this process, but not a power cut."""
+
+
+class FileLog(Log):
+    """The file `journal` in a local folder."""
+
+    def __init__(self, folder: Path, name: str = "journal") -> None:
+        self.folder = str(folder)
+        self._path = folder / name
+
+    def read(self) -> bytes:
+        return self._path.read_bytes() if self._path.is_file() else b""
+
+    def replace(self, lines: bytes) -> None:
+        fresh = self._path.with_suffix(".new")
+        with writing_to(self.folder):
+            _write(fresh, "wb", lines, durable=True)
+            os.replace(fresh, self._path)
+            system.sync_folder(self._path.parent)
+
+    def append(self, line: bytes, durable: bool) -> None:
+        with writing_to(self.folder):
+            _write(self._path, "ab", line, durable)
 
 
 class Journal:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._lock = threading.Lock()
-        self.job: str | None = None
-        self.receipts: dict[str, Receipt] = {}
-        self.publishing = False
-        if path.is_file():
-            self._replay(path.read_bytes().splitlines())
+    """Making one reads what the log holds. Adding to it is thread-safe."""
 
-    def start(self, job: str | None, receipts: dict[str, Receipt]) -> None:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._lock = threading.Lock()
+        self._reset(None)
+        self._replay(log.read().splitlines())
+
+    @property
+    def has_progress(self) -> bool:
+        """Whether a later run could reuse anything."""
+        return bool(self.job and (self.files or self.ranges))
+
+    def receipts(self) -> list[Receipt]:
+        """Those of the finished files, then those of the other files' ranges."""
+        ranges = [receipt for receipts in self.ranges.values() for receipt in receipts]
+        return [*self.files.values(), *ranges]
+
+    def start(self, job: str | None, receipts: Iterable[Receipt]) -> None:
         """Replaces the journal with one that holds only these receipts."""
-        self.job, self.receipts, self.publishing = job, dict(receipts), False
-        lines = [{"version": VERSION, "job": job}, *map(_entry, receipts.values())]
-        fresh = self._path.with_suffix(".new")
-        _write(fresh, "w", lines)
-        os.replace(fresh, self._path)
-        system.sync_folder(self._path.parent)
+        self._reset(job)
+        lines = [_line({"version": VERSION, "job": job})]
+        for receipt in receipts:
+            self._remember(receipt)
+            lines.append(_receipt_line(_kind_of(receipt), receipt))
+        self._log.replace(b"".join(lines))
 
     def add(self, receipt: Receipt) -> None:
         with self._lock:
-            _write(self._path, "a", [_entry(receipt)])
-            self.receipts[receipt.path] = receipt
+            # A range does not wait for the disk: its own bytes have not been flushed either.
+            self._log.append(_receipt_line(_kind_of(receipt), receipt), durable=not receipt.spans)
+            self._remember(receipt)
+
+    def add_closing(self, receipt: Receipt) -> None:
+        self._log.append(_receipt_line("closing", receipt), durable=False)
+        self.closing.append(receipt)
 
     def mark_publishing(self) -> None:
-        _write(self._path, "a", [{"publishing": True}])
+        self._log.append(_line({"publishing": True}), durable=True)
         self.publishing = True
+
+    def _reset(self, job: str | None) -> None:
+        self.job = job
+        self.files: dict[str, Receipt] = {}
+        self.ranges: dict[str, list[Receipt]] = {}
+        """By path, for the files that are not finished."""
+        self.closing: list[Receipt] = []
+        self.publishing = False
+
+    def _remember(self, receipt: Receipt) -> None:
+        if receipt.spans:
+            self.ranges.setdefault(receipt.path, []).append(receipt)
+        else:
+            self.files[receipt.path] = receipt
+            self.ranges.pop(receipt.path, None)
 
     def _replay(self, lines: list[bytes]) -> None:
         try:
             head = json.loads(lines[0])
             if head["version"] > VERSION:
                 raise RefusedError(
-                    f"{self._path} is a version {head['version']} journal, and this lazyckpt reads up to "
-                    f"{VERSION}. Upgrade lazyckpt to resume that job, or delete {self._path.parent}."
+                    f"{self._log.folder} has a version {head['version']} journal, and this lazyckpt reads up to "
+                    f"{VERSION}. Upgrade lazyckpt to resume that job, or delete that folder."
                 )
             self.job = head["job"]
             for line in lines[1:]:
-                entry = json.loads(line)
-                if "file" in entry:
-                    if entry["check"] != _check(entry["file"]):
-                        return
-                    self.receipts[entry["file"]["path"]] = Receipt(**entry["file"])
-                else:
-                    self.publishing = entry["publishing"] is True
+                self._apply(json.loads(line))
         except (ValueError, LookupError, TypeError, RecursionError):
             return  # Whatever follows is done again.
 
+    def _apply(self, entry: Any) -> None:
+        if "publishing" in entry:
+            self.publishing = entry["publishing"] is True
+            return
+        (kind,) = {"range", "file", "closing"}.intersection(entry)
+        if entry["check"] != _check(entry[kind]):
+            raise ValueError("a damaged line")
+        receipt = Receipt(**entry[kind])
+        receipt = replace(receipt, spans=tuple((start, stop) for start, stop in receipt.spans))
+        if kind == "closing":
+            self.closing.append(receipt)
+        else:
+            self._remember(receipt)
 
-def _entry(receipt: Receipt) -> dict[str, Any]:
+
+def _kind_of(receipt: Receipt) -> str:
+    return "range" if receipt.spans else "file"
+
+
+def _receipt_line(kind: str, receipt: Receipt) -> bytes:
     fields = asdict(receipt)
-    return {"file": fields, "check": _check(fields)}
+    return _line({kind: fields, "check": _check(fields)})
+
+
+def _line(entry: dict[str, Any]) -> bytes:
+    return json.dumps(entry).encode() + b"\n"
 
 
 def _check(fields: Any) -> int:
     return zlib.crc32(json.dumps(fields).encode())
 
 
-def _write(path: Path, mode: str, lines: list[Any]) -> None:
-    with path.open(mode, encoding="ascii") as file:
-        file.writelines(json.dumps(line) + "\n" for line in lines)
-        file.flush()
-        os.fsync(file.fileno())
+def _write(path: Path, mode: str, data: bytes, durable: bool) -> None:
+    with path.open(mode) as file:
+        file.write(data)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())

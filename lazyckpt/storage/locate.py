@@ -12,6 +12,10 @@ HUB_SCHEME = "hf://"
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
 
 
+def is_on_hub(location: object) -> bool:
+    return isinstance(location, str) and location.startswith(HUB_SCHEME)
+
+
 def local_path(location: str | os.PathLike[str], what: str) -> Path:
     if not isinstance(location, str | os.PathLike) or not os.fspath(location) or "\0" in os.fspath(location):
         raise RefusedError(f"{what}: expected a path or a Hub address, found {location!r}.")
@@ -31,7 +35,7 @@ def locate(
     if is_url(source):
         return locate_at_url(str(source), revision, subfolder)
     source = without_file_scheme(source)
-    if not (isinstance(source, str) and source.startswith(HUB_SCHEME)):
+    if not is_on_hub(source):
         path = local_path(source, "source")
         if os.path.lexists(path):
             if revision is not None:
@@ -42,7 +46,7 @@ def locate(
 
     from lazyckpt.storage.hub.reading import locate_on_hub
 
-    return locate_on_hub(source, revision, subfolder, token)
+    return locate_on_hub(str(source), revision, subfolder, token)
 
 
 def _locate_on_disk(path: Path) -> tuple[Folder, str | None]:

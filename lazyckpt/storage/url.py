@@ -43,10 +43,13 @@ class UrlPlace:
         if re.search(r"[*?\[]", self._root):
             raise RefusedError(f"{self.label}: a URL that is written cannot hold *, ? or [. Choose another name.")
 
-    def listing(self) -> dict[str, tuple[int, str]]:
-        """The size and version of every file beneath. If the URL names one file, its name is empty."""
+    def listing(self, subfolder: str = "") -> dict[str, tuple[int, str]]:
+        """The size and version of every file beneath the folder, or only of those in a `subfolder`.
+
+        If the URL names one file, its name is empty.
+        """
         with self._trying("list"), contextlib.suppress(FileNotFoundError):
-            found = self._system.find(self._root, detail=True)
+            found = self._system.find(self._path(subfolder), detail=True)
             details = {path.removeprefix(self._root).lstrip("/"): item for path, item in found.items()}
             return {
                 name: (int(item["size"]), str([item.get(key) for key in _VERSION_FIELDS]))
@@ -115,6 +118,8 @@ class UrlFolder(Folder):
         self.names = sorted(name for name in listing if not any(map(is_clutter, name.split("/"))))
 
     def file(self, name: str) -> ByteSource:
+        if name not in self._listing:
+            raise RefusedError(f"{self.label} has no file {name}.")
         return UrlFile(self._place, name, *self._listing[name])
 
     def read_each(self, names: Sequence[str], read: Callable[[ByteSource], Result]) -> list[Result]:

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from lazyckpt import Checkpoint
+from lazyckpt.engine import ranges
 from lazyckpt.storage.folder import STAGING_SUFFIX
 from tests.storage.crash_driver import Trial, die_at_step, snapshot
 
@@ -20,6 +21,7 @@ class ContainerTrial(Trial):
         self.target, self.original = self.parent / name, folder / name
         self.checkpoint = Checkpoint.open(source).fake_quantize("fp8", include="up")
         self.shard_size = 20_000
+        ranges.RANGE_BYTES = 10_000
         Checkpoint.open(source).save(self.original)
         self.reset()
         self.old = snapshot(self.target)

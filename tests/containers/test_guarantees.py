@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 from benchmarks import containers
 from benchmarks.measure import measure
 from lazyckpt import Checkpoint, JobError, RefusedError
-from lazyckpt.storage.journal import Journal
-from lazyckpt.storage.staging import LocalDestination
+from lazyckpt.storage.journal import FileLog, Journal
+from lazyckpt.storage.staging import Staging
 from tests.containers.support import SAMPLES, read_raw_zarr, saved, tar_of, write_nemo
 from tests.storage.hub.conftest import hub  # noqa: F401
 from tests.support import assert_same_bits, computed, read_files, read_tensors, weights, write_checkpoint
@@ -47,13 +47,13 @@ def test_only_intact_work_of_the_same_job_is_reused(tmp_path, small_nemo, monkey
         raise JobError("No space left")
 
     with monkeypatch.context() as patch, pytest.raises(JobError):
-        patch.setattr(LocalDestination, "publish", full_disk)
+        patch.setattr(Staging, "publish", full_disk)
         job().save(tmp_path / name, max_shard_size=17_000)
     assert not (tmp_path / name).exists()
     (staging,) = tmp_path.glob(".*partial")
-    finished = set(Journal(staging / "journal").receipts) - {"zarr.json"}
+    finished = set(Journal(FileLog(staging)).files)
     if mishap == "damaged":
-        file = staging / ("body" if name == "out.nemo" else "new/up.weight/c/0/0")
+        (file,) = staging.glob("unfinished/*" if name == "out.nemo" else "new/up.weight/c/0/0")
         data = bytearray(file.read_bytes())
         data[5000] ^= 1
         file.write_bytes(data)

@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from lazyckpt import Checkpoint, JobError, RefusedError
 from lazyckpt.cli import main
 from lazyckpt.containers.zarr_store import arrays
-from lazyckpt.storage.destination import Destination
+from lazyckpt.storage.staging import Staging
+from lazyckpt.storage.store import Store
 from tests.containers.support import DTYPES, SAMPLES, random_bits, raw_bytes
 from tests.support import assert_same_bits, computed, read_files, read_tensors, weights, write_checkpoint
 
@@ -86,9 +87,9 @@ def test_each_object_is_written_once_and_the_bytes_do_not_depend_on_the_run(tmp_
     source = write_checkpoint(
         tmp_path / "source", {f"layers.{n}.up.weight": weights(2560, 1024, seed=n) for n in (0, 1)}, {}
     )
-    quantized, written, put = Checkpoint.open(source).quantize("fp8-block"), [], Destination.put
+    quantized, written, put = Checkpoint.open(source).quantize("fp8-block"), [], Store.put
     quantized.save(tmp_path / "a.zarr", threads=1)
-    monkeypatch.setattr(Destination, "put", lambda to, path, data: (written.append(path), put(to, path, data))[1])
+    monkeypatch.setattr(Store, "put", lambda to, path, data: (written.append(path), put(to, path, data))[1])
     least = quantized.explain(tmp_path / "b.zarr").min_memory
     quantized.save(tmp_path / "b.zarr", threads=4, max_shard_size="1MB", max_memory=least)
     assert len(written) == len(set(written)) > 8
@@ -195,10 +196,8 @@ def test_a_url_is_written_resumed_verified_and_read(llama, tmp_path, url, monkey
 
 
 def test_another_jobs_unfinished_store_at_a_url_is_not_reused(llama, tmp_path, url, monkeypatch):
-    from lazyckpt.containers.zarr_store.destinations import UrlStore
-
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(UrlStore, "publish", lambda *_: 1 / 0)
+        patch.setattr(Staging, "publish", lambda *_: 1 / 0)
         Checkpoint.open(llama).cast("float16").save(url)
     assert not Checkpoint.open(llama).select("lm_head").save(url).resumed_files
     Checkpoint.open(llama).select("lm_head").save(tmp_path / "local.zarr")

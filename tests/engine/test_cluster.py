@@ -1,6 +1,5 @@
 """Real scheduler and worker processes, started as the manual says."""
 
-import contextlib
 import subprocess
 import sys
 import threading
@@ -13,6 +12,7 @@ from benchmarks.measure import checkout_environment
 from lazyckpt import Checkpoint, JobError, RefusedError
 from lazyckpt.cli import main
 from lazyckpt.engine import cluster as engine
+from lazyckpt.storage.local_store import LocalStore
 from tests.storage.hub.checks import SHARD, assert_as_local, convert
 from tests.storage.hub.conftest import hub, source, transfer  # noqa: F401
 from tests.storage.hub.loopback import TOKEN, LoopbackHub
@@ -124,7 +124,7 @@ def test_bad_data_on_a_worker_is_refused_as_it_is_here(cluster, tmp_path):
 def test_a_worker_that_cannot_see_the_destination_or_source_is_an_error_up_front(cluster, llama, tmp_path, monkeypatch):
     checkpoint = Checkpoint.open(llama)
     with monkeypatch.context() as patch:
-        patch.setattr(engine, "_marker", lambda destination: contextlib.nullcontext(tmp_path / "only on the client"))
+        patch.setattr(LocalStore, "leave_mark", lambda store, mark: None)  # As if on a disk of its own.
         with pytest.raises(RefusedError, match=r"worker tcp.*cannot write to.*out"):
             checkpoint.save(tmp_path / "out", scheduler=cluster.client)
     (llama / "model.safetensors").unlink()

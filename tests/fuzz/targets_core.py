@@ -5,13 +5,16 @@ import math
 import zlib
 
 from lazyckpt import Checkpoint
+from lazyckpt.containers.layout import CopiedFile, Layout
 from lazyckpt.engine.audit import audit
 from lazyckpt.engine.budget import Limits
+from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.hub.address import HubAddress
-from lazyckpt.storage.journal import Journal
+from lazyckpt.storage.journal import FileLog, Journal
 from lazyckpt.storage.locate import locate
 from lazyckpt.storage.sizes import parse_size
-from lazyckpt.storage.staging import LocalDestination
+from lazyckpt.storage.source import MemorySource
+from lazyckpt.storage.staging import Staging
 from tests.fuzz import Target, mutate_json
 
 WIDTHS = {"BF16": 2, "F32": 4, "F8_E4M3": 1, "I64": 8, "U8": 1}
@@ -121,9 +124,11 @@ RECEIPT = {
     "details": {},
     "findings": {"warnings": ["w"], "sums": {"s": [1]}},
 }
+RANGE = RECEIPT | {"path": "b", "spans": [[0, 1]]}
 JOURNAL = [
     {"version": 1, "job": "job"},
     {"file": RECEIPT, "check": zlib.crc32(json.dumps(RECEIPT).encode())},
+    {"range": RANGE, "check": zlib.crc32(json.dumps(RANGE).encode())},
     {"publishing": True},
 ]
 
@@ -137,17 +142,20 @@ def mutate_lines(data, generator):
 def run_journal(folder, data):
     from lazyckpt.graph.device import Findings
 
-    destination = LocalDestination(folder / "out", overwrite=False)
-    destination.new.mkdir(parents=True, exist_ok=True)
-    (destination.new / "a").write_bytes(b"a")
-    (destination.staging / "journal").write_bytes(data)
-    for receipt in Journal(destination.staging / "journal").receipts.values():
+    store = Destination(folder / "out").open_store([], single_file=False)
+    staging = Staging(store, Layout([CopiedFile("a", MemorySource(b"a"))]))
+    partial = folder / ".out.lazyckpt-partial"
+    (partial / "new").mkdir(parents=True, exist_ok=True)
+    (partial / "new" / "a").write_bytes(b"a")
+    (partial / "journal").write_bytes(data)
+    for receipt in Journal(FileLog(partial)).receipts():
         Findings().absorb(receipt.findings)
     try:
-        destination.check([])
-        assert set(destination.begin("job", {"a": 1})) <= {"a"}
+        store.check([])
+        staging.begin("job")
+        assert set(staging.files) <= {"a"}
     finally:
-        destination.close(keep_progress=True)
+        staging.close(keep_progress=True)
 
 
 def text_seeds(folder):

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from benchmarks.models import write_model
 from lazyckpt import Checkpoint, RefusedError
+from lazyckpt.engine import ranges
 from lazyckpt.storage import system
 from lazyckpt.storage.folder import STAGING_SUFFIX
 
@@ -50,12 +51,15 @@ def die_at_step(number):
 class Trial:
     def __init__(self, folder, mode, rows):
         self.mode, self.parent = mode, folder / "outputs"
-        self.target = self.parent / ("out.safetensors" if mode == "file" else "out")
+        self.target = self.parent / ("out.safetensors" if mode.startswith("file") else "out")
         source = write_model(
             folder / "source", {f"{name}.weight": (rows, 256) for name in "abc"}, {"model_type": "test"}
         )
         self.checkpoint = Checkpoint.open(source).fake_quantize("fp8")
         self.shard_size = rows * 600
+        if mode == "file-in-ranges":
+            ranges.RANGE_BYTES = 3000
+            self.mode = mode = "file"
         if mode == "two-renames":
             system.exchange = lambda first, second: False
         if mode == "mount-point":

@@ -12,7 +12,7 @@ from tests.support import read_files
 DRIVER = [sys.executable, Path(__file__).with_name("crash_driver.py")]
 
 
-@pytest.mark.parametrize("mode", ["fresh", "exchange", "two-renames", "mount-point", "file"])
+@pytest.mark.parametrize("mode", ["fresh", "exchange", "two-renames", "mount-point", "file", "file-in-ranges"])
 def test_a_kill_at_every_step_leaves_the_old_output_or_the_new(tmp_path, mode):
     assert int(measure([*DRIVER, tmp_path, mode, "steps"]).stdout) > 20
 

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from lazyckpt import Checkpoint, JobError, LazyCkptWarning, RefusedError
-from lazyckpt.storage.staging import LocalDestination
+from lazyckpt.storage.staging import Staging
 from tests.support import llama_tensors, read_files, read_tensors, weights, write_checkpoint
 from tests.transforms.lora.by_hand import PAIR, on_every_linear, write_adapter
 
@@ -23,7 +23,7 @@ def stop_before_publishing(checkpoint, target):
         raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(LocalDestination, "publish", fail)
+        patch.setattr(Staging, "publish", fail)
         checkpoint.save(target, **SHARDS)
     assert not target.exists()
     return target.with_name(f".{target.name}.lazyckpt-partial")

@@ -1,8 +1,8 @@
 """Works out which bytes of a .nemo a changed tensor replaces, and which zip checksums that spoils."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lazyckpt.containers.chunked import ChunkedSource
 from lazyckpt.containers.members import Member
@@ -19,62 +19,82 @@ WAY_OUT = "Write safetensors or zarr instead."
 _CONNECTIONS = 16
 
 
-class Place(NamedTuple):
+class StoredBox(NamedTuple):
     """One unbroken range of the archive, which holds a box of a tensor with its axes in some order."""
 
     start: int
     size: int
     region: Region
     axes: tuple[int, ...]
+    """From the one that varies most slowly in the archive to the fastest."""
 
 
 class Patch(NamedTuple):
+    """Values, and the places of the archive that take them."""
+
     node: Node
-    places: Sequence[Place]
+    boxes: Sequence[StoredBox]
 
 
-class Guarded(NamedTuple):
-    """A range whose CRC32 a zip records: where, and with what bytes in the source."""
+class ChecksummedRange(NamedTuple):
+    """A range of the archive whose CRC32 a zip records."""
 
     start: int
     size: int
     fields: Sequence[tuple[int, bytes]]
+    """Each position at which the zip records it, and the bytes that the source has there."""
 
 
-def plan_patches(archive: Archive, tensors: Mapping[str, Node], step: int) -> tuple[list[Patch], list[Guarded]]:
-    """Patches that cover the archive once: the changed tensors, then all else as copies of up to `step` bytes."""
+def plan_patches(
+    archive: Archive, tensors: Mapping[str, Node], step: int
+) -> tuple[list[Patch], list[ChecksummedRange]]:
+    """Patches that cover the archive once, and the zip members whose checksums they change.
+
+    The changed tensors come first, then all else as copies of up to `step` bytes.
+    """
     originals = {name: node for name, node in archive.original.tensors.items() if isinstance(node, Stored)}
     changed = {name: node for name, node in originals.items() if tensors[name] is not node}
     _refuse_shared_storage(originals, changed)
     patches = []
-    guarded: dict[int, Guarded] = {}
+    members: dict[int, ChecksummedRange] = {}
     with ThreadPoolExecutor(_CONNECTIONS) as pool:
+        # Finding a box or a checksum reads a header, which may be a request.
+        each: Callable[..., Iterator[Any]] = pool.map if archive.source.remote else map
         for name, node in changed.items():
-            boxes = node.source.chunks if isinstance(node.source, ChunkedSource) else None
-            each = pool.map if archive.source.remote else map
-            stored = [node] if boxes is None else list(each(lambda chunk: chunk.open(), boxes))
-            regions = [whole(node.shape)] if boxes is None else [chunk.region for chunk in boxes]
-            if node.nbytes:
-                patches.append(
-                    Patch(tensors[name], [_place(name, *pair) for pair in zip(stored, regions, strict=True)])
-                )
-                guarded |= {item.start: item for item in each(_guarded, [box.source for box in stored]) if item}
-    taken = sorted((place.start, place.size) for patch in patches for place in patch.places)
-    return [*patches, *_copies(archive, taken, step)], sorted(guarded.values())
+            if not node.nbytes:
+                continue
+            if isinstance(node.source, ChunkedSource):
+                stored = list(each(lambda box: box.open(), node.source.chunks))
+                regions = [box.region for box in node.source.chunks]
+            else:
+                stored = [node]
+                regions = [whole(node.shape)]
+            boxes = [_stored_box(name, part, region) for part, region in zip(stored, regions, strict=True)]
+            patches.append(Patch(tensors[name], boxes))
+            for member in each(_checksummed_range, [part.source for part in stored]):
+                if member:
+                    members[member.start] = member
+    taken = sorted((box.start, box.size) for patch in patches for box in patch.boxes)
+    return [*patches, *_copies(archive, taken, step)], sorted(members.values())
 
 
 def _position(source: ByteSource) -> int:
-    return source.start + _position(source.parent) if isinstance(source, Member) else 0
+    """Where in the archive a file starts, however deeply it is nested."""
+    if isinstance(source, Member):
+        return _position(source.parent) + source.start
+    return 0
 
 
-def _guarded(source: ByteSource) -> Guarded | None:
+def _checksummed_range(source: ByteSource) -> ChecksummedRange | None:
     if not isinstance(source, ZipMember):
         return None
     base = _position(source.parent)
-    return Guarded(base + source.start, source.size, [(base + at, old) for at, old in source.checksum_fields()])
+    return ChecksummedRange(
+        base + source.start, source.size, [(base + at, old) for at, old in source.checksum_fields()]
+    )
 
 
-def _place(name: str, node: Stored, region: Region) -> Place:
+def _stored_box(name: str, node: Stored, region: Region) -> StoredBox:
     strides = node.strides or dense_strides(node.shape)
     axes = tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
     dense = dense_strides(tuple(node.shape[axis] for axis in axes))
@@ -82,7 +102,7 @@ def _place(name: str, node: Stored, region: Region) -> Place:
         raise RefusedError(
             f"{name} is stored with gaps or repeats, so a .nemo cannot take new values for it. {WAY_OUT}"
         )
-    return Place(_position(node.source) + node.offset, node.nbytes, region, axes)
+    return StoredBox(_position(node.source) + node.offset, node.nbytes, region, axes)
 
 
 def _refuse_shared_storage(originals: Mapping[str, Stored], changed: Mapping[str, Stored]) -> None:
@@ -92,7 +112,8 @@ def _refuse_shared_storage(originals: Mapping[str, Stored], changed: Mapping[str
             length = span(whole(node.shape), node.strides or dense_strides(node.shape))[1] * node.dtype.itemsize
             views[node.source].append((node.offset, node.offset + length, name))
     for ranges in views.values():
-        reach, holder = 0, ""
+        reach = 0  # How far the tensors so far extend, and which of them extends furthest.
+        holder = ""
         for start, stop, name in sorted(ranges):
             if start < reach and (name in changed or holder in changed):
                 raise RefusedError(
@@ -100,15 +121,18 @@ def _refuse_shared_storage(originals: Mapping[str, Stored], changed: Mapping[str
                     f"Exclude both. Or: {WAY_OUT}"
                 )
             if stop > reach:
-                reach, holder = stop, name
+                reach = stop
+                holder = name
 
 
 def _copies(archive: Archive, taken: Sequence[tuple[int, int]], step: int) -> Iterator[Patch]:
+    """Patches that copy all between the `taken` ranges, each of which is a start and a size."""
     position = 0
     for stop, size in (*taken, (archive.size, 0)):
         if stop < position:
             raise RefusedError(f"{archive.source.label} is damaged: two tensors lie at byte {stop}.")
         for start in range(position, stop, step):
             length = min(step, stop - start)
-            yield Patch(Stored(archive.source, start, (length,), UINT8), [Place(start, length, ((0, length),), (0,))])
+            source_bytes = Stored(archive.source, start, (length,), UINT8)
+            yield Patch(source_bytes, [StoredBox(start, length, whole((length,)), (0,))])
         position = stop + size

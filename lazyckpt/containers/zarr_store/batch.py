@@ -3,7 +3,7 @@
 import bisect
 import json
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,30 +11,49 @@ import numpy as np
 from lazyckpt.containers.packed import PackedFile, UnpackingSink
 from lazyckpt.containers.signatures import ZARR_METADATA
 from lazyckpt.containers.zarr_store.arrays import StoredArray
+from lazyckpt.containers.zarr_store.catalogue import objects_of
 from lazyckpt.errors import JobError
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Region, dense_strides, extents, span
-from lazyckpt.storage.checksum import combine
-from lazyckpt.storage.destination import Destination, Receipt, Sink
+from lazyckpt.storage.checksum import combine, crc32_of
+from lazyckpt.storage.sink import Receipt, Sink, Spans
+from lazyckpt.storage.store import Leftovers, Store
 
 MOST_ENCODING = 4
 _encoding = threading.Semaphore(MOST_ENCODING)  # Bounds the copies that zarr makes.
 
 
 class Batch(PackedFile):
-    """Its receipt's details give each array's checksum: the CRC32 of its objects, in the order of their keys."""
+    """The details of a receipt give each array's checksum by its path.
+
+    That is the CRC32 of the array's objects, end to end in the order of their keys.
+    """
+
+    # A chunk is stored only when it is whole, and a chunk of scales fills as slowly as its weight.
+    splits_tensors = False
 
     def __init__(self, path: str, members: Sequence[tuple[StoredArray, Node]], tensor_count: int) -> None:
-        super().__init__(path, [node for _, node in members])
-        self.arrays, self.tensor_count = [array for array, _ in members], tensor_count
+        super().__init__(path, [node for _, node in members], tensor_count)
+        self.arrays = [array for array, _ in members]
 
-    def open(self, destination: Destination) -> Sink:
-        return _BatchSink(self, destination)
+    def open(self, store: Store, in_ranges: bool) -> Sink:
+        return _BatchSink(self, store)
+
+    def is_intact(self, receipt: Receipt, leftovers: Leftovers) -> bool:
+        folder = leftovers.finished
+        for path, recorded in receipt.details.items():
+            objects = map(folder.file, objects_of(folder.names, path))
+            if _joined_checksum((source.size, crc32_of(source)) for source in objects) != recorded:
+                return False
+        return bool(receipt.details)
+
+    def stored_paths(self, receipt: Receipt) -> Collection[str]:
+        return receipt.details.keys()
 
 
-def joined_checksum(objects: Iterable[tuple[int, int]]) -> str:
-    """From each object's size and CRC32."""
+def _joined_checksum(objects: Iterable[tuple[int, int]]) -> str:
+    """The CRC32 of objects laid end to end, from each one's size and CRC32."""
     value = 0
     for size, checksum in objects:
         value = combine(value, checksum, size)
@@ -43,71 +62,99 @@ def joined_checksum(objects: Iterable[tuple[int, int]]) -> str:
 
 @dataclass
 class _Gathering:
+    """A chunk of which only some bytes have arrived."""
+
     data: HostArray
     missing: int
 
 
 class _ArrayWriter:
-    def __init__(self, array: StoredArray, destination: Destination, aborted: threading.Event) -> None:
-        self._array, self._destination, self._aborted = array, destination, aborted
+    def __init__(self, array: StoredArray, store: Store, aborted: threading.Event) -> None:
+        self._array = array
+        self._store = store
+        self._aborted = aborted
         self._regions = list(array.regions())
         strides = dense_strides(array.shape)
-        self._ends = [span(region, strides)[1] * array.dtype.itemsize for region in self._regions]
+        self._edges = [0, *(span(region, strides)[1] * array.dtype.itemsize for region in self._regions)]
+        """Chunk `n` holds the array's bytes from edge `n` to the next."""
         self._gathering: dict[int, _Gathering] = {}
         self._stored: dict[str, tuple[int, int]] = {}
+        """The size and CRC32 of each object, by its key."""
         self._lock = threading.Lock()
 
     def write(self, offset: int, data: memoryview) -> None:
         while data:
-            number = bisect.bisect_right(self._ends, offset)
-            start, stop = self._ends[number - 1] if number else 0, self._ends[number]
-            piece = np.frombuffer(data[: stop - offset], np.uint8)
-            complete = (
-                piece if len(piece) == stop - start else self._gather(number, stop - start, offset - start, piece)
-            )
+            number = bisect.bisect_right(self._edges, offset) - 1
+            piece = np.frombuffer(data[: self._edges[number + 1] - offset], np.uint8)
+            complete = self._gather(number, offset - self._edges[number], piece)
             if complete is not None:
                 self._store_chunk(self._regions[number], complete)
-            offset, data = offset + len(piece), data[len(piece) :]
+            offset += len(piece)
+            data = data[len(piece) :]
 
     def finish(self) -> str:
-        self._store(ZARR_METADATA, json.dumps(self._array.metadata()).encode())
-        return joined_checksum(self._stored[key] for key in sorted(self._stored))
+        """Stores the array's metadata, and returns its checksum."""
+        if len(self._stored) != len(self._regions):
+            raise AssertionError(f"{self._array.path}: stored {len(self._stored)} of {len(self._regions)} chunks")
+        self._put(ZARR_METADATA, json.dumps(self._array.metadata()).encode())
+        return _joined_checksum(self._stored[key] for key in sorted(self._stored))
 
-    def _gather(self, number: int, size: int, offset: int, piece: HostArray) -> HostArray | None:
+    def _gather(self, number: int, offset: int, piece: HostArray) -> HostArray | None:
+        """All bytes of a chunk, if `piece` is the last of them to arrive."""
+        size = self._edges[number + 1] - self._edges[number]
+        if len(piece) == size:
+            return piece
         with self._lock:
             if number not in self._gathering:
                 self._gathering[number] = _Gathering(np.empty(size, np.uint8), size)
             chunk = self._gathering[number]
             chunk.data[offset : offset + len(piece)] = piece
             chunk.missing -= len(piece)
-            return None if chunk.missing else self._gathering.pop(number).data
+            if chunk.missing:
+                return None
+            return self._gathering.pop(number).data
 
     def _store_chunk(self, region: Region, data: HostArray) -> None:
+        values = data.view(self._array.dtype.carrier).reshape(extents(region))
         with _encoding:
-            encoded = self._array.encode(region, data.view(self._array.dtype.carrier).reshape(extents(region)))
-        self._store(self._array.key(region), encoded)
+            encoded = self._array.encode(region, values)
+        self._put(self._array.key(region), encoded)
 
-    def _store(self, key: str, data: bytes | memoryview) -> None:
+    def _put(self, key: str, data: bytes | memoryview) -> None:
         if self._aborted.is_set():
             raise JobError(f"Writing {self._array.path} was stopped.")
-        receipt = self._destination.put(f"{self._array.path}/{key}", data)
+        receipt = self._store.put(f"{self._array.path}/{key}", data)
         self._stored[key] = receipt.size, receipt.crc32 or 0
 
 
 class _BatchSink(UnpackingSink):
-    def __init__(self, batch: Batch, destination: Destination) -> None:
+    def __init__(self, batch: Batch, store: Store) -> None:
         super().__init__(batch)
-        self._batch, self._aborted = batch, threading.Event()
-        self._writers = [_ArrayWriter(array, destination, self._aborted) for array in batch.arrays]
+        self._batch = batch
+        self._aborted = threading.Event()
+        self._writers = [_ArrayWriter(array, store, self._aborted) for array in batch.arrays]
+        self._checksums: dict[str, str] = {}
+        """Those of the arrays that are finished."""
 
     def write_node(self, number: int, offset: int, data: memoryview) -> None:
         self._writers[number].write(offset, data)
 
+    def settle(self, spans: Spans) -> Mapping[str, str]:
+        checksums = {}
+        for start, stop in spans:
+            for number, _, _ in self._batch.nodes_between(start, stop):
+                checksums[self._batch.arrays[number].path] = self._writers[number].finish()
+        self._checksums.update(checksums)
+        return checksums
+
+    def restore(self, receipt: Receipt) -> None:
+        self._checksums.update(receipt.details)
+
     def finish(self, checksum: int, /) -> Receipt:
-        checksums = {
-            array.path: writer.finish() for array, writer in zip(self._batch.arrays, self._writers, strict=True)
-        }
-        return Receipt(self._batch.path, self._batch.size, checksum, checksums)
+        for array, writer in zip(self._batch.arrays, self._writers, strict=True):
+            if array.path not in self._checksums:
+                self._checksums[array.path] = writer.finish()
+        return Receipt(self._batch.path, self._batch.size, checksum, self._checksums)
 
     def abort(self) -> None:
         self._aborted.set()

@@ -69,6 +69,10 @@ def group(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
 
 
+def unfinished_root_group() -> dict[str, Any]:
+    return group({ATTRIBUTE: {"format_version": FORMAT_VERSION, "complete": False}})
+
+
 def objects_of(names: Sequence[str], path: str) -> Sequence[str]:
     """An array's metadata and chunks among a folder's sorted names, in the order that its checksum takes them."""
     return names[bisect.bisect_left(names, f"{path}/") : bisect.bisect_left(names, f"{path}0")]  # "0" follows "/".

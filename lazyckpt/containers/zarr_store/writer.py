@@ -1,29 +1,30 @@
 """Lays a model out as a zarr store."""
 
 import hashlib
-import os
+import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
-from lazyckpt.containers.layout import Layout, Target, Writer
+from lazyckpt.containers.layout import Layout, Writer
 from lazyckpt.containers.packed import batches
 from lazyckpt.containers.signatures import ZARR_METADATA
 from lazyckpt.containers.zarr_store.arrays import CHUNK_BYTES, COMPRESSIONS, StoredArray, chunk_shape, import_zarr
 from lazyckpt.containers.zarr_store.batch import MOST_ENCODING, Batch
-from lazyckpt.containers.zarr_store.catalogue import Catalogue, StoredComponent
-from lazyckpt.containers.zarr_store.destinations import Contents, LocalStore, UrlStore
+from lazyckpt.containers.zarr_store.catalogue import Catalogue, StoredComponent, group, unfinished_root_group
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import whole_file
 from lazyckpt.model import Model, key_of
+from lazyckpt.storage import system
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.folder import is_clutter
 from lazyckpt.storage.jsonfile import json_source
-from lazyckpt.storage.locate import local_path
+from lazyckpt.storage.sink import Receipt
 from lazyckpt.storage.sizes import KIB, MIB
-from lazyckpt.storage.url import is_url, without_file_scheme
+from lazyckpt.storage.store import Ability, Store
 
 FILES_GROUP = "_files"
 _LONGEST_SEGMENT = 200
@@ -35,81 +36,92 @@ _LEAST_WEIGHT = MIB
 
 class ZarrWriter(Writer):
     container = "zarr"
+    needs = (Ability.MANY_FILES,)
+    compresses = True
 
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
-        if target.on_hub:
-            raise RefusedError("A zarr store has too many files for the Hub. Write safetensors there.")
-        chosen = str(target.compression).strip().lower()
+    def __init__(self, destination: Destination, max_shard_size: int, compression: str | None) -> None:
+        super().__init__(destination, max_shard_size, compression)
+        chosen = str(compression).strip().lower()
         if chosen not in ("none", *COMPRESSIONS):
-            raise RefusedError(f"Unknown compression {target.compression!r}. Choose from: {', '.join(COMPRESSIONS)}.")
+            raise RefusedError(f"Unknown compression {compression!r}. Choose from: {', '.join(COMPRESSIONS)}.")
         self._compression = None if chosen == "none" else chosen
-        self._library = 0 if "zarr" in sys.modules else _LIBRARY
+        self._library_memory = 0 if "zarr" in sys.modules else _LIBRARY
         import_zarr()
-        location = without_file_scheme(target.location)
-        if isinstance(location, str) and "://" in location and not is_url(location):
-            raise RefusedError("Expected a local path, or a URL with one protocol in lower case, as in s3://bucket/a.")
-        self._store: LocalStore | UrlStore = (
-            UrlStore(str(location))
-            if is_url(location)
-            else LocalStore(local_path(location, "destination"), target.overwrite)
-        )
-
-    def destination(self) -> Destination:
-        return self._store
 
     def lay_out(self, model: Model, provenance: Mapping[str, Any]) -> Layout:
-        paths = _Paths()
-        members: list[tuple[StoredArray, Node]] = []
-
-        def add(group: str, name: str, node: Node) -> StoredArray:
-            chunks = chunk_shape(node.shape, node.dtype.itemsize)
-            members.append(
-                (StoredArray(paths.take(group, name), node.dtype, node.shape, chunks, self._compression), node)
-            )
-            return members[-1][0]
-
-        components, files = {}, dict(model.files)
-        for folder, part in model.components.items():
-            if folder and not part.tensors:
+        arrays = _Arrays(self._compression)
+        components = {}
+        files = dict(model.files)
+        for folder, component in model.components.items():
+            if folder and not component.tensors:
                 continue
-            group = paths.take("", folder) if folder else ""
-            tensors = {name: add(group, name, node) for name, node in part.tensors.items()}
-            components[folder] = StoredComponent(part.stem, dict(part.metadata), tensors)
-            if part.config is not None:
-                path = key_of(folder, part.config_name)
-                files[path] = part.config_file or json_source(part.config, path)
-        side_files = {path: add(FILES_GROUP, path, whole_file(source)) for path, source in files.items()}
-        self._store.contents = Contents(Catalogue(components, side_files, self._compression), provenance)
+            parent = arrays.take_path("", folder) if folder else ""
+            tensors = {name: arrays.add(parent, name, node) for name, node in component.tensors.items()}
+            components[folder] = StoredComponent(component.stem, dict(component.metadata), tensors)
+            if component.config is not None:
+                path = key_of(folder, component.config_name)
+                files[path] = component.config_file or json_source(component.config, path)
+        side_files = {path: arrays.add(FILES_GROUP, path, whole_file(source)) for path, source in files.items()}
+        catalogue = Catalogue(components, side_files, self._compression)
 
-        limit = self.target.max_shard_size
-        groups = batches(members, lambda member: max(member[1].nbytes, min(_LEAST_WEIGHT, limit // 1000)), limit)
-        threads = min(32, max(16, os.cpu_count() or 1))  # Each may hold a chunk half gathered, and one encoded.
+        # Each thread may hold a chunk half gathered, and one encoded.
+        threads = min(32, max(16, system.core_count()))
+        chunks_held = threads + 3 * MOST_ENCODING
         return Layout(
-            [
-                Batch(
-                    f"arrays-{number:05d}-of-{len(groups):05d}",
-                    group,
-                    sum(not array.path.startswith(f"{FILES_GROUP}/") for array, _ in group),
-                )
-                for number, group in enumerate(groups, start=1)
-            ],
-            memory=self._library + (threads + 3 * MOST_ENCODING) * CHUNK_BYTES + _BYTES_PER_ARRAY * len(members),
-            has_manifest=False,
+            self._batches(arrays.members),
+            conclude=partial(_write_groups, catalogue, provenance),
+            memory=self._library_memory + chunks_held * CHUNK_BYTES + _BYTES_PER_ARRAY * len(arrays.members),
+            placeholders={ZARR_METADATA: json.dumps(unfinished_root_group()).encode()},
         )
 
+    def _batches(self, members: Sequence[tuple[StoredArray, Node]]) -> list[Batch]:
+        least_weight = min(_LEAST_WEIGHT, self.max_shard_size // 1000)
+        runs = batches(members, lambda member: max(member[1].nbytes, least_weight), self.max_shard_size)
+        result = []
+        for number, run in enumerate(runs, start=1):
+            tensor_count = sum(not array.path.startswith(f"{FILES_GROUP}/") for array, _ in run)
+            result.append(Batch(f"arrays-{number:05d}-of-{len(runs):05d}", run, tensor_count))
+        return result
 
-class _Paths:
-    """Gives each name a path that zarr and any file system accept, which is the name itself wherever that can be."""
 
-    def __init__(self) -> None:
+def _write_groups(
+    catalogue: Catalogue, provenance: Mapping[str, Any], store: Store, receipts: Sequence[Receipt]
+) -> list[Receipt]:
+    """The root comes last, since it marks the store complete."""
+    parents = {array.path.rpartition("/")[0] for array in catalogue.arrays()}
+    groups = {f"{parent}/{ZARR_METADATA}": group({}) for parent in sorted(parents) if parent}
+    checksums: dict[str, str] = {}
+    for receipt in receipts:
+        checksums.update(receipt.details)
+    groups[ZARR_METADATA] = catalogue.root_group(provenance, checksums)
+    return [store.put(path, json.dumps(metadata).encode()) for path, metadata in groups.items()]
+
+
+class _Arrays:
+    """The arrays of a store, each with the node that fills it."""
+
+    def __init__(self, compression: str | None) -> None:
+        self.members: list[tuple[StoredArray, Node]] = []
+        self._compression = compression
         self._taken = {FILES_GROUP}
+        """Paths in lower case, since some file systems ignore case."""
 
-    def take(self, group: str, name: str) -> str:
+    def add(self, parent: str, name: str, node: Node) -> StoredArray:
+        chunks = chunk_shape(node.shape, node.dtype.itemsize)
+        array = StoredArray(self.take_path(parent, name), node.dtype, node.shape, chunks, self._compression)
+        self.members.append((array, node))
+        return array
+
+    def take_path(self, parent: str, name: str) -> str:
+        """A path that zarr and any file system accept. It is the name itself wherever that can be.
+
+        See https://zarr-specs.readthedocs.io/en/latest/v3/core/index.html#node-names.
+        """
         segment = quote(name, safe="", errors="surrogatepass")
-        reserved = segment.lower() == ZARR_METADATA or segment.startswith((".", "__")) or is_clutter(segment)
-        if reserved or not 0 < len(segment) <= _LONGEST_SEGMENT or key_of(group, segment).lower() in self._taken:
+        is_reserved = segment.lower() == ZARR_METADATA or segment.startswith((".", "__")) or is_clutter(segment)
+        is_taken = key_of(parent, segment).lower() in self._taken
+        if is_reserved or is_taken or not 0 < len(segment) <= _LONGEST_SEGMENT:
             digest = hashlib.sha256(f"{len(self._taken)}:{segment}".encode()).hexdigest()[:16]
             segment = f"{segment.lstrip('._')[:_LONGEST_SEGMENT]}@{digest}"
-        self._taken.add(key_of(group, segment).lower())
-        return key_of(group, segment)
+        self._taken.add(key_of(parent, segment).lower())
+        return key_of(parent, segment)

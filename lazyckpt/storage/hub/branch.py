@@ -9,7 +9,6 @@ from collections.abc import Collection, Mapping, Sequence
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError
-from lazyckpt.storage.destination import Receipt
 from lazyckpt.storage.hub import library
 from lazyckpt.storage.hub.client import (
     Entry,
@@ -21,6 +20,7 @@ from lazyckpt.storage.hub.client import (
     understood,
 )
 from lazyckpt.storage.hub.uploads import operation_for
+from lazyckpt.storage.sink import Receipt
 
 _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|onnx|onnx_data|gguf|tflite|nemo|distcp)(\.index(\.\w+)?\.json)?"

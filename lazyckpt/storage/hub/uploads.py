@@ -11,7 +11,7 @@ import io
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 from urllib.parse import quote
 
@@ -20,15 +20,19 @@ from huggingface_hub.lfs import UploadInfo
 
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError
 from lazyckpt.storage import system
-from lazyckpt.storage.destination import Receipt, Sink
 from lazyckpt.storage.file_sink import writing_to
 from lazyckpt.storage.hub import library, scratch
-from lazyckpt.storage.hub.client import HubClient
+from lazyckpt.storage.hub.client import HubClient, understood
 from lazyckpt.storage.hub.ordering import Reorderer
+from lazyckpt.storage.sink import Receipt, Sink
 from lazyckpt.storage.sizes import KIB, MIB
 
 UPLOADED = {"_upload_mode": "lfs", "_is_uploaded": True}
-_XET_BLOCK, _SMALL_WRITE, _TRIM_STEP = 64 * MIB, 64 * KIB, 48 * MIB
+_XET_BLOCK = 64 * MIB
+_SMALL_WRITE = 64 * KIB
+_TRIM_STEP = 48 * MIB
+_LFS_BATCH = 256
+_LFS_TYPE = "application/vnd.git-lfs+json"
 _FLAG_VALUES = (True, "lfs", "regular")
 _NO_IGNORE_RULES = "# Every file of the output is wanted.\n"
 
@@ -49,6 +53,38 @@ class Channel:
 
     def label(self, path: str) -> str:
         return f"hf://{self.client.repo}/{self.prefix}{path}"
+
+    def unknown_to_lfs(self, receipts: Iterable[Receipt], label: str) -> list[Receipt]:
+        """The uploads that the Hub does not list. Each is offered again, and it asks only for those.
+
+        See https://github.com/git-lfs/git-lfs/blob/main/docs/api/batch.md.
+        """
+        uploaded = [receipt for receipt in receipts if "sha256" in receipt.details]
+        url = f"{self.client.endpoint}/{self.client.repo}.git/info/lfs/objects/batch"
+        headers = {"accept": _LFS_TYPE, "content-type": _LFS_TYPE}
+        request: dict[str, Any] = {"operation": "upload", "transfers": ["basic", "multipart"], "hash_algo": "sha256"}
+        if not self.create_pr:
+            request["ref"] = {"name": self.revision}
+        known = set()
+        for start in range(0, len(uploaded), _LFS_BATCH):
+            batch = uploaded[start : start + _LFS_BATCH]
+            request["objects"] = [{"oid": receipt.details["sha256"], "size": receipt.size} for receipt in batch]
+            with understood(label):
+                for answer in self.client.call(url, label, request, headers)["objects"]:
+                    if not answer.get("actions") and "error" not in answer:
+                        known.add(answer["oid"])
+        return [receipt for receipt in uploaded if receipt.details["sha256"] not in known]
+
+    def is_in_xet(self, receipt: Receipt, label: str) -> bool:
+        """Whether Xet holds a streamed file, which the Hub need not list before its first commit."""
+        if "xet" not in receipt.details:
+            return False
+        with contextlib.suppress(LazyCkptError), understood(label):
+            grant = self.client.call(self.token_url, label)
+            url = f"{grant['casUrl'].rstrip('/')}/v1/reconstructions/{receipt.details['xet']}"
+            self.client.call(url, label, headers={"authorization": f"Bearer {grant['accessToken']}"})
+            return True
+        return False
 
 
 def can_commit_by_hash() -> bool:
@@ -86,7 +122,7 @@ def operation_for(receipt: Receipt, prefix: str) -> CommitOperationAdd:
 
 
 class _Upload(Sink):
-    """Holds one of its destination's places from its creation to its end."""
+    """Holds one of its store's places from its creation to its end."""
 
     def __init__(self, channel: Channel, path: str, size: int, release: Callable[[], None]) -> None:
         self._channel, self._path, self._size, self._label = channel, path, size, channel.label(path)

@@ -1,13 +1,14 @@
-"""A Hub repo as a destination: files are uploaded one by one and journalled here, then named in one commit."""
+"""A Hub repo. Files are uploaded one by one and journalled on this machine, then named in one commit."""
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import shutil
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar
 
 from huggingface_hub import constants
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
@@ -17,7 +18,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError, some
-from lazyckpt.storage.destination import Demand, Destination, Receipt, Sink
+from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.file_sink import writing_to
 from lazyckpt.storage.hub import library, ordering, scratch, uploads
 from lazyckpt.storage.hub.address import HubAddress
@@ -25,38 +26,45 @@ from lazyckpt.storage.hub.branch import Branch, refuse_fixed_revision, refuse_un
 from lazyckpt.storage.hub.card import CARD, with_base_model
 from lazyckpt.storage.hub.client import HubClient, retrying, understood
 from lazyckpt.storage.hub.reading import CachedFile, HubFile
-from lazyckpt.storage.journal import Journal
-from lazyckpt.storage.sizes import GIB, MIB, format_size
+from lazyckpt.storage.journal import FileLog, Journal
+from lazyckpt.storage.lock import lock_folder
+from lazyckpt.storage.sink import Receipt, Sink
+from lazyckpt.storage.sizes import MIB, format_size
 from lazyckpt.storage.source import ByteSource, MemorySource
-from lazyckpt.storage.staging import claim
+from lazyckpt.storage.store import Ability, Contents, Demand, Store
 
 _LARGEST_INLINE = 10 * MIB  # The Hub takes smaller text files in the commit itself.
 _ALWAYS_LARGE = (".safetensors", ".bin", ".pt", ".pth", ".nemo", ".distcp")
 _LARGEST_FILE = 500 * 10**9
-_SPOOLED_FILES, _MOST_CONNECTIONS = 2, 16
-_LFS_BATCH, _LFS_TYPE = 256, "application/vnd.git-lfs+json"
+_SPOOLED_FILES = 2
+_SMALL_FILES_AT_ONCE = 4
+_MOST_CONNECTIONS = 16
 # Measured. Xet fills one block of 64 MiB while it packs another, and each connection holds a third.
-_LIBRARY_MEMORY, _XET_MEMORY, _CONNECTION_MEMORY = 24 * MIB, 184 * MIB, 72 * MIB
+_LIBRARY_MEMORY = 24 * MIB
+_XET_MEMORY = 184 * MIB
+_CONNECTION_MEMORY = 72 * MIB
+_CAP_FOR_ONE_CONNECTION = 640 * MIB
 _INLINE_COPIES = 6  # Receipts, operations and the commit's body, most of them in base 64.
 
 
-class HubDestination(Destination):
-    def __init__(
-        self,
-        location: str,
-        *,
-        overwrite: bool,
-        token: str | bool | None,
-        private: bool,
-        create_pr: bool,
-        commit_message: str | None,
-    ) -> None:
-        self._address = address = HubAddress.parse(location)
-        if commit_message is not None and not (isinstance(commit_message, str) and commit_message.strip()):
-            raise RefusedError(f"commit_message: expected some text, found {commit_message!r}.")
-        self.label, self._overwrite, self._private, self._message = location, overwrite, private, commit_message
-        self._client, self._name = HubClient(address.repo, token), address.revision or "main"
-        self._channel = uploads.Channel(self._client, self._name, create_pr, f"{address.path}/" * bool(address.path))
+class HubStore(Store):
+    lacks: ClassVar[Mapping[Ability, str]] = {
+        Ability.MANY_FILES: "This container has too many files for the Hub. Write safetensors there.",
+        Ability.IN_PLACE: "This file is not written in order, so it cannot stream to the Hub. Save it, then upload.",
+    }
+
+    def __init__(self, destination: Destination, single_file: bool) -> None:
+        self.label = str(destination.location)
+        self._address = address = HubAddress.parse(self.label)
+        self._message = message = destination.commit_message
+        if message is not None and not (isinstance(message, str) and message.strip()):
+            raise RefusedError(f"commit_message: expected some text, found {message!r}.")
+        self._overwrite = destination.overwrite
+        self._private = destination.private
+        self._client = HubClient(address.repo, destination.token)
+        self._branch_name = address.revision or "main"
+        prefix = f"{address.path}/" if address.path else ""
+        self._channel = uploads.Channel(self._client, self._branch_name, destination.create_pr, prefix)
         self._connections = 1
         self._origin: Mapping[str, str] = {}
         self._inputs: set[tuple[str, str, str]] = set()
@@ -68,17 +76,15 @@ class HubDestination(Destination):
         """Sets up what belongs to this process and machine."""
         self._streams = uploads.can_stream()
         self._places = threading.Semaphore(1 if self._streams else _SPOOLED_FILES)
-        self._small_places = threading.Semaphore(4)
+        self._small_places = threading.Semaphore(_SMALL_FILES_AT_ONCE)
         self._held = contextlib.ExitStack()
         self._lock: BinaryIO | None = None
-        self._published = False
-        key = json.dumps([self._client.endpoint, self._client.repo, self._name, self._address.path])
+        key = json.dumps([self._client.endpoint, self._client.repo, self._branch_name, self._address.path])
         self._folder = scratch.scratch_root() / hashlib.sha256(key.encode()).hexdigest()[:24]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: vars(self)[name] for name in ("label", "_address", "_client", "_name", "_channel", "_connections")
-        }
+        needed_to_upload = ("label", "_address", "_client", "_branch_name", "_channel", "_connections")
+        return {name: vars(self)[name] for name in needed_to_upload}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -99,7 +105,9 @@ class HubDestination(Destination):
         self._inputs |= {(file.client.repo.lower(), file.snapshot.commit, file.path) for file in files}
 
     def scale_to(self, memory: int) -> None:
-        self._connections = max(1, min(_MOST_CONNECTIONS, 1 + (memory - GIB * 5 // 8) // (2 * _CONNECTION_MEMORY)))
+        # Connections get half of what the cap has beyond the needs of the first.
+        further = (memory - _CAP_FOR_ONE_CONNECTION) // (2 * _CONNECTION_MEMORY)
+        self._connections = max(1, min(_MOST_CONNECTIONS, 1 + further))
 
     def demand(self, sizes: Mapping[str, int]) -> Demand:
         large = sorted(size for path, size in sizes.items() if not _is_small(path, size))
@@ -113,27 +121,32 @@ class HubDestination(Destination):
         if constants.is_offline_mode():
             raise RefusedError(f"Offline mode is on, so {self.label} cannot be written. Unset HF_HUB_OFFLINE.")
         branch = self._look()
-        self.check_access(repo_exists=branch.head is not None)
+        repo_exists = branch.head is not None
+        refuse_unwritable(self._client, self.label, repo_exists, self._channel.create_pr)
         if branch.exists:
-            refuse_fixed_revision(self._client, self._name, self.label)
-        elif (self._channel.create_pr and self._name != "main") or self._name.startswith("refs/"):
+            refuse_fixed_revision(self._client, self._branch_name, self.label)
+        elif (self._channel.create_pr and self._branch_name != "main") or self._branch_name.startswith("refs/"):
             raise RefusedError(f"{self.label}: the repo has no such branch or pull request to add to.")
-        if not Journal(self._folder / "journal").publishing:  # Otherwise the model may be our own; `begin` looks.
+        # After a commit that may have landed, the model may be our own. `recover` looks.
+        if not Journal(FileLog(self._folder)).publishing:
             self._refuse_occupied(branch)
         if self._card and self._card.size <= _LARGEST_INLINE and not self._channel.prefix:
             self._refuse_bad_card(self._card)
 
-    def check_access(self, repo_exists: bool = True) -> None:
-        refuse_unwritable(self._client, self.label, repo_exists, self._channel.create_pr)
+    def check_access(self, mark: str) -> None:
+        refuse_unwritable(self._client, self.label, True, self._channel.create_pr)
 
-    def begin(self, job: str | None, sizes: Mapping[str, int]) -> dict[str, Receipt]:
+    def claim(self, job: str | None, contents: Contents) -> Journal:
+        sizes = contents.sizes
         if oversized := [path for path, size in sizes.items() if size > _LARGEST_FILE]:
             raise RefusedError(f"The Hub takes files of up to 500 GB, and {some(oversized)} is larger.")
         with writing_to(self._folder):
-            self._lock = claim(self._folder, self.label)
-            self._journal = journal = Journal(self._folder / "journal")
+            self._lock = lock_folder(self._folder, self.label)
+            self._journal = Journal(FileLog(self._folder))
             shutil.rmtree(self._folder / "xet", ignore_errors=True)
-        if (needed := self.demand(sizes).disk) > (free := scratch.free_bytes()):
+        needed = self.demand(sizes).disk
+        free = scratch.free_bytes()
+        if needed > free:
             raise RefusedError(
                 f"Without Xet, shards wait in {scratch.scratch_root()}: that needs {format_size(needed)}, and "
                 f"{format_size(free)} is free. Lower max_shard_size, or point HF_ASSETS_CACHE at another disk."
@@ -141,31 +154,25 @@ class HubDestination(Destination):
         if not are_progress_bars_disabled():  # The library's would tear through the job's own.
             disable_progress_bars()
             self._held.callback(enable_progress_bars)
+        self._branch = self._look()
+        return self._journal
 
-        earlier = [item for item in journal.receipts.values() if _is_sound(item)] if job and journal.job == job else []
-        self._branch = branch = self._look()
-        if journal.publishing and branch.holds(earlier):
-            self._published = True
-            return {item.path: item for item in earlier}
-        # A stop between making a new branch and committing to it leaves it as a twin of `main`.
-        twin = journal.publishing and self._name != "main" and branch.head == self._client.head_of("main")
-        if not twin:
-            self._refuse_occupied(branch)
-        if branch.head is None:
-            repo = self._client.repo
-            library.call(
-                self._client, self.label, lambda api: api.create_repo(repo, private=self._private, exist_ok=True)
-            )
-            self._branch, earlier = self._look(), []
+    def recover(self, receipts: Sequence[Receipt], contents: Contents) -> bool:
+        return self._branch.holds([receipt for receipt in receipts if _is_sound(receipt)])
+
+    def surviving(self, receipts: Sequence[Receipt], contents: Contents) -> list[Receipt]:
+        """Only a repo and branch that may be written can be asked, so this settles those first."""
+        if not self._is_own_empty_branch():
             self._refuse_occupied(self._branch)
+        if self._branch.head is None:
+            self._create_repo()
+            receipts = []
         if not self._branch.exists:
-            self._channel = uploads.Channel(self._client, "main", self._channel.create_pr, self._channel.prefix)
-
-        dropped = {item.path for item in self._unknown_to_lfs(earlier) if not self._is_in_xet(item)}
-        kept = {item.path: item for item in earlier if item.path not in dropped}
-        with writing_to(self._folder):
-            journal.start(job, kept)
-        return dict(kept)
+            self._channel = dataclasses.replace(self._channel, revision="main")
+        sound = [receipt for receipt in receipts if _is_sound(receipt)]
+        unlisted = self._channel.unknown_to_lfs(sound, self.label)
+        dropped = {receipt.path for receipt in unlisted if not self._channel.is_in_xet(receipt, self.label)}
+        return [receipt for receipt in sound if receipt.path not in dropped]
 
     def adopt(self, path: str, source: ByteSource) -> Receipt | None:
         file = _on_hub(source)
@@ -203,38 +210,42 @@ class HubDestination(Destination):
             place.close()
             raise
 
-    def record(self, receipt: Receipt) -> None:
-        with writing_to(self._folder):
-            self._journal.add(receipt)
-
     def publish(self, receipts: Sequence[Receipt]) -> str:
-        if self._published:
-            return self.label
-        with writing_to(self._folder):
-            self._journal.mark_publishing()
-        source = f" {self._origin['repo']}" if "repo" in self._origin else " a checkpoint"
+        message = self._message or f"Convert {self._origin.get('repo', 'a checkpoint')} with lazyckpt"
+        self._journal.mark_publishing()
         try:
-            pull_request = self._branch.commit(
-                receipts, self._message or f"Convert{source} with lazyckpt", self._channel.create_pr
-            )
+            pull_request = self._branch.commit(receipts, message, self._channel.create_pr)
         except library.RejectedError as error:
             raise self._explain(error, receipts) from None
-        self._published = True
         return pull_request or self.label
 
-    def close(self, keep_progress: bool) -> None:
+    def release(self, published: bool, keep_progress: bool) -> None:
         self._held.close()
         if self._lock is None:
             return
-        journal = getattr(self, "_journal", None)
-        # Kept even after a refusal: it is small, and the cause may be a token that has expired.
-        resumable = journal is None or (journal.job and journal.receipts)
-        shutil.rmtree(self._folder / "xet" if resumable and not self._published else self._folder, ignore_errors=True)
+        # A journal is kept even after a refusal: it is small, and the cause may be an expired token.
+        resumable = not hasattr(self, "_journal") or self._journal.has_progress
+        if resumable and not published:
+            shutil.rmtree(self._folder / "xet", ignore_errors=True)
+        else:
+            shutil.rmtree(self._folder, ignore_errors=True)
         self._lock.close()
         self._lock = None
 
+    def _is_own_empty_branch(self) -> bool:
+        """A stop between making a new branch and committing to it leaves it as a twin of `main`."""
+        if not self._journal.publishing or self._branch_name == "main":
+            return False
+        return self._branch.head == self._client.head_of("main")
+
+    def _create_repo(self) -> None:
+        repo = self._client.repo
+        library.call(self._client, self.label, lambda api: api.create_repo(repo, private=self._private, exist_ok=True))
+        self._branch = self._look()
+        self._refuse_occupied(self._branch)
+
     def _look(self) -> Branch:
-        return Branch(self._client, self._name, self._channel.prefix, self.label)
+        return Branch(self._client, self._branch_name, self._channel.prefix, self.label)
 
     def _refuse_occupied(self, branch: Branch) -> None:
         if not branch.exists:
@@ -244,7 +255,7 @@ class HubDestination(Destination):
             for repo, commit, path in self._inputs
         )
         # Another branch at the source's commit may be replaced, since `main` still holds the source.
-        sole = is_source and (self._name == "main" or branch.head != self._client.head_of("main"))
+        sole = is_source and (self._branch_name == "main" or branch.head != self._client.head_of("main"))
         if sole and not self._channel.create_pr:
             raise RefusedError(
                 f"{self.label} is an input of this job. Write to another repo or branch, or open a pull request."
@@ -273,48 +284,15 @@ class HubDestination(Destination):
 
         retrying(attempt, self.label)
 
-    def _unknown_to_lfs(self, receipts: Iterable[Receipt]) -> list[Receipt]:
-        """Offers each file for upload: the Hub asks only for those that it lacks."""
-        large = [item for item in receipts if "sha256" in item.details]
-        url = f"{self._client.endpoint}/{self._client.repo}.git/info/lfs/objects/batch"
-        known = set()
-        for start in range(0, len(large), _LFS_BATCH):
-            request = {
-                "operation": "upload",
-                "transfers": ["basic", "multipart"],
-                "hash_algo": "sha256",
-                **({} if self._channel.create_pr else {"ref": {"name": self._channel.revision}}),
-                "objects": [
-                    {"oid": item.details["sha256"], "size": item.size} for item in large[start : start + _LFS_BATCH]
-                ],
-            }
-            with understood(self.label):
-                answer = self._client.call(url, self.label, request, {"accept": _LFS_TYPE, "content-type": _LFS_TYPE})
-                known |= {item["oid"] for item in answer["objects"] if not item.get("actions") and "error" not in item}
-        return [item for item in large if item.details["sha256"] not in known]
-
-    def _is_in_xet(self, receipt: Receipt) -> bool:
-        """The Hub's index of large files need not list a streamed file before its first commit."""
-        if "xet" not in receipt.details:
-            return False
-        with contextlib.suppress(LazyCkptError), understood(self.label):
-            grant = self._client.call(self._channel.token_url, self.label)
-            url = f"{grant['casUrl'].rstrip('/')}/v1/reconstructions/{receipt.details['xet']}"
-            self._client.call(url, self.label, headers={"authorization": f"Bearer {grant['accessToken']}"})
-            return True
-        return False
-
     def _explain(self, error: library.RejectedError, receipts: Sequence[Receipt]) -> JobError:
         if error.status in (409, 412):
             return JobError(
                 f"{self.label} changed while this job ran, so nothing was committed. "
                 "Look at that change, then run the job again: finished files are not sent twice."
             )
-        if dropped := {item.path for item in self._unknown_to_lfs(receipts)}:
-            with writing_to(self._folder):
-                self._journal.start(
-                    self._journal.job, {item.path: item for item in receipts if item.path not in dropped}
-                )
+        if dropped := {receipt.path for receipt in self._channel.unknown_to_lfs(receipts, self.label)}:
+            kept = [receipt for receipt in self._journal.receipts() if receipt.path not in dropped]
+            self._journal.start(self._journal.job, kept)
             return JobError(
                 f"{error} It no longer has {some(sorted(dropped))}. Run the job again to resend only those."
             )
@@ -322,10 +300,14 @@ class HubDestination(Destination):
 
 
 def _on_hub(source: ByteSource) -> HubFile | None:
-    return source.original if isinstance(source, CachedFile) else source if isinstance(source, HubFile) else None
+    """The Hub's file that a source is, or is a cached copy of."""
+    if isinstance(source, CachedFile):
+        return source.original
+    return source if isinstance(source, HubFile) else None
 
 
 def _is_small(path: str, size: int) -> bool:
+    """Whether the Hub may take a file in the commit itself, and not as an upload."""
     return not size or (size <= _LARGEST_INLINE and not path.endswith(_ALWAYS_LARGE))
 
 

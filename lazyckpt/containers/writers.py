@@ -1,0 +1,50 @@
+"""The containers that can be written, and the choice among them."""
+
+import pkgutil
+
+from lazyckpt.containers.layout import Writer
+from lazyckpt.errors import RefusedError
+from lazyckpt.storage.destination import Destination
+
+# A container's name is also its ending. Each writer is imported only when it is chosen.
+_WRITERS = {
+    "safetensors": "lazyckpt.containers.safetensors_writer:SafetensorsWriter",
+    "nemo": "lazyckpt.containers.nemo.writer:NemoWriter",
+    "zarr": "lazyckpt.containers.zarr_store.writer:ZarrWriter",
+}
+CONTAINERS = tuple(_WRITERS)
+
+# A folder of safetensors under one of these names would pass for what it is not.
+_FOREIGN_ENDINGS = (
+    *(".bin", ".ckpt", ".distcp", ".pickle", ".pkl", ".pt", ".pte", ".pth"),
+    *(".engine", ".ggml", ".gguf", ".mlmodel", ".mlpackage", ".onnx", ".tflite"),
+    *(".h5", ".hdf5", ".keras", ".msgpack", ".npy", ".npz", ".pb"),
+    *(".tar", ".tar.gz", ".tgz", ".zip"),
+)
+
+
+def choose_container(destination: Destination, container: str | None) -> str:
+    """The `container` that was asked for, or else the one that the destination's ending names."""
+    if container is not None:
+        if container not in CONTAINERS:
+            raise RefusedError(f"Unknown container {container!r}. Choose from: {', '.join(CONTAINERS)}.")
+        return container
+    name = destination.name.lower()
+    for known in CONTAINERS:
+        if name.endswith(f".{known}"):
+            return known
+    for ending in _FOREIGN_ENDINGS:
+        if name.endswith(ending):
+            endings = ", ".join(f".{known}" for known in CONTAINERS)
+            raise RefusedError(
+                f"lazyckpt cannot write a {ending} file. Name a folder, or use one of the endings {endings}. "
+                'For a safetensors folder of this very name, pass container="safetensors" (--container).'
+            )
+    return "safetensors"
+
+
+def make_writer(container: str, destination: Destination, max_shard_size: int, compression: str | None) -> Writer:
+    writer: Writer = pkgutil.resolve_name(_WRITERS[container])(destination, max_shard_size, compression)
+    if compression is not None and not writer.compresses:
+        raise RefusedError(f"Only a zarr store can be compressed, and this output is {container}.")
+    return writer

@@ -1,0 +1,156 @@
+"""Cuts the work on an output file into ranges, from which a stopped job resumes.
+
+The cuts depend on the layout alone, and not on the memory cap, the threads or the device. So a job can
+resume under other limits.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from lazyckpt.containers.layout import OutputFile, Placement
+from lazyckpt.engine.census import producer_of
+from lazyckpt.engine.chunking import tile_of
+from lazyckpt.graph.dtypes import UINT8, DType
+from lazyckpt.graph.node import Joint, Node, Producer
+from lazyckpt.graph.regions import Region, Shape, runs, tiles, volume
+from lazyckpt.graph.stored import Stored
+from lazyckpt.storage.sink import Spans
+from lazyckpt.storage.sizes import MIB
+
+RANGE_BYTES = 64 * MIB
+"""A stop loses the ranges that threads are working on, which is seldom more than two."""
+
+
+class Slot(NamedTuple):
+    """Where in the file one result of a producer goes."""
+
+    output: int
+    """Which of a joint's outputs it is. A node has only output 0."""
+    offset: int
+    size: int
+
+
+class Piece(NamedTuple):
+    """A producer, or a region of a large one, and the places of its results."""
+
+    producer: Producer
+    slots: Sequence[Slot]
+    region: Region | None = None
+
+
+def pieces_of(file: OutputFile) -> Iterator[Piece]:
+    """All of a file's work in file order, with one piece for each producer."""
+    return _by_producer(_join_copies(file.placements()))
+
+
+def ranges_of(file: OutputFile) -> Iterator[tuple[list[Piece], Spans]]:
+    """The same work as ranges: the pieces of each, and the bytes of the file that they fill."""
+    pieces: list[Piece] = []
+    spans: list[tuple[int, int]] = []
+    filled = 0
+    for whole in pieces_of(file):
+        for piece in _split(whole) if file.splits_tensors else [whole]:
+            own = list(_spans_of(piece))
+            size = sum(stop - start for start, stop in own)
+            if not size:
+                continue
+            if pieces and filled + size > RANGE_BYTES:
+                yield pieces, _merged(spans)
+                pieces = []
+                spans = []
+                filled = 0
+            pieces.append(piece)
+            spans += own
+            filled += size
+    if pieces:
+        yield pieces, _merged(spans)
+
+
+def result_of(producer: Producer, output: int, region: Region) -> tuple[DType, Shape, Region]:
+    """The dtype and shape of one result of a producer, and the region of it that `region` gives."""
+    if isinstance(producer, Joint):
+        result = producer.outputs[output]
+        return result.dtype, result.shape(producer.shape), result.region(region)
+    assert isinstance(producer, Node)
+    return producer.dtype, producer.shape, region
+
+
+def _join_copies(placements: Iterable[Placement]) -> Iterator[Placement]:
+    """Tensors that are neighbours in the source and in the output become one copy."""
+    held: Placement | None = None
+    for placement in placements:
+        if held and (joined := _joined(held, placement)):
+            held = joined
+            continue
+        if held:
+            yield held
+        held = placement
+    if held:
+        yield held
+
+
+def _joined(first: Placement, second: Placement) -> Placement | None:
+    left = first.node
+    right = second.node
+    if not (isinstance(left, Stored) and isinstance(right, Stored)):
+        return None
+    if left.source is not right.source or left.strides is not None or right.strides is not None:
+        return None
+    size = left.nbytes
+    if right.offset != left.offset + size or second.offset != first.offset + size:
+        return None
+    size += right.nbytes
+    if size > RANGE_BYTES:  # Or a file that does not split tensors would become one range.
+        return None
+    return Placement(first.offset, Stored(left.source, left.offset, (size,), UINT8))
+
+
+def _by_producer(placements: Iterable[Placement]) -> Iterator[Piece]:
+    """Gathers the outputs of each joint, so that one encode fills all of a weight's parts."""
+    waiting: dict[Producer, list[Slot]] = {}
+    for offset, node in placements:
+        producer, output = producer_of(node)
+        slots = waiting.setdefault(producer, [])
+        slots.append(Slot(output or 0, offset, node.nbytes))
+        # A part whose size is odd lies at the end of the file. Its weight waits for it, and to keep
+        # the order, so does all that follows.
+        is_complete = not isinstance(producer, Joint) or len(slots) >= len(producer.outputs)
+        if is_complete and len(waiting) == 1:
+            yield Piece(*waiting.popitem())
+    for producer, slots in waiting.items():
+        yield Piece(producer, slots)
+
+
+def _split(piece: Piece) -> Iterator[Piece]:
+    """Regions that fit a range. They are shaped as chunks are, so that no chunk is cut across a block."""
+    producer = piece.producer
+    size = sum(slot.size for slot in piece.slots)
+    if size <= RANGE_BYTES:
+        yield piece
+        return
+    elements = math.prod(producer.shape) * RANGE_BYTES // size
+    for region in tiles(producer.shape, tile_of(producer, elements)):
+        yield Piece(producer, piece.slots, region)
+
+
+def _spans_of(piece: Piece) -> Iterator[tuple[int, int]]:
+    for slot in piece.slots:
+        if piece.region is None:
+            if slot.size:
+                yield slot.offset, slot.offset + slot.size
+            continue
+        dtype, shape, region = result_of(piece.producer, slot.output, piece.region)
+        if volume(region):
+            for first, count in runs(region, shape):
+                start = slot.offset + first * dtype.itemsize
+                yield start, start + count * dtype.itemsize
+
+
+def _merged(spans: Iterable[tuple[int, int]]) -> Spans:
+    merged: list[tuple[int, int]] = []
+    for start, stop in sorted(spans):
+        if merged and merged[-1][1] == start:
+            start, _ = merged.pop()
+        merged.append((start, stop))
+    return tuple(merged)

@@ -1,0 +1,211 @@
+"""A folder or a file on a local disk. The output is staged beside it, and published with a rename.
+
+.NAME.lazyckpt-partial/
+    lock  journal
+    new/          finished files
+    unfinished/   files that a later run can carry on with, under names that no loader reads
+    scratch/      other files being written, and whatever is about to be deleted
+    old/          the previous output, only during a swap that takes several steps
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import shutil
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from lazyckpt.errors import RefusedError
+from lazyckpt.storage import local_checks, system
+from lazyckpt.storage.destination import Destination
+from lazyckpt.storage.file_sink import FileSink, writing_to
+from lazyckpt.storage.folder import Folder, LocalFolder
+from lazyckpt.storage.journal import FileLog, Journal
+from lazyckpt.storage.local import LocalFile
+from lazyckpt.storage.locate import local_path
+from lazyckpt.storage.lock import lock_folder
+from lazyckpt.storage.sink import Receipt, Sink
+from lazyckpt.storage.sizes import format_size
+from lazyckpt.storage.source import ByteSource
+from lazyckpt.storage.store import Contents, Demand, Leftovers, Store, covers
+from lazyckpt.storage.swap import FolderSwap
+from lazyckpt.storage.url import without_file_scheme
+
+
+class LocalStore(Store):
+    def __init__(self, destination: Destination, single_file: bool) -> None:
+        location = without_file_scheme(destination.location)
+        if isinstance(location, str) and "://" in location:
+            raise RefusedError("Expected a local path, or a URL with one protocol in lower case, as in s3://bucket/a.")
+        path = local_path(location, "destination")
+        self.label = str(path)
+        self._name = path.name
+        self._overwrite = destination.overwrite
+        self._single_file = single_file
+        self._target = Path(os.path.realpath(path))
+        self._staging = local_checks.staging_folder(self._target, single_file)
+        self._new = self._staging / "new"
+        self._unfinished = self._staging / "unfinished"
+        self._scratch = self._staging / "scratch"
+        self._swap = FolderSwap(self._staging, self._target)
+        self._lock: BinaryIO | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_lock", "_journal")}
+
+    def demand(self, sizes: Mapping[str, int]) -> Demand:
+        return Demand(disk=sum(sizes.values()))
+
+    def check(self, inputs: Sequence[Path]) -> None:
+        with writing_to(self.label):
+            local_checks.refuse_overlap(self._target, inputs)
+            local_checks.refuse_unwritable(self._staging)
+            # During a swap the target may hold our own files. It is looked at again after `recover`.
+            if not Journal(FileLog(self._staging)).publishing:
+                self._refuse_occupied()
+
+    def claim(self, job: str | None, contents: Contents) -> Journal:
+        self._owner = job or os.urandom(8).hex()
+        with writing_to(self.label):
+            self._lock = lock_folder(self._staging, self.label)
+            self._journal = Journal(FileLog(self._staging))
+        return self._journal
+
+    def recover(self, receipts: Sequence[Receipt], contents: Contents) -> bool:
+        with writing_to(self.label):
+            self._swap.undo(self._scratch)
+        if not receipts or not self._target.exists():
+            return False
+        output = _LoneFile(self._target) if self._single_file else _listed(self._target)
+        leftovers = Leftovers(output, output.file)
+        return all(contents.is_intact(receipt, leftovers) for receipt in receipts)
+
+    def surviving(self, receipts: Sequence[Receipt], contents: Contents) -> list[Receipt]:
+        if not receipts:
+            return []
+        leftovers = Leftovers(_listed(self._new), functools.cache(self._read_unfinished))
+        return [receipt for receipt in receipts if contents.is_intact(receipt, leftovers)]
+
+    def prepare(self, kept: Sequence[Receipt], contents: Contents) -> None:
+        with writing_to(self.label):
+            self._refuse_occupied()
+            self._keep_only({path for receipt in kept for path in contents.stored_paths(receipt)})
+            self._refuse_if_too_large(sum(contents.sizes.values()) - sum(receipt.size for receipt in kept))
+
+    def publish(self, receipts: Sequence[Receipt]) -> str:
+        with writing_to(self.label):
+            self._refuse_occupied()  # Hours may have passed since the first look.
+            for folder, _, _ in os.walk(self._new):
+                system.sync_folder(Path(folder))
+            self._journal.mark_publishing()
+            if self._single_file:
+                os.replace(self._new / self._name, self._target)
+            else:
+                self._swap.run()
+            system.sync_folder(self._staging.parent)
+            self._swap.discard_old(self._scratch)
+        return self.label
+
+    def release(self, published: bool, keep_progress: bool) -> None:
+        if self._lock is None:
+            return
+        if not self._swap.holds_old_output:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+            if published or not self._is_worth_keeping(keep_progress):
+                # The journal goes last: until then, a rerun can tell that this output is its own.
+                shutil.rmtree(self._new, ignore_errors=True)
+                shutil.rmtree(self._staging, ignore_errors=True)
+        self._lock.close()
+        self._lock = None
+
+    def create(self, path: str, size: int) -> Sink:
+        private = self._scratch / f"{os.urandom(8).hex()}.part"
+        return FileSink(path, size, private, self._new / path, keeps_ranges=False)
+
+    def reopen(self, path: str, size: int, in_order: bool = True) -> Sink:
+        unfinished = self._unfinished_path(path)
+        if not unfinished.exists():
+            # An earlier run may have stopped between finishing the file and recording that.
+            with writing_to(path), contextlib.suppress(FileNotFoundError):
+                os.rename(self._new / path, unfinished)
+        return FileSink(path, size, unfinished, self._new / path, keeps_ranges=True, in_order=in_order)
+
+    def leave_mark(self, mark: str) -> None:
+        with writing_to(self.label):
+            (self._scratch / mark).touch()
+
+    def check_access(self, mark: str) -> None:
+        if not (os.path.exists(self._scratch / mark) and os.access(self._scratch, os.W_OK)):
+            raise RefusedError(
+                f"it cannot write to {self.label}. Use the Hub, or a folder that all share under one path."
+            )
+
+    def _unfinished_path(self, path: str) -> Path:
+        """The name depends on the job too, so that another job's late write cannot reach the file."""
+        digest = hashlib.sha256(os.fsencode(f"{self._owner}/{path}")).hexdigest()
+        return self._unfinished / f"{digest[:24]}.part"
+
+    def _read_unfinished(self, path: str) -> ByteSource:
+        found = self._unfinished_path(path)
+        if not found.exists():
+            found = self._new / path
+        source = LocalFile(found)
+        # After a failed write, the page cache can hold good bytes that the disk does not.
+        with found.open("rb") as file:
+            system.write_back(file.fileno(), 0, source.size, evict=True)
+        return source
+
+    def _refuse_occupied(self) -> None:
+        local_checks.refuse_occupied(self._target, self._single_file, self._overwrite)
+
+    def _is_worth_keeping(self, keep_progress: bool) -> bool:
+        if not hasattr(self, "_journal"):  # It could not be read, and may be a newer release's.
+            return True
+        return self._journal.publishing or (keep_progress and self._journal.has_progress)
+
+    def _keep_only(self, paths: Collection[str]) -> None:
+        # Version 1 of the journal went with `body`, an unfinished .nemo that is of no use now.
+        for name in ("emptied", "body"):
+            (self._staging / name).unlink(missing_ok=True)
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        if not paths and self._new.exists():
+            shutil.rmtree(self._new)
+        for folder in (self._scratch, self._new, self._unfinished):
+            folder.mkdir(exist_ok=True)
+
+        wanted = {self._unfinished_path(path) for path in paths}
+        for file in set(self._unfinished.iterdir()) - wanted:
+            file.unlink()
+        for parent, _, names in os.walk(self._new):
+            for name in names:
+                file = Path(parent, name)
+                if not covers(paths, file.relative_to(self._new).as_posix()):
+                    file.unlink()
+
+    def _refuse_if_too_large(self, needed: int) -> None:
+        usage = shutil.disk_usage(self._staging)
+        if usage.total and needed > usage.free:  # Some mounts report no size at all.
+            raise RefusedError(
+                f"{self.label} needs {format_size(needed)} more, but its disk has {format_size(usage.free)} free. "
+                "Free some space, or write to another disk or to the Hub."
+            )
+
+
+class _LoneFile(LocalFolder):
+    """A published single file. It answers to any name, since a link may have given it another."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path.parent, [path.name])
+
+    def file(self, name: str) -> ByteSource:
+        return super().file(self.names[0])
+
+
+def _listed(folder: Path) -> Folder:
+    """The folder's files. There are none if it is missing, or cannot be listed."""
+    try:
+        return LocalFolder(folder)
+    except RefusedError:
+        return LocalFolder(folder, [])

@@ -1,0 +1,81 @@
+"""Puts a staged folder in the place of the old output, in a way that a later run can undo."""
+
+import os
+import shutil
+from pathlib import Path
+
+from lazyckpt.storage import local_checks, system
+
+
+class FolderSwap:
+    """Moves `staging/new` to `target`.
+
+    Where that takes more than one step, the old output waits in `staging/old`, and the target does
+    not load in the meantime.
+    """
+
+    def __init__(self, staging: Path, target: Path) -> None:
+        self._staging = staging
+        self._target = target
+        self._new = staging / "new"
+        self._old = staging / "old"
+        self._emptied = staging / "emptied"
+        """Exists once the target has none of its old entries left."""
+        # A folder that cannot be renamed holds its own staging folder.
+        self._by_entry = staging.parent == target
+
+    @property
+    def holds_old_output(self) -> bool:
+        return self._old.exists()
+
+    def run(self) -> None:
+        if self._by_entry:
+            self._old.mkdir()
+            _move_entries(self._target, self._old, weights_first=True)
+            self._emptied.touch()
+            system.sync_folder(self._staging)
+            _move_entries(self._new, self._target, weights_first=False)
+        elif not self._target.exists():
+            os.rename(self._new, self._target)
+        else:
+            shutil.copymode(self._target, self._new)
+            if not system.exchange(self._new, self._target):
+                os.rename(self._target, self._old)
+                os.rename(self._new, self._target)
+
+    def discard_old(self, scratch: Path) -> None:
+        """Ends a swap in one step, by moving the old output into a folder that will be deleted."""
+        if self._old.exists():
+            scratch.mkdir(exist_ok=True)
+            os.rename(self._old, scratch / "replaced")
+
+    def undo(self, scratch: Path) -> None:
+        """Returns to the state before the swap, unless the swap got to its end."""
+        if not self._old.exists():
+            return
+        if self._has_ended():
+            self.discard_old(scratch)
+        elif self._by_entry:
+            if self._emptied.exists():
+                _move_entries(self._target, self._new, weights_first=True)
+                self._emptied.unlink()
+            _move_entries(self._old, self._target, weights_first=False)
+            self._old.rmdir()
+        else:
+            os.rename(self._old, self._target)
+
+    def _has_ended(self) -> bool:
+        if self._by_entry:
+            return self._emptied.exists() and not os.listdir(self._new)
+        return self._target.exists()
+
+
+def _move_entries(source: Path, target: Path, weights_first: bool) -> None:
+    """Loaders start from an index or a lone weight file, so those leave first and arrive last."""
+
+    def importance(name: str) -> tuple[bool, bool, str]:
+        is_index = "index" in name or name == "zarr.json"
+        return is_index, name.endswith((".safetensors", ".bin")), name
+
+    for name in sorted(local_checks.contents(source), key=importance, reverse=weights_first):
+        os.rename(source / name, target / name)
