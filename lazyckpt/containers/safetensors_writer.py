@@ -26,6 +26,9 @@ from lazyckpt.storage.source import MemorySource
 from lazyckpt.storage.store import Ability, Store
 
 _ALIGNMENT = 8
+_LENGTH_BYTES = 8  # The header's length, with which a file starts.
+_PIECES_AT_ONCE = 2000
+_AXIS_BYTES = 11  # What one axis of a shape may add to a header entry.
 _ENTRY_BYTES = 80  # More than a header entry takes, apart from its name and shape.
 
 
@@ -37,45 +40,52 @@ class TextFile(OutputFile):
 
     def _place_text(self, offset: int) -> Iterator[Placement]:
         pieces = self.text()
-        while batch := "".join(itertools.islice(pieces, 2000)).encode():
+        while batch := "".join(itertools.islice(pieces, _PIECES_AT_ONCE)).encode():
             yield Placement(offset, whole_file(MemorySource(batch)))
             offset += len(batch)
 
 
 class Shard(TextFile):
+    """One safetensors file. See https://github.com/huggingface/safetensors#format."""
+
     def __init__(
         self, path: str, names: Sequence[str], tensors: Mapping[str, Node], metadata: Mapping[str, str]
     ) -> None:
+        self.path = path
+        self.tensor_count = len(names)
+        self._metadata = metadata
+        sizes = {name: tensors[name].nbytes for name in names}
+        self.data_size = sum(sizes.values())
         # Sizes that would misalign whatever follows go last, widest type first.
-        sizes = [tensors[name].nbytes for name in names]
-        odd = [name for name, size in zip(names, sizes, strict=True) if size % _ALIGNMENT]
-        self.names = [name for name, size in zip(names, sizes, strict=True) if not size % _ALIGNMENT]
-        self.names += sorted(odd, key=lambda name: -tensors[name].dtype.itemsize)
-        self.data_size = sum(sizes)
+        aligned = [name for name in names if not sizes[name] % _ALIGNMENT]
+        odd = [name for name in names if sizes[name] % _ALIGNMENT]
+        self.names = aligned + sorted(odd, key=lambda name: -tensors[name].dtype.itemsize)
         self._nodes = [tensors[name] for name in self.names]
-        self.path, self.tensor_count, self._metadata, self._padding = path, len(names), metadata, 0
+
+        self._padding = 0
         length = sum(map(len, self.text()))
         self._padding = -length % _ALIGNMENT
         self._header_length = length + self._padding
         if self._header_length > MAX_HEADER_BYTES:
             raise RefusedError(f"{path} would need a header beyond safetensors' limit. Write a sharded folder.")
-        self.size = 8 + self._header_length + self.data_size
+        self.size = _LENGTH_BYTES + self._header_length + self.data_size
 
     def text(self) -> Iterator[str]:
         yield f'{{"{METADATA}":{json.dumps(self._metadata, separators=(",", ":"))}'
-        position = 0
+        start = 0
         for name, node in zip(self.names, self._nodes, strict=True):
-            start, position = position, position + node.nbytes
-            yield "," + header_entry(name, node, start, position)
+            stop = start + node.nbytes
+            yield "," + header_entry(name, node, start, stop)
+            start = stop
         yield "}" + " " * self._padding
 
     def nodes(self) -> Iterator[Node]:
         return iter(self._nodes)
 
     def placements(self) -> Iterator[Placement]:
-        yield Placement(0, whole_file(MemorySource(self._header_length.to_bytes(8, "little"))))
-        yield from self._place_text(8)
-        offset = 8 + self._header_length
+        yield Placement(0, whole_file(MemorySource(self._header_length.to_bytes(_LENGTH_BYTES, "little"))))
+        yield from self._place_text(_LENGTH_BYTES)
+        offset = _LENGTH_BYTES + self._header_length
         for node in self._nodes:
             yield Placement(offset, node)
             offset += node.nbytes
@@ -89,8 +99,11 @@ class SealedShard(Shard):
 
 
 class Index(TextFile):
+    """The JSON file that says which shard holds each tensor."""
+
     def __init__(self, path: str, shards: Sequence[Shard]) -> None:
-        self.path, self._total_size = path, sum(shard.data_size for shard in shards)
+        self.path = path
+        self._total_size = sum(shard.data_size for shard in shards)
         self._names = {shard.path.rpartition("/")[2]: shard.names for shard in shards}
         self.size = sum(map(len, self.text()))
 
@@ -156,7 +169,9 @@ class SafetensorsWriter(Writer):
             raise RefusedError(f"{name} cannot hold {needed}. Write a folder.")
         metadata = {SEAL_KEY: BLANK, PROVENANCE_KEY: json.dumps(provenance), **_metadata(root)}
         names = [name for weight in in_file_order(root) for name in weight]
-        left = [*model.files, *([root.config_name] if root.config is not None else [])]
+        left = list(model.files)
+        if root.config is not None:
+            left.append(root.config_name)
         return Layout(
             [SealedShard(name, names, root.tensors, metadata)],
             left_behind=dict.fromkeys(left, "the destination is a single file"),
@@ -178,21 +193,10 @@ def _metadata(component: Component) -> dict[str, str]:
 
 
 def _shard(folder: str, component: Component, limit: int) -> list[OutputFile]:
-    tensors, metadata = component.tensors, _metadata(component)
-    fixed = len(json.dumps(metadata)) + _ENTRY_BYTES
-    groups: list[list[str]] = [[]]
-    data, header = 0, fixed
-    for weight in in_file_order(component):
-        size = entries = 0
-        for name in weight:
-            size += tensors[name].nbytes
-            entries += len(quoted(name)) + _ENTRY_BYTES + 11 * len(tensors[name].shape)
-        if groups[-1] and (data + size + header + entries > limit or header + entries > MAX_HEADER_BYTES):
-            groups.append([])
-            data, header = 0, fixed
-        groups[-1] += weight
-        data, header = data + size, header + entries
-
+    """A component's weight files: one shard, or several with an index."""
+    tensors = component.tensors
+    metadata = _metadata(component)
+    groups = _names_by_shard(component, limit)
     stem = key_of(folder, component.stem)
     if len(groups) == 1:
         return [Shard(stem + EXTENSION, groups[0], tensors, metadata)]
@@ -201,3 +205,27 @@ def _shard(folder: str, component: Component, limit: int) -> list[OutputFile]:
         for number, names in enumerate(groups, start=1)
     ]
     return [*shards, Index(f"{stem}{EXTENSION}.index.json", shards)]
+
+
+def _names_by_shard(component: Component, limit: int) -> list[list[str]]:
+    """Fills each shard up to `limit` bytes. The parts of a weight stay together, even if they exceed it."""
+    empty_header = len(json.dumps(_metadata(component))) + _ENTRY_BYTES
+    groups: list[list[str]] = [[]]
+    data_bytes = 0
+    header_bytes = empty_header
+    for weight in in_file_order(component):
+        added_data = 0
+        added_header = 0
+        for name in weight:
+            node = component.tensors[name]
+            added_data += node.nbytes
+            added_header += len(quoted(name)) + _ENTRY_BYTES + _AXIS_BYTES * len(node.shape)
+        data_bytes += added_data
+        header_bytes += added_header
+        is_over = data_bytes + header_bytes > limit or header_bytes > MAX_HEADER_BYTES
+        if is_over and groups[-1]:
+            groups.append([])
+            data_bytes = added_data
+            header_bytes = empty_header + added_header
+        groups[-1] += weight
+    return groups

@@ -22,7 +22,7 @@ RANGE_BYTES = 64 * MIB
 """A stop loses the ranges that threads are working on, which is seldom more than two."""
 
 
-class Slot(NamedTuple):
+class FileSlot(NamedTuple):
     """Where in the file one result of a producer goes."""
 
     output: int
@@ -31,40 +31,40 @@ class Slot(NamedTuple):
     size: int
 
 
-class Piece(NamedTuple):
+class Portion(NamedTuple):
     """A producer, or a region of a large one, and the places of its results."""
 
     producer: Producer
-    slots: Sequence[Slot]
+    slots: Sequence[FileSlot]
     region: Region | None = None
 
 
-def pieces_of(file: OutputFile) -> Iterator[Piece]:
-    """All of a file's work in file order, with one piece for each producer."""
+def portions_of(file: OutputFile) -> Iterator[Portion]:
+    """All of a file's work in file order, with one portion for each producer."""
     return _by_producer(_join_copies(file.placements()))
 
 
-def ranges_of(file: OutputFile) -> Iterator[tuple[list[Piece], Spans]]:
-    """The same work as ranges: the pieces of each, and the bytes of the file that they fill."""
-    pieces: list[Piece] = []
+def ranges_of(file: OutputFile) -> Iterator[tuple[list[Portion], Spans]]:
+    """The same work as ranges: the portions of each, and the bytes of the file that they fill."""
+    portions: list[Portion] = []
     spans: list[tuple[int, int]] = []
     filled = 0
-    for whole in pieces_of(file):
-        for piece in _split(whole) if file.splits_tensors else [whole]:
-            own = list(_spans_of(piece))
+    for whole in portions_of(file):
+        for portion in _split(whole) if file.splits_tensors else [whole]:
+            own = list(_spans_of(portion))
             size = sum(stop - start for start, stop in own)
             if not size:
                 continue
-            if pieces and filled + size > RANGE_BYTES:
-                yield pieces, _merged(spans)
-                pieces = []
+            if portions and filled + size > RANGE_BYTES:
+                yield portions, _merged(spans)
+                portions = []
                 spans = []
                 filled = 0
-            pieces.append(piece)
+            portions.append(portion)
             spans += own
             filled += size
-    if pieces:
-        yield pieces, _merged(spans)
+    if portions:
+        yield portions, _merged(spans)
 
 
 def result_of(producer: Producer, output: int, region: Region) -> tuple[DType, Shape, Region]:
@@ -106,41 +106,41 @@ def _joined(first: Placement, second: Placement) -> Placement | None:
     return Placement(first.offset, Stored(left.source, left.offset, (size,), UINT8))
 
 
-def _by_producer(placements: Iterable[Placement]) -> Iterator[Piece]:
+def _by_producer(placements: Iterable[Placement]) -> Iterator[Portion]:
     """Gathers the outputs of each joint, so that one encode fills all of a weight's parts."""
-    waiting: dict[Producer, list[Slot]] = {}
+    waiting: dict[Producer, list[FileSlot]] = {}
     for offset, node in placements:
         producer, output = producer_of(node)
         slots = waiting.setdefault(producer, [])
-        slots.append(Slot(output or 0, offset, node.nbytes))
+        slots.append(FileSlot(output or 0, offset, node.nbytes))
         # A part whose size is odd lies at the end of the file. Its weight waits for it, and to keep
         # the order, so does all that follows.
         is_complete = not isinstance(producer, Joint) or len(slots) >= len(producer.outputs)
         if is_complete and len(waiting) == 1:
-            yield Piece(*waiting.popitem())
+            yield Portion(*waiting.popitem())
     for producer, slots in waiting.items():
-        yield Piece(producer, slots)
+        yield Portion(producer, slots)
 
 
-def _split(piece: Piece) -> Iterator[Piece]:
+def _split(portion: Portion) -> Iterator[Portion]:
     """Regions that fit a range. They are shaped as chunks are, so that no chunk is cut across a block."""
-    producer = piece.producer
-    size = sum(slot.size for slot in piece.slots)
+    producer = portion.producer
+    size = sum(slot.size for slot in portion.slots)
     if size <= RANGE_BYTES:
-        yield piece
+        yield portion
         return
     elements = math.prod(producer.shape) * RANGE_BYTES // size
     for region in tiles(producer.shape, tile_of(producer, elements)):
-        yield Piece(producer, piece.slots, region)
+        yield Portion(producer, portion.slots, region)
 
 
-def _spans_of(piece: Piece) -> Iterator[tuple[int, int]]:
-    for slot in piece.slots:
-        if piece.region is None:
+def _spans_of(portion: Portion) -> Iterator[tuple[int, int]]:
+    for slot in portion.slots:
+        if portion.region is None:
             if slot.size:
                 yield slot.offset, slot.offset + slot.size
             continue
-        dtype, shape, region = result_of(piece.producer, slot.output, piece.region)
+        dtype, shape, region = result_of(portion.producer, slot.output, portion.region)
         if volume(region):
             for first, count in runs(region, shape):
                 start = slot.offset + first * dtype.itemsize

@@ -4,12 +4,18 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import InitVar, dataclass, field
+from itertools import islice
 from typing import Any
 
 from lazyckpt.errors import printable, some
 from lazyckpt.graph.device import Findings
 from lazyckpt.model import Model, Step
 from lazyckpt.storage.sizes import format_memory, format_size
+
+_MOST_FILES_SHOWN = 12
+_MOST_ACTIONS_SHOWN = 4
+# The new name at the end of an action, which would keep like actions from being counted together.
+_NEW_NAME = re.compile(r" (to|into) \S*[./]\S*$")
 
 
 @dataclass(repr=False, eq=False)
@@ -45,7 +51,8 @@ class Plan:
         """What becomes of each tensor of the source."""
         fates = {}
         for original in self._model.source_keys:
-            key, actions = original, []
+            key = original
+            actions = []
             for step in self._model.steps:
                 if action := step.actions.get(key):
                     actions.append(action)
@@ -71,8 +78,7 @@ class Plan:
         lines = [
             *self._describe_steps(),
             f"Output: {_count(len(self.files), 'file')}, {format_size(self.total_bytes)}, to {self.destination}",
-            *(f"  {path}  {format_size(size)}" for path, size in list(self.files.items())[:12]),
-            *([f"  and {len(self.files) - 12} more"] if len(self.files) > 12 else []),
+            *self._describe_files(),
             *self._describe_left_behind(),
             *self._describe_disk_stages(),
             f"Download: {format_size(self.download_bytes)}. Disk: {format_size(self.disk_bytes)}.",
@@ -91,9 +97,8 @@ class Plan:
         for step in self._model.steps:
             share = "" if step.share is None else f" ({step.share:.1%} of the model's bytes)"
             yield f"{step.name}: {_count(len(step.actions), 'tensor')}{share}"
-            for action, count in Counter(
-                re.sub(r" (to|into) \S*[./]\S*$", "", a) for a in step.actions.values()
-            ).most_common(4):
+            actions = Counter(_NEW_NAME.sub("", action) for action in step.actions.values())
+            for action, count in actions.most_common(_MOST_ACTIONS_SHOWN):
                 yield f"  {action}: {count}"
             reasons: dict[str, list[str]] = {}
             for key, reason in step.left_alone.items():
@@ -105,6 +110,12 @@ class Plan:
         if self.disk_stages:
             stages = (f"{name} ({format_size(size)})" for name, size in self.disk_stages.items())
             yield f"Computed to disk first, for lack of memory: {some(stages, 4)}"
+
+    def _describe_files(self) -> Iterator[str]:
+        for path, size in islice(self.files.items(), _MOST_FILES_SHOWN):
+            yield f"  {path}  {format_size(size)}"
+        if len(self.files) > _MOST_FILES_SHOWN:
+            yield f"  and {len(self.files) - _MOST_FILES_SHOWN} more"
 
     def _describe_left_behind(self) -> Iterator[str]:
         for reason in dict.fromkeys(self.left_behind.values()):
@@ -129,11 +140,12 @@ class Report:
     """Figures for each step, in order."""
 
     def __post_init__(self, findings: Findings) -> None:
-        steps = self.plan._model.steps
-        conclusions = [step.conclude(findings) if step.conclude else ({}, ()) for step in steps]
-        self.measurements = [figures for figures, _ in conclusions]
-        concluded = (warning for _, warnings in conclusions for warning in warnings)
-        self.warnings = [*self.plan.warnings, *sorted(findings.warnings), *concluded]
+        self.measurements = []
+        self.warnings = [*self.plan.warnings, *sorted(findings.warnings)]
+        for step in self.plan._model.steps:
+            figures, warnings = step.conclude(findings) if step.conclude else ({}, ())
+            self.measurements.append(figures)
+            self.warnings += warnings
 
     def to_dict(self) -> dict[str, Any]:
         result = self.plan.to_dict()
@@ -145,10 +157,9 @@ class Report:
     def __str__(self) -> str:
         plan = self.plan
         resumed = f", {len(self.resumed_files)} of them resumed from an earlier run" if self.resumed_files else ""
-        figures = (item for figures in self.measurements for item in figures.items())
         lines = [
             *plan._describe_steps(),
-            *(f"Measured {name.replace('_', ' ')}: {value:.4g}" for name, value in figures if isinstance(value, float)),
+            *self._describe_measurements(),
             *plan._describe_left_behind(),
             *(f"Note: {note}" for note in plan.notes),
             f"Wrote {format_size(plan.total_bytes)} to {self.destination}: {_count(len(plan.files), 'file')}{resumed}, "
@@ -157,6 +168,12 @@ class Report:
         return "\n".join(map(printable, lines))
 
     __repr__ = __str__
+
+    def _describe_measurements(self) -> Iterator[str]:
+        for figures in self.measurements:
+            for name, value in figures.items():
+                if isinstance(value, float):
+                    yield f"Measured {name.replace('_', ' ')}: {value:.4g}"
 
 
 def _step_to_dict(step: Step) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from lazyckpt.containers.layout import OutputFile
 from lazyckpt.engine import ranges
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.crew import Crew
-from lazyckpt.engine.ranges import Piece
+from lazyckpt.engine.ranges import Portion
 from lazyckpt.engine.schedule import Countdown, Task
 from lazyckpt.graph.device import Findings, HostArray
 from lazyckpt.graph.regions import Region, extents, runs
@@ -86,14 +86,14 @@ class _FileWriter:
         """The work that the file still needs. `then` is called once all of it has been written."""
         unwritten = Countdown(1, then)
         if self._in_ranges:
-            for pieces, spans in ranges.ranges_of(self._file):
+            for portions, spans in ranges.ranges_of(self._file):
                 if spans in self._earlier:
                     self._restore(self._earlier[spans])
                 else:
-                    yield from self._range_tasks(pieces, spans, unwritten)
+                    yield from self._range_tasks(portions, spans, unwritten)
         else:
-            for piece in ranges.pieces_of(self._file):
-                yield self._task(piece, self._checksum, self._findings, unwritten)
+            for portion in ranges.portions_of(self._file):
+                yield self._task(portion, self._checksum, self._findings, unwritten)
         unwritten.done()
 
     def finish(self) -> Receipt:
@@ -105,7 +105,7 @@ class _FileWriter:
     def abort(self) -> None:
         self._sink.abort()
 
-    def _range_tasks(self, pieces: Iterable[Piece], spans: Spans, of_file: Countdown) -> Iterator[Task]:
+    def _range_tasks(self, portions: Iterable[Portion], spans: Spans, of_file: Countdown) -> Iterator[Task]:
         share = Checksum(self._file.size)
         findings = Findings()
 
@@ -118,8 +118,8 @@ class _FileWriter:
 
         of_file.add(1)
         unwritten = Countdown(1, settle)
-        for piece in pieces:
-            yield self._task(piece, share, findings, unwritten)
+        for portion in portions:
+            yield self._task(portion, share, findings, unwritten)
         unwritten.done()
 
     def _restore(self, receipt: Receipt) -> None:
@@ -133,13 +133,13 @@ class _FileWriter:
         self._checksum.add_share(receipt.crc32, receipt.size)
         self._findings.absorb(receipt.findings)
 
-    def _task(self, piece: Piece, checksum: Checksum, findings: Findings, countdown: Countdown) -> Task:
-        deliver = partial(_write_chunk, piece, self._sink, checksum, self._listener.advance)
-        return Task(piece.producer, deliver, findings, countdown, piece.region)
+    def _task(self, portion: Portion, checksum: Checksum, findings: Findings, countdown: Countdown) -> Task:
+        deliver = partial(_write_chunk, portion, self._sink, checksum, self._listener.advance)
+        return Task(portion.producer, deliver, findings, countdown, portion.region)
 
 
 def _write_chunk(
-    piece: Piece,
+    portion: Portion,
     sink: Sink,
     checksum: Checksum,
     advance: Callable[[int], None],
@@ -147,12 +147,14 @@ def _write_chunk(
     arrays: Sequence[HostArray],
 ) -> None:
     admitted = False
-    for slot in piece.slots:
+    for slot in portion.slots:
         array = arrays[slot.output]
-        dtype, shape, region = ranges.result_of(piece.producer, slot.output, chunk_region)
+        dtype, shape, region = ranges.result_of(portion.producer, slot.output, chunk_region)
         if array.shape != extents(region) or array.dtype != dtype.carrier:
             promised = f"{dtype}{extents(region)}"
-            raise AssertionError(f"{type(piece.producer).__name__} promised {promised}, not {array.dtype}{array.shape}")
+            raise AssertionError(
+                f"{type(portion.producer).__name__} promised {promised}, not {array.dtype}{array.shape}"
+            )
         data = array.reshape(-1).view(np.uint8).data
         for first, count in runs(region, shape):
             offset = slot.offset + first * dtype.itemsize

@@ -9,10 +9,11 @@ from typing import Any
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.source import ByteSource
 
-_POLYNOMIAL = 0xEDB88320
+_POLYNOMIAL = 0xEDB88320  # With its bits reversed, as in https://www.rfc-editor.org/rfc/rfc1952#section-8.
 
 
 def _multiply(left: int, right: int) -> int:
+    """The product of two polynomials over GF(2), modulo the CRC's own."""
     product = 0
     for bit in range(31, -1, -1):
         if left >> bit & 1:
@@ -24,10 +25,14 @@ def _multiply(left: int, right: int) -> int:
 @functools.cache
 def _shift_factor(power: int) -> int:
     """x to the power of the bits in 2**power bytes."""
-    return _multiply(_shift_factor(power - 1), _shift_factor(power - 1)) if power else 1 << 23
+    if not power:
+        return 1 << 23  # x**8, with the bits reversed.
+    root = _shift_factor(power - 1)
+    return _multiply(root, root)
 
 
 def portable_combine(first: int, second: int, second_length: int) -> int:
+    """The CRC32 of two pieces end to end, from the CRC32 of each."""
     for power in range(second_length.bit_length()):
         if second_length >> power & 1:
             first = _multiply(_shift_factor(power), first)
@@ -39,9 +44,11 @@ combine: Callable[[int, int, int], int]
 try:
     from zlib_ng import zlib_ng
 
-    crc32, combine = zlib_ng.crc32, zlib_ng.crc32_combine
+    crc32 = zlib_ng.crc32
+    combine = zlib_ng.crc32_combine
 except ImportError:  # An uninstalled checkout still works, with zlib's slower routine.
-    crc32, combine = zlib.crc32, portable_combine
+    crc32 = zlib.crc32
+    combine = portable_combine
 
 
 class Checksum:

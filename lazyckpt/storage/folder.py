@@ -47,7 +47,8 @@ class Folder(ABC):
 class LocalFolder(Folder):
     def __init__(self, path: Path, names: Sequence[str] | None = None) -> None:
         self._root = path
-        self.label, self.origin = str(path), _origin(path)
+        self.label = str(path)
+        self.origin = _origin(path)
         self.local_path = path.resolve() if names is None else None
         self.names = sorted(_walk(path, "", ()) if names is None else names)
 
@@ -67,7 +68,9 @@ def _origin(path: Path) -> dict[str, str]:
                 "repo": part.removeprefix("models--").replace("--", "/"),
                 "revision": parts[position + 2],
             }
-            return origin | ({"subfolder": "/".join(rest)} if (rest := parts[position + 3 :]) else {})
+            if subfolder := "/".join(parts[position + 3 :]):
+                origin["subfolder"] = subfolder
+            return origin
     return {}
 
 

@@ -59,8 +59,7 @@ def read_object(source: ByteSource) -> dict[str, Any]:
     value = parse_object(source.read(0, source.size), source.label)
     level: list[Any] = [value]
     for _ in range(MAX_NESTING):
-        children = (item for parent in level for item in (parent.values() if isinstance(parent, dict) else parent))
-        level = [child for child in children if isinstance(child, dict | list)]
+        level = _nested_in(level)
     if level:
         raise _too_deep(source.label)
     return value
@@ -68,6 +67,15 @@ def read_object(source: ByteSource) -> dict[str, Any]:
 
 def json_source(value: Any, label: str) -> MemorySource:
     return MemorySource((json.dumps(value, indent=2) + "\n").encode(), label)
+
+
+def _nested_in(parents: list[Any]) -> list[Any]:
+    """The objects and arrays that lie directly within these."""
+    nested = []
+    for parent in parents:
+        children = parent.values() if isinstance(parent, dict) else parent
+        nested += [child for child in children if isinstance(child, dict | list)]
+    return nested
 
 
 def _too_deep(label: str) -> RefusedError:

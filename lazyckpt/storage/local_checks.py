@@ -17,12 +17,10 @@ _STANDS_FOR_WEIGHTS = {"lazyckpt.json", "model_index.json"}
 
 def staging_folder(target: Path, is_file: bool) -> Path:
     """Beside the target, so that one rename publishes; inside it where it cannot be renamed."""
-    beside, inside = (
-        target.with_name(f".{target.name[:200]}{STAGING_SUFFIX}") if target.name else None,
-        target / STAGING_SUFFIX,
-    )
-    if beside is None:
+    inside = target / STAGING_SUFFIX
+    if not target.name:
         return inside
+    beside = target.with_name(f".{target.name[:200]}{STAGING_SUFFIX}")
     if is_file or not target.is_dir() or beside.exists():
         return beside
     pinned = system.is_mount_point(target) or _holds_working_folder(target) or not os.access(target.parent, os.W_OK)
@@ -30,6 +28,7 @@ def staging_folder(target: Path, is_file: bool) -> Path:
 
 
 def contents(folder: Path) -> list[str]:
+    """The entries of a target folder that an output would replace."""
     return [name for name in os.listdir(folder) if name not in (STAGING_SUFFIX, "lost+found")]
 
 
@@ -43,7 +42,7 @@ def refuse_overlap(target: Path, inputs: Sequence[Path]) -> None:
 
 
 def refuse_unwritable(staging: Path) -> None:
-    existing = nearest_existing(staging)
+    existing = _nearest_existing(staging)
     if not existing.is_dir():
         raise RefusedError(f"Cannot write beneath {existing}: it is a file, not a folder.")
     if not os.access(existing, os.W_OK | os.X_OK):
@@ -51,6 +50,7 @@ def refuse_unwritable(staging: Path) -> None:
 
 
 def refuse_occupied(target: Path, is_file: bool, overwrite: bool) -> None:
+    """Refuses a target that holds anything, unless `overwrite` allows it and that is just a checkpoint."""
     if not target.exists():
         return
     if target.is_dir() == is_file:
@@ -60,8 +60,9 @@ def refuse_occupied(target: Path, is_file: bool, overwrite: bool) -> None:
     if not is_file and all(name == ".DS_Store" or name.startswith("._") for name in names):
         return
     if not overwrite:
+        holding = "" if is_file else f" and holds {some(names)}"
         raise RefusedError(
-            f"{target} already exists{'' if is_file else f' and holds {some(names)}'}. "
+            f"{target} already exists{holding}. "
             "Choose another destination, or pass overwrite=True (--overwrite) to replace it."
         )
     if ".git" in names:
@@ -75,7 +76,7 @@ def refuse_occupied(target: Path, is_file: bool, overwrite: bool) -> None:
         )
 
 
-def nearest_existing(path: Path) -> Path:
+def _nearest_existing(path: Path) -> Path:
     return next(candidate for candidate in (path, *path.parents) if os.path.lexists(candidate))
 
 

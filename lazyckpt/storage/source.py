@@ -53,7 +53,9 @@ class MemorySource(ByteSource):
     """A small file that lazyckpt generates, such as a config."""
 
     def __init__(self, data: bytes, label: str = "generated data") -> None:
-        self.data, self.label, self.size = data, label, len(data)
+        self.data = data
+        self.label = label
+        self.size = len(data)
 
     @property
     def identity(self) -> str:

@@ -50,12 +50,13 @@ class UrlPlace:
         """
         with self._trying("list"), contextlib.suppress(FileNotFoundError):
             found = self._system.find(self._path(subfolder), detail=True)
-            details = {path.removeprefix(self._root).lstrip("/"): item for path, item in found.items()}
-            return {
-                name: (int(item["size"]), str([item.get(key) for key in _VERSION_FIELDS]))
-                for name, item in details.items()
-                if not name.endswith("/")
-            }
+            files = {}
+            for path, details in found.items():
+                name = path.removeprefix(self._root).lstrip("/")
+                if not name.endswith("/"):  # An object store's stand-in for a folder.
+                    version = str([details.get(key) for key in _VERSION_FIELDS])
+                    files[name] = int(details["size"]), version
+            return files
         return {}
 
     def read(self, name: str, start: int, stop: int) -> bytes:
@@ -97,7 +98,10 @@ class UrlFile(ByteSource):
     remote = True
 
     def __init__(self, place: UrlPlace, name: str, size: int, version: str) -> None:
-        self._place, self._name, self.size, self._version = place, name, size, version
+        self._place = place
+        self._name = name
+        self.size = size
+        self._version = version
         self.label = f"{place.label}/{name}".rstrip("/")
 
     @property
@@ -113,8 +117,10 @@ class UrlFile(ByteSource):
 
 class UrlFolder(Folder):
     def __init__(self, place: UrlPlace, listing: Mapping[str, tuple[int, str]]) -> None:
-        self._place, self._listing = place, listing
-        self.label, self.origin = place.label, {}
+        self._place = place
+        self._listing = listing
+        self.label = place.label
+        self.origin = {}
         self.names = sorted(name for name in listing if not any(map(is_clutter, name.split("/"))))
 
     def file(self, name: str) -> ByteSource:

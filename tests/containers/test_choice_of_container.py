@@ -5,6 +5,7 @@ import os
 import pytest
 
 from lazyckpt import Checkpoint, RefusedError
+from tests.storage.hub.conftest import hub  # noqa: F401
 from tests.support import assert_same_bits, read_tensors
 
 
@@ -22,3 +23,18 @@ def test_a_folder_may_have_any_other_name_or_ask_for_its_container(llama, tmp_pa
     Checkpoint.open(llama).save(tmp_path / name, container=container)
     assert (tmp_path / name).is_dir()
     assert_same_bits(read_tensors(tmp_path / name), read_tensors(llama))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("m.gguf", "cannot write a .gguf file"), ("m.zarr", "too many files for the Hub"), ("m.nemo", "cannot stream")],
+)
+def test_a_place_on_the_hub_does_not_pass_for_another_container(hub, llama, name, message):  # noqa: F811
+    with pytest.raises(RefusedError, match=message):
+        Checkpoint.open(llama).save(f"hf://me/out/{name}")
+    assert not hub.requests
+
+
+def test_a_file_url_is_a_local_path_for_any_container(llama, tmp_path):
+    Checkpoint.open(llama).save(f"file://{tmp_path}/one.safetensors")
+    assert_same_bits(read_tensors(tmp_path / "one.safetensors"), read_tensors(llama))

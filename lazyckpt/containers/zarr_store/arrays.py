@@ -28,7 +28,8 @@ def chunk_shape(shape: Shape, itemsize: int) -> Shape:
     """Whole trailing axes and a power of two of the next, so that a chunk is one run of the tensor's bytes."""
     chunks = [1] * len(shape)
     for axis in reversed(range(len(shape)) if math.prod(shape) else ()):
-        size, extent = math.prod(chunks) * itemsize, shape[axis]
+        size = math.prod(chunks) * itemsize
+        extent = shape[axis]
         if size * extent <= CHUNK_BYTES:
             chunks[axis] = extent
             continue

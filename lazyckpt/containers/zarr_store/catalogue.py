@@ -103,7 +103,8 @@ def read_catalogue(folder: Folder) -> tuple[Catalogue, dict[str, str]]:
 
 class _Parser:
     def __init__(self, label: str, compression: Any) -> None:
-        self._label, self._compression = label, compression
+        self._label = label
+        self._compression = compression
         self.checksums: dict[str, str] = {}
 
     def catalogue(self, record: dict[str, Any]) -> Catalogue:
@@ -137,7 +138,9 @@ class _Parser:
         return {name: self._array(name, entry) for name, entry in self._table(record, key, dict).items()}
 
     def _array(self, name: str, entry: dict[str, Any]) -> StoredArray:
-        path, checksum, dtype = entry.get("path"), entry.get("crc32"), find_dtype(entry.get("dtype"))
+        path = entry.get("path")
+        checksum = entry.get("crc32")
+        dtype = find_dtype(entry.get("dtype"))
         if not isinstance(path, str) or not isinstance(checksum, str) or dtype is None or path in self.checksums:
             raise self._damaged(f"{name} needs a path of its own, a dtype and a checksum")
         shape = checked_shape(entry.get("shape"), dtype, f"{self._label}: {name}")

@@ -8,7 +8,8 @@ from lazyckpt.storage.sizes import KIB, MIB
 
 SMALL_READ = 128 * KIB
 _BLOCK = MIB
-_MOST_BLOCKS, _MOST_COUNTED = 6, 1024
+_MOST_BLOCKS = 6
+_MOST_COUNTED = 1024
 _EXACT_READS = 2
 """Reads of a block that fetch only their own bytes, so that a header or a lone norm costs no more than itself."""
 
@@ -33,7 +34,7 @@ class BlockCache:
         """`file` identifies the content of `size` bytes that `fetch` reads."""
         while buffer:
             number, skip = divmod(offset, _BLOCK)
-            piece, buffer = buffer[: _BLOCK - skip], buffer[_BLOCK - skip :]
+            piece = buffer[: _BLOCK - skip]
             if block := self._if_popular((file, number)):
                 with block.filling:
                     if block.data is None:
@@ -44,8 +45,10 @@ class BlockCache:
             else:
                 fetch(offset, piece)
             offset += len(piece)
+            buffer = buffer[len(piece) :]
 
     def _if_popular(self, key: _Key) -> _Block | None:
+        """Counts a read of a block. Returns the block once it has been read often enough to be kept."""
         with self._lock:
             if key in self._blocks:
                 self._blocks.move_to_end(key)

@@ -36,13 +36,17 @@ class Branch:
     """As it was when this object was made. A new branch is seen as `main`, from which it will start."""
 
     def __init__(self, client: HubClient, name: str, prefix: str, label: str) -> None:
-        self._client, self.name, self._prefix, self._label = client, name, prefix, label
+        self._client = client
+        self.name = name
+        self._prefix = prefix
+        self._label = label
         self.head: str | None = None
         """None if the repo does not exist."""
         self.exists = False
         with contextlib.suppress(MissingRepoError):
             try:
-                self.head, self.exists = client.head_of(name), True
+                self.head = client.head_of(name)
+                self.exists = True
             except MissingRevisionError:
                 self.head = client.head_of("main")
         listing = client.list_files(self.head) if self.head else {}
@@ -56,13 +60,19 @@ class Branch:
 
     def holds(self, receipts: Collection[Receipt]) -> bool:
         """Whether a commit of exactly these files has already landed."""
-        checked = (item for item in receipts if item.path != ".gitattributes")  # The Hub adds to that one.
-        same = all(item.path in self._files and _is_same(item, self._files[item.path]) for item in checked)
-        return self.exists and bool(receipts) and same and not self._stale(receipts)
+        if not self.exists or not receipts or self._stale(receipts):
+            return False
+        for receipt in receipts:
+            if receipt.path == ".gitattributes":  # The Hub adds to that one.
+                continue
+            if receipt.path not in self._files or not _is_same(receipt, self._files[receipt.path]):
+                return False
+        return True
 
     def commit(self, receipts: Sequence[Receipt], message: str, create_pr: bool) -> str | None:
         """Returns the address of the pull request, if one was opened."""
-        client, repo = self._client, self._client.repo
+        client = self._client
+        repo = self._client.repo
 
         def send(api: HfApi) -> str | None:
             operations: list[CommitOperationAdd | CommitOperationDelete] = [
@@ -108,7 +118,10 @@ class Branch:
             raise
 
     def _stale(self, receipts: Collection[Receipt]) -> list[str]:
-        old = {*self.weights, *filter(_BELONGS_TO_WEIGHTS.fullmatch, self._files if self.weights else ())}
+        """The files of the old model that the output does not replace, and that the commit deletes."""
+        if not self.weights:
+            return []
+        old = {*self.weights, *filter(_BELONGS_TO_WEIGHTS.fullmatch, self._files)}
         return sorted(old - {receipt.path for receipt in receipts})
 
 
@@ -116,18 +129,23 @@ def refuse_unwritable(client: HubClient, label: str, repo_exists: bool, create_p
     if "authorization" not in client.headers:
         raise RefusedError(f"Writing to {label} needs a token. Log in with `hf auth login`, or set HF_TOKEN.")
     if repo_exists and not create_pr:
+        retrying(lambda: _ask_for_write_access(client, label), label)
+    else:
+        _refuse_weak_token(client, label, repo_exists)
 
-        def attempt() -> None:
-            with client.stream("GET", f"{client.api}/auth-check/write") as response:
-                if response.status == 403:
-                    raise RefusedError(
-                        f"Your token may not write to {label}. Use one with write access, "
-                        "or open a pull request with create_pr (--create-pr)."
-                    )
-                client.raise_for_status(response.status, response.headers, label)
 
-        return retrying(attempt, label)
+def _ask_for_write_access(client: HubClient, label: str) -> None:
+    with client.stream("GET", f"{client.api}/auth-check/write") as response:
+        if response.status == 403:
+            raise RefusedError(
+                f"Your token may not write to {label}. Use one with write access, "
+                "or open a pull request with create_pr (--create-pr)."
+            )
+        client.raise_for_status(response.status, response.headers, label)
 
+
+def _refuse_weak_token(client: HubClient, label: str, repo_exists: bool) -> None:
+    """For a new repo or a pull request, where there is no access to ask about yet."""
     with understood(label):
         user = client.call(f"{client.endpoint}/api/whoami-v2", label)
         role = user.get("auth", {}).get("accessToken", {}).get("role")
@@ -139,7 +157,6 @@ def refuse_unwritable(client: HubClient, label: str, repo_exists: bool, create_p
         raise RefusedError(
             f"{label} does not exist, and your token can create repos only under {', '.join(sorted(own))}."
         )
-    return None
 
 
 def refuse_fixed_revision(client: HubClient, name: str, label: str) -> None:
@@ -156,5 +173,6 @@ def _is_same(receipt: Receipt, entry: Entry) -> bool:
     if "sha256" in receipt.details:
         return bool(entry.sha256 == receipt.details["sha256"])
     content = base64.b64decode(receipt.details["content"])
+    # Git hashes a file behind this header: https://git-scm.com/book/en/v2/Git-Internals-Git-Objects.
     blob = b"blob %d\0%b" % (len(content), content)
     return entry.git_hash in (hashlib.sha1(blob, usedforsecurity=False).hexdigest(), hashlib.sha256(blob).hexdigest())

@@ -1,6 +1,7 @@
 """The model card of an output on the Hub."""
 
 import re
+from typing import Any
 
 import yaml
 
@@ -14,17 +15,25 @@ _FRONT_MATTER = re.compile(r"\ufeff?\s*---[ \t]*\r?\n(.*?)^---[ \t]*(?:\r?\n|\Z)
 
 def with_base_model(card: ByteSource | None, base: str) -> ByteSource:
     """Keeps the text, the licence and all other metadata. A card that cannot be parsed stays as it is."""
-    if card and card.size > _LARGEST_CARD:
+    if card is None:
+        return _card({}, base, "")
+    if card.size > _LARGEST_CARD:
         return card
     try:
-        text = card.read(0, card.size).decode() if card else ""
+        text = card.read(0, card.size).decode()
         match = _FRONT_MATTER.match(text)
-        metadata = (yaml.safe_load(match[1]) if match else None) or {}
+        if match is None:
+            return _card({}, base, text)
+        metadata = yaml.safe_load(match[1]) or {}
     except (ValueError, RecursionError, yaml.YAMLError):
-        metadata = None
-    if card and not isinstance(metadata, dict):
         return card
-    assert metadata is not None
+    if not isinstance(metadata, dict):
+        return card
     metadata.pop("base_model_relation", None)  # It described the source's relation to its own base.
-    front = yaml.safe_dump(metadata | {"base_model": base}, sort_keys=False, allow_unicode=True)
-    return MemorySource(f"---\n{front}---\n{text[match.end() :] if match else text}".encode(), CARD)
+    return _card(metadata, base, text[match.end() :])
+
+
+def _card(metadata: dict[str, Any], base: str, text: str) -> ByteSource:
+    """See https://huggingface.co/docs/hub/model-cards#model-card-metadata."""
+    front_matter = yaml.safe_dump(metadata | {"base_model": base}, sort_keys=False, allow_unicode=True)
+    return MemorySource(f"---\n{front_matter}---\n{text}".encode(), CARD)

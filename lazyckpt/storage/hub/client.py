@@ -62,7 +62,9 @@ class Entry(NamedTuple):
 
 class HubClient:
     def __init__(self, repo: str, token: str | bool | None, endpoint: str | None = None) -> None:
-        self.repo, self.endpoint, self.token = repo, endpoint or constants.ENDPOINT.rstrip("/"), token
+        self.repo = repo
+        self.endpoint = endpoint or constants.ENDPOINT.rstrip("/")
+        self.token = token
         self.api = f"{self.endpoint}/api/models/{repo}"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -91,7 +93,9 @@ class HubClient:
             sent = self.headers if self.owns(url) else {"user-agent": self.headers["user-agent"]}
             with exchange(method, url, {**sent, **(headers or {})}, body, STALL_SECONDS) as response:
                 moved = response.status in (301, 302, 303, 307, 308) and response.headers["location"]
-                response.url = url = urljoin(url, moved) if moved else url
+                if moved:
+                    url = urljoin(url, moved)
+                response.url = url
                 if not moved or (method == "HEAD" and not self.owns(url)):
                     yield response
                     return
@@ -113,7 +117,8 @@ class HubClient:
 
     def list_files(self, commit: str) -> dict[str, Entry]:
         files: dict[str, Entry] = {}
-        page, seen = f"{self.api}/tree/{commit}?recursive=true", set[str]()
+        page = f"{self.api}/tree/{commit}?recursive=true"
+        seen = set[str]()
         with understood(self.repo):
             while page:
                 if page in seen or len(seen) + len(files) > MAX_FILES:
@@ -132,7 +137,8 @@ class HubClient:
     def raise_for_status(self, status: int, headers: Any, label: str) -> None:
         if status < 400:
             return
-        code, said = headers.get("x-error-code"), self.scrub(headers.get("x-error-message") or "")
+        code = headers.get("x-error-code")
+        said = self.scrub(headers.get("x-error-message") or "")
         detail = f"HTTP {status}: {said.rstrip('.')}" if said else f"HTTP {status}"
         if status in (408, 429) or status >= 500:
             raise TransientError(detail, _requested_wait(status, headers))
@@ -166,8 +172,13 @@ class HubClient:
         self, url: str, label: str, send: Any = None, headers: Mapping[str, str] | None = None
     ) -> tuple[Any, str]:
         """The body, and the address of the next page if there is one."""
-        method, body = ("GET", None) if send is None else ("POST", json.dumps(send).encode())
-        sent = {**({"content-type": "application/json"} if body else {}), **(headers or {})}
+        method = "GET"
+        body = None
+        sent = dict(headers or {})
+        if send is not None:
+            method = "POST"
+            body = json.dumps(send).encode()
+            sent.setdefault("content-type", "application/json")
 
         def attempt() -> tuple[Any, str]:
             with self.stream(method, url, sent, body) as response:
@@ -187,6 +198,7 @@ def without_secrets(text: str) -> str:
 
 @contextmanager
 def understood(label: str) -> Iterator[None]:
+    """For a block that picks an answer apart: one of another shape becomes a JobError."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -194,12 +206,14 @@ def understood(label: str) -> Iterator[None]:
 
 
 def retrying(attempt: Callable[[], Result], label: str) -> Result:
+    """Repeats `attempt` after passing failures, with growing pauses, and ends in a JobError."""
     for number in range(ATTEMPTS):
         wait = None
         try:
             return attempt()
         except TransientError as error:
-            cause, wait = str(error), error.wait
+            cause = str(error)
+            wait = error.wait
         except ssl.SSLCertVerificationError as error:
             raise JobError(
                 f"Cannot reach {label}: the server's certificate is not trusted ({error.verify_message}). "
@@ -207,8 +221,10 @@ def retrying(attempt: Callable[[], Result], label: str) -> Result:
             ) from None
         except (OSError, HTTPException, ValueError) as error:
             cause = getattr(error, "strerror", None) or type(error).__name__  # Its text may hold the URL.
+        if wait is None:
+            wait = FIRST_BACKOFF_SECONDS * 2**number * random.uniform(0.5, 1)
         if number + 1 < ATTEMPTS:
-            time.sleep(FIRST_BACKOFF_SECONDS * 2**number * random.uniform(0.5, 1) if wait is None else wait)
+            time.sleep(wait)
     raise JobError(
         f"Cannot reach {label} on the Hub after {ATTEMPTS} attempts ({cause}). Check the connection and run "
         "again. To read from the local cache instead, set HF_HUB_OFFLINE=1."
@@ -216,7 +232,12 @@ def retrying(attempt: Callable[[], Result], label: str) -> Result:
 
 
 def _requested_wait(status: int, headers: Any) -> float | None:
+    """The seconds for which the server asks to be left alone, if it says."""
     # Every answer states when the quota renews, but only a 429 means that it is used up.
-    match = re.search(r"\br=0;\s*t=(\d+)", headers.get("ratelimit", "")) if status == 429 else None
+    match = None
+    if status == 429:
+        match = re.search(r"\br=0;\s*t=(\d+)", headers.get("ratelimit", ""))
     match = match or re.fullmatch(r"(\d+)", headers.get("retry-after", ""))
-    return min(float(match[1]), _LONGEST_WAIT_SECONDS) + FIRST_BACKOFF_SECONDS if match else None
+    if not match:
+        return None
+    return min(float(match[1]), _LONGEST_WAIT_SECONDS) + FIRST_BACKOFF_SECONDS

@@ -35,17 +35,20 @@ def exchange(
     method: str, url: str, headers: Mapping[str, str], body: bytes | None, timeout: float
 ) -> Iterator[HTTPResponse]:
     """One request, which must be safe to repeat. `timeout` bounds each silence, not the whole."""
-    parts, key = urlsplit(url), origin(url)
+    parts = urlsplit(url)
+    key = origin(url)
     if parts.scheme not in ("http", "https") or not parts.hostname:
         raise JobError("Expected an http or https address for the Hub or its download. Check HF_ENDPOINT.")
     proxy = _proxy_for(*key)
     target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
     if proxy and parts.scheme == "http":
-        target, headers = f"http://{parts.netloc}{target}", {**headers, **_proxy_login(proxy)}
+        target = f"http://{parts.netloc}{target}"
+        headers = {**headers, **_proxy_login(proxy)}
 
     with _lock:
         kept = _idle[key].pop() if _idle[key] else None
-    connection, reusable = kept or _connect(parts, proxy, timeout), False
+    connection = kept or _connect(parts, proxy, timeout)
+    reusable = False
     try:
         try:
             response = _send(connection, method, target, headers, body, timeout)
@@ -78,7 +81,8 @@ def _send(
 
 
 def _connect(parts: SplitResult, proxy: SplitResult | None, timeout: float) -> HTTPConnection:
-    host, port = parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
+    host = parts.hostname or ""
+    port = parts.port or (443 if parts.scheme == "https" else 80)
     first_hop = (proxy.hostname or "", proxy.port or 80) if proxy else (host, port)
     if parts.scheme == "http":
         return HTTPConnection(*first_hop, timeout=timeout)

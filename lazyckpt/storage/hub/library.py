@@ -79,5 +79,6 @@ def _limit_silence(request: Any) -> None:
 
 def _scrub(record: logging.LogRecord) -> bool:
     if getattr(_this_thread, "inside", False):
-        record.msg, record.args = without_secrets(record.getMessage()), None
+        record.msg = without_secrets(record.getMessage())
+        record.args = None
     return True

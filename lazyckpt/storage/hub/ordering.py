@@ -36,7 +36,8 @@ class _Piece(NamedTuple):
 
 class Reorderer:
     def __init__(self, label: str, feed: Callable[[bytes], None]) -> None:
-        self._label, self._feed = label, feed
+        self._label = label
+        self._feed = feed
         self._ring = system.untouched_buffer(RING)
         self._lock = threading.RLock()
         self._arrival = threading.Condition(self._lock)
@@ -47,7 +48,10 @@ class Reorderer:
         self._due: deque[_Piece] = deque()
         self._early: dict[int, _Piece] = {}
         self._sleepers: list[tuple[int, int, threading.Event]] = []
-        self._aside = self._overflow_end = self._overflow_count = 0
+        self._aside = 0
+        """The bytes of early pieces that wait in memory."""
+        self._overflow_end = 0
+        self._overflow_count = 0
         self._overflow: IO[bytes] | None = None
         self._failure: BaseException | None = None
         self._moved = time.monotonic()
@@ -74,9 +78,11 @@ class Reorderer:
                         self._due.append(following)
                         self._gapless += following.length
                     self._arrival.notify()
-            offset, data = stop, data[len(piece) :]
+            offset = stop
+            data = data[len(piece) :]
 
     def drain(self) -> None:
+        """Waits until all that has arrived without a gap has been fed."""
         self._wait_for(self._gapless)
 
     def close(self, failure: BaseException | None = None) -> None:
@@ -116,7 +122,8 @@ class Reorderer:
         with writing_to(scratch.scratch_root()):
             self._overflow = self._overflow or scratch.scratch_file()
             scratch.write_at(self._overflow, place, data)
-        self._overflow_end, self._overflow_count = place + len(data), self._overflow_count + 1
+        self._overflow_end = place + len(data)
+        self._overflow_count = self._overflow_count + 1
         return _Piece(len(data), place)
 
     def _run(self) -> None:
@@ -124,12 +131,14 @@ class Reorderer:
             while data := self._take():
                 self._feed(data)
                 with self._lock:
-                    self.position, self._moved = self.position + len(data), time.monotonic()
+                    self.position = self.position + len(data)
+                    self._moved = time.monotonic()
                     self._wake()
         except BaseException as error:
             self.close(error)
 
     def _take(self) -> bytes | None:
+        """The next bytes of the stream, once they have arrived. None after a failure, or at the end."""
         with self._lock:
             self._arrival.wait_for(lambda: self._due or self._failure)
             if self._failure:

@@ -24,8 +24,10 @@ class Snapshot:
     """One commit of a repo, and what its files share."""
 
     def __init__(self, client: HubClient, commit: str) -> None:
-        self.client, self.commit = client, commit
-        self.blocks, self.rereader = BlockCache(), Rereader()
+        self.client = client
+        self.commit = commit
+        self.blocks = BlockCache()
+        self.rereader = Rereader()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Snapshot, (self.client, self.commit)
@@ -35,8 +37,12 @@ class HubFile(ByteSource):
     remote = True
 
     def __init__(self, snapshot: Snapshot, path: str, entry: Entry) -> None:
-        self.snapshot, self.client, self.path, self.entry = snapshot, snapshot.client, path, entry
-        self.label, self.size = f"hf://{self.client.repo}/{path}", entry.size
+        self.snapshot = snapshot
+        self.client = snapshot.client
+        self.path = path
+        self.entry = entry
+        self.label = f"hf://{self.client.repo}/{path}"
+        self.size = entry.size
         self._location: str | None = None
         self._was_readable = False
         self._resolving = threading.Lock()
@@ -74,9 +80,11 @@ class HubFile(ByteSource):
         self._was_readable = True
 
     def _request(self, offset: int, buffer: memoryview) -> None:
-        location, wanted = self._resolve(), f"{offset}-{offset + len(buffer) - 1}"
+        location = self._resolve()
+        wanted = f"{offset}-{offset + len(buffer) - 1}"
         with self.client.stream("GET", location, {"range": f"bytes={wanted}"}) as response:
-            status, headers = response.status, response.headers
+            status = response.status
+            headers = response.headers
             if status in (400, 401, 403, 404, 410):
                 # Most likely the signature has expired. If access has ended, resolving again says so.
                 if self._location == location:
@@ -136,12 +144,15 @@ def open_file(snapshot: Snapshot, path: str, entry: Entry) -> ByteSource:
 
 class HubFolder(Folder):
     def __init__(self, snapshot: Snapshot, path: str, entries: Mapping[str, Entry], only: str | None = None) -> None:
-        self._snapshot, self._entries = snapshot, entries
+        self._snapshot = snapshot
+        self._entries = entries
         self._prefix = f"{path}/" if path else ""
         self._opened: dict[str, ByteSource] = {}
         repo = snapshot.client.repo
         self.label = f"hf://{repo}/{path}".rstrip("/")
-        self.origin = {"repo": repo, "revision": snapshot.commit} | ({"subfolder": path} if path else {})
+        self.origin = {"repo": repo, "revision": snapshot.commit}
+        if path:
+            self.origin = {**self.origin, "subfolder": path}
         beneath = (name.removeprefix(self._prefix) for name in entries if name.startswith(self._prefix))
         self.names = [only] if only else sorted(beneath)
 
@@ -189,9 +200,11 @@ def _cache_folder(repo: str) -> Path:
 
 
 def _cached_path(address: HubAddress) -> Path:
-    repo, revision = _cache_folder(address.repo), address.revision or "main"
+    repo = _cache_folder(address.repo)
+    revision = address.revision or "main"
     reference = repo / "refs" / revision
-    path = repo / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision) / address.path
+    commit = reference.read_text().strip() if reference.is_file() else revision
+    path = repo / "snapshots" / commit / address.path
     if not path.exists():
         wanted = f"{address.repo}@{revision}/{address.path}".rstrip("/")
         raise RefusedError(

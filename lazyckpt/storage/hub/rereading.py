@@ -22,7 +22,8 @@ def has_room(length: int) -> bool:
 
 class _Stretch:
     def __init__(self, start: int, length: int) -> None:
-        self.start, self.stop = start, start + length
+        self.start = start
+        self.stop = start + length
         self.unread = 0
         """What later passes have yet to read."""
         self.file = scratch.scratch_file()
@@ -35,8 +36,15 @@ class _Stretch:
         return index % 2 == 1 and stop <= self.edges[index]
 
     def add(self, start: int, stop: int) -> None:
-        first, last = bisect.bisect_left(self.edges, start), bisect.bisect_right(self.edges, stop)
-        self.edges[first:last] = [start] * (first % 2 == 0) + [stop] * (last % 2 == 0)
+        first = bisect.bisect_left(self.edges, start)
+        last = bisect.bisect_right(self.edges, stop)
+        # An even position lies between runs. An edge within a run merges into it.
+        new_edges = []
+        if first % 2 == 0:
+            new_edges.append(start)
+        if last % 2 == 0:
+            new_edges.append(stop)
+        self.edges[first:last] = new_edges
 
 
 class Rereader:

@@ -275,7 +275,8 @@ class HubStore(Store):
             raise RefusedError(f"The Hub needs {CARD} as UTF-8, and the source's is not. Mend it first.") from None
 
         def attempt() -> None:
-            url, headers = f"{self._client.endpoint}/api/validate-yaml", {"content-type": "application/json"}
+            url = f"{self._client.endpoint}/api/validate-yaml"
+            headers = {"content-type": "application/json"}
             with self._client.stream("POST", url, headers, body) as response, understood(self.label):
                 if response.status == 400:
                     problems = some(str(item["message"]) for item in json.loads(response.read())["errors"])

@@ -49,7 +49,7 @@ class Channel:
     @property
     def token_url(self) -> str:
         url = f"{self.client.api}/xet-write-token/{quote(self.revision, safe='')}"
-        return url + "?create_pr=1" * self.create_pr
+        return f"{url}?create_pr=1" if self.create_pr else url
 
     def label(self, path: str) -> str:
         return f"hf://{self.client.repo}/{self.prefix}{path}"
@@ -125,7 +125,10 @@ class _Upload(Sink):
     """Holds one of its store's places from its creation to its end."""
 
     def __init__(self, channel: Channel, path: str, size: int, release: Callable[[], None]) -> None:
-        self._channel, self._path, self._size, self._label = channel, path, size, channel.label(path)
+        self._channel = channel
+        self._path = path
+        self._size = size
+        self._label = channel.label(path)
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(release)
         self._ending = threading.Lock()
@@ -193,7 +196,10 @@ class XetSink(_Upload):
         import hf_xet
 
         super().__init__(channel, path, size, release)
-        self._packed = self._unpacked = 0
+        self._packed = 0
+        """What Xet has packed into blocks so far."""
+        self._unpacked = 0
+        """What it has been fed since its last block."""
         with writing_to(folder):
             # Xet's usual cache would grow with the model, and would vouch for data that the Hub has since dropped.
             cache = tempfile.mkdtemp(dir=folder)
@@ -244,7 +250,8 @@ class XetSink(_Upload):
         with self._xet():
             packed = self._commit.progress().total_transfer_bytes
             if packed != self._packed:
-                self._packed, self._unpacked = packed, 0
+                self._packed = packed
+                self._unpacked = 0
             step = _SMALL_WRITE if self._unpacked > _XET_BLOCK else len(data)
             for start in range(0, len(data), step):
                 self._stream.write(data[start : start + step])

@@ -271,6 +271,15 @@ def test_a_failure_midway_loses_nothing(device, error, message, inputs, tmp_path
     assert files(tmp_path / "gpu") == on_cpu("fp8")
 
 
+@pytest.mark.parametrize("name", ["fp8", "nvfp4"])
+def test_weights_cut_into_ranges_give_the_same_bytes(name, inputs, tmp_path, attach, on_cpu, monkeypatch):
+    expected = on_cpu(name)
+    attach(SimulatedGpu())
+    monkeypatch.setattr("lazyckpt.engine.ranges.RANGE_BYTES", 10_000)
+    JOBS[name](inputs).save(tmp_path / "gpu", device="cuda", **ROOMY)
+    assert files(tmp_path / "gpu") == expected
+
+
 def test_the_cpu_resumes_what_a_required_gpu_left(inputs, tmp_path, attach):
     job, options = JOBS["fp8"](inputs), {"max_shard_size": 20_000, "max_memory": "4GiB", "threads": 1}
     fail_launch(attach(SimulatedGpu()), 3, RuntimeError("illegal memory access"))
