@@ -22,7 +22,7 @@ from lazyckpt.model import Model
 from lazyckpt.storage.locate import locate
 from lazyckpt.storage.sizes import format_size
 from lazyckpt.tensor import LazyTensor
-from lazyckpt.transforms import dequantize, edits, map_rows, quantize
+from lazyckpt.transforms import dequantize, edits, map_rows, quantize, rename
 from lazyckpt.transforms.patterns import Patterns
 
 Location: TypeAlias = str | os.PathLike[str]
@@ -111,7 +111,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
     def rename(self, mapping_or_function: Mapping[str, str] | Callable[[str], str]) -> "Checkpoint":
         """Renames tensors, by a function of the name or a mapping from whole tensor or module names."""
-        return self._then(edits.rename(self._model, mapping_or_function))
+        return self._then(rename.rename(self._model, mapping_or_function))
 
     def map(self, function: Callable[[Any], Any], *, include: Patterns = None) -> "Checkpoint":
         """Applies `function` to torch tensors of whole rows, from several threads. It must keep their shape."""

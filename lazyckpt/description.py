@@ -4,11 +4,11 @@ import copy
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from lazyckpt.architectures.record import Shaped
 from lazyckpt.errors import RefusedError, printable, some
-from lazyckpt.formats import find_quantized, stored_names
 from lazyckpt.model import Component, Model
 from lazyckpt.storage.sizes import format_size
 
@@ -86,19 +86,20 @@ class Description:
 
 
 def _summarize(component: Component) -> dict[str, Any]:
-    quantized, problem = {}, None
+    weights: Iterable[Shaped] = component.tensors.values()
+    formats: Counter[str] = Counter()
+    problem = None
     try:
-        quantized = find_quantized(component)
+        weights = component.weights.values()
+        formats.update(weight.format.name for weight in component.quantized.values())
     except RefusedError as error:
         problem = str(error)
-    parts = stored_names(quantized.values())
-    shapes = [node.shape for name, node in component.tensors.items() if name not in parts]
     classes = component.setting("architectures", "_class_name", "model_type")
     return {
         "architecture": classes[0] if isinstance(classes, list) and classes else classes,
         "tensor_count": len(component.tensors),
-        "parameters": sum(map(math.prod, [*shapes, *(weight.shape for weight in quantized.values())])),
+        "parameters": sum(math.prod(weight.shape) for weight in weights),
         "bytes": sum(node.nbytes for node in component.tensors.values()),
-        "formats": dict(Counter(weight.format for weight in quantized.values())),
+        "formats": dict(formats),
         "problem": problem,
     }

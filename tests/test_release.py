@@ -22,6 +22,12 @@ WRITTEN = json.loads((RECORDS / "jobs.json").read_text())
 STORED = json.loads((RECORDS / "stored.json").read_text())
 INTERFACE = json.loads((RECORDS / "interface.json").read_text())
 
+# What must differ because the release had it wrong.
+CORRECTED = {
+    # Its config kept a group for a format that no weight had any more. `lazyckpt.json` has the config's checksum.
+    "mixed-partly-decoded": {"config", "config.json", "lazyckpt.json"},
+}
+
 # The steps that a flag could follow, for the flags that belong to a step.
 QUANTIZING = ["--quantize 1", "--fake-quantize 1"]
 STEPS_BEFORE = {
@@ -49,6 +55,10 @@ def inputs(tmp_path_factory):
     return folder
 
 
+def differences(found, recorded):
+    return {key for key in {*found, *recorded} if found.get(key) != recorded.get(key)}
+
+
 @pytest.mark.parametrize("name", sorted({*JOBS, *WRITTEN}))
 def test_a_job_gives_what_the_release_gave(name, inputs, tmp_path, monkeypatch):
     monkeypatch.chdir(inputs)
@@ -57,8 +67,9 @@ def test_a_job_gives_what_the_release_gave(name, inputs, tmp_path, monkeypatch):
     output = tmp_path / job.output
     checkpoint.save(output, **job.save_options)
 
-    assert digest_output(output) == WRITTEN[name]["saved"]
-    assert digest_checkpoint(checkpoint) == WRITTEN[name]["lazy"]
+    corrected = CORRECTED.get(name, set())
+    assert differences(digest_output(output), WRITTEN[name]["saved"]) == corrected & {"config.json", "lazyckpt.json"}
+    assert differences(digest_checkpoint(checkpoint), WRITTEN[name]["lazy"]) == corrected & {"config"}
     assert main(["verify", str(output)]) == 0
 
 

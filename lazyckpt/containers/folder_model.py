@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeAlias
@@ -10,6 +10,7 @@ from typing import TypeAlias
 from lazyckpt.containers.checks import MAX_TENSORS
 from lazyckpt.containers.weight_sets import is_shard, stem_of
 from lazyckpt.errors import RefusedError
+from lazyckpt.formats.reading import as_stored
 from lazyckpt.graph.node import Node
 from lazyckpt.model import ROOT, Component, Config, Model, key_of
 from lazyckpt.storage.folder import Folder
@@ -73,18 +74,16 @@ def read_folder(folder: Folder, read_component: ComponentReader) -> Model | None
 def assemble(folder: Folder, found: Mapping[str, Found]) -> Model:
     """Gives each component its config, and accounts for every other file in the folder."""
     present = set(folder.names)
-    components = {ROOT: Component({})}
+    components = {ROOT: Component()}
     used = [path for part in found.values() for path in part.paths]
     notes = [note for part in found.values() for note in part.notes]
     for subfolder, part in found.items():
-        component = Component(part.tensors, stem=part.stem, metadata=part.metadata, weight_files=part.weight_files)
-        components[subfolder] = component
-        choices = (*(reversed(_CONFIGS) if component.stem == "consolidated" else _CONFIGS), *_YAML_CONFIGS)
-        if name := next((name for name in choices if key_of(subfolder, name) in present), None):
-            used.append(key_of(subfolder, name))
-            file = folder.file(used[-1])
-            component = replace(component, config=_read_config(name, file), config_name=name, config_file=file)
-            components[subfolder] = _without_tied_head(component, notes.append)
+        config_name = _config_name(subfolder, part.stem, present)
+        config_file = None
+        if config_name:
+            used.append(key_of(subfolder, config_name))
+            config_file = folder.file(used[-1])
+        components[subfolder] = _component(part, config_name or _CONFIGS[0], config_file, notes.append)
     if (count := sum(len(component.tensors) for component in components.values())) > MAX_TENSORS:
         raise RefusedError(f"{folder.label} holds {count} tensors; the limit is {MAX_TENSORS}.")
 
@@ -119,19 +118,34 @@ def _read_config(name: str, file: ByteSource) -> Config:
     return read_yaml(file)
 
 
-def _without_tied_head(component: Component, note: Callable[[str], None]) -> Component:
-    """A torch file lists a tied weight under both names. Like `save_pretrained`, this keeps the embedding's alone.
+def _config_name(subfolder: str, stem: str, present: Collection[str]) -> str | None:
+    """Mistral's `params.json` goes with its own weight files, where a folder holds both kinds."""
+    json_names = reversed(_CONFIGS) if stem == "consolidated" else _CONFIGS
+    return next((name for name in (*json_names, *_YAML_CONFIGS) if key_of(subfolder, name) in present), None)
+
+
+def _component(part: Found, config_name: str, config_file: ByteSource | None, note: Callable[[str], None]) -> Component:
+    config = None if config_file is None else _read_config(config_name, config_file)
+    tensors = part.tensors
+    weight_files = part.weight_files
+    if config_name not in _YAML_CONFIGS and (twin := _tied_twin(tensors, config or {})):
+        note(f"{_HEAD} shares its storage with {twin}, and the config ties them, so it is stored once.")
+        tensors = {name: node for name, node in tensors.items() if name != _HEAD}
+        weight_files = {}
+    component = as_stored(tensors, config, config_name)
+    return replace(
+        component, stem=part.stem, metadata=part.metadata, config_file=config_file, weight_files=weight_files
+    )
+
+
+def _tied_twin(tensors: Mapping[str, Node], config: Config) -> str | None:
+    """A torch file lists a tied weight under both names. As in `save_pretrained`, only the embedding's is kept.
 
     Unless the config itself says that they are tied, a loader may not tie them, so both stay.
     """
-    tensors, config = component.tensors, component.config or {}
-    if _HEAD not in tensors or config.get("tie_word_embeddings") is not True or component.config_name in _YAML_CONFIGS:
-        return component
-    twin = next((name for name, node in tensors.items() if node is tensors[_HEAD] and name != _HEAD), None)
-    if twin is None:
-        return component
-    note(f"{_HEAD} shares its storage with {twin}, and the config ties them, so it is stored once.")
-    return component.with_tensors({name: node for name, node in tensors.items() if name != _HEAD})
+    if _HEAD not in tensors or config.get("tie_word_embeddings") is not True:
+        return None
+    return next((name for name, node in tensors.items() if node is tensors[_HEAD] and name != _HEAD), None)
 
 
 def _reason_to_leave(path: str, found: Mapping[str, Found]) -> str | None:

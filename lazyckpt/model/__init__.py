@@ -1,5 +1,22 @@
 """A checkpoint as a value: its weights, configs and side files, and the steps that led to it."""
 
-from lazyckpt.model.model import ROOT, Component, Config, Model, Step, key_of
+from lazyckpt.architectures.configs import Config
+from lazyckpt.model.component import Component
+from lazyckpt.model.model import ROOT, Model, Step, key_of
+from lazyckpt.model.weights import Change, Codec, Convention, Dense, Format, Quantized, Weight
 
-__all__ = ["ROOT", "Component", "Config", "Model", "Step", "key_of"]
+__all__ = [
+    "ROOT",
+    "Change",
+    "Codec",
+    "Component",
+    "Config",
+    "Convention",
+    "Dense",
+    "Format",
+    "Model",
+    "Quantized",
+    "Step",
+    "Weight",
+    "key_of",
+]

@@ -1,67 +1,25 @@
-"""A whole checkpoint as a value: tensors, configs and side files, and the steps that led to it."""
+"""A whole checkpoint as a value: weights, configs and side files, and the steps that led to it."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from lazyckpt.graph.device import Findings
-from lazyckpt.graph.dtypes import DENSE_FLOATS, DType, find_dtype
 from lazyckpt.graph.node import Node
+from lazyckpt.model.component import Component
+from lazyckpt.storage.jsonfile import json_source, read_object
 from lazyckpt.storage.source import ByteSource
 
-Config: TypeAlias = Mapping[str, Any]
-
 ROOT = ""
+
+# Side files that repeat the quantization config, and would mislead a loader if they fell behind it.
+_CONFIG_COPIES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json")
 
 
 def key_of(folder: str, name: str) -> str:
     """How a component's tensor or file is known in the whole checkpoint."""
     return f"{folder}/{name}" if folder else name
-
-
-@dataclass(frozen=True, eq=False)
-class Component:
-    """The tensors of one folder and their config. Nothing here is changed in place."""
-
-    tensors: Mapping[str, Node]
-    config: Config | None = None
-    config_name: str = "config.json"
-    stem: str = "model"
-    """What the weight files are called, before any shard number."""
-    metadata: Mapping[str, str] = field(default_factory=dict)
-    """The safetensors headers' own metadata."""
-    config_file: ByteSource | None = None
-    """The config as it was read, for as long as it is unchanged."""
-    weight_files: Mapping[str, ByteSource] = field(default_factory=dict)
-    """The safetensors files and index as they were read, for as long as the tensors are unchanged."""
-
-    def with_tensors(self, tensors: Mapping[str, Node]) -> "Component":
-        return self if tensors == self.tensors else replace(self, tensors=tensors, weight_files={})
-
-    def with_config(self, config: Config | None) -> "Component":
-        return self if config == self.config else replace(self, config=config, config_file=None)
-
-    def setting(self, *keys: str) -> Any:
-        """The first of `keys` that is set, at the top of the config or in its language model's part."""
-        config = self.config or {}
-        sections = (config, *(config.get(name) for name in ("text_config", "llm_config", "language_config")))
-        found = (section.get(key) for section in sections if isinstance(section, dict) for key in keys)
-        return next((value for value in found if value is not None), None)
-
-    @property
-    def declared_dtype(self) -> DType | None:
-        dtype = find_dtype(self.setting("dtype", "torch_dtype"))
-        return dtype if dtype in DENSE_FLOATS else None
-
-    def main_dtype(self, ignore: Callable[[str], bool] = lambda name: False) -> DType | None:
-        """The dense float type that holds the most elements."""
-        counts: Counter[DType] = Counter()
-        for name, node in self.tensors.items():
-            if node.dtype in DENSE_FLOATS and not ignore(name):
-                counts[node.dtype] += node.nbytes // node.dtype.itemsize
-        return counts.most_common(1)[0][0] if counts else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,12 +86,48 @@ class Model:
 
     def after(self, step: Step, components: Mapping[str, Component], reading: "Model | None" = None) -> "Model":
         """The model with `components` replaced or added. `reading` is another checkpoint that the step draws on."""
-        if reading and reading.steps:  # Its files no longer say what it holds.
+        model = self.with_components(components)
+        if reading is None:
+            return replace(model, steps=(*self.steps, step))
+        if reading.steps:  # Its files no longer say what it holds.
             step = replace(step, repeatable=False)
         return replace(
-            self,
-            components={**self.components, **components},
+            model,
             steps=(*self.steps, step),
-            sources=self.sources + (reading.sources if reading else ()),
-            local_inputs=self.local_inputs + (reading.local_inputs if reading else ()),
+            sources=self.sources + reading.sources,
+            local_inputs=self.local_inputs + reading.local_inputs,
         )
+
+    def with_components(self, components: Mapping[str, Component]) -> "Model":
+        """The model with `components` replaced or added. Side files that repeat a quantization config follow."""
+        files = dict(self.files)
+        left_behind = dict(self.left_behind)
+        for folder, after in components.items():
+            copies = [key_of(folder, name) for name in _CONFIG_COPIES if key_of(folder, name) in files]
+            before = self.components.get(folder)
+            if not copies or before is None or not _outdates_copies(before, after):
+                continue
+            for path in copies:
+                if after.quantized:
+                    files[path] = _with_dense_modules(files[path], path, after)
+                else:
+                    del files[path]
+                    left_behind[path] = "it describes quantized weights that are gone"
+        return replace(self, components={**self.components, **components}, files=files, left_behind=left_behind)
+
+
+def _outdates_copies(before: Component, after: Component) -> bool:
+    if before.contents is after.contents or not before.quantized:
+        return False
+    return before.weights.keys() != after.weights.keys() or before.quantized.keys() != after.quantized.keys()
+
+
+def _with_dense_modules(file: ByteSource, path: str, component: Component) -> ByteSource:
+    """ModelOpt's copy is the one with a list of dense modules."""
+    copy = read_object(file)
+    section = copy.get("quantization")
+    if not isinstance(section, dict):
+        return file
+    listed = section.get("exclude_modules") or ()
+    excluded = list(dict.fromkeys([*listed, *component.dense_modules()]))
+    return json_source(copy | {"quantization": section | {"exclude_modules": excluded}}, path)

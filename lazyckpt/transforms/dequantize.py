@@ -1,144 +1,114 @@
 """`dequantize`: decoding each weight in whatever format it has."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Sequence
 
+from lazyckpt.architectures import experts
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.formats import experts, find_quantized, stored_names
-from lazyckpt.formats.base import Quantized
-from lazyckpt.formats.config import after_edit, dense_modules, quantization_config, with_dtype
-from lazyckpt.graph.cast import cast
-from lazyckpt.graph.dtypes import BFLOAT16, BYTE_FLOATS, FLOAT32, DType, parse_float_dtype
-from lazyckpt.graph.node import Node
-from lazyckpt.model import ROOT, Component, Model, Step, key_of
-from lazyckpt.storage.jsonfile import json_source, read_object
-from lazyckpt.transforms.patterns import Patterns, as_list, match
+from lazyckpt.formats.loaders import expert_warnings
+from lazyckpt.graph.dtypes import BYTE_FLOATS, FLOAT32, DType, parse_float_dtype
+from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
+from lazyckpt.transforms.patterns import Patterns, as_list, names_of, select
 
-# Side files that repeat the quantization config, and would mislead a loader once it is gone.
-_CONFIG_COPIES = (
-    "hf_quant_config.json",
-    "quantize_config.json",
-    "quant_config.json",
-    "quantization_config.json",
-)
 _CACHE_SCALE = re.compile(r".*\.[qkv]_(scale|zero_point)")
-
-
-def own_dtype(component: Component, quantized: Mapping[str, Quantized]) -> DType:
-    """The dtype that the config declares, else that of the dense matrices, else bfloat16."""
-    parts, tensors = stored_names(quantized.values()), component.tensors
-    by_matrices = component.main_dtype(lambda name: name in parts or len(tensors[name].shape) < 2)
-    return component.declared_dtype or by_matrices or BFLOAT16
-
-
-def decoded(component: Component, name: str, dtype: DType | None = None) -> Node | None:
-    """One weight by its dense name, decoded if it is quantized."""
-    quantized = find_quantized(component)
-    if name in quantized:
-        return quantized[name].decode(dtype or own_dtype(component, quantized))
-    return component.tensors.get(name)
 
 
 def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns) -> Model:
     wanted = None if dtype is None else parse_float_dtype(dtype)
-    include, exclude = as_list(include, "include"), as_list(exclude, "exclude")
-    found = {folder: find_quantized(component) for folder, component in model.components.items()}
-    names = {folder: {**component.tensors, **found[folder]} for folder, component in model.components.items()}
-    included = None if include is None else match(include, names, "include")
-    excluded = match(exclude or (), names, "exclude")
+    include = as_list(include, "include")
+    exclude = as_list(exclude, "exclude")
+    names = {folder: names_of(component) for folder, component in model.components.items()}
 
+    components = {}
+    decoded_count = 0
     actions: dict[str, str] = {}
+    left_alone: dict[str, str] = {}
     warnings: list[str] = []
-    components, left_alone, decoded_count = {}, {}, 0
-    for folder, component in model.components.items():
-        quantized, chosen = found[folder], []
-        if not quantized and (bare := [name for name, node in component.tensors.items() if node.dtype in BYTE_FLOATS]):
-            raise RefusedError(
-                f"No scale was found for the FP8 tensor {some(bare)}. Is a shard missing? "
-                "If these are plain FP8 values, use cast (--cast) instead."
-            )
-        for name, weight in quantized.items():
-            aliases = {name, *weight.parts}
-            if aliases & excluded[folder] or (included is not None and not aliases & included[folder]):
-                left_alone[key_of(folder, name)] = (
-                    "it is excluded" if aliases & excluded[folder] else "it is not included"
-                )
+    for folder, selection in select(names, include, exclude).items():
+        component = model.components[folder]
+        _refuse_unscaled(component)
+        chosen = []
+        for name, weight in component.quantized.items():
+            if reason := selection.reason_to_skip([name, *weight.stored_names()]):
+                left_alone[key_of(folder, name)] = reason
             else:
                 chosen.append(weight)
         decoded_count += len(chosen)
-        # A dense component beside a quantized root, such as a draft head, follows the root.
-        own = own_dtype(component, quantized) if quantized else own_dtype(model.root, found[ROOT])
-        components[folder] = _decode_component(folder, component, quantized, chosen, own, wanted, actions)
-        if 0 < len(chosen) < len(quantized):
-            remaining = [name for name in quantized if key_of(folder, name) in left_alone]
-            warnings += experts.loader_warnings(components[folder], remaining)
+        decoding = _Decoding(component)
+        if wanted:
+            decoding.cast(_dtype_to_follow(model, folder), wanted)
+        if chosen:
+            decoding.decode(chosen, wanted or component.own_dtype())
+        result = component.with_weights(decoding.weights.values())
+        if wanted and decoding.actions:
+            result = result.with_declared_dtype(wanted)
+        if chosen and result.quantized:
+            warnings += expert_warnings(result)
+        components[folder] = result
+        actions |= {key_of(folder, name): action for name, action in decoding.actions.items()}
 
     if include is not None and not decoded_count:
         raise RefusedError(f"include: {some(include)} matches no quantized weight that is not also excluded.")
-    notes = () if any(found.values()) else ("dequantize found no quantized weight.",)
+    notes = () if decoded_count or left_alone else ("dequantize found no quantized weight.",)
     options = {"dtype": wanted and wanted.name, "include": include, "exclude": exclude}
     step = Step("dequantize", options, actions, left_alone=left_alone, notes=notes, warnings=tuple(warnings))
-    result = model.after(step, components)
-    return mend_config_copies(result, {folder for folder in found if found[folder]})
+    return model.after(step, components)
 
 
-def _decode_component(
-    folder: str,
-    component: Component,
-    quantized: Mapping[str, Quantized],
-    chosen: list[Quantized],
-    own: DType,
-    wanted: DType | None,
-    actions: dict[str, str],
-) -> Component:
-    tensors, target = dict(component.tensors), wanted or own
-    followed = False
-    if wanted:
-        parts = stored_names(quantized.values())
-        present = {node.dtype for name, node in tensors.items() if name not in parts}
-        main = own
-        # A config may declare a dtype that no tensor has, or float32, which a few have on purpose.
-        if folder == ROOT and (own not in present or own is FLOAT32):
-            main = component.main_dtype(lambda name: name in parts or len(tensors[name].shape) < 2) or own
-        for name, node in component.tensors.items():
-            if name not in parts and node.dtype is main is not wanted:
-                tensors[name], followed = cast(node, wanted, name), True
-                actions[key_of(folder, name)] = f"cast to {wanted}"
-    for weight in chosen:
-        action = f"decoded from {weight.format} to {target}"
-        for name in (*weight.parts, *weight.companions):
-            del tensors[name]
-            actions[key_of(folder, name)] = action if name in weight.parts else "dropped, as its weight is now dense"
-        if weight.name in tensors:
-            raise RefusedError(f"{weight.name} is stored both dense and as {some(weight.parts)}. Remove the stale one.")
-        tensors[weight.name] = weight.decode(target)
-
-    remaining = quantized.keys() - {weight.name for weight in chosen}
-    if chosen and not remaining and quantization_config(component):
-        for name in list(filter(_CACHE_SCALE.fullmatch, tensors)):
-            del tensors[name]
-            actions[key_of(folder, name)] = "dropped with the quantization config"
-    component = component.with_tensors(tensors)
-    if chosen and not remaining:
-        component = component.with_tensors(experts.fused_again(component))
-    if chosen:
-        component = after_edit(component, sorted(remaining))
-    return with_dtype(component, wanted) if wanted and (chosen or followed) else component
+def _refuse_unscaled(component: Component) -> None:
+    if unscaled := [name for name, weight in component.dense.items() if weight.dtype in BYTE_FLOATS]:
+        raise RefusedError(
+            f"No scale was found for the FP8 tensor {some(unscaled)}. Is a shard missing? "
+            "If these are plain FP8 values, use cast (--cast) instead."
+        )
 
 
-def mend_config_copies(model: Model, folders: set[str]) -> Model:
-    """For `folders` that were quantized, drops or updates the side files that repeat their config."""
-    files, left_behind = dict(model.files), dict(model.left_behind)
-    for folder in folders:
-        component = model.components[folder]
-        for path in (key_of(folder, name) for name in _CONFIG_COPIES):
-            if path not in files:
-                continue
-            if not find_quantized(component):
-                del files[path]
-                left_behind[path] = "it describes quantized weights that are gone"
-            elif isinstance(section := (copy := read_object(files[path])).get("quantization"), dict):
-                skipped = dict.fromkeys([*(section.get("exclude_modules") or ()), *dense_modules(component)])
-                files[path] = json_source(copy | {"quantization": section | {"exclude_modules": list(skipped)}}, path)
-    return replace(model, files=files, left_behind=left_behind)
+def _dtype_to_follow(model: Model, folder: str) -> DType:
+    """The dtype of the dense tensors that are cast along with the decoded weights."""
+    component = model.components[folder]
+    # A dense component beside a quantized root, such as a draft head, follows the root.
+    own = component.own_dtype() if component.quantized else model.root.own_dtype()
+    if folder != ROOT:
+        return own
+    # A config may declare a dtype that no tensor has, or float32, which a few have on purpose.
+    if own is FLOAT32 or all(weight.dtype is not own for weight in component.dense.values()):
+        return component.main_dtype() or own
+    return own
+
+
+class _Decoding:
+    """One component's weights on their way to being dense, and what happened to each stored tensor."""
+
+    def __init__(self, component: Component) -> None:
+        self._component = component
+        self.weights: dict[str, Weight] = dict(component.weights)
+        self.actions: dict[str, str] = {}
+
+    def cast(self, source: DType, target: DType) -> None:
+        for name, weight in self._component.dense.items():
+            if weight.dtype is source and source is not target:
+                self.weights[name] = Dense(name, weight.decode(target))
+                self.actions[name] = f"cast to {target}"
+
+    def decode(self, chosen: Sequence[Quantized], dtype: DType) -> None:
+        for weight in chosen:
+            del self.weights[weight.name]
+            self.weights[weight.name] = Dense(weight.name, weight.decode(dtype))
+            self.actions |= dict.fromkeys(weight.tensors(), "dropped, as its weight is now dense")
+            self.actions |= dict.fromkeys(weight.stored_names(), f"decoded from {weight.format.name} to {dtype}")
+        if len(chosen) == len(self._component.quantized):
+            self._drop_cache_scales()
+            self._fuse_experts()
+
+    def _drop_cache_scales(self) -> None:
+        if not self._component.quantization_config:
+            return
+        for name in list(filter(_CACHE_SCALE.fullmatch, self.weights)):
+            del self.weights[name]
+            self.actions[name] = "dropped with the quantization config"
+
+    def _fuse_experts(self) -> None:
+        layout = self._component.architecture.experts
+        if layout and layout.single_only_if_quantized:
+            tensors = {name: weight.node for name, weight in self.weights.items() if isinstance(weight, Dense)}
+            self.weights = {name: Dense(name, node) for name, node in experts.fused(tensors, layout).items()}

@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lazyckpt.errors import RefusedError, import_extra, some
-from lazyckpt.formats import find_quantized, stored_names
 from lazyckpt.graph.device import Array, Device
 from lazyckpt.graph.dtypes import DENSE_FLOATS
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Region, Shape, extents, tiles, whole, within
 from lazyckpt.graph.torch_bridge import as_torch
 from lazyckpt.graph.views import Unary
-from lazyckpt.model import ROOT, Model, Step, key_of
+from lazyckpt.model import ROOT, Dense, Model, Step, key_of
 from lazyckpt.transforms.patterns import Patterns, as_list, match
 
 _ELEMENTS_PER_CALL = 1 << 18
@@ -27,7 +26,8 @@ class _Mapped(Unary):
 
     def __init__(self, source: Node, function: Callable[[Any], Any], key: str) -> None:
         super().__init__(source)
-        self.function, self.key = function, key
+        self.function = function
+        self.key = key
 
     @property
     def grain(self) -> Shape:
@@ -71,18 +71,21 @@ def map_rows(model: Model, function: Callable[[Any], Any], include: Patterns) ->
     else:
         chosen = match(include, {folder: part.tensors for folder, part in model.components.items()}, "include")
 
-    components, actions = {}, {}
+    components = {}
+    actions = {}
     for folder, names in chosen.items():
+        if not names:
+            continue
         component = model.components[folder]
-        if names and (encoded := names & stored_names(find_quantized(component).values())):
+        if encoded := names.difference(component.dense):
             raise RefusedError(
                 f"map would alter the quantized {some(sorted(encoded))}. Dequantize first, or narrow include."
             )
-        tensors = dict(component.tensors)
-        for name, node in component.tensors.items():
-            if name in names and node.nbytes:
-                tensors[name] = _Mapped(node, function, key_of(folder, name))
+        mapped = []
+        for name, weight in component.dense.items():
+            if name in names and weight.node.nbytes:
+                mapped.append(Dense(name, _Mapped(weight.node, function, key_of(folder, name))))
                 actions[key_of(folder, name)] = "mapped"
-        components[folder] = component.with_tensors(tensors)
+        components[folder] = component.replacing(mapped)
     options = {"function": getattr(function, "__name__", type(function).__name__), "include": include}
     return model.after(Step("map", options, actions, repeatable=False), components)

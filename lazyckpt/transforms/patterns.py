@@ -7,15 +7,44 @@ its dotted parts, which is to say a tensor or one of its modules, whole or by tr
 import difflib
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from lazyckpt.errors import RefusedError
-from lazyckpt.model import ROOT, key_of
+from lazyckpt.model import ROOT, Component, key_of
 
 Patterns: TypeAlias = str | Iterable[str] | None
 Names: TypeAlias = Mapping[str, Iterable[str]]
 """Names by folder."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The names in one component that `include` and `exclude` match."""
+
+    included: set[str] | None
+    """None if there is no `include`."""
+    excluded: set[str]
+
+    def reason_to_skip(self, aliases: Sequence[str]) -> str | None:
+        """Why the weight that has these names is not selected."""
+        if not self.excluded.isdisjoint(aliases):
+            return "it is excluded"
+        if self.included is not None and self.included.isdisjoint(aliases):
+            return "it is not included"
+        return None
+
+
+def select(names: Names, include: list[str] | None, exclude: list[str] | None) -> dict[str, Selection]:
+    included = None if include is None else match(include, names, "include")
+    excluded = match(exclude or (), names, "exclude")
+    return {folder: Selection(None if included is None else included[folder], excluded[folder]) for folder in names}
+
+
+def names_of(component: Component) -> list[str]:
+    """A pattern may name a stored tensor, or a quantized weight as it is called when dense."""
+    return [*component.tensors, *component.quantized]
 
 
 def as_list(patterns: Patterns, what: str) -> list[str] | None:

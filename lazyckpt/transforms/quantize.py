@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.formats import make_scheme, mixing
-from lazyckpt.graph.views import transpose
-from lazyckpt.model import Component, Model, Step, key_of
-from lazyckpt.transforms.choice import Choice, choose, upright
+from lazyckpt.formats.loaders import loader_warnings
+from lazyckpt.formats.schemes import make_scheme
+from lazyckpt.model import Component, Dense, Model, Step, key_of
+from lazyckpt.transforms.choice import Choice, candidates_of, choose
 from lazyckpt.transforms.patterns import Patterns, as_list
 
 
@@ -15,63 +15,68 @@ def quantize(
     model: Model, format: str, include: Patterns, exclude: Patterns, options: Mapping[str, Any], fake: bool
 ) -> Model:
     scheme = make_scheme(format, options)
-    include, exclude = as_list(include, "include"), as_list(exclude, "exclude")
+    include = as_list(include, "include")
+    exclude = as_list(exclude, "exclude")
     choices = choose(model, scheme, include, exclude, fake)
 
-    components, converted = {}, 0
+    action = f"rounded through {scheme.name}" if fake else f"quantized to {scheme.name}"
+    components = {}
+    converted_bytes = 0
     actions: dict[str, str] = {}
     left_alone: dict[str, str] = {}
     warnings: list[str] = []
-    action = f"rounded through {scheme.name}" if fake else f"quantized to {scheme.name}"
     for folder, choice in choices.items():
         component = model.components[folder]
         done = {weight.name: action for weight in choice.weights}
         done |= {stack.name: f"{action}, expert by expert" for stack in choice.stacks}
         actions |= {key_of(folder, name): what for name, what in done.items()}
         left_alone |= {key_of(folder, name): why for name, why in choice.left_alone.items()}
-        converted += sum(component.tensors[name].nbytes for name in done)
-        if done:
-            components[folder] = _round(component, choice) if fake else _encode(component, choice, warnings)
+        converted_bytes += sum(component.tensors[name].nbytes for name in done)
+        if done and fake:
+            components[folder] = _rounded(component, choice)
+        elif done:
+            components[folder] = _encoded(component, choice, warnings)
 
-    if unfit := [key_of(folder, weight.name) for folder, choice in choices.items() for weight in choice.unfit]:
-        warnings.append(f"{scheme.name} cannot hold {some(unfit)}, left dense. The plan gives each reason.")
-    record = Step(
+    step = Step(
         "fake_quantize" if fake else "quantize",
         {"format": scheme.name, **scheme.options, "include": include, "exclude": exclude},
         actions,
         left_alone=left_alone,
-        share=converted / sum(node.nbytes for _, node in model.items()),
-        warnings=tuple(warnings),
+        share=converted_bytes / sum(node.nbytes for _, node in model.items()),
+        warnings=(*warnings, *_unfit_warnings(scheme.name, choices)),
     )
-    return model.after(record, components)
+    return model.after(step, components)
 
 
-def _encode(component: Component, choice: Choice, warnings: list[str]) -> Component:
-    scheme, tensors = choice.scheme, dict(component.tensors)
-    weights = [*choice.weights, *(matrix for stack in choice.stacks for matrix in stack.matrices)]
-    for name in [*(weight.name for weight in choice.weights), *(stack.name for stack in choice.stacks)]:
-        del tensors[name]
-    if twice := [
-        matrix.name for stack in choice.stacks for matrix in stack.matrices if matrix.name in component.tensors
-    ]:
+def _encoded(component: Component, choice: Choice, warnings: list[str]) -> Component:
+    matrices = [matrix for stack in choice.stacks for matrix in candidates_of(stack)]
+    if twice := [matrix.name for matrix in matrices if matrix.name in component.weights]:
         raise RefusedError(f"{some(twice)} is stored both alone and in a stack of experts. Drop the stale one.")
-    for encoded in scheme.encode(weights):
-        if taken := [name for name in encoded.parts if name in tensors]:
-            raise RefusedError(f"Quantizing {encoded.name} would overwrite {some(taken)}. Rename or drop that first.")
-        tensors.update(encoded.parts)
-    added = [weight.name for weight in weights]
-    component = mixing.configure(component.with_tensors(tensors), scheme, choice.earlier, added)
-    warnings += [*scheme.warnings(component, weights), *mixing.loader_warnings(component, [*choice.earlier, *added])]
-    return component
+    chosen = [*choice.weights, *matrices]
+    replaced = {weight.name for weight in choice.weights} | {stack.name for stack in choice.stacks}
+    untouched = [weight for name, weight in component.weights.items() if name not in replaced]
+    result = component.with_weights([*untouched, *choice.scheme.encode(chosen)])
+    warnings += choice.scheme.warnings(chosen)
+    warnings += loader_warnings(result)
+    return result
 
 
-def _round(component: Component, choice: Choice) -> Component:
-    scheme, tensors = choice.scheme, dict(component.tensors)
-    turned = [upright(scheme, weight) for weight in choice.weights]
-    for weight, given, encoded in zip(choice.weights, turned, scheme.encode(turned), strict=True):
-        rounded = encoded.decode(weight.node.dtype)
-        tensors[weight.name] = rounded if given is weight else transpose(rounded)
+def _rounded(component: Component, choice: Choice) -> Component:
+    scheme = choice.scheme
+    rounded = []
+    for weight, encoded in zip(choice.weights, scheme.encode(choice.weights), strict=True):
+        rounded.append(Dense(weight.name, encoded.decode(weight.dtype)))
     for stack in choice.stacks:
-        dtype = tensors[stack.name].dtype
-        tensors[stack.name] = stack.join([encoded.decode(dtype) for encoded in scheme.encode(stack.matrices)])
-    return component.with_tensors(tensors)
+        dtype = component.tensors[stack.name].dtype
+        matrices = [encoded.decode(dtype) for encoded in scheme.encode(candidates_of(stack))]
+        rounded.append(Dense(stack.name, stack.join(matrices)))
+    return component.replacing(rounded)
+
+
+def _unfit_warnings(format: str, choices: Mapping[str, Choice]) -> list[str]:
+    unfit = [key_of(folder, weight.name) for folder, choice in choices.items() for weight in choice.unfit]
+    if not unfit:
+        return []
+    warning = f"{format} cannot hold {some(unfit)}, left dense. The plan gives each reason."
+    advice = next(choice.advice for choice in choices.values() if choice.unfit)
+    return [f"{warning} {advice}" if advice else warning]

@@ -10,9 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lazyckpt import Checkpoint, RefusedError
-from lazyckpt.formats import find_quantized
-from lazyckpt.formats.base import Weight
 from lazyckpt.graph.stored import Stored
+from lazyckpt.model import Dense
 from tests.formats.integer_cases import DTYPES, awkward, decoded, opened
 from tests.support import assert_same_bits, computed, read_files, read_tensors, weights
 
@@ -146,14 +145,14 @@ def test_four_bit_decoding_equals_bitsandbytes(tmp_path, quant_type, double_quan
     "options", [{}, {"compress_statistics": True}, {"quant_storage": torch.bfloat16, "blocksize": 128}]
 )
 def test_a_detected_weight_is_encoded_again_into_the_same_parts(tmp_path, options):
-    (stored,) = find_quantized(opened(tmp_path, serialized(weights(8, 128), **options))._model.root).values()
+    (stored,) = opened(tmp_path, serialized(weights(8, 128), **options))._model.root.quantized.values()
     dense = opened(tmp_path / "dense", {"a.weight": weights(8, 128)})._model.root.tensors["a.weight"]
-    (again,) = stored.scheme.encode([Weight("a.weight", dense)])
-    assert again.parts.keys() == stored.parts.keys()
-    for name in stored.parts.keys() - {STATE}:
-        assert (again.parts[name].shape, again.parts[name].dtype) == (
-            stored.parts[name].shape,
-            stored.parts[name].dtype,
+    (again,) = stored.format.encode([Dense("a.weight", dense)])
+    assert again.tensors().keys() == stored.tensors().keys()
+    for name in stored.tensors().keys() - {STATE}:
+        assert (again.tensors()[name].shape, again.tensors()[name].dtype) == (
+            stored.tensors()[name].shape,
+            stored.tensors()[name].dtype,
         )
 
 

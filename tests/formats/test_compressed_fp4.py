@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lazyckpt import Checkpoint, RefusedError
-from lazyckpt.formats import find_quantized
-from lazyckpt.formats.base import Weight
+from lazyckpt.formats.reading import as_stored
+from lazyckpt.model import Dense
 from tests.formats.fp4_cases import DTYPES, awkward, unpack
 from tests.support import assert_same_bits, computed, read_config, read_tensors, weights, write_checkpoint
 
@@ -136,13 +136,13 @@ class TestBothFormats:
 
     def test_a_detected_weight_encodes_again_under_the_same_names_and_pickles(self, llama, format):
         component = Checkpoint.open(llama).quantize(format)._model.root
-        found = find_quantized(component)
+        found = as_stored(component.tensors, component.config).quantized
         assert len(found) == 14
         for name, weight in found.items():
-            (again,) = weight.scheme.encode([Weight(name, weight.decode(component.declared_dtype))])
-            parts = pickle.loads(pickle.dumps(again.parts))
+            (again,) = weight.format.encode([Dense(name, weight.decode(component.declared_dtype))])
+            parts = pickle.loads(pickle.dumps(again.tensors()))
             assert {key: (part.shape, part.dtype) for key, part in parts.items()} == {
-                key: (part.shape, part.dtype) for key, part in weight.parts.items()
+                key: (part.shape, part.dtype) for key, part in weight.tensors().items()
             }
 
     def test_any_slice_equals_that_slice_of_the_whole(self, tmp_path, format):

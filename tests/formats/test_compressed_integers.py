@@ -8,7 +8,7 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lazyckpt import Checkpoint, RefusedError
+from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
 from tests.formats.integer_cases import DTYPES, awkward, decoded, opened
 from tests.support import assert_same_bits, computed, read_config, read_tensors, weights, write_checkpoint
 
@@ -160,10 +160,16 @@ def test_several_chunks_of_zero_points(tmp_path):
 
 
 @pytest.mark.parametrize(("columns", "fitting"), [(576, 64), (100, -1)])
-def test_a_group_size_that_does_not_divide_is_refused_with_one_that_does(tmp_path, columns, fitting):
+def test_a_weight_that_groups_do_not_divide_stays_dense_and_a_size_that_does_is_named(tmp_path, columns, fitting):
     source = opened(tmp_path, {"a.weight": weights(8, 1536), "b.weight": weights(8, columns)})
-    with pytest.raises(RefusedError, match=rf"{columns} columns of b\.weight.*group_size={fitting} "):
-        source.quantize("int4")
+    with pytest.warns(LazyCkptWarning, match=rf"b\.weight, left dense.*group_size={fitting} "):
+        quantized = source.quantize("int4")
+    assert "a.weight_packed" in quantized
+    assert_same_bits(quantized["b.weight"].torch(), source["b.weight"].torch())
+    assert "b" in quantized.config["quantization_config"]["ignore"]
+    assert f"its {columns} inputs do not make whole groups of 128" in str(quantized.explain())
+    with pytest.raises(RefusedError, match=rf"b\.weight.*{columns} inputs.*group_size={fitting} "):
+        source.quantize("int4", include="b")
     assert "b.weight_packed" in source.quantize("int4", group_size=fitting)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
-from lazyckpt.formats.experts import LAYOUTS
+from lazyckpt.architectures import KNOWN
 from tests.formats.fp4_cases import SMALL, assert_loads_as_decoded, tiny_model
 from tests.support import assert_same_bits, computed, load_model, logits, read_tensors, weights, write_checkpoint
 
@@ -97,8 +97,9 @@ def test_llama4_is_split_while_quantized_and_fused_again_when_dense(tmp_path):
 def test_transformers_joins_the_single_experts_of_each_listed_model():
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-    for model_type, layout in LAYOUTS.items():
-        if layout.methods is None:
+    for model_type, record in KNOWN.items():
+        layout = record.experts
+        if layout and layout.methods is None:
             mapping = get_checkpoint_conversion_mapping(model_type) or get_checkpoint_conversion_mapping(
                 f"{model_type}_text"
             )

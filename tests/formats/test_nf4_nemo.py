@@ -5,7 +5,7 @@ import torch
 from modelopt.torch.quantization.qtensor import NF4QTensor
 
 from lazyckpt import Checkpoint, RefusedError
-from lazyckpt.formats import nf4
+from lazyckpt.formats.codecs import nf4
 from tests.formats.integer_cases import DTYPES, awkward, opened
 from tests.support import assert_same_bits, computed, read_tensors, weights
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.model import ROOT, Component, Model, key_of
+from lazyckpt.model import ROOT, Component, Dense, Model, key_of
 from lazyckpt.transforms.draft import eagle3, modelopt
 from lazyckpt.transforms.draft.account import Outcome, unchanged
 from lazyckpt.transforms.draft.base_model import read_base
@@ -38,7 +38,8 @@ def add_draft_head(model: Model, algorithm: str, given: Mapping[str, Any], open_
         result, keys = modelopt.embed(bare, base, head), modelopt.embedded_names(head, base)
     else:
         folder = FOLDER if layout == SUBFOLDER else ROOT
-        result = _place(bare, Component(head.tensors, eagle3.config_of(head, base)), folder)
+        weights = [Dense(name, node) for name, node in head.tensors.items()]
+        result = _place(bare, Component.of(weights, eagle3.config_of(head, base)), folder)
         keys = {name: key_of(folder, name) for name in head.tensors}
     outcome = Outcome(model, base, head, layout, keys, existing, trained, source)
     return result.after(outcome.step(options), {}, reading=trained)

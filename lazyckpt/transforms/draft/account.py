@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from lazyckpt.architectures.drafts import EMBEDDED_PREFIX
 from lazyckpt.engine.materialize import materialize
 from lazyckpt.errors import some
-from lazyckpt.formats import find_quantized
 from lazyckpt.model import Model, Step
 from lazyckpt.storage.sizes import format_size
-from lazyckpt.transforms.draft import eagle3, modelopt
+from lazyckpt.transforms.draft import eagle3
 from lazyckpt.transforms.draft.base_model import Base
 from lazyckpt.transforms.draft.eagle3 import EMBEDDING, Head
 from lazyckpt.transforms.draft.existing import Existing
@@ -18,7 +18,7 @@ from lazyckpt.transforms.draft.options import ALONE, FOLDER, MODELOPT, SUBFOLDER
 from lazyckpt.transforms.draft.trained import standard_name
 
 _STEP = "add_draft_head"
-_PLACES = {SUBFOLDER: f"in {FOLDER}/", MODELOPT: f"as {modelopt.PREFIX}*", ALONE: "without its base"}
+_PLACES = {SUBFOLDER: f"in {FOLDER}/", MODELOPT: f"as {EMBEDDED_PREFIX}*", ALONE: "without its base"}
 
 
 def unchanged(existing: Existing, given: Mapping[str, Any]) -> Step:
@@ -82,7 +82,7 @@ class Outcome:
         if self.source is None:
             return {}
         component = self.source.component(self.trained or self.before)
-        owners = {part: name for name, weight in find_quantized(component).items() for part in weight.parts}
+        owners = {part: name for name, weight in component.quantized.items() for part in weight.stored_names()}
         names = {name: standard_name(owners.get(name, name)) for name in component.tensors}
         return {self.source.key(old): self.keys[new] for old, new in names.items() if new in self.keys}
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+from lazyckpt.architectures.drafts import HEAD_CLASS, LAYER_MODEL_TYPE, ROPE_SCALINGS
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import DType
 from lazyckpt.graph.node import Node
@@ -20,13 +21,6 @@ NAME = "eagle3"
 EMBEDDING, OUTPUT_HEAD = "embed_tokens.weight", "lm_head.weight"
 AUX_KEY = "eagle_aux_hidden_state_layer_ids"
 
-# Each kind of RoPE scaling that a Llama layer has, and the keys that it requires.
-_SCALINGS = {
-    "default": (),
-    **dict.fromkeys(("linear", "dynamic", "yarn"), ("factor",)),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
-    "longrope": ("short_factor", "long_factor"),
-}
 _MOST_LAYERS = 64
 
 
@@ -97,18 +91,18 @@ def fitted_settings(base: Base, overrides: Mapping[str, Any], notes: list[str]) 
     if settings["head_dim"] % 2 or not settings["head_dim"]:
         raise RefusedError(f"RoPE needs an even head size, found {settings['head_dim']}. Pass head_dim.")
 
-    if (scaling := settings.get("rope_scaling")) and not _llama_can_scale(scaling, settings["head_dim"]):
+    if (scaling := settings.get("rope_scaling")) and not _layer_can_scale(scaling, settings["head_dim"]):
         if "rope_scaling" in overrides:
-            kinds = "; ".join(f"{kind} with {', '.join(keys)}" for kind, keys in _SCALINGS.items() if keys)
+            kinds = "; ".join(f"{kind} with {', '.join(keys)}" for kind, keys in ROPE_SCALINGS.items() if keys)
             raise RefusedError(f"rope_scaling: a Llama layer cannot use {scaling}. It takes: {kinds}.")
         notes.append(f"The head has plain RoPE: its Llama layer cannot use the base's {scaling['rope_type']} scaling.")
         settings["rope_scaling"] = None
     return settings
 
 
-def _llama_can_scale(scaling: Config, head_dim: int) -> bool:
+def _layer_can_scale(scaling: Config, head_dim: int) -> bool:
     kind, factors = scaling.get("rope_type", scaling.get("type")), scaling.get("short_factor")
-    if str(kind) not in _SCALINGS or not all(key in scaling for key in _SCALINGS[kind]):
+    if str(kind) not in ROPE_SCALINGS or not all(key in scaling for key in ROPE_SCALINGS[kind]):
         return False
     return kind != "longrope" or (isinstance(factors, list) and 2 * len(factors) == head_dim)
 
@@ -119,7 +113,7 @@ def layer_config(settings: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
     if (count := settings.get("num_hidden_layers", 1)) > _MOST_LAYERS:
         raise RefusedError(f"num_hidden_layers: expected a draft head of at most {_MOST_LAYERS} layers, found {count}.")
     return {
-        "model_type": "llama",
+        "model_type": LAYER_MODEL_TYPE,
         "hidden_size": hidden,
         "intermediate_size": settings["intermediate_size"],
         "num_hidden_layers": count,
@@ -183,7 +177,7 @@ def config_of(head: Head, base: Base) -> Config:
         return head.own_config
     classes = base.config.get("architectures")
     return {
-        "architectures": ["LlamaForCausalLMEagle3"],
+        "architectures": [HEAD_CLASS],
         **head.layer,
         "draft_vocab_size": head.draft_vocab_size,
         "norm_before_residual": False,

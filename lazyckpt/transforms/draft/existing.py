@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
+from lazyckpt.architectures.drafts import EMBEDDED_PREFIX
 from lazyckpt.model import ROOT, Component, Model, key_of
 from lazyckpt.transforms.draft import eagle3, modelopt
 from lazyckpt.transforms.draft.options import ALONE, MODELOPT, SUBFOLDER
@@ -29,7 +30,7 @@ class Existing:
 
     def key(self, name: str) -> str:
         """How one of the head's tensors is known in the whole checkpoint."""
-        return modelopt.PREFIX + name if self.layout == MODELOPT else key_of(self.folder, name)
+        return EMBEDDED_PREFIX + name if self.layout == MODELOPT else key_of(self.folder, name)
 
     def removed_from(self, model: Model) -> Model:
         if self.layout == MODELOPT:
@@ -54,9 +55,9 @@ def find_heads(model: Model) -> list[Existing]:
 
 def _embedded_eagle(root: Component) -> str:
     """The first EAGLE reads one hidden state, so it has no `fc` or one that is narrower than three."""
-    if any(modelopt.PREFIX + name in root.tensors for name in _EAGLE3_NORMS):
+    if any(EMBEDDED_PREFIX + name in root.tensors for name in _EAGLE3_NORMS):
         return eagle3.NAME
-    shapes = [node.shape for name, node in root.tensors.items() if name.endswith(f"{modelopt.PREFIX}fc.weight")]
+    shapes = [node.shape for name, node in root.tensors.items() if name.endswith(f"{EMBEDDED_PREFIX}fc.weight")]
     return eagle3.NAME if shapes and len(shapes[0]) == 2 and shapes[0][1] >= 3 * shapes[0][0] else "eagle"
 
 

@@ -7,17 +7,16 @@ import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
 
+from lazyckpt.architectures import architecture_of
+from lazyckpt.architectures.configs import language_setting
+from lazyckpt.architectures.drafts import EMBEDDED_PREFIX as PREFIX
+from lazyckpt.architectures.drafts import EMBEDDED_STATE_FILE as STATE_FILE
 from lazyckpt.containers.pytorch.files import read_plain_object
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.formats.config import after_edit
-from lazyckpt.model import ROOT, Component, Config, Model
+from lazyckpt.model import ROOT, Component, Config, Dense, Model
 from lazyckpt.storage.source import ByteSource, MemorySource
 from lazyckpt.transforms.draft.base_model import Base
 from lazyckpt.transforms.draft.eagle3 import AUX_KEY, EMBEDDING, OUTPUT_HEAD, Head
-from lazyckpt.transforms.draft.settings import lookup
-
-STATE_FILE = "modelopt_state.pth"
-PREFIX = "eagle_module."
 
 _EMBEDDINGS = (".embed_tokens.weight", ".embeddings.weight")
 _MODE = "eagle"
@@ -46,10 +45,10 @@ def embed(model: Model, base: Base, head: Head) -> Model:
     if obstacle := _obstacle(model, base, head):
         raise RefusedError(f'The modelopt layout cannot be used: {obstacle}. Use layout="subfolder".')
     names = embedded_names(head, base)
-    root = model.root.with_tensors({**model.root.tensors, **{new: head.tensors[old] for old, new in names.items()}})
+    root = model.root.replacing(Dense(new, head.tensors[old]) for old, new in names.items())
     state = _state_file(head, has_output_head=OUTPUT_HEAD in names)
-    components = {**model.components, ROOT: after_edit(root, base.quantized)}
-    return replace(model, components=components, files={**model.files, STATE_FILE: state})
+    model = model.with_components({ROOT: root})
+    return replace(model, files={**model.files, STATE_FILE: state})
 
 
 def extract(model: Model) -> Component:
@@ -62,9 +61,10 @@ def extract(model: Model) -> Component:
         raise RefusedError(f"{model.files[STATE_FILE].label}: expected an eagle_architecture_config in it.")
     config = _DEFAULTS | {key: value for key, value in described.items() if isinstance(key, str) and _is_setting(value)}
     nested = {key: config.pop(key) for key in list(config) if key.startswith(("eagle_", "use_", "parallel_", "has_"))}
-    tensors = {name.removeprefix(PREFIX): node for name, node in model.root.tensors.items() if name.startswith(PREFIX)}
+    embedded = [weight for name, weight in model.root.weights.items() if name.startswith(PREFIX)]
+    weights = [replace(weight, name=weight.name.removeprefix(PREFIX)) for weight in embedded]
     inherited = {key: model.root.setting(key) for key in ("hidden_size", "vocab_size", "max_position_embeddings")}
-    return Component(tensors, config | inherited | {"eagle_config": nested})
+    return Component.of(weights, config | inherited | {"eagle_config": nested})
 
 
 def remove(model: Model) -> Model:
@@ -74,11 +74,11 @@ def remove(model: Model) -> Model:
             f"{STATE_FILE} records {modes} along with the head, and lazyckpt cannot part them. "
             'Save the head by itself, with layout="alone".'
         )
-    root = model.root.with_tensors({name: node for name, node in model.root.tensors.items() if PREFIX not in name})
+    root = model.root.with_weights(weight for name, weight in model.root.weights.items() if PREFIX not in name)
     if root.config and isinstance(classes := root.config.get("architectures"), list):
         root = root.with_config({**root.config, "architectures": [str(name).removeprefix("Eagle") for name in classes]})
     files = {path: file for path, file in model.files.items() if path != STATE_FILE}
-    return replace(model, components={**model.components, ROOT: root}, files=files)
+    return replace(model, files=files).with_components({ROOT: root})
 
 
 def _obstacle(model: Model, base: Base, head: Head) -> str | None:
@@ -86,10 +86,9 @@ def _obstacle(model: Model, base: Base, head: Head) -> str | None:
         return f"it is for transformers models laid out like Llama, not {model.root.config_name} and {base.embedding}"
     if base.output_head not in (base.embedding, OUTPUT_HEAD):
         return f"ModelOpt would not rename {base.output_head} as transformers does, and so would load no output head"
-    rope = lookup(base.config, "rope_parameters")
-    if str(lookup(base.config, "model_type")).startswith("gemma3") or (
-        isinstance(rope, dict) and "full_attention" in rope
-    ):
+    rope = language_setting(base.config, "rope_parameters")
+    architecture = architecture_of(language_setting(base.config, "model_type"), {})
+    if architecture.rope_varies_by_layer or (isinstance(rope, dict) and "full_attention" in rope):
         return "ModelOpt cannot run a head on a base whose RoPE differs from layer to layer"
     if head.own_config is not None:
         return "ModelOpt builds only plain Llama layers, and this head's config asks for more"

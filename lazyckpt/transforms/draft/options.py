@@ -1,13 +1,12 @@
 """The options of `add_draft_head`, checked for their form. Whether they suit the base is checked later."""
 
 import json
-import numbers
 import os
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from lazyckpt.architectures.sizes import LARGEST_SIZE, REAL_SETTINGS, is_positive, is_size, is_whole
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.dtypes import DType, parse_float_dtype
 
@@ -24,10 +23,8 @@ _WHOLE_SETTINGS = (
     "head_dim",
     "max_position_embeddings",
 )
-REAL_SETTINGS = ("rope_theta", "rms_norm_eps")
 _SETTINGS = (*_WHOLE_SETTINGS, *REAL_SETTINGS, "rope_scaling")
 _OTHERS = ("weights", "layout", "draft_vocab", "aux_layers", "seed", "dtype", "verifier")
-_LARGEST_SIZE = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -70,19 +67,6 @@ def parse_options(options: Mapping[str, Any]) -> Options:
     )
 
 
-def is_whole(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def is_size(value: Any) -> bool:
-    return is_whole(value) and bool(0 < value <= _LARGEST_SIZE)
-
-
-def is_positive(value: Any) -> bool:
-    is_real: bool = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    return is_real and bool(0 < value <= sys.float_info.max)
-
-
 def _is_json(value: object) -> bool:
     try:
         json.dumps(value, allow_nan=False)
@@ -112,5 +96,5 @@ def _setting(name: str, value: Any) -> Any:
             raise RefusedError(f"{name}: expected a positive number, found {value!r}.")
         return float(value)
     if not is_size(value):
-        raise RefusedError(f"{name}: expected a whole number from 1 to {_LARGEST_SIZE}, found {value!r}.")
+        raise RefusedError(f"{name}: expected a whole number from 1 to {LARGEST_SIZE}, found {value!r}.")
     return int(value)

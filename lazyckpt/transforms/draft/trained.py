@@ -4,21 +4,18 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from lazyckpt.architectures.drafts import LAYER_MODEL_TYPE
+from lazyckpt.architectures.sizes import is_size, read_sizes
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.formats import find_quantized, stored_names
-from lazyckpt.formats.config import with_dtype, with_quantization_config
-from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import DENSE_FLOATS, DType
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.model import Component, Config
-from lazyckpt.transforms.dequantize import own_dtype
 from lazyckpt.transforms.draft import eagle3
 from lazyckpt.transforms.draft.base_model import Base
 from lazyckpt.transforms.draft.eagle3 import AUX_KEY, EMBEDDING, OUTPUT_HEAD, Head
 from lazyckpt.transforms.draft.nodes import pick_rows
-from lazyckpt.transforms.draft.options import Options, is_size, whole_numbers
-from lazyckpt.transforms.draft.settings import read_settings
+from lazyckpt.transforms.draft.options import Options, whole_numbers
 from lazyckpt.transforms.draft.vocabulary import is_increasing, read_tokens, token_maps
 
 _MAPS = ("d2t", "t2d")
@@ -87,13 +84,12 @@ def trained_head(component: Component, base: Base, options: Options) -> Head:
 
 
 def _dense_tensors(component: Component, wanted: DType | None) -> tuple[dict[str, Node], DType]:
-    quantized = find_quantized(component)
-    parts = stored_names(quantized.values())
-    dtype = wanted or (None if quantized else component.main_dtype()) or own_dtype(component, quantized)
-    named = {name: weight.decode(dtype) for name, weight in quantized.items()}
-    for name, node in component.tensors.items():
-        if name not in parts and not _TRAINING_ONLY.fullmatch(name):
-            named[name] = cast(node, wanted, name) if wanted and node.dtype in DENSE_FLOATS else node
+    main_dtype = None if component.quantized else component.main_dtype(least_rank=0)
+    dtype = wanted or main_dtype or component.own_dtype()
+    named = {name: weight.decode(dtype) for name, weight in component.quantized.items()}
+    for name, weight in component.dense.items():
+        if not _TRAINING_ONLY.fullmatch(name):
+            named[name] = weight.decode(wanted) if wanted and weight.dtype in DENSE_FLOATS else weight.node
     tensors = {standard_name(name): node for name, node in named.items()}
     if len(tensors) < len(named):
         raise RefusedError("The head has both midlayer.* and layers.0.*, two names for one layer. Drop the stale one.")
@@ -103,7 +99,7 @@ def _dense_tensors(component: Component, wanted: DType | None) -> tuple[dict[str
 def _stated_settings(section: Config, base: Base, options: Options) -> dict[str, Any]:
     """What the head's config omits takes Llama's default, as it did in training, and not the base's value."""
     shared = {name: base.settings[name] for name in ("hidden_size", "vocab_size")}
-    settings = {**shared, **read_settings(section), **options.settings}
+    settings = {**shared, **read_sizes(section), **options.settings}
     for name, value in shared.items():
         if settings[name] != value:
             raise RefusedError(f"The head has {name} {settings[name]}, and the base {value}. {_ANOTHER_MODEL}")
@@ -166,7 +162,7 @@ def _special_feature(config: Config, section: Config, extras: list[str], aux_lay
         return f"{switches[0]} set"
     if section is not config and "norm_before_residual" not in config:  # Loaders differ on what that means.
         return "norm_before_residual left open"
-    if section.get("model_type", "llama") != "llama":
+    if section.get("model_type", LAYER_MODEL_TYPE) != LAYER_MODEL_TYPE:
         return f"{section['model_type']} layers"
     if "sliding_attention" in str(section.get("layer_types")) or section.get("use_sliding_window"):
         return "a sliding window"
@@ -183,7 +179,9 @@ def _special_feature(config: Config, section: Config, extras: list[str], aux_lay
 
 
 def _carried_config(component: Component, aux_layers: list[int], options: Options) -> Config:
-    component = with_quantization_config(with_dtype(component, options.dtype) if options.dtype else component, None)
+    component = component.with_quantization_config({})
+    if options.dtype:
+        component = component.with_declared_dtype(options.dtype)
     # The code that `auto_map` names does not come along.
     config = {key: value for key, value in (component.config or {}).items() if key != "auto_map"}
     if options.aux_layers:

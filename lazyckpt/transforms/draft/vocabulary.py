@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt.architectures.sizes import is_whole
 from lazyckpt.engine.materialize import materialize
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.device import HostArray
@@ -16,7 +17,7 @@ from lazyckpt.graph.dtypes import BOOL, INT32, INT64
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import constant
 from lazyckpt.storage.sizes import MIB
-from lazyckpt.transforms.draft.options import is_whole, whole_numbers
+from lazyckpt.transforms.draft.options import whole_numbers
 
 _LARGEST_FILE = 16 * MIB
 

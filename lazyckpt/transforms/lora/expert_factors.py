@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from lazyckpt.architectures.experts import DOWN, GATE, GATE_UP, UP
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.views import permute, reshape
 from lazyckpt.transforms.lora.adapter import Factors
-from lazyckpt.transforms.lora.experts import DECLARED_INPUTS_FIRST, DOWN, GATE, GATE_UP, INPUTS_FIRST, UP, Experts
+from lazyckpt.transforms.lora.experts import Experts
 from lazyckpt.transforms.lora.linear import cut
 from lazyckpt.transforms.lora.nodes import Delta, held
 from lazyckpt.transforms.lora.peft_config import PeftConfig
@@ -112,9 +113,9 @@ def _swapped_by_peft(experts: Experts, factors: Factors, config: PeftConfig | No
             f"{factors.down.key}: the experts are square, so their axes cannot be told apart without the "
             "adapter's config. Put adapter_config.json beside the adapter."
         )
-    declared = experts.model_type in DECLARED_INPUTS_FIRST
+    declared = experts.architecture.tells_peft_inputs_first
     assumed_inputs_first = config.version < (0, 19, 0) or declared != (config.version == (0, 19, 0))
-    return assumed_inputs_first != (experts.model_type in INPUTS_FIRST)
+    return assumed_inputs_first != experts.architecture.stacks_inputs_first
 
 
 def _refuse_extras(factors: Factors) -> None:

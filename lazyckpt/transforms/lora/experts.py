@@ -1,11 +1,11 @@
 """One layer's experts as the base stores them: a tensor for each, or stacked, with gate and up apart or fused."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from lazyckpt.architectures import Architecture
+from lazyckpt.architectures.experts import DOWN, EXPERT, GATE, GATE_UP, PROJECTIONS, UP
 from lazyckpt.errors import RefusedError
-from lazyckpt.formats.architectures import is_gpt_oss
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
@@ -13,16 +13,6 @@ from lazyckpt.graph.views import concatenate, reshape
 from lazyckpt.transforms.lora.linear import cut
 from lazyckpt.transforms.lora.nodes import Delta, merged
 from lazyckpt.transforms.lora.weights import Weights
-
-GATE, UP, GATE_UP, DOWN = "gate_proj", "up_proj", "gate_up_proj", "down_proj"
-PROJECTIONS = {"w1": GATE, "w3": UP, "w2": DOWN} | {name: name for name in (GATE, UP, GATE_UP, DOWN)}
-EXPERT = re.compile(
-    rf"(?P<layer>(?:.+\.)?experts)(?:\.(?P<expert>\d{{1,9}}))?\.(?P<projection>{'|'.join(PROJECTIONS)})(?:\.weight)?"
-)
-
-# Models whose stacks are [experts, inputs, outputs] in transformers, and those of them that tell PEFT so.
-DECLARED_INPUTS_FIRST = ("gpt_oss", "aria", "aria_text", "ergo", "openai_privacy_filter")
-INPUTS_FIRST = (*DECLARED_INPUTS_FIRST, "llama4", "llama4_text")
 
 
 @dataclass
@@ -36,8 +26,8 @@ class Experts:
     _updates: dict[str, dict[tuple[int, str], Delta]] = field(default_factory=dict)
 
     @property
-    def model_type(self) -> str:
-        return str(self.weights.component.setting("model_type"))
+    def architecture(self) -> Architecture:
+        return self.weights.component.architecture
 
     @property
     def count(self) -> int:
@@ -96,13 +86,13 @@ class Experts:
         axis = int(transposed)
         gate, up = (cut(matrix, axis, picked) for picked in self._halves(matrix.shape[axis]))
         halves = [updated(gate, GATE), updated(up, UP)]
-        if not is_gpt_oss(self.weights.component):
+        if not self.architecture.interleaves_gate_and_up:
             return concatenate(halves, axis)
         paired = (*gate.shape[: axis + 1], 1, *gate.shape[axis + 1 :])
         return reshape(concatenate([reshape(half, paired) for half in halves], axis + 1), matrix.shape)
 
     def _halves(self, outputs: int) -> tuple[range, range]:
-        if is_gpt_oss(self.weights.component):  # It alone interleaves them.
+        if self.architecture.interleaves_gate_and_up:
             return range(0, outputs, 2), range(1, outputs, 2)
         return range(outputs // 2), range(outputs // 2, outputs)
 
@@ -120,11 +110,11 @@ class Experts:
         for projection, (rows, columns) in shapes.items():
             if rows != columns and hidden in (rows, columns):
                 return bool(rows == hidden) != (projection == DOWN)
-        if self.weights.component.setting("model_type") is None:
+        if self.architecture.model_type is None:
             raise RefusedError(
                 f"Which axis of {self.layer} holds the inputs is unknown. Open the base's folder, with its config."
             )
-        return self.model_type in INPUTS_FIRST
+        return self.architecture.stacks_inputs_first
 
 
 def find_experts(weights: Weights) -> dict[str, Experts]:

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from lazyckpt.architectures.drafts import EMBEDDED_PREFIX
+from lazyckpt.architectures.names import DIFFUSION_FOLDERS
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.formats.architectures import draft_matrices
-from lazyckpt.formats.config import after_edit, with_dtype
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import DType, parse_float_dtype
-from lazyckpt.model import ROOT, Component, Model, Step, key_of
+from lazyckpt.model import ROOT, Component, Dense, Model, Step, key_of
 from lazyckpt.storage.source import ByteSource
 from lazyckpt.transforms.lora import survival
 from lazyckpt.transforms.lora.adapter import Adapter, read_adapter
@@ -16,8 +16,6 @@ from lazyckpt.transforms.lora.placement import Placement, Target
 from lazyckpt.transforms.lora.settings import Settings
 from lazyckpt.transforms.lora.weights import Weights
 
-# Trainers call any denoiser `unet`, whatever its folder is.
-_FOLDERS_OF_SCOPE = {"unet": ("unet", "transformer"), "diffusion_model": ("transformer", "unet")}
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _TOKEN_LISTS = ("tokenizer.json", "added_tokens.json", "special_tokens_map.json")
 _TOKENIZER_FILES = {*_TOKENIZERS, *_TOKEN_LISTS, "merges.txt", "tokenizer_config.json", "chat_template.jinja"}
@@ -84,7 +82,7 @@ def lora_merge(model: Model, source: Model, scaling: float | None, dtype: object
 
 def _candidates(model: Model, scope: str) -> list[str]:
     """The folders that the keys of a scope may be meant for."""
-    for folder in _FOLDERS_OF_SCOPE.get(scope, (scope,)):
+    for folder in DIFFUSION_FOLDERS.get(scope, (scope,)):
         if folder in model.components and model.components[folder].tensors:
             return [folder]
     if model.root.tensors or scope:
@@ -114,38 +112,38 @@ def _only_fit(placements: list[Placement], adapter: Adapter) -> Placement:
 
 
 def _finish(target: Target, wanted: DType | None, findings_key: str, outcome: _Outcome) -> None:
-    folder, weights = target.folder, target.weights
+    folder = target.folder
+    weights = target.weights
     component, notes, resized = target.vocabulary.settle()
-    tensors = dict(component.tensors)
     actions = {name: ", then ".join(steps) for name, steps in weights.actions.items()}
     changed = {name: cast(node, weights.dtype(name), name) for name, node in weights.changed.items()}
+    dense = []
     for name, node in weights.dense.items():
-        tensors[name] = changed.get(name) or cast(node, weights.dtype(name), name)
-        if name not in changed and tensors[name] is not node:
+        result = changed.get(name) or cast(node, weights.dtype(name), name)
+        dense.append(Dense(name, result))
+        if name not in changed and result is not node:
             actions[name] = f"cast to {wanted}"
 
-    requantized = {name: node for name, node in changed.items() if name in weights.quantized}
-    for weight, parts in weights.requantizer.encode(requantized, findings_key):
+    decoded = {name: node for name, node in changed.items() if name in weights.quantized}
+    encoded = list(weights.requantizer.encode(decoded, findings_key))
+    for weight in encoded:
         action = actions.pop(weight.name, "decoded, since it shares a scale with a merged weight")
-        actions |= dict.fromkeys(parts, f"{action}, and encoded as {weight.format} again")
-        tensors.update(parts)
+        actions |= dict.fromkeys(weight.stored_names(), f"{action}, and encoded as {weight.format.name} again")
 
-    has_new_head = len(tensors) > len(component.tensors)
-    component = component.with_tensors(tensors)
-    if has_new_head and weights.quantized:
-        component = after_edit(component, weights.quantized)
-    outcome.components[folder] = with_dtype(component, wanted) if wanted else component
+    component = component.replacing([*dense, *encoded])
+    outcome.components[folder] = component.with_declared_dtype(wanted) if wanted else component
     outcome.actions |= {key_of(folder, name): action for name, action in actions.items()}
     outcome.notes += notes
     outcome.resized |= resized and folder == ROOT
 
 
 def _with_old_vocabulary(before: Component, after: Component) -> list[str]:
-    return [name for name in draft_matrices(after) if after.tensors[name].shape[0] == before.setting("vocab_size")]
+    old_size = before.setting("vocab_size")
+    return [weight.name for weight in after.draft_weights() if weight.shape[0] == old_size]
 
 
 def _has_draft_head(model: Model) -> bool:
-    return any(key.startswith(("draft/", "eagle_module.lm_head.")) for key, _ in model.items())
+    return any(key.startswith(("draft/", f"{EMBEDDED_PREFIX}lm_head.")) for key, _ in model.items())
 
 
 def _tokenizer_of(source: Model) -> dict[str, ByteSource]:

@@ -1,33 +1,13 @@
 """Finds the base's tensor for a name in an adapter, across the prefixes that libraries add and drop."""
 
 import difflib
-import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from itertools import islice
 
+from lazyckpt.architectures.names import DIFFUSION_PREFIXES, MEANINGFUL_PREFIX, is_numbered, unwrapped
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.transforms.lora.adapter import Address
-
-# Leading parts that only wrap a model, and say nothing of which weight is meant.
-_WRAPPERS = "base_model|model|module|_orig_mod|transformer|language_model|text_model"
-_LEADING = re.compile(rf"(?:(?:{_WRAPPERS})\.(?=.*\.))*")
-_INNER = re.compile(r"\.(?:vision_model|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(?=\.)")
-# Leading parts that do say so: without one of them, a name would mean another weight.
-_MEANINGFUL = re.compile(r"vis(?:ion|ual)\w*|audio\w*|mtp\w*|eagle\w*|draft\w*|encoder|decoder|layers|\d+")
-_NUMBERED = re.compile(r"(?:^|\.)\d+\.")
-
-# Where a single-file Stable Diffusion checkpoint keeps each component.
-_PREFIXES_OF_SCOPE = {
-    "unet": ("model.diffusion_model.",),
-    "diffusion_model": ("model.diffusion_model.",),
-    "text_encoder": ("cond_stage_model.transformer.", "conditioner.embedders.0.transformer."),
-}
-
-
-def _plain(name: str) -> str:
-    name = _INNER.sub("", name).replace(".block_sparse_moe.", ".mlp.")
-    return _LEADING.sub("", name, count=1)
 
 
 def _flattened(name: str) -> str:
@@ -47,12 +27,12 @@ class Names:
     """The names of one component, as the keys of one scope of an adapter may spell them."""
 
     def __init__(self, known: Collection[str], scope: str, wanted: Sequence[Address]) -> None:
-        prefixes = _PREFIXES_OF_SCOPE.get(scope, ())
+        prefixes = DIFFUSION_PREFIXES.get(scope, ())
         self._prefix = next((prefix for prefix in prefixes if any(name.startswith(prefix) for name in known)), "")
         self._known = [name for name in known if name.startswith(self._prefix)] if self._prefix else known
         self._exact = known
         self._dropped = self._added = ""
-        self._find_shift([item.path for item in wanted if not item.flat and _NUMBERED.search(item.path)])
+        self._find_shift([item.path for item in wanted if not item.flat and is_numbered(item.path)])
 
     @property
     def shift(self) -> str | None:
@@ -68,7 +48,7 @@ class Names:
         return found[0] if found else None
 
     def nearest(self, address: Address) -> str:
-        close = difflib.get_close_matches(_plain(address.path), islice(self._by_plain, 5000), n=2, cutoff=0.6)
+        close = difflib.get_close_matches(unwrapped(address.path), islice(self._by_plain, 5000), n=2, cutoff=0.6)
         return f" The nearest names are: {', '.join(self._by_plain[name][0] for name in close)}." if close else ""
 
     def _readings(self, address: Address) -> Sequence[str]:
@@ -78,33 +58,33 @@ class Names:
         for exact in (self._prefix + path, f"{address.scope}.{path}"):
             if exact in self._exact:
                 return (exact,)
-        path = _plain(path)
+        path = unwrapped(path)
         return self._by_plain.get(self._added + path) or self._by_plain.get(
-            _plain(path.removeprefix(self._dropped)), ()
+            unwrapped(path.removeprefix(self._dropped)), ()
         )
 
     @cached_property
     def _by_plain(self) -> dict[str, tuple[str, ...]]:
-        return _index(self._known, lambda name: _plain(name.removeprefix(self._prefix)))
+        return _index(self._known, lambda name: unwrapped(name.removeprefix(self._prefix)))
 
     @cached_property
     def _by_flat(self) -> dict[str, tuple[str, ...]]:
         whole = _index(self._known, lambda name: _flattened(name.removeprefix(self._prefix)))
-        return _index(self._known, lambda name: _flattened(_plain(name.removeprefix(self._prefix)))) | whole
+        return _index(self._known, lambda name: _flattened(unwrapped(name.removeprefix(self._prefix)))) | whole
 
     def _find_shift(self, paths: Sequence[str]) -> None:
         """When no layer is found as it is named, looks for the one leading part that is in the way."""
         if not paths or any(self._readings(Address("", path)) for path in paths):
             return
-        plain = [_plain(path) for path in paths]
+        plain = [unwrapped(path) for path in paths]
         extra = plain[0].partition(".")[0]
         shifts = [
             ("", added)
             for added in dict.fromkeys(f"{name.partition('.')[0]}." for name in self._by_plain)
             if any(added + path in self._by_plain for path in plain)
         ]
-        if not _MEANINGFUL.fullmatch(extra) and any(
-            _plain(path.removeprefix(f"{extra}.")) in self._by_plain for path in plain
+        if not MEANINGFUL_PREFIX.fullmatch(extra) and any(
+            unwrapped(path.removeprefix(f"{extra}.")) in self._by_plain for path in plain
         ):
             shifts.append((f"{extra}.", ""))
         if len(shifts) > 1:

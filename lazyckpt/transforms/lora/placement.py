@@ -3,12 +3,14 @@
 from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from lazyckpt.architectures import Role
+from lazyckpt.architectures.experts import EXPERT, PROJECTIONS
+from lazyckpt.architectures.names import module_of
 from lazyckpt.errors import RefusedError
-from lazyckpt.formats.architectures import Role, module_of
 from lazyckpt.model import key_of
 from lazyckpt.transforms.lora import expert_factors, linear
 from lazyckpt.transforms.lora.adapter import Adapter, Address, Entry, Factors
-from lazyckpt.transforms.lora.experts import EXPERT, PROJECTIONS, find_experts
+from lazyckpt.transforms.lora.experts import find_experts
 from lazyckpt.transforms.lora.names import Names
 from lazyckpt.transforms.lora.settings import Settings
 from lazyckpt.transforms.lora.tying import Vocabulary

@@ -5,45 +5,27 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from lazyckpt.formats.base import Quantized
-from lazyckpt.graph.cast import Cast
 from lazyckpt.graph.device import Array, Device, Findings, HostArray
 from lazyckpt.graph.dtypes import FLOAT64
 from lazyckpt.graph.node import Joint, JointPart, Need, Node, Output, Producer
 from lazyckpt.graph.regions import Region, Shape
-from lazyckpt.graph.views import Permute, Reshape, Unary, permute, reshape
+from lazyckpt.model import Dense, Quantized
 
 _SUMS = (3, 64)
-_LEAST_SHARE, _MOST_NOISE = 0.9, 1.0
-
-
-class Landmark(Unary):
-    """A merged weight, marked so that it can be found again beneath whatever views an encoder puts on it."""
-
-    __slots__ = ()
-
-    @property
-    def grain(self) -> Shape:
-        return self.source.grain
-
-    def scratch(self, region: Region) -> int:
-        return 0
-
-    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
-        return arrays[0]
+_LEAST_SHARE = 0.9
+_MOST_NOISE = 1.0
 
 
 class _Measured(Joint):
-    """Passes an encoder's results on, and decodes them while the weight is still at hand.
+    """Passes an encoder's results on, and compares weights that are laid out like its input while they are at hand."""
 
-    `compared` are the weight before, as wanted and as stored, each laid out like the encoder's input `source`.
-    """
-
-    __slots__ = ("compared", "encoder", "key", "source")
+    __slots__ = ("compared", "encoder", "key")
     kernels = ("lora.survival",)
 
-    def __init__(self, encoder: Joint, source: Producer, compared: Sequence[Node], key: str) -> None:
-        self.encoder, self.source, self.compared, self.key = encoder, source, tuple(compared), key
+    def __init__(self, encoder: Joint, compared: Sequence[Node], key: str) -> None:
+        self.encoder = encoder
+        self.compared = tuple(compared)
+        self.key = key
         self.shape = encoder.shape
 
     @property
@@ -59,7 +41,7 @@ class _Measured(Joint):
         return self.encoder.outputs
 
     def needs(self, region: Region) -> Sequence[Need]:
-        encoded = next(needed for node, needed in self.encoder.needs(region) if node is self.source)
+        _, encoded = self.encoder.needs(region)[0]
         return [(self.encoder, region), *((node, encoded) for node in self.compared)]
 
     def scratch(self, region: Region) -> int:
@@ -76,47 +58,24 @@ def _record(key: str, sums: HostArray, findings: Findings) -> None:
     findings.add(key, sums.sum(axis=1).tolist())
 
 
-def measured(encoded: Quantized, before: Node, wanted: Landmark, key: str) -> Mapping[str, Node]:
-    """The parts of `encoded`, which holds `wanted`, such that computing them adds to the findings under `key`."""
-    codes = _beneath_views(next(iter(encoded.parts.values())))
+def measured(encoded: Quantized, before: Node, wanted: Dense, key: str) -> Quantized:
+    """`encoded`, which holds `wanted`, such that computing it adds to the findings under `key`."""
+    codes = encoded.parts[0]
     if not isinstance(codes, JointPart):
-        return encoded.parts
-    encoder = codes.joint
-    source = next((node for node in encoder.inputs if _beneath_views(node) is wanted), None)
-    if source is None:
-        return encoded.parts
-    compared = [_viewed_like(source, node) for node in (before, wanted, encoded.decode(wanted.dtype))]
-    parts = _Measured(encoder, source, compared, key).parts()
-
-    def rerouted(node: Node) -> Node:
-        part = _beneath_views(node)
-        if not isinstance(part, JointPart) or part.joint is not encoder:
-            return node
-        return _viewed_like(node, parts[part.index]) if part.dtype is node.dtype else node
-
-    return {name: rerouted(node) for name, node in encoded.parts.items()}
-
-
-def _beneath_views(node: Producer) -> Producer:
-    while isinstance(node, Reshape | Permute | Cast):
-        node = node.source
-    return node
-
-
-def _viewed_like(view: Producer, other: Node) -> Node:
-    """`other`, reshaped and permuted as what lies beneath `view` is."""
-    if isinstance(view, Reshape):
-        return reshape(_viewed_like(view.source, other), view.shape)
-    if isinstance(view, Permute):
-        return permute(_viewed_like(view.source, other), view.axes)
-    return _viewed_like(view.source, other) if isinstance(view, Cast) else other
+        return encoded
+    view = encoded.format.codec.encoder_view
+    compared = [view(before), view(wanted.node), view(encoded.decode(wanted.dtype))]
+    outputs = _Measured(codes.joint, compared, key).parts()
+    return encoded.format.holding(wanted, (*outputs, *encoded.parts[len(outputs) :]))
 
 
 def conclude(key: str, findings: Findings) -> tuple[Mapping[str, Any], tuple[str, ...]]:
+    """The figures for the report, and a warning if too little is left."""
     delta, kept, error = findings.sums.get(key, (0.0, 0.0, 0.0))
     if not delta:
         return {}, ()
-    share, noise = kept / delta, math.sqrt(error / delta)
+    share = kept / delta
+    noise = math.sqrt(error / delta)
     figures = {"delta_survived": share, "error_relative_to_delta": noise}
     if share >= _LEAST_SHARE and noise <= _MOST_NOISE:
         return figures, ()

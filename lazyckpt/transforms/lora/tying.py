@@ -5,24 +5,19 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt.architectures import Role
+from lazyckpt.architectures.configs import with_language_settings
+from lazyckpt.architectures.names import CLASS_WITH_HEAD, OUTPUT_HEAD, TOKEN_EMBEDDING, can_untie, head_beside
 from lazyckpt.engine.materialize import materialize
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.formats.architectures import Role, tied_heads
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import Stored
-from lazyckpt.model import Component, Config
+from lazyckpt.model import Component
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.transforms.lora.linear import cut
 from lazyckpt.transforms.lora.weights import Weights
 
-_EMBEDDING = re.compile(
-    r"(?:.+\.)?(?:embed_tokens|wte|word_embeddings?|embed_in|tok_embeddings|tokens_embed|shared)\.weight"
-)
-_HEAD = re.compile(r"(?:(?:model|language_model)\.)*(?:lm_head|embed_out|output)\.weight")
-_PLAIN_HEADS = ("lm_head.weight", "embed_out.weight", "output_projection.weight", "proj_out.weight", "output.weight")
-_WITH_HEAD = re.compile(r"CausalLM|LMHead|ConditionalGeneration|MaskedLM|ImageTextToText")
 _COMPARED_AT_ONCE = 8 * MIB
-_LANGUAGE_SECTIONS = ("text_config", "llm_config", "language_config")
 
 
 class Vocabulary:
@@ -31,9 +26,11 @@ class Vocabulary:
     def __init__(self, weights: Weights) -> None:
         self._weights, component = weights, weights.component
         self._embeddings = _find_embeddings(weights)
-        named = {f"{head}.weight" for head in tied_heads(component)}
+        named = {f"{head}.weight" for head in component.architecture.tied_heads}
         self._heads = [
-            name for name in weights.names if (name in named or _HEAD.fullmatch(name)) and len(weights.shape(name)) == 2
+            name
+            for name in weights.names
+            if (name in named or OUTPUT_HEAD.fullmatch(name)) and len(weights.shape(name)) == 2
         ]
         self._stored_head = bool(self._heads)
         self._tied = bool(self._embeddings) and _is_tied(component, self._embeddings[0], self._heads)
@@ -112,18 +109,13 @@ class Vocabulary:
             notes.append(f"The adapter resizes the vocabulary from {old} to {new} tokens.")
         component = weights.component
         if settings and component.config is not None:
-            component = component.with_config(_updated(component.config, settings))
+            component = component.with_config(with_language_settings(component.config, settings))
         return component, notes, bool(resized)
 
     def _refuse_entangled(self) -> None:
-        """In these models the flag ties more than the two, or also changes the forward pass."""
         component = self._weights.component
         head = self._heads[0]
-        if (
-            len(self._embeddings) > 1
-            or self._embeddings[0].endswith("shared.weight")
-            or not head.endswith(_PLAIN_HEADS)
-        ):
+        if len(self._embeddings) > 1 or not can_untie(self._embeddings[0], head):
             raise RefusedError(
                 f"The adapter sets the tied {self._embeddings[0]} and {head} apart, and a "
                 f"{component.setting('model_type')} model cannot be untied safely. Serve the adapter unmerged."
@@ -136,7 +128,7 @@ def _find_embeddings(weights: Weights) -> list[str]:
     tables = [
         name for name in weights.names if not re.search(r"\.\d+\.", name) and weights.role(name) is Role.EMBEDDING
     ]
-    named = [name for name in tables if _EMBEDDING.fullmatch(name)]
+    named = [name for name in tables if TOKEN_EMBEDDING.fullmatch(name)]
     sized = [name for name in tables if weights.shape(name)[0] == size]
     return [name for name in named if name in sized] or named or sorted(sized, key=len)[:1]
 
@@ -149,7 +141,7 @@ def _is_tied(component: Component, embedding: str, stored_heads: list[str]) -> b
         return declared is True or _same_bytes(component.tensors.get(embedding), component.tensors.get(stored_heads[0]))
     # Older configs leave the flag out when it is true.
     classes = component.setting("architectures")
-    return bool(_WITH_HEAD.search(str(classes))) if classes else True
+    return bool(CLASS_WITH_HEAD.search(str(classes))) if classes else True
 
 
 def _same_bytes(first: Node | None, second: Node | None) -> bool:
@@ -169,12 +161,4 @@ def _same_values(first: Node, second: Node) -> bool:
 
 
 def _head_name(component: Component, embedding: str) -> str:
-    outer, found, _ = embedding.rpartition(".model.embed_tokens.")
-    return f"{outer}.lm_head.weight" if found and outer != "model" else f"{tied_heads(component)[-1]}.weight"
-
-
-def _updated(config: Config, settings: dict[str, Any]) -> Config:
-    """A model of several parts keeps its size in the language model's section, and may repeat it at the top."""
-    sections = {name: config[name] | settings for name in _LANGUAGE_SECTIONS if isinstance(config.get(name), dict)}
-    at_top = {key: value for key, value in settings.items() if key in config or key != "vocab_size" or not sections}
-    return {**config, **at_top, **sections}
+    return head_beside(embedding) or f"{component.architecture.tied_heads[-1]}.weight"

@@ -1,13 +1,11 @@
 """One component while an adapter is merged into it: every weight as a dense tensor, whatever its format."""
 
+from lazyckpt.architectures import Role
 from lazyckpt.errors import RefusedError
-from lazyckpt.formats import find_quantized, stored_names
-from lazyckpt.formats.architectures import Architecture, Role
 from lazyckpt.graph.dtypes import BYTE_FLOATS, FLOAT64, KERNEL_FLOATS, DType
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.model import Component
-from lazyckpt.transforms.dequantize import own_dtype
 from lazyckpt.transforms.lora.requantize import Requantizer
 
 
@@ -15,32 +13,33 @@ class Weights:
     """With `dtype`, the tensors in the component's main dtype end up in that one."""
 
     def __init__(self, component: Component, dtype: DType | None) -> None:
-        self.component, self.quantized = component, find_quantized(component)
-        parts = stored_names(self.quantized.values())
-        self.dense = {name: node for name, node in component.tensors.items() if name not in parts}
+        self.component = component
+        self.quantized = component.quantized
+        self.dense = {name: weight.node for name, weight in component.dense.items()}
         self.names = dict.fromkeys([*self.dense, *self.quantized])
         self.changed: dict[str, Node] = {}
         self.actions: dict[str, list[str]] = {}
-        self._architecture, self._own = Architecture(component), own_dtype(component, self.quantized)
-        self._main = component.main_dtype(lambda name: name in parts or len(component.tensors[name].shape) < 2)
-        self._wanted = dtype
-        self.requantizer = Requantizer(self.quantized, self._own, self._architecture)
+        self.requantizer = Requantizer(component)
+        self._main_dtype = component.main_dtype() or component.own_dtype()
+        self._wanted_dtype = dtype
 
     def shape(self, name: str) -> Shape:
         return (self.changed.get(name) or self.dense.get(name) or self.quantized[name]).shape
 
     def role(self, name: str) -> Role:
-        return self._architecture.role_by_shape(name, self.shape(name))
+        return self.component.roles.of(name, self.shape(name))
 
     def dtype(self, name: str) -> DType:
         """What a new value of the tensor is rounded to."""
         if name in self.quantized:
             return self.requantizer.decoded(name).dtype
         dtype = self.dense[name].dtype
-        return self._wanted if self._wanted and dtype is (self._main or self._own) else dtype
+        if self._wanted_dtype and dtype is self._main_dtype:
+            return self._wanted_dtype
+        return dtype
 
     def value(self, name: str) -> Node:
-        """As it stands, to be computed with."""
+        """The weight's current value as a dense node, decoded if it is quantized."""
         node = self.changed.get(name) or self.dense.get(name) or self.requantizer.decoded(name)
         if node.dtype not in KERNEL_FLOATS:
             advice = " Call cast (--cast) first." if node.dtype in (FLOAT64, *BYTE_FLOATS) else ""
@@ -57,7 +56,7 @@ class Weights:
     def add_alias(self, name: str, original: str) -> None:
         """Makes room for a tensor that the model has, but does not store."""
         self.names[name] = None
-        self.dense[name] = self.dense.get(original) or self.quantized[original].decode(self._own)
+        self.dense[name] = self.dense.get(original) or self.quantized[original].decode(self.component.own_dtype())
 
     def remove_alias(self, name: str) -> None:
         for collection in (self.names, self.dense, self.changed, self.actions):

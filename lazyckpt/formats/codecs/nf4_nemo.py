@@ -4,22 +4,36 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
-from lazyckpt.errors import RefusedError
-from lazyckpt.formats import nf4
-from lazyckpt.formats.base import Quantized, Scheme, Weight
+from lazyckpt.formats.codecs import nf4
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device, HostArray
-from lazyckpt.graph.dtypes import BFLOAT16, FLOAT32
+from lazyckpt.graph.dtypes import BFLOAT16, FLOAT32, DType
 from lazyckpt.graph.node import Need, Node, Producer
 from lazyckpt.graph.regions import Region, Shape, extents, volume
 from lazyckpt.graph.views import reshape
-from lazyckpt.model import Component
+from lazyckpt.model.weights import Codec, Dense, Parts, Quantized
 
 _BLOCK = 64
+
+
+@dataclass(frozen=True)
+class NemoNf4(Codec):
+    """Its one part is the rounded weight. In a stack of layers or experts, each matrix is quantized alone."""
+
+    def decode(self, weight: Quantized, dtype: DType) -> Node:
+        return cast(weight.parts[0], dtype, weight.name)
+
+    def encode(self, weights: Sequence[Dense]) -> Iterator[Parts]:
+        for weight in weights:
+            matrices = math.prod(weight.shape[:-2])
+            rows = reshape(weight.decode(BFLOAT16), (matrices, math.prod(weight.shape[-2:])))
+            yield (reshape(_RoundTrip(rows, weight.name), weight.shape),)
+
+    def obstacle(self, shape: Shape) -> str | None:
+        return None
 
 
 @functools.cache
@@ -46,7 +60,10 @@ class _RoundTrip(Node):
     kernels = ("nf4.block_maxima", "nf4.round_trip")
 
     def __init__(self, source: Node, name: str) -> None:
-        self.source, self.name, self.shape, self.dtype = source, name, source.shape, BFLOAT16
+        self.source = source
+        self.name = name
+        self.shape = source.shape
+        self.dtype = BFLOAT16
         self.means = _MeanScale(source, _BLOCK, name, padding=nf4.GROUP)
 
     @property
@@ -65,34 +82,7 @@ class _RoundTrip(Node):
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         weight, means = arrays
-        absmax, out = nf4.block_maxima(weight, _BLOCK, self.name, device), device.empty(extents(region), BFLOAT16)
+        absmax = nf4.block_maxima(weight, _BLOCK, self.name, device)
+        out = device.empty(extents(region), BFLOAT16)
         device.run("nf4.round_trip", weight, _BLOCK, absmax, means, *map(device.upload, _bounds_and_table()), out)
         return out
-
-
-@dataclass(frozen=True)
-class NemoNF4(Scheme):
-    """It has no stored form. In a stack of layers or experts, each matrix is quantized alone."""
-
-    name = "nf4-nemo"
-
-    def obstacle(self, weight: Weight) -> str | None:
-        return None
-
-    def loader_obstacle(self, weight: Weight) -> str | None:
-        return None  # `configure` refuses the whole request.
-
-    def encode(self, weights: Sequence[Weight]) -> Iterator[Quantized]:
-        for name, node, *_ in weights:
-            matrices = (math.prod(node.shape[:-2]), math.prod(node.shape[-2:]))
-            rounded = reshape(_RoundTrip(reshape(cast(node, BFLOAT16, name), matrices), name), node.shape)
-            yield Quantized(name, node.shape, self.name, {}, partial(cast, rounded, name=name))
-
-    def configure(self, component: Component, quantized: Sequence[str], dense: Sequence[str]) -> Component:
-        raise RefusedError(
-            f"{self.name} has no stored form. Use fake_quantize (--fake-quantize {self.name}) for its dense "
-            "round trip, or quantize to nf4, which is bitsandbytes' format."
-        )
-
-
-SCHEMES = (NemoNF4,)

@@ -1,14 +1,16 @@
 """Reads a language model's sizes from its config, in the spelling of transformers, Mistral or NeMo."""
 
 import contextlib
-from collections.abc import Iterator
+import numbers
+import sys
 from typing import Any
 
-from lazyckpt.model import Config
-from lazyckpt.transforms.draft.options import REAL_SETTINGS, is_positive, is_size
+from lazyckpt.architectures.configs import Config, sections
+from lazyckpt.architectures.table import architecture_of
 
-# Where a config keeps its language model. NeMo 2 uses `config`.
-_NESTED = ("thinker_config", "text_config", "llm_config", "language_config", "config")
+REAL_SETTINGS = ("rope_theta", "rms_norm_eps")
+"""The settings that need not be whole numbers."""
+LARGEST_SIZE = 2**31 - 1
 
 _SPELLINGS = {
     "hidden_size": ("hidden_size", "dim", "n_embd", "d_model"),
@@ -37,54 +39,37 @@ _SPELLINGS = {
     "active_experts": ("num_experts_per_tok", "moe_router_topk"),
 }
 
-# A nested config leaves out whatever equals its class's default.
-_CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {"num_attention_heads": 32},
-    "mistral": {"num_attention_heads": 32, "num_key_value_heads": 8},
-    "gemma": {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 256},
-    "gemma2": {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256},
-    "gemma3_text": {
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "rope_theta": 1e6,
-        "max_position_embeddings": 131072,
-    },
-}
-
 # A Llama layer rotates the whole of each attention head, along one axis.
 _NOT_SCALING = ("type", "rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
-def sections(config: Config) -> Iterator[Config]:
-    """The config, then each part within it on the way to the language model's."""
-    yield config
-    for name in _NESTED:
-        if isinstance(config.get(name), dict):
-            yield from sections(config[name])
-            return
+def is_whole(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def lookup(config: Config, *keys: str) -> Any:
-    """The innermost value that is set."""
-    values = (section.get(key) for section in reversed(list(sections(config))) for key in keys)
-    return next((value for value in values if value is not None), None)
+def is_size(value: Any) -> bool:
+    return is_whole(value) and bool(0 < value <= LARGEST_SIZE)
 
 
-def read_settings(config: Config) -> dict[str, Any]:
-    """What the config states, by the names of a Llama config."""
-    *_, section = sections(config)
-    settings = dict(_CLASS_DEFAULTS.get(str(section.get("model_type")), {}))
+def is_positive(value: Any) -> bool:
+    is_real: bool = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_real and bool(0 < value <= sys.float_info.max)
+
+
+def read_sizes(config: Config) -> dict[str, Any]:
+    """What the config states of its language model, by the names of a Llama config."""
+    section = sections(config)[-1]
+    sizes = dict(architecture_of(section.get("model_type"), {}).config_defaults)
     for name, keys in _SPELLINGS.items():
         values = (_number(section, key, real=name in REAL_SETTINGS) for key in keys)
         if value := next(filter(None, values), None):
-            settings[name] = value
+            sizes[name] = value
     if section.get("multi_query") is True and not section.get("new_decoder_architecture"):
-        settings["num_key_value_heads"] = 1
-    expert_size, active = settings.pop("expert_size", None), settings.pop("active_experts", 1)
-    if expert_size:
-        settings.setdefault("intermediate_size", expert_size * active)
-    return settings | _read_rope(section)
+        sizes["num_key_value_heads"] = 1
+    active_experts = sizes.pop("active_experts", 1)
+    if expert_size := sizes.pop("expert_size", None):
+        sizes.setdefault("intermediate_size", expert_size * active_experts)
+    return sizes | _read_rope(section)
 
 
 def _number(section: Config, key: str, real: bool) -> float | None:

@@ -1,0 +1,60 @@
+"""Where a config keeps its language model, and how to read and change the settings there."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+Config: TypeAlias = Mapping[str, Any]
+
+# NeMo 2 uses `config`.
+_LANGUAGE_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config", "config")
+_MULTI_TOKEN_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+
+
+def _inner_key(section: Config) -> str | None:
+    return next((key for key in _LANGUAGE_SECTIONS if isinstance(section.get(key), dict)), None)
+
+
+def sections(config: Config | None) -> list[Config]:
+    """The config, then each part within it on the way to the language model's."""
+    found = [config or {}]
+    while key := _inner_key(found[-1]):
+        found.append(found[-1][key])
+    return found
+
+
+def setting(config: Config | None, *keys: str) -> Any:
+    """A setting of the whole model: the outermost value that any of `keys` has."""
+    return _first_value(sections(config), keys)
+
+
+def language_setting(config: Config | None, *keys: str) -> Any:
+    """A setting of the language model: the innermost value that any of `keys` has."""
+    return _first_value(reversed(sections(config)), keys)
+
+
+def _first_value(searched: Iterable[Config], keys: tuple[str, ...]) -> Any:
+    values = (section.get(key) for section in searched for key in keys)
+    return next((value for value in values if value is not None), None)
+
+
+def with_language_settings(config: Config, settings: Config) -> Config:
+    """Sets these in each of `sections`. An outer one gets `vocab_size` only if it repeated that already."""
+    key = _inner_key(config)
+    if key is None:
+        return {**config, **settings}
+    outer = {name: value for name, value in settings.items() if name != "vocab_size" or name in config}
+    return {**config, **outer, key: with_language_settings(config[key], settings)}
+
+
+def counts_multi_token_layers(config: Config | None) -> bool:
+    return bool(setting(config, *_MULTI_TOKEN_COUNTS))
+
+
+def without_multi_token_layers(config: Config) -> Config:
+    changed = dict(config)
+    for key, value in config.items():
+        if key in _MULTI_TOKEN_COUNTS:
+            changed[key] = 0
+        elif isinstance(value, dict):
+            changed[key] = without_multi_token_layers(value)
+    return changed

@@ -1,0 +1,104 @@
+"""The names that models give to their parts, and that libraries put around them."""
+
+import re
+from collections.abc import Iterable
+
+_NUMBERED = re.compile(r"(?:^|\.)\d+\.")
+
+# Leading parts that transformers adds, drops or reorders between a file and its model.
+_MOVED_BY_LOADER = re.compile(r"(?:(?:model|transformer|language_model|text_model|thinker)\.)*")
+
+# Leading parts that only wrap a model while it is trained, and say nothing of which weight is meant.
+_TRAINING_WRAPPERS = "base_model|model|module|_orig_mod|transformer|language_model|text_model"
+_LEADING_WRAPPERS = re.compile(rf"(?:(?:{_TRAINING_WRAPPERS})\.(?=.*\.))*")
+_INNER_WRAPPERS = re.compile(r"\.(?:vision_model|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(?=\.)")
+MEANINGFUL_PREFIX = re.compile(r"vis(?:ion|ual)\w*|audio\w*|mtp\w*|eagle\w*|draft\w*|encoder|decoder|layers|\d+")
+"""Leading parts without which a name would mean another weight."""
+
+TOKEN_EMBEDDING = re.compile(
+    r"(?:.+\.)?(?:embed_tokens|wte|word_embeddings?|embed_in|tok_embeddings|tokens_embed|shared)\.weight"
+)
+OUTPUT_HEAD = re.compile(r"(?:(?:model|language_model)\.)*(?:lm_head|embed_out|output)\.weight")
+CLASS_WITH_HEAD = re.compile(r"CausalLM|LMHead|ConditionalGeneration|MaskedLM|ImageTextToText")
+_PLAIN_HEADS = ("lm_head.weight", "embed_out.weight", "output_projection.weight", "proj_out.weight", "output.weight")
+
+DIFFUSION_FOLDERS = {"unet": ("unet", "transformer"), "diffusion_model": ("transformer", "unet")}
+"""The folders of a pipeline that a trainer may mean. Trainers call any denoiser `unet`."""
+DIFFUSION_PREFIXES = {
+    "unet": ("model.diffusion_model.",),
+    "diffusion_model": ("model.diffusion_model.",),
+    "text_encoder": ("cond_stage_model.transformer.", "conditioner.embedders.0.transformer."),
+}
+"""Where a single-file Stable Diffusion checkpoint keeps each component."""
+
+# Siblings that serving engines join into one matrix: those that must be present, and those that may be.
+# A longer set comes before any that it overlaps. These are the sets that llmcompressor uses.
+_JOINED = (
+    (("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj"), ("g_proj",)),
+    (("q_proj", "k_proj", "v_proj", "b_proj", "forget_gate.f_a_proj"), ("g_proj",)),
+    (("q_proj", "k_proj"), ("v_proj",)),
+    (("q_a_proj", "kv_a_proj_with_mqa"), ("g_proj",)),
+    (("gate_proj", "up_proj"), ()),
+    (("w1", "w3"), ()),
+    (("wq_a", "wkv_a_with_mqa"), ()),
+    (("q_a_proj", "kv_proj"), ()),
+    (("wq_a", "wkv"), ()),
+    (("kv_proj", "gate_proj"), ()),
+    (("wkv", "wgate"), ()),
+    (("wk", "weights_proj"), ()),
+)
+
+
+def module_of(name: str) -> str:
+    return name.removesuffix(".weight")
+
+
+def is_numbered(name: str) -> bool:
+    """Whether a tensor lies in a numbered layer, block or expert."""
+    return _NUMBERED.search(name) is not None
+
+
+def ending_of(module: str) -> str:
+    """The part of a module's name that survives loading."""
+    return _MOVED_BY_LOADER.sub("", module, count=1)
+
+
+def unwrapped(name: str) -> str:
+    """A name without what training libraries add to it, so that an adapter's and its base's agree."""
+    name = _INNER_WRAPPERS.sub("", name)
+    name = name.replace(".block_sparse_moe.", ".mlp.")
+    return _LEADING_WRAPPERS.sub("", name, count=1)
+
+
+def can_untie(embedding: str, head: str) -> bool:
+    """In other models `tie_word_embeddings` ties more than these two, or also changes the forward pass."""
+    return head.endswith(_PLAIN_HEADS) and not embedding.endswith("shared.weight")
+
+
+def head_beside(embedding: str) -> str | None:
+    """The output head of a language model that is one part of a larger model."""
+    outer, found, _ = embedding.rpartition(".model.embed_tokens.")
+    if found and outer != "model":
+        return f"{outer}.lm_head.weight"
+    return None
+
+
+def joined_sets(names: Iterable[str]) -> list[list[str]]:
+    """Partitions the names of weights into the sets that a serving engine joins into one matrix."""
+    free = dict.fromkeys(names)
+    sets = []
+    for required, optional in _JOINED:
+        leader = f"{required[0]}.weight"
+        parents = [name.removesuffix(leader) for name in free if name.endswith(leader)]
+        for parent in parents:
+            if parent and not parent.endswith("."):
+                continue
+            members = [f"{parent}{leaf}.weight" for leaf in required]
+            if not all(name in free for name in members):
+                continue
+            extras = [f"{parent}{leaf}.weight" for leaf in optional]
+            members += [name for name in extras if name in free]
+            for name in members:
+                del free[name]
+            sets.append(members)
+    return sets + [[name] for name in free]

@@ -1,0 +1,148 @@
+"""Tells what part a tensor plays in its model."""
+
+import re
+from collections.abc import Collection
+from enum import Enum
+
+from lazyckpt.architectures.configs import Config, setting
+from lazyckpt.architectures.names import is_numbered, module_of
+from lazyckpt.architectures.record import Architecture
+from lazyckpt.graph.regions import Shape
+
+
+class Role(Enum):
+    """A value completes "it is ..." in a plan."""
+
+    LINEAR = "a linear weight"
+    CONV1D = "a Conv1D weight, stored transposed"
+    FUSED_EXPERTS = "a stack of fused experts"
+    STACKED = "a stack of linear layers"
+    DELICATE = "a layer that its loader needs dense"
+    SHARED = "shared between layers"
+    EMBEDDING = "an embedding"
+    HEAD = "an output head"
+    ROUTER = "a router"
+    TOWER = "part of a vision or audio tower"
+    DRAFT = "part of a draft or multi-token head"
+    OUTSIDE = "outside the repeated layers"
+    OTHER = "not a linear weight"
+
+
+def _any_part(*names: str) -> re.Pattern[str]:
+    return re.compile(rf"(?:^|\.)(?:{'|'.join(names)})(?:\.|$)")
+
+
+def _last_part(*names: str) -> re.Pattern[str]:
+    return re.compile(rf"(?:^|\.)(?:{'|'.join(names)})(?:\.\d+)?$")
+
+
+_TOWER_NAMES = (
+    r"vision\w*",
+    "visual",
+    "vit",
+    "vpm",
+    r"audio_\w+",
+    r"\w*projector",
+    "connector",
+    "merger",
+    "qformer",
+    "mlp1",
+    "sam_model",
+    "resampler",
+)
+_SHARED_BLOCK = r"shared_transf\w*"
+SUBTREES = tuple(re.compile(rf"(.*\.)?({names})(\..*)?$") for names in ("|".join(_TOWER_NAMES), _SHARED_BLOCK))
+"""Each matches all modules of a part that loaders rename, or repeat under names that no file has."""
+
+_TOWER = _any_part(*_TOWER_NAMES)
+_HEAD_NAMES = (r"\w*lm_head", "embed_out", "output_layer", "classifier", "score", "cls", "pooler", "head")
+_EMBEDDING_NAMES = (r"\w*embed(?:dings?|der|_\w+|s)?", r"\w*emb", "wte", "wpe", "shared", r"\w*_bias")
+# transformers keeps the first three in float32, and Mamba's code may read the last one's weight directly.
+_DELICATE_NAMES = (r"DenseReluDense\.wo", r"indexer\.weights_proj", r"compressor\.w(?:kv|gate)", "dt_proj")
+
+# Matched against a module's name. The first match decides.
+_ROLES_BY_NAME = (
+    (Role.DRAFT, _any_part(r"mtp\w*", "eagle_module", "medusa_heads?", r"nextn\w*", "eh_proj", "shared_head")),
+    (Role.TOWER, _TOWER),
+    (Role.SHARED, _any_part(_SHARED_BLOCK)),
+    (Role.HEAD, _any_part(*_HEAD_NAMES)),
+    (Role.HEAD, re.compile(r"^(?:\w+\.)?(?:output|proj_out|qa_outputs)$")),
+    (Role.EMBEDDING, _last_part(*_EMBEDDING_NAMES)),
+    (Role.ROUTER, _any_part("router")),
+    (Role.ROUTER, _last_part("gate", r"shared_experts?_gate", r"gate\.wg", "moe_gate", "e_score")),
+    (Role.DELICATE, _last_part(*_DELICATE_NAMES)),
+    (Role.OTHER, _last_part(r"\w*norm\w*", r"ln(?:_?\w)?", r"\w*conv\w*")),
+)
+_CONV1D = _last_part("c_attn", "q_attn", "c_fc", "c_proj")
+_FUSED_EXPERTS = re.compile(r"(?:^|\.)(?:experts|moe|block_sparse_moe)\.|\.mlp[12]_weight$")
+# Megatron keeps all layers in one tensor, along its first axis.
+_STACKED = re.compile(r"(?:^|\.)layers\.[^\d].*\.weight$")
+_INNER_NUMBER = re.compile(r"\.\d+\b")
+_LAYER_NUMBER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+
+
+class Roles:
+    """The roles in one model. A role depends on the config and on the other tensors' `names` too."""
+
+    def __init__(self, architecture: Architecture, config: Config | None, names: Collection[str]) -> None:
+        self._architecture = architecture
+        self._vocab_size = setting(config, "vocab_size")
+        self._first_draft_layer = _first_draft_layer(config)
+        self._has_layers = config is not None and any(map(is_numbered, names))
+        # A model that is nothing but a tower, such as ViT, is quantized as any other.
+        self._is_all_tower = self._has_layers and all(map(_TOWER.search, filter(is_numbered, names)))
+        self._by_kind: dict[tuple[str, int, bool], Role] = {}
+
+    def of(self, name: str, shape: Shape) -> Role:
+        """The role of a float tensor, by its dense name and shape."""
+        if len(shape) not in (2, 3):
+            return Role.OTHER
+        # Layers and experts differ only in their numbers, so few names need the patterns.
+        kind = _INNER_NUMBER.sub(".0", name), len(shape), shape[0] == self._vocab_size
+        role = self._by_kind.get(kind)
+        if role is None:
+            role = self._by_kind[kind] = self._classify(*kind)
+        if self._first_draft_layer and role is not Role.OTHER:
+            layer = _LAYER_NUMBER.search(name)
+            if layer and int(layer[1]) >= self._first_draft_layer:
+                return Role.DRAFT
+        return role
+
+    def _classify(self, name: str, rank: int, spans_vocabulary: bool) -> Role:
+        module = module_of(name)
+        by_name = self._by_name(module)
+        if _STACKED.search(name) and not is_numbered(name):
+            return Role.STACKED if rank == 3 and not by_name else Role.OTHER
+        if rank == 3:
+            if _FUSED_EXPERTS.search(name) and not name.endswith("bias"):
+                return by_name or Role.FUSED_EXPERTS
+            return Role.OTHER
+        if module == name and "." in name:
+            return Role.OTHER
+        if name.startswith(self._architecture.towers):
+            return Role.TOWER
+        if by_name:
+            return by_name
+        if spans_vocabulary and not is_numbered(name):
+            return Role.EMBEDDING
+        if self._has_layers and not is_numbered(name):
+            return Role.OUTSIDE
+        if self._architecture.conv1d and _CONV1D.search(module):
+            return Role.CONV1D
+        return Role.LINEAR
+
+    def _by_name(self, module: str) -> Role | None:
+        for role, pattern in _ROLES_BY_NAME:
+            if role is Role.TOWER and self._is_all_tower:
+                continue
+            if pattern.search(module):
+                return role
+        return None
+
+
+def _first_draft_layer(config: Config | None) -> int | None:
+    """Built-in multi-token layers carry on the numbering of the model's own."""
+    layers = setting(config, "num_hidden_layers")
+    if setting(config, "num_nextn_predict_layers") and isinstance(layers, int):
+        return layers
+    return None

@@ -1,0 +1,1 @@
+"""Arithmetic: each module has a `Codec`, and the nodes that run its kernels."""

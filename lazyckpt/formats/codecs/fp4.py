@@ -1,0 +1,45 @@
+"""What MXFP4 and NVFP4 share: E2M1 codes, two to a byte, with a scale for each group along the last axis."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from lazyckpt.formats.codecs.nodes import Decoder, Encoder, along_last
+from lazyckpt.graph.dtypes import UINT8, DType
+from lazyckpt.graph.node import Node, Output
+from lazyckpt.graph.regions import Shape
+
+
+class Encode(Encoder):
+    __slots__ = ()
+    group: ClassVar[int]
+    scale_dtype: ClassVar[DType]
+
+    @property
+    def grain(self) -> Shape:
+        return along_last(self.shape, self.group)
+
+    @property
+    def outputs(self) -> Sequence[Output]:
+        codes = Output(UINT8, along_last(self.shape, 2))
+        scales = Output(self.scale_dtype, along_last(self.shape, self.group))
+        return codes, scales
+
+
+class Decode(Decoder):
+    __slots__ = ()
+    group: ClassVar[int]
+
+    def __init__(self, parts: Sequence[Node], dtype: DType) -> None:
+        super().__init__(parts, dense_shape(parts[0]), dtype)
+
+    @property
+    def grain(self) -> Shape:
+        return along_last(self.shape, self.group)
+
+    @property
+    def blocks(self) -> Sequence[Shape | None]:
+        return along_last(self.shape, 2), along_last(self.shape, self.group)
+
+
+def dense_shape(codes: Node) -> Shape:
+    return *codes.shape[:-1], 2 * codes.shape[-1]

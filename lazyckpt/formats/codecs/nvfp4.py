@@ -1,0 +1,138 @@
+"""NVFP4: an E4M3 scale for each 16 four-bit floats, under one float32 scale for the whole weight.
+
+The scales are chosen as `generate_gparam` and `calculate_qparams` of compressed-tensors choose them.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lazyckpt.architectures.names import joined_sets
+from lazyckpt.formats.codecs import fp4
+from lazyckpt.formats.codecs.nodes import flat, kernel_float, not_finite, ragged
+from lazyckpt.graph.cast import cast
+from lazyckpt.graph.device import Array, Device, HostArray
+from lazyckpt.graph.dtypes import E4M3, FLOAT32, DType
+from lazyckpt.graph.node import Need, Node, Producer, Statistic
+from lazyckpt.graph.regions import Region, Shape, extents
+from lazyckpt.graph.views import Unary, reshape
+from lazyckpt.model.weights import Codec, Dense, Parts, Quantized
+
+GROUP = 16
+_RANGE = np.float32(448 * 6)  # The largest scale times the largest code.
+_ONE_VALUE = ((0, 1),)
+
+
+@dataclass(frozen=True)
+class Nvfp4(Codec):
+    """Its parts are the codes, their scales, and the global scale."""
+
+    divides: bool = True
+    """Whether the scales are divided by the global one. Encoding always makes them so."""
+
+    def decode(self, weight: Quantized, dtype: DType) -> Node:
+        codes, scales, global_scale = weight.parts
+        global_scale = cast(reshape(global_scale, (1,)), FLOAT32, weight.name)
+        dense = _Decode((codes, scales, global_scale), self.divides, kernel_float(dtype))
+        return cast(dense, dtype, weight.name)
+
+    def encode(self, weights: Sequence[Dense]) -> Iterator[Parts]:
+        by_name = {weight.name: weight for weight in weights}
+        global_scales: dict[str, Node] = {}
+        for names in self.scale_sets(by_name):
+            shared = _GlobalScale([by_name[name] for name in names])
+            global_scales.update(dict.fromkeys(names, shared))
+        for weight in weights:
+            global_scale = global_scales[weight.name]
+            yield *_Encode(weight, global_scale).parts(), global_scale
+
+    def obstacle(self, shape: Shape) -> str | None:
+        return super().obstacle(shape) or ragged(shape[1], GROUP)
+
+    def scale_sets(self, names: Iterable[str]) -> list[list[str]]:
+        """Serving engines join these weights into one matrix, and keep one global scale for it."""
+        return joined_sets(names)
+
+
+class _RowAmax(Unary):
+    __slots__ = ("name",)
+    kernels = ("fp4.row_amax",)
+
+    def __init__(self, weight: Dense) -> None:
+        super().__init__(weight.node, weight.shape[:1], FLOAT32)
+        self.name = weight.name
+
+    def needs(self, region: Region) -> Sequence[Need]:
+        all_columns = (0, self.source.shape[1])
+        return [(self.source, (*region, all_columns))]
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        out = device.empty(extents(region), FLOAT32)
+        device.run("fp4.row_amax", arrays[0], out, device.flag(not_finite(self.name)))
+        return out
+
+
+class _GlobalScale(Statistic):
+    """2688 times the reciprocal of the weights' largest magnitude, both rounded to their type."""
+
+    __slots__ = ("rows",)
+
+    def __init__(self, weights: Sequence[Dense]) -> None:
+        self.rows = tuple(map(_RowAmax, weights))
+        self.shape = (1,)
+        self.dtype = FLOAT32
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return self.rows
+
+    def reduce(self, values: Sequence[HostArray]) -> HostArray:
+        amax = np.array([max(rows.max() for rows in values)], np.float32)
+        dtypes = {rows.source.dtype for rows in self.rows}
+        own_dtype = dtypes.pop() if len(dtypes) == 1 else FLOAT32
+        # In float16 this overflows for any amax below 0.04. compressed-tensors then takes 1, and loses small blocks.
+        for dtype in (own_dtype, FLOAT32):
+            with np.errstate(all="ignore"):
+                scale = dtype.round(dtype.round(1 / amax) * _RANGE)
+            if np.isfinite(scale[0]):
+                return scale
+        return np.ones(1, np.float32)
+
+
+class _Encode(fp4.Encode):
+    __slots__ = ("global_scale",)
+    kernels = ("fp4.encode_nv",)
+    group = GROUP
+    scale_dtype = E4M3
+
+    def __init__(self, weight: Dense, global_scale: Node) -> None:
+        super().__init__(weight.name, weight.node)
+        self.global_scale = global_scale
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return self.source, self.global_scale
+
+    def needs(self, region: Region) -> Sequence[Need]:
+        return (self.source, region), (self.global_scale, _ONE_VALUE)
+
+    def fill(self, device: Device, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        device.run("fp4.encode_nv", *flat(*inputs, *outputs))
+
+
+class _Decode(fp4.Decode):
+    __slots__ = ("divides",)
+    kernels = ("fp4.decode_nv",)
+    group = GROUP
+
+    def __init__(self, parts: Sequence[Node], divides: bool, dtype: DType) -> None:
+        super().__init__(parts, dtype)
+        self.divides = divides
+
+    @property
+    def blocks(self) -> Sequence[Shape | None]:
+        return *super().blocks, None
+
+    def fill(self, device: Device, region: Region, parts: Sequence[Array], out: Array) -> None:
+        device.run("fp4.decode_nv", *flat(*parts), self.divides, out.reshape(-1))

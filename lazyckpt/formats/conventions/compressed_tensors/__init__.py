@@ -1,0 +1,1 @@
+"""compressed-tensors, which llmcompressor writes: https://github.com/vllm-project/compressed-tensors."""

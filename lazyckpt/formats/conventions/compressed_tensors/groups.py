@@ -1,0 +1,90 @@
+"""The `config_groups` of a config: which settings apply to which modules."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from lazyckpt.architectures.names import ending_of
+from lazyckpt.errors import RefusedError
+from lazyckpt.formats.conventions.skip_lists import PATTERN_MARK, all_endings, matches, names_in
+from lazyckpt.model import Config
+
+METHOD = "compressed-tensors"
+
+_NUMBER = re.compile(r"\b\d+\b")
+_EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+(?![^.])")
+_ANY_NUMBER = "\0"
+
+
+class Groups:
+    """The groups of a quantization config. ModelOpt's configs have them too, and others have none."""
+
+    def __init__(self, entry: Config) -> None:
+        self._entry = entry
+        listed = entry.get("config_groups")
+        listed = listed if isinstance(listed, dict) else {}
+        self.by_name: dict[str, dict[str, Any]] = {
+            name: group for name, group in listed.items() if isinstance(group, dict)
+        }
+        self._with_weights = [name for name, group in self.by_name.items() if isinstance(group.get("weights"), dict)]
+
+    def covering(self, module: str) -> str | None:
+        """The name of a module's group. A name wins over a pattern, the first in sorted order, and then a class."""
+        if len(self._with_weights) == 1:
+            return self._with_weights[0]
+        if module in self._by_target:
+            return self._by_target[module]
+        target = next((pattern for pattern in self._patterns if matches(module, pattern)), "Linear")
+        return self._by_target.get(target)
+
+    def weight_settings(self, module: str) -> Config:
+        """The `weights` entry of a module's group; empty if the config does not say."""
+        if self._entry.get("quant_method") == METHOD and self._entry.get("transform_config"):
+            raise RefusedError("The weights were rotated (transform_config), which lazyckpt cannot undo.")
+        name = self.covering(module)
+        settings: Config = {} if name is None else self.by_name[name]["weights"]
+        return settings
+
+    def settings(self, name: str) -> Config:
+        """All that a group says but for its targets, with its format spelled out."""
+        group = self.by_name[name]
+        format = str(group.get("format") or self._entry.get("format"))
+        return {key: value for key, value in group.items() if key != "targets"} | {"format": format}
+
+    @cached_property
+    def _by_target(self) -> dict[str, str]:
+        return {target: name for name in self._with_weights for target in names_in(self.by_name[name], "targets")}
+
+    @cached_property
+    def _patterns(self) -> list[str]:
+        return sorted(target for target in self._by_target if target.startswith(PATTERN_MARK))
+
+
+def targets_for(groups: Sequence[Sequence[str]]) -> list[list[str]]:
+    """For each list of modules, few patterns that tell it from the others.
+
+    A pattern takes in any layer if that will do, else any expert, else one module.
+    """
+    if len(groups) == 1:
+        return [["Linear"]]
+    owners: dict[str, set[int]] = {}
+    for number, modules in enumerate(groups):
+        for module in modules:
+            for ending in all_endings(module):
+                for spelling in _spellings(ending):
+                    owners.setdefault(spelling, set()).add(number)
+
+    def target(module: str) -> str:
+        for spelling in _spellings(module):
+            if len(owners[spelling]) == 1:
+                return rf"{PATTERN_MARK}(.*\.)?{re.escape(spelling)}$".replace(_ANY_NUMBER, r"\d+")
+        return module
+
+    return [list(dict.fromkeys(map(target, modules))) for modules in groups]
+
+
+def _spellings(module: str) -> list[str]:
+    """From the widest to the narrowest."""
+    ending = ending_of(module)
+    return [_NUMBER.sub(_ANY_NUMBER, ending), _EXPERT_NUMBER.sub(_ANY_NUMBER, ending), ending]

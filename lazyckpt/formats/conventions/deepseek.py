@@ -1,0 +1,52 @@
+"""DeepSeek's layouts: FP8 in blocks, which `fp8_scales` recognises, and MXFP4 beside it, which is only read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lazyckpt.formats.codecs import mxfp4
+from lazyckpt.formats.codecs.fp8 import Block, Fp8
+from lazyckpt.formats.conventions.base import BaseConvention, skip_list
+from lazyckpt.formats.listing import Listing
+from lazyckpt.graph.dtypes import FLOAT4_PAIR, INT8
+from lazyckpt.model import Change, Config, Format, Quantized
+from lazyckpt.model.weights import spell
+
+INVERSE_SCALE = "{weight}_scale_inv"
+"""Despite its name, it multiplies."""
+
+
+@dataclass(frozen=True)
+class DeepSeek(BaseConvention):
+    method = "fp8"
+
+    def entry(self, change: Change) -> Config:
+        codec = change.added[0].format.codec
+        if not isinstance(codec, Fp8) or codec.block is None:
+            return super().entry(change)
+        return {
+            "quant_method": self.method,
+            "fmt": "e4m3",
+            "activation_scheme": "dynamic",
+            "weight_block_size": list(codec.block),
+            "modules_to_not_convert": skip_list(change),
+        }
+
+
+DEEPSEEK = DeepSeek()
+
+
+def fp8_blocks(block: Block) -> Format:
+    return Format("fp8-block", Fp8(block), DEEPSEEK, ("{weight}", INVERSE_SCALE))
+
+
+def detect(listing: Listing) -> Iterator[Quantized]:
+    templates = ("{module}.scale", INVERSE_SCALE)
+    for name, codes in listing.tensors.items():
+        if codes.dtype is not INT8 and codes.dtype is not FLOAT4_PAIR:
+            continue
+        for template, scales_name in zip(templates, spell(templates, name), strict=True):
+            if mxfp4.is_exponents(listing.tensors.get(scales_name)):
+                shape = listing.require_groups(name, scales_name, mxfp4.GROUP)
+                format = Format("mxfp4", mxfp4.Mxfp4(), DEEPSEEK, ("{weight}", template), writable=False)
+                yield listing.weight(name, shape, format)
+                break

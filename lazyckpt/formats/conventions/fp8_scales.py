@@ -1,0 +1,153 @@
+"""Recognises FP8 weights. Every ecosystem stores the codes alike, so the name and shape of the scales tell whose."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from lazyckpt.architectures.names import module_of
+from lazyckpt.errors import RefusedError
+from lazyckpt.formats.codecs.fp8 import Block, Fp8, as_block
+from lazyckpt.formats.conventions import deepseek, grok
+from lazyckpt.formats.conventions.base import BaseConvention
+from lazyckpt.formats.conventions.compressed_tensors.convention import COMPRESSED_TENSORS, FP8_ROWS
+from lazyckpt.formats.conventions.compressed_tensors.groups import METHOD, Groups
+from lazyckpt.formats.conventions.modelopt import MODELOPT
+from lazyckpt.formats.listing import Listing
+from lazyckpt.graph.dtypes import BYTE_FLOATS, DENSE_FLOATS, E4M3, E8M0, FLOAT32, KERNEL_FLOATS, UINT8
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.regions import Shape, ceil_div
+from lazyckpt.graph.views import reshape
+from lazyckpt.model import Config, Convention, Format, Quantized
+from lazyckpt.model.weights import spell
+
+PART_ENDINGS = (".scale", "_scale", "_scale_inv")
+
+_SCALE = "{weight}_scale"
+_SCALE_NAMES = (deepseek.INVERSE_SCALE, _SCALE, grok.SCALE, "{module}.scale", "{module}.scale_weight")
+_COMPANIONS = tuple(
+    f"{{module}}{separator}{ending}"
+    for ending in (
+        "input_scale",
+        "activation_scale",
+        "scale_input",
+        "input_zero_point",
+        "weight_zero_point",
+        "output_scale",
+    )
+    for separator in "._"
+)
+_CONVENTIONS: dict[str | None, Convention] = {
+    convention.method: convention for convention in (COMPRESSED_TENSORS, MODELOPT, deepseek.DEEPSEEK)
+}
+_USUAL_BLOCK = (128, 128)
+_MX_BLOCK = (1, 32)
+
+
+def detect(listing: Listing) -> Iterator[Quantized]:
+    groups = Groups(listing.entry)
+    for name, codes in listing.tensors.items():
+        if codes.dtype not in BYTE_FLOATS or len(codes.shape) < 2 or 0 in codes.shape:
+            continue
+        if template := _scale_template(listing, name):
+            yield _recognise(listing, name, template, groups.weight_settings(module_of(name)))
+
+
+def _scale_template(listing: Listing, name: str) -> str | None:
+    templates: dict[str, str] = {}
+    for template, scales_name in zip(_SCALE_NAMES, spell(_SCALE_NAMES, name), strict=True):
+        if scales_name in listing.tensors:
+            templates.setdefault(scales_name, template)
+    if len(templates) > 1:
+        first, second, *_ = templates
+        raise RefusedError(f"{name} has two scales, {first} and {second}, so its layout is unknown.")
+    return next(iter(templates.values()), None)
+
+
+def _recognise(listing: Listing, name: str, template: str, settings: Config) -> Quantized:
+    (scales_name,) = spell([template], name)
+    codes = listing.tensors[name]
+    scales = listing.tensors[scales_name]
+    if scales.dtype not in (*DENSE_FLOATS, E8M0, UINT8):
+        raise RefusedError(f"{scales_name}: expected a float or exponent scale, found {scales.dtype}.")
+    if settings.get("symmetric") is False:
+        raise RefusedError(f"{name} is asymmetric FP8, which lazyckpt does not read.")
+    is_by_row = scales.shape in (codes.shape[:-1], (*codes.shape[:-1], 1))
+    if template == grok.SCALE and not is_by_row:
+        if name.endswith(".weight"):
+            raise RefusedError(
+                f"{scales_name}: expected one scale for each of {codes.shape[-2]} rows, "
+                f"found shape {list(scales.shape)}."
+            )
+        template = "{module}.scale"  # The two spell the same here, and only Grok's divides.
+
+    declared = _declared_block(listing.entry, settings)
+    grid, block = _grid(name, codes.shape, scales, declared)
+    is_whole_rows = grid.shape[-1] == 1 and not declared
+    label = "fp8" if is_whole_rows else "fp8-block"
+    format = _format(listing.entry, template, codes, scales, block, label)
+    return listing.weight(name, codes.shape, format, (codes, grid), companions=_COMPANIONS)
+
+
+def _format(entry: Config, template: str, codes: Node, scales: Node, block: Block, label: str) -> Format:
+    is_e4m3_matrix = codes.dtype is E4M3 and len(codes.shape) == 2
+    if template == grok.SCALE:
+        return replace(grok.FP8, writable=is_e4m3_matrix and scales.dtype is FLOAT32 and len(scales.shape) == 1)
+    method = str(entry.get("quant_method", METHOD))
+    is_compressed = method == METHOD and template == _SCALE
+    if is_compressed and is_e4m3_matrix and scales.shape == (codes.shape[0], 1) and scales.dtype in KERNEL_FLOATS:
+        return replace(FP8_ROWS, name=label)
+    names = ("{weight}", template)
+    if template == deepseek.INVERSE_SCALE and is_e4m3_matrix and scales.dtype is FLOAT32 and len(scales.shape) == 2:
+        codec = Fp8(block, power_of_two=entry.get("scale_fmt") == "ue8m0")
+        return Format(label, codec, deepseek.DEEPSEEK, names)
+    convention = _CONVENTIONS.get(method, BaseConvention())
+    return Format(label, Fp8(block, narrow=is_compressed), convention, names, writable=False)
+
+
+def _declared_block(entry: Config, settings: Config) -> Any:
+    declared = entry.get("weight_block_size") or settings.get("block_structure")
+    if not declared and settings.get("group_size"):
+        return 1, settings["group_size"]
+    return declared or None
+
+
+def _grid(name: str, shape: Shape, scales: Node, declared: Any) -> tuple[Node, Block]:
+    """The scales as a grid over the last two axes, and the size of the block that each covers."""
+    leading = shape[:-2]
+    grid = scales.shape
+    if len(grid) == 4 and not leading and grid[1] == grid[3] == 1:  # ModelOpt's blocks.
+        grid = grid[::2]
+        if not as_block(declared) or declared[0] == 1:
+            declared = None
+    elif grid == shape[:-1]:
+        grid = (*grid, 1)
+    elif math.prod(grid) == math.prod(leading) and len(grid) < len(shape):
+        grid = (*leading, 1, 1)
+    if declared is not None and as_block(declared) is None:
+        raise RefusedError(f"quantization_config: expected a block size of two positive numbers, found {declared!r}.")
+
+    if len(grid) == len(shape) and grid[:-2] == leading and 0 not in grid:
+        for height, width in _possible_blocks(shape[-2:], grid[-2:], scales, as_block(declared)):
+            if (ceil_div(shape[-2], height), ceil_div(shape[-1], width)) == grid[-2:]:
+                return reshape(scales, grid), (height, width)
+    expected = f"blocks of {list(declared)}" if declared else "a tensor, row or block scale"
+    raise RefusedError(
+        f"{name} has shape {list(shape)}, and its scale of shape {list(scales.shape)} does not fit {expected}. "
+        "Check weight_block_size in the config."
+    )
+
+
+def _possible_blocks(matrix: Shape, grid: Shape, scales: Node, declared: Block | None) -> Iterator[Block]:
+    """The likeliest first."""
+    rows, columns = matrix
+    if declared:
+        yield declared
+    yield 1, columns
+    yield rows, columns
+    if scales.dtype.itemsize == 1:
+        yield _MX_BLOCK
+    if declared is None:
+        yield _USUAL_BLOCK
+        if rows % grid[0] == 0 and columns % grid[1] == 0:
+            yield rows // grid[0], columns // grid[1]

@@ -1,0 +1,26 @@
+"""The layout of Grok-2's FP8 release: a float32 `.scale` for each row, which divides. `fp8_scales` recognises it."""
+
+from dataclasses import dataclass
+
+from lazyckpt.formats.codecs.fp8 import Fp8
+from lazyckpt.formats.conventions.base import BaseConvention
+from lazyckpt.graph.views import reshape
+from lazyckpt.model import Change, Codec, Config, Dense, Format
+from lazyckpt.model.weights import Parts
+
+SCALE = "{weight}.scale"
+
+
+@dataclass(frozen=True)
+class Grok(BaseConvention):
+    """It has no config."""
+
+    def store(self, codec: Codec, weight: Dense, parts: Parts) -> Parts:
+        codes, scales = parts
+        return codes, reshape(scales, weight.shape[:1])
+
+    def entry(self, change: Change) -> Config:
+        return {}
+
+
+FP8 = Format("fp8-grok", Fp8(divides=True), Grok(), ("{weight}", SCALE))

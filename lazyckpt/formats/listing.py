@@ -1,0 +1,105 @@
+"""A folder's tensors and config as they are stored, and the checks that conventions make on them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+
+from lazyckpt.architectures import Role, Roles, architecture_of
+from lazyckpt.architectures.configs import Config, setting
+from lazyckpt.errors import RefusedError
+from lazyckpt.formats.codecs import fp4
+from lazyckpt.formats.codecs.transposed import Transposed
+from lazyckpt.formats.descriptors import read_descriptors
+from lazyckpt.graph.dtypes import DType
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.regions import Shape
+from lazyckpt.model.configs import quantization_config
+from lazyckpt.model.weights import Codec, Format, Parts, Quantized, spell
+
+_NAMING_KEYS = ("quant_method", "format", "quant_algo", "checkpoint_format", "version")
+
+
+class Listing:
+    def __init__(self, tensors: Mapping[str, Node], config: Config | None, config_name: str) -> None:
+        self.tensors = tensors
+        self.config_name = config_name
+        self.entry = quantization_config(config, config_name)
+        self._config = config
+        self._formats: dict[Format, Format] = {}
+
+    @cached_property
+    def variant(self) -> str:
+        """What the config calls the format, in brackets after a space; empty if it does not say."""
+        named = [f"{key} {self.entry[key]!r}" for key in _NAMING_KEYS if isinstance(self.entry.get(key), str)]
+        return f" ({', '.join(named)})" if named else ""
+
+    def weight(
+        self,
+        name: str,
+        shape: Shape,
+        format: Format,
+        parts: Parts | None = None,
+        dtype: DType | None = None,
+        companions: Sequence[str] = (),
+    ) -> Quantized:
+        """A weight that was recognised.
+
+        `parts` are needed only if the codec cannot take the tensors as they are stored. `companions` are templates
+        of the names that the weight may have such tensors under.
+        """
+        format = self._formats.setdefault(format, format)
+        stored = tuple(self.tensors[spelled] for spelled in spell(format.names, name))
+        candidates = zip(companions, spell(companions, name), strict=True)
+        present = tuple((template, self.tensors[key]) for template, key in candidates if key in self.tensors)
+        return Quantized(name, shape, format, parts or stored, stored, dtype, present)
+
+    def oriented(self, name: str, codec: Codec, shape: Shape) -> tuple[Codec, Shape]:
+        """The codec and dense shape of a weight whose parts hold a linear layer of `shape`."""
+        if self._roles.of(name, shape[::-1]) is Role.CONV1D:
+            return Transposed(codec), shape[::-1]
+        return codec, shape
+
+    @cached_property
+    def _roles(self) -> Roles:
+        architecture = architecture_of(setting(self._config, "model_type"), self.tensors)
+        return Roles(architecture, self._config, self.tensors)
+
+    def read(self, names: Iterable[str]) -> dict[str, bytes]:
+        """The bytes of small tensors that describe weights. Ask for all at once."""
+        return read_descriptors({name: self.tensors[name] for name in names})
+
+    def require(self, name: str, dtypes: Sequence[DType], *shapes: Shape) -> Node:
+        """A tensor that must have one of `dtypes` and, if any are given, one of `shapes`."""
+        node = self.tensors.get(name)
+        if node is None:
+            raise RefusedError(f"{name} is missing, and its weight cannot be decoded without it. Is a shard missing?")
+        if node.dtype in dtypes and (not shapes or node.shape in shapes):
+            return node
+        expected = " or ".join(map(str, dtypes))
+        if shapes:
+            expected += f" of shape {list(shapes[0])}"
+        raise RefusedError(
+            f"{name}: expected {expected}, found {node.dtype} of shape {list(node.shape)}. "
+            "It does not fit its weight or the quantization_config, or is of a variant that lazyckpt does not read."
+        )
+
+    def require_matrix(self, name: str, dtypes: Sequence[DType]) -> Node:
+        node = self.require(name, dtypes)
+        if len(node.shape) != 2 or 0 in node.shape:
+            raise RefusedError(
+                f"{name}: expected a matrix, found shape {list(node.shape)}, which lazyckpt does not read."
+            )
+        return node
+
+    def require_groups(self, codes_name: str, scales_name: str, group: int) -> Shape:
+        """The dense shape of four-bit floats, which must have one scale for each group."""
+        codes = self.tensors[codes_name]
+        scales = self.tensors[scales_name]
+        if len(codes.shape) >= 2 and scales.shape:
+            *leading, groups = scales.shape
+            if fp4.dense_shape(codes) == (*leading, groups * group):
+                return fp4.dense_shape(codes)
+        raise RefusedError(
+            f"{codes_name} has shape {list(codes.shape)}, and {scales_name} of shape {list(scales.shape)} is not one "
+            f"scale for each {group} four-bit values. It is damaged, or in a format that lazyckpt does not "
+            f"read{self.variant}."
+        )

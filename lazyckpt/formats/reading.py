@@ -1,0 +1,86 @@
+"""Recognises the weights among stored tensors. That happens once, when they are first asked for."""
+
+import re
+from collections.abc import Mapping
+from functools import cached_property
+
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.formats.conventions import DETECTORS
+from lazyckpt.formats.listing import Listing
+from lazyckpt.graph.dtypes import BYTE_FLOATS, COMPLEX64, DENSE_FLOATS
+from lazyckpt.graph.node import Node
+from lazyckpt.model import Component, Config, Dense, Quantized, Weight
+from lazyckpt.model.component import Contents
+
+# Names that only quantized checkpoints use. One that no convention claims is a variant we do not know.
+_TELLTALE = re.compile(
+    r"\.(qweight|qzeros|q_weight|SCB|W_q|trellis|pre_quant_scale|_weight_qdata|weight_(packed|zero_point|g_idx))$"
+    r"|[._]weight_(global_)?scale\w*$|\.weight\.(absmax|_data|quant_state\..*)$"
+    r"|_proj_(blocks|scales|scale_inv)$|_weight\.(blocks|scales)$|_proj\.(codebooks|bitmask)$"
+)
+_PLAIN_VALUES = frozenset((*DENSE_FLOATS, *BYTE_FLOATS, COMPLEX64))
+
+
+def as_stored(tensors: Mapping[str, Node], config: Config | None = None, config_name: str = "config.json") -> Component:
+    """A component of tensors that come from files, whatever formats they are in."""
+    return Component(_StoredTensors(tensors, config, config_name), config, config_name)
+
+
+class _StoredTensors(Contents):
+    """Copying these needs no weights. So it reads nothing more, and works for formats that we cannot decode."""
+
+    def __init__(self, tensors: Mapping[str, Node], config: Config | None, config_name: str) -> None:
+        self._tensors = tensors
+        self._config = config
+        self._config_name = config_name
+
+    @property
+    def tensors(self) -> Mapping[str, Node]:
+        return self._tensors
+
+    @cached_property
+    def weights(self) -> Mapping[str, Weight]:
+        return _recognise(Listing(self._tensors, self._config, self._config_name))
+
+
+def _recognise(listing: Listing) -> dict[str, Weight]:
+    quantized = {weight.name: weight for detect in DETECTORS for weight in detect(listing)}
+    owners = {name: weight for weight in quantized.values() for name in weight.tensors()}
+    loose = {name: node for name, node in listing.tensors.items() if name not in owners}
+    _refuse_undecodable(listing, loose, quantized)
+    weights: dict[str, Weight] = {}
+    for name, node in listing.tensors.items():
+        weight = owners.get(name) or Dense(name, node)
+        weights[weight.name] = weight
+    return weights
+
+
+def _refuse_undecodable(listing: Listing, loose: Mapping[str, Node], quantized: Mapping[str, Quantized]) -> None:
+    """Whatever looks quantized must never pass for dense."""
+    unscaled = [name for name, node in loose.items() if node.dtype in BYTE_FLOATS and not _TELLTALE.search(name)]
+    if unscaled and (quantized or listing.entry):
+        raise RefusedError(
+            f"No scale was found for the FP8 tensor {some(unscaled)}{listing.variant}. Is a shard missing? "
+            "Without its scale, a weight cannot be decoded."
+        )
+    if strangers := [name for name, node in loose.items() if _is_quantized_part(name, node)]:
+        raise RefusedError(
+            f"{some(strangers)}: part of a quantized weight that is incomplete, or in a format that lazyckpt "
+            f"does not read{listing.variant}. Such a checkpoint can be resharded, but not decoded or edited."
+        )
+    if listing.entry and not quantized:
+        raise RefusedError(
+            f"The config has a quantization_config{listing.variant}, but no weight is in a format that lazyckpt "
+            "reads. If the weights are dense, remove that entry from the config."
+        )
+    for name, weight in quantized.items():
+        if name in loose:
+            raise RefusedError(
+                f"{name} is stored both dense and as {some(weight.stored_names())}. Remove the stale one."
+            )
+
+
+def _is_quantized_part(name: str, node: Node) -> bool:
+    if name.endswith(".weight"):  # A matrix that is not made of floats, as MLX and others store.
+        return node.dtype not in _PLAIN_VALUES and len(node.shape) >= 2
+    return _TELLTALE.search(name) is not None

@@ -1,0 +1,89 @@
+"""What `quantize` needs of a format that users can ask for."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+from lazyckpt.architectures import Role
+from lazyckpt.formats.codecs.transposed import Transposed
+from lazyckpt.model import Component, Dense, Format, Quantized
+
+LINEAR_ROLES = (Role.LINEAR, Role.CONV1D, Role.FUSED_EXPERTS, Role.STACKED)
+GENERAL_ADVICE = "Choose other weights with include, or another format."
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate(Dense):
+    """A dense weight that was chosen, and the role in which it is to be quantized."""
+
+    role: Role = Role.LINEAR
+
+
+@dataclass(frozen=True)
+class Scheme(ABC):
+    """A format's name and options, as the user gives them. Its fields are the options."""
+
+    name: ClassVar[str]
+    default_roles: ClassVar[tuple[Role, ...]] = LINEAR_ROLES
+    """What is chosen when there is no `include`."""
+    transposes_conv1d: ClassVar[bool] = True
+    """Whether a Conv1D weight is encoded as the linear layer that it stands for."""
+
+    @classmethod
+    def option_names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.option_names()}
+
+    @abstractmethod
+    def make_format(self) -> Format:
+        """The format that the options ask for."""
+
+    @cached_property
+    def format(self) -> Format:
+        return self.make_format()
+
+    @cached_property
+    def _transposed_format(self) -> Format:
+        return replace(self.format, codec=Transposed(self.format.codec))
+
+    def format_for(self, weight: Candidate) -> Format:
+        if weight.role is Role.CONV1D and self.transposes_conv1d:
+            return self._transposed_format
+        return self.format
+
+    def for_component(self, component: Component) -> "Scheme":
+        """The scheme to use on this architecture, for a name that stands for several."""
+        return self
+
+    def obstacle(self, weight: Candidate) -> str | None:
+        """Why the format cannot hold this weight."""
+        return self.format_for(weight).codec.obstacle(weight.shape)
+
+    def loader_obstacle(self, weight: Candidate) -> str | None:
+        """Why a loader would not read this weight back. That does not hinder `fake_quantize`."""
+        if weight.role is Role.LINEAR:
+            return None
+        return f"loaders of {self.name} cannot read {weight.role.value}"
+
+    def advice(self, unfit: Sequence[Candidate]) -> str | None:
+        """What would hold these matrices, whose shapes are an obstacle."""
+        return None
+
+    def warnings(self, weights: Sequence[Candidate]) -> list[str]:
+        """Known cases where a loader misreads the correct file."""
+        return []
+
+    def encode(self, weights: Sequence[Candidate]) -> list[Quantized]:
+        """One for each weight, in order."""
+        formats = [self.format_for(weight) for weight in weights]
+        encoded = {}
+        for format in {id(format): format for format in formats}.values():
+            members = [weight for weight, own in zip(weights, formats, strict=True) if own is format]
+            encoded.update({weight.name: weight for weight in format.encode(members)})
+        return [encoded[weight.name] for weight in weights]

@@ -1,0 +1,251 @@
+"""The formats that users can ask for, with their options."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from lazyckpt.architectures import Role
+from lazyckpt.architectures.experts import is_expert
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.formats.codecs import nf4
+from lazyckpt.formats.codecs.fp8 import as_block
+from lazyckpt.formats.codecs.nf4_nemo import NemoNf4
+from lazyckpt.formats.conventions import bitsandbytes, deepseek, grok, openai
+from lazyckpt.formats.conventions.bitsandbytes_state import BLOCK_SIZES, is_block_size
+from lazyckpt.formats.conventions.compressed_tensors import convention as compressed_tensors
+from lazyckpt.formats.scheme import Candidate, Scheme
+from lazyckpt.model import Change, Component, Config, Convention, Format
+
+_WHOLE_ROWS = -1
+_USUAL_GROUP_SIZES = (128, 64, 32, 16)
+_USE_FP8 = "Use fp8, which holds a matrix of any shape"
+
+
+@dataclass(frozen=True)
+class Fp8Scheme(Scheme):
+    name = "fp8"
+
+    def make_format(self) -> Format:
+        return compressed_tensors.FP8_ROWS
+
+
+@dataclass(frozen=True)
+class Fp8BlockScheme(Scheme):
+    name = "fp8-block"
+    block_size: Any = 128
+
+    def __post_init__(self) -> None:
+        size = self.block_size
+        block = as_block(size) or as_block((size, size))
+        if block is None:
+            raise RefusedError(f"block_size: expected a positive whole number or a pair of them, found {size!r}.")
+        object.__setattr__(self, "block_size", block)
+
+    def make_format(self) -> Format:
+        return deepseek.fp8_blocks(self.block_size)
+
+    def advice(self, unfit: Sequence[Candidate]) -> str | None:
+        common = math.gcd(*self.block_size, *(extent for weight in unfit for extent in weight.shape))
+        if common == min(self.block_size):
+            return None
+        if common < 16:
+            return f"{_USE_FP8}."
+        return f"{_USE_FP8}, or block_size={common} (--block-size {common})."
+
+
+@dataclass(frozen=True)
+class Fp8GrokScheme(Scheme):
+    name = "fp8-grok"
+    transposes_conv1d = False
+
+    def make_format(self) -> Format:
+        return grok.FP8
+
+    def loader_obstacle(self, weight: Candidate) -> str | None:
+        return None
+
+    def warnings(self, weights: Sequence[Candidate]) -> list[str]:
+        return ["transformers ignores fp8-grok's scales and loads the raw codes as weights. Dequantize before loading."]
+
+
+@dataclass(frozen=True)
+class _IntegerScheme(Scheme):
+    bits: ClassVar[int]
+    group_size: int = 128
+    asymmetric: bool = False
+
+    def __post_init__(self) -> None:
+        size = self.group_size
+        if type(size) is not int or (size != _WHOLE_ROWS and (size < 2 or size % 2)):
+            raise RefusedError(f"group_size: expected a positive even number, or -1 for whole rows, found {size!r}.")
+        _require_flag("asymmetric", self.asymmetric)
+
+    def make_format(self) -> Format:
+        group = None if self.group_size == _WHOLE_ROWS else self.group_size
+        return compressed_tensors.packed_integers(self.bits, group, self.asymmetric)
+
+    def advice(self, unfit: Sequence[Candidate]) -> str | None:
+        common = math.gcd(*map(_inputs, unfit))
+        for size in _USUAL_GROUP_SIZES:
+            if size < self.group_size and common % size == 0:
+                return f"Use group_size={size} (--group-size={size})."
+        return f"Use group_size={_WHOLE_ROWS} (--group-size={_WHOLE_ROWS}) for one scale a row."
+
+
+@dataclass(frozen=True)
+class Int8Scheme(_IntegerScheme):
+    name = "int8"
+    bits = 8
+
+
+@dataclass(frozen=True)
+class Int4Scheme(_IntegerScheme):
+    name = "int4"
+    bits = 4
+
+
+@dataclass(frozen=True)
+class Mxfp4Scheme(Scheme):
+    name = "mxfp4"
+
+    def make_format(self) -> Format:
+        return compressed_tensors.MXFP4
+
+    def for_component(self, component: Component) -> Scheme:
+        return _Mxfp4StacksScheme() if component.architecture.packs_whole_stacks else self
+
+    def advice(self, unfit: Sequence[Candidate]) -> str | None:
+        return f"{_USE_FP8}."
+
+
+@dataclass(frozen=True)
+class _Mxfp4StacksScheme(Scheme):
+    name = "mxfp4"
+    default_roles = (Role.FUSED_EXPERTS,)
+
+    def make_format(self) -> Format:
+        return openai.TRANSFORMERS
+
+    def format_for(self, weight: Candidate) -> Format:
+        return openai.format_for(weight.name) or self.format
+
+    def obstacle(self, weight: Candidate) -> str | None:
+        if len(weight.shape) != 3 or openai.format_for(weight.name) is None:
+            return "on this model, mxfp4 holds only the experts"
+        return super().obstacle(weight)
+
+    def loader_obstacle(self, weight: Candidate) -> str | None:
+        return None
+
+
+@dataclass(frozen=True)
+class Nvfp4Scheme(Scheme):
+    name = "nvfp4"
+
+    def make_format(self) -> Format:
+        return compressed_tensors.NVFP4
+
+    def advice(self, unfit: Sequence[Candidate]) -> str | None:
+        return f"{_USE_FP8}."
+
+    def warnings(self, weights: Sequence[Candidate]) -> list[str]:
+        if not any(is_expert(weight.name) for weight in weights):
+            return []
+        return [
+            "transformers ignores the global scale of nvfp4 experts that it fuses on loading, and gets wrong weights "
+            "without an error. The file is correct. For transformers, dequantize it first, or use mxfp4 or int4."
+        ]
+
+
+@dataclass(frozen=True)
+class Nf4Scheme(Scheme):
+    name = "nf4"
+    double_quant: bool = False
+    block_size: int = 64
+
+    def __post_init__(self) -> None:
+        _require_flag("double_quant", self.double_quant)
+        if not is_block_size(self.block_size):
+            sizes = ", ".join(map(str, BLOCK_SIZES))
+            raise RefusedError(f"block_size: bitsandbytes takes one of {sizes}, found {self.block_size!r}.")
+
+    def make_format(self) -> Format:
+        group = nf4.GROUP if self.double_quant else 0
+        return bitsandbytes.four_bit(nf4.Nf4(self.block_size, group))
+
+    def loader_obstacle(self, weight: Candidate) -> str | None:
+        if is_expert(weight.name):
+            return "transformers fuses experts as it loads them, and cannot do that with bitsandbytes' weights"
+        if weight.role is Role.CONV1D:
+            return None
+        return super().loader_obstacle(weight)
+
+    def warnings(self, weights: Sequence[Candidate]) -> list[str]:
+        crossing = [weight.name for weight in weights if _inputs(weight) % self.block_size]
+        if not crossing:
+            return []
+        common = math.gcd(*map(_inputs, weights))
+        fitting = [size for size in BLOCK_SIZES if common % size == 0]
+        remedy = f"use block_size={fitting[-1]}" if fitting else "exclude these weights"
+        return [
+            f"Blocks of {self.block_size} cross the rows of {some(crossing)}. That is valid, but on a CPU with AVX-512 "
+            f"bitsandbytes misreads it. To load it there, {remedy}."
+        ]
+
+
+@dataclass(frozen=True)
+class _Unstored(Convention):
+    """For a codec that only rounds."""
+
+    def describe(self, change: Change) -> Config:
+        name = change.added[0].format.name
+        raise RefusedError(
+            f"{name} has no stored form. Use fake_quantize (--fake-quantize {name}) for its dense "
+            "round trip, or quantize to nf4, which is bitsandbytes' format."
+        )
+
+
+@dataclass(frozen=True)
+class NemoNf4Scheme(Scheme):
+    name = "nf4-nemo"
+    transposes_conv1d = False
+
+    def make_format(self) -> Format:
+        return Format(self.name, NemoNf4(), _Unstored(), ("{weight}",))
+
+    def loader_obstacle(self, weight: Candidate) -> str | None:
+        return None  # Its convention refuses the whole request.
+
+
+_ALL: tuple[type[Scheme], ...] = (
+    Fp8Scheme,
+    Fp8BlockScheme,
+    Fp8GrokScheme,
+    Int8Scheme,
+    Int4Scheme,
+    Mxfp4Scheme,
+    Nvfp4Scheme,
+    Nf4Scheme,
+    NemoNf4Scheme,
+)
+SCHEMES = {scheme.name: scheme for scheme in _ALL}
+
+
+def make_scheme(name: str, options: Mapping[str, Any]) -> Scheme:
+    scheme = SCHEMES.get(name.lower().replace("_", "-")) if isinstance(name, str) else None
+    if scheme is None:
+        raise RefusedError(f"Unknown format {name!r}. Choose from: {', '.join(SCHEMES)}.")
+    accepted = scheme.option_names()
+    if unknown := [option for option in options if option not in accepted]:
+        raise RefusedError(f"{scheme.name} has no option {some(unknown)}. It takes: {', '.join(accepted) or 'none'}.")
+    return scheme(**options)
+
+
+def _require_flag(option: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise RefusedError(f"{option}: expected True or False, found {value!r}.")
+
+
+def _inputs(matrix: Candidate) -> int:
+    return matrix.shape[0 if matrix.role is Role.CONV1D else 1]

@@ -1,0 +1,206 @@
+"""The weights of one folder, and the config that goes with them."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from lazyckpt.architectures import Architecture, Role, Roles, architecture_of
+from lazyckpt.architectures.configs import Config, setting
+from lazyckpt.architectures.experts import experts_module
+from lazyckpt.architectures.names import module_of
+from lazyckpt.errors import RefusedError
+from lazyckpt.graph.dtypes import BFLOAT16, DENSE_FLOATS, DType, find_dtype
+from lazyckpt.graph.node import Node
+from lazyckpt.model import configs
+from lazyckpt.model.weights import Change, Dense, Quantized, Weight
+from lazyckpt.storage.source import ByteSource
+
+
+class Contents(ABC):
+    """What a component holds, seen two ways. One is given, and the other is worked out once, on first use."""
+
+    @property
+    @abstractmethod
+    def weights(self) -> Mapping[str, Weight]: ...
+
+    @property
+    @abstractmethod
+    def tensors(self) -> Mapping[str, Node]: ...
+
+    @cached_property
+    def quantized(self) -> Mapping[str, Quantized]:
+        return {name: weight for name, weight in self.weights.items() if isinstance(weight, Quantized)}
+
+
+class _GivenWeights(Contents):
+    def __init__(self, weights: Mapping[str, Weight]) -> None:
+        self._weights = weights
+
+    @property
+    def weights(self) -> Mapping[str, Weight]:
+        return self._weights
+
+    @cached_property
+    def tensors(self) -> Mapping[str, Node]:
+        tensors: dict[str, Node] = {}
+        for weight in self._weights.values():
+            own = weight.tensors()
+            if not tensors.keys().isdisjoint(own):
+                raise self._clash(next(name for name in own if name in tensors))
+            tensors.update(own)
+        return tensors
+
+    def _clash(self, name: str) -> RefusedError:
+        first, second, *_ = (weight.name for weight in self._weights.values() if name in weight.tensors())
+        return RefusedError(
+            f"Storing {second} would overwrite {name}, which holds {first}. Rename or drop one of them."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Component:
+    """Nothing here is changed in place. `formats.reading.as_stored` gives the contents of files."""
+
+    contents: Contents = field(default_factory=lambda: _GivenWeights({}))
+    config: Config | None = None
+    config_name: str = "config.json"
+    stem: str = "model"
+    """What the weight files are called, before any shard number."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """The safetensors headers' own metadata."""
+    config_file: ByteSource | None = None
+    """The config as it was read, for as long as it is unchanged."""
+    weight_files: Mapping[str, ByteSource] = field(default_factory=dict)
+    """The safetensors files and index as they were read, for as long as the tensors are unchanged."""
+
+    @classmethod
+    def of(cls, weights: Iterable[Weight], config: Config | None = None) -> "Component":
+        """A new component. The config is taken as it is."""
+        return cls(_GivenWeights(_by_name(weights)), config)
+
+    @property
+    def weights(self) -> Mapping[str, Weight]:
+        """By dense name. Refuses if some tensors look quantized but cannot be decoded."""
+        return self.contents.weights
+
+    @property
+    def quantized(self) -> Mapping[str, Quantized]:
+        return self.contents.quantized
+
+    @property
+    def dense(self) -> dict[str, Dense]:
+        return {name: weight for name, weight in self.weights.items() if isinstance(weight, Dense)}
+
+    @property
+    def tensors(self) -> Mapping[str, Node]:
+        """By stored name. These are there even when the weights cannot be decoded."""
+        return self.contents.tensors
+
+    def with_weights(self, weights: Iterable[Weight], renamed: Mapping[str, str] | None = None) -> "Component":
+        """The only way to change what a component holds. The stored names and the quantization config follow.
+
+        `renamed` gives the new name of each weight that is the same one as before.
+        """
+        by_name = _by_name(weights)
+        if by_name == self.weights:
+            return self
+        after = replace(self, contents=_GivenWeights(by_name), weight_files={})
+        if not self.quantized and not after.quantized:
+            return after
+        after.tensors  # noqa: B018  # Refuses names that clash, in the step that caused it.
+        return after.with_quantization_config(self._describe(after, renamed or {}))
+
+    def replacing(self, weights: Iterable[Weight]) -> "Component":
+        """With these weights in place of those of the same names, or added."""
+        return self.with_weights({**self.weights, **_by_name(weights)}.values())
+
+    def _describe(self, after: "Component", renamed: Mapping[str, str]) -> Config:
+        if not after.quantized:
+            return {}
+        formats = {renamed.get(name, name): weight.format for name, weight in self.quantized.items()}
+        added = [weight for name, weight in after.quantized.items() if formats.get(name) is not weight.format]
+        leader = added[0] if added else next(iter(after.quantized.values()))
+        return leader.format.convention.describe(Change(self, after, added, renamed))
+
+    def with_config(self, config: Config | None) -> "Component":
+        if config == self.config:
+            return self
+        return replace(self, config=config, config_file=None)
+
+    def with_quantization_config(self, entry: Config) -> "Component":
+        if entry == self.quantization_config:
+            return self
+        return self.with_config(configs.with_quantization_config(self.config or {}, entry))
+
+    def with_declared_dtype(self, dtype: DType) -> "Component":
+        if self.config is None:
+            return self
+        return self.with_config(configs.with_dtype(self.config, dtype))
+
+    def setting(self, *keys: str) -> Any:
+        """The first of `keys` that is set, at the top of the config or in its language model's part."""
+        return setting(self.config, *keys)
+
+    @property
+    def quantization_config(self) -> Config:
+        """Empty if there is none."""
+        return configs.quantization_config(self.config, self.config_name)
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return architecture_of(self.setting("model_type"), self.weights)
+
+    @cached_property
+    def roles(self) -> Roles:
+        return Roles(self.architecture, self.config, self.weights)
+
+    def role(self, weight: Weight) -> Role:
+        if isinstance(weight, Dense) and weight.dtype not in DENSE_FLOATS:
+            return Role.OTHER
+        return self.roles.of(weight.name, weight.shape)
+
+    def draft_weights(self) -> list[Weight]:
+        """The matrices of built-in multi-token layers, or of a draft head that lies among the model's weights."""
+        return [weight for weight in self.weights.values() if self.roles.of(weight.name, weight.shape) is Role.DRAFT]
+
+    def dense_modules(self) -> list[str]:
+        """Every module that a loader might take for a quantized linear layer, but that is dense."""
+        floats = {name: weight for name, weight in self.dense.items() if weight.dtype in DENSE_FLOATS}
+        matrices = [name for name, weight in floats.items() if len(weight.shape) == 2]
+        stored = [module_of(name) for name in matrices if name.endswith(".weight")]
+        unstored = [head for head in self.architecture.tied_heads if f"{head}.weight" not in self.weights]
+        # transformers replaces a layer's experts as one module, whichever way they are stored.
+        is_dense: dict[str, bool] = {}
+        for name in self.weights:
+            if module := experts_module(name):
+                is_dense[module] = is_dense.get(module, True) and name in floats
+        experts = [module for module in is_dense if is_dense[module]]
+        return [*stored, *unstored, *self.architecture.loaded_names(stored), *experts]
+
+    @property
+    def declared_dtype(self) -> DType | None:
+        dtype = find_dtype(self.setting("dtype", "torch_dtype"))
+        return dtype if dtype in DENSE_FLOATS else None
+
+    def main_dtype(self, least_rank: int = 2) -> DType | None:
+        """The float type that holds the most elements of the dense weights with that many axes."""
+        counts: Counter[DType] = Counter()
+        for weight in self.dense.values():
+            if weight.dtype in DENSE_FLOATS and len(weight.shape) >= least_rank:
+                counts[weight.dtype] += weight.node.nbytes // weight.dtype.itemsize
+        return max(counts, key=counts.__getitem__, default=None)
+
+    def own_dtype(self) -> DType:
+        """What quantized weights are decoded to, unless the user says otherwise."""
+        return self.declared_dtype or self.main_dtype() or BFLOAT16
+
+
+def _by_name(weights: Iterable[Weight]) -> dict[str, Weight]:
+    by_name: dict[str, Weight] = {}
+    for weight in weights:
+        if by_name.setdefault(weight.name, weight) is not weight:
+            raise RefusedError(f"Two weights would be called {weight.name}. Rename or drop one of them.")
+    return by_name

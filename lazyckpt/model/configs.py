@@ -1,0 +1,43 @@
+"""The entries of a config that describe how its weights are stored."""
+
+from typing import Any
+
+from lazyckpt.architectures.configs import Config, setting
+from lazyckpt.errors import RefusedError
+from lazyckpt.graph.dtypes import DType
+
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+
+
+def quantization_config(config: Config | None, file_name: str) -> Config:
+    """Empty if there is none."""
+    entry = setting(config, *_QUANTIZATION_KEYS)
+    if entry is not None and not isinstance(entry, dict):
+        raise RefusedError(f"{file_name}: expected quantization_config to be an object, found {entry!r}.")
+    return entry or {}
+
+
+def with_quantization_config(config: Config, entry: Config) -> Config:
+    """Puts the entry at the top of the config, in place of any other. An empty one is left out."""
+    changed = _without_quantization(config)
+    if entry:
+        changed["quantization_config"] = dict(entry)
+    return changed
+
+
+def _without_quantization(section: Config) -> dict[str, Any]:
+    kept = {key: value for key, value in section.items() if key not in _QUANTIZATION_KEYS}
+    nested = {key: _without_quantization(value) for key, value in kept.items() if isinstance(value, dict)}
+    return kept | nested
+
+
+def with_dtype(config: Config, dtype: DType) -> Config:
+    """Changes the dtype wherever the config, or that of one of the model's parts, declares one."""
+    changed = dict(config)
+    for key, value in config.items():
+        if key in _DTYPE_KEYS and isinstance(value, str):
+            changed[key] = dtype.name
+        elif key.endswith("_config") and key not in _QUANTIZATION_KEYS and isinstance(value, dict):
+            changed[key] = with_dtype(value, dtype)
+    return changed

@@ -1,0 +1,161 @@
+"""Weights as values, and what they ask of a format. `formats/` has the codecs and conventions themselves."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
+
+from lazyckpt.architectures.configs import Config
+from lazyckpt.architectures.names import module_of
+from lazyckpt.graph.cast import cast
+from lazyckpt.graph.dtypes import DType
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.regions import Shape
+
+if TYPE_CHECKING:
+    from lazyckpt.model.component import Component
+
+Parts: TypeAlias = tuple[Node, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Dense:
+    """A tensor that is stored as it is, under its own name."""
+
+    name: str
+    node: Node
+
+    @property
+    def shape(self) -> Shape:
+        return self.node.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    def decode(self, dtype: DType) -> Node:
+        return cast(self.node, dtype, self.name)
+
+    def tensors(self) -> dict[str, Node]:
+        return {self.name: self.node}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Quantized:
+    """One logical weight that several tensors store. Its name and shape are those that it has when dense."""
+
+    name: str
+    shape: Shape
+    format: "Format"
+    parts: Parts
+    """As the codec takes them, codes first."""
+    stored: Parts
+    """As they lie in a file, one for each of the format's names. Each is a part, a view of one, or describes them."""
+    dtype: DType | None = None
+    """The float type that was encoded, where that is known."""
+    companions: tuple[tuple[str, Node], ...] = ()
+    """Tensors that mean nothing once the weight is dense, such as its activation scale, each with its template."""
+
+    def decode(self, dtype: DType) -> Node:
+        """The dense weight, in any of the dense float types."""
+        return self.format.codec.decode(self, dtype)
+
+    def stored_names(self) -> list[str]:
+        """The names of the tensors that decoding needs, codes first."""
+        return spell(self.format.names, self.name)
+
+    def tensors(self) -> dict[str, Node]:
+        """All that is stored for this weight, by name, codes first and companions last."""
+        tensors = dict(zip(self.stored_names(), self.stored, strict=True))
+        for template, node in self.companions:
+            (name,) = spell([template], self.name)
+            tensors[name] = node
+        return tensors
+
+
+Weight: TypeAlias = Dense | Quantized
+
+
+def spell(templates: Iterable[str], name: str) -> list[str]:
+    """Stored names from templates such as `{weight}_scale` and `{module}.qzeros`, for the weight of that name."""
+    module = module_of(name)
+    return [template.format(weight=name, module=module) for template in templates]
+
+
+class Codec(ABC):
+    """Arithmetic: block geometry, encoding and decoding. A codec is a hashable value, and knows no stored name."""
+
+    @abstractmethod
+    def decode(self, weight: Quantized, dtype: DType) -> Node:
+        """The dense value of `weight.parts`."""
+
+    @abstractmethod
+    def encode(self, weights: Sequence[Dense]) -> Iterator[Parts]:
+        """The parts of each weight, in order, starting with the outputs of one `Joint`.
+
+        Weights come together because some share a scale.
+        """
+
+    def obstacle(self, shape: Shape) -> str | None:
+        """Why a weight of this shape cannot be encoded."""
+        return None if len(shape) == 2 else "it is not a matrix"
+
+    def scale_sets(self, names: Iterable[str]) -> list[list[str]]:
+        """Partitions the names of weights into those that share a scale, and so must be encoded together."""
+        return [[name] for name in names]
+
+    def encoder_view(self, node: Node) -> Node:
+        """A dense weight, arranged as the input of the `Joint` that encodes it."""
+        return node
+
+
+@dataclass(frozen=True)
+class Change:
+    """A component's weights before and after a step. Both still have the config from before."""
+
+    before: "Component"
+    after: "Component"
+    added: Sequence[Quantized]
+    """The weights that the step put into a format that they did not have."""
+    renamed: Mapping[str, str]
+    """The new name of each weight that got one."""
+
+
+class Convention(ABC):
+    """How one ecosystem stores a codec's parts, and describes them in a config. It is a hashable value."""
+
+    method: ClassVar[str | None] = None
+    """Its `quant_method` in a config."""
+
+    def store(self, codec: Codec, weight: Dense, parts: Parts) -> Parts:
+        """The tensors to write for the parts that `weight` was encoded into."""
+        return parts
+
+    @abstractmethod
+    def describe(self, change: Change) -> Config:
+        """The `quantization_config` that is true after the change; empty if there is to be none."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """A codec under a convention. Weights that are stored alike share one of these."""
+
+    name: str
+    """What users call it."""
+    codec: Codec
+    convention: Convention
+    names: tuple[str, ...]
+    """A template for the name of each stored tensor, codes first. See `spell`."""
+    writable: bool = True
+    """Whether encoding gives tensors of this very layout."""
+    endings: tuple[str, ...] = ("",)
+    """A weight's name must end in one of these for readers to recognise its tensors."""
+
+    def encode(self, weights: Sequence[Dense]) -> Iterator[Quantized]:
+        for weight, parts in zip(weights, self.codec.encode(weights), strict=True):
+            yield self.holding(weight, parts)
+
+    def holding(self, weight: Dense, parts: Parts) -> Quantized:
+        """The weight in this format, given the parts that the codec made of it."""
+        stored = self.convention.store(self.codec, weight, parts)
+        return Quantized(weight.name, weight.shape, self, parts, stored, weight.dtype)

@@ -1,0 +1,87 @@
+"""The rules that docs/architecture.md gives for what may depend on what."""
+
+import ast
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import lazyckpt
+import lazyckpt_kernels
+from lazyckpt.architectures import KNOWN
+
+PACKAGE = Path(lazyckpt.__file__).parent
+KERNELS = Path(lazyckpt_kernels.__file__).parent
+
+# A layer may import from itself and from those after it.
+LAYERS = [
+    {"__main__"},
+    {"cli"},
+    {"__init__", "checkpoint", "tensor", "comparison", "description"},
+    {"transforms"},
+    {"engine"},
+    {"containers"},
+    {"formats"},
+    {"model"},
+    {"architectures"},
+    {"graph"},
+    {"storage"},
+    {"errors", "version"},
+]
+DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+
+
+def sources(root):
+    return {path.relative_to(root): ast.parse(path.read_text()) for path in sorted(root.rglob("*.py"))}
+
+
+def imports_of(tree):
+    """Every module or name that is imported, inside functions too."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "imports are absolute"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def depth_of(imported):
+    _, _, within = imported.partition(".")
+    return DEPTH.get(within.partition(".")[0], DEPTH["__init__"])
+
+
+def test_imports_point_down():
+    upward = [
+        f"{path} imports {imported}"
+        for path, tree in sources(PACKAGE).items()
+        for imported in imports_of(tree)
+        if imported.partition(".")[0] == "lazyckpt" and depth_of(imported) < DEPTH[Path(path.parts[0]).stem]
+    ]
+    assert upward == []
+
+
+def test_codecs_know_no_convention():
+    for path, tree in sources(PACKAGE / "formats" / "codecs").items():
+        within_formats = [name for name in imports_of(tree) if name.startswith("lazyckpt.formats.")]
+        assert all(name.startswith("lazyckpt.formats.codecs.") for name in within_formats), path
+
+
+def test_the_kernels_import_nothing_from_the_package():
+    imported = {name.partition(".")[0] for tree in sources(KERNELS).values() for name in imports_of(tree)}
+    assert "lazyckpt" not in imported
+
+
+def test_only_architectures_names_a_model_type():
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+    model_types = {*CONFIG_MAPPING_NAMES, *KNOWN}
+    # One that is no ordinary word cannot be in a name, a message or a comment either.
+    unmistakable = [name for name in model_types if re.search(r"[a-z]\d|\d_|_moe|^gpt", name)]
+    mention = re.compile(rf"(?<![a-z0-9_])({'|'.join(map(re.escape, unmistakable))})(?![a-z0-9])")
+    found = defaultdict(set)
+    for path, tree in sources(PACKAGE).items():
+        if path.parts[0] == "architectures":
+            continue
+        literals = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+        if named := (literals & model_types).union(mention.findall((PACKAGE / path).read_text())):
+            found[str(path)] = named
+    assert found == {}
