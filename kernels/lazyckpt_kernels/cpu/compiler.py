@@ -41,7 +41,9 @@ def build_module(name: str, symbol: str, signature: list[str]) -> Any:
     import numba
 
     family, _, function = name.partition(".")
-    parameters, types, arguments = [], [], []
+    parameters = []
+    types = []
+    arguments = []
     for position, kind in enumerate(signature):
         element, _, rank = kind.partition(":")
         parameters.append(f"p{position}")
@@ -78,7 +80,8 @@ def main(arguments: list[str]) -> None:
     sys.modules["scipy"] = None  # type: ignore[assignment]
     assembly = arguments[0] == "--assembly"
     name, symbol, *signature = arguments[assembly:]
-    code, machine = build_module(name, symbol, signature), target_machine()
+    code = build_module(name, symbol, signature)
+    machine = target_machine()
     sys.stdout.buffer.write(machine.emit_assembly(code).encode() if assembly else machine.emit_object(code))
 
 

@@ -46,7 +46,8 @@ def cast(source: Array, out: Array, overflowed: Array) -> None:
 def transpose(source: Array, out: Array) -> None:
     """Swaps the last two axes of `[batch, rows, columns]`, in tiles that stay in the cache."""
     batches, rows, columns = source.shape
-    tiled_rows, tiled_columns = rows - rows % LANES, columns - columns % LANES
+    tiled_rows = rows - rows % LANES
+    tiled_columns = columns - columns % LANES
     for batch in range(batches):
         base = batch * rows * columns
         for top in range(0, tiled_rows, 64):
@@ -72,7 +73,8 @@ def compare(ours: Array, theirs: Array, block: int, sums: Array) -> None:
         right = theirs[number * block : (number + 1) * block]
         dot = left_square = right_square = absolute = square = largest = broken = 0.0
         for index in range(left.size):
-            x, y = _load_wide(left, index), _load_wide(right, index)
+            x = _load_wide(left, index)
+            y = _load_wide(right, index)
             if not (abs(x) < np.inf and abs(y) < np.inf):
                 broken += not (x == y or (x != x and y != y))
                 x = y = 0.0
@@ -84,5 +86,10 @@ def compare(ours: Array, theirs: Array, block: int, sums: Array) -> None:
             square += error * error
             largest = max(largest, error)
         row = sums[number]
-        row[0], row[1], row[2], row[3] = dot, left_square, right_square, absolute
-        row[4], row[5], row[6] = square, largest, broken
+        row[0] = dot
+        row[1] = left_square
+        row[2] = right_square
+        row[3] = absolute
+        row[4] = square
+        row[5] = largest
+        row[6] = broken

@@ -86,7 +86,8 @@ def _magnitudes(weight: Array, position: int) -> Scalar:
 def _decode_sixteen(codes: Array, position: int, step: Scalar, zero: Scalar, out: Array) -> None:
     """`zero` is what code 8 stands for."""
     pairs = read(codes, position >> 1)
-    even, odd = (_values(pairs) + zero) * step, (_values(pairs >> 4) + zero) * step
+    even = (_values(pairs) + zero) * step
+    odd = (_values(pairs >> 4) + zero) * step
     write_pairs(out, position, narrowed(out, even), narrowed(out, odd))
 
 
@@ -116,7 +117,9 @@ _negative_below = by_carrier(
 @jit
 def encode_mx(weight: Array, round_up: int, codes: Array, scales: Array, invalid: Array) -> None:
     """compressed-tensors' rule or, with `round_up`, gpt-oss's: the scale is amax / 6 rounded up, and ties go away."""
-    multipliers, negative_below, overall = stack_floats(), _negative_below(weight, 0), u32(0)
+    multipliers = stack_floats()
+    negative_below = _negative_below(weight, 0)
+    overall = u32(0)
     for first in range(0, scales.size, STACK_FLOATS):
         batch = scales[first : first + STACK_FLOATS]
         for block in range(batch.size):
@@ -130,10 +133,12 @@ def encode_mx(weight: Array, round_up: int, codes: Array, scales: Array, invalid
             batch[block] = exponent
             multipliers[block] = float_of(u32(u32(u32(254) - exponent) << u32(23)))
         for half in range(2 * batch.size):
-            start, multiplier = first * 32 + half * 16, multipliers[half >> 1]
+            start = first * 32 + half * 16
+            multiplier = multipliers[half >> 1]
             even, odd = _sixteen(weight, start)
             if round_up:
-                low, high = _codes_ties_away(even * multiplier), _codes_ties_away(odd * multiplier)
+                low = _codes_ties_away(even * multiplier)
+                high = _codes_ties_away(odd * multiplier)
             else:
                 low = _codes_ties_even(even * multiplier, negative_below)
                 high = _codes_ties_even(odd * multiplier, negative_below)
@@ -208,7 +213,8 @@ def row_amax(weight: Array, out: Array, invalid: Array) -> None:
 @jit
 def encode_nv(weight: Array, global_scale: Array, codes: Array, scales: Array) -> None:
     """compressed-tensors' rule, for a finite weight. A step is its E4M3 scale divided by `global_scale[0]`."""
-    steps, overall = stack_floats(), global_scale[0]
+    steps = stack_floats()
+    overall = global_scale[0]
     for first in range(0, scales.size, STACK_FLOATS):
         batch = scales[first : first + STACK_FLOATS]
         for block in range(batch.size):
@@ -220,14 +226,16 @@ def encode_nv(weight: Array, global_scale: Array, codes: Array, scales: Array) -
             steps[block] = from_e4m3(scale) / overall
         for block in range(batch.size):
             even, odd = _sixteen(weight, (first + block) * 16)
-            low, high = _codes_ties_even(even / steps[block], f32(0)), _codes_ties_even(odd / steps[block], f32(0))
+            low = _codes_ties_even(even / steps[block], f32(0))
+            high = _codes_ties_even(odd / steps[block], f32(0))
             write(codes, (first + block) * 8, low | high << 4)
 
 
 @jit
 def decode_nv(codes: Array, scales: Array, global_scale: Array, divide: int, out: Array) -> None:
     """compressed-tensors divides each scale by `global_scale[0]`. ModelOpt multiplies, and has no negative zero."""
-    steps, overall = stack_floats(), global_scale[0]
+    steps = stack_floats()
+    overall = global_scale[0]
     for first in range(0, scales.size, STACK_FLOATS):
         batch = scales[first : first + STACK_FLOATS]
         for block in range(batch.size):

@@ -32,7 +32,8 @@ def _encode_multiplied(values: Array, multiplier: Scalar, codes: Array) -> None:
 def encode_rows(weight: Array, epsilon: float, codes: Array, scales: Array, invalid: Array) -> None:
     """compressed-tensors' rule: the scale and each quotient are rounded to the weight's type."""
     for row in range(weight.shape[0]):
-        values, out = weight[row], codes[row]
+        values = weight[row]
+        out = codes[row]
         largest = amax_bits(values, 0)
         if largest >= u32(INFINITY_BITS):
             invalid[0] = 1
@@ -62,7 +63,8 @@ def encode_blocks(
     """transformers' rule: multiply by 448 * (1 / amax) in float32, and store the reciprocal."""
     rows = weight.shape[0]
     for band in range(scales.shape[0]):
-        top, bottom = band * height, min((band + 1) * height, rows)
+        top = band * height
+        bottom = min((band + 1) * height, rows)
         # Row by row, so that memory is read in order; `band_scales` holds amax, then the multiplier.
         band_scales = scales[band]
         for block in range(band_scales.size):
@@ -81,7 +83,8 @@ def encode_blocks(
             band_scales[block] = multiplier
         for row in range(top, bottom):
             for block in range(band_scales.size):
-                left, right = block * width, (block + 1) * width
+                left = block * width
+                right = (block + 1) * width
                 _encode_multiplied(weight[row, left:right], band_scales[block], codes[row, left:right])
         for block in range(band_scales.size):
             band_scales[block] = f32(1) / band_scales[block]
@@ -99,12 +102,11 @@ def decode(codes: Array, scales: Array, height: int, width: int, first_row: int,
         for row in range(codes.shape[1]):
             row_scales = scales[batch, (first_row + row) // height]
             for block in range(row_scales.size):
-                left, right = block * width, (block + 1) * width
-                values, target, scale = (
-                    codes[batch, row, left:right],
-                    out[batch, row, left:right],
-                    row_scales[block],
-                )
+                left = block * width
+                right = (block + 1) * width
+                values = codes[batch, row, left:right]
+                target = out[batch, row, left:right]
+                scale = row_scales[block]
                 if divide:
                     for index in range(values.size):
                         target[index] = narrow(out, load(values, index) / scale)

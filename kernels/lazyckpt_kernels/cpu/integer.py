@@ -6,30 +6,30 @@ formats' own decoders do, and then to the output's.
 
 import numpy as np
 
-from lazyckpt_kernels.cpu.lanes import LANES, floats, gather_words, largest, narrowed, widened
-from lazyckpt_kernels.cpu.lanes import bits as raw_bits
+from lazyckpt_kernels.cpu.lanes import LANES, floats, gather_words, narrowed
 from lazyckpt_kernels.cpu.numerics import (
     INFINITY_BITS,
     Array,
     Scalar,
-    by_carrier,
+    amax_bits,
+    bits_of,
     f32,
     float_of,
+    i32,
     inline,
     jit,
     load,
     narrow,
     round_like,
+    round_modest_like,
     u32,
 )
 from lazyckpt_kernels.cpu.spans import (
     PAIRS,
     gather,
     lane_numbers,
-    largest_magnitude_bits,
     look_up,
     read_eight,
-    read_sixteen,
     rounded_like,
     write_eight,
     write_sixteen,
@@ -37,82 +37,102 @@ from lazyckpt_kernels.cpu.spans import (
 
 # Adding this rounds to the nearest even integer, and leaves it in the low bits.
 _TO_INTEGER = f32(1.5 * 2**23)
-
-
-# What moves a byte of this type into 0..255.
-_sign_bias = by_carrier(uint8=lambda codes, _: 0, int8=lambda codes, _: 128)
+_NEGATIVE_ZERO = 0x80000000
 
 
 @inline
-def _range_around_zero(values: Array, start: int, stop: int) -> tuple[Scalar, Scalar]:
-    low = high = floats(lane_numbers() & 0)
-    for index in range(start, stop, PAIRS):
-        even, odd = read_sixteen(values, index, stop)
-        low, high = min(min(even, odd), low), max(max(even, odd), high)
-    return float_of(largest(raw_bits(low))), float_of(largest(raw_bits(high)))
+def _range_around_zero(values: Array) -> tuple[Scalar, Scalar]:
+    """The least and the greatest of zero and `values`. Comparing bits lets the loop vectorise."""
+    low_bits = u32(_NEGATIVE_ZERO)
+    high_bits = i32(0)
+    for index in range(values.size):
+        value_bits = bits_of(load(values, index))
+        low_bits = max(low_bits, value_bits)
+        high_bits = max(high_bits, i32(value_bits))
+    low = float_of(low_bits) + f32(0)  # Adding zero makes a negative zero positive.
+    return low, float_of(u32(high_bits))
 
 
 @inline
-def _fit(
-    values: Array, bits: int, asymmetric: int, epsilon: float, scales: Array, zeros: Array, invalid: Array
-) -> None:
-    half, steps, group = f32(1 << (bits - 1)), f32((1 << bits) - 1), values.size // scales.size
-    for number in range(scales.size):
-        start = number * group
-        amax, zero = largest_magnitude_bits(values, start, start + group), f32(0)
-        if asymmetric:
-            low, high = _range_around_zero(values, start, start + group)
-            scale = round_like(values, round_like(values, high - low) / steps)
-            if low < 0 or scale > 0:
-                zero = round_like(values, -half - round_like(values, low / scale))
-                zero = (min(max(zero, -half), half - f32(1)) + _TO_INTEGER) - _TO_INTEGER
-        else:
-            scale = round_like(values, float_of(amax) / (steps * f32(0.5)))
-        if amax >= u32(INFINITY_BITS) or not scale < np.inf:
-            invalid[0], zero = 1, f32(0)
-        scales[number] = narrow(scales, f32(epsilon) if scale == 0 else scale)
-        zeros[number] = np.int32(zero + half)
-
-
-@inline
-def _codes(weight: Array, quotients: Scalar, asymmetric: int, zero: Scalar, half: Scalar) -> Scalar:
-    """In the low byte of each lane."""
-    steps = rounded_like(weight, quotients)
+def _fit(values: Array, bits: int, asymmetric: int, invalid: Array) -> tuple[Scalar, Scalar]:
+    """The scale and the zero point of one group."""
+    half = f32(1 << (bits - 1))
+    steps = f32((1 << bits) - 1)
+    amax = amax_bits(values, 0)
+    zero = f32(0)
     if asymmetric:
-        steps = rounded_like(weight, steps + zero)
-    return raw_bits(min(max(steps, -half), half - f32(1)) + (_TO_INTEGER + half))
+        low, high = _range_around_zero(values)
+        scale = round_like(values, round_like(values, high - low) / steps)
+        if low < 0 or scale > 0:
+            zero = round_like(values, -half - round_like(values, low / scale))
+            zero = (min(max(zero, -half), half - f32(1)) + _TO_INTEGER) - _TO_INTEGER
+    else:
+        scale = round_like(values, float_of(amax) / (steps * f32(0.5)))
+    if amax >= u32(INFINITY_BITS) or not scale < np.inf:
+        invalid[0] = 1
+        zero = f32(0)
+    return scale, zero
+
+
+@inline
+def _code(values: Array, index: int, scale: Scalar, asymmetric: int, zero: Scalar, half: Scalar) -> Scalar:
+    """A value's code plus `half`, in the low byte of the result."""
+    steps = round_modest_like(values, load(values, index) / scale)
+    if asymmetric:
+        steps = round_modest_like(values, steps + zero)
+    # Unlike `min` and `max` of floats, each of these is a single instruction.
+    highest = half - f32(1)
+    steps = steps if steps > -half else -half
+    steps = steps if steps < highest else highest
+    return bits_of(steps + (_TO_INTEGER + half))
+
+
+@inline
+def _encode_group(values: Array, bits: int, scale: Scalar, asymmetric: int, zero: Scalar, out: Array) -> None:
+    half = f32(1 << (bits - 1))
+    if bits == 8:
+        for index in range(values.size):
+            out[index] = _code(values, index, scale, asymmetric, zero, half)
+        return
+    for pair in range(values.size >> 1):
+        low = _code(values, 2 * pair, scale, asymmetric, zero, half)
+        high = _code(values, 2 * pair + 1, scale, asymmetric, zero, half)
+        out[pair] = u32(low | u32(high << u32(4)))
+    if values.size & 1:
+        out[values.size >> 1] = _code(values, values.size - 1, scale, asymmetric, zero, half)
 
 
 @jit
 def encode(
     weight: Array, bits: int, asymmetric: int, epsilon: float, codes: Array, scales: Array, zeros: Array, invalid: Array
 ) -> None:
-    """compressed-tensors' rule for 4 or 8 bits, every step rounded to the weight's type.
+    """compressed-tensors' rule for 4 or 8 bits, with every step rounded to the weight's type.
 
-    Each row has `scales.shape[1]` equal groups, of even size if there are several. `codes` and `zeros` are uint8 and
-    hold their values plus 2^(bits-1); `zeros` are not packed. Sets `invalid[0]` on NaN, infinity or an infinite range.
+    Each row has `scales.shape[1]` equal groups, of even size if there are several. `codes` and
+    `zeros` are uint8 and hold their values plus 2^(bits-1). `zeros` are not packed.
+    Sets `invalid[0]` on NaN, infinity or an infinite range.
+
+    The rule is `calculate_qparams` in
+    https://github.com/vllm-project/compressed-tensors/blob/main/src/compressed_tensors/quantization/utils/helpers.py
     """
-    columns, half = weight.shape[1], f32(1 << (bits - 1))
-    group = columns // scales.shape[1]
+    columns = weight.shape[1]
+    width = columns // scales.shape[1]
+    half = f32(1 << (bits - 1))
     for row in range(weight.shape[0]):
-        values, out, row_scales = weight[row], codes[row], scales[row]
-        _fit(values, bits, asymmetric, epsilon, row_scales, zeros[row], invalid)
-        for number in range(row_scales.size):
-            scale, zero, stop = load(row_scales, number), f32(zeros[row, number]) - half, (number + 1) * group
-            if bits == 8:
-                for column in range(number * group, stop, LANES):
-                    quotients = widened(values, read_eight(values, column, stop)) / scale
-                    write_eight(out, column, stop, _codes(values, quotients, asymmetric, zero, half))
-            else:
-                for column in range(number * group, stop, PAIRS):
-                    even, odd = read_sixteen(values, column, stop)
-                    low = _codes(values, even / scale, asymmetric, zero, half)
-                    high = _codes(values, odd / scale, asymmetric, zero, half)
-                    write_eight(out, column >> 1, (stop + 1) >> 1, low | high << 4)
-        if columns * bits % 8:
-            out[columns >> 1] &= 0xF
-        for index in range((columns * bits + 7) >> 3, out.size):
-            out[index] = 0
+        row_scales = scales[row]
+        # All scales come first, so that no group waits for its own reduction.
+        for group in range(row_scales.size):
+            values = weight[row, group * width : (group + 1) * width]
+            scale, zero = _fit(values, bits, asymmetric, invalid)
+            row_scales[group] = narrow(row_scales, f32(epsilon) if scale == 0 else scale)
+            zeros[row, group] = i32(zero + half)
+        for group in range(row_scales.size):
+            values = weight[row, group * width : (group + 1) * width]
+            zero = f32(zeros[row, group]) - half
+            out = codes[row, (group * width * bits) >> 3 :]
+            _encode_group(values, bits, load(row_scales, group), asymmetric, zero, out)
+        for padding in range((columns * bits + 7) >> 3, codes.shape[1]):
+            codes[row, padding] = 0
 
 
 @jit
@@ -129,6 +149,7 @@ def pack_rows(values: Array, bits: int, words: Array) -> None:
 
 @inline
 def _awq_field(row: int) -> int:
+    """Which nibble of its word holds a row. AWQ stores the even rows, then the odd ones."""
     return (row >> 1 & 3) | (row & 1) << 2
 
 
@@ -140,7 +161,9 @@ def unpack_rows(words: Array, bits: int, interleaved: int, increment: int, value
     """
     for row in range(values.shape[0]):
         position = ((row & ~7) | _awq_field(row) if interleaved else row) * bits
-        band, shift, mask = position >> 5, position & 31, (1 << bits) - 1
+        band = position >> 5
+        shift = position & 31
+        mask = (1 << bits) - 1
         for column in range(values.shape[1]):
             word = np.int64(words[band, column]) & 0xFFFFFFFF
             if shift + bits > 32:
@@ -155,7 +178,8 @@ def unpack_columns(codes: Array, bits: int, values: Array) -> None:
     """One uint8 for each field of 1 to 8 bits along the rows of uint8 `codes`."""
     for row in range(values.shape[0]):
         for column in range(values.shape[1]):
-            index, shift = column * bits >> 3, column * bits & 7
+            index = column * bits >> 3
+            shift = column * bits & 7
             field = np.int64(codes[row, index])
             if shift + bits > 8:
                 field |= np.int64(codes[row, index + 1]) << 8
@@ -164,6 +188,7 @@ def unpack_columns(codes: Array, bits: int, values: Array) -> None:
 
 @inline
 def _as_floats(codes: Scalar) -> Scalar:
+    """Small integers as floats, by way of the low bits of 2^23."""
     return floats(codes | (150 << 23)) - 2.0**23
 
 
@@ -174,8 +199,16 @@ def _decoded(codes: Scalar, zero: Scalar, scale: Scalar, factor: float, scales: 
 
 @inline
 def _nibble_table(zero: Scalar, scale: Scalar, factor: float, scales: Array, out: Array) -> Scalar:
+    """The sixteen values that a group can hold, as `out` stores them."""
     low = _decoded(lane_numbers(), zero, scale, factor, scales, out)
     return low, _decoded(lane_numbers() + LANES, zero, scale, factor, scales, out)
+
+
+@inline
+def _decode_bytes(codes: Array, zero: Scalar, scale: Scalar, factor: Scalar, scales: Array, out: Array) -> None:
+    for index in range(out.size):
+        product = round_modest_like(scales, (f32(i32(codes[index])) - zero) * scale)
+        out[index] = narrow(out, product * factor)
 
 
 @jit
@@ -196,20 +229,21 @@ def decode(
     `codes` are uint8 holding fields of 4 or 8 bits, or int8; `zeros` are uint8 or int8. With 4 bits, several
     blocks in a row need an even `width`. Row 0 is row `first_row` of its block.
     """
-    bias = _sign_bias(codes, 0)
     for row in range(out.shape[0]):
         band = (first_row + row) // height
-        source, target, row_scales = codes[row], out[row], scales[band]
+        source = codes[row]
+        target = out[row]
+        row_scales = scales[band]
         for number in range(row_scales.size):
-            scale, zero = load(row_scales, number), f32(np.int64(zeros[band, number]) + offset + bias)
-            stop = min((number + 1) * width, target.size)
+            scale = load(row_scales, number)
+            zero = f32(np.int64(zeros[band, number]) + offset)
+            start = number * width
+            stop = min(start + width, target.size)
             if bits == 8:
-                for column in range(number * width, stop, LANES):
-                    found = read_eight(source, column, stop) + bias & 0xFF
-                    write_eight(target, column, stop, _decoded(found, zero, scale, factor, scales, out))
+                _decode_bytes(source[start:stop], zero, scale, f32(factor), scales, target[start:stop])
             else:
                 low, high = _nibble_table(zero, scale, factor, scales, out)
-                for column in range(number * width, stop, PAIRS):
+                for column in range(start, stop, PAIRS):
                     pairs = read_eight(source, column >> 1, source.size)
                     write_sixteen(target, column, stop, look_up(low, high, pairs), look_up(low, high, pairs >> 4))
 
@@ -231,7 +265,9 @@ def decode_indexed(
     Rows of `codes` are whole words. `spare` is float32 `[2, scales.shape[1]]`.
     Sets `invalid[0]`, and may stop, if a group does not exist.
     """
-    columns, count, width = out.shape[1], scales.shape[1], 0
+    columns = out.shape[1]
+    count = scales.shape[1]
+    width = 0
     for column in range(columns):
         if not 0 <= groups[column] < count:
             invalid[0] = 1
@@ -244,16 +280,22 @@ def decode_indexed(
         decode(codes, bits, scales, zeros, offset, 1.0, 1, width, 0, out)
         return
     for row in range(out.shape[0]):
-        source, target, row_scales, steps, points = codes[row], out[row], scales[row], spare[0], spare[1]
+        source = codes[row]
+        target = out[row]
+        row_scales = scales[row]
+        steps = spare[0]
+        points = spare[1]
         for number in range(count):
-            steps[number], points[number] = load(row_scales, number), np.int64(zeros[row, number]) + offset
+            steps[number] = load(row_scales, number)
+            points[number] = np.int64(zeros[row, number]) + offset
         for column in range(0, columns, LANES):
             if bits == 8:
                 found = read_eight(source, column, columns)
             else:
                 found = gather_words(source, column >> 1, 0) >> lane_numbers() * 4 & 0xF
             numbers = read_eight(groups, column, columns)
-            zero, scale = floats(gather(points, numbers)), floats(gather(steps, numbers))
+            zero = floats(gather(points, numbers))
+            scale = floats(gather(steps, numbers))
             write_eight(target, column, columns, _decoded(found, zero, scale, 1.0, scales, out))
 
 
@@ -261,7 +303,10 @@ def decode_indexed(
 def decode_interleaved(words: Array, scales: Array, zeros: Array, width: int, out: Array) -> None:
     """AWQ's `(code - zero) * scale`: a row of int32 `words` holds eight rows, in groups of `width` columns."""
     for row in range(out.shape[0]):
-        source, target, row_scales, shift = words[row >> 3], out[row], scales[row], 4 * _awq_field(row)
+        source = words[row >> 3]
+        target = out[row]
+        row_scales = scales[row]
+        shift = 4 * _awq_field(row)
         for number in range(row_scales.size):
             low, high = _nibble_table(f32(zeros[row, number]), load(row_scales, number), 1.0, scales, out)
             stop = min((number + 1) * width, target.size)

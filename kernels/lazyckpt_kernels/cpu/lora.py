@@ -31,11 +31,15 @@ def merge(
     Sets `invalid[0]` if `out` holds NaN or infinity. `panel` and `sums` are float32 working space, of no meaning
     afterwards: at least `64 * rank` elements, and `[4, a multiple of 64]`.
     """
-    (rows, columns), rank, factor = weight.shape, right.shape[0], f32(scale)
-    panel_width, strip_width = panel.size // rank // TILE_COLUMNS * TILE_COLUMNS, sums.shape[1]
+    rows, columns = weight.shape
+    rank = right.shape[0]
+    factor = f32(scale)
+    panel_width = panel.size // rank // TILE_COLUMNS * TILE_COLUMNS
+    strip_width = sums.shape[1]
     largest = u32(0)
     for band in range(_count(columns, panel_width)):
-        first, last = band * panel_width, min((band + 1) * panel_width, columns)
+        first = band * panel_width
+        last = min((band + 1) * panel_width, columns)
         _pack(right, first, last, panel)
         for top in range(0, rows, TILE_ROWS):
             for strip in range(_count(last - first, strip_width)):
@@ -44,7 +48,9 @@ def merge(
                 for column in range(start, stop, TILE_COLUMNS):
                     multiply_tile(left, top, panel[(column - first) * rank :], sums, column - start)
                 for row in range(top, min(top + TILE_ROWS, rows)):
-                    values, totals, target = weight[row, start:stop], sums[row - top], out[row, start:stop]
+                    values = weight[row, start:stop]
+                    totals = sums[row - top]
+                    target = out[row, start:stop]
                     for index in range(values.size):
                         target[index] = narrow(out, load(values, index) + totals[index] * factor)
             for row in range(top, min(top + TILE_ROWS, rows)):
@@ -83,7 +89,8 @@ def normalize_rows(values: Array, magnitudes: Array, lanes: Array, out: Array, i
     and the lanes are then added first to last. The norm is the float64 root, rounded to float32.
     """
     for row in range(values.shape[0]):
-        source, target = values[row], out[row]
+        source = values[row]
+        target = out[row]
         for lane in range(lanes.size):
             lanes[lane] = 0
         for group in range(_count(source.size, lanes.size)):
@@ -119,7 +126,8 @@ def column_squares(values: Array, height: int, sums: Array) -> None:
 def scale_columns(values: Array, factors: Array, out: Array, invalid: Array) -> None:
     """`out = round(values * factors)`, with a float32 factor for each column. Sets `invalid[0]` as `merge` does."""
     for row in range(values.shape[0]):
-        source, target = values[row], out[row]
+        source = values[row]
+        target = out[row]
         for index in range(source.size):
             target[index] = narrow(out, source[index] * factors[index])
         if amax_bits(target, 0) >= u32(INFINITY_BITS):
@@ -134,10 +142,14 @@ def survival(before: Array, wanted: Array, stored: Array, sums: Array) -> None:
     and it reaches no weight, so any order will do.
     """
     lanes = sums.shape[1]
-    squares, kept, errors = sums[0], sums[1], sums[2]
+    squares = sums[0]
+    kept = sums[1]
+    errors = sums[2]
     for group in range(_count(before.size, lanes)):
         start = group * lanes
-        old, ideal, new = before[start : start + lanes], wanted[start : start + lanes], stored[start : start + lanes]
+        old = before[start : start + lanes]
+        ideal = wanted[start : start + lanes]
+        new = stored[start : start + lanes]
         for index in range(old.size):
             delta = np.float64(load(ideal, index) - load(old, index))
             error = np.float64(load(new, index) - load(ideal, index))

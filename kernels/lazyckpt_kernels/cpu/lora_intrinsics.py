@@ -25,10 +25,12 @@ def _generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any
     left, panel, sums = (
         context.make_array(signature.args[position])(context, builder, arguments[position]) for position in (0, 2, 3)
     )
-    top, column = arguments[1], arguments[4]
+    top = arguments[1]
+    column = arguments[4]
     rows, rank = cgutils.unpack_tuple(builder, left.shape)
     _, sums_stride = cgutils.unpack_tuple(builder, sums.shape)
-    index, lane = rows.type, ir.IntType(32)
+    index = rows.type
+    lane = ir.IntType(32)
     vector = ir.VectorType(ir.FloatType(), TILE_COLUMNS)
     fma = cgutils.get_or_insert_function(
         builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.fma.v{TILE_COLUMNS}f32"

@@ -8,12 +8,23 @@ A kernel sets `invalid[0]` when it meets NaN or infinity.
 import numpy as np
 
 from lazyckpt_kernels.cpu.lanes import LANES, floats, gather_words, narrowed, read, read_pairs, where, widened, write
-from lazyckpt_kernels.cpu.numerics import INFINITY_BITS, Array, Scalar, f32, float_of, i32, inline, jit, round_like, u32
+from lazyckpt_kernels.cpu.numerics import (
+    INFINITY_BITS,
+    Array,
+    Scalar,
+    amax_bits,
+    f32,
+    float_of,
+    i32,
+    inline,
+    jit,
+    round_like,
+    u32,
+)
 from lazyckpt_kernels.cpu.spans import (
     PAIRS,
     gather,
     lane_numbers,
-    largest_magnitude_bits,
     look_up,
     pick,
     read_eight,
@@ -56,7 +67,7 @@ def _scaled(table: Array, scale: Scalar, out: Array) -> Scalar:
 @inline
 def _measure(values: Array, block: int, first: int, last: int, absmax: Array, invalid: Array) -> None:
     for number in range(first, last):
-        largest = largest_magnitude_bits(values, number * block, min((number + 1) * block, values.size))
+        largest = amax_bits(values[number * block : (number + 1) * block], 0)
         if largest >= u32(INFINITY_BITS):
             invalid[0] = 1
         absmax[number] = float_of(largest)
@@ -74,7 +85,8 @@ def sum_groups(absmax: Array, sums: Array) -> None:
     """The float64 sum of each 256 entries in each row."""
     for row in range(absmax.shape[0]):
         for group in range(sums.shape[1]):
-            values, total = absmax[row, group * GROUP : (group + 1) * GROUP], 0.0
+            values = absmax[row, group * GROUP : (group + 1) * GROUP]
+            total = 0.0
             for index in range(values.size):
                 total += np.float64(values[index])
             sums[row, group] = total
@@ -83,7 +95,8 @@ def sum_groups(absmax: Array, sums: Array) -> None:
 @jit
 def encode(weight: Array, block: int, bounds: Array, codes: Array, absmax: Array, invalid: Array) -> None:
     """bitsandbytes' rule on 1-D arrays: a whole block is multiplied by a reciprocal, and a short one divided."""
-    whole, tree = weight.size // block, _search_tree(bounds)
+    whole = weight.size // block
+    tree = _search_tree(bounds)
     # Scales come first for a run of blocks, so that no block waits for its own reduction.
     for first in range(0, absmax.size, 32):
         _measure(weight, block, first, min(first + 32, absmax.size), absmax, invalid)
@@ -91,7 +104,8 @@ def encode(weight: Array, block: int, bounds: Array, codes: Array, absmax: Array
             multiplier = f32(1) / max(absmax[number], _SMALLEST_SCALE)
             for index in range(number * block, (number + 1) * block, PAIRS):
                 even, odd = read_pairs(weight, index)
-                high, low = widened(weight, even) * multiplier, widened(weight, odd) * multiplier
+                high = widened(weight, even) * multiplier
+                low = widened(weight, odd) * multiplier
                 write(codes, index >> 1, _codes(high, tree) << 4 | _codes(low, tree))
     if whole < absmax.size:
         scale = absmax[whole] = max(absmax[whole], _SMALLEST_SCALE)
@@ -104,7 +118,8 @@ def encode(weight: Array, block: int, bounds: Array, codes: Array, absmax: Array
 def encode_scales(absmax: Array, offset: Array, bins: Array, codes: Array, nested: Array) -> None:
     """Double quantization of `absmax - offset[0]`. `bins` has the code for each of 65,536 steps from -1 to 1."""
     for group in range(nested.size):
-        values, out = absmax[group * GROUP : (group + 1) * GROUP], codes[group * GROUP : (group + 1) * GROUP]
+        values = absmax[group * GROUP : (group + 1) * GROUP]
+        out = codes[group * GROUP : (group + 1) * GROUP]
         largest = f32(0)
         for index in range(values.size):
             largest = max(largest, abs(values[index] - offset[0]))
@@ -120,7 +135,8 @@ def encode_scales(absmax: Array, offset: Array, bins: Array, codes: Array, neste
 def decode_scales(codes: Array, table: Array, nested: Array, group: int, offset: Array, absmax: Array) -> None:
     """`table[code] * nested + offset[0]` on 1-D arrays, with one `nested` for each `group` codes."""
     for number in range(nested.size):
-        values, out = codes[number * group : (number + 1) * group], absmax[number * group : (number + 1) * group]
+        values = codes[number * group : (number + 1) * group]
+        out = absmax[number * group : (number + 1) * group]
         for index in range(values.size):
             out[index] = table[values[index]] * nested[number] + offset[0]
 
@@ -141,9 +157,12 @@ def round_trip(weight: Array, block: int, absmax: Array, means: Array, bounds: A
 
     `absmax` is from `block_maxima`, and `means` has one float32 for each row. A short group is padded with zeros.
     """
-    length, tree = weight.shape[1], _search_tree(bounds)
+    length = weight.shape[1]
+    tree = _search_tree(bounds)
     for row in range(weight.shape[0]):
-        values, target, mean = weight[row], out[row], means[row]
+        values = weight[row]
+        target = out[row]
+        mean = means[row]
         for first in range(0, absmax.shape[1], GROUP):
             maxima = absmax[row, first : first + GROUP]
             spread = mean if maxima.size < GROUP else f32(0)
@@ -155,7 +174,8 @@ def round_trip(weight: Array, block: int, absmax: Array, means: Array, bounds: A
                 steps = min(max(round_like(weight, steps), f32(-127)), f32(127)) if steps == steps else f32(0)
                 steps = (steps + _TO_INTEGER) - _TO_INTEGER
                 low, high = _scaled(table, round_like(weight, round_like(weight, steps / factor) + mean), out)
-                start, largest = (first + number) * block, maxima[number]
+                start = (first + number) * block
+                largest = maxima[number]
                 for index in range(start, min(start + block, length), PAIRS):
                     even, odd = read_sixteen(values, index, length)
                     left = _codes(rounded_like(weight, even / largest), tree)

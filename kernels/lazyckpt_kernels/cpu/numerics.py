@@ -154,6 +154,24 @@ round_like = by_carrier(
 )
 
 
+@inline
+def _round_modest_to_float16(value: Scalar) -> Scalar:
+    # Adding 2^13 times a value's own power of two rounds off its last 13 bits.
+    exponent = max(u32(bits_of(value) & u32(INFINITY_BITS)), u32(113 << 23))
+    shifter = float_of(u32(exponent + u32(13 << 23)))
+    magnitude = float_of(magnitude_bits(value)) + shifter - shifter
+    magnitude = magnitude * f32(2.0**112) * f32(2.0**-112)  # This overflows where float16 does.
+    return float_of(u32(bits_of(magnitude) | u32(bits_of(value) & u32(0x80000000))))
+
+
+# round_modest_like(array, value): a quicker `round_like`, for products and quotients of the array's type.
+round_modest_like = by_carrier(
+    float32=lambda array, value: value,
+    uint16=lambda array, value: _round_to_bfloat16(value),
+    int16=lambda array, value: _round_modest_to_float16(value),
+)
+
+
 def _largest_of_16_bits(row: Array, start: Scalar) -> Scalar:
     largest = u16(0)
     for index in range(row.size):

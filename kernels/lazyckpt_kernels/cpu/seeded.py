@@ -23,7 +23,8 @@ def uniform(out: Array, first_key: int, second_key: int, top: int, left: int, st
     """
     scale = f32(step)
     for number in range(out.shape[0]):
-        row, position = out[number], u32(top + number)
+        row = out[number]
+        position = u32(top + number)
         first = _hash(position, u32(first_key), u32(second_key))
         second = _hash(position, u32(second_key), u32(~first_key))
         column = u32(left)

@@ -14,7 +14,6 @@ from lazyckpt_kernels.cpu.lanes import (
     LANES,
     bits,
     floats,
-    largest,
     read,
     read_pairs,
     where,
@@ -36,7 +35,8 @@ def _spare(typing_context: Any, array: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         storage = ir.ArrayType(context.get_data_type(array.dtype), PAIRS)
         data = cgutils.gep_inbounds(builder, cgutils.alloca_once(builder, storage, zfill=True), 0, 0)
-        spare, size = context.make_array(array)(context, builder), cgutils.intp_t(array.dtype.bitwidth // 8)
+        spare = context.make_array(array)(context, builder)
+        size = cgutils.intp_t(array.dtype.bitwidth // 8)
         context.populate_array(spare, data=data, shape=[size.type(PAIRS)], strides=[size], itemsize=size, meminfo=None)
         return spare._getvalue()
 
@@ -135,16 +135,6 @@ def write_sixteen(array: Array, start: int, stop: int, even: Scalar, odd: Scalar
         spare = _spare(array)
         write_pairs(spare, 0, even, odd)
         _copy(spare, 0, array, start, stop - start)
-
-
-@inline
-def largest_magnitude_bits(array: Array, start: int, stop: int) -> Scalar:
-    """Infinity and NaN rank above every finite value."""
-    found = lane_numbers() & 0
-    for index in range(start, stop, PAIRS):
-        even, odd = read_sixteen(array, index, stop)
-        found = max(found, max(bits(even) & MAGNITUDE, bits(odd) & MAGNITUDE))
-    return largest(found)
 
 
 @inline
