@@ -23,7 +23,8 @@ from lazyckpt_kernels.gpu.numerics import (
     unpack_nibbles,
 )
 
-_MX_BLOCKS, _NV_BLOCKS = tl.constexpr(TILE // 32), tl.constexpr(TILE // 16)
+_MX_BLOCKS = tl.constexpr(TILE // 32)
+_NV_BLOCKS = tl.constexpr(TILE // 16)
 
 
 @jit
@@ -57,13 +58,16 @@ def _mx_places(count: Block, COLUMNS: tl.constexpr, GROUPS: tl.constexpr) -> Blo
     if COLUMNS:
         ACROSS: tl.constexpr = (COLUMNS + _MX_BLOCKS - 1) // _MX_BLOCKS
         number = tl.program_id(0).to(tl.int64)
-        group, batch = number % GROUPS, number // GROUPS // ACROSS
+        group = number % GROUPS
+        batch = number // GROUPS // ACROSS
         column = number // GROUPS % ACROSS * _MX_BLOCKS + tl.arange(0, _MX_BLOCKS)[:, None]
-        block, inside = (batch * COLUMNS + column) * GROUPS + group, column < COLUMNS
+        block = (batch * COLUMNS + column) * GROUPS + group
+        inside = column < COLUMNS
         index = ((batch * GROUPS + group) * 32 + tl.arange(0, 32)[None, :]) * COLUMNS + column
     else:
         block = positions(_MX_BLOCKS)[:, None]
-        index, inside = block * 32 + tl.arange(0, 32)[None, :], block < count
+        index = block * 32 + tl.arange(0, 32)[None, :]
+        inside = block < count
     return block, index, inside
 
 
@@ -155,7 +159,8 @@ def row_amax(weight: Tensor, out: Tensor, invalid: Tensor) -> None:
 
 @jit
 def _encode_nv(weight: Block, global_scale: Block, codes: Block, scales: Block, count: Block) -> None:
-    block, overall = positions(_NV_BLOCKS)[:, None], tl.load(global_scale)
+    block = positions(_NV_BLOCKS)[:, None]
+    overall = tl.load(global_scale)
     values = load(weight, block * 16 + tl.arange(0, 16)[None, :], block < count)
     amax = float_of(tl.max(magnitude_bits(values), axis=1)[:, None])
     nearest = to_e4m3(overall * round_like(weight, divide(amax, 6.0))).to(tl.int32)
@@ -173,7 +178,8 @@ def encode_nv(weight: Tensor, global_scale: Tensor, codes: Tensor, scales: Tenso
 def _decode_nv(
     codes: Block, scales: Block, global_scale: Block, out: Block, count: Block, DIVIDE: tl.constexpr
 ) -> None:
-    block, overall = positions(_NV_BLOCKS)[:, None], tl.load(global_scale)
+    block = positions(_NV_BLOCKS)[:, None]
+    overall = tl.load(global_scale)
     scale = load(scales, block, block < count)
     step = divide(scale, overall) if DIVIDE else scale * overall
     values = _load_values(codes, block, block < count, 8)

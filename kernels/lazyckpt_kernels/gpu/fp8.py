@@ -97,14 +97,18 @@ def _encode_blocks(
     """One program for each block, which it walks in tiles."""
     ACROSS: tl.constexpr = (COLUMNS + BLOCK_WIDTH - 1) // BLOCK_WIDTH
     number = tl.program_id(0).to(tl.int64)
-    top, left = number // ACROSS * BLOCK_HEIGHT, number % ACROSS * BLOCK_WIDTH
-    bottom, right = tl.minimum(top + BLOCK_HEIGHT, rows), tl.minimum(left + BLOCK_WIDTH, COLUMNS)
-    first_rows, first_columns = top + tl.arange(0, HEIGHT)[:, None], left + tl.arange(0, WIDTH)[None, :]
+    top = number // ACROSS * BLOCK_HEIGHT
+    left = number % ACROSS * BLOCK_WIDTH
+    bottom = tl.minimum(top + BLOCK_HEIGHT, rows)
+    right = tl.minimum(left + BLOCK_WIDTH, COLUMNS)
+    first_rows = top + tl.arange(0, HEIGHT)[:, None]
+    first_columns = left + tl.arange(0, WIDTH)[None, :]
 
     peaks = tl.full((HEIGHT, WIDTH), 0, tl.int32)
     for down in range(0, BLOCK_HEIGHT, HEIGHT):
         for along in range(0, BLOCK_WIDTH, WIDTH):
-            row, column = first_rows + down, first_columns + along
+            row = first_rows + down
+            column = first_columns + along
             value = load(weight, row * COLUMNS + column, (row < bottom) & (column < right))
             peaks = tl.maximum(peaks, magnitude_bits(value))
     largest = tl.max(peaks)
@@ -118,8 +122,10 @@ def _encode_blocks(
 
     for down in range(0, BLOCK_HEIGHT, HEIGHT):
         for along in range(0, BLOCK_WIDTH, WIDTH):
-            row, column = first_rows + down, first_columns + along
-            index, inside = row * COLUMNS + column, (row < bottom) & (column < right)
+            row = first_rows + down
+            column = first_columns + along
+            index = row * COLUMNS + column
+            inside = (row < bottom) & (column < right)
             store(codes, index, load(weight, index, inside) * multiplier, inside)
 
 
@@ -127,7 +133,8 @@ def encode_blocks(
     weight: Tensor, height: int, width: int, power_of_two: int, codes: Tensor, scales: Tensor, invalid: Tensor
 ) -> None:
     rows, columns = weight.shape
-    height, width = min(height, power_of_two_above(rows)), min(width, columns)
+    height = min(height, power_of_two_above(rows))
+    width = min(width, columns)
     tile_height, tile_width = tile_for(width)
     constants = bool(power_of_two), columns, height, width, min(tile_height, power_of_two_above(height)), tile_width
     launch(_encode_blocks, scales.numel(), weight, codes, scales, invalid, rows, *constants)
@@ -151,7 +158,8 @@ def _decode(
     WIDTH: tl.constexpr,
 ) -> None:
     row, column = tile_positions(COLUMNS, HEIGHT, WIDTH)
-    index, inside = row * COLUMNS + column, (row < all_rows) & (column < COLUMNS)
+    index = row * COLUMNS + column
+    inside = (row < all_rows) & (column < COLUMNS)
     band = row // rows * bands + (row % rows + first_row) // BLOCK_HEIGHT
     if ACROSS == 1:
         scale = load(scales, band, row < all_rows)
@@ -164,7 +172,8 @@ def _decode(
 
 
 def decode(codes: Tensor, scales: Tensor, height: int, width: int, first_row: int, divide: int, out: Tensor) -> None:
-    (batches, rows, columns), (_, bands, across) = codes.shape, scales.shape
+    batches, rows, columns = codes.shape
+    _, bands, across = scales.shape
     tile = tile_for(columns)
     count = tile_count(batches * rows, columns, tile)
     constants = bool(divide), columns, height, width, across, *tile

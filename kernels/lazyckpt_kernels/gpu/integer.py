@@ -37,8 +37,10 @@ def _fit_range(
     for left in range(0, GROUP, WIDTH):
         index, inside = run_positions(start, left, size, GROUP, WIDTH)
         values = load(weight, index, inside)
-        lows, highs = tl.where(values < lows, values, lows), tl.where(values > highs, values, highs)
-    low, high = tl.min(lows, axis=1)[:, None], tl.max(highs, axis=1)[:, None]
+        lows = tl.where(values < lows, values, lows)
+        highs = tl.where(values > highs, values, highs)
+    low = tl.min(lows, axis=1)[:, None]
+    high = tl.max(highs, axis=1)[:, None]
     scale = round_like(weight, divide(round_like(weight, high - low), 2.0 * HALF - 1.0))
     zero = round_like(weight, -HALF - round_like(weight, divide(low, scale)))
     zero = (tl.minimum(tl.maximum(zero, -HALF), HALF - 1.0) + TO_INTEGER) - TO_INTEGER
@@ -66,12 +68,14 @@ def _encode(
     HALF: tl.constexpr = 2.0 ** (BITS - 1)
     GROUP_BYTES: tl.constexpr = (GROUP * BITS + 7) // 8
     number = positions(HEIGHT)[:, None]
-    start, exists = number * GROUP, number * GROUP < size
+    start = number * GROUP
+    exists = number * GROUP < size
     largest = amax_bits(weight, start, size, GROUP, WIDTH)
     if ASYMMETRIC:
         scale, zero = _fit_range(weight, start, size, HALF, GROUP, WIDTH)
     else:
-        scale, zero = round_like(weight, divide(float_of(largest), HALF - 0.5)), tl.full((HEIGHT, 1), 0, tl.float32)
+        scale = round_like(weight, divide(float_of(largest), HALF - 0.5))
+        zero = tl.full((HEIGHT, 1), 0, tl.float32)
     set_flag(invalid, tl.maximum(largest, magnitude_bits(scale)) >= INFINITY_BITS)
     scale = round_like(scales, tl.where(scale == 0, float_of(EPSILON_BITS), scale))
     store(scales, number, scale, exists)
@@ -104,7 +108,8 @@ def encode(
     zeros: Tensor,
     invalid: Tensor,
 ) -> None:
-    count, across = scales.numel(), scales.shape[1]
+    count = scales.numel()
+    across = scales.shape[1]
     group = weight.shape[1] // across
     tile = tile_for(group)
     constants = bits, bool(asymmetric), float_bits(epsilon), group, across, codes.shape[1], *tile
@@ -219,7 +224,8 @@ def decode_indexed(
 ) -> None:
     rows, columns = out.shape
     tile = tile_for(columns)
-    count, constants = tile_count(rows, columns, tile), (offset, scales.shape[1], bits, codes.shape[1], columns, *tile)
+    count = tile_count(rows, columns, tile)
+    constants = (offset, scales.shape[1], bits, codes.shape[1], columns, *tile)
     launch(_decode_indexed, count, codes, scales, zeros, groups, out, invalid, rows, *constants)
 
 

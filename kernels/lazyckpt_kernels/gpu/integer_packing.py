@@ -56,7 +56,8 @@ def _unpack_rows(
     row, column = tile_positions(COLUMNS, HEIGHT, WIDTH)
     inside = (row < rows) & (column < COLUMNS)
     position = ((row & -8) | awq_field(row) if INTERLEAVED else row) * BITS
-    index, shift = (position >> 5) * COLUMNS + column, position & 31
+    index = (position >> 5) * COLUMNS + column
+    shift = position & 31
     word = tl.load(words + index, mask=inside, other=0).to(tl.uint32, bitcast=True).to(tl.int64)
     if 32 % BITS:
         word |= tl.load(words + index + COLUMNS, mask=inside & (shift + BITS > 32), other=0).to(tl.int64) << 32
@@ -86,7 +87,8 @@ def _unpack_columns(
 ) -> None:
     row, column = tile_positions(COLUMNS, HEIGHT, WIDTH)
     inside = (row < rows) & (column < COLUMNS)
-    index, shift = row * ROW_BYTES + (column * BITS >> 3), (column * BITS & 7).to(tl.int32)
+    index = row * ROW_BYTES + (column * BITS >> 3)
+    shift = (column * BITS & 7).to(tl.int32)
     field = tl.load(codes + index, mask=inside, other=0).to(tl.int32)
     if 8 % BITS:
         field |= tl.load(codes + index + 1, mask=inside & (shift + BITS > 8), other=0).to(tl.int32) << 8

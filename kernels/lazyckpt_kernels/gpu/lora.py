@@ -36,13 +36,15 @@ def _merge(
 ) -> None:
     row, column = tile_positions(COLUMNS, HEIGHT, WIDTH)
     total = tl.full((HEIGHT, WIDTH), 0, tl.float32)
-    down, along = row * RANK, column
+    down = row * RANK
+    along = column
     for _ in range(RANK):
         first, second = tl.broadcast(load(left, down, row < rows), load(right, along, column < COLUMNS))
         total = tl.fma(first, second, total)
         down += 1
         along += COLUMNS
-    index, inside = row * COLUMNS + column, (row < rows) & (column < COLUMNS)
+    index = row * COLUMNS + column
+    inside = (row < rows) & (column < COLUMNS)
     store_checked(out, index, load(weight, index, inside) + total * float_of(scale_bits), inside, invalid)
 
 
@@ -50,7 +52,8 @@ def merge(
     weight: Tensor, left: Tensor, right: Tensor, scale: float, panel: Tensor, sums: Tensor, out: Tensor, invalid: Tensor
 ) -> None:
     rows, columns = weight.shape
-    count, constants = tile_count(rows, columns, _MERGE_TILE), (len(right), columns, *_MERGE_TILE)
+    count = tile_count(rows, columns, _MERGE_TILE)
+    constants = (len(right), columns, *_MERGE_TILE)
     launch(_merge, count, weight, left, right, out, invalid, float_bits(scale), rows, *constants)
 
 
@@ -65,7 +68,8 @@ def _normalize_rows(
     HEIGHT: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    row, lane = positions(HEIGHT)[:, None], tl.arange(0, LANES)[None, :]
+    row = positions(HEIGHT)[:, None]
+    lane = tl.arange(0, LANES)[None, :]
     lanes = tl.full((HEIGHT, LANES), 0, tl.float64)
     for left in range(0, COLUMNS, LANES):
         value = load(values, row * COLUMNS + left + lane, (row < rows) & (left + lane < COLUMNS)).to(tl.float64)
@@ -76,7 +80,8 @@ def _normalize_rows(
     factor = divide(load(magnitudes, row, row < rows), tl.sqrt(total).to(tl.float32)[:, None])
     for left in range(0, COLUMNS, 8 * LANES):
         column = left + tl.arange(0, 8 * LANES)[None, :]
-        index, inside = row * COLUMNS + column, (row < rows) & (column < COLUMNS)
+        index = row * COLUMNS + column
+        inside = (row < rows) & (column < COLUMNS)
         store_checked(out, index, load(values, index, inside) * factor, inside, invalid)
 
 
@@ -107,7 +112,8 @@ def _column_squares(
 
 
 def column_squares(values: Tensor, height: int, sums: Tensor) -> None:
-    (rows, columns), bands = values.shape, len(sums)
+    rows, columns = values.shape
+    bands = len(sums)
     tile = tile_for(columns, 256)  # Each thread walks down a band, so many small programs are needed.
     constants = min(height, rows), columns, *tile
     launch(_column_squares, tile_count(bands, columns, tile), values, sums, rows, bands, *constants)
@@ -125,7 +131,8 @@ def _scale_columns(
     WIDTH: tl.constexpr,
 ) -> None:
     row, column = tile_positions(COLUMNS, HEIGHT, WIDTH)
-    index, inside = row * COLUMNS + column, (row < rows) & (column < COLUMNS)
+    index = row * COLUMNS + column
+    inside = (row < rows) & (column < COLUMNS)
     store_checked(out, index, load(values, index, inside) * load(factors, column, column < COLUMNS), inside, invalid)
 
 

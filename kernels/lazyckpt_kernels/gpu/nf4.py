@@ -62,14 +62,16 @@ def _block_maxima(
 
 
 def block_maxima(weight: Tensor, block: int, absmax: Tensor, invalid: Tensor) -> None:
-    tile, extents = tile_for(block), (absmax.numel(), absmax.shape[1], weight.shape[1])
+    tile = tile_for(block)
+    extents = (absmax.numel(), absmax.shape[1], weight.shape[1])
     launch(_block_maxima, ceil_div(absmax.numel(), tile[0]), weight, absmax, invalid, *extents, block, *tile)
 
 
 @jit
 def _sum_groups(absmax: Block, sums: Block, count: Block, across: Block, length: Block, TILE: tl.constexpr) -> None:
     number = positions(TILE)
-    first, total = number % across * _GROUP, tl.full((TILE,), 0, tl.float64)
+    first = number % across * _GROUP
+    total = tl.full((TILE,), 0, tl.float64)
     start = number // across * length + first
     for step in range(_GROUP):
         total += load(absmax, start + step, (number < count) & (first + step < length)).to(tl.float64)
@@ -111,7 +113,8 @@ def _encode(
 
 def encode(weight: Tensor, block: int, bounds: Tensor, codes: Tensor, absmax: Tensor, invalid: Tensor) -> None:
     whole, rest = divmod(len(weight), block)
-    size, tile = whole * block, tile_for(block)
+    size = whole * block
+    tile = tile_for(block)
     launch(
         _encode, ceil_div(whole, tile[0]), weight, bounds, codes, absmax, invalid, size, size // 2, False, block, *tile
     )
@@ -168,7 +171,8 @@ def _decode(
 ) -> None:
     """Every block is a multiple of 16, so a row of 16 has one scale."""
     row = positions(HEIGHT)[:, None]
-    pair, index = row * 8 + tl.arange(0, 8)[None, :], row * 16 + tl.arange(0, 16)[None, :]
+    pair = row * 8 + tl.arange(0, 8)[None, :]
+    index = row * 16 + tl.arange(0, 16)[None, :]
     found = unpack_nibbles(tl.load(codes + pair, mask=pair < code_count, other=0), True)
     store(out, index, tl.load(table + found) * load(absmax, row // (BLOCK // 16), row * 16 < size), index < size)
 
@@ -192,7 +196,8 @@ def _round_trip(
 ) -> None:
     """One program for each group of blocks."""
     program = tl.program_id(0).to(tl.int64)
-    row, number = program // groups, program % groups * _GROUP + tl.arange(0, _GROUP)[:, None]
+    row = program // groups
+    number = program % groups * _GROUP + tl.arange(0, _GROUP)[:, None]
     mean = tl.load(means + row)
     largest = load(absmax, row * across + number, number < across)
     centred = round_like(weight, largest - mean)
@@ -203,7 +208,8 @@ def _round_trip(
     scale = round_like(weight, round_like(weight, divide((steps + TO_INTEGER) - TO_INTEGER, factor)) + mean)
     for left in range(0, BLOCK, 16):
         column = number * BLOCK + left + tl.arange(0, 16)[None, :]
-        index, inside = row * length + column, column < length
+        index = row * length + column
+        inside = column < length
         found = _codes(round_like(weight, divide(load(weight, index, inside), largest)), bounds)
         store(out, index, tl.load(table + found) * scale, inside)
 
@@ -211,6 +217,7 @@ def _round_trip(
 def round_trip(
     weight: Tensor, block: int, absmax: Tensor, means: Tensor, bounds: Tensor, table: Tensor, out: Tensor
 ) -> None:
-    (rows, length), across = weight.shape, absmax.shape[1]
+    rows, length = weight.shape
+    across = absmax.shape[1]
     groups = ceil_div(across, _GROUP.value)
     launch(_round_trip, rows * groups, weight, absmax, means, bounds, table, out, groups, across, length, block)

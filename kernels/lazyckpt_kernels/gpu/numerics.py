@@ -188,6 +188,7 @@ def pack_nibbles(codes: Block, HIGH_FIRST: tl.constexpr) -> Block:
 
 @jit
 def unpack_nibbles(pairs: Block, HIGH_FIRST: tl.constexpr) -> Block:
-    low, high = pairs.to(tl.int32) & 0xF, pairs.to(tl.int32) >> 4
+    low = pairs.to(tl.int32) & 0xF
+    high = pairs.to(tl.int32) >> 4
     both = tl.join(high, low) if HIGH_FIRST else tl.join(low, high)
     return tl.reshape(both, (pairs.shape[0], pairs.shape[1] * 2))

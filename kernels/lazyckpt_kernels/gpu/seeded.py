@@ -41,7 +41,8 @@ def _uniform(
     WIDTH: tl.constexpr,
 ) -> None:
     row, column = tile_positions(COLUMNS, HEIGHT, WIDTH)
-    first, second = _hash(top + row, first_key, second_key), _hash(top + row, second_key, first_key ^ -1)
+    first = _hash(top + row, first_key, second_key)
+    second = _hash(top + row, second_key, first_key ^ -1)
     odd = _hash(left + column, first, second).to(tl.int32, bitcast=True) >> 8 | 1
     store(out, row * COLUMNS + column, odd.to(tl.float32) * float_of(step_bits), (row < rows) & (column < COLUMNS))
 
