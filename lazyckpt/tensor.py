@@ -42,23 +42,16 @@ class LazyTensor:
 
     def __getitem__(self, index: Any) -> "LazyTensor":
         """Takes integers, slices, `...` and `None`, as NumPy does."""
-        items = list(index) if isinstance(index, tuple) else [index]
-        ellipses = [position for position, item in enumerate(items) if item is ...]
-        unnamed = len(self.shape) - sum(item is not None and item is not ... for item in items)
-        if unnamed < 0 or len(ellipses) > 1:
-            raise _BadIndexError(f"Too many indices for a tensor of shape {list(self.shape)}.")
-        at = ellipses[0] if ellipses else len(items)
-        items[at : at + 1] = [slice(None)] * unnamed
-
         ranges: list[range] = []
         shape = []
-        for item in items:
+        for item in _expand_index(index, self.shape):
             if item is None:
                 shape.append(1)
                 continue
-            ranges.append(_positions(item, self.shape[len(ranges)]))
+            positions = _positions(item, self.shape[len(ranges)])
+            ranges.append(positions)
             if isinstance(item, slice):
-                shape.append(len(ranges[-1]))
+                shape.append(len(positions))
         return LazyTensor(reshape(sliced(self._node, ranges), shape))
 
     def numpy(self) -> np.ndarray[Any, np.dtype[Any]]:
@@ -83,11 +76,23 @@ class LazyTensor:
         return f"LazyTensor(shape={self.shape}, dtype={self._node.dtype})"
 
 
+def _expand_index(index: Any, shape: tuple[int, ...]) -> list[Any]:
+    """The items of an index, with a full slice for each axis that `...` or the end leaves out."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    ellipses = [position for position, item in enumerate(items) if item is ...]
+    named_axes = sum(item is not None and item is not ... for item in items)
+    if named_axes > len(shape) or len(ellipses) > 1:
+        raise _BadIndexError(f"Too many indices for a tensor of shape {list(shape)}.")
+    gap = ellipses[0] if ellipses else len(items)
+    items[gap : gap + 1] = [slice(None)] * (len(shape) - named_axes)
+    return items
+
+
 def _positions(item: Any, extent: int) -> range:
+    """The positions that an integer or a slice picks along an axis."""
     try:
         if isinstance(item, slice):
-            picked = range(extent)[item]
-            return picked if len(picked) > 1 else range(max(picked.start, 0), max(picked.start, 0) + len(picked))
+            return _without_needless_step(range(extent)[item])
         if not isinstance(item, bool):
             position = range(extent)[operator.index(item)]
             return range(position, position + 1)
@@ -96,3 +101,11 @@ def _positions(item: Any, extent: int) -> range:
     except (TypeError, ValueError):
         pass
     raise _BadIndexError(f"Expected an integer or a slice as an index, found {item!r}. For more, call .numpy() first.")
+
+
+def _without_needless_step(picked: range) -> range:
+    """One position or none has no direction, and a forward range is cheaper to read."""
+    if len(picked) > 1:
+        return picked
+    start = max(picked.start, 0)
+    return range(start, start + len(picked))

@@ -23,11 +23,14 @@ from lazyckpt.storage.jsonfile import read_object
 
 @dataclass(frozen=True)
 class Audit:
+    """The result of checking an output against its own records. It is true when nothing differs."""
+
     checked: Sequence[str]
     failures: Mapping[str, str]
     size_only: Sequence[str]
     """Files that were copied on the Hub without being read, and so have no checksum."""
     unlisted: Sequence[str]
+    """Files that are there now, and were not part of the output."""
 
     @property
     def ok(self) -> bool:
@@ -40,45 +43,61 @@ class Audit:
         return {"ok": self.ok, **asdict(self)}
 
     def __str__(self) -> str:
-        lines = [
-            *([f"Checked by size alone: {some(self.size_only, 8)}"] if self.size_only else []),
-            *([f"Added since, and not checked: {some(self.unlisted, 8)}"] if self.unlisted else []),
-            *(f"{path}: {reason}" for path, reason in self.failures.items()),
-            f"OK: {len(self.checked)} files match their checksums."
-            if self.ok
-            else f"FAILED: {len(self.failures)} files differ.",
-        ]
+        lines = []
+        if self.size_only:
+            lines.append(f"Checked by size alone: {some(self.size_only, 8)}")
+        if self.unlisted:
+            lines.append(f"Added since, and not checked: {some(self.unlisted, 8)}")
+        lines += [f"{path}: {reason}" for path, reason in self.failures.items()]
+        if self.ok:
+            lines.append(f"OK: {len(self.checked)} files match their checksums.")
+        else:
+            lines.append(f"FAILED: {len(self.failures)} files differ.")
         return "\n".join(map(printable, lines))
 
 
 def audit(folder: Folder, entry: str | None, limits: Limits, progress: Progress) -> Audit:
-    failures: dict[str, str] = {}
-    expected: dict[str, tuple[Node, str]] = {}
-    size_only, unlisted = [], []
-    if (own := own_checksums(folder, entry)) is not None:
-        expected = own
-    else:
-        records, present = _read_manifest(folder), set(folder.names)
-        unlisted = sorted(present - {*records, MANIFEST})
-        # A loader may pick up a stray weight file in place of the recorded ones.
-        failures |= {
-            path: "is a weight file that was not part of the output" for path in unlisted if ".safetensors" in path
-        }
-        for path, record in records.items():
-            if path not in present:
-                failures[path] = "is missing"
-            elif (file := folder.file(path)).size != record["size"]:
-                failures[path] = f"has {file.size} bytes, and had {record['size']}"
-            elif "crc32" in record:
-                expected[path] = whole_file(file), record["crc32"]
-            else:
-                size_only.append(path)
+    """Uses the checksums within the container if it has any, and otherwise the folder's manifest."""
+    expected = own_checksums(folder, entry)
+    if expected is None:
+        return _audit_by_manifest(folder, limits, progress)
+    return Audit(list(expected), _find_mismatches(expected, limits, progress), [], [])
 
-    found = _checksums({path: node for path, (node, _) in expected.items()}, limits, progress)
-    failures |= {
-        path: f"has CRC32 {found[path]}, and had {crc}" for path, (_, crc) in expected.items() if found[path] != crc
-    }
+
+def _audit_by_manifest(folder: Folder, limits: Limits, progress: Progress) -> Audit:
+    records = _read_manifest(folder)
+    present = set(folder.names)
+    unlisted = sorted(present - {*records, MANIFEST})
+    failures = {}
+    for path in unlisted:
+        if ".safetensors" in path:  # A loader may pick it up in place of the recorded ones.
+            failures[path] = "is a weight file that was not part of the output"
+
+    expected = {}
+    size_only = []
+    for path, record in records.items():
+        if path not in present:
+            failures[path] = "is missing"
+            continue
+        file = folder.file(path)
+        if file.size != record["size"]:
+            failures[path] = f"has {file.size} bytes, and had {record['size']}"
+        elif "crc32" in record:
+            expected[path] = whole_file(file), record["crc32"]
+        else:
+            size_only.append(path)
+    failures |= _find_mismatches(expected, limits, progress)
     return Audit(list(expected), failures, size_only, unlisted)
+
+
+def _find_mismatches(expected: Mapping[str, tuple[Node, str]], limits: Limits, progress: Progress) -> dict[str, str]:
+    """From each file's bytes and recorded CRC32, a message for those that differ."""
+    found = _checksums({path: node for path, (node, _) in expected.items()}, limits, progress)
+    mismatches = {}
+    for path, (_, recorded) in expected.items():
+        if found[path] != recorded:
+            mismatches[path] = f"has CRC32 {found[path]}, and had {recorded}"
+    return mismatches
 
 
 def _read_manifest(folder: Folder) -> dict[str, Any]:
@@ -88,14 +107,17 @@ def _read_manifest(folder: Folder) -> dict[str, Any]:
         )
     file = folder.file(MANIFEST)
     manifest = read_object(file)
-    version, records = manifest.get("format_version"), manifest.get("files")
+    version = manifest.get("format_version")
+    records = manifest.get("files")
     if isinstance(version, int) and version > MANIFEST_VERSION:
         raise RefusedError(f"{file.label} has format version {version}. Upgrade lazyckpt to check it.")
-    if not isinstance(records, dict) or not all(
-        isinstance(item, dict) and type(item.get("size")) is int for item in records.values()
-    ):
+    if not isinstance(records, dict) or not all(map(_has_size, records.values())):
         raise RefusedError(f"{file.label}: expected `files` to give the size of each file as a whole number.")
     return records
+
+
+def _has_size(record: object) -> bool:
+    return isinstance(record, dict) and type(record.get("size")) is int
 
 
 def _checksums(files: Mapping[str, Node], limits: Limits, progress: Progress) -> dict[str, str]:
@@ -105,7 +127,8 @@ def _checksums(files: Mapping[str, Node], limits: Limits, progress: Progress) ->
 
         def task(node: Node, checksum: Checksum) -> Task:
             def deliver(region: Region, arrays: Sequence[HostArray]) -> None:
-                checksum.add(region[0][0], arrays[0].data)
+                offset, _ = region[0]
+                checksum.add(offset, arrays[0].data)
                 advance(arrays[0].nbytes)
 
             return Task(node, deliver)

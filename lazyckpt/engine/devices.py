@@ -21,7 +21,7 @@ _LEAST_FREE = 64 << 20
 
 
 def choose_executor(census: ProducerCensus, limits: Limits, reserved: int = 0) -> Executor:
-    """`reserved` is the memory that the caller itself needs under the cap."""
+    """The executor for `limits.device`. `reserved` is what the caller needs under the cap."""
     if limits.device == "cpu":
         return CpuExecutor(census, make_budget(census, limits, reserved), "as requested")
     if limits.device == "auto":
@@ -37,15 +37,18 @@ def choose_executor(census: ProducerCensus, limits: Limits, reserved: int = 0) -
 
 
 def _parse_indexes(device: str) -> list[int] | None:
+    """The GPUs that `cuda:0,1` names, or None for plain `cuda`."""
     match = _CUDA.fullmatch(re.sub(r"\s*,\s*(cuda:)?", ",", device))
     if match is None:
         raise RefusedError(f"Unknown device {device!r}. Choose auto, cpu, cuda, or some GPUs as in cuda:0,1.")
-    return list(dict.fromkeys(map(int, match[1].split(",")))) if match[1] else None
+    if not match[1]:
+        return None
+    return list(dict.fromkeys(map(int, match[1].split(","))))
 
 
 def _choose_freely(census: ProducerCensus, limits: Limits, reserved: int) -> Executor:
     """Asks the cheap questions first: torch is imported only when nothing else speaks against a GPU."""
-    reason = _reason_to_stay(census, limits)
+    reason = _reason_to_stay_on_cpu(census, limits)
     if reason is None:
         try:
             room = HostRoom.settle(census, limits, reserved, 1)
@@ -62,15 +65,18 @@ def _choose_freely(census: ProducerCensus, limits: Limits, reserved: int) -> Exe
     return CpuExecutor(census, make_budget(census, limits, reserved), reason)
 
 
-def _reason_to_stay(census: ProducerCensus, limits: Limits) -> str | None:
+def _reason_to_stay_on_cpu(census: ProducerCensus, limits: Limits) -> str | None:
     if not system.has_gpu_driver():
         return "no GPU was found"
     work = Workload.of(census)
+    if not work.elements and work.obstacles:
+        return f"there is no GPU kernel for {some(work.obstacles)}"
     if not work.elements:
-        return f"there is no GPU kernel for {some(work.obstacles)}" if work.obstacles else "this job only copies"
+        return "this job only copies"
     if census.remote:
         return "the network sets the pace, so a GPU would not help"
-    if work.elements < _ELEMENTS_PER_CORE * min(system.core_count(), limits.threads or 1 << 30):
+    cores = system.core_count()
+    if work.elements < _ELEMENTS_PER_CORE * min(cores, limits.threads or cores):
         return "the job is too small to repay starting a GPU"
     return None
 
@@ -90,11 +96,15 @@ def _open_gpus(indexes: Sequence[int] | None) -> list[Gpu]:
 
 
 def _vacant(gpus: Sequence[Gpu], count: int, named: bool) -> dict[Gpu, int]:
-    """The first `count` with their free bytes. Unless the user `named` them, full or busy ones are passed over."""
+    """The first `count` GPUs that have room, with their free bytes.
+
+    A full or busy one is passed over, unless the user `named` it.
+    """
     vacant: dict[Gpu, int] = {}
     for gpu in gpus:
         try:
-            if (free := gpu.free_bytes()) < _LEAST_FREE:
+            free = gpu.free_bytes()
+            if free < _LEAST_FREE:
                 raise MemoryError(f"{free >> 20}MiB is free")
             vacant[gpu] = free
         except (MemoryError, RuntimeError) as error:
@@ -109,11 +119,13 @@ def _on_gpus(census: ProducerCensus, limits: Limits, room: HostRoom, gpus: Seque
     from lazyckpt.engine.gpu.pipeline import GpuExecutor
 
     vacant = _vacant(gpus, min(room.gpu_count, limits.threads or len(gpus)), named=":" in limits.device)
-    gpus, free = list(vacant), min(vacant.values())
+    gpus = list(vacant)
+    free = min(vacant.values())
     device_cap = min(limits.max_device_memory or free // 2, free)
     budget = make_gpu_budget(census, limits, room.measured(len(gpus)), len(gpus), device_cap)
 
-    work, models = Workload.of(census), ", ".join(dict.fromkeys(gpu.model for gpu in gpus))
+    work = Workload.of(census)
+    models = ", ".join(dict.fromkeys(gpu.model for gpu in gpus))
     reason = f"as requested, {models}" if required else f"the job is large enough for {models}"
     if work.obstacles:
         reason += f"; tensors that need {some(work.obstacles, 8)} stay on the CPU"

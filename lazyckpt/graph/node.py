@@ -1,8 +1,10 @@
 """The vocabulary of the lazy graph.
 
 A producer says which regions of its inputs one of its own regions needs, and how to compute it from
-them. Pulling a region through a chain of producers is the fusion: no intermediate tensor ever exists.
-Producers are immutable, can be pickled, and use `__slots__`, since a model may have a million.
+them. Pulling a region through a chain of producers fuses them: no whole tensor exists on the way.
+
+Producers are immutable, are compared by identity, and can be pickled. They use `__slots__`, since a
+model may have a million.
 """
 
 import functools
@@ -13,19 +15,23 @@ from typing import ClassVar, NamedTuple, TypeAlias
 
 from lazyckpt.graph.device import Array, Device, HostArray
 from lazyckpt.graph.dtypes import DType
-from lazyckpt.graph.regions import Region, Shape, ceil_div, volume, whole, within
+from lazyckpt.graph.regions import Region, Shape, ceil_div, extents, volume, whole, within
 
 Need: TypeAlias = tuple["Producer", Region]
 
 
 class Producer:
-    """Not an ABC, since planning calls `isinstance` millions of times. mypy checks the abstract methods."""
+    """Anything that computes regions: a `Node` gives one array for each, a `Joint` several.
+
+    It is not an ABC, which would slow planning's millions of `isinstance` calls. mypy checks the
+    abstract methods instead.
+    """
 
     __slots__ = ("shape",)
     shape: Shape
 
     kernels: ClassVar[tuple[str, ...]] = ()
-    """The kernels that `compute` may run. A chain goes to a GPU only if all of its kernels exist there."""
+    """The kernels that `compute` may run. A chain goes to a GPU only if all of them exist there."""
     host_only: ClassVar[bool] = False
     """Whether `compute` needs NumPy arrays, or looks at their values."""
     uses_torch: ClassVar[bool] = False
@@ -37,7 +43,7 @@ class Producer:
 
     @property
     def grain(self) -> Shape:
-        """`needs` and `compute` see only regions whose edges are multiples of this, or the tensor's end."""
+        """Each region given to `needs` and `compute` has its edges at multiples of this, or at the end."""
         return (1,) * len(self.shape)
 
     @property
@@ -49,7 +55,7 @@ class Producer:
         return None
 
     def needs(self, region: Region) -> Sequence[Need]:
-        """Any region of any input. The default suits a step that works element by element."""
+        """The regions of inputs that `region` is computed from. By default, the same one of each."""
         return [(node, region) for node in self.inputs]
 
     @abstractmethod
@@ -58,7 +64,7 @@ class Producer:
 
     @abstractmethod
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
-        """`arrays` are contiguous and read-only, one for each of `needs`. The result is contiguous too."""
+        """A contiguous result, from one contiguous and read-only array for each of `needs`."""
 
 
 class Node(Producer):
@@ -76,7 +82,11 @@ class Node(Producer):
 
 
 class Output(NamedTuple):
-    """One result of a `Joint`. Along an axis, each `per` positions of the joint make `gives` of it (default 1)."""
+    """Describes one result of a `Joint`.
+
+    Along each axis, `per` positions of the joint make `gives` positions of the result, or one if
+    `gives` is None. A scale for each 16 columns has `per=(1, 16)`.
+    """
 
     dtype: DType
     per: Shape
@@ -87,17 +97,15 @@ class Output(NamedTuple):
 
     def region(self, joint_region: Region) -> Region:
         counts = self.gives or (1,) * len(self.per)
-        return tuple(
-            [
-                (start * count // per, ceil_div(stop * count, per))
-                for (start, stop), per, count in zip(joint_region, self.per, counts, strict=True)
-            ]
-        )
+        edges = []
+        for (start, stop), per, count in zip(joint_region, self.per, counts, strict=True):
+            edges.append((start * count // per, ceil_div(stop * count, per)))
+        return tuple(edges)
 
 
 @functools.lru_cache(maxsize=1024)
 def _output_shape(output: Output, joint_shape: Shape) -> Shape:
-    return tuple([stop for _, stop in output.region(whole(joint_shape))])
+    return extents(output.region(whole(joint_shape)))
 
 
 class Joint(Producer):
@@ -120,19 +128,20 @@ class Joint(Producer):
         return sum([volume(output.region(region)) * output.dtype.itemsize for output in self.outputs])
 
     def allocate(self, region: Region, device: Device) -> tuple[Array, ...]:
-        return tuple(
-            device.empty(tuple([stop - start for start, stop in output.region(region)]), output.dtype)
-            for output in self.outputs
-        )
+        """An empty array for each output's share of `region`."""
+        return tuple([device.empty(extents(output.region(region)), output.dtype) for output in self.outputs])
 
 
 class JointPart(Node):
-    """One output of a `Joint`. Parts that are written together, or read by one node, share one computation."""
+    """One output of a `Joint` as a node. Parts that are written or read together are computed once."""
 
     __slots__ = ("index", "joint")
 
     def __init__(self, joint: Joint, index: int, output: Output) -> None:
-        self.joint, self.index, self.dtype, self.shape = joint, index, output.dtype, output.shape(joint.shape)
+        self.joint = joint
+        self.index = index
+        self.dtype = output.dtype
+        self.shape = output.shape(joint.shape)
 
     @property
     def inputs(self) -> Sequence[Producer]:
@@ -147,18 +156,13 @@ class JointPart(Node):
         return self.joint.outputs[self.index].shape(self.joint.grain)
 
     def needs(self, region: Region) -> Sequence[Need]:
-        covering = zip(region, self.grain, self.joint.grain, self.joint.shape, strict=True)
-        return [
-            (
-                self.joint,
-                tuple(
-                    [
-                        (start // step * joint_step, min(ceil_div(stop, step) * joint_step, extent))
-                        for (start, stop), step, joint_step, extent in covering
-                    ]
-                ),
-            )
-        ]
+        covering = []
+        axes = zip(region, self.grain, self.joint.grain, self.joint.shape, strict=True)
+        for (start, stop), step, joint_step, extent in axes:
+            first_grain = start // step
+            end_grain = ceil_div(stop, step)
+            covering.append((first_grain * joint_step, min(end_grain * joint_step, extent)))
+        return [(self.joint, tuple(covering))]
 
     def scratch(self, region: Region) -> int:
         return 0

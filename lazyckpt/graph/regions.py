@@ -18,6 +18,7 @@ def whole(shape: Shape) -> Region:
 
 
 def extents(region: Region) -> Shape:
+    """The shape of an array that holds a region."""
     return tuple([stop - start for start, stop in region])
 
 
@@ -26,13 +27,11 @@ def volume(region: Region) -> int:
 
 
 def widen(region: Region, grain: Shape, shape: Shape) -> Region:
-    """The smallest region around `region` whose edges are multiples of `grain`, or the tensor's end."""
-    return tuple(
-        [
-            (start - start % step, min(stop + -stop % step, extent))
-            for (start, stop), step, extent in zip(region, grain, shape, strict=True)
-        ]
-    )
+    """The smallest region around `region` with its edges at multiples of `grain`, or at the end."""
+    edges = []
+    for (start, stop), step, extent in zip(region, grain, shape, strict=True):
+        edges.append((start - start % step, min(stop + -stop % step, extent)))
+    return tuple(edges)
 
 
 def coarsen(region: Region, block: Shape) -> Region:
@@ -46,7 +45,9 @@ def within(inner: Region, outer: Region) -> tuple[slice, ...]:
 
 
 def dense_strides(shape: Shape) -> Shape:
-    strides, step = [], 1
+    """The strides, in elements, of a tensor in row-major order."""
+    strides = []
+    step = 1
     for extent in reversed(shape):
         strides.append(step)
         step *= extent

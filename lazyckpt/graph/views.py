@@ -1,9 +1,13 @@
-"""Nodes that move elements without changing them. Build them with the functions, which simplify."""
+"""Nodes that move elements without changing them.
+
+Build them with the functions at the end, which leave out a view wherever a simpler node will do.
+"""
 
 import bisect
 import itertools
 import math
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 from lazyckpt.graph.device import Array, Device
 from lazyckpt.graph.dtypes import DType
@@ -19,60 +23,98 @@ class Unary(Node):
 
     def __init__(self, source: Node, shape: Shape | None = None, dtype: DType | None = None) -> None:
         self.source = source
-        self.shape, self.dtype = source.shape if shape is None else shape, dtype or source.dtype
+        self.shape = source.shape if shape is None else shape
+        self.dtype = dtype or source.dtype
 
     @property
     def inputs(self) -> Sequence[Producer]:
         return (self.source,)
 
 
-class Reshape(Unary):
-    """Leading and trailing axes that both shapes share pass through; the axes between go by flat position."""
+class _ReshapedRegion(NamedTuple):
+    """A region of a reshape, split into the axes that it shares with its source and those between."""
 
-    __slots__ = ("_lead", "_trail")
+    lead: Region
+    middle: Region
+    """Widened until it is one unbroken run."""
+    trail: Region
+    pieces: list[Region]
+    """That run, as regions of the source's middle axes."""
+
+    @property
+    def widened(self) -> Region:
+        return (*self.lead, *self.middle, *self.trail)
+
+
+class Reshape(Unary):
+    """Axes that both shapes share at either end pass through. Those between go by flat position."""
+
+    __slots__ = ("_lead_count", "_trail_count")
 
     def __init__(self, source: Node, shape: Shape) -> None:
         super().__init__(source, shape)
-        most = min(len(shape), len(source.shape))
-        self._lead = next((axis for axis in range(most) if shape[axis] != source.shape[axis]), most)
-        self._trail = next(
-            (axis for axis in range(most - self._lead) if shape[-1 - axis] != source.shape[-1 - axis]),
-            most - self._lead,
-        )
+        lead = _shared_prefix_length(shape, source.shape)
+        self._lead_count = lead
+        self._trail_count = _shared_prefix_length(shape[lead:][::-1], source.shape[lead:][::-1])
 
-    def _split(self, region: Region) -> tuple[Region, Region, Region, list[Region]]:
-        """The shared ends, the middle widened to one flat run, and that run as regions of the source."""
-        end = len(region) - self._trail
-        middle, shape = region[self._lead : end], self.shape[self._lead : end]
-        wide = next((axis for axis, (start, stop) in enumerate(middle) if stop - start > 1), len(middle)) + 1
-        middle = (*middle[:wide], *whole(shape[wide:]))
-        source_shape = self.source.shape[self._lead : len(self.source.shape) - self._trail]
-        pieces = list(cover(source_shape, *span(middle, dense_strides(shape))))
-        return region[: self._lead], middle, region[end:], pieces
+    def _split(self, region: Region) -> _ReshapedRegion:
+        begin = self._lead_count
+        end = len(region) - self._trail_count
+        middle = region[begin:end]
+        middle_shape = self.shape[begin:end]
+        # A run may cover part of its first long axis, but must cover all of each later one.
+        for axis, (start, stop) in enumerate(middle):
+            if stop - start > 1:
+                middle = (*middle[: axis + 1], *whole(middle_shape[axis + 1 :]))
+                break
+        source_shape = self.source.shape[begin : len(self.source.shape) - self._trail_count]
+        pieces = list(cover(source_shape, *span(middle, dense_strides(middle_shape))))
+        return _ReshapedRegion(region[:begin], middle, region[end:], pieces)
 
     def needs(self, region: Region) -> Sequence[Need]:
-        lead, _, trail, pieces = self._split(region)
-        return [(self.source, (*lead, *piece, *trail)) for piece in pieces]
+        split = self._split(region)
+        return [(self.source, (*split.lead, *piece, *split.trail)) for piece in split.pieces]
 
     def scratch(self, region: Region) -> int:
-        lead, middle, trail, pieces = self._split(region)
-        run = (*lead, *middle, *trail)
-        joined = volume(run) if len(pieces) > 1 else 0
-        return (joined + (volume(region) if run != region else 0)) * self.dtype.itemsize
+        split = self._split(region)
+        elements = 0
+        if len(split.pieces) > 1:
+            elements += volume(split.widened)
+        if split.widened != region:
+            elements += volume(region)
+        return elements * self.dtype.itemsize
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
-        lead, middle, trail, pieces = self._split(region)
-        run, joined = (*lead, *middle, *trail), arrays[0]
-        if len(pieces) > 1:
-            joined, position = device.empty((volume(lead), volume(middle), volume(trail)), self.dtype), 0
-            for array, length in zip(arrays, map(volume, pieces), strict=True):
-                device.copy(joined[:, position : position + length], array.reshape(volume(lead), length, -1))
-                position += length
-        joined = joined.reshape(extents(run))
-        return joined if run == region else device.contiguous(joined[within(region, run)])
+        split = self._split(region)
+        widened = split.widened
+        values = self._join(split, arrays, device).reshape(extents(widened))
+        if widened == region:
+            return values
+        return device.contiguous(values[within(region, widened)])
+
+    def _join(self, split: _ReshapedRegion, arrays: Sequence[Array], device: Device) -> Array:
+        if len(arrays) == 1:
+            return arrays[0]
+        lead = volume(split.lead)
+        joined = device.empty((lead, volume(split.middle), volume(split.trail)), self.dtype)
+        position = 0
+        for array, piece in zip(arrays, split.pieces, strict=True):
+            length = volume(piece)
+            device.copy(joined[:, position : position + length], array.reshape(lead, length, -1))
+            position += length
+        return joined
+
+
+def _shared_prefix_length(left: Shape, right: Shape) -> int:
+    for axis, (ours, theirs) in enumerate(zip(left, right, strict=False)):
+        if ours != theirs:
+            return axis
+    return min(len(left), len(right))
 
 
 class Slice(Unary):
+    """The positions that one range picks along each axis."""
+
     __slots__ = ("ranges",)
 
     def __init__(self, source: Node, ranges: Sequence[range]) -> None:
@@ -84,11 +126,16 @@ class Slice(Unary):
         return self.ranges
 
     def needs(self, region: Region) -> Sequence[Need]:
-        ends = [(picked[start], picked[stop - 1]) for picked, (start, stop) in zip(self.ranges, region, strict=True)]
-        return [(self.source, tuple((min(pair), max(pair) + 1) for pair in ends))]
+        covering = []
+        for picked, (start, stop) in zip(self.ranges, region, strict=True):
+            ends = (picked[start], picked[stop - 1])
+            covering.append((min(ends), max(ends) + 1))
+        return [(self.source, tuple(covering))]
 
     def scratch(self, region: Region) -> int:
-        return super().scratch(region) if any(picked.step != 1 for picked in self.ranges) else 0
+        if all(picked.step == 1 for picked in self.ranges):
+            return 0
+        return super().scratch(region)
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         return device.contiguous(arrays[0][tuple(slice(None, None, picked.step) for picked in self.ranges)])
@@ -100,6 +147,8 @@ class _BackwardSlice(Slice):
 
 
 class Permute(Unary):
+    """Axis `n` is the source's axis `axes[n]`."""
+
     __slots__ = ("axes",)
 
     def __init__(self, source: Node, axes: Sequence[int]) -> None:
@@ -133,11 +182,14 @@ class Reinterpret(Unary):
 
     @property
     def grain(self) -> Shape:
+        if not self.shape:
+            return ()
         last = max(1, self.source.dtype.itemsize // self.dtype.itemsize)
-        return (*[1] * (len(self.shape) - 1), last) if self.shape else ()
+        return (1,) * (len(self.shape) - 1) + (last,)
 
     def needs(self, region: Region) -> Sequence[Need]:
-        ours, theirs = self.dtype.itemsize, self.source.dtype.itemsize
+        ours = self.dtype.itemsize
+        theirs = self.source.dtype.itemsize
         last = [(start * ours // theirs, stop * ours // theirs) for start, stop in region[-1:]]
         return [(self.source, (*region[:-1], *last))]
 
@@ -149,19 +201,25 @@ class Reinterpret(Unary):
 
 
 class Concatenate(Node):
+    """Nodes joined end to end along one axis."""
+
     __slots__ = ("_edges", "axis", "pieces")
 
     def __init__(self, pieces: Sequence[Node], axis: int) -> None:
-        self.pieces, self.axis, first = tuple(pieces), axis, pieces[0]
+        self.pieces = tuple(pieces)
+        self.axis = axis
+        first = pieces[0]
         self._edges = [0, *itertools.accumulate(piece.shape[axis] for piece in pieces)]
-        self.shape, self.dtype = (*first.shape[:axis], self._edges[-1], *first.shape[axis + 1 :]), first.dtype
+        self.shape = (*first.shape[:axis], self._edges[-1], *first.shape[axis + 1 :])
+        self.dtype = first.dtype
 
     @property
     def inputs(self) -> Sequence[Producer]:
         return self.pieces
 
     def needs(self, region: Region) -> Sequence[Need]:
-        (start, stop), edges = region[self.axis], self._edges
+        start, stop = region[self.axis]
+        edges = self._edges
         needed: list[Need] = []
         for index in range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop)):
             along = (max(start - edges[index], 0), min(stop, edges[index + 1]) - edges[index])
@@ -171,7 +229,8 @@ class Concatenate(Node):
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         if len(arrays) == 1:
             return arrays[0]
-        out, position = device.empty(extents(region), self.dtype), 0
+        out = device.empty(extents(region), self.dtype)
+        position = 0
         for array in arrays:
             length = array.shape[self.axis]
             device.copy(out[(*[slice(None)] * self.axis, slice(position, position + length))], array)
@@ -209,8 +268,11 @@ def sliced(node: Node, ranges: Sequence[range]) -> Node:
 def permute(node: Node, axes: Sequence[int]) -> Node:
     if isinstance(node, Permute):
         earlier = node.axes
-        node, axes = node.source, [earlier[axis] for axis in axes]
-    return node if list(axes) == sorted(axes) else Permute(node, axes)
+        node = node.source
+        axes = [earlier[axis] for axis in axes]
+    if list(axes) == sorted(axes):
+        return node
+    return Permute(node, axes)
 
 
 def transpose(node: Node) -> Node:
@@ -234,4 +296,6 @@ def concatenate(pieces: Sequence[Node], axis: int) -> Node:
     if len({(piece.dtype, piece.shape[:axis], piece.shape[axis + 1 :]) for piece in pieces}) != 1:
         raise ValueError(f"cannot join {[(piece.dtype, piece.shape) for piece in pieces]} along axis {axis}")
     filled = [piece for piece in pieces if piece.shape[axis]] or pieces[:1]
-    return filled[0] if len(filled) == 1 else Concatenate(filled, axis)
+    if len(filled) == 1:
+        return filled[0]
+    return Concatenate(filled, axis)

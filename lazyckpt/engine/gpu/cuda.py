@@ -11,9 +11,12 @@ import torch
 from lazyckpt.engine.gpu.backend import Event, Gpu, Stream, Tensor, UnusableError
 from lazyckpt_kernels.gpu import kernel
 
-_OLDEST_TORCH, _OLDEST_TRITON, _OLDEST_CAPABILITY = (2, 11), (3, 6), (8, 0)
+_OLDEST_TORCH = (2, 11)
+_OLDEST_TRITON = (3, 6)
+_OLDEST_CAPABILITY = (8, 0)
 # The assembler in Triton 3.6 fuses Blackwell's paired multiplies and adds, whatever the PTX asks for.
-_BLACKWELL, _OLDEST_TRITON_ON_BLACKWELL = 10, (3, 7)
+_BLACKWELL = 10
+_OLDEST_TRITON_ON_BLACKWELL = (3, 7)
 
 
 def open_gpus(indexes: Sequence[int] | None) -> list[Gpu]:
@@ -70,7 +73,9 @@ def _using(index: int) -> Iterator[None]:
 
 class _CudaGpu(Gpu):
     def __init__(self, index: int, model: str) -> None:
-        self._index, self.label, self.model = index, f"cuda:{index}", model
+        self._index = index
+        self.label = f"cuda:{index}"
+        self.model = model
 
     def free_bytes(self) -> int:
         with _using(self._index):
@@ -94,7 +99,8 @@ class _CudaGpu(Gpu):
 
 class _CudaStream(Stream):
     def __init__(self, index: int) -> None:
-        self._index, self._stream = index, torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
+        self._index = index
+        self._stream = torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         with _using(self._index), torch.cuda.stream(self._stream):

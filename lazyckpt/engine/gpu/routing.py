@@ -10,9 +10,13 @@ from lazyckpt_kernels.gpu import TWINS
 
 
 def _obstacles(producer: Producer) -> set[str]:
-    links = list(chain(producer))
-    found = {name for link in links for name in link.kernels if name not in TWINS}
-    return found | {"map" if link.uses_torch else "a rare cast or layout" for link in links if link.host_only}
+    """The name of each thing in a chain that a GPU cannot do."""
+    obstacles: set[str] = set()
+    for link in chain(producer):
+        obstacles.update(name for name in link.kernels if name not in TWINS)
+        if link.host_only:
+            obstacles.add("map" if link.uses_torch else "a rare cast or layout")
+    return obstacles
 
 
 def suits_gpu(producer: Producer) -> bool:
