@@ -87,12 +87,12 @@ def joined_sets(names: Iterable[str]) -> list[list[str]]:
     """Partitions the names of weights into the sets that a serving engine joins into one matrix."""
     free = dict.fromkeys(names)
     sets = []
+    parents_by_leaf: dict[str, list[str]] = {}
+    for name in free:
+        leaf = module_of(name).rpartition(".")[2]
+        parents_by_leaf.setdefault(leaf, []).append(name.removesuffix(f"{leaf}.weight"))
     for required, optional in _JOINED:
-        leader = f"{required[0]}.weight"
-        parents = [name.removesuffix(leader) for name in free if name.endswith(leader)]
-        for parent in parents:
-            if parent and not parent.endswith("."):
-                continue
+        for parent in parents_by_leaf.get(required[0], ()):
             members = [f"{parent}{leaf}.weight" for leaf in required]
             if not all(name in free for name in members):
                 continue

@@ -39,7 +39,7 @@ class Listing:
         format: Format,
         parts: Parts | None = None,
         dtype: DType | None = None,
-        companions: Sequence[str] = (),
+        companions: tuple[str, ...] = (),
     ) -> Quantized:
         """A weight that was recognised.
 

@@ -10,7 +10,7 @@ from lazyckpt.formats.listing import Listing
 from lazyckpt.graph.dtypes import BYTE_FLOATS, COMPLEX64, DENSE_FLOATS
 from lazyckpt.graph.node import Node
 from lazyckpt.model import Component, Config, Dense, Quantized, Weight
-from lazyckpt.model.component import Contents
+from lazyckpt.model.component import Holdings
 
 # Names that only quantized checkpoints use. One that no convention claims is a variant we do not know.
 _TELLTALE = re.compile(
@@ -26,7 +26,7 @@ def as_stored(tensors: Mapping[str, Node], config: Config | None = None, config_
     return Component(_StoredTensors(tensors, config, config_name), config, config_name)
 
 
-class _StoredTensors(Contents):
+class _StoredTensors(Holdings):
     """Copying these needs no weights. So it reads nothing more, and works for formats that we cannot decode."""
 
     def __init__(self, tensors: Mapping[str, Node], config: Config | None, config_name: str) -> None:

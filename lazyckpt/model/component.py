@@ -19,7 +19,7 @@ from lazyckpt.model.weights import Change, Dense, Quantized, Weight
 from lazyckpt.storage.source import ByteSource
 
 
-class Contents(ABC):
+class Holdings(ABC):
     """What a component holds, seen two ways. One is given, and the other is worked out once, on first use."""
 
     @property
@@ -34,8 +34,12 @@ class Contents(ABC):
     def quantized(self) -> Mapping[str, Quantized]:
         return {name: weight for name, weight in self.weights.items() if isinstance(weight, Quantized)}
 
+    @cached_property
+    def dense(self) -> Mapping[str, Dense]:
+        return {name: weight for name, weight in self.weights.items() if isinstance(weight, Dense)}
 
-class _GivenWeights(Contents):
+
+class _GivenWeights(Holdings):
     def __init__(self, weights: Mapping[str, Weight]) -> None:
         self._weights = weights
 
@@ -62,9 +66,9 @@ class _GivenWeights(Contents):
 
 @dataclass(frozen=True, eq=False)
 class Component:
-    """Nothing here is changed in place. `formats.reading.as_stored` gives the contents of files."""
+    """Nothing here is changed in place. `formats.reading.as_stored` makes one from files."""
 
-    contents: Contents = field(default_factory=lambda: _GivenWeights({}))
+    holdings: Holdings = field(default_factory=lambda: _GivenWeights({}))
     config: Config | None = None
     config_name: str = "config.json"
     stem: str = "model"
@@ -84,20 +88,20 @@ class Component:
     @property
     def weights(self) -> Mapping[str, Weight]:
         """By dense name. Refuses if some tensors look quantized but cannot be decoded."""
-        return self.contents.weights
+        return self.holdings.weights
 
     @property
     def quantized(self) -> Mapping[str, Quantized]:
-        return self.contents.quantized
+        return self.holdings.quantized
 
     @property
-    def dense(self) -> dict[str, Dense]:
-        return {name: weight for name, weight in self.weights.items() if isinstance(weight, Dense)}
+    def dense(self) -> Mapping[str, Dense]:
+        return self.holdings.dense
 
     @property
     def tensors(self) -> Mapping[str, Node]:
         """By stored name. These are there even when the weights cannot be decoded."""
-        return self.contents.tensors
+        return self.holdings.tensors
 
     def with_weights(self, weights: Iterable[Weight], renamed: Mapping[str, str] | None = None) -> "Component":
         """The only way to change what a component holds. The stored names and the quantization config follow.
@@ -107,7 +111,7 @@ class Component:
         by_name = _by_name(weights)
         if by_name == self.weights:
             return self
-        after = replace(self, contents=_GivenWeights(by_name), weight_files={})
+        after = replace(self, holdings=_GivenWeights(by_name), weight_files={})
         if not self.quantized and not after.quantized:
             return after
         after.tensors  # noqa: B018  # Refuses names that clash, in the step that caused it.
@@ -173,11 +177,10 @@ class Component:
         stored = [module_of(name) for name in matrices if name.endswith(".weight")]
         unstored = [head for head in self.architecture.tied_heads if f"{head}.weight" not in self.weights]
         # transformers replaces a layer's experts as one module, whichever way they are stored.
-        is_dense: dict[str, bool] = {}
-        for name in self.weights:
-            if module := experts_module(name):
-                is_dense[module] = is_dense.get(module, True) and name in floats
-        experts = [module for module in is_dense if is_dense[module]]
+        experts = dict.fromkeys(filter(None, map(experts_module, floats)))
+        if experts:
+            others = {experts_module(name) for name in self.weights if name not in floats}
+            experts = {module: None for module in experts if module not in others}
         return [*stored, *unstored, *self.architecture.loaded_names(stored), *experts]
 
     @property

@@ -117,7 +117,7 @@ class Model:
 
 
 def _outdates_copies(before: Component, after: Component) -> bool:
-    if before.contents is after.contents or not before.quantized:
+    if before.holdings is after.holdings or not before.quantized:
         return False
     return before.weights.keys() != after.weights.keys() or before.quantized.keys() != after.quantized.keys()
 

@@ -1,5 +1,6 @@
 """Weights as values, and what they ask of a format. `formats/` has the codecs and conventions themselves."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -68,7 +69,7 @@ class Quantized:
         """All that is stored for this weight, by name, codes first and companions last."""
         tensors = dict(zip(self.stored_names(), self.stored, strict=True))
         for template, node in self.companions:
-            (name,) = spell([template], self.name)
+            (name,) = spell((template,), self.name)
             tensors[name] = node
         return tensors
 
@@ -76,10 +77,15 @@ class Quantized:
 Weight: TypeAlias = Dense | Quantized
 
 
-def spell(templates: Iterable[str], name: str) -> list[str]:
+def spell(templates: tuple[str, ...], name: str) -> list[str]:
     """Stored names from templates such as `{weight}_scale` and `{module}.qzeros`, for the weight of that name."""
-    module = module_of(name)
-    return [template.format(weight=name, module=module) for template in templates]
+    return [(module_of(name) if of_module else name) + ending for of_module, ending in _parsed(templates)]
+
+
+@functools.cache
+def _parsed(templates: tuple[str, ...]) -> list[tuple[bool, str]]:
+    """Whether each starts with the module's name, and what follows. `str.format` is slow on a million names."""
+    return [(template.startswith("{module}"), template.partition("}")[2]) for template in templates]
 
 
 class Codec(ABC):

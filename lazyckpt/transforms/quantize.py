@@ -31,7 +31,8 @@ def quantize(
         done |= {stack.name: f"{action}, expert by expert" for stack in choice.stacks}
         actions |= {key_of(folder, name): what for name, what in done.items()}
         left_alone |= {key_of(folder, name): why for name, why in choice.left_alone.items()}
-        converted_bytes += sum(component.tensors[name].nbytes for name in done)
+        tensors = component.tensors
+        converted_bytes += sum(tensors[name].nbytes for name in done)
         if done and fake:
             components[folder] = _rounded(component, choice)
         elif done:

@@ -42,7 +42,7 @@ def _renamed(component: Component, new_name: Renamer) -> tuple[Component, dict[s
     if not component.quantized:
         # New names may be all that kept a weight and its scales from being recognised.
         stored = as_stored(result.tensors, result.config, result.config_name)
-        return replace(result, contents=stored.contents), names
+        return replace(result, holdings=stored.holdings), names
     for name, weight in component.quantized.items():
         if name in renamed:
             _refuse_other_orientation(weight, component.role(weight), renamed[name], result)

@@ -1,5 +1,6 @@
 """What MXFP4 and NVFP4 share: E2M1 codes, two to a byte, with a scale for each group along the last axis."""
 
+import functools
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -20,9 +21,12 @@ class Encode(Encoder):
 
     @property
     def outputs(self) -> Sequence[Output]:
-        codes = Output(UINT8, along_last(self.shape, 2))
-        scales = Output(self.scale_dtype, along_last(self.shape, self.group))
-        return codes, scales
+        return _outputs(self.shape, self.group, self.scale_dtype)
+
+
+@functools.lru_cache(maxsize=256)  # A model has many weights and few shapes.
+def _outputs(shape: Shape, group: int, scale_dtype: DType) -> Sequence[Output]:
+    return Output(UINT8, along_last(shape, 2)), Output(scale_dtype, along_last(shape, group))
 
 
 class Decode(Decoder):

@@ -65,7 +65,7 @@ def _scale_template(listing: Listing, name: str) -> str | None:
 
 
 def _recognise(listing: Listing, name: str, template: str, settings: Config) -> Quantized:
-    (scales_name,) = spell([template], name)
+    (scales_name,) = spell((template,), name)
     codes = listing.tensors[name]
     scales = listing.tensors[scales_name]
     if scales.dtype not in (*DENSE_FLOATS, E8M0, UINT8):

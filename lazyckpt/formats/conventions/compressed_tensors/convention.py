@@ -1,6 +1,7 @@
 """What compressed-tensors stores for each codec, and the config that says so. One config can hold several formats."""
 
 import functools
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -148,10 +149,8 @@ def _groups_after(change: Change, old: Groups) -> list[_Group]:
         kept.setdefault(name, []).append(module)
     groups = [_Group(old.settings(name), modules) for name, modules in kept.items()]
 
-    added: dict[Codec, list[str]] = {}
-    for weight in change.added:
-        added.setdefault(weight.format.codec, []).append(module_of(weight.name))
-    for codec, modules in added.items():
+    for codec, weights in itertools.groupby(change.added, key=lambda weight: weight.format.codec):
+        modules = [module_of(weight.name) for weight in weights]
         settings = _settings_of(codec)
         if same := next((group for group in groups if group.settings == settings), None):
             same.modules.extend(modules)
