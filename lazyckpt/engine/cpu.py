@@ -38,7 +38,7 @@ class CpuDevice(Device):
         self._mapped_bytes = 0
         self._windows = contextlib.ExitStack()
         self._watched: list[tuple[HostArray, Observer]] = []
-        self._precomputed: Mapping[Precomputed, Any] = {}
+        self._precomputed = {}
 
     def process(self, chunk: Chunk, schedule: Schedule) -> None:
         """Computes a chunk and delivers it."""
@@ -112,14 +112,6 @@ class CpuDevice(Device):
         out = self.empty(extents(region), node.dtype)
         node.read_into(region, out)
         return out
-
-    def statistic(self, node: Statistic) -> HostArray:
-        value: HostArray = self._precomputed[node]
-        return value
-
-    def stage(self, node: Stage) -> Stored:
-        stored: Stored = self._precomputed[node]
-        return stored
 
     def watch(self, array: Array, observe: Observer) -> None:
         self._watched.append((array, observe))

@@ -12,7 +12,7 @@ from lazyckpt.graph.dtypes import INT32, DType
 from lazyckpt.graph.regions import Region, Shape
 
 if TYPE_CHECKING:
-    from lazyckpt.graph.node import Statistic
+    from lazyckpt.graph.node import Precomputed, Statistic
     from lazyckpt.graph.stages import Stage
     from lazyckpt.graph.stored import Stored
 
@@ -59,6 +59,9 @@ class Device(ABC):
     Every array is valid until the chunk has been delivered, and no longer.
     """
 
+    _precomputed: Mapping["Precomputed", Any]
+    """What earlier passes gave, for the chunk in hand."""
+
     @abstractmethod
     def run(self, kernel_name: str, /, *arguments: Any) -> None:
         """Runs the kernel `family.function` of `lazyckpt_kernels`."""
@@ -92,13 +95,15 @@ class Device(ABC):
     @abstractmethod
     def read(self, node: "Stored", region: Region) -> Array: ...
 
-    @abstractmethod
     def statistic(self, node: "Statistic") -> HostArray:
         """The whole value that an earlier pass computed."""
+        value: HostArray = self._precomputed[node]
+        return value
 
-    @abstractmethod
     def stage(self, node: "Stage") -> "Stored":
         """Where an earlier pass left the values, to be passed to `read`."""
+        stored: Stored = self._precomputed[node]
+        return stored
 
     @abstractmethod
     def watch(self, array: Array, observe: Observer) -> None:

@@ -11,9 +11,8 @@ from lazyckpt.engine.gpu.backend import Stream, Tensor
 from lazyckpt.graph.device import Array, Device, HostArray, Observer
 from lazyckpt.graph.dtypes import FLOAT16, FLOAT32, INT32, DType
 from lazyckpt.graph.evaluate import Computed, evaluate
-from lazyckpt.graph.node import Joint, Node, Precomputed, Producer, Statistic
+from lazyckpt.graph.node import Joint, Node, Precomputed, Producer
 from lazyckpt.graph.regions import Region, Shape, extents
-from lazyckpt.graph.stages import Stage
 from lazyckpt.graph.stored import Stored
 
 _ALIGNMENT = 64
@@ -158,14 +157,6 @@ class Recording(Device):
         staged, array = self._input(extents(region), node.dtype.carrier)
         node.read_into(region, staged)
         return array
-
-    def statistic(self, node: Statistic) -> HostArray:
-        value: HostArray = self._precomputed[node]
-        return value
-
-    def stage(self, node: Stage) -> Stored:
-        stored: Stored = self._precomputed[node]
-        return stored
 
     def watch(self, array: Array, observe: Observer) -> None:
         self.watched.append((self._fetch(array), observe))
