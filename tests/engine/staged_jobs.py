@@ -14,6 +14,7 @@ from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import FLOAT32
 from lazyckpt.graph.regions import tiles
 from lazyckpt.graph.stages import Intermediate, LargeStatistic
+from lazyckpt.model.weights import Dense
 from lazyckpt.storage import system
 
 
@@ -56,8 +57,8 @@ EXPECTED = {"transposed": lambda values: values.T, "tripled": lambda values: val
 def staged(source, job):
     """The checkpoint at `source`, with each tensor replaced by `job(node, name)`."""
     model = Checkpoint.open(source)._model
-    tensors = {name: job(node, name) for name, node in model.items()}
-    return Checkpoint(replace(model, components={"": replace(model.root, tensors=tensors)}))
+    weights = [Dense(name, job(node, name)) for name, node in model.items()]
+    return Checkpoint(replace(model, components={"": model.root.with_weights(weights)}))
 
 
 if __name__ == "__main__":
