@@ -20,6 +20,7 @@ ROPE_SCALINGS = {
 
 EMBEDDED_PREFIX = "eagle_module."
 """Where ModelOpt keeps a head among its base's tensors."""
+EMBEDDED_OUTPUT_HEAD = f"{EMBEDDED_PREFIX}lm_head."
 EMBEDDED_STATE_FILE = "modelopt_state.pth"
 
 _WRAPPERS = r"(?:(?:module|model|transformer|gpt_neox|backbone|decoder|language_model|text_model|llm|thinker)\.)*"

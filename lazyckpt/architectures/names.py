@@ -21,6 +21,10 @@ TOKEN_EMBEDDING = re.compile(
 OUTPUT_HEAD = re.compile(r"(?:(?:model|language_model)\.)*(?:lm_head|embed_out|output)\.weight")
 CLASS_WITH_HEAD = re.compile(r"CausalLM|LMHead|ConditionalGeneration|MaskedLM|ImageTextToText")
 _PLAIN_HEADS = ("lm_head.weight", "embed_out.weight", "output_projection.weight", "proj_out.weight", "output.weight")
+TASK_HEADS = ("score.", "classifier.", "qa_outputs.")
+"""How the names begin of the heads that transformers adds for classifying and answering."""
+CLIP_TEXT_WRAPPER = "text_model"
+"""The module around the layers of a CLIP text encoder, which some checkpoints leave out."""
 
 DIFFUSION_FOLDERS = {"unet": ("unet", "transformer"), "diffusion_model": ("transformer", "unet")}
 """The folders of a pipeline that a trainer may mean. Trainers call any denoiser `unet`."""
@@ -56,6 +60,16 @@ def module_of(name: str) -> str:
 def is_numbered(name: str) -> bool:
     """Whether a tensor lies in a numbered layer, block or expert."""
     return _NUMBERED.search(name) is not None
+
+
+def is_within_layer(name: str) -> bool:
+    """Like `is_numbered`, but a leading number does not count: it may number a whole model."""
+    return re.search(r"\.\d+\.", name) is not None
+
+
+def holds_experts(module: str) -> bool:
+    """Whether a module is a layer's collection of experts, which has no weight of its own."""
+    return module.endswith("experts")
 
 
 def ending_of(module: str) -> str:

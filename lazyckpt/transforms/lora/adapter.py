@@ -1,4 +1,8 @@
-"""Sorts an adapter's tensors by their keys, in the spellings of PEFT, mistral-finetune, kohya and diffusers."""
+"""Sorts an adapter's tensors into factors, replacements and token rows, going by their keys.
+
+The keys may be spelled as PEFT, mistral-finetune, kohya or diffusers spells them. PEFT's format:
+https://huggingface.co/docs/peft/developer_guides/checkpoint
+"""
 
 import math
 import re
@@ -12,7 +16,9 @@ from lazyckpt.graph.dtypes import BYTE_FLOATS, DENSE_FLOATS
 from lazyckpt.graph.node import Node
 
 _PEFT_PREFIX = "base_model.model."
-_NAMED = r"(?:\.(?!weight$|bias$)[^.]+)?"  # A raw state dict keeps the adapter's name, such as `default`.
+# A raw state dict keeps the adapter's name, such as `default`.
+_NAMED = r"(?:\.(?!weight$|bias$)[^.]+)?"
+# How a key ends, for each role that a tensor can have in its module.
 _ROLES = {
     "down": rf"lora_A{_NAMED}\.weight|(?:lora_|lora\.|lora_linear_layer\.)down\.weight",
     "up": rf"lora_B{_NAMED}\.weight|(?:lora_|lora\.|lora_linear_layer\.)up\.weight",
@@ -24,14 +30,23 @@ _ROLES = {
     "tokens": rf"trainable_tokens_delta{_NAMED}",
     "training": r"(?:trainable_tokens_original|lora_velora_\w+|lora_monteclora_\w+|original_module)(?:\..+)?",
 }
-_KEY = re.compile(rf"(?P<module>.+?)\.(?:{'|'.join(f'(?P<{role}>{ending})' for role, ending in _ROLES.items())})")
+_ANY_ROLE = "|".join(f"(?P<{role}>{ending})" for role, ending in _ROLES.items())
+_KEY = re.compile(rf"(?P<module>.+?)\.(?:{_ANY_ROLE})")
+# Parts of a key that mark another kind of adapter, such as AdaLoRA, LoHa, LoKr or OFT.
 _FOREIGN = re.compile(r"\.(lora_\w+|dora_scale|hada_\w+|lokr_\w+|oft_\w+|diff|diff_b)(?:\.|$)")
+# What PEFT puts into the path of a module that it wraps.
 _WRAPPER = re.compile(r"\.(?:base_layer|token_adapter|modules_to_save(?:\.default)?)(?=\.|$)")
 # diffusers once kept the factors in attention processors.
 _PROCESSOR = re.compile(r"(?:\.processor)?\.to_(q|k|v|out)_lora\.(down|up)\.weight$")
 
-_KOHYA_SCOPES = {"unet": "unet", "transformer": "transformer", "te": "text_encoder", "te1": "text_encoder"}
-_KOHYA_SCOPES |= {"te2": "text_encoder_2", "te3": "text_encoder_3"}
+_KOHYA_SCOPES = {
+    "unet": "unet",
+    "transformer": "transformer",
+    "te": "text_encoder",
+    "te1": "text_encoder",
+    "te2": "text_encoder_2",
+    "te3": "text_encoder_3",
+}
 _KOHYA = re.compile(rf"lora_({'|'.join(_KOHYA_SCOPES)})_([^.]+)")
 _SCOPE = re.compile(r"(unet|transformer(?:_2)?|text_encoder(?:_\d)?|diffusion_model)\.(.+)")
 
@@ -49,7 +64,9 @@ class Address(NamedTuple):
         return self._replace(path=f"{self.path}.{name}")
 
 
-class Entry(NamedTuple):
+class AdapterTensor(NamedTuple):
+    """One tensor, and the key under which the adapter's file has it."""
+
     key: str
     node: Node
 
@@ -61,18 +78,25 @@ class Factors:
     module: Address
     depth: int
     """How many wrappers lie around this one. PEFT nests them to adapt several parameters of one module."""
-    down: Entry
-    up: Entry
+    down: AdapterTensor
+    up: AdapterTensor
     embedding: bool = False
-    magnitudes: Entry | None = None
-    bias: Entry | None = None
-    alpha: Entry | None = None
+    """Whether the module is an embedding, whose weight is the transpose of the product."""
+    magnitudes: AdapterTensor | None = None
+    """DoRA's length for each output."""
+    bias: AdapterTensor | None = None
+    """What PEFT's `lora_bias` adds to the module's bias."""
+    alpha: AdapterTensor | None = None
+    """kohya's numerator of the scale."""
 
     @property
     def keys(self) -> list[str]:
-        return [entry.key for entry in (self.down, self.up, self.magnitudes, self.alpha) if entry]
+        """The keys of the tensors that go into the module's weight, and so not of the bias."""
+        tensors = (self.down, self.up, self.magnitudes, self.alpha)
+        return [tensor.key for tensor in tensors if tensor]
 
     def misfit(self, name: str, shape: tuple[int, ...]) -> RefusedError:
+        """The error for factors whose product does not have the shape of the weight `name`."""
         return RefusedError(
             f"{self.down.key} has shape {list(self.down.node.shape)} and {self.up.key} {list(self.up.node.shape)}, "
             f"whose product does not fit {name} of shape {list(shape)}. Is the adapter for another base?"
@@ -81,46 +105,59 @@ class Factors:
 
 @dataclass
 class Adapter:
+    """All of an adapter's tensors, sorted by what they do to the base."""
+
     factors: list[Factors] = field(default_factory=list)
-    replacements: dict[Address, Entry] = field(default_factory=dict)
-    token_rows: dict[Address, Entry] = field(default_factory=dict)
+    replacements: dict[Address, AdapterTensor] = field(default_factory=dict)
+    """Tensors that take the place of the base's, such as those of `modules_to_save`."""
+    token_rows: dict[Address, AdapterTensor] = field(default_factory=dict)
+    """New rows of an embedding or head, from PEFT's trainable tokens."""
     unused: dict[str, str] = field(default_factory=dict)
-    """Why a tensor has no bearing on the merged model."""
+    """By key, why a tensor has no bearing on the merged model."""
 
     def __len__(self) -> int:
         return len(self.factors) + len(self.replacements) + len(self.token_rows)
 
     def by_scope(self) -> dict[str, "Adapter"]:
+        """The part of the adapter for each component of a pipeline that its keys name."""
         scopes: defaultdict[str, Adapter] = defaultdict(Adapter)
         for factors in self.factors:
             scopes[factors.module.scope].factors.append(factors)
-        for address, entry in self.replacements.items():
-            scopes[address.scope].replacements[address] = entry
-        for address, entry in self.token_rows.items():
-            scopes[address.scope].token_rows[address] = entry
+        for address, tensor in self.replacements.items():
+            scopes[address.scope].replacements[address] = tensor
+        for address, tensor in self.token_rows.items():
+            scopes[address.scope].token_rows[address] = tensor
         return dict(scopes)
 
 
 def read_adapter(tensors: Mapping[str, Node], scoped: bool) -> Adapter:
-    """Unless the base is `scoped` into a pipeline's components, `transformer.` is just part of a name."""
+    """Sorts the tensors of an adapter's file, and refuses any that make no LoRA adapter.
+
+    `scoped` says that the base may be a pipeline. Only then does a leading `transformer.` name a
+    component; otherwise it is part of a module's path.
+    """
     adapter = Adapter()
-    modules: dict[tuple[Address, int], dict[str, Entry]] = {}
+    modules: dict[tuple[Address, int], dict[str, AdapterTensor]] = {}
     for key, node in tensors.items():
-        entry, match = Entry(key, node), _KEY.fullmatch(_modern(key))
+        tensor = AdapterTensor(key, node)
+        match = _KEY.fullmatch(_without_processor(key))
         if match is None:
-            _add_replacement(adapter, entry, scoped)
+            _add_replacement(adapter, tensor, scoped)
             continue
-        role, address = str(match.lastgroup), _address(match["module"], scoped)
+        role = str(match.lastgroup)
+        address = _address(match["module"], scoped)
         if role == "training":
             adapter.unused[key] = "left out, as only training uses it"
             continue
         if node.dtype not in (*DENSE_FLOATS, *BYTE_FLOATS) and role != "alpha":
             raise RefusedError(f"{key}: expected floats, found {node.dtype}.")
         if role == "tokens":
-            first = adapter.token_rows.setdefault(address.child("weight"), entry)
+            first = adapter.token_rows.setdefault(address.child("weight"), tensor)
         else:
-            first = modules.setdefault((address, match["module"].count(".base_layer")), {}).setdefault(role, entry)
-        if first is not entry:
+            depth = match["module"].count(".base_layer")
+            roles = modules.setdefault((address, depth), {})
+            first = roles.setdefault(role, tensor)
+        if first is not tensor:
             raise _twice(first.key, key)
     for (address, depth), roles in modules.items():
         if roles.keys() == {"alpha"}:  # A parameter of the model's own may have that name.
@@ -135,40 +172,49 @@ def read_adapter(tensors: Mapping[str, Node], scoped: bool) -> Adapter:
     return adapter
 
 
-def _modern(key: str) -> str:
+def _without_processor(key: str) -> str:
+    """Respells a key of an attention processor as that of the projection that it adapts."""
+
     def respell(match: re.Match[str]) -> str:
-        projection = match[1]
+        projection, factor = match.groups()
         if key.startswith("text_encoder"):
-            return f".{projection}_proj.lora_{match[2]}.weight"
-        return f".to_{'out.0' if projection == 'out' else projection}.lora_{match[2]}.weight"
+            module = f"{projection}_proj"
+        elif projection == "out":
+            module = "to_out.0"
+        else:
+            module = f"to_{projection}"
+        return f".{module}.lora_{factor}.weight"
 
     return _PROCESSOR.sub(respell, key)
 
 
 def _address(name: str, scoped: bool) -> Address:
+    """Splits a name into its scope and its path, and drops what PEFT has added to it."""
     name = _WRAPPER.sub("", name)
     if match := _KOHYA.fullmatch(name):
         return Address(_KOHYA_SCOPES[match[1]], match[2], flat=True)
-    if (match := _SCOPE.fullmatch(name)) and (scoped or match[1] != "transformer"):
+    match = _SCOPE.fullmatch(name)
+    if match and (scoped or match[1] != "transformer"):
         return Address(match[1], match[2].removeprefix(_PEFT_PREFIX))
     return Address("", name.removeprefix(_PEFT_PREFIX))
 
 
-def _add_replacement(adapter: Adapter, entry: Entry, scoped: bool) -> None:
-    if foreign := _FOREIGN.search(entry.key):
+def _add_replacement(adapter: Adapter, tensor: AdapterTensor, scoped: bool) -> None:
+    if foreign := _FOREIGN.search(tensor.key):
         raise RefusedError(
-            f"{entry.key}: {foreign[1]} belongs to a kind of adapter that lazyckpt cannot merge. "
+            f"{tensor.key}: {foreign[1]} belongs to a kind of adapter that lazyckpt cannot merge. "
             "Merge it with the tool that trained it."
         )
-    address = _address(entry.key, scoped)
-    first = adapter.replacements.setdefault(address, entry)
-    if first is entry:
+    address = _address(tensor.key, scoped)
+    first = adapter.replacements.setdefault(address, tensor)
+    if first is tensor:
         return
     # When PEFT saves a resized embedding that is also in modules_to_save, it writes the trained copy twice.
-    copies = [copy for copy in (first, entry) if ".modules_to_save." in copy.key]
-    if len(copies) != 1 or first.node.shape != entry.node.shape:
-        raise _twice(first.key, entry.key)
-    kept = adapter.replacements[address] = entry if copies[0] is first else first
+    copies = [copy for copy in (first, tensor) if ".modules_to_save." in copy.key]
+    if len(copies) != 1 or first.node.shape != tensor.node.shape:
+        raise _twice(first.key, tensor.key)
+    kept = tensor if copies[0] is first else first
+    adapter.replacements[address] = kept
     adapter.unused[copies[0].key] = f"left out, as it repeats {kept.key}"
 
 
@@ -176,10 +222,13 @@ def _twice(first: str, second: str) -> RefusedError:
     return RefusedError(f"The adapter holds both {first} and {second}, for one place. Save one adapter to a file.")
 
 
-def _factors(module: Address, depth: int, roles: dict[str, Entry]) -> Factors:
-    keys = [entry.key for entry in roles.values()]
+def _factors(module: Address, depth: int, roles: dict[str, AdapterTensor]) -> Factors:
+    """Checks that one module's tensors, given by their roles, are a pair of factors."""
+    keys = [tensor.key for tensor in roles.values()]
     embedding = "embedding_down" in roles
-    down, up = (roles.pop(f"embedding_{role}" if embedding else role, None) for role in ("down", "up"))
+    prefix = "embedding_" if embedding else ""
+    down = roles.pop(f"{prefix}down", None)
+    up = roles.pop(f"{prefix}up", None)
     if down is None or up is None or roles.keys() - {"magnitudes", "bias", "alpha"}:
         raise RefusedError(f"{module.path}: expected one pair of factors, A and B, found {some(keys, 5)}.")
     for key, node in (down, up):
@@ -188,6 +237,7 @@ def _factors(module: Address, depth: int, roles: dict[str, Entry]) -> Factors:
                 f"{key}: expected a matrix, found shape {list(node.shape)}. An adapter that was trained with "
                 "DeepSpeed ZeRO-3 or FSDP must be gathered before it is saved."
             )
-    if (alpha := roles.get("alpha")) and math.prod(alpha.node.shape) != 1:
+    alpha = roles.get("alpha")
+    if alpha and math.prod(alpha.node.shape) != 1:
         raise RefusedError(f"{alpha.key}: expected one number, found shape {list(alpha.node.shape)}.")
     return Factors(module, depth, down, up, embedding, **roles)

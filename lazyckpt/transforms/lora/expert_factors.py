@@ -1,4 +1,8 @@
-"""Cuts an adapter's factors into one update for each expert."""
+"""Cuts an adapter's factors into one update for each expert.
+
+Factors for fused experts are laid out by PEFT's `ParamWrapper.get_delta_weight`:
+https://github.com/huggingface/peft/blob/main/src/peft/tuners/lora/layer.py
+"""
 
 from collections.abc import Sequence
 
@@ -11,23 +15,30 @@ from lazyckpt.transforms.lora.experts import Experts
 from lazyckpt.transforms.lora.linear import cut
 from lazyckpt.transforms.lora.nodes import Delta, held
 from lazyckpt.transforms.lora.peft_config import PeftConfig
-from lazyckpt.transforms.lora.settings import Settings
+from lazyckpt.transforms.lora.settings import AdapterSettings
 
 
-def add_projection(experts: Experts, factors: Factors, projection: str, expert: int | None, settings: Settings) -> None:
-    """Factors that name their projection: one expert's matrices, or stacks, of which one may serve all experts."""
+def add_projection(
+    experts: Experts, factors: Factors, projection: str, expert: int | None, settings: AdapterSettings
+) -> None:
+    """Adds the update of factors whose keys name their projection.
+
+    They are the matrices of one `expert`, or, if that is None, stacks with a matrix for each
+    expert. A stack of one matrix serves all experts.
+    """
     _refuse_extras(factors)
-    shape, (down, up) = experts.shape(projection, expert or 0), (factors.down.node, factors.up.node)
+    shape = experts.shape(projection, expert or 0)
     if shape is None:
         raise RefusedError(f"{factors.down.key}: {experts.layer} has no such expert or projection.")
+    down = factors.down.node
+    up = factors.up.node
+    outputs, inputs = shape
     rank = down.shape[-2]
-    stacks = [()] if expert is not None else [(1,), (experts.count,)]
-    if any(node.shape[:-2] not in stacks for node in (down, up)) or (*up.shape[-2:], down.shape[-1]) != (
-        shape[0],
-        rank,
-        shape[1],
-    ):
-        raise factors.misfit(f"{projection} in {experts.layer}", (*stacks[-1], *shape))
+    leading_axes = [()] if expert is not None else [(1,), (experts.count,)]
+    stacks_fit = down.shape[:-2] in leading_axes and up.shape[:-2] in leading_axes
+    matrices_fit = up.shape[-2:] == (outputs, rank) and down.shape[-1] == inputs
+    if not (stacks_fit and matrices_fit):
+        raise factors.misfit(f"{projection} in {experts.layer}", (*leading_axes[-1], *shape))
     scale = settings.scale(factors, rank)
     if expert is None:
         _add_stacks(experts, factors, projection, (up, down), scale, swapped=False)
@@ -35,11 +46,15 @@ def add_projection(experts: Experts, factors: Factors, projection: str, expert: 
         experts.add(projection, expert, Delta(up, down, scale))
 
 
-def add_parameters(experts: Experts, wrappers: Sequence[Factors], settings: Settings) -> None:
-    """PEFT's `target_parameters`: A is `[experts * rank, inputs]`, and B `[outputs, rank * experts]`."""
+def add_parameters(experts: Experts, wrappers: Sequence[Factors], settings: AdapterSettings) -> None:
+    """Adds the updates of PEFT's `target_parameters`, with one wrapper for each fused projection.
+
+    There A has shape `[experts * rank, inputs]`, and B `[outputs, rank * experts]`.
+    """
     wrappers = sorted(wrappers, key=lambda factors: -factors.depth)
-    config, count = settings.config(wrappers[0].module.scope), experts.count
-    pairs = list(zip(wrappers, _targeted(experts, wrappers, config), strict=True))
+    config = settings.config(wrappers[0].module.scope)
+    count = experts.count
+    pairs = list(zip(wrappers, _targeted_projections(experts, wrappers, config), strict=True))
     orders = [_possible_orders(experts, factors, projection) for factors, projection in pairs]
     # One module's wrappers all take its axes in one order, so a square projection follows its sibling.
     agreed = {False, True}.intersection(*orders)
@@ -47,40 +62,57 @@ def add_parameters(experts: Experts, wrappers: Sequence[Factors], settings: Sett
         raise RefusedError(f"The factors for {experts.layer} disagree on which axis holds the inputs.")
     swapped = agreed.pop() if len(agreed) == 1 else _swapped_by_peft(experts, wrappers[0], config)
     for factors, projection in pairs:
-        down, up = factors.down.node, factors.up.node
+        down = factors.down.node
+        up = factors.up.node
         rank = down.shape[0] // count
         lefts = permute(reshape(up, (up.shape[0], rank, count)), (2, 0, 1))
         rights = reshape(down, (count, rank, down.shape[1]))
-        _add_stacks(experts, factors, projection, (lefts, rights), settings.scale(factors, rank, projection), swapped)
+        scale = settings.scale(factors, rank, projection)
+        _add_stacks(experts, factors, projection, (lefts, rights), scale, swapped)
 
 
 def _add_stacks(
     experts: Experts, factors: Factors, projection: str, stacks: tuple[Node, Node], scale: float, swapped: bool
 ) -> None:
+    """Gives each expert the product of its left and right matrix, transposed if `swapped`."""
     lefts, rights = map(held, stacks)
     for expert in range(experts.count):
-        delta = Delta(_one(lefts, expert), _one(rights, expert), scale)
-        delta = delta.transposed() if swapped else delta
-        if delta.shape != (shape := experts.shape(projection, expert)):
+        delta = Delta(_matrix_of(lefts, expert), _matrix_of(rights, expert), scale)
+        if swapped:
+            delta = delta.transposed()
+        shape = experts.shape(projection, expert)
+        if delta.shape != shape:
             raise factors.misfit(f"{projection} of expert {expert} in {experts.layer}", shape or ())
         experts.add(projection, expert, delta)
 
 
-def _one(stack: Node, expert: int) -> Node:
+def _matrix_of(stack: Node, expert: int) -> Node:
     index = expert if stack.shape[0] > 1 else 0
     return reshape(cut(stack, 0, range(index, index + 1)), stack.shape[1:])
 
 
-def _targeted(experts: Experts, wrappers: Sequence[Factors], config: PeftConfig | None) -> list[str]:
-    """The keys do not name the parameters. PEFT wraps them in the model's order, the first innermost."""
+def _preferring_fused(projections: list[str]) -> list[str]:
+    """Leaves out the gate and up halves if the two are also there as one.
+
+    The adapter's model may have fused what the base keeps apart, and then knew nothing of the halves.
+    """
+    if GATE_UP in projections:
+        return [name for name in projections if name not in (GATE, UP)]
+    return projections
+
+
+def _targeted_projections(experts: Experts, wrappers: Sequence[Factors], config: PeftConfig | None) -> list[str]:
+    """The projection that each wrapper adapts, from the innermost wrapper outwards.
+
+    The keys do not name them. PEFT wraps parameters in the model's order, the first innermost.
+    """
     present = [name for name in (GATE_UP, GATE, UP, DOWN) if experts.shape(name)]
     if config and config.target_parameters:
         module = wrappers[0].module.path
-        # The adapter's model may have fused what the base keeps apart, and then knew nothing of the halves.
-        chosen = [name for name in present if config.targets_parameter(f"{module}.{name}")]
-        chosen = [name for name in chosen if GATE_UP not in chosen or name not in (GATE, UP)]
+        named = [name for name in present if config.targets_parameter(f"{module}.{name}")]
+        chosen = _preferring_fused(named)
     else:
-        chosen = [name for name in present if GATE_UP not in present or name not in (GATE, UP)]
+        chosen = _preferring_fused(present)
         if len(wrappers) == 1:
             chosen = [name for name in chosen if _fitting_orders(experts, wrappers[0], name)]
     if len(chosen) != len(wrappers):
@@ -92,18 +124,27 @@ def _targeted(experts: Experts, wrappers: Sequence[Factors], config: PeftConfig 
 
 
 def _fitting_orders(experts: Experts, factors: Factors, projection: str) -> set[bool]:
-    """Whether the product is the projection's transpose: one answer, both for a square, or none."""
-    shape, down, up = experts.shape(projection), factors.down.node.shape, factors.up.node.shape
+    """Each way in which the product fits the projection: False as it is, and True transposed."""
+    shape = experts.shape(projection)
+    down = factors.down.node.shape
+    up = factors.up.node.shape
     if len(down) != 2 or up[1:] != down[:1] or down[0] % experts.count:
         return set()
-    return {swapped for swapped, product in enumerate([(up[0], down[1]), (down[1], up[0])]) if product == shape}  # type: ignore[misc]
+    orders = set()
+    if shape == (up[0], down[1]):
+        orders.add(False)
+    if shape == (down[1], up[0]):
+        orders.add(True)
+    return orders
 
 
 def _possible_orders(experts: Experts, factors: Factors, projection: str) -> set[bool]:
+    """Like `_fitting_orders`, but refuses factors that fit in neither order."""
     _refuse_extras(factors)
     if orders := _fitting_orders(experts, factors, projection):
         return orders
-    raise factors.misfit(f"{projection} in {experts.layer}", (experts.count, *(experts.shape(projection) or ())))
+    shape = experts.shape(projection) or ()
+    raise factors.misfit(f"{projection} in {experts.layer}", (experts.count, *shape))
 
 
 def _swapped_by_peft(experts: Experts, factors: Factors, config: PeftConfig | None) -> bool:
@@ -114,7 +155,12 @@ def _swapped_by_peft(experts: Experts, factors: Factors, config: PeftConfig | No
             "adapter's config. Put adapter_config.json beside the adapter."
         )
     declared = experts.architecture.tells_peft_inputs_first
-    assumed_inputs_first = config.version < (0, 19, 0) or declared != (config.version == (0, 19, 0))
+    if config.version < (0, 19, 0):
+        assumed_inputs_first = True
+    elif config.version == (0, 19, 0):
+        assumed_inputs_first = not declared
+    else:
+        assumed_inputs_first = declared
     return assumed_inputs_first != experts.architecture.stacks_inputs_first
 
 

@@ -1,10 +1,15 @@
-"""One layer's experts as the base stores them: a tensor for each, or stacked, with gate and up apart or fused."""
+"""One layer's experts as the base stores them.
 
+Each expert may have tensors of its own, or all may be stacked. Gate and up may be apart or fused.
+"""
+
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from lazyckpt.architectures import Architecture
 from lazyckpt.architectures.experts import DOWN, EXPERT, GATE, GATE_UP, PROJECTIONS, UP
+from lazyckpt.architectures.names import module_of
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.node import Node
@@ -12,47 +17,61 @@ from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.views import concatenate, reshape
 from lazyckpt.transforms.lora.linear import cut
 from lazyckpt.transforms.lora.nodes import Delta, merged
-from lazyckpt.transforms.lora.weights import Weights
+from lazyckpt.transforms.lora.working_copy import WorkingCopy
 
 
 @dataclass
 class Experts:
-    """Takes updates as `[outputs, inputs]` for one projection of one expert, and finds where they belong."""
+    """Collects updates for single projections of single experts, and merges them where they lie."""
 
-    weights: Weights
+    working: WorkingCopy
     layer: str
+    """The name of the module that holds the experts."""
     stored: dict[tuple[str, int | None], str] = field(default_factory=dict)
-    """Names by projection and expert, which is None for a stack."""
+    """The name of each tensor, by projection and expert. The expert is None for a stack."""
     _updates: dict[str, dict[tuple[int, str], Delta]] = field(default_factory=dict)
+    """For each tensor, its updates by expert and projection."""
 
     @property
     def architecture(self) -> Architecture:
-        return self.weights.component.architecture
+        return self.working.component.architecture
 
     @property
     def count(self) -> int:
+        """The number of experts."""
         (_, expert), name = next(iter(self.stored.items()))
-        return self.weights.shape(name)[0] if expert is None else 1 + max(number or 0 for _, number in self.stored)
+        if expert is None:
+            return self.working.shape(name)[0]
+        return 1 + max(number or 0 for _, number in self.stored)
 
     def shape(self, projection: str, expert: int = 0) -> Shape | None:
-        """One expert's outputs and inputs; None if there is no such projection."""
-        if name := self._name(projection, expert):
-            *stack, rows, columns = self.weights.shape(name)
-            return (columns, rows) if stack and self._inputs_first else (rows, columns)
-        if projection in (GATE, UP) and self._name(GATE_UP, expert) and (both := self.shape(GATE_UP, expert)):
-            return None if both[0] % 2 else (both[0] // 2, both[1])
-        if projection == GATE_UP and (gate := self.shape(GATE, expert)) and gate == self.shape(UP, expert):
-            return 2 * gate[0], gate[1]
+        """`(outputs, inputs)` of one expert's projection, or None if there is no such projection.
+
+        Half of a fused projection has a shape too, and so have gate and up taken together.
+        """
+        if name := self._tensor_name(projection, expert):
+            *stack, rows, columns = self.working.shape(name)
+            if stack and self._inputs_first:
+                return columns, rows
+            return rows, columns
+        if projection in (GATE, UP) and self._tensor_name(GATE_UP, expert):
+            fused = self.shape(GATE_UP, expert)
+            if fused and fused[0] % 2 == 0:
+                return fused[0] // 2, fused[1]
+        if projection == GATE_UP:
+            gate = self.shape(GATE, expert)
+            if gate and gate == self.shape(UP, expert):
+                return 2 * gate[0], gate[1]
         return None
 
     def add(self, projection: str, expert: int, delta: Delta) -> None:
-        """`delta` has `shape(projection, expert)`."""
-        name = self._name(projection, expert)
+        """Notes an update, which must have the shape that `shape(projection, expert)` gives."""
+        name = self._tensor_name(projection, expert)
         if name is None and projection == GATE_UP:
             for half, rows in zip((GATE, UP), self._halves(delta.shape[0]), strict=True):
                 self.add(half, expert, delta._replace(left=cut(delta.left, 0, rows)))
             return
-        name = name or self._name(GATE_UP, expert)
+        name = name or self._tensor_name(GATE_UP, expert)
         assert name is not None
         updates = self._updates.setdefault(name, {})
         overlapping = (GATE, UP, GATE_UP) if projection == GATE_UP else (projection, GATE_UP)
@@ -61,52 +80,82 @@ class Experts:
         updates[expert, projection] = delta
 
     def results(self) -> Iterable[tuple[str, Node]]:
+        """The name and merged value of each tensor that has an update."""
         for name, updates in self._updates.items():
-            weight = self.weights.value(name)
+            weight = self.working.value(name)
             if len(weight.shape) == 2:
-                yield name, self._merged(name, weight, next(iter(updates))[0], transposed=False)
-                continue
-            count, *matrix = weight.shape
-            experts = (reshape(cut(weight, 0, range(expert, expert + 1)), matrix) for expert in range(count))
-            transposed = self._inputs_first
-            pieces = (self._merged(name, node, expert, transposed) for expert, node in enumerate(experts))
-            yield name, concatenate([reshape(piece, (1, *matrix)) for piece in pieces], 0)
+                expert, _ = next(iter(updates))
+                yield name, self._merged_matrix(name, weight, expert, transposed=False)
+            else:
+                yield name, self._merged_stack(name, weight)
 
-    def _merged(self, name: str, matrix: Node, expert: int, transposed: bool) -> Node:
-        updates, dtype = self._updates[name], self.weights.dtype(name)
+    def _merged_stack(self, name: str, stack: Node) -> Node:
+        count, *matrix_shape = stack.shape
+        transposed = self._inputs_first
+        pieces = []
+        for expert in range(count):
+            matrix = reshape(cut(stack, 0, range(expert, expert + 1)), matrix_shape)
+            result = self._merged_matrix(name, matrix, expert, transposed)
+            pieces.append(reshape(result, (1, *matrix_shape)))
+        return concatenate(pieces, 0)
+
+    def _merged_matrix(self, name: str, matrix: Node, expert: int, transposed: bool) -> Node:
+        """One expert's matrix of the tensor `name`, with whatever updates it has."""
+        updates = self._updates[name]
+        dtype = self.working.dtype(name)
 
         def updated(node: Node, projection: str) -> Node:
-            if (delta := updates.get((expert, projection))) is None:
+            delta = updates.get((expert, projection))
+            if delta is None:
                 return cast(node, dtype, name)
-            return merged(node, delta.transposed() if transposed else delta, dtype, name)
+            if transposed:
+                delta = delta.transposed()
+            return merged(node, delta, dtype, name)
 
-        projection = PROJECTIONS[name.removesuffix(".weight").rpartition(".")[2]]
-        if projection != GATE_UP or not ((expert, GATE) in updates or (expert, UP) in updates):
+        projection = PROJECTIONS[module_of(name).rpartition(".")[2]]
+        updates_a_half = (expert, GATE) in updates or (expert, UP) in updates
+        if projection != GATE_UP or not updates_a_half:
             return updated(matrix, projection)
         axis = int(transposed)
         gate, up = (cut(matrix, axis, picked) for picked in self._halves(matrix.shape[axis]))
         halves = [updated(gate, GATE), updated(up, UP)]
         if not self.architecture.interleaves_gate_and_up:
             return concatenate(halves, axis)
-        paired = (*gate.shape[: axis + 1], 1, *gate.shape[axis + 1 :])
-        return reshape(concatenate([reshape(half, paired) for half in halves], axis + 1), matrix.shape)
+        # Joined along a new axis after that of the outputs, the two halves alternate.
+        paired_shape = (*gate.shape[: axis + 1], 1, *gate.shape[axis + 1 :])
+        pairs = concatenate([reshape(half, paired_shape) for half in halves], axis + 1)
+        return reshape(pairs, matrix.shape)
 
     def _halves(self, outputs: int) -> tuple[range, range]:
+        """Which outputs of a fused projection are the gate's, and which the up projection's."""
         if self.architecture.interleaves_gate_and_up:
             return range(0, outputs, 2), range(1, outputs, 2)
         return range(outputs // 2), range(outputs // 2, outputs)
 
-    def _name(self, projection: str, expert: int) -> str | None:
+    def _tensor_name(self, projection: str, expert: int) -> str | None:
+        """The tensor that stores exactly this projection of the expert, alone or in a stack."""
         stack = self.stored.get((projection, None))
-        return stack if stack and expert < self.weights.shape(stack)[0] else self.stored.get((projection, expert))
+        if stack and expert < self.working.shape(stack)[0]:
+            return stack
+        return self.stored.get((projection, expert))
 
     @property
     def _inputs_first(self) -> bool:
-        """Some models are published either way, so the shapes count for more than the model's type."""
-        shapes = {key[0]: self.weights.shape(name)[1:] for key, name in self.stored.items() if key[1] is None}
-        hidden, down = self.weights.component.setting("hidden_size"), shapes.get(DOWN)
-        if down and shapes.get(GATE_UP) in ((down[1], 2 * down[0]), (2 * down[1], down[0])):
-            return shapes[GATE_UP] == (down[1], 2 * down[0])
+        """Whether the stacks are `[experts, inputs, outputs]`.
+
+        Some models are published either way, so the shapes count for more than the model's type.
+        """
+        shapes = {}
+        for (projection, expert), name in self.stored.items():
+            if expert is None:
+                shapes[projection] = self.working.shape(name)[1:]
+        if down := shapes.get(DOWN):
+            if shapes.get(GATE_UP) == (down[1], 2 * down[0]):
+                return True
+            if shapes.get(GATE_UP) == (2 * down[1], down[0]):
+                return False
+        # The hidden size is the down projection's number of outputs, and the others' of inputs.
+        hidden = self.working.component.setting("hidden_size")
         for projection, (rows, columns) in shapes.items():
             if rows != columns and hidden in (rows, columns):
                 return bool(rows == hidden) != (projection == DOWN)
@@ -117,13 +166,25 @@ class Experts:
         return self.architecture.stacks_inputs_first
 
 
-def find_experts(weights: Weights) -> dict[str, Experts]:
-    """By the name of the module that holds them."""
+def find_experts(working: WorkingCopy) -> dict[str, Experts]:
+    """The experts of each layer, by the name of the module that holds them."""
     layers: dict[str, Experts] = {}
-    for name in weights.names:
-        if (match := EXPERT.fullmatch(name)) and len(weights.shape(name)) == (2 if match["expert"] else 3):
-            if match["layer"] not in layers:
-                layers[match["layer"]] = Experts(weights, match["layer"])
-            expert = int(match["expert"]) if match["expert"] else None
-            layers[match["layer"]].stored[PROJECTIONS[match["projection"]], expert] = name
+    for name in working.names:
+        match = EXPERT.fullmatch(name)
+        if match is None:
+            continue
+        expert = expert_number(match)
+        axes = 3 if expert is None else 2
+        if len(working.shape(name)) != axes:
+            continue
+        layer = match["layer"]
+        if layer not in layers:
+            layers[layer] = Experts(working, layer)
+        projection = PROJECTIONS[match["projection"]]
+        layers[layer].stored[projection, expert] = name
     return layers
+
+
+def expert_number(match: re.Match[str]) -> int | None:
+    """The expert that a match of `EXPERT` names, or None for a stack."""
+    return int(match["expert"]) if match["expert"] else None

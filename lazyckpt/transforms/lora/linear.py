@@ -1,4 +1,9 @@
-"""Merges one module's factors into one weight: linear, Conv1D, convolution or embedding."""
+"""Merges one module's factors into one weight: linear, Conv1D, convolution or embedding.
+
+The update is `(B @ A) * scale`, as in LoRA (https://arxiv.org/abs/2106.09685). Its orientation
+for each kind of layer is that of PEFT's `get_delta_weight`:
+https://github.com/huggingface/peft/blob/main/src/peft/tuners/lora/layer.py
+"""
 
 import math
 
@@ -11,20 +16,26 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.stored import constant
 from lazyckpt.graph.views import concatenate, reshape, sliced
-from lazyckpt.transforms.lora.adapter import Entry, Factors
+from lazyckpt.transforms.lora.adapter import AdapterTensor, Factors
 from lazyckpt.transforms.lora.nodes import Delta, merged, merged_with_magnitudes
 
 
 def as_matrix(node: Node) -> Node:
+    """The node with all axes after the first flattened into one."""
     return reshape(node, (node.shape[0], math.prod(node.shape[1:])))
 
 
 def cut(node: Node, axis: int, picked: range) -> Node:
-    return sliced(node, [picked if index == axis else range(extent) for index, extent in enumerate(node.shape)])
+    """The positions `picked` along one axis, and all of every other axis."""
+    ranges = [range(extent) for extent in node.shape]
+    ranges[axis] = picked
+    return sliced(node, ranges)
 
 
 def rank_of(factors: Factors) -> int:
-    down, up = factors.down.node.shape, factors.up.node.shape
+    """The length of the axis that the two factors share. Refuses factors that share none."""
+    down = factors.down.node.shape
+    up = factors.up.node.shape
     if up[1] != down[0] or math.prod(up[2:]) != 1:
         raise RefusedError(
             f"{factors.down.key} has shape {list(down)} and {factors.up.key} {list(up)}, which share no rank. "
@@ -35,20 +46,26 @@ def rank_of(factors: Factors) -> int:
 
 def fits(factors: Factors, shape: Shape, transposed: bool) -> bool:
     """Whether the product has this shape. Either side may spell a matrix as a 1x1 convolution."""
-    inputs, outputs = factors.down.node.shape[1:], factors.up.node.shape[0]
     if len(shape) < 2 or (transposed and len(shape) != 2):
         return False
-    rows, columns = (shape[1], shape[:1]) if transposed else (shape[0], shape[1:])
+    if transposed:
+        shape = shape[::-1]
+    rows = shape[0]
+    columns = shape[1:]
+    outputs = factors.up.node.shape[0]
+    inputs = factors.down.node.shape[1:]
     flattened = 1 in (len(inputs), len(columns)) and math.prod(inputs) == math.prod(columns)
     return rows == outputs and (inputs == columns or flattened)
 
 
 def merge_factors(weight: Node, factors: Factors, scale: float, transposed: bool, dtype: DType, name: str) -> Node:
-    """`transposed` is for a weight that is stored with its inputs first."""
+    """The weight with its update. `transposed` says that it is stored with its inputs first."""
     if not fits(factors, weight.shape, transposed):
         raise factors.misfit(name, weight.shape)
     delta = Delta(as_matrix(factors.up.node), as_matrix(factors.down.node), scale)
-    outputs, delta = delta.shape[0], delta.transposed() if transposed else delta
+    outputs = delta.shape[0]
+    if transposed:
+        delta = delta.transposed()
     if factors.magnitudes is None:
         return reshape(merged(as_matrix(weight), delta, dtype, name), weight.shape)
     magnitudes = _one_for_each_output(factors.magnitudes, outputs)
@@ -56,8 +73,8 @@ def merge_factors(weight: Node, factors: Factors, scale: float, transposed: bool
     return reshape(result, weight.shape)
 
 
-def merge_bias(bias: Node, addend: Entry, scale: float, dtype: DType, name: str) -> Node:
-    """A bias is a matrix of one row, and what is added to it a product of rank one."""
+def merge_bias(bias: Node, addend: AdapterTensor, scale: float, dtype: DType, name: str) -> Node:
+    """`bias + addend * scale`, computed as an update of rank one to a matrix of one row."""
     if len(bias.shape) != 1:
         raise RefusedError(f"{name}: expected a vector to add {addend.key} to, found shape {list(bias.shape)}.")
     row = (1, *bias.shape)
@@ -66,7 +83,8 @@ def merge_bias(bias: Node, addend: Entry, scale: float, dtype: DType, name: str)
     return reshape(merged(reshape(bias, row), delta, dtype, name), bias.shape)
 
 
-def replace_rows(weight: Node, rows: Entry, indices: list[int], dtype: DType, name: str) -> Node:
+def replace_rows(weight: Node, rows: AdapterTensor, indices: list[int], dtype: DType, name: str) -> Node:
+    """The weight with `rows` in place of its rows `indices`. Of a repeated index, the last counts."""
     if len(weight.shape) != 2 or rows.node.shape != (len(indices), weight.shape[1]):
         raise RefusedError(
             f"{rows.key}: expected {len(indices)} rows for {name} of shape {list(weight.shape)}, "
@@ -77,21 +95,29 @@ def replace_rows(weight: Node, rows: Entry, indices: list[int], dtype: DType, na
             f"The adapter trains token {outside[0]}, but {name} has {weight.shape[0]} rows. "
             "Save it with save_embedding_layers=True, or resize the base first."
         )
+    row_of_token = {token: row for row, token in enumerate(indices)}
+    # The result is made of runs of rows, each a source with a start and a stop.
     runs: list[tuple[Node, int, int]] = []
     position = 0
-    for index, row in sorted({index: row for row, index in enumerate(indices)}.items()):
-        if index > position:
-            runs.append((weight, position, index))
-        follows = runs and runs[-1][0] is rows.node and runs[-1][2] == row
-        runs.append((rows.node, runs.pop()[1] if follows else row, row + 1))
-        position = index + 1
+    for token, row in sorted(row_of_token.items()):
+        if token > position:
+            runs.append((weight, position, token))
+        start = row
+        continues_run = runs and runs[-1][0] is rows.node and runs[-1][2] == row
+        if continues_run:
+            _, start, _ = runs.pop()
+        runs.append((rows.node, start, row + 1))
+        position = token + 1
     runs.append((weight, position, weight.shape[0]))
-    return concatenate([cast(cut(node, 0, range(start, stop)), dtype, name) for node, start, stop in runs], 0)
+    pieces = [cut(node, 0, range(start, stop)) for node, start, stop in runs]
+    return concatenate([cast(piece, dtype, name) for piece in pieces], 0)
 
 
-def check_replacement(entry: Entry, name: str, shape: Shape, dtype: DType, can_resize: bool) -> None:
-    key, node = entry
-    resized = can_resize and len(node.shape) == len(shape) and node.shape[1:] == shape[1:] and node.shape[0]
+def check_replacement(tensor: AdapterTensor, name: str, shape: Shape, dtype: DType, can_resize: bool) -> None:
+    """Refuses a tensor that cannot stand for the base's. With `can_resize`, the row count may differ."""
+    key, node = tensor
+    other_axes_agree = len(node.shape) == len(shape) and node.shape[1:] == shape[1:]
+    resized = can_resize and other_axes_agree and node.shape[0] > 0
     if node.shape != shape and not resized:
         raise RefusedError(
             f"{key} has shape {list(node.shape)}, but {name}, which it replaces, has {list(shape)}. "
@@ -101,8 +127,11 @@ def check_replacement(entry: Entry, name: str, shape: Shape, dtype: DType, can_r
         raise RefusedError(f"{key} is {node.dtype}, but {name}, which it replaces, is {dtype}.")
 
 
-def _one_for_each_output(entry: Entry, outputs: int) -> Node:
-    shape = entry.node.shape
+def _one_for_each_output(tensor: AdapterTensor, outputs: int) -> Node:
+    """The tensor as a vector. It may be stored with further axes of length one."""
+    shape = tensor.node.shape
     if math.prod(shape) != outputs or max(shape, default=1) != outputs:
-        raise RefusedError(f"{entry.key}: expected one value for each of {outputs} outputs, found shape {list(shape)}.")
-    return reshape(entry.node, (outputs,))
+        raise RefusedError(
+            f"{tensor.key}: expected one value for each of {outputs} outputs, found shape {list(shape)}."
+        )
+    return reshape(tensor.node, (outputs,))

@@ -1,5 +1,6 @@
 """The arithmetic of a merge, as lazy nodes over matrices."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,15 +16,20 @@ from lazyckpt.graph.stored import Stored
 from lazyckpt.graph.views import Unary, transpose
 from lazyckpt.storage.sizes import MIB
 
-# The kernels' working space, in elements. A panel of the right factor fits the second cache, a strip the first.
-_PANEL, _TILE_COLUMNS, _STRIP, _LANES = 1 << 16, 64, (4, 1024), 64
-_LARGEST_HELD_FACTOR, _LARGE_FACTOR = 16 * MIB, MIB
-_TALL_CHUNK = 64
-_BAND = 1024
+# The kernels' working space, in elements.
+_PANEL = 1 << 16  # Part of the right factor, which fits the second cache.
+_STRIP = (4, 1024)  # Running sums, which fit the first cache.
+_TILE_COLUMNS = 64
+_LANES = 64
+
+_LARGEST_HELD_FACTOR = 16 * MIB
+_LARGE_FACTOR = MIB
+_TALL_CHUNK = 64  # The least rows of a chunk, when the right factor is large.
+_BAND = 1024  # The rows of one partial sum of squares. Fixed, so that chunking changes no result.
 
 
 class Delta(NamedTuple):
-    """`(left @ right) * scale`."""
+    """An update to a matrix, `(left @ right) * scale`, kept as its factors."""
 
     left: Node
     right: Node
@@ -43,7 +49,9 @@ class _Held(Statistic):
     __slots__ = ("source",)
 
     def __init__(self, source: Node) -> None:
-        self.source, self.shape, self.dtype = source, source.shape, source.dtype
+        self.source = source
+        self.shape = source.shape
+        self.dtype = source.dtype
 
     @property
     def inputs(self) -> Sequence[Producer]:
@@ -54,9 +62,19 @@ class _Held(Statistic):
 
 
 def held(factor: Node) -> Node:
-    """A local factor is cheaper to map again than to keep, and a huge one would not fit the cap."""
+    """The factor, kept in memory after its first read if it is remote and small enough.
+
+    A local factor is cheaper to map again than to keep, and a huge one would not fit the cap.
+    """
     remote = any(isinstance(link, Stored) and link.source.remote for link in chain(factor))
-    return _Held(factor) if remote and factor.nbytes <= _LARGEST_HELD_FACTOR else factor
+    if remote and factor.nbytes <= _LARGEST_HELD_FACTOR:
+        return _Held(factor)
+    return factor
+
+
+def _kernel_dtype(dtype: DType) -> DType:
+    """The dtype itself if the kernels read and write it, and otherwise float32."""
+    return dtype if dtype in KERNEL_FLOATS else FLOAT32
 
 
 def _not_finite(name: str) -> str:
@@ -67,14 +85,19 @@ def _not_finite(name: str) -> str:
 
 
 class _Merge(Node):
+    """`weight + delta`, summed in float32 and rounded to `dtype`."""
+
     __slots__ = ("left", "name", "right", "scale", "weight")
     kernels = ("lora.merge",)
 
     def __init__(self, weight: Node, delta: Delta, dtype: DType, name: str) -> None:
-        self.weight, self.scale, self.name = weight, float(delta.scale), name
-        self.shape, self.dtype = weight.shape, dtype
-        self.left, right = cast(held(delta.left), FLOAT32, name), held(delta.right)
-        self.right = right if right.dtype in KERNEL_FLOATS else cast(right, FLOAT32, name)
+        self.weight = weight
+        self.scale = float(delta.scale)
+        self.name = name
+        self.shape = weight.shape
+        self.dtype = dtype
+        self.left = cast(held(delta.left), FLOAT32, name)
+        self.right = cast(held(delta.right), _kernel_dtype(delta.right.dtype), name)
 
     @property
     def inputs(self) -> Sequence[Producer]:
@@ -89,32 +112,40 @@ class _Merge(Node):
         return rows, columns
 
     @property
-    def _panel(self) -> int:
+    def _panel_size(self) -> int:
+        """The elements of the right factor that the kernel packs at once: at least one whole tile."""
         rank, columns = self.right.shape
-        return rank * _TILE_COLUMNS * max(1, min(_PANEL // (rank * _TILE_COLUMNS), ceil_div(columns, _TILE_COLUMNS)))
+        tile_size = rank * _TILE_COLUMNS
+        tiles = min(_PANEL // tile_size, ceil_div(columns, _TILE_COLUMNS))
+        return max(1, tiles) * tile_size
 
     def needs(self, region: Region) -> Sequence[Need]:
-        (rows, columns), ranks = region, (0, self.right.shape[0])
+        rows, columns = region
+        ranks = (0, self.right.shape[0])
         return (self.weight, region), (self.left, (rows, ranks)), (self.right, (ranks, columns))
 
     def scratch(self, region: Region) -> int:
-        return super().scratch(region) + (self._panel + _STRIP[0] * _STRIP[1]) * FLOAT32.itemsize
+        return super().scratch(region) + (self._panel_size + math.prod(_STRIP)) * FLOAT32.itemsize
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         out = device.empty(extents(region), self.dtype)
-        panel, sums = device.empty((self._panel,), FLOAT32), device.empty(_STRIP, FLOAT32)
+        panel = device.empty((self._panel_size,), FLOAT32)
+        sums = device.empty(_STRIP, FLOAT32)
         device.run("lora.merge", *arrays, self.scale, panel, sums, out, device.flag(_not_finite(self.name)))
         return out
 
 
 class _Rescale(Node):
-    """A float32 matrix, and one float32 value for each of its rows or columns."""
+    """Rescales a float32 matrix, by one float32 value for each of its rows or columns."""
 
     __slots__ = ("name", "values", "vector")
 
     def __init__(self, values: Node, vector: Node, dtype: DType, name: str) -> None:
-        self.values, self.vector, self.name = values, vector, name
-        self.shape, self.dtype = values.shape, dtype
+        self.values = values
+        self.vector = vector
+        self.name = name
+        self.shape = values.shape
+        self.dtype = dtype
 
     @property
     def inputs(self) -> Sequence[Producer]:
@@ -122,6 +153,8 @@ class _Rescale(Node):
 
 
 class _NormalizeRows(_Rescale):
+    """Divides each row by its Euclidean norm, and multiplies it by its value in the vector."""
+
     __slots__ = ()
     kernels = ("lora.normalize_rows",)
 
@@ -133,7 +166,8 @@ class _NormalizeRows(_Rescale):
         return (self.values, region), (self.vector, region[:1])
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
-        out, lanes = device.empty(extents(region), self.dtype), device.empty((_LANES,), FLOAT64)
+        out = device.empty(extents(region), self.dtype)
+        lanes = device.empty((_LANES,), FLOAT64)
         device.run("lora.normalize_rows", *arrays, lanes, out, device.flag(_not_finite(self.name)))
         return out
 
@@ -142,6 +176,8 @@ class _NormalizeRows(_Rescale):
 
 
 class _ScaleColumns(_Rescale):
+    """Multiplies each column by its value in the vector."""
+
     __slots__ = ()
     kernels = ("lora.scale_columns",)
 
@@ -174,7 +210,8 @@ class _ColumnSquares(Unary):
 
     def needs(self, region: Region) -> Sequence[Need]:
         (first, last), columns = region
-        return [(self.source, ((first * _BAND, min(last * _BAND, self.source.shape[0])), columns))]
+        rows = (first * _BAND, min(last * _BAND, self.source.shape[0]))
+        return [(self.source, (rows, columns))]
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         sums = device.empty(extents(region), FLOAT64)
@@ -183,11 +220,15 @@ class _ColumnSquares(Unary):
 
 
 class _ColumnFactors(Statistic):
+    """For each column of a matrix, its magnitude over its Euclidean norm."""
+
     __slots__ = ("magnitudes", "squares")
 
     def __init__(self, values: Node, magnitudes: Node) -> None:
-        self.squares, self.magnitudes = _ColumnSquares(values), magnitudes
-        self.shape, self.dtype = magnitudes.shape, FLOAT32
+        self.squares = _ColumnSquares(values)
+        self.magnitudes = magnitudes
+        self.shape = magnitudes.shape
+        self.dtype = FLOAT32
 
     @property
     def inputs(self) -> Sequence[Producer]:
@@ -204,13 +245,17 @@ class _ColumnFactors(Statistic):
 
 def merged(weight: Node, delta: Delta, dtype: DType, name: str) -> Node:
     """`weight + delta`, rounded once. `name` is the weight's, for messages."""
-    return cast(_Merge(weight, delta, dtype if dtype in KERNEL_FLOATS else FLOAT32, name), dtype, name)
+    return cast(_Merge(weight, delta, _kernel_dtype(dtype), name), dtype, name)
 
 
 def merged_with_magnitudes(weight: Node, delta: Delta, magnitudes: Node, axis: int, dtype: DType, name: str) -> Node:
-    """DoRA: each row (axis 0) or column (axis 1) of `weight + delta` is given its magnitude, and rounded once."""
-    values, magnitudes = _Merge(weight, delta, FLOAT32, name), cast(held(magnitudes), FLOAT32, name)
-    rounded = dtype if dtype in KERNEL_FLOATS else FLOAT32
+    """`weight + delta`, with each row (axis 0) or column (axis 1) scaled to its magnitude.
+
+    This is DoRA (https://arxiv.org/abs/2402.09353). The result is rounded once.
+    """
+    values = _Merge(weight, delta, FLOAT32, name)
+    magnitudes = cast(held(magnitudes), FLOAT32, name)
+    rounded = _kernel_dtype(dtype)
     if axis == 0:
         return cast(_NormalizeRows(values, magnitudes, rounded, name), dtype, name)
     return cast(_ScaleColumns(values, _ColumnFactors(values, magnitudes), rounded, name), dtype, name)

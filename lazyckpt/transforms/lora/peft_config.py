@@ -1,4 +1,7 @@
-"""PEFT's `LoraConfig`: which variants can be merged, and what it says of each module."""
+"""PEFT's `LoraConfig`: which variants can be merged, and what it says of each module.
+
+The fields are defined in https://github.com/huggingface/peft/blob/main/src/peft/tuners/lora/config.py
+"""
 
 import math
 import re
@@ -28,6 +31,7 @@ _UNMERGEABLE = {
     "kasa_config": f"KaSA truncates the base's weights as it loads. {_WITH_PEFT}",
     "layer_replication": "It repeats the base's layers. Save a base with the layers repeated, and remove this entry.",
 }
+# Fields that are either honoured here, or have no bearing on the merged weights.
 _UNDERSTOOD = frozenset(
     """r lora_alpha use_rslora use_dora rank_pattern alpha_pattern fan_in_fan_out bias lora_bias lora_dropout
     target_modules exclude_modules target_parameters layers_to_transform layers_pattern modules_to_save
@@ -40,32 +44,55 @@ _HEADLESS_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
 
 
 def is_number(value: object) -> bool:
-    """Finite in float32, in which it will be used."""
+    """Whether a value is a number that stays finite in float32, in which it will be used."""
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 3e38
 
 
-def names_end(name: str, ending: str) -> bool:
+def _ends_with_parts(name: str, ending: str) -> bool:
     return name == ending or name.endswith(f".{ending}")
 
 
+def _first_match(patterns: list[tuple[re.Pattern[str], Any]], module: str, default: Any) -> Any:
+    for pattern, value in patterns:
+        if pattern.match(module):
+            return value
+    return default
+
+
+def _rewriting_variant(initialisation: str) -> tuple[str, str]:
+    """The name of an initialisation that rewrites the base, and advice on what to do."""
+    for prefix, variant in _REWRITING.items():
+        if initialisation.lower().startswith(prefix):
+            return variant
+    return "An unknown initialisation", _WITH_PEFT
+
+
 class PeftConfig:
+    """A checked config of an adapter that can be merged. `label` names it in messages."""
+
     def __init__(self, values: Mapping[str, Any], label: str) -> None:
-        self._values, self.label = values, label
+        self._values = values
+        self.label = label
         self._refuse_variants()
-        self.use_dora, self._use_rslora = self._flag("use_dora"), self._flag("use_rslora")
-        self.fan_in_fan_out, self.keeps_tying = self._flag("fan_in_fan_out"), self._flag("ensure_weight_tying")
-        self.target_parameters, self._saved = self._names("target_parameters"), self._names("modules_to_save")
-        self._ranks, self._alphas = self._patterns("rank_pattern"), self._patterns("alpha_pattern")
-        self._rank, self._alpha = self._number("r", values.get("r", 8)), values.get("lora_alpha", 8)
-        self._number("lora_alpha", self._alpha)
+        self.use_dora = self._flag("use_dora")
+        self._use_rslora = self._flag("use_rslora")
+        self.fan_in_fan_out = self._flag("fan_in_fan_out")
+        self.keeps_tying = self._flag("ensure_weight_tying")
+        self.target_parameters = self._names("target_parameters")
+        self._modules_to_save = self._names("modules_to_save")
+        self._ranks = self._patterns("rank_pattern")
+        self._alphas = self._patterns("alpha_pattern")
+        self._rank = self._number("r", values.get("r", 8))
+        self._alpha = self._number("lora_alpha", values.get("lora_alpha", 8))
 
     @property
     def uses_output_head(self) -> bool:
+        """Whether the model that was trained had a head that predicts tokens."""
         return self._values.get("task_type") not in _HEADLESS_TASKS
 
     @property
     def version(self) -> tuple[int, ...]:
-        """Of the PEFT that wrote it; empty for one too old to say."""
+        """The release of PEFT that wrote the config. Empty if it is too old to say."""
         found = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", str(self._values.get("peft_version")))
         return tuple(map(int, found.groups())) if found else ()
 
@@ -77,52 +104,63 @@ class PeftConfig:
         return []
 
     def scale(self, module: str, rank: int) -> float:
-        """`rank` is that of the stored factors, and has to be the one that PEFT would build for them."""
-        expected, alpha = (
-            next((value for pattern, value in patterns if pattern.match(module)), default)
-            for patterns, default in ((self._ranks, self._rank), (self._alphas, self._alpha))
-        )
+        """A module's alpha over its rank, or with rsLoRA over the rank's square root.
+
+        `rank` is that of the stored factors, and has to be the one that PEFT would build for them.
+        rsLoRA: https://arxiv.org/abs/2312.03732
+        """
+        expected = _first_match(self._ranks, module, self._rank)
+        alpha = _first_match(self._alphas, module, self._alpha)
         if rank != expected:
             raise RefusedError(
                 f"{self.label} gives {module} rank {expected}, but its factors have rank {rank}. "
                 "Use the config that was saved with them, or pass scaling (--lora-scaling)."
             )
-        return float(alpha / (math.sqrt(rank) if self._use_rslora else rank))
+        if self._use_rslora:
+            return float(alpha / math.sqrt(rank))
+        return float(alpha / rank)
 
     def targets_parameter(self, name: str) -> bool:
-        return any(names_end(name, target) for target in self.target_parameters)
+        """Whether `target_parameters` lists the parameter `name`."""
+        return any(_ends_with_parts(name, target) for target in self.target_parameters)
 
     def has_own_copy(self, module: str) -> bool:
         """Whether the module was trained as a copy, which shares its weight with no other."""
-        return any(module.endswith(saved) or f".{saved}." in f".{module}" for saved in self._saved)
+        return any(module.endswith(saved) or f".{saved}." in f".{module}" for saved in self._modules_to_save)
 
     def token_indices(self, module: str) -> list[int]:
+        """The tokens whose rows were trained in a module, in the order of the stored rows."""
         indices = self._values.get("trainable_token_indices") or self._values.get("token_indices")
         if isinstance(indices, dict):
             named = [rows for name, rows in indices.items() if module.endswith(name)]
-            # A tied head follows the embedding without being named.
-            indices = named[0] if named else next(iter(indices.values())) if len(indices) == 1 else None
+            if named:
+                indices = named[0]
+            elif len(indices) == 1:  # A tied head follows the embedding without being named.
+                (indices,) = indices.values()
+            else:
+                indices = None
         if not isinstance(indices, list) or not all(type(index) is int for index in indices):
             raise self._expected("trainable_token_indices", f"a list of rows for {module}", indices)
         return indices
 
     def _refuse_variants(self) -> None:
-        kind, start = self._values.get("peft_type") or "LORA", self._values.get("init_lora_weights")
+        kind = self._values.get("peft_type") or "LORA"
         if str(kind).upper() not in ("LORA", "TRAINABLE_TOKENS"):
             raise RefusedError(f"{self.label}: expected peft_type LORA, found {kind!r}. {_WITH_PEFT}")
         for key, reason in _UNMERGEABLE.items():
             if self._values.get(key):
                 raise RefusedError(f"{self.label} sets {key}. {reason}")
-        if isinstance(start, str) and start.lower() not in _HARMLESS_INITS:
-            known = (entry for prefix, entry in _REWRITING.items() if start.lower().startswith(prefix))
-            variant, advice = next(known, ("An unknown initialisation", _WITH_PEFT))
+        initialisation = self._values.get("init_lora_weights")
+        if isinstance(initialisation, str) and initialisation.lower() not in _HARMLESS_INITS:
+            variant, advice = _rewriting_variant(initialisation)
             raise RefusedError(
-                f"{self.label} has init_lora_weights {start!r}. {variant} may rewrite the base's weights as it "
-                f"loads, so adding this adapter to the stored ones would be wrong. {advice}"
+                f"{self.label} has init_lora_weights {initialisation!r}. {variant} may rewrite the base's weights "
+                f"as it loads, so adding this adapter to the stored ones would be wrong. {advice}"
             )
 
     def _flag(self, key: str) -> bool:
-        if (value := self._values.get(key)) not in (None, True, False):
+        value = self._values.get(key)
+        if value not in (None, True, False):
             raise self._expected(key, "true or false", value)
         return bool(value)
 
@@ -138,7 +176,11 @@ class PeftConfig:
         return value
 
     def _patterns(self, key: str) -> list[tuple[re.Pattern[str], Any]]:
-        """In the file's order, since the first that matches wins."""
+        """Each pattern with its number, in the file's order, since the first that matches wins.
+
+        A pattern matches the end of a module's name, as in PEFT's `get_pattern_key`:
+        https://github.com/huggingface/peft/blob/main/src/peft/utils/other.py
+        """
         patterns = self._values.get(key) or {}
         if not isinstance(patterns, dict):
             raise self._expected(key, "an object from patterns to numbers", patterns)

@@ -11,46 +11,62 @@ from lazyckpt.graph.dtypes import BOOL, COMPLEX64, FLOAT4_PAIR
 from lazyckpt.model import Model
 from lazyckpt.storage.jsonfile import parse_object, read_object
 from lazyckpt.storage.source import ByteSource
-from lazyckpt.transforms.lora.adapter import Adapter, Entry, Factors
+from lazyckpt.transforms.lora.adapter import Adapter, AdapterTensor, Factors
 from lazyckpt.transforms.lora.peft_config import PeftConfig, is_number
 
-_PEFT_FILE, _MISTRAL_FILE, _HEADER_ENTRY = "adapter_config.json", "params.json", "lora_adapter_metadata"
+_PEFT_FILE = "adapter_config.json"
+_HEADER_ENTRY = "lora_adapter_metadata"  # Where diffusers keeps a PEFT config for each component.
+_MISTRAL_FILE = "params.json"
 _MISTRAL_KEY = re.compile(r"(?:layers\.\d+\.(?:attention|feed_forward)\.|output\.lora_)")
 _MISTRAL_SCALE = 2.0
 _CONNECTIONS = 16
 
 
-class Settings:
+class AdapterSettings:
+    """An adapter's configs and scales. The caller's `scaling`, if given, replaces every scale."""
+
     def __init__(self, source: Model, adapter: Adapter, scaling: object) -> None:
         self.sources: list[ByteSource] = []
         """The files beside the adapter that were read."""
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self.scaling = _checked_scaling(scaling)
-        self._uniform, self._source = self.scaling, source
+        self._uniform = self.scaling
+        """The scale of every update, if they all have the same."""
+        self._source = source
         self._configs = self._read_configs(adapter)
-        self._alphas = {} if self._uniform is not None else _read_alphas(adapter)
-        self.warnings += dict.fromkeys(text for config in self._configs.values() for text in config.warnings)
+        warnings = (text for config in self._configs.values() for text in config.warnings)
+        self.warnings += dict.fromkeys(warnings)
+        self._alphas: dict[str, float] = {}
         if self._uniform is None:
+            self._alphas = _read_alphas(adapter)
             self._settle_default(adapter)
 
     def config(self, scope: str) -> PeftConfig | None:
+        """The scope's own config, or else that of the whole adapter."""
         return self._configs.get(scope) or self._configs.get("")
 
     def scale(self, factors: Factors, rank: int, parameter: str = "") -> float:
-        """`parameter` names what is adapted within the module, where PEFT targets a parameter."""
+        """What the product of the factors is multiplied by.
+
+        `parameter` names what is adapted within the module, where PEFT targets a parameter.
+        """
         if self._uniform is not None:
             return self._uniform
-        scope, module, _ = factors.module
         if factors.alpha:
             return self._alphas[factors.alpha.key] / rank
-        if config := self.config(scope):
-            module = f"{scope}.{module}" if scope and scope not in self._configs else module
-            return config.scale(f"{module}.{parameter}" if parameter else module, rank)
-        return 1.0
+        scope, name, _ = factors.module
+        config = self.config(scope)
+        if config is None:
+            return 1.0
+        if scope and scope not in self._configs:
+            name = f"{scope}.{name}"
+        if parameter:
+            name = f"{name}.{parameter}"
+        return config.scale(name, rank)
 
     def _read_configs(self, adapter: Adapter) -> dict[str, PeftConfig]:
-        """By scope."""
+        """The config of each scope, from the adapter's header or else from the file beside it."""
         if text := self._source.root.metadata.get(_HEADER_ENTRY):
             label = f"The adapter's {_HEADER_ENTRY}"
             scopes: dict[str, dict[str, Any]] = {}
@@ -59,11 +75,14 @@ class Settings:
                 scopes.setdefault(scope, {})[name] = value
             return {scope: PeftConfig(values, label) for scope, values in scopes.items()}
         # A config beside a file in kohya's layout belongs to some other adapter.
-        if not any(factors.module.flat for factors in adapter.factors) and (file := self._beside(_PEFT_FILE)):
+        if any(factors.module.flat for factors in adapter.factors):
+            return {}
+        if file := self._beside(_PEFT_FILE):
             return {"": PeftConfig(read_object(file), file.label)}
         return {}
 
     def _settle_default(self, adapter: Adapter) -> None:
+        """Decides the scale of factors with neither an alpha nor a config, or refuses to guess it."""
         unscaled = [item for item in adapter.factors if not item.alpha and not self.config(item.module.scope)]
         if not unscaled:
             return
@@ -79,6 +98,7 @@ class Settings:
         self.notes.append(f"The adapter gives no alpha for {len(unscaled)} of its modules, so their scale is 1.")
 
     def _mistral_scale(self) -> float:
+        """The scale that mistral-finetune recorded beside the adapter, or else its default."""
         file = self._beside(_MISTRAL_FILE)
         section = read_object(file).get("lora") if file else None
         scale = section.get("scaling") if isinstance(section, dict) else section
@@ -93,6 +113,7 @@ class Settings:
         return float(scale)
 
     def _beside(self, name: str) -> ByteSource | None:
+        """A file beside the adapter, which from now on counts among the job's sources."""
         if file := self._source.neighbour(name):
             self.sources.append(file)
         return file
@@ -107,14 +128,15 @@ def _checked_scaling(scaling: object) -> float | None:
 
 
 def _read_alphas(adapter: Adapter) -> dict[str, float]:
-    """Each is a tensor of its own, and so on the Hub a request of its own."""
-    entries = [factors.alpha for factors in adapter.factors if factors.alpha]
+    """The value of each alpha tensor by its key. On the Hub each is a request, so many run at once."""
+    tensors = [factors.alpha for factors in adapter.factors if factors.alpha]
     with ThreadPoolExecutor(_CONNECTIONS) as pool:
-        return dict(zip((entry.key for entry in entries), pool.map(_read_alpha, entries), strict=True))
+        alphas = pool.map(_read_alpha, tensors)
+        return {tensor.key: alpha for tensor, alpha in zip(tensors, alphas, strict=True)}
 
 
-def _read_alpha(entry: Entry) -> float:
-    key, node = entry
+def _read_alpha(tensor: AdapterTensor) -> float:
+    key, node = tensor
     if node.dtype in (BOOL, COMPLEX64, FLOAT4_PAIR):
         raise RefusedError(f"{key}: expected a number, found {node.dtype}.")
     alpha = float(materialize(node).reshape(1).view(node.dtype.numpy)[0])

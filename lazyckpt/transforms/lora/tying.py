@@ -1,13 +1,19 @@
 """The input embedding and the output head, which may share one weight, and must share one vocabulary."""
 
-import re
 from typing import Any
 
 import numpy as np
 
 from lazyckpt.architectures import Role
 from lazyckpt.architectures.configs import with_language_settings
-from lazyckpt.architectures.names import CLASS_WITH_HEAD, OUTPUT_HEAD, TOKEN_EMBEDDING, can_untie, head_beside
+from lazyckpt.architectures.names import (
+    CLASS_WITH_HEAD,
+    OUTPUT_HEAD,
+    TOKEN_EMBEDDING,
+    can_untie,
+    head_beside,
+    is_within_layer,
+)
 from lazyckpt.engine.materialize import materialize
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.node import Node
@@ -15,49 +21,53 @@ from lazyckpt.graph.stored import Stored
 from lazyckpt.model import Component
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.transforms.lora.linear import cut
-from lazyckpt.transforms.lora.weights import Weights
+from lazyckpt.transforms.lora.working_copy import WorkingCopy
 
 _COMPARED_AT_ONCE = 8 * MIB
 
 
 class Vocabulary:
-    """Gives a tied head a name among `weights`, and keeps it there only if the adapter parts it from the embedding."""
+    """Follows the tying and the size of the vocabulary through a merge.
 
-    def __init__(self, weights: Weights) -> None:
-        self._weights, component = weights, weights.component
-        self._embeddings = _find_embeddings(weights)
-        named = {f"{head}.weight" for head in component.architecture.tied_heads}
-        self._heads = [
-            name
-            for name in weights.names
-            if (name in named or OUTPUT_HEAD.fullmatch(name)) and len(weights.shape(name)) == 2
-        ]
+    A tied head that is not stored gets a name in the working copy, so that the adapter can address
+    it. It stays there only if the adapter sets it apart from the embedding.
+    """
+
+    def __init__(self, working: WorkingCopy) -> None:
+        component = working.component
+        self._working = working
+        self._embeddings = _find_embeddings(working)
+        self._heads = _find_heads(working)
         self._stored_head = bool(self._heads)
         self._tied = bool(self._embeddings) and _is_tied(component, self._embeddings[0], self._heads)
-        self._as_stored = [weights.dense.get(names[0]) if names else None for names in (self._embeddings, self._heads)]
-        self._parted = False
+        self._set_apart = False
         if self._tied and not self._heads:
             self._heads = [_head_name(component, self._embeddings[0])]
-            weights.add_alias(self._heads[0], self._embeddings[0])
-        self._rows = {name: weights.shape(name)[0] for name in self._members}
+            working.add_alias(self._heads[0], self._embeddings[0])
+        self._original_rows = self._rows()
 
     @property
     def _members(self) -> list[str]:
         """The tensors with a row for each token."""
-        biases = (head.removesuffix("weight") + "bias" for head in self._heads)
-        return [
-            *self._embeddings,
-            *self._heads,
-            *(bias for bias in biases if bias in self._weights.names and self._weights.shape(bias)),
-        ]
+        members = [*self._embeddings, *self._heads]
+        for head in self._heads:
+            bias = head.removesuffix("weight") + "bias"
+            if bias in self._working.names and self._working.shape(bias):
+                members.append(bias)
+        return members
+
+    def _rows(self) -> dict[str, int]:
+        return {name: self._working.shape(name)[0] for name in self._members}
 
     def can_resize(self, name: str) -> bool:
-        return name in self._rows
+        return name in self._original_rows
 
     def sharing(self, name: str) -> list[str]:
         """The other names of the same weight."""
-        group = [*self._embeddings, *self._heads] if self._tied else []
-        return [other for other in group if other != name] if name in group else []
+        group = [*self._embeddings, *self._heads]
+        if not self._tied or name not in group:
+            return []
+        return [other for other in group if other != name]
 
     def shares_storage(self, name: str) -> bool:
         """Whether `name` and those `sharing` it become one tensor when loaded.
@@ -66,54 +76,75 @@ class Vocabulary:
         """
         if not self._stored_head or not self.sharing(name):
             return True
-        first, second = self._as_stored
-        if first is None or second is None:  # One is quantized, and so was never shared.
+        embedding = self._working.dense.get(self._embeddings[0])
+        head = self._working.dense.get(self._heads[0])
+        if embedding is None or head is None:  # One is quantized, and so was never shared.
             return False
-        return _same_bytes(first, second) or _same_values(first, second)
+        return _same_bytes(embedding, head) or _same_values(embedding, head)
 
-    def leader_of(self, name: str) -> str | None:
+    def tied_embedding(self, name: str) -> str | None:
         """The embedding, if `name` is a head that is tied to it."""
-        return self._embeddings[0] if self._tied and name in self._heads else None
+        if self._tied and name in self._heads:
+            return self._embeddings[0]
+        return None
 
     @property
     def changed(self) -> bool:
-        return any(name in self._weights.changed for name in self._members)
+        """Whether the merge has changed an embedding, a head or a head's bias."""
+        return any(name in self._working.changed for name in self._members)
 
-    def part(self, name: str) -> None:
-        """Notes that this tensor changes on its own."""
-        self._parted = self._parted or bool(self.sharing(name))
+    def set_apart(self, name: str) -> None:
+        """Notes that this tensor changes without those that are tied to it."""
+        if self.sharing(name):
+            self._set_apart = True
 
     def settle(self) -> tuple[Component, list[str], bool]:
-        """The component with its config made true, notes on what changed there, and whether it was resized."""
-        weights, notes = self._weights, []
-        settings: dict[str, Any] = {}
-        if self._parted:
-            self._refuse_entangled()
-            settings["tie_word_embeddings"] = False
-            notes.append(f"The adapter sets {self._heads[0]} apart from {self._embeddings[0]}, so they are untied.")
-            if not self._stored_head and self._heads[0] not in weights.changed:
-                weights.set(self._heads[0], weights.dense[self._heads[0]], "copied from the embedding")
-        elif self._tied and not self._stored_head:
-            weights.remove_alias(self._heads.pop())
+        """Ends the merge, by storing or removing a tied head and bringing the config up to date.
 
-        rows = {name: weights.shape(name)[0] for name in self._members}
-        resized = [name for name in rows if rows[name] != self._rows[name]]
-        if resized:
-            old, new = self._rows[resized[0]], rows[resized[0]]
-            if behind := [name for name in rows if self._rows[name] == old and rows[name] != new]:
-                raise RefusedError(
-                    f"The adapter resizes {resized[0]} from {old} to {new} tokens, but not {some(behind)}. "
-                    "Save it with save_embedding_layers=True, or resize the base first."
-                )
+        Returns the component with that config, notes for the plan, and whether it was resized.
+        """
+        working = self._working
+        notes = []
+        settings: dict[str, Any] = {}
+        if self._set_apart:
+            self._refuse_entangled()
+            head = self._heads[0]
+            settings["tie_word_embeddings"] = False
+            notes.append(f"The adapter sets {head} apart from {self._embeddings[0]}, so they are untied.")
+            if not self._stored_head and head not in working.changed:
+                working.set(head, working.dense[head], "copied from the embedding")
+        elif self._tied and not self._stored_head:
+            working.remove_alias(self._heads.pop())
+
+        sizes = self._resizing()
+        if sizes:
+            old, new = sizes
             settings["vocab_size"] = new
             notes.append(f"The adapter resizes the vocabulary from {old} to {new} tokens.")
-        component = weights.component
+        component = working.component
         if settings and component.config is not None:
             component = component.with_config(with_language_settings(component.config, settings))
-        return component, notes, bool(resized)
+        return component, notes, sizes is not None
+
+    def _resizing(self) -> tuple[int, int] | None:
+        """The old and new number of tokens, if they differ. Refuses if only some tensors follow."""
+        before = self._original_rows
+        after = self._rows()
+        resized = [name for name in after if after[name] != before[name]]
+        if not resized:
+            return None
+        old = before[resized[0]]
+        new = after[resized[0]]
+        if behind := [name for name in after if before[name] == old and after[name] != new]:
+            raise RefusedError(
+                f"The adapter resizes {resized[0]} from {old} to {new} tokens, but not {some(behind)}. "
+                "Save it with save_embedding_layers=True, or resize the base first."
+            )
+        return old, new
 
     def _refuse_entangled(self) -> None:
-        component = self._weights.component
+        """Refuses to untie a model in which the flag does more than tie these two matrices."""
+        component = self._working.component
         head = self._heads[0]
         if len(self._embeddings) > 1 or not can_untie(self._embeddings[0], head):
             raise RefusedError(
@@ -122,43 +153,57 @@ class Vocabulary:
             )
 
 
-def _find_embeddings(weights: Weights) -> list[str]:
-    """Those of the language model's tokens, told from other tables by name and by their number of rows."""
-    size = weights.component.setting("vocab_size")
-    tables = [
-        name for name in weights.names if not re.search(r"\.\d+\.", name) and weights.role(name) is Role.EMBEDDING
-    ]
+def _find_embeddings(working: WorkingCopy) -> list[str]:
+    """The embeddings of the language model's tokens, told from other tables by name and size."""
+    size = working.component.setting("vocab_size")
+    outside_layers = [name for name in working.names if not is_within_layer(name)]
+    tables = [name for name in outside_layers if working.role(name) is Role.EMBEDDING]
     named = [name for name in tables if TOKEN_EMBEDDING.fullmatch(name)]
-    sized = [name for name in tables if weights.shape(name)[0] == size]
-    return [name for name in named if name in sized] or named or sorted(sized, key=len)[:1]
+    sized = [name for name in tables if working.shape(name)[0] == size]
+    both = [name for name in named if name in sized]
+    return both or named or sorted(sized, key=len)[:1]
+
+
+def _find_heads(working: WorkingCopy) -> list[str]:
+    """The output heads that the component stores."""
+    known = {f"{head}.weight" for head in working.component.architecture.tied_heads}
+    named = [name for name in working.names if name in known or OUTPUT_HEAD.fullmatch(name)]
+    return [name for name in named if len(working.shape(name)) == 2]
 
 
 def _is_tied(component: Component, embedding: str, stored_heads: list[str]) -> bool:
+    """Whether the config or the files say that the output head is the embedding."""
     declared = component.setting("tie_word_embeddings")
     if declared is False or component.config is None or component.config_name != "config.json":
         return False
     if stored_heads:
-        return declared is True or _same_bytes(component.tensors.get(embedding), component.tensors.get(stored_heads[0]))
+        tensors = component.tensors
+        return declared is True or _same_bytes(tensors.get(embedding), tensors.get(stored_heads[0]))
     # Older configs leave the flag out when it is true.
     classes = component.setting("architectures")
-    return bool(CLASS_WITH_HEAD.search(str(classes))) if classes else True
+    return not classes or CLASS_WITH_HEAD.search(str(classes)) is not None
 
 
 def _same_bytes(first: Node | None, second: Node | None) -> bool:
-    """A torch file stores a tied weight once, under both names."""
+    """Whether both lie at one place in one file, as a tied weight does in a torch file."""
     if not isinstance(first, Stored) or not isinstance(second, Stored):
         return False
     return first.source is second.source and first.offset == second.offset
 
 
 def _same_values(first: Node, second: Node) -> bool:
+    """Reads both tensors, a few rows at a time, until they differ."""
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
     rows = range(first.shape[0])
     step = max(1, _COMPARED_AT_ONCE * len(rows) // max(1, first.nbytes))
-    pieces = (rows[start : start + step] for start in rows[::step])
-    return all(np.array_equal(materialize(cut(first, 0, at)), materialize(cut(second, 0, at))) for at in pieces)
+    for start in rows[::step]:
+        picked = rows[start : start + step]
+        if not np.array_equal(materialize(cut(first, 0, picked)), materialize(cut(second, 0, picked))):
+            return False
+    return True
 
 
 def _head_name(component: Component, embedding: str) -> str:
+    """The name under which a loader would look for the head, were it stored."""
     return head_beside(embedding) or f"{component.architecture.tied_heads[-1]}.weight"

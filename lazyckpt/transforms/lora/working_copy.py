@@ -9,8 +9,11 @@ from lazyckpt.model import Component
 from lazyckpt.transforms.lora.requantize import Requantizer
 
 
-class Weights:
-    """With `dtype`, the tensors in the component's main dtype end up in that one."""
+class WorkingCopy:
+    """The weights of a component, and the new values that the merge has given them so far.
+
+    With `dtype`, the tensors in the component's main dtype end up in that one.
+    """
 
     def __init__(self, component: Component, dtype: DType | None) -> None:
         self.component = component
@@ -19,6 +22,7 @@ class Weights:
         self.names = dict.fromkeys([*self.dense, *self.quantized])
         self.changed: dict[str, Node] = {}
         self.actions: dict[str, list[str]] = {}
+        """What has been done to each changed weight, in order and in words."""
         self.requantizer = Requantizer(component)
         self._main_dtype = component.main_dtype() or component.own_dtype()
         self._wanted_dtype = dtype
@@ -49,12 +53,12 @@ class Weights:
         return node
 
     def set(self, name: str, node: Node, action: str) -> None:
-        """`node` may still be of any dense float type; it is rounded to `dtype(name)` in the end."""
+        """Gives a weight a new value of any dense float type, to be rounded to `dtype(name)` later."""
         self.changed[name] = node
         self.actions.setdefault(name, []).append(action)
 
     def add_alias(self, name: str, original: str) -> None:
-        """Makes room for a tensor that the model has, but does not store."""
+        """Adds a tensor that the model has but does not store, with the value of `original`."""
         self.names[name] = None
         self.dense[name] = self.dense.get(original) or self.quantized[original].decode(self.component.own_dtype())
 
