@@ -1,10 +1,17 @@
 """Heads for speculative decoding, and how to recognise the decoder-only language model that one needs."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from lazyckpt.architectures.configs import Config, language_setting, sections
+from lazyckpt.architectures.record import Shaped
+from lazyckpt.graph.regions import Shape
 
+EAGLE3 = "eagle3"
+HEAD_EMBEDDING = "embed_tokens.weight"
+HEAD_OUTPUT = "lm_head.weight"
+HEAD_FUSION = "fc.weight"
+"""The matrix that reduces the base's hidden states, side by side, to one."""
 LAYER_MODEL_TYPE = "llama"
 """What an EAGLE-3 head's decoder layers are."""
 HEAD_CLASS = "LlamaForCausalLMEagle3"
@@ -23,12 +30,19 @@ EMBEDDED_PREFIX = "eagle_module."
 EMBEDDED_OUTPUT_HEAD = f"{EMBEDDED_PREFIX}lm_head."
 EMBEDDED_STATE_FILE = "modelopt_state.pth"
 
+_EMBEDDED_HEAD = re.compile(r"(?:^|\.)(eagle|medusa|dflash)_(?:module|heads?)\.")
+_DRAFT_CLASS = re.compile(r"eagle3|^eagle|eagle$|medusa|dflash|speculator", re.IGNORECASE)
+_EAGLE3_NORMS = ("layers.0.hidden_norm.weight", "midlayer.hidden_norm.weight")
+_FIRST_QUERY = "layers.0.self_attn.q_proj.weight"
+
 _WRAPPERS = r"(?:(?:module|model|transformer|gpt_neox|backbone|decoder|language_model|text_model|llm|thinker)\.)*"
 _EMBEDDING_NAMES = r"embed_tokens|tok_embeddings|wte|embed_in|embed|embeddings?|(?:embedding\.)?word_embeddings"
 DECODER_EMBEDDING = re.compile(rf"{_WRAPPERS}(?:{_EMBEDDING_NAMES})\.weight")
 DECODER_HEAD = re.compile(rf"{_WRAPPERS}(?:lm_head|output|output_layer|embed_out|head)\.weight")
 DECODER_LAYER = re.compile(rf"{_WRAPPERS}(?:layers|h|blocks)\.(\d{{1,6}})\.")
 DECODER_MLP_INPUT = re.compile(rf"{DECODER_LAYER.pattern}(?:mlp\.up_proj|feed_forward\.w3)\.weight")
+LLAMA_LIKE_EMBEDDINGS = (".embed_tokens.weight", ".embeddings.weight")
+"""How the embedding's name ends in the models that are laid out as ModelOpt expects."""
 TIED_KEYS = ("tie_word_embeddings", "tied_embeddings", "share_embeddings_and_output_weights")
 
 _CAUSAL_CLASS = re.compile(r".*(?:ForCausalLM|LMHeadModel|ForConditionalGeneration|ForImageTextToText)")
@@ -68,4 +82,85 @@ def needed_by_draft_head(config: Config | None, names: Iterable[str], files: Col
         return "the state file that its draft head needs"
     if "Eagle3" in str((config or {}).get("architectures")):
         return "the config that a draft head needs"
+    return None
+
+
+def standard_name(name: str) -> str:
+    """A head's tensor under its usual name. SpecForge and the first heads call layer 0 `midlayer`."""
+    return re.sub(r"^midlayer\.", "layers.0.", name)
+
+
+def is_projection_bias(name: str) -> bool:
+    """Whether a head's tensor is one of those that `attention_bias` and `mlp_bias` add."""
+    return name.endswith("_proj.bias")
+
+
+def eagle3_shapes(layer: Config, aux_count: int) -> dict[str, Shape]:
+    """The tensors of an EAGLE-3 head, apart from its embedding, output head and token maps.
+
+    `layer` is the config of its decoder layers, and `aux_count` the number of hidden states it reads.
+    """
+    hidden = layer["hidden_size"]
+    width = layer["intermediate_size"]
+    queries = layer["num_attention_heads"] * layer["head_dim"]
+    keys = layer["num_key_value_heads"] * layer["head_dim"]
+    shapes: dict[str, Shape] = {
+        HEAD_FUSION: (hidden, aux_count * hidden),
+        "layers.0.hidden_norm.weight": (hidden,),
+    }
+    for number in range(layer["num_hidden_layers"]):
+        # The first layer sees the embedding beside the hidden state.
+        inputs = 2 * hidden if number == 0 else hidden
+        modules = {
+            "self_attn.q_proj": (queries, inputs),
+            "self_attn.k_proj": (keys, inputs),
+            "self_attn.v_proj": (keys, inputs),
+            "self_attn.o_proj": (hidden, queries),
+            "mlp.gate_proj": (width, hidden),
+            "mlp.up_proj": (width, hidden),
+            "mlp.down_proj": (hidden, width),
+            "input_layernorm": (hidden,),
+            "post_attention_layernorm": (hidden,),
+        }
+        for module, shape in modules.items():
+            shapes[f"layers.{number}.{module}.weight"] = shape
+    shapes["norm.weight"] = (hidden,)
+    return shapes
+
+
+def embedded_algorithms(tensors: Mapping[str, Shaped]) -> list[str]:
+    """The algorithm of each draft head that lies among a model's own tensors."""
+    kinds = {match[1] for match in map(_EMBEDDED_HEAD.search, tensors) if match}
+    algorithms = sorted(kinds)
+    if "eagle" in kinds and _has_embedded_eagle3(tensors):
+        algorithms[algorithms.index("eagle")] = EAGLE3
+    return algorithms
+
+
+def _has_embedded_eagle3(tensors: Mapping[str, Shaped]) -> bool:
+    """Tells EAGLE-3 from the first EAGLE, which has no `fc` or one for fewer than three states."""
+    if any(EMBEDDED_PREFIX + name in tensors for name in _EAGLE3_NORMS):
+        return True
+    for name, tensor in tensors.items():
+        if name.endswith(EMBEDDED_PREFIX + HEAD_FUSION):
+            return len(tensor.shape) == 2 and tensor.shape[1] >= 3 * tensor.shape[0]
+    return False
+
+
+def algorithm_of(config: Config, names: Collection[str], in_subfolder: bool) -> str | None:
+    """The algorithm of a folder that is a draft head as a whole, and None for any other folder."""
+    if declared := config.get("speculators_model_type"):
+        return str(declared)
+    if any(name in names for name in _EAGLE3_NORMS):
+        return EAGLE3
+    if "medusa_num_heads" in config:
+        return "medusa"
+    if HEAD_FUSION in names and _FIRST_QUERY in names:
+        return "dflash" if "dflash_config" in config else "eagle"
+    # At the root, a class's name proves nothing: some whole models are called Eagle.
+    classes = config.get("architectures")
+    if in_subfolder and isinstance(classes, list):
+        for name in classes:
+            if match := _DRAFT_CLASS.search(str(name)):
+                return match[0].lower()
     return None

@@ -4,19 +4,25 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from lazyckpt.architectures.drafts import EAGLE3
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.model import ROOT, Component, Dense, Model, key_of
 from lazyckpt.transforms.draft import eagle3, modelopt
-from lazyckpt.transforms.draft.account import Outcome, unchanged
-from lazyckpt.transforms.draft.base_model import read_base
-from lazyckpt.transforms.draft.existing import Existing, find_heads
+from lazyckpt.transforms.draft.account import Attachment, unchanged
+from lazyckpt.transforms.draft.base_model import BaseModel, read_base
+from lazyckpt.transforms.draft.eagle3 import DraftHead
+from lazyckpt.transforms.draft.existing import ExistingHead, find_heads
 from lazyckpt.transforms.draft.options import ALONE, FOLDER, MODELOPT, SUBFOLDER, parse_options
 from lazyckpt.transforms.draft.trained import trained_head
 
-ALGORITHMS = (eagle3.NAME,)
+ALGORITHMS = (EAGLE3,)
 
 
 def add_draft_head(model: Model, algorithm: str, given: Mapping[str, Any], open_other: Callable[[Any], Model]) -> Model:
+    """The model with a draft head: a new one, a trained one, or its own in another layout.
+
+    `given` holds the options of docs/draft-heads.md. `open_other` opens what is given as `weights`.
+    """
     if not isinstance(algorithm, str) or algorithm.lower().replace("-", "") not in ALGORITHMS:
         raise RefusedError(f"Unknown draft-head algorithm {algorithm!r}. Choose from: {', '.join(ALGORITHMS)}.")
     options = parse_options(given)
@@ -27,29 +33,45 @@ def add_draft_head(model: Model, algorithm: str, given: Mapping[str, Any], open_
         raise RefusedError("This checkpoint is a draft head. Open its base model, and pass the head as weights.")
 
     layout = options.layout or (existing.layout if existing else SUBFOLDER)
-    bare = existing.removed_from(model) if existing and layout != ALONE else model
+    bare = model
+    if existing and layout != ALONE:
+        bare = existing.removed_from(model)
     base = read_base(bare.root)
-    trained = None if options.weights is None else open_other(options.weights)
-    source = _head_to_attach(trained) if trained else existing
-    head = trained_head(source.component(trained or model), base, options) if source else eagle3.new_head(base, options)
+
+    trained = None
+    source = existing
+    if options.weights is not None:
+        trained = open_other(options.weights)
+        source = _head_to_attach(trained)
+    if source:
+        component = source.component(trained or model)
+        head = trained_head(component, base, options)
+    else:
+        head = eagle3.new_head(base, options)
     head = replace(head, verifier=options.verifier or _hub_name(model) or head.verifier)
 
+    result, keys = _lay_out(bare, base, head, layout)
+    attachment = Attachment(model, base, head, layout, keys, existing, trained, source)
+    return result.after(attachment.step(options), {}, reading=trained)
+
+
+def _lay_out(model: Model, base: BaseModel, head: DraftHead, layout: str) -> tuple[Model, dict[str, str]]:
+    """The model with the head in a layout, and the key there of each saved tensor of the head."""
     if layout == MODELOPT:
-        result, keys = modelopt.embed(bare, base, head), modelopt.embedded_names(head, base)
-    else:
-        folder = FOLDER if layout == SUBFOLDER else ROOT
-        weights = [Dense(name, node) for name, node in head.tensors.items()]
-        result = _place(bare, Component.of(weights, eagle3.config_of(head, base)), folder)
-        keys = {name: key_of(folder, name) for name in head.tensors}
-    outcome = Outcome(model, base, head, layout, keys, existing, trained, source)
-    return result.after(outcome.step(options), {}, reading=trained)
+        return modelopt.embed(model, base, head), modelopt.embedded_names(head, base)
+    weights = [Dense(name, node) for name, node in head.tensors.items()]
+    component = Component.of(weights, eagle3.config_of(head, base))
+    if layout == ALONE:
+        return _without_base(model, component), {name: name for name in head.tensors}
+    return _with_subfolder(model, component), {name: key_of(FOLDER, name) for name in head.tensors}
 
 
-def _only_head(model: Model, subject: str) -> Existing | None:
+def _only_head(model: Model, subject: str) -> ExistingHead | None:
+    """The model's EAGLE-3 head, if it has one. Refuses several heads, or one of another kind."""
     heads = find_heads(model)
-    if other := next((head for head in heads if head.algorithm != eagle3.NAME), None):
+    if other := next((head for head in heads if head.algorithm != EAGLE3), None):
         raise RefusedError(
-            f"{subject} has another kind of draft head ({other.algorithm}) {other.place}, and not {eagle3.NAME}. "
+            f"{subject} has another kind of draft head ({other.algorithm}) {other.place}, and not {EAGLE3}. "
             "Start from a checkpoint without it, or remove it with drop (--drop)."
         )
     if len(heads) > 1:
@@ -57,7 +79,7 @@ def _only_head(model: Model, subject: str) -> Existing | None:
     return heads[0] if heads else None
 
 
-def _head_to_attach(trained: Model) -> Existing:
+def _head_to_attach(trained: Model) -> ExistingHead:
     if found := _only_head(trained, "The checkpoint given as weights"):
         return found
     raise RefusedError(
@@ -67,20 +89,26 @@ def _head_to_attach(trained: Model) -> Existing:
 
 
 def _hub_name(model: Model) -> str | None:
-    """A loader fetches the verifier by this name, so it is given only while the base is still that repo's model."""
-    return None if model.steps or "subfolder" in model.origin else model.origin.get("repo")
+    """The model's repo on the Hub, as long as the model is unchanged: a loader will fetch it."""
+    if model.steps or "subfolder" in model.origin:
+        return None
+    return model.origin.get("repo")
 
 
-def _place(model: Model, head: Component, folder: str) -> Model:
-    if folder == ROOT:
-        left_behind = {**model.left_behind, **dict.fromkeys(model.files, "only the draft head is saved")}
-        return replace(model, components={ROOT: head}, files={}, left_behind=left_behind, container=None)
-    prefix = key_of(folder, "")
+def _without_base(model: Model, head: Component) -> Model:
+    left_behind = {**model.left_behind, **dict.fromkeys(model.files, "only the draft head is saved")}
+    return replace(model, components={ROOT: head}, files={}, left_behind=left_behind, container=None)
+
+
+def _with_subfolder(model: Model, head: Component) -> Model:
+    """Puts the head in its subfolder, and refuses if it would overwrite anything there."""
+    prefix = key_of(FOLDER, "")
+    written_files = (prefix + "config.", prefix + "model")
     taken = [key for key, _ in model.items() if key.startswith(prefix)]
-    taken += [path for path in model.files if path == folder or path.startswith((prefix + "config.", prefix + "model"))]
+    taken += [path for path in model.files if path == FOLDER or path.startswith(written_files)]
     if taken:
         raise RefusedError(
             f"The draft head belongs in {prefix}, but the checkpoint has something else there: {some(taken)}. "
             'Move that away, or use layout="alone".'
         )
-    return replace(model, components={**model.components, folder: head})
+    return replace(model, components={**model.components, FOLDER: head})

@@ -17,13 +17,16 @@ from lazyckpt.model import Component, Config, Dense, Quantized
 
 
 @dataclass(frozen=True)
-class Base:
+class BaseModel:
+    """The language model whose tokens a draft head will propose."""
+
     component: Component
     settings: Mapping[str, Any]
-    """By the names of a Llama config. The hidden size, vocabulary and number of layers are always there."""
+    """Its sizes, as a Llama config names them. Hidden size, vocabulary and layers are always there."""
     embedding: str
+    """The name of its token embedding."""
     output_head: str
-    """The embedding again, if the two are tied."""
+    """The name of its output head, which is that of the embedding if the two are tied."""
 
     @property
     def config(self) -> Config:
@@ -31,8 +34,11 @@ class Base:
 
     @property
     def dtype(self) -> DType:
+        """The embedding's dtype, or the model's own if the embedding is quantized."""
         embedding = self.component.weights[self.embedding]
-        return embedding.dtype if isinstance(embedding, Dense) else self.component.own_dtype()
+        if isinstance(embedding, Dense):
+            return embedding.dtype
+        return self.component.own_dtype()
 
     def table(self, name: str, dtype: DType) -> Node:
         """The embedding or output head, decoded, without any rows beyond the vocabulary."""
@@ -40,11 +46,13 @@ class Base:
         return sliced(node, (range(self.settings["vocab_size"]), range(self.settings["hidden_size"])))
 
     def stored_as(self, name: str) -> list[str]:
+        """The names of the tensors that store a weight."""
         weight = self.component.weights[name]
         return weight.stored_names() if isinstance(weight, Quantized) else [name]
 
 
-def read_base(component: Component) -> Base:
+def read_base(component: Component) -> BaseModel:
+    """Finds what a head needs in a component, and refuses one that cannot be a head's base."""
     config = component.config
     if config is None:
         raise RefusedError(
@@ -53,19 +61,19 @@ def read_base(component: Component) -> Base:
         )
     _refuse_unsuitable(component, config)
     shapes = {name: weight.shape for name, weight in component.weights.items()}
-    embedding = _only(drafts.DECODER_EMBEDDING, shapes, "token embedding")
+    embedding = _only_matrix(drafts.DECODER_EMBEDDING, shapes, "token embedding")
     if embedding is None:
         raise RefusedError(
             "A draft head needs a decoder-only language model, but this checkpoint has no token embedding, "
             f"such as model.embed_tokens.weight. It has: {some(shapes)}."
         )
-    output_head = _only(drafts.DECODER_HEAD, shapes, "output head")
+    output_head = _only_matrix(drafts.DECODER_HEAD, shapes, "output head")
     if output_head is None and language_setting(config, *drafts.TIED_KEYS) is False:
         raise RefusedError(
             f"The base has no output head, such as lm_head.weight, and {component.config_name} does not tie it to "
             "the embedding. A draft head needs a whole language model: add it before dropping tensors."
         )
-    base = Base(component, _settings(config, shapes, embedding), embedding, output_head or embedding)
+    base = BaseModel(component, _settings(config, shapes, embedding), embedding, output_head or embedding)
     for name in (base.embedding, base.output_head):
         _check_table(base, name, shapes[name])
     return base
@@ -74,14 +82,16 @@ def read_base(component: Component) -> Base:
 def _refuse_unsuitable(component: Component, config: Config) -> None:
     if found := drafts.other_than_decoder(config, component.tensors):
         raise RefusedError(f"A draft head needs a decoder-only language model, but this checkpoint is {found}.")
-    if (stages := language_setting(config, "virtual_pipeline_model_parallel_size")) is not None:
+    stages = language_setting(config, "virtual_pipeline_model_parallel_size")
+    if stages is not None:
         raise RefusedError(
             f"{component.config_name} sets virtual_pipeline_model_parallel_size to {stages}, and speculative decoding "
             "is incompatible with virtual pipeline parallelism. Save the model with that setting at null."
         )
 
 
-def _only(pattern: re.Pattern[str], shapes: Mapping[str, Shape], what: str) -> str | None:
+def _only_matrix(pattern: re.Pattern[str], shapes: Mapping[str, Shape], what: str) -> str | None:
+    """The name of the one matrix that matches, or None. Refuses several."""
     names = [name for name in shapes if pattern.fullmatch(name) and len(shapes[name]) == 2]
     if len(names) > 1:
         raise RefusedError(f"Expected one {what} in the base, found {some(names)}. Drop the ones that are not its own.")
@@ -89,7 +99,7 @@ def _only(pattern: re.Pattern[str], shapes: Mapping[str, Shape], what: str) -> s
 
 
 def _settings(config: Config, shapes: Mapping[str, Shape], embedding: str) -> dict[str, Any]:
-    """What the config leaves out is taken from the tensors."""
+    """The base's sizes. What the config leaves out is taken from the shapes of the tensors."""
     rows, columns = shapes[embedding]
     settings = {"vocab_size": rows, "hidden_size": columns} | read_sizes(config)
     widths = (shape[0] for name, shape in shapes.items() if shape and drafts.DECODER_MLP_INPUT.fullmatch(name))
@@ -102,8 +112,10 @@ def _settings(config: Config, shapes: Mapping[str, Shape], embedding: str) -> di
     return settings
 
 
-def _check_table(base: Base, name: str, shape: Shape) -> None:
-    vocabulary, hidden = base.settings["vocab_size"], base.settings["hidden_size"]
+def _check_table(base: BaseModel, name: str, shape: Shape) -> None:
+    """Refuses an embedding or output head without a row of floats for each token."""
+    vocabulary = base.settings["vocab_size"]
+    hidden = base.settings["hidden_size"]
     if shape[1] != hidden or shape[0] < vocabulary or 0 in shape:
         raise RefusedError(
             f"{name} has shape {list(shape)}, but a draft head needs [{vocabulary}, {hidden}]: the vocabulary and "

@@ -1,4 +1,8 @@
-"""ModelOpt's layout: the head among the base's tensors, and a state file that tells how to rebuild it."""
+"""ModelOpt's layout: the head among the base's tensors, and a state file that tells how to rebuild it.
+
+The state is what `modelopt.torch.opt.modelopt_state` returns, with one mode whose config is an
+`EagleConfig`: https://github.com/NVIDIA/Model-Optimizer
+"""
 
 import io
 import json
@@ -11,18 +15,21 @@ from lazyckpt.architectures import architecture_of
 from lazyckpt.architectures.configs import language_setting
 from lazyckpt.architectures.drafts import EMBEDDED_PREFIX as PREFIX
 from lazyckpt.architectures.drafts import EMBEDDED_STATE_FILE as STATE_FILE
+from lazyckpt.architectures.drafts import HEAD_EMBEDDING, HEAD_OUTPUT, LLAMA_LIKE_EMBEDDINGS
 from lazyckpt.containers.pytorch.files import read_plain_object
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.model import ROOT, Component, Config, Dense, Model
 from lazyckpt.storage.source import ByteSource, MemorySource
-from lazyckpt.transforms.draft.base_model import Base
-from lazyckpt.transforms.draft.eagle3 import AUX_KEY, EMBEDDING, OUTPUT_HEAD, Head
+from lazyckpt.transforms.draft.base_model import BaseModel
+from lazyckpt.transforms.draft.eagle3 import AUX_KEY, DraftHead
 
-_EMBEDDINGS = (".embed_tokens.weight", ".embeddings.weight")
 _MODE = "eagle"
 _VERSION = "0.49.0"
 _LARGEST_SETTING = 500  # Values; the two lists of LongRoPE fit.
-# What ModelOpt assumes where a state is silent, whatever the base.
+# How the keys begin that an exported head has in its `eagle_config`.
+_NESTED_KEYS = ("eagle_", "use_", "parallel_", "has_")
+_KEYS_FROM_BASE = ("hidden_size", "vocab_size", "max_position_embeddings")
+# What ModelOpt's `default_eagle_config` assumes where a state is silent, whatever the base.
 _DEFAULTS = {
     "num_hidden_layers": 1,
     "intermediate_size": 14336,
@@ -34,36 +41,49 @@ _DEFAULTS = {
 }
 
 
-def embedded_names(head: Head, base: Base) -> dict[str, str]:
-    """The name among the base's tensors of each that ModelOpt keeps. It shares the rest with the base."""
-    shares_output = OUTPUT_HEAD in head.borrowed and head.draft_vocab_size == base.settings["vocab_size"]
-    shared = (EMBEDDING, "t2d", *([OUTPUT_HEAD] if shares_output else []))
-    return {name: PREFIX + name for name in head.tensors if name not in shared}
+def embedded_names(head: DraftHead, base: BaseModel) -> dict[str, str]:
+    """The name among the base's tensors of each tensor of the head that ModelOpt stores.
+
+    It takes the embedding from the base, and the output head too unless the head's is different.
+    """
+    left_out = [HEAD_EMBEDDING, "t2d"]
+    if HEAD_OUTPUT in head.borrowed and head.draft_vocab_size == base.settings["vocab_size"]:
+        left_out.append(HEAD_OUTPUT)
+    return {name: PREFIX + name for name in head.tensors if name not in left_out}
 
 
-def embed(model: Model, base: Base, head: Head) -> Model:
+def embed(model: Model, base: BaseModel, head: DraftHead) -> Model:
+    """The model with the head among its tensors, and with a state file that describes the head."""
     if obstacle := _obstacle(model, base, head):
         raise RefusedError(f'The modelopt layout cannot be used: {obstacle}. Use layout="subfolder".')
     names = embedded_names(head, base)
     root = model.root.replacing(Dense(new, head.tensors[old]) for old, new in names.items())
-    state = _state_file(head, has_output_head=OUTPUT_HEAD in names)
+    state = _state_file(head, has_output_head=HEAD_OUTPUT in names)
     model = model.with_components({ROOT: root})
     return replace(model, files={**model.files, STATE_FILE: state})
 
 
 def extract(model: Model) -> Component:
     """The embedded head, with the flat config that it would have in a folder of its own."""
-    if STATE_FILE not in model.files or _MODE not in (modes := _read_modes(model.files[STATE_FILE])):
+    modes = _modes_of(model)
+    if _MODE not in modes:
         raise RefusedError(f"The {PREFIX}* tensors come without the {STATE_FILE} that describes them. Restore it.")
     mode = modes[_MODE].get("config")
     described = mode.get("eagle_architecture_config", {}) if isinstance(mode, dict) else None
     if not isinstance(described, dict):
         raise RefusedError(f"{model.files[STATE_FILE].label}: expected an eagle_architecture_config in it.")
-    config = _DEFAULTS | {key: value for key, value in described.items() if isinstance(key, str) and _is_setting(value)}
-    nested = {key: config.pop(key) for key in list(config) if key.startswith(("eagle_", "use_", "parallel_", "has_"))}
+    config = dict(_DEFAULTS)
+    nested = {}
+    for key, value in described.items():
+        if not isinstance(key, str) or not _is_setting(value):
+            continue
+        if key.startswith(_NESTED_KEYS):
+            nested[key] = value
+        else:
+            config[key] = value
     embedded = [weight for name, weight in model.root.weights.items() if name.startswith(PREFIX)]
     weights = [replace(weight, name=weight.name.removeprefix(PREFIX)) for weight in embedded]
-    inherited = {key: model.root.setting(key) for key in ("hidden_size", "vocab_size", "max_position_embeddings")}
+    inherited = {key: model.root.setting(key) for key in _KEYS_FROM_BASE}
     return Component.of(weights, config | inherited | {"eagle_config": nested})
 
 
@@ -75,16 +95,21 @@ def remove(model: Model) -> Model:
             'Save the head by itself, with layout="alone".'
         )
     root = model.root.with_weights(weight for name, weight in model.root.weights.items() if PREFIX not in name)
-    if root.config and isinstance(classes := root.config.get("architectures"), list):
-        root = root.with_config({**root.config, "architectures": [str(name).removeprefix("Eagle") for name in classes]})
+    config = root.config or {}
+    classes = config.get("architectures")
+    if isinstance(classes, list):
+        # ModelOpt saves the model under a class of its own, named after the base's.
+        originals = [str(name).removeprefix("Eagle") for name in classes]
+        root = root.with_config({**config, "architectures": originals})
     files = {path: file for path, file in model.files.items() if path != STATE_FILE}
     return replace(model, files=files).with_components({ROOT: root})
 
 
-def _obstacle(model: Model, base: Base, head: Head) -> str | None:
-    if model.root.config_name != "config.json" or not base.embedding.endswith(_EMBEDDINGS):
+def _obstacle(model: Model, base: BaseModel, head: DraftHead) -> str | None:
+    """Why ModelOpt could not load or run this head on this base, or None if it could."""
+    if model.root.config_name != "config.json" or not base.embedding.endswith(LLAMA_LIKE_EMBEDDINGS):
         return f"it is for transformers models laid out like Llama, not {model.root.config_name} and {base.embedding}"
-    if base.output_head not in (base.embedding, OUTPUT_HEAD):
+    if base.output_head not in (base.embedding, HEAD_OUTPUT):
         return f"ModelOpt would not rename {base.output_head} as transformers does, and so would load no output head"
     rope = language_setting(base.config, "rope_parameters")
     architecture = architecture_of(language_setting(base.config, "model_type"), {})
@@ -100,15 +125,17 @@ def _obstacle(model: Model, base: Base, head: Head) -> str | None:
 
 
 def _other_modes(model: Model) -> str:
-    modes = _read_modes(model.files[STATE_FILE]) if STATE_FILE in model.files else {}
-    return some(mode for mode in modes if mode != _MODE)
+    """In words, what else than a head the state file records, such as quantization. Empty if nothing."""
+    return some(mode for mode in _modes_of(model) if mode != _MODE)
 
 
-def _state_file(head: Head, has_output_head: bool) -> ByteSource:
-    architecture = {key: value for key, value in head.layer.items() if key != "model_type"} | {
-        # ModelOpt's own default for this key has a rope_theta, which would overrule ours.
-        "rope_scaling": {"rope_type": "default", **(head.layer["rope_scaling"] or {})}
-        | {"rope_theta": head.layer["rope_theta"]},
+def _state_file(head: DraftHead, has_output_head: bool) -> ByteSource:
+    """The state that makes ModelOpt rebuild this head, in the zip format of `torch.save`."""
+    layer = {key: value for key, value in head.layer.items() if key != "model_type"}
+    # ModelOpt's own default for rope_scaling has a rope_theta, which would overrule ours.
+    scaling = layer["rope_scaling"] or {}
+    architecture = layer | {
+        "rope_scaling": {"rope_type": "default", **scaling, "rope_theta": layer["rope_theta"]},
         "draft_vocab_size": head.draft_vocab_size,
         "has_lm_head": has_output_head,
         "use_aux_hidden_state": True,
@@ -120,15 +147,16 @@ def _state_file(head: Head, has_output_head: bool) -> ByteSource:
     # A pickle notes which objects are the same one. A copy through JSON keeps that from changing its bytes.
     entry = json.loads(json.dumps({"config": mode, "metadata": {}}))
     state = {"modelopt_state_dict": [(_MODE, entry)], "modelopt_version": _VERSION}
+    members = {"data.pkl": pickle.dumps(state, 2), "byteorder": b"little", "version": b"3\n"}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name, data in {"data.pkl": pickle.dumps(state, 2), "byteorder": b"little", "version": b"3\n"}.items():
+        for name, data in members.items():
             archive.writestr(zipfile.ZipInfo(f"modelopt_state/{name}"), data)
     return MemorySource(buffer.getvalue(), STATE_FILE)
 
 
 def _is_setting(value: object) -> bool:
-    """Plain data of modest size. What a pickle holds may also be objects, or contain itself."""
+    """Whether a value is plain data of modest size. A pickle may also hold objects, or cycles."""
     pending = [value]
     for _ in range(_LARGEST_SETTING):
         item = pending.pop()
@@ -143,12 +171,21 @@ def _is_setting(value: object) -> bool:
     return False
 
 
-def _read_modes(file: ByteSource) -> Mapping[str, Config]:
+def _is_mode(entry: object) -> bool:
+    """Whether an entry of a state is the name of a mode with a dict that describes it."""
+    if not isinstance(entry, list | tuple) or len(entry) != 2:
+        return False
+    name, description = entry
+    return isinstance(name, str) and isinstance(description, dict)
+
+
+def _modes_of(model: Model) -> Mapping[str, Config]:
+    """What ModelOpt has done to the model, by the name of each mode. Empty without a state file."""
+    if STATE_FILE not in model.files:
+        return {}
+    file = model.files[STATE_FILE]
     state = read_plain_object(file)
     entries = state.get("modelopt_state_dict") if isinstance(state, dict) else None
-    if not isinstance(entries, list) or not all(
-        isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[0], str) and isinstance(entry[1], dict)
-        for entry in entries
-    ):
+    if not isinstance(entries, list) or not all(map(_is_mode, entries)):
         raise RefusedError(f"{file.label}: expected a modelopt_state_dict of modes and their configs.")
     return dict(entries)

@@ -19,14 +19,18 @@ _WINDOW_ROWS = 16
 
 
 class Uniform(Node):
-    """Even within ±1/√columns, as torch starts a linear layer. A value depends only on the key and its position."""
+    """A random matrix, uniform within ±1/√columns, as `torch.nn.Linear` starts its weight.
+
+    A value depends only on `key` and on its position, and so not on how the matrix is chunked.
+    """
 
     __slots__ = ("keys",)
     kernels = ("seeded.uniform",)
 
     def __init__(self, shape: Shape, dtype: DType, key: str) -> None:
         digest = hashlib.sha256(key.encode()).digest()
-        self.shape, self.dtype = shape, dtype
+        self.shape = shape
+        self.dtype = dtype
         self.keys = (int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:8], "little"))
 
     @property
@@ -43,12 +47,14 @@ class Uniform(Node):
 class PickedRows(Unary):
     """Scattered rows of a matrix. They are fetched in windows, so that near neighbours share one read."""
 
-    __slots__ = ("_digest", "_height", "_ranks", "rows")
+    __slots__ = ("_digest", "_window_ranks", "_window_rows", "rows")
 
     def __init__(self, source: Node, rows: HostArray) -> None:
         super().__init__(source, (len(rows), source.shape[1]))
-        self.rows, self._height = rows, math.lcm(_WINDOW_ROWS, source.grain[0])
-        self._ranks = np.unique(rows // self._height, return_inverse=True)[1]
+        self.rows = rows
+        self._window_rows = math.lcm(_WINDOW_ROWS, source.grain[0])
+        # For each picked row, how many of the windows that are fetched lie before its own.
+        _, self._window_ranks = np.unique(rows // self._window_rows, return_inverse=True)
         self._digest = hashlib.sha256(rows.tobytes()).digest()
 
     @property
@@ -60,16 +66,21 @@ class PickedRows(Unary):
 
     def scratch(self, region: Region) -> int:
         # Chunks are sized from a few samples, so each is charged for as many windows as the worst of its height.
-        (start, stop), ranks = region[0], self._ranks
-        most = (ranks[stop - start - 1 :] - ranks[: len(ranks) - (stop - start) + 1]).max()
-        spare = int(most - (ranks[stop - 1] - ranks[start]))
-        window = cost_of(self.source, ((0, min(self._height, self.source.shape[0])), region[1])).memory
-        return super().scratch(region) + spare * window
+        (start, stop), columns = region
+        height = stop - start
+        ranks = self._window_ranks
+        widest_spread = (ranks[height - 1 :] - ranks[: len(ranks) - height + 1]).max()
+        own_spread = ranks[stop - 1] - ranks[start]
+        window = (0, min(self._window_rows, self.source.shape[0]))
+        window_bytes = cost_of(self.source, (window, columns)).memory
+        return super().scratch(region) + int(widest_spread - own_spread) * window_bytes
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
-        out, rows = device.empty(extents(region), self.dtype), self.rows[slice(*region[0])]
-        fetched, bottom, position = zip(self._spans(*region[0]), arrays, strict=True), 0, 0
-        for start, stop in _runs(rows):
+        out = device.empty(extents(region), self.dtype)
+        fetched = zip(self._spans(*region[0]), arrays, strict=True)
+        bottom = 0
+        position = 0
+        for start, stop in _runs(self.rows[slice(*region[0])]):
             if start >= bottom:
                 (top, bottom), array = next(fetched)
             device.copy(out[position : position + stop - start], array[start - top : stop - top])
@@ -77,20 +88,24 @@ class PickedRows(Unary):
         return out
 
     def _spans(self, start: int, stop: int) -> list[tuple[int, int]]:
-        windows = np.unique(self.rows[start:stop] // self._height)
-        return [(first * self._height, min(end * self._height, self.source.shape[0])) for first, end in _runs(windows)]
+        """The source's rows to fetch for these rows of the result: runs of whole windows."""
+        size = self._window_rows
+        windows = np.unique(self.rows[start:stop] // size)
+        return [(first * size, min(end * size, self.source.shape[0])) for first, end in _runs(windows)]
 
 
 def _runs(increasing: HostArray) -> list[tuple[int, int]]:
     """The start and stop of each stretch of consecutive numbers."""
     breaks = np.flatnonzero(np.diff(increasing) != 1)
-    starts, lasts = increasing[np.append(0, breaks + 1)], increasing[np.append(breaks, -1)]
-    return list(zip(starts.tolist(), (lasts + 1).tolist(), strict=True))
+    starts = increasing[np.append(0, breaks + 1)]
+    stops = increasing[np.append(breaks, -1)] + 1
+    return list(zip(starts.tolist(), stops.tolist(), strict=True))
 
 
 def pick_rows(node: Node, rows: HostArray) -> Node:
-    """`rows` increase strictly."""
-    first, last = int(rows[0]), int(rows[-1])
+    """The given rows of a matrix. Their numbers must increase strictly."""
+    first = int(rows[0])
+    last = int(rows[-1])
     if last - first + 1 == len(rows):
         return sliced(node, (range(first, last + 1), range(node.shape[1])))
     return PickedRows(node, rows)
@@ -100,4 +115,5 @@ def initial_value(name: str, shape: Shape, dtype: DType, seed: int) -> Node:
     """Ones for a norm, and for a matrix a random stream of its own."""
     if len(shape) == 1:
         return cast(constant(np.ones(shape, np.float32), FLOAT32), dtype, name)
-    return cast(Uniform(shape, dtype if dtype in KERNEL_FLOATS else FLOAT32, f"{seed}:{name}"), dtype, name)
+    generated = dtype if dtype in KERNEL_FLOATS else FLOAT32
+    return cast(Uniform(shape, generated, f"{seed}:{name}"), dtype, name)

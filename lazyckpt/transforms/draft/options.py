@@ -10,8 +10,12 @@ from lazyckpt.architectures.sizes import LARGEST_SIZE, REAL_SETTINGS, is_positiv
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.dtypes import DType, parse_float_dtype
 
-SUBFOLDER, MODELOPT, ALONE = LAYOUTS = ("subfolder", "modelopt", "alone")
+SUBFOLDER = "subfolder"
+MODELOPT = "modelopt"
+ALONE = "alone"
+LAYOUTS = (SUBFOLDER, MODELOPT, ALONE)
 FOLDER = "draft"
+"""Where the subfolder layout puts the head."""
 
 _WHOLE_SETTINGS = (
     "hidden_size",
@@ -24,12 +28,12 @@ _WHOLE_SETTINGS = (
     "max_position_embeddings",
 )
 _SETTINGS = (*_WHOLE_SETTINGS, *REAL_SETTINGS, "rope_scaling")
-_OTHERS = ("weights", "layout", "draft_vocab", "aux_layers", "seed", "dtype", "verifier")
+_OPTIONS = ("weights", "layout", "draft_vocab", "aux_layers", "seed", "dtype", "verifier", *_SETTINGS)
 
 
 @dataclass(frozen=True)
-class Options:
-    """None means not given."""
+class DraftOptions:
+    """The options that docs/draft-heads.md describes. None means that one was not given."""
 
     weights: Any = None
     layout: str | None = None
@@ -42,20 +46,20 @@ class Options:
     """Overrides for the head's decoder layer, by their names in a Llama config."""
 
 
-def parse_options(options: Mapping[str, Any]) -> Options:
-    if unknown := [name for name in options if name not in (*_OTHERS, *_SETTINGS)]:
-        raise RefusedError(
-            f"add_draft_head has no option {some(unknown)}. It takes: {', '.join((*_OTHERS, *_SETTINGS))}."
-        )
+def parse_options(options: Mapping[str, Any]) -> DraftOptions:
+    if unknown := [name for name in options if name not in _OPTIONS]:
+        raise RefusedError(f"add_draft_head has no option {some(unknown)}. It takes: {', '.join(_OPTIONS)}.")
     given = {name: value for name, value in options.items() if value is not None}
-    layout, seed, verifier = given.get("layout"), given.get("seed"), given.get("verifier")
+    layout = given.get("layout")
     if layout is not None and not (isinstance(layout, str) and layout in LAYOUTS):
         raise RefusedError(f"Unknown layout {layout!r} for a draft head. Choose from: {', '.join(LAYOUTS)}.")
+    seed = given.get("seed")
     if seed is not None and not is_whole(seed):
         raise RefusedError(f"seed: expected a whole number, found {seed!r}.")
+    verifier = given.get("verifier")
     if not isinstance(verifier, str | os.PathLike | None):
         raise RefusedError(f"verifier: expected the name or path of the base model, found {verifier!r}.")
-    return Options(
+    return DraftOptions(
         weights=given.get("weights"),
         layout=layout,
         draft_vocab=given.get("draft_vocab"),
@@ -76,9 +80,15 @@ def _is_json(value: object) -> bool:
 
 
 def whole_numbers(values: Any, what: str) -> list[int]:
-    """From a list, a range, a NumPy array or a torch tensor."""
-    listed = values.tolist() if hasattr(values, "tolist") else values
-    if not isinstance(listed, Iterable) or isinstance(listed, str | bytes | Mapping) or not (listed := list(listed)):
+    """At least one whole number, from a list, a range, a NumPy array or a torch tensor.
+
+    `what` names the values in a refusal.
+    """
+    plain = values.tolist() if hasattr(values, "tolist") else values
+    listed = []
+    if isinstance(plain, Iterable) and not isinstance(plain, str | bytes | Mapping):
+        listed = list(plain)
+    if not listed:
         raise RefusedError(f"{what}: expected a list of whole numbers, found {repr(values)[:60]}.")
     if wrong := [repr(value)[:30] for value in listed if not is_whole(value)]:
         raise RefusedError(f"{what}: expected whole numbers, found {some(wrong)}.")
@@ -86,6 +96,7 @@ def whole_numbers(values: Any, what: str) -> list[int]:
 
 
 def _setting(name: str, value: Any) -> Any:
+    """One override for the head's layer, checked and as plain data."""
     if name == "rope_scaling":
         plain = isinstance(value, dict) and _is_json(value)
         if not plain or (value and not isinstance(value.get("rope_type", value.get("type")), str)):

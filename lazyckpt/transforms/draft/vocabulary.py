@@ -1,4 +1,9 @@
-"""A reduced draft vocabulary: which of the base's tokens the head can propose."""
+"""A reduced draft vocabulary: which of the base's tokens the head can propose.
+
+Two tensors record it. Draft token `i` is the base's `i + d2t[i]`, and `t2d` marks the base's tokens
+that the head has. speculators builds them in `build_vocab_mappings_from_distribution`:
+https://github.com/vllm-project/speculators
+"""
 
 import json
 import os
@@ -20,11 +25,12 @@ from lazyckpt.storage.sizes import MIB
 from lazyckpt.transforms.draft.options import whole_numbers
 
 _LARGEST_FILE = 16 * MIB
+_MAP_DTYPES = {"d2t": (INT64, INT32), "t2d": (BOOL,)}
 
 
 def choose_tokens(choice: Any, vocabulary: int) -> HostArray:
     """The ids in increasing order, from a count, the ids themselves, or a JSON file of them."""
-    if isinstance(choice, str) and choice.isascii() and choice.removeprefix("-").isdigit() and len(choice) < 20:
+    if isinstance(choice, str) and _spells_count(choice):
         choice = int(choice)
     if is_whole(choice):
         if not 0 < choice <= vocabulary:
@@ -32,13 +38,17 @@ def choose_tokens(choice: Any, vocabulary: int) -> HostArray:
                 f"draft_vocab: expected from 1 to {vocabulary} tokens, the base's count, found {choice}."
             )
         return np.arange(choice, dtype=np.int64)
-    ids = _read_ids(Path(choice)) if isinstance(choice, str | os.PathLike) else whole_numbers(choice, "draft_vocab")
+    if isinstance(choice, str | os.PathLike):
+        path = Path(choice)
+        ids = _read_ids(path)
+    else:
+        ids = whole_numbers(choice, "draft_vocab")
     _check_ids(ids, vocabulary, "draft_vocab")
     return np.array(sorted(ids), np.int64)
 
 
 def token_maps(ids: HostArray, vocabulary: int) -> dict[str, Node]:
-    """Draft token `i` is the base's `i + d2t[i]`; `t2d` marks the base's tokens that the head has."""
+    """`d2t` and `t2d` for these tokens. A head with all of the base's, in order, has neither."""
     if len(ids) == vocabulary and is_increasing(ids):
         return {}
     present = np.zeros(vocabulary, np.bool_)
@@ -48,13 +58,10 @@ def token_maps(ids: HostArray, vocabulary: int) -> dict[str, Node]:
 
 def read_tokens(tensors: Mapping[str, Node], count: int, vocabulary: int) -> HostArray:
     """The base's id for each of the `count` rows of a trained head's output."""
-    offsets, marks = tensors.get("d2t"), tensors.get("t2d")
-    for name, node, length, dtypes in (("d2t", offsets, count, (INT64, INT32)), ("t2d", marks, vocabulary, (BOOL,))):
-        if node is not None and (node.shape != (length,) or node.dtype not in dtypes):
-            raise RefusedError(
-                f"The head's {name} is {node.dtype}{list(node.shape)}; expected {dtypes[0]}[{length}] for "
-                f"{count} draft tokens out of the base's {vocabulary}. Was it trained for another model?"
-            )
+    offsets = tensors.get("d2t")
+    marks = tensors.get("t2d")
+    _check_map("d2t", offsets, count, vocabulary)
+    _check_map("t2d", marks, count, vocabulary)
     marked = None if marks is None else np.flatnonzero(materialize(marks))
     if offsets is not None:
         ids = materialize(offsets) + np.arange(count, dtype=np.int64)
@@ -68,6 +75,22 @@ def read_tokens(tensors: Mapping[str, Node], count: int, vocabulary: int) -> Hos
     if len(ids) != count or (marked is not None and not np.array_equal(marked, np.sort(ids))):
         raise RefusedError(f"The head's t2d does not mark the {count} tokens that its d2t and lm_head.weight have.")
     return ids
+
+
+def _spells_count(text: str) -> bool:
+    """Whether text from the command line is a number, and not the name of a file."""
+    return text.isascii() and text.removeprefix("-").isdigit() and len(text) < 20
+
+
+def _check_map(name: str, node: Node | None, count: int, vocabulary: int) -> None:
+    """Refuses a `d2t` or `t2d` of the wrong length or dtype."""
+    length = count if name == "d2t" else vocabulary
+    dtypes = _MAP_DTYPES[name]
+    if node is not None and (node.shape != (length,) or node.dtype not in dtypes):
+        raise RefusedError(
+            f"The head's {name} is {node.dtype}{list(node.shape)}; expected {dtypes[0]}[{length}] for "
+            f"{count} draft tokens out of the base's {vocabulary}. Was it trained for another model?"
+        )
 
 
 def is_increasing(ids: HostArray) -> bool:
