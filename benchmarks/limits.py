@@ -56,6 +56,8 @@ def many(folder: Path) -> None:
             flags, label = (*job, "--max-memory", cap), f"{count} tensors, {' '.join(job) or 'reshard'}"
             show(f"{label}, plan", convert(source, *flags, "--dry-run"))
             show(f"{label}, under {cap}", convert(source, *flags))
+        flags = ("--quantize", "nvfp4", "--max-memory", "2GiB", "--dry-run")
+        show(f"{count} tensors, --quantize nvfp4, plan", convert(source, *flags))
         shutil.rmtree(source)
 
 

@@ -18,6 +18,7 @@ from lazyckpt.engine.job import Job
 from lazyckpt.engine.options import RunOptions, SaveOptions, lists_options, with_defaults
 from lazyckpt.engine.report import Plan, Report
 from lazyckpt.errors import LazyCkptWarning, RefusedError, printable
+from lazyckpt.graph.collector import collector_paused
 from lazyckpt.model import Model
 from lazyckpt.storage.locate import locate
 from lazyckpt.storage.sizes import format_size
@@ -61,7 +62,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
     ) -> "Checkpoint":
         """Indexes a folder, a file, `org/name` or `hf://org/name@revision/subfolder`."""
         folder, entry = locate(src, revision, subfolder, token)
-        model = read_model(folder, entry)
+        with collector_paused():
+            model = read_model(folder, entry)
         return cls(replace(model, neighbour=folder.neighbour), token)
 
     @property
@@ -172,7 +174,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:
-        size = format_size(sum(node.nbytes for _, node in self._model.items()))
+        size = format_size(self._model.nbytes)
         steps = "".join(f", {step.name}" for step in self._model.steps)
         return f"<Checkpoint: {len(self)} tensors, {size}{steps}>"
 
@@ -204,7 +206,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
         options = with_defaults(SaveOptions, options, "save")
         if options["token"] is None:
             options["token"] = self._token
-        return Job(self._model, dst, options)
+        with collector_paused():
+            return Job(self._model, dst, options)
 
 
 @lists_options(RunOptions)

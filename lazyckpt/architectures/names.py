@@ -1,6 +1,7 @@
 """The names that models give to their parts, and that libraries put around them."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 
 _NUMBERED = re.compile(r"(?:^|\.)\d+\.")
@@ -101,17 +102,19 @@ def joined_sets(names: Iterable[str]) -> list[list[str]]:
     """Partitions the names of weights into the sets that a serving engine joins into one matrix."""
     free = dict.fromkeys(names)
     sets = []
-    parents_by_leaf: dict[str, list[str]] = {}
+    names_by_leaf: defaultdict[str, list[str]] = defaultdict(list)
     for name in free:
-        leaf = module_of(name).rpartition(".")[2]
-        parents_by_leaf.setdefault(leaf, []).append(name.removesuffix(f"{leaf}.weight"))
+        names_by_leaf[module_of(name).rpartition(".")[2]].append(name)
     for required, optional in _JOINED:
-        for parent in parents_by_leaf.get(required[0], ()):
-            members = [f"{parent}{leaf}.weight" for leaf in required]
-            if not all(name in free for name in members):
+        required_endings = [f"{leaf}.weight" for leaf in required]
+        for first in names_by_leaf[required[0]]:
+            parent = first.removesuffix(required_endings[0])
+            members = [parent + ending for ending in required_endings]
+            if not all(map(free.__contains__, members)):
                 continue
-            extras = [f"{parent}{leaf}.weight" for leaf in optional]
-            members += [name for name in extras if name in free]
+            for leaf in optional:
+                if (name := f"{parent}{leaf}.weight") in free:
+                    members.append(name)
             for name in members:
                 del free[name]
             sets.append(members)

@@ -4,9 +4,13 @@ The format: https://github.com/huggingface/safetensors#format
 """
 
 import functools
+import itertools
 import json
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from lazyckpt.containers.checks import MAX_BYTES, MAX_RANK, METADATA, is_too_large, refuse_broken_text
@@ -22,7 +26,6 @@ from lazyckpt.storage.source import ByteSource
 MAX_HEADER_BYTES = 100_000_000  # The safetensors library's own limit.
 _LENGTH_BYTES = 8
 _FIRST_READ = 64 * KIB  # Most headers fit, so that a remote one costs one request.
-_FIELDS = {"dtype", "shape", "data_offsets"}
 
 quoted = json.encoder.encode_basestring_ascii
 
@@ -32,7 +35,8 @@ class Header(NamedTuple):
     metadata: dict[str, str]
 
 
-class _Listing(NamedTuple):
+@dataclass(slots=True)
+class _Listing:
     """One tensor's entry in a header, not yet checked against the others."""
 
     dtype: DType | str
@@ -48,9 +52,11 @@ def read_header(source: ByteSource) -> Header:
     data_start = _LENGTH_BYTES + len(text)
     entries = parse_object(text, f"The header of {source.label}", functools.partial(_compact, {}))
     metadata = _checked_metadata(entries.pop(METADATA, None) or {}, source.label)
+    ranges = []
     for name, listing in entries.items():  # In place, so that the header is never held twice.
         entries[name] = _stored(source, data_start, name, listing)
-    _refuse_overlaps_and_gaps(source, data_start, entries)
+        ranges.append((listing.start, listing.stop, name))
+    _refuse_overlaps_and_gaps(source, data_start, ranges)
     return Header(entries, metadata)
 
 
@@ -75,18 +81,21 @@ def _compact(known_shapes: dict[Shape, Shape], pairs: list[tuple[str, Any]]) -> 
     A large header stays small in memory, since no listing is kept as a dictionary and equal shapes are shared.
     """
     fields = unique_keys(pairs)
-    if not fields.keys() >= _FIELDS:
+    try:
+        code = fields["dtype"]
+        shape = fields["shape"]
+        offsets = fields["data_offsets"]
+    except KeyError:
         return fields
-    shape = fields["shape"]
-    offsets = fields["data_offsets"]
-    if type(shape) is not list or type(offsets) is not list:
+    if type(shape) is not list or type(offsets) is not list or len(offsets) != 2:
         return fields
-    if len(offsets) != 2 or not _are_counts(shape + offsets):
-        return fields
-    code = fields["dtype"]
+    for number in shape + offsets:
+        if type(number) is not int or number < 0:
+            return fields
     dtype = BY_CODE.get(code, code) if isinstance(code, str) else repr(code)
     shape = tuple(shape)
-    return _Listing(dtype, known_shapes.setdefault(shape, shape), *offsets)
+    start, stop = offsets
+    return _Listing(dtype, known_shapes.setdefault(shape, shape), start, stop)
 
 
 def _checked_metadata(metadata: object, label: str) -> dict[str, str]:
@@ -97,48 +106,48 @@ def _checked_metadata(metadata: object, label: str) -> dict[str, str]:
     return metadata
 
 
-def _are_counts(numbers: list[Any]) -> bool:
-    return set(map(type, numbers)) == {int} and min(numbers) >= 0
-
-
 def _stored(source: ByteSource, data_start: int, name: str, listing: object) -> Stored:
-    def refusal(problem: str) -> RefusedError:
-        return RefusedError(f"{source.label}: tensor {name} {problem}.")
+    if not name.isascii():
+        refuse_broken_text(name, source.label)
+    try:
+        if not isinstance(listing, _Listing):
+            raise ValueError("needs a dtype, a shape and two data_offsets, the last two as whole numbers from 0 up")
+        dtype, shape = _checked_kind(listing.dtype, listing.shape, listing.stop - listing.start)
+    except ValueError as problem:
+        raise RefusedError(f"{source.label}: tensor {name} {problem}.") from None
+    return Stored(source, data_start + listing.start, shape, dtype)
 
-    refuse_broken_text(name, source.label)
-    if not isinstance(listing, _Listing):
-        raise refusal("needs a dtype, a shape and two data_offsets, the last two as whole numbers from 0 up")
-    dtype, shape, start, stop = listing
+
+@functools.lru_cache(maxsize=1024)  # A model has many tensors and few kinds.
+def _checked_kind(dtype: DType | str, shape: Shape, length: int) -> tuple[DType, Shape]:
+    """The dtype and shape of a node that is listed with `length` bytes. A ValueError says what is wrong."""
     if isinstance(dtype, str):
-        raise refusal(f"has dtype {dtype}, which is not one of {', '.join(BY_CODE)}")
+        raise ValueError(f"has dtype {dtype}, which is not one of {', '.join(BY_CODE)}")
     if len(shape) > MAX_RANK:
-        raise refusal(f"has {len(shape)} axes; the limit is {MAX_RANK}")
+        raise ValueError(f"has {len(shape)} axes; the limit is {MAX_RANK}")
     if dtype is FLOAT4_PAIR:  # The file counts values, and a node counts the bytes that hold two.
         if not shape or shape[-1] % 2:
-            raise refusal(f"holds 4-bit floats, so its last axis must be even, but its shape is {list(shape)}")
+            raise ValueError(f"holds 4-bit floats, so its last axis must be even, but its shape is {list(shape)}")
         shape = (*shape[:-1], shape[-1] // 2)
     size = math.prod(shape) * dtype.itemsize
     if size >= MAX_BYTES or (size == 0 and is_too_large(shape, dtype)):
-        raise refusal("has a shape too large for any file")
-    if stop - start != size:
-        raise refusal(f"is {dtype}{list(shape)}, which takes {size} bytes, but its offsets give {stop - start}")
-    return Stored(source, data_start + start, shape, dtype)
+        raise ValueError("has a shape too large for any file")
+    if length != size:
+        raise ValueError(f"is {dtype}{list(shape)}, which takes {size} bytes, but its offsets give {length}")
+    return dtype, shape
 
 
-def _refuse_overlaps_and_gaps(source: ByteSource, data_start: int, tensors: Mapping[str, Stored]) -> None:
-    def file_order(name: str) -> int:
-        """By offset, with an empty tensor before the one that starts at the same byte."""
-        return 2 * tensors[name].offset + (tensors[name].nbytes > 0)
-
-    position = data_start
+def _refuse_overlaps_and_gaps(source: ByteSource, data_start: int, ranges: list[tuple[int, int, str]]) -> None:
+    """`ranges` has the start and stop of each tensor within the data, and its name."""
+    covered = 0
     previous = "the header"
-    for name in sorted(tensors, key=file_order):
-        node = tensors[name]
-        if node.offset != position:
-            problem = "overlaps" if node.offset < position else "leaves a gap after"
+    for start, stop, name in sorted(ranges):
+        if start != covered:
+            problem = "overlaps" if start < covered else "leaves a gap after"
             raise RefusedError(f"{source.label} is damaged: tensor {name} {problem} {previous}.")
-        position += node.nbytes
+        covered = stop
         previous = name
+    position = data_start + covered
     if position != source.size:
         problem = "is truncated" if position > source.size else "has data after its last tensor"
         raise RefusedError(
@@ -148,10 +157,29 @@ def _refuse_overlaps_and_gaps(source: ByteSource, data_start: int, tensors: Mapp
 
 
 def header_entry(name: str, node: Node, start: int, stop: int) -> str:
-    """One tensor's key and value in a header, as compact JSON."""
-    if node.dtype is FLOAT4_PAIR and not node.shape:
+    """One tensor's key and value in a header, as compact JSON after a comma."""
+    return f',{quoted(name)}:{{{_type_and_shape(node.dtype, node.shape)},"data_offsets":[{start},{stop}]}}'
+
+
+def entries_length(names: Sequence[str], nodes: Sequence[Node], sizes: Sequence[int]) -> int:
+    """The length of every `header_entry` of tensors that lie in this order. Refuses one that has no entry.
+
+    Planning needs only the length, and adding that up is several times faster than writing the text.
+    """
+    length = len(names) * len(',:{,"data_offsets":[,]}')
+    length += sum(map(len, map(quoted, names)))
+
+    kinds = Counter(map(attrgetter("dtype", "shape"), nodes))
+    if (FLOAT4_PAIR, ()) in kinds:
+        pairs = zip(names, nodes, strict=True)
+        name = next(name for name, node in pairs if node.dtype is FLOAT4_PAIR and not node.shape)
         raise RefusedError(f"{name} is a pair of 4-bit floats without an axis, which safetensors cannot hold.")
-    return f'{quoted(name)}:{{{_type_and_shape(node.dtype, node.shape)},"data_offsets":[{start},{stop}]}}'
+    length += sum(count * len(_type_and_shape(*kind)) for kind, count in kinds.items())
+
+    # The starts are the same numbers as the stops, but with 0 in place of the last.
+    stop_digits = sum(map(len, map(str, itertools.accumulate(sizes))))
+    start_digits = stop_digits - len(str(sum(sizes))) + len("0")
+    return length + start_digits + stop_digits
 
 
 @functools.lru_cache(maxsize=1024)

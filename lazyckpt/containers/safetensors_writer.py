@@ -3,7 +3,9 @@
 import itertools
 import json
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -11,11 +13,11 @@ from lazyckpt.architectures.drafts import needed_by_draft_head
 from lazyckpt.containers.checks import METADATA
 from lazyckpt.containers.folder_model import MANIFEST
 from lazyckpt.containers.layout import CopiedFile, Layout, OutputFile, Placement, Writer
-from lazyckpt.containers.safetensors_header import MAX_HEADER_BYTES, header_entry, quoted
+from lazyckpt.containers.safetensors_header import MAX_HEADER_BYTES, entries_length, header_entry, quoted
 from lazyckpt.containers.safetensors_reader import EXTENSION, PROVENANCE_KEY
 from lazyckpt.containers.safetensors_seal import BLANK, SEAL_KEY, SealingSink
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.formats.order import in_file_order
+from lazyckpt.formats.order import SizedTensor, in_file_order
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import whole_file
 from lazyckpt.model import ROOT, Component, Model, key_of
@@ -45,25 +47,53 @@ class TextFile(OutputFile):
             offset += len(batch)
 
 
+@dataclass
+class _Run:
+    """Tensors that lie in a row. Three lists take less time and memory than an object for each tensor."""
+
+    names: list[str] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+
+
+class _Contents:
+    """The tensors of one shard. Sizes that would misalign whatever follows go last, widest type first."""
+
+    def __init__(self) -> None:
+        self._aligned = _Run()
+        self._odd_by_width: defaultdict[int, _Run] = defaultdict(_Run)
+
+    def extend(self, tensors: Iterable[SizedTensor]) -> None:
+        for size, name, node in tensors:
+            run = self._odd_by_width[node.dtype.itemsize] if size % _ALIGNMENT else self._aligned
+            run.names.append(name)
+            run.nodes.append(node)
+            run.sizes.append(size)
+
+    def joined(self) -> _Run:
+        """All of them, in file order."""
+        whole = self._aligned
+        for width in sorted(self._odd_by_width, reverse=True):
+            run = self._odd_by_width.pop(width)
+            whole.names += run.names
+            whole.nodes += run.nodes
+            whole.sizes += run.sizes
+        return whole
+
+
 class Shard(TextFile):
     """One safetensors file. See https://github.com/huggingface/safetensors#format."""
 
-    def __init__(
-        self, path: str, names: Sequence[str], tensors: Mapping[str, Node], metadata: Mapping[str, str]
-    ) -> None:
+    def __init__(self, path: str, contents: _Contents, metadata: Mapping[str, str]) -> None:
+        run = contents.joined()
         self.path = path
-        self.tensor_count = len(names)
-        self._metadata = metadata
-        sizes = {name: tensors[name].nbytes for name in names}
-        self.data_size = sum(sizes.values())
-        # Sizes that would misalign whatever follows go last, widest type first.
-        aligned = [name for name in names if not sizes[name] % _ALIGNMENT]
-        odd = [name for name in names if sizes[name] % _ALIGNMENT]
-        self.names = aligned + sorted(odd, key=lambda name: -tensors[name].dtype.itemsize)
-        self._nodes = [tensors[name] for name in self.names]
+        self.names = run.names
+        self.tensor_count = len(run.names)
+        self.data_size = sum(run.sizes)
+        self._nodes = run.nodes
+        self._opening = f'{{"{METADATA}":{json.dumps(metadata, separators=(",", ":"))}'
 
-        self._padding = 0
-        length = sum(map(len, self.text()))
+        length = len(self._opening) + entries_length(run.names, run.nodes, run.sizes) + len("}")
         self._padding = -length % _ALIGNMENT
         self._header_length = length + self._padding
         if self._header_length > MAX_HEADER_BYTES:
@@ -71,11 +101,11 @@ class Shard(TextFile):
         self.size = _LENGTH_BYTES + self._header_length + self.data_size
 
     def text(self) -> Iterator[str]:
-        yield f'{{"{METADATA}":{json.dumps(self._metadata, separators=(",", ":"))}'
+        yield self._opening
         start = 0
         for name, node in zip(self.names, self._nodes, strict=True):
             stop = start + node.nbytes
-            yield "," + header_entry(name, node, start, stop)
+            yield header_entry(name, node, start, stop)
             start = stop
         yield "}" + " " * self._padding
 
@@ -101,20 +131,28 @@ class SealedShard(Shard):
 class Index(TextFile):
     """The JSON file that says which shard holds each tensor."""
 
+    _CLOSING = "\n  }\n}\n"
+
     def __init__(self, path: str, shards: Sequence[Shard]) -> None:
         self.path = path
-        self._total_size = sum(shard.data_size for shard in shards)
+        total_size = sum(shard.data_size for shard in shards)
+        self._opening = f'{{\n  "metadata": {{\n    "total_size": {total_size}\n  }},\n  "weight_map": {{'
         self._names = {shard.path.rpartition("/")[2]: shard.names for shard in shards}
-        self.size = sum(map(len, self.text()))
+
+        # Added up, since that is several times faster than writing the text. The first line has no comma.
+        self.size = len(self._opening) + len(self._CLOSING) - len(",")
+        for file_name, names in self._names.items():
+            self.size += len(names) * len(f',\n    : "{file_name}"')
+            self.size += sum(map(len, map(quoted, names)))
 
     def text(self) -> Iterator[str]:
-        yield f'{{\n  "metadata": {{\n    "total_size": {self._total_size}\n  }},\n  "weight_map": {{'
+        yield self._opening
         separator = "\n"
         for file_name, names in self._names.items():
             for name in names:
                 yield f'{separator}    {quoted(name)}: "{file_name}"'
                 separator = ",\n"
-        yield "\n  }\n}\n"
+        yield self._CLOSING
 
     def nodes(self) -> Iterator[Node]:
         return iter(())
@@ -168,12 +206,13 @@ class SafetensorsWriter(Writer):
         if needed := needed_by_draft_head(root.config, root.tensors, model.files):
             raise RefusedError(f"{name} cannot hold {needed}. Write a folder.")
         metadata = {SEAL_KEY: BLANK, PROVENANCE_KEY: json.dumps(provenance), **_metadata(root)}
-        names = [name for weight in in_file_order(root) for name in weight]
+        contents = _Contents()
+        contents.extend(itertools.chain.from_iterable(in_file_order(root)))
         left = list(model.files)
         if root.config is not None:
             left.append(root.config_name)
         return Layout(
-            [SealedShard(name, names, root.tensors, metadata)],
+            [SealedShard(name, contents, metadata)],
             left_behind=dict.fromkeys(left, "the destination is a single file"),
         )
 
@@ -194,38 +233,36 @@ def _metadata(component: Component) -> dict[str, str]:
 
 def _shard(folder: str, component: Component, limit: int) -> list[OutputFile]:
     """A component's weight files: one shard, or several with an index."""
-    tensors = component.tensors
     metadata = _metadata(component)
-    groups = _names_by_shard(component, limit)
+    groups = _fill_shards(component, limit)
     stem = key_of(folder, component.stem)
     if len(groups) == 1:
-        return [Shard(stem + EXTENSION, groups[0], tensors, metadata)]
+        return [Shard(stem + EXTENSION, groups[0], metadata)]
     shards = [
-        Shard(f"{stem}-{number:05d}-of-{len(groups):05d}{EXTENSION}", names, tensors, metadata)
-        for number, names in enumerate(groups, start=1)
+        Shard(f"{stem}-{number:05d}-of-{len(groups):05d}{EXTENSION}", contents, metadata)
+        for number, contents in enumerate(groups, start=1)
     ]
     return [*shards, Index(f"{stem}{EXTENSION}.index.json", shards)]
 
 
-def _names_by_shard(component: Component, limit: int) -> list[list[str]]:
+def _fill_shards(component: Component, limit: int) -> list[_Contents]:
     """Fills each shard up to `limit` bytes. The parts of a weight stay together, even if they exceed it."""
     empty_header = len(json.dumps(_metadata(component))) + _ENTRY_BYTES
-    groups: list[list[str]] = [[]]
+    groups: list[_Contents] = []
     data_bytes = 0
     header_bytes = empty_header
     for weight in in_file_order(component):
         added_data = 0
         added_header = 0
-        for name in weight:
-            node = component.tensors[name]
-            added_data += node.nbytes
+        for size, name, node in weight:
+            added_data += size
             added_header += len(quoted(name)) + _ENTRY_BYTES + _AXIS_BYTES * len(node.shape)
         data_bytes += added_data
         header_bytes += added_header
         is_over = data_bytes + header_bytes > limit or header_bytes > MAX_HEADER_BYTES
-        if is_over and groups[-1]:
-            groups.append([])
+        if is_over or not groups:
+            groups.append(_Contents())
             data_bytes = added_data
             header_bytes = empty_header + added_header
-        groups[-1] += weight
+        groups[-1].extend(weight)
     return groups

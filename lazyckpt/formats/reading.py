@@ -45,6 +45,9 @@ class _StoredTensors(Holdings):
 
 def _recognise(listing: Listing) -> dict[str, Weight]:
     quantized = {weight.name: weight for detect in DETECTORS for weight in detect(listing)}
+    if not quantized:  # The most common case, which needs fewer passes.
+        _refuse_undecodable(listing, listing.tensors, quantized)
+        return {name: Dense(name, node) for name, node in listing.tensors.items()}
     owners = {name: weight for weight in quantized.values() for name in weight.tensors()}
     loose = {name: node for name, node in listing.tensors.items() if name not in owners}
     _refuse_undecodable(listing, loose, quantized)

@@ -15,7 +15,7 @@ LINEAR_ROLES = (Role.LINEAR, Role.CONV1D, Role.FUSED_EXPERTS, Role.STACKED)
 GENERAL_ADVICE = "Choose other weights with include, or another format."
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Candidate(Dense):
     """A dense weight that was chosen, and the role in which it is to be quantized."""
 
@@ -63,7 +63,7 @@ class Scheme(ABC):
 
     def obstacle(self, weight: Candidate) -> str | None:
         """Why the format cannot hold this weight."""
-        return self.format_for(weight).codec.obstacle(weight.shape)
+        return self.format_for(weight).codec.obstacle(weight.node.shape)
 
     def loader_obstacle(self, weight: Candidate) -> str | None:
         """Why a loader would not read this weight back. That does not hinder `fake_quantize`."""
@@ -82,8 +82,8 @@ class Scheme(ABC):
     def encode(self, weights: Sequence[Candidate]) -> list[Quantized]:
         """One for each weight, in order."""
         formats = [self.format_for(weight) for weight in weights]
-        encoded = {}
+        encoders = {}
         for format in {id(format): format for format in formats}.values():
             members = [weight for weight, own in zip(weights, formats, strict=True) if own is format]
-            encoded.update({weight.name: weight for weight in format.encode(members)})
-        return [encoded[weight.name] for weight in weights]
+            encoders[id(format)] = format.encode(members)
+        return [next(encoders[id(format)]) for format in formats]

@@ -141,7 +141,7 @@ class JointPart(Node):
         self.joint = joint
         self.index = index
         self.dtype = output.dtype
-        self.shape = output.shape(joint.shape)
+        self.shape = _output_shape(output, joint.shape)
 
     @property
     def inputs(self) -> Sequence[Producer]:

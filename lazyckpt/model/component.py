@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from lazyckpt.architectures import Architecture, Role, Roles, architecture_of
 from lazyckpt.architectures.configs import Config, setting
@@ -36,6 +36,8 @@ class Holdings(ABC):
 
     @cached_property
     def dense(self) -> Mapping[str, Dense]:
+        if not self.quantized:  # A copy would take memory for each weight.
+            return cast(Mapping[str, Dense], self.weights)
         return {name: weight for name, weight in self.weights.items() if isinstance(weight, Dense)}
 
 
@@ -51,10 +53,10 @@ class _GivenWeights(Holdings):
     def tensors(self) -> Mapping[str, Node]:
         tensors: dict[str, Node] = {}
         for weight in self._weights.values():
-            own = weight.tensors()
-            if not tensors.keys().isdisjoint(own):
-                raise self._clash(next(name for name in own if name in tensors))
-            tensors.update(own)
+            for name, node in weight.tensors().items():
+                if name in tensors:
+                    raise self._clash(name)
+                tensors[name] = node
         return tensors
 
     def _clash(self, name: str) -> RefusedError:
@@ -162,7 +164,7 @@ class Component:
         return Roles(self.architecture, self.config, self.weights)
 
     def role(self, weight: Weight) -> Role:
-        if isinstance(weight, Dense) and weight.dtype not in DENSE_FLOATS:
+        if isinstance(weight, Dense) and weight.node.dtype not in DENSE_FLOATS:
             return Role.OTHER
         return self.roles.of(weight.name, weight.shape)
 

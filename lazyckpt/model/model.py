@@ -72,6 +72,10 @@ class Model:
     def root(self) -> Component:
         return self.components[ROOT]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(node.nbytes for component in self.components.values() for node in component.tensors.values())
+
     def items(self) -> Iterator[tuple[str, Node]]:
         for folder, component in self.components.items():
             for name, node in component.tensors.items():

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 Parts: TypeAlias = tuple[Node, ...]
 
 
-@dataclass(frozen=True, slots=True)
+# Weights are never changed in place. They are not `frozen`, which makes each four times slower to build.
+@dataclass(slots=True)
 class Dense:
     """A tensor that is stored as it is, under its own name."""
 
@@ -41,7 +42,7 @@ class Dense:
         return {self.name: self.node}
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Quantized:
     """One logical weight that several tensors store. Its name and shape are those that it has when dense."""
 
@@ -67,7 +68,7 @@ class Quantized:
 
     def tensors(self) -> dict[str, Node]:
         """All that is stored for this weight, by name, codes first and companions last."""
-        tensors = dict(zip(self.stored_names(), self.stored, strict=True))
+        tensors = dict(zip(spell(self.format.names, self.name), self.stored, strict=True))
         for template, node in self.companions:
             (name,) = spell((template,), self.name)
             tensors[name] = node
@@ -164,4 +165,4 @@ class Format:
     def holding(self, weight: Dense, parts: Parts) -> Quantized:
         """The weight in this format, given the parts that the codec made of it."""
         stored = self.convention.store(self.codec, weight, parts)
-        return Quantized(weight.name, weight.shape, self, parts, stored, weight.dtype)
+        return Quantized(weight.name, weight.node.shape, self, parts, stored, weight.node.dtype)

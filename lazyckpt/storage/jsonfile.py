@@ -10,6 +10,7 @@ from lazyckpt.storage.source import ByteSource, MemorySource
 
 MAX_JSON_BYTES = 256 * MIB
 MAX_NESTING = 64
+_CONTAINERS = (dict, list)
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -74,7 +75,7 @@ def _nested_in(parents: list[Any]) -> list[Any]:
     nested = []
     for parent in parents:
         children = parent.values() if isinstance(parent, dict) else parent
-        nested += [child for child in children if isinstance(child, dict | list)]
+        nested += [child for child in children if type(child) in _CONTAINERS]
     return nested
 
 

@@ -27,7 +27,7 @@ class Choice:
         self._fake = fake
         _refuse_quantized(component, selection)
         for weight in component.dense.values():
-            if len(weight.shape) >= 2 and weight.dtype in DENSE_FLOATS:
+            if len(weight.node.shape) >= 2 and weight.node.dtype in DENSE_FLOATS:
                 self._consider(weight)
 
     @property
@@ -99,9 +99,9 @@ class Choice:
         return experts.split(weight.name, weight.node, component.architecture.experts, component.weights)
 
     def _obstacle(self, weight: Candidate) -> str | None:
-        if weight.dtype not in KERNEL_FLOATS:
+        if weight.node.dtype not in KERNEL_FLOATS:
             return f"it is {weight.dtype} (cast it to float32 first)"
-        if 0 in weight.shape:
+        if 0 in weight.node.shape:
             return "it is empty"
         if not self._fake and (reason := self.scheme.loader_obstacle(weight)):
             return reason
@@ -157,5 +157,5 @@ def _refuse_quantized(component: Component, selection: Selection) -> None:
             f"The checkpoint is already quantized ({some(dict.fromkeys(again.values()))}: {some(again, 2)}). "
             "Call dequantize (--dequantize) first, or include only weights that are still dense."
         )
-    if unscaled := [name for name, weight in component.dense.items() if weight.dtype in BYTE_FLOATS]:
+    if unscaled := [name for name, weight in component.dense.items() if weight.node.dtype in BYTE_FLOATS]:
         raise RefusedError(f"{some(unscaled)} is already FP8, without a scale. Call cast (--cast bfloat16) first.")

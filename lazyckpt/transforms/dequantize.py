@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from lazyckpt.architectures import experts
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.loaders import expert_warnings
+from lazyckpt.graph.collector import collector_paused
 from lazyckpt.graph.dtypes import BYTE_FLOATS, FLOAT32, DType, parse_float_dtype
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.transforms.patterns import Patterns, as_list, names_of, select
@@ -13,6 +14,7 @@ from lazyckpt.transforms.patterns import Patterns, as_list, names_of, select
 _CACHE_SCALE = re.compile(r".*\.[qkv]_(scale|zero_point)")
 
 
+@collector_paused()
 def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns) -> Model:
     wanted = None if dtype is None else parse_float_dtype(dtype)
     include = as_list(include, "include")

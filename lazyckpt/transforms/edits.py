@@ -7,6 +7,7 @@ from lazyckpt.architectures.configs import counts_multi_token_layers, without_mu
 from lazyckpt.architectures.drafts import has_embedded_head
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.cast import cast as cast_node
+from lazyckpt.graph.collector import collector_paused
 from lazyckpt.graph.dtypes import BYTE_FLOATS, DENSE_FLOATS, parse_float_dtype
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.model.weights import spell
@@ -15,6 +16,7 @@ from lazyckpt.transforms.patterns import as_list, match, names_of
 _CASTABLE = (*DENSE_FLOATS, *BYTE_FLOATS)
 
 
+@collector_paused()
 def cast(model: Model, dtype: object) -> Model:
     target = parse_float_dtype(dtype)
     action = f"cast to {target}"
@@ -34,6 +36,7 @@ def cast(model: Model, dtype: object) -> Model:
     return model.after(Step("cast", {"dtype": target.name}, actions, left_alone=left_alone), components)
 
 
+@collector_paused()
 def keep(model: Model, patterns: Sequence[str], matching: bool) -> Model:
     """`select` keeps what matches, and `drop` what does not."""
     step = "select" if matching else "drop"

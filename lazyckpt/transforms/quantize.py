@@ -6,11 +6,13 @@ from typing import Any
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.loaders import loader_warnings
 from lazyckpt.formats.schemes import make_scheme
-from lazyckpt.model import Component, Dense, Model, Step, key_of
+from lazyckpt.graph.collector import collector_paused
+from lazyckpt.model import Component, Dense, Model, Step, Weight, key_of
 from lazyckpt.transforms.choice import Choice, candidates_of, choose
 from lazyckpt.transforms.patterns import Patterns, as_list
 
 
+@collector_paused()
 def quantize(
     model: Model, format: str, include: Patterns, exclude: Patterns, options: Mapping[str, Any], fake: bool
 ) -> Model:
@@ -27,15 +29,18 @@ def quantize(
     warnings: list[str] = []
     for folder, choice in choices.items():
         component = model.components[folder]
-        done = {weight.name: action for weight in choice.weights}
-        done |= {stack.name: f"{action}, expert by expert" for stack in choice.stacks}
-        actions |= {key_of(folder, name): what for name, what in done.items()}
+        for weight in choice.weights:
+            actions[key_of(folder, weight.name)] = action
+            converted_bytes += weight.node.nbytes
+        for stack in choice.stacks:
+            actions[key_of(folder, stack.name)] = f"{action}, expert by expert"
+            converted_bytes += component.tensors[stack.name].nbytes
         left_alone |= {key_of(folder, name): why for name, why in choice.left_alone.items()}
-        tensors = component.tensors
-        converted_bytes += sum(tensors[name].nbytes for name in done)
-        if done and fake:
+        if not choice.weights and not choice.stacks:
+            continue
+        if fake:
             components[folder] = _rounded(component, choice)
-        elif done:
+        else:
             components[folder] = _encoded(component, choice, warnings)
 
     step = Step(
@@ -43,7 +48,7 @@ def quantize(
         {"format": scheme.name, **scheme.options, "include": include, "exclude": exclude},
         actions,
         left_alone=left_alone,
-        share=converted_bytes / sum(node.nbytes for _, node in model.items()),
+        share=converted_bytes / model.nbytes,
         warnings=(*warnings, *_unfit_warnings(scheme.name, choices)),
     )
     return model.after(step, components)
@@ -54,12 +59,16 @@ def _encoded(component: Component, choice: Choice, warnings: list[str]) -> Compo
     if twice := [matrix.name for matrix in matrices if matrix.name in component.weights]:
         raise RefusedError(f"{some(twice)} is stored both alone and in a stack of experts. Drop the stale one.")
     chosen = [*choice.weights, *matrices]
-    replaced = {weight.name for weight in choice.weights} | {stack.name for stack in choice.stacks}
-    untouched = [weight for name, weight in component.weights.items() if name not in replaced]
-    result = component.with_weights([*untouched, *choice.scheme.encode(chosen)])
+    result = component.with_weights([*_untouched(component, choice), *choice.scheme.encode(chosen)])
     warnings += choice.scheme.warnings(chosen)
     warnings += loader_warnings(result)
     return result
+
+
+def _untouched(component: Component, choice: Choice) -> list[Weight]:
+    replaced = {weight.name for weight in choice.weights}
+    replaced.update(stack.name for stack in choice.stacks)
+    return [weight for name, weight in component.weights.items() if name not in replaced]
 
 
 def _rounded(component: Component, choice: Choice) -> Component:

@@ -1,5 +1,6 @@
 """What the nodes of all codecs have in common."""
 
+import functools
 from abc import abstractmethod
 from collections.abc import Sequence
 
@@ -28,6 +29,7 @@ def kernel_float(dtype: DType) -> DType:
     return dtype if dtype in KERNEL_FLOATS else FLOAT32
 
 
+@functools.lru_cache(maxsize=256)  # A model has many weights and few shapes.
 def along_last(shape: Shape, *steps: int) -> Shape:
     """A block that has `steps` along the last axes of `shape`, and 1 along the others."""
     return (1,) * (len(shape) - len(steps)) + steps

@@ -3,6 +3,7 @@
 The scales are chosen as `generate_gparam` and `calculate_qparams` of compressed-tensors choose them.
 """
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -42,7 +43,8 @@ class Nvfp4(Codec):
         global_scales: dict[str, Node] = {}
         for names in self.scale_sets(by_name):
             shared = _GlobalScale([by_name[name] for name in names])
-            global_scales.update(dict.fromkeys(names, shared))
+            for name in names:
+                global_scales[name] = shared
         for weight in weights:
             global_scale = global_scales[weight.name]
             yield *_Encode(weight, global_scale).parts(), global_scale
@@ -55,12 +57,17 @@ class Nvfp4(Codec):
         return joined_sets(names)
 
 
+@functools.lru_cache(maxsize=256)  # Weights of one shape share the tuple.
+def _rows_of(shape: Shape) -> Shape:
+    return shape[:1]
+
+
 class _RowAmax(Unary):
     __slots__ = ("name",)
     kernels = ("fp4.row_amax",)
 
     def __init__(self, weight: Dense) -> None:
-        super().__init__(weight.node, weight.shape[:1], FLOAT32)
+        super().__init__(weight.node, _rows_of(weight.node.shape), FLOAT32)
         self.name = weight.name
 
     def needs(self, region: Region) -> Sequence[Need]:
