@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from lazyckpt.description import Description
     from lazyckpt.engine.audit import Audit
     from lazyckpt.engine.report import Plan, Report
+    from lazyckpt.loaders.check import Check
     from lazyckpt.tensor import LazyTensor
 
 __all__ = [
     "Audit",
+    "Check",
     "Checkpoint",
     "Comparison",
     "Description",
@@ -36,6 +38,7 @@ __all__ = [
 # Loaded on first use, so that the command can set itself up before NumPy starts.
 _HOMES = {
     "Audit": "engine.audit",
+    "Check": "loaders.check",
     "Checkpoint": "checkpoint",
     "Comparison": "comparison",
     "Description": "description",

@@ -19,6 +19,7 @@ from lazyckpt.engine.options import RunOptions, SaveOptions, lists_options, with
 from lazyckpt.engine.report import Plan, Report
 from lazyckpt.errors import LazyCkptWarning, RefusedError, printable
 from lazyckpt.graph.collector import collector_paused
+from lazyckpt.loaders.check import Check
 from lazyckpt.model import Model
 from lazyckpt.storage.locate import locate
 from lazyckpt.storage.sizes import format_size
@@ -72,10 +73,19 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return copy.deepcopy(dict(self._model.root.config or {}))
 
     def quantize(
-        self, format: str, *, include: Patterns = None, exclude: Patterns = None, **options: Any
+        self,
+        format: str,
+        *,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        target: str | None = None,
+        **options: Any,
     ) -> "Checkpoint":
-        """Encodes the linear weights, or those that `include` names, and updates the config."""
-        return self._then(quantize.quantize(self._model, format, include, exclude, options, fake=False))
+        """Encodes the linear weights, or those that `include` names, and updates the config.
+
+        With a `target`, `"vllm"` or `"transformers"`, it writes for that loader, and refuses what that would misread.
+        """
+        return self._then(quantize.quantize(self._model, format, include, exclude, options, fake=False, target=target))
 
     def dequantize(self, dtype: Any = None, *, include: Patterns = None, exclude: Patterns = None) -> "Checkpoint":
         """Detects each weight's format and decodes it, to the model's own dtype unless one is given."""
@@ -123,6 +133,10 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """The architecture, parameters, formats, tensors and side files. Reads no weight."""
         return Description(self._model)
 
+    def check(self, *, target: str | None = None) -> Check:
+        """Whether weights and config agree, and what each loader, or the `target`, will do. Reads no weight."""
+        return Check(self._model, target)
+
     @lists_options(SaveOptions)
     def explain(self, dst: Location | None = None, **options: Unpack[SaveOptions]) -> Plan:
         """What `save` would do with these options. Reads no weight and writes nothing."""
@@ -139,8 +153,12 @@ class Checkpoint(Mapping[str, LazyTensor]):
         Running an interrupted job again resumes it.
         """
         job = self._plan(dst, **options)
+        given = {message for step in self._model.steps for message in (*step.warnings, *step.cautions)}
+        for message in job.plan.warnings:
+            if message not in given:
+                warnings.warn(message, LazyCkptWarning, stacklevel=2)
         report = job.run(options.get("progress"), announce=_log)
-        # The plan's warnings come first, and each was given by the step that caused it.
+        # The plan's warnings come first.
         for message in report.warnings[len(report.plan.warnings) :]:
             warnings.warn(message, LazyCkptWarning, stacklevel=2)
         return report
@@ -182,7 +200,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """Wraps a transform's result, and gives its warnings to the caller of the transform."""
         new_steps = model.steps[len(self._model.steps) :]
         for step in new_steps:
-            for message in step.warnings:
+            for message in (*step.warnings, *step.cautions):
                 warnings.warn(message, LazyCkptWarning, stacklevel=3)
         return Checkpoint(model, self._token)
 

@@ -19,6 +19,7 @@ LAYERS = [
     {"__init__", "checkpoint", "tensor", "comparison", "description"},
     {"transforms"},
     {"engine"},
+    {"loaders"},
     {"containers"},
     {"formats"},
     {"model"},

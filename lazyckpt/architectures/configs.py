@@ -46,8 +46,9 @@ def with_language_settings(config: Config, settings: Config) -> Config:
     return {**config, **outer, key: with_language_settings(config[key], settings)}
 
 
-def counts_multi_token_layers(config: Config | None) -> bool:
-    return bool(setting(config, *_MULTI_TOKEN_COUNTS))
+def multi_token_layer_count(config: Config | None) -> int:
+    count = setting(config, *_MULTI_TOKEN_COUNTS)
+    return count if isinstance(count, int) else 0
 
 
 def without_multi_token_layers(config: Config) -> Config:

@@ -72,6 +72,11 @@ def _listed(value: object) -> list[object]:
     return list(value) if isinstance(value, list | dict) else []
 
 
+def is_head(config: Config | None) -> bool:
+    """Whether a config is that of a draft head by itself."""
+    return "Eagle3" in str((config or {}).get("architectures")) or "speculators_model_type" in (config or {})
+
+
 def has_embedded_head(names: Iterable[str]) -> bool:
     return any(name.startswith(EMBEDDED_PREFIX) for name in names)
 

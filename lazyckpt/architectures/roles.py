@@ -55,6 +55,7 @@ SUBTREES = tuple(re.compile(rf"(.*\.)?({names})(\..*)?$") for names in ("|".join
 """Each matches all modules of a part that loaders rename, or repeat under names that no file has."""
 
 _TOWER = _any_part(*_TOWER_NAMES)
+_DRAFT = _any_part(r"mtp\w*", "eagle_module", "medusa_heads?", r"nextn\w*", "eh_proj", "shared_head")
 _HEAD_NAMES = (r"\w*lm_head", "embed_out", "output_layer", "classifier", "score", "cls", "pooler", "head")
 _EMBEDDING_NAMES = (r"\w*embed(?:dings?|der|_\w+|s)?", r"\w*emb", "wte", "wpe", "shared", r"\w*_bias")
 # transformers keeps the first three in float32, and Mamba's code may read the last one's weight directly.
@@ -62,7 +63,7 @@ _DELICATE_NAMES = (r"DenseReluDense\.wo", r"indexer\.weights_proj", r"compressor
 
 # Matched against a module's name. The first match decides.
 _ROLES_BY_NAME = (
-    (Role.DRAFT, _any_part(r"mtp\w*", "eagle_module", "medusa_heads?", r"nextn\w*", "eh_proj", "shared_head")),
+    (Role.DRAFT, _DRAFT),
     (Role.TOWER, _TOWER),
     (Role.SHARED, _any_part(_SHARED_BLOCK)),
     (Role.HEAD, _any_part(*_HEAD_NAMES)),
@@ -107,6 +108,15 @@ class Roles:
             if layer and int(layer[1]) >= self._first_draft_layer:
                 return Role.DRAFT
         return role
+
+    def disguised(self, name: str) -> str:
+        """The name of a tensor in a tower or a draft head, without whatever says that it lies there."""
+        if root := next(filter(name.startswith, self._architecture.towers), None):
+            return name.removeprefix(root)
+        plain = [part for part in name.split(".") if not (_TOWER.search(part) or _DRAFT.search(part))]
+        if len(plain) > name.count("."):  # A multi-token layer, which only its number gives away.
+            return _LAYER_NUMBER.sub(".layers.999999.", name)
+        return ".".join(plain)
 
     def _classify(self, name: str, rank: int, spans_vocabulary: bool) -> Role:
         module = module_of(name)

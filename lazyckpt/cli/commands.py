@@ -86,6 +86,21 @@ class Inspect(Command):
         return DONE
 
 
+class CheckLoading(Command):
+    name = "check"
+    summary = "tell from headers whether weights and config agree, and what each loader will do"
+    usage = "SRC [options]"
+    epilog = "exit status: 0 it is sound, 1 weights and config disagree or every loader goes wrong, 2 refused."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("--target", metavar="LOADER", help="judge only by vllm, or by transformers")
+
+    def run(self, arguments: Namespace) -> int:
+        result = _open_source(arguments).check(target=arguments.target)
+        print_result(result, arguments.json)
+        return DONE if result.ok else FAILED
+
+
 class Verify(Command):
     name = "verify"
     summary = "compare two checkpoints, decoded, or check one against its recorded checksums"
@@ -120,7 +135,7 @@ class Verify(Command):
         return DONE if result.ok else FAILED
 
 
-COMMANDS = (Convert(), Inspect(), Verify())
+COMMANDS = (Convert(), Inspect(), CheckLoading(), Verify())
 
 
 def _source_options(arguments: Namespace) -> dict[str, Any]:

@@ -60,6 +60,7 @@ _FORMAT_OPTIONS = (
     OptionFlag("--block-size", "block_size", "N[xM]", "fp8-block, nf4: the size of a block", _block_size),
     OptionFlag("--double-quant", "double_quant", None, "nf4: quantize the scales too"),
 )
+_TARGET = OptionFlag("--target", "target", "LOADER", "write for vllm or transformers, and refuse what it would misread")
 _LORA_OPTIONS = (OptionFlag("--lora-scaling", "scaling", "X", "override the adapter's own scaling", float),)
 _DRAFT_OPTIONS = (
     OptionFlag("--draft-weights", "weights", "HEAD", "attach this trained head instead of a new one"),
@@ -76,7 +77,7 @@ STEPS = (
         "quantize",
         "FORMAT",
         "encode the linear weights: fp8, fp8-block, fp8-grok, mxfp4, nvfp4, nf4, int8, int4",
-        options=(*_CHOICE_OF_WEIGHTS, *_FORMAT_OPTIONS),
+        options=(*_CHOICE_OF_WEIGHTS, *_FORMAT_OPTIONS, _TARGET),
     ),
     StepFlag(
         "--dequantize",

@@ -98,6 +98,7 @@ def assemble(folder: Folder, found: Mapping[str, Found]) -> Model:
         folder.origin,
         sources,
         local_inputs(folder, sources),
+        source_bytes=sum(node.nbytes for part in components.values() for node in part.tensors.values()),
         notes=tuple(notes),
     )
     return replace(model, source_keys=tuple(key for key, _ in model.items()))

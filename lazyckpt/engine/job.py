@@ -15,6 +15,7 @@ from lazyckpt.engine.report import Plan, Report
 from lazyckpt.engine.writing import Listener, write_files
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import Findings
+from lazyckpt.loaders.check import Check, cautions
 from lazyckpt.model import Model
 from lazyckpt.storage import system
 from lazyckpt.storage.destination import Destination
@@ -53,7 +54,8 @@ class Job:
         self._store.scale_to(self._limits.max_memory or default_cap())
         demand = self._store.demand(self._layout.sizes)
         self._computation = self._plan_computation(demand)
-        self.plan = self._describe(demand)
+        # A loader takes a folder, in which the config lies beside the weights.
+        self.plan = self._describe(demand, is_for_loaders=writer.container == "safetensors" and not writer.single_file)
 
     def check(self) -> None:
         """Refuses a destination that cannot take the output. Changes nothing."""
@@ -94,11 +96,16 @@ class Job:
         # The workers find their own devices and compile their own kernels. This machine may have neither.
         return Computation(nodes, replace(self._limits, device="cpu"), reserved, count_compiler=False)
 
-    def _describe(self, demand: Demand) -> Plan:
+    def _describe(self, demand: Demand, is_for_loaders: bool) -> Plan:
+        model = self._model
+        check = Check(model, None) if is_for_loaders else None
+        risks = [] if check is None else [*check.contradictions, *cautions(model, model.target)]
         computation = self._computation
         budget = computation.budget
         return Plan(
-            self._model,
+            model,
+            risks,
+            loaders={} if check is None else check.loaders,
             destination=self._store.label,
             files=dict(self._layout.sizes),
             left_behind={**self._model.left_behind, **self._layout.left_behind},

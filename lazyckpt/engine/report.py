@@ -1,19 +1,23 @@
 """What a job will do, and what it did, as data and as text."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import InitVar, dataclass, field
-from itertools import islice
+from functools import cached_property
+from itertools import chain, islice
 from typing import Any
 
-from lazyckpt.errors import printable, some
+from lazyckpt.errors import RefusedError, printable, some
 from lazyckpt.graph.device import Findings
+from lazyckpt.loaders import LOADERS
 from lazyckpt.model import Model, Step
 from lazyckpt.storage.sizes import format_memory, format_size
 
 _MOST_FILES_SHOWN = 12
 _MOST_ACTIONS_SHOWN = 4
+_DERIVED = ("total_bytes", "source_bytes", "bits_per_weight", "notes", "warnings", "left_alone", "tensors")
 # The new name at the end of an action, which would keep like actions from being counted together.
 _NEW_NAME = re.compile(r" (to|into) \S*[./]\S*$")
 
@@ -23,6 +27,10 @@ class Plan:
     """The result of `Checkpoint.explain`. Sizes are in bytes."""
 
     _model: Model
+    _risks: list[str]
+    """Where the result contradicts its config, or a loader would go wrong on it."""
+    loaders: Mapping[str, str]
+    """What each loader will do with the result, as in `Check`. Empty unless that is a folder of safetensors."""
     destination: str
     files: Mapping[str, int]
     left_behind: Mapping[str, str]
@@ -40,6 +48,27 @@ class Plan:
     @property
     def total_bytes(self) -> int:
         return sum(self.files.values())
+
+    @property
+    def source_bytes(self) -> int:
+        """The size of the source's tensors."""
+        return self._model.source_bytes
+
+    @cached_property
+    def _tensor_bytes(self) -> int:
+        return self._model.nbytes
+
+    @property
+    def bits_per_weight(self) -> float | None:
+        """Over all tensors of the result, scales included. None for a plain copy, whose weights are not looked at."""
+        if not self._model.steps:
+            return None
+        try:
+            weights = [part.weights.values() for part in self._model.components.values()]
+        except RefusedError:
+            return None
+        count = sum(math.prod(weight.shape) for weight in chain(*weights))
+        return 8 * self._tensor_bytes / count if count else None
 
     @property
     def left_alone(self) -> dict[str, str]:
@@ -66,17 +95,18 @@ class Plan:
 
     @property
     def warnings(self) -> list[str]:
-        return [warning for step in self._model.steps for warning in step.warnings]
+        return [*(warning for step in self._model.steps for warning in step.warnings), *self._risks]
 
     def to_dict(self) -> dict[str, Any]:
         fields = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        derived = {name: getattr(self, name) for name in ("total_bytes", "notes", "warnings", "left_alone", "tensors")}
+        derived = {name: getattr(self, name) for name in _DERIVED}
         steps = [_step_to_dict(step) for step in self._model.steps]
         return {"source": dict(self._model.origin), **fields, "steps": steps, **derived}
 
     def __str__(self) -> str:
         lines = [
             *self._describe_steps(),
+            *self._describe_result(),
             f"Output: {_count(len(self.files), 'file')}, {format_size(self.total_bytes)}, to {self.destination}",
             *self._describe_files(),
             *self._describe_left_behind(),
@@ -105,6 +135,15 @@ class Plan:
                 reasons.setdefault(reason, []).append(key)
             for reason, keys in reasons.items():
                 yield f"  left alone, {reason}: {some(keys, 2)}"
+
+    def _describe_result(self) -> Iterator[str]:
+        if bits := self.bits_per_weight:
+            before = format_size(self.source_bytes)
+            after = format_size(self._tensor_bytes)
+            yield f"Weights: {before} before, {after} after, {bits:.2f} bits a weight."
+        if set(self.loaders.values()) - {"unknown"}:
+            outcomes = (f"{LOADERS[target].name}: {outcome}" for target, outcome in self.loaders.items())
+            yield f"Loaders: {'; '.join(outcomes)}."
 
     def _describe_disk_stages(self) -> Iterator[str]:
         if self.disk_stages:
@@ -159,6 +198,7 @@ class Report:
         resumed = f", {len(self.resumed_files)} of them resumed from an earlier run" if self.resumed_files else ""
         lines = [
             *plan._describe_steps(),
+            *plan._describe_result(),
             *self._describe_measurements(),
             *plan._describe_left_behind(),
             *(f"Note: {note}" for note in plan.notes),

@@ -57,6 +57,10 @@ class Scheme(ABC):
             return self._transposed_format
         return self.format
 
+    def alternatives(self) -> Sequence["Scheme"]:
+        """Where the options leave something open, the schemes to choose from, the best first."""
+        return [self]
+
     def for_component(self, component: Component) -> "Scheme":
         """The scheme to use on this architecture, for a name that stands for several."""
         return self

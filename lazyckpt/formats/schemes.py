@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from lazyckpt.architectures import Role
@@ -18,7 +18,7 @@ from lazyckpt.formats.scheme import Candidate, Scheme
 from lazyckpt.model import Change, Component, Config, Convention, Format
 
 _WHOLE_ROWS = -1
-_USUAL_GROUP_SIZES = (128, 64, 32, 16)
+_USUAL_GROUP_SIZES = (128, 64, 32)  # Those that serving engines have kernels for.
 _USE_FP8 = "Use fp8, which holds a matrix of any shape"
 
 
@@ -72,14 +72,20 @@ class Fp8GrokScheme(Scheme):
 @dataclass(frozen=True)
 class _IntegerScheme(Scheme):
     bits: ClassVar[int]
-    group_size: int = 128
+    group_size: int | None = None
     asymmetric: bool = False
 
     def __post_init__(self) -> None:
         size = self.group_size
-        if type(size) is not int or (size != _WHOLE_ROWS and (size < 2 or size % 2)):
+        is_valid = type(size) is int and (size == _WHOLE_ROWS or (size > 0 and size % 2 == 0))
+        if size is not None and not is_valid:
             raise RefusedError(f"group_size: expected a positive even number, or -1 for whole rows, found {size!r}.")
         _require_flag("asymmetric", self.asymmetric)
+
+    def alternatives(self) -> Sequence[Scheme]:
+        if self.group_size is None:
+            return [replace(self, group_size=size) for size in _USUAL_GROUP_SIZES]
+        return [self]
 
     def make_format(self) -> Format:
         group = None if self.group_size == _WHOLE_ROWS else self.group_size
@@ -88,7 +94,7 @@ class _IntegerScheme(Scheme):
     def advice(self, unfit: Sequence[Candidate]) -> str | None:
         common = math.gcd(*map(_inputs, unfit))
         for size in _USUAL_GROUP_SIZES:
-            if size < self.group_size and common % size == 0:
+            if common % size == 0:
                 return f"Use group_size={size} (--group-size={size})."
         return f"Use group_size={_WHOLE_ROWS} (--group-size={_WHOLE_ROWS}) for one scale a row."
 
@@ -148,14 +154,6 @@ class Nvfp4Scheme(Scheme):
 
     def advice(self, unfit: Sequence[Candidate]) -> str | None:
         return f"{_USE_FP8}."
-
-    def warnings(self, weights: Sequence[Candidate]) -> list[str]:
-        if not any(is_expert(weight.name) for weight in weights):
-            return []
-        return [
-            "transformers ignores the global scale of nvfp4 experts that it fuses on loading, and gets wrong weights "
-            "without an error. The file is correct. For transformers, dequantize it first, or use mxfp4 or int4."
-        ]
 
 
 @dataclass(frozen=True)
@@ -230,10 +228,22 @@ _ALL: tuple[type[Scheme], ...] = (
     NemoNf4Scheme,
 )
 SCHEMES = {scheme.name: scheme for scheme in _ALL}
+# llmcompressor's names, with the options that they imply. Its FP8_BLOCK needs no entry.
+_ALIASES: dict[str, tuple[str, Config]] = {
+    "fp8-dynamic": ("fp8", {}),
+    "w8a16": ("int8", {}),
+    "w4a16": ("int4", {}),
+    "w4a16-asym": ("int4", {"asymmetric": True}),
+    "mxfp4a16": ("mxfp4", {}),
+    "nvfp4a16": ("nvfp4", {}),
+}
 
 
 def make_scheme(name: str, options: Mapping[str, Any]) -> Scheme:
-    scheme = SCHEMES.get(name.lower().replace("_", "-")) if isinstance(name, str) else None
+    spelled = name.lower().replace("_", "-") if isinstance(name, str) else ""
+    spelled, implied = _ALIASES.get(spelled, (spelled, {}))
+    options = {**implied, **options}
+    scheme = SCHEMES.get(spelled)
     if scheme is None:
         raise RefusedError(f"Unknown format {name!r}. Choose from: {', '.join(SCHEMES)}.")
     accepted = scheme.option_names()

@@ -41,6 +41,8 @@ class Step:
     """The share of the model's bytes that the step converted."""
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    cautions: tuple[str, ...] = ()
+    """What loaders would do with the step's result. Its caller is told, but the plan speaks of the final model."""
     repeatable: bool = True
     """False when the step runs user code, whose result a later run cannot vouch for."""
     conclude: Callable[[Findings], tuple[Mapping[str, Any], tuple[str, ...]]] | None = None
@@ -61,6 +63,8 @@ class Model:
     local_inputs: tuple[Path, ...] = ()
     """The folders and files that an output must not overlap."""
     source_keys: tuple[str, ...] = ()
+    source_bytes: int = 0
+    """The size of the tensors that were opened."""
     notes: tuple[str, ...] = ()
     steps: tuple[Step, ...] = ()
     container: object = None
@@ -75,6 +79,12 @@ class Model:
     @property
     def nbytes(self) -> int:
         return sum(node.nbytes for component in self.components.values() for node in component.tensors.values())
+
+    @property
+    def target(self) -> str | None:
+        """The loader that the model was last quantized for."""
+        steps = (step for step in reversed(self.steps) if step.name == "quantize")
+        return next((step.options.get("target") for step in steps), None)
 
     def items(self) -> Iterator[tuple[str, Node]]:
         for folder, component in self.components.items():

@@ -1,20 +1,23 @@
 """Chooses the weights that `quantize` and `fake_quantize` encode, and says why the others are left alone."""
 
+from collections.abc import Iterable, Mapping, Sequence
+
 from lazyckpt.architectures import Role, experts
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.scheme import GENERAL_ADVICE, LINEAR_ROLES, Candidate, Scheme
 from lazyckpt.graph.dtypes import BYTE_FLOATS, DENSE_FLOATS, KERNEL_FLOATS
+from lazyckpt.loaders import Loader
 from lazyckpt.model import ROOT, Component, Dense, Model, key_of
-from lazyckpt.transforms.patterns import Selection, names_of, select
+from lazyckpt.transforms.patterns import Selection, match, matcher, names_of
 
 # Whoever includes one of these by name knows it to be a linear layer.
 _LINEAR_IF_NAMED = (Role.HEAD, Role.TOWER, Role.OUTSIDE, Role.DRAFT, Role.DELICATE)
 
 
 class Choice:
-    """What is encoded in one component. With `fake`, no loader has to read the result."""
+    """What is encoded in one component. Without `loaders`, as for `fake_quantize`, nothing has to read the result."""
 
-    def __init__(self, component: Component, scheme: Scheme, selection: Selection, fake: bool) -> None:
+    def __init__(self, component: Component, scheme: Scheme, selection: Selection, loaders: Sequence[Loader]) -> None:
         self.scheme = scheme.for_component(component)
         self.weights: list[Candidate] = []
         self.stacks: list[experts.Stack] = []
@@ -24,11 +27,19 @@ class Choice:
         self.left_alone: dict[str, str] = {}
         self._component = component
         self._selection = selection
-        self._fake = fake
+        self._fake = not loaders
+        self._loaders = _concerned(component, loaders)
         _refuse_quantized(component, selection)
         for weight in component.dense.values():
             if len(weight.node.shape) >= 2 and weight.node.dtype in DENSE_FLOATS:
                 self._consider(weight)
+        if self.unfit:
+            self._keep_joined_sets_whole()
+
+    @property
+    def chosen_bytes(self) -> int:
+        stacked = (matrix for stack in self.stacks for matrix in stack.matrices.values())
+        return sum(node.nbytes for node in (*(weight.node for weight in self.weights), *stacked))
 
     @property
     def advice(self) -> str | None:
@@ -86,9 +97,12 @@ class Choice:
         stack = self._split(weight)
         if stack is None:
             return "it is a stack of fused experts, in a layout that cannot be told from its name and shape"
-        methods = stack.layout.methods
-        if not self._fake and methods is not None and self.scheme.format.convention.method not in methods:
-            return f"it is a stack of fused experts, and this model's loader cannot read those in {self.scheme.name}"
+        for loader in self._loaders:
+            if not loader.reads_single_experts(self._component, stack.layout, self.scheme.format):
+                return (
+                    f"it is a stack of fused experts, and for this model {loader.name} cannot read those in "
+                    f"{self.scheme.name}"
+                )
         if reason := self._obstacle(Candidate(*next(iter(stack.matrices.items())))):
             return f"for each of its experts, {reason}"
         self.stacks.append(stack)
@@ -105,7 +119,29 @@ class Choice:
             return "it is empty"
         if not self._fake and (reason := self.scheme.loader_obstacle(weight)):
             return reason
+        for loader in self._loaders:
+            if reason := loader.obstacle(self._component, weight, self.scheme.format_for(weight)):
+                return reason
         return self.scheme.obstacle(weight)
+
+    def _keep_joined_sets_whole(self) -> None:
+        unfit = {weight.name for weight in self.unfit}
+        chosen = {weight.name: weight for weight in self.weights}
+        for loader in self._loaders:
+            for names in loader.joined_sets(self._component, [*sorted(unfit), *chosen]):
+                partner = next((name for name in names if name in unfit), None)
+                if partner is None:
+                    continue
+                leaf = partner.removesuffix(".weight").rpartition(".")[2]
+                for name in filter(chosen.__contains__, names):
+                    self.unfit.append(chosen.pop(name))
+                    self.left_alone[name] = f"{loader.name} joins it to {leaf}, which stays dense"
+        self.weights = list(chosen.values())
+
+
+def _concerned(component: Component, loaders: Sequence[Loader]) -> list[Loader]:
+    """The loaders that would be given this component. Where its config does not tell, any might."""
+    return [loader for loader in loaders if loader.reads(component, ROOT)] or list(loaders)
 
 
 def candidates_of(stack: experts.Stack) -> list[Candidate]:
@@ -113,22 +149,58 @@ def candidates_of(stack: experts.Stack) -> list[Candidate]:
 
 
 def choose(
-    model: Model, scheme: Scheme, include: list[str] | None, exclude: list[str] | None, fake: bool
+    model: Model, scheme: Scheme, include: list[str] | None, exclude: list[str] | None, loaders: Sequence[Loader]
 ) -> dict[str, Choice]:
-    """By folder. Without `include`, only the root is looked at. Refuses to choose nothing."""
+    """By folder, in the first of the scheme's alternatives that holds the most. Refuses to choose nothing."""
+    selections = _selections(model, include, exclude)
+    attempts = []
+    for alternative in scheme.alternatives():
+        choices = {
+            folder: Choice(model.components[folder], alternative, selection, loaders)
+            for folder, selection in selections.items()
+        }
+        attempts.append(choices)
+        if not any(choice.unfit for choice in choices.values()):
+            break
+    best = attempts[0] if len(attempts) == 1 else max(attempts, key=_chosen_bytes)
+    if not any(choice.weights or choice.stacks for choice in best.values()):
+        raise _nothing_chosen(model, best)
+    return best
+
+
+def _chosen_bytes(choices: Mapping[str, Choice]) -> int:
+    return sum(choice.chosen_bytes for choice in choices.values())
+
+
+def _selections(model: Model, include: list[str] | None, exclude: list[str] | None) -> dict[str, Selection]:
+    """For each component in which something is included. Without `include`, that is the root."""
     names = {}
     for folder, component in model.components.items():
         if include is None and folder != ROOT:  # Its weights need not be readable.
             names[folder] = list(component.tensors)
         else:
             names[folder] = [*names_of(component), *component.architecture.tied_heads]
-    choices = {}
-    for folder, selection in select(names, include, exclude).items():
-        if selection.included or (include is None and folder == ROOT):
-            choices[folder] = Choice(model.components[folder], scheme, selection, fake)
-    if not any(choice.weights or choice.stacks for choice in choices.values()):
-        raise _nothing_chosen(model, choices)
-    return choices
+    included: dict[str, set[str]] = {}
+    for pattern in include or ():
+        for folder, hits in match([pattern], names, "include").items():
+            if hits:
+                reached = _reached(model.components[folder], pattern, folder, hits)
+                included.setdefault(folder, set()).update(reached)
+    excluded = match(exclude or (), names, "exclude")
+    if include is None:
+        return {ROOT: Selection(None, excluded[ROOT])}
+    return {folder: Selection(included[folder], excluded[folder]) for folder in names if folder in included}
+
+
+def _reached(component: Component, pattern: str, folder: str, hits: set[str]) -> Iterable[str]:
+    """A pattern that matches weights of the language model reaches a tower or a draft head only by naming it."""
+    roles = {name: component.role(component.weights[name]) for name in hits if name in component.weights}
+    apart = {name for name, role in roles.items() if role in (Role.TOWER, Role.DRAFT)}
+    if not apart or all(role is Role.OTHER or name in apart for name, role in roles.items()):
+        return hits
+    matches = matcher(pattern, folder)
+    unnamed = [component.weights[name] for name in apart if matches(component.roles.disguised(name))]
+    return hits.difference(*((weight.name, *weight.tensors()) for weight in unnamed))
 
 
 def _nothing_chosen(model: Model, choices: dict[str, Choice]) -> RefusedError:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from lazyckpt.architectures import experts
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.formats.loaders import expert_warnings
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.graph.dtypes import BYTE_FLOATS, FLOAT32, DType, parse_float_dtype
+from lazyckpt.loaders.check import cautions
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.transforms.patterns import Patterns, as_list, names_of, select
 
@@ -25,7 +25,6 @@ def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns
     decoded_count = 0
     actions: dict[str, str] = {}
     left_alone: dict[str, str] = {}
-    warnings: list[str] = []
     for folder, selection in select(names, include, exclude).items():
         component = model.components[folder]
         _refuse_unscaled(component)
@@ -44,8 +43,6 @@ def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns
         result = component.with_weights(decoding.weights.values())
         if wanted and decoding.actions:
             result = result.with_declared_dtype(wanted)
-        if chosen and result.quantized:
-            warnings += expert_warnings(result)
         components[folder] = result
         actions |= {key_of(folder, name): action for name, action in decoding.actions.items()}
 
@@ -53,7 +50,9 @@ def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns
         raise RefusedError(f"include: {some(include)} matches no quantized weight that is not also excluded.")
     notes = () if decoded_count or left_alone else ("dequantize found no quantized weight.",)
     options = {"dtype": wanted and wanted.name, "include": include, "exclude": exclude}
-    step = Step("dequantize", options, actions, left_alone=left_alone, notes=notes, warnings=tuple(warnings))
+    is_partial = decoded_count and left_alone
+    risks = cautions(model.with_components(components), model.target) if is_partial else ()
+    step = Step("dequantize", options, actions, left_alone=left_alone, notes=notes, cautions=risks)
     return model.after(step, components)
 
 

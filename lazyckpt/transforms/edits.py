@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from lazyckpt.architectures.configs import counts_multi_token_layers, without_multi_token_layers
+from lazyckpt.architectures.configs import multi_token_layer_count, without_multi_token_layers
 from lazyckpt.architectures.drafts import has_embedded_head
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.cast import cast as cast_node
@@ -59,7 +59,7 @@ def keep(model: Model, patterns: Sequence[str], matching: bool) -> Model:
         raise RefusedError(f"{step}: {some(listed)} leaves only a subfolder. Open that with subfolder= (--subfolder).")
 
     notes: tuple[str, ...] = ()
-    if counts_multi_token_layers(root.config) and model.root.draft_weights() and not root.draft_weights():
+    if multi_token_layer_count(root.config) and model.root.draft_weights() and not root.draft_weights():
         components[ROOT] = root.with_config(without_multi_token_layers(root.config or {}))
         notes = ("No multi-token layer is left, so the config now counts none.",)
     result = model.after(Step(step, {"patterns": listed}, actions, notes=notes), components)

@@ -60,18 +60,28 @@ def match(patterns: Iterable[str], names: Names, what: str) -> dict[str, set[str
     """The names that any pattern matches. Refuses a pattern that matches none."""
     matched: dict[str, set[str]] = {folder: set() for folder in names}
     for pattern in patterns:
-        marker = next((marker for marker in ("re:^", "re:") if pattern.startswith(marker)), "")
-        body = pattern.removeprefix(marker)
+        _, body = _split(pattern)
         folder = max((folder for folder in names if body.startswith(key_of(folder, ""))), key=len, default=ROOT)
         body = body.removeprefix(key_of(folder, ""))
-        hits = list(filter(_matcher(marker, body) if body else None, names.get(folder, ())))
+        hits = list(filter(matcher(pattern, folder), names.get(folder, ())))
         if not hits:
             raise RefusedError(f"{what}: {pattern} matches no tensor.{_nearest(body, names)}")
         matched[folder].update(hits)
     return matched
 
 
-def _matcher(marker: str, body: str) -> Callable[[str], object]:
+def _split(pattern: str) -> tuple[str, str]:
+    """What marks the pattern as a regular expression, if anything does, and the rest."""
+    marker = next((marker for marker in ("re:^", "re:") if pattern.startswith(marker)), "")
+    return marker, pattern.removeprefix(marker)
+
+
+def matcher(pattern: str, folder: str) -> Callable[[str], object]:
+    """Tests a name within the folder that the pattern is for."""
+    marker, body = _split(pattern)
+    body = body.removeprefix(key_of(folder, ""))
+    if not body:
+        return bool
     if not marker:
         glob = fnmatch.translate(body)[:-2]  # Without its end-of-text mark.
         return re.compile(rf"(?:^|\.)(?:{glob}|{re.escape(body)})(?:\.|$)").search

@@ -1,25 +1,41 @@
 """`quantize` and `fake_quantize`: encoding the chosen weights."""
 
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from lazyckpt.containers.weight_sets import ADAPTER_STEM
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.formats.loaders import loader_warnings
 from lazyckpt.formats.schemes import make_scheme
 from lazyckpt.graph.collector import collector_paused
+from lazyckpt.loaders import loaders_for
+from lazyckpt.loaders.check import cautions
 from lazyckpt.model import Component, Dense, Model, Step, Weight, key_of
 from lazyckpt.transforms.choice import Choice, candidates_of, choose
 from lazyckpt.transforms.patterns import Patterns, as_list
 
+_FACTOR = re.compile(r"\.lora_(?:A|B|down|up|embedding_A|embedding_B)\b")
+
 
 @collector_paused()
 def quantize(
-    model: Model, format: str, include: Patterns, exclude: Patterns, options: Mapping[str, Any], fake: bool
+    model: Model,
+    format: str,
+    include: Patterns,
+    exclude: Patterns,
+    options: Mapping[str, Any],
+    fake: bool,
+    target: str | None = None,
 ) -> Model:
     scheme = make_scheme(format, options)
+    loaders = [] if fake else loaders_for(target)
+    if not fake:
+        _refuse_adapter(model.root)
     include = as_list(include, "include")
     exclude = as_list(exclude, "exclude")
-    choices = choose(model, scheme, include, exclude, fake)
+    choices = choose(model, scheme, include, exclude, loaders)
+    scheme = next(iter(choices.values())).scheme
 
     action = f"rounded through {scheme.name}" if fake else f"quantized to {scheme.name}"
     components = {}
@@ -43,15 +59,28 @@ def quantize(
         else:
             components[folder] = _encoded(component, choice, warnings)
 
+    recipe = {"format": scheme.name, **scheme.options, "include": include, "exclude": exclude}
+    if target is not None:
+        recipe["target"] = loaders[0].target
     step = Step(
         "fake_quantize" if fake else "quantize",
-        {"format": scheme.name, **scheme.options, "include": include, "exclude": exclude},
+        recipe,
         actions,
         left_alone=left_alone,
         share=converted_bytes / model.nbytes,
         warnings=(*warnings, *_unfit_warnings(scheme.name, choices)),
     )
+    if not fake:
+        step = replace(step, cautions=cautions(model.with_components(components), target))
     return model.after(step, components)
+
+
+def _refuse_adapter(component: Component) -> None:
+    if component.stem == ADAPTER_STEM or any("lora_" in name and _FACTOR.search(name) for name in component.tensors):
+        raise RefusedError(
+            "This checkpoint is an adapter, and PEFT would read quantized factors as plain numbers. "
+            "Merge it into its base with lora_merge (--lora), and quantize that."
+        )
 
 
 def _encoded(component: Component, choice: Choice, warnings: list[str]) -> Component:
@@ -61,7 +90,6 @@ def _encoded(component: Component, choice: Choice, warnings: list[str]) -> Compo
     chosen = [*choice.weights, *matrices]
     result = component.with_weights([*_untouched(component, choice), *choice.scheme.encode(chosen)])
     warnings += choice.scheme.warnings(chosen)
-    warnings += loader_warnings(result)
     return result
 
 

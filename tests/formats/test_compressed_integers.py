@@ -163,13 +163,13 @@ def test_several_chunks_of_zero_points(tmp_path):
 def test_a_weight_that_groups_do_not_divide_stays_dense_and_a_size_that_does_is_named(tmp_path, columns, fitting):
     source = opened(tmp_path, {"a.weight": weights(8, 1536), "b.weight": weights(8, columns)})
     with pytest.warns(LazyCkptWarning, match=rf"b\.weight, left dense.*group_size={fitting} "):
-        quantized = source.quantize("int4")
+        quantized = source.quantize("int4", group_size=128)
     assert "a.weight_packed" in quantized
     assert_same_bits(quantized["b.weight"].torch(), source["b.weight"].torch())
     assert "b" in quantized.config["quantization_config"]["ignore"]
     assert f"its {columns} inputs do not make whole groups of 128" in str(quantized.explain())
     with pytest.raises(RefusedError, match=rf"b\.weight.*{columns} inputs.*group_size={fitting} "):
-        source.quantize("int4", include="b")
+        source.quantize("int4", group_size=128, include="b")
     assert "b.weight_packed" in source.quantize("int4", group_size=fitting)
 
 

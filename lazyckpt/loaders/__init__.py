@@ -1,0 +1,20 @@
+"""What the programs that run models will do with a checkpoint, told from its headers. None of them is imported."""
+
+from lazyckpt.errors import RefusedError
+from lazyckpt.loaders.loader import Loader, Outcome, Problem, Verdict
+from lazyckpt.loaders.transformers import Transformers
+from lazyckpt.loaders.vllm import Vllm
+
+__all__ = ["LOADERS", "Loader", "Outcome", "Problem", "Verdict", "loaders_for"]
+
+LOADERS: dict[str, Loader] = {loader.target: loader for loader in (Transformers(), Vllm())}
+
+
+def loaders_for(target: object) -> list[Loader]:
+    """The one that `target` names, or all if it is None."""
+    if target is None:
+        return list(LOADERS.values())
+    loader = LOADERS.get(target.lower()) if isinstance(target, str) else None
+    if loader is None:
+        raise RefusedError(f"Unknown target {target!r}. Choose from: {', '.join(LOADERS)}.")
+    return [loader]

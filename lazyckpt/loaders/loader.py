@@ -1,0 +1,100 @@
+"""What is known of one loader, and the verdict that follows for a checkpoint."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import ClassVar, NamedTuple
+
+from lazyckpt.architectures import ExpertLayout
+from lazyckpt.errors import RefusedError
+from lazyckpt.formats.scheme import Candidate
+from lazyckpt.model import Component, Format, Model
+
+
+class Outcome(StrEnum):
+    """In order of precedence: a load that fails gives no wrong weights."""
+
+    FAILS = "fails"
+    WRONG = "loads wrongly"
+    UNKNOWN = "unknown"
+    LOADS = "loads"
+
+
+class Problem(NamedTuple):
+    """One thing that a loader does with a component. With `LOADS`, it is a caution about an unusual way to load."""
+
+    outcome: Outcome
+    cause: str
+    """Whole sentences that name the loader and, where there is one, the remedy."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    problems: Sequence[Problem]
+
+    @property
+    def outcome(self) -> Outcome:
+        found = {problem.outcome for problem in self.problems}
+        return next((outcome for outcome in Outcome if outcome in found), Outcome.LOADS)
+
+    @property
+    def is_bad(self) -> bool:
+        return self.outcome in (Outcome.FAILS, Outcome.WRONG)
+
+    @property
+    def causes(self) -> list[str]:
+        return [problem.cause for problem in self.problems]
+
+    @property
+    def warnings(self) -> list[str]:
+        """All but what is merely not known."""
+        return [problem.cause for problem in self.problems if problem.outcome is not Outcome.UNKNOWN]
+
+
+class Loader(ABC):
+    name: ClassVar[str]
+    """As its makers spell it."""
+
+    def __init__(self) -> None:
+        # A step judges its result, and the plan then asks again.
+        self._judged: weakref.WeakKeyDictionary[Component, list[Problem]] = weakref.WeakKeyDictionary()
+
+    @property
+    def target(self) -> str:
+        return self.name.lower()
+
+    @abstractmethod
+    def reads(self, component: Component, folder: str) -> bool:
+        """Whether this is the kind of folder that one would give to the loader. It goes by the config alone."""
+
+    @abstractmethod
+    def problems(self, component: Component) -> Iterable[Problem]:
+        """What goes wrong with a component that it `reads`, or cannot be told."""
+
+    def obstacle(self, component: Component, weight: Candidate, format: Format) -> str | None:
+        """Why this one weight must stay dense. What ails the format as a whole is among the `problems` instead."""
+        return None
+
+    def joined_sets(self, component: Component, names: Iterable[str]) -> list[list[str]]:
+        """The sets of these weights that it joins into one matrix, and that must so be quantized alike."""
+        return []
+
+    @abstractmethod
+    def reads_single_experts(self, component: Component, layout: ExpertLayout, format: Format) -> bool:
+        """Whether a stack of experts may be stored as one quantized matrix for each."""
+
+    def judge(self, model: Model) -> Verdict:
+        components = [component for folder, component in model.components.items() if self.reads(component, folder)]
+        if not components:
+            return Verdict([Problem(Outcome.UNKNOWN, f"No config describes this as a model for {self.name}.")])
+        return Verdict([problem for component in components for problem in self._problems_of(component)])
+
+    def _problems_of(self, component: Component) -> list[Problem]:
+        if component not in self._judged:
+            try:
+                self._judged[component] = list(self.problems(component))
+            except RefusedError as error:
+                return [Problem(Outcome.UNKNOWN, str(error))]
+        return self._judged[component]
