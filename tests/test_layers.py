@@ -85,3 +85,12 @@ def test_only_architectures_names_a_model_type():
         if named := (literals & model_types).union(mention.findall((PACKAGE / path).read_text())):
             found[str(path)] = named
     assert found == {}
+
+
+def test_each_public_class_name_has_one_meaning():
+    homes = defaultdict(list)
+    for path, tree in sources(PACKAGE).items():
+        for node in tree.body:
+            if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+                homes[node.name].append(str(path))
+    assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}

@@ -11,13 +11,13 @@ from typing import Any, Protocol
 from lazyckpt import LazyCkptWarning
 
 
-class Result(Protocol):
+class Printable(Protocol):
     """What the library returns: it prints as text, and converts to what JSON can hold."""
 
     def to_dict(self) -> dict[str, Any]: ...
 
 
-def print_result(result: Result, as_json: bool) -> None:
+def print_result(result: Printable, as_json: bool) -> None:
     if as_json:
         json.dump(result.to_dict(), sys.stdout, indent=2)
         print()

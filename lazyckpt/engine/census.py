@@ -36,7 +36,7 @@ def remote_reads(statistic: Precomputed) -> list[tuple[Stored, Region]]:
 
 
 @dataclass(slots=True)
-class Kind:
+class ProducerKind:
     """Producers that cost the same to compute, as the same weight in each layer of a model does."""
 
     example: Producer
@@ -64,7 +64,7 @@ class ProducerCensus:
         """The most that the stages behind one producer take, in memory or on disk."""
         self.stage_working_bytes = 0
         """The most memory that reducing them takes, wherever they lie."""
-        self._kinds: dict[Hashable, Kind] = {}
+        self._kinds: dict[Hashable, ProducerKind] = {}
 
         counted: set[Precomputed] = set()
         recent: deque[Producer] = deque(maxlen=_NEIGHBOURS)
@@ -78,7 +78,7 @@ class ProducerCensus:
                 self._measure_stages(producer)
 
     @property
-    def kinds(self) -> Collection[Kind]:
+    def kinds(self) -> Collection[ProducerKind]:
         return self._kinds.values()
 
     @property
@@ -112,8 +112,8 @@ class ProducerCensus:
             self.partial_bytes = partial_bytes
         return partial_bytes
 
-    def _add_kind(self, key: Hashable, example: Producer) -> Kind:
-        self._kinds[key] = Kind(example)
+    def _add_kind(self, key: Hashable, example: Producer) -> ProducerKind:
+        self._kinds[key] = ProducerKind(example)
         self.remote |= any(isinstance(link, Stored) and link.source.remote for link in chain(example))
         return self._kinds[key]
 
