@@ -65,13 +65,15 @@ exit status: 0 done, 1 failed, 2 refused, 130 interrupted. Run the same command 
 
     def run(self, arguments: Namespace) -> int:
         options = given_options(arguments, lazyckpt.SaveOptions)
-        source = _open_source(arguments)
+        checkpoint = _open_source(arguments)
+        # The result takes the source's name, so that the source's index is freed.
         if arguments.dry_run:
-            plan = apply_steps(source, arguments).explain(arguments.destination, **options)
-            print_result(plan, arguments.json)
+            checkpoint = apply_steps(checkpoint, arguments)
+            print_result(checkpoint.explain(arguments.destination, **options), arguments.json)
         else:
             with saying_what_happens():
-                report = apply_steps(source, arguments).save(arguments.destination, **options)
+                checkpoint = apply_steps(checkpoint, arguments)
+                report = checkpoint.save(arguments.destination, **options)
             print_result(report, arguments.json)
         return DONE
 

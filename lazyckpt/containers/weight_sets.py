@@ -149,7 +149,8 @@ def merge_shards(
             merged[name] = node
             if weights.index and name not in weight_map:
                 unlisted.append(name)
-    if absent := [f"{name} (in {path})" for name, path in weight_map.items() if name not in merged]:
+    if len(merged) - len(unlisted) < len(weight_map):
+        absent = [f"{name} (in {path})" for name, path in weight_map.items() if name not in merged]
         raise RefusedError(f"{where}: {weights.index} lists tensors that their shards lack: {some(absent)}.")
     if unlisted:
         note(f"Kept tensors that {weights.index} does not list: {some(unlisted)}.")

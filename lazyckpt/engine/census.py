@@ -69,7 +69,8 @@ class ProducerCensus:
         counted: set[Precomputed] = set()
         recent: deque[Producer] = deque(maxlen=_NEIGHBOURS)
         for node in nodes:
-            producer, _ = producer_of(node)
+            # Most nodes of a quantized model are parts, so they get the shortest way.
+            producer = node.joint if type(node) is JointPart else producer_of(node)[0]
             if producer in recent:
                 continue
             recent.appendleft(producer)

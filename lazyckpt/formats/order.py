@@ -26,11 +26,13 @@ def in_file_order(component: Component) -> Iterator[list[SizedTensor]]:
     tensors = component.tensors
     groups = _names_by_module(tensors)
     for key in sorted(groups):
+        names = groups.pop(key)
+        names.sort()
         group = []
-        for name in sorted(groups.pop(key)):
+        for name in names:
             node = tensors[name]
             group.append((node.nbytes, name, node))
-        group.sort(key=_SIZE, reverse=True)
+        group.sort(key=_SIZE, reverse=True)  # Equal sizes stay in the order of their names.
         yield group
 
 

@@ -87,8 +87,9 @@ def structure(producer: Producer, precomputed: list[Precomputed], known: dict[Pr
     key = [type(producer), producer.shape, getattr(producer, "dtype", None), producer.grain, producer.variant]
     for node in producer.inputs:
         key.append(structure(node, precomputed, known))
-    known[producer] = tuple(key)
-    return known[producer]
+    described = tuple(key)
+    known[producer] = described
+    return described
 
 
 def chain(producer: Producer) -> Iterator[Producer]:

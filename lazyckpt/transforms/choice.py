@@ -40,6 +40,12 @@ class Choice:
         misshapen = [matrix for matrix in matrices if self.scheme.obstacle(matrix)]
         return self.scheme.advice(misshapen) if misshapen else None
 
+    def take_weights(self) -> list[Candidate]:
+        """Hands the chosen weights over, so that they are freed when the caller is done with them."""
+        weights = self.weights
+        self.weights = []
+        return weights
+
     def _matrices_of(self, weight: Candidate) -> list[Candidate]:
         if len(weight.shape) == 2:
             return [weight]

@@ -58,9 +58,12 @@ def _encoded(component: Component, choice: Choice, warnings: list[str]) -> Compo
     matrices = [matrix for stack in choice.stacks for matrix in candidates_of(stack)]
     if twice := [matrix.name for matrix in matrices if matrix.name in component.weights]:
         raise RefusedError(f"{some(twice)} is stored both alone and in a stack of experts. Drop the stale one.")
-    chosen = [*choice.weights, *matrices]
-    result = component.with_weights([*_untouched(component, choice), *choice.scheme.encode(chosen)])
+    weights = _untouched(component, choice)
+    chosen = choice.take_weights() + matrices
+    weights += choice.scheme.encode(chosen)
     warnings += choice.scheme.warnings(chosen)
+    del chosen  # Naming the stored tensors is when a plan needs the most memory.
+    result = component.with_weights(weights)
     warnings += loader_warnings(result)
     return result
 
