@@ -134,8 +134,11 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return Description(self._model)
 
     def check(self, *, target: str | None = None) -> Check:
-        """Whether weights and config agree, and what each loader, or the `target`, will do. Reads no weight."""
-        return Check(self._model, target)
+        """Whether weights and config agree, and what each loader, or the `target`, will do. Reads no weight.
+
+        If transformers is installed, it is asked which tensors are missing, unexpected or misshapen.
+        """
+        return Check(self._model, target, lists_tensors=True)
 
     @lists_options(SaveOptions)
     def explain(self, dst: Location | None = None, **options: Unpack[SaveOptions]) -> Plan:

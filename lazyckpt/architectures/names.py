@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _NUMBERED = re.compile(r"(?:^|\.)\d+\.")
 
 # Leading parts that transformers adds, drops or reorders between a file and its model.
@@ -26,6 +27,24 @@ TASK_HEADS = ("score.", "classifier.", "qa_outputs.")
 """How the names begin of the heads that transformers adds for classifying and answering."""
 CLIP_TEXT_WRAPPER = "text_model"
 """The module around the layers of a CLIP text encoder, which some checkpoints leave out."""
+
+TOWER_NAMES = (
+    r"vision\w*",
+    "visual",
+    "vit",
+    "vpm",
+    r"audio_\w+",
+    r"\w*projector",
+    "connector",
+    "merger",
+    "qformer",
+    "mlp1",
+    "sam_model",
+    "resampler",
+)
+SHARED_BLOCK = r"shared_transf\w*"
+SUBTREES = tuple(re.compile(rf"(.*\.)?({names})(\..*)?$") for names in ("|".join(TOWER_NAMES), SHARED_BLOCK))
+"""Each matches all modules of a part that loaders rename, or repeat under names that no file has."""
 
 DIFFUSION_FOLDERS = {"unet": ("unet", "transformer"), "diffusion_model": ("transformer", "unet")}
 """The folders of a pipeline that a trainer may mean. Trainers call any denoiser `unet`."""
@@ -56,6 +75,17 @@ _JOINED = (
 
 def module_of(name: str) -> str:
     return name.removesuffix(".weight")
+
+
+def kind_of(name: str) -> str:
+    """The name with `*` for the number of each layer and expert."""
+    return _NUMBER.sub("*", name)
+
+
+def ancestors_of(module: str) -> list[str]:
+    """The modules around this one, the outermost first, and then itself."""
+    parts = module.split(".")
+    return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
 
 
 def is_numbered(name: str) -> bool:

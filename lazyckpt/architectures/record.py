@@ -1,6 +1,6 @@
 """What can be known of one model type."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -42,10 +42,8 @@ class Architecture:
     """Whether its linear layers are transformers' Conv1D, which stores `[in, out]`."""
     towers: tuple[str, ...] = ()
     """Where a vision or audio tower starts whose name does not give it away."""
-    tied_head: str | None = None
-    """The output head that shares the embedding's weight, if that is not `lm_head`."""
-    loaded_as: Mapping[str, str] = field(default_factory=dict)
-    """Endings of dense linear modules that transformers changes on loading."""
+    other_tied_heads: tuple[str, ...] = ()
+    """The output heads that may share an embedding's weight, besides `lm_head`."""
 
     experts: ExpertLayout | None = None
     """None unless stacks are known to match single experts."""
@@ -58,8 +56,6 @@ class Architecture:
     packs_whole_stacks: bool = False
     """Whether its loader reads MXFP4 only as packed stacks of experts."""
 
-    breaks_when_packed: bool = False
-    """Whether its code in transformers touches a layer's `weight` while loading, and fails if that is packed."""
     rope_varies_by_layer: bool = False
     config_defaults: Mapping[str, Any] = field(default_factory=dict)
     """What a nested config leaves out, because it equals the default of the config's class."""
@@ -67,15 +63,4 @@ class Architecture:
     @property
     def tied_heads(self) -> tuple[str, ...]:
         """The linear modules that may be in the model without being in its files."""
-        if self.tied_head is None:
-            return ("lm_head",)
-        return "lm_head", self.tied_head
-
-    def loaded_names(self, modules: Iterable[str]) -> list[str]:
-        """The other names that transformers gives to some of these modules."""
-        return [
-            module.removesuffix(stored) + loaded
-            for module in modules
-            for stored, loaded in self.loaded_as.items()
-            if module.endswith(stored)
-        ]
+        return "lm_head", *self.other_tied_heads

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from enum import Enum
 
 from lazyckpt.architectures.configs import Config, setting
-from lazyckpt.architectures.names import is_numbered, module_of
+from lazyckpt.architectures.modules import ModuleClass, Modules
+from lazyckpt.architectures.names import SHARED_BLOCK, TOWER_NAMES, is_numbered, module_of
 from lazyckpt.architectures.record import Architecture
 from lazyckpt.graph.regions import Shape
 
@@ -36,25 +37,7 @@ def _last_part(*names: str) -> re.Pattern[str]:
     return re.compile(rf"(?:^|\.)(?:{'|'.join(names)})(?:\.\d+)?$")
 
 
-_TOWER_NAMES = (
-    r"vision\w*",
-    "visual",
-    "vit",
-    "vpm",
-    r"audio_\w+",
-    r"\w*projector",
-    "connector",
-    "merger",
-    "qformer",
-    "mlp1",
-    "sam_model",
-    "resampler",
-)
-_SHARED_BLOCK = r"shared_transf\w*"
-SUBTREES = tuple(re.compile(rf"(.*\.)?({names})(\..*)?$") for names in ("|".join(_TOWER_NAMES), _SHARED_BLOCK))
-"""Each matches all modules of a part that loaders rename, or repeat under names that no file has."""
-
-_TOWER = _any_part(*_TOWER_NAMES)
+_TOWER = _any_part(*TOWER_NAMES)
 _DRAFT = _any_part(r"mtp\w*", "eagle_module", "medusa_heads?", r"nextn\w*", "eh_proj", "shared_head")
 _HEAD_NAMES = (r"\w*lm_head", "embed_out", "output_layer", "classifier", "score", "cls", "pooler", "head")
 _EMBEDDING_NAMES = (r"\w*embed(?:dings?|der|_\w+|s)?", r"\w*emb", "wte", "wpe", "shared", r"\w*_bias")
@@ -65,7 +48,7 @@ _DELICATE_NAMES = (r"DenseReluDense\.wo", r"indexer\.weights_proj", r"compressor
 _ROLES_BY_NAME = (
     (Role.DRAFT, _DRAFT),
     (Role.TOWER, _TOWER),
-    (Role.SHARED, _any_part(_SHARED_BLOCK)),
+    (Role.SHARED, _any_part(SHARED_BLOCK)),
     (Role.HEAD, _any_part(*_HEAD_NAMES)),
     (Role.HEAD, re.compile(r"^(?:\w+\.)?(?:output|proj_out|qa_outputs)$")),
     (Role.EMBEDDING, _last_part(*_EMBEDDING_NAMES)),
@@ -74,6 +57,11 @@ _ROLES_BY_NAME = (
     (Role.DELICATE, _last_part(*_DELICATE_NAMES)),
     (Role.OTHER, _last_part(r"\w*norm\w*", r"ln(?:_?\w)?", r"\w*conv\w*")),
 )
+_ROLES_BY_CLASS = {
+    ModuleClass.CONV1D: Role.CONV1D,
+    ModuleClass.EMBEDDING: Role.EMBEDDING,
+    ModuleClass.CUSTOM: Role.OTHER,
+}
 _CONV1D = _last_part("c_attn", "q_attn", "c_fc", "c_proj")
 _FUSED_EXPERTS = re.compile(r"(?:^|\.)(?:experts|moe|block_sparse_moe)\.|\.mlp[12]_weight$")
 # Megatron keeps all layers in one tensor, along its first axis.
@@ -87,6 +75,7 @@ class Roles:
 
     def __init__(self, architecture: Architecture, config: Config | None, names: Collection[str]) -> None:
         self._architecture = architecture
+        self._modules = Modules(config)
         self._vocab_size = setting(config, "vocab_size")
         self._first_draft_layer = _first_draft_layer(config)
         self._has_layers = config is not None and any(map(is_numbered, names))
@@ -137,6 +126,8 @@ class Roles:
             return Role.EMBEDDING
         if self._has_layers and not is_numbered(name):
             return Role.OUTSIDE
+        if self._modules.is_known:
+            return _ROLES_BY_CLASS.get(self._modules.class_of_stored(name), Role.LINEAR)
         if self._architecture.conv1d and _CONV1D.search(module):
             return Role.CONV1D
         return Role.LINEAR

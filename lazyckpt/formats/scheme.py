@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -79,8 +79,8 @@ class Scheme(ABC):
         """What would hold these matrices, whose shapes are an obstacle."""
         return None
 
-    def warnings(self, weights: Sequence[Candidate]) -> list[str]:
-        """Known cases where a loader misreads the correct file."""
+    def warnings(self, weights: Iterable[Quantized]) -> list[str]:
+        """Known cases where loaders misread the correct file. They serve where no config lets a loader judge it."""
         return []
 
     def encode(self, weights: Sequence[Candidate]) -> list[Quantized]:

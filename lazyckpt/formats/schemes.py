@@ -1,12 +1,11 @@
 """The formats that users can ask for, with their options."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from lazyckpt.architectures import Role
-from lazyckpt.architectures.experts import is_expert
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs import nf4
 from lazyckpt.formats.codecs.fp8 import as_block
@@ -15,7 +14,7 @@ from lazyckpt.formats.conventions import bitsandbytes, deepseek, grok, openai
 from lazyckpt.formats.conventions.bitsandbytes_state import BLOCK_SIZES, is_block_size
 from lazyckpt.formats.conventions.compressed_tensors import convention as compressed_tensors
 from lazyckpt.formats.scheme import Candidate, Scheme
-from lazyckpt.model import Change, Component, Config, Convention, Format
+from lazyckpt.model import Change, Component, Config, Convention, Format, Quantized
 
 _WHOLE_ROWS = -1
 _USUAL_GROUP_SIZES = (128, 64, 32)  # Those that serving engines have kernels for.
@@ -65,8 +64,8 @@ class Fp8GrokScheme(Scheme):
     def loader_obstacle(self, weight: Candidate) -> str | None:
         return None
 
-    def warnings(self, weights: Sequence[Candidate]) -> list[str]:
-        return ["transformers ignores fp8-grok's scales and loads the raw codes as weights. Dequantize before loading."]
+    def warnings(self, weights: Iterable[Quantized]) -> list[str]:
+        return [grok.IGNORED_SCALES]
 
 
 @dataclass(frozen=True)
@@ -173,23 +172,13 @@ class Nf4Scheme(Scheme):
         return bitsandbytes.four_bit(nf4.Nf4(self.block_size, group))
 
     def loader_obstacle(self, weight: Candidate) -> str | None:
-        if is_expert(weight.name):
-            return "transformers fuses experts as it loads them, and cannot do that with bitsandbytes' weights"
         if weight.role is Role.CONV1D:
             return None
         return super().loader_obstacle(weight)
 
-    def warnings(self, weights: Sequence[Candidate]) -> list[str]:
-        crossing = [weight.name for weight in weights if _inputs(weight) % self.block_size]
-        if not crossing:
-            return []
-        common = math.gcd(*map(_inputs, weights))
-        fitting = [size for size in BLOCK_SIZES if common % size == 0]
-        remedy = f"use block_size={fitting[-1]}" if fitting else "exclude these weights"
-        return [
-            f"Blocks of {self.block_size} cross the rows of {some(crossing)}. That is valid, but on a CPU with AVX-512 "
-            f"bitsandbytes misreads it. To load it there, {remedy}."
-        ]
+    def warnings(self, weights: Iterable[Quantized]) -> list[str]:
+        crossing = bitsandbytes.crossing_blocks(weights)
+        return [crossing] if crossing else []
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
-"""What the programs that run models will do with a checkpoint, told from its headers. None of them is imported."""
+"""What the programs that run models will do with a checkpoint, told from its headers."""
 
 from lazyckpt.errors import RefusedError
+from lazyckpt.loaders.diffusers import Diffusers
 from lazyckpt.loaders.loader import Loader, Outcome, Problem, Verdict
 from lazyckpt.loaders.transformers import Transformers
 from lazyckpt.loaders.vllm import Vllm
 
 __all__ = ["LOADERS", "Loader", "Outcome", "Problem", "Verdict", "loaders_for"]
 
-LOADERS: dict[str, Loader] = {loader.target: loader for loader in (Transformers(), Vllm())}
+LOADERS: dict[str, Loader] = {loader.target: loader for loader in (Transformers(), Vllm(), Diffusers())}
 
 
 def loaders_for(target: object) -> list[Loader]:

@@ -4,18 +4,28 @@ from collections.abc import Iterator
 from typing import Any
 
 from lazyckpt.errors import RefusedError, printable
-from lazyckpt.loaders import loaders_for
+from lazyckpt.loaders import LOADERS, loaders_for
 from lazyckpt.loaders.consistency import contradictions
-from lazyckpt.loaders.loader import Outcome
-from lazyckpt.model import Model
+from lazyckpt.loaders.loader import Loader, Outcome, Problem, Verdict
+from lazyckpt.loaders.transformers.meta import misfits_of
+from lazyckpt.model import Model, key_of
+
+_TRANSFORMERS = LOADERS["transformers"]
+
+
+def _asked(model: Model, target: str | None) -> list[Loader]:
+    """The target, or else the general loaders. A specialist is among them whenever the model is one for it."""
+    named = [loader for loader in loaders_for(target) if target is not None or not loader.is_specialist]
+    specialists = [loader for loader in LOADERS.values() if loader.is_specialist and loader.components_of(model)]
+    return list(dict.fromkeys([*named, *specialists]))
 
 
 def cautions(model: Model, target: str | None) -> tuple[str, ...]:
     """What each loader would do wrong. If that is so of the `target`, the model is refused."""
     warnings = []
-    for loader in loaders_for(target):
+    for loader in _asked(model, target):
         verdict = loader.judge(model)
-        if target is not None and verdict.is_bad:
+        if target is not None and verdict.is_bad and loader in loaders_for(target):
             raise RefusedError(f"The target is {loader.name}, and it {verdict.outcome}. {' '.join(verdict.warnings)}")
         warnings += verdict.warnings
     return tuple(warnings)
@@ -24,12 +34,30 @@ def cautions(model: Model, target: str | None) -> tuple[str, ...]:
 class Check:
     """The result of `Checkpoint.check`. It is true when it is `ok`."""
 
-    def __init__(self, model: Model, target: str | None) -> None:
+    def __init__(self, model: Model, target: str | None, lists_tensors: bool = False) -> None:
         self.contradictions = contradictions(model)
         """Where the weights and the config disagree."""
-        loaders = loaders_for(target)
+        self.tensors: dict[str, list[str]] | None = None
+        """Those that transformers finds `missing`, `unexpected` and `misshapen`. None if it could not be asked."""
+        loaders = _asked(model, target)
         self._verdicts = {loader.target: loader.judge(model) for loader in loaders}
         self._names = {loader.target: loader.name for loader in loaders}
+        if lists_tensors and _TRANSFORMERS in loaders:
+            self._list_tensors(model)
+
+    def _list_tensors(self, model: Model) -> None:
+        verdict = self._verdicts[_TRANSFORMERS.target]
+        problems: list[Problem] = []
+        for folder, component in model.components.items():
+            if component.tensors and _TRANSFORMERS.reads(component, folder) and (misfits := misfits_of(component)):
+                problems += misfits.problems()
+                self.tensors = self.tensors or {}
+                for label, names in misfits.by_label().items():
+                    self.tensors.setdefault(label, []).extend(key_of(folder, name) for name in names)
+        # Unless something peculiar to transformers explains them, these are faults for any loader.
+        if verdict.outcome is Outcome.LOADS and not self.contradictions:
+            self.contradictions = Verdict([problem for problem in problems if Verdict([problem]).is_bad]).causes
+        self._verdicts[_TRANSFORMERS.target] = Verdict([*verdict.problems, *problems])
 
     @property
     def loaders(self) -> dict[str, str]:
@@ -43,8 +71,13 @@ class Check:
 
     @property
     def ok(self) -> bool:
-        """Whether weights and config agree, and not every loader that was asked about fails or loads wrongly."""
-        return not self.contradictions and not all(verdict.is_bad for verdict in self._verdicts.values())
+        """Whether weights and config agree, and not every loader that was asked about fails or loads wrongly.
+
+        No other loader can stand in for a specialist.
+        """
+        bad = [LOADERS[target] for target, verdict in self._verdicts.items() if verdict.is_bad]
+        is_lost = len(bad) == len(self._verdicts) or any(loader.is_specialist for loader in bad)
+        return not self.contradictions and not is_lost
 
     def _outcome(self, target: str) -> Outcome:
         outcome = self._verdicts[target].outcome
@@ -53,7 +86,7 @@ class Check:
         return outcome
 
     def to_dict(self) -> dict[str, Any]:
-        return {"ok": self.ok, "contradictions": self.contradictions, "loaders": self.loaders, "causes": self.causes}
+        return {key: getattr(self, key) for key in ("ok", "contradictions", "loaders", "causes", "tensors")}
 
     def __bool__(self) -> bool:
         return self.ok
@@ -68,4 +101,4 @@ class Check:
         yield from (f"  {text}" for text in self.contradictions)
         for target, outcome in self.loaders.items():
             yield f"{self._names[target]}: {outcome}"
-            yield from (f"  {cause}" for cause in self._verdicts[target].causes)
+            yield from (f"  {cause}" for cause in self._verdicts[target].causes if cause not in self.contradictions)

@@ -4,18 +4,29 @@ It goes by stored names and shapes, and so works for formats that cannot be deco
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeAlias
 
 from lazyckpt.architectures import drafts
 from lazyckpt.architectures.configs import language_setting, multi_token_layer_count
-from lazyckpt.architectures.sizes import read_sizes
+from lazyckpt.architectures.modules import Modules
+from lazyckpt.architectures.names import is_numbered, module_of
+from lazyckpt.architectures.sizes import is_size, read_sizes
 from lazyckpt.errors import some
 from lazyckpt.graph.dtypes import DENSE_FLOATS
 from lazyckpt.model import Component, Config, Model
 
 # Each line is a name. The first number in it is its layer's.
-_LAYER = re.compile(r"^((?:[^.\d\n][^.\n]*\.)*?(?:layers|layer|blocks|block|h))\.(\d{1,6})\.", re.MULTILINE)
+_LAYER = re.compile(r"^((?:[^.\d\n][^.\n]*\.)+\d{1,6})(\..*)", re.MULTILINE)
+_LAYERS_NAME = re.compile(r"(?:^|\.)(?:layers|layer|blocks|block|h)$")
 _TRAINING_WRAPPER = re.compile(r"^module\.|\b(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_NO_HEAD = (
+    "There is no output head, such as {}, and the config does not tie it to the embedding. "
+    "Loaders fill in a random one, or fail."
+)
+
+Layers: TypeAlias = dict[int, str]
+"""For each number in a stack, the name of one of that layer's tensors."""
 
 
 def contradictions(model: Model) -> list[str]:
@@ -31,10 +42,16 @@ def _contradictions(component: Component, config: Config) -> Iterator[str]:
     if wrapped := _wrapped_names(component):
         yield wrapped
     yield from _empty_weights(component)
+    modules = component.modules
+    if modules.facts.irregular:  # Its loader renumbers layers, or cuts tensors down.
+        return
     yield from _layers(component, config)
-    # Only for such a model is it known which tensors the config's sizes speak of.
-    if not drafts.is_head(config) and not drafts.other_than_decoder(config, ()):
-        yield from _vocabulary(component, config)
+    if drafts.is_head(config):
+        return
+    if any(modules.stated(key) for key, _ in modules.facts.rows.values()):
+        yield from _vocabulary(component)
+    elif not drafts.other_than_decoder(config, ()):  # Only of a decoder can it be guessed which tensors are meant.
+        yield from _guessed_vocabulary(component, config)
 
 
 def _wrapped_names(component: Component) -> str | None:
@@ -49,7 +66,7 @@ def _wrapped_names(component: Component) -> str | None:
 
 
 def _empty_weights(component: Component) -> Iterator[str]:
-    if empty := [name for name, node in component.tensors.items() if 0 in node.shape and name.endswith("weight")]:
+    if empty := [name for name, node in component.tensors.items() if node.shape == (0,) and name.endswith("weight")]:
         yield (
             f"{some(empty)} holds no values, so the model cannot be loaded. A trainer that shards its weights saves "
             "them so unless they are gathered first."
@@ -57,36 +74,92 @@ def _empty_weights(component: Component) -> Iterator[str]:
 
 
 def _layers(component: Component, config: Config) -> Iterator[str]:
-    stacks: dict[str, set[int]] = {}
-    for stack, number in set(_LAYER.findall("\n".join(component.tensors))):
-        stacks.setdefault(stack, set()).add(int(number))
-    decoders = [stack for stack in stacks if drafts.DECODER_LAYER.match(f"{stack}.0.")]
-    stated = read_sizes(config).get("num_hidden_layers")
-    is_counted = len(decoders) == 1 and not language_setting(config, "is_encoder_decoder")
-    for stack, numbers in sorted(stacks.items()):
-        count = stated if stated and is_counted and stack in decoders else max(numbers) + 1
-        missing = (f"{stack}.{number}" for number in range(min(count, 10_000)) if number not in numbers)
+    modules = component.modules
+    stacks = _stacks(component)
+    counts = _stated_counts(modules, stacks) or _guessed_count(config, stacks)
+    for stack, layers in sorted(stacks.items()):
+        if stack not in counts and (modules.is_known or not _LAYERS_NAME.search(stack)):
+            continue  # In some lists, not every member has a tensor.
+        count = counts.get(stack, max(layers) + 1)
+        missing = (f"{stack}.{number}" for number in range(min(count, 10_000)) if number not in layers)
         if names := some(missing):
             yield f"The model has {count} layers, but no tensor of {names}. Loaders fill in random weights, or fail."
         first_unknown = count + multi_token_layer_count(config)
-        if extra := [f"{stack}.{number}" for number in sorted(numbers) if number >= first_unknown]:
+        if extra := [f"{stack}.{number}" for number in sorted(layers) if number >= first_unknown]:
             yield f"The config counts {count} layers, so loaders ignore {some(extra)}, or fail."
 
 
-def _vocabulary(component: Component, config: Config) -> Iterator[str]:
-    tensors = component.tensors
-    outside_layers = [name for name in tensors if "layers." not in name]
+def _stacks(component: Component) -> dict[str, Layers]:
+    """The outermost numbered lists, by their stored names."""
+    stacks: dict[str, Layers] = {}
+    text = "\n".join(component.tensors)
+    for layer, rest in dict(_LAYER.findall(text)).items():
+        stack, _, number = layer.rpartition(".")
+        stacks.setdefault(stack, {})[int(number)] = layer + rest
+    return stacks
+
+
+def _stated_counts(modules: Modules, stacks: Mapping[str, Layers]) -> dict[str, int]:
+    """The length of each stack that the table knows the config's key for."""
+    homes: dict[str, list[str]] = {}
+    for stack, layers in stacks.items():
+        number, sample = next(iter(layers.items()))
+        loaded = modules.short_name(modules.loaded(sample).names[0])
+        homes.setdefault(loaded.partition(f".{number}.")[0], []).append(stack)
+    counts = {}
+    for loaded, (stack, *others) in homes.items():
+        key = modules.facts.stacks.get(loaded)
+        if key and not others and is_size(count := modules.stated(key)):
+            counts[stack] = count
+    return counts
+
+
+def _guessed_count(config: Config, stacks: Iterable[str]) -> dict[str, int]:
+    """The length of the one stack that is named as a decoder's."""
+    decoders = [stack for stack in stacks if drafts.DECODER_LAYER.fullmatch(f"{stack}.0.")]
+    stated = read_sizes(config).get("num_hidden_layers")
+    if stated and len(decoders) == 1 and not language_setting(config, "is_encoder_decoder"):
+        return {decoders[0]: stated}
+    return {}
+
+
+def _vocabulary(component: Component) -> Iterator[str]:
+    """By the table, which knows each embedding and head."""
+    modules = component.modules
+    facts = modules.facts
+    names = [name for name in component.tensors if "layers." not in name and not is_numbered(name)]
+    loaded = {name: modules.short_name(modules.loaded(name).names[0]) for name in names}
+    for name, parameter in loaded.items():
+        if parameter.endswith(".weight") and module_of(parameter) in facts.rows:
+            key, spare = facts.rows[module_of(parameter)]
+            size = modules.stated(key)
+            if is_size(size) and (rows := _rows_of(component, name)) not in (0, size + spare):
+                yield f"{name} has {rows} rows, but the config's {key} is {size}, so loaders fail."
+    # Another class has other heads, and a few tensors taken from a model are no model.
+    present = {parameter.rpartition(".")[0] for parameter in loaded.values()}
+    if component.setting("architectures") != [facts.model_class] or modules.is_tied:
+        return
+    for head, embedding in facts.ties.items():
+        if head not in present and embedding in present and modules.class_of(head).is_linear:
+            yield _NO_HEAD.format(f"{head}.weight")
+
+
+def _rows_of(component: Component, name: str) -> int:
+    """0 unless the tensor is a dense matrix."""
+    node = component.tensors[name]
+    is_dense = name.endswith(".weight") and len(node.shape) == 2 and node.dtype in DENSE_FLOATS
+    return node.shape[0] if is_dense else 0
+
+
+def _guessed_vocabulary(component: Component, config: Config) -> Iterator[str]:
+    """By the names that decoders give their embedding and head."""
+    outside_layers = [name for name in component.tensors if "layers." not in name]
     embeddings = list(filter(drafts.DECODER_EMBEDDING.fullmatch, outside_layers))
     heads = [name for name in outside_layers if drafts.DECODER_HEAD.match(name.replace(".qweight", ".weight"))]
     size = read_sizes(config).get("vocab_size")
     for name in (*embeddings, *heads):
-        node = tensors[name]
-        is_dense_table = name.endswith(".weight") and len(node.shape) == 2 and node.dtype in DENSE_FLOATS
-        if size and is_dense_table and node.shape[0] not in (0, size):
-            yield f"{name} has {node.shape[0]} rows, but the config's vocab_size is {size}, so loaders fail."
+        if size and (rows := _rows_of(component, name)) not in (0, size):
+            yield f"{name} has {rows} rows, but the config's vocab_size is {size}, so loaders fail."
     is_untied = component.setting("tie_word_embeddings") is False
     if embeddings and not heads and is_untied and component.setting("architectures"):
-        yield (
-            "There is no output head, such as lm_head.weight, and the config does not tie it to the embedding. "
-            "Loaders fill in a random one, or fail."
-        )
+        yield _NO_HEAD.format("lm_head.weight")

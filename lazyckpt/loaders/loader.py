@@ -56,6 +56,8 @@ class Verdict:
 class Loader(ABC):
     name: ClassVar[str]
     """As its makers spell it."""
+    is_specialist: ClassVar[bool] = False
+    """Whether it has a kind of model to itself. It is then asked about every such model, and about no other."""
 
     def __init__(self) -> None:
         # A step judges its result, and the plan then asks again.
@@ -85,8 +87,11 @@ class Loader(ABC):
     def reads_single_experts(self, component: Component, layout: ExpertLayout, format: Format) -> bool:
         """Whether a stack of experts may be stored as one quantized matrix for each."""
 
+    def components_of(self, model: Model) -> list[Component]:
+        return [component for folder, component in model.components.items() if self.reads(component, folder)]
+
     def judge(self, model: Model) -> Verdict:
-        components = [component for folder, component in model.components.items() if self.reads(component, folder)]
+        components = self.components_of(model)
         if not components:
             return Verdict([Problem(Outcome.UNKNOWN, f"No config describes this as a model for {self.name}.")])
         return Verdict([problem for component in components for problem in self._problems_of(component)])

@@ -10,6 +10,7 @@ from typing import Any, cast
 from lazyckpt.architectures import Architecture, Role, Roles, architecture_of
 from lazyckpt.architectures.configs import Config, setting
 from lazyckpt.architectures.experts import experts_module
+from lazyckpt.architectures.modules import Modules
 from lazyckpt.architectures.names import module_of
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import BFLOAT16, DENSE_FLOATS, DType, find_dtype
@@ -160,6 +161,11 @@ class Component:
         return architecture_of(self.setting("model_type"), self.weights)
 
     @cached_property
+    def modules(self) -> Modules:
+        """What transformers builds for the config."""
+        return Modules(self.config)
+
+    @cached_property
     def roles(self) -> Roles:
         return Roles(self.architecture, self.config, self.weights)
 
@@ -176,14 +182,14 @@ class Component:
         """Every module that a loader might take for a quantized linear layer, but that is dense."""
         floats = {name: weight for name, weight in self.dense.items() if weight.dtype in DENSE_FLOATS}
         matrices = [name for name, weight in floats.items() if len(weight.shape) == 2]
-        stored = [module_of(name) for name in matrices if name.endswith(".weight")]
+        layers = [name for name in matrices if name.endswith(".weight")]
         unstored = [head for head in self.architecture.tied_heads if f"{head}.weight" not in self.weights]
         # transformers replaces a layer's experts as one module, whichever way they are stored.
         experts = dict.fromkeys(filter(None, map(experts_module, floats)))
         if experts:
             others = {experts_module(name) for name in self.weights if name not in floats}
             experts = {module: None for module in experts if module not in others}
-        return [*stored, *unstored, *self.architecture.loaded_names(stored), *experts]
+        return [*map(module_of, layers), *unstored, *self.modules.other_linear_names(layers, self.quantized), *experts]
 
     @property
     def declared_dtype(self) -> DType | None:

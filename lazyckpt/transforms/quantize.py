@@ -9,9 +9,9 @@ from lazyckpt.containers.weight_sets import ADAPTER_STEM
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.schemes import make_scheme
 from lazyckpt.graph.collector import collector_paused
-from lazyckpt.loaders import loaders_for
+from lazyckpt.loaders import LOADERS, loaders_for
 from lazyckpt.loaders.check import cautions
-from lazyckpt.model import Component, Dense, Model, Step, Weight, key_of
+from lazyckpt.model import ROOT, Component, Dense, Model, Step, Weight, key_of
 from lazyckpt.transforms.choice import Choice, candidates_of, choose
 from lazyckpt.transforms.patterns import Patterns, as_list
 
@@ -67,12 +67,20 @@ def quantize(
         recipe,
         actions,
         left_alone=left_alone,
+        notes=_guess_notes(model, choices),
         share=converted_bytes / model.nbytes,
         warnings=(*warnings, *_unfit_warnings(scheme.name, choices)),
     )
     if not fake:
         step = replace(step, cautions=cautions(model.with_components(components), target))
     return model.after(step, components)
+
+
+def _guess_notes(model: Model, choices: Mapping[str, Choice]) -> tuple[str, ...]:
+    unknown = [name for folder in choices for name in model.components[folder].modules.unknown_types if name]
+    if not unknown:
+        return ()
+    return (f"The model type {some(unknown)} is not known, so each weight's role was guessed from its name.",)
 
 
 def _refuse_adapter(component: Component) -> None:
@@ -88,11 +96,10 @@ def _encoded(component: Component, choice: Choice, warnings: list[str]) -> Compo
     if twice := [matrix.name for matrix in matrices if matrix.name in component.weights]:
         raise RefusedError(f"{some(twice)} is stored both alone and in a stack of experts. Drop the stale one.")
     weights = _untouched(component, choice)
-    chosen = choice.take_weights() + matrices
-    weights += choice.scheme.encode(chosen)
-    warnings += choice.scheme.warnings(chosen)
-    del chosen  # Naming the stored tensors is when a plan needs the most memory.
-    return component.with_weights(weights)
+    encoded = choice.scheme.encode(choice.take_weights() + matrices)
+    if not any(loader.reads(component, ROOT) for loader in LOADERS.values()):
+        warnings += choice.scheme.warnings(encoded)
+    return component.with_weights(weights + encoded)
 
 
 def _untouched(component: Component, choice: Choice) -> list[Weight]:

@@ -2,15 +2,15 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from lazyckpt.errors import RefusedError
+from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs import nf4
 from lazyckpt.formats.codecs.integer import Integers
 from lazyckpt.formats.codecs.transposed import Transposed
 from lazyckpt.formats.conventions.base import BaseConvention, skip_list
-from lazyckpt.formats.conventions.bitsandbytes_state import STATE, State, parse_state
+from lazyckpt.formats.conventions.bitsandbytes_state import BLOCK_SIZES, STATE, State, parse_state
 from lazyckpt.formats.listing import Listing
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT32, INT8, KERNEL_FLOATS, UINT8, DType
@@ -77,6 +77,28 @@ def _four_bit_codec(codec: Codec) -> nf4.Nf4:
     if not isinstance(inner, nf4.Nf4):
         raise TypeError(f"bitsandbytes has no four-bit layout for {codec}")
     return inner
+
+
+def crossing_blocks(weights: Iterable[Quantized]) -> str | None:
+    """A warning if any of the four-bit weights has rows that its blocks do not divide."""
+    widths = set()
+    crossing: dict[str, int] = {}
+    for weight in weights:
+        codec = weight.format.codec
+        inner = codec.inner if isinstance(codec, Transposed) else codec
+        if isinstance(inner, nf4.Nf4) and weight.shape:
+            width = weight.shape[-1 if inner is codec else 0]
+            widths.add(width)
+            if width % inner.block:
+                crossing[weight.name] = inner.block
+    if not crossing:
+        return None
+    fitting = [size for size in BLOCK_SIZES if math.gcd(*widths) % size == 0]
+    remedy = f"use block_size={fitting[-1]}" if fitting else "exclude these weights"
+    return (
+        f"Blocks of {max(crossing.values())} cross the rows of {some(crossing)}. That is valid, but on a CPU with "
+        f"AVX-512 bitsandbytes misreads it. To load it there, {remedy}."
+    )
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from lazyckpt.model import Change, Codec, Config, Dense, Format
 from lazyckpt.model.weights import Parts
 
 SCALE = "{weight}.scale"
+IGNORED_SCALES = "transformers ignores fp8-grok's scales and loads the raw codes as weights. Dequantize before loading."
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from lazyckpt.architectures.names import ending_of, module_of
-from lazyckpt.architectures.roles import SUBTREES
+from lazyckpt.architectures.names import SUBTREES, ending_of, module_of
 from lazyckpt.errors import RefusedError
 from lazyckpt.model import Change, Config
 

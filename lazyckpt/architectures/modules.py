@@ -1,0 +1,223 @@
+"""The modules that transformers builds for one config, and which of them each stored tensor fills."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+from lazyckpt.architectures.configs import Config, sections, setting
+from lazyckpt.architectures.names import SUBTREES, ancestors_of, ending_of, is_numbered, kind_of, module_of
+from lazyckpt.architectures.renaming import WHOLE_MODEL, Loaded, Operation, Rule, converted, parse_rules
+from lazyckpt.architectures.transformers_table import EVERY_LAYER, Facts, facts_of
+
+_EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+(?=\.)")
+_SPELLS_NUMBER = re.compile(r"(?:\.|\^|^)\d")
+_BASE_CLASS = re.compile(r"(?!.*(?:For[A-Z]|Head)).*Model")
+
+
+class ModuleClass(StrEnum):
+    LINEAR = "linear"
+    SUBCLASS = "subclass"
+    """A subclass of Linear. compressed-tensors takes it for one, and other quantizers do not."""
+    GROUPED = "grouped"
+    """A subclass of Linear for which block-wise FP8 has a counterpart."""
+    CONV1D = "conv1d"
+    EMBEDDING = "embedding"
+    CUSTOM = "custom"
+    """Any other module whose `weight` is a matrix, such as most routers."""
+    FUSED = "fused"
+    """All of a layer's experts, in stacks."""
+
+    @property
+    def is_linear(self) -> bool:
+        return self in (ModuleClass.LINEAR, ModuleClass.SUBCLASS, ModuleClass.GROUPED)
+
+
+class Modules:
+    """For a model type that the table lacks, every name stays as it is and every module is a plain Linear."""
+
+    def __init__(self, config: Config | None) -> None:
+        self._config = config or {}
+        self.model_type = str(setting(config, "model_type") or "")
+        self.unknown_types: list[str] = []
+        """The model's type, and those of its parts, that the table lacks."""
+        self.facts = self._look_up(self.model_type)
+        for key, (prefix, usual_type) in self.facts.parts.items():
+            section = self._config.get(key)
+            stated = section.get("model_type") if isinstance(section, dict) else None
+            if stated and stated != usual_type:
+                self.facts = _with_part(self.facts, key, prefix, self._look_up(str(stated)))
+        self.rules: list[Rule] = parse_rules(self.facts.rules)
+
+    def _look_up(self, model_type: str) -> Facts:
+        facts = facts_of(model_type) if model_type else None
+        if facts is None:
+            self.unknown_types.append(model_type)
+        return facts or Facts()
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self.facts.model_class)
+
+    @cached_property
+    def model_class(self) -> str:
+        """The class that the config names, else the usual one."""
+        names = self._config.get("architectures")
+        return str(names[0]) if isinstance(names, list) and names else self.facts.model_class
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether the facts' `ties` hold. Where sections of the config differ, they may."""
+        parts = [*sections(self._config), self._config.get("decoder")]
+        flags = [part.get("tie_word_embeddings") for part in parts if isinstance(part, Mapping)]
+        stated = [flag for flag in flags if flag is not None]
+        return any(stated) if stated else self.facts.tied
+
+    def stated(self, dotted_key: str) -> Any:
+        """What the config has under a key of the facts, or None."""
+        value: Any = self._config
+        for key in dotted_key.split("."):
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
+    def loaded(self, stored: str) -> Loaded:
+        """The parameters that a stored tensor goes into."""
+        found = converted(stored, self.rules, self.facts.base)
+        return found._replace(names=tuple(map(self.full_name, found.names)))
+
+    def stored_names(self, stored: Iterable[str]) -> dict[str, list[str]]:
+        """The way back: for each parameter, those of the stored tensors that go into it."""
+        sources = defaultdict(list)
+        for name in stored:
+            for parameter in self.loaded(name).names:
+                sources[parameter].append(name)
+        return dict(sources)
+
+    def loaded_modules(self, stored: str) -> list[str]:
+        return [module_of(name) for name in self.loaded(stored).names]
+
+    def short_name(self, name: str) -> str:
+        """A loaded name without the base model's prefix."""
+        return name.removeprefix(self.facts.base)
+
+    def full_name(self, name: str) -> str:
+        """transformers adds the base model's prefix where the class has it, and takes it off where not."""
+        facts = self.facts
+        if self.model_class != facts.model_class and _BASE_CLASS.fullmatch(self.model_class):
+            return self.short_name(name)
+        if not facts.outside or name.startswith(facts.base) or name.partition(".")[0] in facts.outside:
+            return name
+        # Other classes have heads that the facts do not list.
+        is_in_base = self.model_class == facts.model_class or is_numbered(name) or module_of(name) in self._classes
+        return facts.base + name if is_in_base else name
+
+    def by_kind(self, stored: Collection[str]) -> list[list[str]]:
+        """Partitions stored names into those that are loaded alike, but for their numbers."""
+        text = "\n".join(stored)
+        kinds = (_EXPERT_NUMBER.sub("*", text) if self._numbers_matter else kind_of(text)).split("\n")
+        if len(kinds) != len(stored):  # There are no names, or one has a line break.
+            return [[name] for name in stored]
+        groups = defaultdict(list)
+        for kind, name in zip(kinds, stored, strict=True):
+            groups[kind].append(name)
+        return list(groups.values())
+
+    def sample_of(self, stored: str) -> str:
+        """A name that stands for all of this one's kind."""
+        return (_EXPERT_NUMBER.sub("*", stored) if self._numbers_matter else kind_of(stored)).replace("*", "0")
+
+    @cached_property
+    def _numbers_matter(self) -> bool:
+        """Whether a rule is about one numbered module, such as the first of an MLP's layers."""
+        return any(_SPELLS_NUMBER.search(rule.pattern) for rule in self.rules)
+
+    @cached_property
+    def has_plain_layers(self) -> bool:
+        """Whether nothing at all is special about the linear modules of the repeated layers. That is so of most."""
+        facts = self.facts
+        is_converted = any(rule.operation not in (Operation.RENAME, Operation.STACK) for rule in self.rules)
+        has_subclass = ModuleClass.SUBCLASS in facts.modules or ModuleClass.GROUPED in facts.modules
+        return not (is_converted or has_subclass or facts.float32 or facts.initialised or facts.unreadable)
+
+    def kind(self, module: str) -> str:
+        """How the facts spell a loaded module."""
+        return kind_of(self.short_name(module))
+
+    def class_of(self, module: str) -> ModuleClass:
+        """Of a loaded module that holds a matrix."""
+        return self._classes.get(self.kind(module), ModuleClass.LINEAR)
+
+    def class_of_stored(self, stored: str) -> ModuleClass:
+        found = self.loaded(stored)
+        if found.operation is Operation.STACK:
+            return ModuleClass.LINEAR
+        return self.class_of(module_of(found.names[0]))
+
+    def is_among(self, module: str, kinds: Collection[str]) -> bool:
+        """Whether a loaded module is one of these from the facts, or lies within one."""
+        return bool(kinds) and any(ancestor in kinds for ancestor in ancestors_of(self.kind(module)))
+
+    def is_within_fused_experts(self, module: str) -> bool:
+        return self.is_among(module, self.facts.modules.get(ModuleClass.FUSED, ()))
+
+    def other_linear_names(self, dense: Collection[str], quantized: Iterable[str]) -> list[str]:
+        """The loaded names of dense linear layers that a list of dense modules would miss by their stored names.
+
+        Such a list also has the ending of each name, and a pattern for each of `SUBTREES` that is wholly dense.
+        """
+        renamed = [names for names in self.by_kind(dense) if self._is_renamed_linear(names[0])] if self.rules else []
+        if not renamed:
+            return []
+        samples = [names[0] for names in self.by_kind(list(quantized))]
+        whole = [subtree for subtree in SUBTREES if not any(map(subtree.match, samples))]
+        others = []
+        for name in (name for names in renamed for name in names):
+            for module in self.loaded_modules(name):
+                if not any(subtree.match(name) and subtree.match(module) for subtree in whole):
+                    others.append(module)
+        return others
+
+    def _is_renamed_linear(self, stored: str) -> bool:
+        found = self.loaded(stored)
+        keeps_ending = f".{found.names[0]}".endswith(f".{ending_of(stored)}")
+        return not keeps_ending and found.operation is not Operation.STACK and self.class_of_stored(stored).is_linear
+
+    @cached_property
+    def _classes(self) -> dict[str, ModuleClass]:
+        return {kind: ModuleClass(label) for label, kinds in self.facts.modules.items() for kind in kinds}
+
+
+def _with_part(whole: Facts, key: str, prefix: str, part: Facts) -> Facts:
+    """The facts of a model whose part under `prefix` is not of its usual type."""
+
+    def swapped(ours: Iterable[str], theirs: Iterable[str]) -> list[str]:
+        return [*(kind for kind in ours if not kind.startswith(prefix)), *(prefix + kind for kind in theirs)]
+
+    def scoped(operation: str, scope: str, *rest: str) -> list[str]:
+        return [operation, prefix if scope == WHOLE_MODEL else prefix + scope, *rest]
+
+    labels = sorted({*whole.modules, *part.modules})
+    modules = {label: swapped(whole.modules.get(label, ()), part.modules.get(label, ())) for label in labels}
+    initialised = swapped(whole.initialised, part.initialised)
+    if part.unpackable:
+        initialised.append(prefix.removesuffix("."))
+    unreadable = dict(whole.unreadable)
+    for family, kinds in part.unreadable.items():
+        unreadable[family] = kinds if EVERY_LAYER in kinds else swapped(unreadable.get(family, ()), kinds)
+    stacks = {stack: count for stack, count in whole.stacks.items() if not stack.startswith(prefix)}
+    stacks |= {prefix + stack: f"{key}.{count}" for stack, count in part.stacks.items()}
+    return replace(
+        whole,
+        rules=[*(row for row in whole.rules if not row[1].startswith(prefix)), *(scoped(*row) for row in part.rules)],
+        irregular=whole.irregular or part.irregular,
+        modules=modules,
+        float32=[*whole.float32, *part.float32],
+        read=swapped(whole.read, part.read),
+        initialised=initialised,
+        stacks=stacks,
+        tried=whole.tried and part.tried,
+        unreadable=unreadable,
+    )

@@ -1,0 +1,84 @@
+"""What transformers builds for each model type, from the table that `python -m tools.transformers_table` writes.
+
+Modules go by the names that they have in the model, less the base model's prefix, with `*` for each number.
+"""
+
+import functools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+TABLE = Path(__file__).with_name("transformers.json")
+"""One JSON object, with a line for each model type, so that a job parses only the line that it needs."""
+EVERY_LAYER = "*"
+
+
+@dataclass(frozen=True)
+class Facts:
+    """One line of the table."""
+
+    model_class: str = ""
+    """The class that the facts were read off."""
+    base: str = ""
+    """The prefix of the base model's names, such as `model.`."""
+    outside: Sequence[str] = ()
+    """The class's children beside its base model. Empty if it holds no base model."""
+    parts: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For each section of the config that may name any model type: the prefix of that part, and its usual type."""
+
+    rules: Sequence[Sequence[str]] = ()
+    """The renames, splits and stacks of loading, as `renaming.parse_rules` reads them."""
+    irregular: bool = False
+    """Whether loading changes names in a way that the rules do not capture."""
+    experts: Sequence[str] = ()
+    """The stored names of one expert's gate, up and down matrices, if loading fuses them into the usual stacks."""
+
+    modules: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The modules that hold a matrix and are no plain Linear, by the value of their `ModuleClass`."""
+    float32: Sequence[str] = ()
+    """Patterns of the modules that a float16 model keeps in float32. Most quantizers leave them alone."""
+    strict_float32: Sequence[str] = ()
+    """Patterns of those that a bfloat16 model keeps so too."""
+    read: Sequence[str] = ()
+    """Linear layers whose `weight` the code around them may use directly."""
+    initialised: Sequence[str] = ()
+    """Modules whose linear layers must have a `weight` while the model loads, which a packed layer has not."""
+    unpackable: bool = False
+    """Whether that is so of every repeated linear layer."""
+
+    stacks: Mapping[str, str] = field(default_factory=dict)
+    """The dotted config key that counts each list of layers."""
+    rows: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """For each embedding and head, the config key that gives its rows, and how many it has besides."""
+    ties: Mapping[str, str] = field(default_factory=dict)
+    """The module whose weight each of these shares under `tie_word_embeddings`."""
+    tied: bool = False
+    """Whether they do so when the config does not say."""
+    heads: Sequence[str] = ()
+    """The stored names of tied output heads that are not called `lm_head`, in any class of the model type."""
+
+    tried: bool = False
+    """Whether tiny quantized models of this type were loaded and run."""
+    unreadable: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By family of formats, the layers that then went wrong for no reason above, or `EVERY_LAYER`."""
+
+
+def _lines() -> Iterator[str]:
+    with TABLE.open(encoding="utf-8") as file:
+        yield from (line for line in file if line.startswith('"'))
+
+
+def model_types() -> list[str]:
+    return [line.split('"', 2)[1] for line in _lines()]
+
+
+@functools.lru_cache(maxsize=32)
+def facts_of(model_type: str) -> Facts | None:
+    """None if transformers has no such model, or its default config does not build."""
+    start = f"{json.dumps(model_type)}:"
+    for line in _lines():
+        if line.startswith(start):
+            return Facts(**json.loads(line.removeprefix(start).rstrip(",\n")))
+    return None

@@ -1,0 +1,103 @@
+"""transformers: what `from_pretrained` makes of a checkpoint, and whether the model then runs."""
+
+from collections.abc import Iterator
+
+from lazyckpt.architectures import ExpertLayout, drafts
+from lazyckpt.errors import some
+from lazyckpt.formats.conventions import bitsandbytes, grok
+from lazyckpt.formats.scheme import Candidate
+from lazyckpt.graph.dtypes import BYTE_FLOATS
+from lazyckpt.loaders.loader import Loader, Outcome, Problem
+from lazyckpt.loaders.transformers import experts, layers, swapping
+from lazyckpt.loaders.transformers.families import Family, family_of
+from lazyckpt.model import Component, Format
+
+# The values of `quant_method` that need a package or a device of their own.
+_OTHER_METHODS = (
+    "aqlm auto-round awq bitnet eetq fbgemm_fp8 fouroversix fp_quant gemma gguf gptq higgs hqq metal mxfp8 nvfp4 "
+    "quanto quark sinq spqr torchao vptq"
+)
+_JUDGED_METHODS = ("bitsandbytes", "compressed-tensors", "fp8", "mxfp4")
+
+
+class Transformers(Loader):
+    name = "transformers"
+
+    def reads(self, component: Component, folder: str) -> bool:
+        return component.setting("model_type") is not None and not drafts.is_head(component.config)
+
+    def reads_single_experts(self, component: Component, layout: ExpertLayout, format: Format) -> bool:
+        return layout.methods is None or format.convention.method in layout.methods
+
+    def obstacle(self, component: Component, weight: Candidate, format: Format) -> str | None:
+        if family_of(format) is Family.BITSANDBYTES and experts.is_out_of_reach_of_bitsandbytes(component, weight.name):
+            return experts.BITSANDBYTES_OBSTACLE
+        fault = layers.fault_of(component.modules, weight.name, format)
+        return fault and fault.reason
+
+    def problems(self, component: Component) -> Iterator[Problem]:
+        yield from _doubts(component)
+        entry = component.quantization_config
+        if not entry:
+            yield from _unscaled_codes(component)
+            yield from experts.problems_when_dense(component)
+            return
+        method = swapping.method_of(entry)
+        if method in _JUDGED_METHODS:
+            yield from _quantization_problems(component)
+        elif method in _OTHER_METHODS.split():
+            yield Problem(Outcome.UNKNOWN, f"transformers leaves {method} to another package or to a GPU.")
+        elif method is None:
+            yield Problem(Outcome.FAILS, "transformers refuses a quantization_config without a quant_method.")
+        else:
+            yield Problem(
+                Outcome.WRONG,
+                f"transformers does not know the quant_method {method}, and takes the stored codes for weights, or "
+                "fails on their shapes. Dequantize before loading.",
+            )
+
+
+def _doubts(component: Component) -> Iterator[Problem]:
+    if unknown := component.modules.unknown_types:
+        yield Problem(Outcome.UNKNOWN, f"It is not known what transformers builds for the model type {some(unknown)}.")
+    if has_remote_code(component):
+        yield Problem(
+            Outcome.UNKNOWN,
+            "With trust_remote_code, transformers runs the checkpoint's own code, of which nothing is known.",
+        )
+
+
+def has_remote_code(component: Component) -> bool:
+    classes = (component.config or {}).get("auto_map")
+    return isinstance(classes, dict) and any(name.startswith("AutoModel") for name in classes)
+
+
+def _unscaled_codes(component: Component) -> Iterator[Problem]:
+    """Quantized weights of which the config says nothing. It goes by stored names, so that nothing is decoded."""
+    tensors = component.tensors
+    if any(node.dtype in BYTE_FLOATS and f"{name}.scale" in tensors for name, node in tensors.items()):
+        yield Problem(Outcome.WRONG, grok.IGNORED_SCALES)
+    elif parts := [name for name in tensors if name.endswith(("_packed", "_scale_inv", ".weight_scale", ".absmax"))]:
+        yield Problem(
+            Outcome.WRONG,
+            f"The config has no quantization_config, so transformers ignores {some(parts)} and gets wrong weights. "
+            "Restore that entry, or dequantize before loading.",
+        )
+
+
+def _quantization_problems(component: Component) -> Iterator[Problem]:
+    modules = component.modules
+    if modules.facts.irregular:
+        yield Problem(
+            Outcome.UNKNOWN,
+            f"transformers rearranges the tensors of a {modules.model_type} model in ways that are not followed here.",
+        )
+    kinds = layers.kinds_of(component)
+    yield from experts.problems(component, kinds)
+    yield from layers.problems(component, kinds)
+    yield from swapping.problems(component, kinds)
+    four_bit = (
+        component.quantized[name] for kind in kinds if kind.family is Family.BITSANDBYTES for name in kind.names
+    )
+    if crossing := bitsandbytes.crossing_blocks(four_bit):
+        yield Problem(Outcome.WRONG, f"{crossing} That holds for transformers too.")

@@ -1,0 +1,20 @@
+"""How transformers matches a module against a list of those to leave dense."""
+
+import contextlib
+import re
+from collections.abc import Iterable
+
+_ONLY_A_NAME = re.compile(r"[\w.]*")
+
+
+def is_listed(module: str, entries: Iterable[str]) -> bool:
+    """As `should_convert_module` has it: an entry is an ending, or a pattern for whole leading parts."""
+    return any(module.endswith(entry) or _leads(entry, module) for entry in entries)
+
+
+def _leads(entry: str, module: str) -> bool:
+    if _ONLY_A_NAME.fullmatch(entry):  # Lists are long, and compiling each name would be slow.
+        return module.startswith(entry if entry.endswith(".") else f"{entry}.")
+    with contextlib.suppress(re.error):
+        return re.match(rf"(?:{entry})(?:(?<=\.)|(?=\.|$))", module) is not None
+    return False
