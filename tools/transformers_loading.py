@@ -1,5 +1,7 @@
 """Really loads a quantized folder in transformers, and compares what it computes with the decoded weights' outputs."""
 
+import contextlib
+import io
 import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,7 +43,8 @@ def save_tiny(model_type: str, folder: Path, dtype: torch.dtype = torch.bfloat16
 def load(folder: Path, **options: Any) -> tuple[Any, dict[str, list[str]]]:
     """The model, as the class that its config names, and whichever lists of misfits are not empty."""
     (class_name,) = transformers.AutoConfig.from_pretrained(folder).architectures
-    model, found = getattr(transformers, class_name).from_pretrained(folder, output_loading_info=True, **options)
+    with contextlib.redirect_stderr(io.StringIO()):  # compressed-tensors insists on its progress bars.
+        model, found = getattr(transformers, class_name).from_pretrained(folder, output_loading_info=True, **options)
     for module in model.modules():
         # Only weights are judged. This fast path rounds their scales, and fp8 would round activations.
         if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -55,7 +58,8 @@ def observe(folder: Path, **options: Any) -> Observed:
     """What transformers does with the folder. The `options` go to `from_pretrained`."""
     try:
         model, misfits = load(folder, **options)
-        outputs = outputs_of(model)
+        with contextlib.redirect_stderr(io.StringIO()):
+            outputs = outputs_of(model)
     except Exception as error:  # A model's own code may raise anything.
         return Observed(Outcome.FAILS, f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
     if misfits:

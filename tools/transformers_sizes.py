@@ -108,17 +108,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "lfm2_moe": _LFM2_LAYERS,
     "lfm2_vl": {"text_config": _LFM2},
     "mamba2": {"num_heads": 4},
-    "mistral4": {
-        "head_dim": 48,
-        "qk_head_dim": 48,
-        "rope_parameters": {
-            "rope_type": "default",
-            "rope_theta": 1e4,
-            "partial_rotary_factor": 1 / 3,
-            "llama_4_scaling_beta": 0.1,
-            "original_max_position_embeddings": 8192,
-        },
-    },
+    "mistral4": {"head_dim": 32, "qk_head_dim": 32, "qk_nope_head_dim": 16},
     "mllama": {"text_config": {"cross_attention_layers": [1]}, "vision_config": {"intermediate_layers_indices": [0]}},
     "qwen2_5_vl": _QWEN2_VL,
     "qwen2_vl": _QWEN2_VL,

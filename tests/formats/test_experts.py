@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
-from lazyckpt.architectures import KNOWN
+from lazyckpt.architectures import architecture_of
 from tests.formats.fp4_cases import SMALL, assert_loads_as_decoded, tiny_model
 from tests.support import assert_same_bits, computed, load_model, logits, read_tensors, weights, write_checkpoint
 
@@ -97,16 +97,13 @@ def test_llama4_is_split_while_quantized_and_fused_again_when_dense(tmp_path):
 def test_transformers_joins_the_single_experts_of_each_listed_model():
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-    for model_type, record in KNOWN.items():
-        layout = record.experts
-        if layout and layout.methods is None:
-            mapping = get_checkpoint_conversion_mapping(model_type) or get_checkpoint_conversion_mapping(
-                f"{model_type}_text"
-            )
-            sources = [
-                [pattern.split(".")[-2] for pattern in step.source_patterns if "*" in pattern] for step in mapping
-            ]
-            assert [layout.gate, layout.up] in sources and [layout.down] in sources, model_type
+    for model_type in ("deepseek_v3", "mixtral", "phimoe", "qwen3_5_moe", "qwen3_omni_moe"):
+        layout = architecture_of(model_type, {}).experts
+        mapping = get_checkpoint_conversion_mapping(model_type) or get_checkpoint_conversion_mapping(
+            f"{model_type}_text"
+        )
+        sources = [[pattern.split(".")[-2] for pattern in step.source_patterns if "*" in pattern] for step in mapping]
+        assert [layout.gate, layout.up] in sources and [layout.down] in sources, model_type
 
 
 @pytest.mark.parametrize("transposed", [False, True])

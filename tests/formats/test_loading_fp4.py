@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
-from lazyckpt.architectures import KNOWN
 from tests.formats.fp4_cases import SMALL, assert_loads_as_decoded, tiny_model
 from tests.support import assert_same_bits, computed, read_config, read_tensors, weights, write_checkpoint
 
@@ -71,7 +70,7 @@ def run(model):
 def test_an_architecture_loads_as_decoded(tmp_path, model_type):
     auto, settings = ARCHITECTURES[model_type]
     source = Checkpoint.open(tiny_model(tmp_path / "in", model_type, auto=auto, **settings))
-    packable = model_type not in [name for name, record in KNOWN.items() if record.breaks_when_packed]
+    packable = model_type != "t5"
     assert_loads_as_decoded(source.quantize("mxfp4" if packable else "fp8"), tmp_path / "usual", loader(auto), run)
     if not packable:
         with pytest.warns(LazyCkptWarning, match="fails to load packed"):

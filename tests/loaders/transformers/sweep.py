@@ -5,7 +5,6 @@
 
 import argparse
 import json
-import os
 import shutil
 import sys
 import tempfile
@@ -97,7 +96,6 @@ def main() -> int:
     parser.add_argument("--formats", default=",".join(JOBS), help="only these formats, with commas between")
     parser.add_argument("--json", type=Path, help="write every outcome to this file")
     arguments = parser.parse_args()
-    os.environ["TQDM_DISABLE"] = "1"
     torch.set_num_threads(1)
     silence()
     results = []
