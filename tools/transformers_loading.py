@@ -65,7 +65,7 @@ def observe(folder: Path, **options: Any) -> Observed:
     if misfits:
         return Observed(Outcome.WRONG, str(misfits)[:200])
     reference = _decoded_model(folder, **options)
-    error = _relative_error(outputs, outputs_of(reference))
+    error = _median_error(outputs, outputs_of(reference))
     if not error < _LARGEST_ERROR:
         return Observed(Outcome.WRONG, f"The outputs are off by {error:.1%}.")
     # Running has decoded all but bitsandbytes' weights. These include the towers, which no input reached.
@@ -85,6 +85,12 @@ def _decoded_model(folder: Path, **options: Any) -> Any:
     if misfits:
         raise AssertionError(f"The decoded {folder} does not load: {misfits}")
     return model
+
+
+def _median_error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """Over tokens. Rounding alone can send a few of them to another expert."""
+    errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+    return float(errors.median())
 
 
 def _relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:

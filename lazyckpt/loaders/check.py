@@ -14,10 +14,13 @@ _TRANSFORMERS = LOADERS["transformers"]
 
 
 def _asked(model: Model, target: str | None) -> list[Loader]:
-    """The target, or else the general loaders. A specialist is among them whenever the model is one for it."""
-    named = [loader for loader in loaders_for(target) if target is not None or not loader.is_specialist]
+    """The target, or else the loaders that one might give the model to. A specialist is asked whenever it is one."""
     specialists = [loader for loader in LOADERS.values() if loader.is_specialist and loader.components_of(model)]
-    return list(dict.fromkeys([*named, *specialists]))
+    if target is not None:
+        return list(dict.fromkeys([*loaders_for(target), *specialists]))
+    if specialists:
+        return [loader for loader in LOADERS.values() if loader.components_of(model)]
+    return [loader for loader in LOADERS.values() if not loader.is_specialist]
 
 
 def cautions(model: Model, target: str | None) -> tuple[str, ...]:

@@ -137,10 +137,11 @@ def _vocabulary(component: Component) -> Iterator[str]:
                 yield f"{name} has {rows} rows, but the config's {key} is {size}, so loaders fail."
     # Another class has other heads, and a few tensors taken from a model are no model.
     present = {parameter.rpartition(".")[0] for parameter in loaded.values()}
-    if component.setting("architectures") != [facts.model_class] or modules.is_tied:
+    if component.setting("architectures") != [facts.model_class] or present.isdisjoint(facts.rows):
         return
-    for head, embedding in facts.ties.items():
-        if head not in present and embedding in present and modules.class_of(head).is_linear:
+    for head in facts.rows:
+        is_shared = head in facts.ties and modules.is_tied
+        if head not in present and not is_shared and modules.class_of(head).is_linear:
             yield _NO_HEAD.format(f"{head}.weight")
 
 

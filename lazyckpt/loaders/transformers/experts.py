@@ -12,7 +12,7 @@ from lazyckpt.formats.conventions.compressed_tensors.groups import METHOD, Group
 from lazyckpt.formats.conventions.skip_lists import PATTERN_MARK, names_in
 from lazyckpt.loaders.loader import Outcome, Problem
 from lazyckpt.loaders.transformers.families import Family
-from lazyckpt.loaders.transformers.layers import Kind
+from lazyckpt.loaders.transformers.layers import WeightKind
 from lazyckpt.loaders.transformers.swapping import method_of
 from lazyckpt.model import Component, Config, Format
 
@@ -50,7 +50,7 @@ def _homeless(modules: Modules, names: Sequence[str]) -> Iterator[Problem]:
         )
 
 
-def problems(component: Component, kinds: Sequence[Kind]) -> Iterator[Problem]:
+def problems(component: Component, kinds: Sequence[WeightKind]) -> Iterator[Problem]:
     modules = component.modules
     entry = component.quantization_config
     method = method_of(entry)
@@ -75,7 +75,7 @@ def problems(component: Component, kinds: Sequence[Kind]) -> Iterator[Problem]:
         yield from _group_problems(modules, Groups(entry), kinds, stacked)
 
 
-def _format_problems(stacked: Sequence[Kind]) -> Iterator[Problem]:
+def _format_problems(stacked: Sequence[WeightKind]) -> Iterator[Problem]:
     for kind in {id(kind.format): kind for kind in stacked}.values():
         if kind.format is None or kind.family in (None, Family.FP8_BLOCKS):
             continue
@@ -103,7 +103,7 @@ def _is_decoded_when_stacked(format: Format, family: Family | None) -> bool:
     return isinstance(format.codec, Fp8) and format.codec.block is None
 
 
-def _partly_quantized_layers(kinds: Sequence[Kind], stacked: Sequence[Kind]) -> list[str]:
+def _partly_quantized_layers(kinds: Sequence[WeightKind], stacked: Sequence[WeightKind]) -> list[str]:
     dense = [kind for kind in stacked if kind.format is None and kind.names[0].endswith(".weight")]
     dense += [kind for kind in kinds if kind.format is None and is_stack(kind.names[0])]
     if not dense:
@@ -115,7 +115,7 @@ def _partly_quantized_layers(kinds: Sequence[Kind], stacked: Sequence[Kind]) -> 
 
 
 def _group_problems(
-    modules: Modules, groups: Groups, kinds: Sequence[Kind], stacked: Sequence[Kind]
+    modules: Modules, groups: Groups, kinds: Sequence[WeightKind], stacked: Sequence[WeightKind]
 ) -> Iterator[Problem]:
     """One group decodes all that passes through a conversion of `.weight`. Unless it is FP8, it drops dense tensors."""
     settings = _experts_settings(groups)

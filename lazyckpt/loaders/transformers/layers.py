@@ -20,7 +20,7 @@ from lazyckpt.model import Component, Format, Quantized, Weight
 
 
 @dataclass(frozen=True)
-class Kind:
+class WeightKind:
     """Weights that differ only in their numbers, and are in one format or all dense."""
 
     names: Sequence[str]
@@ -46,7 +46,7 @@ class Kind:
         return self.loaded.operation is Operation.STACK
 
 
-def kinds_of(component: Component) -> list[Kind]:
+def kinds_of(component: Component) -> list[WeightKind]:
     """Of the quantized weights, and of the dense ones that are floats."""
     by_format: defaultdict[int, list[str]] = defaultdict(list)
     for name, weight in component.quantized.items():
@@ -54,7 +54,7 @@ def kinds_of(component: Component) -> list[Kind]:
     floats = [name for name, weight in component.dense.items() if weight.dtype in DENSE_FLOATS]
     modules = component.modules
     groups = [names for alike in (*by_format.values(), floats) for names in modules.by_kind(alike)]
-    return [Kind(names, component.weights[names[0]], modules.loaded(names[0])) for names in groups]
+    return [WeightKind(names, component.weights[names[0]], modules.loaded(names[0])) for names in groups]
 
 
 class Fault(NamedTuple):
@@ -115,7 +115,7 @@ def _conversion_fault(loaded: Loaded, family: Family, has_only_rows: bool) -> Fa
     return Fault(Outcome.UNKNOWN if loaded.takes_weight_alone else Outcome.WRONG, reason)
 
 
-def problems(component: Component, kinds: Sequence[Kind]) -> Iterator[Problem]:
+def problems(component: Component, kinds: Sequence[WeightKind]) -> Iterator[Problem]:
     modules = component.modules
     quantized = [kind for kind in kinds if kind.format]
     faulty: defaultdict[Fault, list[str]] = defaultdict(list)
@@ -131,7 +131,7 @@ def problems(component: Component, kinds: Sequence[Kind]) -> Iterator[Problem]:
     yield from _partial_blocks(quantized)
 
 
-def _format_problems(modules: Modules, quantized: Sequence[Kind]) -> Iterator[Problem]:
+def _format_problems(modules: Modules, quantized: Sequence[WeightKind]) -> Iterator[Problem]:
     facts = modules.facts
     packed = (kind for kind in quantized if kind.family is Family.PACKED and not kind.is_stacked)
     if facts.unpackable and any(is_numbered(kind.module) for kind in packed):
@@ -145,7 +145,7 @@ def _format_problems(modules: Modules, quantized: Sequence[Kind]) -> Iterator[Pr
             yield Problem(Outcome.FAILS, f"transformers cannot run a {modules.model_type} model in {name}.")
 
 
-def _unused_splits(modules: Modules, quantized: Sequence[Kind]) -> Iterator[Problem]:
+def _unused_splits(modules: Modules, quantized: Sequence[WeightKind]) -> Iterator[Problem]:
     """transformers prepares to decode what such a rule would split, unless that is a quantized layer, and raises."""
     if not any(len(rule.targets) > 1 and rule.takes_weight_alone for rule in modules.rules):
         return
@@ -159,7 +159,7 @@ def _unused_splits(modules: Modules, quantized: Sequence[Kind]) -> Iterator[Prob
         )
 
 
-def _direct_reads(modules: Modules, quantized: Sequence[Kind]) -> Iterator[Problem]:
+def _direct_reads(modules: Modules, quantized: Sequence[WeightKind]) -> Iterator[Problem]:
     """Only bitsandbytes' weights are still codes when the model runs."""
     if modules.facts.tried:
         return
@@ -168,7 +168,7 @@ def _direct_reads(modules: Modules, quantized: Sequence[Kind]) -> Iterator[Probl
         yield Problem(Outcome.UNKNOWN, f"transformers' code may use {some(read)} directly, and would get codes.")
 
 
-def _dtype_problems(component: Component, quantized: Sequence[Kind]) -> Iterator[Problem]:
+def _dtype_problems(component: Component, quantized: Sequence[WeightKind]) -> Iterator[Problem]:
     layers = (kind for kind in quantized if kind.family is Family.PACKED and not kind.is_stacked)
     formats = sorted({kind.format.name for kind in layers if kind.format} & {"mxfp4", "nvfp4"})
     if formats and (dtype := component.own_dtype()) is not BFLOAT16:
@@ -180,7 +180,7 @@ def _dtype_problems(component: Component, quantized: Sequence[Kind]) -> Iterator
         )
 
 
-def _partial_blocks(quantized: Sequence[Kind]) -> Iterator[Problem]:
+def _partial_blocks(quantized: Sequence[WeightKind]) -> Iterator[Problem]:
     """Decoding on a CPU shares a weight's rows and columns evenly among its scales."""
     for kind in quantized:
         codec = kind.format and kind.format.codec

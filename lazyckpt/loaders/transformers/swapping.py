@@ -6,16 +6,17 @@ from collections.abc import Iterator, Sequence
 
 from lazyckpt.architectures import Role
 from lazyckpt.architectures.modules import ModuleClass, Modules
-from lazyckpt.architectures.names import ancestors_of, kind_of, module_of
+from lazyckpt.architectures.names import ancestors_of, is_numbered, kind_of, module_of
 from lazyckpt.errors import some
 from lazyckpt.formats.conventions.compressed_tensors.groups import METHOD, Groups
 from lazyckpt.formats.conventions.skip_lists import PATTERN_MARK, all_endings, matches, names_in
 from lazyckpt.loaders.loader import Outcome, Problem
 from lazyckpt.loaders.transformers.families import Family
-from lazyckpt.loaders.transformers.layers import Kind, fault_of
+from lazyckpt.loaders.transformers.layers import WeightKind, fault_of
 from lazyckpt.loaders.transformers.patterns import is_listed
 from lazyckpt.model import Component, Config
 
+_SKIP_LIST_KEYS = {"bitsandbytes": ("llm_int8_skip_modules",), "fp8": ("modules_to_not_convert", "ignored_layers")}
 _PLAIN_NAME = re.compile(r"[\w.]+")
 _NUMBER = re.compile(r"(?<![A-Za-z_\d])\d")
 
@@ -80,11 +81,8 @@ class _Targets:
 class _SkipListed(_Quantizer):
     """It takes every module of some classes, but for those in a list."""
 
-    def __init__(self, modules: Modules, listed: Sequence[str] | None, classes: Sequence[ModuleClass]) -> None:
-        facts = modules.facts
-        if listed is None:  # transformers then spares the output head and whatever is tied.
-            listed = ["lm_head", *map(modules.full_name, (*facts.ties, *facts.outside))]
-        entries = [*listed, *facts.float32]
+    def __init__(self, modules: Modules, listed: Sequence[str], classes: Sequence[ModuleClass]) -> None:
+        entries = [*listed, *modules.facts.float32]
         super().__init__(modules, entries)
         self._classes = classes
         self._names = {entry for entry in entries if _PLAIN_NAME.fullmatch(entry) and _NUMBER.search(entry)}
@@ -95,29 +93,38 @@ class _SkipListed(_Quantizer):
         return self._modules.class_of(module) in self._classes and not is_named and not is_listed(module, self._others)
 
 
-def _quantizer_for(modules: Modules, entry: Config) -> _Quantizer | None:
+def _quantizer_for(modules: Modules, entry: Config, kinds: Sequence[WeightKind]) -> _Quantizer | None:
     method = method_of(entry)
     if method == METHOD:
         return _CompressedTensors(modules, entry)
+    if method not in _SKIP_LIST_KEYS:
+        return None
+    key = next((key for key in _SKIP_LIST_KEYS[method] if entry.get(key) is not None), None)
+    listed = names_in(entry, key) if key else _usual_skip_list(modules, kinds)
     if method == "bitsandbytes":
-        listed = _skip_list(entry, "llm_int8_skip_modules")
         return _SkipListed(modules, listed, (ModuleClass.LINEAR, ModuleClass.CONV1D))
-    if method == "fp8":
-        listed = _skip_list(entry, "modules_to_not_convert", "ignored_layers")
-        if listed is not None and modules.rules:  # This quantizer alone renames its list as it does the weights.
-            listed += [module for name in listed for module in modules.loaded_modules(f"{name}.weight")]
-        return _SkipListed(modules, listed, (ModuleClass.LINEAR, ModuleClass.GROUPED))
-    return None
+    # This quantizer alone renames its list as it does the weights.
+    renamed = (
+        [module for name in listed for module in modules.loaded_modules(f"{name}.weight")] if modules.rules else []
+    )
+    return _SkipListed(modules, [*listed, *renamed], (ModuleClass.LINEAR, ModuleClass.GROUPED))
 
 
-def _skip_list(entry: Config, *keys: str) -> list[str] | None:
-    return next((list(names_in(entry, key)) for key in keys if entry.get(key) is not None), None)
+def _usual_skip_list(modules: Modules, kinds: Sequence[WeightKind]) -> list[str]:
+    """Without a list, transformers spares what is tied, the output head, and the model's last module.
+
+    Which is last depends on the class, so any dense one outside the base model passes for it.
+    """
+    base = modules.facts.base
+    dense = [kind.module for kind in kinds if kind.format is None and not is_numbered(kind.module)]
+    outside = [module for module in dense if not (base and module.startswith(base))]
+    return ["lm_head", *map(modules.full_name, modules.facts.ties), *outside]
 
 
-def problems(component: Component, kinds: Sequence[Kind]) -> Iterator[Problem]:
+def problems(component: Component, kinds: Sequence[WeightKind]) -> Iterator[Problem]:
     modules = component.modules
     entry = component.quantization_config
-    quantizer = _quantizer_for(modules, entry)
+    quantizer = _quantizer_for(modules, entry, kinds)
     if quantizer is None:
         return
     layers = [kind for kind in kinds if _is_layer(modules, kind)]
@@ -129,27 +136,27 @@ def problems(component: Component, kinds: Sequence[Kind]) -> Iterator[Problem]:
         unfilled = [name for name in unfilled if component.role(component.weights[name]) is not Role.DRAFT]
         unfilled += filter(quantizer.swaps, _tied_heads(modules, kinds))
     if unswapped:
-        yield _mismatch(layers, f"takes {some(unswapped)} for dense, though it is quantized", is_silent=True)
+        yield _mismatch(layers, f"takes {some(unswapped)} for dense, though it is quantized")
     if unfilled:
-        yield _mismatch(layers, f"takes {some(unfilled)} for quantized, though it is dense", is_silent=False)
+        yield _mismatch(layers, f"takes {some(unfilled)} for quantized, though it is dense")
     if method_of(entry) == METHOD:
         yield from _group_problems(modules, Groups(entry), quantizer, layers)
 
 
-def _is_layer(modules: Modules, kind: Kind) -> bool:
+def _is_layer(modules: Modules, kind: WeightKind) -> bool:
     """Experts have rules of their own, and a layer with a fault has been told of."""
     if len(kind.weight.shape) != 2 or not kind.weight.name.endswith(".weight") or kind.is_stacked:
         return False
     return kind.format is None or fault_of(modules, kind.weight.name, kind.format) is None
 
 
-def _loaded_modules(modules: Modules, quantizer: _Quantizer, kind: Kind) -> Iterator[tuple[str, str]]:
+def _loaded_modules(modules: Modules, quantizer: _Quantizer, kind: WeightKind) -> Iterator[tuple[str, str]]:
     """Stored names with their loaded modules: of all of the kind, or of one if that stands for all."""
     for name in kind.names if quantizer.tells_apart(kind.module) else kind.names[:1]:
         yield from ((name, module) for module in modules.loaded_modules(name))
 
 
-def _mismatched(modules: Modules, quantizer: _Quantizer, kind: Kind) -> list[str]:
+def _mismatched(modules: Modules, quantizer: _Quantizer, kind: WeightKind) -> list[str]:
     is_quantized = kind.format is not None
     pairs = _loaded_modules(modules, quantizer, kind)
     names = dict.fromkeys(name for name, module in pairs if quantizer.swaps(module) != is_quantized)
@@ -158,7 +165,7 @@ def _mismatched(modules: Modules, quantizer: _Quantizer, kind: Kind) -> list[str
     return list(names)
 
 
-def _tied_heads(modules: Modules, kinds: Sequence[Kind]) -> list[str]:
+def _tied_heads(modules: Modules, kinds: Sequence[WeightKind]) -> list[str]:
     """The modules that the model has though no tensor is stored for them."""
     if not modules.is_tied or modules.model_class != modules.facts.model_class:
         return []
@@ -166,18 +173,18 @@ def _tied_heads(modules: Modules, kinds: Sequence[Kind]) -> list[str]:
     return [head for head in map(modules.full_name, modules.facts.ties) if head not in stored]
 
 
-def _mismatch(layers: Sequence[Kind], deed: str, is_silent: bool) -> Problem:
+def _mismatch(layers: Sequence[WeightKind], deed: str) -> Problem:
     cause = f"By the quantization_config, transformers {deed}."
     families = {kind.family for kind in layers}
     if Family.FP8_BLOCKS in families:
         return Problem(Outcome.LOADS, f"{cause} That matters on a GPU with FP8. There, load it with dequantize=True.")
-    # Codes that have the weight's own shape pass for it, and a weight that is missing is made up.
-    is_wrong = Family.BITSANDBYTES not in families and (is_silent or Family.PACKED not in families)
-    return Problem(Outcome.WRONG if is_wrong else Outcome.FAILS, f"{cause} Dequantize, and quantize again.")
+    # bitsandbytes' codes have a shape of their own. What compressed-tensors misses is made up.
+    outcome = Outcome.FAILS if Family.BITSANDBYTES in families else Outcome.WRONG
+    return Problem(outcome, f"{cause} Dequantize, and quantize again.")
 
 
 def _group_problems(
-    modules: Modules, groups: Groups, quantizer: _Quantizer, layers: Sequence[Kind]
+    modules: Modules, groups: Groups, quantizer: _Quantizer, layers: Sequence[WeightKind]
 ) -> Iterator[Problem]:
     if len(groups.by_name) < 2:
         return

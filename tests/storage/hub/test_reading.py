@@ -285,3 +285,11 @@ def test_a_strange_answer_is_a_clear_error(hub, source, route, body):
     hub.fail(route, Answer(body=body), times=100)
     with pytest.raises((JobError, RefusedError)):
         Checkpoint.open("org/model")
+
+
+def test_check_lists_a_repos_missing_tensors_from_its_headers(hub, source):
+    checkpoint = Checkpoint.open("org/model")
+    hub.requests.clear()
+    assert checkpoint.check().loaders["transformers"] == "loads"
+    assert checkpoint.drop(NAME).check().tensors["missing"] == [NAME]
+    assert not hub.requests
