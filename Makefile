@@ -25,7 +25,7 @@ gpu-check:
 	$(PYTHON) -m pytest tests/engine/gpu/test_real_device.py -q
 	PYTHONPATH=.:kernels $(PYTHON) -m benchmarks.gpu
 
-setup: .venv/.development .venv-llmcompressor/.ready
+setup: .venv/.development .venv-llmcompressor/.ready .venv-vllm/.ready
 
 .venv/.package: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -35,6 +35,12 @@ setup: .venv/.development .venv-llmcompressor/.ready
 .venv/.development: .venv/.package requirements/dev.txt requirements/no-deps.txt requirements/constraints.txt
 	$(BIN)/python $(PIP) -c requirements/constraints.txt -r requirements/dev.txt -e '.[gpu,zarr,dask]'
 	$(BIN)/python $(PIP) --no-deps -r requirements/no-deps.txt
+	touch $@
+
+# Packages alone, which run on the torch and transformers of .venv.
+.venv-vllm/.ready: requirements/vllm.txt .venv/.package
+	rm -rf .venv-vllm
+	$(BIN)/python $(PIP) --no-deps --only-binary=:all: --target .venv-vllm -r $<
 	touch $@
 
 .venv-%/.ready: requirements/%.txt

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from lazyckpt.architectures.record import ExpertLayout, Shaped
+from lazyckpt.architectures.record import USUAL_STACKS, ExpertLayout, Shaped
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.views import concatenate, reshape, sliced, transpose
 
@@ -40,6 +40,14 @@ def experts_module(name: str) -> str | None:
     return f"{parent}.experts".removeprefix(".")
 
 
+def holder_of(name: str, stacks: Sequence[str]) -> str | None:
+    """Like `experts_module`, but also for `stacks` that lie beside that module, and not within it."""
+    for ending in stacks:
+        if name.endswith(f".{ending}"):
+            return f"{name.removesuffix(ending)}experts"
+    return experts_module(name) if "experts." in name else None
+
+
 @dataclass(frozen=True)
 class Stack:
     """A fused tensor, and its experts' matrices as `[out, in]`."""
@@ -56,14 +64,17 @@ class Stack:
 
 def split(name: str, node: Node, known: ExpertLayout | None, siblings: Mapping[str, Shaped]) -> Stack | None:
     """None unless the tensor is a stack whose orientation follows from the `known` layout or its `siblings`."""
-    found = _STACK.fullmatch(name)
-    if found is None or len(node.shape) != 3 or not node.nbytes:
+    if len(node.shape) != 3 or not node.nbytes:
         return None
-    layer = found["layer"]
-    layout = _layout_of(layer, known, siblings)
+    found = _stack_named(name, known)
+    if found is None:
+        return None
+    parent, endings, projection = found
+    layer = f"{parent}experts"
+    layout = _layout_of([siblings.get(parent + ending) for ending in endings], known)
     if layout is None:
         return None
-    leaves = leaves_of(found["projection"], layout)
+    leaves = leaves_of(projection, layout)
     count, *matrix = node.shape
     output_axis = int(layout.transposed)
     height, rest = divmod(matrix[output_axis], len(leaves))
@@ -78,6 +89,15 @@ def split(name: str, node: Node, known: ExpertLayout | None, siblings: Mapping[s
             piece = reshape(piece, piece.shape[1:])
             matrices[f"{layer}.{expert}.{leaf}.weight"] = transpose(piece) if layout.transposed else piece
     return Stack(name, layout, count, matrices)
+
+
+def _stack_named(name: str, known: ExpertLayout | None) -> tuple[str, tuple[str, str], str] | None:
+    """What comes before the ending of a stack's name, the endings of its layer's two stacks, and which it is."""
+    for endings in (USUAL_STACKS, known.stacks if known else USUAL_STACKS):
+        for ending, projection in zip(endings, (GATE_UP, DOWN), strict=True):
+            if f".{name}".endswith(f".{ending}"):
+                return name.removesuffix(ending), endings, projection
+    return None
 
 
 def join(matrices: Sequence[Node], experts: int, layout: ExpertLayout) -> Node:
@@ -98,10 +118,9 @@ def leaves_of(projection: str, layout: ExpertLayout) -> tuple[str, ...]:
     return layout.gate, layout.up
 
 
-def _layout_of(layer: str, known: ExpertLayout | None, siblings: Mapping[str, Shaped]) -> ExpertLayout | None:
+def _layout_of(stacks: Sequence[Shaped | None], known: ExpertLayout | None) -> ExpertLayout | None:
     """A layer's two stacks fit each other in only one orientation, which must not contradict the model's."""
-    gate_up = siblings.get(f"{layer}.{GATE_UP}")
-    down = siblings.get(f"{layer}.{DOWN}")
+    gate_up, down = stacks
     if gate_up is None or down is None or len(down.shape) != 3:
         return known
     count, rows, columns = down.shape
@@ -121,12 +140,13 @@ def fused(tensors: Mapping[str, Node], layout: ExpertLayout) -> dict[str, Node]:
         if layer := experts_module(name):
             layers.setdefault(layer, []).append(name)
     for layer, members in layers.items():
-        for projection in (GATE_UP, DOWN):
+        for projection, ending in zip((GATE_UP, DOWN), layout.stacks, strict=True):
+            stack = layer.removesuffix("experts") + ending
             leaves = leaves_of(projection, layout)
             count = sum(name.endswith(f".{leaves[0]}.weight") for name in members)
             names = [f"{layer}.{expert}.{leaf}.weight" for expert in range(count) for leaf in leaves]
-            if f"{layer}.{projection}" in tensors or not all(name in tensors for name in names):
+            if stack in tensors or not names or not all(name in tensors for name in names):
                 continue
             if len({(tensors[name].shape, tensors[name].dtype) for name in names}) == 1:
-                result[f"{layer}.{projection}"] = join([result.pop(name) for name in names], count, layout)
+                result[stack] = join([result.pop(name) for name in names], count, layout)
     return result

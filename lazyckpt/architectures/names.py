@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _NUMBERED = re.compile(r"(?:^|\.)\d+\.")
@@ -56,7 +56,7 @@ DIFFUSION_PREFIXES = {
 """Where a single-file Stable Diffusion checkpoint keeps each component."""
 
 # Siblings that serving engines join into one matrix: those that must be present, and those that may be.
-# A longer set comes before any that it overlaps. These are the sets that llmcompressor uses.
+# A longer set comes before any that it overlaps. All but the last two are llmcompressor's.
 _JOINED = (
     (("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj"), ("g_proj",)),
     (("q_proj", "k_proj", "v_proj", "b_proj", "forget_gate.f_a_proj"), ("g_proj",)),
@@ -70,6 +70,8 @@ _JOINED = (
     (("kv_proj", "gate_proj"), ()),
     (("wkv", "wgate"), ()),
     (("wk", "weights_proj"), ()),
+    (("in_proj_qkv", "in_proj_z"), ()),
+    (("in_proj_b", "in_proj_a"), ()),
 )
 
 
@@ -128,8 +130,34 @@ def head_beside(embedding: str) -> str | None:
     return None
 
 
-def joined_sets(names: Iterable[str]) -> list[list[str]]:
-    """Partitions the names of weights into the sets that a serving engine joins into one matrix."""
+def joined_sets(names: Iterable[str], known: Iterable[Sequence[str]] = ()) -> list[list[str]]:
+    """Partitions the names of weights into the sets that a serving engine may join into one matrix.
+
+    `known` has the last parts of the names of siblings that are joined in this model, besides the usual ones.
+    """
+    sets = _usual_sets(names)
+    if unusual := [leaves for leaves in known if (tuple(leaves), ()) not in _JOINED]:
+        return _merged(sets, unusual)
+    return sets
+
+
+def _merged(sets: list[list[str]], joined: Iterable[Sequence[str]]) -> list[list[str]]:
+    """The partition, made coarse enough that whichever of the `joined` siblings are present lie in one set."""
+    set_of = {name: members for members in sets for name in members}
+    for leaves in joined:
+        endings = tuple(f".{leaf}.weight" for leaf in leaves)
+        by_parent: dict[str, list[str]] = {}
+        for name in [name for name in set_of if name.endswith(endings)]:
+            members = set_of[name]
+            first = by_parent.setdefault(module_of(name).rpartition(".")[0], members)
+            if first is not members:
+                first += members
+                set_of |= dict.fromkeys(members, first)
+                members.clear()
+    return [members for members in sets if members]
+
+
+def _usual_sets(names: Iterable[str]) -> list[list[str]]:
     free = dict.fromkeys(names)
     sets = []
     names_by_leaf: defaultdict[str, list[str]] = defaultdict(list)

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 from lazyckpt.graph.regions import Shape
 
+USUAL_STACKS = ("experts.gate_up_proj", "experts.down_proj")
+
 
 class Shaped(Protocol):
     """A tensor or a weight, of which only the shape matters."""
@@ -25,11 +27,13 @@ class ExpertLayout:
     """Whether a stack is `[experts, in, out]`."""
     methods: tuple[str, ...] | None = None
     """The only values of `quant_method` under which transformers reads single experts; None if it always does."""
+    stacks: tuple[str, str] = USUAL_STACKS
+    """How the names end of the stack of gate and up matrices, and of the stack of down matrices."""
 
     @property
     def single_only_if_quantized(self) -> bool:
-        """Whether a dense model needs stacks, and a quantized one single experts."""
-        return bool(self.methods)
+        """Whether a dense model needs stacks, though a quantized one may have single experts."""
+        return self.methods is not None
 
 
 @dataclass(frozen=True)

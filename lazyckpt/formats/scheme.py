@@ -24,7 +24,10 @@ class Candidate(Dense):
 
 @dataclass(frozen=True)
 class Scheme(ABC):
-    """A format's name and options, as the user gives them. Its fields are the options."""
+    """A format's name and options, as the user gives them. Its fields are the options.
+
+    A keyword-only field is no option: it follows from the model or from the loaders.
+    """
 
     name: ClassVar[str]
     default_roles: ClassVar[tuple[Role, ...]] = LINEAR_ROLES
@@ -34,7 +37,7 @@ class Scheme(ABC):
 
     @classmethod
     def option_names(cls) -> list[str]:
-        return [field.name for field in dataclasses.fields(cls)]
+        return [field.name for field in dataclasses.fields(cls) if not field.kw_only]
 
     @property
     def options(self) -> dict[str, Any]:
@@ -63,6 +66,10 @@ class Scheme(ABC):
 
     def for_component(self, component: Component) -> "Scheme":
         """The scheme to use on this architecture, for a name that stands for several."""
+        return self
+
+    def with_partial_blocks(self) -> "Scheme":
+        """The scheme to use when every loader reads a matrix whose last block is not whole."""
         return self
 
     def obstacle(self, weight: Candidate) -> str | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from lazyckpt.architectures import Role
@@ -10,6 +10,7 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs import nf4
 from lazyckpt.formats.codecs.fp8 import as_block
 from lazyckpt.formats.codecs.nf4_nemo import NemoNf4
+from lazyckpt.formats.codecs.nodes import ragged
 from lazyckpt.formats.conventions import bitsandbytes, deepseek, grok, openai
 from lazyckpt.formats.conventions.bitsandbytes_state import BLOCK_SIZES, is_block_size
 from lazyckpt.formats.conventions.compressed_tensors import convention as compressed_tensors
@@ -33,6 +34,7 @@ class Fp8Scheme(Scheme):
 class Fp8BlockScheme(Scheme):
     name = "fp8-block"
     block_size: Any = 128
+    partial_blocks: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         size = self.block_size
@@ -43,6 +45,19 @@ class Fp8BlockScheme(Scheme):
 
     def make_format(self) -> Format:
         return deepseek.fp8_blocks(self.block_size)
+
+    def with_partial_blocks(self) -> Scheme:
+        return replace(self, partial_blocks=True)
+
+    def obstacle(self, weight: Candidate) -> str | None:
+        if reason := super().obstacle(weight):
+            return reason
+        height, width = self.block_size
+        if self.partial_blocks:  # Activations are quantized in groups as wide as the blocks, which must be whole.
+            return ragged(_inputs(weight), width)
+        if _outputs(weight) % height or _inputs(weight) % width:
+            return f"its shape is ragged in {height}x{width} blocks, which transformers decodes wrongly"
+        return None
 
     def advice(self, unfit: Sequence[Candidate]) -> str | None:
         common = math.gcd(*self.block_size, *(extent for weight in unfit for extent in weight.shape))
@@ -147,9 +162,13 @@ class _Mxfp4StacksScheme(Scheme):
 @dataclass(frozen=True)
 class Nvfp4Scheme(Scheme):
     name = "nvfp4"
+    joined: tuple[tuple[str, ...], ...] = field(default=(), kw_only=True)
 
     def make_format(self) -> Format:
-        return compressed_tensors.NVFP4
+        return compressed_tensors.NVFP4.joining(self.joined)
+
+    def for_component(self, component: Component) -> Scheme:
+        return replace(self, joined=component.served.joined_leaves)
 
     def advice(self, unfit: Sequence[Candidate]) -> str | None:
         return f"{_USE_FP8}."
@@ -244,6 +263,10 @@ def make_scheme(name: str, options: Mapping[str, Any]) -> Scheme:
 def _require_flag(option: str, value: object) -> None:
     if not isinstance(value, bool):
         raise RefusedError(f"{option}: expected True or False, found {value!r}.")
+
+
+def _outputs(matrix: Candidate) -> int:
+    return matrix.shape[1 if matrix.role is Role.CONV1D else 0]
 
 
 def _inputs(matrix: Candidate) -> int:

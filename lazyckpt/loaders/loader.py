@@ -58,6 +58,8 @@ class Loader(ABC):
     """As its makers spell it."""
     is_specialist: ClassVar[bool] = False
     """Whether it has a kind of model to itself. It is then asked about every such model, and about no other."""
+    reads_partial_blocks: ClassVar[bool] = False
+    """Whether a matrix's last block of FP8 rows may be short, as some of DeepSeek's are."""
 
     def __init__(self) -> None:
         # A step judges its result, and the plan then asks again.
@@ -89,6 +91,10 @@ class Loader(ABC):
 
     def components_of(self, model: Model) -> list[Component]:
         return [component for folder, component in model.components.items() if self.reads(component, folder)]
+
+    def refusal_of_dense_experts(self, component: Component, format: Format) -> str | None:
+        """As the target, why a job is refused whose experts it cannot read singly. With None, they stay dense."""
+        return None
 
     def judge(self, model: Model) -> Verdict:
         components = self.components_of(model)

@@ -1,35 +1,142 @@
-"""vLLM."""
+"""vLLM, as `architectures/served.py` describes it. What a particular GPU's kernels demand is not judged."""
 
 from collections.abc import Iterable, Iterator
 
-from lazyckpt.architectures import ExpertLayout
-from lazyckpt.architectures.names import joined_sets
+from lazyckpt.architectures import ExpertLayout, Role, Roles, architecture_of
+from lazyckpt.architectures.experts import is_expert
+from lazyckpt.architectures.names import joined_sets, module_of
+from lazyckpt.architectures.record import USUAL_STACKS
+from lazyckpt.architectures.served import kind_of, quantization_methods
 from lazyckpt.errors import some
+from lazyckpt.formats.conventions.vllm_layers import FOLLOWED_METHODS, layers_of, source_module
+from lazyckpt.formats.scheme import Candidate
+from lazyckpt.graph.dtypes import BYTE_FLOATS
+from lazyckpt.loaders import vllm_quantized
 from lazyckpt.loaders.loader import Loader, Outcome, Problem
 from lazyckpt.model import ROOT, Component, Format
 
 
 class Vllm(Loader):
     name = "vLLM"
+    reads_partial_blocks = True
 
     def reads(self, component: Component, folder: str) -> bool:
         return folder == ROOT and component.setting("model_type") is not None
 
     def reads_single_experts(self, component: Component, layout: ExpertLayout, format: Format) -> bool:
-        return True
+        if component.architecture.interleaves_gate_and_up or format.convention.method not in FOLLOWED_METHODS:
+            return False
+        experts = component.served.experts
+        return experts is None or [layout.gate, layout.up, layout.down] in experts.singles
+
+    def refusal_of_dense_experts(self, component: Component, format: Format) -> str | None:
+        remedy = "Use mxfp4" if component.architecture.packs_whole_stacks else "Choose another format"
+        return (
+            f"The target is vLLM, which does not load this model's experts as lazyckpt would store them in "
+            f"{format.name}. {remedy}, or leave them dense with exclude='experts' (--exclude experts)."
+        )
+
+    def obstacle(self, component: Component, weight: Candidate, format: Format) -> str | None:
+        if format.convention.method not in FOLLOWED_METHODS:
+            return None
+        if is_expert(weight.name):
+            return vllm_quantized.partial_block(weight.shape[0], format)
+        # Whoever includes a head or a tower by name gets it, and is warned.
+        if component.role(weight) is not Role.LINEAR:
+            return None
+        served = component.served
+        source = kind_of(served.renamed(module_of(weight.name)))
+        kind = served.layers_by_source.get(source)
+        if kind is None:
+            return None
+        if not kind.quantizable:
+            return None if vllm_quantized.is_decoded(kind, format) else "vLLM does not quantize this layer"
+        is_last = source == kind.sources[-1]
+        return vllm_quantized.split_block(component, kind, weight.shape[0], format, is_last)
 
     def joined_sets(self, component: Component, names: Iterable[str]) -> list[list[str]]:
-        return joined_sets(names)
+        known, unknown = layers_of(component, [component.weights[name] for name in names])
+        guessed = joined_sets([weight.name for weight in unknown], component.served.joined_leaves)
+        return [[weight.name for weight in layer.weights] for layer in known if layer.kind.quantizable] + guessed
 
     def problems(self, component: Component) -> Iterator[Problem]:
-        yield Problem(Outcome.UNKNOWN, "It is not known whether vLLM serves this model.")
-        if component.quantization_config:
-            yield from _joined_problems(component)
+        served = component.served
+        if served.name is None:
+            yield Problem(Outcome.UNKNOWN, "vLLM registers none of the config's architectures, so it may not serve it.")
+        elif not served.layers:
+            yield Problem(Outcome.UNKNOWN, f"vLLM serves {served.name}, but it is not known how it loads the weights.")
+        entry = component.quantization_config
+        method = entry.get("quant_method")
+        if not entry:
+            yield from _dense_problems(component)
+        elif method is not None and method not in quantization_methods():
+            yield Problem(
+                Outcome.FAILS,
+                f"vLLM does not read the {method} format. For vLLM, use fp8, fp8-block, int8, int4, mxfp4 or nvfp4.",
+            )
+        else:
+            yield from vllm_quantized.problems(component)
+            yield from _expert_problems(component)
 
 
-def _joined_problems(component: Component) -> Iterator[Problem]:
-    formats = {name: weight.format.codec for name, weight in component.quantized.items()}
-    for names in joined_sets(component.weights):
-        if len({formats.get(name) for name in names}) > 1:
-            yield Problem(Outcome.FAILS, f"{some(names, 6)} differ in format, though vLLM joins them into one matrix.")
-            return
+def _dense_problems(component: Component) -> Iterator[Problem]:
+    """These go by stored tensors, so that a plain copy need not sort them into weights."""
+    if codes := [name for name, node in component.tensors.items() if node.dtype in BYTE_FLOATS]:
+        yield Problem(
+            Outcome.FAILS,
+            f"{some(codes, 2)} is FP8 that no quantization_config describes, which vLLM cannot load. For vLLM, "
+            "dequantize it, or use fp8 or fp8-block.",
+        )
+    elif component.served.layers:
+        yield from _expert_problems(component)
+        if unknown := _unknown_modules(component):
+            yield vllm_quantized.unknown_modules(unknown)
+
+
+def _unknown_modules(component: Component) -> list[str]:
+    """One for each kind of module that vLLM was not seen to load or to drop."""
+    served = component.served
+    tensors = component.tensors
+    kinds = kind_of("\n".join(tensors)).split("\n")
+    samples = dict(zip(reversed(kinds), reversed(list(tensors)), strict=False)).values()
+    roles = Roles(architecture_of(component.setting("model_type"), tensors), component.config, samples)
+    unknown = []
+    for name in samples:
+        shape = tensors[name].shape
+        module = source_module(name, len(shape), served.expert_stacks)
+        if module is None or roles.of(name, shape) in (Role.DRAFT, Role.HEAD):
+            continue
+        source = kind_of(served.renamed(module))
+        if source not in served.layers_by_source and source not in served.dropped:
+            unknown.append(module)
+    return sorted(unknown)
+
+
+def _expert_problems(component: Component) -> Iterator[Problem]:
+    """Whether experts are stored in a way that vLLM takes for this model class. One layer's tell."""
+    experts = component.served.experts
+    if experts is None:
+        return
+    tensors = component.tensors
+    if single := next((name for name in tensors if ".experts.0." in name), None):
+        leaf = single.partition(".experts.0.")[2].partition(".")[0]
+        if not any(leaf in names for names in (experts.looked_up_as, *experts.singles)):
+            yield vllm_quantized.unknown_modules([single])
+    gate_up_ending, down_ending = experts.stacks or USUAL_STACKS
+    down = next((name for name in tensors if name.endswith(down_ending) and len(tensors[name].shape) == 3), None)
+    gate_up = down and tensors.get(down.removesuffix(down_ending) + gate_up_ending)
+    if not down or not gate_up:
+        return
+    count, rows, columns = tensors[down].shape
+    is_transposed = gate_up.shape == (count, columns, 2 * rows)
+    if experts.stacks and is_transposed not in experts.transposed:
+        need = "with their last two axes swapped"
+    elif experts.singles and not experts.stacks:
+        need = "as one matrix for each expert"
+    else:
+        return
+    yield Problem(
+        Outcome.FAILS,
+        f"In this model vLLM expects stacks such as {down} {need}. "
+        "Quantizing them with target='vllm' (--target vllm) stores them as it reads them.",
+    )

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, cast
 
-from lazyckpt.architectures import Architecture, Role, Roles, architecture_of
+from lazyckpt.architectures import Architecture, ExpertLayout, Role, Roles, architecture_of
 from lazyckpt.architectures.configs import Config, setting
 from lazyckpt.architectures.experts import experts_module
 from lazyckpt.architectures.modules import Modules
 from lazyckpt.architectures.names import module_of
+from lazyckpt.architectures.served import Served, served_as
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import BFLOAT16, DENSE_FLOATS, DType, find_dtype
 from lazyckpt.graph.node import Node
@@ -164,6 +165,18 @@ class Component:
     def modules(self) -> Modules:
         """What transformers builds for the config."""
         return Modules(self.config)
+
+    @cached_property
+    def served(self) -> Served:
+        return served_as(self.config)
+
+    @property
+    def expert_layout(self) -> ExpertLayout | None:
+        """How stacks match single experts: as transformers reads them if it ever does, else as vLLM does."""
+        layout = self.architecture.experts
+        if layout is not None and layout.methods != ():
+            return layout
+        return self.served.expert_layout or layout
 
     @cached_property
     def roles(self) -> Roles:

@@ -3,7 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 from lazyckpt.architectures.configs import Config
@@ -111,6 +111,10 @@ class Codec(ABC):
         """Partitions the names of weights into those that share a scale, and so must be encoded together."""
         return [[name] for name in names]
 
+    def joining(self, siblings: tuple[tuple[str, ...], ...]) -> "Codec":
+        """An equal codec for a model in which each of these sets of siblings is served as one matrix."""
+        return self
+
     def encoder_view(self, node: Node) -> Node:
         """A dense weight, arranged as the input of the `Joint` that encodes it."""
         return node
@@ -157,6 +161,9 @@ class Format:
     """Whether encoding gives tensors of this very layout."""
     endings: tuple[str, ...] = ("",)
     """A weight's name must end in one of these for readers to recognise its tensors."""
+
+    def joining(self, siblings: tuple[tuple[str, ...], ...]) -> "Format":
+        return replace(self, codec=self.codec.joining(siblings))
 
     def encode(self, weights: Sequence[Dense]) -> Iterator[Quantized]:
         for weight, parts in zip(weights, self.codec.encode(weights), strict=True):

@@ -29,6 +29,9 @@ class Choice:
         self._selection = selection
         self._fake = not loaders
         self._loaders = _concerned(component, loaders)
+        self._target = loaders[0] if len(loaders) == 1 else None
+        if self._target and self._target.reads_partial_blocks:
+            self.scheme = self.scheme.with_partial_blocks()
         _refuse_quantized(component, selection)
         for weight in component.dense.values():
             if len(weight.node.shape) >= 2 and weight.node.dtype in DENSE_FLOATS:
@@ -105,6 +108,10 @@ class Choice:
             return "it is a stack of fused experts, in a layout that cannot be told from its name and shape"
         for loader in self._loaders:
             if not loader.reads_single_experts(self._component, stack.layout, self.scheme.format):
+                if loader is self._target and (
+                    why := loader.refusal_of_dense_experts(self._component, self.scheme.format)
+                ):
+                    raise RefusedError(why)
                 return (
                     f"it is a stack of fused experts, and for this model {loader.name} cannot read those in "
                     f"{self.scheme.name}"
@@ -116,7 +123,7 @@ class Choice:
 
     def _split(self, weight: Dense) -> experts.Stack | None:
         component = self._component
-        return experts.split(weight.name, weight.node, component.architecture.experts, component.weights)
+        return experts.split(weight.name, weight.node, component.expert_layout, component.weights)
 
     def _obstacle(self, weight: Candidate) -> str | None:
         if weight.node.dtype not in KERNEL_FLOATS:

@@ -1,12 +1,13 @@
 """`dequantize`: decoding each weight in whatever format it has."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lazyckpt.architectures import experts
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.graph.dtypes import BYTE_FLOATS, FLOAT32, DType, parse_float_dtype
+from lazyckpt.graph.node import Node
 from lazyckpt.loaders.check import cautions
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.transforms.patterns import Patterns, as_list, names_of, select
@@ -109,7 +110,18 @@ class _Decoding:
             self.actions[name] = "dropped with the quantization config"
 
     def _fuse_experts(self) -> None:
-        layout = self._component.architecture.experts
-        if layout and layout.single_only_if_quantized:
-            tensors = {name: weight.node for name, weight in self.weights.items() if isinstance(weight, Dense)}
-            self.weights = {name: Dense(name, node) for name, node in experts.fused(tensors, layout).items()}
+        layout = self._component.expert_layout
+        architecture = self._component.architecture
+        if not layout or not layout.single_only_if_quantized or architecture.interleaves_gate_and_up:
+            return
+        tensors = {name: weight.node for name, weight in self.weights.items() if isinstance(weight, Dense)}
+        fused = experts.fused(tensors, layout)
+        # transformers turns such a stack only if its shape shows the need, so it would misread a square one.
+        is_turned_on_loading = layout.transposed and not architecture.stacks_inputs_first
+        if is_turned_on_loading and any(node.shape[1] == node.shape[2] for node in _new(fused, tensors)):
+            return
+        self.weights = {name: Dense(name, node) for name, node in fused.items()}
+
+
+def _new(after: Mapping[str, Node], before: Mapping[str, Node]) -> list[Node]:
+    return [node for name, node in after.items() if name not in before]

@@ -61,17 +61,26 @@ def _sides(model: Model) -> dict[str, _Side]:
 
 
 def _split_stacks(model: Model, sides: dict[str, _Side], others: Mapping[str, _Side]) -> None:
-    """Fused experts are compared one by one where the other side stores them so."""
+    """Fused experts are compared one by one where the other side stores them so, or in the other orientation."""
     for folder, component in model.components.items():
         for name, weight in component.dense.items():
-            if key_of(folder, name) in others:
+            other = others.get(key_of(folder, name))
+            if other is not None and not _is_transpose(other.weight, weight):
                 continue
-            stack = experts.split(name, weight.node, component.architecture.experts, component.weights)
-            if stack is None or key_of(folder, next(iter(stack.matrices))) not in others:
+            stack = experts.split(name, weight.node, component.expert_layout, component.weights)
+            if stack is None or (other is None and key_of(folder, next(iter(stack.matrices))) not in others):
                 continue
             del sides[key_of(folder, name)]
             for matrix_name, matrix in stack.matrices.items():
                 sides[key_of(folder, matrix_name)] = _Side(Dense(matrix_name, matrix), weight.dtype)
+
+
+def _is_transpose(weight: Weight, of: Dense) -> bool:
+    """Whether the two could be one dense stack, in its two orientations."""
+    if weight.shape == of.shape or len(of.shape) != 3 or not isinstance(weight, Dense):
+        return False
+    count, rows, columns = of.shape
+    return weight.shape == (count, columns, rows)
 
 
 def _flat(key: str, side: _Side, other: _Side) -> Node:

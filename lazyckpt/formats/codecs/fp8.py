@@ -65,14 +65,6 @@ class Fp8(Codec):
             return _EncodeRowsMultiplied(weight.name, weight.node)
         return _EncodeRows(weight.name, weight.node)
 
-    def obstacle(self, shape: Shape) -> str | None:
-        if self.block is None or len(shape) != 2:
-            return super().obstacle(shape)
-        height, width = self.block
-        if shape[0] % height or shape[1] % width:
-            return f"its shape is ragged in {height}x{width} blocks, which transformers decodes wrongly"
-        return None
-
 
 class _Encode(Encoder):
     """Codes, and a float32 scale for each grain, which is a row unless a subclass says otherwise."""

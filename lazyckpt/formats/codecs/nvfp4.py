@@ -5,7 +5,7 @@ The scales are chosen as `generate_gparam` and `calculate_qparams` of compressed
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -31,6 +31,8 @@ class Nvfp4(Codec):
 
     divides: bool = True
     """Whether the scales are divided by the global one. Encoding always makes them so."""
+    joined: tuple[tuple[str, ...], ...] = field(default=(), compare=False)
+    """The siblings that share a global scale in the model at hand, besides those that do in any."""
 
     def decode(self, weight: Quantized, dtype: DType) -> Node:
         codes, scales, global_scale = weight.parts
@@ -54,7 +56,10 @@ class Nvfp4(Codec):
 
     def scale_sets(self, names: Iterable[str]) -> list[list[str]]:
         """Serving engines join these weights into one matrix, and keep one global scale for it."""
-        return joined_sets(names)
+        return joined_sets(names, self.joined)
+
+    def joining(self, siblings: tuple[tuple[str, ...], ...]) -> Codec:
+        return replace(self, joined=siblings)
 
 
 @functools.lru_cache(maxsize=256)  # Weights of one shape share the tuple.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from lazyckpt.architectures.names import module_of
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.conventions import skip_lists
+from lazyckpt.formats.conventions.vllm_layers import with_names_for_vllm
 from lazyckpt.model import Change, Config, Convention, Quantized
 
 
@@ -17,12 +18,14 @@ class BaseConvention(Convention):
 
     def describe(self, change: Change) -> Config:
         if not change.added:
-            return self.mended(change)
+            mended = self.mended(change)
+            is_unchanged = mended == change.before.quantization_config
+            return mended if is_unchanged else with_names_for_vllm(mended, change.after)
         if earlier := earlier_weights(change):
             _refuse_split_scales(earlier, change)
             if not self.can_share_config(change):
                 raise _cannot_mix(earlier, change.added[0])
-        return self.entry(change)
+        return with_names_for_vllm(self.entry(change), change.after)
 
     def entry(self, change: Change) -> Config:
         """A config for all weights that are quantized after the change."""

@@ -13,13 +13,14 @@ PATTERN_MARK = "re:"
 _KEYS_BY_METHOD = {"compressed-tensors": "ignore", "modelopt": "ignore", "bitsandbytes": "llm_int8_skip_modules"}
 
 
-def _key_of(entry: Config) -> str:
+def key_of(entry: Config) -> str:
+    """The key under which a quantization config has its skip list."""
     usual = "ignored_layers" if "ignored_layers" in entry else "modules_to_not_convert"
     return _KEYS_BY_METHOD.get(str(entry.get("quant_method")), usual)
 
 
 def without_skip_list(entry: Config) -> Config:
-    return {key: value for key, value in entry.items() if key != _key_of(entry)}
+    return {key: value for key, value in entry.items() if key != key_of(entry)}
 
 
 def names_in(section: Config, key: str) -> list[str]:
@@ -83,7 +84,7 @@ def mended(change: Change) -> Config:
     renamed = renamed_modules(change)
     if not entry or not (renamed or _has_new_dense_weight(change)):
         return entry
-    key = _key_of(entry)
+    key = key_of(entry)
     quantized = [module_of(name) for name in change.after.quantized]
     listed = [renamed.get(name, name) for name in names_in(entry, key)]
     listed = _sparing(listed, set(quantized).intersection(renamed.values()))

@@ -15,6 +15,7 @@ _DEQUANTIZE = "Call dequantize (--dequantize) first, and quantize again after th
 class Requantizer:
     def __init__(self, component: Component) -> None:
         self._quantized = component.quantized
+        self._joined = component.served.joined_leaves
         self._own_dtype = component.own_dtype()
         self._decoded: dict[str, Node] = {}
         self._working_dtypes: dict[Hashable, DType] = {}
@@ -31,7 +32,8 @@ class Requantizer:
 
     def encode(self, changed: Mapping[str, Node], findings_key: str) -> Iterator[Quantized]:
         """The changed weights, and those that share a scale with one of them."""
-        for format in dict.fromkeys(self._quantized[name].format for name in changed):
+        for stored_format in dict.fromkeys(self._quantized[name].format for name in changed):
+            format = stored_format.joining(self._joined)
             members = [name for name, weight in self._quantized.items() if weight.format == format]
             for names in format.codec.scale_sets(members):
                 if not changed.keys().isdisjoint(names):

@@ -1,0 +1,168 @@
+"""How vLLM serves each model class, from `vllm.json`, which `python -m tools.vllm_table` writes.
+
+The table speaks of *kinds* of module: a name as vLLM renames it, with `#` in place of each number.
+"""
+
+import functools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from lazyckpt.architectures.configs import Config
+from lazyckpt.architectures.record import ExpertLayout
+
+TABLE = Path(__file__).with_name("vllm.json")
+LINEAR = "Linear"
+EXPERTS = "RoutedExperts"
+
+_NUMBER = re.compile(r"(?<![^.\n])[0-9]+(?![^.\n])")
+
+
+def kind_of(name: str) -> str:
+    """The name with `#` for each number. It may also be many names, one on each line."""
+    return _NUMBER.sub("#", name)
+
+
+def numbered_as(kind: str, name: str) -> str:
+    """The module of that kind that has the numbers in `name`."""
+    for number in _NUMBER.findall(name):
+        kind = kind.replace("#", number, 1)
+    return kind
+
+
+class Rename(NamedTuple):
+    """One rule of a `WeightsMapper`."""
+
+    where: Literal["pattern", "part", "prefix", "suffix"]
+    old: str
+    new: str
+
+    def apply(self, name: str) -> str:
+        if self.where == "pattern":
+            return re.sub(self.old, self.new, name)
+        if self.where == "suffix":
+            return name.removesuffix(self.old) + self.new if name.endswith(self.old) else name
+        if self.where == "prefix" and not name.startswith(self.old):
+            return name
+        return name.replace(self.old, self.new, 1)
+
+
+@dataclass(frozen=True)
+class LayerKind:
+    """A layer of vLLM's model, and the stored modules that fill it."""
+
+    name: str
+    """What vLLM calls it when it looks in the quantization config."""
+    sources: Sequence[str]
+    """In the order of their rows. For experts, the one module that holds them all."""
+    layer_class: str = LINEAR
+    quantizable: bool = True
+    """Whether vLLM looks in the quantization config at all."""
+    stray: Literal["fails", "ignored", "decoded"] = "fails"
+    """What becomes of a tensor that the layer has no parameter for. `decoded` holds only for FP8 in blocks."""
+    splits_source: bool = False
+    """Whether its one source is really several matrices, such as a fused query, key and value."""
+
+
+@dataclass(frozen=True)
+class ServedExperts:
+    looked_up_as: Sequence[str]
+    """The names of an expert's matrices that vLLM seeks in the quantization config."""
+    singles: Sequence[Sequence[str]] = ()
+    """The names of the gate, up and down matrices under which single experts load, the usual ones first."""
+    stacks: Sequence[str] = ()
+    """How the names of the two stacks end, where stacks load."""
+    transposed: Sequence[bool] = ()
+    """The orientations in which they load, the usual one first."""
+
+
+@dataclass(frozen=True)
+class Served:
+    """One model class. The defaults serve for one that vLLM does not register."""
+
+    name: str | None = None
+    renames: Sequence[Rename] = ()
+    joins: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Its `packed_modules_mapping`: the names under which a joined layer's parts are sought in the config."""
+    layers: Sequence[LayerKind] = ()
+    """Empty unless a tiny model of the class was loaded."""
+    dropped: Sequence[str] = ()
+    """The kinds of module that vLLM does not load."""
+    experts: ServedExperts | None = None
+
+    def renamed(self, name: str) -> str:
+        for rename in self.renames:
+            name = rename.apply(name)
+        return name
+
+    @cached_property
+    def layers_by_source(self) -> Mapping[str, LayerKind]:
+        return {source: layer for layer in self.layers for source in layer.sources}
+
+    @cached_property
+    def joined_leaves(self) -> tuple[tuple[str, ...], ...]:
+        """The last parts of the names of each set of siblings that is joined into one matrix."""
+        sets = [layer.sources for layer in self.layers] or list(self.joins.values())
+        leaves = [tuple(name.rpartition(".")[2] for name in names) for names in sets if len(names) > 1]
+        if self.experts:
+            leaves += [tuple(names[:2]) for names in self.experts.singles]
+        return tuple(dict.fromkeys(leaves))
+
+    @property
+    def expert_stacks(self) -> Sequence[str]:
+        return self.experts.stacks if self.experts else ()
+
+    @cached_property
+    def expert_layout(self) -> ExpertLayout | None:
+        """None unless stacks and single experts were seen to give vLLM the same model."""
+        experts = self.experts
+        if experts is None or not experts.singles or not experts.stacks:
+            return None
+        gate, up, down = experts.singles[0]
+        gate_up_stack, down_stack = experts.stacks
+        return ExpertLayout(gate, up, down, experts.transposed[0], methods=(), stacks=(gate_up_stack, down_stack))
+
+
+def served_as(config: Config | None) -> Served:
+    """The first of the config's classes that vLLM registers."""
+    classes = (config or {}).get("architectures")
+    for name in classes if isinstance(classes, list) else ():
+        if isinstance(name, str) and (served := _served(name)):
+            return served
+    return Served()
+
+
+@functools.cache
+def quantization_methods() -> Sequence[str]:
+    """The values of `quant_method` that vLLM knows."""
+    methods: list[str] = _entry("quantization methods")
+    return methods
+
+
+@functools.lru_cache(maxsize=32)
+def _served(name: str) -> Served | None:
+    record = _entry(name)
+    if isinstance(record, str):  # It is the same as that of another class.
+        record = _entry(record)
+    return served_from(name, record) if isinstance(record, dict) else None
+
+
+def served_from(name: str, record: Config) -> Served:
+    return Served(
+        name,
+        [Rename(*rule) for rule in record.get("renames", ())],
+        record.get("joins", {}),
+        [LayerKind(**{"sources": [layer["name"]], **layer}) for layer in record.get("layers", ())],
+        record.get("dropped", ()),
+        ServedExperts(**record["experts"]) if "experts" in record else None,
+    )
+
+
+def _entry(key: str) -> Any:
+    """Parses one value of the table, whose outermost keys each start a line."""
+    _, found, rest = TABLE.read_text(encoding="utf-8").partition(f"\n{json.dumps(key)}: ")
+    return json.JSONDecoder().raw_decode(rest)[0] if found else None

@@ -1,0 +1,183 @@
+"""Quantizes tiny models, loads each output in vLLM, and holds `check` and the warnings to what vLLM did.
+
+`python -m tests.loaders.vllm.sweep [--json FILE] [MODEL ...]` runs all of it, and exits 1 on any fault.
+"""
+
+import argparse
+import hashlib
+import json
+import shutil
+import sys
+import tempfile
+import warnings
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from lazyckpt import Checkpoint, RefusedError
+from tests.loaders.vllm.models import MODELS, write_model
+from tests.loaders.vllm.process import VllmProcess
+from tests.support import read_files
+
+FORMATS = ("fp8", "fp8-block", "int4", "int8", "mxfp4", "nvfp4")
+TARGETS = (None, "vllm")
+_QUIETLY = {"overwrite": True, "threads": 1, "progress": False}
+
+
+def _step(format, **options):
+    return {"format": format, **options}
+
+
+# A job is a list of steps, each the arguments of one call of `quantize`.
+JOBS = {format: [_step(format)] for format in (*FORMATS, "nf4", "fp8-grok")}
+JOBS["int4 asymmetric"] = [_step("int4", asymmetric=True)]
+JOBS["fp8 and nvfp4"] = [_step("fp8", include="self_attn"), _step("nvfp4", include="mlp")]
+JOBS["fp8 and nvfp4 experts"] = [_step("fp8", include="self_attn"), _step("nvfp4", include="experts")]
+JOBS["fp8 and int4 experts"] = [_step("fp8", include="self_attn"), _step("int4", include="experts")]
+_CHOICES = {
+    "but layer 0": {"exclude": "*.layers.0.*"},
+    "but v_proj": {"exclude": "v_proj"},
+    "but down_proj": {"exclude": "down_proj"},
+    "but one expert": {"exclude": "*.experts.1.*"},
+    "but experts": {"exclude": "experts"},
+    "of experts": {"include": "experts"},
+    "with lm_head": {"include": ["*_proj*", "lm_head"]},
+}
+JOBS |= {f"{format} {label}": [_step(format, **choice)] for format in FORMATS for label, choice in _CHOICES.items()}
+
+
+def _partial(*choices):
+    return [f"{format} {choice}" for choice in choices for format in ("fp8", "fp8-block", "nvfp4")]
+
+
+# Besides the six formats.
+_FURTHER_JOBS = {
+    "llama": [
+        *_partial("but layer 0", "but v_proj", "with lm_head"),
+        *("fp8 and nvfp4", "int4 asymmetric", "nf4", "fp8-grok"),
+    ],
+    "qwen3_moe": [
+        *_partial("but layer 0", "but down_proj", "but one expert", "but experts", "of experts"),
+        "fp8 and nvfp4 experts",
+    ],
+    "mixtral": [*_partial("but layer 0"), "fp8 and int4 experts"],
+    "deepseek_v3": _partial("but layer 0", "but one expert", "with lm_head"),
+    "qwen3_vl": _partial("but layer 0"),
+    "gemma3": ["fp8 and nvfp4"],
+    "gemma4_moe": [*_partial("but layer 0"), "fp8 and int4 experts"],
+    "llama4": _partial("but layer 0"),
+    "gpt_oss": [*_partial("but experts"), "mxfp4 but layer 0"],
+}
+
+
+def jobs_of(model):
+    return [*FORMATS, *_FURTHER_JOBS.get(model, ())]
+
+
+@dataclass
+class Result:
+    model: str
+    model_type: str
+    format: str
+    """The name of the job."""
+    target: str | None
+    outcome: str = "refused"
+    """What vLLM did, in the words of `check`."""
+    cause: str = ""
+    said: str | None = None
+    """What `check` said of the saved output."""
+    warnings: list[str] = field(default_factory=list)
+    quantized: list[str] = field(default_factory=list)
+    """The weights that vLLM holds quantized."""
+    has_experts: bool = False
+
+    @property
+    def fault(self):
+        """What is wrong with lazyckpt here, if anything."""
+        if self.outcome == "refused":
+            return None if "vLLM" in self.cause else "it was refused without naming vLLM"
+        if self.said != self.outcome:
+            return f"check says that it {self.said}"
+        if self.outcome != "loads" and self.target:
+            return "the target does not read it"
+        if self.outcome != "loads" and not any("vLLM" in text for text in self.warnings):
+            return "no warning names vLLM"
+        wants_experts = self.has_experts and self.target and self.format in FORMATS
+        if wants_experts and not any(name.endswith("w13_weight") for name in self.quantized):
+            return "its experts are dense"
+        return None
+
+
+class Sweep:
+    def __init__(self, vllm, scratch):
+        self._vllm = vllm
+        self._scratch = Path(scratch)
+        self._seen = {}
+
+    def source(self, model):
+        folder = self._scratch / model
+        return folder if folder.exists() else write_model(model, folder)
+
+    def run(self, model, job, target=None):
+        """What lazyckpt said and what vLLM did, for one job on one model."""
+        checkpoint = Checkpoint.open(self.source(model))
+        has_experts = any("experts" in name or "sparse_moe" in name for name in checkpoint)
+        result = Result(model, MODELS[model][0], job, target, has_experts=has_experts)
+        output = self._scratch / "output"
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            try:
+                for step in JOBS[job]:
+                    checkpoint = checkpoint.quantize(**step, target=target)
+                checkpoint.save(output, **_QUIETLY)
+            except RefusedError as error:
+                result.cause = str(error)
+                return result
+        result.warnings = [str(warning.message) for warning in caught]
+        result.said = Checkpoint.open(output).check(target="vllm").loaders["vllm"]
+        loaded = self.load(output, model)
+        result.outcome = loaded["outcome"]
+        result.cause = loaded["cause"]
+        result.quantized = loaded["quantized"]
+        return result
+
+    def load(self, folder, model):
+        """What vLLM does with a folder that was made from that model. Equal folders are loaded once."""
+        digest = hashlib.sha256()
+        for name, content in sorted(read_files(folder).items()):
+            if name != "lazyckpt.json":
+                digest.update(content)
+        key = digest.digest()
+        if key not in self._seen:
+            decoded = self._scratch / "decoded"
+            with warnings.catch_warnings(action="ignore"):
+                Checkpoint.open(folder).dequantize("bfloat16").save(decoded, **_QUIETLY)
+            self._seen[key] = self._vllm.call(
+                "tests.loaders.vllm.oracle", "outcome", folder, decoded, self.source(model)
+            )
+            shutil.rmtree(decoded)
+        return self._seen[key]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of: {', '.join(MODELS)}")
+    parser.add_argument("--json", type=Path, help="where to write the outcomes")
+    arguments = parser.parse_args()
+    results = []
+    with VllmProcess() as vllm, tempfile.TemporaryDirectory() as scratch:
+        sweep = Sweep(vllm, scratch)
+        for model in arguments.models or MODELS:
+            for job in jobs_of(model):
+                for target in TARGETS:
+                    result = sweep.run(model, job, target)
+                    results.append(result)
+                    fault = f" FAULT: {result.fault}." if result.fault else ""
+                    print(f"{model}, {job}, target {target}: {result.outcome}.{fault} {result.cause}", flush=True)
+    if arguments.json:
+        arguments.json.write_text(json.dumps([asdict(result) for result in results], indent=1))
+    faults = sum(result.fault is not None for result in results)
+    print(f"{len(results)} jobs, {faults} faults")
+    return 1 if faults else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
