@@ -49,7 +49,7 @@ def declared(name):
 
 def learned(folder):
     """The record of the class of the tiny dense model in `folder`."""
-    tensors = read_tensors(folder)
+    tensors = dict(sorted(read_tensors(folder).items()))
     asked = {}
     mappers = []
     ask = CompressedTensorsConfig.get_quant_method
@@ -130,9 +130,7 @@ class _Study:
             if layers.keys().isdisjoint(sources) and (described := self._described(path, layer, modules, sources)):
                 layers |= dict.fromkeys(sources, described)
                 if isinstance(layer, RoutedExperts) and "experts" not in record:
-                    record["experts"] = learn_experts(
-                        layer, modules[0], self._modules[modules[0]], self._tensors, self._load
-                    )
+                    record["experts"] = learn_experts(layer, modules[0], self._tensors, self._load)
         landed = {kind_of(self._served.renamed(module)) for modules in landings.values() for module in modules}
         kinds = {kind_of(self._served.renamed(module)) for module in self._modules}
         record["layers"] = list({id(layer): layer for _, layer in sorted(layers.items())}.values())
@@ -140,7 +138,7 @@ class _Study:
         return record
 
     def _load(self, tensors):
-        self._model.load_weights((name, tensors[name].clone()) for name in sorted(tensors))
+        self._model.load_weights((name, tensor.clone()) for name, tensor in tensors.items())
 
     def _landings(self):
         """For each of vLLM's layers, the stored modules that fill it, in the order of their rows."""
@@ -198,7 +196,7 @@ class _Study:
             f"{names[0]}_scale_inv": torch.full((-(-rows // 128), -(-columns // 128)), 3.0),
         }
         try:
-            self._load(self._tensors | blocks)
+            self._load(dict(sorted((self._tensors | blocks).items())))
         except Exception:
             return False
         return any(bool((parameter == 3).any()) for parameter in layer.parameters(recurse=False))

@@ -78,6 +78,8 @@ class ServedExperts:
     """How the names of the two stacks end, where stacks load."""
     transposed: Sequence[bool] = ()
     """The orientations in which they load, the usual one first."""
+    mixes: bool = True
+    """Whether single experts still load after a stack has."""
 
 
 @dataclass(frozen=True)

@@ -127,6 +127,12 @@ def _expert_problems(component: Component) -> Iterator[Problem]:
     gate_up = down and tensors.get(down.removesuffix(down_ending) + gate_up_ending)
     if not down or not gate_up:
         return
+    if single and not experts.mixes:
+        yield Problem(
+            Outcome.FAILS,
+            f"Once vLLM has read a stack such as {down}, it fails on this model's single experts. Quantize the "
+            "experts of every layer.",
+        )
     count, rows, columns = tensors[down].shape
     is_transposed = gate_up.shape == (count, columns, 2 * rows)
     if experts.stacks and is_transposed not in experts.transposed:

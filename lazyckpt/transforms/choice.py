@@ -25,6 +25,7 @@ class Choice:
         self.unfit: list[Candidate] = []
         """Those that were asked for, but that the format or its loaders cannot take."""
         self.left_alone: dict[str, str] = {}
+        self._target_advice: str | None = None
         self._component = component
         self._selection = selection
         self._fake = not loaders
@@ -47,6 +48,8 @@ class Choice:
     @property
     def advice(self) -> str | None:
         """What would hold the weights that are unfit."""
+        if self._target_advice:
+            return self._target_advice
         first = self.unfit[0]
         if first.role is Role.CONV1D and not self._fake and self.scheme.loader_obstacle(first):
             return "Use nf4, whose loader reads Conv1D layers, or fake_quantize."
@@ -106,20 +109,29 @@ class Choice:
         stack = self._split(weight)
         if stack is None:
             return "it is a stack of fused experts, in a layout that cannot be told from its name and shape"
-        for loader in self._loaders:
-            if not loader.reads_single_experts(self._component, stack.layout, self.scheme.format):
-                if loader is self._target and (
-                    why := loader.refusal_of_dense_experts(self._component, self.scheme.format)
-                ):
-                    raise RefusedError(why)
-                return (
-                    f"it is a stack of fused experts, and for this model {loader.name} cannot read those in "
-                    f"{self.scheme.name}"
-                )
+        if reason := self._obstacle_to_splitting(stack):
+            return reason
         if reason := self._obstacle(Candidate(*next(iter(stack.matrices.items())))):
             return f"for each of its experts, {reason}"
         self.stacks.append(stack)
         return None
+
+    def _obstacle_to_splitting(self, stack: experts.Stack) -> str | None:
+        component = self._component
+        format = self.scheme.format
+        readers = [loader for loader in self._loaders if loader.reads_single_experts(component, stack.layout, format)]
+        objector = next((loader for loader in self._loaders if loader not in readers), None)
+        if objector is None:
+            return None
+        if objector is self._target and (refusal := objector.refusal_of_dense_experts(component, format)):
+            raise RefusedError(refusal)
+        if readers and component.served.expert_layout:
+            target = readers[0].target
+            self._target_advice = f"For {readers[0].name} alone, target='{target}' (--target {target}) quantizes them."
+        return (
+            f"it is a stack of fused experts, and for this model {objector.name} cannot read those in "
+            f"{self.scheme.name}"
+        )
 
     def _split(self, weight: Dense) -> experts.Stack | None:
         component = self._component
