@@ -60,7 +60,7 @@ def default_config(model_type: str) -> Any:
 def tiny_config(model_type: str) -> Any:
     default = default_config(model_type)
     settings = _shrunk(default.to_dict())
-    return default.from_dict(_overridden(settings, OVERRIDES.get(model_type, {})))
+    return default.from_dict(overridden(settings, OVERRIDES.get(model_type, {})))
 
 
 def completed_config(model_type: str) -> Any:
@@ -107,11 +107,11 @@ def _shrunk_list(key: str, values: list[Any], depth: int | None) -> list[Any] | 
     return [distinct[layer * len(distinct) // DEPTH] for layer in range(DEPTH)]
 
 
-def _overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(settings)
     for key, value in overrides.items():
         is_section = key.endswith("config") and settings.get(key)
-        merged[key] = _overridden(settings[key], value) if is_section else value
+        merged[key] = overridden(settings[key], value) if is_section else value
     return merged
 
 

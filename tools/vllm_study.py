@@ -9,7 +9,8 @@ from unittest.mock import patch
 
 import torch
 
-from lazyckpt.architectures.served import EXPERTS, LINEAR, kind_of, numbered_as, served_from
+from lazyckpt.architectures.names import kind_of, numbered_as
+from lazyckpt.architectures.served import EXPERTS, LINEAR, served_from
 from lazyckpt.formats.conventions.vllm_layers import source_module
 from tests.loaders.vllm import on_cpu
 from tests.support import read_config, read_tensors

@@ -19,10 +19,21 @@ from lazyckpt.architectures.served import TABLE
 from tests.loaders.vllm.models import MODELS, store_as_on_the_hub, write_model
 from tests.loaders.vllm.process import VllmProcess
 from tests.support import read_config
-from tools.transformers_models import on_meta, silence, tiny_config
+from tools.transformers_models import on_meta, overridden, silence, tiny_config
 
 _STUDY = "tools.vllm_study"
 _MOST_PARAMETERS = 30_000_000
+# What published configs state and vLLM reads, but transformers' defaults leave out or contradict.
+_PUBLISHED_SETTINGS: dict[str, dict] = {
+    "AfmoeForCausalLM": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
+    "DeepseekV32ForCausalLM": {"first_k_dense_replace": 1},
+    "FalconForCausalLM": {"num_kv_heads": 1},
+    "Glm4MoeLiteForCausalLM": {"first_k_dense_replace": 1},
+    "Glm4vMoeForConditionalGeneration": {"text_config": {"head_dim": 32}},
+    "HYV3ForCausalLM": {"first_k_dense_replace": 1},
+    "Llama4ForConditionalGeneration": {"text_config": {"interleave_moe_layer_step": 2}},
+    "MiniMaxM2ForCausalLM": {"rotary_dim": 32},
+}
 
 
 def learn(vllm: VllmProcess, folders: Iterable[Path]) -> dict[str, dict]:
@@ -56,6 +67,8 @@ def _write_shrunk(name: str, folder: Path) -> Path:
         raise ValueError(f"it still has {size} parameters")
     torch.manual_seed(0)
     model_class(config).bfloat16().save_pretrained(folder)
+    settings = overridden(read_config(folder), _PUBLISHED_SETTINGS.get(name, {}))
+    (folder / "config.json").write_text(json.dumps(settings))
     store_as_on_the_hub(folder)
     return folder
 

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+_NUMBER = re.compile(r"(?<![^.\n])\d+(?![^.\n])")
 _NUMBERED = re.compile(r"(?:^|\.)\d+\.")
 
 # Leading parts that transformers adds, drops or reorders between a file and its model.
@@ -80,8 +80,15 @@ def module_of(name: str) -> str:
 
 
 def kind_of(name: str) -> str:
-    """The name with `*` for the number of each layer and expert."""
+    """The name with `*` for the number of each layer and expert. It may also be many names, one on each line."""
     return _NUMBER.sub("*", name)
+
+
+def numbered_as(kind: str, name: str) -> str:
+    """The module of that kind that has the numbers in `name`."""
+    for number in _NUMBER.findall(name):
+        kind = kind.replace("*", number, 1)
+    return kind
 
 
 def ancestors_of(module: str) -> list[str]:

@@ -1,6 +1,6 @@
 """How vLLM serves each model class, from `vllm.json`, which `python -m tools.vllm_table` writes.
 
-The table speaks of *kinds* of module: a name as vLLM renames it, with `#` in place of each number.
+The table speaks of *kinds* of module: a name as vLLM renames it, with `*` in place of each number.
 """
 
 import functools
@@ -18,20 +18,6 @@ from lazyckpt.architectures.record import ExpertLayout
 TABLE = Path(__file__).with_name("vllm.json")
 LINEAR = "Linear"
 EXPERTS = "RoutedExperts"
-
-_NUMBER = re.compile(r"(?<![^.\n])[0-9]+(?![^.\n])")
-
-
-def kind_of(name: str) -> str:
-    """The name with `#` for each number. It may also be many names, one on each line."""
-    return _NUMBER.sub("#", name)
-
-
-def numbered_as(kind: str, name: str) -> str:
-    """The module of that kind that has the numbers in `name`."""
-    for number in _NUMBER.findall(name):
-        kind = kind.replace("#", number, 1)
-    return kind
 
 
 class Rename(NamedTuple):

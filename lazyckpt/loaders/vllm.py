@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 
 from lazyckpt.architectures import ExpertLayout, Role, Roles, architecture_of
 from lazyckpt.architectures.experts import is_expert
-from lazyckpt.architectures.names import joined_sets, module_of
+from lazyckpt.architectures.names import joined_sets, kind_of, module_of
 from lazyckpt.architectures.record import USUAL_STACKS
-from lazyckpt.architectures.served import kind_of, quantization_methods
+from lazyckpt.architectures.served import quantization_methods
 from lazyckpt.errors import some
 from lazyckpt.formats.conventions.vllm_layers import FOLLOWED_METHODS, layers_of, source_module
 from lazyckpt.formats.scheme import Candidate

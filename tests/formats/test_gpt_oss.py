@@ -127,7 +127,7 @@ def test_what_the_config_cannot_express_is_refused(tiny):
         Checkpoint.open(tiny).quantize("mxfp4", include="q_proj")
     with pytest.raises(RefusedError, match=r"one config cannot describe"):
         Checkpoint.open(tiny).quantize("mxfp4").quantize("fp8", include="q_proj")
-    with pytest.raises(RefusedError, match="loader cannot read those in nvfp4"):
+    with pytest.raises(RefusedError, match="transformers cannot read those in nvfp4"):
         Checkpoint.open(tiny).quantize("nvfp4", include="experts")
 
 

@@ -95,7 +95,7 @@ def test_joined_weights_cannot_get_separate_global_scales_and_unlike_formats_are
     first = Checkpoint.open(llama).quantize("nvfp4", include="gate_proj")
     with pytest.raises(RefusedError, match="share one nvfp4 scale"):
         first.quantize("nvfp4", include="up_proj")
-    with pytest.warns(LazyCkptWarning, match="joins them into one matrix"):
+    with pytest.warns(LazyCkptWarning, match="vLLM joins .* into one matrix"):
         first.quantize("fp8", include="up_proj")
 
 

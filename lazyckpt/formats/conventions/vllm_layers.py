@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lazyckpt.architectures.experts import holder_of
-from lazyckpt.architectures.names import module_of
-from lazyckpt.architectures.served import EXPERTS, LayerKind, Rename, Served, kind_of, numbered_as
+from lazyckpt.architectures.names import ending_of, kind_of, module_of, numbered_as
+from lazyckpt.architectures.served import EXPERTS, LayerKind, Rename, Served
 from lazyckpt.errors import RefusedError
 from lazyckpt.formats.conventions.skip_lists import PATTERN_MARK, key_of, names_in
 from lazyckpt.model import Component, Config, Dense, Weight
@@ -201,14 +201,26 @@ def _renamed_pattern(pattern: str, rename: Rename) -> str:
 
 def with_names_for_vllm(entry: Config, component: Component) -> Config:
     """Adds to the skip list the names that vLLM seeks for dense layers, where it would not find them otherwise."""
-    if entry.get("quant_method") not in FOLLOWED_METHODS or not component.served.layers:
+    if entry.get("quant_method") not in FOLLOWED_METHODS or component.served.name is None:
         return entry
     reading = Reading(component.served, entry)
-    missing = []
-    for layer in layers_of(component, component.weights.values()).known:
+    known, unknown = layers_of(component, component.weights.values())
+    missing = _patterns_for_stacks(unknown) if entry["quant_method"] == _GROUPED else []
+    for layer in known:
         if all(isinstance(weight, Dense) for weight in layer.weights) and reading.groups_of(layer) != {None}:
             missing += reading.sought(layer)
     if not missing:
         return entry
     key = key_of(entry)
     return {**entry, key: list(dict.fromkeys([*names_in(entry, key), *missing]))}
+
+
+def _patterns_for_stacks(weights: Sequence[Weight]) -> list[str]:
+    """For dense stacks of experts that vLLM was not seen to load: it seeks names beneath their module."""
+    stacks = [weight for weight in weights if isinstance(weight, Dense) and len(weight.shape) == 3]
+    if not stacks:
+        return []
+    quantized = {holder_of(weight.name, ()) for weight in weights if not isinstance(weight, Dense)}
+    holders = dict.fromkeys(holder_of(weight.name, ()) for weight in stacks)
+    endings = [ending_of(holder) for holder in holders if holder and holder not in quantized]
+    return [rf"{PATTERN_MARK}(.*\.)?{re.escape(ending)}\..*" for ending in endings]

@@ -103,8 +103,20 @@ def _usual_backend(module):
     return MagicMock()
 
 
+def _without_sparse_attention(choose):
+    return lambda backend, attn_selector_config, **options: choose(
+        backend, attn_selector_config._replace(use_sparse=False), **options
+    )
+
+
 _MEETING_PLACE = tempfile.TemporaryDirectory()
 # The CPU platform's check asks for a build of Triton that is not published.
 type(current_platform).check_and_update_config = classmethod(lambda cls, config: None)
+# Attention is never run, and neither are the activations that some layers look up as they are built.
+type(current_platform).get_attn_backend_cls = staticmethod(
+    _without_sparse_attention(current_platform.get_attn_backend_cls)
+)
+for activation in ("gelu_new", "gelu_fast", "gelu_quick"):
+    setattr(torch.ops._C, activation, MagicMock())
 registry._run_in_subprocess = lambda function: function()
 _replace_kernel_choices()

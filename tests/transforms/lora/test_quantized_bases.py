@@ -67,7 +67,8 @@ def test_a_weight_returns_to_its_format_and_the_rest_is_untouched(llama, tmp_pat
         "delta_survived": float((delta * (stored - before)).sum() / delta.square().sum()),
         "error_relative_to_delta": float((stored - wanted).norm() / delta.norm()),
     }
-    assert report.measurements[0] == pytest.approx(figures, rel=1e-4) and not report.warnings
+    assert report.measurements[0] == pytest.approx(figures, rel=1e-4)
+    assert not [text for text in report.warnings if format not in ("nf4", "fp8-grok") or "vLLM" not in text]
 
 
 def test_gpt_oss_experts_stay_mxfp4(tmp_path):
