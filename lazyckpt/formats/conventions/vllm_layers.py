@@ -130,7 +130,7 @@ class Reading:
             return {None}
         if not self._has_groups:
             return self._groups_by_skip_list(layer)
-        parts = self.sought(layer)
+        parts = self._sought(layer)
         if layer.is_experts:
             return {None if part in self._ignored else self._targeted(part, [part], layer) for part in parts}
         if layer.name in self._ignored:
@@ -140,8 +140,14 @@ class Reading:
             return {None, _GROUPED}
         return {None if True in ignored else self._targeted(layer.name, parts, layer)}
 
-    def sought(self, layer: Layer) -> list[str]:
-        """The names that a skip list must have to keep the layer dense."""
+    def entries_to_skip(self, layer: Layer) -> list[str]:
+        """What a skip list must have to keep the layer dense."""
+        if layer.is_experts and self._has_groups:  # vLLM may rename an expert's own name before it compares.
+            return [rf"{PATTERN_MARK}{re.escape(layer.name)}\..*"]
+        return self._sought(layer)
+
+    def _sought(self, layer: Layer) -> list[str]:
+        """The names of the layer's parts, as vLLM seeks them in the config."""
         if layer.is_experts and self._served.experts:
             return [f"{layer.name}.0.{leaf}" for leaf in self._served.experts.looked_up_as]
         leaf = layer.name.rpartition(".")[2]
@@ -157,7 +163,7 @@ class Reading:
             is_skipped = layer.name in self._skipped
         if is_skipped or not is_joined:
             return {None if is_skipped else _BLOCKS}
-        return {None if part in self._skipped else _BLOCKS for part in self.sought(layer)}
+        return {None if part in self._skipped else _BLOCKS for part in self._sought(layer)}
 
     def _targeted(self, name: str, parts: Sequence[str], layer: Layer) -> str | None:
         """By the layer's name, else by its first part's if all parts are targets, else by its class."""
@@ -208,7 +214,7 @@ def with_names_for_vllm(entry: Config, component: Component) -> Config:
     missing = _patterns_for_stacks(unknown) if entry["quant_method"] == _GROUPED else []
     for layer in known:
         if all(isinstance(weight, Dense) for weight in layer.weights) and reading.groups_of(layer) != {None}:
-            missing += reading.sought(layer)
+            missing += reading.entries_to_skip(layer)
     if not missing:
         return entry
     key = key_of(entry)
