@@ -5,9 +5,11 @@ import re
 import shutil
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
+from transformers.utils.quantization_config import QuantizationMethod
 
 from lazyckpt.architectures.names import kind_of, numbered_as
 from lazyckpt.architectures.served import EXPERTS, LINEAR, served_from
@@ -21,7 +23,7 @@ from tools.vllm_experts import learn_experts, stack_endings
 import vllm
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.models import registry
 
@@ -31,8 +33,26 @@ _FIRST_MARK = 0x4300  # The bits of 128 in bfloat16, which is more than any weig
 _OF_NO_MATRIX = re.compile(r"LayerNorm|weight_[gv]\b|_scale|_zero_point")
 
 
+class _Question(NamedTuple):
+    """What vLLM looks for in the quantization config as it builds a layer."""
+
+    name: str
+    parts: list[str]
+
+
+def _leaf(name):
+    return name.rpartition(".")[2]
+
+
 def facts():
-    return {"version": vllm.__version__, "quantization methods": sorted(QUANTIZATION_METHODS)}
+    taken_over = [method.value for method in QuantizationMethod if _is_taken_over(method.value)]
+    return {"version": vllm.__version__, "quantization methods": sorted({*QUANTIZATION_METHODS, *taken_over})}
+
+
+def _is_taken_over(method):
+    """Whether one of vLLM's methods also reads configs that name this one."""
+    readers = {get_quantization_config(name) for name in QUANTIZATION_METHODS}
+    return any(reader.override_quantization_method({"quant_method": method}, None) for reader in readers)
 
 
 def class_names():
@@ -56,7 +76,8 @@ def learned(folder):
     ask = CompressedTensorsConfig.get_quant_method
 
     def note_question(config, layer, prefix):
-        asked[layer] = prefix
+        leaf = _leaf(prefix)
+        asked[layer] = _Question(prefix, list(config.packed_modules_mapping.get(leaf, [leaf])))
         return ask(config, layer, prefix)
 
     with (
@@ -162,13 +183,18 @@ class _Study:
 
     def _described(self, path, layer, modules, sources):
         """None if the layer's name does not follow from those of its sources."""
-        name = self._asked.get(layer, path)
+        question = self._asked.get(layer)
+        name = question.name if question else path
         if any(numbered_as(kind_of(name), self._served.renamed(module)) != name for module in modules):
             return None
         described = {"name": kind_of(name)}
         if sources != [described["name"]]:
             described["sources"] = sources
-        if layer not in self._asked:
+        if len(modules) > 1 and list(map(_leaf, modules)) != list(map(_leaf, sources)):
+            described["stored_leaves"] = list(map(_leaf, modules))
+        if question and question.parts != self._served.joins.get(_leaf(name), [_leaf(name)]):
+            described["parts"] = question.parts
+        if not question:
             described["quantizable"] = False
         elif (layer_class := _class_of(layer)) != LINEAR:
             described["layer_class"] = layer_class

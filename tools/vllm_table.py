@@ -12,28 +12,16 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-import torch
 import transformers
 
 from lazyckpt.architectures.served import TABLE
-from tests.loaders.vllm.models import MODELS, store_as_on_the_hub, write_model
+from tests.loaders.vllm.models import MODELS, write_model
 from tests.loaders.vllm.process import VllmProcess
+from tests.loaders.vllm.shrunk import write_shrunk
 from tests.support import read_config
-from tools.transformers_models import on_meta, overridden, silence, tiny_config
+from tools.transformers_models import silence
 
 _STUDY = "tools.vllm_study"
-_MOST_PARAMETERS = 30_000_000
-# What published configs state and vLLM reads, but transformers' defaults leave out or contradict.
-_PUBLISHED_SETTINGS: dict[str, dict] = {
-    "AfmoeForCausalLM": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
-    "DeepseekV32ForCausalLM": {"first_k_dense_replace": 1},
-    "FalconForCausalLM": {"num_kv_heads": 1},
-    "Glm4MoeLiteForCausalLM": {"first_k_dense_replace": 1},
-    "Glm4vMoeForConditionalGeneration": {"text_config": {"head_dim": 32}},
-    "HYV3ForCausalLM": {"first_k_dense_replace": 1},
-    "Llama4ForConditionalGeneration": {"text_config": {"interleave_moe_layer_step": 2}},
-    "MiniMaxM2ForCausalLM": {"rotary_dim": 32},
-}
 
 
 def learn(vllm: VllmProcess, folders: Iterable[Path]) -> dict[str, dict]:
@@ -49,7 +37,7 @@ def learn(vllm: VllmProcess, folders: Iterable[Path]) -> dict[str, dict]:
 def learn_from_defaults(vllm: VllmProcess, name: str, folder: Path) -> dict[str, dict]:
     """Tries a shrunk copy of transformers' default model of the class. Not all survive that, or load on a CPU."""
     try:
-        return learn(vllm, [_write_shrunk(name, folder)]) if hasattr(transformers, name) else {}
+        return learn(vllm, [write_shrunk(name, folder)]) if hasattr(transformers, name) else {}
     except Exception as error:
         if not vllm.is_running:
             raise
@@ -57,20 +45,6 @@ def learn_from_defaults(vllm: VllmProcess, name: str, folder: Path) -> dict[str,
         return {}
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _write_shrunk(name: str, folder: Path) -> Path:
-    model_class = getattr(transformers, name)
-    config = tiny_config(model_class.config_class.model_type)
-    size = sum(parameter.numel() for parameter in on_meta(model_class, config).parameters())
-    if size > _MOST_PARAMETERS:
-        raise ValueError(f"it still has {size} parameters")
-    torch.manual_seed(0)
-    model_class(config).bfloat16().save_pretrained(folder)
-    settings = overridden(read_config(folder), _PUBLISHED_SETTINGS.get(name, {}))
-    (folder / "config.json").write_text(json.dumps(settings))
-    store_as_on_the_hub(folder)
-    return folder
 
 
 def _combined(first: dict, second: dict) -> dict:

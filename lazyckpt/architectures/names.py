@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-_NUMBER = re.compile(r"(?<![^.\n])\d+(?![^.\n])")
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _NUMBERED = re.compile(r"(?:^|\.)\d+\.")
 
 # Leading parts that transformers adds, drops or reorders between a file and its model.
@@ -80,7 +80,7 @@ def module_of(name: str) -> str:
 
 
 def kind_of(name: str) -> str:
-    """The name with `*` for the number of each layer and expert. It may also be many names, one on each line."""
+    """The name with `*` for the number of each layer and expert."""
     return _NUMBER.sub("*", name)
 
 

@@ -52,6 +52,10 @@ class LayerKind:
     """What becomes of a tensor that the layer has no parameter for. `decoded` holds only for FP8 in blocks."""
     splits_source: bool = False
     """Whether its one source is really several matrices, such as a fused query, key and value."""
+    parts: Sequence[str] | None = None
+    """Its entry of `joins` at the time it is built, if a later part of the model changes that."""
+    stored_leaves: Sequence[str] = ()
+    """The last parts of its sources' names in a file, if vLLM renames those."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,7 @@ class Served:
     @cached_property
     def joined_leaves(self) -> tuple[tuple[str, ...], ...]:
         """The last parts of the names of each set of siblings that is joined into one matrix."""
-        sets = [layer.sources for layer in self.layers] or list(self.joins.values())
+        sets = [layer.stored_leaves or layer.sources for layer in self.layers] or list(self.joins.values())
         leaves = [tuple(name.rpartition(".")[2] for name in names) for names in sets if len(names) > 1]
         if self.experts:
             leaves += [tuple(names[:2]) for names in self.experts.singles]

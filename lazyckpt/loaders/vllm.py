@@ -27,13 +27,15 @@ class Vllm(Loader):
         if component.architecture.interleaves_gate_and_up or format.convention.method not in FOLLOWED_METHODS:
             return False
         experts = component.served.experts
-        return experts is None or [layout.gate, layout.up, layout.down] in experts.singles
+        if experts is None:  # vLLM follows published checkpoints, as transformers does.
+            return layout.methods != ()
+        return [layout.gate, layout.up, layout.down] in experts.singles
 
     def refusal_of_dense_experts(self, component: Component, format: Format) -> str | None:
-        remedy = "Use mxfp4" if component.architecture.packs_whole_stacks else "Choose another format"
+        remedy = "Use mxfp4, or leave" if component.architecture.packs_whole_stacks else "Leave"
         return (
-            f"The target is vLLM, which does not load this model's experts as lazyckpt would store them in "
-            f"{format.name}. {remedy}, or leave them dense with exclude='experts' (--exclude experts)."
+            f"The target is vLLM, which is not known to load this model's experts as lazyckpt would store them in "
+            f"{format.name}. {remedy} them dense with exclude='experts' (--exclude experts)."
         )
 
     def obstacle(self, component: Component, weight: Candidate, format: Format) -> str | None:
@@ -97,11 +99,13 @@ def _unknown_modules(component: Component) -> list[str]:
     """One for each kind of module that vLLM was not seen to load or to drop."""
     served = component.served
     tensors = component.tensors
-    kinds = kind_of("\n".join(tensors)).split("\n")
-    samples = dict(zip(reversed(kinds), reversed(list(tensors)), strict=False)).values()
-    roles = Roles(architecture_of(component.setting("model_type"), tensors), component.config, samples)
+    samples: dict[str, str] = {}
+    for name in tensors:
+        if ".experts." not in name or ".experts.0." in name:
+            samples.setdefault(kind_of(name), name)
+    roles = Roles(architecture_of(component.setting("model_type"), tensors), component.config, samples.values())
     unknown = []
-    for name in samples:
+    for name in samples.values():
         shape = tensors[name].shape
         module = source_module(name, len(shape), served.expert_stacks)
         if module is None or roles.of(name, shape) in (Role.DRAFT, Role.HEAD):

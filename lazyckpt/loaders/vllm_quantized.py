@@ -91,7 +91,7 @@ def split_block(component: Component, kind: LayerKind, rows: int, format: Format
     keys = queries // heads * sizes.get("num_key_value_heads", heads)
     if rows == queries + 2 * keys:
         return partial_block(queries, format) or partial_block(keys, format)
-    return partial_block(rows // 2, format) if "gate_up" in kind.name else None
+    return partial_block(rows // 2 if "gate_up" in kind.name else rows, format)
 
 
 class _Judge:
@@ -113,7 +113,7 @@ class _Judge:
                 if layer.is_experts and not _quantized(layer.weights):
                     yield _Fault(Outcome.FAILS, _DENSE_AMONG_PACKED), _names_of(layer)
         elif layers:
-            yield _Fault(Outcome.UNKNOWN, _UNTRIED), [f"this {self._method} checkpoint"]
+            yield _Fault(Outcome.UNKNOWN, _UNTRIED), ["this checkpoint"]
 
     def guessed_faults(self, weights: Sequence[Weight]) -> Iterator[tuple[_Fault, Sequence[str]]]:
         """What is true of nearly every model, for weights of which the table knows nothing."""
@@ -147,6 +147,8 @@ class _Judge:
         if len(quantized) < len(layer.weights):
             # A dense weight is cast into FP8 codes without complaint, but a packed layer has no place for it.
             outcome = _on_stray_tensor(layer) if self._is_packed(group) else Outcome.WRONG
+            if layer.is_experts and self._component.architecture.packs_whole_stacks:
+                outcome = Outcome.FAILS  # Its loader for dense stacks seeks parameters that quantized experts lack.
             return _Fault(outcome, cause or _EXPECTS_QUANTIZED)
         if cause:
             return _Fault(Outcome.FAILS, cause)

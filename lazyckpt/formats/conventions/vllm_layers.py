@@ -151,12 +151,13 @@ class Reading:
         if layer.is_experts and self._served.experts:
             return [f"{layer.name}.0.{leaf}" for leaf in self._served.experts.looked_up_as]
         leaf = layer.name.rpartition(".")[2]
-        return [layer.name.replace(leaf, part) for part in self._served.joins.get(leaf, [leaf])]
+        parts = layer.kind.parts or self._served.joins.get(leaf, [leaf])
+        return [layer.name.replace(leaf, part) for part in parts]
 
     def _groups_by_skip_list(self, layer: Layer) -> set[str | None]:
         if not layer.is_experts and not layer.kind.layer_class.endswith("Linear"):
             return {None}
-        is_joined = layer.name.rpartition(".")[2] in self._served.joins
+        is_joined = not layer.is_experts and self._sought(layer) != [layer.name]
         if "experts" in layer.name and not is_joined:
             is_skipped = any(layer.name in name for name in self._skipped)
         else:

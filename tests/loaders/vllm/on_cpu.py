@@ -21,6 +21,7 @@ from vllm import distributed  # noqa: E402
 from vllm.config import set_current_vllm_config  # noqa: E402
 from vllm.engine.arg_utils import EngineArgs  # noqa: E402
 from vllm.model_executor.layers import quantization  # noqa: E402
+from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl  # noqa: E402
 from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors_moe  # noqa: E402
 from vllm.model_executor.model_loader import get_model_loader  # noqa: E402
 from vllm.model_executor.model_loader.utils import initialize_model  # noqa: E402
@@ -116,6 +117,7 @@ type(current_platform).check_and_update_config = classmethod(lambda cls, config:
 type(current_platform).get_attn_backend_cls = staticmethod(
     _without_sparse_attention(current_platform.get_attn_backend_cls)
 )
+MLACommonImpl.is_sparse = True
 for activation in ("gelu_new", "gelu_fast", "gelu_quick"):
     setattr(torch.ops._C, activation, MagicMock())
 registry._run_in_subprocess = lambda function: function()

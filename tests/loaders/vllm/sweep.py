@@ -1,6 +1,7 @@
 """Quantizes tiny models, loads each output in vLLM, and holds `check` and the warnings to what vLLM did.
 
-`python -m tests.loaders.vllm.sweep [--json FILE] [MODEL ...]` runs all of it, and exits 1 on any fault.
+`python -m tests.loaders.vllm.sweep [--json FILE] [MODEL ...]` runs all of it, and exits 1 on any fault. With
+`--wide` it runs two jobs on every class whose loading the table describes.
 """
 
 import argparse
@@ -14,8 +15,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from lazyckpt import Checkpoint, RefusedError
+from lazyckpt.architectures.served import served_as
 from tests.loaders.vllm.models import MODELS, write_model
 from tests.loaders.vllm.process import VllmProcess
+from tests.loaders.vllm.shrunk import write_shrunk
 from tests.support import read_files
 
 FORMATS = ("fp8", "fp8-block", "int4", "int8", "mxfp4", "nvfp4")
@@ -29,6 +32,7 @@ def _step(format, **options):
 
 # A job is a list of steps, each the arguments of one call of `quantize`.
 JOBS = {format: [_step(format)] for format in (*FORMATS, "nf4", "fp8-grok")}
+JOBS["fp8-block of 32"] = [_step("fp8-block", block_size=32)]
 JOBS["int4 asymmetric"] = [_step("int4", asymmetric=True)]
 JOBS["fp8 and nvfp4"] = [_step("fp8", include="self_attn"), _step("nvfp4", include="mlp")]
 JOBS["fp8 and nvfp4 experts"] = [_step("fp8", include="self_attn"), _step("nvfp4", include="experts")]
@@ -70,7 +74,15 @@ _FURTHER_JOBS = {
 
 
 def jobs_of(model):
+    if model not in MODELS:
+        return ["nvfp4", "fp8-block of 32"]
     return [*FORMATS, *_FURTHER_JOBS.get(model, ())]
+
+
+def _shrunk_classes(vllm):
+    """Those whose loading the table describes."""
+    names = vllm.call("tools.vllm_study", "class_names")
+    return [name for name in names if served_as({"architectures": [name]}).layers]
 
 
 @dataclass
@@ -94,7 +106,10 @@ class Result:
     def fault(self):
         """What is wrong with lazyckpt here, if anything."""
         if self.outcome == "refused":
-            return None if "vLLM" in self.cause else "it was refused without naming vLLM"
+            is_explained = "vLLM" in self.cause or "Conv1D" in self.cause
+            return None if is_explained else "it was refused without naming vLLM"
+        if self.said == "unknown" and self.model not in MODELS:
+            return None
         if self.said != self.outcome:
             return f"check says that it {self.said}"
         if self.outcome != "loads" and self.target:
@@ -115,13 +130,20 @@ class Sweep:
 
     def source(self, model):
         folder = self._scratch / model
-        return folder if folder.exists() else write_model(model, folder)
+        write = write_model if model in MODELS else write_shrunk
+        return folder if folder.exists() else write(model, folder)
+
+    def loads_dense(self, model):
+        try:
+            return self.load(self.source(model), model)["outcome"] == "loads"
+        except Exception:  # The default model does not shrink.
+            return False
 
     def run(self, model, job, target=None):
         """What lazyckpt said and what vLLM did, for one job on one model."""
         checkpoint = Checkpoint.open(self.source(model))
         has_experts = any("experts" in name or "sparse_moe" in name for name in checkpoint)
-        result = Result(model, MODELS[model][0], job, target, has_experts=has_experts)
+        result = Result(model, checkpoint.config["model_type"], job, target, has_experts=has_experts)
         output = self._scratch / "output"
         with warnings.catch_warnings(record=True, action="always") as caught:
             try:
@@ -161,11 +183,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of: {', '.join(MODELS)}")
     parser.add_argument("--json", type=Path, help="where to write the outcomes")
+    parser.add_argument("--wide", action="store_true", help="shrunk default models in place of those")
     arguments = parser.parse_args()
     results = []
     with VllmProcess() as vllm, tempfile.TemporaryDirectory() as scratch:
         sweep = Sweep(vllm, scratch)
-        for model in arguments.models or MODELS:
+        for model in arguments.models or (_shrunk_classes(vllm) if arguments.wide else MODELS):
+            if arguments.wide and not sweep.loads_dense(model):
+                print(f"{model}: not run, as vLLM does not load the shrunk dense model.")
+                continue
             for job in jobs_of(model):
                 for target in TARGETS:
                     result = sweep.run(model, job, target)
