@@ -25,6 +25,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from vllm.model_executor.layers.quantization.dequant_linear import DequantLinearMethod
 from vllm.model_executor.models import registry
 
 # With this config vLLM asks about each layer that it can quantize, and is told that the layer is dense.
@@ -38,6 +39,7 @@ class _Question(NamedTuple):
 
     name: str
     parts: list[str]
+    only_fp8: bool = False
 
 
 def _leaf(name):
@@ -80,7 +82,13 @@ def learned(folder):
         asked[layer] = _Question(prefix, list(config.packed_modules_mapping.get(leaf, [leaf])))
         return ask(config, layer, prefix)
 
+    def note_decoding(layer):
+        if layer in asked:
+            asked[layer] = asked[layer]._replace(only_fp8=True)
+        return False
+
     with (
+        patch.object(DequantLinearMethod, "wrap", note_decoding),
         tempfile.TemporaryDirectory() as copy,
         patch.object(CompressedTensorsConfig, "get_quant_method", note_question),
         patch.object(CompressedTensorsConfig, "apply_vllm_mapper", lambda _, mapper: mappers.append(mapper)),
@@ -194,6 +202,8 @@ class _Study:
             described["stored_leaves"] = list(map(_leaf, modules))
         if question and question.parts != self._served.joins.get(_leaf(name), [_leaf(name)]):
             described["parts"] = question.parts
+        if question and question.only_fp8:
+            described["only_fp8"] = True
         if not question:
             described["quantizable"] = False
         elif (layer_class := _class_of(layer)) != LINEAR:

@@ -48,6 +48,8 @@ class LayerKind:
     layer_class: str = LINEAR
     quantizable: bool = True
     """Whether vLLM looks in the quantization config at all."""
+    only_fp8: bool = False
+    """Whether it is always run dense, and so takes either a dense weight or FP8, which vLLM decodes."""
     stray: Literal["fails", "ignored", "decoded"] = "fails"
     """What becomes of a tensor that the layer has no parameter for. `decoded` holds only for FP8 in blocks."""
     splits_source: bool = False

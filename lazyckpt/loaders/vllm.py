@@ -8,6 +8,7 @@ from lazyckpt.architectures.names import joined_sets, kind_of, module_of
 from lazyckpt.architectures.record import USUAL_STACKS
 from lazyckpt.architectures.served import quantization_methods
 from lazyckpt.errors import some
+from lazyckpt.formats.codecs.fp8 import Fp8
 from lazyckpt.formats.conventions.vllm_layers import FOLLOWED_METHODS, layers_of, source_module
 from lazyckpt.formats.scheme import Candidate
 from lazyckpt.graph.dtypes import BYTE_FLOATS
@@ -53,6 +54,8 @@ class Vllm(Loader):
             return None
         if not kind.quantizable:
             return None if vllm_quantized.is_decoded(kind, format) else "vLLM does not quantize this layer"
+        if kind.only_fp8 and not isinstance(format.codec, Fp8):
+            return "vLLM reads this layer only dense or in FP8"
         is_last = source == kind.sources[-1]
         return vllm_quantized.split_block(component, kind, weight.shape[0], format, is_last)
 

@@ -137,6 +137,8 @@ class _Judge:
             if all(is_decoded(layer.kind, weight.format) for weight in quantized):
                 return None
             return _Fault(_on_stray_tensor(layer), _NEVER_QUANTIZED)
+        if layer.kind.only_fp8 and not any(isinstance(weight.format.codec, Fp8) for weight in quantized):
+            return _Fault(_on_stray_tensor(layer), _NEVER_QUANTIZED) if quantized else None
         unlike = _UNLIKE_EXPERTS if layer.is_experts else _UNLIKE
         cause = unlike if _differ(layer.weights) else None
         if len(groups) > 1:

@@ -154,6 +154,20 @@ def test_what_vllm_cannot_read_is_warned_of_and_refused_for_it(sweep, model, job
     assert run(sweep, model, job, "vllm").outcome == "refused"
 
 
+@pytest.mark.parametrize(
+    ("model", "job"),
+    [
+        pytest.param("BeamForCausalLM", "nvfp4", id="a joined weight that vLLM renames"),
+        pytest.param(
+            "Glm4vForConditionalGeneration", "fp8-block of 32", id="a tower that is sought under its own name"
+        ),
+        pytest.param("DeepseekV32ForCausalLM", "nvfp4", id="a layer that takes only FP8"),
+    ],
+)
+def test_what_only_loading_shows_is_followed(sweep, model, job):
+    assert run(sweep, model, job, "vllm").outcome == "loads"
+
+
 def test_the_warning_is_given_at_the_step(sweep):
     source = Checkpoint.open(sweep.source("llama"))
     with pytest.warns(LazyCkptWarning, match=r"vLLM joins .*q_proj, .*k_proj, .*v_proj"):
