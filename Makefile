@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet
 
-.PHONY: demo test lint bench gpu-check setup
+.PHONY: demo test sweep lint bench gpu-check setup
 
 demo: .venv/.package
 	$(BIN)/lazyckpt convert HuggingFaceTB/SmolLM2-135M-Instruct out --quantize fp8 --max-shard-size 50MB --overwrite
@@ -10,6 +10,13 @@ demo: .venv/.package
 
 test: setup
 	$(BIN)/python -m pytest -n 2 --dist loadfile -q
+
+# Every model and format in both loaders, of which `test` runs a sample. It rewrites the manual's table.
+sweep: setup
+	mkdir -p build
+	$(BIN)/python -m tests.loaders.vllm.sweep --json build/vllm.json
+	$(BIN)/python -m tests.loaders.transformers.sweep --json build/transformers.json
+	$(BIN)/python -m tools.loading_table build/vllm.json build/transformers.json
 
 lint: .venv/.development
 	$(BIN)/ruff check .
