@@ -126,8 +126,9 @@ class Roles:
             return Role.EMBEDDING
         if self._has_layers and not is_numbered(name):
             return Role.OUTSIDE
-        if self._modules.is_known:
-            return _ROLES_BY_CLASS.get(self._modules.class_of_stored(name), Role.LINEAR)
+        # Under a name that the table lacks, as after a rename, a Conv1D weight is still stored transposed.
+        if self._modules.is_known and (role := _ROLES_BY_CLASS.get(self._modules.class_of_stored(name))):
+            return role
         if self._architecture.conv1d and _CONV1D.search(module):
             return Role.CONV1D
         return Role.LINEAR

@@ -26,7 +26,7 @@ def run(capsys):
 
 def test_steps_run_in_order_and_options_bind_to_the_step_before(run, llama, tmp_path):
     steps = "--quantize fp8-block --block-size 64 --exclude mlp --exclude layers.0"
-    steps += " --dequantize --dtype fp32 --quantize fp8 --include up_proj"
+    steps += " --dequantize --dtype fp32 --quantize fp8 --include down_proj"
     status, out, err = run(
         "convert", llama, tmp_path / "out", *steps.split(), "--select", "mlp", "--select", "q_proj", "--json"
     )
@@ -34,7 +34,7 @@ def test_steps_run_in_order_and_options_bind_to_the_step_before(run, llama, tmp_
         Checkpoint.open(llama)
         .quantize("fp8-block", block_size=64, exclude=["mlp", "layers.0"])
         .dequantize("float32")
-        .quantize("fp8", include="up_proj")
+        .quantize("fp8", include="down_proj")
         .select("mlp", "q_proj")
     )
     assert (status, err) == (0, "")

@@ -68,7 +68,8 @@ def test_a_weight_returns_to_its_format_and_the_rest_is_untouched(llama, tmp_pat
         "error_relative_to_delta": float((stored - wanted).norm() / delta.norm()),
     }
     assert report.measurements[0] == pytest.approx(figures, rel=1e-4)
-    assert not [text for text in report.warnings if format not in ("nf4", "fp8-grok") or "vLLM" not in text]
+    assert report.warnings == Checkpoint.open(base).explain().warnings
+    assert bool(report.warnings) == (name in ("nf4", "fp8-grok"))  # No more than that a loader lacks the format.
 
 
 def test_gpt_oss_experts_stay_mxfp4(tmp_path):
