@@ -61,6 +61,7 @@ def facts_of(model_type: str, model: Any) -> Facts:
         "outside": _outside_base(model_type, model),
         "parts": _parts(model, base),
         "rules": rules,
+        "kept": _kept(model, rules, base),
         "irregular": not _rules_suffice(model, transforms, rules, base),
         "experts": _single_experts(transforms),
         "modules": _module_classes(model, base),
@@ -116,11 +117,14 @@ def _rules_of(transform: Any) -> Iterator[list[str]]:
     pairs = [(source, transform.target_patterns) for source in transform.source_patterns]
     if isinstance(transform, loading.GroupWeightRename):
         pairs = [(source, [target]) for (source, _), target in zip(pairs, transform.target_patterns, strict=True)]
+    operation = _operation_of(transform)
     for source, targets in pairs:
         pattern = source.replace("*.", r".*\.")
         if source[-1].isalnum():
             pattern += r"\b"
-        yield [_operation_of(transform).value, scope, pattern, *targets]
+        yield [operation.value, scope, pattern, *targets]
+        if operation is Operation.RENAME:
+            operation = Operation.OR_RENAME
 
 
 def _operation_of(transform: Any) -> Operation:
@@ -135,6 +139,17 @@ def _operation_of(transform: Any) -> Operation:
         if isinstance(first, loading.Concatenate):
             return Operation.JOIN
     return Operation.REARRANGE
+
+
+def _kept(model: Any, rows: list[list[str]], base: str) -> list[str]:
+    """The model's own names that the rules would turn into none of its names."""
+    rules = parse_rules(rows)
+    names = set(model.state_dict()) if rules else set()
+    known = {name.removeprefix(base) for name in names}
+    lost = {kind_of(name) for name in names if converted(name, rules, base).names[0].removeprefix(base) not in known}
+    if not lost:
+        return []
+    return sorted(lost.intersection(map(kind_of, stored_tensors(model))))
 
 
 def _rules_suffice(model: Any, transforms: list[Any], rows: list[list[str]], base: str) -> bool:

@@ -85,7 +85,8 @@ class Modules:
 
     def loaded(self, stored: str) -> Loaded:
         """The parameters that a stored tensor goes into."""
-        found = converted(stored, self.rules, self.facts.base)
+        is_kept = bool(self.facts.kept) and kind_of(stored) in self.facts.kept
+        found = converted(stored, () if is_kept else self.rules, self.facts.base)
         return found._replace(names=tuple(map(self.full_name, found.names)))
 
     def stored_names(self, stored: Iterable[str]) -> dict[str, list[str]]:
@@ -138,7 +139,7 @@ class Modules:
     def has_plain_layers(self) -> bool:
         """Whether nothing at all is special about the linear modules of the repeated layers. That is so of most."""
         facts = self.facts
-        is_converted = any(rule.operation not in (Operation.RENAME, Operation.STACK) for rule in self.rules)
+        is_converted = any(not rule.only_renames and rule.operation is not Operation.STACK for rule in self.rules)
         has_subclass = ModuleClass.SUBCLASS in facts.modules or ModuleClass.GROUPED in facts.modules
         return not (is_converted or has_subclass or facts.float32 or facts.initialised or facts.unreadable)
 

@@ -11,6 +11,8 @@ class Operation(StrEnum):
     """What is done to a tensor on its way into the model."""
 
     RENAME = "rename"
+    OR_RENAME = "or rename"
+    """Only in rules: an alternative to the renaming before it. Of a run of alternatives, at most one applies."""
     SPLIT = "split"
     """Its rows are shared out among the targets."""
     JOIN = "join"
@@ -41,6 +43,10 @@ class Rule:
     r"""What takes the place of the match. `\1` stands for its first group."""
 
     @property
+    def only_renames(self) -> bool:
+        return self.operation in (Operation.RENAME, Operation.OR_RENAME)
+
+    @property
     def takes_weight_alone(self) -> bool:
         return self.pattern.endswith(r".weight\b")
 
@@ -68,11 +74,13 @@ WHOLE_MODEL = "*"
 
 def converted(name: str, rules: Sequence[Rule], base: str) -> Loaded:
     """Every renaming applies in turn, and then the first other rule that matches."""
+    renamed = None
     for rule in rules:
-        if rule.operation is Operation.RENAME and (renamed := rule.applied(name, base)):
+        is_due = rule.operation is Operation.RENAME or (rule.operation is Operation.OR_RENAME and not renamed)
+        if is_due and (renamed := rule.applied(name, base)):
             name = renamed[0]
     for rule in rules:
-        if rule.operation is not Operation.RENAME and (names := rule.applied(name, base)):
+        if not rule.only_renames and (names := rule.applied(name, base)):
             return Loaded(names, rule.operation, rule.takes_weight_alone)
     return Loaded((name,), Operation.RENAME)
 

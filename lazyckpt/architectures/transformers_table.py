@@ -30,6 +30,8 @@ class Facts:
 
     rules: Sequence[Sequence[str]] = ()
     """The renames, splits and stacks of loading, as `renaming.parse_rules` reads them."""
+    kept: Sequence[str] = ()
+    """Stored tensors that a rule matches by accident. The model has them under these names, so they stay."""
     irregular: bool = False
     """Whether loading changes names in a way that the rules do not capture."""
     experts: Sequence[str] = ()

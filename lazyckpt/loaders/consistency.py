@@ -16,8 +16,8 @@ from lazyckpt.errors import some
 from lazyckpt.graph.dtypes import DENSE_FLOATS
 from lazyckpt.model import Component, Config, Model
 
-# Each line is a name. The first number in it is its layer's.
-_LAYER = re.compile(r"^((?:[^.\d\n][^.\n]*\.)+\d{1,6})(\..*)", re.MULTILINE)
+# The first number in a name is its layer's.
+_LAYER = re.compile(r"(?P<stack>[^.\d][^.]*(?:\.[^.\d][^.]*)*)\.(?P<number>\d{1,6})\.")
 _LAYERS_NAME = re.compile(r"(?:^|\.)(?:layers|layer|blocks|block|h)$")
 _TRAINING_WRAPPER = re.compile(r"^module\.|\b(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _NO_HEAD = (
@@ -92,10 +92,13 @@ def _layers(component: Component, config: Config) -> Iterator[str]:
 def _stacks(component: Component) -> dict[str, Layers]:
     """The outermost numbered lists, by their stored names."""
     stacks: dict[str, Layers] = {}
-    text = "\n".join(component.tensors)
-    for layer, rest in dict(_LAYER.findall(text)).items():
-        stack, _, number = layer.rpartition(".")
-        stacks.setdefault(stack, {})[int(number)] = layer + rest
+    layer = None
+    for name in component.tensors:
+        if layer and name.startswith(layer):  # A layer's tensors are mostly neighbours.
+            continue
+        if found := _LAYER.match(name):
+            layer = found[0]
+            stacks.setdefault(found["stack"], {})[int(found["number"])] = name
     return stacks
 
 

@@ -23,6 +23,8 @@ from lazyckpt.model.weights import Parts
 
 PART_ENDINGS = (".SCB",)
 
+_VECTOR_WIDTH = 16
+"""bitsandbytes decodes with AVX-512 only where this divides the rows."""
 _STORAGE_TYPES = (UINT8, INT8, *KERNEL_FLOATS)
 
 
@@ -80,7 +82,7 @@ def _four_bit_codec(codec: Codec) -> nf4.Nf4:
 
 
 def crossing_blocks(weights: Iterable[Quantized]) -> str | None:
-    """A warning if any of the four-bit weights has rows that its blocks do not divide."""
+    """A warning if any of the four-bit weights has rows that its blocks do not divide, and is misread for it."""
     widths = set()
     crossing: dict[str, int] = {}
     for weight in weights:
@@ -89,7 +91,7 @@ def crossing_blocks(weights: Iterable[Quantized]) -> str | None:
         if isinstance(inner, nf4.Nf4) and weight.shape:
             width = weight.shape[-1 if inner is codec else 0]
             widths.add(width)
-            if width % inner.block:
+            if width % inner.block and not width % _VECTOR_WIDTH:
                 crossing[weight.name] = inner.block
     if not crossing:
         return None

@@ -97,3 +97,10 @@ def test_every_stack_vocabulary_and_tie_is_held_to_the_config(tiny, tmp_path, mo
     folder = write_checkpoint(tmp_path, kept, read_config(tiny(model_type)) | settings)
     assert load(folder, ignore_mismatched_sizes=True)[1]
     assert said in " ".join(Checkpoint.open(folder).explain().warnings)
+
+
+def test_real_models_have_nothing_missing(smollm, gpt2):
+    for folder in (smollm, gpt2):
+        check = Checkpoint.open(folder).check(target="transformers")
+        assert (check.contradictions, check.loaders) == ([], {"transformers": "loads"})
+        assert check.tensors["missing"] == check.tensors["misshapen"] == []

@@ -131,3 +131,19 @@ def test_unknown_types_and_remote_code_are_unknown_and_quiet(tmp_path, change):
         Checkpoint.open(folder).quantize("fp8").save(tmp_path / "out")
     assert verdict(tmp_path / "out")[0] == "unknown"
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "format", "options", "said"),
+    [
+        ("qwen3_vl_moe", "fp8", {}, "only as stacks"),
+        ("deepseek_v3", "fp8-block", {"block_size": 32}, "is not whole"),
+    ],
+)
+def test_what_is_written_for_vllm_alone_is_judged_as_transformers_loads_it(
+    tiny, tmp_path, model_type, format, options, said
+):
+    Checkpoint.open(tiny(model_type)).quantize(format, target="vllm", **options).save(tmp_path / "out")
+    outcome, cause = verdict(tmp_path / "out")
+    assert outcome == observe(tmp_path / "out").outcome != "loads"
+    assert said in cause
