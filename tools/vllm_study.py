@@ -31,7 +31,7 @@ from vllm.model_executor.models import registry
 # With this config vLLM asks about each layer that it can quantize, and is told that the layer is dense.
 _NOTHING_QUANTIZED = {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": {}}
 _FIRST_MARK = 0x4300  # The bits of 128 in bfloat16, which is more than any weight holds.
-_OF_NO_MATRIX = re.compile(r"LayerNorm|weight_[gv]\b|_scale|_zero_point")
+_OF_NO_MATRIX = re.compile(r"LayerNorm|weight_[gv]\b|_scale(?!_inv)|_zero_point")
 
 
 class _Question(NamedTuple):

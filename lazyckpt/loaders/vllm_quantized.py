@@ -44,6 +44,7 @@ _UNSHARED_SCALE = (
     "Quantize the dense model again."
 )
 _DENSE_AMONG_PACKED = "vLLM takes all experts of this model to be packed, but {} is dense. For vLLM, quantize all."
+_NO_BLOCKS = "In this model vLLM takes the block scales of {} for scales of whole tensors, and fails. Use fp8."
 _UNTRIED = "It is not known how vLLM reads the format of {}."
 
 
@@ -169,6 +170,9 @@ class _Judge:
             scale = deepseek.INVERSE_SCALE if self._entry.get("weight_block_size") else "{weight}_scale"
             if scale not in weight.format.names:
                 return _Fault(Outcome.UNKNOWN, _UNTRIED)
+            stored_scale = weight.stored_names()[-1]
+            if scale == deepseek.INVERSE_SCALE and not self._component.served.renamed(stored_scale).endswith("_inv"):
+                return _Fault(Outcome.FAILS, _NO_BLOCKS)
             is_static = self._entry.get("activation_scheme") == "static"
         else:
             settings = self._settings(group)

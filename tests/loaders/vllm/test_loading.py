@@ -147,6 +147,7 @@ def test_a_partial_block_is_encoded_as_if_zeros_filled_it(sweep, tmp_path):
         ("qwen3_moe", "fp8 but one expert", "loads wrongly"),
         ("qwen3_moe", "nvfp4 but down_proj", "fails"),
         ("llama4", "fp8 but layer 0", "fails"),
+        ("Mistral3ForConditionalGeneration", "fp8-block of 32", "fails"),
     ],
 )
 def test_what_vllm_cannot_read_is_warned_of_and_refused_for_it(sweep, model, job, outcome):
