@@ -156,6 +156,9 @@ def _rules_suffice(model: Any, transforms: list[Any], rows: list[list[str]], bas
     """Whether the table's rules give each stored tensor the name that transformers gives it."""
     if not rows:
         return True
+    followed = (loading.WeightTransform.rename_source_key, loading.GroupWeightRename.rename_source_key)
+    if any(type(transform).rename_source_key not in followed for transform in transforms):
+        return False
     rules = parse_rules(rows)
     renamings = [transform for transform in transforms if isinstance(transform, loading.WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, loading.WeightConverter)]

@@ -42,7 +42,11 @@ def save_tiny(model_type: str, folder: Path, dtype: torch.dtype = torch.bfloat16
 
 def load(folder: Path, **options: Any) -> tuple[Any, dict[str, list[str]]]:
     """The model, as the class that its config names, and whichever lists of misfits are not empty."""
-    (class_name,) = transformers.AutoConfig.from_pretrained(folder).architectures
+    config = transformers.AutoConfig.from_pretrained(folder)
+    (class_name,) = config.architectures
+    if getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4":
+        # To run packed stacks as they are, it would fetch GPU kernels from the Hub.
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     with contextlib.redirect_stderr(io.StringIO()):  # compressed-tensors insists on its progress bars.
         model, found = getattr(transformers, class_name).from_pretrained(folder, output_loading_info=True, **options)
     for module in model.modules():

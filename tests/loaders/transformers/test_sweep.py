@@ -12,7 +12,7 @@ SAMPLE = {
     "llama": {"fp8": LOADS, "int4": LOADS, "nf4": LOADS, "fp8-block": LOADS, "nvfp4": LOADS, "fp8-grok": WRONG},
     "mixtral": {"fp8": LOADS, "int4": LOADS, "nf4": LOADS, "nvfp4": WRONG},
     "gemma3": {"fp8": LOADS, "int4": LOADS, "nf4": LOADS},
-    "llama4": {"int4": LOADS, "nf4": LOADS},
+    "llama4": {"int4": LOADS},
     "falcon": {"fp8": LOADS, "int4": FAILS, "nf4": REFUSED},
     "deepseek_v4": {"fp8": LOADS, "nf4": LOADS},
     "nomic_bert": {"fp8": LOADS, "int4": LOADS, "nf4": LOADS, "mxfp4": LOADS},
@@ -32,3 +32,9 @@ def test_each_output_loads_or_was_warned_of_and_check_agrees(tmp_path, model_typ
     assert {result.format: result.outcome for result in results if result.target is None} == expected
     targeted = {result.format: result.outcome for result in results if result.target}
     assert targeted == {format: LOADS if outcome == LOADS else REFUSED for format, outcome in expected.items()}
+
+
+def test_llama_4_in_nf4_loads_only_with_the_target_that_takes_its_experts_apart(tmp_path):
+    untargeted, targeted = results_for("llama4", ["nf4"], tmp_path)
+    assert (untargeted.outcome, untargeted.fault) == (WRONG, None)
+    assert (targeted.outcome, targeted.fault) == (LOADS, None)
