@@ -13,6 +13,9 @@ test: setup
 
 # Every model and format in both loaders, of which `test` runs a sample. It rewrites the manual's table.
 sweep: setup
+	$(BIN)/python -m tools.vllm_table --check
+	$(BIN)/python -m tools.transformers_table --check
+	$(BIN)/python -m tests.loaders.transformers.true_tensors
 	mkdir -p build
 	$(BIN)/python -m tests.loaders.vllm.sweep --json build/vllm.json
 	$(BIN)/python -m tests.loaders.transformers.sweep --json build/transformers.json

@@ -11,10 +11,11 @@ LINEAR = {"self_attn.q_proj": (128, 128), "self_attn.k_proj": (128, 128), "mlp.d
 
 
 def write_inputs(folder, linear=LINEAR):
-    """A one-layer Llama in `model`, and adapters for it in `lora` and `dora`."""
+    """A Llama with matrices in its first layer alone, in `model`, and adapters for it in `lora` and `dora`."""
     modules = {f"model.layers.0.{name}": shape for name, shape in linear.items()}
     shapes = {f"{module}.weight": shape for module, shape in modules.items()}
     shapes |= {"model.embed_tokens.weight": (48, 128), "lm_head.weight": (48, 128), "model.norm.weight": (128,)}
+    shapes |= {f"model.layers.{number}.input_layernorm.weight": (128,) for number in range(1, 8)}
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",

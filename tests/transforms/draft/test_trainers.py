@@ -29,17 +29,20 @@ def uncompiled():
 
 @pytest.fixture(scope="module")
 def modelopt():
-    """Converts a model in place. Importing ModelOpt's checkpointing only affects folders with its state file."""
+    """Converts a model in place. ModelOpt's `from_pretrained` needs a path, so it is put back for other tests."""
     import modelopt.torch.opt as mto
     import modelopt.torch.speculative as mtsp
+    from transformers import PreTrainedModel
 
+    plain = vars(PreTrainedModel)["from_pretrained"]
     mto.enable_huggingface_checkpointing()
 
     def convert(model, architecture, **options):
         mode = {"eagle_architecture_config": architecture, "eagle_use_torch_compile": False, **options}
         return mtsp.convert(model, [("eagle", mode)])
 
-    return convert
+    yield convert
+    PreTrainedModel.from_pretrained = plain
 
 
 def in_modelopt(modelopt, base, draft):
