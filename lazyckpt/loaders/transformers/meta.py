@@ -4,6 +4,7 @@ This is the only module that imports a loader, and only `Checkpoint.check` reach
 """
 
 import contextlib
+import functools
 import importlib.util
 import logging
 import re
@@ -110,6 +111,14 @@ def _offline_and_quiet() -> Iterator[None]:
             progress.set_tqdm_hook(hook)
 
 
+def _own_from_pretrained(model_class: Any) -> Any:
+    """ModelOpt's checkpointing replaces transformers' method by one that needs a path, and keeps the original."""
+    original = getattr(model_class, "_modelopt_cache", {}).get("from_pretrained")
+    if original is None:
+        return model_class.from_pretrained
+    return functools.partial(original.__func__, model_class)
+
+
 def _load(settings: dict[str, Any], class_name: str, tensors: Mapping[str, Node]) -> Misfits | None:
     torch: Any = importlib.import_module("torch")
     transformers: Any = importlib.import_module("transformers")
@@ -125,7 +134,7 @@ def _load(settings: dict[str, Any], class_name: str, tensors: Mapping[str, Node]
         for name, node in tensors.items()
     }
     try:
-        _, found = model_class.from_pretrained(
+        _, found = _own_from_pretrained(model_class)(
             None,
             config=config,
             state_dict=state,

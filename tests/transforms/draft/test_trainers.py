@@ -29,20 +29,22 @@ def uncompiled():
 
 @pytest.fixture(scope="module")
 def modelopt():
-    """Converts a model in place. ModelOpt's `from_pretrained` needs a path, so it is put back for other tests."""
+    """Converts a model in place. Importing ModelOpt's checkpointing only affects folders with its state file."""
     import modelopt.torch.opt as mto
     import modelopt.torch.speculative as mtsp
-    from transformers import PreTrainedModel
 
-    plain = vars(PreTrainedModel)["from_pretrained"]
     mto.enable_huggingface_checkpointing()
 
     def convert(model, architecture, **options):
         mode = {"eagle_architecture_config": architecture, "eagle_use_torch_compile": False, **options}
         return mtsp.convert(model, [("eagle", mode)])
 
-    yield convert
-    PreTrainedModel.from_pretrained = plain
+    return convert
+
+
+def test_check_still_asks_transformers_once_modelopts_checkpointing_is_on(modelopt, llama):
+    check = Checkpoint.open(llama).check(target="transformers")
+    assert check.loaders == {"transformers": "loads"} and check.tensors["missing"] == []
 
 
 def in_modelopt(modelopt, base, draft):
