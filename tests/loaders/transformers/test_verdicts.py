@@ -92,8 +92,17 @@ EDITS = {
 }
 
 
+@pytest.fixture
+def filled_memory():
+    """transformers leaves a missing `weight_shape` uninitialised, and what it does then depends on the value."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)  # This also fills new tensors with a fixed value.
+    yield
+    torch.use_deterministic_algorithms(was_on)
+
+
 @pytest.mark.parametrize("name", EDITS)
-def test_a_config_is_evaluated_against_the_weights(tiny, tmp_path, name):
+def test_a_config_is_evaluated_against_the_weights(tiny, tmp_path, name, filled_memory):
     format, change, culprit = EDITS[name]
     Checkpoint.open(tiny("llama")).quantize(format, **JOBS[format]).save(tmp_path / "sound")
     config = read_config(tmp_path / "sound")
