@@ -60,6 +60,9 @@ class Architecture:
     packs_whole_stacks: bool = False
     """Whether its loader reads MXFP4 only as packed stacks of experts."""
 
+    handled_by_vllm: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Modules whose tensors vLLM's code for this model handles itself, and the only formats that survive that."""
+
     rope_varies_by_layer: bool = False
     config_defaults: Mapping[str, Any] = field(default_factory=dict)
     """What a nested config leaves out, because it equals the default of the config's class."""

@@ -29,7 +29,11 @@ _RECORDS = {
     "mistral": Architecture(config_defaults={"num_attention_heads": 32, "num_key_value_heads": 8}),
     "gemma": Architecture(config_defaults={"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 256}),
     "gemma2": Architecture(config_defaults=_GEMMA2_HEADS),
-    "gemma3 gemma3n gemma3n_text": Architecture(rope_varies_by_layer=True),
+    "gemma3": Architecture(rope_varies_by_layer=True),
+    # It makes a constant in the dtype of the router's `weight`, which a packed layer lacks and FP8 rounds to zero.
+    "gemma3n gemma3n_text": Architecture(rope_varies_by_layer=True, handled_by_vllm={"modality_router": ()}),
+    # It reorders the rows of each of these tensors by head, which spoils a shape or a global scale.
+    "bloom": Architecture(handled_by_vllm={"query_key_value": ("fp8", "fp8-block", "mxfp4")}),
     "gemma3_text": Architecture(
         rope_varies_by_layer=True,
         config_defaults=_GEMMA2_HEADS | {"rope_theta": 1e6, "max_position_embeddings": 131072},

@@ -77,6 +77,10 @@ class Loader(ABC):
     def problems(self, component: Component) -> Iterable[Problem]:
         """What goes wrong with a component that it `reads`, or cannot be told."""
 
+    def reads_format(self, format: Format) -> bool:
+        """Whether it could read this format in any model."""
+        return True
+
     def obstacle(self, component: Component, weight: Candidate, format: Format) -> str | None:
         """Why this one weight must stay dense. What ails the format as a whole is among the `problems` instead."""
         return None

@@ -24,6 +24,9 @@ class Vllm(Loader):
     def reads(self, component: Component, folder: str) -> bool:
         return folder == ROOT and component.setting("model_type") is not None
 
+    def reads_format(self, format: Format) -> bool:
+        return format.convention.method in quantization_methods()
+
     def reads_single_experts(self, component: Component, layout: ExpertLayout, format: Format) -> bool:
         if component.architecture.interleaves_gate_and_up or format.convention.method not in FOLLOWED_METHODS:
             return False
@@ -54,6 +57,8 @@ class Vllm(Loader):
             return None
         if not kind.quantizable:
             return None if vllm_quantized.is_decoded(kind, format) else "vLLM does not quantize this layer"
+        if vllm_quantized.is_mishandled(component, weight.name, format):
+            return f"in this model vLLM cannot read this layer in {format.name}"
         if kind.only_fp8 and not isinstance(format.codec, Fp8):
             return "vLLM reads this layer only dense or in FP8"
         is_last = source == kind.sources[-1]

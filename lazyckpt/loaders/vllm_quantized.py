@@ -32,6 +32,7 @@ _UNLIKE_EXPERTS = (
 )
 _LISTED_UNLIKE = "The config does not say the same of all parts of {}, which vLLM joins, so vLLM fails."
 _NEVER_QUANTIZED = "vLLM does not quantize {} in this model, and cannot read it so. For vLLM, exclude it."
+_MISHANDLED = "In this model vLLM cannot read {} in this format. For vLLM, exclude it."
 _EXPECTS_DENSE = "{} is quantized, but vLLM reads the config as leaving it dense. For vLLM, exclude it."
 _EXPECTS_QUANTIZED = (
     "{} is dense, but vLLM does not find it in the config's skip list, and so expects scales that are not there."
@@ -74,6 +75,20 @@ def is_decoded(kind: LayerKind, format: Format) -> bool:
     return kind.stray == "decoded" and deepseek.INVERSE_SCALE in format.names
 
 
+def is_mishandled(component: Component, name: str, format: Format) -> bool:
+    """Whether vLLM's own code for the model spoils this weight, though its layer could take the format."""
+    formats = component.architecture.handled_by_vllm.get(module_of(name).rpartition(".")[2])
+    if formats is None:
+        return False
+    return format.name not in formats or partial_block(_head_size(component), format) is not None
+
+
+def _head_size(component: Component) -> int:
+    sizes = read_sizes(component.config or {})
+    size: int = sizes.get("head_dim", sizes.get("hidden_size", 0) // sizes.get("num_attention_heads", 1))
+    return size
+
+
 def partial_block(rows: int, format: Format) -> str | None:
     """Why no other matrix can be joined beneath one of so many rows."""
     codec = format.codec
@@ -88,8 +103,8 @@ def split_block(component: Component, kind: LayerKind, rows: int, format: Format
         return None if is_last else partial_block(rows, format)
     sizes = read_sizes(component.config or {})
     heads = sizes.get("num_attention_heads", 1)
-    queries = heads * sizes.get("head_dim", sizes.get("hidden_size", 0) // heads)
-    keys = queries // heads * sizes.get("num_key_value_heads", heads)
+    queries = heads * _head_size(component)
+    keys = sizes.get("num_key_value_heads", heads) * _head_size(component)
     if rows == queries + 2 * keys:
         return partial_block(queries, format) or partial_block(keys, format)
     return partial_block(rows // 2 if "gate_up" in kind.name else rows, format)
@@ -155,6 +170,8 @@ class _Judge:
             return _Fault(outcome, cause or _EXPECTS_QUANTIZED)
         if cause:
             return _Fault(Outcome.FAILS, cause)
+        if is_mishandled(self._component, quantized[0].name, quantized[0].format):
+            return _Fault(Outcome.FAILS, _MISHANDLED)
         if len(quantized[0].shape) != 2:
             return _Fault(Outcome.UNKNOWN, _UNTRIED)
         return self._group_fault(quantized[0], group) or self._fault_of_joining(layer, quantized)

@@ -7,7 +7,7 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.scheme import GENERAL_ADVICE, LINEAR_ROLES, Candidate, Scheme
 from lazyckpt.graph.dtypes import BYTE_FLOATS, DENSE_FLOATS, KERNEL_FLOATS
 from lazyckpt.loaders import Loader
-from lazyckpt.model import ROOT, Component, Dense, Model, key_of
+from lazyckpt.model import ROOT, Component, Dense, Format, Model, key_of
 from lazyckpt.transforms.patterns import Selection, match, matcher, names_of
 
 # Whoever includes one of these by name knows it to be a linear layer.
@@ -29,7 +29,7 @@ class Choice:
         self._component = component
         self._selection = selection
         self._fake = not loaders
-        self._loaders = _concerned(component, loaders)
+        self._loaders = _concerned(component, self.scheme.format, loaders)
         self._target = loaders[0] if len(loaders) == 1 else None
         if self._target and self._target.reads_partial_blocks:
             self.scheme = self.scheme.with_partial_blocks()
@@ -164,9 +164,10 @@ class Choice:
         self.weights = list(chosen.values())
 
 
-def _concerned(component: Component, loaders: Sequence[Loader]) -> list[Loader]:
-    """The loaders that would be given this component. Where its config does not tell, any might."""
-    return [loader for loader in loaders if loader.reads(component, ROOT)] or list(loaders)
+def _concerned(component: Component, format: Format, loaders: Sequence[Loader]) -> list[Loader]:
+    """The loaders that would be given this component in this format. Where that does not tell, any might."""
+    given = [loader for loader in loaders if loader.reads(component, ROOT)] or list(loaders)
+    return [loader for loader in given if loader.reads_format(format)] or given
 
 
 def candidates_of(stack: experts.Stack) -> list[Candidate]:

@@ -169,6 +169,13 @@ def test_what_only_loading_shows_is_followed(sweep, model, job):
     assert run(sweep, model, job, "vllm").outcome == "loads"
 
 
+@pytest.mark.parametrize("model", ["BloomForCausalLM", "Gemma3nForCausalLM"])
+def test_a_layer_that_vllm_handles_itself_stays_dense(sweep, tmp_path, model):
+    assert run(sweep, model, "nvfp4").outcome == "loads"
+    unaware = Checkpoint.open(sweep.source(model)).quantize("nvfp4", target="transformers")
+    assert_agreed(sweep, saved(unaware, tmp_path / "out"), model, "fails")
+
+
 def test_the_warning_is_given_at_the_step(sweep):
     source = Checkpoint.open(sweep.source("llama"))
     with pytest.warns(LazyCkptWarning, match=r"vLLM joins .*q_proj, .*k_proj, .*v_proj"):
