@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias, Unpack
 
-from lazyckpt.comparison import Comparison, compare
+from lazyckpt.comparison import USUAL_COSINE, Comparison, compare
 from lazyckpt.containers import read_model
 from lazyckpt.containers.weight_sets import ADAPTER_STEM
 from lazyckpt.description import Description
@@ -171,13 +171,19 @@ class Checkpoint(Mapping[str, LazyTensor]):
         self,
         reference: "Checkpoint | Location",
         *,
-        min_cosine: float = 0.98,
+        min_cosine: float = USUAL_COSINE,
+        max_error: float | None = None,
         **options: Unpack[RunOptions],
     ) -> Comparison:
-        """Streams every tensor of both sides, decoded. The result is false if any of them fails."""
+        """Streams every tensor of both sides, decoded. The result is false if any of them fails.
+
+        A tensor fails if it, a row or a block of it differs by more than rounding explains. `max_error` also limits
+        its relative error, and 0 asks for equal values. The default `min_cosine` is lowered for a coarsely rounded
+        tensor, and one that you give is not.
+        """
         options = with_defaults(RunOptions, options, "verify")
         limits = run_limits(options)
-        return compare(self._model, self._model_of(reference), min_cosine, limits, options["progress"])
+        return compare(self._model, self._model_of(reference), min_cosine, max_error, limits, options["progress"])
 
     def __getitem__(self, key: str) -> LazyTensor:
         node = self._model.find(key) if isinstance(key, str) else None

@@ -119,20 +119,29 @@ class Verify(Command):
         parser.add_argument(
             "--min-cosine",
             type=float,
-            default=0.98,
             metavar="X",
-            help="fail a tensor below this (default: %(default)s)",
+            help="fail a tensor below this (default: 0.98, and less for one that is coarsely rounded)",
+        )
+        parser.add_argument(
+            "--max-error",
+            type=float,
+            metavar="X",
+            help="also fail a tensor whose relative error is larger; 0 asks for equal values",
         )
         add_option_flags(parser, lazyckpt.RunOptions)
 
     def run(self, arguments: Namespace) -> int:
         options = given_options(arguments, lazyckpt.RunOptions)
         result: lazyckpt.Audit | lazyckpt.Comparison
+        given = {"min_cosine": arguments.min_cosine, "max_error": arguments.max_error}
+        bounds = {name: value for name, value in given.items() if value is not None}
         if arguments.reference is None:
+            if arguments.max_error is not None:
+                raise lazyckpt.RefusedError("--max-error needs a REFERENCE to compare with.")
             result = lazyckpt.verify_checksums(arguments.source, **_source_options(arguments), **options)
         else:
             source = _open_source(arguments)
-            result = source.verify(arguments.reference, min_cosine=arguments.min_cosine, **options)
+            result = source.verify(arguments.reference, **bounds, **options)
         print_result(result, arguments.json)
         return DONE if result.ok else FAILED
 

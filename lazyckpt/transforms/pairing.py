@@ -2,30 +2,76 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from lazyckpt.architectures import experts
+import numpy as np
+
+from lazyckpt.architectures import Role, experts
 from lazyckpt.graph.cast import cast
-from lazyckpt.graph.dtypes import BYTE_FLOATS, COMPLEX64, DENSE_FLOATS, FLOAT32, FLOAT64, KERNEL_FLOATS, DType
+from lazyckpt.graph.dtypes import (
+    BYTE_FLOATS,
+    COMPLEX64,
+    DENSE_FLOATS,
+    E8M0,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    KERNEL_FLOATS,
+    UINT64,
+    DType,
+)
 from lazyckpt.graph.node import Node
-from lazyckpt.graph.views import reinterpret, reshape
-from lazyckpt.model import Dense, Model, Quantized, Weight, key_of
+from lazyckpt.graph.regions import Shape
+from lazyckpt.graph.views import reinterpret, reshape, transpose
+from lazyckpt.model import Component, Dense, Model, Weight, key_of
 
 _ROUNDED = (*DENSE_FLOATS, *BYTE_FLOATS, COMPLEX64)
+_NARROWEST_ROW = 8
+_WIDEST_ROW = 1 << 17
+_STRETCH = 4096
+_Item = TypeVar("_Item")
 
 
 class Pair(NamedTuple):
-    """Two flat tensors of floats, of one length."""
+    """Two flat tensors of one length: of floats, or of integers if either side has 64-bit ones."""
 
     ours: Node
     theirs: Node
     whole_numbers: bool
+    shape: Shape
+    """As the weights have it."""
+    turned: bool
+    """Whether the last two axes were swapped before flattening, so that what shares a scale is adjacent."""
+    width: int
+    """How many elements are judged together: a row, if the tensor has rows of a handy length."""
+    code_bits: float
+    """The bits of each code on the narrower quantized side; infinite if both are dense."""
+
+    @property
+    def size(self) -> int:
+        return self.ours.shape[0]
+
+    @property
+    def may_share_scales_by_column(self) -> bool:
+        """A decoded weight that is stored with its inputs first may have been rounded along either axis."""
+        return self.turned and self.code_bits == math.inf
+
+    def place(self, row: int, column: int | None = None) -> str:
+        """The index, in the weight, of one row of `width` elements or of one element in it."""
+        shape = _turn(self.shape) if self.turned else self.shape
+        index = [str(position) for position in np.unravel_index(row * self.width + (column or 0), shape)]
+        if column is None and shape[-1:] != (self.width,):
+            return f"the stretch from {self.place(row, 0)}"
+        if column is None:
+            index[-1] = ":"
+        return f"[{', '.join(_turn(tuple(index)) if self.turned else index)}]"
 
 
 class _Side(NamedTuple):
     weight: Weight
     dtype: DType
     """A dense weight's own, or what its model decodes a quantized one to."""
+    inputs_first: bool = False
 
 
 def pair_up(model: Model, reference: Model) -> tuple[dict[str, Pair], dict[str, str]]:
@@ -46,8 +92,7 @@ def pair_up(model: Model, reference: Model) -> tuple[dict[str, Pair], dict[str, 
         elif (mine.dtype is COMPLEX64) != (other.dtype is COMPLEX64):
             failures[key] = f"is {mine.dtype}, and the reference {other.dtype}"
         else:
-            whole_numbers = mine.dtype not in _ROUNDED and other.dtype not in _ROUNDED
-            pairs[key] = Pair(_flat(key, mine, other), _flat(key, other, mine), whole_numbers)
+            pairs[key] = _pair(key, mine, other)
     return pairs, failures
 
 
@@ -55,9 +100,19 @@ def _sides(model: Model) -> dict[str, _Side]:
     sides: dict[str, _Side] = {}
     for folder, component in model.components.items():
         own_dtype = component.own_dtype()
-        sides |= {key_of(folder, name): _Side(weight, weight.dtype) for name, weight in component.dense.items()}
-        sides |= {key_of(folder, name): _Side(weight, own_dtype) for name, weight in component.quantized.items()}
+        weights: dict[str, Weight] = {**component.dense, **component.quantized}
+        for name, weight in weights.items():
+            dtype = weight.dtype if isinstance(weight, Dense) else own_dtype
+            sides[key_of(folder, name)] = _Side(weight, dtype, _has_inputs_first(component, weight))
     return sides
+
+
+def _has_inputs_first(component: Component, weight: Weight) -> bool:
+    role = component.role(weight)
+    if role is Role.FUSED_EXPERTS:
+        layout = component.expert_layout
+        return component.architecture.stacks_inputs_first or bool(layout and layout.transposed)
+    return role is Role.CONV1D
 
 
 def _split_stacks(model: Model, sides: dict[str, _Side], others: Mapping[str, _Side]) -> None:
@@ -83,14 +138,46 @@ def _is_transpose(weight: Weight, of: Dense) -> bool:
     return weight.shape == (count, columns, rows)
 
 
-def _flat(key: str, side: _Side, other: _Side) -> Node:
-    if isinstance(side.weight, Quantized):
-        # To the other side's type, so that a weight and its own decoding compare as equal.
-        follows_other = isinstance(other.weight, Dense) and other.dtype in DENSE_FLOATS
-        node = side.weight.decode(other.dtype if follows_other else side.dtype)
-    else:
-        node = side.weight.node
-    flat = reshape(node, (math.prod(node.shape),))
-    if flat.dtype is COMPLEX64:
-        return reinterpret(flat, FLOAT32)
-    return flat if flat.dtype in KERNEL_FLOATS else cast(flat, FLOAT64, key)
+def _pair(key: str, mine: _Side, other: _Side) -> Pair:
+    whole_numbers = mine.dtype not in _ROUNDED and other.dtype not in _ROUNDED
+    nodes = [_decoded(mine, other), _decoded(other, mine)]
+    code_bits = min(_code_bits(mine.weight), _code_bits(other.weight))
+    turned = mine.inputs_first or other.inputs_first
+    if turned:
+        nodes = [transpose(node) for node in nodes]
+    shape = mine.weight.shape
+    if mine.dtype is COMPLEX64:
+        nodes = [reinterpret(reshape(node, (*shape, 1)), FLOAT32) for node in nodes]
+        shape = nodes[0].shape
+    width = _width(nodes[0].shape)
+    nodes = [reshape(node, (math.prod(shape),)) for node in nodes]
+    dtypes = {mine.dtype, other.dtype}
+    if not (whole_numbers and dtypes & {INT64, UINT64} and E8M0 not in dtypes):
+        nodes = [node if node.dtype in KERNEL_FLOATS else cast(node, FLOAT64, key) for node in nodes]
+    return Pair(nodes[0], nodes[1], whole_numbers, shape, turned, width, code_bits)
+
+
+def _code_bits(weight: Weight) -> float:
+    if isinstance(weight, Dense):
+        return math.inf
+    return 8 * weight.stored[0].nbytes / max(math.prod(weight.shape), 1)
+
+
+def _decoded(side: _Side, other: _Side) -> Node:
+    if isinstance(side.weight, Dense):
+        return side.weight.node
+    # To the other side's type, so that a weight and its own decoding compare as equal.
+    follows_other = isinstance(other.weight, Dense) and other.dtype in DENSE_FLOATS
+    return side.weight.decode(other.dtype if follows_other else side.dtype)
+
+
+def _width(shape: Shape) -> int:
+    """A row, or else all of a convolution's output channel, or else a stretch of fixed length."""
+    for width in (math.prod(shape[-1:]), math.prod(shape[1:])):
+        if _NARROWEST_ROW <= width <= _WIDEST_ROW:
+            return width
+    return _STRETCH
+
+
+def _turn(items: tuple[_Item, ...]) -> tuple[_Item, ...]:
+    return *items[:-2], items[-1], items[-2]

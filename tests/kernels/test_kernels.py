@@ -16,7 +16,7 @@ from tests.kernels.triton_modes import TARGETS, compiled_for, interpreted
 pytestmark = pytest.mark.triton
 
 CPU_ONLY = {
-    "dense.compare",  # verify runs on the CPU.
+    "compare.rows",  # verify runs on the CPU.
     "dense.transpose",  # The CPU's own way to permute; a GPU uses torch's copy.
 }
 NAMES = sorted(gpu.TWINS)

@@ -1,7 +1,5 @@
 """Kernels on unquantized tensors."""
 
-import numpy as np
-
 from lazyckpt_kernels.cpu.lanes import LANES, transpose_tile
 from lazyckpt_kernels.cpu.numerics import (
     INFINITY_BITS,
@@ -20,11 +18,6 @@ _overflow_bits = by_carrier(
     float32=lambda array, _: u32(INFINITY_BITS),
     uint16=lambda array, _: u32(0x7F7F8000),
     int16=lambda array, _: u32(0x477FF000),
-)
-
-_load_wide = by_carrier(
-    float64=lambda row, index: row[index],
-    **dict.fromkeys(("float32", "uint16", "int16"), lambda row, index: np.float64(load(row, index))),
 )
 
 
@@ -59,37 +52,3 @@ def transpose(source: Array, out: Array) -> None:
         for row in range(rows):
             for column in range(tiled_columns if row < tiled_rows else 0, columns):
                 out[batch, column, row] = source[batch, row, column]
-
-
-@jit
-def compare(ours: Array, theirs: Array, block: int, sums: Array) -> None:
-    """One float64 row of `sums` per `block` elements of two 1-D arrays, added in a fixed order.
-
-    Columns: ours·theirs, ours², theirs², |error|, error², largest |error|, and the count of places where a
-    value that is not finite differs from the other side. Such places add to no other column.
-    """
-    for number in range(sums.shape[0]):
-        left = ours[number * block : (number + 1) * block]
-        right = theirs[number * block : (number + 1) * block]
-        dot = left_square = right_square = absolute = square = largest = broken = 0.0
-        for index in range(left.size):
-            x = _load_wide(left, index)
-            y = _load_wide(right, index)
-            if not (abs(x) < np.inf and abs(y) < np.inf):
-                broken += not (x == y or (x != x and y != y))
-                x = y = 0.0
-            error = abs(x - y)
-            dot += x * y
-            left_square += x * x
-            right_square += y * y
-            absolute += error
-            square += error * error
-            largest = max(largest, error)
-        row = sums[number]
-        row[0] = dot
-        row[1] = left_square
-        row[2] = right_square
-        row[3] = absolute
-        row[4] = square
-        row[5] = largest
-        row[6] = broken

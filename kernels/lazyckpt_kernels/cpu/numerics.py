@@ -32,6 +32,11 @@ def jit(function: Function) -> Function:
     return cast(Function, numba.njit(**_OPTIONS)(function))
 
 
+def jit_in_any_order(function: Function) -> Function:
+    """Marks a loop whose sums may be regrouped to vectorise. Their last digits depend on the processor."""
+    return cast(Function, numba.njit(fastmath={"reassoc", "contract"}, **_OPTIONS)(function))
+
+
 def inline(function: Function) -> Function:
     """Marks a helper that must dissolve into its caller's loop."""
     return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
@@ -51,15 +56,15 @@ def by_carrier(**versions: Callable[..., Any]) -> Callable[..., Any]:
     return helper
 
 
-def _bit_cast(source: Any, target: Any) -> Any:
+def bit_cast(source: Any, target: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.bitcast(arguments[0], context.get_value_type(target))
 
     return intrinsic(lambda typing_context, value: (target(source), generate))
 
 
-bits_of = _bit_cast(numba.float32, numba.uint32)
-float_of = _bit_cast(numba.uint32, numba.float32)
+bits_of = bit_cast(numba.float32, numba.uint32)
+float_of = bit_cast(numba.uint32, numba.float32)
 
 
 @inline

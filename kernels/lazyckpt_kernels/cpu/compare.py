@@ -1,0 +1,208 @@
+"""The sums from which `verify` judges two tensors."""
+
+import numba
+import numpy as np
+
+from lazyckpt_kernels.cpu.numerics import Array, Scalar, bit_cast, by_carrier, inline, jit, jit_in_any_order, load
+
+_word_of = bit_cast(numba.float64, numba.int64)
+_double_of = bit_cast(numba.int64, numba.float64)
+_EXPONENT_BITS = 0x7FF << 52
+_SMALLEST_NORMAL_BITS = 1 << 52
+_BLOCK = 16  # The fewest elements that share a scale in any format.
+_REPEAT_SAMPLE = 129
+_CLEARLY_ROUNDED = 0.01
+
+# A block that kept its shape and changed its size has a wrong scale. Noise hardly ever does that.
+_SAME_SHAPE = 0.92**2  # A cosine, squared.
+_OTHER_SIZE = 1.7**2  # A ratio of norms, squared.
+# How much each kind of error counts. They were set on GPTQ and on llama.cpp's K types, for SmolLM2.
+_WRONG_SCALE_WEIGHT = 1.6
+_SHRUNK_WEIGHT = 0.15  # A search by importance may clip a whole block to half its size.
+_GARBLED_WEIGHT = 0.2
+_LONE_ERROR_DISCOUNT = 0.8
+
+_load_wide = by_carrier(
+    float64=lambda row, index: row[index],
+    **dict.fromkeys(("float32", "uint16", "int16"), lambda row, index: np.float64(load(row, index))),
+)
+
+
+@jit
+def rows(ours: Array, theirs: Array, width: int, tolerance: float, squares: Array, sums: Array) -> None:
+    """Fills one row of `sums`, which are zeros, for each `width` elements of two 1-D arrays.
+
+    `lazyckpt.comparison.sums.Sums` has the columns. `squares` is scratch space, of shape `[4, width]`.
+    """
+    for number in range(sums.shape[0]):
+        left = ours[number * width : (number + 1) * width]
+        right = theirs[number * width : (number + 1) * width]
+        row = sums[number]
+        # The squares of any narrower type fit in float64 as they are.
+        unit = _unit(left, right) if ours.itemsize == 8 or theirs.itemsize == 8 else 1.0
+        row[0] = unit
+        _add_up(left, right, 1 / unit, squares, row)
+        if not row[4] < np.inf:
+            row[8] = _set_aside_not_finite(left, right, squares[2], squares[3])
+            _add_up(squares[2, : left.size], squares[3, : left.size], 1 / unit, squares, row)
+        if not row[6]:
+            row[10] = left.size / _BLOCK
+            continue
+        repeat_share = _repeat_share(left) - _repeat_share(right)
+        row[9] = repeat_share * left.size
+        reference_is_rounded = repeat_share < -_CLEARLY_ROUNDED
+        _weigh_blocks(left, right, squares, tolerance, reference_is_rounded, row)
+
+
+@inline
+def _larger(word: Scalar, value: Scalar) -> Scalar:
+    """The bits of the larger magnitude. Integer maxima vectorise, and those of floats do not."""
+    return max(word, _word_of(abs(value)))
+
+
+@jit
+def _unit(left: Array, right: Array) -> Scalar:
+    """A power of two near the largest finite magnitude, in which no square overflows or vanishes."""
+    largest = _SMALLEST_NORMAL_BITS
+    for index in range(left.size):
+        x = _load_wide(left, index)
+        y = _load_wide(right, index)
+        if (abs(x) < np.inf) & (abs(y) < np.inf):
+            largest = _larger(_larger(largest, x), y)
+    return _double_of(largest & _EXPONENT_BITS)
+
+
+@jit
+def _set_aside_not_finite(left: Array, right: Array, finite_left: Array, finite_right: Array) -> int:
+    """Copies both sides, with zeros where either is not finite. Returns how many of those places differ."""
+    differing = 0
+    for index in range(left.size):
+        x = _load_wide(left, index)
+        y = _load_wide(right, index)
+        if not (abs(x) < np.inf and abs(y) < np.inf):
+            differing += not (x == y or (x != x and y != y))
+            x = y = 0.0
+        finite_left[index] = x
+        finite_right[index] = y
+    return differing
+
+
+@jit
+def _times(value: Scalar, factor: Scalar) -> Scalar:
+    """A product that `_add_up` may not regroup, since that could overflow."""
+    return value * factor
+
+
+@jit_in_any_order
+def _add_up(left: Array, right: Array, per_unit: float, squares: Array, row: Array) -> None:
+    """Also leaves each place's squared error, and the reference's square, in the first two rows of `squares`."""
+    errors = squares[0]
+    references = squares[1]
+    dot = our_squares = their_squares = squared_error = absolute_error = 0.0
+    largest_error = peak = 0
+    for index in range(left.size):
+        x = _load_wide(left, index)
+        y = _load_wide(right, index)
+        largest_error = _larger(largest_error, x - y)
+        peak = _larger(peak, y)
+        if left.itemsize == 8 or right.itemsize == 8:
+            x = _times(x, per_unit)
+            y = _times(y, per_unit)
+        error = abs(x - y)
+        errors[index] = error * error
+        references[index] = y * y
+        dot += x * y
+        our_squares += x * x
+        their_squares += y * y
+        squared_error += error * error
+        absolute_error += error
+    row[1] = dot
+    row[2] = our_squares
+    row[3] = their_squares
+    row[4] = squared_error
+    row[5] = absolute_error
+    row[6] = _double_of(largest_error)
+    row[7] = _double_of(peak)
+
+
+@jit
+def _repeat_share(values: Array) -> Scalar:
+    """How often, at the start of a row, a value other than zero follows itself."""
+    length = min(values.size, _REPEAT_SAMPLE)
+    repeats = 0
+    for index in range(length - 1):
+        repeats += (values[index + 1] == values[index]) & (_load_wide(values, index) != 0)
+    return repeats / max(length - 1, 1)
+
+
+@inline
+def _block_sum(values: Array, start: Scalar) -> Scalar:
+    total = 0.0
+    if start + _BLOCK > values.size:
+        for index in range(start, values.size):
+            total += values[index]
+        return total
+    block = values[start : start + _BLOCK]
+    for index in range(0, _BLOCK, 4):
+        total += (block[index] + block[index + 1]) + (block[index + 2] + block[index + 3])
+    return total
+
+
+@jit
+def _weigh_blocks(
+    left: Array, right: Array, squares: Array, tolerance: float, reference_is_rounded: bool, row: Array
+) -> None:
+    """A block is sound if its squared error is at most `tolerance` times the reference's squares."""
+    errors = squares[0, : left.size]
+    references = squares[1, : left.size]
+    sound_count = sound_error = sound_shares = worst_harm = 0.0
+    worst_start = 0
+    for start in range(0, errors.size, _BLOCK):
+        error = _block_sum(errors, start)
+        reference = _block_sum(references, start)
+        if error <= tolerance * reference and reference > 0:
+            sound_count += 1
+            sound_error += error
+            sound_shares += error / reference
+        if error > tolerance / 2 * reference:  # Half, so that a halved scale is looked at too.
+            stop = start + _BLOCK
+            harm = _harm(
+                left[start:stop], right[start:stop], 1 / row[0], error, reference, tolerance, reference_is_rounded
+            )
+            if harm > worst_harm:
+                worst_harm = harm
+                worst_start = start
+    row[10] = sound_count
+    row[11] = sound_error
+    row[12] = sound_shares
+    row[13] = worst_harm
+    row[14] = worst_start
+
+
+@jit
+def _harm(
+    left: Array,
+    right: Array,
+    per_unit: float,
+    error: float,
+    reference: float,
+    tolerance: float,
+    reference_is_rounded: bool,
+) -> Scalar:
+    """How much of a block's squared error speaks of damage. One element may be clipped or moved far by design."""
+    dot = ours = lone_error = 0.0
+    for index in range(left.size):
+        x = _load_wide(left, index) * per_unit
+        y = _load_wide(right, index) * per_unit
+        if abs(x - y) < np.inf:
+            dot += x * y
+            ours += x * x
+            lone_error = max(lone_error, (x - y) * (x - y))
+    rounded, original = (reference, ours) if reference_is_rounded else (ours, reference)
+    garbled = _GARBLED_WEIGHT * (error - tolerance * original) * (1 - _LONE_ERROR_DISCOUNT * lone_error / error)
+    has_same_shape = dot * dot >= _SAME_SHAPE * ours * reference
+    has_other_size = max(ours, reference) > _OTHER_SIZE * min(ours, reference)
+    if not (has_same_shape and has_other_size and tolerance < 1):
+        return garbled
+    weight = _SHRUNK_WEIGHT if 0 < rounded < original else _WRONG_SCALE_WEIGHT
+    return max(garbled, weight * (error - lone_error))
