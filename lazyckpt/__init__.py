@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lazyckpt.engine.audit import Audit
     from lazyckpt.engine.report import Plan, Report
     from lazyckpt.loaders.check import Check
+    from lazyckpt.storage.ceiling import process_limits
     from lazyckpt.tensor import LazyTensor
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "RunOptions",
     "SaveOptions",
     "__version__",
+    "process_limits",
     "verify_checksums",
 ]
 
@@ -45,6 +47,7 @@ _HOMES = {
     "LazyTensor": "tensor",
     "Plan": "engine.report",
     "Report": "engine.report",
+    "process_limits": "storage.ceiling",
     "verify_checksums": "checkpoint",
 }
 

@@ -1,7 +1,6 @@
 """The fluent face of the library."""
 
 import copy
-import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +16,7 @@ from lazyckpt.engine.budget import run_limits
 from lazyckpt.engine.job import Job
 from lazyckpt.engine.options import RunOptions, SaveOptions, lists_options, with_defaults
 from lazyckpt.engine.report import Plan, Report
-from lazyckpt.errors import LazyCkptWarning, RefusedError, printable
+from lazyckpt.errors import LazyCkptWarning, RefusedError
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.loaders.check import Check
 from lazyckpt.model import Model
@@ -28,8 +27,6 @@ from lazyckpt.transforms import dequantize, edits, map_rows, quantize, rename
 from lazyckpt.transforms.patterns import Patterns
 
 Location: TypeAlias = str | os.PathLike[str]
-
-_LOGGER = logging.getLogger("lazyckpt")
 
 
 class _MissingTensorError(RefusedError, KeyError):
@@ -153,14 +150,14 @@ class Checkpoint(Mapping[str, LazyTensor]):
     def save(self, dst: Location, **options: Unpack[SaveOptions]) -> Report:
         """Runs the recorded steps and writes the result, whole or not at all.
 
-        Running an interrupted job again resumes it.
+        Running an interrupted job again resumes it, and running a finished one again writes nothing.
         """
         job = self._plan(dst, **options)
         given = {message for step in self._model.steps for message in (*step.warnings, *step.cautions)}
         for message in job.plan.warnings:
             if message not in given:
                 warnings.warn(message, LazyCkptWarning, stacklevel=2)
-        report = job.run(options.get("progress"), announce=_log)
+        report = job.run(options.get("progress"))
         # The plan's warnings come first.
         for message in report.warnings[len(report.plan.warnings) :]:
             warnings.warn(message, LazyCkptWarning, stacklevel=2)
@@ -254,7 +251,3 @@ def verify_checksums(
     limits = run_limits(options)
     folder, entry = locate(src, revision, subfolder, token)
     return audit(folder, entry, limits, options["progress"])
-
-
-def _log(message: str) -> None:
-    _LOGGER.info(printable(message))

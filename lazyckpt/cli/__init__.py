@@ -11,9 +11,11 @@ import threading
 import warnings
 from collections.abc import Sequence
 
-from lazyckpt import LazyCkptError, LazyCkptWarning, RefusedError
+import lazyckpt
+from lazyckpt import LazyCkptWarning, RefusedError
 from lazyckpt.cli.arguments import build_parser
 from lazyckpt.cli.commands import FAILED, INTERRUPTED, REFUSED, Command
+from lazyckpt.cli.failures import discard_rest, explain_failure, guarded_output
 from lazyckpt.cli.printing import say
 
 
@@ -22,32 +24,41 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     Given `argv`, it is a guest in another program, whose settings and memory are left out of it.
     """
+    try:
+        with guarded_output():
+            return _run(argv)
+    except BrokenPipeError:  # As in `lazyckpt inspect | head`.
+        return FAILED
+    except Exception as error:
+        explained = explain_failure(error)
+        if explained is None:
+            raise
+        return _report(explained, REFUSED if isinstance(explained, RefusedError) else FAILED)
+
+
+def _run(argv: Sequence[str] | None) -> int:
     arguments = build_parser().parse_args(argv)
     arguments.whole_process = argv is None
     if arguments.whole_process:
         _own_the_process()
     command: Command = arguments.command
+    cap = getattr(arguments, "max_memory", None) if arguments.whole_process else None
     try:
-        with warnings.catch_warnings():
+        with lazyckpt.process_limits(cap), warnings.catch_warnings():
             # A command either prints warnings within its result, or asks for them as they arise.
             warnings.simplefilter("ignore", LazyCkptWarning)
-            status = command.run(arguments)
-        sys.stdout.flush()
-        return status
-    except RefusedError as error:
-        say(error)
-        return REFUSED
-    except LazyCkptError as error:
-        say(error)
-        return FAILED
+            return command.run(arguments)
     except KeyboardInterrupt:
         advice = " Run the same command again to resume." if command.resumes else ""
-        say(f"interrupted.{advice}")
-        return INTERRUPTED
-    except BrokenPipeError:
-        # As in `lazyckpt inspect | head`. Python would fail again as it flushes on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return FAILED
+        return _report(f"interrupted.{advice}", INTERRUPTED)
+
+
+def _report(message: object, status: int) -> int:
+    try:
+        say(message)
+    except OSError:  # Standard error is full or closed, so the status has to tell.
+        discard_rest(sys.stderr)
+    return status
 
 
 def _own_the_process() -> None:

@@ -9,7 +9,7 @@ from lazyckpt.engine.chunking import Chunker, least_chunk_bytes
 from lazyckpt.engine.options import RunOptions, SaveOptions
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.regions import ceil_div
-from lazyckpt.storage import system
+from lazyckpt.storage import ceiling, system
 from lazyckpt.storage.sizes import GIB, MIB, format_memory, parse_size
 
 MAPPED_PER_THREAD = 8 * MIB
@@ -127,11 +127,23 @@ def default_cap() -> int:
     return min(system.available_bytes() // 2, _LARGEST_DEFAULT_CAP)
 
 
+def refuse_planning_beyond(limits: Limits, needed: int) -> None:
+    """Refuses at once where planning alone, which needs so many bytes, would pass the cap.
+
+    A small job is planned regardless, since that gives the least cap for all of it.
+    """
+    if limits.max_memory is not None and needed > max(limits.max_memory, _BOOKKEEPING):
+        raise RefusedError(
+            f"max_memory is {format_memory(limits.max_memory)}, but planning this job would take more. "
+            "Raise max_memory (--max-memory): without it, explain (--dry-run) gives the least that works."
+        )
+
+
 def settle_cap(limits: Limits, least: int) -> tuple[int, int]:
     """The cap in force, and the least cap to suggest. Refuses a cap below `least`."""
     least = max(least, limits.floor)
     if limits.whole_process:
-        least = max(least, system.peak_resident_bytes())
+        least = max(least, ceiling.with_headroom(system.peak_resident_bytes()))
     # The process's size varies a little between runs, and the suggestion has to work next time.
     suggested = (ceil_div(least, MIB) + 4) * MIB
 

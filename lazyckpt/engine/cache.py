@@ -1,12 +1,12 @@
 """Keeps results from one read of a tensor for the reads that follow."""
 
-import threading
 import weakref
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.node import Joint, Precomputed
+from lazyckpt.storage import system
 
 _ENTRY_BYTES = 1024  # The Python objects around an entry's arrays.
 
@@ -34,7 +34,7 @@ class ResultCache:
         self._sizes: dict[weakref.ref[Joint | Precomputed], int] = {}
         """Oldest first. An entry whose producer has gone still counts, until its turn comes."""
         self._held_bytes = 0
-        self._lock = threading.Lock()
+        self._lock = system.fork_safe_lock()
 
     def get(self, producer: Joint | Precomputed) -> Result | None:
         with self._lock:

@@ -18,6 +18,7 @@ from lazyckpt.engine.writing import Listener, write_files
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError, import_extra
 from lazyckpt.graph.evaluate import chain
 from lazyckpt.graph.stored import Stored
+from lazyckpt.storage import system
 from lazyckpt.storage.sink import Receipt
 from lazyckpt.storage.source import ByteSource, MemorySource
 from lazyckpt.storage.store import Store
@@ -28,7 +29,7 @@ CONNECT_SECONDS = 15.0
 _PURPOSE = "Running on a cluster"
 
 # On a worker. A file uses all the cores and the whole memory cap, so each process writes one at a time.
-_one_at_a_time = threading.Lock()
+_one_at_a_time = system.fork_safe_lock()
 _stopped_runs: deque[str] = deque(maxlen=64)
 
 

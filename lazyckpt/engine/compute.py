@@ -12,6 +12,7 @@ from lazyckpt.engine.crew import Crew
 from lazyckpt.engine.devices import choose_executor
 from lazyckpt.engine.schedule import Schedule, Task
 from lazyckpt.graph.node import Node
+from lazyckpt.storage import ceiling
 
 
 class Computation:
@@ -70,6 +71,7 @@ class Computation:
         their `crew`: the run then waits for them too. `on_failure` must wake whatever a delivery
         may be waiting for. `statistics` carries their values from one run to the next.
         """
+        ceiling.lift()
         crew = crew or Crew()
         schedule = Schedule(tasks, self.budget, crew, statistics)
         with closing(schedule):

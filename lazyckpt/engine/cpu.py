@@ -10,7 +10,7 @@ import numpy as np
 
 from lazyckpt.engine.budget import MAPPED_PER_THREAD, Budget, Limits, with_slack
 from lazyckpt.engine.census import ProducerCensus
-from lazyckpt.engine.chunking import smallest_region
+from lazyckpt.engine.chunking import least_chunk_bytes, smallest_region
 from lazyckpt.engine.executor import Executor
 from lazyckpt.engine.schedule import Chunk, Schedule
 from lazyckpt.errors import JobError, RefusedError
@@ -27,6 +27,7 @@ from lazyckpt_kernels.cpu import CompileError, kernel
 
 _CACHE_LINE = 64
 _COMPILER = 192 * MIB
+_LARGEST_REHEARSAL = 64 * MIB
 
 
 class CpuDevice(Device):
@@ -160,7 +161,10 @@ class _CacheCheck(_Rehearsal):
         self.must_compile = self.must_compile or not kernel(kernel_name).is_compiled(*arguments)
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
+        # The cap is not settled yet, and a row may be larger than it. Pages that are not touched cost nothing.
         return np.zeros(shape, dtype.carrier)
+
+    zeros = empty
 
 
 def load_kernels(census: ProducerCensus) -> None:
@@ -170,6 +174,8 @@ def load_kernels(census: ProducerCensus) -> None:
 
 def with_room_to_compile(limits: Limits, census: ProducerCensus) -> Limits:
     """Makes the cap cover the compiler's process too, if one of the job's kernels needs it."""
+    if least_chunk_bytes(census.examples) > _LARGEST_REHEARSAL:
+        return replace(limits, floor=_COMPILER)  # Finding out could itself pass the cap.
     check = _CacheCheck(0)
     check.rehearse(census)
     if check.must_compile:

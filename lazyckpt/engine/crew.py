@@ -1,5 +1,6 @@
 """The threads of one run, which stop together."""
 
+import errno
 import threading
 import time
 from collections.abc import Callable
@@ -29,9 +30,19 @@ class Crew:
         with self._changed:
             self._running += 1
         # A daemon, so that one stalled on the network cannot hold up an exit.
-        threading.Thread(target=self._guard, args=(work,), name="lazyckpt", daemon=True).start()
+        thread = threading.Thread(target=self._guard, args=(work,), name="lazyckpt", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            with self._changed:
+                self._running -= 1
+            raise JobError("The system will not start another thread. Lower threads.") from error
 
     def fail(self, error: BaseException) -> None:
+        if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
+            cause = error
+            error = JobError(f"The machine ran out of memory ({cause}). Lower max_memory.")
+            error.__cause__ = cause
         self.error = self.error or error
 
     def wait_for(self, event: threading.Event) -> None:
@@ -69,8 +80,6 @@ class Crew:
     def _guard(self, work: Callable[[], None]) -> None:
         try:
             work()
-        except MemoryError as error:
-            self.fail(JobError(f"The machine ran out of memory ({error}). Lower max_memory."))
         except BaseException as error:
             self.fail(error)
         finally:

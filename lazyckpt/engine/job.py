@@ -2,27 +2,31 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from lazyckpt.containers import writer_for
-from lazyckpt.engine.budget import default_cap, save_limits
+from lazyckpt.containers.layout import OutputFile
+from lazyckpt.engine.budget import default_cap, refuse_planning_beyond, save_limits
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.options import SaveOptions
 from lazyckpt.engine.progress import Progress, tracking
-from lazyckpt.engine.provenance import job_key, provenance
+from lazyckpt.engine.provenance import job_identity, job_key, provenance
+from lazyckpt.engine.recomputing import computes_alike
 from lazyckpt.engine.report import Plan, Report
 from lazyckpt.engine.writing import Listener, write_files
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import Findings
 from lazyckpt.loaders.check import Check, cautions
 from lazyckpt.model import Model
-from lazyckpt.storage import system
+from lazyckpt.storage import ceiling, log, system
 from lazyckpt.storage.destination import Destination
+from lazyckpt.storage.identity import UNREPEATABLE, JobIdentity
 from lazyckpt.storage.sink import Receipt
 from lazyckpt.storage.sizes import format_size, parse_size
-from lazyckpt.storage.staging import Staging
-from lazyckpt.storage.store import Demand
+from lazyckpt.storage.staging import Staging, was_finished
+from lazyckpt.storage.store import Demand, OccupiedError, Store
 
 _BYTES_PER_TENSOR = 300  # Its place in a shard, and its task while that shard is written.
 
@@ -33,6 +37,7 @@ class Job:
     def __init__(self, model: Model, location: str | os.PathLike[str], options: SaveOptions) -> None:
         self._started = time.monotonic()
         self._limits = save_limits(options)
+        refuse_planning_beyond(self._limits, _tensor_memory(model))
         self._scheduler = options["scheduler"]
         max_shard_size = parse_size(options["max_shard_size"], "max_shard_size")
         destination = Destination(
@@ -53,27 +58,45 @@ class Job:
 
         self._store.scale_to(self._limits.max_memory or default_cap())
         demand = self._store.demand(self._layout.sizes)
-        self._computation = self._plan_computation(demand)
         # A loader takes a folder, in which the config lies beside the weights.
-        self.plan = self._describe(demand, is_for_loaders=writer.container == "safetensors" and not writer.single_file)
+        is_for_loaders = writer.container == "safetensors" and not writer.single_file
+        risks, loaders = self._judge(is_for_loaders)  # Before the budget, which counts the memory that this takes.
+        self._computation = self._plan_computation(demand)
+        self.plan = self._describe(demand, risks, loaders)
 
     def check(self) -> None:
         """Refuses a destination that cannot take the output. Changes nothing."""
-        self._store.check(self._model.local_inputs)
+        ceiling.lift()
+        try:
+            self._store.check(self._model.local_inputs, self._layout)
+        except OccupiedError:
+            if not was_finished(self._store, self._identity()):
+                raise
+            self.plan._risks.append(
+                f"This job has already written {self._store.label}. Running it checks that output, and writes nothing."
+            )
 
-    def run(self, progress: Progress, announce: Callable[[str], None] = lambda message: None) -> Report:
-        """Writes what no earlier run has, and publishes. `announce` is told when work is reused."""
-        key = job_key(self._model, self._layout.files, self._settings)
-        self.check()
-        staging = Staging(self._store, self._layout)
+    def run(self, progress: Progress) -> Report:
+        """Writes what no earlier run has, and publishes."""
+        ceiling.lift()  # Nothing may be cut short between two statements from here on.
+        identity = self._identity()
+        staging = Staging(self._store, self._layout, identity, partial(self._computes_alike, progress))
+        try:
+            self._store.check(self._model.local_inputs, self._layout)
+        except OccupiedError as refusal:
+            staging.take_over(refusal)
+            log.inform(f"Nothing to do: an earlier run of this job wrote {self._store.label}, and it is intact.")
+            return self._report(staging.publish(self._layout.conclude), staging.files, list(self._layout.sizes))
+        if identity.key is None:
+            log.inform(f"If this job stops it will start again, since {UNREPEATABLE}.")
         # A cluster's worker reports only whole files.
-        with_ranges = key is not None and self._scheduler is None
+        with_ranges = identity.key is not None and self._scheduler is None
         keep_progress = True
         try:
-            staging.begin(key, with_ranges)
+            staging.begin(with_ranges)
             resumed = [path for path in self._layout.sizes if path in staging.files]
             if resumed or staging.ranges:
-                announce(self._describe_resuming(resumed, staging.ranges))
+                log.inform(self._describe_resuming(resumed, staging.ranges))
             total = sum(self._layout.sizes.values())
             done = sum(self._layout.sizes[path] for path in resumed)
             with tracking(progress, "Writing", total, done) as advance:
@@ -88,24 +111,29 @@ class Job:
         return self._report(location, staging.files, resumed)
 
     def _plan_computation(self, demand: Demand) -> Computation:
-        tensor_count = sum(len(component.tensors) for component in self._model.components.values())
-        reserved = demand.memory + self._layout.memory + _BYTES_PER_TENSOR * tensor_count
+        reserved = demand.memory + self._layout.memory + _tensor_memory(self._model)
         nodes = (node for file in self._layout.files for node in file.nodes())
         if self._scheduler is None:
             return Computation(nodes, self._limits, reserved)
         # The workers find their own devices and compile their own kernels. This machine may have neither.
         return Computation(nodes, replace(self._limits, device="cpu"), reserved, count_compiler=False)
 
-    def _describe(self, demand: Demand, is_for_loaders: bool) -> Plan:
+    def _judge(self, is_for_loaders: bool) -> tuple[list[str], Mapping[str, str]]:
+        """What may go wrong with the output, and what each loader will do with it."""
         model = self._model
-        check = Check(model, None) if is_for_loaders else None
-        risks = [] if check is None else [*check.contradictions, *cautions(model, model.target)]
+        risks = self._store.cautions(self._layout)
+        if not is_for_loaders:
+            return risks, {}
+        check = Check(model, None)
+        return [*check.contradictions, *cautions(model, model.target), *risks], check.loaders
+
+    def _describe(self, demand: Demand, risks: list[str], loaders: Mapping[str, str]) -> Plan:
         computation = self._computation
         budget = computation.budget
         return Plan(
-            model,
+            self._model,
             risks,
-            loaders={} if check is None else check.loaders,
+            loaders=loaders,
             destination=self._store.label,
             files=dict(self._layout.sizes),
             left_behind={**self._model.left_behind, **self._layout.left_behind},
@@ -139,13 +167,28 @@ class Job:
                 listener.advance(file.size)
             else:
                 pending.append(file)
+        self._write_files(pending, self._store, listener, staging.ranges if with_ranges else None)
+
+    def _write_files(
+        self,
+        files: Sequence[OutputFile],
+        store: Store,
+        listener: Listener,
+        earlier_ranges: Mapping[str, Sequence[Receipt]] | None = None,
+    ) -> None:
         if self._scheduler is not None:
             from lazyckpt.engine.cluster import write_on_cluster
 
-            write_on_cluster(pending, self._store, self._limits, self._scheduler, listener)
-        elif pending:
-            earlier_ranges = staging.ranges if with_ranges else None
-            write_files(pending, self._store, self._computation, listener, earlier_ranges)
+            write_on_cluster(files, store, self._limits, self._scheduler, listener)
+        elif files:
+            write_files(files, store, self._computation, listener, earlier_ranges)
+
+    def _identity(self) -> JobIdentity:
+        key = job_key(self._model, self._layout.files, self._settings)
+        return job_identity(self._model, self._layout.files, self._settings, key)
+
+    def _computes_alike(self, progress: Progress, receipts: Sequence[Receipt]) -> bool:
+        return computes_alike(receipts, self._layout.files, self._computation, self._write_files, progress)
 
     def _report(self, location: str, receipts: Mapping[str, Receipt], resumed: Sequence[str]) -> Report:
         findings = Findings()
@@ -159,3 +202,7 @@ class Job:
             seconds=time.monotonic() - self._started,
             peak_memory=system.peak_resident_bytes(),
         )
+
+
+def _tensor_memory(model: Model) -> int:
+    return _BYTES_PER_TENSOR * sum(len(component.tensors) for component in model.components.values())

@@ -28,7 +28,7 @@ class Plan:
 
     _model: Model
     _risks: list[str]
-    """Where the result contradicts its config, or a loader would go wrong on it."""
+    """Where the result contradicts its config, a loader would go wrong on it, or the destination may not take it."""
     loaders: Mapping[str, str]
     """What each loader will do with the result, as in `Check`. Empty unless that is a folder of safetensors."""
     destination: str

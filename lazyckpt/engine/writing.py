@@ -1,7 +1,7 @@
 """Computes output files and writes them to a store."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -69,6 +69,19 @@ def write_files(
     computation.run(tasks(), crew, on_failure=abort)
 
 
+def write_ranges(
+    wanted: Mapping[OutputFile, Collection[Spans]], store: Store, computation: Computation, listener: Listener
+) -> None:
+    """Writes only these ranges of each file, and finishes no file."""
+
+    def tasks() -> Iterator[Task]:
+        for file, spans in wanted.items():
+            yield from _FileWriter(file, store, listener, earlier=()).tasks_of_ranges(spans)
+
+    if wanted:
+        computation.run(tasks())
+
+
 class _FileWriter:
     """One file, from the opening of its sink to its receipt."""
 
@@ -95,6 +108,12 @@ class _FileWriter:
             for portion in ranges.portions_of(self._file):
                 yield self._task(portion, self._checksum, self._findings, unwritten)
         unwritten.done()
+
+    def tasks_of_ranges(self, wanted: Collection[Spans]) -> Iterator[Task]:
+        unwritten = Countdown(1, lambda: None)
+        for portions, spans in ranges.ranges_of(self._file):
+            if spans in wanted:
+                yield from self._range_tasks(portions, spans, unwritten)
 
     def finish(self) -> Receipt:
         if self._checksum.covered != self._file.size:

@@ -1,6 +1,6 @@
 """The record of finished work that lets a job resume.
 
-A journal is JSON lines. The first is `{"version", "job"}`. Each of the others is one of:
+A journal is JSON lines. The first is `{"version", "job", "description"}`. Each of the others is one of:
 
     {"range": receipt, "check": its CRC32}      a range of an unfinished file is written
     {"file": receipt, "check": its CRC32}       a file is written and durable
@@ -8,6 +8,7 @@ A journal is JSON lines. The first is `{"version", "job"}`. Each of the others i
     {"publishing": true}                        the output may have become visible
 
 A torn or damaged line ends it. Version 1 had no ranges, and listed closing files among the others.
+The description, which `identity.py` makes and reads, may be absent.
 """
 
 import json
@@ -88,14 +89,25 @@ class Journal:
         ranges = [receipt for receipts in self.ranges.values() for receipt in receipts]
         return [*self.files.values(), *ranges]
 
-    def start(self, job: str | None, receipts: Iterable[Receipt]) -> None:
+    def output(self) -> list[Receipt]:
+        """Those of all that was to be published."""
+        return list({**self.files, **self.closing}.values())
+
+    def text(self) -> bytes:
+        """Lines that say all that the journal knows."""
+        lines = [_line({"version": VERSION, "job": self.job, "description": self.description})]
+        lines += [_receipt_line(_kind_of(receipt), receipt) for receipt in self.receipts()]
+        lines += [_receipt_line("closing", receipt) for receipt in self.closing.values()]
+        if self.publishing:
+            lines.append(_line({"publishing": True}))
+        return b"".join(lines)
+
+    def start(self, job: str | None, receipts: Iterable[Receipt], description: Any = None) -> None:
         """Replaces the journal with one that holds only these receipts."""
-        self._reset(job)
-        lines = [_line({"version": VERSION, "job": job})]
+        self._reset(job, description)
         for receipt in receipts:
             self._remember(receipt)
-            lines.append(_receipt_line(_kind_of(receipt), receipt))
-        self._log.replace(b"".join(lines))
+        self._log.replace(self.text())
 
     def add(self, receipt: Receipt) -> None:
         with self._lock:
@@ -105,18 +117,19 @@ class Journal:
 
     def add_closing(self, receipt: Receipt) -> None:
         self._log.append(_receipt_line("closing", receipt), durable=False)
-        self.closing.append(receipt)
+        self.closing[receipt.path] = receipt
 
     def mark_publishing(self) -> None:
         self._log.append(_line({"publishing": True}), durable=True)
         self.publishing = True
 
-    def _reset(self, job: str | None) -> None:
+    def _reset(self, job: str | None, description: Any = None) -> None:
         self.job = job
+        self.description = description
         self.files: dict[str, Receipt] = {}
         self.ranges: dict[str, list[Receipt]] = {}
         """By path, for the files that are not finished."""
-        self.closing: list[Receipt] = []
+        self.closing: dict[str, Receipt] = {}
         self.publishing = False
 
     def _remember(self, receipt: Receipt) -> None:
@@ -135,6 +148,7 @@ class Journal:
                     f"{VERSION}. Upgrade lazyckpt to resume that job, or delete that folder."
                 )
             self.job = head["job"]
+            self.description = head.get("description")
             for line in lines[1:]:
                 self._apply(json.loads(line))
         except (ValueError, LookupError, TypeError, RecursionError):
@@ -150,7 +164,7 @@ class Journal:
         receipt = Receipt(**entry[kind])
         receipt = replace(receipt, spans=tuple((start, stop) for start, stop in receipt.spans))
         if kind == "closing":
-            self.closing.append(receipt)
+            self.closing[receipt.path] = receipt
         else:
             self._remember(receipt)
 

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from lazyckpt.errors import RefusedError
+from lazyckpt.storage import ceiling
 from lazyckpt.storage.sizes import MIB, format_size
 from lazyckpt.storage.source import ByteSource, MemorySource
 
 MAX_JSON_BYTES = 256 * MIB
 MAX_NESTING = 64
+_BYTES_PER_MARK = 120
 _CONTAINERS = (dict, list)
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -57,7 +59,10 @@ def read_object(source: ByteSource) -> dict[str, Any]:
         raise RefusedError(
             f"{source.label} has {format_size(source.size)}; the limit for JSON is {format_size(MAX_JSON_BYTES)}."
         )
-    value = parse_object(source.read(0, source.size), source.label)
+    data = source.read(0, source.size)
+    # One call builds all of it: the text, its strings once more, and an object or an entry for each of these marks.
+    ceiling.expect(2 * len(data) + _BYTES_PER_MARK * sum(map(data.count, b",:[{")))
+    value = parse_object(data, source.label)
     level: list[Any] = [value]
     for _ in range(MAX_NESTING):
         level = _nested_in(level)

@@ -46,6 +46,8 @@ class LocalFile(ByteSource):
             if length >= _SMALLEST_WINDOW:
                 descriptor = held.enter_context(self._opened())
                 view = held.enter_context(system.mapped(descriptor, offset, length))
+                # Before the caller delivers anything: a later run may reuse that.
+                self._refuse_changed(descriptor)
             try:
                 yield view
             except BaseException:
@@ -57,13 +59,19 @@ class LocalFile(ByteSource):
         try:
             with open(self.path, "rb", buffering=0) as file:
                 yield file.fileno()
-                if _stamp(os.fstat(file.fileno())) != self._stamp:
-                    raise self._changed()
+                self._refuse_changed(file.fileno())
         except OSError as error:
             raise JobError(f"Cannot read {self.label}: {error.strerror}.") from error
 
+    def _refuse_changed(self, descriptor: int) -> None:
+        if _stamp(os.fstat(descriptor)) != self._stamp:
+            raise self._changed()
+
     def _changed(self) -> JobError:
-        return JobError(f"{self.label} changed after it was opened. Run again once nothing is writing to it.")
+        return JobError(
+            f"{self.label} changed after it was opened, in its content, its permissions or its links. "
+            "Run again once nothing is writing to it: the job resumes if the content is the same."
+        )
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int, int]:

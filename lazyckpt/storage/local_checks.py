@@ -2,12 +2,15 @@
 
 import os
 import re
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.storage import system
 from lazyckpt.storage.folder import STAGING_SUFFIX, is_clutter
+from lazyckpt.storage.sizes import format_size
+from lazyckpt.storage.store import OccupiedError
 
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|nemo|distcp)")
 _DESCRIBES_WEIGHTS = {"config.json", "params.json", "adapter_config.json", ".metadata", "metadata.json"}
@@ -61,7 +64,7 @@ def refuse_occupied(target: Path, is_file: bool, overwrite: bool) -> None:
         return
     if not overwrite:
         holding = "" if is_file else f" and holds {some(names)}"
-        raise RefusedError(
+        raise OccupiedError(
             f"{target} already exists{holding}. "
             "Choose another destination, or pass overwrite=True (--overwrite) to replace it."
         )
@@ -73,6 +76,15 @@ def refuse_occupied(target: Path, is_file: bool, overwrite: bool) -> None:
         raise RefusedError(
             f"{target} does not look like a checkpoint (it holds {some(names)}), so overwrite will not "
             "delete it. Empty it yourself, or choose another destination."
+        )
+
+
+def refuse_too_large(staging: Path, needed: int, label: str) -> None:
+    usage = shutil.disk_usage(_nearest_existing(staging))
+    if usage.total and needed > usage.free:  # Some mounts report no size at all.
+        raise RefusedError(
+            f"{label} needs {format_size(needed)} more, but its disk has {format_size(usage.free)} free. "
+            "Free some space, or write to another disk or to the Hub."
         )
 
 

@@ -15,7 +15,7 @@ import os
 import shutil
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from lazyckpt.errors import RefusedError
 from lazyckpt.storage import local_checks, system
@@ -25,9 +25,8 @@ from lazyckpt.storage.folder import Folder, LocalFolder
 from lazyckpt.storage.journal import FileLog, Journal
 from lazyckpt.storage.local import LocalFile
 from lazyckpt.storage.locate import local_path
-from lazyckpt.storage.lock import lock_folder
+from lazyckpt.storage.lock import FolderLock
 from lazyckpt.storage.sink import Receipt, Sink
-from lazyckpt.storage.sizes import format_size
 from lazyckpt.storage.source import ByteSource
 from lazyckpt.storage.store import Contents, Demand, Leftovers, Store, covers
 from lazyckpt.storage.swap import FolderSwap
@@ -45,12 +44,14 @@ class LocalStore(Store):
         self._overwrite = destination.overwrite
         self._single_file = single_file
         self._target = Path(os.path.realpath(path))
-        self._staging = local_checks.staging_folder(self._target, single_file)
+        self.address = str(self._target)
+        with writing_to(self.label):
+            self._staging = local_checks.staging_folder(self._target, single_file)
         self._new = self._staging / "new"
         self._unfinished = self._staging / "unfinished"
         self._scratch = self._staging / "scratch"
         self._swap = FolderSwap(self._staging, self._target)
-        self._lock: BinaryIO | None = None
+        self._lock: FolderLock | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_lock", "_journal")}
@@ -58,29 +59,36 @@ class LocalStore(Store):
     def demand(self, sizes: Mapping[str, int]) -> Demand:
         return Demand(disk=sum(sizes.values()))
 
-    def check(self, inputs: Sequence[Path]) -> None:
+    def check(self, inputs: Sequence[Path], contents: Contents) -> None:
         with writing_to(self.label):
             local_checks.refuse_overlap(self._target, inputs)
             local_checks.refuse_unwritable(self._staging)
             # During a swap the target may hold our own files. It is looked at again after `recover`.
-            if not Journal(FileLog(self._staging)).publishing:
-                self._refuse_occupied()
+            if Journal(FileLog(self._staging)).publishing:
+                return
+            self._refuse_occupied()
+            # What earlier runs have staged is either reused or deleted.
+            needed = sum(contents.sizes.values()) - _bytes_beneath(self._staging)
+            local_checks.refuse_too_large(self._staging, needed, self.label)
 
-    def claim(self, job: str | None, contents: Contents) -> Journal:
-        self._owner = job or os.urandom(8).hex()
-        with writing_to(self.label):
-            self._lock = lock_folder(self._staging, self.label)
-            self._journal = Journal(FileLog(self._staging))
-        return self._journal
-
-    def recover(self, receipts: Sequence[Receipt], contents: Contents) -> bool:
-        with writing_to(self.label):
-            self._swap.undo(self._scratch)
+    def holds(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
         if not receipts or not self._target.exists():
-            return False
+            return None
         output = _LoneFile(self._target) if self._single_file else _listed(self._target)
         leftovers = Leftovers(output, output.file)
-        return all(contents.is_intact(receipt, leftovers) for receipt in receipts)
+        return self.label if all(contents.is_intact(receipt, leftovers) for receipt in receipts) else None
+
+    def claim(self, job: str | None, contents: Contents) -> Journal:
+        with writing_to(self.label):
+            self._lock = FolderLock(self._staging, self.label)
+            self._journal = Journal(FileLog(self._staging))
+        self._owner = self._journal.job
+        return self._journal
+
+    def recover(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
+        with writing_to(self.label):
+            self._swap.undo(self._scratch)
+        return self.holds(receipts, contents)
 
     def surviving(self, receipts: Sequence[Receipt], contents: Contents) -> list[Receipt]:
         if not receipts:
@@ -89,10 +97,12 @@ class LocalStore(Store):
         return [receipt for receipt in receipts if contents.is_intact(receipt, leftovers)]
 
     def prepare(self, kept: Sequence[Receipt], contents: Contents) -> None:
+        self._owner = self._journal.job or os.urandom(8).hex()
         with writing_to(self.label):
             self._refuse_occupied()
             self._keep_only({path for receipt in kept for path in contents.stored_paths(receipt)})
-            self._refuse_if_too_large(sum(contents.sizes.values()) - sum(receipt.size for receipt in kept))
+            needed = sum(contents.sizes.values()) - sum(receipt.size for receipt in kept)
+            local_checks.refuse_too_large(self._staging, needed, self.label)
 
     def publish(self, receipts: Sequence[Receipt]) -> str:
         with writing_to(self.label):
@@ -109,7 +119,7 @@ class LocalStore(Store):
         return self.label
 
     def release(self, published: bool, keep_progress: bool) -> None:
-        if self._lock is None:
+        if self._lock is None or not self._lock.is_held:
             return
         if not self._swap.holds_old_output:
             shutil.rmtree(self._scratch, ignore_errors=True)
@@ -117,7 +127,7 @@ class LocalStore(Store):
                 # The journal goes last: until then, a rerun can tell that this output is its own.
                 shutil.rmtree(self._new, ignore_errors=True)
                 shutil.rmtree(self._staging, ignore_errors=True)
-        self._lock.close()
+        self._lock.release()
         self._lock = None
 
     def create(self, path: str, size: int) -> Sink:
@@ -184,14 +194,6 @@ class LocalStore(Store):
                 if not covers(paths, file.relative_to(self._new).as_posix()):
                     file.unlink()
 
-    def _refuse_if_too_large(self, needed: int) -> None:
-        usage = shutil.disk_usage(self._staging)
-        if usage.total and needed > usage.free:  # Some mounts report no size at all.
-            raise RefusedError(
-                f"{self.label} needs {format_size(needed)} more, but its disk has {format_size(usage.free)} free. "
-                "Free some space, or write to another disk or to the Hub."
-            )
-
 
 class _LoneFile(LocalFolder):
     """A published single file. It answers to any name, since a link may have given it another."""
@@ -201,6 +203,15 @@ class _LoneFile(LocalFolder):
 
     def file(self, name: str) -> ByteSource:
         return super().file(self.names[0])
+
+
+def _bytes_beneath(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):  # Another job may be at work there.
+                total += Path(parent, name).lstat().st_size
+    return total
 
 
 def _listed(folder: Path) -> Folder:

@@ -37,16 +37,30 @@ def locate(
     source = without_file_scheme(source)
     if not is_on_hub(source):
         path = local_path(source, "source")
-        if os.path.lexists(path):
+        if _exists(path):
             if revision is not None:
                 raise RefusedError(f"{path} is a local path, so it has no revision {revision!r}.")
-            return _locate_on_disk(path / subfolder if subfolder else path)
+            try:
+                return _locate_on_disk(path / subfolder if subfolder else path)
+            except OSError as error:
+                raise RefusedError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
         if not (isinstance(source, str) and _REPO_ID.fullmatch(source)):
             raise RefusedError(f"{source} does not exist. Name a folder, a file, or a Hub repo as org/name.")
 
     from lazyckpt.storage.hub.reading import locate_on_hub
 
     return locate_on_hub(str(source), revision, subfolder, token)
+
+
+def _exists(path: Path) -> bool:
+    """Refuses a path that cannot be looked at. It may be there, so its name must not go to the Hub."""
+    try:
+        path.lstat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError as error:
+        raise RefusedError(f"Cannot read {path}: {error.strerror}.") from error
+    return True
 
 
 def _locate_on_disk(path: Path) -> tuple[Folder, str | None]:

@@ -2,25 +2,51 @@
 
 import contextlib
 import os
+import threading
+import weakref
 from pathlib import Path
-from typing import BinaryIO
 
 from lazyckpt.errors import RefusedError
 from lazyckpt.storage import system
 
 LOCK = "lock"
 
+_locks: "weakref.WeakSet[FolderLock]" = weakref.WeakSet()
+_opening = threading.RLock()
 
-def lock_folder(folder: Path, label: str) -> BinaryIO:
-    """Makes and locks the folder that stages `label`, until the result is closed or the process ends."""
-    while True:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / LOCK).open("ab")
-        if not system.try_lock(lock.fileno()):
-            lock.close()
-            raise RefusedError(f"Another job is writing to {label}. Wait for it, or stop it.")
-        # The previous holder may have deleted the folder between our open and our lock.
-        with contextlib.suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(lock.fileno()), (folder / LOCK).stat()):
-                return lock
-        lock.close()
+
+class FolderLock:
+    """Makes and locks the folder that stages `label`, until `release` or the end of this process."""
+
+    def __init__(self, folder: Path, label: str) -> None:
+        while True:
+            folder.mkdir(parents=True, exist_ok=True)
+            with _opening:
+                self._file = (folder / LOCK).open("ab", buffering=0)
+                _locks.add(self)
+            if not system.try_lock(self._file.fileno()):
+                self.release()
+                raise RefusedError(f"Another job is writing to {label}. Wait for it, or stop it.")
+            # The previous holder may have deleted the folder between our open and our lock.
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(self._file.fileno()), (folder / LOCK).stat()):
+                    return
+            self.release()
+
+    @property
+    def is_held(self) -> bool:
+        """False also in a forked child, which must leave its parent's work alone."""
+        return not self._file.closed
+
+    def release(self) -> None:
+        self._file.close()
+
+
+def _close_inherited() -> None:
+    """A lock lasts until every copy of its descriptor is closed, so a child would keep it from the next job."""
+    for lock in _locks:
+        lock.release()
+
+
+system.hold_during_fork(_opening)
+system.call_after_fork(_close_inherited)

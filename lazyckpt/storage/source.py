@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lazyckpt.errors import RefusedError
+from lazyckpt.storage import ceiling
 
 
 class ByteSource(ABC):
@@ -15,6 +16,8 @@ class ByteSource(ABC):
     size: int
     remote = False
     """Whether each read costs a network round trip."""
+    has_exact_identity = False
+    """Whether `identity` names the content or its commit, and not times that a chmod changes too."""
 
     @property
     @abstractmethod
@@ -43,6 +46,7 @@ class ByteSource(ABC):
                 f"{self.label}: expected data up to byte {offset + length}, but the file has {self.size}. "
                 "It is truncated or damaged: download or copy it again."
             )
+        ceiling.expect(2 * length)
         buffer = bytearray(length)
         if length:
             self.read_into(offset, memoryview(buffer))
@@ -51,6 +55,8 @@ class ByteSource(ABC):
 
 class MemorySource(ByteSource):
     """A small file that lazyckpt generates, such as a config."""
+
+    has_exact_identity = True
 
     def __init__(self, data: bytes, label: str = "generated data") -> None:
         self.data = data

@@ -2,18 +2,32 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from lazyckpt.errors import JobError
+from lazyckpt.errors import JobError, some
+from lazyckpt.storage import finished, log
+from lazyckpt.storage.identity import Difference, JobIdentity
 from lazyckpt.storage.sink import Receipt
-from lazyckpt.storage.store import Contents, Store
+from lazyckpt.storage.store import Contents, OccupiedError, Store, SupersededError
 
 
 class Staging:
-    """One run's hold on a store: `begin`, `record` for each receipt, `publish`, and always `close`."""
+    """One run's hold on a store: `begin`, `record` for each receipt, `publish`, and always `close`.
 
-    def __init__(self, store: Store, contents: Contents) -> None:
+    `computes_alike` computes the bytes of some receipts again, and says whether they are the same.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        contents: Contents,
+        identity: JobIdentity,
+        computes_alike: Callable[[Sequence[Receipt]], bool],
+    ) -> None:
         self._store = store
         self._contents = contents
-        self._published = False
+        self._identity = identity
+        self._computes_alike = computes_alike
+        self._location: str | None = None
+        """Where the output is, once it is published."""
         self._closed = False
 
     @property
@@ -26,49 +40,115 @@ class Staging:
         """The ranges that are written of the other files, by path."""
         return self._journal.ranges
 
-    def begin(self, job: str | None, with_ranges: bool = True) -> None:
-        """Claims the store, and keeps what an earlier run of the same `job` left intact.
+    def begin(self, with_ranges: bool = True) -> None:
+        """Claims the store, and keeps what an earlier run of the same job left intact.
 
-        `job` is None for a job that cannot be identified, and therefore not resumed. Without
-        `with_ranges`, only finished files are kept.
+        Without `with_ranges`, only finished files are kept.
         """
         store = self._store
         contents = self._contents
-        self._journal = journal = store.claim(job, contents)
-        same_job = job is not None and journal.job == job
+        identity = self._identity
+        self._journal = journal = store.claim(identity.key, contents)
+        difference = identity.difference_from(journal)
         if journal.publishing:
-            output = [*journal.files.values(), *journal.closing] if same_job else []
-            if store.recover(output, contents):
-                self._published = True
+            location = store.recover([] if difference.reason else journal.output(), contents)
+            if location:
+                difference = self._settled(difference, list(journal.files.values()))
+            if location and not difference.reason:
+                self._published(location)
                 return
-        earlier = journal.receipts() if same_job else []
+
+        earlier = [] if difference.reason else journal.receipts()
         earlier = [receipt for receipt in earlier if receipt.path in contents.sizes]
         if not with_ranges:
             earlier = [receipt for receipt in earlier if not receipt.spans]
         kept = store.surviving(earlier, contents)
+        difference = self._settled(difference, kept)
+        if difference.reason:
+            kept = []
+            if journal.receipts():
+                log.warn(f"Starting again, since {difference.reason}.")
+        else:
+            _tell_of_losses(earlier, kept)
+        # Unfinished files are named after the job, so work that is kept keeps its key.
+        key = journal.job if kept else identity.key
         # The journal forgets first, so that it never vouches for what has been discarded.
-        journal.start(job, kept)
+        journal.start(key, kept, identity.description)
         store.prepare(kept, contents)
+
+    def take_over(self, refusal: OccupiedError) -> None:
+        """In place of `begin`: accepts what the store holds as this job's output, or else raises `refusal`."""
+        journal = finished.recall(self._store.address)
+        if journal is None:
+            raise refusal
+        difference = self._identity.difference_from(journal)
+        location = None if difference.reason else self._store.holds(journal.output(), self._contents)
+        if location:
+            difference = self._settled(difference, list(journal.files.values()))
+        if difference.reason:
+            raise OccupiedError(f"{refusal} It is not this job's output, since {difference.reason}.")
+        if not location:
+            raise OccupiedError(f"{refusal} It has changed since this job wrote it.")
+        self._journal = journal
+        self._published(location)
 
     def record(self, receipt: Receipt) -> None:
         """Remembers a file or a range for a later run. Many threads call this."""
         if self._closed:  # A thread that was stalled when the run failed. The journal may be another's by now.
             raise JobError(f"Writing {receipt.path} was stopped.")
         self._journal.add(receipt)
+        self._store.secure(receipt)
 
     def publish(self, conclude: Callable[[Store, Sequence[Receipt]], Sequence[Receipt]]) -> str:
         """Has `conclude` write the closing files, then makes the output visible. Returns where it is."""
-        if self._published:
-            return self._store.label
+        if self._location:
+            return self._location
         receipts = [self.files[path] for path in self._contents.sizes]
-        closing = conclude(self._store, receipts)
-        for receipt in closing:
-            self._journal.add_closing(receipt)
-        location = self._store.publish([*receipts, *closing])
-        self._published = True
-        return location
+        while True:
+            closing = conclude(self._store, receipts)
+            for receipt in closing:
+                self._journal.add_closing(receipt)
+            try:
+                location = self._store.publish([*receipts, *closing])
+            except SupersededError as superseded:
+                log.warn(f"Someone changed {some(superseded.paths)} while this job ran. Their version is kept.")
+                receipts = [receipt for receipt in receipts if receipt.path not in superseded.paths]
+            else:
+                self._published(location)
+                return location
 
     def close(self, keep_progress: bool) -> None:
         """Gives up the claim. Unpublished work stays for a later run only if `keep_progress`."""
         self._closed = True
-        self._store.release(self._published, keep_progress)
+        self._store.release(self._location is not None, keep_progress)
+
+    def _published(self, location: str) -> None:
+        self._location = location
+        self._journal.description = self._identity.description
+        finished.remember(self._store.address, self._journal)
+
+    def _settled(self, difference: Difference, receipts: Sequence[Receipt]) -> Difference:
+        """Finds out whether inputs that were touched still give the bytes of these receipts.
+
+        Times cannot tell a chmod from an edit that hides itself, and a checksum of every input would slow every job.
+        """
+        if not difference.touched or not receipts:
+            return Difference(difference.reason)
+        touched = some(difference.touched)
+        log.inform(f"The times of {touched} changed, so what is written is compared with what the inputs give now.")
+        if self._computes_alike(receipts):
+            return Difference()
+        return Difference(f"the content of {touched} changed")
+
+
+def was_finished(store: Store, identity: JobIdentity) -> bool:
+    """Whether this seems to be the job that last published to the store. Neither output nor weights are read."""
+    journal = finished.recall(store.address)
+    return journal is not None and not identity.difference_from(journal).reason
+
+
+def _tell_of_losses(earlier: Sequence[Receipt], kept: Sequence[Receipt]) -> None:
+    surviving = {(receipt.path, receipt.spans) for receipt in kept}
+    lost = dict.fromkeys(receipt.path for receipt in earlier if (receipt.path, receipt.spans) not in surviving)
+    if lost:
+        log.warn(f"What an earlier run wrote of {some(lost)} is gone or damaged, and is written again.")

@@ -7,11 +7,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Protocol
 
+from lazyckpt.errors import JobError, RefusedError
 from lazyckpt.storage import checksum
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.journal import Journal
 from lazyckpt.storage.sink import Receipt, Sink
 from lazyckpt.storage.source import ByteSource
+
+
+class OccupiedError(RefusedError):
+    """The destination holds something, and the job may not overwrite it."""
+
+
+class SupersededError(JobError):
+    """Others have changed these side files of the destination, so the output is to be published without them."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        super().__init__(paths)
+        self.paths = paths
 
 
 class Ability(enum.Enum):
@@ -71,6 +84,8 @@ class Store(ABC):
 
     label: str
     """Names the output in messages. It holds no secret."""
+    address: str
+    """Names the place however the user spelled it."""
     lacks: ClassVar[Mapping[Ability, str]] = {}
     """For each ability that the store does not have, the refusal of a container that needs it."""
 
@@ -90,8 +105,16 @@ class Store(ABC):
         return Demand()
 
     @abstractmethod
-    def check(self, inputs: Sequence[Path]) -> None:
-        """Refuses a place that cannot be written, or that overlaps the local `inputs`."""
+    def check(self, inputs: Sequence[Path], contents: Contents) -> None:
+        """Refuses a place that cannot be written, that overlaps the local `inputs`, or that has no room."""
+
+    def cautions(self, contents: Contents) -> list[str]:
+        """What may stop this output from being stored, where that cannot be known beforehand."""
+        return []
+
+    @abstractmethod
+    def holds(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
+        """Where these files are published, if they are and are intact. It needs no claim."""
 
     # Staging
 
@@ -99,9 +122,9 @@ class Store(ABC):
     def claim(self, job: str | None, contents: Contents) -> Journal:
         """Takes the place for this job, and returns its journal as the last run left it."""
 
-    @abstractmethod
-    def recover(self, receipts: Sequence[Receipt], contents: Contents) -> bool:
-        """Tidies up after a run that stopped while publishing. True if it published just these files."""
+    def recover(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
+        """Tidies up after a run that stopped while publishing, and then answers as `holds` does."""
+        return self.holds(receipts, contents)
 
     @abstractmethod
     def surviving(self, receipts: Sequence[Receipt], contents: Contents) -> list[Receipt]:
@@ -109,6 +132,9 @@ class Store(ABC):
 
     def prepare(self, kept: Sequence[Receipt], contents: Contents) -> None:  # noqa: B027
         """Discards all earlier work but `kept`, and refuses if there is no room for the rest."""
+
+    def secure(self, receipt: Receipt) -> None:  # noqa: B027
+        """Called with each new receipt, for a store that would in time discard what is not published."""
 
     @abstractmethod
     def publish(self, receipts: Sequence[Receipt]) -> str:

@@ -15,13 +15,16 @@ import re
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from lazyckpt.storage.sizes import GIB, KIB, MIB
+
+# NumPy is imported where it is used: this module must load under a limit at which NumPy does not.
+if TYPE_CHECKING:
+    import numpy as np
 
 POSIX = os.name == "posix"
 LINUX = sys.platform == "linux"
@@ -146,6 +149,8 @@ def _take_lease(descriptor: int) -> bool:
 
 def _map(descriptor: int, offset: int, length: int) -> memoryview | None:
     """The mapping goes away with the last reference to the view."""
+    import numpy as np
+
     skip = offset % mmap.ALLOCATIONGRANULARITY
     try:
         mapping = mmap.mmap(descriptor, skip + length, prot=mmap.PROT_READ, offset=offset - skip)
@@ -214,8 +219,10 @@ def is_mount_point(path: Path) -> bool:
 # Memory, cores and devices
 
 
-def untouched_buffer(size: int) -> np.ndarray[Any, np.dtype[np.uint8]]:
+def untouched_buffer(size: int) -> "np.ndarray[Any, np.dtype[np.uint8]]":
     """Bytes whose pages cost nothing until they are touched, and go back to the system afterwards."""
+    import numpy as np
+
     if not POSIX:
         return np.empty(size, np.uint8)
     return np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE, mmap.MAP_PRIVATE), np.uint8)
@@ -235,6 +242,14 @@ def keep_heaps_small() -> None:
 def return_freed_memory() -> None:
     if malloc_trim := _linux_call("malloc_trim"):
         malloc_trim(0)
+
+
+def address_space_limit() -> int | None:
+    """The limit that `ulimit -v` sets, in bytes, if there is one."""
+    if not POSIX:
+        return None
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return None if limit == resource.RLIM_INFINITY else limit
 
 
 def resident_bytes() -> int:
@@ -282,10 +297,61 @@ def has_gpu_driver() -> bool:
     return LINUX and any(map(os.path.exists, _GPU_DRIVERS))
 
 
+@contextlib.contextmanager
+def calling_often(function: Callable[[], bool], seconds: float) -> Iterator[None]:
+    """Interrupts the main thread to call `function`, until that returns False. Elsewhere it is never called."""
+    if not POSIX or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    ended = False
+
+    def call(*_: object) -> None:
+        if not ended and function():
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+
+    earlier_handler = signal.signal(signal.SIGALRM, call)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        yield
+    finally:
+        ended = True
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, earlier_handler)
+
+
+# Forks
+
+
 def call_after_fork(function: Callable[[], None]) -> None:
     """Has `function` called in each child of this process, where processes fork at all."""
     if POSIX:
         os.register_at_fork(after_in_child=function)
+
+
+def hold_during_fork(lock: "threading.RLock") -> None:
+    """Makes each fork wait until no other thread holds `lock`."""
+    if POSIX:
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+def fork_safe_lock() -> threading.Lock:
+    """A lock that is free in a forked child, where the thread that held it does not exist."""
+    lock = threading.Lock()
+    _fork_safe_locks.add(lock)
+    return lock
+
+
+def _free_locks() -> None:
+    for lock in _fork_safe_locks:
+        if lock.locked():
+            lock.release()
+
+
+_fork_safe_locks: "weakref.WeakSet[threading.Lock]" = weakref.WeakSet()
+call_after_fork(_free_locks)
+
+
+# What the kernel tells
 
 
 def _control_groups(controller: str) -> Iterator[Path]:

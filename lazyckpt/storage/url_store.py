@@ -15,7 +15,7 @@ from lazyckpt.storage.folder import STAGING_SUFFIX
 from lazyckpt.storage.journal import Journal, Log
 from lazyckpt.storage.sink import Receipt, Sink
 from lazyckpt.storage.source import ByteSource
-from lazyckpt.storage.store import Ability, Contents, Leftovers, Store, covers
+from lazyckpt.storage.store import Ability, Contents, Leftovers, OccupiedError, Store, covers
 from lazyckpt.storage.url import UrlFolder, UrlPlace
 
 _JOURNAL_HEAD = f"{STAGING_SUFFIX}/job"
@@ -29,30 +29,35 @@ class UrlStore(Store):
     def __init__(self, destination: Destination, single_file: bool) -> None:
         self._place = UrlPlace(str(destination.location))
         self._place.refuse_wildcards()
-        self.label = self._place.label
+        self.label = self.address = self._place.label
         self._writing = False
         """Whether all that lies at the URL is this run's."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_journal"}
 
-    def check(self, inputs: Sequence[Path]) -> None:
+    def check(self, inputs: Sequence[Path], contents: Contents) -> None:
         names = self._place.listing()
         if names and _JOURNAL_HEAD not in names:
             raise self._occupied(names)
 
+    def holds(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
+        if not receipts or len(self.surviving(receipts, contents)) < len(receipts):
+            return None
+        return self.label
+
     def claim(self, job: str | None, contents: Contents) -> Journal:
-        self.check([])
+        self.check([], contents)
         self._journal = Journal(_ObjectLog(self._place))
         if job is None or self._journal.job != job:
             self._refuse_complete(contents.placeholders)
         return self._journal
 
-    def recover(self, receipts: Sequence[Receipt], contents: Contents) -> bool:
-        if not receipts or len(self.surviving(receipts, contents)) < len(receipts):
-            return False
-        self._remove_journal()
-        return True
+    def recover(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
+        location = self.holds(receipts, contents)
+        if location:
+            self._remove_journal()
+        return location
 
     def surviving(self, receipts: Sequence[Receipt], contents: Contents) -> list[Receipt]:
         if not receipts:
@@ -107,7 +112,7 @@ class UrlStore(Store):
                 raise self._occupied(listing)
 
     def _occupied(self, names: Iterable[str]) -> RefusedError:
-        return RefusedError(
+        return OccupiedError(
             f"{self.label} already holds {some(sorted(names))}. A URL cannot be replaced in one step, so overwrite "
             "does not apply: choose another destination, or delete this one yourself."
         )

@@ -10,6 +10,7 @@ from lazyckpt.engine.audit import audit
 from lazyckpt.engine.budget import Limits
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.hub.address import HubAddress
+from lazyckpt.storage.identity import JobIdentity
 from lazyckpt.storage.journal import FileLog, Journal
 from lazyckpt.storage.locate import locate
 from lazyckpt.storage.sizes import parse_size
@@ -143,7 +144,8 @@ def run_journal(folder, data):
     from lazyckpt.graph.device import Findings
 
     store = Destination(folder / "out").open_store([], single_file=False)
-    staging = Staging(store, Layout([CopiedFile("a", MemorySource(b"a"))]))
+    layout = Layout([CopiedFile("a", MemorySource(b"a"))])
+    staging = Staging(store, layout, JobIdentity("job", "recipe", "layout", []), lambda receipts: True)
     partial = folder / ".out.lazyckpt-partial"
     (partial / "new").mkdir(parents=True, exist_ok=True)
     (partial / "new" / "a").write_bytes(b"a")
@@ -151,8 +153,8 @@ def run_journal(folder, data):
     for receipt in Journal(FileLog(partial)).receipts():
         Findings().absorb(receipt.findings)
     try:
-        store.check([])
-        staging.begin("job")
+        store.check([], layout)
+        staging.begin()
         assert set(staging.files) <= {"a"}
     finally:
         staging.close(keep_progress=True)

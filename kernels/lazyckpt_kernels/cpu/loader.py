@@ -23,7 +23,10 @@ _SOURCES = Path(__file__).parent
 _SIBLING_IMPORT = re.compile(rb"^from lazyckpt_kernels\.cpu\.(\w+) import", re.MULTILINE)
 _SCALARS = {"int": ctypes.c_int64, "float": ctypes.c_double}
 _DIGEST_BYTES = 32
-_linking = threading.Lock()
+_linking = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    # A fork waits for a kernel in the making. Its child would inherit LLVM half loaded, and the compiler's pipe.
+    os.register_at_fork(before=_linking.acquire, after_in_parent=_linking.release, after_in_child=_linking.release)
 
 
 class CompileError(RuntimeError):
@@ -96,7 +99,10 @@ def _short_digest(value: object) -> str:
 
 
 def _link(name: str, kinds: tuple[Any, ...]) -> Callable[..., None]:
-    import llvmlite.binding as llvm
+    try:
+        import llvmlite.binding as llvm
+    except OSError as error:
+        raise CompileError(f"could not load LLVM for kernel {name}: {error.__context__ or error}") from error
 
     symbol = f"{_symbol_stem(name, kinds)}_{_short_digest(_host())}"
     code = _read_cached(symbol)
@@ -180,6 +186,9 @@ def _compile(name: str, symbol: str, signature: list[str]) -> bytes:
     except OSError as error:
         raise CompileError(f"could not start the compiler for kernel {name}: {error}") from error
     if child.returncode or not child.stdout:
-        detail = child.stderr.decode(errors="replace")[-3000:] or f"exit status {child.returncode}"
-        raise CompileError(f"could not compile kernel {name}({', '.join(signature)}): {detail}")
+        said = child.stderr.decode(errors="replace").strip()
+        cause = said.rpartition("\n")[2] or f"exit status {child.returncode}"
+        failure = CompileError(f"could not compile kernel {name}({', '.join(signature)}): {cause}")
+        failure.add_note(said[-3000:])
+        raise failure
     return child.stdout

@@ -16,12 +16,22 @@ from lazyckpt.errors import JobError
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Region, dense_strides, extents, span
+from lazyckpt.storage import system
 from lazyckpt.storage.checksum import combine, crc32_of
 from lazyckpt.storage.sink import Receipt, Sink, Spans
 from lazyckpt.storage.store import Leftovers, Store
 
 MOST_ENCODING = 4
 _encoding = threading.Semaphore(MOST_ENCODING)  # Bounds the copies that zarr makes.
+
+
+def _forget_encoders() -> None:
+    """A forked child has none of the threads that were encoding."""
+    global _encoding
+    _encoding = threading.Semaphore(MOST_ENCODING)
+
+
+system.call_after_fork(_forget_encoders)
 
 
 class Batch(PackedFile):

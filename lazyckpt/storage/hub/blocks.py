@@ -1,9 +1,9 @@
 """Serves a run of small reads from a few larger requests."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Callable
 
+from lazyckpt.storage import system
 from lazyckpt.storage.sizes import KIB, MIB
 
 SMALL_READ = 128 * KIB
@@ -18,13 +18,13 @@ _Key = tuple[str, int]
 
 class _Block:
     def __init__(self) -> None:
-        self.filling = threading.Lock()
+        self.filling = system.fork_safe_lock()
         self.data: memoryview | None = None
 
 
 class BlockCache:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = system.fork_safe_lock()
         self._counts: OrderedDict[_Key, int] = OrderedDict()
         self._blocks: OrderedDict[_Key, _Block] = OrderedDict()
 

@@ -6,7 +6,6 @@ The standard library's client is used because it can do that, and because it log
 import base64
 import functools
 import ssl
-import threading
 import urllib.request
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -21,7 +20,7 @@ _MOST_IDLE = 64
 _SMALL_BODY = 1 << 16
 
 _idle: defaultdict[tuple[str, str], list[HTTPConnection]] = defaultdict(list)
-_lock = threading.Lock()
+_lock = system.fork_safe_lock()
 system.call_after_fork(_idle.clear)
 
 

@@ -1,6 +1,5 @@
 """Reads a Hub repo at one commit: its listing, and byte ranges of its files."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,6 +9,7 @@ from urllib.parse import quote
 from huggingface_hub import constants
 
 from lazyckpt.errors import JobError, RefusedError
+from lazyckpt.storage import system
 from lazyckpt.storage.folder import Folder, Result, is_clutter
 from lazyckpt.storage.hub.address import HubAddress
 from lazyckpt.storage.hub.blocks import SMALL_READ, BlockCache
@@ -35,6 +35,7 @@ class Snapshot:
 
 class HubFile(ByteSource):
     remote = True
+    has_exact_identity = True
 
     def __init__(self, snapshot: Snapshot, path: str, entry: Entry) -> None:
         self.snapshot = snapshot
@@ -45,7 +46,7 @@ class HubFile(ByteSource):
         self.size = entry.size
         self._location: str | None = None
         self._was_readable = False
-        self._resolving = threading.Lock()
+        self._resolving = system.fork_safe_lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return open_file, (self.snapshot, self.path, self.entry)
@@ -120,6 +121,8 @@ class HubFile(ByteSource):
 
 class CachedFile(LocalFile):
     """A repo's file in this machine's cache. On a machine that lacks it, it is read from the Hub."""
+
+    has_exact_identity = True
 
     def __init__(self, path: Path, original: HubFile) -> None:
         super().__init__(path)

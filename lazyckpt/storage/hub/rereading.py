@@ -5,11 +5,11 @@ It only saves traffic: whatever is not here, for lack of room or any other reaso
 
 import bisect
 import contextlib
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
 
+from lazyckpt.storage import system
 from lazyckpt.storage.hub import scratch
 
 _MOST_STRETCHES = 64
@@ -51,7 +51,7 @@ class Rereader:
     """The stretches of one repo's files that will be read again."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = system.fork_safe_lock()
         self._stretches: deque[tuple[str, _Stretch]] = deque(maxlen=_MOST_STRETCHES)
 
     def expect(self, file: str, offset: int, length: int) -> None:

@@ -8,7 +8,7 @@ import shutil
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, ClassVar
+from typing import Any, ClassVar
 
 from huggingface_hub import constants
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
@@ -27,11 +27,11 @@ from lazyckpt.storage.hub.card import CARD, with_base_model
 from lazyckpt.storage.hub.client import HubClient, retrying, understood
 from lazyckpt.storage.hub.reading import CachedFile, HubFile
 from lazyckpt.storage.journal import FileLog, Journal
-from lazyckpt.storage.lock import lock_folder
+from lazyckpt.storage.lock import FolderLock
 from lazyckpt.storage.sink import Receipt, Sink
 from lazyckpt.storage.sizes import MIB, format_size
 from lazyckpt.storage.source import ByteSource, MemorySource
-from lazyckpt.storage.store import Ability, Contents, Demand, Store
+from lazyckpt.storage.store import Ability, Contents, Demand, OccupiedError, Store
 
 _LARGEST_INLINE = 10 * MIB  # The Hub takes smaller text files in the commit itself.
 _ALWAYS_LARGE = (".safetensors", ".bin", ".pt", ".pth", ".nemo", ".distcp")
@@ -78,9 +78,9 @@ class HubStore(Store):
         self._places = threading.Semaphore(1 if self._streams else _SPOOLED_FILES)
         self._small_places = threading.Semaphore(_SMALL_FILES_AT_ONCE)
         self._held = contextlib.ExitStack()
-        self._lock: BinaryIO | None = None
-        key = json.dumps([self._client.endpoint, self._client.repo, self._branch_name, self._address.path])
-        self._folder = scratch.scratch_root() / hashlib.sha256(key.encode()).hexdigest()[:24]
+        self._lock: FolderLock | None = None
+        self.address = json.dumps([self._client.endpoint, self._client.repo, self._branch_name, self._address.path])
+        self._folder = scratch.scratch_root() / hashlib.sha256(self.address.encode()).hexdigest()[:24]
 
     def __getstate__(self) -> dict[str, Any]:
         needed_to_upload = ("label", "_address", "_client", "_branch_name", "_channel", "_connections")
@@ -117,7 +117,7 @@ class HubStore(Store):
         spare = (self._connections - 1) * _CONNECTION_MEMORY
         return Demand(memory + ordering.MEMORY + _XET_MEMORY + _CONNECTION_MEMORY + spare, spare=spare)
 
-    def check(self, inputs: Sequence[Path]) -> None:
+    def check(self, inputs: Sequence[Path], contents: Contents) -> None:
         if constants.is_offline_mode():
             raise RefusedError(f"Offline mode is on, so {self.label} cannot be written. Unset HF_HUB_OFFLINE.")
         branch = self._look()
@@ -141,7 +141,7 @@ class HubStore(Store):
         if oversized := [path for path, size in sizes.items() if size > _LARGEST_FILE]:
             raise RefusedError(f"The Hub takes files of up to 500 GB, and {some(oversized)} is larger.")
         with writing_to(self._folder):
-            self._lock = lock_folder(self._folder, self.label)
+            self._lock = FolderLock(self._folder, self.label)
             self._journal = Journal(FileLog(self._folder))
             shutil.rmtree(self._folder / "xet", ignore_errors=True)
         needed = self.demand(sizes).disk
@@ -157,8 +157,8 @@ class HubStore(Store):
         self._branch = self._look()
         return self._journal
 
-    def recover(self, receipts: Sequence[Receipt], contents: Contents) -> bool:
-        return self._branch.holds([receipt for receipt in receipts if _is_sound(receipt)])
+    def holds(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
+        return self.label if self._look().holds([receipt for receipt in receipts if _is_sound(receipt)]) else None
 
     def surviving(self, receipts: Sequence[Receipt], contents: Contents) -> list[Receipt]:
         """Only a repo and branch that may be written can be asked, so this settles those first."""
@@ -221,7 +221,7 @@ class HubStore(Store):
 
     def release(self, published: bool, keep_progress: bool) -> None:
         self._held.close()
-        if self._lock is None:
+        if self._lock is None or not self._lock.is_held:
             return
         # A journal is kept even after a refusal: it is small, and the cause may be an expired token.
         resumable = not hasattr(self, "_journal") or self._journal.has_progress
@@ -229,7 +229,7 @@ class HubStore(Store):
             shutil.rmtree(self._folder / "xet", ignore_errors=True)
         else:
             shutil.rmtree(self._folder, ignore_errors=True)
-        self._lock.close()
+        self._lock.release()
         self._lock = None
 
     def _is_own_empty_branch(self) -> bool:
@@ -261,7 +261,7 @@ class HubStore(Store):
                 f"{self.label} is an input of this job. Write to another repo or branch, or open a pull request."
             )
         if branch.weights and not self._overwrite:
-            raise RefusedError(
+            raise OccupiedError(
                 f"{self.label} already holds a model ({some(branch.weights)}). "
                 "Pass overwrite=True (--overwrite) to replace it, or name another repo or a new branch."
             )
@@ -293,7 +293,7 @@ class HubStore(Store):
             )
         if dropped := {receipt.path for receipt in self._channel.unknown_to_lfs(receipts, self.label)}:
             kept = [receipt for receipt in self._journal.receipts() if receipt.path not in dropped]
-            self._journal.start(self._journal.job, kept)
+            self._journal.start(self._journal.job, kept, self._journal.description)
             return JobError(
                 f"{error} It no longer has {some(sorted(dropped))}. Run the job again to resend only those."
             )

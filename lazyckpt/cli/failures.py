@@ -1,0 +1,71 @@
+"""Turns what the system denies the command into one line: room for its output, memory, access."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from lazyckpt import JobError, LazyCkptError
+
+
+class _GuardedStream:
+    """Standard output, whose failures are told from those of any other file."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def write(self, text: str) -> int:
+        with self.explained():
+            return self.stream.write(text)
+
+    def flush(self) -> None:
+        with self.explained():
+            self.stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    @contextlib.contextmanager
+    def explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            discard_rest(self.stream)
+            if isinstance(error, BrokenPipeError):
+                raise
+            raise JobError(
+                f"Cannot write to standard output: {error.strerror}. The work is done, and only its report is lost."
+            ) from error
+
+
+@contextlib.contextmanager
+def guarded_output() -> Iterator[None]:
+    """Within the block, and as it ends, a failure to print is a JobError."""
+    if sys.stdout is None:  # It was closed before the program started.
+        with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+            yield
+        return
+    stream: Any = _GuardedStream(sys.stdout)
+    with contextlib.redirect_stdout(stream):
+        try:
+            yield
+        finally:
+            stream.flush()
+
+
+def discard_rest(stream: TextIO) -> None:
+    """Python would otherwise fail again, as it flushes the stream on exit."""
+    with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def explain_failure(error: Exception) -> LazyCkptError | None:
+    """What to say of an error. None for one that is neither lazyckpt's nor the system's, and so may be a bug."""
+    if isinstance(error, LazyCkptError):
+        return error
+    if isinstance(error, MemoryError):
+        return JobError("The machine ran out of memory.")
+    if isinstance(error, OSError) and error.strerror:
+        return JobError(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}.")
+    return None

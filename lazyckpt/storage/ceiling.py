@@ -1,0 +1,101 @@
+"""Holds the whole process under a cap while a job is opened and planned, which is before it has a budget.
+
+That memory is spent on millions of small objects in many places. So a timer looks at the size of the
+process, and only the few large allocations announce themselves.
+"""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from lazyckpt.errors import JobError, LazyCkptError, RefusedError
+from lazyckpt.storage import system
+from lazyckpt.storage.sizes import MIB, format_memory, parse_size
+
+_INTERVAL_SECONDS = 0.004
+_BARE_PROCESS = 48 * MIB
+_LOWEST_CEILING = 72 * MIB  # Under a lower cap a small job is still planned, to tell which cap it needs.
+# Under `ulimit -v`, loading a library or starting a thread fails in any of these ways.
+_FOR_LACK_OF_ROOM = (MemoryError, ImportError, RuntimeError, SystemError)
+
+_ceiling: int | None = None
+
+
+class _PassedError(BaseException):
+    """It can arise between any two statements, so no `except Exception` may take it for its own."""
+
+
+@contextmanager
+def process_limits(max_memory: int | str | None = None) -> Iterator[None]:
+    """For a program that owns its process, as the command does, to put around one job from its opening on.
+
+    The job is refused before opening and planning take the whole process past `max_memory`. For that it
+    takes SIGALRM, in the main thread. A failure for lack of address space becomes a JobError that says so.
+    """
+    with _naming_address_space_limit(), nullcontext() if max_memory is None else _watching(max_memory):
+        yield
+
+
+@contextmanager
+def _watching(max_memory: int | str) -> Iterator[None]:
+    global _ceiling
+    cap = parse_size(max_memory, "max_memory")
+    _ceiling = max(cap, _LOWEST_CEILING)
+    try:
+        with system.calling_often(_look, _INTERVAL_SECONDS):
+            yield
+    except _PassedError:
+        raise RefusedError(
+            f"max_memory is {format_memory(cap)}, but opening and planning this job would take more. "
+            "Raise max_memory (--max-memory): without it, explain (--dry-run) gives the least that works."
+        ) from None
+    finally:
+        lift()
+
+
+def lift() -> None:
+    """Ends the watch, since a budget has taken over."""
+    global _ceiling
+    _ceiling = None
+
+
+def expect(size: int) -> None:
+    """Announces an allocation of about `size` bytes, which would be over before the timer looks again."""
+    if _ceiling is None:
+        return
+    if with_headroom(system.resident_bytes()) + size > _ceiling:
+        lift()
+        raise _PassedError
+
+
+def with_headroom(resident: int) -> int:
+    """The least cap for a process of this size. A dictionary that doubles adds a share of it in one step."""
+    return resident + max(0, resident - _BARE_PROCESS) // 6
+
+
+def _look() -> bool:
+    expect(0)
+    return _ceiling is not None
+
+
+@contextmanager
+def _naming_address_space_limit() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        limit = system.address_space_limit()
+        if limit is None or not _may_lack_room(error):
+            raise
+        cause = str(error).strip().rpartition("\n")[2] or "Out of memory"
+        raise JobError(
+            f"{cause.rstrip('.')}. The address space is limited to {format_memory(limit)} (ulimit -v), which also "
+            "counts what libraries and threads reserve and never use. Raise that limit: max_memory bounds what is used."
+        ) from error
+
+
+def _may_lack_room(error: BaseException | None) -> bool:
+    while isinstance(error, LazyCkptError):
+        error = error.__cause__
+    if isinstance(error, OSError):
+        return error.errno in (None, errno.ENOMEM)  # A library that cannot be loaded has no number.
+    return isinstance(error, _FOR_LACK_OF_ROOM) and not isinstance(error, ModuleNotFoundError | RecursionError)

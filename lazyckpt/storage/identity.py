@@ -1,0 +1,112 @@
+"""Tells whether a journal is of this job, and if it is not, what differs."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from lazyckpt.errors import some
+from lazyckpt.storage.checksum import crc32_of
+from lazyckpt.storage.journal import Journal
+from lazyckpt.storage.local import LocalFile
+from lazyckpt.storage.sizes import KIB, MIB
+from lazyckpt.storage.source import ByteSource
+from lazyckpt.version import __version__
+
+CHECKSUMMED_BYTES = 16 * MIB
+"""How much of the smallest inputs every job reads, so that a later run can tell their content."""
+
+_OPENING_COST = 64 * KIB  # Opening a file takes about as long as reading this much.
+
+UNREPEATABLE = "a function given to map, or a chain given as an adapter or head, cannot be recognised again"
+
+
+class Difference(NamedTuple):
+    """How a job departs from an earlier one. With neither field set, it does not."""
+
+    reason: str | None = None
+    """Why it is another job, as a clause."""
+    touched: Sequence[str] = ()
+    """The inputs whose times have changed, and whose content may or may not have."""
+
+
+@dataclass(frozen=True)
+class JobIdentity:
+    key: str | None
+    """A digest of all the rest. None for a job that cannot be recognised again."""
+    recipe: str
+    layout: str
+    inputs: Sequence[ByteSource]
+
+    @cached_property
+    def description(self) -> dict[str, Any] | None:
+        """For the head of a journal. Each input has a digest of its identity, and perhaps its CRC32."""
+        if self.key is None:
+            return None
+        checksums = _small_checksums(self.inputs)
+        inputs = [
+            [source.size, digest_of([source.identity])[:24], checksums.get(position)]
+            for position, source in enumerate(self.inputs)
+        ]
+        return {"version": __version__, "recipe": self.recipe, "layout": self.layout, "inputs": inputs}
+
+    def difference_from(self, journal: Journal) -> Difference:
+        if self.description is None:
+            return Difference(UNREPEATABLE)
+        if journal.description is None:  # Earlier releases kept only the key.
+            if journal.job == self.key:
+                return Difference()
+            return Difference("the recipe, the layout, the lazyckpt version or an input has changed")
+        try:
+            return self._compare(journal.description, self.description)
+        except (LookupError, TypeError, ValueError):
+            return Difference("the journal is damaged")
+
+    def _compare(self, earlier: Any, own: dict[str, Any]) -> Difference:
+        if earlier["version"] != own["version"]:
+            return Difference(f"the earlier run was of lazyckpt {earlier['version']}")
+        if earlier["recipe"] != own["recipe"]:
+            return Difference("the steps, their options or the source's commit have changed")
+        if len(earlier["inputs"]) != len(own["inputs"]):
+            return Difference("the inputs have gained or lost files")
+
+        changed = []
+        touched = []
+        for source, before, now in zip(self.inputs, earlier["inputs"], own["inputs"], strict=True):
+            size_before, identity_before, checksum_before = before
+            size, identity, checksum = now
+            if identity == identity_before:
+                continue
+            if size != size_before or source.has_exact_identity:
+                changed.append(source.label)
+            elif checksum is None or checksum_before is None:
+                touched.append(source.label)
+            elif checksum != checksum_before:
+                changed.append(source.label)
+        if changed:
+            return Difference(f"{some(changed)} changed")
+        if earlier["layout"] != own["layout"]:
+            return Difference("the output has other files, or its tensors are sharded differently")
+        return Difference(touched=touched)
+
+
+def digest_of(facts: Iterable[str]) -> str:
+    digest = hashlib.sha256()
+    for fact in facts:
+        digest.update(fact.encode(errors="surrogatepass") + b"\0")
+    return digest.hexdigest()
+
+
+def _small_checksums(inputs: Sequence[ByteSource]) -> dict[int, int]:
+    """The CRC32s of the smallest local inputs, by their positions."""
+    checksums = {}
+    remaining = CHECKSUMMED_BYTES
+    for position, source in sorted(enumerate(inputs), key=lambda item: item[1].size):
+        if not isinstance(source, LocalFile) or source.has_exact_identity:
+            continue
+        remaining -= source.size + _OPENING_COST
+        if remaining < 0:
+            break
+        checksums[position] = crc32_of(source)
+    return checksums
