@@ -11,11 +11,13 @@ demo: .venv/.package
 test: setup
 	$(BIN)/python -m pytest -n 2 --dist loadfile -q
 
-# Every model and format in both loaders, of which `test` runs a sample. It rewrites the manual's table.
+# Every model and format in both loaders, and an adapter for every model, of which `test` runs a sample.
+# It rewrites the manual's table.
 sweep: setup
 	$(BIN)/python -m tools.vllm_table --check
 	$(BIN)/python -m tools.transformers_table --check
 	$(BIN)/python -m tests.loaders.transformers.true_tensors
+	$(BIN)/python -m tests.transforms.lora.sweep
 	mkdir -p build
 	$(BIN)/python -m tests.loaders.vllm.sweep --json build/vllm.json
 	$(BIN)/python -m tests.loaders.transformers.sweep --json build/transformers.json

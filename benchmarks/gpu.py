@@ -126,7 +126,7 @@ def kernel_cases(size: int, device: str) -> Iterator[Case]:
 
     left, right, factors = floats(size, 16), floats(16, size), floats(size)
     lanes, squares = ones(3, 64, dtype=torch.float64), ones(size // 64, size, dtype=torch.float64)
-    arguments = weight, left, right, 2.0, one, one, out, flag
+    arguments = weight, left, right, 2.0, one, one, out, flag, lanes
     yield Case("lora.merge", arguments, lambda: (dense + left @ right * 2).bfloat16(), False)
     arguments = wide, factors, lanes[0], out, flag
     yield Case("lora.normalize_rows", arguments, lambda: (wide / wide.norm(dim=1, keepdim=True)).bfloat16(), False)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, Unpack
 
 from lazyckpt.comparison import USUAL_COSINE, Comparison, compare
 from lazyckpt.containers import read_model
-from lazyckpt.containers.weight_sets import ADAPTER_STEM
+from lazyckpt.containers.weight_sets import adapter_file
 from lazyckpt.description import Description
 from lazyckpt.engine.audit import Audit, audit
 from lazyckpt.engine.budget import run_limits
@@ -20,6 +20,7 @@ from lazyckpt.errors import LazyCkptWarning, RefusedError
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.loaders.check import Check
 from lazyckpt.model import Model
+from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.locate import locate
 from lazyckpt.storage.sizes import format_size
 from lazyckpt.tensor import LazyTensor
@@ -59,10 +60,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         token: str | bool | None = None,
     ) -> "Checkpoint":
         """Indexes a folder, a file, `org/name` or `hf://org/name@revision/subfolder`."""
-        folder, entry = locate(src, revision, subfolder, token)
-        with collector_paused():
-            model = read_model(folder, entry)
-        return cls(replace(model, neighbour=folder.neighbour), token)
+        return cls(_read(*locate(src, revision, subfolder, token)), token)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -94,11 +92,27 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """Encodes and decodes again, keeping names and dtypes."""
         return self._then(quantize.quantize(self._model, format, include, exclude, options, fake=True))
 
-    def lora_merge(self, adapter: Location, *, scaling: float | None = None, dtype: Any = None) -> "Checkpoint":
-        """Merges an adapter from a folder, a file or the Hub. `scaling` overrides the adapter's own."""
+    def lora_merge(
+        self,
+        adapter: Location,
+        *,
+        scaling: float | None = None,
+        dtype: Any = None,
+        strength: float = 1.0,
+        expert_order: str | None = None,
+    ) -> "Checkpoint":
+        """Merges an adapter from a folder, a file or the Hub, and adopts the tokenizer that was saved with it.
+
+        `scaling` overrides the adapter's own scale, and `strength` multiplies it. `expert_order` is `"rank_major"` or
+        `"grouped_by_expert"`, for an adapter of fused experts that does not record it.
+        """
         from lazyckpt.transforms.lora import lora_merge
 
-        return self._then(lora_merge(self._model, self._adapter_model(adapter), scaling, dtype))
+        source = self._adapter_model(adapter)
+        merged = lora_merge(
+            self._model, source, scaling=scaling, dtype=dtype, strength=strength, expert_order=expert_order
+        )
+        return self._then(merged)
 
     def add_draft_head(self, algorithm: str = "eagle3", **options: Any) -> "Checkpoint":
         """Adds a speculative-decoding head. A new head must be trained before it speeds anything up."""
@@ -218,13 +232,10 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
     def _adapter_model(self, adapter: "Checkpoint | Location") -> Model:
         """Opening a folder that holds both an adapter and its base gives the base. This gives the adapter."""
-        model = self._model_of(adapter)
-        if isinstance(adapter, Checkpoint) or model.root.stem == ADAPTER_STEM:
-            return model
-        adapter_files = [path for path in model.left_behind if path.startswith(f"{ADAPTER_STEM}.")]
-        if not adapter_files:
-            return model
-        return Checkpoint.open(adapter, subfolder=adapter_files[-1], token=self._token)._model
+        if isinstance(adapter, Checkpoint):
+            return adapter._model
+        folder, entry = locate(adapter, token=self._token)
+        return _read(folder, entry or adapter_file(folder.names))
 
     def _plan(self, dst: Location, **options: Unpack[SaveOptions]) -> Job:
         options = with_defaults(SaveOptions, options, "save")
@@ -251,3 +262,9 @@ def verify_checksums(
     limits = run_limits(options)
     folder, entry = locate(src, revision, subfolder, token)
     return audit(folder, entry, limits, options["progress"])
+
+
+def _read(folder: Folder, entry: str | None) -> Model:
+    with collector_paused():
+        model = read_model(folder, entry)
+    return replace(model, neighbour=folder.neighbour, listing=folder.names)

@@ -21,6 +21,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lazyckpt.architectures.names import ancestors_of, is_numbered, kind_of
 from lazyckpt.architectures.renaming import WHOLE_MODEL, Operation, converted, parse_rules
+from tools.transformers_adapters import rotary_targets, task_classes
 from tools.transformers_models import classes_of, completed_config, default_config, on_meta, tiny_config
 from tools.transformers_sizes import OVERRIDES
 
@@ -64,6 +65,8 @@ def facts_of(model_type: str, model: Any) -> Facts:
         "kept": _kept(model, rules, base),
         "irregular": not _rules_suffice(model, transforms, rules, base),
         "experts": _single_experts(transforms),
+        "rotary": rotary_targets(model, transforms),
+        "tasks": task_classes(model_type, model),
         "modules": _module_classes(model, base),
         "float32": sorted(model._keep_in_fp32_modules or ()),
         "strict_float32": sorted(model._keep_in_fp32_modules_strict or ()),

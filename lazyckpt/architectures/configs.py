@@ -46,6 +46,15 @@ def with_language_settings(config: Config, settings: Config) -> Config:
     return {**config, **outer, key: with_language_settings(config[key], settings)}
 
 
+def with_stated_setting(config: Config, name: str, value: Any) -> Config:
+    """Sets one setting in the language model's section, and in each around it that states it too."""
+    key = _inner_key(config)
+    if key is None:
+        return {**config, name: value}
+    outer = {name: value} if name in config else {}
+    return {**config, **outer, key: with_stated_setting(config[key], name, value)}
+
+
 def multi_token_layer_count(config: Config | None) -> int:
     count = setting(config, *_MULTI_TOKEN_COUNTS)
     return count if isinstance(count, int) else 0

@@ -13,7 +13,7 @@ _MOVED_BY_LOADER = re.compile(r"(?:(?:model|transformer|language_model|text_mode
 # Leading parts that only wrap a model while it is trained, and say nothing of which weight is meant.
 _TRAINING_WRAPPERS = "base_model|model|module|_orig_mod|transformer|language_model|text_model"
 _LEADING_WRAPPERS = re.compile(rf"(?:(?:{_TRAINING_WRAPPERS})\.(?=.*\.))*")
-_INNER_WRAPPERS = re.compile(r"\.(?:vision_model|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(?=\.)")
+_INNER_WRAPPERS = re.compile(r"\.(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(?=\.)")
 MEANINGFUL_PREFIX = re.compile(r"vis(?:ion|ual)\w*|audio\w*|mtp\w*|eagle\w*|draft\w*|encoder|decoder|layers|\d+")
 """Leading parts without which a name would mean another weight."""
 
@@ -25,6 +25,8 @@ CLASS_WITH_HEAD = re.compile(r"CausalLM|LMHead|ConditionalGeneration|MaskedLM|Im
 _PLAIN_HEADS = ("lm_head.weight", "embed_out.weight", "output_projection.weight", "proj_out.weight", "output.weight")
 TASK_HEADS = ("score.", "classifier.", "qa_outputs.")
 """How the names begin of the heads that transformers adds for classifying and answering."""
+KEY_AND_VALUE = ("k_proj", "v_proj")
+"""Siblings that have equally many rows, even where the query has more."""
 CLIP_TEXT_WRAPPER = "text_model"
 """The module around the layers of a CLIP text encoder, which some checkpoints leave out."""
 
@@ -79,6 +81,11 @@ def module_of(name: str) -> str:
     return name.removesuffix(".weight")
 
 
+def leaf_of(name: str) -> str:
+    """The last part of the name of a parameter's module, such as `q_proj`."""
+    return name.rpartition(".")[0].rpartition(".")[2]
+
+
 def kind_of(name: str) -> str:
     """The name with `*` for the number of each layer and expert."""
     return _NUMBER.sub("*", name)
@@ -121,7 +128,14 @@ def unwrapped(name: str) -> str:
     """A name without what training libraries add to it, so that an adapter's and its base's agree."""
     name = _INNER_WRAPPERS.sub("", name)
     name = name.replace(".block_sparse_moe.", ".mlp.")
-    return _LEADING_WRAPPERS.sub("", name, count=1)
+    name = _LEADING_WRAPPERS.sub("", name, count=1)
+    # Within a tower it is a wrapper. In the lead, it is the tower.
+    return name.replace(".vision_model.", ".")
+
+
+def is_in_tower(name: str) -> bool:
+    """Whether a name lies in a part for images or sound, or in its connection to the language model."""
+    return SUBTREES[0].match(name) is not None
 
 
 def can_untie(embedding: str, head: str) -> bool:

@@ -29,6 +29,8 @@ class Loaded(NamedTuple):
     operation: Operation
     takes_weight_alone: bool = False
     """Whether the operation is defined for `.weight`, and not for each tensor of the module."""
+    rule: "Rule | None" = None
+    """The rule that does more than rename it."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ def converted(name: str, rules: Sequence[Rule], base: str) -> Loaded:
             name = renamed[0]
     for rule in rules:
         if not rule.only_renames and (names := rule.applied(name, base)):
-            return Loaded(names, rule.operation, rule.takes_weight_alone)
+            return Loaded(names, rule.operation, rule.takes_weight_alone, rule)
     return Loaded((name,), Operation.RENAME)
 
 

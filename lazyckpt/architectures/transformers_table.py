@@ -36,6 +36,13 @@ class Facts:
     """Whether loading changes names in a way that the rules do not capture."""
     experts: Sequence[str] = ()
     """The stored names of one expert's gate, up and down matrices, if loading fuses them into the usual stacks."""
+    rotary: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """The targets of rules that at most cut rows up and permute them for rotary embedding.
+
+    Each has the dotted config key that counts its heads and that key's default, or nothing if it is not permuted.
+    """
+    tasks: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For each class with a task head, the full names of its modules that the usual class's base model lacks."""
 
     modules: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The modules that hold a matrix and are no plain Linear, by the value of their `ModuleClass`."""

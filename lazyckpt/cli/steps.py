@@ -61,7 +61,11 @@ _FORMAT_OPTIONS = (
     OptionFlag("--double-quant", "double_quant", None, "nf4: quantize the scales too"),
 )
 _TARGET = OptionFlag("--target", "target", "LOADER", "write for vllm or transformers, and refuse what it would misread")
-_LORA_OPTIONS = (OptionFlag("--lora-scaling", "scaling", "X", "override the adapter's own scaling", float),)
+_LORA_OPTIONS = (
+    OptionFlag("--lora-strength", "strength", "X", "multiply the adapter's own scaling (default: 1)", float),
+    OptionFlag("--lora-scaling", "scaling", "X", "override the adapter's own scaling", float),
+    OptionFlag("--lora-expert-order", "expert_order", "ORDER", "of fused experts: rank_major or grouped_by_expert"),
+)
 _DRAFT_OPTIONS = (
     OptionFlag("--draft-weights", "weights", "HEAD", "attach this trained head instead of a new one"),
     OptionFlag("--draft-layout", "layout", "LAYOUT", "subfolder (the default), modelopt, or alone"),

@@ -111,6 +111,11 @@ def local_inputs(folder: Folder, sources: Iterable[ByteSource]) -> tuple[Path, .
     return tuple(sorted(inputs))
 
 
+def is_in_copy_folder(path: str) -> bool:
+    """Whether a file lies in a folder that by convention repeats the model, such as `checkpoint-500`."""
+    return _COPY_FOLDER.match(path) is not None
+
+
 def _read_config(name: str, file: ByteSource) -> Config:
     if name not in _YAML_CONFIGS:
         return read_object(file)

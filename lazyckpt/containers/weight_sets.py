@@ -27,6 +27,7 @@ TORCH_EXTENSIONS = (".bin", ".pt", ".pth", ".ckpt")
 
 _TORCH_FILE = re.compile(rf".+({'|'.join(map(re.escape, TORCH_EXTENSIONS))})(\.index(\.[^.]+)?\.json)?")
 _TRAINING_FILE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states|modelopt_state|common\.")
+_ADAPTER_FILE = re.compile(rf"{ADAPTER_STEM}(\.\w+)?\.(safetensors|bin|pt|pth|ckpt)(\.index\.json)?")
 _RANK = re.compile(r"consolidated\.\d+\.|mp_rank_\d+|model_world_size_\d+_rank_\d+")
 _ONE_OF_SEVERAL_RANKS = re.compile(r"(consolidated\.|mp_rank_)0*[1-9]|model_world_size_(?!1_)")
 _SHARD_NUMBER = re.compile(r"-\d{1,9}-of-\d{1,9}")
@@ -120,6 +121,16 @@ def stem_of(name: str) -> str | None:
     """The known stem that a weight file or index is named after, if any."""
     stem = _SHARD_NUMBER.sub("", basename(name).partition(".")[0])
     return stem if stem in KNOWN_STEMS else None
+
+
+def adapter_file(names: Sequence[str]) -> str | None:
+    """The file or index of a PEFT adapter among a folder's sorted `names`. Safetensors win, as they come last."""
+    return next((name for name in reversed(names) if _ADAPTER_FILE.fullmatch(name)), None)
+
+
+def is_trainer_state(name: str) -> bool:
+    """Whether a file is one from which a trainer resumes, such as `optimizer.pt`."""
+    return _TRAINING_FILE.match(name) is not None
 
 
 def is_shard(name: str) -> bool:

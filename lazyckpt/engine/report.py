@@ -135,6 +135,9 @@ class Plan:
                 reasons.setdefault(reason, []).append(key)
             for reason, keys in reasons.items():
                 yield f"  left alone, {reason}: {some(keys, 2)}"
+            for fate in dict.fromkeys(step.other_files.values()):
+                paths = (path for path, other in step.other_files.items() if other == fate)
+                yield f"  {some(paths, 8)}: {fate}"
 
     def _describe_result(self) -> Iterator[str]:
         if bits := self.bits_per_weight:
@@ -223,6 +226,7 @@ def _step_to_dict(step: Step) -> dict[str, Any]:
         "changed": len(step.actions),
         "share_of_bytes": step.share,
         "other_inputs": dict(step.other_inputs),
+        "other_files": dict(step.other_files),
     }
 
 

@@ -1,6 +1,6 @@
 """A whole checkpoint as a value: weights, configs and side files, and the steps that led to it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,8 @@ class Step:
     """Why a tensor that one might expect to change did not."""
     other_inputs: Mapping[str, str] = field(default_factory=dict)
     """What became of each tensor that came from elsewhere, such as an adapter's."""
+    other_files: Mapping[str, str] = field(default_factory=dict)
+    """What became of each file that lay with those tensors."""
     share: float | None = None
     """The share of the model's bytes that the step converted."""
     notes: tuple[str, ...] = ()
@@ -71,6 +73,8 @@ class Model:
     """What the source's container keeps, so that it can write the same kind of file again."""
     neighbour: Callable[[str], ByteSource | None] = field(default=lambda name: None)
     """Finds a file in the folder that was opened, or beside the file that was."""
+    listing: Sequence[str] = ()
+    """The path of every file in the folder that was opened, or that of the one file."""
 
     @property
     def root(self) -> Component:

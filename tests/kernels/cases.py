@@ -22,6 +22,7 @@ class Out:
 
 
 INVALID, FLAG = Out((1,), I32, "refusal"), Out((1,), I32, "flag")
+SURVIVED = Out((3, 64), F64, "sums")
 
 
 def _random(*seed):
@@ -219,14 +220,15 @@ def _lora():
         rows, columns = weight.shape
         factors = normal((rows, rank), F32, 1), normal((rank, columns), dtype, 1)
         scratch = Out((64 * rank,), F32, "scratch"), Out((4, 64), F32, "scratch")
-        yield "lora.merge", weight, *factors, 0.3, *scratch, Out(weight.shape, dtype), INVALID
+        yield "lora.merge", weight, *factors, 0.3, *scratch, Out(weight.shape, dtype), INVALID, SURVIVED
     for values, dtype in ((normal((16, 256), F32), BF16), (normal((11, 700), F32), F32), (np.zeros((1, 3), F32), F16)):
         (rows, columns), out = values.shape, Out(values.shape, dtype)
         yield "lora.normalize_rows", values, normal((rows,), F32, 1), Out((64,), F64, "scratch"), out, INVALID
         yield "lora.column_squares", values, 4, Out((-(-rows // 4), columns), F64)
         yield "lora.scale_columns", values, normal((columns,), F32, 1), out, INVALID
     yield "lora.scale_columns", np.ones((1, 3), F32), np.full(3, 7e4, F32), Out((1, 3), F16), INVALID
-    yield "lora.survival", *(normal((9008,), F32, seed=seed) for seed in range(3)), Out((3, 64), F64, "sums")
+    yield "lora.survival", *(normal((9008,), F32, seed=seed) for seed in range(3)), SURVIVED
+    yield "lora.survival", normal((99,), BF16), normal((99,), F32, seed=1), normal((99,), BF16, seed=2), SURVIVED
 
 
 def _seeded():

@@ -8,6 +8,7 @@ from lazyckpt_kernels.cpu.numerics import (
     Array,
     amax_bits,
     f32,
+    in_any_order,
     inline,
     jit,
     load,
@@ -18,7 +19,15 @@ from lazyckpt_kernels.cpu.numerics import (
 
 @jit
 def merge(
-    weight: Array, left: Array, right: Array, scale: float, panel: Array, sums: Array, out: Array, invalid: Array
+    weight: Array,
+    left: Array,
+    right: Array,
+    scale: float,
+    panel: Array,
+    sums: Array,
+    out: Array,
+    invalid: Array,
+    survived: Array,
 ) -> None:
     """`out = weight + (left @ right) * scale`, for `[rows, columns]`, `[rows, rank]` and `[rank, columns]`.
 
@@ -30,6 +39,8 @@ def merge(
 
     Sets `invalid[0]` if `out` holds NaN or infinity. `panel` and `sums` are float32 working space, of no meaning
     afterwards: at least `64 * rank` elements, and `[4, a multiple of 64]`.
+
+    `survived` gets the sums of `survival`, for the values before and after that last rounding.
     """
     rows, columns = weight.shape
     rank = right.shape[0]
@@ -52,7 +63,9 @@ def merge(
                     totals = sums[row - top]
                     target = out[row, start:stop]
                     for index in range(values.size):
-                        target[index] = narrow(out, load(values, index) + totals[index] * factor)
+                        totals[index] = load(values, index) + totals[index] * factor
+                        target[index] = narrow(out, totals[index])
+                    _add_survival(values, totals, target, survived)
             for row in range(top, min(top + TILE_ROWS, rows)):
                 largest = amax_bits(out[row, first:last], largest)
     if largest >= u32(INFINITY_BITS):
@@ -138,21 +151,23 @@ def scale_columns(values: Array, factors: Array, out: Array, invalid: Array) -> 
 def survival(before: Array, wanted: Array, stored: Array, sums: Array) -> None:
     """With `delta = wanted - before`, adds delta², delta·(stored - before) and (stored - wanted)² to `sums`.
 
-    The inputs are 1-D and of one type. `sums` is float64 `[3, lanes]`, zero at first. Only each row's total counts,
-    and it reaches no weight, so any order will do.
+    The inputs are 1-D floats. `sums` is float64 `[3, lanes]`, zero at first. Only each row's total counts, and it
+    reaches no weight, so any order will do.
     """
-    lanes = sums.shape[1]
-    squares = sums[0]
-    kept = sums[1]
-    errors = sums[2]
-    for group in range(_count(before.size, lanes)):
-        start = group * lanes
-        old = before[start : start + lanes]
-        ideal = wanted[start : start + lanes]
-        new = stored[start : start + lanes]
-        for index in range(old.size):
-            delta = np.float64(load(ideal, index) - load(old, index))
-            error = np.float64(load(new, index) - load(ideal, index))
-            squares[index] += delta * delta
-            kept[index] += delta * (delta + error)
-            errors[index] += error * error
+    _add_survival(before, wanted, stored, sums)
+
+
+@in_any_order
+def _add_survival(before: Array, wanted: Array, stored: Array, sums: Array) -> None:
+    squares = 0.0
+    products = 0.0
+    errors = 0.0
+    for index in range(before.size):
+        delta = np.float64(load(wanted, index) - load(before, index))
+        error = np.float64(load(stored, index) - load(wanted, index))
+        squares += delta * delta
+        products += delta * error
+        errors += error * error
+    sums[0, 0] += squares
+    sums[1, 0] += squares + products
+    sums[2, 0] += errors

@@ -42,6 +42,11 @@ def inline(function: Function) -> Function:
     return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
 
 
+def in_any_order(function: Function) -> Function:
+    """Marks a loop whose sums may be reordered and fused, so that they vectorise. They must reach no weight."""
+    return cast(Function, numba.njit(fastmath={"reassoc", "nsz", "contract"}, **_OPTIONS)(function))
+
+
 def by_carrier(**versions: Callable[..., Any]) -> Callable[..., Any]:
     """A two-argument helper that picks its version from the element type of its first, an array."""
 

@@ -14,10 +14,20 @@ from lazyckpt_kernels.gpu.launching import (
     tile_count,
     tile_for,
 )
-from lazyckpt_kernels.gpu.numerics import divide, float_of, load, positions, store_checked, tile_positions
+from lazyckpt_kernels.gpu.numerics import divide, float_of, load, positions, round_like, store_checked, tile_positions
 
 _MERGE_TILE = 32, 128
 _NORM_ROWS = 8
+
+
+@jit
+def _add_survival(before: Block, wanted: Block, stored: Block, sums: Block, LANES: tl.constexpr) -> None:
+    delta = (wanted - before).to(tl.float64)
+    error = (stored - wanted).to(tl.float64)
+    lane = sums + tl.program_id(0) % LANES
+    tl.atomic_add(lane, tl.sum(delta * delta), sem="relaxed")
+    tl.atomic_add(lane + LANES, tl.sum(delta * (delta + error)), sem="relaxed")
+    tl.atomic_add(lane + 2 * LANES, tl.sum(error * error), sem="relaxed")
 
 
 @jit_unspecialized("scale_bits")
@@ -27,8 +37,10 @@ def _merge(
     right: Block,
     out: Block,
     invalid: Block,
+    survived: Block,
     scale_bits: Block,
     rows: Block,
+    LANES: tl.constexpr,
     RANK: tl.constexpr,
     COLUMNS: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -45,16 +57,27 @@ def _merge(
         along += COLUMNS
     index = row * COLUMNS + column
     inside = (row < rows) & (column < COLUMNS)
-    store_checked(out, index, load(weight, index, inside) + total * float_of(scale_bits), inside, invalid)
+    before = load(weight, index, inside)
+    wanted = before + total * float_of(scale_bits)
+    store_checked(out, index, wanted, inside, invalid)
+    _add_survival(before, wanted, round_like(out, wanted), survived, LANES)
 
 
 def merge(
-    weight: Tensor, left: Tensor, right: Tensor, scale: float, panel: Tensor, sums: Tensor, out: Tensor, invalid: Tensor
+    weight: Tensor,
+    left: Tensor,
+    right: Tensor,
+    scale: float,
+    panel: Tensor,
+    sums: Tensor,
+    out: Tensor,
+    invalid: Tensor,
+    survived: Tensor,
 ) -> None:
     rows, columns = weight.shape
     count = tile_count(rows, columns, _MERGE_TILE)
-    constants = (len(right), columns, *_MERGE_TILE)
-    launch(_merge, count, weight, left, right, out, invalid, float_bits(scale), rows, *constants)
+    constants = (survived.shape[1], len(right), columns, *_MERGE_TILE)
+    launch(_merge, count, weight, left, right, out, invalid, survived, float_bits(scale), rows, *constants)
 
 
 @jit
@@ -147,13 +170,8 @@ def _survival(
     before: Block, wanted: Block, stored: Block, sums: Block, size: Block, LANES: tl.constexpr, TILE: tl.constexpr
 ) -> None:
     index = positions(TILE)
-    ideal = load(wanted, index, index < size)
-    delta = (ideal - load(before, index, index < size)).to(tl.float64)
-    error = (load(stored, index, index < size) - ideal).to(tl.float64)
-    lane = sums + tl.program_id(0) % LANES
-    tl.atomic_add(lane, tl.sum(delta * delta), sem="relaxed")
-    tl.atomic_add(lane + LANES, tl.sum(delta * (delta + error)), sem="relaxed")
-    tl.atomic_add(lane + 2 * LANES, tl.sum(error * error), sem="relaxed")
+    inside = index < size
+    _add_survival(load(before, index, inside), load(wanted, index, inside), load(stored, index, inside), sums, LANES)
 
 
 def survival(before: Tensor, wanted: Tensor, stored: Tensor, sums: Tensor) -> None:

@@ -8,7 +8,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lazyckpt.errors import RefusedError, some
@@ -114,13 +114,15 @@ class Adapter:
     """New rows of an embedding or head, from PEFT's trainable tokens."""
     unused: dict[str, str] = field(default_factory=dict)
     """By key, why a tensor has no bearing on the merged model."""
+    unwrapped_extras: frozenset[str] = frozenset()
+    """The keys from further files that PEFT has not marked as the weight beneath a module's factors."""
 
     def __len__(self) -> int:
         return len(self.factors) + len(self.replacements) + len(self.token_rows)
 
     def by_scope(self) -> dict[str, "Adapter"]:
         """The part of the adapter for each component of a pipeline that its keys name."""
-        scopes: defaultdict[str, Adapter] = defaultdict(Adapter)
+        scopes: defaultdict[str, Adapter] = defaultdict(lambda: Adapter(unwrapped_extras=self.unwrapped_extras))
         for factors in self.factors:
             scopes[factors.module.scope].factors.append(factors)
         for address, tensor in self.replacements.items():
@@ -129,6 +131,18 @@ class Adapter:
             scopes[address.scope].token_rows[address] = tensor
         return dict(scopes)
 
+    def with_replacements(self, other: "Adapter") -> "Adapter":
+        """This adapter, and the tensors of a further file."""
+        for address, tensor in other.replacements.items():
+            if address in self.replacements:
+                raise _twice(self.replacements[address].key, tensor.key)
+        return replace(
+            self,
+            replacements=self.replacements | other.replacements,
+            unused=self.unused | other.unused,
+            unwrapped_extras=self.unwrapped_extras | other.unwrapped_extras,
+        )
+
 
 def read_adapter(tensors: Mapping[str, Node], scoped: bool) -> Adapter:
     """Sorts the tensors of an adapter's file, and refuses any that make no LoRA adapter.
@@ -136,6 +150,33 @@ def read_adapter(tensors: Mapping[str, Node], scoped: bool) -> Adapter:
     `scoped` says that the base may be a pipeline. Only then does a leading `transformer.` name a
     component; otherwise it is part of a module's path.
     """
+    adapter = _sort(tensors, scoped)
+    if not adapter.factors and not adapter.token_rows:
+        raise RefusedError(
+            f"The adapter holds no LoRA factors, such as lora_A or lora_down: found {some(tensors) or 'no tensor'}. "
+            "Is it a whole model, or another kind of adapter?"
+        )
+    return adapter
+
+
+def read_replacements(tensors: Mapping[str, Node], path: str, scoped: bool) -> Adapter:
+    """Sorts the tensors of a further file, which may only replace the base's. Their keys are led by its `path`."""
+    found = _sort(tensors, scoped)
+    if found.factors or found.token_rows:
+        raise RefusedError("It is an adapter of its own.")
+    if not found.replacements:
+        raise RefusedError("No weight was found in it.")
+    replacements = {
+        address: AdapterTensor(f"{path}/{key}", node) for address, (key, node) in found.replacements.items()
+    }
+    return Adapter(
+        replacements=replacements,
+        unused={f"{path}/{key}": fate for key, fate in found.unused.items()},
+        unwrapped_extras=frozenset(key for key, _ in replacements.values() if ".base_layer." not in key),
+    )
+
+
+def _sort(tensors: Mapping[str, Node], scoped: bool) -> Adapter:
     adapter = Adapter()
     modules: dict[tuple[Address, int], dict[str, AdapterTensor]] = {}
     for key, node in tensors.items():
@@ -164,11 +205,6 @@ def read_adapter(tensors: Mapping[str, Node], scoped: bool) -> Adapter:
             _add_replacement(adapter, roles["alpha"], scoped)
         else:
             adapter.factors.append(_factors(address, depth, roles))
-    if not adapter.factors and not adapter.token_rows:
-        raise RefusedError(
-            f"The adapter holds no LoRA factors, such as lora_A or lora_down: found {some(tensors) or 'no tensor'}. "
-            "Is it a whole model, or another kind of adapter?"
-        )
     return adapter
 
 

@@ -14,7 +14,7 @@ from lazyckpt.transforms.lora.adapter import Factors
 from lazyckpt.transforms.lora.experts import Experts
 from lazyckpt.transforms.lora.linear import cut
 from lazyckpt.transforms.lora.nodes import Delta, held
-from lazyckpt.transforms.lora.peft_config import PeftConfig
+from lazyckpt.transforms.lora.peft_config import GROUPED_BY_EXPERT, PeftConfig
 from lazyckpt.transforms.lora.settings import AdapterSettings
 
 
@@ -49,7 +49,8 @@ def add_projection(
 def add_parameters(experts: Experts, wrappers: Sequence[Factors], settings: AdapterSettings) -> None:
     """Adds the updates of PEFT's `target_parameters`, with one wrapper for each fused projection.
 
-    There A has shape `[experts * rank, inputs]`, and B `[outputs, rank * experts]`.
+    There A has shape `[experts * rank, inputs]`, and B `[outputs, rank * experts]`, or in the other order
+    `[outputs, experts * rank]`.
     """
     wrappers = sorted(wrappers, key=lambda factors: -factors.depth)
     config = settings.config(wrappers[0].module.scope)
@@ -65,7 +66,10 @@ def add_parameters(experts: Experts, wrappers: Sequence[Factors], settings: Adap
         down = factors.down.node
         up = factors.up.node
         rank = down.shape[0] // count
-        lefts = permute(reshape(up, (up.shape[0], rank, count)), (2, 0, 1))
+        if settings.expert_order(factors, projection) == GROUPED_BY_EXPERT:
+            lefts = permute(reshape(up, (up.shape[0], count, rank)), (1, 0, 2))
+        else:
+            lefts = permute(reshape(up, (up.shape[0], rank, count)), (2, 0, 1))
         rights = reshape(down, (count, rank, down.shape[1]))
         scale = settings.scale(factors, rank, projection)
         _add_stacks(experts, factors, projection, (lefts, rights), scale, swapped)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from lazyckpt.architectures import Architecture
 from lazyckpt.architectures.experts import DOWN, EXPERT, GATE, GATE_UP, PROJECTIONS, UP
-from lazyckpt.architectures.names import module_of
+from lazyckpt.architectures.renaming import Operation
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.node import Node
@@ -29,6 +29,8 @@ class Experts:
     """The name of the module that holds the experts."""
     stored: dict[tuple[str, int | None], str] = field(default_factory=dict)
     """The name of each tensor, by projection and expert. The expert is None for a stack."""
+    projections: dict[str, str] = field(default_factory=dict)
+    """The projection that each of those tensors holds."""
     _updates: dict[str, dict[tuple[int, str], Delta]] = field(default_factory=dict)
     """For each tensor, its updates by expert and projection."""
 
@@ -102,17 +104,17 @@ class Experts:
     def _merged_matrix(self, name: str, matrix: Node, expert: int, transposed: bool) -> Node:
         """One expert's matrix of the tensor `name`, with whatever updates it has."""
         updates = self._updates[name]
-        dtype = self.working.dtype(name)
+        rounding = self.working.rounding(name)
 
         def updated(node: Node, projection: str) -> Node:
             delta = updates.get((expert, projection))
             if delta is None:
-                return cast(node, dtype, name)
+                return cast(node, rounding.dtype, name)
             if transposed:
                 delta = delta.transposed()
-            return merged(node, delta, dtype, name)
+            return merged(node, delta, rounding)
 
-        projection = PROJECTIONS[module_of(name).rpartition(".")[2]]
+        projection = self.projections[name]
         updates_a_half = (expert, GATE) in updates or (expert, UP) in updates
         if projection != GATE_UP or not updates_a_half:
             return updated(matrix, projection)
@@ -170,7 +172,7 @@ def find_experts(working: WorkingCopy) -> dict[str, Experts]:
     """The experts of each layer, by the name of the module that holds them."""
     layers: dict[str, Experts] = {}
     for name in working.names:
-        match = EXPERT.fullmatch(name)
+        match = EXPERT.fullmatch(name) or _match_of_loaded_stack(working, name)
         if match is None:
             continue
         expert = expert_number(match)
@@ -182,7 +184,16 @@ def find_experts(working: WorkingCopy) -> dict[str, Experts]:
             layers[layer] = Experts(working, layer)
         projection = PROJECTIONS[match["projection"]]
         layers[layer].stored[projection, expert] = name
+        layers[layer].projections[name] = projection
     return layers
+
+
+def _match_of_loaded_stack(working: WorkingCopy, name: str) -> re.Match[str] | None:
+    """Some models store their stacks under other names, and the loader gives them the usual ones."""
+    if len(working.shape(name)) != 3:
+        return None
+    loaded = working.component.modules.loaded(name)
+    return EXPERT.fullmatch(loaded.names[0]) if loaded.operation is Operation.RENAME else None
 
 
 def expert_number(match: re.Match[str]) -> int | None:

@@ -17,7 +17,7 @@ from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.stored import constant
 from lazyckpt.graph.views import concatenate, reshape, sliced
 from lazyckpt.transforms.lora.adapter import AdapterTensor, Factors
-from lazyckpt.transforms.lora.nodes import Delta, merged, merged_with_magnitudes
+from lazyckpt.transforms.lora.nodes import Delta, Rounding, merged, merged_with_magnitudes
 
 
 def as_matrix(node: Node) -> Node:
@@ -58,29 +58,31 @@ def fits(factors: Factors, shape: Shape, transposed: bool) -> bool:
     return rows == outputs and (inputs == columns or flattened)
 
 
-def merge_factors(weight: Node, factors: Factors, scale: float, transposed: bool, dtype: DType, name: str) -> Node:
+def merge_factors(weight: Node, factors: Factors, scale: float, transposed: bool, rounding: Rounding) -> Node:
     """The weight with its update. `transposed` says that it is stored with its inputs first."""
     if not fits(factors, weight.shape, transposed):
-        raise factors.misfit(name, weight.shape)
+        raise factors.misfit(rounding.name, weight.shape)
     delta = Delta(as_matrix(factors.up.node), as_matrix(factors.down.node), scale)
     outputs = delta.shape[0]
     if transposed:
         delta = delta.transposed()
     if factors.magnitudes is None:
-        return reshape(merged(as_matrix(weight), delta, dtype, name), weight.shape)
+        return reshape(merged(as_matrix(weight), delta, rounding), weight.shape)
     magnitudes = _one_for_each_output(factors.magnitudes, outputs)
-    result = merged_with_magnitudes(as_matrix(weight), delta, magnitudes, int(transposed), dtype, name)
-    return reshape(result, weight.shape)
+    matrix = merged_with_magnitudes(as_matrix(weight), delta, magnitudes, int(transposed), rounding)
+    return reshape(matrix, weight.shape)
 
 
-def merge_bias(bias: Node, addend: AdapterTensor, scale: float, dtype: DType, name: str) -> Node:
+def merge_bias(bias: Node, addend: AdapterTensor, scale: float, rounding: Rounding) -> Node:
     """`bias + addend * scale`, computed as an update of rank one to a matrix of one row."""
     if len(bias.shape) != 1:
-        raise RefusedError(f"{name}: expected a vector to add {addend.key} to, found shape {list(bias.shape)}.")
+        raise RefusedError(
+            f"{rounding.name}: expected a vector to add {addend.key} to, found shape {list(bias.shape)}."
+        )
     row = (1, *bias.shape)
     right = reshape(_one_for_each_output(addend, bias.shape[0]), row)
     delta = Delta(constant(np.ones((1, 1), np.float32), FLOAT32), right, scale)
-    return reshape(merged(reshape(bias, row), delta, dtype, name), bias.shape)
+    return reshape(merged(reshape(bias, row), delta, rounding), bias.shape)
 
 
 def replace_rows(weight: Node, rows: AdapterTensor, indices: list[int], dtype: DType, name: str) -> Node:

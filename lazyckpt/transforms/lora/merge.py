@@ -1,5 +1,6 @@
 """`lora_merge`: chooses a component for each part of the adapter, and puts the results together."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -10,16 +11,13 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import DType, parse_float_dtype
 from lazyckpt.model import ROOT, Component, Dense, Model, Step, key_of
-from lazyckpt.storage.source import ByteSource
-from lazyckpt.transforms.lora import survival
+from lazyckpt.transforms.lora import survival, tokenizer
 from lazyckpt.transforms.lora.adapter import Adapter, read_adapter
+from lazyckpt.transforms.lora.folder import AdapterFolder
 from lazyckpt.transforms.lora.overlay import MergeTarget, Overlay
 from lazyckpt.transforms.lora.settings import AdapterSettings
+from lazyckpt.transforms.lora.task_head import TaskHead, find_task_head
 from lazyckpt.transforms.lora.working_copy import WorkingCopy
-
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-_TOKEN_LISTS = ("tokenizer.json", "added_tokens.json", "special_tokens_map.json")
-_TOKENIZER_FILES = {*_TOKENIZERS, *_TOKEN_LISTS, "merges.txt", "tokenizer_config.json", "chat_template.jinja"}
 
 
 @dataclass
@@ -35,42 +33,100 @@ class _MergeResult:
     warnings: list[str] = field(default_factory=list)
     resized: bool = False
     """Whether the vocabulary of the root component has a new size."""
+    task_head: TaskHead | None = None
+    """What is yet to be added to the root component."""
+    dtypes: set[DType] = field(default_factory=set)
+    """What the merged weights that stay dense are rounded to."""
 
 
-def lora_merge(model: Model, source: Model, scaling: float | None, dtype: object) -> Model:
+def lora_merge(
+    model: Model, source: Model, *, scaling: float | None, dtype: object, strength: float, expert_order: str | None
+) -> Model:
     """The model with the adapter `source` merged into it. docs/lora.md describes the options."""
     wanted = None if dtype is None else parse_float_dtype(dtype)
     if folders := [folder for folder in _folders_with_tensors(source) if folder != ROOT]:
         raise RefusedError(f"The adapter has weights in subfolders ({some(folders)}). Name one of those, or a file.")
-    adapter = read_adapter(source.root.tensors, scoped=model.root.setting("model_type") is None)
-    settings = AdapterSettings(source, adapter, scaling)
+    scoped = model.root.setting("model_type") is None
+    adapter = read_adapter(source.root.tensors, scoped)
+    settings = AdapterSettings(source, adapter, scaling, strength, expert_order)
+    folder = AdapterFolder(source)
+    folder.fates |= dict.fromkeys(settings.files, "read for the adapter's settings")
 
-    result = _MergeResult(fates=dict(adapter.unused), notes=list(settings.notes), warnings=list(settings.warnings))
-    targets = _apply_adapter(model, adapter, settings, wanted, result)
-    findings_key = f"lora_merge {len(model.steps)}"
-    for folder, component in model.components.items():
-        if folder in targets:
-            _finish(targets[folder], wanted, findings_key, result)
-        elif wanted and component.tensors:
-            _finish(MergeTarget(folder, WorkingCopy(component, wanted)), wanted, findings_key, result)
+    merge = partial(_merge_weights, model, settings, wanted)
+    adapter = _with_further_weights(adapter, folder.further_weights(scoped), folder, merge)
+    result = merge(adapter)
+    if result.task_head:
+        _add_task_head(result.task_head, wanted, folder, result)
+    if settings.strength != 1:
+        _report_unscaled(adapter, result)
 
-    tokenizer: dict[str, ByteSource] = {}
-    if result.resized:
-        tokenizer = _tokenizer_of(source)
-        _report_resizing(model, tokenizer, result)
-    if ROOT in targets and targets[ROOT].vocabulary.changed and _has_draft_head(model):
-        result.warnings.append("The draft head keeps the earlier embedding and output head. Add it after lora_merge.")
+    # Beside a file of another layout, a tokenizer may be any model's.
+    owns_folder = len(source.listing) > 1 or settings.files or result.resized
+    files = folder.tokenizer_files(model.files) if owns_folder and model.root.tensors else {}
+    merged = model.with_components(result.components)
+    adoption = tokenizer.adopt(merged, files, result.resized, needs_padding=result.task_head is not None)
     step = Step(
         "lora_merge",
-        _recipe(source, settings.scaling, wanted),
+        _recipe(source, settings, wanted),
         result.actions,
-        other_inputs={key: result.fates[key] for key in source.root.tensors},
-        notes=tuple(result.notes),
-        warnings=tuple(result.warnings),
-        conclude=partial(survival.conclude, findings_key),
+        other_inputs={key: result.fates[key] for key in source.root.tensors} | result.fates,
+        other_files=dict(sorted(folder.fates.items())),
+        notes=(*settings.notes, *result.notes, *adoption.notes),
+        warnings=(*settings.warnings, *folder.warnings, *result.warnings, *adoption.warnings),
+        conclude=partial(survival.conclude, _findings_key(model), result.dtypes),
     )
-    reading = replace(source, sources=(*source.sources, *settings.sources, *tokenizer.values()))
-    return _with_tokenizer(model.after(step, result.components, reading=reading), tokenizer)
+    reading = replace(source, sources=(*source.sources, *settings.files.values(), *folder.sources))
+    return adoption.model.after(step, {}, reading=reading)
+
+
+def _findings_key(model: Model) -> str:
+    return f"lora_merge {len(model.steps)}"
+
+
+def _with_further_weights(
+    adapter: Adapter, further: dict[str, Adapter], folder: AdapterFolder, merge: Callable[[Adapter], object]
+) -> Adapter:
+    """The adapter, with each further file that fits the base as a whole.
+
+    They are first tried together, since a resized embedding and its head may lie in two files.
+    """
+    groups = [[path] for path in further]
+    if len(further) > 1:
+        groups.insert(0, list(further))
+    for paths in groups:
+        larger = adapter
+        try:
+            for path in paths:
+                larger = larger.with_replacements(further[path])
+            merge(larger)
+        except RefusedError as error:
+            if len(paths) == 1:
+                folder.leave_out_weights(paths[0], str(error))
+            continue
+        adapter = larger
+        folder.fates |= dict.fromkeys(paths, "merged")
+        if len(paths) == len(further):
+            break
+    return adapter
+
+
+def _merge_weights(model: Model, settings: AdapterSettings, wanted: DType | None, adapter: Adapter) -> _MergeResult:
+    """The new components, but for a task head. Nothing is changed, so it also serves as a trial."""
+    result = _MergeResult(fates=dict(adapter.unused))
+    result.task_head = find_task_head(model.root, adapter, settings.config(""))
+    if result.task_head:
+        adapter = result.task_head.taken_from(adapter)
+    targets = _apply_adapter(model, adapter, settings, wanted, result)
+    for folder, component in model.components.items():
+        if folder in targets:
+            _finish(targets[folder], wanted, result)
+        elif wanted and component.tensors:
+            _finish(MergeTarget(folder, WorkingCopy(component, wanted, _findings_key(model))), wanted, result)
+    if result.resized:
+        _report_stale_drafts(model, result)
+    if ROOT in targets and targets[ROOT].vocabulary.changed and _has_draft_head(model):
+        result.warnings.append("The draft head keeps the earlier embedding and output head. Add it after lora_merge.")
+    return result
 
 
 def _apply_adapter(
@@ -82,13 +138,14 @@ def _apply_adapter(
         folders = _candidate_folders(model, scope)
         for folder in folders:
             if folder not in targets:
-                targets[folder] = MergeTarget(folder, WorkingCopy(model.components[folder], wanted))
+                working = WorkingCopy(model.components[folder], wanted, _findings_key(model))
+                targets[folder] = MergeTarget(folder, working)
         overlays = [Overlay(targets[folder], scope, part, settings) for folder in folders]
         overlay = _only_fit(overlays, part)
         overlay.apply()
         result.fates |= overlay.fates
-        if shift := overlay.names.shift:
-            result.notes.append(f"The adapter's names were read {shift}.")
+        if note := overlay.names.note:
+            result.notes.append(note)
     return targets
 
 
@@ -122,14 +179,19 @@ def _only_fit(overlays: list[Overlay], adapter: Adapter) -> Overlay:
     first, _ = unmatched[best][0]
     if len(keys) == len(adapter) and first.scope:
         advice = f"The base needs a component {first.scope} that names its weights as the adapter does."
+    elif stored := best.target.loaded.rearranged_from(first.path):
+        advice = f"transformers makes it of {stored}, in a way that lazyckpt cannot undo. Merge it with PEFT."
     elif first.path.startswith(TASK_HEADS):
-        advice = "That is a new task head. Save the base with such a head first, and merge into that."
+        advice = (
+            "That is a task head that the adapter holds only in part, or that no known class of "
+            "this model has for its task. Save the base with such a head first, and merge into that."
+        )
     else:
         advice = "Is the adapter for another base?"
     raise RefusedError(f"The base has no place for the adapter's {some(keys)}.{best.names.hint(first)} {advice}")
 
 
-def _finish(target: MergeTarget, wanted: DType | None, findings_key: str, result: _MergeResult) -> None:
+def _finish(target: MergeTarget, wanted: DType | None, result: _MergeResult) -> None:
     """Rounds or encodes the values of a working copy, and adds the new component to `result`."""
     folder = target.folder
     working = target.working
@@ -144,7 +206,7 @@ def _finish(target: MergeTarget, wanted: DType | None, findings_key: str, result
             actions[name] = f"cast to {wanted}"
 
     decoded = {name: node for name, node in changed.items() if name in working.quantized}
-    encoded = list(working.requantizer.encode(decoded, findings_key))
+    encoded = list(working.requantizer.encode(decoded, working.findings_key))
     for weight in encoded:
         action = actions.pop(weight.name, "decoded, since it shares a scale with a merged weight")
         actions |= dict.fromkeys(weight.stored_names(), f"{action}, and encoded as {weight.format.name} again")
@@ -154,26 +216,51 @@ def _finish(target: MergeTarget, wanted: DType | None, findings_key: str, result
         component = component.with_declared_dtype(wanted)
     result.components[folder] = component
     result.actions |= {key_of(folder, name): action for name, action in actions.items()}
+    result.dtypes |= {node.dtype for name, node in changed.items() if name not in decoded}
     result.notes += notes
     result.resized |= resized and folder == ROOT
 
 
-def _recipe(source: Model, scaling: float | None, wanted: DType | None) -> dict[str, Any]:
-    """The step's options, as the provenance records them."""
-    recipe: dict[str, Any] = {"adapter": dict(source.origin), "scaling": scaling, "dtype": wanted and wanted.name}
+def _add_task_head(head: TaskHead, wanted: DType | None, folder: AdapterFolder, result: _MergeResult) -> None:
+    before = result.components[ROOT]
+    after = head.added_to(before, wanted or before.main_dtype() or before.own_dtype(), folder.model_config())
+    result.components[ROOT] = after
+    for name in head.displaced(before):
+        action = "replaced by the adapter's" if name in after.weights else f"dropped, as {head.model_class} lacks it"
+        result.actions |= dict.fromkeys(before.weights[name].tensors(), action)
+    result.fates |= {tensor.key: f"added as {address.path}" for address, tensor in head.tensors.items()}
+    guess = " It names no task_type, so that class is a guess." if head.is_guessed else ""
+    result.notes.append(f"The adapter brings a task head, which makes the model a {head.model_class}.{guess}")
+    if missing := head.missing_from(after):
+        result.warnings.append(
+            f"{head.model_class} also has {some(missing)}, which neither the base nor the adapter holds. Loaders fill "
+            "in random weights, and training saw others. Add it to modules_to_save, and train again."
+        )
+
+
+def _report_unscaled(adapter: Adapter, result: _MergeResult) -> None:
+    """Warns of the tensors that `strength` cannot reach, as they are new values and no updates."""
+    magnitudes = [factors.magnitudes for factors in adapter.factors if factors.magnitudes]
+    if whole := [*adapter.replacements.values(), *adapter.token_rows.values(), *magnitudes]:
+        keys = some(tensor.key for tensor in whole)
+        result.warnings.append(f"strength scales only the factors' product. These apply in full: {keys}.")
+
+
+def _recipe(source: Model, settings: AdapterSettings, wanted: DType | None) -> dict[str, Any]:
+    """The step's options, as the provenance records them. The later ones are there only if they are set."""
+    recipe: dict[str, Any] = {"adapter": dict(source.origin), "scaling": settings.scaling}
+    recipe["dtype"] = wanted and wanted.name
+    if settings.strength != 1:
+        recipe["strength"] = settings.strength
+    if settings.given_expert_order:
+        recipe["expert_order"] = settings.given_expert_order
     if source.steps:
         recipe["adapter_steps"] = [{"step": step.name, **step.options} for step in source.steps]
     return recipe
 
 
-def _report_resizing(model: Model, tokenizer: dict[str, ByteSource], result: _MergeResult) -> None:
-    """Says whether the tokenizer follows a resized vocabulary, and which draft weights do not."""
-    if tokenizer:
-        result.notes.append(f"The adapter's tokenizer replaces the base's: {', '.join(tokenizer)}.")
-    else:
-        result.warnings.append(
-            "The vocabulary was resized, but no tokenizer lies beside the adapter. Copy in the right one."
-        )
+def _report_stale_drafts(model: Model, result: _MergeResult) -> None:
+    """Warns of the draft weights that do not follow a resized vocabulary."""
     old_size = model.root.setting("vocab_size")
     draft_weights = result.components[ROOT].draft_weights()
     if stale := [weight.name for weight in draft_weights if weight.shape[0] == old_size]:
@@ -185,24 +272,3 @@ def _report_resizing(model: Model, tokenizer: dict[str, ByteSource], result: _Me
 def _has_draft_head(model: Model) -> bool:
     """Whether the model has a draft head with its own copy of the embedding or the output head."""
     return any(key.startswith(("draft/", EMBEDDED_OUTPUT_HEAD)) for key, _ in model.items())
-
-
-def _tokenizer_of(source: Model) -> dict[str, ByteSource]:
-    """The tokenizer's files beside the adapter, or nothing if none of them holds a vocabulary."""
-    files = {}
-    for name in sorted(_TOKENIZER_FILES):
-        if file := source.neighbour(name):
-            files[name] = file
-    if files.keys().isdisjoint(_TOKENIZERS):
-        return {}
-    return files
-
-
-def _with_tokenizer(model: Model, tokenizer: dict[str, ByteSource]) -> Model:
-    """The model with these files, and without the lists of tokens that they do not replace."""
-    if not tokenizer:
-        return model
-    stale = [name for name in _TOKEN_LISTS if name in model.files and name not in tokenizer]
-    files = {path: file for path, file in model.files.items() if path not in stale} | tokenizer
-    left_behind = {**model.left_behind, **dict.fromkeys(stale, "it lists the tokens of the old vocabulary")}
-    return replace(model, files=files, left_behind=left_behind)

@@ -1,4 +1,8 @@
-"""Finds the base's tensor for a name in an adapter, across the prefixes that libraries add and drop."""
+"""Finds the base's tensor for a name in an adapter.
+
+It goes by the loader's own renames. Only a name that neither the loader nor the file has is guessed at, across the
+prefixes that libraries add and drop.
+"""
 
 import difflib
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -9,11 +13,13 @@ from lazyckpt.architectures.names import (
     CLIP_TEXT_WRAPPER,
     DIFFUSION_PREFIXES,
     MEANINGFUL_PREFIX,
+    is_in_tower,
     is_numbered,
     unwrapped,
 )
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.transforms.lora.adapter import Address
+from lazyckpt.transforms.lora.loaded_names import LoadedNames
 
 _MOST_NAMES_COMPARED = 5000  # difflib is slow, and only a hint depends on it.
 
@@ -48,8 +54,14 @@ class NameResolver:
     adapter's layers differ from the base's by one prefix.
     """
 
-    def __init__(self, known: Collection[str], scope: str, landmarks: Sequence[Address]) -> None:
+    def __init__(self, known: Collection[str], loaded: LoadedNames, scope: str, landmarks: Sequence[Address]) -> None:
         self._known = known
+        self._loaded = loaded
+        # A name may be one tensor's in the file and another's in the model. The adapter's other names decide.
+        self._prefers_stored = not loaded.renames or any(
+            item.path in known and not loaded.find(item.path) for item in landmarks
+        )
+        self._guesses: dict[str, str] = {}
         self._prefix = _prefix_of_scope(scope, known)
         self._in_scope = known
         if self._prefix:
@@ -59,17 +71,24 @@ class NameResolver:
         self._find_shift([item.path for item in landmarks if not item.flat and is_numbered(item.path)])
 
     @property
-    def shift(self) -> str | None:
-        """In words, an unusual prefix by which all of the adapter's layers differ from the base's."""
+    def note(self) -> str | None:
+        """For the plan: how names were found that the loader does not have."""
         if self._dropped:
-            return f"without their prefix {self._dropped[:-1]}"
+            return f"The adapter's names were read without their prefix {self._dropped[:-1]}."
         if self._added:
-            return f"under the base's prefix {self._added[:-1]}"
+            return f"The adapter's names were read under the base's prefix {self._added[:-1]}."
+        if self._guesses and self._loaded.is_known:
+            path, name = next(iter(self._guesses.items()))
+            return (
+                f"The adapter's names are not the base's, so they were matched by their endings, as {path} to {name}."
+            )
         return None
 
     def find(self, address: Address) -> str | None:
         """The base's name for an address, or None. Refuses an address that could mean several."""
-        found = self._readings(address)
+        found = self._certain_readings(address)
+        if not found and not address.flat and (found := self._guessed_readings(address.path)):
+            self._guesses[address.path] = found[0]
         if len(found) > 1:
             raise _ambiguous(address.path, found)
         return found[0] if found else None
@@ -82,19 +101,29 @@ class NameResolver:
             return ""
         return f" The nearest names are: {', '.join(self._by_plain[name][0] for name in close)}."
 
-    def _readings(self, address: Address) -> Sequence[str]:
-        """Every name that an address could mean. An exact match rules out the others."""
+    def _certain_readings(self, address: Address) -> Sequence[str]:
+        """What has this very name, in the loaded model or in the file."""
         path = address.path
         if address.flat:
             bare = path.removeprefix(f"{CLIP_TEXT_WRAPPER}_")
             return self._by_flat.get(path) or self._by_flat.get(bare, ())
-        for exact in (self._prefix + path, f"{address.scope}.{path}"):
-            if exact in self._known:
-                return (exact,)
+        stored = [name for name in (self._prefix + path, f"{address.scope}.{path}") if name in self._known][:1]
+        if stored and self._prefers_stored:
+            return stored
+        loaded = self._loaded.find(path)
+        if stored and (not loaded or stored[0] in loaded):
+            return stored
+        return loaded or self._loaded.find_as_stored(path)
+
+    def _guessed_readings(self, path: str) -> Sequence[str]:
+        """What has this name but for wrappers. A tower's name never means a weight outside the towers."""
         plain = unwrapped(path)
-        if found := self._by_plain.get(self._added + plain):
-            return found
-        return self._by_plain.get(unwrapped(plain.removeprefix(self._dropped)), ())
+        found = (
+            self._by_plain.get(self._added + plain)
+            or self._by_plain.get(unwrapped(plain.removeprefix(self._dropped)))
+            or self._by_plain_loaded.get(plain, ())
+        )
+        return [name for name in found if is_in_tower(name) or not is_in_tower(path)]
 
     def _plain(self, name: str) -> str:
         return unwrapped(name.removeprefix(self._prefix))
@@ -105,6 +134,13 @@ class NameResolver:
         return _index(self._in_scope, self._plain)
 
     @cached_property
+    def _by_plain_loaded(self) -> dict[str, tuple[str, ...]]:
+        """The same, by the spelling of what the loader calls them."""
+        index = self._loaded.index
+        spellings = _index(index, unwrapped)
+        return {plain: tuple(name for item in loaded for name in index[item]) for plain, loaded in spellings.items()}
+
+    @cached_property
     def _by_flat(self) -> dict[str, tuple[str, ...]]:
         """The base's names, by kohya's spelling of them with or without wrappers."""
         plain = _index(self._in_scope, lambda name: _flattened(self._plain(name)))
@@ -113,7 +149,9 @@ class NameResolver:
 
     def _find_shift(self, paths: Sequence[str]) -> None:
         """When no layer is found as it is named, looks for the one leading part that is in the way."""
-        if not paths or any(self._readings(Address("", path)) for path in paths):
+        if not paths or any(
+            self._certain_readings(Address("", path)) or self._guessed_readings(path) for path in paths
+        ):
             return
         plain = [unwrapped(path) for path in paths]
         # Each is a prefix to drop from the adapter's names, and one to add to them.

@@ -15,6 +15,7 @@ from lazyckpt.graph.regions import Region, Shape, ceil_div, extents
 from lazyckpt.graph.stored import Stored
 from lazyckpt.graph.views import Unary, transpose
 from lazyckpt.storage.sizes import MIB
+from lazyckpt.transforms.lora.survival import SUMS_BYTES, Compared, watched_sums
 
 # The kernels' working space, in elements.
 _PANEL = 1 << 16  # Part of the right factor, which fits the second cache.
@@ -41,6 +42,16 @@ class Delta(NamedTuple):
 
     def transposed(self) -> "Delta":
         return Delta(transpose(self.right), transpose(self.left), self.scale)
+
+
+class Rounding(NamedTuple):
+    """The last step of one weight's merge."""
+
+    dtype: DType
+    name: str
+    """The weight's name, for messages."""
+    findings_key: str
+    """Under which to measure how much of the delta the rounding to `dtype` keeps."""
 
 
 class _Held(Statistic):
@@ -87,17 +98,16 @@ def _not_finite(name: str) -> str:
 class _Merge(Node):
     """`weight + delta`, summed in float32 and rounded to `dtype`."""
 
-    __slots__ = ("left", "name", "right", "scale", "weight")
+    __slots__ = ("findings_key", "left", "name", "right", "scale", "weight")
     kernels = ("lora.merge",)
 
-    def __init__(self, weight: Node, delta: Delta, dtype: DType, name: str) -> None:
+    def __init__(self, weight: Node, delta: Delta, rounding: Rounding) -> None:
+        self.dtype, self.name, self.findings_key = rounding
         self.weight = weight
         self.scale = float(delta.scale)
-        self.name = name
         self.shape = weight.shape
-        self.dtype = dtype
-        self.left = cast(held(delta.left), FLOAT32, name)
-        self.right = cast(held(delta.right), _kernel_dtype(delta.right.dtype), name)
+        self.left = cast(held(delta.left), FLOAT32, self.name)
+        self.right = cast(held(delta.right), _kernel_dtype(delta.right.dtype), self.name)
 
     @property
     def inputs(self) -> Sequence[Producer]:
@@ -125,13 +135,16 @@ class _Merge(Node):
         return (self.weight, region), (self.left, (rows, ranks)), (self.right, (ranks, columns))
 
     def scratch(self, region: Region) -> int:
-        return super().scratch(region) + (self._panel_size + math.prod(_STRIP)) * FLOAT32.itemsize
+        working_space = (self._panel_size + math.prod(_STRIP)) * FLOAT32.itemsize
+        return super().scratch(region) + working_space + SUMS_BYTES
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         out = device.empty(extents(region), self.dtype)
         panel = device.empty((self._panel_size,), FLOAT32)
         sums = device.empty(_STRIP, FLOAT32)
-        device.run("lora.merge", *arrays, self.scale, panel, sums, out, device.flag(_not_finite(self.name)))
+        invalid = device.flag(_not_finite(self.name))
+        survived = watched_sums(device, self.findings_key)
+        device.run("lora.merge", *arrays, self.scale, panel, sums, out, invalid, survived)
         return out
 
 
@@ -243,19 +256,25 @@ class _ColumnFactors(Statistic):
             return np.asarray(magnitudes / np.sqrt(total).astype(np.float32))
 
 
-def merged(weight: Node, delta: Delta, dtype: DType, name: str) -> Node:
-    """`weight + delta`, rounded once. `name` is the weight's, for messages."""
-    return cast(_Merge(weight, delta, _kernel_dtype(dtype), name), dtype, name)
+def merged(weight: Node, delta: Delta, rounding: Rounding) -> Node:
+    """`weight + delta`, rounded once."""
+    rounded = _Merge(weight, delta, rounding._replace(dtype=_kernel_dtype(rounding.dtype)))
+    return cast(rounded, rounding.dtype, rounding.name)
 
 
-def merged_with_magnitudes(weight: Node, delta: Delta, magnitudes: Node, axis: int, dtype: DType, name: str) -> Node:
+def merged_with_magnitudes(weight: Node, delta: Delta, magnitudes: Node, axis: int, rounding: Rounding) -> Node:
     """`weight + delta`, with each row (axis 0) or column (axis 1) scaled to its magnitude.
 
     This is DoRA (https://arxiv.org/abs/2402.09353). The result is rounded once.
     """
-    values = _Merge(weight, delta, FLOAT32, name)
-    magnitudes = cast(held(magnitudes), FLOAT32, name)
-    rounded = _kernel_dtype(dtype)
-    if axis == 0:
-        return cast(_NormalizeRows(values, magnitudes, rounded, name), dtype, name)
-    return cast(_ScaleColumns(values, _ColumnFactors(values, magnitudes), rounded, name), dtype, name)
+    dtype, name, findings_key = rounding
+    # What counts is the change after rescaling, so the sum is measured under a key that nothing reads.
+    values = _Merge(weight, delta, Rounding(FLOAT32, name, f"{findings_key} unscaled"))
+    vector = cast(held(magnitudes), FLOAT32, name)
+    rescale: type[_Rescale] = _NormalizeRows
+    if axis == 1:
+        rescale = _ScaleColumns
+        vector = _ColumnFactors(values, vector)
+    wanted = rescale(values, vector, FLOAT32, name)
+    rounded = rescale(values, vector, _kernel_dtype(dtype), name)
+    return cast(Compared(weight, wanted, rounded, findings_key), dtype, name)

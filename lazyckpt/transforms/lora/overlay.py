@@ -11,9 +11,11 @@ from lazyckpt.model import key_of
 from lazyckpt.transforms.lora import conv1d, expert_factors, linear
 from lazyckpt.transforms.lora.adapter import Adapter, AdapterTensor, Address, Factors
 from lazyckpt.transforms.lora.experts import expert_number, find_experts
+from lazyckpt.transforms.lora.loaded_names import LoadedNames
 from lazyckpt.transforms.lora.names import NameResolver
 from lazyckpt.transforms.lora.settings import AdapterSettings
 from lazyckpt.transforms.lora.tying import Vocabulary
+from lazyckpt.transforms.lora.views import viewing
 from lazyckpt.transforms.lora.working_copy import WorkingCopy
 
 _MERGED = "merged with the adapter"
@@ -33,6 +35,7 @@ class MergeTarget:
         self.working = working
         self.vocabulary = Vocabulary(working)
         self.experts = find_experts(working)
+        self.loaded = LoadedNames(working, self.experts)
         self.merged: dict[str, str] = {}
         """The adapter key that each weight has been merged with."""
 
@@ -52,7 +55,7 @@ class Overlay:
         """By key, what `apply` did with each tensor of the adapter."""
         known = ChainMap(self._working.names, dict.fromkeys(target.experts))
         landmarks = [_landmark(factors.module) for factors in adapter.factors]
-        self.names = NameResolver(known, scope, landmarks)
+        self.names = NameResolver(known, target.loaded, scope, landmarks)
 
     def unmatched(self) -> list[tuple[Address, str]]:
         """The address and key of each adapter tensor that matches no weight of this component."""
@@ -62,15 +65,33 @@ class Overlay:
             if not self._destination(factors):
                 unmatched.append((factors.module.child("weight"), factors.down.key))
         for address, tensor in (*adapter.replacements.items(), *adapter.token_rows.items()):
-            if self.names.find(address) not in self._working.names:
+            name = self.names.find(address)
+            is_view = address in adapter.replacements and name in self.target.loaded.views
+            if name not in self._working.names and not is_view:
                 unmatched.append((address, tensor.key))
         return unmatched
 
     def apply(self) -> None:
-        """Changes the working copy: first what replaces a weight, then what is added to it.
+        """Changes the working copy. No tensor may be `unmatched`."""
+        with viewing(self._working, self.target.loaded.views, self._heights_of_views()):
+            self._change_weights()
 
-        That is the order of PEFT's forward pass. No tensor may be `unmatched`.
-        """
+    def _heights_of_views(self) -> dict[str, int]:
+        """The rows that the adapter expects of each weight that it changes, and that only the loaded model has."""
+        if not self.target.loaded.views:
+            return {}
+        heights = {}
+        for address, tensor in self._adapter.replacements.items():
+            heights[self.names.find(address)] = next(iter(tensor.node.shape), 0)
+        for factors in self._adapter.factors:
+            rows = factors.down.node.shape[1] if factors.embedding else factors.up.node.shape[0]
+            heights[self._destination(factors)] = rows
+            if factors.bias:
+                heights[self.names.find(factors.module.child("bias"))] = rows
+        return {name: rows for name, rows in heights.items() if name and name in self.target.loaded.views}
+
+    def _change_weights(self) -> None:
+        """First what replaces a weight, then what is added to it. That is the order of PEFT's forward pass."""
         adapter = self._adapter
         replaced = self._without_mirrors(self._by_weight(adapter.replacements))
         for name, (address, tensor) in replaced.items():
@@ -82,6 +103,9 @@ class Overlay:
         experts = self.target.experts
         self._merge_modules([(name, factors) for name, factors in placed if name not in experts])
         self._merge_experts([(name, factors) for name, factors in placed if name in experts])
+        for name, (_, tensor) in replaced.items():
+            if tensor.key in adapter.unwrapped_extras and name in self.target.merged:
+                raise RefusedError(f"{tensor.key} may have the adapter's delta in it already.")
 
     def _destination(self, factors: Factors) -> str | None:
         """The name of the weight, or of the module of experts, that the factors adapt."""
@@ -104,7 +128,7 @@ class Overlay:
         parameters = {name.rpartition(".")[2] for name in self._config.target_parameters}
         names = [self.names.find(module.child(parameter)) for parameter in parameters]
         found = [name for name in names if name]
-        if len(found) == 1 and len(self._working.shape(found[0])) == 2:
+        if len(found) == 1 and found[0] in self._working.names and len(self._working.shape(found[0])) == 2:
             return found[0]
         return None
 
@@ -136,7 +160,8 @@ class Overlay:
         return placed
 
     def _record(self, keys: Sequence[str], fate: str, name: str) -> None:
-        self.fates.update(dict.fromkeys(keys, f"{fate} {key_of(self.target.folder, name)}"))
+        stored = key_of(self.target.folder, self._working.stored_name(name))
+        self.fates.update(dict.fromkeys(keys, f"{fate} {stored}"))
 
     def _spread(self, name: str, shared: bool, with_own_change: Collection[str]) -> list[str]:
         """The tensors that a change of `name` reaches. Notes it if that breaks a tie.
@@ -200,7 +225,7 @@ class Overlay:
         transposed = factors.embedding
         if not transposed and not parameter:
             transposed = conv1d.is_conv1d(working, name, factors, has_conv1d)
-        node = linear.merge_factors(working.value(name), factors, scale, transposed, working.dtype(name), name)
+        node = linear.merge_factors(working.value(name), factors, scale, transposed, working.rounding(name))
         for reached in self._spread(name, self._keeps_tying, self.target.merged):
             working.set(reached, node, _MERGED)
         self._record(factors.keys, "merged into", name)
@@ -231,7 +256,7 @@ class Overlay:
         working = self._working
         if name not in working.names:
             raise RefusedError(f"{addend.key} cannot be merged, as the base has no {name}. Serve the adapter unmerged.")
-        node = linear.merge_bias(working.value(name), addend, scale, working.dtype(name), name)
+        node = linear.merge_bias(working.value(name), addend, scale, working.rounding(name))
         working.set(name, node, _MERGED)
         self._record([addend.key], "merged into", name)
 

@@ -38,9 +38,23 @@ _UNDERSTOOD = frozenset(
     trainable_token_indices token_indices init_weights ensure_weight_tying modules_to_tie target_modules_to_tie
     init_lora_weights loftq_config eva_config corda_config astra_config lora_ga_config velora_config monteclora_config
     qalora_group_size megatron_config megatron_core runtime_config peft_type peft_version task_type auto_mapping
-    base_model_name_or_path revision inference_mode""".split()  # noqa: SIM905
+    base_model_name_or_path revision inference_mode lora_B_layout unsloth_fused_expert_lora""".split()  # noqa: SIM905
+)
+# Unknown fields whose names show that they record the training or its circumstances, as tools add them.
+_BOOKKEEPING = re.compile(
+    r"(?!use_).*(?:^|_)(?:version|commit_hash|name|path|url|author|license|description|comments?|notes?|tags|date|"
+    r"timestamp|created(?:_at|_by)?|dropout|lr|lr_ratio|learning_rate|seed|datasets?|epochs?|steps?|batch_size|dtype|"
+    r"merge_weights)"
 )
 _HEADLESS_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
+
+
+RANK_MAJOR = "rank_major"
+"""PEFT's order of the columns of B for fused experts: column j belongs to expert `j % experts`."""
+GROUPED_BY_EXPERT = "grouped_by_expert"
+"""Each expert's columns are neighbours, as Unsloth long trained them."""
+EXPERT_ORDERS = (RANK_MAJOR, GROUPED_BY_EXPERT)
+_UNSLOTH_RECORD = "unsloth_fused_expert_lora"
 
 
 def is_number(value: object) -> bool:
@@ -50,6 +64,11 @@ def is_number(value: object) -> bool:
 
 def _ends_with_parts(name: str, ending: str) -> bool:
     return name == ending or name.endswith(f".{ending}")
+
+
+def _section(values: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    section = values.get(key)
+    return section if isinstance(section, dict) else {}
 
 
 def _first_match(patterns: list[tuple[re.Pattern[str], Any]], module: str, default: Any) -> Any:
@@ -88,7 +107,36 @@ class PeftConfig:
     @property
     def uses_output_head(self) -> bool:
         """Whether the model that was trained had a head that predicts tokens."""
-        return self._values.get("task_type") not in _HEADLESS_TASKS
+        return self.task_type not in _HEADLESS_TASKS
+
+    @property
+    def task_type(self) -> str:
+        return str(self._values.get("task_type") or "")
+
+    @property
+    def model_class(self) -> str:
+        """The class that was trained, which PEFT records only where it was given no task."""
+        return str(_section(self._values, "auto_mapping").get("base_model_class") or "")
+
+    @property
+    def is_from_unsloth(self) -> bool:
+        return any(key.startswith("unsloth") for key in (*self._values, *_section(self._values, "auto_mapping")))
+
+    def expert_order(self, parameter: str) -> str | None:
+        """One of `EXPERT_ORDERS`, if the config records it for this parameter of fused experts or for all.
+
+        The record is Unsloth's: https://github.com/unslothai/unsloth-zoo (`temporary_patches/moe_utils.py`)
+        """
+        record = _section(self._values, _UNSLOTH_RECORD)
+        record = record or _section(_section(self._values, "auto_mapping"), _UNSLOTH_RECORD)
+        if record.get("lora_A_layout", GROUPED_BY_EXPERT) != GROUPED_BY_EXPERT:
+            raise self._expected("lora_A_layout", GROUPED_BY_EXPERT, record["lora_A_layout"])
+        own = _section(_section(record, "parameters"), parameter)
+        stated = (section.get("lora_B_layout") for section in (own, record, self._values))
+        order = next((value for value in stated if value is not None), None)
+        if order is not None and order not in EXPERT_ORDERS:
+            raise self._expected("lora_B_layout", " or ".join(EXPERT_ORDERS), order)
+        return order
 
     @property
     def version(self) -> tuple[int, ...]:
@@ -98,10 +146,14 @@ class PeftConfig:
 
     @property
     def warnings(self) -> list[str]:
-        known = _UNDERSTOOD | _UNMERGEABLE.keys()
-        if unknown := [key for key, value in self._values.items() if value and key not in known]:
+        if unknown := self._unknown_keys():
             return [f"The adapter's config sets {some(unknown)}, which lazyckpt does not know; it merges as LoRA."]
         return []
+
+    def _unknown_keys(self) -> list[str]:
+        """Those that are set. A new variant is off unless its field is."""
+        known = _UNDERSTOOD | _UNMERGEABLE.keys()
+        return [key for key, value in self._values.items() if value and key not in known]
 
     def scale(self, module: str, rank: int) -> float:
         """A module's alpha over its rank, or with rsLoRA over the rank's square root.
@@ -156,6 +208,11 @@ class PeftConfig:
             raise RefusedError(
                 f"{self.label} has init_lora_weights {initialisation!r}. {variant} may rewrite the base's weights "
                 f"as it loads, so adding this adapter to the stored ones would be wrong. {advice}"
+            )
+        if unknown := [key for key in self._unknown_keys() if not _BOOKKEEPING.fullmatch(key)]:
+            raise RefusedError(
+                f"{self.label} sets {some(unknown)}, which lazyckpt does not know, and which may change how the "
+                "adapter is applied. Merge it with the tool that trained it, or remove the entry if it does not."
             )
 
     def _flag(self, key: str) -> bool:

@@ -12,7 +12,7 @@ from lazyckpt.model import Model
 from lazyckpt.storage.jsonfile import parse_object, read_object
 from lazyckpt.storage.source import ByteSource
 from lazyckpt.transforms.lora.adapter import Adapter, AdapterTensor, Factors
-from lazyckpt.transforms.lora.peft_config import PeftConfig, is_number
+from lazyckpt.transforms.lora.peft_config import EXPERT_ORDERS, GROUPED_BY_EXPERT, RANK_MAJOR, PeftConfig, is_number
 
 _PEFT_FILE = "adapter_config.json"
 _HEADER_ENTRY = "lora_adapter_metadata"  # Where diffusers keeps a PEFT config for each component.
@@ -23,14 +23,20 @@ _CONNECTIONS = 16
 
 
 class AdapterSettings:
-    """An adapter's configs and scales. The caller's `scaling`, if given, replaces every scale."""
+    """An adapter's configs and scales. A given `scaling` replaces every scale, and `strength` multiplies it."""
 
-    def __init__(self, source: Model, adapter: Adapter, scaling: object) -> None:
-        self.sources: list[ByteSource] = []
+    def __init__(
+        self, source: Model, adapter: Adapter, scaling: object, strength: object, expert_order: object
+    ) -> None:
+        self.files: dict[str, ByteSource] = {}
         """The files beside the adapter that were read."""
         self.notes: list[str] = []
         self.warnings: list[str] = []
-        self.scaling = _checked_scaling(scaling)
+        self.scaling = None if scaling is None else _checked_number("scaling", scaling)
+        self.strength = _checked_number("strength", strength)
+        if expert_order is not None and expert_order not in EXPERT_ORDERS:
+            raise RefusedError(f"expert_order: expected {' or '.join(EXPERT_ORDERS)}, found {expert_order!r}.")
+        self.given_expert_order = None if expert_order is None else str(expert_order)
         self._uniform = self.scaling
         """The scale of every update, if they all have the same."""
         self._source = source
@@ -51,6 +57,36 @@ class AdapterSettings:
 
         `parameter` names what is adapted within the module, where PEFT targets a parameter.
         """
+        scale = self._own_scale(factors, rank, parameter) * self.strength
+        if not is_number(scale):
+            raise RefusedError(f"With strength {self.strength}, the scale of {factors.down.key} exceeds float32.")
+        return scale
+
+    def expert_order(self, factors: Factors, parameter: str) -> str:
+        """How the columns of B are shared out among fused experts. Both orders have one shape."""
+        config = self.config(factors.module.scope)
+        given = self.given_expert_order
+        recorded = config.expert_order(parameter) if config else None
+        if config and given and recorded and given != recorded:
+            raise RefusedError(
+                f"{config.label} records lora_B_layout {recorded} for {parameter}, but expert_order is {given}. "
+                "Leave the option out, or correct the config."
+            )
+        if order := given or recorded:
+            return order
+        assumption = f"The adapter does not record the order of its fused experts, so PEFT's is used, {RANK_MAJOR}."
+        if config and config.is_from_unsloth:
+            _say_once(
+                self.warnings,
+                f"{assumption} It comes from Unsloth, whose releases without that record mostly trained "
+                f"{GROUPED_BY_EXPERT}. The wrong order scrambles every expert's delta: pass expert_order "
+                "(--lora-expert-order).",
+            )
+        else:
+            _say_once(self.notes, assumption)
+        return RANK_MAJOR
+
+    def _own_scale(self, factors: Factors, rank: int, parameter: str) -> float:
         if self._uniform is not None:
             return self._uniform
         if factors.alpha:
@@ -115,16 +151,19 @@ class AdapterSettings:
     def _beside(self, name: str) -> ByteSource | None:
         """A file beside the adapter, which from now on counts among the job's sources."""
         if file := self._source.neighbour(name):
-            self.sources.append(file)
+            self.files[name] = file
         return file
 
 
-def _checked_scaling(scaling: object) -> float | None:
-    if scaling is None:
-        return None
-    if isinstance(scaling, bool) or not isinstance(scaling, Real) or not -3e38 < scaling < 3e38:  # type: ignore[operator]
-        raise RefusedError(f"scaling: expected a finite number, found {scaling!r}.")
-    return float(scaling)
+def _say_once(messages: list[str], message: str) -> None:
+    if message not in messages:
+        messages.append(message)
+
+
+def _checked_number(option: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not -3e38 < value < 3e38:  # type: ignore[operator]
+        raise RefusedError(f"{option}: expected a finite number, found {value!r}.")
+    return float(value)
 
 
 def _read_alphas(adapter: Adapter) -> dict[str, float]:

@@ -1,19 +1,58 @@
-"""Measures how much of an adapter's delta is left once the merged weight has been quantized again."""
+"""Measures how much of an adapter's delta is left once the merged weights are rounded, or quantized again."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazyckpt.graph.device import Array, Device, Findings, HostArray
-from lazyckpt.graph.dtypes import FLOAT64
+from lazyckpt.graph.dtypes import BFLOAT16, FLOAT16, FLOAT64, DType
 from lazyckpt.graph.node import Joint, JointPart, Need, Node, Output, Producer
 from lazyckpt.graph.regions import Region, Shape
 from lazyckpt.model import Dense, Quantized
 
 _SUMS = (3, 64)
+SUMS_BYTES = math.prod(_SUMS) * FLOAT64.itemsize
 _LEAST_SHARE = 0.9
 _MOST_NOISE = 1.0
+_WIDER = {BFLOAT16: "float16 or float32", FLOAT16: "float32"}
+
+
+def watched_sums(device: Device, key: str) -> Array:
+    """Zeros for a kernel to add its sums to, which then go into the findings under `key`."""
+    sums = device.zeros(_SUMS, FLOAT64)
+    device.watch(sums, partial(_record, key))
+    return sums
+
+
+class Compared(Node):
+    """Passes the `rounded` values on, and compares them with the weight `before` and the `wanted` result."""
+
+    __slots__ = ("before", "key", "rounded", "wanted")
+    kernels = ("lora.survival",)
+
+    def __init__(self, before: Node, wanted: Node, rounded: Node, key: str) -> None:
+        self.before = before
+        self.wanted = wanted
+        self.rounded = rounded
+        self.key = key
+        self.shape = rounded.shape
+        self.dtype = rounded.dtype
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return self.before, self.wanted, self.rounded
+
+    @property
+    def grain(self) -> Shape:
+        return self.rounded.grain
+
+    def scratch(self, region: Region) -> int:
+        return SUMS_BYTES
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        device.run("lora.survival", *(array.reshape(-1) for array in arrays), watched_sums(device, self.key))
+        return arrays[-1]
 
 
 class _Measured(Joint):
@@ -45,12 +84,10 @@ class _Measured(Joint):
         return [(self.encoder, region), *((node, encoded) for node in self.compared)]
 
     def scratch(self, region: Region) -> int:
-        return math.prod(_SUMS) * FLOAT64.itemsize
+        return SUMS_BYTES
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
-        sums = device.zeros(_SUMS, FLOAT64)
-        device.run("lora.survival", *(array.reshape(-1) for array in arrays[1:]), sums)
-        device.watch(sums, partial(_record, self.key))
+        device.run("lora.survival", *(array.reshape(-1) for array in arrays[1:]), watched_sums(device, self.key))
         return arrays[0]
 
 
@@ -65,22 +102,68 @@ def measured(encoded: Quantized, before: Node, wanted: Dense, key: str) -> Quant
         return encoded
     view = encoded.format.codec.encoder_view
     compared = [view(before), view(wanted.node), view(encoded.decode(wanted.dtype))]
-    outputs = _Measured(codes.joint, compared, key).parts()
+    outputs = _Measured(codes.joint, compared, _encoding_key(key)).parts()
     return encoded.format.holding(wanted, (*outputs, *encoded.parts[len(outputs) :]))
 
 
-def conclude(key: str, findings: Findings) -> tuple[Mapping[str, Any], tuple[str, ...]]:
-    """The figures for the report, and a warning if too little is left."""
+def _encoding_key(key: str) -> str:
+    return f"{key} encoded"
+
+
+class _Survival(NamedTuple):
+    """What one rounding did to the delta, over all weights."""
+
+    delta_survived: float
+    error_relative_to_delta: float
+
+    @property
+    def is_poor(self) -> bool:
+        return self.delta_survived < _LEAST_SHARE or self.error_relative_to_delta > _MOST_NOISE
+
+    def __str__(self) -> str:
+        return (
+            f"kept {self.delta_survived:.0%} of the adapter's delta, with a rounding error "
+            f"{self.error_relative_to_delta:.2g} times the delta's size"
+        )
+
+
+def _survival(findings: Findings, key: str) -> _Survival | None:
+    """None if nothing was measured, or the delta is zero."""
     delta, kept, error = findings.sums.get(key, (0.0, 0.0, 0.0))
     if not delta:
-        return {}, ()
-    share = kept / delta
-    noise = math.sqrt(error / delta)
-    figures = {"delta_survived": share, "error_relative_to_delta": noise}
-    if share >= _LEAST_SHARE and noise <= _MOST_NOISE:
-        return figures, ()
-    warning = (
-        f"Quantizing the merged weights again kept {share:.0%} of the adapter's delta, with a rounding error "
-        f"{noise:.2g} times the delta's size. To keep all of it, call dequantize (--dequantize) before the merge."
+        return None
+    return _Survival(kept / delta, math.sqrt(error / delta))
+
+
+def conclude(key: str, dtypes: Collection[DType], findings: Findings) -> tuple[Mapping[str, Any], tuple[str, ...]]:
+    """The figures for the report, and warnings if too little is left. `dtypes` are those of the dense results.
+
+    A quantized weight is rounded to a dense type and then encoded. The figures are those of the encoding.
+    """
+    rounding = _survival(findings, key)
+    encoding = _survival(findings, _encoding_key(key))
+    warnings = []
+    if rounding is None and key in findings.sums:
+        warnings.append(
+            "The adapter's delta is zero, so its factors change no weight. Was it saved before training, "
+            "or is its lora_alpha, scaling or strength zero?"
+        )
+    if rounding and rounding.is_poor:
+        warnings.append(_rounding_warning(rounding, dtypes, _encoding_key(key) in findings.sums))
+    if encoding and encoding.is_poor:
+        warnings.append(
+            f"Quantizing the merged weights again {encoding}. "
+            "To keep all of it, call dequantize (--dequantize) before the merge."
+        )
+    reported = encoding or rounding
+    return reported._asdict() if reported else {}, tuple(warnings)
+
+
+def _rounding_warning(rounding: _Survival, dtypes: Collection[DType], is_quantized: bool) -> str:
+    narrowest = next((dtype for dtype in _WIDER if dtype in dtypes), BFLOAT16)
+    first = "call dequantize (--dequantize) before the merge, and " if is_quantized else ""
+    target = f" to {narrowest}" if narrowest in dtypes else ""
+    return (
+        f"Rounding the merged weights{target} {rounding}. "
+        f"To keep more, {first}pass dtype (--dtype) {_WIDER[narrowest]}, and load the model in that type."
     )
-    return figures, (warning,)

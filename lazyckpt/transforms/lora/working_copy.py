@@ -6,6 +6,7 @@ from lazyckpt.graph.dtypes import BYTE_FLOATS, FLOAT64, KERNEL_FLOATS, DType
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.model import Component
+from lazyckpt.transforms.lora.nodes import Rounding
 from lazyckpt.transforms.lora.requantize import Requantizer
 
 
@@ -15,8 +16,9 @@ class WorkingCopy:
     With `dtype`, the tensors in the component's main dtype end up in that one.
     """
 
-    def __init__(self, component: Component, dtype: DType | None) -> None:
+    def __init__(self, component: Component, dtype: DType | None, findings_key: str) -> None:
         self.component = component
+        self.findings_key = findings_key
         self.quantized = component.quantized
         self.dense = {name: weight.node for name, weight in component.dense.items()}
         self.names = dict.fromkeys([*self.dense, *self.quantized])
@@ -26,6 +28,7 @@ class WorkingCopy:
         self.requantizer = Requantizer(component)
         self._main_dtype = component.main_dtype() or component.own_dtype()
         self._wanted_dtype = dtype
+        self._viewed: dict[str, str] = {}
 
     def shape(self, name: str) -> Shape:
         return (self.changed.get(name) or self.dense.get(name) or self.quantized[name]).shape
@@ -35,12 +38,16 @@ class WorkingCopy:
 
     def dtype(self, name: str) -> DType:
         """What a new value of the tensor is rounded to."""
+        name = self.stored_name(name)
         if name in self.quantized:
             return self.requantizer.decoded(name).dtype
         dtype = self.dense[name].dtype
         if self._wanted_dtype and dtype is self._main_dtype:
             return self._wanted_dtype
         return dtype
+
+    def rounding(self, name: str) -> Rounding:
+        return Rounding(self.dtype(name), self.stored_name(name), self.findings_key)
 
     def value(self, name: str) -> Node:
         """The weight's current value as a dense node, decoded if it is quantized."""
@@ -61,6 +68,16 @@ class WorkingCopy:
         """Adds a tensor that the model has but does not store, with the value of `original`."""
         self.names[name] = None
         self.dense[name] = self.dense.get(original) or self.quantized[original].decode(self.component.own_dtype())
+
+    def add_view(self, name: str, node: Node, stored: str) -> None:
+        """Adds a weight that the loader makes of the tensor `stored`. It is removed as an alias is."""
+        self.names[name] = None
+        self.dense[name] = node
+        self._viewed[name] = stored
+
+    def stored_name(self, name: str) -> str:
+        """The tensor that a view is made of. Any other name stays."""
+        return self._viewed.get(name, name)
 
     def remove_alias(self, name: str) -> None:
         for collection in (self.names, self.dense, self.changed, self.actions):

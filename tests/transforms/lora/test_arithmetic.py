@@ -15,11 +15,12 @@ from lazyckpt.engine.materialize import materialize
 from lazyckpt.graph.dtypes import FLOAT32
 from lazyckpt.graph.stored import constant
 from lazyckpt.graph.views import sliced
-from lazyckpt.transforms.lora.nodes import Delta, merged, merged_with_magnitudes
+from lazyckpt.transforms.lora.nodes import Delta, Rounding, merged, merged_with_magnitudes
 from tests.support import assert_same_bits, computed, read_config, read_tensors, weights, write_checkpoint
 from tests.transforms.lora.by_hand import PREFIX, on_every_linear, pair, plus, write_adapter
 
 Q = "model.layers.0.self_attn.q_proj"
+ROUNDING = Rounding(FLOAT32, "w", "survival")
 
 
 def matrices(seed, *shapes):
@@ -39,7 +40,7 @@ def test_ranks_are_summed_in_order(rows, columns, rank, scale):
     total = np.zeros_like(weight)
     for k in range(rank):
         total = (total + np.outer(left[:, k].astype(np.float64), right[k])).astype(np.float32)
-    found = materialize(merged(*nodes(weight), Delta(*nodes(left, right), scale), FLOAT32, "w"))
+    found = materialize(merged(*nodes(weight), Delta(*nodes(left, right), scale), ROUNDING))
     assert found.tobytes() == (weight + total * np.float32(scale)).tobytes()
 
 
@@ -49,9 +50,9 @@ def test_a_slice_has_the_bytes_of_the_whole(axis, top, first):
     weight, left, right, magnitudes = matrices(0, (1100, 150), (1100, 5), (5, 150), 150 if axis else 1100)
     delta = Delta(*nodes(left, right), 0.3)
     if axis is None:
-        node = merged(*nodes(weight), delta, FLOAT32, "w")
+        node = merged(*nodes(weight), delta, ROUNDING)
     else:
-        node = merged_with_magnitudes(*nodes(weight), delta, *nodes(magnitudes), axis, FLOAT32, "w")
+        node = merged_with_magnitudes(*nodes(weight), delta, *nodes(magnitudes), axis, ROUNDING)
     whole = materialize(pickle.loads(pickle.dumps(node)))
     assert np.array_equal(materialize(sliced(node, [range(top, 1100), range(first, 150)])), whole[top:, first:])
     if axis is not None:

@@ -69,7 +69,8 @@ def test_a_name_with_no_single_reading_is_refused(tmp_path, stored, named, messa
     ("tensors", "config", "message"),
     [
         (PAIR | pair(Q.replace("0", "7"), 128, 128), {}, r"no place for .*layers\.7.* nearest names"),
-        (PAIR | {f"{PREFIX}score.weight": weights(2, 128)}, {}, "new task head"),
+        (PAIR | {f"{PREFIX}score.weight": weights(2, 128)}, {"task_type": "CAUSAL_LM"}, "task head"),
+        (PAIR | pair(f"{PREFIX}score", 2, 128), {"task_type": "SEQ_CLS"}, "task head"),
         (pair(Q, 128, 64), {}, r"\[2, 64\].* does not fit .*\[128, 128\]"),
         (pair(f"{PREFIX}model.layers.0.mlp.up_proj", 128, 256), {}, "does not fit"),
         (dict([next(iter(PAIR.items()))]), {}, "one pair of factors"),
@@ -93,6 +94,7 @@ def test_a_name_with_no_single_reading_is_refused(tmp_path, stored, named, messa
         (PAIR, {"peft_type": "ADALORA"}, "ADALORA"),
         (PAIR, {"alora_invocation_tokens": [1]}, "aLoRA"),
         (PAIR, {"arrow_config": {"top_k": 3}}, "Arrow"),
+        *[(PAIR, {key: 2}, f"sets {key}, which") for key in ("use_mora", "enable_lora", "lora_scale", "use_lr")],
         (PAIR, {"use_qalora": True}, "QA-LoRA"),
         (PAIR, {"use_bdlora": {"nblocks": 2}}, "BD-LoRA"),
         (PAIR, {"kasa_config": {"beta": 1}}, "KaSA"),
@@ -122,9 +124,42 @@ def test_a_lone_file_needs_the_config_beside_it_or_a_scaling(llama, tmp_path, mo
     assert_same_bits(computed(Checkpoint.open(llama).lora_merge(file, scaling=2)), expected)
 
 
-def test_an_unknown_setting_is_not_passed_over_in_silence(llama, tmp_path):
-    with pytest.warns(LazyCkptWarning, match="use_novelty"):
-        Checkpoint.open(llama).lora_merge(write_adapter(tmp_path / "adapter", PAIR, use_novelty=True, idle=None))
+@pytest.mark.parametrize("key", ["unsloth_version", "lorap_lr_ratio", "lora_dtype", "_commit_hash", "merge_weights"])
+def test_an_unknown_setting_that_only_records_the_training_is_warned_of(llama, tmp_path, key):
+    adapter = write_adapter(tmp_path / "adapter", PAIR, use_novelty=False, idle=None, **{key: "1"})
+    with pytest.warns(LazyCkptWarning, match=f"sets {key}, which"):
+        merged = Checkpoint.open(llama).lora_merge(adapter)
+    name = f"model.{LAYER}.weight"
+    assert_same_bits(merged[name].torch(), plus(read_tensors(llama)[name], PAIR, 2))
+
+
+@pytest.mark.parametrize("model_type", ["mllama", "not_yet_invented"])
+@pytest.mark.parametrize("wrapper", ["model.", "", "module.model."])
+def test_a_vision_delta_stays_out_of_the_language_model(tmp_path, model_type, wrapper):
+    vision = f"vision_model.transformer.{LAYER}"
+    base, tensors = base_of(tmp_path, f"language_model.model.{LAYER}", vision, config={"model_type": model_type})
+    factors = pair(f"{PREFIX}{wrapper}{vision}", 8, 8)
+    found = computed(base.lora_merge(write_adapter(tmp_path / "adapter", factors)))
+    assert_same_bits(found, tensors | {f"{vision}.weight": plus(tensors[f"{vision}.weight"], factors, 2)})
+
+
+@pytest.mark.parametrize("wrapper", ["model", "other"])
+def test_a_vision_delta_is_refused_by_a_base_without_the_tower(llama, tmp_path, wrapper):
+    factors = pair(f"{PREFIX}{wrapper}.vision_model.transformer.{LAYER}", 128, 128)
+    with pytest.raises(RefusedError, match="no place for"):
+        Checkpoint.open(llama).lora_merge(write_adapter(tmp_path / "adapter", factors))
+
+
+@pytest.mark.parametrize(
+    ("named", "is_guessed"),
+    [(f"model.language_model.{LAYER}", False), (f"language_model.{LAYER}", False), (f"model.{LAYER}", True)],
+)
+def test_the_plan_says_when_names_were_matched_by_their_endings(tmp_path, named, is_guessed):
+    stored = f"language_model.model.{LAYER}"
+    base, tensors = base_of(tmp_path, stored, config={"model_type": "gemma3"})
+    merged = base.lora_merge(write_adapter(tmp_path / "adapter", factors := pair(PREFIX + named, 8, 8)))
+    assert_same_bits(computed(merged), {f"{stored}.weight": plus(tensors[f"{stored}.weight"], factors, 2)})
+    assert any("by their endings" in note for note in merged.explain().notes) is is_guessed
 
 
 def test_conv1d_of_an_unknown_architecture_is_told_by_its_other_weights(tmp_path):
