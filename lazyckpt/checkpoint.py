@@ -64,7 +64,10 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
     @property
     def config(self) -> dict[str, Any]:
-        """A copy of the config that `save` would write; empty if there is none."""
+        """A copy of the config that `save` would write; empty if there is none.
+
+        Changing the copy changes nothing that is saved. Use `with_config`.
+        """
         return copy.deepcopy(dict(self._model.root.config or {}))
 
     def quantize(
@@ -136,8 +139,15 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """Renames tensors, by a function of the name or a mapping from whole tensor or module names."""
         return self._then(rename.rename(self._model, mapping_or_function))
 
+    def with_config(self, mapping: Mapping[str, Any]) -> "Checkpoint":
+        """Adds or replaces entries of the config. A dotted key reaches into a nested one."""
+        return self._then(edits.with_config(self._model, mapping))
+
     def map(self, function: Callable[[Any], Any], *, include: Patterns = None) -> "Checkpoint":
-        """Applies `function` to torch tensors of whole rows, from several threads. It must keep their shape."""
+        """Applies `function` to torch tensors of whole rows, from several threads. It must keep their shape.
+
+        It gets a few rows at a time, and a function whose result depends on which rows come together is warned of.
+        """
         return self._then(map_rows.map_rows(self._model, function, include))
 
     def describe(self) -> Description:

@@ -9,6 +9,7 @@ from typing import Any
 
 from lazyckpt.architectures.record import Shaped
 from lazyckpt.errors import RefusedError, printable, some
+from lazyckpt.formats.companions import unscaled_fp8
 from lazyckpt.model import Component, Model
 from lazyckpt.storage.sizes import format_size
 
@@ -80,7 +81,7 @@ class Description:
     def _other_files(self) -> Iterator[str]:
         yield f"Side files: {some(self._model.files, 12) or 'none'}"
         if self._model.left_behind:
-            yield f"Other weight files, not opened: {some(self._model.left_behind, 12)}"
+            yield f"Files that are left behind: {some(self._model.left_behind, 12)}"
         for note in self._model.notes:
             yield f"Note: {note}"
 
@@ -91,6 +92,7 @@ def _summarize(component: Component) -> dict[str, Any]:
     problem = None
     try:
         weights = component.weights.values()
+        unscaled_fp8(component)
         formats.update(weight.format.name for weight in component.quantized.values())
     except RefusedError as error:
         problem = str(error)

@@ -92,7 +92,8 @@ def test_side_files_survive_and_other_weights_stay_behind(tmp_path, sharded):
         "processor_config.json",
         "modeling.py",
         "1_Pooling/config.json",
-        "training_args.bin",
+        "trainer_state.json",
+        "modelopt_state.pth",
         "empty",
     ]
     other = [
@@ -101,6 +102,11 @@ def test_side_files_survive_and_other_weights_stay_behind(tmp_path, sharded):
         "adapter_model.safetensors",
         "adapter_config.json",
         "onnx/model.onnx",
+        "training_args.bin",
+        "rng_state.pth",
+        "rng_state_3.pth",
+        "scheduler.pt",
+        "run/random_states_0.pkl",
         "original/consolidated.00.pth",
     ]
     for name in [*side, *other, "._" + FIRST, ".DS_Store", ".git/HEAD"]:
@@ -180,6 +186,7 @@ def set_index(folder, **weight_map):
             f"{SECOND}.*link to a missing file",
         ),
         (lambda folder: save_file(A, folder / "model.safetensors"), "stale"),
+        (lambda folder: set_index(folder, x="model-00002-of-00013.safetensors"), f"holds {FIRST}.*index is stale"),
         (lambda folder: set_index(folder, x=FIRST), r"lack: x \(in"),
         (lambda folder: set_index(folder, x=f"../in/{FIRST}"), "outside its folder"),
         (lambda folder: set_index(folder, x=str(folder / FIRST)), "outside its folder"),

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import sys
 import warnings
 from collections.abc import Iterator
@@ -19,10 +20,29 @@ class Printable(Protocol):
 
 def print_result(result: Printable, as_json: bool) -> None:
     if as_json:
-        json.dump(result.to_dict(), sys.stdout, indent=2)
+        json.dump(_as_json(result.to_dict()), sys.stdout, indent=2, allow_nan=False)
         print()
     else:
         print(result)
+
+
+def _as_json(value: Any) -> Any:
+    """JSON has no Infinity or NaN, so they become text. Only what holds one is copied."""
+    if not _holds_non_finite(value):
+        return value
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    return json.dumps(value)
+
+
+def _holds_non_finite(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(_holds_non_finite, value.values()))
+    if isinstance(value, (list, tuple)):
+        return any(map(_holds_non_finite, value))
+    return isinstance(value, float) and not math.isfinite(value)
 
 
 def say(message: object) -> None:

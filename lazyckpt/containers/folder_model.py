@@ -30,10 +30,14 @@ _ANY_WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|onnx|onnx_data|onnx\.data|gguf|tflite|nemo|distcp|mlmodel)"
     r"(\.index(\.\w+)?\.json)?"
 )
-# Beside a component, only these are copies of it: `training_args.bin` or `mm_projector.bin` is a side file.
+# Beside a component, only these are copies of it: `mm_projector.bin` is a side file.
 _WHOLE_MODEL = re.compile(
     r".*\.(safetensors|gguf|tflite|nemo|onnx|onnx_data)(\.index(\.\w+)?\.json)?"
     r"|((pytorch|tf|flax|rust|openvino|adapter|diffusion_pytorch|diffusion_flax)_model|model|consolidated|optimizer)\b.*"
+)
+# What a trainer saves in order to resume. These are pickles, and their arguments may hold a token or private paths.
+_TRAINER_STATE = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|sampler|rng_state|random_states)(_\d+)?\.(bin|pt|pth|pkl)"
 )
 
 
@@ -138,10 +142,8 @@ def _component(part: Found, config_name: str, config_file: ByteSource | None, no
         note(f"{_HEAD} shares its storage with {twin}, and the config ties them, so it is stored once.")
         tensors = {name: node for name, node in tensors.items() if name != _HEAD}
         weight_files = {}
-    component = as_stored(tensors, config, config_name)
-    return replace(
-        component, stem=part.stem, metadata=part.metadata, config_file=config_file, weight_files=weight_files
-    )
+    component = as_stored(tensors, config, config_name, part.metadata)
+    return replace(component, stem=part.stem, config_file=config_file, weight_files=weight_files)
 
 
 def _tied_twin(tensors: Mapping[str, Node], config: Config) -> str | None:
@@ -157,6 +159,8 @@ def _tied_twin(tensors: Mapping[str, Node], config: Config) -> str | None:
 def _reason_to_leave(path: str, found: Mapping[str, Found]) -> str | None:
     subfolder, _, name = path.rpartition("/")
     beside_weights = subfolder in found or subfolder == ROOT
+    if _TRAINER_STATE.fullmatch(name):
+        return "it is a trainer's state, and no part of the model"
     if name == "adapter_config.json" and subfolder in found and found[subfolder].stem != "adapter_model":
         return "it belongs to an adapter that was not merged"
     if subfolder in found and name.endswith(".safetensors") and not stem_of(name) and not is_shard(name):

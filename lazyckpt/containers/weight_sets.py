@@ -6,7 +6,7 @@ The files of a set share a label: a stem and perhaps a variant, without shard nu
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from posixpath import basename
 from typing import TypeAlias
@@ -252,10 +252,20 @@ def _from_index(folder: Folder, subfolder: str, stem: str, index_name: str) -> W
         raise RefusedError(f"{index.label}: expected a weight_map from tensor names to file names.")
     paths = {written: key_of(subfolder, inner_path(written, index.label)) for written in set(weight_map.values())}
     if missing := sorted(set(paths.values()) - set(folder.names)):
-        raise RefusedError(f"{index.label} names shards that are missing: {some(missing)}. Download or copy them.")
+        advice = _advice_on_missing_shards(folder, missing[0], paths.values())
+        raise RefusedError(f"{index.label} names shards that are missing: {some(missing)}. {advice}")
     for name, written in weight_map.items():  # In place, since it may name millions of tensors.
         weight_map[name] = paths[written]
     return WeightSet(stem, sorted(set(paths.values())), key_of(subfolder, index_name), weight_map)
+
+
+def _advice_on_missing_shards(folder: Folder, missing: str, listed: Collection[str]) -> str:
+    """Weights that were sharded anew are often published with the index of the original."""
+    unsharded = _SHARD_NUMBER.sub("", missing)
+    present = sorted(path for path in folder.names if _SHARD_NUMBER.sub("", path) == unsharded)
+    if present and set(present).isdisjoint(listed):
+        return f"The folder holds {some(present)} instead, so the index is stale. Delete it to open those."
+    return "Download or copy them."
 
 
 def _refuse_missing_shards(group: Sequence[str], extension: str, where: str) -> None:

@@ -13,16 +13,21 @@ from lazyckpt.graph.dtypes import DType
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.model.configs import quantization_config
+from lazyckpt.model.marks import params_entry
 from lazyckpt.model.weights import Codec, Format, Parts, Quantized, spell
 
 _NAMING_KEYS = ("quant_method", "format", "quant_algo", "checkpoint_format", "version")
 
 
 class Listing:
-    def __init__(self, tensors: Mapping[str, Node], config: Config | None, config_name: str) -> None:
+    def __init__(
+        self, tensors: Mapping[str, Node], config: Config | None, config_name: str, metadata: Mapping[str, str]
+    ) -> None:
         self.tensors = tensors
         self.config_name = config_name
         self.entry = quantization_config(config, config_name)
+        self.params_entry = params_entry(config, config_name)
+        self.metadata = metadata
         self._config = config
         self._formats: dict[Format, Format] = {}
 

@@ -16,7 +16,7 @@ from lazyckpt.architectures.served import Served, served_as
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import BFLOAT16, DENSE_FLOATS, DType, find_dtype
 from lazyckpt.graph.node import Node
-from lazyckpt.model import configs
+from lazyckpt.model import configs, marks
 from lazyckpt.model.weights import Change, Dense, Quantized, Weight
 from lazyckpt.storage.source import ByteSource
 
@@ -119,7 +119,13 @@ class Component:
         if not self.quantized and not after.quantized:
             return after
         after.tensors  # noqa: B018  # Refuses names that clash, in the step that caused it.
-        return after.with_quantization_config(self._describe(after, renamed or {}))
+        entry = self._describe(after, renamed or {})
+        after = replace(
+            after, metadata=marks.mended_header(self.metadata, self.quantized, after.quantized, renamed or {})
+        )
+        if not after.quantized and after.config:
+            after = after.with_config(marks.without_params_entry(after.config, self.config_name))
+        return after.with_quantization_config(entry)
 
     def replacing(self, weights: Iterable[Weight]) -> "Component":
         """With these weights in place of those of the same names, or added."""

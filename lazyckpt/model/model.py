@@ -5,8 +5,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import Findings
 from lazyckpt.graph.node import Node
+from lazyckpt.model import configs, marks
 from lazyckpt.model.component import Component
 from lazyckpt.storage.jsonfile import json_source, read_object
 from lazyckpt.storage.source import ByteSource
@@ -15,6 +17,8 @@ ROOT = ""
 
 # Side files that repeat the quantization config, and would mislead a loader if they fell behind it.
 _CONFIG_COPIES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json")
+# Mistral ships both of these. The one that goes with the weights that were not opened is a side file.
+_OTHER_CONFIGS = ("config.json", marks.PARAMS)
 
 
 def key_of(folder: str, name: str) -> str:
@@ -123,6 +127,10 @@ class Model:
         for folder, after in components.items():
             copies = [key_of(folder, name) for name in _CONFIG_COPIES if key_of(folder, name) in files]
             before = self.components.get(folder)
+            for name in _OTHER_CONFIGS:
+                path = key_of(folder, name)
+                if path in files and before and _decodes_all(before, after):
+                    files[path] = _without_quantization(files[path], name)
             if not copies or before is None or not _outdates_copies(before, after):
                 continue
             for path in copies:
@@ -138,6 +146,19 @@ def _outdates_copies(before: Component, after: Component) -> bool:
     if before.holdings is after.holdings or not before.quantized:
         return False
     return before.weights.keys() != after.weights.keys() or before.quantized.keys() != after.quantized.keys()
+
+
+def _decodes_all(before: Component, after: Component) -> bool:
+    return _outdates_copies(before, after) and not after.quantized
+
+
+def _without_quantization(file: ByteSource, name: str) -> ByteSource:
+    try:
+        config = read_object(file)
+    except RefusedError:  # Then no loader takes it for a description, either.
+        return file
+    dense = marks.without_params_entry(configs.with_quantization_config(config, {}), name)
+    return file if dense == config else json_source(dense, name)
 
 
 def _with_dense_modules(file: ByteSource, path: str, component: Component) -> ByteSource:

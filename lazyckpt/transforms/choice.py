@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from lazyckpt.architectures import Role, experts
 from lazyckpt.errors import RefusedError, some
+from lazyckpt.formats.companions import unscaled_fp8
 from lazyckpt.formats.scheme import GENERAL_ADVICE, LINEAR_ROLES, Candidate, Scheme
-from lazyckpt.graph.dtypes import BYTE_FLOATS, DENSE_FLOATS, KERNEL_FLOATS
+from lazyckpt.graph.dtypes import DENSE_FLOATS, KERNEL_FLOATS
 from lazyckpt.loaders import Loader
 from lazyckpt.model import ROOT, Component, Dense, Format, Model, key_of
 from lazyckpt.transforms.patterns import Selection, match, matcher, names_of
@@ -255,5 +256,5 @@ def _refuse_quantized(component: Component, selection: Selection) -> None:
             f"The checkpoint is already quantized ({some(dict.fromkeys(again.values()))}: {some(again, 2)}). "
             "Call dequantize (--dequantize) first, or include only weights that are still dense."
         )
-    if unscaled := [name for name, weight in component.dense.items() if weight.node.dtype in BYTE_FLOATS]:
+    if unscaled := unscaled_fp8(component):
         raise RefusedError(f"{some(unscaled)} is already FP8, without a scale. Call cast (--cast bfloat16) first.")

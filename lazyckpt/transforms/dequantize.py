@@ -1,18 +1,16 @@
 """`dequantize`: decoding each weight in whatever format it has."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 from lazyckpt.architectures import experts
 from lazyckpt.errors import RefusedError, some
+from lazyckpt.formats.companions import quantization_leftovers, unscaled_fp8
 from lazyckpt.graph.collector import collector_paused
-from lazyckpt.graph.dtypes import BYTE_FLOATS, FLOAT32, DType, parse_float_dtype
+from lazyckpt.graph.dtypes import FLOAT32, DType, parse_float_dtype
 from lazyckpt.graph.node import Node
 from lazyckpt.loaders.check import cautions
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.transforms.patterns import Patterns, as_list, names_of, select
-
-_CACHE_SCALE = re.compile(r".*\.[qkv]_(scale|zero_point)")
 
 
 @collector_paused()
@@ -58,7 +56,8 @@ def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns
 
 
 def _refuse_unscaled(component: Component) -> None:
-    if unscaled := [name for name, weight in component.dense.items() if weight.dtype in BYTE_FLOATS]:
+    # Beside quantized weights, only a layout that has plain FP8 too gets this far.
+    if (unscaled := unscaled_fp8(component)) and not component.quantized:
         raise RefusedError(
             f"No scale was found for the FP8 tensor {some(unscaled)}. Is a shard missing? "
             "If these are plain FP8 values, use cast (--cast) instead."
@@ -99,13 +98,15 @@ class _Decoding:
             self.actions |= dict.fromkeys(weight.tensors(), "dropped, as its weight is now dense")
             self.actions |= dict.fromkeys(weight.stored_names(), f"decoded from {weight.format.name} to {dtype}")
         if len(chosen) == len(self._component.quantized):
-            self._drop_cache_scales()
+            self._finish(dtype)
             self._fuse_experts()
 
-    def _drop_cache_scales(self) -> None:
-        if not self._component.quantization_config:
-            return
-        for name in list(filter(_CACHE_SCALE.fullmatch, self.weights)):
+    def _finish(self, dtype: DType) -> None:
+        """Leaves nothing of the old format."""
+        for name in unscaled_fp8(self._component):
+            self.weights[name] = Dense(name, self._component.dense[name].decode(dtype))
+            self.actions[name] = f"cast to {dtype}, as it has no scale"
+        for name in quantization_leftovers(self._component):
             del self.weights[name]
             self.actions[name] = "dropped with the quantization config"
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from lazyckpt.architectures import Role, experts
+from lazyckpt.formats.companions import quantization_leftovers, unscaled_fp8
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import (
     BYTE_FLOATS,
@@ -80,6 +81,8 @@ def pair_up(model: Model, reference: Model) -> tuple[dict[str, Pair], dict[str, 
     theirs = _sides(reference)
     _split_stacks(model, ours, theirs)
     _split_stacks(reference, theirs, ours)
+    _forget_leftovers(model, ours, reference)
+    _forget_leftovers(reference, theirs, model)
     failures = {key: "missing; only the reference has it" for key in theirs if key not in ours}
     failures |= {key: "extra; the reference lacks it" for key in ours if key not in theirs}
     pairs = {}
@@ -99,6 +102,7 @@ def pair_up(model: Model, reference: Model) -> tuple[dict[str, Pair], dict[str, 
 def _sides(model: Model) -> dict[str, _Side]:
     sides: dict[str, _Side] = {}
     for folder, component in model.components.items():
+        unscaled_fp8(component)  # Refuses codes that would pass for values.
         own_dtype = component.own_dtype()
         weights: dict[str, Weight] = {**component.dense, **component.quantized}
         for name, weight in weights.items():
@@ -113,6 +117,17 @@ def _has_inputs_first(component: Component, weight: Weight) -> bool:
         layout = component.expert_layout
         return component.architecture.stacks_inputs_first or bool(layout and layout.transposed)
     return role is Role.CONV1D
+
+
+def _forget_leftovers(model: Model, sides: dict[str, _Side], other: Model) -> None:
+    """What decoding drops is not missed in a decoded model."""
+    for folder, component in model.components.items():
+        counterpart = other.components.get(folder)
+        if counterpart is None or counterpart.quantized:
+            continue
+        for name in quantization_leftovers(component):
+            if name not in counterpart.tensors:
+                del sides[key_of(folder, name)]
 
 
 def _split_stacks(model: Model, sides: dict[str, _Side], others: Mapping[str, _Side]) -> None:

@@ -41,7 +41,7 @@ def _renamed(component: Component, new_name: Renamer) -> tuple[Component, dict[s
     result = component.with_weights(weights.values(), renamed)
     if not component.quantized:
         # New names may be all that kept a weight and its scales from being recognised.
-        stored = as_stored(result.tensors, result.config, result.config_name)
+        stored = as_stored(result.tensors, result.config, result.config_name, result.metadata)
         return replace(result, holdings=stored.holdings), names
     for name, weight in component.quantized.items():
         if name in renamed:

@@ -146,3 +146,18 @@ def test_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
     assert "--json" in capsys.readouterr().out
+
+
+def test_json_output_has_no_bare_infinity_or_nan(run, tmp_path):
+    limits = [0.0, float("inf"), float("-inf"), float("nan")]
+    source = write_checkpoint(tmp_path / "in", {"w": torch.tensor([1.0, 2.0])}, {"limits": limits})
+    broken = write_checkpoint(tmp_path / "broken", {"w": torch.tensor([torch.inf, torch.nan])})
+    commands = [
+        ["inspect", source],
+        ["check", source],
+        ["verify", broken, source],
+        ["verify", source, source, "--max-error", "inf"],
+        ["convert", source, tmp_path / "out"],
+    ]
+    printed = [json.loads(run(*command, "--json")[1], parse_constant=pytest.fail) for command in commands]
+    assert printed[0]["config"]["limits"] == [0.0, "Infinity", "-Infinity", "NaN"]

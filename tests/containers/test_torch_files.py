@@ -124,7 +124,7 @@ def test_indexed_shards_convert_and_the_trainers_files_do_not_count(tmp_path):
     Checkpoint.open(write_checkpoint(tmp_path / "plain", tensors, config)).quantize("fp8").save(tmp_path / "expected")
     found, expected = read_files(tmp_path / "out"), read_files(tmp_path / "expected")
     assert found["model.safetensors"] == expected["model.safetensors"]
-    assert found.keys() - expected.keys() == {"training_args.bin", "rng_state.pth", "mm_projector.bin"}
+    assert found.keys() - expected.keys() == {"mm_projector.bin"}
 
     (folder / "pytorch_model-00002-of-00002.bin").unlink()
     with pytest.raises(RefusedError, match=r"missing: pytorch_model-00002-of-00002\.bin"):

@@ -179,3 +179,14 @@ def test_multi_token_tensors_survive_every_transform_and_the_config_lists_them(t
 def test_a_config_does_not_promise_multi_token_layers_that_were_dropped(tmp_path):
     assert Checkpoint.open(write_with_mtp(tmp_path)).drop("mtp").config["num_nextn_predict_layers"] == 1
     assert Checkpoint.open(write_with_mtp(tmp_path)).drop("mtp", "layers.2").config["num_nextn_predict_layers"] == 0
+
+
+def test_with_config_changes_what_is_saved(llama, tmp_path):
+    source = Checkpoint.open(llama)
+    source.with_config({"vocab_size": 7, "rope.theta": 1e6}).save(tmp_path / "out")
+    assert Checkpoint.open(tmp_path / "out").config == source.config | {"vocab_size": 7, "rope": {"theta": 1e6}}
+    assert "with_config" in Checkpoint.config.__doc__
+    with pytest.raises(RefusedError, match="follows the weights"):
+        source.with_config({"quantization_config.quant_method": "fp8"})
+    with pytest.raises(RefusedError, match="vocab_size is 96, so it has no key"):
+        source.with_config({"vocab_size.a": 1})

@@ -8,7 +8,7 @@ from typing import Any
 from lazyckpt.architectures.names import module_of
 from lazyckpt.errors import RefusedError
 from lazyckpt.formats.codecs.fp8 import Block, Fp8, as_block
-from lazyckpt.formats.conventions import deepseek, grok
+from lazyckpt.formats.conventions import comfy, deepseek, grok, mistral
 from lazyckpt.formats.conventions.base import BaseConvention
 from lazyckpt.formats.conventions.compressed_tensors.convention import COMPRESSED_TENSORS, FP8_ROWS
 from lazyckpt.formats.conventions.compressed_tensors.groups import METHOD, Groups
@@ -24,19 +24,21 @@ from lazyckpt.model.weights import spell
 PART_ENDINGS = (".scale", "_scale", "_scale_inv")
 
 _SCALE = "{weight}_scale"
-_SCALE_NAMES = (deepseek.INVERSE_SCALE, _SCALE, grok.SCALE, "{module}.scale", "{module}.scale_weight")
-_COMPANIONS = tuple(
+_SCALE_NAMES = (deepseek.INVERSE_SCALE, _SCALE, grok.SCALE, "{module}.scale", comfy.SCALE, mistral.SCALE)
+_ACTIVATION_SCALES = tuple(
     f"{{module}}{separator}{ending}"
     for ending in (
         "input_scale",
         "activation_scale",
         "scale_input",
+        "qscale_act",
         "input_zero_point",
         "weight_zero_point",
         "output_scale",
     )
     for separator in "._"
 )
+_COMPANIONS = (*_ACTIVATION_SCALES, comfy.DESCRIPTOR)
 _CONVENTIONS: dict[str | None, Convention] = {
     convention.method: convention for convention in (COMPRESSED_TENSORS, MODELOPT, deepseek.DEEPSEEK)
 }
@@ -49,11 +51,11 @@ def detect(listing: Listing) -> Iterator[Quantized]:
     for name, codes in listing.tensors.items():
         if codes.dtype not in BYTE_FLOATS or len(codes.shape) < 2 or 0 in codes.shape:
             continue
-        if template := _scale_template(listing, name):
+        if template := scale_template(listing, name):
             yield _recognise(listing, name, template, groups.weight_settings(module_of(name)))
 
 
-def _scale_template(listing: Listing, name: str) -> str | None:
+def scale_template(listing: Listing, name: str) -> str | None:
     templates: dict[str, str] = {}
     for template, scales_name in zip(_SCALE_NAMES, spell(_SCALE_NAMES, name), strict=True):
         if scales_name in listing.tensors:
@@ -81,11 +83,13 @@ def _recognise(listing: Listing, name: str, template: str, settings: Config) -> 
             )
         template = "{module}.scale"  # The two spell the same here, and only Grok's divides.
 
-    declared = _declared_block(listing.entry, settings)
+    declared = _declared_block(listing.entry, settings) or mistral.declared_block(listing.params_entry)
     grid, block = _grid(name, codes.shape, scales, declared)
     is_whole_rows = grid.shape[-1] == 1 and not declared
     label = "fp8" if is_whole_rows else "fp8-block"
     format = _format(listing.entry, template, codes, scales, block, label)
+    if template == mistral.SCALE and listing.params_entry:
+        format = replace(format, convention=mistral.MISTRAL)
     return listing.weight(name, codes.shape, format, (codes, grid), companions=_COMPANIONS)
 
 

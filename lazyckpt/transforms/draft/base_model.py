@@ -9,6 +9,7 @@ from lazyckpt.architectures import drafts
 from lazyckpt.architectures.configs import language_setting
 from lazyckpt.architectures.sizes import read_sizes
 from lazyckpt.errors import RefusedError, some
+from lazyckpt.formats.companions import unscaled_fp8
 from lazyckpt.graph.dtypes import DENSE_FLOATS, DType
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
@@ -123,6 +124,7 @@ def _check_table(base: BaseModel, name: str, shape: Shape) -> None:
         )
     weight = base.component.weights[name]
     if isinstance(weight, Dense) and weight.dtype not in DENSE_FLOATS:
+        unscaled_fp8(base.component)  # Refuses codes that would pass for values.
         raise RefusedError(
             f"{name} is {weight.dtype}, without a scale. If those are plain values, call cast (--cast) first."
         )

@@ -15,6 +15,8 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.dtypes import BYTE_FLOATS, DENSE_FLOATS
 from lazyckpt.graph.node import Node
 
+NOT_GATHERED = "Weights that were trained with DeepSpeed ZeRO-3 or FSDP must be gathered before they are saved."
+
 _PEFT_PREFIX = "base_model.model."
 # A raw state dict keeps the adapter's name, such as `default`.
 _NAMED = r"(?:\.(?!weight$|bias$)[^.]+)?"
@@ -99,7 +101,7 @@ class Factors:
         """The error for factors whose product does not have the shape of the weight `name`."""
         return RefusedError(
             f"{self.down.key} has shape {list(self.down.node.shape)} and {self.up.key} {list(self.up.node.shape)}, "
-            f"whose product does not fit {name} of shape {list(shape)}. Is the adapter for another base?"
+            f"whose product does not fit {name} of shape {list(shape)}. {cause_of_misfit(shape)}"
         )
 
 
@@ -144,6 +146,17 @@ class Adapter:
         )
 
 
+def cause_of_misfit(base_shape: tuple[int, ...], saved_shape: tuple[int, ...] | None = None) -> str:
+    """Why a tensor of the adapter may not fit the base's. A sharded trainer saves tensors empty, or flattened."""
+    if 0 in base_shape:
+        return f"The base's tensor was saved empty. {NOT_GATHERED}"
+    if saved_shape is not None and 0 in saved_shape:
+        return f"It was saved empty. {NOT_GATHERED}"
+    if saved_shape is not None and len(saved_shape) == 1 < len(base_shape):
+        return f"It was saved flattened. {NOT_GATHERED}"
+    return "Is the adapter for another base?"
+
+
 def read_adapter(tensors: Mapping[str, Node], scoped: bool) -> Adapter:
     """Sorts the tensors of an adapter's file, and refuses any that make no LoRA adapter.
 
@@ -154,7 +167,7 @@ def read_adapter(tensors: Mapping[str, Node], scoped: bool) -> Adapter:
     if not adapter.factors and not adapter.token_rows:
         raise RefusedError(
             f"The adapter holds no LoRA factors, such as lora_A or lora_down: found {some(tensors) or 'no tensor'}. "
-            "Is it a whole model, or another kind of adapter?"
+            + ("Is it a whole model, or another kind of adapter?" if tensors else NOT_GATHERED)
         )
     return adapter
 
@@ -269,10 +282,7 @@ def _factors(module: Address, depth: int, roles: dict[str, AdapterTensor]) -> Fa
         raise RefusedError(f"{module.path}: expected one pair of factors, A and B, found {some(keys, 5)}.")
     for key, node in (down, up):
         if len(node.shape) < 2 or not node.nbytes:
-            raise RefusedError(
-                f"{key}: expected a matrix, found shape {list(node.shape)}. An adapter that was trained with "
-                "DeepSpeed ZeRO-3 or FSDP must be gathered before it is saved."
-            )
+            raise RefusedError(f"{key}: expected a matrix, found shape {list(node.shape)}. {NOT_GATHERED}")
     alpha = roles.get("alpha")
     if alpha and math.prod(alpha.node.shape) != 1:
         raise RefusedError(f"{alpha.key}: expected one number, found shape {list(alpha.node.shape)}.")

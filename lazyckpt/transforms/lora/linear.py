@@ -16,7 +16,7 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.stored import constant
 from lazyckpt.graph.views import concatenate, reshape, sliced
-from lazyckpt.transforms.lora.adapter import AdapterTensor, Factors
+from lazyckpt.transforms.lora.adapter import AdapterTensor, Factors, cause_of_misfit
 from lazyckpt.transforms.lora.nodes import Delta, Rounding, merged, merged_with_magnitudes
 
 
@@ -123,7 +123,7 @@ def check_replacement(tensor: AdapterTensor, name: str, shape: Shape, dtype: DTy
     if node.shape != shape and not resized:
         raise RefusedError(
             f"{key} has shape {list(node.shape)}, but {name}, which it replaces, has {list(shape)}. "
-            "Is the adapter for another base?"
+            f"{cause_of_misfit(shape, node.shape)}"
         )
     if node.dtype is not dtype and not (node.dtype in DENSE_FLOATS and dtype in DENSE_FLOATS):
         raise RefusedError(f"{key} is {node.dtype}, but {name}, which it replaces, is {dtype}.")

@@ -10,7 +10,7 @@ from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import DENSE_FLOATS, DType
 from lazyckpt.graph.regions import Shape
 from lazyckpt.model import Component, Config, Dense
-from lazyckpt.transforms.lora.adapter import Adapter, AdapterTensor, Address
+from lazyckpt.transforms.lora.adapter import NOT_GATHERED, Adapter, AdapterTensor, Address
 from lazyckpt.transforms.lora.peft_config import PeftConfig
 
 # What the name of a class has in it, for each of PEFT's task types.
@@ -125,7 +125,9 @@ def _refuse_misfits(head: TaskHead, component: Component, shapes: Mapping[str, S
     widths = {extent for weight in component.weights.values() for extent in weight.shape}
     widths |= {2 * width for width in widths}  # Some heads join two pooled vectors.
     for address, (key, node) in head.tensors.items():
-        if node.dtype not in DENSE_FLOATS or not node.nbytes:
+        if not node.nbytes:
+            raise RefusedError(f"{key} was saved empty. {NOT_GATHERED}")
+        if node.dtype not in DENSE_FLOATS:
             raise RefusedError(f"{key}: expected floats, found {node.dtype} of shape {list(node.shape)}.")
         replaced = shapes.get(component.modules.short_name(address.path))
         if replaced:

@@ -2,6 +2,7 @@
 
 from lazyckpt.architectures import Role
 from lazyckpt.errors import RefusedError
+from lazyckpt.formats.companions import unscaled_fp8
 from lazyckpt.graph.dtypes import BYTE_FLOATS, FLOAT64, KERNEL_FLOATS, DType
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
@@ -53,6 +54,7 @@ class WorkingCopy:
         """The weight's current value as a dense node, decoded if it is quantized."""
         node = self.changed.get(name) or self.dense.get(name) or self.requantizer.decoded(name)
         if node.dtype not in KERNEL_FLOATS:
+            unscaled_fp8(self.component)  # Refuses codes that would pass for values.
             advice = " Call cast (--cast) first." if node.dtype in (FLOAT64, *BYTE_FLOATS) else ""
             raise RefusedError(
                 f"{name}: expected bfloat16, float16 or float32 to merge into, found {node.dtype}.{advice}"

@@ -1,0 +1,33 @@
+"""Mistral's own FP8 layout, which is only read. `fp8_scales` recognises the weights.
+
+Its `params.json` says `quantization`. vLLM reads that in `transformers_utils/configs/mistral.py`.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.formats.conventions.base import BaseConvention
+from lazyckpt.model import Change, Config
+
+SCALE = "{module}.qscale_weight"
+
+
+@dataclass(frozen=True)
+class Mistral(BaseConvention):
+    def mended(self, change: Change) -> Config:
+        if decoded := [name for name in change.before.quantized if name in change.after.dense]:
+            raise RefusedError(
+                f"params.json cannot say that {some(decoded)} is dense while other weights are FP8. "
+                "Dequantize all of them."
+            )
+        return super().mended(change)
+
+
+MISTRAL = Mistral()
+
+
+def declared_block(entry: Config) -> Any:
+    if entry.get("qscheme_weight") != "BLOCK":
+        return None
+    return entry.get("block_size_out"), entry.get("block_size_in")
