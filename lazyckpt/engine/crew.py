@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from lazyckpt.errors import JobError
+from lazyckpt.storage import patience
 
 _PAUSE_SECONDS = 0.001
 _POLL_SECONDS = 0.05
@@ -22,6 +23,7 @@ class Crew:
     def __init__(self) -> None:
         self.error: BaseException | None = None
         """The first failure. A thread that waits for anything must give up once this is set."""
+        self._stopped = threading.Event()
         self._running = 0
         self._changed = threading.Condition()
 
@@ -44,6 +46,7 @@ class Crew:
             error = JobError(f"The machine ran out of memory ({cause}). Lower max_memory.")
             error.__cause__ = cause
         self.error = self.error or error
+        self._stopped.set()
 
     def wait_for(self, event: threading.Event) -> None:
         """Returns once `event` is set, or raises StoppedError if the run fails first."""
@@ -79,6 +82,7 @@ class Crew:
 
     def _guard(self, work: Callable[[], None]) -> None:
         try:
+            patience.stop_waiting_when(self._stopped)
             work()
         except BaseException as error:
             self.fail(error)

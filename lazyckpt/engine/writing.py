@@ -16,11 +16,14 @@ from lazyckpt.engine.schedule import Countdown, Task
 from lazyckpt.graph.device import Findings, HostArray
 from lazyckpt.graph.regions import Region, extents, runs
 from lazyckpt.storage.checksum import Checksum
+from lazyckpt.storage.patience import BrokenStreamError, Patience
 from lazyckpt.storage.sink import Receipt, Sink, Spans
+from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.store import Store
 
 _MOST_OPEN_FILES = 16
 _POLL_SECONDS = 0.1
+_BUFFERED_BYTES = 256 * MIB  # By how much attempts may differ though none of them has sent anything.
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,68 @@ def write_files(
     listener: Listener,
     earlier_ranges: Mapping[str, Sequence[Receipt]] | None = None,
 ) -> None:
-    """Writes each file, apart from its `earlier_ranges`. If that is None, no range is recorded either."""
+    """Writes each file, apart from its `earlier_ranges`. If that is None, no range is recorded either.
+
+    An upload that an outage breaks off is computed and sent again, for as long as outages are waited out.
+    """
+    unfinished = {file.path: file for file in files}
+    patience = None
+    furthest = 0
+    while True:
+        tally = _Tally(listener)
+        try:
+            return _write_once(list(unfinished.values()), store, computation, tally.listener, earlier_ranges)
+        except BrokenStreamError as error:
+            finished = tally.take_back_unfinished()
+            for path in finished:
+                del unfinished[path]
+            # An attempt that got well beyond the others has met another outage.
+            if patience is None or finished or tally.advanced > furthest + _BUFFERED_BYTES:
+                patience = Patience(error.label)
+                furthest = 0 if finished else tally.advanced
+            if not patience.wait(error.cause, is_outage=True):
+                raise
+
+
+class _Tally:
+    """Passes on what one attempt at writing reports, and keeps count of it."""
+
+    def __init__(self, listener: Listener) -> None:
+        self.listener = Listener(self._record, self._advance)
+        self._outer = listener
+        self._lock = threading.Lock()
+        self._finished: dict[str, int] = {}
+        self.advanced = 0
+        self._ended = False
+
+    def take_back_unfinished(self) -> Collection[str]:
+        """Ends the attempt, and takes the progress of its unfinished files back. Returns the finished ones."""
+        with self._lock:
+            self._ended = True
+        self._outer.advance(sum(self._finished.values()) - self.advanced)
+        return self._finished.keys()
+
+    def _record(self, receipt: Receipt) -> None:
+        self._outer.record(receipt)
+        with self._lock:
+            if not receipt.spans and not self._ended:
+                self._finished[receipt.path] = receipt.size
+
+    def _advance(self, count: int) -> None:
+        with self._lock:
+            if self._ended:
+                return
+            self.advanced += count
+        self._outer.advance(count)
+
+
+def _write_once(
+    files: Iterable[OutputFile],
+    store: Store,
+    computation: Computation,
+    listener: Listener,
+    earlier_ranges: Mapping[str, Sequence[Receipt]] | None,
+) -> None:
     crew = Crew()
     open_writers: set[_FileWriter] = set()
     vacancies = threading.Semaphore(_MOST_OPEN_FILES)
@@ -59,6 +123,9 @@ def write_files(
             earlier = None if earlier_ranges is None else earlier_ranges.get(file.path, ())
             writer = _FileWriter(file, store, listener, earlier)
             open_writers.add(writer)
+            if crew.error:  # Opening may have outlasted the run, and the store must get its place back.
+                writer.abort()
+                return
             # Flushing takes a thread of its own, so that computing goes on meanwhile.
             yield from writer.tasks(then=partial(crew.start, partial(finish, writer)))
 

@@ -1,175 +1,120 @@
-"""The branch that an output replaces: what it holds, who may write to it, and the one commit that changes it."""
+"""What a branch holds at a destination, and which of that is the model that an output replaces."""
 
 import base64
 import contextlib
 import hashlib
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
+from posixpath import basename, dirname
+from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
-
-from lazyckpt.errors import JobError, LazyCkptError, RefusedError
-from lazyckpt.storage.hub import library
-from lazyckpt.storage.hub.client import (
-    Entry,
-    HubClient,
-    MissingRepoError,
-    MissingRevisionError,
-    TransientError,
-    retrying,
-    understood,
-)
-from lazyckpt.storage.hub.uploads import operation_for
+from lazyckpt.errors import RefusedError
+from lazyckpt.storage.hub.client import Entry, HubClient, MissingRepoError, MissingRevisionError
+from lazyckpt.storage.hub.reading import HubFile, Snapshot
+from lazyckpt.storage.jsonfile import read_object
 from lazyckpt.storage.sink import Receipt
 
+_MANIFEST = "lazyckpt.json"
+_PIPELINE = "model_index.json"
+_TEMPLATES = "additional_chat_templates"
+# No .gguf: each is a model of its own, with its config and tokenizer inside it.
 _WEIGHTS = re.compile(
-    r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|onnx|onnx_data|gguf|tflite|nemo|distcp)(\.index(\.\w+)?\.json)?"
+    r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|onnx|onnx_data|tflite|nemo|distcp)(\.index(\.\w+)?\.json)?"
 )
 # Left beside other weights, these would change how a loader reads them, or which tokenizer it takes.
 _BELONGS_TO_WEIGHTS = re.compile(
-    r"(.*/)?((\w+_)?config\.json|(params|lazyckpt|model_index|tokenizer|tekken|added_tokens|special_tokens_map)\.json"
-    r"|vocab\.(json|txt)|merges\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model|chat_template\.json|.*\.jinja)"
+    r"(\w+_)?config\.json|(params|lazyckpt|model_index|tokenizer|tekken|added_tokens|special_tokens_map)\.json"
+    r"|vocab\.(json|txt)|merges\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model|chat_template\.json|.*\.jinja"
 )
+_PAPERWORK = re.compile(r".*\.md|(LICEN[CS]E|NOTICE)[^/]*|\.gitattributes", re.IGNORECASE)
 
 
-class Branch:
-    """As it was when this object was made. A new branch is seen as `main`, from which it will start."""
+def is_paperwork(path: str) -> bool:
+    """Whether people, or the Hub itself, may edit this file without changing the model."""
+    return bool(_PAPERWORK.fullmatch(basename(path)))
 
-    def __init__(self, client: HubClient, name: str, prefix: str, label: str) -> None:
+
+class Tree:
+    """The files beneath a destination at one commit. An `output` is the paths of the files that a job writes."""
+
+    def __init__(self, client: HubClient, commit: str | None, prefix: str) -> None:
         self._client = client
-        self.name = name
         self._prefix = prefix
-        self._label = label
-        self.head: str | None = None
+        self.commit = commit
         """None if the repo does not exist."""
-        self.exists = False
-        with contextlib.suppress(MissingRepoError):
-            try:
-                self.head = client.head_of(name)
-                self.exists = True
-            except MissingRevisionError:
-                self.head = client.head_of("main")
-        listing = client.list_files(self.head) if self.head else {}
-        self._files: Mapping[str, Entry] = {
+        listing = client.list_files(commit) if commit else {}
+        self.files: Mapping[str, Entry] = {
             path.removeprefix(prefix): entry for path, entry in listing.items() if path.startswith(prefix)
         }
 
-    @property
-    def weights(self) -> list[str]:
-        return [path for path in self._files if _WEIGHTS.fullmatch(path)]
+    def weights(self, output: Collection[str]) -> list[str]:
+        """The weight files of the model that the output would replace."""
+        return sorted(filter(_WEIGHTS.fullmatch, self.model_files(output)))
+
+    def model_files(self, output: Collection[str]) -> set[str]:
+        """Weights, configs and tokenizer: at the destination itself, and in the subfolders that are parts of it."""
+        folders = {"", _TEMPLATES, *self._own_subfolders}
+        folders.update(dirname(path) for path in output if _WEIGHTS.fullmatch(path))
+        return {
+            path
+            for path in self.files
+            if dirname(path) in folders and (_WEIGHTS.fullmatch(path) or _BELONGS_TO_WEIGHTS.fullmatch(basename(path)))
+        }
+
+    def stale(self, output: Collection[str]) -> list[str]:
+        """The files of the old model that the output does not replace, and that are therefore deleted."""
+        if not self.weights(output):
+            return []
+        return sorted(self.model_files(output).difference(output))
+
+    def lacking(self, receipts: Iterable[Receipt]) -> list[Receipt]:
+        """Those whose files are absent here, or differ."""
+        return [receipt for receipt in receipts if not _is_same(receipt, self.files.get(receipt.path))]
 
     def holds(self, receipts: Collection[Receipt]) -> bool:
-        """Whether a commit of exactly these files has already landed."""
-        if not self.exists or not receipts or self._stale(receipts):
-            return False
-        for receipt in receipts:
-            if receipt.path == ".gitattributes":  # The Hub adds to that one.
-                continue
-            if receipt.path not in self._files or not _is_same(receipt, self._files[receipt.path]):
-                return False
-        return True
+        """Whether a commit of these files has landed, whatever became of their paperwork since."""
+        return bool(receipts) and all(is_paperwork(receipt.path) for receipt in self.lacking(receipts))
 
-    def commit(self, receipts: Sequence[Receipt], message: str, create_pr: bool) -> str | None:
-        """Returns the address of the pull request, if one was opened."""
-        client = self._client
-        repo = self._client.repo
+    def changes_since(self, earlier: "Tree") -> set[str]:
+        return {path for path in {*self.files, *earlier.files} if self.files.get(path) != earlier.files.get(path)}
 
-        def send(api: HfApi) -> str | None:
-            operations: list[CommitOperationAdd | CommitOperationDelete] = [
-                *(operation_for(receipt, self._prefix) for receipt in receipts),
-                *(CommitOperationDelete(self._prefix + path, is_folder=False) for path in self._stale(receipts)),
-            ]
-            return api.create_commit(
-                repo,
-                operations,
-                commit_message=message,
-                revision=self.name,
-                parent_commit=self.head,
-                create_pr=create_pr,
-            ).pr_url
+    @cached_property
+    def _own_subfolders(self) -> set[str]:
+        """Those that the old model names as its parts. Any other subfolder holds another model."""
+        written = self._read(_MANIFEST).get("files")
+        folders = set(map(dirname, written)) if isinstance(written, dict) else set()
+        # A diffusers pipeline gives each part's library and class, under the name of its folder.
+        folders.update(name for name, value in self._read(_PIPELINE).items() if isinstance(value, list))
+        # A later job may have put a model of its own there.
+        return {folder for folder in folders if f"{folder}/{_MANIFEST}" not in self.files}
 
-        def attempt() -> str | None:
+    def _read(self, path: str) -> dict[str, Any]:
+        if self.commit and path in self.files:
+            with contextlib.suppress(RefusedError):  # One that is damaged claims nothing.
+                return read_object(HubFile(Snapshot(self._client, self.commit), self._prefix + path, self.files[path]))
+        return {}
+
+
+class Branch(Tree):
+    """As it was when this object was made. A new branch is seen as `main`, from which it will start."""
+
+    def __init__(self, client: HubClient, name: str, prefix: str) -> None:
+        self.name = name
+        self.exists = False
+        head = None
+        with contextlib.suppress(MissingRepoError):
             try:
-                return library.call_once(client, f"the commit to {self._label}", send)
-            except (TransientError, library.RejectedError) as error:
-                # The answer may have been lost after the commit landed.
-                if not create_pr and Branch(client, self.name, self._prefix, self._label).holds(receipts):
-                    return None
-                if create_pr and isinstance(error, TransientError) and not str(error).startswith("HTTP 429"):
-                    raise JobError(
-                        f"The Hub did not confirm the pull request to {self._label} ({error}). "
-                        "If the repo does not show it, run the job again: finished files are not sent twice."
-                    ) from None
-                raise
-
-        if not self.exists:
-            library.call(
-                client,
-                self._label,
-                lambda api: api.create_branch(repo, branch=self.name, revision=self.head, exist_ok=True),
-            )
-        try:
-            return retrying(attempt, self._label)
-        except LazyCkptError:
-            if not self.exists:  # Under its new name, it would pass off the model of `main` as the output.
-                with contextlib.suppress(LazyCkptError):
-                    if client.head_of(self.name) == self.head:
-                        library.call(client, self._label, lambda api: api.delete_branch(repo, branch=self.name))
-            raise
-
-    def _stale(self, receipts: Collection[Receipt]) -> list[str]:
-        """The files of the old model that the output does not replace, and that the commit deletes."""
-        if not self.weights:
-            return []
-        old = {*self.weights, *filter(_BELONGS_TO_WEIGHTS.fullmatch, self._files)}
-        return sorted(old - {receipt.path for receipt in receipts})
+                head = client.head_of(name)
+                self.exists = True
+            except MissingRevisionError:
+                head = client.head_of("main")
+        super().__init__(client, head, prefix)
 
 
-def refuse_unwritable(client: HubClient, label: str, repo_exists: bool, create_pr: bool) -> None:
-    if "authorization" not in client.headers:
-        raise RefusedError(f"Writing to {label} needs a token. Log in with `hf auth login`, or set HF_TOKEN.")
-    if repo_exists and not create_pr:
-        retrying(lambda: _ask_for_write_access(client, label), label)
-    else:
-        _refuse_weak_token(client, label, repo_exists)
-
-
-def _ask_for_write_access(client: HubClient, label: str) -> None:
-    with client.stream("GET", f"{client.api}/auth-check/write") as response:
-        if response.status == 403:
-            raise RefusedError(
-                f"Your token may not write to {label}. Use one with write access, "
-                "or open a pull request with create_pr (--create-pr)."
-            )
-        client.raise_for_status(response.status, response.headers, label)
-
-
-def _refuse_weak_token(client: HubClient, label: str, repo_exists: bool) -> None:
-    """For a new repo or a pull request, where there is no access to ask about yet."""
-    with understood(label):
-        user = client.call(f"{client.endpoint}/api/whoami-v2", label)
-        role = user.get("auth", {}).get("accessToken", {}).get("role")
-        own = {user["name"].lower(), *(organisation["name"].lower() for organisation in user.get("orgs", ()))}
-    if role == "read":
-        raise RefusedError(f"Your token is read-only, so it may not write to {label}. Use one with write access.")
-    # A fine-grained token need not list its organisations; creating the repo settles that, still before any work.
-    if not repo_exists and role != "fineGrained" and client.repo.partition("/")[0].lower() not in own:
-        raise RefusedError(
-            f"{label} does not exist, and your token can create repos only under {', '.join(sorted(own))}."
-        )
-
-
-def refuse_fixed_revision(client: HubClient, name: str, label: str) -> None:
-    """A tag or a commit can be read like a branch, but committing to it would fail only at the very end."""
-    if name == "main" or name.startswith("refs/pr/"):
-        return
-    with understood(label):
-        branches = [branch["name"] for branch in client.call(f"{client.api}/refs", label)["branches"]]
-    if name not in branches:
-        raise RefusedError(f"{label}: {name} is a tag or a commit, which cannot change. Name a branch.")
-
-
-def _is_same(receipt: Receipt, entry: Entry) -> bool:
+def _is_same(receipt: Receipt, entry: Entry | None) -> bool:
+    if entry is None:
+        return False
     if "sha256" in receipt.details:
         return bool(entry.sha256 == receipt.details["sha256"])
     content = base64.b64decode(receipt.details["content"])

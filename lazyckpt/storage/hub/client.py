@@ -5,12 +5,13 @@ Messages name the repo and file, never a URL: a signed URL is a credential.
 
 import functools
 import json
-import random
 import re
 import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import UTC
+from email.utils import parsedate_to_datetime
 from http.client import HTTPException, HTTPResponse
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, urljoin
@@ -21,25 +22,27 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from lazyckpt.errors import JobError, RefusedError
 from lazyckpt.storage.folder import MAX_FILES
 from lazyckpt.storage.hub.connections import exchange, origin
+from lazyckpt.storage.patience import Patience
 from lazyckpt.version import __version__
 
 Result = TypeVar("Result")
 
 CONNECTIONS = 16
-ATTEMPTS = 8
 STALL_SECONDS = 30.0
-FIRST_BACKOFF_SECONDS = 0.25
 MOST_REDIRECTS = 5
-_LONGEST_WAIT_SECONDS = 600.0
+_LONGEST_WAIT_SECONDS = 3600.0  # The Hub counts commits by the hour.
+_QUOTA = re.compile(r"storage (limit|quota|space|patterns)|(limit|quota) of .*storage", re.IGNORECASE)
 _SECRETS = re.compile(r"(?<=\?)[^\s'\"]*=[^\s'\"]*|(?<=Bearer )[^\s'\"]+|\bhf_[A-Za-z0-9]{20,}")
 
 
 class TransientError(Exception):
     """A failure that another attempt may not meet."""
 
-    def __init__(self, cause: str, wait: float | None = None) -> None:
+    def __init__(self, cause: str, wait: float | None = None, *, is_outage: bool = False) -> None:
         super().__init__(cause)
         self.wait = wait
+        self.is_outage = is_outage
+        """Whether the server is down, overloaded or out of reach, and did not just give a wrong answer."""
 
 
 class MissingRepoError(RefusedError):
@@ -66,10 +69,12 @@ class HubClient:
         self.endpoint = endpoint or constants.ENDPOINT.rstrip("/")
         self.token = token
         self.api = f"{self.endpoint}/api/models/{repo}"
+        self.answered: set[tuple[str, str]] = set()
+        """The servers that have been seen to work. Only for those is an outage waited out."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leaves the headers behind: a stored login stays on its own machine."""
-        return HubClient, (self.repo, self.token, self.endpoint)
+        return _on_worker, (self.repo, self.token, self.endpoint)
 
     @functools.cached_property
     def headers(self) -> dict[str, str]:
@@ -92,6 +97,8 @@ class HubClient:
         for _ in range(MOST_REDIRECTS):
             sent = self.headers if self.owns(url) else {"user-agent": self.headers["user-agent"]}
             with exchange(method, url, {**sent, **(headers or {})}, body, STALL_SECONDS) as response:
+                if not means_outage(response.status):
+                    self.answered.add(origin(url))
                 moved = response.status in (301, 302, 303, 307, 308) and response.headers["location"]
                 if moved:
                     url = urljoin(url, moved)
@@ -140,8 +147,9 @@ class HubClient:
         code = headers.get("x-error-code")
         said = self.scrub(headers.get("x-error-message") or "")
         detail = f"HTTP {status}: {said.rstrip('.')}" if said else f"HTTP {status}"
-        if status in (408, 429) or status >= 500:
-            raise TransientError(detail, _requested_wait(status, headers))
+        if means_outage(status):
+            raise TransientError(detail, _requested_wait(status, headers), is_outage=True)
+        refuse_over_quota(said, label)
         if code == "GatedRepo":
             raise RefusedError(
                 f"{self.repo} is gated. Accept its terms on its Hub page, then log in with `hf auth login`."
@@ -162,6 +170,34 @@ class HubClient:
         if status == 404:
             raise MissingRepoError(f"{label} is neither a local path nor a Hub repo that your token can see.")
         raise JobError(f"{label}: the Hub answered {detail}.")
+
+    def retrying(
+        self, attempt: Callable[[], Result], label: str, has_worked: Callable[[], bool] | None = None
+    ) -> Result:
+        """Repeats `attempt` after passing failures, and ends in a JobError.
+
+        It waits out an outage only if the server `has_worked`, which by default asks that of the Hub itself.
+        """
+        patience = Patience(label)
+        while True:
+            try:
+                return attempt()
+            except TransientError as error:
+                failure = error
+            except ssl.SSLCertVerificationError as error:
+                raise JobError(
+                    f"Cannot reach {label}: the server's certificate is not trusted ({error.verify_message}). "
+                    "Behind a proxy of your own, name its authority in SSL_CERT_FILE."
+                ) from None
+            except (OSError, HTTPException, ValueError) as error:
+                cause = getattr(error, "strerror", None) or type(error).__name__  # Its text may hold the URL.
+                failure = TransientError(cause, is_outage=not isinstance(error, ValueError))
+            is_known = has_worked() if has_worked else origin(self.endpoint) in self.answered
+            if not patience.wait(str(failure), failure.is_outage and is_known, failure.wait):
+                raise JobError(
+                    f"Cannot reach {label} on the Hub after {patience.spent} ({failure}). Check the connection and "
+                    "run again. To read from the local cache instead, set HF_HUB_OFFLINE=1."
+                )
 
     def scrub(self, text: str) -> str:
         """Text from elsewhere, made fit for a message."""
@@ -189,7 +225,21 @@ class HubClient:
                 except ValueError:
                     raise TransientError("the answer was not JSON") from None
 
-        return retrying(attempt, label)
+        return self.retrying(attempt, label, lambda: origin(url) in self.answered)
+
+
+_answered_on_worker: set[tuple[str, str]] = set()
+
+
+def _on_worker(repo: str, token: str | bool | None, endpoint: str) -> HubClient:
+    """Each task of a cluster brings its own client, so those of one worker share what they have seen."""
+    client = HubClient(repo, token, endpoint)
+    client.answered = _answered_on_worker
+    return client
+
+
+def means_outage(status: int) -> bool:
+    return status in (408, 429) or status >= 500
 
 
 def without_secrets(text: str) -> str:
@@ -205,30 +255,14 @@ def understood(label: str) -> Iterator[None]:
         raise JobError(f"{label}: the Hub's answer was not understood ({error!r}). Check HF_ENDPOINT.") from error
 
 
-def retrying(attempt: Callable[[], Result], label: str) -> Result:
-    """Repeats `attempt` after passing failures, with growing pauses, and ends in a JobError."""
-    for number in range(ATTEMPTS):
-        wait = None
-        try:
-            return attempt()
-        except TransientError as error:
-            cause = str(error)
-            wait = error.wait
-        except ssl.SSLCertVerificationError as error:
-            raise JobError(
-                f"Cannot reach {label}: the server's certificate is not trusted ({error.verify_message}). "
-                "Behind a proxy of your own, name its authority in SSL_CERT_FILE."
-            ) from None
-        except (OSError, HTTPException, ValueError) as error:
-            cause = getattr(error, "strerror", None) or type(error).__name__  # Its text may hold the URL.
-        if wait is None:
-            wait = FIRST_BACKOFF_SECONDS * 2**number * random.uniform(0.5, 1)
-        if number + 1 < ATTEMPTS:
-            time.sleep(wait)
-    raise JobError(
-        f"Cannot reach {label} on the Hub after {ATTEMPTS} attempts ({cause}). Check the connection and run "
-        "again. To read from the local cache instead, set HF_HUB_OFFLINE=1."
-    )
+def refuse_over_quota(said: str, label: str) -> None:
+    """Raises if what the Hub `said` with a refusal is about storage, and not about the token."""
+    if _QUOTA.search(said):
+        raise JobError(
+            f"The account's storage quota on the Hub has no room for {label} ({said.rstrip('.')}). A free account has "
+            "100 GB for all of its private repos. Make the repo public, free some storage or upgrade the plan, "
+            "then run the job again to resume it."
+        )
 
 
 def _requested_wait(status: int, headers: Any) -> float | None:
@@ -237,7 +271,21 @@ def _requested_wait(status: int, headers: Any) -> float | None:
     match = None
     if status == 429:
         match = re.search(r"\br=0;\s*t=(\d+)", headers.get("ratelimit", ""))
-    match = match or re.fullmatch(r"(\d+)", headers.get("retry-after", ""))
-    if not match:
+    retry_after = headers.get("retry-after", "").strip()
+    match = match or re.fullmatch(r"(\d+)", retry_after)
+    if match:
+        return min(float(match[1]), _LONGEST_WAIT_SECONDS)
+    # Its other form is a date: https://www.rfc-editor.org/rfc/rfc9110#name-retry-after.
+    until = _timestamp(retry_after)
+    if until is None:
         return None
-    return min(float(match[1]), _LONGEST_WAIT_SECONDS) + FIRST_BACKOFF_SECONDS
+    now = _timestamp(headers.get("date", "")) or time.time()  # This machine's clock may be wrong.
+    return min(max(0.0, until - now), _LONGEST_WAIT_SECONDS)
+
+
+def _timestamp(date: str) -> float | None:
+    try:
+        moment = parsedate_to_datetime(date)
+    except (ValueError, OverflowError):
+        return None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

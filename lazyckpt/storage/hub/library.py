@@ -1,6 +1,7 @@
 """Calls into huggingface_hub, with what it lacks: timeouts, plain errors, and logs that hold no signature."""
 
 import logging
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,11 +12,13 @@ from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from lazyckpt.errors import JobError, LazyCkptError
-from lazyckpt.storage.hub.client import HubClient, Result, TransientError, retrying, without_secrets
+from lazyckpt.storage.hub.client import HubClient, Result, TransientError, refuse_over_quota, without_secrets
 from lazyckpt.version import __version__
 
 SILENCE_SECONDS = 120.0  # The Hub may think about a commit for a minute.
 _LOGGERS = ("huggingface_hub.utils._http", httpx.__name__)
+# Thousands of these would bury the job's own word of an outage.
+_RETRY_CHATTER = re.compile(r"^Retrying in |thrown while requesting")
 
 _this_thread = threading.local()
 
@@ -40,21 +43,23 @@ def call_once(client: HubClient, label: str, action: Callable[[HfApi], Result]) 
         cause = error.__cause__ if type(error) is RuntimeError and error.__cause__ else error
     # One thread's failure to connect closes the library's session under all the others.
     if isinstance(cause, httpx.RequestError) or "client has been closed" in str(cause):
-        raise TransientError(type(cause).__name__)
+        raise TransientError(type(cause).__name__, is_outage=True)
     if not isinstance(cause, HfHubHTTPError):
+        refuse_over_quota(client.scrub(str(cause)), label)
         raise JobError(f"Cannot write {label}: {client.scrub(str(cause))}")
     status = cause.response.status_code
+    said = client.scrub(cause.server_message or "no reason was given").rstrip(".")
+    refuse_over_quota(said, label)
     if status in (401, 403) and not client.owns(str(cause.response.url)):
         raise TransientError(f"HTTP {status}: the upload address was refused")
     if status in (401, 403, 408, 429) or status >= 500:
         client.raise_for_status(status, cause.response.headers, label)
-    said = client.scrub(cause.server_message or "no reason was given").rstrip(".")
     raise RejectedError(f"The Hub did not accept {label} (HTTP {status}: {said}).", status)
 
 
 def call(client: HubClient, label: str, action: Callable[[HfApi], Result]) -> Result:
     """For an action that is safe to repeat."""
-    return retrying(lambda: call_once(client, label, action), label)
+    return client.retrying(lambda: call_once(client, label, action), label)
 
 
 @contextmanager
@@ -81,4 +86,5 @@ def _scrub(record: logging.LogRecord) -> bool:
     if getattr(_this_thread, "inside", False):
         record.msg = without_secrets(record.getMessage())
         record.args = None
+        return not _RETRY_CHATTER.search(record.msg)
     return True

@@ -1,5 +1,6 @@
 """Reads a Hub repo at one commit: its listing, and byte ranges of its files."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,11 +10,12 @@ from urllib.parse import quote
 from huggingface_hub import constants
 
 from lazyckpt.errors import JobError, RefusedError
-from lazyckpt.storage import system
+from lazyckpt.storage import patience, system
 from lazyckpt.storage.folder import Folder, Result, is_clutter
 from lazyckpt.storage.hub.address import HubAddress
 from lazyckpt.storage.hub.blocks import SMALL_READ, BlockCache
-from lazyckpt.storage.hub.client import CONNECTIONS, Entry, HubClient, TransientError, retrying
+from lazyckpt.storage.hub.client import CONNECTIONS, Entry, HubClient, TransientError
+from lazyckpt.storage.hub.connections import origin
 from lazyckpt.storage.hub.rereading import Rereader, has_room
 from lazyckpt.storage.local import LocalFile
 from lazyckpt.storage.locate import is_index, locate
@@ -73,14 +75,19 @@ class HubFile(ByteSource):
 
     def _download(self, offset: int, buffer: memoryview) -> None:
         try:
-            retrying(lambda: self._request(offset, buffer), self.label)
+            self.client.retrying(lambda: self._request(offset, buffer), self.label, self._has_worked)
         except RefusedError as error:
             if self._was_readable:  # Access ended on the way, so the job should keep what it has written.
                 raise JobError(f"{error} Then run the job again to resume it.") from None
             raise
         self._was_readable = True
 
+    def _has_worked(self) -> bool:
+        """A firewall may pass the Hub and block its downloads, which is no outage."""
+        return self._was_readable or origin(self._location or self.client.endpoint) in self.client.answered
+
     def _request(self, offset: int, buffer: memoryview) -> None:
+        """Always with a range: without one the Hub refuses the largest files, and with one it serves any."""
         location = self._resolve()
         wanted = f"{offset}-{offset + len(buffer) - 1}"
         with self.client.stream("GET", location, {"range": f"bytes={wanted}"}) as response:
@@ -171,10 +178,12 @@ class HubFolder(Folder):
         return self.file(name) if self._prefix + name in self._entries else None
 
     def read_each(self, names: Sequence[str], read: Callable[[ByteSource], Result]) -> list[Result]:
-        pool = ThreadPoolExecutor(2 * CONNECTIONS)
+        stopped = threading.Event()  # Python waits for these threads as it exits.
+        pool = ThreadPoolExecutor(2 * CONNECTIONS, initializer=patience.stop_waiting_when, initargs=(stopped,))
         try:
             return list(pool.map(read, [self.file(name) for name in names]))
         finally:
+            stopped.set()
             pool.shutdown(wait=False, cancel_futures=True)
 
 

@@ -1,4 +1,4 @@
-"""A Hub repo. Files are uploaded one by one and journalled on this machine, then named in one commit."""
+"""A Hub repo. Files are uploaded one by one and journalled on this machine, then published in one step."""
 
 import contextlib
 import dataclasses
@@ -20,17 +20,20 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError, some
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.file_sink import writing_to
-from lazyckpt.storage.hub import library, ordering, scratch, uploads
+from lazyckpt.storage.hub import access, library, ordering, scratch, uploads
 from lazyckpt.storage.hub.address import HubAddress
-from lazyckpt.storage.hub.branch import Branch, refuse_fixed_revision, refuse_unwritable
+from lazyckpt.storage.hub.branch import Branch
 from lazyckpt.storage.hub.card import CARD, with_base_model
-from lazyckpt.storage.hub.client import HubClient, retrying, understood
+from lazyckpt.storage.hub.client import HubClient, understood
+from lazyckpt.storage.hub.commits import Changes, Committer
+from lazyckpt.storage.hub.holding import Holding, HubNotes
+from lazyckpt.storage.hub.publishing import Publisher
 from lazyckpt.storage.hub.reading import CachedFile, HubFile
 from lazyckpt.storage.journal import FileLog, Journal
 from lazyckpt.storage.lock import FolderLock
 from lazyckpt.storage.sink import Receipt, Sink
 from lazyckpt.storage.sizes import MIB, format_size
-from lazyckpt.storage.source import ByteSource, MemorySource
+from lazyckpt.storage.source import ByteSource
 from lazyckpt.storage.store import Ability, Contents, Demand, OccupiedError, Store
 
 _LARGEST_INLINE = 10 * MIB  # The Hub takes smaller text files in the commit itself.
@@ -65,6 +68,8 @@ class HubStore(Store):
         self._branch_name = address.revision or "main"
         prefix = f"{address.path}/" if address.path else ""
         self._channel = uploads.Channel(self._client, self._branch_name, destination.create_pr, prefix)
+        self._committer = Committer(self._client, prefix, self.label)
+        self._holding: Holding | None = None
         self._connections = 1
         self._origin: Mapping[str, str] = {}
         self._inputs: set[tuple[str, str, str]] = set()
@@ -120,37 +125,35 @@ class HubStore(Store):
     def check(self, inputs: Sequence[Path], contents: Contents) -> None:
         if constants.is_offline_mode():
             raise RefusedError(f"Offline mode is on, so {self.label} cannot be written. Unset HF_HUB_OFFLINE.")
+        self._output = contents.sizes.keys()
+        self._refuse_too_large(contents.sizes)
         branch = self._look()
-        repo_exists = branch.head is not None
-        refuse_unwritable(self._client, self.label, repo_exists, self._channel.create_pr)
+        repo_exists = branch.commit is not None
+        access.refuse_unwritable(self._client, self.label, repo_exists, self._channel.create_pr)
         if branch.exists:
-            refuse_fixed_revision(self._client, self._branch_name, self.label)
+            access.refuse_fixed_revision(self._client, self._branch_name, self.label)
         elif (self._channel.create_pr and self._branch_name != "main") or self._branch_name.startswith("refs/"):
             raise RefusedError(f"{self.label}: the repo has no such branch or pull request to add to.")
         # After a commit that may have landed, the model may be our own. `recover` looks.
         if not Journal(FileLog(self._folder)).publishing:
             self._refuse_occupied(branch)
         if self._card and self._card.size <= _LARGEST_INLINE and not self._channel.prefix:
-            self._refuse_bad_card(self._card)
+            access.refuse_bad_card(self._client, self._card, self.label)
+
+    def cautions(self, contents: Contents) -> list[str]:
+        if not constants.is_offline_mode():
+            with contextlib.suppress(RefusedError):  # `check` gives the refusal in its turn.
+                return access.quota_cautions(self._client, sum(contents.sizes.values()), self._private, self.label)
+        return []
 
     def check_access(self, mark: str) -> None:
-        refuse_unwritable(self._client, self.label, True, self._channel.create_pr)
+        access.refuse_unwritable(self._client, self.label, True, self._channel.create_pr)
 
     def claim(self, job: str | None, contents: Contents) -> Journal:
-        sizes = contents.sizes
-        if oversized := [path for path, size in sizes.items() if size > _LARGEST_FILE]:
-            raise RefusedError(f"The Hub takes files of up to 500 GB, and {some(oversized)} is larger.")
         with writing_to(self._folder):
             self._lock = FolderLock(self._folder, self.label)
             self._journal = Journal(FileLog(self._folder))
             shutil.rmtree(self._folder / "xet", ignore_errors=True)
-        needed = self.demand(sizes).disk
-        free = scratch.free_bytes()
-        if needed > free:
-            raise RefusedError(
-                f"Without Xet, shards wait in {scratch.scratch_root()}: that needs {format_size(needed)}, and "
-                f"{format_size(free)} is free. Lower max_shard_size, or point HF_ASSETS_CACHE at another disk."
-            )
         if not are_progress_bars_disabled():  # The library's would tear through the job's own.
             disable_progress_bars()
             self._held.callback(enable_progress_bars)
@@ -158,13 +161,24 @@ class HubStore(Store):
         return self._journal
 
     def holds(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
-        return self.label if self._look().holds([receipt for receipt in receipts if _is_sound(receipt)]) else None
+        branch = self._look()
+        return self.label if branch.exists and all(map(_is_sound, receipts)) and branch.holds(receipts) else None
+
+    def recover(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
+        if not self._channel.create_pr:
+            return self.holds(receipts, contents)
+        notes = HubNotes.read(self._folder)
+        # A pull request that holds the uploads is found again by its number, and may have more to do.
+        if not receipts or not all(map(_is_sound, receipts)) or (notes and notes.pull_request):
+            return None
+        number = self._committer.find_pull_request(Changes(receipts))
+        return self._committer.address_of(number) if number else None
 
     def surviving(self, receipts: Sequence[Receipt], contents: Contents) -> list[Receipt]:
         """Only a repo and branch that may be written can be asked, so this settles those first."""
         if not self._is_own_empty_branch():
             self._refuse_occupied(self._branch)
-        if self._branch.head is None:
+        if self._branch.commit is None:
             self._create_repo()
             receipts = []
         if not self._branch.exists:
@@ -173,6 +187,16 @@ class HubStore(Store):
         unlisted = self._channel.unknown_to_lfs(sound, self.label)
         dropped = {receipt.path for receipt in unlisted if not self._channel.is_in_xet(receipt, self.label)}
         return [receipt for receipt in sound if receipt.path not in dropped]
+
+    def prepare(self, kept: Sequence[Receipt], contents: Contents) -> None:
+        self._holding = holding = Holding(self._committer, self._branch, self._folder, self._journal.job)
+        self._held.callback(holding.stop)
+        self._publisher = Publisher(self._committer, holding, self._branch, self.label, self._channel.create_pr)
+        holding.add(kept)
+
+    def secure(self, receipt: Receipt) -> None:
+        assert self._holding is not None
+        self._holding.add([receipt])
 
     def adopt(self, path: str, source: ByteSource) -> Receipt | None:
         file = _on_hub(source)
@@ -214,10 +238,9 @@ class HubStore(Store):
         message = self._message or f"Convert {self._origin.get('repo', 'a checkpoint')} with lazyckpt"
         self._journal.mark_publishing()
         try:
-            pull_request = self._branch.commit(receipts, message, self._channel.create_pr)
+            return self._publisher.publish(receipts, message)
         except library.RejectedError as error:
             raise self._explain(error, receipts) from None
-        return pull_request or self.label
 
     def release(self, published: bool, keep_progress: bool) -> None:
         self._held.close()
@@ -225,18 +248,31 @@ class HubStore(Store):
             return
         # A journal is kept even after a refusal: it is small, and the cause may be an expired token.
         resumable = not hasattr(self, "_journal") or self._journal.has_progress
-        if resumable and not published:
+        # The next job closes a pull request that it cannot use.
+        has_pull_request = self._holding is not None and self._holding.notes.pull_request is not None
+        if (resumable or has_pull_request) and not published:
             shutil.rmtree(self._folder / "xet", ignore_errors=True)
         else:
             shutil.rmtree(self._folder, ignore_errors=True)
         self._lock.release()
         self._lock = None
 
+    def _refuse_too_large(self, sizes: Mapping[str, int]) -> None:
+        if oversized := [path for path, size in sizes.items() if size > _LARGEST_FILE]:
+            raise RefusedError(f"The Hub takes files of up to 500 GB, and {some(oversized)} is larger.")
+        needed = self.demand(sizes).disk
+        free = scratch.free_bytes()
+        if needed > free:
+            raise RefusedError(
+                f"Without Xet, shards wait in {scratch.scratch_root()}: that needs {format_size(needed)}, and "
+                f"{format_size(free)} is free. Lower max_shard_size, or point HF_ASSETS_CACHE at another disk."
+            )
+
     def _is_own_empty_branch(self) -> bool:
         """A stop between making a new branch and committing to it leaves it as a twin of `main`."""
         if not self._journal.publishing or self._branch_name == "main":
             return False
-        return self._branch.head == self._client.head_of("main")
+        return self._branch.commit == self._client.head_of("main")
 
     def _create_repo(self) -> None:
         repo = self._client.repo
@@ -245,52 +281,28 @@ class HubStore(Store):
         self._refuse_occupied(self._branch)
 
     def _look(self) -> Branch:
-        return Branch(self._client, self._branch_name, self._channel.prefix, self.label)
+        return self._committer.look(self._branch_name)
 
     def _refuse_occupied(self, branch: Branch) -> None:
         if not branch.exists:
             return
         is_source = any(
-            (repo, commit) == (self._client.repo.lower(), branch.head) and path.startswith(self._channel.prefix)
+            (repo, commit) == (self._client.repo.lower(), branch.commit) and path.startswith(self._channel.prefix)
             for repo, commit, path in self._inputs
         )
         # Another branch at the source's commit may be replaced, since `main` still holds the source.
-        sole = is_source and (self._branch_name == "main" or branch.head != self._client.head_of("main"))
+        sole = is_source and (self._branch_name == "main" or branch.commit != self._client.head_of("main"))
         if sole and not self._channel.create_pr:
             raise RefusedError(
                 f"{self.label} is an input of this job. Write to another repo or branch, or open a pull request."
             )
-        if branch.weights and not self._overwrite:
+        if not self._overwrite and (weights := branch.weights(self._output)):
             raise OccupiedError(
-                f"{self.label} already holds a model ({some(branch.weights)}). "
+                f"{self.label} already holds a model ({some(weights)}). "
                 "Pass overwrite=True (--overwrite) to replace it, or name another repo or a new branch."
             )
 
-    def _refuse_bad_card(self, card: ByteSource) -> None:
-        """The Hub checks the card's metadata with the commit, which is too late to find out."""
-        data = card.data if isinstance(card, MemorySource) else card.read(0, card.size)
-        try:
-            body = json.dumps({"content": data.decode(), "repoType": "model"}).encode()
-        except UnicodeDecodeError:
-            raise RefusedError(f"The Hub needs {CARD} as UTF-8, and the source's is not. Mend it first.") from None
-
-        def attempt() -> None:
-            url = f"{self._client.endpoint}/api/validate-yaml"
-            headers = {"content-type": "application/json"}
-            with self._client.stream("POST", url, headers, body) as response, understood(self.label):
-                if response.status == 400:
-                    problems = some(str(item["message"]) for item in json.loads(response.read())["errors"])
-                    raise RefusedError(f"The Hub will not take the metadata of {CARD}: {problems}. Mend it first.")
-                self._client.raise_for_status(response.status, response.headers, self.label)
-
-        retrying(attempt, self.label)
-
     def _explain(self, error: library.RejectedError, receipts: Sequence[Receipt]) -> JobError:
-        if error.status in (409, 412):
-            return JobError(
-                f"{self.label} changed while this job ran, so nothing was committed. "
-                "Look at that change, then run the job again: finished files are not sent twice."
-            )
         if dropped := {receipt.path for receipt in self._channel.unknown_to_lfs(receipts, self.label)}:
             kept = [receipt for receipt in self._journal.receipts() if receipt.path not in dropped]
             self._journal.start(self._journal.job, kept, self._journal.description)

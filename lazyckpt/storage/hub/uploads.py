@@ -8,6 +8,7 @@ import base64
 import contextlib
 import dataclasses
 import io
+import re
 import shutil
 import tempfile
 import threading
@@ -22,8 +23,9 @@ from lazyckpt.errors import JobError, LazyCkptError, RefusedError
 from lazyckpt.storage import system
 from lazyckpt.storage.file_sink import writing_to
 from lazyckpt.storage.hub import library, scratch
-from lazyckpt.storage.hub.client import HubClient, understood
+from lazyckpt.storage.hub.client import HubClient, means_outage, understood
 from lazyckpt.storage.hub.ordering import Reorderer
+from lazyckpt.storage.patience import BrokenStreamError
 from lazyckpt.storage.sink import Receipt, Sink
 from lazyckpt.storage.sizes import KIB, MIB
 
@@ -34,6 +36,10 @@ _TRIM_STEP = 48 * MIB
 _LFS_BATCH = 256
 _LFS_TYPE = "application/vnd.git-lfs+json"
 _FLAG_VALUES = (True, "lfs", "regular")
+_XET = ("xet", "")  # Stands for its servers, whose addresses only its own client sees.
+# Xet's errors are only text.
+_STATUS = re.compile(r"\b([45]\d\d) [A-Z][A-Za-z]+")
+_UNREACHABLE = re.compile(r"error sending request|connect|timed? ?out|network|request middleware", re.IGNORECASE)
 _NO_IGNORE_RULES = "# Every file of the output is wanted.\n"
 
 
@@ -226,6 +232,7 @@ class XetSink(_Upload):
         with self._xet():
             info = self._stream.finish().xet_info
             self._commit.wait_to_finish()
+        self._channel.client.answered.add(_XET)
         fed = self._order.position
         self._order.close()
         del self._stream, self._commit, self._order  # Their buffers must go before the next file's come.
@@ -248,7 +255,10 @@ class XetSink(_Upload):
         only small writes keep the memory bounded.
         """
         with self._xet():
-            packed = self._commit.progress().total_transfer_bytes
+            progress = self._commit.progress()
+            if progress.total_transfer_bytes_completed:
+                self._channel.client.answered.add(_XET)
+            packed = progress.total_transfer_bytes
             if packed != self._packed:
                 self._packed = packed
                 self._unpacked = 0
@@ -266,13 +276,31 @@ class XetSink(_Upload):
         except LazyCkptError:
             raise
         except Exception as error:  # Xet raises plain built-in errors.
-            failure = JobError(
-                f"Cannot upload {self._label}: {self._channel.client.scrub(str(error)).rstrip('.')}. "
-                "Run the job again to resume it; if Xet is blocked here, set HF_HUB_DISABLE_XET=1."
-            )
+            failure = self._explain(self._channel.client.scrub(str(error)).rstrip("."))
             self._order.close(failure)
             self.abort()
             raise failure from None
+
+    def _explain(self, said: str) -> JobError:
+        client = self._channel.client
+        message = (
+            f"Cannot upload {self._label}: {said}. "
+            "Run the job again to resume it; if Xet is blocked here, set HF_HUB_DISABLE_XET=1."
+        )
+        status = _STATUS.search(said)
+        if status and means_outage(int(status[1])):
+            return BrokenStreamError(message, self._label, f"HTTP {status[1]}")
+        if not status and _UNREACHABLE.search(said) and _XET in client.answered:
+            return BrokenStreamError(message, self._label, "no connection")
+        if status and status[1] == "403":
+            try:  # Xet passes on no reason, and the Hub gives its own for refusing a token.
+                client.call(self._channel.token_url, self._label)
+            except JobError as error:
+                return error
+            except RefusedError as error:
+                return JobError(f"{error} Then run the job again to resume it.")
+            message += " The Hub also answers 403 when the account's storage quota is used up."
+        return JobError(message)
 
 
 def _xet_config(connections: int, cache: str) -> Any:

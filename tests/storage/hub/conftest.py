@@ -1,12 +1,40 @@
+import threading
+
 import pytest
 from huggingface_hub import constants
 
-from lazyckpt.storage.hub import client
+from lazyckpt.storage import patience
+from lazyckpt.storage.hub import connections
 from tests.storage.hub.loopback import LoopbackHub
 
 
+class FastClock(patience.Clock):
+    """Sleeping takes no time. Threads that sleep side by side move it on only once."""
+
+    def __init__(self):
+        super().__init__()
+        self.seconds = 0.0
+        self.pauses = []
+        self._seen = threading.local()
+
+    def now(self):
+        self._seen.seconds = self.seconds
+        return self.seconds
+
+    def sleep(self, seconds, stopped):
+        if not stopped.is_set():
+            self.pauses.append(seconds)
+            self.seconds = max(self.seconds, self._seen.seconds + seconds)
+
+
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
+def clock(monkeypatch):
+    monkeypatch.setattr(patience, "clock", FastClock())
+    return patience.clock
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, clock):
     """A loopback Hub that this process, and any it starts, takes for the real one. Xet is off."""
     with LoopbackHub() as hub:
         home = tmp_path / "home"
@@ -24,8 +52,11 @@ def hub(tmp_path, monkeypatch):
         }
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(client, "FIRST_BACKOFF_SECONDS", 0.001)
         yield hub
+    # Each test has a port of its own, so kept connections would pile up.
+    while connections._idle:
+        for connection in connections._idle.popitem()[1]:
+            connection.close()
 
 
 @pytest.fixture(params=["lfs", "xet"])

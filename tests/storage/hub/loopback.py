@@ -61,6 +61,7 @@ class LoopbackHub:
         self.repos, self.renamed, self.requests, self.errors = {}, {}, [], []
         self.grants, self.parts, self.xorbs, self.xet_files = {}, {}, {}, {}
         self.page_size, self.part_size, self.copies_between_repos = 1000, 2**20, True
+        self.account, self.private_quota, self.most_files_in_commit = {}, None, None
         self.bytes_received = self.bytes_sent = 0
         self.lock, self.stopping = threading.RLock(), threading.Event()
         self._faults = []

@@ -24,6 +24,14 @@ class Blob:
 
 
 @dataclass
+class PullRequest:
+    title: str
+    target: str
+    base: str
+    status: str = "open"
+
+
+@dataclass
 class Repo:
     private: bool = False
     gated: bool = False
@@ -31,6 +39,8 @@ class Repo:
     """Each commit's files, by path."""
     branches: dict = field(default_factory=dict)
     tags: dict = field(default_factory=dict)
+    pull_requests: dict = field(default_factory=dict)
+    takes_pull_requests: bool = True
     messages: list = field(default_factory=list)
     objects: dict = field(default_factory=dict)
     """Large files by SHA-256, committed or not."""

@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass, field
 
 from tests.storage.hub import xet_store
-from tests.storage.hub.repos import Blob, Repo, is_large
+from tests.storage.hub.repos import Blob, PullRequest, Repo, is_large
 
 TOKEN, READ_TOKEN, XET_TOKEN = "loopback-write-secret", "loopback-read-secret", "loopback-xet-secret"
 SIGNATURE = "signed-secret"
@@ -96,7 +96,7 @@ def whoami(hub, request):
     if request.token not in (TOKEN, READ_TOKEN):
         raise Refusal(401, "Invalid credentials in Authorization header")
     role = "write" if request.token == TOKEN else "read"
-    return Answer(body={"name": USER, "orgs": [], "auth": {"accessToken": {"role": role}}})
+    return Answer(body={"name": USER, "orgs": [], "auth": {"accessToken": {"role": role}}} | hub.account)
 
 
 @route(HUB, "GET", f"{_API}/auth-check/write")
@@ -137,7 +137,9 @@ def info(hub, request, name, revision):
 def refs(hub, request, name):
     repo = _repo(hub, request, name)
     branches, tags = ([{"name": name} for name in names] for names in (repo.branches, repo.tags))
-    return Answer(body={"branches": branches, "tags": tags, "converts": []})
+    pulls = [{"ref": ref, "targetCommit": head} for ref, head in repo.branches.items() if ref.startswith("refs/pr/")]
+    asked = {"pullRequests": pulls} if "include_prs" in request.query else {}
+    return Answer(body={"branches": branches, "tags": tags, "converts": [], **asked})
 
 
 @route(HUB, "POST DELETE", f"{_API}/branch/([^/]+)")
@@ -190,6 +192,8 @@ def download(hub, request):
     blob, signed_range = _granted(hub, request)
     if signed_range not in (None, request.headers.get("range")):
         raise Refusal(403, "Signed for another range")
+    if blob.size > 50 * 10**9 and "range" not in request.headers:
+        return Answer(400)
     return _content(request, blob, {})
 
 
@@ -211,6 +215,7 @@ def preupload(hub, request, name, revision):
 @route(HUB, "POST", rf"/{_REPO}\.git/info/lfs/objects/batch")
 def lfs_batch(hub, request, name):
     repo, objects = _repo(hub, request, name), request.json()["objects"]
+    _refuse_over_quota(hub, repo)
     for item in (item for item in objects if item["oid"] not in repo.objects):
         oid, count = item["oid"], -(-item["size"] // hub.part_size)
         upload = {"href": _sign(hub, f"/parts/{oid}/0", (repo, item["size"]))}
@@ -222,6 +227,12 @@ def lfs_batch(hub, request, name):
             }
         item["actions"] = {"upload": upload, "verify": {"href": f"{hub.url}/{name}.git/info/lfs/objects/verify"}}
     return Answer(body={"transfer": "basic", "objects": objects})
+
+
+def _refuse_over_quota(hub, repo):
+    used = sum(blob.size for blob in repo.objects.values())
+    if repo.private and hub.private_quota is not None and used > hub.private_quota:
+        raise Refusal(403, "Private repository storage limit reached, please upgrade your plan")
 
 
 def _store(hub, repo, sha256, size, pieces):
@@ -263,12 +274,17 @@ def duplicate(hub, request, name):
 
 @route(HUB, "POST", f"{_API}/commit/([^/]+)")
 def commit(hub, request, name, revision):
-    repo = _repo(hub, request, name, write=True)
-    head = _commit(repo, revision)
-    files = dict(repo.commits[head])
+    repo = _repo(hub, request, name, write=not revision.startswith("refs/pr/"))
     header, *lines = map(json.loads, request.body.splitlines())
-    if header["value"].get("parentCommit", head) != head:
+    head = _commit(repo, revision)
+    parent = header["value"].get("parentCommit", head)
+    if "create_pr" in request.query and not repo.takes_pull_requests:
+        raise Refusal(403, "Discussions are disabled for this repo")
+    if parent != head and "create_pr" not in request.query:
         raise Refusal(412, "A commit has happened since")
+    if len(lines) > (hub.most_files_in_commit or len(lines)):
+        raise Refusal(413, "Too many files in one commit")
+    files = dict(repo.commits[parent])
     for line in lines:
         kind, value = line["key"], line["value"]
         if kind == "file":
@@ -282,15 +298,63 @@ def commit(hub, request, name, revision):
             raise Refusal(404, "A file with this name doesn't exist", "EntryNotFound")
     number = "create_pr" in request.query and 1 + sum(branch.startswith("refs/pr/") for branch in repo.branches)
     new = repo.commit(f"refs/pr/{number}" if number else revision, files, header["value"]["summary"])
+    if number:
+        repo.pull_requests[number] = PullRequest(header["value"]["summary"], revision, parent)
     pull_request = f"{hub.url}/{name}/discussions/{number}" if number else None
     return Answer(
         body={"commitUrl": f"{hub.url}/{name}/commit/{new}", "commitOid": new, "pullRequestUrl": pull_request}
     )
 
 
+def _pull_request(repo, number):
+    if int(number) not in repo.pull_requests:
+        raise Refusal(404, "No such discussion")
+    return repo.pull_requests[int(number)]
+
+
+def _event(kind, **data):
+    return {"id": "1", "type": kind, "createdAt": "2026-01-01T00:00:00.000Z", "data": data}
+
+
+@route(HUB, "GET", rf"{_API}/discussions/(\d+)")
+def discussion(hub, request, name, number):
+    return Answer(body={"status": _pull_request(_repo(hub, request, name), number).status})
+
+
+@route(HUB, "POST", rf"{_API}/discussions/(\d+)/(title|status)")
+def edit_discussion(hub, request, name, number, what):
+    pull_request = _pull_request(_repo(hub, request, name), number)
+    value = request.json()[what]
+    setattr(pull_request, what, value)
+    title = _event("title-change", **{"from": "", "to": value})
+    return Answer(body={"newTitle": title, "newStatus": _event("status-change", status=value)})
+
+
+@route(HUB, "POST", rf"{_API}/discussions/(\d+)/merge")
+def merge(hub, request, name, number):
+    """As Git merges files that it cannot join line by line."""
+    repo = _repo(hub, request, name, write=True)
+    pull_request = _pull_request(repo, number)
+    if pull_request.status != "open":
+        raise Refusal(400, "The pull request is not open")
+    revisions = pull_request.base, pull_request.target, f"refs/pr/{number}"
+    base, ours, theirs = (repo.commits[repo.resolve(revision)] for revision in revisions)
+    files = {}
+    for path in {*ours, *theirs}:
+        old, left, right = (tree[path].sha256 if path in tree else None for tree in (base, ours, theirs))
+        if len({old, left, right}) == 3:
+            raise Refusal(400, "There are merge conflicts")
+        if blob := (ours if right == old else theirs).get(path):
+            files[path] = blob
+    repo.commit(pull_request.target, files, pull_request.title)
+    pull_request.status = "merged"
+    return Answer()
+
+
 @route(HUB, "GET", f"{_API}/xet-write-token/([^/]+)")
 def xet_token(hub, request, name, revision):
     repo = _repo(hub, request, name, write=True)
+    _refuse_over_quota(hub, repo)
     _commit(repo, "main" if "create_pr" in request.query else revision)  # For those, the library sends "None".
     token, expiry = f"{XET_TOKEN}:{name}", int(time.time()) + 3600
     headers = {"x-xet-cas-url": hub.cdn, "x-xet-access-token": token, "x-xet-token-expiration": expiry}

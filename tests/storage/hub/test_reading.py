@@ -111,19 +111,11 @@ def test_passing_faults_end_in_the_right_bytes(hub, tmp_path, monkeypatch, route
     assert hub.next_fault(route) is None
 
 
-@pytest.mark.parametrize("headers", [{"retry-after": "7"}, {"ratelimit": '"resolvers";r=0;t=7'}])
-def test_a_rate_limit_is_waited_out(hub, source, monkeypatch, headers):
-    waits = []
-    monkeypatch.setattr(client.time, "sleep", waits.append)
-    hub.fail("resolve", Answer(429, headers=headers))
-    assert len(Checkpoint.open("org/model")) and [int(wait) for wait in waits] == [7]
-
-
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (500, "after 8 attempts.*HTTP 500"),
-        ("short", "too short"),
+        (500, r"after 3\d minutes.*HTTP 500"),
+        ("short", "after 8 attempts.*too short"),
         (403, "refused"),
         ("ignore-range", "ignored the range"),
         (Answer(206, b"x" * 512, {"content-range": "bytes 0-511/999"}), "ignored the range"),

@@ -62,7 +62,7 @@ def test_the_card_keeps_its_licence_and_gains_its_base(hub, source):
         (None, b"---\nbase_model: a/b\n---\n"),
         (b"Text\n---\nmore", b"---\nbase_model: a/b\n---\nText\n---\nmore"),
         (b"---\n---\nText", b"---\nbase_model: a/b\n---\nText"),
-        (b"\xef\xbb\xbf---\r\nlicense: mit\r\n---\r\nText", b"---\nlicense: mit\nbase_model: a/b\n---\nText"),
+        (b"\xef\xbb\xbf---\r\na: b\r\n---\r\nText", b"\xef\xbb\xbf---\r\na: b\r\nbase_model: a/b\r\n---\r\nText"),
         (b"---\n[broken\n---\nText", b"---\n[broken\n---\nText"),
     ],
 )
@@ -71,8 +71,34 @@ def test_odd_cards(card, expected):
     assert result.read(0, result.size) == expected
 
 
+KEPT = "# Legal: keep\nlanguage:\n- no\nversion: 1.10  # ünï\nid: 0123\ntime: 12:30\nx: &x [*x]\ny:\n  base_model: z\n"
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (KEPT, f"{KEPT}base_model: a/b\n"),
+        (f"base_model: old  # why\n{KEPT}", f"base_model: a/b  # why\n{KEPT}"),
+        (f"base_model:\n- one\n- two\n\n{KEPT}", f"base_model: a/b\n\n{KEPT}"),
+        (f"'base_model': [one,\n  two]\nbase_model_relation: merge\n{KEPT}", f"base_model: a/b\n{KEPT}"),
+        (f"{KEPT}base_model_relation: merge\n", f"{KEPT}base_model: a/b\n"),
+        (f"base_model: >\n  old\n\n{KEPT}", f"base_model: a/b\n\n{KEPT}"),
+        (f"base_model:\n{KEPT}", f"base_model: a/b\n{KEPT}"),
+        ("a: &a old\nbase_model: *a\n", "a: &a old\nbase_model: a/b\n"),
+        ("base_model: &a old\nb: *a\n", "base_model: &a old\nb: *a\n"),
+        ("  a: no\n", "  a: no\n  base_model: a/b\n"),
+        ("# only this\n", "# only this\nbase_model: a/b\n"),
+        ("{}\n", "{base_model: a/b}\n"),
+        ('{"base_model_relation": "merge", "a": no}\n', '{base_model: a/b,  "a": no}\n'),
+    ],
+)
+def test_only_the_lines_about_the_base_model_change(before, after):
+    result = with_base_model(MemorySource(f"---\n{before}---\nText".encode()), "a/b")
+    assert result.read(0, result.size).decode() == f"---\n{after}---\nText"
+
+
 def test_a_model_is_replaced_only_when_asked_and_leaves_nothing_stale(hub, source, tmp_path):
-    stale = {"pytorch_model.bin": b"1", "draft/model.safetensors": b"2", "hf_quant_config.json": b"{}"}
+    stale = {"pytorch_model.bin": b"1", "additional_chat_templates/a.jinja": b"2", "hf_quant_config.json": b"{}"}
     stale |= dict.fromkeys(["tokenizer.json", "generation_config.json", "chat_template.jinja", "merges.txt"], b"{}")
     head = hub.add("me/out", OLD | stale | {".gitignore": b"*.json\n*.safetensors"})
     with pytest.raises(RefusedError, match=r"already holds a model.*overwrite"):
@@ -233,8 +259,7 @@ def test_uploads_dropped_before_the_commit_are_sent_again(hub, source, transfer,
 
 def test_an_unconfirmed_pull_request_is_not_opened_twice(hub, source):
     hub.fail("commit", "lost")
-    with pytest.raises(JobError, match="did not confirm"):
-        convert("hf://me/out", create_pr=True)
+    assert convert("hf://me/out", create_pr=True).destination == f"{hub.url}/me/out/discussions/1"
     assert len(hub.seen("commit")) == 1
 
 

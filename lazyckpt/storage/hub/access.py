@@ -1,0 +1,103 @@
+"""What can be asked of the Hub before any work: may this token write there, and will the output be taken?"""
+
+import json
+
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.storage.hub.card import CARD
+from lazyckpt.storage.hub.client import HubClient, MissingRepoError, understood
+from lazyckpt.storage.sizes import format_size
+from lazyckpt.storage.source import ByteSource, MemorySource
+
+FREE_PRIVATE_BYTES = 100 * 10**9
+"""See https://huggingface.co/docs/hub/storage-limits."""
+
+
+def refuse_unwritable(client: HubClient, label: str, repo_exists: bool, create_pr: bool) -> None:
+    if "authorization" not in client.headers:
+        raise RefusedError(f"Writing to {label} needs a token. Log in with `hf auth login`, or set HF_TOKEN.")
+    if repo_exists and not create_pr:
+        client.retrying(lambda: _ask_for_write_access(client, label), label)
+    else:
+        _refuse_weak_token(client, label, repo_exists)
+
+
+def _ask_for_write_access(client: HubClient, label: str) -> None:
+    with client.stream("GET", f"{client.api}/auth-check/write") as response:
+        if response.status == 403:
+            raise RefusedError(
+                f"Your token may not write to {label}. Use one with write access, "
+                "or open a pull request with create_pr (--create-pr)."
+            )
+        client.raise_for_status(response.status, response.headers, label)
+
+
+def _refuse_weak_token(client: HubClient, label: str, repo_exists: bool) -> None:
+    """For a new repo or a pull request, where there is no access to ask about yet."""
+    with understood(label):
+        user = client.call(f"{client.endpoint}/api/whoami-v2", label)
+        role = user.get("auth", {}).get("accessToken", {}).get("role")
+        own = {user["name"].lower(), *(organisation["name"].lower() for organisation in user.get("orgs", ()))}
+    if role == "read":
+        raise RefusedError(f"Your token is read-only, so it may not write to {label}. Use one with write access.")
+    # A fine-grained token need not list its organisations; creating the repo settles that, still before any work.
+    if not repo_exists and role != "fineGrained" and client.repo.partition("/")[0].lower() not in own:
+        raise RefusedError(
+            f"{label} does not exist, and your token can create repos only under {', '.join(sorted(own))}."
+        )
+
+
+def refuse_fixed_revision(client: HubClient, name: str, label: str) -> None:
+    """A tag or a commit can be read like a branch, but committing to it would fail only at the very end."""
+    if name == "main" or name.startswith("refs/pr/"):
+        return
+    with understood(label):
+        branches = [branch["name"] for branch in client.call(f"{client.api}/refs", label)["branches"]]
+    if name not in branches:
+        raise RefusedError(f"{label}: {name} is a tag or a commit, which cannot change. Name a branch.")
+
+
+def refuse_bad_card(client: HubClient, card: ByteSource, label: str) -> None:
+    """The Hub checks the card's metadata with the commit, which is too late to find out."""
+    data = card.data if isinstance(card, MemorySource) else card.read(0, card.size)
+    try:
+        body = json.dumps({"content": data.decode(), "repoType": "model"}).encode()
+    except UnicodeDecodeError:
+        raise RefusedError(f"The Hub needs {CARD} as UTF-8, and the source's is not. Mend it first.") from None
+
+    def attempt() -> None:
+        url = f"{client.endpoint}/api/validate-yaml"
+        headers = {"content-type": "application/json"}
+        with client.stream("POST", url, headers, body) as response, understood(label):
+            if response.status == 400:
+                problems = some(str(item["message"]) for item in json.loads(response.read())["errors"])
+                raise RefusedError(f"The Hub will not take the metadata of {CARD}: {problems}. Mend it first.")
+            client.raise_for_status(response.status, response.headers, label)
+
+    client.retrying(attempt, label)
+
+
+def quota_cautions(client: HubClient, size: int, private_if_new: bool, label: str) -> list[str]:
+    """A warning if `size` bytes would go to a private repo of an owner who is not known to pay for so many."""
+    if size <= FREE_PRIVATE_BYTES:
+        return []
+    with understood(label):
+        try:
+            is_private = client.call(client.api, label)["private"]
+            remedy = "make the repo public"
+        except MissingRepoError:
+            is_private = private_if_new
+            remedy = "pass private=False (--no-private)"
+        if not is_private or _has_paid_plan(client, label):
+            return []
+    return [
+        f"{label} is private and will take {format_size(size)}, but a free account has "
+        f"{format_size(FREE_PRIVATE_BYTES)} for all of its private repos. Unless the owner's plan has room, "
+        f"the Hub will stop the upload on the way: {remedy}."
+    ]
+
+
+def _has_paid_plan(client: HubClient, label: str) -> bool:
+    owner = client.repo.partition("/")[0].lower()
+    user = client.call(f"{client.endpoint}/api/whoami-v2", label)
+    accounts = [account for account in (user, *user.get("orgs", ())) if account["name"].lower() == owner]
+    return any(account.get("isPro") or account.get("isEnterprise") or account.get("plan") for account in accounts)

@@ -1,0 +1,118 @@
+"""The one step in which an output replaces the model on a branch, while others may be working on it too."""
+
+from collections.abc import Collection, Sequence
+
+from lazyckpt.errors import JobError, LazyCkptError, RefusedError, some
+from lazyckpt.storage.hub import commits, library
+from lazyckpt.storage.hub.branch import Branch, Tree, is_paperwork
+from lazyckpt.storage.hub.commits import Changes, Committer, pull_request_ref
+from lazyckpt.storage.hub.holding import Holding
+from lazyckpt.storage.sink import Receipt
+from lazyckpt.storage.store import SupersededError
+
+_MOST_ROUNDS = 10
+
+
+class Publisher:
+    """`branch` is the destination as this run found it."""
+
+    def __init__(self, committer: Committer, holding: Holding, branch: Branch, label: str, create_pr: bool) -> None:
+        self._committer = committer
+        self._holding = holding
+        self._branch = branch
+        self._label = label
+        self._create_pr = create_pr
+
+    def publish(self, receipts: Sequence[Receipt], message: str) -> str:
+        """Returns where the output is. Commits by others stop it only if they touch the model."""
+        self._holding.stop()
+        output = {receipt.path for receipt in receipts}
+        for _ in range(_MOST_ROUNDS):
+            self._catch_up(output)
+            try:
+                return self._attempt(receipts, output, message)
+            except library.RejectedError:
+                if not self._branch.exists or self._committer.look(self._branch.name).commit == self._branch.commit:
+                    raise
+        raise JobError(
+            f"{self._label} got a new commit each time that this job tried its own. "
+            "Run the job again when it is quiet: finished files are not sent twice."
+        )
+
+    def _catch_up(self, output: Collection[str]) -> None:
+        """Takes in what others have committed since the job began."""
+        before = self._branch
+        now = self._committer.look(before.name)
+        if now.exists and not before.exists and now.commit != before.commit:
+            raise self._changed("it has been created")
+        self._branch = now
+        if not now.exists:
+            return
+        if changed := now.changes_since(before):
+            of_the_model = {*output, *before.model_files(output), *now.model_files(output)}
+            if clashes := sorted(path for path in changed & of_the_model if not is_paperwork(path)):
+                raise self._changed(some(clashes))
+        edited = now.changes_since(self._first_seen(before)).intersection(output)
+        if superseded := sorted(filter(is_paperwork, edited)):
+            raise SupersededError(superseded)
+
+    def _first_seen(self, otherwise: Tree) -> Tree:
+        """The branch as the job's first run found it."""
+        commit = self._holding.notes.began_at
+        if commit is None:
+            return otherwise
+        if commit == self._branch.commit:
+            return self._branch
+        try:
+            return self._committer.tree_at(commit)
+        except RefusedError:  # The history has been squashed.
+            return otherwise
+
+    def _attempt(self, receipts: Sequence[Receipt], output: Collection[str], message: str) -> str:
+        branch = self._branch
+        changes = Changes(receipts, branch.stale(output))
+        # The Hub cannot merge one pull request into another.
+        is_too_large = changes.size > commits.MOST_FILES and not branch.name.startswith("refs/")
+        is_half_offered = self._create_pr and self._holding.notes.pull_request is not None
+        if (is_too_large or is_half_offered) and (number := self._holding.complete(receipts, branch)):
+            return self._release(number, message)
+        location = self._commit_whole(changes, message)
+        self._holding.close()
+        return location
+
+    def _release(self, number: int, message: str) -> str:
+        """Publishes a pull request that holds the whole output."""
+        committer = self._committer
+        if not self._branch.exists:
+            head = committer.look(pull_request_ref(number)).commit
+            committer.create_branch(self._branch.name, head)
+            if committer.look(self._branch.name).commit != head:
+                raise self._changed("it has been created")
+            self._holding.close()
+            return self._label
+        committer.offer(number, message)
+        if self._create_pr:
+            return committer.address_of(number)
+        committer.merge(number)
+        return self._label
+
+    def _commit_whole(self, changes: Changes, message: str) -> str:
+        committer = self._committer
+        branch = self._branch
+        if self._create_pr:
+            return committer.address_of(committer.open_pull_request(changes, branch.name, branch.commit, message))
+        if not branch.exists:
+            committer.create_branch(branch.name, branch.commit)
+        try:
+            committer.commit(changes, branch.name, branch.commit, message)
+        except LazyCkptError:
+            if not branch.exists:  # Under its new name, it would pass off the model of `main` as the output.
+                committer.delete_branch_at(branch.name, branch.commit)
+            raise
+        return self._label
+
+    def _changed(self, what: str) -> JobError:
+        return JobError(
+            f"{self._label} changed while this job ran ({what}), so nothing was committed to it. "
+            "Look at that change, then run the job again: finished files are not sent twice."
+        )
