@@ -8,21 +8,25 @@ from lazyckpt.errors import JobError, LazyCkptError, LazyCkptWarning, RefusedErr
 from lazyckpt.version import __version__
 
 if TYPE_CHECKING:
+    from lazyckpt.calibration import Calibration
     from lazyckpt.checkpoint import Checkpoint, verify_checksums
     from lazyckpt.comparison import Comparison
     from lazyckpt.description import Description
     from lazyckpt.engine.audit import Audit
     from lazyckpt.engine.report import Plan, Report
+    from lazyckpt.evaluation import Evaluation
     from lazyckpt.loaders.check import Check
     from lazyckpt.storage.ceiling import process_limits
     from lazyckpt.tensor import LazyTensor
 
 __all__ = [
     "Audit",
+    "Calibration",
     "Check",
     "Checkpoint",
     "Comparison",
     "Description",
+    "Evaluation",
     "JobError",
     "LazyCkptError",
     "LazyCkptWarning",
@@ -40,10 +44,12 @@ __all__ = [
 # Loaded on first use, so that the command can set itself up before NumPy starts.
 _HOMES = {
     "Audit": "engine.audit",
+    "Calibration": "calibration",
     "Check": "loaders.check",
     "Checkpoint": "checkpoint",
     "Comparison": "comparison",
     "Description": "description",
+    "Evaluation": "evaluation",
     "LazyTensor": "tensor",
     "Plan": "engine.report",
     "Report": "engine.report",

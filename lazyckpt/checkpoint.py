@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias, Unpack
 
+from lazyckpt.calibration import Calibration, understood
 from lazyckpt.comparison import USUAL_COSINE, Comparison, compare
 from lazyckpt.containers import read_model
 from lazyckpt.containers.weight_sets import adapter_file
@@ -17,14 +18,17 @@ from lazyckpt.engine.job import Job
 from lazyckpt.engine.options import RunOptions, SaveOptions, lists_options, with_defaults
 from lazyckpt.engine.report import Plan, Report
 from lazyckpt.errors import LazyCkptWarning, RefusedError
+from lazyckpt.evaluation import Evaluation, evaluate
 from lazyckpt.graph.collector import collector_paused
+from lazyckpt.inference import Data
 from lazyckpt.loaders.check import Check
 from lazyckpt.model import Model
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.locate import locate
 from lazyckpt.storage.sizes import format_size
 from lazyckpt.tensor import LazyTensor
-from lazyckpt.transforms import dequantize, edits, map_rows, quantize, rename
+from lazyckpt.transforms import calibrate, dequantize, edits, map_rows, quantize, rename
+from lazyckpt.transforms.methods import Accuracy, Calibrated
 from lazyckpt.transforms.patterns import Patterns
 
 Location: TypeAlias = str | os.PathLike[str]
@@ -77,23 +81,50 @@ class Checkpoint(Mapping[str, LazyTensor]):
         include: Patterns = None,
         exclude: Patterns = None,
         target: str | None = None,
+        method: str | None = None,
+        calibration: "Calibration | Data | None" = None,
+        activations: bool = False,
+        samples: int | None = None,
+        length: int | None = None,
         **options: Any,
     ) -> "Checkpoint":
         """Encodes the linear weights, or those that `include` names, and updates the config.
 
         With a `target`, `"vllm"` or `"transformers"`, it writes for that loader, and refuses what that would misread.
+        `method` is `"nearest"`, `"search"` (the default given a `calibration`) or `"gptq"`. The calibration is data,
+        as for `calibrate`, or what that gives or saves. `activations` adds nvfp4's input scales.
         """
-        return self._then(quantize.quantize(self._model, format, include, exclude, options, fake=False, target=target))
+        accuracy = Accuracy(method, understood(calibration, self._model_of), activations, samples, length)
+        return self._then(quantize.quantize(self._model, format, include, exclude, options, False, target, accuracy))
 
     def dequantize(self, dtype: Any = None, *, include: Patterns = None, exclude: Patterns = None) -> "Checkpoint":
         """Detects each weight's format and decodes it, to the model's own dtype unless one is given."""
         return self._then(dequantize.dequantize(self._model, dtype, include, exclude))
 
     def fake_quantize(
-        self, format: str, *, include: Patterns = None, exclude: Patterns = None, **options: Any
+        self,
+        format: str,
+        *,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        method: str | None = None,
+        calibration: "Calibration | Data | None" = None,
+        samples: int | None = None,
+        length: int | None = None,
+        **options: Any,
     ) -> "Checkpoint":
         """Encodes and decodes again, keeping names and dtypes."""
-        return self._then(quantize.quantize(self._model, format, include, exclude, options, fake=True))
+        accuracy = Accuracy(method, understood(calibration, self._model_of), samples=samples, length=length)
+        return self._then(quantize.quantize(self._model, format, include, exclude, options, True, None, accuracy))
+
+    def calibrate(self, data: Data, *, samples: int | None = None, length: int | None = None) -> Calibration:
+        """Each matrix's input statistics on `data`: a file of text, chats or token ids, a list of them, or "builtin".
+
+        Of text it takes `samples` sequences (64) of up to `length` tokens (512). Nothing runs until they are needed.
+        """
+        work = calibrate.calibration_work(self._model, data, samples, length)
+        model = calibrate.as_model(self._model, work)
+        return Calibration(Calibrated(work.statistics, model, work.tokens.sequences), Checkpoint(model, self._token))
 
     def lora_merge(
         self,
@@ -205,6 +236,22 @@ class Checkpoint(Mapping[str, LazyTensor]):
         options = with_defaults(RunOptions, options, "verify")
         limits = run_limits(options)
         return compare(self._model, self._model_of(reference), min_cosine, max_error, limits, options["progress"])
+
+    @lists_options(RunOptions)
+    def evaluate(
+        self,
+        reference: "Checkpoint | Location",
+        data: Data,
+        *,
+        samples: int | None = None,
+        length: int | None = None,
+        device: str = "auto",
+        **options: Unpack[RunOptions],
+    ) -> Evaluation:
+        """Runs both models on `data`, one layer at a time, and compares their predictions. See `calibrate`."""
+        options = with_defaults(RunOptions, options, "evaluate")
+        limits = replace(run_limits(options), device=str(device).strip().lower())
+        return evaluate(self._model, self._model_of(reference), data, samples, length, limits, options["progress"])
 
     def __getitem__(self, key: str) -> LazyTensor:
         node = self._model.find(key) if isinstance(key, str) else None

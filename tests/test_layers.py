@@ -16,8 +16,9 @@ KERNELS = Path(lazyckpt_kernels.__file__).parent
 LAYERS = [
     {"__main__"},
     {"cli"},
-    {"__init__", "checkpoint", "tensor", "comparison", "description"},
+    {"__init__", "checkpoint", "tensor", "comparison", "description", "calibration", "evaluation"},
     {"transforms"},
+    {"inference"},
     {"engine"},
     {"loaders"},
     {"containers"},

@@ -55,6 +55,8 @@ class Architecture:
     """Whether transformers holds its experts as `[experts, in, out]`."""
     tells_peft_inputs_first: bool = False
     """Whether its code says so, which PEFT goes by."""
+    runs_every_expert: bool = False
+    """Whether transformers gives every token to every expert, as zeros where it was not chosen."""
     interleaves_gate_and_up: bool = False
     """Whether the outputs of a fused `gate_up_proj` alternate, rather than form two halves."""
     packs_whole_stacks: bool = False

@@ -20,6 +20,7 @@ _GPT_OSS = replace(
 _LLAMA4 = Architecture(
     experts=ExpertLayout(transposed=True, methods=("compressed-tensors", "bitsandbytes")),
     stacks_inputs_first=True,
+    runs_every_expert=True,
 )
 _GEMMA2_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 

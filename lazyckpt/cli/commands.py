@@ -10,7 +10,7 @@ from typing import Any
 import lazyckpt
 from lazyckpt.cli.options import add_option_flags, given_options
 from lazyckpt.cli.printing import print_result, saying_what_happens
-from lazyckpt.cli.steps import add_step_flags, apply_steps
+from lazyckpt.cli.steps import AMOUNT_OF_DATA, DATA_HELP, add_step_flags, apply_steps
 
 DONE = 0
 FAILED = 1
@@ -146,7 +146,60 @@ class Verify(Command):
         return DONE if result.ok else FAILED
 
 
-COMMANDS = (Convert(), Inspect(), CheckLoading(), Verify())
+class Calibrate(Command):
+    name = "calibrate"
+    summary = "run the model on some text, and save what quantize needs to choose better scales"
+    usage = "SRC OUT --data DATA [options]"
+    epilog = """\
+example:
+  lazyckpt calibrate org/model importance.safetensors --data chats.jsonl
+  lazyckpt convert org/model out --quantize int4 --calibration importance.safetensors"""
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("destination", metavar="OUT", help="a .safetensors file")
+        parser.add_argument("--dry-run", action="store_true", help="print the plan, and write nothing")
+        parser.add_argument("--overwrite", action="store_true", help="replace OUT, once the new one is whole")
+        _add_data_flags(parser)
+
+    def run(self, arguments: Namespace) -> int:
+        options = given_options(arguments, lazyckpt.SaveOptions)
+        with saying_what_happens():
+            source = _open_source(arguments)
+            calibration = source.calibrate(arguments.data, samples=arguments.samples, length=arguments.length)
+            action = calibration.explain if arguments.dry_run else calibration.save
+            result = action(arguments.destination, **options)
+        print_result(result, arguments.json)
+        return DONE
+
+
+class Evaluate(Command):
+    name = "evaluate"
+    summary = "measure how far a model's predictions are from a reference's, one layer at a time"
+    usage = "SRC REFERENCE --data DATA [options]"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("reference", metavar="REFERENCE", help="the checkpoint that SRC was made from")
+        _add_data_flags(parser)
+
+    def run(self, arguments: Namespace) -> int:
+        options = given_options(arguments, lazyckpt.RunOptions)
+        options |= {name: getattr(arguments, name) for name in ("samples", "length", "device")}
+        with saying_what_happens():
+            result = _open_source(arguments).evaluate(arguments.reference, arguments.data, **options)
+        print_result(result, arguments.json)
+        return DONE
+
+
+COMMANDS = (Convert(), Inspect(), CheckLoading(), Verify(), Calibrate(), Evaluate())
+
+
+def _add_data_flags(parser: ArgumentParser) -> None:
+    """Those of a command that runs the model."""
+    parser.add_argument("--data", required=True, metavar="DATA", help=DATA_HELP)
+    for option in AMOUNT_OF_DATA:
+        parser.add_argument(option.flag, type=option.convert, metavar=option.placeholder, help=option.summary)
+    parser.add_argument("--device", default="auto", metavar="DEVICE", help="auto, cpu, cuda or cuda:1 (default: auto)")
+    add_option_flags(parser, lazyckpt.RunOptions)
 
 
 def _source_options(arguments: Namespace) -> dict[str, Any]:

@@ -60,6 +60,17 @@ _FORMAT_OPTIONS = (
     OptionFlag("--block-size", "block_size", "N[xM]", "fp8-block, nf4: the size of a block", _block_size),
     OptionFlag("--double-quant", "double_quant", None, "nf4: quantize the scales too"),
 )
+DATA_HELP = "a text file, JSON Lines with text or messages, a JSON list of lists of token ids, or builtin"
+AMOUNT_OF_DATA = (
+    OptionFlag("--samples", "samples", "N", "how many sequences of the data to use (default: 64)", int),
+    OptionFlag("--length", "length", "N", "the most tokens in each (default: 512)", int),
+)
+_ACCURACY = (
+    OptionFlag("--method", "method", "METHOD", "nearest, search (the default given a calibration) or gptq"),
+    OptionFlag("--calibration", "calibration", "DATA", f"{DATA_HELP}; or a file from calibrate"),
+    *AMOUNT_OF_DATA,
+)
+_ACTIVATIONS = OptionFlag("--activations", "activations", None, "nvfp4: also write input scales, for W4A4")
 _TARGET = OptionFlag("--target", "target", "LOADER", "write for vllm or transformers, and refuse what it would misread")
 _LORA_OPTIONS = (
     OptionFlag("--lora-strength", "strength", "X", "multiply the adapter's own scaling (default: 1)", float),
@@ -81,7 +92,7 @@ STEPS = (
         "quantize",
         "FORMAT",
         "encode the linear weights: fp8, fp8-block, fp8-grok, mxfp4, nvfp4, nf4, int8, int4",
-        options=(*_CHOICE_OF_WEIGHTS, *_FORMAT_OPTIONS, _TARGET),
+        options=(*_CHOICE_OF_WEIGHTS, *_FORMAT_OPTIONS, *_ACCURACY, _ACTIVATIONS, _TARGET),
     ),
     StepFlag(
         "--dequantize",
@@ -95,7 +106,7 @@ STEPS = (
         "fake_quantize",
         "FORMAT",
         "encode and decode again, keeping names and dtypes; also nf4-nemo",
-        options=(*_CHOICE_OF_WEIGHTS, *_FORMAT_OPTIONS),
+        options=(*_CHOICE_OF_WEIGHTS, *_FORMAT_OPTIONS, *_ACCURACY),
     ),
     StepFlag(
         "--lora",

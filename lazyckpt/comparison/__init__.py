@@ -13,6 +13,7 @@ from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.schedule import Countdown, Task
+from lazyckpt.engine.work import run_works
 from lazyckpt.errors import RefusedError, printable, some
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.dtypes import DENSE_FLOATS, FLOAT64
@@ -98,6 +99,8 @@ def compare(
     if max_error is not None and not (isinstance(max_error, int | float) and max_error >= 0):
         raise RefusedError(f"max_error: expected a number that is 0 or more, found {max_error!r}.")
     pairs, failures = pair_up(model, reference)
+    for side in (model, reference):
+        run_works(side, limits, progress)
     totals, damaged = _sum_pairs(pairs, damage.block_tolerance(min_cosine), limits, progress)
 
     tensors = {}

@@ -30,6 +30,13 @@ _COMPILER = 192 * MIB
 _LARGEST_REHEARSAL = 64 * MIB
 
 
+def run_kernel(name: str, /, *arguments: Any) -> None:
+    try:
+        kernel(name)(*arguments)
+    except CompileError as error:
+        raise JobError(str(error)) from error
+
+
 class CpuDevice(Device):
     """One thread's device. Its arrays are cut from one buffer, which each chunk uses afresh."""
 
@@ -59,10 +66,7 @@ class CpuDevice(Device):
         return self._windows
 
     def run(self, kernel_name: str, /, *arguments: Any) -> None:
-        try:
-            kernel(kernel_name)(*arguments)
-        except CompileError as error:
-            raise JobError(str(error)) from error
+        run_kernel(kernel_name, *arguments)
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         return self._allocate(shape, dtype.carrier)

@@ -26,7 +26,7 @@ def choose_executor(census: ProducerCensus, limits: Limits, reserved: int = 0) -
         return CpuExecutor(census, make_budget(census, limits, reserved), "as requested")
     if limits.device == "auto":
         return _choose_freely(census, limits, reserved)
-    indexes = _parse_indexes(limits.device)
+    indexes = parse_indexes(limits.device)
     try:
         room = HostRoom.settle(census, limits, reserved, len(indexes or [0]))
         return _on_gpus(census, limits, room, _open_gpus(indexes), required=True)
@@ -36,7 +36,7 @@ def choose_executor(census: ProducerCensus, limits: Limits, reserved: int = 0) -
         ) from obstacle
 
 
-def _parse_indexes(device: str) -> list[int] | None:
+def parse_indexes(device: str) -> list[int] | None:
     """The GPUs that `cuda:0,1` names, or None for plain `cuda`."""
     match = _CUDA.fullmatch(re.sub(r"\s*,\s*(cuda:)?", ",", device))
     if match is None:

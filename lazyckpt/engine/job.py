@@ -15,6 +15,7 @@ from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.provenance import job_identity, job_key, provenance
 from lazyckpt.engine.recomputing import computes_alike
 from lazyckpt.engine.report import Plan, Report
+from lazyckpt.engine.work import LIBRARY_BYTES, Room, run_works, works_of
 from lazyckpt.engine.writing import Listener, write_files
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import Findings
@@ -61,6 +62,13 @@ class Job:
         # A loader takes a folder, in which the config lies beside the weights.
         is_for_loaders = writer.container == "safetensors" and not writer.single_file
         risks, loaders = self._judge(is_for_loaders)  # Before the budget, which counts the memory that this takes.
+        self._works = works_of(model)
+        if self._works and self._scheduler is not None:
+            raise RefusedError(
+                f"A cluster cannot run {self._works[0].label}. Leave out the scheduler (--scheduler), "
+                "or search with a calibration that was saved."
+            )
+        self._rooms = {work: Room.settle(work.needs, self._limits) for work in self._works if not work.is_done}
         self._computation = self._plan_computation(demand)
         self.plan = self._describe(demand, risks, loaders)
 
@@ -89,11 +97,12 @@ class Job:
             return self._report(staging.publish(self._layout.conclude), staging.files, list(self._layout.sizes))
         if identity.key is None:
             log.inform(f"If this job stops it will start again, since {UNREPEATABLE}.")
+        run_works(self._model, self._limits, progress, for_job=True)
         # A cluster's worker reports only whole files.
         with_ranges = identity.key is not None and self._scheduler is None
         keep_progress = True
         try:
-            staging.begin(with_ranges)
+            staging.begin(with_ranges, unsteady=[work.label for work in self._works])
             resumed = [path for path in self._layout.sizes if path in staging.files]
             if resumed or staging.ranges:
                 log.inform(self._describe_resuming(resumed, staging.ranges))
@@ -108,10 +117,14 @@ class Job:
             location = staging.publish(self._layout.conclude)
         finally:
             staging.close(keep_progress)
+        for work in self._works:
+            work.release()
         return self._report(location, staging.files, resumed)
 
     def _plan_computation(self, demand: Demand) -> Computation:
         reserved = demand.memory + self._layout.memory + _tensor_memory(self._model)
+        if self._rooms:
+            reserved += LIBRARY_BYTES
         nodes = (node for file in self._layout.files for node in file.nodes())
         if self._scheduler is None:
             return Computation(nodes, self._limits, reserved)
@@ -130,6 +143,8 @@ class Job:
     def _describe(self, demand: Demand, risks: list[str], loaders: Mapping[str, str]) -> Plan:
         computation = self._computation
         budget = computation.budget
+        rooms = self._rooms.values()
+        work_disk = sum(work.size for work in self._rooms) + max((room.disk for room in rooms), default=0)
         return Plan(
             self._model,
             risks,
@@ -138,11 +153,12 @@ class Job:
             files=dict(self._layout.sizes),
             left_behind={**self._model.left_behind, **self._layout.left_behind},
             download_bytes=computation.download_bytes,
-            disk_bytes=demand.disk + computation.disk_bytes,
+            disk_bytes=demand.disk + computation.disk_bytes + work_disk,
             disk_stages=computation.disk_stages,
-            max_memory=budget.cap,
-            min_memory=budget.least - demand.spare,
-            expected_memory=budget.peak,
+            max_memory=max([budget.cap, *(room.cap for room in rooms)]),
+            min_memory=max([budget.least - demand.spare, *(room.least for room in rooms)]),
+            expected_memory=max([budget.peak, *(room.peak for room in rooms)]),
+            operations=sum(work.needs.operations for work in self._rooms),
             threads=budget.threads,
             device=computation.device,
             device_reason=computation.device_reason,

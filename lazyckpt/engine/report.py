@@ -17,6 +17,8 @@ from lazyckpt.storage.sizes import format_memory, format_size
 
 _MOST_FILES_SHOWN = 12
 _MOST_ACTIONS_SHOWN = 4
+_CPU_OPERATIONS = 100e9
+_GPU_OPERATIONS = 20e12
 _DERIVED = ("total_bytes", "source_bytes", "bits_per_weight", "notes", "warnings", "left_alone", "tensors")
 # The new name at the end of an action, which would keep like actions from being counted together.
 _NEW_NAME = re.compile(r" (to|into) \S*[./]\S*$")
@@ -44,6 +46,8 @@ class Plan:
     threads: int
     device: str
     device_reason: str
+    operations: float = 0.0
+    """An estimate of the floating-point operations of calibration and GPTQ."""
 
     @property
     def total_bytes(self) -> int:
@@ -61,7 +65,7 @@ class Plan:
     @property
     def bits_per_weight(self) -> float | None:
         """Over all tensors of the result, scales included. None for a plain copy, whose weights are not looked at."""
-        if not self._model.steps:
+        if not self._model.steps or not self._model.steps[-1].gives_weights:
             return None
         try:
             weights = [part.weights.values() for part in self._model.components.values()]
@@ -115,6 +119,7 @@ class Plan:
             f"Memory: about {format_memory(self.expected_memory)} under a cap of {format_memory(self.max_memory)}; "
             f"the least cap that works is {format_memory(self.min_memory)}.",
             f"Device: {self.device} ({self.device_reason}), {_count(self.threads, 'thread')}.",
+            *self._describe_arithmetic(),
             *(f"Note: {note}" for note in self.notes),
             *(f"Warning: {warning}" for warning in self.warnings),
         ]
@@ -147,6 +152,14 @@ class Plan:
         if set(self.loaders.values()) - {"unknown"}:
             outcomes = (f"{LOADERS[target].name}: {outcome}" for target, outcome in self.loaders.items())
             yield f"Loaders: {'; '.join(outcomes)}."
+
+    def _describe_arithmetic(self) -> Iterator[str]:
+        if self.operations:
+            on_cpu, on_gpu = (_duration(self.operations / rate) for rate in (_CPU_OPERATIONS, _GPU_OPERATIONS))
+            yield (
+                f"Running the model: about {self.operations / 1e12:,.3g} TFLOP, "
+                f"or {on_cpu} at 100 GFLOP/s (a CPU) and {on_gpu} at 20 TFLOP/s (a GPU)."
+            )
 
     def _describe_disk_stages(self) -> Iterator[str]:
         if self.disk_stages:
@@ -228,6 +241,13 @@ def _step_to_dict(step: Step) -> dict[str, Any]:
         "other_inputs": dict(step.other_inputs),
         "other_files": dict(step.other_files),
     }
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if seconds >= 2 * length:
+            return _count(round(seconds / length), unit)
+    return _count(math.ceil(seconds), "second")
 
 
 def _count(number: int, noun: str) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -90,11 +90,15 @@ class Scheme(ABC):
         """Known cases where loaders misread the correct file. They serve where no config lets a loader judge it."""
         return []
 
-    def encode(self, weights: Sequence[Candidate]) -> list[Quantized]:
-        """One for each weight, in order."""
+    def encode(
+        self,
+        weights: Sequence[Candidate],
+        encode_alike: Callable[[Format, Sequence[Candidate]], Iterator[Quantized]] = Format.encode,
+    ) -> list[Quantized]:
+        """One for each weight, in order. `encode_alike` takes those of one format."""
         formats = [self.format_for(weight) for weight in weights]
         encoders = {}
         for format in {id(format): format for format in formats}.values():
             members = [weight for weight, own in zip(weights, formats, strict=True) if own is format]
-            encoders[id(format)] = format.encode(members)
+            encoders[id(format)] = encode_alike(format, members)
         return [next(encoders[id(format)]) for format in formats]

@@ -51,6 +51,8 @@ class Step:
     """What loaders would do with the step's result. Its caller is told, but the plan speaks of the final model."""
     repeatable: bool = True
     """False when the step runs user code, whose result a later run cannot vouch for."""
+    gives_weights: bool = True
+    """False when its result is about the model, and no model itself."""
     conclude: Callable[[Findings], tuple[Mapping[str, Any], tuple[str, ...]]] | None = None
     """After a run, turns what was measured into figures for the report, and warnings."""
 

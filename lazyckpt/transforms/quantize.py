@@ -1,21 +1,26 @@
 """`quantize` and `fake_quantize`: encoding the chosen weights."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 from lazyckpt.containers.weight_sets import ADAPTER_STEM
 from lazyckpt.errors import RefusedError, some
+from lazyckpt.formats.scheme import Candidate
 from lazyckpt.formats.schemes import make_scheme
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.loaders import LOADERS, loaders_for
 from lazyckpt.loaders.check import cautions
-from lazyckpt.model import ROOT, Component, Dense, Model, Step, Weight, key_of
+from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.transforms.choice import Choice, candidates_of, choose
+from lazyckpt.transforms.methods import NEAREST, Accuracy, make_method
 from lazyckpt.transforms.patterns import Patterns, as_list
 
 _FACTOR = re.compile(r"\.lora_(?:A|B|down|up|embedding_A|embedding_B)\b")
+
+_Encode: TypeAlias = Callable[[Sequence[Candidate]], list[Quantized]]
 
 
 @collector_paused()
@@ -27,6 +32,7 @@ def quantize(
     options: Mapping[str, Any],
     fake: bool,
     target: str | None = None,
+    accuracy: Accuracy = NEAREST,
 ) -> Model:
     scheme = make_scheme(format, options)
     loaders = [] if fake else loaders_for(target)
@@ -36,6 +42,7 @@ def quantize(
     exclude = as_list(exclude, "exclude")
     choices = choose(model, scheme, include, exclude, loaders)
     scheme = next(iter(choices.values())).scheme
+    method = make_method(model, scheme, accuracy, fake)
 
     action = f"rounded through {scheme.name}" if fake else f"quantized to {scheme.name}"
     components = {}
@@ -54,12 +61,13 @@ def quantize(
         left_alone |= {key_of(folder, name): why for name, why in choice.left_alone.items()}
         if not choice.weights and not choice.stacks:
             continue
+        encode = partial(method.encode, folder, choice.scheme)
         if fake:
-            components[folder] = _rounded(component, choice)
+            components[folder] = _rounded(component, choice, encode)
         else:
-            components[folder] = _encoded(component, choice, warnings)
+            components[folder] = _encoded(component, choice, encode, warnings)
 
-    recipe = {"format": scheme.name, **scheme.options, "include": include, "exclude": exclude}
+    recipe = {"format": scheme.name, **scheme.options, "include": include, "exclude": exclude, **method.options}
     if target is not None:
         recipe["target"] = loaders[0].target
     step = Step(
@@ -70,10 +78,12 @@ def quantize(
         notes=_guess_notes(model, choices),
         share=converted_bytes / model.nbytes,
         warnings=(*warnings, *_unfit_warnings(scheme.name, choices)),
+        repeatable=method.is_repeatable,
+        conclude=method.conclude,
     )
     if not fake:
         step = replace(step, cautions=cautions(model.with_components(components), target))
-    return model.after(step, components)
+    return model.after(step, components, reading=method.reading)
 
 
 def _guess_notes(model: Model, choices: Mapping[str, Choice]) -> tuple[str, ...]:
@@ -91,12 +101,12 @@ def _refuse_adapter(component: Component) -> None:
         )
 
 
-def _encoded(component: Component, choice: Choice, warnings: list[str]) -> Component:
+def _encoded(component: Component, choice: Choice, encode: _Encode, warnings: list[str]) -> Component:
     matrices = [matrix for stack in choice.stacks for matrix in candidates_of(stack)]
     if twice := [matrix.name for matrix in matrices if matrix.name in component.weights]:
         raise RefusedError(f"{some(twice)} is stored both alone and in a stack of experts. Drop the stale one.")
     weights = _untouched(component, choice)
-    encoded = choice.scheme.encode(choice.take_weights() + matrices)
+    encoded = encode(choice.take_weights() + matrices)
     if not any(loader.reads(component, ROOT) for loader in LOADERS.values()):
         warnings += choice.scheme.warnings(encoded)
     return component.with_weights(weights + encoded)
@@ -108,14 +118,13 @@ def _untouched(component: Component, choice: Choice) -> list[Weight]:
     return [weight for name, weight in component.weights.items() if name not in replaced]
 
 
-def _rounded(component: Component, choice: Choice) -> Component:
-    scheme = choice.scheme
+def _rounded(component: Component, choice: Choice, encode: _Encode) -> Component:
     rounded = []
-    for weight, encoded in zip(choice.weights, scheme.encode(choice.weights), strict=True):
+    for weight, encoded in zip(choice.weights, encode(choice.weights), strict=True):
         rounded.append(Dense(weight.name, encoded.decode(weight.dtype)))
     for stack in choice.stacks:
         dtype = component.tensors[stack.name].dtype
-        matrices = [encoded.decode(dtype) for encoded in scheme.encode(candidates_of(stack))]
+        matrices = [encoded.decode(dtype) for encoded in encode(candidates_of(stack))]
         rounded.append(Dense(stack.name, stack.join(matrices)))
     return component.replacing(rounded)
 

@@ -83,6 +83,14 @@ def _magnitudes(weight: Array, position: int) -> Scalar:
 
 
 @inline
+def encode_sixteen(weight: Array, position: int, step: Scalar, codes: Array) -> None:
+    even, odd = _sixteen(weight, position)
+    low = _codes_ties_even(even / step, f32(0))
+    high = _codes_ties_even(odd / step, f32(0))
+    write(codes, position >> 1, low | high << 4)
+
+
+@inline
 def _decode_sixteen(codes: Array, position: int, step: Scalar, zero: Scalar, out: Array) -> None:
     """`zero` is what code 8 stands for."""
     pairs = read(codes, position >> 1)
@@ -225,10 +233,7 @@ def encode_nv(weight: Array, global_scale: Array, codes: Array, scales: Array) -
             batch[block] = scale
             steps[block] = from_e4m3(scale) / overall
         for block in range(batch.size):
-            even, odd = _sixteen(weight, (first + block) * 16)
-            low = _codes_ties_even(even / steps[block], f32(0))
-            high = _codes_ties_even(odd / steps[block], f32(0))
-            write(codes, (first + block) * 8, low | high << 4)
+            encode_sixteen(weight, (first + block) * 16, steps[block], codes)
 
 
 @jit

@@ -36,7 +36,7 @@ from lazyckpt_kernels.cpu.spans import (
 )
 
 # Adding this rounds to the nearest even integer, and leaves it in the low bits.
-_TO_INTEGER = f32(1.5 * 2**23)
+TO_INTEGER = f32(1.5 * 2**23)
 _NEGATIVE_ZERO = 0x80000000
 
 
@@ -54,7 +54,7 @@ def _range_around_zero(values: Array) -> tuple[Scalar, Scalar]:
 
 
 @inline
-def _fit(values: Array, bits: int, asymmetric: int, invalid: Array) -> tuple[Scalar, Scalar]:
+def fit(values: Array, bits: int, asymmetric: int, invalid: Array) -> tuple[Scalar, Scalar]:
     """The scale and the zero point of one group."""
     half = f32(1 << (bits - 1))
     steps = f32((1 << bits) - 1)
@@ -65,7 +65,7 @@ def _fit(values: Array, bits: int, asymmetric: int, invalid: Array) -> tuple[Sca
         scale = round_like(values, round_like(values, high - low) / steps)
         if low < 0 or scale > 0:
             zero = round_like(values, -half - round_like(values, low / scale))
-            zero = (min(max(zero, -half), half - f32(1)) + _TO_INTEGER) - _TO_INTEGER
+            zero = (min(max(zero, -half), half - f32(1)) + TO_INTEGER) - TO_INTEGER
     else:
         scale = round_like(values, float_of(amax) / (steps * f32(0.5)))
     if amax >= u32(INFINITY_BITS) or not scale < np.inf:
@@ -84,7 +84,7 @@ def _code(values: Array, index: int, scale: Scalar, asymmetric: int, zero: Scala
     highest = half - f32(1)
     steps = steps if steps > -half else -half
     steps = steps if steps < highest else highest
-    return bits_of(steps + (_TO_INTEGER + half))
+    return bits_of(steps + (TO_INTEGER + half))
 
 
 @inline
@@ -123,7 +123,7 @@ def encode(
         # All scales come first, so that no group waits for its own reduction.
         for group in range(row_scales.size):
             values = weight[row, group * width : (group + 1) * width]
-            scale, zero = _fit(values, bits, asymmetric, invalid)
+            scale, zero = fit(values, bits, asymmetric, invalid)
             row_scales[group] = narrow(row_scales, f32(epsilon) if scale == 0 else scale)
             zeros[row, group] = i32(zero + half)
         for group in range(row_scales.size):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from lazyckpt.architectures.names import joined_sets
+from lazyckpt.errors import RefusedError
 from lazyckpt.formats.codecs import fp4
 from lazyckpt.formats.codecs.nodes import flat, kernel_float, not_finite, ragged
 from lazyckpt.graph.cast import cast
@@ -22,6 +23,7 @@ from lazyckpt.model.weights import Codec, Dense, Parts, Quantized
 
 GROUP = 16
 _RANGE = np.float32(448 * 6)  # The largest scale times the largest code.
+_RANGE_WITH_ROOM = np.float32(256 * 6)
 _ONE_VALUE = ((0, 1),)
 
 
@@ -40,11 +42,13 @@ class Nvfp4(Codec):
         dense = _Decode((codes, scales, global_scale), self.divides, kernel_float(dtype))
         return cast(dense, dtype, weight.name)
 
-    def encode(self, weights: Sequence[Dense]) -> Iterator[Parts]:
+    def encode(self, weights: Sequence[Dense], leaving_room: bool = False) -> Iterator[Parts]:
+        """With `leaving_room`, the global scale lets a search choose larger scales than the usual ones."""
+        span = _RANGE_WITH_ROOM if leaving_room else _RANGE
         by_name = {weight.name: weight for weight in weights}
         global_scales: dict[str, Node] = {}
         for names in self.scale_sets(by_name):
-            shared = _GlobalScale([by_name[name] for name in names])
+            shared = _GlobalScale([by_name[name] for name in names], span)
             for name in names:
                 global_scales[name] = shared
         for weight in weights:
@@ -86,11 +90,12 @@ class _RowAmax(Unary):
 
 
 class _GlobalScale(Statistic):
-    """2688 times the reciprocal of the weights' largest magnitude, both rounded to their type."""
+    """`span` times the reciprocal of the weights' largest magnitude, both rounded to their type."""
 
-    __slots__ = ("rows",)
+    __slots__ = ("rows", "span")
 
-    def __init__(self, weights: Sequence[Dense]) -> None:
+    def __init__(self, weights: Sequence[Dense], span: np.float32) -> None:
+        self.span = span
         self.rows = tuple(map(_RowAmax, weights))
         self.shape = (1,)
         self.dtype = FLOAT32
@@ -106,10 +111,37 @@ class _GlobalScale(Statistic):
         # In float16 this overflows for any amax below 0.04. compressed-tensors then takes 1, and loses small blocks.
         for dtype in (own_dtype, FLOAT32):
             with np.errstate(all="ignore"):
-                scale = dtype.round(dtype.round(1 / amax) * _RANGE)
+                scale = dtype.round(dtype.round(1 / amax) * self.span)
             if np.isfinite(scale[0]):
                 return scale
         return np.ones(1, np.float32)
+
+
+class InputScale(Statistic):
+    """The global scale for the inputs of some joined weights, from the largest magnitude that each was given."""
+
+    __slots__ = ("amaxes", "name")
+
+    def __init__(self, name: str, amaxes: Sequence[Node]) -> None:
+        self.name = name
+        self.amaxes = tuple(amaxes)
+        self.shape = (1,)
+        self.dtype = FLOAT32
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return self.amaxes
+
+    def reduce(self, values: Sequence[HostArray]) -> HostArray:
+        amax = np.concatenate(values).max(keepdims=True)
+        with np.errstate(all="ignore"):
+            scale: HostArray = _RANGE / amax
+        if not 0 < scale[0] < np.inf:
+            raise RefusedError(
+                f"The calibration gives no input scale for {self.name}, whose largest input was {amax[0]:g}. "
+                "If text never reaches it, exclude it, or leave out activations."
+            )
+        return scale
 
 
 class _Encode(fp4.Encode):

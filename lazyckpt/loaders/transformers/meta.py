@@ -60,10 +60,10 @@ def misfits_of(component: Component) -> Misfits | None:
         return None
     try:
         tensors = _dense_tensors(component)
-        settings = _vetted(with_quantization_config(component.config or {}, {}))
+        settings = vetted(with_quantization_config(component.config or {}, {}))
     except RefusedError:
         return None
-    with _offline_and_quiet():
+    with offline_and_quiet():
         return _load(settings, component.modules.model_class, tensors)
 
 
@@ -79,19 +79,29 @@ def _dense_tensors(component: Component) -> Mapping[str, Node]:
     return tensors
 
 
-def _vetted(section: Mapping[str, Any]) -> dict[str, Any]:
+def vetted(section: Mapping[str, Any]) -> dict[str, Any]:
     """The config without what would fetch anything. Refuses one that would take all memory to build."""
     kept = {}
     for key, value in section.items():
         if _COUNT_KEY.search(key) and isinstance(value, int) and value > _MOST_LAYERS:
             raise RefusedError(f"{key} is {value}.")
         if not _UNSAFE_KEY.fullmatch(key):
-            kept[key] = _vetted(value) if isinstance(value, dict) else value
+            kept[key] = _vetted_value(value)
     return kept
 
 
+def _vetted_value(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_vetted_value, value))
+    if not isinstance(value, dict):
+        return value
+    if value.get("__float__") in ("Infinity", "-Infinity", "NaN"):  # As transformers writes what JSON cannot hold.
+        return float(value["__float__"])
+    return vetted(value)
+
+
 @contextlib.contextmanager
-def _offline_and_quiet() -> Iterator[None]:
+def offline_and_quiet() -> Iterator[None]:
     """Some configs name a backbone, whose own config transformers would look for on the Hub."""
     from huggingface_hub import constants
 

@@ -21,9 +21,10 @@ from lazyckpt.graph.dtypes import INT64
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.stored import constant
-from lazyckpt.model import Change, Codec, Config, Dense, Format
+from lazyckpt.model import Change, Codec, Config, Dense, Format, Quantized
 from lazyckpt.model.weights import Parts
 
+INPUT_GLOBAL_SCALE = "{module}.input_global_scale"
 _MIXED = "mixed-precision"
 
 
@@ -93,8 +94,13 @@ def _shape_tensor(shape: Shape) -> Node:
     return constant(np.array(shape, np.int64), INT64)
 
 
-def _settings_of(codec: Codec) -> Config:
-    """A group's settings, as llmcompressor writes them for FP8_DYNAMIC, W4A16, W8A16, MXFP4A16 and NVFP4A16."""
+def _kind_of(weight: Quantized) -> tuple[Codec, bool]:
+    """What decides its group's settings: its codec, and whether it has an input scale."""
+    return weight.format.codec, any(template == INPUT_GLOBAL_SCALE for template, _ in weight.companions)
+
+
+def _settings_of(codec: Codec, has_input_scale: bool) -> Config:
+    """As llmcompressor writes them for FP8_DYNAMIC, W4A16, W8A16, MXFP4A16, NVFP4A16 and NVFP4."""
     if isinstance(codec, Integers):
         weights = {"num_bits": codec.bits, "type": "int", "symmetric": not codec.has_zeros, "dynamic": False}
         if codec.group is None:
@@ -105,7 +111,10 @@ def _settings_of(codec: Codec) -> Config:
     if isinstance(codec, mxfp4.Mxfp4):
         return _four_bit_floats("mxfp4-pack-quantized", "group", mxfp4.GROUP, "torch.uint8")
     if isinstance(codec, nvfp4.Nvfp4):
-        return _four_bit_floats("nvfp4-pack-quantized", "tensor_group", nvfp4.GROUP, "torch.float8_e4m3fn")
+        settings = _four_bit_floats("nvfp4-pack-quantized", "tensor_group", nvfp4.GROUP, "torch.float8_e4m3fn")
+        if has_input_scale:
+            return {**settings, "input_activations": {**settings["weights"], "dynamic": "local"}}
+        return settings
     if codec == FP8_ROWS.codec:
         numbers = {"num_bits": 8, "type": "float", "symmetric": True}
         return {
@@ -149,9 +158,9 @@ def _groups_after(change: Change, old: Groups) -> list[_Group]:
         kept.setdefault(name, []).append(module)
     groups = [_Group(old.settings(name), modules) for name, modules in kept.items()]
 
-    for codec, weights in itertools.groupby(change.added, key=lambda weight: weight.format.codec):
+    for kind, weights in itertools.groupby(change.added, key=_kind_of):
         modules = [module_of(weight.name) for weight in weights]
-        settings = _settings_of(codec)
+        settings = _settings_of(*kind)
         if same := next((group for group in groups if group.settings == settings), None):
             same.modules.extend(modules)
         else:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from lazyckpt.architectures.names import module_of
 from lazyckpt.errors import RefusedError
 from lazyckpt.formats.codecs import mxfp4, nvfp4
-from lazyckpt.formats.conventions.compressed_tensors.convention import MXFP4, NVFP4
+from lazyckpt.formats.conventions.compressed_tensors.convention import INPUT_GLOBAL_SCALE, MXFP4, NVFP4
 from lazyckpt.formats.conventions.compressed_tensors.groups import Groups
 from lazyckpt.formats.listing import Listing
 from lazyckpt.graph.dtypes import E4M3, KERNEL_FLOATS, UINT8
@@ -15,7 +15,7 @@ from lazyckpt.graph.regions import Shape
 from lazyckpt.model import Format, Quantized
 from lazyckpt.model.weights import spell
 
-_ACTIVATION_SCALES = ("{module}.input_global_scale", "{module}.input_scale")
+_ACTIVATION_SCALES = (INPUT_GLOBAL_SCALE, "{module}.input_scale")
 
 
 def detect(listing: Listing) -> Iterator[Quantized]:

@@ -1,0 +1,63 @@
+"""The result of `Checkpoint.calibrate`, and what else `quantize` takes as a calibration."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Unpack
+
+from lazyckpt.engine.options import SaveOptions, lists_options
+from lazyckpt.engine.report import Plan, Report
+from lazyckpt.errors import RefusedError
+from lazyckpt.formats.importance import InputStatistics
+from lazyckpt.inference import Data
+from lazyckpt.model import Model
+from lazyckpt.transforms.methods import Calibrated
+
+if TYPE_CHECKING:
+    from lazyckpt.checkpoint import Checkpoint, Location
+
+_ENDING = ".safetensors"
+
+
+class Calibration:
+    """What each matrix's inputs are like on some data. The model runs once, when they are first needed."""
+
+    __slots__ = ("_calibrated", "_file")
+
+    def __init__(self, calibrated: Calibrated, file: "Checkpoint") -> None:
+        """Use `Checkpoint.calibrate`."""
+        self._calibrated = calibrated
+        self._file = file
+
+    @lists_options(SaveOptions)
+    def explain(self, dst: "Location | None" = None, **options: Unpack[SaveOptions]) -> Plan:
+        """What `save` would need. Reads no weight and writes nothing."""
+        return self._file.explain(_checked(dst or f"calibration{_ENDING}"), **options)
+
+    @lists_options(SaveOptions)
+    def save(self, dst: "Location", **options: Unpack[SaveOptions]) -> Report:
+        """Runs the model, and writes one small file that serves as `calibration` for every format."""
+        return self._file.save(_checked(dst), **options)
+
+    def __repr__(self) -> str:
+        return f"<Calibration: {len(self._calibrated.statistics.names)} matrices>"
+
+
+def understood(calibration: Any, open_model: Callable[[Any], Model]) -> Calibrated | Data | None:
+    """The argument of `quantize` as statistics, or else as the data that it is."""
+    if isinstance(calibration, Calibration):
+        return calibration._calibrated
+    if not _is_saved(calibration):
+        data: Data | None = calibration
+        return data
+    model = open_model(calibration)
+    return Calibrated(InputStatistics.checked(model.root.tensors, model.root.metadata, str(calibration)), model)
+
+
+def _is_saved(location: object) -> bool:
+    return isinstance(location, str | os.PathLike) and str(location).lower().endswith(_ENDING)
+
+
+def _checked(destination: "Location") -> "Location":
+    if not _is_saved(destination):
+        raise RefusedError(f"A calibration is one file. Give it a name that ends in {_ENDING}, not {destination}.")
+    return destination

@@ -1,0 +1,78 @@
+"""What calibration learns of each matrix's inputs, and the file that keeps it. docs/accuracy.md describes the file."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from lazyckpt.errors import RefusedError
+from lazyckpt.graph.dtypes import FLOAT32, INT64, DType
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.regions import Shape
+from lazyckpt.graph.views import sliced
+
+VERSION_KEY = "lazyckpt.calibration"
+VERSION = "1"
+DATA_KEY = "lazyckpt.calibration.data"
+AMAX = "amax"
+TOKENS = "tokens"
+FEW_TOKENS = 32
+"""An expert's statistics are blended with this many tokens' worth of its layer's."""
+_ENDING = ".importance"
+
+
+def layout_of(widths: Mapping[str, int]) -> dict[str, tuple[Shape, DType]]:
+    """The tensors for matrices with these numbers of inputs."""
+    layout: dict[str, tuple[Shape, DType]] = {name + _ENDING: ((width,), FLOAT32) for name, width in widths.items()}
+    return layout | {AMAX: ((len(widths),), FLOAT32), TOKENS: ((len(widths),), INT64)}
+
+
+@dataclass(frozen=True)
+class InputStatistics:
+    tensors: Mapping[str, Node]
+    data_digest: str
+    """Of the token ids that gave them."""
+    label: str
+
+    @classmethod
+    def checked(cls, tensors: Mapping[str, Node], metadata: Mapping[str, str], label: str) -> "InputStatistics":
+        """From the header of a file."""
+        version = metadata.get(VERSION_KEY)
+        if version is None:
+            raise RefusedError(f"{label} is not a calibration. Make one with calibrate (lazyckpt calibrate).")
+        if version != VERSION:
+            raise RefusedError(f"{label} is a calibration of version {version}. Upgrade lazyckpt to read it.")
+        statistics = cls(tensors, metadata.get(DATA_KEY, ""), label)
+        widths = {name: sum(tensors[name + _ENDING].shape) for name in statistics.names}
+        if {name: (node.shape, node.dtype) for name, node in tensors.items()} != layout_of(widths):
+            raise RefusedError(f"{label} is damaged: its tensors are not those of a calibration.")
+        return statistics
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return {VERSION_KEY: VERSION, DATA_KEY: self.data_digest}
+
+    @cached_property
+    def names(self) -> Sequence[str]:
+        """The matrices, in the order of `amax` and `tokens`."""
+        return sorted(name.removesuffix(_ENDING) for name in self.tensors if name.endswith(_ENDING))
+
+    @cached_property
+    def positions(self) -> Mapping[str, int]:
+        return {name: position for position, name in enumerate(self.names)}
+
+    def importance(self, name: str, inputs: int | None = None) -> Node:
+        """The mean square of each input. Refuses a matrix that is not there, or has not that many inputs."""
+        node = self.tensors.get(name + _ENDING)
+        if node is None or (inputs is not None and node.shape != (inputs,)):
+            found = "nothing" if node is None else f"{node.shape[0]} inputs, not {inputs},"
+            raise RefusedError(
+                f"{self.label} has {found} for {name}. Calibrate the model that is quantized, "
+                "after any step that renames or reshapes its weights."
+            )
+        return node
+
+    def amax(self, name: str) -> Node:
+        """The largest magnitude of any input, as one value. It is zero if there was none."""
+        self.importance(name)
+        position = self.positions[name]
+        return sliced(self.tensors[AMAX], [range(position, position + 1)])

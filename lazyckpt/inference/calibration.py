@@ -1,0 +1,98 @@
+"""Runs the original model once, and keeps the statistics of each matrix's inputs."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+from lazyckpt.architectures import Role, experts
+from lazyckpt.engine.budget import Limits
+from lazyckpt.engine.work import Needs, Room, Work
+from lazyckpt.formats.importance import AMAX, TOKENS, InputStatistics, layout_of
+from lazyckpt.inference.data import Tokens
+from lazyckpt.inference.matrices import Matrix
+from lazyckpt.inference.network import Network
+from lazyckpt.inference.resources import Sizes, batches_of, computing
+from lazyckpt.inference.stash import Stash
+from lazyckpt.inference.stream import Stream
+from lazyckpt.inference.tally import Inputs, Tally
+from lazyckpt.model import Component, Model
+
+
+class CalibrationWork(Work):
+    activity = "Calibrating"
+
+    def __init__(self, model: Model, network: Network, tokens: Tokens, label: str = "the calibration") -> None:
+        """The network is that of the model, which must be dense."""
+        super().__init__(label, model, [tokens.digest])
+        widths = _widths_of(model.root)
+        self.tokens = tokens
+        self._network = network
+        self._batches = batches_of(tokens.sequences)
+        self._sizes = Sizes(network, self._batches)
+        tensors = {name: self.reserve(*kind) for name, kind in layout_of(widths).items()}
+        self.statistics = InputStatistics(tensors, tokens.digest, "The calibration")
+        self._amax = np.zeros(len(widths), np.float32)
+        self._counts = np.zeros(len(widths), np.int64)
+
+    @cached_property
+    def needs(self) -> Needs:
+        return self._sizes.needs()
+
+    def compute(self, limits: Limits, room: Room, advance: Callable[[int], None]) -> None:
+        network = self._network
+        with computing(limits) as device, network.prepared(device):
+            stash = Stash(room.allowance)
+            outside = Tally(stash, device)
+            self._start()
+            with Stream(network, self._batches, outside) as stream:
+                self._run_layers(stream, outside, advance)
+                outside.computes = False
+                for number in range(len(self._batches)) if network.has_head else ():
+                    for _ in stream.logits(number):
+                        pass
+            self._keep(outside.results(network.parameters_of(None)))
+        self.write(self.statistics.tensors[AMAX], self._amax)
+        self.write(self.statistics.tensors[TOKENS], self._counts)
+
+    def _start(self) -> None:
+        """A matrix that no token reaches has inputs of equal importance."""
+        for name in self.statistics.names:
+            node = self.statistics.importance(name)
+            self.write(node, np.ones(node.shape, np.float32))
+
+    def _run_layers(self, stream: Stream, outside: Tally, advance: Callable[[int], None]) -> None:
+        for layer in stream.layers():
+            tally = Tally(outside.stash, self._network.device)
+            stream.advance(tally)
+            self._keep(tally.results(self._network.parameters_of(layer)))
+            del tally
+            advance(self._sizes.layer_bytes[layer])
+
+    def _keep(self, results: Iterable[tuple[Matrix, Inputs]]) -> None:
+        for matrix, inputs in results:
+            importance = inputs.importance()
+            for name in matrix.names:
+                if self._fits(name, importance):
+                    self.write(self.statistics.importance(name), importance.numpy())
+                    self._amax[self.statistics.positions[name]] = inputs.amax
+                    self._counts[self.statistics.positions[name]] = inputs.tokens
+
+    def _fits(self, name: str, importance: Tensor) -> bool:
+        """It does not if the loader joins the matrix to another along the inputs."""
+        return name in self.statistics.positions and self.statistics.importance(name).shape == importance.shape
+
+
+def _widths_of(component: Component) -> dict[str, int]:
+    """The number of inputs of each matrix that `quantize` could be asked to encode."""
+    widths = {}
+    for name, weight in component.dense.items():
+        role = component.role(weight)
+        if role in (Role.EMBEDDING, Role.OTHER) or not weight.node.nbytes:
+            continue
+        if len(weight.shape) == 2:
+            widths[name] = weight.shape[0 if role is Role.CONV1D else 1]
+        elif stack := experts.split(name, weight.node, component.expert_layout, component.weights):
+            widths |= {single: node.shape[1] for single, node in stack.matrices.items()}
+    return widths

@@ -1,0 +1,92 @@
+"""Measures how far one model's predictions are from another's."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lazyckpt.engine.budget import Limits
+from lazyckpt.engine.progress import Progress, tracking
+from lazyckpt.engine.work import Room
+from lazyckpt.errors import RefusedError
+from lazyckpt.inference.network import Network
+from lazyckpt.inference.resources import Sizes, batches_of, computing
+from lazyckpt.inference.stash import Stash
+from lazyckpt.inference.stream import Stream
+from lazyckpt.inference.weights import Weights
+
+
+class Scores(NamedTuple):
+    """Sums over the predicted tokens of one sequence."""
+
+    tokens: int
+    divergence: float
+    agreements: float
+    loss: float
+    reference_loss: float
+
+
+def scores_of(
+    network: Network, reference: Network, sequences: Sequence[Sequence[int]], limits: Limits, progress: Progress
+) -> list[Scores]:
+    """One model runs after the other, and only their last hidden states meet."""
+    batches = batches_of(sequences)
+    sizes = [Sizes(each, batches) for each in (network, reference)]
+    first, second = (each.needs() for each in sizes)
+    needs = replace(first, memory=max(first.memory, second.memory), stashed=first.stashed + second.stashed)
+    room = Room.settle(needs, limits)
+    with ExitStack() as stack:
+        device = stack.enter_context(computing(limits))
+        advance = stack.enter_context(tracking(progress, "Evaluating", first.weight_bytes + second.weight_bytes))
+        stash = Stash(room.allowance)
+        streams = []
+        for each, own_sizes in zip((network, reference), sizes, strict=True):
+            stack.enter_context(each.prepared(device))
+            streams.append(stack.enter_context(Stream(each, batches, Weights(stash, device))))
+            run_layers(streams[-1], own_sizes, advance)
+        scores: list[Scores] = []
+        for number, ids in enumerate(batches):
+            scores += _scores_of_batch(ids.to(device), *(stream.logits(number) for stream in streams))
+    if not all(math.isfinite(each.reference_loss) for each in scores):
+        raise RefusedError("The reference's logits hold NaN or infinity, so one of its weights is damaged.")
+    return scores
+
+
+def run_layers(stream: Stream, sizes: Sizes, advance: Callable[[int], None]) -> None:
+    for layer in stream.layers():
+        stream.advance(Weights(stream.stash, stream.device))
+        advance(sizes.layer_bytes[layer])
+
+
+def refuse_unlike(network: Network, reference: Network) -> None:
+    for each in (network, reference):
+        if not each.has_head:
+            raise RefusedError(f"{type(each.model).__name__} predicts no next token, so it cannot be evaluated.")
+    if network.vocabulary != reference.vocabulary:
+        raise RefusedError(
+            f"The model has {network.vocabulary} tokens and the reference {reference.vocabulary}, "
+            "so their predictions cannot be compared."
+        )
+
+
+def _scores_of_batch(ids: Tensor, logits: Iterator[Tensor], reference_logits: Iterator[Tensor]) -> list[Scores]:
+    following = ids.roll(-1, 1).flatten()[:, None]
+    pieces = []
+    start = 0
+    for found, expected in zip(logits, reference_logits, strict=True):
+        found = found.log_softmax(-1)
+        expected = expected.log_softmax(-1)
+        wanted = following[start : start + len(found)]
+        start += len(found)
+        losses = [-each.gather(1, wanted)[:, 0] for each in (found, expected)]
+        agreement = (found.argmax(-1) == expected.argmax(-1)).float()
+        # A model may rule tokens out with logits of minus infinity.
+        gaps = (expected - found).masked_fill_(expected == -torch.inf, 0)
+        pieces.append(torch.stack([gaps.mul_(expected.exp_()).sum(-1), agreement, *losses], 1))
+    # The last position of a sequence has no token to predict.
+    by_sequence = torch.cat(pieces).double().view(*ids.shape, -1)[:, :-1].sum(1)
+    return [Scores(ids.shape[1] - 1, *sums) for sums in by_sequence.tolist()]

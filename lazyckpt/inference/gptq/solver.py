@@ -1,0 +1,158 @@
+"""Rounds a matrix so that its outputs, and not its weights, stay close to the original's.
+
+GPTQ: https://arxiv.org/abs/2210.17323. It is computed in the equivalent form of LDLQ, which needs the Cholesky factor
+of H itself and no inverse: https://arxiv.org/abs/2307.13304, section 3. The drift term follows GPTAQ:
+https://arxiv.org/abs/2504.02692.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lazyckpt.engine.cpu import run_kernel
+from lazyckpt.engine.materialize import materialize
+from lazyckpt.formats.codecs.search import Grid, Search
+from lazyckpt.graph.device import HostArray
+from lazyckpt.graph.dtypes import FLOAT32
+from lazyckpt.graph.stored import constant
+from lazyckpt.graph.views import sliced
+from lazyckpt.inference.matrices import tensor_of
+from lazyckpt.inference.stash import bytes_of
+
+TILE_ROWS = 1024
+"""Rows are independent, so a matrix is rounded this many at a time."""
+_BLOCK = 32  # Columns that the kernel rounds between two matrix products.
+_BAND = 512  # Columns of a Gram matrix that one product gives.
+_DAMPINGS = (0.01, 0.1, 1.0)
+_DRIFT_SHARE = 0.5
+
+
+class Moments:
+    """Sums over the tokens that some matrices read. Y is their input in the quantized model, and X in the original."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self.gram = torch.zeros(width, width, device=device)
+        """YᵀY. Only its lower triangle is summed."""
+        self.drift: Tensor | None = None
+        """Yᵀ(X - Y)."""
+        self.residual_drift: Tensor | None = None
+        """Yᵀ times the drift of what the one matrix's outputs are added to."""
+
+    def add(self, inputs: Tensor) -> None:
+        for start in range(0, inputs.shape[1], _BAND):
+            band = slice(start, start + _BAND)
+            self.gram[start:, band].addmm_(inputs[:, start:].T, inputs[:, band])
+
+    def add_drift(self, inputs: Tensor, drift: Tensor) -> None:
+        self.drift = _plus_product(self.drift, inputs, drift)
+
+    def add_residual_drift(self, inputs: Tensor, drift: Tensor) -> None:
+        self.residual_drift = _plus_product(self.residual_drift, inputs, drift)
+
+
+def _plus_product(total: Tensor | None, inputs: Tensor, other: Tensor) -> Tensor:
+    return inputs.T @ other if total is None else total.addmm_(inputs.T, other)
+
+
+class Solver:
+    """For all matrices with the same inputs. It takes the moments over."""
+
+    def __init__(self, moments: Moments) -> None:
+        self._moments = moments
+        # From least to most important: columns are rounded from the last, while most is left to absorb their error.
+        self._order = moments.gram.diagonal().argsort(stable=True)
+        self._factor = _damped_factor(self._take_ordered_gram())
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether no damping made H positive definite. Its matrices then only get searched scales."""
+        return self._factor is None
+
+    def parts(self, search: Search, importance: Tensor) -> Iterator[tuple[int, list[HostArray]]]:
+        """The first row of each tile, and its share of the search's outputs."""
+        for start, weights in tiles(search):
+            if self._factor is None:
+                yield start, searched(search, weights, importance)
+                continue
+            weights = self._corrected(weights.to(self._factor.device).float(), start, self._factor)
+            _, *scales = parts = searched(search, weights, importance)
+            grid = search.grid([*parts, *map(materialize, search.shared)])
+            codes = search.codes(self._levels(weights, grid, self._factor), grid)
+            yield start, [codes, *scales]
+
+    def _take_ordered_gram(self) -> Tensor:
+        gram = self._moments.gram
+        del self._moments.gram
+        for start in range(0, len(gram), _BAND):
+            stop = start + _BAND
+            gram[start:stop, stop:] = gram[stop:, start:stop].T
+        ordered = torch.empty_like(gram)
+        for rows, out in zip(torch.split(self._order, _BAND), torch.split(ordered, _BAND), strict=True):
+            torch.index_select(gram[rows], 1, self._order, out=out)
+        return ordered
+
+    def _corrected(self, weights: Tensor, start: int, factor: Tensor) -> Tensor:
+        """Moves the weights part of the way to those that best give the original's outputs from the drifted inputs."""
+        moments = self._moments
+        if moments.drift is None:
+            return weights
+        missing = moments.drift @ weights.T
+        if moments.residual_drift is not None:
+            missing += moments.residual_drift[:, start : start + len(weights)]
+        halfway = torch.linalg.solve_triangular(factor, missing[self._order], upper=False)
+        missing[self._order] = torch.linalg.solve_triangular(factor.T, halfway, upper=True)
+        return weights + _DRIFT_SHARE * missing.T
+
+    def _levels(self, weights: Tensor, grid: Grid, factor: Tensor) -> HostArray:
+        columns = weights.T[self._order].contiguous()
+        errors = torch.empty_like(columns)
+        order = self._order.cpu().numpy()
+        groups = order // (len(order) // grid.steps.shape[1])
+        steps = np.ascontiguousarray(grid.steps.T)
+        lowest = np.ascontiguousarray(grid.lowest.T)
+        levels = np.empty(columns.shape, np.float32)
+        diagonal = factor.diagonal()
+        for start in reversed(range(0, len(order), _BLOCK)):
+            stop = start + _BLOCK
+            block = slice(start, stop)
+            corrections = factor[stop:, block].T @ errors[stop:] / diagonal[block, None]
+            wanted = (columns[block] + corrections).cpu()
+            feedback = (factor[block, block] / diagonal[block]).cpu().contiguous()
+            own = np.empty(wanted.shape, np.float32)
+            grids = steps[groups[block]], lowest[groups[block]], float(grid.span)
+            run_kernel(
+                "gptq.round_columns", columns[block].cpu().numpy(), wanted.numpy(), *grids, feedback.numpy(), own
+            )
+            errors[block] = wanted
+            levels[order[block]] = own
+        return np.ascontiguousarray(levels.T)
+
+
+def _damped_factor(gram: Tensor) -> Tensor | None:
+    """The lower Cholesky factor. With damping, an input that was always zero is simply rounded."""
+    diagonal = gram.diagonal().clone()
+    for damping in _DAMPINGS:
+        gram.diagonal().copy_(diagonal + damping * diagonal.mean())
+        factor, failure = torch.linalg.cholesky_ex(gram)
+        if not failure and factor.diagonal().isfinite().all():
+            return torch.as_tensor(factor)
+        del factor
+    return None
+
+
+def tiles(search: Search) -> Iterator[tuple[int, Tensor]]:
+    """The first row of each tile of the dense matrix, and its values."""
+    rows, columns = search.shape
+    for start in range(0, rows, TILE_ROWS):
+        yield start, tensor_of(sliced(search.source, [range(start, min(start + TILE_ROWS, rows)), range(columns)]))
+
+
+def searched(search: Search, weights: Tensor, importance: Tensor) -> list[HostArray]:
+    """The search's outputs for these rows."""
+    dtype = search.source.dtype
+    stored = weights.to("cpu", getattr(torch, dtype.name)).contiguous()
+    rows = np.frombuffer(bytes_of(stored), dtype.carrier).reshape(weights.shape)
+    tile = search.of(constant(rows, dtype), constant(importance.numpy(), FLOAT32))
+    return [materialize(part) for part in tile.parts()]

@@ -1,0 +1,158 @@
+"""Learns what a layer's matrices read, in the original model and in the one that is being quantized."""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from lazyckpt.inference.matrices import Matrix, Replaced
+from lazyckpt.inference.stash import Kept, Stash
+from lazyckpt.inference.tally import Tally, zeros_for
+from lazyckpt.inference.weights import Weights
+
+_SUMS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__}
+
+
+class _Sums(TorchFunctionMode):
+    """Finds the residual stream without knowing the architecture: it is what a product's output is added to."""
+
+    def __init__(self) -> None:
+        self._awaited: tuple[Tensor, Callable[[Tensor], None]] | None = None
+
+    def await_sum(self, output: Tensor, then: Callable[[Tensor], None]) -> None:
+        self._awaited = output, then
+
+    def give_up(self) -> None:
+        self._awaited = None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._awaited and function in _SUMS and not kwargs and all(type(each) is Tensor for each in args):
+            output, then = self._awaited
+            others = [each for each in args if _identity(each) != _identity(output)]
+            if len(others) == 1 and others[0].shape[-1:] == output.shape[-1:] and others[0].numel() == output.numel():
+                self.give_up()
+                then(others[0])
+        return function(*args, **(kwargs or {}))
+
+
+def _identity(tensor: Tensor) -> tuple[int, int]:
+    """Equal for views of all of one tensor, while that is alive."""
+    return tensor.data_ptr(), tensor.numel()
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
+@dataclass
+class InputSet:
+    """Matrices that read the same inputs, and what the original model gave them in each batch."""
+
+    matrices: list[Matrix]
+    inputs: dict[int, Kept] = field(default_factory=dict)
+    residuals: dict[int, Kept] = field(default_factory=dict)
+    """What the first matrix's outputs were added to, if anything."""
+
+
+class OriginalPass(Tally):
+    """Keeps the inputs of the `chosen` matrices."""
+
+    def __init__(self, stash: Stash, device: torch.device, chosen: Container[Matrix], experts: Container[Matrix]):
+        super().__init__(stash, device)
+        self.sets: list[InputSet] = []
+        """In the order in which the layer reaches them."""
+        self.expert_inputs: dict[Matrix, list[Kept]] = {}
+        self._chosen = chosen
+        self._experts = experts
+        self._set_of: dict[Matrix, InputSet] = {}
+        self._batch = -1
+        self._read: list[tuple[Tensor, InputSet]] = []
+        self.context = self._sums = _Sums()
+
+    def start_batch(self) -> None:
+        self._batch += 1
+        self._read = []
+        self._sums.give_up()
+
+    def product(self, matrix: Matrix, inputs: Tensor, bias: Tensor | None, inputs_first: bool) -> Tensor:
+        self._sums.give_up()
+        output = super().product(matrix, inputs, bias, inputs_first)
+        if matrix not in self._chosen:
+            return output
+        if matrix in self._experts:
+            rows = _rows(inputs)
+            # An expert may be given many tokens, so they are kept as narrow as the model would run them.
+            self.expert_inputs.setdefault(matrix, []).append(self.stash.keep(rows[rows.any(1)].bfloat16()))
+            return output
+        own = self._set_of.get(matrix) or self._set_for(matrix, inputs)
+        if matrix is own.matrices[0] and self._batch not in own.inputs:
+            own.inputs[self._batch] = self._keep_copy(inputs)
+            if matrix.is_plain:
+                self._sums.await_sum(output, lambda other: own.residuals.update({self._batch: self._keep_copy(other)}))
+        return output
+
+    def _keep_copy(self, tensor: Tensor) -> Kept:
+        return self.stash.keep(_rows(tensor).clone())
+
+    def _set_for(self, matrix: Matrix, inputs: Tensor) -> InputSet:
+        own = next((known for tensor, known in self._read if _identity(tensor) == _identity(inputs)), None)
+        if own is None:
+            own = InputSet([])
+            self.sets.append(own)
+            self._read.append((inputs, own))
+        own.matrices.append(matrix)
+        self._set_of[matrix] = own
+        return own
+
+
+class Reached(NamedTuple):
+    inputs: Tensor
+    residual: Tensor | None
+
+
+class _Enough(BaseException):
+    """Ends a run of the layer. No handler in a model's code takes it for an error."""
+
+
+class QuantizedPass(Weights):
+    """Computes with the matrices that are quantized so far. `replaced` gains each before its first use."""
+
+    def __init__(self, stash: Stash, device: torch.device, replaced: Replaced) -> None:
+        super().__init__(stash, device, replaced)
+        self._goal: InputSet | None = None
+        self._reached: Reached | None = None
+        self.context = self._sums = _Sums()
+
+    def run_to(self, goal: InputSet, run_layer: Callable[[Weights], Any]) -> Reached | None:
+        """Runs the layer only as far as the set's first product. None if it never comes."""
+        self._goal = goal
+        try:
+            run_layer(self)
+        except _Enough:
+            pass
+        finally:
+            self._goal = None
+            self._sums.give_up()
+        reached = self._reached
+        self._reached = None
+        return reached
+
+    def product(self, matrix: Matrix, inputs: Tensor, bias: Tensor | None, inputs_first: bool) -> Tensor:
+        if self._reached:
+            raise _Enough
+        if self._goal is None or matrix not in self._goal.matrices:
+            return super().product(matrix, inputs, bias, inputs_first)
+        self._reached = Reached(_rows(inputs), None)
+        if not self._goal.residuals:
+            raise _Enough
+        output = zeros_for(matrix, inputs, inputs_first)
+        self._sums.await_sum(output, self._take_residual)
+        return output
+
+    def _take_residual(self, residual: Tensor) -> None:
+        assert self._reached
+        self._reached = self._reached._replace(residual=_rows(residual))
+        raise _Enough

@@ -1,0 +1,201 @@
+"""Takes two streams through the model, the original and the quantized one, and quantizes each layer between them."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from lazyckpt.engine.work import Needs
+from lazyckpt.errors import some
+from lazyckpt.formats.codecs.search import Search
+from lazyckpt.graph.device import HostArray
+from lazyckpt.graph.node import Node
+from lazyckpt.inference.calibration import CalibrationWork
+from lazyckpt.inference.data import Tokens
+from lazyckpt.inference.gptq.solver import TILE_ROWS, Moments, Solver, searched, tiles
+from lazyckpt.inference.gptq.watching import InputSet, OriginalPass, QuantizedPass
+from lazyckpt.inference.matrices import Matrix
+from lazyckpt.inference.network import Network
+from lazyckpt.inference.resources import FLOAT
+from lazyckpt.inference.stream import Stream
+from lazyckpt.inference.tally import Inputs, Tally
+from lazyckpt.model import Model
+from lazyckpt.model.weights import Parts
+from lazyckpt.storage import system
+
+
+@dataclass(frozen=True)
+class _Target:
+    """A matrix to quantize."""
+
+    search: Search
+    parts: Parts
+    """Where the search's outputs go."""
+    decoded: Node
+    """The dense weight that they give."""
+
+
+class GptqWork(CalibrationWork):
+    """It calibrates too, for the weights outside the layers and for input scales."""
+
+    activity = "Quantizing"
+
+    def __init__(self, model: Model, network: Network, tokens: Tokens) -> None:
+        super().__init__(model, network, tokens, label="GPTQ")
+        self._targets: dict[str, _Target] = {}
+        layers = map(network.matrices_of, range(len(network.layers)))
+        self.reachable = {name for matrices in layers for matrix in matrices for name in matrix.names}
+        """The matrices that lie within the layers, and so can be added."""
+
+    def add(self, search: Search, decode: Callable[[Parts], Node]) -> Parts:
+        """The parts that GPTQ gives in place of the search's own. `decode` makes the dense weight of them."""
+        outputs = tuple(self.reserve(part.shape, part.dtype) for part in search.parts())
+        self.add_fact(f"{search.name}:{type(search).__name__}:{search.variant}:{search.outputs}")
+        self._targets[search.name] = _Target(search, outputs, decode((*map(self.draft_of, outputs), *search.shared)))
+        return *outputs, *search.shared
+
+    @cached_property
+    def needs(self) -> Needs:
+        plain = self._sizes.needs()
+        network = self._network
+        stashed = 0
+        operations = 3 * plain.operations
+        for layer in range(len(network.layers)):
+            chosen = self._chosen(layer)
+            kept = sum(FLOAT * self._sizes.rows(matrix) * self._width(matrix) for matrix in chosen)
+            stashed = max(stashed, kept + self._sizes.layer_bytes[layer])
+            operations += sum(map(self._operations, chosen))
+        width = max((target.search.shape[1] for target in self._targets.values()), default=0)
+        # H, its factor and the drift; then the drift of the residual stream, and the copies of one tile.
+        solving = FLOAT * width * (3 * width + self._sizes.hidden + 8 * TILE_ROWS)
+        states = 3 * FLOAT * self._sizes.tokens * self._sizes.hidden
+        return replace(
+            plain, memory=plain.memory + solving, stashed=plain.stashed + states + stashed, operations=operations
+        )
+
+    def _operations(self, matrix: Matrix) -> float:
+        """At most: matrices with the same inputs share their moments."""
+        width = self._width(matrix)
+        outputs = matrix.shape[0] * matrix.shape[1] // width
+        return width**2 * (3.0 * self._sizes.rows(matrix) + width / 3 + 5 * outputs)
+
+    def _width(self, matrix: Matrix) -> int:
+        return self._targets[self._names(matrix)[0]].search.shape[1]
+
+    def _names(self, matrix: Matrix) -> list[str]:
+        return [name for name in matrix.names if name in self._targets]
+
+    def _chosen(self, layer: int) -> list[Matrix]:
+        return [matrix for matrix in self._network.matrices_of(layer) if self._names(matrix)]
+
+    def _run_layers(self, stream: Stream, outside: Tally, advance: Callable[[int], None]) -> None:
+        network = self._network
+        finished: dict[str, Node] = {}
+        with Stream(network, self._batches, outside.unwatched()) as quantized_stream:
+            for stage, layer in enumerate(stream.layers()):
+                chosen = [matrix for matrix in self._chosen(layer) if self._names(matrix)[0] not in finished]
+                is_resumed = stage < self.finished_stages
+                experts = {matrix for matrix in chosen if network.expert_count(matrix)}
+                original = OriginalPass(stream.stash, network.device, () if is_resumed else set(chosen), experts)
+                stream.advance(original)
+                original.forget_weights()
+                results = dict(original.results(network.parameters_of(layer)))
+                self._keep(results.items())
+
+                quantized = QuantizedPass(stream.stash, network.device, finished)
+                if not is_resumed:
+                    _LayerWork(self, self._targets, results, finished).run(
+                        chosen, original, quantized, quantized_stream
+                    )
+                    self.finish_stage()
+                finished |= {name: self._targets[name].decoded for matrix in chosen for name in self._names(matrix)}
+                del original
+                quantized_stream.advance(quantized)
+                del quantized
+                advance(self._sizes.layer_bytes[layer])
+
+
+class _LayerWork:
+    def __init__(
+        self, work: GptqWork, targets: Mapping[str, _Target], inputs: Mapping[Matrix, Inputs], finished: dict[str, Node]
+    ) -> None:
+        self._work = work
+        self._targets = targets
+        self._inputs = inputs
+        self._finished = finished
+
+    def run(self, chosen: Sequence[Matrix], original: OriginalPass, quantized: QuantizedPass, stream: Stream) -> None:
+        """Each matrix is quantized before the quantized stream first passes through it."""
+        in_sets = {matrix for each in original.sets for matrix in each.matrices}
+        for matrix in chosen:
+            if matrix in original.expert_inputs:
+                self._quantize([matrix], self._moments_of_expert(matrix, original, stream.device))
+            elif matrix not in in_sets:
+                self._quantize([matrix], None)
+        while original.sets:
+            input_set = original.sets.pop(0)
+            self._quantize(input_set.matrices, _moments_of_set(input_set, quantized, stream))
+
+    def _moments_of_expert(self, matrix: Matrix, original: OriginalPass, device: torch.device) -> Moments:
+        """Those of the original model, since the quantized one routes other tokens to it."""
+        inputs = self._inputs[matrix]
+        moments = Moments(len(inputs.squares), device)
+        for kept in original.expert_inputs.pop(matrix):
+            moments.add(kept().to(device).float())
+        if inputs.prior is not None:
+            moments.gram.diagonal().add_(inputs.prior.float())
+        return moments
+
+    def _quantize(self, matrices: Sequence[Matrix], moments: Moments | None) -> None:
+        """Without moments, scales are only searched."""
+        names = {name: matrix for matrix in matrices for name in matrix.names if name in self._targets}
+        if moments and len(matrices) > 1:
+            moments.residual_drift = None
+        solver = moments and Solver(moments)
+        if solver and solver.has_failed:
+            self._work.warnings.append(f"The inputs of {some(names)} gave GPTQ nothing to go by: it only got a search.")
+        for name, matrix in names.items():
+            if name in self._finished:  # The loader splits it into several.
+                continue
+            target = self._targets[name]
+            width = target.search.shape[1]
+            importance = self._inputs[matrix].importance() if matrix in self._inputs else torch.ones(0)
+            if len(importance) != width:
+                self._write(target, _only_searched(target.search, torch.ones(width)))
+            elif solver:
+                self._write(target, solver.parts(target.search, importance))
+            else:
+                self._write(target, _only_searched(target.search, importance))
+            self._finished[name] = target.decoded
+        system.return_freed_memory()
+
+    def _write(self, target: _Target, pieces: Iterable[tuple[int, Sequence[HostArray]]]) -> None:
+        for start, arrays in pieces:
+            for part, output, values in zip(target.parts, target.search.outputs, arrays, strict=True):
+                self._work.write(part, values, start // output.per[0])
+
+
+def _only_searched(search: Search, importance: Tensor) -> Iterable[tuple[int, Sequence[HostArray]]]:
+    for start, weights in tiles(search):
+        yield start, searched(search, weights, importance)
+
+
+def _moments_of_set(input_set: InputSet, quantized: QuantizedPass, stream: Stream) -> Moments | None:
+    moments = None
+    for batch, kept in input_set.inputs.items():
+        with stream.trying(batch) as run_layer:
+            reached = quantized.run_to(input_set, run_layer)
+            if reached is None:
+                continue
+            inputs = reached.inputs
+            moments = moments or Moments(inputs.shape[1], inputs.device)
+            moments.add(inputs)
+            original = kept().to(inputs.device)
+            if original.shape != inputs.shape:  # The layer chose other tokens for it.
+                continue
+            moments.add_drift(inputs, original - inputs)
+            if reached.residual is not None and batch in input_set.residuals:
+                moments.add_residual_drift(inputs, input_set.residuals[batch]().to(inputs.device) - reached.residual)
+    return moments

@@ -1,0 +1,127 @@
+"""The large parameters of a model, each of which is loaded only when a product needs it."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+from lazyckpt.architectures import ExpertLayout, experts
+from lazyckpt.engine.materialize import materialize
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.regions import Shape
+from lazyckpt.graph.torch_bridge import as_torch
+from lazyckpt.graph.views import reshape, sliced
+from lazyckpt.inference.private import Route
+from lazyckpt.model import Component
+
+BLOCK_ELEMENTS = 1 << 22
+"""A matrix is held in blocks of whole rows of about this size, so that no embedding or head is ever whole."""
+
+Replaced: TypeAlias = Mapping[str, Node]
+"""Values to use in place of the checkpoint's own, by the names in `Matrix.names`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """A parameter with two axes, or one expert's part of a stack."""
+
+    shape: Shape
+    names: tuple[str, ...]
+    """The checkpoint's matrices that read its input, as `quantize` calls them."""
+    load: Callable[[Replaced], Node | Tensor]
+    """A tensor only if transformers has to convert it."""
+    is_plain: bool = False
+    """Whether it is exactly the one matrix that it names."""
+
+    @property
+    def block_rows(self) -> int:
+        return max(1, BLOCK_ELEMENTS // self.shape[1])
+
+    def blocks(self, replaced: Replaced) -> Iterator[Tensor]:
+        value = self.load(replaced)
+        rows, columns = self.shape
+        for start in range(0, rows, self.block_rows):
+            stop = min(start + self.block_rows, rows)
+            if isinstance(value, Tensor):
+                yield value[start:stop]
+            else:
+                yield tensor_of(sliced(value, [range(start, stop), range(columns)]))
+
+
+def tensor_of(node: Node) -> Tensor:
+    tensor: Tensor = as_torch(materialize(node), node.dtype)
+    return tensor
+
+
+class Sources:
+    """Finds the checkpoint's tensors for each parameter of a model."""
+
+    def __init__(self, model: Any, component: Component, routes: Mapping[str, Route]) -> None:
+        self._model = model
+        self._component = component
+        self._routes = routes
+
+    def tensor(self, parameter: str, names: Sequence[str] = (), replaced: Replaced | None = None) -> Tensor:
+        """The whole parameter, or what some of its stored tensors make."""
+        route = self._routes[parameter]
+        stored = {name: tensor_of(self._node(name, replaced or {})) for name in names or route.patterns}
+        return route.convert(self._model, stored)[parameter]
+
+    def matrix(self, parameter: str, shape: Shape) -> Matrix:
+        route = self._routes[parameter]
+        names = tuple(route.patterns)
+        if route.converter is None:
+            return Matrix(shape, names, functools.partial(self._node, names[0]), is_plain=True)
+        return Matrix(shape, names, functools.partial(self.tensor, parameter, names))
+
+    def stack(self, parameter: str, shape: Shape) -> list[Matrix] | None:
+        """One matrix for each expert. None if they cannot be loaded apart."""
+        route = self._routes[parameter]
+        name = next(iter(route.patterns))
+        if experts.is_expert(name):
+            return self._from_singles(parameter, shape)
+        node = self._component.tensors[name]
+        stack = experts.split(name, node, self._component.expert_layout, self._component.weights)
+        if stack and len(route.patterns) == 1:
+            layout = stack.layout
+            if route.converter is not None:  # It turns the stack, if that is stored the other way.
+                layout = replace(layout, transposed=self._component.architecture.stacks_inputs_first)
+            return _from_stack(stack, layout, shape)
+        if route.converter is None:
+            return [_slice_of(node, expert) for expert in range(shape[0])]
+        return None
+
+    def _node(self, name: str, replaced: Replaced) -> Node:
+        return replaced.get(name, self._component.tensors[name])
+
+    def _from_singles(self, parameter: str, shape: Shape) -> list[Matrix] | None:
+        by_pattern: dict[str | None, list[str]] = {}
+        for name, pattern in self._routes[parameter].patterns.items():
+            by_pattern.setdefault(pattern, []).append(name)
+        if any(len(names) != shape[0] for names in by_pattern.values()):
+            return None
+
+        def load(names: Sequence[str], replaced: Replaced) -> Tensor:
+            return self.tensor(parameter, names, replaced)[0]
+
+        each_expert = zip(*by_pattern.values(), strict=True)
+        return [Matrix(shape[1:], names, functools.partial(load, names)) for names in each_expert]
+
+
+def _from_stack(stack: experts.Stack, layout: ExpertLayout, shape: Shape) -> list[Matrix]:
+    def load(names: Sequence[str], replaced: Replaced) -> Node:
+        joined = experts.join([replaced.get(name, stack.matrices[name]) for name in names], 1, layout)
+        return reshape(joined, joined.shape[1:])
+
+    names = tuple(stack.matrices)
+    each = len(names) // stack.experts
+    each_expert = (names[start : start + each] for start in range(0, len(names), each))
+    return [Matrix(shape[1:], own, functools.partial(load, own)) for own in each_expert]
+
+
+def _slice_of(stack: Node, expert: int) -> Matrix:
+    shape = stack.shape[1:]
+    node = reshape(sliced(stack, [range(expert, expert + 1), *map(range, shape)]), shape)
+    return Matrix(shape, (), lambda replaced: node)

@@ -1,0 +1,198 @@
+"""A transformers model that holds no weight, and is given a checkpoint's one layer at a time."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lazyckpt.errors import LazyCkptError, RefusedError, some
+from lazyckpt.inference import private
+from lazyckpt.inference.deferred import Deferred
+from lazyckpt.inference.matrices import Matrix, Sources
+from lazyckpt.inference.weights import Weights
+from lazyckpt.loaders.transformers.meta import offline_and_quiet, vetted
+from lazyckpt.model import Component
+from lazyckpt.model.configs import with_quantization_config
+
+_ANY_LENGTH = 1 << 20
+
+
+class Network:
+    """Making one reads no weight. The component must be dense."""
+
+    def __init__(self, component: Component) -> None:
+        self.model = _build(component)
+        self.architecture = component.architecture
+        self._stack_name, self.layers = _layer_stack(self.model)
+        self.trunk = self.model.get_submodule(self._stack_name.rpartition(".")[0])
+        """The language model without its head: it runs the layers, and what comes between them."""
+        self.weights: Weights
+        """What every deferred parameter computes with. Whoever runs the model sets it."""
+        self.device = torch.device("cpu")
+        self._empty: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
+        routes = private.routes_of(self.model, component.tensors)
+        self._sources = Sources(self.model, component, routes)
+        self._origins = _origins(self._empty, routes)
+        self._refuse_misfits(component, routes)
+        self.matrices: dict[str, Sequence[Matrix]] = {}
+        """By parameter."""
+        for name, origin in self._origins.items():
+            if matrices := self.matrices.get(origin) or self._as_matrices(origin):
+                self.matrices[name] = matrices
+        stacks = [matrices for name, matrices in self.matrices.items() if self._empty[name].ndim == 3]
+        self._expert_counts = {matrix: len(stack) for stack in stacks for matrix in stack}
+
+    @property
+    def vocabulary(self) -> int:
+        size: int = self.model.get_input_embeddings().weight.shape[0]
+        return size
+
+    @property
+    def positions(self) -> int:
+        """The longest sequence that it takes."""
+        return getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or _ANY_LENGTH
+
+    @property
+    def has_head(self) -> bool:
+        """Whether it predicts the next token."""
+        return bool(self.model.can_generate())
+
+    def parameters_of(self, layer: int | None) -> dict[str, Sequence[Matrix]]:
+        """A layer's large parameters. None stands for all that is outside the layers."""
+        return {name: self.matrices[name] for name in self._names_in(layer) if name in self.matrices}
+
+    def matrices_of(self, layer: int | None) -> list[Matrix]:
+        return [matrix for matrices in self.parameters_of(layer).values() for matrix in matrices]
+
+    def expert_count(self, matrix: Matrix) -> int:
+        """How many experts its stack has; 0 if it is no expert."""
+        return self._expert_counts.get(matrix, 0)
+
+    def small_bytes(self, layer: int | None) -> int:
+        """What its other parameters take, which are held whole."""
+        return sum(self._empty[name].nbytes for name in self._names_in(layer) if name not in self.matrices)
+
+    @contextmanager
+    def prepared(self, device: torch.device) -> Iterator[None]:
+        """Holds the small parameters that lie outside the layers."""
+        self.device = device
+        private.compute_buffers(self.model, device)
+        try:
+            for name, matrices in self.matrices.items():
+                self._set(name, Deferred.of(matrices, self._empty[name].shape, device, lambda: self.weights))
+            self._load_small(None)
+            yield
+        finally:
+            vars(self).pop("weights", None)
+            for name in self._origins:
+                self._set(name, self._empty[name])
+
+    @contextmanager
+    def holding(self, layer: int) -> Iterator[None]:
+        """Holds a layer's small parameters."""
+        names = self._load_small(layer)
+        try:
+            yield
+        finally:
+            for name in names:
+                self._set(name, self._empty[name])
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around calls of the model's own code."""
+        try:
+            with torch.no_grad():
+                yield
+        except (LazyCkptError, MemoryError, OSError):
+            raise
+        except Exception as error:  # A model's own code may raise anything.
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            raise RefusedError(f"{type(self.model).__name__} did not run one layer at a time ({cause}).") from error
+
+    def _names_in(self, layer: int | None) -> list[str]:
+        if layer is None:
+            return [name for name in self._origins if not name.startswith(f"{self._stack_name}.")]
+        return [name for name in self._origins if name.startswith(f"{self._stack_name}.{layer}.")]
+
+    def _load_small(self, layer: int | None) -> list[str]:
+        names = [name for name in self._names_in(layer) if name not in self.matrices]
+        for name in names:
+            empty = self._empty[name]
+            value = self._sources.tensor(self._origins[name]).to(self.device, empty.dtype)
+            if value.shape != empty.shape:
+                raise RefusedError(f"{name} is {list(value.shape)}, but the config makes it {list(empty.shape)}.")
+            self._set(name, value)
+        return names
+
+    def _set(self, name: str, value: Tensor) -> None:
+        module_name, _, leaf = name.rpartition(".")
+        module = self.model.get_submodule(module_name)
+        slots = module._parameters if leaf in module._parameters else module._buffers
+        slots[leaf] = value
+
+    def _as_matrices(self, name: str) -> Sequence[Matrix] | None:
+        empty = self._empty[name]
+        if not empty.is_floating_point() or not empty.numel():
+            return None
+        if empty.ndim == 2 and name.endswith(".weight"):
+            return [self._sources.matrix(name, tuple(empty.shape))]
+        if empty.ndim == 3 and "expert" in name:
+            return self._sources.stack(name, tuple(empty.shape))
+        return None
+
+    def _refuse_misfits(self, component: Component, routes: dict[str, private.Route]) -> None:
+        """A tower may be missing, since text does not reach it."""
+        head = self.model.get_output_embeddings()
+        needed = {id(tensor) for module in (self.trunk, head) if module for tensor in module.parameters()}
+        if missing := [
+            name for name, empty in self._empty.items() if id(empty) in needed and name not in self._origins
+        ]:
+            raise RefusedError(f"The checkpoint has no tensor for {some(missing)}. `check` tells what else is amiss.")
+        for parameter, route in routes.items():
+            stored = next(iter(route.patterns))
+            found = list(component.tensors[stored].shape)
+            expected = list(self._empty[route.parameter].shape)
+            if route.converter is None and found != expected:
+                raise RefusedError(f"{stored} is {found}, but the config makes {parameter} {expected}.")
+
+
+def _build(component: Component) -> Any:
+    class_name = component.modules.model_class
+    model_class = getattr(private.transformers, class_name, None) if class_name else None
+    if not isinstance(model_class, type) or not issubclass(model_class, private.transformers.PreTrainedModel):
+        described = f"has no model class {class_name}" if class_name else "finds no model that it knows in the config"
+        raise RefusedError(f"transformers {described}, and lazyckpt runs no code from a checkpoint.")
+    settings = vetted(with_quantization_config(component.config or {}, {}))
+    with offline_and_quiet():
+        try:
+            config = model_class.config_class.from_dict(settings)  # type: ignore[attr-defined]
+            model = private.without_weights(model_class, config)
+        except LazyCkptError:
+            raise
+        except Exception as error:  # A config's own checks may raise anything.
+            raise RefusedError(f"transformers cannot build {class_name} from this config ({error}).") from error
+    if config.is_encoder_decoder or model.main_input_name != "input_ids":
+        raise RefusedError(f"{class_name} needs more than text to run. Only language models that read one text can.")
+    return model
+
+
+def _layer_stack(model: Any) -> tuple[str, nn.ModuleList]:
+    """The list of modules that holds most of the language model's weights."""
+    within = set(model.get_decoder().modules())
+    lists = [entry for entry in model.named_modules() if isinstance(entry[1], nn.ModuleList)]
+    lists = [entry for entry in lists if entry[1] in within] or lists
+    if not lists:
+        raise RefusedError(f"{type(model).__name__} has no list of layers to run one at a time.")
+    name, layers = max(lists, key=lambda entry: sum(math.prod(tensor.shape) for tensor in entry[1].parameters()))
+    return name, layers
+
+
+def _origins(empty: dict[str, Tensor], routes: dict[str, private.Route]) -> dict[str, str]:
+    """For each parameter that can be filled, the one whose stored tensors fill it: itself, or one tied to it."""
+    stored = {id(tensor): name for name, tensor in empty.items() if name in routes}
+    return {
+        name: name if name in routes else stored[id(tensor)] for name, tensor in empty.items() if id(tensor) in stored
+    }

@@ -1,0 +1,116 @@
+"""What running a network needs, estimated from its shapes, and the cores or GPU that it gets."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from lazyckpt.engine.budget import Limits
+from lazyckpt.engine.devices import parse_indexes
+from lazyckpt.engine.work import LIBRARY_BYTES, Needs
+from lazyckpt.errors import RefusedError
+from lazyckpt.inference.matrices import BLOCK_ELEMENTS, Matrix
+from lazyckpt.inference.network import Network
+from lazyckpt.inference.stream import LOGITS_AT_ONCE
+from lazyckpt.storage import system
+from lazyckpt.storage.sizes import MIB
+
+FLOAT = 4
+_NARROW_FLOAT = 2
+_TOKENS_IN_A_BATCH = 1024  # It does not follow the cap, since sums would then depend on the cap.
+_COMPILER = 192 * MIB
+_CUDA_CONTEXT = 1024 * MIB
+_EACH_BATCH = MIB // 2  # Its thread, and the tensors too small to stash.
+
+
+def batches_of(sequences: Sequence[Sequence[int]]) -> list[Tensor]:
+    """Only sequences of one length go together, so that nothing is padded."""
+    by_length: dict[int, list[Sequence[int]]] = {}
+    for sequence in sequences:
+        by_length.setdefault(len(sequence), []).append(sequence)
+    batches: list[Tensor] = []
+    for length, alike in by_length.items():
+        batches += torch.split(torch.tensor(alike), max(1, _TOKENS_IN_A_BATCH // length))
+    return batches
+
+
+class Sizes:
+    """Of one pass of some batches through a network."""
+
+    def __init__(self, network: Network, batches: Sequence[Tensor]) -> None:
+        self._network = network
+        self._batches = batches
+        self._config = network.model.config.get_text_config()
+        self._layers = [network.matrices_of(layer) for layer in range(len(network.layers))]
+        self.tokens = sum(batch.numel() for batch in batches)
+        self.hidden: int = network.model.get_input_embeddings().weight.shape[1]
+        self.layer_bytes = [_NARROW_FLOAT * _elements(matrices) for matrices in self._layers]
+
+    def needs(self) -> Needs:
+        outside = _NARROW_FLOAT * _elements(self._network.matrices_of(None))
+        # The embeddings, and a layer's inputs and outputs.
+        states = 3 * FLOAT * self.tokens * self.hidden
+        fixed = LIBRARY_BYTES + _EACH_BATCH * len(self._batches) + self._network.small_bytes(None)
+        if system.has_gpu_driver():
+            fixed += _CUDA_CONTEXT
+        return Needs(
+            memory=fixed + max(self._layer_memory(), 6 * FLOAT * LOGITS_AT_ONCE, _COMPILER),
+            stashed=states + outside + max(self.layer_bytes),
+            operations=sum(2.0 * self.rows(matrix) * _elements([matrix]) for layer in self._layers for matrix in layer),
+            weight_bytes=sum(self.layer_bytes),
+        )
+
+    def rows(self, matrix: Matrix) -> int:
+        """About how many tokens reach a matrix."""
+        experts = self._network.expert_count(matrix)
+        if not experts or self._network.architecture.runs_every_expert:
+            return self.tokens
+        active: int = getattr(self._config, "num_experts_per_tok", None) or min(experts, 8)
+        return self.tokens * active // experts
+
+    def _layer_memory(self) -> int:
+        matrices = [matrix for layer in self._layers for matrix in layer]
+        tokens = max(batch.numel() for batch in self._batches)
+        width = max((max(matrix.shape) for matrix in matrices), default=self.hidden)
+        floats = tokens * (12 * self.hidden + 5 * width)
+        if self._network.architecture.runs_every_expert:
+            floats *= max(map(self._network.expert_count, matrices), default=0) or 1
+        if self._config._attn_implementation == "eager":
+            length = max(batch.shape[1] for batch in self._batches)
+            floats += 4 * getattr(self._config, "num_attention_heads", 1) * tokens * length
+        held_whole = [matrix for matrix in matrices if not matrix.is_plain or self._network.architecture.conv1d]
+        floats += 2 * max([BLOCK_ELEMENTS, *(_elements([matrix]) for matrix in held_whole)])
+        small = max(map(self._network.small_bytes, range(len(self._layers))))
+        return FLOAT * floats + 2 * small
+
+
+def _elements(matrices: Sequence[Matrix]) -> int:
+    return sum(math.prod(matrix.shape) for matrix in dict.fromkeys(matrices))
+
+
+@contextmanager
+def computing(limits: Limits) -> Iterator[torch.device]:
+    """Yields the device, with torch held to the limits. The first of several GPUs does all the work."""
+    device = _device(limits.device)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(limits.threads or min(threads, system.core_count()))
+    system.keep_heaps_small()
+    try:
+        yield device
+    except torch.OutOfMemoryError as error:
+        raise RefusedError(
+            f"{device} has too little memory for one matrix's work. Use shorter sequences, or device cpu (--device)."
+        ) from error
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index, *_ = (None if name == "auto" else parse_indexes(name)) or [0]
+    if index >= torch.cuda.device_count():
+        raise RefusedError(f"torch finds no GPU {index}. Choose device auto or cpu (--device) to do without.")
+    return torch.device("cuda", index)

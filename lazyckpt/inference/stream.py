@@ -1,0 +1,234 @@
+"""Takes batches through a model's own forward pass in step, so that each layer is loaded once for all of them.
+
+Each batch runs in a thread that stops before every layer. Only one thread runs at a time.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from lazyckpt.errors import RefusedError
+from lazyckpt.inference.network import Network
+from lazyckpt.inference.stash import Kept, Stash
+from lazyckpt.inference.weights import Weights
+from lazyckpt.storage import system
+from lazyckpt.storage.sizes import KIB
+
+_WORTH_STASHING = 64 * KIB
+LOGITS_AT_ONCE = 1 << 23
+
+
+class _Stop(BaseException):
+    """Ends a batch's thread. No handler in a model's code takes it for an error."""
+
+
+class _Batch(threading.Thread):
+    def __init__(self, network: Network, ids: Tensor, stash: Stash) -> None:
+        super().__init__(daemon=True)
+        self.ids = ids
+        self.layer: int | None = None
+        """The layer that it waits for. None once it has passed them all."""
+        self.hidden: Kept
+        """What the last norm gave, once there."""
+        self.output_class: type
+        self._network = network
+        self._stash = stash
+        self._may_run = threading.Semaphore(0)
+        self._has_stopped = threading.Semaphore(0)
+        self._error: BaseException | None = None
+        self._call: tuple[Sequence[Any], dict[str, Any]] = (), {}
+        self._reply: Any = None
+        self._states: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        """The large tensors that were given to any layer, for as long as the model's code holds them."""
+        self._stashed: dict[int, Kept] = {}
+
+    def run(self) -> None:
+        self._may_run.acquire()
+        try:
+            torch.set_num_threads(1)  # Or each of these threads would start a pool of its own.
+            with self._network.running():
+                self._network.model(input_ids=self.ids.to(self._network.device), use_cache=False)
+        except _Stop:
+            pass
+        except BaseException as error:
+            self._error = error
+        self.layer = None
+        self._call = (), {}
+        self._has_stopped.release()
+
+    def wait_for(self, layer: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """In its own thread: the layer's output, once the driver has computed it."""
+        self.layer = layer
+        self._call = args, kwargs
+        self._has_stopped.release()
+        self._may_run.acquire()
+        reply = self._reply
+        self._reply = None
+        if reply is _Stop:
+            raise _Stop
+        return reply
+
+    def finish(self, output: Any) -> NoReturn:
+        """In its own thread: keeps the trunk's output."""
+        self.hidden = self._stash.keep(output[0])
+        self.output_class = type(output)
+        raise _Stop
+
+    def resume(self, reply: Any) -> None:
+        """Lets the thread run to its next stop, and stashes what it then holds."""
+        self._reply = reply
+        del reply
+        self._may_run.release()
+        self._has_stopped.acquire()
+        if self._error:
+            raise self._error
+        self._stashed = {}
+        self._states.update({id(tensor): tensor for tensor in _tensors_in(self._call) if self._is_state(tensor)})
+        self._stashed = {key: self._stash.keep(tensor) for key, tensor in self._states.items()}
+        self.empty_states()
+
+    def abandon(self) -> None:
+        self._reply = _Stop
+        self._may_run.release()
+
+    def call(self, layer: Callable[..., Any]) -> Any:
+        """Runs a layer on fresh copies of its inputs, since it may change them."""
+        for key, tensor in self._states.items():
+            tensor.data = self._stashed[key]().to(tensor.device, copy=True)
+        args, kwargs = self._call
+        with self._network.running():
+            return layer(*args, **kwargs)
+
+    def empty_states(self) -> None:
+        for tensor in self._states.values():
+            tensor.data = tensor.new_empty(0)
+
+    def _is_state(self, tensor: Tensor) -> bool:
+        """Other batches use the model's own tensors too."""
+        if type(tensor) is not Tensor or tensor.nbytes < _WORTH_STASHING or not tensor.is_contiguous():
+            return False
+        model = self._network.model
+        return id(tensor) in self._states or not any(tensor is own for own in (*model.buffers(), *model.parameters()))
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
+
+
+class Stream:
+    """The hidden states of some batches on their way through a prepared network. `outside` serves its other parts."""
+
+    def __init__(self, network: Network, batches: Sequence[Tensor], outside: Weights) -> None:
+        self._network = network
+        self._outside = outside
+        self.stash = outside.stash
+        self.device = network.device
+        self._batches = [_Batch(network, ids, outside.stash) for ids in batches]
+
+    def __enter__(self) -> "Stream":
+        _intercept(self._network)
+        self._network.weights = self._outside
+        try:
+            for batch in self._batches:
+                batch.start()
+                batch.resume(None)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for batch in self._batches:
+            if batch.is_alive():
+                batch.abandon()
+                batch.join()
+
+    def layers(self) -> Iterator[int]:
+        """Holds each layer in turn. The caller must `advance` past it."""
+        while (layer := self._next_layer()) is not None:
+            self.stash.turn_over()
+            with self._network.holding(layer):
+                yield layer
+
+    def advance(self, weights: Weights) -> None:
+        """Takes every batch through the layer that it waits for."""
+        for batch in self._batches:
+            weights.start_batch()
+            output = [self._run(batch, weights)]
+            self._network.weights = self._outside
+            batch.resume(output.pop())  # Nothing here may hold it while it is stashed.
+            system.return_freed_memory()
+
+    @contextmanager
+    def trying(self, number: int) -> Iterator[Callable[[Weights], Any]]:
+        """Yields a function that runs the layer on one batch, which stays where it is."""
+        batch = self._batches[number]
+        try:
+            yield partial(self._run, batch)
+        finally:
+            batch.empty_states()
+
+    def logits(self, number: int) -> Iterator[Tensor]:
+        """Of a batch that has passed all layers: `[tokens, vocabulary]`, in pieces, sequence after sequence."""
+        batch = self._batches[number]
+        network = self._network
+        hidden = batch.hidden().flatten(0, 1)
+        piece = max(1, LOGITS_AT_ONCE // network.vocabulary)
+        for ids, states in zip(torch.split(batch.ids.flatten(), piece), torch.split(hidden, piece), strict=True):
+            network.weights = self._outside
+            output = batch.output_class(last_hidden_state=states[None].to(network.device))
+            # The model's own code applies the head, since it may go on to scale or cap the logits.
+            with _returning(network.trunk, output), network.running():
+                logits = network.model(input_ids=ids[None].to(network.device), use_cache=False).logits
+            yield logits[0]
+
+    def _run(self, batch: _Batch, weights: Weights) -> Any:
+        assert batch.layer is not None
+        self._network.weights = weights
+        with weights.context:
+            return batch.call(self._network.layers[batch.layer].forward)
+
+    def _next_layer(self) -> int | None:
+        layers = {batch.layer for batch in self._batches}
+        if len(layers) > 1:
+            raise RefusedError("This model takes texts through different layers, so it cannot run one at a time.")
+        return layers.pop()
+
+
+def _intercept(network: Network) -> None:
+    """Makes a batch's thread stop before each layer and after the trunk. Any other thread runs them."""
+
+    def stopping(number: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        thread = threading.current_thread()
+        return thread.wait_for(number, args, kwargs) if isinstance(thread, _Batch) else forward(*args, **kwargs)
+
+    def finishing(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        thread = threading.current_thread()
+        output = forward(*args, **kwargs)
+        return thread.finish(output) if isinstance(thread, _Batch) else output
+
+    if "forward" in vars(network.trunk):
+        return
+    network.trunk.forward = partial(finishing, network.trunk.forward)
+    for number, layer in enumerate(network.layers):
+        layer.forward = partial(stopping, number, layer.forward)
+
+
+@contextmanager
+def _returning(module: Any, output: Any) -> Iterator[None]:
+    forward = module.forward
+    module.forward = lambda *args, **kwargs: output
+    try:
+        yield
+    finally:
+        module.forward = forward
