@@ -15,7 +15,7 @@ from lazyckpt.inference.matrices import Matrix
 from lazyckpt.inference.network import Network
 from lazyckpt.inference.resources import Sizes, batches_of, computing
 from lazyckpt.inference.stash import Stash
-from lazyckpt.inference.stream import Stream
+from lazyckpt.inference.stream import HiddenStates
 from lazyckpt.inference.tally import Inputs, Tally
 from lazyckpt.model import Component, Model
 
@@ -46,7 +46,7 @@ class CalibrationWork(Work):
             stash = Stash(room.allowance)
             outside = Tally(stash, device)
             self._start()
-            with Stream(network, self._batches, outside) as stream:
+            with HiddenStates(network, self._batches, outside) as stream:
                 self._run_layers(stream, outside, advance)
                 outside.computes = False
                 for number in range(len(self._batches)) if network.has_head else ():
@@ -62,7 +62,7 @@ class CalibrationWork(Work):
             node = self.statistics.importance(name)
             self.write(node, np.ones(node.shape, np.float32))
 
-    def _run_layers(self, stream: Stream, outside: Tally, advance: Callable[[int], None]) -> None:
+    def _run_layers(self, stream: HiddenStates, outside: Tally, advance: Callable[[int], None]) -> None:
         for layer in stream.layers():
             tally = Tally(outside.stash, self._network.device)
             stream.advance(tally)

@@ -16,7 +16,7 @@ from lazyckpt.errors import RefusedError
 from lazyckpt.inference.network import Network
 from lazyckpt.inference.resources import Sizes, batches_of, computing
 from lazyckpt.inference.stash import Stash
-from lazyckpt.inference.stream import Stream
+from lazyckpt.inference.stream import HiddenStates
 from lazyckpt.inference.weights import Weights
 
 
@@ -46,7 +46,7 @@ def scores_of(
         streams = []
         for each, own_sizes in zip((network, reference), sizes, strict=True):
             stack.enter_context(each.prepared(device))
-            streams.append(stack.enter_context(Stream(each, batches, Weights(stash, device))))
+            streams.append(stack.enter_context(HiddenStates(each, batches, Weights(stash, device))))
             run_layers(streams[-1], own_sizes, advance)
         scores: list[Scores] = []
         for number, ids in enumerate(batches):
@@ -56,7 +56,7 @@ def scores_of(
     return scores
 
 
-def run_layers(stream: Stream, sizes: Sizes, advance: Callable[[int], None]) -> None:
+def run_layers(stream: HiddenStates, sizes: Sizes, advance: Callable[[int], None]) -> None:
     for layer in stream.layers():
         stream.advance(Weights(stream.stash, stream.device))
         advance(sizes.layer_bytes[layer])

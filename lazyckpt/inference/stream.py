@@ -125,7 +125,7 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
             yield from _tensors_in(item)
 
 
-class Stream:
+class HiddenStates:
     """The hidden states of some batches on their way through a prepared network. `outside` serves its other parts."""
 
     def __init__(self, network: Network, batches: Sequence[Tensor], outside: Weights) -> None:
@@ -135,7 +135,7 @@ class Stream:
         self.device = network.device
         self._batches = [_Batch(network, ids, outside.stash) for ids in batches]
 
-    def __enter__(self) -> "Stream":
+    def __enter__(self) -> "HiddenStates":
         _intercept(self._network)
         self._network.weights = self._outside
         try:

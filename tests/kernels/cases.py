@@ -231,6 +231,31 @@ def _lora():
     yield "lora.survival", normal((99,), BF16), normal((99,), F32, seed=1), normal((99,), BF16, seed=2), SURVIVED
 
 
+def _search():
+    def importance(weight):
+        return np.exp(normal(weight.shape[1:], F32, 2.0))
+
+    for weight, across, bits, asymmetric in (
+        (awkward((9, 128), BF16, 32), 4, 4, False),
+        (awkward((27, 36), F16, 12), 3, 4, True),
+        (awkward((27, 13), F32), 1, 4, False),
+        (awkward((27, 13), BF16), 1, 8, True),
+        (spoiled((2, 8), np.nan), 1, 4, False),
+    ):
+        rows, columns = weight.shape
+        grid = rows, across
+        results = Out((rows, -(-columns * bits // 32) * 4), U8), Out(grid, weight.dtype), Out(grid, U8), INVALID
+        yield "search.integers", weight, importance(weight), bits, asymmetric, 2.0**-7, *results
+    for weight, overall in (
+        *((awkward((45, 96), BF16, 16), 1536 / 3.1), (awkward((18, 64), F16, 32), 1.0)),
+        *((awkward((18, 64), F32, 32), 2.0**-118), (spoiled((1, 32), np.inf), 1.0)),
+    ):
+        rows, columns = weight.shape
+        given, out = (weight, importance(weight)), Out((rows, columns // 2), U8)
+        yield "search.nvfp4", *given, one(overall), out, Out((rows, columns // 16), U8), INVALID
+        yield "search.mxfp4", *given, out, Out((rows, columns // 32), U8), INVALID
+
+
 def _seeded():
     yield "seeded.uniform", Out((16, 512), BF16), 0xDEADBEEF, 1, 0, 0, 3e-9
     yield "seeded.uniform", Out((3, 4100), F32), 16, 0xFFFFFFFF, 2**32 - 2, 2**31 - 9, 1e-7
@@ -238,7 +263,7 @@ def _seeded():
 
 
 CASES = {}
-for _family in (_dense, _fp8, _fp4, _nf4, _integer, _lora, _seeded):
+for _family in (_dense, _fp8, _fp4, _nf4, _integer, _lora, _search, _seeded):
     for _name, *_arguments in _family():
         CASES.setdefault(_name, []).append(_arguments)
 

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.triton
 
 CPU_ONLY = {
     "compare.rows",  # verify runs on the CPU.
+    "gptq.round_columns",  # Each column waits for the one before. The matrix products around it use the GPU.
     "dense.transpose",  # The CPU's own way to permute; a GPU uses torch's copy.
 }
 NAMES = sorted(gpu.TWINS)

@@ -38,8 +38,8 @@ def _as_floats(small: Scalar) -> Scalar:
 
 @inline
 def _least(errors: Scalar, numbers: Scalar) -> Scalar:
-    """The least error, with its candidate's number in place of its last four bits."""
-    keys = bits(errors) & 0x7FFFFFF0 | numbers
+    """The least error, with its candidate's number in place of its last four bits. NaN counts as infinity."""
+    keys = min(bits(errors) & 0x7FFFFFF0, INFINITY_BITS) | numbers
     return u32(u32(0x7FFFFFFF) - largest(0x7FFFFFFF - keys))
 
 

@@ -43,6 +43,11 @@ def _store_codes(codes: Block, block: Block, found: Block, inside: Block) -> Non
 
 
 @jit
+def store_nearest(codes: Block, block: Block, values: Block, inside: Block) -> None:
+    _store_codes(codes, block, _nearest_even(magnitude_bits(values)) | tl.where(values < 0, 8, 0), inside)
+
+
+@jit
 def _load_values(codes: Block, block: Block, inside: Block, BYTES: tl.constexpr) -> Block:
     found = unpack_nibbles(tl.load(codes + block * BYTES + tl.arange(0, BYTES)[None, :], mask=inside, other=0), False)
     # Placed at the bottom of float32's range, subnormals stay subnormal; the product is exact.
@@ -166,8 +171,7 @@ def _encode_nv(weight: Block, global_scale: Block, codes: Block, scales: Block, 
     nearest = to_e4m3(overall * round_like(weight, divide(amax, 6.0))).to(tl.int32)
     scale = tl.where(nearest == 0, 0x20, nearest)  # 0.125
     tl.store(scales + block, scale.to(tl.uint8), mask=block < count)
-    values = divide(values, divide(from_e4m3(scale), overall))
-    _store_codes(codes, block, _nearest_even(magnitude_bits(values)) | tl.where(values < 0, 8, 0), block < count)
+    store_nearest(codes, block, divide(values, divide(from_e4m3(scale), overall)), block < count)
 
 
 def encode_nv(weight: Tensor, global_scale: Tensor, codes: Tensor, scales: Tensor) -> None:

@@ -48,6 +48,54 @@ def _fit_range(
 
 
 @jit
+def fit(
+    weight: Block,
+    start: Block,
+    size: Block,
+    invalid: Block,
+    HALF: tl.constexpr,
+    ASYMMETRIC: tl.constexpr,
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> Block:
+    """The usual scale and zero point of each group."""
+    largest = amax_bits(weight, start, size, GROUP, WIDTH)
+    if ASYMMETRIC:
+        scale, zero = _fit_range(weight, start, size, HALF, GROUP, WIDTH)
+    else:
+        scale = round_like(weight, divide(float_of(largest), HALF - 0.5))
+        zero = tl.full(start.shape, 0, tl.float32)
+    set_flag(invalid, tl.maximum(largest, magnitude_bits(scale)) >= INFINITY_BITS)
+    return scale, zero
+
+
+@jit
+def store_fields(
+    codes: Block,
+    number: Block,
+    left: Block,
+    found: Block,
+    exists: Block,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ACROSS: tl.constexpr,
+    ROW_BYTES: tl.constexpr,
+) -> None:
+    """The codes from position `left` of each numbered group, and the padding of a row that ends there."""
+    GROUP_BYTES: tl.constexpr = (GROUP * BITS + 7) // 8
+    target = codes + number // ACROSS * ROW_BYTES + number % ACROSS * GROUP_BYTES
+    step = left + tl.arange(0, found.shape[1])[None, :]
+    if BITS == 8:
+        tl.store(target + step, found.to(tl.uint8), mask=exists & (step < GROUP))
+    else:
+        pair = left // 2 + tl.arange(0, found.shape[1] // 2)[None, :]
+        pairs = pack_nibbles(tl.where(step < GROUP, found, 0), False)
+        tl.store(target + pair, pairs, mask=exists & (pair < GROUP_BYTES))
+    for padding in tl.static_range(ROW_BYTES - ACROSS * GROUP_BYTES):
+        tl.store(target + GROUP_BYTES + padding, 0, mask=exists & (number % ACROSS == ACROSS - 1))
+
+
+@jit
 def _encode(
     weight: Block,
     codes: Block,
@@ -66,36 +114,21 @@ def _encode(
 ) -> None:
     """A tile has one group in each row."""
     HALF: tl.constexpr = 2.0 ** (BITS - 1)
-    GROUP_BYTES: tl.constexpr = (GROUP * BITS + 7) // 8
     number = positions(HEIGHT)[:, None]
     start = number * GROUP
     exists = number * GROUP < size
-    largest = amax_bits(weight, start, size, GROUP, WIDTH)
-    if ASYMMETRIC:
-        scale, zero = _fit_range(weight, start, size, HALF, GROUP, WIDTH)
-    else:
-        scale = round_like(weight, divide(float_of(largest), HALF - 0.5))
-        zero = tl.full((HEIGHT, 1), 0, tl.float32)
-    set_flag(invalid, tl.maximum(largest, magnitude_bits(scale)) >= INFINITY_BITS)
+    scale, zero = fit(weight, start, size, invalid, HALF, ASYMMETRIC, GROUP, WIDTH)
     scale = round_like(scales, tl.where(scale == 0, float_of(EPSILON_BITS), scale))
     store(scales, number, scale, exists)
     tl.store(zeros + number, (bits_of(zero + (TO_INTEGER + HALF)) & 0xFF).to(tl.uint8), mask=exists)
 
-    target = codes + number // ACROSS * ROW_BYTES + number % ACROSS * GROUP_BYTES
     for left in range(0, GROUP, WIDTH):
         step = left + tl.arange(0, WIDTH)[None, :]
         values = round_like(weight, divide(load(weight, start + step, exists & (step < GROUP)), scale))
         if ASYMMETRIC:
             values = round_like(weight, values + zero)
         found = bits_of(tl.minimum(tl.maximum(values, -HALF), HALF - 1.0) + (TO_INTEGER + HALF)) & 0xFF
-        if BITS == 8:
-            tl.store(target + step, found.to(tl.uint8), mask=exists & (step < GROUP))
-        else:
-            pair = left // 2 + tl.arange(0, WIDTH // 2)[None, :]
-            pairs = pack_nibbles(tl.where(step < GROUP, found, 0), False)
-            tl.store(target + pair, pairs, mask=exists & (pair < GROUP_BYTES))
-    for padding in tl.static_range(ROW_BYTES - ACROSS * GROUP_BYTES):
-        tl.store(target + GROUP_BYTES + padding, 0, mask=exists & (number % ACROSS == ACROSS - 1))
+        store_fields(codes, number, left, found, exists, BITS, GROUP, ACROSS, ROW_BYTES)
 
 
 def encode(

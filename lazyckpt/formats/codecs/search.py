@@ -22,7 +22,7 @@ from lazyckpt.model.weights import Codec, Dense, Parts
 _E2M1_CODES = np.array([0, 1, 2, 3, 4, 0, 5, 0, 6, 0, 0, 0, 7], np.uint8)
 
 
-class Grid(NamedTuple):
+class Lattice(NamedTuple):
     """The values that each group of a matrix can hold: its step times a level."""
 
     steps: HostArray
@@ -82,11 +82,11 @@ class Search(Encoder):
             raise RefusedError(f"The calibration of {self.name} is damaged: it holds NaN, infinity or a negative.")
 
     @abstractmethod
-    def grid(self, parts: Sequence[HostArray]) -> Grid:
+    def lattice(self, parts: Sequence[HostArray]) -> Lattice:
         """From the values of its outputs, and then of the shared parts."""
 
-    def codes(self, levels: HostArray, grid: Grid) -> HostArray:
-        """Its first output, for a level of the grid for each weight."""
+    def codes(self, levels: HostArray, lattice: Lattice) -> HostArray:
+        """Its first output, for a level of the lattice for each weight."""
         magnitudes = _E2M1_CODES[(2 * np.abs(levels)).astype(np.uint8)]
         return _two_to_a_byte(magnitudes | (levels < 0).view(np.uint8) << 3)
 
@@ -116,21 +116,21 @@ class _IntegerSearch(Search):
         if codec.has_zeros:
             device.run("integer.pack_rows", zeros, codec.bits, outputs[2])
 
-    def grid(self, parts: Sequence[HostArray]) -> Grid:
+    def lattice(self, parts: Sequence[HostArray]) -> Lattice:
         bits = self.codec.bits
         span = 2**bits - 1
         steps = parts[1].view(self.source.dtype.numpy).astype(np.float32)
         if not self.codec.has_zeros:
-            return Grid(steps, np.full_like(steps, -self.codec.offset), span)
+            return Lattice(steps, np.full_like(steps, -self.codec.offset), span)
         zeros = parts[2][:, None] >> np.arange(0, 32, bits)[:, None] & span
-        return Grid(steps, -zeros.reshape(-1, steps.shape[1])[: len(steps)].astype(np.float32), span)
+        return Lattice(steps, -zeros.reshape(-1, steps.shape[1])[: len(steps)].astype(np.float32), span)
 
-    def codes(self, levels: HostArray, grid: Grid) -> HostArray:
+    def codes(self, levels: HostArray, lattice: Lattice) -> HostArray:
         rows, columns = levels.shape
         bits = self.codec.bits
         fields = np.zeros((rows, self.outputs[0].shape(levels.shape)[1] * 32 // bits), np.uint8)
-        grouped = levels.reshape(*grid.lowest.shape, -1)
-        fields[:, :columns] = (grouped - grid.lowest[..., None]).reshape(rows, columns)
+        grouped = levels.reshape(*lattice.lowest.shape, -1)
+        fields[:, :columns] = (grouped - lattice.lowest[..., None]).reshape(rows, columns)
         return (fields if bits == 8 else _two_to_a_byte(fields)).view(np.int32)
 
 
@@ -141,10 +141,10 @@ class _Nvfp4Search(Search):
     def fill(self, device: Device, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         device.run("search.nvfp4", *inputs, *outputs, self.invalid(device))
 
-    def grid(self, parts: Sequence[HostArray]) -> Grid:
+    def lattice(self, parts: Sequence[HostArray]) -> Lattice:
         _, scales, global_scale = parts
         steps = scales.view(E4M3.numpy).astype(np.float32) / global_scale
-        return Grid(steps, steps, 0)
+        return Lattice(steps, steps, 0)
 
 
 class _Mxfp4Search(Search):
@@ -154,9 +154,9 @@ class _Mxfp4Search(Search):
     def fill(self, device: Device, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         device.run("search.mxfp4", *inputs, *outputs, self.invalid(device))
 
-    def grid(self, parts: Sequence[HostArray]) -> Grid:
+    def lattice(self, parts: Sequence[HostArray]) -> Lattice:
         steps = (parts[1].astype(np.uint32) << 23).view(np.float32)
-        return Grid(steps, steps, 0)
+        return Lattice(steps, steps, 0)
 
 
 def can_search(codec: Codec) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lazyckpt.engine.cpu import run_kernel
 from lazyckpt.engine.materialize import materialize
-from lazyckpt.formats.codecs.search import Grid, Search
+from lazyckpt.formats.codecs.search import Lattice, Search
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.dtypes import FLOAT32
 from lazyckpt.graph.stored import constant
@@ -78,8 +78,8 @@ class Solver:
                 continue
             weights = self._corrected(weights.to(self._factor.device).float(), start, self._factor)
             _, *scales = parts = searched(search, weights, importance)
-            grid = search.grid([*parts, *map(materialize, search.shared)])
-            codes = search.codes(self._levels(weights, grid, self._factor), grid)
+            lattice = search.lattice([*parts, *map(materialize, search.shared)])
+            codes = search.codes(self._levels(weights, lattice, self._factor), lattice)
             yield start, [codes, *scales]
 
     def _take_ordered_gram(self) -> Tensor:
@@ -105,13 +105,13 @@ class Solver:
         missing[self._order] = torch.linalg.solve_triangular(factor.T, halfway, upper=True)
         return weights + _DRIFT_SHARE * missing.T
 
-    def _levels(self, weights: Tensor, grid: Grid, factor: Tensor) -> HostArray:
+    def _levels(self, weights: Tensor, lattice: Lattice, factor: Tensor) -> HostArray:
         columns = weights.T[self._order].contiguous()
         errors = torch.empty_like(columns)
         order = self._order.cpu().numpy()
-        groups = order // (len(order) // grid.steps.shape[1])
-        steps = np.ascontiguousarray(grid.steps.T)
-        lowest = np.ascontiguousarray(grid.lowest.T)
+        groups = order // (len(order) // lattice.steps.shape[1])
+        steps = np.ascontiguousarray(lattice.steps.T)
+        lowest = np.ascontiguousarray(lattice.lowest.T)
         levels = np.empty(columns.shape, np.float32)
         diagonal = factor.diagonal()
         for start in reversed(range(0, len(order), _BLOCK)):
@@ -121,9 +121,9 @@ class Solver:
             wanted = (columns[block] + corrections).cpu()
             feedback = (factor[block, block] / diagonal[block]).cpu().contiguous()
             own = np.empty(wanted.shape, np.float32)
-            grids = steps[groups[block]], lowest[groups[block]], float(grid.span)
+            lattices = steps[groups[block]], lowest[groups[block]], float(lattice.span)
             run_kernel(
-                "gptq.round_columns", columns[block].cpu().numpy(), wanted.numpy(), *grids, feedback.numpy(), own
+                "gptq.round_columns", columns[block].cpu().numpy(), wanted.numpy(), *lattices, feedback.numpy(), own
             )
             errors[block] = wanted
             levels[order[block]] = own

@@ -19,7 +19,7 @@ from lazyckpt.inference.gptq.watching import InputSet, OriginalPass, QuantizedPa
 from lazyckpt.inference.matrices import Matrix
 from lazyckpt.inference.network import Network
 from lazyckpt.inference.resources import FLOAT
-from lazyckpt.inference.stream import Stream
+from lazyckpt.inference.stream import HiddenStates
 from lazyckpt.inference.tally import Inputs, Tally
 from lazyckpt.model import Model
 from lazyckpt.model.weights import Parts
@@ -90,10 +90,10 @@ class GptqWork(CalibrationWork):
     def _chosen(self, layer: int) -> list[Matrix]:
         return [matrix for matrix in self._network.matrices_of(layer) if self._names(matrix)]
 
-    def _run_layers(self, stream: Stream, outside: Tally, advance: Callable[[int], None]) -> None:
+    def _run_layers(self, stream: HiddenStates, outside: Tally, advance: Callable[[int], None]) -> None:
         network = self._network
         finished: dict[str, Node] = {}
-        with Stream(network, self._batches, outside.unwatched()) as quantized_stream:
+        with HiddenStates(network, self._batches, outside.unwatched()) as quantized_stream:
             for stage, layer in enumerate(stream.layers()):
                 chosen = [matrix for matrix in self._chosen(layer) if self._names(matrix)[0] not in finished]
                 is_resumed = stage < self.finished_stages
@@ -126,7 +126,9 @@ class _LayerWork:
         self._inputs = inputs
         self._finished = finished
 
-    def run(self, chosen: Sequence[Matrix], original: OriginalPass, quantized: QuantizedPass, stream: Stream) -> None:
+    def run(
+        self, chosen: Sequence[Matrix], original: OriginalPass, quantized: QuantizedPass, stream: HiddenStates
+    ) -> None:
         """Each matrix is quantized before the quantized stream first passes through it."""
         in_sets = {matrix for each in original.sets for matrix in each.matrices}
         for matrix in chosen:
@@ -182,7 +184,7 @@ def _only_searched(search: Search, importance: Tensor) -> Iterable[tuple[int, Se
         yield start, searched(search, weights, importance)
 
 
-def _moments_of_set(input_set: InputSet, quantized: QuantizedPass, stream: Stream) -> Moments | None:
+def _moments_of_set(input_set: InputSet, quantized: QuantizedPass, stream: HiddenStates) -> Moments | None:
     moments = None
     for batch, kept in input_set.inputs.items():
         with stream.trying(batch) as run_layer:
