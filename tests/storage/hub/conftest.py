@@ -28,14 +28,14 @@ class FastClock(patience.Clock):
 
 
 @pytest.fixture
-def clock(monkeypatch):
-    monkeypatch.setattr(patience, "clock", FastClock())
+def clock(hub):
     return patience.clock
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch, clock):
-    """A loopback Hub that this process, and any it starts, takes for the real one. Xet is off."""
+def hub(tmp_path, monkeypatch):
+    """A loopback Hub that this process, and any it starts, takes for the real one. Xet is off; waits are skipped."""
+    monkeypatch.setattr(patience, "clock", FastClock())
     with LoopbackHub() as hub:
         home = tmp_path / "home"
         for name, value in hub.environment(home).items():
