@@ -128,6 +128,7 @@ def test_a_worker_that_cannot_see_the_destination_or_source_is_an_error_up_front
         with pytest.raises(RefusedError, match=r"worker tcp.*cannot write to.*out"):
             checkpoint.save(tmp_path / "out", scheduler=cluster.client)
     (llama / "model.safetensors").unlink()
+    monkeypatch.setattr("lazyckpt.storage.identity.CHECKSUMMED_BYTES", 0)  # Or the client would miss the file first.
     with pytest.raises(RefusedError, match=r"worker tcp.*Cannot read.*model\.safetensors"):
         checkpoint.save(tmp_path / "out", scheduler=cluster.client)
     assert not (tmp_path / "out").exists()
