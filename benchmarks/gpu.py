@@ -124,6 +124,16 @@ def kernel_cases(size: int, device: str) -> Iterator[Case]:
     yield Case("integer.unpack_rows", (words, 4, False, 0, codes, flag), lambda: words[:, None] >> shifts & 15, False)
     yield Case("integer.unpack_columns", (nibbles, 4, codes), unpack, False)
 
+    def candidates(count: int, width: int) -> torch.Tensor:
+        errors = (((scaled(width) * share).round() / share).square().sum(1) for share in range(6, 6 + count))
+        return torch.stack(list(errors)).argmin(0)
+
+    searched = weight, floats(size)
+    arguments = *searched, 4, False, 2.0**-7, nibbles, steps, zeros, flag
+    yield Case("search.integers", arguments, lambda: candidates(16, 128), False)
+    yield Case("search.nvfp4", (*searched, one, nibbles, nv.view(size, -1), flag), lambda: candidates(8, 16), False)
+    yield Case("search.mxfp4", (*searched, nibbles, mx.view(size, -1), flag), lambda: candidates(3, 32), False)
+
     left, right, factors = floats(size, 16), floats(16, size), floats(size)
     lanes, squares = ones(3, 64, dtype=torch.float64), ones(size // 64, size, dtype=torch.float64)
     arguments = weight, left, right, 2.0, one, one, out, flag, lanes

@@ -3,7 +3,9 @@
 peers.py JOB SOURCE TARGET [ARGUMENT]
 """
 
+import json
 import sys
+from pathlib import Path
 
 SHARD_SIZE = "1200MB"
 
@@ -12,6 +14,25 @@ def llmcompressor(source: str, target: str, scheme: str) -> None:
     from llmcompressor import model_free_ptq
 
     model_free_ptq(source, target, scheme=scheme, ignore=["lm_head", "model.embed_tokens"], device="cpu")
+
+
+def llmcompressor_gptq(source: str, target: str, ids_file: str, scheme: str, observer: str) -> None:
+    """With its defaults, which include activation order. Integer groups are of 64."""
+    import torch
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.gptq import GPTQModifier
+    from transformers import AutoTokenizer
+
+    settings = preset_name_to_scheme(scheme, ["Linear"])
+    settings.weights.observer = observer
+    settings.weights.group_size = min(settings.weights.group_size, 64)
+    sequences = torch.tensor(json.loads(Path(ids_file).read_text()))
+    batches = torch.utils.data.DataLoader([{"input_ids": ids, "attention_mask": ids * 0 + 1} for ids in sequences])
+    model = _load(source)
+    recipe = GPTQModifier(config_groups={"linear": settings}, ignore=["lm_head"])
+    oneshot(model=model, processor=AutoTokenizer.from_pretrained(source), dataset=batches, recipe=recipe)
+    model.save_pretrained(target, save_compressed=True)
 
 
 def compressed_tensors(source: str, target: str) -> None:

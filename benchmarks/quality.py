@@ -1,64 +1,123 @@
-"""Measures what each format costs SmolLM2: the error of its linear weights, and perplexity on a short text.
+"""Measures how far each format and method takes SmolLM2's predictions from the original's, beside llmcompressor's.
 
-python -m benchmarks.quality [--model FOLDER_OR_REPO] [--text FILE]
+python -m benchmarks.quality [ROW ...] [--folder FOLDER] [--chart FILE]
 """
 
 import argparse
-import math
+import json
+import shutil
 import tempfile
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
+from benchmarks import chart, texts
+from benchmarks.measure import LAZYCKPT, measure, peer_python
 from lazyckpt import Checkpoint, LazyCkptWarning
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEXT = Path(__file__).with_name("quality.txt")
+PEER = "llmcompressor GPTQ"
+
+
+@dataclass(frozen=True)
+class Row:
+    format: str
+    method: str
+    flags: str
+    """Of `lazyckpt convert`, where IDS stands for the calibration. For the peer, its scheme and its observer."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.format}, {self.method}"
+
+
 # SmolLM2 is 576 wide, which blocks and groups of 128 do not divide.
-FORMATS: list[tuple[str, dict[str, Any]]] = [
-    ("fp8", {}),
-    ("fp8-block", {"block_size": 64}),
-    ("fp8-grok", {}),
-    ("int8", {"group_size": 64}),
-    ("int4", {"group_size": 64}),
-    ("int4", {"group_size": 64, "asymmetric": True}),
-    ("mxfp4", {}),
-    ("nvfp4", {}),
-    ("nf4", {}),
-    ("nf4", {"double_quant": True}),
-    ("nf4-nemo", {}),
+_FOUR_BITS = {"int4": "--quantize int4 --group-size 64", "nvfp4": "--quantize nvfp4", "mxfp4": "--quantize mxfp4"}
+_OTHERS = {
+    "fp8": "--quantize fp8",
+    "fp8-block": "--quantize fp8-block --block-size 64",
+    "fp8-grok": "--quantize fp8-grok",
+    "int8": "--quantize int8 --group-size 64",
+    "int4 asymmetric": "--quantize int4 --group-size 64 --asymmetric",
+    "nf4": "--quantize nf4",
+    "nf4 double_quant": "--quantize nf4 --double-quant",
+    "nf4-nemo": "--fake-quantize nf4-nemo",
+}
+_GPTQ = "--method gptq --calibration IDS"
+ROWS = [
+    *(Row(format, "nearest", flags) for format, flags in (_OTHERS | _FOUR_BITS).items()),
+    Row("nvfp4", "search without data", f"{_FOUR_BITS['nvfp4']} --method search"),
+    Row("int4", "search on builtin", f"{_FOUR_BITS['int4']} --calibration builtin"),
+    *(Row(format, "search", f"{flags} --calibration IDS") for format, flags in _FOUR_BITS.items()),
+    *(Row(format, "gptq", f"{flags} {_GPTQ}") for format, flags in _FOUR_BITS.items()),
+    Row("int4 asymmetric", "gptq", f"{_OTHERS['int4 asymmetric']} {_GPTQ}"),
+    Row("int4", PEER, "W4A16 imatrix_mse"),
+    Row("nvfp4", PEER, "NVFP4A16 nvfp4_expanded_imatrix"),
 ]
 
 
-def perplexity(checkpoint: Checkpoint, tokens: torch.Tensor) -> float:
-    """In float32, so that only the weights differ."""
-    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        checkpoint.save(Path(scratch, "model"))
-        model = AutoModelForCausalLM.from_pretrained(Path(scratch, "model"), dtype=torch.float32)
-        return math.exp(model(tokens, labels=tokens).loss)
+class Bench:
+    """Each row leaves its output and its figures in the folder, and is not run again while they are there."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._model = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        tokenizer = AutoTokenizer.from_pretrained(self._model)
+        self._evaluation = texts.evaluation_ids(tokenizer)
+        self._calibration = folder / "calibration.json"
+        self._calibration.write_text(json.dumps(texts.calibration_ids(tokenizer)))
+
+    def figures(self, row: Row) -> dict[str, Any]:
+        output = self._folder / row.name.replace(",", "").replace(" ", "-")
+        record = output.with_suffix(".json")
+        if not record.exists():
+            shutil.rmtree(output, ignore_errors=True)
+            run = measure(self._command(row, output))
+            result = Checkpoint.open(output)
+            figures = result.evaluate(self._model, self._evaluation).to_dict()
+            linear = sum(tensor.nbytes for name, tensor in result.items() if "_proj." in name)
+            dense = sum(tensor.nbytes for name, tensor in Checkpoint.open(self._model).items() if "_proj." in name)
+            figures |= {"bits": 16 * linear / dense, "seconds": run.seconds, "peak_mib": run.peak_mib}
+            record.write_text(json.dumps(figures))
+        return json.loads(record.read_text())
+
+    def _command(self, row: Row, output: Path) -> list[object]:
+        words = [self._calibration if word == "IDS" else word for word in row.flags.split()]
+        if row.method != PEER:
+            return [*LAZYCKPT, "convert", self._model, output, *words]
+        script = Path(__file__).with_name("peers.py")
+        job = "llmcompressor_gptq", self._model, output, self._calibration
+        return [peer_python("llmcompressor"), "-P", script, *job, *words]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--text", type=Path, default=TEXT)
+    parser.add_argument("rows", nargs="*", help="run only the rows whose names contain one of these")
+    parser.add_argument("--folder", type=Path, help="keep the outputs here, and take finished rows from it")
+    parser.add_argument("--chart", type=Path, help="write an SVG plot of KL against size here")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", LazyCkptWarning)
-    folder = arguments.model
-    if not Path(folder).exists():
-        folder = snapshot_download(folder, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
-    source = Checkpoint.open(folder)
-    tokens = AutoTokenizer.from_pretrained(folder)(arguments.text.read_text(), return_tensors="pt").input_ids
-    print(f"dense: perplexity {perplexity(source, tokens):.2f} over {tokens.numel()} tokens", flush=True)
-    for format, options in FORMATS:
-        rounded = source.fake_quantize(format, **options)
-        linear = source.select(*(name for name in source if name.endswith("_proj.weight")))
-        error = rounded.select(*linear).verify(linear).overall.relative_error
-        print(f"{format} {options or ''}: error {error:.2%}, perplexity {perplexity(rounded, tokens):.2f}", flush=True)
+    points: dict[str, list[tuple[str, float, float]]] = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = arguments.folder or Path(scratch)
+        folder.mkdir(exist_ok=True)
+        bench = Bench(folder)
+        print("| Format | Method | Bits | KL | Standard error | Same top token | Seconds | MiB |")
+        print("|---|---|--:|--:|--:|--:|--:|--:|")
+        for row in ROWS:
+            if arguments.rows and not any(part in row.name for part in arguments.rows):
+                continue
+            figures = bench.figures(row)
+            cells = "{bits:.2f} | {kl:.4f} | {kl_error:.4f} | {top1:.1%} | {seconds:.1f} | {peak_mib:.0f}"
+            print(f"| {row.format} | {row.method} | {cells.format(**figures)} |", flush=True)
+            if row.method in ("nearest", "search", "gptq", PEER) and figures["bits"] < 5:
+                points.setdefault(row.method, []).append((row.format, figures["bits"], figures["kl"]))
+    if arguments.chart:
+        arguments.chart.write_text(chart.scatter(points, "bits for each linear weight", "KL divergence"))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ Each figure is a whole process followed by `sync`. The limit is `cp -r` of the l
 """
 
 import argparse
+import functools
+import json
 import os
 import shutil
 import statistics
@@ -61,6 +63,10 @@ JOBS = [
     Job("to nf4", "dense", "--quantize nf4", ["bitsandbytes"]),
     Job("to mxfp4", "dense", "--quantize mxfp4", ["llmcompressor MXFP4A16"]),
     Job("to nvfp4", "dense", "--quantize nvfp4", ["llmcompressor NVFP4A16"]),
+    *(
+        Job(f"to {name} by search", "dense", f"--quantize {name} --calibration CALIBRATION")
+        for name in ("int4", "mxfp4", "nvfp4")
+    ),
     Job("from fp8", "dense:fp8", "--dequantize", ["compressed_tensors"]),
     *(
         Job(f"from {name}", f"dense:{name}", "--dequantize")
@@ -92,7 +98,18 @@ class Bench:
         return path
 
     def words(self, text: str) -> list[object]:
-        return [self.adapter if word == "ADAPTER" else word for word in text.split()]
+        inputs = {"ADAPTER": self.adapter}
+        if "CALIBRATION" in text:
+            inputs["CALIBRATION"] = self.calibration
+        return [inputs.get(word, word) for word in text.split()]
+
+    @functools.cached_property
+    def calibration(self) -> Path:
+        ids = self.folder / "ids.json"
+        ids.write_text(json.dumps([list(range(128))]))
+        file = self.folder / "importance.safetensors"
+        measure([*LAZYCKPT, "calibrate", self.source("dense"), file, "--data", ids])
+        return file
 
     def run(self, job: Job, rounds: int, peer_rounds: int) -> None:
         source, target = self.source(job.source), self.outputs / "out"

@@ -1,4 +1,4 @@
-"""Runs the code of each page, in order, in a folder that holds `model`, `adapter` and `gpt-oss`."""
+"""Runs the code of each page, in order, in a folder that holds `model`, `adapter`, `gpt-oss`, and `base` with data."""
 
 import json
 import re
@@ -13,6 +13,7 @@ from benchmarks.measure import ROOT
 from lazyckpt import Checkpoint
 from lazyckpt.cli import main
 from lazyckpt.cli.arguments import build_parser
+from tests.inference.support import TEXT, write_reader
 from tests.support import llama_tensors, weights, write_checkpoint
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,6 +24,9 @@ BLOCK = re.compile(r"(<!-- not run: .*? -->\n)?```(python|sh)\n(.*?)```", re.DOT
 def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     write_checkpoint(folder / "model", *llama_tensors(layers=8))
+    write_reader(folder / "base")
+    (folder / "held-out.txt").write_text(TEXT, "utf-8")
+    (folder / "chats.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": TEXT}]}))
     (folder / "adapter").mkdir()
     module = "base_model.model.model.layers.1.self_attn.q_proj"
     factors = {

@@ -15,7 +15,7 @@ from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.provenance import job_identity, job_key, provenance
 from lazyckpt.engine.recomputing import computes_alike
 from lazyckpt.engine.report import Plan, Report
-from lazyckpt.engine.work import LIBRARY_BYTES, Room, run_works, works_of
+from lazyckpt.engine.work import LIBRARY_BYTES, Room, run_works, scratch_cautions, works_of
 from lazyckpt.engine.writing import Listener, write_files
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import Findings
@@ -145,6 +145,7 @@ class Job:
         budget = computation.budget
         rooms = self._rooms.values()
         work_disk = sum(work.size for work in self._rooms) + max((room.disk for room in rooms), default=0)
+        risks += scratch_cautions(work_disk)
         return Plan(
             self._model,
             risks,

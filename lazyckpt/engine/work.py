@@ -33,7 +33,7 @@ from lazyckpt.storage import log, system
 from lazyckpt.storage.checksum import crc32_of
 from lazyckpt.storage.identity import digest_of
 from lazyckpt.storage.lock import FolderLock
-from lazyckpt.storage.sizes import MIB
+from lazyckpt.storage.sizes import MIB, format_size
 from lazyckpt.storage.source import ByteSource
 
 LIBRARY_BYTES = 160 * MIB
@@ -93,7 +93,9 @@ class _Folder:
         if self._lock is None:
             self.path = Path(tempfile.mkdtemp(dir=root))
         self.is_wanted_again = True
-        self.values = os.open(self.path / _VALUES, os.O_RDWR | os.O_CREAT, 0o600)
+        (self.path / _VALUES).touch(0o600)
+        self._file = (self.path / _VALUES).open("r+b", buffering=0)
+        self.values = self._file.fileno()
         self._owner = os.getpid()
 
     def read_record(self, size: int) -> dict[str, Any]:
@@ -105,8 +107,8 @@ class _Folder:
 
     def clear(self, size: int) -> None:
         (self.path / _RECORD).unlink(missing_ok=True)
-        os.ftruncate(self.values, 0)
-        os.ftruncate(self.values, size)
+        self._file.truncate(0)
+        self._file.truncate(size)
 
     def write_record(self, record: dict[str, Any]) -> None:
         if self._lock:
@@ -116,7 +118,7 @@ class _Folder:
         draft.replace(self.path / _RECORD)
 
     def close(self) -> None:
-        os.close(self.values)
+        self._file.close()
         if self._owner == os.getpid() and not (self._lock and self.is_wanted_again):
             shutil.rmtree(self.path, ignore_errors=True)
         if self._lock:
@@ -282,6 +284,20 @@ def run_works(model: Model, limits: Limits, progress: Progress, for_job: bool = 
     """Before its tensors are read, which would run them under default limits."""
     for work in works_of(model):
         work.run(limits, progress, for_job)
+
+
+def scratch_cautions(needed: int) -> list[str]:
+    """No refusal, since the need is an estimate, and an earlier run may hold part of it already."""
+    if not needed:
+        return []
+    from lazyckpt.storage.hub import scratch
+
+    if needed <= (free := scratch.free_bytes()):
+        return []
+    return [
+        f"Running the model may take {format_size(needed)} in {scratch.scratch_root()}, where {format_size(free)} "
+        "are free. Raise max_memory (--max-memory), or set HF_ASSETS_CACHE to another disk."
+    ]
 
 
 def _content_of(source: ByteSource) -> str:

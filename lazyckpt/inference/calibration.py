@@ -48,7 +48,7 @@ class CalibrationWork(Work):
             self._start()
             with HiddenStates(network, self._batches, outside) as stream:
                 self._run_layers(stream, outside, advance)
-                outside.computes = False
+                outside.skipped_outputs = network.vocabulary
                 for number in range(len(self._batches)) if network.has_head else ():
                     for _ in stream.logits(number):
                         pass

@@ -28,6 +28,7 @@ MOST_SAMPLES = 2048
 LEAST_TOKENS = 128
 _LARGEST_FILE = 64 * MIB
 _CHARACTERS_A_TOKEN = 12  # At most, on average. It says how much of a long text to tokenize.
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _VOCABULARY_FILE = re.compile(r"tokenizer\.json|tekken\.json|vocab\.\w+|[^/]+\.model")
 _TOKENIZER_FILE = re.compile(
     rf"{_VOCABULARY_FILE.pattern}|(tokenizer_config|merges|special_tokens_map|added_tokens|chat_template)\.\w+"
@@ -155,7 +156,8 @@ def _parsed(text: str, place: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise RefusedError(f"{place} is not valid JSON ({error}).") from error
+        advice = " If it has one object a line, name it .jsonl." if "Extra data: line 2" in str(error) else ""
+        raise RefusedError(f"{place} is not valid JSON ({error}).{advice}") from error
 
 
 def _is_chat(value: Any) -> bool:
@@ -172,6 +174,8 @@ class _Encoder:
         if isinstance(value, Mapping):
             value = next((value[key] for key in ("messages", "text") if value.get(key) is not None), None)
         if isinstance(value, str):
+            if _HALF_CHARACTER.search(value):
+                raise RefusedError(f"{record.place} holds half of a character (a lone surrogate). Repair or remove it.")
             yield from self._windows(value, most)
         elif _is_chat(value):
             yield self._chat(value, record.place)[: self._length]

@@ -96,7 +96,6 @@ def computing(limits: Limits) -> Iterator[torch.device]:
     device = _device(limits.device)
     threads = torch.get_num_threads()
     torch.set_num_threads(limits.threads or min(threads, system.core_count()))
-    system.keep_heaps_small()
     try:
         yield device
     except torch.OutOfMemoryError as error:
@@ -105,6 +104,7 @@ def computing(limits: Limits) -> Iterator[torch.device]:
         ) from error
     finally:
         torch.set_num_threads(threads)
+        system.keep_heaps_small()
 
 
 def _device(name: str) -> torch.device:

@@ -1,14 +1,20 @@
 """Keeps tensors between their uses: in memory while an allowance lasts, and then in a scratch file."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lazyckpt.errors import JobError
+from lazyckpt.graph.device import HostArray
+from lazyckpt.storage import system
 from lazyckpt.storage.hub import scratch
+from lazyckpt.storage.sizes import KIB
+
+_WORTH_OWN_PAGES = 128 * KIB
 
 Kept: TypeAlias = Callable[[], Tensor]
 """Gives the tensor back, on the CPU. It must not be changed in place. Its room is freed with this function."""
@@ -37,32 +43,55 @@ class _File:
 class Stash:
     def __init__(self, allowance: int) -> None:
         self._free_bytes = allowance
+        self._returned: list[tuple[int, HostArray]] = []
+        """Finalizers add to it, at any moment."""
+        self._spare: dict[int, list[HostArray]] = {}
+        """By size. Every layer asks for the same few large sizes, and new pages are slow."""
+        self._asked: set[int] = set()
+        """The sizes that this layer asked for."""
         self._file: _File | None = None
 
     def keep(self, tensor: Tensor) -> Kept:
-        """The caller must not change the tensor afterwards."""
-        tensor = tensor.detach().cpu().contiguous()
-        if tensor.nbytes <= self._free_bytes:
-            return self._in_memory(tensor)
-        return self._on_disk(tensor)
+        """Keeps a copy."""
+        size = tensor.nbytes
+        if not size:
+            return tensor.cpu
+        buffer = self._buffer(size)
+        if buffer is None:
+            return self._on_disk(tensor.cpu().contiguous())
+        view = buffer[:size]  # torch holds on to it for as long as any tensor shares its memory.
+        weakref.finalize(view, self._returned.append, (size, buffer))
+        copy = torch.from_numpy(view).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        return lambda: copy
 
     def turn_over(self) -> None:
-        """What comes next goes to a new file, so that the old one can go with what is in it."""
+        """Between layers. What comes next goes to a new file, so that the old one can go with what is in it."""
         self._file = None
+        self._free_spares(but_for=self._asked)
+        self._asked = set()
 
-    def _in_memory(self, tensor: Tensor) -> Kept:
-        if tensor.untyped_storage().nbytes() > tensor.nbytes:  # A view would keep all of its base.
-            tensor = tensor.clone()
+    def _buffer(self, size: int) -> HostArray | None:
+        """None if the allowance has no room."""
+        self._sort_returned()
+        self._asked.add(size)
+        if spare := self._spare.get(size):
+            return spare.pop()
+        if size > self._free_bytes:
+            self._free_spares()
+        if size > self._free_bytes:
+            return None
+        self._free_bytes -= size
+        # Within the heap, a large one would keep the temporaries around it from being reused.
+        return system.untouched_buffer(size) if size >= _WORTH_OWN_PAGES else np.empty(size, np.uint8)
 
-        def kept() -> Tensor:
-            return tensor
+    def _sort_returned(self) -> None:
+        while self._returned:
+            size, buffer = self._returned.pop()
+            self._spare.setdefault(size, []).append(buffer)
 
-        self._free_bytes -= tensor.nbytes
-        weakref.finalize(kept, self._give_back, tensor.nbytes)
-        return kept
-
-    def _give_back(self, size: int) -> None:
-        self._free_bytes += size
+    def _free_spares(self, but_for: Container[int] = ()) -> None:
+        for size in [size for size in self._spare if size not in but_for]:
+            self._free_bytes += size * len(self._spare.pop(size))
 
     def _on_disk(self, tensor: Tensor) -> Kept:
         try:

@@ -84,8 +84,12 @@ class _Batch(threading.Thread):
         """Lets the thread run to its next stop, and stashes what it then holds."""
         self._reply = reply
         del reply
+        # Before the first layer and after the last, the thread computes, and its own heap would keep what that frees.
+        if self.layer in (None, len(self._network.layers) - 1):
+            system.keep_heaps_small()
         self._may_run.release()
         self._has_stopped.acquire()
+        system.reuse_freed_memory()
         if self._error:
             raise self._error
         self._stashed = {}
@@ -157,24 +161,23 @@ class HiddenStates:
         """Holds each layer in turn. The caller must `advance` past it."""
         while (layer := self._next_layer()) is not None:
             self.stash.turn_over()
+            system.return_freed_memory()
             with self._network.holding(layer):
                 yield layer
 
     def advance(self, weights: Weights) -> None:
         """Takes every batch through the layer that it waits for."""
-        for batch in self._batches:
-            weights.start_batch()
-            output = [self._run(batch, weights)]
+        for number, batch in enumerate(self._batches):
+            output = [self._run(number, weights)]
             self._network.weights = self._outside
             batch.resume(output.pop())  # Nothing here may hold it while it is stashed.
-            system.return_freed_memory()
 
     @contextmanager
     def trying(self, number: int) -> Iterator[Callable[[Weights], Any]]:
         """Yields a function that runs the layer on one batch, which stays where it is."""
         batch = self._batches[number]
         try:
-            yield partial(self._run, batch)
+            yield partial(self._run, number)
         finally:
             batch.empty_states()
 
@@ -192,9 +195,11 @@ class HiddenStates:
                 logits = network.model(input_ids=ids[None].to(network.device), use_cache=False).logits
             yield logits[0]
 
-    def _run(self, batch: _Batch, weights: Weights) -> Any:
+    def _run(self, number: int, weights: Weights) -> Any:
+        batch = self._batches[number]
         assert batch.layer is not None
         self._network.weights = weights
+        weights.start_batch(number)
         with weights.context:
             return batch.call(self._network.layers[batch.layer].forward)
 

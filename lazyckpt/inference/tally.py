@@ -38,15 +38,15 @@ class Inputs:
 
 class Tally(Weights):
     def __init__(self, stash: Stash, device: torch.device) -> None:
-        super().__init__(stash, device)
+        super().__init__(stash, device, is_exact=False)
         self._inputs: dict[Matrix, Inputs] = {}
-        self.computes = True
-        """Without it, products are only counted, and give zeros."""
+        self.skipped_outputs: int | None = None
+        """A product with this many outputs, the head's, is only counted, and gives a single zero for them."""
 
     def product(self, matrix: Matrix, inputs: Tensor, bias: Tensor | None, inputs_first: bool) -> Tensor:
         self._count(matrix, inputs.reshape(-1, inputs.shape[-1]))
-        if not self.computes:
-            return zeros_for(matrix, inputs, inputs_first)
+        if matrix.shape[inputs_first] == self.skipped_outputs:
+            return inputs.new_zeros((*inputs.shape[:-1], 1))
         return super().product(matrix, inputs, bias, inputs_first)
 
     def results(self, parameters: Mapping[str, Sequence[Matrix]]) -> Iterator[tuple[Matrix, Inputs]]:
@@ -59,7 +59,7 @@ class Tally(Weights):
                 yield from self._blended(matrices, seen, shares_inputs="down" not in name.rpartition(".")[2])
 
     def _count(self, matrix: Matrix, rows: Tensor) -> None:
-        largest = rows.abs().amax(1)
+        largest = torch.maximum(rows.amax(1), -rows.amin(1))
         amax = float(largest.max()) if len(rows) else 0.0
         if not amax < 1e18:  # Its square must be finite too.
             raise RefusedError(
@@ -83,8 +83,3 @@ class Tally(Weights):
             own = self._inputs.get(matrix) or Inputs(torch.zeros_like(seen[0].squares))
             own_amax = own.amax if own.tokens >= FEW_TOKENS else amax
             yield matrix, Inputs(own.squares, own_amax, own.tokens, FEW_TOKENS * means)
-
-
-def zeros_for(matrix: Matrix, inputs: Tensor, inputs_first: bool) -> Tensor:
-    """In the shape of the product."""
-    return inputs.new_zeros((*inputs.shape[:-1], matrix.shape[inputs_first]))

@@ -1,5 +1,6 @@
 """Computes with matrices that are loaded on first use and then stashed."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -16,7 +17,11 @@ from lazyckpt.inference.stash import Kept, Stash
 class Weights:
     """What one layer computes with, or the rest of the model. Subclasses watch or change its products."""
 
-    def __init__(self, stash: Stash, device: torch.device, replaced: Replaced | None = None) -> None:
+    def __init__(
+        self, stash: Stash, device: torch.device, replaced: Replaced | None = None, is_exact: bool = True
+    ) -> None:
+        """Unless `is_exact`, a bfloat16 matrix is multiplied in that type where the device does so faster."""
+        self._is_narrow = not is_exact and _is_quick_in_bfloat16(device)
         self.stash = stash
         self._device = device
         self._replaced = {} if replaced is None else replaced
@@ -24,16 +29,17 @@ class Weights:
         self.context: AbstractContextManager[Any] = nullcontext()
         """Surrounds each run of the layer."""
 
-    def start_batch(self) -> None:
-        """Called before each batch is taken through the layer."""
+    def start_batch(self, number: int) -> None:
+        """Called before each run of the layer."""
 
     def unwatched(self) -> "Weights":
-        """Plain products with the same loaded matrices."""
-        plain = Weights(self.stash, self._device, self._replaced)
+        """Products that nothing watches, with the same loaded matrices."""
+        plain = Weights(self.stash, self._device, self._replaced, is_exact=False)
         plain._blocks = self._blocks
         return plain
 
-    def forget_weights(self) -> None:
+    def forget(self) -> None:
+        """Frees what it has stashed."""
         self._blocks.clear()
 
     def product(self, matrix: Matrix, inputs: Tensor, bias: Tensor | None, inputs_first: bool) -> Tensor:
@@ -45,7 +51,7 @@ class Weights:
             return torch.addmm(bias, inputs, whole)
         pieces = []
         for rows, block in self._each_block(matrix):
-            pieces.append(functional.linear(inputs, block, None if bias is None else bias[rows]))
+            pieces.append(self._linear(inputs, block, None if bias is None else bias[rows]))
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
 
     def rows(self, matrix: Matrix, ids: Tensor) -> Tensor:
@@ -55,7 +61,7 @@ class Weights:
         numbers = ids // matrix.block_rows
         for number in torch.unique(numbers).tolist():
             wanted = numbers == number
-            out[wanted] = self._widened(blocks[number]()[ids[wanted].cpu() % matrix.block_rows])
+            out[wanted] = blocks[number]()[ids[wanted].cpu() % matrix.block_rows].to(out)
         return out
 
     def whole(self, matrix: Matrix) -> Tensor:
@@ -64,13 +70,16 @@ class Weights:
             out[rows] = block
         return out
 
+    def _linear(self, inputs: Tensor, block: Tensor, bias: Tensor | None) -> Tensor:
+        if not self._is_narrow or block.dtype is not torch.bfloat16:
+            return functional.linear(inputs, block.float(), bias)
+        outputs = functional.linear(inputs.bfloat16(), block).float()
+        return outputs if bias is None else outputs.add_(bias)
+
     def _each_block(self, matrix: Matrix) -> Iterator[tuple[slice, Tensor]]:
         for number, kept in enumerate(self._kept(matrix)):
             start = number * matrix.block_rows
-            yield slice(start, start + matrix.block_rows), self._widened(kept())
-
-    def _widened(self, block: Tensor) -> Tensor:
-        return block.to(self._device).float()
+            yield slice(start, start + matrix.block_rows), kept().to(self._device)
 
     def _kept(self, matrix: Matrix) -> list[Kept]:
         if matrix not in self._blocks:
@@ -81,3 +90,10 @@ class Weights:
         if block.shape[1:] != matrix.shape[1:]:
             raise RefusedError(f"{some(matrix.names)} does not have the shape that the config gives it.")
         return self.stash.keep(block)
+
+
+@functools.cache
+def _is_quick_in_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16"))

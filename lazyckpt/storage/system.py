@@ -239,6 +239,13 @@ def keep_heaps_small() -> None:
         mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
 
 
+def reuse_freed_memory() -> None:
+    """Makes glibc keep freed blocks of a few megabytes until `return_freed_memory`, and not fault them in anew."""
+    if mallopt := _linux_call("mallopt"):
+        mallopt(_M_TRIM_THRESHOLD, 64 * MIB)
+        mallopt(_M_MMAP_THRESHOLD, 16 * MIB)
+
+
 def return_freed_memory() -> None:
     if malloc_trim := _linux_call("malloc_trim"):
         malloc_trim(0)

@@ -24,9 +24,12 @@ from lazyckpt.inference.stash import bytes_of
 TILE_ROWS = 1024
 """Rows are independent, so a matrix is rounded this many at a time."""
 _BLOCK = 32  # Columns that the kernel rounds between two matrix products.
-_BAND = 512  # Columns of a Gram matrix that one product gives.
+_BAND = 256  # Columns of a Gram matrix that one product gives.
 _DAMPINGS = (0.01, 0.1, 1.0)
 _DRIFT_SHARE = 0.5
+# As shares of a row's norm.
+_LARGEST_SHIFT = 0.25
+_LARGEST_ERROR = 0.5
 
 
 class Moments:
@@ -35,21 +38,21 @@ class Moments:
     def __init__(self, width: int, device: torch.device) -> None:
         self.gram = torch.zeros(width, width, device=device)
         """YᵀY. Only its lower triangle is summed."""
-        self.drift: Tensor | None = None
+        self.input_drift: Tensor | None = None
         """Yᵀ(X - Y)."""
-        self.residual_drift: Tensor | None = None
-        """Yᵀ times the drift of what the one matrix's outputs are added to."""
+        self.output_drift: Tensor | None = None
+        """For one matrix: Yᵀ times the rest of what its outputs lack, such as the residual stream's drift."""
 
     def add(self, inputs: Tensor) -> None:
         for start in range(0, inputs.shape[1], _BAND):
             band = slice(start, start + _BAND)
             self.gram[start:, band].addmm_(inputs[:, start:].T, inputs[:, band])
 
-    def add_drift(self, inputs: Tensor, drift: Tensor) -> None:
-        self.drift = _plus_product(self.drift, inputs, drift)
+    def add_input_drift(self, inputs: Tensor, drift: Tensor) -> None:
+        self.input_drift = _plus_product(self.input_drift, inputs, drift)
 
-    def add_residual_drift(self, inputs: Tensor, drift: Tensor) -> None:
-        self.residual_drift = _plus_product(self.residual_drift, inputs, drift)
+    def add_output_drift(self, inputs: Tensor, drift: Tensor) -> None:
+        self.output_drift = _plus_product(self.output_drift, inputs, drift)
 
 
 def _plus_product(total: Tensor | None, inputs: Tensor, other: Tensor) -> Tensor:
@@ -76,10 +79,14 @@ class Solver:
             if self._factor is None:
                 yield start, searched(search, weights, importance)
                 continue
-            weights = self._corrected(weights.to(self._factor.device).float(), start, self._factor)
-            _, *scales = parts = searched(search, weights, importance)
+            original = weights.to(self._factor.device).float()
+            weights = self._corrected(original, start, self._factor)
+            rounded, *scales = parts = searched(search, weights, importance)
             lattice = search.lattice([*parts, *map(materialize, search.shared)])
-            codes = search.codes(self._levels(weights, lattice, self._factor), lattice)
+            levels = self._levels(weights, lattice, self._factor)
+            codes = search.codes(levels, lattice)
+            strays = _strays(levels, lattice, original.cpu().numpy())
+            codes[strays] = rounded[strays]
             yield start, [codes, *scales]
 
     def _take_ordered_gram(self) -> Tensor:
@@ -96,14 +103,19 @@ class Solver:
     def _corrected(self, weights: Tensor, start: int, factor: Tensor) -> Tensor:
         """Moves the weights part of the way to those that best give the original's outputs from the drifted inputs."""
         moments = self._moments
-        if moments.drift is None:
+        if moments.input_drift is None and moments.output_drift is None:
             return weights
-        missing = moments.drift @ weights.T
-        if moments.residual_drift is not None:
-            missing += moments.residual_drift[:, start : start + len(weights)]
+        missing = weights.new_zeros(weights.T.shape)
+        if moments.input_drift is not None:
+            missing.addmm_(moments.input_drift, weights.T)
+        if moments.output_drift is not None:
+            missing += moments.output_drift[:, start : start + len(weights)]
         halfway = torch.linalg.solve_triangular(factor, missing[self._order], upper=False)
         missing[self._order] = torch.linalg.solve_triangular(factor.T, halfway, upper=True)
-        return weights + _DRIFT_SHARE * missing.T
+        shifts = _DRIFT_SHARE * missing.T
+        # A channel with huge activations drifts by far more than its row could rightly make up for.
+        allowed = _LARGEST_SHIFT * weights.norm(dim=1, keepdim=True) / shifts.norm(dim=1, keepdim=True)
+        return weights + shifts * torch.nan_to_num(allowed).clamp(max=1)
 
     def _levels(self, weights: Tensor, lattice: Lattice, factor: Tensor) -> HostArray:
         columns = weights.T[self._order].contiguous()
@@ -128,6 +140,13 @@ class Solver:
             errors[block] = wanted
             levels[order[block]] = own
         return np.ascontiguousarray(levels.T)
+
+
+def _strays(levels: HostArray, lattice: Lattice, original: HostArray) -> HostArray:
+    """Whether each row ended so far from the original that it fits only the data at hand."""
+    values = levels.reshape(*lattice.steps.shape, -1) * lattice.steps[..., None]
+    errors = np.linalg.norm(values.reshape(original.shape) - original, axis=1)
+    return np.asarray(errors > _LARGEST_ERROR * np.linalg.norm(original, axis=1))
 
 
 def _damped_factor(gram: Tensor) -> Tensor | None:

@@ -1,16 +1,19 @@
 """Learns what a layer's matrices read, in the original model and in the one that is being quantized."""
 
+import operator
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from lazyckpt.inference.matrices import Matrix, Replaced
 from lazyckpt.inference.stash import Kept, Stash
-from lazyckpt.inference.tally import Tally, zeros_for
+from lazyckpt.inference.tally import Tally
 from lazyckpt.inference.weights import Weights
 
 _SUMS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__}
@@ -19,7 +22,9 @@ _SUMS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Te
 class _Sums(TorchFunctionMode):
     """Finds the residual stream without knowing the architecture: it is what a product's output is added to."""
 
-    def __init__(self) -> None:
+    def __init__(self, attending: Callable[[Callable[[], Tensor]], Tensor] = operator.call) -> None:
+        """`attending` is handed each computation of attention."""
+        self._attending = attending
         self._awaited: tuple[Tensor, Callable[[Tensor], None]] | None = None
 
     def await_sum(self, output: Tensor, then: Callable[[Tensor], None]) -> None:
@@ -29,6 +34,8 @@ class _Sums(TorchFunctionMode):
         self._awaited = None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is functional.scaled_dot_product_attention:
+            return self._attending(partial(function, *args, **(kwargs or {})))
         if self._awaited and function in _SUMS and not kwargs and all(type(each) is Tensor for each in args):
             output, then = self._awaited
             others = [each for each in args if _identity(each) != _identity(output)]
@@ -49,10 +56,13 @@ def _rows(tensor: Tensor) -> Tensor:
 
 @dataclass
 class InputSet:
-    """Matrices that read the same inputs, and what the original model gave them in each batch."""
+    """Matrices that read the same inputs, and what the original model had there in each batch."""
 
     matrices: list[Matrix]
-    inputs: dict[int, Kept] = field(default_factory=dict)
+    by_outputs: bool = False
+    """Whether it is one matrix with fewer outputs than inputs, in which the drift is cheaper to follow."""
+    originals: dict[int, Kept] = field(default_factory=dict)
+    """The inputs, or else the outputs."""
     residuals: dict[int, Kept] = field(default_factory=dict)
     """What the first matrix's outputs were added to, if anything."""
 
@@ -72,8 +82,8 @@ class OriginalPass(Tally):
         self._read: list[tuple[Tensor, InputSet]] = []
         self.context = self._sums = _Sums()
 
-    def start_batch(self) -> None:
-        self._batch += 1
+    def start_batch(self, number: int) -> None:
+        self._batch = number
         self._read = []
         self._sums.give_up()
 
@@ -87,22 +97,23 @@ class OriginalPass(Tally):
             # An expert may be given many tokens, so they are kept as narrow as the model would run them.
             self.expert_inputs.setdefault(matrix, []).append(self.stash.keep(rows[rows.any(1)].bfloat16()))
             return output
-        own = self._set_of.get(matrix) or self._set_for(matrix, inputs)
-        if matrix is own.matrices[0] and self._batch not in own.inputs:
-            own.inputs[self._batch] = self._keep_copy(inputs)
+        own = self._set_of.get(matrix) or self._set_for(matrix, inputs, output)
+        if matrix is own.matrices[0] and self._batch not in own.originals:
+            own.originals[self._batch] = self._keep_rows(output if own.by_outputs else inputs)
             if matrix.is_plain:
-                self._sums.await_sum(output, lambda other: own.residuals.update({self._batch: self._keep_copy(other)}))
+                self._sums.await_sum(output, lambda other: own.residuals.update({self._batch: self._keep_rows(other)}))
         return output
 
-    def _keep_copy(self, tensor: Tensor) -> Kept:
-        return self.stash.keep(_rows(tensor).clone())
+    def _keep_rows(self, tensor: Tensor) -> Kept:
+        return self.stash.keep(_rows(tensor))
 
-    def _set_for(self, matrix: Matrix, inputs: Tensor) -> InputSet:
+    def _set_for(self, matrix: Matrix, inputs: Tensor, output: Tensor) -> InputSet:
         own = next((known for tensor, known in self._read if _identity(tensor) == _identity(inputs)), None)
         if own is None:
-            own = InputSet([])
+            own = InputSet([], by_outputs=matrix.is_plain and output.shape[-1] < inputs.shape[-1])
             self.sets.append(own)
-            self._read.append((inputs, own))
+            if not own.by_outputs:
+                self._read.append((inputs, own))
         own.matrices.append(matrix)
         self._set_of[matrix] = own
         return own
@@ -110,7 +121,9 @@ class OriginalPass(Tally):
 
 class Reached(NamedTuple):
     inputs: Tensor
-    residual: Tensor | None
+    outputs: Tensor | None = None
+    """What the unquantized matrix makes of them, for a set that goes by outputs."""
+    residual: Tensor | None = None
 
 
 class _Enough(BaseException):
@@ -118,13 +131,29 @@ class _Enough(BaseException):
 
 
 class QuantizedPass(Weights):
-    """Computes with the matrices that are quantized so far. `replaced` gains each before its first use."""
+    """Computes with the matrices that are quantized so far. `replaced` gains each before its first use.
+
+    The layer runs a little further for each set, so its products and its attention are remembered for the next run.
+    """
 
     def __init__(self, stash: Stash, device: torch.device, replaced: Replaced) -> None:
-        super().__init__(stash, device, replaced)
+        super().__init__(stash, device, replaced, is_exact=False)
+        self._unquantized = Weights(stash, device, is_exact=False)
         self._goal: InputSet | None = None
         self._reached: Reached | None = None
-        self.context = self._sums = _Sums()
+        self._results: dict[tuple[int, int], Kept] = {}
+        self._batch = 0
+        self._result_count = 0
+        self.context = self._sums = _Sums(attending=self._remembered)
+
+    def start_batch(self, number: int) -> None:
+        self._batch = number
+        self._result_count = 0
+
+    def forget(self) -> None:
+        super().forget()
+        self._unquantized.forget()
+        self._results.clear()
 
     def run_to(self, goal: InputSet, run_layer: Callable[[Weights], Any]) -> Reached | None:
         """Runs the layer only as far as the set's first product. None if it never comes."""
@@ -144,13 +173,30 @@ class QuantizedPass(Weights):
         if self._reached:
             raise _Enough
         if self._goal is None or matrix not in self._goal.matrices:
-            return super().product(matrix, inputs, bias, inputs_first)
-        self._reached = Reached(_rows(inputs), None)
+            return self._remembered(partial(super().product, matrix, inputs, bias, inputs_first))
+        if self._goal.by_outputs:
+            output = self._unquantized.product(matrix, inputs, bias, inputs_first)
+            self._reached = Reached(_rows(inputs), _rows(output).clone())
+        else:
+            output = inputs.new_zeros((*inputs.shape[:-1], matrix.shape[inputs_first]))
+            self._reached = Reached(_rows(inputs))
         if not self._goal.residuals:
             raise _Enough
-        output = zeros_for(matrix, inputs, inputs_first)
         self._sums.await_sum(output, self._take_residual)
         return output
+
+    def _remembered(self, compute: Callable[[], Tensor]) -> Tensor:
+        """Up to its goal, each run of a batch computes the same results in the same order."""
+        if self._reached:
+            raise _Enough
+        self._result_count += 1
+        key = self._batch, self._result_count
+        if key in self._results:
+            return self._results[key]().to(self._device, copy=True)
+        result = compute()
+        if self._goal is not None:
+            self._results[key] = self.stash.keep(result)
+        return result
 
     def _take_residual(self, residual: Tensor) -> None:
         assert self._reached

@@ -1,5 +1,6 @@
 """Takes two streams through the model, the original and the quantized one, and quantizes each layer between them."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,7 +16,7 @@ from lazyckpt.graph.node import Node
 from lazyckpt.inference.calibration import CalibrationWork
 from lazyckpt.inference.data import Tokens
 from lazyckpt.inference.gptq.solver import TILE_ROWS, Moments, Solver, searched, tiles
-from lazyckpt.inference.gptq.watching import InputSet, OriginalPass, QuantizedPass
+from lazyckpt.inference.gptq.watching import InputSet, OriginalPass, QuantizedPass, Reached
 from lazyckpt.inference.matrices import Matrix
 from lazyckpt.inference.network import Network
 from lazyckpt.inference.resources import FLOAT
@@ -23,7 +24,6 @@ from lazyckpt.inference.stream import HiddenStates
 from lazyckpt.inference.tally import Inputs, Tally
 from lazyckpt.model import Model
 from lazyckpt.model.weights import Parts
-from lazyckpt.storage import system
 
 
 @dataclass(frozen=True)
@@ -61,15 +61,16 @@ class GptqWork(CalibrationWork):
         plain = self._sizes.needs()
         network = self._network
         stashed = 0
-        operations = 3 * plain.operations
+        operations = 2 * plain.operations
         for layer in range(len(network.layers)):
             chosen = self._chosen(layer)
-            kept = sum(FLOAT * self._sizes.rows(matrix) * self._width(matrix) for matrix in chosen)
+            kept = sum(FLOAT * self._sizes.rows(matrix) * sum(matrix.shape) for matrix in chosen)
             stashed = max(stashed, kept + self._sizes.layer_bytes[layer])
             operations += sum(map(self._operations, chosen))
         width = max((target.search.shape[1] for target in self._targets.values()), default=0)
-        # H, its factor and the drift; then the drift of the residual stream, and the copies of one tile.
-        solving = FLOAT * width * (3 * width + self._sizes.hidden + 8 * TILE_ROWS)
+        # H and its factor; the drift of the inputs or the outputs, and of the residual stream; the copies of a tile.
+        drift = max((min(target.search.shape) for target in self._targets.values()), default=0)
+        solving = FLOAT * width * (2 * width + 2 * drift + 8 * TILE_ROWS)
         states = 3 * FLOAT * self._sizes.tokens * self._sizes.hidden
         return replace(
             plain, memory=plain.memory + solving, stashed=plain.stashed + states + stashed, operations=operations
@@ -79,7 +80,8 @@ class GptqWork(CalibrationWork):
         """At most: matrices with the same inputs share their moments."""
         width = self._width(matrix)
         outputs = matrix.shape[0] * matrix.shape[1] // width
-        return width**2 * (3.0 * self._sizes.rows(matrix) + width / 3 + 5 * outputs)
+        summing = self._sizes.rows(matrix) * width * (width + 2.0 * min(width, outputs))
+        return summing + width**2 * (width / 3 + 5 * outputs)
 
     def _width(self, matrix: Matrix) -> int:
         return self._targets[self._names(matrix)[0]].search.shape[1]
@@ -100,7 +102,7 @@ class GptqWork(CalibrationWork):
                 experts = {matrix for matrix in chosen if network.expert_count(matrix)}
                 original = OriginalPass(stream.stash, network.device, () if is_resumed else set(chosen), experts)
                 stream.advance(original)
-                original.forget_weights()
+                original.forget()
                 results = dict(original.results(network.parameters_of(layer)))
                 self._keep(results.items())
 
@@ -113,7 +115,7 @@ class GptqWork(CalibrationWork):
                 finished |= {name: self._targets[name].decoded for matrix in chosen for name in self._names(matrix)}
                 del original
                 quantized_stream.advance(quantized)
-                del quantized
+                quantized.forget()
                 advance(self._sizes.layer_bytes[layer])
 
 
@@ -153,8 +155,6 @@ class _LayerWork:
     def _quantize(self, matrices: Sequence[Matrix], moments: Moments | None) -> None:
         """Without moments, scales are only searched."""
         names = {name: matrix for matrix in matrices for name in matrix.names if name in self._targets}
-        if moments and len(matrices) > 1:
-            moments.residual_drift = None
         solver = moments and Solver(moments)
         if solver and solver.has_failed:
             self._work.warnings.append(f"The inputs of {some(names)} gave GPTQ nothing to go by: it only got a search.")
@@ -171,7 +171,6 @@ class _LayerWork:
             else:
                 self._write(target, _only_searched(target.search, importance))
             self._finished[name] = target.decoded
-        system.return_freed_memory()
 
     def _write(self, target: _Target, pieces: Iterable[tuple[int, Sequence[HostArray]]]) -> None:
         for start, arrays in pieces:
@@ -186,18 +185,26 @@ def _only_searched(search: Search, importance: Tensor) -> Iterable[tuple[int, Se
 
 def _moments_of_set(input_set: InputSet, quantized: QuantizedPass, stream: HiddenStates) -> Moments | None:
     moments = None
-    for batch, kept in input_set.inputs.items():
+    for batch in input_set.originals:
         with stream.trying(batch) as run_layer:
-            reached = quantized.run_to(input_set, run_layer)
-            if reached is None:
-                continue
-            inputs = reached.inputs
-            moments = moments or Moments(inputs.shape[1], inputs.device)
-            moments.add(inputs)
-            original = kept().to(inputs.device)
-            if original.shape != inputs.shape:  # The layer chose other tokens for it.
-                continue
-            moments.add_drift(inputs, original - inputs)
-            if reached.residual is not None and batch in input_set.residuals:
-                moments.add_residual_drift(inputs, input_set.residuals[batch]().to(inputs.device) - reached.residual)
+            if reached := quantized.run_to(input_set, run_layer):
+                moments = moments or Moments(reached.inputs.shape[1], stream.device)
+                moments.add(reached.inputs)
+                _add_drift(moments, reached, input_set, batch)
     return moments
+
+
+def _add_drift(moments: Moments, reached: Reached, input_set: InputSet, batch: int) -> None:
+    inputs = reached.inputs
+    original = input_set.originals[batch]().to(inputs.device)
+    if len(original) != len(inputs):  # The layer chose other tokens for it.
+        return
+    lacking = []
+    if reached.outputs is None:
+        moments.add_input_drift(inputs, original - inputs)
+    else:
+        lacking.append(original - reached.outputs)
+    if reached.residual is not None and batch in input_set.residuals and len(input_set.matrices) == 1:
+        lacking.append(input_set.residuals[batch]().to(inputs.device) - reached.residual)
+    if lacking:
+        moments.add_output_drift(inputs, functools.reduce(torch.add, lacking))

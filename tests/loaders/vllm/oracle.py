@@ -6,11 +6,13 @@ import traceback
 
 from tests.loaders.vllm import on_cpu
 from tests.loaders.vllm.held import held_values
+from tests.support import read_tensors
 
 # Decoding to bfloat16 rounds by up to 2**-8.
 _FROM_DECODED = 5e-3
 # Four-bit formats are about 0.12 off, and a weight in the wrong place is 1 or more off.
 _FROM_SOURCE = 0.25
+_INPUT_SCALE = "input_global_scale"
 
 
 def outcome(folder, decoded, source):
@@ -27,6 +29,7 @@ def outcome(folder, decoded, source):
     values, quantized = held_values(model)
     faults = _faults(values, _dense_values(decoded), _FROM_DECODED)
     faults = faults or _faults(values, _source_values(source), _FROM_SOURCE)
+    faults = faults or _faults_of_input_scales(values, folder)
     return {"outcome": "loads wrongly" if faults else "loads", "cause": "; ".join(faults[:3]), "quantized": quantized}
 
 
@@ -51,6 +54,22 @@ def _faults(values, reference, tolerance):
         elif (found - expected).norm() > tolerance * expected.norm():
             faults.append(f"{name} is {(found - expected).norm() / expected.norm():.1%} off")
     return faults
+
+
+def _faults_of_input_scales(values, folder):
+    """Dense folders have none to compare with. vLLM keeps one for a joined layer, so its parts' must be equal."""
+    stored = {tensor.item() for name, tensor in read_tensors(folder).items() if name.endswith(_INPUT_SCALE)}
+    if not stored:
+        return []
+    held = {name: value for name, value in values.items() if name.endswith(_INPUT_SCALE)}
+    faults = [f"{name} differs between joined parts" for name, value in held.items() if not _is_shared(name, value)]
+    if {scale for value in held.values() for scale in value.flatten().tolist()} != stored:
+        faults.append("the input scales are not those of the file")
+    return faults
+
+
+def _is_shared(name, scales):
+    return ".w2_" in name or (scales == scales[..., :1]).all()
 
 
 def _described(error):

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from lazyckpt import Checkpoint, RefusedError
 from lazyckpt.architectures.served import served_as
+from tests.inference.support import random_ids
 from tests.loaders.vllm.models import MODELS, write_model
 from tests.loaders.vllm.process import VllmProcess
 from tests.loaders.vllm.shrunk import write_shrunk
@@ -37,6 +38,12 @@ JOBS["int4 asymmetric"] = [_step("int4", asymmetric=True)]
 JOBS["fp8 and nvfp4"] = [_step("fp8", include="self_attn"), _step("nvfp4", include="mlp")]
 JOBS["fp8 and nvfp4 experts"] = [_step("fp8", include="self_attn"), _step("nvfp4", include="experts")]
 JOBS["fp8 and int4 experts"] = [_step("fp8", include="self_attn"), _step("int4", include="experts")]
+_DATA = {"calibration": random_ids()}
+JOBS["nvfp4 search"] = [_step("nvfp4", method="search")]
+JOBS["int8 search"] = [_step("int8", **_DATA)]
+JOBS["W4A4"] = [_step("nvfp4", activations=True, **_DATA)]
+JOBS["W4A4 gptq"] = [_step("nvfp4", activations=True, method="gptq", **_DATA)]
+JOBS |= {f"{format} gptq": [_step(format, method="gptq", **_DATA)] for format in ("int4", "mxfp4")}
 _CHOICES = {
     "but layer 0": {"exclude": "*.layers.0.*"},
     "but v_proj": {"exclude": "v_proj"},
@@ -58,13 +65,16 @@ _FURTHER_JOBS = {
     "llama": [
         *_partial("but layer 0", "but v_proj", "with lm_head"),
         *("fp8 and nvfp4", "int4 asymmetric", "nf4", "fp8-grok"),
+        *("nvfp4 search", "int8 search", "W4A4", "W4A4 gptq", "int4 gptq", "mxfp4 gptq"),
     ],
     "qwen3_moe": [
         *_partial("but layer 0", "but down_proj", "but one expert", "but experts", "of experts"),
-        "fp8 and nvfp4 experts",
+        *("fp8 and nvfp4 experts", "W4A4", "W4A4 gptq", "int4 gptq"),
     ],
+    "qwen3_5_moe": ["W4A4"],
+    "qwen3_vl_moe": ["W4A4"],
     "mixtral": [*_partial("but layer 0"), "fp8 and int4 experts"],
-    "deepseek_v3": _partial("but layer 0", "but one expert", "with lm_head"),
+    "deepseek_v3": [*_partial("but layer 0", "but one expert", "with lm_head"), "W4A4"],
     "qwen3_vl": _partial("but layer 0"),
     "gemma3": ["fp8 and nvfp4"],
     "gemma4_moe": [*_partial("but layer 0"), "fp8 and int4 experts"],

@@ -58,6 +58,16 @@ def test_an_ordinary_job_loads_and_is_not_warned_of(sweep, model, job):
 
 
 @pytest.mark.parametrize(
+    ("model", "job"),
+    [("llama", "int4 gptq"), ("llama", "mxfp4 gptq"), ("llama", "int8 search"), ("qwen3_moe", "W4A4 gptq")],
+)
+def test_a_calibrated_job_loads(sweep, model, job):
+    result = run(sweep, model, job, "vllm")
+    assert result.outcome == "loads"
+    assert result.quantized
+
+
+@pytest.mark.parametrize(
     ("model", "job"), [("qwen3_vl_moe", "fp8"), ("gemma4_moe", "int4"), ("granitemoe", "fp8-block"), ("gpt_oss", "fp8")]
 )
 def test_stacks_that_transformers_needs_dense_are_skipped_by_vllm_too(sweep, model, job):

@@ -1,0 +1,54 @@
+"""Token ids to calibrate on and to evaluate on, from texts that Python and Debian ship. The two share no source."""
+
+import importlib
+import inspect
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+LENGTH = 256
+_READ_CHARACTERS = 60_000
+_FORTUNES = Path("/usr/share/games/fortunes")
+_LICENCES = Path("/usr/share/common-licenses")
+
+
+def evaluation_ids(tokenizer: Any) -> list[list[int]]:
+    """16 sequences of Python's reference manual, licences and prose."""
+    texts = [
+        *_manual("assignment calls execmodel import try comparisons"),
+        *((_LICENCES / name).read_text() for name in ("GPL-3", "Apache-2.0", "MPL-2.0", "Artistic")),
+        *_prose("literature science law education food medicine"),
+    ]
+    return _sequences(tokenizer, texts, each=1)
+
+
+def calibration_ids(tokenizer: Any) -> list[list[int]]:
+    """32 sequences of prose, the manual and code."""
+    texts = [
+        *_prose("people work politics art wisdom computers cookie songs-poems definitions humorists"),
+        *_manual("string-methods formatstrings debugger"),
+        *(inspect.getsource(importlib.import_module(name)) for name in ("argparse", "difflib", "statistics")),
+    ]
+    return _sequences(tokenizer, texts, each=2)
+
+
+def _manual(names: str) -> list[str]:
+    return [topics[name] for name in names.split()]
+
+
+def _prose(names: str) -> list[str]:
+    if not _FORTUNES.is_dir():
+        raise SystemExit("This benchmark reads Debian's fortunes: apt-get install fortunes")
+    files = (_FORTUNES / name for name in names.split())
+    return ["\n\n".join(file.read_text(errors="replace").split("\n%\n")) for file in files]
+
+
+def _sequences(tokenizer: Any, texts: list[str], each: int) -> list[list[int]]:
+    """From the middle of each of a text's equal parts."""
+    sequences = []
+    for text in texts:
+        ids = tokenizer.encode(text[:_READ_CHARACTERS], add_special_tokens=False, verbose=False)
+        part = len(ids) // each
+        for start in range((part - LENGTH) // 2, each * part, part):
+            sequences.append(ids[start : start + LENGTH])
+    return sequences
