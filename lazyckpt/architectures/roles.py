@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 from enum import Enum
 
+from lazyckpt.architectures import mlx
 from lazyckpt.architectures.configs import Config, setting
 from lazyckpt.architectures.modules import ModuleClass, Modules
 from lazyckpt.architectures.names import SHARED_BLOCK, TOWER_NAMES, is_numbered, module_of
@@ -113,6 +114,8 @@ class Roles:
         if _STACKED.search(name) and not is_numbered(name):
             return Role.STACKED if rank == 3 and not by_name else Role.OTHER
         if rank == 3:
+            if mlx.is_stack(name):
+                return Role.STACKED
             if _FUSED_EXPERTS.search(name) and not name.endswith("bias"):
                 return by_name or Role.FUSED_EXPERTS
             return Role.OTHER

@@ -55,7 +55,8 @@ _CHOICE_OF_WEIGHTS = (
     OptionFlag("--exclude", "exclude", "PATTERN", "leave these alone", repeatable=True),
 )
 _FORMAT_OPTIONS = (
-    OptionFlag("--group-size", "group_size", "N", "int4, int8: weights for each scale", int),
+    OptionFlag("--bits", "bits", "N", "mlx: the bits of each code (default: 4)", int),
+    OptionFlag("--group-size", "group_size", "N", "int4, int8, mlx: weights for each scale", int),
     OptionFlag("--asymmetric", "asymmetric", None, "int4, int8: store a zero point for each group"),
     OptionFlag("--block-size", "block_size", "N[xM]", "fp8-block, nf4: the size of a block", _block_size),
     OptionFlag("--double-quant", "double_quant", None, "nf4: quantize the scales too"),

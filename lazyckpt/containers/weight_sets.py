@@ -28,6 +28,7 @@ TORCH_EXTENSIONS = (".bin", ".pt", ".pth", ".ckpt")
 _TORCH_FILE = re.compile(rf".+({'|'.join(map(re.escape, TORCH_EXTENSIONS))})(\.index(\.[^.]+)?\.json)?")
 _TRAINING_FILE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states|modelopt_state|common\.")
 _ADAPTER_FILE = re.compile(rf"{ADAPTER_STEM}(\.\w+)?\.(safetensors|bin|pt|pth|ckpt)(\.index\.json)?")
+MLX_ADAPTER = "adapters.safetensors"
 _RANK = re.compile(r"consolidated\.\d+\.|mp_rank_\d+|model_world_size_\d+_rank_\d+")
 _ONE_OF_SEVERAL_RANKS = re.compile(r"(consolidated\.|mp_rank_)0*[1-9]|model_world_size_(?!1_)")
 _SHARD_NUMBER = re.compile(r"-\d{1,9}-of-\d{1,9}")
@@ -124,7 +125,9 @@ def stem_of(name: str) -> str | None:
 
 
 def adapter_file(names: Sequence[str]) -> str | None:
-    """The file or index of a PEFT adapter among a folder's sorted `names`. Safetensors win, as they come last."""
+    """The file or index of an adapter among a folder's sorted `names`. Safetensors win, as they come last."""
+    if MLX_ADAPTER in names:
+        return MLX_ADAPTER
     return next((name for name in reversed(names) if _ADAPTER_FILE.fullmatch(name)), None)
 
 

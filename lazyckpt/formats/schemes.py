@@ -6,15 +6,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from lazyckpt.architectures import Role
+from lazyckpt.architectures.mlx import is_stack
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.formats.codecs import nf4
+from lazyckpt.formats.codecs import affine, nf4
 from lazyckpt.formats.codecs.fp8 import as_block
 from lazyckpt.formats.codecs.nf4_nemo import NemoNf4
 from lazyckpt.formats.codecs.nodes import ragged
-from lazyckpt.formats.conventions import bitsandbytes, deepseek, grok, openai
+from lazyckpt.formats.conventions import bitsandbytes, deepseek, grok, mlx, openai
 from lazyckpt.formats.conventions.bitsandbytes_state import BLOCK_SIZES, is_block_size
 from lazyckpt.formats.conventions.compressed_tensors import convention as compressed_tensors
-from lazyckpt.formats.scheme import Candidate, Scheme
+from lazyckpt.formats.scheme import LINEAR_ROLES, Candidate, Scheme
 from lazyckpt.model import Change, Component, Config, Convention, Format, Quantized
 
 _WHOLE_ROWS = -1
@@ -201,6 +202,35 @@ class Nf4Scheme(Scheme):
 
 
 @dataclass(frozen=True)
+class MlxScheme(Scheme):
+    name = mlx.NAME
+    default_roles = (*LINEAR_ROLES, Role.EMBEDDING, Role.HEAD)
+    bits: int = 4
+    group_size: int = 64
+
+    def __post_init__(self) -> None:
+        for option, allowed in (("bits", affine.BITS), ("group_size", affine.GROUPS)):
+            value = getattr(self, option)
+            if type(value) is not int or value not in allowed:
+                raise RefusedError(f"{option}: MLX takes one of {', '.join(map(str, allowed))}, found {value!r}.")
+
+    def make_format(self) -> Format:
+        return mlx.affine(self.bits, self.group_size)
+
+    def obstacle(self, weight: Candidate) -> str | None:
+        if len(weight.shape) != 2 and not is_stack(weight.name):
+            return "it is not a matrix"  # Its inputs may lie along either axis, so it goes expert by expert.
+        return super().obstacle(weight)
+
+    def loader_obstacle(self, weight: Candidate) -> str | None:
+        return None
+
+    def advice(self, unfit: Sequence[Candidate]) -> str | None:
+        fits = all(weight.shape[-1] % 32 == 0 for weight in unfit)
+        return "Use group_size=32 (--group-size=32)." if fits else None
+
+
+@dataclass(frozen=True)
 class _Unstored(Convention):
     """For a codec that only rounds."""
 
@@ -234,6 +264,7 @@ _ALL: tuple[type[Scheme], ...] = (
     Nvfp4Scheme,
     Nf4Scheme,
     NemoNf4Scheme,
+    MlxScheme,
 )
 SCHEMES = {scheme.name: scheme for scheme in _ALL}
 # llmcompressor's names, with the options that they imply. Its FP8_BLOCK needs no entry.

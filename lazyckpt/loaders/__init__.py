@@ -3,12 +3,13 @@
 from lazyckpt.errors import RefusedError
 from lazyckpt.loaders.diffusers import Diffusers
 from lazyckpt.loaders.loader import Loader, Outcome, Problem, Verdict
+from lazyckpt.loaders.mlx_lm import MlxLm
 from lazyckpt.loaders.transformers import Transformers
 from lazyckpt.loaders.vllm import Vllm
 
 __all__ = ["LOADERS", "Loader", "Outcome", "Problem", "Verdict", "loaders_for"]
 
-LOADERS: dict[str, Loader] = {loader.target: loader for loader in (Transformers(), Vllm(), Diffusers())}
+LOADERS: dict[str, Loader] = {loader.target: loader for loader in (Transformers(), Vllm(), Diffusers(), MlxLm())}
 
 
 def loaders_for(target: object) -> list[Loader]:

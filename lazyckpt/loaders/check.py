@@ -11,6 +11,7 @@ from lazyckpt.loaders.transformers.meta import misfits_of
 from lazyckpt.model import Model, key_of
 
 _TRANSFORMERS = LOADERS["transformers"]
+_MLX_LM = LOADERS["mlx-lm"]
 
 
 def _asked(model: Model, target: str | None) -> list[Loader]:
@@ -18,6 +19,8 @@ def _asked(model: Model, target: str | None) -> list[Loader]:
     specialists = [loader for loader in LOADERS.values() if loader.is_specialist and loader.components_of(model)]
     if target is not None:
         return list(dict.fromkeys([*loaders_for(target), *specialists]))
+    if _MLX_LM in specialists:
+        return [_MLX_LM]
     if specialists:
         return [loader for loader in LOADERS.values() if loader.components_of(model)]
     return [loader for loader in LOADERS.values() if not loader.is_specialist]

@@ -15,6 +15,7 @@ from lazyckpt.graph.dtypes import BYTE_FLOATS
 from lazyckpt.loaders import vllm_quantized
 from lazyckpt.loaders.loader import Loader, Outcome, Problem
 from lazyckpt.model import ROOT, Component, Format
+from lazyckpt.model.configs import is_mlx_entry
 
 
 class Vllm(Loader):
@@ -79,6 +80,8 @@ class Vllm(Loader):
         method = entry.get("quant_method")
         if not entry:
             yield from _dense_problems(component)
+        elif is_mlx_entry(entry):
+            yield Problem(Outcome.FAILS, "vLLM does not read MLX's formats. Dequantize before loading.")
         elif method is not None and method not in quantization_methods():
             yield Problem(
                 Outcome.FAILS,

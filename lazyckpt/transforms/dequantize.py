@@ -10,6 +10,8 @@ from lazyckpt.graph.dtypes import FLOAT32, DType, parse_float_dtype
 from lazyckpt.graph.node import Node
 from lazyckpt.loaders.check import cautions
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
+from lazyckpt.model.configs import is_mlx_entry
+from lazyckpt.transforms.mlx_layout import from_mlx_lm
 from lazyckpt.transforms.patterns import Patterns, as_list, names_of, select
 
 
@@ -100,6 +102,8 @@ class _Decoding:
         if len(chosen) == len(self._component.quantized):
             self._finish(dtype)
             self._fuse_experts()
+            if is_mlx_entry(self._component.quantization_config):
+                self.actions |= from_mlx_lm(self._component, self.weights)
 
     def _finish(self, dtype: DType) -> None:
         """Leaves nothing of the old format."""

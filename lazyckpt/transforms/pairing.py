@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from lazyckpt.architectures import Role, experts
+from lazyckpt.architectures import Role, experts, mlx
 from lazyckpt.formats.companions import quantization_leftovers, unscaled_fp8
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import (
@@ -79,6 +79,8 @@ def pair_up(model: Model, reference: Model) -> tuple[dict[str, Pair], dict[str, 
     """By key, the pairs, and what is wrong with each weight that has no partner."""
     ours = _sides(model)
     theirs = _sides(reference)
+    _leave_mlx_layout(model, ours, theirs)
+    _leave_mlx_layout(reference, theirs, ours)
     _split_stacks(model, ours, theirs)
     _split_stacks(reference, theirs, ours)
     _forget_leftovers(model, ours, reference)
@@ -128,6 +130,15 @@ def _forget_leftovers(model: Model, sides: dict[str, _Side], other: Model) -> No
         for name in quantization_leftovers(component):
             if name not in counterpart.tensors:
                 del sides[key_of(folder, name)]
+
+
+def _leave_mlx_layout(model: Model, sides: dict[str, _Side], others: Mapping[str, _Side]) -> None:
+    """What mlx-lm stacks is compared as transformers holds it, unless the other side has those stacks too."""
+    alone = {name: side for name, side in sides.items() if len(side.weight.shape) == 3 and name not in others}
+    stacks = {name: side.weight.decode(side.dtype) for name, side in alone.items()}
+    for name, matrices in mlx.as_in_transformers(stacks, model.root.architecture.experts).items():
+        del sides[name]
+        sides |= {new_name: _Side(Dense(new_name, node), node.dtype) for new_name, node in matrices.items()}
 
 
 def _split_stacks(model: Model, sides: dict[str, _Side], others: Mapping[str, _Side]) -> None:

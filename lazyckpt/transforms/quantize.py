@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from lazyckpt.containers.weight_sets import ADAPTER_STEM
 from lazyckpt.errors import RefusedError, some
+from lazyckpt.formats.conventions import mlx
 from lazyckpt.formats.scheme import Candidate
 from lazyckpt.formats.schemes import make_scheme
 from lazyckpt.graph.collector import collector_paused
@@ -16,6 +17,7 @@ from lazyckpt.loaders.check import cautions
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.transforms.choice import Choice, candidates_of, choose
 from lazyckpt.transforms.methods import NEAREST, Accuracy, make_method
+from lazyckpt.transforms.mlx_layout import for_mlx_lm
 from lazyckpt.transforms.patterns import Patterns, as_list
 
 _FACTOR = re.compile(r"\.lora_(?:A|B|down|up|embedding_A|embedding_B)\b")
@@ -38,6 +40,9 @@ def quantize(
     loaders = [] if fake else loaders_for(target)
     if not fake:
         _refuse_adapter(model.root)
+    if not fake and scheme.name == mlx.NAME:
+        model = for_mlx_lm(model)
+        loaders = loaders_for(target or "mlx-lm")
     include = as_list(include, "include")
     exclude = as_list(exclude, "exclude")
     choices = choose(model, scheme, include, exclude, loaders)

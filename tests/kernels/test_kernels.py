@@ -16,6 +16,7 @@ from tests.kernels.triton_modes import TARGETS, compiled_for, interpreted
 pytestmark = pytest.mark.triton
 
 CPU_ONLY = {
+    *("affine.encode", "affine.decode"),  # MLX is for Macs, which Triton does not serve.
     "compare.rows",  # verify runs on the CPU.
     "gptq.round_columns",  # Each column waits for the one before. The matrix products around it use the GPU.
     "dense.transpose",  # The CPU's own way to permute; a GPU uses torch's copy.

@@ -184,10 +184,17 @@ def _where(typing_context: Any, mask: Any, chosen: Any, other: Any) -> Any:
 where = intrinsic(_where)
 
 
-@_operation(types.uint32)
-def largest(builder: Any, bits: Any) -> Any:
-    name = f"llvm.vector.reduce.umax.v{LANES}i32"
-    return builder.call(cgutils.get_or_insert_function(builder.module, ir.FunctionType(_WORD, [_WORDS]), name), [bits])
+def _reducing(operation: str) -> Any:
+    def reduce(builder: Any, bits: Any) -> Any:
+        name = f"llvm.vector.reduce.{operation}.v{LANES}i32"
+        function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_WORD, [_WORDS]), name)
+        return builder.call(function, [bits])
+
+    return _operation(types.uint32)(reduce)
+
+
+largest = _reducing("umax")
+joined = _reducing("or")
 
 
 @_operation(_BITS)

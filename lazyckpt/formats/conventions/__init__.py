@@ -6,7 +6,7 @@ other than `.weight...`, may follow a module's name in those tensors.
 
 from collections.abc import Callable, Iterable
 
-from lazyckpt.formats.conventions import bitsandbytes, deepseek, fp8_scales, gptq_awq, modelopt, openai
+from lazyckpt.formats.conventions import bitsandbytes, deepseek, fp8_scales, gptq_awq, mlx, modelopt, openai
 from lazyckpt.formats.conventions.compressed_tensors import floats, integers
 from lazyckpt.formats.listing import Listing
 from lazyckpt.model import Quantized
@@ -20,5 +20,12 @@ DETECTORS: tuple[Callable[[Listing], Iterable[Quantized]], ...] = (
     deepseek.detect,
     floats.detect,
     modelopt.detect,
+    mlx.detect,
 )
-PART_ENDINGS = (*bitsandbytes.PART_ENDINGS, *fp8_scales.PART_ENDINGS, *gptq_awq.PART_ENDINGS, *openai.PART_ENDINGS)
+PART_ENDINGS = (
+    *bitsandbytes.PART_ENDINGS,
+    *fp8_scales.PART_ENDINGS,
+    *gptq_awq.PART_ENDINGS,
+    *openai.PART_ENDINGS,
+    *mlx.PART_ENDINGS,
+)

@@ -1,6 +1,6 @@
 """Sorts an adapter's tensors into factors, replacements and token rows, going by their keys.
 
-The keys may be spelled as PEFT, mistral-finetune, kohya or diffusers spells them. PEFT's format:
+The keys may be spelled as PEFT, mistral-finetune, kohya, diffusers or mlx-lm spells them. PEFT's format:
 https://huggingface.co/docs/peft/developer_guides/checkpoint
 """
 
@@ -14,6 +14,7 @@ from typing import NamedTuple
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.dtypes import BYTE_FLOATS, DENSE_FLOATS
 from lazyckpt.graph.node import Node
+from lazyckpt.transforms.lora.mlx_keys import as_in_peft
 
 NOT_GATHERED = "Weights that were trained with DeepSpeed ZeRO-3 or FSDP must be gathered before they are saved."
 
@@ -193,8 +194,9 @@ def _sort(tensors: Mapping[str, Node], scoped: bool) -> Adapter:
     adapter = Adapter()
     modules: dict[tuple[Address, int], dict[str, AdapterTensor]] = {}
     for key, node in tensors.items():
+        spelled, node = as_in_peft(key, node, tensors)
         tensor = AdapterTensor(key, node)
-        match = _KEY.fullmatch(_without_processor(key))
+        match = _KEY.fullmatch(_without_processor(spelled))
         if match is None:
             _add_replacement(adapter, tensor, scoped)
             continue

@@ -6,7 +6,14 @@ from collections.abc import Collection
 
 from lazyckpt.containers import read_model
 from lazyckpt.containers.folder_model import MANIFEST, is_in_copy_folder
-from lazyckpt.containers.weight_sets import ADAPTER_STEM, TORCH_EXTENSIONS, is_shard, is_trainer_state, stem_of
+from lazyckpt.containers.weight_sets import (
+    ADAPTER_STEM,
+    MLX_ADAPTER,
+    TORCH_EXTENSIONS,
+    is_shard,
+    is_trainer_state,
+    stem_of,
+)
 from lazyckpt.errors import RefusedError
 from lazyckpt.model import Config, Model
 from lazyckpt.storage.folder import Folder
@@ -54,7 +61,7 @@ class AdapterFolder:
             self.fates[path] = "merged" if is_weights else "left out, as the base's config is kept"
         elif is_trainer_state(name):
             self.fates[path] = "left out, as only training uses it"
-        elif is_in_copy_folder(path) or stem_of(name) == ADAPTER_STEM:
+        elif is_in_copy_folder(path) or stem_of(name) == ADAPTER_STEM or name.endswith(MLX_ADAPTER):
             self.fates[path] = "left out, as it belongs to another adapter, or another copy of this one"
         elif name == path and (stem_of(name) or is_shard(name) or _WHOLE_MODEL.fullmatch(name)):
             self.fates[path] = "left out, as it belongs to a whole model"

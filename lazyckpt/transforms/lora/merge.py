@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from lazyckpt.architectures import mlx
 from lazyckpt.architectures.drafts import EMBEDDED_OUTPUT_HEAD
 from lazyckpt.architectures.names import DIFFUSION_FOLDERS, TASK_HEADS
 from lazyckpt.errors import RefusedError, some
@@ -186,6 +187,8 @@ def _only_fit(overlays: list[Overlay], adapter: Adapter) -> Overlay:
             "That is a task head that the adapter holds only in part, or that no known class of "
             "this model has for its task. Save the base with such a head first, and merge into that."
         )
+    elif any(map(mlx.is_stack, best.target.working.quantized)):
+        advice = "The base is arranged for mlx-lm. Call dequantize (--dequantize) first, and quantize it again after."
     else:
         advice = "Is the adapter for another base?"
     raise RefusedError(f"The base has no place for the adapter's {some(keys)}.{best.names.hint(first)} {advice}")

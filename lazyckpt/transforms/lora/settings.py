@@ -16,6 +16,7 @@ from lazyckpt.transforms.lora.peft_config import EXPERT_ORDERS, GROUPED_BY_EXPER
 
 _PEFT_FILE = "adapter_config.json"
 _HEADER_ENTRY = "lora_adapter_metadata"  # Where diffusers keeps a PEFT config for each component.
+_MLX_SECTION = "lora_parameters"  # mlx-lm's own config has the same file name as PEFT's.
 _MISTRAL_FILE = "params.json"
 _MISTRAL_KEY = re.compile(r"(?:layers\.\d+\.(?:attention|feed_forward)\.|output\.lora_)")
 _MISTRAL_SCALE = 2.0
@@ -114,7 +115,11 @@ class AdapterSettings:
         if any(factors.module.flat for factors in adapter.factors):
             return {}
         if file := self._beside(_PEFT_FILE):
-            return {"": PeftConfig(read_object(file), file.label)}
+            values = read_object(file)
+            if _MLX_SECTION not in values:
+                return {"": PeftConfig(values, file.label)}
+            if self._uniform is None:
+                self._uniform = _mlx_scale(values[_MLX_SECTION], file.label)
         return {}
 
     def _settle_default(self, adapter: Adapter) -> None:
@@ -153,6 +158,13 @@ class AdapterSettings:
         if file := self._source.neighbour(name):
             self.files[name] = file
         return file
+
+
+def _mlx_scale(section: object, label: str) -> float:
+    scale = section.get("scale") if isinstance(section, dict) else None
+    if scale is None or not is_number(scale):
+        raise RefusedError(f"{label}: expected {_MLX_SECTION}.scale to be a number, found {scale!r}.")
+    return float(scale)
 
 
 def _say_once(messages: list[str], message: str) -> None:
