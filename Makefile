@@ -37,7 +37,7 @@ gpu-check:
 	$(PYTHON) -m pytest tests/engine/gpu/test_real_device.py -q
 	PYTHONPATH=.:kernels $(PYTHON) -m benchmarks.gpu
 
-setup: .venv/.development .venv-llmcompressor/.ready .venv-vllm/.ready
+setup: .venv/.development .venv-llmcompressor/.ready .venv-vllm/.ready .venv-llamacpp/.ready
 
 .venv/.package: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -53,6 +53,10 @@ setup: .venv/.development .venv-llmcompressor/.ready .venv-vllm/.ready
 .venv-vllm/.ready: requirements/vllm.txt .venv/.package
 	rm -rf .venv-vllm
 	$(BIN)/python $(PIP) --no-deps --only-binary=:all: --target .venv-vllm -r $<
+	touch $@
+
+.venv-llamacpp/.ready: tools/install_llama_cpp.sh .venv/.package
+	bash $< $(BIN)/python .venv-llamacpp
 	touch $@
 
 .venv-%/.ready: requirements/%.txt

@@ -11,6 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 LAZYCKPT = (sys.executable, "-m", "lazyckpt")
+LLAMA_CPP = ROOT / ".venv-llamacpp"
 
 # A child's peak starts from its parent's size, so a tiny parent stands between us and the command.
 _LAUNCHER = """

@@ -7,15 +7,17 @@ from typing import TYPE_CHECKING, Any, Unpack
 from lazyckpt.engine.options import SaveOptions, lists_options
 from lazyckpt.engine.report import Plan, Report
 from lazyckpt.errors import RefusedError
-from lazyckpt.formats.importance import InputStatistics
+from lazyckpt.formats.importance import Imatrix, InputStatistics
 from lazyckpt.inference import Data
 from lazyckpt.model import Model
+from lazyckpt.storage.locate import locate
 from lazyckpt.transforms.methods import Calibrated
 
 if TYPE_CHECKING:
     from lazyckpt.checkpoint import Checkpoint, Location
 
 _ENDING = ".safetensors"
+_IMATRIX_ENDINGS = (".gguf", ".imatrix", ".dat")
 
 
 class Calibration:
@@ -42,10 +44,19 @@ class Calibration:
         return f"<Calibration: {len(self._calibrated.statistics.names)} matrices>"
 
 
-def understood(calibration: Any, open_model: Callable[[Any], Model]) -> Calibrated | Data | None:
+def understood(
+    calibration: Any, open_model: Callable[[Any], Model], token: str | bool | None
+) -> Calibrated | Imatrix | Data | None:
     """The argument of `quantize` as statistics, or else as the data that it is."""
     if isinstance(calibration, Calibration):
         return calibration._calibrated
+    if isinstance(calibration, str | os.PathLike) and str(calibration).lower().endswith(_IMATRIX_ENDINGS):
+        from lazyckpt.containers.gguf.imatrix import read_imatrix
+
+        folder, entry = locate(calibration, token=token)
+        if entry is None:
+            raise RefusedError(f"{folder.label} is a folder, and an imatrix is one file.")
+        return read_imatrix(folder.file(entry))
     if not _is_saved(calibration):
         data: Data | None = calibration
         return data

@@ -94,7 +94,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         `method` is `"nearest"`, `"search"` (the default given a `calibration`) or `"gptq"`. The calibration is data,
         as for `calibrate`, or what that gives or saves. `activations` adds nvfp4's input scales.
         """
-        accuracy = Accuracy(method, understood(calibration, self._model_of), activations, samples, length)
+        accuracy = Accuracy(method, understood(calibration, self._model_of, self._token), activations, samples, length)
         return self._then(quantize.quantize(self._model, format, include, exclude, options, False, target, accuracy))
 
     def dequantize(self, dtype: Any = None, *, include: Patterns = None, exclude: Patterns = None) -> "Checkpoint":
@@ -114,7 +114,9 @@ class Checkpoint(Mapping[str, LazyTensor]):
         **options: Any,
     ) -> "Checkpoint":
         """Encodes and decodes again, keeping names and dtypes."""
-        accuracy = Accuracy(method, understood(calibration, self._model_of), samples=samples, length=length)
+        accuracy = Accuracy(
+            method, understood(calibration, self._model_of, self._token), samples=samples, length=length
+        )
         return self._then(quantize.quantize(self._model, format, include, exclude, options, True, None, accuracy))
 
     def calibrate(self, data: Data, *, samples: int | None = None, length: int | None = None) -> Calibration:

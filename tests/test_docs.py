@@ -1,4 +1,7 @@
-"""Runs the code of each page, in order, in a folder that holds `model`, `adapter`, `gpt-oss`, and `base` with data."""
+"""Runs the code of each page, in order, in a folder that holds `model`, `adapter`, `gpt-oss`, and `base` with data.
+
+`chat-model` has a tokenizer that GGUF can hold.
+"""
 
 import json
 import re
@@ -13,6 +16,7 @@ from benchmarks.measure import ROOT
 from lazyckpt import Checkpoint
 from lazyckpt.cli import main
 from lazyckpt.cli.arguments import build_parser
+from tests.containers.gguf.models import write_llama
 from tests.inference.support import TEXT, write_reader
 from tests.support import llama_tensors, weights, write_checkpoint
 
@@ -24,6 +28,7 @@ BLOCK = re.compile(r"(<!-- not run: .*? -->\n)?```(python|sh)\n(.*?)```", re.DOT
 def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     write_checkpoint(folder / "model", *llama_tensors(layers=8))
+    write_llama(folder / "chat-model", 128, 256)
     write_reader(folder / "base")
     (folder / "held-out.txt").write_text(TEXT, "utf-8")
     (folder / "chats.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": TEXT}]}))

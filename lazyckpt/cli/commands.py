@@ -95,7 +95,7 @@ class CheckLoading(Command):
     epilog = "exit status: 0 it is sound, 1 weights and config disagree or every loader goes wrong, 2 refused."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("--target", metavar="LOADER", help="judge only by vllm, or by transformers")
+        parser.add_argument("--target", metavar="LOADER", help="judge only by vllm, transformers or llama.cpp")
 
     def run(self, arguments: Namespace) -> int:
         result = _open_source(arguments).check(target=arguments.target)

@@ -92,7 +92,7 @@ STEPS = (
         "--quantize",
         "quantize",
         "FORMAT",
-        "encode the linear weights: fp8, fp8-block, fp8-grok, mxfp4, nvfp4, nf4, int8, int4",
+        "encode the linear weights: fp8, fp8-block, fp8-grok, mxfp4, nvfp4, nf4, int8, int4; for GGUF, q4_k_m and such",
         options=(*_CHOICE_OF_WEIGHTS, *_FORMAT_OPTIONS, *_ACCURACY, _ACTIVATIONS, _TARGET),
     ),
     StepFlag(

@@ -19,7 +19,7 @@ from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.dtypes import DENSE_FLOATS, FLOAT64
 from lazyckpt.graph.regions import Region, volume
 from lazyckpt.model import Model
-from lazyckpt.transforms.pairing import Pair, pair_up
+from lazyckpt.transforms.pairing import Pair, as_in_gguf, pair_up
 
 _BYTES_PER_TENSOR = 900  # Its sums and its figures.
 _BAND = 4096
@@ -98,6 +98,8 @@ def compare(
         raise RefusedError(f"min_cosine: expected a number from -1 to 1, found {min_cosine!r}.")
     if max_error is not None and not (isinstance(max_error, int | float) and max_error >= 0):
         raise RefusedError(f"max_error: expected a number that is 0 or more, found {max_error!r}.")
+    model, our_warnings = as_in_gguf(model, reference)
+    reference, their_warnings = as_in_gguf(reference, model)
     pairs, failures = pair_up(model, reference)
     for side in (model, reference):
         run_works(side, limits, progress)
@@ -116,7 +118,7 @@ def compare(
         elif damage.has_odd_size(sums, metrics.cosine):
             oddly_sized.append(key)
 
-    warnings = []
+    warnings = our_warnings + their_warnings
     if oddly_sized:
         warnings.append(f"{some(oddly_sized)} passed, but is over 5% off in size. Is a scale wrong?")
     # Added in the order of the pairs, so that the threads cannot change the last digits.

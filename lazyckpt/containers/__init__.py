@@ -5,6 +5,7 @@ from lazyckpt.containers.layout import Writer
 from lazyckpt.containers.safetensors_seal import unseal
 from lazyckpt.containers.signatures import Kind, is_zarr_store, kind_of_file
 from lazyckpt.containers.writers import CONTAINERS, choose_container, make_writer
+from lazyckpt.errors import RefusedError
 from lazyckpt.graph.node import Node
 from lazyckpt.model import Model
 from lazyckpt.storage.destination import Destination
@@ -18,6 +19,11 @@ def writer_for(
 ) -> Writer:
     """Without a `container`, the destination's name decides."""
     container = choose_container(destination, container)
+    if container != "gguf" and model.root.has_ggml_weights:
+        raise RefusedError(
+            f"Only a GGUF can hold weights in llama.cpp's types, and {destination.location} does not end in .gguf. "
+            "For a transformers folder, call dequantize (--dequantize) first."
+        )
     if container != "nemo" and model.container:
         from lazyckpt.containers.nemo.reader import refuse_unmerged_ranks
 
@@ -34,7 +40,12 @@ def own_checksums(folder: Folder, entry: str | None) -> dict[str, tuple[Node, st
 
         return recorded_checksums(folder)
     source = folder.file(entry)
-    if kind_of_file(source) is not Kind.TAR:
+    kind = kind_of_file(source)
+    if kind is Kind.GGUF:
+        from lazyckpt.containers.gguf.writer import unseal_splits
+
+        return unseal_splits(folder, entry)
+    if kind is not Kind.TAR:
         return {entry: unseal(source)}
     from lazyckpt.containers.nemo import seal
 

@@ -20,6 +20,7 @@ from lazyckpt.containers.weight_sets import (
 )
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.model import Model
+from lazyckpt.storage import splits
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import refuse_placeholder
 from lazyckpt.storage.locate import is_index
@@ -31,6 +32,7 @@ _HINTS = {
         "Open a lone rank's file by its own path. For several, have Megatron save with --ckpt-format torch_dist."
     ),
     r"[^/]*\.nemo": "Open one .nemo file by its own path.",
+    r"(?P<file>.*\.gguf)": "Open one GGUF by its own path, such as {file}.",
     r"(?P<folder>.*)/(\.metadata|[^/]*\.(safetensors|distcp)|pytorch_model\.bin)": "Try its subfolder {folder}.",
 }
 
@@ -95,7 +97,8 @@ def _read_other_container(folder: Folder) -> Model | None:
         return None
     endings = tuple(reader.lone_ending for reader in FILE_READERS if reader.lone_ending)
     candidates = [name for name in top_level if name.endswith(endings)]
-    return _read_file(folder, candidates[0]) if len(candidates) == 1 else None
+    is_lone = len(set(map(splits.whole_name, candidates))) == 1 and len(set(map(splits.count_in, candidates))) == 1
+    return _read_file(folder, candidates[0]) if is_lone else None
 
 
 def _read_component(folder: Folder, subfolder: str, names: Sequence[str], root_index: str | None) -> Found | None:

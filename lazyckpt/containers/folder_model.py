@@ -108,8 +108,12 @@ def assemble(folder: Folder, found: Mapping[str, Found]) -> Model:
     return replace(model, source_keys=tuple(key for key, _ in model.items()))
 
 
+def local_file_paths(sources: Iterable[ByteSource]) -> set[Path]:
+    return {source.path.resolve() for source in sources if isinstance(source, LocalFile)}
+
+
 def local_inputs(folder: Folder, sources: Iterable[ByteSource]) -> tuple[Path, ...]:
-    inputs = {source.path.resolve() for source in sources if isinstance(source, LocalFile)}
+    inputs = local_file_paths(sources)
     if root := folder.local_path:  # Links may lead out of the folder, as a Hub cache's do.
         inputs = {root, *(path for path in inputs if not path.is_relative_to(root))}
     return tuple(sorted(inputs))

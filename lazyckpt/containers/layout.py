@@ -127,10 +127,18 @@ class Writer(ABC):
     single_file = False
     """Whether the destination names one file, and not a folder."""
     compresses = False
+    splits_unasked = True
+    """Whether the default of `max_shard_size` holds."""
 
     def __init__(self, destination: Destination, max_shard_size: int, compression: str | None) -> None:
         self.name = destination.name
         self.max_shard_size = max_shard_size
+
+    def prepare(self, model: Model, pre_tokenizer: str | None) -> Model:
+        """The model to lay out. A container that renames or leaves out tensors adds a step that says so."""
+        if pre_tokenizer is not None:
+            raise RefusedError(f"Only a GGUF has a pre_tokenizer, and this output is {self.container}.")
+        return model
 
     @abstractmethod
     def lay_out(self, model: Model, provenance: Mapping[str, Any]) -> Layout:

@@ -63,6 +63,12 @@ FILE_READERS = (
         "lazyckpt.containers.nemo.reader:read_archive",
         lone_ending=".nemo",
     ),
+    FileReader(
+        "GGUF",
+        lambda start: kind_of(start) is Kind.GGUF,
+        "lazyckpt.containers.gguf.reader:read_file",
+        lone_ending=".gguf",
+    ),
 )
 FOLDER_READERS = (
     FolderReader(is_zarr_store, "lazyckpt.containers.zarr_store.reader:read_store"),

@@ -28,10 +28,11 @@ _STOP = _START + len(BLANK)
 class SealingSink(Sink):
     """Writes over the blank digits, so it needs a store that can write in place."""
 
-    def __init__(self, sink: Sink, size: int) -> None:
+    def __init__(self, sink: Sink, size: int, start: int = _START) -> None:
         self.keeps_ranges = sink.keeps_ranges
         self._sink = sink
         self._size = size
+        self._start = start
 
     def write(self, offset: int, data: memoryview) -> None:
         self._sink.write(offset, data)
@@ -44,8 +45,8 @@ class SealingSink(Sink):
 
     def finish(self, checksum: int, /) -> Receipt:
         digits = f"{checksum:08x}".encode()
-        self._sink.write(_START, memoryview(digits))
-        change = combine(crc32(digits) ^ crc32(BLANK.encode()), 0, self._size - _STOP)
+        self._sink.write(self._start, memoryview(digits))
+        change = combine(crc32(digits) ^ crc32(BLANK.encode()), 0, self._size - self._start - len(BLANK))
         return self._sink.finish(checksum ^ change)
 
     def abort(self) -> None:
@@ -57,7 +58,12 @@ def unseal(source: ByteSource) -> tuple[Node, str]:
     start = source.read(0, min(source.size, _STOP))
     if len(start) < _STOP or start[8:_START] != _PREFIX:
         raise RefusedError(f"{source.label} records no checksum of its own. Verify its folder, or name a reference.")
+    return with_blank_seal(source, _START), start[_START:].decode(errors="replace")
+
+
+def with_blank_seal(source: ByteSource, start: int) -> Node:
+    """A file's bytes, with zeros for the digits from `start`."""
     file = whole_file(source)
     blank = constant(np.frombuffer(BLANK.encode(), np.uint8), UINT8)
-    pieces = [sliced(file, [range(_START)]), blank, sliced(file, [range(_STOP, source.size)])]
-    return concatenate(pieces, 0), start[_START:].decode(errors="replace")
+    pieces = [sliced(file, [range(start)]), blank, sliced(file, [range(start + len(BLANK), source.size)])]
+    return concatenate(pieces, 0)

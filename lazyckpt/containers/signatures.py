@@ -26,6 +26,7 @@ class Kind(Enum):
     PICKLE = auto()
     TAR = auto()
     GZIP = auto()
+    GGUF = auto()
 
 
 def first_bytes(source: ByteSource) -> bytes:
@@ -42,6 +43,8 @@ def kind_of(start: bytes) -> Kind | None:
     # can spell any other signature.
     if start[4:9] == b"\0\0\0\0{":
         return Kind.SAFETENSORS
+    if start.startswith(b"GGUF"):
+        return Kind.GGUF
     if start.startswith(b"PK\x03\x04"):
         return Kind.ZIP
     if start[257:262] == b"ustar":

@@ -11,13 +11,14 @@ _WRITERS = {
     "safetensors": "lazyckpt.containers.safetensors_writer:SafetensorsWriter",
     "nemo": "lazyckpt.containers.nemo.writer:NemoWriter",
     "zarr": "lazyckpt.containers.zarr_store.writer:ZarrWriter",
+    "gguf": "lazyckpt.containers.gguf.writer:GgufWriter",
 }
 CONTAINERS = tuple(_WRITERS)
 
 # A folder of safetensors under one of these names would pass for what it is not.
 _FOREIGN_ENDINGS = (
     *(".bin", ".ckpt", ".distcp", ".pickle", ".pkl", ".pt", ".pte", ".pth"),
-    *(".engine", ".ggml", ".gguf", ".mlmodel", ".mlpackage", ".onnx", ".tflite"),
+    *(".engine", ".ggml", ".mlmodel", ".mlpackage", ".onnx", ".tflite"),
     *(".h5", ".hdf5", ".keras", ".msgpack", ".npy", ".npz", ".pb"),
     *(".tar", ".tar.gz", ".tgz", ".zip"),
 )

@@ -7,10 +7,11 @@ from dataclasses import replace
 from functools import partial
 
 from lazyckpt.containers import writer_for
+from lazyckpt.containers.checks import MAX_BYTES
 from lazyckpt.containers.layout import OutputFile
 from lazyckpt.engine.budget import default_cap, refuse_planning_beyond, save_limits
 from lazyckpt.engine.compute import Computation
-from lazyckpt.engine.options import SaveOptions
+from lazyckpt.engine.options import USUAL_SHARD_SIZE, SaveOptions
 from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.provenance import job_identity, job_key, provenance
 from lazyckpt.engine.recomputing import computes_alike
@@ -50,6 +51,9 @@ class Job:
             commit_message=options["commit_message"],
         )
         writer = writer_for(model, destination, options["container"], max_shard_size, options["compression"])
+        if options["max_shard_size"] is USUAL_SHARD_SIZE and not writer.splits_unasked:
+            writer.max_shard_size = MAX_BYTES
+        model = writer.prepare(model, options["pre_tokenizer"])
         self._settings = {"container": writer.container, "compression": options["compression"]}
 
         self._store = destination.open_store(writer.needs, writer.single_file)

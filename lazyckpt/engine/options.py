@@ -23,6 +23,13 @@ class Option:
     """What stands for the value in the command's help. A switch has none."""
 
 
+class _UsualSize(str):
+    """Tells the default from a caller's own 5GB: a GGUF is split only when that is asked for."""
+
+
+USUAL_SHARD_SIZE: str = _UsualSize("5GB")
+
+
 class RunOptions(TypedDict, total=False):
     """The options of everything that reads all weights."""
 
@@ -61,15 +68,19 @@ class SaveOptions(RunOptions, total=False):
     ]
     max_shard_size: Annotated[
         int | str,
-        Option("5GB", "the largest weight file", "SIZE"),
+        Option(USUAL_SHARD_SIZE, "the largest weight file; without it, a GGUF is not split", "SIZE"),
     ]
     container: Annotated[
         str | None,
-        Option(None, "safetensors, nemo or zarr (default: by the destination's name)", "NAME"),
+        Option(None, "safetensors, nemo, zarr or gguf (default: by the destination's name)", "NAME"),
     ]
     compression: Annotated[
         str | None,
         Option(None, "zarr only: zstd or blosc (default: none)", "CODEC"),
+    ]
+    pre_tokenizer: Annotated[
+        str | None,
+        Option(None, "GGUF only: llama.cpp's name for how the tokenizer splits text (default: by its rules)", "NAME"),
     ]
     overwrite: Annotated[
         bool,

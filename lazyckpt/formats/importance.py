@@ -9,6 +9,7 @@ from lazyckpt.graph.dtypes import FLOAT32, INT64, DType
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.views import sliced
+from lazyckpt.storage.source import ByteSource
 
 VERSION_KEY = "lazyckpt.calibration"
 VERSION = "1"
@@ -76,3 +77,23 @@ class InputStatistics:
         self.importance(name)
         position = self.positions[name]
         return sliced(self.tensors[AMAX], [range(position, position + 1)])
+
+
+@dataclass(frozen=True)
+class Imatrix:
+    """llama.cpp's own record of the same."""
+
+    source: ByteSource
+    entries: Mapping[str, tuple[Node, Node]]
+    """By a tensor's GGUF name: the sums of its squared inputs, and their counts. Both are flat."""
+
+    def sums_and_count(self, name: str, columns: int, matrices: int, index: int) -> tuple[Node, Node]:
+        """For one of the matrices that a tensor stacks."""
+        sums, counts = self.entries[name]
+        if sums.shape != (matrices * columns,) or counts.shape not in ((1,), (matrices,)):
+            raise RefusedError(
+                f"{self.source.label} has {sums.shape[0]} values for {name}, which needs {matrices * columns}. "
+                "It was made for another model."
+            )
+        own = index if counts.shape[0] > 1 else 0
+        return sliced(sums, [range(index * columns, (index + 1) * columns)]), sliced(counts, [range(own, own + 1)])

@@ -37,6 +37,8 @@ def as_stored(
 class _StoredTensors(Holdings):
     """Copying these needs no weights. So it reads nothing more, and works for formats that we cannot decode."""
 
+    may_be_gguf = False
+
     def __init__(
         self, tensors: Mapping[str, Node], config: Config | None, config_name: str, metadata: Mapping[str, str]
     ) -> None:

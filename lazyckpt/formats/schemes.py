@@ -278,13 +278,23 @@ _ALIASES: dict[str, tuple[str, Config]] = {
 }
 
 
+def _spelled(name: object) -> str:
+    return name.lower().replace("_", "-") if isinstance(name, str) else ""
+
+
+def is_scheme(name: object) -> bool:
+    return _spelled(name) in SCHEMES or _spelled(name) in _ALIASES
+
+
 def make_scheme(name: str, options: Mapping[str, Any]) -> Scheme:
-    spelled = name.lower().replace("_", "-") if isinstance(name, str) else ""
+    spelled = _spelled(name)
     spelled, implied = _ALIASES.get(spelled, (spelled, {}))
     options = {**implied, **options}
     scheme = SCHEMES.get(spelled)
     if scheme is None:
-        raise RefusedError(f"Unknown format {name!r}. Choose from: {', '.join(SCHEMES)}.")
+        from lazyckpt.formats.ggml_mixes import MIXES
+
+        raise RefusedError(f"Unknown format {name!r}. Choose from: {', '.join(SCHEMES)}. For GGUF: {', '.join(MIXES)}.")
     accepted = scheme.option_names()
     if unknown := [option for option in options if option not in accepted]:
         raise RefusedError(f"{scheme.name} has no option {some(unknown)}. It takes: {', '.join(accepted) or 'none'}.")

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+from lazyckpt.containers.gguf.source import unchanged_source
 from lazyckpt.errors import RefusedError, printable
 from lazyckpt.loaders import LOADERS, loaders_for
 from lazyckpt.loaders.consistency import contradictions
+from lazyckpt.loaders.llama_cpp import LLAMA_CPP
 from lazyckpt.loaders.loader import Loader, Outcome, Problem, Verdict
 from lazyckpt.loaders.transformers.meta import misfits_of
-from lazyckpt.model import Model, key_of
+from lazyckpt.model import ROOT, Model, key_of
 
 _TRANSFORMERS = LOADERS["transformers"]
 _MLX_LM = LOADERS["mlx-lm"]
@@ -16,6 +18,8 @@ _MLX_LM = LOADERS["mlx-lm"]
 
 def _asked(model: Model, target: str | None) -> list[Loader]:
     """The target, or else the loaders that one might give the model to. A specialist is asked whenever it is one."""
+    if str(target).lower() == LLAMA_CPP.target or (target is None and LLAMA_CPP.reads(model.root, ROOT)):
+        return [LLAMA_CPP]
     specialists = [loader for loader in LOADERS.values() if loader.is_specialist and loader.components_of(model)]
     if target is not None:
         return list(dict.fromkeys([*loaders_for(target), *specialists]))
@@ -26,12 +30,19 @@ def _asked(model: Model, target: str | None) -> list[Loader]:
     return [loader for loader in LOADERS.values() if not loader.is_specialist]
 
 
+def _verdict(loader: Loader, model: Model) -> Verdict:
+    if loader is not LLAMA_CPP and LLAMA_CPP.reads(model.root, ROOT):
+        cause = f"{loader.name} needs a folder, which cannot hold llama.cpp's types. Call dequantize (--dequantize)."
+        return Verdict([Problem(Outcome.FAILS, cause)])
+    return loader.judge(model)
+
+
 def cautions(model: Model, target: str | None) -> tuple[str, ...]:
     """What each loader would do wrong. If that is so of the `target`, the model is refused."""
     warnings = []
     for loader in _asked(model, target):
-        verdict = loader.judge(model)
-        if target is not None and verdict.is_bad and loader in loaders_for(target):
+        verdict = _verdict(loader, model)
+        if target is not None and verdict.is_bad and loader.target == target.lower():
             raise RefusedError(f"The target is {loader.name}, and it {verdict.outcome}. {' '.join(verdict.warnings)}")
         warnings += verdict.warnings
     return tuple(warnings)
@@ -45,10 +56,12 @@ class Check:
         """Where the weights and the config disagree."""
         self.tensors: dict[str, list[str]] | None = None
         """Those that transformers finds `missing`, `unexpected` and `misshapen`. None if it could not be asked."""
+        if lists_tensors and target is None and unchanged_source(model):  # The user asks about that very file.
+            target = LLAMA_CPP.target
         loaders = _asked(model, target)
-        self._verdicts = {loader.target: loader.judge(model) for loader in loaders}
-        self._names = {loader.target: loader.name for loader in loaders}
-        if lists_tensors and _TRANSFORMERS in loaders:
+        self._verdicts = {loader.target: _verdict(loader, model) for loader in loaders}
+        self._loaders = {loader.target: loader for loader in loaders}
+        if lists_tensors and _TRANSFORMERS in loaders and not LLAMA_CPP.reads(model.root, ROOT):
             self._list_tensors(model)
 
     def _list_tensors(self, model: Model) -> None:
@@ -81,7 +94,7 @@ class Check:
 
         No other loader can stand in for a specialist.
         """
-        bad = [LOADERS[target] for target, verdict in self._verdicts.items() if verdict.is_bad]
+        bad = [self._loaders[target] for target, verdict in self._verdicts.items() if verdict.is_bad]
         is_lost = len(bad) == len(self._verdicts) or any(loader.is_specialist for loader in bad)
         return not self.contradictions and not is_lost
 
@@ -106,5 +119,5 @@ class Check:
         yield "Weights and config disagree:" if self.contradictions else "Weights and config agree."
         yield from (f"  {text}" for text in self.contradictions)
         for target, outcome in self.loaders.items():
-            yield f"{self._names[target]}: {outcome}"
+            yield f"{self._loaders[target].name}: {outcome}"
             yield from (f"  {cause}" for cause in self._verdicts[target].causes if cause not in self.contradictions)

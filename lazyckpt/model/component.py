@@ -17,12 +17,15 @@ from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import BFLOAT16, DENSE_FLOATS, DType, find_dtype
 from lazyckpt.graph.node import Node
 from lazyckpt.model import configs, marks
-from lazyckpt.model.weights import Change, Dense, Quantized, Weight
+from lazyckpt.model.weights import GGUF, Change, Dense, Quantized, Weight
 from lazyckpt.storage.source import ByteSource
 
 
 class Holdings(ABC):
     """What a component holds, seen two ways. One is given, and the other is worked out once, on first use."""
+
+    may_be_gguf = True
+    """False where that is known without working out the weights."""
 
     @property
     @abstractmethod
@@ -106,6 +109,13 @@ class Component:
     def tensors(self) -> Mapping[str, Node]:
         """By stored name. These are there even when the weights cannot be decoded."""
         return self.holdings.tensors
+
+    @property
+    def has_ggml_weights(self) -> bool:
+        """Refuses a GGUF that cannot be decoded. The tensors of other files are not looked at."""
+        if not self.holdings.may_be_gguf:
+            return False
+        return any(weight.format.convention.method == GGUF for weight in self.quantized.values())
 
     def with_weights(self, weights: Iterable[Weight], renamed: Mapping[str, str] | None = None) -> "Component":
         """The only way to change what a component holds. The stored names and the quantization config follow.

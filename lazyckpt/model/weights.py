@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 Parts: TypeAlias = tuple[Node, ...]
 
+GGUF = "gguf"
+"""The `method` of the convention whose weights no folder can hold."""
+
 
 # Weights are never changed in place. They are not `frozen`, which makes each four times slower to build.
 @dataclass(slots=True)

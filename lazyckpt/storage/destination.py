@@ -5,6 +5,7 @@ import pkgutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
+from typing import Any
 
 from lazyckpt.errors import RefusedError
 from lazyckpt.storage.hub.address import HubAddress
@@ -48,10 +49,15 @@ class Destination:
             return PurePosixPath(HubAddress.parse(str(self.location)).path).name
         return local_path(self.location, "destination").name
 
+    def offers(self, ability: Ability) -> bool:
+        return ability not in self._store_class().lacks
+
+    def _store_class(self) -> Any:
+        return pkgutil.resolve_name(next(name for accepts, name in _STORES if accepts(self.location)))
+
     def open_store(self, needs: Iterable[Ability], single_file: bool) -> Store:
         """The store for an output that is one file, or a folder. Refuses one that lacks what it `needs`."""
-        name = next(name for accepts, name in _STORES if accepts(self.location))
-        store_class = pkgutil.resolve_name(name)
+        store_class = self._store_class()
         for ability in needs:
             if ability in store_class.lacks:
                 raise RefusedError(store_class.lacks[ability])

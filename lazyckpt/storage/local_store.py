@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from lazyckpt.errors import RefusedError
-from lazyckpt.storage import local_checks, system
+from lazyckpt.storage import local_checks, splits, system
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.file_sink import FileSink, writing_to
 from lazyckpt.storage.folder import Folder, LocalFolder
@@ -45,6 +45,8 @@ class LocalStore(Store):
         self._single_file = single_file
         self._target = Path(os.path.realpath(path))
         self.address = str(self._target)
+        self._files = {self._name: self._target}
+        """Where the output goes. The splits of a single file lie side by side, in place of that file."""
         with writing_to(self.label):
             self._staging = local_checks.staging_folder(self._target, single_file)
         self._new = self._staging / "new"
@@ -60,8 +62,12 @@ class LocalStore(Store):
         return Demand(disk=sum(sizes.values()))
 
     def check(self, inputs: Sequence[Path], contents: Contents) -> None:
+        if self._single_file and all(name != splits.whole_name(name) == self._name for name in contents.sizes):
+            self._files = {name: self._target.with_name(name) for name in contents.sizes}
+            self.label = str(Path(self.label).with_name(next(iter(self._files))))
         with writing_to(self.label):
-            local_checks.refuse_overlap(self._target, inputs)
+            for target in self._files.values():
+                local_checks.refuse_overlap(target, inputs)
             local_checks.refuse_unwritable(self._staging)
             # During a swap the target may hold our own files. It is looked at again after `recover`.
             if Journal(FileLog(self._staging)).publishing:
@@ -72,9 +78,9 @@ class LocalStore(Store):
             local_checks.refuse_too_large(self._staging, needed, self.label)
 
     def holds(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
-        if not receipts or not self._target.exists():
+        if not receipts or not all(target.exists() for target in self._files.values()):
             return None
-        output = _LoneFile(self._target) if self._single_file else _listed(self._target)
+        output = _PublishedFiles(self._files) if self._single_file else _listed(self._target)
         leftovers = Leftovers(output, output.file)
         return self.label if all(contents.is_intact(receipt, leftovers) for receipt in receipts) else None
 
@@ -88,6 +94,7 @@ class LocalStore(Store):
     def recover(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
         with writing_to(self.label):
             self._swap.undo(self._scratch)
+            self._take_splits_back()
         return self.holds(receipts, contents)
 
     def surviving(self, receipts: Sequence[Receipt], contents: Contents) -> list[Receipt]:
@@ -111,7 +118,7 @@ class LocalStore(Store):
                 system.sync_folder(Path(folder))
             self._journal.mark_publishing()
             if self._single_file:
-                os.replace(self._new / self._name, self._target)
+                self._publish_files()
             else:
                 self._swap.run()
             system.sync_folder(self._staging.parent)
@@ -167,8 +174,29 @@ class LocalStore(Store):
             system.write_back(file.fileno(), 0, source.size, evict=True)
         return source
 
+    def _publish_files(self) -> None:
+        """No set of splits loads without its first. So that one goes first from an old set, and comes last."""
+        first, *others = self._files
+        if others:
+            self._files[first].unlink(missing_ok=True)
+        for name in others:
+            os.replace(self._new / name, self._files[name])
+        if others:
+            system.sync_folder(self._target.parent)
+        os.replace(self._new / first, self._files[first])
+
+    def _take_splits_back(self) -> None:
+        """After a stop within `_publish_files`."""
+        first, *others = self._files
+        if not (self._new / first).exists():
+            return
+        for name in others:
+            if not (self._new / name).exists() and self._files[name].exists():
+                os.rename(self._files[name], self._new / name)
+
     def _refuse_occupied(self) -> None:
-        local_checks.refuse_occupied(self._target, self._single_file, self._overwrite)
+        for target in self._files.values():
+            local_checks.refuse_occupied(target, self._single_file, self._overwrite)
 
     def _is_worth_keeping(self, keep_progress: bool) -> bool:
         if not hasattr(self, "_journal"):  # It could not be read, and may be a newer release's.
@@ -195,14 +223,15 @@ class LocalStore(Store):
                     file.unlink()
 
 
-class _LoneFile(LocalFolder):
-    """A published single file. It answers to any name, since a link may have given it another."""
+class _PublishedFiles(LocalFolder):
+    """A single file, or its splits. One alone answers to any name, since a link may have given it another."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path.parent, [path.name])
+    def __init__(self, files: Mapping[str, Path]) -> None:
+        paths = list(files.values())
+        super().__init__(paths[0].parent, [path.name for path in paths])
 
     def file(self, name: str) -> ByteSource:
-        return super().file(self.names[0])
+        return super().file(name if len(self.names) > 1 else self.names[0])
 
 
 def _bytes_beneath(folder: Path) -> int:

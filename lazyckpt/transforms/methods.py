@@ -13,7 +13,7 @@ from lazyckpt.errors import RefusedError
 from lazyckpt.formats.codecs import nvfp4
 from lazyckpt.formats.codecs.search import Search, can_search, searches
 from lazyckpt.formats.conventions.compressed_tensors.convention import INPUT_GLOBAL_SCALE
-from lazyckpt.formats.importance import InputStatistics
+from lazyckpt.formats.importance import Imatrix, InputStatistics
 from lazyckpt.formats.scheme import Candidate, Scheme
 from lazyckpt.graph.device import Findings
 from lazyckpt.graph.dtypes import FLOAT32
@@ -45,7 +45,7 @@ class Accuracy:
     """The options of `quantize` that serve every format, as the user gave them."""
 
     method: str | None = None
-    calibration: Calibrated | Data | None = None
+    calibration: Calibrated | Imatrix | Data | None = None
     activations: bool = False
     samples: int | None = None
     length: int | None = None
@@ -145,15 +145,15 @@ class _Gptq(_Searching):
 
 
 def make_method(model: Model, scheme: Scheme, accuracy: Accuracy, fake: bool) -> Method:
-    name = _method_name(accuracy)
+    name = method_name(accuracy)
     _refuse_senseless(name, scheme, accuracy, fake)
     if name == "gptq":
         return _Gptq(model, _gptq_work(model, accuracy), accuracy.activations)
     kind = _Searching if name == "search" else Method
-    return kind(_calibrated(model, accuracy), accuracy.activations)
+    return kind(calibrated_from(model, accuracy), accuracy.activations)
 
 
-def _method_name(accuracy: Accuracy) -> str:
+def method_name(accuracy: Accuracy) -> str:
     if accuracy.method is None:
         return "nearest" if accuracy.calibration is None else "search"
     name = str(accuracy.method).lower()
@@ -183,13 +183,20 @@ def _refuse_senseless(name: str, scheme: Scheme, accuracy: Accuracy, fake: bool)
         raise RefusedError(f"GPTQ runs the model on data. {give}")
     if name == "search" and not has_calibration and not is_nvfp4:
         raise RefusedError(f"Without data, a search gains nothing in {scheme.name}. {give}")
-    has_data = has_calibration and not isinstance(accuracy.calibration, Calibrated)
+    if isinstance(accuracy.calibration, Imatrix):
+        raise RefusedError(f"An imatrix serves only llama.cpp's types. For {scheme.name}, calibrate on text.")
+    refuse_unused_sizes(accuracy)
+
+
+def refuse_unused_sizes(accuracy: Accuracy) -> None:
+    has_data = not isinstance(accuracy.calibration, Calibrated | Imatrix | None)
     if not has_data and (accuracy.samples is not None or accuracy.length is not None):
         raise RefusedError("samples and length say how much of the data to use, and there is no data here.")
 
 
-def _calibrated(model: Model, accuracy: Accuracy) -> Calibrated | None:
+def calibrated_from(model: Model, accuracy: Accuracy) -> Calibrated | None:
     data = accuracy.calibration
+    assert not isinstance(data, Imatrix)
     if data is None or isinstance(data, Calibrated):
         return data
     work = calibrate.calibration_work(model, data, accuracy.samples, accuracy.length)
@@ -200,7 +207,7 @@ def _gptq_work(model: Model, accuracy: Accuracy) -> "GptqWork":
     data = accuracy.calibration
     if isinstance(data, Calibrated):
         data = data.sequences
-    if data is None:
+    if data is None or isinstance(data, Imatrix):
         raise RefusedError("GPTQ needs the data itself, which a saved calibration does not hold. Give the text.")
     dense, network = calibrate.runnable(model, "GPTQ")
     from lazyckpt.inference.data import tokens_of

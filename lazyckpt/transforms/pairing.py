@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from lazyckpt.architectures import Role, experts, mlx
+from lazyckpt.containers.gguf.source import GgufSource
+from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.companions import quantization_leftovers, unscaled_fp8
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import (
@@ -24,7 +27,7 @@ from lazyckpt.graph.dtypes import (
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.views import reinterpret, reshape, transpose
-from lazyckpt.model import Component, Dense, Model, Weight, key_of
+from lazyckpt.model import ROOT, Component, Dense, Model, Weight, key_of
 
 _ROUNDED = (*DENSE_FLOATS, *BYTE_FLOATS, COMPLEX64)
 _NARROWEST_ROW = 8
@@ -99,6 +102,26 @@ def pair_up(model: Model, reference: Model) -> tuple[dict[str, Pair], dict[str, 
         else:
             pairs[key] = _pair(key, mine, other)
     return pairs, failures
+
+
+def as_in_gguf(model: Model, other: Model) -> tuple[Model, list[str]]:
+    """If only the `other` was read from a GGUF: what a GGUF holds of this model, and warnings about the rest."""
+    if isinstance(model.container, GgufSource) or not isinstance(other.container, GgufSource):
+        return model, []
+    from lazyckpt.formats.conventions.gguf import beside_the_root, language_model
+
+    try:
+        found = language_model(model.root)
+    except RefusedError:  # The comparison then says how the two differ.
+        return model, []
+    left_out = found.left_out | beside_the_root(model)
+    weights = (replace(weight, name=name) for name, weight in found.weights.items())
+    component = Component.of(weights, model.root.config)
+    warnings = [
+        f"{some(name for name in left_out if left_out[name] == why)} was not compared. A GGUF leaves it out, as {why}."
+        for why in dict.fromkeys(left_out.values())
+    ]
+    return replace(model, components={ROOT: component}), warnings
 
 
 def _sides(model: Model) -> dict[str, _Side]:

@@ -10,7 +10,7 @@ from lazyckpt.containers.weight_sets import ADAPTER_STEM
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.conventions import mlx
 from lazyckpt.formats.scheme import Candidate
-from lazyckpt.formats.schemes import make_scheme
+from lazyckpt.formats.schemes import is_scheme, make_scheme
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.loaders import LOADERS, loaders_for
 from lazyckpt.loaders.check import cautions
@@ -36,6 +36,15 @@ def quantize(
     target: str | None = None,
     accuracy: Accuracy = NEAREST,
 ) -> Model:
+    include = as_list(include, "include")
+    exclude = as_list(exclude, "exclude")
+    if not is_scheme(format):
+        from lazyckpt.formats.ggml_mixes import mix_named
+        from lazyckpt.transforms.ggml import quantize_to_mix
+
+        if mix := mix_named(format):
+            _refuse_adapter(model.root)
+            return quantize_to_mix(model, mix, include, exclude, options, fake, target, accuracy)
     scheme = make_scheme(format, options)
     loaders = [] if fake else loaders_for(target)
     if not fake:
@@ -43,8 +52,6 @@ def quantize(
     if not fake and scheme.name == mlx.NAME:
         model = for_mlx_lm(model)
         loaders = loaders_for(target or "mlx-lm")
-    include = as_list(include, "include")
-    exclude = as_list(exclude, "exclude")
     choices = choose(model, scheme, include, exclude, loaders)
     scheme = next(iter(choices.values())).scheme
     method = make_method(model, scheme, accuracy, fake)

@@ -9,7 +9,7 @@ from tests.storage.hub.conftest import hub  # noqa: F401
 from tests.support import assert_same_bits, read_tensors
 
 
-@pytest.mark.parametrize("ending", [".gguf", ".GGUF", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".h5", ".npz"])
+@pytest.mark.parametrize("ending", [".ggml", ".GGML", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".h5", ".npz"])
 def test_an_ending_that_cannot_be_written_is_refused(llama, tmp_path, ending):
     with pytest.raises(RefusedError, match=f"cannot write a {ending.lower()} file"):
         Checkpoint.open(llama).save(tmp_path / f"out{ending}")
@@ -27,7 +27,7 @@ def test_a_folder_may_have_any_other_name_or_ask_for_its_container(llama, tmp_pa
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("m.gguf", "cannot write a .gguf file"), ("m.zarr", "too many files for the Hub"), ("m.nemo", "cannot stream")],
+    [("m.onnx", "cannot write a .onnx file"), ("m.zarr", "too many files for the Hub"), ("m.nemo", "cannot stream")],
 )
 def test_a_place_on_the_hub_does_not_pass_for_another_container(hub, llama, name, message):  # noqa: F811
     with pytest.raises(RefusedError, match=message):

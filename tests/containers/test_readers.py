@@ -47,5 +47,5 @@ def test_a_models_safetensors_win_over_a_lone_file(llama):
 
 def test_a_refusal_names_every_reader(tmp_path):
     (tmp_path / "notes").write_text("Not a model.")
-    with pytest.raises(RefusedError, match=r"not a safetensors, torch, \.nemo or toy file"):
+    with pytest.raises(RefusedError, match=r"not a safetensors, torch, \.nemo, GGUF or toy file"):
         Checkpoint.open(tmp_path / "notes")

@@ -21,6 +21,7 @@ CPU_ONLY = {
     "gptq.round_columns",  # Each column waits for the one before. The matrix products around it use the GPU.
     "dense.transpose",  # The CPU's own way to permute; a GPU uses torch's copy.
 }
+CPU_ONLY_FAMILIES = ("ggml_",)  # A job with these runs on the CPU.
 NAMES = sorted(gpu.TWINS)
 
 
@@ -33,6 +34,7 @@ def cpu_kernels():
 
 def test_every_cpu_kernel_has_a_twin_with_its_arguments_or_is_listed():
     kernels = {name: arguments for name, arguments in cpu_kernels() if "._" not in name}
+    kernels = {name: arguments for name, arguments in kernels.items() if not name.startswith(CPU_ONLY_FAMILIES)}
     assert kernels.keys() - CPU_ONLY == gpu.TWINS == CASES.keys()
     for name in NAMES:
         assert list(inspect.signature(gpu.kernel(name)).parameters) == kernels[name], name

@@ -10,6 +10,7 @@ from posixpath import basename, dirname
 from typing import Any
 
 from lazyckpt.errors import RefusedError
+from lazyckpt.storage import splits
 from lazyckpt.storage.hub.client import Entry, HubClient, MissingRepoError, MissingRevisionError
 from lazyckpt.storage.hub.reading import HubFile, Snapshot
 from lazyckpt.storage.jsonfile import read_object
@@ -35,6 +36,11 @@ def is_paperwork(path: str) -> bool:
     return bool(_PAPERWORK.fullmatch(basename(path)))
 
 
+def _is_gguf(output: Collection[str]) -> bool:
+    """Such an output replaces only the files of its own names."""
+    return bool(output) and all(path.endswith(splits.ENDING) for path in output)
+
+
 class Tree:
     """The files beneath a destination at one commit. An `output` is the paths of the files that a job writes."""
 
@@ -50,10 +56,12 @@ class Tree:
 
     def weights(self, output: Collection[str]) -> list[str]:
         """The weight files of the model that the output would replace."""
-        return sorted(filter(_WEIGHTS.fullmatch, self.model_files(output)))
+        return sorted(path for path in self.model_files(output) if _WEIGHTS.fullmatch(path) or _is_gguf(output))
 
     def model_files(self, output: Collection[str]) -> set[str]:
         """Weights, configs and tokenizer: at the destination itself, and in the subfolders that are parts of it."""
+        if _is_gguf(output):
+            return self.files.keys() & set(output)
         folders = {"", _TEMPLATES, *self._own_subfolders}
         folders.update(dirname(path) for path in output if _WEIGHTS.fullmatch(path))
         return {

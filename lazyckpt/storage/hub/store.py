@@ -37,7 +37,7 @@ from lazyckpt.storage.source import ByteSource
 from lazyckpt.storage.store import Ability, Contents, Demand, OccupiedError, Store
 
 _LARGEST_INLINE = 10 * MIB  # The Hub takes smaller text files in the commit itself.
-_ALWAYS_LARGE = (".safetensors", ".bin", ".pt", ".pth", ".nemo", ".distcp")
+_ALWAYS_LARGE = (".safetensors", ".bin", ".pt", ".pth", ".nemo", ".distcp", ".gguf")
 _LARGEST_FILE = 500 * 10**9
 _SPOOLED_FILES = 2
 _SMALL_FILES_AT_ONCE = 4
@@ -66,7 +66,9 @@ class HubStore(Store):
         self._private = destination.private
         self._client = HubClient(address.repo, destination.token)
         self._branch_name = address.revision or "main"
-        prefix = f"{address.path}/" if address.path else ""
+        self._single_file = single_file
+        folder = address.path.rpartition("/")[0] if single_file else address.path
+        prefix = f"{folder}/" if folder else ""
         self._channel = uploads.Channel(self._client, self._branch_name, destination.create_pr, prefix)
         self._committer = Committer(self._client, prefix, self.label)
         self._holding: Holding | None = None
@@ -97,6 +99,8 @@ class HubStore(Store):
 
     def side_files(self, files: Mapping[str, ByteSource], origin: Mapping[str, str]) -> Mapping[str, ByteSource]:
         self._origin = origin
+        if self._single_file:  # It goes beside whatever the repo holds, its card included.
+            return files
         if "repo" in origin:
             folder = f"{origin.get('subfolder', '')}/".lstrip("/")
             self._inputs.add((origin["repo"].lower(), origin["revision"], folder))
@@ -287,7 +291,7 @@ class HubStore(Store):
         if not branch.exists:
             return
         is_source = any(
-            (repo, commit) == (self._client.repo.lower(), branch.commit) and path.startswith(self._channel.prefix)
+            (repo, commit) == (self._client.repo.lower(), branch.commit) and self._replaces(path)
             for repo, commit, path in self._inputs
         )
         # Another branch at the source's commit may be replaced, since `main` still holds the source.
@@ -301,6 +305,10 @@ class HubStore(Store):
                 f"{self.label} already holds a model ({some(weights)}). "
                 "Pass overwrite=True (--overwrite) to replace it, or name another repo or a new branch."
             )
+
+    def _replaces(self, path: str) -> bool:
+        prefix = self._channel.prefix
+        return path.startswith(prefix) and (not self._single_file or path.removeprefix(prefix) in self._output)
 
     def _explain(self, error: library.RejectedError, receipts: Sequence[Receipt]) -> JobError:
         if dropped := {receipt.path for receipt in self._channel.unknown_to_lfs(receipts, self.label)}:

@@ -9,7 +9,9 @@ from lazyckpt.graph.device import Array, Device, Findings, HostArray
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT16, FLOAT64, DType
 from lazyckpt.graph.node import Joint, JointPart, Need, Node, Output, Producer
 from lazyckpt.graph.regions import Region, Shape
+from lazyckpt.graph.views import Unary
 from lazyckpt.model import Dense, Quantized
+from lazyckpt.model.weights import GGUF
 
 _SUMS = (3, 64)
 SUMS_BYTES = math.prod(_SUMS) * FLOAT64.itemsize
@@ -91,12 +93,45 @@ class _Measured(Joint):
         return arrays[0]
 
 
+class _MeasuredBlocks(Unary):
+    """The same for an encoder that gives one tensor, of ggml's blocks."""
+
+    __slots__ = ("compared", "key")
+    kernels = ("lora.survival",)
+
+    def __init__(self, blocks: Node, compared: Sequence[Node], key: str) -> None:
+        super().__init__(blocks)
+        self.compared = tuple(compared)
+        self.key = key
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return self.source, *self.compared
+
+    @property
+    def grain(self) -> Shape:
+        return self.source.grain
+
+    def needs(self, region: Region) -> Sequence[Need]:
+        _, encoded = self.source.needs(region)[0]
+        return [(self.source, region), *((node, encoded) for node in self.compared)]
+
+    def scratch(self, region: Region) -> int:
+        return SUMS_BYTES
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        device.run("lora.survival", *(array.reshape(-1) for array in arrays[1:]), watched_sums(device, self.key))
+        return arrays[0]
+
+
 def _record(key: str, sums: HostArray, findings: Findings) -> None:
     findings.add(key, sums.sum(axis=1).tolist())
 
 
 def measured(encoded: Quantized, before: Node, wanted: Dense, key: str) -> Quantized:
     """`encoded`, which holds `wanted`, such that computing it adds to the findings under `key`."""
+    if encoded.format.convention.method == GGUF:
+        return _measured_blocks(encoded, before, wanted, key)
     codes = encoded.parts[0]
     if not isinstance(codes, JointPart):
         return encoded
@@ -104,6 +139,20 @@ def measured(encoded: Quantized, before: Node, wanted: Dense, key: str) -> Quant
     compared = [view(before), view(wanted.node), view(encoded.decode(wanted.dtype))]
     outputs = _Measured(codes.joint, compared, _encoding_key(key)).parts()
     return encoded.format.holding(wanted, (*outputs, *encoded.parts[len(outputs) :]))
+
+
+def _measured_blocks(encoded: Quantized, before: Node, wanted: Dense, key: str) -> Quantized:
+    from lazyckpt.formats.codecs import ggml
+    from lazyckpt.formats.conventions.gguf import Ggml
+
+    codec = encoded.format.codec
+    assert isinstance(codec, Ggml)
+    arranged = codec.arrangement.forward(before), codec.arrangement.forward(wanted.node)
+    parts: list[Node] = []
+    for blocks, kind, *compared in zip(encoded.parts, codec.kinds, *arranged, strict=True):
+        compared.append(ggml.decode(blocks, kind, wanted.dtype, wanted.name))
+        parts.append(_MeasuredBlocks(blocks, compared, _encoding_key(key)))
+    return encoded.format.holding(wanted, tuple(parts))
 
 
 def _encoding_key(key: str) -> str:

@@ -1,0 +1,3 @@
+"""How llama.cpp names, arranges and describes each model type that it shares with transformers. One record serves
+both directions.
+"""

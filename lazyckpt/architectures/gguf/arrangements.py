@@ -1,0 +1,252 @@
+"""The invertible operations that turn a weight into the tensors that llama.cpp wants."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from lazyckpt.graph.cast import cast
+from lazyckpt.graph.device import Array, Device
+from lazyckpt.graph.dtypes import FLOAT32
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.regions import Region, Shape, extents
+from lazyckpt.graph.views import Unary, concatenate, permute, reshape, sliced, transpose
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """By itself it leaves the weight as it is."""
+
+    def forward(self, weight: Node) -> Sequence[Node]:
+        return (weight,)
+
+    def backward(self, tensors: Sequence[Node]) -> Node:
+        return tensors[0]
+
+    def shapes(self, shape: Shape) -> Sequence[Shape]:
+        """Those of the tensors, for a weight of this shape."""
+        return (shape,)
+
+    def columns(self, vector: Node) -> Sequence[Node | None]:
+        """A value for each input of the weight, as one for each column of each tensor. None where there is no match."""
+        return (vector,)
+
+    @property
+    def moves_whole_rows(self) -> bool:
+        """Whether `forward` also serves for rows that are encoded already."""
+        return True
+
+
+@dataclass(frozen=True)
+class Chained(Arrangement):
+    first: Arrangement
+    """It gives one tensor."""
+    then: Arrangement
+
+    def forward(self, weight: Node) -> Sequence[Node]:
+        return self.then.forward(*self.first.forward(weight))
+
+    def backward(self, tensors: Sequence[Node]) -> Node:
+        return self.first.backward([self.then.backward(tensors)])
+
+    def shapes(self, shape: Shape) -> Sequence[Shape]:
+        return self.then.shapes(*self.first.shapes(shape))
+
+    def columns(self, vector: Node) -> Sequence[Node | None]:
+        (moved,) = self.first.columns(vector)
+        return self.then.columns(moved or vector)
+
+    @property
+    def moves_whole_rows(self) -> bool:
+        return self.first.moves_whole_rows and self.then.moves_whole_rows
+
+
+@dataclass(frozen=True)
+class Regrouped(Arrangement):
+    """From `start` along one axis, sees the positions as `[groups, outer, inner, width]`, and swaps outer and inner."""
+
+    outer: int
+    inner: int
+    width: int = 1
+    axis: int = 0
+    start: int = 0
+
+    def forward(self, weight: Node) -> Sequence[Node]:
+        return (self._swapped(weight, self.axis, self.outer, self.inner),)
+
+    def backward(self, tensors: Sequence[Node]) -> Node:
+        return self._swapped(tensors[0], self.axis, self.inner, self.outer)
+
+    def columns(self, vector: Node) -> Sequence[Node | None]:
+        return (self._swapped(vector, 0, self.outer, self.inner) if self.axis else vector,)
+
+    @property
+    def moves_whole_rows(self) -> bool:
+        return self.axis == 0
+
+    def _swapped(self, node: Node, axis: int, outer: int, inner: int) -> Node:
+        if 1 in (outer, inner):
+            return node
+        kept = _along(node, axis, range(self.start))
+        moved = _along(node, axis, range(self.start, node.shape[axis]))
+        groups = moved.shape[axis] // (outer * inner * self.width)
+        grid = reshape(moved, (*node.shape[:axis], groups, outer, inner, self.width, *node.shape[axis + 1 :]))
+        order = list(range(len(grid.shape)))
+        order[axis + 1], order[axis + 2] = order[axis + 2], order[axis + 1]
+        return concatenate([kept, reshape(permute(grid, order), moved.shape)], axis)
+
+
+@dataclass(frozen=True)
+class Squeezed(Arrangement):
+    """Drops the middle axis, of length 1, from a convolution."""
+
+    def forward(self, weight: Node) -> Sequence[Node]:
+        return (reshape(weight, *self.shapes(weight.shape)),)
+
+    def backward(self, tensors: Sequence[Node]) -> Node:
+        channels, taps = tensors[0].shape
+        return reshape(tensors[0], (channels, 1, taps))
+
+    def shapes(self, shape: Shape) -> Sequence[Shape]:
+        return (shape[::2],)
+
+
+@dataclass(frozen=True)
+class InputsLast(Arrangement):
+    """For a stack of experts that is `[experts, in, out]`."""
+
+    def forward(self, weight: Node) -> Sequence[Node]:
+        return (transpose(weight),)
+
+    def backward(self, tensors: Sequence[Node]) -> Node:
+        return transpose(tensors[0])
+
+    def shapes(self, shape: Shape) -> Sequence[Shape]:
+        experts, inputs, outputs = shape
+        return ((experts, outputs, inputs),)
+
+
+@dataclass(frozen=True)
+class Alternating(Arrangement):
+    """Two stacks, of each expert's even outputs and of its odd ones."""
+
+    def forward(self, weight: Node) -> Sequence[Node]:
+        return [_along(weight, 1, range(first, weight.shape[1], 2)) for first in (0, 1)]
+
+    def backward(self, tensors: Sequence[Node]) -> Node:
+        experts, outputs, *inputs = tensors[0].shape
+        pairs = concatenate([reshape(tensor, (experts, outputs, 1, *inputs)) for tensor in tensors], 2)
+        return reshape(pairs, (experts, 2 * outputs, *inputs))
+
+    def shapes(self, shape: Shape) -> Sequence[Shape]:
+        return [(shape[0], shape[1] // 2, *shape[2:])] * 2
+
+    def columns(self, vector: Node) -> Sequence[Node | None]:
+        return vector, vector
+
+
+@dataclass(frozen=True)
+class LatentHeads(Arrangement):
+    """Splits the matrix that expands latent attention into each head's keys, transposed, and its values."""
+
+    key_width: int
+    value_width: int
+
+    def forward(self, weight: Node) -> Sequence[Node]:
+        width = self.key_width + self.value_width
+        heads = reshape(weight, (weight.shape[0] // width, width, weight.shape[1]))
+        return transpose(_along(heads, 1, range(self.key_width))), _along(heads, 1, range(self.key_width, width))
+
+    def backward(self, tensors: Sequence[Node]) -> Node:
+        keys, values = tensors
+        heads = concatenate([transpose(keys), values], 1)
+        count, width, rank = heads.shape
+        return reshape(heads, (count * width, rank))
+
+    def shapes(self, shape: Shape) -> Sequence[Shape]:
+        count = shape[0] // (self.key_width + self.value_width)
+        return (count, shape[1], self.key_width), (count, self.value_width, shape[1])
+
+    def columns(self, vector: Node) -> Sequence[Node | None]:
+        return None, vector
+
+    @property
+    def moves_whole_rows(self) -> bool:
+        return False
+
+
+class _Calculated(Unary):
+    """A function of each float32 element of a vector. It works in float64, so that every machine rounds alike."""
+
+    __slots__ = ()
+    host_only = True
+
+    def __init__(self, source: Node) -> None:
+        super().__init__(cast(source, FLOAT32, "a vector"))
+
+    @staticmethod
+    def function(values: Array) -> Array:
+        raise NotImplementedError
+
+    def scratch(self, region: Region) -> int:
+        return 7 * super().scratch(region)
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        out = device.empty(extents(region), FLOAT32)
+        with np.errstate(all="ignore"):
+            out[...] = self.function(arrays[0].astype(np.float64))
+        return out
+
+
+class _AddOne(_Calculated):
+    __slots__ = ()
+    function = staticmethod(lambda values: values + 1)
+
+
+class _SubtractOne(_Calculated):
+    __slots__ = ()
+    function = staticmethod(lambda values: values - 1)
+
+
+class _NegatedExponential(_Calculated):
+    __slots__ = ()
+    function = staticmethod(lambda values: -np.exp(values))
+
+
+class _LogarithmOfNegated(_Calculated):
+    __slots__ = ()
+    function = staticmethod(lambda values: np.log(-values))
+
+
+@dataclass(frozen=True)
+class _Calculation(Arrangement):
+    there_and_back: ClassVar[tuple[type[_Calculated], type[_Calculated]]]
+
+    def forward(self, weight: Node) -> Sequence[Node]:
+        return (self.there_and_back[0](weight),)
+
+    def backward(self, tensors: Sequence[Node]) -> Node:
+        return self.there_and_back[1](tensors[0])
+
+    @property
+    def moves_whole_rows(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class PlusOne(_Calculation):
+    """For a norm that multiplies by one more than its weight."""
+
+    there_and_back = _AddOne, _SubtractOne
+
+
+@dataclass(frozen=True)
+class Decay(_Calculation):
+    """From the logarithm of a rate of decay, to the negated rate."""
+
+    there_and_back = _NegatedExponential, _LogarithmOfNegated
+
+
+def _along(node: Node, axis: int, picked: range) -> Node:
+    return sliced(node, [picked if index == axis else range(extent) for index, extent in enumerate(node.shape)])

@@ -1,0 +1,231 @@
+"""The weights of the parts that layers are built of, under both their names."""
+
+from collections.abc import Callable, Iterable
+
+from lazyckpt.architectures.gguf.arrangements import (
+    Alternating,
+    Arrangement,
+    Chained,
+    Decay,
+    InputsLast,
+    LatentHeads,
+    PlusOne,
+    Regrouped,
+    Squeezed,
+)
+from lazyckpt.architectures.gguf.record import Condition, Settings, WeightRule
+
+
+def _product(*names: str, times: int = 1) -> Callable[[Settings], int]:
+    def size(settings: Settings) -> int:
+        result = times
+        for name in names:
+            result *= SIZES[name](settings) if name in SIZES else settings.count(name)
+        return result
+
+    return size
+
+
+def _sum(*names: str) -> Callable[[Settings], int]:
+    return lambda settings: sum(_product(name)(settings) for name in names)
+
+
+SIZES: dict[str, Callable[[Settings], int]] = {
+    "1": _product(),
+    "hidden": _product("hidden_size"),
+    "queries": _product("num_attention_heads", "head_dim"),
+    "gated_queries": _product("queries", times=2),
+    "keys": _product("num_key_value_heads", "head_dim"),
+    "joined_attention": _sum("queries", "keys", "keys"),
+    "gate_and_up": _product("intermediate_size", times=2),
+    "shared_experts": _product("moe_intermediate_size", "n_shared_experts"),
+    "latent_key_width": _sum("qk_nope_head_dim", "qk_rope_head_dim"),
+    "latent_queries": _product("num_attention_heads", "latent_key_width"),
+    "latent_cache": _sum("kv_lora_rank", "qk_rope_head_dim"),
+    "latent_head": _sum("qk_nope_head_dim", "v_head_dim"),
+    "latent_heads": _product("num_attention_heads", "latent_head"),
+    "latent_values": _product("num_attention_heads", "v_head_dim"),
+    "linear_keys": _product("linear_num_key_heads", "linear_key_head_dim"),
+    "linear_values": _product("linear_num_value_heads", "linear_value_head_dim"),
+    "linear_channels": _sum("linear_keys", "linear_keys", "linear_values"),
+}
+
+
+def size_of(name: str, settings: Settings) -> int:
+    return _product(name)(settings)
+
+
+def flagged(name: str, wanted: bool = True) -> Condition:
+    return lambda settings, layer: bool(settings.get(name)) == wanted
+
+
+def only(condition: Condition, rules: Iterable[WeightRule]) -> list[WeightRule]:
+    def both(first: Condition) -> Condition:
+        return lambda settings, layer: condition(settings, layer) and first(settings, layer)
+
+    return [rule._replace(when=both(rule.when)) for rule in rules]
+
+
+def _weights(*rules: WeightRule) -> list[WeightRule]:
+    """From the names of modules."""
+    return [
+        rule._replace(name=f"{rule.name}.weight", gguf=" ".join(f"{name}.weight" for name in rule.gguf.split()))
+        for rule in rules
+    ]
+
+
+def biases(rules: Iterable[WeightRule]) -> list[WeightRule]:
+    def renamed(name: str) -> str:
+        return name.replace(".weight", ".bias")
+
+    return [
+        rule._replace(name=renamed(rule.name), gguf=renamed(rule.gguf), shape=rule.shape.split()[0]) for rule in rules
+    ]
+
+
+def norms(plus_one: bool = False, shape: str = "hidden", **names: str) -> list[WeightRule]:
+    """From each one's name in GGUF to its module."""
+    arrangement = PlusOne() if plus_one else Arrangement()
+    return _weights(*(WeightRule(name, gguf, shape, lambda settings: arrangement) for gguf, name in names.items()))
+
+
+def head_norms(plus_one: bool = False) -> list[WeightRule]:
+    return norms(plus_one, "head_dim", attn_q_norm="self_attn.q_norm", attn_k_norm="self_attn.k_norm")
+
+
+def _paired(settings: Settings) -> Arrangement:
+    """transformers rotates each element of a head with the one half a head on, and llama.cpp with its neighbour."""
+    if settings.count("head_dim") % 2:
+        raise settings.unexpected("head_dim", "an even number")
+    return Regrouped(2, settings["head_dim"] // 2)
+
+
+def mlp(module: str = "mlp", ending: str = "", width: str = "intermediate_size") -> list[WeightRule]:
+    return _weights(
+        WeightRule(f"{module}.gate_proj", f"ffn_gate{ending}", f"{width} hidden"),
+        WeightRule(f"{module}.up_proj", f"ffn_up{ending}", f"{width} hidden"),
+        WeightRule(f"{module}.down_proj", f"ffn_down{ending}", f"hidden {width}"),
+    )
+
+
+USUAL_NORMS = norms(attn_norm="input_layernorm", ffn_norm="post_attention_layernorm")
+QKV = _weights(
+    WeightRule("self_attn.q_proj", "attn_q", "queries hidden"),
+    WeightRule("self_attn.k_proj", "attn_k", "keys hidden"),
+    WeightRule("self_attn.v_proj", "attn_v", "keys hidden"),
+)
+OUTPUT = _weights(WeightRule("self_attn.o_proj", "attn_output", "hidden queries"))
+ATTENTION = [*QKV, *OUTPUT]
+PAIRED_ATTENTION = [*(rule._replace(arrangement=_paired) for rule in QKV[:2]), QKV[2], *OUTPUT]
+GATED_ATTENTION = [QKV[0]._replace(shape="gated_queries hidden"), *ATTENTION[1:], *head_norms(plus_one=True)]
+JOINED_MATRICES = _weights(
+    WeightRule("self_attn.qkv_proj", "attn_qkv", "joined_attention hidden"),
+    WeightRule("mlp.gate_up_proj", "ffn_up", "gate_and_up hidden"),
+    WeightRule("mlp.down_proj", "ffn_down", "hidden intermediate_size"),
+)
+
+EXPERTS = [
+    *_weights(WeightRule("mlp.gate", "ffn_gate_inp", "experts hidden")),
+    *mlp("mlp.experts.{}", "_exps", "moe_intermediate_size"),
+]
+NUMBERED_EXPERTS = _weights(
+    WeightRule("block_sparse_moe.gate", "ffn_gate_inp", "experts hidden"),
+    WeightRule("block_sparse_moe.experts.{}.w1", "ffn_gate_exps", "intermediate_size hidden"),
+    WeightRule("block_sparse_moe.experts.{}.w3", "ffn_up_exps", "intermediate_size hidden"),
+    WeightRule("block_sparse_moe.experts.{}.w2", "ffn_down_exps", "hidden intermediate_size"),
+)
+GATED_SHARED_EXPERT = [
+    *mlp("mlp.shared_expert", "_shexp", "shared_expert_intermediate_size"),
+    *_weights(WeightRule("mlp.shared_expert_gate", "ffn_gate_inp_shexp", "1 hidden")),
+]
+LATE_EXPERTS = [
+    *only(lambda settings, layer: layer < settings.count("first_k_dense_replace", least=0), mlp()),
+    *only(
+        lambda settings, layer: layer >= settings["first_k_dense_replace"],
+        [
+            *EXPERTS,
+            WeightRule("mlp.gate.e_score_correction_bias", "exp_probs_b.bias", "experts"),
+            *mlp("mlp.shared_experts", "_shexp", "shared_experts"),
+        ],
+    ),
+]
+_ROUTER = _weights(WeightRule("mlp.router", "ffn_gate_inp", "experts hidden"))
+INTERLEAVED_EXPERTS = [
+    *_ROUTER,
+    *biases(_ROUTER),
+    WeightRule(
+        "mlp.experts.gate_up_proj",
+        "ffn_gate_exps.weight ffn_up_exps.weight",
+        "experts hidden gate_and_up",
+        lambda settings: Chained(InputsLast(), Alternating()),
+    ),
+    WeightRule(
+        "mlp.experts.gate_up_proj_bias",
+        "ffn_gate_exps.bias ffn_up_exps.bias",
+        "experts gate_and_up",
+        lambda settings: Alternating(),
+    ),
+    WeightRule(
+        "mlp.experts.down_proj",
+        "ffn_down_exps.weight",
+        "experts intermediate_size hidden",
+        lambda settings: InputsLast(),
+    ),
+    WeightRule("mlp.experts.down_proj_bias", "ffn_down_exps.bias", "experts hidden"),
+]
+
+LATENT_ATTENTION = _weights(
+    WeightRule("self_attn.q_proj", "attn_q", "latent_queries hidden", when=flagged("q_lora_rank", False)),
+    WeightRule("self_attn.q_a_proj", "attn_q_a", "q_lora_rank hidden", when=flagged("q_lora_rank")),
+    WeightRule("self_attn.q_a_layernorm", "attn_q_a_norm", "q_lora_rank", when=flagged("q_lora_rank")),
+    WeightRule("self_attn.q_b_proj", "attn_q_b", "latent_queries q_lora_rank", when=flagged("q_lora_rank")),
+    WeightRule("self_attn.kv_a_proj_with_mqa", "attn_kv_a_mqa", "latent_cache hidden"),
+    WeightRule("self_attn.kv_a_layernorm", "attn_kv_a_norm", "kv_lora_rank"),
+    WeightRule(
+        "self_attn.kv_b_proj",
+        "attn_k_b attn_v_b",
+        "latent_heads kv_lora_rank",
+        lambda settings: LatentHeads(settings.count("qk_nope_head_dim"), settings.count("v_head_dim")),
+    ),
+    WeightRule("self_attn.o_proj", "attn_output", "hidden latent_values"),
+)
+
+
+def _value_heads(settings: Settings, is_wide: bool = True, axis: int = 0, after_keys: bool = False) -> Arrangement:
+    """transformers keeps the value heads of each key head together, and llama.cpp takes one of each in turn."""
+    groups = settings.count("linear_num_key_heads")
+    each, rest = divmod(settings.count("linear_num_value_heads"), groups)
+    if rest:
+        raise settings.unexpected("linear_num_value_heads", "a multiple of linear_num_key_heads")
+    width = settings.count("linear_value_head_dim") if is_wide else 1
+    return Regrouped(groups, each, width, axis, 2 * size_of("linear_keys", settings) if after_keys else 0)
+
+
+def _channels(settings: Settings) -> Arrangement:
+    return _value_heads(settings, after_keys=True)
+
+
+def _gates(settings: Settings) -> Arrangement:
+    return _value_heads(settings, is_wide=False)
+
+
+LINEAR_ATTENTION = [
+    *_weights(
+        WeightRule("linear_attn.in_proj_qkv", "attn_qkv", "linear_channels hidden", _channels),
+        WeightRule("linear_attn.in_proj_z", "attn_gate", "linear_values hidden", _value_heads),
+        WeightRule("linear_attn.in_proj_a", "ssm_alpha", "linear_num_value_heads hidden", _gates),
+        WeightRule("linear_attn.in_proj_b", "ssm_beta", "linear_num_value_heads hidden", _gates),
+        WeightRule(
+            "linear_attn.conv1d",
+            "ssm_conv1d",
+            "linear_channels 1 linear_conv_kernel_dim",
+            lambda settings: Chained(Squeezed(), _channels(settings)),
+        ),
+        WeightRule("linear_attn.norm", "ssm_norm", "linear_value_head_dim"),
+        WeightRule(
+            "linear_attn.out_proj", "ssm_out", "hidden linear_values", lambda model: _value_heads(model, axis=1)
+        ),
+    ),
+    WeightRule("linear_attn.dt_bias", "ssm_dt.bias", "linear_num_value_heads", _gates),
+    WeightRule("linear_attn.A_log", "ssm_a", "linear_num_value_heads", lambda model: Chained(Decay(), _gates(model))),
+]

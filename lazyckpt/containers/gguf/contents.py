@@ -1,0 +1,139 @@
+"""The keys and tensors that a model comes to in a GGUF."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lazyckpt.architectures.gguf.blueprint import Blueprint
+from lazyckpt.containers.gguf import tokenizer_keys
+from lazyckpt.containers.gguf.header import ALIGNMENT_KEY, GgufTensor, Keys, Strings, typed
+from lazyckpt.containers.gguf.reader import ARCHITECTURE
+from lazyckpt.containers.gguf.source import GgufSource, has_its_tokenizer, unchanged_source
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.formats.codecs import ggml_types
+from lazyckpt.formats.conventions.gguf import LanguageModel, beside_the_root, language_model, tensors_of
+from lazyckpt.formats.ggml_mixes import MIXES, layer_of
+from lazyckpt.graph.dtypes import FLOAT32
+from lazyckpt.graph.stored import constant
+from lazyckpt.model import Model
+
+_FILE_TYPE = "general.file_type"
+_NAME = "general.name"
+_OF_ONE_FILE = ("split.", "lazyckpt.", ALIGNMENT_KEY)
+_QUANTIZATION_VERSION = 2
+
+
+@dataclass
+class GgufContents:
+    keys: dict[str, Any]
+    tensors: Mapping[str, GgufTensor]
+    """In file order."""
+    fates: dict[str, str] = field(default_factory=dict)
+    """What becomes of each of the model's tensors."""
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def contents_of(model: Model, pre_tokenizer: str | None = None) -> GgufContents:
+    """Refuses a model that llama.cpp would not load, or would compute otherwise."""
+    source = model.container if isinstance(model.container, GgufSource) else None
+    earlier = {key: value for key, value in (source.keys if source else {}).items() if not key.startswith(_OF_ONE_FILE)}
+    if source and unchanged_source(model):
+        contents = GgufContents(earlier, source.tensors)
+    else:
+        contents = _converted(model, earlier, source is not None and has_its_tokenizer(model, source), pre_tokenizer)
+    if pre_tokenizer is not None:
+        tokenizer_keys.name_splitting(contents.keys, pre_tokenizer)
+    return contents
+
+
+def _converted(model: Model, earlier: Keys, keeps_tokenizer: bool, pre_tokenizer: str | None) -> GgufContents:
+    found = language_model(model.root)
+    blueprint = found.blueprint
+    contents = GgufContents({}, _tensors(found))
+    _account(model, found, contents)
+
+    keys = contents.keys
+    keys |= {ARCHITECTURE: blueprint.record.name, "general.type": "model"}
+    if "repo" in model.origin:
+        keys[_NAME] = model.origin["repo"].rpartition("/")[2]
+    keys |= {key: value for key, value in earlier.items() if key.startswith("general.") and key != ARCHITECTURE}
+    keys[_FILE_TYPE] = _file_type(model, contents.tensors, earlier)
+    keys["general.quantization_version"] = np.uint32(_QUANTIZATION_VERSION)
+    keys |= {f"{blueprint.record.name}.{key}": typed(value) for key, value in blueprint.keys.items()}
+
+    size = blueprint.keys["vocab_size"]
+    tokens = earlier.get(tokenizer_keys.TOKENS)
+    if keeps_tokenizer and (not isinstance(tokens, Strings) or tokens.count == size):
+        keys |= {key: value for key, value in earlier.items() if key.startswith("tokenizer.")}
+    else:
+        tokenizer_keys.add_tokenizer(keys, model, size, pre_tokenizer, contents.notes, contents.warnings)
+    if window := blueprint.ignored_window:
+        contents.warnings.append(
+            f"llama.cpp ignores this model's sliding window, so it computes something else after {window} tokens."
+        )
+    return contents
+
+
+def _tensors(found: LanguageModel) -> dict[str, GgufTensor]:
+    blueprint = found.blueprint
+    tensors = _vectors(blueprint)
+    for name, place in blueprint.places.items():
+        if name not in found.weights:
+            continue
+        kinds, parts = tensors_of(found.weights[name], place)
+        shapes = place.arrangement.shapes(place.shape)
+        for tensor_name, shape, kind, part in zip(place.tensors, shapes, kinds, parts, strict=True):
+            if place.expert is not None:
+                shape = (blueprint.expert_count, *shape)
+            tensor = tensors.setdefault(tensor_name, GgufTensor(shape, kind, []))
+            if tensor.kind is not kind:
+                raise RefusedError(
+                    f"{found.weights[name].name} is {kind}, and the experts before it are {tensor.kind}. "
+                    f"A GGUF holds them as one tensor, {tensor_name}, so treat them all alike."
+                )
+            tensor.pieces.append(part)
+    return dict(sorted(tensors.items(), key=lambda item: (layer_of(item[0]), item[0])))
+
+
+def _vectors(blueprint: Blueprint) -> dict[str, GgufTensor]:
+    return {
+        name: GgufTensor(vector.shape, ggml_types.F32, [constant(vector, FLOAT32)])
+        for name, vector in blueprint.vectors.items()
+    }
+
+
+def _account(model: Model, found: LanguageModel, contents: GgufContents) -> None:
+    for name, weight in found.weights.items():
+        fate = f"written to {found.blueprint.places[name].tensors[0]}"
+        contents.fates |= dict.fromkeys(weight.tensors(), fate)
+    for stack in found.stacks:
+        fates = dict.fromkeys(contents.fates.pop(name) for name in stack.matrices)
+        contents.fates[stack.name] = " and ".join(fates)
+
+    left_out = {key: why for name, why in found.left_out.items() for key in model.root.weights[name].tensors()}
+    left_out |= beside_the_root(model)
+    contents.fates |= {key: f"left out, as {why}" for key, why in left_out.items()}
+    for why in dict.fromkeys(left_out.values()):
+        names = some((key for key, reason in left_out.items() if reason == why), 2)
+        messages = contents.notes if "config" in why else contents.warnings
+        messages.append(f"The GGUF leaves out {names}, as {why}.")
+
+
+def _file_type(model: Model, tensors: Mapping[str, GgufTensor], earlier: Keys) -> Any:
+    """The mix that was asked for last, or else the first that is mostly of the file's usual type."""
+    sizes: Counter[ggml_types.GgmlType] = Counter()
+    for tensor in tensors.values():
+        sizes[tensor.kind] += math.prod(tensor.shape)
+    if any(kind.layout for kind in sizes):
+        for step in reversed(model.steps):
+            if step.name == "quantize" and (mix := MIXES.get(step.options["format"])) and mix.usual.layout:
+                return np.uint32(mix.file_type)
+        if _FILE_TYPE in earlier:
+            return earlier[_FILE_TYPE]
+    usual = max(sizes, key=lambda kind: (kind.layout is not None, sizes[kind]))
+    return np.uint32(next(mix.file_type for mix in MIXES.values() if mix.usual is usual))

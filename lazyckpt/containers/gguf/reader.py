@@ -1,0 +1,199 @@
+"""Opens a GGUF, whole or split, as the transformers model that it stands for."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from lazyckpt.architectures.gguf import rope
+from lazyckpt.architectures.gguf.blueprint import HEAD, Blueprint, Place, config_from_gguf
+from lazyckpt.containers.folder_model import local_inputs
+from lazyckpt.containers.gguf import tokenizer_files
+from lazyckpt.containers.gguf.header import GgufHeader, GgufTensor, Keys, Strings, plain, read_header
+from lazyckpt.containers.gguf.source import GgufSource
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.formats.codecs import ggml_types
+from lazyckpt.formats.codecs.ggml import stored_shape
+from lazyckpt.formats.conventions.gguf import weight_of
+from lazyckpt.formats.ggml_mixes import layer_of
+from lazyckpt.graph.device import HostArray
+from lazyckpt.graph.dtypes import BFLOAT16, DENSE_FLOATS
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.regions import Shape
+from lazyckpt.graph.stored import Stored
+from lazyckpt.graph.views import reshape, sliced
+from lazyckpt.model import ROOT, Component, Config, Model, Weight
+from lazyckpt.model.component import Holdings
+from lazyckpt.storage import splits
+from lazyckpt.storage.folder import Folder
+from lazyckpt.storage.source import ByteSource
+
+ARCHITECTURE = "general.architecture"
+SPLIT_NUMBER = "split.no"
+SPLIT_COUNT = "split.count"
+SPLIT_TENSORS = "split.tensors.count"
+_LONGEST_VECTOR = 65536
+
+
+class _MisfitError(RefusedError):
+    """The tensors contradict the keys, so llama.cpp refuses the file too."""
+
+
+class _Undecodable(Holdings):
+    """The tensors under their own names, to be listed or copied."""
+
+    def __init__(self, tensors: Mapping[str, GgufTensor], problem: str) -> None:
+        self._tensors = {name: tensor.pieces[0] for name, tensor in tensors.items()}
+        self._problem = problem
+
+    @property
+    def tensors(self) -> Mapping[str, Node]:
+        return self._tensors
+
+    @property
+    def weights(self) -> Mapping[str, Weight]:
+        raise RefusedError(f"{self._problem} Such a file can be copied, split or joined, but not decoded or edited.")
+
+
+def read_file(folder: Folder, path: str) -> Model:
+    opened, keys, tensors = _read_splits(folder, path)
+    notes: list[str] = []
+    try:
+        component = _component(keys, tensors, notes)
+        files = tokenizer_files.from_keys(keys, notes.append)
+        source = GgufSource(keys, tensors, component, files)
+    except RefusedError as error:
+        component = Component(_Undecodable(tensors, str(error)))
+        source = GgufSource(keys, tensors, component, {}, str(error), isinstance(error, _MisfitError))
+    return Model(
+        {ROOT: component},
+        source.files,
+        dict.fromkeys(sorted(set(folder.names).difference(opened)), "it is not part of the GGUF that was opened"),
+        folder.origin,
+        tuple(opened.values()),
+        local_inputs(folder, opened.values()),
+        source_keys=tuple(component.tensors),
+        source_bytes=sum(tensor.nbytes for tensor in tensors.values()),
+        notes=tuple(notes),
+        container=source,
+    )
+
+
+def split_files(folder: Folder, path: str) -> dict[str, ByteSource]:
+    """All of the set that a file's name puts it in."""
+    count = splits.count_in(path) or 1
+    files = {}
+    for name in splits.names(splits.whole_name(path), count) if count > 1 else [path]:
+        file = folder.neighbour(name)
+        if file is None:
+            raise RefusedError(f"{name} is missing in {folder.label}. A split GGUF needs all {count} files.")
+        files[name] = file
+    return files
+
+
+def _read_splits(folder: Folder, path: str) -> tuple[dict[str, ByteSource], Keys, dict[str, GgufTensor]]:
+    """Any split stands for the whole set. Only the first has the model's keys."""
+    source = folder.file(path)
+    opened = read_header(source)
+    count = plain(opened.keys.get(SPLIT_COUNT, 0))
+    if count in (0, 1):
+        return {path: source}, opened.keys, opened.tensors
+    if type(count) is not int or count != splits.count_in(path):
+        raise RefusedError(
+            f"{source.label} is one of {count!r:.20} splits, but its name does not say so. "
+            "Give them their names again, which end as in -00001-of-00003.gguf."
+        )
+    files = split_files(folder, path)
+    headers = []
+    for number, (name, file) in enumerate(files.items()):
+        headers.append(opened if name == path else read_header(file))
+        if (_split_key(headers[-1], SPLIT_NUMBER), _split_key(headers[-1], SPLIT_COUNT)) != (number, count):
+            raise RefusedError(f"{file.label} is not split {number + 1} of {count}, by its own keys.")
+    tensors = dict(itertools.chain.from_iterable(header.tensors.items() for header in headers))
+    stated = _split_key(headers[0], SPLIT_TENSORS)
+    if not len(tensors) == stated == sum(len(header.tensors) for header in headers):
+        raise RefusedError(
+            f"The splits of {source.label} hold {len(tensors)} different tensors, and should hold {stated}, once each. "
+            "Do they come from different conversions?"
+        )
+    return files, headers[0].keys, tensors
+
+
+def _split_key(header: GgufHeader, key: str) -> int | None:
+    value = header.keys.get(key)
+    return int(value) if isinstance(value, np.integer) else None
+
+
+def _component(keys: Keys, tensors: Mapping[str, GgufTensor], notes: list[str]) -> Component:
+    config = _config(keys, tensors)
+    blueprint = Blueprint(config)
+    places = {name: place for name, place in blueprint.places.items() if name != HEAD or place.tensors[0] in tensors}
+    wanted = {name for place in places.values() for name in place.tensors}
+    others = [name for name in tensors if name not in wanted and name not in rope.VECTOR_NAMES]
+    block_count = plain(keys[f"{keys[ARCHITECTURE]}.block_count"])
+    drafts = [name for name in others if blueprint.layer_count <= layer_of(name) < block_count]
+    if strangers := sorted(set(others).difference(drafts)):
+        raise RefusedError(f"lazyckpt does not know the tensor {some(strangers)} in a {blueprint.model_type}.")
+    if missing := sorted(wanted - tensors.keys()):
+        raise _MisfitError(f"By its keys, this GGUF lacks {some(missing)}.")
+
+    weights = [_weight(name, place, tensors, blueprint.expert_count) for name, place in places.items()]
+    sizes: Counter[ggml_types.GgmlType] = Counter()
+    for name in wanted:
+        if len(tensors[name].shape) > 1:
+            sizes[tensors[name].kind] += math.prod(tensors[name].shape)
+    ((usual, _),) = sizes.most_common(1)
+    if drafts:
+        notes.append(f"The multi-token layers are not read: {some(drafts)}.")
+    extras = {"dtype": (usual.dtype or BFLOAT16).name, **tokenizer_files.special_ids(keys)}
+    return Component.of(weights, {**config, **extras})
+
+
+def _config(keys: Keys, tensors: Mapping[str, GgufTensor]) -> Config:
+    if (kind := plain(keys.get("general.type", "model"))) != "model":
+        raise RefusedError(f"This GGUF holds no model: its general.type is {kind!r:.40}.")
+    architecture = keys.get(ARCHITECTURE)
+    if not isinstance(architecture, str):
+        raise _MisfitError(f"This GGUF does not name its {ARCHITECTURE}.")
+    prefix = f"{architecture}."
+    stated = {key.removeprefix(prefix): plain(value) for key, value in keys.items() if key.startswith(prefix)}
+    if isinstance(tokens := keys.get("tokenizer.ggml.tokens"), Strings):
+        stated.setdefault("vocab_size", tokens.count)
+    vectors = {name: _vector(name, tensors[name]) for name in rope.VECTOR_NAMES if name in tensors}
+    return config_from_gguf(architecture, stated, tensors, vectors)
+
+
+def _vector(name: str, tensor: GgufTensor) -> HostArray:
+    (node,) = tensor.pieces
+    if tensor.kind is not ggml_types.F32 or math.prod(tensor.shape) > _LONGEST_VECTOR or not isinstance(node, Stored):
+        raise _MisfitError(f"{name}: expected a short float32 vector, found {tensor.kind} {list(tensor.shape)}.")
+    return np.frombuffer(node.source.read(node.offset, node.nbytes), np.float32)
+
+
+def _weight(name: str, place: Place, tensors: Mapping[str, GgufTensor], expert_count: int) -> Weight:
+    kinds = [tensors[tensor].kind for tensor in place.tensors]
+    parts = []
+    for tensor_name, shape in zip(place.tensors, place.arrangement.shapes(place.shape), strict=True):
+        tensor = tensors[tensor_name]
+        is_stack = place.expert is not None
+        node = _checked(tensor_name, tensor, (expert_count, *shape) if is_stack else shape, place.is_matrix)
+        if place.expert is not None:
+            one = sliced(node, [range(place.expert, place.expert + 1), *map(range, node.shape[1:])])
+            node = reshape(one, node.shape[1:])
+        parts.append(node)
+    return weight_of(name, place, kinds, parts)
+
+
+def _checked(name: str, tensor: GgufTensor, shape: Shape, may_be_quantized: bool) -> Node:
+    if _without_leading_ones(tensor.shape) != _without_leading_ones(shape):
+        raise _MisfitError(f"{name} has shape {list(tensor.shape)}, but the GGUF's keys say {list(shape)}.")
+    if tensor.kind.dtype not in DENSE_FLOATS and not (tensor.kind.layout and may_be_quantized):
+        raise RefusedError(f"{name} is {tensor.kind}, which lazyckpt does not decode.")
+    return reshape(tensor.pieces[0], stored_shape(shape, tensor.kind))
+
+
+def _without_leading_ones(shape: Shape) -> Shape:
+    """ggml does not tell `[1, n]` from `[n]`."""
+    return tuple(itertools.dropwhile(lambda extent: extent == 1, shape))

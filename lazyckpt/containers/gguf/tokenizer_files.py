@@ -1,0 +1,188 @@
+"""A transformers tokenizer's files, from the keys of a GGUF. They give the ids that llama.cpp gives."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lazyckpt.architectures.gguf import splitting
+from lazyckpt.containers.gguf import tokenizer_keys as names
+from lazyckpt.containers.gguf.header import Keys, Strings, plain
+from lazyckpt.containers.gguf.source import TEMPLATE_FOLDER
+from lazyckpt.containers.gguf.vocabulary import LOWEST_SCORE, SPACE, TokenType
+from lazyckpt.errors import RefusedError
+from lazyckpt.storage.jsonfile import json_source
+from lazyckpt.storage.source import ByteSource, MemorySource
+
+_ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+_PADDING = re.compile(r"\[PAD\d+\]")
+_LONGEST_MERGED = 256
+
+
+def _token_id(keys: Keys, key: str) -> int | None:
+    tokens = keys.get(names.TOKENS)
+    value = keys.get(key)
+    is_known = isinstance(value, np.integer) and isinstance(tokens, Strings) and 0 <= int(value) < tokens.count
+    return int(keys[key]) if is_known else None
+
+
+def special_ids(keys: Keys) -> dict[str, Any]:
+    """For a config. Each is stated, since a config class has defaults that may lie outside the vocabulary."""
+    return {f"{role}_token_id": _token_id(keys, names.SPECIAL_IDS[role]) for role in ("bos", "eos", "pad")}
+
+
+def from_keys(keys: Keys, note: Callable[[str], None]) -> dict[str, ByteSource]:
+    if obstacle := _obstacle(keys):
+        note(f"No tokenizer files can be made of this GGUF, since {obstacle}. Take them from the original model.")
+        return {}
+    ids = {role: _token_id(keys, key) for role, key in names.SPECIAL_IDS.items()}
+    wanted = set(ids.values())
+    texts = {number: text for number, text in enumerate(keys[names.TOKENS]) if number in wanted}
+    settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    settings |= {f"{role}_token": texts[number] for role, number in ids.items() if number is not None}
+    stops = [_token_id(keys, key) for key in (names.SPECIAL_IDS["eos"], *names.FURTHER_STOPS)]
+    generation = special_ids(keys) | {
+        "eos_token_id": [stop for stop in dict.fromkeys(stops) if stop is not None] or None
+    }
+    files: dict[str, ByteSource] = {
+        "tokenizer.json": _TokenizerJson(keys),
+        "tokenizer_config.json": json_source(settings, "tokenizer_config.json"),
+        "generation_config.json": json_source(generation, "generation_config.json"),
+    }
+    for key, template in keys.items():
+        if isinstance(template, str) and (named := re.fullmatch(rf"{names.CHAT_TEMPLATE}(?:\.(\w{{1,64}}))?", key)):
+            path = f"{TEMPLATE_FOLDER}{named[1]}.jinja" if named[1] else "chat_template.jinja"
+            files[path] = MemorySource(template.encode(errors="surrogateescape"), path)
+    return files
+
+
+def _obstacle(keys: Keys) -> str | None:
+    kind = plain(keys.get(names.KIND))
+    tokens = keys.get(names.TOKENS)
+    if kind not in (splitting.BYTE_LEVEL, splitting.SENTENCEPIECE) or not isinstance(tokens, Strings):
+        return f"its tokenizer is {kind!r:.40}"
+    if kind == splitting.BYTE_LEVEL and not splitting.splitting_named(keys.get(names.SPLITTING)):
+        return f"lazyckpt does not know how the pre-tokenizer {plain(keys.get(names.SPLITTING))!r:.40} splits text"
+    if kind == splitting.BYTE_LEVEL and not isinstance(keys.get(names.MERGES), Strings):
+        return f"it lacks {names.MERGES}"
+    for key in (names.TYPES, names.SCORES)[: 1 + (kind == splitting.SENTENCEPIECE)]:
+        if not isinstance(keys.get(key), np.ndarray) or len(keys[key]) != tokens.count:
+            return f"{key} does not have one number for each token"
+    return None
+
+
+class _TokenizerJson(ByteSource):
+    """It is made on first use, since most jobs on a GGUF have no need of it."""
+
+    label = "tokenizer.json"
+    has_exact_identity = True
+
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+
+    @cached_property
+    def _data(self) -> bytes:
+        try:
+            return json.dumps(_document(self._keys), ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            raise RefusedError("The GGUF has a token that is not UTF-8, which tokenizer.json cannot hold.") from None
+
+    @cached_property
+    def size(self) -> int:  # type: ignore[override]
+        return len(self._data)
+
+    @property
+    def identity(self) -> str:
+        return hashlib.sha256(self._data).hexdigest()
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = memoryview(self._data)[offset : offset + len(buffer)]
+
+
+def _document(keys: Keys) -> dict[str, Any]:
+    texts = list(keys[names.TOKENS])
+    types = keys[names.TYPES].tolist()
+    while texts and types[len(texts) - 1] not in _ADDED[:2] and _PADDING.fullmatch(texts[-1]):
+        texts.pop()
+    # Added tokens are listed here too. The library would number them afresh otherwise.
+    numbers = {text: number for number, text in enumerate(texts)}
+    if keys[names.KIND] == splitting.BYTE_LEVEL:
+        document = _byte_level(keys)
+    else:
+        document = _sentencepiece(keys, numbers, types)
+    document["model"] |= {"type": "BPE", "vocab": numbers}
+    strips = re.search(r"phi-?3", str(keys.get("general.name")).lower()) is not None
+    added = [
+        _added(number, text, types[number], strips) for number, text in enumerate(texts) if types[number] in _ADDED
+    ]
+    return {"version": "1.0", "added_tokens": added, **document, "post_processor": _template(keys, texts)}
+
+
+def _added(number: int, text: str, kind: int, strips: bool) -> dict[str, Any]:
+    flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
+    flags["rstrip"] = strips and text not in splitting.STRIPPING_TOKENS[1:]
+    return {"id": number, "content": text, **flags, "special": kind != TokenType.USER_DEFINED}
+
+
+def _byte_level(keys: Keys) -> dict[str, Any]:
+    rules = splitting.splitting_named(keys[names.SPLITTING])
+    assert rules is not None
+    splits = [
+        {"type": "Split", "pattern": {"Regex": expression}, "behavior": "Isolated", "invert": False}
+        for expression in rules.expressions
+    ]
+    return {
+        "normalizer": {"type": "NFC"} if rules.composes else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, _BYTE_LEVEL]},
+        "decoder": _BYTE_LEVEL,
+        "model": {"ignore_merges": bool(rules.ignores_merges), "merges": list(keys[names.MERGES])},
+    }
+
+
+def _sentencepiece(keys: Keys, numbers: dict[str, int], types: Sequence[int]) -> dict[str, Any]:
+    normalizers: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
+    decoders: list[dict[str, Any]] = [
+        {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    if plain(keys.get(names.ADDS_SPACE, True)):
+        normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    unknown = next((text for text, number in numbers.items() if types[number] == TokenType.UNKNOWN), None)
+    merges = list(_merges(numbers, types, keys[names.SCORES].tolist()))
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": {"unk_token": unknown, "fuse_unk": True, "byte_fallback": True, "merges": merges},
+    }
+
+
+def _merges(numbers: dict[str, int], types: Sequence[int], scores: Sequence[float]) -> Iterator[str]:
+    """Every way to join two tokens into a third, the best score first."""
+    normal = [text for text, number in numbers.items() if types[number] == TokenType.NORMAL and " " not in text]
+    for text in sorted(normal, key=lambda text: -max(scores[numbers[text]], LOWEST_SCORE)):
+        for cut in range(1, min(len(text), _LONGEST_MERGED)):
+            if text[:cut] in numbers and text[cut:] in numbers:
+                yield f"{text[:cut]} {text[cut:]}"
+
+
+def _template(keys: Keys, texts: Sequence[str]) -> dict[str, Any]:
+    rules = splitting.splitting_named(keys.get(names.SPLITTING))
+    # Without the key, llama.cpp starts with the token for these kinds alone.
+    usually = keys[names.KIND] == splitting.SENTENCEPIECE or bool(rules and rules.ignores_merges)
+    sides: dict[str, list[dict[str, Any]]] = {"bos": [], "eos": []}
+    special_tokens = {}
+    for role, side in sides.items():
+        number = _token_id(keys, names.SPECIAL_IDS[role])
+        adds = plain(keys.get(f"{names.PREFIX}add_{role}_token", usually and role == "bos"))
+        if adds and number is not None and number < len(texts):
+            side.append({"SpecialToken": {"id": texts[number], "type_id": 0}})
+            special_tokens[texts[number]] = {"id": texts[number], "ids": [number], "tokens": [texts[number]]}
+    first, second = ([*sides["bos"], {"Sequence": {"id": name, "type_id": 0}}, *sides["eos"]] for name in "AB")
+    return {"type": "TemplateProcessing", "single": first, "pair": first + second, "special_tokens": special_tokens}

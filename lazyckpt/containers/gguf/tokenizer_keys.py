@@ -1,0 +1,227 @@
+"""The `tokenizer.*` keys of a GGUF, from the tokenizer's files."""
+
+import re
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lazyckpt.architectures.configs import language_setting
+from lazyckpt.architectures.gguf import splitting
+from lazyckpt.containers.gguf import vocabulary as vocabularies
+from lazyckpt.containers.gguf.header import Strings
+from lazyckpt.containers.gguf.source import TEMPLATE_FOLDER
+from lazyckpt.containers.gguf.vocabulary import LOWEST_SCORE, SPACE, TokenTable, TokenType
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.model import Model
+from lazyckpt.storage.jsonfile import read_object
+from lazyckpt.storage.sizes import MIB
+from lazyckpt.storage.source import ByteSource
+
+PREFIX = "tokenizer.ggml."
+KIND = f"{PREFIX}model"
+SPLITTING = f"{PREFIX}pre"
+TOKENS = f"{PREFIX}tokens"
+TYPES = f"{PREFIX}token_type"
+MERGES = f"{PREFIX}merges"
+SCORES = f"{PREFIX}scores"
+ADDS_SPACE = f"{PREFIX}add_space_prefix"
+CHAT_TEMPLATE = "tokenizer.chat_template"
+SPECIAL_IDS = {
+    "bos": f"{PREFIX}bos_token_id",
+    "eos": f"{PREFIX}eos_token_id",
+    "unk": f"{PREFIX}unknown_token_id",
+    "pad": f"{PREFIX}padding_token_id",
+}
+FURTHER_STOPS = (f"{PREFIX}eot_token_id", f"{PREFIX}eom_token_id")
+
+_CONTROL_SHAPE = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>", re.DOTALL)
+_MOST_TOKENS = 4_000_000
+_LONGEST_TEMPLATE = 4 * MIB
+
+
+def name_splitting(keys: dict[str, Any], name: object) -> None:
+    """Takes the user's word for it. llama.cpp refuses a name that it does not know."""
+    if not isinstance(name, str) or not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII):
+        raise RefusedError(f"pre_tokenizer: expected one of llama.cpp's names, such as llama-bpe, found {name!r}.")
+    if not isinstance(keys.get(KIND), str) or keys[KIND] != splitting.BYTE_LEVEL:
+        raise RefusedError("Only a byte-level BPE tokenizer has a pre_tokenizer. Leave it out (--pre-tokenizer).")
+    keys[SPLITTING] = name
+
+
+def add_tokenizer(
+    keys: dict[str, Any], model: Model, size: int, pre_tokenizer: str | None, notes: list[str], warnings: list[str]
+) -> None:
+    """For an embedding of `size` rows."""
+    file = model.files.get("tokenizer.json") or model.files.get("tokenizer.model")
+    if file is None:
+        raise RefusedError(
+            "A GGUF holds its tokenizer, and this checkpoint has neither tokenizer.json nor tokenizer.model. "
+            "Put the model's tokenizer files beside its weights."
+        )
+    if size > _MOST_TOKENS:
+        raise RefusedError(f"The vocabulary has {size} tokens; the limit is {_MOST_TOKENS}.")
+    try:
+        read = vocabularies.from_json if "tokenizer.json" in model.files else vocabularies.from_sentencepiece
+        tokenizer = _Tokenizer(read(file), model, size)
+        keys |= tokenizer.keys(pre_tokenizer)
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, struct.error) as error:
+        raise RefusedError(
+            f"{file.label} and the files beside it are not a tokenizer that lazyckpt reads: {error!r:.200}."
+        ) from error
+    if tokenizer.vocabulary.composes:
+        notes.append("llama.cpp does not normalize text to NFC, as this tokenizer does. Other forms get other ids.")
+    if tokenizer.strips_as_llama_cpp_can:
+        name = keys.get("general.name", "")
+        if splitting.STRIPPING_NAME.lower() not in str(name).lower():
+            keys["general.name"] = f"{name} ({splitting.STRIPPING_NAME} tokenizer)".strip()
+    warnings += tokenizer.warnings
+
+
+def _optional(files: Mapping[str, ByteSource], name: str) -> dict[str, Any]:
+    return read_object(files[name]) if name in files else {}
+
+
+class _Tokenizer:
+    def __init__(self, vocabulary: TokenTable, model: Model, size: int) -> None:
+        self.vocabulary = vocabulary
+        self.warnings: list[str] = []
+        self.strips_as_llama_cpp_can = False
+        self._files = model.files
+        self._config = model.root.config
+        self._size = size
+        self._settings = _optional(model.files, "special_tokens_map.json")
+        self._settings |= _optional(model.files, "tokenizer_config.json")
+        self._add_tokens()
+
+    def _add_tokens(self) -> None:
+        vocabulary = self.vocabulary
+        listed = _optional(self._files, "added_tokens.json")
+        added: dict[int, Mapping[str, Any]] = {number: {"content": text} for text, number in listed.items()}
+        added |= {int(number): token for number, token in (self._settings.get("added_tokens_decoder") or {}).items()}
+        added |= {token["id"]: token for token in vocabulary.added}
+        for number, token in added.items():
+            text = token["content"]
+            if vocabulary.types.get(number) is TokenType.UNKNOWN:
+                continue
+            if token.get("special") or _CONTROL_SHAPE.fullmatch(text):
+                vocabulary.types[number] = TokenType.CONTROL
+            elif not (SPACE in text and number in vocabulary.scores and vocabulary.added):  # Merges give that one.
+                vocabulary.types[number] = TokenType.USER_DEFINED
+            vocabulary.texts[number] = text
+        if vocabulary.kind == splitting.SENTENCEPIECE:
+            for number, kind in vocabulary.types.items():
+                if kind is TokenType.USER_DEFINED:  # llama.cpp looks for these before it marks the spaces.
+                    vocabulary.texts[number] = vocabulary.texts[number].replace(SPACE, " ")
+        self._refuse_misnumbered(added)
+        self._note_stripping(added)
+
+    def _refuse_misnumbered(self, added: Mapping[int, Any]) -> None:
+        texts = self.vocabulary.texts
+        beyond = [number for number in texts if type(number) is not int or not 0 <= number < self._size]
+        if any(number not in added for number in beyond):
+            raise RefusedError(
+                f"The tokenizer has ids up to {max(texts)}, but the embedding has {self._size} rows. "
+                "Is it this model's tokenizer?"
+            )
+        if beyond:
+            names = some(texts.pop(number) for number in beyond)
+            self.warnings.append(f"The embedding has no row for the added token {names}, so the GGUF leaves it out.")
+
+    def _note_stripping(self, added: Mapping[int, Mapping[str, Any]]) -> None:
+        left = [token["content"] for token in added.values() if token.get("lstrip")]
+        right = [token["content"] for token in added.values() if token.get("rstrip")]
+        if right and not left and set(splitting.STRIPPING_TOKENS) <= set(self.vocabulary.texts.values()):
+            self.strips_as_llama_cpp_can = True
+        elif left or right:
+            self.warnings.append(
+                f"llama.cpp keeps the spaces beside {some(dict.fromkeys(left + right))}, which this tokenizer drops. "
+                "Text with spaces there gets other ids."
+            )
+
+    def keys(self, pre_tokenizer: str | None) -> dict[str, Any]:
+        vocabulary = self.vocabulary
+        numbers = range(self._size)
+        keys: dict[str, Any] = {KIND: vocabulary.kind}
+        keys[TOKENS] = Strings.of(vocabulary.texts.get(number, f"[PAD{number}]") for number in numbers)
+        keys[TYPES] = np.array([self._type(number) for number in numbers], np.int32)
+        if vocabulary.kind == splitting.SENTENCEPIECE:
+            keys[SPLITTING] = "default"
+            keys[SCORES] = np.array([vocabulary.scores.get(number, LOWEST_SCORE) for number in numbers], np.float32)
+            keys[ADDS_SPACE] = np.bool_(vocabulary.adds_space and self._settings.get("add_prefix_space") is not False)
+        elif vocabulary.splitting or pre_tokenizer:
+            keys[SPLITTING] = vocabulary.splitting.names[0] if vocabulary.splitting else pre_tokenizer
+            keys[MERGES] = vocabulary.merges
+        else:
+            raise RefusedError(
+                "tokenizer.json splits text by rules for which lazyckpt knows no name in llama.cpp. With a wrong name "
+                "the file would load, and give other ids. If you know the name, pass pre_tokenizer (--pre-tokenizer)."
+            )
+        return keys | self._special_keys() | self._chat_keys()
+
+    def _type(self, number: int) -> TokenType:
+        if number not in self.vocabulary.texts:
+            return TokenType.UNUSED
+        return self.vocabulary.types.get(number, TokenType.NORMAL)
+
+    def _known(self, numbers: object) -> list[int]:
+        listed = numbers if isinstance(numbers, list) else [numbers]
+        return [number for number in listed if type(number) is int and number in self.vocabulary.texts]
+
+    def _special_id(self, role: str) -> int | None:
+        token = self._settings.get(f"{role}_token")
+        text = token.get("content") if isinstance(token, dict) else token
+        named = [number for number, other in self.vocabulary.texts.items() if other == text] if text else []
+        return next(iter(named or self._known(language_setting(self._config, f"{role}_token_id"))), None)
+
+    def _special_keys(self) -> dict[str, Any]:
+        ids = {role: self._special_id(role) for role in SPECIAL_IDS}
+        stops = self._known(ids["eos"])
+        keys: dict[str, Any] = {}
+        template = self.vocabulary.template
+        for side, role in enumerate(("bos", "eos")):
+            if template is None:
+                # SentencePiece itself does not say, and the models that use it alone start with one.
+                is_usual = role == "bos" and "tokenizer.json" not in self._files
+                adds = self._settings.get(f"add_{role}_token", is_usual) is True and ids[role] is not None
+            elif adds := bool(self._known(template[side])):
+                ids[role] = self._known(template[side])[0]
+                if len(template[side]) > 1:
+                    self.warnings.append("llama.cpp adds at most one token at each end of a text, and this model more.")
+            keys[f"{PREFIX}add_{role}_token"] = np.bool_(adds)
+        keys |= {SPECIAL_IDS[role]: np.uint32(number) for role, number in ids.items() if number is not None}
+
+        stops += self._known(_optional(self._files, "generation_config.json").get("eos_token_id"))
+        stops += self._known(language_setting(self._config, "eos_token_id"))
+        further = [number for number in dict.fromkeys(stops) if number != ids["eos"]]
+        return keys | dict(zip(FURTHER_STOPS, map(np.uint32, further), strict=False))
+
+    def _chat_keys(self) -> dict[str, Any]:
+        """As in transformers, template files win over the config."""
+        paths = {path: path.removeprefix(TEMPLATE_FOLDER) for path in self._files if path.startswith(TEMPLATE_FOLDER)}
+        if "chat_template.jinja" in self._files:
+            paths["chat_template.jinja"] = "default"
+        templates = {name.removesuffix(".jinja"): _read_template(self._files[path]) for path, name in paths.items()}
+        if not templates:
+            stated = self._settings.get("chat_template")
+            stated = stated or _optional(self._files, "chat_template.json").get("chat_template") or []
+            listed = [{"name": "default", "template": stated}] if isinstance(stated, str) else stated
+            templates = {entry["name"]: entry["template"] for entry in listed}
+        if not all(isinstance(template, str) for template in templates.values()):
+            raise TypeError("a chat template is not text")
+        keys: dict[str, Any] = {CHAT_TEMPLATE: templates.pop("default")} if "default" in templates else {}
+        named = {re.sub(r"[^A-Za-z0-9]", "_", name): template for name, template in templates.items()}
+        if named:
+            keys[f"{CHAT_TEMPLATE}s"] = Strings.of(named)
+        return keys | {f"{CHAT_TEMPLATE}.{name}": template for name, template in named.items()}
+
+
+def _read_template(file: ByteSource) -> str:
+    if file.size > _LONGEST_TEMPLATE:
+        raise RefusedError(f"{file.label} is longer than a chat template may be, which is 4 MiB.")
+    try:
+        text = file.read(0, file.size).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise RefusedError(f"{file.label} is not UTF-8. Save it again in that encoding.") from None
+    return re.sub(r"\r\n?", "\n", text)  # As Python reads it for transformers.

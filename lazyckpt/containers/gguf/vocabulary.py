@@ -1,0 +1,235 @@
+"""A tokenizer's vocabulary and rules, from `tokenizer.json` or from SentencePiece's `tokenizer.model`."""
+
+import json
+import re
+import struct
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+from lazyckpt.architectures.gguf import splitting
+from lazyckpt.containers.gguf.header import Strings
+from lazyckpt.errors import RefusedError
+from lazyckpt.storage.jsonfile import MAX_JSON_BYTES, read_object
+from lazyckpt.storage.sizes import MIB, format_size
+from lazyckpt.storage.source import ByteSource, MemorySource
+
+SPACE = "\u2581"
+"""How SentencePiece writes a space."""
+BYTE_TOKENS = tuple(f"<0x{byte:02X}>" for byte in range(256))
+LOWEST_SCORE = -1e9
+
+_MAX_MODEL_BYTES = 64 * MIB
+_STRING = rb'"(?:[^"\\]++|\\.)*+"'
+_MERGES = re.compile(rb'"merges"\s*:\s*\[')
+_SOME_MERGES = re.compile(rb"(?:\s*(?:%b|\[\s*%b\s*,\s*%b\s*\])\s*,?){1,4096}+" % ((_STRING,) * 3))
+_TO_SPACE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+
+
+class TokenType(IntEnum):
+    """GGUF has SentencePiece's numbers."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+@dataclass
+class TokenTable:
+    kind: str
+    """`splitting.BYTE_LEVEL` or `splitting.SENTENCEPIECE`."""
+    texts: dict[int, str]
+    types: dict[int, TokenType] = field(default_factory=dict)
+    """Of the tokens that are not normal."""
+    added: list[Mapping[str, Any]] = field(default_factory=list)
+    """As `tokenizer.json` lists them."""
+    template: tuple[list[int], list[int]] | None = None
+    """The tokens that come before and after every text, if the file says."""
+
+    merges: Strings | None = None
+    splitting: "splitting.Splitting | None" = None
+    composes: bool = False
+
+    scores: dict[int, float] = field(default_factory=dict)
+    adds_space: bool = False
+
+
+def from_json(file: ByteSource) -> TokenTable:
+    document, merges = _read_with_merges_apart(file)
+    model = document["model"]
+    kind = model.get("type", "BPE")
+    if kind != "BPE" or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
+        raise RefusedError(f"{file.label} is a {kind} tokenizer of a kind that lazyckpt cannot write as GGUF.")
+    texts = {number: text for text, number in model.pop("vocab").items()}
+    normalizers = _steps(document.get("normalizer"), "normalizers")
+    splitters = _steps(document.get("pre_tokenizer"), "pretokenizers")
+    if any(step["type"] == "ByteLevel" for step in splitters):
+        vocabulary = TokenTable(splitting.BYTE_LEVEL, texts, merges=Strings.of(map(" ".join, merges)))
+        vocabulary.composes = normalizers == [{"type": "NFC"}]
+        if vocabulary.composes or not normalizers:
+            expressions = [expression for step in splitters for expression in _expressions(step)]
+            ignores_merges = bool(model.get("ignore_merges"))
+            vocabulary.splitting = splitting.splitting_like(expressions, ignores_merges, vocabulary.composes)
+    else:
+        vocabulary = TokenTable(splitting.SENTENCEPIECE, texts, scores=_scores(texts, merges))
+        vocabulary.adds_space = _adds_space([*normalizers, *splitters], file.label)
+        _mark_bytes_and_unknown(vocabulary, model, file.label)
+    vocabulary.added = list(document.get("added_tokens") or ())
+    vocabulary.template = _template(document.get("post_processor"))
+    return vocabulary
+
+
+def _read_with_merges_apart(file: ByteSource) -> tuple[dict[str, Any], Iterator[list[str]]]:
+    """Half a million merges take over 100 MB as lists, so they are parsed a few at a time."""
+    data = file.read(0, file.size) if file.size <= MAX_JSON_BYTES else b""
+    opening = _MERGES.search(data)
+    if opening is None:
+        document = read_object(file)
+        return document, _pairs(document["model"].get("merges", ()))
+    batches = []
+    position = opening.end()
+    while batch := _SOME_MERGES.match(data, position):
+        batches.append(re.sub(rb",$", b"", batch[0]))
+        position = batch.end()
+    rest = MemorySource(data[: opening.end()] + data[position:], file.label)
+    del data, opening, batch
+    document = read_object(rest)
+    if document["model"]["merges"]:
+        raise ValueError("a merge is not a pair of strings")
+    return document, _pairs(merge for batch in batches for merge in json.loads(b"[%b]" % batch))
+
+
+def _pairs(merges: Iterable[Any]) -> Iterator[list[str]]:
+    for merge in merges:
+        left, right = merge.split(" ") if isinstance(merge, str) else merge
+        yield [left, right]
+
+
+def _steps(step: Any, members: str) -> list[Mapping[str, Any]]:
+    if step is None:
+        return []
+    if step["type"] == "Sequence":
+        return [inner for member in step[members] for inner in _steps(member, members)]
+    return [step]
+
+
+def _expressions(step: Mapping[str, Any]) -> list[str]:
+    """What a pre-tokenizer splits by. One that does anything else gives its own description, which matches nothing."""
+    if step["type"] == "ByteLevel" and not step.get("add_prefix_space"):
+        return [splitting.WORDS] if step.get("use_regex", True) else []
+    if step["type"] == "Digits" and step.get("individual_digits"):
+        return [splitting.DIGIT]
+    # Keeping only the matches is the same as isolating them, for an expression that matches all text.
+    if step["type"] == "Split" and (step["behavior"], step["invert"]) in (("Isolated", False), ("Removed", True)):
+        return [step["pattern"].get("Regex", str(step))]
+    return [str(step)]
+
+
+def _adds_space(steps: Iterable[Mapping[str, Any]], label: str) -> bool:
+    """Refuses steps that do more than SentencePiece's marking of spaces."""
+    adds = marks = False
+    for step in steps:
+        if step == {"type": "Prepend", "prepend": SPACE}:
+            adds = True
+        elif step == _TO_SPACE:
+            marks = True
+        elif step["type"] == "Metaspace" and step["replacement"] == SPACE and step.get("split") is False:
+            adds = adds or step.get("prepend_scheme", "always") != "never"
+            marks = True
+        elif not (marks and step["type"] == "Split" and step["pattern"] == {"String": " "}):  # No space is left.
+            raise RefusedError(f"{label}: llama.cpp has nothing like the step {json.dumps(step):.200}.")
+    if not marks:
+        raise RefusedError(f"{label} is neither byte-level BPE nor like SentencePiece, so GGUF cannot hold it.")
+    return adds
+
+
+def _scores(texts: Mapping[int, str], merges: Iterable[list[str]]) -> dict[int, float]:
+    """llama.cpp joins the pair that gives the token of the highest score. That is the pair of the earliest merge."""
+    numbers = {text: number for number, text in texts.items()}
+    scores: dict[int, float] = {}
+    for left, right in merges:
+        scores.setdefault(numbers[left + right], -float(len(scores)))
+    return scores
+
+
+def _mark_bytes_and_unknown(vocabulary: TokenTable, model: Mapping[str, Any], label: str) -> None:
+    marks = dict.fromkeys(BYTE_TOKENS if model.get("byte_fallback") else (), TokenType.BYTE)
+    marks[model.get("unk_token", "")] = TokenType.UNKNOWN
+    vocabulary.types = {number: marks[text] for number, text in vocabulary.texts.items() if text in marks}
+    _require_bytes(vocabulary, label)
+
+
+def _require_bytes(vocabulary: TokenTable, label: str) -> None:
+    """Without them llama.cpp stops at the first unknown character. Some vocabularies have one as plain text."""
+    known = {text for number, text in vocabulary.texts.items() if len(text) == 1 or number in vocabulary.types}
+    if any(token not in known and (byte > 127 or chr(byte) not in known) for byte, token in enumerate(BYTE_TOKENS)):
+        raise RefusedError(f"{label} does not fall back to bytes, which llama.cpp needs of such a tokenizer.")
+
+
+def _template(processor: Any) -> tuple[list[int], list[int]] | None:
+    for step in _steps(processor, "processors"):
+        if step["type"] == "TemplateProcessing":
+            sides: tuple[list[int], list[int]] = [], []
+            is_after = False
+            for item in step["single"]:
+                if "Sequence" in item:
+                    is_after = True
+                else:
+                    sides[is_after].extend(step["special_tokens"][item["SpecialToken"]["id"]]["ids"])
+            return sides
+    return None
+
+
+def from_sentencepiece(file: ByteSource) -> TokenTable:
+    """The field numbers are those of https://github.com/google/sentencepiece/blob/master/src/sentencepiece_model.proto."""
+    if file.size > _MAX_MODEL_BYTES:
+        raise RefusedError(f"{file.label} has {format_size(file.size)}; the limit is {format_size(_MAX_MODEL_BYTES)}.")
+    vocabulary = TokenTable(splitting.SENTENCEPIECE, {})
+    sections: dict[int, dict[int, Any]] = {2: {}, 3: {}}
+    for number, message in _fields(file.read(0, file.size)):
+        if number == 1:
+            piece = dict(_fields(message))
+            token = len(vocabulary.texts)
+            vocabulary.texts[token] = piece[1].decode()
+            (vocabulary.scores[token],) = struct.unpack("<f", piece.get(2, bytes(4)))
+            if piece.get(3, TokenType.NORMAL) != TokenType.NORMAL:
+                vocabulary.types[token] = TokenType(piece[3])
+        elif number in sections:
+            sections[number].update(_fields(message))
+    trainer, normalizer = sections.values()
+    is_bpe = trainer.get(3) == 2
+    changes_text = normalizer.get(2) or normalizer.get(4, True)
+    if not is_bpe or changes_text:
+        raise RefusedError(f"{file.label}: llama.cpp follows SentencePiece only as BPE, without normalization.")
+    _require_bytes(vocabulary, file.label)
+    vocabulary.adds_space = bool(normalizer.get(3, True))
+    return vocabulary
+
+
+def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
+    """Each field of a protocol buffer: its number, and an integer or bytes."""
+    position = 0
+    while position < len(message):
+        tag, position = _varint(message, position)
+        if tag & 7 == 0:
+            value, position = _varint(message, position)
+            yield tag >> 3, value
+            continue
+        length, position = _varint(message, position) if tag & 7 == 2 else ({1: 8, 5: 4}[tag & 7], position)
+        if position + length > len(message):
+            raise ValueError("it is truncated")
+        yield tag >> 3, message[position : position + length]
+        position += length
+
+
+def _varint(data: bytes, position: int) -> tuple[int, int]:
+    value = 0
+    for index in range(10):
+        value |= (data[position + index] & 127) << 7 * index
+        if data[position + index] < 128:
+            return value, position + index + 1
+    raise ValueError("a number does not end")

@@ -1,0 +1,134 @@
+"""Lays a model out as one GGUF file, or as splits."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from lazyckpt.containers.gguf import header
+from lazyckpt.containers.gguf.contents import contents_of
+from lazyckpt.containers.gguf.header import GgufTensor, Keys, padded
+from lazyckpt.containers.gguf.reader import SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS, split_files
+from lazyckpt.containers.gguf.source import TOKENIZER_FILES
+from lazyckpt.containers.layout import Layout, OutputFile, Placement, Writer
+from lazyckpt.containers.safetensors_seal import BLANK, SealingSink, with_blank_seal
+from lazyckpt.errors import RefusedError
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.stored import whole_file
+from lazyckpt.model import Model, Step
+from lazyckpt.storage import splits
+from lazyckpt.storage.destination import Destination
+from lazyckpt.storage.folder import Folder
+from lazyckpt.storage.sink import Sink
+from lazyckpt.storage.sizes import format_size
+from lazyckpt.storage.source import ByteSource, MemorySource
+from lazyckpt.storage.store import Ability, Store
+
+SEAL_KEY = "lazyckpt.crc32"
+PROVENANCE_KEY = "lazyckpt.provenance"
+_MOST_SPLITS = 65535
+_ENTRY_BYTES = 56  # What a tensor takes in the table, apart from its name.
+_FEW_KEYS_BYTES = 256
+
+
+class GgufFile(OutputFile):
+    """If it is sealed, its last key is the CRC32 of the file with those eight digits as zeros."""
+
+    def __init__(self, path: str, keys: Keys, tensors: Mapping[str, GgufTensor], is_sealed: bool) -> None:
+        start = header.keys_as_bytes({**keys, SEAL_KEY: BLANK} if is_sealed else keys, len(tensors))
+        table = header.table_as_bytes(tensors)
+        length = len(start) + len(table)
+        if length > header.MAX_HEADER_BYTES:
+            raise RefusedError(f"{path} would need a header beyond the limit, {format_size(header.MAX_HEADER_BYTES)}.")
+        self.path = path
+        self.tensor_count = len(tensors)
+        self.size = padded(length) + sum(padded(tensor.nbytes) for tensor in tensors.values())
+        self._header = b"".join([start, table, bytes(padded(length) - length)])
+        self._tensors = list(tensors.values())
+        self._seal_start = len(start) - len(BLANK) if is_sealed else None
+
+    def nodes(self) -> Iterator[Node]:
+        return (piece for tensor in self._tensors for piece in tensor.pieces)
+
+    def placements(self) -> Iterator[Placement]:
+        yield Placement(0, whole_file(MemorySource(self._header)))
+        offset = len(self._header)
+        for tensor in self._tensors:
+            for piece in tensor.pieces:
+                yield Placement(offset, piece)
+                offset += piece.nbytes
+            if gap := padded(offset) - offset:
+                yield Placement(offset, whole_file(MemorySource(bytes(gap))))
+                offset += gap
+
+    def open(self, store: Store, in_ranges: bool) -> Sink:
+        sink = super().open(store, in_ranges)
+        return sink if self._seal_start is None else SealingSink(sink, self.size, self._seal_start)
+
+
+class GgufWriter(Writer):
+    container = "gguf"
+    needs = (Ability.LARGE_FILES,)
+    single_file = True
+    splits_unasked = False
+
+    def __init__(self, destination: Destination, max_shard_size: int, compression: str | None) -> None:
+        super().__init__(destination, max_shard_size, compression)
+        if not self.name.endswith(splits.ENDING) or self.name == splits.ENDING:
+            raise RefusedError(f"A GGUF is a file whose name ends in {splits.ENDING}, unlike {destination.location}.")
+        if splits.count_in(self.name):
+            raise RefusedError(
+                f"Name the output {splits.whole_name(self.name)}. Splits get their numbers by themselves."
+            )
+        self._seals = destination.offers(Ability.IN_PLACE)
+
+    def prepare(self, model: Model, pre_tokenizer: str | None) -> Model:
+        self._contents = contents = contents_of(model, pre_tokenizer)
+        options = {} if pre_tokenizer is None else {"pre_tokenizer": pre_tokenizer}
+        step = Step("gguf", options, contents.fates, notes=tuple(contents.notes), warnings=tuple(contents.warnings))
+        return model.after(step, {})
+
+    def lay_out(self, model: Model, provenance: Mapping[str, Any]) -> Layout:
+        tensors = self._contents.tensors
+        keys = {**self._contents.keys, PROVENANCE_KEY: json.dumps(provenance)}
+        del self._contents
+        groups = self._fill_splits(tensors, len(header.keys_as_bytes(keys, 0)))
+        files = []
+        for number, (path, group) in enumerate(zip(splits.names(self.name, len(groups)), groups, strict=True)):
+            own = dict(keys) if number == 0 else {}
+            if len(groups) > 1:
+                own |= {SPLIT_NUMBER: np.uint16(number), SPLIT_COUNT: np.uint16(len(groups))}
+                own[SPLIT_TENSORS] = np.int32(len(tensors))
+            files.append(GgufFile(path, own, group, self._seals))
+        unused = [path for path in model.files if not path.startswith((*TOKENIZER_FILES, "generation_config.json"))]
+        return Layout(files, left_behind=dict.fromkeys(unused, "a GGUF holds only the config and the tokenizer"))
+
+    def _fill_splits(self, tensors: Mapping[str, GgufTensor], keys_size: int) -> list[dict[str, GgufTensor]]:
+        """No tensor spans files, so one that is above the limit has a file to itself."""
+        groups: list[dict[str, GgufTensor]] = [{}]
+        size = keys_size + _FEW_KEYS_BYTES
+        for name, tensor in tensors.items():
+            added = padded(tensor.nbytes) + len(name.encode()) + _ENTRY_BYTES
+            if size + added > self.max_shard_size:
+                groups.append({})
+                size = _FEW_KEYS_BYTES
+            groups[-1][name] = tensor
+            size += added
+        if len(groups) > _MOST_SPLITS:
+            raise RefusedError(f"A GGUF has at most {_MOST_SPLITS} splits. Raise max_shard_size.")
+        return groups
+
+
+def unseal_splits(folder: Folder, path: str) -> dict[str, tuple[Node, str]]:
+    """For a file, or for each split of the set that it belongs to."""
+    return {name: _unseal(source) for name, source in split_files(folder, path).items()}
+
+
+def _unseal(source: ByteSource) -> tuple[Node, str]:
+    """The bytes that the checksum covers, and the checksum."""
+    found = header.read_header(source)
+    digits = found.keys.get(SEAL_KEY)
+    if not isinstance(digits, str) or len(digits) != len(BLANK):
+        raise RefusedError(f"{source.label} records no checksum of its own. Name a reference to compare it with.")
+    return with_blank_seal(source, found.ends[SEAL_KEY] - len(BLANK)), digits

@@ -1,0 +1,265 @@
+"""Nodes that encode and decode ggml's types. An encoded tensor is bytes, with the blocks of each row side by side."""
+
+from collections.abc import Hashable, Sequence
+
+from lazyckpt.errors import RefusedError
+from lazyckpt.formats.codecs import ggml_types as types
+from lazyckpt.formats.codecs.ggml_types import BlockLayout, GgmlType
+from lazyckpt.formats.codecs.nodes import along_last, kernel_float, not_finite
+from lazyckpt.graph.cast import cast
+from lazyckpt.graph.device import Array, Device, Findings, HostArray
+from lazyckpt.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8, DType
+from lazyckpt.graph.node import Need, Node, Producer
+from lazyckpt.graph.regions import Region, Shape, extents
+from lazyckpt.graph.views import Unary
+from lazyckpt_kernels.cpu.ggml_fields import MINIMUM, NOT_FINITE, SCALE, TOO_LARGE
+
+_INFINITIES = {FLOAT32: 0x7F800000, BFLOAT16: 0x7F80, FLOAT16: 0x7C00}
+
+
+def encode(node: Node, kind: GgmlType, name: str, importance: Node | None = None) -> Node:
+    """`importance` has a float32 for each column, or a row of them for each matrix of a stack.
+
+    `name` is the weight's, for messages.
+    """
+    if kind.dtype:
+        return _Finite(cast(node, kind.dtype, name), name)
+    if kind is types.Q8_0:
+        return _EncodeQ8(cast(node, kernel_float(node.dtype), name), kind, name, None)
+    return _ENCODERS[kind](cast(node, FLOAT32, name), kind, name, importance if uses_importance(kind) else None)
+
+
+def decode(node: Node, kind: GgmlType, dtype: DType, name: str) -> Node:
+    return cast(node if kind.dtype else _Decode(node, kind), dtype, name)
+
+
+def uses_importance(kind: GgmlType) -> bool:
+    return kind in _ENCODERS and kind is not types.MXFP4
+
+
+def stored_shape(shape: Shape, kind: GgmlType) -> Shape:
+    """Of the node that holds a tensor of this type."""
+    return shape if kind.dtype else _rescaled(shape, kind.block, kind.size)
+
+
+def dense_shape(node: Node, kind: GgmlType) -> Shape:
+    return node.shape if kind.dtype else _rescaled(node.shape, kind.size, kind.block)
+
+
+def _rescaled(shape: Shape, old: int, new: int) -> Shape:
+    return *shape[:-1], shape[-1] // old * new
+
+
+def _columns(region: Region, old: int, new: int) -> Region:
+    start, stop = region[-1]
+    return *region[:-1], (start // old * new, stop // old * new)
+
+
+def _layout(kind: GgmlType) -> BlockLayout:
+    assert kind.layout is not None
+    return kind.layout
+
+
+class _Finite(Unary):
+    """Passes floats on, and refuses NaN and infinity."""
+
+    __slots__ = ("name",)
+    host_only = True
+
+    def __init__(self, source: Node, name: str) -> None:
+        super().__init__(source)
+        self.name = name
+
+    @property
+    def grain(self) -> Shape:
+        return self.source.grain
+
+    def scratch(self, region: Region) -> int:
+        return 0
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        # As signed integers the positive values come last, and as unsigned ones the negative values do.
+        size = self.dtype.itemsize
+        infinity = _INFINITIES[self.dtype]
+        sign = 1 << 8 * size - 1
+        if arrays[0].view(f"i{size}").max() >= infinity or arrays[0].view(f"u{size}").max() >= sign + infinity:
+            raise RefusedError(
+                f"{self.name} holds NaN or infinity, or values too large for {self.dtype}. "
+                "Repair the tensor, exclude it, or choose a wider type."
+            )
+        return arrays[0]
+
+
+class _Encode(Unary):
+    __slots__ = ("importance", "kind", "name")
+
+    def __init__(self, source: Node, kind: GgmlType, name: str, importance: Node | None) -> None:
+        super().__init__(source, stored_shape(source.shape, kind), UINT8)
+        self.kind = kind
+        self.name = name
+        self.importance = importance
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return (self.source,) if self.importance is None else (self.source, self.importance)
+
+    @property
+    def grain(self) -> Shape:
+        return *self.source.grain[:-1], self.kind.size
+
+    @property
+    def variant(self) -> Hashable:
+        return self.kind
+
+    def needs(self, region: Region) -> Sequence[Need]:
+        dense = _columns(region, self.kind.size, self.kind.block)
+        if self.importance is None:
+            return [(self.source, dense)]
+        return [(self.source, dense), (self.importance, dense[: len(self.importance.shape) - 1] + dense[-1:])]
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        out = device.empty(extents(region), UINT8)
+        faults = device.zeros((2,), INT32)
+        device.watch(faults, self._refuse_faults)
+        importance = device.empty((0,), FLOAT32) if self.importance is None else arrays[1]
+        strips = device.upload(_layout(self.kind).strip_table)
+        is_stack = len(importance.shape) > 1
+        for weights, own, blocks in (
+            zip(arrays[0], importance, out, strict=True) if is_stack else [(arrays[0], importance, out)]
+        ):
+            settings = self.settings(own, strips)
+            device.run(self.kernels[0], weights.reshape(-1), *settings, blocks.reshape(-1, self.kind.size), faults)
+        return out
+
+    def settings(self, importance: Array, strips: Array) -> tuple[object, ...]:
+        """The kernel's arguments between the weights and the blocks."""
+        return importance, _layout(self.kind).code_bits, strips
+
+    def _refuse_faults(self, faults: HostArray, findings: Findings) -> None:
+        if faults[NOT_FINITE]:
+            raise RefusedError(not_finite(self.name))
+        if faults[TOO_LARGE]:
+            raise RefusedError(
+                f"{self.name} has values too large for the float16 scales of {self.kind}. "
+                "Repair the tensor, or exclude it."
+            )
+
+
+class _EncodeWithMinimums(_Encode):
+    __slots__ = ()
+    kernels = ("ggml_k.encode_with_minimums",)
+
+
+class _EncodeCentred(_Encode):
+    __slots__ = ()
+    kernels = ("ggml_k.encode_centred",)
+
+
+class _EncodeLinear(_Encode):
+    __slots__ = ()
+    kernels = ("ggml_small.encode_linear",)
+
+    @property
+    def grain(self) -> Shape:
+        if self.importance is None:
+            return super().grain
+        return *self.source.grain[:-1], self.shape[-1]  # The search goes by the variance of a whole row.
+
+    def settings(self, importance: Array, strips: Array) -> tuple[object, ...]:
+        layout = _layout(self.kind)
+        return importance, layout.code_bits, layout.has(MINIMUM), strips
+
+
+class _EncodeIq4(_Encode):
+    __slots__ = ()
+    kernels = ("ggml_iq4.encode",)
+
+    def settings(self, importance: Array, strips: Array) -> tuple[object, ...]:
+        return importance, strips
+
+
+class _EncodeMx(_Encode):
+    __slots__ = ()
+    kernels = ("ggml_small.encode_mx",)
+
+    def settings(self, importance: Array, strips: Array) -> tuple[object, ...]:
+        return (strips,)
+
+
+class _EncodeQ8(_Encode):
+    __slots__ = ()
+    kernels = ("ggml_small.encode_q8",)
+
+    def settings(self, importance: Array, strips: Array) -> tuple[object, ...]:
+        return ()
+
+
+_ENCODERS: dict[GgmlType, type[_Encode]] = {
+    **dict.fromkeys((types.Q4_0, types.Q4_1, types.Q5_0, types.Q5_1), _EncodeLinear),
+    **dict.fromkeys((types.Q2_K, types.Q4_K, types.Q5_K), _EncodeWithMinimums),
+    **dict.fromkeys((types.Q3_K, types.Q6_K), _EncodeCentred),
+    **dict.fromkeys((types.IQ4_NL, types.IQ4_XS), _EncodeIq4),
+    types.MXFP4: _EncodeMx,
+}
+
+
+class _Decode(Unary):
+    __slots__ = ("kind",)
+    kernels = ("ggml_blocks.decode",)
+
+    def __init__(self, source: Node, kind: GgmlType) -> None:
+        super().__init__(source, dense_shape(source, kind), FLOAT32)
+        self.kind = kind
+
+    @property
+    def grain(self) -> Shape:
+        return along_last(self.shape, self.kind.block)
+
+    @property
+    def variant(self) -> Hashable:
+        return self.kind
+
+    def needs(self, region: Region) -> Sequence[Need]:
+        return [(self.source, _columns(region, self.kind.block, self.kind.size))]
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        out = device.empty(extents(region), FLOAT32)
+        layout = _layout(self.kind)
+        tables = device.upload(layout.strip_table), device.upload(layout.level_table)
+        blocks = arrays[0].reshape(-1, self.kind.size)
+        rows = out.reshape(-1, self.kind.block)
+        device.run("ggml_blocks.decode", blocks, *tables, layout.sub_block, layout.has(SCALE), rows)
+        return out
+
+
+class RepackedMxfp4(Node):
+    """ggml's MXFP4 blocks, with the very codes and exponents that safetensors files keep apart."""
+
+    __slots__ = ("codes", "exponents")
+    kernels = ("ggml_small.repack_mx",)
+    _CODE_BYTES = 16
+
+    def __init__(self, codes: Node, exponents: Node) -> None:
+        self.codes = codes
+        self.exponents = exponents
+        self.shape = _rescaled(exponents.shape, 1, types.MXFP4.size)
+        self.dtype = UINT8
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return self.codes, self.exponents
+
+    @property
+    def grain(self) -> Shape:
+        return along_last(self.shape, types.MXFP4.size)
+
+    def needs(self, region: Region) -> Sequence[Need]:
+        size = types.MXFP4.size
+        return [(self.codes, _columns(region, size, self._CODE_BYTES)), (self.exponents, _columns(region, size, 1))]
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        out = device.empty(extents(region), UINT8)
+        codes, exponents = arrays
+        blocks = out.reshape(-1, types.MXFP4.size)
+        device.run("ggml_small.repack_mx", codes.reshape(-1, self._CODE_BYTES), exponents.reshape(-1), blocks)
+        return out

@@ -1,0 +1,188 @@
+"""Weights in ggml's types. They keep their transformers names, and their parts are the tensors of a GGUF."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from lazyckpt.architectures import Role, experts
+from lazyckpt.architectures.gguf.arrangements import Arrangement
+from lazyckpt.architectures.gguf.blueprint import HEAD, Blueprint, Place
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.formats.codecs import ggml, ggml_types, mxfp4
+from lazyckpt.formats.codecs.ggml_types import GgmlType
+from lazyckpt.formats.codecs.nodes import kernel_float
+from lazyckpt.graph.cast import cast
+from lazyckpt.graph.dtypes import DENSE_FLOATS, FLOAT32, UINT8, DType
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.regions import Shape
+from lazyckpt.graph.views import reinterpret, transpose
+from lazyckpt.model import (
+    ROOT,
+    Change,
+    Codec,
+    Component,
+    Config,
+    Convention,
+    Dense,
+    Format,
+    Model,
+    Quantized,
+    Weight,
+    key_of,
+)
+from lazyckpt.model.weights import GGUF, Parts
+
+_NAMES = ("{weight}", "{weight}_second")
+
+
+@dataclass(frozen=True)
+class Ggml(Codec):
+    """Arranges a weight as llama.cpp wants it, and encodes each tensor that this gives."""
+
+    arrangement: Arrangement
+    kinds: tuple[GgmlType, ...]
+
+    def decode(self, weight: Quantized, dtype: DType) -> Node:
+        pairs = zip(weight.parts, self.kinds, strict=True)
+        tensors = [ggml.decode(part, kind, kernel_float(dtype), weight.name) for part, kind in pairs]
+        return cast(self.arrangement.backward(tensors), dtype, weight.name)
+
+    def encode(self, weights: Sequence[Dense]) -> Iterator[Parts]:
+        return (self.encode_one(weight, [None] * len(self.kinds)) for weight in weights)
+
+    def encode_one(self, weight: Dense, importances: Sequence[Node | None]) -> Parts:
+        jobs = zip(self.arrangement.forward(weight.node), self.kinds, importances, strict=True)
+        return tuple(ggml.encode(tensor, kind, weight.name, importance) for tensor, kind, importance in jobs)
+
+    def obstacle(self, shape: Shape) -> str | None:
+        return None  # The types were chosen for the shape.
+
+
+@dataclass(frozen=True)
+class Gguf(Convention):
+    method = GGUF
+
+    def describe(self, change: Change) -> Config:
+        return {}  # The file gives each tensor's type.
+
+
+@functools.lru_cache(maxsize=1024)
+def _format(codec: Ggml) -> Format:
+    name = "+".join(dict.fromkeys(kind.name for kind in codec.kinds))
+    return Format(name, codec, Gguf(), _NAMES[: len(codec.kinds)])
+
+
+def weight_of(name: str, place: Place, kinds: Sequence[GgmlType], parts: Sequence[Node]) -> Weight:
+    """The weight that these tensors of a GGUF hold. It is dense if they all are."""
+    if not all(kind.dtype for kind in kinds):
+        return Quantized(name, place.shape, _format(Ggml(place.arrangement, tuple(kinds))), tuple(parts), tuple(parts))
+    if len(set(kinds)) > 1:
+        parts = [cast(part, FLOAT32, name) for part in parts]
+    return Dense(name, place.arrangement.backward(parts))
+
+
+def tensors_of(weight: Weight, place: Place) -> tuple[Sequence[GgmlType], Sequence[Node]]:
+    """The types and the tensors with which a GGUF holds the weight, without loss."""
+    if isinstance(weight, Dense):
+        dtype = kernel_float(weight.dtype) if place.is_matrix else FLOAT32
+        return [ggml_types.BY_DTYPE[dtype]] * len(place.tensors), place.arrangement.forward(weight.decode(dtype))
+    codec = weight.format.codec
+    if isinstance(codec, Ggml) and codec.arrangement == place.arrangement:
+        return codec.kinds, weight.parts
+    if isinstance(codec, mxfp4.Mxfp4 | mxfp4.Mxfp4Stacks) and place.is_matrix and place.arrangement.moves_whole_rows:
+        blocks: Node = ggml.RepackedMxfp4(*(reinterpret(part, UINT8) for part in weight.parts))
+        if isinstance(codec, mxfp4.Mxfp4Stacks) and codec.transposed:
+            blocks = transpose(blocks)  # As the dense weight lies. The arrangement turns it back.
+        return [ggml_types.MXFP4] * len(place.tensors), place.arrangement.forward(blocks)
+    raise RefusedError(
+        f"{weight.name} is {weight.format.name} in a layout that GGUF does not have. "
+        "Call dequantize (--dequantize) first, and then quantize to a type such as q8_0."
+    )
+
+
+@dataclass
+class LanguageModel:
+    """The weights of a component that a GGUF holds."""
+
+    blueprint: Blueprint
+    weights: dict[str, Weight] = field(default_factory=dict)
+    """By their names in the blueprint. Each keeps its own name."""
+    stacks: list[experts.Stack] = field(default_factory=list)
+    """The fused experts that are among `weights` one by one."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Why a weight has no place."""
+
+
+def language_model(component: Component) -> LanguageModel:
+    """Refuses weights that llama.cpp would miss, misread or not know."""
+    found = LanguageModel(Blueprint(component.config))
+    blueprint = found.blueprint
+    strangers = []
+    for weight in _with_single_experts(component, found):
+        name = blueprint.plain_name(weight.name)
+        if name in found.weights:
+            raise RefusedError(f"{weight.name} and {found.weights[name].name} are the same weight. Drop the stale one.")
+        if name in blueprint.places:
+            _refuse_misfit(weight, blueprint.places[name])
+            found.weights[name] = weight
+        elif reason := _reason_to_leave_out(component, weight):
+            found.left_out[weight.name] = reason
+        else:
+            strangers.append(weight.name)
+    if strangers:
+        raise RefusedError(
+            f"llama.cpp has no place for {some(strangers)} in this {blueprint.model_type}. "
+            "If the model does not need that, leave it out with drop (--drop)."
+        )
+    _settle_head(found)
+    if missing := [name for name in blueprint.places if name not in found.weights and name != HEAD]:
+        raise RefusedError(f"A GGUF holds a whole model, and by its config this one lacks {some(missing)}.")
+    return found
+
+
+def beside_the_root(model: Model) -> dict[str, str]:
+    """Why a GGUF has no place for each tensor of the subfolders."""
+    parts = {folder: component for folder, component in model.components.items() if folder != ROOT}
+    keys = (key_of(folder, name) for folder, component in parts.items() for name in component.tensors)
+    return dict.fromkeys(keys, "it is not part of the language model")
+
+
+def _with_single_experts(component: Component, found: LanguageModel) -> Iterator[Weight]:
+    for name, weight in component.weights.items():
+        stack = None
+        if isinstance(weight, Dense) and found.blueprint.plain_name(name) not in found.blueprint.places:
+            is_ours = component.role(weight) is Role.FUSED_EXPERTS
+            stack = experts.split(name, weight.node, component.expert_layout, component.weights) if is_ours else None
+        if stack is None:
+            yield weight
+        else:
+            found.stacks.append(stack)
+            yield from (Dense(matrix_name, matrix) for matrix_name, matrix in stack.matrices.items())
+
+
+def _refuse_misfit(weight: Weight, place: Place) -> None:
+    if weight.shape != place.shape:
+        raise RefusedError(f"{weight.name} has shape {list(weight.shape)}, but the config says {list(place.shape)}.")
+    if isinstance(weight, Dense) and weight.dtype not in DENSE_FLOATS:
+        raise RefusedError(f"{weight.name}: expected bfloat16, float16 or float32, found {weight.dtype}.")
+
+
+def _reason_to_leave_out(component: Component, weight: Weight) -> str | None:
+    if weight.name.endswith("rotary_emb.inv_freq"):
+        return "it follows from the config"
+    # Norms and vectors have no role, so ask about a linear layer in the same module.
+    role = component.roles.of(f"{weight.name.removesuffix('.weight')}.linear.weight", (1, 1))
+    return f"it is {role.value}" if role in (Role.TOWER, Role.DRAFT) else None
+
+
+def _settle_head(found: LanguageModel) -> None:
+    blueprint = found.blueprint
+    is_tied = blueprint.settings.get("tie_word_embeddings") is True
+    if HEAD not in found.weights and not is_tied:
+        raise RefusedError(f"{HEAD} is missing, and the config does not tie it to the embedding.")
+    if blueprint.record.is_tied and not is_tied:
+        raise RefusedError(f"llama.cpp runs {blueprint.model_type} only with tie_word_embeddings.")
+    if blueprint.record.is_tied and HEAD in found.weights:
+        found.left_out[found.weights.pop(HEAD).name] = "the config ties it to the embedding"
+    if blueprint.record.is_tied is False and HEAD not in found.weights:
+        raise RefusedError(f"llama.cpp needs a {blueprint.model_type} to have its own {HEAD}, and this one is tied.")

@@ -1,0 +1,48 @@
+"""llama.cpp, which reads what a save as GGUF gives."""
+
+from collections.abc import Iterable
+
+from lazyckpt.architectures import ExpertLayout
+from lazyckpt.containers.gguf.source import unchanged_source
+from lazyckpt.errors import RefusedError
+from lazyckpt.loaders.loader import Loader, Outcome, Problem, Verdict
+from lazyckpt.model import ROOT, Component, Format, Model
+
+
+class LlamaCpp(Loader):
+    name = "llama.cpp"
+
+    def reads(self, component: Component, folder: str) -> bool:
+        """Only weights that no other loader could read."""
+        try:
+            return folder == ROOT and component.has_ggml_weights
+        except RefusedError:
+            return True
+
+    def reads_single_experts(self, component: Component, layout: ExpertLayout, format: Format) -> bool:
+        return True
+
+    def problems(self, component: Component) -> Iterable[Problem]:
+        return ()  # They depend on the tokenizer too, so `judge` finds them.
+
+    def judge(self, model: Model) -> Verdict:
+        from lazyckpt.containers.gguf import tokenizer_keys
+        from lazyckpt.containers.gguf.contents import contents_of
+
+        source = unchanged_source(model)
+        if source and source.problem:
+            return Verdict([Problem(Outcome.FAILS if source.is_damaged else Outcome.UNKNOWN, source.problem)])
+        try:
+            contents = contents_of(model)
+        except RefusedError as error:
+            return Verdict([Problem(Outcome.FAILS, str(error))])
+        problems = [Problem(Outcome.LOADS, warning) for warning in contents.warnings]
+        if tokenizer_keys.MERGES in contents.keys and tokenizer_keys.SPLITTING not in contents.keys:
+            cause = "The GGUF names no pre-tokenizer, so llama.cpp gives other ids. Save it with pre_tokenizer."
+            problems.append(Problem(Outcome.WRONG, cause))
+        if tokenizer_keys.KIND not in contents.keys:
+            problems.append(Problem(Outcome.FAILS, "The GGUF has no tokenizer, which llama.cpp needs."))
+        return Verdict(problems)
+
+
+LLAMA_CPP = LlamaCpp()

@@ -1,0 +1,23 @@
+"""How the files of a split GGUF are named: `m.gguf` becomes `m-00001-of-00003.gguf` and so on."""
+
+import re
+
+ENDING = ".gguf"
+_SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf", re.DOTALL)
+
+
+def names(name: str, count: int) -> list[str]:
+    if count == 1:
+        return [name]
+    return [f"{name.removesuffix(ENDING)}-{number:05d}-of-{count:05d}{ENDING}" for number in range(1, count + 1)]
+
+
+def whole_name(name: str) -> str:
+    """The name of the file that this is a split of. Any other name stays."""
+    split = _SPLIT.fullmatch(name)
+    return split["stem"] + ENDING if split else name
+
+
+def count_in(name: str) -> int | None:
+    split = _SPLIT.fullmatch(name)
+    return int(split["count"]) if split else None

@@ -1,0 +1,231 @@
+"""Each architecture both ways, against llama.cpp, its converter and transformers."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
+from lazyckpt.architectures.gguf.blueprint import Blueprint
+from lazyckpt.architectures.gguf.table import RECORDS
+from tests import llama_cpp
+from tests.containers.gguf import models
+from tests.containers.gguf.models import IDS, distance, transformers_logits, write_llama, write_model
+from tests.support import read_config, read_tensors, write_checkpoint
+
+# llama.cpp looks Gemma's activation up in a float16 table.
+TOLERANCES = {"gemma2": 2e-3, "gemma3_text": 2e-3}
+TOLERANCE = 1e-4
+
+
+def test_every_record_has_a_model_here():
+    assert RECORDS.keys() == models.SETTINGS.keys()
+
+
+@pytest.fixture(scope="module", params=list(RECORDS))
+def converted(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    source = write_model(folder / "source", request.param)
+    Checkpoint.open(source).save(folder / "m.gguf")
+    return source, folder / "m.gguf", transformers_logits(source)
+
+
+def test_llama_cpp_gives_transformers_logits(converted):
+    source, path, expected = converted
+    tolerance = TOLERANCES.get(read_config(source)["model_type"], TOLERANCE)
+    assert distance(llama_cpp.logits(path, IDS), expected) < tolerance
+
+
+def test_the_way_back_gives_the_originals_logits(converted, tmp_path):
+    source, path, expected = converted
+    opened = Checkpoint.open(path)
+    assert opened.check().loaders == {"llama.cpp": "loads"}
+    assert opened.verify(source, max_error=1e-6)
+    opened.dequantize().save(tmp_path / "back")
+    assert distance(transformers_logits(tmp_path / "back"), expected) < 1e-5
+
+
+def test_the_converter_writes_the_same_tensors_and_its_file_comes_back(converted, tmp_path):
+    source, path, _ = converted
+    config = read_config(source)
+    # Published configs have these, and the converter goes wrong without them.
+    if config["model_type"] == "deepseek_v3":
+        config["scoring_func"] = "sigmoid"
+    (source / "config.json").write_text(json.dumps(config | {"full_attention_interval": 3}))
+    theirs = llama_cpp.convert(source, tmp_path / "theirs.gguf")
+    found, expected = llama_cpp.read(path)[1], llama_cpp.read(theirs)[1]
+    assert found.keys() == expected.keys()
+    for name, (kind, shape, data) in expected.items():
+        assert found[name][:2] == (kind, shape), name
+        np.testing.assert_allclose(found[name][2], data, rtol=2e-6 if name.endswith(("ssm_a", "freqs.weight")) else 0)
+    # The converter leaves some unusual settings out, so its file is judged by what llama.cpp makes of it.
+    Checkpoint.open(theirs).save(tmp_path / "back")
+    tolerance = TOLERANCES.get(read_config(source)["model_type"], TOLERANCE)
+    assert distance(transformers_logits(tmp_path / "back"), llama_cpp.logits(theirs, IDS)) < tolerance
+
+
+def test_a_quantized_model_computes_as_its_decoded_weights_do(converted, tmp_path):
+    source, _, _ = converted
+    Checkpoint.open(source).quantize("q8_0").save(tmp_path / "q.gguf")
+    opened = Checkpoint.open(tmp_path / "q.gguf")
+    assert opened.verify(source, max_error=0.02)
+    assert opened.verify(Checkpoint.open(source).fake_quantize("q8_0").cast("bfloat16"), max_error=0.005)
+    llama_cpp.run("quantize", "--allow-requantize", tmp_path / "q.gguf", tmp_path / "decoded.gguf", "f32", 1)
+    assert Checkpoint.open(tmp_path / "decoded.gguf").verify(opened.dequantize("float32"), max_error=0)
+    assert llama_cpp.logits(tmp_path / "q.gguf", IDS).shape == (len(IDS), models.VOCABULARY)
+
+
+@pytest.mark.parametrize("model_type", RECORDS)
+def test_the_defaults_are_those_of_transformers(model_type):
+    """A config that leaves a setting out is refused, or gives the keys of one that states its default."""
+    from transformers import AutoConfig
+
+    full = AutoConfig.for_model(model_type).to_dict() | {"norm_topk_prob": model_type != "qwen2_moe"}
+    expected = Blueprint(full)
+    for name in full.keys() - {"norm_topk_prob"}:
+        try:
+            found = Blueprint({key: value for key, value in full.items() if key != name})
+            assert found.places == expected.places, name
+        except RefusedError:
+            continue
+        assert found.keys == expected.keys, name
+        assert bool(found.settings.get("tie_word_embeddings")) == full["tie_word_embeddings"], name
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen3_5_moe_text"])
+def test_fused_experts_give_the_same_file(model_type, tmp_path):
+    for fused in (False, True):
+        source = write_model(tmp_path / f"{fused}", model_type, fused=fused)
+        Checkpoint.open(source).quantize("q8_0").save(tmp_path / f"{fused}.gguf")
+    assert any(name.endswith("gate_up_proj") for name in read_tensors(source))
+    assert (tmp_path / "True.gguf").read_bytes() == (tmp_path / "False.gguf").read_bytes()
+    assert Checkpoint.open(tmp_path / "True.gguf").verify(source)
+
+
+def test_latent_attention_without_a_rank_for_queries(tmp_path):
+    source = write_model(tmp_path / "source", "deepseek_v3", q_lora_rank=None, rope_parameters=None)
+    Checkpoint.open(source).save(tmp_path / "m.gguf")
+    assert distance(llama_cpp.logits(tmp_path / "m.gguf", IDS), transformers_logits(source)) < TOLERANCE
+    assert Checkpoint.open(tmp_path / "m.gguf").config["q_lora_rank"] is None
+
+
+def test_yarn_with_an_attention_factor_of_its_own(tmp_path):
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "attention_factor": 2.0}
+    source = write_llama(tmp_path / "source", 64, 64, rope_scaling=scaling)
+    Checkpoint.open(source).cast("float32").save(tmp_path / "m.gguf")
+    assert distance(llama_cpp.logits(tmp_path / "m.gguf", IDS), transformers_logits(source)) < TOLERANCE
+    assert Checkpoint.open(tmp_path / "m.gguf").config["rope_scaling"]["attention_factor"] == pytest.approx(2)
+
+
+def test_gpt_oss_keeps_its_mxfp4_and_its_rope(tmp_path):
+    dense = write_model(tmp_path / "dense", "gpt_oss", torch.bfloat16, rope_parameters=None, head_dim=64)
+    Checkpoint.open(dense).quantize("mxfp4").save(tmp_path / "packed")
+    packed = Checkpoint.open(tmp_path / "packed")
+    expected = llama_cpp.read(llama_cpp.convert(tmp_path / "packed", tmp_path / "theirs.gguf", "MOSTLY_BF16"))[1]
+    for name, checkpoint in {"plain": packed, "mixed": packed.quantize("q4_k_m")}.items():
+        checkpoint.save(tmp_path / f"{name}.gguf")
+        found = llama_cpp.read(tmp_path / f"{name}.gguf")[1]
+        stacks = [name for name, (kind, _, _) in expected.items() if kind == "MXFP4"]
+        assert len(stacks) == 6
+        assert all(found[name][0] == "MXFP4" and np.array_equal(found[name][2], expected[name][2]) for name in stacks)
+    back = Checkpoint.open(tmp_path / "plain.gguf").dequantize()
+    assert back.quantize("mxfp4").verify(packed, max_error=0)
+    back.save(tmp_path / "back")
+    packed.dequantize().save(tmp_path / "original")
+    original = transformers_logits(tmp_path / "original")
+    assert distance(transformers_logits(tmp_path / "back"), original) < 1e-6
+
+
+@pytest.mark.parametrize(("model_type", "text_type"), [("gemma3", "gemma3_text"), ("qwen3_5", "qwen3_5_text")])
+def test_a_tower_is_left_out_and_reported(model_type, text_type, tmp_path):
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    tower = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
+    if model_type == "gemma3":
+        tower |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
+    else:
+        tower |= {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 16}
+    config = AutoConfig.for_model(
+        model_type, text_config=models.config_of(text_type).to_dict(), vision_config=tower, mm_tokens_per_image=4
+    )
+    model = models.perturbed(AutoModelForImageTextToText.from_config(config, attn_implementation="eager"))
+    model.save_pretrained(tmp_path / "source")
+    source = Checkpoint.open(models.add_tokenizer(tmp_path / "source"))
+    with pytest.warns(LazyCkptWarning, match="leaves out .*, as it is part of a vision or audio tower"):
+        report = source.save(tmp_path / "m.gguf")
+    assert all(
+        ("vis" in name or "projector" in name) == ("left out" in fate) for name, fate in report.plan.tensors.items()
+    )
+    with torch.no_grad():
+        expected = model(input_ids=torch.tensor([IDS])).logits[0].numpy()
+    if model_type == "gemma3":  # Only the class for text alone applies the cap.
+        expected = 6 * np.tanh(expected / 6)
+    assert distance(llama_cpp.logits(tmp_path / "m.gguf", IDS), expected) < TOLERANCES.get(text_type, TOLERANCE)
+    comparison = Checkpoint.open(tmp_path / "m.gguf").verify(source, max_error=1e-6)
+    assert comparison and "tower" in comparison.warnings[0]
+
+
+def test_multi_token_layers_are_left_out_and_reported(tmp_path):
+    source = write_model(tmp_path / "source", "glm4_moe", num_hidden_layers=4)
+    config = read_config(source) | {"num_hidden_layers": 3, "num_nextn_predict_layers": 1}
+    write_checkpoint(source, read_tensors(source), config)
+    with pytest.warns(LazyCkptWarning, match=r"leaves out model\.layers\.3\..*multi-token"):
+        Checkpoint.open(source).save(tmp_path / "m.gguf")
+    assert Checkpoint.open(tmp_path / "m.gguf").config["num_hidden_layers"] == 3
+    assert llama_cpp.logits(tmp_path / "m.gguf", IDS).any()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model_type": "gpt2"}, "cannot write the model type gpt2"),
+        ({"model_type": None}, "needs a transformers config"),
+        ({"hidden_act": "gelu"}, "only with hidden_act = 'silu'"),
+        ({"partial_rotary_factor": 0.5}, "only with partial_rotary_factor"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "no rope_type 'dynamic'"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 16}}, "beta_fast .* expected 32"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "truncate": False}}, "truncate"),
+        ({"rope_theta": "big"}, "rope_theta .* expected a positive number"),
+        ({"num_hidden_layers": 3}, r"lacks model\.layers\.2"),
+        ({"num_hidden_layers": 1}, r"no place for model\.layers\.1"),
+        ({"num_hidden_layers": 10**9}, "from 1 to 512"),
+        ({"num_key_value_heads": 2}, r"k_proj.weight has shape \[64, 64\], but the config says \[32, 64\]"),
+        ({"attention_bias": True}, "lacks .*q_proj.bias"),
+        ({"model_type": "qwen3_moe", "num_experts": 4}, "only with norm_topk_prob = True"),
+        ({"model_type": "gemma2", "head_dim": 16}, "only with query_pre_attn_scalar = 16"),
+        ({"model_type": "smollm3", "no_rope_layers": [0, 1]}, "only with no_rope_layers"),
+        ({"model_type": "qwen2", "use_sliding_window": True}, "only with use_sliding_window"),
+    ],
+)
+def test_what_llama_cpp_would_compute_otherwise_is_refused(settings, message, tmp_path):
+    source = Checkpoint.open(write_llama(tmp_path / "source", 64, 64, **settings))
+    with pytest.raises(RefusedError, match=message):
+        source.quantize("q8_0")
+    with pytest.raises(RefusedError, match=message):
+        source.save(tmp_path / "m.gguf")
+    assert source.check(target="llama.cpp").loaders == {"llama.cpp": "fails"}
+    assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+def test_an_ignored_window_is_reported(tmp_path):
+    source = write_llama(tmp_path / "source", 64, 64, model_type="mistral", sliding_window=16)
+    with pytest.warns(LazyCkptWarning, match="ignores this model's sliding window.* after 16 tokens"):
+        Checkpoint.open(source).save(tmp_path / "m.gguf")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_llama3_rope_comes_back(seed):
+    from lazyckpt.architectures.gguf.blueprint import config_from_gguf
+
+    generator = np.random.default_rng(seed)
+    for _ in range(50):
+        low = generator.uniform(0.5, 4)
+        scaling = {"rope_type": "llama3", "factor": generator.uniform(1, 40), "low_freq_factor": low}
+        scaling["high_freq_factor"] = low * generator.uniform(1.01, 8)
+        scaling["original_max_position_embeddings"] = int(generator.integers(100, 50000))
+        config = models.SETTINGS["olmo2"] | {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 1}
+        config |= {"num_hidden_layers": 1, "vocab_size": 8, "intermediate_size": 8, "rope_scaling": scaling}
+        before = Blueprint(config | {"head_dim": int(generator.choice([8, 64, 128])), "rope_theta": 5e5})
+        after = Blueprint(config_from_gguf("llama", before.keys, (), before.vectors))
+        np.testing.assert_allclose(after.vectors["rope_freqs.weight"], before.vectors["rope_freqs.weight"], rtol=1e-5)

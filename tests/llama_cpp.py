@@ -1,0 +1,105 @@
+"""llama.cpp as an oracle: its library, its programs, its converter and its reader. `make setup` installs them."""
+
+import ctypes
+import functools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from benchmarks.measure import LLAMA_CPP
+
+PREFIX = LLAMA_CPP / "prefix"
+SOURCE = LLAMA_CPP / "source"
+
+
+def _run(command, text=""):
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    done = subprocess.run(list(map(str, command)), input=text.encode(), capture_output=True, env=environment)
+    output, errors = done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
+    assert done.returncode == 0, errors[-1500:]
+    return output, errors
+
+
+def run(program, *arguments):
+    """Its standard output and error."""
+    return _run([PREFIX / "bin" / f"llama-{program}", *arguments])
+
+
+def _ask(**request):
+    return _run([sys.executable, "-P", Path(__file__).with_name("llama_cpp_library.py"), PREFIX], json.dumps(request))[
+        0
+    ]
+
+
+def logits(path, ids):
+    with tempfile.NamedTemporaryFile(suffix=".npy") as out:
+        _ask(path=str(path), ids=list(ids), out=out.name)
+        return np.load(out.name)
+
+
+def token_ids(path, texts):
+    return json.loads(_ask(path=str(path), texts=list(texts)))
+
+
+@functools.cache
+def gguf():
+    """The Python package that comes with the converter."""
+    sys.path += [str(SOURCE / "gguf-py"), str(SOURCE)]
+    import gguf
+
+    return gguf
+
+
+def read(path):
+    """The keys, and each tensor's type, shape and data."""
+    reader = gguf().GGUFReader(path)
+    keys = {name: field.contents() for name, field in reader.fields.items() if not name.startswith("GGUF.")}
+    return keys, {each.name: (each.tensor_type.name, each.shape.tolist(), each.data) for each in reader.tensors}
+
+
+def convert(folder, path, file_type="ALL_F32"):
+    """It knows tokenizers by their hashes, so it is told that ours splits as GPT-2's does."""
+    kind = gguf().LlamaFileType[file_type]
+    import conversion
+    from conversion.base import TextModel
+
+    converter = conversion.get_model_class(json.loads((folder / "config.json").read_text())["architectures"][0])
+    with (
+        mock.patch.object(converter, "set_vocab", TextModel._set_vocab_gpt2),
+        mock.patch.object(converter, "get_vocab_base_pre", return_value="gpt-2"),
+        mock.patch.object(converter, "no_mtp", True, create=True),
+    ):
+        converter(folder, kind, path, eager=True).write()
+    return path
+
+
+@functools.cache
+def _ggml():
+    return ctypes.CDLL(str(PREFIX / "lib/libggml-base.so"))
+
+
+def _address(array):
+    return ctypes.c_void_p(None if array is None else array.ctypes.data)
+
+
+def quantize(kind, weights, importance=None):
+    rows, columns = weights.shape
+    number = gguf().GGMLQuantizationType[kind.upper()]
+    block, size = gguf().GGML_QUANT_SIZES[number]
+    out = np.zeros((rows, columns // block * size), np.uint8)
+    sizes = map(ctypes.c_int64, (0, rows, columns))
+    _ggml().ggml_quantize_chunk(int(number), _address(weights), _address(out), *sizes, _address(importance))
+    return out
+
+
+def dequantize(kind, blocks, shape):
+    out = np.empty(shape, np.float32)
+    function = getattr(_ggml(), f"dequantize_row_{kind.replace('_k', '_K')}")
+    function(_address(blocks), _address(out), ctypes.c_int64(out.size))
+    return out

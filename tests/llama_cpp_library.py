@@ -1,0 +1,81 @@
+"""Calls libllama in a process of its own, since it aborts on some files. Reads one JSON request, and answers in JSON.
+
+python llama_cpp_library.py PREFIX < {"path": ..., "ids": [...], "out": "logits.npy"} or {"path": ..., "texts": [...]}
+"""
+
+import ctypes
+import json
+import re
+import sys
+from ctypes import c_bool, c_int32, c_void_p
+from pathlib import Path
+
+import numpy as np
+
+PREFIX = Path(sys.argv[1])
+HEADER = re.sub(r"//.*", "", (PREFIX / "include/llama.h").read_text())
+LIBRARY = ctypes.CDLL(str(PREFIX / "lib/libllama.so"))
+TYPES = {"bool": c_bool, "float": ctypes.c_float, "size_t": ctypes.c_size_t}
+
+
+def structure(name):
+    """Its fields change from release to release, so they are taken from the header."""
+    body = HEADER.partition(f"struct {name} {{")[2].partition("}")[0]
+    fields = []
+    for declared, field in re.findall(r"([\w\s*]+?)(\w+)\s*;", body):
+        is_pointer = "*" in declared or "callback" in declared
+        fields.append((field, c_void_p if is_pointer else TYPES.get(declared.strip(), c_int32)))
+    return type(name, (ctypes.Structure,), {"_fields_": fields})
+
+
+def call(name, *arguments, gives=c_int32):
+    function = getattr(LIBRARY, f"llama_{name}")
+    function.restype = gives
+    return function(*arguments)
+
+
+def handle(name, *arguments):
+    address = call(name, *arguments, gives=c_void_p)
+    if not address:
+        sys.exit(f"llama_{name} failed")
+    return c_void_p(address)
+
+
+def tokenize(vocabulary, text):
+    data = text.encode()
+    ids = np.zeros(3 * len(data) + 8, np.int32)
+    count = call("tokenize", vocabulary, data, len(data), c_void_p(ids.ctypes.data), len(ids), True, True)
+    return ids[:count].tolist()
+
+
+def logits(model, vocabulary, ids):
+    """With a float32 cache, and without flash attention, which rounds to float16."""
+    settings = call("context_default_params", gives=structure("llama_context_params"))
+    settings.n_ctx = settings.n_batch = settings.n_ubatch = 256
+    settings.n_threads = settings.n_threads_batch = 1
+    settings.type_k = settings.type_v = settings.flash_attn_type = 0
+    context = handle("init_from_model", model, settings)
+    tokens = np.array(ids, np.int32)
+    wanted = np.ones(len(ids), np.int8)
+    batch = structure("llama_batch")(n_tokens=len(ids), token=tokens.ctypes.data, logits=wanted.ctypes.data)
+    if call("decode", context, batch):
+        sys.exit("llama_decode failed")
+    values = call("get_logits", context, gives=ctypes.POINTER(ctypes.c_float))
+    return np.ctypeslib.as_array(values, (len(ids), call("vocab_n_tokens", vocabulary)))
+
+
+def main(request):
+    call("backend_init")
+    settings = call("model_default_params", gives=structure("llama_model_params"))
+    settings.n_gpu_layers = 0
+    settings.check_tensors = True
+    settings.vocab_only = "texts" in request
+    model = handle("model_load_from_file", request["path"].encode(), settings)
+    vocabulary = handle("model_get_vocab", model)
+    if "texts" in request:
+        json.dump([tokenize(vocabulary, text) for text in request["texts"]], sys.stdout)
+    else:
+        np.save(request["out"], logits(model, vocabulary, request["ids"]))
+
+
+main(json.load(sys.stdin))
