@@ -3,9 +3,9 @@
 import copy
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, TypeAlias, Unpack
+from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
 from lazyckpt.calibration import Calibration, understood
 from lazyckpt.comparison import USUAL_COSINE, Comparison, compare
@@ -26,10 +26,17 @@ from lazyckpt.model import Model
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.locate import locate
 from lazyckpt.storage.sizes import format_size
-from lazyckpt.tensor import LazyTensor
-from lazyckpt.transforms import calibrate, dequantize, edits, map_rows, quantize, rename
+from lazyckpt.tensor import LazyTensor, nodes_of
+from lazyckpt.transforms import building, calibrate, dequantize, edits, map_rows, quantize, rename
+from lazyckpt.transforms.apply import apply
+from lazyckpt.transforms.layers import keep_layers
 from lazyckpt.transforms.methods import Accuracy, Calibrated
-from lazyckpt.transforms.patterns import Patterns
+from lazyckpt.transforms.patterns import ByPattern, Patterns
+from lazyckpt.transforms.resize_vocab import resize_vocab
+from lazyckpt.transforms.text_only import text_only
+
+if TYPE_CHECKING:
+    from lazyckpt.filling import UnmatchedKeys
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -65,6 +72,11 @@ class Checkpoint(Mapping[str, LazyTensor]):
     ) -> "Checkpoint":
         """Indexes a folder, a file, `org/name` or `hf://org/name@revision/subfolder`."""
         return cls(_read(*locate(src, revision, subfolder, token)), token)
+
+    @classmethod
+    def from_tensors(cls, mapping: Mapping[str, Any], *, config: Any = None) -> "Checkpoint":
+        """A checkpoint of torch, NumPy or Dask arrays, or of lazy tensors. They are not copied, so leave them be."""
+        return cls(building.from_tensors(nodes_of(mapping, "from_tensors"), config))
 
     @property
     def config(self) -> dict[str, Any]:
@@ -172,16 +184,66 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """Renames tensors, by a function of the name or a mapping from whole tensor or module names."""
         return self._then(rename.rename(self._model, mapping_or_function))
 
-    def with_config(self, mapping: Mapping[str, Any]) -> "Checkpoint":
-        """Adds or replaces entries of the config. A dotted key reaches into a nested one."""
-        return self._then(edits.with_config(self._model, mapping))
-
     def map(self, function: Callable[[Any], Any], *, include: Patterns = None) -> "Checkpoint":
         """Applies `function` to torch tensors of whole rows, from several threads. It must keep their shape.
 
         It gets a few rows at a time, and a function whose result depends on which rows come together is warned of.
         """
         return self._then(map_rows.map_rows(self._model, function, include))
+
+    def apply(self, function: Callable[[str, Any], Any], *, include: Patterns) -> "Checkpoint":
+        """Applies `function(name, tensor)` to whole torch tensors. It may change their shapes and dtypes."""
+        return self._then(apply(self._model, function, include))
+
+    def with_tensors(self, mapping: Mapping[str, Any]) -> "Checkpoint":
+        """Adds or replaces tensors, given as for `from_tensors`."""
+        return self._then(building.with_tensors(self._model, nodes_of(mapping, "with_tensors")))
+
+    def with_config(self, mapping: Mapping[str, Any]) -> "Checkpoint":
+        """Adds or replaces settings of the config. A key may be dotted, as `text_config.rope_theta` is."""
+        return self._then(building.with_config(self._model, mapping))
+
+    def keep_layers(self, indices: Iterable[int]) -> "Checkpoint":
+        """Selects, reorders or repeats the language model's layers. Names and the config follow."""
+        return self._then(keep_layers(self._model, indices))
+
+    def text_only(self) -> "Checkpoint":
+        """The language model of a multimodal one, as a model of its own."""
+        return self._then(text_only(self._model))
+
+    def resize_vocab(self, size: int) -> "Checkpoint":
+        """Cuts tokens off the end of the vocabulary, or adds some whose rows are the mean of the old."""
+        return self._then(resize_vocab(self._model, size))
+
+    def merge(
+        self,
+        *others: "Checkpoint | Location",
+        method: str = "linear",
+        weights: ByPattern = None,
+        base: "Checkpoint | Location | None" = None,
+        density: ByPattern = None,
+        t: ByPattern = None,
+        seed: int = 0,
+    ) -> "Checkpoint":
+        """Merges models by `linear`, `slerp`, `task_arithmetic`, `ties`, `dare_linear` or `dare_ties`.
+
+        The first weight is this checkpoint's. `weights`, `density` and `t` may be mappings by pattern.
+        """
+        from lazyckpt.transforms.merging import merge
+
+        models = [self._model_of(other) for other in others]
+        origin = None if base is None else self._model_of(base)
+        merged = merge(self._model, models, origin, method=method, weights=weights, density=density, t=t, seed=seed)
+        return self._then(merged)
+
+    def extract_lora(self, base: "Checkpoint | Location", *, rank: int) -> "Checkpoint":
+        """A PEFT adapter that takes `base` to about this checkpoint.
+
+        It reads both models' norms, biases and embeddings, to carry whole those that differ.
+        """
+        from lazyckpt.transforms.extraction import extract_lora
+
+        return self._then(extract_lora(self._model, self._model_of(base), rank))
 
     def describe(self) -> Description:
         """The architecture, parameters, formats, tensors and side files. Reads no weight."""
@@ -254,6 +316,20 @@ class Checkpoint(Mapping[str, LazyTensor]):
         options = with_defaults(RunOptions, options, "evaluate")
         limits = replace(run_limits(options), device=str(device).strip().lower())
         return evaluate(self._model, self._model_of(reference), data, samples, length, limits, options["progress"])
+
+    @lists_options(RunOptions)
+    def load_into(self, module: Any, *, strict: bool = True, **options: Unpack[RunOptions]) -> "UnmatchedKeys":
+        """Fills a torch module, on the meta device or not. For a DTensor it reads only the local shard.
+
+        Unless `strict` is false, names that only one side has are refused. They are returned, as by torch.
+        """
+        from lazyckpt.filling import load_into
+
+        options = with_defaults(RunOptions, options, "load_into")
+        unmatched, messages = load_into(self._model, module, strict, run_limits(options), options["progress"])
+        for message in messages:
+            warnings.warn(message, LazyCkptWarning, stacklevel=2)
+        return unmatched
 
     def __getitem__(self, key: str) -> LazyTensor:
         node = self._model.find(key) if isinstance(key, str) else None

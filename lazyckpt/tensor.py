@@ -1,12 +1,14 @@
 """A tensor that is computed only when its values are asked for."""
 
 import operator
+from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lazyckpt.engine.materialize import materialize
 from lazyckpt.errors import RefusedError
+from lazyckpt.graph.arrays import identity_of, node_of
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.torch_bridge import as_torch
 from lazyckpt.graph.views import reshape, sliced
@@ -32,6 +34,10 @@ class LazyTensor:
         return self._node.shape
 
     @property
+    def ndim(self) -> int:
+        return len(self._node.shape)
+
+    @property
     def dtype(self) -> np.dtype[Any]:
         """A NumPy dtype; bfloat16 and the FP8 types are ml_dtypes'."""
         return self._node.dtype.numpy
@@ -39,6 +45,15 @@ class LazyTensor:
     @property
     def nbytes(self) -> int:
         return self._node.nbytes
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("A tensor without axes has no len().")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        """Always true, as in `if checkpoint.get(name)`. Neither the values nor the length decide."""
+        return True
 
     def __getitem__(self, index: Any) -> "LazyTensor":
         """Takes integers, slices, `...` and `None`, as NumPy does."""
@@ -74,6 +89,21 @@ class LazyTensor:
 
     def __repr__(self) -> str:
         return f"LazyTensor(shape={self.shape}, dtype={self._node.dtype})"
+
+
+def nodes_of(tensors: Mapping[str, Any], step: str) -> dict[str, Node]:
+    """The caller's arrays and lazy tensors as nodes. One array under two names becomes one node."""
+    if not isinstance(tensors, Mapping):
+        raise RefusedError(f"{step}: expected a mapping from names to tensors, found {type(tensors).__name__}.")
+    nodes = {}
+    known: dict[Hashable, Node] = {}
+    # The list keeps each array alive, so that no later one takes its place in memory.
+    for name, value in list(tensors.items()):
+        if isinstance(value, LazyTensor):
+            nodes[name] = value._node
+        else:
+            nodes[name] = known.setdefault(identity_of(value), node_of(name, value))
+    return nodes
 
 
 def _expand_index(index: Any, shape: tuple[int, ...]) -> list[Any]:

@@ -1,6 +1,6 @@
 """Runs the code of each page, in order, in a folder that holds `model`, `adapter`, `gpt-oss`, and `base` with data.
 
-`chat-model` has a tokenizer that GGUF can hold.
+`chat-model` has a tokenizer that GGUF can hold, and `multimodal` a projector.
 """
 
 import json
@@ -47,6 +47,10 @@ def inputs(tmp_path_factory):
     }
     dense = write_checkpoint(tmp_path_factory.mktemp("dense"), experts, {"model_type": "gpt_oss"})
     Checkpoint.open(dense).quantize("mxfp4").save(folder / "gpt-oss")
+    tensors, config = llama_tensors()
+    tensors = {f"language_model.{name}": tensor for name, tensor in tensors.items()}
+    tensors["multi_modal_projector.linear_1.weight"] = weights(128, 64)
+    write_checkpoint(folder / "multimodal", tensors, {"model_type": "llava", "text_config": config})
     return folder
 
 

@@ -16,7 +16,7 @@ KERNELS = Path(lazyckpt_kernels.__file__).parent
 LAYERS = [
     {"__main__"},
     {"cli"},
-    {"__init__", "checkpoint", "tensor", "comparison", "description", "calibration", "evaluation"},
+    {"__init__", "checkpoint", "tensor", "comparison", "description", "calibration", "evaluation", "filling"},
     {"transforms"},
     {"inference"},
     {"engine"},

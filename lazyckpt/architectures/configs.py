@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
+from lazyckpt.errors import RefusedError
+
 Config: TypeAlias = Mapping[str, Any]
 
 # NeMo 2 uses `config`.
@@ -20,6 +22,11 @@ def sections(config: Config | None) -> list[Config]:
     while key := _inner_key(found[-1]):
         found.append(found[-1][key])
     return found
+
+
+def language_path(config: Config | None) -> str:
+    """How the dotted keys of the language model's settings begin, such as `text_config.`."""
+    return "".join(f"{_inner_key(section)}." for section in sections(config)[:-1])
 
 
 def setting(config: Config | None, *keys: str) -> Any:
@@ -53,6 +60,17 @@ def with_stated_setting(config: Config, name: str, value: Any) -> Config:
         return {**config, name: value}
     outer = {name: value} if name in config else {}
     return {**config, **outer, key: with_stated_setting(config[key], name, value)}
+
+
+def with_dotted(config: Config, key: str, value: Any) -> Config:
+    """Sets a key such as `text_config.rope_theta`, and adds any section on the way that is missing."""
+    first, _, rest = key.partition(".")
+    if not rest:
+        return {**config, first: value}
+    section = config.get(first)
+    if section is not None and not isinstance(section, dict):
+        raise RefusedError(f"The config's {first} is {section!r:.80}, so it has no key {rest}. Set all of {first}.")
+    return {**config, first: with_dotted(section or {}, rest, value)}
 
 
 def multi_token_layer_count(config: Config | None) -> int:

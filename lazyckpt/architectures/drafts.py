@@ -39,6 +39,8 @@ _WRAPPERS = r"(?:(?:module|model|transformer|gpt_neox|backbone|decoder|language_
 _EMBEDDING_NAMES = r"embed_tokens|tok_embeddings|wte|embed_in|embed|embeddings?|(?:embedding\.)?word_embeddings"
 DECODER_EMBEDDING = re.compile(rf"{_WRAPPERS}(?:{_EMBEDDING_NAMES})\.weight")
 DECODER_HEAD = re.compile(rf"{_WRAPPERS}(?:lm_head|output|output_layer|embed_out|head)\.weight")
+DRAFT_TABLE = re.compile(r"(?:layers\.\d+|mtp)\.(?:.*\.)?(?:embed_tokens|head|lm_head)\.weight$")
+"""Matches a multi-token layer's own embedding and head."""
 DECODER_LAYER = re.compile(rf"{_WRAPPERS}(?:layers|h|blocks)\.(\d{{1,6}})\.")
 DECODER_MLP_INPUT = re.compile(rf"{DECODER_LAYER.pattern}(?:mlp\.up_proj|feed_forward\.w3)\.weight")
 LLAMA_LIKE_EMBEDDINGS = (".embed_tokens.weight", ".embeddings.weight")

@@ -83,6 +83,17 @@ class Modules:
             value = value.get(key) if isinstance(value, dict) else None
         return value
 
+    def config_key(self, dotted_key: str) -> str:
+        """A key of the facts as this config spells it. An older one has the language model's settings at its top."""
+        return dotted_key if "text_config" in self._config else dotted_key.removeprefix("text_config.")
+
+    @property
+    def language_type(self) -> str:
+        """The model type of the language model, which may be a part of the whole."""
+        _, usual = self.facts.parts.get("text_config", ("", self.model_type))
+        stated = sections(self._config)[-1].get("model_type")
+        return str(stated) if stated and stated != self.model_type else usual
+
     def loaded(self, stored: str) -> Loaded:
         """The parameters that a stored tensor goes into."""
         is_kept = bool(self.facts.kept) and kind_of(stored) in self.facts.kept

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _NUMBERED = re.compile(r"(?:^|\.)\d+\.")
+LAYER = re.compile(r"(?P<stack>[^.\d][^.]*(?:\.[^.\d][^.]*)*)\.(?P<number>\d{1,6})\.")
+"""Matches the start of a name up to its first number, which is its layer's."""
 
 # Leading parts that transformers adds, drops or reorders between a file and its model.
 _MOVED_BY_LOADER = re.compile(r"(?:(?:model|transformer|language_model|text_model|thinker)\.)*")
@@ -21,6 +23,13 @@ TOKEN_EMBEDDING = re.compile(
     r"(?:.+\.)?(?:embed_tokens|wte|word_embeddings?|embed_in|tok_embeddings|tokens_embed|shared)\.weight"
 )
 OUTPUT_HEAD = re.compile(r"(?:(?:model|language_model)\.)*(?:lm_head|embed_out|output)\.weight")
+TOKEN_BIAS = re.compile(r"(?:head|embed_out|output|predictions|decoder|projector|logits)[._]bias$")
+"""Matches the bias of an output head."""
+TOKEN_COUNTS = ("vocab_size", "unpadded_vocab_size", "vocab_size_per_layer_input", "tgt_vocab_size")
+"""The keys of a config that count the rows of a table of the language model's tokens."""
+LEGACY_BUFFER = re.compile(r"(?:\.inv_freq|\.position_ids|\.(?:attn|attention)\.(?:masked_)?bias)$")
+"""Matches a buffer that older releases of transformers saved, and that newer ones work out."""
+CAUSAL_CLASS = re.compile(r".*(?:ForCausalLM|LMHeadModel)")
 CLASS_WITH_HEAD = re.compile(r"CausalLM|LMHead|ConditionalGeneration|MaskedLM|ImageTextToText")
 _PLAIN_HEADS = ("lm_head.weight", "embed_out.weight", "output_projection.weight", "proj_out.weight", "output.weight")
 TASK_HEADS = ("score.", "classifier.", "qa_outputs.")
@@ -136,6 +145,11 @@ def unwrapped(name: str) -> str:
 def is_in_tower(name: str) -> bool:
     """Whether a name lies in a part for images or sound, or in its connection to the language model."""
     return SUBTREES[0].match(name) is not None
+
+
+def is_in_shared_block(name: str) -> bool:
+    """Whether a name lies in a block that several layers share, and that only one of them stores."""
+    return SUBTREES[1].match(name) is not None
 
 
 def can_untie(embedding: str, head: str) -> bool:

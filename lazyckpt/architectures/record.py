@@ -37,6 +37,19 @@ class ExpertLayout:
 
 
 @dataclass(frozen=True)
+class Cycle:
+    """How loaders fill in a list with an item for each layer, where a config leaves it out."""
+
+    key: str
+    period: int
+    usual: Any
+    last: Any
+    """The item of the last layer in each period."""
+    period_key: str = ""
+    """The setting that overrides the period, if any does."""
+
+
+@dataclass(frozen=True)
 class Architecture:
     """How a model type departs from a plain decoder. The defaults serve for one that is not in the table."""
 
@@ -64,6 +77,23 @@ class Architecture:
 
     handled_by_vllm: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Modules whose tensors vLLM's code for this model handles itself, and the only formats that survive that."""
+
+    refused_by_peft: tuple[str, ...] = ()
+    """The last parts of the names of linear layers on which PEFT takes no LoRA."""
+
+    layer_cycles: tuple[Cycle, ...] = ()
+    derived_layer_lists: tuple[str, ...] = ()
+    """The lists that loaders fill in by some other rule, where a config leaves them out."""
+    last_layer_type: str | None = None
+    """What its config makes the last of `layer_types`, whatever the file says."""
+    goes_by_layer_number: bool = False
+    """Whether its code treats a layer by its number, in a way that no setting shows."""
+    scales_by_depth: bool = False
+    """Whether its code scales by the number of layers."""
+    text_type: str | None = None
+    """For the language model of a multimodal one, the type that computes the same on text, and has a head."""
+    text_settings: Mapping[str, Any] = field(default_factory=dict)
+    """What that type must be told, since this one always does it."""
 
     rope_varies_by_layer: bool = False
     config_defaults: Mapping[str, Any] = field(default_factory=dict)

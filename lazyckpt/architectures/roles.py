@@ -99,6 +99,13 @@ class Roles:
                 return Role.DRAFT
         return role
 
+    def is_draft(self, name: str) -> bool:
+        """Whether a tensor of any kind lies in a multi-token layer or a draft head."""
+        layer = _LAYER_NUMBER.search(name)
+        if layer and self._first_draft_layer and int(layer[1]) >= self._first_draft_layer:
+            return True
+        return _DRAFT.search(name) is not None
+
     def disguised(self, name: str) -> str:
         """The name of a tensor in a tower or a draft head, without whatever says that it lies there."""
         if root := next(filter(name.startswith, self._architecture.towers), None):

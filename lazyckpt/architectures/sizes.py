@@ -5,17 +5,19 @@ import numbers
 import sys
 from typing import Any
 
-from lazyckpt.architectures.configs import Config, sections
+from lazyckpt.architectures.configs import Config, language_path, sections
 from lazyckpt.architectures.table import architecture_of
 
 REAL_SETTINGS = ("rope_theta", "rms_norm_eps")
 """The settings that need not be whole numbers."""
 LARGEST_SIZE = 2**31 - 1
 
+LAYER_COUNTS = ("num_hidden_layers", "n_layers", "n_layer", "num_layers")
+
 _SPELLINGS = {
     "hidden_size": ("hidden_size", "dim", "n_embd", "d_model"),
     "vocab_size": ("padded_vocab_size", "vocab_size"),
-    "num_hidden_layers": ("num_hidden_layers", "n_layers", "n_layer", "num_layers"),
+    "num_hidden_layers": LAYER_COUNTS,
     "intermediate_size": ("intermediate_size", "ffn_hidden_size", "hidden_dim", "n_inner", "ffn_dim"),
     "num_attention_heads": ("num_attention_heads", "n_heads", "n_head", "num_heads", "attention_heads"),
     "num_key_value_heads": (
@@ -70,6 +72,13 @@ def read_sizes(config: Config) -> dict[str, Any]:
     if expert_size := sizes.pop("expert_size", None):
         sizes.setdefault("intermediate_size", expert_size * active_experts)
     return sizes | _read_rope(section)
+
+
+def key_stating(config: Config | None, name: str) -> str | None:
+    """The dotted key under which the config has the size that a Llama config calls `name`."""
+    section = sections(config)[-1]
+    key = next((key for key in _SPELLINGS[name] if is_size(section.get(key))), None)
+    return key and language_path(config) + key
 
 
 def _number(section: Config, key: str, real: bool) -> float | None:

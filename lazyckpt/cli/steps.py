@@ -8,6 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from lazyckpt import RefusedError
+from lazyckpt.cli import values
+
 if TYPE_CHECKING:
     from lazyckpt import Checkpoint
 
@@ -24,6 +27,9 @@ class OptionFlag:
     convert: Callable[[str], Any] = str
     repeatable: bool = False
     """Whether it gathers a list of values."""
+    in_pairs: bool = False
+    """Whether those are keys with their values, which make one mapping."""
+    required: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,9 @@ class StepFlag:
     options: tuple[OptionFlag, ...] = ()
     adds_up: bool = False
     """Whether neighbouring uses make one call with all their values."""
+    convert: Callable[[str], Any] = str
+    in_pairs: bool = False
+    """Whether those values are keys with their values, which make one mapping."""
 
 
 def _numbers(text: str) -> list[int]:
@@ -66,8 +75,15 @@ AMOUNT_OF_DATA = (
     OptionFlag("--samples", "samples", "N", "how many sequences of the data to use (default: 64)", int),
     OptionFlag("--length", "length", "N", "the most tokens in each (default: 512)", int),
 )
+_METHOD = OptionFlag(
+    "--method",
+    "method",
+    "METHOD",
+    "quantize: nearest, search (the default given a calibration) or gptq; "
+    "merge: linear (the default), slerp, task_arithmetic, ties, dare_linear or dare_ties",
+)
 _ACCURACY = (
-    OptionFlag("--method", "method", "METHOD", "nearest, search (the default given a calibration) or gptq"),
+    _METHOD,
     OptionFlag("--calibration", "calibration", "DATA", f"{DATA_HELP}; or a file from calibrate"),
     *AMOUNT_OF_DATA,
 )
@@ -85,6 +101,21 @@ _DRAFT_OPTIONS = (
     OptionFlag("--draft-aux-layers", "aux_layers", "A,B,C", "the base layers that feed the head", _numbers),
     OptionFlag("--draft-verifier", "verifier", "NAME", "the base's name or path, for the head's config"),
     OptionFlag("--draft-seed", "seed", "N", "seeds the new weights (default: 0)", int),
+)
+
+
+def _by_pattern(keyword: str, placeholder: str, summary: str) -> OptionFlag:
+    convert = values.numbers_by_pattern
+    return OptionFlag(f"--{keyword}", keyword, f"[PATTERN=]{placeholder}", summary, convert, True, in_pairs=True)
+
+
+_MERGE_OPTIONS = (
+    _METHOD,
+    _by_pattern("weights", "A,B", "each model's weight, that of SRC first (default: 1)"),
+    OptionFlag("--base", "base", "BASE", "the model from which the others were tuned"),
+    _by_pattern("density", "X", "ties, dare: the share of each difference to keep (default: 1)"),
+    _by_pattern("t", "X", "slerp: 0 gives SRC, and 1 the other model (default: 0.5)"),
+    OptionFlag("--seed", "seed", "N", "dare: seeds what is kept (default: 0)", int),
 )
 
 STEPS = (
@@ -127,6 +158,48 @@ STEPS = (
     # One after the other, two selections would leave nothing.
     StepFlag("--select", "select", "PATTERN", "keep only matching tensors; repeat it to keep more", adds_up=True),
     StepFlag("--drop", "drop", "PATTERN", "remove matching tensors"),
+    StepFlag(
+        "--rename",
+        "rename",
+        "OLD=NEW",
+        "rename a tensor or a module; an empty NEW takes a prefix off",
+        adds_up=True,
+        convert=values.renaming,
+        in_pairs=True,
+    ),
+    StepFlag(
+        "--set",
+        "with_config",
+        "KEY=VALUE",
+        "change the config; the key may be dotted, and the value is JSON or else text",
+        adds_up=True,
+        convert=values.setting,
+        in_pairs=True,
+    ),
+    StepFlag(
+        "--layers",
+        "keep_layers",
+        "0-11,20-23",
+        "keep these layers, in this order; they may repeat",
+        convert=values.layer_numbers,
+    ),
+    StepFlag("--text-only", "text_only", None, "keep only the language model of a multimodal one"),
+    StepFlag("--resize-vocab", "resize_vocab", "N", "cut tokens off, or add some with the mean row", convert=int),
+    StepFlag(
+        "--merge",
+        "merge",
+        "OTHER",
+        "merge with another model; repeat it for more",
+        options=_MERGE_OPTIONS,
+        adds_up=True,
+    ),
+    StepFlag(
+        "--extract-lora",
+        "extract_lora",
+        "BASE",
+        "write the difference from BASE as a PEFT adapter",
+        options=(OptionFlag("--rank", "rank", "N", "the rank of the adapter", int, required=True),),
+    ),
 )
 
 
@@ -135,15 +208,26 @@ class _Call:
     """A step as the command line asks for it."""
 
     step: StepFlag
-    values: list[str] = field(default_factory=list)
+    values: list[Any] = field(default_factory=list)
     keywords: dict[str, Any] = field(default_factory=dict)
+
+    def on(self, checkpoint: "Checkpoint") -> "Checkpoint":
+        keywords = dict(self.keywords)
+        for option in self.step.options:
+            if option.required and option.keyword not in keywords:
+                raise RefusedError(f"{self.step.flag} needs {option.flag} {option.placeholder} after it.")
+            if option.in_pairs and option.keyword in keywords:
+                keywords[option.keyword] = dict(keywords[option.keyword])
+        arguments = [dict(self.values)] if self.step.in_pairs else self.values
+        result: Checkpoint = getattr(checkpoint, self.step.method)(*arguments, **keywords)
+        return result
 
 
 def add_step_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(calls=())
     steps = parser.add_argument_group("steps, run in the order written")
     for step in STEPS:
-        steps.add_argument(step.flag, action=_AddStep, help=step.summary, **_settings(step))
+        steps.add_argument(step.flag, action=_AddStep, type=step.convert, help=step.summary, **_settings(step))
 
     options = parser.add_argument_group("options of the step before them")
     for option in dict.fromkeys(option for step in STEPS for option in step.options):
@@ -153,8 +237,7 @@ def add_step_flags(parser: argparse.ArgumentParser) -> None:
 
 def apply_steps(checkpoint: "Checkpoint", arguments: argparse.Namespace) -> "Checkpoint":
     for call in arguments.calls:
-        method = getattr(checkpoint, call.step.method)
-        checkpoint = method(*call.values, **call.keywords)
+        checkpoint = call.on(checkpoint)
     return checkpoint
 
 
@@ -176,6 +259,8 @@ class _AddStep(argparse.Action):
             namespace.calls = (*namespace.calls, _Call(step))
         if step.placeholder:
             namespace.calls[-1].values.append(value)
+        if step.in_pairs and (key := values.repeated_key(namespace.calls[-1].values)):
+            parser.error(f"{flag} is given twice for {key}")
 
 
 class _BindOption(argparse.Action):
@@ -187,6 +272,8 @@ class _BindOption(argparse.Action):
         call: _Call = namespace.calls[-1]
         if option.repeatable:
             call.keywords.setdefault(option.keyword, []).append(value)
+            if option.in_pairs and (key := values.repeated_key(call.keywords[option.keyword])):
+                parser.error(f"{flag} is given twice for {key} in one {call.step.flag}")
         elif option.keyword in call.keywords:
             parser.error(f"{flag} is given twice for one {call.step.flag}")
         else:

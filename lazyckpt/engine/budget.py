@@ -47,6 +47,8 @@ class Limits:
     """Whether the cap also covers what the process held before the job, as it does for the command."""
     floor: int = 0
     """What a helper process of the job needs. The cap has to cover that too."""
+    skips_gaps: bool = False
+    """Whether some columns of a local tensor are read row by row, which is slower than reading all and takes less."""
 
 
 def run_limits(options: RunOptions) -> Limits:
@@ -83,6 +85,7 @@ class Budget:
     chunk_bytes: int
     """What the largest chunk holds."""
     stages_on_disk: bool
+    skips_gaps: bool = False
 
 
 def with_slack(chunk_bytes: int) -> int:
@@ -192,7 +195,8 @@ def make_budget(census: ProducerCensus, limits: Limits, reserved: int = 0) -> Bu
     chunker = Chunker(target, limit)
     chunk_bytes = max(chunker.target, chunker.largest_chunk_bytes(census.examples))
     peak = min(cap, fixed + threads * thread_bytes(chunk_bytes, remote))
-    return Budget(cap, least, peak, threads, chunker, chunk_bytes, stages_on_disk=for_stages < census.stage_bytes)
+    stages_on_disk = for_stages < census.stage_bytes
+    return Budget(cap, least, peak, threads, chunker, chunk_bytes, stages_on_disk, limits.skips_gaps)
 
 
 def _default_threads(remote: bool) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 from lazyckpt.graph.evaluate import chain, cost_of, stages_behind, structure
-from lazyckpt.graph.node import JointPart, Node, Precomputed, Producer
+from lazyckpt.graph.node import JointPart, Node, Precomputed, Producer, Statistic
 from lazyckpt.graph.regions import Region, volume, whole
 from lazyckpt.graph.stages import LargeStatistic, Stage, StoredStage
 from lazyckpt.graph.stored import Stored
@@ -122,9 +122,10 @@ class ProducerCensus:
         if isinstance(node, Stage):
             self.stages.append(node)
             return sum(self._add(partial, counted) for partial in node.partials)
-        partial_bytes = 0
+        assert isinstance(node, Statistic)
+        partial_bytes = node.partial_bytes
         for partial in node.partials:
-            partial_bytes += self._add(partial, counted) + partial.nbytes
+            partial_bytes += self._add(partial, counted)
         self.largest_statistic = max(self.largest_statistic, node.nbytes)
         if self.remote:
             self._count_rereads(node)

@@ -40,7 +40,8 @@ def run_kernel(name: str, /, *arguments: Any) -> None:
 class CpuDevice(Device):
     """One thread's device. Its arrays are cut from one buffer, which each chunk uses afresh."""
 
-    def __init__(self, buffer_bytes: int) -> None:
+    def __init__(self, buffer_bytes: int, skips_gaps: bool = False) -> None:
+        self._skips_gaps = skips_gaps
         self._buffer = system.untouched_buffer(buffer_bytes)
         self._used_bytes = 0
         self._mapped_bytes = 0
@@ -115,7 +116,10 @@ class CpuDevice(Device):
                 self._mapped_bytes += size
                 return view
         out = self.empty(extents(region), node.dtype)
-        node.read_into(region, out)
+        if self._skips_gaps:
+            node.read_exactly_into(region, out)
+        else:
+            node.read_into(region, out)
         return out
 
     def watch(self, array: Array, observe: Observer) -> None:
@@ -132,6 +136,8 @@ class CpuDevice(Device):
 
 class _Rehearsal(CpuDevice):
     """Runs each of a job's chains once on made-up data, which reads nothing and loads its kernels."""
+
+    is_rehearsal = True
 
     def rehearse(self, census: ProducerCensus) -> None:
         rehearsed = set()
@@ -197,7 +203,7 @@ class CpuExecutor(Executor):
 
     def workers(self, schedule: Schedule) -> list[Callable[[], None]]:
         def work() -> None:
-            device = CpuDevice(with_slack(self.budget.chunk_bytes))
+            device = CpuDevice(with_slack(self.budget.chunk_bytes), self.budget.skips_gaps)
             while chunk := schedule.take():
                 device.process(chunk, schedule)
 

@@ -14,14 +14,16 @@ import numpy as np
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.cache import Result, ResultCache
 from lazyckpt.engine.census import producer_of
+from lazyckpt.engine.chunking import tile_of
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.schedule import Task, collect_into
 from lazyckpt.errors import LazyCkptWarning
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.evaluate import chain
 from lazyckpt.graph.node import Joint, Node, Precomputed
-from lazyckpt.graph.regions import Region, whole, within
+from lazyckpt.graph.regions import Region, tiles, whole, within
 from lazyckpt.graph.stored import Stored
+from lazyckpt.graph.views import sliced
 from lazyckpt.storage.sizes import MIB
 
 _ONE_READ = 4 * MIB
@@ -94,3 +96,19 @@ def _is_quick(task: Task) -> bool:
         return False
     precomputed = [link for link in chain(task.producer) if isinstance(link, Precomputed)]
     return all(_statistics.get(node) for node in precomputed)
+
+
+def same_values(first: Node, second: Node) -> bool:
+    """Whether two tensors are the same to the bit. It reads both, a few rows at a time, until they differ."""
+    if first is second:
+        return True
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    if not first.nbytes:
+        return True
+    for region in tiles(first.shape, tile_of(first, _ELEMENTS_FOR_ONE_THREAD // 2)):
+        ranges = [range(*edges) for edges in region]
+        ours, theirs = (materialize(sliced(node, ranges)).reshape(-1).view(np.uint8) for node in (first, second))
+        if not np.array_equal(ours, theirs):
+            return False
+    return True

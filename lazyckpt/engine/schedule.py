@@ -17,7 +17,7 @@ from lazyckpt.engine.crew import Crew, StoppedError
 from lazyckpt.engine.scratch_array import ScratchArray
 from lazyckpt.graph.device import Findings, HostArray
 from lazyckpt.graph.evaluate import chain, stages_behind
-from lazyckpt.graph.node import Node, Precomputed, Producer, Statistic
+from lazyckpt.graph.node import Histogram, Node, Precomputed, Producer, Statistic
 from lazyckpt.graph.regions import Region, ceil_div, extents, tiles, whole, within
 from lazyckpt.graph.stages import LargeStatistic, Stage
 from lazyckpt.storage.sizes import MIB
@@ -90,6 +90,33 @@ def collect_into(out: HostArray) -> Deliver:
         out[within(region, whole(out.shape))] = arrays[0]
 
     return deliver
+
+
+def _add_into(totals: HostArray) -> Deliver:
+    """Delivers a node's chunks by adding each of their rows to `totals`."""
+    lock = threading.Lock()
+
+    def deliver(region: Region, arrays: Sequence[HostArray]) -> None:
+        columns = totals[slice(*region[1])]
+        with lock:
+            for row in arrays[0]:
+                columns += row
+
+    return deliver
+
+
+def _collectors(statistic: Statistic) -> tuple[list[HostArray], list[Deliver]]:
+    """The arrays that `reduce` will get, and how the chunks of its partial results reach them."""
+    arrays = []
+    deliveries = []
+    for position, node in enumerate(statistic.partials):
+        if position == 0 and isinstance(statistic, Histogram):
+            arrays.append(np.zeros(node.shape[1], np.int64))
+            deliveries.append(_add_into(arrays[-1]))
+        else:
+            arrays.append(np.empty(node.shape, node.dtype.carrier))
+            deliveries.append(collect_into(arrays[-1]))
+    return arrays, deliveries
 
 
 class Schedule:
@@ -188,8 +215,7 @@ class Schedule:
         else:
             for stored, region in remote_reads(statistic):
                 stored.keep(region)
-            partials = [np.empty(node.shape, node.dtype.carrier) for node in statistic.partials]
-            deliveries = [collect_into(array) for array in partials]
+            partials, deliveries = _collectors(statistic)
             reduce = partial(self._reduce, statistic, partials, findings, pending)
             yield from self._pass_of(statistic, deliveries, reduce, findings, goal)
         self._remember(statistic, pending)

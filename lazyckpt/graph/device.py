@@ -62,6 +62,9 @@ class Device(ABC):
     _precomputed: Mapping["Precomputed", Any]
     """What earlier passes gave, for the chunk in hand."""
 
+    is_rehearsal = False
+    """Whether the values are made up, and only the kernels matter. Nothing may be read then."""
+
     @abstractmethod
     def run(self, kernel_name: str, /, *arguments: Any) -> None:
         """Runs the kernel `family.function` of `lazyckpt_kernels`."""

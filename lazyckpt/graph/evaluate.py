@@ -1,12 +1,12 @@
 """Walks a chain of producers: to compute a region, to work out its cost, or to describe it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from lazyckpt.graph.device import Array, Device
 from lazyckpt.graph.node import Joint, Node, Precomputed, Producer
-from lazyckpt.graph.regions import Region, volume, widen, within
+from lazyckpt.graph.regions import Region, extents, volume, widen, within
 from lazyckpt.graph.stages import Stage
 from lazyckpt.graph.stored import Stored
 
@@ -25,6 +25,8 @@ def evaluate(producer: Producer, region: Region, device: Device, computed: Compu
         computed = {}
     aligned = widen(region, producer.grain, producer.shape)
     key = (producer, aligned)
+    if isinstance(producer, Node) and producer.is_zero(aligned, device):
+        return device.zeros(extents(region), producer.dtype)
     if key not in computed:
         arrays = [evaluate(node, needed, device, computed) for node, needed in producer.needs(aligned)]
         computed[key] = producer.compute(aligned, arrays, device)
@@ -107,12 +109,16 @@ def chain(producer: Producer) -> Iterator[Producer]:
                 pending.append(node)
 
 
-def stages_behind(producer: Producer) -> set[Stage]:
-    """Every stage that a producer depends on, also by way of statistics and other stages."""
-    pending = [producer]
-    seen = {producer}
+def upstream(producers: Iterable[Producer]) -> set[Producer]:
+    """These producers and all that they depend on, also by way of statistics and stages."""
+    pending = list(producers)
+    seen = set(pending)
     while pending:
         unseen = set(pending.pop().inputs) - seen
         seen |= unseen
         pending.extend(unseen)
-    return {node for node in seen if isinstance(node, Stage)}
+    return seen
+
+
+def stages_behind(producer: Producer) -> set[Stage]:
+    return {node for node in upstream([producer]) if isinstance(node, Stage)}

@@ -14,7 +14,7 @@ from collections.abc import Hashable, Sequence
 from typing import ClassVar, NamedTuple, TypeAlias
 
 from lazyckpt.graph.device import Array, Device, HostArray
-from lazyckpt.graph.dtypes import DType
+from lazyckpt.graph.dtypes import INT64, DType
 from lazyckpt.graph.regions import Region, Shape, ceil_div, extents, volume, whole, within
 
 Need: TypeAlias = tuple["Producer", Region]
@@ -57,6 +57,10 @@ class Producer:
     def needs(self, region: Region) -> Sequence[Need]:
         """The regions of inputs that `region` is computed from. By default, the same one of each."""
         return [(node, region) for node in self.inputs]
+
+    def is_zero(self, region: Region, device: Device) -> bool:
+        """Whether earlier passes show a node's `region` to be all zeros, so that its inputs need not be read."""
+        return False
 
     @abstractmethod
     def scratch(self, region: Region) -> int:
@@ -195,6 +199,11 @@ class Statistic(Precomputed):
 
     __slots__ = ()
 
+    @property
+    def partial_bytes(self) -> int:
+        """What `reduce` is given."""
+        return sum([node.nbytes for node in self.partials])
+
     @abstractmethod
     def reduce(self, values: Sequence[HostArray]) -> HostArray:
         """From one array for each of `inputs`, an array of this node's shape and carrier type."""
@@ -204,3 +213,18 @@ class Statistic(Precomputed):
         if region:  # Indexing with no axes would give a scalar, not an array.
             value = value[within(region, whole(self.shape))]
         return device.upload(value)
+
+
+class Histogram(Statistic):
+    """A statistic whose first input has a row of integer counts for each block.
+
+    Integers add up alike in any order, so the rows are added as they arrive, and are never held together.
+    In their place, `reduce` gets one row of int64 totals.
+    """
+
+    __slots__ = ()
+
+    @property
+    def partial_bytes(self) -> int:
+        counts, *others = self.partials
+        return counts.shape[1] * INT64.itemsize + sum([node.nbytes for node in others])

@@ -3,7 +3,9 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import numpy as np
 
 Shape: TypeAlias = tuple[int, ...]
 Region: TypeAlias = tuple[tuple[int, int], ...]
@@ -68,14 +70,31 @@ def runs(region: Region, shape: Shape) -> Iterator[tuple[int, int]]:
     if not shape:
         yield 0, 1
         return
-    axis = len(shape) - 1
-    while axis and region[axis] == (0, shape[axis]):
-        axis -= 1
+    axis = _run_axis(region, shape)
     strides = dense_strides(shape)
     start, stop = region[axis]
     for index in itertools.product(*(range(*edges) for edges in region[:axis])):
         base = sum([position * stride for position, stride in zip(index, strides, strict=False)])
         yield base + start * strides[axis], (stop - start) * strides[axis]
+
+
+def _run_axis(region: Region, shape: Shape) -> int:
+    """The outermost axis that a region's unbroken stretches extend along."""
+    axis = len(shape) - 1
+    while axis > 0 and region[axis] == (0, shape[axis]):
+        axis -= 1
+    return axis
+
+
+def run_starts(region: Region, shape: Shape) -> np.ndarray[Any, np.dtype[np.int64]]:
+    """The starts that `runs` gives, all at once. The stretches are equally long."""
+    strides = dense_strides(shape)
+    first, _ = span(region, strides)
+    starts = np.array([first], np.int64)
+    for axis in range(_run_axis(region, shape)):
+        start, stop = region[axis]
+        starts = np.add.outer(starts, np.arange(stop - start) * strides[axis]).reshape(-1)
+    return starts
 
 
 def cover(shape: Shape, start: int, stop: int) -> Iterator[Region]:

@@ -1,5 +1,8 @@
 """The leaves of the graph: tensors whose bytes lie in a source."""
 
+import itertools
+import math
+import operator
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import ClassVar
@@ -16,6 +19,7 @@ from lazyckpt.storage.source import ByteSource, MemorySource
 # Reading through a gap is cheaper than starting another read, up to about this size.
 _LOCAL_GAP = 64 * KIB
 _REMOTE_GAP = MIB
+_SHORTEST_RUN = 16  # Bytes that are worth a read of their own, where gaps are to be skipped.
 
 
 class Stored(Node):
@@ -90,6 +94,22 @@ class Stored(Node):
             self.source.read_into(offset, out.reshape(-1).view(np.uint8).data)
         else:
             self._gather_into(region, out)
+
+    def read_exactly_into(self, region: Region, out: HostArray) -> None:
+        """Like `read_into`, but takes from a local source no byte between the rows of a region."""
+        strides = self.strides or dense_strides(self.shape)
+        shape = extents(region)
+        axis = len(shape)  # The axes from here on make up one unbroken run.
+        while axis and (shape[axis - 1] == 1 or strides[axis - 1] == math.prod(shape[axis:])):
+            axis -= 1
+        length = math.prod(shape[axis:]) * self.dtype.itemsize
+        if self.source.remote or length < _SHORTEST_RUN:
+            self.read_into(region, out)
+            return
+        first, _ = self._byte_range(region)
+        indices = itertools.product(*map(range, shape[:axis]))
+        offsets = (first + sum(map(operator.mul, index, strides)) * self.dtype.itemsize for index in indices)
+        self.source.read_runs_into(offsets, length, out.reshape(-1).view(np.uint8).data)
 
     def _gather_into(self, region: Region, out: HostArray) -> None:
         byte_strides = [stride * self.dtype.itemsize for stride in self.strides or dense_strides(self.shape)]

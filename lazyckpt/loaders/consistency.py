@@ -10,14 +10,12 @@ from typing import TypeAlias
 from lazyckpt.architectures import drafts
 from lazyckpt.architectures.configs import language_setting, multi_token_layer_count
 from lazyckpt.architectures.modules import Modules
-from lazyckpt.architectures.names import is_numbered, module_of
+from lazyckpt.architectures.names import LAYER, is_numbered, module_of
 from lazyckpt.architectures.sizes import is_size, read_sizes
 from lazyckpt.errors import some
 from lazyckpt.graph.dtypes import DENSE_FLOATS
 from lazyckpt.model import Component, Config, Model
 
-# The first number in a name is its layer's.
-_LAYER = re.compile(r"(?P<stack>[^.\d][^.]*(?:\.[^.\d][^.]*)*)\.(?P<number>\d{1,6})\.")
 _LAYERS_NAME = re.compile(r"(?:^|\.)(?:layers|layer|blocks|block|h)$")
 _TRAINING_WRAPPER = re.compile(r"^module\.|\b(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _NO_HEAD = (
@@ -96,7 +94,7 @@ def _stacks(component: Component) -> dict[str, Layers]:
     for name in component.tensors:
         if layer and name.startswith(layer):  # A layer's tensors are mostly neighbours.
             continue
-        if found := _LAYER.match(name):
+        if found := LAYER.match(name):
             layer = found[0]
             stacks.setdefault(found["stack"], {})[int(found["number"])] = name
     return stacks

@@ -118,7 +118,7 @@ class Component:
         return any(weight.format.convention.method == GGUF for weight in self.quantized.values())
 
     def with_weights(self, weights: Iterable[Weight], renamed: Mapping[str, str] | None = None) -> "Component":
-        """The only way to change what a component holds. The stored names and the quantization config follow.
+        """Changes what a component holds. The stored names and the quantization config follow.
 
         `renamed` gives the new name of each weight that is the same one as before.
         """
@@ -140,6 +140,10 @@ class Component:
     def replacing(self, weights: Iterable[Weight]) -> "Component":
         """With these weights in place of those of the same names, or added."""
         return self.with_weights({**self.weights, **_by_name(weights)}.values())
+
+    def rearranged(self, weights: Iterable[Weight]) -> "Component":
+        """With these weights, some of which may be repeats. The caller must derive the quantization config."""
+        return replace(self, holdings=_GivenWeights(_by_name(weights)), weight_files={})
 
     def _describe(self, after: "Component", renamed: Mapping[str, str]) -> Config:
         if not after.quantized:

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -38,6 +38,12 @@ class LocalFile(ByteSource):
         with self._opened() as descriptor:
             if not system.read_at(descriptor, offset, buffer):
                 raise self._changed()
+
+    def read_runs_into(self, offsets: Iterable[int], length: int, buffer: memoryview) -> None:
+        with self._opened() as descriptor:
+            for number, offset in enumerate(offsets):
+                if not system.read_at(descriptor, offset, buffer[number * length : (number + 1) * length]):
+                    raise self._changed()
 
     @contextmanager
     def window(self, offset: int, length: int) -> Iterator[memoryview | None]:

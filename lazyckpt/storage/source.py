@@ -1,7 +1,7 @@
 """A source of bytes, read by range."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from lazyckpt.errors import RefusedError
@@ -27,6 +27,11 @@ class ByteSource(ABC):
     @abstractmethod
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fills a flat byte buffer completely, or raises."""
+
+    def read_runs_into(self, offsets: Iterable[int], length: int, buffer: memoryview) -> None:
+        """Fills a flat byte buffer with `length` bytes from each offset."""
+        for number, offset in enumerate(offsets):
+            self.read_into(offset, buffer[number * length : (number + 1) * length])
 
     @contextmanager
     def window(self, offset: int, length: int) -> Iterator[memoryview | None]:

@@ -1,9 +1,7 @@
-"""Plain edits: `cast`, `select`, `drop` and `with_config`. A quantized weight is kept or dropped whole."""
+"""Plain edits: `cast`, `select` and `drop`. A quantized weight is kept or dropped whole."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from lazyckpt.architectures.configs import multi_token_layer_count, without_multi_token_layers
 from lazyckpt.architectures.drafts import has_embedded_head
@@ -14,7 +12,6 @@ from lazyckpt.graph.cast import cast as cast_node
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.graph.dtypes import DENSE_FLOATS, parse_float_dtype
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
-from lazyckpt.model.configs import quantization_config
 from lazyckpt.model.weights import spell
 from lazyckpt.transforms.patterns import as_list, match, names_of
 
@@ -75,32 +72,6 @@ def keep(model: Model, patterns: Sequence[str], matching: bool) -> Model:
 
         return modelopt.remove(result)
     return result
-
-
-def with_config(model: Model, changes: Mapping[str, Any]) -> Model:
-    if not isinstance(changes, Mapping) or not all(isinstance(key, str) for key in changes):
-        raise RefusedError(f"with_config: expected a mapping from keys to values, found {changes!r}.")
-    try:
-        changes = json.loads(json.dumps(dict(changes)))  # Also a copy, which the caller cannot change later.
-    except (TypeError, ValueError) as error:
-        raise RefusedError(f"with_config: a value cannot be written as JSON: {error}.") from error
-    root = model.root
-    config = dict(root.config or {})
-    for key, value in changes.items():
-        config = _with_value(config, key.split("."), value)
-    if quantization_config(config, root.config_name) != root.quantization_config:
-        raise RefusedError("with_config: the quantization_config follows the weights. Use quantize or dequantize.")
-    return model.after(Step("with_config", {"changes": changes}), {ROOT: root.with_config(config)})
-
-
-def _with_value(section: Mapping[str, Any], path: Sequence[str], value: Any) -> dict[str, Any]:
-    key, *rest = path
-    if not rest:
-        return {**section, key: value}
-    inner = section.get(key)
-    if not isinstance(inner, dict | None):
-        raise RefusedError(f"with_config: {key} is {inner!r}, so it has no key {rest[0]}.")
-    return {**section, key: _with_value(inner or {}, rest, value)}
 
 
 def _selected(component: Component, hits: set[str]) -> Iterator[Weight]:

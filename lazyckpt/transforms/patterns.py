@@ -15,6 +15,8 @@ from lazyckpt.errors import RefusedError
 from lazyckpt.model import ROOT, Component, key_of
 
 Patterns: TypeAlias = str | Iterable[str] | None
+ByPattern: TypeAlias = float | Sequence[float] | Mapping[str, float | Sequence[float]] | None
+"""One number for all models or one for each, perhaps by pattern."""
 Names: TypeAlias = Mapping[str, Iterable[str]]
 """Names by folder."""
 

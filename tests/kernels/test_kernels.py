@@ -20,6 +20,9 @@ CPU_ONLY = {
     "compare.rows",  # verify runs on the CPU.
     "gptq.round_columns",  # Each column waits for the one before. The matrix products around it use the GPU.
     "dense.transpose",  # The CPU's own way to permute; a GPU uses torch's copy.
+    # Merging models is bound by reading them, and its nodes look at their statistics on the host.
+    *(f"merge.{name}" for name in ("blend", "add_products", "count_magnitudes", "count_equal")),
+    *(f"merge.{name}" for name in ("trim", "add_drawn", "draw", "combine")),
 }
 CPU_ONLY_FAMILIES = ("ggml_",)  # A job with these runs on the CPU.
 NAMES = sorted(gpu.TWINS)

@@ -6,7 +6,7 @@ _GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio: its multiples spread evenly.
 
 
 @inline
-def _hash(counter: Scalar, first_key: Scalar, second_key: Scalar) -> Scalar:
+def keyed_hash(counter: Scalar, first_key: Scalar, second_key: Scalar) -> Scalar:
     """MurmurHash3's 32-bit finalizer. The key between its rounds keeps one stream from being a shift of another."""
     bits = u32(u32(counter * u32(_GOLDEN)) + first_key)
     bits = u32(u32(bits ^ u32(bits >> u32(16))) * u32(0x85EBCA6B))
@@ -25,10 +25,10 @@ def uniform(out: Array, first_key: int, second_key: int, top: int, left: int, st
     for number in range(out.shape[0]):
         row = out[number]
         position = u32(top + number)
-        first = _hash(position, u32(first_key), u32(second_key))
-        second = _hash(position, u32(second_key), u32(~first_key))
+        first = keyed_hash(position, u32(first_key), u32(second_key))
+        second = keyed_hash(position, u32(second_key), u32(~first_key))
         column = u32(left)
         for index in range(row.size):
-            odd = i32(i32(i32(_hash(column, first, second)) >> i32(8)) | i32(1))
+            odd = i32(i32(i32(keyed_hash(column, first, second)) >> i32(8)) | i32(1))
             row[index] = narrow(row, f32(odd) * scale)
             column = u32(column + u32(1))

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from lazyckpt.architectures import Role
 from lazyckpt.architectures.configs import with_language_settings
 from lazyckpt.architectures.names import (
@@ -14,16 +12,12 @@ from lazyckpt.architectures.names import (
     head_beside,
     is_within_layer,
 )
-from lazyckpt.engine.materialize import materialize
+from lazyckpt.engine.materialize import same_values
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import Stored
 from lazyckpt.model import Component
-from lazyckpt.storage.sizes import MIB
-from lazyckpt.transforms.lora.linear import cut
 from lazyckpt.transforms.lora.working_copy import WorkingCopy
-
-_COMPARED_AT_ONCE = 8 * MIB
 
 
 class Vocabulary:
@@ -80,7 +74,7 @@ class Vocabulary:
         head = self._working.dense.get(self._heads[0])
         if embedding is None or head is None:  # One is quantized, and so was never shared.
             return False
-        return _same_bytes(embedding, head) or _same_values(embedding, head)
+        return _same_bytes(embedding, head) or same_values(embedding, head)
 
     def tied_embedding(self, name: str) -> str | None:
         """The embedding, if `name` is a head that is tied to it."""
@@ -189,19 +183,6 @@ def _same_bytes(first: Node | None, second: Node | None) -> bool:
     if not isinstance(first, Stored) or not isinstance(second, Stored):
         return False
     return first.source is second.source and first.offset == second.offset
-
-
-def _same_values(first: Node, second: Node) -> bool:
-    """Reads both tensors, a few rows at a time, until they differ."""
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
-        return False
-    rows = range(first.shape[0])
-    step = max(1, _COMPARED_AT_ONCE * len(rows) // max(1, first.nbytes))
-    for start in rows[::step]:
-        picked = rows[start : start + step]
-        if not np.array_equal(materialize(cut(first, 0, picked)), materialize(cut(second, 0, picked))):
-            return False
-    return True
 
 
 def _head_name(component: Component, embedding: str) -> str:

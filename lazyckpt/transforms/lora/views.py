@@ -56,7 +56,7 @@ def _open(working: WorkingCopy, regrouping: _Regrouping) -> None:
     dtype = working.value(first).dtype
     whole = concatenate([cast(working.value(piece.name), dtype, first) for piece in regrouping.stored], 0)
     for name, rows, heads in regrouping.loaded:
-        working.add_view(name, _with_pairs(cut(whole, 0, rows), heads, apart=True), first)
+        working.add_view(name, with_pairs(cut(whole, 0, rows), heads, apart=True), first)
 
 
 def _close(working: WorkingCopy, regrouping: _Regrouping) -> None:
@@ -68,14 +68,14 @@ def _close(working: WorkingCopy, regrouping: _Regrouping) -> None:
     values = []
     for name, _, heads in regrouping.loaded:
         rounded = cast(working.changed.get(name) or working.dense[name], working.dtype(name), first)
-        values.append(_with_pairs(rounded, heads, apart=False))
+        values.append(with_pairs(rounded, heads, apart=False))
         working.remove_alias(name)
     whole = concatenate(values, 0)
     for name, rows, _ in regrouping.stored:
         working.set(name, cut(whole, 0, rows), ", then ".join(actions))
 
 
-def _with_pairs(node: Node, heads: int, apart: bool) -> Node:
+def with_pairs(node: Node, heads: int, apart: bool) -> Node:
     """Moves the two rows of each rotary pair from being neighbours to the two halves of their head, or back.
 
     https://github.com/huggingface/transformers/blob/main/src/transformers/core_model_loading.py (`PermuteForRope`)

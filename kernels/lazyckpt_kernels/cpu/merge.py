@@ -1,0 +1,235 @@
+"""Merging models, element by element in float32. No product is fused with a sum.
+
+A delta is `values - base`. A position counts the elements of the whole tensor, in row-major order.
+Where inputs are 2-D, each row is an unbroken run of the tensor, and `starts` has the position of its first element.
+"""
+
+import numpy as np
+
+from lazyckpt_kernels.cpu.numerics import (
+    INFINITY_BITS,
+    Array,
+    Scalar,
+    amax_bits,
+    f32,
+    i32,
+    inline,
+    jit,
+    load,
+    magnitude_bits,
+    narrow,
+    u32,
+)
+from lazyckpt_kernels.cpu.seeded import keyed_hash
+
+_STRIP = 4096  # Elements that are still in the cache when they are looked at again.
+_GROUP = 64
+
+
+@inline
+def _pieces(extent: int, step: int) -> int:
+    return (extent + step - 1) // step
+
+
+@inline
+def _delta_bits(values: Array, base: Array, index: int) -> Scalar:
+    return magnitude_bits(load(values, index) - load(base, index))
+
+
+@inline
+def _flag_not_finite(values: Array, invalid: Array) -> None:
+    if amax_bits(values, 0) >= u32(INFINITY_BITS):
+        invalid[0] = 1
+
+
+@jit
+def blend(first: Array, second: Array, factors: Array, out: Array, invalid: Array) -> None:
+    """`out = round(first * factors[0] + second * factors[1])`, all 1-D. NaN or infinity there sets `invalid[0]`."""
+    first_factor = factors[0]
+    second_factor = factors[1]
+    for start in range(0, out.size, _STRIP):
+        left = first[start : start + _STRIP]
+        right = second[start : start + _STRIP]
+        target = out[start : start + _STRIP]
+        for index in range(target.size):
+            target[index] = narrow(out, load(left, index) * first_factor + load(right, index) * second_factor)
+        _flag_not_finite(target, invalid)
+
+
+@jit
+def add_products(first: Array, second: Array, lanes: Array) -> None:
+    """Adds first², second² and first·second to the three float64 rows of `lanes`.
+
+    Element `n` goes to lane `n % width`, so the order of the sums is the same on any processor.
+    """
+    width = lanes.shape[1]
+    first_squares = lanes[0]
+    second_squares = lanes[1]
+    products = lanes[2]
+    for group in range(_pieces(first.size, width)):
+        left = first[group * width : (group + 1) * width]
+        right = second[group * width : (group + 1) * width]
+        for index in range(left.size):
+            x = np.float64(load(left, index))
+            y = np.float64(load(right, index))
+            first_squares[index] += x * x
+            second_squares[index] += y * y
+            products[index] += x * y
+
+
+@jit
+def count_magnitudes(values: Array, base: Array, lowest: int, shift: int, bins: Array, counts: Array) -> None:
+    """A histogram of the deltas' magnitudes, as bits: bin `n` of `counts` starts at `lowest + (n << shift)`.
+
+    `bins` is uint32 working space for 64.
+    """
+    low = u32(lowest)
+    places = u32(shift)
+    end = u32(counts.size)
+    for start in range(0, values.size, _GROUP):
+        left = values[start : start + _GROUP]
+        right = base[start : start + _GROUP]
+        least = end
+        # The first bin is counted apart, in vector code. Most deltas of narrow floats end in zeros, and land there.
+        in_first = i32(0)
+        for index in range(left.size):
+            number = u32(u32(_delta_bits(left, right, index) - low) >> places)
+            in_first = i32(in_first + i32(number == u32(0)))
+            number = end if number == u32(0) else number
+            bins[index] = number
+            least = min(least, number)
+        counts[0] += in_first
+        if least == end:  # As for most groups, once the range is narrow.
+            continue
+        for index in range(left.size):
+            if bins[index] < end:
+                counts[bins[index]] += 1
+
+
+@jit
+def count_equal(values: Array, base: Array, magnitude: int, offset: int, shift: int, counts: Array) -> None:
+    """A histogram of where the deltas of one magnitude lie: element `n` is in bin `(offset + n) >> shift`, if any."""
+    wanted = u32(magnitude)
+    end = min(((offset + values.size - 1) >> shift) + 1, counts.size)
+    for number in range(max(offset >> shift, 0), end):
+        start = max((number << shift) - offset, 0)
+        stop = ((number + 1) << shift) - offset
+        left = values[start:stop]
+        right = base[start:stop]
+        total = i32(0)
+        for index in range(left.size):
+            total = i32(total + i32(_delta_bits(left, right, index) == wanted))
+        counts[number] += total
+
+
+@inline
+def _keep_from(values: Array, base: Array, least: Scalar, factor: Scalar, out: Array) -> None:
+    for index in range(out.size):
+        delta = load(values, index) - load(base, index)
+        out[index] = delta * factor if magnitude_bits(delta) >= least else f32(0)
+
+
+@jit
+def trim(values: Array, base: Array, starts: Array, magnitude: int, position: int, weight: float, out: Array) -> None:
+    """`out = delta * weight` where the delta is above `magnitude`, as bits, or equals it before `position`. Else 0."""
+    factor = f32(weight)
+    for row in range(out.shape[0]):
+        edge = min(max(position - starts[row], 0), out.shape[1])
+        _keep_from(values[row, :edge], base[row, :edge], u32(magnitude), factor, out[row, :edge])
+        _keep_from(values[row, edge:], base[row, edge:], u32(magnitude + 1), factor, out[row, edge:])
+
+
+@inline
+def _is_drawn(position: int, first_key: Scalar, second_key: Scalar, odds: Scalar) -> Scalar:
+    """True for `odds` in 2^32 of all positions."""
+    return keyed_hash(u32(position), first_key, u32(second_key + u32(position >> 32))) < odds
+
+
+@jit
+def add_drawn(values: Array, base: Array, start: int, first_key: int, second_key: int, odds: int, lanes: Array) -> None:
+    """Adds the magnitudes of all deltas, and of those that are drawn, to the two rows of lanes as in `add_products`."""
+    width = lanes.shape[1]
+    of_all = lanes[0]
+    of_drawn = lanes[1]
+    for group in range(_pieces(values.size, width)):
+        left = values[group * width : (group + 1) * width]
+        right = base[group * width : (group + 1) * width]
+        position = start + group * width
+        for index in range(left.size):
+            size = abs(load(left, index) - load(right, index))
+            is_drawn = _is_drawn(position + index, u32(first_key), u32(second_key), u32(odds))
+            of_all[index] += np.float64(size)
+            of_drawn[index] += np.float64(size if is_drawn else f32(0))
+
+
+@jit
+def draw(
+    values: Array,
+    base: Array,
+    starts: Array,
+    first_key: int,
+    second_key: int,
+    odds: int,
+    scale: float,
+    weight: float,
+    out: Array,
+) -> None:
+    """`out = delta * scale * weight` at the positions that are drawn, and else 0."""
+    for row in range(out.shape[0]):
+        left = values[row]
+        right = base[row]
+        target = out[row]
+        start = starts[row]
+        for index in range(target.size):
+            delta = (load(left, index) - load(right, index)) * f32(scale) * f32(weight)
+            is_drawn = _is_drawn(start + index, u32(first_key), u32(second_key), u32(odds))
+            target[index] = delta if is_drawn else f32(0)
+
+
+@inline
+def _add_agreeing(deltas: Array, weight: Scalar, votes: Array, totals: Array, divisors: Array) -> None:
+    for index in range(deltas.size):
+        delta = deltas[index]
+        is_positive = votes[index] >= f32(0)
+        agrees = (is_positive & (delta > f32(0))) | ((not is_positive) & (delta < f32(0)))
+        totals[index] += delta if agrees else f32(0)
+        divisors[index] += weight if agrees else f32(0)
+
+
+@jit
+def combine(
+    base: Array, deltas: Array, weights: Array, elects: int, averages: int, work: Array, out: Array, invalid: Array
+) -> None:
+    """`out = round(base + the sum of the rows of deltas)`, which are weighted already. Sets `invalid[0]` as `blend`.
+
+    If it `elects`, only deltas with the sign of that sum count, zero being positive. If it `averages` too, their
+    sum is divided by that of their `weights`. `work` is float32 working space of three rows.
+    """
+    width = work.shape[1]
+    for strip in range(_pieces(out.size, width)):
+        start = strip * width
+        target = out[start : start + width]
+        votes = work[0, : target.size]
+        totals = work[1, : target.size]
+        divisors = work[2, : target.size]
+        for index in range(target.size):
+            votes[index] = 0
+            totals[index] = 0
+            divisors[index] = 0
+        for model in range(deltas.shape[0]):
+            row = deltas[model, start : start + width]
+            for index in range(row.size):
+                votes[index] += row[index]
+        _flag_not_finite(votes, invalid)  # A NaN would lose every election, and so go unseen.
+        if elects:
+            for model in range(deltas.shape[0]):
+                _add_agreeing(deltas[model, start : start + width], weights[model], votes, totals, divisors)
+        else:
+            totals = votes
+        if averages:
+            for index in range(target.size):
+                totals[index] /= divisors[index] if divisors[index] != f32(0) else f32(1)
+        values = base[start : start + width]
+        for index in range(target.size):
+            target[index] = narrow(out, load(values, index) + totals[index])
+        _flag_not_finite(target, invalid)

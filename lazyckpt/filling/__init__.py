@@ -1,0 +1,92 @@
+"""`load_into`: fills a torch module from a checkpoint, a chunk at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lazyckpt.engine.budget import Limits
+from lazyckpt.engine.compute import Computation
+from lazyckpt.engine.progress import Progress, tracking
+from lazyckpt.engine.schedule import Task
+from lazyckpt.errors import RefusedError, import_extra, some
+from lazyckpt.filling.matching import Matching
+from lazyckpt.filling.slots import slots_of
+from lazyckpt.filling.unsaved import rebuild_unsaved_buffers
+from lazyckpt.graph.device import Array, Device, Findings, HostArray
+from lazyckpt.graph.dtypes import DType
+from lazyckpt.graph.regions import Region, Shape, whole, within
+from lazyckpt.graph.torch_bridge import as_torch
+from lazyckpt.graph.views import Unary
+from lazyckpt.model import Model
+
+
+class UnmatchedKeys(NamedTuple):
+    """As torch's `load_state_dict` gives them."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class _InShape(Unary):
+    """The engine computes a stored tensor flat, and a part with its siblings. This it computes as it is."""
+
+    __slots__ = ()
+
+    @property
+    def grain(self) -> Shape:
+        return self.source.grain
+
+    def scratch(self, region: Region) -> int:
+        return 0
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        return arrays[0]
+
+
+def load_into(
+    model: Model, module: Any, strict: bool, limits: Limits, progress: Progress
+) -> tuple[UnmatchedKeys, list[str]]:
+    """Also gives the warnings. Whatever names and shapes show to be wrong is refused before the module is touched."""
+    torch = import_extra("torch", "torch", "load_into")
+    if not isinstance(module, torch.nn.Module):
+        raise RefusedError(f"load_into: expected a torch.nn.Module, found {type(module).__name__}.")
+    if not model.root.tensors:
+        raise RefusedError("load_into: the weights lie in subfolders. Open one with subfolder=.")
+    matching = Matching(model.root, module, slots_of(module))
+    unmatched = UnmatchedKeys(matching.missing, matching.unexpected)
+    if strict and any(unmatched):
+        raise RefusedError(_describe(unmatched))
+
+    nodes = {slot: _InShape(slot.local_part(node)) for slot, node in matching.values.items()}
+    computation = Computation(nodes.values(), replace(limits, skips_gaps=True))
+    warnings = rebuild_unsaved_buffers(module)
+    targets = {slot: slot.room() for slot in nodes}
+    findings = Findings()
+    with tracking(progress, "Loading", sum(node.nbytes for node in nodes.values())) as advance:
+        computation.run(
+            Task(node, partial(_deliver, targets[slot], node.dtype, advance), findings) for slot, node in nodes.items()
+        )
+    for slot, values in targets.items():
+        slot.adopt(values)
+    return unmatched, [*warnings, *sorted(findings.warnings)]
+
+
+def _deliver(
+    target: Any, dtype: DType, advance: Callable[[int], None], region: Region, arrays: Sequence[HostArray]
+) -> None:
+    # torch takes no read-only array. A mapped one has left its room in the thread's buffer unused.
+    values = as_torch(np.require(arrays[0], requirements="W"), dtype)
+    target[within(region, whole(target.shape))].copy_(values)
+    advance(values.nbytes)
+
+
+def _describe(unmatched: UnmatchedKeys) -> str:
+    faults = []
+    if unmatched.missing_keys:
+        faults.append(f"The checkpoint has nothing for {some(unmatched.missing_keys)}.")
+    if unmatched.unexpected_keys:
+        faults.append(f"The module has no place for {some(unmatched.unexpected_keys)}.")
+    return f"load_into: {' '.join(faults)} Use rename or drop, or pass strict=False to fill what matches."

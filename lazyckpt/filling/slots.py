@@ -1,0 +1,135 @@
+"""A module's parameters and saved buffers, as places to put values. One may be on the meta device, or a DTensor."""
+
+import itertools
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from lazyckpt.errors import RefusedError
+from lazyckpt.graph.dtypes import DType, find_dtype
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.regions import Shape
+from lazyckpt.graph.views import concatenate
+from lazyckpt.transforms.lora.linear import cut
+
+# What torch's own wrappers add to names: those of compiling, of activation checkpoints and of FSDP.
+_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+
+
+class ModuleSlot:
+    """One tensor of a module. If it is tied, it has several names."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+        self.names: list[str] = []
+
+    @property
+    def shape(self) -> Shape:
+        """Of the whole tensor, of which this process may hold a shard."""
+        return tuple(self.tensor.shape)
+
+    @property
+    def dtype(self) -> DType:
+        import torch
+
+        dtype = find_dtype(self.tensor.dtype)
+        is_plain = type(self._local) in (torch.Tensor, torch.nn.Parameter) and self._local.layout == torch.strided
+        if dtype is None or not is_plain:
+            raise RefusedError(
+                f"load_into: {self.names[0]} is a {type(self.tensor).__name__} of {self.tensor.dtype}. "
+                "Only plain tensors and DTensors can be filled."
+            )
+        return dtype
+
+    @property
+    def _is_distributed(self) -> bool:
+        library = sys.modules.get("torch.distributed.tensor")
+        return library is not None and isinstance(self.tensor, library.DTensor)
+
+    @property
+    def _local(self) -> Any:
+        return self.tensor.detach().to_local() if self._is_distributed else self.tensor
+
+    def local_part(self, node: Node) -> Node:
+        """What this process holds of the whole tensor's values."""
+        if not self._is_distributed:
+            return node
+        for axis in range(len(self.shape)):
+            stretches = list(_stretches(self._positions(axis))) or [range(0)]
+            node = concatenate([cut(node, axis, stretch) for stretch in stretches], axis)
+        if node.shape != self._local.shape and (node.nbytes or self._local.numel()):
+            raise RefusedError(
+                f"load_into: the placements of {self.names[0]} give this rank {list(node.shape)} of it, "
+                f"but it holds {list(self._local.shape)}."
+            )
+        return node
+
+    def _positions(self, axis: int) -> list[int]:
+        """torch itself shards the positions along an axis, so that every placement means what it does there."""
+        import torch
+        from torch.distributed.tensor import Replicate, distribute_tensor
+
+        placements = []
+        for placement in self.tensor.placements:
+            if placement.is_partial():
+                raise RefusedError(f"load_into: {self.names[0]} is a sum over ranks ({placement}), and has no shard.")
+            is_along_axis = not placement.is_replicate() and placement.dim % len(self.shape) == axis
+            placements.append(placement if is_along_axis else Replicate())
+        shape = [extent if other == axis else 1 for other, extent in enumerate(self.shape)]
+        positions = torch.arange(self.shape[axis], device="cpu").reshape(shape)
+        # Without a source rank, each takes its own shard, and nothing is sent.
+        sharded = distribute_tensor(positions, self.tensor.device_mesh, placements, src_data_rank=None)
+        return sharded.to_local().reshape(-1).tolist()
+
+    def room(self) -> Any:
+        """The tensor to write the local part into: the module's own, or for one on the meta device a new one."""
+        import torch
+
+        local = self._local.detach()
+        if not local.is_meta:
+            return local
+        device = self.tensor.device_mesh.device_type if self._is_distributed else real_device()
+        return torch.empty(local.shape, dtype=local.dtype, device=device)
+
+    def adopt(self, room: Any) -> None:
+        """A tensor on the meta device stays the same object, so that ties and references to it hold."""
+        import torch
+
+        tensor = self.tensor
+        if not self._local.is_meta:
+            return
+        if self._is_distributed:
+            layout = {"shape": tensor.shape, "stride": tensor.stride()}
+            room = type(tensor).from_local(room, tensor.device_mesh, tensor.placements, run_check=False, **layout)
+        if isinstance(tensor, torch.nn.Parameter):
+            room = torch.nn.Parameter(room, tensor.requires_grad)
+        vars(room).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, room)  # type: ignore[no-untyped-call]
+
+
+def real_device() -> Any:
+    """Where a tensor goes that was on the meta device: torch's default device, unless that is meta too."""
+    import torch
+
+    device = torch.get_default_device()
+    return torch.device("cpu") if device.type == "meta" else device
+
+
+def _stretches(positions: list[int]) -> Iterator[range]:
+    for _, group in itertools.groupby(enumerate(positions), key=lambda pair: pair[1] - pair[0]):
+        stretch = [position for _, position in group]
+        yield range(stretch[0], stretch[-1] + 1)
+
+
+def slots_of(module: Any) -> dict[str, ModuleSlot]:
+    """By name, each parameter, and each buffer that is part of the module's state."""
+    saved = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
+    buffers = [pair for pair in module.named_buffers(remove_duplicate=False) if id(pair[1]) in saved]
+    by_identity: dict[int, ModuleSlot] = {}
+    slots = {}
+    for name, tensor in (*module.named_parameters(remove_duplicate=False), *buffers):
+        slot = by_identity.setdefault(id(tensor), ModuleSlot(tensor))
+        slot.names.append(_WRAPPERS.sub("", name))
+        slots[slot.names[-1]] = slot
+    return slots

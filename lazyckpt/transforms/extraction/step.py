@@ -1,0 +1,134 @@
+"""Turns a tuned model into an adapter for its base, and reports how much of the difference that holds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from lazyckpt.architectures import experts
+from lazyckpt.architectures.sizes import is_size
+from lazyckpt.containers.weight_sets import ADAPTER_STEM
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.graph.collector import collector_paused
+from lazyckpt.graph.device import Findings
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.regions import Shape
+from lazyckpt.model import ROOT, Component, Dense, Model, Step
+from lazyckpt.storage.jsonfile import json_source
+from lazyckpt.transforms.extraction.adapter import Parameter, PeftAdapter
+from lazyckpt.transforms.extraction.fitting import measured_squares
+from lazyckpt.transforms.loaded import Parameters
+from lazyckpt.transforms.lora import tokenizer
+from lazyckpt.transforms.peers import Peers
+from lazyckpt.transforms.token_rows import TokenRows
+
+LARGEST_RANK = 4096
+_CONFIG = "adapter_config.json"
+_POOR_SHARE = 0.5
+
+
+@collector_paused()
+def extract_lora(model: Model, base: Model, rank: Any) -> Model:
+    if not is_size(rank) or rank > LARGEST_RANK:
+        raise RefusedError(f"rank: expected a whole number from 1 to {LARGEST_RANK}, found {rank!r}.")
+    rank = int(rank)
+    if subfolders := some(folder for folder, part in model.components.items() if folder and part.tensors):
+        raise RefusedError(
+            f"extract_lora takes one model, but {subfolders}/ holds tensors too. Drop them, or open that subfolder."
+        )
+    peers = Peers("extract_lora", model, {"the base": base}, may_resize=True)
+    root = peers.dense.root
+    loaded = Parameters(root.modules, root.weights)
+    adapter = PeftAdapter(root, _parameters(peers, loaded), rank)
+    if not adapter.fitted:
+        raise RefusedError("extract_lora: the model has no linear weight to fit factors to.")
+
+    fates = dict.fromkeys(adapter.fitted, f"fitted at rank {rank}") | dict.fromkeys(adapter.whole, "carried whole")
+    actions = {key: "dropped with the quantization" for key, _ in model.items()}
+    for name, sources in loaded.sources.items():
+        for source in sources:
+            weight = model.root.weights.get(source) or root.weights[source]
+            actions |= dict.fromkeys(weight.tensors(), fates.get(name, "left out, as it equals the base's"))
+    step = Step(
+        "extract_lora",
+        {"rank": rank},
+        actions,
+        notes=_notes(root, base.root),
+        warnings=peers.warnings,
+        conclude=partial(_conclude, adapter.fitted, rank),
+    )
+    return peers.after(step, _as_adapter(model, adapter, base.origin.get("repo")))
+
+
+def _parameters(peers: Peers, loaded: Parameters) -> dict[str, Parameter]:
+    root = peers.dense.root
+    shapes = _stack_shapes(root, loaded)
+
+    def version(name: str, which: int) -> Node:
+        return loaded.value(name, lambda stored: peers.tensors(ROOT, stored)[which], shapes)
+
+    return {
+        name: Parameter(name, sources[0], version(name, 0), version(name, 1))
+        for name, sources in loaded.sources.items()
+    }
+
+
+def _stack_shapes(root: Component, loaded: Parameters) -> dict[str, Shape]:
+    """`[experts, out, in]` for each stored stack, which is what a loader that turns stacks turns them into."""
+    shapes = {}
+    for name, (source, *_) in loaded.sources.items():
+        node = root.dense[source].node
+        if stack := experts.split(source, node, root.expert_layout, root.weights):
+            count, rows, columns = node.shape
+            shapes[name] = (count, columns, rows) if stack.layout.transposed else node.shape
+    return shapes
+
+
+def _as_adapter(model: Model, adapter: PeftAdapter, base_repo: str | None) -> Model:
+    """Of the side files, an adapter has those of the tokenizer, as a trainer saves them."""
+    files = {
+        path: file
+        for path, file in model.files.items()
+        if path in tokenizer.USUAL_FILES or tokenizer.OTHER_FILES.fullmatch(path)
+    }
+    left_behind = {path: "it belongs to the whole model" for path in model.files if path not in files}
+    files[_CONFIG] = json_source(adapter.config(base_repo), _CONFIG)
+    component = Component.of(Dense(name, node) for name, node in adapter.tensors.items())
+    return replace(
+        model,
+        components={ROOT: replace(component, stem=ADAPTER_STEM)},
+        files=files,
+        left_behind={**model.left_behind, **left_behind},
+        container=None,
+        neighbour=files.get,
+        listing=list(files),
+    )
+
+
+def _notes(tuned: Component, base: Component) -> tuple[str, ...]:
+    new = TokenRows(tuned).size
+    old = TokenRows(base).size
+    if new == old:
+        return ()
+    return (f"The base has {old} tokens, and the adapter {new}. For PEFT, call resize_token_embeddings({new}) first.",)
+
+
+def _conclude(names: Sequence[str], rank: int, findings: Findings) -> tuple[Mapping[str, Any], tuple[str, ...]]:
+    """A share is of the squared norm. A difference of zero is captured whole."""
+    squares = {name: found for name in names if (found := measured_squares(findings, name))}
+    if not squares:
+        return {}, ()
+    shares = {name: _share(*pair) for name, pair in squares.items()}
+    captured = sum(pair[0] for pair in squares.values())
+    total = sum(pair[1] for pair in squares.values())
+    share = _share(captured, total)
+    figures = {"share_captured": share, "least_share_captured": min(shares.values()), "shares_captured": shares}
+    if not total:
+        return figures, ("No linear weight differs from the base's, so all the adapter's factors are zero.",)
+    if share < _POOR_SHARE:
+        return figures, (f"Rank {rank} captures only {share:.0%} of the difference. A higher rank captures more.",)
+    return figures, ()
+
+
+def _share(captured: float, total: float) -> float:
+    return min(1.0, captured / total) if total else 1.0

@@ -1,0 +1,296 @@
+"""What a merge must know of whole tensors: SLERP's angle, TIES's threshold and DARE's scale.
+
+Each is exact, and is taken over blocks of a fixed length, so that the cap cannot change it.
+"""
+
+import hashlib
+import json
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lazyckpt.graph.device import Array, Device, HostArray
+from lazyckpt.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, DType
+from lazyckpt.graph.evaluate import chain
+from lazyckpt.graph.node import Histogram, Need, Node, Producer, Statistic
+from lazyckpt.graph.regions import Region, Shape, ceil_div, extents, whole
+from lazyckpt.graph.stored import Stored, constant
+from lazyckpt.graph.views import reshape
+
+_BLOCK = 1 << 19
+_LANES = 256
+_WORKING_BYTES = 3 * _LANES * FLOAT64.itemsize
+
+# mergekit's limits: for a cosine that counts as parallel, and for a norm or a sum of magnitudes that counts as zero.
+_PARALLEL = 0.9995
+_NO_NORM = 1e-8
+_NO_MAGNITUDE = 1e-7
+
+
+class _BlockResults(Node):
+    """A row of results for each block of some tensors of one shape. The few `numbers` are read whole."""
+
+    __slots__ = ("numbers", "size", "tensors")
+    host_only = True
+
+    def __init__(self, tensors: Sequence[Node], width: int, dtype: DType, numbers: Sequence[Node] = ()) -> None:
+        self.size = math.prod(tensors[0].shape)
+        self.tensors = tuple(reshape(node, (self.size,)) for node in tensors)
+        self.numbers = tuple(numbers)
+        self.shape = (ceil_div(self.size, _BLOCK), width)
+        self.dtype = dtype
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return *self.tensors, *self.numbers
+
+    @property
+    def grain(self) -> Shape:
+        return 1, self.shape[1]
+
+    def needs(self, region: Region) -> Sequence[Need]:
+        first_block, end_block = region[0]
+        elements = ((first_block * _BLOCK, min(end_block * _BLOCK, self.size)),)
+        return [*((node, elements) for node in self.tensors), *((node, whole(node.shape)) for node in self.numbers)]
+
+    def scratch(self, region: Region) -> int:
+        return super().scratch(region) + extents(region)[0] * len(self.tensors) * _WORKING_BYTES
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        tensors = arrays[: len(self.tensors)]
+        numbers = arrays[len(self.tensors) :]
+        out = device.zeros(extents(region), self.dtype)
+        for number, row in enumerate(out):
+            block = slice(number * _BLOCK, (number + 1) * _BLOCK)
+            start = (region[0][0] + number) * _BLOCK
+            self.fill(device, start, [*(array[block] for array in tensors), *numbers], row)
+        return out
+
+    @abstractmethod
+    def fill(self, device: Device, start: int, inputs: Sequence[Array], row: Array) -> None:
+        """Fills the row of the block that begins at position `start`."""
+
+
+class _OfBlocks(Statistic):
+    """Some float32 factors, from float64 sums over each block."""
+
+    __slots__ = ("sums",)
+
+    def __init__(self, sums: _BlockResults, count: int) -> None:
+        self.sums = sums
+        self.shape = (count,)
+        self.dtype = FLOAT32
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return (self.sums,)
+
+    def reduce(self, values: Sequence[HostArray]) -> HostArray:
+        # Values that are not finite give NaN here, and the merge then refuses its result.
+        with np.errstate(all="ignore"):
+            return np.array(self.factors(*values[0].sum(axis=0).tolist()), np.float32)
+
+    @abstractmethod
+    def factors(self, *totals: float) -> Sequence[float]: ...
+
+
+class _Products(_BlockResults):
+    __slots__ = ()
+    kernels = ("merge.add_products",)
+
+    def fill(self, device: Device, start: int, inputs: Sequence[Array], row: Array) -> None:
+        lanes = device.zeros((3, _LANES), FLOAT64)
+        device.run("merge.add_products", *inputs, lanes)
+        with np.errstate(invalid="ignore"):
+            lanes.sum(axis=1, out=row)
+
+
+class SphericalFactors(_OfBlocks):
+    """What each of two tensors is multiplied by, for the point at `t` along the arc between them.
+
+    https://en.wikipedia.org/wiki/Slerp
+    """
+
+    __slots__ = ("t",)
+
+    def __init__(self, first: Node, second: Node, t: float) -> None:
+        super().__init__(_Products((first, second), 3, FLOAT64), 2)
+        self.t = t
+
+    def factors(self, *totals: float) -> Sequence[float]:
+        *squares, product = totals
+        norms = [math.sqrt(square) for square in squares]
+        cosine = product / math.prod(norm for norm in norms if norm > _NO_NORM)
+        if abs(cosine) > _PARALLEL:
+            return 1 - self.t, self.t
+        angle = math.acos(cosine)
+        return [math.sin(share * angle) / math.sin(angle) for share in (1 - self.t, self.t)]
+
+
+class Lottery(NamedTuple):
+    """Which positions of one delta DARE keeps, as the kernels take it. See https://arxiv.org/abs/2311.03099."""
+
+    first_key: int
+    second_key: int
+    odds: int
+    """Out of 2^32."""
+
+    @classmethod
+    def of(cls, seed: int, model_number: int, key: str, density: float) -> "Lottery":
+        digest = hashlib.sha256(json.dumps([seed, model_number, key]).encode()).digest()
+        return cls(int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:8], "little"), int(density * 2**32))
+
+
+class _DrawnSums(_BlockResults):
+    """For each model: the sum of its delta's magnitudes, and that of those that are drawn."""
+
+    __slots__ = ("lotteries",)
+    kernels = ("merge.add_drawn",)
+
+    def __init__(self, base: Node, models: Sequence[Node], lotteries: Sequence[Lottery]) -> None:
+        super().__init__((base, *models), 2 * len(models), FLOAT64)
+        self.lotteries = tuple(lotteries)
+
+    def fill(self, device: Device, start: int, inputs: Sequence[Array], row: Array) -> None:
+        base, *models = inputs
+        for values, lottery, sums in zip(models, self.lotteries, row.reshape(-1, 2), strict=True):
+            lanes = device.zeros((2, _LANES), FLOAT64)
+            device.run("merge.add_drawn", values, base, start, *lottery, lanes)
+            lanes.sum(axis=1, out=sums)
+
+
+class DrawnScales(_OfBlocks):
+    """For each model, what gives the drawn part of its delta the whole's sum of magnitudes: about 1 / density."""
+
+    __slots__ = ()
+
+    def __init__(self, base: Node, models: Sequence[Node], lotteries: Sequence[Lottery]) -> None:
+        super().__init__(_DrawnSums(base, models, lotteries), len(models))
+
+    def factors(self, *totals: float) -> Sequence[float]:
+        pairs = zip(totals[::2], totals[1::2], strict=True)
+        return [1.0 if of_drawn < _NO_MAGNITUDE else of_all / of_drawn for of_all, of_drawn in pairs]
+
+
+class Cut(NamedTuple):
+    """A delta is kept if its magnitude is above this one, or equals it and lies before the position.
+
+    While the search goes on, the two say where the range starts in which `remaining` more are to be found.
+    """
+
+    magnitude: int
+    """As the bits of a float32."""
+    position: int
+    remaining: int
+
+
+class _Counts(_BlockResults):
+    """A histogram over the range that the search has come to. Each bin is `1 << shift` wide."""
+
+    __slots__ = ("earlier", "shift")
+
+    def __init__(self, values: Node, base: Node, earlier: Node, bits: int, shift: int) -> None:
+        super().__init__((values, base), 1 << bits, INT32, (earlier,))
+        self.earlier = earlier
+        self.shift = shift
+
+    def fill(self, device: Device, start: int, inputs: Sequence[Array], row: Array) -> None:
+        values, base, state = inputs
+        cut = Cut(*state.tolist())
+        if cut.remaining:
+            self.count(device, start, values, base, cut, row)
+
+    @abstractmethod
+    def count(self, device: Device, start: int, values: Array, base: Array, cut: Cut, counts: Array) -> None: ...
+
+    @abstractmethod
+    def narrowed(self, cut: Cut, counts: HostArray) -> Cut:
+        """The search's state, given the counts of all blocks."""
+
+
+class _ByMagnitude(_Counts):
+    __slots__ = ()
+    kernels = ("merge.count_magnitudes",)
+
+    def count(self, device: Device, start: int, values: Array, base: Array, cut: Cut, counts: Array) -> None:
+        bins = device.empty((_LANES,), UINT32)
+        device.run("merge.count_magnitudes", values, base, cut.magnitude, self.shift, bins, counts)
+
+    def narrowed(self, cut: Cut, counts: HostArray) -> Cut:
+        from_top, remaining = _last_bin_needed(counts[::-1], cut.remaining)
+        number = len(counts) - 1 - from_top
+        magnitude = cut.magnitude + (number << self.shift)
+        is_zero = magnitude == 0 and self.shift == 0  # It makes no difference which zeros are kept.
+        if remaining == counts[number] or is_zero:
+            return Cut(magnitude, self.size, 0)
+        return Cut(magnitude, 0, remaining)
+
+
+class _ByPosition(_Counts):
+    __slots__ = ()
+    kernels = ("merge.count_equal",)
+
+    def is_zero(self, region: Region, device: Device) -> bool:
+        # What was downloaded is kept on disk until every pass has read it, so there no pass may skip.
+        if device.is_rehearsal or any(isinstance(link, Stored) and link.source.remote for link in chain(self)):
+            return False
+        assert isinstance(self.earlier, Statistic)
+        cut = Cut(*device.statistic(self.earlier).tolist())
+        first_block, end_block = region[0]
+        end = cut.position + (self.shape[1] << self.shift)
+        return not cut.remaining or end <= first_block * _BLOCK or end_block * _BLOCK <= cut.position
+
+    def count(self, device: Device, start: int, values: Array, base: Array, cut: Cut, counts: Array) -> None:
+        device.run("merge.count_equal", values, base, cut.magnitude, start - cut.position, self.shift, counts)
+
+    def narrowed(self, cut: Cut, counts: HostArray) -> Cut:
+        number, remaining = _last_bin_needed(counts, cut.remaining)
+        if remaining == counts[number]:
+            return Cut(cut.magnitude, cut.position + ((number + 1) << self.shift), 0)
+        return Cut(cut.magnitude, cut.position + (number << self.shift), remaining)
+
+
+def _last_bin_needed(counts: HostArray, wanted: int) -> tuple[int, int]:
+    """The bin in which the running total reaches `wanted`, and how many of its own it takes for that."""
+    totals = counts.cumsum()
+    number = int(totals.searchsorted(wanted))
+    return number, wanted - int(totals[number] - counts[number])
+
+
+class _Narrowed(Histogram):
+    """A `Cut`, after one more pass of the search."""
+
+    __slots__ = ("counts",)
+
+    def __init__(self, counts: _Counts) -> None:
+        self.counts = counts
+        self.shape = counts.earlier.shape
+        self.dtype = INT64
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return self.counts, self.counts.earlier
+
+    def reduce(self, values: Sequence[HostArray]) -> HostArray:
+        totals, state = values
+        cut = Cut(*state.tolist())
+        if cut.remaining:
+            cut = self.counts.narrowed(cut, totals)
+        return np.array(cut, np.int64)
+
+
+def cut_of_largest(values: Node, base: Node, count: int) -> Node:
+    """The `Cut` that keeps exactly `count` deltas: the largest, and of equal ones the first.
+
+    It is a radix selection. Two passes find the 31 bits of the magnitude, and two more the position.
+    This is the trimming of TIES: https://arxiv.org/abs/2306.01708
+    """
+    cut: Node = constant(np.array(Cut(0, 0, count), np.int64), INT64)
+    cut = _Narrowed(_ByMagnitude(values, base, cut, bits=16, shift=15))
+    cut = _Narrowed(_ByMagnitude(values, base, cut, bits=15, shift=0))
+    half = ceil_div(math.prod(values.shape).bit_length(), 2)
+    cut = _Narrowed(_ByPosition(values, base, cut, bits=half, shift=half))
+    return _Narrowed(_ByPosition(values, base, cut, bits=half, shift=0))

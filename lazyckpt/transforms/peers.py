@@ -1,0 +1,148 @@
+"""A model beside others of the same architecture, weight by weight, as merging and extracting an adapter need."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from lazyckpt.architectures import experts
+from lazyckpt.architectures.sizes import read_sizes
+from lazyckpt.engine.materialize import same_values
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.graph.dtypes import BYTE_FLOATS, DENSE_FLOATS, FLOAT32
+from lazyckpt.graph.node import Node
+from lazyckpt.model import ROOT, Component, Model, Step, key_of
+from lazyckpt.storage.identity import digest_of
+from lazyckpt.transforms.dequantize import dequantize
+from lazyckpt.transforms.token_rows import TokenRows
+
+
+class Peers:
+    """Refuses models that differ from the first in names or shapes. `others` are by what messages call them.
+
+    With `may_resize`, the tensors that have a row for each token may differ in that number.
+    """
+
+    def __init__(self, step: str, model: Model, others: Mapping[str, Model], may_resize: bool = False) -> None:
+        self._step = step
+        self._others = others
+        self.dense = _decoded(model, None)
+        """The first model, with any quantized weight in its own float type."""
+        self._values = [_values(self._step, model, self.dense)]
+        self._resizable = set(TokenRows(self.dense.root).axes) if may_resize else set()
+        for label, other in others.items():
+            self._values.append(_values(self._step, other, self.dense))
+            if differences := list(self._differences(self._values[-1])):
+                raise RefusedError(f"{step}: {label} does not match this checkpoint. {' '.join(differences)}")
+        self.warnings = tuple(_config_warnings(model, others))
+
+    def tensors(self, folder: str, name: str) -> list[Node]:
+        """A weight of `dense`, as each model has it. A quantized one is decoded to float32."""
+        key = key_of(folder, name)
+        return [values[key] for values in self._values]
+
+    def after(self, step: Step, result: Model) -> Model:
+        """The result with the step recorded, and with all that a rerun must find unchanged in the other models."""
+        others = self._others.values()
+        inputs = {label: _provenance(other) for label, other in self._others.items()}
+        repeatable = all(earlier.repeatable for other in others for earlier in other.steps)
+        step = replace(step, options={**step.options, "inputs": inputs}, repeatable=repeatable)
+        return replace(
+            result,
+            steps=(*result.steps, step),
+            sources=result.sources + tuple(source for other in others for source in other.sources),
+            local_inputs=result.local_inputs + tuple(path for other in others for path in other.local_inputs),
+        )
+
+    def _differences(self, theirs: Mapping[str, Node]) -> Iterator[str]:
+        ours = self._values[0]
+        if missing := some(key for key in ours if key not in theirs):
+            yield f"It lacks {missing}."
+        if extra := some(key for key in theirs if key not in ours):
+            yield f"Only it has {extra}."
+        shared = [key for key in ours if key in theirs]
+        misshapen = [key for key in shared if ours[key].shape != theirs[key].shape and key not in self._resizable]
+        if misshapen:
+            shapes = (f"{key} is {list(theirs[key].shape)} there and {list(ours[key].shape)} here" for key in misshapen)
+            yield f"The shapes differ: {some(shapes)}."
+            if set(misshapen) <= TokenRows(self.dense.root).axes.keys():
+                yield "The vocabularies have different sizes, which resize_vocab (--resize-vocab) can even out."
+        if mixed := some(key for key in shared if _is_float(ours[key]) != _is_float(theirs[key])):
+            yield f"Only one of the two holds floats in {mixed}."
+
+
+def _is_float(node: Node) -> bool:
+    return node.dtype in DENSE_FLOATS
+
+
+def _decoded(model: Model, dtype: object) -> Model:
+    if any(component.quantized for component in model.components.values()):
+        return dequantize(model, dtype, None, None)
+    return model
+
+
+def _values(step: str, model: Model, like: Model) -> dict[str, Node]:
+    """A model's dense tensors by key. Its experts and its tied head are stored as in `like`."""
+    values: dict[str, Node] = {}
+    for folder, component in _decoded(model, FLOAT32).components.items():
+        tensors = dict(component.tensors)
+        if narrow := some(name for name, node in tensors.items() if node.dtype in BYTE_FLOATS):
+            raise RefusedError(f"{step}: {narrow} is FP8 without a scale. If that is right, cast (--cast) it first.")
+        if folder in like.components:
+            wanted = like.components[folder]
+            tensors = _with_experts_as_in(wanted, tensors, component)
+            # A tied head may be stored or not.
+            for head, embedding in TokenRows(component).ties.items():
+                if head in wanted.tensors:
+                    tensors.setdefault(head, tensors[embedding])
+                elif head in tensors and same_values(tensors[head], tensors[embedding]):
+                    del tensors[head]
+        values |= {key_of(folder, name): node for name, node in tensors.items()}
+    return values
+
+
+def _with_experts_as_in(wanted: Component, tensors: dict[str, Node], component: Component) -> dict[str, Node]:
+    """Quantizing splits a stack of experts, and versions of transformers differ in which form they save."""
+    layout = wanted.expert_layout
+    if layout is None or layout.methods == () or wanted.tensors.keys() <= tensors.keys():
+        return tensors
+    for name in tensors.keys() - wanted.tensors.keys():
+        if stack := experts.split(name, tensors[name], layout, component.weights):
+            del tensors[name]
+            tensors |= stack.matrices
+    for name in wanted.tensors.keys() - tensors.keys():
+        stack = experts.split(name, wanted.tensors[name], layout, wanted.weights)
+        if stack and all(_is_like(tensors.get(single), node) for single, node in stack.matrices.items()):
+            tensors[name] = stack.join([tensors.pop(single) for single in stack.matrices])
+    return tensors
+
+
+def _is_like(found: Node | None, wanted: Node) -> bool:
+    return found is not None and found.shape == wanted.shape
+
+
+def _config_warnings(model: Model, others: Mapping[str, Model]) -> Iterator[str]:
+    """Settings such as the base of RoPE change what weights mean, and no shape shows them."""
+    ours = _settings(model)
+    for label, other in others.items():
+        theirs = _settings(other)
+        differing = [key for key in ours if key in theirs and ours[key] != theirs[key] and key != "vocab_size"]
+        if differing:
+            found = some((f"{key} is {theirs[key]!r} there and {ours[key]!r} here" for key in differing), 5)
+            yield f"The config of {label} differs from this checkpoint's: {found}."
+
+
+def _settings(model: Model) -> dict[str, Any]:
+    config = model.components[ROOT].config
+    if not config:
+        return {}
+    return {"model_type": config.get("model_type"), "rope_scaling": None, **read_sizes(config)}
+
+
+def _provenance(model: Model) -> dict[str, Any]:
+    recorded: dict[str, Any] = {"source": dict(model.origin)}
+    if model.steps:
+        recorded["recipe"] = [{"step": step.name, **step.options} for step in model.steps]
+    if renames := [json.dumps(dict(step.renamed)) for step in model.steps if step.renamed]:
+        recorded["renames"] = digest_of(renames)
+    return recorded
