@@ -34,11 +34,9 @@ bench: setup
 
 # Uses the host's own Python and packages, and installs nothing.
 gpu-check:
-	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
-	$(PYTHON) -m pytest tests/engine/gpu/test_real_device.py -q
-	PYTHONPATH=.:kernels $(PYTHON) -m benchmarks.gpu
+	$(PYTHON) tools/gpu_check.py
 
-setup: .venv/.development .venv-llmcompressor/.ready .venv-vllm/.ready .venv-llamacpp/.ready
+setup: .venv/.development .venv-llmcompressor/.ready .venv-vllm/.ready .venv-llamacpp/.ready .venv-triton/.ready
 
 .venv/.package: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -51,9 +49,9 @@ setup: .venv/.development .venv-llmcompressor/.ready .venv-vllm/.ready .venv-lla
 	touch $@
 
 # Packages alone, which run on the torch and transformers of .venv.
-.venv-vllm/.ready: requirements/vllm.txt .venv/.package
-	rm -rf .venv-vllm
-	$(BIN)/python $(PIP) --no-deps --only-binary=:all: --target .venv-vllm -r $<
+.venv-vllm/.ready .venv-triton/.ready: .venv-%/.ready: requirements/%.txt .venv/.package
+	rm -rf .venv-$*
+	$(BIN)/python $(PIP) --no-deps --only-binary=:all: --target .venv-$* -r $<
 	touch $@
 
 .venv-llamacpp/.ready: tools/install_llama_cpp.sh .venv/.package

@@ -1,6 +1,7 @@
 """What lazyckpt raises and warns. A message names the file or tensor, the cause and the way out."""
 
 import importlib
+import shlex
 from collections.abc import Iterable
 from itertools import islice
 from typing import Any
@@ -11,6 +12,16 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+EXTRAS = {
+    "torch": ["torch>=2.11"],
+    "calibrate": ["torch>=2.11", "transformers>=5.27,<6"],
+    "gpu": ["torch>=2.11", "triton>=3.6"],
+    "zarr": ["zarr>=3.1", "fsspec"],
+    "dask": ["dask[array,distributed]>=2025.1"],
+}
+"""As in pyproject.toml."""
 
 
 class LazyCkptError(Exception):
@@ -43,6 +54,11 @@ def some(names: Iterable[str], limit: int = 3) -> str:
     return f"{shown} and {more} more" if more else shown
 
 
+def install_command(extra: str) -> str:
+    """It names the extra's own packages, which works however lazyckpt was installed."""
+    return f"pip install {' '.join(map(shlex.quote, EXTRAS[extra]))}"
+
+
 def import_extra(module: str, extra: str, purpose: str) -> Any:
     """Imports an optional dependency, or says how to install it."""
     try:
@@ -50,5 +66,5 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
     except ImportError as error:
         raise RefusedError(
             f"{purpose} needs {module}, which could not be imported ({error}). "
-            f"Install it with: pip install 'lazyckpt[{extra}]'"
+            f"Install it with: {install_command(extra)}"
         ) from error

@@ -11,7 +11,7 @@ from lazyckpt.engine.executor import Executor
 from lazyckpt.engine.gpu.backend import Gpu, UnusableError
 from lazyckpt.engine.gpu.memory import HostRoom, make_gpu_budget
 from lazyckpt.engine.gpu.routing import Workload
-from lazyckpt.errors import RefusedError, some
+from lazyckpt.errors import RefusedError, install_command, some
 from lazyckpt.storage import system
 
 _CUDA = re.compile(r"cuda(?::([0-9]{1,4}(?:,[0-9]{1,4})*))?")
@@ -84,7 +84,7 @@ def _reason_to_stay_on_cpu(census: ProducerCensus, limits: Limits) -> str | None
 def _open_gpus(indexes: Sequence[int] | None) -> list[Gpu]:
     for library in ("torch", "triton"):
         if importlib.util.find_spec(library) is None:
-            raise UnusableError(f"{library} is not installed (pip install 'lazyckpt[gpu]')")
+            raise UnusableError(f"{library} is not installed ({install_command('gpu')})")
     try:
         from lazyckpt.engine.gpu.cuda import open_gpus
 

@@ -225,7 +225,7 @@ def test_destinations_that_are_refused(llama, tmp_path, monkeypatch, target, opt
 
 def test_a_missing_extra_gets_its_install_command(llama, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "zarr", None)
-    with pytest.raises(RefusedError, match=r"pip install 'lazyckpt\[zarr\]'"):
+    with pytest.raises(RefusedError, match=r"pip install 'zarr>="):
         Checkpoint.open(llama).save(tmp_path / "out.zarr")
 
 

@@ -1,6 +1,9 @@
 import ast
 import inspect
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +11,8 @@ import pytest
 import torch
 import triton.language as tl
 
+from benchmarks.measure import ROOT, checkout_environment
+from lazyckpt.errors import EXTRAS
 from lazyckpt_kernels import cpu, gpu
 from lazyckpt_kernels.gpu.launching import jit
 from tests.kernels.cases import CASES, F16, F32, FLAG, assert_like_cpu, call, stored
@@ -93,6 +98,20 @@ def test_compiles_to_exact_arithmetic(name, target):
     assert kernels
     for kernel in kernels:
         check_code(name, kernel)
+
+
+def test_every_kernel_compiles_under_the_oldest_triton_that_is_allowed():
+    script = """
+import triton
+from tests.kernels import test_kernels as tests
+for name in tests.NAMES:
+    tests.test_compiles_to_exact_arithmetic(name, "sm_90")
+print(f"triton>={triton.__version__.rpartition('.')[0]}")
+"""
+    search_path = os.pathsep.join(map(str, [ROOT / ".venv-triton", ROOT, ROOT / "kernels"]))
+    environment = checkout_environment({"PYTHONPATH": search_path})
+    child = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert child.stdout.strip() in EXTRAS["gpu"], child.stderr[-3000:]
 
 
 @jit

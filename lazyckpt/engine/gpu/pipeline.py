@@ -36,6 +36,7 @@ class Lane:
     """One GPU's three streams, which its threads share."""
 
     def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
         self.label = gpu.label
         self.checked: set[Hashable] = set()
         """The sequences of kernel calls that have given the CPU's bytes here."""
@@ -184,7 +185,8 @@ class GpuExecutor(Executor):
         if unproven:
             recording.fetch_intermediates()
         try:
-            lane.run(recording)
+            # Triton compiles as it first launches, which must not hold up the threads that share the lane.
+            (Lane(lane.gpu) if unproven else lane).run(recording)
         except Exception as error:
             self._give_up(f"{lane.label} failed", error, recoverable=isinstance(error, MemoryError))
             return None

@@ -8,6 +8,9 @@ from lazyckpt.graph.evaluate import chain
 from lazyckpt.graph.node import Producer
 from lazyckpt_kernels.gpu import TWINS
 
+# How many times as long as a plain conversion a core takes for a weight, by the family of kernels.
+_COSTS = {"search": 4}
+
 
 def _obstacles(producer: Producer) -> set[str]:
     """The name of each thing in a chain that a GPU cannot do."""
@@ -24,16 +27,21 @@ def suits_gpu(producer: Producer) -> bool:
     return any(link.kernels for link in chain(producer)) and not _obstacles(producer)
 
 
+def _cost(producer: Producer) -> int:
+    families = (name.partition(".")[0] for link in chain(producer) for name in link.kernels)
+    return max(_COSTS.get(family, 1) for family in families)
+
+
 @dataclass(frozen=True)
 class Workload:
     elements: int
-    """How many a GPU would compute."""
+    """How many a GPU would compute, each counted by its cost."""
     obstacles: list[str]
     """What keeps other chains on the CPU."""
 
     @classmethod
     def of(cls, census: ProducerCensus) -> "Workload":
         suitable = [kind for kind in census.kinds if suits_gpu(kind.example)]
-        elements = sum(kind.count * math.prod(kind.example.shape) for kind in suitable)
+        elements = sum(kind.count * math.prod(kind.example.shape) * _cost(kind.example) for kind in suitable)
         obstacles = {name for example in census.examples for name in _obstacles(example)}
         return cls(elements, sorted(obstacles))

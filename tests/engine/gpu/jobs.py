@@ -29,6 +29,9 @@ def write_inputs(folder, linear=LINEAR):
         "tie_word_embeddings": False,
     }
     write_model(folder / "model", shapes, config)
+    _write_calibration(
+        folder / "importance.safetensors", {f"{name}.weight": shape[1] for name, shape in modules.items()}
+    )
     for kind in ("lora", "dora"):
         factors = {}
         for module, (rows, columns) in modules.items():
@@ -41,6 +44,20 @@ def write_inputs(folder, linear=LINEAR):
         settings["target_modules"] = [name.rpartition(".")[2] for name in linear]
         (folder / kind / "adapter_config.json").write_text(json.dumps(settings))
     return folder
+
+
+def _write_calibration(path, widths):
+    """By hand, since a GPU host need have neither transformers nor safetensors."""
+    random = np.random.default_rng(0)
+    arrays = {"tokens": np.ones(len(widths), "<i8"), "amax": np.ones(len(widths), "<f4")}
+    arrays |= {f"{name}.importance": random.lognormal(size=width).astype("<f4") for name, width in widths.items()}
+    header, offset = {"__metadata__": {"lazyckpt.calibration": "1"}}, 0
+    for name, array in arrays.items():
+        dtype = "I64" if name == "tokens" else "F32"
+        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": [offset, offset + array.nbytes]}
+        offset += array.nbytes
+    text = json.dumps(header).encode()
+    path.write_bytes(b"".join([len(text).to_bytes(8, "little"), text, *(array.tobytes() for array in arrays.values())]))
 
 
 def spoil(folder):
@@ -62,6 +79,10 @@ def _there_and_back(format, **options):
     return lambda folder: model(folder).quantize(format, **options).dequantize()
 
 
+def _search(format, **options):
+    return lambda folder: model(folder).quantize(format, calibration=folder / "importance.safetensors", **options)
+
+
 JOBS = {
     "cast": lambda folder: model(folder).cast("float16"),
     "fp8": _quantize("fp8"),
@@ -73,6 +94,9 @@ JOBS = {
     "nf4 and back": _there_and_back("nf4", double_quant=True),
     "nf4-nemo": lambda folder: model(folder).fake_quantize("nf4-nemo"),
     "int4": _quantize("int4"),
+    "int4 by search": _search("int4"),
+    "mxfp4 by search": _search("mxfp4"),
+    "W4A4 by search": _search("nvfp4", activations=True),
     "int8 and back": _there_and_back("int8"),
     "dora": lambda folder: model(folder).lora_merge(folder / "dora"),
     "whole chain": lambda folder: (

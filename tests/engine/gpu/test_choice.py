@@ -12,7 +12,7 @@ from lazyckpt.engine.gpu.backend import UnusableError
 from lazyckpt.errors import RefusedError
 from lazyckpt.storage import system
 from lazyckpt.storage.sizes import MIB
-from tests.engine.gpu.jobs import JOBS, model, write_inputs
+from tests.engine.gpu.jobs import JOBS, LINEAR, model, write_inputs
 from tests.engine.gpu.simulated import SimulatedGpu
 
 
@@ -39,6 +39,15 @@ def test_auto_takes_a_gpu_and_says_why(inputs, attach):
         JOBS["fp8"](inputs).explain(max_memory="4GiB")
     )
     assert not gpu.allocated and not gpu.pinned
+
+
+def test_auto_takes_a_gpu_sooner_for_a_search(inputs, attach, monkeypatch):
+    attach(SimulatedGpu())
+    weights = sum(rows * columns for rows, columns in LINEAR.values())
+    monkeypatch.setattr(devices, "_ELEMENTS_PER_CORE", 3 * weights)
+    options = {"max_memory": "4GiB", "threads": 1}
+    assert JOBS["int4"](inputs).explain(**options).device == "cpu"
+    assert JOBS["int4 by search"](inputs).explain(**options).device == "cuda:0"
 
 
 def test_auto_stays_on_the_cpu_and_says_why(inputs, attach, monkeypatch):
@@ -85,7 +94,7 @@ def test_a_device_that_cannot_work_is_refused_before_anything_is_written(inputs,
     with pytest.raises(RefusedError, match=r"cannot run on cuda:999: .*--device"):
         JOBS["fp8"](inputs).save(tmp_path / "out", device="cuda:999", max_memory="4GiB")
     monkeypatch.setitem(sys.modules, "triton", None)
-    with pytest.raises(RefusedError, match=r"triton is not installed.*lazyckpt\[gpu\]"):
+    with pytest.raises(RefusedError, match=r"triton is not installed.*pip install .*'triton>="):
         JOBS["fp8"](inputs).save(tmp_path / "out", device="cuda", max_memory="4GiB")
     assert not list(tmp_path.iterdir())
 

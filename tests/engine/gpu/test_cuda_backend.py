@@ -1,46 +1,35 @@
 """The CUDA backend, against stand-ins that have the signatures of torch's own functions."""
 
 import contextlib
+import threading
 import types
 from unittest import mock
 
 import pytest
 import torch
 import triton
+from torch.overrides import TorchFunctionMode
 
 from lazyckpt.engine.gpu import cuda
 from lazyckpt.engine.gpu.backend import UnusableError
+from lazyckpt.errors import JobError
+from tests.engine.gpu.jobs import JOBS, files
+from tests.engine.gpu.simulated import SimulatedGpu
 
 
 @pytest.fixture
 def fake(monkeypatch):
-    """An sm_90 and an sm_75. `current` holds the device and the stream that are in force."""
-    current = []
-
-    @contextlib.contextmanager
-    def entering(item):
-        current.append(item)
-        try:
-            yield
-        finally:
-            current.pop()
-
+    """An sm_90 and an sm_75."""
     models = [types.SimpleNamespace(name="New", major=9, minor=0), types.SimpleNamespace(name="Old", major=7, minor=5)]
     for name, effect in {
         "is_available": lambda: True,
         "device_count": lambda: len(models),
         "get_device_properties": models.__getitem__,
         "mem_get_info": lambda index: (5, 9),
-        "device": entering,
-        "stream": entering,
-        "current_stream": None,
+        "device": lambda index: contextlib.nullcontext(),
     }.items():
         monkeypatch.setattr(torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name), side_effect=effect))
-    for name in ("Stream", "Event"):
-        instance = mock.create_autospec(getattr(torch.cuda, name), instance=True)
-        monkeypatch.setattr(torch.cuda, name, mock.Mock(return_value=instance))
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
-    return current
 
 
 def test_only_recent_gpus_and_libraries_are_usable(fake, monkeypatch):
@@ -57,24 +46,82 @@ def test_only_recent_gpus_and_libraries_are_usable(fake, monkeypatch):
         cuda.open_gpus(None)
 
 
-def test_work_is_queued_on_its_own_device_and_stream(fake, monkeypatch):
-    stream, seen = cuda.open_gpus([0])[0].stream(), []
-    native = torch.cuda.Stream.return_value
-    monkeypatch.setattr(cuda, "kernel", lambda name: lambda *arguments: seen.append((*fake, name, *arguments)))
-    stream.launch("a.b", [1, 2])
-    stream.copy(types.SimpleNamespace(copy_=lambda source, non_blocking: seen.append((*fake, non_blocking))), None)
-    assert seen == [(0, native, "a.b", 1, 2), (0, native, True)] and not fake
+class _QueuedCopies(TorchFunctionMode):
+    def __init__(self, stream):
+        super().__init__()
+        self._stream = stream
 
-    event = stream.record()
-    stream.wait(event)
-    event.record.assert_called_once_with(native)
-    native.wait_event.assert_called_once_with(event)
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.copy_ and kwargs == {"non_blocking": True}:
+            return self._stream.copy(*args)
+        return function(*args, **(kwargs or {}))
 
 
-def test_new_memory_waits_for_the_callers_stream(fake, monkeypatch):
-    monkeypatch.setattr(torch, "empty", lambda size, dtype, device: (size, device))
-    assert cuda.open_gpus([0])[0].allocate(64) == (64, "cuda:0")
-    torch.cuda.current_stream.return_value.synchronize.assert_called_once_with()
+@pytest.fixture
+def simulated(fake, monkeypatch):
+    """torch's interface over a simulated GPU, on which work in the wrong stream or order gives wrong bytes."""
+    gpu = SimulatedGpu()
+    callers_stream = gpu.stream()
+    current = threading.local()
+    empty = torch.empty
+
+    @contextlib.contextmanager
+    def in_stream(stream):
+        current.stream = stream.queue
+        with _QueuedCopies(stream.queue):
+            yield
+        del current.stream
+
+    def new_stream(index):
+        queue = gpu.stream()
+        return types.SimpleNamespace(queue=queue, wait_event=lambda event: queue.wait(event.recorded))
+
+    def new_event(blocking):
+        event = types.SimpleNamespace(synchronize=lambda: event.recorded.synchronize())
+        event.record = lambda stream: setattr(event, "recorded", stream.queue.record())
+        return event
+
+    def allocate(*sizes, device="cpu", pin_memory=False, **options):
+        if str(device) == "cpu":
+            return gpu.pin(*sizes) if pin_memory else empty(*sizes, **options)
+        block = gpu.allocate(*sizes)
+        # The caller has freed this block, but its own stream is yet to write to it, at the worst moment.
+        callers_stream.queue.append(lambda: block.fill_(0xFF))
+        gpu.after_kernel = lambda name, arguments: gpu.run_until(callers_stream.record())
+        return block
+
+    def queued_kernel(name):
+        return lambda *arguments: getattr(current, "stream", callers_stream).launch(name, arguments)
+
+    waiting = types.SimpleNamespace(synchronize=lambda: callers_stream.record().synchronize())
+    for name, replacement in {
+        "device": lambda index: contextlib.nullcontext(),
+        "stream": in_stream,
+        "Stream": new_stream,
+        "Event": new_event,
+        "current_stream": lambda index: waiting,
+        "mem_get_info": lambda index: (1 << 30, 1 << 30),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, replacement)
+    monkeypatch.setattr(torch, "empty", allocate)
+    monkeypatch.setattr(cuda, "kernel", queued_kernel)
+    monkeypatch.setattr("lazyckpt.engine.gpu.memory._TARGET_CHUNK", 64 << 10)
+    return gpu
+
+
+@pytest.mark.triton
+def test_a_conversion_through_torchs_streams_and_events_gives_the_cpus_files(inputs, tmp_path, simulated):
+    for device in ("cuda:0", "cpu"):
+        JOBS["nvfp4 and back"](inputs).save(tmp_path / device, device=device, max_memory="4GiB")
+    assert simulated.launched
+    assert files(tmp_path / "cuda:0") == files(tmp_path / "cpu")
+
+
+@pytest.mark.triton
+def test_it_would_not_if_new_memory_did_not_wait_for_the_callers_stream(inputs, tmp_path, simulated, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda index: mock.Mock())
+    with pytest.raises(JobError, match="did not give the CPU's bytes"):
+        JOBS["fp8"](inputs).save(tmp_path / "out", device="cuda:0", max_memory="4GiB", threads=1)
 
 
 @pytest.mark.parametrize(

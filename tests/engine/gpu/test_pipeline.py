@@ -2,6 +2,8 @@
 
 import ast
 import contextlib
+import itertools
+import threading
 import time
 import warnings
 from pathlib import Path
@@ -22,6 +24,7 @@ from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT32, INT64, UINT8
 from lazyckpt.graph.stages import Intermediate
 from lazyckpt.graph.stored import constant
+from tests.engine.gpu import simulated
 from tests.engine.gpu.jobs import JOBS, files, model, spoil, write_inputs
 from tests.engine.gpu.simulated import SimulatedGpu
 from tests.kernels.cases import F16, F32, codes, normal
@@ -68,7 +71,26 @@ def test_a_conversion_gives_the_cpus_files(job, inputs, tmp_path, attach, on_cpu
     report = JOBS[job](inputs).save(tmp_path / "gpu", device="cuda", **ROOMY)
     assert files(tmp_path / "gpu") == on_cpu(job)
     assert report.plan.device == "cuda:0" and gpu.launched and not cpu_chunks and gpu.idle
-    assert [stream.kinds for stream in gpu.streams] == [{"upload"}, {"compute"}, {"download"}]
+    stages = itertools.cycle(["upload", "compute", "download"])
+    assert all(stream.kinds <= {stage} for stream, stage in zip(gpu.streams, stages, strict=False))
+
+
+def test_other_chunks_go_on_while_a_kernel_compiles(inputs, tmp_path, attach, on_cpu, monkeypatch):
+    gpu = attach(SimulatedGpu(), chunk_bytes=16 << 10)
+    launch, compiling, overtaken = simulated._Stream.launch, threading.Lock(), []
+
+    def slow_for_a_new_width(stream, name, arguments):
+        if arguments[0].shape[-1] == 128 and gpu.launched and compiling.acquire(blocking=False):
+            before, deadline = len(gpu.launched), time.monotonic() + 30
+            while len(gpu.launched) == before and time.monotonic() < deadline:
+                time.sleep(0.001)
+            overtaken.append(len(gpu.launched) > before)
+        launch(stream, name, arguments)
+
+    monkeypatch.setattr(simulated._Stream, "launch", slow_for_a_new_width)
+    JOBS["fp8"](inputs).save(tmp_path / "gpu", device="cuda", **ROOMY)
+    assert overtaken == [True]
+    assert files(tmp_path / "gpu") == on_cpu("fp8")
 
 
 def foreign_layout(method):

@@ -1,10 +1,11 @@
-"""What only hardware can show. These need nothing beyond torch, Triton and pytest."""
+"""What only hardware can show. These need nothing beyond torch, Triton and pytest, and one of them transformers."""
 
 import gc
 
 import pytest
 import torch
 
+from lazyckpt import Checkpoint
 from lazyckpt.engine.gpu import pipeline
 from lazyckpt.errors import LazyCkptWarning
 from lazyckpt.storage.sizes import GIB, MIB
@@ -44,6 +45,26 @@ def test_a_conversion_gives_the_cpus_files(job, large, tmp_path, monkeypatch):
 
     monkeypatch.setattr(pipeline._Host, "process", copy_only)
     assert_same_files(JOBS[job](large), tmp_path)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
+def test_calibration_gptq_and_evaluation_are_as_accurate_as_on_the_cpu(architecture, tmp_path):
+    pytest.importorskip("transformers", reason="running a model needs transformers")
+    from tools.transformers_models import tiny_model
+
+    tiny_model(architecture).save_pretrained(tmp_path / "model")
+    source = Checkpoint.open(tmp_path / "model")
+    ids = torch.randint(5, 90, (8, 256), generator=torch.Generator().manual_seed(0)).tolist()
+    for method in ("search", "gptq"):
+        divergences = {}
+        for device in ("cuda", "cpu"):
+            output = tmp_path / f"{method}-{device}"
+            source.quantize("int4", method=method, calibration=ids).save(output, device=device, max_memory="8GiB")
+            divergences[device] = Checkpoint.open(output).evaluate(source, ids, device="cpu").kl
+        assert divergences["cuda"] == pytest.approx(divergences["cpu"], rel=0.25)
+    assert Checkpoint.open(output).evaluate(source, ids, device="cuda").kl == pytest.approx(
+        divergences["cpu"], rel=0.01
+    )
 
 
 def test_nan_keeps_the_cpus_bits(tmp_path):
