@@ -1,6 +1,7 @@
 """Tells whether two models' tokenizers give each id the same token."""
 
 import json
+import operator
 import re
 from collections.abc import Iterator
 
@@ -16,7 +17,8 @@ _BINARIES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.
 
 # Parsing all of a large tokenizer.json would take more memory than a small cap has, so its entries are picked out.
 _STRING = rb'"(?:[^"\\]|\\.)*+"'
-_ADDED = re.compile(rb'\{\s*"id"\s*:\s*(\d{1,9})\s*,\s*"content"\s*:\s*(%b)' % _STRING)
+_ADDED_TOKENS = re.compile(rb'"added_tokens"\s*:\s*(\[(?:%b|[^"\]])*+\])' % _STRING)
+_END = re.compile(rb"\s*[}\]]")
 _VOCABULARY = re.compile(rb'"vocab"\s*:\s*[{\[]')
 _ENTRY = re.compile(rb"\s*(?:(%b)\s*:\s*(\d{1,9})|\[\s*(%b)\s*,[^\]]*\])\s*,?" % (_STRING, _STRING))
 
@@ -63,7 +65,7 @@ def _tokens(name: str, file: ByteSource) -> dict[int, str]:
             tokens = _entries(data, data.find(b"{") + 1)
         else:
             tokens = {number: line.decode("utf-8-sig") for number, line in enumerate(data.splitlines())}
-    except ValueError:
+    except (ValueError, TypeError, KeyError, RecursionError):
         tokens = {}
     if not tokens:
         raise RefusedError(f"{file.label} is not a vocabulary in UTF-8. Download or copy it again, or remove it.")
@@ -75,8 +77,9 @@ def _fast_tokens(data: bytes) -> dict[int, str]:
     if start is None:
         return {}
     tokens = _entries(data, start.end())
-    for added in _ADDED.finditer(data):
-        tokens[int(added[1])] = json.loads(added[2])
+    added = _ADDED_TOKENS.search(data)
+    for token in json.loads(added[1]) if added else ():
+        tokens[operator.index(token["id"])] = token["content"]
     return tokens
 
 
@@ -87,4 +90,6 @@ def _entries(data: bytes, position: int) -> dict[int, str]:
         token, number, scored = entry.groups()
         tokens[len(tokens) if number is None else int(number)] = json.loads(token or scored)
         position = entry.end()
+    if not _END.match(data, position):
+        raise ValueError("an entry is not a token with its id")
     return tokens

@@ -13,7 +13,8 @@ from lazyckpt.errors import RefusedError
 from lazyckpt.formats.conventions import skip_lists
 from lazyckpt.formats.conventions.compressed_tensors.groups import METHOD, Groups, targets_for
 from lazyckpt.formats.conventions.vllm_layers import with_names_for_vllm
-from lazyckpt.model import Component, Config
+from lazyckpt.model import Change, Component, Config
+from lazyckpt.model.configs import is_mlx_entry
 
 # A part of a name, glob or regular expression that starts with a number, unless it only spells out "any number".
 _NUMBER = r"(?!\(?\[0-9\][+*])[(\[?:!^]*\d"
@@ -31,10 +32,13 @@ def renumbered(before: Component, after: Component, origins: Mapping[str, str]) 
     old = before.quantization_config
     if not old or not after.quantized:
         return {}
+    if is_mlx_entry(old):  # It says nothing that the weights do not.
+        convention = next(iter(after.quantized.values())).format.convention
+        return convention.describe(Change(before, after, (), {}))
     key = skip_lists.key_of(old)
     rest = {name: value for name, value in old.items() if name not in (key, "config_groups")}
     for name, value in rest.items():
-        if _NUMBERED_LAYER.search(json.dumps(value)):
+        if _NUMBERED_LAYER.search(json.dumps([name, value])):
             raise RefusedError(
                 f"keep_layers: the {name} of the quantization config picks layers by number, and cannot follow them. "
                 "Call dequantize (--dequantize) first."

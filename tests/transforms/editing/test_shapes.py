@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
 from lazyckpt.cli import main
+from tests.containers.gguf.models import write_llama
 from tests.support import (
     MTP,
     assert_same_bits,
@@ -255,3 +256,26 @@ def test_a_setting_of_the_quantization_that_goes_by_layer_is_refused(llama, tmp_
     (tmp_path / "in" / "config.json").write_text(json.dumps(config))
     with pytest.raises(RefusedError, match="the dynamic of the quantization config picks layers by number"):
         Checkpoint.open(tmp_path / "in").keep_layers([1, 0])
+
+
+def test_mlxs_settings_for_single_layers_follow_them(llama, tmp_path):
+    """Four bits in groups of 64 and eight in groups of 32 differ in no shape that would give a mistake away."""
+    model = Checkpoint.open(llama).quantize("mlx", bits=8, group_size=32, include="layers.0.mlp")
+    model = model.quantize("mlx", include=["self_attn", "layers.1.mlp"])
+    model.keep_layers([1, 0, 0]).save(tmp_path / "out")
+    found = Checkpoint.open(tmp_path / "out").dequantize()
+    assert_same_bits(computed(found), computed(model.dequantize().keep_layers([1, 0, 0])))
+
+
+def test_a_gguf_is_edited_and_merged_as_its_decoded_form_is(tmp_path):
+    write_llama(tmp_path / "dense", 128, 256)
+    Checkpoint.open(tmp_path / "dense").quantize("q8_0").save(tmp_path / "in.gguf")
+    model = Checkpoint.open(tmp_path / "in.gguf")
+    size = model.config["vocab_size"] + 8
+    model.keep_layers([1, 0, 0]).resize_vocab(size).save(tmp_path / "out.gguf")
+    expected = model.dequantize().keep_layers([1, 0, 0]).resize_vocab(size)
+    assert_same_bits(
+        computed(Checkpoint.open(tmp_path / "out.gguf").dequantize("bfloat16").cast("bfloat16")),
+        computed(expected.cast("bfloat16")),
+    )
+    assert model.merge(tmp_path / "dense").verify(tmp_path / "dense", max_error=0.01).ok

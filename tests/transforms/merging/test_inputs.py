@@ -190,7 +190,7 @@ def test_tokenizers_are_compared_by_their_tokens(llama, other, smollm):
         (other / "tokenizer.json").write_text(text, newline="")
         return Checkpoint.open(llama).merge(other)
 
-    merge_with("\ufeff" + json.dumps(tokenizer, indent=1).replace("\n", "\r\n"))
+    merge_with("\ufeff" + json.dumps(tokenizer, indent=1, sort_keys=True).replace("\n", "\r\n"))
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary["Ġthe"], vocabulary['"'] = vocabulary['"'], vocabulary["Ġthe"]
     tokenizer["added_tokens"].append({"id": 49152, "content": "<tool>"})
