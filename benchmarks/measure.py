@@ -35,8 +35,9 @@ class Run:
 
 
 def checkout_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
-    """Makes a child process import this checkout."""
-    return {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "kernels")]), **(extra or {})}
+    """Makes a child process import this checkout, and keep its bytecode as an installed package does."""
+    own = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "kernels")]), "PYTHONDONTWRITEBYTECODE": ""}
+    return {**os.environ, **own, **(extra or {})}
 
 
 def measure(command: Sequence[object], environment: Mapping[str, str] | None = None, check: bool = True) -> Run:

@@ -52,8 +52,7 @@ def commands(method: str, folder: Path, out: Path) -> tuple[list[object], list[o
     """Ours, and mergekit's with its default options."""
     base, first, second = (folder / name for name in ("base", "first", "second"))
     flags = {"linear": [], "slerp": ["--t", 0.5], "ties": ["--base", base, "--density", DENSITY]}[method]
-    # An installed package has its bytecode, as mergekit does here.
-    ours: list[object] = ["env", "-u", "PYTHONDONTWRITEBYTECODE", *LAZYCKPT, "convert", first, out]
+    ours: list[object] = [*LAZYCKPT, "convert", first, out]
     ours += ["--merge", second, "--method", method, *flags, *LIMITS.split()]
     settings = {
         "linear": {"parameters": {"weight": 1}},

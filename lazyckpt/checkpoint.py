@@ -1,4 +1,7 @@
-"""The fluent face of the library."""
+"""The fluent face of the library.
+
+Each method imports what it needs, so that no job starts more slowly for the features that it does not use.
+"""
 
 import copy
 import os
@@ -7,36 +10,26 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
-from lazyckpt.calibration import Calibration, understood
-from lazyckpt.comparison import USUAL_COSINE, Comparison, compare
+import lazyckpt
+from lazyckpt import transforms
 from lazyckpt.containers import read_model
 from lazyckpt.containers.weight_sets import adapter_file
 from lazyckpt.description import Description
-from lazyckpt.engine.audit import Audit, audit
-from lazyckpt.engine.budget import run_limits
-from lazyckpt.engine.job import Job
-from lazyckpt.engine.options import RunOptions, SaveOptions, lists_options, with_defaults
-from lazyckpt.engine.report import Plan, Report
+from lazyckpt.engine.options import USUAL_COSINE, RunOptions, SaveOptions, lists_options, with_defaults
 from lazyckpt.errors import LazyCkptWarning, RefusedError
-from lazyckpt.evaluation import Evaluation, evaluate
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.inference import Data
-from lazyckpt.loaders.check import Check
 from lazyckpt.model import Model
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.locate import locate
 from lazyckpt.storage.sizes import format_size
-from lazyckpt.tensor import LazyTensor, nodes_of
-from lazyckpt.transforms import building, calibrate, dequantize, edits, map_rows, quantize, rename
-from lazyckpt.transforms.apply import apply
-from lazyckpt.transforms.layers import keep_layers
-from lazyckpt.transforms.methods import Accuracy, Calibrated
 from lazyckpt.transforms.patterns import ByPattern, Patterns
-from lazyckpt.transforms.resize_vocab import resize_vocab
-from lazyckpt.transforms.text_only import text_only
 
 if TYPE_CHECKING:
+    from lazyckpt.engine.budget import Limits
+    from lazyckpt.engine.job import Job
     from lazyckpt.filling import UnmatchedKeys
+    from lazyckpt.transforms.methods import Accuracy
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -45,7 +38,7 @@ class _MissingTensorError(RefusedError, KeyError):
     """Also a KeyError, as a mapping requires."""
 
 
-class Checkpoint(Mapping[str, LazyTensor]):
+class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
     """An immutable, lazy mapping of exactly the tensors that `save` would write.
 
     Opening and transforming read only headers and configs, and a mistake that those reveal raises at the
@@ -76,7 +69,9 @@ class Checkpoint(Mapping[str, LazyTensor]):
     @classmethod
     def from_tensors(cls, mapping: Mapping[str, Any], *, config: Any = None) -> "Checkpoint":
         """A checkpoint of torch, NumPy or Dask arrays, or of lazy tensors. They are not copied, so leave them be."""
-        return cls(building.from_tensors(nodes_of(mapping, "from_tensors"), config))
+        from lazyckpt.tensor import nodes_of
+
+        return cls(transforms.building.from_tensors(nodes_of(mapping, "from_tensors"), config))
 
     @property
     def config(self) -> dict[str, Any]:
@@ -94,7 +89,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         exclude: Patterns = None,
         target: str | None = None,
         method: str | None = None,
-        calibration: "Calibration | Data | None" = None,
+        calibration: "lazyckpt.Calibration | Data | None" = None,
         activations: bool = False,
         samples: int | None = None,
         length: int | None = None,
@@ -106,12 +101,14 @@ class Checkpoint(Mapping[str, LazyTensor]):
         `method` is `"nearest"`, `"search"` (the default given a `calibration`) or `"gptq"`. The calibration is data,
         as for `calibrate`, or what that gives or saves. `activations` adds nvfp4's input scales.
         """
-        accuracy = Accuracy(method, understood(calibration, self._model_of, self._token), activations, samples, length)
-        return self._then(quantize.quantize(self._model, format, include, exclude, options, False, target, accuracy))
+        accuracy = self._accuracy(method, calibration, activations, samples, length)
+        return self._then(
+            transforms.quantize.quantize(self._model, format, include, exclude, options, False, target, accuracy)
+        )
 
     def dequantize(self, dtype: Any = None, *, include: Patterns = None, exclude: Patterns = None) -> "Checkpoint":
         """Detects each weight's format and decodes it, to the model's own dtype unless one is given."""
-        return self._then(dequantize.dequantize(self._model, dtype, include, exclude))
+        return self._then(transforms.dequantize.dequantize(self._model, dtype, include, exclude))
 
     def fake_quantize(
         self,
@@ -120,25 +117,26 @@ class Checkpoint(Mapping[str, LazyTensor]):
         include: Patterns = None,
         exclude: Patterns = None,
         method: str | None = None,
-        calibration: "Calibration | Data | None" = None,
+        calibration: "lazyckpt.Calibration | Data | None" = None,
         samples: int | None = None,
         length: int | None = None,
         **options: Any,
     ) -> "Checkpoint":
         """Encodes and decodes again, keeping names and dtypes."""
-        accuracy = Accuracy(
-            method, understood(calibration, self._model_of, self._token), samples=samples, length=length
+        accuracy = self._accuracy(method, calibration, False, samples, length)
+        return self._then(
+            transforms.quantize.quantize(self._model, format, include, exclude, options, True, None, accuracy)
         )
-        return self._then(quantize.quantize(self._model, format, include, exclude, options, True, None, accuracy))
 
-    def calibrate(self, data: Data, *, samples: int | None = None, length: int | None = None) -> Calibration:
+    def calibrate(self, data: Data, *, samples: int | None = None, length: int | None = None) -> "lazyckpt.Calibration":
         """Each matrix's input statistics on `data`: a file of text, chats or token ids, a list of them, or "builtin".
 
         Of text it takes `samples` sequences (64) of up to `length` tokens (512). Nothing runs until they are needed.
         """
-        work = calibrate.calibration_work(self._model, data, samples, length)
-        model = calibrate.as_model(self._model, work)
-        return Calibration(Calibrated(work.statistics, model, work.tokens.sequences), Checkpoint(model, self._token))
+        work = transforms.calibrate.calibration_work(self._model, data, samples, length)
+        model = transforms.calibrate.as_model(self._model, work)
+        calibrated = transforms.methods.Calibrated(work.statistics, model, work.tokens.sequences)
+        return lazyckpt.Calibration(calibrated, Checkpoint(model, self._token))
 
     def lora_merge(
         self,
@@ -154,66 +152,64 @@ class Checkpoint(Mapping[str, LazyTensor]):
         `scaling` overrides the adapter's own scale, and `strength` multiplies it. `expert_order` is `"rank_major"` or
         `"grouped_by_expert"`, for an adapter of fused experts that does not record it.
         """
-        from lazyckpt.transforms.lora import lora_merge
-
         source = self._adapter_model(adapter)
-        merged = lora_merge(
+        merged = transforms.lora.lora_merge(
             self._model, source, scaling=scaling, dtype=dtype, strength=strength, expert_order=expert_order
         )
         return self._then(merged)
 
     def add_draft_head(self, algorithm: str = "eagle3", **options: Any) -> "Checkpoint":
         """Adds a speculative-decoding head. A new head must be trained before it speeds anything up."""
-        from lazyckpt.transforms.draft import add_draft_head
-
-        return self._then(add_draft_head(self._model, algorithm, options, self._model_of))
+        return self._then(transforms.draft.add_draft_head(self._model, algorithm, options, self._model_of))
 
     def cast(self, dtype: Any) -> "Checkpoint":
         """Converts every dense float tensor. Quantized weights and their scales stay as they are."""
-        return self._then(edits.cast(self._model, dtype))
+        return self._then(transforms.edits.cast(self._model, dtype))
 
     def select(self, *patterns: str) -> "Checkpoint":
         """Keeps only the tensors that match."""
-        return self._then(edits.keep(self._model, patterns, matching=True))
+        return self._then(transforms.edits.keep(self._model, patterns, matching=True))
 
     def drop(self, *patterns: str) -> "Checkpoint":
         """Removes the tensors that match."""
-        return self._then(edits.keep(self._model, patterns, matching=False))
+        return self._then(transforms.edits.keep(self._model, patterns, matching=False))
 
     def rename(self, mapping_or_function: Mapping[str, str] | Callable[[str], str]) -> "Checkpoint":
         """Renames tensors, by a function of the name or a mapping from whole tensor or module names."""
-        return self._then(rename.rename(self._model, mapping_or_function))
+        return self._then(transforms.rename.rename(self._model, mapping_or_function))
 
     def map(self, function: Callable[[Any], Any], *, include: Patterns = None) -> "Checkpoint":
         """Applies `function` to torch tensors of whole rows, from several threads. It must keep their shape.
 
         It gets a few rows at a time, and a function whose result depends on which rows come together is warned of.
         """
-        return self._then(map_rows.map_rows(self._model, function, include))
+        return self._then(transforms.map_rows.map_rows(self._model, function, include))
 
     def apply(self, function: Callable[[str, Any], Any], *, include: Patterns) -> "Checkpoint":
         """Applies `function(name, tensor)` to whole torch tensors. It may change their shapes and dtypes."""
-        return self._then(apply(self._model, function, include))
+        return self._then(transforms.apply.apply(self._model, function, include))
 
     def with_tensors(self, mapping: Mapping[str, Any]) -> "Checkpoint":
         """Adds or replaces tensors, given as for `from_tensors`."""
-        return self._then(building.with_tensors(self._model, nodes_of(mapping, "with_tensors")))
+        from lazyckpt.tensor import nodes_of
+
+        return self._then(transforms.building.with_tensors(self._model, nodes_of(mapping, "with_tensors")))
 
     def with_config(self, mapping: Mapping[str, Any]) -> "Checkpoint":
         """Adds or replaces settings of the config. A key may be dotted, as `text_config.rope_theta` is."""
-        return self._then(building.with_config(self._model, mapping))
+        return self._then(transforms.building.with_config(self._model, mapping))
 
     def keep_layers(self, indices: Iterable[int]) -> "Checkpoint":
         """Selects, reorders or repeats the language model's layers. Names and the config follow."""
-        return self._then(keep_layers(self._model, indices))
+        return self._then(transforms.layers.keep_layers(self._model, indices))
 
     def text_only(self) -> "Checkpoint":
         """The language model of a multimodal one, as a model of its own."""
-        return self._then(text_only(self._model))
+        return self._then(transforms.text_only.text_only(self._model))
 
     def resize_vocab(self, size: int) -> "Checkpoint":
         """Cuts tokens off the end of the vocabulary, or adds some whose rows are the mean of the old."""
-        return self._then(resize_vocab(self._model, size))
+        return self._then(transforms.resize_vocab.resize_vocab(self._model, size))
 
     def merge(
         self,
@@ -229,11 +225,11 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
         The first weight is this checkpoint's. `weights`, `density` and `t` may be mappings by pattern.
         """
-        from lazyckpt.transforms.merging import merge
-
         models = [self._model_of(other) for other in others]
         origin = None if base is None else self._model_of(base)
-        merged = merge(self._model, models, origin, method=method, weights=weights, density=density, t=t, seed=seed)
+        merged = transforms.merging.merge(
+            self._model, models, origin, method=method, weights=weights, density=density, t=t, seed=seed
+        )
         return self._then(merged)
 
     def extract_lora(self, base: "Checkpoint | Location", *, rank: int) -> "Checkpoint":
@@ -241,23 +237,21 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
         It reads both models' norms, biases and embeddings, to carry whole those that differ.
         """
-        from lazyckpt.transforms.extraction import extract_lora
-
-        return self._then(extract_lora(self._model, self._model_of(base), rank))
+        return self._then(transforms.extraction.extract_lora(self._model, self._model_of(base), rank))
 
     def describe(self) -> Description:
         """The architecture, parameters, formats, tensors and side files. Reads no weight."""
         return Description(self._model)
 
-    def check(self, *, target: str | None = None) -> Check:
+    def check(self, *, target: str | None = None) -> "lazyckpt.Check":
         """Whether weights and config agree, and what each loader, or the `target`, will do. Reads no weight.
 
         If transformers is installed, it is asked which tensors are missing, unexpected or misshapen.
         """
-        return Check(self._model, target, lists_tensors=True)
+        return lazyckpt.Check(self._model, target, lists_tensors=True)
 
     @lists_options(SaveOptions)
-    def explain(self, dst: Location | None = None, **options: Unpack[SaveOptions]) -> Plan:
+    def explain(self, dst: Location | None = None, **options: Unpack[SaveOptions]) -> "lazyckpt.Plan":
         """What `save` would do with these options. Reads no weight and writes nothing."""
         if dst is None:
             return self._plan("output", **options).plan
@@ -266,7 +260,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return job.plan
 
     @lists_options(SaveOptions)
-    def save(self, dst: Location, **options: Unpack[SaveOptions]) -> Report:
+    def save(self, dst: Location, **options: Unpack[SaveOptions]) -> "lazyckpt.Report":
         """Runs the recorded steps and writes the result, whole or not at all.
 
         Running an interrupted job again resumes it, and running a finished one again writes nothing.
@@ -290,15 +284,17 @@ class Checkpoint(Mapping[str, LazyTensor]):
         min_cosine: float = USUAL_COSINE,
         max_error: float | None = None,
         **options: Unpack[RunOptions],
-    ) -> Comparison:
+    ) -> "lazyckpt.Comparison":
         """Streams every tensor of both sides, decoded. The result is false if any of them fails.
 
         A tensor fails if it, a row or a block of it differs by more than rounding explains. `max_error` also limits
         its relative error, and 0 asks for equal values. The default `min_cosine` is lowered for a coarsely rounded
         tensor, and one that you give is not.
         """
+        from lazyckpt.comparison import compare
+
         options = with_defaults(RunOptions, options, "verify")
-        limits = run_limits(options)
+        limits = _run_limits(options)
         return compare(self._model, self._model_of(reference), min_cosine, max_error, limits, options["progress"])
 
     @lists_options(RunOptions)
@@ -311,10 +307,12 @@ class Checkpoint(Mapping[str, LazyTensor]):
         length: int | None = None,
         device: str = "auto",
         **options: Unpack[RunOptions],
-    ) -> Evaluation:
+    ) -> "lazyckpt.Evaluation":
         """Runs both models on `data`, one layer at a time, and compares their predictions. See `calibrate`."""
+        from lazyckpt.evaluation import evaluate
+
         options = with_defaults(RunOptions, options, "evaluate")
-        limits = replace(run_limits(options), device=str(device).strip().lower())
+        limits = replace(_run_limits(options), device=str(device).strip().lower())
         return evaluate(self._model, self._model_of(reference), data, samples, length, limits, options["progress"])
 
     @lists_options(RunOptions)
@@ -326,16 +324,16 @@ class Checkpoint(Mapping[str, LazyTensor]):
         from lazyckpt.filling import load_into
 
         options = with_defaults(RunOptions, options, "load_into")
-        unmatched, messages = load_into(self._model, module, strict, run_limits(options), options["progress"])
+        unmatched, messages = load_into(self._model, module, strict, _run_limits(options), options["progress"])
         for message in messages:
             warnings.warn(message, LazyCkptWarning, stacklevel=2)
         return unmatched
 
-    def __getitem__(self, key: str) -> LazyTensor:
+    def __getitem__(self, key: str) -> "lazyckpt.LazyTensor":
         node = self._model.find(key) if isinstance(key, str) else None
         if node is None:
             raise _MissingTensorError(f"There is no tensor named {key}.")
-        return LazyTensor(node)
+        return lazyckpt.LazyTensor(node)
 
     def __iter__(self) -> Iterator[str]:
         return (key for key, _ in self._model.items())
@@ -365,6 +363,11 @@ class Checkpoint(Mapping[str, LazyTensor]):
             source = Checkpoint.open(source, token=self._token)
         return source._model
 
+    def _accuracy(self, method: str | None, calibration: Any, *others: Any) -> "Accuracy":
+        from lazyckpt.calibration import understood
+
+        return transforms.methods.Accuracy(method, understood(calibration, self._model_of, self._token), *others)
+
     def _adapter_model(self, adapter: "Checkpoint | Location") -> Model:
         """Opening a folder that holds both an adapter and its base gives the base. This gives the adapter."""
         if isinstance(adapter, Checkpoint):
@@ -372,7 +375,9 @@ class Checkpoint(Mapping[str, LazyTensor]):
         folder, entry = locate(adapter, token=self._token)
         return _read(folder, entry or adapter_file(folder.names))
 
-    def _plan(self, dst: Location, **options: Unpack[SaveOptions]) -> Job:
+    def _plan(self, dst: Location, **options: Unpack[SaveOptions]) -> "Job":
+        from lazyckpt.engine.job import Job
+
         options = with_defaults(SaveOptions, options, "save")
         if options["token"] is None:
             options["token"] = self._token
@@ -388,15 +393,23 @@ def verify_checksums(
     subfolder: str | None = None,
     token: str | bool | None = None,
     **options: Unpack[RunOptions],
-) -> Audit:
+) -> "lazyckpt.Audit":
     """Checks a copy of lazyckpt's output against the sizes and checksums recorded with it.
 
     This is no method of `Checkpoint`, because a damaged copy may not open.
     """
+    from lazyckpt.engine.audit import audit
+
     options = with_defaults(RunOptions, options, "verify_checksums")
-    limits = run_limits(options)
+    limits = _run_limits(options)
     folder, entry = locate(src, revision, subfolder, token)
     return audit(folder, entry, limits, options["progress"])
+
+
+def _run_limits(options: RunOptions) -> "Limits":
+    from lazyckpt.engine.budget import run_limits
+
+    return run_limits(options)
 
 
 def _read(folder: Folder, entry: str | None) -> Model:

@@ -8,9 +8,10 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import lazyckpt
+from lazyckpt.cli.chain import add_step_flags, apply_steps
 from lazyckpt.cli.options import add_option_flags, given_options
 from lazyckpt.cli.printing import print_result, saying_what_happens
-from lazyckpt.cli.steps import AMOUNT_OF_DATA, DATA_HELP, add_step_flags, apply_steps
+from lazyckpt.cli.steps import AMOUNT_OF_DATA, DATA_HELP
 
 DONE = 0
 FAILED = 1
@@ -46,6 +47,7 @@ examples:
   lazyckpt convert model-fp8 model-bf16 --dequantize --dtype bfloat16 --max-memory 256MiB
   lazyckpt convert org/base hf://me/tuned --dequantize --lora me/adapter --quantize nvfp4 --exclude 'layers.0'
 
+Steps run in the order written, and an option belongs to the step before it.
 A PATTERN is a glob, or re: and a regular expression. It names a tensor or a module, whole or by its
 trailing dotted parts (q_proj). A SIZE is written like 5GB or 256MiB. --max-memory bounds the whole
 process.

@@ -1,18 +1,10 @@
-"""The steps of `convert`. A new one is an entry in `STEPS`.
+"""The steps of `convert`, and the options that bind to each. A new one is an entry in `GROUPS`."""
 
-Steps run in the order written, and an option binds to the step before it.
-"""
-
-import argparse
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
-from lazyckpt import RefusedError
 from lazyckpt.cli import values
-
-if TYPE_CHECKING:
-    from lazyckpt import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -47,6 +39,15 @@ class StepFlag:
     convert: Callable[[str], Any] = str
     in_pairs: bool = False
     """Whether those values are keys with their values, which make one mapping."""
+
+
+@dataclass(frozen=True)
+class StepGroup:
+    """A section of the help."""
+
+    title: str
+    examples: tuple[str, ...]
+    steps: tuple[StepFlag, ...]
 
 
 def _numbers(text: str) -> list[int]:
@@ -118,163 +119,126 @@ _MERGE_OPTIONS = (
     OptionFlag("--seed", "seed", "N", "dare: seeds what is kept (default: 0)", int),
 )
 
-STEPS = (
-    StepFlag(
-        "--quantize",
-        "quantize",
-        "FORMAT",
-        "encode the linear weights: fp8, fp8-block, fp8-grok, mxfp4, nvfp4, nf4, int8, int4; for GGUF, q4_k_m and such",
-        options=(*_CHOICE_OF_WEIGHTS, *_FORMAT_OPTIONS, *_ACCURACY, _ACTIVATIONS, _TARGET),
+GROUPS = (
+    StepGroup(
+        "quantizing",
+        (
+            "--quantize fp8 --target vllm",
+            "--quantize int4 --method gptq --calibration chats.jsonl",
+            "--quantize q4_k_m    (DST is a .gguf file)",
+            "--dequantize --dtype bfloat16",
+        ),
+        (
+            StepFlag(
+                "--quantize",
+                "quantize",
+                "FORMAT",
+                "encode weights: fp8, fp8-block, fp8-grok, mxfp4, nvfp4, nf4, int8, int4, mlx, or q4_k_m and such",
+                options=(*_CHOICE_OF_WEIGHTS, *_FORMAT_OPTIONS, *_ACCURACY, _ACTIVATIONS, _TARGET),
+            ),
+            StepFlag(
+                "--fake-quantize",
+                "fake_quantize",
+                "FORMAT",
+                "encode and decode again, keeping names and dtypes; also nf4-nemo",
+                options=(*_CHOICE_OF_WEIGHTS, *_FORMAT_OPTIONS, *_ACCURACY),
+            ),
+            StepFlag(
+                "--dequantize",
+                "dequantize",
+                None,
+                "detect each weight's format and decode it",
+                options=(*_CHOICE_OF_WEIGHTS, _DTYPE),
+            ),
+        ),
     ),
-    StepFlag(
-        "--dequantize",
-        "dequantize",
-        None,
-        "detect each weight's format and decode it",
-        options=(*_CHOICE_OF_WEIGHTS, _DTYPE),
+    StepGroup(
+        "adapters",
+        ("--lora me/adapter --lora-strength 0.8", "--extract-lora org/base --rank 16"),
+        (
+            StepFlag(
+                "--lora",
+                "lora_merge",
+                "ADAPTER",
+                "merge an adapter from a folder, a file or the Hub",
+                options=(*_LORA_OPTIONS, _DTYPE),
+            ),
+            StepFlag(
+                "--extract-lora",
+                "extract_lora",
+                "BASE",
+                "write the difference from BASE as a PEFT adapter",
+                options=(OptionFlag("--rank", "rank", "N", "the rank of the adapter", int, required=True),),
+            ),
+        ),
     ),
-    StepFlag(
-        "--fake-quantize",
-        "fake_quantize",
-        "FORMAT",
-        "encode and decode again, keeping names and dtypes; also nf4-nemo",
-        options=(*_CHOICE_OF_WEIGHTS, *_FORMAT_OPTIONS, *_ACCURACY),
+    StepGroup(
+        "merging",
+        ("--merge org/other --weights 0.3,0.7", "--merge org/other --method ties --base org/base --density 0.5"),
+        (
+            StepFlag(
+                "--merge",
+                "merge",
+                "OTHER",
+                "merge with another model; repeat it for more",
+                options=_MERGE_OPTIONS,
+                adds_up=True,
+            ),
+        ),
     ),
-    StepFlag(
-        "--lora",
-        "lora_merge",
-        "ADAPTER",
-        "merge an adapter from a folder, a file or the Hub",
-        options=(*_LORA_OPTIONS, _DTYPE),
+    StepGroup(
+        "editing",
+        ("--layers 0-11,20-23 --set max_position_embeddings=8192", "--rename module.= --cast bfloat16"),
+        (
+            StepFlag("--cast", "cast", "DTYPE", "convert every dense float tensor: bfloat16, float16, float32"),
+            # One after the other, two selections would leave nothing.
+            StepFlag(
+                "--select", "select", "PATTERN", "keep only matching tensors; repeat it to keep more", adds_up=True
+            ),
+            StepFlag("--drop", "drop", "PATTERN", "remove matching tensors"),
+            StepFlag(
+                "--rename",
+                "rename",
+                "OLD=NEW",
+                "rename a tensor or a module; an empty NEW takes a prefix off",
+                adds_up=True,
+                convert=values.renaming,
+                in_pairs=True,
+            ),
+            StepFlag(
+                "--set",
+                "with_config",
+                "KEY=VALUE",
+                "change the config; the key may be dotted, and the value is JSON or else text",
+                adds_up=True,
+                convert=values.setting,
+                in_pairs=True,
+            ),
+            StepFlag(
+                "--layers",
+                "keep_layers",
+                "0-11,20-23",
+                "keep these layers, in this order; they may repeat",
+                convert=values.layer_numbers,
+            ),
+            StepFlag("--text-only", "text_only", None, "keep only the language model of a multimodal one"),
+            StepFlag(
+                "--resize-vocab", "resize_vocab", "N", "cut tokens off, or add some with the mean row", convert=int
+            ),
+        ),
     ),
-    StepFlag(
-        "--draft-head",
-        "add_draft_head",
-        "ALGORITHM",
-        "add a speculative-decoding head: eagle3",
-        options=(*_DRAFT_OPTIONS, _DTYPE),
-    ),
-    StepFlag("--cast", "cast", "DTYPE", "convert every dense float tensor: bfloat16, float16, float32"),
-    # One after the other, two selections would leave nothing.
-    StepFlag("--select", "select", "PATTERN", "keep only matching tensors; repeat it to keep more", adds_up=True),
-    StepFlag("--drop", "drop", "PATTERN", "remove matching tensors"),
-    StepFlag(
-        "--rename",
-        "rename",
-        "OLD=NEW",
-        "rename a tensor or a module; an empty NEW takes a prefix off",
-        adds_up=True,
-        convert=values.renaming,
-        in_pairs=True,
-    ),
-    StepFlag(
-        "--set",
-        "with_config",
-        "KEY=VALUE",
-        "change the config; the key may be dotted, and the value is JSON or else text",
-        adds_up=True,
-        convert=values.setting,
-        in_pairs=True,
-    ),
-    StepFlag(
-        "--layers",
-        "keep_layers",
-        "0-11,20-23",
-        "keep these layers, in this order; they may repeat",
-        convert=values.layer_numbers,
-    ),
-    StepFlag("--text-only", "text_only", None, "keep only the language model of a multimodal one"),
-    StepFlag("--resize-vocab", "resize_vocab", "N", "cut tokens off, or add some with the mean row", convert=int),
-    StepFlag(
-        "--merge",
-        "merge",
-        "OTHER",
-        "merge with another model; repeat it for more",
-        options=_MERGE_OPTIONS,
-        adds_up=True,
-    ),
-    StepFlag(
-        "--extract-lora",
-        "extract_lora",
-        "BASE",
-        "write the difference from BASE as a PEFT adapter",
-        options=(OptionFlag("--rank", "rank", "N", "the rank of the adapter", int, required=True),),
+    StepGroup(
+        "draft heads",
+        ("--draft-head eagle3 --draft-vocab 32000",),
+        (
+            StepFlag(
+                "--draft-head",
+                "add_draft_head",
+                "ALGORITHM",
+                "add a speculative-decoding head: eagle3",
+                options=(*_DRAFT_OPTIONS, _DTYPE),
+            ),
+        ),
     ),
 )
-
-
-@dataclass
-class _Call:
-    """A step as the command line asks for it."""
-
-    step: StepFlag
-    values: list[Any] = field(default_factory=list)
-    keywords: dict[str, Any] = field(default_factory=dict)
-
-    def on(self, checkpoint: "Checkpoint") -> "Checkpoint":
-        keywords = dict(self.keywords)
-        for option in self.step.options:
-            if option.required and option.keyword not in keywords:
-                raise RefusedError(f"{self.step.flag} needs {option.flag} {option.placeholder} after it.")
-            if option.in_pairs and option.keyword in keywords:
-                keywords[option.keyword] = dict(keywords[option.keyword])
-        arguments = [dict(self.values)] if self.step.in_pairs else self.values
-        result: Checkpoint = getattr(checkpoint, self.step.method)(*arguments, **keywords)
-        return result
-
-
-def add_step_flags(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(calls=())
-    steps = parser.add_argument_group("steps, run in the order written")
-    for step in STEPS:
-        steps.add_argument(step.flag, action=_AddStep, type=step.convert, help=step.summary, **_settings(step))
-
-    options = parser.add_argument_group("options of the step before them")
-    for option in dict.fromkeys(option for step in STEPS for option in step.options):
-        summary = f"{option.summary}; repeatable" if option.repeatable else option.summary
-        options.add_argument(option.flag, action=_BindOption, type=option.convert, help=summary, **_settings(option))
-
-
-def apply_steps(checkpoint: "Checkpoint", arguments: argparse.Namespace) -> "Checkpoint":
-    for call in arguments.calls:
-        checkpoint = call.on(checkpoint)
-    return checkpoint
-
-
-def _settings(declaration: StepFlag | OptionFlag) -> dict[str, Any]:
-    """For `add_argument`. The action finds its declaration as `const`, and changes only `calls`."""
-    return {
-        "dest": "calls",
-        "const": declaration,
-        "metavar": declaration.placeholder,
-        "nargs": None if declaration.placeholder else 0,
-    }
-
-
-class _AddStep(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, flag: str | None = None) -> None:
-        step: StepFlag = self.const
-        follows_itself = namespace.calls and namespace.calls[-1].step is step
-        if not (step.adds_up and follows_itself):
-            namespace.calls = (*namespace.calls, _Call(step))
-        if step.placeholder:
-            namespace.calls[-1].values.append(value)
-        if step.in_pairs and (key := values.repeated_key(namespace.calls[-1].values)):
-            parser.error(f"{flag} is given twice for {key}")
-
-
-class _BindOption(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, flag: str | None = None) -> None:
-        option: OptionFlag = self.const
-        if not namespace.calls or option not in namespace.calls[-1].step.options:
-            owners = " or ".join(step.flag for step in STEPS if option in step.options)
-            parser.error(f"{flag} must come after the step it belongs to: {owners}")
-        call: _Call = namespace.calls[-1]
-        if option.repeatable:
-            call.keywords.setdefault(option.keyword, []).append(value)
-            if option.in_pairs and (key := values.repeated_key(call.keywords[option.keyword])):
-                parser.error(f"{flag} is given twice for {key} in one {call.step.flag}")
-        elif option.keyword in call.keywords:
-            parser.error(f"{flag} is given twice for one {call.step.flag}")
-        else:
-            call.keywords[option.keyword] = value if option.placeholder else True
+STEPS = tuple(step for group in GROUPS for step in group.steps)

@@ -11,6 +11,7 @@ from lazyckpt.comparison import damage
 from lazyckpt.comparison.sums import COLUMN_COUNT, RowSums, Sums, WideIntegerSums, fold
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.compute import Computation
+from lazyckpt.engine.options import USUAL_COSINE
 from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.schedule import Countdown, Task
 from lazyckpt.engine.work import run_works
@@ -25,13 +26,6 @@ _BYTES_PER_TENSOR = 900  # Its sums and its figures.
 _BAND = 4096
 """How many rows are judged together. Only their sums are held at a time, however long the tensor."""
 _BAND_COPIES = 4
-
-
-class _UsualCosine(float):
-    """Tells the default from a caller's own 0.98: only the default gives way to coarse rounding."""
-
-
-USUAL_COSINE: float = _UsualCosine(0.98)
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,13 @@ class _UsualSize(str):
 USUAL_SHARD_SIZE: str = _UsualSize("5GB")
 
 
+class _UsualCosine(float):
+    """Tells the default from a caller's own 0.98: only the default gives way to coarse rounding."""
+
+
+USUAL_COSINE: float = _UsualCosine(0.98)
+
+
 class RunOptions(TypedDict, total=False):
     """The options of everything that reads all weights."""
 

@@ -1,1 +1,54 @@
 """Pure functions from one model to another. Weights, configs and side files change together."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lazyckpt.transforms import (
+        apply,
+        building,
+        calibrate,
+        dequantize,
+        draft,
+        edits,
+        extraction,
+        layers,
+        lora,
+        map_rows,
+        merging,
+        methods,
+        quantize,
+        rename,
+        resize_vocab,
+        text_only,
+    )
+
+__all__ = [
+    "apply",
+    "building",
+    "calibrate",
+    "dequantize",
+    "draft",
+    "edits",
+    "extraction",
+    "layers",
+    "lora",
+    "map_rows",
+    "merging",
+    "methods",
+    "quantize",
+    "rename",
+    "resize_vocab",
+    "text_only",
+]
+
+
+def _import_on_first_use(name: str) -> ModuleType:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+if not TYPE_CHECKING:
+    __getattr__ = _import_on_first_use
