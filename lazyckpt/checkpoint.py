@@ -254,7 +254,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
     def explain(self, dst: Location | None = None, **options: Unpack[SaveOptions]) -> "lazyckpt.Plan":
         """What `save` would do with these options. Reads no weight and writes nothing."""
         if dst is None:
-            return self._plan("output", **options).plan
+            return self._plan("output.gguf" if self._model.root.has_ggml_weights else "output", **options).plan
         job = self._plan(dst, **options)
         job.check()
         return job.plan

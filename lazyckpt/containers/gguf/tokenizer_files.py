@@ -1,10 +1,11 @@
 """A transformers tokenizer's files, from the keys of a GGUF. They give the ids that llama.cpp gives."""
 
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ _ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 _PADDING = re.compile(r"\[PAD\d+\]")
 _LONGEST_MERGED = 256
+_MERGES_AT_ONCE = 4096
 
 
 def _token_id(keys: Keys, key: str) -> int | None:
@@ -88,7 +90,7 @@ class _TokenizerJson(ByteSource):
     @cached_property
     def _data(self) -> bytes:
         try:
-            return json.dumps(_document(self._keys), ensure_ascii=False).encode()
+            return b"".join(piece.encode() for piece in _json_pieces(_document(self._keys)))
         except UnicodeEncodeError:
             raise RefusedError("The GGUF has a token that is not UTF-8, which tokenizer.json cannot hold.") from None
 
@@ -102,6 +104,19 @@ class _TokenizerJson(ByteSource):
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         buffer[:] = memoryview(self._data)[offset : offset + len(buffer)]
+
+
+def _json_pieces(document: dict[str, Any]) -> Iterator[str]:
+    """The merges are made and written a few at a time, as they would take over 100 MB at once."""
+    dumps = partial(json.dumps, ensure_ascii=False)
+    model = document.pop("model")
+    merges = iter(model.pop("merges"))
+    yield dumps(document | {"model": model | {"merges": []}}).removesuffix("]}}")
+    separator = ""
+    while batch := list(itertools.islice(merges, _MERGES_AT_ONCE)):
+        yield separator + dumps(batch)[1:-1]
+        separator = ", "
+    yield "]}}"
 
 
 def _document(keys: Keys) -> dict[str, Any]:
@@ -140,7 +155,7 @@ def _byte_level(keys: Keys) -> dict[str, Any]:
         "normalizer": {"type": "NFC"} if rules.composes else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, _BYTE_LEVEL]},
         "decoder": _BYTE_LEVEL,
-        "model": {"ignore_merges": bool(rules.ignores_merges), "merges": list(keys[names.MERGES])},
+        "model": {"ignore_merges": bool(rules.ignores_merges), "merges": keys[names.MERGES]},
     }
 
 
@@ -155,7 +170,7 @@ def _sentencepiece(keys: Keys, numbers: dict[str, int], types: Sequence[int]) ->
         normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     unknown = next((text for text, number in numbers.items() if types[number] == TokenType.UNKNOWN), None)
-    merges = list(_merges(numbers, types, keys[names.SCORES].tolist()))
+    merges = _merges(numbers, types, keys[names.SCORES].tolist())
     return {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "decoder": {"type": "Sequence", "decoders": decoders},

@@ -2,6 +2,7 @@
 
 import re
 import struct
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -119,12 +120,17 @@ class _Tokenizer:
 
     def _refuse_misnumbered(self, added: Mapping[int, Any]) -> None:
         texts = self.vocabulary.texts
-        beyond = [number for number in texts if type(number) is not int or not 0 <= number < self._size]
+        if odd := [f"{text!r:.40}" for number, text in texts.items() if type(number) is not int or number < 0]:
+            raise RefusedError(f"The tokenizer's id for {some(odd)} is not a whole number from 0 up.")
+        beyond = [number for number in texts if number >= self._size]
         if any(number not in added for number in beyond):
             raise RefusedError(
                 f"The tokenizer has ids up to {max(texts)}, but the embedding has {self._size} rows. "
                 "Is it this model's tokenizer?"
             )
+        if len(set(texts.values())) < len(texts):
+            ((twice, _),) = Counter(texts.values()).most_common(1)
+            raise RefusedError(f"The tokenizer has two ids for {twice!r:.60}, and llama.cpp takes only one.")
         if beyond:
             names = some(texts.pop(number) for number in beyond)
             self.warnings.append(f"The embedding has no row for the added token {names}, so the GGUF leaves it out.")

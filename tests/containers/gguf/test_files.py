@@ -181,6 +181,7 @@ def test_ggmls_types_go_nowhere_else(job, tmp_path):
             job.save(tmp_path / name)
     with pytest.raises(RefusedError, match=r"ends in \.gguf"):
         job.save(tmp_path / "folder", container="gguf")
+    assert list(job.explain().files) == ["output.gguf"]
     assert job.check().loaders == {"llama.cpp": "loads"}
     assert job.check(target="vllm").loaders == {"vllm": "fails"}
 

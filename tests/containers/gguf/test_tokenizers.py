@@ -201,6 +201,8 @@ def test_unknown_splitting_is_refused_unless_the_user_names_it(tmp_path, capsys)
         (lambda document: document["model"].update(ignore_merges=True), "knows no name"),
         (lambda document: document.update(pre_tokenizer={"type": "Whitespace"}), "nothing like the step"),
         (lambda document: document["model"]["vocab"].update(far=VOCABULARY), "the embedding has 400 rows"),
+        (lambda document: document["added_tokens"].append({"id": 399, "content": "a"}), "two ids for 'a'"),
+        (lambda document: document["model"]["vocab"].update(a="7"), "id for 'a' is not a whole number"),
         (lambda document: document["model"]["merges"].append(3), "not a tokenizer that lazyckpt reads"),
         (lambda document: document.pop("model"), "not a tokenizer that lazyckpt reads"),
     ],
