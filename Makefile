@@ -19,6 +19,7 @@ sweep: setup
 	$(BIN)/python -m tests.loaders.transformers.true_tensors
 	$(BIN)/python -m tests.transforms.lora.sweep
 	$(BIN)/python -m tests.transforms.editing.sweep
+	$(BIN)/python -m pytest -m sweep -q
 	mkdir -p build
 	$(BIN)/python -m tests.loaders.vllm.sweep --json build/vllm.json
 	$(BIN)/python -m tests.loaders.transformers.sweep --json build/transformers.json

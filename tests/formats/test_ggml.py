@@ -13,7 +13,7 @@ from lazyckpt.formats.ggml_mixes import MIXES
 from lazyckpt.graph.dtypes import FLOAT32, UINT8
 from lazyckpt.graph.stored import constant
 from tests import llama_cpp
-from tests.containers.gguf.models import IDS, PROSE, VOCABULARY, add_tokenizer, write_llama, write_model
+from tests.containers.gguf.models import IDS, PROSE, VOCABULARY, add_tokenizer, sampled, write_llama, write_model
 from tests.support import read_config, read_tensors, write_checkpoint
 
 KINDS = [kind for kind in ggml_types.BY_NUMBER.values() if kind.layout]
@@ -166,7 +166,7 @@ SHAPES_OF_MODELS = {
 }
 
 
-@pytest.mark.parametrize("shape", SHAPES_OF_MODELS)
+@pytest.mark.parametrize("shape", sampled(SHAPES_OF_MODELS, "shared keys", "tied and ragged", "eight experts"))
 def test_each_mix_picks_llama_quantizes_types(shape, tmp_path):
     model_type, layers, hidden, settings = SHAPES_OF_MODELS[shape]
     source, dense = hollow_model(tmp_path, model_type, layers, hidden, **settings)
@@ -286,7 +286,7 @@ def test_include_and_exclude_compose_with_a_mix(tmp_path):
         mixture.quantize("q8_0", exclude="experts.1")
 
 
-@pytest.mark.parametrize("mix", sorted(MIXES.keys() - {"q2_k_s", "q3_k_s", "q3_k_l", "q4_k_s", "q5_k_s"}))
+@pytest.mark.parametrize("mix", sampled(sorted(MIXES.keys() - {"q2_k_s"}), "f16", "q2_k", "iq4_xs", "q5_k_m"))
 def test_every_mix_loads_verifies_and_comes_back(mix, tmp_path):
     source = write_llama(tmp_path / "source", layers=1)
     Checkpoint.open(source).quantize(mix).save(tmp_path / "m.gguf")

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 from tests.support import llama_tensors, load_model, write_checkpoint
@@ -120,6 +121,11 @@ SETTINGS = {
     },
     "gpt_oss": {"head_dim": 32, "num_local_experts": 4, "num_experts_per_tok": 3, "sliding_window": 8},
 }
+
+
+def sampled(cases, *sample):
+    """As parameters. All but the sample are left to `make sweep`."""
+    return [pytest.param(case, marks=() if case in sample else pytest.mark.sweep) for case in cases]
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Each architecture both ways, against llama.cpp, its converter and transformers."""
 
+import functools
 import json
 
 import numpy as np
@@ -11,7 +12,7 @@ from lazyckpt.architectures.gguf.blueprint import Blueprint
 from lazyckpt.architectures.gguf.table import RECORDS
 from tests import llama_cpp
 from tests.containers.gguf import models
-from tests.containers.gguf.models import IDS, distance, transformers_logits, write_llama, write_model
+from tests.containers.gguf.models import IDS, distance, sampled, transformers_logits, write_llama, write_model
 from tests.support import read_config, read_tensors, write_checkpoint
 
 # llama.cpp looks Gemma's activation up in a float16 table.
@@ -23,20 +24,36 @@ def test_every_record_has_a_model_here():
     assert RECORDS.keys() == models.SETTINGS.keys()
 
 
-@pytest.fixture(scope="module", params=list(RECORDS))
-def converted(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    source = write_model(folder / "source", request.param)
-    Checkpoint.open(source).save(folder / "m.gguf")
-    return source, folder / "m.gguf", transformers_logits(source)
+@pytest.fixture(scope="module")
+def convert(tmp_path_factory):
+    @functools.cache
+    def run(model_type):
+        folder = tmp_path_factory.mktemp(model_type)
+        source = write_model(folder / "source", model_type)
+        Checkpoint.open(source).save(folder / "m.gguf")
+        return source, folder / "m.gguf", transformers_logits(source)
+
+    return run
 
 
+@pytest.fixture
+def converted(convert, model_type):
+    """A model's folder, its GGUF, and its logits in transformers."""
+    return convert(model_type)
+
+
+EACH_TYPE = pytest.mark.parametrize("model_type", RECORDS)
+SOME_TYPES = pytest.mark.parametrize("model_type", sampled(RECORDS, "llama", "qwen3_5_moe_text", "deepseek_v3"))
+
+
+@EACH_TYPE
 def test_llama_cpp_gives_transformers_logits(converted):
     source, path, expected = converted
     tolerance = TOLERANCES.get(read_config(source)["model_type"], TOLERANCE)
     assert distance(llama_cpp.logits(path, IDS), expected) < tolerance
 
 
+@EACH_TYPE
 def test_the_way_back_gives_the_originals_logits(converted, tmp_path):
     source, path, expected = converted
     opened = Checkpoint.open(path)
@@ -46,6 +63,7 @@ def test_the_way_back_gives_the_originals_logits(converted, tmp_path):
     assert distance(transformers_logits(tmp_path / "back"), expected) < 1e-5
 
 
+@SOME_TYPES
 def test_the_converter_writes_the_same_tensors_and_its_file_comes_back(converted, tmp_path):
     source, path, _ = converted
     config = read_config(source)
@@ -65,7 +83,8 @@ def test_the_converter_writes_the_same_tensors_and_its_file_comes_back(converted
     assert distance(transformers_logits(tmp_path / "back"), llama_cpp.logits(theirs, IDS)) < tolerance
 
 
-def test_a_quantized_model_computes_as_its_decoded_weights_do(converted, tmp_path):
+@SOME_TYPES
+def test_a_quantized_model_decodes_as_in_llama_cpp(converted, tmp_path):
     source, _, _ = converted
     Checkpoint.open(source).quantize("q8_0").save(tmp_path / "q.gguf")
     opened = Checkpoint.open(tmp_path / "q.gguf")
@@ -76,12 +95,13 @@ def test_a_quantized_model_computes_as_its_decoded_weights_do(converted, tmp_pat
     assert llama_cpp.logits(tmp_path / "q.gguf", IDS).shape == (len(IDS), models.VOCABULARY)
 
 
-@pytest.mark.parametrize("model_type", RECORDS)
+@EACH_TYPE
 def test_the_defaults_are_those_of_transformers(model_type):
     """A config that leaves a setting out is refused, or gives the keys of one that states its default."""
     from transformers import AutoConfig
 
     full = AutoConfig.for_model(model_type).to_dict() | {"norm_topk_prob": model_type != "qwen2_moe"}
+    full |= {name: min(count, 8) for name, count in full.items() if name.endswith("_experts")}  # For speed.
     expected = Blueprint(full)
     for name in full.keys() - {"norm_topk_prob"}:
         try:
@@ -116,6 +136,14 @@ def test_yarn_with_an_attention_factor_of_its_own(tmp_path):
     Checkpoint.open(source).cast("float32").save(tmp_path / "m.gguf")
     assert distance(llama_cpp.logits(tmp_path / "m.gguf", IDS), transformers_logits(source)) < TOLERANCE
     assert Checkpoint.open(tmp_path / "m.gguf").config["rope_scaling"]["attention_factor"] == pytest.approx(2)
+
+
+@pytest.mark.parametrize(("truncate", "tolerance"), [(True, TOLERANCE), (False, 2e-3)])
+def test_gpt_osss_yarn_differs_only_by_llama_cpps_rounded_ramp(truncate, tolerance, tmp_path):
+    rope = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "rope_theta": 1.5e5}
+    source = write_model(tmp_path / "source", "gpt_oss", rope_parameters=rope | {"truncate": truncate}, head_dim=64)
+    Checkpoint.open(source).save(tmp_path / "m.gguf")
+    assert distance(llama_cpp.logits(tmp_path / "m.gguf", IDS), transformers_logits(source)) < tolerance
 
 
 def test_gpt_oss_keeps_its_mxfp4_and_its_rope(tmp_path):

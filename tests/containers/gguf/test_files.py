@@ -147,6 +147,7 @@ def test_one_file_resumes_from_its_ranges(job, tmp_path, monkeypatch, caplog):
     assert (tmp_path / "m.gguf").read_bytes() == (tmp_path / "clean.gguf").read_bytes()
 
 
+@pytest.mark.sweep
 def test_the_cap_holds_with_the_largest_tokenizers(tmp_path):
     """200,000 tokens and 450,000 merges, indented as the library saves them, are what gpt-oss has."""
     source = write_llama(tmp_path / "source", 32, 32, 1, vocab_size=200_000, tie_word_embeddings=True)

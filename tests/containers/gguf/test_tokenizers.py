@@ -16,7 +16,7 @@ from lazyckpt.containers.gguf import tokenizer_files
 from lazyckpt.containers.gguf.header import read_header
 from lazyckpt.storage.local import LocalFile
 from tests import llama_cpp
-from tests.containers.gguf.models import PROSE, VOCABULARY, write_llama
+from tests.containers.gguf.models import PROSE, VOCABULARY, sampled, write_llama
 from tests.support import SMOLLM, llama_tensors, write_checkpoint
 
 
@@ -80,7 +80,7 @@ def files_of_vocabulary(name):
     return keys, {path: file.read(0, file.size) for path, file in files.items()}
 
 
-@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "refact"])
+@pytest.mark.parametrize("name", sampled(["llama-spm", "llama-bpe", "qwen2", "refact"], "llama-spm", "refact"))
 def test_a_real_vocabulary_gives_the_ids_that_its_model_gave(name):
     """Beside each lie texts, and the ids that the original tokenizer gave for them."""
     path = llama_cpp.SOURCE / f"models/ggml-vocab-{name}.gguf"
