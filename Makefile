@@ -20,6 +20,8 @@ sweep: setup
 	$(BIN)/python -m tests.transforms.lora.sweep
 	$(BIN)/python -m tests.transforms.editing.sweep
 	$(BIN)/python -m pytest -m sweep -q
+	$(BIN)/python -m tests.containers.ranks.sweep
+	$(BIN)/python -m tests.storage.s3_stops
 	mkdir -p build
 	$(BIN)/python -m tests.loaders.vllm.sweep --json build/vllm.json
 	$(BIN)/python -m tests.loaders.transformers.sweep --json build/transformers.json
@@ -38,6 +40,7 @@ gpu-check:
 	$(PYTHON) tools/gpu_check.py
 
 setup: .venv/.development .venv-llmcompressor/.ready .venv-vllm/.ready .venv-llamacpp/.ready .venv-triton/.ready
+setup: .venv-deepspeed/.ready
 
 .venv/.package: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -45,7 +48,7 @@ setup: .venv/.development .venv-llmcompressor/.ready .venv-vllm/.ready .venv-lla
 	touch $@
 
 .venv/.development: .venv/.package requirements/dev.txt requirements/no-deps.txt requirements/constraints.txt
-	$(BIN)/python $(PIP) -c requirements/constraints.txt -r requirements/dev.txt -e '.[gpu,zarr,dask]'
+	$(BIN)/python $(PIP) -c requirements/constraints.txt -r requirements/dev.txt -e '.[gpu,zarr,s3,dask]'
 	$(BIN)/python $(PIP) --no-deps -r requirements/no-deps.txt
 	touch $@
 
@@ -53,6 +56,11 @@ setup: .venv/.development .venv-llmcompressor/.ready .venv-vllm/.ready .venv-lla
 .venv-vllm/.ready .venv-triton/.ready: .venv-%/.ready: requirements/%.txt .venv/.package
 	rm -rf .venv-$*
 	$(BIN)/python $(PIP) --no-deps --only-binary=:all: --target .venv-$* -r $<
+	touch $@
+
+.venv-deepspeed/.ready: requirements/deepspeed.txt .venv/.package
+	rm -rf .venv-deepspeed
+	DS_BUILD_OPS=0 $(BIN)/python $(PIP) --no-deps --target .venv-deepspeed -r $<
 	touch $@
 
 .venv-llamacpp/.ready: tools/install_llama_cpp.sh .venv/.package

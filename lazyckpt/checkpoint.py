@@ -62,9 +62,18 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         revision: str | None = None,
         subfolder: str | None = None,
         token: str | bool | None = None,
+        like: "Checkpoint | Location | None" = None,
     ) -> "Checkpoint":
-        """Indexes a folder, a file, `org/name` or `hf://org/name@revision/subfolder`."""
-        return cls(_read(*locate(src, revision, subfolder, token)), token)
+        """Indexes a folder, a file, a URL, `org/name` or `hf://org/name@revision/subfolder`.
+
+        For a training run, `like` is the transformers model whose config, side files and tensor names it takes.
+        """
+        opened = cls(_read(*locate(src, revision, subfolder, token)), token)
+        if like is None:
+            return opened
+        from lazyckpt.transforms.like import like as take_after
+
+        return opened._then(take_after(opened._model, opened._model_of(like)))
 
     @classmethod
     def from_tensors(cls, mapping: Mapping[str, Any], *, config: Any = None) -> "Checkpoint":

@@ -19,6 +19,8 @@ EXTRAS = {
     "calibrate": ["torch>=2.11", "transformers>=5.27,<6"],
     "gpu": ["torch>=2.11", "triton>=3.6"],
     "zarr": ["zarr>=3.1", "fsspec"],
+    "s3": ["s3fs>=2025.1"],
+    "gcs": ["gcsfs>=2025.1"],
     "dask": ["dask[array,distributed]>=2025.1"],
 }
 """As in pyproject.toml."""

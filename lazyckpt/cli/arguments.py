@@ -37,9 +37,10 @@ def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         metavar="SRC",
-        help="a folder, a file, org/name or hf://org/name@revision/subfolder",
+        help="a folder, a file, a URL, org/name or hf://org/name@revision/subfolder",
     )
     parser.add_argument("--revision", help="the branch, tag or commit of SRC on the Hub")
     parser.add_argument("--subfolder", help="open this folder within SRC")
+    parser.add_argument("--like", metavar="BASE", help="give a training run this model's config, side files and names")
     parser.add_argument("--token", help="a Hub token (default: HF_TOKEN, or the stored login)")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")

@@ -59,7 +59,7 @@ exit status: 0 done, 1 failed, 2 refused, 130 interrupted. Run the same command 
         parser.add_argument(
             "destination",
             metavar="DST",
-            help="a folder, a .safetensors, .nemo or .zarr path, or hf://org/name[@branch]",
+            help="a folder, a .safetensors, .nemo or .zarr path or URL, or hf://org/name[@branch]",
         )
         parser.add_argument("--dry-run", action="store_true", help="print the plan, and write nothing")
         add_step_flags(parser)
@@ -140,6 +140,8 @@ class Verify(Command):
         if arguments.reference is None:
             if arguments.max_error is not None:
                 raise lazyckpt.RefusedError("--max-error needs a REFERENCE to compare with.")
+            if arguments.like is not None:
+                raise lazyckpt.RefusedError("--like needs a REFERENCE to compare with.")
             result = lazyckpt.verify_checksums(arguments.source, **_source_options(arguments), **options)
         else:
             source = _open_source(arguments)
@@ -209,4 +211,4 @@ def _source_options(arguments: Namespace) -> dict[str, Any]:
 
 
 def _open_source(arguments: Namespace) -> "lazyckpt.Checkpoint":
-    return lazyckpt.Checkpoint.open(arguments.source, **_source_options(arguments))
+    return lazyckpt.Checkpoint.open(arguments.source, like=arguments.like, **_source_options(arguments))

@@ -7,6 +7,7 @@ from functools import partial
 
 from lazyckpt.containers import safetensors_reader
 from lazyckpt.containers.folder_model import Found, read_folder
+from lazyckpt.containers.ranks.names import refuse_lone_rank
 from lazyckpt.containers.readers import FILE_READERS, FOLDER_READERS
 from lazyckpt.containers.safetensors_reader import EXTENSION
 from lazyckpt.containers.signatures import DISTRIBUTED_INDEX, ZARR_METADATA, Kind, first_bytes, kind_of
@@ -27,7 +28,7 @@ from lazyckpt.storage.locate import is_index
 
 # For a folder in which nothing was found: a file in it, and what that suggests.
 _HINTS = {
-    r"(.*/)?\w*zero_pp_rank_\d+.*": "DeepSpeed ZeRO shards need merging: run the zero_to_fp32.py saved with them.",
+    r"(?P<folder>.*)/(\w*zero_pp_rank_|model_world_size_|consolidated\.)\d[^/]*": "Try its subfolder {folder}.",
     r"(.*/)?mp_rank_\d+[^/]*/model_optim_rng\.pt": (
         "Open a lone rank's file by its own path. For several, have Megatron save with --ckpt-format torch_dist."
     ),
@@ -60,6 +61,7 @@ def _read_file(folder: Folder, entry: str) -> Model:
     source = folder.file(entry)
     if entry.endswith(".distcp") or entry in (DISTRIBUTED_INDEX, ZARR_METADATA):
         raise RefusedError(f"{source.label} is one file of a checkpoint. Open its folder.")
+    refuse_lone_rank(folder, entry)
     if entry.endswith(EXTENSION):  # Trusting the name at first saves a request.
         try:
             return safetensors_reader.read_lone_file(folder, entry)

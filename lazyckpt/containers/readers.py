@@ -8,6 +8,7 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from lazyckpt.containers.ranks.names import is_consolidated, is_fsdp, is_zero
 from lazyckpt.containers.signatures import Kind, is_nemo_or_distributed, is_zarr_store, kind_of
 from lazyckpt.model import Model
 from lazyckpt.storage.folder import Folder
@@ -73,4 +74,7 @@ FILE_READERS = (
 FOLDER_READERS = (
     FolderReader(is_zarr_store, "lazyckpt.containers.zarr_store.reader:read_store"),
     FolderReader(is_nemo_or_distributed, "lazyckpt.containers.nemo.reader:read_nemo_folder"),
+    FolderReader(is_zero, "lazyckpt.containers.ranks.zero:read_zero"),
+    FolderReader(is_fsdp, "lazyckpt.containers.ranks.fsdp:read_fsdp"),
+    FolderReader(is_consolidated, "lazyckpt.containers.ranks.consolidated:read_consolidated"),
 )

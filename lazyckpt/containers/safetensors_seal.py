@@ -26,13 +26,17 @@ _STOP = _START + len(BLANK)
 
 
 class SealingSink(Sink):
-    """Writes over the blank digits, so it needs a store that can write in place."""
+    """Writes over the blank digits, so it needs a store that can amend a file."""
 
     def __init__(self, sink: Sink, size: int, start: int = _START) -> None:
         self.keeps_ranges = sink.keeps_ranges
         self._sink = sink
         self._size = size
         self._start = start
+        sink.expect_amendment(start, len(BLANK))
+
+    def admit(self, offset: int) -> None:
+        self._sink.admit(offset)
 
     def write(self, offset: int, data: memoryview) -> None:
         self._sink.write(offset, data)
@@ -45,7 +49,7 @@ class SealingSink(Sink):
 
     def finish(self, checksum: int, /) -> Receipt:
         digits = f"{checksum:08x}".encode()
-        self._sink.write(self._start, memoryview(digits))
+        self._sink.amend(self._start, digits)
         change = combine(crc32(digits) ^ crc32(BLANK.encode()), 0, self._size - self._start - len(BLANK))
         return self._sink.finish(checksum ^ change)
 

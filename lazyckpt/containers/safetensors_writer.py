@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -27,6 +28,8 @@ from lazyckpt.storage.sink import Receipt, Sink
 from lazyckpt.storage.source import MemorySource
 from lazyckpt.storage.store import Ability, Store
 
+# Beside the components' own configs: an index of shards, a pipeline's index, and another loader's config.
+_KEYSTONE = re.compile(r".*\.safetensors\.index\.json|model_index\.json|config\.json|params\.json")
 _ALIGNMENT = 8
 _LENGTH_BYTES = 8  # The header's length, with which a file starts.
 _PIECES_AT_ONCE = 2000
@@ -172,7 +175,7 @@ class SafetensorsWriter(Writer):
         self.single_file = self.name.lower().endswith(EXTENSION) and not destination.on_hub
         self.needs = [Ability.LARGE_FILES]
         if self.single_file:
-            self.needs.append(Ability.IN_PLACE)  # For the seal.
+            self.needs.append(Ability.AMENDS)  # For the seal.
 
     def lay_out(self, model: Model, provenance: Mapping[str, Any]) -> Layout:
         if self.single_file:
@@ -189,12 +192,14 @@ class SafetensorsWriter(Writer):
             elif component.tensors:
                 files += _shard(folder, component, limit)
         files += [CopiedFile(path, source) for path, source in model.files.items()]
+        keystones = [file.path for file in files if _KEYSTONE.fullmatch(file.path)]
         # Configs come last, so that an unfinished folder does not load.
         for folder, component in reversed(list(model.components.items())):
             if component.config is not None and (component.tensors or folder == ROOT):
                 path = key_of(folder, component.config_name)
                 files.append(CopiedFile(path, component.config_file or json_source(component.config, path)))
-        return Layout(files, conclude=partial(_write_manifest, provenance))
+                keystones.append(path)
+        return Layout(files, conclude=partial(_write_manifest, provenance), keystones=keystones)
 
     def _lay_out_file(self, model: Model, provenance: Mapping[str, Any]) -> Layout:
         name = self.name

@@ -212,10 +212,10 @@ def _refuse_ranks(files: Sequence[str], where: str) -> None:
     if len(ranks) > 1:
         raise RefusedError(
             f"{where} is split over {len(ranks)} ranks ({some(ranks)}), and only the model's own code knows how they "
-            "join. Merge them with that, or convert each file by its own path."
+            "join. Merge them with that."
         )
     if ranks and _ONE_OF_SEVERAL_RANKS.match(ranks[0]):
-        raise RefusedError(f"{where} holds only {ranks[0]}, one rank of several. To convert it alone, open its path.")
+        raise RefusedError(f"{where} holds only {ranks[0]}, one rank of several. Copy every rank's file.")
 
 
 def _output_stem(label: str | None) -> str:

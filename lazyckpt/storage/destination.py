@@ -11,11 +11,12 @@ from lazyckpt.errors import RefusedError
 from lazyckpt.storage.hub.address import HubAddress
 from lazyckpt.storage.locate import is_on_hub, local_path
 from lazyckpt.storage.store import Ability, Store
-from lazyckpt.storage.url import is_url
+from lazyckpt.storage.url import is_on_s3, is_url
 
 # The first whose test accepts a location is its store. Each is imported only when it is chosen.
 _STORES: list[tuple[Callable[[object], bool], str]] = [
     (is_on_hub, "lazyckpt.storage.hub.store:HubStore"),
+    (is_on_s3, "lazyckpt.storage.s3_store:S3Store"),
     (is_url, "lazyckpt.storage.url_store:UrlStore"),
     (lambda location: True, "lazyckpt.storage.local_store:LocalStore"),
 ]

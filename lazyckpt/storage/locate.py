@@ -33,7 +33,7 @@ def locate(
     A named index brings its whole folder with it; any other named file stands alone.
     """
     if is_url(source):
-        return locate_at_url(str(source), revision, subfolder)
+        return locate_at_url(str(source), revision, subfolder, is_index)
     source = without_file_scheme(source)
     if not is_on_hub(source):
         path = local_path(source, "source")

@@ -51,8 +51,9 @@ def stop_waiting_when(stopped: threading.Event) -> None:
 class Patience:
     """The failures of one request so far."""
 
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str, server: str = "the Hub") -> None:
         self._label = label
+        self._server = server
         self._began: float | None = None
         self._faults = 0
         self._outage_faults = 0
@@ -92,7 +93,7 @@ class Patience:
             clock.last_told = now
             limit = f" of up to {OUTAGE_SECONDS / 60:.0f} min" if is_outage else ""
             log.warn(
-                f"Waiting for the Hub ({self._label}: {cause}): {waited / 60:.0f} min{limit} so far, "
+                f"Waiting for {self._server} ({self._label}: {cause}): {waited / 60:.0f} min{limit} so far, "
                 f"and the next attempt is in {pause:.0f} s."
             )
         stopped = getattr(_this_thread, "stopped", None) or threading.Event()

@@ -52,6 +52,13 @@ class Sink(ABC):
     def restore(self, receipt: Receipt) -> None:  # noqa: B027
         """Called in place of the writes and the `settle` of a range that an earlier run left intact."""
 
+    def expect_amendment(self, offset: int, length: int) -> None:  # noqa: B027
+        """Called before any write, for the bytes that `amend` will replace. It needs `Ability.AMENDS`."""
+
+    def amend(self, offset: int, data: bytes) -> None:
+        """Replaces those bytes, after all writes."""
+        self.write(offset, memoryview(data))
+
     def flush(self) -> None:  # noqa: B027
         """Makes the writes durable and ends this sink, but leaves the file for others to finish."""
 

@@ -36,6 +36,8 @@ class Ability(enum.Enum):
     """Takes hundreds of thousands of files."""
     IN_PLACE = enum.auto()
     """Lets several sinks write anywhere in an unfinished file, also over earlier writes."""
+    AMENDS = enum.auto()
+    """Lets a few bytes that were announced be replaced just before their file is finished."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,10 @@ class Contents(Protocol):
     @property
     def placeholders(self) -> Mapping[str, bytes]:
         """Files that tell readers that the output is unfinished, for a store that cannot hide it."""
+
+    @property
+    def keystones(self) -> Sequence[str]:
+        """The files by which a loader finds the model. Such a store shows them last, in this order."""
 
     def is_intact(self, receipt: Receipt, leftovers: Leftovers) -> bool:
         """Whether the bytes that a receipt stands for are as they were written."""

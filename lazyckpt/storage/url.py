@@ -1,4 +1,4 @@
-"""Files at an fsspec URL, such as `s3://bucket/model.zarr`. Credentials come from fsspec's own settings."""
+"""Files at an fsspec URL, such as `s3://bucket/model`. Credentials come from fsspec's own settings."""
 
 import contextlib
 import os
@@ -6,140 +6,268 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from posixpath import dirname
+from typing import Any, NamedTuple
 
-from lazyckpt.errors import JobError, RefusedError, import_extra
-from lazyckpt.storage.folder import Folder, Result, is_clutter
+from lazyckpt.errors import JobError, LazyCkptError, RefusedError, import_extra, install_command
+from lazyckpt.storage.folder import MAX_FILES, STAGING_SUFFIX, Folder, Result, is_clutter
 from lazyckpt.storage.source import ByteSource
+
+UNFINISHED = "unfinished"
+"""The file in a staging folder that keeps readers away from the files around it."""
 
 _URL = re.compile(r"(?!hf://|file://)[a-z][a-z0-9+]+://")
 _SECRETS = re.compile(r"(?<=://)[^/]*@|\?.*")
-_VERSION_FIELDS = ("ETag", "etag", "generation", "LastModified", "last_modified", "updated", "mtime", "created")
+_TAG_FIELDS = ("ETag", "etag", "generation")
+_VERSION_FIELDS = (*_TAG_FIELDS, "LastModified", "last_modified", "updated", "mtime", "created")
 _CONNECTIONS = 16
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+# Asking one of these to make a folder may make a bucket.
+_WITH_BUCKETS = (*_EXTRAS, "abfs", "abfss", "az", "oci", "oss")
 
 
 def is_url(location: object) -> bool:
     return isinstance(location, str) and bool(_URL.match(location))
 
 
+def is_on_s3(location: object) -> bool:
+    return isinstance(location, str) and location.startswith(("s3://", "s3a://"))
+
+
 def without_file_scheme(location: str | os.PathLike[str]) -> str | os.PathLike[str]:
     return location.removeprefix("file://") if isinstance(location, str) else location
+
+
+class Listed(NamedTuple):
+    size: int
+    version: str
+    """Changes whenever the content may have."""
+    tag: str | None
+    """What the server calls this very content, if it has such names."""
+
+
+def open_place(url: str, around_file: bool = False) -> "UrlPlace":
+    """The folder at a URL, or the one `around_file`."""
+    if is_on_s3(url):
+        from lazyckpt.storage.s3 import S3Place
+
+        return S3Place(url, around_file)
+    return UrlPlace(url, around_file)
 
 
 class UrlPlace:
     """A folder, or the place for one."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, around_file: bool = False) -> None:
         self.label = _SECRETS.sub("", url).rstrip("/")
+        self._arguments = url, around_file
         self._secrets = _SECRETS.findall(url)
-        fsspec = import_extra("fsspec", "zarr", "A URL")
+        scheme = url.partition(":")[0]
+        self._has_buckets = scheme in _WITH_BUCKETS
+        extra = _EXTRAS.get(scheme, "zarr")
+        fsspec = import_extra("fsspec", extra, "A URL")
         try:
             self._system, root = fsspec.core.url_to_fs(url)
-        except (ImportError, ValueError, OSError) as error:
-            raise RefusedError(f"Cannot open {self.label}: {self._without_secrets(error)}") from None
+        except Exception as error:  # Each file system has errors of its own.
+            is_extra = isinstance(error, ImportError) and scheme in _EXTRAS
+            advice = f". Install it with: {install_command(extra)}" if is_extra else ""
+            raise RefusedError(f"Cannot open {self.label}: {self._without_secrets(error)}{advice}") from None
         self._root: str = root.rstrip("/")
+        self.file_name = ""
+        """The file that this folder is around."""
+        if around_file:
+            self._root, _, self.file_name = self._root.rpartition("/")
+            self.label = self.label.rpartition("/")[0]
+        if self._has_buckets and not self._root:
+            raise RefusedError(f"{_SECRETS.sub('', url)} names no bucket. Write it as in {scheme}://bucket/path.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only the URL travels, so a worker finds its own credentials."""
+        return open_place, self._arguments
 
     def refuse_wildcards(self) -> None:
         """fsspec expands them when it deletes, which would reach other folders."""
-        if re.search(r"[*?\[]", self._root):
+        if re.search(r"[*?\[]", self._path(self.file_name)):
             raise RefusedError(f"{self.label}: a URL that is written cannot hold *, ? or [. Choose another name.")
 
-    def listing(self, subfolder: str = "") -> dict[str, tuple[int, str]]:
-        """The size and version of every file beneath the folder, or only of those in a `subfolder`.
+    def refuse_missing_bucket(self) -> None:
+        if self._has_buckets and not self._attempt("list", "", self._bucket_exists):
+            raise RefusedError(
+                f"{self.label}: there is no bucket {self._root.partition('/')[0]}. Check its spelling, or create it."
+            )
+
+    def listing(self, subfolder: str = "", deep: bool = True) -> dict[str, Listed]:
+        """Every file beneath the folder or a `subfolder`, or only those directly in it.
 
         If the URL names one file, its name is empty.
         """
-        with self._trying("list"), contextlib.suppress(FileNotFoundError):
-            found = self._system.find(self._path(subfolder), detail=True)
-            files = {}
-            for path, details in found.items():
-                name = path.removeprefix(self._root).lstrip("/")
-                if not name.endswith("/"):  # An object store's stand-in for a folder.
-                    version = str([details.get(key) for key in _VERSION_FIELDS])
-                    files[name] = int(details["size"]), version
-            return files
-        return {}
 
-    def read(self, name: str, start: int, stop: int) -> bytes:
-        with self._trying("read", name):
-            return bytes(self._system.cat_file(self._path(name), start=start, end=stop))
+        def find() -> Mapping[str, Any]:
+            with contextlib.suppress(FileNotFoundError):
+                return dict(self._system.find(self._path(subfolder), maxdepth=None if deep else 1, detail=True))
+            return {}
+
+        files = {}
+        for path, details in self._attempt("list", "", find).items():
+            name = path.removeprefix(self._root).lstrip("/")
+            if not path.endswith("/"):  # An object store's stand-in for a folder.
+                version = str([details.get(key) for key in _VERSION_FIELDS])
+                files[name] = Listed(int(details["size"]), version, _tag_in(details))
+        return files
+
+    def tag_of(self, name: str) -> str | None:
+        return _tag_in(self._attempt("list", name, lambda: self._system.info(self._path(name))))
+
+    def read_into(self, name: str, listed: Listed, offset: int, buffer: memoryview) -> None:
+        stop = offset + len(buffer)
+        data = self._attempt("read", name, lambda: self._system.cat_file(self._path(name), start=offset, end=stop))
+        if len(data) != len(buffer):
+            raise self._changed(name)
+        buffer[:] = data
 
     def write(self, name: str, data: bytes) -> None:
-        with self._trying("write", name):
-            try:
-                self._system.pipe_file(self._path(name), data)
-            except FileNotFoundError:  # Unlike an object store, a file system needs its folders made.
-                self._system.makedirs(dirname(self._path(name)), exist_ok=True)
-                self._system.pipe_file(self._path(name), data)
+        self._attempt("write", name, lambda: self._in_folder(name, lambda path: self._system.pipe_file(path, data)))
+
+    def open_to_write(self, name: str, block_size: int) -> Any:
+        """A file object. Use it within `trying`."""
+        with self.trying("write", name):
+            return self._in_folder(name, lambda path: self._system.open(path, "wb", block_size=block_size))
+
+    def copy(self, name: str, new_name: str) -> None:
+        source = self._path(name)
+        self._attempt("write", new_name, lambda: self._in_folder(new_name, lambda to: self._system.cp_file(source, to)))
+
+    def move(self, name: str, new_name: str) -> None:
+        """A file system renames, and an object store copies within itself."""
+        source = self._path(name)
+        self._attempt("write", new_name, lambda: self._in_folder(new_name, lambda to: self._system.mv(source, to)))
 
     def remove(self, names: Collection[str]) -> None:
-        if names:
-            with self._trying("delete from"):
+        """Files, or whole folders."""
+
+        def delete() -> None:
+            with contextlib.suppress(FileNotFoundError):
                 self._system.rm([self._path(name) for name in names], recursive=True)
 
-    def _path(self, name: str) -> str:
-        return f"{self._root}/{name}" if name else self._root
+        if names:
+            self._attempt("delete from", "", delete)
 
     @contextlib.contextmanager
-    def _trying(self, action: str, name: str = "") -> Iterator[None]:
+    def trying(self, action: str, name: str = "") -> Iterator[None]:
         try:
             yield
+        except LazyCkptError:
+            raise
         except Exception as error:  # Each file system has errors of its own.
             where = f"{self.label}/{name}".rstrip("/")
             raise JobError(f"Cannot {action} {where}: {self._without_secrets(error)}") from None
 
-    def _without_secrets(self, error: Exception) -> str:
+    def _attempt(self, action: str, name: str, request: Callable[[], Result]) -> Result:
+        """Makes a request that can be repeated. Retrying is left to the file system."""
+        with self.trying(action, name):
+            self._system.invalidate_cache()  # It remembers listings, and others may have written since.
+            return request()
+
+    def _bucket_exists(self) -> bool:
+        return bool(self._system.exists(self._root.partition("/")[0]))
+
+    def _in_folder(self, name: str, write: Callable[[str], Result]) -> Result:
+        """Unlike an object store, a file system needs its folders made."""
+        try:
+            return write(self._path(name))
+        except FileNotFoundError:
+            if self._has_buckets:
+                raise
+        self._system.makedirs(dirname(self._path(name)), exist_ok=True)
+        return write(self._path(name))
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}" if name else self._root
+
+    def _changed(self, name: str) -> JobError:
+        return JobError(f"{self.label}/{name} changed after it was opened, or its server ignores ranges.")
+
+    def _without_secrets(self, error: BaseException) -> str:
         text = f"{type(error).__name__}: {error}"
         for secret in self._secrets:
             text = text.replace(secret, "")
         return text
 
 
+def _tag_in(details: Mapping[str, Any]) -> str | None:
+    return next((str(details[key]) for key in _TAG_FIELDS if details.get(key)), None)
+
+
 class UrlFile(ByteSource):
     remote = True
 
-    def __init__(self, place: UrlPlace, name: str, size: int, version: str) -> None:
-        self._place = place
+    def __init__(self, place: UrlPlace, name: str, listed: Listed) -> None:
+        self.place = place
         self._name = name
-        self.size = size
-        self._version = version
-        self.label = f"{place.label}/{name}".rstrip("/")
+        self._listed = listed
+        self.size = listed.size
+        self.label = f"{place.label}/{name}"
 
     @property
     def identity(self) -> str:
-        return f"{self.label}:{self.size}:{self._version}"
+        return f"{self.label}:{self.size}:{self._listed.version}"
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        data = self._place.read(self._name, offset, offset + len(buffer))
-        if len(data) != len(buffer):
-            raise JobError(f"{self.label} changed after it was opened, or its server ignores ranges.")
-        buffer[:] = data
+        if buffer:
+            self.place.read_into(self._name, self._listed, offset, buffer)
 
 
 class UrlFolder(Folder):
-    def __init__(self, place: UrlPlace, listing: Mapping[str, tuple[int, str]]) -> None:
+    def __init__(self, place: UrlPlace, listing: Mapping[str, Listed], names: Sequence[str] | None = None) -> None:
+        """With `names`, the other files of the listing are only neighbours."""
         self._place = place
         self._listing = listing
         self.label = place.label
         self.origin = {}
-        self.names = sorted(name for name in listing if not any(map(is_clutter, name.split("/"))))
+        self.names = names or sorted(name for name in listing if not any(map(is_clutter, name.split("/"))))
 
     def file(self, name: str) -> ByteSource:
         if name not in self._listing:
             raise RefusedError(f"{self.label} has no file {name}.")
-        return UrlFile(self._place, name, *self._listing[name])
+        return UrlFile(self._place, name, self._listing[name])
+
+    def neighbour(self, name: str) -> ByteSource | None:
+        return self.file(name) if name in self._listing else None
 
     def read_each(self, names: Sequence[str], read: Callable[[ByteSource], Result]) -> list[Result]:
         with ThreadPoolExecutor(_CONNECTIONS) as pool:
             return list(pool.map(read, map(self.file, names)))
 
 
-def locate_at_url(url: str, revision: str | None, subfolder: str | None) -> tuple[Folder, None]:
-    place = UrlPlace(f"{url.rstrip('/')}/{subfolder}" if subfolder else url)
+def locate_at_url(
+    url: str, revision: str | None, subfolder: str | None, brings_folder: Callable[[str], bool]
+) -> tuple[Folder, str | None]:
+    """As `locate`. A named file stands alone unless it `brings_folder`."""
+    if subfolder:
+        url = f"{url.rstrip('/')}/{subfolder}"
+    place = open_place(url)
     if revision is not None:
         raise RefusedError(f"{place.label} is not on the Hub, so it has no revision {revision!r}.")
     listing = place.listing()
-    if not listing or "" in listing:
-        raise RefusedError(f"{place.label} {'is a file' if listing else 'holds nothing'}. A URL must name a folder.")
+    if not listing:
+        place.refuse_missing_bucket()
+        raise RefusedError(f"{place.label} holds nothing.")
+    if list(listing) != [""]:
+        listing.pop("", None)
+        return _whole_folder(place, listing), None
+
+    place = open_place(url, around_file=True)
+    name = place.file_name
+    if brings_folder(name):
+        return _whole_folder(place, place.listing()), name
+    # Some servers give a file, but no list of its folder.
+    return UrlFolder(place, {name: listing[""], **place.listing(deep=False)}, [name]), name
+
+
+def _whole_folder(place: UrlPlace, listing: Mapping[str, Listed]) -> UrlFolder:
+    if len(listing) > MAX_FILES:
+        raise RefusedError(f"{place.label} holds more than {MAX_FILES} files. Is this a checkpoint?")
     if outside := [name for name in listing if {"", ".", ".."} & set(name.split("/"))]:
         raise RefusedError(f"{place.label} lists the file {outside[0]!r}, whose path leaves the folder.")
-    return UrlFolder(place, listing), None
+    if f"{STAGING_SUFFIX}/{UNFINISHED}" in listing:
+        raise RefusedError(f"{place.label} is the unfinished output of a job. Run that job again to finish it.")
+    return UrlFolder(place, listing)

@@ -1,54 +1,97 @@
-"""A folder at an fsspec URL, written in place.
+"""A folder or a file at an fsspec URL, written in place.
 
-Nothing there can be staged or renamed, so readers go by the container's own mark of completion. Until
-the output is whole, the folder `.lazyckpt-partial` within it holds the journal.
+A whole output cannot be renamed there, so it is kept from loading instead. The files by which a loader finds a model
+wait in the staging folder until all others have arrived. That folder also holds the journal.
 """
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+import os
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 from lazyckpt.errors import LazyCkptError, RefusedError, some
+from lazyckpt.storage import checksum, finished, ordering, splits
 from lazyckpt.storage.destination import Destination
-from lazyckpt.storage.folder import STAGING_SUFFIX
+from lazyckpt.storage.folder import STAGING_SUFFIX, Folder
 from lazyckpt.storage.journal import Journal, Log
 from lazyckpt.storage.sink import Receipt, Sink
+from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.source import ByteSource
-from lazyckpt.storage.store import Ability, Contents, Leftovers, OccupiedError, Store, covers
-from lazyckpt.storage.url import UrlFolder, UrlPlace
+from lazyckpt.storage.store import Ability, Contents, Demand, Leftovers, OccupiedError, Store, covers
+from lazyckpt.storage.url import UNFINISHED, Listed, UrlFile, UrlFolder, UrlPlace, open_place
+from lazyckpt.storage.url_sinks import PART_BYTES, TAG, StreamSink, WholeSink
 
-_JOURNAL_HEAD = f"{STAGING_SUFFIX}/job"
-_JOURNAL_LINE = f"{STAGING_SUFFIX}/line-"
-_ONLY_ZARR = "Only a zarr store can be written to a URL. End it in .zarr, or name a local path."
+_HEAD = "job"
+_LINE = "line-"
+_SMALL_FILES_AT_ONCE = 2
+_STREAM_COPIES = 4  # Of a block, in fsspec's file object and in its request.
+_CLIENT_MEMORY = 16 * MIB
 
 
 class UrlStore(Store):
-    lacks: ClassVar[Mapping[Ability, str]] = {Ability.LARGE_FILES: _ONLY_ZARR, Ability.IN_PLACE: _ONLY_ZARR}
+    lacks: ClassVar[Mapping[Ability, str]] = {
+        Ability.IN_PLACE: "This file is not written in order, so it cannot stream to a URL. Save it, then upload.",
+        Ability.AMENDS: "A lone safetensors file gets its checksum last, which of all URLs only s3:// allows. "
+        "Write a folder.",
+    }
 
     def __init__(self, destination: Destination, single_file: bool) -> None:
-        self._place = UrlPlace(str(destination.location))
-        self._place.refuse_wildcards()
-        self.label = self.address = self._place.label
+        self._place = place = open_place(str(destination.location), around_file=single_file)
+        place.refuse_wildcards()
+        self.label = self.address = f"{place.label}/{place.file_name}" if single_file else place.label
+        self._staging = f".{place.file_name}{STAGING_SUFFIX}" if single_file else STAGING_SUFFIX
+        self._keystones: Sequence[str] = ()
         self._writing = False
         """Whether all that lies at the URL is this run's."""
+        self._settle_here()
+
+    def _settle_here(self) -> None:
+        self._streams = threading.Semaphore(1)
+        self._small_files = threading.Semaphore(_SMALL_FILES_AT_ONCE)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_journal"}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_journal", "_streams", "_small_files")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._settle_here()
+
+    def protect(self, sources: Iterable[ByteSource]) -> None:
+        for source in sources:
+            if not isinstance(source, UrlFile):
+                continue
+            is_within_input = not source.place.file_name and self.label.startswith(f"{source.place.label}/")
+            if is_within_input or f"{source.label}/".startswith(f"{self.label}/"):
+                raise RefusedError(
+                    f"{self.label} overlaps {source.place.label}, an input of this job. Write elsewhere."
+                )
+
+    def demand(self, sizes: Mapping[str, int]) -> Demand:
+        largest = max(sizes.values(), default=0)
+        memory = _CLIENT_MEMORY + 2 * _SMALL_FILES_AT_ONCE * min(largest, PART_BYTES)
+        if largest > PART_BYTES:
+            memory += ordering.MEMORY + self._stream_memory(largest)
+        return Demand(memory)
 
     def check(self, inputs: Sequence[Path], contents: Contents) -> None:
-        names = self._place.listing()
-        if names and _JOURNAL_HEAD not in names:
+        self._keystones = contents.keystones
+        self._place.refuse_missing_bucket()
+        names = self._listing()
+        if names and self._staged(_HEAD) not in names:
             raise self._occupied(names)
 
     def holds(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
-        if not receipts or len(self.surviving(receipts, contents)) < len(receipts):
+        if not receipts or len(self._intact(receipts, contents, lambda path: path)) < len(receipts):
             return None
         return self.label
 
     def claim(self, job: str | None, contents: Contents) -> Journal:
         self.check([], contents)
-        self._journal = Journal(_ObjectLog(self._place))
+        self._journal = Journal(_ObjectLog(self._place, self._staging))
         if job is None or self._journal.job != job:
             self._refuse_complete(contents.placeholders)
         return self._journal
@@ -56,89 +99,191 @@ class UrlStore(Store):
     def recover(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
         location = self.holds(receipts, contents)
         if location:
-            self._remove_journal()
+            self._remove_staging()
         return location
 
     def surviving(self, receipts: Sequence[Receipt], contents: Contents) -> list[Receipt]:
-        if not receipts:
-            return []
-        folder = UrlFolder(self._place, self._place.listing())
-        leftovers = Leftovers(folder, folder.file)
-        return [receipt for receipt in receipts if contents.is_intact(receipt, leftovers)]
+        return self._intact(receipts, contents, self._name_for)
 
     def prepare(self, kept: Sequence[Receipt], contents: Contents) -> None:
         self._writing = True
         # First, so that no reader trusts a mark of completion while objects go.
-        for path, data in contents.placeholders.items():
+        marks = contents.placeholders or {self._staged(UNFINISHED): b""}
+        for path, data in marks.items():
             self._place.write(path, data)
-        wanted = {_JOURNAL_HEAD, *contents.placeholders}
+        wanted = {self._staged(_HEAD), *marks, *self._also_wanted(kept)}
         for receipt in kept:
-            wanted.update(contents.stored_paths(receipt))
-        self._place.remove([name for name in self._place.listing() if not covers(wanted, name)])
+            wanted.update(map(self._name_for, contents.stored_paths(receipt)))
+        unwanted = [name for name in self._listing() if not covers(wanted, name)]
+        self._place.remove([name for name in unwanted if name in self._keystones])
+        self._place.remove([name for name in unwanted if name not in self._keystones])
 
     def publish(self, receipts: Sequence[Receipt]) -> str:
         self._writing = False
         self._journal.mark_publishing()
-        self._remove_journal()
+        for path in self._keystones:
+            self._place.copy(self._name_for(path), path)
+        self._remove_staging()
         return self.label
 
     def release(self, published: bool, keep_progress: bool) -> None:
         if self._writing and not keep_progress:
             with contextlib.suppress(LazyCkptError):
-                self._place.remove(self._place.listing().keys() - {_JOURNAL_HEAD})
-                self._place.remove([STAGING_SUFFIX])
+                self._place.remove([name for name in self._listing() if not covers({self._staging}, name)])
+                self._empty_staging()
 
     def create(self, path: str, size: int) -> Sink:
-        return _ObjectSink(self._place, path, size)
+        return self._open(path, size, in_ranges=False)
+
+    def reopen(self, path: str, size: int, in_order: bool = True) -> Sink:
+        return self._open(path, size, in_ranges=True)
+
+    def put(self, path: str, data: bytes | memoryview) -> Receipt:
+        self._place.write(self._name_for(path), bytes(data))
+        return Receipt(path, len(data), checksum.crc32(data))
 
     def leave_mark(self, mark: str) -> None:
-        self._place.write(f"{STAGING_SUFFIX}/{mark}", b"")
+        self._place.write(self._staged(mark), b"")
 
     def check_access(self, mark: str) -> None:
-        if f"{STAGING_SUFFIX}/{mark}" not in self._place.listing(STAGING_SUFFIX):
+        if self._staged(mark) not in self._place.listing(self._staging):
             raise RefusedError(f"it cannot write to {self.label}. Use a URL that names one place for all machines.")
+        self._place.write(self._staged(mark), b"")
 
-    def _remove_journal(self) -> None:
+    # What a store that can resume an upload does differently
+
+    def _stream_memory(self, size: int) -> int:
+        return _STREAM_COPIES * PART_BYTES
+
+    def _stream(self, path: str, size: int, release: Callable[[], None], in_ranges: bool) -> Sink:
+        temporary = self._staged(f"upload-{os.urandom(8).hex()}")
+        return StreamSink(self._place, path, self._name_for(path), size, release, temporary)
+
+    def _also_wanted(self, kept: Sequence[Receipt]) -> Collection[str]:
+        return ()
+
+    def _empty_staging(self) -> None:
         """The head goes last: until then, a rerun can tell that this output is its own."""
-        self._place.remove(self._place.listing(STAGING_SUFFIX).keys() - {_JOURNAL_HEAD})
-        self._place.remove([STAGING_SUFFIX])
+        head = self._staged(_HEAD)
+        self._place.remove(self._place.listing(self._staging).keys() - {head})
+        self._place.remove([head])
+        self._place.remove([self._staging])
+
+    # The rest
+
+    def _open(self, path: str, size: int, in_ranges: bool) -> Sink:
+        """Waits until there is room for another upload."""
+        is_small = size <= PART_BYTES
+        places = self._small_files if is_small else self._streams
+        places.acquire()
+        place = contextlib.ExitStack()  # Closing it twice gives the place back once.
+        place.callback(places.release)
+        try:
+            if is_small:
+                return WholeSink(self._place, path, self._name_for(path), size, place.close)
+            return self._stream(path, size, place.close, in_ranges)
+        except BaseException:
+            place.close()
+            raise
+
+    def _staged(self, name: str) -> str:
+        return f"{self._staging}/{name}"
+
+    def _name_for(self, path: str) -> str:
+        """Where a file lies until the output is published."""
+        return self._staged(f"waiting/{path}") if path in self._keystones else path
+
+    def _is_own(self, name: str) -> bool:
+        """One file shares its folder with others, which are none of this job's business."""
+        file_name = self._place.file_name
+        return not file_name or splits.whole_name(name) == file_name or covers({self._staging}, name)
+
+    def _listing(self) -> dict[str, Listed]:
+        if not self._place.file_name:
+            return self._place.listing()
+        beside = self._place.listing(deep=False) | self._place.listing(self._staging)
+        own = {name: listed for name, listed in beside.items() if self._is_own(name)}
+        return own | self._place.listing(self._place.file_name)
+
+    def _intact(self, receipts: Sequence[Receipt], contents: Contents, name_for: Callable[[str], str]) -> list[Receipt]:
+        if not receipts:
+            return []
+        listing = self._listing()
+        stored = UrlFolder(self._place, listing)
+        leftovers = Leftovers(_Renamed(stored, name_for), stored.file)
+
+        def is_intact(receipt: Receipt) -> bool:
+            listed = listing.get(name_for(receipt.path))
+            if listed and listed.tag and (listed.size, listed.tag) == (receipt.size, receipt.details.get(TAG)):
+                return True
+            return contents.is_intact(receipt, leftovers)
+
+        return list(filter(is_intact, receipts))
+
+    def _remove_staging(self) -> None:
+        """A stop on the way must leave a job that knows itself to be finished."""
+        self._place.remove([self._staged(UNFINISHED)])
+        self._place.write(self._staged(_HEAD), self._journal.text())
+        finished.remember(self.address, self._journal)
+        self._empty_staging()
 
     def _refuse_complete(self, placeholders: Mapping[str, bytes]) -> None:
-        """Another job that has replaced its placeholders is complete, even if its journal is still there."""
-        listing = self._place.listing()
+        """Another job that has got rid of its marks is complete, even if its journal is still there."""
+        listing = self._listing()
+        if self._staged(UNFINISHED) in listing:
+            return
         folder = UrlFolder(self._place, listing)
         for path, data in placeholders.items():
-            if path in listing and (listing[path][0] != len(data) or _all_bytes(folder.file(path)) != data):
-                raise self._occupied(listing)
+            if path in listing and listing[path].size == len(data) and _all_bytes(folder.file(path)) == data:
+                return
+        if any(not covers({self._staging}, name) for name in listing):
+            raise self._occupied(listing)
 
     def _occupied(self, names: Iterable[str]) -> RefusedError:
         return OccupiedError(
-            f"{self.label} already holds {some(sorted(names))}. A URL cannot be replaced in one step, so overwrite "
-            "does not apply: choose another destination, or delete this one yourself."
+            f"{self.label} already holds {some(sorted(name or 'a file' for name in names))}. A URL cannot be replaced "
+            "in one step, so overwrite does not apply: choose another destination, or delete this one yourself."
         )
+
+
+class _Renamed(Folder):
+    """A folder's files, by the paths that they are to have."""
+
+    def __init__(self, folder: Folder, name_for: Callable[[str], str]) -> None:
+        self.label = folder.label
+        self.origin = folder.origin
+        self.names = folder.names
+        self._folder = folder
+        self._name_for = name_for
+
+    def file(self, name: str) -> ByteSource:
+        return self._folder.file(self._name_for(name))
 
 
 class _ObjectLog(Log):
     """An object cannot be added to, so each line after the head is an object of its own."""
 
-    def __init__(self, place: UrlPlace) -> None:
-        self.folder = place.label
+    def __init__(self, place: UrlPlace, staging: str) -> None:
+        self.folder = f"{place.label}/{staging}"
         self._place = place
+        self._staging = staging
+        self._head = f"{staging}/{_HEAD}"
         self._line_count = 0
 
     def read(self) -> bytes:
-        listing = self._place.listing(STAGING_SUFFIX)
-        if _JOURNAL_HEAD not in listing:
+        listing = self._place.listing(self._staging)
+        if self._head not in listing:
             return b""
-        names = [_JOURNAL_HEAD]
+        names = [self._head]
         while self._next_name() in listing:
             names.append(self._next_name())
             self._line_count += 1
         return b"".join(UrlFolder(self._place, listing).read_each(names, _all_bytes))
 
     def replace(self, lines: bytes) -> None:
-        self._place.remove(self._place.listing(STAGING_SUFFIX).keys() - {_JOURNAL_HEAD})
-        self._place.write(_JOURNAL_HEAD, lines)
+        start = f"{self._staging}/{_LINE}"
+        self._place.remove([name for name in self._place.listing(self._staging) if name.startswith(start)])
+        self._place.write(self._head, lines)
         self._line_count = 0
 
     def append(self, line: bytes, durable: bool) -> None:
@@ -146,26 +291,7 @@ class _ObjectLog(Log):
         self._line_count += 1
 
     def _next_name(self) -> str:
-        return f"{_JOURNAL_LINE}{self._line_count:07d}"
-
-
-class _ObjectSink(Sink):
-    """For `put`, which writes an object in one piece."""
-
-    def __init__(self, place: UrlPlace, path: str, size: int) -> None:
-        self._place = place
-        self._path = path
-        self._size = size
-
-    def write(self, offset: int, data: memoryview) -> None:
-        assert (offset, len(data)) == (0, self._size)
-        self._place.write(self._path, bytes(data))
-
-    def finish(self, crc32: int, /) -> Receipt:
-        return Receipt(self._path, self._size, crc32)
-
-    def abort(self) -> None:
-        """An object without a receipt is written again."""
+        return f"{self._staging}/{_LINE}{self._line_count:07d}"
 
 
 def _all_bytes(source: ByteSource) -> bytes:

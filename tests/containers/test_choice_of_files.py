@@ -49,9 +49,10 @@ def test_the_torch_file_that_transformers_loads_wins_whatever_lies_beside_it(tmp
 @pytest.mark.parametrize("name", ["consolidated.01.pth", "mp_rank_01_model_states.pt", "model_world_size_2_rank_0.pt"])
 def test_one_rank_of_several_does_not_pass_for_the_model(tmp_path, name):
     torch.save(MODEL, tmp_path / name)
-    with pytest.raises(RefusedError, match="one rank of several"):
+    with pytest.raises(RefusedError, match=r"one rank of several|saved by 2 ranks, but lacks"):
         Checkpoint.open(tmp_path)
-    assert_same_bits(computed(Checkpoint.open(tmp_path / name)), MODEL)
+    with pytest.raises(RefusedError, match="the file of one rank"):
+        Checkpoint.open(tmp_path / name)
 
 
 def test_an_index_may_list_extra_state(tmp_path):

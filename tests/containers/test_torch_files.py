@@ -262,9 +262,9 @@ def test_the_size_of_a_pickle_is_limited(opened, monkeypatch, options):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["consolidated.00.pth", "consolidated.01.pth"], "split over 2 ranks"),
+        (["consolidated.00.pth", "consolidated.01.pth"], "lacks the params.json"),
         (["generator.pt", "critic.pth"], "several torch files"),
-        (["global_step5/zero_pp_rank_0_mp_rank_00_model_states.pt"], "zero_to_fp32"),
+        (["global_step5/zero_pp_rank_0_mp_rank_00_model_states.pt"], "lacks its .*optim_states"),
         (["iter_0000010/mp_rank_00/model_optim_rng.pt"], "torch_dist"),
         (["checkpoint-5/pytorch_model.bin"], "subfolder checkpoint-5"),
     ],

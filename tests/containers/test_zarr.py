@@ -211,7 +211,7 @@ def test_another_jobs_unfinished_store_at_a_url_is_not_reused(llama, tmp_path, u
         ("out.zarr", {"compression": "rar"}, "Choose from: zstd, blosc"),
         ("memory://out[1].zarr", {}, r"cannot hold \*, \? or \["),
         ("simplecache::memory://out.zarr", {}, "one protocol"),
-        ("memory://out", {}, "Only a zarr store can be written to a URL"),
+        ("memory://a/out.safetensors", {}, "only s3:// allows"),
         ("hf://org/name", {"container": "zarr"}, "Write safetensors there"),
         ("nosuchscheme://name:hunter2@bucket/out.zarr", {}, "Cannot open nosuchscheme://bucket/out.zarr"),
     ],

@@ -16,6 +16,7 @@ from lazyckpt.storage.local_store import LocalStore
 from tests.storage.hub.checks import SHARD, assert_as_local, convert
 from tests.storage.hub.conftest import hub, source, transfer  # noqa: F401
 from tests.storage.hub.loopback import TOKEN, LoopbackHub
+from tests.storage.s3_server import s3, s3_server  # noqa: F401
 from tests.support import llama_tensors, read_files, weights, write_checkpoint
 
 LOOPBACK_ONLY = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -44,7 +45,7 @@ class Cluster:
 
 
 @pytest.fixture(scope="module")
-def running(tmp_path_factory):
+def running(tmp_path_factory, s3_server):
     cluster = Cluster.__new__(Cluster)
     try:
         cluster.__init__(tmp_path_factory.mktemp("cluster"))
@@ -77,6 +78,16 @@ def test_a_zarr_url_gets_the_bytes_of_a_local_run(cluster, llama, tmp_path):
     job.save(f"local://{tmp_path}/out.zarr", max_shard_size="100kB", scheduler=cluster.client)
     job.save(tmp_path / "here.zarr")
     assert read_files(tmp_path / "out.zarr") == read_files(tmp_path / "here.zarr")
+
+
+def test_workers_read_and_write_a_bucket(cluster, s3, tmp_path):
+    source = write_checkpoint(tmp_path / "source", *llama_tensors(vocabulary=40_000))  # Some shards go in parts.
+    bucket = s3.new_bucket()
+    s3.add(f"{bucket}/source", read_files(source))
+    options = {"max_shard_size": "1MB"}
+    Checkpoint.open(f"{bucket}/source").quantize("fp8").save(f"{bucket}/out", scheduler=cluster.client, **options)
+    Checkpoint.open(source).quantize("fp8").save(tmp_path / "local", **options)
+    assert s3.sent_in_parts() and s3.files(f"{bucket}/out") == read_files(tmp_path / "local")
 
 
 def test_a_url_that_each_process_has_to_itself_is_refused(cluster, llama, tmp_path):

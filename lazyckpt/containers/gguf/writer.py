@@ -81,7 +81,7 @@ class GgufWriter(Writer):
             raise RefusedError(
                 f"Name the output {splits.whole_name(self.name)}. Splits get their numbers by themselves."
             )
-        self._seals = destination.offers(Ability.IN_PLACE)
+        self._seals = destination.offers(Ability.AMENDS)
 
     def prepare(self, model: Model, pre_tokenizer: str | None) -> Model:
         self._contents = contents = contents_of(model, pre_tokenizer)

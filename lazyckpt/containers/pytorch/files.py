@@ -20,6 +20,7 @@ from lazyckpt.containers.pytorch.unpickle import (
     unpickle,
 )
 from lazyckpt.containers.pytorch.zip_index import ZipIndex
+from lazyckpt.containers.ranks.names import lone_rank
 from lazyckpt.containers.safetensors_header import read_header
 from lazyckpt.containers.signatures import SIGNATURE_BYTES, Kind, kind_of
 from lazyckpt.containers.weight_sets import WeightSet, merge_shards
@@ -75,7 +76,30 @@ def read_file(source: ByteSource) -> StateDict:
         case _:
             refuse_placeholder(source.label, start)
             raise RefusedError(f"{source.label} was not written by torch.save: it starts with {start[:12]!r}.")
+    if _is_zero_partition(saved.value):
+        raise lone_rank(source.label)
     return find_state_dict(saved.value, saved.builder, source.label, saved.pickle_bytes)
+
+
+def _is_zero_partition(value: object) -> bool:
+    """Whether a file is one rank's of DeepSpeed ZeRO, whatever it is called. Stage 3 saves its module empty."""
+    if not isinstance(value, dict):
+        return False
+    if isinstance(state := value.get("optimizer_state_dict"), dict) and "partition_count" in state:
+        return True
+    settings = value.get("ds_config")
+    zero = settings.get("zero_optimization") if isinstance(settings, dict) else None
+    return "param_shapes" in value and isinstance(zero, dict) and zero.get("stage") == 3
+
+
+def open_saved(source: ByteSource) -> SavedObject:
+    """Reads the pickle of a file that has to be a torch zip."""
+    reader = ReadAhead(source, _FIRST_READ)
+    start = reader.read(0, min(source.size, SIGNATURE_BYTES))
+    if kind_of(start) is not Kind.ZIP:
+        refuse_placeholder(source.label, start)
+        raise RefusedError(f"{source.label} is not the zip that torch.save writes: it starts with {start[:12]!r}.")
+    return open_zip(reader)
 
 
 def read_plain_object(source: ByteSource) -> Any:

@@ -151,7 +151,8 @@ def _unwrapped(value: object, what: str) -> Call:
     kind = value.name.removeprefix(_REBUILD) if isinstance(value, Call) else "bare storage"
     if kind.endswith(("DTensor", "ShardedTensor")):
         raise RefusedError(
-            f"{what} is one rank's part of a sharded tensor. Save the whole with torch.distributed.checkpoint."
+            f"{what} is one rank's part of a sharded tensor. Open a folder with every rank's file, named as in "
+            "model_world_size_2_rank_0.pt, or save the whole with torch.distributed.checkpoint."
         )
     raise RefusedError(
         f"{what} is not a plain tensor with data (found {kind}), and lazyckpt runs no code to rebuild it. "

@@ -18,9 +18,10 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError, some
+from lazyckpt.storage import ordering
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.file_sink import writing_to
-from lazyckpt.storage.hub import access, library, ordering, scratch, uploads
+from lazyckpt.storage.hub import access, library, scratch, uploads
 from lazyckpt.storage.hub.address import HubAddress
 from lazyckpt.storage.hub.branch import Branch
 from lazyckpt.storage.hub.card import CARD, with_base_model
@@ -54,6 +55,7 @@ class HubStore(Store):
     lacks: ClassVar[Mapping[Ability, str]] = {
         Ability.MANY_FILES: "This container has too many files for the Hub. Write safetensors there.",
         Ability.IN_PLACE: "This file is not written in order, so it cannot stream to the Hub. Save it, then upload.",
+        Ability.AMENDS: "This file gets its checksum last, so it cannot stream to the Hub. Save it, then upload.",
     }
 
     def __init__(self, destination: Destination, single_file: bool) -> None:

@@ -24,7 +24,7 @@ from lazyckpt.storage import system
 from lazyckpt.storage.file_sink import writing_to
 from lazyckpt.storage.hub import library, scratch
 from lazyckpt.storage.hub.client import HubClient, means_outage, understood
-from lazyckpt.storage.hub.ordering import Reorderer
+from lazyckpt.storage.ordering import Reorderer
 from lazyckpt.storage.patience import BrokenStreamError
 from lazyckpt.storage.sink import Receipt, Sink
 from lazyckpt.storage.sizes import KIB, MIB

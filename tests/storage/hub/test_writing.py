@@ -12,7 +12,8 @@ from safetensors.torch import save, save_file
 
 from lazyckpt import Checkpoint, JobError, RefusedError
 from lazyckpt.cli import main
-from lazyckpt.storage.hub import library, ordering, scratch, uploads
+from lazyckpt.storage import ordering
+from lazyckpt.storage.hub import library, scratch, uploads
 from lazyckpt.storage.hub.card import with_base_model
 from lazyckpt.storage.source import MemorySource
 from tests.storage.hub.checks import SHARD, assert_as_local, convert, uploaded_bytes

@@ -35,15 +35,16 @@ class _Piece(NamedTuple):
 
 
 class Reorderer:
-    def __init__(self, label: str, feed: Callable[[bytes], None]) -> None:
+    def __init__(self, label: str, feed: Callable[[bytes], None], start: int = 0) -> None:
+        """The stream begins with the byte at `start`."""
         self._label = label
         self._feed = feed
         self._ring = system.untouched_buffer(RING)
         self._lock = threading.RLock()
         self._arrival = threading.Condition(self._lock)
-        self.position = 0
+        self.position = start
         """All before this has been fed."""
-        self._gapless = 0
+        self._gapless = start
         """All before this has arrived, and is in `_due`."""
         self._due: deque[_Piece] = deque()
         self._early: dict[int, _Piece] = {}

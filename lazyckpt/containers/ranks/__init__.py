@@ -1,0 +1,1 @@
+"""Checkpoints that a trainer saved as one file for each of its processes."""

@@ -1,0 +1,170 @@
+"""A folder on S3, or on a server that speaks its protocol. The client, and so the credentials, are those of s3fs.
+
+The requests are described in https://docs.aws.amazon.com/AmazonS3/latest/API/API_Operations_Amazon_Simple_Storage_Service.html
+"""
+
+import importlib
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+from lazyckpt.storage.folder import Result
+from lazyckpt.storage.patience import Patience
+from lazyckpt.storage.sizes import MIB
+from lazyckpt.storage.url import Listed, UrlPlace
+
+_MOST_KEYS_TO_DELETE = 1000
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_PASSING_CODES = ("InternalError", "RequestTimeout", "SlowDown")  # Completing an upload may send these with a 200.
+
+
+class S3Place(UrlPlace):
+    def __init__(self, url: str, around_file: bool = False) -> None:
+        super().__init__(url, around_file)
+        self._bucket, _, folder = self._root.partition("/")
+        self._prefix = f"{folder}/" if folder else ""
+        self._has_answered = False
+
+    def read_into(self, name: str, listed: Listed, offset: int, buffer: memoryview) -> None:
+        run = importlib.import_module("fsspec.asyn").sync
+        self._attempt("read", name, lambda: run(self._system.loop, self._fetch, name, listed, offset, buffer))
+
+    def write(self, name: str, data: bytes) -> None:
+        self._call("write", name, "put_object", Key=self._prefix + name, Body=data)
+
+    def copy(self, name: str, new_name: str) -> None:
+        source = {"Bucket": self._bucket, "Key": self._prefix + name}
+        self._call("write", new_name, "copy_object", Key=self._prefix + new_name, CopySource=source)
+
+    def remove(self, names: Collection[str]) -> None:
+        """S3 has no folders, and takes each name as it is spelled."""
+        keys = ({"Key": self._prefix + name} for name in names)
+        while batch := list(itertools.islice(keys, _MOST_KEYS_TO_DELETE)):
+            answer = self._call("delete from", "", "delete_objects", Delete={"Objects": batch, "Quiet": True})
+            if failures := answer.get("Errors"):
+                with self.trying("delete from"):
+                    raise PermissionError(f"{failures[0].get('Key')}: {failures[0].get('Message')}")
+
+    def begin_upload(self, name: str) -> str:
+        """The id of a new multipart upload. Nothing shows under the name until that is completed."""
+        return str(self._call("write", name, "create_multipart_upload", Key=self._prefix + name)["UploadId"])
+
+    def send_part(self, name: str, upload: str, number: int, data: bytes) -> str:
+        """Returns the part's tag. Numbers start at 1, and sending one again replaces that part."""
+        key = self._prefix + name
+        return str(
+            self._call("write", name, "upload_part", Key=key, UploadId=upload, PartNumber=number, Body=data)["ETag"]
+        )
+
+    def part_tags(self, name: str, upload: str) -> dict[int, str]:
+        """By number. Empty if the upload has been completed or given up."""
+        markers = {"PartNumberMarker": "NextPartNumberMarker"}
+        pages = self._pages("list_parts", markers, Key=self._prefix + name, UploadId=upload)
+        return {part["PartNumber"]: part["ETag"] for page in pages for part in page.get("Parts", ())}
+
+    def complete_upload(self, name: str, upload: str, tags: Sequence[str], size: int) -> None:
+        parts = {"Parts": [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(tags, start=1)]}
+        options = {"Key": self._prefix + name, "UploadId": upload, "MultipartUpload": parts}
+        if self._call("write", name, "complete_multipart_upload", unless="NoSuchUpload", **options):
+            return
+        # An attempt whose answer was lost may have completed it.
+        found = self.listing(name).get(name)
+        if found is None or found.size != size:
+            with self.trying("write", name):
+                raise FileNotFoundError("the server has discarded the upload. Run the job again")
+
+    def uploads(self, start: str) -> list[tuple[str, str]]:
+        """The name and id of each unfinished upload whose name begins with `start`."""
+        markers = {"KeyMarker": "NextKeyMarker", "UploadIdMarker": "NextUploadIdMarker"}
+        pages = self._pages("list_multipart_uploads", markers, Prefix=self._prefix + start)
+        found = [upload for page in pages for upload in page.get("Uploads", ())]
+        return [(upload["Key"].removeprefix(self._prefix), upload["UploadId"]) for upload in found]
+
+    def abort_upload(self, name: str, upload: str) -> None:
+        key = self._prefix + name
+        self._call("delete from", name, "abort_multipart_upload", unless="NoSuchUpload", Key=key, UploadId=upload)
+
+    def _bucket_exists(self) -> bool:
+        """Asks for no more than the right to list this folder."""
+        options = {"Prefix": self._prefix, "MaxKeys": 1}
+        return bool(self._call("list", "", "list_objects_v2", unless="NoSuchBucket", **options))
+
+    def _pages(self, method: str, markers: dict[str, str], **options: Any) -> Iterator[dict[str, Any]]:
+        """S3 lists at most 1,000 entries at a time. `markers` names the answer's field for each of the request's."""
+        while True:
+            page = self._call("list", "", method, unless="NoSuchUpload", **options)
+            yield page
+            if not page.get("IsTruncated"):
+                return
+            options |= {asked: page[given] for asked, given in markers.items()}
+
+    def _call(self, action: str, name: str, method: str, unless: str = "", **options: Any) -> dict[str, Any]:
+        """The server's answer, or an empty one for the error code `unless`."""
+
+        def request() -> dict[str, Any]:
+            try:
+                return dict(self._system.call_s3(method, Bucket=self._bucket, **options, **self._system.req_kw))
+            except OSError as error:
+                if unless and _answer_of(error)[1] == unless:
+                    return {}
+                raise
+
+        return self._attempt(action, name, request)
+
+    async def _fetch(self, name: str, listed: Listed, offset: int, buffer: memoryview) -> None:
+        """Reads only the very object that was listed, and holds no second copy of the range."""
+        options = {"Range": f"bytes={offset}-{offset + len(buffer) - 1}", **self._system.req_kw}
+        if listed.tag:
+            options["IfMatch"] = listed.tag
+        try:
+            answer = await self._system._call_s3("get_object", Bucket=self._bucket, Key=self._prefix + name, **options)
+        except OSError as error:
+            if _answer_of(error)[0] in (404, 412, 416):
+                raise self._changed(name) from None
+            raise
+        body = answer["Body"]
+        try:
+            if answer["ContentLength"] != len(buffer):
+                raise self._changed(name)
+            while buffer:
+                piece = await body.read(min(len(buffer), MIB))
+                if not piece:
+                    raise ConnectionError("the answer ended early")
+                buffer[: len(piece)] = piece
+                buffer = buffer[len(piece) :]
+        finally:
+            body.close()
+
+    def _attempt(self, action: str, name: str, request: Callable[[], Result]) -> Result:
+        """The client retries for some seconds. This waits out a longer outage, once the server has answered."""
+        patience = Patience(f"{self.label}/{name}".rstrip("/"), "the object store")
+        with self.trying(action, name):
+            while True:
+                self._system.invalidate_cache()
+                try:
+                    result = request()
+                except Exception as error:
+                    if not (self._has_answered and _may_pass(error) and patience.wait(type(error).__name__, True)):
+                        raise
+                else:
+                    self._has_answered = True
+                    return result
+
+
+def _answer_of(error: BaseException) -> tuple[int | None, str | None]:
+    """The status and code that the server gave. s3fs raises an OSError that is caused by the client's error."""
+    answer = getattr(error.__cause__, "response", None) or getattr(error, "response", None)
+    if not isinstance(answer, dict):
+        return None, None
+    return answer.get("ResponseMetadata", {}).get("HTTPStatusCode"), answer.get("Error", {}).get("Code")
+
+
+def _may_pass(error: BaseException) -> bool:
+    status, code = _answer_of(error)
+    if status is not None:
+        return status in _PASSING_STATUSES or code in _PASSING_CODES
+    botocore = importlib.import_module("botocore.exceptions")
+    of_client = (botocore.ConnectionError, botocore.HTTPClientError, botocore.IncompleteReadError)
+    return isinstance(
+        error, (ConnectionError, TimeoutError, importlib.import_module("aiohttp").ClientError, *of_client)
+    )

@@ -1,0 +1,98 @@
+"""A folder or a file on S3. Unlike at other URLs, a file resumes from the parts that have arrived."""
+
+import contextlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+from lazyckpt.errors import LazyCkptError, RefusedError, some
+from lazyckpt.storage import log, splits
+from lazyckpt.storage.destination import Destination
+from lazyckpt.storage.journal import Journal
+from lazyckpt.storage.s3 import S3Place
+from lazyckpt.storage.s3_upload import (
+    CONNECTIONS,
+    LARGEST_PART,
+    MOST_PARTS,
+    MultipartSink,
+    Sent,
+    checksum_of_tags,
+    part_size,
+)
+from lazyckpt.storage.sink import Receipt, Sink
+from lazyckpt.storage.store import Ability, Contents
+from lazyckpt.storage.url_store import UrlStore
+
+
+class S3Store(UrlStore):
+    lacks: ClassVar[Mapping[Ability, str]] = {Ability.IN_PLACE: UrlStore.lacks[Ability.IN_PLACE]}
+    _place: S3Place
+
+    def __init__(self, destination: Destination, single_file: bool) -> None:
+        super().__init__(destination, single_file)
+        self._resumable: dict[str, tuple[Sent, Sequence[str]]] = {}
+        """By path: what an earlier run sent, and the tags of those parts."""
+
+    def check(self, inputs: Sequence[Path], contents: Contents) -> None:
+        if oversized := [path for path, size in contents.sizes.items() if part_size(size) > LARGEST_PART]:
+            raise RefusedError(f"S3 takes a file in {MOST_PARTS} parts of 5 GiB, and {some(oversized)} is larger.")
+        super().check(inputs, contents)
+
+    def claim(self, job: str | None, contents: Contents) -> Journal:
+        journal = super().claim(job, contents)
+        journal.ranges = {path: _arrived(receipts) for path, receipts in journal.ranges.items()}
+        return journal
+
+    def surviving(self, receipts: Sequence[Receipt], contents: Contents) -> list[Receipt]:
+        ranges = [receipt for receipt in receipts if receipt.spans]
+        for path, details in {receipt.path: receipt.details for receipt in ranges}.items():
+            sent = Sent(**details)
+            stored = self._place.part_tags(self._name_for(path), sent.upload)
+            tags = [stored.get(number, "") for number in range(1, sent.parts + 1)]
+            if checksum_of_tags(tags) == sent.tags_checksum:
+                self._resumable[path] = sent, tags
+        files = super().surviving([receipt for receipt in receipts if not receipt.spans], contents)
+        return [*files, *(receipt for receipt in ranges if receipt.path in self._resumable)]
+
+    def prepare(self, kept: Sequence[Receipt], contents: Contents) -> None:
+        self._resumable = {receipt.path: self._resumable[receipt.path] for receipt in kept if receipt.spans}
+        super().prepare(kept, contents)
+        self._discard_uploads(but={sent.upload for sent, _ in self._resumable.values()})
+
+    def _stream_memory(self, size: int) -> int:
+        # Those under way, the one that is being filled, and a copy of that.
+        return (CONNECTIONS + 3) * part_size(size)
+
+    def _stream(self, path: str, size: int, release: Callable[[], None], in_ranges: bool) -> Sink:
+        earlier = self._resumable.get(path) if in_ranges else None
+        sink = MultipartSink(self._place, path, self._name_for(path), size, release, self._copies_of(path), earlier)
+        sink.keeps_ranges = in_ranges
+        return sink
+
+    def _also_wanted(self, kept: Sequence[Receipt]) -> Collection[str]:
+        return [self._copies_of(path) for path in self._resumable]
+
+    def _empty_staging(self) -> None:
+        self._discard_uploads(but=())
+        super()._empty_staging()
+
+    def _copies_of(self, path: str) -> str:
+        return self._staged(f"parts/{path}")
+
+    def _discard_uploads(self, but: Collection[str]) -> None:
+        """Their parts are billed until then. A job that may not list them is no worse for it."""
+        try:
+            for name, upload in self._place.uploads(self._place.file_name.removesuffix(splits.ENDING)):
+                if self._is_own(name) and upload not in but:
+                    self._place.abort_upload(name, upload)
+        except LazyCkptError as error:
+            log.inform(f"Unfinished uploads, if there are any, are left to the bucket's lifecycle rule. {error}")
+
+
+def _arrived(receipts: Sequence[Receipt]) -> list[Receipt]:
+    """A range is recorded when it is computed, before it has arrived. Later receipts tell how far the upload got."""
+    with contextlib.suppress(TypeError):  # Details that are not ours.
+        sent = max((Sent(**receipt.details) for receipt in receipts), key=lambda sent: sent.size)
+        return [replace(receipt, details=sent._asdict()) for receipt in receipts if receipt.spans[-1][1] <= sent.size]
+    return []

@@ -1,0 +1,189 @@
+"""One large file as a multipart upload, which a later run can carry on with.
+
+The limits are from https://docs.aws.amazon.com/AmazonS3/latest/userguide/qfacts.html
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+from lazyckpt.errors import JobError
+from lazyckpt.storage import patience
+from lazyckpt.storage.checksum import combine, crc32
+from lazyckpt.storage.ordering import Reorderer
+from lazyckpt.storage.s3 import S3Place
+from lazyckpt.storage.sink import Receipt, Sink, Spans
+from lazyckpt.storage.sizes import MIB
+from lazyckpt.storage.url import UrlFolder
+from lazyckpt.storage.url_sinks import PART_BYTES, TAG
+
+MOST_PARTS = 10_000
+LARGEST_PART = 5 * 1024 * MIB
+CONNECTIONS = 4
+
+
+def part_size(file_size: int) -> int:
+    """It depends on the file alone, so that every run cuts alike. All parts but the last have it."""
+    return max(PART_BYTES, -(-file_size // (MOST_PARTS * MIB)) * MIB)
+
+
+class Sent(NamedTuple):
+    """The first parts of an upload, all of which the server has confirmed. A range's receipt has it as its details."""
+
+    upload: str
+    parts: int = 0
+    size: int = 0
+    checksum: int = 0
+    """The CRC32 of their bytes."""
+    tags_checksum: int = 0
+
+
+def checksum_of_tags(tags: Sequence[str], earlier: int = 0) -> int:
+    return crc32("".join(tags).encode(), earlier)
+
+
+class MultipartSink(Sink):
+    """Bytes that an earlier run sent are computed again if they share a range with others, but not sent again."""
+
+    def __init__(
+        self,
+        place: S3Place,
+        path: str,
+        name: str,
+        size: int,
+        release: Callable[[], None],
+        copies: str,
+        earlier: tuple[Sent, Sequence[str]] | None,
+    ) -> None:
+        """Parts that are to be amended are also kept in the folder `copies`. `earlier` has each part's tag."""
+        self._place = place
+        self._path = path
+        self._name = name
+        self._size = size
+        self._release = release
+        self._copies = copies
+        self._part_size = part_size(size)
+        self._sent, tags = earlier or (Sent(place.begin_upload(name)), ())
+        self._tags = list(tags)
+        self._start = self._sent.size
+        self._next_number = self._sent.parts + 1
+        self._filling = bytearray()
+        self._amendable: set[int] = set()
+        self._amendments: list[tuple[int, bytes]] = []
+
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
+        self._vacancies = threading.Semaphore(CONNECTIONS)
+        self._under_way: deque[Future[tuple[str, int, int]]] = deque()
+        self._pool = ThreadPoolExecutor(CONNECTIONS, "lazyckpt-part", patience.stop_waiting_when, (self._stopped,))
+        self._order = Reorderer(path, self._feed, self._start)
+
+    def admit(self, offset: int) -> None:
+        self._order.admit(offset)
+
+    def write(self, offset: int, data: memoryview) -> None:
+        skipped = max(0, self._start - offset)
+        self._order.write(offset + skipped, data[skipped:])
+
+    def settle(self, spans: Spans) -> Mapping[str, Any]:
+        return self._sent._asdict()
+
+    def expect_amendment(self, offset: int, length: int) -> None:
+        self._amendable.update(range(offset // self._part_size + 1, (offset + length - 1) // self._part_size + 2))
+
+    def amend(self, offset: int, data: bytes) -> None:
+        self._amendments.append((offset, data))
+
+    def finish(self, checksum: int, /) -> Receipt:
+        place = self._place
+        try:
+            self._order.drain()
+            if self._filling:
+                self._dispatch()
+            self._pool.shutdown()
+            self._order.drain()  # Raises what a part failed with.
+            sent = self._sent
+            change = self._send_amended_parts()
+            if (sent.size, sent.checksum ^ change) != (self._size, checksum):
+                place.abort_upload(self._name, sent.upload)
+                raise JobError(f"An earlier run sent other bytes of {self._path}, so it was discarded. Run this again.")
+            place.complete_upload(self._name, sent.upload, self._tags, self._size)
+            return Receipt(self._path, self._size, checksum, {TAG: place.tag_of(self._name)})
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        """The upload stays, for a later run to carry on with or to discard."""
+        self._stopped.set()
+        self._order.close()
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._release()
+
+    def _feed(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            room = self._part_size - len(self._filling)
+            self._filling += rest[:room]
+            rest = rest[room:]
+            if len(self._filling) == self._part_size:
+                self._dispatch()
+
+    def _dispatch(self) -> None:
+        self._vacancies.acquire()
+        with self._lock:
+            future = self._pool.submit(partial(self._send, self._next_number, bytes(self._filling)))
+            self._under_way.append(future)
+        self._next_number += 1
+        self._filling.clear()
+        future.add_done_callback(self._confirm)
+
+    def _send(self, number: int, data: bytes) -> tuple[str, int, int]:
+        if number in self._amendable:  # The parts of an unfinished upload cannot be read.
+            self._place.write(self._copy_of(number), data)
+        return self._place.send_part(self._name, self._sent.upload, number, data), len(data), crc32(data)
+
+    def _confirm(self, done: "Future[tuple[str, int, int]]") -> None:
+        self._vacancies.release()
+        if not done.cancelled() and (failure := done.exception()):
+            self._order.close(failure)
+        with self._lock:
+            while self._under_way and _has_succeeded(self._under_way[0]):
+                tag, size, checksum = self._under_way.popleft().result()
+                sent = self._sent
+                self._tags.append(tag)
+                self._sent = Sent(
+                    sent.upload,
+                    sent.parts + 1,
+                    sent.size + size,
+                    combine(sent.checksum, checksum, size),
+                    checksum_of_tags([tag], sent.tags_checksum),
+                )
+
+    def _send_amended_parts(self) -> int:
+        """Returns how that changes the file's CRC32."""
+        if not self._amendable:
+            return 0
+        copies = UrlFolder(self._place, self._place.listing(self._copies))
+        change = 0
+        for number in sorted(self._amendable):
+            copy = copies.file(self._copy_of(number))
+            part = bytearray(copy.read(0, copy.size))
+            before = crc32(part)
+            start = (number - 1) * self._part_size
+            for offset, data in self._amendments:
+                for index, byte in enumerate(data, offset - start):
+                    if 0 <= index < len(part):
+                        part[index] = byte
+            change ^= combine(before ^ crc32(part), 0, self._size - start - len(part))
+            self._tags[number - 1] = self._place.send_part(self._name, self._sent.upload, number, bytes(part))
+        return change
+
+    def _copy_of(self, number: int) -> str:
+        return f"{self._copies}/{number}"
+
+
+def _has_succeeded(future: "Future[Any]") -> bool:
+    return future.done() and not future.cancelled() and future.exception() is None
