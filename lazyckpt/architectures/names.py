@@ -138,7 +138,7 @@ def unwrapped(name: str) -> str:
     name = _INNER_WRAPPERS.sub("", name)
     name = name.replace(".block_sparse_moe.", ".mlp.")
     name = _LEADING_WRAPPERS.sub("", name, count=1)
-    # Within a tower it is a wrapper. In the lead, it is the tower.
+    # Within a tower it is a wrapper. At the start of a name, it is the tower.
     return name.replace(".vision_model.", ".")
 
 

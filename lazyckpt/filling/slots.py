@@ -10,8 +10,7 @@ from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import DType, find_dtype
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
-from lazyckpt.graph.views import concatenate
-from lazyckpt.transforms.lora.linear import cut
+from lazyckpt.graph.views import concatenate, cut
 
 # What torch's own wrappers add to names: those of compiling, of activation checkpoints and of FSDP.
 _WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")

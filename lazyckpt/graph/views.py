@@ -6,7 +6,7 @@ Build them with the functions at the end, which leave out a view wherever a simp
 import bisect
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from lazyckpt.graph.device import Array, Device
@@ -265,6 +265,18 @@ def sliced(node: Node, ranges: Sequence[range]) -> Node:
     return Slice(node, ranges)
 
 
+def cut(node: Node, axis: int, picked: range) -> Node:
+    """The positions `picked` along one axis, and all of every other axis."""
+    ranges = [range(extent) for extent in node.shape]
+    ranges[axis] = picked
+    return sliced(node, ranges)
+
+
+def member(stack: Node, index: int) -> Node:
+    """What lies at one position of the first axis, such as an expert's matrix."""
+    return reshape(cut(stack, 0, range(index, index + 1)), stack.shape[1:])
+
+
 def permute(node: Node, axes: Sequence[int]) -> Node:
     if isinstance(node, Permute):
         earlier = node.axes
@@ -299,3 +311,8 @@ def concatenate(pieces: Sequence[Node], axis: int) -> Node:
     if len(filled) == 1:
         return filled[0]
     return Concatenate(filled, axis)
+
+
+def stacked(members: Iterable[Node]) -> Node:
+    """Nodes of one shape, along a new first axis."""
+    return concatenate([reshape(node, (1, *node.shape)) for node in members], 0)

@@ -12,7 +12,7 @@ from lazyckpt.engine.materialize import materialize
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.torch_bridge import as_torch
-from lazyckpt.graph.views import reshape, sliced
+from lazyckpt.graph.views import member, reshape, sliced
 from lazyckpt.inference.private import Route
 from lazyckpt.model import Component
 
@@ -122,6 +122,5 @@ def _from_stack(stack: experts.Stack, layout: ExpertLayout, shape: Shape) -> lis
 
 
 def _slice_of(stack: Node, expert: int) -> Matrix:
-    shape = stack.shape[1:]
-    node = reshape(sliced(stack, [range(expert, expert + 1), *map(range, shape)]), shape)
-    return Matrix(shape, (), lambda replaced: node)
+    node = member(stack, expert)
+    return Matrix(node.shape, (), lambda replaced: node)

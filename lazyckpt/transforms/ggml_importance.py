@@ -18,7 +18,7 @@ from lazyckpt.graph.dtypes import FLOAT32
 from lazyckpt.graph.node import Need, Node, Producer
 from lazyckpt.graph.regions import Region, extents
 from lazyckpt.graph.stored import constant
-from lazyckpt.graph.views import concatenate, reshape
+from lazyckpt.graph.views import stacked
 from lazyckpt.model import Dense, Model
 from lazyckpt.transforms import calibrate
 from lazyckpt.transforms.methods import Accuracy, Calibrated, calibrated_from, method_name, refuse_unused_sizes
@@ -103,7 +103,7 @@ class _FromCalibration(Importance):
         # A stack of experts that have their inputs first. The calibration knows them one by one.
         leaf = leaves_of(weight.name.rpartition(".")[2], ExpertLayout())[0]
         names = (f"{experts_module(weight.name)}.{expert}.{leaf}.weight" for expert in range(expert_count))
-        return place.arrangement.columns(_stacked([self._vector(name, weight.shape[1]) for name in names]))
+        return place.arrangement.columns(stacked(self._vector(name, weight.shape[1]) for name in names))
 
     def _vector(self, name: str, inputs: int) -> Node:
         self._used.append(name)
@@ -136,7 +136,7 @@ class _FromImatrix(Importance):
             else:
                 count = math.prod(shape[:-2])
                 vectors = [self._vector(name, shape[-1], count, index) for index in range(count)]
-                found.append(_stacked(vectors) if len(shape) > 2 else vectors[0])
+                found.append(stacked(vectors) if len(shape) > 2 else vectors[0])
         return found
 
     def _vector(self, name: str, columns: int, matrices: int, index: int) -> Node:
@@ -150,10 +150,6 @@ class _FromImatrix(Importance):
         if not self._is_used:
             raise RefusedError(f"{message}. It was made for another model.")
         return [f"{message}, so all inputs count alike there."]
-
-
-def _stacked(vectors: Sequence[Node]) -> Node:
-    return concatenate([reshape(vector, (1, *vector.shape)) for vector in vectors], 0)
 
 
 def importance_for(model: Model, accuracy: Accuracy, mix: str) -> Importance:

@@ -12,8 +12,7 @@ from lazyckpt.architectures.sizes import is_size
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
-from lazyckpt.graph.views import concatenate, reshape, transpose
-from lazyckpt.transforms.lora.linear import cut
+from lazyckpt.graph.views import concatenate, cut, stacked, transpose
 from lazyckpt.transforms.lora.views import with_pairs
 
 ValueOf: TypeAlias = Callable[[str], Node]
@@ -71,8 +70,7 @@ class Parameters:
                 return None
             if missing := some(str(number) for number in range(len(group)) if number not in numbered):
                 raise ValueError(f"expert {missing} is missing")
-            matrices = (value_of(numbered[number]) for number in range(len(group)))
-            stacks.append(concatenate([reshape(matrix, (1, *matrix.shape)) for matrix in matrices], 0))
+            stacks.append(stacked(value_of(numbered[number]) for number in range(len(group))))
         return concatenate(stacks, 1)
 
     def _converted(self, name: str, loaded: Loaded, node: Node, shapes: Mapping[str, Shape]) -> Node | None:

@@ -7,7 +7,7 @@ from lazyckpt.architectures import Role, experts, mlx
 from lazyckpt.architectures.configs import without_multi_token_layers
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.node import Node
-from lazyckpt.graph.views import concatenate, reshape
+from lazyckpt.graph.views import stacked
 from lazyckpt.model import ROOT, Component, Dense, Model, Step, Weight
 from lazyckpt.model.configs import is_mlx_entry
 
@@ -31,8 +31,7 @@ def for_mlx_lm(model: Model) -> Model:
     renamed: dict[str, str] = {}
     for stack, members in _experts_by_stack(component, weights).items():
         renamed |= {stored: stack for stored, _ in members}
-        matrices = [reshape(matrix, (1, *matrix.shape)) for _, matrix in members]
-        weights[stack] = Dense(stack, concatenate(matrices, 0))
+        weights[stack] = Dense(stack, stacked(matrix for _, matrix in members))
     actions |= {name: f"stacked into {stack}" for name, stack in renamed.items()}
     for name, weight in list(weights.items()):
         if isinstance(weight, Dense) and (stacks := mlx.latent_stacks(name, weight.node, component.config or {})):

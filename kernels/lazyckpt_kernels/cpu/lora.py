@@ -8,9 +8,9 @@ from lazyckpt_kernels.cpu.numerics import (
     Array,
     amax_bits,
     f32,
-    in_any_order,
     inline,
     jit,
+    jit_in_any_order,
     load,
     narrow,
     u32,
@@ -157,7 +157,7 @@ def survival(before: Array, wanted: Array, stored: Array, sums: Array) -> None:
     _add_survival(before, wanted, stored, sums)
 
 
-@in_any_order
+@jit_in_any_order
 def _add_survival(before: Array, wanted: Array, stored: Array, sums: Array) -> None:
     squares = 0.0
     products = 0.0

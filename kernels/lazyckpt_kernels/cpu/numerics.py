@@ -33,18 +33,13 @@ def jit(function: Function) -> Function:
 
 
 def jit_in_any_order(function: Function) -> Function:
-    """Marks a loop whose sums may be regrouped to vectorise. Their last digits depend on the processor."""
+    """Marks a loop whose sums may be regrouped to vectorise. They vary by processor, so must reach no weight."""
     return cast(Function, numba.njit(fastmath={"reassoc", "contract"}, **_OPTIONS)(function))
 
 
 def inline(function: Function) -> Function:
     """Marks a helper that must dissolve into its caller's loop."""
     return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
-
-
-def in_any_order(function: Function) -> Function:
-    """Marks a loop whose sums may be reordered and fused, so that they vectorise. They must reach no weight."""
-    return cast(Function, numba.njit(fastmath={"reassoc", "nsz", "contract"}, **_OPTIONS)(function))
 
 
 def by_carrier(**versions: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from lazyckpt.architectures.experts import DOWN, GATE, GATE_UP, UP
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.node import Node
-from lazyckpt.graph.views import permute, reshape
+from lazyckpt.graph.views import member, permute, reshape
 from lazyckpt.transforms.lora.adapter import Factors
 from lazyckpt.transforms.lora.experts import Experts
-from lazyckpt.transforms.lora.linear import cut
 from lazyckpt.transforms.lora.nodes import Delta, held
 from lazyckpt.transforms.lora.peft_config import GROUPED_BY_EXPERT, PeftConfig
 from lazyckpt.transforms.lora.settings import AdapterSettings
@@ -91,8 +90,7 @@ def _add_stacks(
 
 
 def _matrix_of(stack: Node, expert: int) -> Node:
-    index = expert if stack.shape[0] > 1 else 0
-    return reshape(cut(stack, 0, range(index, index + 1)), stack.shape[1:])
+    return member(stack, expert if stack.shape[0] > 1 else 0)
 
 
 def _preferring_fused(projections: list[str]) -> list[str]:

@@ -14,8 +14,7 @@ from lazyckpt.errors import RefusedError
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
-from lazyckpt.graph.views import concatenate, reshape
-from lazyckpt.transforms.lora.linear import cut
+from lazyckpt.graph.views import concatenate, cut, member, reshape, stacked
 from lazyckpt.transforms.lora.nodes import Delta, merged
 from lazyckpt.transforms.lora.working_copy import WorkingCopy
 
@@ -92,14 +91,10 @@ class Experts:
                 yield name, self._merged_stack(name, weight)
 
     def _merged_stack(self, name: str, stack: Node) -> Node:
-        count, *matrix_shape = stack.shape
-        transposed = self._inputs_first
-        pieces = []
-        for expert in range(count):
-            matrix = reshape(cut(stack, 0, range(expert, expert + 1)), matrix_shape)
-            result = self._merged_matrix(name, matrix, expert, transposed)
-            pieces.append(reshape(result, (1, *matrix_shape)))
-        return concatenate(pieces, 0)
+        return stacked(
+            self._merged_matrix(name, member(stack, expert), expert, self._inputs_first)
+            for expert in range(stack.shape[0])
+        )
 
     def _merged_matrix(self, name: str, matrix: Node, expert: int, transposed: bool) -> Node:
         """One expert's matrix of the tensor `name`, with whatever updates it has."""

@@ -15,7 +15,7 @@ from lazyckpt.graph.dtypes import DENSE_FLOATS, FLOAT32, DType
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.stored import constant
-from lazyckpt.graph.views import concatenate, reshape, sliced
+from lazyckpt.graph.views import concatenate, cut, reshape
 from lazyckpt.transforms.lora.adapter import AdapterTensor, Factors, cause_of_misfit
 from lazyckpt.transforms.lora.nodes import Delta, Rounding, merged, merged_with_magnitudes
 
@@ -23,13 +23,6 @@ from lazyckpt.transforms.lora.nodes import Delta, Rounding, merged, merged_with_
 def as_matrix(node: Node) -> Node:
     """The node with all axes after the first flattened into one."""
     return reshape(node, (node.shape[0], math.prod(node.shape[1:])))
-
-
-def cut(node: Node, axis: int, picked: range) -> Node:
-    """The positions `picked` along one axis, and all of every other axis."""
-    ranges = [range(extent) for extent in node.shape]
-    ranges[axis] = picked
-    return sliced(node, ranges)
 
 
 def rank_of(factors: Factors) -> int:

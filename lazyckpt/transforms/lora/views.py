@@ -15,8 +15,7 @@ from lazyckpt.architectures.sizes import is_size
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.node import Node
-from lazyckpt.graph.views import concatenate, permute, reshape
-from lazyckpt.transforms.lora.linear import cut
+from lazyckpt.graph.views import concatenate, cut, permute, reshape
 from lazyckpt.transforms.lora.working_copy import WorkingCopy
 
 
