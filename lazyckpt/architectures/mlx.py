@@ -12,7 +12,7 @@ from lazyckpt.architectures.experts import DOWN, GATE, PROJECTIONS, UP
 from lazyckpt.architectures.record import ExpertLayout
 from lazyckpt.architectures.sizes import is_size
 from lazyckpt.graph.node import Node
-from lazyckpt.graph.views import concatenate, reshape, sliced, transpose
+from lazyckpt.graph.views import concatenate, member, reshape, sliced, transpose
 
 MODEL_TYPES = (
     *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "granite", "smollm3"),
@@ -76,7 +76,7 @@ def as_in_transformers(tensors: Mapping[str, Node], layout: ExpertLayout | None)
             continue
         if found := SWITCH.fullmatch(name):
             template = f"{found['parent']}experts.{{}}.{leaves[found['projection']]}.weight"
-            changes[name] = {template.format(expert): _part_of(node, expert) for expert in range(node.shape[0])}
+            changes[name] = {template.format(expert): member(node, expert) for expert in range(node.shape[0])}
         parent = name.removesuffix(_LATENT_KEYS)
         if parent != name and (values := tensors.get(parent + _LATENT_VALUES)):
             by_head = concatenate([transpose(node), values], 1)
@@ -84,11 +84,6 @@ def as_in_transformers(tensors: Mapping[str, Node], layout: ExpertLayout | None)
             changes[name] = {parent + _LATENT_HEADS: reshape(by_head, (heads * rows, rank))}
             changes[parent + _LATENT_VALUES] = {}
     return changes
-
-
-def _part_of(stack: Node, index: int) -> Node:
-    shape = stack.shape[1:]
-    return reshape(sliced(stack, [range(index, index + 1), *map(range, shape)]), shape)
 
 
 def older_keys(config: Config) -> dict[str, Any]:
@@ -106,7 +101,8 @@ def ignored_settings(config: Config) -> Iterator[str]:
     """Those of the config that change the results, and that mlx-lm does not follow."""
     if config.get("rope_scaling") and config.get("model_type") in IGNORE_ROPE_SCALING:
         yield "rope_scaling"
-    if "rope_theta" not in config and "rope_theta" in _older_rope_keys(config):
+    theta = _older_rope_keys(config).get("rope_theta")
+    if theta is not None and theta != config.get("rope_theta"):
         yield "rope_parameters"
     period: Any = config.get("sliding_window_pattern")
     kinds = config.get("layer_types") or ()

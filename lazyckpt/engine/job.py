@@ -98,7 +98,7 @@ class Job:
         except OccupiedError as refusal:
             staging.take_over(refusal)
             log.inform(f"Nothing to do: an earlier run of this job wrote {self._store.label}, and it is intact.")
-            return self._report(staging.publish(self._layout.conclude), staging.files, list(self._layout.sizes))
+            return self._finish(staging.publish(self._layout.conclude), staging.files, list(self._layout.sizes))
         if identity.key is None:
             log.inform(f"If this job stops it will start again, since {UNREPEATABLE}.")
         run_works(self._model, self._limits, progress, for_job=True)
@@ -121,9 +121,7 @@ class Job:
             location = staging.publish(self._layout.conclude)
         finally:
             staging.close(keep_progress)
-        for work in self._works:
-            work.release()
-        return self._report(location, staging.files, resumed)
+        return self._finish(location, staging.files, resumed)
 
     def _plan_computation(self, demand: Demand) -> Computation:
         reserved = demand.memory + self._layout.memory + _tensor_memory(self._model)
@@ -209,9 +207,12 @@ class Job:
         return job_identity(self._model, self._layout.files, self._settings, key)
 
     def _computes_alike(self, progress: Progress, receipts: Sequence[Receipt]) -> bool:
+        run_works(self._model, self._limits, progress, for_job=True)
         return computes_alike(receipts, self._layout.files, self._computation, self._write_files, progress)
 
-    def _report(self, location: str, receipts: Mapping[str, Receipt], resumed: Sequence[str]) -> Report:
+    def _finish(self, location: str, receipts: Mapping[str, Receipt], resumed: Sequence[str]) -> Report:
+        for work in self._works:
+            work.release()
         findings = Findings()
         for path in self._layout.sizes:
             findings.absorb(receipts[path].findings)

@@ -280,6 +280,16 @@ def works_of(model: Model) -> list[Work]:
     return list(dict.fromkeys(source for source in model.sources if isinstance(source, Work)))
 
 
+def with_inputs(source: ByteSource) -> tuple[ByteSource, ...]:
+    """The source, after all that it reads if it is a work."""
+    return (*source._model.sources, source) if isinstance(source, Work) else (source,)
+
+
+def awaits_work(node: Node) -> bool:
+    """Whether the node is a reserved tensor of a work that has not run."""
+    return isinstance(node, Stored) and isinstance(node.source, Work) and not node.source.is_done
+
+
 def run_works(model: Model, limits: Limits, progress: Progress, for_job: bool = False) -> None:
     """Before its tensors are read, which would run them under default limits."""
     for work in works_of(model):

@@ -7,20 +7,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lazyckpt.architectures import mlx
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.schedule import Task
+from lazyckpt.engine.work import run_works
 from lazyckpt.errors import RefusedError, import_extra, some
 from lazyckpt.filling.matching import Matching
 from lazyckpt.filling.slots import slots_of
-from lazyckpt.filling.unsaved import rebuild_unsaved_buffers
+from lazyckpt.filling.unsaved import is_transformers_model, rebuild_unsaved_buffers, uncompiled
 from lazyckpt.graph.device import Array, Device, Findings, HostArray
-from lazyckpt.graph.dtypes import DType
+from lazyckpt.graph.dtypes import FLOAT32, DType
 from lazyckpt.graph.regions import Region, Shape, whole, within
 from lazyckpt.graph.torch_bridge import as_torch
 from lazyckpt.graph.views import Unary
 from lazyckpt.model import Model
+from lazyckpt.transforms.dequantize import dequantize
 
 
 class UnmatchedKeys(NamedTuple):
@@ -55,12 +58,15 @@ def load_into(
         raise RefusedError(f"load_into: expected a torch.nn.Module, found {type(module).__name__}.")
     if not model.root.tensors:
         raise RefusedError("load_into: the weights lie in subfolders. Open one with subfolder=.")
+    if is_transformers_model(uncompiled(module)) and any(map(mlx.is_stack, model.root.quantized)):
+        model = dequantize(model, FLOAT32.name, None, None)  # That also arranges the weights as transformers does.
     matching = Matching(model.root, module, slots_of(module))
     unmatched = UnmatchedKeys(matching.missing, matching.unexpected)
     if strict and any(unmatched):
         raise RefusedError(_describe(unmatched))
 
     nodes = {slot: _InShape(slot.local_part(node)) for slot, node in matching.values.items()}
+    run_works(model, limits, progress)
     computation = Computation(nodes.values(), replace(limits, skips_gaps=True))
     warnings = rebuild_unsaved_buffers(module)
     targets = {slot: slot.room() for slot in nodes}

@@ -11,7 +11,7 @@ from lazyckpt.architectures.renaming import Operation
 from lazyckpt.engine.materialize import same_values
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.filling.slots import ModuleSlot
-from lazyckpt.filling.unsaved import is_transformers_model
+from lazyckpt.filling.unsaved import is_transformers_model, uncompiled
 from lazyckpt.formats.companions import quantization_leftovers, unscaled_fp8
 from lazyckpt.graph.dtypes import DENSE_FLOATS, DType
 from lazyckpt.graph.node import Node
@@ -31,7 +31,7 @@ class Matching:
         self._used: set[str] = set()
         # Only beside quantized weights is FP8 without a scale known to be meant so.
         self._plain_fp8 = set(unscaled_fp8(component) if component.quantized else ())
-        inner = getattr(module, "_orig_mod", module)  # Within a compiled model.
+        inner = uncompiled(module)
         self._modules = Modules(None)
         if is_transformers_model(inner):
             self._modules = component.modules if component.setting("model_type") else Modules(inner.config.to_dict())

@@ -51,6 +51,11 @@ def _inside_out(path: str, module: Any, initialise: Any) -> Iterator[tuple[str, 
     yield path, module, initialise
 
 
+def uncompiled(module: Any) -> Any:
+    """The module itself, or the one that `torch.compile` wrapped."""
+    return getattr(module, "_orig_mod", module)
+
+
 def is_transformers_model(module: Any) -> bool:
     """Whether its class is one of transformers' models, or derives from one."""
     return any(kind.__module__ == "transformers.modeling_utils" for kind in type(module).__mro__)

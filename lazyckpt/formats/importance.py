@@ -14,6 +14,7 @@ from lazyckpt.storage.source import ByteSource
 VERSION_KEY = "lazyckpt.calibration"
 VERSION = "1"
 DATA_KEY = "lazyckpt.calibration.data"
+LAYERS_KEY = "lazyckpt.calibration.layers"
 AMAX = "amax"
 TOKENS = "tokens"
 FEW_TOKENS = 32
@@ -33,6 +34,8 @@ class InputStatistics:
     data_digest: str
     """Of the token ids that gave them."""
     label: str
+    layer_moves: str = ""
+    """Those of the model that gave them. See `Model.layer_moves`."""
 
     @classmethod
     def checked(cls, tensors: Mapping[str, Node], metadata: Mapping[str, str], label: str) -> "InputStatistics":
@@ -42,7 +45,7 @@ class InputStatistics:
             raise RefusedError(f"{label} is not a calibration. Make one with calibrate (lazyckpt calibrate).")
         if version != VERSION:
             raise RefusedError(f"{label} is a calibration of version {version}. Upgrade lazyckpt to read it.")
-        statistics = cls(tensors, metadata.get(DATA_KEY, ""), label)
+        statistics = cls(tensors, metadata.get(DATA_KEY, ""), label, metadata.get(LAYERS_KEY, ""))
         widths = {name: sum(tensors[name + _ENDING].shape) for name in statistics.names}
         if {name: (node.shape, node.dtype) for name, node in tensors.items()} != layout_of(widths):
             raise RefusedError(f"{label} is damaged: its tensors are not those of a calibration.")
@@ -50,7 +53,10 @@ class InputStatistics:
 
     @property
     def metadata(self) -> dict[str, str]:
-        return {VERSION_KEY: VERSION, DATA_KEY: self.data_digest}
+        metadata = {VERSION_KEY: VERSION, DATA_KEY: self.data_digest}
+        if self.layer_moves:
+            metadata[LAYERS_KEY] = self.layer_moves
+        return metadata
 
     @cached_property
     def names(self) -> Sequence[str]:

@@ -32,7 +32,7 @@ class CalibrationWork(Work):
         self._batches = batches_of(tokens.sequences)
         self._sizes = Sizes(network, self._batches)
         tensors = {name: self.reserve(*kind) for name, kind in layout_of(widths).items()}
-        self.statistics = InputStatistics(tensors, tokens.digest, "The calibration")
+        self.statistics = InputStatistics(tensors, tokens.digest, "The calibration", model.layer_moves)
         self._amax = np.zeros(len(widths), np.float32)
         self._counts = np.zeros(len(widths), np.int64)
 

@@ -96,6 +96,12 @@ class Model:
         steps = (step for step in reversed(self.steps) if step.name == "quantize")
         return next((step.options.get("target") for step in steps), None)
 
+    @property
+    def layer_moves(self) -> str:
+        """The indices of each `keep_layers` that gave layers other numbers, as text. Empty if none did."""
+        picks = (step.options["indices"] for step in self.steps if step.name == "keep_layers")
+        return " ".join(str(indices) for indices in picks if indices != list(range(len(indices))))
+
     def items(self) -> Iterator[tuple[str, Node]]:
         for folder, component in self.components.items():
             for name, node in component.tensors.items():

@@ -9,6 +9,7 @@ import numpy as np
 
 from lazyckpt.architectures.configs import language_path, sections, with_dotted
 from lazyckpt.containers.checks import MAX_TENSORS, checked_name, refuse_broken_text
+from lazyckpt.engine.work import with_inputs
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.reading import as_stored
 from lazyckpt.graph.dtypes import DENSE_FLOATS
@@ -119,7 +120,7 @@ def with_config(model: Model, settings: Any) -> Model:
         elif config and before.modules.stated(dotted) is None:
             notes.append(f"The config had no {key}.")
         after = before.with_config(with_dotted(config, dotted, value))
-        if after.quantization_config != before.quantization_config:
+        if _quantization_entries(after) != _quantization_entries(before):
             raise RefusedError("with_config: the quantization_config follows the weights. Use quantize or dequantize.")
         if dotted.endswith("model_type"):
             after = _recognised_again(after, after.tensors)
@@ -127,6 +128,12 @@ def with_config(model: Model, settings: Any) -> Model:
     step = Step("with_config", {"settings": settings}, notes=tuple(notes), warnings=tuple(warnings))
     # No weight changes, so the side files that describe them stay as they are.
     return replace(model, components=components, steps=(*model.steps, step))
+
+
+def _quantization_entries(component: Component) -> tuple[object, object]:
+    """An MLX config has the entry twice."""
+    entry = component.quantization_config
+    return entry, entry and component.setting("quantization_config")
 
 
 def _located(model: Model, key: str) -> tuple[str, str]:
@@ -164,7 +171,8 @@ def _check_names(tensors: Mapping[str, Node], step: str) -> None:
 
 def _reading(model: Model, nodes: Iterable[Node]) -> Model:
     """Adds the files that lazy tensors are read from to the model's inputs, so that no output overwrites them."""
-    found = dict.fromkeys(link.source for link in upstream(nodes) if isinstance(link, Stored))
+    read = dict.fromkeys(link.source for link in upstream(nodes) if isinstance(link, Stored))
+    found = dict.fromkeys(each for source in read for each in with_inputs(source))
     files = [source for source in found if not isinstance(source, MemorySource) and source not in model.sources]
     paths = [source.path.resolve() for source in files if isinstance(source, LocalFile)]
     return replace(model, sources=(*model.sources, *files), local_inputs=(*model.local_inputs, *paths))

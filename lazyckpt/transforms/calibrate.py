@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from lazyckpt.architectures.experts import is_expert
 from lazyckpt.architectures.names import module_of
 from lazyckpt.engine.materialize import materialize
+from lazyckpt.engine.work import awaits_work
 from lazyckpt.errors import some
 from lazyckpt.formats.importance import FEW_TOKENS, TOKENS, InputStatistics
 from lazyckpt.formats.scheme import LINEAR_ROLES
@@ -72,6 +73,8 @@ def conclude(
     statistics: InputStatistics, names: Iterable[str], findings: Findings
 ) -> tuple[Mapping[str, Any], tuple[str, ...]]:
     """Figures and warnings about those of these matrices that the data hardly reached."""
+    if awaits_work(statistics.tensors[TOKENS]):  # An earlier run wrote the output, so the model need not run.
+        return {}, ()
     counts = token_counts(statistics)
     experts = {module_of(module_of(name)): counts[name] for name in names if is_expert(name)}
     scarce = {name: count for name, count in experts.items() if count < FEW_TOKENS}

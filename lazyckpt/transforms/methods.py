@@ -194,6 +194,19 @@ def refuse_unused_sizes(accuracy: Accuracy) -> None:
         raise RefusedError("samples and length say how much of the data to use, and there is no data here.")
 
 
+def moved_layers_warnings(model: Model, accuracy: Accuracy) -> list[str]:
+    """Statistics go by the layers' numbers. No refusal, since they may be of a saved copy of this very model."""
+    given = accuracy.calibration
+    if not model.layer_moves or not isinstance(given, Calibrated | Imatrix) or method_name(accuracy) == "gptq":
+        return []
+    if isinstance(given, Calibrated) and given.statistics.layer_moves == model.layer_moves:
+        return []
+    return [
+        "keep_layers has renumbered the layers. Unless the calibration was made after that, "
+        "each layer gets another's statistics. Calibrate the model that is quantized."
+    ]
+
+
 def calibrated_from(model: Model, accuracy: Accuracy) -> Calibrated | None:
     data = accuracy.calibration
     assert not isinstance(data, Imatrix)

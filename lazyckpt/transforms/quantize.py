@@ -16,7 +16,7 @@ from lazyckpt.loaders import LOADERS, loaders_for
 from lazyckpt.loaders.check import cautions
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.transforms.choice import Choice, candidates_of, choose
-from lazyckpt.transforms.methods import NEAREST, Accuracy, make_method
+from lazyckpt.transforms.methods import NEAREST, Accuracy, make_method, moved_layers_warnings
 from lazyckpt.transforms.mlx_layout import for_mlx_lm
 from lazyckpt.transforms.patterns import Patterns, as_list
 
@@ -61,7 +61,7 @@ def quantize(
     converted_bytes = 0
     actions: dict[str, str] = {}
     left_alone: dict[str, str] = {}
-    warnings: list[str] = []
+    warnings = moved_layers_warnings(model, accuracy)
     for folder, choice in choices.items():
         component = model.components[folder]
         for weight in choice.weights:

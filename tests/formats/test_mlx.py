@@ -125,6 +125,24 @@ def test_a_setting_that_mlx_lm_ignores_is_warned_of(tmp_path, model_type, change
     assert (found - transformers_logits(saved(quantized.dequantize(), tmp_path / "decoded"))).abs().max() > 0.01
 
 
+def test_a_setting_that_an_mlx_config_has_twice_does_not_silently_change_in_one_place(tmp_path):
+    quantized = Checkpoint.open(write_tiny("llama", tmp_path / "source")).quantize("mlx")
+    with pytest.warns(match="mlx-lm ignores the config's rope_parameters"):
+        quantized.with_config({"rope_parameters.rope_theta": 123.0}).save(tmp_path / "mlx")
+    with pytest.raises(RefusedError, match="follows the weights"):
+        quantized.with_config({"quantization_config.bits": 8})
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "deepseek_v3"])
+def test_the_stacks_of_mlx_lm_fill_a_transformers_model(tmp_path, model_type):
+    source = write_tiny(model_type, tmp_path / "source")
+    folder = saved(Checkpoint.open(source).quantize("mlx", group_size=32), tmp_path / "mlx")
+    model, _ = load(source)
+    Checkpoint.open(folder).load_into(model)
+    expected, _ = load(saved(Checkpoint.open(folder).dequantize(), tmp_path / "decoded"))
+    assert_same_bits(model.state_dict(), expected.state_dict())
+
+
 def test_a_scaled_rotation_reaches_mlx_lm(tmp_path):
     scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
     source = write_tiny("llama", tmp_path / "source", rope_type="llama3", **scaling)

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -153,3 +154,15 @@ def test_other_files_are_not_taken_for_a_calibration(llama, tmp_path):
     file = saved(source.calibrate(IDS), tmp_path / "importance.safetensors")
     with pytest.raises(RefusedError, match="GPTQ needs the data itself"):
         source.quantize("int4", method="gptq", calibration=file)
+
+
+@pytest.mark.parametrize("format", ["int4", "q4_0"])
+def test_a_calibration_from_before_the_layers_moved_is_warned_of(llama, tmp_path, format):
+    source = Checkpoint.open(llama)
+    swapped = source.keep_layers([1, 0])
+    with pytest.warns(LazyCkptWarning, match="each layer gets another's statistics"):
+        swapped.quantize(format, calibration=source.calibrate(IDS))
+    file = saved(swapped.calibrate(IDS), tmp_path / "after.safetensors")
+    with warnings.catch_warnings(action="error"):
+        swapped.quantize(format, calibration=file)
+        source.keep_layers([0]).quantize(format, calibration=source.calibrate(IDS))

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from benchmarks.measure import LAZYCKPT, checkout_environment, measure
 from lazyckpt import Checkpoint, RefusedError
+from lazyckpt.inference.calibration import CalibrationWork
 from lazyckpt.loaders import Outcome
 from tests.inference.support import random_ids, saved
 from tests.support import (
@@ -215,13 +216,18 @@ def test_a_killed_job_resumes_by_layer_with_the_same_bytes(tmp_path, scratch, ca
             saved(Checkpoint.open(folder).quantize("nvfp4", method="gptq", calibration=ids), tmp_path / name)
             gc.collect()
 
-    assert caplog.messages == ["Resuming: an earlier run finished 2 layers of GPTQ."]
+    assert logged(caplog) == ["Resuming: an earlier run finished 2 layers of GPTQ."]
     assert read_files(tmp_path / "out") == read_files(tmp_path / "again")
     assert not list(scratch.rglob("values"))
 
 
 class Stopped(BaseException):
     pass
+
+
+def logged(caplog):
+    """Without what other libraries log when they are first imported."""
+    return [record.getMessage() for record in caplog.records if record.name == "lazyckpt"]
 
 
 def stop_at(call):
@@ -244,7 +250,7 @@ def test_work_on_weights_that_have_since_changed_is_not_resumed(tmp_path, caplog
     tensors["model.layers.0.mlp.up_proj.weight"] *= -1
     write_checkpoint(folder, tensors)
     assert Checkpoint.open(saved(Checkpoint.open(folder).quantize("int4", **GPTQ), tmp_path / "out")).verify(folder)
-    assert caplog.messages == ["Starting GPTQ again, since an input changed."]
+    assert logged(caplog) == ["Starting GPTQ again, since an input changed."]
 
 
 def test_files_from_one_run_are_never_mixed_with_another_runs_values(llama, tmp_path, scratch, caplog, monkeypatch):
@@ -256,7 +262,7 @@ def test_files_from_one_run_are_never_mixed_with_another_runs_values(llama, tmp_
     monkeypatch.setattr("lazyckpt.inference.gptq.solver._DAMPINGS", (0.02,))  # As other hardware would differ.
     quantized = Checkpoint.open(llama).quantize("int4", **GPTQ)
     assert_same_bits(read_tensors(saved(quantized, tmp_path / "out", **options)), computed(quantized))
-    assert caplog.messages == ["Starting again, since GPTQ gave other values this time."]
+    assert logged(caplog) == ["Starting again, since GPTQ gave other values this time."]
 
 
 def test_the_command_stays_under_the_least_cap_that_it_names(tmp_path):
@@ -266,3 +272,51 @@ def test_the_command_stays_under_the_least_cap_that_it_names(tmp_path):
     command = [*LAZYCKPT, "convert", folder, tmp_path / "out", "--quantize=int4", "--method=gptq", "--calibration", ids]
     least = json.loads(measure([*command, "--dry-run", "--json"]).stdout)["min_memory"]
     assert measure([*command, "--max-memory", least]).peak_mib <= least / 2**20
+
+
+def test_a_layer_that_text_passes_by_gets_the_search(tiny):
+    source = Checkpoint.open(tiny("mllama"))
+    found = computed(source.fake_quantize("int4", **GPTQ))
+    searched = computed(source.fake_quantize("int4", calibration=IDS))
+    for_images = [name for name in found if name.startswith("language_model.model.layers.1.")]
+    assert any("cross_attn.q_proj" in name for name in for_images)
+    assert_same_bits({name: found[name] for name in for_images}, {name: searched[name] for name in for_images})
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The label and the thread limit of each work that computes."""
+    seen = []
+    compute = CalibrationWork.compute
+
+    def watched(work, limits, *others):
+        seen.append((work.label, limits.threads))
+        compute(work, limits, *others)
+
+    monkeypatch.setattr(CalibrationWork, "compute", watched)
+    return seen
+
+
+def test_a_finished_job_runs_the_model_again_only_to_compare_and_within_its_limits(tmp_path, runs, monkeypatch):
+    monkeypatch.setattr("lazyckpt.storage.identity.CHECKSUMMED_BYTES", 0)
+    folder = write_checkpoint(tmp_path / "model", *llama_tensors())
+
+    def save():
+        Checkpoint.open(folder).quantize("int4", **GPTQ).save(tmp_path / "out", threads=1)
+        gc.collect()
+
+    save()
+    save()
+    assert runs == [("GPTQ", 1)]
+    os.utime(folder / "model.safetensors", (1, 1))
+    save()
+    assert runs == [("GPTQ", 1)] * 2
+
+
+def test_load_into_runs_every_work_behind_its_tensors_within_its_limits(llama, runs):
+    searched = Checkpoint.open(llama).fake_quantize("int4", include="self_attn", calibration=IDS)
+    weight = searched.fake_quantize("int4", include="mlp", **GPTQ)["model.layers.1.mlp.up_proj.weight"]
+    module = torch.nn.Linear(128, 256, bias=False, dtype=torch.bfloat16)
+    Checkpoint.from_tensors({"weight": weight}).load_into(module, threads=1)
+    assert runs == [("the calibration", 1), ("GPTQ", 1)]
+    assert torch.equal(module.weight, weight.torch())

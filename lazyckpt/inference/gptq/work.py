@@ -108,15 +108,18 @@ class GptqWork(CalibrationWork):
 
                 quantized = QuantizedPass(stream.stash, network.device, finished)
                 if not is_resumed:
-                    _LayerWork(self, self._targets, results, finished).run(
-                        chosen, original, quantized, quantized_stream
-                    )
+                    layer_work = _LayerWork(self, self._targets, results, finished)
+                    layer_work.run(chosen, original, quantized, quantized_stream)
                     self.finish_stage()
                 finished |= {name: self._targets[name].decoded for matrix in chosen for name in self._names(matrix)}
                 del original
                 quantized_stream.advance(quantized)
                 quantized.forget()
                 advance(self._sizes.layer_bytes[layer])
+        # Text may pass a layer by, such as one that attends to images.
+        for name, target in self._targets.items():
+            if name not in finished:
+                _write(self, target, _only_searched(target.search, torch.ones(target.search.shape[1])))
 
 
 class _LayerWork:
@@ -165,17 +168,19 @@ class _LayerWork:
             width = target.search.shape[1]
             importance = self._inputs[matrix].importance() if matrix in self._inputs else torch.ones(0)
             if len(importance) != width:
-                self._write(target, _only_searched(target.search, torch.ones(width)))
+                pieces = _only_searched(target.search, torch.ones(width))
             elif solver:
-                self._write(target, solver.parts(target.search, importance))
+                pieces = solver.parts(target.search, importance)
             else:
-                self._write(target, _only_searched(target.search, importance))
+                pieces = _only_searched(target.search, importance)
+            _write(self._work, target, pieces)
             self._finished[name] = target.decoded
 
-    def _write(self, target: _Target, pieces: Iterable[tuple[int, Sequence[HostArray]]]) -> None:
-        for start, arrays in pieces:
-            for part, output, values in zip(target.parts, target.search.outputs, arrays, strict=True):
-                self._work.write(part, values, start // output.per[0])
+
+def _write(work: GptqWork, target: _Target, pieces: Iterable[tuple[int, Sequence[HostArray]]]) -> None:
+    for start, arrays in pieces:
+        for part, output, values in zip(target.parts, target.search.outputs, arrays, strict=True):
+            work.write(part, values, start // output.per[0])
 
 
 def _only_searched(search: Search, importance: Tensor) -> Iterable[tuple[int, Sequence[HostArray]]]:

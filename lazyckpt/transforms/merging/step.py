@@ -1,7 +1,7 @@
 """Merges models weight by weight. The first gives the result its names, dtypes, config and side files."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,13 +12,14 @@ from lazyckpt.graph.dtypes import DENSE_FLOATS, FLOAT32, KERNEL_FLOATS, DType
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import constant
 from lazyckpt.graph.views import sliced
-from lazyckpt.model import Dense, Model, Step, key_of
+from lazyckpt.model import ROOT, Component, Dense, Model, Step, key_of
 from lazyckpt.transforms.merging.nodes import Blend, Unmerged, WeightedDelta, WithDeltas
 from lazyckpt.transforms.merging.recipe import LINEAR, SLERP, Recipe, Setting, method_named
 from lazyckpt.transforms.merging.statistics import DrawnScales, Lottery, SphericalFactors, cut_of_largest
 from lazyckpt.transforms.patterns import ByPattern
 from lazyckpt.transforms.peers import Peers
 from lazyckpt.transforms.token_ids import refuse_other_tokens
+from lazyckpt.transforms.token_rows import TokenRows, with_tokens_followed
 
 
 @collector_paused()
@@ -68,12 +69,20 @@ def merge(
                 actions.pop(key, None)
         components[folder] = component.replacing(merged)
 
-    notes: tuple[str, ...] = ()
+    components[ROOT], notes = _untied_if_any_is(components[ROOT], labelled.values())
     if peers.dense is not model:
-        notes = ("The merged weights are dense. To quantize them again, add quantize (--quantize).",)
+        notes.append("The merged weights are dense. To quantize them again, add quantize (--quantize).")
     options = {"method": method, **recipe.recorded}
-    step = Step("merge", options, actions, left_alone=left_alone, notes=notes, warnings=peers.warnings)
+    step = Step("merge", options, actions, left_alone=left_alone, notes=tuple(notes), warnings=peers.warnings)
     return peers.after(step, replace(peers.dense.with_components(components), steps=model.steps))
+
+
+def _untied_if_any_is(merged: Component, others: Iterable[Model]) -> tuple[Component, list[str]]:
+    """The merged head then differs from the merged embedding, and a loader that ties them would ignore it."""
+    heads = TokenRows(merged).ties
+    if heads and any(other.root.config and not TokenRows(other.root).ties for other in others):
+        return with_tokens_followed(merged, merged, heads)
+    return merged, []
 
 
 def _merged(recipe: Recipe, folder: str, name: str, tensors: Sequence[Node], dtype: DType) -> Node:

@@ -66,6 +66,16 @@ def test_a_tied_head_may_be_stored_in_one_model_only(tmp_path):
     unstored = stored.drop("lm_head")
     assert_same_bits(computed(stored.merge(unstored)), tensors)
     assert_same_bits(computed(unstored.merge(stored)), computed(unstored))
+    assert stored.merge(unstored).config["tie_word_embeddings"] is True
+
+
+def test_a_tied_model_that_is_merged_with_an_untied_one_is_untied(llama, tmp_path):
+    untied, config = llama_tensors()
+    tied = untied | {"lm_head.weight": untied["model.embed_tokens.weight"].clone()}
+    folder = write_checkpoint(tmp_path / "tied", tied, config | {"tie_word_embeddings": True})
+    merged = Checkpoint.open(folder).merge(llama)
+    assert merged.config["tie_word_embeddings"] is False
+    assert_same_bits(computed(merged), mean_of(tied, untied))
 
 
 @pytest.fixture(scope="module")
