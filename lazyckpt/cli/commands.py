@@ -59,7 +59,7 @@ exit status: 0 done, 1 failed, 2 refused, 130 interrupted. Run the same command 
         parser.add_argument(
             "destination",
             metavar="DST",
-            help="a folder, a .safetensors, .nemo or .zarr path or URL, or hf://org/name[@branch]",
+            help="a folder, a .safetensors, .gguf, .nemo or .zarr path or URL, or hf://org/name[@branch]",
         )
         parser.add_argument("--dry-run", action="store_true", help="print the plan, and write nothing")
         add_step_flags(parser)
@@ -97,7 +97,7 @@ class CheckLoading(Command):
     epilog = "exit status: 0 it is sound, 1 weights and config disagree or every loader goes wrong, 2 refused."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("--target", metavar="LOADER", help="judge only by vllm, transformers or llama.cpp")
+        parser.add_argument("--target", metavar="LOADER", help="judge only by vllm, transformers, llama.cpp or mlx-lm")
 
     def run(self, arguments: Namespace) -> int:
         result = _open_source(arguments).check(target=arguments.target)

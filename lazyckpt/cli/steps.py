@@ -85,7 +85,7 @@ _METHOD = OptionFlag(
 )
 _ACCURACY = (
     _METHOD,
-    OptionFlag("--calibration", "calibration", "DATA", f"{DATA_HELP}; or a file from calibrate"),
+    OptionFlag("--calibration", "calibration", "DATA", f"{DATA_HELP}; or a file from calibrate, or an imatrix"),
     *AMOUNT_OF_DATA,
 )
 _ACTIVATIONS = OptionFlag("--activations", "activations", None, "nvfp4: also write input scales, for W4A4")

@@ -49,9 +49,8 @@ class CalibrationWork(Work):
             with HiddenStates(network, self._batches, outside) as stream:
                 self._run_layers(stream, outside, advance)
                 outside.skipped_outputs = network.vocabulary
-                for number in range(len(self._batches)) if network.has_head else ():
-                    for _ in stream.logits(number):
-                        pass
+                if network.has_head:
+                    self._run_head(stream)
             self._keep(outside.results(network.parameters_of(None)))
         self.write(self.statistics.tensors[AMAX], self._amax)
         self.write(self.statistics.tensors[TOKENS], self._counts)
@@ -69,6 +68,12 @@ class CalibrationWork(Work):
             self._keep(tally.results(self._network.parameters_of(layer)))
             del tally
             advance(self._sizes.layer_bytes[layer])
+
+    def _run_head(self, stream: HiddenStates) -> None:
+        """Only its inputs are wanted."""
+        for number in range(len(self._batches)):
+            for _ in stream.logits(number):
+                pass
 
     def _keep(self, results: Iterable[tuple[Matrix, Inputs]]) -> None:
         for matrix, inputs in results:

@@ -109,7 +109,8 @@ class Network:
         except (LazyCkptError, MemoryError, OSError):
             raise
         except Exception as error:  # A model's own code may raise anything.
-            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            first_line = str(error).partition("\n")[0]
+            cause = f"{type(error).__name__}: {first_line}"
             raise RefusedError(f"{type(self.model).__name__} did not run one layer at a time ({cause}).") from error
 
     def _names_in(self, layer: int | None) -> list[str]:
@@ -147,9 +148,8 @@ class Network:
         """A tower may be missing, since text does not reach it."""
         head = self.model.get_output_embeddings()
         needed = {id(tensor) for module in (self.trunk, head) if module for tensor in module.parameters()}
-        if missing := [
-            name for name, empty in self._empty.items() if id(empty) in needed and name not in self._origins
-        ]:
+        missing = [name for name, empty in self._empty.items() if id(empty) in needed and name not in self._origins]
+        if missing:
             raise RefusedError(f"The checkpoint has no tensor for {some(missing)}. `check` tells what else is amiss.")
         for parameter, route in routes.items():
             stored = next(iter(route.patterns))

@@ -134,7 +134,9 @@ class _Encoding:
             importances = self._importance.of(weight, place, self._found.blueprint.expert_count)
         encoded = weight_of(weight.name, place, kinds, Ggml(place.arrangement, kinds).encode_one(weight, importances))
         self._encoded[weight.name] = Dense(weight.name, encoded.decode(weight.dtype)) if self._fake else encoded
-        verb = "rounded through" if self._fake else "cast to" if isinstance(encoded, Dense) else "quantized to"
+        verb = "cast to" if isinstance(encoded, Dense) else "quantized to"
+        if self._fake:
+            verb = "rounded through"
         self.actions[key] = f"{verb} {' and '.join(dict.fromkeys(map(str, kinds)))}"
         self.encoded_bytes += weight.node.nbytes
 

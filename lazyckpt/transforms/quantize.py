@@ -1,12 +1,10 @@
 """`quantize` and `fake_quantize`: encoding the chosen weights."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
-from lazyckpt.containers.weight_sets import ADAPTER_STEM
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.conventions import mlx
 from lazyckpt.formats.scheme import Candidate
@@ -15,12 +13,11 @@ from lazyckpt.graph.collector import collector_paused
 from lazyckpt.loaders import LOADERS, loaders_for
 from lazyckpt.loaders.check import cautions
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
+from lazyckpt.transforms.adapters import is_adapter
 from lazyckpt.transforms.choice import Choice, candidates_of, choose
 from lazyckpt.transforms.methods import NEAREST, Accuracy, make_method, moved_layers_warnings
 from lazyckpt.transforms.mlx_layout import for_mlx_lm
 from lazyckpt.transforms.patterns import Patterns, as_list
-
-_FACTOR = re.compile(r"\.lora_(?:A|B|down|up|embedding_A|embedding_B)\b")
 
 _Encode: TypeAlias = Callable[[Sequence[Candidate]], list[Quantized]]
 
@@ -106,7 +103,7 @@ def _guess_notes(model: Model, choices: Mapping[str, Choice]) -> tuple[str, ...]
 
 
 def _refuse_adapter(component: Component) -> None:
-    if component.stem == ADAPTER_STEM or any("lora_" in name and _FACTOR.search(name) for name in component.tensors):
+    if is_adapter(component):
         raise RefusedError(
             "This checkpoint is an adapter, and PEFT would read quantized factors as plain numbers. "
             "Merge it into its base with lora_merge (--lora), and quantize that."

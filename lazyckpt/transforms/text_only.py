@@ -42,7 +42,7 @@ def text_only(model: Model) -> Model:
         if new_name != name:
             renamed[name] = new_name
             moves |= dict(zip(weight.tensors(), moved.tensors(), strict=True))
-    if not any(name.startswith(text.base) for name in (weight.name for weight in weights)):
+    if not any(weight.name.startswith(text.base) for weight in weights):
         raise RefusedError(f"text_only: no tensor has a name that a {root.modules.model_type} model's text part has.")
     actions |= {old: f"renamed to {new}" for old, new in moves.items()}
 

@@ -13,6 +13,7 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import constant
 from lazyckpt.graph.views import sliced
 from lazyckpt.model import ROOT, Component, Dense, Model, Step, key_of
+from lazyckpt.transforms.adapters import is_adapter
 from lazyckpt.transforms.merging.nodes import Blend, Unmerged, WeightedDelta, WithDeltas
 from lazyckpt.transforms.merging.recipe import LINEAR, SLERP, Recipe, Setting, method_named
 from lazyckpt.transforms.merging.statistics import DrawnScales, Lottery, SphericalFactors, cut_of_largest
@@ -20,6 +21,11 @@ from lazyckpt.transforms.patterns import ByPattern
 from lazyckpt.transforms.peers import Peers
 from lazyckpt.transforms.token_ids import refuse_other_tokens
 from lazyckpt.transforms.token_rows import TokenRows, with_tokens_followed
+
+_OF_FACTORS = (
+    "These are adapters, and merging their factors does not merge their deltas, unless they are of one training run. "
+    "Merge each into the base with lora_merge (--lora), with a strength."
+)
 
 
 @collector_paused()
@@ -72,8 +78,11 @@ def merge(
     components[ROOT], notes = _untied_if_any_is(components[ROOT], labelled.values())
     if peers.dense is not model:
         notes.append("The merged weights are dense. To quantize them again, add quantize (--quantize).")
+    warnings = list(peers.warnings)
+    if is_adapter(model.root):
+        warnings.append(_OF_FACTORS)
     options = {"method": method, **recipe.recorded}
-    step = Step("merge", options, actions, left_alone=left_alone, notes=tuple(notes), warnings=peers.warnings)
+    step = Step("merge", options, actions, left_alone=left_alone, notes=tuple(notes), warnings=tuple(warnings))
     return peers.after(step, replace(peers.dense.with_components(components), steps=model.steps))
 
 

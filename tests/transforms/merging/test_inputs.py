@@ -69,6 +69,12 @@ def test_a_tied_head_may_be_stored_in_one_model_only(tmp_path):
     assert stored.merge(unstored).config["tie_word_embeddings"] is True
 
 
+def test_merging_the_factors_of_adapters_is_warned_of(llama, other):
+    adapter = Checkpoint.open(other).extract_lora(llama, rank=2)
+    with pytest.warns(LazyCkptWarning, match="does not merge their deltas"):
+        adapter.merge(adapter)
+
+
 def test_a_tied_model_that_is_merged_with_an_untied_one_is_untied(llama, tmp_path):
     untied, config = llama_tensors()
     tied = untied | {"lm_head.weight": untied["model.embed_tokens.weight"].clone()}
