@@ -45,6 +45,7 @@ _LATE_EXPERTS = {
     "num_nextn_predict_layers": 0,
 }
 _HYBRID = {
+    "rms_norm_eps": 1e-6,  # transformers has this built in for queries and keys, where llama.cpp takes the setting.
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "linear_attention", "full_attention"],
     "head_dim": 32,
