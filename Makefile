@@ -32,8 +32,14 @@ lint: .venv/.development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Each target beside its peer, as met or missed. It takes over an hour, on a machine that does nothing else.
 bench: setup
 	$(BIN)/python -m benchmarks.standard
+	$(BIN)/python -m benchmarks.gguf
+	$(BIN)/python -m benchmarks.merging
+	$(BIN)/python -m benchmarks.limits planning
+	$(BIN)/python -m benchmarks.hub_latency
+	$(BIN)/python -m benchmarks.quality
 
 # Uses the host's own Python and packages, and installs nothing.
 gpu-check:

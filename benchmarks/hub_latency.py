@@ -13,10 +13,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.generated_repo import generated_repo, value_pool
-from benchmarks.measure import measure
+from benchmarks.measure import measure, verdict
 from tests.storage.hub.loopback import LoopbackHub
 
 _COLUMNS, _TENSORS_PER_SHARD = 4096, 4
+_TARGET = 0.9
 _TIMED = "import sys, time\n{}\nstart = time.perf_counter()\n{}\nprint(time.perf_counter() - start)"
 _LAZYCKPT = "from lazyckpt import Checkpoint; import lazyckpt.storage.hub.reading"
 OPEN = _TIMED.format(_LAZYCKPT, "Checkpoint.open('org/model')")
@@ -76,7 +77,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"{arguments.shards} shards open in {opening:.2f} s, with {1000 * arguments.latency:.0f} ms on each request.")
     print(
         f"{size / 1e9:.2f} GB stream at {size / stream / 1e6:.0f} MB/s, opening included: "
-        f"{download / stream:.0%} of the plain download's {size / download / 1e6:.0f} MB/s."
+        f"{download / stream:.0%} of the plain download's {size / download / 1e6:.0f} MB/s. "
+        f"The target is {_TARGET:.0%}: {verdict(download / stream >= _TARGET)}."
     )
 
 

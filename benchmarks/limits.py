@@ -1,15 +1,17 @@
 """Memory and time at the extremes: one huge tensor, very many tensors, a high rank, and ten times the standard model.
 
-python -m benchmarks.limits [--folder DIR] [large] [many] [rank] [tenfold]
+python -m benchmarks.limits [--folder DIR] [large] [many] [planning] [rank] [tenfold]
 """
 
 import argparse
+import itertools
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
 
-from benchmarks.measure import LAZYCKPT, Run, measure
+from benchmarks.measure import LAZYCKPT, Run, measure, verdict
 from benchmarks.models import write_model, write_standard_adapter, write_standard_model
 
 
@@ -47,18 +49,34 @@ def large(folder: Path) -> None:
 
 def many(folder: Path) -> None:
     for count, cap in ((50_000, "256MiB"), (100_000, "512MiB"), (200_000, "512MiB")):
-        names = (
-            f"model.layers.{n // 1500}.mlp.experts.{n % 1500 // 3}.{('gate', 'up', 'down')[n % 3]}_proj.weight"
-            for n in range(count)
-        )
-        source = write_model(folder / "many", dict.fromkeys(names, (32, 64)), {"model_type": "qwen3_moe"}, 4096 * 2000)
+        source = _write_experts(folder / "many", count, 500)
         for job in ((), ("--quantize", "fp8")):
             flags, label = (*job, "--max-memory", cap), f"{count} tensors, {' '.join(job) or 'reshard'}"
             show(f"{label}, plan", convert(source, *flags, "--dry-run"))
             show(f"{label}, under {cap}", convert(source, *flags))
-        flags = ("--quantize", "nvfp4", "--max-memory", "2GiB", "--dry-run")
-        show(f"{count} tensors, --quantize nvfp4, plan", convert(source, *flags))
         shutil.rmtree(source)
+
+
+def planning(folder: Path) -> None:
+    """A checkpoint with as many tensors as Kimi-K2 has, in layers of 384 experts."""
+    source = _write_experts(folder / "planning", 140_000, 384)
+    runs = [convert(source, "--quantize", "nvfp4", "--max-memory", "2GiB", "--dry-run") for _ in range(3)]
+    best = min(runs, key=lambda run: run.seconds)
+    least = int(re.search(r"least cap that works is (\d+)MiB", best.stdout)[1])
+    show("140000 tensors, --quantize nvfp4, plan", best)
+    print(f"The target is 5 s: {verdict(best.seconds <= 5)}.")
+    print(f"Its least cap is {least} MiB, and the target 256 MiB: {verdict(least <= 256)}.")
+
+
+def _write_experts(folder: Path, count: int, experts: int) -> Path:
+    names = (
+        f"model.layers.{layer}.mlp.experts.{expert}.{leaf}_proj.weight"
+        for layer in range(count)
+        for expert in range(experts)
+        for leaf in ("gate", "up", "down")
+    )
+    shapes = dict.fromkeys(itertools.islice(names, count), (32, 64))
+    return write_model(folder, shapes, {"model_type": "qwen3_moe"}, 4096 * 2000)
 
 
 def rank(folder: Path) -> None:
@@ -93,7 +111,7 @@ def tenfold(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {"large": large, "many": many, "rank": rank, "tenfold": tenfold}
+    parts = {"large": large, "many": many, "planning": planning, "rank": rank, "tenfold": tenfold}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--folder", help="where the files go: up to 40 GB")

@@ -52,6 +52,10 @@ def measure(command: Sequence[object], environment: Mapping[str, str] | None = N
     return Run(status, seconds, peak / 2**20, child.stdout, child.stderr)
 
 
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "missed"
+
+
 def peer_python(name: str) -> Path:
     """The interpreter of an environment that `make setup` builds from `requirements/NAME.txt`."""
     python = ROOT / f".venv-{name}" / "bin" / "python"

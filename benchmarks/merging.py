@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from benchmarks import models
-from benchmarks.measure import LAZYCKPT
+from benchmarks.measure import LAZYCKPT, verdict
 from benchmarks.standard import LIMITS, Timings
 
 TARGETS = {"linear": 12, "slerp": 8, "ties": 15}
@@ -95,7 +95,8 @@ def main() -> None:
             cells = [method, f"{ours.median:.2f}", f"{ours.peak_mib:.0f}", "", "", ""]
             if theirs.seconds:
                 cells[3:] = f"{theirs.median:.1f}", f"{theirs.peak_mib:.0f}", f"{theirs.median / ours.median:.1f}"
-            print(f"| {' | '.join(cells)} | {TARGETS[method]} |", flush=True)
+            outcome = f": {verdict(theirs.median >= TARGETS[method] * ours.median)}" if theirs.seconds else ""
+            print(f"| {' | '.join(cells)} | {TARGETS[method]}{outcome} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from benchmarks import chart, texts
-from benchmarks.measure import LAZYCKPT, measure, peer_python
+from benchmarks.measure import LAZYCKPT, measure, peer_python, verdict
 from lazyckpt import Checkpoint, LazyCkptWarning
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,10 +54,19 @@ ROWS = [
     Row("int4", "search on builtin", f"{_FOUR_BITS['int4']} --calibration builtin"),
     *(Row(format, "search", f"{flags} --calibration IDS") for format, flags in _FOUR_BITS.items()),
     *(Row(format, "gptq", f"{flags} {_GPTQ}") for format, flags in _FOUR_BITS.items()),
-    Row("int4 asymmetric", "gptq", f"{_OTHERS['int4 asymmetric']} {_GPTQ}"),
     Row("int4", PEER, "W4A16 imatrix_mse"),
     Row("nvfp4", PEER, "NVFP4A16 nvfp4_expanded_imatrix"),
 ]
+TARGETS = {
+    "nvfp4, search without data": 0.165,
+    "int4, search on builtin": 0.235,
+    "int4, search": 0.225,
+    "nvfp4, search": 0.112,
+    "int4, gptq": 0.115,
+    "nvfp4, gptq": 0.070,
+    "mxfp4, gptq": 0.180,
+}
+"""The largest KL that each is meant to have."""
 
 
 class Bench:
@@ -106,14 +115,16 @@ def main() -> None:
         folder = arguments.folder or Path(scratch)
         folder.mkdir(exist_ok=True)
         bench = Bench(folder)
-        print("| Format | Method | Bits | KL | Standard error | Same top token | Seconds | MiB |")
-        print("|---|---|--:|--:|--:|--:|--:|--:|")
+        print("| Format | Method | Bits | KL | Standard error | Same top token | Seconds | MiB | Target |")
+        print("|---|---|--:|--:|--:|--:|--:|--:|---|")
         for row in ROWS:
             if arguments.rows and not any(part in row.name for part in arguments.rows):
                 continue
             figures = bench.figures(row)
             cells = "{bits:.2f} | {kl:.4f} | {kl_error:.4f} | {top1:.1%} | {seconds:.1f} | {peak_mib:.0f}"
-            print(f"| {row.format} | {row.method} | {cells.format(**figures)} |", flush=True)
+            target = TARGETS.get(row.name)
+            outcome = f"{target}: {verdict(figures['kl'] <= target)}" if target else ""
+            print(f"| {row.format} | {row.method} | {cells.format(**figures)} | {outcome} |", flush=True)
             if row.method in ("nearest", "search", "gptq", PEER) and figures["bits"] < 5:
                 points.setdefault(row.method, []).append((row.format, figures["bits"], figures["kl"]))
     if arguments.chart:
