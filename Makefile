@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet
+CORE := tests/test_opening.py tests/test_saving.py tests/test_verify.py tests/storage/test_resuming.py \
+	tests/containers/gguf/test_files.py tests/formats/test_mlx.py tests/formats/test_search.py \
+	tests/inference/test_calibration.py tests/transforms/test_random_chains.py
 
-.PHONY: demo test sweep lint bench gpu-check setup
+.PHONY: demo test sweep portable lint bench gpu-check setup
 
 demo: .venv/.package
 	$(BIN)/lazyckpt convert HuggingFaceTB/SmolLM2-135M-Instruct out --quantize fp8 --max-shard-size 50MB --overwrite
@@ -26,6 +29,11 @@ sweep: setup
 	$(BIN)/python -m tests.loaders.vllm.sweep --json build/vllm.json
 	$(BIN)/python -m tests.loaders.transformers.sweep --json build/transformers.json
 	$(BIN)/python -m tools.loading_table build/vllm.json build/transformers.json
+
+# As much of macOS and Arm as can be tried on Linux.
+portable: setup
+	$(BIN)/python -m tests.kernels.other_processors
+	$(BIN)/python -m pytest -n 2 --dist loadfile -q --without-linux $(CORE)
 
 lint: .venv/.development
 	$(BIN)/ruff check .

@@ -21,6 +21,23 @@ else:
     settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--without-linux", action="store_true", help="use only what macOS has too, in the tests' process")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def without_linux(request):
+    from lazyckpt.storage import system
+
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("--without-linux"):
+            patch.setattr(system, "LINUX", False)
+            patch.setattr(system, "_kernel_text", lambda path: "")
+            for name in ("posix_fadvise", "sched_getaffinity"):
+                patch.delattr(os, name)
+        yield
+
+
 @pytest.fixture(scope="session")
 def smollm():
     from huggingface_hub import snapshot_download
