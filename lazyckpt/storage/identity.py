@@ -19,7 +19,7 @@ CHECKSUMMED_BYTES = 16 * MIB
 
 _OPENING_COST = 64 * KIB  # Opening a file takes about as long as reading this much.
 
-UNREPEATABLE = "a function given to map, or a chain given as an adapter or head, cannot be recognised again"
+UNREPEATABLE = "your own function or tensors, or a chain given as an adapter or head, cannot be recognised again"
 
 
 class Difference(NamedTuple):
