@@ -94,7 +94,8 @@ def check_stops(server, folder, name, step=1):
 def check_real_sizes(server, hub, folder, layers):
     """Hub to bucket through a kill, then bucket to bucket. Returns both peaks in MiB, and the share that was resent."""
     shapes = {f"model.layers.{layer}.mlp.up_proj.weight": (4096, 4096) for layer in range(layers)}
-    source = write_model(folder / "source", shapes, {"model_type": "test"})
+    # In small shards, since moto copies a whole object for each range that is read.
+    source = write_model(folder / "source", shapes, {"model_type": "test"}, shard_bytes=32 * MIB)
     hub.add("org/model", source)
     environment = hub.environment(folder / "home")
     bucket = server.new_bucket()
@@ -109,11 +110,12 @@ def check_real_sizes(server, hub, folder, layers):
     server.reset()
     peaks = [measure(from_hub, environment).peak_mib]
     resent = server.sent_in_parts() / (layers * 32 * MIB)
-    peaks.append(measure([*LAZYCKPT, "convert", f"{bucket}/half", f"{bucket}/fp8", "--quantize", "fp8", *cap]).peak_mib)
+    server.add(f"{bucket}/in", read_files(source))
+    peaks.append(measure([*LAZYCKPT, "convert", f"{bucket}/in", f"{bucket}/fp8", "--quantize", "fp8", *cap]).peak_mib)
     assert max(peaks) < 512
 
     Checkpoint.open(source).cast("float16").save(folder / "half")
-    Checkpoint.open(folder / "half").quantize("fp8").save(folder / "fp8")
+    Checkpoint.open(source).quantize("fp8").save(folder / "fp8")
     assert server.files(f"{bucket}/fp8") == read_files(folder / "fp8")
     assert server.files(f"{bucket}/half")["model.safetensors"] == (folder / "half" / "model.safetensors").read_bytes()
     return *peaks, resent
@@ -121,9 +123,9 @@ def check_real_sizes(server, hub, folder, layers):
 
 def main():
     with tempfile.TemporaryDirectory() as scratch, S3Server().running() as server, LoopbackHub() as hub:
-        from_hub, from_bucket, resent = check_real_sizes(server, hub, Path(scratch), layers=24)
+        from_hub, from_bucket, resent = check_real_sizes(server, hub, Path(scratch), layers=18)
         assert resent < 0.5
-        print(f"805 MB: from the Hub in {from_hub:.0f} MiB, and from a bucket in {from_bucket:.0f} MiB.")
+        print(f"604 MB: from the Hub in {from_hub:.0f} MiB, and from a bucket in {from_bucket:.0f} MiB.")
         print(f"After a kill at 75%, {resent:.0%} was sent.")
         with small_parts():
             for name in OUTPUTS:

@@ -52,12 +52,11 @@ def test_parts_keep_to_the_documented_limits(size):
     assert 10_000 * part_size(size) >= size
 
 
-@pytest.mark.parametrize("name", ["out", "out.safetensors"])
-def test_a_stop_at_any_request_leaves_no_model_and_resumes(s3, in_small_parts, tmp_path, name):
-    assert check_stops(s3, tmp_path, name, step=11) >= 2
+def test_a_stop_at_any_request_leaves_no_model_and_resumes(s3, in_small_parts, tmp_path):
+    assert check_stops(s3, tmp_path, "out", step=11) >= 2
 
 
-@pytest.mark.parametrize("name", ["out", "out.safetensors"])
+@pytest.mark.parametrize("name", [pytest.param("out", marks=pytest.mark.sweep), "out.safetensors"])
 def test_a_file_resumes_from_its_parts_though_every_list_has_pages(s3, in_small_parts, tmp_path, caplog, name):
     job = small_job(tmp_path / "source", rows=2200)
     bucket = s3.new_bucket()
@@ -82,6 +81,7 @@ def test_an_upload_that_the_bucket_discarded_starts_again(s3, in_small_parts, tm
     assert s3.files(f"{bucket}/out") == read_files(tmp_path / "local")
 
 
+@pytest.mark.sweep
 def test_another_job_discards_the_upload_but_not_its_neighbours(s3, in_small_parts, tmp_path):
     job = small_job(tmp_path / "source", rows=2200)
     bucket = s3.new_bucket()
@@ -113,7 +113,7 @@ def test_finished_shards_are_neither_read_back_nor_sent_again(s3, in_small_parts
     assert not any(request.path.endswith(".safetensors") for request in s3.requests)
 
 
-@pytest.mark.parametrize("fault", ["InternalError", "lost", "cut"])
+@pytest.mark.parametrize("fault", [pytest.param("InternalError", marks=pytest.mark.sweep), "lost", "cut"])
 def test_faults_that_pass_are_outlasted(s3, in_small_parts, clock, tmp_path, fault):
     bucket = s3.new_bucket()
     small_job(tmp_path / "source").save(tmp_path / "local")

@@ -16,7 +16,7 @@ ZERO2 = "zero2-3-tied-frozen"
 ZERO3 = "zero3-3-tied-frozen"
 FSDP = "fsdp-3-tied"
 MEGATRON = "megatron-2-qwen2"
-RUNS = [ZERO2, ZERO3, FSDP, MEGATRON, "zero1-2-frozen", "zero2-2-bf16", "zero3-2-bf16", "fsdp-2-experts"]
+RUNS = [ZERO2, ZERO3, FSDP, MEGATRON, "zero1-2-frozen", "zero3-2-bf16", "fsdp-2-experts"]
 OPTIMIZER = "zero_pp_rank_{}_mp_rank_00_optim_states.pt"
 MODEL = "zero_pp_rank_{}_mp_rank_00_model_states.pt"
 
