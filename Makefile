@@ -45,6 +45,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.standard
 	$(BIN)/python -m benchmarks.gguf
 	$(BIN)/python -m benchmarks.merging
+	$(BIN)/python -m benchmarks.zero
 	$(BIN)/python -m benchmarks.limits planning
 	$(BIN)/python -m benchmarks.hub_latency
 	$(BIN)/python -m benchmarks.quality
@@ -53,8 +54,8 @@ bench: setup
 gpu-check:
 	$(PYTHON) tools/gpu_check.py
 
-setup: .venv/.development .venv-llmcompressor/.ready .venv-vllm/.ready .venv-llamacpp/.ready .venv-triton/.ready
-setup: .venv-deepspeed/.ready
+setup: .venv/.development .venv-llmcompressor/.ready .venv-vllm/.ready .venv-llamacpp/.ready .venv-triton/.ready \
+	.venv-deepspeed/.ready
 
 .venv/.package: pyproject.toml
 	$(PYTHON) -m venv .venv

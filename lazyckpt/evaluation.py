@@ -77,7 +77,7 @@ def _summed(scores: Sequence["Scores"]) -> Evaluation:
     each = [score.divergence / score.tokens for score in scores]
     has_spread = len(each) > 1 and math.isfinite(divergence)
     return Evaluation(
-        kl=divergence / tokens,
+        kl=max(divergence / tokens, 0.0),  # Rounding can take it just below.
         kl_error=statistics.stdev(each) / math.sqrt(len(each)) if has_spread else math.nan,
         top1=agreements / tokens,
         perplexity=math.exp(min(loss / tokens, _LARGEST_LOSS)),

@@ -19,7 +19,9 @@ CHECKSUMMED_BYTES = 16 * MIB
 
 _OPENING_COST = 64 * KIB  # Opening a file takes about as long as reading this much.
 
-UNREPEATABLE = "your own function or tensors, or a chain given as an adapter or head, cannot be recognised again"
+UNREPEATABLE = (
+    "a function given to map or apply, tensors in memory, or a chain given as an input, cannot be recognised again"
+)
 
 
 class Difference(NamedTuple):

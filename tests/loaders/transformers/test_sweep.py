@@ -34,7 +34,7 @@ def test_each_output_loads_or_was_warned_of_and_check_agrees(tmp_path, model_typ
     assert targeted == {format: LOADS if outcome == LOADS else REFUSED for format, outcome in expected.items()}
 
 
-def test_llama_4_in_nf4_loads_only_with_the_target_that_takes_its_experts_apart(tmp_path):
+def test_llama_4_in_nf4_loads_since_vllm_which_cannot_read_nf4_has_no_say(tmp_path):
     untargeted, targeted = results_for("llama4", ["nf4"], tmp_path)
-    assert (untargeted.outcome, untargeted.fault) == (WRONG, None)
+    assert (untargeted.outcome, untargeted.fault) == (LOADS, None)
     assert (targeted.outcome, targeted.fault) == (LOADS, None)
