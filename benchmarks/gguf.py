@@ -14,8 +14,11 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import models
-from benchmarks.measure import LAZYCKPT, LLAMA_CPP
+from benchmarks.measure import LAZYCKPT, LLAMA_CPP, verdict
 from benchmarks.standard import Timings
+
+_LEAST_SPEED_UP = {"q4_k_m": 5}
+_MOST_TIMES_COPY = {"q8_0": 1.25}
 
 
 def add_tokenizer(folder: Path) -> None:
@@ -61,7 +64,16 @@ def row(source: Path, outputs: Path, mix: str, rounds: int, peer_rounds: int) ->
     cells = [mix, f"{ours.median:.2f} ({first.median:.1f})", f"{ours.peak_mib:.0f} ({first.peak_mib:.0f})"]
     cells += [f"{copy.median:.2f}", f"{ours.median / copy.median:.2f}"]
     cells += [f"{peer.median:.1f}", f"{peer.peak_mib:.0f}", f"{peer.median / ours.median:.1f}"]
+    cells.append(outcome(mix, ours.median / copy.median, peer.median / ours.median))
     return f"| {' | '.join(cells)} |"
+
+
+def outcome(mix: str, times_copy: float, speed_up: float) -> str:
+    if least := _LEAST_SPEED_UP.get(mix):
+        return f"a speed-up of {least}: {verdict(speed_up >= least)}"
+    if most := _MOST_TIMES_COPY.get(mix):
+        return f"{most} times `cp`: {verdict(times_copy <= most)}"
+    return ""
 
 
 def main() -> None:
@@ -79,10 +91,9 @@ def main() -> None:
         shapes = models.standard_shapes(arguments.layers)
         source = models.write_model(folder / "model", shapes, config, shard_bytes=1_200_000_000)
         add_tokenizer(source)
-        print(
-            "| Mix | Seconds (first run) | MiB (first run) | `cp` seconds | Times `cp` | llama.cpp | MiB | Speed-up |"
-        )
-        print("|---|--:|--:|--:|--:|--:|--:|--:|")
+        print("| Mix | Seconds (first run) | MiB (first run) | `cp` seconds | Times `cp` ", end="")
+        print("| llama.cpp | MiB | Speed-up | Target |")
+        print("|---|--:|--:|--:|--:|--:|--:|--:|---|")
         for mix in arguments.mixes:
             print(row(source, folder / "outputs", mix, arguments.rounds, arguments.peer_rounds), flush=True)
 

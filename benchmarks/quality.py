@@ -117,16 +117,21 @@ def main() -> None:
         bench = Bench(folder)
         print("| Format | Method | Bits | KL | Standard error | Same top token | Seconds | MiB | Target |")
         print("|---|---|--:|--:|--:|--:|--:|--:|---|")
+        seconds = {}
         for row in ROWS:
             if arguments.rows and not any(part in row.name for part in arguments.rows):
                 continue
             figures = bench.figures(row)
+            seconds[row.name] = figures["seconds"]
             cells = "{bits:.2f} | {kl:.4f} | {kl_error:.4f} | {top1:.1%} | {seconds:.1f} | {peak_mib:.0f}"
             target = TARGETS.get(row.name)
             outcome = f"{target}: {verdict(figures['kl'] <= target)}" if target else ""
             print(f"| {row.format} | {row.method} | {cells.format(**figures)} | {outcome} |", flush=True)
             if row.method in ("nearest", "search", "gptq", PEER) and figures["bits"] < 5:
                 points.setdefault(row.method, []).append((row.format, figures["bits"], figures["kl"]))
+    ours, theirs = seconds.get("int4, gptq"), seconds.get(f"int4, {PEER}")
+    if ours and theirs:
+        print(f"\nint4 GPTQ takes {ours / theirs:.2f} of llmcompressor's time. The target is 1: {verdict(ours < theirs)}.")
     if arguments.chart:
         arguments.chart.write_text(chart.scatter(points, "bits for each linear weight", "KL divergence"))
 

@@ -17,11 +17,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.measure import LAZYCKPT, measure
+from benchmarks.measure import LAZYCKPT, measure, verdict
 from benchmarks.models import write_standard_model
 from lazyckpt import Checkpoint
 
 JOBS = {"FP8": ["--quantize", "fp8"], "bfloat16, then FP8": ["--cast", "bfloat16", "--quantize", "fp8"]}
+_MOST_TIMES_COPY = 2
 
 
 def write_zero3(folder: Path, base: Path, ranks: int) -> Path:
@@ -76,7 +77,8 @@ def main() -> None:
             seconds = min(seconds for seconds, _ in runs)
             peak = max(peak for _, peak in runs)
             assert Checkpoint.open(output).verify(base, max_error=0.04)
-            print(f"{label}: {seconds:.2f} s, {seconds / copy:.2f} of cp's time, {peak:.0f} MiB")
+            print(f"{label}: {seconds:.2f} s, {seconds / copy:.2f} of cp's time, {peak:.0f} MiB.", end=" ")
+            print(f"The target is {_MOST_TIMES_COPY} times: {verdict(seconds <= _MOST_TIMES_COPY * copy)}.")
 
 
 if __name__ == "__main__":
