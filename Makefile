@@ -46,7 +46,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.gguf
 	$(BIN)/python -m benchmarks.merging
 	$(BIN)/python -m benchmarks.zero
-	$(BIN)/python -m benchmarks.limits planning
+	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.hub_latency
 	$(BIN)/python -m benchmarks.quality
 

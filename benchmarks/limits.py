@@ -1,17 +1,16 @@
 """Memory and time at the extremes: one huge tensor, very many tensors, a high rank, and ten times the standard model.
 
-python -m benchmarks.limits [--folder DIR] [large] [many] [planning] [rank] [tenfold]
+python -m benchmarks.limits [--folder DIR] [large] [many] [rank] [tenfold]
 """
 
 import argparse
 import itertools
 import os
-import re
 import shutil
 import tempfile
 from pathlib import Path
 
-from benchmarks.measure import LAZYCKPT, Run, measure, verdict
+from benchmarks.measure import LAZYCKPT, Run, measure
 from benchmarks.models import write_model, write_standard_adapter, write_standard_model
 
 
@@ -49,7 +48,7 @@ def large(folder: Path) -> None:
 
 def many(folder: Path) -> None:
     for count, cap in ((50_000, "256MiB"), (100_000, "512MiB"), (200_000, "512MiB")):
-        source = _write_experts(folder / "many", count, 500)
+        source = write_experts(folder / "many", count, 500)
         for job in ((), ("--quantize", "fp8")):
             flags, label = (*job, "--max-memory", cap), f"{count} tensors, {' '.join(job) or 'reshard'}"
             show(f"{label}, plan", convert(source, *flags, "--dry-run"))
@@ -57,18 +56,7 @@ def many(folder: Path) -> None:
         shutil.rmtree(source)
 
 
-def planning(folder: Path) -> None:
-    """A checkpoint with as many tensors as Kimi-K2 has, in layers of 384 experts."""
-    source = _write_experts(folder / "planning", 140_000, 384)
-    runs = [convert(source, "--quantize", "nvfp4", "--max-memory", "2GiB", "--dry-run") for _ in range(3)]
-    best = min(runs, key=lambda run: run.seconds)
-    least = int(re.search(r"least cap that works is (\d+)MiB", best.stdout)[1])
-    show("140000 tensors, --quantize nvfp4, plan", best)
-    print(f"The target is 5 s: {verdict(best.seconds <= 5)}.")
-    print(f"Its least cap is {least} MiB, and the target 256 MiB: {verdict(least <= 256)}.")
-
-
-def _write_experts(folder: Path, count: int, experts: int) -> Path:
+def write_experts(folder: Path, count: int, experts: int) -> Path:
     names = (
         f"model.layers.{layer}.mlp.experts.{expert}.{leaf}_proj.weight"
         for layer in range(count)
@@ -111,7 +99,7 @@ def tenfold(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {"large": large, "many": many, "planning": planning, "rank": rank, "tenfold": tenfold}
+    parts = {"large": large, "many": many, "rank": rank, "tenfold": tenfold}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--folder", help="where the files go: up to 40 GB")

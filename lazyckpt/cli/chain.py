@@ -55,12 +55,6 @@ def _help(option: OptionFlag) -> str:
     return f"{option.summary}; repeatable" if option.repeatable else option.summary
 
 
-def apply_steps(checkpoint: "Checkpoint", arguments: argparse.Namespace) -> "Checkpoint":
-    for call in arguments.calls:
-        checkpoint = call.on(checkpoint)
-    return checkpoint
-
-
 def _settings(declaration: StepFlag | OptionFlag) -> dict[str, Any]:
     """For `add_argument`. The action finds its declaration as `const`, and changes only `calls`."""
     return {

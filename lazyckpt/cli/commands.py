@@ -5,10 +5,11 @@ They reach the library as `lazyckpt.Name` when they run, since that is what load
 
 from abc import ABC, abstractmethod
 from argparse import ArgumentParser, Namespace
+from contextlib import nullcontext
 from typing import Any
 
 import lazyckpt
-from lazyckpt.cli.chain import add_step_flags, apply_steps
+from lazyckpt.cli.chain import add_step_flags
 from lazyckpt.cli.options import add_option_flags, given_options
 from lazyckpt.cli.printing import print_result, saying_what_happens
 from lazyckpt.cli.steps import AMOUNT_OF_DATA, DATA_HELP
@@ -68,15 +69,12 @@ exit status: 0 done, 1 failed, 2 refused, 130 interrupted. Run the same command 
     def run(self, arguments: Namespace) -> int:
         options = given_options(arguments, lazyckpt.SaveOptions)
         checkpoint = _open_source(arguments)
-        # The result takes the source's name, so that the source's index is freed.
-        if arguments.dry_run:
-            checkpoint = apply_steps(checkpoint, arguments)
-            print_result(checkpoint.explain(arguments.destination, **options), arguments.json)
-        else:
-            with saying_what_happens():
-                checkpoint = apply_steps(checkpoint, arguments)
-                report = checkpoint.save(arguments.destination, **options)
-            print_result(report, arguments.json)
+        with nullcontext() if arguments.dry_run else saying_what_happens():
+            for call in arguments.calls:
+                checkpoint = call.on(checkpoint)  # Under one name, so that each earlier index is freed.
+            finish = checkpoint.explain if arguments.dry_run else checkpoint.save
+            result = finish(arguments.destination, **options)
+        print_result(result, arguments.json)
         return DONE
 
 

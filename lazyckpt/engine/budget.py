@@ -112,6 +112,7 @@ def fixed_bytes(census: ProducerCensus, limits: Limits, reserved: int) -> int:
     if "torch" not in sys.modules and any(link.uses_torch for link in census.links()):
         fixed += _TORCH
     if limits.whole_process:
+        system.return_freed_memory()
         fixed += system.resident_bytes()
     return fixed
 

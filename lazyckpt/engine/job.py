@@ -30,7 +30,7 @@ from lazyckpt.storage.sizes import format_size, parse_size
 from lazyckpt.storage.staging import Staging, was_finished
 from lazyckpt.storage.store import Demand, OccupiedError, Store
 
-_BYTES_PER_TENSOR = 300  # Its place in a shard, and its task while that shard is written.
+_BYTES_PER_TENSOR = 300  # What planning takes for it, and later its task while its file is written.
 
 
 class Job:
@@ -39,7 +39,7 @@ class Job:
     def __init__(self, model: Model, location: str | os.PathLike[str], options: SaveOptions) -> None:
         self._started = time.monotonic()
         self._limits = save_limits(options)
-        refuse_planning_beyond(self._limits, _tensor_memory(model))
+        refuse_planning_beyond(self._limits, _BYTES_PER_TENSOR * _tensor_count(model))
         self._scheduler = options["scheduler"]
         max_shard_size = parse_size(options["max_shard_size"], "max_shard_size")
         destination = Destination(
@@ -124,7 +124,7 @@ class Job:
         return self._finish(location, staging.files, resumed)
 
     def _plan_computation(self, demand: Demand) -> Computation:
-        reserved = demand.memory + self._layout.memory + _tensor_memory(self._model)
+        reserved = demand.memory + self._layout.memory + self._tensor_memory()
         if self._rooms:
             reserved += LIBRARY_BYTES
         nodes = (node for file in self._layout.files for node in file.nodes())
@@ -132,6 +132,12 @@ class Job:
             return Computation(nodes, self._limits, reserved)
         # The workers find their own devices and compile their own kernels. This machine may have neither.
         return Computation(nodes, replace(self._limits, device="cpu"), reserved, count_compiler=False)
+
+    def _tensor_memory(self) -> int:
+        if not self._limits.whole_process:
+            return _BYTES_PER_TENSOR * _tensor_count(self._model)
+        # What planning took is in the process's size by now, and only one file's tasks exist at a time.
+        return _BYTES_PER_TENSOR * max((file.tensor_count for file in self._layout.files), default=0)
 
     def _judge(self, is_for_loaders: bool) -> tuple[list[str], Mapping[str, str]]:
         """What may go wrong with the output, and what each loader will do with it."""
@@ -226,5 +232,5 @@ class Job:
         )
 
 
-def _tensor_memory(model: Model) -> int:
-    return _BYTES_PER_TENSOR * sum(len(component.tensors) for component in model.components.values())
+def _tensor_count(model: Model) -> int:
+    return sum(len(component.tensors) for component in model.components.values())

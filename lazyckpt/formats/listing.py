@@ -30,6 +30,7 @@ class Listing:
         self.metadata = metadata
         self._config = config
         self._formats: dict[Format, Format] = {}
+        self._in_use: dict[tuple[str, ...], tuple[str, ...]] = {}
 
     @cached_property
     def variant(self) -> str:
@@ -52,10 +53,26 @@ class Listing:
         of the names that the weight may have such tensors under.
         """
         format = self._formats.setdefault(format, format)
-        stored = tuple(self.tensors[spelled] for spelled in spell(format.names, name))
-        candidates = zip(companions, spell(companions, name), strict=True)
-        present = tuple((template, self.tensors[key]) for template, key in candidates if key in self.tensors)
+        stored = tuple([self.tensors[spelled] for spelled in spell(format.names, name)])
+        present = tuple([(template, self.tensors[key]) for template, key in self.find(companions, name)])
         return Quantized(name, shape, format, parts or stored, stored, dtype, present)
+
+    def find(self, templates: tuple[str, ...], name: str) -> list[tuple[str, str]]:
+        """Each template under which the weight of that name has a tensor, with that tensor's name."""
+        if templates not in self._in_use:
+            self._in_use[templates] = self._those_in_use(templates)
+        templates = self._in_use[templates]
+        if not templates:
+            return []
+        spelled = zip(templates, spell(templates, name), strict=True)
+        return [(template, key) for template, key in spelled if key in self.tensors]
+
+    def _those_in_use(self, templates: tuple[str, ...]) -> tuple[str, ...]:
+        """Most templates occur nowhere in a checkpoint, and trying each for each weight is slow."""
+        endings = tuple(spell(templates, ""))
+        names = [name for name in self.tensors if name.endswith(endings)]
+        pairs = zip(templates, endings, strict=True)
+        return tuple(template for template, ending in pairs if any(name.endswith(ending) for name in names))
 
     def oriented(self, name: str, codec: Codec, shape: Shape) -> tuple[Codec, Shape]:
         """The codec and dense shape of a weight whose parts hold a linear layer of `shape`."""

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.conventions import DETECTORS, comfy
-from lazyckpt.formats.conventions.fp8_scales import scale_template
+from lazyckpt.formats.conventions.fp8_scales import find_scales
 from lazyckpt.formats.listing import Listing
 from lazyckpt.graph.dtypes import BYTE_FLOATS, COMPLEX64, DENSE_FLOATS
 from lazyckpt.graph.node import Node
@@ -113,4 +113,4 @@ def _is_quantized_part(name: str, node: Node, listing: Listing) -> bool:
 
 def _is_scaled_fp8(name: str, listing: Listing) -> bool:
     codes = listing.tensors.get(name)
-    return codes is not None and codes.dtype in BYTE_FLOATS and scale_template(listing, name) is not None
+    return codes is not None and codes.dtype in BYTE_FLOATS and find_scales(listing, name) is not None

@@ -261,7 +261,7 @@ def address_space_limit() -> int | None:
 
 def resident_bytes() -> int:
     """The memory that this process holds now. Its peak stands in where that is not known."""
-    return _field("/proc/self/status", "VmRSS:") * KIB or peak_resident_bytes()
+    return _number("/proc/self/statm", 1) * mmap.PAGESIZE or peak_resident_bytes()
 
 
 def peak_resident_bytes() -> int:
@@ -389,7 +389,7 @@ def _kernel_text(path: str | Path) -> str:
         return ""
 
 
-def _number(path: Path, position: int = 0) -> int:
+def _number(path: str | Path, position: int = 0) -> int:
     """The word at `position` of a kernel file as a number, or 0."""
     words = _kernel_text(path).split()
     if position < len(words) and words[position].isdigit():

@@ -1,6 +1,7 @@
 """`dequantize`: decoding each weight in whatever format it has."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 from lazyckpt.architectures import experts
 from lazyckpt.errors import RefusedError, some
@@ -94,11 +95,16 @@ class _Decoding:
                 self.actions[name] = f"cast to {target}"
 
     def decode(self, chosen: Sequence[Quantized], dtype: DType) -> None:
+        @cache  # So that weights share the text.
+        def decoded_from(format: str) -> str:
+            return f"decoded from {format} to {dtype}"
+
         for weight in chosen:
             del self.weights[weight.name]
             self.weights[weight.name] = Dense(weight.name, weight.decode(dtype))
-            self.actions |= dict.fromkeys(weight.tensors(), "dropped, as its weight is now dense")
-            self.actions |= dict.fromkeys(weight.stored_names(), f"decoded from {weight.format.name} to {dtype}")
+            if weight.companions:
+                self.actions |= dict.fromkeys(weight.tensors(), "dropped, as its weight is now dense")
+            self.actions |= dict.fromkeys(weight.stored_names(), decoded_from(weight.format.name))
         if len(chosen) == len(self._component.quantized):
             self._finish(dtype)
             self._fuse_experts()

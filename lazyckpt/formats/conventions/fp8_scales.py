@@ -1,9 +1,9 @@
 """Recognises FP8 weights. Every ecosystem stores the codes alike, so the name and shape of the scales tell whose."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazyckpt.architectures.names import module_of
 from lazyckpt.errors import RefusedError
@@ -46,27 +46,44 @@ _USUAL_BLOCK = (128, 128)
 _MX_BLOCK = (1, 32)
 
 
+class _Kind(NamedTuple):
+    """How the weights lie whose tensors and settings are alike."""
+
+    format: Format
+    grid: Shape
+
+
 def detect(listing: Listing) -> Iterator[Quantized]:
     groups = Groups(listing.entry)
+    kinds: dict[Hashable, _Kind] = {}
     for name, codes in listing.tensors.items():
         if codes.dtype not in BYTE_FLOATS or len(codes.shape) < 2 or 0 in codes.shape:
             continue
-        if template := scale_template(listing, name):
-            yield _recognise(listing, name, template, groups.weight_settings(module_of(name)))
+        if not (found := find_scales(listing, name)):
+            continue
+        template, scales_name = found
+        scales = listing.tensors[scales_name]
+        settings = groups.weight_settings(module_of(name))
+        likeness = template, name.endswith(".weight"), codes.shape, codes.dtype, scales.shape, scales.dtype, str(settings)
+        if likeness not in kinds:
+            kinds[likeness] = _recognise(listing, name, template, settings)
+        format, grid = kinds[likeness]
+        yield listing.weight(name, codes.shape, format, (codes, reshape(scales, grid)), companions=_COMPANIONS)
 
 
-def scale_template(listing: Listing, name: str) -> str | None:
-    templates: dict[str, str] = {}
-    for template, scales_name in zip(_SCALE_NAMES, spell(_SCALE_NAMES, name), strict=True):
-        if scales_name in listing.tensors:
-            templates.setdefault(scales_name, template)
-    if len(templates) > 1:
-        first, second, *_ = templates
-        raise RefusedError(f"{name} has two scales, {first} and {second}, so its layout is unknown.")
-    return next(iter(templates.values()), None)
+def find_scales(listing: Listing, name: str) -> tuple[str, str] | None:
+    """The template and the name of a weight's scales."""
+    found = listing.find(_SCALE_NAMES, name)
+    if not found:
+        return None
+    _, first = found[0]
+    for _, other in found[1:]:
+        if other != first:
+            raise RefusedError(f"{name} has two scales, {first} and {other}, so its layout is unknown.")
+    return found[0]
 
 
-def _recognise(listing: Listing, name: str, template: str, settings: Config) -> Quantized:
+def _recognise(listing: Listing, name: str, template: str, settings: Config) -> _Kind:
     (scales_name,) = spell((template,), name)
     codes = listing.tensors[name]
     scales = listing.tensors[scales_name]
@@ -85,12 +102,12 @@ def _recognise(listing: Listing, name: str, template: str, settings: Config) -> 
 
     declared = _declared_block(listing.entry, settings) or mistral.declared_block(listing.params_entry)
     grid, block = _grid(name, codes.shape, scales, declared)
-    is_whole_rows = grid.shape[-1] == 1 and not declared
+    is_whole_rows = grid[-1] == 1 and not declared
     label = "fp8" if is_whole_rows else "fp8-block"
     format = _format(listing.entry, template, codes, scales, block, label)
     if template == mistral.SCALE and listing.params_entry:
         format = replace(format, convention=mistral.MISTRAL)
-    return listing.weight(name, codes.shape, format, (codes, grid), companions=_COMPANIONS)
+    return _Kind(format, grid)
 
 
 def _format(entry: Config, template: str, codes: Node, scales: Node, block: Block, label: str) -> Format:
@@ -116,8 +133,8 @@ def _declared_block(entry: Config, settings: Config) -> Any:
     return declared or None
 
 
-def _grid(name: str, shape: Shape, scales: Node, declared: Any) -> tuple[Node, Block]:
-    """The scales as a grid over the last two axes, and the size of the block that each covers."""
+def _grid(name: str, shape: Shape, scales: Node, declared: Any) -> tuple[Shape, Block]:
+    """The shape of the scales as a grid over the last two axes, and the size of the block that each covers."""
     leading = shape[:-2]
     grid = scales.shape
     if len(grid) == 4 and not leading and grid[1] == grid[3] == 1:  # ModelOpt's blocks.
@@ -134,7 +151,7 @@ def _grid(name: str, shape: Shape, scales: Node, declared: Any) -> tuple[Node, B
     if len(grid) == len(shape) and grid[:-2] == leading and 0 not in grid:
         for height, width in _possible_blocks(shape[-2:], grid[-2:], scales, as_block(declared)):
             if (ceil_div(shape[-2], height), ceil_div(shape[-1], width)) == grid[-2:]:
-                return reshape(scales, grid), (height, width)
+                return grid, (height, width)
     expected = f"blocks of {list(declared)}" if declared else "a tensor, row or block scale"
     raise RefusedError(
         f"{name} has shape {list(shape)}, and its scale of shape {list(scales.shape)} does not fit {expected}. "
