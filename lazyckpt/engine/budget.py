@@ -12,7 +12,7 @@ from lazyckpt.graph.regions import ceil_div
 from lazyckpt.storage import ceiling, system
 from lazyckpt.storage.sizes import GIB, MIB, format_memory, parse_size
 
-MAPPED_PER_THREAD = 8 * MIB
+MAPPED_PER_THREAD = 16 * MIB
 """A chunk's reads beyond this are copied into the thread's own buffer, not mapped."""
 
 ALWAYS_REMEMBERED = 4
@@ -26,8 +26,7 @@ _LINKER = 56 * MIB
 _TORCH = 280 * MIB
 
 _SMALL_CHUNK = MIB // 4
-_LOCAL_CHUNK = 4 * MIB + MIB // 4
-_REMOTE_CHUNK = 8 * MIB + MIB // 2
+_USUAL_CHUNK = 8 * MIB + MIB // 2
 _LARGEST_CHUNK = 128 * MIB
 
 MOST_THREADS = 32
@@ -189,11 +188,10 @@ def make_budget(census: ProducerCensus, limits: Limits, reserved: int = 0) -> Bu
     fixed += for_stages
     room = cap - fixed
 
-    target = _REMOTE_CHUNK if remote else _LOCAL_CHUNK
-    affordable = room // thread_bytes(max(least_chunk, target // 2), remote)
+    affordable = room // thread_bytes(max(least_chunk, _USUAL_CHUNK // 2), remote)
     threads = max(1, min(limits.threads or _default_threads(remote), affordable))
     limit = largest_fitting_chunk(least_chunk, lambda size: threads * thread_bytes(size, remote) <= room)
-    chunker = Chunker(target, limit)
+    chunker = Chunker(_USUAL_CHUNK, limit)
     chunk_bytes = max(chunker.target, chunker.largest_chunk_bytes(census.examples))
     peak = min(cap, fixed + threads * thread_bytes(chunk_bytes, remote))
     stages_on_disk = for_stages < census.stage_bytes

@@ -13,6 +13,9 @@ from lazyckpt.engine.devices import choose_executor
 from lazyckpt.engine.schedule import Schedule, Task
 from lazyckpt.graph.node import Node
 from lazyckpt.storage import ceiling
+from lazyckpt.storage.sizes import KIB
+
+_SMALL_PASS = 256 * KIB
 
 
 class Computation:
@@ -57,22 +60,29 @@ class Computation:
             return {}
         return {stage.name: stage.held_bytes for stage in self._census.stages}
 
+    @property
+    def takes_several_queues(self) -> bool:
+        """Whether it may work in several places at once. The budget has room for large passes in only one."""
+        census = self._census
+        has_large_passes = census.stages or census.partial_bytes + census.largest_statistic > _SMALL_PASS
+        return not has_large_passes and not census.reread_bytes
+
     def run(
         self,
-        tasks: Iterable[Task],
+        *queues: Iterable[Task],
         crew: Crew | None = None,
         on_failure: Callable[[], None] = lambda: None,
         statistics: ResultCache | None = None,
     ) -> None:
         """Computes each task and delivers its chunks, or raises the first failure.
 
-        A task's producer is what `producer_of` gives for one of the planned nodes. Tasks are drawn
-        in order, and only as threads become free. A caller that starts threads of its own passes
+        A task's producer is what `producer_of` gives for one of the planned nodes. A queue's tasks
+        are drawn in order, and only as threads become free. A caller that starts threads of its own passes
         their `crew`: the run then waits for them too. `on_failure` must wake whatever a delivery
         may be waiting for. `statistics` carries their values from one run to the next.
         """
         ceiling.lift()
         crew = crew or Crew()
-        schedule = Schedule(tasks, self.budget, crew, statistics)
+        schedule = Schedule(queues, self.budget, crew, statistics)
         with closing(schedule):
             crew.run(partial(self._executor.workers, schedule), on_failure)

@@ -1,5 +1,6 @@
 """A save: planned in full, then written, resumed if it was interrupted, and published."""
 
+import heapq
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -136,8 +137,9 @@ class Job:
     def _tensor_memory(self) -> int:
         if not self._limits.whole_process:
             return _BYTES_PER_TENSOR * _tensor_count(self._model)
-        # What planning took is in the process's size by now, and only one file's tasks exist at a time.
-        return _BYTES_PER_TENSOR * max((file.tensor_count for file in self._layout.files), default=0)
+        # What planning took is in the process's size by now, and only the files in hand have tasks.
+        counts = (file.tensor_count for file in self._layout.files)
+        return _BYTES_PER_TENSOR * sum(heapq.nlargest(self._store.files_at_once, counts))
 
     def _judge(self, is_for_loaders: bool) -> tuple[list[str], Mapping[str, str]]:
         """What may go wrong with the output, and what each loader will do with it."""

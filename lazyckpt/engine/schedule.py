@@ -120,18 +120,21 @@ def _collectors(statistic: Statistic) -> tuple[list[HostArray], list[Deliver]]:
 
 
 class Schedule:
-    """Shared by all workers: each calls `take`, computes the chunk, and calls `complete`."""
+    """Shared by all workers: each calls `take`, computes the chunk, and calls `complete`.
+
+    Each of the `queues` keeps its order. A worker gets a chunk of the one that the fewest others are working on.
+    """
 
     def __init__(
-        self, tasks: Iterable[Task], budget: Budget, crew: Crew, earlier_runs: ResultCache | None = None
+        self, queues: Sequence[Iterable[Task]], budget: Budget, crew: Crew, earlier_runs: ResultCache | None = None
     ) -> None:
         self._budget = budget
         self._crew = crew
         self._earlier_runs = earlier_runs
-        self._chunks = (chunk for task in tasks for chunk in self._chunks_of(task, task.producer))
+        self._queues = [self._chunks_of_all(tasks) for tasks in queues]
         self._taking = threading.Lock()
-        self._unfinished: set[int] = set()
-        """The `id` of each chunk that was taken and is not yet complete."""
+        self._unfinished: dict[int, Iterator[Chunk]] = {}
+        """The queue of each chunk that was taken and is not yet complete, by the chunk's `id`."""
         self._remembered: OrderedDict[Statistic, PendingValue] = OrderedDict()
         self._remembered_bytes = 0
         self._stages: dict[Stage, PendingValue] = {}
@@ -140,12 +143,14 @@ class Schedule:
     def take(self) -> Chunk | None:
         """The next chunk, or None when all are taken or the run has failed. It may have to wait."""
         with self._taking:
-            if self._crew.error:
-                return None
-            chunk = next(self._chunks, None)
-            if chunk:
-                self._unfinished.add(id(chunk))
-            return chunk
+            while self._queues and not self._crew.error:
+                busy = list(self._unfinished.values())
+                queue = min(self._queues, key=busy.count)
+                if chunk := next(queue, None):
+                    self._unfinished[id(chunk)] = queue
+                    return chunk
+                self._queues.remove(queue)
+            return None
 
     def precomputed_for(self, chunk: Chunk) -> dict[Precomputed, Any]:
         """Waits for the passes that a chunk depends on, and returns their values."""
@@ -161,12 +166,16 @@ class Schedule:
         chunk.task.deliver(chunk.region, arrays)
         if chunk.task.countdown:
             chunk.task.countdown.done()
-        self._unfinished.remove(id(chunk))
+        del self._unfinished[id(chunk)]
 
     def close(self) -> None:
         """Frees the memory and disk of all stages, once the run has ended or failed."""
         for array in list(self._scratch):
             array.close()
+
+    def _chunks_of_all(self, tasks: Iterable[Task]) -> Iterator[Chunk]:
+        for task in tasks:
+            yield from self._chunks_of(task, task.producer)
 
     def _chunks_of(self, task: Task, goal: Producer) -> Iterator[Chunk]:
         """`goal` is the producer of the caller's task, which `task` is or prepares for."""

@@ -1,5 +1,6 @@
 """Computes output files and writes them to a store."""
 
+import itertools
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -99,7 +100,7 @@ class _Tally:
 
 
 def _write_once(
-    files: Iterable[OutputFile],
+    files: Sequence[OutputFile],
     store: Store,
     computation: Computation,
     listener: Listener,
@@ -115,7 +116,7 @@ def _write_once(
         listener.record(receipt)
         vacancies.release()
 
-    def tasks() -> Iterator[Task]:
+    def tasks(files: Iterable[OutputFile]) -> Iterator[Task]:
         for file in files:
             while not vacancies.acquire(timeout=_POLL_SECONDS):
                 if crew.error:
@@ -133,7 +134,22 @@ def _write_once(
         while open_writers:
             open_writers.pop().abort()
 
-    computation.run(tasks(), crew, on_failure=abort)
+    count = store.files_at_once if computation.takes_several_queues else 1
+    computation.run(*map(tasks, _shared_out(files, count)), crew=crew, on_failure=abort)
+
+
+def _shared_out(files: Sequence[OutputFile], count: int) -> Iterator[Iterator[OutputFile]]:
+    """Queues that draw on the same files. What follows the last tensor, such as the config, waits for them all."""
+    end = max((number + 1 for number, file in enumerate(files) if file.tensor_count), default=0)
+    waiting = iter(files[:end])
+    ended = itertools.count(1)
+
+    def queue() -> Iterator[OutputFile]:
+        yield from waiting
+        if next(ended) == count:
+            yield from files[end:]
+
+    return (queue() for _ in range(count))
 
 
 def write_ranges(

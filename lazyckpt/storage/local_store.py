@@ -34,6 +34,8 @@ from lazyckpt.storage.url import without_file_scheme
 
 
 class LocalStore(Store):
+    files_at_once = 4  # Linux lets one thread at a time write to a file.
+
     def __init__(self, destination: Destination, single_file: bool) -> None:
         location = without_file_scheme(destination.location)
         if isinstance(location, str) and "://" in location:

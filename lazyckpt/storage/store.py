@@ -94,6 +94,8 @@ class Store(ABC):
     """Names the place however the user spelled it."""
     lacks: ClassVar[Mapping[Ability, str]] = {}
     """For each ability that the store does not have, the refusal of a container that needs it."""
+    files_at_once: ClassVar[int] = 1
+    """How many files the threads should spread over."""
 
     # Planning
 

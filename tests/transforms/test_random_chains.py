@@ -112,7 +112,7 @@ class Chain:
         with pytest.MonkeyPatch.context() as patch:
             # These tensors are small, so the chunks have to shrink with them.
             patch.setattr(chunking, "_SMALLEST_CHUNK", 256)
-            patch.setattr(budget, "_LOCAL_CHUNK", self.draw(st.sampled_from([1, 5000, 40_000, 1 << 22])))
+            patch.setattr(budget, "_USUAL_CHUNK", self.draw(st.sampled_from([1, 5000, 40_000, 1 << 22])))
             cap = self.checkpoint.explain(target, **options).min_memory * self.draw(st.sampled_from([1, 4]))
             self.checkpoint.save(target, max_memory=cap, **options)
         return target

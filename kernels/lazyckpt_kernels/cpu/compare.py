@@ -135,48 +135,59 @@ def _repeat_share(values: Array) -> Scalar:
     return repeats / max(length - 1, 1)
 
 
-@inline
-def _block_sum(values: Array, start: Scalar) -> Scalar:
-    total = 0.0
-    if start + _BLOCK > values.size:
-        for index in range(start, values.size):
-            total += values[index]
-        return total
-    block = values[start : start + _BLOCK]
-    for index in range(0, _BLOCK, 4):
-        total += (block[index] + block[index + 1]) + (block[index + 2] + block[index + 3])
-    return total
+@jit_in_any_order
+def _sum_blocks(values: Array, sums: Array) -> None:
+    whole_blocks = values.size // _BLOCK
+    for block in range(whole_blocks):
+        total = 0.0
+        for index in range(_BLOCK):
+            total += values[np.uint64(block * _BLOCK + index)]  # Unsigned, so that Numba need not wrap it.
+        sums[block] = total
+    if whole_blocks < sums.size:
+        total = 0.0
+        for value in values[whole_blocks * _BLOCK :]:
+            total += value
+        sums[whole_blocks] = total
+
+
+@jit_in_any_order
+def _add_up_sound(errors: Array, references: Array, tolerance: float, row: Array) -> None:
+    """A block is sound if its squared error is at most `tolerance` times the reference's squares."""
+    count = total_error = shares = 0.0
+    for block in range(errors.size):
+        error = errors[block]
+        reference = references[block]
+        is_sound = (error <= tolerance * reference) & (reference > 0)
+        count += 1.0 if is_sound else 0.0
+        total_error += error if is_sound else 0.0
+        shares += error / reference if is_sound else 0.0
+    row[10] = count
+    row[11] = total_error
+    row[12] = shares
 
 
 @jit
 def _weigh_blocks(
     left: Array, right: Array, squares: Array, tolerance: float, reference_is_rounded: bool, row: Array
 ) -> None:
-    """A block is sound if its squared error is at most `tolerance` times the reference's squares."""
-    errors = squares[0, : left.size]
-    references = squares[1, : left.size]
-    sound_count = sound_error = sound_shares = worst_harm = 0.0
-    worst_start = 0
-    for start in range(0, errors.size, _BLOCK):
-        error = _block_sum(errors, start)
-        reference = _block_sum(references, start)
-        if error <= tolerance * reference and reference > 0:
-            sound_count += 1
-            sound_error += error
-            sound_shares += error / reference
+    block_count = (left.size + _BLOCK - 1) // _BLOCK
+    errors = squares[2, :block_count]
+    references = squares[3, :block_count]
+    _sum_blocks(squares[0, : left.size], errors)
+    _sum_blocks(squares[1, : left.size], references)
+    _add_up_sound(errors, references, tolerance, row)
+    for block in range(block_count):
+        error = errors[block]
+        reference = references[block]
         if error > tolerance / 2 * reference:  # Half, so that a halved scale is looked at too.
+            start = block * _BLOCK
             stop = start + _BLOCK
             harm = _harm(
                 left[start:stop], right[start:stop], 1 / row[0], error, reference, tolerance, reference_is_rounded
             )
-            if harm > worst_harm:
-                worst_harm = harm
-                worst_start = start
-    row[10] = sound_count
-    row[11] = sound_error
-    row[12] = sound_shares
-    row[13] = worst_harm
-    row[14] = worst_start
+            if harm > row[13]:
+                row[13] = harm
+                row[14] = start
 
 
 @jit

@@ -139,6 +139,8 @@ def _host() -> tuple[str, str, str]:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # Not every platform reports them.
         features = ""
+    if "+avx2" in features:
+        features += ",+prefer-no-gather,+prefer-no-scatter"  # Intel's microcode has made them slower than loads.
     return llvmlite.__version__, llvm.get_host_cpu_name(), features
 
 
@@ -180,6 +182,7 @@ def _compile(name: str, symbol: str, signature: list[str]) -> bytes:
     environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
     search_path = [str(_SOURCES.parents[1]), *(entry for entry in sys.path if entry)]
     environment |= {"PYTHONPATH": os.pathsep.join(search_path), "OPENBLAS_NUM_THREADS": "1"}
+    _, _, environment["NUMBA_CPU_FEATURES"] = _host()
     command = [sys.executable, "-P", "-m", "lazyckpt_kernels.cpu.compiler", name, symbol, *signature]
     try:
         child = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)

@@ -296,7 +296,7 @@ def test_secrets_reach_no_log_journal_output_or_other_host(hub, source, transfer
 def test_parts_far_from_their_place_pass_through_a_small_window(hub, source, transfer, tmp_path, monkeypatch, format):
     for name, value in {"RING": 20_000, "ASIDE": 2_000, "PIECE": 9_000}.items():
         monkeypatch.setattr(ordering, name, value)
-    monkeypatch.setattr("lazyckpt.engine.budget._REMOTE_CHUNK", 100_000)
+    monkeypatch.setattr("lazyckpt.engine.budget._USUAL_CHUNK", 100_000)
     checkpoint = Checkpoint.open("org/model").quantize(format)
     checkpoint.save("hf://me/out", threads=5)
     checkpoint.save(tmp_path / "local")
