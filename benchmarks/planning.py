@@ -52,7 +52,9 @@ Tensors = dict[str, tuple[str, tuple[int, ...]]]
 
 def layer_tensors(number: int) -> Tensors:
     layer = f"model.layers.{number}"
-    tensors: Tensors = {f"{layer}.{norm}_layernorm.weight": ("BF16", (_HIDDEN,)) for norm in ("input", "post_attention")}
+    tensors: Tensors = {
+        f"{layer}.{norm}_layernorm.weight": ("BF16", (_HIDDEN,)) for norm in ("input", "post_attention")
+    }
     matrices = {f"self_attn.{name}": shape for name, shape in _ATTENTION.items()}
     networks = ["mlp"]
     if number:

@@ -131,7 +131,9 @@ def main() -> None:
                 points.setdefault(row.method, []).append((row.format, figures["bits"], figures["kl"]))
     ours, theirs = seconds.get("int4, gptq"), seconds.get(f"int4, {PEER}")
     if ours and theirs:
-        print(f"\nint4 GPTQ takes {ours / theirs:.2f} of llmcompressor's time. The target is 1: {verdict(ours < theirs)}.")
+        print(
+            f"\nint4 GPTQ takes {ours / theirs:.2f} of llmcompressor's time. The target is 1: {verdict(ours < theirs)}."
+        )
     if arguments.chart:
         arguments.chart.write_text(chart.scatter(points, "bits for each linear weight", "KL divergence"))
 

@@ -64,7 +64,15 @@ def detect(listing: Listing) -> Iterator[Quantized]:
         template, scales_name = found
         scales = listing.tensors[scales_name]
         settings = groups.weight_settings(module_of(name))
-        likeness = template, name.endswith(".weight"), codes.shape, codes.dtype, scales.shape, scales.dtype, str(settings)
+        likeness = (
+            template,
+            name.endswith(".weight"),
+            codes.shape,
+            codes.dtype,
+            scales.shape,
+            scales.dtype,
+            str(settings),
+        )
         if likeness not in kinds:
             kinds[likeness] = _recognise(listing, name, template, settings)
         format, grid = kinds[likeness]

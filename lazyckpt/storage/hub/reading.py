@@ -179,7 +179,7 @@ class HubFolder(Folder):
 
     def read_each(self, names: Sequence[str], read: Callable[[ByteSource], Result]) -> list[Result]:
         stopped = threading.Event()  # Python waits for these threads as it exits.
-        pool = ThreadPoolExecutor(2 * CONNECTIONS, initializer=patience.stop_waiting_when, initargs=(stopped,))
+        pool = ThreadPoolExecutor(4 * CONNECTIONS, initializer=patience.stop_waiting_when, initargs=(stopped,))
         try:
             return list(pool.map(read, [self.file(name) for name in names]))
         finally:
