@@ -19,7 +19,7 @@ from lazyckpt.storage.sink import Spans
 from lazyckpt.storage.sizes import MIB
 
 RANGE_BYTES = 64 * MIB
-"""A stop loses the ranges that threads are working on, which is seldom more than two."""
+"""A stop loses the ranges that threads are working on, which is seldom more than two in each file."""
 
 
 class FileSlot(NamedTuple):

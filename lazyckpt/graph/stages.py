@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from lazyckpt.graph.device import Array, Device, HostArray
-from lazyckpt.graph.node import Node, Precomputed, Producer
+from lazyckpt.graph.node import Node, Precomputed
 from lazyckpt.graph.regions import Region, Shape
 from lazyckpt.graph.stored import Stored
 from lazyckpt.storage.sizes import KIB
@@ -41,7 +41,7 @@ class StageArray(Protocol):
 
 
 class Stage(Precomputed):
-    """A tensor of any size that takes a pass of its own. Subclass one of the two below."""
+    """A tensor of any size that takes a pass of its own. Unless it is a `LargeStatistic`, it is its one input."""
 
     __slots__ = ("name",)
     name: str
@@ -62,22 +62,6 @@ class Stage(Precomputed):
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         return device.read(device.stage(self), region)
-
-
-class Intermediate(Stage):
-    """The values of `source`, computed once however many chunks go on to read them."""
-
-    __slots__ = ("source",)
-
-    def __init__(self, source: Node, name: str) -> None:
-        self.source = source
-        self.name = name
-        self.shape = source.shape
-        self.dtype = source.dtype
-
-    @property
-    def inputs(self) -> Sequence[Producer]:
-        return (self.source,)
 
 
 class LargeStatistic(Stage):

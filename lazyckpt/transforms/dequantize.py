@@ -12,7 +12,7 @@ from lazyckpt.graph.node import Node
 from lazyckpt.loaders.check import cautions
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.model.configs import is_mlx_entry
-from lazyckpt.transforms.mlx_layout import from_mlx_lm
+from lazyckpt.transforms.mlx_layout import from_mlx_lm, without_mlx_mark
 from lazyckpt.transforms.patterns import Patterns, as_list, names_of, select
 
 
@@ -43,6 +43,8 @@ def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns
         if chosen:
             decoding.decode(chosen, wanted or component.own_dtype())
         result = component.with_weights(decoding.weights.values())
+        if is_mlx_entry(component.quantization_config) and not result.quantized:
+            result = without_mlx_mark(result)
         if wanted and decoding.actions:
             result = result.with_declared_dtype(wanted)
         components[folder] = result

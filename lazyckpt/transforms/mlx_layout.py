@@ -57,6 +57,13 @@ def from_mlx_lm(component: Component, weights: dict[str, Weight]) -> dict[str, s
     return dict.fromkeys(changes, "decoded, and arranged as transformers holds it")
 
 
+def without_mlx_mark(component: Component) -> Component:
+    """For a component that is decoded. A reader takes the mark to mean that the weights are in mlx-lm's layout."""
+    if component.metadata.get(_FORMAT) != "mlx":
+        return component
+    return replace(component, metadata={**component.metadata, _FORMAT: "pt"})
+
+
 def _refuse_unknown(component: Component, purpose: str) -> None:
     config = component.config or {}
     if config.get("model_type") in mlx.MODEL_TYPES:

@@ -1,4 +1,4 @@
-"""Checkpoints with stages, which no transform makes yet.
+"""Checkpoints with stages of any size.
 
 `python -m tests.engine.staged_jobs JOB SOURCE TARGET CAP` saves one, and prints the memory that saving added.
 """
@@ -13,9 +13,23 @@ from lazyckpt.graph import views
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import FLOAT32
 from lazyckpt.graph.regions import tiles
-from lazyckpt.graph.stages import Intermediate, LargeStatistic
+from lazyckpt.graph.stages import LargeStatistic, Stage
 from lazyckpt.model.weights import Dense
 from lazyckpt.storage import system
+
+
+class Intermediate(Stage):
+    """The values of `source`, computed once however many chunks go on to read them."""
+
+    def __init__(self, source, name):
+        self.source = source
+        self.name = name
+        self.shape = source.shape
+        self.dtype = source.dtype
+
+    @property
+    def inputs(self):
+        return (self.source,)
 
 
 class Sum(LargeStatistic):

@@ -183,6 +183,19 @@ def test_a_ragged_grid_takes_its_block_size_from_the_config(tmp_path, block):
     assert_same_bits(computed(ours), {"a.weight": codes.float() * spread(grid, block, codes.shape)})
 
 
+def test_weights_whose_tensors_look_alike_keep_the_blocks_of_their_own_groups(tmp_path):
+    codes, grid = all_codes(130, 200), scales(2, 2)
+    blocks = {"a": [128, 128], "b": [100, 110]}
+    groups = {
+        name: {"targets": [name], "weights": {"num_bits": 8, "type": "float", "block_structure": block}}
+        for name, block in blocks.items()
+    }
+    tensors = {"a.weight": codes, "a.weight_scale": grid, "b.weight": codes.clone(), "b.weight_scale": grid.clone()}
+    ours = open_with(tmp_path, tensors, {"quant_method": "compressed-tensors", "config_groups": groups})
+    expected = {f"{name}.weight": codes.float() * spread(grid, block, codes.shape) for name, block in blocks.items()}
+    assert_same_bits(computed(ours.dequantize("float32")), expected)
+
+
 @pytest.mark.parametrize("declared", ["bfloat16", None, "float32"])
 @pytest.mark.parametrize("step", ["dequantize", "lora_merge"])
 def test_a_float32_router_bias_stays_whatever_the_config_declares(tmp_path, declared, step):

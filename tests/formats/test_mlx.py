@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from mlx.utils import tree_flatten
 from mlx_lm import utils as mlx_lm
 from mlx_lm.tuner.utils import linear_to_lora_layers
+from safetensors import safe_open
 
 from lazyckpt import Checkpoint, RefusedError
 from lazyckpt.architectures.mlx import ALWAYS_TIED, MODEL_TYPES
@@ -175,6 +176,7 @@ def test_what_mlx_lm_wrote_comes_back_with_its_logits(tmp_path, model_type):
     decoded = saved(Checkpoint.open(tmp_path / "mlx").dequantize(), tmp_path / "decoded")
     assert_same_logits(transformers_logits(decoded), mlx_logits(model))
     assert not {"quantization", "quantization_config"} & read_config(decoded).keys()
+    assert safe_open(decoded / "model.safetensors", "pt").metadata() == {"format": "pt"}
     assert Checkpoint.open(tmp_path / "mlx").verify(dense).failures == {}
 
 

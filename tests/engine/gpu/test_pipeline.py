@@ -22,11 +22,11 @@ from lazyckpt.errors import JobError, LazyCkptWarning, RefusedError
 from lazyckpt.graph import views
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT32, INT64, UINT8
-from lazyckpt.graph.stages import Intermediate
 from lazyckpt.graph.stored import constant
 from tests.engine.gpu import simulated
 from tests.engine.gpu.jobs import JOBS, files, model, spoil, write_inputs
 from tests.engine.gpu.simulated import SimulatedGpu
+from tests.engine.staged_jobs import Intermediate
 from tests.kernels.cases import F16, F32, codes, normal
 from tests.support import write_checkpoint
 
