@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from lazyckpt.graph.device import Array, Device, HostArray
-from lazyckpt.graph.node import Node, Precomputed
+from lazyckpt.graph.node import Precomputed
 from lazyckpt.graph.regions import Region, Shape
 from lazyckpt.graph.stored import Stored
 from lazyckpt.storage.sizes import KIB
