@@ -15,7 +15,7 @@ from lazyckpt.engine.crew import Crew
 from lazyckpt.engine.ranges import Portion
 from lazyckpt.engine.schedule import Countdown, Task
 from lazyckpt.graph.device import Findings, HostArray
-from lazyckpt.graph.regions import Region, extents, runs
+from lazyckpt.graph.regions import Region, ceil_div, extents, runs
 from lazyckpt.storage.checksum import Checksum
 from lazyckpt.storage.patience import BrokenStreamError, Patience
 from lazyckpt.storage.sink import Receipt, Sink, Spans
@@ -108,15 +108,17 @@ def _write_once(
 ) -> None:
     crew = Crew()
     open_writers: set[_FileWriter] = set()
-    vacancies = threading.Semaphore(_MOST_OPEN_FILES)
+    queue_count = store.files_at_once if computation.takes_several_queues else 1
 
-    def finish(writer: _FileWriter) -> None:
+    def finish(writer: _FileWriter, vacancies: threading.Semaphore) -> None:
         receipt = writer.finish()
         open_writers.discard(writer)
         listener.record(receipt)
         vacancies.release()
 
     def tasks(files: Iterable[OutputFile]) -> Iterator[Task]:
+        # While one queue waits no other is drawn on, so it must wait only for files of its own.
+        vacancies = threading.Semaphore(ceil_div(_MOST_OPEN_FILES, queue_count))
         for file in files:
             while not vacancies.acquire(timeout=_POLL_SECONDS):
                 if crew.error:
@@ -128,14 +130,13 @@ def _write_once(
                 writer.abort()
                 return
             # Flushing takes a thread of its own, so that computing goes on meanwhile.
-            yield from writer.tasks(then=partial(crew.start, partial(finish, writer)))
+            yield from writer.tasks(then=partial(crew.start, partial(finish, writer, vacancies)))
 
     def abort() -> None:
         while open_writers:
             open_writers.pop().abort()
 
-    count = store.files_at_once if computation.takes_several_queues else 1
-    computation.run(*map(tasks, _shared_out(files, count)), crew=crew, on_failure=abort)
+    computation.run(*map(tasks, _shared_out(files, queue_count)), crew=crew, on_failure=abort)
 
 
 def _shared_out(files: Sequence[OutputFile], count: int) -> Iterator[Iterator[OutputFile]]:

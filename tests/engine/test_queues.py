@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from lazyckpt import Checkpoint
-from lazyckpt.engine import budget
+from lazyckpt.engine import budget, writing
 from lazyckpt.storage.file_sink import FileSink
 from tests.support import read_files
 
@@ -57,4 +57,12 @@ def test_the_config_waits_for_every_shard_and_the_bytes_are_the_same(llama, tmp_
     later = [path for path in paths[paths.index("config.json") :] if path.endswith(".safetensors")]
     assert len(later) <= 3 * 2  # The chunks that the other threads hold, each with codes and scales.
     job.save(tmp_path / "in turn", threads=1, **SHARDS)
+    assert read_files(tmp_path / "spread") == read_files(tmp_path / "in turn")
+
+
+def test_no_queue_waits_for_a_file_that_another_has_open(llama, tmp_path, paths, monkeypatch):
+    job = Checkpoint.open(llama).quantize("fp8")
+    job.save(tmp_path / "in turn", threads=1, **SHARDS)
+    monkeypatch.setattr(writing, "_MOST_OPEN_FILES", 1)
+    job.save(tmp_path / "spread", threads=4, **SHARDS)
     assert read_files(tmp_path / "spread") == read_files(tmp_path / "in turn")
