@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks import models
 from benchmarks.measure import LAZYCKPT, verdict
-from benchmarks.standard import LIMITS, Timings
+from benchmarks.standard import LIMITS, Timings, limit_command, size_of
 
 TARGETS = {"linear": 12, "slerp": 8, "ties": 15}
 """How many times as fast as mergekit each method is meant to be."""
@@ -78,23 +78,27 @@ def main() -> None:
         folder = Path(name)
         outputs = folder / "outputs"
         base = write_base(folder / "base", arguments.shrink)
-        write_tuned(base, folder / "first", 1)
-        write_tuned(base, folder / "second", 2)
-        print("| Method | Seconds | MiB | mergekit's seconds | MiB | Speed-up | Target |")
-        print("|---|--:|--:|--:|--:|--:|--:|")
+        tuned = [write_tuned(base, folder / "first", 1), write_tuned(base, folder / "second", 2)]
+        print("| Method | Seconds | MiB | Times the limit | mergekit's seconds | MiB | Speed-up | Target |")
+        print("|---|--:|--:|--:|--:|--:|--:|--:|")
         for method in arguments.methods:
             our_command, their_command = commands(method, folder, outputs / "out")
             Timings().take([our_command], outputs)  # It may have kernels to compile.
+            inputs = [*tuned, base] if method == "ties" else tuned
+            bound = limit_command(inputs, outputs / "out", size_of(base))
             ours = Timings()
+            limit = Timings()
             theirs = Timings()
             for number in range(max(arguments.rounds, arguments.peer_rounds)):
                 if number < arguments.rounds:
+                    limit.take([bound], outputs)
                     ours.take([our_command], outputs)
                 if number < arguments.peer_rounds:
                     theirs.take([their_command], outputs)
-            cells = [method, f"{ours.median:.2f}", f"{ours.peak_mib:.0f}", "", "", ""]
+            cells = [method, f"{ours.median:.2f}", f"{ours.peak_mib:.0f}", f"{ours.median / limit.median:.1f}"]
+            cells += ["", "", ""]
             if theirs.seconds:
-                cells[3:] = f"{theirs.median:.1f}", f"{theirs.peak_mib:.0f}", f"{theirs.median / ours.median:.1f}"
+                cells[4:] = f"{theirs.median:.1f}", f"{theirs.peak_mib:.0f}", f"{theirs.median / ours.median:.1f}"
             outcome = f": {verdict(theirs.median >= TARGETS[method] * ours.median)}" if theirs.seconds else ""
             print(f"| {' | '.join(cells)} | {TARGETS[method]}{outcome} |", flush=True)
 

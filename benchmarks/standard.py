@@ -137,7 +137,7 @@ class Bench:
             larger = target.rename(self.folder / "larger")
         shutil.rmtree(self.outputs)
 
-        bound = [sys.executable, "-S", Path(__file__).with_name("bound.py"), target, written, *inputs]
+        bound = limit_command(inputs, target, written)
         for _ in range(rounds):
             job.copy.take([["cp", "-r", "--reflink=never", larger, target]], self.outputs)
             job.limit.take([bound], self.outputs)
@@ -157,6 +157,10 @@ class Bench:
             commands.append([python, "-P", Path(__file__).with_name("peers.py"), name, source, target, *argument])
             source = target
         return commands
+
+
+def limit_command(inputs: Sequence[Path], target: Path, written: int) -> list[object]:
+    return [sys.executable, "-S", Path(__file__).with_name("bound.py"), target, written, *inputs]
 
 
 def size_of(folder: Path) -> int:

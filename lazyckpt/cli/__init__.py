@@ -3,6 +3,7 @@
 Results go to standard output, and all else to standard error.
 """
 
+import atexit
 import gc
 import os
 import signal
@@ -66,6 +67,7 @@ def _own_the_process() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Indexing makes millions of objects and no cycles, so frequent collections only cost time.
     gc.set_threshold(100_000, 50, 100)
+    atexit.register(gc.freeze)  # Python would search them all once more on its way out.
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
