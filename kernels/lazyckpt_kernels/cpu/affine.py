@@ -7,45 +7,64 @@ The rule is that of `mx.quantize` on a CPU: https://github.com/ml-explore/mlx/bl
 import numpy as np
 
 from lazyckpt_kernels.cpu.integer import TO_INTEGER
-from lazyckpt_kernels.cpu.lanes import LANES, bits, floats, joined, narrowed, read, where, widened, write
+from lazyckpt_kernels.cpu.lanes import (
+    LANES,
+    STACK_FLOATS,
+    bits,
+    floats,
+    joined,
+    largest,
+    narrowed,
+    read,
+    read_widened_pairs,
+    stack_floats,
+    where,
+    widened,
+    write,
+)
 from lazyckpt_kernels.cpu.numerics import (
     INFINITY_BITS,
     Array,
     Scalar,
     amax_bits,
-    bits_of,
     f32,
     float_of,
-    i32,
     inline,
     jit,
     load,
+    magnitude_bits,
     narrow,
     u32,
 )
 from lazyckpt_kernels.cpu.spans import lane_numbers, rounded_like
 
 _LEAST_SCALE = f32(1e-7)
+_SIGN = 0x80000000
+_ALL_BITS = 0xFFFFFFFF
 u64 = np.uint64
 
 
 @inline
-def _ordered(value_bits: Scalar) -> Scalar:
-    """Integers in the order of the floats, and back again. Comparing those lets a loop vectorise."""
-    return i32(value_bits ^ (value_bits >> i32(31)) & i32(0x7FFFFFFF))
+def _greatest(values: Scalar) -> Scalar:
+    """Of eight floats. They are compared as integers that have the same order."""
+    raw = bits(values)
+    key = largest(where(raw < _SIGN, raw + _SIGN, _ALL_BITS - raw))
+    return float_of(u32(key - _SIGN) if key >= _SIGN else u32(_ALL_BITS - key))
 
 
 @inline
-def _fit(values: Array, largest_code: Scalar) -> tuple[Scalar, Scalar]:
+def _range(weight: Array, start: int, width: int) -> tuple[Scalar, Scalar]:
+    least = greatest = widened(weight, read(weight, start))
+    for position in range(start, start + width, 2 * LANES):
+        even, odd = read_widened_pairs(weight, position)
+        least = min(least, min(even, odd))
+        greatest = max(greatest, max(even, odd))
+    return -_greatest(0.0 - least), _greatest(greatest)
+
+
+@inline
+def _fit(low: Scalar, high: Scalar, largest_code: Scalar) -> tuple[Scalar, Scalar]:
     """The scale and the bias. They give the end of the range that is further from zero exactly, and zero too."""
-    least = i32(0x7FFFFFFF)
-    greatest = i32(-0x80000000)
-    for index in range(values.size):
-        key = _ordered(i32(bits_of(load(values, index))))
-        least = min(least, key)
-        greatest = max(greatest, key)
-    low = float_of(u32(_ordered(least)))
-    high = float_of(u32(_ordered(greatest)))
     scale = max((high - low) / largest_code, _LEAST_SCALE)
     edge = low
     if not abs(low) > abs(high):
@@ -57,29 +76,59 @@ def _fit(values: Array, largest_code: Scalar) -> tuple[Scalar, Scalar]:
     return edge / steps, edge
 
 
+@inline
+def _codes(values: Scalar, scale: Scalar, bias: Scalar, largest_code: Scalar) -> Scalar:
+    steps = (values - bias) / scale
+    return bits(min(max(steps, 0.0), largest_code) + TO_INTEGER) & 0xFF
+
+
+@inline
+def _write_nibbles(weight: Array, start: int, width: int, scale: Scalar, bias: Scalar, codes: Array) -> None:
+    for position in range(start, start + width, 2 * LANES):
+        even, odd = read_widened_pairs(weight, position)
+        write(codes, position >> 1, _codes(even, scale, bias, f32(15)) | _codes(odd, scale, bias, f32(15)) << 4)
+
+
+@inline
+def _write_stream(weight: Array, start: int, width: int, scale: Scalar, bias: Scalar, size: int, codes: Array) -> None:
+    """For codes of any `size` in bits. Each half of eight of them is gathered in 32 bits."""
+    shifts = (lane_numbers() & 3) * size
+    for position in range(start, start + width, LANES):
+        fields = _codes(widened(weight, read(weight, position)), scale, bias, f32((1 << size) - 1)) << shifts
+        low = joined(where(lane_numbers() < 4, fields, 0))
+        high = joined(where(lane_numbers() < 4, 0, fields))
+        stream = u64(low) | u64(high) << u64(4 * size)
+        first = position // LANES * size
+        for byte in range(size):
+            codes[first + byte] = stream >> u64(8 * byte)
+
+
 @jit
 def encode(weight: Array, code_bits: int, codes: Array, scales: Array, biases: Array, invalid: Array) -> None:
+    """Groups go in batches, so that their divisions do not wait for one another."""
     width = weight.size // scales.size
     largest_code = f32((1 << code_bits) - 1)
-    # Each half of eight codes is gathered in 32 bits.
-    shifts = (lane_numbers() & 3) * code_bits
-    for group in range(scales.size):
-        start = group * width
-        values = weight[start : start + width]
-        scale, bias = _fit(values, largest_code)
-        if amax_bits(values, 0) >= u32(INFINITY_BITS) or not abs(scale) < np.inf:
+    exact_scales = stack_floats()
+    exact_biases = stack_floats()
+    for first in range(0, scales.size, STACK_FLOATS):
+        count = min(STACK_FLOATS, scales.size - first)
+        overall = amax_bits(weight[first * width : (first + count) * width], 0)
+        for group in range(count):
+            low, high = _range(weight, (first + group) * width, width)
+            exact_scales[group], exact_biases[group] = _fit(low, high, largest_code)
+        for group in range(count):
+            start = (first + group) * width
+            scale = exact_scales[group]
+            bias = exact_biases[group]
+            overall = max(overall, magnitude_bits(scale))
+            scales[first + group] = narrow(scales, scale)
+            biases[first + group] = narrow(biases, bias)
+            if code_bits == 4:
+                _write_nibbles(weight, start, width, scale, bias, codes)
+            else:
+                _write_stream(weight, start, width, scale, bias, code_bits, codes)
+        if overall >= u32(INFINITY_BITS):
             invalid[0] = 1
-        scales[group] = narrow(scales, scale)
-        biases[group] = narrow(biases, bias)
-        for position in range(start, start + width, LANES):
-            steps = (widened(weight, read(weight, position)) - bias) / scale
-            fields = (bits(min(max(steps, 0.0), largest_code) + TO_INTEGER) & 0xFF) << shifts
-            low = joined(where(lane_numbers() < 4, fields, 0))
-            high = joined(where(lane_numbers() < 4, 0, fields))
-            stream = u64(low) | u64(high) << u64(4 * code_bits)
-            first = position // LANES * code_bits
-            for byte in range(code_bits):
-                codes[first + byte] = stream >> u64(8 * byte)
 
 
 @jit

@@ -13,7 +13,7 @@ from lazyckpt_kernels.cpu.lanes import (
     largest,
     narrowed,
     read,
-    read_pairs,
+    read_widened_pairs,
     scatter_bytes,
     scatter_words,
     stack_floats,
@@ -71,20 +71,14 @@ def _values(codes: Scalar) -> Scalar:
 
 
 @inline
-def _sixteen(weight: Array, position: int) -> Scalar:
-    even, odd = read_pairs(weight, position)
-    return widened(weight, even), widened(weight, odd)
-
-
-@inline
 def _magnitudes(weight: Array, position: int) -> Scalar:
-    even, odd = _sixteen(weight, position)
+    even, odd = read_widened_pairs(weight, position)
     return max(bits(even) & _MAGNITUDE, bits(odd) & _MAGNITUDE)
 
 
 @inline
 def encode_sixteen(weight: Array, position: int, step: Scalar, codes: Array) -> None:
-    even, odd = _sixteen(weight, position)
+    even, odd = read_widened_pairs(weight, position)
     low = _codes_ties_even(even / step, f32(0))
     high = _codes_ties_even(odd / step, f32(0))
     write(codes, position >> 1, low | high << 4)
@@ -143,7 +137,7 @@ def encode_mx(weight: Array, round_up: int, codes: Array, scales: Array, invalid
         for half in range(2 * batch.size):
             start = first * 32 + half * 16
             multiplier = multipliers[half >> 1]
-            even, odd = _sixteen(weight, start)
+            even, odd = read_widened_pairs(weight, start)
             if round_up:
                 low = _codes_ties_away(even * multiplier)
                 high = _codes_ties_away(odd * multiplier)

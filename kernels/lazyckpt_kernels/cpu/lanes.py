@@ -32,7 +32,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from lazyckpt_kernels.cpu.numerics import INFINITY_BITS, Scalar, by_carrier, inline
+from lazyckpt_kernels.cpu.numerics import INFINITY_BITS, Array, Scalar, by_carrier, inline
 
 LANES = 8
 _WORD = ir.IntType(32)
@@ -308,3 +308,10 @@ narrowed = by_carrier(
     uint16=lambda array, values: _to_bfloat16(values),
     int16=lambda array, values: _to_float16(values),
 )
+
+
+@inline
+def read_widened_pairs(array: Array, position: int) -> Scalar:
+    """The even and the odd ones of sixteen floats, as float32."""
+    even, odd = read_pairs(array, position)
+    return widened(array, even), widened(array, odd)
