@@ -76,7 +76,8 @@ def _run_other_kernels(folder):
 def faults(wanted):
     """For kernels by name, each with its signature."""
     # Left to itself, Numba would vectorise for this machine.
-    environment = checkout_environment({"NUMBA_OPT": "0", "NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""})
+    settings = {"NUMBA_LOOP_VECTORIZE": "0", "NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+    environment = checkout_environment(settings)
     command = [sys.executable, "-m", __spec__.name, "--compile", json.dumps(wanted)]
     return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
 

@@ -7,7 +7,16 @@ A kernel sets `invalid[0]` when it meets NaN or infinity.
 
 import numpy as np
 
-from lazyckpt_kernels.cpu.lanes import LANES, floats, gather_words, narrowed, read, read_pairs, where, widened, write
+from lazyckpt_kernels.cpu.lanes import (
+    LANES,
+    floats,
+    gather_words,
+    narrowed,
+    read,
+    read_widened_pairs,
+    where,
+    write,
+)
 from lazyckpt_kernels.cpu.numerics import (
     INFINITY_BITS,
     Array,
@@ -103,9 +112,9 @@ def encode(weight: Array, block: int, bounds: Array, codes: Array, absmax: Array
         for number in range(first, min(first + 32, whole)):
             multiplier = f32(1) / max(absmax[number], _SMALLEST_SCALE)
             for index in range(number * block, (number + 1) * block, PAIRS):
-                even, odd = read_pairs(weight, index)
-                high = widened(weight, even) * multiplier
-                low = widened(weight, odd) * multiplier
+                even, odd = read_widened_pairs(weight, index)
+                high = even * multiplier
+                low = odd * multiplier
                 write(codes, index >> 1, _codes(high, tree) << 4 | _codes(low, tree))
     if whole < absmax.size:
         scale = absmax[whole] = max(absmax[whole], _SMALLEST_SCALE)
