@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 _COLOURS = ("#9aa0a6", "#1a73e8", "#e8710a", "#188038")
 _WIDTH, _LEFT, _RIGHT, _BAR, _GAP, _TOP = 720, 150, 60, 12, 12, 40
+_LINE = 11
 
 
 def bars(groups: Mapping[str, Sequence[float]], series: Sequence[str]) -> str:
@@ -43,11 +44,22 @@ def scatter(series: Mapping[str, Sequence[tuple[str, float, float]]], x_label: s
         shapes.append(f'<text x="{across(x)}" y="{bottom + 16}" text-anchor="middle">{x:g}</text>')
     shapes.append(f'<text x="{(left + right) // 2}" y="{bottom + 36}" text-anchor="middle">{x_label}</text>')
     shapes.append(f'<text transform="translate(24 {bottom // 2})rotate(-90)" text-anchor="middle">{y_label}</text>')
+    placed: list[tuple[int, int]] = []
     for colour, points in zip(_COLOURS, series.values(), strict=False):
         for label, x, y in points:
-            shapes.append(f'<circle cx="{across(x)}" cy="{down(y)}" r="4" fill="{colour}"/>')
-            shapes.append(f'<text x="{across(x) + 7}" y="{down(y) + 4}">{label}</text>')
+            shapes += _labelled_point(across(x), down(y), label, colour, placed)
+            placed.append((across(x), down(y)))
     return _picture(shapes, bottom + 48)
+
+
+def _labelled_point(x: int, y: int, label: str, colour: str, placed: Sequence[tuple[int, int]]) -> list[str]:
+    """The label goes to the left where an earlier point has taken the right."""
+    is_crowded = any(math.dist((x, y), other) < _LINE for other in placed)
+    position = f'x="{x - 7}" text-anchor="end"' if is_crowded else f'x="{x + 7}"'
+    return [
+        f'<circle cx="{x}" cy="{y}" r="4" fill="{colour}"/>',
+        f'<text {position} y="{y + 4}" fill="{colour}">{label}</text>',
+    ]
 
 
 def _legend(series: Sequence[str]) -> list[str]:
