@@ -21,6 +21,7 @@ from lazyckpt_kernels.cpu.lanes import (
     where,
     widened,
     write,
+    write_pairs,
 )
 from lazyckpt_kernels.cpu.numerics import (
     INFINITY_BITS,
@@ -36,7 +37,7 @@ from lazyckpt_kernels.cpu.numerics import (
     narrow,
     u32,
 )
-from lazyckpt_kernels.cpu.spans import lane_numbers, rounded_like
+from lazyckpt_kernels.cpu.spans import lane_numbers, look_up, rounded_like
 
 _LEAST_SCALE = f32(1e-7)
 _SIGN = 0x80000000
@@ -131,20 +132,44 @@ def encode(weight: Array, code_bits: int, codes: Array, scales: Array, biases: A
             invalid[0] = 1
 
 
+@inline
+def _values(fields: Scalar, size: int, scale: Scalar, bias: Scalar, scales: Array) -> Scalar:
+    """Of the lowest `size` bits. As `mx.dequantize` does, it rounds the product and the sum to the scales' type."""
+    levels = floats(fields & (1 << size) - 1 | 150 << 23) - 2.0**23
+    return rounded_like(scales, rounded_like(scales, levels * scale) + bias)
+
+
+@inline
+def _read_nibbles(codes: Array, start: int, width: int, scale: Scalar, bias: Scalar, scales: Array, out: Array) -> None:
+    """A group has only sixteen values, so they are worked out once."""
+    low = narrowed(out, _values(lane_numbers(), 4, scale, bias, scales))
+    high = narrowed(out, _values(lane_numbers() + LANES, 4, scale, bias, scales))
+    for position in range(start, start + width, 2 * LANES):
+        pairs = read(codes, position >> 1)
+        write_pairs(out, position, look_up(low, high, pairs), look_up(low, high, pairs >> 4))
+
+
+@inline
+def _read_stream(codes: Array, position: int, size: int) -> Scalar:
+    """Eight codes of any `size` in bits, each in the lowest bits of a lane."""
+    first = position // LANES * size
+    stream = u64(0)
+    for byte in range(size):
+        stream |= u64(codes[first + byte]) << u64(8 * byte)
+    halves = where(lane_numbers() < 4, u32(stream), u32(stream >> u64(4 * size)))
+    return halves >> (lane_numbers() & 3) * size
+
+
 @jit
 def decode(codes: Array, scales: Array, biases: Array, code_bits: int, out: Array) -> None:
-    """As `mx.dequantize` does, it rounds the product and the sum to the scales' type."""
     width = out.size // scales.size
-    shifts = (lane_numbers() & 3) * code_bits
     for group in range(scales.size):
+        start = group * width
         scale = load(scales, group)
         bias = load(biases, group)
-        for position in range(group * width, (group + 1) * width, LANES):
-            first = position // LANES * code_bits
-            stream = u64(0)
-            for byte in range(code_bits):
-                stream |= u64(codes[first + byte]) << u64(8 * byte)
-            halves = where(lane_numbers() < 4, u32(stream), u32(stream >> u64(4 * code_bits)))
-            levels = floats(halves >> shifts & (1 << code_bits) - 1 | 150 << 23) - 2.0**23
-            values = rounded_like(scales, rounded_like(scales, levels * scale) + bias)
+        if code_bits == 4:
+            _read_nibbles(codes, start, width, scale, bias, scales, out)
+            continue
+        for position in range(start, start + width, LANES):
+            values = _values(_read_stream(codes, position, code_bits), code_bits, scale, bias, scales)
             write(out, position, narrowed(out, values))
