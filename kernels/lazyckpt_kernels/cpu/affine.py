@@ -10,8 +10,8 @@ from lazyckpt_kernels.cpu.integer import TO_INTEGER
 from lazyckpt_kernels.cpu.lanes import (
     LANES,
     STACK_FLOATS,
+    as_floats,
     bits,
-    floats,
     joined,
     largest,
     narrowed,
@@ -135,7 +135,7 @@ def encode(weight: Array, code_bits: int, codes: Array, scales: Array, biases: A
 @inline
 def _values(fields: Scalar, size: int, scale: Scalar, bias: Scalar, scales: Array) -> Scalar:
     """Of the lowest `size` bits. As `mx.dequantize` does, it rounds the product and the sum to the scales' type."""
-    levels = floats(fields & (1 << size) - 1 | 150 << 23) - 2.0**23
+    levels = as_floats(fields & (1 << size) - 1)
     return rounded_like(scales, rounded_like(scales, levels * scale) + bias)
 
 

@@ -30,7 +30,7 @@ from lazyckpt_kernels.cpu.ggml_blocks import (
 )
 from lazyckpt_kernels.cpu.ggml_fields import IQ4_LEVELS, SCALE, SUB_SCALES, TOO_LARGE
 from lazyckpt_kernels.cpu.ggml_search import extreme, weigh_by_importance, weigh_by_square
-from lazyckpt_kernels.cpu.lanes import LANES, floats, read, where
+from lazyckpt_kernels.cpu.lanes import LANES, as_floats, floats, read, where
 from lazyckpt_kernels.cpu.numerics import Array, Scalar, f32, inline, jit
 from lazyckpt_kernels.cpu.spans import look_up, pick
 
@@ -118,7 +118,7 @@ def encode(weights: Array, importance: Array, strips: Array, blocks: Array, faul
         inverse = reciprocal(get(scales, 0))
         for place in range(0, TILE, LANES):
             # Setting these bits adds 2^23 to a whole number.
-            put(codes, place, floats(_nearest_code(inverse * get(x, place)) | 0x4B000000) - 2.0**23)
+            put(codes, place, as_floats(_nearest_code(inverse * get(x, place))))
         if size == TILE:
             codes_from_tile(codes, SMALL_BLOCK, fields)
             pack(fields, strips, blocks[first // LANES])

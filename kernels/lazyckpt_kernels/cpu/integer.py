@@ -6,7 +6,7 @@ formats' own decoders do, and then to the output's.
 
 import numpy as np
 
-from lazyckpt_kernels.cpu.lanes import LANES, floats, gather_words, narrowed
+from lazyckpt_kernels.cpu.lanes import LANES, as_floats, floats, gather_words, narrowed
 from lazyckpt_kernels.cpu.numerics import (
     INFINITY_BITS,
     Array,
@@ -187,14 +187,8 @@ def unpack_columns(codes: Array, bits: int, values: Array) -> None:
 
 
 @inline
-def _as_floats(codes: Scalar) -> Scalar:
-    """Small integers as floats, by way of the low bits of 2^23."""
-    return floats(codes | (150 << 23)) - 2.0**23
-
-
-@inline
 def _decoded(codes: Scalar, zero: Scalar, scale: Scalar, factor: float, scales: Array, out: Array) -> Scalar:
-    return narrowed(out, rounded_like(scales, (_as_floats(codes) - zero) * scale) * factor)
+    return narrowed(out, rounded_like(scales, (as_floats(codes) - zero) * scale) * factor)
 
 
 @inline

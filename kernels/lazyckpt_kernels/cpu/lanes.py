@@ -273,6 +273,12 @@ def stack_floats(builder: Any) -> Any:
 
 
 @inline
+def as_floats(small: Scalar) -> Scalar:
+    """Integers below 2^23 as floats, by way of the low bits of 2^23."""
+    return floats(small | 150 << 23) - 2.0**23
+
+
+@inline
 def _from_float16(codes: Scalar) -> Scalar:
     magnitude = codes & 0x7FFF
     normal = (magnitude << 13) + where(magnitude < 0x7C00, 112 << 23, 224 << 23)

@@ -7,7 +7,7 @@ The results are laid out as those of the encoders in `integer.py` and `fp4.py`.
 
 from lazyckpt_kernels.cpu.fp4 import encode_sixteen
 from lazyckpt_kernels.cpu.integer import TO_INTEGER, fit
-from lazyckpt_kernels.cpu.lanes import bits, floats, largest, where
+from lazyckpt_kernels.cpu.lanes import as_floats, bits, floats, largest, where
 from lazyckpt_kernels.cpu.numerics import (
     INFINITY_BITS,
     Array,
@@ -29,11 +29,6 @@ from lazyckpt_kernels.cpu.numerics import (
 from lazyckpt_kernels.cpu.spans import lane_numbers, rounded_like
 
 _LARGEST_E4M3 = 0x7E
-
-
-@inline
-def _as_floats(small: Scalar) -> Scalar:
-    return floats(small | 150 << 23) - 2.0**23
 
 
 @inline
@@ -62,7 +57,7 @@ def _best_integer_scale(values: Array, importance: Array, usual: Scalar, zero: S
     best = u32(0xFFFFFFFF)
     for first in range(0, 16, 8):
         numbers = lane_numbers() + first
-        scales = rounded_like(values, (1.0 + (3.0 - _as_floats(numbers)) * stride) * usual)
+        scales = rounded_like(values, (1.0 + (3.0 - as_floats(numbers)) * stride) * usual)
         errors = _integer_errors(values, importance, scales, -half - zero, half - f32(1) - zero)
         ratios = scales / usual
         best = min(best, _least(errors * ratios * ratios, numbers))
@@ -139,7 +134,7 @@ def _best_fp4_lane(values: Array, importance: Array, steps: Scalar, usual_step: 
 
 @inline
 def _e4m3_values(codes: Scalar) -> Scalar:
-    return floats(where(codes < 8, bits(_as_floats(codes) * 2.0**-9), (codes << 20) + (120 << 23)))
+    return floats(where(codes < 8, bits(as_floats(codes) * 2.0**-9), (codes << 20) + (120 << 23)))
 
 
 @jit
