@@ -117,7 +117,6 @@ def encode(weights: Array, importance: Array, strips: Array, blocks: Array, faul
 
         inverse = reciprocal(get(scales, 0))
         for place in range(0, TILE, LANES):
-            # Setting these bits adds 2^23 to a whole number.
             put(codes, place, as_floats(_nearest_code(inverse * get(x, place))))
         if size == TILE:
             codes_from_tile(codes, SMALL_BLOCK, fields)
