@@ -6,7 +6,6 @@ The rule is that of `mx.quantize` on a CPU: https://github.com/ml-explore/mlx/bl
 
 import numpy as np
 
-from lazyckpt_kernels.cpu.integer import TO_INTEGER
 from lazyckpt_kernels.cpu.lanes import (
     LANES,
     STACK_FLOATS,
@@ -25,6 +24,7 @@ from lazyckpt_kernels.cpu.lanes import (
 )
 from lazyckpt_kernels.cpu.numerics import (
     INFINITY_BITS,
+    TO_INTEGER,
     Array,
     Scalar,
     amax_bits,

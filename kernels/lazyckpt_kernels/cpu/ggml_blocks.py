@@ -25,6 +25,7 @@ from lazyckpt_kernels.cpu.ggml_fields import (
 from lazyckpt_kernels.cpu.lanes import LANES, bits, floats, largest, read, transpose_tile, where, write
 from lazyckpt_kernels.cpu.numerics import (
     INFINITY_BITS,
+    TO_INTEGER,
     Array,
     Scalar,
     bits_of,
@@ -45,7 +46,6 @@ SMALL_BLOCK = 32
 NEGLIGIBLE = f32(1e-15)
 """A sub-block whose largest magnitude is below this counts as zeros."""
 
-_ROUNDER = f32(3 << 22)
 _BEYOND_EVERY_TYPE = 0x4D800000  # 2^28, which is above 65504 * 128 * 32.
 
 
@@ -128,19 +128,19 @@ def reciprocal(values: Scalar) -> Scalar:
 @inline
 def nearest(values: Scalar, low: Scalar, high: Scalar) -> Scalar:
     """Rounded to even and clamped. As in ggml, only the lowest 23 bits of the rounded value count."""
-    rounded = floats(bits(values + _ROUNDER) & 0x7FFFFF | 0x4B000000) - _ROUNDER
+    rounded = floats(bits(values + TO_INTEGER) & 0x7FFFFF | 0x4B000000) - TO_INTEGER
     return max(min(rounded, high), low)
 
 
 @inline
 def nearest_integer(value: Scalar) -> Scalar:
     """The same for one number, unclamped."""
-    return i32(i32(bits_of(value + _ROUNDER) & u32(0x7FFFFF)) - i32(0x400000))
+    return i32(i32(bits_of(value + TO_INTEGER) & u32(0x7FFFFF)) - i32(0x400000))
 
 
 @inline
 def low_byte(whole_numbers: Scalar) -> Scalar:
-    return bits(whole_numbers + _ROUNDER) & 0xFF
+    return bits(whole_numbers + TO_INTEGER) & 0xFF
 
 
 @jit

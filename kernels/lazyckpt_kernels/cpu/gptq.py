@@ -1,7 +1,17 @@
 """The part of GPTQ that is no matrix product: rounding a few columns in turn, each corrected for those before it."""
 
-from lazyckpt_kernels.cpu.integer import TO_INTEGER
-from lazyckpt_kernels.cpu.numerics import INFINITY_BITS, Array, Scalar, bits_of, f32, float_of, inline, jit, u32
+from lazyckpt_kernels.cpu.numerics import (
+    INFINITY_BITS,
+    TO_INTEGER,
+    Array,
+    Scalar,
+    bits_of,
+    f32,
+    float_of,
+    inline,
+    jit,
+    u32,
+)
 
 
 @inline

@@ -9,6 +9,7 @@ import numpy as np
 from lazyckpt_kernels.cpu.lanes import LANES, as_floats, floats, gather_words, narrowed
 from lazyckpt_kernels.cpu.numerics import (
     INFINITY_BITS,
+    TO_INTEGER,
     Array,
     Scalar,
     amax_bits,
@@ -35,8 +36,6 @@ from lazyckpt_kernels.cpu.spans import (
     write_sixteen,
 )
 
-# Adding this rounds to the nearest even integer, and leaves it in the low bits.
-TO_INTEGER = f32(1.5 * 2**23)
 _NEGATIVE_ZERO = 0x80000000
 
 

@@ -19,6 +19,7 @@ from lazyckpt_kernels.cpu.lanes import (
 )
 from lazyckpt_kernels.cpu.numerics import (
     INFINITY_BITS,
+    TO_INTEGER,
     Array,
     Scalar,
     amax_bits,
@@ -48,7 +49,6 @@ GROUP = 256
 
 _SMALLEST_SCALE = f32(1e-38)
 _LAST_BIN = f32(65535)
-_TO_INTEGER = f32(1.5 * 2**23)
 
 
 @inline
@@ -181,7 +181,7 @@ def round_trip(weight: Array, block: int, absmax: Array, means: Array, bounds: A
             for number in range(maxima.size):
                 steps = round_like(weight, maxima[number] - mean) * factor
                 steps = min(max(round_like(weight, steps), f32(-127)), f32(127)) if steps == steps else f32(0)
-                steps = (steps + _TO_INTEGER) - _TO_INTEGER
+                steps = (steps + TO_INTEGER) - TO_INTEGER
                 low, high = _scaled(table, round_like(weight, round_like(weight, steps / factor) + mean), out)
                 start = (first + number) * block
                 largest = maxima[number]

@@ -23,6 +23,8 @@ u8: Any = np.uint8
 
 INFINITY_BITS = 0x7F800000
 E4M3_MAX = f32(448)
+# Adding this rounds to the nearest even integer, and leaves it in the low bits.
+TO_INTEGER = f32(1.5 * 2**23)
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 

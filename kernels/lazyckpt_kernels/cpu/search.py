@@ -6,10 +6,11 @@ The results are laid out as those of the encoders in `integer.py` and `fp4.py`.
 """
 
 from lazyckpt_kernels.cpu.fp4 import encode_sixteen
-from lazyckpt_kernels.cpu.integer import TO_INTEGER, fit
+from lazyckpt_kernels.cpu.integer import fit
 from lazyckpt_kernels.cpu.lanes import as_floats, bits, floats, largest, where
 from lazyckpt_kernels.cpu.numerics import (
     INFINITY_BITS,
+    TO_INTEGER,
     Array,
     Scalar,
     amax_bits,
