@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from lazyckpt.engine.options import RunOptions, SaveOptions
 from lazyckpt.errors import JobError, LazyCkptError, LazyCkptWarning, RefusedError
+from lazyckpt.hazards import HazardError
 from lazyckpt.version import __version__
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ __all__ = [
     "Comparison",
     "Description",
     "Evaluation",
+    "HazardError",
     "JobError",
     "LazyCkptError",
     "LazyCkptWarning",

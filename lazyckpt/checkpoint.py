@@ -5,7 +5,6 @@ Each method imports what it needs, so that no job starts more slowly for the fea
 
 import copy
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
@@ -16,8 +15,9 @@ from lazyckpt.containers import read_model
 from lazyckpt.containers.weight_sets import adapter_file
 from lazyckpt.description import Description
 from lazyckpt.engine.options import USUAL_COSINE, RunOptions, SaveOptions, lists_options, with_defaults
-from lazyckpt.errors import LazyCkptWarning, RefusedError
+from lazyckpt.errors import RefusedError
 from lazyckpt.graph.collector import collector_paused
+from lazyckpt.hazards import give_warnings
 from lazyckpt.inference import Data
 from lazyckpt.model import Model
 from lazyckpt.storage.folder import Folder
@@ -78,9 +78,10 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
     @classmethod
     def from_tensors(cls, mapping: Mapping[str, Any], *, config: Any = None) -> "Checkpoint":
         """A checkpoint of torch, NumPy or Dask arrays, or of lazy tensors. They are not copied, so leave them be."""
-        from lazyckpt.tensor import nodes_of
+        from lazyckpt.tensor import hazards_of, nodes_of
 
-        return cls(transforms.building.from_tensors(nodes_of(mapping, "from_tensors"), config))
+        model = transforms.building.from_tensors(nodes_of(mapping, "from_tensors"), config)
+        return cls(replace(model, hazards=hazards_of(mapping)))
 
     @property
     def config(self) -> dict[str, Any]:
@@ -190,7 +191,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
     def map(self, function: Callable[[Any], Any], *, include: Patterns = None) -> "Checkpoint":
         """Applies `function` to torch tensors of whole rows, from several threads. It must keep their shape.
 
-        It gets a few rows at a time, and a function whose result depends on which rows come together is warned of.
+        It gets a few rows at a time, and a function whose result depends on which rows come together is refused.
         """
         return self._then(transforms.map_rows.map_rows(self._model, function, include))
 
@@ -200,9 +201,10 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
 
     def with_tensors(self, mapping: Mapping[str, Any]) -> "Checkpoint":
         """Adds or replaces tensors, given as for `from_tensors`."""
-        from lazyckpt.tensor import nodes_of
+        from lazyckpt.tensor import hazards_of, nodes_of
 
-        return self._then(transforms.building.with_tensors(self._model, nodes_of(mapping, "with_tensors")))
+        model = transforms.building.with_tensors(self._model, nodes_of(mapping, "with_tensors"))
+        return self._then(replace(model, hazards=model.hazards + hazards_of(mapping)))
 
     def with_config(self, mapping: Mapping[str, Any]) -> "Checkpoint":
         """Adds or replaces settings of the config. A key may be dotted, as `text_config.rope_theta` is."""
@@ -276,13 +278,9 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         """
         job = self._plan(dst, **options)
         given = {message for step in self._model.steps for message in (*step.warnings, *step.cautions)}
-        for message in job.plan.warnings:
-            if message not in given:
-                warnings.warn(message, LazyCkptWarning, stacklevel=2)
+        give_warnings(message for message in job.plan.warnings if message not in given)
         report = job.run(options.get("progress"))
-        # The plan's warnings come first.
-        for message in report.warnings[len(report.plan.warnings) :]:
-            warnings.warn(message, LazyCkptWarning, stacklevel=2)
+        give_warnings(report.warnings[len(report.plan.warnings) :])  # The plan's come first.
         return report
 
     @lists_options(RunOptions)
@@ -334,15 +332,14 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
 
         options = with_defaults(RunOptions, options, "load_into")
         unmatched, messages = load_into(self._model, module, strict, _run_limits(options), options["progress"])
-        for message in messages:
-            warnings.warn(message, LazyCkptWarning, stacklevel=2)
+        give_warnings(messages)
         return unmatched
 
     def __getitem__(self, key: str) -> "lazyckpt.LazyTensor":
         node = self._model.find(key) if isinstance(key, str) else None
         if node is None:
             raise _MissingTensorError(f"There is no tensor named {key}.")
-        return lazyckpt.LazyTensor(node)
+        return lazyckpt.LazyTensor(node, self._model.hazards)
 
     def __iter__(self) -> Iterator[str]:
         return (key for key, _ in self._model.items())
@@ -362,8 +359,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         """Wraps a transform's result, and gives its warnings to the caller of the transform."""
         new_steps = model.steps[len(self._model.steps) :]
         for step in new_steps:
-            for message in (*step.warnings, *step.cautions):
-                warnings.warn(message, LazyCkptWarning, stacklevel=3)
+            give_warnings((*step.warnings, *step.cautions), stacklevel=3)
         return Checkpoint(model, self._token)
 
     def _model_of(self, source: "Checkpoint | Location") -> Model:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.progress import Progress
 from lazyckpt.engine.work import run_works
+from lazyckpt.hazards import give_warnings, refuse_hazards
 from lazyckpt.inference import Data
 from lazyckpt.model import Model
 from lazyckpt.storage import ceiling
@@ -58,6 +59,7 @@ def evaluate(
     progress: Progress,
 ) -> Evaluation:
     """The reference's tokenizer reads the data, unless it has none."""
+    give_warnings(refuse_hazards(model.hazards + reference.hazards, limits.allowed), stacklevel=3)
     dense, network = runnable(model, "Evaluating")
     dense_reference, reference_network = runnable(reference, "Evaluating")
     from lazyckpt.inference.data import has_tokenizer, tokens_of

@@ -1,7 +1,7 @@
 """A tensor that is computed only when its values are asked for."""
 
 import operator
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from lazyckpt.graph.arrays import identity_of, node_of
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.torch_bridge import as_torch
 from lazyckpt.graph.views import reshape, sliced
+from lazyckpt.hazards import Allow, Hazard, Risk, allowed_risks, give_warnings, refuse_hazards
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,10 +25,12 @@ class _BadIndexError(RefusedError, IndexError):
 class LazyTensor:
     """One tensor of a `Checkpoint`. Indexing gives another lazy tensor, which computes only what it needs."""
 
-    __slots__ = ("_node",)
+    __slots__ = ("_hazards", "_node")
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, hazards: Iterable[Hazard] = ()) -> None:
+        """Index a `Checkpoint`. `hazards` are those of its chain."""
         self._node = node
+        self._hazards = tuple(hazard for hazard in hazards if hazard.spoils_values)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -67,28 +70,40 @@ class LazyTensor:
             ranges.append(positions)
             if isinstance(item, slice):
                 shape.append(len(positions))
-        return LazyTensor(reshape(sliced(self._node, ranges), shape))
+        return LazyTensor(reshape(sliced(self._node, ranges), shape), self._hazards)
 
-    def numpy(self) -> np.ndarray[Any, np.dtype[Any]]:
+    def numpy(self, *, allow: Allow = None) -> np.ndarray[Any, np.dtype[Any]]:
         """Reads and computes the values, into a new array."""
-        return materialize(self._node).view(self.dtype)
+        return materialize(self._node, self._cleared(allow)).view(self.dtype)
 
-    def torch(self, device: Any = None) -> "Tensor":
+    def torch(self, device: Any = None, *, allow: Allow = None) -> "Tensor":
         """Reads and computes the values, into a new tensor on `device`."""
-        tensor: Tensor = as_torch(materialize(self._node), self._node.dtype)
+        tensor: Tensor = as_torch(materialize(self._node, self._cleared(allow)), self._node.dtype)
         return tensor if device is None else tensor.to(device)
 
-    def to_dask(self) -> Any:
+    def to_dask(self, *, allow: Allow = None) -> Any:
         """A lazy `dask.array`, whose blocks are computed as slices of this tensor."""
         from lazyckpt.engine.dask_array import as_dask_array
 
-        return as_dask_array(self._node)
+        return as_dask_array(self._node, self._cleared(allow))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, np.dtype[Any]]:
         return np.asarray(self.numpy(), dtype)
 
     def __repr__(self) -> str:
         return f"LazyTensor(shape={self.shape}, dtype={self._node.dtype})"
+
+    def _cleared(self, allow: Allow) -> frozenset[Risk]:
+        """Refuses the chain's hazards unless they are allowed, and returns the names that are."""
+        allowed = allowed_risks(allow)
+        give_warnings(refuse_hazards(self._hazards, allowed), stacklevel=3)
+        return allowed
+
+
+def hazards_of(tensors: Mapping[str, Any]) -> tuple[Hazard, ...]:
+    """The hazards of the chains that the lazy ones among these tensors come from."""
+    lazy = (value for value in tensors.values() if isinstance(value, LazyTensor))
+    return tuple(dict.fromkeys(hazard for tensor in lazy for hazard in tensor._hazards))
 
 
 def nodes_of(tensors: Mapping[str, Any], step: str) -> dict[str, Node]:

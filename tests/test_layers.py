@@ -27,6 +27,7 @@ LAYERS = [
     {"architectures"},
     {"graph"},
     {"storage"},
+    {"hazards"},
     {"errors", "version"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

@@ -68,8 +68,8 @@ exit status: 0 done, 1 failed, 2 refused, 130 interrupted. Run the same command 
 
     def run(self, arguments: Namespace) -> int:
         options = given_options(arguments, lazyckpt.SaveOptions)
-        checkpoint = _open_source(arguments)
         with nullcontext() if arguments.dry_run else saying_what_happens():
+            checkpoint = _open_source(arguments)
             for call in arguments.calls:
                 checkpoint = call.on(checkpoint)  # Under one name, so that each earlier index is freed.
             finish = checkpoint.explain if arguments.dry_run else checkpoint.save

@@ -17,7 +17,9 @@ def add_option_flags(parser: argparse.ArgumentParser, declared: type[RunOptions]
             continue
         flag = "--" + name.replace("_", "-")
         value_type, option = get_args(annotation)
-        if option.placeholder:
+        if option.repeatable:
+            group.add_argument(flag, action="append", metavar=option.placeholder, help=f"{option.summary}; repeatable")
+        elif option.placeholder:
             convert = int if value_type == int | None else str
             default = f" (default: {option.default})" if option.default else ""
             group.add_argument(flag, type=convert, metavar=option.placeholder, help=option.summary + default)

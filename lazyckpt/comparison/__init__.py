@@ -19,6 +19,7 @@ from lazyckpt.errors import RefusedError, printable, some
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.dtypes import DENSE_FLOATS, FLOAT64
 from lazyckpt.graph.regions import Region, volume
+from lazyckpt.hazards import refuse_hazards
 from lazyckpt.model import Model
 from lazyckpt.transforms.pairing import Pair, as_in_gguf, pair_up
 
@@ -92,6 +93,8 @@ def compare(
         raise RefusedError(f"min_cosine: expected a number from -1 to 1, found {min_cosine!r}.")
     if max_error is not None and not (isinstance(max_error, int | float) and max_error >= 0):
         raise RefusedError(f"max_error: expected a number that is 0 or more, found {max_error!r}.")
+    hazards = (hazard for side in (model, reference) for hazard in side.hazards if hazard.spoils_values)
+    allowed_warnings = refuse_hazards(hazards, limits.allowed)
     model, our_warnings = as_in_gguf(model, reference)
     reference, their_warnings = as_in_gguf(reference, model)
     pairs, failures = pair_up(model, reference)
@@ -112,7 +115,7 @@ def compare(
         elif damage.has_odd_size(sums, metrics.cosine):
             oddly_sized.append(key)
 
-    warnings = our_warnings + their_warnings
+    warnings = allowed_warnings + our_warnings + their_warnings
     if oddly_sized:
         warnings.append(f"{some(oddly_sized)} passed, but is over 5% off in size. Is a scale wrong?")
     # Added in the order of the pairs, so that the threads cannot change the last digits.

@@ -9,6 +9,7 @@ from lazyckpt.engine.chunking import Chunker, least_chunk_bytes
 from lazyckpt.engine.options import RunOptions, SaveOptions
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.regions import ceil_div
+from lazyckpt.hazards import Risk, allowed_risks
 from lazyckpt.storage import ceiling, system
 from lazyckpt.storage.sizes import GIB, MIB, format_memory, parse_size
 
@@ -48,6 +49,8 @@ class Limits:
     """What a helper process of the job needs. The cap has to cover that too."""
     skips_gaps: bool = False
     """Whether some columns of a local tensor are read row by row, which is slower than reading all and takes less."""
+    allowed: frozenset[Risk] = frozenset()
+    """The hazards that do not stop the job."""
 
 
 def run_limits(options: RunOptions) -> Limits:
@@ -56,7 +59,7 @@ def run_limits(options: RunOptions) -> Limits:
     if threads is not None and (type(threads) is not int or threads < 1):
         raise RefusedError(f"threads: expected a whole number from 1 up, found {threads!r}.")
     max_memory = _parse_cap(options["max_memory"], "max_memory")
-    return Limits(max_memory, threads, whole_process=options["whole_process"])
+    return Limits(max_memory, threads, whole_process=options["whole_process"], allowed=allowed_risks(options["allow"]))
 
 
 def save_limits(options: SaveOptions) -> Limits:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.node import Joint, Precomputed
+from lazyckpt.hazards import Hazard
 from lazyckpt.storage import system
 
 _ENTRY_BYTES = 1024  # The Python objects around an entry's arrays.
@@ -14,7 +15,7 @@ _ENTRY_BYTES = 1024  # The Python objects around an entry's arrays.
 class Result(NamedTuple):
     arrays: Mapping[int, HostArray]
     """Outputs of a joint by their index, or a statistic's value under index 0."""
-    warnings: frozenset[str]
+    hazards: frozenset[Hazard]
     """What computing the arrays revealed. Whoever uses them repeats these."""
 
     @property

@@ -12,6 +12,7 @@ from lazyckpt.containers.checks import MAX_BYTES
 from lazyckpt.containers.layout import OutputFile
 from lazyckpt.engine.budget import default_cap, refuse_planning_beyond, save_limits
 from lazyckpt.engine.compute import Computation
+from lazyckpt.engine.conclusions import Conclusions, conclude
 from lazyckpt.engine.options import USUAL_SHARD_SIZE, SaveOptions
 from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.provenance import job_identity, job_key, provenance
@@ -21,7 +22,8 @@ from lazyckpt.engine.work import LIBRARY_BYTES, Room, run_works, scratch_caution
 from lazyckpt.engine.writing import Listener, write_files
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import Findings
-from lazyckpt.loaders.check import Check, cautions
+from lazyckpt.hazards import refuse_hazards
+from lazyckpt.loaders.output import Judgement, judge_output
 from lazyckpt.model import Model
 from lazyckpt.storage import ceiling, log, system
 from lazyckpt.storage.destination import Destination
@@ -99,7 +101,8 @@ class Job:
         except OccupiedError as refusal:
             staging.take_over(refusal)
             log.inform(f"Nothing to do: an earlier run of this job wrote {self._store.label}, and it is intact.")
-            return self._finish(staging.publish(self._layout.conclude), staging.files, list(self._layout.sizes))
+            conclusions = self._conclude(staging.files)
+            return self._finish(staging.publish(self._layout.conclude), conclusions, list(self._layout.sizes))
         if identity.key is None:
             log.inform(f"If this job stops it will start again, since {UNREPEATABLE}.")
         run_works(self._model, self._limits, progress, for_job=True)
@@ -115,14 +118,16 @@ class Job:
             done = sum(self._layout.sizes[path] for path in resumed)
             with tracking(progress, "Writing", total, done) as advance:
                 try:
-                    self._write(staging, Listener(staging.record, advance), with_ranges)
+                    self._write(staging, Listener(partial(self._record, staging), advance), with_ranges)
                 except RefusedError:
                     keep_progress = False  # The same job would meet the same bad data.
                     raise
+            # A refusal here keeps the work, so that allowing the hazard does not cost a second run.
+            conclusions = self._conclude(staging.files)
             location = staging.publish(self._layout.conclude)
         finally:
             staging.close(keep_progress)
-        return self._finish(location, staging.files, resumed)
+        return self._finish(location, conclusions, resumed)
 
     def _plan_computation(self, demand: Demand) -> Computation:
         reserved = demand.memory + self._layout.memory + self._tensor_memory()
@@ -142,13 +147,10 @@ class Job:
         return _BYTES_PER_TENSOR * sum(heapq.nlargest(self._store.files_at_once, counts))
 
     def _judge(self, is_for_loaders: bool) -> tuple[list[str], Mapping[str, str]]:
-        """What may go wrong with the output, and what each loader will do with it."""
-        model = self._model
-        risks = self._store.cautions(self._layout)
-        if not is_for_loaders:
-            return risks, {}
-        check = Check(model, None)
-        return [*check.contradictions, *cautions(model, model.target), *risks], check.loaders
+        """Refuses the hazards that headers reveal. Returns the warnings, and what each loader will do."""
+        judgement = judge_output(self._model) if is_for_loaders else Judgement({}, [], [])
+        allowed = refuse_hazards([*self._model.hazards, *judgement.hazards], self._limits.allowed)
+        return [*allowed, *judgement.warnings, *self._store.cautions(self._layout)], judgement.loaders
 
     def _describe(self, demand: Demand, risks: list[str], loaders: Mapping[str, str]) -> Plan:
         computation = self._computation
@@ -218,15 +220,25 @@ class Job:
         run_works(self._model, self._limits, progress, for_job=True)
         return computes_alike(receipts, self._layout.files, self._computation, self._write_files, progress)
 
-    def _finish(self, location: str, receipts: Mapping[str, Receipt], resumed: Sequence[str]) -> Report:
-        for work in self._works:
-            work.release()
+    def _record(self, staging: Staging, receipt: Receipt) -> None:
+        """Journals a file or a range. A hazard in its values stops the job now, and not when all is written."""
+        findings = Findings()
+        findings.absorb(receipt.findings)
+        refuse_hazards(sorted(findings.hazards), self._limits.allowed)
+        staging.record(receipt)
+
+    def _conclude(self, receipts: Mapping[str, Receipt]) -> Conclusions:
         findings = Findings()
         for path in self._layout.sizes:
             findings.absorb(receipts[path].findings)
+        return conclude(self._model, findings, self._limits.allowed)
+
+    def _finish(self, location: str, conclusions: Conclusions, resumed: Sequence[str]) -> Report:
+        for work in self._works:
+            work.release()
         return Report(
             self.plan,
-            findings,
+            conclusions,
             destination=location,
             resumed_files=tuple(resumed),
             seconds=time.monotonic() - self._started,

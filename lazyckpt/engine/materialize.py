@@ -6,7 +6,6 @@ tensor at a time takes no more from the source than saving it.
 """
 
 import math
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,13 +16,13 @@ from lazyckpt.engine.census import producer_of
 from lazyckpt.engine.chunking import tile_of
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.schedule import Task, collect_into
-from lazyckpt.errors import LazyCkptWarning
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.evaluate import chain
 from lazyckpt.graph.node import Joint, Node, Precomputed
 from lazyckpt.graph.regions import Region, tiles, whole, within
 from lazyckpt.graph.stored import Stored
 from lazyckpt.graph.views import sliced
+from lazyckpt.hazards import Hazard, Risk, give_warnings, refuse_hazards
 from lazyckpt.storage.sizes import MIB
 
 _ONE_READ = 4 * MIB
@@ -33,8 +32,8 @@ _statistics = ResultCache(16 * MIB)
 _unread_parts = ResultCache(64 * MIB)
 
 
-def materialize(node: Node) -> HostArray:
-    """The node's values in its carrier type, as a new array that the caller owns."""
+def materialize(node: Node, allowed: frozenset[Risk] = frozenset()) -> HostArray:
+    """The node's values in its carrier type, as a new array that the caller owns. Refuses hazards that they reveal."""
     if not node.nbytes:
         return np.empty(node.shape, node.dtype.carrier)
     if isinstance(node, Stored) and node.nbytes <= _ONE_READ:
@@ -44,24 +43,23 @@ def materialize(node: Node) -> HostArray:
 
     producer, index = producer_of(node)
     if isinstance(producer, Joint):
-        values, messages = _take_part(node, producer, index or 0)
+        values, hazards = _take_part(node, producer, index or 0)
     else:
         values = np.empty(producer.shape, node.dtype.carrier)
-        messages = _run(node, Task(producer, collect_into(values)))
-    for message in sorted(messages):
-        warnings.warn(message, LazyCkptWarning, stacklevel=3)
+        hazards = _run(node, Task(producer, collect_into(values)))
+    give_warnings(refuse_hazards(sorted(hazards), allowed), stacklevel=3)
     return values.reshape(node.shape)
 
 
-def _take_part(node: Node, joint: Joint, index: int) -> tuple[HostArray, frozenset[str]]:
-    """One output of a joint, with its warnings. The other outputs wait for their own readers."""
+def _take_part(node: Node, joint: Joint, index: int) -> tuple[HostArray, frozenset[Hazard]]:
+    """One output of a joint, with its hazards. The other outputs wait for their own readers."""
     result = _unread_parts.pop(joint)
     if result is None or index not in result.arrays:
         result = _compute_parts(node, joint, index)
     others = dict(result.arrays)
     values = others.pop(index)
-    _unread_parts.put(joint, Result(others, result.warnings))
-    return values, result.warnings
+    _unread_parts.put(joint, Result(others, result.hazards))
+    return values, result.hazards
 
 
 def _compute_parts(node: Node, joint: Joint, index: int) -> Result:
@@ -83,11 +81,11 @@ def _compute_parts(node: Node, joint: Joint, index: int) -> Result:
     return Result(arrays, _run(node, Task(joint, deliver)))
 
 
-def _run(node: Node, task: Task) -> frozenset[str]:
-    """Runs the task that computes `node`, and returns its warnings."""
+def _run(node: Node, task: Task) -> frozenset[Hazard]:
+    """Runs the task that computes `node`, and returns the hazards that it found."""
     limits = Limits(threads=1) if _is_quick(task) else Limits()
     Computation([node], limits, count_compiler=False).run([task], statistics=_statistics)
-    return frozenset(task.findings.warnings)
+    return frozenset(task.findings.hazards)
 
 
 def _is_quick(task: Task) -> bool:

@@ -11,6 +11,7 @@ from typing import Annotated, Any, TypedDict, TypeVar, cast, get_args
 
 from lazyckpt.engine.progress import Progress
 from lazyckpt.errors import RefusedError, some
+from lazyckpt.hazards import Allow
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Option:
     summary: str
     placeholder: str | None = None
     """What stands for the value in the command's help. A switch has none."""
+    repeatable: bool = False
+    """Whether the flag may be given several times, to make a list."""
 
 
 class _UsualSize(str):
@@ -55,6 +58,10 @@ class RunOptions(TypedDict, total=False):
     progress: Annotated[
         Progress,
         Option(None, "show a progress bar (default: on a terminal)"),
+    ]
+    allow: Annotated[
+        Allow,
+        Option(None, "go ahead despite the hazard of this name, which a refusal gives", "NAME", repeatable=True),
     ]
 
 

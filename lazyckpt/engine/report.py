@@ -9,8 +9,8 @@ from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
+from lazyckpt.engine.conclusions import Conclusions
 from lazyckpt.errors import RefusedError, printable, some
-from lazyckpt.graph.device import Findings
 from lazyckpt.loaders import LOADERS
 from lazyckpt.model import Model, Step
 from lazyckpt.storage.sizes import format_memory, format_size
@@ -30,7 +30,7 @@ class Plan:
 
     _model: Model
     _risks: list[str]
-    """Where the result contradicts its config, a loader would go wrong on it, or the destination may not take it."""
+    """The warnings that come from no step: of hazards that were allowed, of loaders, and of the destination."""
     loaders: Mapping[str, str]
     """What each loader will do with the result, as in `Check`. Empty unless that is a folder of safetensors."""
     destination: str
@@ -183,7 +183,7 @@ class Report:
     """The result of `Checkpoint.save`."""
 
     plan: Plan
-    findings: InitVar[Findings]
+    conclusions: InitVar[Conclusions]
     destination: str
     resumed_files: tuple[str, ...]
     seconds: float
@@ -194,13 +194,9 @@ class Report:
     measurements: list[Mapping[str, Any]] = field(init=False)
     """Figures for each step, in order."""
 
-    def __post_init__(self, findings: Findings) -> None:
-        self.measurements = []
-        self.warnings = [*self.plan.warnings, *sorted(findings.warnings)]
-        for step in self.plan._model.steps:
-            figures, warnings = step.conclude(findings) if step.conclude else ({}, ())
-            self.measurements.append(figures)
-            self.warnings += warnings
+    def __post_init__(self, conclusions: Conclusions) -> None:
+        self.measurements = conclusions.measurements
+        self.warnings = [*self.plan.warnings, *conclusions.warnings]
 
     def to_dict(self) -> dict[str, Any]:
         result = self.plan.to_dict()

@@ -219,7 +219,7 @@ class Schedule:
             return self._remembered[statistic]
         pending = PendingValue()
         if self._earlier_runs and (result := self._earlier_runs.get(statistic)):
-            findings.warnings.update(result.warnings)
+            findings.hazards.update(result.hazards)
             pending.set(result.arrays[0])
         else:
             for stored, region in remote_reads(statistic):
@@ -237,7 +237,7 @@ class Schedule:
         if value.dtype != statistic.dtype.carrier:
             raise TypeError(f"{type(statistic).__name__} promised {statistic.dtype} and gave {value.dtype}")
         if self._earlier_runs:
-            self._earlier_runs.put(statistic, Result({0: value}, frozenset(findings.warnings)))
+            self._earlier_runs.put(statistic, Result({0: value}, frozenset(findings.hazards)))
         pending.set(value)
 
     def _remember(self, statistic: Statistic, pending: PendingValue) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from lazyckpt.architectures import mlx
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.compute import Computation
+from lazyckpt.engine.conclusions import conclude
 from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.schedule import Task
 from lazyckpt.engine.work import run_works
@@ -22,6 +23,7 @@ from lazyckpt.graph.dtypes import FLOAT32, DType
 from lazyckpt.graph.regions import Region, Shape, whole, within
 from lazyckpt.graph.torch_bridge import as_torch
 from lazyckpt.graph.views import Unary
+from lazyckpt.hazards import refuse_hazards
 from lazyckpt.model import Model
 from lazyckpt.transforms.dequantize import dequantize
 
@@ -58,6 +60,7 @@ def load_into(
         raise RefusedError(f"load_into: expected a torch.nn.Module, found {type(module).__name__}.")
     if not model.root.tensors:
         raise RefusedError("load_into: the weights lie in subfolders. Open one with subfolder=.")
+    warnings = refuse_hazards((hazard for hazard in model.hazards if hazard.spoils_values), limits.allowed)
     if is_transformers_model(uncompiled(module)) and any(map(mlx.is_stack, model.root.quantized)):
         model = dequantize(model, FLOAT32.name, None, None)  # That also arranges the weights as transformers does.
     matching = Matching(model.root, module, slots_of(module))
@@ -68,16 +71,17 @@ def load_into(
     nodes = {slot: _InShape(slot.local_part(node)) for slot, node in matching.values.items()}
     run_works(model, limits, progress)
     computation = Computation(nodes.values(), replace(limits, skips_gaps=True))
-    warnings = rebuild_unsaved_buffers(module)
+    warnings += rebuild_unsaved_buffers(module)
     targets = {slot: slot.room() for slot in nodes}
     findings = Findings()
     with tracking(progress, "Loading", sum(node.nbytes for node in nodes.values())) as advance:
         computation.run(
             Task(node, partial(_deliver, targets[slot], node.dtype, advance), findings) for slot, node in nodes.items()
         )
+    warnings += conclude(model, findings, limits.allowed).warnings
     for slot, values in targets.items():
         slot.adopt(values)
-    return unmatched, [*warnings, *sorted(findings.warnings)]
+    return unmatched, warnings
 
 
 def _deliver(

@@ -9,10 +9,11 @@ from lazyckpt.graph.dtypes import E4M3, FLOAT32, FLOAT64, KERNEL_FLOATS, DType
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Region, Shape, extents
 from lazyckpt.graph.views import Unary
+from lazyckpt.hazards import Hazard, Risk
 
 
 class Cast(Unary):
-    """Rounds to nearest even, as torch does, and warns if a finite value overflows."""
+    """Rounds to nearest even, as torch does, and records a hazard if a finite value overflows."""
 
     __slots__ = ("name",)
     kernels = ("dense.cast",)
@@ -26,12 +27,13 @@ class Cast(Unary):
         return self.source.grain
 
     @property
-    def overflow_warning(self) -> str:
-        return f"{self.name} has values too large for {self.dtype}; they became infinite."
+    def overflow(self) -> Hazard:
+        cause = f"{self.name} has values too large for {self.dtype}, which would become infinite."
+        return Hazard(Risk.OVERFLOW, cause, "Choose a dtype with a wider range.")
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         out = device.empty(extents(region), self.dtype)
-        overflowed = device.flag(self.overflow_warning, fatal=False)
+        overflowed = device.flag(self.overflow)
         device.run("dense.cast", arrays[0].reshape(-1), out.reshape(-1), overflowed)
         return out
 
@@ -49,12 +51,12 @@ class _RareCast(Cast):
         with np.errstate(all="ignore"):
             np.copyto(out, values, casting="unsafe")
         if self.source.dtype is FLOAT64 and np.count_nonzero(np.isinf(out)) > np.count_nonzero(np.isinf(values)):
-            device.flag(self.overflow_warning, fatal=False)[0] = 1
+            device.flag(self.overflow)[0] = 1
         return out
 
 
 def cast(node: Node, dtype: DType, name: str) -> Node:
-    """To bfloat16, float16, float32 or float64. `name` is the tensor's, for the overflow warning."""
+    """To bfloat16, float16, float32 or float64. `name` is the tensor's, for the message about an overflow."""
     if node.dtype is dtype:
         return node
     if dtype is FLOAT64:

@@ -10,6 +10,7 @@ import numpy as np
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import INT32, DType
 from lazyckpt.graph.regions import Region, Shape
+from lazyckpt.hazards import Hazard
 
 if TYPE_CHECKING:
     from lazyckpt.graph.node import Precomputed, Statistic
@@ -25,9 +26,10 @@ HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 
 class Findings:
-    """What computing reveals about the data: warnings, and named lists of sums."""
+    """What computing reveals about the data: hazards, warnings, and named lists of sums."""
 
     def __init__(self) -> None:
+        self.hazards: set[Hazard] = set()
         self.warnings: set[str] = set()
         self.sums: dict[str, list[float]] = {}
         self._lock = threading.Lock()
@@ -41,9 +43,12 @@ class Findings:
             self.sums[key] = [total + float(value) for total, value in zip(totals, values, strict=True)]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"warnings": sorted(self.warnings), "sums": self.sums} if self.warnings or self.sums else {}
+        hazards = [hazard.to_dict() for hazard in sorted(self.hazards)]
+        recorded = {"hazards": hazards, "warnings": sorted(self.warnings), "sums": self.sums}
+        return {key: value for key, value in recorded.items() if value}
 
     def absorb(self, recorded: Mapping[str, Any]) -> None:
+        self.hazards.update(map(Hazard.from_dict, recorded.get("hazards", ())))
         self.warnings.update(recorded.get("warnings", ()))
         for key, values in recorded.get("sums", {}).items():
             self.add(key, values)
@@ -112,14 +117,15 @@ class Device(ABC):
     def watch(self, array: Array, observe: Observer) -> None:
         """Hands a small array to `observe` once the chunk is computed, before it is delivered."""
 
-    def flag(self, message: str, fatal: bool = True) -> Array:
-        """One int32 that a kernel sets to refuse the job, or to warn, with `message`."""
+    def flag(self, fault: str | Hazard) -> Array:
+        """One int32 that a kernel sets to refuse the job with a message, or to record a hazard that may be allowed."""
 
         def observe(value: HostArray, findings: Findings) -> None:
-            if value[0] and fatal:
-                raise RefusedError(message)
-            if value[0]:
-                findings.warn(message)
+            if not value[0]:
+                return
+            if not isinstance(fault, Hazard):
+                raise RefusedError(fault)
+            findings.hazards.add(fault)
 
         flag = self.zeros((1,), INT32)
         self.watch(flag, observe)

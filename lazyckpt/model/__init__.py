@@ -2,7 +2,7 @@
 
 from lazyckpt.architectures.configs import Config
 from lazyckpt.model.component import Component
-from lazyckpt.model.model import ROOT, Model, Step, key_of
+from lazyckpt.model.model import ROOT, Conclusion, Model, Step, key_of
 from lazyckpt.model.weights import Change, Codec, Convention, Dense, Format, Quantized, Weight
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "Change",
     "Codec",
     "Component",
+    "Conclusion",
     "Config",
     "Convention",
     "Dense",

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import Findings
 from lazyckpt.graph.node import Node
+from lazyckpt.hazards import Hazard
 from lazyckpt.model import configs, marks
 from lazyckpt.model.component import Component
 from lazyckpt.storage.jsonfile import json_source, read_object
@@ -19,6 +20,9 @@ ROOT = ""
 _CONFIG_COPIES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json")
 # Mistral ships both of these. The one that goes with the weights that were not opened is a side file.
 _OTHER_CONFIGS = ("config.json", marks.PARAMS)
+
+Conclusion: TypeAlias = tuple[Mapping[str, Any], Sequence[str | Hazard]]
+"""What a step makes of its measurements: figures for the report, and any warnings and hazards."""
 
 
 def key_of(folder: str, name: str) -> str:
@@ -47,14 +51,17 @@ class Step:
     """The share of the model's bytes that the step converted."""
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    """What may surprise the user, and leaves the model right."""
+    hazards: tuple[Hazard, ...] = ()
+    """What may make the model wrong. `Model.after` adds them to the model's own."""
     cautions: tuple[str, ...] = ()
     """What loaders would do with the step's result. Its caller is told, but the plan speaks of the final model."""
     repeatable: bool = True
     """False when the step runs user code, whose result a later run cannot vouch for."""
     gives_weights: bool = True
     """False when its result is about the model, and no model itself."""
-    conclude: Callable[[Findings], tuple[Mapping[str, Any], tuple[str, ...]]] | None = None
-    """After a run, turns what was measured into figures for the report, and warnings."""
+    conclude: Callable[[Findings], Conclusion] | None = None
+    """Judges what was measured, once all is computed and before anything is published."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +82,10 @@ class Model:
     """The size of the tensors that were opened."""
     notes: tuple[str, ...] = ()
     steps: tuple[Step, ...] = ()
+    hazards: tuple[Hazard, ...] = ()
+    """Those of the source and of the steps that nothing has settled since. Whatever runs the chain refuses them."""
+    is_excerpt: bool = False
+    """Whether `select` or `drop` took out weights that the config calls for, so that no whole model was asked for."""
     container: object = None
     """What the source's container keeps, so that it can write the same kind of file again."""
     neighbour: Callable[[str], ByteSource | None] = field(default=lambda name: None)
@@ -116,7 +127,7 @@ class Model:
 
     def after(self, step: Step, components: Mapping[str, Component], reading: "Model | None" = None) -> "Model":
         """The model with `components` replaced or added. `reading` is another checkpoint that the step draws on."""
-        model = self.with_components(components)
+        model = replace(self.with_components(components), hazards=self.hazards + step.hazards)
         if reading is None:
             return replace(model, steps=(*self.steps, step))
         if reading.steps:  # Its files no longer say what it holds.
@@ -124,6 +135,7 @@ class Model:
         return replace(
             model,
             steps=(*self.steps, step),
+            hazards=model.hazards + reading.hazards,
             sources=self.sources + reading.sources,
             local_inputs=self.local_inputs + reading.local_inputs,
         )

@@ -11,6 +11,7 @@ from lazyckpt.formats.conventions.comfy import markers
 from lazyckpt.graph.cast import cast as cast_node
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.graph.dtypes import DENSE_FLOATS, parse_float_dtype
+from lazyckpt.loaders.consistency import contradictions
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.model.weights import spell
 from lazyckpt.transforms.patterns import as_list, match, names_of
@@ -67,6 +68,8 @@ def keep(model: Model, patterns: Sequence[str], matching: bool) -> Model:
         components[ROOT] = root.with_config(without_multi_token_layers(root.config or {}))
         notes = ("No multi-token layer is left, so the config now counts none.",)
     result = model.after(Step(step, {"patterns": listed}, actions, notes=notes), components)
+    if set(contradictions(result)) - set(contradictions(model)):
+        result = replace(result, is_excerpt=True)
     if has_embedded_head(model.root.weights) and not has_embedded_head(root.weights):
         from lazyckpt.transforms.draft import modelopt
 

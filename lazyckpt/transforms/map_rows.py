@@ -12,6 +12,7 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Region, Shape, extents, tiles, whole, within
 from lazyckpt.graph.torch_bridge import as_torch
 from lazyckpt.graph.views import Unary
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Dense, Model, Step, key_of
 from lazyckpt.transforms.patterns import Patterns, as_list, match
 
@@ -52,7 +53,7 @@ class _Mapped(Unary):
             original = given.clone() if is_first_piece else None
             given.copy_(self._apply(given))
             if original is not None and self._depends_on_piece(original, given):
-                device.flag(self._warning(), fatal=False)[0] = 1
+                device.flag(self._hazard())[0] = 1
             is_first_piece = False
         return out
 
@@ -115,15 +116,13 @@ class _Mapped(Unary):
             self._apply(piece)
         return any(len(piece) < bound < self.shape[0] for bound in bounds)
 
-    def _warning(self) -> str:
-        consequence = (
-            "It was given pieces of tensors, so the output is probably not what you meant."
-            if self._is_cut
-            else "That is harmless for tensors that fit in one piece, but will go wrong in a larger model."
-        )
-        return (
-            f"map: the result of {_name_of(self.function)} depends on which rows it gets together. {consequence} "
-            "It must treat each row by itself, whatever its position."
+    def _hazard(self) -> Hazard:
+        """It holds for a tensor that fits in one piece too, so that a trial on a small model does not mislead."""
+        return Hazard(
+            Risk.MAP_PIECES,
+            f"map: the result of {_name_of(self.function)} depends on which rows it gets together, "
+            "and map gives it a large tensor a few rows at a time.",
+            "Use apply for a function of whole tensors.",
         )
 
 

@@ -14,6 +14,7 @@ from lazyckpt.graph.node import Node
 from lazyckpt.model import ROOT, Component, Model, Step, key_of
 from lazyckpt.storage.identity import digest_of
 from lazyckpt.transforms.dequantize import dequantize
+from lazyckpt.transforms.token_ids import refuse_other_tokens
 from lazyckpt.transforms.token_rows import TokenRows
 
 
@@ -34,7 +35,9 @@ class Peers:
             self._values.append(_values(self._step, other, self.dense))
             if differences := list(self._differences(self._values[-1])):
                 raise RefusedError(f"{step}: {label} does not match this checkpoint. {' '.join(differences)}")
-        self.warnings = tuple(_config_warnings(model, others))
+            if not may_resize:
+                refuse_other_tokens(model, other, label)
+        self._warnings = tuple(_config_warnings(model, others))
 
     def tensors(self, folder: str, name: str) -> list[Node]:
         """A weight of `dense`, as each model has it. A quantized one is decoded to float32."""
@@ -47,9 +50,11 @@ class Peers:
         inputs = {label: _provenance(other) for label, other in self._others.items()}
         repeatable = all(earlier.repeatable for other in others for earlier in other.steps)
         step = replace(step, options={**step.options, "inputs": inputs}, repeatable=repeatable)
+        step = replace(step, warnings=step.warnings + self._warnings)
         return replace(
             result,
             steps=(*result.steps, step),
+            hazards=(*result.hazards, *step.hazards, *(hazard for other in others for hazard in other.hazards)),
             sources=result.sources + tuple(source for other in others for source in other.sources),
             local_inputs=result.local_inputs + tuple(path for other in others for path in other.local_inputs),
         )

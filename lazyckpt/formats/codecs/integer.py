@@ -15,11 +15,14 @@ from lazyckpt.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8, DTyp
 from lazyckpt.graph.node import Need, Node, Output
 from lazyckpt.graph.regions import Region, Shape, ceil_div, coarsen, extents, volume
 from lazyckpt.graph.views import Permute, Unary
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model.weights import Codec, Dense, Parts, Quantized
 
-_WRAPPED_ZEROS = (
-    "Some GPTQ zero points are 0, which the first checkpoint format cannot store plainly. They were read as "
-    "GPTQModel writes them; AutoGPTQ spoils their neighbours, so check the result if it wrote this checkpoint."
+_WRAPPED_ZEROS = Hazard(
+    Risk.ZERO_POINTS,
+    "Some GPTQ zero points are 0, which the first checkpoint format cannot store plainly. They are read as "
+    "GPTQModel writes them, but AutoGPTQ spoils their neighbours.",
+    "Find out which of them wrote this checkpoint.",
 )
 
 
@@ -163,7 +166,7 @@ class _UnpackZeros(Unary):
         out = device.empty(extents(region), UINT8)
         one_in_each_field = 0xFFFFFFFF // (2**codec.bits - 1)
         added = one_in_each_field if codec.zeros_less_one else 0
-        wrapped = device.flag(_WRAPPED_ZEROS, fatal=False)
+        wrapped = device.flag(_WRAPPED_ZEROS)
         device.run("integer.unpack_rows", arrays[0], codec.bits, codec.interleaved, added, out, wrapped)
         return out
 

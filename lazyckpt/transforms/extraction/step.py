@@ -54,7 +54,6 @@ def extract_lora(model: Model, base: Model, rank: Any) -> Model:
         {"rank": rank},
         actions,
         notes=_notes(root, base.root),
-        warnings=peers.warnings,
         conclude=partial(_conclude, adapter.fitted, rank),
     )
     return peers.after(step, _as_adapter(model, adapter, base.origin.get("repo")))

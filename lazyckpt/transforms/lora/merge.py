@@ -73,7 +73,8 @@ def lora_merge(
         other_inputs={key: result.fates[key] for key in source.root.tensors} | result.fates,
         other_files=dict(sorted(folder.fates.items())),
         notes=(*settings.notes, *result.notes, *adoption.notes),
-        warnings=(*settings.warnings, *folder.warnings, *result.warnings, *adoption.warnings),
+        warnings=(*settings.warnings, *folder.warnings, *result.warnings),
+        hazards=tuple(adoption.hazards),
         conclude=partial(survival.conclude, _findings_key(model), result.dtypes),
     )
     reading = replace(source, sources=(*source.sources, *settings.files.values(), *folder.sources))

@@ -9,6 +9,7 @@ from typing import Any
 
 from lazyckpt.architectures.configs import language_setting, sections, with_stated_setting
 from lazyckpt.errors import RefusedError, some
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Config, Model
 from lazyckpt.storage.jsonfile import json_source, read_object
 from lazyckpt.storage.sizes import MIB
@@ -99,12 +100,15 @@ class Adoption:
     config: Config | None
     left_behind: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    hazards: list[Hazard] = field(default_factory=list)
 
     @property
     def model(self) -> Model:
         model = self.base.with_components({ROOT: self.base.root.with_config(self.config)})
         return replace(model, files=self.files, left_behind={**model.left_behind, **self.left_behind})
+
+    def mismatch(self, cause: str) -> None:
+        self.hazards.append(Hazard(Risk.TOKENIZER_MISMATCH, cause))
 
     def leave_behind(self, names: list[str], reason: str) -> None:
         for name in names:
@@ -121,7 +125,7 @@ def adopt(model: Model, files: Mapping[str, ByteSource], resized: bool, needs_pa
     given = _Tokenizer(files)
     adoption = Adoption(model, {**model.files, **files}, model.root.config)
     if resized and files.keys().isdisjoint(_VOCABULARIES):
-        adoption.warnings.append(
+        adoption.mismatch(
             "The vocabulary was resized, but no tokenizer lies beside the adapter. Copy in the right one."
         )
     if not files:
@@ -139,7 +143,7 @@ def adopt(model: Model, files: Mapping[str, ByteSource], resized: bool, needs_pa
     size = language_setting(adoption.config, "vocab_size")
     beyond = [text for text, number in given.ids.items() if isinstance(size, int) and number >= size]
     if untrained := [text for text in beyond if text not in old.ids]:
-        adoption.warnings.append(
+        adoption.mismatch(
             f"The adapter's tokenizer adds {some(untrained)}, beyond the model's {size} tokens, so a text with them "
             "will fail. Save the adapter with save_embedding_layers=True."
         )
@@ -200,7 +204,7 @@ def _set_end_token(adoption: Adoption, text: str, number: int | None) -> None:
     if adoption.config is None or adoption.base.root.config_name != "config.json":
         return
     if number is None:
-        adoption.warnings.append(
+        adoption.mismatch(
             f"The adapter's end token is {text}, but its tokenizer lists no id for it. Unless eos_token_id in "
             f"config.json and {_GENERATION} has that id, generation will not stop there."
         )

@@ -9,6 +9,7 @@ from lazyckpt.graph.device import Array, Device, HostArray
 from lazyckpt.graph.dtypes import FLOAT32, INT64, DType
 from lazyckpt.graph.node import Need, Node, Producer
 from lazyckpt.graph.regions import Region, Shape, extents, run_starts, volume, whole
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.transforms.merging.statistics import Cut, Lottery
 
 _STRIP = 1024
@@ -129,7 +130,7 @@ class WithDeltas(_Merged):
 
 
 class Unmerged(_Merged):
-    """The first of some tensors that cannot be averaged, such as indices. It warns if another differs."""
+    """The first of some tensors that cannot be averaged, such as indices. It is a hazard if another differs."""
 
     __slots__ = ()
 
@@ -138,6 +139,6 @@ class Unmerged(_Merged):
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         first, *others = arrays
-        message = f"{self.key} differs between the models, and holds no floats to merge. The first model's is kept."
-        device.flag(message, fatal=False)[0] = not all(np.array_equal(first, other) for other in others)
+        cause = f"{self.key} differs between the models, and holds no floats to merge, so the first model's is kept."
+        device.flag(Hazard(Risk.UNMERGEABLE, cause))[0] = not all(np.array_equal(first, other) for other in others)
         return first

@@ -19,7 +19,6 @@ from lazyckpt.transforms.merging.recipe import LINEAR, SLERP, Recipe, Setting, m
 from lazyckpt.transforms.merging.statistics import DrawnScales, Lottery, SphericalFactors, cut_of_largest
 from lazyckpt.transforms.patterns import ByPattern
 from lazyckpt.transforms.peers import Peers
-from lazyckpt.transforms.token_ids import refuse_other_tokens
 from lazyckpt.transforms.token_rows import TokenRows, with_tokens_followed
 
 _OF_FACTORS = (
@@ -46,8 +45,6 @@ def merge(
     if base is not None:
         labelled["the base"] = base
     peers = Peers("merge", model, labelled)
-    for label, other in labelled.items():
-        refuse_other_tokens(model, other, label)
     names = {folder: list(component.weights) for folder, component in peers.dense.components.items()}
     recipe = Recipe(
         chosen,
@@ -78,7 +75,7 @@ def merge(
     components[ROOT], notes = _untied_if_any_is(components[ROOT], labelled.values())
     if peers.dense is not model:
         notes.append("The merged weights are dense. To quantize them again, add quantize (--quantize).")
-    warnings = list(peers.warnings)
+    warnings = []
     if is_adapter(model.root):
         warnings.append(_OF_FACTORS)
     options = {"method": method, **recipe.recorded}
