@@ -21,7 +21,7 @@ from lazyckpt.graph.regions import Shape
 from lazyckpt.loaders.llama_cpp import LLAMA_CPP
 from lazyckpt.model import ROOT, Component, Dense, Model, Step, Weight
 from lazyckpt.transforms.ggml_importance import Importance, importance_for
-from lazyckpt.transforms.methods import Accuracy, moved_layers_warnings
+from lazyckpt.transforms.methods import Accuracy, moved_layers_hazards
 from lazyckpt.transforms.patterns import Selection, names_of, select
 
 
@@ -63,7 +63,8 @@ def quantize_to_mix(
         left_alone=left_alone,
         share=encoding.encoded_bytes / model.nbytes,
         notes=encoding.notes(),
-        warnings=(*importance.warnings(), *moved_layers_warnings(model, accuracy)),
+        warnings=tuple(importance.warnings()),
+        hazards=tuple(moved_layers_hazards(model, accuracy)),
         repeatable=importance.is_repeatable,
         conclude=importance.conclude,
     )

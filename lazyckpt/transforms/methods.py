@@ -19,6 +19,7 @@ from lazyckpt.graph.device import Findings
 from lazyckpt.graph.dtypes import FLOAT32
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import constant
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.inference import Data
 from lazyckpt.model import Format, Model, Quantized, key_of
 from lazyckpt.model.weights import Parts
@@ -194,17 +195,18 @@ def refuse_unused_sizes(accuracy: Accuracy) -> None:
         raise RefusedError("samples and length say how much of the data to use, and there is no data here.")
 
 
-def moved_layers_warnings(model: Model, accuracy: Accuracy) -> list[str]:
-    """Statistics go by the layers' numbers. No refusal, since they may be of a saved copy of this very model."""
+def moved_layers_hazards(model: Model, accuracy: Accuracy) -> list[Hazard]:
+    """Finds a calibration that may be from before `keep_layers`. Statistics go by the layers' numbers."""
     given = accuracy.calibration
     if not model.layer_moves or not isinstance(given, Calibrated | Imatrix) or method_name(accuracy) == "gptq":
         return []
     if isinstance(given, Calibrated) and given.statistics.layer_moves == model.layer_moves:
         return []
-    return [
+    cause = (
         "keep_layers has renumbered the layers. Unless the calibration was made after that, "
-        "each layer gets another's statistics. Calibrate the model that is quantized."
-    ]
+        "each layer gets another's statistics."
+    )
+    return [Hazard(Risk.STALE_CALIBRATION, cause, "Calibrate the model that is quantized.")]
 
 
 def calibrated_from(model: Model, accuracy: Accuracy) -> Calibrated | None:

@@ -15,7 +15,7 @@ from lazyckpt.loaders.check import cautions
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.transforms.adapters import is_adapter
 from lazyckpt.transforms.choice import Choice, candidates_of, choose
-from lazyckpt.transforms.methods import NEAREST, Accuracy, make_method, moved_layers_warnings
+from lazyckpt.transforms.methods import NEAREST, Accuracy, make_method, moved_layers_hazards
 from lazyckpt.transforms.mlx_layout import for_mlx_lm
 from lazyckpt.transforms.patterns import Patterns, as_list
 
@@ -58,7 +58,7 @@ def quantize(
     converted_bytes = 0
     actions: dict[str, str] = {}
     left_alone: dict[str, str] = {}
-    warnings = moved_layers_warnings(model, accuracy)
+    warnings: list[str] = []
     for folder, choice in choices.items():
         component = model.components[folder]
         for weight in choice.weights:
@@ -87,6 +87,7 @@ def quantize(
         notes=_guess_notes(model, choices),
         share=converted_bytes / model.nbytes,
         warnings=(*warnings, *_unfit_warnings(scheme.name, choices)),
+        hazards=tuple(moved_layers_hazards(model, accuracy)),
         repeatable=method.is_repeatable,
         conclude=method.conclude,
     )
