@@ -10,6 +10,7 @@ from lazyckpt.graph.cast import cast
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.graph.dtypes import DENSE_FLOATS, FLOAT32, KERNEL_FLOATS, DType
 from lazyckpt.graph.node import Node
+from lazyckpt.graph.rounding import SHORT_FLOATS, Dither, updated
 from lazyckpt.graph.stored import constant
 from lazyckpt.graph.views import sliced
 from lazyckpt.model import ROOT, Component, Dense, Model, Step, key_of
@@ -19,6 +20,8 @@ from lazyckpt.transforms.merging.recipe import LINEAR, SLERP, Recipe, Setting, m
 from lazyckpt.transforms.merging.statistics import DrawnScales, Lottery, SphericalFactors, cut_of_largest
 from lazyckpt.transforms.patterns import ByPattern
 from lazyckpt.transforms.peers import Peers
+from lazyckpt.transforms.rounding import STOCHASTIC, Draws, is_stochastic
+from lazyckpt.transforms.survival.verdict import hazards_in
 from lazyckpt.transforms.token_rows import TokenRows, with_tokens_followed
 
 _OF_FACTORS = (
@@ -38,9 +41,11 @@ def merge(
     density: ByPattern,
     t: ByPattern,
     seed: int,
+    rounding: str,
 ) -> Model:
     count = 1 + len(others)
     chosen = method_named(method, {"weights": weights, "base": base, "density": density, "t": t}, count)
+    stochastic = is_stochastic(rounding)
     labelled = {f"model {number}": other for number, other in enumerate(others, start=2)}
     if base is not None:
         labelled["the base"] = base
@@ -59,18 +64,24 @@ def merge(
     left_alone = {}
     for folder, component in peers.dense.components.items():
         merged = []
+        inputs = [component, *(other.components[folder] for other in labelled.values() if folder in other.components)]
+        draws = Draws("merge", inputs, stochastic=stochastic)
+        ties = TokenRows(component).ties if stochastic else {}
         for name, weight in component.dense.items():
             key = key_of(folder, name)
             tensors = peers.tensors(folder, name)
             if not weight.node.nbytes:
                 continue
             if weight.dtype in DENSE_FLOATS:
-                merged.append(Dense(name, _merged(recipe, folder, name, tensors, weight.dtype)))
+                dither = draws.dither(ties.get(name, name), weight.shape)
+                merged.append(Dense(name, _merged(recipe, folder, name, tensors, weight.dtype, dither)))
             else:
                 merged.append(Dense(name, Unmerged(key, tensors)))
                 left_alone[key] = "it holds no floats"
                 actions.pop(key, None)
         components[folder] = component.replacing(merged)
+        if any(weight.dtype in SHORT_FLOATS for weight in merged):
+            components[folder] = draws.recorded_in(components[folder])
 
     components[ROOT], notes = _untied_if_any_is(components[ROOT], labelled.values())
     if peers.dense is not model:
@@ -79,7 +90,17 @@ def merge(
     if is_adapter(model.root):
         warnings.append(_OF_FACTORS)
     options = {"method": method, **recipe.recorded}
-    step = Step("merge", options, actions, left_alone=left_alone, notes=tuple(notes), warnings=tuple(warnings))
+    if stochastic:
+        options["rounding"] = STOCHASTIC
+    step = Step(
+        "merge",
+        options,
+        actions,
+        left_alone=left_alone,
+        notes=tuple(notes),
+        warnings=tuple(warnings),
+        conclude=lambda findings: ({}, hazards_in(labelled.values(), findings)),
+    )
     return peers.after(step, replace(peers.dense.with_components(components), steps=model.steps))
 
 
@@ -91,32 +112,32 @@ def _untied_if_any_is(merged: Component, others: Iterable[Model]) -> tuple[Compo
     return merged, []
 
 
-def _merged(recipe: Recipe, folder: str, name: str, tensors: Sequence[Node], dtype: DType) -> Node:
+def _merged(recipe: Recipe, folder: str, name: str, tensors: Sequence[Node], dtype: DType, dither: Dither) -> Node:
     key = key_of(folder, name)
     if len({node.dtype for node in tensors}) > 1 or tensors[0].dtype not in KERNEL_FLOATS:
         tensors = [cast(node, FLOAT32, key) for node in tensors]
     rounded = dtype if dtype in KERNEL_FLOATS else FLOAT32
     if recipe.method is LINEAR:
-        node = _average(key, tensors, recipe.weights.of(folder, name), rounded)
+        node = _average(key, tensors, recipe.weights.of(folder, name), rounded, dither)
     elif recipe.method is SLERP:
         first, second = tensors
         (t,) = recipe.t.of(folder, name)
-        node = Blend(key, first, second, SphericalFactors(first, second, t), rounded)
+        node = Blend(key, first, second, SphericalFactors(first, second, t), rounded, dither)
     else:
         *models, base = tensors
         deltas = _deltas(recipe, folder, name, models, base)
-        node = WithDeltas(key, base, deltas, recipe.method.elects, recipe.method.averages, rounded)
-    return cast(node, dtype, key)
+        node = WithDeltas(key, base, deltas, recipe.method.elects, recipe.method.averages, rounded, dither)
+    return updated(cast(node, dtype, key), before=tensors[-1 if recipe.method.has_base else 0])
 
 
-def _average(key: str, tensors: Sequence[Node], weights: Sequence[float], dtype: DType) -> Node:
+def _average(key: str, tensors: Sequence[Node], weights: Sequence[float], dtype: DType, dither: Dither) -> Node:
     """Each further tensor is added to a float32 total, and only the last sum is rounded."""
     shares = [weight / math.fsum(weights) for weight in weights]
     total = tensors[0]
     for number in range(1, len(tensors)):
         factors = np.array([shares[0] if number == 1 else 1, shares[number]], np.float32)
         is_last = number == len(tensors) - 1
-        total = Blend(key, total, tensors[number], constant(factors, FLOAT32), dtype if is_last else FLOAT32)
+        total = Blend(key, total, tensors[number], constant(factors, FLOAT32), dtype if is_last else FLOAT32, dither)
     return total
 
 
