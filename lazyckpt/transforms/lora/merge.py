@@ -12,6 +12,7 @@ from lazyckpt.architectures.names import DIFFUSION_FOLDERS, TASK_HEADS
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.dtypes import DType, parse_float_dtype
 from lazyckpt.graph.rounding import SHORT_FLOATS, updated
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Component, Dense, Model, Step, key_of
 from lazyckpt.storage.identity import digest_of
 from lazyckpt.transforms.lora import tokenizer
@@ -20,6 +21,7 @@ from lazyckpt.transforms.lora.folder import AdapterFolder
 from lazyckpt.transforms.lora.overlay import MergeTarget, Overlay
 from lazyckpt.transforms.lora.settings import AdapterSettings
 from lazyckpt.transforms.lora.task_head import TaskHead, find_task_head
+from lazyckpt.transforms.lora.training_base import wrong_base
 from lazyckpt.transforms.lora.working_copy import WorkingCopy
 from lazyckpt.transforms.rounding import STOCHASTIC, is_stochastic
 from lazyckpt.transforms.survival import verdict
@@ -35,7 +37,7 @@ class _MergeResult:
     fates: dict[str, str] = field(default_factory=dict)
     """What became of each tensor of the adapter."""
     notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    hazards: list[Hazard] = field(default_factory=list)
     resized: bool = False
     """Whether the vocabulary of the root component has a new size."""
     task_head: TaskHead | None = None
@@ -89,8 +91,8 @@ def lora_merge(
         other_inputs={key: result.fates[key] for key in source.root.tensors} | result.fates,
         other_files=dict(sorted(folder.fates.items())),
         notes=(*settings.notes, *result.notes, *adoption.notes),
-        warnings=(*settings.warnings, *folder.warnings, *result.warnings),
-        hazards=tuple(adoption.hazards),
+        warnings=tuple(settings.warnings),
+        hazards=(*folder.hazards, *result.hazards, *adoption.hazards),
         conclude=partial(verdict.conclude, findings_key, result.dtypes, stochastic=stochastic),
     )
     reading = replace(source, sources=(*source.sources, *settings.files.values(), *folder.sources))
@@ -137,6 +139,8 @@ def _merge_weights(
     if result.task_head:
         adapter = result.task_head.taken_from(adapter)
     targets = _apply_adapter(model, adapter, settings, working_copy, result)
+    adapted = (target.working.original(name) for target in targets.values() for name in target.merged)
+    result.hazards += wrong_base(settings.trained_on, model.origin.get("repo", ""), adapted)
     for folder, component in model.components.items():
         if folder in targets:
             _finish(targets[folder], wanted, result)
@@ -145,7 +149,8 @@ def _merge_weights(
     if result.resized:
         _report_stale_drafts(model, result)
     if ROOT in targets and targets[ROOT].vocabulary.changed and _has_draft_head(model):
-        result.warnings.append("The draft head keeps the earlier embedding and output head. Add it after lora_merge.")
+        cause = "The draft head keeps the earlier embedding and output head."
+        result.hazards.append(Hazard(Risk.DRAFT_MISMATCH, cause, "Add it after lora_merge, or drop it before."))
     return result
 
 
@@ -256,21 +261,28 @@ def _add_task_head(head: TaskHead, wanted: DType | None, folder: AdapterFolder, 
         action = "replaced by the adapter's" if name in after.weights else f"dropped, as {head.model_class} lacks it"
         result.actions |= dict.fromkeys(before.weights[name].tensors(), action)
     result.fates |= {tensor.key: f"added as {address.path}" for address, tensor in head.tensors.items()}
-    guess = " It names no task_type, so that class is a guess." if head.is_guessed else ""
-    result.notes.append(f"The adapter brings a task head, which makes the model a {head.model_class}.{guess}")
+    result.notes.append(f"The adapter brings a task head, which makes the model a {head.model_class}.")
+    if head.is_guessed:
+        cause = f"The adapter names no task_type, and its head fits other classes than {head.model_class} too."
+        result.hazards.append(Hazard(Risk.CONFIG_MISMATCH, cause, "Set task_type in its config."))
     if missing := head.missing_from(after):
-        result.warnings.append(
+        cause = (
             f"{head.model_class} also has {some(missing)}, which neither the base nor the adapter holds. Loaders fill "
-            "in random weights, and training saw others. Add it to modules_to_save, and train again."
+            "in random weights, and training saw others."
         )
+        result.hazards.append(Hazard(Risk.WRONG_BASE, cause, "Add it to modules_to_save, and train again."))
 
 
 def _report_unscaled(adapter: Adapter, result: _MergeResult) -> None:
-    """Warns of the tensors that `strength` cannot reach, as they are new values and no updates."""
+    """Records the tensors that `strength` cannot reach, as they are new values and no updates."""
     magnitudes = [factors.magnitudes for factors in adapter.factors if factors.magnitudes]
     if whole := [*adapter.replacements.values(), *adapter.token_rows.values(), *magnitudes]:
         keys = some(tensor.key for tensor in whole)
-        result.warnings.append(f"strength scales only the factors' product. These apply in full: {keys}.")
+        cause = f"strength scales only the factors' product. These would apply in full: {keys}."
+        remedy = (
+            "To weaken all of the adapter, merge it in full, and then call merge (--merge) with the base and weights."
+        )
+        result.hazards.append(Hazard(Risk.PARTIAL_STRENGTH, cause, remedy))
 
 
 def _recipe(source: Model, settings: AdapterSettings, wanted: DType | None, *, stochastic: bool) -> dict[str, Any]:
@@ -289,12 +301,13 @@ def _recipe(source: Model, settings: AdapterSettings, wanted: DType | None, *, s
 
 
 def _report_stale_drafts(model: Model, result: _MergeResult) -> None:
-    """Warns of the draft weights that do not follow a resized vocabulary."""
+    """Records the draft weights that do not follow a resized vocabulary."""
     old_size = model.root.setting("vocab_size")
     draft_weights = result.components[ROOT].draft_weights()
     if stale := [weight.name for weight in draft_weights if weight.shape[0] == old_size]:
-        result.warnings.append(
-            f"The vocabulary was resized, but not in {some(stale)}. Drop that head, or train it again."
+        cause = f"The vocabulary was resized, but not in {some(stale)}."
+        result.hazards.append(
+            Hazard(Risk.DRAFT_MISMATCH, cause, "Drop that head before lora_merge, or train it again.")
         )
 
 

@@ -61,6 +61,11 @@ class WorkingCopy:
             return node if node.dtype is self.dtype(name) else self.rounding(name).applied_to(node)
         return cast(self.dense[name], self.dtype(name), self.stored_name(name))
 
+    def original(self, name: str) -> Node:
+        """The weight, or the tensor that a view is made of, as it was before the merge."""
+        name = self.stored_name(name)
+        return self.dense.get(name) or self.requantizer.decoded(name)
+
     def value(self, name: str) -> Node:
         """The weight's current value as a dense node, decoded if it is quantized."""
         node = self.changed.get(name) or self.dense.get(name) or self.requantizer.decoded(name)

@@ -10,6 +10,7 @@ from lazyckpt.graph.dtypes import FLOAT32, DType
 from lazyckpt.graph.node import Need, Node, Producer
 from lazyckpt.graph.regions import Region, Shape, extents, run_starts, volume, whole
 from lazyckpt.graph.rounding import NEAREST, Dither, starts_bytes
+from lazyckpt.graph.stored import constant
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.transforms.merging.statistics import Cut, Lottery
 
@@ -162,3 +163,17 @@ class Unmerged(_Merged):
         cause = f"{self.key} differs between the models, and holds no floats to merge, so the first model's is kept."
         device.flag(Hazard(Risk.UNMERGEABLE, cause))[0] = not all(np.array_equal(first, other) for other in others)
         return first
+
+
+def weighted_sum(
+    key: str, tensors: Sequence[Node], shares: Sequence[float], dtype: DType = FLOAT32, dither: Dither = NEAREST
+) -> Node:
+    """Each further tensor is added to a float32 total, and only the last sum is rounded."""
+    if len(tensors) == 1:
+        return weighted_sum(key, [*tensors, *tensors], [*shares, 0], dtype, dither)
+    total = tensors[0]
+    for number in range(1, len(tensors)):
+        factors = constant(np.array([shares[0] if number == 1 else 1, shares[number]], np.float32), FLOAT32)
+        is_last = number == len(tensors) - 1
+        total = Blend(key, total, tensors[number], factors, dtype if is_last else FLOAT32, dither)
+    return total
