@@ -23,7 +23,8 @@ from lazyckpt.architectures.names import ancestors_of, is_numbered, kind_of
 from lazyckpt.architectures.renaming import WHOLE_MODEL, Operation, converted, parse_rules
 from tools.transformers_adapters import rotary_targets, task_classes
 from tools.transformers_models import classes_of, completed_config, default_config, on_meta, tiny_config
-from tools.transformers_sizes import OVERRIDES
+from tools.transformers_required import required_weights
+from tools.transformers_sizes import OVERRIDES, TINY_TYPES
 
 Facts = dict[str, Any]
 
@@ -76,9 +77,18 @@ def facts_of(model_type: str, model: Any) -> Facts:
         "ties": _ties(varied or model, base),
         "tied": bool(model.get_expanded_tied_weights_keys(all_submodels=True)),
         "heads": _tied_heads(model_type, varied or model),
+        "required": required_weights(model, base) if model_type in TINY_TYPES else None,
+        "bypasses_forward": _bypasses_forward(type(model)),
         **_initialised(varied or model, base),
     }
     return {key: value for key, value in facts.items() if value}
+
+
+def _bypasses_forward(model_class: type) -> bool:
+    """By its methods: a `generate` of its own, or one for the features of a text."""
+    has_own_generate = getattr(model_class, "generate", None) not in (None, transformers.GenerationMixin.generate)
+    is_encoder_decoder = getattr(model_class.config_class, "is_encoder_decoder", False) is True
+    return has_own_generate or is_encoder_decoder or hasattr(model_class, "get_text_features")
 
 
 def _outside_base(model_type: str, model: Any) -> list[str]:

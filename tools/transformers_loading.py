@@ -10,8 +10,9 @@ import torch
 import transformers
 
 from lazyckpt import Checkpoint
+from lazyckpt.hazards import Risk
 from lazyckpt.loaders import Outcome
-from tools.transformers_models import outputs_of, tiny_model
+from tools.transformers_models import call_as_users_do, outputs_of, tiny_model
 
 # Every width of a tiny model is a multiple of 32.
 JOBS: dict[str, dict[str, Any]] = {
@@ -63,6 +64,7 @@ def observe(folder: Path, **options: Any) -> Observed:
     try:
         model, misfits = load(folder, **options)
         with contextlib.redirect_stderr(io.StringIO()):
+            call_as_users_do(model)
             outputs = outputs_of(model)
     except Exception as error:  # A model's own code may raise anything.
         return Observed(Outcome.FAILS, f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
@@ -83,7 +85,7 @@ def observe(folder: Path, **options: Any) -> Observed:
 
 def _decoded_model(folder: Path, **options: Any) -> Any:
     dense = folder.with_name(f"{folder.name}-decoded")
-    Checkpoint.open(folder).dequantize().save(dense, threads=1, progress=False)
+    Checkpoint.open(folder).dequantize().save(dense, threads=1, progress=False, allow=list(Risk))
     model, misfits = load(dense, disable_mmap=True, **options)
     shutil.rmtree(dense)
     if misfits:

@@ -138,6 +138,17 @@ def outputs_of(model: Any) -> torch.Tensor:
     return result.get("logits", result[0]).float()
 
 
+def call_as_users_do(model: Any) -> None:
+    """Generates a token, or embeds a text. Either may run parts of the model before its `forward`."""
+    inputs = _inputs_for(model)
+    inputs.pop("decoder_input_ids", None)
+    with torch.no_grad():
+        if model.can_generate():
+            model.generate(**inputs, max_new_tokens=2, do_sample=False, pad_token_id=0)
+        elif hasattr(model, "get_text_features"):
+            model.get_text_features(input_ids=inputs["input_ids"])
+
+
 def _inputs_for(model: Any) -> dict[str, torch.Tensor]:
     generator = torch.Generator().manual_seed(1)
     tokens = torch.randint(5, _FIRST_SPECIAL_TOKEN - 10, (2, 12), generator=generator)

@@ -14,6 +14,8 @@ GATE_UP = "gate_up_proj"
 DOWN = "down_proj"
 PROJECTIONS = {"w1": GATE, "w3": UP, "w2": DOWN, GATE: GATE, UP: UP, GATE_UP: GATE_UP, DOWN: DOWN}
 """The usual name for each spelling of an expert's matrices."""
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+"""The keys under which configs count a layer's routed experts."""
 EXPERT = re.compile(
     rf"(?P<layer>(?:.+\.)?experts)(?:\.(?P<expert>\d{{1,9}}))?\.(?P<projection>{'|'.join(PROJECTIONS)})(?:\.weight)?"
 )

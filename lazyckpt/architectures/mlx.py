@@ -47,6 +47,11 @@ def is_stack(name: str) -> bool:
     return name.endswith((_LATENT_KEYS, _LATENT_VALUES)) or SWITCH.fullmatch(name) is not None
 
 
+def unsplit(name: str) -> str:
+    """The name of the weight that transformers has, if mlx-lm holds that one split by head."""
+    return name.removesuffix(_LATENT_KEYS) + _LATENT_HEADS if name.endswith(_LATENT_KEYS) else name
+
+
 def latent_stacks(name: str, node: Node, config: Config) -> dict[str, Node]:
     """What mlx-lm has in place of the matrix that expands latent keys and values. Nothing for any other tensor."""
     parent = name.removesuffix(_LATENT_HEADS)

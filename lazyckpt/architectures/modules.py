@@ -15,6 +15,7 @@ from lazyckpt.architectures.transformers_table import EVERY_LAYER, Facts, facts_
 
 _EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+(?=\.)")
 _SPELLS_NUMBER = re.compile(r"(?:\.|\^|^)\d")
+_KEY_START = re.compile(r"(?<!\S)(?=[a-z])")
 _BASE_CLASS = re.compile(r"(?!.*(?:For[A-Z]|Head)).*Model")
 
 
@@ -61,6 +62,11 @@ class Modules:
     @property
     def is_known(self) -> bool:
         return bool(self.facts.model_class)
+
+    @property
+    def has_remote_code(self) -> bool:
+        classes = self._config.get("auto_map")
+        return isinstance(classes, dict) and any(name.startswith("AutoModel") for name in classes)
 
     @cached_property
     def model_class(self) -> str:
@@ -221,6 +227,9 @@ def _with_part(whole: Facts, key: str, prefix: str, part: Facts) -> Facts:
         unreadable[family] = kinds if EVERY_LAYER in kinds else swapped(unreadable.get(family, ()), kinds)
     stacks = {stack: count for stack, count in whole.stacks.items() if not stack.startswith(prefix)}
     stacks |= {prefix + stack: f"{key}.{count}" for stack, count in part.stacks.items()}
+    required = {kind: axes for kind, axes in whole.required.items() if not kind.startswith(prefix)}
+    for kind, axes in part.required.items():
+        required[prefix + kind] = [_KEY_START.sub(f"{key}.", axis) for axis in axes]
     return replace(
         whole,
         rules=[*(row for row in whole.rules if not row[1].startswith(prefix)), *(scoped(*row) for row in part.rules)],
@@ -230,6 +239,7 @@ def _with_part(whole: Facts, key: str, prefix: str, part: Facts) -> Facts:
         read=swapped(whole.read, part.read),
         initialised=initialised,
         stacks=stacks,
+        required=required,
         tried=whole.tried and part.tried,
         unreadable=unreadable,
     )

@@ -36,6 +36,10 @@ TASK_HEADS = ("score.", "classifier.", "qa_outputs.")
 """How the names begin of the heads that transformers adds for classifying and answering."""
 KEY_AND_VALUE = ("k_proj", "v_proj")
 """Siblings that have equally many rows, even where the query has more."""
+SPLIT_BY_INPUTS = tuple(
+    f".{leaf}.weight" for leaf in ("o_proj", "out_proj", "down_proj", "w2", "wo", "fc2", "c_proj", "dense_4h_to_h")
+)
+"""How the names end of the matrices that tensor parallelism splits by columns."""
 CLIP_TEXT_WRAPPER = "text_model"
 """The module around the layers of a CLIP text encoder, which some checkpoints leave out."""
 

@@ -67,6 +67,13 @@ class Facts:
     """Whether they do so when the config does not say."""
     heads: Sequence[str] = ()
     """The stored names of tied output heads that are not called `lm_head`, in any class of the model type."""
+    required: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The base model's modules that have a `weight` under every config. Only of the types that the tests load.
+
+    Each axis is a product of dotted config keys and numbers, with spaces between, or empty if it is not known.
+    """
+    bypasses_forward: bool = False
+    """Whether `generate`, or the usual call in its place, runs parts of the model before or without its `forward`."""
 
     tried: bool = False
     """Whether tiny quantized models of this type were loaded and run."""

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from lazyckpt.containers.gguf.source import unchanged_source
-from lazyckpt.errors import RefusedError, printable
+from lazyckpt.errors import printable
 from lazyckpt.loaders import LOADERS, loaders_for
 from lazyckpt.loaders.consistency import contradictions
 from lazyckpt.loaders.llama_cpp import LLAMA_CPP
 from lazyckpt.loaders.loader import Loader, Outcome, Problem, Verdict
-from lazyckpt.loaders.transformers.meta import misfits_of
+from lazyckpt.loaders.transformers.meta import lacking_packages, misfits_of, not_asked
 from lazyckpt.model import ROOT, Model, key_of
 
 _TRANSFORMERS = LOADERS["transformers"]
@@ -37,35 +37,32 @@ def _verdict(loader: Loader, model: Model) -> Verdict:
     return loader.judge(model)
 
 
-def cautions(model: Model, target: str | None) -> tuple[str, ...]:
-    """What each loader would do wrong. If that is so of the `target`, the model is refused."""
-    warnings = []
-    for loader in _asked(model, target):
-        verdict = _verdict(loader, model)
-        if target is not None and verdict.is_bad and loader.target == target.lower():
-            raise RefusedError(f"The target is {loader.name}, and it {verdict.outcome}. {' '.join(verdict.warnings)}")
-        warnings += verdict.warnings
-    return tuple(warnings)
+def verdicts_of(model: Model, target: str | None) -> dict[Loader, Verdict]:
+    """Of the target, or else of each loader that one might give the model to."""
+    return {loader: _verdict(loader, model) for loader in _asked(model, target)}
 
 
 class Check:
     """The result of `Checkpoint.check`. It is true when it is `ok`."""
 
     def __init__(self, model: Model, target: str | None, lists_tensors: bool = False) -> None:
-        self.contradictions = contradictions(model)
+        self.contradictions = [str(contradiction) for contradiction in contradictions(model)]
         """Where the weights and the config disagree."""
         self.tensors: dict[str, list[str]] | None = None
         """Those that transformers finds `missing`, `unexpected` and `misshapen`. None if it could not be asked."""
         if lists_tensors and target is None and unchanged_source(model):  # The user asks about that very file.
             target = LLAMA_CPP.target
-        loaders = _asked(model, target)
-        self._verdicts = {loader.target: _verdict(loader, model) for loader in loaders}
+        loaders = verdicts_of(model, target)
+        self._verdicts = {loader.target: verdict for loader, verdict in loaders.items()}
         self._loaders = {loader.target: loader for loader in loaders}
         if lists_tensors and _TRANSFORMERS in loaders and not LLAMA_CPP.reads(model.root, ROOT):
             self._list_tensors(model)
 
     def _list_tensors(self, model: Model) -> None:
         verdict = self._verdicts[_TRANSFORMERS.target]
+        if lacking := lacking_packages():
+            self._verdicts[_TRANSFORMERS.target] = Verdict([*verdict.problems, not_asked(lacking)])
+            return
         problems: list[Problem] = []
         for folder, component in model.components.items():
             if component.tensors and _TRANSFORMERS.reads(component, folder) and (misfits := misfits_of(component)):

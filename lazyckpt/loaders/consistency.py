@@ -4,8 +4,9 @@ It goes by stored names and shapes, and so works for formats that cannot be deco
 """
 
 import re
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from lazyckpt.architectures import drafts
 from lazyckpt.architectures.configs import language_setting, multi_token_layer_count
@@ -14,31 +15,50 @@ from lazyckpt.architectures.names import LAYER, is_numbered, module_of
 from lazyckpt.architectures.sizes import is_size, read_sizes
 from lazyckpt.errors import some
 from lazyckpt.graph.dtypes import DENSE_FLOATS
+from lazyckpt.loaders.required import mismatches_in
 from lazyckpt.model import Component, Config, Model
 
 _LAYERS_NAME = re.compile(r"(?:^|\.)(?:layers|layer|blocks|block|h)$")
 _TRAINING_WRAPPER = re.compile(r"^module\.|\b(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-_NO_HEAD = (
-    "There is no output head, such as {}, and the config does not tie it to the embedding. "
-    "Loaders fill in a random one, or fail."
+_PEFT_PART = re.compile(r"\.(?:base_layer|lora_[AB]|lora_embedding_[AB]|modules_to_save)\.")
+_RESTORE = (
+    "Is a file missing? If these are a run's trained weights alone, take the rest from its base with like (--like)."
 )
+_SET = "If the weights are right, correct the config with with_config (--set)."
 
 Layers: TypeAlias = dict[int, str]
 """For each number in a stack, the name of one of that layer's tensors."""
 
 
-def contradictions(model: Model) -> list[str]:
+class Contradiction(NamedTuple):
+    cause: str
+    remedy: str
+    is_absence: bool = False
+    """Whether it is that tensors are not there, which `select` or `drop` may have asked for."""
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.remedy}"
+
+
+# A step may ask about its result, and the plan then asks again.
+_FOUND: weakref.WeakKeyDictionary[Component, list[Contradiction]] = weakref.WeakKeyDictionary()
+
+
+def contradictions(model: Model) -> list[Contradiction]:
     found = []
     for folder, component in model.components.items():
         if component.tensors and component.config_name == "config.json" and component.setting("model_type"):
+            if component not in _FOUND:
+                _FOUND[component] = list(_contradictions(component, component.config or {}))
             prefix = f"In {folder}/: " if folder else ""
-            found += [prefix + text for text in _contradictions(component, component.config or {})]
+            found += [each._replace(cause=prefix + each.cause) for each in _FOUND[component]]
     return found
 
 
-def _contradictions(component: Component, config: Config) -> Iterator[str]:
+def _contradictions(component: Component, config: Config) -> Iterator[Contradiction]:
     if wrapped := _wrapped_names(component):
         yield wrapped
+        return  # Every weight would be missing too.
     yield from _empty_weights(component)
     modules = component.modules
     if modules.facts.irregular:  # Its loader renumbers layers, or cuts tensors down.
@@ -46,32 +66,66 @@ def _contradictions(component: Component, config: Config) -> Iterator[str]:
     yield from _layers(component, config)
     if drafts.is_head(config):
         return
+    yield from _single_weights(component)
     if any(modules.stated(key) for key, _ in modules.facts.rows.values()):
         yield from _vocabulary(component)
     elif not drafts.other_than_decoder(config, ()):  # Only of a decoder can it be guessed which tensors are meant.
         yield from _guessed_vocabulary(component, config)
 
 
-def _wrapped_names(component: Component) -> str | None:
-    """A wrapper is around the whole model or around each layer, so a few names tell."""
-    for name in component.tensors:
-        if (name.startswith("module.") or "._" in name or name[0] == "_") and (found := _TRAINING_WRAPPER.search(name)):
-            return (
+def _wrapped_names(component: Component) -> Contradiction | None:
+    """Finds names that keep what a trainer or PEFT put around the model's own. Few names need the patterns."""
+    names = component.tensors
+    if any(name.startswith("base_model.model.") or ".base_layer." in name for name in names):
+        trained = some((name for name in names if _PEFT_PART.search(name) and ".base_layer." not in name), 2)
+        held = f"the adapter's weights, such as {trained}, apart from its base's" if trained else "PEFT's names"
+        return Contradiction(
+            f"This checkpoint holds {held}. Loaders do not find weights under PEFT's names, and fill in random ones.",
+            "Name the model that was trained with like (--like BASE), which merges the adapter.",
+        )
+    for name in names:
+        if (name.startswith("module.") or "._" in name or name[:1] == "_") and (
+            found := _TRAINING_WRAPPER.search(name)
+        ):
+            return Contradiction(
                 f"Names such as {name} keep the {found[0]} that training put there. Loaders do not find these weights, "
-                "and fill in random ones. Take it off with rename."
+                "and fill in random ones.",
+                "Take it off with rename (--rename), or name the model that was trained with like (--like BASE).",
             )
     return None
 
 
-def _empty_weights(component: Component) -> Iterator[str]:
+def _empty_weights(component: Component) -> Iterator[Contradiction]:
     if empty := [name for name, node in component.tensors.items() if node.shape == (0,) and name.endswith("weight")]:
-        yield (
-            f"{some(empty)} holds no values, so the model cannot be loaded. A trainer that shards its weights saves "
-            "them so unless they are gathered first."
+        yield Contradiction(
+            f"{some(empty)} holds no values, so the model cannot be loaded.",
+            "A trainer that shards its weights saves them so. Convert its ranks' files, or have it gather them first.",
         )
 
 
-def _layers(component: Component, config: Config) -> Iterator[str]:
+def _single_weights(component: Component) -> Iterator[Contradiction]:
+    missing, misshapen = mismatches_in(component)
+    if missing:
+        cause = f"There is no tensor for {some(missing)}. Loaders fill in random weights, or fail."
+        yield Contradiction(cause, _RESTORE, is_absence=True)
+    if misshapen:
+        yield Contradiction(f"Loaders fail on shapes that are not the config's: {some(misshapen)}.", _SET)
+
+
+def _no_head(name: str) -> Contradiction:
+    return Contradiction(
+        f"There is no output head, such as {name}, and the config does not tie it to the embedding. "
+        "Loaders fill in a random one, or fail.",
+        "If it was tied, say so with with_config (--set tie_word_embeddings=true).",
+        is_absence=True,
+    )
+
+
+def _other_rows(name: str, rows: int, key: str, size: int) -> Contradiction:
+    return Contradiction(f"{name} has {rows} rows, but the config's {key} is {size}, so loaders fail.", _SET)
+
+
+def _layers(component: Component, config: Config) -> Iterator[Contradiction]:
     modules = component.modules
     stacks = _stacks(component)
     counts = _stated_counts(modules, stacks) or _guessed_count(config, stacks)
@@ -81,10 +135,12 @@ def _layers(component: Component, config: Config) -> Iterator[str]:
         count = counts.get(stack, max(layers) + 1)
         missing = (f"{stack}.{number}" for number in range(min(count, 10_000)) if number not in layers)
         if names := some(missing):
-            yield f"The model has {count} layers, but no tensor of {names}. Loaders fill in random weights, or fail."
+            cause = f"The model has {count} layers, but no tensor of {names}. Loaders fill in random weights, or fail."
+            yield Contradiction(cause, _RESTORE, is_absence=True)
         first_unknown = count + multi_token_layer_count(config)
         if extra := [f"{stack}.{number}" for number in sorted(layers) if number >= first_unknown]:
-            yield f"The config counts {count} layers, so loaders ignore {some(extra)}, or fail."
+            cause = f"The config counts {count} layers, so loaders ignore {some(extra)}, or fail."
+            yield Contradiction(cause, f"{_SET} If not, leave those out with drop (--drop).")
 
 
 def _stacks(component: Component) -> dict[str, Layers]:
@@ -124,7 +180,7 @@ def _guessed_count(config: Config, stacks: Iterable[str]) -> dict[str, int]:
     return {}
 
 
-def _vocabulary(component: Component) -> Iterator[str]:
+def _vocabulary(component: Component) -> Iterator[Contradiction]:
     """By the table, which knows each embedding and head."""
     modules = component.modules
     facts = modules.facts
@@ -135,7 +191,7 @@ def _vocabulary(component: Component) -> Iterator[str]:
             key, spare = facts.rows[module_of(parameter)]
             size = modules.stated(key)
             if is_size(size) and (rows := _rows_of(component, name)) not in (0, size + spare):
-                yield f"{name} has {rows} rows, but the config's {key} is {size}, so loaders fail."
+                yield _other_rows(name, rows, key, size)
     # Another class has other heads, and a few tensors taken from a model are no model.
     present = {parameter.rpartition(".")[0] for parameter in loaded.values()}
     if component.setting("architectures") != [facts.model_class] or present.isdisjoint(facts.rows):
@@ -143,7 +199,7 @@ def _vocabulary(component: Component) -> Iterator[str]:
     for head in facts.rows:
         is_shared = head in facts.ties and modules.is_tied
         if head not in present and not is_shared and modules.class_of(head).is_linear:
-            yield _NO_HEAD.format(f"{head}.weight")
+            yield _no_head(f"{head}.weight")
 
 
 def _rows_of(component: Component, name: str) -> int:
@@ -153,7 +209,7 @@ def _rows_of(component: Component, name: str) -> int:
     return node.shape[0] if is_dense else 0
 
 
-def _guessed_vocabulary(component: Component, config: Config) -> Iterator[str]:
+def _guessed_vocabulary(component: Component, config: Config) -> Iterator[Contradiction]:
     """By the names that decoders give their embedding and head."""
     outside_layers = [name for name in component.tensors if "layers." not in name]
     embeddings = list(filter(drafts.DECODER_EMBEDDING.fullmatch, outside_layers))
@@ -161,7 +217,7 @@ def _guessed_vocabulary(component: Component, config: Config) -> Iterator[str]:
     size = read_sizes(config).get("vocab_size")
     for name in (*embeddings, *heads):
         if size and (rows := _rows_of(component, name)) not in (0, size):
-            yield f"{name} has {rows} rows, but the config's vocab_size is {size}, so loaders fail."
+            yield _other_rows(name, rows, "vocab_size", size)
     is_untied = component.setting("tie_word_embeddings") is False
     if embeddings and not heads and is_untied and component.setting("architectures"):
-        yield _NO_HEAD.format("lm_head.weight")
+        yield _no_head("lm_head.weight")

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from lazyckpt.architectures import ExpertLayout
 from lazyckpt.architectures.names import module_of
 from lazyckpt.errors import some
-from lazyckpt.formats.conventions import bitsandbytes
+from lazyckpt.formats.conventions import bitsandbytes, grok
 from lazyckpt.formats.conventions.skip_lists import names_in
 from lazyckpt.formats.scheme import Candidate
-from lazyckpt.graph.dtypes import BYTE_FLOATS
 from lazyckpt.loaders.loader import Loader, Outcome, Problem
 from lazyckpt.model import Component, Format
 
@@ -39,8 +38,7 @@ class Diffusers(Loader):
         entry = component.quantization_config
         method = entry.get("quant_method")
         if not entry:
-            tensors = component.tensors
-            if any(node.dtype in BYTE_FLOATS and f"{name}.scale" in tensors for name, node in tensors.items()):
+            if grok.has_scales(component.tensors):
                 yield Problem(Outcome.WRONG, f"diffusers ignores fp8-grok's scales, and gets wrong weights. {_REMEDY}")
         elif method == _BITSANDBYTES:
             yield from _bitsandbytes_problems(component)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from lazyckpt.architectures import ExpertLayout
 from lazyckpt.containers.gguf.source import unchanged_source
 from lazyckpt.errors import RefusedError
+from lazyckpt.hazards import Risk
 from lazyckpt.loaders.loader import Loader, Outcome, Problem, Verdict
 from lazyckpt.model import ROOT, Component, Format, Model
 
@@ -26,7 +27,6 @@ class LlamaCpp(Loader):
         return ()  # They depend on the tokenizer too, so `judge` finds them.
 
     def judge(self, model: Model) -> Verdict:
-        from lazyckpt.containers.gguf import tokenizer_keys
         from lazyckpt.containers.gguf.contents import contents_of
 
         source = unchanged_source(model)
@@ -37,11 +37,8 @@ class LlamaCpp(Loader):
         except RefusedError as error:
             return Verdict([Problem(Outcome.FAILS, str(error))])
         problems = [Problem(Outcome.LOADS, warning) for warning in contents.warnings]
-        if tokenizer_keys.MERGES in contents.keys and tokenizer_keys.SPLITTING not in contents.keys:
-            cause = "The GGUF names no pre-tokenizer, so llama.cpp gives other ids. Save it with pre_tokenizer."
-            problems.append(Problem(Outcome.WRONG, cause))
-        if tokenizer_keys.KIND not in contents.keys:
-            problems.append(Problem(Outcome.FAILS, "The GGUF has no tokenizer, which llama.cpp needs."))
+        for hazard in contents.hazards:
+            problems.append(Problem(Outcome.FAILS if hazard.name is Risk.UNLOADABLE else Outcome.WRONG, str(hazard)))
         return Verdict(problems)
 
 

@@ -28,6 +28,8 @@ class Problem(NamedTuple):
     outcome: Outcome
     cause: str
     """Whole sentences that name the loader and, where there is one, the remedy."""
+    is_remark: bool = False
+    """Whether it is only a fact about the loader, which `check` tells and no save warns of."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,14 @@ class Verdict:
 
     @property
     def warnings(self) -> list[str]:
-        """All but what is merely not known."""
-        return [problem.cause for problem in self.problems if problem.outcome is not Outcome.UNKNOWN]
+        """All but remarks, and what is merely not known."""
+        known = (problem for problem in self.problems if problem.outcome is not Outcome.UNKNOWN)
+        return [problem.cause for problem in known if not problem.is_remark]
+
+    @property
+    def faults(self) -> list[str]:
+        """Why it is bad."""
+        return [problem.cause for problem in self.problems if problem.outcome in (Outcome.FAILS, Outcome.WRONG)]
 
 
 class Loader(ABC):

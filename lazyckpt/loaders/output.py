@@ -1,12 +1,18 @@
 """Judges the folder that a job is about to write, and names the hazards of loading it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from lazyckpt.errors import RefusedError
+from lazyckpt.formats.conventions import grok
 from lazyckpt.hazards import Hazard, Risk
-from lazyckpt.loaders.check import Check, cautions
-from lazyckpt.loaders.loader import Outcome
+from lazyckpt.loaders import sole_reader
+from lazyckpt.loaders.check import Check, verdicts_of
+from lazyckpt.loaders.consistency import contradictions
+from lazyckpt.loaders.loader import Loader, Outcome, Verdict
 from lazyckpt.model import Model
+
+_RISKS = {Outcome.FAILS: Risk.UNLOADABLE, Outcome.WRONG: Risk.MISREAD}
 
 
 class Judgement(NamedTuple):
@@ -17,18 +23,64 @@ class Judgement(NamedTuple):
 
 
 def judge_output(model: Model) -> Judgement:
-    """A loader that fails is only warned of while another loads the model, since nobody can miss a failure."""
-    check = Check(model, None)
-    warnings = cautions(model, model.target)
-    if check.contradictions and model.is_excerpt:
-        return Judgement(check.loaders, [], [*check.contradictions, *warnings])
-    hazards = [Hazard(Risk.CONFIG_MISMATCH, text) for text in check.contradictions]
-    if model.target is None and not hazards:
-        for target, outcome in check.loaders.items():
-            cause = " ".join(check.causes[target])
-            if outcome == Outcome.WRONG:
-                hazards.append(Hazard(Risk.MISREAD, cause, "Name the loader that this is for with target (--target)."))
-            elif outcome == Outcome.FAILS and not check.ok:
-                hazards.append(Hazard(Risk.UNLOADABLE, cause))
-    said = " ".join(hazard.cause for hazard in hazards)
-    return Judgement(check.loaders, hazards, [warning for warning in warnings if warning not in said])
+    """Tells from headers and tables alone which of `check`'s findings must stop a save, and which are only told."""
+    hazards = []
+    warnings = []
+    for contradiction in contradictions(model):
+        if contradiction.is_absence and model.is_excerpt:
+            warnings.append(contradiction.cause)
+        else:
+            hazards.append(Hazard(Risk.CONFIG_MISMATCH, contradiction.cause, contradiction.remedy))
+
+    verdicts = _of_intended_loaders(model)
+    faulted = set() if hazards else set(_intolerable(model, verdicts))
+    for loader, verdict in verdicts.items():
+        if loader in faulted:
+            hazards.append(Hazard(_RISKS[verdict.outcome], " ".join(verdict.faults), _remedy(model, verdicts)))
+        warnings += [cause for cause in verdict.warnings if loader not in faulted or cause not in verdict.faults]
+    return Judgement(Check(model, None).loaders, hazards, warnings)
+
+
+def refuse_misfit_for_target(model: Model, target: str | None) -> None:
+    """Refuses a step whose result the named loader cannot read, so that the error points at that step."""
+    if target is None:
+        return
+    for loader, verdict in verdicts_of(model, target).items():
+        if verdict.is_bad and loader.target == target.lower():
+            raise RefusedError(f"The target is {loader.name}, and it {verdict.outcome}. {' '.join(verdict.faults)}")
+
+
+def _chose_format(model: Model) -> bool:
+    """False for a job that keeps its source's format, whose loaders its user knows already."""
+    return any(step.name == "quantize" for step in model.steps)
+
+
+def _of_intended_loaders(model: Model) -> dict[Loader, Verdict]:
+    """Naming a format that only one loader reads names that loader."""
+    reader = None if model.target or not _chose_format(model) else sole_reader(model.root)
+    return verdicts_of(model, reader.target if reader else model.target)
+
+
+def _intolerable(model: Model, verdicts: Mapping[Loader, Verdict]) -> Iterator[Loader]:
+    """The loaders whose bad verdict is a hazard."""
+    outcomes = [verdict.outcome for verdict in verdicts.values()]
+    is_lost = all(verdict.is_bad for verdict in verdicts.values())
+    # fp8-grok is for Grok's own code, which is none of these loaders.
+    if is_lost and model.target is None and grok.has_scales(model.root.tensors):
+        return
+    for loader, verdict in verdicts.items():
+        is_needed = is_lost or loader.is_specialist
+        if verdict.outcome is Outcome.WRONG and (is_needed or _chose_format(model)):
+            yield loader
+        # Nobody can miss a failure, so it is tolerable as long as another loader is known to take the model.
+        is_alone = is_needed or (_chose_format(model) and Outcome.LOADS not in outcomes)
+        if verdict.outcome is Outcome.FAILS and is_alone and not model.is_excerpt:
+            yield loader
+
+
+def _remedy(model: Model, verdicts: Mapping[Loader, Verdict]) -> str:
+    """Each cause names its own remedy. One more is to name a loader that has no such fault."""
+    others = [loader for loader, verdict in verdicts.items() if not verdict.is_bad]
+    if not others or not _chose_format(model) or any(loader.is_specialist for loader in verdicts):
+        return ""
+    return f"If this is for {others[0].name} alone, pass target='{others[0].target}' (--target {others[0].target})."

@@ -1,4 +1,4 @@
-"""vLLM, as `architectures/served.py` describes it. What a particular GPU's kernels demand is not judged."""
+"""vLLM, as `architectures/served.py` describes it."""
 
 from collections.abc import Iterable, Iterator
 
@@ -12,7 +12,7 @@ from lazyckpt.formats.codecs.fp8 import Fp8
 from lazyckpt.formats.conventions.vllm_layers import FOLLOWED_METHODS, layers_of, source_module
 from lazyckpt.formats.scheme import Candidate
 from lazyckpt.graph.dtypes import BYTE_FLOATS
-from lazyckpt.loaders import vllm_quantized
+from lazyckpt.loaders import vllm_gpus, vllm_quantized
 from lazyckpt.loaders.loader import Loader, Outcome, Problem
 from lazyckpt.model import ROOT, Component, Format
 from lazyckpt.model.configs import is_mlx_entry
@@ -89,6 +89,7 @@ class Vllm(Loader):
             )
         else:
             yield from vllm_quantized.problems(component)
+            yield from vllm_gpus.problems(component)
             yield from _expert_problems(component)
 
 

@@ -1,18 +1,22 @@
 """Chooses the weights that `quantize` and `fake_quantize` encode, and says why the others are left alone."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from lazyckpt.architectures import Role, experts
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.companions import unscaled_fp8
 from lazyckpt.formats.scheme import GENERAL_ADVICE, LINEAR_ROLES, Candidate, Scheme
 from lazyckpt.graph.dtypes import DENSE_FLOATS, KERNEL_FLOATS
-from lazyckpt.loaders import Loader
+from lazyckpt.hazards import Hazard, Risk
+from lazyckpt.loaders import Loader, vllm_gpus
+from lazyckpt.loaders.vllm import Vllm
 from lazyckpt.model import ROOT, Component, Dense, Format, Model, key_of
 from lazyckpt.transforms.patterns import Selection, match, matcher, names_of
 
 # Whoever includes one of these by name knows it to be a linear layer.
 _LINEAR_IF_NAMED = (Role.HEAD, Role.TOWER, Role.OUTSIDE, Role.DRAFT, Role.DELICATE)
+_LARGE_MODEL_BYTES = 20 * 10**9  # Ten billion weights of 16 bits.
 
 
 class Choice:
@@ -192,7 +196,47 @@ def choose(
     best = attempts[0] if len(attempts) == 1 else max(attempts, key=_chosen_bytes)
     if not any(choice.weights or choice.stacks for choice in best.values()):
         raise _nothing_chosen(model, best)
+    if ROOT in best and len(scheme.alternatives()) > 1 and _may_span_gpus(model, loaders):
+        finer = scheme.alternatives()[attempts.index(best) :]  # Their groups divide the best one's.
+        splittable = _most_splittable(model.root, best[ROOT], finer)
+        for choice in best.values():
+            choice.scheme = splittable
     return best
+
+
+def _may_span_gpus(model: Model, loaders: Sequence[Loader]) -> bool:
+    """Smaller groups cost space, so without vLLM as the target only a large model gets them."""
+    if len(loaders) == 1:
+        return isinstance(loaders[0], Vllm)
+    return model.root.served.name is not None and model.nbytes >= _LARGE_MODEL_BYTES
+
+
+def _most_splittable(component: Component, choice: Choice, schemes: Sequence[Scheme]) -> Scheme:
+    """The first of the schemes whose groups let vLLM split the chosen weights over the most GPUs."""
+    matrices = [matrix for stack in choice.stacks for matrix in candidates_of(stack)[:1]]
+    split = vllm_gpus.split_by_inputs([*choice.weights, *matrices])
+    return max(schemes, key=lambda scheme: vllm_gpus.most_gpus(component, ((w, scheme.format.codec) for w in split)))
+
+
+def mostly_dense_hazards(format: str, choices: Mapping[str, Choice]) -> list[Hazard]:
+    """Finds that more of what was asked for stays dense than is quantized."""
+    unfit = {key_of(folder, weight.name): weight for folder, choice in choices.items() for weight in choice.unfit}
+    unfit_bytes = sum(weight.node.nbytes for weight in unfit.values())
+    if not unfit or unfit_bytes <= (chosen_bytes := _chosen_bytes(choices)):
+        return []
+    choice = next(choice for choice in choices.values() if choice.unfit)
+    largest = max(choice.unfit, key=lambda weight: weight.node.nbytes)
+    cause = (
+        f"{format} would leave {unfit_bytes / (unfit_bytes + chosen_bytes):.0%} of the linear weights dense, such as "
+        f"{largest.name}: {choice.left_alone[largest.name]}."
+    )
+    accept = "To keep them dense, exclude them (--exclude), or name the loader that this is for (--target)."
+    return [Hazard(Risk.MOSTLY_DENSE, cause, f"{choice.advice or ''} {accept}".lstrip())]
+
+
+def without_mostly_dense(model: Model) -> Model:
+    """For a step that settles which weights are quantized anew."""
+    return replace(model, hazards=tuple(hazard for hazard in model.hazards if hazard.name is not Risk.MOSTLY_DENSE))
 
 
 def _chosen_bytes(choices: Mapping[str, Choice]) -> int:

@@ -9,9 +9,10 @@ from lazyckpt.formats.companions import quantization_leftovers, unscaled_fp8
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.graph.dtypes import FLOAT32, DType, parse_float_dtype
 from lazyckpt.graph.node import Node
-from lazyckpt.loaders.check import cautions
+from lazyckpt.loaders.output import refuse_misfit_for_target
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.model.configs import is_mlx_entry
+from lazyckpt.transforms.choice import without_mostly_dense
 from lazyckpt.transforms.mlx_layout import from_mlx_lm, without_mlx_mark
 from lazyckpt.transforms.patterns import Patterns, as_list, names_of, select
 
@@ -54,9 +55,11 @@ def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns
         raise RefusedError(f"include: {some(include)} matches no quantized weight that is not also excluded.")
     notes = () if decoded_count or left_alone else ("dequantize found no quantized weight.",)
     options = {"dtype": wanted and wanted.name, "include": include, "exclude": exclude}
-    is_partial = decoded_count and left_alone
-    risks = cautions(model.with_components(components), model.target) if is_partial else ()
-    step = Step("dequantize", options, actions, left_alone=left_alone, notes=notes, cautions=risks)
+    if decoded_count and left_alone:
+        refuse_misfit_for_target(model.with_components(components), model.target)
+    elif decoded_count:
+        model = without_mostly_dense(model)
+    step = Step("dequantize", options, actions, left_alone=left_alone, notes=notes)
     return model.after(step, components)
 
 

@@ -11,7 +11,7 @@ from lazyckpt.formats.conventions.comfy import markers
 from lazyckpt.graph.cast import cast as cast_node
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.graph.dtypes import DENSE_FLOATS, parse_float_dtype
-from lazyckpt.loaders.consistency import contradictions
+from lazyckpt.loaders.consistency import Contradiction, contradictions
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.model.weights import spell
 from lazyckpt.transforms.patterns import as_list, match, names_of
@@ -68,13 +68,17 @@ def keep(model: Model, patterns: Sequence[str], matching: bool) -> Model:
         components[ROOT] = root.with_config(without_multi_token_layers(root.config or {}))
         notes = ("No multi-token layer is left, so the config now counts none.",)
     result = model.after(Step(step, {"patterns": listed}, actions, notes=notes), components)
-    if set(contradictions(result)) - set(contradictions(model)):
+    if (absences := _absences(result)) and absences != _absences(model):
         result = replace(result, is_excerpt=True)
     if has_embedded_head(model.root.weights) and not has_embedded_head(root.weights):
         from lazyckpt.transforms.draft import modelopt
 
         return modelopt.remove(result)
     return result
+
+
+def _absences(model: Model) -> list[Contradiction]:
+    return [contradiction for contradiction in contradictions(model) if contradiction.is_absence]
 
 
 def _selected(component: Component, hits: set[str]) -> Iterator[Weight]:

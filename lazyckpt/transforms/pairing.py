@@ -115,7 +115,9 @@ def as_in_gguf(model: Model, other: Model) -> tuple[Model, list[str]]:
     except RefusedError:  # The comparison then says how the two differ.
         return model, []
     left_out = found.left_out | beside_the_root(model)
-    weights = (replace(weight, name=name) for name, weight in found.weights.items())
+    # As they are stored, so that a tied head that differs is no reason to refuse a comparison.
+    stored = model.root.weights
+    weights = (replace(stored.get(weight.name, weight), name=name) for name, weight in found.weights.items())
     component = Component.of(weights, model.root.config)
     warnings = [
         f"{some(name for name in left_out if left_out[name] == why)} was not compared. A GGUF leaves it out, as {why}."

@@ -1,7 +1,6 @@
 """`quantize` and `fake_quantize`: encoding the chosen weights."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -10,11 +9,13 @@ from lazyckpt.formats.conventions import mlx
 from lazyckpt.formats.scheme import Candidate
 from lazyckpt.formats.schemes import is_scheme, make_scheme
 from lazyckpt.graph.collector import collector_paused
-from lazyckpt.loaders import LOADERS, loaders_for
-from lazyckpt.loaders.check import cautions
+from lazyckpt.loaders import LOADERS, loaders_for, sole_reader, vllm_gpus
+from lazyckpt.loaders.output import refuse_misfit_for_target
+from lazyckpt.loaders.transformers.decoding import with_decoding_settled
+from lazyckpt.loaders.vllm import Vllm
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.transforms.adapters import is_adapter
-from lazyckpt.transforms.choice import Choice, candidates_of, choose
+from lazyckpt.transforms.choice import Choice, candidates_of, choose, mostly_dense_hazards, without_mostly_dense
 from lazyckpt.transforms.methods import NEAREST, Accuracy, make_method, moved_layers_hazards
 from lazyckpt.transforms.mlx_layout import for_mlx_lm
 from lazyckpt.transforms.patterns import Patterns, as_list
@@ -74,26 +75,40 @@ def quantize(
         if fake:
             components[folder] = _rounded(component, choice, encode)
         else:
-            components[folder] = _encoded(component, choice, encode, warnings)
+            components[folder] = with_decoding_settled(model, _encoded(component, choice, encode, warnings))
 
     recipe = {"format": scheme.name, **scheme.options, "include": include, "exclude": exclude, **method.options}
     if target is not None:
         recipe["target"] = loaders[0].target
+    notes = _guess_notes(model, choices)
+    hazards = moved_layers_hazards(model, accuracy)
+    if not fake:
+        if ROOT in components and any(isinstance(loader, Vllm) for loader in loaders):
+            notes += _gpu_notes(components[ROOT])
+        quantized = model.with_components(components)
+        refuse_misfit_for_target(quantized, target)
+        if target is not None or sole_reader(quantized.root) or 2 * converted_bytes > model.nbytes:
+            model = without_mostly_dense(model)
+        else:
+            hazards += mostly_dense_hazards(scheme.name, choices)
     step = Step(
         "fake_quantize" if fake else "quantize",
         recipe,
         actions,
         left_alone=left_alone,
-        notes=_guess_notes(model, choices),
+        notes=notes,
         share=converted_bytes / model.nbytes,
         warnings=(*warnings, *_unfit_warnings(scheme.name, choices)),
-        hazards=tuple(moved_layers_hazards(model, accuracy)),
+        hazards=tuple(hazards),
         repeatable=method.is_repeatable,
         conclude=method.conclude,
     )
-    if not fake:
-        step = replace(step, cautions=cautions(model.with_components(components), target))
     return model.after(step, components, reading=method.reading)
+
+
+def _gpu_notes(component: Component) -> tuple[str, ...]:
+    remark = component.served.name and vllm_gpus.remark_on_gpus(component)
+    return (remark,) if remark else ()
 
 
 def _guess_notes(model: Model, choices: Mapping[str, Choice]) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from lazyckpt.architectures.renaming import Operation
 from lazyckpt.architectures.text_models import PROCESSOR_FILES, TextModel
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.collector import collector_paused
-from lazyckpt.loaders.check import cautions
+from lazyckpt.loaders.output import refuse_misfit_for_target
 from lazyckpt.model import ROOT, Component, Dense, Model, Step, Weight
 from lazyckpt.storage.jsonfile import read_object
 from lazyckpt.storage.source import ByteSource, MemorySource
@@ -52,9 +52,10 @@ def text_only(model: Model) -> Model:
     left_behind = {path: "it is for images or sound" for path in model.files if path in PROCESSOR_FILES}
     files = {path: file for path, file in model.files.items() if path not in left_behind}
     model = replace(model, files=files | _template(model.files), left_behind={**model.left_behind, **left_behind})
-    risks = cautions(model.with_components({ROOT: result}), model.target) if result.quantized else ()
+    if result.quantized:
+        refuse_misfit_for_target(model.with_components({ROOT: result}), model.target)
     notes = (f"The result is a {text.model_class}.",)
-    return model.after(Step("text_only", {}, actions, moves, notes=notes, cautions=risks), {ROOT: result})
+    return model.after(Step("text_only", {}, actions, moves, notes=notes), {ROOT: result})
 
 
 def _single_experts(stack: Weight, root: Component, name: str) -> Iterator[Weight]:

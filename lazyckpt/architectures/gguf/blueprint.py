@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from lazyckpt.architectures.configs import Config, sections
+from lazyckpt.architectures.experts import EXPERT_COUNTS
 from lazyckpt.architectures.gguf import rope
 from lazyckpt.architectures.gguf.arrangements import Arrangement
 from lazyckpt.architectures.gguf.record import Key, Settings, WeightRule, is_alike
@@ -33,7 +34,6 @@ _COMMON_KEYS = (
     Key("attention.layer_norm_rms_epsilon", "rms_norm_eps", float),
     Key("vocab_size", "vocab_size"),
 )
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _WRAPPER = re.compile(r"^(?:model\.language_model\.|language_model\.model\.)|^language_model\.(?=lm_head)")
 _KEPT_AS_FLOAT32 = ("ffn_gate_inp.weight", "ssm_conv1d.weight")
 _DRAFT_LAYERS = "nextn_predict_layers"
@@ -175,8 +175,8 @@ def _settings(config: Config | None, defaults: Config) -> Settings:
         settings["tie_word_embeddings"] = outer["tie_word_embeddings"]
     if given.get("rope_scaling") is None and given.get("rope_parameters") is None:
         settings["rope_parameters"] = defaults.get("rope_parameters")
-    experts = next((given[name] for name in _EXPERT_COUNTS if name in given), defaults.get("num_local_experts"))
-    settings |= dict.fromkeys(("experts", *_EXPERT_COUNTS), experts)
+    experts = next((given[name] for name in EXPERT_COUNTS if name in given), defaults.get("num_local_experts"))
+    settings |= dict.fromkeys(("experts", *EXPERT_COUNTS), experts)
     heads = settings.count("num_attention_heads")
     settings["num_key_value_heads"] = settings.get("num_key_value_heads") or heads
     settings["head_dim"] = settings.get("head_dim") or max(1, settings.count("hidden_size") // heads)

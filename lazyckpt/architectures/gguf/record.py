@@ -112,5 +112,7 @@ class GgufArchitecture:
     """Whether llama.cpp needs the head to be the embedding, or to be a tensor of its own. None if it takes either."""
     ignores_window: bool = False
     """Whether llama.cpp attends to all earlier tokens, whatever `sliding_window` says."""
+    obstacle: Callable[[Settings], tuple[str, str] | None] = lambda settings: None
+    """Why llama.cpp would fail on a model of these settings, and the remedy."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Other spellings of a part of a weight's name."""

@@ -10,6 +10,12 @@ BYTE_LEVEL = "gpt2"
 SENTENCEPIECE = "llama"
 """The two values of `tokenizer.ggml.model` that lazyckpt knows."""
 
+STOP_TEXTS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"),
+    *("<|return|>", "<|call|>", "<end_of_turn>", "<end_of_utterance>"),
+)
+"""Tokens at which llama.cpp stops generating, whatever the keys say."""
+
 WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 """What the `ByteLevel` step splits by, unless it is told not to."""
 DIGIT = r"\p{N}"

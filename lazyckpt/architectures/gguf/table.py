@@ -81,6 +81,20 @@ def _query_scalar(layers_of_27b: int) -> Derived:
     return scalar
 
 
+def _without_full_attention(settings: Settings) -> tuple[str, str] | None:
+    if settings.count("num_hidden_layers") >= 6:
+        return None
+    return "No layer of this Gemma 3 has full attention, and llama.cpp aborts on that.", "Keep at least six layers."
+
+
+def _taken_for_lite(settings: Settings) -> tuple[str, str] | None:
+    layers = settings["num_hidden_layers"]
+    if layers not in (26, 27) or not settings.get("q_lora_rank"):
+        return None
+    cause = f"llama.cpp takes a DeepSeek of {layers} layers for a Lite one, which has no q_lora_rank, and fails."
+    return cause, "Keep another number of layers."
+
+
 def _rotated_share(keys: Settings) -> float:
     width = keys.count("attention.key_length")
     return keys.count("rope.dimension_count") / width if "rope.dimension_count" in keys else 1.0
@@ -292,6 +306,7 @@ _GEMMA3 = GgufArchitecture(
     },
     ropes=("default", "linear"),
     final_norm=PlusOne(),
+    obstacle=_without_full_attention,
 )
 
 _PHI3 = GgufArchitecture(
@@ -357,6 +372,7 @@ _DEEPSEEK_V3 = GgufArchitecture(
         Key("attention.value_length_mla", "v_head_dim"),
         Key("rope.dimension_count", "qk_rope_head_dim"),
     ),
+    obstacle=_taken_for_lite,
     # llama.cpp attends to the latent itself, as one head of keys and values.
     derived={
         "attention.q_lora_rank": lambda settings: settings.get("q_lora_rank") or 0,

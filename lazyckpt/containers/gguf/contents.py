@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt.architectures import drafts
+from lazyckpt.architectures.configs import language_path
 from lazyckpt.architectures.gguf.blueprint import Blueprint
 from lazyckpt.containers.gguf import tokenizer_keys
 from lazyckpt.containers.gguf.header import ALIGNMENT_KEY, GgufTensor, Keys, Strings, typed
@@ -19,7 +21,8 @@ from lazyckpt.formats.conventions.gguf import LanguageModel, beside_the_root, la
 from lazyckpt.formats.ggml_mixes import MIXES, layer_of
 from lazyckpt.graph.dtypes import FLOAT32
 from lazyckpt.graph.stored import constant
-from lazyckpt.model import Model
+from lazyckpt.hazards import Hazard, Risk
+from lazyckpt.model import ROOT, Model, key_of
 
 _FILE_TYPE = "general.file_type"
 _NAME = "general.name"
@@ -36,10 +39,11 @@ class GgufContents:
     """What becomes of each of the model's tensors."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    hazards: list[Hazard] = field(default_factory=list)
 
 
 def contents_of(model: Model, pre_tokenizer: str | None = None) -> GgufContents:
-    """Refuses a model that llama.cpp would not load, or would compute otherwise."""
+    """Refuses a model that a GGUF cannot hold. Where llama.cpp would misread the file, that is among the hazards."""
     source = model.container if isinstance(model.container, GgufSource) else None
     earlier = {key: value for key, value in (source.keys if source else {}).items() if not key.startswith(_OF_ONE_FILE)}
     if source and unchanged_source(model):
@@ -48,6 +52,8 @@ def contents_of(model: Model, pre_tokenizer: str | None = None) -> GgufContents:
         contents = _converted(model, earlier, source is not None and has_its_tokenizer(model, source), pre_tokenizer)
     if pre_tokenizer is not None:
         tokenizer_keys.name_splitting(contents.keys, pre_tokenizer)
+    if not (source and source.problem):  # A file of another kind, such as a projector, needs no tokenizer.
+        contents.hazards += tokenizer_keys.hazards_of(contents.keys)
     return contents
 
 
@@ -71,11 +77,17 @@ def _converted(model: Model, earlier: Keys, keeps_tokenizer: bool, pre_tokenizer
     if keeps_tokenizer and (not isinstance(tokens, Strings) or tokens.count == size):
         keys |= {key: value for key, value in earlier.items() if key.startswith("tokenizer.")}
     else:
-        tokenizer_keys.add_tokenizer(keys, model, size, pre_tokenizer, contents.notes, contents.warnings)
+        remarks = tokenizer_keys.add_tokenizer(keys, model, size, pre_tokenizer)
+        contents.notes += remarks.notes
+        contents.warnings += remarks.warnings
+        contents.hazards += remarks.hazards
     if window := blueprint.ignored_window:
-        contents.warnings.append(
-            f"llama.cpp ignores this model's sliding window, so it computes something else after {window} tokens."
-        )
+        key = f"{language_path(model.root.config)}max_position_embeddings"
+        cause = f"llama.cpp ignores this model's sliding window, so it computes something else after {window} tokens."
+        remedy = f"State that as its context, within which the two agree, with with_config (--set {key}={window})."
+        contents.hazards.append(Hazard(Risk.MISREAD, cause, remedy))
+    if obstacle := blueprint.record.obstacle(blueprint.settings):
+        contents.hazards.append(Hazard(Risk.UNLOADABLE, *obstacle))
     return contents
 
 
@@ -118,10 +130,16 @@ def _account(model: Model, found: LanguageModel, contents: GgufContents) -> None
     left_out = {key: why for name, why in found.left_out.items() for key in model.root.weights[name].tensors()}
     left_out |= beside_the_root(model)
     contents.fates |= {key: f"left out, as {why}" for key, why in left_out.items()}
+    redundant = {found.left_out[name] for name in found.redundant}
     for why in dict.fromkeys(left_out.values()):
         names = some((key for key, reason in left_out.items() if reason == why), 2)
-        messages = contents.notes if "config" in why else contents.warnings
-        messages.append(f"The GGUF leaves out {names}, as {why}.")
+        (contents.notes if why in redundant else contents.warnings).append(f"The GGUF leaves out {names}, as {why}.")
+    # Without a tower or a draft head, text still gives the same results. A subfolder may hold the model's last layers.
+    for folder, part in model.components.items():
+        if folder != ROOT and part.tensors and not drafts.is_head(part.config):
+            cause = f"A GGUF has no place for the weights in {folder}/, which the model may need."
+            remedy = f"If it does not, leave them out with drop (--drop '{key_of(folder, '*')}')."
+            contents.hazards.append(Hazard(Risk.UNUSED_WEIGHTS, cause, remedy))
 
 
 def _file_type(model: Model, tensors: Mapping[str, GgufTensor], earlier: Keys) -> Any:

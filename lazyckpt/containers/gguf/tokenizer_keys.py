@@ -3,7 +3,8 @@
 import re
 import struct
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from lazyckpt.containers.gguf.header import Strings
 from lazyckpt.containers.gguf.source import TEMPLATE_FOLDER
 from lazyckpt.containers.gguf.vocabulary import LOWEST_SCORE, SPACE, TokenTable, TokenType
 from lazyckpt.errors import RefusedError, some
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import Model
 from lazyckpt.storage.jsonfile import read_object
 from lazyckpt.storage.sizes import MIB
@@ -51,10 +53,30 @@ def name_splitting(keys: dict[str, Any], name: object) -> None:
     keys[SPLITTING] = name
 
 
-def add_tokenizer(
-    keys: dict[str, Any], model: Model, size: int, pre_tokenizer: str | None, notes: list[str], warnings: list[str]
-) -> None:
-    """For an embedding of `size` rows."""
+@dataclass
+class Remarks:
+    """Where llama.cpp departs from the tokenizer."""
+
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    hazards: list[Hazard] = field(default_factory=list)
+
+    def mismatch(self, cause: str, remedy: str) -> None:
+        self.hazards.append(Hazard(Risk.TOKENIZER_MISMATCH, cause, remedy))
+
+
+def hazards_of(keys: Mapping[str, Any]) -> Iterator[Hazard]:
+    """What the keys lack, as those of an older GGUF may."""
+    if KIND not in keys:
+        remedy = "Convert the original model, with its tokenizer files beside its weights."
+        yield Hazard(Risk.UNLOADABLE, "The GGUF has no tokenizer, which llama.cpp needs.", remedy)
+    if MERGES in keys and SPLITTING not in keys:
+        cause = "The GGUF names no pre-tokenizer, so llama.cpp gives other ids."
+        yield Hazard(Risk.TOKENIZER_MISMATCH, cause, "Save it with pre_tokenizer (--pre-tokenizer).")
+
+
+def add_tokenizer(keys: dict[str, Any], model: Model, size: int, pre_tokenizer: str | None) -> Remarks:
+    """Adds the tokenizer's keys, for an embedding of `size` rows."""
     file = model.files.get("tokenizer.json") or model.files.get("tokenizer.model")
     if file is None:
         raise RefusedError(
@@ -72,12 +94,13 @@ def add_tokenizer(
             f"{file.label} and the files beside it are not a tokenizer that lazyckpt reads: {error!r:.200}."
         ) from error
     if tokenizer.vocabulary.composes:
-        notes.append("llama.cpp does not normalize text to NFC, as this tokenizer does. Other forms get other ids.")
+        note = "llama.cpp does not normalize text to NFC, as this tokenizer does. Other forms get other ids."
+        tokenizer.remarks.notes.append(note)
     if tokenizer.strips_as_llama_cpp_can:
         name = keys.get("general.name", "")
         if splitting.STRIPPING_NAME.lower() not in str(name).lower():
             keys["general.name"] = f"{name} ({splitting.STRIPPING_NAME} tokenizer)".strip()
-    warnings += tokenizer.warnings
+    return tokenizer.remarks
 
 
 def _optional(files: Mapping[str, ByteSource], name: str) -> dict[str, Any]:
@@ -87,7 +110,7 @@ def _optional(files: Mapping[str, ByteSource], name: str) -> dict[str, Any]:
 class _Tokenizer:
     def __init__(self, vocabulary: TokenTable, model: Model, size: int) -> None:
         self.vocabulary = vocabulary
-        self.warnings: list[str] = []
+        self.remarks = Remarks()
         self.strips_as_llama_cpp_can = False
         self._files = model.files
         self._config = model.root.config
@@ -116,7 +139,7 @@ class _Tokenizer:
                 if kind is TokenType.USER_DEFINED:  # llama.cpp looks for these before it marks the spaces.
                     vocabulary.texts[number] = vocabulary.texts[number].replace(SPACE, " ")
         self._refuse_misnumbered(added)
-        self._note_stripping(added)
+        self._judge_matching(added)
 
     def _refuse_misnumbered(self, added: Mapping[int, Any]) -> None:
         texts = self.vocabulary.texts
@@ -133,17 +156,24 @@ class _Tokenizer:
             raise RefusedError(f"The tokenizer has two ids for {twice!r:.60}, and llama.cpp takes only one.")
         if beyond:
             names = some(texts.pop(number) for number in beyond)
-            self.warnings.append(f"The embedding has no row for the added token {names}, so the GGUF leaves it out.")
+            warning = f"The embedding has no row for the added token {names}, so the GGUF leaves it out."
+            self.remarks.warnings.append(warning)
 
-    def _note_stripping(self, added: Mapping[int, Mapping[str, Any]]) -> None:
+    def _judge_matching(self, added: Mapping[int, Mapping[str, Any]]) -> None:
         left = [token["content"] for token in added.values() if token.get("lstrip")]
         right = [token["content"] for token in added.values() if token.get("rstrip")]
         if right and not left and set(splitting.STRIPPING_TOKENS) <= set(self.vocabulary.texts.values()):
             self.strips_as_llama_cpp_can = True
         elif left or right:
-            self.warnings.append(
+            self.remarks.mismatch(
                 f"llama.cpp keeps the spaces beside {some(dict.fromkeys(left + right))}, which this tokenizer drops. "
-                "Text with spaces there gets other ids."
+                "Text with spaces there gets other ids.",
+                "If your prompts have none there, that is harmless.",
+            )
+        if words := some(token["content"] for token in added.values() if token.get("single_word")):
+            self.remarks.mismatch(
+                f"llama.cpp finds {words} within words too, where this tokenizer takes it only as a whole word.",
+                "If no word of your prompts holds it, that is harmless.",
             )
 
     def keys(self, pre_tokenizer: str | None) -> dict[str, Any]:
@@ -194,14 +224,37 @@ class _Tokenizer:
             elif adds := bool(self._known(template[side])):
                 ids[role] = self._known(template[side])[0]
                 if len(template[side]) > 1:
-                    self.warnings.append("llama.cpp adds at most one token at each end of a text, and this model more.")
+                    self.remarks.mismatch(
+                        "llama.cpp adds at most one token at each end of a text, and this model more.",
+                        "You would have to write the others into each prompt.",
+                    )
+            elif role == "eos" and self._settings.get("add_eos_token") is True:
+                self.remarks.mismatch(
+                    "tokenizer_config.json has add_eos_token, but tokenizer.json adds no end token. Releases of "
+                    "transformers differ in which they follow, and the GGUF follows tokenizer.json.",
+                    "Make the two files agree.",
+                )
             keys[f"{PREFIX}add_{role}_token"] = np.bool_(adds)
         keys |= {SPECIAL_IDS[role]: np.uint32(number) for role, number in ids.items() if number is not None}
 
         stops += self._known(_optional(self._files, "generation_config.json").get("eos_token_id"))
         stops += self._known(language_setting(self._config, "eos_token_id"))
         further = [number for number in dict.fromkeys(stops) if number != ids["eos"]]
-        return keys | dict(zip(FURTHER_STOPS, map(np.uint32, further), strict=False))
+        return keys | dict(zip(FURTHER_STOPS, map(np.uint32, self._stops_to_state(further)), strict=False))
+
+    def _stops_to_state(self, further: list[int]) -> list[int]:
+        """Where there are too few keys, those that llama.cpp knows by their text do without."""
+        if len(further) <= len(FURTHER_STOPS):
+            return further
+        texts = self.vocabulary.texts
+        ordered = sorted(further, key=lambda number: texts[number] in splitting.STOP_TEXTS)
+        spare = (texts[number] for number in ordered[len(FURTHER_STOPS) :])
+        if lost := some(repr(text) for text in spare if text not in splitting.STOP_TEXTS):
+            self.remarks.mismatch(
+                f"A GGUF names at most three stop tokens, so llama.cpp would generate past {lost}.",
+                "List fewer as eos_token_id in generation_config.json and config.json.",
+            )
+        return ordered
 
     def _chat_keys(self) -> dict[str, Any]:
         """As in transformers, template files win over the config."""

@@ -63,7 +63,6 @@ class _Encode(Encoder):
 
 class _Decode(Node):
     __slots__ = ("codec", "parts")
-    decodes = True
     kernels = ("affine.decode",)
 
     def __init__(self, codec: Affine, weight: Quantized, dtype: DType) -> None:

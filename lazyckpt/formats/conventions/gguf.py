@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 from lazyckpt.architectures import Role, experts
 from lazyckpt.architectures.gguf.arrangements import Arrangement
-from lazyckpt.architectures.gguf.blueprint import HEAD, Blueprint, Place
+from lazyckpt.architectures.gguf.blueprint import EMBEDDING, HEAD, Blueprint, Place
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs import ggml, ggml_types, mxfp4
 from lazyckpt.formats.codecs.ggml_types import GgmlType
 from lazyckpt.formats.codecs.nodes import kernel_float
+from lazyckpt.formats.tied_head import standing_for
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import DENSE_FLOATS, FLOAT32, UINT8, DType
 from lazyckpt.graph.node import Node
@@ -111,6 +112,8 @@ class LanguageModel:
     """The fused experts that are among `weights` one by one."""
     left_out: dict[str, str] = field(default_factory=dict)
     """Why a weight has no place."""
+    redundant: set[str] = field(default_factory=set)
+    """Those of `left_out` that follow from the config or from other weights."""
 
 
 def language_model(component: Component) -> LanguageModel:
@@ -125,6 +128,9 @@ def language_model(component: Component) -> LanguageModel:
         if name in blueprint.places:
             _refuse_misfit(weight, blueprint.places[name])
             found.weights[name] = weight
+        elif weight.name.endswith("rotary_emb.inv_freq"):
+            found.left_out[weight.name] = "it follows from the config"
+            found.redundant.add(weight.name)
         elif reason := _reason_to_leave_out(component, weight):
             found.left_out[weight.name] = reason
         else:
@@ -168,8 +174,6 @@ def _refuse_misfit(weight: Weight, place: Place) -> None:
 
 
 def _reason_to_leave_out(component: Component, weight: Weight) -> str | None:
-    if weight.name.endswith("rotary_emb.inv_freq"):
-        return "it follows from the config"
     # Norms and vectors have no role, so ask about a linear layer in the same module.
     role = component.roles.of(f"{weight.name.removesuffix('.weight')}.linear.weight", (1, 1))
     return f"it is {role.value}" if role in (Role.TOWER, Role.DRAFT) else None
@@ -183,6 +187,10 @@ def _settle_head(found: LanguageModel) -> None:
     if blueprint.record.is_tied and not is_tied:
         raise RefusedError(f"llama.cpp runs {blueprint.model_type} only with tie_word_embeddings.")
     if blueprint.record.is_tied and HEAD in found.weights:
-        found.left_out[found.weights.pop(HEAD).name] = "the config ties it to the embedding"
+        head = found.weights.pop(HEAD)
+        found.left_out[head.name] = "the config ties it to the embedding"
+        found.redundant.add(head.name)
+        if EMBEDDING in found.weights:
+            found.weights[EMBEDDING] = standing_for(found.weights[EMBEDDING], head, "llama.cpp", "")
     if blueprint.record.is_tied is False and HEAD not in found.weights:
         raise RefusedError(f"llama.cpp needs a {blueprint.model_type} to have its own {HEAD}, and this one is tied.")

@@ -1,9 +1,12 @@
 """The layout of Grok-2's FP8 release: a float32 `.scale` for each row, which divides. `fp8_scales` recognises it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lazyckpt.formats.codecs.fp8 import Fp8
 from lazyckpt.formats.conventions.base import BaseConvention
+from lazyckpt.graph.dtypes import BYTE_FLOATS
+from lazyckpt.graph.node import Node
 from lazyckpt.graph.views import reshape
 from lazyckpt.model import Change, Codec, Config, Dense, Format
 from lazyckpt.model.weights import Parts
@@ -22,6 +25,11 @@ class Grok(BaseConvention):
 
     def entry(self, change: Change) -> Config:
         return {}
+
+
+def has_scales(tensors: Mapping[str, Node]) -> bool:
+    """Whether any weight is in this layout. It goes by stored names, so that nothing is decoded."""
+    return any(node.dtype in BYTE_FLOATS and f"{name}.scale" in tensors for name, node in tensors.items())
 
 
 FP8 = Format("fp8-grok", Fp8(divides=True), Grok(), ("{weight}", SCALE))

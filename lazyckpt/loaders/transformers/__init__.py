@@ -6,11 +6,10 @@ from lazyckpt.architectures import ExpertLayout, drafts
 from lazyckpt.errors import some
 from lazyckpt.formats.conventions import bitsandbytes, grok
 from lazyckpt.formats.scheme import Candidate
-from lazyckpt.graph.dtypes import BYTE_FLOATS
-from lazyckpt.loaders.loader import Loader, Outcome, Problem
-from lazyckpt.loaders.transformers import experts, layers, swapping
+from lazyckpt.loaders.loader import Loader, Outcome, Problem, Verdict
+from lazyckpt.loaders.transformers import decoding, experts, layers, swapping
 from lazyckpt.loaders.transformers.families import Family, family_of
-from lazyckpt.model import Component, Format
+from lazyckpt.model import ROOT, Component, Format, Model
 
 # The values of `quant_method` that need a package or a device of their own.
 _OTHER_METHODS = (
@@ -32,8 +31,17 @@ class Transformers(Loader):
     def obstacle(self, component: Component, weight: Candidate, format: Format) -> str | None:
         if family_of(format) is Family.BITSANDBYTES and experts.is_out_of_reach_of_bitsandbytes(component, weight.name):
             return experts.BITSANDBYTES_OBSTACLE
-        fault = layers.fault_of(component.modules, weight.name, format)
+        modules = component.modules
+        fault = layers.fault_of(modules, weight.name, format, is_decoded=False)
+        if fault is None and modules.rules and decoding.is_best_decoded_early(modules):
+            fault = layers.fault_of(modules, weight.name, format, is_decoded=True)
         return fault and fault.reason
+
+    def judge(self, model: Model) -> Verdict:
+        problems = list(super().judge(model).problems)
+        if decoding.SENTENCE_MODULES in model.files and self.reads(model.root, ROOT):
+            problems += decoding.late_decoding_problems(model.root, "sentence-transformers' encode")
+        return Verdict(problems)
 
     def problems(self, component: Component) -> Iterator[Problem]:
         yield from _doubts(component)
@@ -60,22 +68,17 @@ class Transformers(Loader):
 def _doubts(component: Component) -> Iterator[Problem]:
     if unknown := component.modules.unknown_types:
         yield Problem(Outcome.UNKNOWN, f"It is not known what transformers builds for the model type {some(unknown)}.")
-    if has_remote_code(component):
+    if component.modules.has_remote_code:
         yield Problem(
             Outcome.UNKNOWN,
             "With trust_remote_code, transformers runs the checkpoint's own code, of which nothing is known.",
         )
 
 
-def has_remote_code(component: Component) -> bool:
-    classes = (component.config or {}).get("auto_map")
-    return isinstance(classes, dict) and any(name.startswith("AutoModel") for name in classes)
-
-
 def _unscaled_codes(component: Component) -> Iterator[Problem]:
     """Quantized weights of which the config says nothing. It goes by stored names, so that nothing is decoded."""
     tensors = component.tensors
-    if any(node.dtype in BYTE_FLOATS and f"{name}.scale" in tensors for name, node in tensors.items()):
+    if grok.has_scales(tensors):
         yield Problem(Outcome.WRONG, grok.IGNORED_SCALES)
     elif parts := [name for name in tensors if name.endswith(("_packed", "_scale_inv", ".weight_scale", ".absmax"))]:
         yield Problem(
@@ -95,6 +98,7 @@ def _quantization_problems(component: Component) -> Iterator[Problem]:
     kinds = layers.kinds_of(component)
     yield from experts.problems(component, kinds)
     yield from layers.problems(component, kinds)
+    yield from decoding.problems(component)
     yield from swapping.problems(component, kinds)
     four_bit = (
         component.quantized[name] for kind in kinds if kind.family is Family.BITSANDBYTES for name in kind.names

@@ -14,6 +14,7 @@ from lazyckpt.errors import some
 from lazyckpt.formats.codecs.fp8 import Fp8
 from lazyckpt.graph.dtypes import BFLOAT16, DENSE_FLOATS
 from lazyckpt.loaders.loader import Outcome, Problem
+from lazyckpt.loaders.transformers.decoding import decodes_while_loading
 from lazyckpt.loaders.transformers.families import Family, family_of
 from lazyckpt.loaders.transformers.patterns import is_listed
 from lazyckpt.model import Component, Format, Quantized, Weight
@@ -63,14 +64,33 @@ class Fault(NamedTuple):
     """Completes "it stays dense because ..."."""
 
 
-def fault_of(modules: Modules, name: str, format: Format) -> Fault | None:
-    """What goes wrong if this one weight is in the format, and goes right if it is dense."""
+_TIED = Fault(Outcome.FAILS, "transformers ties it to another weight")
+
+
+def fault_of(modules: Modules, name: str, format: Format, *, is_decoded: bool) -> Fault | None:
+    """What goes wrong if this one weight is in the format, and goes right if it is dense.
+
+    `is_decoded` says that the config has it decoded while loading.
+    """
     if not modules.is_known or (modules.has_plain_layers and is_numbered(name)):
         return None
     family = family_of(format)
     if family is None:
         return None
+    if is_decoded and family in (Family.PACKED, Family.UNPACKED):
+        return _fault_when_decoded(modules, modules.sample_of(name))
     return _fault_of_kind(modules, modules.sample_of(name), family, _has_only_rows(format))
+
+
+@functools.lru_cache(maxsize=512)
+def _fault_when_decoded(modules: Modules, name: str) -> Fault | None:
+    """The model's own code then sees only dense layers."""
+    loaded = modules.loaded(name)
+    if loaded.operation is Operation.STACK:
+        return None
+    if modules.is_tied and modules.kind(module_of(loaded.names[0])) in modules.facts.ties:
+        return _TIED
+    return _conversion_fault(loaded, Family.UNPACKED, has_only_rows=False)
 
 
 def _has_only_rows(format: Format) -> bool:
@@ -88,7 +108,7 @@ def _fault_of_kind(modules: Modules, name: str, family: Family, has_only_rows: b
     module = module_of(loaded.names[0])
     facts = modules.facts
     if modules.is_tied and modules.kind(module) in facts.ties:
-        return Fault(Outcome.FAILS, "transformers ties it to another weight")
+        return _TIED
     if fault := _conversion_fault(loaded, family, has_only_rows):
         return fault
     if family is Family.BITSANDBYTES:
@@ -118,16 +138,18 @@ def _conversion_fault(loaded: Loaded, family: Family, has_only_rows: bool) -> Fa
 def problems(component: Component, kinds: Sequence[WeightKind]) -> Iterator[Problem]:
     modules = component.modules
     quantized = [kind for kind in kinds if kind.format]
+    is_decoded = decodes_while_loading(component)
     faulty: defaultdict[Fault, list[str]] = defaultdict(list)
     for kind in quantized:
-        if kind.format and (fault := fault_of(modules, kind.names[0], kind.format)):
+        if kind.format and (fault := fault_of(modules, kind.names[0], kind.format, is_decoded=is_decoded)):
             faulty[fault] += kind.names
     for fault, names in faulty.items():
         yield Problem(fault.outcome, f"{some(names)} should be dense: {fault.reason}.")
-    yield from _format_problems(modules, quantized)
+    if not is_decoded:
+        yield from _format_problems(modules, quantized)
+        yield from _dtype_problems(component, quantized)
     yield from _unused_splits(modules, quantized)
     yield from _direct_reads(modules, quantized)
-    yield from _dtype_problems(component, quantized)
     yield from _partial_blocks(quantized)
 
 

@@ -9,7 +9,7 @@ import importlib.util
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,10 +54,21 @@ class Misfits:
             yield Problem(Outcome.LOADS, f"transformers has no place for {some(self.unexpected)}, and ignores it.")
 
 
+def lacking_packages() -> list[str]:
+    """Those that loading on the meta device needs, and that are not installed."""
+    return [name for name in ("torch", "transformers", "accelerate") if not importlib.util.find_spec(name)]
+
+
+def not_asked(lacking: Sequence[str]) -> Problem:
+    cause = (
+        "transformers itself was not asked, so this verdict rests on headers and tables. "
+        f"To have it list the tensors that do not fit, run: pip install {' '.join(lacking)}"
+    )
+    return Problem(Outcome.LOADS, cause, is_remark=True)
+
+
 def misfits_of(component: Component) -> Misfits | None:
-    """None if transformers is not installed or has no such class, or the weights cannot be decoded."""
-    if not all(map(importlib.util.find_spec, ("torch", "transformers", "accelerate"))):
-        return None
+    """None if transformers has no such class, or the weights cannot be decoded."""
     try:
         tensors = _dense_tensors(component)
         settings = vetted(with_quantization_config(component.config or {}, {}))

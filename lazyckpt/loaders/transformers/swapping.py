@@ -11,6 +11,7 @@ from lazyckpt.errors import some
 from lazyckpt.formats.conventions.compressed_tensors.groups import METHOD, Groups
 from lazyckpt.formats.conventions.skip_lists import PATTERN_MARK, all_endings, matches, names_in
 from lazyckpt.loaders.loader import Outcome, Problem
+from lazyckpt.loaders.transformers.decoding import decodes_while_loading
 from lazyckpt.loaders.transformers.families import Family
 from lazyckpt.loaders.transformers.layers import WeightKind, fault_of
 from lazyckpt.loaders.transformers.patterns import is_listed
@@ -127,7 +128,7 @@ def problems(component: Component, kinds: Sequence[WeightKind]) -> Iterator[Prob
     quantizer = _quantizer_for(modules, entry, kinds)
     if quantizer is None:
         return
-    layers = [kind for kind in kinds if _is_layer(modules, kind)]
+    layers = [kind for kind in kinds if _is_layer(component, kind)]
     unswapped = [name for kind in layers if kind.format for name in _mismatched(modules, quantizer, kind)]
     unfilled = []
     if modules.is_known and not modules.unknown_types:  # Else it is not known which matrices are linear layers.
@@ -143,11 +144,12 @@ def problems(component: Component, kinds: Sequence[WeightKind]) -> Iterator[Prob
         yield from _group_problems(modules, Groups(entry), quantizer, layers)
 
 
-def _is_layer(modules: Modules, kind: WeightKind) -> bool:
+def _is_layer(component: Component, kind: WeightKind) -> bool:
     """Experts have rules of their own, and a layer with a fault has been told of."""
     if len(kind.weight.shape) != 2 or not kind.weight.name.endswith(".weight") or kind.is_stacked:
         return False
-    return kind.format is None or fault_of(modules, kind.weight.name, kind.format) is None
+    is_decoded = decodes_while_loading(component)
+    return not (kind.format and fault_of(component.modules, kind.weight.name, kind.format, is_decoded=is_decoded))
 
 
 def _loaded_modules(modules: Modules, quantizer: _Quantizer, kind: WeightKind) -> Iterator[tuple[str, str]]:

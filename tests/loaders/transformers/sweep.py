@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
+from lazyckpt import Checkpoint, HazardError, LazyCkptWarning, RefusedError
 from tools.transformers_loading import JOBS, observe, save_tiny
 from tools.transformers_models import silence
 from tools.transformers_sizes import TINY_TYPES
@@ -23,6 +23,7 @@ from tools.transformers_sizes import TINY_TYPES
 TARGET = "transformers"
 REFUSED = "refused"
 LOADS = "loads"
+WRONG = "loads wrongly"
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,18 @@ class Result:
     checked: str | None = None
     """The outcome according to `check`."""
     is_warned_of: bool = False
+    hazards: tuple[str, ...] = ()
+    """Those that had to be allowed."""
 
     @property
     def fault(self) -> str | None:
         if self.outcome == REFUSED:
             return None
-        if self.target and self.outcome != LOADS:
+        if self.target and (self.outcome != LOADS or self.hazards):
             return f"It was written for transformers, and {self.outcome}."
+        # Naming fp8-grok names Grok's own code.
+        if self.outcome == WRONG and not self.hazards and self.format != "fp8-grok":
+            return "It loads wrongly, and was not refused."
         if self.outcome != LOADS and not self.is_warned_of:
             return f"It {self.outcome}, and no warning named transformers."
         if self.checked != self.outcome and not self._needs_other_cpu:
@@ -64,16 +70,22 @@ def run(model_type: str, source: Path, format: str, target: str | None, known: R
             quantized = Checkpoint.open(source).quantize(format, target=target, **JOBS[format])
         except RefusedError as error:
             return Result(model_type, format, target, REFUSED, str(error))
-        quantized.save(folder, threads=1, progress=False)
+        hazards: tuple[str, ...] = ()
+        try:
+            quantized.save(folder, threads=1, progress=False)
+        except HazardError as error:
+            hazards = tuple(error.hazards)
+            quantized.save(folder, threads=1, progress=False, allow=hazards)
     said = [str(warning.message) for warning in caught if warning.category is LazyCkptWarning]
     if known and known.outcome != REFUSED and _model_files(folder) == _model_files(folder.with_name(f"{format}-None")):
-        return replace(known, target=target)
+        return replace(known, target=target, hazards=hazards)
     check = Checkpoint.open(folder).check(target=TARGET)
     observed = observe(folder)
     causes = check.causes[TARGET]
-    is_warned_of = any(TARGET in cause and cause in said for cause in causes)
+    is_warned_of = any(TARGET in cause and cause in " ".join(said) for cause in causes)
     cause = " ".join(causes) or observed.cause
-    return Result(model_type, format, target, observed.outcome.value, cause, check.loaders[TARGET], is_warned_of)
+    outcome = observed.outcome.value
+    return Result(model_type, format, target, outcome, cause, check.loaders[TARGET], is_warned_of, hazards)
 
 
 def _model_files(folder: Path) -> list[bytes]:
