@@ -136,7 +136,10 @@ def kernel_cases(size: int, device: str) -> Iterator[Case]:
 
     left, right, factors = floats(size, 16), floats(16, size), floats(size)
     lanes, squares = ones(3, 64, dtype=torch.float64), ones(size // 64, size, dtype=torch.float64)
-    arguments = weight, left, right, 2.0, one, one, out, flag, lanes
+    dither, starts = ones(3, dtype=torch.int64), ones(size, dtype=torch.int64).cumsum(0) * size
+    sampled = (starts // size % 512 < 32).to(torch.uint8)
+    yield Case("dense.round_runs", (wide, dither, starts, out, flag), wide.bfloat16, False)
+    arguments = weight, left, right, 2.0, dither, starts, sampled, one, one, out, flag, flag, lanes
     yield Case("lora.merge", arguments, lambda: (dense + left @ right * 2).bfloat16(), False)
     arguments = wide, factors, lanes[0], out, flag
     yield Case("lora.normalize_rows", arguments, lambda: (wide / wide.norm(dim=1, keepdim=True)).bfloat16(), False)
@@ -144,6 +147,8 @@ def kernel_cases(size: int, device: str) -> Iterator[Case]:
     yield Case("lora.scale_columns", (wide, factors, out, flag), lambda: (wide * factors).bfloat16(), False)
     arguments = flat, flat_out, flat.clone(), lanes
     yield Case("lora.survival", arguments, lambda: [(dense - wide).double().square().sum() for _ in lanes], False)
+    arguments = flat, flat_out, flat.clone(), ones(4, 64, dtype=torch.float64)
+    yield Case("lora.alignment", arguments, lambda: [(dense * wide).double().sum() for _ in range(4)], False)
     yield Case("seeded.uniform", (out, 1, 2, 0, 0, 1e-8), lambda: torch.rand_like(dense), False)
 
 

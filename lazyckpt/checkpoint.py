@@ -112,13 +112,13 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         as for `calibrate`, or what that gives or saves. `activations` adds nvfp4's input scales.
         """
         accuracy = self._accuracy(method, calibration, activations, samples, length)
-        return self._then(
+        return self._then_rounded(
             transforms.quantize.quantize(self._model, format, include, exclude, options, False, target, accuracy)
         )
 
     def dequantize(self, dtype: Any = None, *, include: Patterns = None, exclude: Patterns = None) -> "Checkpoint":
         """Detects each weight's format and decodes it, to the model's own dtype unless one is given."""
-        return self._then(transforms.dequantize.dequantize(self._model, dtype, include, exclude))
+        return self._then_rounded(transforms.dequantize.dequantize(self._model, dtype, include, exclude))
 
     def fake_quantize(
         self,
@@ -134,7 +134,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
     ) -> "Checkpoint":
         """Encodes and decodes again, keeping names and dtypes."""
         accuracy = self._accuracy(method, calibration, False, samples, length)
-        return self._then(
+        return self._then_rounded(
             transforms.quantize.quantize(self._model, format, include, exclude, options, True, None, accuracy)
         )
 
@@ -156,15 +156,23 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         dtype: Any = None,
         strength: float = 1.0,
         expert_order: str | None = None,
+        rounding: str = "stochastic",
     ) -> "Checkpoint":
         """Merges an adapter from a folder, a file or the Hub, and adopts the tokenizer that was saved with it.
 
         `scaling` overrides the adapter's own scale, and `strength` multiplies it. `expert_order` is `"rank_major"` or
-        `"grouped_by_expert"`, for an adapter of fused experts that does not record it.
+        `"grouped_by_expert"`, for an adapter of fused experts that does not record it. `rounding` is `"stochastic"`,
+        which keeps a light delta in 16 bits, or `"nearest"`, which gives PEFT's bytes.
         """
         source = self._adapter_model(adapter)
         merged = transforms.lora.lora_merge(
-            self._model, source, scaling=scaling, dtype=dtype, strength=strength, expert_order=expert_order
+            self._model,
+            source,
+            scaling=scaling,
+            dtype=dtype,
+            strength=strength,
+            expert_order=expert_order,
+            rounding=rounding,
         )
         return self._then(merged)
 
@@ -174,7 +182,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
 
     def cast(self, dtype: Any) -> "Checkpoint":
         """Converts every dense float tensor. Quantized weights and their scales stay as they are."""
-        return self._then(transforms.edits.cast(self._model, dtype))
+        return self._then_rounded(transforms.edits.cast(self._model, dtype))
 
     def select(self, *patterns: str) -> "Checkpoint":
         """Keeps only the tensors that match."""
@@ -231,15 +239,25 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         density: ByPattern = None,
         t: ByPattern = None,
         seed: int = 0,
+        rounding: str = "stochastic",
     ) -> "Checkpoint":
         """Merges models by `linear`, `slerp`, `task_arithmetic`, `ties`, `dare_linear` or `dare_ties`.
 
-        The first weight is this checkpoint's. `weights`, `density` and `t` may be mappings by pattern.
+        The first weight is this checkpoint's. `weights`, `density` and `t` may be mappings by pattern. `rounding` is
+        as for `lora_merge`. Adapters are merged by their deltas, with `linear` or `task_arithmetic`.
         """
         models = [self._model_of(other) for other in others]
         origin = None if base is None else self._model_of(base)
         merged = transforms.merging.merge(
-            self._model, models, origin, method=method, weights=weights, density=density, t=t, seed=seed
+            self._model,
+            models,
+            origin,
+            method=method,
+            weights=weights,
+            density=density,
+            t=t,
+            seed=seed,
+            rounding=rounding,
         )
         return self._then(merged)
 
@@ -355,12 +373,18 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         steps = "".join(f", {step.name}" for step in self._model.steps)
         return f"<Checkpoint: {len(self)} tensors, {size}{steps}>"
 
-    def _then(self, model: Model) -> "Checkpoint":
+    def _then(self, model: Model, stacklevel: int = 3) -> "Checkpoint":
         """Wraps a transform's result, and gives its warnings to the caller of the transform."""
         new_steps = model.steps[len(self._model.steps) :]
         for step in new_steps:
-            give_warnings((*step.warnings, *step.cautions), stacklevel=3)
+            give_warnings((*step.warnings, *step.cautions), stacklevel=stacklevel)
         return Checkpoint(model, self._token)
+
+    def _then_rounded(self, model: Model) -> "Checkpoint":
+        """`_then` for a transform that rounds weights, and so may erase a delta that was merged into them."""
+        from lazyckpt.transforms.survival.later import follow_deltas
+
+        return self._then(follow_deltas(self._model, model), stacklevel=4)
 
     def _model_of(self, source: "Checkpoint | Location") -> Model:
         """Another checkpoint's model. A location is opened with this checkpoint's token."""

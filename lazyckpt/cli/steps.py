@@ -90,6 +90,9 @@ _ACCURACY = (
 )
 _ACTIVATIONS = OptionFlag("--activations", "activations", None, "nvfp4: also write input scales, for W4A4")
 _TARGET = OptionFlag("--target", "target", "LOADER", "write for vllm or transformers, and refuse what it would misread")
+_ROUNDING = OptionFlag(
+    "--rounding", "rounding", "HOW", "stochastic (the default), which keeps a light delta, or nearest"
+)
 _LORA_OPTIONS = (
     OptionFlag("--lora-strength", "strength", "X", "multiply the adapter's own scaling (default: 1)", float),
     OptionFlag("--lora-scaling", "scaling", "X", "override the adapter's own scaling", float),
@@ -117,6 +120,7 @@ _MERGE_OPTIONS = (
     _by_pattern("density", "X", "ties, dare: the share of each difference to keep (default: 1)"),
     _by_pattern("t", "X", "slerp: 0 gives SRC, and 1 the other model (default: 0.5)"),
     OptionFlag("--seed", "seed", "N", "dare: seeds what is kept (default: 0)", int),
+    _ROUNDING,
 )
 
 GROUPS = (
@@ -161,7 +165,7 @@ GROUPS = (
                 "lora_merge",
                 "ADAPTER",
                 "merge an adapter from a folder, a file or the Hub",
-                options=(*_LORA_OPTIONS, _DTYPE),
+                options=(*_LORA_OPTIONS, _DTYPE, _ROUNDING),
             ),
             StepFlag(
                 "--extract-lora",

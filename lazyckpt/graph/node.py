@@ -36,6 +36,8 @@ class Producer:
     """Whether `compute` needs NumPy arrays, or looks at their values."""
     uses_torch: ClassVar[bool] = False
     """Whether `compute` imports torch and calls the user's code."""
+    decodes: ClassVar[bool] = False
+    """Whether its values are the levels of a quantized format."""
 
     @property
     @abstractmethod

@@ -23,6 +23,7 @@ class Out:
 
 INVALID, FLAG = Out((1,), I32, "refusal"), Out((1,), I32, "flag")
 SURVIVED = Out((3, 64), F64, "sums")
+DITHER, NEAREST = np.array([1, 0xDEADBEEF, 0x8000001F], np.int64), np.zeros(3, np.int64)
 
 
 def _random(*seed):
@@ -75,6 +76,11 @@ def one(value):
     return np.array([value], F32)
 
 
+def starts_of(matrix):
+    """Rows far enough apart that their positions pass 32 bits."""
+    return np.arange(len(matrix), dtype=np.int64) * (2**29 - 3) + 5
+
+
 def _dense():
     every = np.arange(1 << 16).astype(BF16)
     edges = (every.astype("u4")[::3, None] << 16 | np.array([0x0FFF, 0x1000, 0x3000, 0x8000, 0x8001], "u4")).view(F32)
@@ -83,6 +89,9 @@ def _dense():
         *((edges.reshape(-1), BF16), (edges.reshape(-1), F16), (every[:256].astype(U8), BF16), (every[:1], F16)),
     ):
         yield "dense.cast", source, Out(source.shape, dtype), FLAG
+    for source, dtype in ((edges, BF16), (edges, F16), (every.reshape(2, -1), F16), (awkward((18, 300), F32), F16)):
+        for dither in (DITHER, NEAREST):
+            yield "dense.round_runs", source, dither, starts_of(source), Out(source.shape, dtype), FLAG
 
 
 def _fp8():
@@ -220,13 +229,17 @@ def _lora():
         rows, columns = weight.shape
         factors = normal((rows, rank), F32, 1), normal((rank, columns), dtype, 1)
         scratch = Out((64 * rank,), F32, "scratch"), Out((4, 64), F32, "scratch")
-        yield "lora.merge", weight, *factors, 0.3, *scratch, Out(weight.shape, dtype), INVALID, SURVIVED
+        results = Out(weight.shape, dtype), INVALID, FLAG, SURVIVED
+        for scale, dither, every in ((0.3, DITHER, 40), (0.3, NEAREST, 1), (0.0, DITHER, 2)):
+            rounding = dither, starts_of(weight), (np.arange(rows) % every == 0).astype(U8)
+            yield "lora.merge", weight, *factors, scale, *rounding, *scratch, *results
     for values, dtype in ((normal((16, 256), F32), BF16), (normal((11, 700), F32), F32), (np.zeros((1, 3), F32), F16)):
         (rows, columns), out = values.shape, Out(values.shape, dtype)
         yield "lora.normalize_rows", values, normal((rows,), F32, 1), Out((64,), F64, "scratch"), out, INVALID
         yield "lora.column_squares", values, 4, Out((-(-rows // 4), columns), F64)
         yield "lora.scale_columns", values, normal((columns,), F32, 1), out, INVALID
     yield "lora.scale_columns", np.ones((1, 3), F32), np.full(3, 7e4, F32), Out((1, 3), F16), INVALID
+    yield "lora.alignment", *(normal((9008,), BF16, seed=seed) for seed in range(3)), Out((4, 64), F64, "sums")
     yield "lora.survival", *(normal((9008,), F32, seed=seed) for seed in range(3)), SURVIVED
     yield "lora.survival", normal((99,), BF16), normal((99,), F32, seed=1), normal((99,), BF16, seed=2), SURVIVED
 

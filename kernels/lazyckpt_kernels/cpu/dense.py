@@ -1,5 +1,6 @@
 """Kernels on unquantized tensors."""
 
+from lazyckpt_kernels.cpu.dither import dither_from, narrow_at
 from lazyckpt_kernels.cpu.lanes import LANES, transpose_tile
 from lazyckpt_kernels.cpu.numerics import (
     INFINITY_BITS,
@@ -31,6 +32,23 @@ def cast(source: Array, out: Array, overflowed: Array) -> None:
         magnitude = magnitude_bits(value)
         seen = i32(seen | i32((magnitude >= limit) & (magnitude < u32(INFINITY_BITS))))
         out[index] = narrow(out, value)
+    if seen:
+        overflowed[0] = 1
+
+
+@jit
+def round_runs(source: Array, dither: Array, starts: Array, out: Array, overflowed: Array) -> None:
+    """`cast` with a dither. Each row is an unbroken run of a tensor, and begins at its position in `starts`."""
+    seen = i32(0)
+    for row in range(source.shape[0]):
+        values = source[row]
+        target = out[row]
+        run = dither_from(dither, starts[row])
+        for index in range(values.size):
+            value = load(values, index)
+            target[index] = narrow_at(out, value, run, index)
+            was_finite = magnitude_bits(value) < u32(INFINITY_BITS)
+            seen = i32(seen | i32(was_finite & (magnitude_bits(load(target, index)) == u32(INFINITY_BITS))))
     if seen:
         overflowed[0] = 1
 

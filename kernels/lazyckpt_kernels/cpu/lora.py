@@ -2,12 +2,15 @@
 
 import numpy as np
 
+from lazyckpt_kernels.cpu.dither import dither_from, narrow_at
 from lazyckpt_kernels.cpu.lora_intrinsics import TILE_COLUMNS, TILE_ROWS, multiply_tile, square_root
 from lazyckpt_kernels.cpu.numerics import (
     INFINITY_BITS,
     Array,
+    Scalar,
     amax_bits,
     f32,
+    i32,
     inline,
     jit,
     jit_in_any_order,
@@ -23,10 +26,14 @@ def merge(
     left: Array,
     right: Array,
     scale: float,
+    dither: Array,
+    starts: Array,
+    sampled: Array,
     panel: Array,
     sums: Array,
     out: Array,
     invalid: Array,
+    changed: Array,
     survived: Array,
 ) -> None:
     """`out = weight + (left @ right) * scale`, for `[rows, columns]`, `[rows, rank]` and `[rank, columns]`.
@@ -40,7 +47,9 @@ def merge(
     Sets `invalid[0]` if `out` holds NaN or infinity. `panel` and `sums` are float32 working space, of no meaning
     afterwards: at least `64 * rank` elements, and `[4, a multiple of 64]`.
 
-    `survived` gets the sums of `survival`, for the values before and after that last rounding.
+    The rounding follows `dither`, and `starts` has the position of each row's first element. Sets `changed[0]` if any
+    sum differs from its weight before that rounding. `survived` gets the sums of `survival` over the rows for which
+    `sampled` is not zero.
     """
     rows, columns = weight.shape
     rank = right.shape[0]
@@ -48,6 +57,7 @@ def merge(
     panel_width = panel.size // rank // TILE_COLUMNS * TILE_COLUMNS
     strip_width = sums.shape[1]
     largest = u32(0)
+    differs = i32(0)
     for band in range(_count(columns, panel_width)):
         first = band * panel_width
         last = min((band + 1) * panel_width, columns)
@@ -62,14 +72,29 @@ def merge(
                     values = weight[row, start:stop]
                     totals = sums[row - top]
                     target = out[row, start:stop]
-                    for index in range(values.size):
-                        totals[index] = load(values, index) + totals[index] * factor
-                        target[index] = narrow(out, totals[index])
-                    _add_survival(values, totals, target, survived)
+                    run = dither_from(dither, starts[row] + start)
+                    differs |= _add_and_round(values, totals, factor, run, target)
+                    if sampled[row]:
+                        _add_survival(values, totals, target, survived)
             for row in range(top, min(top + TILE_ROWS, rows)):
                 largest = amax_bits(out[row, first:last], largest)
     if largest >= u32(INFINITY_BITS):
         invalid[0] = 1
+    if differs:
+        changed[0] = 1
+
+
+@inline
+def _add_and_round(values: Array, totals: Array, factor: Scalar, run: Scalar, target: Array) -> Scalar:
+    """Leaves the exact sums in `totals`. Returns whether any differs from its value."""
+    differs = i32(0)
+    for index in range(values.size):
+        before = load(values, index)
+        wanted = before + totals[index] * factor
+        differs = i32(differs | i32(wanted != before))
+        totals[index] = wanted
+        target[index] = narrow_at(target, wanted, run, index)
+    return differs
 
 
 @inline
@@ -171,3 +196,32 @@ def _add_survival(before: Array, wanted: Array, stored: Array, sums: Array) -> N
     sums[0, 0] += squares
     sums[1, 0] += squares + products
     sums[2, 0] += errors
+
+
+@jit
+def alignment(before: Array, wanted: Array, stored: Array, sums: Array) -> None:
+    """With `error = stored - wanted`, adds before², before·delta, before·error and (delta·error)² to four rows of sums.
+
+    The arguments and the delta are those of `survival`.
+    """
+    _add_alignment(before, wanted, stored, sums)
+
+
+@jit_in_any_order
+def _add_alignment(before: Array, wanted: Array, stored: Array, sums: Array) -> None:
+    squares = 0.0
+    along_delta = 0.0
+    along_error = 0.0
+    spread = 0.0
+    for index in range(before.size):
+        weight = np.float64(load(before, index))
+        delta = np.float64(load(wanted, index) - load(before, index))
+        error = np.float64(load(stored, index) - load(wanted, index))
+        squares += weight * weight
+        along_delta += weight * delta
+        along_error += weight * error
+        spread += delta * error * delta * error
+    sums[0, 0] += squares
+    sums[1, 0] += along_delta
+    sums[2, 0] += along_error
+    sums[3, 0] += spread

@@ -6,6 +6,7 @@ Where inputs are 2-D, each row is an unbroken run of the tensor, and `starts` ha
 
 import numpy as np
 
+from lazyckpt_kernels.cpu.dither import dither_from, narrow_at
 from lazyckpt_kernels.cpu.numerics import (
     INFINITY_BITS,
     Array,
@@ -17,7 +18,6 @@ from lazyckpt_kernels.cpu.numerics import (
     jit,
     load,
     magnitude_bits,
-    narrow,
     u32,
 )
 from lazyckpt_kernels.cpu.seeded import keyed_hash
@@ -43,17 +43,22 @@ def _flag_not_finite(values: Array, invalid: Array) -> None:
 
 
 @jit
-def blend(first: Array, second: Array, factors: Array, out: Array, invalid: Array) -> None:
-    """`out = round(first * factors[0] + second * factors[1])`, all 1-D. NaN or infinity there sets `invalid[0]`."""
+def blend(
+    first: Array, second: Array, factors: Array, dither: Array, starts: Array, out: Array, invalid: Array
+) -> None:
+    """`out = round(first * factors[0] + second * factors[1])`. NaN or infinity there sets `invalid[0]`."""
     first_factor = factors[0]
     second_factor = factors[1]
-    for start in range(0, out.size, _STRIP):
-        left = first[start : start + _STRIP]
-        right = second[start : start + _STRIP]
-        target = out[start : start + _STRIP]
-        for index in range(target.size):
-            target[index] = narrow(out, load(left, index) * first_factor + load(right, index) * second_factor)
-        _flag_not_finite(target, invalid)
+    for row in range(out.shape[0]):
+        for start in range(0, out.shape[1], _STRIP):
+            left = first[row, start : start + _STRIP]
+            right = second[row, start : start + _STRIP]
+            target = out[row, start : start + _STRIP]
+            run = dither_from(dither, starts[row] + start)
+            for index in range(target.size):
+                value = load(left, index) * first_factor + load(right, index) * second_factor
+                target[index] = narrow_at(out, value, run, index)
+            _flag_not_finite(target, invalid)
 
 
 @jit
@@ -198,17 +203,28 @@ def _add_agreeing(deltas: Array, weight: Scalar, votes: Array, totals: Array, di
 
 @jit
 def combine(
-    base: Array, deltas: Array, weights: Array, elects: int, averages: int, work: Array, out: Array, invalid: Array
+    base: Array,
+    deltas: Array,
+    weights: Array,
+    elects: int,
+    averages: int,
+    dither: Array,
+    starts: Array,
+    work: Array,
+    out: Array,
+    invalid: Array,
 ) -> None:
-    """`out = round(base + the sum of the rows of deltas)`, which are weighted already. Sets `invalid[0]` as `blend`.
+    """`out = round(base + the sum of the deltas)`, which are weighted already. Sets `invalid[0]` as `blend`.
 
     If it `elects`, only deltas with the sign of that sum count, zero being positive. If it `averages` too, their
     sum is divided by that of their `weights`. `work` is float32 working space of three rows.
     """
     width = work.shape[1]
-    for strip in range(_pieces(out.size, width)):
-        start = strip * width
-        target = out[start : start + width]
+    strips = _pieces(out.shape[1], width)
+    for strip in range(out.shape[0] * strips):
+        run = strip // strips
+        start = strip % strips * width
+        target = out[run, start : start + width]
         votes = work[0, : target.size]
         totals = work[1, : target.size]
         divisors = work[2, : target.size]
@@ -217,19 +233,20 @@ def combine(
             totals[index] = 0
             divisors[index] = 0
         for model in range(deltas.shape[0]):
-            row = deltas[model, start : start + width]
+            row = deltas[model, run, start : start + width]
             for index in range(row.size):
                 votes[index] += row[index]
         _flag_not_finite(votes, invalid)  # A NaN would lose every election, and so go unseen.
         if elects:
             for model in range(deltas.shape[0]):
-                _add_agreeing(deltas[model, start : start + width], weights[model], votes, totals, divisors)
+                _add_agreeing(deltas[model, run, start : start + width], weights[model], votes, totals, divisors)
         else:
             totals = votes
         if averages:
             for index in range(target.size):
                 totals[index] /= divisors[index] if divisors[index] != f32(0) else f32(1)
-        values = base[start : start + width]
+        values = base[run, start : start + width]
+        draws = dither_from(dither, starts[run] + start)
         for index in range(target.size):
-            target[index] = narrow(out, load(values, index) + totals[index])
+            target[index] = narrow_at(out, load(values, index) + totals[index], draws, index)
         _flag_not_finite(target, invalid)

@@ -2,6 +2,7 @@
 
 import triton.language as tl
 
+from lazyckpt_kernels.gpu.dither import narrow_at
 from lazyckpt_kernels.gpu.launching import (
     TILE,
     Block,
@@ -14,7 +15,16 @@ from lazyckpt_kernels.gpu.launching import (
     tile_count,
     tile_for,
 )
-from lazyckpt_kernels.gpu.numerics import divide, float_of, load, positions, round_like, store_checked, tile_positions
+from lazyckpt_kernels.gpu.numerics import (
+    divide,
+    float_of,
+    load,
+    positions,
+    set_flag,
+    store_checked,
+    tile_positions,
+    widen,
+)
 
 _MERGE_TILE = 32, 128
 _NORM_ROWS = 8
@@ -35,8 +45,12 @@ def _merge(
     weight: Block,
     left: Block,
     right: Block,
+    dither: Block,
+    starts: Block,
+    sampled: Block,
     out: Block,
     invalid: Block,
+    changed: Block,
     survived: Block,
     scale_bits: Block,
     rows: Block,
@@ -59,8 +73,15 @@ def _merge(
     inside = (row < rows) & (column < COLUMNS)
     before = load(weight, index, inside)
     wanted = before + total * float_of(scale_bits)
-    store_checked(out, index, wanted, inside, invalid)
-    _add_survival(before, wanted, round_like(out, wanted), survived, LANES)
+    position = tl.load(starts + row, mask=row < rows, other=0) + column
+    rounded = widen(narrow_at(out, wanted, dither, position))
+    store_checked(out, index, rounded, inside, invalid)
+    set_flag(changed, inside & (wanted != before))
+    is_sampled = tl.load(sampled + row, mask=row < rows, other=0) != 0
+    if tl.max(is_sampled.to(tl.int32)) != 0:  # A row that is left out counts as one without a delta.
+        _add_survival(
+            before, tl.where(is_sampled, wanted, before), tl.where(is_sampled, rounded, before), survived, LANES
+        )
 
 
 def merge(
@@ -68,16 +89,21 @@ def merge(
     left: Tensor,
     right: Tensor,
     scale: float,
+    dither: Tensor,
+    starts: Tensor,
+    sampled: Tensor,
     panel: Tensor,
     sums: Tensor,
     out: Tensor,
     invalid: Tensor,
+    changed: Tensor,
     survived: Tensor,
 ) -> None:
     rows, columns = weight.shape
     count = tile_count(rows, columns, _MERGE_TILE)
     constants = (survived.shape[1], len(right), columns, *_MERGE_TILE)
-    launch(_merge, count, weight, left, right, out, invalid, survived, float_bits(scale), rows, *constants)
+    arrays = weight, left, right, dither, starts, sampled, out, invalid, changed, survived
+    launch(_merge, count, *arrays, float_bits(scale), rows, *constants)
 
 
 @jit
@@ -177,3 +203,24 @@ def _survival(
 def survival(before: Tensor, wanted: Tensor, stored: Tensor, sums: Tensor) -> None:
     """Only each row's total is the CPU's, and only to rounding: these sums go into the report."""
     launch(_survival, ceil_div(len(before), TILE), before, wanted, stored, sums, len(before), sums.shape[1], TILE)
+
+
+@jit
+def _alignment(
+    before: Block, wanted: Block, stored: Block, sums: Block, size: Block, LANES: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    index = positions(TILE)
+    old = load(before, index, index < size)
+    new = load(wanted, index, index < size)
+    weight = old.to(tl.float64)
+    delta = (new - old).to(tl.float64)
+    error = (load(stored, index, index < size) - new).to(tl.float64)
+    lane = sums + tl.program_id(0) % LANES
+    tl.atomic_add(lane, tl.sum(weight * weight), sem="relaxed")
+    tl.atomic_add(lane + LANES, tl.sum(weight * delta), sem="relaxed")
+    tl.atomic_add(lane + 2 * LANES, tl.sum(weight * error), sem="relaxed")
+    tl.atomic_add(lane + 3 * LANES, tl.sum(delta * error * delta * error), sem="relaxed")
+
+
+def alignment(before: Tensor, wanted: Tensor, stored: Tensor, sums: Tensor) -> None:
+    launch(_alignment, ceil_div(len(before), TILE), before, wanted, stored, sums, len(before), sums.shape[1], TILE)

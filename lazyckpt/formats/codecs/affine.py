@@ -63,6 +63,7 @@ class _Encode(Encoder):
 
 class _Decode(Node):
     __slots__ = ("codec", "parts")
+    decodes = True
     kernels = ("affine.decode",)
 
     def __init__(self, codec: Affine, weight: Quantized, dtype: DType) -> None:

@@ -205,6 +205,7 @@ _ENCODERS: dict[GgmlType, type[_Encode]] = {
 
 class _Decode(Unary):
     __slots__ = ("kind",)
+    decodes = True
     kernels = ("ggml_blocks.decode",)
 
     def __init__(self, source: Node, kind: GgmlType) -> None:

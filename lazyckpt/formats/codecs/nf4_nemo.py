@@ -57,6 +57,7 @@ class _RoundTrip(Node):
     """Each row is one flattened matrix."""
 
     __slots__ = ("means", "name", "source")
+    decodes = True
     kernels = ("nf4.block_maxima", "nf4.round_trip")
 
     def __init__(self, source: Node, name: str) -> None:

@@ -71,6 +71,7 @@ class Decoder(Node):
     """A dense tensor, from parts that are grids over it."""
 
     __slots__ = ("parts",)
+    decodes = True
 
     def __init__(self, parts: Sequence[Node], shape: Shape, dtype: DType) -> None:
         self.parts = tuple(parts)

@@ -1,6 +1,5 @@
 """Turns a tuned model into an adapter for its base, and reports how much of the difference that holds."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,18 +12,20 @@ from lazyckpt.graph.collector import collector_paused
 from lazyckpt.graph.device import Findings
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Component, Dense, Model, Step
+from lazyckpt.model.model import Conclusion
 from lazyckpt.storage.jsonfile import json_source
 from lazyckpt.transforms.extraction.adapter import Parameter, PeftAdapter
 from lazyckpt.transforms.extraction.fitting import measured_squares
 from lazyckpt.transforms.loaded import Parameters
 from lazyckpt.transforms.lora import tokenizer
 from lazyckpt.transforms.peers import Peers
+from lazyckpt.transforms.survival.verdict import LEAST_SHARE
 from lazyckpt.transforms.token_rows import TokenRows
 
 LARGEST_RANK = 4096
 _CONFIG = "adapter_config.json"
-_POOR_SHARE = 0.5
 
 
 @collector_paused()
@@ -54,7 +55,7 @@ def extract_lora(model: Model, base: Model, rank: Any) -> Model:
         {"rank": rank},
         actions,
         notes=_notes(root, base.root),
-        conclude=partial(_conclude, adapter.fitted, rank),
+        conclude=partial(_conclude, adapter, rank),
     )
     return peers.after(step, _as_adapter(model, adapter, base.origin.get("repo")))
 
@@ -112,9 +113,9 @@ def _notes(tuned: Component, base: Component) -> tuple[str, ...]:
     return (f"The base has {old} tokens, and the adapter {new}. For PEFT, call resize_token_embeddings({new}) first.",)
 
 
-def _conclude(names: Sequence[str], rank: int, findings: Findings) -> tuple[Mapping[str, Any], tuple[str, ...]]:
+def _conclude(adapter: PeftAdapter, rank: int, findings: Findings) -> Conclusion:
     """A share is of the squared norm. A difference of zero is captured whole."""
-    squares = {name: found for name in names if (found := measured_squares(findings, name))}
+    squares = {name: found for name in adapter.fitted if (found := measured_squares(findings, name))}
     if not squares:
         return {}, ()
     shares = {name: _share(*pair) for name, pair in squares.items()}
@@ -123,9 +124,11 @@ def _conclude(names: Sequence[str], rank: int, findings: Findings) -> tuple[Mapp
     share = _share(captured, total)
     figures = {"share_captured": share, "least_share_captured": min(shares.values()), "shares_captured": shares}
     if not total:
-        return figures, ("No linear weight differs from the base's, so all the adapter's factors are zero.",)
-    if share < _POOR_SHARE:
-        return figures, (f"Rank {rank} captures only {share:.0%} of the difference. A higher rank captures more.",)
+        cause = "No linear weight differs from the base's, so all the adapter's factors are zero."
+        return figures, (cause if adapter.whole else Hazard(Risk.LOST_DELTA, cause, "Is this the base itself?"),)
+    if share < LEAST_SHARE:
+        cause = f"Rank {rank} captures only {share:.0%} of the difference."
+        return figures, (Hazard(Risk.LOST_DELTA, cause, "A higher rank captures more."),)
     return figures, ()
 
 

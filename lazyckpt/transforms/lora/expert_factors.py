@@ -65,7 +65,7 @@ def add_parameters(experts: Experts, wrappers: Sequence[Factors], settings: Adap
         down = factors.down.node
         up = factors.up.node
         rank = down.shape[0] // count
-        if settings.expert_order(factors, projection) == GROUPED_BY_EXPERT:
+        if settings.expert_order(factors, projection, count) == GROUPED_BY_EXPERT:
             lefts = permute(reshape(up, (up.shape[0], count, rank)), (1, 0, 2))
         else:
             lefts = permute(reshape(up, (up.shape[0], rank, count)), (2, 0, 1))

@@ -107,7 +107,7 @@ class Experts:
                 return cast(node, rounding.dtype, name)
             if transposed:
                 delta = delta.transposed()
-            return merged(node, delta, rounding)
+            return merged(node, delta, rounding.of_part(f"{expert} {projection}"))
 
         projection = self.projections[name]
         updates_a_half = (expert, GATE) in updates or (expert, UP) in updates

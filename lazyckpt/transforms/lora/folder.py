@@ -15,6 +15,7 @@ from lazyckpt.containers.weight_sets import (
     stem_of,
 )
 from lazyckpt.errors import RefusedError
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import Config, Model
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import read_object
@@ -46,7 +47,7 @@ class AdapterFolder:
         self._source = source
         self.sources: list[ByteSource] = []
         """The files that were read or taken, besides the adapter's own."""
-        self.warnings: list[str] = []
+        self.hazards: list[Hazard] = []
         self.fates: dict[str, str] = {}
         """What becomes of each file, by its path."""
         self._further: list[str] = []
@@ -100,7 +101,13 @@ class AdapterFolder:
 
     def leave_out_weights(self, path: str, reason: str) -> None:
         self.fates[path] = "left out, though it may hold trained weights"
-        self.warnings.append(f"{path} lies with the adapter and may hold trained weights, but is not merged. {reason}")
+        cause = f"{path} lies with the adapter and may hold trained weights, but is not merged. {reason}"
+        remedy = "If it is no part of the model, name the adapter's own file instead of its folder."
+        self.hazards.append(Hazard(Risk.UNUSED_WEIGHTS, cause, remedy))
+
+    def leave_out_further_weights(self, reason: str) -> None:
+        for path in self._further:
+            self.leave_out_weights(path, reason)
 
     def tokenizer_files(self, base_files: Collection[str]) -> dict[str, ByteSource]:
         """The files of the tokenizer, the chat template and the generation config, which count as taken from now on."""

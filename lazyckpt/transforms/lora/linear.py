@@ -78,8 +78,9 @@ def merge_bias(bias: Node, addend: AdapterTensor, scale: float, rounding: Roundi
     return reshape(merged(reshape(bias, row), delta, rounding), bias.shape)
 
 
-def replace_rows(weight: Node, rows: AdapterTensor, indices: list[int], dtype: DType, name: str) -> Node:
+def replace_rows(weight: Node, rows: AdapterTensor, indices: list[int], rounding: Rounding) -> Node:
     """The weight with `rows` in place of its rows `indices`. Of a repeated index, the last counts."""
+    name = rounding.name
     if len(weight.shape) != 2 or rows.node.shape != (len(indices), weight.shape[1]):
         raise RefusedError(
             f"{rows.key}: expected {len(indices)} rows for {name} of shape {list(weight.shape)}, "
@@ -90,6 +91,7 @@ def replace_rows(weight: Node, rows: AdapterTensor, indices: list[int], dtype: D
             f"The adapter trains token {outside[0]}, but {name} has {weight.shape[0]} rows. "
             "Save it with save_embedding_layers=True, or resize the base first."
         )
+    trained = rounding.of_part("token rows").applied_to(rows.node)
     row_of_token = {token: row for row, token in enumerate(indices)}
     # The result is made of runs of rows, each a source with a start and a stop.
     runs: list[tuple[Node, int, int]] = []
@@ -98,14 +100,14 @@ def replace_rows(weight: Node, rows: AdapterTensor, indices: list[int], dtype: D
         if token > position:
             runs.append((weight, position, token))
         start = row
-        continues_run = runs and runs[-1][0] is rows.node and runs[-1][2] == row
+        continues_run = runs and runs[-1][0] is trained and runs[-1][2] == row
         if continues_run:
             _, start, _ = runs.pop()
-        runs.append((rows.node, start, row + 1))
+        runs.append((trained, start, row + 1))
         position = token + 1
     runs.append((weight, position, weight.shape[0]))
     pieces = [cut(node, 0, range(start, stop)) for node, start, stop in runs]
-    return concatenate([cast(piece, dtype, name) for piece in pieces], 0)
+    return concatenate([cast(piece, rounding.dtype, name) for piece in pieces], 0)
 
 
 def check_replacement(tensor: AdapterTensor, name: str, shape: Shape, dtype: DType, can_resize: bool) -> None:

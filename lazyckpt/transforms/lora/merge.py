@@ -1,5 +1,6 @@
 """`lora_merge`: chooses a component for each part of the adapter, and puts the results together."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,16 +10,21 @@ from lazyckpt.architectures import mlx
 from lazyckpt.architectures.drafts import EMBEDDED_OUTPUT_HEAD
 from lazyckpt.architectures.names import DIFFUSION_FOLDERS, TASK_HEADS
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import DType, parse_float_dtype
+from lazyckpt.graph.rounding import SHORT_FLOATS, updated
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Component, Dense, Model, Step, key_of
-from lazyckpt.transforms.lora import survival, tokenizer
+from lazyckpt.storage.identity import digest_of
+from lazyckpt.transforms.lora import tokenizer
 from lazyckpt.transforms.lora.adapter import Adapter, read_adapter
 from lazyckpt.transforms.lora.folder import AdapterFolder
 from lazyckpt.transforms.lora.overlay import MergeTarget, Overlay
 from lazyckpt.transforms.lora.settings import AdapterSettings
 from lazyckpt.transforms.lora.task_head import TaskHead, find_task_head
+from lazyckpt.transforms.lora.training_base import wrong_base
 from lazyckpt.transforms.lora.working_copy import WorkingCopy
+from lazyckpt.transforms.rounding import STOCHASTIC, is_stochastic
+from lazyckpt.transforms.survival import verdict
 
 
 @dataclass
@@ -31,7 +37,7 @@ class _MergeResult:
     fates: dict[str, str] = field(default_factory=dict)
     """What became of each tensor of the adapter."""
     notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    hazards: list[Hazard] = field(default_factory=list)
     resized: bool = False
     """Whether the vocabulary of the root component has a new size."""
     task_head: TaskHead | None = None
@@ -41,10 +47,18 @@ class _MergeResult:
 
 
 def lora_merge(
-    model: Model, source: Model, *, scaling: float | None, dtype: object, strength: float, expert_order: str | None
+    model: Model,
+    source: Model,
+    *,
+    scaling: float | None,
+    dtype: object,
+    strength: float,
+    expert_order: str | None,
+    rounding: str,
 ) -> Model:
     """The model with the adapter `source` merged into it. docs/lora.md describes the options."""
     wanted = None if dtype is None else parse_float_dtype(dtype)
+    stochastic = is_stochastic(rounding)
     if folders := [folder for folder in _folders_with_tensors(source) if folder != ROOT]:
         raise RefusedError(f"The adapter has weights in subfolders ({some(folders)}). Name one of those, or a file.")
     scoped = model.root.setting("model_type") is None
@@ -53,7 +67,11 @@ def lora_merge(
     folder = AdapterFolder(source)
     folder.fates |= dict.fromkeys(settings.files, "read for the adapter's settings")
 
-    merge = partial(_merge_weights, model, settings, wanted)
+    recipe = _recipe(source, settings, wanted, stochastic=stochastic)
+    # Chains that are merged with each other share one set of findings.
+    findings_key = f"lora_merge {len(model.steps)} {digest_of([json.dumps(recipe)])}"
+    working_copy = partial(WorkingCopy, dtype=wanted, findings_key=findings_key, stochastic=stochastic)
+    merge = partial(_merge_weights, model, settings, wanted, working_copy)
     adapter = _with_further_weights(adapter, folder.further_weights(scoped), folder, merge)
     result = merge(adapter)
     if result.task_head:
@@ -68,21 +86,17 @@ def lora_merge(
     adoption = tokenizer.adopt(merged, files, result.resized, needs_padding=result.task_head is not None)
     step = Step(
         "lora_merge",
-        _recipe(source, settings, wanted),
+        recipe,
         result.actions,
         other_inputs={key: result.fates[key] for key in source.root.tensors} | result.fates,
         other_files=dict(sorted(folder.fates.items())),
         notes=(*settings.notes, *result.notes, *adoption.notes),
-        warnings=(*settings.warnings, *folder.warnings, *result.warnings),
-        hazards=tuple(adoption.hazards),
-        conclude=partial(survival.conclude, _findings_key(model), result.dtypes),
+        warnings=tuple(settings.warnings),
+        hazards=(*folder.hazards, *result.hazards, *adoption.hazards),
+        conclude=partial(verdict.conclude, findings_key, result.dtypes, stochastic=stochastic),
     )
     reading = replace(source, sources=(*source.sources, *settings.files.values(), *folder.sources))
     return adoption.model.after(step, {}, reading=reading)
-
-
-def _findings_key(model: Model) -> str:
-    return f"lora_merge {len(model.steps)}"
 
 
 def _with_further_weights(
@@ -112,27 +126,40 @@ def _with_further_weights(
     return adapter
 
 
-def _merge_weights(model: Model, settings: AdapterSettings, wanted: DType | None, adapter: Adapter) -> _MergeResult:
+def _merge_weights(
+    model: Model,
+    settings: AdapterSettings,
+    wanted: DType | None,
+    working_copy: Callable[[Component], WorkingCopy],
+    adapter: Adapter,
+) -> _MergeResult:
     """The new components, but for a task head. Nothing is changed, so it also serves as a trial."""
     result = _MergeResult(fates=dict(adapter.unused))
     result.task_head = find_task_head(model.root, adapter, settings.config(""))
     if result.task_head:
         adapter = result.task_head.taken_from(adapter)
-    targets = _apply_adapter(model, adapter, settings, wanted, result)
+    targets = _apply_adapter(model, adapter, settings, working_copy, result)
+    adapted = (target.working.original(name) for target in targets.values() for name in target.merged)
+    result.hazards += wrong_base(settings.trained_on, model.origin.get("repo", ""), adapted)
     for folder, component in model.components.items():
         if folder in targets:
             _finish(targets[folder], wanted, result)
         elif wanted and component.tensors:
-            _finish(MergeTarget(folder, WorkingCopy(component, wanted, _findings_key(model))), wanted, result)
+            _finish(MergeTarget(folder, working_copy(component)), wanted, result)
     if result.resized:
         _report_stale_drafts(model, result)
     if ROOT in targets and targets[ROOT].vocabulary.changed and _has_draft_head(model):
-        result.warnings.append("The draft head keeps the earlier embedding and output head. Add it after lora_merge.")
+        cause = "The draft head keeps the earlier embedding and output head."
+        result.hazards.append(Hazard(Risk.DRAFT_MISMATCH, cause, "Add it after lora_merge, or drop it before."))
     return result
 
 
 def _apply_adapter(
-    model: Model, adapter: Adapter, settings: AdapterSettings, wanted: DType | None, result: _MergeResult
+    model: Model,
+    adapter: Adapter,
+    settings: AdapterSettings,
+    working_copy: Callable[[Component], WorkingCopy],
+    result: _MergeResult,
 ) -> dict[str, MergeTarget]:
     """Merges each scope into the component that it fits. Returns all that were tried, by folder."""
     targets: dict[str, MergeTarget] = {}
@@ -140,8 +167,7 @@ def _apply_adapter(
         folders = _candidate_folders(model, scope)
         for folder in folders:
             if folder not in targets:
-                working = WorkingCopy(model.components[folder], wanted, _findings_key(model))
-                targets[folder] = MergeTarget(folder, working)
+                targets[folder] = MergeTarget(folder, working_copy(model.components[folder]))
         overlays = [Overlay(targets[folder], scope, part, settings) for folder in folders]
         overlay = _only_fit(overlays, part)
         overlay.apply()
@@ -201,10 +227,10 @@ def _finish(target: MergeTarget, wanted: DType | None, result: _MergeResult) -> 
     working = target.working
     component, notes, resized = target.vocabulary.settle()
     actions = {name: ", then ".join(steps) for name, steps in working.actions.items()}
-    changed = {name: cast(node, working.dtype(name), name) for name, node in working.changed.items()}
+    changed = {name: working.result(name) for name in working.changed}
     dense = []
     for name, node in working.dense.items():
-        rounded = changed.get(name) or cast(node, working.dtype(name), name)
+        rounded = updated(changed[name], node) if name in changed else working.result(name)
         dense.append(Dense(name, rounded))
         if name not in changed and rounded is not node:
             actions[name] = f"cast to {wanted}"
@@ -218,6 +244,8 @@ def _finish(target: MergeTarget, wanted: DType | None, result: _MergeResult) -> 
     component = component.replacing([*dense, *encoded])
     if wanted:
         component = component.with_declared_dtype(wanted)
+    if any(node.dtype in SHORT_FLOATS for node in changed.values()):
+        component = working.draws.recorded_in(component)
     result.components[folder] = component
     result.actions |= {key_of(folder, name): action for name, action in actions.items()}
     result.dtypes |= {node.dtype for name, node in changed.items() if name not in decoded}
@@ -233,27 +261,36 @@ def _add_task_head(head: TaskHead, wanted: DType | None, folder: AdapterFolder, 
         action = "replaced by the adapter's" if name in after.weights else f"dropped, as {head.model_class} lacks it"
         result.actions |= dict.fromkeys(before.weights[name].tensors(), action)
     result.fates |= {tensor.key: f"added as {address.path}" for address, tensor in head.tensors.items()}
-    guess = " It names no task_type, so that class is a guess." if head.is_guessed else ""
-    result.notes.append(f"The adapter brings a task head, which makes the model a {head.model_class}.{guess}")
+    result.notes.append(f"The adapter brings a task head, which makes the model a {head.model_class}.")
+    if head.is_guessed:
+        cause = f"The adapter names no task_type, and its head fits other classes than {head.model_class} too."
+        result.hazards.append(Hazard(Risk.CONFIG_MISMATCH, cause, "Set task_type in its config."))
     if missing := head.missing_from(after):
-        result.warnings.append(
+        cause = (
             f"{head.model_class} also has {some(missing)}, which neither the base nor the adapter holds. Loaders fill "
-            "in random weights, and training saw others. Add it to modules_to_save, and train again."
+            "in random weights, and training saw others."
         )
+        result.hazards.append(Hazard(Risk.WRONG_BASE, cause, "Add it to modules_to_save, and train again."))
 
 
 def _report_unscaled(adapter: Adapter, result: _MergeResult) -> None:
-    """Warns of the tensors that `strength` cannot reach, as they are new values and no updates."""
+    """Records the tensors that `strength` cannot reach, as they are new values and no updates."""
     magnitudes = [factors.magnitudes for factors in adapter.factors if factors.magnitudes]
     if whole := [*adapter.replacements.values(), *adapter.token_rows.values(), *magnitudes]:
         keys = some(tensor.key for tensor in whole)
-        result.warnings.append(f"strength scales only the factors' product. These apply in full: {keys}.")
+        cause = f"strength scales only the factors' product. These would apply in full: {keys}."
+        remedy = (
+            "To weaken all of the adapter, merge it in full, and then call merge (--merge) with the base and weights."
+        )
+        result.hazards.append(Hazard(Risk.PARTIAL_STRENGTH, cause, remedy))
 
 
-def _recipe(source: Model, settings: AdapterSettings, wanted: DType | None) -> dict[str, Any]:
+def _recipe(source: Model, settings: AdapterSettings, wanted: DType | None, *, stochastic: bool) -> dict[str, Any]:
     """The step's options, as the provenance records them. The later ones are there only if they are set."""
     recipe: dict[str, Any] = {"adapter": dict(source.origin), "scaling": settings.scaling}
     recipe["dtype"] = wanted and wanted.name
+    if stochastic:
+        recipe["rounding"] = STOCHASTIC
     if settings.strength != 1:
         recipe["strength"] = settings.strength
     if settings.given_expert_order:
@@ -264,12 +301,13 @@ def _recipe(source: Model, settings: AdapterSettings, wanted: DType | None) -> d
 
 
 def _report_stale_drafts(model: Model, result: _MergeResult) -> None:
-    """Warns of the draft weights that do not follow a resized vocabulary."""
+    """Records the draft weights that do not follow a resized vocabulary."""
     old_size = model.root.setting("vocab_size")
     draft_weights = result.components[ROOT].draft_weights()
     if stale := [weight.name for weight in draft_weights if weight.shape[0] == old_size]:
-        result.warnings.append(
-            f"The vocabulary was resized, but not in {some(stale)}. Drop that head, or train it again."
+        cause = f"The vocabulary was resized, but not in {some(stale)}."
+        result.hazards.append(
+            Hazard(Risk.DRAFT_MISMATCH, cause, "Drop that head before lora_merge, or train it again.")
         )
 
 

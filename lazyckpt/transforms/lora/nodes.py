@@ -8,14 +8,15 @@ import numpy as np
 
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device, HostArray
-from lazyckpt.graph.dtypes import FLOAT32, FLOAT64, KERNEL_FLOATS, DType
+from lazyckpt.graph.dtypes import FLOAT32, FLOAT64, INT64, KERNEL_FLOATS, DType
 from lazyckpt.graph.evaluate import chain
 from lazyckpt.graph.node import Need, Node, Producer, Statistic
 from lazyckpt.graph.regions import Region, Shape, ceil_div, extents
+from lazyckpt.graph.rounding import NEAREST, Dither, rounded
 from lazyckpt.graph.stored import Stored
 from lazyckpt.graph.views import Unary, transpose
 from lazyckpt.storage.sizes import MIB
-from lazyckpt.transforms.lora.survival import SUMS_BYTES, Compared, watched_sums
+from lazyckpt.transforms.survival.nodes import SUMS_BYTES, SURVIVAL, Compared, Gauge, watched_change
 
 # The kernels' working space, in elements.
 _PANEL = 1 << 16  # Part of the right factor, which fits the second cache.
@@ -27,6 +28,11 @@ _LARGEST_HELD_FACTOR = 16 * MIB
 _LARGE_FACTOR = MIB
 _TALL_CHUNK = 64  # The least rows of a chunk, when the right factor is large.
 _BAND = 1024  # The rows of one partial sum of squares. Fixed, so that chunking changes no result.
+
+# Stochastic rounding keeps the delta on average, so its figures are taken from one band of rows in every 16.
+_BANDS_PER_SAMPLE = 16
+_LEAST_SAMPLED_ROWS = 32
+_LEAST_SAMPLED_ELEMENTS = 1 << 16
 
 
 class Delta(NamedTuple):
@@ -52,6 +58,14 @@ class Rounding(NamedTuple):
     """The weight's name, for messages."""
     findings_key: str
     """Under which to measure how much of the delta the rounding to `dtype` keeps."""
+    dither: Dither = NEAREST
+
+    def of_part(self, label: str) -> "Rounding":
+        """For a part of the weight that is merged as a matrix of its own, and so counts its positions from zero."""
+        return self._replace(dither=self.dither.derived(label))
+
+    def applied_to(self, node: Node) -> Node:
+        return rounded(node, self.dtype, self.name, self.dither)
 
 
 class _Held(Statistic):
@@ -98,11 +112,13 @@ def _not_finite(name: str) -> str:
 class _Merge(Node):
     """`weight + delta`, summed in float32 and rounded to `dtype`."""
 
-    __slots__ = ("findings_key", "left", "name", "right", "scale", "weight")
+    __slots__ = ("dither", "findings_key", "is_final", "left", "name", "right", "scale", "weight")
     kernels = ("lora.merge",)
 
-    def __init__(self, weight: Node, delta: Delta, rounding: Rounding) -> None:
-        self.dtype, self.name, self.findings_key = rounding
+    def __init__(self, weight: Node, delta: Delta, rounding: Rounding, *, is_final: bool) -> None:
+        """Unless it `is_final`, a later node rounds the result and measures that."""
+        self.dtype, self.name, self.findings_key, self.dither = rounding
+        self.is_final = is_final
         self.weight = weight
         self.scale = float(delta.scale)
         self.shape = weight.shape
@@ -136,15 +152,28 @@ class _Merge(Node):
 
     def scratch(self, region: Region) -> int:
         working_space = (self._panel_size + math.prod(_STRIP)) * FLOAT32.itemsize
-        return super().scratch(region) + working_space + SUMS_BYTES
+        row_facts = 2 * extents(region)[0] * INT64.itemsize
+        return super().scratch(region) + working_space + row_facts + SUMS_BYTES
+
+    def _is_sampled(self, rows: HostArray) -> HostArray:
+        """Which of these rows count towards the measurements."""
+        if not self.is_final or not self.dither.is_stochastic:
+            return np.full(len(rows), self.is_final)
+        band = max(_LEAST_SAMPLED_ROWS, ceil_div(_LEAST_SAMPLED_ELEMENTS, self.shape[1]))
+        return rows % (band * _BANDS_PER_SAMPLE) < band
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         out = device.empty(extents(region), self.dtype)
         panel = device.empty((self._panel_size,), FLOAT32)
         sums = device.empty(_STRIP, FLOAT32)
         invalid = device.flag(_not_finite(self.name))
-        survived = watched_sums(device, self.findings_key)
-        device.run("lora.merge", *arrays, self.scale, panel, sums, out, invalid, survived)
+        changed = watched_change(device, self.findings_key)
+        survived = Gauge(SURVIVAL, self.findings_key).sums(device)
+        rows = np.arange(*region[0], dtype=np.int64)
+        starts = device.upload(rows * self.shape[1] + region[1][0])
+        sampled = device.upload(self._is_sampled(rows).view(np.uint8))
+        rounding = self.dither.upload(device), starts, sampled
+        device.run("lora.merge", *arrays, self.scale, *rounding, panel, sums, out, invalid, changed, survived)
         return out
 
 
@@ -153,12 +182,12 @@ class _Rescale(Node):
 
     __slots__ = ("name", "values", "vector")
 
-    def __init__(self, values: Node, vector: Node, dtype: DType, name: str) -> None:
+    def __init__(self, values: Node, vector: Node, name: str) -> None:
         self.values = values
         self.vector = vector
         self.name = name
         self.shape = values.shape
-        self.dtype = dtype
+        self.dtype = FLOAT32
 
     @property
     def inputs(self) -> Sequence[Producer]:
@@ -258,8 +287,8 @@ class _ColumnFactors(Statistic):
 
 def merged(weight: Node, delta: Delta, rounding: Rounding) -> Node:
     """`weight + delta`, rounded once."""
-    rounded = _Merge(weight, delta, rounding._replace(dtype=_kernel_dtype(rounding.dtype)))
-    return cast(rounded, rounding.dtype, rounding.name)
+    result = _Merge(weight, delta, rounding._replace(dtype=_kernel_dtype(rounding.dtype)), is_final=True)
+    return cast(result, rounding.dtype, rounding.name)
 
 
 def merged_with_magnitudes(weight: Node, delta: Delta, magnitudes: Node, axis: int, rounding: Rounding) -> Node:
@@ -267,14 +296,13 @@ def merged_with_magnitudes(weight: Node, delta: Delta, magnitudes: Node, axis: i
 
     This is DoRA (https://arxiv.org/abs/2402.09353). The result is rounded once.
     """
-    dtype, name, findings_key = rounding
-    # What counts is the change after rescaling, so the sum is measured under a key that nothing reads.
-    values = _Merge(weight, delta, Rounding(FLOAT32, name, f"{findings_key} unscaled"))
+    dtype, name, findings_key, dither = rounding
+    values = _Merge(weight, delta, Rounding(FLOAT32, name, findings_key), is_final=False)
     vector = cast(held(magnitudes), FLOAT32, name)
     rescale: type[_Rescale] = _NormalizeRows
     if axis == 1:
         rescale = _ScaleColumns
         vector = _ColumnFactors(values, vector)
-    wanted = rescale(values, vector, FLOAT32, name)
-    rounded = rescale(values, vector, _kernel_dtype(dtype), name)
-    return cast(Compared(weight, wanted, rounded, findings_key), dtype, name)
+    wanted = rescale(values, vector, name)
+    stored = rounded(wanted, _kernel_dtype(dtype), name, dither)
+    return cast(Compared(weight, wanted, stored, [Gauge(SURVIVAL, findings_key)]), dtype, name)

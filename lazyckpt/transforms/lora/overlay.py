@@ -194,7 +194,7 @@ class Overlay:
         indices = self._config.token_indices(module_of(address.path))
         shared = working.role(name) is not Role.HEAD
         for reached in self._spread(name, shared, trained):
-            node = linear.replace_rows(working.value(reached), tensor, indices, working.dtype(reached), reached)
+            node = linear.replace_rows(working.value(reached), tensor, indices, working.rounding(reached))
             working.set(reached, node, "given the adapter's token rows")
         self._record([tensor.key], "replaces rows of", name)
 

@@ -90,7 +90,7 @@ class PeftConfig:
     """A checked config of an adapter that can be merged. `label` names it in messages."""
 
     def __init__(self, values: Mapping[str, Any], label: str) -> None:
-        self._values = values
+        self.values = values
         self.label = label
         self._refuse_variants()
         self.use_dora = self._flag("use_dora")
@@ -101,7 +101,7 @@ class PeftConfig:
         self._modules_to_save = self._names("modules_to_save")
         self._ranks = self._patterns("rank_pattern")
         self._alphas = self._patterns("alpha_pattern")
-        self._rank = self._number("r", values.get("r", 8))
+        self.rank = self._number("r", values.get("r", 8))
         self._alpha = self._number("lora_alpha", values.get("lora_alpha", 8))
 
     @property
@@ -110,29 +110,34 @@ class PeftConfig:
         return self.task_type not in _HEADLESS_TASKS
 
     @property
+    def has_patterns(self) -> bool:
+        """Whether some modules have a rank or an alpha of their own."""
+        return bool(self._ranks or self._alphas)
+
+    @property
     def task_type(self) -> str:
-        return str(self._values.get("task_type") or "")
+        return str(self.values.get("task_type") or "")
 
     @property
     def model_class(self) -> str:
         """The class that was trained, which PEFT records only where it was given no task."""
-        return str(_section(self._values, "auto_mapping").get("base_model_class") or "")
+        return str(_section(self.values, "auto_mapping").get("base_model_class") or "")
 
     @property
     def is_from_unsloth(self) -> bool:
-        return any(key.startswith("unsloth") for key in (*self._values, *_section(self._values, "auto_mapping")))
+        return any(key.startswith("unsloth") for key in (*self.values, *_section(self.values, "auto_mapping")))
 
     def expert_order(self, parameter: str) -> str | None:
         """One of `EXPERT_ORDERS`, if the config records it for this parameter of fused experts or for all.
 
         The record is Unsloth's: https://github.com/unslothai/unsloth-zoo (`temporary_patches/moe_utils.py`)
         """
-        record = _section(self._values, _UNSLOTH_RECORD)
-        record = record or _section(_section(self._values, "auto_mapping"), _UNSLOTH_RECORD)
+        record = _section(self.values, _UNSLOTH_RECORD)
+        record = record or _section(_section(self.values, "auto_mapping"), _UNSLOTH_RECORD)
         if record.get("lora_A_layout", GROUPED_BY_EXPERT) != GROUPED_BY_EXPERT:
             raise self._expected("lora_A_layout", GROUPED_BY_EXPERT, record["lora_A_layout"])
         own = _section(_section(record, "parameters"), parameter)
-        stated = (section.get("lora_B_layout") for section in (own, record, self._values))
+        stated = (section.get("lora_B_layout") for section in (own, record, self.values))
         order = next((value for value in stated if value is not None), None)
         if order is not None and order not in EXPERT_ORDERS:
             raise self._expected("lora_B_layout", " or ".join(EXPERT_ORDERS), order)
@@ -141,7 +146,7 @@ class PeftConfig:
     @property
     def version(self) -> tuple[int, ...]:
         """The release of PEFT that wrote the config. Empty if it is too old to say."""
-        found = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", str(self._values.get("peft_version")))
+        found = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", str(self.values.get("peft_version")))
         return tuple(map(int, found.groups())) if found else ()
 
     @property
@@ -153,7 +158,7 @@ class PeftConfig:
     def _unknown_keys(self) -> list[str]:
         """Those that are set. A new variant is off unless its field is."""
         known = _UNDERSTOOD | _UNMERGEABLE.keys()
-        return [key for key, value in self._values.items() if value and key not in known]
+        return [key for key, value in self.values.items() if value and key not in known]
 
     def scale(self, module: str, rank: int) -> float:
         """A module's alpha over its rank, or with rsLoRA over the rank's square root.
@@ -161,7 +166,7 @@ class PeftConfig:
         `rank` is that of the stored factors, and has to be the one that PEFT would build for them.
         rsLoRA: https://arxiv.org/abs/2312.03732
         """
-        expected = _first_match(self._ranks, module, self._rank)
+        expected = _first_match(self._ranks, module, self.rank)
         alpha = _first_match(self._alphas, module, self._alpha)
         if rank != expected:
             raise RefusedError(
@@ -182,7 +187,7 @@ class PeftConfig:
 
     def token_indices(self, module: str) -> list[int]:
         """The tokens whose rows were trained in a module, in the order of the stored rows."""
-        indices = self._values.get("trainable_token_indices") or self._values.get("token_indices")
+        indices = self.values.get("trainable_token_indices") or self.values.get("token_indices")
         if isinstance(indices, dict):
             named = [rows for name, rows in indices.items() if module.endswith(name)]
             if named:
@@ -196,13 +201,13 @@ class PeftConfig:
         return indices
 
     def _refuse_variants(self) -> None:
-        kind = self._values.get("peft_type") or "LORA"
+        kind = self.values.get("peft_type") or "LORA"
         if str(kind).upper() not in ("LORA", "TRAINABLE_TOKENS"):
             raise RefusedError(f"{self.label}: expected peft_type LORA, found {kind!r}. {_WITH_PEFT}")
         for key, reason in _UNMERGEABLE.items():
-            if self._values.get(key):
+            if self.values.get(key):
                 raise RefusedError(f"{self.label} sets {key}. {reason}")
-        initialisation = self._values.get("init_lora_weights")
+        initialisation = self.values.get("init_lora_weights")
         if isinstance(initialisation, str) and initialisation.lower() not in _HARMLESS_INITS:
             variant, advice = _rewriting_variant(initialisation)
             raise RefusedError(
@@ -216,13 +221,13 @@ class PeftConfig:
             )
 
     def _flag(self, key: str) -> bool:
-        value = self._values.get(key)
+        value = self.values.get(key)
         if value not in (None, True, False):
             raise self._expected(key, "true or false", value)
         return bool(value)
 
     def _names(self, key: str) -> list[str]:
-        names = self._values.get(key) or []
+        names = self.values.get(key) or []
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise self._expected(key, "a list of names", names)
         return names
@@ -238,7 +243,7 @@ class PeftConfig:
         A pattern matches the end of a module's name, as in PEFT's `get_pattern_key`:
         https://github.com/huggingface/peft/blob/main/src/peft/utils/other.py
         """
-        patterns = self._values.get(key) or {}
+        patterns = self.values.get(key) or {}
         if not isinstance(patterns, dict):
             raise self._expected(key, "an object from patterns to numbers", patterns)
         try:

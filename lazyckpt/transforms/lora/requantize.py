@@ -7,7 +7,8 @@ from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import KERNEL_FLOATS, DType
 from lazyckpt.graph.node import Node
 from lazyckpt.model import Component, Dense, Format, Quantized
-from lazyckpt.transforms.lora.survival import measured
+from lazyckpt.transforms.survival.nodes import SURVIVAL, Gauge, measured
+from lazyckpt.transforms.survival.verdict import encoding_key
 
 _DEQUANTIZE = "Call dequantize (--dequantize) first, and quantize again after the merge if you wish."
 
@@ -46,7 +47,9 @@ class Requantizer:
         for dense, encoded in zip(wanted, _encode(format, wanted), strict=True):
             old = self._quantized[dense.name]
             if dense.name in changed and old.shape == dense.shape:
-                encoded = measured(encoded, self.decoded(dense.name), dense, findings_key)
+                encoded = measured(
+                    encoded, self.decoded(dense.name), dense, [Gauge(SURVIVAL, encoding_key(findings_key))]
+                )
             yield replace(encoded, format=old.format, companions=old.companions)
 
     def _working_dtype(self, weight: Quantized) -> DType:

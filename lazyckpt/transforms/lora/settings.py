@@ -14,8 +14,8 @@ from lazyckpt.storage.source import ByteSource
 from lazyckpt.transforms.lora.adapter import Adapter, AdapterTensor, Factors
 from lazyckpt.transforms.lora.peft_config import EXPERT_ORDERS, GROUPED_BY_EXPERT, RANK_MAJOR, PeftConfig, is_number
 
-_PEFT_FILE = "adapter_config.json"
-_HEADER_ENTRY = "lora_adapter_metadata"  # Where diffusers keeps a PEFT config for each component.
+PEFT_FILE = "adapter_config.json"
+HEADER_ENTRY = "lora_adapter_metadata"  # Where diffusers keeps a PEFT config for each component.
 _MLX_SECTION = "lora_parameters"  # mlx-lm's own config has the same file name as PEFT's.
 _MISTRAL_FILE = "params.json"
 _MISTRAL_KEY = re.compile(r"(?:layers\.\d+\.(?:attention|feed_forward)\.|output\.lora_)")
@@ -41,6 +41,8 @@ class AdapterSettings:
         self._uniform = self.scaling
         """The scale of every update, if they all have the same."""
         self._source = source
+        self.trained_on = ""
+        """The name or path of the base, if the adapter records it."""
         self._configs = self._read_configs(adapter)
         warnings = (text for config in self._configs.values() for text in config.warnings)
         self.warnings += dict.fromkeys(warnings)
@@ -63,8 +65,8 @@ class AdapterSettings:
             raise RefusedError(f"With strength {self.strength}, the scale of {factors.down.key} exceeds float32.")
         return scale
 
-    def expert_order(self, factors: Factors, parameter: str) -> str:
-        """How the columns of B are shared out among fused experts. Both orders have one shape."""
+    def expert_order(self, factors: Factors, parameter: str, count: int) -> str:
+        """How the columns of B are shared out among `count` fused experts. Both orders have one shape."""
         config = self.config(factors.module.scope)
         given = self.given_expert_order
         recorded = config.expert_order(parameter) if config else None
@@ -75,16 +77,15 @@ class AdapterSettings:
             )
         if order := given or recorded:
             return order
-        assumption = f"The adapter does not record the order of its fused experts, so PEFT's is used, {RANK_MAJOR}."
-        if config and config.is_from_unsloth:
-            _say_once(
-                self.warnings,
-                f"{assumption} It comes from Unsloth, whose releases without that record mostly trained "
-                f"{GROUPED_BY_EXPERT}. The wrong order scrambles every expert's delta: pass expert_order "
-                "(--lora-expert-order).",
+        if count in (1, factors.down.node.shape[0]):  # With one expert, or a rank of one, the orders are the same.
+            return RANK_MAJOR
+        if config is None or config.is_from_unsloth:
+            source = "comes from Unsloth" if config else f"has no {PEFT_FILE}"
+            raise RefusedError(
+                f"The adapter {source}, and does not record the order of its fused experts. The wrong one scrambles "
+                f"every delta, so pass expert_order (--lora-expert-order): PEFT trains {RANK_MAJOR}, and Unsloth's "
+                f"releases without that record mostly trained {GROUPED_BY_EXPERT}."
             )
-        else:
-            _say_once(self.notes, assumption)
         return RANK_MAJOR
 
     def _own_scale(self, factors: Factors, rank: int, parameter: str) -> float:
@@ -104,8 +105,8 @@ class AdapterSettings:
 
     def _read_configs(self, adapter: Adapter) -> dict[str, PeftConfig]:
         """The config of each scope, from the adapter's header or else from the file beside it."""
-        if text := self._source.root.metadata.get(_HEADER_ENTRY):
-            label = f"The adapter's {_HEADER_ENTRY}"
+        if text := self._source.root.metadata.get(HEADER_ENTRY):
+            label = f"The adapter's {HEADER_ENTRY}"
             scopes: dict[str, dict[str, Any]] = {}
             for key, value in parse_object(text.encode(errors="replace"), label).items():
                 scope, _, name = key.rpartition(".")
@@ -114,8 +115,9 @@ class AdapterSettings:
         # A config beside a file in kohya's layout belongs to some other adapter.
         if any(factors.module.flat for factors in adapter.factors):
             return {}
-        if file := self._beside(_PEFT_FILE):
+        if file := self._beside(PEFT_FILE):
             values = read_object(file)
+            self.trained_on = str(values.get("base_model_name_or_path") or values.get("model") or "")
             if _MLX_SECTION not in values:
                 return {"": PeftConfig(values, file.label)}
             if self._uniform is None:
@@ -133,22 +135,21 @@ class AdapterSettings:
         for factors in unscaled:
             if not factors.module.scope and not factors.down.key.endswith("down.weight"):
                 raise RefusedError(
-                    f"The scale of {factors.down.key} is unknown, since no {_PEFT_FILE} lies beside the adapter. "
+                    f"The scale of {factors.down.key} is unknown, since no {PEFT_FILE} lies beside the adapter. "
                     "Put that file there, or pass scaling (--lora-scaling): lora_alpha / r for plain LoRA."
                 )
         self.notes.append(f"The adapter gives no alpha for {len(unscaled)} of its modules, so their scale is 1.")
 
     def _mistral_scale(self) -> float:
-        """The scale that mistral-finetune recorded beside the adapter, or else its default."""
+        """The scale that mistral-finetune recorded beside the adapter."""
         file = self._beside(_MISTRAL_FILE)
         section = read_object(file).get("lora") if file else None
         scale = section.get("scaling") if isinstance(section, dict) else section
         if file is None or scale is None:
-            self.warnings.append(
-                f"No {_MISTRAL_FILE} beside the adapter gives lora.scaling, so mistral-finetune's default of "
-                f"{_MISTRAL_SCALE} is used. Pass scaling (--lora-scaling) if it was trained with another."
+            raise RefusedError(
+                f"The adapter's scale is unknown, since no {_MISTRAL_FILE} beside it gives lora.scaling. Put that file "
+                f"there, or pass scaling (--lora-scaling). mistral-finetune's default is {_MISTRAL_SCALE}."
             )
-            return _MISTRAL_SCALE
         if not isinstance(section, dict) or not is_number(scale):
             raise RefusedError(f"{file.label}: expected lora.scaling to be a number, found {scale!r}.")
         return float(scale)
@@ -165,11 +166,6 @@ def _mlx_scale(section: object, label: str) -> float:
     if scale is None or not is_number(scale):
         raise RefusedError(f"{label}: expected {_MLX_SECTION}.scale to be a number, found {scale!r}.")
     return float(scale)
-
-
-def _say_once(messages: list[str], message: str) -> None:
-    if message not in messages:
-        messages.append(message)
 
 
 def _checked_number(option: str, value: object) -> float:

@@ -66,8 +66,7 @@ def _close(working: WorkingCopy, regrouping: _Regrouping) -> None:
     actions = dict.fromkeys(action for name in views for action in working.actions.get(name, ()))
     values = []
     for name, _, heads in regrouping.loaded:
-        rounded = cast(working.changed.get(name) or working.dense[name], working.dtype(name), first)
-        values.append(with_pairs(rounded, heads, apart=False))
+        values.append(with_pairs(working.result(name), heads, apart=False))
         working.remove_alias(name)
     whole = concatenate(values, 0)
     for name, rows, _ in regrouping.stored:

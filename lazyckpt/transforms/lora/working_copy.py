@@ -3,12 +3,14 @@
 from lazyckpt.architectures import Role
 from lazyckpt.errors import RefusedError
 from lazyckpt.formats.companions import unscaled_fp8
+from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import BYTE_FLOATS, FLOAT64, KERNEL_FLOATS, DType
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.model import Component
 from lazyckpt.transforms.lora.nodes import Rounding
 from lazyckpt.transforms.lora.requantize import Requantizer
+from lazyckpt.transforms.rounding import Draws
 
 
 class WorkingCopy:
@@ -17,9 +19,10 @@ class WorkingCopy:
     With `dtype`, the tensors in the component's main dtype end up in that one.
     """
 
-    def __init__(self, component: Component, dtype: DType | None, findings_key: str) -> None:
+    def __init__(self, component: Component, dtype: DType | None, findings_key: str, *, stochastic: bool) -> None:
         self.component = component
         self.findings_key = findings_key
+        self.draws = Draws("lora_merge", [component], stochastic=stochastic)
         self.quantized = component.quantized
         self.dense = {name: weight.node for name, weight in component.dense.items()}
         self.names = dict.fromkeys([*self.dense, *self.quantized])
@@ -48,7 +51,20 @@ class WorkingCopy:
         return dtype
 
     def rounding(self, name: str) -> Rounding:
-        return Rounding(self.dtype(name), self.stored_name(name), self.findings_key)
+        dither = self.draws.dither(name, self.shape(name))
+        return Rounding(self.dtype(name), self.stored_name(name), self.findings_key, dither)
+
+    def result(self, name: str) -> Node:
+        """The weight in its final dtype. One that the adapter has left alone is only cast."""
+        if name in self.changed:
+            node = self.changed[name]
+            return node if node.dtype is self.dtype(name) else self.rounding(name).applied_to(node)
+        return cast(self.dense[name], self.dtype(name), self.stored_name(name))
+
+    def original(self, name: str) -> Node:
+        """The weight, or the tensor that a view is made of, as it was before the merge."""
+        name = self.stored_name(name)
+        return self.dense.get(name) or self.requantizer.decoded(name)
 
     def value(self, name: str) -> Node:
         """The weight's current value as a dense node, decoded if it is quantized."""

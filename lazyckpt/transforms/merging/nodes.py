@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from lazyckpt.graph.device import Array, Device, HostArray
-from lazyckpt.graph.dtypes import FLOAT32, INT64, DType
+from lazyckpt.graph.dtypes import FLOAT32, DType
 from lazyckpt.graph.node import Need, Node, Producer
 from lazyckpt.graph.regions import Region, Shape, extents, run_starts, volume, whole
+from lazyckpt.graph.rounding import NEAREST, Dither, starts_bytes
+from lazyckpt.graph.stored import constant
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.transforms.merging.statistics import Cut, Lottery
 
@@ -18,10 +20,13 @@ _STRIP = 1024
 class _Merged(Node):
     """Takes the same region of each of `tensors`, and the whole of each of the few `numbers`."""
 
-    __slots__ = ("key", "numbers", "tensors")
+    __slots__ = ("dither", "key", "numbers", "tensors")
     host_only = True
 
-    def __init__(self, key: str, tensors: Sequence[Node], numbers: Sequence[Node], dtype: DType) -> None:
+    def __init__(
+        self, key: str, tensors: Sequence[Node], numbers: Sequence[Node], dtype: DType, dither: Dither
+    ) -> None:
+        self.dither = dither
         self.key = key
         self.tensors = tuple(tensors)
         self.numbers = tuple(numbers)
@@ -39,6 +44,9 @@ class _Merged(Node):
     def needs(self, region: Region) -> Sequence[Need]:
         return [*((node, region) for node in self.tensors), *((node, whole(node.shape)) for node in self.numbers)]
 
+    def scratch(self, region: Region) -> int:
+        return super().scratch(region) + starts_bytes(region)
+
     def invalid(self, device: Device) -> Array:
         return device.flag(
             f"Merging {self.key} gives NaN or infinity: a model holds one, or the result is too large for "
@@ -52,12 +60,17 @@ class Blend(_Merged):
     __slots__ = ()
     kernels = ("merge.blend",)
 
-    def __init__(self, key: str, first: Node, second: Node, factors: Node, dtype: DType) -> None:
-        super().__init__(key, (first, second), (factors,), dtype)
+    def __init__(
+        self, key: str, first: Node, second: Node, factors: Node, dtype: DType, dither: Dither = NEAREST
+    ) -> None:
+        super().__init__(key, (first, second), (factors,), dtype, dither)
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         out = device.empty(extents(region), self.dtype)
-        device.run("merge.blend", *(array.reshape(-1) for array in (*arrays, out)), self.invalid(device))
+        starts = run_starts(region, self.shape)
+        first, second, target = (array.reshape(len(starts), -1) for array in (*arrays[:2], out))
+        dither = self.dither.upload(device)
+        device.run("merge.blend", first, second, arrays[2], dither, starts, target, self.invalid(device))
         return out
 
 
@@ -88,10 +101,17 @@ class WithDeltas(_Merged):
     kernels = ("merge.trim", "merge.draw", "merge.combine")
 
     def __init__(
-        self, key: str, base: Node, deltas: Sequence[WeightedDelta], elects: bool, averages: bool, dtype: DType
+        self,
+        key: str,
+        base: Node,
+        deltas: Sequence[WeightedDelta],
+        elects: bool,
+        averages: bool,
+        dtype: DType,
+        dither: Dither,
     ) -> None:
         statistics = [delta.statistic for delta in deltas if delta.statistic is not None]
-        super().__init__(key, [base, *(delta.values for delta in deltas)], statistics, dtype)
+        super().__init__(key, [base, *(delta.values for delta in deltas)], statistics, dtype, dither)
         self.deltas = tuple(deltas)
         self.elects = elects
         self.averages = averages
@@ -102,8 +122,7 @@ class WithDeltas(_Merged):
 
     def scratch(self, region: Region) -> int:
         floats = len(self.deltas) * volume(region) + 3 * _STRIP
-        most_runs = volume(region[:-1])
-        return super().scratch(region) + floats * FLOAT32.itemsize + most_runs * INT64.itemsize
+        return super().scratch(region) + floats * FLOAT32.itemsize
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         starts = run_starts(region, self.shape)
@@ -117,13 +136,15 @@ class WithDeltas(_Merged):
         out = device.empty(extents(region), self.dtype)
         device.run(
             "merge.combine",
-            base.reshape(-1),
-            weighted.reshape(len(models), -1),
+            base,
+            weighted,
             np.array([delta.weight for delta in self.deltas], np.float32),
             self.elects,
             self.averages,
+            self.dither.upload(device),
+            starts,
             device.empty((3, _STRIP), FLOAT32),
-            out.reshape(-1),
+            out.reshape(base.shape),
             self.invalid(device),
         )
         return out
@@ -135,10 +156,24 @@ class Unmerged(_Merged):
     __slots__ = ()
 
     def __init__(self, key: str, tensors: Sequence[Node]) -> None:
-        super().__init__(key, tensors, (), tensors[0].dtype)
+        super().__init__(key, tensors, (), tensors[0].dtype, NEAREST)
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         first, *others = arrays
         cause = f"{self.key} differs between the models, and holds no floats to merge, so the first model's is kept."
         device.flag(Hazard(Risk.UNMERGEABLE, cause))[0] = not all(np.array_equal(first, other) for other in others)
         return first
+
+
+def weighted_sum(
+    key: str, tensors: Sequence[Node], shares: Sequence[float], dtype: DType = FLOAT32, dither: Dither = NEAREST
+) -> Node:
+    """Each further tensor is added to a float32 total, and only the last sum is rounded."""
+    if len(tensors) == 1:
+        return weighted_sum(key, [*tensors, *tensors], [*shares, 0], dtype, dither)
+    total = tensors[0]
+    for number in range(1, len(tensors)):
+        factors = constant(np.array([shares[0] if number == 1 else 1, shares[number]], np.float32), FLOAT32)
+        is_last = number == len(tensors) - 1
+        total = Blend(key, total, tensors[number], factors, dtype if is_last else FLOAT32, dither)
+    return total

@@ -29,10 +29,11 @@ class MergeMethod(NamedTuple):
 
 LINEAR = MergeMethod(("weights",))
 SLERP = MergeMethod(("t",))
+TASK_ARITHMETIC = MergeMethod(("weights", "base"))
 METHODS = {
     "linear": LINEAR,
     "slerp": SLERP,
-    "task_arithmetic": MergeMethod(("weights", "base")),
+    "task_arithmetic": TASK_ARITHMETIC,
     "ties": MergeMethod(("weights", "base", "density"), elects=True, averages=True),
     "dare_linear": MergeMethod(("weights", "base", "density"), is_random=True),
     "dare_ties": MergeMethod(("weights", "base", "density"), is_random=True, elects=True),
@@ -95,14 +96,14 @@ def _numbers(option: str, given: object, count: int) -> tuple[float, ...]:
     return tuple(map(float, values))
 
 
-def method_named(name: object, given: Mapping[str, object], count: int) -> MergeMethod:
+def method_named(name: object, given: Mapping[str, object], count: int, *, needs_base: bool) -> MergeMethod:
     """Refuses unless the method goes with the options that are `given`, and with `count` models."""
     method = METHODS.get(name) if isinstance(name, str) else None
     if method is None:
         raise RefusedError(f"merge: there is no method {name!r}. Choose from {', '.join(METHODS)}.")
     if unused := [option for option, value in given.items() if value is not None and option not in method.options]:
         raise RefusedError(f"merge: {name} takes {some(method.options)}, but no {' or '.join(unused)}.")
-    if method.has_base and given["base"] is None:
+    if needs_base and method.has_base and given["base"] is None:
         raise RefusedError(f"merge: {name} needs base (--base), the model from which the others were tuned.")
     if method is SLERP and count != 2:
         raise RefusedError(f"merge: slerp takes two models, this checkpoint and one other. Found {count}.")

@@ -1,0 +1,50 @@
+"""The option `rounding` of `lora_merge` and `merge`, and the draws that it gives each tensor."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from lazyckpt.architectures import Role
+from lazyckpt.architectures.names import TOKEN_BIAS, is_numbered
+from lazyckpt.errors import RefusedError
+from lazyckpt.graph.regions import Shape
+from lazyckpt.graph.rounding import Dither
+from lazyckpt.model import Component
+
+STOCHASTIC = "stochastic"
+_CHOICES = (STOCHASTIC, "nearest")
+_HEADER_ENTRY = "lazyckpt_rounding"
+
+
+def is_stochastic(rounding: object) -> bool:
+    """Checks the option."""
+    if rounding not in _CHOICES:
+        raise RefusedError(f"rounding: expected {' or '.join(_CHOICES)}, found {rounding!r:.200}.")
+    return rounding == STOCHASTIC
+
+
+class Draws:
+    """The dithers with which one step rounds one component, which is the first of its `inputs`.
+
+    A step that drew the same numbers as an earlier one would favour the elements which that one moved, and so be
+    biased. So the keys follow from those of the inputs' last roundings. The header records them, which makes that hold
+    across saves too.
+    """
+
+    def __init__(self, step: str, inputs: Iterable[Component], *, stochastic: bool) -> None:
+        self._component, *others = inputs
+        earlier = sorted({part.metadata.get(_HEADER_ENTRY, "") for part in (self._component, *others)})
+        self._root = Dither(stochastic).derived(" ".join([step, *earlier]))
+
+    def dither(self, name: str, shape: Shape) -> Dither:
+        """Embeddings and heads all get the same draws, so that those which were equal stay equal, and tied."""
+        if not self._root.is_stochastic or is_numbered(name):
+            return self._root.derived(name)
+        may_be_tied = self._component.roles.of(name, shape) in (Role.EMBEDDING, Role.HEAD) or TOKEN_BIAS.search(name)
+        return self._root.derived("" if may_be_tied else name)
+
+    def recorded_in(self, result: Component) -> Component:
+        """The step's result, with these keys in its header."""
+        if not self._root.is_stochastic:
+            return result
+        keys = f"{self._root.first_key:08x}{self._root.second_key:08x}"
+        return replace(result, metadata={**result.metadata, _HEADER_ENTRY: keys}, weight_files={})

@@ -1,0 +1,179 @@
+"""Nodes that pass rounded or encoded weights on, and add up what that has left of a delta."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from lazyckpt.graph.device import Array, Device, Findings, HostArray
+from lazyckpt.graph.dtypes import FLOAT64, INT32
+from lazyckpt.graph.node import Joint, JointPart, Need, Node, Output, Producer
+from lazyckpt.graph.regions import Region, Shape
+from lazyckpt.graph.views import Unary
+from lazyckpt.model import Dense, Quantized
+from lazyckpt.model.weights import GGUF
+
+SURVIVAL = "lora.survival"
+ALIGNMENT = "lora.alignment"
+_SUM_COUNTS = {SURVIVAL: 3, ALIGNMENT: 4}
+_LANES = 64
+SUMS_BYTES = sum(_SUM_COUNTS.values()) * _LANES * FLOAT64.itemsize
+
+
+class Gauge(NamedTuple):
+    """A kernel that compares three versions of a weight, and the key under which its sums go into the findings."""
+
+    kernel: str
+    key: str
+
+    def sums(self, device: Device) -> Array:
+        """Zeros for the kernel to add to."""
+        sums = device.zeros((_SUM_COUNTS[self.kernel], _LANES), FLOAT64)
+        device.watch(sums, partial(_record, self.key))
+        return sums
+
+
+def changes_key(key: str) -> str:
+    """Where the findings count the chunks whose delta is not zero."""
+    return f"{key} changes"
+
+
+def watched_change(device: Device, key: str) -> Array:
+    """A flag for a kernel to set if its chunk's delta is not zero."""
+    flag = device.zeros((1, 1), INT32)
+    device.watch(flag, partial(_record, changes_key(key)))
+    return flag.reshape(-1)
+
+
+def _compare(device: Device, gauges: Sequence[Gauge], versions: Sequence[Array]) -> None:
+    for gauge in gauges:
+        device.run(gauge.kernel, *(array.reshape(-1) for array in versions), gauge.sums(device))
+
+
+class Compared(Node):
+    """Passes the `rounded` values on, and compares them with the weight `before` and the `wanted` result."""
+
+    __slots__ = ("before", "gauges", "rounded", "wanted")
+    kernels = (SURVIVAL, ALIGNMENT)
+
+    def __init__(self, before: Node, wanted: Node, rounded: Node, gauges: Sequence[Gauge]) -> None:
+        self.before = before
+        self.wanted = wanted
+        self.rounded = rounded
+        self.gauges = gauges
+        self.shape = rounded.shape
+        self.dtype = rounded.dtype
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return self.before, self.wanted, self.rounded
+
+    @property
+    def grain(self) -> Shape:
+        return self.rounded.grain
+
+    def scratch(self, region: Region) -> int:
+        return SUMS_BYTES
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        _compare(device, self.gauges, arrays)
+        return arrays[-1]
+
+
+class _Measured(Joint):
+    """Passes an encoder's results on, and compares weights that are laid out like its input while they are at hand."""
+
+    __slots__ = ("compared", "encoder", "gauges")
+    kernels = (SURVIVAL, ALIGNMENT)
+
+    def __init__(self, encoder: Joint, compared: Sequence[Node], gauges: Sequence[Gauge]) -> None:
+        self.encoder = encoder
+        self.compared = tuple(compared)
+        self.gauges = gauges
+        self.shape = encoder.shape
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return self.encoder, *self.compared
+
+    @property
+    def grain(self) -> Shape:
+        return self.encoder.grain
+
+    @property
+    def outputs(self) -> Sequence[Output]:
+        return self.encoder.outputs
+
+    def needs(self, region: Region) -> Sequence[Need]:
+        _, encoded = self.encoder.needs(region)[0]
+        return [(self.encoder, region), *((node, encoded) for node in self.compared)]
+
+    def scratch(self, region: Region) -> int:
+        return SUMS_BYTES
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        _compare(device, self.gauges, arrays[1:])
+        return arrays[0]
+
+
+class _MeasuredBlocks(Unary):
+    """The same for an encoder that gives one tensor, of ggml's blocks."""
+
+    __slots__ = ("compared", "gauges")
+    kernels = (SURVIVAL, ALIGNMENT)
+
+    def __init__(self, blocks: Node, compared: Sequence[Node], gauges: Sequence[Gauge]) -> None:
+        super().__init__(blocks)
+        self.compared = tuple(compared)
+        self.gauges = gauges
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return self.source, *self.compared
+
+    @property
+    def grain(self) -> Shape:
+        return self.source.grain
+
+    def needs(self, region: Region) -> Sequence[Need]:
+        _, encoded = self.source.needs(region)[0]
+        return [(self.source, region), *((node, encoded) for node in self.compared)]
+
+    def scratch(self, region: Region) -> int:
+        return SUMS_BYTES
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        _compare(device, self.gauges, arrays[1:])
+        return arrays[0]
+
+
+def _record(key: str, sums: HostArray, findings: Findings) -> None:
+    findings.add(key, sums.sum(axis=1).tolist())
+
+
+def measured(encoded: Quantized, before: Node, wanted: Dense, gauges: Sequence[Gauge]) -> Quantized:
+    """`encoded`, which holds `wanted`, such that computing it adds to the sums of the gauges."""
+    if encoded.format.convention.method == GGUF:
+        return _measured_blocks(encoded, before, wanted, gauges)
+    codes = encoded.parts[0]
+    if not isinstance(codes, JointPart):
+        return encoded
+    view = encoded.format.codec.encoder_view
+    compared = [view(before), view(wanted.node), view(encoded.decode(wanted.dtype))]
+    outputs = _Measured(codes.joint, compared, gauges).parts()
+    measuring = encoded.format.holding(wanted, (*outputs, *encoded.parts[len(outputs) :]))
+    return replace(measuring, companions=encoded.companions)
+
+
+def _measured_blocks(encoded: Quantized, before: Node, wanted: Dense, gauges: Sequence[Gauge]) -> Quantized:
+    from lazyckpt.formats.codecs import ggml
+    from lazyckpt.formats.conventions.gguf import Ggml
+
+    codec = encoded.format.codec
+    assert isinstance(codec, Ggml)
+    arranged = codec.arrangement.forward(before), codec.arrangement.forward(wanted.node)
+    parts: list[Node] = []
+    for blocks, kind, *compared in zip(encoded.parts, codec.kinds, *arranged, strict=True):
+        compared.append(ggml.decode(blocks, kind, wanted.dtype, wanted.name))
+        parts.append(_MeasuredBlocks(blocks, compared, gauges))
+    return encoded.format.holding(wanted, tuple(parts))
