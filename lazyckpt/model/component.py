@@ -13,6 +13,7 @@ from lazyckpt.architectures.experts import experts_module
 from lazyckpt.architectures.modules import Modules
 from lazyckpt.architectures.names import module_of
 from lazyckpt.architectures.served import Served, served_as
+from lazyckpt.architectures.settings import ModelSettings
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import BFLOAT16, DENSE_FLOATS, DType, find_dtype
 from lazyckpt.graph.node import Node
@@ -171,6 +172,11 @@ class Component:
     def setting(self, *keys: str) -> Any:
         """The first of `keys` that is set, at the top of the config or in its language model's part."""
         return setting(self.config, *keys)
+
+    @cached_property
+    def settings(self) -> ModelSettings:
+        """What the config says about the arithmetic, with transformers' defaults written out."""
+        return ModelSettings(self.config)
 
     @property
     def quantization_config(self) -> Config:

@@ -1,0 +1,153 @@
+"""A model's settings: what its config says about the arithmetic, as transformers reads it.
+
+Two configs that give one model have equal settings, whichever version of transformers wrote them, and whatever
+defaults they leave out.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from lazyckpt.architectures.configs import Config, language_path
+from lazyckpt.architectures.settings_rope import PARAMETERS, USUAL_ROPE, RopeSchemas, rope_keys, rope_of
+from lazyckpt.architectures.settings_rules import FULL_ATTENTION, UNKNOWN, apply_rule
+from lazyckpt.architectures.settings_table import ALL_LAYERS, ConfigSchema, schema_of
+
+INERT_KEY = re.compile(
+    r"_.*|.*(dropout|pdrop|drop_path|layerdrop|drop_rate|_loss|loss_|jitter|initializer|init_std|_token_id$).*"
+    r"|(torch_)?dtype|transformers(_version|\.js_config)|architectures|auto_map|(use_)?cache(_implementation)?|return_dict"
+    r"|output_(attentions|hidden_states|router_logits|scores|past)|chunk_size_feed_forward|gradient_checkpointing"
+    r"|pretraining_tp|_?out_(indices|features)|label2id|id2label|problem_type|(quantization|compression)(_config)?|task_specific_params|unsloth_.*"
+    r"|(begin_)?suppress_tokens|forced_decoder_ids|mask_(time|feature)_.*|apply_spec_augment|tokenizer_class|name_or_path"
+)
+"""Keys that concern training, storage or generation in any model, and not what a forward pass computes."""
+
+_LENGTH = "max_position_embeddings"
+# They bound the input, or the weights themselves show them.
+_NOT_COMPARED = re.compile(rf"(.*\.)?({_LENGTH}|vocab_size|tie_word_embeddings|\w*(mtp|nextn)_\w*layers)")
+_INFINITY = {"__float__": "Infinity"}  # As transformers 5 writes it.
+_UNNAMED_LABEL = re.compile(r"LABEL_\d+")
+
+
+class Difference(NamedTuple):
+    """One setting in which two models differ."""
+
+    key: str
+    ours: Any
+    theirs: Any
+
+
+class ModelSettings(Mapping[str, Any]):
+    """The keys of a config that change the model's results, with transformers' defaults written out.
+
+    Keys are dotted, as `text_config.hidden_act` is. RoPE stands under `rope_parameters` alone. A key is absent if its
+    value cannot be told. Of a model type that transformers lacks, it has what the config states.
+    """
+
+    def __init__(self, config: Config | None) -> None:
+        self._config = config or {}
+        self._values = dict(_flattened(self._config, schema_for(self._config), ""))
+
+    @property
+    def language(self) -> dict[str, Any]:
+        """The settings of the language model alone, by their plain keys."""
+        path = language_path(self._config) or ("text_config." if "text_config.hidden_size" in self else "")
+        own = {key.removeprefix(path): value for key, value in self.items() if key.startswith(path)}
+        return {key: value for key, value in own.items() if "." not in key}
+
+    def differences(self, other: "ModelSettings") -> list[Difference]:
+        """Where the other model would compute something else from the same weights."""
+        shared = (key for key in self if key in other and not _NOT_COMPARED.fullmatch(key))
+        return [Difference(key, self[key], other[key]) for key in shared if not is_same(self[key], other[key])]
+
+    def __getitem__(self, key: str) -> Any:
+        return self._values[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
+def is_same(first: Any, second: Any) -> bool:
+    """Whether two values of a setting are equal, but for the digits that float32 lacks, as in a GGUF's keys."""
+    first, second = (math.inf if value == _INFINITY else value for value in (first, second))
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(is_same(first[key], second[key]) for key in first)
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(is_same, first, second))
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=1e-6)
+    return bool(first == second)
+
+
+def schema_for(section: Config, usual_line: str = "") -> ConfigSchema | None:
+    """The table's line for a config, or for a section of one that is of `usual_line` unless it names a model type."""
+    stated = section.get("model_type")
+    if "." in usual_line or not isinstance(stated, str) or not stated:  # A line with a dot is of a class of its own.
+        return schema_of(usual_line) if usual_line else None
+    return schema_of(stated)
+
+
+def rope_schemas(schema: ConfigSchema | None) -> RopeSchemas:
+    return USUAL_ROPE if schema is None else schema.rope
+
+
+def _flattened(section: Config, schema: ConfigSchema | None, path: str) -> Iterator[tuple[str, Any]]:
+    if not path and "model_type" in section:
+        yield "model_type", section["model_type"]
+    labels = section.get("id2label")
+    if (
+        not path
+        and isinstance(labels, dict)
+        and not all(_UNNAMED_LABEL.fullmatch(str(name)) for name in labels.values())
+    ):
+        yield "id2label", labels  # What each row of a classifier means.
+    values = _stated(section) if schema is None else section_settings(section, schema)
+    parts = (
+        schema.parts
+        if schema
+        else {key: "" for key, value in values.items() if isinstance(value, dict) and key.endswith("config")}
+    )
+    for key, usual_line in parts.items():
+        inner = section.get(key)
+        if inner is None and key == "text_config" and usual_line and "hidden_size" in section:  # From transformers 4.
+            inner = {name: value for name, value in section.items() if name != "model_type"}
+        if isinstance(inner, dict):
+            yield from _flattened(inner, schema_for(inner, usual_line), f"{path}{key}.")
+    yield from ((path + key, value) for key, value in values.items() if key not in parts and value is not UNKNOWN)
+
+
+def _stated(section: Config) -> dict[str, Any]:
+    """The settings of a model type that the table lacks."""
+    spellings = rope_keys(USUAL_ROPE)
+    values = {key: value for key, value in section.items() if key not in spellings and not INERT_KEY.fullmatch(key)}
+    if not spellings.isdisjoint(section):
+        values[PARAMETERS] = rope_of(section, USUAL_ROPE, section.get(_LENGTH))
+    return values
+
+
+def section_settings(section: Config, schema: ConfigSchema) -> dict[str, Any]:
+    """The settings of one section of a config, without those of the sections within it. Some may be `UNKNOWN`."""
+    aliased = {key: section[alias] for alias, key in schema.aliases.items() if alias in section}
+    values = {key: aliased.get(key, section.get(key, default)) for key, default in schema.defaults.items()}
+    for key, switch in schema.switches.items():
+        if not values[switch]:
+            values[key] = None
+    by_alias = {alias: values[key] for alias, key in schema.aliases.items() if key in values}
+    for key, rule in schema.rules.items():
+        if values[key] in (None, "auto"):
+            values[key] = apply_rule(rule, by_alias | values)
+    if UNKNOWN not in values.values():  # Otherwise they are all that is known of the keys that they decide.
+        values = {key: value for key, value in values.items() if key not in schema.inputs}
+
+    kinds = values.get("layer_types")
+    if schema.rope:
+        rope = values[PARAMETERS] = rope_of(section, schema.rope, (by_alias | values).get(_LENGTH))
+        if ALL_LAYERS not in schema.rope and isinstance(kinds, list) and any(label in kinds for label in rope):
+            values[PARAMETERS] = {label: rope[label] for label in rope if label in kinds}
+    if isinstance(kinds, list) and "sliding_window" in values and all(kind == FULL_ATTENTION for kind in kinds):
+        values["sliding_window"] = None
+    return values

@@ -1,0 +1,136 @@
+"""Reads and changes a config's rotary position embedding (RoPE), whichever way it is spelled.
+
+transformers 4 writes `rope_theta` and `rope_scaling`. transformers 5 writes one `rope_parameters`, but still reads the
+older keys: `rope_scaling` then replaces all of `rope_parameters`, while `rope_theta` gives way to it.
+"""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from lazyckpt.architectures.configs import Config, with_dotted
+from lazyckpt.architectures.settings_table import ALL_LAYERS, RopeSchema
+
+PARAMETERS = "rope_parameters"
+SCALING = "rope_scaling"
+THETA = "rope_theta"
+PARTIAL = "partial_rotary_factor"
+_TYPE = "rope_type"
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
+_LENGTH = "max_position_embeddings"
+_STRETCHING = ("llama3", "yarn", "longrope")
+_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+
+RopeSchemas: TypeAlias = Mapping[str, RopeSchema]
+USUAL_ROPE: RopeSchemas = {ALL_LAYERS: RopeSchema(older_keys={THETA: THETA, PARTIAL: PARTIAL})}
+"""For a model type that the table lacks. Its defaults are not known."""
+
+
+def rope_keys(schemas: RopeSchemas) -> set[str]:
+    """Every key of the config that has a say in its RoPE."""
+    older = (key for schema in schemas.values() for key in schema.older_keys.values())
+    return {PARAMETERS, SCALING, *older} if schemas else set()
+
+
+def rope_of(section: Config, schemas: RopeSchemas, length: Any) -> dict[str, Any]:
+    """`rope_parameters` as transformers completes it, less those that change nothing. `length` is the context's."""
+    by_label = {
+        label: _canonical(_completed(section, label, schema), section, length) for label, schema in schemas.items()
+    }
+    return by_label.get(ALL_LAYERS, by_label)
+
+
+def _as_dict(value: object) -> dict[str, Any]:
+    return dict(value) if isinstance(value, dict) else {}
+
+
+def _completed(section: Config, label: str, schema: RopeSchema) -> dict[str, Any]:
+    scaling = _as_dict(section.get(SCALING)) if schema.scaled else {}
+    stated = _as_dict(section.get(PARAMETERS))
+    stated = (scaling or stated) if label == ALL_LAYERS else _as_dict(stated.get(label))
+    older = {name: section[key] for name, key in schema.older_keys.items() if section.get(key) is not None}
+    given = stated | scaling
+    if "type" in given:
+        given.setdefault(_TYPE, given.pop("type"))
+    if stated:
+        return {**schema.filled, **older, **given}
+    return {**schema.unstated, **({} if schema.unstated_wins else older), **given}
+
+
+def _canonical(rope: dict[str, Any], section: Config, length: Any) -> dict[str, Any]:
+    """Writes out what follows from the context length, so that two configs that compute alike compare equal."""
+    rope = {_TYPE: "default"} | {name: value for name, value in rope.items() if value is not None and name != "type"}
+    if rope[_TYPE] == "mrope":
+        rope[_TYPE] = "default"
+    if rope[_TYPE] == "su" or (rope[_TYPE] == "yarn" and "long_factor" in rope):  # Its earlier names.
+        rope[_TYPE] = "longrope"
+    if rope[_TYPE] in _STRETCHING:
+        original = rope[_ORIGINAL_LENGTH] = section.get(_ORIGINAL_LENGTH) or rope.get(_ORIGINAL_LENGTH) or length
+        if isinstance(length, int) and isinstance(original, int) and original > 0:
+            rope.setdefault("factor", length / original)
+    if rope[_TYPE] == "dynamic":
+        rope[_LENGTH] = length
+    neutral = {PARTIAL: 1, **(_YARN_DEFAULTS if rope[_TYPE] == "yarn" else {})}
+    return {name: value for name, value in rope.items() if name not in neutral or value != neutral[name]}
+
+
+def as_stated(rope: Config) -> dict[str, Any]:
+    """What `rope_of` gave, as a value for `rope_parameters`."""
+    is_dynamic = rope.get(_TYPE) == "dynamic"
+    kept = {name: value for name, value in rope.items() if not (is_dynamic and name == _LENGTH)}
+    return {name: as_stated(value) if isinstance(value, dict) else value for name, value in kept.items()}
+
+
+def forgotten_parameters(section: Config, schemas: RopeSchemas) -> list[str]:
+    """What only `rope_parameters` states, and loaders forget because a `rope_scaling` beside it takes its place."""
+    schema = schemas.get(ALL_LAYERS)
+    if schema is None or not _as_dict(section.get(SCALING)):
+        return []
+    stated = _as_dict(section.get(PARAMETERS))
+    used = {PARTIAL: 1} | _completed(section, ALL_LAYERS, schema)
+    return [name for name in (THETA, PARTIAL) if stated.get(name) is not None and stated[name] != used.get(name)]
+
+
+def with_rope_key(section: Config, schemas: RopeSchemas, dotted_key: str, value: Any) -> Config:
+    """Sets one of `rope_keys`, or a key within one, and makes each other spelling in the config say the same.
+
+    A new scaling keeps the model's base and the share of each head that is rotated, unless it states its own.
+    """
+    key = dotted_key.partition(".")[0]
+    before = {label: _completed(section, label, schema) for label, schema in schemas.items()}
+    if key != dotted_key and not section.get(key):  # The rest of it stands under the other spelling.
+        section = {**section, key: before.get(ALL_LAYERS, before) if key == PARAMETERS else _scaling(before, schemas)}
+    changed = dict(with_dotted(section, dotted_key, value))
+    after = {label: _after(changed, key, label, schema, before[label]) for label, schema in schemas.items()}
+
+    if changed.get(PARAMETERS) is not None or any(schema.unstated_wins for schema in schemas.values()):
+        changed[PARAMETERS] = after.get(ALL_LAYERS, after)
+    if key == PARAMETERS and changed.get(SCALING):
+        changed[SCALING] = _scaling(after, schemas)
+    for label, schema in schemas.items():
+        for name, older_key in schema.older_keys.items():
+            wanted = after[label].get(name)
+            if wanted is not None and (older_key in changed or _completed(changed, label, schema).get(name) != wanted):
+                changed[older_key] = wanted
+            if name in _as_dict(changed.get(SCALING)) and schema.scaled:
+                changed[SCALING] = {**changed[SCALING], name: wanted}
+    return changed
+
+
+def _after(changed: Config, key: str, label: str, schema: RopeSchema, before: dict[str, Any]) -> dict[str, Any]:
+    """The parameters of one type of layer, given that the user has just set `key`."""
+    if key not in (PARAMETERS, SCALING):
+        return before | {name: changed[key] for name, older_key in schema.older_keys.items() if older_key == key}
+    if key == SCALING and not schema.scaled:
+        return before
+    given = _as_dict(changed[key])
+    if key == PARAMETERS and label != ALL_LAYERS:
+        given = _as_dict(given.get(label, before))
+    kept = {name: before[name] for name in (THETA, PARTIAL, "mrope_section", "mrope_interleaved") if name in before}
+    return {_TYPE: given.get("type", "default"), **kept, **given}
+
+
+def _scaling(ropes: Mapping[str, Config], schemas: RopeSchemas) -> dict[str, Any] | None:
+    """These parameters as the value of `rope_scaling`."""
+    rope = next((ropes[label] for label, schema in schemas.items() if schema.scaled), {})
+    scaling = {name: value for name, value in rope.items() if name not in (THETA, PARTIAL)}
+    return None if scaling in ({}, {_TYPE: "default"}) else scaling

@@ -1,0 +1,120 @@
+"""A config's settings, judged by the config objects that transformers makes of it."""
+
+import json
+
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from transformers import CONFIG_MAPPING
+
+from lazyckpt.architectures.settings import ModelSettings, is_same
+from lazyckpt.architectures.settings_table import SETTINGS_TABLE, schema_of
+from tools.settings_table import built, generated, plain, value_in
+
+COMMON = [
+    *("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "gemma2", "gemma3_text", "phi3", "olmo3"),
+    *("smollm3", "glm4", "deepseek_v3", "gpt_oss", "gpt2", "gpt_neox", "granitemoe", "bert", "t5", "cohere2"),
+]
+# These rewrite a key that a config states, or hold whole configs outside their sections.
+IRREGULAR = ["dory", "hrm_text", "longcat_flash", "rag"]
+OTHERS = [name for name in CONFIG_MAPPING.keys() if name not in COMMON + IRREGULAR and schema_of(name)]  # noqa: SIM118
+MODEL_TYPES = [*COMMON, *(pytest.param(name, marks=pytest.mark.sweep) for name in OTHERS)]
+YARN = {"factor": 4.0, "original_max_position_embeddings": 512}
+OLDER_ROPES = [{}, {"rope_theta": 5e4}, {"rope_scaling": {"rope_type": "linear", "factor": 2.0}, "rope_theta": 7e4}]
+
+
+def test_the_table_is_what_the_installed_transformers_gives():
+    table = json.loads(SETTINGS_TABLE.read_text())
+    fresh = generated(["llama", "qwen2", "gemma3", "gpt2"])
+    assert plain(fresh) == {name: table[name] for name in fresh}
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_an_omitted_key_has_the_value_that_transformers_gives_it(model_type):
+    depth = schema_of(model_type).aliases.get("num_hidden_layers", "num_hidden_layers")
+    for stated in ({}, {depth: 7}):
+        if (config := built(CONFIG_MAPPING[model_type], stated)) is None:
+            continue
+        found = ModelSettings({"model_type": model_type, **stated})
+        # These three are compared by what they compute, below.
+        keys = {key for key in found if "." not in key} - {"model_type", "rope_parameters", "sliding_window"}
+        keys = {key for key in keys if key in vars(config) and key not in stated}
+        assert {key: found[key] for key in keys} == {key: value_in(config, key) for key in keys}
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_a_config_has_the_same_settings_once_transformers_has_saved_it_again(model_type):
+    for stated in OLDER_ROPES if schema_of(model_type).rope else [{}]:
+        if (config := built(CONFIG_MAPPING[model_type], stated)) is not None:
+            saved = json.loads(config.to_json_string(use_diff=False))
+            assert ModelSettings({**stated, "model_type": saved["model_type"]}).differences(ModelSettings(saved)) == []
+
+
+@pytest.mark.parametrize(
+    ("model_type", "change", "key"),
+    [
+        ("llama", {"hidden_act": "gelu"}, "hidden_act"),
+        ("llama", {"rope_theta": 5e5}, "rope_parameters"),
+        ("llama", {"rope_scaling": {"type": "yarn", **YARN}}, "rope_parameters"),
+        ("granite", {"attention_multiplier": 0.5}, "attention_multiplier"),
+        ("gemma3_text", {"rope_local_base_freq": 5e4}, "rope_parameters"),
+        ("gemma3_text", {"sliding_window_pattern": 2}, "layer_types"),
+        ("gemma3", {"text_config": {"query_pre_attn_scalar": 4}}, "text_config.query_pre_attn_scalar"),
+        ("mistral", {"sliding_window": 64}, "sliding_window"),
+        ("of_remote_code", {"scale_depth": 2.0}, "scale_depth"),
+    ],
+)
+def test_a_change_of_the_arithmetic_is_a_difference(model_type, change, key):
+    plain_config = {"model_type": model_type, "text_config": {}, "scale_depth": 1.4}
+    found = ModelSettings(plain_config).differences(ModelSettings(plain_config | change))
+    assert [difference.key for difference in found] == [key]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"use_cache": False, "attention_dropout": 0.1, "torch_dtype": "float16", "eos_token_id": 7},
+        {"max_position_embeddings": 131072},
+        {"sliding_window": 512, "max_window_layers": 2, "use_sliding_window": False},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 10000}, "rope_scaling": None},
+        {"head_dim": 128, "num_key_value_heads": None},
+    ],
+)
+def test_what_computes_alike_is_no_difference(change):
+    config = {"model_type": "qwen2"}
+    assert ModelSettings(config).differences(ModelSettings(config | change)) == []
+
+
+JSON = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False)
+    | st.sampled_from(["yarn", "su", "full_attention", ""]),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from(["type", "rope_type", "factor", "full_attention", "model_type"]), inner)
+    ),
+)
+KEYS = st.sampled_from(
+    [
+        *(
+            "rope_scaling",
+            "rope_parameters",
+            "rope_theta",
+            "layer_types",
+            "num_hidden_layers",
+            "hidden_size",
+            "id2label",
+        ),
+        *("num_attention_heads", "sliding_window_pattern", "text_config", "max_position_embeddings", "model_type"),
+        "original_max_position_embeddings",
+    ]
+)
+
+
+@settings(phases=[Phase.generate])
+@given(st.sampled_from([*COMMON, "gemma3", "unknown"]), st.dictionaries(KEYS, JSON))
+def test_any_json_has_settings_that_equal_themselves(model_type, stated):
+    first, second = (ModelSettings(plain({"model_type": model_type, **stated})) for _ in range(2))
+    assert is_same(dict(first), dict(second))
