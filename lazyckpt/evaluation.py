@@ -62,8 +62,9 @@ def evaluate(
     give_warnings(refuse_hazards(model.hazards + reference.hazards, limits.allowed), stacklevel=3)
     dense, network = runnable(model, "Evaluating")
     dense_reference, reference_network = runnable(reference, "Evaluating")
-    from lazyckpt.inference.data import has_tokenizer, tokens_of
+    from lazyckpt.inference.data import tokens_of
     from lazyckpt.inference.evaluation import refuse_unlike, scores_of
+    from lazyckpt.inference.tokenizing import has_tokenizer
 
     refuse_unlike(network, reference_network)
     reader = dense_reference if has_tokenizer(dense_reference) else dense

@@ -67,8 +67,17 @@ def _own_the_process() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Indexing makes millions of objects and no cycles, so frequent collections only cost time.
     gc.set_threshold(100_000, 50, 100)
-    atexit.register(gc.freeze)  # Python would search them all once more on its way out.
+    atexit.register(_skip_last_collection)
+    # oneDNN, within torch, keeps compiled code for each shape that it has met, by default for the last 1,024.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "96")
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="backslashreplace")
+
+
+def _skip_last_collection() -> None:
+    """Python would search all objects once more on its way out. Triton needs that, or it reports its own as leaked."""
+    if "triton" not in sys.modules:
+        gc.freeze()

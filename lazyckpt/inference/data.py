@@ -3,36 +3,30 @@
 import hashlib
 import json
 import os
-import re
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
 from lazyckpt.architectures.sizes import is_whole
 from lazyckpt.errors import RefusedError
-from lazyckpt.inference import Data, private
+from lazyckpt.inference import Data
+from lazyckpt.inference.data_files import ListedRecords, Record, Records, TextFile, records_in
+from lazyckpt.inference.data_forms import Chat, sample_of
 from lazyckpt.inference.network import Network
-from lazyckpt.loaders.transformers.meta import offline_and_quiet, vetted
+from lazyckpt.inference.tokenizing import Rendered, Tokenizing, shared_length
 from lazyckpt.model import Model
-from lazyckpt.model.configs import with_quantization_config
-from lazyckpt.storage.local import LocalFile
-from lazyckpt.storage.sizes import MIB, format_size
 
 BUILTIN = "builtin"
 DEFAULT_SAMPLES = 64
 DEFAULT_LENGTH = 512
 MOST_SAMPLES = 2048
 LEAST_TOKENS = 128
-_LARGEST_FILE = 64 * MIB
+_BUILTIN_FILE = Path(__file__).with_name("builtin.jsonl")
 _CHARACTERS_A_TOKEN = 12  # At most, on average. It says how much of a long text to tokenize.
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
-_VOCABULARY_FILE = re.compile(r"tokenizer\.json|tekken\.json|vocab\.\w+|[^/]+\.model")
-_TOKENIZER_FILE = re.compile(
-    rf"{_VOCABULARY_FILE.pattern}|(tokenizer_config|merges|special_tokens_map|added_tokens|chat_template)\.\w+"
-)
+_PREAMBLE_SHARE = 4  # A system prompt gets at least a quarter of a sequence.
 
 
 @dataclass(frozen=True)
@@ -48,32 +42,28 @@ class Tokens:
         return hashlib.sha256(json.dumps(self.sequences).encode()).hexdigest()[:16]
 
 
-@dataclass(frozen=True)
-class _Record:
-    place: str
-    """Where it came from, for messages."""
-    value: Any
-
-
 def tokens_of(data: Data, model: Model, network: Network, samples: int | None, length: int | None) -> Tokens:
-    """Token ids are all taken as they are, unless `samples` or `length` says otherwise."""
-    label, records = _records_of(data)
+    """Samples the data. Token ids are all taken as they are, unless `samples` or `length` says otherwise."""
+    records = _records_of(data)
     _require_count("samples", samples, 1, MOST_SAMPLES)
     _require_count("length", length, 2, network.positions)
-    if not all(isinstance(record.value, list) and not _is_chat(record.value) for record in records):
+    text_length = length or min(DEFAULT_LENGTH, network.positions)
+    if not all(map(_is_ids, records.picked(range(min(records.count, 1))))):
         samples = samples or DEFAULT_SAMPLES
-        length = length or min(DEFAULT_LENGTH, network.positions)
-    chosen = _spread(records, samples)
-    encoder = _Encoder(model, length)
-    share = -(-(samples or 1) // max(1, len(chosen)))
-    sequences = _spread([each for record in chosen for each in encoder.sequences(record, share)], samples)
-    tokens = Tokens([sequence for sequence in sequences if len(sequence) > 1])
-    _refuse_unusable(tokens, label, network)
+        length = text_length
+    numbers = _spread(range(records.count), samples)
+    if len(numbers) > MOST_SAMPLES:
+        raise RefusedError(f"{records.label} has {len(numbers)} sequences; the limit is {MOST_SAMPLES}. Set samples.")
+
+    tokenizing = Tokenizing(model)
+    cutter = _Cutter(tokenizing, text_length, most=-(-(samples or 1) // max(1, len(numbers))))
+    is_builtin = isinstance(data, str) and data == BUILTIN
+    sequences: list[list[int]] = []
+    for item in _with_shared_starts(_item(record, tokenizing, is_builtin) for record in records.picked(numbers)):
+        sequences += [item[:length]] if isinstance(item, list) else cutter.sequences(item)
+    tokens = Tokens([sequence for sequence in _spread(sequences, samples) if len(sequence) > 1])
+    _refuse_unusable(tokens, records.label, network)
     return tokens
-
-
-def has_tokenizer(model: Model) -> bool:
-    return any(map(_VOCABULARY_FILE.fullmatch, model.files))
 
 
 def _require_count(option: str, value: Any, least: int, most: int) -> None:
@@ -92,8 +82,6 @@ def _refuse_unusable(tokens: Tokens, label: str, network: Network) -> None:
     if tokens.count < LEAST_TOKENS:
         found = f"only {tokens.count} tokens" if tokens.count else "no text"
         raise RefusedError(f"{label} gives {found}. At least {LEAST_TOKENS} tokens are needed, and thousands are best.")
-    if len(tokens.sequences) > MOST_SAMPLES:
-        raise RefusedError(f"{label} has {len(tokens.sequences)} sequences; the limit is {MOST_SAMPLES}. Set samples.")
     if (longest := max(map(len, tokens.sequences))) > network.positions:
         raise RefusedError(
             f"{label} has a sequence of {longest} tokens; the model takes {network.positions}. Set length."
@@ -106,136 +94,89 @@ def _refuse_unusable(tokens: Tokens, label: str, network: Network) -> None:
             )
 
 
-def _records_of(data: Data) -> tuple[str, list[_Record]]:
-    if isinstance(data, str) and data == BUILTIN:
-        return "The builtin text", _json_lines(Path(__file__).with_name("builtin.jsonl").read_text("utf-8"), BUILTIN)
+def _records_of(data: Any) -> Records:
     if isinstance(data, str | os.PathLike):
-        return str(data), _read(Path(data))
-    if hasattr(data, "tolist"):
-        data = data.tolist()
-    if not isinstance(data, Sequence) or isinstance(data, bytes):
+        return records_in(_BUILTIN_FILE if data == BUILTIN else Path(data))
+    is_indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__") and not hasattr(data, "keys")
+    if not is_indexed or isinstance(data, bytes) or getattr(data, "ndim", 1) == 0:
         raise RefusedError(f"Expected a file, a list or 'builtin' as data, found {type(data).__name__}.")
-    return "The data", _items(data, "The data")
+    return ListedRecords(data, "The data")
 
 
-def _read(path: Path) -> list[_Record]:
-    size = LocalFile(path).size
-    if size > _LARGEST_FILE:
-        raise RefusedError(f"{path} has {format_size(size)}; the limit is {format_size(_LARGEST_FILE)}. Use a part.")
-    try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise RefusedError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from error
-    except OSError as error:
-        raise RefusedError(f"Cannot read {path}: {error.strerror}.") from error
-    if "\0" in text:
-        raise RefusedError(f"{path} is not UTF-8 text: it holds zero bytes. Save it as UTF-8.")
-    suffix = path.suffix.lower()
-    if suffix in (".jsonl", ".ndjson"):
-        return _json_lines(text, str(path))
-    if suffix != ".json":
-        return [_Record(str(path), text.strip())]
-    items = _parsed(text, str(path))
-    if not isinstance(items, list):
-        raise RefusedError(f"{path}: expected a JSON list, such as one of lists of token ids.")
-    return _items(items, str(path))
+def _is_ids(record: Record) -> bool:
+    return not isinstance(record.value, TextFile) and isinstance(sample_of(record.value, record.place), list)
 
 
-def _json_lines(text: str, label: str) -> list[_Record]:
-    places = {f"{label}, line {number}": line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
-    return [_Record(place, _parsed(line, place)) for place, line in places.items()]
+_Item = Rendered | TextFile | list[int]
 
 
-def _items(items: Sequence[Any], label: str) -> list[_Record]:
-    values = [item.tolist() if hasattr(item, "tolist") else item for item in items]
-    values = [list(value) if isinstance(value, tuple | range) else value for value in values]
-    return [_Record(f"{label}, item {number}", value) for number, value in enumerate(values, 1)]
+def _item(record: Record, tokenizing: Tokenizing, is_builtin: bool) -> _Item:
+    if isinstance(record.value, TextFile):
+        return record.value
+    sample = sample_of(record.value, record.place)
+    if isinstance(sample, list):
+        return sample
+    if is_builtin and isinstance(sample, Chat):
+        sample = replace(sample, needs_template=False)
+    return tokenizing.rendered(sample, record.place)
 
 
-def _parsed(text: str, place: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        advice = " If it has one object a line, name it .jsonl." if "Extra data: line 2" in str(error) else ""
-        raise RefusedError(f"{place} is not valid JSON ({error}).{advice}") from error
+def _with_shared_starts(items: Iterable[_Item]) -> Iterator[_Item]:
+    """Adds to each text's preamble what a neighbour begins with too, such as a rendered system prompt."""
+    with_earlier = 0
+    for item, following in pairwise(chain(items, [None])):
+        assert item is not None
+        with_later = 0
+        if isinstance(item, Rendered):
+            if isinstance(following, Rendered) and following.text != item.text:
+                with_later = shared_length(item.text, following.text)
+            item = item._replace(preamble=max(item.preamble, with_earlier, with_later))
+        with_earlier = with_later
+        yield item
 
 
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(message, Mapping) for message in value)
+class _Cutter:
+    """Cuts sequences of up to `length` tokens out of texts: one from a chat, and up to `most` from any other."""
 
-
-class _Encoder:
-    def __init__(self, model: Model, length: int | None) -> None:
-        self._model = model
+    def __init__(self, tokenizing: Tokenizing, length: int, most: int) -> None:
+        self._tokenizing = tokenizing
         self._length = length
+        self._most = most
 
-    def sequences(self, record: _Record, most: int) -> Iterator[list[int]]:
-        value = record.value
-        if isinstance(value, Mapping):
-            value = next((value[key] for key in ("messages", "text") if value.get(key) is not None), None)
-        if isinstance(value, str):
-            if _HALF_CHARACTER.search(value):
-                raise RefusedError(f"{record.place} holds half of a character (a lone surrogate). Repair or remove it.")
-            yield from self._windows(value, most)
-        elif _is_chat(value):
-            yield self._chat(value, record.place)[: self._length]
-        elif isinstance(value, list) and all(map(is_whole, value)):
-            yield [int(number) for number in value[: self._length]]
-        else:
-            raise RefusedError(
-                f"{record.place}: expected a text, a list of token ids, or an object with `text` or `messages`."
-            )
+    def sequences(self, text: Rendered | TextFile) -> list[list[int]]:
+        """Each starts as the model expects a text to. A chat's template has seen to that."""
+        if isinstance(text, Rendered) and text.is_chat:
+            return [self._beginning(text, self._tokenizing.ids, self._length)]
+        if isinstance(text, Rendered) and not text.text.strip():
+            return []
+        start = self._tokenizing.start
+        room = self._length - len(start)
+        if isinstance(text, Rendered) and self._most == 1:
+            return [[*start, *self._beginning(text, self._tokenizing.ids_after_start, room)]]
+        windows = self._windows(text.text if isinstance(text, Rendered) else text, room)
+        return [[*start, *window] for window in _spread(windows, self._most)]
 
-    def _windows(self, text: str, most: int) -> Iterator[list[int]]:
-        """Runs of tokens from all over the text. Each starts as the model expects a text to."""
-        assert self._length
-        if not text.strip():
-            return
-        start = self._start
-        step = self._length - len(start)
-        if len(text) > most * step * _CHARACTERS_A_TOKEN:
-            places = [number * len(text) // most for number in range(most)]
-            windows = [self._ids(text[place : place + step * _CHARACTERS_A_TOKEN])[:step] for place in places]
-        else:
-            ids = self._ids(text)
-            windows = [ids[place : place + step] for place in range(0, len(ids), step)]
-        for window in _spread(windows, most):
-            yield [*start, *window]
+    def _beginning(self, text: Rendered, ids_of: Callable[[str], list[int]], room: int) -> list[int]:
+        """The first tokens. A long preamble loses its middle, or no sample would reach its own question and answer."""
+        ids = ids_of(text.text[: text.preamble + room * _CHARACTERS_A_TOKEN])
+        if len(ids) <= room:
+            return ids
+        preamble = len(ids_of(text.text[: text.preamble]))
+        kept = max(room // _PREAMBLE_SHARE, room - (len(ids) - preamble))
+        if kept < preamble:
+            ids = ids[: kept - kept // 2] + ids[preamble - kept // 2 :]
+        return ids[:room]
 
-    def _ids(self, text: str) -> list[int]:
-        return list(self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+    def _windows(self, text: str | TextFile, room: int) -> list[list[int]]:
+        """Runs of tokens from all over the text."""
+        size = room * _CHARACTERS_A_TOKEN
+        if len(text) > self._most * size:
+            places = [number * len(text) // self._most for number in range(self._most)]
+            return [self._tokenizing.ids_after_start(passage)[:room] for passage in _passages(text, places, size)]
+        (whole,) = _passages(text, [0], len(text))
+        ids = self._tokenizing.ids_after_start(whole)
+        return [ids[place : place + room] for place in range(0, len(ids), room)]
 
-    @cached_property
-    def _start(self) -> list[int]:
-        first: int = self._tokenizer("a").input_ids[0]
-        return [first] if first in self._tokenizer.all_special_ids and self._ids("a")[:1] != [first] else []
 
-    def _chat(self, messages: Sequence[Mapping[str, Any]], place: str) -> list[int]:
-        """transformers renders the template in Jinja's sandbox."""
-        if not self._tokenizer.chat_template:
-            if place.startswith(BUILTIN):
-                return [*self._start, *self._ids("\n\n".join(message["content"] for message in messages))]
-            raise RefusedError(f"{place} has messages, but the model has no chat template. Give it as text.")
-        if not all("role" in message for message in messages):
-            raise RefusedError(f"{place}: each message needs a `role` and its `content`.")
-        try:
-            return self._ids(self._tokenizer.apply_chat_template(messages, tokenize=False))
-        except Exception as error:  # A template may raise anything.
-            raise RefusedError(f"{place}: the model's chat template refuses these messages ({error}).") from error
-
-    @cached_property
-    def _tokenizer(self) -> Any:
-        model = self._model
-        if not has_tokenizer(model):
-            raise RefusedError("The checkpoint has no tokenizer to read text with. Give lists of token ids instead.")
-        with tempfile.TemporaryDirectory() as folder, offline_and_quiet():
-            for name, file in model.files.items():
-                if _TOKENIZER_FILE.fullmatch(name):
-                    Path(folder, name).write_bytes(file.read(0, file.size))
-            config = vetted(with_quantization_config(model.root.config or {}, {}))
-            Path(folder, "config.json").write_text(json.dumps(config))
-            try:
-                return private.transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            except Exception as error:  # Each kind of tokenizer fails in its own way.
-                cause = str(error).strip().partition("\n")[0]
-                raise RefusedError(f"The checkpoint's tokenizer does not load ({cause}). Give token ids.") from error
+def _passages(text: str | TextFile, places: Sequence[int], size: int) -> Iterable[str]:
+    return (text[place : place + size] for place in places) if isinstance(text, str) else text.passages(places, size)

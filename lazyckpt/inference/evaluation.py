@@ -18,6 +18,7 @@ from lazyckpt.inference.resources import Sizes, batches_of, computing
 from lazyckpt.inference.stash import Stash
 from lazyckpt.inference.stream import HiddenStates
 from lazyckpt.inference.weights import Weights
+from lazyckpt.storage import system
 
 
 class Scores(NamedTuple):
@@ -48,6 +49,7 @@ def scores_of(
             stack.enter_context(each.prepared(device))
             streams.append(stack.enter_context(HiddenStates(each, batches, Weights(stash, device))))
             run_layers(streams[-1], own_sizes, advance)
+        system.return_freed_memory()
         scores: list[Scores] = []
         for number, ids in enumerate(batches):
             scores += _scores_of_batch(ids.to(device), *(stream.logits(number) for stream in streams))
@@ -75,18 +77,21 @@ def refuse_unlike(network: Network, reference: Network) -> None:
 
 def _scores_of_batch(ids: Tensor, logits: Iterator[Tensor], reference_logits: Iterator[Tensor]) -> list[Scores]:
     following = ids.roll(-1, 1).flatten()[:, None]
-    pieces = []
-    start = 0
-    for found, expected in zip(logits, reference_logits, strict=True):
-        found = found.log_softmax(-1)
-        expected = expected.log_softmax(-1)
-        wanted = following[start : start + len(found)]
-        start += len(found)
-        losses = [-each.gather(1, wanted)[:, 0] for each in (found, expected)]
-        agreement = (found.argmax(-1) == expected.argmax(-1)).float()
-        # A model may rule tokens out with logits of minus infinity.
-        gaps = (expected - found).masked_fill_(expected == -torch.inf, 0)
-        pieces.append(torch.stack([gaps.mul_(expected.exp_()).sum(-1), agreement, *losses], 1))
+    pieces: list[Tensor] = []
+    while (start := sum(map(len, pieces))) < len(following):
+        # No name holds a piece of logits while the next is computed, since each takes tens of megabytes.
+        pieces.append(
+            _scores_of_tokens(next(logits).log_softmax(-1), next(reference_logits).log_softmax(-1), following[start:])
+        )
     # The last position of a sequence has no token to predict.
     by_sequence = torch.cat(pieces).double().view(*ids.shape, -1)[:, :-1].sum(1)
     return [Scores(ids.shape[1] - 1, *sums) for sums in by_sequence.tolist()]
+
+
+def _scores_of_tokens(found: Tensor, expected: Tensor, following: Tensor) -> Tensor:
+    """A row of `Scores`' sums for each token, from both models' log-probabilities. It overwrites those."""
+    losses = [-each.gather(1, following[: len(found)])[:, 0] for each in (found, expected)]
+    agreement = (found.argmax(-1) == expected.argmax(-1)).float()
+    # A model may rule tokens out with logits of minus infinity.
+    gaps = found.neg_().add_(expected).masked_fill_(expected == -torch.inf, 0)
+    return torch.stack([gaps.mul_(expected.exp_()).sum(-1), agreement, *losses], 1)

@@ -21,6 +21,7 @@ FLOAT = 4
 _NARROW_FLOAT = 2
 _TOKENS_IN_A_BATCH = 1024  # It does not follow the cap, since sums would then depend on the cap.
 _COMPILER = 192 * MIB
+_ONEDNN_CODE = 48 * MIB  # Its compiled products, for the few shapes that they come in.
 _CUDA_CONTEXT = 1024 * MIB
 _EACH_BATCH = MIB // 2  # Its thread, and the tensors too small to stash.
 
@@ -52,7 +53,7 @@ class Sizes:
         outside = _NARROW_FLOAT * _elements(self._network.matrices_of(None))
         # The embeddings, and a layer's inputs and outputs.
         states = 3 * FLOAT * self.tokens * self.hidden
-        fixed = LIBRARY_BYTES + _EACH_BATCH * len(self._batches) + self._network.small_bytes(None)
+        fixed = LIBRARY_BYTES + _ONEDNN_CODE + _EACH_BATCH * len(self._batches) + self._network.small_bytes(None)
         if system.has_gpu_driver():
             fixed += _CUDA_CONTEXT
         return Needs(

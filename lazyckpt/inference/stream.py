@@ -188,12 +188,15 @@ class HiddenStates:
         hidden = batch.hidden().flatten(0, 1)
         piece = max(1, LOGITS_AT_ONCE // network.vocabulary)
         for ids, states in zip(torch.split(batch.ids.flatten(), piece), torch.split(hidden, piece), strict=True):
-            network.weights = self._outside
-            output = batch.output_class(last_hidden_state=states[None].to(network.device))
-            # The model's own code applies the head, since it may go on to scale or cap the logits.
-            with _returning(network.trunk, output), network.running():
-                logits = network.model(input_ids=ids[None].to(network.device), use_cache=False).logits
-            yield logits[0]
+            yield self._through_head(ids, batch.output_class(last_hidden_state=states[None].to(network.device)))
+
+    def _through_head(self, ids: Tensor, trunk_output: Any) -> Tensor:
+        """The model's own code applies the head, since it may go on to scale or cap the logits."""
+        network = self._network
+        network.weights = self._outside
+        with _returning(network.trunk, trunk_output), network.running():
+            logits: Tensor = network.model(input_ids=ids[None].to(network.device), use_cache=False).logits
+        return logits[0]
 
     def _run(self, number: int, weights: Weights) -> Any:
         batch = self._batches[number]

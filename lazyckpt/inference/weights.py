@@ -13,6 +13,8 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.inference.matrices import Matrix, Replaced
 from lazyckpt.inference.stash import Kept, Stash
 
+_ROW_COUNTS = (16, 64, 128, 256, 384, 512, 768, 1024)
+
 
 class Weights:
     """What one layer computes with, or the rest of the model. Subclasses watch or change its products."""
@@ -73,7 +75,7 @@ class Weights:
     def _linear(self, inputs: Tensor, block: Tensor, bias: Tensor | None) -> Tensor:
         if not self._is_narrow or block.dtype is not torch.bfloat16:
             return functional.linear(inputs, block.float(), bias)
-        outputs = functional.linear(inputs.bfloat16(), block).float()
+        outputs = _bfloat16_product(inputs, block)
         return outputs if bias is None else outputs.add_(bias)
 
     def _each_block(self, matrix: Matrix) -> Iterator[tuple[slice, Tensor]]:
@@ -90,6 +92,22 @@ class Weights:
         if block.shape[1:] != matrix.shape[1:]:
             raise RefusedError(f"{some(matrix.names)} does not have the shape that the config gives it.")
         return self.stash.keep(block)
+
+
+def _bfloat16_product(inputs: Tensor, block: Tensor) -> Tensor:
+    """`inputs @ block.T` in float32, computed in bfloat16 with one of a few numbers of rows.
+
+    oneDNN compiles and keeps code for each shape. Experts each get another number of tokens, and that code would
+    then take hundreds of megabytes.
+    """
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    outputs = rows.new_empty(len(rows), len(block))
+    for given, wanted in zip(torch.split(rows, _ROW_COUNTS[-1]), torch.split(outputs, _ROW_COUNTS[-1]), strict=True):
+        padded = block.new_empty(next(count for count in _ROW_COUNTS if count >= len(given)), block.shape[1])
+        padded[: len(given)] = given
+        padded[len(given) :] = 0
+        wanted.copy_(functional.linear(padded, block)[: len(given)])
+    return outputs.view(*inputs.shape[:-1], len(block))
 
 
 @functools.cache

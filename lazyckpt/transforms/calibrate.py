@@ -6,7 +6,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lazyckpt.architectures.experts import is_expert
-from lazyckpt.architectures.names import module_of
 from lazyckpt.engine.materialize import materialize
 from lazyckpt.engine.work import awaits_work
 from lazyckpt.errors import some
@@ -76,7 +75,7 @@ def conclude(
     if awaits_work(statistics.tensors[TOKENS]):  # An earlier run wrote the output, so the model need not run.
         return {}, ()
     counts = token_counts(statistics)
-    experts = {module_of(module_of(name)): counts[name] for name in names if is_expert(name)}
+    experts = {name.rsplit(".", 2)[0]: counts[name] for name in names if is_expert(name)}
     scarce = {name: count for name, count in experts.items() if count < FEW_TOKENS}
     unseen = [name for name in names if not counts[name] and not is_expert(name)]
     warnings = []

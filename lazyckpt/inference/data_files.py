@@ -1,0 +1,243 @@
+"""Reads the records of a file of calibration or evaluation data, without holding the file.
+
+A dataset may have gigabytes, of which a few records are wanted. So one pass counts them, and another picks some.
+"""
+
+import io
+import json
+import lzma
+import zipfile
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import IO, Any
+
+from lazyckpt.errors import RefusedError, import_extra
+from lazyckpt.inference.data_forms import KEYS
+from lazyckpt.storage.local import LocalFile
+from lazyckpt.storage.sizes import MIB
+
+_LONGEST_LINE = 16 * MIB
+_PARQUET_ROWS_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Record:
+    """One text, chat or list of token ids, in whatever form the data has it."""
+
+    place: str
+    """Where it came from, for messages."""
+    value: Any
+
+
+class Records(ABC):
+    """The records of a file or a list, by their numbers from 0."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+
+    @cached_property
+    def count(self) -> int:
+        return sum(1 for _ in self._unparsed())
+
+    def picked(self, numbers: Collection[int]) -> Iterator[Record]:
+        """The records with these numbers, in order. It reads no further than the last."""
+        wanted = set(numbers)
+        for number, record in zip(range(max(wanted, default=-1) + 1), self._unparsed(), strict=False):
+            if number in wanted:
+                yield self._parsed(record)
+
+    @abstractmethod
+    def _unparsed(self) -> Iterator[Record]: ...
+
+    def _parsed(self, record: Record) -> Record:
+        return record
+
+
+class ListedRecords(Records):
+    """Those of a Python list, an array, or a dataset that can be indexed."""
+
+    def __init__(self, items: Sequence[Any], label: str) -> None:
+        super().__init__(label)
+        self._items = items
+        self.count = len(items)
+
+    def picked(self, numbers: Collection[int]) -> Iterator[Record]:
+        return (Record(f"{self.label}, item {number + 1}", self._items[number]) for number in sorted(numbers))
+
+    def _unparsed(self) -> Iterator[Record]:
+        return self.picked(range(self.count))
+
+
+class _FileRecords(Records):
+    def __init__(self, path: Path, compression: str | None) -> None:
+        super().__init__(str(path))
+        self._path = path
+        self._compression = compression
+
+    @contextmanager
+    def _bytes(self) -> Iterator[IO[bytes]]:
+        from fsspec.compression import compr
+
+        try:
+            with ExitStack() as stack:
+                file = stack.enter_context(self._path.open("rb"))
+                yield stack.enter_context(compr[self._compression](file, mode="rb")) if self._compression else file
+        except UnicodeDecodeError as error:
+            raise self._not_text() from error
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+            kind = f" as {self._compression}" if self._compression else ""
+            raise RefusedError(
+                f"Cannot read {self.label}{kind}: {getattr(error, 'strerror', None) or error}."
+            ) from error
+
+    @contextmanager
+    def _text(self) -> Iterator[IO[str]]:
+        with self._bytes() as file:
+            yield io.TextIOWrapper(file, "utf-8-sig")
+
+    def _not_text(self) -> RefusedError:
+        return RefusedError(
+            f"{self.label} is not UTF-8 text. Save text as UTF-8, or give a Parquet or a compressed file its usual "
+            "ending, such as .parquet or .jsonl.gz."
+        )
+
+
+class _JsonLines(_FileRecords):
+    def _unparsed(self) -> Iterator[Record]:
+        with self._text() as file:
+            for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE), ""), 1):
+                if "\0" in line:
+                    raise self._not_text()
+                if len(line) == _LONGEST_LINE:
+                    raise RefusedError(f"{self.label}, line {number} has over {_LONGEST_LINE:,} characters. Split it.")
+                if not line.isspace():
+                    yield Record(f"{self.label}, line {number}", line)
+
+    def _parsed(self, record: Record) -> Record:
+        try:
+            return Record(record.place, json.loads(record.value))
+        except (ValueError, RecursionError) as error:
+            raise RefusedError(f"{record.place} is not valid JSON ({error}).") from error
+
+
+class _JsonList(_FileRecords):
+    """A list, or one object after another, which is what the datasets library writes under this ending."""
+
+    def _unparsed(self) -> Iterator[Record]:
+        ijson = import_extra("ijson", "calibrate", "Reading a .json file of data")
+        with self._text() as text:
+            is_list = text.read(MIB).lstrip().startswith("[")
+        with self._text() as text:
+            plain = SimpleNamespace(read=lambda size: text.read(size).encode())  # The parser takes only bytes.
+            items = ijson.items(plain, "item" if is_list else "", multiple_values=not is_list, use_float=True)
+            try:
+                for number, item in enumerate(items, 1):
+                    yield Record(f"{self.label}, item {number}", item)
+            except ijson.JSONError as error:
+                cause = str(error).partition("\n")[0]
+                raise RefusedError(
+                    f"{self.label} is not valid JSON ({cause}). If it has one list a line, name it .jsonl."
+                ) from error
+
+
+class _Parquet(Records):
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path))
+        self._path = path
+        with self._opened() as file:
+            self.count = file.metadata.num_rows
+
+    def picked(self, numbers: Collection[int]) -> Iterator[Record]:
+        with self._opened() as file:
+            # Other columns may hold pictures. If there is none that we know, the refusal shows a row's keys.
+            columns = [name for name in file.schema_arrow.names if name in KEYS] or None
+            start = 0
+            for group in range(file.num_row_groups):
+                stop = start + file.metadata.row_group(group).num_rows
+                wanted = sorted(number for number in numbers if start <= number < stop)
+                batches = file.iter_batches(_PARQUET_ROWS_AT_ONCE, [group], columns, use_threads=False)
+                while wanted:
+                    batch = next(batches)
+                    while wanted and wanted[0] < start + len(batch):
+                        number = wanted.pop(0)
+                        yield Record(f"{self.label}, row {number + 1}", batch.slice(number - start, 1).to_pylist()[0])
+                    start += len(batch)
+                start = stop
+
+    def _unparsed(self) -> Iterator[Record]:
+        return self.picked(range(self.count))
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        parquet = import_extra("pyarrow.parquet", "calibrate", "Reading Parquet")
+        try:
+            with self._path.open("rb") as file:
+                yield parquet.ParquetFile(file, buffer_size=MIB, pre_buffer=False)
+        except (ValueError, OSError, NotImplementedError) as error:
+            raise RefusedError(f"Cannot read {self.label} as Parquet: {error}") from error
+
+
+class TextFile(_FileRecords):
+    """A file that is one text. It is its own only record, and gives passages without the space at its two ends."""
+
+    def _unparsed(self) -> Iterator[Record]:
+        yield Record(self.label, self)
+
+    def __len__(self) -> int:
+        start, stop = self._span
+        return stop - start
+
+    def passages(self, places: Sequence[int], size: int) -> Iterator[str]:
+        """`size` characters from each of these places, which are in order and at least that far apart."""
+        start, stop = self._span
+        position = 0
+        with self._text() as file:
+            for place in places:
+                while skipped := min(start + place - position, MIB):
+                    file.read(skipped)
+                    position += skipped
+                passage = file.read(min(size, stop - position))
+                position += len(passage)
+                yield passage
+
+    @cached_property
+    def _span(self) -> tuple[int, int]:
+        start = stop = position = 0
+        with self._text() as file:
+            for piece in iter(partial(file.read, MIB), ""):
+                if "\0" in piece:
+                    raise self._not_text()
+                if not stop:
+                    self._refuse_records(piece)
+                    start = position + len(piece) - len(piece.lstrip())
+                if not piece.isspace():
+                    stop = position + len(piece.rstrip())
+                position += len(piece)
+        return min(start, stop), stop
+
+    def _refuse_records(self, beginning: str) -> None:
+        """As one text, they would teach the calibration JSON's punctuation in place of the chats."""
+        with suppress(ValueError, RecursionError):
+            first, _ = json.JSONDecoder().raw_decode(beginning.lstrip().removeprefix("[").lstrip())
+            if isinstance(first, dict) and not KEYS.isdisjoint(first):
+                raise RefusedError(f"{self.label} holds JSON records, and not one text. Name it .jsonl or .json.")
+
+
+def records_in(path: Path) -> Records:
+    """Goes by the file's endings, such as `.jsonl.gz`, or `.jsonl.txt` as Notepad saves it."""
+    from fsspec.utils import infer_compression
+
+    LocalFile(path)  # Refuses what is missing, or no file.
+    compression = infer_compression(path.name)
+    name = (path.stem if compression else path.name).lower().removesuffix(".txt")
+    if name.endswith((".parquet", ".pq")):
+        return _Parquet(path)
+    if name.endswith((".jsonl", ".ndjson")):
+        return _JsonLines(path, compression)
+    return _JsonList(path, compression) if name.endswith(".json") else TextFile(path, compression)
