@@ -30,7 +30,7 @@ class Risk(StrEnum):
     TOKENIZER_MISMATCH = "tokenizer-mismatch"
     DRAFT_MISMATCH = "draft-mismatch"
     # Of the weights' values.
-    DIFFERENT_VOCABULARY = "different-vocabulary"
+    UNKNOWN_LAYOUT = "unknown-layout"
     UNUSED_WEIGHTS = "unused-weights"
     UNTIED_HEAD = "untied-head"
     LOST_DELTA = "lost-delta"

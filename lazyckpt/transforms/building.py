@@ -1,4 +1,4 @@
-"""`from_tensors`, `with_tensors` and `with_config`: a model from the caller's own values."""
+"""`from_tensors` and `with_tensors`: a model from the caller's own values."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt.architectures.configs import language_path, sections, with_dotted
 from lazyckpt.containers.checks import MAX_TENSORS, checked_name, refuse_broken_text
 from lazyckpt.engine.work import with_inputs
 from lazyckpt.errors import RefusedError, some
@@ -26,7 +25,7 @@ from lazyckpt.transforms.token_rows import TokenRows, with_tokens_followed
 def from_tensors(tensors: Mapping[str, Node], config: Any) -> Model:
     _check_names(tensors, "from_tensors")
     if config is not None:
-        config = _plain(config.to_dict() if hasattr(config, "to_dict") else config, "from_tensors: the config")
+        config = as_json_object(config.to_dict() if hasattr(config, "to_dict") else config, "from_tensors: the config")
     component = as_stored(tensors, config)
     notes = []
     # A module's state has a tied weight under both names. As in `save_pretrained`, only the embedding's is kept.
@@ -49,7 +48,7 @@ def with_tensors(model: Model, tensors: Mapping[str, Node]) -> Model:
     _check_names(tensors, "with_tensors")
     by_folder: dict[str, dict[str, Node]] = {}
     for key, node in tensors.items():
-        folder, name = _located(model, key)
+        folder, name = located(model, key)
         by_folder.setdefault(folder, {})[name] = node
 
     components = {}
@@ -93,56 +92,23 @@ def _with_tensors(component: Component, given: Mapping[str, Node]) -> Component:
         raise RefusedError(f"with_tensors: {both} is part of a weight that is also given whole. Give one of them.")
     if not parts and result.quantized:
         return result
-    return _recognised_again(result, {**result.tensors, **parts})
+    return recognised_again(result, {**result.tensors, **parts})
 
 
-def _recognised_again(component: Component, tensors: Mapping[str, Node]) -> Component:
+def recognised_again(component: Component, tensors: Mapping[str, Node]) -> Component:
     """As if it were saved and opened: tensors and config together decide which weights are quantized."""
     files = component.weight_files if tensors is component.tensors else {}
     holdings = as_stored(tensors, component.config, component.config_name).holdings
     return replace(component, holdings=holdings, weight_files=files)
 
 
-def with_config(model: Model, settings: Any) -> Model:
-    settings = _plain(settings, "with_config")
-    components = dict(model.components)
-    notes = []
-    warnings = []
-    for key, value in settings.items():
-        folder, dotted = _located(model, key)
-        before = components[folder]
-        if "" in dotted.split("."):
-            raise RefusedError(f"with_config: expected a key such as text_config.rope_theta, found {key!r}.")
-        config = before.config or {}
-        path = language_path(config)
-        if dotted not in config and dotted in sections(config)[-1]:
-            warnings.append(f"{key} is new at the top of the config. The language model's own is {path}{dotted}.")
-        elif config and before.modules.stated(dotted) is None:
-            notes.append(f"The config had no {key}.")
-        after = before.with_config(with_dotted(config, dotted, value))
-        if _quantization_entries(after) != _quantization_entries(before):
-            raise RefusedError("with_config: the quantization_config follows the weights. Use quantize or dequantize.")
-        if dotted.endswith("model_type"):
-            after = _recognised_again(after, after.tensors)
-        components[folder] = after
-    step = Step("with_config", {"settings": settings}, notes=tuple(notes), warnings=tuple(warnings))
-    # No weight changes, so the side files that describe them stay as they are.
-    return replace(model, components=components, steps=(*model.steps, step))
-
-
-def _quantization_entries(component: Component) -> tuple[object, object]:
-    """An MLX config has the entry twice."""
-    entry = component.quantization_config
-    return entry, entry and component.setting("quantization_config")
-
-
-def _located(model: Model, key: str) -> tuple[str, str]:
+def located(model: Model, key: str) -> tuple[str, str]:
     """The folder of the component that a key is for, and the rest of the key."""
     folder = max((folder for folder in model.components if key.startswith(key_of(folder, ""))), key=len)
     return folder, key.removeprefix(key_of(folder, ""))
 
 
-def _plain(settings: object, what: str) -> dict[str, Any]:
+def as_json_object(settings: object, what: str) -> dict[str, Any]:
     """A copy, as it would be read back from JSON."""
     if not isinstance(settings, Mapping):
         raise RefusedError(f"{what}: expected a mapping from keys to values, found {settings!r:.200}.")
@@ -176,3 +142,9 @@ def _reading(model: Model, nodes: Iterable[Node]) -> Model:
     files = [source for source in found if not isinstance(source, MemorySource) and source not in model.sources]
     paths = [source.path.resolve() for source in files if isinstance(source, LocalFile)]
     return replace(model, sources=(*model.sources, *files), local_inputs=(*model.local_inputs, *paths))
+
+
+def with_config(model: Model, settings: Any) -> Model:
+    from lazyckpt.transforms import configuring
+
+    return configuring.with_config(model, settings)

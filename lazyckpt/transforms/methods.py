@@ -1,7 +1,7 @@
 """How `quantize` chooses scales and codes: the nearest, by a search, or by GPTQ. docs/accuracy.md compares them."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lazyckpt.architectures import Role
-from lazyckpt.errors import RefusedError
+from lazyckpt.architectures.configs import multi_token_layer_count
+from lazyckpt.architectures.drafts import DECODER_LAYER
+from lazyckpt.architectures.names import LAYER
+from lazyckpt.architectures.sizes import read_sizes
+from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs import nvfp4
 from lazyckpt.formats.codecs.search import Search, can_search, searches
 from lazyckpt.formats.conventions.compressed_tensors.convention import INPUT_GLOBAL_SCALE
@@ -196,17 +200,35 @@ def refuse_unused_sizes(accuracy: Accuracy) -> None:
 
 
 def moved_layers_hazards(model: Model, accuracy: Accuracy) -> list[Hazard]:
-    """Finds a calibration that may be from before `keep_layers`. Statistics go by the layers' numbers."""
+    """Finds a calibration of the model before or after `keep_layers`. Statistics go by the layers' numbers."""
     given = accuracy.calibration
-    if not model.layer_moves or not isinstance(given, Calibrated | Imatrix) or method_name(accuracy) == "gptq":
+    if not isinstance(given, Calibrated | Imatrix) or method_name(accuracy) == "gptq":
         return []
-    if isinstance(given, Calibrated) and given.statistics.layer_moves == model.layer_moves:
+    is_imatrix = isinstance(given, Imatrix)
+    moves = "" if isinstance(given, Imatrix) else given.statistics.layer_moves
+    names = given.entries if isinstance(given, Imatrix) else given.statistics.names
+    if moves != model.layer_moves:
+        cause = "keep_layers has renumbered the layers of the model or of its calibration, and not alike."
+    elif beyond := _layers_beyond(model, names, is_imatrix=is_imatrix):
+        cause = f"The calibration has statistics of {some(beyond)}, so the model has lost layers since."
+    else:
         return []
-    cause = (
-        "keep_layers has renumbered the layers. Unless the calibration was made after that, "
-        "each layer gets another's statistics."
-    )
+    cause += " Each layer may get another's statistics."
     return [Hazard(Risk.STALE_CALIBRATION, cause, "Calibrate the model that is quantized.")]
+
+
+def _layers_beyond(model: Model, names: Iterable[str], *, is_imatrix: bool) -> list[str]:
+    """The layers among these names that come after the last one that the model had when it was opened."""
+    component = model.root
+    count = read_sizes(component.config or {}).get("num_hidden_layers")
+    if count is None:
+        return []
+    count += multi_token_layer_count(component.config)
+    layers = {found[0]: int(found["number"]) for found in map(LAYER.match, names) if found}
+    in_decoder = (layer for layer in layers if is_imatrix or DECODER_LAYER.fullmatch(layer))
+    opened = (found for found in map(DECODER_LAYER.match, model.source_keys) if found)
+    count = max([count, *(int(found[1]) + 1 for found in opened)])
+    return [layer.rstrip(".") for layer in in_decoder if layers[layer] >= count]
 
 
 def calibrated_from(model: Model, accuracy: Accuracy) -> Calibrated | None:

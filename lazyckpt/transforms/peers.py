@@ -3,18 +3,20 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from lazyckpt.architectures import experts
-from lazyckpt.architectures.sizes import read_sizes
 from lazyckpt.engine.materialize import same_values
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.dtypes import BYTE_FLOATS, DENSE_FLOATS, FLOAT32
 from lazyckpt.graph.node import Node
-from lazyckpt.model import ROOT, Component, Model, Step, key_of
+from lazyckpt.hazards import Hazard, Risk
+from lazyckpt.model import Component, Model, Step, key_of
 from lazyckpt.storage.identity import digest_of
+from lazyckpt.transforms.adapters import is_adapter
 from lazyckpt.transforms.dequantize import dequantize
-from lazyckpt.transforms.token_ids import refuse_other_tokens
+from lazyckpt.transforms.peer_texts import refuse_other_tokens, settle_text
 from lazyckpt.transforms.token_rows import TokenRows
 
 
@@ -35,9 +37,10 @@ class Peers:
             self._values.append(_values(self._step, other, self.dense))
             if differences := list(self._differences(self._values[-1])):
                 raise RefusedError(f"{step}: {label} does not match this checkpoint. {' '.join(differences)}")
-            if not may_resize:
+            if step == "merge":
                 refuse_other_tokens(model, other, label)
-        self._warnings = tuple(_config_warnings(model, others))
+        found = (_setting_hazards(step, model, label, other) for label, other in others.items())
+        self._hazards = () if is_adapter(model.root) else tuple(chain.from_iterable(found))
 
     def tensors(self, folder: str, name: str) -> list[Node]:
         """A weight of `dense`, as each model has it. A quantized one is decoded to float32."""
@@ -50,11 +53,17 @@ class Peers:
         inputs = {label: _provenance(other) for label, other in self._others.items()}
         repeatable = all(earlier.repeatable for other in others for earlier in other.steps)
         step = replace(step, options={**step.options, "inputs": inputs}, repeatable=repeatable)
-        step = replace(step, warnings=step.warnings + self._warnings)
+        hazards = [*result.hazards, *step.hazards, *self._hazards]
+        hazards += (hazard for other in others for hazard in other.hazards)
+        if self._step == "merge":
+            adoption = settle_text(result, self._others)
+            result = adoption.model
+            hazards += adoption.hazards
+            step = replace(step, notes=(*step.notes, *adoption.notes))
         return replace(
             result,
             steps=(*result.steps, step),
-            hazards=(*result.hazards, *step.hazards, *(hazard for other in others for hazard in other.hazards)),
+            hazards=tuple(hazards),
             sources=result.sources + tuple(source for other in others for source in other.sources),
             local_inputs=result.local_inputs + tuple(path for other in others for path in other.local_inputs),
         )
@@ -126,22 +135,19 @@ def _is_like(found: Node | None, wanted: Node) -> bool:
     return found is not None and found.shape == wanted.shape
 
 
-def _config_warnings(model: Model, others: Mapping[str, Model]) -> Iterator[str]:
+def _setting_hazards(step: str, model: Model, label: str, other: Model) -> Iterator[Hazard]:
     """Settings such as the base of RoPE change what weights mean, and no shape shows them."""
-    ours = _settings(model)
-    for label, other in others.items():
-        theirs = _settings(other)
-        differing = [key for key in ours if key in theirs and ours[key] != theirs[key] and key != "vocab_size"]
-        if differing:
-            found = some((f"{key} is {theirs[key]!r} there and {ours[key]!r} here" for key in differing), 5)
-            yield f"The config of {label} differs from this checkpoint's: {found}."
-
-
-def _settings(model: Model) -> dict[str, Any]:
-    config = model.components[ROOT].config
-    if not config:
-        return {}
-    return {"model_type": config.get("model_type"), "rope_scaling": None, **read_sizes(config)}
+    for folder, component in model.components.items():
+        theirs = other.components.get(folder)
+        if theirs is None or not component.config or component.config_name != theirs.config_name:
+            continue
+        for key, ours, their_value in component.settings.differences(theirs.settings):
+            cause = f"{step}: {key_of(folder, key)} is {their_value!r:.200} in {label} and {ours!r:.200} here."
+            if step == "merge":
+                remedy = f"Say which the result has, with with_config after the merge (--set {key}=VALUE)."
+                yield Hazard(Risk.DIFFERENT_SETTINGS, cause, remedy, setting=key_of(folder, key))
+            else:
+                yield Hazard(Risk.DIFFERENT_SETTINGS, cause, "An adapter cannot carry that, so set it in the base.")
 
 
 def _provenance(model: Model) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lazyckpt.architectures.configs import sections, with_stated_setting
-from lazyckpt.architectures.sizes import LARGEST_SIZE, is_size, is_whole
+from lazyckpt.architectures.sizes import LARGEST_SIZE, is_size
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device
@@ -15,7 +15,10 @@ from lazyckpt.graph.node import Need, Node, Producer
 from lazyckpt.graph.regions import Region, Shape, ceil_div, extents, whole
 from lazyckpt.graph.stages import LargeStatistic, StageArray
 from lazyckpt.graph.views import Unary, concatenate, reshape, sliced
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Component, Config, Dense, Model, Step, Weight
+from lazyckpt.model.text import TextInterface, as_ids
+from lazyckpt.model.vocabulary import tokens_by_id, vocabulary_files
 from lazyckpt.transforms.language_model import language_model
 from lazyckpt.transforms.token_rows import TokenRows
 
@@ -115,10 +118,10 @@ def resize_vocab(model: Model, size: Any) -> Model:
     if decoded:
         notes = (f"{some(decoded)} was quantized, and is now dense, so that the old rows keep their values.",)
     config = rows.config_for(size, root.config or {})
-    warnings: tuple[str, ...] = ()
+    hazards: tuple[Hazard, ...] = ()
     if size < old:
-        config, warnings = _with_tokens_below(config, size)
-    step = Step("resize_vocab", {"size": size}, actions, notes=notes, warnings=warnings)
+        config, hazards = _with_tokens_below(model, config, size)
+    step = Step("resize_vocab", {"size": size}, actions, notes=notes, hazards=hazards)
     return model.after(step, {ROOT: root.with_config(config).replacing(resized)})
 
 
@@ -161,17 +164,21 @@ def _resized(weight: Weight, root: Component, axis: int, old: int, size: int) ->
     return reshape(joined, (*node.shape[:axis], joined.shape[0], *node.shape[axis + 1 :]))
 
 
-def _with_tokens_below(config: Config, size: int) -> tuple[Config, tuple[str, ...]]:
-    """The config, and warnings of the special tokens that were cut off."""
+def _with_tokens_below(model: Model, config: Config, size: int) -> tuple[Config, tuple[Hazard, ...]]:
+    """The config of a model that is cut to `size` tokens, and a hazard if its tokenizer or config names a later one."""
     lost = {}
     for section in sections(config):
         for key, value in section.items():
-            ids = value if isinstance(value, list) else [value]
-            if key.endswith(("token_id", "token_index")) and any(is_whole(one) and one >= size for one in ids):
+            if key.endswith(("token_id", "token_index")) and any(number >= size for number in as_ids(value)):
                 lost[key] = value
-    if _PADDING in lost:  # No embedding could be built with it.
+    if lost.pop(_PADDING, None) is not None:  # No embedding could be built with it.
         config = with_stated_setting(config, _PADDING, None)
-    warning = f"The model no longer has the ids from {size} up, so its tokenizer must not give them."
-    if lost:
-        warning += f" Among them are the config's {some((f'{key} {value}' for key, value in lost.items()), 5)}."
-    return config, (warning,)
+    users = [f"the config's {key} {value}" for key, value in lost.items()]
+    text = TextInterface(model.files)
+    users += [f"the stop token {number}" for number in text.stop_ids if number >= size]
+    for name in vocabulary_files(text)[:1]:
+        users += [f"the tokenizer's {token!r}" for number, token in tokens_by_id(text, name).items() if number >= size]
+    if not users:
+        return config, ()
+    cause = f"resize_vocab: the model would no longer have the ids from {size} up, which {some(users, 5)} needs."
+    return config, (Hazard(Risk.TOKENIZER_MISMATCH, cause, "Cut the tokenizer too, or keep more tokens."),)

@@ -76,14 +76,35 @@ def test_gptq_with_bfloat16_scales_and_a_width_of_its_own(tmp_path):
     check(tmp_path, tensors, config | {"bits": 4, "group_size": 128, "dynamic": {"a": {"bits": 8}}}, expected)
 
 
-def test_a_gptq_zero_point_of_zero_borrows_from_its_neighbour_and_warns(tmp_path):
+def test_a_gptq_zero_point_of_zero_borrows_from_its_neighbour_and_is_a_hazard(tmp_path):
     tensors, config, _ = gptq()
     zeros = integers(0, 16, 5, 64)
     second = tensors | {"a.qzeros": pack_to_int32((zeros - 8).to(torch.int8), 4)}
     expected = decoded(tmp_path / "v2", second, {"quantization_config": config | {"checkpoint_format": "gptq_v2"}})
     first = tensors | {"a.qzeros": second["a.qzeros"] - 0x11111111}
+    weight = opened(tmp_path / "v1", first, {"quantization_config": config}).dequantize()["a.weight"]
+    with pytest.raises(RefusedError, match="zero points are 0"):
+        weight.torch()
     with pytest.warns(LazyCkptWarning, match="zero points are 0"):
-        assert_same_bits(decoded(tmp_path / "v1", first, {"quantization_config": config}), expected)
+        assert_same_bits({"a.weight": weight.torch(allow="zero-points")}, expected)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("label", ["gptq", "gptq_v2"])
+@pytest.mark.parametrize("stored_as", ["gptq", "gptq_v2"])
+def test_symmetric_gptq_is_read_only_if_its_zero_points_bear_its_label_out(tmp_path, bits, label, stored_as):
+    tensors, config, _ = gptq(bits)
+    stored = torch.full((5, 64), -(stored_as == "gptq"), dtype=torch.int8)  # Packing adds the middle code.
+    tensors["a.qzeros"] = pack_to_int32(stored, bits)
+    config |= {"sym": True, "checkpoint_format": label}
+    dense = opened(tmp_path / "in", tensors, {"quantization_config": config}).dequantize("float32")
+    if label != stored_as:
+        with pytest.raises(RefusedError, match=f"checkpoint_format is {stored_as}, or sym is false"):
+            dense.save(tmp_path / "out")
+        return
+    codes = torch.stack([tensors["a.qweight"] >> shift & 2**bits - 1 for shift in range(0, 32, bits)], 1).flatten(0, 1)
+    expected = (codes - 2 ** (bits - 1)) * tensors["a.scales"].repeat_interleave(32, 0)
+    assert_same_bits(dense["a.weight"].torch(), expected.T.float())
 
 
 @pytest.mark.parametrize("group_size", [32, 20, -1])

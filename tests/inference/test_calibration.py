@@ -157,12 +157,19 @@ def test_other_files_are_not_taken_for_a_calibration(llama, tmp_path):
 
 
 @pytest.mark.parametrize("format", ["int4", "q4_0"])
-def test_a_calibration_from_before_the_layers_moved_is_warned_of(llama, tmp_path, format):
+def test_a_calibration_from_before_the_layers_moved_is_refused(llama, tmp_path, format):
     source = Checkpoint.open(llama)
     swapped = source.keep_layers([1, 0])
-    with pytest.warns(LazyCkptWarning, match="each layer gets another's statistics"):
-        swapped.quantize(format, calibration=source.calibrate(IDS))
-    file = saved(swapped.calibrate(IDS), tmp_path / "after.safetensors")
+    before = saved(source.calibrate(IDS), tmp_path / "before.safetensors")
+    after = saved(swapped.calibrate(IDS), tmp_path / "after.safetensors")
+    pruned = Checkpoint.open(saved(source.keep_layers([1]), tmp_path / "pruned"))
+
+    def first_weight(model, calibration):
+        return next(iter(model.quantize(format, calibration=calibration).select("0.mlp.up_proj").values())).numpy()
+
+    for model, calibration in ((swapped, before), (source, after), (pruned, before)):
+        with pytest.raises(RefusedError, match=r"Each layer may get another's statistics.*stale-calibration"):
+            first_weight(model, calibration)
     with warnings.catch_warnings(action="error"):
-        swapped.quantize(format, calibration=file)
-        source.keep_layers([0]).quantize(format, calibration=source.calibrate(IDS))
+        first_weight(swapped, after)
+        first_weight(source.keep_layers([0]), before)

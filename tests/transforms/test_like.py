@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
+from lazyckpt import Checkpoint, HazardError, LazyCkptWarning, RefusedError
 from lazyckpt.cli import main
 from tests.support import (
     assert_same_bits,
@@ -13,6 +13,7 @@ from tests.support import (
     llama_tensors,
     load_model,
     logits,
+    read_config,
     read_files,
     weights,
     write_checkpoint,
@@ -73,7 +74,6 @@ def test_the_base_gives_config_and_side_files_and_every_tensor_is_accounted_for(
 @pytest.mark.parametrize(
     ("run", "message"),
     [
-        (without("model.norm.weight", TRAINED), r"nothing for 1 of the base's 21 tensors: model\.norm\.weight"),
         ({"other": torch.ones(1)}, "nothing for 21 of the base's 21"),
         (TRAINED | {HEAD: torch.ones(97, 16)}, r"lm_head\.weight is \[97, 16\], which does not give .* \[96, 16\]"),
         (TRAINED | {HEAD: torch.ones(0)}, r"lm_head\.weight is \[0\]"),
@@ -130,3 +130,96 @@ def test_a_base_whose_files_lack_the_models_prefix_and_hold_masks(tmp_path):
     assert checkpoint.keys() == base.keys()
     checkpoint.drop("h.0.attn.bias").save(tmp_path / "out")
     assert torch.equal(logits(load_model(tmp_path / "out", dtype=torch.float32)), logits(model))
+
+
+def test_frozen_weights_come_from_the_base(tmp_path):
+    found = opened(tmp_path, without(EMBEDDING, TRAINED))
+    assert_same_bits(computed(found), TRAINED | {EMBEDDING: BASE[EMBEDDING]})
+    assert any(f"lacks {EMBEDDING}, which counts as frozen" in note for note in found.explain().notes)
+
+
+def test_a_tied_weight_that_was_saved_as_the_head_is_not_taken_for_frozen(tmp_path):
+    found = opened(tmp_path, without(EMBEDDING, TRAINED), without(HEAD, BASE), tie_word_embeddings=True)
+    assert_same_bits(computed(found), without(HEAD, TRAINED) | {EMBEDDING: TRAINED[HEAD]})
+
+
+def test_what_may_be_renamed_or_in_another_shard_is_not_taken_for_frozen(tmp_path):
+    renamed = opened(tmp_path, without(HEAD, TRAINED) | {"output.weight": TRAINED[HEAD]})
+    with pytest.raises(HazardError, match=r"no place for the run's output\.weight.*unused-weights"):
+        renamed.save(tmp_path / "out")
+    run = write_checkpoint(tmp_path / "run", [without(HEAD, TRAINED), {HEAD: TRAINED[HEAD]}])
+    with pytest.raises(RefusedError, match="one shard of several"):
+        Checkpoint.open(run / "model-00001-of-00002.safetensors", like=tmp_path / "base")
+
+
+@pytest.mark.parametrize(
+    "trained_with",
+    [
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
+        {"rope_scaling": {"type": "linear", "factor": 4.0}, "rope_theta": 100.0},
+        {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}, "rope_theta": 9.0, "max_position_embeddings": 4},
+        {"hidden_act": "relu", "rms_norm_eps": 0.1},
+    ],
+)
+@pytest.mark.parametrize("of_base", [{"rope_theta": 500.0}, {"rope_parameters": {"rope_theta": 500.0}}])
+def test_the_result_computes_what_the_run_did(tmp_path, of_base, trained_with):
+    tensors = {name: tensor.float() * 8 for name, tensor in BASE.items()}
+    base = write_checkpoint(tmp_path / "base", BASE, CONFIG | of_base)
+    rope = {} if "hidden_act" not in trained_with else of_base
+    run = write_checkpoint(tmp_path / "run", tensors, CONFIG | rope | trained_with | {"use_cache": False})
+    Checkpoint.open(run, like=base).save(tmp_path / "out")
+    assert "use_cache" not in read_config(tmp_path / "out")
+    found, expected = (logits(load_model(folder, dtype=torch.float32)) for folder in (tmp_path / "out", run))
+    assert torch.equal(found, expected)
+
+
+def test_the_result_is_prompted_and_stops_as_the_run_was(tmp_path):
+    from transformers import AutoTokenizer, GenerationConfig
+
+    from tests.inference.support import write_reader
+
+    base = write_reader(tmp_path / "base", template=None)
+    (base / "chat_template.jinja").write_text("the base's")
+    (base / "generation_config.json").write_text('{"eos_token_id": 3, "do_sample": true, "temperature": 0.6}')
+    run = write_reader(tmp_path / "run", template="as trained")
+    (run / "generation_config.json").write_text('{"eos_token_id": 257}')
+    Checkpoint.open(run, like=base).save(tmp_path / "out")
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == "as trained"
+    generation = GenerationConfig.from_pretrained(tmp_path / "out")
+    assert (generation.eos_token_id, generation.temperature) == ([257, 3], 0.6)
+
+
+@pytest.mark.parametrize("with_frozen", [True, False])
+@pytest.mark.parametrize(
+    ("settings_file", "options"),
+    [
+        ("lora_train_meta.json", {}),
+        ("lora_adapter/adapter_config.json", {"use_dora": True, "modules_to_save": ["lm_head"]}),
+        ("adapter_config.json", {"use_rslora": True, "target_modules": ["embed_tokens", "up_proj"]}),
+    ],
+)
+def test_a_run_that_trained_an_adapter_gives_the_merged_model(tmp_path, with_frozen, settings_file, options):
+    import peft
+
+    base = write_checkpoint(tmp_path / "base", *llama_tensors(dtype=torch.float32))
+    settings = {"r": 4, "lora_alpha": 12, "target_modules": ["q_proj", "v_proj"]} | options
+    model = peft.get_peft_model(load_model(base), peft.LoraConfig(**settings))
+    trained = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+    for seed, tensor in enumerate(trained.values()):
+        tensor.data += weights(*tensor.shape, seed=seed, dtype=torch.float32)
+    run = tmp_path / "run"
+    (run / settings_file).parent.mkdir(parents=True)
+    state = model.state_dict() if with_frozen else {name: tensor.data for name, tensor in trained.items()}
+    torch.save(state, run / "model_world_size_1_rank_0.pt")
+    with pytest.raises(RefusedError, match="scale is unknown"):
+        Checkpoint.open(run, like=base)
+    (run / settings_file).write_text(json.dumps({"peft_type": "LORA", **settings}))
+    Checkpoint.open(run, like=base).save(tmp_path / "out")
+    torch.testing.assert_close(logits(load_model(tmp_path / "out")), logits(model.eval()), atol=1e-4, rtol=0)
+
+
+def test_the_command_prints_the_warnings_of_opening(tmp_path, capsys):
+    with pytest.warns(LazyCkptWarning):
+        opened(tmp_path, TRAINED | {"v_head.summary.weight": torch.ones(1, 16)})
+    assert main(["convert", str(tmp_path / "run.pt"), str(tmp_path / "out"), "--like", str(tmp_path / "base")]) == 0
+    assert "warning: The base has no place for the run's v_head" in capsys.readouterr().err

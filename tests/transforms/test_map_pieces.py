@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lazyckpt import Checkpoint, LazyCkptWarning
+from lazyckpt import Checkpoint, HazardError, LazyCkptWarning
 from tests.support import assert_same_bits, read_tensors, weights, write_checkpoint
 
 
@@ -42,23 +42,24 @@ def mapped(folder, shape, function):
 
 
 @pytest.mark.parametrize("function", DEPENDENT)
-@pytest.mark.parametrize(
-    ("shape", "consequence"),
-    [((3000, 300), "probably not what you meant"), ((16, 8), "larger model"), ((4, 16, 8), "")],
-)
-def test_a_function_that_depends_on_its_piece_is_warned_of_on_small_models_too(tmp_path, function, shape, consequence):
-    with pytest.warns(LazyCkptWarning, match=f"depends on which rows it gets together.*{consequence}"):
-        report = mapped(tmp_path, shape, function).save(tmp_path / "out")
+@pytest.mark.parametrize("shape", [(3000, 300), (16, 8), (4, 16, 8)])
+def test_a_function_that_depends_on_its_piece_is_refused_on_small_models_too(tmp_path, function, shape):
+    checkpoint = mapped(tmp_path, shape, function)
+    with pytest.raises(HazardError, match=r"depends on which rows it gets together.*Use apply"):
+        checkpoint.save(tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+    with pytest.warns(LazyCkptWarning, match="depends on which rows it gets together"):
+        report = checkpoint.save(tmp_path / "out", allow="map-pieces")
     assert len(report.warnings) == 1
 
 
-def test_a_function_that_names_rows_beyond_its_piece_is_warned_of(tmp_path):
-    with pytest.warns(LazyCkptWarning, match="probably not what you meant"):
+def test_a_function_that_names_rows_beyond_its_piece_is_refused(tmp_path):
+    with pytest.raises(HazardError, match="depends on which rows"):
         mapped(tmp_path, (3000, 300), zero_distant_rows).save(tmp_path / "out")
 
 
-def test_reading_one_tensor_warns_too(tmp_path):
-    with pytest.warns(LazyCkptWarning, match="zero_last_rows depends on which rows"):
+def test_reading_one_tensor_is_refused_too(tmp_path):
+    with pytest.raises(HazardError, match="zero_last_rows depends on which rows"):
         mapped(tmp_path, (3000, 300), zero_last_rows)["w"].torch()
 
 

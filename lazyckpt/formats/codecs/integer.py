@@ -6,11 +6,12 @@ Encoding chooses scales and zero points as `calculate_qparams` of compressed-ten
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 from lazyckpt.formats.codecs.nodes import EPSILON, Decoder, Encoder, not_finite, ragged
 from lazyckpt.graph.cast import cast
-from lazyckpt.graph.device import Array, Device
+from lazyckpt.graph.device import Array, Device, Findings, HostArray
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8, DType
 from lazyckpt.graph.node import Need, Node, Output
 from lazyckpt.graph.regions import Region, Shape, ceil_div, coarsen, extents, volume
@@ -45,6 +46,8 @@ class Integers(Codec):
     has_zeros: bool = False
     zeros_less_one: bool = False
     """Whether each zero point was stored less one, as in GPTQ's first format."""
+    is_symmetric: bool = False
+    """Whether the config says that every zero point is the middle code, though they are stored all the same."""
     indexed: bool = False
     """Whether a part gives each column's group, because groups are not runs of columns."""
     interleaved: bool = False
@@ -61,7 +64,7 @@ class Integers(Codec):
         if self.has_zeros and parts[2].dtype is INT32:
             parts[2] = _UnpackZeros(parts[2], parts[1].shape[0], self)
         scale_dtype = parts[1].dtype
-        # A cast of its own warns of values that float16 cannot hold.
+        # A cast of its own finds values that float16 cannot hold.
         is_direct = dtype in (BFLOAT16, FLOAT32) or dtype is scale_dtype is FLOAT16
         dense = self._decoder()(self, parts, weight, dtype if is_direct else scale_dtype)
         return cast(dense, dtype, weight.name)
@@ -168,7 +171,19 @@ class _UnpackZeros(Unary):
         added = one_in_each_field if codec.zeros_less_one else 0
         wrapped = device.flag(_WRAPPED_ZEROS)
         device.run("integer.unpack_rows", arrays[0], codec.bits, codec.interleaved, added, out, wrapped)
+        if codec.is_symmetric:
+            device.watch(out, partial(_check_middle, codec))
         return out
+
+
+def _check_middle(codec: Integers, zeros: HostArray, findings: Findings) -> None:
+    """GPTQ's two formats differ by one in every zero point, and checkpoints are often labelled as the wrong one."""
+    middle = 1 << (codec.bits - 1)
+    if (zeros != middle).any():
+        label, other = ("gptq", "gptq_v2") if codec.zeros_less_one else ("gptq_v2", "gptq")
+        cause = f"The config says sym, so each zero point should be {middle}, but in the format {label} some are not."
+        remedy = f"Correct the quantization_config: either its checkpoint_format is {other}, or sym is false."
+        findings.hazards.add(Hazard(Risk.ZERO_POINTS, cause, remedy))
 
 
 class _Decode(Decoder):

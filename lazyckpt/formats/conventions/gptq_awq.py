@@ -111,7 +111,12 @@ def _gptq(listing: Listing, module: str) -> tuple[Integers, Shape]:
 
     group = ceil_div(columns, groups) if indexed else _group_size(entry, f"{module}.scales", columns, groups)
     is_first_format = _lowered(entry.get("checkpoint_format") or entry.get("format")) != "gptq_v2"
-    return Integers(bits, group, has_zeros=True, zeros_less_one=is_first_format, indexed=indexed), (rows, columns)
+    # `dynamic` may make single modules asymmetric.
+    is_symmetric = entry.get("sym") is True and "sym" not in str(entry.get("dynamic"))
+    codec = Integers(
+        bits, group, has_zeros=True, zeros_less_one=is_first_format, is_symmetric=is_symmetric, indexed=indexed
+    )
+    return codec, (rows, columns)
 
 
 def _awq(listing: Listing, module: str) -> tuple[Integers, Shape]:

@@ -8,6 +8,7 @@ from typing import Any
 from lazyckpt.architectures.drafts import EAGLE3, EMBEDDED_PREFIX, HEAD_EMBEDDING, standard_name
 from lazyckpt.engine.materialize import materialize
 from lazyckpt.errors import some
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import Model, Step
 from lazyckpt.storage.sizes import format_size
 from lazyckpt.transforms.draft.base_model import BaseModel
@@ -23,7 +24,8 @@ def unchanged(existing: ExistingHead, given: Mapping[str, Any]) -> Step:
     """The step for a checkpoint that already has the head it is asked for."""
     message = f"The checkpoint already has an {EAGLE3} draft head {existing.place}, so nothing was changed."
     if ignored := [name for name, value in given.items() if value is not None and name != "layout"]:
-        message += f" For {some(ignored)} to take effect, drop that head first."
+        hazard = Hazard(Risk.DRAFT_MISMATCH, message, f"For {some(ignored)} to take effect, drop that head first.")
+        return Step(_STEP, {"algorithm": EAGLE3}, hazards=(hazard,))
     return Step(_STEP, {"algorithm": EAGLE3}, warnings=(message,))
 
 
@@ -62,7 +64,7 @@ class Attachment:
             renamed=renamed,
             other_inputs=other_inputs,
             notes=tuple(self._notes()),
-            warnings=tuple(self.head.warnings),
+            hazards=tuple(self.head.hazards),
         )
 
     def _actions(self) -> dict[str, str]:

@@ -21,6 +21,7 @@ from lazyckpt.architectures.drafts import (
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import DType
 from lazyckpt.graph.node import Node
+from lazyckpt.hazards import Hazard
 from lazyckpt.model import Config
 from lazyckpt.transforms.draft.base_model import BaseModel
 from lazyckpt.transforms.draft.nodes import initial_value, pick_rows
@@ -49,7 +50,7 @@ class DraftHead:
     verifier: str | None = None
     """Where speculators can find the base."""
     notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    hazards: list[Hazard] = field(default_factory=list)
 
     @property
     def draft_vocab_size(self) -> int:

@@ -19,6 +19,7 @@ from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.dtypes import DENSE_FLOATS, DType
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import Component, Config
 from lazyckpt.transforms.draft import eagle3
 from lazyckpt.transforms.draft.base_model import BaseModel
@@ -44,7 +45,7 @@ def trained_head(component: Component, base: BaseModel, options: DraftOptions) -
         if getattr(options, name) is not None:
             raise RefusedError(f"{name} shapes a new head, so it cannot be used with one that exists. Leave it out.")
     notes: list[str] = []
-    warnings: list[str] = []
+    hazards: list[Hazard] = []
     config = component.config or {}
     vocabulary = base.settings["vocab_size"]
     section = config.get("transformer_layer_config", config)
@@ -56,10 +57,8 @@ def trained_head(component: Component, base: BaseModel, options: DraftOptions) -
         settings = _stated_settings(section, base, options)
     else:
         settings = eagle3.fitted_settings(base, options.settings, notes)
-        warnings.append(
-            "The trained head has no config, so it is taken to have its base's RoPE and attention heads. "
-            "If a config lies beside its file, name the folder instead."
-        )
+        cause = "The trained head has no config, so it would be taken to have its base's RoPE and attention heads."
+        hazards.append(Hazard(Risk.DRAFT_MISMATCH, cause, "If a config lies beside its file, name the folder instead."))
     layer = eagle3.layer_config(settings, dtype)
     layer |= {key: section[key] for key in _KEPT if key in section}
     aux_layers = _aux_layers(config, base, options, notes)
@@ -72,7 +71,8 @@ def trained_head(component: Component, base: BaseModel, options: DraftOptions) -
     if not is_increasing(ids):
         if HEAD_OUTPUT not in tensors:
             raise RefusedError(f"The head has a d2t of its own order, but no {HEAD_OUTPUT} to go with it.")
-        warnings.append("The head's d2t is not in increasing order. Servers accept that, but speculators misreads it.")
+        cause = "The head's d2t is not in increasing order. Servers accept that, but speculators misreads it."
+        hazards.append(Hazard(Risk.MISREAD, cause))
     borrowed = _borrow_tables(tensors, base, ids, dtype)
     tensors = {name: node for name, node in tensors.items() if name not in _MAPS}
     tensors |= token_maps(ids, vocabulary)
@@ -85,7 +85,7 @@ def trained_head(component: Component, base: BaseModel, options: DraftOptions) -
         own_config = _carried_config(component, aux_layers, options)
         notes.append(f"The head has {special}, so it keeps its own config, and loads wherever it did before.")
     verifier = _part(_part(config, "speculators_config"), "verifier").get("name_or_path")
-    return DraftHead(tensors, layer, aux_layers, borrowed, own_config, verifier, notes, warnings)
+    return DraftHead(tensors, layer, aux_layers, borrowed, own_config, verifier, notes, hazards)
 
 
 def _borrow_tables(tensors: dict[str, Node], base: BaseModel, ids: HostArray, dtype: DType) -> dict[str, str]:

@@ -1,24 +1,27 @@
 """`open(..., like=BASE)`: a training run's weights, under the names, config and side files of a transformers model."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 from lazyckpt.architectures import megatron_layout
-from lazyckpt.architectures.configs import sections, with_stated_setting
+from lazyckpt.architectures.configs import with_stated_setting
 from lazyckpt.architectures.renaming import Operation
-from lazyckpt.architectures.sizes import read_sizes
-from lazyckpt.containers.pytorch.files import read_plain_object
-from lazyckpt.containers.ranks.pieces import fields_of, first_values
+from lazyckpt.containers.ranks.pieces import first_values
+from lazyckpt.containers.weight_sets import ADAPTER_STEM, is_shard
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.reading import as_stored
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import Stored
 from lazyckpt.graph.views import sliced
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Component, Model, Step
-from lazyckpt.transforms.like.namings import BestFit, LoadedNaming, MegatronNaming, find_best_fit
+from lazyckpt.model.text import is_text_file
+from lazyckpt.transforms.like.adapter import adapter_of, factors_in, plain_names
+from lazyckpt.transforms.like.namings import BestFit, LoadedNaming, find_best_fit
+from lazyckpt.transforms.like.trained_with import with_settings_of_run, with_text_of_run
+from lazyckpt.transforms.lora import lora_merge
 
 _TRAINING_STATE = re.compile(
     r"((app|state)\.)?(optim(izer)?s?|(lr_)?schedulers?|rng(_state)?|(grad_)?scaler|dataloader|train_state|step)"
@@ -27,40 +30,48 @@ _TRAINING_STATE = re.compile(
 # Buffers that follow from the config. Old checkpoints store them, and today's models do not.
 _DERIVED = re.compile(r"(.*\.)?(inv_freq|position_ids|rope\.freqs|freqs_cis|(attn|attention)\.(masked_)?bias)")
 _COMPARED_ROWS = 16
-_MEGATRON_ARGUMENTS = ("common.pt", "weights/common.pt")
+_BASE_WINS = "the base's config and other side files are taken"
 
 
 @collector_paused()
 def like(model: Model, base: Model) -> Model:
-    _refuse_unfit(base)
+    """docs/training.md says what becomes of each part of the run."""
+    _refuse_unfit(model, base)
     run = model.root
     wanted = base.root.tensors
-    state = set(filter(_TRAINING_STATE.fullmatch, run.tensors))
-    fit = find_best_fit([name for name in run.tensors if name not in state], base.root)
-    cautions = list(_compare_settings(model, base.root, fit))
+    actions = dict.fromkeys(filter(_TRAINING_STATE.fullmatch, run.tensors), "left out: it is training state")
+    factors = factors_in(run.tensors)
+    actions |= dict.fromkeys(factors, "taken as the adapter")
+    weights = [name for name in run.tensors if name not in actions]
+    plain = plain_names(weights)
+    actions |= {name: "left out: the adapter's copy replaces it" for name in weights if name not in plain}
+    fit = find_best_fit(plain, base.root)
+    config, notes = with_settings_of_run(base.root.config or {}, model, fit.naming)
 
     tensors, origins = _take(run, base.root, fit)
-    config = base.root.config or {}
-    actions = dict.fromkeys(state, "left out: it is training state")
+    warnings = []
     for head, embedding in _tied_pairs(base.root):
         stored = _stored_name(head, fit)
-        if embedding not in tensors:
-            continue
-        if stored is None and head in wanted:
-            tensors[head] = tensors[embedding]
-        elif stored is not None and _look_equal(run.tensors[stored], run.tensors[origins[embedding]]):
+        if embedding not in tensors and stored is not None and not factors:  # It was saved under the other name.
+            tensors[embedding] = _part(head, wanted[embedding], run, fit)
+            origins[embedding] = stored
+        elif stored is None:
+            if head in wanted and embedding in tensors:
+                tensors[head] = tensors[embedding]
+        elif embedding in origins and _look_equal(run.tensors[stored], run.tensors[origins[embedding]]):
             actions[stored] = f"left out: it is tied to {embedding}"
-        elif stored is not None:
+        else:
             tensors[head] = _part(head, wanted[embedding], run, fit)
             origins[head] = stored
             config = with_stated_setting(config, "tie_word_embeddings", False)
-            cautions.append(f"The run's {stored} differs from its embedding, so the config no longer ties them.")
-    tensors |= {name: node for name, node in wanted.items() if name not in tensors and _DERIVED.fullmatch(name)}
-    if missing := [name for name in wanted if name not in tensors]:
+            warnings.append(f"The run's {stored} differs from its embedding, so the config no longer ties them.")
+    frozen = [name for name in wanted if name not in tensors and not _DERIVED.fullmatch(name)]
+    if frozen and not (isinstance(fit.naming, LoadedNaming) and (tensors or factors)):
         raise RefusedError(
-            f"like: the run has nothing for {len(missing)} of the base's {len(wanted)} tensors: {some(missing)}. "
+            f"like: the run has nothing for {len(frozen)} of the base's {len(wanted)} tensors: {some(frozen)}. "
             f"Its own are {some(run.tensors)}. Name the model that it was trained from."
         )
+    tensors |= {name: node for name, node in wanted.items() if name not in tensors}
 
     renamed: dict[str, str] = {}
     for name, stored in origins.items():
@@ -68,8 +79,12 @@ def like(model: Model, base: Model) -> Model:
     for stored, name in renamed.items():
         actions[stored] = "taken" if tensors[name] is run.tensors[stored] else "split or reordered as the base has it"
     unused = [name for name in run.tensors if name not in actions]
-    cautions += _account_for(unused, fit, origins)
     actions |= dict.fromkeys(unused, "left out: the base has no such tensor")
+    unused = _beside_the_model(unused, fit, origins)
+    if frozen:
+        notes.append(f"The run lacks {some(frozen)}, which counts as frozen and is taken from the base.")
+    elif unused:
+        warnings.append(f"The base has no place for the run's {some(unused)}, which is left out.")
 
     root = replace(as_stored(tensors, base.root.config), config_file=base.root.config_file).with_config(config)
     step = Step(
@@ -77,13 +92,23 @@ def like(model: Model, base: Model) -> Model:
         {"base": dict(base.origin)},
         actions,
         {stored: name for stored, name in renamed.items() if stored != name},
-        notes=(*_notes(root, fit), *_padding_notes(run, tensors, renamed)),
-        warnings=tuple(cautions),
+        other_inputs=dict.fromkeys(frozen, "taken from the base"),
+        notes=(*_notes(root, fit), *_padding_notes(run, tensors, renamed), *notes),
+        warnings=tuple(warnings),
+        hazards=tuple(_guesses(fit, origins, frozen, unused)),
     )
-    return _with_files_of(base, model, step, root)
+    result = _with_side_files(base, model, step, root)
+    if not factors:
+        return result
+    adapter = adapter_of(model, factors)
+    return lora_merge(result, adapter, scaling=None, dtype=None, strength=1.0, expert_order=None, rounding="stochastic")
 
 
-def _refuse_unfit(base: Model) -> None:
+def _refuse_unfit(run: Model, base: Model) -> None:
+    if run.root.stem == ADAPTER_STEM:
+        raise RefusedError("like: this is an adapter, and no run. Merge it into its base with lora_merge (--lora).")
+    if len(run.listing) == 1 and is_shard(run.listing[0]):  # The rest would pass for frozen.
+        raise RefusedError(f"like: {run.listing[0]} is one shard of several. Open its folder.")
     root = base.root
     if not root.tensors or root.config_name != "config.json" or not root.setting("model_type"):
         raise RefusedError("like: the base must be a transformers model, with weights and a config.json.")
@@ -171,8 +196,8 @@ def _look_equal(head: Node, embedding: Node) -> bool:
     return True
 
 
-def _account_for(unused: list[str], fit: BestFit, origins: Mapping[str, str]) -> list[str]:
-    """Refuses tensors that lie within the model, since it computed with them. Others, such as a critic, may go."""
+def _beside_the_model(unused: list[str], fit: BestFit, origins: Mapping[str, str]) -> list[str]:
+    """The unused weights that may go, such as a critic's. Refuses those that the model computed with."""
     spelled = {stored: name for name, stored in fit.stored_names.items()}
     modules = {spelled[stored].partition(".")[0] for stored in origins.values()}
     unused = [name for name in unused if not _DERIVED.fullmatch(name)]
@@ -181,45 +206,32 @@ def _account_for(unused: list[str], fit: BestFit, origins: Mapping[str, str]) ->
             f"like: the base has no place for the run's {some(within)}, and would be another model without. "
             "Name the model that the run was trained from."
         )
-    return [f"The base has no place for the run's {some(unused)}, which is left out."] if unused else []
+    return unused
 
 
-def _compare_settings(model: Model, base: Component, fit: BestFit) -> Iterator[str]:
-    """Refuses what would put rows in the wrong place, and warns of what shapes cannot reveal."""
-    naming = fit.naming
-    settings = {**sections(model.root.config)[-1]}
-    if isinstance(naming, MegatronNaming):
-        settings |= _megatron_arguments(model)
-        if other := megatron_layout.other_arithmetic(settings):
-            raise RefusedError(f"like: the run was trained with {some(other)}, which the base's model does not have.")
-    own = read_sizes(settings)
-    for name in ("num_attention_heads", "rope_theta", "rms_norm_eps"):
-        if name not in own or own[name] == naming.sizes.get(name, own[name]):
-            continue
-        difference = f"{name} is {own[name]} in the run and {naming.sizes[name]} in the base"
-        if name == "num_attention_heads":
-            raise RefusedError(f"like: {difference}. Name the model that the run was trained from.")
-        yield f"{difference}, whose config is taken. Change it with with_config (--set)."
-    may_rearrange = isinstance(naming, LoadedNaming) and base.modules.rules
-    if may_rearrange and (unsure := [name for name in base.tensors if _is_rearranged_in_place(name, base)]):
-        yield (
-            f"transformers rearranges {some(unsure)} on loading, under the same name. The run's values are taken "
-            "as they are, which is right only if it saved them as the base's files have them."
+def _guesses(fit: BestFit, taken: Collection[str], frozen: list[str], unused: list[str]) -> Iterator[Hazard]:
+    """What names and shapes cannot settle."""
+    if frozen and unused:
+        yield Hazard(
+            Risk.UNUSED_WEIGHTS,
+            f"like: the base has no place for the run's {some(unused)}, and the run has nothing for the base's "
+            f"{some(frozen)}. These may be frozen, or they may be those under other names.",
+            "Name the model that the run was trained from.",
+        )
+    base = fit.naming.base
+    may_rearrange = isinstance(fit.naming, LoadedNaming) and base.modules.rules
+    if may_rearrange and (unsure := [name for name in taken if _is_rearranged_in_place(name, base)]):
+        yield Hazard(
+            Risk.UNKNOWN_LAYOUT,
+            f"like: transformers rearranges {some(unsure)} on loading, under the same name. The run's values are taken "
+            "as they are, which is right only if it saved them as the base's files have them.",
+            "Save the trained model with save_pretrained.",
         )
 
 
 def _is_rearranged_in_place(name: str, base: Component) -> bool:
     loaded = base.modules.loaded(name)
     return loaded.operation is Operation.REARRANGE and loaded.names == (name,)
-
-
-def _megatron_arguments(model: Model) -> dict[str, Any]:
-    """Megatron-LM saves its command line beside the weights."""
-    for path in _MEGATRON_ARGUMENTS:
-        if file := model.neighbour(path):
-            arguments = fields_of(fields_of(read_plain_object(file)).get("args"))
-            return {name: value for name, value in arguments.items() if isinstance(value, str | int | float)}
-    return {}
 
 
 def _notes(root: Component, fit: BestFit) -> Iterator[str]:
@@ -237,14 +249,26 @@ def _padding_notes(run: Component, tensors: Mapping[str, Node], renamed: Mapping
             yield f"The last {cut} rows of {stored} lie beyond the base's vocabulary, and are taken for padding."
 
 
-def _with_files_of(base: Model, model: Model, step: Step, root: Component) -> Model:
-    """The run's own side files and subfolders give way to the base's."""
-    dropped = [key for key, _ in model.items() if key not in model.root.tensors]
-    step = replace(step, actions={**step.actions, **dict.fromkeys(dropped, "left out: it lies in a subfolder")})
-    own_files = [*model.files, *([model.root.config_name] if model.root.config is not None else [])]
-    left_behind = {**model.left_behind, **dict.fromkeys(own_files, "the base's config and side files are taken")}
+def _with_side_files(base: Model, run: Model, step: Step, root: Component) -> Model:
+    """The result: it has the base's side files, but for those that say how the run was prompted and when it stops."""
     # A subfolder's component, such as a draft head, was made for the base's weights.
     components = tuple(f"{folder}/" for folder in base.components if folder)
     files = {path: file for path, file in base.files.items() if not path.startswith(components)}
-    bare = replace(model, components={}, files=files, left_behind=left_behind, container=None)
-    return bare.after(step, {ROOT: root}, reading=base)
+    bare = replace(run, components={ROOT: root}, files=files, container=None)
+    adoption = with_text_of_run(bare, run)
+    own_files = [*run.files, *([run.root.config_name] if run.root.config is not None else [])]
+    unused = [
+        path
+        for path in own_files
+        if not is_text_file(path) and adoption.files.get(path, True) is not run.files.get(path)
+    ]
+    result = adoption.model
+    result = replace(result, left_behind={**result.left_behind, **dict.fromkeys(unused, _BASE_WINS)})
+    dropped = [key for key, _ in run.items() if key not in run.root.tensors]
+    step = replace(
+        step,
+        actions={**step.actions, **dict.fromkeys(dropped, "left out: it lies in a subfolder")},
+        notes=(*step.notes, *adoption.notes),
+        hazards=(*step.hazards, *adoption.hazards),
+    )
+    return result.after(step, {}, reading=base)

@@ -109,11 +109,18 @@ class BestFit:
     """By each name without its wrappers and that prefix."""
 
 
-def find_best_fit(names: Collection[str], base: Component) -> BestFit:
-    """Takes the naming and the prefix under which most of the base's tensors are found."""
+def without_wrappers(name: str) -> str:
+    return _WRAPPER.sub("", name)
+
+
+def find_best_fit(names: Mapping[str, str], base: Component) -> BestFit:
+    """Takes the naming and the prefix under which most of the base's tensors are found.
+
+    `names` has the name by which to look for each of the run's tensors.
+    """
     unwrapped: dict[str, str] = {}
-    for name in names:
-        if (other := unwrapped.setdefault(_WRAPPER.sub("", name), name)) != name:
+    for name, plain in names.items():
+        if (other := unwrapped.setdefault(without_wrappers(plain), name)) != name:
             raise RefusedError(f"like: without their wrappers, {other} and {name} are the same tensor.")
 
     counts = {naming: _counts_by_prefix(unwrapped, naming) for naming in _namings(base)}

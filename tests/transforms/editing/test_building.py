@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
+from lazyckpt import Checkpoint, RefusedError
 from lazyckpt.cli import main
 from tests.support import (
     assert_same_bits,
@@ -196,6 +196,7 @@ def test_set_and_rename_give_the_model_that_was_meant(llama, tmp_path):
     )
     flags = ["--rename", "module.=", "--set", "rope_parameters.rope_theta=5e2", "--set", "hidden_act=gelu"]
     flags += ["--set", "rope_parameters.rope_type=default", "--set", "eos_token_id=[1, 2]", "--set", 'note="a=1"']
+    flags += ["--allow", "ignored-setting"]
     assert main(["convert", str(wrapped), str(tmp_path / "out"), *flags]) == 0
     changes = {"rope_parameters": {"rope_theta": 500.0, "rope_type": "default"}, "hidden_act": "gelu"}
     assert read_config(tmp_path / "out") == config | changes | {"eos_token_id": [1, 2], "note": "a=1"}
@@ -224,10 +225,10 @@ def test_a_bad_flag_is_refused(capsys, flags, message):
     assert message in capsys.readouterr().err
 
 
-def test_with_config_warns_of_a_key_that_belongs_further_in_and_refuses_what_json_lacks():
+def test_with_config_refuses_a_key_that_belongs_further_in_and_what_json_lacks():
     model = Checkpoint.from_tensors({"a": torch.ones(1)}, config={"text_config": {"rope_theta": 1}})
-    with pytest.warns(LazyCkptWarning, match="The language model's own is text_config.rope_theta"):
-        model.with_config({"rope_theta": 2})
+    with pytest.raises(RefusedError, match=r"the language model's own is text_config\.rope_theta"):
+        model.with_config({"rope_theta": 2}).explain()
     assert model.with_config({"text_config.rope_theta": np.float32(2)}).config == {"text_config": {"rope_theta": 2}}
     assert model.config == {"text_config": {"rope_theta": 1}}
     with pytest.raises(RefusedError, match="JSON cannot hold it"):

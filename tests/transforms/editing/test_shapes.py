@@ -198,10 +198,16 @@ def test_a_quantized_head_keeps_its_values(llama, tmp_path):
     assert torch.equal(logits(load_model(tmp_path / "out"))[..., :96], logits(load_model(tmp_path / "in")))
 
 
-def test_cutting_off_special_tokens_is_warned_of(llama, tmp_path):
+def test_cutting_off_special_tokens_is_a_hazard(llama, tmp_path):
     model = Checkpoint.open(llama).with_config({"pad_token_id": 95, "eos_token_id": [2, 90]})
-    with pytest.warns(LazyCkptWarning, match=r"ids from 80 up.*pad_token_id 95, eos_token_id \[2, 90\]"):
+    with pytest.raises(RefusedError, match=r"ids from 80 up.*eos_token_id \[2, 90\]"):
         model.resize_vocab(80).save(tmp_path / "out")
+    assert model.resize_vocab(91).explain().warnings == []
+    (llama / "vocab.txt").write_text("\n".join(f"t{number}" for number in range(93)))
+    with pytest.raises(RefusedError, match="the tokenizer's 't91', the tokenizer's 't92' needs"):
+        Checkpoint.open(llama).resize_vocab(91).explain()
+    with pytest.warns(LazyCkptWarning, match="Allowed: tokenizer-mismatch"):
+        model.resize_vocab(80).save(tmp_path / "out", allow="tokenizer-mismatch")
     load_model(tmp_path / "out")
     with pytest.raises(RefusedError, match="expected a number of tokens"):
         model.resize_vocab(0)

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoTokenizer, GenerationConfig
 
-from lazyckpt import Checkpoint, LazyCkptWarning
+from lazyckpt import Checkpoint, HazardError, LazyCkptWarning
 from tests.storage.hub.conftest import hub  # noqa: F401
 from tests.support import assert_same_bits, computed, read_config, read_files, read_tensors, weights
 from tests.transforms.lora.by_hand import PAIR, PREFIX, plus, write_adapter
@@ -110,17 +110,17 @@ def test_a_stranger_beside_a_lone_file_is_not_adopted(llama, adapter, tmp_path):
     assert "tokenizer.json" not in plan.files
 
 
-def test_an_end_token_without_an_id_is_warned_of(llama, adapter):
+def test_an_end_token_without_an_id_is_refused(llama, adapter):
     update(adapter / "tokenizer_config.json", eos_token={"content": "<stop>"})
-    with pytest.warns(LazyCkptWarning, match="end token is <stop>, but its tokenizer lists no id"):
-        Checkpoint.open(llama).lora_merge(adapter)
+    with pytest.raises(HazardError, match="end token of the adapter is <stop>, but its tokenizer lists no id"):
+        Checkpoint.open(llama).lora_merge(adapter).explain()
 
 
-def test_tokens_that_the_model_has_no_rows_for_are_warned_of(llama, adapter):
+def test_tokens_that_the_model_has_no_rows_for_are_refused(llama, adapter):
     save_tokenizer(llama, "<end_of_text>", added=["<image>"])
     save_tokenizer(adapter, "<end_of_text>", added=["<image>", "<new>"])
-    with pytest.warns(LazyCkptWarning, match="adds <new>, beyond the model's 96 tokens"):
-        Checkpoint.open(llama).lora_merge(adapter)
+    with pytest.raises(HazardError, match="adds <new>, beyond the model's 96 tokens"):
+        Checkpoint.open(llama).lora_merge(adapter).explain()
 
 
 def test_every_file_has_a_fate_in_the_report_and_in_its_text(llama, adapter, tmp_path):

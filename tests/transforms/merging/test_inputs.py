@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks.measure import LAZYCKPT, measure
-from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
+from lazyckpt import Checkpoint, RefusedError
 from lazyckpt.cli import main
 from tests.storage.hub.conftest import hub  # noqa: F401
 from tests.support import (
@@ -67,12 +67,6 @@ def test_a_tied_head_may_be_stored_in_one_model_only(tmp_path):
     assert_same_bits(computed(stored.merge(unstored)), tensors)
     assert_same_bits(computed(unstored.merge(stored)), computed(unstored))
     assert stored.merge(unstored).config["tie_word_embeddings"] is True
-
-
-def test_merging_the_factors_of_adapters_is_warned_of(llama, other):
-    adapter = Checkpoint.open(other).extract_lora(llama, rank=2)
-    with pytest.warns(LazyCkptWarning, match="does not merge their deltas"):
-        adapter.merge(adapter)
 
 
 def test_a_tied_model_that_is_merged_with_an_untied_one_is_untied(llama, tmp_path):
@@ -194,8 +188,8 @@ def test_models_that_differ_are_refused_saying_how(llama, tmp_path):
             model.merge(second)
     with pytest.raises(RefusedError, match="the base does not match"):
         model.merge(model, method="ties", base=narrow)
-    with pytest.warns(LazyCkptWarning, match="num_attention_heads is 8 there and 4 here"):
-        model.merge(model.with_config({"num_attention_heads": 8}))
+    with pytest.raises(RefusedError, match="num_attention_heads is 8 in model 2 and 4 here"):
+        model.merge(model.with_config({"num_attention_heads": 8})).explain()
 
 
 def test_tokenizers_are_compared_by_their_tokens(llama, other, smollm):

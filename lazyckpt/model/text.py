@@ -1,0 +1,124 @@
+"""A model's text interface: its tokenizer, chat template and stop tokens, whichever files hold them."""
+
+import json
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from lazyckpt.architectures.configs import Config, language_setting
+from lazyckpt.storage.jsonfile import read_object
+from lazyckpt.storage.sizes import MIB
+from lazyckpt.storage.source import ByteSource
+
+TOKENIZER_JSON = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS_MAP = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
+TEMPLATE = "chat_template.jinja"
+GENERATION_CONFIG = "generation_config.json"
+_PROCESSOR_TEMPLATE = "chat_template.json"
+TEMPLATES = (TEMPLATE, _PROCESSOR_TEMPLATE)
+NAMED_TEMPLATES = "additional_chat_templates/"
+VOCABULARIES = (
+    *(TOKENIZER_JSON, "vocab.json", "vocab.txt", "tekken.json"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model", "tiktoken.model"),
+)
+USUAL_FILES = (
+    *VOCABULARIES,
+    *TEMPLATES,
+    TOKENIZER_CONFIG,
+    SPECIAL_TOKENS_MAP,
+    ADDED_TOKENS,
+    GENERATION_CONFIG,
+    "merges.txt",
+)
+OTHER_FILES = re.compile(rf"{NAMED_TEMPLATES}[^/]+\.jinja|tokenizer\.model\.v\w+|tokenization_\w+\.py|[^/]+\.tiktoken")
+STOP_KEY = "eos_token_id"
+
+_ADDED_TOKENS_KEY = re.compile(r'"added_tokens"\s*:\s*(?=\[)')
+_MOST_READ = 4 * MIB  # Of a tokenizer.json, whose added tokens come first, or of a template.
+
+
+def is_text_file(path: str) -> bool:
+    """Whether a side file is part of the text interface."""
+    return path in USUAL_FILES or OTHER_FILES.fullmatch(path) is not None
+
+
+def as_ids(value: object) -> list[int]:
+    """The token ids of a setting that holds one, a list of them, or null."""
+    return [number for number in (value if isinstance(value, list) else [value]) if type(number) is int]
+
+
+class TextInterface:
+    """The tokenizer, chat template and stop tokens that some side files and a config make up.
+
+    Each file is read only when it is asked about.
+    """
+
+    def __init__(self, files: Mapping[str, ByteSource], config: Config | None = None) -> None:
+        self.files = {path: file for path, file in files.items() if is_text_file(path)}
+        self._config = config
+
+    def _object(self, name: str) -> dict[str, Any]:
+        return read_object(self.files[name]) if name in self.files else {}
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        return self._object(TOKENIZER_CONFIG)
+
+    def special(self, role: str) -> str | None:
+        """The text of a token such as `eos_token`."""
+        token = self._settings.get(role) or self._object(SPECIAL_TOKENS_MAP).get(role)
+        text = token.get("content") if isinstance(token, dict) else token
+        return text if isinstance(text, str) else None
+
+    @property
+    def has_template_file(self) -> bool:
+        return any(name in self.files for name in TEMPLATES)
+
+    @cached_property
+    def template(self) -> object:
+        """The chat template: that of the file, which wins, or else whatever the settings hold."""
+        if file := self.files.get(TEMPLATE):
+            return _start_of(file)
+        return self._settings.get("chat_template") or self._object(_PROCESSOR_TEMPLATE).get("chat_template")
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """The ids that end generation: the generation config's, which wins, or else the config's."""
+        generation = self._object(GENERATION_CONFIG)
+        return as_ids(generation.get(STOP_KEY)) or as_ids(language_setting(self._config, STOP_KEY))
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        """The id of each added token. Special tokens are among them."""
+        ids = self._object(ADDED_TOKENS)
+        decoder = self._settings.get("added_tokens_decoder")
+        for number, token in decoder.items() if isinstance(decoder, dict) else ():
+            if isinstance(token, dict) and re.fullmatch(r"[0-9]{1,9}", number):
+                ids[str(token.get("content"))] = int(number)
+        for token in self._listed_tokens():
+            if isinstance(token, dict):
+                ids[str(token.get("content"))] = token.get("id")
+        return {text: number for text, number in ids.items() if type(number) is int}
+
+    def _listed_tokens(self) -> list[Any]:
+        """Parsing the whole of a large tokenizer.json would take more memory than the least cap has."""
+        text = _start_of(self.files[TOKENIZER_JSON]) if TOKENIZER_JSON in self.files else ""
+        found = _ADDED_TOKENS_KEY.search(text)
+        try:
+            return json.JSONDecoder().raw_decode(text, found.end())[0] if found else []
+        except (ValueError, RecursionError):  # An id that is needed and not found is a hazard.
+            return []
+
+
+def _start_of(file: ByteSource) -> str:
+    return file.read(0, min(file.size, _MOST_READ)).decode("utf-8-sig", errors="replace")
+
+
+def same_content(first: ByteSource | None, second: ByteSource) -> bool:
+    if first is None or first.size != second.size:
+        return False
+    spans = ((start, min(MIB, first.size - start)) for start in range(0, first.size, MIB))
+    return all(first.read(*span) == second.read(*span) for span in spans)

@@ -1,0 +1,88 @@
+"""Compares the text interfaces of the models in a merge, and settles the one that the result has."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.hazards import Hazard, Risk
+from lazyckpt.model import Model
+from lazyckpt.model.text import ADDED_TOKENS, TOKENIZER_CONFIG, TOKENIZER_JSON, TextInterface, same_content
+from lazyckpt.model.vocabulary import tokens_by_id, vocabulary_files
+from lazyckpt.transforms.adoption import Adoption, add_stop_ids, adopt
+
+BASE = "the base"
+"""The label of the model that the others were tuned from."""
+# What marks a turn in a chat template, such as <|im_start|>, <start_of_turn>, [INST] or ### Response.
+_MARKER = re.compile(r"<[^<>\s{}'\"]+>|\[/?[A-Z_]{3,}\]|### \w+")
+
+
+def _text_of(model: Model) -> TextInterface:
+    return TextInterface(model.files, model.root.config)
+
+
+def refuse_other_tokens(model: Model, other: Model, label: str) -> None:
+    """Refuses a model whose ids stand for other tokens. Where one has no tokenizer, nothing can be told."""
+    ours, theirs = _text_of(model), _text_of(other)
+    our_files, their_files = vocabulary_files(ours), vocabulary_files(theirs)
+    if not our_files or not their_files:
+        return
+    shared = [name for name in our_files if name in their_files]
+    our_name, their_name = (shared[0], shared[0]) if shared else (our_files[0], their_files[0])
+    is_one_file = same_content(ours.files[our_name], theirs.files[their_name])
+    if is_one_file and (our_name == TOKENIZER_JSON or _added_alike(ours, theirs)):
+        return
+    our_tokens, their_tokens = tokens_by_id(ours, our_name), tokens_by_id(theirs, their_name)
+    # Only one kind of file may list the special tokens.
+    ids = our_tokens.keys() | their_tokens.keys() if shared else our_tokens.keys() & their_tokens.keys()
+    if found := some(_differences(sorted(ids), our_tokens, their_tokens)):
+        raise RefusedError(
+            f"merge: {label} has another vocabulary than this checkpoint: {found}. Rows of different tokens would be "
+            "mixed. To merge regardless, give both models the same tokenizer files."
+        )
+
+
+def _added_alike(ours: TextInterface, theirs: TextInterface) -> bool:
+    has_lists = any(name in text.files for text in (ours, theirs) for name in (ADDED_TOKENS, TOKENIZER_CONFIG))
+    return not has_lists or ours.ids == theirs.ids
+
+
+def _differences(ids: list[int], ours: Mapping[int, str], theirs: Mapping[int, str]) -> Iterator[str]:
+    def spelled(token: str | None) -> str:
+        return "unused" if token is None else repr(token)
+
+    for number in ids:
+        if ours.get(number) != theirs.get(number):
+            yield f"id {number} is {spelled(theirs.get(number))} there and {spelled(ours.get(number))} here"
+
+
+def settle_text(result: Model, others: Mapping[str, Model]) -> Adoption:
+    """The result keeps the first model's chat template, unless only another model was tuned with one.
+
+    Generation stops wherever any of the models would stop.
+    """
+    texts = {label: _text_of(other) for label, other in others.items()}
+    untuned = texts.pop(BASE).template if BASE in texts else None
+    own = _text_of(result)
+    tuned = {label: text for label, text in texts.items() if text.template and text.template != untuned}
+    adoption = adopt(result, {})
+    kept = own.template
+    if tuned and (not kept or kept == untuned):
+        label, giver = next(iter(tuned.items()))
+        adoption = adopt(result, giver.files, label)
+        adoption.notes.append(f"The result has the chat template and tokenizer of {label}.")
+        kept = giver.template
+    for label, text in tuned.items():
+        if text.template != kept and _is_same_format(kept, text.template):
+            adoption.notes.append(f"The chat template of {label} is worded otherwise than the result's, in one format.")
+        elif text.template != kept:
+            cause = f"merge: {label} was tuned with another chat template than the result would have."
+            remedy = "The result has that of the first model that has one, so put first the one that it should follow."
+            adoption.hazards.append(Hazard(Risk.DIFFERENT_TEMPLATES, cause, remedy))
+    add_stop_ids(adoption, [number for text in (own, *texts.values()) for number in text.stop_ids])
+    return adoption
+
+
+def _is_same_format(first: object, second: object) -> bool:
+    """Whether two templates mark turns alike. One may have further markers, such as those for tools."""
+    ours, theirs = (set(_MARKER.findall(str(template))) for template in (first, second))
+    return bool(ours and theirs) and (ours <= theirs or theirs <= ours)
