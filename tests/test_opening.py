@@ -92,11 +92,11 @@ def test_side_files_survive_and_other_weights_stay_behind(tmp_path, sharded):
         "processor_config.json",
         "modeling.py",
         "1_Pooling/config.json",
-        "trainer_state.json",
         "modelopt_state.pth",
-        "empty",
+        "merges.txt",
     ]
     other = [
+        "trainer_state.json",
         "pytorch_model.bin",
         "consolidated.safetensors",
         "adapter_model.safetensors",
@@ -111,7 +111,7 @@ def test_side_files_survive_and_other_weights_stay_behind(tmp_path, sharded):
     ]
     for name in [*side, *other, "._" + FIRST, ".DS_Store", ".git/HEAD"]:
         (sharded / name).parent.mkdir(exist_ok=True)
-        (sharded / name).write_bytes(b"" if name == "empty" else b"\xff\r\n" + name.encode())
+        (sharded / name).write_bytes(b"" if name == "merges.txt" else b"\xff\r\n" + name.encode())
     report = Checkpoint.open(sharded).save(tmp_path / "out")
     before, after = read_files(sharded), read_files(tmp_path / "out")
     assert sorted(after) == sorted([*side, "config.json", "model.safetensors", "lazyckpt.json"])
@@ -273,6 +273,6 @@ def test_an_adapter_from_windows_under_the_home_folder(llama, tmp_path, monkeypa
 def test_an_adapter_in_its_bases_own_folder_merges_and_stays_behind(llama, tmp_path):
     before, name = read_tensors(llama), "model.layers.0.self_attn.q_proj.weight"
     write_adapter(llama, PAIR)
-    Checkpoint.open(llama).lora_merge(llama).save(tmp_path / "out")
+    Checkpoint.open(llama).lora_merge(llama, rounding="nearest").save(tmp_path / "out")
     assert_same_bits(read_tensors(tmp_path / "out"), before | {name: plus(before[name], PAIR, 2)})
     assert not [name for name in read_files(tmp_path / "out") if name.startswith("adapter")]

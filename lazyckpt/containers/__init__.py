@@ -21,7 +21,7 @@ def writer_for(
     container = choose_container(destination, container)
     if container != "gguf" and model.root.has_ggml_weights:
         raise RefusedError(
-            f"Only a GGUF can hold weights in llama.cpp's types, and {destination.location} does not end in .gguf. "
+            f"Only a GGUF can hold weights in llama.cpp's types, and {destination.label} does not end in .gguf. "
             "For a transformers folder, call dequantize (--dequantize) first."
         )
     if container != "nemo" and model.container:

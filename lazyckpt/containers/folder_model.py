@@ -4,28 +4,41 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
 from lazyckpt.containers.checks import MAX_TENSORS
+from lazyckpt.containers.own_files import declared_folders, own_files
 from lazyckpt.containers.weight_sets import is_shard, stem_of
-from lazyckpt.errors import RefusedError
+from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.reading import as_stored
 from lazyckpt.graph.node import Node
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Component, Config, Model, key_of
+from lazyckpt.model.redaction import Redactor
+from lazyckpt.storage import filenames
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import read_object
 from lazyckpt.storage.local import LocalFile
-from lazyckpt.storage.source import ByteSource
+from lazyckpt.storage.source import ByteSource, MemorySource
 
-MANIFEST = "lazyckpt.json"
+MANIFEST = filenames.MANIFEST
 NEMO_CONFIG = "model_config.yaml"
+NOT_OF_THE_MODEL = "it is no part of the model, and copy (--copy) does not name it"
 
 _CONFIGS = ("config.json", "params.json")
 _YAML_CONFIGS = (NEMO_CONFIG, "context/model.yaml")
 _HEAD = "lm_head.weight"
 # Folders that by convention repeat the model in another form.
 _COPY_FOLDER = re.compile(r"(original|onnx|openvino|metal|coreml|checkpoint-\d+|global_step\d+|last-checkpoint)(/|$)")
+# A trainer's own folders, at any depth, and hidden ones.
+_RUN_FOLDER = re.compile(
+    r"(^|/)((checkpoint|(global_)?step|epoch|iter)[-_]?\d+|(best|final|last)([-_](model|checkpoint))?"
+    r"|wandb|\.[^/]*)(/|$)"
+)
+# Settings that name another model, which the loader opens.
+_LOADED_PART = re.compile(r"(.*[._])?(vision_tower|backbone|(vision|audio|text|speech)_(encoder|tower|model_id))")
 _ANY_WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|onnx|onnx_data|onnx\.data|gguf|tflite|nemo|distcp|mlmodel)"
     r"(\.index(\.\w+)?\.json)?"
@@ -37,7 +50,7 @@ _WHOLE_MODEL = re.compile(
 )
 # What a trainer saves in order to resume. These are pickles, and their arguments may hold a token or private paths.
 _TRAINER_STATE = re.compile(
-    r"(training_args|optimizer|scheduler|scaler|sampler|rng_state|random_states)(_\d+)?\.(bin|pt|pth|pkl)"
+    r"(training_args|optimizer|scheduler|scaler|sampler|rng_state|random_states|common)(_\d+)?\.(bin|pt|pth|pkl)"
 )
 
 
@@ -69,43 +82,77 @@ def read_folder(folder: Folder, read_component: ComponentReader) -> Model | None
     elif "model_index.json" not in listing[ROOT]:
         return None
     for subfolder, names in sorted(listing.items()):
-        eligible = subfolder and "config.json" in names and not _COPY_FOLDER.match(subfolder)
-        if eligible and (part := read_component(folder, subfolder, names)):
+        if (
+            "config.json" in names
+            and _may_be_component(folder, subfolder)
+            and (part := read_component(folder, subfolder, names))
+        ):
             found[subfolder] = part
     return assemble(folder, found) if found else None
 
 
-def assemble(folder: Folder, found: Mapping[str, Found]) -> Model:
-    """Gives each component its config, and accounts for every other file in the folder."""
+def _may_be_component(folder: Folder, subfolder: str) -> bool:
+    """A linked folder, such as one to the base of a run, is a part of the model only if the model says so."""
+    if not subfolder or _COPY_FOLDER.match(subfolder) or _RUN_FOLDER.search(subfolder):
+        return False
+    return not folder.file(key_of(subfolder, "config.json")).links_outside or subfolder in declared_folders(folder)
+
+
+def assemble(folder: Folder, found: Mapping[str, Found], *, is_archive: bool = False) -> Model:
+    """Gives each component its config, and accounts for every other file in the folder.
+
+    With `is_archive`, the folder was packed as one model, and so holds nothing else.
+    """
     present = set(folder.names)
     components = {ROOT: Component()}
     used = [path for part in found.values() for path in part.paths]
     notes = [note for part in found.values() for note in part.notes]
+    hazards: list[Hazard] = []
+    linked_configs = []
     for subfolder, part in found.items():
         config_name = _config_name(subfolder, part.stem, present)
         config_file = None
         if config_name:
             used.append(key_of(subfolder, config_name))
             config_file = folder.file(used[-1])
-        components[subfolder] = _component(part, config_name or _CONFIGS[0], config_file, notes.append)
+            if config_file.links_outside:
+                linked_configs.append(used[-1])
+        component = _component(part, config_name or _CONFIGS[0], config_file, notes.append)
+        components[subfolder] = _without_paths(component, subfolder, notes, hazards)
     if (count := sum(len(component.tensors) for component in components.values())) > MAX_TENSORS:
         raise RefusedError(f"{folder.label} holds {count} tensors; the limit is {MAX_TENSORS}.")
 
     others = sorted(present - {*used, MANIFEST})
     left_behind = {path: reason for path in others if (reason := _reason_to_leave(path, found))}
+    if not is_archive:
+        left_behind |= stray_files(folder, [path for path in others if path not in left_behind], found)
     files = {path: folder.file(path) for path in others if path not in left_behind}
     sources = (*map(folder.file, used), *files.values())
     model = Model(
         components,
         files,
         left_behind,
-        folder.origin,
-        sources,
-        local_inputs(folder, sources),
+        spare_files=spare_files(folder, left_behind),
+        origin=folder.origin,
+        sources=sources,
+        local_inputs=local_inputs(folder, sources),
+        hazards=tuple(hazards),
+        linked_configs=tuple(linked_configs),
         source_bytes=sum(node.nbytes for part in components.values() for node in part.tensors.values()),
         notes=tuple(notes),
     )
     return replace(model, source_keys=tuple(key for key, _ in model.items()))
+
+
+def stray_files(folder: Folder, paths: Collection[str], components: Collection[str] = ()) -> dict[str, str]:
+    """Those of `paths` that do not belong to the model, each with the reason to leave it behind."""
+    own = own_files(folder, paths, components)
+    return {path: NOT_OF_THE_MODEL for path in paths if path not in own}
+
+
+def spare_files(folder: Folder, paths: Iterable[str]) -> dict[str, Callable[[], ByteSource]]:
+    """They are opened only if asked for: a run's folder also holds sockets, broken links and logs that still grow."""
+    return {path: partial(folder.file, path) for path in paths}
 
 
 def local_file_paths(sources: Iterable[ByteSource]) -> set[Path]:
@@ -148,6 +195,30 @@ def _component(part: Found, config_name: str, config_file: ByteSource | None, no
         weight_files = {}
     component = as_stored(tensors, config, config_name, part.metadata)
     return replace(component, stem=part.stem, config_file=config_file, weight_files=weight_files)
+
+
+def _without_paths(component: Component, subfolder: str, notes: list[str], hazards: list[Hazard]) -> Component:
+    """Takes the local paths out of a config and the metadata. One that a loader would have opened is a hazard."""
+    redactor = Redactor()
+    config = redactor.data(component.config)
+    file = component.config_file
+    if redactor.changed and file and component.config_name in _YAML_CONFIGS:
+        # As text, which keeps its comments and interpolations.
+        text = redactor.text(file.read(0, file.size).decode(errors="surrogateescape"), redactor.changed.values())
+        file = MemorySource(text.encode(errors="surrogateescape"), file.label)
+        component = replace(component, config=_read_config(component.config_name, file), config_file=file)
+    elif redactor.changed:
+        component = component.with_config(config)
+    for key in filter(_LOADED_PART.fullmatch, redactor.changed):
+        setting = key_of(subfolder, key)
+        cause = f"{key} in {key_of(subfolder, component.config_name)} was a local path, which no output carries."
+        remedy = f"Name that model's repo, or its path again, with with_config (--set {setting}=...)."
+        hazards.append(Hazard(Risk.UNLOADABLE, cause, remedy, setting=setting))
+    if (metadata := redactor.metadata(component.metadata)) != component.metadata:
+        component = replace(component, metadata=metadata, weight_files={})
+    if redactor.changed:
+        notes.append(f"Local paths and logins are taken out of {some(redactor.changed, 6)}.")
+    return component
 
 
 def _tied_twin(tensors: Mapping[str, Node], config: Config) -> str | None:

@@ -31,7 +31,7 @@ class OutputFile(ABC):
     """One file of the plan, and one task of a cluster. It can be pickled, and written any number of times.
 
     By default it is stored as it is, under its path. One that is stored in another way overrides
-    `open`, `is_intact` and `stored_paths`.
+    `open`, `is_intact`, `stored_paths` and `footprint`.
     """
 
     path: str
@@ -71,6 +71,10 @@ class OutputFile(ABC):
         """The files or folders of the store that hold the bytes of a receipt."""
         return [self.path]
 
+    def footprint(self) -> Collection[str]:
+        """The files or folders of the store that will hold all its bytes."""
+        return [self.path]
+
 
 class CopiedFile(OutputFile):
     original: ByteSource
@@ -90,6 +94,8 @@ class Layout:
 
     files: Sequence[OutputFile]
     conclude: Conclusion = lambda store, receipts: ()
+    closing_paths: Collection[str] = ()
+    """The files that `conclude` adds."""
     left_behind: Mapping[str, str] = field(default_factory=dict)
     """Why a side file has no place in this output."""
     memory: int = 0
@@ -105,6 +111,10 @@ class Layout:
         if len(self._by_path) < len(self.files):
             ((twice, _),) = Counter(file.path for file in self.files).most_common(1)
             raise RefusedError(f"{twice} is both a side file of the source and a file that this job writes.")
+
+    @property
+    def footprint(self) -> Collection[str]:
+        return [*(path for file in self.files for path in file.footprint()), *self.closing_paths]
 
     def is_intact(self, receipt: Receipt, leftovers: Leftovers) -> bool:
         file = self._by_path.get(receipt.path)
@@ -129,12 +139,16 @@ class Writer(ABC):
     single_file = False
     """Whether the destination names one file, and not a folder."""
     compresses = False
+    takes_side_files = True
+    """False if it reads none of the files that lie beside the weights."""
     splits_unasked = True
     """Whether the default of `max_shard_size` holds."""
 
     def __init__(self, destination: Destination, max_shard_size: int, compression: str | None) -> None:
         self.name = destination.name
         self.max_shard_size = max_shard_size
+        self.private_repos: Collection[str] = ()
+        """Those that the output must not name in what the container itself carries over."""
 
     def prepare(self, model: Model, pre_tokenizer: str | None) -> Model:
         """The model to lay out. A container that renames or leaves out tensors adds a step that says so."""

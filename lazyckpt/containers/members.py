@@ -27,6 +27,10 @@ class Member(ByteSource):
         return self._start
 
     @property
+    def repo(self) -> str | None:
+        return self.parent.repo
+
+    @property
     def identity(self) -> str:
         return f"{self.parent.identity}[{self._start}+{self.size}]"
 

@@ -173,6 +173,7 @@ class SafetensorsWriter(Writer):
         super().__init__(destination, max_shard_size, compression)
         # A place on the Hub is always a folder, whatever it is called.
         self.single_file = self.name.lower().endswith(EXTENSION) and not destination.on_hub
+        self.takes_side_files = not self.single_file
         self.needs = [Ability.LARGE_FILES]
         if self.single_file:
             self.needs.append(Ability.AMENDS)  # For the seal.
@@ -199,7 +200,7 @@ class SafetensorsWriter(Writer):
                 path = key_of(folder, component.config_name)
                 files.append(CopiedFile(path, component.config_file or json_source(component.config, path)))
                 keystones.append(path)
-        return Layout(files, conclude=partial(_write_manifest, provenance), keystones=keystones)
+        return Layout(files, partial(_write_manifest, provenance), closing_paths=[MANIFEST], keystones=keystones)
 
     def _lay_out_file(self, model: Model, provenance: Mapping[str, Any]) -> Layout:
         name = self.name

@@ -6,10 +6,12 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from lazyckpt.containers import writer_for
 from lazyckpt.containers.checks import MAX_BYTES
-from lazyckpt.containers.layout import OutputFile
+from lazyckpt.containers.layout import OutputFile, Writer
+from lazyckpt.engine import disclosure
 from lazyckpt.engine.budget import default_cap, refuse_planning_beyond, save_limits
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.conclusions import Conclusions, conclude
@@ -18,13 +20,14 @@ from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.provenance import job_identity, job_key, provenance
 from lazyckpt.engine.recomputing import computes_alike
 from lazyckpt.engine.report import Plan, Report
-from lazyckpt.engine.work import LIBRARY_BYTES, Room, run_works, scratch_cautions, works_of
+from lazyckpt.engine.work import LIBRARY_BYTES, Room, refuse_short_disk, run_works, works_of
 from lazyckpt.engine.writing import Listener, write_files
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import Findings
-from lazyckpt.hazards import refuse_hazards
+from lazyckpt.hazards import HazardError, refuse_hazards
 from lazyckpt.loaders.output import Judgement, judge_output
 from lazyckpt.model import Model
+from lazyckpt.model.redaction import Redactor
 from lazyckpt.storage import ceiling, log, system
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.identity import UNREPEATABLE, JobIdentity
@@ -56,13 +59,14 @@ class Job:
         writer = writer_for(model, destination, options["container"], max_shard_size, options["compression"])
         if options["max_shard_size"] is USUAL_SHARD_SIZE and not writer.splits_unasked:
             writer.max_shard_size = MAX_BYTES
-        model = writer.prepare(model, options["pre_tokenizer"])
-        self._settings = {"container": writer.container, "compression": options["compression"]}
+        self._settings: dict[str, Any] = {"container": writer.container, "compression": options["compression"]}
 
         self._store = destination.open_store(writer.needs, writer.single_file)
         self._store.protect(model.sources)
+        model = self._fit_to_share(model, writer, disclosure.copy_patterns(options["copy"]))
+        model = writer.prepare(model, options["pre_tokenizer"])
         self._model = replace(model, files=self._store.side_files(model.files, model.origin))
-        self._layout = writer.lay_out(self._model, provenance(self._model))
+        self._layout = writer.lay_out(self._model, Redactor(writer.private_repos).data(provenance(self._model)))
 
         self._store.scale_to(self._limits.max_memory or default_cap())
         demand = self._store.demand(self._layout.sizes)
@@ -90,6 +94,8 @@ class Job:
             self.plan._risks.append(
                 f"This job has already written {self._store.label}. Running it checks that output, and writes nothing."
             )
+        else:
+            self._refuse_short_disk()
 
     def run(self, progress: Progress) -> Report:
         """Writes what no earlier run has, and publishes."""
@@ -105,7 +111,7 @@ class Job:
             return self._finish(staging.publish(self._layout.conclude), conclusions, list(self._layout.sizes))
         if identity.key is None:
             log.inform(f"If this job stops it will start again, since {UNREPEATABLE}.")
-        run_works(self._model, self._limits, progress, for_job=True)
+        self._refuse_short_disk()
         # A cluster's worker reports only whole files.
         with_ranges = identity.key is not None and self._scheduler is None
         keep_progress = True
@@ -116,18 +122,44 @@ class Job:
                 log.inform(self._describe_resuming(resumed, staging.ranges))
             total = sum(self._layout.sizes.values())
             done = sum(self._layout.sizes[path] for path in resumed)
-            with tracking(progress, "Writing", total, done) as advance:
-                try:
+            try:
+                # With the destination claimed, since this may take days.
+                run_works(self._model, self._limits, progress, for_job=True)
+                with tracking(progress, "Writing", total, done) as advance:
                     self._write(staging, Listener(partial(self._record, staging), advance), with_ranges)
-                except RefusedError:
-                    keep_progress = False  # The same job would meet the same bad data.
-                    raise
-            # A refusal here keeps the work, so that allowing the hazard does not cost a second run.
-            conclusions = self._conclude(staging.files)
+            except RefusedError:
+                keep_progress = False  # The same job would meet the same bad data.
+                raise
+            try:
+                conclusions = self._conclude(staging.files)
+            except HazardError as refusal:
+                # The work is kept if a later run can recognise it, so that allowing the hazard costs no second run.
+                keep_progress = identity.key is not None
+                if keep_progress:
+                    kept = f"The finished work is kept in {self._store.kept_at}, so that run only has to publish it."
+                    refusal.args = (f"{refusal.args[0]} {kept}",)
+                raise
             location = staging.publish(self._layout.conclude)
         finally:
             staging.close(keep_progress)
         return self._finish(location, conclusions, resumed)
+
+    def _fit_to_share(self, model: Model, writer: Writer, copy: Sequence[str]) -> Model:
+        """The model with the side files that the output takes, naming nothing that its readers must not see."""
+        if copy and not writer.takes_side_files:
+            raise RefusedError(f"copy: {self._store.label} is one file, and takes no others. Write a folder.")
+        model = disclosure.with_copies(model, copy)
+        if not writer.takes_side_files:
+            return model
+        model = disclosure.without_outside_links(model, copy)
+        hidden = self._store.private_repos(disclosure.input_repos(model), disclosure.mentioned_repos(model))
+        if hidden:  # What an earlier run wrote for a private destination must not be reused.
+            self._settings["private_repos"] = writer.private_repos = sorted(hidden)
+        return disclosure.redacted(model, hidden)
+
+    def _refuse_short_disk(self) -> None:
+        if self._rooms:
+            refuse_short_disk(self._rooms, self._computation.disk_bytes, self._store.pending_disk(self._layout))
 
     def _plan_computation(self, demand: Demand) -> Computation:
         reserved = demand.memory + self._layout.memory + self._tensor_memory()
@@ -157,14 +189,14 @@ class Job:
         budget = computation.budget
         rooms = self._rooms.values()
         work_disk = sum(work.size for work in self._rooms) + max((room.disk for room in rooms), default=0)
-        risks += scratch_cautions(work_disk)
+        kept = dict.fromkeys(self._store.keeps(self._layout.sizes), "the destination's own stays without overwrite")
         return Plan(
             self._model,
             risks,
             loaders=loaders,
             destination=self._store.label,
-            files=dict(self._layout.sizes),
-            left_behind={**self._model.left_behind, **self._layout.left_behind},
+            files={path: size for path, size in self._layout.sizes.items() if path not in kept},
+            left_behind={**self._model.left_behind, **self._layout.left_behind, **kept},
             download_bytes=computation.download_bytes,
             disk_bytes=demand.disk + computation.disk_bytes + work_disk,
             disk_stages=computation.disk_stages,
@@ -240,7 +272,7 @@ class Job:
             self.plan,
             conclusions,
             destination=location,
-            resumed_files=tuple(resumed),
+            resumed_files=tuple(path for path in resumed if path in self.plan.files),
             seconds=time.monotonic() - self._started,
             peak_memory=system.peak_resident_bytes(),
         )

@@ -5,7 +5,7 @@ them before NumPy starts, so this module imports nothing heavy.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, TypedDict, TypeVar, cast, get_args
 
@@ -96,6 +96,12 @@ class SaveOptions(RunOptions, total=False):
         str | None,
         Option(None, "GGUF only: llama.cpp's name for how the tokenizer splits text (default: by its rules)", "NAME"),
     ]
+    copy: Annotated[
+        str | Iterable[str] | None,
+        Option(
+            None, "also copy the source's files that match (default: only a model's own)", "PATTERN", repeatable=True
+        ),
+    ]
     overwrite: Annotated[
         bool,
         Option(False, "replace a checkpoint at the destination, once the new one is whole"),
@@ -106,7 +112,7 @@ class SaveOptions(RunOptions, total=False):
     ]
     private: Annotated[
         bool,
-        Option(True, "whether a new Hub repo is private (default: yes)"),
+        Option(True, "keep a new Hub repo private, and private inputs out of a public one (default: yes)"),
     ]
     create_pr: Annotated[
         bool,

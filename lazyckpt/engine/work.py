@@ -12,7 +12,7 @@ import tempfile
 import threading
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.stored import Stored
 from lazyckpt.model import Model
-from lazyckpt.storage import log, system
+from lazyckpt.storage import local_checks, log, system
 from lazyckpt.storage.checksum import crc32_of
 from lazyckpt.storage.identity import digest_of
 from lazyckpt.storage.lock import FolderLock
@@ -81,9 +81,7 @@ class _Folder:
     """The values and the record of finished stages. It outlives the process only while a job may need it again."""
 
     def __init__(self, key: str | None) -> None:
-        from lazyckpt.storage.hub.scratch import scratch_root
-
-        root = scratch_root() / "work"
+        root = _works_folder()
         root.mkdir(parents=True, exist_ok=True)
         self._lock: FolderLock | None = None
         if key is not None:
@@ -196,6 +194,14 @@ class Work(ByteSource):
                 if not self.is_done:
                     self._compute(limits, room, progress)
 
+    def kept_bytes(self) -> int:
+        """The disk that an earlier run's values take already. They are either reused or deleted."""
+        try:
+            status = (_works_folder() / self._key() / _VALUES).stat()
+        except OSError:
+            return 0
+        return min(self.size, system.allocated_bytes(status))
+
     def release(self) -> None:
         """The values are deleted once nothing in this process refers to them."""
         if self._folder:
@@ -214,10 +220,14 @@ class Work(ByteSource):
     def __reduce__(self) -> tuple[Any, ...]:
         raise RefusedError(f"{self.label} runs on this machine only. Leave out the scheduler (--scheduler).")
 
+    def _key(self) -> str:
+        """Names the folder in which a later run finds this one's values."""
+        return digest_of([self.identity, *(source.label for source in self._model.sources)])
+
     def _open(self, resumes: bool) -> None:
         sources = self._model.sources
         if self._folder is None:
-            self._folder = _Folder(digest_of([self.identity, *(each.label for each in sources)]) if resumes else None)
+            self._folder = _Folder(self._key() if resumes else None)
             weakref.finalize(self, self._folder.close)
         if resumes:  # Reading the inputs once more costs little here, and a chmod then loses nothing.
             self._content = digest_of(map(_content_of, sources))
@@ -296,18 +306,31 @@ def run_works(model: Model, limits: Limits, progress: Progress, for_job: bool = 
         work.run(limits, progress, for_job)
 
 
-def scratch_cautions(needed: int) -> list[str]:
-    """No refusal, since the need is an estimate, and an earlier run may hold part of it already."""
-    if not needed:
-        return []
+def refuse_short_disk(rooms: Mapping[Work, Room], stages: int, output: tuple[Path, int] | None) -> None:
+    """Refuses works whose results do not fit their disk together with all else that the job keeps there.
+
+    The results stay until the job ends. Beside them lie first what a work stashes, and then the `stages` and,
+    if its folder is on the same disk, the `output`.
+    """
     from lazyckpt.storage.hub import scratch
 
-    if needed <= (free := scratch.free_bytes()):
-        return []
-    return [
-        f"Running the model may take {format_size(needed)} in {scratch.scratch_root()}, where {format_size(free)} "
-        "are free. Raise max_memory (--max-memory), or set HF_ASSETS_CACHE to another disk."
-    ]
+    root = scratch.scratch_root()
+    output_bytes = output[1] if output and local_checks.share_a_disk(output[0], root) else 0
+    results = sum(work.size - work.kept_bytes() for work in rooms)
+    stash = max(room.disk for room in rooms.values())
+    needed = results + max(stash, stages + output_bytes)
+    if needed > (free := scratch.free_bytes()):
+        raise RefusedError(
+            f"Running the model{' and writing the output take' if output_bytes else ' takes'} {format_size(needed)} "
+            f"on the disk of {root}, where {format_size(free)} are free. Free some space, "
+            f"{'raise max_memory (--max-memory), ' if stash else ''}or set HF_ASSETS_CACHE to another disk."
+        )
+
+
+def _works_folder() -> Path:
+    from lazyckpt.storage.hub.scratch import scratch_root
+
+    return scratch_root() / "work"
 
 
 def _content_of(source: ByteSource) -> str:

@@ -84,6 +84,10 @@ class Model:
     steps: tuple[Step, ...] = ()
     hazards: tuple[Hazard, ...] = ()
     """Those of the source and of the steps that nothing has settled since. Whatever runs the chain refuses them."""
+    spare_files: Mapping[str, Callable[[], ByteSource]] = field(default_factory=dict)
+    """Opens each file that was left behind as no part of the model, and that `copy` may ask for."""
+    linked_configs: tuple[str, ...] = ()
+    """The paths of the configs that a link brought in from outside the folder."""
     is_excerpt: bool = False
     """Whether `select` or `drop` took out weights that the config calls for, so that no whole model was asked for."""
     container: object = None
@@ -136,6 +140,8 @@ class Model:
             model,
             steps=(*self.steps, step),
             hazards=model.hazards + reading.hazards,
+            spare_files={**reading.spare_files, **self.spare_files},
+            linked_configs=self.linked_configs + reading.linked_configs,
             sources=self.sources + reading.sources,
             local_inputs=self.local_inputs + reading.local_inputs,
         )

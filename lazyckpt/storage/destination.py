@@ -8,10 +8,11 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from lazyckpt.errors import RefusedError
+from lazyckpt.storage.credentials import without_credentials
 from lazyckpt.storage.hub.address import HubAddress
 from lazyckpt.storage.locate import is_on_hub, local_path
 from lazyckpt.storage.store import Ability, Store
-from lazyckpt.storage.url import is_on_s3, is_url
+from lazyckpt.storage.url import is_on_s3, is_on_web, is_url
 
 # The first whose test accepts a location is its store. Each is imported only when it is chosen.
 _STORES: list[tuple[Callable[[object], bool], str]] = [
@@ -36,8 +37,15 @@ class Destination:
     def __post_init__(self) -> None:
         if not self.on_hub and (self.create_pr or self.commit_message):
             raise RefusedError(
-                f"create_pr and commit_message are for the Hub, but {self.location} does not start with hf://."
+                f"create_pr and commit_message are for the Hub, but {self.label} does not start with hf://."
             )
+        if is_on_web(self.location):
+            raise RefusedError(f"{self.label} can only be read. Write to a disk, an object store, or hf://org/name.")
+
+    @property
+    def label(self) -> str:
+        """Names the location in messages."""
+        return without_credentials(self.location)
 
     @property
     def on_hub(self) -> bool:
@@ -48,7 +56,7 @@ class Destination:
         """The last part of the path. On the Hub that is the subfolder's, which is empty for a whole repo."""
         if self.on_hub:
             return PurePosixPath(HubAddress.parse(str(self.location)).path).name
-        return local_path(self.location, "destination").name
+        return local_path(self.label if is_url(self.location) else self.location, "destination").name
 
     def offers(self, ability: Ability) -> bool:
         return ability not in self._store_class().lacks

@@ -37,8 +37,13 @@ def recall(address: str) -> Journal | None:
     return journal if journal.publishing else None
 
 
+def cache_folder() -> Path:
+    """lazyckpt's own folder in the user's cache."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lazyckpt")
+
+
 def _folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lazyckpt", "finished")
+    return cache_folder() / "finished"
 
 
 def _forget_oldest(folder: Path) -> None:

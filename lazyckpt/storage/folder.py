@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from lazyckpt.errors import RefusedError
-from lazyckpt.storage.local import LocalFile
+from lazyckpt.storage.local import LocalFile, cached_origin
 from lazyckpt.storage.source import ByteSource
 
 Result = TypeVar("Result")
@@ -48,30 +48,15 @@ class LocalFolder(Folder):
     def __init__(self, path: Path, names: Sequence[str] | None = None) -> None:
         self._root = path
         self.label = str(path)
-        self.origin = _origin(path)
+        self.origin = cached_origin(path.absolute().parts)
         self.local_path = path.resolve() if names is None else None
         self.names = sorted(_walk(path, "", ()) if names is None else names)
 
     def file(self, name: str) -> ByteSource:
-        return LocalFile(self._root / name)
+        return LocalFile(self._root / name, self._root)
 
     def neighbour(self, name: str) -> ByteSource | None:
         return self.file(name) if (self._root / name).is_file() else None
-
-
-def _origin(path: Path) -> dict[str, str]:
-    """A Hub cache snapshot still knows its repo and commit."""
-    parts = path.absolute().parts
-    for position, part in enumerate(parts[:-2]):
-        if part.startswith("models--") and parts[position + 1] == "snapshots":
-            origin = {
-                "repo": part.removeprefix("models--").replace("--", "/"),
-                "revision": parts[position + 2],
-            }
-            if subfolder := "/".join(parts[position + 3 :]):
-                origin["subfolder"] = subfolder
-            return origin
-    return {}
 
 
 def _walk(folder: Path, prefix: str, ancestors: tuple[str, ...]) -> Iterator[str]:

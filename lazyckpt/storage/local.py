@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -12,12 +12,15 @@ from lazyckpt.storage.sizes import KIB
 from lazyckpt.storage.source import ByteSource
 
 _SMALLEST_WINDOW = 256 * KIB  # Below this, copying is cheaper than mapping.
+_SHARED_BLOBS = ".huggingface-shared-blobs"  # It marks the folder of files that a cache's repos share.
 
 
 class LocalFile(ByteSource):
     """Opens the file for each read, so that thousands of shards need no more descriptors than one."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, folder: Path | None = None) -> None:
+        """`folder` is the checkpoint's, in which the file was found."""
+        self._folder = (folder or path.parent).absolute()
         self.path = path.absolute()
         self.label = str(path)
         try:
@@ -29,6 +32,14 @@ class LocalFile(ByteSource):
             raise RefusedError(f"{path}: expected a regular file, found a folder, pipe or device.")
         self.size = status.st_size
         self._stamp = _stamp(status)
+
+    @property
+    def repo(self) -> str | None:
+        return cached_origin(self.path.parts).get("repo")
+
+    @property
+    def links_outside(self) -> bool:
+        return leads_outside(self.path, self._folder)
 
     @property
     def identity(self) -> str:
@@ -78,6 +89,29 @@ class LocalFile(ByteSource):
             f"{self.label} changed after it was opened, in its content, its permissions or its links. "
             "Run again once nothing is writing to it: the job resumes if the content is the same."
         )
+
+
+def cached_origin(parts: Sequence[str]) -> dict[str, str]:
+    """The repo and commit of a path within a Hub cache's snapshot, given its parts. Empty for any other path."""
+    for position, part in enumerate(parts[:-2]):
+        if part.startswith("models--") and parts[position + 1] == "snapshots":
+            origin = {
+                "repo": part.removeprefix("models--").replace("--", "/"),
+                "revision": parts[position + 2],
+            }
+            if subfolder := "/".join(parts[position + 3 :]):
+                origin["subfolder"] = subfolder
+            return origin
+    return {}
+
+
+def leads_outside(path: Path, folder: Path) -> bool:
+    """Whether a path within `folder` ends, through links, neither in it nor among a Hub cache's files."""
+    target = Path(os.path.realpath(path))
+    if target.is_relative_to(os.path.realpath(folder)) or cached_origin(target.parts):
+        return False
+    blobs = (parent for parent in target.parents if parent.name == "blobs")
+    return not any(each.parent.name.startswith("models--") or (each / _SHARED_BLOBS).exists() for each in blobs)
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int, int]:

@@ -88,6 +88,11 @@ def refuse_too_large(staging: Path, needed: int, label: str) -> None:
         )
 
 
+def share_a_disk(first: Path, second: Path) -> bool:
+    """Whether two folders, which need not exist yet, draw on the same free space."""
+    return _nearest_existing(first).stat().st_dev == _nearest_existing(second.absolute()).stat().st_dev
+
+
 def _nearest_existing(path: Path) -> Path:
     return next(candidate for candidate in (path, *path.parents) if os.path.lexists(candidate))
 

@@ -51,6 +51,7 @@ class LocalStore(Store):
         """Where the output goes. The splits of a single file lie side by side, in place of that file."""
         with writing_to(self.label):
             self._staging = local_checks.staging_folder(self._target, single_file)
+        self.kept_at = str(self._staging)
         self._new = self._staging / "new"
         self._unfinished = self._staging / "unfinished"
         self._scratch = self._staging / "scratch"
@@ -62,6 +63,10 @@ class LocalStore(Store):
 
     def demand(self, sizes: Mapping[str, int]) -> Demand:
         return Demand(disk=sum(sizes.values()))
+
+    def pending_disk(self, contents: Contents) -> tuple[Path, int]:
+        # What earlier runs have staged is either reused or deleted.
+        return self._staging, sum(contents.sizes.values()) - _bytes_beneath(self._staging)
 
     def check(self, inputs: Sequence[Path], contents: Contents) -> None:
         if self._single_file and all(name != splits.whole_name(name) == self._name for name in contents.sizes):
@@ -75,9 +80,7 @@ class LocalStore(Store):
             if Journal(FileLog(self._staging)).publishing:
                 return
             self._refuse_occupied()
-            # What earlier runs have staged is either reused or deleted.
-            needed = sum(contents.sizes.values()) - _bytes_beneath(self._staging)
-            local_checks.refuse_too_large(self._staging, needed, self.label)
+            local_checks.refuse_too_large(*self.pending_disk(contents), self.label)
 
     def holds(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
         if not receipts or not all(target.exists() for target in self._files.values()):

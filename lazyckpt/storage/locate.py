@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from lazyckpt.errors import RefusedError
+from lazyckpt.storage.credentials import without_credentials
 from lazyckpt.storage.folder import STAGING_SUFFIX, Folder, LocalFolder
 from lazyckpt.storage.url import is_url, locate_at_url, without_file_scheme
 
@@ -45,7 +46,9 @@ def locate(
             except OSError as error:
                 raise RefusedError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
         if not (isinstance(source, str) and _REPO_ID.fullmatch(source)):
-            raise RefusedError(f"{source} does not exist. Name a folder, a file, or a Hub repo as org/name.")
+            raise RefusedError(
+                f"{without_credentials(source)} does not exist. Name a folder, a file, or a Hub repo as org/name."
+            )
 
     from lazyckpt.storage.hub.reading import locate_on_hub
 

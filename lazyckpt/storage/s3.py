@@ -32,6 +32,24 @@ class S3Place(UrlPlace):
     def write(self, name: str, data: bytes) -> None:
         self._call("write", name, "put_object", Key=self._prefix + name, Body=data)
 
+    def read_small(self, name: str) -> bytes:
+        run = importlib.import_module("fsspec.asyn").sync
+        return bytes(self._attempt("read", name, lambda: run(self._system.loop, self._fetch_small, name)))
+
+    def create(self, name: str, data: bytes) -> None:
+        def put() -> None:
+            options = {"Bucket": self._bucket, "Key": self._prefix + name, "Body": data, **self._system.req_kw}
+            try:
+                self._system.call_s3("put_object", IfNoneMatch="*", **options)
+            except OSError as error:
+                status = _answer_of(error)[0]
+                if status == 501:  # A server that speaks the protocol as it was before conditional writes.
+                    self._system.call_s3("put_object", **options)
+                elif status not in (409, 412) and not isinstance(error, FileExistsError):
+                    raise
+
+        self._attempt("write", name, put)
+
     def copy(self, name: str, new_name: str) -> None:
         source = {"Bucket": self._bucket, "Key": self._prefix + name}
         self._call("write", new_name, "copy_object", Key=self._prefix + new_name, CopySource=source)
@@ -132,6 +150,18 @@ class S3Place(UrlPlace):
                     raise ConnectionError("the answer ended early")
                 buffer[: len(piece)] = piece
                 buffer = buffer[len(piece) :]
+        finally:
+            body.close()
+
+    async def _fetch_small(self, name: str) -> bytes:
+        """One request, where s3fs would first ask for the size."""
+        options = {"Bucket": self._bucket, "Key": self._prefix + name, **self._system.req_kw}
+        try:
+            body = (await self._system._call_s3("get_object", **options))["Body"]
+        except FileNotFoundError:
+            return b""
+        try:
+            return bytes(await body.read())
         finally:
             body.close()
 

@@ -1,7 +1,7 @@
 """A folder or a file on S3. Unlike at other URLs, a file resumes from the parts that have arrived."""
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
@@ -21,7 +21,8 @@ from lazyckpt.storage.s3_upload import (
     part_size,
 )
 from lazyckpt.storage.sink import Receipt, Sink
-from lazyckpt.storage.store import Ability, Contents
+from lazyckpt.storage.store import Ability, Contents, covers
+from lazyckpt.storage.url_sinks import Upload
 from lazyckpt.storage.url_store import UrlStore
 
 
@@ -64,9 +65,9 @@ class S3Store(UrlStore):
         # Those under way, the one that is being filled, and a copy of that.
         return (CONNECTIONS + 3) * part_size(size)
 
-    def _stream(self, path: str, size: int, release: Callable[[], None], in_ranges: bool) -> Sink:
-        earlier = self._resumable.get(path) if in_ranges else None
-        sink = MultipartSink(self._place, path, self._name_for(path), size, release, self._copies_of(path), earlier)
+    def _stream(self, upload: Upload, *, in_ranges: bool) -> Sink:
+        earlier = self._resumable.get(upload.path) if in_ranges else None
+        sink = MultipartSink(upload, self._copies_of(upload.path), earlier)
         sink.keeps_ranges = in_ranges
         return sink
 
@@ -81,10 +82,10 @@ class S3Store(UrlStore):
         return self._staged(f"parts/{path}")
 
     def _discard_uploads(self, but: Collection[str]) -> None:
-        """Their parts are billed until then. A job that may not list them is no worse for it."""
+        """Aborts this job's and earlier jobs' uploads, whose parts are billed until then. Others' uploads stay."""
         try:
             for name, upload in self._place.uploads(self._place.file_name.removesuffix(splits.ENDING)):
-                if self._is_own(name) and upload not in but:
+                if covers(self._own, name) and upload not in but:
                     self._place.abort_upload(name, upload)
         except LazyCkptError as error:
             log.inform(f"Unfinished uploads, if there are any, are left to the bucket's lifecycle rule. {error}")

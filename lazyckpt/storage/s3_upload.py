@@ -5,7 +5,7 @@ The limits are from https://docs.aws.amazon.com/AmazonS3/latest/userguide/qfacts
 
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from lazyckpt.storage.s3 import S3Place
 from lazyckpt.storage.sink import Receipt, Sink, Spans
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.url import UrlFolder
-from lazyckpt.storage.url_sinks import PART_BYTES, TAG
+from lazyckpt.storage.url_sinks import PART_BYTES, TAG, Upload
 
 MOST_PARTS = 10_000
 LARGEST_PART = 5 * 1024 * MIB
@@ -48,25 +48,16 @@ def checksum_of_tags(tags: Sequence[str], earlier: int = 0) -> int:
 class MultipartSink(Sink):
     """Bytes that an earlier run sent are computed again if they share a range with others, but not sent again."""
 
-    def __init__(
-        self,
-        place: S3Place,
-        path: str,
-        name: str,
-        size: int,
-        release: Callable[[], None],
-        copies: str,
-        earlier: tuple[Sent, Sequence[str]] | None,
-    ) -> None:
+    _place: S3Place
+
+    def __init__(self, upload: Upload, copies: str, earlier: tuple[Sent, Sequence[str]] | None) -> None:
         """Parts that are to be amended are also kept in the folder `copies`. `earlier` has each part's tag."""
+        place, self._path, self._name, self._size, self._release, self._confirm_claim = upload
+        assert isinstance(place, S3Place)
         self._place = place
-        self._path = path
-        self._name = name
-        self._size = size
-        self._release = release
         self._copies = copies
-        self._part_size = part_size(size)
-        self._sent, tags = earlier or (Sent(place.begin_upload(name)), ())
+        self._part_size = part_size(self._size)
+        self._sent, tags = earlier or (Sent(place.begin_upload(self._name)), ())
         self._tags = list(tags)
         self._start = self._sent.size
         self._next_number = self._sent.parts + 1
@@ -79,7 +70,7 @@ class MultipartSink(Sink):
         self._vacancies = threading.Semaphore(CONNECTIONS)
         self._under_way: deque[Future[tuple[str, int, int]]] = deque()
         self._pool = ThreadPoolExecutor(CONNECTIONS, "lazyckpt-part", patience.stop_waiting_when, (self._stopped,))
-        self._order = Reorderer(path, self._feed, self._start)
+        self._order = Reorderer(self._path, self._feed, self._start)
 
     def admit(self, offset: int) -> None:
         self._order.admit(offset)
@@ -105,6 +96,7 @@ class MultipartSink(Sink):
                 self._dispatch()
             self._pool.shutdown()
             self._order.drain()  # Raises what a part failed with.
+            self._confirm_claim()
             sent = self._sent
             change = self._send_amended_parts()
             if (sent.size, sent.checksum ^ change) != (self._size, checksum):

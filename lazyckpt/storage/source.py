@@ -20,6 +20,16 @@ class ByteSource(ABC):
     """Whether `identity` names the content or its commit, and not times that a chmod changes too."""
 
     @property
+    def repo(self) -> str | None:
+        """The Hub repo that the file is from, if that is known."""
+        return None
+
+    @property
+    def links_outside(self) -> bool:
+        """Whether a link brings the file into its folder from elsewhere, other than from a Hub cache."""
+        return False
+
+    @property
     @abstractmethod
     def identity(self) -> str:
         """Changes whenever the content may have."""

@@ -114,7 +114,8 @@ class Staging:
             try:
                 location = self._store.publish([*receipts, *closing])
             except SupersededError as superseded:
-                log.warn(f"Someone changed {some(superseded.paths)} while this job ran. Their version is kept.")
+                if superseded.is_news:
+                    log.warn(f"Someone changed {some(superseded.paths)} while this job ran. Their version is kept.")
                 receipts = [receipt for receipt in receipts if receipt.path not in superseded.paths]
             else:
                 self._published(location)

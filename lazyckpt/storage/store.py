@@ -20,10 +20,12 @@ class OccupiedError(RefusedError):
 
 
 class SupersededError(JobError):
-    """Others have changed these side files of the destination, so the output is to be published without them."""
+    """The destination's own version of these side files stays, so the output is to be published without them."""
 
-    def __init__(self, paths: Sequence[str]) -> None:
+    def __init__(self, paths: Sequence[str], *, is_news: bool = True) -> None:
         super().__init__(paths)
+        self.is_news = is_news
+        """Whether they were changed while the job ran, and not there before."""
         self.paths = paths
 
 
@@ -66,6 +68,10 @@ class Contents(Protocol):
         """The size of each file that the job writes, by its path."""
 
     @property
+    def footprint(self) -> Collection[str]:
+        """Every file or folder of the store that the job writes, its closing files included."""
+
+    @property
     def placeholders(self) -> Mapping[str, bytes]:
         """Files that tell readers that the output is unfinished, for a store that cannot hide it."""
 
@@ -92,6 +98,8 @@ class Store(ABC):
     """Names the output in messages. It holds no secret."""
     address: str
     """Names the place however the user spelled it."""
+    kept_at: str
+    """Where unpublished work waits for a later run, for messages."""
     lacks: ClassVar[Mapping[Ability, str]] = {}
     """For each ability that the store does not have, the refusal of a container that needs it."""
     files_at_once: ClassVar[int] = 1
@@ -102,6 +110,17 @@ class Store(ABC):
     def protect(self, sources: Iterable[ByteSource]) -> None:  # noqa: B027
         """Names every file that the job reads, for a store that could replace a remote one."""
 
+    def private_repos(self, inputs: Collection[str], mentioned: Iterable[str]) -> set[str]:
+        """Those of the job's Hub repos that the output must not name, since it will be public and they are not.
+
+        Refuses to publish private `inputs` unasked. Only a store that needs them iterates over the `mentioned`.
+        """
+        return set()
+
+    def keeps(self, paths: Collection[str]) -> Collection[str]:
+        """Those of the output's side files for which the destination has a version of its own that stays."""
+        return ()
+
     def side_files(self, files: Mapping[str, ByteSource], origin: Mapping[str, str]) -> Mapping[str, ByteSource]:
         """The side files as this store wants them."""
         return files
@@ -111,6 +130,10 @@ class Store(ABC):
 
     def demand(self, sizes: Mapping[str, int]) -> Demand:
         return Demand()
+
+    def pending_disk(self, contents: Contents) -> tuple[Path, int] | None:
+        """A folder on the local disk that takes the output, and how many bytes are yet to be written there."""
+        return None
 
     @abstractmethod
     def check(self, inputs: Sequence[Path], contents: Contents) -> None:

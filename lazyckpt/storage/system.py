@@ -207,6 +207,11 @@ def try_lock(descriptor: int) -> bool:
     return True
 
 
+def allocated_bytes(status: os.stat_result) -> int:
+    """The disk that a file takes, which for a sparse one is less than its size."""
+    return status.st_blocks * 512 if POSIX else status.st_size
+
+
 def is_mount_point(path: Path) -> bool:
     if os.path.ismount(path):
         return True

@@ -5,10 +5,12 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from posixpath import dirname
 from typing import Any, NamedTuple
 
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError, import_extra, install_command
+from lazyckpt.storage.credentials import hide_credentials, without_credentials
 from lazyckpt.storage.folder import MAX_FILES, STAGING_SUFFIX, Folder, Result, is_clutter
 from lazyckpt.storage.source import ByteSource
 
@@ -16,7 +18,6 @@ UNFINISHED = "unfinished"
 """The file in a staging folder that keeps readers away from the files around it."""
 
 _URL = re.compile(r"(?!hf://|file://)[a-z][a-z0-9+]+://")
-_SECRETS = re.compile(r"(?<=://)[^/]*@|\?.*")
 _TAG_FIELDS = ("ETag", "etag", "generation")
 _VERSION_FIELDS = (*_TAG_FIELDS, "LastModified", "last_modified", "updated", "mtime", "created")
 _CONNECTIONS = 16
@@ -33,6 +34,10 @@ def is_on_s3(location: object) -> bool:
     return isinstance(location, str) and location.startswith(("s3://", "s3a://"))
 
 
+def is_on_web(location: object) -> bool:
+    return isinstance(location, str) and location.startswith(("http://", "https://"))
+
+
 def without_file_scheme(location: str | os.PathLike[str]) -> str | os.PathLike[str]:
     return location.removeprefix("file://") if isinstance(location, str) else location
 
@@ -43,6 +48,7 @@ class Listed(NamedTuple):
     """Changes whenever the content may have."""
     tag: str | None
     """What the server calls this very content, if it has such names."""
+    is_link: bool = False
 
 
 def open_place(url: str, around_file: bool = False) -> "UrlPlace":
@@ -58,9 +64,8 @@ class UrlPlace:
     """A folder, or the place for one."""
 
     def __init__(self, url: str, around_file: bool = False) -> None:
-        self.label = _SECRETS.sub("", url).rstrip("/")
+        self.label = without_credentials(url).rstrip("/")
         self._arguments = url, around_file
-        self._secrets = _SECRETS.findall(url)
         scheme = url.partition(":")[0]
         self._has_buckets = scheme in _WITH_BUCKETS
         extra = _EXTRAS.get(scheme, "zarr")
@@ -78,7 +83,7 @@ class UrlPlace:
             self._root, _, self.file_name = self._root.rpartition("/")
             self.label = self.label.rpartition("/")[0]
         if self._has_buckets and not self._root:
-            raise RefusedError(f"{_SECRETS.sub('', url)} names no bucket. Write it as in {scheme}://bucket/path.")
+            raise RefusedError(f"{without_credentials(url)} names no bucket. Write it as in {scheme}://bucket/path.")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only the URL travels, so a worker finds its own credentials."""
@@ -110,8 +115,7 @@ class UrlPlace:
         for path, details in self._attempt("list", "", find).items():
             name = path.removeprefix(self._root).lstrip("/")
             if not path.endswith("/"):  # An object store's stand-in for a folder.
-                version = str([details.get(key) for key in _VERSION_FIELDS])
-                files[name] = Listed(int(details["size"]), version, _tag_in(details))
+                files[name] = _listed(details)
         return files
 
     def tag_of(self, name: str) -> str | None:
@@ -120,9 +124,28 @@ class UrlPlace:
     def read_into(self, name: str, listed: Listed, offset: int, buffer: memoryview) -> None:
         stop = offset + len(buffer)
         data = self._attempt("read", name, lambda: self._system.cat_file(self._path(name), start=offset, end=stop))
-        if len(data) != len(buffer):
+        if len(data) != len(buffer) or not self._is_unchanged(name, listed):
             raise self._changed(name)
         buffer[:] = data
+
+    def read_small(self, name: str) -> bytes:
+        """All of a file as it is now. Empty if there is none."""
+
+        def fetch() -> bytes:
+            with contextlib.suppress(FileNotFoundError):
+                return bytes(self._system.cat_file(self._path(name)))
+            return b""
+
+        return self._attempt("read", name, fetch)
+
+    def create(self, name: str, data: bytes) -> None:
+        """Writes a file unless it exists: in one conditional request, where the store has those."""
+
+        def put(path: str) -> None:
+            with contextlib.suppress(FileExistsError):
+                self._system.pipe_file(path, data, mode="create")
+
+        self._attempt("write", name, lambda: self._in_folder(name, put))
 
     def write(self, name: str, data: bytes) -> None:
         self._attempt("write", name, lambda: self._in_folder(name, lambda path: self._system.pipe_file(path, data)))
@@ -167,6 +190,14 @@ class UrlPlace:
             self._system.invalidate_cache()  # It remembers listings, and others may have written since.
             return request()
 
+    def _is_unchanged(self, name: str, listed: Listed) -> bool:
+        """fsspec has no conditional read, so this asks after each read whether the file is the one that was listed."""
+        now = _listed(self._attempt("read", name, lambda: self._system.info(self._path(name))))
+        if (now.size, now.version) == (listed.size, listed.version):
+            return True
+        # Some file systems describe a file otherwise in a listing.
+        return self.listing(dirname(name), deep=False).get(name) == listed
+
     def _bucket_exists(self) -> bool:
         return bool(self._system.exists(self._root.partition("/")[0]))
 
@@ -187,10 +218,14 @@ class UrlPlace:
         return JobError(f"{self.label}/{name} changed after it was opened, or its server ignores ranges.")
 
     def _without_secrets(self, error: BaseException) -> str:
-        text = f"{type(error).__name__}: {error}"
-        for secret in self._secrets:
-            text = text.replace(secret, "")
-        return text
+        return f"{type(error).__name__}: {hide_credentials(str(error), self._arguments[0])}"
+
+
+def _listed(details: Mapping[str, Any]) -> Listed:
+    stamps = [details.get(key) for key in _VERSION_FIELDS]
+    version = str([stamp.timestamp() if isinstance(stamp, datetime) else stamp for stamp in stamps])
+    is_link = bool(details.get("islink")) or details.get("type") == "link"
+    return Listed(int(details["size"]), version, _tag_in(details), is_link)
 
 
 def _tag_in(details: Mapping[str, Any]) -> str | None:
@@ -206,6 +241,11 @@ class UrlFile(ByteSource):
         self._listed = listed
         self.size = listed.size
         self.label = f"{place.label}/{name}"
+
+    @property
+    def links_outside(self) -> bool:
+        """A listing does not say where a link leads."""
+        return self._listed.is_link
 
     @property
     def identity(self) -> str:
@@ -242,11 +282,15 @@ def locate_at_url(
     url: str, revision: str | None, subfolder: str | None, brings_folder: Callable[[str], bool]
 ) -> tuple[Folder, str | None]:
     """As `locate`. A named file stands alone unless it `brings_folder`."""
+    if revision is not None:
+        raise RefusedError(f"{without_credentials(url)} is not on the Hub, so it has no revision {revision!r}.")
+    if is_on_web(url):
+        from lazyckpt.storage.web import locate_on_web
+
+        return locate_on_web(url, subfolder, brings_folder)
     if subfolder:
         url = f"{url.rstrip('/')}/{subfolder}"
     place = open_place(url)
-    if revision is not None:
-        raise RefusedError(f"{place.label} is not on the Hub, so it has no revision {revision!r}.")
     listing = place.listing()
     if not listing:
         place.refuse_missing_bucket()

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from typing import NamedTuple
 
 from lazyckpt.storage.ordering import Reorderer
 from lazyckpt.storage.sink import Receipt, Sink
@@ -14,22 +15,33 @@ TAG = "tag"
 """Under this, a receipt has the server's name for the content, which spares a later run reading it back."""
 
 
+class Upload(NamedTuple):
+    """What a store tells the sink of one file."""
+
+    place: UrlPlace
+    path: str
+    name: str
+    """Where the file `path` is stored for now."""
+    size: int
+    release: Callable[[], None]
+    """To be called at the end, perhaps twice."""
+    confirm_claim: Callable[[], None]
+    """To be called just before the file shows under its name."""
+
+
 class WholeSink(Sink):
     """Gathers a small file, and sends it in one request."""
 
-    def __init__(self, place: UrlPlace, path: str, name: str, size: int, release: Callable[[], None]) -> None:
-        """`name` is where the file `path` is stored for now. `release` is called at the end, perhaps twice."""
-        self._place = place
-        self._path = path
-        self._name = name
+    def __init__(self, upload: Upload) -> None:
+        self._place, self._path, self._name, size, self._release, self._confirm_claim = upload
         self._data = memoryview(bytearray(size))
-        self._release = release
 
     def write(self, offset: int, data: memoryview) -> None:
         self._data[offset : offset + len(data)] = data
 
     def finish(self, crc32: int, /) -> Receipt:
         try:
+            self._confirm_claim()
             self._place.write(self._name, bytes(self._data))
         finally:
             self._release()
@@ -42,17 +54,11 @@ class WholeSink(Sink):
 class StreamSink(Sink):
     """Streams through fsspec's file object to a `temporary` name, since closing one keeps even half a file."""
 
-    def __init__(
-        self, place: UrlPlace, path: str, name: str, size: int, release: Callable[[], None], temporary: str
-    ) -> None:
-        self._place = place
-        self._path = path
-        self._name = name
-        self._size = size
-        self._release = release
+    def __init__(self, upload: Upload, temporary: str) -> None:
+        self._place, self._path, self._name, self._size, self._release, self._confirm_claim = upload
         self._temporary = temporary
-        self._file = place.open_to_write(temporary, PART_BYTES)
-        self._order = Reorderer(path, self._feed)
+        self._file = self._place.open_to_write(temporary, PART_BYTES)
+        self._order = Reorderer(self._path, self._feed)
 
     def admit(self, offset: int) -> None:
         self._order.admit(offset)
@@ -65,6 +71,7 @@ class StreamSink(Sink):
             self._order.drain()
             with self._place.trying("write", self._name):
                 self._file.close()
+            self._confirm_claim()
             self._place.move(self._temporary, self._name)
             return Receipt(self._path, self._size, crc32, {TAG: self._place.tag_of(self._name)})
         finally:

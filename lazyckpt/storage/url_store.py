@@ -1,11 +1,14 @@
 """A folder or a file at an fsspec URL, written in place.
 
 A whole output cannot be renamed there, so it is kept from loading instead. The files by which a loader finds a model
-wait in the staging folder until all others have arrived. That folder also holds the journal.
+wait in the staging folder until all others have arrived. That folder also holds the claim, the journal, and the list
+of the paths that the job writes. No other object is ever deleted.
 """
 
 import contextlib
+import json
 import os
+import re
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +16,7 @@ from typing import Any, ClassVar
 
 from lazyckpt.errors import LazyCkptError, RefusedError, some
 from lazyckpt.storage import checksum, finished, ordering, splits
+from lazyckpt.storage.claim import Claim
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.folder import STAGING_SUFFIX, Folder
 from lazyckpt.storage.journal import Journal, Log
@@ -21,10 +25,13 @@ from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.source import ByteSource
 from lazyckpt.storage.store import Ability, Contents, Demand, Leftovers, OccupiedError, Store, covers
 from lazyckpt.storage.url import UNFINISHED, Listed, UrlFile, UrlFolder, UrlPlace, open_place
-from lazyckpt.storage.url_sinks import PART_BYTES, TAG, StreamSink, WholeSink
+from lazyckpt.storage.url_sinks import PART_BYTES, TAG, StreamSink, Upload, WholeSink
 
 _HEAD = "job"
+_PATHS = "paths"
 _LINE = "line-"
+# A loader would take one of these for a part of the output beside it.
+_PART_OF_A_MODEL = re.compile(r"[^/]*\.(safetensors|index\.json|jinja)|(\w+_)?config\.json|(tokenizer|zarr)\.json")
 _SMALL_FILES_AT_ONCE = 2
 _STREAM_COPIES = 4  # Of a block, in fsspec's file object and in its request.
 _CLIENT_MEMORY = 16 * MIB
@@ -43,8 +50,13 @@ class UrlStore(Store):
         self.label = self.address = f"{place.label}/{place.file_name}" if single_file else place.label
         self._staging = f".{place.file_name}{STAGING_SUFFIX}" if single_file else STAGING_SUFFIX
         self._keystones: Sequence[str] = ()
+        self.kept_at = place.label if not single_file else f"{place.label}/{self._staging}"
+        self._overwrite = destination.overwrite
+        self._claim = Claim(place, self._staging, self.label)
+        self._own: set[str] = {self._staging}
+        """The files and folders that this job or an unfinished one before it may have written."""
         self._writing = False
-        """Whether all that lies at the URL is this run's."""
+        """Whether the output is begun, and not yet published."""
         self._settle_here()
 
     def _settle_here(self) -> None:
@@ -52,9 +64,8 @@ class UrlStore(Store):
         self._small_files = threading.Semaphore(_SMALL_FILES_AT_ONCE)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if name not in ("_journal", "_streams", "_small_files")
-        }
+        local = ("_journal", "_own", "_streams", "_small_files")
+        return {name: value for name, value in vars(self).items() if name not in local}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -80,7 +91,7 @@ class UrlStore(Store):
     def check(self, inputs: Sequence[Path], contents: Contents) -> None:
         self._keystones = contents.keystones
         self._place.refuse_missing_bucket()
-        names = self._listing()
+        names = [name for name in self._listing() if not self._claim.is_claim(name)]
         if names and self._staged(_HEAD) not in names:
             raise self._occupied(names)
 
@@ -90,10 +101,13 @@ class UrlStore(Store):
         return self.label
 
     def claim(self, job: str | None, contents: Contents) -> Journal:
+        self._claim.take(job, overwrite=self._overwrite)
         self.check([], contents)
-        self._journal = Journal(_ObjectLog(self._place, self._staging))
+        self._journal = Journal(_ObjectLog(self._place, self._staging, self._claim))
+        self._own |= self._earlier_paths(contents)
         if job is None or self._journal.job != job:
             self._refuse_complete(contents.placeholders)
+        self._refuse_mixing(contents)
         return self._journal
 
     def recover(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
@@ -106,21 +120,23 @@ class UrlStore(Store):
         return self._intact(receipts, contents, self._name_for)
 
     def prepare(self, kept: Sequence[Receipt], contents: Contents) -> None:
+        self._own.update(contents.footprint)
+        self._place.write(self._staged(_PATHS), json.dumps(sorted(self._own)).encode())
         self._writing = True
         # First, so that no reader trusts a mark of completion while objects go.
         marks = contents.placeholders or {self._staged(UNFINISHED): b""}
         for path, data in marks.items():
             self._place.write(path, data)
-        wanted = {self._staged(_HEAD), *marks, *self._also_wanted(kept)}
+        wanted = {self._staged(_HEAD), self._staged(_PATHS), *marks, *self._also_wanted(kept)}
         for receipt in kept:
             wanted.update(map(self._name_for, contents.stored_paths(receipt)))
-        unwanted = [name for name in self._listing() if not covers(wanted, name)]
+        unwanted = [name for name in self._own_objects() if not covers(wanted, name)]
         self._place.remove([name for name in unwanted if name in self._keystones])
         self._place.remove([name for name in unwanted if name not in self._keystones])
 
     def publish(self, receipts: Sequence[Receipt]) -> str:
         self._writing = False
-        self._journal.mark_publishing()
+        self._journal.mark_publishing()  # As every durable line, it confirms the claim.
         for path in self._keystones:
             self._place.copy(self._name_for(path), path)
         self._remove_staging()
@@ -129,8 +145,11 @@ class UrlStore(Store):
     def release(self, published: bool, keep_progress: bool) -> None:
         if self._writing and not keep_progress:
             with contextlib.suppress(LazyCkptError):
-                self._place.remove([name for name in self._listing() if not covers({self._staging}, name)])
+                self._claim.confirm()
+                self._place.remove([name for name in self._own_objects() if not covers({self._staging}, name)])
                 self._empty_staging()
+        with contextlib.suppress(LazyCkptError):
+            self._claim.give_up()
 
     def create(self, path: str, size: int) -> Sink:
         return self._open(path, size, in_ranges=False)
@@ -139,6 +158,7 @@ class UrlStore(Store):
         return self._open(path, size, in_ranges=True)
 
     def put(self, path: str, data: bytes | memoryview) -> Receipt:
+        self._claim.confirm_recently()
         self._place.write(self._name_for(path), bytes(data))
         return Receipt(path, len(data), checksum.crc32(data))
 
@@ -155,9 +175,8 @@ class UrlStore(Store):
     def _stream_memory(self, size: int) -> int:
         return _STREAM_COPIES * PART_BYTES
 
-    def _stream(self, path: str, size: int, release: Callable[[], None], in_ranges: bool) -> Sink:
-        temporary = self._staged(f"upload-{os.urandom(8).hex()}")
-        return StreamSink(self._place, path, self._name_for(path), size, release, temporary)
+    def _stream(self, upload: Upload, *, in_ranges: bool) -> Sink:
+        return StreamSink(upload, temporary=self._staged(f"upload-{os.urandom(8).hex()}"))
 
     def _also_wanted(self, kept: Sequence[Receipt]) -> Collection[str]:
         return ()
@@ -165,7 +184,9 @@ class UrlStore(Store):
     def _empty_staging(self) -> None:
         """The head goes last: until then, a rerun can tell that this output is its own."""
         head = self._staged(_HEAD)
-        self._place.remove(self._place.listing(self._staging).keys() - {head})
+        staged = self._place.listing(self._staging)
+        self._place.remove([name for name in staged if name != head and not self._claim.is_claim(name)])
+        self._claim.give_up()
         self._place.remove([head])
         self._place.remove([self._staging])
 
@@ -178,10 +199,9 @@ class UrlStore(Store):
         places.acquire()
         place = contextlib.ExitStack()  # Closing it twice gives the place back once.
         place.callback(places.release)
+        upload = Upload(self._place, path, self._name_for(path), size, place.close, self._claim.confirm)
         try:
-            if is_small:
-                return WholeSink(self._place, path, self._name_for(path), size, place.close)
-            return self._stream(path, size, place.close, in_ranges)
+            return WholeSink(upload) if is_small else self._stream(upload, in_ranges=in_ranges)
         except BaseException:
             place.close()
             raise
@@ -193,7 +213,7 @@ class UrlStore(Store):
         """Where a file lies until the output is published."""
         return self._staged(f"waiting/{path}") if path in self._keystones else path
 
-    def _is_own(self, name: str) -> bool:
+    def _is_at_destination(self, name: str) -> bool:
         """One file shares its folder with others, which are none of this job's business."""
         file_name = self._place.file_name
         return not file_name or splits.whole_name(name) == file_name or covers({self._staging}, name)
@@ -202,8 +222,30 @@ class UrlStore(Store):
         if not self._place.file_name:
             return self._place.listing()
         beside = self._place.listing(deep=False) | self._place.listing(self._staging)
-        own = {name: listed for name, listed in beside.items() if self._is_own(name)}
+        own = {name: listed for name, listed in beside.items() if self._is_at_destination(name)}
         return own | self._place.listing(self._place.file_name)
+
+    def _own_objects(self) -> list[str]:
+        return [name for name in self._listing() if covers(self._own, name) and not self._claim.is_claim(name)]
+
+    def _earlier_paths(self, contents: Contents) -> set[str]:
+        """What the unfinished job said that it would write. An earlier release listed only what it had written."""
+        with contextlib.suppress(ValueError, TypeError):
+            return set(map(str, json.loads(self._place.read_small(self._staged(_PATHS)))))
+        receipts = [*self._journal.receipts(), *self._journal.closing.values()]
+        # A batch of zarr arrays has their paths as its details.
+        named = {name for receipt in receipts for name in (receipt.path, *receipt.details)}
+        return {*named, *contents.footprint}
+
+    def _refuse_mixing(self, contents: Contents) -> None:
+        """Refuses others' objects that this job would replace, or that would pass for a part of its output."""
+        footprint = set(contents.footprint)
+        others = [name for name in self._listing() if not covers(self._own, name)]
+        if clashes := [name for name in others if covers(footprint, name) or _PART_OF_A_MODEL.fullmatch(name)]:
+            raise RefusedError(
+                f"{self.label} holds {some(sorted(clashes))}, which no unfinished job wrote there. "
+                "Move that away, or choose another destination."
+            )
 
     def _intact(self, receipts: Sequence[Receipt], contents: Contents, name_for: Callable[[str], str]) -> list[Receipt]:
         if not receipts:
@@ -263,8 +305,9 @@ class _Renamed(Folder):
 class _ObjectLog(Log):
     """An object cannot be added to, so each line after the head is an object of its own."""
 
-    def __init__(self, place: UrlPlace, staging: str) -> None:
+    def __init__(self, place: UrlPlace, staging: str, claim: Claim) -> None:
         self.folder = f"{place.label}/{staging}"
+        self._claim = claim
         self._place = place
         self._staging = staging
         self._head = f"{staging}/{_HEAD}"
@@ -281,12 +324,17 @@ class _ObjectLog(Log):
         return b"".join(UrlFolder(self._place, listing).read_each(names, _all_bytes))
 
     def replace(self, lines: bytes) -> None:
+        self._claim.confirm()
         start = f"{self._staging}/{_LINE}"
         self._place.remove([name for name in self._place.listing(self._staging) if name.startswith(start)])
         self._place.write(self._head, lines)
         self._line_count = 0
 
     def append(self, line: bytes, durable: bool) -> None:
+        if durable:
+            self._claim.confirm()
+        else:
+            self._claim.confirm_recently()
         self._place.write(self._next_name(), line)
         self._line_count += 1
 

@@ -95,9 +95,9 @@ def test_megatrons_samples_convert_to_what_megatron_loads(megatron_load, tmp_pat
     """The two samples hold the same model. Today's Megatron has no zarr backend."""
     expected = megatron_load(SAMPLES / "megatron-torch-dist")
     assert_same_bits(read_raw_zarr(SAMPLES / "megatron-zarr"), expected)
-    Checkpoint.open(SAMPLES / f"megatron-{backend}").save(tmp_path / "out")
+    report = Checkpoint.open(SAMPLES / f"megatron-{backend}").save(tmp_path / "out")
     assert_same_bits(read_tensors(tmp_path / "out"), expected)
-    assert (tmp_path / "out" / "common.pt").read_bytes() == (SAMPLES / f"megatron-{backend}" / "common.pt").read_bytes()
+    assert "common.pt" in report.plan.left_behind  # It is a pickle of the run's arguments, paths among them.
     assert_same_bits(computed(Checkpoint.open(tmp_path / "out")), expected)
 
 

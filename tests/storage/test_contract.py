@@ -9,7 +9,9 @@ import fsspec
 import pytest
 import torch
 
-from lazyckpt import Checkpoint, JobError, RefusedError, verify_checksums
+from lazyckpt import Checkpoint, JobError, LazyCkptWarning, RefusedError, verify_checksums
+from lazyckpt.hazards import Hazard, Risk
+from lazyckpt.model import Step
 from lazyckpt.storage import url_store
 from lazyckpt.storage.staging import Staging
 from tests.containers.gguf.models import write_llama
@@ -192,8 +194,23 @@ def test_odd_and_empty_side_files_keep_their_names(site, llama, tmp_path):
     (llama / "notes and more" / "é #1+2%20.txt").write_text("x")
     (llama / "empty").touch()
     job = Checkpoint.open(llama)
-    job.save(f"{site.root}/out", **SHARD)
-    expected = local_run(job, tmp_path, "out")
-    assert site.files() == expected
-    Checkpoint.open(f"{site.root}/out").save(tmp_path / "back" / "out", **SHARD)
+    options = {"copy": ["notes and more", "empty"], **SHARD}
+    job.save(f"{site.root}/out", **options)
+    job.save(tmp_path / "local" / "out", **options)
+    expected = read_files(tmp_path / "local")
+    assert site.files() == expected and {"out/empty", "out/notes and more/é #1+2%20.txt"} <= expected.keys()
+    Checkpoint.open(f"{site.root}/out").save(tmp_path / "back" / "out", **options)
     assert read_files(tmp_path / "back").keys() == expected.keys()
+
+
+def test_work_that_a_late_hazard_stops_is_kept_and_then_only_published(site, job, tmp_path, monkeypatch):
+    step = Step("judged", conclude=lambda findings: ({}, [Hazard(Risk.LOST_DELTA, "Too little is left.")]))
+    judged = Checkpoint(job._model.after(step, {}))
+    destination = f"{site.root}/out"
+    with pytest.raises(RefusedError, match=r"--allow lost-delta.* is kept in .*(out|assets)"):
+        judged.save(destination, **SHARD)
+    assert "out/config.json" not in site.files()
+    monkeypatch.setattr("lazyckpt.engine.job.write_files", lambda *_: pytest.fail("a file is written again"))
+    with pytest.warns(LazyCkptWarning, match="Too little"):
+        report = judged.save(destination, allow="lost-delta", **SHARD)
+    assert set(report.resumed_files) == set(report.plan.files) and verify_checksums(destination).ok

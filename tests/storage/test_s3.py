@@ -10,6 +10,7 @@ from lazyckpt import Checkpoint, JobError, RefusedError
 from lazyckpt.storage import patience
 from lazyckpt.storage.s3_upload import MultipartSink, part_size
 from lazyckpt.storage.url import open_place
+from lazyckpt.storage.url_sinks import Upload
 from tests.containers.gguf.models import write_llama
 from tests.storage.hub.conftest import FastClock, hub  # noqa: F401
 from tests.storage.s3_server import s3, s3_server  # noqa: F401
@@ -95,7 +96,7 @@ def test_another_job_discards_the_upload_but_not_its_neighbours(s3, in_small_par
 
 def test_an_upload_whose_bytes_are_not_those_computed_is_never_completed(s3):
     bucket = s3.new_bucket()
-    sink = MultipartSink(open_place(bucket), "file", "file", 4, lambda: None, "copies", None)
+    sink = MultipartSink(Upload(open_place(bucket), "file", "file", 4, lambda: None, lambda: None), "copies", None)
     sink.write(0, memoryview(b"sent"))
     with pytest.raises(JobError, match="other bytes"):
         sink.finish(zlib.crc32(b"made"))

@@ -37,6 +37,7 @@ def test_a_journal_gives_its_finished_files():
 )
 def test_a_job_left_under_journal_version_1_resumes_or_starts_cleanly(tmp_path, monkeypatch, name, resumes, same_job):
     folder = shutil.copytree(SAMPLES / "unfinished-1", tmp_path / "work")
+    monkeypatch.setattr("lazyckpt.engine.provenance.__version__", "0.1.0")  # As the finished files have it.
     at_url = name == "url.zarr"
     staging = folder / name / ".lazyckpt-partial" if at_url else folder / f".{name}.lazyckpt-partial"
     if same_job:  # A job's key holds the times of its source, which a copy does not keep.

@@ -1,7 +1,7 @@
 """Lays a model out as one GGUF file, or as splits."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from lazyckpt.containers.gguf import header
 from lazyckpt.containers.gguf.contents import contents_of
 from lazyckpt.containers.gguf.header import GgufTensor, Keys, padded
-from lazyckpt.containers.gguf.reader import SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS, split_files
+from lazyckpt.containers.gguf.reader import ARCHITECTURE, SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS, split_files
 from lazyckpt.containers.gguf.source import TOKENIZER_FILES
 from lazyckpt.containers.layout import Layout, OutputFile, Placement, Writer
 from lazyckpt.containers.safetensors_seal import BLANK, SealingSink, with_blank_seal
@@ -17,6 +17,7 @@ from lazyckpt.errors import RefusedError
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import whole_file
 from lazyckpt.model import Model, Step
+from lazyckpt.model.redaction import Redactor
 from lazyckpt.storage import splits
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.folder import Folder
@@ -76,7 +77,7 @@ class GgufWriter(Writer):
     def __init__(self, destination: Destination, max_shard_size: int, compression: str | None) -> None:
         super().__init__(destination, max_shard_size, compression)
         if not self.name.endswith(splits.ENDING) or self.name == splits.ENDING:
-            raise RefusedError(f"A GGUF is a file whose name ends in {splits.ENDING}, unlike {destination.location}.")
+            raise RefusedError(f"A GGUF is a file whose name ends in {splits.ENDING}, unlike {destination.label}.")
         if splits.count_in(self.name):
             raise RefusedError(
                 f"Name the output {splits.whole_name(self.name)}. Splits get their numbers by themselves."
@@ -91,7 +92,7 @@ class GgufWriter(Writer):
 
     def lay_out(self, model: Model, provenance: Mapping[str, Any]) -> Layout:
         tensors = self._contents.tensors
-        keys = {**self._contents.keys, PROVENANCE_KEY: json.dumps(provenance)}
+        keys = {**_redacted(self._contents.keys, self.private_repos), PROVENANCE_KEY: json.dumps(provenance)}
         del self._contents
         groups = self._fill_splits(tensors, len(header.keys_as_bytes(keys, 0)))
         files = []
@@ -118,6 +119,25 @@ class GgufWriter(Writer):
         if len(groups) > _MOST_SPLITS:
             raise RefusedError(f"A GGUF has at most {_MOST_SPLITS} splits. Raise max_shard_size.")
         return groups
+
+
+def _redacted(keys: Keys, private_repos: Collection[str]) -> dict[str, Any]:
+    """Without the keys that name a local path or a private repo, as those about an imatrix or a base model may."""
+    redactor = Redactor(private_repos)
+    names = {_letters(repo.partition("/")[2]) for repo in private_repos}
+
+    def is_fit(key: str, value: Any) -> bool:
+        if not isinstance(value, str) or not key.startswith(("general.", "quantize.")) or key == ARCHITECTURE:
+            return True
+        # llama.cpp's converter makes "My Model" of the repo my-model.
+        is_private_name = key.endswith("name") and _letters(value) in names
+        return not is_private_name and redactor.data({key: value}) == {key: value}
+
+    return {key: value for key, value in keys.items() if is_fit(key, value)}
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
 
 
 def unseal_splits(folder: Folder, path: str) -> dict[str, tuple[Node, str]]:

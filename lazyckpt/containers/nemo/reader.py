@@ -7,7 +7,15 @@ from dataclasses import dataclass, replace
 from posixpath import basename, dirname
 from typing import Any
 
-from lazyckpt.containers.folder_model import MANIFEST, NEMO_CONFIG, Found, assemble, local_inputs
+from lazyckpt.containers.folder_model import (
+    MANIFEST,
+    NEMO_CONFIG,
+    Found,
+    assemble,
+    local_inputs,
+    spare_files,
+    stray_files,
+)
 from lazyckpt.containers.members import MemberFolder
 from lazyckpt.containers.nemo.megatron_zarr import read_arrays
 from lazyckpt.containers.nemo.tar_index import TarIndex, read_tar
@@ -51,7 +59,7 @@ def read_nemo_folder(folder: Folder) -> Model | None:
 
 
 def read_archive(folder: Folder, entry: str) -> Model:
-    """Indexes the .nemo file `entry`. The folder's other files, such as a model card, are side files too."""
+    """Indexes the .nemo file `entry`. A card or a licence beside it is a side file too."""
     source = folder.file(entry)
     index = read_tar(source)
     files = _without_enclosing_folder(index.files)
@@ -62,8 +70,10 @@ def read_archive(folder: Folder, entry: str) -> Model:
             f"{source.label} is a tar, but holds no NeMo weights: found {some(members.names) or 'nothing'}. "
             "Unpack it, and open what is inside."
         )
-    model = _assemble(members, found)
-    beside = {name: folder.file(name) for name in folder.names if name not in (entry, MANIFEST)}
+    model = _assemble(members, found, is_archive=True)
+    others = [name for name in folder.names if name not in (entry, MANIFEST)]
+    strays = stray_files(folder, others)
+    beside = {name: folder.file(name) for name in others if name not in strays}
     shadowed = {name: f"{entry} holds a file of the same name" for name in beside if name in files}
     notes = list(model.notes)
     if index.replaced:
@@ -71,7 +81,13 @@ def read_archive(folder: Folder, entry: str) -> Model:
     return replace(
         model,
         files={**model.files, **{name: file for name, file in beside.items() if name not in shadowed}},
-        left_behind={**model.left_behind, **shadowed, **dict.fromkeys(index.links, "it is a link, not a file")},
+        left_behind={
+            **model.left_behind,
+            **strays,
+            **shadowed,
+            **dict.fromkeys(index.links, "it is a link, not a file"),
+        },
+        spare_files={**spare_files(folder, strays), **model.spare_files},
         sources=(source, *beside.values()),
         local_inputs=local_inputs(folder, [source, *beside.values()]),
         notes=tuple(notes),
@@ -105,9 +121,9 @@ def _carried_bytes(index: TarIndex) -> int:
     return last_start if last_path == MANIFEST else index.end
 
 
-def _assemble(folder: Folder, found: Found) -> Model:
+def _assemble(folder: Folder, found: Found, *, is_archive: bool = False) -> Model:
     """Adds the config and side files. Refuses fewer ranks than the config counts."""
-    model = assemble(folder, {ROOT: found})
+    model = assemble(folder, {ROOT: found}, is_archive=is_archive)
     sizes = [model.root.setting(f"{kind}_model_parallel_size") for kind in ("tensor", "pipeline")]
     expected = math.prod(size for size in sizes if type(size) is int and 0 < size < MAX_FILES)
     ranks = [path for path in _weight_files(folder) if dirname(path)]

@@ -25,6 +25,7 @@ class NemoWriter(Writer):
     container = "nemo"
     needs = (Ability.LARGE_FILES, Ability.IN_PLACE)
     single_file = True
+    takes_side_files = False
 
     def lay_out(self, model: Model, provenance: Mapping[str, Any]) -> Layout:
         name = self.name

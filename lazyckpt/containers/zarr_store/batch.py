@@ -61,6 +61,9 @@ class Batch(PackedFile):
     def stored_paths(self, receipt: Receipt) -> Collection[str]:
         return receipt.details.keys()
 
+    def footprint(self) -> Collection[str]:
+        return [array.path for array in self.arrays]
+
 
 def _joined_checksum(objects: Iterable[tuple[int, int]]) -> str:
     """The CRC32 of objects laid end to end, from each one's size and CRC32."""

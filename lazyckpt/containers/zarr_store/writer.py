@@ -70,6 +70,7 @@ class ZarrWriter(Writer):
         return Layout(
             self._batches(arrays.members),
             conclude=partial(_write_groups, catalogue, provenance),
+            closing_paths=[*_inner_groups(catalogue), ZARR_METADATA],
             memory=self._library_memory + chunks_held * CHUNK_BYTES + _BYTES_PER_ARRAY * len(arrays.members),
             placeholders={ZARR_METADATA: json.dumps(unfinished_root_group()).encode()},
         )
@@ -84,12 +85,17 @@ class ZarrWriter(Writer):
         return result
 
 
+def _inner_groups(catalogue: Catalogue) -> list[str]:
+    """The path of the metadata of each group but the root."""
+    parents = {array.path.rpartition("/")[0] for array in catalogue.arrays()}
+    return [f"{parent}/{ZARR_METADATA}" for parent in sorted(parents) if parent]
+
+
 def _write_groups(
     catalogue: Catalogue, provenance: Mapping[str, Any], store: Store, receipts: Sequence[Receipt]
 ) -> list[Receipt]:
     """The root comes last, since it marks the store complete."""
-    parents = {array.path.rpartition("/")[0] for array in catalogue.arrays()}
-    groups = {f"{parent}/{ZARR_METADATA}": group({}) for parent in sorted(parents) if parent}
+    groups = {path: group({}) for path in _inner_groups(catalogue)}
     checksums: dict[str, str] = {}
     for receipt in receipts:
         checksums.update(receipt.details)

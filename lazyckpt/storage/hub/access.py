@@ -3,7 +3,7 @@
 import json
 
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.storage.hub.card import CARD
+from lazyckpt.storage.filenames import CARD
 from lazyckpt.storage.hub.client import HubClient, MissingRepoError, understood
 from lazyckpt.storage.sizes import format_size
 from lazyckpt.storage.source import ByteSource, MemorySource
@@ -76,18 +76,23 @@ def refuse_bad_card(client: HubClient, card: ByteSource, label: str) -> None:
     client.retrying(attempt, label)
 
 
+def is_private(client: HubClient, label: str) -> bool | None:
+    """Whether the client's repo is private. None if it does not exist, or the token may not see it."""
+    try:
+        with understood(label):
+            return bool(client.call(client.api, label)["private"])
+    except MissingRepoError:
+        return None
+
+
 def quota_cautions(client: HubClient, size: int, private_if_new: bool, label: str) -> list[str]:
     """A warning if `size` bytes would go to a private repo of an owner who is not known to pay for so many."""
     if size <= FREE_PRIVATE_BYTES:
         return []
+    private = is_private(client, label)
+    remedy = "pass private=False (--no-private)" if private is None else "make the repo public"
     with understood(label):
-        try:
-            is_private = client.call(client.api, label)["private"]
-            remedy = "make the repo public"
-        except MissingRepoError:
-            is_private = private_if_new
-            remedy = "pass private=False (--no-private)"
-        if not is_private or _has_paid_plan(client, label):
+        if not (private_if_new if private is None else private) or _has_paid_plan(client, label):
             return []
     return [
         f"{label} is private and will take {format_size(size)}, but a free account has "

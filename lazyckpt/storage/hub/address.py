@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 from lazyckpt.errors import RefusedError
+from lazyckpt.storage.credentials import without_credentials
 from lazyckpt.storage.locate import HUB_SCHEME
 
 _ADDRESS = re.compile(
@@ -24,7 +25,8 @@ class HubAddress:
     def parse(cls, text: str, revision: str | None = None, subfolder: str | None = None) -> "HubAddress":
         match = _ADDRESS.fullmatch(text.removeprefix(HUB_SCHEME))
         if not match:
-            raise RefusedError(f"Expected a Hub address such as hf://org/name@revision/subfolder, found {text}.")
+            found = without_credentials(text)
+            raise RefusedError(f"Expected a Hub address such as hf://org/name@revision/subfolder, found {found}.")
         written = unquote(match["revision"]) if match["revision"] else None
         if written and revision and written != revision:
             raise RefusedError(f"{text} names revision {written}, but revision={revision} was given too.")

@@ -28,7 +28,7 @@ _BELONGS_TO_WEIGHTS = re.compile(
     r"(\w+_)?config\.json|(params|lazyckpt|model_index|tokenizer|tekken|added_tokens|special_tokens_map)\.json"
     r"|vocab\.(json|txt)|merges\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model|chat_template\.json|.*\.jinja"
 )
-_PAPERWORK = re.compile(r".*\.md|(LICEN[CS]E|NOTICE)[^/]*|\.gitattributes", re.IGNORECASE)
+_PAPERWORK = re.compile(r".*\.md|([^/]*[-_])?(LICEN[CS]E|NOTICE|COPYING)[^/]*|\.gitattributes", re.IGNORECASE)
 
 
 def is_paperwork(path: str) -> bool:
@@ -79,6 +79,11 @@ class Tree:
     def lacking(self, receipts: Iterable[Receipt]) -> list[Receipt]:
         """Those whose files are absent here, or differ."""
         return [receipt for receipt in receipts if not _is_same(receipt, self.files.get(receipt.path))]
+
+    def other_paperwork(self, receipts: Iterable[Receipt]) -> list[str]:
+        """The cards and licences among these files of which another version is here."""
+        paths = (receipt.path for receipt in self.lacking(receipts))
+        return [path for path in paths if path in self.files and is_paperwork(path)]
 
     def holds(self, receipts: Collection[Receipt]) -> bool:
         """Whether a commit of these files has landed, whatever became of their paperwork since."""

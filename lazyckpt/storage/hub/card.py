@@ -3,16 +3,19 @@
 The metadata is edited as text. Loading and dumping it would drop comments, and turn `no` into `false`.
 """
 
+import contextlib
+import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
 
+from lazyckpt.storage.filenames import CARD
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.source import ByteSource, MemorySource
 
-CARD = "README.md"
 _BASE = "base_model"
 _RELATION = "base_model_relation"  # It describes the source's relation to its own base, so it goes.
 _LARGEST_CARD = 10 * MIB
@@ -43,12 +46,30 @@ def with_base_model(card: ByteSource | None, base: str) -> ByteSource:
         return card
 
 
+def base_models(text: str) -> list[str]:
+    """What a card's metadata gives as its base models."""
+    with contextlib.suppress(RecursionError, yaml.YAMLError):
+        match = _FRONT_MATTER.match(text)
+        for entry in _entries(match[2]) if match else ():
+            if entry.key == _BASE:
+                return [value for _, value, _ in entry.content[1:] if value]
+    return []
+
+
+def with_base_models(text: str, bases: Sequence[str]) -> str:
+    """A card with these base models in place of its own, or with none."""
+    try:
+        return _edited_card(text, json.dumps(bases) if bases else "")
+    except (ValueError, RecursionError, yaml.YAMLError):
+        return text
+
+
 def _edited_card(text: str, base: str) -> str:
     match = _FRONT_MATTER.match(text)
     if match is None:
         return f"---\n{_BASE}: {base}\n---\n{text.removeprefix(_BYTE_ORDER_MARK)}"
     newline, metadata = match.groups()
-    edited = _edited_metadata(metadata, f"{_BASE}: {base}", newline)
+    edited = _edited_metadata(metadata, base and f"{_BASE}: {base}", newline)
     if _other_entries(edited) != _other_entries(metadata):
         raise ValueError("the edit would change other entries")
     return text[: match.start(2)] + edited + text[match.end(2) :]
@@ -67,11 +88,11 @@ def _edited_metadata(metadata: str, line: str, newline: str) -> str:
     for entry in reversed(entries):  # From the end, so that the earlier positions hold.
         before = metadata[: entry.start]
         after = metadata[entry.stop :]
-        if entry.key == _BASE:
+        if entry.key == _BASE and line:
             metadata = before + line + after
-        elif entry.key == _RELATION and root.flow_style:
+        elif entry.key in (_BASE, _RELATION) and root.flow_style:
             metadata = before + after.lstrip().removeprefix(",")
-        elif entry.key == _RELATION:
+        elif entry.key in (_BASE, _RELATION):
             metadata = before.rstrip(" ") + after.partition("\n")[2]
     if not has_base and root.flow_style:
         inside = root.start_mark.index + len("{")

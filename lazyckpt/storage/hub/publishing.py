@@ -16,7 +16,10 @@ _MOST_ROUNDS = 10
 class Publisher:
     """`branch` is the destination as this run found it."""
 
-    def __init__(self, committer: Committer, holding: Holding, branch: Branch, label: str, create_pr: bool) -> None:
+    def __init__(
+        self, committer: Committer, holding: Holding, branch: Branch, label: str, *, create_pr: bool, overwrite: bool
+    ) -> None:
+        self._overwrite = overwrite
         self._committer = committer
         self._holding = holding
         self._branch = branch
@@ -29,6 +32,8 @@ class Publisher:
         output = {receipt.path for receipt in receipts}
         for _ in range(_MOST_ROUNDS):
             self._catch_up(output)
+            if self._branch.exists and not self._overwrite and (kept := self._branch.other_paperwork(receipts)):
+                raise SupersededError(kept, is_news=False)
             try:
                 return self._attempt(receipts, output, message)
             except library.RejectedError:

@@ -54,6 +54,10 @@ class HubFile(ByteSource):
         return open_file, (self.snapshot, self.path, self.entry)
 
     @property
+    def repo(self) -> str:
+        return self.client.repo
+
+    @property
     def identity(self) -> str:
         return f"{self.client.repo}@{self.snapshot.commit}/{self.path}"
 
@@ -137,6 +141,14 @@ class CachedFile(LocalFile):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.original.__reduce__()
+
+    @property
+    def repo(self) -> str:
+        return self.original.repo
+
+    @property
+    def links_outside(self) -> bool:
+        return False
 
     @property
     def identity(self) -> str:

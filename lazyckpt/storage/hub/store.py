@@ -6,7 +6,7 @@ import hashlib
 import json
 import shutil
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -21,10 +21,11 @@ from lazyckpt.errors import JobError, LazyCkptError, RefusedError, some
 from lazyckpt.storage import ordering
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.file_sink import writing_to
+from lazyckpt.storage.filenames import CARD
 from lazyckpt.storage.hub import access, library, scratch, uploads
 from lazyckpt.storage.hub.address import HubAddress
-from lazyckpt.storage.hub.branch import Branch
-from lazyckpt.storage.hub.card import CARD, with_base_model
+from lazyckpt.storage.hub.branch import Branch, is_paperwork
+from lazyckpt.storage.hub.card import with_base_model
 from lazyckpt.storage.hub.client import HubClient, understood
 from lazyckpt.storage.hub.commits import Changes, Committer
 from lazyckpt.storage.hub.holding import Holding, HubNotes
@@ -79,6 +80,8 @@ class HubStore(Store):
         self._inputs: set[tuple[str, str, str]] = set()
         """The repo, commit and path of what the job reads."""
         self._card: ByteSource | None = None
+        self._trusted_with: Collection[str] = ()
+        """The repos that the output names or holds, on the strength of the destination's being private."""
         self._settle_here()
 
     def _settle_here(self) -> None:
@@ -90,6 +93,7 @@ class HubStore(Store):
         self._lock: FolderLock | None = None
         self.address = json.dumps([self._client.endpoint, self._client.repo, self._branch_name, self._address.path])
         self._folder = scratch.scratch_root() / hashlib.sha256(self.address.encode()).hexdigest()[:24]
+        self.kept_at = f"the Hub's storage, for about a day, with its journal in {self._folder}"
 
     def __getstate__(self) -> dict[str, Any]:
         needed_to_upload = ("label", "_address", "_client", "_branch_name", "_channel", "_connections")
@@ -98,6 +102,34 @@ class HubStore(Store):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._settle_here()
+
+    def private_repos(self, inputs: Collection[str], mentioned: Iterable[str]) -> set[str]:
+        if constants.is_offline_mode():  # `check` refuses.
+            return set()
+        private = access.is_private(self._client, self.label)
+        if self._private if private is None else private:
+            self._trusted_with = inputs
+            return set()
+        hidden = self._private_among(inputs)
+        if hidden and self._private:
+            raise RefusedError(
+                f"{self.label} is public, and this job reads the private {some(sorted(hidden))}. To publish the "
+                "result all the same, pass private=False (--no-private). Otherwise write to a private repo."
+            )
+        # A name that the Hub does not know may be any text, so it stays.
+        return hidden | {repo for repo in set(mentioned).difference(inputs) if self._is_private(repo)}
+
+    def keeps(self, paths: Collection[str]) -> Collection[str]:
+        if self._overwrite or constants.is_offline_mode() or not any(map(is_paperwork, paths)):
+            return ()
+        branch = self._look()
+        # A new branch replaces nothing. With weights there, the job is refused, or they are its own.
+        if not branch.exists or branch.weights(paths):
+            return ()
+        kept = [path for path in paths if path in branch.files and is_paperwork(path)]
+        if CARD in kept:
+            self._card = None
+        return kept
 
     def side_files(self, files: Mapping[str, ByteSource], origin: Mapping[str, str]) -> Mapping[str, ByteSource]:
         self._origin = origin
@@ -187,6 +219,7 @@ class HubStore(Store):
         if self._branch.commit is None:
             self._create_repo()
             receipts = []
+        self._refuse_exposure()
         if not self._branch.exists:
             self._channel = dataclasses.replace(self._channel, revision="main")
         sound = [receipt for receipt in receipts if _is_sound(receipt)]
@@ -197,7 +230,14 @@ class HubStore(Store):
     def prepare(self, kept: Sequence[Receipt], contents: Contents) -> None:
         self._holding = holding = Holding(self._committer, self._branch, self._folder, self._journal.job)
         self._held.callback(holding.stop)
-        self._publisher = Publisher(self._committer, holding, self._branch, self.label, self._channel.create_pr)
+        self._publisher = Publisher(
+            self._committer,
+            holding,
+            self._branch,
+            self.label,
+            create_pr=self._channel.create_pr,
+            overwrite=self._overwrite,
+        )
         holding.add(kept)
 
     def secure(self, receipt: Receipt) -> None:
@@ -242,6 +282,7 @@ class HubStore(Store):
 
     def publish(self, receipts: Sequence[Receipt]) -> str:
         message = self._message or f"Convert {self._origin.get('repo', 'a checkpoint')} with lazyckpt"
+        self._refuse_exposure()
         self._journal.mark_publishing()
         try:
             return self._publisher.publish(receipts, message)
@@ -262,6 +303,25 @@ class HubStore(Store):
             shutil.rmtree(self._folder, ignore_errors=True)
         self._lock.release()
         self._lock = None
+
+    def _is_private(self, repo: str) -> bool | None:
+        try:
+            return access.is_private(HubClient(repo, self._client.token), repo)
+        except RefusedError:  # Anyone may ask about a public repo.
+            return True
+
+    def _private_among(self, inputs: Iterable[str]) -> set[str]:
+        """One that this token cannot see was read with another, or from the cache."""
+        return {repo for repo in inputs if self._is_private(repo) is not False}
+
+    def _refuse_exposure(self) -> None:
+        """The repo may have been made public, or created so by someone else, since the job was planned."""
+        is_public = self._trusted_with and access.is_private(self._client, self.label) is False
+        if is_public and (exposed := self._private_among(self._trusted_with)):
+            raise JobError(
+                f"{self.label} has become public, and this job reads the private {some(sorted(exposed))}, so nothing "
+                "was published. Make it private again, or run the job with private=False (--no-private)."
+            )
 
     def _refuse_too_large(self, sizes: Mapping[str, int]) -> None:
         if oversized := [path for path, size in sizes.items() if size > _LARGEST_FILE]:

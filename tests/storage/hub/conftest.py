@@ -79,7 +79,7 @@ def source(hub, tmp_path):
     folder = write_checkpoint(tmp_path / "source", shards, config)
     (folder / "README.md").write_text("---\nlicense: apache-2.0\nbase_model: org/older\n---\n# Modèle\n")
     (folder / "tokenizer.model").write_bytes(b"\0binary" * 100)
-    (folder / "extras").mkdir()
-    (folder / "extras" / "empty note.txt").touch()
+    (folder / "licenses").mkdir()
+    (folder / "licenses" / "empty note.txt").touch()
     hub.add("org/model", folder)
     return folder

@@ -1,0 +1,141 @@
+"""What an output gives away besides its weights: which side files it takes, and what they and its provenance name."""
+
+import fnmatch
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from posixpath import basename
+
+from lazyckpt.containers.folder_model import NEMO_CONFIG, NOT_OF_THE_MODEL
+from lazyckpt.containers.own_files import is_paperwork
+from lazyckpt.engine.provenance import provenance
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.model import Model
+from lazyckpt.model.redaction import Redactor, named_repos, parsed_json
+from lazyckpt.storage import filenames
+from lazyckpt.storage.jsonfile import json_source
+from lazyckpt.storage.sizes import MIB
+from lazyckpt.storage.source import ByteSource, MemorySource
+
+_LARGEST_REDACTED = 16 * MIB  # Real configs and cards are far smaller.
+
+
+def copy_patterns(copy: str | Iterable[str] | None) -> list[str]:
+    """Checks the option `copy`."""
+    if copy is None:
+        return []
+    patterns = list(copy) if isinstance(copy, Iterable) and not isinstance(copy, str) else [copy]
+    if not all(isinstance(pattern, str) and pattern for pattern in patterns):
+        raise RefusedError(f"copy: expected a pattern or a list of patterns, found {copy!r}.")
+    return patterns
+
+
+def with_copies(model: Model, patterns: Collection[str]) -> Model:
+    """Adds the files that were left out on opening, and that a pattern matches. Refuses one that matches no file."""
+    paths = {*model.spare_files, *model.files, *model.linked_configs}
+    for pattern in patterns:
+        if not any(_matches(path, [pattern]) for path in paths):
+            raise RefusedError(
+                f"copy: {pattern!r} matches no file that can be copied. "
+                f"Those that are left out: {some(sorted(model.spare_files), 6) or 'none'}."
+            )
+    wanted = [path for path in model.spare_files if path not in model.files and _matches(path, patterns)]
+    added = {path: model.spare_files[path]() for path in wanted}
+    # Those of another input, such as the base of `like`, are listed too.
+    unwanted = {path: NOT_OF_THE_MODEL for path in model.spare_files if path not in model.files}
+    left_behind = {path: reason for path, reason in {**unwanted, **model.left_behind}.items() if path not in added}
+    return replace(model, files={**model.files, **added}, left_behind=left_behind)
+
+
+def without_outside_links(model: Model, patterns: Collection[str]) -> Model:
+    """Leaves out a card or a licence that is a link out of its folder, and refuses such a file that a loader needs."""
+    linked = [path for path, file in model.files.items() if file.links_outside]
+    linked += model.linked_configs
+    linked = [path for path in dict.fromkeys(linked) if not _matches(path, patterns)]
+    if needed := [path for path in linked if not is_paperwork(path)]:
+        raise RefusedError(
+            f"The model needs {some(needed)}, which a link brings in from outside its folder. To put that in the "
+            f"output, pass copy={needed[:3]} ({' '.join(f'--copy {path}' for path in needed[:3])})."
+        )
+    files = {path: file for path, file in model.files.items() if path not in linked}
+    reasons = dict.fromkeys(linked, "it is a link that leads outside the folder, and copy (--copy) does not name it")
+    return replace(model, files=files, left_behind={**model.left_behind, **reasons})
+
+
+def input_repos(model: Model) -> set[str]:
+    """The Hub repos whose files the job reads."""
+    repos = {source.repo for source in model.sources}
+    return {repo for repo in (*repos, model.origin.get("repo")) if repo}
+
+
+def mentioned_repos(model: Model) -> Iterator[str]:
+    """The Hub repos that the output would name as where it came from. It reads the small side files."""
+    yield from named_repos([provenance(model), *(part.config for part in model.components.values())])
+    for path, data in _redactable(model):
+        if path.endswith(".json"):
+            yield from named_repos(parsed_json(data))
+        elif path.endswith(".md"):
+            from lazyckpt.storage.hub.card import base_models
+
+            yield from named_repos({"base_model": base_models(data.decode(errors="replace"))})
+
+
+def redacted(model: Model, private_repos: Collection[str]) -> Model:
+    """The model without local paths in its side files, and without any name of the `private_repos`.
+
+    Its own configs lost their paths on opening, so one that is there now was set by the user.
+    """
+    files = dict(model.files)
+    redactor = Redactor(private_repos)
+    for path, data in _redactable(model):
+        files[path] = _redacted_file(path, data, redactor) or files[path]
+    notes = model.notes
+    if changed := [path for path in files if files[path] is not model.files[path]]:
+        notes += (f"Local paths, logins and private repos' names are taken out of {some(changed, 6)}.",)
+    if not private_repos:
+        return replace(model, files=files, notes=notes)
+
+    of_repos = Redactor.of_repos_alone(private_repos)
+    components = {}
+    for folder, part in model.components.items():
+        part = part.with_config(of_repos.data(part.config))
+        if (metadata := of_repos.metadata(part.metadata)) != part.metadata:
+            part = replace(part, metadata=metadata, weight_files={})
+        components[folder] = part
+    notes += (f"The destination is public, so the output does not name {some(sorted(private_repos))}.",)
+    return replace(model, components=components, files=files, origin=of_repos.data(model.origin), notes=notes)
+
+
+def _redactable(model: Model) -> Iterator[tuple[str, bytes]]:
+    """The path and content of each config and card among the side files."""
+    for path, file in model.files.items():
+        name = basename(path)
+        if (name in (*filenames.CONFIGS, NEMO_CONFIG) or name == filenames.CARD) and file.size <= _LARGEST_REDACTED:
+            yield path, file.read(0, file.size)
+
+
+def _redacted_file(path: str, data: bytes, redactor: Redactor) -> ByteSource | None:
+    """None if the file can stay as it is."""
+    if path.endswith(".json"):
+        value = parsed_json(data)
+        cleaned = redactor.data(value)
+        return None if cleaned == value else json_source(cleaned, path)
+    text = data.decode(errors="surrogateescape")
+    paths = []
+    edited = text
+    if path.endswith(".md") and "base_model" in text:
+        from lazyckpt.storage.hub.card import base_models, with_base_models
+
+        bases = base_models(text)
+        paths = [base for base in bases if not Redactor().keeps_name(base)]
+        if (kept := list(filter(redactor.keeps_name, bases))) != bases:
+            edited = with_base_models(text, kept)
+    edited = redactor.text(edited, paths)
+    return None if edited == text else MemorySource(edited.encode(errors="surrogateescape"), path)
+
+
+def _matches(path: str, patterns: Iterable[str]) -> bool:
+    """A pattern is a glob for the whole path, in which `*` also spans folders. One that names a folder takes it all."""
+    globs = (pattern.removeprefix("./").rstrip("/") for pattern in patterns)
+    return any(
+        path == glob or fnmatch.fnmatchcase(path, glob) or fnmatch.fnmatchcase(path, f"{glob}/*") for glob in globs
+    )
