@@ -144,6 +144,8 @@ def call_as_users_do(model: Any) -> None:
     inputs.pop("decoder_input_ids", None)
     with torch.no_grad():
         if model.can_generate():
+            if model.config.is_encoder_decoder and model.generation_config.decoder_start_token_id is None:
+                model.generation_config.decoder_start_token_id = 0
             model.generate(**inputs, max_new_tokens=2, do_sample=False, pad_token_id=0)
         elif hasattr(model, "get_text_features"):
             model.get_text_features(input_ids=inputs["input_ids"])

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from lazyckpt.architectures import ExpertLayout, Role, mlx
+from lazyckpt.architectures import ExpertLayout, Role
+from lazyckpt.errors import some
 from lazyckpt.formats.conventions.mlx import NAME
 from lazyckpt.formats.scheme import Candidate
 from lazyckpt.loaders.loader import Loader, Outcome, Problem
@@ -29,9 +30,17 @@ class MlxLm(Loader):
         return None
 
     def problems(self, component: Component) -> Iterator[Problem]:
+        from lazyckpt.architectures.mlx_models import MODELS, unfollowed_settings
+
         config = component.config or {}
-        if config.get("model_type") not in mlx.MODEL_TYPES:
-            yield Problem(Outcome.UNKNOWN, f"How mlx-lm loads {config.get('model_type')} is not known.")
-        elif ignored := list(mlx.ignored_settings(config)):
-            cause = f"For this model mlx-lm ignores the config's {' and '.join(ignored)}, and so computes otherwise."
-            yield Problem(Outcome.WRONG, cause)
+        model_type = str(config.get("model_type"))
+        if model_type not in MODELS:
+            yield Problem(Outcome.UNKNOWN, f"How mlx-lm loads {model_type} is not known.")
+        elif unfollowed := unfollowed_settings(config, component.settings):
+            listed = some(f"{key} = {value!r:.120}" for key, value in unfollowed.items())
+            yield Problem(
+                Outcome.WRONG,
+                f"In a {model_type} model mlx-lm is not known to follow {listed}, so it would compute something else "
+                "than transformers, or fail. If the model can do without that, change it with with_config (--set) "
+                "before quantize.",
+            )

@@ -13,7 +13,7 @@ from lazyckpt.loaders.output import refuse_misfit_for_target
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.model.configs import is_mlx_entry
 from lazyckpt.transforms.choice import without_mostly_dense
-from lazyckpt.transforms.mlx_layout import from_mlx_lm, without_mlx_mark
+from lazyckpt.transforms.mlx_layout import from_mlx_lm, has_dense_stacks, without_mlx_mark
 from lazyckpt.transforms.patterns import Patterns, as_list, names_of, select
 
 
@@ -43,8 +43,10 @@ def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns
             decoding.cast(_dtype_to_follow(model, folder), wanted)
         if chosen:
             decoding.decode(chosen, wanted or component.own_dtype())
+        if is_stacked := has_dense_stacks(component):
+            decoding.actions |= from_mlx_lm(component, decoding.weights)
         result = component.with_weights(decoding.weights.values())
-        if is_mlx_entry(component.quantization_config) and not result.quantized:
+        if is_stacked or (is_mlx_entry(component.quantization_config) and not result.quantized):
             result = without_mlx_mark(result)
         if wanted and decoding.actions:
             result = result.with_declared_dtype(wanted)

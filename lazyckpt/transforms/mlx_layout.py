@@ -5,13 +5,19 @@ from dataclasses import replace
 
 from lazyckpt.architectures import Role, experts, mlx
 from lazyckpt.architectures.configs import without_multi_token_layers
+from lazyckpt.architectures.mlx_models import MODELS, keys_for_mlx_lm
+from lazyckpt.engine.materialize import same_values
 from lazyckpt.errors import RefusedError
+from lazyckpt.formats.tied_head import standing_for
+from lazyckpt.graph.dtypes import FLOAT32
 from lazyckpt.graph.node import Node
-from lazyckpt.graph.views import stacked
+from lazyckpt.graph.views import sliced, stacked
 from lazyckpt.model import ROOT, Component, Dense, Model, Step, Weight
 from lazyckpt.model.configs import is_mlx_entry
 
 _HEAD = "lm_head.weight"
+_EMBEDDING = "model.embed_tokens.weight"
+_ROWS_COMPARED = 8
 _FORMAT = "format"
 _LAYER = re.compile(r".*?\.layers\.\d+\.")
 
@@ -23,11 +29,8 @@ def for_mlx_lm(model: Model) -> Model:
         return model
     _refuse_unknown(component, "write it for mlx-lm")
     actions = dict.fromkeys(_multi_token_weights(component), "dropped, as mlx-lm has no multi-token layers")
-    is_tied = _is_tied(component)
-    if is_tied and _HEAD in component.weights:
-        actions[_HEAD] = "dropped, as it is tied to the embedding"
-
     weights = {name: weight for name, weight in component.weights.items() if name not in actions}
+    is_tied, notes = _settle_head(component, weights, actions)
     renamed: dict[str, str] = {}
     for stack, members in _experts_by_stack(component, weights).items():
         renamed |= {stored: stack for stored, _ in members}
@@ -40,10 +43,10 @@ def for_mlx_lm(model: Model) -> Model:
             actions[name] = "split by head"
 
     config = without_multi_token_layers(component.config or {})
-    config = {**mlx.older_keys(config), **config, "tie_word_embeddings": is_tied}
+    config = {**config, **keys_for_mlx_lm(component.settings), "tie_word_embeddings": is_tied}
     arranged = component.with_weights(weight for name, weight in weights.items() if name not in renamed)
     arranged = replace(arranged.with_config(config), metadata={**component.metadata, _FORMAT: "mlx"}, stem="model")
-    return model.after(Step("arrange_for_mlx", {}, actions, renamed), {ROOT: arranged})
+    return model.after(Step("arrange_for_mlx", {}, actions, renamed, notes=notes), {ROOT: arranged})
 
 
 def from_mlx_lm(component: Component, weights: dict[str, Weight]) -> dict[str, str]:
@@ -57,6 +60,12 @@ def from_mlx_lm(component: Component, weights: dict[str, Weight]) -> dict[str, s
     return dict.fromkeys(changes, "decoded, and arranged as transformers holds it")
 
 
+def has_dense_stacks(component: Component) -> bool:
+    """Whether mlx-lm saved it unquantized, with weights that it holds otherwise than transformers does."""
+    is_dense_mlx = component.metadata.get(_FORMAT) == "mlx" and not component.quantized
+    return is_dense_mlx and any(map(mlx.is_stack, component.tensors))
+
+
 def without_mlx_mark(component: Component) -> Component:
     """For a component that is decoded. A reader takes the mark to mean that the weights are in mlx-lm's layout."""
     if component.metadata.get(_FORMAT) != "mlx":
@@ -66,9 +75,9 @@ def without_mlx_mark(component: Component) -> Component:
 
 def _refuse_unknown(component: Component, purpose: str) -> None:
     config = component.config or {}
-    if config.get("model_type") in mlx.MODEL_TYPES:
+    if str(config.get("model_type")) in MODELS:
         return
-    advice = f"It knows {', '.join(mlx.MODEL_TYPES)}."
+    advice = f"It knows {', '.join(MODELS)}."
     if any(component.role(weight) is Role.TOWER for weight in component.weights.values()):
         advice += " text_only (--text-only) takes the language model out of a multimodal one."
     raise RefusedError(f"This model's type is {config.get('model_type')}, so lazyckpt cannot {purpose}. {advice}")
@@ -81,12 +90,43 @@ def _multi_token_weights(component: Component) -> list[str]:
     return [*matrices, *(name for name in component.weights if name.startswith(layers))]
 
 
-def _is_tied(component: Component) -> bool:
+def _settle_head(
+    component: Component, weights: dict[str, Weight], actions: dict[str, str]
+) -> tuple[bool, tuple[str, ...]]:
+    """Gives mlx-lm the head that transformers would use, in `weights`. Returns whether it is tied, and notes."""
     model_type = component.setting("model_type")
-    is_tied = _HEAD not in component.weights or bool(component.modules.is_tied)
-    if model_type in mlx.ALWAYS_TIED and not is_tied:
-        raise RefusedError(f"mlx-lm ties the head of every {model_type} to its embedding, and this one has its own.")
-    return is_tied
+    needs_tie = MODELS[model_type].is_tied
+    embedding, head = weights.get(_EMBEDDING), weights.get(_HEAD)
+    if not component.modules.is_tied:
+        if needs_tie:
+            raise RefusedError(f"mlx-lm ties the head of every {model_type} to its embedding, and this one has its own.")
+        return False, ()
+    if embedding is None:
+        if head is not None:  # A file may hold a tied pair under either name.
+            weights[_EMBEDDING] = replace(weights.pop(_HEAD), name=_EMBEDDING)
+            actions[_HEAD] = f"renamed to {_EMBEDDING}, to which it is tied"
+            return _settle_head(component, weights, actions)
+        return True, ()
+    if needs_tie is False:
+        weights.setdefault(_HEAD, replace(embedding, name=_HEAD))
+        return False, (f"mlx-lm never ties the head of a {model_type}, so it is stored apart.",)
+    if head is None:
+        return True, ()
+    if needs_tie is None and _plainly_differ(embedding, head):
+        return False, (f"{_HEAD} differs from the embedding, so it is kept, as in transformers, and no longer tied.",)
+    remedy = "" if needs_tie else "Untie it with with_config (--set tie_word_embeddings=false) before quantize."
+    weights[_EMBEDDING] = standing_for(embedding, weights.pop(_HEAD), "mlx-lm", remedy)
+    actions[_HEAD] = "dropped, as it is tied to the embedding"
+    return True, ()
+
+
+def _plainly_differ(embedding: Weight, head: Weight) -> bool:
+    """By the first rows, so that planning stays quick. A head that was trained apart differs in all of them."""
+    if embedding.shape != head.shape or len(head.shape) != 2:
+        return False
+    rows, columns = head.shape
+    first_rows = [range(min(rows, _ROWS_COMPARED)), range(columns)]
+    return not same_values(*(sliced(weight.decode(FLOAT32), first_rows) for weight in (embedding, head)))
 
 
 def _experts_by_stack(component: Component, weights: dict[str, Weight]) -> dict[str, list[tuple[str, Node]]]:

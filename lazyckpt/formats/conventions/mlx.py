@@ -20,6 +20,7 @@ from lazyckpt.model.configs import is_mlx_entry
 NAME = "mlx"
 PART_ENDINGS = (".scales", ".biases")
 _AFFINE = "affine"
+_USUAL_GROUP = 64
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ def _settings_for(module: str, listing: Listing) -> tuple[int, int]:
     settings = own if isinstance(own, dict) else listing.entry
     mode = settings.get("mode", _AFFINE)
     bits = settings.get("bits")
-    group = settings.get("group_size")
+    # mlx-lm's mixed recipes record null where they left the choice to MLX.
+    group = _USUAL_GROUP if settings.get("group_size", 0) is None else settings.get("group_size")
     if mode != _AFFINE or bits not in BITS or group not in GROUPS:
         raise RefusedError(
             f"{module} is in MLX's mode {mode!r}, with {bits!r} bits in groups of {group!r}. lazyckpt reads only its "
