@@ -65,5 +65,3 @@ def as_in_transformers(tensors: Mapping[str, Node], layout: ExpertLayout | None)
             changes[name] = {parent + _LATENT_HEADS: reshape(by_head, (heads * rows, rank))}
             changes[parent + _LATENT_VALUES] = {}
     return changes
-
-

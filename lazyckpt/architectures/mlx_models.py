@@ -98,7 +98,9 @@ MODELS = {
     "olmo2": _model("head_dim attention_bias", scales_rope=True),
     "olmo3": _model("head_dim attention_bias sliding_window layer_types", scales_rope=True, windows="both kinds"),
     "glm4": _model("head_dim attention_bias", rotates_part=True, is_tied=False, own_keys={"rope_traditional": True}),
-    "cohere": MlxModel("layer_norm_eps logit_scale attention_bias use_qk_norm", {"hidden_act": ("silu",)}, is_tied=True),
+    "cohere": MlxModel(
+        "layer_norm_eps logit_scale attention_bias use_qk_norm", {"hidden_act": ("silu",)}, is_tied=True
+    ),
     "starcoder2": MlxModel("norm_epsilon", {"hidden_act": _GELU, "use_bias": (True,)}),
     "seed_oss": _model("head_dim attention_bias attention_out_bias mlp_bias", scales_rope=True),
     "mixtral": _model("num_local_experts num_experts_per_tok"),
@@ -205,7 +207,8 @@ def _is_stated_alike(config: Config, settings: Config) -> bool:
     if not config.get(_ROPE):
         return True
     wanted = keys_for_mlx_lm(settings)
-    stated = {_PARTIAL: 1.0, "rope_scaling": None, **config}
+    # A `rope_scaling` takes the place of the newer key in transformers too.
+    stated = {_PARTIAL: 1.0, **config, "rope_scaling": wanted["rope_scaling"] if config.get("rope_scaling") else None}
     if config.get("model_type") == "qwen3" and "rope_theta" not in config:  # This one falls back on the newer key.
         return True
     return all(is_same(stated.get(key), value) for key, value in wanted.items() if key.startswith(("rope_", _PARTIAL)))

@@ -38,9 +38,11 @@ class MlxLm(Loader):
             yield Problem(Outcome.UNKNOWN, f"How mlx-lm loads {model_type} is not known.")
         elif unfollowed := unfollowed_settings(config, component.settings):
             listed = some(f"{key} = {value!r:.120}" for key, value in unfollowed.items())
-            yield Problem(
-                Outcome.WRONG,
-                f"In a {model_type} model mlx-lm is not known to follow {listed}, so it would compute something else "
-                "than transformers, or fail. If the model can do without that, change it with with_config (--set) "
-                "before quantize.",
-            )
+            cause = f"In a {model_type} model mlx-lm is not known to follow {listed}, so it may compute something else."
+            remedy = "Write it for another engine."
+            if list(unfollowed) == ["sliding_window"] and component.settings.get("sliding_window"):
+                remedy = (
+                    "The two agree within the window. To state that as the model's context, call with_config "
+                    f"(--set max_position_embeddings={unfollowed['sliding_window']}) before quantize."
+                )
+            yield Problem(Outcome.WRONG, f"{cause} {remedy}")

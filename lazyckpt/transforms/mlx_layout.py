@@ -99,7 +99,9 @@ def _settle_head(
     embedding, head = weights.get(_EMBEDDING), weights.get(_HEAD)
     if not component.modules.is_tied:
         if needs_tie:
-            raise RefusedError(f"mlx-lm ties the head of every {model_type} to its embedding, and this one has its own.")
+            raise RefusedError(
+                f"mlx-lm ties the head of every {model_type} to its embedding, and this one has its own."
+            )
         return False, ()
     if embedding is None:
         if head is not None:  # A file may hold a tied pair under either name.

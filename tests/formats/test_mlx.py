@@ -13,8 +13,8 @@ from mlx_lm import utils as mlx_lm
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from safetensors import safe_open
 
-from lazyckpt import Checkpoint, RefusedError
-from lazyckpt.architectures.mlx import ALWAYS_TIED, MODEL_TYPES
+from lazyckpt import Checkpoint, HazardError, RefusedError
+from lazyckpt.architectures.mlx_models import MODELS
 from lazyckpt.cli import main
 from tests.inference.support import saved
 from tests.kernels.cases import BF16, F16, F32, awkward
@@ -68,6 +68,7 @@ def write_tiny(model_type, folder, **changes):
             parameter.data += weights(*parameter.shape, dtype=torch.float32, scale=0.2)
     if model_type == "gemma3_text":
         model.config.layer_types = ["sliding_attention", "full_attention"] * 2
+    model.config.max_position_embeddings = 4096  # No more than the usual sliding windows span.
     rope = model.config.rope_parameters
     for number, section in enumerate([rope] if "rope_theta" in rope else rope.values()):
         section["rope_theta"] = 300.0 + 500 * number * (model_type == "gemma3_text")
@@ -97,7 +98,7 @@ def test_the_bits_are_those_of_mlx(tmp_path_factory, bits, group, dtype, rows):
     assert quantized.dequantize(dtype)[NAME].torch().equal(decoded)
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", MODELS)
 def test_mlx_lm_gives_the_logits_of_the_decoded_weights(tmp_path, model_type):
     source = write_tiny(model_type, tmp_path / "source")
     quantized = Checkpoint.open(saved(Checkpoint.open(source).quantize("mlx", group_size=32), tmp_path / "mlx"))
@@ -114,22 +115,26 @@ def test_mlx_lm_gives_the_logits_of_the_decoded_weights(tmp_path, model_type):
 @pytest.mark.parametrize(
     ("model_type", "changes", "ignored"),
     [
-        ("qwen3_moe", {"rope_parameters.rope_type": "linear", "rope_parameters.factor": 4.0}, "rope_scaling"),
+        ("qwen3_moe", {"rope_parameters.rope_type": "linear", "rope_parameters.factor": 4.0}, "rope_parameters"),
         ("gemma3_text", {"layer_types": ["sliding_attention"] + ["full_attention"] * 3}, "layer_types"),
     ],
 )
-def test_a_setting_that_mlx_lm_ignores_is_warned_of(tmp_path, model_type, changes, ignored):
+def test_a_setting_that_mlx_lm_ignores_is_refused(tmp_path, model_type, changes, ignored):
     source = Checkpoint.open(write_tiny(model_type, tmp_path / "source")).with_config(changes)
-    with pytest.warns(match=f"mlx-lm ignores the config's {ignored}"):
-        quantized = source.quantize("mlx", group_size=32)
-    found = mlx_logits(mlx_lm.load_model(saved(quantized, tmp_path / "mlx"))[0])
+    quantized = source.quantize("mlx", group_size=32)
+    with pytest.raises(HazardError, match=f"mlx-lm is not known to follow {ignored}"):
+        quantized.save(tmp_path / "mlx")
+    found = mlx_logits(mlx_lm.load_model(saved(quantized, tmp_path / "mlx", allow="misread"))[0])
     assert (found - transformers_logits(saved(quantized.dequantize(), tmp_path / "decoded"))).abs().max() > 0.01
 
 
 def test_a_setting_that_an_mlx_config_has_twice_does_not_silently_change_in_one_place(tmp_path):
     quantized = Checkpoint.open(write_tiny("llama", tmp_path / "source")).quantize("mlx")
-    with pytest.warns(match="mlx-lm ignores the config's rope_parameters"):
-        quantized.with_config({"rope_parameters.rope_theta": 123.0}).save(tmp_path / "mlx")
+    folder = saved(quantized, tmp_path / "mlx")
+    config = read_config(folder)
+    config["rope_parameters"]["rope_theta"] = 123.0
+    (folder / "config.json").write_text(json.dumps(config))
+    assert "not known to follow rope_parameters" in str(Checkpoint.open(folder).check())
     with pytest.raises(RefusedError, match="follows the weights"):
         quantized.with_config({"quantization_config.bits": 8})
 
@@ -178,6 +183,19 @@ def test_what_mlx_lm_wrote_comes_back_with_its_logits(tmp_path, model_type):
     assert not {"quantization", "quantization_config"} & read_config(decoded).keys()
     assert safe_open(decoded / "model.safetensors", "pt").metadata() == {"format": "pt"}
     assert Checkpoint.open(tmp_path / "mlx").verify(dense).failures == {}
+
+
+def test_what_mlx_lm_saved_unquantized_or_with_its_default_groups_comes_back(tmp_path):
+    dense = understood_by_mlx_lm("qwen3_moe", tmp_path / "dense")
+    model, config = mlx_lm.load_model(dense)
+    mlx_lm.save_model(tmp_path / "stacked", model)
+    mlx_lm.save_config(config, tmp_path / "stacked" / "config.json")
+    unstacked = saved(Checkpoint.open(tmp_path / "stacked").dequantize(), tmp_path / "unstacked")
+    assert_same_logits(transformers_logits(unstacked), transformers_logits(dense))
+
+    model = converted_by_mlx_lm(dense, tmp_path / "mixed", lambda path, _: {"group_size": None, "bits": 6})
+    decoded = saved(Checkpoint.open(tmp_path / "mixed").dequantize(), tmp_path / "decoded")
+    assert_same_logits(transformers_logits(decoded), mlx_logits(model))
 
 
 def test_the_command_writes_the_tensors_that_mlx_lm_does(smollm, tmp_path):
@@ -261,6 +279,7 @@ def test_stacked_experts_of_an_mlx_base_must_be_decoded_before_a_merge(tmp_path)
 
 def test_a_tied_head_and_multi_token_layers_are_dropped_and_reported(tmp_path):
     tensors, config = llama_tensors(layers=3)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
     config |= {"tie_word_embeddings": True, "num_hidden_layers": 2, "num_nextn_predict_layers": 1, "rms_norm_eps": 1e-6}
     quantized = Checkpoint.open(write_checkpoint(tmp_path / "model", tensors, config)).quantize("mlx")
     dropped = {name for name, fate in quantized.explain().tensors.items() if fate.startswith("dropped")}
@@ -276,7 +295,7 @@ def test_a_tied_head_and_multi_token_layers_are_dropped_and_reported(tmp_path):
         ({}, {"target": "vllm"}, "The target is vLLM, and it fails"),
         ({}, {"calibration": "builtin"}, "only rounded to the nearest"),
         ({"model_type": "qwen3_next"}, {}, "type is qwen3_next, so lazyckpt cannot write it for mlx-lm"),
-        ({"model_type": ALWAYS_TIED[0]}, {}, "ties the head of every"),
+        ({"model_type": "gemma"}, {}, "ties the head of every"),
     ],
 )
 def test_what_mlx_lm_would_misread_is_refused(tmp_path, changes, options, message):

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 
-from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
+from lazyckpt import Checkpoint, HazardError, LazyCkptWarning, RefusedError
 from lazyckpt.cli import main
 from tests.support import read_tensors, write_checkpoint
 
@@ -48,7 +48,7 @@ def loads_whole(folder):
 
 
 @pytest.mark.parametrize("name", DAMAGE)
-def test_weights_that_contradict_the_config_fail_the_check_and_are_warned_of(tmp_path, llama, name, capsys):
+def test_weights_that_contradict_the_config_fail_the_check_and_are_refused(tmp_path, llama, name, capsys):
     folder = damaged(tmp_path, llama, name)
     said = DAMAGE[name][2]
     assert not loads_whole(folder)
@@ -57,10 +57,12 @@ def test_weights_that_contradict_the_config_fail_the_check_and_are_warned_of(tmp
     assert not check and said in " ".join(check.contradictions)
     assert "loads" not in check.loaders.values()
     assert main(["check", str(folder)]) == 1
-    assert main(["convert", str(folder), str(tmp_path / "planned"), "--dry-run"]) == 0
-    assert capsys.readouterr().out.count(said) >= 2
-    with pytest.warns(LazyCkptWarning) as caught:
+    assert main(["convert", str(folder), str(tmp_path / "planned"), "--dry-run"]) == 2
+    assert all(said in stream for stream in capsys.readouterr())
+    with pytest.raises(HazardError, match="--allow config-mismatch"):
         Checkpoint.open(folder).save(tmp_path / "out")
+    with pytest.warns(LazyCkptWarning) as caught:
+        Checkpoint.open(folder).save(tmp_path / "out", allow="config-mismatch")
     assert any(said in str(warning.message) for warning in caught)
 
 
@@ -84,8 +86,8 @@ def test_a_consistent_job_stays_quiet(tmp_path, llama, format, capsys):
 
 def test_a_target_refuses_what_is_otherwise_a_warning(llama):
     source = Checkpoint.open(llama)
-    with pytest.warns(LazyCkptWarning, match="vLLM joins"):
-        split = source.quantize("fp8", exclude="v_proj")
+    split = source.quantize("fp8", exclude="v_proj")
+    assert "vLLM joins" in split.explain().warnings[0]
     assert split.check() and split.check(target="transformers") and not split.check(target="vllm")
     with pytest.raises(RefusedError, match=r"The target is vLLM, and it fails.*v_proj"):
         source.quantize("fp8", exclude="v_proj", target="vllm")

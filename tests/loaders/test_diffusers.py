@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 
-from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
+from lazyckpt import Checkpoint, HazardError, LazyCkptWarning, RefusedError
 from tests.support import llama_tensors, weights, write_checkpoint
 
 INNER = "single_transformer_blocks.0.proj_out.weight"
@@ -22,9 +22,12 @@ def denoiser(tmp_path):
 
 
 @pytest.mark.parametrize("format", ["fp8", "fp8-block", "fp8-grok", "int8", "int4", "mxfp4", "nvfp4"])
-def test_a_format_that_diffusers_lacks_is_warned_of_without_a_word_on_transformers(denoiser, tmp_path, format):
+def test_a_format_that_diffusers_lacks_is_refused_without_a_word_on_transformers(denoiser, tmp_path, format):
+    if format != "fp8-grok":  # That names Grok's own code as its loader.
+        with pytest.raises(HazardError, match="diffusers refuses"):
+            denoiser.quantize(format).save(tmp_path / "out")
     with pytest.warns(LazyCkptWarning) as caught:
-        report = denoiser.quantize(format).save(tmp_path / "out")
+        report = denoiser.quantize(format).save(tmp_path / "out", allow="unloadable")
     (said,) = {str(warning.message) for warning in caught}
     assert said.startswith("diffusers") and "use nf4" in said
     assert "transformers" not in str(report)
@@ -50,8 +53,8 @@ def test_in_a_pipeline_each_component_has_its_own_loader(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error", LazyCkptWarning)
         assert pipeline.quantize("fp8", include="text_encoder/*_proj").check()
-    with pytest.warns(LazyCkptWarning, match="diffusers refuses"):
-        check = pipeline.quantize("fp8", include="transformer/*.to_q").check()
+    check = pipeline.quantize("fp8", include="transformer/*.to_q").check()
+    assert "diffusers refuses" in str(check)
     assert not check and check.loaders["transformers"] == "loads"
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
+from lazyckpt import Checkpoint, HazardError, LazyCkptWarning, RefusedError
 from tests.support import (
     MTP,
     STORED_FORMATS,
@@ -34,16 +34,19 @@ def test_cast_equals_torch_on_every_value_nan_and_infinity_included(tmp_path, so
     values, steps = every_value(source), torch.arange(3)
     checkpoint = Checkpoint.open(write_checkpoint(tmp_path, {"x": values, "steps": steps}, {"torch_dtype": "float32"}))
     for target in FLOATS:
-        assert_same_bits(computed(checkpoint.cast(target)), {"x": values.to(target), "steps": steps})
+        found = {name: tensor.torch(allow="overflow") for name, tensor in checkpoint.cast(target).items()}
+        assert_same_bits(found, {"x": values.to(target), "steps": steps})
     assert checkpoint.cast("half").config == {"torch_dtype": "float16"}
 
 
-def test_cast_warns_when_a_finite_value_overflows(tmp_path):
+def test_cast_is_refused_when_a_finite_value_overflows(tmp_path):
     source = write_checkpoint(
         tmp_path / "in", {"big": torch.tensor([65520.0]), "fits": torch.tensor([65519.0, torch.inf])}
     )
+    with pytest.raises(HazardError, match="big has values too large for float16"):
+        Checkpoint.open(source).cast("float16").save(tmp_path / "out")
     with pytest.warns(LazyCkptWarning, match="big has values too large for float16"):
-        report = Checkpoint.open(source).cast("float16").save(tmp_path / "out")
+        report = Checkpoint.open(source).cast("float16").save(tmp_path / "out", allow="overflow")
     assert len(report.warnings) == 1
 
 
@@ -113,7 +116,9 @@ def test_a_quantized_weight_moves_with_its_scales(llama):
     renamed = quantized.rename({f"{Q}.weight": "query.weight", "lm_head": "output"})
     assert "output" in renamed.config["quantization_config"]["ignore"]
     assert_same_bits(renamed.dequantize()["query.weight"].torch(), quantized.dequantize()[f"{Q}.weight"].torch())
-    assert renamed.explain().tensors[f"{Q}.weight"] == "quantized to fp8; renamed to query.weight"
+    assert (
+        renamed.explain(allow="config-mismatch").tensors[f"{Q}.weight"] == "quantized to fp8; renamed to query.weight"
+    )
 
 
 def test_map_sees_the_same_whole_rows_under_any_cap(tmp_path):
@@ -126,8 +131,10 @@ def test_map_sees_the_same_whole_rows_under_any_cap(tmp_path):
     assert_same_bits(read_tensors(tmp_path / "out"), expected)
 
     centred = source.map(lambda rows: rows - rows.mean(), include="w")
-    centred.save(tmp_path / "small", max_memory=centred.explain().min_memory)
-    assert_same_bits(read_tensors(tmp_path / "small"), computed(centred))
+    with pytest.warns(LazyCkptWarning, match="depends on which rows"):
+        centred.save(tmp_path / "small", max_memory=centred.explain().min_memory, allow="map-pieces")
+        whole = {name: tensor.torch(allow="map-pieces") for name, tensor in centred.items()}
+    assert_same_bits(read_tensors(tmp_path / "small"), whole)
 
 
 def test_a_checkpoint_is_an_immutable_mapping_compared_by_identity(llama):
@@ -183,8 +190,8 @@ def test_a_config_does_not_promise_multi_token_layers_that_were_dropped(tmp_path
 
 def test_with_config_changes_what_is_saved(llama, tmp_path):
     source = Checkpoint.open(llama)
-    source.with_config({"vocab_size": 7, "rope.theta": 1e6}).save(tmp_path / "out")
-    assert Checkpoint.open(tmp_path / "out").config == source.config | {"vocab_size": 7, "rope": {"theta": 1e6}}
+    source.with_config({"rms_norm_eps": 0.5, "notes.rate": 1e6}).save(tmp_path / "out")
+    assert Checkpoint.open(tmp_path / "out").config == source.config | {"rms_norm_eps": 0.5, "notes": {"rate": 1e6}}
     assert "with_config" in Checkpoint.config.__doc__
     with pytest.raises(RefusedError, match="follows the weights"):
         source.with_config({"quantization_config.quant_method": "fp8"})

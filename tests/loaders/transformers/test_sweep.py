@@ -13,13 +13,15 @@ SAMPLE = {
     "mixtral": {"fp8": LOADS, "int4": LOADS, "nf4": LOADS, "nvfp4": WRONG},
     "gemma3": {"fp8": LOADS, "int4": LOADS, "nf4": LOADS},
     "llama4": {"int4": LOADS},
-    "falcon": {"fp8": LOADS, "int4": FAILS, "nf4": REFUSED},
+    "t5": {"fp8": LOADS, "int4": LOADS},
+    "whisper": {"fp8": LOADS},
+    "falcon": {"fp8": LOADS, "int4": LOADS, "nf4": REFUSED},
     "deepseek_v4": {"fp8": LOADS, "nf4": LOADS},
     "nomic_bert": {"fp8": LOADS, "int4": LOADS, "nf4": LOADS, "mxfp4": LOADS},
     "gpt2": {"fp8": REFUSED, "nf4": LOADS},
     "mamba": {"int4": LOADS},
     "rwkv": {"nf4": LOADS},
-    "olmo_hybrid": {"int4": FAILS},
+    "olmo_hybrid": {"int4": LOADS},
     "dinov2": {"fp8": FAILS, "nf4": LOADS},
 }
 
