@@ -50,12 +50,13 @@ class _Stored:
         self._numbers: defaultdict[str, set[str]] = defaultdict(set)
         self.misshapen: list[str] = []
         for alike in modules.by_kind([name for name in names if not name.endswith("bias")]):
-            loaded = modules.loaded(mlx.unsplit(_PARAMETER.sub(".weight", alike[0], count=1)))
+            weight_name = mlx.unsplit(_PARAMETER.sub(".weight", alike[0], count=1))
+            loaded = modules.loaded(weight_name)
             for module in map(module_of, loaded.names):
                 layers = (LAYER.match(name) for name in (alike if len(alike) > 1 else [f"{module}."]))
                 self._numbers[modules.kind(module)].update(layer["number"] if layer else "" for layer in layers)
             axes = modules.facts.required.get(modules.kind(module_of(loaded.names[0])))
-            if axes and loaded.operation is Operation.RENAME and alike[0].endswith(".weight"):
+            if axes and loaded.operation is Operation.RENAME and alike[0] == weight_name:
                 self.misshapen += _misshapen(component, {name: weights[name] for name in alike}, axes)
 
     def missing(self) -> Iterator[str]:

@@ -326,4 +326,4 @@ def test_a_weight_that_is_not_finite_is_refused(tmp_path, value):
     weight[1, 9] = value
     source = Checkpoint.open(write_checkpoint(tmp_path / "model", {NAME: weight}, {"model_type": "llama"}))
     with pytest.raises(RefusedError, match="NaN or infinity"):
-        source.quantize("mlx").save(tmp_path / "out")
+        source.quantize("mlx").save(tmp_path / "out", allow="config-mismatch")

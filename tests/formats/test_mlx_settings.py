@@ -121,7 +121,7 @@ def is_followed(source):
         ("llama", "alternating", False),
         ("mistral", "window", False),
         ("mistral", "irregular", True),
-        ("qwen2", "window", False),
+        ("qwen2", "alternating", False),
         ("qwen2", "wide heads", False),
         ("gemma2", "window", False),
         ("gemma3_text", "alternating", True),

@@ -168,7 +168,7 @@ def test_for_vllm_groups_are_the_largest_that_the_most_gpus_can_split(width, hea
     served = source.quantize("int4", target="vllm")
     assert group_of(served) == group and group_of(source.quantize("int4")) == 128
     for text in (str(served.explain()), str(served.check(target="vllm"))):
-        assert said in text if said else "GPU" not in text
+        assert said in text if said else "parallelism" not in text
     assert served.explain().warnings == []
 
 
