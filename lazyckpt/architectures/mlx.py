@@ -1,13 +1,11 @@
 """How mlx-lm holds the weights of the models that `mlx_models.py` lists. Others it may rename or change as they load."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from lazyckpt.architectures.configs import Config
 from lazyckpt.architectures.experts import DOWN, GATE, PROJECTIONS, UP
 from lazyckpt.architectures.record import ExpertLayout
-from lazyckpt.architectures.sizes import is_size
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.views import concatenate, member, reshape, sliced, transpose
 

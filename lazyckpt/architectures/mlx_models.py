@@ -25,7 +25,7 @@ _NULLABLE = ("q_lora_rank", "sliding_window")
 # These change nothing by themselves, or have rules of their own below.
 _JUDGED_APART = (
     *("model_type", "id2label", "tie_word_embeddings", "num_mtp_layers", "max_window_layers", _ORIGINAL_LENGTH),
-    *(_LENGTH, _ROPE, "head_dim", "layer_types", "sliding_window"),
+    *(_LENGTH, _ROPE, "head_dim", "layer_types", "sliding_window", _PATTERN),
 )
 _SCALING_KEYS = {
     "default": (),

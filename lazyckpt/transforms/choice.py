@@ -218,11 +218,10 @@ def _most_splittable(component: Component, choice: Choice, schemes: Sequence[Sch
     return max(schemes, key=lambda scheme: vllm_gpus.most_gpus(component, ((w, scheme.format.codec) for w in split)))
 
 
-def mostly_dense_hazards(format: str, choices: Mapping[str, Choice]) -> list[Hazard]:
+def mostly_dense_hazards(format: str, choices: Mapping[str, Choice], chosen_bytes: int) -> list[Hazard]:
     """Finds that more of what was asked for stays dense than is quantized."""
-    unfit = {key_of(folder, weight.name): weight for folder, choice in choices.items() for weight in choice.unfit}
-    unfit_bytes = sum(weight.node.nbytes for weight in unfit.values())
-    if not unfit or unfit_bytes <= (chosen_bytes := _chosen_bytes(choices)):
+    unfit_bytes = sum(weight.node.nbytes for choice in choices.values() for weight in choice.unfit)
+    if unfit_bytes <= chosen_bytes:
         return []
     choice = next(choice for choice in choices.values() if choice.unfit)
     largest = max(choice.unfit, key=lambda weight: weight.node.nbytes)

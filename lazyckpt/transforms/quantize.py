@@ -90,7 +90,7 @@ def quantize(
         if target is not None or sole_reader(quantized.root) or 2 * converted_bytes > model.nbytes:
             model = without_mostly_dense(model)
         else:
-            hazards += mostly_dense_hazards(scheme.name, choices)
+            hazards += mostly_dense_hazards(scheme.name, choices, converted_bytes)
     step = Step(
         "fake_quantize" if fake else "quantize",
         recipe,

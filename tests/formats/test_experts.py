@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
+from lazyckpt import Checkpoint, HazardError, LazyCkptWarning, RefusedError
 from lazyckpt.architectures import architecture_of
 from tests.formats.fp4_cases import SMALL, assert_loads_as_decoded, tiny_model
 from tests.support import assert_same_bits, computed, load_model, logits, read_tensors, weights, write_checkpoint
@@ -34,9 +34,9 @@ def test_both_layouts_give_the_same_file_which_loads_as_decoded(tmp_path, qwen, 
     assert torch.equal(logits(load_model(tmp_path / "faked")), found)
 
 
-def test_nvfp4_experts_are_right_and_the_warning_about_transformers_is_true(tmp_path, qwen, llmcompressor):
-    with pytest.warns(LazyCkptWarning, match="ignores the global scale"):
-        quantized = Checkpoint.open(qwen[True]).quantize("nvfp4")
+def test_nvfp4_experts_are_right_and_transformers_does_misread_them(tmp_path, qwen, llmcompressor):
+    quantized = Checkpoint.open(qwen[True]).quantize("nvfp4", target="vllm")
+    assert "ignores the global scale" in str(quantized.check())
     theirs = llmcompressor(qwen[False], "NVFP4A16", ["lm_head", "model.embed_tokens", "re:.*mlp.gate$"])
     assert_same_bits(computed(quantized), read_tensors(theirs))
     quantized.save(tmp_path / "out")
@@ -66,14 +66,15 @@ def test_the_warning_about_dense_experts_beside_packed_weights_is_true(tmp_path,
         load_model(tmp_path / "out")
 
 
-def test_unlike_experts_are_warned_of(qwen):
+def test_unlike_experts_are_refused(qwen):
     source = Checkpoint.open(qwen[False])
-    with pytest.warns(LazyCkptWarning, match="Only some of the experts"):
-        source.quantize("mxfp4", exclude="experts.1")
-    with pytest.warns(LazyCkptWarning, match="Only some of the experts"):
-        source.quantize("mxfp4").dequantize(include="experts.1")
-    with pytest.warns(LazyCkptWarning, match="experts are in several formats"):
-        source.quantize("mxfp4", include="layers.0.mlp.experts").quantize("fp8", include="layers.1.mlp.experts")
+    with pytest.raises(HazardError, match="Only some of the experts"):
+        source.quantize("mxfp4", exclude="experts.1").explain()
+    with pytest.raises(HazardError, match="Only some of the experts"):
+        source.quantize("mxfp4").dequantize(include="experts.1").explain()
+    first_layer = source.quantize("mxfp4", include="layers.0.mlp.experts")
+    with pytest.raises(HazardError, match="experts are in several formats"):
+        first_layer.quantize("fp8", include="layers.1.mlp.experts").explain()
 
 
 def test_fused_mixtral_takes_the_names_that_its_loader_joins(tmp_path):
@@ -90,7 +91,7 @@ def test_llama4_is_split_while_quantized_and_fused_again_when_dense(tmp_path):
     assert_same_bits(computed(quantized.dequantize()), computed(source.fake_quantize("mxfp4")))
     assert_loads_as_decoded(quantized, tmp_path, tolerance=0.02)  # It sums split experts in another order.
     with pytest.warns(LazyCkptWarning, match="left dense"):
-        plan = source.quantize("fp8-block", block_size=32).explain()
+        plan = source.quantize("fp8-block", block_size=32, target="transformers").explain()
     assert "cannot read those in fp8-block" in plan.left_alone["model.layers.0.feed_forward.experts.down_proj"]
 
 
@@ -144,13 +145,13 @@ def test_the_warnings_about_partly_quantized_experts_and_llama4_are_true(tmp_pat
 
     llama4 = tiny_model(tmp_path / "llama4", "llama4_text", **SMALL, intermediate_size_mlp=64, num_local_experts=3)
     with pytest.warns(LazyCkptWarning, match="expects single experts"):
-        Checkpoint.open(llama4).quantize("mxfp4", exclude="experts").save(tmp_path / "dense-experts")
+        Checkpoint.open(llama4).quantize("mxfp4", exclude="experts").save(tmp_path / "dense-experts", allow="misread")
     info = AutoModelForCausalLM.from_pretrained(tmp_path / "dense-experts", output_loading_info=True)[1]
     assert any(".experts.0." in name for name in info["missing_keys"])
 
+    partly = Checkpoint.open(qwen[False]).quantize("fp8", exclude="experts.1")
     with pytest.warns(LazyCkptWarning, match="Only some of the experts"):
-        partly = Checkpoint.open(qwen[False]).quantize("fp8", exclude="experts.1")
-    partly.save(tmp_path / "partly")
+        partly.save(tmp_path / "partly", allow=["misread", "unloadable"])
     loaded = load_model(tmp_path / "partly").get_parameter(f"{STACK}.down_proj")
     assert not torch.equal(loaded[1], partly[f"{STACK}.1.down_proj.weight"].torch())
 
@@ -162,7 +163,7 @@ def test_the_plan_gives_the_share_of_bytes_converted_and_why_a_stack_stays_dense
         plan = (
             Checkpoint.open(write_checkpoint(tmp_path / "new", tensors, {"model_type": "new"}))
             .quantize("fp8")
-            .explain()
+            .explain(allow="mostly-dense")
         )
     assert all("stack of fused experts" in plan.left_alone[name] for name in stacks)
     assert plan.to_dict()["steps"][0]["share_of_bytes"] == pytest.approx(0.1)

@@ -174,7 +174,7 @@ def test_gpt_oss_in_another_format_is_refused_or_loads_as_decoded(tmp_path, form
     folder = tiny_model(tmp_path / "in", "gpt_oss", **SMALL, num_local_experts=3, num_experts_per_tok=2)
     options = {"fp8-block": {"block_size": 32}, "int4": {"group_size": 32}, "int8": {"group_size": 32}}.get(format, {})
     try:
-        result = Checkpoint.open(folder).quantize(format, **options)
+        result = Checkpoint.open(folder).quantize(format, target="transformers", **options)
     except RefusedError as error:
         assert "mxfp4" in str(error)
         return

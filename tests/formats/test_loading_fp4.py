@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
+from lazyckpt import Checkpoint, RefusedError
 from tests.formats.fp4_cases import SMALL, assert_loads_as_decoded, tiny_model
 from tests.support import assert_same_bits, computed, read_config, read_tensors, weights, write_checkpoint
 
@@ -70,14 +70,9 @@ def run(model):
 def test_an_architecture_loads_as_decoded(tmp_path, model_type):
     auto, settings = ARCHITECTURES[model_type]
     source = Checkpoint.open(tiny_model(tmp_path / "in", model_type, auto=auto, **settings))
-    packable = model_type != "t5"
-    assert_loads_as_decoded(source.quantize("mxfp4" if packable else "fp8"), tmp_path / "usual", loader(auto), run)
-    if not packable:
-        with pytest.warns(LazyCkptWarning, match="fails to load packed"):
-            source.quantize("mxfp4").save(tmp_path / "packed")
-        with pytest.raises(AttributeError, match="weight"):
-            loader(auto)(tmp_path / "packed")
-    assert_loads_as_decoded(source.quantize("fp8-block", block_size=16), tmp_path / "block", loader(auto), run)
+    assert_loads_as_decoded(source.quantize("mxfp4"), tmp_path / "usual", loader(auto), run)
+    in_blocks = source.quantize("fp8-block", block_size=16, target="transformers")
+    assert_loads_as_decoded(in_blocks, tmp_path / "block", loader(auto), run)
     if "moe" not in model_type and model_type != "zamba2":  # bitsandbytes takes neither experts nor that shape.
         assert_loads_as_decoded(source.quantize("nf4"), tmp_path / "nf4", loader(auto), run, tolerance=0.03)
 

@@ -52,7 +52,7 @@ def test_smollm_from_the_hub_equals_llmcompressor_and_still_talks(tmp_path, smol
 def test_ragged_weights_stay_dense_and_the_model_gives_its_decoded_logits(tmp_path):
     source = write_checkpoint(tmp_path / "in", *llama_tensors(hidden=128, mlp=192))
     with pytest.warns(LazyCkptWarning, match="left dense"):
-        quantized = Checkpoint.open(source).quantize("fp8-block")
+        quantized = Checkpoint.open(source).quantize("fp8-block", target="transformers")
     assert "ragged" in quantized.explain().left_alone["model.layers.1.mlp.up_proj.weight"]
     assert "model.layers.1.mlp.up_proj" in quantized.config["quantization_config"]["modules_to_not_convert"]
     quantized.save(tmp_path / "fp8")

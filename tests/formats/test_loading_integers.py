@@ -4,7 +4,7 @@ import pytest
 from bitsandbytes.nn import Linear4bit
 from transformers import BitsAndBytesConfig
 
-from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
+from lazyckpt import Checkpoint, HazardError, LazyCkptWarning, RefusedError
 from tests.formats.fp4_cases import SMALL, assert_loads_as_decoded, tiny_model
 from tests.support import assert_same_bits, computed, load_model, logits, read_config, read_tensors
 
@@ -74,9 +74,9 @@ def test_qwen3_moe(tmp_path, models, format, options):
     assert_loads_as_decoded(quantized, tmp_path, load_exactly)
 
 
-def test_blocks_that_cross_rows_are_warned_of(models):
-    with pytest.warns(LazyCkptWarning, match=r"cross the rows.*AVX-512.*block_size=64"):
-        Checkpoint.open(models["llama"]).quantize("nf4", block_size=128)
+def test_blocks_that_cross_rows_are_refused(models):
+    with pytest.raises(HazardError, match=r"cross the rows.*AVX-512.*block_size=64"):
+        Checkpoint.open(models["llama"]).quantize("nf4", block_size=128).explain()
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])

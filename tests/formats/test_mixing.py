@@ -41,9 +41,9 @@ def test_five_formats_in_one_checkpoint_load_as_decoded(tmp_path, llama):
 def test_compressed_tensors_own_decoder_reads_a_mixed_checkpoint(tmp_path, llama):
     from compressed_tensors.entrypoints.convert import CompressedTensorsDequantizer
 
+    mixed = Checkpoint.open(llama).quantize("int4", exclude="down_proj").quantize("nvfp4", include="down_proj")
     with pytest.warns(LazyCkptWarning, match=r"dequantize=True"):
-        mixed = Checkpoint.open(llama).quantize("int4", exclude="down_proj").quantize("nvfp4", include="down_proj")
-    mixed.save(tmp_path / "out")
+        mixed.save(tmp_path / "out")
     expected = CompressedTensorsDequantizer(tmp_path / "out").process(read_tensors(tmp_path / "out"))
     assert_same_bits(computed(mixed.dequantize()), expected)
 
@@ -95,8 +95,7 @@ def test_joined_weights_cannot_get_separate_global_scales_and_unlike_formats_are
     first = Checkpoint.open(llama).quantize("nvfp4", include="gate_proj")
     with pytest.raises(RefusedError, match="share one nvfp4 scale"):
         first.quantize("nvfp4", include="up_proj")
-    with pytest.warns(LazyCkptWarning, match="vLLM joins .* into one matrix"):
-        first.quantize("fp8", include="up_proj")
+    assert "into one matrix" in " ".join(first.quantize("fp8", include="up_proj").explain().warnings)
 
 
 def zeros(*shape, dtype=torch.uint8):

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from lazyckpt.architectures.settings import ModelSettings
 from mlx_lm import utils as mlx_lm
 
 from lazyckpt import Checkpoint, HazardError
 from lazyckpt.architectures.mlx_models import MODELS
-from lazyckpt.architectures.settings import ModelSettings
 from tests.support import read_config, read_tensors, weights, write_checkpoint
 from tools.transformers_models import tiny_config
 

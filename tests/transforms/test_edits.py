@@ -7,7 +7,6 @@ from tests.support import (
     MTP,
     STORED_FORMATS,
     assert_same_bits,
-    computed,
     llama_tensors,
     read_tensors,
     weights,

@@ -236,12 +236,6 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(settings, message, tm
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
 
-def test_an_ignored_window_is_reported(tmp_path):
-    source = write_llama(tmp_path / "source", 64, 64, model_type="mistral", sliding_window=16)
-    with pytest.warns(LazyCkptWarning, match="ignores this model's sliding window.* after 16 tokens"):
-        Checkpoint.open(source).save(tmp_path / "m.gguf")
-
-
 @pytest.mark.parametrize("seed", range(4))
 def test_any_llama3_rope_comes_back(seed):
     from lazyckpt.architectures.gguf.blueprint import config_from_gguf

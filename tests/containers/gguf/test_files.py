@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from benchmarks.measure import LAZYCKPT, measure
-from lazyckpt import Checkpoint, JobError, LazyCkptWarning, RefusedError, verify_checksums
+from lazyckpt import Checkpoint, HazardError, JobError, RefusedError, verify_checksums
 from lazyckpt.cli import main
 from lazyckpt.containers.gguf import header
 from lazyckpt.engine import ranges
@@ -219,7 +219,7 @@ def test_an_adapter_merges_into_a_gguf(source, tmp_path):
     assert distance(llama_cpp.logits(tmp_path / "b.gguf", IDS), expected) < 0.1
     before, after = llama_cpp.read(tmp_path / "q8.gguf")[0], llama_cpp.read(tmp_path / "b.gguf")[0]
     assert {key for key in before if before[key] != after[key]} == {"lazyckpt.provenance", "lazyckpt.crc32"}
-    with pytest.warns(LazyCkptWarning, match="Quantizing the merged weights again kept"):
+    with pytest.raises(HazardError, match="Quantizing the merged weights again kept"):
         Checkpoint.open(tmp_path / "q8.gguf").lora_merge(adapter, strength=1e-3).save(tmp_path / "c.gguf")
 
 

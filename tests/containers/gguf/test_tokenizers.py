@@ -246,10 +246,9 @@ def test_special_tokens_and_chat_templates_go_there_and_back(tmp_path):
     tokenizer.add_tokens([AddedToken("<mask>", lstrip=True), "<last>", "<beyond>"])
     tokenizer.save(str(source / "tokenizer.json"))
     with pytest.warns(LazyCkptWarning) as caught:
-        Checkpoint.open(source).save(tmp_path / "m.gguf", overwrite=True)
-    assert ["no row for the added token <beyond>" in str(caught[0].message), "<mask>" in str(caught[1].message)] == [
-        True
-    ] * 2
+        Checkpoint.open(source).save(tmp_path / "m.gguf", overwrite=True, allow="tokenizer-mismatch")
+    said = " ".join(str(warning.message) for warning in caught)
+    assert "no row for the added token <beyond>" in said and "<mask>" in said
 
 
 def test_tokens_that_swallow_spaces_as_phi_3s_do(tmp_path):

@@ -96,7 +96,7 @@ def test_every_stack_vocabulary_and_tie_is_held_to_the_config(tiny, tmp_path, mo
     kept = {name: tensor for name, tensor in tensors.items() if not (dropped and name.startswith(dropped))}
     folder = write_checkpoint(tmp_path, kept, read_config(tiny(model_type)) | settings)
     assert load(folder, ignore_mismatched_sizes=True)[1]
-    assert said in " ".join(Checkpoint.open(folder).explain().warnings)
+    assert said in " ".join(Checkpoint.open(folder).explain(allow="config-mismatch").warnings)
 
 
 def test_real_models_have_nothing_missing(smollm, gpt2):

@@ -68,7 +68,7 @@ def test_dense_layers_are_listed_by_their_loaded_names_too(tiny, tmp_path, model
 def test_four_bit_floats_outside_bfloat16_are_warned_of_with_remedies_that_work(tiny, tmp_path, format, dtype):
     source = Checkpoint.open(tiny("llama", dtype))
     with pytest.warns(LazyCkptWarning, match=r"transformers decodes.*--cast bfloat16.*dtype=torch.bfloat16"):
-        source.quantize(format).save(tmp_path / "out")
+        source.quantize(format).save(tmp_path / "out", allow="unloadable")
     assert observe(tmp_path / "out").outcome == verdict(tmp_path / "out")[0] == "fails"
     with pytest.raises(RefusedError, match="mixed dtypes"):
         source.quantize(format, target="transformers")
