@@ -1,4 +1,4 @@
-"""How mlx-lm holds the weights of the models that `mlx_models.py` lists. Others it may rename or change as they load."""
+"""How mlx-lm holds the weights of the models that `mlx_models.py` lists. Others it may change as they load."""
 
 import re
 from collections.abc import Mapping
