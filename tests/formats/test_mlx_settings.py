@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from lazyckpt.architectures.settings import ModelSettings
 from mlx_lm import utils as mlx_lm
 
 from lazyckpt import Checkpoint, HazardError
 from lazyckpt.architectures.mlx_models import MODELS
+from lazyckpt.architectures.settings import ModelSettings
 from tests.support import read_config, read_tensors, weights, write_checkpoint
 from tools.transformers_models import tiny_config
 
@@ -20,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::lazyckpt.LazyCkptWarning")
 IDS = [[(7 * place * place + 11) % 290 for place in range(24)]]
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+LAST_MATRICES = r"re:.*layers\.3\..*(down|c)_proj"  # They come after every router, whose choice a rounding could flip.
 FULL, SLIDING = "full_attention", "sliding_attention"
 SHORT = {"original_max_position_embeddings": 16}
 YARN = {"rope_type": "yarn", "factor": 4.0, **SHORT}
@@ -100,14 +101,14 @@ def mlx_error(folder, expected):
 
 
 def is_followed(source):
-    """False if the job is refused. Only one weight is quantized, so that the source's logits are the reference."""
+    """False if the job is refused. Little is quantized, so that the source's logits are the reference."""
     output = source.with_name(f"{source.name}-mlx")
     try:
-        Checkpoint.open(source).quantize("mlx", bits=8, group_size=32, include="layers.3.*o_proj").save(output)
+        Checkpoint.open(source).quantize("mlx", bits=8, group_size=32, include=LAST_MATRICES).save(output)
     except HazardError as error:
         assert error.hazards == ["misread"]
         return False
-    assert mlx_error(output, transformers_logits(source)) < 5e-3
+    assert mlx_error(output, transformers_logits(source)) < 5e-3, source.name
     return True
 
 
@@ -155,7 +156,6 @@ def test_every_setting_is_followed_or_refused(tmp_path, model_type):
             transformers_logits(source)
         except Exception:  # No such model exists, and transformers says so in many ways.
             continue
-        print(name)
         followed += [name] * is_followed(source)
     assert "plain" in followed and len(followed) > 3
 
