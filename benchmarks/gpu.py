@@ -139,6 +139,21 @@ def kernel_cases(size: int, device: str) -> Iterator[Case]:
     dither, starts = ones(3, dtype=torch.int64), ones(size, dtype=torch.int64).cumsum(0) * size
     sampled = (starts // size % 512 < 32).to(torch.uint8)
     yield Case("dense.round_runs", (wide, dither, starts, out, flag), wide.bfloat16, False)
+    given = (
+        weight,
+        dense.roll(1).view(torch.uint16),
+        grid,
+        codes.clone(),
+        grid.clone(),
+        128,
+        128,
+        0,
+        1.07,
+        dither,
+        starts,
+    )
+    arguments = *given, ones(128), codes, grid.clone()
+    yield Case("recode.round_codes", arguments, lambda: to_fp8(128), False)
     arguments = weight, left, right, 2.0, dither, starts, sampled, one, one, out, flag, flag, lanes
     yield Case("lora.merge", arguments, lambda: (dense + left @ right * 2).bfloat16(), False)
     arguments = wide, factors, lanes[0], out, flag

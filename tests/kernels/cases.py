@@ -244,6 +244,25 @@ def _lora():
     yield "lora.survival", normal((99,), BF16), normal((99,), F32, seed=1), normal((99,), BF16, seed=2), SURVIVED
 
 
+def _recode():
+    for shape, dtype, bits, block, top in (
+        ((8, 512), BF16, 0, (1, 512), 448),
+        ((9, 70), F32, 0, (4, 48), 448),
+        ((27, 96), BF16, 4, (1, 32), 7),
+        ((5, 1100), F16, 8, (1, 1100), 127),
+    ):
+        grid = -(-shape[0] // block[0]), -(-shape[1] // block[1])
+        packed = shape[0], shape[1] // (2 if bits == 4 else 1)
+        values = normal(shape, F32, 1) * normal(shape, F32, 0.3, seed=1)
+        moved = values + normal(shape, F32, 0.3, seed=2) ** 3 * (codes(*shape) > 50)
+        old = np.full(grid, 1 / top, F32)
+        old[0, 0] = 0
+        fresh = stored(np.exp(normal(grid, F32, 0.4) - 0.2) / top, dtype)
+        given = stored(values, dtype), stored(moved, dtype), old, codes(*packed), fresh, *block, bits, 1.2
+        results = Out(block[1:], U8, "scratch"), Out(packed, U8), Out(grid, dtype)
+        yield "recode.round_codes", *given, DITHER, starts_of(values), *results
+
+
 def _search():
     def importance(weight):
         return np.exp(normal(weight.shape[1:], F32, 2.0))
@@ -276,7 +295,7 @@ def _seeded():
 
 
 CASES = {}
-for _family in (_dense, _fp8, _fp4, _nf4, _integer, _lora, _search, _seeded):
+for _family in (_dense, _fp8, _fp4, _nf4, _integer, _lora, _recode, _search, _seeded):
     for _name, *_arguments in _family():
         CASES.setdefault(_name, []).append(_arguments)
 

@@ -129,9 +129,17 @@ def test_the_base_may_be_quantized_and_the_vocabulary_larger(pair, tmp_path):
     assert "resize_token_embeddings(100)" in str(report)
     with pytest.warns(LazyCkptWarning):
         merged = base.dequantize().lora_merge(tmp_path / "adapter")
-        merged.save(tmp_path / "merged")
+        merged.save(tmp_path / "merged", allow="tokenizer-mismatch")
     assert_same_bits(read_tensors(tmp_path / "merged"), computed(tuned))
     assert merged.config == tuned.config
+
+
+def test_an_adapter_that_holds_little_or_nothing_of_the_difference_is_refused(pair, tmp_path):
+    base, tuned = pair
+    with pytest.raises(RefusedError, match=r"Rank 2 captures only 25% of the difference.*--allow lost-delta"):
+        Checkpoint.open(tuned).extract_lora(base, rank=2).save(tmp_path / "poor")
+    with pytest.raises(RefusedError, match=r"factors are zero.*--allow lost-delta"):
+        Checkpoint.open(base).extract_lora(base, rank=2).save(tmp_path / "empty")
 
 
 def test_what_cannot_be_extracted_is_refused(pair, tmp_path, capsys):

@@ -86,7 +86,7 @@ class Chain:
             json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank / 128})
         )
         self.tensors[name] = (self.tensors[name].float() + up @ down / 128).to(self.tensors[name].dtype)
-        self.checkpoint = self.checkpoint.lora_merge(adapter)
+        self.checkpoint = self.checkpoint.lora_merge(adapter, rounding="nearest")
 
     def map(self):
         name = self.draw(st.sampled_from(self.matrices()))

@@ -66,9 +66,14 @@ def dither_from(dither: Array, start: int) -> Scalar:
 
 
 @inline
+def draw_at(run: Scalar, index: int) -> Scalar:
+    """32 random bits for element `index` of a run."""
+    _, first_key, second_key, start = run
+    return keyed_hash(u32(start + u32(index)), first_key, second_key)
+
+
+@inline
 def narrow_at(array: Array, value: Scalar, run: Scalar, index: int) -> Scalar:
     """Element `index` of a run, a float32, rounded to what the array stores."""
-    is_stochastic, first_key, second_key, start = run
-    if not is_stochastic:
-        return narrow(array, value)
-    return _narrow_by_draw(array, (value, keyed_hash(u32(start + u32(index)), first_key, second_key)))
+    is_stochastic = run[0]
+    return _narrow_by_draw(array, (value, draw_at(run, index))) if is_stochastic else narrow(array, value)

@@ -16,6 +16,7 @@ _FAMILIES = {
     "integer": "encode pack_rows unpack_rows unpack_columns decode decode_indexed decode_interleaved",
     "lora": "merge normalize_rows column_squares scale_columns survival alignment",
     "nf4": "block_maxima sum_groups encode encode_scales decode_scales decode round_trip",
+    "recode": "round_codes",
     "search": "integers nvfp4 mxfp4",
     "seeded": "uniform",
 }

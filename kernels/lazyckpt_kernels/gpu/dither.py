@@ -30,11 +30,17 @@ def _to_float16(value: Block, draw: Block) -> Block:
 
 
 @jit
+def draw_at(dither: Block, position: Block) -> Block:
+    """32 random bits for each of these positions of a tensor."""
+    return keyed_hash(position, tl.load(dither + 1), tl.load(dither + 2))
+
+
+@jit
 def narrow_at(array: Block, value: Block, dither: Block, position: Block) -> Block:
     """The float32 elements at `position` of a tensor, rounded to what the array stores."""
     stored = narrow(array, value)
     if array.dtype.element_ty != tl.float32:
-        draw = keyed_hash(position, tl.load(dither + 1), tl.load(dither + 2))
+        draw = draw_at(dither, position)
         drawn = _to_bfloat16(value, draw) if array.dtype.element_ty == tl.uint16 else _to_float16(value, draw)
         stored = tl.where(tl.load(dither) != 0, drawn, stored)
     return stored

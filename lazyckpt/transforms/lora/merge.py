@@ -68,8 +68,9 @@ def lora_merge(
     folder.fates |= dict.fromkeys(settings.files, "read for the adapter's settings")
 
     recipe = _recipe(source, settings, wanted, stochastic=stochastic)
-    # Chains that are merged with each other share one set of findings.
-    findings_key = f"lora_merge {len(model.steps)} {digest_of([json.dumps(recipe)])}"
+    # Chains that are merged with each other share one set of findings, so the key tells adapters apart.
+    adapter_digest = digest_of([json.dumps(recipe), *(str(path.resolve()) for path in source.local_inputs)])
+    findings_key = f"lora_merge {len(model.steps)} {adapter_digest}"
     working_copy = partial(WorkingCopy, dtype=wanted, findings_key=findings_key, stochastic=stochastic)
     merge = partial(_merge_weights, model, settings, wanted, working_copy)
     adapter = _with_further_weights(adapter, folder.further_weights(scoped), folder, merge)
@@ -93,7 +94,13 @@ def lora_merge(
         notes=(*settings.notes, *result.notes, *adoption.notes),
         warnings=tuple(settings.warnings),
         hazards=(*folder.hazards, *result.hazards, *adoption.hazards),
-        conclude=partial(verdict.conclude, findings_key, result.dtypes, stochastic=stochastic),
+        conclude=partial(
+            verdict.conclude,
+            findings_key,
+            result.dtypes,
+            stochastic=stochastic,
+            replaces=bool(adapter.replacements or adapter.token_rows),
+        ),
     )
     reading = replace(source, sources=(*source.sources, *settings.files.values(), *folder.sources))
     return adoption.model.after(step, {}, reading=reading)
@@ -236,7 +243,7 @@ def _finish(target: MergeTarget, wanted: DType | None, result: _MergeResult) -> 
             actions[name] = f"cast to {wanted}"
 
     decoded = {name: node for name, node in changed.items() if name in working.quantized}
-    encoded = list(working.requantizer.encode(decoded, working.findings_key))
+    encoded = list(working.requantizer.encode(decoded, working.findings_key, working.draws))
     for weight in encoded:
         action = actions.pop(weight.name, "decoded, since it shares a scale with a merged weight")
         actions |= dict.fromkeys(weight.stored_names(), f"{action}, and encoded as {weight.format.name} again")
@@ -244,7 +251,7 @@ def _finish(target: MergeTarget, wanted: DType | None, result: _MergeResult) -> 
     component = component.replacing([*dense, *encoded])
     if wanted:
         component = component.with_declared_dtype(wanted)
-    if any(node.dtype in SHORT_FLOATS for node in changed.values()):
+    if encoded or any(node.dtype in SHORT_FLOATS for node in changed.values()):
         component = working.draws.recorded_in(component)
     result.components[folder] = component
     result.actions |= {key_of(folder, name): action for name, action in actions.items()}

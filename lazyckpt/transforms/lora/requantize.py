@@ -1,5 +1,6 @@
 """Decodes the quantized weights that an adapter changes, and encodes the results in the same formats."""
 
+import math
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 
@@ -7,10 +8,15 @@ from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import KERNEL_FLOATS, DType
 from lazyckpt.graph.node import Node
 from lazyckpt.model import Component, Dense, Format, Quantized
+from lazyckpt.transforms.lora.recode import recoded
+from lazyckpt.transforms.rounding import Draws
 from lazyckpt.transforms.survival.nodes import SURVIVAL, Gauge, measured
 from lazyckpt.transforms.survival.verdict import encoding_key
 
 _DEQUANTIZE = "Call dequantize (--dequantize) first, and quantize again after the merge if you wish."
+# Stochastic codes keep the delta on average, so a large model's figures are taken from a sample of its weights.
+_MOST_MEASURED_IN_FULL = 1 << 22
+_WEIGHTS_PER_SAMPLE = 11  # It has no factor in common with the matrices of a layer, so each kind takes its turn.
 
 
 class Requantizer:
@@ -31,26 +37,30 @@ class Requantizer:
             self._decoded[name] = weight.decode(self._working_dtypes[kind])
         return self._decoded[name]
 
-    def encode(self, changed: Mapping[str, Node], findings_key: str) -> Iterator[Quantized]:
+    def encode(self, changed: Mapping[str, Node], findings_key: str, draws: Draws) -> Iterator[Quantized]:
         """The changed weights, and those that share a scale with one of them."""
+        gauges = [Gauge(SURVIVAL, encoding_key(findings_key))]
+        is_large = sum(math.prod(node.shape) for node in changed.values()) > _MOST_MEASURED_IN_FULL
+        sample = set(list(changed)[:: _WEIGHTS_PER_SAMPLE if is_large else 1])
+        for dense, nearest in self._encoded_anew(changed):
+            name = dense.name
+            old = self._quantized[name]
+            encoded = nearest
+            if name in changed and old.shape == dense.shape:
+                dither = draws.dither(name, old.shape).derived("codes")
+                encoded = recoded(nearest, old, self.decoded(name), dense, dither)
+                if encoded is nearest or name in sample:
+                    encoded = measured(encoded, self.decoded(name), dense, gauges)
+            yield replace(encoded, format=old.format, companions=old.companions)
+
+    def _encoded_anew(self, changed: Mapping[str, Node]) -> Iterator[tuple[Dense, Quantized]]:
         for stored_format in dict.fromkeys(self._quantized[name].format for name in changed):
             format = stored_format.joining(self._joined)
             members = [name for name, weight in self._quantized.items() if weight.format == format]
             for names in format.codec.scale_sets(members):
                 if not changed.keys().isdisjoint(names):
-                    yield from self._encode_set(format, names, changed, findings_key)
-
-    def _encode_set(
-        self, format: Format, names: list[str], changed: Mapping[str, Node], findings_key: str
-    ) -> Iterator[Quantized]:
-        wanted = [Dense(name, changed.get(name) or self.decoded(name)) for name in names]
-        for dense, encoded in zip(wanted, _encode(format, wanted), strict=True):
-            old = self._quantized[dense.name]
-            if dense.name in changed and old.shape == dense.shape:
-                encoded = measured(
-                    encoded, self.decoded(dense.name), dense, [Gauge(SURVIVAL, encoding_key(findings_key))]
-                )
-            yield replace(encoded, format=old.format, companions=old.companions)
+                    wanted = [Dense(name, changed.get(name) or self.decoded(name)) for name in names]
+                    yield from zip(wanted, _encode(format, wanted), strict=True)
 
     def _working_dtype(self, weight: Quantized) -> DType:
         """The model's own, unless the format's scales follow the weight's type and are stored in another."""

@@ -21,6 +21,7 @@ _ZERO = Hazard(
     "The adapter's delta is zero, so its factors change no weight.",
     "Was it saved before training, or is its lora_alpha, scaling or strength zero?",
 )
+_ZERO_BESIDE_TENSORS = "The product of the adapter's factors is zero, so only its saved tensors change the model."
 
 
 def encoding_key(key: str) -> str:
@@ -54,16 +55,19 @@ def _survival(findings: Findings, key: str) -> _Survival | None:
     return _Survival(kept / delta, math.sqrt(error / delta))
 
 
-def conclude(key: str, dtypes: Collection[DType], findings: Findings, *, stochastic: bool) -> Conclusion:
+def conclude(
+    key: str, dtypes: Collection[DType], findings: Findings, *, stochastic: bool, replaces: bool
+) -> Conclusion:
     """The figures for the report, and a hazard if too little is left. `dtypes` are those of the dense results.
 
-    A quantized weight is rounded to a dense type and then encoded. The figures are those of the encoding.
+    A quantized weight is rounded to a dense type and then encoded. The figures are those of the encoding. An adapter
+    that `replaces` tensors has a delta even if its factors are zero.
     """
     rounding = _survival(findings, key)
     encoding = _survival(findings, encoding_key(key))
     remarks: list[str | Hazard] = []
     if findings.sums.get(changes_key(key)) == [0]:
-        remarks.append(_ZERO)
+        remarks.append(_ZERO_BESIDE_TENSORS if replaces else _ZERO)
     elif rounding:
         narrowest = next((dtype for dtype in _WIDER if dtype in dtypes), BFLOAT16)
         subject = (

@@ -99,6 +99,8 @@ JOBS = {
     "W4A4 by search": _search("nvfp4", activations=True),
     "int8 and back": _there_and_back("int8"),
     "dora": lambda folder: model(folder).lora_merge(folder / "dora"),
+    "lora into fp8": lambda folder: model(folder).quantize("fp8-block").lora_merge(folder / "lora"),
+    "lora into int4": lambda folder: model(folder).quantize("int4").lora_merge(folder / "lora"),
     "whole chain": lambda folder: (
         model(folder).quantize("fp8").dequantize().lora_merge(folder / "lora").quantize("nvfp4").add_draft_head()
     ),

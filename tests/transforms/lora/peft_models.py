@@ -74,7 +74,8 @@ def assert_merges(base, folder, vocabulary=None, spread=0.1, tolerance=1e-4, **o
         model.resize_token_embeddings(vocabulary, mean_resizing=False)
     before = logits(model)
     expected = logits(train(model, folder / "adapter", spread, **options))
-    report = Checkpoint.open(base).lora_merge(folder / "adapter", dtype="float32").save(folder / "merged")
+    allow = "tokenizer-mismatch" if vocabulary else None  # These adapters are saved without their tokenizer.
+    report = Checkpoint.open(base).lora_merge(folder / "adapter", dtype="float32").save(folder / "merged", allow=allow)
     assert (expected - before).abs().max() > 30 * tolerance
     torch.testing.assert_close(logits(load_model(folder / "merged")), expected, atol=tolerance, rtol=0)
     return report

@@ -71,8 +71,8 @@ def test_bytes_do_not_depend_on_the_cap_or_threads(tmp_path):
 def test_adapters_chain_and_scaling_overrides(llama, tmp_path):
     base = read_tensors(llama)
     first, second = (pair(PREFIX + Q, 128, 128, seed=seed) for seed in (0, 1))
-    job = Checkpoint.open(llama).lora_merge(write_adapter(tmp_path / "first", first))
-    found = computed(job.lora_merge(write_adapter(tmp_path / "second", second), scaling=-0.5))
+    job = Checkpoint.open(llama).lora_merge(write_adapter(tmp_path / "first", first), rounding="nearest")
+    found = computed(job.lora_merge(write_adapter(tmp_path / "second", second), scaling=-0.5, rounding="nearest"))
     assert_same_bits(found, base | {f"{Q}.weight": plus(plus(base[f"{Q}.weight"], first, 2), second, -0.5)})
 
 
@@ -80,7 +80,9 @@ def test_adapters_chain_and_scaling_overrides(llama, tmp_path):
 def test_dtype_rounds_once_and_spares_what_is_float32_on_purpose(tmp_path, dtype):
     tensors = {"a.weight": weights(9, 70), "b.weight": weights(9, 70), "router.bias": weights(3, dtype=torch.float32)}
     base, factors = write_checkpoint(tmp_path / "base", tensors, {"dtype": "bfloat16"}), pair("a", 9, 70)
-    Checkpoint.open(base).lora_merge(write_adapter(tmp_path / "adapter", factors), dtype=dtype).save(tmp_path / "out")
+    Checkpoint.open(base).lora_merge(
+        write_adapter(tmp_path / "adapter", factors), dtype=dtype, rounding="nearest"
+    ).save(tmp_path / "out")
     changed = {"a.weight": plus(tensors["a.weight"], factors, 2, dtype), "b.weight": tensors["b.weight"].to(dtype)}
     assert_same_bits(read_tensors(tmp_path / "out"), tensors | changed)
     assert read_config(tmp_path / "out")["dtype"] == str(dtype).removeprefix("torch.")
@@ -114,6 +116,6 @@ def test_a_high_rank_is_summed_in_full(tmp_path, rank):
     factors = {key: value.round() for key, value in pair("a", 70, 1100, rank=rank, scale=2).items()}
     base = write_checkpoint(tmp_path / "base", {"a.weight": (weight := weights(70, 1100))})
     adapter = write_adapter(tmp_path / "adapter", factors, r=rank, lora_alpha=rank / 4096)
-    job = Checkpoint.open(base).lora_merge(adapter)
+    job = Checkpoint.open(base).lora_merge(adapter, rounding="nearest")
     job.save(tmp_path / "out", max_memory=job.explain().min_memory)
     assert_same_bits(read_tensors(tmp_path / "out"), {"a.weight": plus(weight, factors, 1 / 4096)})

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.measure import ROOT, measure
-from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
+from lazyckpt import Checkpoint, RefusedError
 from tests.support import assert_same_bits, computed, read_tensors, weights, write_checkpoint
 from tests.transforms.lora.by_hand import PREFIX, pair, plus, product, write_adapter
 
@@ -31,14 +31,13 @@ def mistral_merged(factors, scale, dtype):
     return {name: tensor.to(dtype) for name, tensor in (MISTRAL | changed).items()}
 
 
-def test_mistral_scaling_comes_from_the_argument_then_params_then_a_default(mistral):
+def test_mistral_scaling_comes_from_the_argument_or_params_and_is_never_guessed(mistral):
     base, adapter, factors = mistral
-    with pytest.warns(LazyCkptWarning, match=r"default of 2\.0"):
-        found = computed(Checkpoint.open(base).lora_merge(adapter))
-    assert_same_bits(found, mistral_merged(factors, 2, torch.bfloat16))
+    with pytest.raises(RefusedError, match=r"scale is unknown.*--lora-scaling.*default is 2\.0"):
+        Checkpoint.open(base).lora_merge(adapter)
     adapter.with_name("params.json").write_text(json.dumps({"dim": 8, "lora": {"rank": 2, "scaling": 0.75}}))
     for source, scaling in ((adapter, None), (adapter.parent, None), (adapter, 3)):
-        found = computed(Checkpoint.open(base).lora_merge(source, scaling=scaling))
+        found = computed(Checkpoint.open(base).lora_merge(source, scaling=scaling, rounding="nearest"))
         assert_same_bits(found, mistral_merged(factors, scaling or 0.75, torch.bfloat16))
 
 
@@ -51,7 +50,10 @@ def test_the_example_writes_one_file_in_the_adapters_dtype(mistral, tmp_path, co
     out = tmp_path / "merged.safetensors"
     flags = ["--initial_model_ckpt", base, "--lora_ckpt", adapter, "--dump_ckpt", out, "--scaling", 1.5]
     measure([sys.executable, ROOT / "docs" / "examples" / "merge_lora.py", *flags])
-    assert_same_bits(read_tensors(out), mistral_merged(factors, 1.5, torch.float16))
+    assert_same_bits(
+        read_tensors(out), computed(Checkpoint.open(base).lora_merge(adapter, scaling=1.5, dtype="float16"))
+    )
+    torch.testing.assert_close(read_tensors(out), mistral_merged(factors, 1.5, torch.float16), rtol=2**-10, atol=2**-24)
 
 
 ATTENTION, CLIP = "down_blocks.0.attentions.0.transformer_blocks.0.attn1", "encoder.layers.0.self_attn.q_proj"
@@ -82,7 +84,7 @@ def assert_lands(base, tmp_path, updates, metadata=None):
     save_file({key: value for factors, _ in updates.values() for key, value in factors.items()}, file, metadata)
     before = computed(base)
     expected = {name: plus(before[name], factors, scale) for name, (factors, scale) in updates.items()}
-    assert_same_bits(computed(base.lora_merge(file)), before | expected)
+    assert_same_bits(computed(base.lora_merge(file, rounding="nearest")), before | expected)
 
 
 def kohya(module, columns, alpha=None, kernel=None):
@@ -187,7 +189,10 @@ def test_an_up_only_adapter_changes_only_the_up_half(tmp_path, model_type, input
     for expert, one in pairs.items():
         half = expected[f"{EXPERTS}.gate_up_proj"][expert, up]
         half.copy_(plus(half, one, 2))
-    assert_same_bits(outputs_first(base.lora_merge(write_adapter(tmp_path / "a", factors)), inputs_first), expected)
+    assert_same_bits(
+        outputs_first(base.lora_merge(write_adapter(tmp_path / "a", factors), rounding="nearest"), inputs_first),
+        expected,
+    )
 
 
 @pytest.mark.parametrize(
@@ -209,7 +214,7 @@ def test_older_peft_took_the_axes_of_a_stack_in_another_order(tmp_path, model_ty
     for expert, matrix in enumerate(expected[f"{EXPERTS}.down_proj"]):
         delta = product({"A": down[2 * expert : 2 * expert + 2], "B": up[:, expert::3]})
         matrix.copy_(matrix.float() + 2 * (delta.T if swapped else delta))
-    assert_same_bits(outputs_first(base.lora_merge(adapter), model_type == "gpt_oss"), expected)
+    assert_same_bits(outputs_first(base.lora_merge(adapter, rounding="nearest"), model_type == "gpt_oss"), expected)
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "fused-mixtral"])

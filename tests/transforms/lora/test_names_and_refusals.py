@@ -44,7 +44,7 @@ def base_of(tmp_path, *modules, config=None):
 def test_shifted_prefixes_resolve(tmp_path, stored, named):
     base, tensors = base_of(tmp_path, stored, f"mtp.{LAYER}")
     factors = pair(named, 8, 8)
-    found = computed(base.lora_merge(write_adapter(tmp_path / "adapter", factors)))
+    found = computed(base.lora_merge(write_adapter(tmp_path / "adapter", factors), rounding="nearest"))
     assert_same_bits(found, tensors | {f"{stored}.weight": plus(tensors[f"{stored}.weight"], factors, 2)})
 
 
@@ -132,7 +132,7 @@ def test_a_lone_file_needs_the_config_beside_it_or_a_scaling(llama, tmp_path, mo
 def test_an_unknown_setting_that_only_records_the_training_is_warned_of(llama, tmp_path, key):
     adapter = write_adapter(tmp_path / "adapter", PAIR, use_novelty=False, idle=None, **{key: "1"})
     with pytest.warns(LazyCkptWarning, match=f"sets {key}, which"):
-        merged = Checkpoint.open(llama).lora_merge(adapter)
+        merged = Checkpoint.open(llama).lora_merge(adapter, rounding="nearest")
     name = f"model.{LAYER}.weight"
     assert_same_bits(merged[name].torch(), plus(read_tensors(llama)[name], PAIR, 2))
 
@@ -143,7 +143,7 @@ def test_a_vision_delta_stays_out_of_the_language_model(tmp_path, model_type, wr
     vision = f"vision_model.transformer.{LAYER}"
     base, tensors = base_of(tmp_path, f"language_model.model.{LAYER}", vision, config={"model_type": model_type})
     factors = pair(f"{PREFIX}{wrapper}{vision}", 8, 8)
-    found = computed(base.lora_merge(write_adapter(tmp_path / "adapter", factors)))
+    found = computed(base.lora_merge(write_adapter(tmp_path / "adapter", factors), rounding="nearest"))
     assert_same_bits(found, tensors | {f"{vision}.weight": plus(tensors[f"{vision}.weight"], factors, 2)})
 
 
@@ -161,7 +161,9 @@ def test_a_vision_delta_is_refused_by_a_base_without_the_tower(llama, tmp_path, 
 def test_the_plan_says_when_names_were_matched_by_their_endings(tmp_path, named, is_guessed):
     stored = f"language_model.model.{LAYER}"
     base, tensors = base_of(tmp_path, stored, config={"model_type": "gemma3"})
-    merged = base.lora_merge(write_adapter(tmp_path / "adapter", factors := pair(PREFIX + named, 8, 8)))
+    merged = base.lora_merge(
+        write_adapter(tmp_path / "adapter", factors := pair(PREFIX + named, 8, 8)), rounding="nearest"
+    )
     assert_same_bits(computed(merged), {f"{stored}.weight": plus(tensors[f"{stored}.weight"], factors, 2)})
     assert any("by their endings" in note for note in merged.explain().notes) is is_guessed
 
@@ -170,7 +172,9 @@ def test_conv1d_of_an_unknown_architecture_is_told_by_its_other_weights(tmp_path
     tensors = {"h.0.square.weight": weights(8, 8), "h.0.wide.weight": weights(8, 24)}
     pairs = {"h.0.square": pair("h.0.square", 8, 8), "h.0.wide": pair("h.0.wide", 24, 8)}
     adapter = write_adapter(tmp_path / "adapter", pairs["h.0.square"] | pairs["h.0.wide"], fan_in_fan_out=True)
-    found = computed(Checkpoint.open(write_checkpoint(tmp_path / "base", tensors)).lora_merge(adapter))
+    found = computed(
+        Checkpoint.open(write_checkpoint(tmp_path / "base", tensors)).lora_merge(adapter, rounding="nearest")
+    )
     expected = {f"{name}.weight": plus(tensors[f"{name}.weight"].T, factors, 2).T for name, factors in pairs.items()}
     assert_same_bits(found, expected)
 
@@ -184,7 +188,7 @@ def test_a_larger_embedding_and_head_untie_the_base_and_bring_their_tokenizer(tm
     adapter = write_adapter(tmp_path / "adapter", PAIR | {PREFIX + name: value for name, value in ends.items()})
     for path in (base / "tokenizer.json", base / "added_tokens.json", adapter / "tokenizer.json"):
         path.write_text(json.dumps(path.parent.name))
-    report = Checkpoint.open(base).lora_merge(adapter).save(out := tmp_path / "out")
+    report = Checkpoint.open(base).lora_merge(adapter, rounding="nearest").save(out := tmp_path / "out")
 
     name = f"model.{LAYER}.weight"
     assert_same_bits(read_tensors(out), tensors | ends | {name: plus(tensors[name], PAIR, 2)})
@@ -198,7 +202,7 @@ def test_a_multimodal_model_is_untied_in_its_language_part(tmp_path):
     config = {"model_type": "llava", "text_config": {"vocab_size": 8}, "vision_config": {}}
     base, tensors = base_of(tmp_path, "language_model.model.embed_tokens", "embed_vision.embedding", config=config)
     factors = pair(f"{PREFIX}lm_head", 8, 8)
-    merged = base.lora_merge(write_adapter(tmp_path / "adapter", factors))
+    merged = base.lora_merge(write_adapter(tmp_path / "adapter", factors), rounding="nearest")
     head = plus(tensors["language_model.model.embed_tokens.weight"], factors, 2)
     assert_same_bits(computed(merged), tensors | {"language_model.lm_head.weight": head})
     assert merged.config["tie_word_embeddings"] is merged.config["text_config"]["tie_word_embeddings"] is False
@@ -236,11 +240,13 @@ def test_a_draft_head_is_left_alone(tmp_path, layout):
     with warnings.catch_warnings(action="ignore"):
         base = Checkpoint.open(llama).add_draft_head(**layout)
     before, name = computed(base), f"model.{LAYER}.weight"
-    merged = base.lora_merge(write_adapter(tmp_path / "adapter", factors := pair(PREFIX + LAYER, 128, 128)))
+    merged = base.lora_merge(
+        write_adapter(tmp_path / "adapter", factors := pair(PREFIX + LAYER, 128, 128)), rounding="nearest"
+    )
     assert_same_bits(computed(merged), before | {name: plus(before[name], factors, 2)})
     if not layout:
-        with pytest.warns(LazyCkptWarning, match="draft head keeps the earlier"):
-            base.lora_merge(write_adapter(tmp_path / "head", pair(f"{PREFIX}lm_head", 96, 128)))
+        with pytest.raises(RefusedError, match=r"draft head keeps the earlier.*--allow draft-mismatch"):
+            base.lora_merge(write_adapter(tmp_path / "head", pair(f"{PREFIX}lm_head", 96, 128))).explain()
 
 
 def test_a_torch_file_shows_that_it_is_tied_by_storing_the_weight_once(tmp_path):
@@ -248,7 +254,7 @@ def test_a_torch_file_shows_that_it_is_tied_by_storing_the_weight_once(tmp_path)
     torch.save({"transformer.wte.weight": table, "lm_head.weight": table}, tmp_path / "pytorch_model.bin")
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "vocab_size": 8}))
     base, factors = Checkpoint.open(tmp_path), pair(f"{PREFIX}lm_head", 8, 8)
-    merged = base.lora_merge(write_adapter(tmp_path / "adapter", factors))
+    merged = base.lora_merge(write_adapter(tmp_path / "adapter", factors), rounding="nearest")
     assert_same_bits(computed(merged), {"transformer.wte.weight": table, "lm_head.weight": plus(table, factors, 2)})
     assert merged.config["tie_word_embeddings"] is False
 
@@ -269,5 +275,5 @@ def test_a_resized_vocabulary_does_not_silently_leave_multi_token_tables_at_the_
     ends = {"model.embed_tokens.weight": weights(99, 128, seed=8), "lm_head.weight": weights(99, 128, seed=9)}
     adapter = write_adapter(tmp_path / "adapter", PAIR | {PREFIX + name: value for name, value in ends.items()})
     (adapter / "tokenizer.json").write_text("{}")
-    with pytest.warns(LazyCkptWarning, match=r"resized, but not in .*layers\.2\.embed_tokens"):
-        Checkpoint.open(write_with_mtp(tmp_path / "in")).lora_merge(adapter)
+    with pytest.raises(RefusedError, match=r"resized, but not in .*layers\.2\.embed_tokens.*--allow draft-mismatch"):
+        Checkpoint.open(write_with_mtp(tmp_path / "in")).lora_merge(adapter).explain()

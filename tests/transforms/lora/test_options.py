@@ -34,7 +34,9 @@ def recipe_of(folder):
 )
 def test_strength_multiplies_the_scale(llama, tmp_path, flags, scale):
     adapter = write_adapter(tmp_path / "adapter", PAIR)
-    assert main(["convert", str(llama), str(tmp_path / "out"), "--lora", str(adapter), *flags]) == 0
+    assert (
+        main(["convert", str(llama), str(tmp_path / "out"), "--lora", str(adapter), "--rounding=nearest", *flags]) == 0
+    )
     assert_same_bits(read_tensors(tmp_path / "out")[Q], plus(read_tensors(llama)[Q], PAIR, scale))
     assert recipe_of(tmp_path / "out")["strength"] in (0.25, -1, 2)
 
@@ -52,9 +54,12 @@ def test_strength_is_pefts_rescaling_of_modules_with_scales_of_their_own(tiny, t
 
 def test_strength_does_not_pass_over_a_replacement_in_silence(llama, tmp_path):
     adapter = write_adapter(tmp_path / "adapter", PAIR | {f"{PREFIX}model.norm.weight": weights(128)})
-    with pytest.warns(LazyCkptWarning, match=r"apply in full: \S+model.norm.weight"):
-        merged = Checkpoint.open(llama).lora_merge(adapter, strength=0.5)
-    assert_same_bits(merged["model.norm.weight"].torch(), weights(128))
+    merged = Checkpoint.open(llama).lora_merge(adapter, strength=0.5)
+    with pytest.raises(RefusedError, match=r"apply in full: \S+model.norm.weight.*--allow partial-strength"):
+        merged.save(tmp_path / "out")
+    with pytest.warns(LazyCkptWarning, match="apply in full"):
+        merged.save(tmp_path / "out", allow="partial-strength")
+    assert_same_bits(read_tensors(tmp_path / "out")["model.norm.weight"], weights(128))
 
 
 @pytest.mark.parametrize("strength", [float("nan"), float("inf"), "2", True, None, 2e38])
@@ -89,7 +94,7 @@ class FusedExperts:
         return write_adapter(self.folder, tensors, target_parameters=list(self.factors), **config)
 
     def merged(self, orders, config, **options):
-        return Checkpoint.open(self.base).lora_merge(self.adapter(orders, **config), **options)
+        return Checkpoint.open(self.base).lora_merge(self.adapter(orders, **config), **options, rounding="nearest")
 
 
 @pytest.fixture
@@ -118,15 +123,24 @@ def test_each_expert_gets_its_own_delta(experts, orders, config, options):
 
 
 def test_the_order_is_a_flag_and_is_recorded(experts, tmp_path):
-    steps = ["--lora", str(experts.adapter([GROUPED] * 2)), "--lora-expert-order", GROUPED]
+    steps = ["--lora", str(experts.adapter([GROUPED] * 2)), "--lora-expert-order", GROUPED, "--rounding", "nearest"]
     assert main(["convert", str(experts.base), str(tmp_path / "out"), *steps]) == 0
     assert_same_bits(read_tensors(tmp_path / "out"), experts.expected)
     assert recipe_of(tmp_path / "out")["expert_order"] == GROUPED
 
 
-def test_an_unsloth_adapter_without_the_record_is_warned_of(experts):
-    with pytest.warns(LazyCkptWarning, match="Unsloth.*expert_order"):
+def test_an_unsloth_adapter_without_the_record_is_refused(experts):
+    with pytest.raises(RefusedError, match=r"Unsloth.*expert_order"):
         experts.merged([GROUPED] * 2, {"auto_mapping": {"unsloth_fixed": True}})
+
+
+def test_without_a_config_the_order_must_be_given(experts):
+    adapter = experts.adapter([GROUPED] * 2)
+    (adapter / "adapter_config.json").unlink()
+    with pytest.raises(RefusedError, match=r"has no adapter_config\.json.*expert_order"):
+        Checkpoint.open(experts.base).lora_merge(adapter, scaling=2)
+    merged = Checkpoint.open(experts.base).lora_merge(adapter, scaling=2, expert_order=GROUPED, rounding="nearest")
+    assert_same_bits(computed(merged), experts.expected)
 
 
 def test_an_unsloth_adapter_without_fused_experts_is_not(llama, tmp_path):

@@ -48,9 +48,9 @@ def size(tensors):
 def test_a_weight_returns_to_its_format_and_the_rest_is_untouched(llama, tmp_path, name, options):
     base = quantized(llama, tmp_path, name, **options)
     adapter = write_adapter(tmp_path / "adapter", pair(PREFIX + Q, 128, 128))
-    report = Checkpoint.open(base).lora_merge(adapter).save(tmp_path / "out")
+    report = Checkpoint.open(base).lora_merge(adapter, rounding="nearest").save(tmp_path / "out")
 
-    dense = Checkpoint.open(base).dequantize().lora_merge(adapter)
+    dense = Checkpoint.open(base).dequantize().lora_merge(adapter, rounding="nearest")
     with warnings.catch_warnings(action="ignore"):
         again = computed(dense.quantize(name, **options))
     rewritten = tuple(f"{ATTENTION}.{part}_proj" for part in ("qkv" if name == "nvfp4" else "q"))
@@ -78,8 +78,8 @@ def test_gpt_oss_experts_stay_mxfp4(tmp_path):
     base = quantized(write_checkpoint(tmp_path / "dense", tensors, {"model_type": "gpt_oss"}), tmp_path, "mxfp4")
     factors = pair(f"{PREFIX}{experts}.base_layer", 128, 64, rank=6) | pair(PREFIX + experts, 64, 64, rank=6)
     adapter = write_adapter(tmp_path / "adapter", factors, target_parameters=["gate_up_proj", "down_proj"])
-    report = Checkpoint.open(base).lora_merge(adapter).save(tmp_path / "out")
-    expected = Checkpoint.open(base).dequantize().lora_merge(adapter).quantize("mxfp4")
+    report = Checkpoint.open(base).lora_merge(adapter, rounding="nearest").save(tmp_path / "out")
+    expected = Checkpoint.open(base).dequantize().lora_merge(adapter, rounding="nearest").quantize("mxfp4")
     assert_same_bits(read_tensors(tmp_path / "out"), computed(expected))
     assert report.measurements[0]["delta_survived"] == pytest.approx(1, abs=0.05)
 
@@ -95,11 +95,15 @@ def test_the_delta_is_added_to_values_and_not_to_codes(tmp_path, scale_dtype):
     assert_same_bits(merged.dequantize()["a.weight"].torch(), torch.full((4, 4), 0.75, dtype=torch.bfloat16))
 
 
-def test_a_delta_far_below_one_step_is_reported_lost(llama, tmp_path):
+def test_a_delta_far_below_one_step_is_refused_as_lost(llama, tmp_path):
     base = quantized(llama, tmp_path, "mxfp4")
     adapter = write_adapter(tmp_path / "adapter", pair(PREFIX + Q, 128, 128, scale=0.008))
-    with pytest.warns(LazyCkptWarning, match=r"kept \d% of the adapter's delta.* dequantize"):
-        report = Checkpoint.open(base).lora_merge(adapter).save(tmp_path / "out")
+    job = Checkpoint.open(base).lora_merge(adapter)
+    with pytest.raises(RefusedError, match=r"kept \d% of the adapter's delta.* dequantize.*--allow lost-delta"):
+        job.save(tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    with pytest.warns(LazyCkptWarning, match="Allowed: lost-delta"):
+        report = job.save(tmp_path / "out", allow="lost-delta")
     assert report.measurements[0]["delta_survived"] < 0.1 and "delta survived" in str(report)
 
 
@@ -107,8 +111,10 @@ def test_a_format_that_is_only_read_points_to_dequantize(tmp_path):
     tensors = {"a.weight": torch.ones(4, 4).to(torch.float8_e4m3fn), "a.weight_scale": torch.tensor(0.25)}
     base = Checkpoint.open(write_checkpoint(tmp_path / "base", tensors | {"b.weight": weights(4, 4)}))
     with pytest.raises(RefusedError, match=r"a\.weight .* only reads\. Call dequantize"):
-        base.lora_merge(write_adapter(tmp_path / "first", pair("a", 4, 4)))
-    merged = computed(base.lora_merge(write_adapter(tmp_path / "second", factors := pair("b", 4, 4))))
+        base.lora_merge(write_adapter(tmp_path / "first", pair("a", 4, 4)), rounding="nearest")
+    merged = computed(
+        base.lora_merge(write_adapter(tmp_path / "second", factors := pair("b", 4, 4)), rounding="nearest")
+    )
     assert_same_bits(merged, tensors | {"b.weight": plus(weights(4, 4), factors, 2)})
 
 
@@ -123,7 +129,11 @@ def test_the_qlora_route_adds_to_the_weights_that_training_saw(llama, tmp_path):
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     factors, weight = pair(PREFIX + Q, 128, 128), read_tensors(llama)[f"{Q}.weight"]
-    merged = Checkpoint.open(llama).fake_quantize("nf4").lora_merge(write_adapter(tmp_path / "adapter", factors))
+    merged = (
+        Checkpoint.open(llama)
+        .fake_quantize("nf4")
+        .lora_merge(write_adapter(tmp_path / "adapter", factors), rounding="nearest")
+    )
     seen = dequantize_4bit(*quantize_4bit(weight, blocksize=64, quant_type="nf4"))
     assert not torch.equal(seen, weight)
     assert_same_bits(merged[f"{Q}.weight"].torch(), plus(seen, factors, 2))
@@ -151,8 +161,8 @@ def test_conv1d_in_nf4_merges_and_reports_what_survived(tmp_path, module, rows):
     dense = write_checkpoint(tmp_path / "dense", {f"{name}.weight": weights(64, rows)}, {"model_type": "gpt2"})
     base = Checkpoint.open(quantized(dense, tmp_path, "nf4"))
     adapter = write_adapter(tmp_path / "adapter", factors := pair(PREFIX + name, rows, 64), fan_in_fan_out=True)
-    report = base.lora_merge(adapter).save(tmp_path / "out")
-    wanted = base.dequantize().lora_merge(adapter)
+    report = base.lora_merge(adapter, rounding="nearest").save(tmp_path / "out")
+    wanted = base.dequantize().lora_merge(adapter, rounding="nearest")
     assert_same_bits(
         wanted[f"{name}.weight"].torch(), plus(base.dequantize()[f"{name}.weight"].torch().T, factors, 2).T
     )
@@ -164,8 +174,8 @@ def test_conv1d_in_nf4_merges_and_reports_what_survived(tmp_path, module, rows):
 def test_int4_with_zero_points_or_row_scales_returns_to_its_format(llama, tmp_path, options):
     base = Checkpoint.open(quantized(llama, tmp_path, "int4", **options))
     adapter = write_adapter(tmp_path / "adapter", on_every_linear(read_tensors(llama)))
-    expected = base.dequantize().lora_merge(adapter).quantize("int4", **options)
-    assert_same_bits(computed(base.lora_merge(adapter)), computed(expected))
+    expected = base.dequantize().lora_merge(adapter, rounding="nearest").quantize("int4", **options)
+    assert_same_bits(computed(base.lora_merge(adapter, rounding="nearest")), computed(expected))
 
 
 @pytest.mark.parametrize("kind", ["gptq", "awq", "bitsandbytes int8", "bitsandbytes fp4", "modelopt nvfp4"])
@@ -197,6 +207,9 @@ def test_a_fused_expert_adapter_merges_into_quantized_single_experts(tmp_path, f
     adapter = write_adapter(
         tmp_path / "a", factors, target_parameters=["gate_up_proj", "down_proj"], peft_version="0.19.1"
     )
-    report = base.lora_merge(adapter).save(tmp_path / "out")
-    assert_same_bits(read_tensors(tmp_path / "out"), computed(base.dequantize().lora_merge(adapter).quantize(format)))
+    report = base.lora_merge(adapter, rounding="nearest").save(tmp_path / "out")
+    assert_same_bits(
+        read_tensors(tmp_path / "out"),
+        computed(base.dequantize().lora_merge(adapter, rounding="nearest").quantize(format)),
+    )
     assert report.measurements[0]["delta_survived"] == pytest.approx(1, abs=0.05)

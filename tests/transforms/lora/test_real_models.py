@@ -15,7 +15,10 @@ def test_plain_merges_equal_merge_and_unload(smollm, tmp_path):
     model = load_model(smollm, dtype=torch.bfloat16)
     before = {name: weight.clone() for name, weight in model.state_dict().items() if "_proj" in name}
     wrapped = train(model, tmp_path / "adapter", spread=0.02, r=16, lora_alpha=24, target_modules="all-linear")
-    merged, expected = Checkpoint.open(smollm).lora_merge(tmp_path / "adapter"), wrapped.merge_and_unload().state_dict()
+    merged, expected = (
+        Checkpoint.open(smollm).lora_merge(tmp_path / "adapter", rounding="nearest"),
+        wrapped.merge_and_unload().state_dict(),
+    )
     differing = 0
     for name, weight in before.items():
         found = merged[name].torch()

@@ -66,7 +66,7 @@ def test_parts_of_unequal_size_are_found_from_the_adapters_shapes(tmp_path, leav
             factors = factors_for(leaf, rows.stop - rows.start)
             expected[rows] = plus(expected[rows], factors, 2)
             tensors |= factors
-    merged = grouped_query_base(tmp_path).lora_merge(write_adapter(tmp_path / "adapter", tensors))
+    merged = grouped_query_base(tmp_path).lora_merge(write_adapter(tmp_path / "adapter", tensors), rounding="nearest")
     assert_same_bits(computed(merged), {FUSED: expected})
     assert set(merged.explain().to_dict()["steps"][0]["other_inputs"].values()) == {f"merged into {FUSED}"}
 
@@ -89,8 +89,8 @@ def test_part_of_a_quantized_tensor(tmp_path):
     grouped_query_base(tmp_path).quantize("fp8", include="*").save(tmp_path / "fp8")
     base = Checkpoint.open(tmp_path / "fp8")
     adapter = write_adapter(tmp_path / "adapter", factors_for("v_proj", 16))
-    base.lora_merge(adapter).save(tmp_path / "out")
-    expected = base.dequantize().lora_merge(adapter).quantize("fp8", include="*")
+    base.lora_merge(adapter, rounding="nearest").save(tmp_path / "out")
+    expected = base.dequantize().lora_merge(adapter, rounding="nearest").quantize("fp8", include="*")
     assert_same_bits(read_tensors(tmp_path / "out"), computed(expected))
 
 
@@ -101,7 +101,7 @@ def test_an_update_for_two_joined_tensors_is_shared_out(tmp_path):
     base = Checkpoint.open(write_checkpoint(tmp_path / "base", tensors, {"model_type": "minimax_m3_vl"}))
     factors = pair(f"{PREFIX}model.language_model.layers.0.mlp.gate_up_proj", 16, 4)
     gate, up = plus(torch.cat([gate, up]), factors, 2).chunk(2)
-    found = computed(base.lora_merge(write_adapter(tmp_path / "adapter", factors)))
+    found = computed(base.lora_merge(write_adapter(tmp_path / "adapter", factors), rounding="nearest"))
     assert_same_bits(found, {f"{layer}.gate_proj.weight": gate, f"{layer}.up_proj.weight": up})
 
 

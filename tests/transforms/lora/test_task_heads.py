@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
+from lazyckpt import Checkpoint, RefusedError
 from tests.support import assert_same_bits, read_config, read_tensors, weights
 from tests.transforms.lora.by_hand import PAIR, PREFIX, write_adapter
 from tests.transforms.lora.peft_models import train
@@ -56,11 +56,16 @@ def test_the_merged_model_loads_as_its_class_and_gives_the_unmerged_logits(
     torch.testing.assert_close(outputs_of(model), outputs_of(unmerged), atol=1e-4, rtol=0)
 
 
-def test_a_module_that_nobody_saved_is_warned_of(tmp_path):
+def test_a_module_that_nobody_saved_is_refused(tmp_path):
     base = save_tiny("bert", tmp_path / "base", torch.float32)
     trained(base, tmp_path / "a", "BertForSequenceClassification", 3, task_type="SEQ_CLS", target_modules=["query"])
-    with pytest.warns(LazyCkptWarning, match="also has bert.pooler.dense, which neither"):
-        Checkpoint.open(base).lora_merge(tmp_path / "a")
+    with pytest.raises(RefusedError, match=r"also has bert.pooler.dense, which neither.*--allow wrong-base"):
+        Checkpoint.open(base).lora_merge(tmp_path / "a").explain()
+
+
+def test_a_head_that_fits_several_classes_needs_its_task(llama, tmp_path):
+    with pytest.raises(RefusedError, match=r"names no task_type.*Set task_type"):
+        Checkpoint.open(llama).lora_merge(write_adapter(tmp_path / "adapter", PAIR | SCORE)).explain()
 
 
 def test_the_head_takes_the_models_dtype_and_its_labels_and_every_tensor_is_accounted_for(llama, tmp_path):

@@ -109,7 +109,9 @@ def test_bfloat16_is_merged_in_float32_and_rounded_once(tmp_path, monkeypatch, m
     options = {"base": base, "density": 0.4} if method == "ties" else {}
     each = [{"weight": share, "density": 0.4} if options else {"weight": share} for share in (0.5, 0.25, 0.25)]
     expected = by_mergekit(tmp_path / "theirs", method, models, options.get("base"), each)
-    merged = Checkpoint.open(models[0]).merge(*models[1:], method=method, weights=[0.5, 0.25, 0.25], **options)
+    merged = Checkpoint.open(models[0]).merge(
+        *models[1:], method=method, weights=[0.5, 0.25, 0.25], **options, rounding="nearest"
+    )
     assert_same_bits(computed(merged), {name: tensor.bfloat16() for name, tensor in expected.items()})
 
 
@@ -217,11 +219,13 @@ def test_a_value_that_is_not_finite_is_refused(method, bad):
         merged["w"].torch()
 
 
-def test_integers_are_kept_and_a_difference_is_warned_of(tmp_path):
+def test_integers_that_differ_are_refused_and_if_allowed_the_first_are_kept(tmp_path):
     def model(last):
         return Checkpoint.from_tensors({"same": torch.arange(4), "ids": torch.tensor([1, last]), "none": torch.ones(0)})
 
+    with pytest.raises(RefusedError, match=r"ids differs between the models.*--allow unmergeable"):
+        model(2).merge(model(3)).save(tmp_path / "out")
     with pytest.warns(LazyCkptWarning, match="ids differs between the models"):
-        report = model(2).merge(model(3)).save(tmp_path / "out")
+        report = model(2).merge(model(3)).save(tmp_path / "out", allow="unmergeable")
     assert len(report.warnings) == 1
     assert_same_bits(read_tensors(tmp_path / "out"), computed(model(2)))
