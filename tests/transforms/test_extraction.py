@@ -64,7 +64,7 @@ SPECTRA = {
 @pytest.mark.parametrize("spectrum", SPECTRA)
 def test_the_error_is_within_2_percent_of_a_truncated_svds(tmp_path, spectrum, rank):
     difference = with_spectrum(SPECTRA[spectrum](torch.arange(400.0)), 400, 600)
-    report = extracted(difference, rank).save(tmp_path / "out")
+    report = extracted(difference, rank).save(tmp_path / "out", allow="lost-delta")
     error = (product(read_tensors(tmp_path / "out")) - difference).norm()
     assert error < 1.02 * torch.linalg.svdvals(difference.double())[rank:].norm()
     share = 1 - (error / difference.norm()).item() ** 2
@@ -77,8 +77,9 @@ def test_the_bytes_are_the_same_when_the_difference_goes_to_disk(tmp_path):
     )
     job = Checkpoint.open(tuned).extract_lora(base, rank=4)
     with pytest.warns(LazyCkptWarning, match="Rank 4 captures only 1% of the difference"):
-        assert not job.save(tmp_path / "roomy", threads=3).plan.disk_stages
-    assert job.save(tmp_path / "tight", threads=1, max_memory=job.explain().min_memory).plan.disk_stages
+        assert not job.save(tmp_path / "roomy", threads=3, allow="lost-delta").plan.disk_stages
+    cap = job.explain().min_memory
+    assert job.save(tmp_path / "tight", threads=1, max_memory=cap, allow="lost-delta").plan.disk_stages
     assert read_files(tmp_path / "roomy") == read_files(tmp_path / "tight")
 
 

@@ -1,7 +1,7 @@
 """Stochastic rounding: a value goes to one of its two neighbours, with odds that make it right on average.
 
 Kernels take a `dither`, three int64: whether to round stochastically, and two keys of 32 bits. The draw for an element
-is `keyed_hash` of its row-major position in the whole tensor, so it does not matter how the tensor is cut up.
+is a hash of its row-major position in the whole tensor, so it does not matter how the tensor is cut up.
 """
 
 import numpy as np
@@ -21,7 +21,7 @@ from lazyckpt_kernels.cpu.numerics import (
     u16,
     u32,
 )
-from lazyckpt_kernels.cpu.seeded import keyed_hash
+from lazyckpt_kernels.cpu.seeded import GOLDEN
 
 # A value within this many steps of float32 from a neighbour always goes there. So small a gap is float32's own error,
 # as in `0.3 * x + 0.7 * x`.
@@ -62,14 +62,18 @@ _narrow_by_draw = by_carrier(
 @inline
 def dither_from(dither: Array, start: int) -> Scalar:
     """What `narrow_at` needs for the run of elements that begins at position `start`."""
-    return dither[0] != 0, u32(dither[1]), u32(dither[2]), u32(start)
+    return dither[0] != 0, u32(u32(u32(start) * u32(GOLDEN)) + u32(dither[1])), u32(dither[2])
 
 
 @inline
 def draw_at(run: Scalar, index: int) -> Scalar:
-    """32 random bits for element `index` of a run."""
-    _, first_key, second_key, start = run
-    return keyed_hash(u32(start + u32(index)), first_key, second_key)
+    """A draw for element `index` of a run, whose upper 20 bits are random.
+
+    It is the first round of `seeded.keyed_hash`. A second would cost as much as a linear merge's own arithmetic.
+    """
+    _, first, second_key = run
+    bits = u32(u32(u32(index) * u32(GOLDEN)) + first)
+    return u32(u32(u32(bits ^ u32(bits >> u32(16))) ^ second_key) * u32(0x85EBCA6B))
 
 
 @inline

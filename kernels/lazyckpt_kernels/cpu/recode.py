@@ -2,20 +2,19 @@
 
 from lazyckpt_kernels.cpu.dither import dither_from, draw_at
 from lazyckpt_kernels.cpu.numerics import (
+    INFINITY_BITS,
     TO_INTEGER,
     Array,
     Scalar,
     bits_of,
     f32,
     float_of,
-    from_e4m3,
     i32,
     inline,
     jit,
     load,
     magnitude_bits,
     narrow,
-    to_e4m3,
     u8,
     u32,
 )
@@ -25,10 +24,9 @@ _LEAST_SCALE = f32(2.0**-100)  # Its reciprocal is finite.
 
 @inline
 def _e4m3_code(before: Scalar, delta: Scalar, draw: Scalar) -> Scalar:
-    level = from_e4m3(to_e4m3(before))
-    value = level + delta if delta != f32(0) else level
-    is_light = abs(delta) < max(abs(level) * f32(2.0**-3), f32(2.0**-9))
-    noise = u32(draw >> u32(12)) if is_light else u32(1 << 19)
+    step = float_of(max(u32(bits_of(before) & u32(INFINITY_BITS)), u32(121 << 23))) * f32(2.0**-3)
+    value = before + step * TO_INTEGER - step * TO_INTEGER + delta  # The old level, without the decoder's rounding.
+    noise = u32(draw >> u32(12)) if abs(delta) < step else u32(1 << 19)
     magnitude = min(magnitude_bits(value), u32(0x43E00000))
     # Either way, a code followed by 20 bits of fraction.
     subnormal = u32(i32(float_of(min(magnitude, u32(121 << 23))) * f32(2.0**29)))

@@ -2,13 +2,13 @@
 
 from lazyckpt_kernels.cpu.numerics import Array, Scalar, f32, i32, inline, jit, narrow, u32
 
-_GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio: its multiples spread evenly.
+GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio: its multiples spread evenly.
 
 
 @inline
 def keyed_hash(counter: Scalar, first_key: Scalar, second_key: Scalar) -> Scalar:
     """MurmurHash3's 32-bit finalizer. The key between its rounds keeps one stream from being a shift of another."""
-    bits = u32(u32(counter * u32(_GOLDEN)) + first_key)
+    bits = u32(u32(counter * u32(GOLDEN)) + first_key)
     bits = u32(u32(bits ^ u32(bits >> u32(16))) * u32(0x85EBCA6B))
     bits = u32(bits + second_key)
     bits = u32(u32(bits ^ u32(bits >> u32(13))) * u32(0xC2B2AE35))

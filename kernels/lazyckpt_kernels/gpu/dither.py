@@ -4,7 +4,6 @@ import triton.language as tl
 
 from lazyckpt_kernels.gpu.launching import Block, jit
 from lazyckpt_kernels.gpu.numerics import INFINITY_BITS, bits_of, float_of, magnitude_bits, narrow
-from lazyckpt_kernels.gpu.seeded import keyed_hash
 
 _MARGIN = tl.constexpr(16)
 
@@ -31,8 +30,9 @@ def _to_float16(value: Block, draw: Block) -> Block:
 
 @jit
 def draw_at(dither: Block, position: Block) -> Block:
-    """32 random bits for each of these positions of a tensor."""
-    return keyed_hash(position, tl.load(dither + 1), tl.load(dither + 2))
+    """A draw for each of these positions of a tensor."""
+    bits = position.to(tl.uint32) * 0x9E3779B9 + tl.load(dither + 1).to(tl.uint32)
+    return (bits ^ (bits >> 16) ^ tl.load(dither + 2).to(tl.uint32)) * 0x85EBCA6B
 
 
 @jit

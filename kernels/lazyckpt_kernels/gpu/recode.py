@@ -14,27 +14,25 @@ from lazyckpt_kernels.gpu.launching import (
     tile_for,
 )
 from lazyckpt_kernels.gpu.numerics import (
+    INFINITY_BITS,
     TO_INTEGER,
     bits_of,
     divide,
     float_of,
-    from_e4m3,
     load,
     magnitude_bits,
     pack_nibbles,
     store,
     tile_corner,
-    to_e4m3,
     unpack_nibbles,
 )
 
 
 @jit
 def _e4m3_code(before: Block, delta: Block, draw: Block) -> Block:
-    level = from_e4m3(to_e4m3(before))
-    value = tl.where(delta != 0, level + delta, level)
-    is_light = tl.abs(delta) < tl.maximum(tl.abs(level) * 2.0**-3, 2.0**-9)
-    noise = tl.where(is_light, (draw >> 12).to(tl.int32), 1 << 19)
+    step = float_of(tl.maximum(bits_of(before) & INFINITY_BITS, 121 << 23)) * 2.0**-3
+    value = before + step * TO_INTEGER - step * TO_INTEGER + delta
+    noise = tl.where(tl.abs(delta) < step, (draw >> 12).to(tl.int32), 1 << 19)
     magnitude = tl.minimum(magnitude_bits(value), 0x43E00000)
     subnormal = (float_of(tl.minimum(magnitude, 121 << 23)) * 2.0**29).to(tl.int32)
     fixed = tl.where(magnitude < (121 << 23), subnormal, magnitude - (120 << 23))

@@ -21,7 +21,7 @@ def _fold(bits: Block, SHIFT: tl.constexpr) -> Block:
 
 
 @jit
-def keyed_hash(counter: Block, first_key: Block, second_key: Block) -> Block:
+def _hash(counter: Block, first_key: Block, second_key: Block) -> Block:
     bits = counter.to(tl.uint32) * 0x9E3779B9 + first_key.to(tl.uint32)
     bits = _fold(bits, 16) * 0x85EBCA6B + second_key.to(tl.uint32)
     return _fold(_fold(bits, 13) * 0xC2B2AE35, 16)
@@ -41,9 +41,9 @@ def _uniform(
     WIDTH: tl.constexpr,
 ) -> None:
     row, column = tile_positions(COLUMNS, HEIGHT, WIDTH)
-    first = keyed_hash(top + row, first_key, second_key)
-    second = keyed_hash(top + row, second_key, first_key ^ -1)
-    odd = keyed_hash(left + column, first, second).to(tl.int32, bitcast=True) >> 8 | 1
+    first = _hash(top + row, first_key, second_key)
+    second = _hash(top + row, second_key, first_key ^ -1)
+    odd = _hash(left + column, first, second).to(tl.int32, bitcast=True) >> 8 | 1
     store(out, row * COLUMNS + column, odd.to(tl.float32) * float_of(step_bits), (row < rows) & (column < COLUMNS))
 
 

@@ -202,7 +202,7 @@ def test_each_format_that_is_only_read_points_to_dequantize(tmp_path, kind):
 def test_a_fused_expert_adapter_merges_into_quantized_single_experts(tmp_path, format):
     stacks = {f"{STACK}.gate_up_proj": weights(3, 64, 64), f"{STACK}.down_proj": weights(3, 64, 32)}
     dense = write_checkpoint(tmp_path / "dense", stacks, {"model_type": "qwen3_moe"})
-    base = Checkpoint.open(quantized(dense, tmp_path, format))
+    base = Checkpoint.open(dense).quantize(format, target="vllm")
     factors = pair(f"{PREFIX}{STACK}.base_layer", 64, 64, rank=6) | pair(PREFIX + STACK, 64, 32, rank=6, seed=1)
     adapter = write_adapter(
         tmp_path / "a", factors, target_parameters=["gate_up_proj", "down_proj"], peft_version="0.19.1"
@@ -210,6 +210,6 @@ def test_a_fused_expert_adapter_merges_into_quantized_single_experts(tmp_path, f
     report = base.lora_merge(adapter, rounding="nearest").save(tmp_path / "out")
     assert_same_bits(
         read_tensors(tmp_path / "out"),
-        computed(base.dequantize().lora_merge(adapter, rounding="nearest").quantize(format)),
+        computed(base.dequantize().lora_merge(adapter, rounding="nearest").quantize(format, target="vllm")),
     )
-    assert report.measurements[0]["delta_survived"] == pytest.approx(1, abs=0.05)
+    assert report.measurements[-1]["delta_survived"] == pytest.approx(1, abs=0.05)
