@@ -11,14 +11,17 @@ LINEAR = {"self_attn.q_proj": (128, 128), "self_attn.k_proj": (128, 128), "mlp.d
 
 
 def write_inputs(folder, linear=LINEAR):
-    """A Llama with matrices in its first layer alone, in `model`, and adapters for it in `lora` and `dora`."""
+    """A decoder with matrices in its first layer alone, in `model`, and adapters for it in `lora` and `dora`.
+
+    Its type is made up, since a Llama that lacked the other matrices would be refused.
+    """
     modules = {f"model.layers.0.{name}": shape for name, shape in linear.items()}
     shapes = {f"{module}.weight": shape for module, shape in modules.items()}
     shapes |= {"model.embed_tokens.weight": (48, 128), "lm_head.weight": (48, 128), "model.norm.weight": (128,)}
     shapes |= {f"model.layers.{number}.input_layernorm.weight": (128,) for number in range(1, 8)}
     config = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
+        "architectures": ["ToyForCausalLM"],
+        "model_type": "toy",
         "dtype": "bfloat16",
         "hidden_size": 128,
         "intermediate_size": 128,
