@@ -50,7 +50,7 @@ _WHOLE_MODEL = re.compile(
 )
 # What a trainer saves in order to resume. These are pickles, and their arguments may hold a token or private paths.
 _TRAINER_STATE = re.compile(
-    r"(training_args|optimizer|scheduler|scaler|sampler|rng_state|random_states|common)(_\d+)?\.(bin|pt|pth|pkl)"
+    r"(training_args|optimizer|scheduler|scaler|sampler|rng_state|random_states)(_\d+)?\.(bin|pt|pth|pkl)"
 )
 
 

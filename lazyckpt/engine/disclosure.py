@@ -1,6 +1,7 @@
 """What an output gives away besides its weights: which side files it takes, and what they and its provenance name."""
 
 import fnmatch
+import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from posixpath import basename
@@ -17,6 +18,7 @@ from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.source import ByteSource, MemorySource
 
 _LARGEST_REDACTED = 16 * MIB  # Real configs and cards are far smaller.
+_BASE_MODEL_LINES = re.compile(r"base_model.*(?:\n[\s-].*)*")
 
 
 def copy_patterns(copy: str | Iterable[str] | None) -> list[str]:
@@ -122,7 +124,8 @@ def _redacted_file(path: str, data: bytes, redactor: Redactor) -> ByteSource | N
     text = data.decode(errors="surrogateescape")
     paths = []
     edited = text
-    if path.endswith(".md") and "base_model" in text:
+    words = re.findall(r"""[^\s\[\]{},'"]+""", " ".join(_BASE_MODEL_LINES.findall(text)))
+    if path.endswith(".md") and not all(map(redactor.keeps_name, words)):  # Most jobs then need no YAML parser.
         from lazyckpt.storage.hub.card import base_models, with_base_models
 
         bases = base_models(text)

@@ -20,12 +20,13 @@ _PATH_KEY = re.compile(r".*[_.](file|dir|folder|path)|quantize\.imatrix\.dataset
 # Under these lies text for the model or its users, such as the label /Arts/Music.
 _TEXT_KEY = re.compile(r".*(label|template|prompt).*|(.*_)?(tokens?|stop|stop_strings|vocab)|added_tokens_decoder")
 _SIGNED = re.compile(r"(^|&)[\w-]*(sig|signature|token|key|secret|credential|password)=", re.IGNORECASE)
-_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+_HUB_TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}")
 _SECRET_KEYS = ("password", "api_key", "secret", "secret_key", "access_key", "auth_token", "hub_token", "hf_token")
 _URL = re.compile(r"\b[a-z][a-z0-9+]{1,15}://[^\s\"'<>()\[\]]+")
+_ROOTS = ("/home/", "/Users/", "/root/", "/mnt/", "/scratch/", "/workspace/", "/data/", "/fsx/", "/nfs/", "/gpfs/")
 _PATH_IN_TEXT = re.compile(
     r"(?:https://huggingface\.co/|(?<![\w/.:-]))"
-    r"(?:/(?:home|Users|root|mnt|scratch|workspace|data|fsx|nfs|gpfs|lustre)/|[A-Za-z]:\\)[^\s\"'`<>()\[\],]*"
+    rf"(?:{'|'.join(_ROOTS)}|[A-Za-z]:\\)[^\s\"'`<>()\[\],]*"
 )
 
 
@@ -86,8 +87,11 @@ class Redactor:
         """Prose, such as a card. `paths` are known to be local, whatever they look like."""
         for path in sorted(paths, key=len, reverse=True):
             text = re.sub(rf"(https://huggingface\.co/|(?<![\w/.-])){re.escape(path)}(?![\w/-])", "local-path", text)
-        text = _PATH_IN_TEXT.sub("local-path", _URL.sub(lambda url: _without_login(url[0]), text))
-        text = self._mention.sub("private-repo", _HUB_TOKEN.sub("hf_***", text))
+        text = _HUB_TOKEN.sub("hf_***", _URL.sub(lambda url: _without_login(url[0]), text))
+        if any(root in text for root in (*_ROOTS, ":\\")):  # Far quicker than the pattern.
+            text = _PATH_IN_TEXT.sub("local-path", text)
+        if self._private:
+            text = self._mention.sub("private-repo", text)
         for name in (repo.partition("/")[2] for repo in self._private):
             # A name that is an ordinary word, such as "model", gives nothing away unless it is the title.
             start = r"(?<![\w/.-])" if re.search(r"[-_\d]", name) else r"(?<=^# )"

@@ -135,7 +135,7 @@ def edit_head(journal, change):
 def test_a_job_says_why_it_starts_again(llama, tmp_path, caplog, change, reason):
     staging = stop_before_publishing(job_on(llama), tmp_path / "out")
     if change == "side file":
-        (llama / "notes.txt").touch()
+        (llama / "merges.txt").touch()
     if change == "config":
         (llama / "config.json").write_text((llama / "config.json").read_text() + "\n")
     if change == "version":
@@ -176,10 +176,12 @@ def test_a_finished_job_repeats_its_warnings_and_overwrite_still_writes(llama, t
     data = (llama / "model.safetensors").read_bytes()
     (llama / "model.safetensors").write_bytes(data[:-1] + b"\x7e")  # A value beyond float16.
     job = Checkpoint.open(llama).cast("float16")
-    warnings = job.save(tmp_path / "out").warnings
+    warnings = job.save(tmp_path / "out", allow="overflow").warnings
     written.clear()
-    assert warnings and job.save(tmp_path / "out").warnings == warnings and not written
-    assert not job.save(tmp_path / "out", overwrite=True).resumed_files and written
+    assert warnings and job.save(tmp_path / "out", allow="overflow").warnings == warnings and not written
+    with pytest.raises(RefusedError, match="--allow overflow"):
+        job.save(tmp_path / "out")
+    assert not job.save(tmp_path / "out", overwrite=True, allow="overflow").resumed_files and written
 
 
 @pytest.mark.parametrize(

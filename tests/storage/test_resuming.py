@@ -18,13 +18,13 @@ from tests.transforms.lora.by_hand import PAIR, on_every_linear, write_adapter
 SHARDS = {"max_shard_size": "60kB"}
 
 
-def stop_before_publishing(checkpoint, target):
+def stop_before_publishing(checkpoint, target, **options):
     def fail(*_):
         raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Staging, "publish", fail)
-        checkpoint.save(target, **SHARDS)
+        checkpoint.save(target, **SHARDS, **options)
     assert not target.exists()
     return target.with_name(f".{target.name}.lazyckpt-partial")
 
@@ -89,9 +89,11 @@ def test_a_torn_journal_keeps_what_came_before_and_a_newer_one_is_left_alone(lla
 
 def test_a_resumed_job_still_reports_what_the_first_run_found(tmp_path):
     job = Checkpoint.open(write_checkpoint(tmp_path / "in", {"big": torch.tensor([1e9])})).cast("float16")
-    stop_before_publishing(job, tmp_path / "out")
+    stop_before_publishing(job, tmp_path / "out", allow="overflow")
+    with pytest.raises(RefusedError, match="big has values too large"):
+        job.save(tmp_path / "out", **SHARDS)
     with pytest.warns(LazyCkptWarning, match="big has values too large"):
-        assert job.save(tmp_path / "out", **SHARDS).resumed_files
+        assert job.save(tmp_path / "out", allow="overflow", **SHARDS).resumed_files
 
 
 @pytest.mark.parametrize(
