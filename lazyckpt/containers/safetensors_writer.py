@@ -37,7 +37,7 @@ _AXIS_BYTES = 11  # What one axis of a shape may add to a header entry.
 _ENTRY_BYTES = 80  # More than a header entry takes, apart from its name and shape.
 
 
-class TextFile(OutputFile):
+class GeneratedFile(OutputFile):
     """Text that grows with the tensor count is generated when written, in pieces, and never kept."""
 
     @abstractmethod
@@ -84,7 +84,7 @@ class _Contents:
         return whole
 
 
-class Shard(TextFile):
+class Shard(GeneratedFile):
     """One safetensors file. See https://github.com/huggingface/safetensors#format."""
 
     def __init__(self, path: str, contents: _Contents, metadata: Mapping[str, str]) -> None:
@@ -131,7 +131,7 @@ class SealedShard(Shard):
         return SealingSink(super().open(store, in_ranges), self.size)
 
 
-class Index(TextFile):
+class Index(GeneratedFile):
     """The JSON file that says which shard holds each tensor."""
 
     _CLOSING = "\n  }\n}\n"

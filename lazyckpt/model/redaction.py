@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from lazyckpt.storage.credentials import split_credentials
-from lazyckpt.storage.jsonfile import MAX_NESTING
+from lazyckpt.storage.jsonfile import is_too_deep
 from lazyckpt.storage.local import cached_origin
 
 _ABSOLUTE = re.compile(r"(/[\w.@-]+/|~\w*[/\\]|[A-Za-z]:[\\/]|\\\\\w|file://)[^\n]*")
@@ -56,14 +56,10 @@ class Redactor:
         if isinstance(value, str):
             cleaned = self._value(value, keys)
             if cleaned != value:
-                self.changed[".".join(dict.fromkeys(keys))] = value
+                self.changed[".".join(keys)] = value
             return cleaned
-        if len(keys) > MAX_NESTING:  # Only a side file can be this deep, and Python's stack would not hold it.
-            return value
         if isinstance(value, list):
-            return [
-                item for item in (self.data(item, (*keys, *keys[-1:]) or ("",)) for item in value) if item is not _Gone
-            ]
+            return [item for item in (self.data(item, keys) for item in value) if item is not _Gone]
         if not isinstance(value, Mapping):
             return value
         if isinstance(value.get("repo"), str) and self._mention.fullmatch(value["repo"]):  # A source's provenance.
@@ -136,11 +132,12 @@ def named_repos(value: Any, key: str = "") -> Iterator[str]:
 
 
 def parsed_json(text: str | bytes) -> Any:
-    """None for what is no JSON."""
+    """A JSON object or array. None for anything else, or for one that is nested beyond the limit."""
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except (ValueError, RecursionError):
         return None
+    return value if isinstance(value, dict | list) and not is_too_deep(value) else None
 
 
 def _is_local(text: str, key: str) -> bool:

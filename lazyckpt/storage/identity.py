@@ -24,7 +24,7 @@ UNREPEATABLE = (
 )
 
 
-class Difference(NamedTuple):
+class JobDifference(NamedTuple):
     """How a job departs from an earlier one. With neither field set, it does not."""
 
     reason: str | None = None
@@ -53,25 +53,25 @@ class JobIdentity:
         ]
         return {"version": __version__, "recipe": self.recipe, "layout": self.layout, "inputs": inputs}
 
-    def difference_from(self, journal: Journal) -> Difference:
+    def difference_from(self, journal: Journal) -> JobDifference:
         if self.description is None:
-            return Difference(UNREPEATABLE)
+            return JobDifference(UNREPEATABLE)
         if journal.description is None:  # Earlier releases kept only the key.
             if journal.job == self.key:
-                return Difference()
-            return Difference("the recipe, the layout, the lazyckpt version or an input has changed")
+                return JobDifference()
+            return JobDifference("the recipe, the layout, the lazyckpt version or an input has changed")
         try:
             return self._compare(journal.description, self.description)
         except (LookupError, TypeError, ValueError):
-            return Difference("the journal is damaged")
+            return JobDifference("the journal is damaged")
 
-    def _compare(self, earlier: Any, own: dict[str, Any]) -> Difference:
+    def _compare(self, earlier: Any, own: dict[str, Any]) -> JobDifference:
         if earlier["version"] != own["version"]:
-            return Difference(f"the earlier run was of lazyckpt {earlier['version']}")
+            return JobDifference(f"the earlier run was of lazyckpt {earlier['version']}")
         if earlier["recipe"] != own["recipe"]:
-            return Difference("the steps, their options or the source's commit have changed")
+            return JobDifference("the steps, their options or the source's commit have changed")
         if len(earlier["inputs"]) != len(own["inputs"]):
-            return Difference("the inputs have gained or lost files")
+            return JobDifference("the inputs have gained or lost files")
 
         changed = []
         touched = []
@@ -87,10 +87,10 @@ class JobIdentity:
             elif checksum != checksum_before:
                 changed.append(source.label)
         if changed:
-            return Difference(f"{some(changed)} changed")
+            return JobDifference(f"{some(changed)} changed")
         if earlier["layout"] != own["layout"]:
-            return Difference("the output has other files, or its tensors are sharded differently")
-        return Difference(touched=touched)
+            return JobDifference("the output has other files, or its tensors are sharded differently")
+        return JobDifference(touched=touched)
 
 
 def digest_of(facts: Iterable[str]) -> str:

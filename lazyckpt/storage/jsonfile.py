@@ -63,12 +63,16 @@ def read_object(source: ByteSource) -> dict[str, Any]:
     # One call builds all of it: the text, its strings once more, and an object or an entry for each of these marks.
     ceiling.expect(2 * len(data) + _BYTES_PER_MARK * sum(map(data.count, b",:[{")))
     value = parse_object(data, source.label)
+    if is_too_deep(value):
+        raise _too_deep(source.label)
+    return value
+
+
+def is_too_deep(value: dict[str, Any] | list[Any]) -> bool:
     level: list[Any] = [value]
     for _ in range(MAX_NESTING):
         level = _nested_in(level)
-    if level:
-        raise _too_deep(source.label)
-    return value
+    return bool(level)
 
 
 def json_source(value: Any, label: str) -> MemorySource:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from lazyckpt.errors import JobError, some
 from lazyckpt.storage import finished, log
-from lazyckpt.storage.identity import Difference, JobIdentity
+from lazyckpt.storage.identity import JobDifference, JobIdentity
 from lazyckpt.storage.sink import Receipt
 from lazyckpt.storage.store import Contents, OccupiedError, Store, SupersededError
 
@@ -66,7 +66,7 @@ class Staging:
         kept = store.surviving(earlier, contents)
         difference = self._settled(difference, kept)
         if unsteady and kept and not difference.reason and not self._computes_alike(kept):
-            difference = Difference(f"{some(unsteady)} gave other values this time")
+            difference = JobDifference(f"{some(unsteady)} gave other values this time")
         if difference.reason:
             kept = []
             if journal.receipts():
@@ -131,18 +131,18 @@ class Staging:
         self._journal.description = self._identity.description
         finished.remember(self._store.address, self._journal)
 
-    def _settled(self, difference: Difference, receipts: Sequence[Receipt]) -> Difference:
+    def _settled(self, difference: JobDifference, receipts: Sequence[Receipt]) -> JobDifference:
         """Finds out whether inputs that were touched still give the bytes of these receipts.
 
         Times cannot tell a chmod from an edit that hides itself, and a checksum of every input would slow every job.
         """
         if not difference.touched or not receipts:
-            return Difference(difference.reason)
+            return JobDifference(difference.reason)
         touched = some(difference.touched)
         log.inform(f"The times of {touched} changed, so what is written is compared with what the inputs give now.")
         if self._computes_alike(receipts):
-            return Difference()
-        return Difference(f"the content of {touched} changed")
+            return JobDifference()
+        return JobDifference(f"the content of {touched} changed")
 
 
 def was_finished(store: Store, identity: JobIdentity) -> bool:

@@ -259,6 +259,19 @@ def test_a_gguf_loses_the_keys_that_hold_paths(tmp_path):
     assert [key for key in keys if key.startswith("quantize.")] == ["quantize.imatrix.chunks_count"]
 
 
+@pytest.mark.parametrize("damaged", ["", "3", "\udcff", "[" * 900 + "]" * 900, "---\nbase_model: [\n---\n"])
+def test_a_damaged_side_file_is_copied_as_it_is(tmp_path, damaged):
+    source = tiny(tmp_path / "source", **dict.fromkeys(STRAYS, "x"))
+    files = dict.fromkeys(
+        ["tokenizer_config.json", "modules.json", "model_index.json", "README.md", "modeling_a.py"],
+        damaged.encode(errors="surrogateescape"),
+    )
+    for name, data in files.items():
+        (source / name).write_bytes(data)
+    Checkpoint.open(source).save(tmp_path / "out")
+    assert files.items() <= read_files(tmp_path / "out").items()
+
+
 KEYS = st.sampled_from(["a", "model", "_name_or_path", "vocab_file", "output_dir", "text_config"])
 PATHS = st.sampled_from([HOME, "~/someone/a", "D:\\someone", "\\\\server\\someone", "file:///someone/a"])
 

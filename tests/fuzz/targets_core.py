@@ -8,6 +8,7 @@ from lazyckpt import Checkpoint
 from lazyckpt.containers.layout import CopiedFile, Layout
 from lazyckpt.engine.audit import audit
 from lazyckpt.engine.budget import Limits
+from lazyckpt.hazards import Risk
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.hub.address import HubAddress
 from lazyckpt.storage.identity import JobIdentity
@@ -105,7 +106,8 @@ def config_seeds(folder):
 
 def run_config(folder, data):
     checkpoint = exercise(subfolder(folder, **{"config.json": data}))
-    checkpoint.dequantize(include="b").rename({"model.layers.0": "model.layers.1"}).cast("fp16").drop("a").explain()
+    chain = checkpoint.dequantize(include="b").rename({"model.layers.0": "model.layers.1"}).cast("fp16").drop("a")
+    chain.explain(allow=list(Risk))  # The seeds are no whole models, and a refusal would end the trial early.
 
 
 def manifest_seeds(folder):
