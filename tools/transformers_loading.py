@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from lazyckpt import Checkpoint
-from lazyckpt.hazards import Risk
+from lazyckpt import Checkpoint, HazardError
 from lazyckpt.loaders import Outcome
 from tools.transformers_models import call_as_users_do, outputs_of, tiny_model
 
@@ -39,6 +38,16 @@ class Observed(NamedTuple):
 def save_tiny(model_type: str, folder: Path, dtype: torch.dtype = torch.bfloat16) -> Path:
     tiny_model(model_type, dtype).save_pretrained(folder)
     return folder
+
+
+def save_despite_hazards(checkpoint: Checkpoint, folder: Path, **options: Any) -> tuple[str, ...]:
+    """Returns the names that had to be allowed. Loading the output then shows whether they were true."""
+    try:
+        checkpoint.save(folder, **options)
+    except HazardError as error:
+        checkpoint.save(folder, allow=error.hazards, **options)
+        return tuple(error.hazards)
+    return ()
 
 
 def load(folder: Path, **options: Any) -> tuple[Any, dict[str, list[str]]]:
@@ -85,7 +94,7 @@ def observe(folder: Path, **options: Any) -> Observed:
 
 def _decoded_model(folder: Path, **options: Any) -> Any:
     dense = folder.with_name(f"{folder.name}-decoded")
-    Checkpoint.open(folder).dequantize().save(dense, threads=1, progress=False, allow=list(Risk))
+    save_despite_hazards(Checkpoint.open(folder).dequantize(), dense, threads=1, progress=False)
     model, misfits = load(dense, disable_mmap=True, **options)
     shutil.rmtree(dense)
     if misfits:

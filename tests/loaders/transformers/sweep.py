@@ -15,8 +15,8 @@ from pathlib import Path
 
 import torch
 
-from lazyckpt import Checkpoint, HazardError, LazyCkptWarning, RefusedError
-from tools.transformers_loading import JOBS, observe, save_tiny
+from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
+from tools.transformers_loading import JOBS, observe, save_despite_hazards, save_tiny
 from tools.transformers_models import silence
 from tools.transformers_sizes import TINY_TYPES
 
@@ -70,12 +70,7 @@ def run(model_type: str, source: Path, format: str, target: str | None, known: R
             quantized = Checkpoint.open(source).quantize(format, target=target, **JOBS[format])
         except RefusedError as error:
             return Result(model_type, format, target, REFUSED, str(error))
-        hazards: tuple[str, ...] = ()
-        try:
-            quantized.save(folder, threads=1, progress=False)
-        except HazardError as error:
-            hazards = tuple(error.hazards)
-            quantized.save(folder, threads=1, progress=False, allow=hazards)
+        hazards = save_despite_hazards(quantized, folder, threads=1, progress=False)
     said = [str(warning.message) for warning in caught if warning.category is LazyCkptWarning]
     if known and known.outcome != REFUSED and _model_files(folder) == _model_files(folder.with_name(f"{format}-None")):
         return replace(known, target=target, hazards=hazards)

@@ -21,6 +21,7 @@ from tests.loaders.vllm.models import MODELS, write_model
 from tests.loaders.vllm.process import VllmProcess
 from tests.loaders.vllm.shrunk import write_shrunk
 from tests.support import read_files
+from tools.transformers_loading import save_despite_hazards
 
 FORMATS = ("fp8", "fp8-block", "int4", "int8", "mxfp4", "nvfp4")
 TARGETS = (None, "vllm")
@@ -108,6 +109,8 @@ class Result:
     said: str | None = None
     """What `check` said of the saved output."""
     warnings: list[str] = field(default_factory=list)
+    hazards: tuple[str, ...] = ()
+    """Those that had to be allowed."""
     quantized: list[str] = field(default_factory=list)
     """The weights that vLLM holds quantized."""
     has_experts: bool = False
@@ -122,9 +125,12 @@ class Result:
             return None
         if self.said != self.outcome:
             return f"check says that it {self.said}"
-        if self.outcome != "loads" and self.target:
+        if self.target and (self.outcome != "loads" or self.hazards):
             return "the target does not read it"
-        if self.outcome != "loads" and not any("vLLM" in text for text in self.warnings):
+        if self.outcome == "loads wrongly" and not self.hazards:
+            return "it was not refused"
+        # Naming nf4 names transformers.
+        if self.outcome != "loads" and self.format != "nf4" and not any("vLLM" in text for text in self.warnings):
             return "no warning names vLLM"
         wants_experts = self.has_experts and self.target and self.format in FORMATS
         if wants_experts and not any(name.endswith("w13_weight") for name in self.quantized):
@@ -159,7 +165,7 @@ class Sweep:
             try:
                 for step in JOBS[job]:
                     checkpoint = checkpoint.quantize(**step, target=target)
-                checkpoint.save(output, **_QUIETLY)
+                result.hazards = save_despite_hazards(checkpoint, output, **_QUIETLY)
             except RefusedError as error:
                 result.cause = str(error)
                 return result
@@ -181,7 +187,7 @@ class Sweep:
         if key not in self._seen:
             decoded = self._scratch / "decoded"
             with warnings.catch_warnings(action="ignore"):
-                Checkpoint.open(folder).dequantize("bfloat16").save(decoded, **_QUIETLY)
+                save_despite_hazards(Checkpoint.open(folder).dequantize("bfloat16"), decoded, **_QUIETLY)
             self._seen[key] = self._vllm.call(
                 "tests.loaders.vllm.oracle", "outcome", folder, decoded, self.source(model)
             )

@@ -11,6 +11,7 @@ from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
 from lazyckpt.architectures.served import quantization_methods, served_as, served_from
 from lazyckpt.cli import main
 from tests.support import assert_same_bits, computed, read_config, read_tensors, weights, write_checkpoint
+from tools.transformers_loading import save_despite_hazards
 from tools.vllm_table import learn
 
 DELTA_NET = "model.language_model.layers.0.linear_attn"
@@ -29,7 +30,7 @@ def has_quantized_experts(result):
 
 def saved(checkpoint, folder):
     with warnings.catch_warnings(action="ignore"):
-        checkpoint.save(folder)
+        save_despite_hazards(checkpoint, folder)
     return folder
 
 
@@ -186,10 +187,17 @@ def test_a_layer_that_vllm_handles_itself_stays_dense(sweep, tmp_path, model):
     assert_agreed(sweep, saved(unaware, tmp_path / "out"), model, "fails")
 
 
-def test_the_warning_is_given_at_the_step(sweep):
+def test_vllm_ignores_the_key_that_has_transformers_decode_while_loading(sweep, tmp_path):
+    folder = saved(Checkpoint.open(sweep.source("llama")).quantize("int4"), tmp_path / "out")
+    edit_quantization_config(folder, dequantize=True)
+    assert_agreed(sweep, folder, "llama", "loads")
+
+
+def test_the_warning_is_given_once_by_the_save(sweep, tmp_path):
     source = Checkpoint.open(sweep.source("llama"))
-    with pytest.warns(LazyCkptWarning, match=r"vLLM joins .*q_proj, .*k_proj, .*v_proj"):
-        source.quantize("fp8", exclude="v_proj").explain()
+    with pytest.warns(LazyCkptWarning, match=r"vLLM joins .*q_proj, .*k_proj, .*v_proj") as caught:
+        source.quantize("fp8", exclude="v_proj").save(tmp_path / "out")
+    assert len(caught) == 1
     with pytest.raises(RefusedError, match="The target is vLLM, and it fails"):
         source.quantize("fp8", exclude="v_proj", target="vllm")
 
