@@ -28,5 +28,7 @@ def sole_reader(component: Component) -> Loader | None:
     format = next((weight.format for weight in component.quantized.values()), None)
     given = [loader for loader in LOADERS.values() if loader.reads(component, ROOT)]
     readers = [loader for loader in given if format and loader.reads_format(format)]
-    readers = [loader for loader in readers if loader.is_specialist] or readers
+    specialists = [loader for loader in readers if loader.is_specialist]
+    if specialists or (format and format.convention.method is None):  # No config tells the others of such a format.
+        readers = specialists
     return readers[0] if len(readers) == 1 else None

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.formats.conventions import mlx
+from lazyckpt.formats.conventions import grok, mlx
 from lazyckpt.formats.scheme import Candidate
 from lazyckpt.formats.schemes import is_scheme, make_scheme
 from lazyckpt.graph.collector import collector_paused
@@ -87,7 +87,8 @@ def quantize(
             notes += _gpu_notes(components[ROOT])
         quantized = model.with_components(components)
         refuse_misfit_for_target(quantized, target)
-        if target is not None or sole_reader(quantized.root) or 2 * converted_bytes > model.nbytes:
+        names_loader = target is not None or sole_reader(quantized.root) or scheme.format is grok.FP8
+        if names_loader or 2 * converted_bytes > model.nbytes:
             model = without_mostly_dense(model)
         else:
             hazards += mostly_dense_hazards(scheme.name, choices, converted_bytes)
