@@ -11,6 +11,7 @@ from typing import Any
 from lazyckpt.architectures.gguf import splitting
 from lazyckpt.containers.gguf.header import Strings
 from lazyckpt.errors import RefusedError
+from lazyckpt.model.protobuf import protobuf_fields
 from lazyckpt.storage.jsonfile import MAX_JSON_BYTES, read_object
 from lazyckpt.storage.sizes import MIB, format_size
 from lazyckpt.storage.source import ByteSource, MemorySource
@@ -190,16 +191,16 @@ def from_sentencepiece(file: ByteSource) -> TokenTable:
         raise RefusedError(f"{file.label} has {format_size(file.size)}; the limit is {format_size(_MAX_MODEL_BYTES)}.")
     vocabulary = TokenTable(splitting.SENTENCEPIECE, {})
     sections: dict[int, dict[int, Any]] = {2: {}, 3: {}}
-    for number, message in _fields(file.read(0, file.size)):
+    for number, message in protobuf_fields(file.read(0, file.size)):
         if number == 1:
-            piece = dict(_fields(message))
+            piece = dict(protobuf_fields(message))
             token = len(vocabulary.texts)
             vocabulary.texts[token] = piece[1].decode()
             (vocabulary.scores[token],) = struct.unpack("<f", piece.get(2, bytes(4)))
             if piece.get(3, TokenType.NORMAL) != TokenType.NORMAL:
                 vocabulary.types[token] = TokenType(piece[3])
         elif number in sections:
-            sections[number].update(_fields(message))
+            sections[number].update(protobuf_fields(message))
     trainer, normalizer = sections.values()
     is_bpe = trainer.get(3) == 2
     changes_text = normalizer.get(2) or normalizer.get(4, True)
@@ -208,28 +209,3 @@ def from_sentencepiece(file: ByteSource) -> TokenTable:
     _require_bytes(vocabulary, file.label)
     vocabulary.adds_space = bool(normalizer.get(3, True))
     return vocabulary
-
-
-def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
-    """Each field of a protocol buffer: its number, and an integer or bytes."""
-    position = 0
-    while position < len(message):
-        tag, position = _varint(message, position)
-        if tag & 7 == 0:
-            value, position = _varint(message, position)
-            yield tag >> 3, value
-            continue
-        length, position = _varint(message, position) if tag & 7 == 2 else ({1: 8, 5: 4}[tag & 7], position)
-        if position + length > len(message):
-            raise ValueError("it is truncated")
-        yield tag >> 3, message[position : position + length]
-        position += length
-
-
-def _varint(data: bytes, position: int) -> tuple[int, int]:
-    value = 0
-    for index in range(10):
-        value |= (data[position + index] & 127) << 7 * index
-        if data[position + index] < 128:
-            return value, position + index + 1
-    raise ValueError("a number does not end")

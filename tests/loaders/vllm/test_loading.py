@@ -86,7 +86,9 @@ def test_for_vllm_stacks_are_quantized_and_come_back_whole(sweep, tmp_path, mode
     source = Checkpoint.open(sweep.source(model))
     output = saved(source.quantize(job, target="vllm"), tmp_path / "out")
     assert main(["verify", str(output), str(sweep.source(model))]) == 0
-    assert_same_bits(computed(Checkpoint.open(output).dequantize()), computed(source.fake_quantize(job)))
+    group = read_config(output)["quantization_config"].get("config_groups", {}).get("group_0")
+    rounded = source.fake_quantize(job, **({"group_size": group["weights"]["group_size"]} if job == "int4" else {}))
+    assert_same_bits(computed(Checkpoint.open(output).dequantize()), computed(rounded))
 
 
 def test_stacks_as_transformers_now_saves_them_fail_in_vllm_until_they_are_quantized_for_it(sweep, tmp_path):
