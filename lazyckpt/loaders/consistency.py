@@ -20,7 +20,7 @@ from lazyckpt.model import Component, Config, Model
 
 _LAYERS_NAME = re.compile(r"(?:^|\.)(?:layers|layer|blocks|block|h)$")
 _TRAINING_WRAPPER = re.compile(r"^module\.|\b(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-_PEFT_PART = re.compile(r"\.(?:base_layer|lora_[AB]|lora_embedding_[AB]|modules_to_save)\.")
+_ADAPTER_PART = re.compile(r"\.(?:lora_[AB]|lora_embedding_[AB]|modules_to_save)\.")
 _RESTORE = (
     "Is a file missing? If these are a run's trained weights alone, take the rest from its base with like (--like)."
 )
@@ -75,24 +75,25 @@ def _contradictions(component: Component, config: Config) -> Iterator[Contradict
 
 def _wrapped_names(component: Component) -> Contradiction | None:
     """Finds names that keep what a trainer or PEFT put around the model's own. Few names need the patterns."""
-    names = component.tensors
-    if any(name.startswith("base_model.model.") or ".base_layer." in name for name in names):
-        trained = some((name for name in names if _PEFT_PART.search(name) and ".base_layer." not in name), 2)
-        held = f"the adapter's weights, such as {trained}, apart from its base's" if trained else "PEFT's names"
-        return Contradiction(
-            f"This checkpoint holds {held}. Loaders do not find weights under PEFT's names, and fill in random ones.",
-            "Name the model that was trained with like (--like BASE), which merges the adapter.",
-        )
-    for name in names:
-        if (name.startswith("module.") or "._" in name or name[:1] == "_") and (
-            found := _TRAINING_WRAPPER.search(name)
-        ):
+    for name in component.tensors:
+        if "base_" in name and (name.startswith("base_model.model.") or ".base_layer." in name):
+            return _peft_names(component.tensors)
+        if (name.startswith("module.") or "._" in name or name[0] == "_") and (found := _TRAINING_WRAPPER.search(name)):
             return Contradiction(
                 f"Names such as {name} keep the {found[0]} that training put there. Loaders do not find these weights, "
                 "and fill in random ones.",
                 "Take it off with rename (--rename), or name the model that was trained with like (--like BASE).",
             )
     return None
+
+
+def _peft_names(names: Iterable[str]) -> Contradiction:
+    trained = some(filter(_ADAPTER_PART.search, names), 2)
+    held = f"the adapter's weights, such as {trained}, apart from its base's" if trained else "PEFT's names"
+    return Contradiction(
+        f"This checkpoint holds {held}. Loaders do not find weights under PEFT's names, and fill in random ones.",
+        "Name the model that was trained with like (--like BASE), which merges the adapter.",
+    )
 
 
 def _empty_weights(component: Component) -> Iterator[Contradiction]:

@@ -56,6 +56,9 @@ class Choice:
         if self._target_advice:
             return self._target_advice
         first = self.unfit[0]
+        holds_stacks = self._component.architecture.packs_whole_stacks and self.scheme.name != "mxfp4"
+        if holds_stacks and first.role is Role.FUSED_EXPERTS:
+            return "Use mxfp4, which holds this model's experts."
         if first.role is Role.CONV1D and not self._fake and self.scheme.loader_obstacle(first):
             return "Use nf4, whose loader reads Conv1D layers, or fake_quantize."
         matrices = [matrix for weight in self.unfit for matrix in self._matrices_of(weight)]

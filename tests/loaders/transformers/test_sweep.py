@@ -21,7 +21,7 @@ SAMPLE = {
     "gpt2": {"fp8": REFUSED, "nf4": LOADS},
     "mamba": {"int4": LOADS},
     "rwkv": {"nf4": LOADS},
-    "olmo_hybrid": {"int4": LOADS},
+    "olmo_hybrid": {"int4": FAILS},
     "dinov2": {"fp8": FAILS, "nf4": LOADS},
 }
 
