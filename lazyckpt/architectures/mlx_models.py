@@ -183,9 +183,8 @@ def _unfollowed(model: MlxModel, config: Config, settings: Config) -> Iterator[t
 def _ropes(settings: Config) -> tuple[Config, Config]:
     """The parameters of the full layers, and those of the sliding ones if they have their own."""
     rope = settings.get(_ROPE) or {}
-    if _FULL in rope or _SLIDING in rope:
-        return rope.get(_FULL) or rope[_SLIDING], rope.get(_SLIDING, {})
-    return rope, {}
+    by_kind = {kind: rope[kind] for kind in (_FULL, _SLIDING) if isinstance(rope.get(kind), dict)}
+    return next(iter(by_kind.values()), rope), by_kind.get(_SLIDING, {})
 
 
 def _follows_rope(model: MlxModel, config: Config, settings: Config) -> bool:
