@@ -189,7 +189,7 @@ def test_a_config_does_not_promise_multi_token_layers_that_were_dropped(tmp_path
 
 def test_with_config_changes_what_is_saved(llama, tmp_path):
     source = Checkpoint.open(llama)
-    source.with_config({"rms_norm_eps": 0.5, "notes.rate": 1e6}).save(tmp_path / "out")
+    source.with_config({"rms_norm_eps": 0.5, "notes.rate": 1e6}).save(tmp_path / "out", allow="ignored-setting")
     assert Checkpoint.open(tmp_path / "out").config == source.config | {"rms_norm_eps": 0.5, "notes": {"rate": 1e6}}
     assert "with_config" in Checkpoint.config.__doc__
     with pytest.raises(RefusedError, match="follows the weights"):
