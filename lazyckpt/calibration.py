@@ -10,6 +10,7 @@ from lazyckpt.errors import RefusedError
 from lazyckpt.formats.importance import Imatrix, InputStatistics
 from lazyckpt.inference import Data
 from lazyckpt.model import Model
+from lazyckpt.storage.credentials import without_credentials
 from lazyckpt.storage.locate import locate
 from lazyckpt.transforms.methods import Calibrated
 
@@ -61,7 +62,8 @@ def understood(
         data: Data | None = calibration
         return data
     model = open_model(calibration)
-    return Calibrated(InputStatistics.checked(model.root.tensors, model.root.metadata, str(calibration)), model)
+    label = without_credentials(str(calibration))
+    return Calibrated(InputStatistics.checked(model.root.tensors, model.root.metadata, label), model)
 
 
 def _is_saved(location: object) -> bool:
@@ -70,5 +72,6 @@ def _is_saved(location: object) -> bool:
 
 def _checked(destination: "Location") -> "Location":
     if not _is_saved(destination):
-        raise RefusedError(f"A calibration is one file. Give it a name that ends in {_ENDING}, not {destination}.")
+        given = without_credentials(str(destination))
+        raise RefusedError(f"A calibration is one file. Give it a name that ends in {_ENDING}, not {given}.")
     return destination

@@ -18,7 +18,7 @@ EXTRAS = {
     "torch": ["torch>=2.11"],
     "calibrate": ["torch>=2.11", "transformers>=5.27,<6", "ijson>=3.3", "pyarrow>=15"],
     "gpu": ["torch>=2.11", "triton>=3.6"],
-    "zarr": ["zarr>=3.1", "fsspec"],
+    "zarr": ["zarr>=3.1", "fsspec>=2025.1"],
     "s3": ["s3fs>=2025.1"],
     "gcs": ["gcsfs>=2025.1"],
     "dask": ["dask[array,distributed]>=2025.1"],

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from functools import partialmethod
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,9 @@ CORRECTED = {
     # Its config kept a group for a format that no weight had any more. `lazyckpt.json` has the config's checksum.
     "mixed-partly-decoded": {"config", "config.json", "lazyckpt.json"},
 }
+
+# These inputs lack a few weights that their configs call for, or get names that no loader knows.
+PARTIAL_MODELS = ("experts", "gpt2", "rename")
 
 # The steps that a flag could follow, for the flags that belong to a step.
 QUANTIZING = ["--quantize 1", "--fake-quantize 1"]
@@ -62,10 +66,12 @@ def differences(found, recorded):
 @pytest.mark.parametrize("name", sorted({*JOBS, *WRITTEN}))
 def test_a_job_gives_what_the_release_gave(name, inputs, tmp_path, monkeypatch):
     monkeypatch.chdir(inputs)
+    monkeypatch.setattr(Checkpoint, "lora_merge", partialmethod(Checkpoint.lora_merge, rounding="nearest"))
     job = JOBS[name]
     checkpoint = job.checkpoint()
     output = tmp_path / job.output
-    checkpoint.save(output, **job.save_options)
+    allow = ["config-mismatch", "misread"] if any(word in name for word in PARTIAL_MODELS) else None
+    checkpoint.save(output, allow=allow, **job.save_options)
 
     corrected = CORRECTED.get(name, set())
     assert differences(digest_output(output), WRITTEN[name]["saved"]) == corrected & {"config.json", "lazyckpt.json"}

@@ -74,7 +74,7 @@ def test_two_swapped_experts_fail(tmp_path, format):
     config |= {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "intermediate_size": 128}
     config["num_local_experts"] = 4
     source = write_checkpoint(tmp_path / "source", tensors, config)
-    Checkpoint.open(source).quantize(format).save(tmp_path / "out")
+    Checkpoint.open(source).quantize(format).save(tmp_path / "out", allow=["config-mismatch", "misread", "unloadable"])
     assert Checkpoint.open(tmp_path / "out").verify(source).identical == 5
 
     def swapped(name):

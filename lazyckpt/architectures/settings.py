@@ -30,7 +30,7 @@ _INFINITY = {"__float__": "Infinity"}  # As transformers 5 writes it.
 _UNNAMED_LABEL = re.compile(r"LABEL_\d+")
 
 
-class Difference(NamedTuple):
+class SettingDifference(NamedTuple):
     """One setting in which two models differ."""
 
     key: str
@@ -56,10 +56,10 @@ class ModelSettings(Mapping[str, Any]):
         own = {key.removeprefix(path): value for key, value in self.items() if key.startswith(path)}
         return {key: value for key, value in own.items() if "." not in key}
 
-    def differences(self, other: "ModelSettings") -> list[Difference]:
+    def differences(self, other: "ModelSettings") -> list[SettingDifference]:
         """Where the other model would compute something else from the same weights."""
         shared = (key for key in self if key in other and not _NOT_COMPARED.fullmatch(key))
-        return [Difference(key, self[key], other[key]) for key in shared if not is_same(self[key], other[key])]
+        return [SettingDifference(key, self[key], other[key]) for key in shared if not is_same(self[key], other[key])]
 
     def __getitem__(self, key: str) -> Any:
         return self._values[key]

@@ -13,11 +13,12 @@ from typing import Any
 from lazyckpt.architectures.sizes import is_whole
 from lazyckpt.errors import RefusedError
 from lazyckpt.inference import Data
-from lazyckpt.inference.data_files import ListedRecords, Record, Records, TextFile, records_in
+from lazyckpt.inference.data_files import ListedRecords, Record, Records, PlainText, records_in
 from lazyckpt.inference.data_forms import Chat, sample_of
 from lazyckpt.inference.network import Network
 from lazyckpt.inference.tokenizing import Rendered, Tokenizing, shared_length
 from lazyckpt.model import Model
+from lazyckpt.storage.credentials import without_credentials
 
 BUILTIN = "builtin"
 DEFAULT_SAMPLES = 64
@@ -95,6 +96,8 @@ def _refuse_unusable(tokens: Tokens, label: str, network: Network) -> None:
 
 
 def _records_of(data: Any) -> Records:
+    if isinstance(data, str) and "://" in data:
+        raise RefusedError(f"{without_credentials(data)} is a URL, and data must be a local file. Download it first.")
     if isinstance(data, str | os.PathLike):
         return records_in(_BUILTIN_FILE if data == BUILTIN else Path(data))
     is_indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__") and not hasattr(data, "keys")
@@ -104,14 +107,14 @@ def _records_of(data: Any) -> Records:
 
 
 def _is_ids(record: Record) -> bool:
-    return not isinstance(record.value, TextFile) and isinstance(sample_of(record.value, record.place), list)
+    return not isinstance(record.value, PlainText) and isinstance(sample_of(record.value, record.place), list)
 
 
-_Item = Rendered | TextFile | list[int]
+_Item = Rendered | PlainText | list[int]
 
 
 def _item(record: Record, tokenizing: Tokenizing, is_builtin: bool) -> _Item:
-    if isinstance(record.value, TextFile):
+    if isinstance(record.value, PlainText):
         return record.value
     sample = sample_of(record.value, record.place)
     if isinstance(sample, list):
@@ -143,7 +146,7 @@ class _Cutter:
         self._length = length
         self._most = most
 
-    def sequences(self, text: Rendered | TextFile) -> list[list[int]]:
+    def sequences(self, text: Rendered | PlainText) -> list[list[int]]:
         """Each starts as the model expects a text to. A chat's template has seen to that."""
         if isinstance(text, Rendered) and text.is_chat:
             return [self._beginning(text, self._tokenizing.ids, self._length)]
@@ -167,7 +170,7 @@ class _Cutter:
             ids = ids[: kept - kept // 2] + ids[preamble - kept // 2 :]
         return ids[:room]
 
-    def _windows(self, text: str | TextFile, room: int) -> list[list[int]]:
+    def _windows(self, text: str | PlainText, room: int) -> list[list[int]]:
         """Runs of tokens from all over the text."""
         size = room * _CHARACTERS_A_TOKEN
         if len(text) > self._most * size:
@@ -178,5 +181,5 @@ class _Cutter:
         return [ids[place : place + room] for place in range(0, len(ids), room)]
 
 
-def _passages(text: str | TextFile, places: Sequence[int], size: int) -> Iterable[str]:
+def _passages(text: str | PlainText, places: Sequence[int], size: int) -> Iterable[str]:
     return (text[place : place + size] for place in places) if isinstance(text, str) else text.passages(places, size)

@@ -183,7 +183,7 @@ class _Parquet(Records):
             raise RefusedError(f"Cannot read {self.label} as Parquet: {error}") from error
 
 
-class TextFile(_FileRecords):
+class PlainText(_FileRecords):
     """A file that is one text. It is its own only record, and gives passages without the space at its two ends."""
 
     def _unparsed(self) -> Iterator[Record]:
@@ -240,4 +240,4 @@ def records_in(path: Path) -> Records:
         return _Parquet(path)
     if name.endswith((".jsonl", ".ndjson")):
         return _JsonLines(path, compression)
-    return _JsonList(path, compression) if name.endswith(".json") else TextFile(path, compression)
+    return _JsonList(path, compression) if name.endswith(".json") else PlainText(path, compression)

@@ -71,13 +71,13 @@ def test_parts_too_large_to_keep_are_computed_again(llama, tmp_path, monkeypatch
     assert_same_bits(computed(checkpoint), read_tensors(tmp_path / "out"))
 
 
-def test_a_kept_result_repeats_its_warnings(tmp_path):
+def test_a_kept_result_repeats_its_hazards(tmp_path):
     large = weights(32, 32, dtype=torch.float32, scale=1e6)
     source = Checkpoint.open(write_checkpoint(tmp_path, {"up_proj.weight": large}, {}))
     checkpoint = source.cast("float16").map(torch.nan_to_num).quantize("nvfp4")
     for tensor in checkpoint.values():
         with pytest.warns(LazyCkptWarning, match="too large for float16"):
-            tensor.numpy()
+            tensor.numpy(allow="overflow")
 
 
 def test_the_cache_drops_the_oldest_and_what_lost_its_producer():

@@ -70,7 +70,8 @@ def test_an_expert_that_saw_no_token_is_reported_and_gets_a_finite_input_scale(t
     source = Checkpoint.open(tiny("qwen3_moe"))
     one_token = [[7] * 40] * 4
     with pytest.warns(LazyCkptWarning, match=r"experts saw fewer than 32 tokens, and [1-9]\d* saw none"):
-        report = source.quantize("nvfp4", method=method, calibration=one_token, activations=True).save(tmp_path / "out")
+        quantized = source.quantize("nvfp4", method=method, calibration=one_token, activations=True, target="vllm")
+        report = quantized.save(tmp_path / "out")
     assert 0 in report.measurements[0]["tokens_of_scarce_experts"].values()
     tensors = read_tensors(tmp_path / "out")
     modules = [name.removesuffix(".weight_packed") for name in tensors if name.endswith(".weight_packed")]

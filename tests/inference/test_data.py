@@ -110,6 +110,7 @@ def test_what_is_no_data_is_refused(reader, llama, tmp_path):
         (tmp_path, str(tmp_path.name)),
         ([], "no text"),
         (7, "found int"),
+        ("nosuchscheme://me:se/cret@host/a.txt", "^(?!.*cret).* is a URL"),
     ):
         with pytest.raises(RefusedError, match=message):
             sequences_of(reader, data)

@@ -26,7 +26,7 @@ def test_a_chain_recognises_its_weights_once(tmp_path, llama, recognitions):
     recognitions.clear()
     chain = Checkpoint.open(tmp_path / "int4").cast("float16").rename({"model.layers.1": "model.layers.5"})
     chain = chain.drop("layers.0.mlp").dequantize(include="self_attn").quantize("nvfp4", include="self_attn")
-    chain.save(tmp_path / "out")
+    chain.save(tmp_path / "out", allow="config-mismatch")
     assert len(recognitions) == 1
 
 
@@ -68,7 +68,7 @@ def test_a_conv1d_weight_keeps_its_orientation_or_the_rename_is_refused(tmp_path
     with pytest.raises(RefusedError, match=r"c_proj\.weight would be read transposed"):
         quantized.rename(lambda name: name.replace("c_proj", "out_proj"))
     moved = quantized.rename({"transformer": "net"})
-    moved.save(tmp_path / "out")
+    moved.save(tmp_path / "out", allow="config-mismatch")
     assert_same_bits(computed(Checkpoint.open(tmp_path / "out").dequantize()), computed(moved.dequantize()))
 
 

@@ -5,8 +5,9 @@ import json
 import pytest
 import torch
 from torch.nn import functional
+from transformers import AutoConfig
 
-from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
+from lazyckpt import Checkpoint, RefusedError
 from tests.support import assert_same_bits, computed, load_model, logits, weights
 
 PARAMS = {"dim": 48, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "norm_eps": 1e-6, "rope_theta": 10000.0}
@@ -138,8 +139,7 @@ def test_a_tensor_whose_cut_is_unknown_is_refused(tmp_path):
 def test_params_are_held_against_the_base(tmp_path, base):
     write_ranks(tmp_path, meta_tensors(), 1)
     (tmp_path / "params.json").write_text(json.dumps(PARAMS | {"rope_theta": 5e5}))
-    with pytest.warns(LazyCkptWarning, match="rope_theta is 500000.0 in the run"):
-        Checkpoint.open(tmp_path, like=base)
+    assert AutoConfig.for_model(**Checkpoint.open(tmp_path, like=base).config).rope_parameters["rope_theta"] == 5e5
     (tmp_path / "params.json").write_text(json.dumps(PARAMS | {"n_heads": 8, "n_kv_heads": 4}))
     with pytest.raises(RefusedError, match="num_attention_heads is 8 in the run and 4 in the base"):
         Checkpoint.open(tmp_path, like=base)

@@ -6,8 +6,9 @@ import shutil
 
 import pytest
 import torch
+from transformers import AutoConfig
 
-from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
+from lazyckpt import Checkpoint, RefusedError
 from tests.containers.ranks.judging import assert_converts, source_of
 from tests.containers.ranks.trainers import train
 from tests.support import assert_same_bits, computed, read_config
@@ -150,8 +151,7 @@ def test_megatrons_settings_are_held_against_the_base(runs, copy_of):
     saved = copy_of(MEGATRON)
     base = Checkpoint.open(runs / MEGATRON / "base")
     torch.save({"args": argparse.Namespace(rotary_base=500000)}, saved / "common.pt")
-    with pytest.warns(LazyCkptWarning, match="rope_theta is 500000.0 in the run and 10000.0 in the base"):
-        Checkpoint.open(saved, like=base)
+    assert AutoConfig.for_model(**Checkpoint.open(saved, like=base).config).rope_parameters["rope_theta"] == 5e5
     torch.save({"args": argparse.Namespace(rotary_interleaved=True)}, saved / "common.pt")
     with pytest.raises(RefusedError, match="trained with rotary_interleaved"):
         Checkpoint.open(saved, like=base)

@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
+from lazyckpt import Checkpoint, RefusedError
 from tests.support import assert_same_bits, computed, read_config, read_files, read_tensors, weights, write_checkpoint
 from tests.transforms.lora.by_hand import PREFIX, pair, write_adapter
 
@@ -103,8 +103,9 @@ def test_an_output_over_the_trained_head_is_refused(base, tmp_path):
 
 def test_a_head_without_a_config_is_taken_to_match_its_base(base, tmp_path):
     new = Checkpoint.open(base).add_draft_head(layout="alone", seed=3)
-    with pytest.warns(LazyCkptWarning, match="has no config"):
-        found = Checkpoint.open(base).add_draft_head(weights=write_checkpoint(tmp_path, computed(new)), layout="alone")
+    found = Checkpoint.open(base).add_draft_head(weights=write_checkpoint(tmp_path, computed(new)), layout="alone")
+    with pytest.raises(RefusedError, match=r"has no config.*draft-mismatch"):
+        found.explain()
     assert_same_bits(computed(found), computed(new))
     assert found.config == new.config
 

@@ -205,8 +205,11 @@ def test_the_whole_chain_runs_as_one_command(base, tmp_path, capsys):
 @pytest.mark.parametrize("layout", ["subfolder", "modelopt", "alone"])
 def test_a_second_head_changes_nothing_and_says_so(base, tmp_path, layout):
     Checkpoint.open(base).add_draft_head(layout=layout).save(tmp_path / "once")
-    with pytest.warns(LazyCkptWarning, match="already has an eagle3 draft head.*nothing was changed.*seed"):
-        Checkpoint.open(tmp_path / "once").add_draft_head(seed=1).save(tmp_path / "twice")
+    again = Checkpoint.open(tmp_path / "once").add_draft_head(seed=1)
+    with pytest.raises(RefusedError, match=r"already has an eagle3 draft head.*nothing was changed.*seed"):
+        again.save(tmp_path / "twice")
+    with pytest.warns(LazyCkptWarning, match="nothing was changed"):
+        again.save(tmp_path / "twice", allow="draft-mismatch")
     once, twice = (read_files(tmp_path / name) | {"lazyckpt.json": b""} for name in ("once", "twice"))
     assert once == twice
 

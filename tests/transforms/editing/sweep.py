@@ -35,9 +35,9 @@ def loaded(model_class, folder):
     return model.eval()
 
 
-def reloaded(checkpoint, folder):
+def reloaded(checkpoint, folder, **options):
     """The checkpoint as transformers loads it, once it has passed `check`."""
-    checkpoint.save(folder)
+    checkpoint.save(folder, **options)
     check = Checkpoint.open(folder).check(target="transformers")
     assert check.ok and not any((check.tensors or {}).values()), check
     return loaded(getattr(transformers, read_config(folder)["architectures"][0]), folder)
@@ -76,7 +76,8 @@ def check_layers(model, folder, out, order):
 
 def check_vocabulary(model, folder, out, change):
     old = model.config.get_text_config().vocab_size
-    found = reloaded(Checkpoint.open(folder).resize_vocab(old + change), out)
+    # The tiny configs have special tokens among their last ids.
+    found = reloaded(Checkpoint.open(folder).resize_vocab(old + change), out, allow="tokenizer-mismatch")
     spare = len(model.get_input_embeddings().weight) - old
     expected = copy.deepcopy(model)
     if spare:  # transformers' own resizing takes such rows for tokens.

@@ -166,7 +166,7 @@ def merged_alone(llama):
 @pytest.mark.parametrize("name", ["non_lora_trainables.bin", "extra.safetensors"])
 def test_a_second_file_that_fits_is_merged(llama, adapter, tmp_path, name):
     save_weights(adapter / name, {PREFIX + key: value for key, value in NORM.items()})
-    report = Checkpoint.open(llama).lora_merge(adapter).save(tmp_path / "out")
+    report = Checkpoint.open(llama).lora_merge(adapter, rounding="nearest").save(tmp_path / "out")
     assert_same_bits(read_tensors(tmp_path / "out"), merged_alone(llama) | NORM)
     assert fates_of(report)[name] == "merged"
     fates = report.to_dict()["steps"][0]["other_inputs"]
@@ -178,7 +178,7 @@ def test_a_resized_embedding_and_head_may_lie_in_two_files(llama, adapter):
     ends = {"model.embed_tokens.weight": weights(98, 128), "lm_head.weight": weights(98, 128, seed=1)}
     for number, (name, value) in enumerate(ends.items()):
         save_weights(adapter / f"end{number}.safetensors", {name: value})
-    merged = Checkpoint.open(llama).lora_merge(adapter)
+    merged = Checkpoint.open(llama).lora_merge(adapter, rounding="nearest")
     assert_same_bits(computed(merged), merged_alone(llama) | ends)
     assert merged.config["vocab_size"] == 98
 
@@ -196,24 +196,28 @@ def test_a_resized_embedding_and_head_may_lie_in_two_files(llama, adapter):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_second_file_that_does_not_fit_is_named_and_left_out_whole(llama, adapter, name, tensors, reason):
+def test_a_second_file_that_does_not_fit_is_refused_or_left_out_whole(llama, adapter, tmp_path, name, tensors, reason):
     save_weights(adapter / name, tensors)
-    with pytest.warns(LazyCkptWarning, match=f"{name} lies with the adapter .* is not merged.*{reason}"):
-        merged = Checkpoint.open(llama).lora_merge(adapter)
-    assert_same_bits(computed(merged), merged_alone(llama))
+    merged = Checkpoint.open(llama).lora_merge(adapter, rounding="nearest")
+    message = f"{name} lies with the adapter .* is not merged.*{reason}"
+    with pytest.raises(HazardError, match=message):
+        merged.save(tmp_path / "out")
+    with pytest.warns(LazyCkptWarning, match=message):
+        merged.save(tmp_path / "out", allow="unused-weights")
+    assert_same_bits(read_tensors(tmp_path / "out"), merged_alone(llama))
 
 
-def test_of_two_files_for_one_weight_neither_is_merged_but_a_third_is(llama, adapter):
+def test_of_two_files_for_one_weight_neither_is_merged_but_a_third_is(llama, adapter, tmp_path):
     head = {"lm_head.weight": weights(96, 128)}
     for name, tensors in {"epoch1.pt": NORM, "epoch2.pt": NORM, "head.pt": head, "v.pt": {"v": weights(3)}}.items():
         save_weights(adapter / name, tensors)
     with pytest.warns(LazyCkptWarning, match="is not merged") as caught:
-        merged = Checkpoint.open(llama).lora_merge(adapter)
+        Checkpoint.open(llama).lora_merge(adapter, rounding="nearest").save(tmp_path / "out", allow="unused-weights")
     assert [str(warning.message).split()[0] for warning in caught] == ["epoch1.pt", "epoch2.pt", "v.pt"]
-    assert_same_bits(computed(merged), merged_alone(llama) | head)
+    assert_same_bits(read_tensors(tmp_path / "out"), merged_alone(llama) | head)
 
 
 def test_naming_the_adapters_file_leaves_a_second_file_alone(llama, adapter):
     save_weights(adapter / "extra.safetensors", NORM)
-    merged = Checkpoint.open(llama).lora_merge(adapter / "adapter_model.safetensors")
+    merged = Checkpoint.open(llama).lora_merge(adapter / "adapter_model.safetensors", rounding="nearest")
     assert_same_bits(computed(merged), merged_alone(llama))

@@ -40,7 +40,7 @@ def mean_of(*models):
 def test_quantized_inputs_and_chains_are_decoded_to_float32_and_rounded_once(llama, other, tmp_path):
     Checkpoint.open(llama).quantize("fp8").save(tmp_path / "fp8")
     inputs = [Checkpoint.open(tmp_path / "fp8"), Checkpoint.open(other).quantize("int4")]
-    merged = inputs[0].merge(inputs[1])
+    merged = inputs[0].merge(inputs[1], rounding="nearest")
     assert "dense" in merged.save(tmp_path / "out").plan.notes[0]
     expected = mean_of(*(computed(model.dequantize("float32")) for model in inputs))
     assert_same_bits(read_tensors(tmp_path / "out"), expected)
@@ -73,7 +73,7 @@ def test_a_tied_model_that_is_merged_with_an_untied_one_is_untied(llama, tmp_pat
     untied, config = llama_tensors()
     tied = untied | {"lm_head.weight": untied["model.embed_tokens.weight"].clone()}
     folder = write_checkpoint(tmp_path / "tied", tied, config | {"tie_word_embeddings": True})
-    merged = Checkpoint.open(folder).merge(llama)
+    merged = Checkpoint.open(folder).merge(llama, rounding="nearest")
     assert merged.config["tie_word_embeddings"] is False
     assert_same_bits(computed(merged), mean_of(tied, untied))
 
@@ -212,6 +212,6 @@ def test_tokenizers_are_compared_by_their_tokens(llama, other, smollm):
 
 
 def test_models_of_different_dtypes_give_the_first_ones(llama, other):
-    merged = Checkpoint.open(llama).merge(Checkpoint.open(other).cast("float32"))
+    merged = Checkpoint.open(llama).merge(Checkpoint.open(other).cast("float32"), rounding="nearest")
     assert_same_bits(computed(merged), mean_of(read_tensors(llama), read_tensors(other)))
     assert Checkpoint.open(llama).cast("float64").merge(other)["lm_head.weight"].torch().dtype is torch.float64
