@@ -13,7 +13,7 @@ from typing import Any
 from lazyckpt.architectures.sizes import is_whole
 from lazyckpt.errors import RefusedError
 from lazyckpt.inference import Data
-from lazyckpt.inference.data_files import ListedRecords, Record, Records, PlainText, records_in
+from lazyckpt.inference.data_files import ListedRecords, PlainText, Record, Records, records_in
 from lazyckpt.inference.data_forms import Chat, sample_of
 from lazyckpt.inference.network import Network
 from lazyckpt.inference.tokenizing import Rendered, Tokenizing, shared_length

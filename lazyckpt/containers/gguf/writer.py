@@ -87,7 +87,8 @@ class GgufWriter(Writer):
     def prepare(self, model: Model, pre_tokenizer: str | None) -> Model:
         self._contents = contents = contents_of(model, pre_tokenizer)
         options = {} if pre_tokenizer is None else {"pre_tokenizer": pre_tokenizer}
-        step = Step("gguf", options, contents.fates, notes=tuple(contents.notes), warnings=tuple(contents.warnings))
+        notes, warnings, hazards = tuple(contents.notes), tuple(contents.warnings), tuple(contents.hazards)
+        step = Step("gguf", options, contents.fates, notes=notes, warnings=warnings, hazards=hazards)
         return model.after(step, {})
 
     def lay_out(self, model: Model, provenance: Mapping[str, Any]) -> Layout:
