@@ -216,7 +216,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
 
     def with_config(self, mapping: Mapping[str, Any]) -> "Checkpoint":
         """Adds or replaces settings of the config. A key may be dotted, as `text_config.rope_theta` is."""
-        return self._then(transforms.building.with_config(self._model, mapping))
+        return self._then(transforms.configuring.with_config(self._model, mapping))
 
     def keep_layers(self, indices: Iterable[int]) -> "Checkpoint":
         """Selects, reorders or repeats the language model's layers. Names and the config follow."""
@@ -295,7 +295,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         Running an interrupted job again resumes it, and running a finished one again writes nothing.
         """
         job = self._plan(dst, **options)
-        given = {message for step in self._model.steps for message in (*step.warnings, *step.cautions)}
+        given = {message for step in self._model.steps for message in step.warnings}
         give_warnings(message for message in job.plan.warnings if message not in given)
         report = job.run(options.get("progress"))
         give_warnings(report.warnings[len(report.plan.warnings) :])  # The plan's come first.
@@ -377,7 +377,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         """Wraps a transform's result, and gives its warnings to the caller of the transform."""
         new_steps = model.steps[len(self._model.steps) :]
         for step in new_steps:
-            give_warnings((*step.warnings, *step.cautions), stacklevel=stacklevel)
+            give_warnings(step.warnings, stacklevel=stacklevel)
         return Checkpoint(model, self._token)
 
     def _then_rounded(self, model: Model) -> "Checkpoint":

@@ -54,8 +54,6 @@ class Step:
     """What may surprise the user, and leaves the model right."""
     hazards: tuple[Hazard, ...] = ()
     """What may make the model wrong. `Model.after` adds them to the model's own."""
-    cautions: tuple[str, ...] = ()
-    """What loaders would do with the step's result. Its caller is told, but the plan speaks of the final model."""
     repeatable: bool = True
     """False when the step runs user code, whose result a later run cannot vouch for."""
     gives_weights: bool = True

@@ -33,7 +33,7 @@ USUAL_FILES = (
     GENERATION_CONFIG,
     "merges.txt",
 )
-OTHER_FILES = re.compile(rf"{NAMED_TEMPLATES}[^/]+\.jinja|tokenizer\.model\.v\w+|tokenization_\w+\.py|[^/]+\.tiktoken")
+_OTHER_FILES = re.compile(rf"{NAMED_TEMPLATES}[^/]+\.jinja|tokenizer\.model\.v\w+|tokenization_\w+\.py|[^/]+\.tiktoken")
 STOP_KEY = "eos_token_id"
 
 _ADDED_TOKENS_KEY = re.compile(r'"added_tokens"\s*:\s*(?=\[)')
@@ -42,7 +42,7 @@ _MOST_READ = 4 * MIB  # Of a tokenizer.json, whose added tokens come first, or o
 
 def is_text_file(path: str) -> bool:
     """Whether a side file is part of the text interface."""
-    return path in USUAL_FILES or OTHER_FILES.fullmatch(path) is not None
+    return path in USUAL_FILES or _OTHER_FILES.fullmatch(path) is not None
 
 
 def as_ids(value: object) -> list[int]:

@@ -61,7 +61,7 @@ class Adoption:
 def adopt(
     model: Model,
     files: Mapping[str, ByteSource],
-    giver: str = "the adapter",
+    giver: str,
     *,
     resized: bool = False,
     needs_padding: bool = False,

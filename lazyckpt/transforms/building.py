@@ -142,9 +142,3 @@ def _reading(model: Model, nodes: Iterable[Node]) -> Model:
     files = [source for source in found if not isinstance(source, MemorySource) and source not in model.sources]
     paths = [source.path.resolve() for source in files if isinstance(source, LocalFile)]
     return replace(model, sources=(*model.sources, *files), local_inputs=(*model.local_inputs, *paths))
-
-
-def with_config(model: Model, settings: Any) -> Model:
-    from lazyckpt.transforms import configuring
-
-    return configuring.with_config(model, settings)

@@ -64,7 +64,7 @@ def settle_text(result: Model, others: Mapping[str, Model]) -> Adoption:
     untuned = texts.pop(BASE).template if BASE in texts else None
     own = _text_of(result)
     tuned = {label: text for label, text in texts.items() if text.template and text.template != untuned}
-    adoption = adopt(result, {})
+    adoption = adopt(result, {}, "this checkpoint")
     kept = own.template
     if tuned and (not kept or kept == untuned):
         label, giver = next(iter(tuned.items()))

@@ -15,11 +15,11 @@ from lazyckpt.graph.regions import Shape
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Component, Dense, Model, Step
 from lazyckpt.model.model import Conclusion
+from lazyckpt.model.text import is_text_file
 from lazyckpt.storage.jsonfile import json_source
 from lazyckpt.transforms.extraction.adapter import Parameter, PeftAdapter
 from lazyckpt.transforms.extraction.fitting import measured_squares
 from lazyckpt.transforms.loaded import Parameters
-from lazyckpt.transforms.lora import tokenizer
 from lazyckpt.transforms.peers import Peers
 from lazyckpt.transforms.survival.verdict import LEAST_SHARE
 from lazyckpt.transforms.token_rows import TokenRows
@@ -86,11 +86,7 @@ def _stack_shapes(root: Component, loaded: Parameters) -> dict[str, Shape]:
 
 def _as_adapter(model: Model, adapter: PeftAdapter, base_repo: str | None) -> Model:
     """Of the side files, an adapter has those of the tokenizer, as a trainer saves them."""
-    files = {
-        path: file
-        for path, file in model.files.items()
-        if path in tokenizer.USUAL_FILES or tokenizer.OTHER_FILES.fullmatch(path)
-    }
+    files = {path: file for path, file in model.files.items() if is_text_file(path)}
     left_behind = {path: "it belongs to the whole model" for path in model.files if path not in files}
     files[_CONFIG] = json_source(adapter.config(base_repo), _CONFIG)
     component = Component.of(Dense(name, node) for name, node in adapter.tensors.items())

@@ -17,10 +17,10 @@ from lazyckpt.containers.weight_sets import (
 from lazyckpt.errors import RefusedError
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import Config, Model
+from lazyckpt.model.text import USUAL_FILES, is_text_file
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import read_object
 from lazyckpt.storage.source import ByteSource
-from lazyckpt.transforms.lora import tokenizer
 from lazyckpt.transforms.lora.adapter import Adapter, read_replacements
 
 _WEIGHTS = (".safetensors", *TORCH_EXTENSIONS)
@@ -112,7 +112,7 @@ class AdapterFolder:
     def tokenizer_files(self, base_files: Collection[str]) -> dict[str, ByteSource]:
         """The files of the tokenizer, the chat template and the generation config, which count as taken from now on."""
         files = {}
-        for path in sorted({*tokenizer.USUAL_FILES, *filter(tokenizer.OTHER_FILES.fullmatch, self._source.listing)}):
+        for path in sorted({*USUAL_FILES, *filter(is_text_file, self._source.listing)}):
             if file := self._take(path):
                 files[path] = file
                 self.fates[path] = "replaces the base's" if path in base_files else "added to the model"

@@ -15,7 +15,7 @@ from lazyckpt.graph.rounding import SHORT_FLOATS, updated
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Component, Dense, Model, Step, key_of
 from lazyckpt.storage.identity import digest_of
-from lazyckpt.transforms.lora import tokenizer
+from lazyckpt.transforms.adoption import adopt
 from lazyckpt.transforms.lora.adapter import Adapter, read_adapter
 from lazyckpt.transforms.lora.folder import AdapterFolder
 from lazyckpt.transforms.lora.overlay import MergeTarget, Overlay
@@ -84,7 +84,7 @@ def lora_merge(
     owns_folder = len(source.listing) > 1 or settings.files or result.resized
     files = folder.tokenizer_files(model.files) if owns_folder and model.root.tensors else {}
     merged = model.with_components(result.components)
-    adoption = tokenizer.adopt(merged, files, result.resized, needs_padding=result.task_head is not None)
+    adoption = adopt(merged, files, "the adapter", resized=result.resized, needs_padding=result.task_head is not None)
     step = Step(
         "lora_merge",
         recipe,
