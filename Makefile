@@ -8,8 +8,9 @@ CORE := tests/test_opening.py tests/test_saving.py tests/test_verify.py tests/st
 .PHONY: demo test sweep portable lint bench gpu-check setup
 
 demo: .venv/.package
-	$(BIN)/lazyckpt convert HuggingFaceTB/SmolLM2-135M-Instruct out --quantize fp8 --max-shard-size 50MB --overwrite
-	$(BIN)/lazyckpt verify out HuggingFaceTB/SmolLM2-135M-Instruct
+	$(BIN)/lazyckpt convert HuggingFaceTB/SmolLM2-135M-Instruct out --quantize fp8 --max-shard-size 50MB --overwrite \
+		--max-memory 256MiB
+	$(BIN)/lazyckpt verify out HuggingFaceTB/SmolLM2-135M-Instruct --max-memory 256MiB
 
 test: setup
 	$(BIN)/python -m pytest -n 2 --dist loadfile -q
@@ -19,6 +20,7 @@ test: setup
 sweep: setup
 	$(BIN)/python -m tools.vllm_table --check
 	$(BIN)/python -m tools.transformers_table --check
+	$(BIN)/python -m tools.settings_table --check
 	$(BIN)/python -m tests.loaders.transformers.true_tensors
 	$(BIN)/python -m tests.transforms.lora.sweep
 	$(BIN)/python -m tests.transforms.editing.sweep
@@ -63,7 +65,7 @@ setup: .venv/.development .venv-llmcompressor/.ready .venv-vllm/.ready .venv-lla
 	touch $@
 
 .venv/.development: .venv/.package requirements/dev.txt requirements/no-deps.txt requirements/constraints.txt
-	$(BIN)/python $(PIP) -c requirements/constraints.txt -r requirements/dev.txt -e '.[gpu,zarr,s3,dask]'
+	$(BIN)/python $(PIP) -c requirements/constraints.txt -r requirements/dev.txt -e '.[calibrate,gpu,zarr,s3,dask]'
 	$(BIN)/python $(PIP) --no-deps -r requirements/no-deps.txt
 	touch $@
 
