@@ -1,4 +1,4 @@
-"""What the first release wrote, stored and accepted still holds. `release/record.py` made the records."""
+"""What each release wrote, stored and accepted still holds. `release/record.py` made the records."""
 
 import inspect
 import json
@@ -13,20 +13,31 @@ from lazyckpt.cli import main
 from lazyckpt.cli.arguments import build_parser
 from tests.release.digests import digest_checkpoint, digest_output
 from tests.release.inputs import write_inputs
-from tests.release.jobs import JOBS
+from tests.release.jobs import RELEASES
 from tests.release.record import parameters_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::lazyckpt.LazyCkptWarning")
 
 RECORDS = Path(__file__).with_name("release")
-WRITTEN = json.loads((RECORDS / "jobs.json").read_text())
-STORED = json.loads((RECORDS / "stored.json").read_text())
-INTERFACE = json.loads((RECORDS / "interface.json").read_text())
+
+
+def recorded(name):
+    return {commit: json.loads((RECORDS / commit / name).read_text()) for commit in RELEASES}
+
+
+JOBS = {name: job for jobs, _ in RELEASES.values() for name, job in jobs.items()}
+WRITTEN = {name: digests for jobs in recorded("jobs.json").values() for name, digests in jobs.items()}
+STORED = {
+    f"{commit}/stored/{name}": each for commit, own in recorded("stored.json").items() for name, each in own.items()
+}
+INTERFACES = recorded("interface.json")
 
 # What must differ because the release had it wrong.
 CORRECTED = {
     # Its config kept a group for a format that no weight had any more. `lazyckpt.json` has the config's checksum.
     "mixed-partly-decoded": {"config", "config.json", "lazyckpt.json"},
+    # Their configs left out defaults, for which mlx-lm takes its own.
+    **{name: {"config", "config.json", "lazyckpt.json"} for name in ("mlx", "mlx-3-bits")},
 }
 
 # These inputs lack a few weights that their configs call for, or get names that no loader knows.
@@ -49,7 +60,17 @@ STEPS_BEFORE = {
     "--draft-aux-layers": ["--draft-head 1"],
     "--draft-verifier": ["--draft-head 1"],
     "--draft-seed": ["--draft-head 1"],
+    **dict.fromkeys(("--bits", "--method", "--calibration", "--samples", "--length"), QUANTIZING),
+    **dict.fromkeys(("--activations", "--target"), QUANTIZING[:1]),
+    **{flag: ["--lora 1"] for flag in ("--lora-strength", "--lora-expert-order")},
+    **{flag: ["--merge 1"] for flag in ("--weights", "--base", "--density", "--t", "--seed")},
+    "--rank": ["--extract-lora 1"],
 }
+
+
+@pytest.fixture(params=INTERFACES)
+def interface(request):
+    return INTERFACES[request.param]
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +87,8 @@ def differences(found, recorded):
 @pytest.mark.parametrize("name", sorted({*JOBS, *WRITTEN}))
 def test_a_job_gives_what_the_release_gave(name, inputs, tmp_path, monkeypatch):
     monkeypatch.chdir(inputs)
-    monkeypatch.setattr(Checkpoint, "lora_merge", partialmethod(Checkpoint.lora_merge, rounding="nearest"))
+    for step in ("lora_merge", "merge"):
+        monkeypatch.setattr(Checkpoint, step, partialmethod(getattr(Checkpoint, step), rounding="nearest"))
     job = JOBS[name]
     checkpoint = job.checkpoint()
     output = tmp_path / job.output
@@ -81,24 +103,25 @@ def test_a_job_gives_what_the_release_gave(name, inputs, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", STORED)
 def test_an_output_of_the_release_opens_whole_and_verifies(name):
-    path = RECORDS / "stored" / name
+    path = RECORDS / name
     assert digest_checkpoint(Checkpoint.open(path)) == STORED[name]
     assert main(["verify", str(path)]) == 0
 
 
-def test_the_released_names_are_exported():
-    for name in INTERFACE["exports"]:
+def test_the_released_names_are_exported(interface):
+    for name in interface["exports"]:
         assert name in lazyckpt.__all__
         assert hasattr(lazyckpt, name)
 
 
-@pytest.mark.parametrize("name", INTERFACE["signatures"])
-def test_a_method_keeps_its_released_parameters_and_defaults(name):
+@pytest.mark.parametrize(("commit", "name"), [(c, name) for c in INTERFACES for name in INTERFACES[c]["signatures"]])
+def test_a_method_keeps_its_released_parameters_and_defaults(commit, name):
+    signatures = INTERFACES[commit]["signatures"]
     class_name, method_name = name.split(".")
     method = getattr(getattr(lazyckpt, class_name), method_name)
-    released = INTERFACE["signatures"][name]
+    released = signatures[name]
     if name == "Checkpoint.explain":  # Its `**save_options` stood for the keywords of `save`.
-        keywords = INTERFACE["signatures"]["Checkpoint.save"]["keyword"]
+        keywords = signatures["Checkpoint.save"]["keyword"]
         released = released | {"keyword": keywords, "more_keywords": False}
     present = parameters_of(method)
 
@@ -111,29 +134,30 @@ def test_a_method_keeps_its_released_parameters_and_defaults(name):
     assert all("=" in parameter for parameter in added), "a new parameter needs a default"
 
 
-def test_explain_takes_every_released_option_of_save(inputs):
+def test_explain_takes_every_released_option_of_save(inputs, interface):
     checkpoint = Checkpoint.open(inputs / "llama")
     parameters = inspect.signature(Checkpoint.save).parameters
-    names = [keyword.split("=")[0] for keyword in INTERFACE["signatures"]["Checkpoint.save"]["keyword"]]
+    names = [keyword.split("=")[0] for keyword in interface["signatures"]["Checkpoint.save"]["keyword"]]
     defaults = {name: parameters[name].default for name in names}
     assert checkpoint.explain(**defaults).files == checkpoint.explain().files
 
 
-@pytest.mark.parametrize("command", INTERFACE["flags"])
-def test_a_command_accepts_its_released_flags(command):
+@pytest.mark.parametrize(("commit", "command"), [(c, name) for c in INTERFACES for name in INTERFACES[c]["flags"]])
+def test_a_command_accepts_its_released_flags(commit, command):
     parser = build_parser()
-    paths = ["source"] if command == "inspect" else ["source", "other"]
-    for usage in INTERFACE["flags"][command]:
+    paths = ["source"] if command in ("inspect", "check") else ["source", "other"]
+    paths += ["--data", "1"] if command in ("calibrate", "evaluate") else []
+    for usage in INTERFACES[commit]["flags"][command]:
         flag, *placeholder = usage.split()
-        value = ["1"] if placeholder else []
-        for step in STEPS_BEFORE.get(flag, [""]):
+        value = ["1=1" if flag in ("--rename", "--set") else "1"] if placeholder else []
+        for step in STEPS_BEFORE.get(flag, [""]) if command == "convert" else [""]:
             _, unknown = parser.parse_known_args([command, *paths, *step.split(), flag, *value])
             assert unknown == []
 
 
-def test_json_output_keeps_its_released_keys(tmp_path, inputs, monkeypatch, capsys):
+def test_json_output_keeps_its_released_keys(tmp_path, inputs, monkeypatch, capsys, interface):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "llama").symlink_to(inputs / "llama")
-    for line, keys in INTERFACE["json_keys"].items():
+    for line, keys in interface["json_keys"].items():
         assert main(line.split()) == 0
         assert json.loads(capsys.readouterr().out).keys() >= set(keys)

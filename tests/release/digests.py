@@ -10,6 +10,7 @@ import zarr
 
 # The version, and the seal, a checksum that covers it. Each is JSON, perhaps inside a JSON string.
 VERSION = re.compile(rb'lazyckpt_(version|crc32)\\?": ?\\?"[^"\\]*')
+GGUF_SEAL = re.compile(rb"lazyckpt\.crc32.{20}", re.DOTALL)  # The key, its value's type and length, and eight digits.
 
 
 def digest(*parts):
@@ -50,6 +51,8 @@ def _files_of(path):
 def _digest_file(name, data):
     if name.endswith("lazyckpt.json"):
         return digest(VERSION.sub(b"", data))
+    if name.endswith(".gguf"):
+        return digest(GGUF_SEAL.sub(b"", VERSION.sub(b"", data)))
     if not name.endswith(".safetensors"):
         return digest(data)
     (length,) = struct.unpack_from("<Q", data)

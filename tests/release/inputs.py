@@ -33,12 +33,12 @@ def seeded_bytes(name, shape, dtype):
     return values.astype({"F16": "<f2", "F32": "<f4"}[dtype]).tobytes()
 
 
-def write_safetensors(path, shapes, dtype):
+def write_safetensors(path, shapes, dtype, seed=""):
     header = {"__metadata__": {"format": "pt"}}
     data = b""
     for name, shape in shapes.items():
         start = len(data)
-        data += seeded_bytes(name, shape, dtype)
+        data += seeded_bytes(seed + name, shape, dtype)
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, len(data)]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -46,21 +46,22 @@ def write_safetensors(path, shapes, dtype):
     path.write_bytes(struct.pack("<Q", len(text)) + text + data)
 
 
-def write_decoder(folder, mlp_shapes, dtype="BF16", **settings):
+def write_decoder(folder, mlp_shapes, dtype="BF16", seed="", **settings):
     """A model that is laid out like Llama, with these tensors in each layer's `mlp`."""
+    vocabulary = settings.get("vocab_size", VOCABULARY)
     shapes = {
-        "model.embed_tokens.weight": (VOCABULARY, HIDDEN),
+        "model.embed_tokens.weight": (vocabulary, HIDDEN),
         "model.norm.weight": (HIDDEN,),
     }
     if not settings.get("tie_word_embeddings"):
-        shapes["lm_head.weight"] = (VOCABULARY, HIDDEN)
+        shapes["lm_head.weight"] = (vocabulary, HIDDEN)
     for number in range(LAYERS):
         layer = f"model.layers.{number}"
         shapes[f"{layer}.input_layernorm.weight"] = (HIDDEN,)
         shapes[f"{layer}.post_attention_layernorm.weight"] = (HIDDEN,)
         shapes |= {f"{layer}.self_attn.{name}_proj.weight": (HIDDEN, HIDDEN) for name in "qkvo"}
         shapes |= {f"{layer}.mlp.{name}": shape for name, shape in mlp_shapes.items()}
-    write_safetensors(folder / "model.safetensors", shapes, dtype)
+    write_safetensors(folder / "model.safetensors", shapes, dtype, seed)
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -75,6 +76,24 @@ def write_decoder(folder, mlp_shapes, dtype="BF16", **settings):
     }
     (folder / "config.json").write_text(json.dumps(config | settings))
     (folder / "tokenizer_config.json").write_text('{"model_max_length": 64}')
+
+
+def write_tokenizer(folder):
+    """A byte-level BPE with one merge, which GGUF can hold."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    tokens = ["<|end|>", *map(chr, [*printable, *range(256, 256 + 68)]), "th"]
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [{"id": 0, "content": tokens[0], "special": True, **flags}],
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": {token: id for id, token in enumerate(tokens)}, "merges": [["t", "h"]]},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    settings = {"eos_token": tokens[0], "chat_template": "{{ messages[0].content }}<|end|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 def write_gpt2(folder):
@@ -137,6 +156,11 @@ def write_inputs(folder):
     write_decoder(folder / "llama", dense)
     write_decoder(folder / "llama-fp16", dense, "F16")
     write_decoder(folder / "llama-tied", dense, "F32", tie_word_embeddings=True)
+
+    write_decoder(folder / "tuned", dense, seed="tuned")
+    write_decoder(folder / "tuned-again", dense, seed="again")
+    write_decoder(folder / "chat", dense, vocab_size=288, eos_token_id=0, bos_token_id=0)
+    write_tokenizer(folder / "chat")
 
     router = {"gate.weight": (EXPERTS, HIDDEN)}
     single_experts = {f"experts.{number}.{name}": shape for number in range(EXPERTS) for name, shape in dense.items()}

@@ -1,12 +1,15 @@
-"""The jobs whose outputs must stay as the first release wrote them.
+"""The jobs whose outputs must stay as a release wrote them.
 
 They use the public API only, so that any version can run them. Each runs in the folder of inputs.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from lazyckpt import Checkpoint
+
+CALIBRATION = Path(__file__).with_name("69481a0") / "stored" / "calibration.safetensors"
 
 
 @dataclass(frozen=True)
@@ -134,3 +137,47 @@ STORED_JOBS = [
     Job("llama", lambda model: two_tensors(model).quantize("int4"), "model.zarr", {"compression": "zstd"}),
     Job("zarr.nemo", round_as_nemo, "model.nemo"),
 ]
+
+
+MIXES = ["f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k_m", "q4_k_m", "q5_k_m", "q6_k", "iq4_xs"]
+MERGES = {
+    "linear": {"weights": [0.3, 0.7]},
+    "slerp": {"t": 0.3},
+    "task_arithmetic": {"base": "llama"},
+    "ties": {"base": "llama", "density": 0.5},
+    "dare_linear": {"base": "llama", "density": 0.5, "seed": 3},
+    "dare_ties": {"base": "llama", "density": 0.5},
+}
+
+
+def quantized(format, output="folder", **options):
+    return Job("chat", lambda model: model.quantize(format, **options), output)
+
+
+def merged(method, options):
+    return Job("tuned", lambda model: model.merge("tuned-again", method=method, **options))
+
+
+# What the second release added. Calibration and GPTQ are not among them, since their bytes depend on the processor.
+SECOND_JOBS = {
+    **{mix: quantized(mix, "model.gguf") for mix in MIXES},
+    **{f"{mix}-by-importance": quantized(mix, "model.gguf", calibration=CALIBRATION) for mix in ("q4_k_m", "iq4_nl")},
+    **{f"{name}-searched": quantized(name, calibration=CALIBRATION) for name in ("int4", "int8", "nvfp4", "mxfp4")},
+    **{f"merge-{method}": merged(method, options) for method, options in MERGES.items()},
+    "nvfp4-with-activations": quantized("nvfp4", calibration=CALIBRATION, activations=True, target="vllm"),
+    "nvfp4-searched-without-data": quantized("nvfp4", method="search"),
+    "q4_k_m-faked": Job("chat", lambda model: model.fake_quantize("q4_k_m")),
+    "q4_k_m-decoded": Job("chat", lambda model: model.quantize("q4_k_m").dequantize()),
+    "mlx": quantized("mlx"),
+    "mlx-3-bits": quantized("mlx", bits=3, group_size=32),
+    "layers": Job("chat", lambda model: to_fp8(model).keep_layers([1, 0, 1])),
+    "vocabulary": Job("chat", lambda model: model.resize_vocab(300)),
+    "config": Job("chat", lambda model: model.with_config({"rope_theta": 5e5})),
+    "like": Job("tuned", lambda model: Checkpoint.open("tuned/model.safetensors", like="llama")),
+}
+SECOND_STORED_JOBS = [
+    Job("chat", lambda model: model.calibrate([list(range(200))]), CALIBRATION.name),
+    Job("chat", lambda model: model.keep_layers([0]).quantize("q2_k"), "model.gguf"),
+]
+
+RELEASES = {"5052ac1": (JOBS, STORED_JOBS), "69481a0": (SECOND_JOBS, SECOND_STORED_JOBS)}

@@ -1,8 +1,8 @@
-"""Records what the first release (commit 5052ac1) wrote and accepted, for `tests/test_release.py`.
+"""Records what a release wrote and accepted, for `tests/test_release.py`.
 
-Run it only after adding a job, from `tests/`, with a checkout of that commit:
+Run it only after adding a job, from `tests/`, with a checkout of the release's commit:
 
-    PYTHONPATH=$RELEASE:$RELEASE/kernels python -m release.record
+    PYTHONPATH=$RELEASE:$RELEASE/kernels python -m release.record COMMIT
 """
 
 import contextlib
@@ -21,14 +21,17 @@ import lazyckpt
 
 from .digests import digest_checkpoint, digest_output
 from .inputs import write_inputs
-from .jobs import JOBS, STORED_JOBS
+from .jobs import RELEASES
 
 HERE = Path(__file__).resolve().parent
+# Each command, with a name that a release exports if it has that command.
+COMMANDS = dict.fromkeys(("convert", "inspect", "verify"), "Checkpoint")
+COMMANDS |= {"check": "Check", "calibrate": "Calibration", "evaluate": "Evaluation"}
 
 
-def record_jobs():
+def record_jobs(jobs):
     digests = {}
-    for name, job in JOBS.items():
+    for name, job in jobs.items():
         checkpoint = job.checkpoint()
         output = Path("outputs", name, job.output)
         output.parent.mkdir(parents=True)
@@ -37,12 +40,12 @@ def record_jobs():
     return digests
 
 
-def record_stored_outputs():
+def record_stored_outputs(jobs, folder):
     """An output that is already there is never written again."""
     digests = {}
-    (HERE / "stored").mkdir(exist_ok=True)
-    for job in STORED_JOBS:
-        output = HERE / "stored" / job.output
+    folder.mkdir(parents=True, exist_ok=True)
+    for job in jobs:
+        output = folder / job.output
         if not output.exists():
             job.checkpoint().save(output, **job.save_options)
         digests[job.output] = digest_checkpoint(lazyckpt.Checkpoint.open(output))
@@ -92,7 +95,7 @@ def record_interface():
     return {
         "exports": lazyckpt.__all__,
         "signatures": signatures_of(lazyckpt.Checkpoint) | signatures_of(lazyckpt.LazyTensor),
-        "flags": {command: flags_of(command) for command in ("convert", "inspect", "verify")},
+        "flags": {command: flags_of(command) for command in COMMANDS if hasattr(lazyckpt, COMMANDS[command])},
         "json_keys": {line: list(json.loads(run_command(*line.split()))) for line in commands},
     }
 
@@ -101,15 +104,17 @@ def main():
     if Path(lazyckpt.__file__).is_relative_to(HERE.parents[1]):
         sys.exit("This would record the present code. Put the release on PYTHONPATH.")
     warnings.simplefilter("ignore", lazyckpt.LazyCkptWarning)
+    (commit,) = sys.argv[1:]
+    jobs, stored_jobs = RELEASES[commit]
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         write_inputs(Path(folder))
         records = {
-            "jobs.json": record_jobs(),
-            "stored.json": record_stored_outputs(),
+            "stored.json": record_stored_outputs(stored_jobs, HERE / commit / "stored"),
+            "jobs.json": record_jobs(jobs),
             "interface.json": record_interface(),
         }
     for name, record in records.items():
-        (HERE / name).write_text(json.dumps(record, indent=1) + "\n")
+        (HERE / commit / name).write_text(json.dumps(record, indent=1) + "\n")
 
 
 if __name__ == "__main__":
