@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TypeAlias
 
 from lazyckpt.containers.checks import MAX_TENSORS
-from lazyckpt.containers.own_files import declared_folders, own_files
+from lazyckpt.containers.opened_paths import opened_settings
+from lazyckpt.containers.own_files import declared_folders, is_run_folder, own_files
 from lazyckpt.containers.weight_sets import is_shard, stem_of
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.reading import as_stored
@@ -32,13 +33,6 @@ _YAML_CONFIGS = (NEMO_CONFIG, "context/model.yaml")
 _HEAD = "lm_head.weight"
 # Folders that by convention repeat the model in another form.
 _COPY_FOLDER = re.compile(r"(original|onnx|openvino|metal|coreml|checkpoint-\d+|global_step\d+|last-checkpoint)(/|$)")
-# A trainer's own folders, at any depth, and hidden ones.
-_RUN_FOLDER = re.compile(
-    r"(^|/)((checkpoint|(global_)?step|epoch|iter)[-_]?\d+|(best|final|last)([-_](model|checkpoint))?"
-    r"|wandb|\.[^/]*)(/|$)"
-)
-# Settings that name another model, which the loader opens.
-_LOADED_PART = re.compile(r"(.*[._])?(vision_tower|backbone|(vision|audio|text|speech)_(encoder|tower|model_id))")
 _ANY_WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|onnx|onnx_data|onnx\.data|gguf|tflite|nemo|distcp|mlmodel)"
     r"(\.index(\.\w+)?\.json)?"
@@ -48,9 +42,9 @@ _WHOLE_MODEL = re.compile(
     r".*\.(safetensors|gguf|tflite|nemo|onnx|onnx_data)(\.index(\.\w+)?\.json)?"
     r"|((pytorch|tf|flax|rust|openvino|adapter|diffusion_pytorch|diffusion_flax)_model|model|consolidated|optimizer)\b.*"
 )
-# What a trainer saves in order to resume. These are pickles, and their arguments may hold a token or private paths.
+# What a trainer saves in order to resume. Most are pickles, and their arguments may hold a token or private paths.
 _TRAINER_STATE = re.compile(
-    r"(training_args|optimizer|scheduler|scaler|sampler|rng_state|random_states)(_\d+)?\.(bin|pt|pth|pkl)"
+    r"(training_args|optimizer|scheduler|scaler|sampler|rng_state|random_states)(_\d+)?\.(bin|pt|pth|pkl|safetensors)"
 )
 
 
@@ -93,7 +87,7 @@ def read_folder(folder: Folder, read_component: ComponentReader) -> Model | None
 
 def _may_be_component(folder: Folder, subfolder: str) -> bool:
     """A linked folder, such as one to the base of a run, is a part of the model only if the model says so."""
-    if not subfolder or _COPY_FOLDER.match(subfolder) or _RUN_FOLDER.search(subfolder):
+    if not subfolder or _COPY_FOLDER.match(subfolder) or is_run_folder(subfolder):
         return False
     return not folder.file(key_of(subfolder, "config.json")).links_outside or subfolder in declared_folders(folder)
 
@@ -107,7 +101,6 @@ def assemble(folder: Folder, found: Mapping[str, Found], *, is_archive: bool = F
     components = {ROOT: Component()}
     used = [path for part in found.values() for path in part.paths]
     notes = [note for part in found.values() for note in part.notes]
-    hazards: list[Hazard] = []
     linked_configs = []
     for subfolder, part in found.items():
         config_name = _config_name(subfolder, part.stem, present)
@@ -117,8 +110,7 @@ def assemble(folder: Folder, found: Mapping[str, Found], *, is_archive: bool = F
             config_file = folder.file(used[-1])
             if config_file.links_outside:
                 linked_configs.append(used[-1])
-        component = _component(part, config_name or _CONFIGS[0], config_file, notes.append)
-        components[subfolder] = _without_paths(component, subfolder, notes, hazards)
+        components[subfolder] = _component(part, config_name or _CONFIGS[0], config_file, notes.append)
     if (count := sum(len(component.tensors) for component in components.values())) > MAX_TENSORS:
         raise RefusedError(f"{folder.label} holds {count} tensors; the limit is {MAX_TENSORS}.")
 
@@ -127,6 +119,10 @@ def assemble(folder: Folder, found: Mapping[str, Found], *, is_archive: bool = F
     if not is_archive:
         left_behind |= stray_files(folder, [path for path in others if path not in left_behind], found)
     files = {path: folder.file(path) for path in others if path not in left_behind}
+    hazards: list[Hazard] = []
+    code = [file for path, file in files.items() if path.endswith(".py")]
+    for subfolder in found:
+        components[subfolder] = _without_paths(components[subfolder], subfolder, code, notes, hazards)
     sources = (*map(folder.file, used), *files.values())
     model = Model(
         components,
@@ -197,7 +193,9 @@ def _component(part: Found, config_name: str, config_file: ByteSource | None, no
     return replace(component, stem=part.stem, config_file=config_file, weight_files=weight_files)
 
 
-def _without_paths(component: Component, subfolder: str, notes: list[str], hazards: list[Hazard]) -> Component:
+def _without_paths(
+    component: Component, subfolder: str, code: Sequence[ByteSource], notes: list[str], hazards: list[Hazard]
+) -> Component:
     """Takes the local paths out of a config and the metadata. One that a loader would have opened is a hazard."""
     redactor = Redactor()
     config = redactor.data(component.config)
@@ -209,7 +207,7 @@ def _without_paths(component: Component, subfolder: str, notes: list[str], hazar
         component = replace(component, config=_read_config(component.config_name, file), config_file=file)
     elif redactor.changed:
         component = component.with_config(config)
-    for key in filter(_LOADED_PART.fullmatch, redactor.changed):
+    for key in opened_settings(redactor.changed, code):
         setting = key_of(subfolder, key)
         cause = f"{key} in {key_of(subfolder, component.config_name)} was a local path, which no output carries."
         remedy = f"Name that model's repo, or its path again, with with_config (--set {setting}=...)."

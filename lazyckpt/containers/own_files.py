@@ -5,10 +5,12 @@ A file belongs if it has a name that loaders look for, or if a config, the model
 
 import re
 from collections.abc import Callable, Collection, Iterator
+from functools import cached_property
 from posixpath import basename, dirname, join, normpath, splitext
 from typing import Any
 from urllib.parse import unquote
 
+from lazyckpt.containers.opened_paths import reads_setting
 from lazyckpt.errors import RefusedError
 from lazyckpt.storage import filenames
 from lazyckpt.storage.folder import Folder
@@ -31,18 +33,34 @@ _LOADED = re.compile(
 )
 _PAPERWORK = re.compile(
     r"(readme|model_?card)([-_.][\w-]+)?\.md|readme(\.txt)?|modelcard\.json|citation\.(cff|bib)"
-    r"|([\w -]+[-_ ])?(licen[cs]es?|notices?|copying|use[-_ ]policy|eula)([-_ ][\w -]+)?(\.(md|txt|rst|pdf|html))?",
+    r"|([\w .-]+[-_ ])?(licen[cs]es?|notices?|copying|use[-_ ]policy|eula)(?![-_ ]keys?\b)"
+    r"([-_ ]([\w -]|\.\d)+)?(\.(md|txt|rst|pdf|html))?",
     re.IGNORECASE,
 )
 # Subfolders that loaders know by name. Of the first kind they read the usual files, and of the second all.
 _USUAL_FOLDER = re.compile(
-    r"(\w+_)?(tokenizer|processor|feature_extractor)(_\d+)?|\d_[A-Z]\w+|original|(?i:licen[cs]es)"
+    r"(\w+_)?(tokenizer|processor|feature_extractor)(_\d+)?|\d_[A-Z]\w+|(speech|vision)-lora|original|(?i:licen[cs]es)"
 )
-_WHOLE_FOLDER = re.compile(r"additional_chat_templates|speaker_embeddings|language_model|custom_generate|context")
+_WHOLE_FOLDER = re.compile(r"additional_chat_templates|speaker_embeddings|custom_generate")
+_VOICE = re.compile(r"(voices|voice_embeddings?)/[^/]+\.(pt|bin|npy|npz|safetensors)")
+# Files and folders whose names a user's data may have too. They belong only beside the file that gives them a meaning.
+_COMPANIONS = {
+    "context/model.yaml": "context",
+    "alphabet.json": "language_model",
+    "head.safetensors": "calibration.json",
+    "readout.safetensors": "calibration.json",
+}
+# A trainer's own folders, at any depth, and hidden ones.
+_RUN_FOLDER = re.compile(
+    r"(^|/)((checkpoint|(global_)?step|epoch|iter)[-_]?\d+|(best|final|last)([-_](model|checkpoint))?"
+    r"|wandb|\.[^/]*)(/|$)"
+)
+# Code has these words in quotes for many reasons besides naming a folder.
+_WORK_FOLDER = re.compile(r"(data(set)?|train|test|eval|val|out(put)?|cache|log|run|result|model|base|ema|tmp)s?")
 _NEMO_ARTEFACT = re.compile(r"[0-9a-f]{32}_.+")
 _PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".avif", ".bmp", ".mp4", ".webm", ".wav", ".mp3")
-# Code may name one of these in an example, and loads no model from it.
-_DATA = (".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".log", ".out", ".sh", ".py")
+# Code may name one of these in an example, and loads no model from it, unless it is a vocabulary.
+_DATA = re.compile(r"(?!(tokenizer|vocab)\w*\.)[^/]*\.(jsonl|csv|tsv|parquet|arrow)|.*\.(log|out|sh)")
 _CODE_KEYS = ("auto_map", "custom_pipelines", "model_file")
 _IMPORT = re.compile(
     r"^[ \t]*(?:from[ \t]+(?P<dots>\.*)(?P<package>[\w.]*)[ \t]+)?import[ \t]+(?P<names>\([^)]*\)|.*)", re.MULTILINE
@@ -51,9 +69,14 @@ _LITERAL = re.compile(r"""["']([\w./-]{1,255})["']""")
 _LINK = re.compile(r"""\]\(\s*<([^>\n]+)>|(?:src|href|poster)=["']([^"'\n]+)|([^\s"'()<>\[\]=,]+)""")
 
 
-def is_paperwork(path: str) -> bool:
-    """Whether a file is for people, as a card, a licence or a picture is, and no loader reads it."""
+def is_for_people(path: str) -> bool:
+    """Whether a file is a card, a licence or a picture, which no loader reads."""
     return bool(_PAPERWORK.fullmatch(basename(path))) or path.lower().endswith(_PICTURES)
+
+
+def is_run_folder(subfolder: str) -> bool:
+    """Whether a subfolder is named as a training run's checkpoints or logs are."""
+    return _RUN_FOLDER.search(subfolder) is not None
 
 
 def own_files(folder: Folder, candidates: Collection[str], components: Collection[str]) -> set[str]:
@@ -76,6 +99,8 @@ def declared_folders(folder: Folder) -> set[str]:
 
 
 class _Search:
+    """Moves files from the undecided to `found`: first by name, and then by what the files found so far refer to."""
+
     def __init__(self, folder: Folder, candidates: Collection[str], components: Collection[str]) -> None:
         self._folder = folder
         self._undecided = {path for path in candidates if not any(part.startswith(".") for part in path.split("/"))}
@@ -102,12 +127,17 @@ class _Search:
         return taken
 
     def _take_by_name(self) -> None:
+        companions = {name for sign, name in _COMPANIONS.items() if sign in self._folder.names}
+
         def belongs(path: str) -> object:
             parent, name = dirname(path), basename(path)
+            top = path.partition("/")[0]
+            if top in companions or (parent and _WHOLE_FOLDER.fullmatch(top)):
+                return not _DATA.fullmatch(name)
             if parent in self._homes or (dirname(parent) in self._homes and _USUAL_FOLDER.fullmatch(basename(parent))):
                 is_licence = basename(parent).lower() in ("licenses", "licences")
                 return _LOADED.fullmatch(name) or _PAPERWORK.fullmatch(name) or is_licence
-            return parent and _WHOLE_FOLDER.fullmatch(path.partition("/")[0]) and not name.endswith(_DATA[:-1])
+            return _VOICE.fullmatch(path)
 
         self._take(belongs)
 
@@ -120,8 +150,28 @@ class _Search:
             path = unread.pop()
             code = _read_text(self._folder, path)
             unread += self._take(set(_imported_paths(path, code)).__contains__)
-            named = {normpath(join(dirname(path), text)) for text in _LITERAL.findall(code) if not text.endswith(_DATA)}
-            self._take({name for name in named if splitext(name)[1]}.__contains__)
+            self._take_named_by(code, dirname(path))
+
+    def _take_named_by(self, code: str, home: str) -> None:
+        """The files that code in the folder `home` names: whole, as a folder and a name, or through a setting."""
+        texts = set(_LITERAL.findall(code))
+        texts.update(value for key, value in self._file_settings if reads_setting(code, key))
+        paths = {normpath(join(home, text)) for text in texts}
+
+        def belongs(path: str) -> object:
+            parent, name = dirname(path), basename(path)
+            is_in_named_folder = parent in paths and not is_run_folder(parent) and not _WORK_FOLDER.fullmatch(parent)
+            is_named = path in paths or (is_in_named_folder and (name in texts or _LOADED.fullmatch(name)))
+            return is_named and splitext(name)[1] not in ("", ".py") and not _DATA.fullmatch(name)
+
+        self._take(belongs)
+
+    @cached_property
+    def _file_settings(self) -> list[tuple[str, str]]:
+        """The keys of the configs whose values name a file or a folder that is there, with those values."""
+        present = {*self._undecided, *map(dirname, self._undecided)}
+        configs = (_read_json(self._folder, path) for path in filenames.CONFIGS)
+        return [(key, text) for config in configs for key, text in _texts(config) if normpath(text) in present]
 
     def _named_modules(self) -> Iterator[str]:
         for path in self._folder.names:
@@ -143,12 +193,26 @@ class _Search:
                 yield from _module_paths(home, module)
 
     def _take_pictures(self) -> None:
+        """The pictures that a card shows."""
         if not any(path.lower().endswith(_PICTURES) for path in self._undecided):
             return
         for card in [path for path in self.found if path.lower().endswith(".md")]:
-            targets = (max(groups).partition("?")[0] for groups in _LINK.findall(_read_text(self._folder, card)))
+            links = _LINK.findall(_read_text(self._folder, card))
+            targets = (re.split(r"[?#]", max(groups))[0] for groups in links)
             pictures = (target for target in targets if target.lower().endswith(_PICTURES))
             self._take({normpath(join(dirname(card), unquote(target))) for target in pictures}.__contains__)
+
+
+def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Each string of a config, at any depth, with its key."""
+    if isinstance(value, dict):
+        for inner_key, inner in value.items():
+            yield from _texts(inner, inner_key)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _texts(inner, key)
+    elif isinstance(value, str):
+        yield key, value
 
 
 def _code_references(value: Any, *, is_code: bool = False) -> Iterator[str]:

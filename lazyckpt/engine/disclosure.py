@@ -2,14 +2,17 @@
 
 import fnmatch
 import re
+import shlex
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from posixpath import basename
 
 from lazyckpt.containers.folder_model import NEMO_CONFIG, NOT_OF_THE_MODEL
-from lazyckpt.containers.own_files import is_paperwork
+from lazyckpt.containers.opened_paths import opened_settings
+from lazyckpt.containers.own_files import is_for_people
 from lazyckpt.engine.provenance import provenance
 from lazyckpt.errors import RefusedError, some
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import Model
 from lazyckpt.model.redaction import Redactor, named_repos, parsed_json
 from lazyckpt.storage import filenames
@@ -18,6 +21,7 @@ from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.source import ByteSource, MemorySource
 
 _LARGEST_REDACTED = 16 * MIB  # Real configs and cards are far smaller.
+_CARD = re.compile(r"(?i:readme|model_?card).*\.md")
 _BASE_MODEL_LINES = re.compile(r"base_model.*(?:\n[\s-].*)*")
 
 
@@ -53,20 +57,19 @@ def without_outside_links(model: Model, patterns: Collection[str]) -> Model:
     linked = [path for path, file in model.files.items() if file.links_outside]
     linked += model.linked_configs
     linked = [path for path in dict.fromkeys(linked) if not _matches(path, patterns)]
-    if needed := [path for path in linked if not is_paperwork(path)]:
+    if needed := [path for path in linked if not is_for_people(path)]:
         raise RefusedError(
             f"The model needs {some(needed)}, which a link brings in from outside its folder. To put that in the "
-            f"output, pass copy={needed[:3]} ({' '.join(f'--copy {path}' for path in needed[:3])})."
+            f"output, pass copy={needed} ({' '.join(f'--copy {shlex.quote(path)}' for path in needed)})."
         )
     files = {path: file for path, file in model.files.items() if path not in linked}
     reasons = dict.fromkeys(linked, "it is a link that leads outside the folder, and copy (--copy) does not name it")
     return replace(model, files=files, left_behind={**model.left_behind, **reasons})
 
 
-def input_repos(model: Model) -> set[str]:
-    """The Hub repos whose files the job reads."""
-    repos = {source.repo for source in model.sources}
-    return {repo for repo in (*repos, model.origin.get("repo")) if repo}
+def input_repos(model: Model) -> Iterator[str]:
+    """The Hub repos whose files the job reads. It resolves each local file's links."""
+    yield from filter(None, (model.origin.get("repo"), *(source.repo for source in model.sources)))
 
 
 def mentioned_repos(model: Model) -> Iterator[str]:
@@ -87,14 +90,19 @@ def redacted(model: Model, private_repos: Collection[str]) -> Model:
     Its own configs lost their paths on opening, so one that is there now was set by the user.
     """
     files = dict(model.files)
-    redactor = Redactor(private_repos)
+    hazards = list(model.hazards)
     for path, data in _redactable(model):
+        redactor = Redactor(private_repos)
         files[path] = _redacted_file(path, data, redactor) or files[path]
+        for key in opened_settings(redactor.changed):
+            cause = f"{key} in {path} is a local path or a private repo, which this output does not carry."
+            hazards.append(Hazard(Risk.UNLOADABLE, cause, "Name that model's repo there, in the source."))
+    original, model = model.files, replace(model, files=files, hazards=tuple(hazards))
     notes = model.notes
-    if changed := [path for path in files if files[path] is not model.files[path]]:
+    if changed := [path for path in files if files[path] is not original[path]]:
         notes += (f"Local paths, logins and private repos' names are taken out of {some(changed, 6)}.",)
     if not private_repos:
-        return replace(model, files=files, notes=notes)
+        return replace(model, notes=notes)
 
     of_repos = Redactor.of_repos_alone(private_repos)
     components = {}
@@ -104,14 +112,15 @@ def redacted(model: Model, private_repos: Collection[str]) -> Model:
             part = replace(part, metadata=metadata, weight_files={})
         components[folder] = part
     notes += (f"The destination is public, so the output does not name {some(sorted(private_repos))}.",)
-    return replace(model, components=components, files=files, origin=of_repos.data(model.origin), notes=notes)
+    return replace(model, components=components, origin=of_repos.data(model.origin), notes=notes)
 
 
 def _redactable(model: Model) -> Iterator[tuple[str, bytes]]:
     """The path and content of each config and card among the side files."""
     for path, file in model.files.items():
         name = basename(path)
-        if (name in (*filenames.CONFIGS, NEMO_CONFIG) or name == filenames.CARD) and file.size <= _LARGEST_REDACTED:
+        is_config = name in (*filenames.CONFIGS, NEMO_CONFIG) or name.endswith("_config.json")
+        if (is_config or _CARD.fullmatch(name)) and file.size <= _LARGEST_REDACTED:
             yield path, file.read(0, file.size)
 
 

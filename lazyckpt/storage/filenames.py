@@ -8,6 +8,8 @@ CONFIGS = (
     *("image_processor_config.json", "feature_extractor_config.json", "open_clip_config.json"),
     *("model_index.json", "modular_model_index.json", "scheduler_config.json"),
     *("config_sentence_transformers.json", "sentence_bert_config.json", "router_config.json", "config_setfit.json"),
+    *("wordembedding_config.json", "whitespacetokenizer_config.json", "phrasetokenizer_config.json"),
+    *("decision.json", "decision_config.json", "judge_config.json"),
 )
 """JSON objects of settings, in which the library that saved them may have left a path."""
 

@@ -12,6 +12,7 @@ from lazyckpt.storage.sizes import KIB
 from lazyckpt.storage.source import ByteSource
 
 _SMALLEST_WINDOW = 256 * KIB  # Below this, copying is cheaper than mapping.
+_MOST_LINKS = 40
 _SHARED_BLOBS = ".huggingface-shared-blobs"  # It marks the folder of files that a cache's repos share.
 
 
@@ -35,7 +36,16 @@ class LocalFile(ByteSource):
 
     @property
     def repo(self) -> str | None:
-        return cached_origin(self.path.parts).get("repo")
+        """Also where links lead into a Hub cache: one to its folder, one to this file, or a chain of them."""
+        path = self.path
+        for _ in range(_MOST_LINKS):
+            path = Path(os.path.realpath(path.parent), path.name)
+            if repo := _cached_repo(path.parts):
+                return repo
+            if not path.is_symlink():
+                break
+            path = path.parent / path.readlink()
+        return _cached_repo(self.path.parts)
 
     @property
     def links_outside(self) -> bool:
@@ -103,6 +113,11 @@ def cached_origin(parts: Sequence[str]) -> dict[str, str]:
                 origin["subfolder"] = subfolder
             return origin
     return {}
+
+
+def _cached_repo(parts: Sequence[str]) -> str | None:
+    """The repo of a path among a Hub cache's snapshots, or among the blobs that those link to."""
+    return cached_origin(["snapshots" if part == "blobs" else part for part in parts]).get("repo")
 
 
 def leads_outside(path: Path, folder: Path) -> bool:

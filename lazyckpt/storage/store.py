@@ -110,10 +110,10 @@ class Store(ABC):
     def protect(self, sources: Iterable[ByteSource]) -> None:  # noqa: B027
         """Names every file that the job reads, for a store that could replace a remote one."""
 
-    def private_repos(self, inputs: Collection[str], mentioned: Iterable[str]) -> set[str]:
+    def private_repos(self, inputs: Iterable[str], mentioned: Iterable[str]) -> set[str]:
         """Those of the job's Hub repos that the output must not name, since it will be public and they are not.
 
-        Refuses to publish private `inputs` unasked. Only a store that needs them iterates over the `mentioned`.
+        Refuses to publish private `inputs` unasked. Only a store that needs them iterates over either.
         """
         return set()
 

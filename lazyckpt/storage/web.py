@@ -67,7 +67,7 @@ class _Server:
                     cause = f"HTTP {error.code}"
                     if error.code in _ABSENT:
                         raise FileNotFoundError(cause) from None
-                    if error.code == 416:  # No range fits an empty file.
+                    if error.code == 416 and span:  # No range fits an empty file.
                         return self.ask(name, None, read)
                     may_pass = error.code in (408, 429) or error.code >= 500
             except (OSError, HTTPException, ValueError) as error:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from tests.support import weights
+from lazyckpt import Checkpoint
+from tests.support import weights, write_checkpoint
 
 SAMPLES = Path(__file__).with_name("samples")
 LINEAR = ("self_attention.linear_qkv", "self_attention.linear_proj", "mlp.linear_fc1", "mlp.linear_fc2")
@@ -134,3 +135,22 @@ def read_raw_zarr(folder):
             values = torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.bfloat16).reshape(metadata["chunks"])
             whole[tuple(slice(number * size, (number + 1) * size) for number, size in numbers)] = values
     return tensors
+
+
+WRITTEN = {"config.json", "model.safetensors", "lazyckpt.json"}
+"""What any output of `tiny` holds."""
+
+
+def add(folder, files):
+    for path, content in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text(content if isinstance(content, str) else json.dumps(content))
+    return folder
+
+
+def tiny(folder, config=None, **files):
+    return add(write_checkpoint(folder, {"w": torch.ones(2)}, config or {}), files)
+
+
+def side_files(source, **options):
+    return Checkpoint.open(source).explain(**options).files.keys() - WRITTEN

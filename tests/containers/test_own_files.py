@@ -24,10 +24,9 @@ from lazyckpt.model.redaction import Redactor
 from lazyckpt.storage import filenames
 from lazyckpt.storage.local import LocalFile
 from tests.containers.gguf.models import write_llama
-from tests.containers.support import saved, tar_of
+from tests.containers.support import WRITTEN, add, saved, side_files, tar_of, tiny
 from tests.support import read_config, read_files, read_tensors, write_checkpoint
 
-WRITTEN = {"config.json", "model.safetensors", "lazyckpt.json"}
 STRAYS = [
     *(".env", ".gitattributes", ".ssh/config.json", "train.py", "run.sh", "train.jsonl", "train.bin", "slurm-3.out"),
     *("trainer_state.json", "all_results.json", "ds_config.json", "training_config.json", "notes.md", "loss.png"),
@@ -35,21 +34,6 @@ STRAYS = [
     *("checkpoint-5/tokenizer.json", "checkpoint-5/config.json"),
 ]
 HOME = "/home/someone/clients/run-7"
-
-
-def add(folder, files):
-    for path, content in files.items():
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).write_text(content if isinstance(content, str) else json.dumps(content))
-    return folder
-
-
-def tiny(folder, config=None, **files):
-    return add(write_checkpoint(folder, {"w": torch.ones(2)}, config or {}), files)
-
-
-def side_files(source, **options):
-    return Checkpoint.open(source).explain(**options).files.keys() - WRITTEN
 
 
 @pytest.mark.parametrize("scheme", ["", "local://"])

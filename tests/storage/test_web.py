@@ -151,3 +151,9 @@ def test_a_password_may_hold_any_marks(marks, query):
 @pytest.mark.parametrize("url", ["s3://bucket/model@v2/a", "http://host:80/a@b", "http://[::1]:80/a@b", "a@b?c"])
 def test_a_location_without_a_login_is_shown_whole(url):
     assert without_credentials(url) == url
+
+
+def test_a_server_that_refuses_every_range_fails_with_its_answer(server, llama):
+    server.faults = [416] * 5000
+    with pytest.raises(JobError, match="HTTP 416"):
+        Checkpoint.open(f"{server.url}/llama/model.safetensors")

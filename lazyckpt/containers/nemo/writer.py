@@ -4,6 +4,7 @@ So the config, artifacts, extra state and whatever else NeMo put there survive w
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from lazyckpt.containers.layout import Layout, Writer
@@ -26,6 +27,10 @@ class NemoWriter(Writer):
     needs = (Ability.LARGE_FILES, Ability.IN_PLACE)
     single_file = True
     takes_side_files = False
+
+    def prepare(self, model: Model, pre_tokenizer: str | None) -> Model:
+        note = "A .nemo output keeps its source's config and pickles as they are, with any local paths in them."
+        return replace(super().prepare(model, pre_tokenizer), notes=(*model.notes, note))
 
     def lay_out(self, model: Model, provenance: Mapping[str, Any]) -> Layout:
         name = self.name

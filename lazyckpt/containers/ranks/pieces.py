@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lazyckpt.containers.chunked import ChunkedSource, StoredChunk, refuse_gaps_and_overlaps
-from lazyckpt.containers.folder_model import Found, assemble, local_inputs
+from lazyckpt.containers.folder_model import Found, assemble, local_inputs, spare_files
 from lazyckpt.containers.members import Member, MemberFolder
 from lazyckpt.containers.pytorch.unpickle import Call
 from lazyckpt.errors import RefusedError
@@ -80,7 +80,8 @@ def model_of(folder: Folder, found: Found, left_behind: Mapping[str, str], confi
             files[name] = files.pop(path)
     model = assemble(MemberFolder(folder.label, folder.origin, files), {ROOT: found})
     inputs = local_inputs(folder, model.sources)
-    return replace(model, left_behind={**model.left_behind, **left_behind}, local_inputs=inputs)
+    spare = {**model.spare_files, **spare_files(folder, left_behind)}
+    return replace(model, left_behind={**model.left_behind, **left_behind}, spare_files=spare, local_inputs=inputs)
 
 
 def bytes_of(node: Stored, label: str) -> ByteSource:

@@ -103,9 +103,10 @@ class HubStore(Store):
         vars(self).update(state)
         self._settle_here()
 
-    def private_repos(self, inputs: Collection[str], mentioned: Iterable[str]) -> set[str]:
+    def private_repos(self, inputs: Iterable[str], mentioned: Iterable[str]) -> set[str]:
         if constants.is_offline_mode():  # `check` refuses.
             return set()
+        inputs = set(inputs)
         private = access.is_private(self._client, self.label)
         if self._private if private is None else private:
             self._trusted_with = inputs

@@ -1,6 +1,7 @@
 """What is private stays so, and what a repo's owner wrote stays there."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -82,6 +83,21 @@ def test_a_cached_snapshot_is_as_private_as_its_repo(hub, private):
 
     with pytest.raises(RefusedError, match="--no-private"):
         Checkpoint.open(snapshot_download(SECRET)).save("hf://me/public")
+
+
+@pytest.mark.parametrize("link", ["folder", "files", "blobs"])
+def test_so_is_what_links_to_a_cached_snapshot(hub, private, tmp_path, link):
+    from huggingface_hub import snapshot_download
+
+    snapshot, linked = Path(snapshot_download(SECRET)), tmp_path / "linked"
+    if link == "folder":
+        linked.symlink_to(snapshot)
+    else:
+        linked.mkdir()
+        for path in snapshot.iterdir():
+            (linked / path.name).symlink_to(path.resolve() if link == "blobs" else path)
+    with pytest.raises(RefusedError, match="--no-private"):
+        Checkpoint.open(linked).save("hf://me/public")
 
 
 def test_a_local_model_does_not_name_its_private_base(hub, private, source):
