@@ -75,8 +75,15 @@ def _listed(value: object) -> list[object]:
 
 
 def is_head(config: Config | None) -> bool:
-    """Whether a config is that of a draft head by itself."""
-    return "Eagle3" in str((config or {}).get("architectures")) or "speculators_model_type" in (config or {})
+    """Whether a config is that of a draft head by itself. EAGLE-3's authors give theirs the base's class."""
+    config = config or {}
+    has_own_key = "speculators_model_type" in config or "draft_vocab_size" in config
+    return has_own_key or "Eagle3" in str(config.get("architectures"))
+
+
+def has_fusion_layer(names: Collection[str]) -> bool:
+    """Whether these are the tensors of a draft head. The configs of EAGLE and EAGLE-2 are those of a plain decoder."""
+    return "fc.weight" in names or "model.fc.weight" in names
 
 
 def has_embedded_head(names: Iterable[str]) -> bool:

@@ -12,6 +12,7 @@ from lazyckpt.architectures import drafts
 from lazyckpt.architectures.configs import language_setting, multi_token_layer_count
 from lazyckpt.architectures.modules import Modules
 from lazyckpt.architectures.names import LAYER, is_numbered, module_of
+from lazyckpt.architectures.rope_conflicts import rope_conflicts
 from lazyckpt.architectures.sizes import is_size, read_sizes
 from lazyckpt.errors import some
 from lazyckpt.graph.dtypes import DENSE_FLOATS
@@ -56,6 +57,7 @@ def contradictions(model: Model) -> list[Contradiction]:
 
 
 def _contradictions(component: Component, config: Config) -> Iterator[Contradiction]:
+    yield from (Contradiction(cause, remedy) for cause, remedy in rope_conflicts(config))
     if wrapped := _wrapped_names(component):
         yield wrapped
         return  # Every weight would be missing too.
@@ -64,7 +66,7 @@ def _contradictions(component: Component, config: Config) -> Iterator[Contradict
     if modules.facts.irregular:  # Its loader renumbers layers, or cuts tensors down.
         return
     yield from _layers(component, config)
-    if drafts.is_head(config):
+    if drafts.is_head(config) or drafts.has_fusion_layer(component.tensors):
         return
     yield from _single_weights(component)
     if any(modules.stated(key) for key, _ in modules.facts.rows.values()):

@@ -50,14 +50,15 @@ def refuse_misfit_for_target(model: Model, target: str | None) -> None:
             raise RefusedError(f"The target is {loader.name}, and it {verdict.outcome}. {' '.join(verdict.faults)}")
 
 
-def _chose_format(model: Model) -> bool:
-    """False for a job that keeps its source's format, whose loaders its user knows already."""
-    return any(step.name == "quantize" for step in model.steps)
+def is_newly_misread(before: Model, after: Model) -> bool:
+    """Whether a step makes some loader misread a model that it did not misread before."""
+    wrong = [loader for loader, verdict in _of_intended_loaders(after).items() if verdict.outcome is Outcome.WRONG]
+    return any(loader.judge(before).outcome is not Outcome.WRONG for loader in wrong)
 
 
 def _of_intended_loaders(model: Model) -> dict[Loader, Verdict]:
     """Naming a format that only one loader reads names that loader."""
-    reader = None if model.target or not _chose_format(model) else sole_reader(model.root)
+    reader = None if model.target or not model.chose_format else sole_reader(model.root)
     return verdicts_of(model, reader.target if reader else model.target)
 
 
@@ -68,12 +69,14 @@ def _intolerable(model: Model, verdicts: Mapping[Loader, Verdict]) -> Iterator[L
     # fp8-grok is for Grok's own code, which is none of these loaders.
     if is_lost and model.target is None and grok.has_scales(model.root.tensors):
         return
+    # A mere copy, or a job that keeps its source's quantized format, inherits the loaders that its source had.
+    is_inherited = not model.chose_format and (not model.steps or bool(model.root.quantization_config))
     for loader, verdict in verdicts.items():
         is_needed = is_lost or loader.is_specialist
-        if verdict.outcome is Outcome.WRONG and (is_needed or _chose_format(model)):
+        if verdict.outcome is Outcome.WRONG and (is_needed or not is_inherited):
             yield loader
         # Nobody can miss a failure, so it is tolerable as long as another loader is known to take the model.
-        is_alone = is_needed or (_chose_format(model) and Outcome.LOADS not in outcomes)
+        is_alone = is_needed or (model.chose_format and Outcome.LOADS not in outcomes)
         if verdict.outcome is Outcome.FAILS and is_alone and not model.is_excerpt:
             yield loader
 
@@ -81,6 +84,6 @@ def _intolerable(model: Model, verdicts: Mapping[Loader, Verdict]) -> Iterator[L
 def _remedy(model: Model, verdicts: Mapping[Loader, Verdict]) -> str:
     """Each cause names its own remedy. One more is to name a loader that has no such fault."""
     others = [loader for loader, verdict in verdicts.items() if not verdict.is_bad]
-    if not others or not _chose_format(model) or any(loader.is_specialist for loader in verdicts):
+    if not others or not model.chose_format or any(loader.is_specialist for loader in verdicts):
         return ""
     return f"If this is for {others[0].name} alone, pass target='{others[0].target}' (--target {others[0].target})."

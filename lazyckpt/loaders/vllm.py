@@ -12,7 +12,7 @@ from lazyckpt.formats.codecs.fp8 import Fp8
 from lazyckpt.formats.conventions.vllm_layers import FOLLOWED_METHODS, layers_of, source_module
 from lazyckpt.formats.scheme import Candidate
 from lazyckpt.graph.dtypes import BYTE_FLOATS
-from lazyckpt.loaders import vllm_gpus, vllm_quantized
+from lazyckpt.loaders import vllm_gpus, vllm_head, vllm_quantized
 from lazyckpt.loaders.loader import Loader, Outcome, Problem
 from lazyckpt.model import ROOT, Component, Format
 from lazyckpt.model.configs import is_mlx_entry
@@ -76,6 +76,7 @@ class Vllm(Loader):
             yield Problem(Outcome.UNKNOWN, "vLLM registers none of the config's architectures, so it may not serve it.")
         elif not served.layers:
             yield Problem(Outcome.UNKNOWN, f"vLLM serves {served.name}, but it is not known how it loads the weights.")
+        yield from vllm_head.problems(component)
         entry = component.quantization_config
         method = entry.get("quant_method")
         if not entry:

@@ -88,6 +88,12 @@ class Model:
     """The paths of the configs that a link brought in from outside the folder."""
     is_excerpt: bool = False
     """Whether `select` or `drop` took out weights that the config calls for, so that no whole model was asked for."""
+    target: str | None = None
+    """The loader that the last `quantize` named."""
+    chose_format: bool = False
+    """Whether the job decided how weights are quantized, and so answers for the loaders that would misread them."""
+    ggml_mix: str | None = None
+    """The last of llama.cpp's quantized mixes that `quantize` was given, which a GGUF states as its file type."""
     container: object = None
     """What the source's container keeps, so that it can write the same kind of file again."""
     neighbour: Callable[[str], ByteSource | None] = field(default=lambda name: None)
@@ -102,12 +108,6 @@ class Model:
     @property
     def nbytes(self) -> int:
         return sum(node.nbytes for component in self.components.values() for node in component.tensors.values())
-
-    @property
-    def target(self) -> str | None:
-        """The loader that the model was last quantized for."""
-        steps = (step for step in reversed(self.steps) if step.name == "quantize")
-        return next((step.options.get("target") for step in steps), None)
 
     @property
     def layer_moves(self) -> str:

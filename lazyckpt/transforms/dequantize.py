@@ -1,6 +1,7 @@
 """`dequantize`: decoding each weight in whatever format it has."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 
 from lazyckpt.architectures import experts
@@ -9,7 +10,7 @@ from lazyckpt.formats.companions import quantization_leftovers, unscaled_fp8
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.graph.dtypes import FLOAT32, DType, parse_float_dtype
 from lazyckpt.graph.node import Node
-from lazyckpt.loaders.output import refuse_misfit_for_target
+from lazyckpt.loaders.output import is_newly_misread, refuse_misfit_for_target
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.model.configs import is_mlx_entry
 from lazyckpt.transforms.choice import without_mostly_dense
@@ -58,7 +59,9 @@ def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns
     notes = () if decoded_count or left_alone else ("dequantize found no quantized weight.",)
     options = {"dtype": wanted and wanted.name, "include": include, "exclude": exclude}
     if decoded_count and left_alone:
-        refuse_misfit_for_target(model.with_components(components), model.target)
+        mixed = model.with_components(components)
+        refuse_misfit_for_target(mixed, model.target)
+        model = replace(model, chose_format=model.chose_format or is_newly_misread(model, mixed))
     elif decoded_count:
         model = without_mostly_dense(model)
     step = Step("dequantize", options, actions, left_alone=left_alone, notes=notes)

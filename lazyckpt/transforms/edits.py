@@ -68,7 +68,8 @@ def keep(model: Model, patterns: Sequence[str], matching: bool) -> Model:
         components[ROOT] = root.with_config(without_multi_token_layers(root.config or {}))
         notes = ("No multi-token layer is left, so the config now counts none.",)
     result = model.after(Step(step, {"patterns": listed}, actions, notes=notes), components)
-    if (absences := _absences(result)) and absences != _absences(model):
+    # What the source lacked is not excused by dropping something else.
+    if (absences := _absences(result)) and (absences != _absences(model) if matching else not _absences(model)):
         result = replace(result, is_excerpt=True)
     if has_embedded_head(model.root.weights) and not has_embedded_head(root.weights):
         from lazyckpt.transforms.draft import modelopt

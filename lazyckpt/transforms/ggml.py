@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from lazyckpt.architectures.gguf.blueprint import Place
@@ -68,6 +69,9 @@ def quantize_to_mix(
         repeatable=importance.is_repeatable,
         conclude=importance.conclude,
     )
+    if not fake:
+        stated_mix = mix.name if mix.usual.layout else model.ggml_mix
+        model = replace(model, target=None, chose_format=True, ggml_mix=stated_mix)
     return model.after(step, {ROOT: encoding.result()}, reading=importance.reading)
 
 

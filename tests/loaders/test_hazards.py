@@ -191,3 +191,72 @@ def test_mxfp4_of_a_float16_model_is_refused_until_it_is_cast(llama, tmp_path):
         half.quantize("mxfp4", target="vllm")
     assert refusal(half.quantize("mxfp4"), tmp_path / "out").hazards == ["unloadable"]
     assert half.cast("bfloat16").quantize("mxfp4").save(tmp_path / "out").warnings == []
+
+
+def with_stored_head(folder, model_type, *, is_tied, offset):
+    source = save_tiny(model_type, folder)
+    tensors = read_tensors(source)
+    head = next(tensor for name, tensor in tensors.items() if "embed_tokens" in name or "embed_in" in name).clone()
+    head[-1] += offset
+    tensors["embed_out.weight" if model_type == "gpt_neox" else "lm_head.weight"] = head
+    return Checkpoint.from_tensors(tensors, config=read_config(source) | {"tie_word_embeddings": is_tied})
+
+
+@pytest.mark.parametrize("model_type", ["cohere2", "gpt_neox"])
+def test_a_tied_head_that_vllm_ignores_is_refused_if_it_differs(tmp_path, model_type):
+    with_stored_head(tmp_path / "a", model_type, is_tied=True, offset=0).quantize("fp8").save(tmp_path / "same")
+    apart = with_stored_head(tmp_path / "b", model_type, is_tied=True, offset=1)
+    error = refusal(apart.quantize("fp8"), tmp_path / "out")
+    assert error.hazards == ["untied-head"] and "--target transformers" in str(error)
+    apart.quantize("fp8", target="transformers").save(tmp_path / "followed")
+
+
+def test_a_tied_head_that_both_loaders_use_is_kept(tmp_path):
+    source = with_stored_head(tmp_path / "source", "llama", is_tied=True, offset=1)
+    source.quantize("fp8").save(tmp_path / "out")
+    assert torch.equal(load(tmp_path / "out")[0].lm_head.weight, source["lm_head.weight"].torch())
+
+
+def test_a_step_that_unties_a_head_which_vllm_ignores_is_refused(tmp_path):
+    with_stored_head(tmp_path / "tiny", "cohere2", is_tied=True, offset=1).save(tmp_path / "source")
+    untied = Checkpoint.open(tmp_path / "source").with_config({"tie_word_embeddings": False})
+    assert refusal(untied, tmp_path / "out").hazards == ["misread"]
+
+
+def test_decoding_only_some_experts_is_refused(mixture, tmp_path):
+    mixture.quantize("fp8-block", block_size=32).save(tmp_path / "source")
+    source = Checkpoint.open(tmp_path / "source")
+    refusal(source.dequantize(include="*.experts.1.*"), tmp_path / "out")
+    source.dequantize(include="self_attn").save(tmp_path / "attention")
+
+
+def test_dropping_one_weight_does_not_excuse_the_lack_of_another(tmp_path):
+    tensors, config = llama_tensors()
+    del tensors[GATE]
+    assert GATE in str(refusal(Checkpoint.from_tensors(tensors, config=config).drop("lm_head"), tmp_path / "out"))
+
+
+def test_a_draft_head_with_the_config_of_a_plain_llama_is_no_broken_llama(tmp_path):
+    tensors, config = llama_tensors(layers=1)
+    lacking = ("lm_head", "model.norm", "input_layernorm")
+    head = {name.removeprefix("model."): one for name, one in tensors.items() if not any(x in name for x in lacking)}
+    Checkpoint.from_tensors(head | {"fc.weight": weights(128, 256)}, config=config).save(tmp_path / "out")
+    assert read_tensors(tmp_path / "out").keys() == {*head, "fc.weight"}
+
+
+@pytest.mark.parametrize(("model_type", "path"), [("llama", ""), ("llava", "text_config.")])
+def test_a_rope_scaling_that_makes_loaders_forget_the_base_is_refused_until_it_is_set(tmp_path, model_type, path):
+    from transformers import AutoConfig
+
+    folder = save_tiny(model_type, tmp_path / "source")
+    config = read_config(folder)
+    section = config["text_config"] if path else config
+    section["rope_parameters"]["rope_theta"] = 500000.0
+    section["rope_scaling"] = {"rope_type": "linear", "factor": 2.0}
+    source = Checkpoint.open(write_checkpoint(folder, read_tensors(folder), config))
+    assert AutoConfig.from_pretrained(folder).get_text_config().rope_parameters["rope_theta"] == 10000
+    assert not source.check()
+    assert f"--set {path}rope_theta=500000.0" in str(refusal(source, tmp_path / "out"))
+    source.with_config({f"{path}rope_theta": 500000.0}).save(tmp_path / "out")
+    rope = AutoConfig.from_pretrained(tmp_path / "out").get_text_config().rope_parameters
+    assert (rope["rope_theta"], rope["factor"]) == (500000, 2)

@@ -37,12 +37,15 @@ _COMMON_KEYS = (
 _WRAPPER = re.compile(r"^(?:model\.language_model\.|language_model\.model\.)|^language_model\.(?=lm_head)")
 _KEPT_AS_FLOAT32 = ("ffn_gate_inp.weight", "ssm_conv1d.weight")
 _DRAFT_LAYERS = "nextn_predict_layers"
+_BY_LAYER = ("attention.head_count", "attention.head_count_kv", "feed_forward_length")
+"""Keys that may list one number for each layer."""
 # Keys of other writers that change nothing in what the weights compute: with any value, or with this one.
 _WITHOUT_EFFECT = ("pooling_type", "rope.scaling.original_context_length", "feed_forward_length", _DRAFT_LAYERS)
 _NEUTRAL_VALUES = {
     "attention.causal": True,
     "expert_count": 0,
     "expert_used_count": 0,
+    "expert_shared_feed_forward_length": 0,
     "expert_group_count": 0,
     "expert_group_used_count": 0,
     "rope.scaling.type": "none",
@@ -118,6 +121,8 @@ class Blueprint:
     def plain_name(self, name: str) -> str:
         """A weight's name as `places` has it."""
         name = _WRAPPER.sub(lambda match: "" if match[0] == "language_model." else "model.", name)
+        if name.startswith(("embed_tokens.", "layers.", "norm.")):  # An embedding model is saved without its head.
+            name = f"model.{name}"
         for alias, usual in self.record.aliases.items():
             name = name.replace(alias, usual)
         return name
@@ -138,9 +143,10 @@ class Blueprint:
         stated = {**settings, "partial_rotary_factor": rope.rope_of(settings)["partial_rotary_factor"]}
         for name, value in _fixed(self.record.fixed, settings).items():
             if stated.get(name) is not None and not is_alike(value, stated[name]):
+                key, needed, found = _first_difference(name, value, stated[name])
                 raise RefusedError(
-                    f"llama.cpp runs {self.model_type} only with {name} = {value!r:.80}, and this model has "
-                    f"{stated[name]!r:.80}. It would load, and compute something else."
+                    f"llama.cpp runs {self.model_type} only with {key} = {needed!r:.80}, and this model has "
+                    f"{found!r:.80}. It would load, and compute something else."
                 )
 
     def _plain_keys(self) -> dict[str, Any]:
@@ -154,6 +160,13 @@ class Blueprint:
             if type(value) is int:
                 Settings(keys).count(name, least=0)
         return keys
+
+
+def _first_difference(name: str, needed: Any, found: Any) -> tuple[str, Any, Any]:
+    """Narrows a setting that is a list to its first entry that differs, since a message cannot show all of it."""
+    pairs = zip(needed, found, strict=False) if isinstance(needed, list) and isinstance(found, list) else ()
+    entries = ((f"{name}[{index}]", ours, theirs) for index, (ours, theirs) in enumerate(pairs) if ours != theirs)
+    return next(entries, (name, needed, found))
 
 
 def _model_type(config: Config | None) -> str:
@@ -219,6 +232,9 @@ def _with_implied_keys(keys: Settings) -> Settings:
     """As llama.cpp fills them in, and without the multi-token layers."""
     drafts = keys.count(_DRAFT_LAYERS, least=0) if _DRAFT_LAYERS in keys else 0
     keys["block_count"] = keys.count("block_count", least=drafts + 1, most=MOST_LAYERS) - drafts
+    for name in _BY_LAYER:
+        if isinstance(sizes := keys.get(name), list) and sizes and all(size == sizes[0] for size in sizes):
+            keys[name] = sizes[0]
     heads = keys.count("attention.head_count")
     keys.setdefault("attention.head_count_kv", heads)
     keys.setdefault("attention.key_length", keys.count("embedding_length") // heads)

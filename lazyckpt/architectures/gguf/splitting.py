@@ -3,18 +3,17 @@
 The expressions are those of the models' own `tokenizer.json`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 BYTE_LEVEL = "gpt2"
 SENTENCEPIECE = "llama"
 """The two values of `tokenizer.ggml.model` that lazyckpt knows."""
 
-STOP_TEXTS = (
+_STOP_TEXTS = {
     *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"),
-    *("<|return|>", "<|call|>", "<end_of_turn>", "<end_of_utterance>"),
-)
-"""Tokens at which llama.cpp stops generating, whatever the keys say."""
+    *("<|return|>", "<|call|>", "<end_of_turn>", "<end_of_utterance>", "<EOT>", "[EOT]", "[EOS]", "<eos>"),
+}
 
 WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 """What the `ByteLevel` step splits by, unless it is told not to."""
@@ -44,6 +43,8 @@ class Splitting(NamedTuple):
     """Whether a piece that is in the vocabulary is taken whole. None for a vocabulary in which that changes nothing."""
     composes: bool = False
     """Whether the model's own tokenizer first normalizes to NFC. llama.cpp never does."""
+    adds_bos: bool = False
+    """Whether llama.cpp starts each text with the start token, if no key says."""
 
 
 _LLAMA3 = _either(_ENDINGS, _LEAD + r"\p{L}+", _SHORT_NUMBER, _MARKS, _SPACES)
@@ -57,7 +58,8 @@ SPLITTINGS = (
     Splitting(("gpt-2", "phi-2"), (WORDS,)),
     Splitting(("olmo", "mpt"), (WORDS,), composes=True),
     Splitting(("smollm", "refact", "starcoder"), (DIGIT, WORDS)),
-    Splitting(("llama-bpe", "llama3", "llama-v3", "glm4"), _LLAMA3, ignores_merges=True),
+    Splitting(("llama-bpe", "llama3", "llama-v3"), _LLAMA3, ignores_merges=True, adds_bos=True),
+    Splitting(("glm4",), _LLAMA3, ignores_merges=True),
     Splitting(("dbrx", "smaug-bpe", "chatglm-bpe"), _LLAMA3),
     Splitting(
         ("qwen2", "deepseek-r1-qwen"), _either(_ENDINGS, _LEAD + r"\p{L}+", DIGIT, _MARKS, _SPACES), composes=True
@@ -68,7 +70,9 @@ SPLITTINGS = (
         composes=True,
     ),
     Splitting(("deepseek-v3",), (_SHORT_NUMBER, "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", *_DEEPSEEK_WORDS)),
-    Splitting(("tekken",), _either(*_CASED_WORDS, DIGIT, _MARKS_AND_SLASHES, _SPACES), ignores_merges=True),
+    Splitting(
+        ("tekken",), _either(*_CASED_WORDS, DIGIT, _MARKS_AND_SLASHES, _SPACES), ignores_merges=True, adds_bos=True
+    ),
     Splitting(
         ("gpt-4o",),
         _either(*(f"{word}{_ENDINGS}?" for word in _CASED_WORDS), _SHORT_NUMBER, _MARKS_AND_SLASHES, _SPACES),
@@ -79,6 +83,14 @@ SPLITTINGS = (
 STRIPPING_NAME = "Phi-3"
 STRIPPING_TOKENS = ("</s>", "<unk>", "<s>", "<|endoftext|>")
 """If `general.name` holds that name, llama.cpp drops the spaces after special tokens. It then needs these tokens."""
+
+
+def stops_among(texts: Iterable[str]) -> set[str]:
+    """The tokens of a vocabulary at which llama.cpp stops generating, whatever the keys say."""
+    stops = _STOP_TEXTS.intersection(texts)
+    if {"<|return|>", "<|call|>"} <= stops:  # In gpt-oss's format, this ends a message and not the answer.
+        stops.discard("<|end|>")
+    return stops
 
 
 def splitting_like(expressions: Sequence[str], ignores_merges: bool, composes: bool) -> Splitting | None:

@@ -11,7 +11,8 @@ import numpy as np
 from lazyckpt.architectures import drafts
 from lazyckpt.architectures.configs import language_path
 from lazyckpt.architectures.gguf.blueprint import Blueprint
-from lazyckpt.containers.gguf import tokenizer_keys
+from lazyckpt.architectures.rope_conflicts import rope_conflicts
+from lazyckpt.containers.gguf import tokenizer_keys, usage
 from lazyckpt.containers.gguf.header import ALIGNMENT_KEY, GgufTensor, Keys, Strings, typed
 from lazyckpt.containers.gguf.reader import ARCHITECTURE
 from lazyckpt.containers.gguf.source import GgufSource, has_its_tokenizer, unchanged_source
@@ -71,6 +72,13 @@ def _converted(model: Model, earlier: Keys, keeps_tokenizer: bool, pre_tokenizer
     keys[_FILE_TYPE] = _file_type(model, contents.tensors, earlier)
     keys["general.quantization_version"] = np.uint32(_QUANTIZATION_VERSION)
     keys |= {f"{blueprint.record.name}.{key}": typed(value) for key, value in blueprint.keys.items()}
+    keys |= usage.sampling_keys(model.files)
+    pooling_key = f"{blueprint.record.name}.pooling_type"
+    pooling = usage.pooling_type(model.files) or earlier.get(pooling_key)
+    if isinstance(pooling, Hazard):
+        contents.hazards.append(pooling)
+    elif pooling is not None:
+        keys[pooling_key] = pooling
 
     size = blueprint.keys["vocab_size"]
     tokens = earlier.get(tokenizer_keys.TOKENS)
@@ -81,6 +89,7 @@ def _converted(model: Model, earlier: Keys, keeps_tokenizer: bool, pre_tokenizer
         contents.notes += remarks.notes
         contents.warnings += remarks.warnings
         contents.hazards += remarks.hazards
+    contents.hazards += (Hazard(Risk.CONFIG_MISMATCH, *found) for found in rope_conflicts(model.root.config or {}))
     if window := blueprint.ignored_window:
         key = f"{language_path(model.root.config)}max_position_embeddings"
         cause = f"llama.cpp ignores this model's sliding window, so it computes something else after {window} tokens."
@@ -148,9 +157,8 @@ def _file_type(model: Model, tensors: Mapping[str, GgufTensor], earlier: Keys) -
     for tensor in tensors.values():
         sizes[tensor.kind] += math.prod(tensor.shape)
     if any(kind.layout for kind in sizes):
-        for step in reversed(model.steps):
-            if step.name == "quantize" and (mix := MIXES.get(step.options["format"])) and mix.usual.layout:
-                return np.uint32(mix.file_type)
+        if model.ggml_mix:
+            return np.uint32(MIXES[model.ggml_mix].file_type)
         if _FILE_TYPE in earlier:
             return earlier[_FILE_TYPE]
     usual = max(sizes, key=lambda kind: (kind.layout is not None, sizes[kind]))

@@ -10,7 +10,7 @@ import numpy as np
 from lazyckpt.architectures.gguf import rope
 from lazyckpt.architectures.gguf.blueprint import HEAD, Blueprint, Place, config_from_gguf
 from lazyckpt.containers.folder_model import local_inputs
-from lazyckpt.containers.gguf import tokenizer_files
+from lazyckpt.containers.gguf import tokenizer_files, usage
 from lazyckpt.containers.gguf.header import GgufHeader, GgufTensor, Keys, Strings, plain, read_header
 from lazyckpt.containers.gguf.source import GgufSource
 from lazyckpt.errors import RefusedError, some
@@ -63,6 +63,7 @@ def read_file(folder: Folder, path: str) -> Model:
     try:
         component = _component(keys, tensors, notes)
         files = tokenizer_files.from_keys(keys, notes.append)
+        files |= usage.pooling_files(keys.get(f"{keys[ARCHITECTURE]}.pooling_type"), component.setting("hidden_size"))
         source = GgufSource(keys, tensors, component, files)
     except RefusedError as error:
         component = Component(_Undecodable(tensors, str(error)))

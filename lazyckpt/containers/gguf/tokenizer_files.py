@@ -14,6 +14,7 @@ from lazyckpt.architectures.gguf import splitting
 from lazyckpt.containers.gguf import tokenizer_keys as names
 from lazyckpt.containers.gguf.header import Keys, Strings, plain
 from lazyckpt.containers.gguf.source import TEMPLATE_FOLDER
+from lazyckpt.containers.gguf.usage import sampling_settings
 from lazyckpt.containers.gguf.vocabulary import LOWEST_SCORE, SPACE, TokenType
 from lazyckpt.errors import RefusedError
 from lazyckpt.storage.jsonfile import json_source
@@ -44,13 +45,15 @@ def from_keys(keys: Keys, note: Callable[[str], None]) -> dict[str, ByteSource]:
         return {}
     ids = {role: _token_id(keys, key) for role, key in names.SPECIAL_IDS.items()}
     wanted = set(ids.values())
+    wanted.update(np.flatnonzero(keys[names.TYPES] == TokenType.CONTROL).tolist())
     texts = {number: text for number, text in enumerate(keys[names.TOKENS]) if number in wanted}
     settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
     settings |= {f"{role}_token": texts[number] for role, number in ids.items() if number is not None}
     stops = [_token_id(keys, key) for key in (names.SPECIAL_IDS["eos"], *names.FURTHER_STOPS)]
-    generation = special_ids(keys) | {
-        "eos_token_id": [stop for stop in dict.fromkeys(stops) if stop is not None] or None
-    }
+    by_text = splitting.stops_among(texts.values())
+    stops += [number for number, text in texts.items() if text in by_text and number != ids["bos"]]
+    generation = special_ids(keys) | sampling_settings(keys)
+    generation["eos_token_id"] = [stop for stop in dict.fromkeys(stops) if stop is not None] or None
     files: dict[str, ByteSource] = {
         "tokenizer.json": _TokenizerJson(keys),
         "tokenizer_config.json": json_source(settings, "tokenizer_config.json"),
@@ -190,7 +193,7 @@ def _merges(numbers: dict[str, int], types: Sequence[int], scores: Sequence[floa
 def _template(keys: Keys, texts: Sequence[str]) -> dict[str, Any]:
     rules = splitting.splitting_named(keys.get(names.SPLITTING))
     # Without the key, llama.cpp starts with the token for these kinds alone.
-    usually = keys[names.KIND] == splitting.SENTENCEPIECE or bool(rules and rules.ignores_merges)
+    usually = keys[names.KIND] == splitting.SENTENCEPIECE or bool(rules and rules.adds_bos)
     sides: dict[str, list[dict[str, Any]]] = {"bos": [], "eos": []}
     special_tokens = {}
     for role, side in sides.items():

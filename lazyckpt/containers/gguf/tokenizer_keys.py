@@ -247,9 +247,10 @@ class _Tokenizer:
         if len(further) <= len(FURTHER_STOPS):
             return further
         texts = self.vocabulary.texts
-        ordered = sorted(further, key=lambda number: texts[number] in splitting.STOP_TEXTS)
+        by_text = splitting.stops_among(texts.values())
+        ordered = sorted(further, key=lambda number: texts[number] in by_text)
         spare = (texts[number] for number in ordered[len(FURTHER_STOPS) :])
-        if lost := some(repr(text) for text in spare if text not in splitting.STOP_TEXTS):
+        if lost := some(repr(text) for text in spare if text not in by_text):
             self.remarks.mismatch(
                 f"A GGUF names at most three stop tokens, so llama.cpp would generate past {lost}.",
                 "List fewer as eos_token_id in generation_config.json and config.json.",

@@ -1,10 +1,10 @@
 """Weights in ggml's types. They keep their transformers names, and their parts are the tensors of a GGUF."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from lazyckpt.architectures import Role, experts
+from lazyckpt.architectures import Role, experts, mlx
 from lazyckpt.architectures.gguf.arrangements import Arrangement
 from lazyckpt.architectures.gguf.blueprint import EMBEDDING, HEAD, Blueprint, Place
 from lazyckpt.errors import RefusedError, some
@@ -118,10 +118,11 @@ class LanguageModel:
 
 def language_model(component: Component) -> LanguageModel:
     """Refuses weights that llama.cpp would miss, misread or not know."""
+    weights = component.weights  # A GGUF that cannot be decoded says why here, before its lack of a config does.
     found = LanguageModel(Blueprint(component.config))
     blueprint = found.blueprint
     strangers = []
-    for weight in _with_single_experts(component, found):
+    for weight in _with_single_experts(component, weights, found):
         name = blueprint.plain_name(weight.name)
         if name in found.weights:
             raise RefusedError(f"{weight.name} and {found.weights[name].name} are the same weight. Drop the stale one.")
@@ -135,6 +136,8 @@ def language_model(component: Component) -> LanguageModel:
             found.left_out[weight.name] = reason
         else:
             strangers.append(weight.name)
+    if any(map(mlx.is_stack, strangers)):
+        raise RefusedError("These weights are arranged for mlx-lm. Call dequantize (--dequantize) first.")
     if strangers:
         raise RefusedError(
             f"llama.cpp has no place for {some(strangers)} in this {blueprint.model_type}. "
@@ -153,12 +156,12 @@ def beside_the_root(model: Model) -> dict[str, str]:
     return dict.fromkeys(keys, "it is not part of the language model")
 
 
-def _with_single_experts(component: Component, found: LanguageModel) -> Iterator[Weight]:
-    for name, weight in component.weights.items():
+def _with_single_experts(component: Component, weights: Mapping[str, Weight], found: LanguageModel) -> Iterator[Weight]:
+    for name, weight in weights.items():
         stack = None
         if isinstance(weight, Dense) and found.blueprint.plain_name(name) not in found.blueprint.places:
             is_ours = component.role(weight) is Role.FUSED_EXPERTS
-            stack = experts.split(name, weight.node, component.expert_layout, component.weights) if is_ours else None
+            stack = experts.split(name, weight.node, component.expert_layout, weights) if is_ours else None
         if stack is None:
             yield weight
         else:

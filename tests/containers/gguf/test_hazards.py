@@ -107,3 +107,14 @@ def test_a_stored_head_that_differs_from_its_tied_embedding_is_kept_or_refused(t
         with pytest.raises(HazardError, match="--allow untied-head"):
             checkpoint.save(tmp_path / "apart.gguf", overwrite=True)
     assert not (tmp_path / "apart.gguf").exists()
+
+
+def test_a_forgotten_rope_base_is_refused_until_it_is_set(tmp_path):
+    rope = {"rope_parameters": {"rope_theta": 5e5}, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
+    folder = write_llama(tmp_path / "source", 64, 64, **rope)
+    config = {key: value for key, value in read_config(folder).items() if key != "rope_theta"}
+    source = Checkpoint.open(write_checkpoint(folder, read_tensors(folder), config))
+    assert_refused(source.quantize("q8_0"), tmp_path, "config-mismatch", "--set rope_theta=500000.0")
+    source.with_config({"rope_theta": 5e5}).save(tmp_path / "m.gguf")
+    keys, _ = llama_cpp.read(tmp_path / "m.gguf")
+    assert (keys["llama.rope.freq_base"], keys["llama.rope.scaling.factor"]) == (5e5, 2)

@@ -76,3 +76,13 @@ def _described(error):
     place = traceback.extract_tb(error.__traceback__)[-1]
     message = " ".join(str(error).split())[:200]
     return f"{type(error).__name__} in {place.name}: {message}"
+
+
+def head_in_use(folder):
+    """The first weight of the matrix with which vLLM computes logits, or why it fails to load the folder."""
+    try:
+        model = on_cpu.load(folder)
+    except Exception as error:
+        return _described(error)
+    model.logits_processor.forward = lambda head, *_, **__: head.weight[0, 0].item()
+    return model.compute_logits(None)

@@ -11,7 +11,7 @@ from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
 from lazyckpt.architectures.served import quantization_methods, served_as, served_from
 from lazyckpt.cli import main
 from tests.support import assert_same_bits, computed, read_config, read_tensors, weights, write_checkpoint
-from tools.transformers_loading import save_despite_hazards
+from tools.transformers_loading import save_despite_hazards, save_tiny
 from tools.vllm_table import learn
 
 DELTA_NET = "model.language_model.layers.0.linear_attn"
@@ -241,3 +241,17 @@ def test_the_table_has_what_vllm_registers(vllm):
     assert quantization_methods() == vllm.call("tools.vllm_study", "facts")["quantization methods"]
     names = vllm.call("tools.vllm_study", "class_names")
     assert [served_as({"architectures": [name]}).name for name in names] == names
+
+
+@pytest.mark.parametrize(
+    ("model_type", "is_tied", "outcome"),
+    [("llama", True, "loads"), ("gemma2", True, "fails"), ("cohere2", False, "loads wrongly")],
+)
+def test_check_tells_what_vllm_does_with_a_stored_head(vllm, tmp_path, model_type, is_tied, outcome):
+    source = save_tiny(model_type, tmp_path / "source")
+    tensors = read_tensors(source)
+    tensors["lm_head.weight"] = torch.full_like(tensors["model.embed_tokens.weight"], 3)
+    write_checkpoint(source, tensors, read_config(source) | {"tie_word_embeddings": is_tied})
+    used = vllm.call("tests.loaders.vllm.oracle", "head_in_use", source)
+    assert ("fails" if isinstance(used, str) else "loads" if used == 3 else "loads wrongly") == outcome
+    assert Checkpoint.open(source).check(target="vllm").loaders["vllm"] == outcome

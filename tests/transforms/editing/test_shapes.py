@@ -246,7 +246,8 @@ def test_single_quantized_experts_go_to_the_text_class_as_they_are(saved):
     model = Checkpoint.open(saved("qwen3_vl_moe")[1])
     text = model.quantize("int8", target="vllm").text_only()
     assert text.check().ok
-    assert_same_bits(computed(text.dequantize()), computed(model.text_only().fake_quantize("int8")))
+    rounded = model.text_only().fake_quantize("int8", group_size=32)  # As chosen for vLLM, to span two GPUs.
+    assert_same_bits(computed(text.dequantize()), computed(rounded))
 
 
 def test_a_resized_dense_head_in_place_of_a_quantized_one_changes_both_settings(llama):

@@ -1,0 +1,70 @@
+"""How a model is to be used: its sampling settings, and an embedding model's pooling. Both as keys and as files."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lazyckpt.containers.gguf.header import Keys, plain
+from lazyckpt.hazards import Hazard, Risk
+from lazyckpt.storage.jsonfile import json_source, read_object
+from lazyckpt.storage.source import ByteSource
+
+_GENERATION = "generation_config.json"
+_SAMPLING: dict[str, tuple[str, type[np.int32 | np.float32]]] = {
+    "temperature": ("general.sampling.temp", np.float32),
+    "top_k": ("general.sampling.top_k", np.int32),
+    "top_p": ("general.sampling.top_p", np.float32),
+    "min_p": ("general.sampling.min_p", np.float32),
+    "repetition_penalty": ("general.sampling.penalty_repeat", np.float32),
+}
+_POOLING_FOLDER = "1_Pooling"
+_POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}
+"""llama.cpp's number for each mode of sentence-transformers that it has."""
+_FLAGS = {"mean": "pooling_mode_mean_tokens", "cls": "pooling_mode_cls_token", "lasttoken": "pooling_mode_lasttoken"}
+
+
+def sampling_keys(files: Mapping[str, ByteSource]) -> dict[str, Any]:
+    """The keys for what `generation_config.json` recommends."""
+    stated = read_object(files[_GENERATION]) if _GENERATION in files else {}
+    numbers = {name: value for name, value in stated.items() if type(value) in (int, float) and abs(value) < 2**31}
+    return {key: kind(numbers[name]) for name, (key, kind) in _SAMPLING.items() if name in numbers}
+
+
+def sampling_settings(keys: Keys) -> dict[str, Any]:
+    """The way back. transformers samples only if it is told to, and takes no temperature of zero for greedy search."""
+    stated = {name: keys.get(key) for name, (key, _) in _SAMPLING.items()}
+    settings = {name: plain(value) for name, value in stated.items() if isinstance(value, np.number) and value > 0}
+    penalty = {name: value for name, value in settings.items() if name == "repetition_penalty"}
+    is_greedy = settings == penalty or (stated["temperature"] is not None and "temperature" not in settings)
+    return penalty if is_greedy else {"do_sample": True, **settings}
+
+
+def pooling_type(files: Mapping[str, ByteSource]) -> np.uint32 | Hazard | None:
+    """llama.cpp's number for the pooling of a sentence-transformers model, or the hazard that it has none for it."""
+    path = next((path for path in files if path.endswith("_Pooling/config.json")), None)
+    if path is None:
+        return None
+    config = read_object(files[path])
+    chosen = [flag for flag, is_on in config.items() if flag.startswith("pooling_mode_") and is_on]
+    for mode, number in _POOLING_TYPES.items():
+        is_mode = config.get("pooling_mode") in (mode, [mode]) or chosen == [_FLAGS[mode]]
+        if is_mode and config.get("include_prompt") is not False:
+            return np.uint32(number)
+    cause = f"llama.cpp pools all tokens by their mean, the first or the last, and {path} asks for none of these."
+    return Hazard(Risk.MISREAD, cause, "You would have to pool the tokens' vectors yourself.")
+
+
+def pooling_files(number: object, width: int) -> dict[str, ByteSource]:
+    """The way back: sentence-transformers' modules. They normalize the vector, as llama.cpp's programs do."""
+    mode = next((mode for mode, known in _POOLING_TYPES.items() if known == plain(number)), None)
+    if mode is None:
+        return {}
+    folders = {"Transformer": "", "Pooling": _POOLING_FOLDER, "Normalize": "2_Normalize"}
+    modules = [
+        {"idx": index, "name": str(index), "path": folder, "type": f"sentence_transformers.models.{kind}"}
+        for index, (kind, folder) in enumerate(folders.items())
+    ]
+    config = {"word_embedding_dimension": width, **{flag: name == mode for name, flag in _FLAGS.items()}}
+    documents: dict[str, Any] = {"modules.json": modules, f"{_POOLING_FOLDER}/config.json": config}
+    return {path: json_source(document, path) for path, document in documents.items()}

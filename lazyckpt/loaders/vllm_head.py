@@ -1,0 +1,42 @@
+"""What vLLM does with a stored output head.
+
+Like transformers, it uses one that is named `lm_head`, even where the config ties it to the embedding. But some of its
+classes compute logits with the embedding, whatever is stored.
+"""
+
+from collections.abc import Iterator
+
+from lazyckpt.architectures.names import module_of
+from lazyckpt.formats.tied_head import standing_for
+from lazyckpt.loaders.loader import Outcome, Problem
+from lazyckpt.model import Component
+
+_HEAD = "lm_head.weight"
+_FAILING_ON_HEAD = ("Gemma2ForCausalLM", "Gemma3nForCausalLM")
+_IGNORING_HEAD = ("CohereForCausalLM", "Cohere2ForCausalLM", "Cohere2MoeForCausalLM", "Zamba2ForCausalLM")
+
+
+def problems(component: Component) -> Iterator[Problem]:
+    """Those that headers reveal."""
+    name = component.served.name
+    if _HEAD not in component.tensors:
+        return
+    remedy = f"If it is a copy of the embedding, tie them and leave it out with drop (--drop {_HEAD})."
+    if name in _FAILING_ON_HEAD:
+        yield Problem(Outcome.FAILS, f"vLLM's {name} has no place for {_HEAD}, and fails. {remedy}")
+    elif name in _IGNORING_HEAD and not component.modules.is_tied:
+        yield Problem(Outcome.WRONG, f"vLLM's {name} ignores {_HEAD}, and uses the embedding instead. {remedy}")
+
+
+def with_head_compared(component: Component) -> Component:
+    """Where vLLM will ignore a stored head that is tied, makes the job refuse one that differs from the embedding."""
+    modules = component.modules
+    if component.served.name is None or not modules.is_tied:
+        return component
+    outside_layers = (name for name in component.tensors if "layers." not in name and name.endswith(".weight"))
+    stored = {modules.kind(module_of(modules.loaded(name).names[0])): name for name in outside_layers}
+    head, embedding = stored.get("lm_head"), stored.get(modules.facts.ties.get("lm_head", ""))
+    if head is None or embedding is None or (head.endswith(_HEAD) and component.served.name not in _IGNORING_HEAD):
+        return component
+    remedy = "If this is for transformers alone, pass target='transformers' (--target transformers)."
+    return component.replacing([standing_for(component.weights[embedding], component.weights[head], "vLLM", remedy)])
