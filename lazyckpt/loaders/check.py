@@ -6,7 +6,7 @@ from typing import Any
 from lazyckpt.containers.gguf.source import unchanged_source
 from lazyckpt.errors import printable
 from lazyckpt.loaders import LOADERS, loaders_for
-from lazyckpt.loaders.consistency import contradictions
+from lazyckpt.loaders.consistency import as_loaded, contradictions
 from lazyckpt.loaders.llama_cpp import LLAMA_CPP
 from lazyckpt.loaders.loader import Loader, Outcome, Problem, Verdict
 from lazyckpt.loaders.transformers.meta import lacking_packages, misfits_of, not_asked
@@ -65,7 +65,8 @@ class Check:
             return
         problems: list[Problem] = []
         for folder, component in model.components.items():
-            if component.tensors and _TRANSFORMERS.reads(component, folder) and (misfits := misfits_of(component)):
+            is_read = component.tensors and _TRANSFORMERS.reads(component, folder)
+            if is_read and (misfits := misfits_of(as_loaded(model, component))):
                 problems += misfits.problems()
                 self.tensors = self.tensors or {}
                 for label, names in misfits.by_label().items():

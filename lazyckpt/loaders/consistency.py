@@ -12,6 +12,7 @@ from lazyckpt.architectures import drafts
 from lazyckpt.architectures.configs import language_setting, multi_token_layer_count
 from lazyckpt.architectures.modules import Modules
 from lazyckpt.architectures.names import LAYER, is_numbered, module_of
+from lazyckpt.architectures.pooling import pooling_path
 from lazyckpt.architectures.rope_conflicts import rope_conflicts
 from lazyckpt.architectures.sizes import is_size, read_sizes
 from lazyckpt.errors import some
@@ -50,13 +51,25 @@ def contradictions(model: Model) -> list[Contradiction]:
     for folder, component in model.components.items():
         if component.tensors and component.config_name == "config.json" and component.setting("model_type"):
             if component not in _FOUND:
-                _FOUND[component] = list(_contradictions(component, component.config or {}))
+                _FOUND[component] = list(_contradictions(as_loaded(model, component)))
             prefix = f"In {folder}/: " if folder else ""
             found += [each._replace(cause=prefix + each.cause) for each in _FOUND[component]]
     return found
 
 
-def _contradictions(component: Component, config: Config) -> Iterator[Contradiction]:
+def as_loaded(model: Model, component: Component) -> Component:
+    """sentence-transformers loads the base model, though the config may still name the class that had a head."""
+    if not pooling_path(model.files):
+        return component
+    stem, has_head, _ = component.modules.model_class.rpartition("For")
+    prefix = component.modules.facts.base
+    if not has_head or any(name.startswith(prefix) for name in component.tensors):
+        return component
+    return component.with_config({**(component.config or {}), "architectures": [f"{stem}Model"]})
+
+
+def _contradictions(component: Component) -> Iterator[Contradiction]:
+    config = component.config or {}
     yield from (Contradiction(cause, remedy) for cause, remedy in rope_conflicts(config))
     if wrapped := _wrapped_names(component):
         yield wrapped

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from lazyckpt.architectures.served import quantization_methods
 from lazyckpt.errors import RefusedError
 from lazyckpt.formats.conventions import grok
 from lazyckpt.hazards import Hazard, Risk
@@ -10,7 +11,8 @@ from lazyckpt.loaders import sole_reader
 from lazyckpt.loaders.check import Check, verdicts_of
 from lazyckpt.loaders.consistency import contradictions
 from lazyckpt.loaders.loader import Loader, Outcome, Verdict
-from lazyckpt.model import Model
+from lazyckpt.loaders.transformers import KNOWN_METHODS
+from lazyckpt.model import Component, Model
 
 _RISKS = {Outcome.FAILS: Risk.UNLOADABLE, Outcome.WRONG: Risk.MISREAD}
 
@@ -66,8 +68,7 @@ def _intolerable(model: Model, verdicts: Mapping[Loader, Verdict]) -> Iterator[L
     """The loaders whose bad verdict is a hazard."""
     outcomes = [verdict.outcome for verdict in verdicts.values()]
     is_lost = all(verdict.is_bad for verdict in verdicts.values())
-    # fp8-grok is for Grok's own code, which is none of these loaders.
-    if is_lost and model.target is None and grok.has_scales(model.root.tensors):
+    if is_lost and model.target is None and _is_for_another_engine(model.root):
         return
     # A mere copy, or a job that keeps its source's quantized format, inherits the loaders that its source had.
     is_inherited = not model.chose_format and (not model.steps or bool(model.root.quantization_config))
@@ -79,6 +80,13 @@ def _intolerable(model: Model, verdicts: Mapping[Loader, Verdict]) -> Iterator[L
         is_alone = is_needed or (model.chose_format and Outcome.LOADS not in outcomes)
         if verdict.outcome is Outcome.FAILS and is_alone and not model.is_excerpt:
             yield loader
+
+
+def _is_for_another_engine(component: Component) -> bool:
+    """fp8-grok is for Grok's own code, and a method that neither usual loader knows, such as EXL3, has its own."""
+    method = component.quantization_config.get("quant_method")
+    is_foreign = method is not None and method not in (*KNOWN_METHODS, *quantization_methods())
+    return is_foreign or grok.has_scales(component.tensors)
 
 
 def _remedy(model: Model, verdicts: Mapping[Loader, Verdict]) -> str:

@@ -260,3 +260,23 @@ def test_a_rope_scaling_that_makes_loaders_forget_the_base_is_refused_until_it_i
     source.with_config({f"{path}rope_theta": 500000.0}).save(tmp_path / "out")
     rope = AutoConfig.from_pretrained(tmp_path / "out").get_text_config().rope_parameters
     assert (rope["rope_theta"], rope["factor"]) == (500000, 2)
+
+
+def test_an_embedding_model_needs_no_head_though_its_config_names_a_class_with_one(tmp_path):
+    tensors, config = llama_tensors()
+    base = {name.removeprefix("model."): tensor for name, tensor in tensors.items() if "lm_head" not in name}
+    source = write_checkpoint(tmp_path / "source", base, config)
+    assert "no output head" in str(refusal(Checkpoint.open(source), tmp_path / "out"))
+    (source / "modules.json").write_text('[{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]')
+    (source / "1_Pooling").mkdir()
+    (source / "1_Pooling/config.json").write_text('{"pooling_mode_lasttoken": true}')
+    Checkpoint.open(source).quantize("fp8").save(tmp_path / "out")
+    assert Checkpoint.open(tmp_path / "out").check().loaders["transformers"] == "loads"
+
+
+def test_a_format_that_only_another_engine_reads_can_be_resharded(tmp_path):
+    tensors, config = llama_tensors()
+    tensors[GATE.replace("weight", "trellis")] = tensors.pop(GATE).view(torch.int16)
+    source = write_checkpoint(tmp_path / "source", tensors, config | {"quantization_config": {"quant_method": "exl3"}})
+    Checkpoint.open(source).save(tmp_path / "out", max_shard_size="200KB")
+    assert read_tensors(tmp_path / "out").keys() == tensors.keys()

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt.architectures.pooling import pooling_path
 from lazyckpt.containers.gguf.header import Keys, plain
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.storage.jsonfile import json_source, read_object
@@ -42,7 +43,7 @@ def sampling_settings(keys: Keys) -> dict[str, Any]:
 
 def pooling_type(files: Mapping[str, ByteSource]) -> np.uint32 | Hazard | None:
     """llama.cpp's number for the pooling of a sentence-transformers model, or the hazard that it has none for it."""
-    path = next((path for path in files if path.endswith("_Pooling/config.json")), None)
+    path = pooling_path(files)
     if path is None:
         return None
     config = read_object(files[path])

@@ -17,6 +17,7 @@ _OTHER_METHODS = (
     "quanto quark sinq spqr torchao vptq"
 )
 _JUDGED_METHODS = ("bitsandbytes", "compressed-tensors", "fp8", "mxfp4")
+KNOWN_METHODS = (*_JUDGED_METHODS, *_OTHER_METHODS.split())
 
 
 class Transformers(Loader):
@@ -53,7 +54,7 @@ class Transformers(Loader):
         method = swapping.method_of(entry)
         if method in _JUDGED_METHODS:
             yield from _quantization_problems(component)
-        elif method in _OTHER_METHODS.split():
+        elif method in KNOWN_METHODS:
             yield Problem(Outcome.UNKNOWN, f"transformers leaves {method} to another package or to a GPU.")
         elif method is None:
             yield Problem(Outcome.FAILS, "transformers refuses a quantization_config without a quant_method.")
