@@ -20,6 +20,9 @@ from lazyckpt.model import Component
 
 _PARAMETER = re.compile(r"\.weight(?:[._].*)?$|\.[^.]*$")
 _EXPERTS = ".experts."
+_LAYERS = "model.layers"
+_PARTLY_TABLED = ("qwen2", "qwen3_", "deepseek_v3", "glm4_moe", "gpt_oss")
+"""How the model types begin for which it pays to load GGUF's records."""
 
 
 class Mismatches(NamedTuple):
@@ -38,8 +41,10 @@ def mismatches_in(component: Component) -> Mismatches:
         weights: Mapping[str, Shaped] = component.weights if component.quantization_config else component.tensors
     except RefusedError:  # Nor can anyone tell which tensors make a weight.
         return Mismatches([], [])
-    stored = _Stored(component, weights, [name for name in weights if _EXPERTS not in name])
-    return Mismatches([*stored.missing(), *_missing_experts(component, weights)], stored.misshapen)
+    names = [name for name in weights if _EXPERTS not in name]
+    stored = _Stored(component, weights, names)
+    missing = [*stored.missing(), *_missing_experts(component, weights)]
+    return Mismatches(missing or _missing_by_blueprint(component, weights, names), stored.misshapen)
 
 
 class _Stored:
@@ -99,6 +104,25 @@ def _size_of(modules: Modules, axis: str) -> int | None:
     factors = [int(key) if key.isdigit() else modules.stated(modules.config_key(key)) for key in axis.split()]
     varies = any(modules.stated(f"{key.rpartition('.')[0]}.per_layer_config".lstrip(".")) for key in axis.split())
     return math.prod(factors) if factors and all(map(is_size, factors)) and not varies else None
+
+
+def _missing_by_blueprint(component: Component, weights: Mapping[str, Shaped], names: Sequence[str]) -> list[str]:
+    """Biases, and weights that depend on the config. The table lacks those, and GGUF's records have them."""
+    if not component.modules.model_type.startswith(_PARTLY_TABLED):
+        return []
+    from lazyckpt.architectures.gguf.blueprint import Blueprint
+
+    try:
+        blueprint = Blueprint(component.config)
+        plain = [blueprint.plain_name(mlx.unsplit(name)) for name in names]
+        layers = {int(found["number"]) for found in map(LAYER.match, plain) if found and found["stack"] == _LAYERS}
+        expected = [name for n in sorted(layers) if n < blueprint.layer_count for name in blueprint.layer_parameters(n)]
+    except RefusedError:
+        return []
+    # A quantized weight's tensors have other endings, such as `qweight` or `_blocks`.
+    stored = {*plain, *(_PARAMETER.sub(".weight", name, count=1) for name in plain if not name.endswith("bias"))}
+    spellings = ((name, f"{name}_blocks", name.removeprefix("model.")) for name in expected if name not in stored)
+    return [alike[0] for alike in spellings if not any(name in weights for name in alike)]
 
 
 def _missing_experts(component: Component, names: Iterable[str]) -> Iterator[str]:

@@ -7,6 +7,7 @@ import torch
 
 from lazyckpt import Checkpoint, HazardError, RefusedError
 from lazyckpt.architectures.names import kind_of
+from tests.containers.gguf.models import write_model
 from tests.support import llama_tensors, read_config, read_tensors, weights, write_checkpoint
 from tools.transformers_loading import load, observe, save_tiny
 
@@ -38,6 +39,16 @@ def test_any_one_matrix_that_is_missing_is_refused_by_name(tmp_path, model_type)
         for checkpoint in (for_fp8, for_fp8.quantize("fp8")):
             error = refusal(checkpoint, tmp_path / "out")
             assert error.hazards == ["config-mismatch"] and f"no tensor for {name}" in str(error)
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen3_5_text", "deepseek_v3", "gpt_oss"])
+def test_any_one_parameter_that_a_layer_lacks_is_refused(tmp_path, model_type):
+    source = write_model(tmp_path / "source", model_type)
+    Checkpoint.open(source).save(tmp_path / "whole")
+    tensors, config = read_tensors(source), read_config(source)
+    for name in {kind_of(name): name for name in sorted(tensors) if ".layers." in name}.values():
+        rest = Checkpoint.from_tensors({other: one for other, one in tensors.items() if other != name}, config=config)
+        assert name.partition(".layers.")[2] in str(refusal(rest, tmp_path / "out"))
 
 
 def test_a_misshapen_weight_is_refused_even_in_an_excerpt(tmp_path):

@@ -118,6 +118,11 @@ class Blueprint:
                     places.update(self._places_of(rule, layer))
         return places
 
+    def layer_parameters(self, layer: int) -> list[str]:
+        """The names that `places` has for a layer, but for those of single experts."""
+        rules = (rule for rule in self.record.rules if "{}" not in rule.name and rule.when(self.settings, layer))
+        return [f"model.layers.{layer}.{rule.name}" for rule in rules]
+
     def plain_name(self, name: str) -> str:
         """A weight's name as `places` has it."""
         name = _WRAPPER.sub(lambda match: "" if match[0] == "language_model." else "model.", name)

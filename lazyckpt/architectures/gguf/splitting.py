@@ -43,8 +43,6 @@ class Splitting(NamedTuple):
     """Whether a piece that is in the vocabulary is taken whole. None for a vocabulary in which that changes nothing."""
     composes: bool = False
     """Whether the model's own tokenizer first normalizes to NFC. llama.cpp never does."""
-    adds_bos: bool = False
-    """Whether llama.cpp starts each text with the start token, if no key says."""
 
 
 _LLAMA3 = _either(_ENDINGS, _LEAD + r"\p{L}+", _SHORT_NUMBER, _MARKS, _SPACES)
@@ -58,8 +56,7 @@ SPLITTINGS = (
     Splitting(("gpt-2", "phi-2"), (WORDS,)),
     Splitting(("olmo", "mpt"), (WORDS,), composes=True),
     Splitting(("smollm", "refact", "starcoder"), (DIGIT, WORDS)),
-    Splitting(("llama-bpe", "llama3", "llama-v3"), _LLAMA3, ignores_merges=True, adds_bos=True),
-    Splitting(("glm4",), _LLAMA3, ignores_merges=True),
+    Splitting(("llama-bpe", "llama3", "llama-v3", "glm4"), _LLAMA3, ignores_merges=True),
     Splitting(("dbrx", "smaug-bpe", "chatglm-bpe"), _LLAMA3),
     Splitting(
         ("qwen2", "deepseek-r1-qwen"), _either(_ENDINGS, _LEAD + r"\p{L}+", DIGIT, _MARKS, _SPACES), composes=True
@@ -70,15 +67,16 @@ SPLITTINGS = (
         composes=True,
     ),
     Splitting(("deepseek-v3",), (_SHORT_NUMBER, "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", *_DEEPSEEK_WORDS)),
-    Splitting(
-        ("tekken",), _either(*_CASED_WORDS, DIGIT, _MARKS_AND_SLASHES, _SPACES), ignores_merges=True, adds_bos=True
-    ),
+    Splitting(("tekken",), _either(*_CASED_WORDS, DIGIT, _MARKS_AND_SLASHES, _SPACES), ignores_merges=True),
     Splitting(
         ("gpt-4o",),
         _either(*(f"{word}{_ENDINGS}?" for word in _CASED_WORDS), _SHORT_NUMBER, _MARKS_AND_SLASHES, _SPACES),
         ignores_merges=None,
     ),
 )
+
+ADDING_BOS = ("llama-bpe", "llama3", "llama-v3", "tekken")
+"""The names under which llama.cpp starts each text with the start token, if no key says."""
 
 STRIPPING_NAME = "Phi-3"
 STRIPPING_TOKENS = ("</s>", "<unk>", "<s>", "<|endoftext|>")

@@ -191,9 +191,7 @@ def _merges(numbers: dict[str, int], types: Sequence[int], scores: Sequence[floa
 
 
 def _template(keys: Keys, texts: Sequence[str]) -> dict[str, Any]:
-    rules = splitting.splitting_named(keys.get(names.SPLITTING))
-    # Without the key, llama.cpp starts with the token for these kinds alone.
-    usually = keys[names.KIND] == splitting.SENTENCEPIECE or bool(rules and rules.adds_bos)
+    usually = keys[names.KIND] == splitting.SENTENCEPIECE or plain(keys.get(names.SPLITTING)) in splitting.ADDING_BOS
     sides: dict[str, list[dict[str, Any]]] = {"bos": [], "eos": []}
     special_tokens = {}
     for role, side in sides.items():
