@@ -18,15 +18,22 @@ _RUN_FOLDER = re.compile(
 _NAME_KEY = re.compile(r"(.*_)?name_or_path|base_model")
 _PATH_KEY = re.compile(r".*[_.](file|dir|folder|path)|quantize\.imatrix\.dataset")
 # Under these lies text for the model or its users, such as the label /Arts/Music.
-_TEXT_KEY = re.compile(r".*(label|template|prompt).*|(.*_)?(tokens?|stop|stop_strings|vocab)|added_tokens_decoder")
+_TEXT_KEY = re.compile(
+    r".*(label|template|prompt|regex).*|(.*_)?(tokens?|stop|stop_strings|vocab|classes|class_names|categories|topics)"
+    r"|added_tokens_decoder|id2\w+|\w+2id"
+)
 _SIGNED = re.compile(r"(^|&)[\w-]*(sig|signature|token|key|secret|credential|password)=", re.IGNORECASE)
 _HUB_TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}")
 _SECRET_KEYS = ("password", "api_key", "secret", "secret_key", "access_key", "auth_token", "hub_token", "hf_token")
 _URL = re.compile(r"\b[a-z][a-z0-9+]{1,15}://[^\s\"'<>()\[\]]+")
-_ROOTS = ("/home/", "/Users/", "/root/", "/mnt/", "/scratch/", "/workspace/", "/data/", "/fsx/", "/nfs/", "/gpfs/")
+_ROOTS = (
+    *("/home/", "/Users/", "/root/", "/mnt/", "/scratch/", "/workspace/", "/data/", "/fsx/", "/nfs/", "/gpfs/"),
+    *("/content/drive/", "/kaggle/", "/lustre/", "/raid/", "/Volumes/"),
+)
+# What a card's example prompt writes as "Q:\n" is no drive.
 _PATH_IN_TEXT = re.compile(
     r"(?:https://huggingface\.co/|(?<![\w/.:-]))"
-    rf"(?:{'|'.join(_ROOTS)}|[A-Za-z]:\\)[^\s\"'`<>()\[\],]*"
+    rf"(?:{'|'.join(_ROOTS)}|[A-Za-z]:\\{{1,2}}(?![nt\\]))[^\s\"'`<>()\[\],]*"
 )
 
 
@@ -64,6 +71,11 @@ class Redactor:
             return value
         if isinstance(value.get("repo"), str) and self._mention.fullmatch(value["repo"]):  # A source's provenance.
             value = {key: inner for key, inner in value.items() if key not in ("repo", "revision", "subfolder")}
+        # Keys are paths where a trainer counts its samples by folder, for example.
+        paths = {key for key in value if str(key).startswith(_ROOTS)}
+        if paths and self._takes_paths and not _is_text(keys):
+            self.changed[".".join(keys)] = min(paths)
+            value = {key: inner for key, inner in value.items() if key not in paths}
         entries = ((key, self.data(inner, (*keys, str(key)))) for key, inner in value.items())
         return {key: inner for key, inner in entries if inner is not _Gone}
 
@@ -74,6 +86,8 @@ class Redactor:
             nested = parsed_json(text) if text.startswith(("{", "[")) else None
             if nested is None:
                 cleaned |= self.data({key: text})
+                if cleaned.get(key) and not _is_text((key,)):  # Such as the command that started a run.
+                    cleaned[key] = self.text(cleaned[key])
             else:
                 inner = self.data(nested, (key,))
                 cleaned[key] = text if inner == nested else json.dumps(inner)
@@ -100,15 +114,16 @@ class Redactor:
 
     def _value(self, text: str, keys: tuple[str, ...]) -> Any:
         key = keys[-1] if keys else ""
-        if _HUB_TOKEN.fullmatch(text) or (text and key.lower().endswith(_SECRET_KEYS)):
+        if _HUB_TOKEN.fullmatch(text) or (text and key.lower().endswith(_SECRET_KEYS) and not _is_text(keys[:-1])):
             return _Gone
         if "/" not in text and "\\" not in text:  # Nearly all values, and a config may have many thousands.
             return text
         is_name = _NAME_KEY.fullmatch(key)
-        if not _PATH_KEY.fullmatch(key) and not is_name and any(map(_TEXT_KEY.fullmatch, keys)):
+        if not _PATH_KEY.fullmatch(key) and not is_name and _is_text(keys):
             return text
         if self._takes_paths and _is_local(text, key):
-            repo = cached_origin(re.split(r"[/\\]", text)).get("repo")
+            origin = cached_origin(re.split(r"[/\\]", text))
+            repo = None if "subfolder" in origin else origin.get("repo")  # A repo's name alone means its top folder.
             if repo is None or (_PATH_KEY.fullmatch(key) and not is_name):
                 return _emptied(key)
             text = repo
@@ -138,6 +153,10 @@ def parsed_json(text: str | bytes) -> Any:
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict | list) and not is_too_deep(value) else None
+
+
+def _is_text(keys: tuple[str, ...]) -> bool:
+    return any(map(_TEXT_KEY.fullmatch, keys))
 
 
 def _is_local(text: str, key: str) -> bool:

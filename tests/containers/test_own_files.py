@@ -213,6 +213,7 @@ def test_no_local_path_or_login_reaches_a_folder(tmp_path):
         ("outputs/run-7", None),
         ("../base", None),
         ("/home/someone/.cache/huggingface/hub/models--org--base/snapshots/0abc", "org/base"),
+        ("/home/someone/.cache/huggingface/hub/models--org--base/snapshots/0abc/small", None),
         ("org/base", "org/base"),
     ],
 )
@@ -254,6 +255,19 @@ def test_a_damaged_side_file_is_copied_as_it_is(tmp_path, damaged):
         (source / name).write_bytes(data)
     Checkpoint.open(source).save(tmp_path / "out")
     assert files.items() <= read_files(tmp_path / "out").items()
+
+
+def test_text_that_only_looks_like_a_path_or_a_secret_stays():
+    config = {"classes": ["/Arts/Music"], "id2topic": {"0": "/m/01"}, "prompts": {"secret": "Find: "}}
+    assert Redactor().data(config) == config
+    card = r'prompt = "Q:\nWhy?\nA:\n" or "A:\\n" or "B:\t"'
+    assert Redactor().text(card) == card
+    assert Redactor().text(r"In C:\Users\me or D:\\me or /content/drive/me") == "In" + " or".join([" local-path"] * 3)
+
+
+def test_metadata_loses_paths_within_text_and_as_keys():
+    metadata = {"command": f"train.py --data {HOME} -v", "counts": json.dumps({HOME: 3, "all": 3})}
+    assert Redactor().metadata(metadata) == {"command": "train.py --data local-path -v", "counts": '{"all": 3}'}
 
 
 KEYS = st.sampled_from(["a", "model", "_name_or_path", "vocab_file", "output_dir", "text_config"])
