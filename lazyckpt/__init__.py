@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from lazyckpt.engine.report import Plan, Report
     from lazyckpt.evaluation import Evaluation
     from lazyckpt.loaders.check import Check
-    from lazyckpt.storage.ceiling import process_limits
+    from lazyckpt.storage.watchdog import process_limits
     from lazyckpt.tensor import LazyTensor
 
 __all__ = [
@@ -55,7 +55,7 @@ _HOMES = {
     "LazyTensor": "tensor",
     "Plan": "engine.report",
     "Report": "engine.report",
-    "process_limits": "storage.ceiling",
+    "process_limits": "storage.watchdog",
     "verify_checksums": "checkpoint",
 }
 

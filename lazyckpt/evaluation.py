@@ -12,7 +12,7 @@ from lazyckpt.engine.work import run_works
 from lazyckpt.hazards import give_warnings, refuse_hazards
 from lazyckpt.inference import Data
 from lazyckpt.model import Model
-from lazyckpt.storage import ceiling
+from lazyckpt.storage import watchdog
 from lazyckpt.transforms.calibrate import runnable
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def evaluate(
     refuse_unlike(network, reference_network)
     reader = dense_reference if has_tokenizer(dense_reference) else dense
     tokens = tokens_of(data, reader, reference_network, samples, length)
-    ceiling.lift()
+    watchdog.stop()
     for side in (model, reference):
         run_works(side, limits, progress)
     return _summed(scores_of(network, reference_network, tokens.sequences, limits, progress))

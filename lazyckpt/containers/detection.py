@@ -22,9 +22,8 @@ from lazyckpt.containers.weight_sets import (
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.model import Model
 from lazyckpt.storage import splits
-from lazyckpt.storage.folder import Folder
+from lazyckpt.storage.folder import Folder, is_index
 from lazyckpt.storage.jsonfile import refuse_placeholder
-from lazyckpt.storage.locate import is_index
 
 # For a folder in which nothing was found: a file in it, and what that suggests.
 _HINTS = {

@@ -21,7 +21,7 @@ from lazyckpt.model.redaction import Redactor
 from lazyckpt.storage import filenames
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import read_object
-from lazyckpt.storage.local import LocalFile
+from lazyckpt.storage.local.reading import LocalFile
 from lazyckpt.storage.source import ByteSource, MemorySource
 
 MANIFEST = filenames.MANIFEST

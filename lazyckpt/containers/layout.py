@@ -102,7 +102,7 @@ class Layout:
     """What writing needs beyond the engine's own buffers."""
     placeholders: Mapping[str, bytes] = field(default_factory=dict)
     """Files that mark the output as unfinished, where a store cannot hide it. `conclude` replaces them."""
-    keystones: Sequence[str] = ()
+    published_last: Sequence[str] = ()
     """The files by which a loader finds the model. Such a store shows them last, in this order."""
 
     def __post_init__(self) -> None:

@@ -193,14 +193,16 @@ class SafetensorsWriter(Writer):
             elif component.tensors:
                 files += _shard(folder, component, limit)
         files += [CopiedFile(path, source) for path, source in model.files.items()]
-        keystones = [file.path for file in files if _KEYSTONE.fullmatch(file.path)]
+        published_last = [file.path for file in files if _KEYSTONE.fullmatch(file.path)]
         # Configs come last, so that an unfinished folder does not load.
         for folder, component in reversed(list(model.components.items())):
             if component.config is not None and (component.tensors or folder == ROOT):
                 path = key_of(folder, component.config_name)
                 files.append(CopiedFile(path, component.config_file or json_source(component.config, path)))
-                keystones.append(path)
-        return Layout(files, partial(_write_manifest, provenance), closing_paths=[MANIFEST], keystones=keystones)
+                published_last.append(path)
+        return Layout(
+            files, partial(_write_manifest, provenance), closing_paths=[MANIFEST], published_last=published_last
+        )
 
     def _lay_out_file(self, model: Model, provenance: Mapping[str, Any]) -> Layout:
         name = self.name

@@ -10,7 +10,7 @@ from lazyckpt.engine.options import RunOptions, SaveOptions
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.regions import ceil_div
 from lazyckpt.hazards import Risk, allowed_risks
-from lazyckpt.storage import ceiling, system
+from lazyckpt.storage import system, watchdog
 from lazyckpt.storage.sizes import GIB, MIB, format_memory, parse_size
 
 MAPPED_PER_THREAD = 16 * MIB
@@ -149,7 +149,7 @@ def settle_cap(limits: Limits, least: int) -> tuple[int, int]:
     """The cap in force, and the least cap to suggest. Refuses a cap below `least`."""
     least = max(least, limits.floor)
     if limits.whole_process:
-        least = max(least, ceiling.with_headroom(system.peak_resident_bytes()))
+        least = max(least, watchdog.with_headroom(system.peak_resident_bytes()))
     # The process's size varies a little between runs, and the suggestion has to work next time.
     suggested = (ceil_div(least, MIB) + 4) * MIB
 

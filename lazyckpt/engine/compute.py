@@ -8,11 +8,11 @@ from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.cache import ResultCache
 from lazyckpt.engine.census import ProducerCensus
 from lazyckpt.engine.cpu import with_room_to_compile
-from lazyckpt.engine.crew import Crew
 from lazyckpt.engine.devices import choose_executor
 from lazyckpt.engine.schedule import Schedule, Task
+from lazyckpt.engine.thread_pool import ThreadPool
 from lazyckpt.graph.node import Node
-from lazyckpt.storage import ceiling
+from lazyckpt.storage import watchdog
 from lazyckpt.storage.sizes import KIB
 
 _SMALL_PASS = 256 * KIB
@@ -70,7 +70,7 @@ class Computation:
     def run(
         self,
         *queues: Iterable[Task],
-        crew: Crew | None = None,
+        pool: ThreadPool | None = None,
         on_failure: Callable[[], None] = lambda: None,
         statistics: ResultCache | None = None,
     ) -> None:
@@ -78,11 +78,11 @@ class Computation:
 
         A task's producer is what `producer_of` gives for one of the planned nodes. A queue's tasks
         are drawn in order, and only as threads become free. A caller that starts threads of its own passes
-        their `crew`: the run then waits for them too. `on_failure` must wake whatever a delivery
+        their `pool`: the run then waits for them too. `on_failure` must wake whatever a delivery
         may be waiting for. `statistics` carries their values from one run to the next.
         """
-        ceiling.lift()
-        crew = crew or Crew()
-        schedule = Schedule(queues, self.budget, crew, statistics)
+        watchdog.stop()
+        pool = pool or ThreadPool()
+        schedule = Schedule(queues, self.budget, pool, statistics)
         with closing(schedule):
-            crew.run(partial(self._executor.workers, schedule), on_failure)
+            pool.run(partial(self._executor.workers, schedule), on_failure)

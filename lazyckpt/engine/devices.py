@@ -9,7 +9,7 @@ from lazyckpt.engine.census import ProducerCensus
 from lazyckpt.engine.cpu import CpuExecutor
 from lazyckpt.engine.executor import Executor
 from lazyckpt.engine.gpu.backend import Gpu, UnusableError
-from lazyckpt.engine.gpu.memory import HostRoom, make_gpu_budget
+from lazyckpt.engine.gpu.memory import HostBudget, make_gpu_budget
 from lazyckpt.engine.gpu.routing import Workload
 from lazyckpt.errors import RefusedError, install_command, some
 from lazyckpt.storage import system
@@ -28,7 +28,7 @@ def choose_executor(census: ProducerCensus, limits: Limits, reserved: int = 0) -
         return _choose_freely(census, limits, reserved)
     indexes = parse_indexes(limits.device)
     try:
-        room = HostRoom.settle(census, limits, reserved, len(indexes or [0]))
+        room = HostBudget.settle(census, limits, reserved, len(indexes or [0]))
         return _on_gpus(census, limits, room, _open_gpus(indexes), required=True)
     except UnusableError as obstacle:
         raise RefusedError(
@@ -51,7 +51,7 @@ def _choose_freely(census: ProducerCensus, limits: Limits, reserved: int) -> Exe
     reason = _reason_to_stay_on_cpu(census, limits)
     if reason is None:
         try:
-            room = HostRoom.settle(census, limits, reserved, 1)
+            room = HostBudget.settle(census, limits, reserved, 1)
         except RefusedError:
             reason = "the memory cap has no room for the GPU's libraries"
         else:
@@ -115,7 +115,7 @@ def _vacant(gpus: Sequence[Gpu], count: int, named: bool) -> dict[Gpu, int]:
     return vacant
 
 
-def _on_gpus(census: ProducerCensus, limits: Limits, room: HostRoom, gpus: Sequence[Gpu], required: bool) -> Executor:
+def _on_gpus(census: ProducerCensus, limits: Limits, room: HostBudget, gpus: Sequence[Gpu], required: bool) -> Executor:
     from lazyckpt.engine.gpu.pipeline import GpuExecutor
 
     vacant = _vacant(gpus, min(room.gpu_count, limits.threads or len(gpus)), named=":" in limits.device)

@@ -28,7 +28,7 @@ from lazyckpt.hazards import HazardError, refuse_hazards
 from lazyckpt.loaders.output import Judgement, judge_output
 from lazyckpt.model import Model
 from lazyckpt.model.redaction import Redactor
-from lazyckpt.storage import ceiling, log, system
+from lazyckpt.storage import log, system, watchdog
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.identity import UNREPEATABLE, JobIdentity
 from lazyckpt.storage.sink import Receipt
@@ -85,7 +85,7 @@ class Job:
 
     def check(self) -> None:
         """Refuses a destination that cannot take the output. Changes nothing."""
-        ceiling.lift()
+        watchdog.stop()
         try:
             self._store.check(self._model.local_inputs, self._layout)
         except OccupiedError:
@@ -99,7 +99,7 @@ class Job:
 
     def run(self, progress: Progress) -> Report:
         """Writes what no earlier run has, and publishes."""
-        ceiling.lift()  # Nothing may be cut short between two statements from here on.
+        watchdog.stop()  # Nothing may be cut short between two statements from here on.
         identity = self._identity()
         staging = Staging(self._store, self._layout, identity, partial(self._computes_alike, progress))
         try:
@@ -116,7 +116,7 @@ class Job:
         with_ranges = identity.key is not None and self._scheduler is None
         keep_progress = True
         try:
-            staging.begin(with_ranges, unsteady=[work.label for work in self._works])
+            staging.begin(with_ranges, nondeterministic_inputs=[work.label for work in self._works])
             resumed = [path for path in self._layout.sizes if path in staging.files]
             if resumed or staging.ranges:
                 log.inform(self._describe_resuming(resumed, staging.ranges))

@@ -13,8 +13,8 @@ import numpy as np
 from lazyckpt.engine.budget import ALWAYS_REMEMBERED, Budget
 from lazyckpt.engine.cache import Result, ResultCache
 from lazyckpt.engine.census import remote_reads
-from lazyckpt.engine.crew import Crew, StoppedError
 from lazyckpt.engine.scratch_array import ScratchArray
+from lazyckpt.engine.thread_pool import StoppedError, ThreadPool
 from lazyckpt.graph.device import Findings, HostArray
 from lazyckpt.graph.evaluate import chain, stages_behind
 from lazyckpt.graph.node import Histogram, Node, Precomputed, Producer, Statistic
@@ -126,10 +126,14 @@ class Schedule:
     """
 
     def __init__(
-        self, queues: Sequence[Iterable[Task]], budget: Budget, crew: Crew, earlier_runs: ResultCache | None = None
+        self,
+        queues: Sequence[Iterable[Task]],
+        budget: Budget,
+        pool: ThreadPool,
+        earlier_runs: ResultCache | None = None,
     ) -> None:
         self._budget = budget
-        self._crew = crew
+        self._pool = pool
         self._earlier_runs = earlier_runs
         self._queues = [self._chunks_of_all(tasks) for tasks in queues]
         self._taking = threading.Lock()
@@ -143,7 +147,7 @@ class Schedule:
     def take(self) -> Chunk | None:
         """The next chunk, or None when all are taken or the run has failed. It may have to wait."""
         with self._taking:
-            while self._queues and not self._crew.error:
+            while self._queues and not self._pool.error:
                 busy = list(self._unfinished.values())
                 queue = min(self._queues, key=busy.count)
                 if chunk := next(queue, None):
@@ -156,12 +160,12 @@ class Schedule:
         """Waits for the passes that a chunk depends on, and returns their values."""
         values = {}
         for node, pending in chunk.precomputed.items():
-            self._crew.wait_for(pending.ready)
+            self._pool.wait_for(pending.ready)
             values[node] = pending.value
         return values
 
     def complete(self, chunk: Chunk, arrays: Sequence[HostArray]) -> None:
-        if self._crew.error:
+        if self._pool.error:
             raise StoppedError
         chunk.task.deliver(chunk.region, arrays)
         if chunk.task.countdown:
@@ -276,7 +280,7 @@ class Schedule:
     def _allocate(self, node: Node, owner: Stage) -> ScratchArray:
         array = ScratchArray(node, owner.name, self._budget.stages_on_disk)
         self._scratch[array] = owner
-        if self._crew.error:  # `close` may have come and gone.
+        if self._pool.error:  # `close` may have come and gone.
             array.close()
             raise StoppedError
         return array
@@ -286,7 +290,7 @@ class Schedule:
         if self._stages.keys() <= needed:
             return
         while self._unfinished:  # These may still be reading them.
-            self._crew.pause()
+            self._pool.pause()
         self._stages = {stage: pending for stage, pending in self._stages.items() if stage in needed}
         for array, owner in list(self._scratch.items()):
             if owner not in needed:

@@ -14,7 +14,7 @@ from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Region, extents, runs
 from lazyckpt.graph.stages import StoredStage
-from lazyckpt.storage import system
+from lazyckpt.storage import scratch, system
 from lazyckpt.storage.sizes import format_size
 from lazyckpt.storage.source import ByteSource
 
@@ -103,9 +103,6 @@ class _DiskBytes(_ScratchBytes):
     """The file is never mapped, since mapped pages count towards the memory of the process."""
 
     def __init__(self, label: str, size: int) -> None:
-        # Few jobs get here, and the others should not pay for importing the Hub's library.
-        from lazyckpt.storage.hub import scratch
-
         super().__init__(label, size)
         self._folder = scratch.scratch_root()
         # After a failure the file is closed while threads may still use it. The lock keeps them

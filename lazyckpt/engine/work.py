@@ -29,9 +29,10 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.stored import Stored
 from lazyckpt.model import Model
-from lazyckpt.storage import local_checks, log, system
+from lazyckpt.storage import log, scratch, system
 from lazyckpt.storage.checksum import crc32_of
 from lazyckpt.storage.identity import digest_of
+from lazyckpt.storage.local import checks
 from lazyckpt.storage.lock import FolderLock
 from lazyckpt.storage.sizes import MIB, format_size
 from lazyckpt.storage.source import ByteSource
@@ -312,10 +313,8 @@ def refuse_short_disk(rooms: Mapping[Work, Room], stages: int, output: tuple[Pat
     The results stay until the job ends. Beside them lie first what a work stashes, and then the `stages` and,
     if its folder is on the same disk, the `output`.
     """
-    from lazyckpt.storage.hub import scratch
-
     root = scratch.scratch_root()
-    output_bytes = output[1] if output and local_checks.share_a_disk(output[0], root) else 0
+    output_bytes = output[1] if output and checks.share_a_disk(output[0], root) else 0
     results = sum(work.size - work.kept_bytes() for work in rooms)
     stash = max(room.disk for room in rooms.values())
     needed = results + max(stash, stages + output_bytes)
@@ -328,9 +327,7 @@ def refuse_short_disk(rooms: Mapping[Work, Room], stages: int, output: tuple[Pat
 
 
 def _works_folder() -> Path:
-    from lazyckpt.storage.hub.scratch import scratch_root
-
-    return scratch_root() / "work"
+    return scratch.scratch_root() / "work"
 
 
 def _content_of(source: ByteSource) -> str:

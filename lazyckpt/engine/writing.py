@@ -11,13 +11,13 @@ import numpy as np
 from lazyckpt.containers.layout import OutputFile
 from lazyckpt.engine import ranges
 from lazyckpt.engine.compute import Computation
-from lazyckpt.engine.crew import Crew
 from lazyckpt.engine.ranges import Portion
 from lazyckpt.engine.schedule import Countdown, Task
+from lazyckpt.engine.thread_pool import ThreadPool
 from lazyckpt.graph.device import Findings, HostArray
 from lazyckpt.graph.regions import Region, ceil_div, extents, runs
 from lazyckpt.storage.checksum import Checksum
-from lazyckpt.storage.patience import BrokenStreamError, Patience
+from lazyckpt.storage.remote.retry import BrokenStreamError, RetryPolicy
 from lazyckpt.storage.sink import Receipt, Sink, Spans
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.store import Store
@@ -49,7 +49,7 @@ def write_files(
     An upload that an outage breaks off is computed and sent again, for as long as outages are waited out.
     """
     unfinished = {file.path: file for file in files}
-    patience = None
+    retries = None
     furthest = 0
     while True:
         tally = _Tally(listener)
@@ -60,10 +60,10 @@ def write_files(
             for path in finished:
                 del unfinished[path]
             # An attempt that got well beyond the others has met another outage.
-            if patience is None or finished or tally.advanced > furthest + _BUFFERED_BYTES:
-                patience = Patience(error.label)
+            if retries is None or finished or tally.advanced > furthest + _BUFFERED_BYTES:
+                retries = RetryPolicy(error.label)
                 furthest = 0 if finished else tally.advanced
-            if not patience.wait(error.cause, is_outage=True):
+            if not retries.wait(error.cause, is_outage=True):
                 raise
 
 
@@ -106,7 +106,7 @@ def _write_once(
     listener: Listener,
     earlier_ranges: Mapping[str, Sequence[Receipt]] | None,
 ) -> None:
-    crew = Crew()
+    pool = ThreadPool()
     open_writers: set[_FileWriter] = set()
     queue_count = store.files_at_once if computation.takes_several_queues else 1
 
@@ -121,22 +121,22 @@ def _write_once(
         vacancies = threading.Semaphore(ceil_div(_MOST_OPEN_FILES, queue_count))
         for file in files:
             while not vacancies.acquire(timeout=_POLL_SECONDS):
-                if crew.error:
+                if pool.error:
                     return
             earlier = None if earlier_ranges is None else earlier_ranges.get(file.path, ())
             writer = _FileWriter(file, store, listener, earlier)
             open_writers.add(writer)
-            if crew.error:  # Opening may have outlasted the run, and the store must get its place back.
+            if pool.error:  # Opening may have outlasted the run, and the store must get its place back.
                 writer.abort()
                 return
             # Flushing takes a thread of its own, so that computing goes on meanwhile.
-            yield from writer.tasks(then=partial(crew.start, partial(finish, writer, vacancies)))
+            yield from writer.tasks(then=partial(pool.start, partial(finish, writer, vacancies)))
 
     def abort() -> None:
         while open_writers:
             open_writers.pop().abort()
 
-    computation.run(*map(tasks, _shared_out(files, queue_count)), crew=crew, on_failure=abort)
+    computation.run(*map(tasks, _shared_out(files, queue_count)), pool=pool, on_failure=abort)
 
 
 def _shared_out(files: Sequence[OutputFile], count: int) -> Iterator[Iterator[OutputFile]]:

@@ -19,7 +19,7 @@ from typing import IO, Any
 
 from lazyckpt.errors import RefusedError, import_extra
 from lazyckpt.inference.data_forms import KEYS
-from lazyckpt.storage.local import LocalFile
+from lazyckpt.storage.local.reading import LocalFile
 from lazyckpt.storage.sizes import MIB
 
 _LONGEST_LINE = 16 * MIB

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from lazyckpt.errors import JobError
 from lazyckpt.graph.device import HostArray
-from lazyckpt.storage import system
-from lazyckpt.storage.hub import scratch
+from lazyckpt.storage import scratch, system
 from lazyckpt.storage.sizes import KIB
 
 _WORTH_OWN_PAGES = 128 * KIB

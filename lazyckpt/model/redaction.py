@@ -7,7 +7,7 @@ from typing import Any
 
 from lazyckpt.storage.credentials import split_credentials
 from lazyckpt.storage.jsonfile import is_too_deep
-from lazyckpt.storage.local import cached_origin
+from lazyckpt.storage.local.reading import cached_origin
 
 _ABSOLUTE = re.compile(r"(/[\w.@-]+/|~\w*[/\\]|[A-Za-z]:[\\/]|\\\\\w|file://)[^\n]*")
 _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*")

@@ -8,18 +8,16 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from lazyckpt.errors import RefusedError
+from lazyckpt.storage.addresses import HubAddress, is_on_hub, is_on_s3, is_on_web, is_url, local_path
 from lazyckpt.storage.credentials import without_credentials
-from lazyckpt.storage.hub.address import HubAddress
-from lazyckpt.storage.locate import is_on_hub, local_path
 from lazyckpt.storage.store import Ability, Store
-from lazyckpt.storage.url import is_on_s3, is_on_web, is_url
 
 # The first whose test accepts a location is its store. Each is imported only when it is chosen.
 _STORES: list[tuple[Callable[[object], bool], str]] = [
     (is_on_hub, "lazyckpt.storage.hub.store:HubStore"),
-    (is_on_s3, "lazyckpt.storage.s3_store:S3Store"),
-    (is_url, "lazyckpt.storage.url_store:UrlStore"),
-    (lambda location: True, "lazyckpt.storage.local_store:LocalStore"),
+    (is_on_s3, "lazyckpt.storage.remote.s3_store:S3Store"),
+    (is_url, "lazyckpt.storage.remote.url_store:UrlStore"),
+    (lambda location: True, "lazyckpt.storage.local.store:LocalStore"),
 ]
 
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from lazyckpt.errors import some
 from lazyckpt.storage.checksum import crc32_of
 from lazyckpt.storage.journal import Journal
-from lazyckpt.storage.local import LocalFile
 from lazyckpt.storage.sizes import KIB, MIB
 from lazyckpt.storage.source import ByteSource
 from lazyckpt.version import __version__
@@ -105,7 +104,7 @@ def _small_checksums(inputs: Sequence[ByteSource]) -> dict[int, int]:
     checksums = {}
     remaining = CHECKSUMMED_BYTES
     for position, source in sorted(enumerate(inputs), key=lambda item: item[1].size):
-        if not isinstance(source, LocalFile) or source.has_exact_identity:
+        if not source.is_local_file or source.has_exact_identity:
             continue
         remaining -= source.size + _OPENING_COST
         if remaining < 0:

@@ -23,8 +23,7 @@ from typing import Any
 
 from lazyckpt.errors import RefusedError
 from lazyckpt.storage import system
-from lazyckpt.storage.file_sink import writing_to
-from lazyckpt.storage.sink import Receipt
+from lazyckpt.storage.sink import Receipt, writing_to
 
 VERSION = 2
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lazyckpt.errors import RefusedError
-from lazyckpt.storage import ceiling
+from lazyckpt.storage import watchdog
 from lazyckpt.storage.sizes import MIB, format_size
 from lazyckpt.storage.source import ByteSource, MemorySource
 
@@ -61,7 +61,7 @@ def read_object(source: ByteSource) -> dict[str, Any]:
         )
     data = source.read(0, source.size)
     # One call builds all of it: the text, its strings once more, and an object or an entry for each of these marks.
-    ceiling.expect(2 * len(data) + _BYTES_PER_MARK * sum(map(data.count, b",:[{")))
+    watchdog.check_allocation(2 * len(data) + _BYTES_PER_MARK * sum(map(data.count, b",:[{")))
     value = parse_object(data, source.label)
     if is_too_deep(value):
         raise _too_deep(source.label)

@@ -5,22 +5,12 @@ import re
 from pathlib import Path
 
 from lazyckpt.errors import RefusedError
+from lazyckpt.storage.addresses import is_on_hub, is_url, local_path, without_file_scheme
 from lazyckpt.storage.credentials import without_credentials
-from lazyckpt.storage.folder import STAGING_SUFFIX, Folder, LocalFolder
-from lazyckpt.storage.url import is_url, locate_at_url, without_file_scheme
+from lazyckpt.storage.folder import Folder
+from lazyckpt.storage.local.reading import locate_on_disk
 
-HUB_SCHEME = "hf://"
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
-
-
-def is_on_hub(location: object) -> bool:
-    return isinstance(location, str) and location.startswith(HUB_SCHEME)
-
-
-def local_path(location: str | os.PathLike[str], what: str) -> Path:
-    if not isinstance(location, str | os.PathLike) or not os.fspath(location) or "\0" in os.fspath(location):
-        raise RefusedError(f"{what}: expected a path or a Hub address, found {location!r}.")
-    return Path(os.path.expanduser(location))
 
 
 def locate(
@@ -34,17 +24,16 @@ def locate(
     A named index brings its whole folder with it; any other named file stands alone.
     """
     if is_url(source):
-        return locate_at_url(str(source), revision, subfolder, is_index)
+        from lazyckpt.storage.remote.opening import locate_at_url
+
+        return locate_at_url(str(source), revision, subfolder)
     source = without_file_scheme(source)
     if not is_on_hub(source):
         path = local_path(source, "source")
         if _exists(path):
             if revision is not None:
                 raise RefusedError(f"{path} is a local path, so it has no revision {revision!r}.")
-            try:
-                return _locate_on_disk(path / subfolder if subfolder else path)
-            except OSError as error:
-                raise RefusedError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+            return locate_on_disk(path / subfolder if subfolder else path)
         if not (isinstance(source, str) and _REPO_ID.fullmatch(source)):
             raise RefusedError(
                 f"{without_credentials(source)} does not exist. Name a folder, a file, or a Hub repo as org/name."
@@ -64,17 +53,3 @@ def _exists(path: Path) -> bool:
     except OSError as error:
         raise RefusedError(f"Cannot read {path}: {error.strerror}.") from error
     return True
-
-
-def _locate_on_disk(path: Path) -> tuple[Folder, str | None]:
-    if not path.is_dir():
-        return LocalFolder(path.parent, None if is_index(path.name) else [path.name]), path.name
-    if os.path.lexists(path / STAGING_SUFFIX / "old"):
-        raise RefusedError(f"{path} was being replaced when its job stopped. Run that job again to finish.")
-    if (path / "snapshots").is_dir() and (path / "refs").is_dir():
-        raise RefusedError(f"{path} is a Hub cache entry. Open one folder under snapshots/, or the repo id.")
-    return LocalFolder(path), None
-
-
-def is_index(name: str) -> bool:
-    return ".index." in name and name.endswith(".json")

@@ -1,9 +1,13 @@
 """One file on its way into a store, and the receipts for what has arrived."""
 
+import contextlib
+import errno
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
+
+from lazyckpt.errors import JobError
 
 Spans: TypeAlias = Sequence[tuple[int, int]]
 """The start and stop of some runs of a file's bytes, in rising order."""
@@ -69,3 +73,14 @@ class Sink(ABC):
     @abstractmethod
     def abort(self) -> None:
         """Gives the file up, and releases any thread that waits in `write`. It does not raise."""
+
+
+@contextlib.contextmanager
+def writing_to(label: object) -> Iterator[None]:
+    """Turns an error of the operating system into one that names `label` and the way out."""
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = "Free some space and run" if full else "Mend that and run"
+        raise JobError(f"Cannot write {label}: {error.strerror}. {remedy} the job again to resume it.") from error

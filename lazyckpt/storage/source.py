@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from lazyckpt.errors import RefusedError
-from lazyckpt.storage import ceiling
+from lazyckpt.storage import watchdog
 
 
 class ByteSource(ABC):
@@ -16,6 +16,7 @@ class ByteSource(ABC):
     size: int
     remote = False
     """Whether each read costs a network round trip."""
+    is_local_file = False
     has_exact_identity = False
     """Whether `identity` names the content or its commit, and not times that a chmod changes too."""
 
@@ -61,7 +62,7 @@ class ByteSource(ABC):
                 f"{self.label}: expected data up to byte {offset + length}, but the file has {self.size}. "
                 "It is truncated or damaged: download or copy it again."
             )
-        ceiling.expect(2 * length)
+        watchdog.check_allocation(2 * length)
         buffer = bytearray(length)
         if length:
             self.read_into(offset, memoryview(buffer))

@@ -40,11 +40,11 @@ class Staging:
         """The ranges that are written of the other files, by path."""
         return self._journal.ranges
 
-    def begin(self, with_ranges: bool = True, unsteady: Sequence[str] = ()) -> None:
+    def begin(self, with_ranges: bool = True, nondeterministic_inputs: Sequence[str] = ()) -> None:
         """Claims the store, and keeps what an earlier run of the same job left intact.
 
-        Without `with_ranges`, only finished files are kept. `unsteady` names the inputs that were computed, and
-        whose last digits an earlier run may have computed otherwise.
+        Without `with_ranges`, only finished files are kept. `nondeterministic_inputs` names the inputs that were
+        computed, and whose last digits an earlier run may have computed otherwise.
         """
         store = self._store
         contents = self._contents
@@ -65,8 +65,8 @@ class Staging:
             earlier = [receipt for receipt in earlier if not receipt.spans]
         kept = store.surviving(earlier, contents)
         difference = self._settled(difference, kept)
-        if unsteady and kept and not difference.reason and not self._computes_alike(kept):
-            difference = JobDifference(f"{some(unsteady)} gave other values this time")
+        if nondeterministic_inputs and kept and not difference.reason and not self._computes_alike(kept):
+            difference = JobDifference(f"{some(nondeterministic_inputs)} gave other values this time")
         if difference.reason:
             kept = []
             if journal.receipts():

@@ -76,7 +76,7 @@ class Contents(Protocol):
         """Files that tell readers that the output is unfinished, for a store that cannot hide it."""
 
     @property
-    def keystones(self) -> Sequence[str]:
+    def published_last(self) -> Sequence[str]:
         """The files by which a loader finds the model. Such a store shows them last, in this order."""
 
     def is_intact(self, receipt: Receipt, leftovers: Leftovers) -> bool:

@@ -17,7 +17,7 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import Stored
 from lazyckpt.model import ROOT, Component, Dense, Model, Step, key_of
 from lazyckpt.storage.jsonfile import read_object
-from lazyckpt.storage.local import LocalFile
+from lazyckpt.storage.local.reading import LocalFile
 from lazyckpt.storage.source import MemorySource
 from lazyckpt.transforms.token_rows import TokenRows, with_tokens_followed
 

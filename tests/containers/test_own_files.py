@@ -22,7 +22,7 @@ from lazyckpt.containers.gguf.header import read_header
 from lazyckpt.containers.gguf.writer import GgufFile
 from lazyckpt.model.redaction import Redactor
 from lazyckpt.storage import filenames
-from lazyckpt.storage.local import LocalFile
+from lazyckpt.storage.local.reading import LocalFile
 from tests.containers.gguf.models import write_llama
 from tests.containers.support import WRITTEN, add, saved, side_files, tar_of, tiny
 from tests.support import read_config, read_files, read_tensors, write_checkpoint

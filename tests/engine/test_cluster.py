@@ -12,7 +12,7 @@ from benchmarks.measure import checkout_environment
 from lazyckpt import Checkpoint, JobError, RefusedError
 from lazyckpt.cli import main
 from lazyckpt.engine import cluster as engine
-from lazyckpt.storage.local_store import LocalStore
+from lazyckpt.storage.local.store import LocalStore
 from tests.storage.hub.checks import SHARD, assert_as_local, convert
 from tests.storage.hub.conftest import hub, source, transfer  # noqa: F401
 from tests.storage.hub.loopback import TOKEN, LoopbackHub

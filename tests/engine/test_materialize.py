@@ -12,7 +12,7 @@ from lazyckpt import Checkpoint, LazyCkptWarning
 from lazyckpt.engine import materialize
 from lazyckpt.engine.cache import Result, ResultCache
 from lazyckpt.graph.node import Statistic
-from lazyckpt.storage.local import LocalFile
+from lazyckpt.storage.local.reading import LocalFile
 from tests.support import assert_same_bits, computed, read_tensors, weights, write_checkpoint
 
 

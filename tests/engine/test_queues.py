@@ -6,7 +6,7 @@ import pytest
 
 from lazyckpt import Checkpoint
 from lazyckpt.engine import budget, writing
-from lazyckpt.storage.file_sink import FileSink
+from lazyckpt.storage.local.sink import FileSink
 from tests.support import read_files
 
 SHARDS = {"max_shard_size": "100KB"}

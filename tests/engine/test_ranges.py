@@ -13,8 +13,8 @@ from benchmarks.measure import checkout_environment
 from lazyckpt import Checkpoint
 from lazyckpt.cli import main
 from lazyckpt.engine import ranges
-from lazyckpt.storage.file_sink import FileSink
 from lazyckpt.storage.journal import Journal
+from lazyckpt.storage.local.sink import FileSink
 from lazyckpt.storage.sizes import KIB, MIB
 from tests.containers.support import saved, tar_of, write_nemo
 from tests.support import STORED_FORMATS, read_files, read_tensors, weights, write_checkpoint

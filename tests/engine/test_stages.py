@@ -14,8 +14,7 @@ from lazyckpt.engine import budget
 from lazyckpt.engine.scratch_array import ScratchArray
 from lazyckpt.graph.dtypes import FLOAT32
 from lazyckpt.graph.stored import constant
-from lazyckpt.storage import system
-from lazyckpt.storage.hub import scratch
+from lazyckpt.storage import scratch, system
 from lazyckpt.storage.sizes import MIB
 from tests.engine.staged_jobs import EXPECTED, JOBS, Sum, staged, tripled
 from tests.support import read_tensors, weights, write_checkpoint

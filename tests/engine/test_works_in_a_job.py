@@ -6,7 +6,7 @@ import pytest
 
 from lazyckpt import Checkpoint, RefusedError
 from lazyckpt.engine.work import Work, works_of
-from lazyckpt.storage import local_checks
+from lazyckpt.storage.local import checks
 
 
 @pytest.fixture
@@ -42,5 +42,5 @@ def test_the_results_and_the_output_must_fit_their_disk_together(job, tmp_path, 
         with pytest.raises(RefusedError, match="Running the model and writing the output take"):
             attempt(tmp_path / "out")
     assert not work.finished_stages
-    monkeypatch.setattr(local_checks, "share_a_disk", lambda *folders: False)
+    monkeypatch.setattr(checks, "share_a_disk", lambda *folders: False)
     job.explain(tmp_path / "out")

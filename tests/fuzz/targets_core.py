@@ -9,8 +9,8 @@ from lazyckpt.containers.layout import CopiedFile, Layout
 from lazyckpt.engine.audit import audit
 from lazyckpt.engine.budget import Limits
 from lazyckpt.hazards import Risk
+from lazyckpt.storage.addresses import HubAddress
 from lazyckpt.storage.destination import Destination
-from lazyckpt.storage.hub.address import HubAddress
 from lazyckpt.storage.identity import JobIdentity
 from lazyckpt.storage.journal import FileLog, Journal
 from lazyckpt.storage.locate import locate

@@ -185,7 +185,7 @@ def test_explain_gives_memory_disk_and_arithmetic_without_running(llama, scratch
 
 
 def test_explain_warns_of_a_scratch_disk_that_is_too_small(llama, monkeypatch):
-    monkeypatch.setattr("lazyckpt.storage.hub.scratch.free_bytes", lambda: 1000)
+    monkeypatch.setattr("lazyckpt.storage.scratch.free_bytes", lambda: 1000)
     (warning,) = Checkpoint.open(llama).quantize("int4", **GPTQ).explain().warnings
     assert "set HF_ASSETS_CACHE" in warning
 

@@ -17,8 +17,8 @@ from benchmarks.measure import LAZYCKPT, checkout_environment, measure
 from benchmarks.models import write_model
 from lazyckpt import Checkpoint, JobError, RefusedError
 from lazyckpt.engine import ranges
-from lazyckpt.storage import ordering, s3_upload, url_store
 from lazyckpt.storage.folder import STAGING_SUFFIX
+from lazyckpt.storage.remote import ordering, s3_upload, url_store
 from tests.storage.hub.loopback import LoopbackHub
 from tests.storage.s3_server import S3Server
 from tests.support import read_files

@@ -12,7 +12,7 @@ import torch
 from lazyckpt import Checkpoint, JobError, LazyCkptWarning, RefusedError, verify_checksums
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import Step
-from lazyckpt.storage import url_store
+from lazyckpt.storage.remote import url_store
 from lazyckpt.storage.staging import Staging
 from tests.containers.gguf.models import write_llama
 from tests.containers.support import saved, tar_of

@@ -24,7 +24,7 @@ def test_a_kill_at_fifty_random_moments(tmp_path):
 STALLING_COMMAND = """
 import sys, threading
 from lazyckpt.cli import main
-from lazyckpt.storage.file_sink import FileSink
+from lazyckpt.storage.local.sink import FileSink
 from lazyckpt.storage.journal import Journal
 
 write, add = FileSink.write, Journal.add

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lazyckpt import JobError
-from lazyckpt.storage import ordering
+from lazyckpt.storage.remote import ordering
 
 
 @settings(max_examples=60)

@@ -12,7 +12,7 @@ from lazyckpt import Checkpoint, RefusedError
 from lazyckpt.cli import main
 from lazyckpt.engine import ranges
 from lazyckpt.storage import finished, identity
-from lazyckpt.storage.file_sink import FileSink
+from lazyckpt.storage.local.sink import FileSink
 from tests.containers.support import saved, tar_of
 from tests.engine.test_ranges import stop_at
 from tests.storage.test_resuming import SHARDS, finish, stop_before_publishing

@@ -7,10 +7,10 @@ import fsspec
 import pytest
 
 from lazyckpt import Checkpoint, JobError, RefusedError
-from lazyckpt.storage import patience
-from lazyckpt.storage.s3_upload import MultipartSink, part_size
-from lazyckpt.storage.url import open_place
-from lazyckpt.storage.url_sinks import Upload
+from lazyckpt.storage.remote import retry
+from lazyckpt.storage.remote.opening import open_client
+from lazyckpt.storage.remote.s3_upload import MultipartSink, part_size
+from lazyckpt.storage.remote.url_sinks import Upload
 from tests.containers.gguf.models import write_llama
 from tests.storage.hub.conftest import FastClock, hub  # noqa: F401
 from tests.storage.s3_server import s3, s3_server  # noqa: F401
@@ -28,8 +28,8 @@ def in_small_parts():
 
 @pytest.fixture
 def clock(monkeypatch):
-    monkeypatch.setattr(patience, "clock", FastClock())
-    return patience.clock
+    monkeypatch.setattr(retry, "clock", FastClock())
+    return retry.clock
 
 
 def interrupted(s3, job, url, parts=6):
@@ -96,7 +96,7 @@ def test_another_job_discards_the_upload_but_not_its_neighbours(s3, in_small_par
 
 def test_an_upload_whose_bytes_are_not_those_computed_is_never_completed(s3):
     bucket = s3.new_bucket()
-    sink = MultipartSink(Upload(open_place(bucket), "file", "file", 4, lambda: None, lambda: None), "copies", None)
+    sink = MultipartSink(Upload(open_client(bucket), "file", "file", 4, lambda: None, lambda: None), "copies", None)
     sink.write(0, memoryview(b"sent"))
     with pytest.raises(JobError, match="other bytes"):
         sink.finish(zlib.crc32(b"made"))
@@ -178,7 +178,7 @@ def test_a_split_gguf_has_its_checksums_and_leaves_its_neighbours(s3, tmp_path):
 def test_credentials_do_not_travel_to_workers(s3, monkeypatch):
     settings = {"endpoint_url": s3.url, "key": "dummy-key", "secret": "only-on-the-client"}
     monkeypatch.setitem(fsspec.config.conf, "s3", settings)
-    assert b"only-on-the-client" not in pickle.dumps(open_place("s3://bucket/out"))
+    assert b"only-on-the-client" not in pickle.dumps(open_client("s3://bucket/out"))
 
 
 def test_from_the_hub_and_from_a_bucket_under_the_cap_and_through_a_kill(s3, hub, tmp_path):

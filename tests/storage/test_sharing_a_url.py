@@ -8,10 +8,11 @@ import fsspec
 import pytest
 
 from lazyckpt import Checkpoint, JobError, RefusedError, verify_checksums
-from lazyckpt.storage import claim
-from lazyckpt.storage.claim import Claim
+from lazyckpt.storage.remote import claim
+from lazyckpt.storage.remote.claim import Claim
+from lazyckpt.storage.remote.opening import open_client
+from lazyckpt.storage.remote.url import UrlClient
 from lazyckpt.storage.staging import Staging
-from lazyckpt.storage.url import UrlPlace, open_place
 from tests.storage.s3_server import s3, s3_server  # noqa: F401
 from tests.storage.s3_stops import small_job, small_parts, stop_at
 from tests.support import read_files
@@ -149,8 +150,8 @@ def test_a_job_that_another_machine_takes_over_stops_writing(url, job, tmp_path,
 
 
 def test_of_two_that_find_a_url_free_only_one_gets_it(url, monkeypatch):
-    first, second = (Claim(open_place(url), "staging", url) for _ in range(2))
-    place = type(open_place(url))
+    first, second = (Claim(open_client(url), "staging", url) for _ in range(2))
+    place = type(open_client(url))
     create = place.create
 
     def overtaken(*arguments):
@@ -178,7 +179,7 @@ def test_a_source_replaced_by_one_of_the_same_size_fails_the_job(url, llama, tmp
 def test_a_file_that_a_listing_describes_otherwise_is_not_taken_for_replaced(llama, tmp_path):
     shutil.move(llama / "model.safetensors", tmp_path / "weights")
     (llama / "model.safetensors").symlink_to(tmp_path / "weights")
-    place = UrlPlace(f"local://{llama}")
+    place = UrlClient(f"local://{llama}")
     buffer = memoryview(bytearray(8))
     place.read_into("model.safetensors", place.listing()["model.safetensors"], 0, buffer)
     assert buffer == (tmp_path / "weights").read_bytes()[:8]

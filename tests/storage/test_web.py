@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lazyckpt import Checkpoint, JobError, LazyCkptError, RefusedError, verify_checksums
-from lazyckpt.storage import patience, web
 from lazyckpt.storage.credentials import hide_credentials, without_credentials
 from lazyckpt.storage.locate import locate
+from lazyckpt.storage.remote import retry, web
 from tests.storage.hub.conftest import FastClock
 from tests.support import assert_same_bits, computed, read_files, read_tensors
 
@@ -63,7 +63,7 @@ class Server(ThreadingHTTPServer):
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(patience, "clock", FastClock())
+    monkeypatch.setattr(retry, "clock", FastClock())
     with Server(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

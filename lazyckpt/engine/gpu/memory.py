@@ -61,7 +61,7 @@ def runtime_bytes(gpu_count: int) -> int:
 
 
 @dataclass(frozen=True)
-class HostRoom:
+class HostBudget:
     """The cap on the host. Settled before torch is imported, since that alone could break it."""
 
     cap: int
@@ -75,7 +75,7 @@ class HostRoom:
     stages_on_disk: bool
 
     @classmethod
-    def settle(cls, census: ProducerCensus, limits: Limits, reserved: int, gpu_count: int) -> "HostRoom":
+    def settle(cls, census: ProducerCensus, limits: Limits, reserved: int, gpu_count: int) -> "HostBudget":
         """Refuses a cap that is too small for `gpu_count` GPUs."""
         fixed = fixed_bytes(census, limits, reserved + runtime_bytes(1))
         least_chunk = max(least_chunk_bytes(census.examples), MIB)
@@ -92,7 +92,7 @@ class HostRoom:
         expected_resident = system.resident_bytes() + runtime_bytes(1) - _COMPILER
         return cls(cap, least, fixed, gpu_count, expected_resident, stages_on_disk=for_stages < census.stage_bytes)
 
-    def measured(self, gpu_count: int) -> "HostRoom":
+    def measured(self, gpu_count: int) -> "HostBudget":
         """The room once the GPUs have started. What they took beyond the estimate leaves the buffers."""
         expected = self.expected_resident + (gpu_count - 1) * _CONTEXT
         excess = ceil_div(max(0, system.resident_bytes() - expected), MIB) * MIB
@@ -105,7 +105,9 @@ def _variable_bytes(gpu_count: int, threads: int, chunk_bytes: int, remote: bool
     return (gpu_count - 1) * _CONTEXT + ring + threads * thread_bytes(chunk_bytes, remote)
 
 
-def make_gpu_budget(census: ProducerCensus, limits: Limits, room: HostRoom, gpu_count: int, device_cap: int) -> Budget:
+def make_gpu_budget(
+    census: ProducerCensus, limits: Limits, room: HostBudget, gpu_count: int, device_cap: int
+) -> Budget:
     """The threads and chunks that fit both `room` and `device_cap` bytes on each GPU."""
     least_chunk = least_chunk_bytes(census.examples)
     least_on_device = device_bytes(slot_bytes(least_chunk))

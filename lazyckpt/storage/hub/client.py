@@ -22,7 +22,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from lazyckpt.errors import JobError, RefusedError
 from lazyckpt.storage.folder import MAX_FILES
 from lazyckpt.storage.hub.connections import exchange, origin
-from lazyckpt.storage.patience import Patience
+from lazyckpt.storage.remote.retry import RetryPolicy
 from lazyckpt.version import __version__
 
 Result = TypeVar("Result")
@@ -178,7 +178,7 @@ class HubClient:
 
         It waits out an outage only if the server `has_worked`, which by default asks that of the Hub itself.
         """
-        patience = Patience(label)
+        retries = RetryPolicy(label)
         while True:
             try:
                 return attempt()
@@ -193,9 +193,9 @@ class HubClient:
                 cause = getattr(error, "strerror", None) or type(error).__name__  # Its text may hold the URL.
                 failure = TransientError(cause, is_outage=not isinstance(error, ValueError))
             is_known = has_worked() if has_worked else origin(self.endpoint) in self.answered
-            if not patience.wait(str(failure), failure.is_outage and is_known, failure.wait):
+            if not retries.wait(str(failure), failure.is_outage and is_known, failure.wait):
                 raise JobError(
-                    f"Cannot reach {label} on the Hub after {patience.spent} ({failure}). Check the connection and "
+                    f"Cannot reach {label} on the Hub after {retries.spent} ({failure}). Check the connection and "
                     "run again. To read from the local cache instead, set HF_HUB_OFFLINE=1."
                 )
 

@@ -11,11 +11,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from lazyckpt.errors import LazyCkptError, RefusedError
-from lazyckpt.storage import log, patience
+from lazyckpt.storage import log
 from lazyckpt.storage.hub import commits, library
 from lazyckpt.storage.hub.branch import Branch
 from lazyckpt.storage.hub.commits import Changes, Committer, pull_request_ref
 from lazyckpt.storage.journal import FileLog
+from lazyckpt.storage.remote import retry
 from lazyckpt.storage.sink import Receipt
 
 UNCOMMITTED_SECONDS = 3600.0
@@ -76,7 +77,7 @@ class Holding:
         """Takes finished files. Those that travel in the commit itself cannot be lost, and wait for the end."""
         with self._lock:
             if not self._uncommitted:
-                self._oldest = patience.clock.now()
+                self._oldest = retry.clock.now()
             self._uncommitted += [receipt for receipt in receipts if "sha256" in receipt.details]
             self._commit_if_due()
 
@@ -105,7 +106,7 @@ class Holding:
 
     def _watch(self) -> None:
         """One file can take longer than uploads last, so their age is not left to the next `add`."""
-        patience.stop_waiting_when(self._stopped)
+        retry.stop_waiting_when(self._stopped)
         while not self._stopped.wait(POLL_SECONDS):
             try:
                 self.add([])
@@ -115,7 +116,7 @@ class Holding:
     def _commit_if_due(self) -> None:
         if not self._uncommitted or self._stopped.is_set():
             return
-        is_old = patience.clock.now() - self._oldest >= UNCOMMITTED_SECONDS
+        is_old = retry.clock.now() - self._oldest >= UNCOMMITTED_SECONDS
         if is_old or len(self._uncommitted) >= commits.MOST_FILES:
             self._try_to_commit(Changes(self._uncommitted))
             self._uncommitted = []

@@ -10,15 +10,15 @@ from urllib.parse import quote
 from huggingface_hub import constants
 
 from lazyckpt.errors import JobError, RefusedError
-from lazyckpt.storage import patience, system
-from lazyckpt.storage.folder import Folder, Result, is_clutter
-from lazyckpt.storage.hub.address import HubAddress
+from lazyckpt.storage import system
+from lazyckpt.storage.addresses import HubAddress
+from lazyckpt.storage.folder import Folder, Result, is_clutter, is_index
 from lazyckpt.storage.hub.blocks import SMALL_READ, BlockCache
 from lazyckpt.storage.hub.client import CONNECTIONS, Entry, HubClient, TransientError
 from lazyckpt.storage.hub.connections import origin
 from lazyckpt.storage.hub.rereading import Rereader, has_room
-from lazyckpt.storage.local import LocalFile
-from lazyckpt.storage.locate import is_index, locate
+from lazyckpt.storage.local.reading import LocalFile, locate_on_disk
+from lazyckpt.storage.remote import retry
 from lazyckpt.storage.source import ByteSource
 
 
@@ -191,7 +191,7 @@ class HubFolder(Folder):
 
     def read_each(self, names: Sequence[str], read: Callable[[ByteSource], Result]) -> list[Result]:
         stopped = threading.Event()  # Python waits for these threads as it exits.
-        pool = ThreadPoolExecutor(4 * CONNECTIONS, initializer=patience.stop_waiting_when, initargs=(stopped,))
+        pool = ThreadPoolExecutor(4 * CONNECTIONS, initializer=retry.stop_waiting_when, initargs=(stopped,))
         try:
             return list(pool.map(read, [self.file(name) for name in names]))
         finally:
@@ -204,7 +204,7 @@ def locate_on_hub(
 ) -> tuple[Folder, str | None]:
     address = HubAddress.parse(source, revision, subfolder)
     if constants.is_offline_mode():
-        return locate(_cached_path(address))
+        return locate_on_disk(_cached_path(address))
 
     client = HubClient(address.repo, token)
     snapshot = Snapshot(client, client.head_of(address.revision or "main"))

@@ -9,8 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 
-from lazyckpt.storage import system
-from lazyckpt.storage.hub import scratch
+from lazyckpt.storage import scratch, system
 
 _MOST_STRETCHES = 64
 

@@ -18,12 +18,11 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError, some
-from lazyckpt.storage import ordering
+from lazyckpt.storage import scratch
+from lazyckpt.storage.addresses import HubAddress
 from lazyckpt.storage.destination import Destination
-from lazyckpt.storage.file_sink import writing_to
 from lazyckpt.storage.filenames import CARD
-from lazyckpt.storage.hub import access, library, scratch, uploads
-from lazyckpt.storage.hub.address import HubAddress
+from lazyckpt.storage.hub import access, library, uploads
 from lazyckpt.storage.hub.branch import Branch, is_paperwork
 from lazyckpt.storage.hub.card import with_base_model
 from lazyckpt.storage.hub.client import HubClient, understood
@@ -33,7 +32,8 @@ from lazyckpt.storage.hub.publishing import Publisher
 from lazyckpt.storage.hub.reading import CachedFile, HubFile
 from lazyckpt.storage.journal import FileLog, Journal
 from lazyckpt.storage.lock import FolderLock
-from lazyckpt.storage.sink import Receipt, Sink
+from lazyckpt.storage.remote import ordering
+from lazyckpt.storage.sink import Receipt, Sink, writing_to
 from lazyckpt.storage.sizes import MIB, format_size
 from lazyckpt.storage.source import ByteSource
 from lazyckpt.storage.store import Ability, Contents, Demand, OccupiedError, Store

@@ -20,13 +20,12 @@ from huggingface_hub import CommitOperationAdd, HfApi, constants
 from huggingface_hub.lfs import UploadInfo
 
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError
-from lazyckpt.storage import system
-from lazyckpt.storage.file_sink import writing_to
-from lazyckpt.storage.hub import library, scratch
+from lazyckpt.storage import scratch, system
+from lazyckpt.storage.hub import library
 from lazyckpt.storage.hub.client import HubClient, means_outage, understood
-from lazyckpt.storage.ordering import Reorderer
-from lazyckpt.storage.patience import BrokenStreamError
-from lazyckpt.storage.sink import Receipt, Sink
+from lazyckpt.storage.remote.ordering import Reorderer
+from lazyckpt.storage.remote.retry import BrokenStreamError
+from lazyckpt.storage.sink import Receipt, Sink, writing_to
 from lazyckpt.storage.sizes import KIB, MIB
 
 UPLOADED = {"_upload_mode": "lfs", "_is_uploaded": True}

@@ -14,7 +14,7 @@ from lazyckpt import Checkpoint, HazardError, JobError, RefusedError, verify_che
 from lazyckpt.cli import main
 from lazyckpt.containers.gguf import header
 from lazyckpt.engine import ranges
-from lazyckpt.storage.local import LocalFile
+from lazyckpt.storage.local.reading import LocalFile
 from lazyckpt.storage.staging import Staging
 from tests import llama_cpp
 from tests.containers.gguf.models import IDS, distance, transformers_logits, write_llama

@@ -14,7 +14,7 @@ from lazyckpt.architectures.gguf.splitting import SPLITTINGS
 from lazyckpt.cli import main
 from lazyckpt.containers.gguf import tokenizer_files
 from lazyckpt.containers.gguf.header import read_header
-from lazyckpt.storage.local import LocalFile
+from lazyckpt.storage.local.reading import LocalFile
 from tests import llama_cpp
 from tests.containers.gguf.models import PROSE, VOCABULARY, sampled, write_llama
 from tests.support import SMOLLM, llama_tensors, write_checkpoint

@@ -3,12 +3,12 @@ import threading
 import pytest
 from huggingface_hub import constants
 
-from lazyckpt.storage import patience
 from lazyckpt.storage.hub import connections
+from lazyckpt.storage.remote import retry
 from tests.storage.hub.loopback import LoopbackHub
 
 
-class FastClock(patience.Clock):
+class FastClock(retry.Clock):
     """Sleeping takes no time. Threads that sleep side by side move it on only once."""
 
     def __init__(self):
@@ -29,13 +29,13 @@ class FastClock(patience.Clock):
 
 @pytest.fixture
 def clock(hub):
-    return patience.clock
+    return retry.clock
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """A loopback Hub that this process, and any it starts, takes for the real one. Xet is off; waits are skipped."""
-    monkeypatch.setattr(patience, "clock", FastClock())
+    monkeypatch.setattr(retry, "clock", FastClock())
     with LoopbackHub() as hub:
         home = tmp_path / "home"
         for name, value in hub.environment(home).items():

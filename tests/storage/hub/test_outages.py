@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from lazyckpt import Checkpoint, JobError, LazyCkptWarning
-from lazyckpt.storage import patience
 from lazyckpt.storage.hub import access
+from lazyckpt.storage.remote import retry
 from tests.storage.hub import routes
 from tests.storage.hub.checks import assert_as_local, convert
 from tests.storage.hub.repos import Blob
@@ -91,7 +91,7 @@ def test_xet_that_never_answered_fails_quickly(hub, source, transfer, clock):
 
 def test_no_thread_waits_on_after_its_job_is_stopped(hub, source, tmp_path, monkeypatch):
     checkpoint = Checkpoint.open("org/model")
-    monkeypatch.setattr(patience, "clock", patience.Clock())
+    monkeypatch.setattr(retry, "clock", retry.Clock())
     hub.fail("download", Answer(503, headers={"retry-after": "600"}))
     hub.fail("download", "ignore-range")
     earlier = set(threading.enumerate())

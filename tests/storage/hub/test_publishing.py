@@ -232,6 +232,6 @@ def test_a_finished_upload_run_again_reads_and_sends_no_weight(hub, source, rout
 
 
 def test_a_dry_run_checks_the_room_for_the_spool(hub, source, monkeypatch):
-    monkeypatch.setattr("lazyckpt.storage.hub.scratch.free_bytes", lambda: 1000)
+    monkeypatch.setattr("lazyckpt.storage.scratch.free_bytes", lambda: 1000)
     with pytest.raises(RefusedError, match="1 kB is free"):
         Checkpoint.open("org/model").explain("hf://me/out")

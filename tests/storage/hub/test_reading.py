@@ -17,7 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lazyckpt import Checkpoint, JobError, RefusedError
-from lazyckpt.storage.hub import client, connections, scratch
+from lazyckpt.storage import scratch
+from lazyckpt.storage.hub import client, connections
 from lazyckpt.storage.hub.blocks import BlockCache
 from lazyckpt.storage.hub.rereading import Rereader
 from lazyckpt.storage.locate import locate

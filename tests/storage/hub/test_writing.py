@@ -12,9 +12,10 @@ from safetensors.torch import save, save_file
 
 from lazyckpt import Checkpoint, JobError, RefusedError
 from lazyckpt.cli import main
-from lazyckpt.storage import ordering
-from lazyckpt.storage.hub import library, scratch, uploads
+from lazyckpt.storage import scratch
+from lazyckpt.storage.hub import library, uploads
 from lazyckpt.storage.hub.card import with_base_model
+from lazyckpt.storage.remote import ordering
 from lazyckpt.storage.source import MemorySource
 from tests.storage.hub.checks import SHARD, assert_as_local, convert, uploaded_bytes
 from tests.storage.hub.loopback import READ_TOKEN, SIGNATURE, TOKEN, XET_TOKEN

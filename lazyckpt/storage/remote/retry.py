@@ -48,7 +48,7 @@ def stop_waiting_when(stopped: threading.Event) -> None:
     _this_thread.stopped = stopped
 
 
-class Patience:
+class RetryPolicy:
     """The failures of one request so far."""
 
     def __init__(self, label: str, server: str = "the Hub") -> None:

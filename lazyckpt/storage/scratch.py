@@ -1,4 +1,4 @@
-"""The local disk that Hub jobs use. It lies in the Hub's cache, since the temporary folder may be memory."""
+"""The scratch folder for all temporary data. It lies in the Hub's cache, since /tmp may be memory."""
 
 import os
 import shutil
@@ -6,12 +6,12 @@ import tempfile
 from pathlib import Path
 from typing import IO
 
-from huggingface_hub import constants
-
 from lazyckpt.storage import system
 
 
 def scratch_root() -> Path:
+    from huggingface_hub import constants  # Few jobs get here, and the others should not pay for the import.
+
     return Path(constants.HF_ASSETS_CACHE, "lazyckpt")
 
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from lazyckpt.errors import JobError
-from lazyckpt.storage import patience
+from lazyckpt.storage.remote import retry
 
 _PAUSE_SECONDS = 0.001
 _POLL_SECONDS = 0.05
@@ -17,7 +17,7 @@ class StoppedError(Exception):
     """Unwinds a thread after another one failed."""
 
 
-class Crew:
+class ThreadPool:
     """Starts threads and waits for them. The first error, or Ctrl-C, stops them all."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class Crew:
         self._changed = threading.Condition()
 
     def start(self, work: Callable[[], None]) -> None:
-        """Runs `work` in a new thread. The crew's own threads may call this too."""
+        """Runs `work` in a new thread. The pool's own threads may call this too."""
         with self._changed:
             self._running += 1
         # A daemon, so that one stalled on the network cannot hold up an exit.
@@ -82,7 +82,7 @@ class Crew:
 
     def _guard(self, work: Callable[[], None]) -> None:
         try:
-            patience.stop_waiting_when(self._stopped)
+            retry.stop_waiting_when(self._stopped)
             work()
         except BaseException as error:
             self.fail(error)

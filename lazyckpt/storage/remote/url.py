@@ -1,7 +1,6 @@
 """Files at an fsspec URL, such as `s3://bucket/model`. Credentials come from fsspec's own settings."""
 
 import contextlib
-import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,13 +10,12 @@ from typing import Any, NamedTuple
 
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError, import_extra, install_command
 from lazyckpt.storage.credentials import hide_credentials, without_credentials
-from lazyckpt.storage.folder import MAX_FILES, STAGING_SUFFIX, Folder, Result, is_clutter
+from lazyckpt.storage.folder import Folder, Result, is_clutter
 from lazyckpt.storage.source import ByteSource
 
 UNFINISHED = "unfinished"
 """The file in a staging folder that keeps readers away from the files around it."""
 
-_URL = re.compile(r"(?!hf://|file://)[a-z][a-z0-9+]+://")
 _TAG_FIELDS = ("ETag", "etag", "generation")
 _VERSION_FIELDS = (*_TAG_FIELDS, "LastModified", "last_modified", "updated", "mtime", "created")
 _CONNECTIONS = 16
@@ -26,23 +24,7 @@ _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _WITH_BUCKETS = (*_EXTRAS, "abfs", "abfss", "az", "oci", "oss")
 
 
-def is_url(location: object) -> bool:
-    return isinstance(location, str) and bool(_URL.match(location))
-
-
-def is_on_s3(location: object) -> bool:
-    return isinstance(location, str) and location.startswith(("s3://", "s3a://"))
-
-
-def is_on_web(location: object) -> bool:
-    return isinstance(location, str) and location.startswith(("http://", "https://"))
-
-
-def without_file_scheme(location: str | os.PathLike[str]) -> str | os.PathLike[str]:
-    return location.removeprefix("file://") if isinstance(location, str) else location
-
-
-class Listed(NamedTuple):
+class FileInfo(NamedTuple):
     size: int
     version: str
     """Changes whenever the content may have."""
@@ -51,16 +33,7 @@ class Listed(NamedTuple):
     is_link: bool = False
 
 
-def open_place(url: str, around_file: bool = False) -> "UrlPlace":
-    """The folder at a URL, or the one `around_file`."""
-    if is_on_s3(url):
-        from lazyckpt.storage.s3 import S3Place
-
-        return S3Place(url, around_file)
-    return UrlPlace(url, around_file)
-
-
-class UrlPlace:
+class UrlClient:
     """A folder, or the place for one."""
 
     def __init__(self, url: str, around_file: bool = False) -> None:
@@ -87,7 +60,7 @@ class UrlPlace:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only the URL travels, so a worker finds its own credentials."""
-        return open_place, self._arguments
+        return type(self), self._arguments
 
     def refuse_wildcards(self) -> None:
         """fsspec expands them when it deletes, which would reach other folders."""
@@ -100,7 +73,7 @@ class UrlPlace:
                 f"{self.label}: there is no bucket {self._root.partition('/')[0]}. Check its spelling, or create it."
             )
 
-    def listing(self, subfolder: str = "", deep: bool = True) -> dict[str, Listed]:
+    def listing(self, subfolder: str = "", deep: bool = True) -> dict[str, FileInfo]:
         """Every file beneath the folder or a `subfolder`, or only those directly in it.
 
         If the URL names one file, its name is empty.
@@ -121,7 +94,7 @@ class UrlPlace:
     def tag_of(self, name: str) -> str | None:
         return _tag_in(self._attempt("list", name, lambda: self._system.info(self._path(name))))
 
-    def read_into(self, name: str, listed: Listed, offset: int, buffer: memoryview) -> None:
+    def read_into(self, name: str, listed: FileInfo, offset: int, buffer: memoryview) -> None:
         stop = offset + len(buffer)
         data = self._attempt("read", name, lambda: self._system.cat_file(self._path(name), start=offset, end=stop))
         if len(data) != len(buffer) or not self._is_unchanged(name, listed):
@@ -190,7 +163,7 @@ class UrlPlace:
             self._system.invalidate_cache()  # It remembers listings, and others may have written since.
             return request()
 
-    def _is_unchanged(self, name: str, listed: Listed) -> bool:
+    def _is_unchanged(self, name: str, listed: FileInfo) -> bool:
         """fsspec has no conditional read, so this asks after each read whether the file is the one that was listed."""
         now = _listed(self._attempt("read", name, lambda: self._system.info(self._path(name))))
         if (now.size, now.version) == (listed.size, listed.version):
@@ -221,11 +194,11 @@ class UrlPlace:
         return f"{type(error).__name__}: {hide_credentials(str(error), self._arguments[0])}"
 
 
-def _listed(details: Mapping[str, Any]) -> Listed:
+def _listed(details: Mapping[str, Any]) -> FileInfo:
     stamps = [details.get(key) for key in _VERSION_FIELDS]
     version = str([stamp.timestamp() if isinstance(stamp, datetime) else stamp for stamp in stamps])
     is_link = bool(details.get("islink")) or details.get("type") == "link"
-    return Listed(int(details["size"]), version, _tag_in(details), is_link)
+    return FileInfo(int(details["size"]), version, _tag_in(details), is_link)
 
 
 def _tag_in(details: Mapping[str, Any]) -> str | None:
@@ -235,7 +208,7 @@ def _tag_in(details: Mapping[str, Any]) -> str | None:
 class UrlFile(ByteSource):
     remote = True
 
-    def __init__(self, place: UrlPlace, name: str, listed: Listed) -> None:
+    def __init__(self, place: UrlClient, name: str, listed: FileInfo) -> None:
         self.place = place
         self._name = name
         self._listed = listed
@@ -257,7 +230,7 @@ class UrlFile(ByteSource):
 
 
 class UrlFolder(Folder):
-    def __init__(self, place: UrlPlace, listing: Mapping[str, Listed], names: Sequence[str] | None = None) -> None:
+    def __init__(self, place: UrlClient, listing: Mapping[str, FileInfo], names: Sequence[str] | None = None) -> None:
         """With `names`, the other files of the listing are only neighbours."""
         self._place = place
         self._listing = listing
@@ -276,42 +249,3 @@ class UrlFolder(Folder):
     def read_each(self, names: Sequence[str], read: Callable[[ByteSource], Result]) -> list[Result]:
         with ThreadPoolExecutor(_CONNECTIONS) as pool:
             return list(pool.map(read, map(self.file, names)))
-
-
-def locate_at_url(
-    url: str, revision: str | None, subfolder: str | None, brings_folder: Callable[[str], bool]
-) -> tuple[Folder, str | None]:
-    """As `locate`. A named file stands alone unless it `brings_folder`."""
-    if revision is not None:
-        raise RefusedError(f"{without_credentials(url)} is not on the Hub, so it has no revision {revision!r}.")
-    if is_on_web(url):
-        from lazyckpt.storage.web import locate_on_web
-
-        return locate_on_web(url, subfolder, brings_folder)
-    if subfolder:
-        url = f"{url.rstrip('/')}/{subfolder}"
-    place = open_place(url)
-    listing = place.listing()
-    if not listing:
-        place.refuse_missing_bucket()
-        raise RefusedError(f"{place.label} holds nothing.")
-    if list(listing) != [""]:
-        listing.pop("", None)
-        return _whole_folder(place, listing), None
-
-    place = open_place(url, around_file=True)
-    name = place.file_name
-    if brings_folder(name):
-        return _whole_folder(place, place.listing()), name
-    # Some servers give a file, but no list of its folder.
-    return UrlFolder(place, {name: listing[""], **place.listing(deep=False)}, [name]), name
-
-
-def _whole_folder(place: UrlPlace, listing: Mapping[str, Listed]) -> UrlFolder:
-    if len(listing) > MAX_FILES:
-        raise RefusedError(f"{place.label} holds more than {MAX_FILES} files. Is this a checkpoint?")
-    if outside := [name for name in listing if {"", ".", ".."} & set(name.split("/"))]:
-        raise RefusedError(f"{place.label} lists the file {outside[0]!r}, whose path leaves the folder.")
-    if f"{STAGING_SUFFIX}/{UNFINISHED}" in listing:
-        raise RefusedError(f"{place.label} is the unfinished output of a job. Run that job again to finish it.")
-    return UrlFolder(place, listing)

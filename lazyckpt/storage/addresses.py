@@ -1,13 +1,17 @@
-"""Hub addresses: `org/name`, or `hf://org/name@revision/subfolder`."""
+"""Tells local paths, URLs and Hub addresses apart, and parses them."""
 
+import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from urllib.parse import unquote
 
 from lazyckpt.errors import RefusedError
 from lazyckpt.storage.credentials import without_credentials
-from lazyckpt.storage.locate import HUB_SCHEME
 
+HUB_SCHEME = "hf://"
+
+_URL = re.compile(r"(?!hf://|file://)[a-z][a-z0-9+]+://")
 _ADDRESS = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?"
@@ -15,8 +19,36 @@ _ADDRESS = re.compile(
 )
 
 
+def is_on_hub(location: object) -> bool:
+    return isinstance(location, str) and location.startswith(HUB_SCHEME)
+
+
+def local_path(location: str | os.PathLike[str], what: str) -> Path:
+    if not isinstance(location, str | os.PathLike) or not os.fspath(location) or "\0" in os.fspath(location):
+        raise RefusedError(f"{what}: expected a path or a Hub address, found {location!r}.")
+    return Path(os.path.expanduser(location))
+
+
+def is_url(location: object) -> bool:
+    return isinstance(location, str) and bool(_URL.match(location))
+
+
+def is_on_s3(location: object) -> bool:
+    return isinstance(location, str) and location.startswith(("s3://", "s3a://"))
+
+
+def is_on_web(location: object) -> bool:
+    return isinstance(location, str) and location.startswith(("http://", "https://"))
+
+
+def without_file_scheme(location: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    return location.removeprefix("file://") if isinstance(location, str) else location
+
+
 @dataclass(frozen=True)
 class HubAddress:
+    """A parsed `org/name`, or `hf://org/name@revision/subfolder`."""
+
     repo: str
     revision: str | None
     path: str

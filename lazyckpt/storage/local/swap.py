@@ -4,7 +4,8 @@ import os
 import shutil
 from pathlib import Path
 
-from lazyckpt.storage import local_checks, system
+from lazyckpt.storage import system
+from lazyckpt.storage.local import checks
 
 
 class FolderSwap:
@@ -77,5 +78,5 @@ def _move_entries(source: Path, target: Path, weights_first: bool) -> None:
         is_index = "index" in name or name == "zarr.json"
         return is_index, name.endswith((".safetensors", ".bin")), name
 
-    for name in sorted(local_checks.contents(source), key=importance, reverse=weights_first):
+    for name in sorted(checks.contents(source), key=importance, reverse=weights_first):
         os.rename(source / name, target / name)

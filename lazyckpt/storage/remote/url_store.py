@@ -15,17 +15,19 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from lazyckpt.errors import LazyCkptError, RefusedError, some
-from lazyckpt.storage import checksum, finished, ordering, splits
-from lazyckpt.storage.claim import Claim
+from lazyckpt.storage import checksum, finished, splits
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.folder import STAGING_SUFFIX, Folder
 from lazyckpt.storage.journal import Journal, Log
+from lazyckpt.storage.remote import ordering
+from lazyckpt.storage.remote.claim import Claim
+from lazyckpt.storage.remote.opening import open_client
+from lazyckpt.storage.remote.url import UNFINISHED, FileInfo, UrlClient, UrlFile, UrlFolder
+from lazyckpt.storage.remote.url_sinks import PART_BYTES, TAG, StreamSink, Upload, WholeSink
 from lazyckpt.storage.sink import Receipt, Sink
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.source import ByteSource
 from lazyckpt.storage.store import Ability, Contents, Demand, Leftovers, OccupiedError, Store, covers
-from lazyckpt.storage.url import UNFINISHED, Listed, UrlFile, UrlFolder, UrlPlace, open_place
-from lazyckpt.storage.url_sinks import PART_BYTES, TAG, StreamSink, Upload, WholeSink
 
 _HEAD = "job"
 _PATHS = "paths"
@@ -45,11 +47,11 @@ class UrlStore(Store):
     }
 
     def __init__(self, destination: Destination, single_file: bool) -> None:
-        self._place = place = open_place(str(destination.location), around_file=single_file)
+        self._place = place = open_client(str(destination.location), around_file=single_file)
         place.refuse_wildcards()
         self.label = self.address = f"{place.label}/{place.file_name}" if single_file else place.label
         self._staging = f".{place.file_name}{STAGING_SUFFIX}" if single_file else STAGING_SUFFIX
-        self._keystones: Sequence[str] = ()
+        self._published_last: Sequence[str] = ()
         self.kept_at = place.label if not single_file else f"{place.label}/{self._staging}"
         self._overwrite = destination.overwrite
         self._claim = Claim(place, self._staging, self.label)
@@ -89,7 +91,7 @@ class UrlStore(Store):
         return Demand(memory)
 
     def check(self, inputs: Sequence[Path], contents: Contents) -> None:
-        self._keystones = contents.keystones
+        self._published_last = contents.published_last
         self._place.refuse_missing_bucket()
         names = [name for name in self._listing() if not self._claim.is_claim(name)]
         if names and self._staged(_HEAD) not in names:
@@ -131,13 +133,13 @@ class UrlStore(Store):
         for receipt in kept:
             wanted.update(map(self._name_for, contents.stored_paths(receipt)))
         unwanted = [name for name in self._own_objects() if not covers(wanted, name)]
-        self._place.remove([name for name in unwanted if name in self._keystones])
-        self._place.remove([name for name in unwanted if name not in self._keystones])
+        self._place.remove([name for name in unwanted if name in self._published_last])
+        self._place.remove([name for name in unwanted if name not in self._published_last])
 
     def publish(self, receipts: Sequence[Receipt]) -> str:
         self._writing = False
         self._journal.mark_publishing()  # As every durable line, it confirms the claim.
-        for path in self._keystones:
+        for path in self._published_last:
             self._place.copy(self._name_for(path), path)
         self._remove_staging()
         return self.label
@@ -211,14 +213,14 @@ class UrlStore(Store):
 
     def _name_for(self, path: str) -> str:
         """Where a file lies until the output is published."""
-        return self._staged(f"waiting/{path}") if path in self._keystones else path
+        return self._staged(f"waiting/{path}") if path in self._published_last else path
 
     def _is_at_destination(self, name: str) -> bool:
         """One file shares its folder with others, which are none of this job's business."""
         file_name = self._place.file_name
         return not file_name or splits.whole_name(name) == file_name or covers({self._staging}, name)
 
-    def _listing(self) -> dict[str, Listed]:
+    def _listing(self) -> dict[str, FileInfo]:
         if not self._place.file_name:
             return self._place.listing()
         beside = self._place.listing(deep=False) | self._place.listing(self._staging)
@@ -305,7 +307,7 @@ class _Renamed(Folder):
 class _ObjectLog(Log):
     """An object cannot be added to, so each line after the head is an object of its own."""
 
-    def __init__(self, place: UrlPlace, staging: str, claim: Claim) -> None:
+    def __init__(self, place: UrlClient, staging: str, claim: Claim) -> None:
         self.folder = f"{place.label}/{staging}"
         self._claim = claim
         self._place = place

@@ -11,14 +11,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from lazyckpt.errors import JobError
-from lazyckpt.storage import patience
 from lazyckpt.storage.checksum import combine, crc32
-from lazyckpt.storage.ordering import Reorderer
-from lazyckpt.storage.s3 import S3Place
+from lazyckpt.storage.remote import retry
+from lazyckpt.storage.remote.ordering import Reorderer
+from lazyckpt.storage.remote.s3 import S3Client
+from lazyckpt.storage.remote.url import UrlFolder
+from lazyckpt.storage.remote.url_sinks import PART_BYTES, TAG, Upload
 from lazyckpt.storage.sink import Receipt, Sink, Spans
 from lazyckpt.storage.sizes import MIB
-from lazyckpt.storage.url import UrlFolder
-from lazyckpt.storage.url_sinks import PART_BYTES, TAG, Upload
 
 MOST_PARTS = 10_000
 LARGEST_PART = 5 * 1024 * MIB
@@ -48,12 +48,12 @@ def checksum_of_tags(tags: Sequence[str], earlier: int = 0) -> int:
 class MultipartSink(Sink):
     """Bytes that an earlier run sent are computed again if they share a range with others, but not sent again."""
 
-    _place: S3Place
+    _place: S3Client
 
     def __init__(self, upload: Upload, copies: str, earlier: tuple[Sent, Sequence[str]] | None) -> None:
         """Parts that are to be amended are also kept in the folder `copies`. `earlier` has each part's tag."""
         place, self._path, self._name, self._size, self._release, self._confirm_claim = upload
-        assert isinstance(place, S3Place)
+        assert isinstance(place, S3Client)
         self._place = place
         self._copies = copies
         self._part_size = part_size(self._size)
@@ -69,7 +69,7 @@ class MultipartSink(Sink):
         self._stopped = threading.Event()
         self._vacancies = threading.Semaphore(CONNECTIONS)
         self._under_way: deque[Future[tuple[str, int, int]]] = deque()
-        self._pool = ThreadPoolExecutor(CONNECTIONS, "lazyckpt-part", patience.stop_waiting_when, (self._stopped,))
+        self._pool = ThreadPoolExecutor(CONNECTIONS, "lazyckpt-part", retry.stop_waiting_when, (self._stopped,))
         self._order = Reorderer(self._path, self._feed, self._start)
 
     def admit(self, offset: int) -> None:

@@ -9,23 +9,23 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from lazyckpt.storage.folder import Result
-from lazyckpt.storage.patience import Patience
+from lazyckpt.storage.remote.retry import RetryPolicy
+from lazyckpt.storage.remote.url import FileInfo, UrlClient
 from lazyckpt.storage.sizes import MIB
-from lazyckpt.storage.url import Listed, UrlPlace
 
 _MOST_KEYS_TO_DELETE = 1000
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _PASSING_CODES = ("InternalError", "RequestTimeout", "SlowDown")  # Completing an upload may send these with a 200.
 
 
-class S3Place(UrlPlace):
+class S3Client(UrlClient):
     def __init__(self, url: str, around_file: bool = False) -> None:
         super().__init__(url, around_file)
         self._bucket, _, folder = self._root.partition("/")
         self._prefix = f"{folder}/" if folder else ""
         self._has_answered = False
 
-    def read_into(self, name: str, listed: Listed, offset: int, buffer: memoryview) -> None:
+    def read_into(self, name: str, listed: FileInfo, offset: int, buffer: memoryview) -> None:
         run = importlib.import_module("fsspec.asyn").sync
         self._attempt("read", name, lambda: run(self._system.loop, self._fetch, name, listed, offset, buffer))
 
@@ -129,7 +129,7 @@ class S3Place(UrlPlace):
 
         return self._attempt(action, name, request)
 
-    async def _fetch(self, name: str, listed: Listed, offset: int, buffer: memoryview) -> None:
+    async def _fetch(self, name: str, listed: FileInfo, offset: int, buffer: memoryview) -> None:
         """Reads only the very object that was listed, and holds no second copy of the range."""
         options = {"Range": f"bytes={offset}-{offset + len(buffer) - 1}", **self._system.req_kw}
         if listed.tag:
@@ -167,14 +167,14 @@ class S3Place(UrlPlace):
 
     def _attempt(self, action: str, name: str, request: Callable[[], Result]) -> Result:
         """The client retries for some seconds. This waits out a longer outage, once the server has answered."""
-        patience = Patience(f"{self.label}/{name}".rstrip("/"), "the object store")
+        retries = RetryPolicy(f"{self.label}/{name}".rstrip("/"), "the object store")
         with self.trying(action, name):
             while True:
                 self._system.invalidate_cache()
                 try:
                     result = request()
                 except Exception as error:
-                    if not (self._has_answered and _may_pass(error) and patience.wait(type(error).__name__, True)):
+                    if not (self._has_answered and _may_pass(error) and retries.wait(type(error).__name__, True)):
                         raise
                 else:
                     self._has_answered = True

@@ -18,7 +18,7 @@ from lazyckpt.errors import JobError, RefusedError
 from lazyckpt.storage.finished import cache_folder
 from lazyckpt.storage.identity import digest_of
 from lazyckpt.storage.lock import FolderLock
-from lazyckpt.storage.url import UrlPlace
+from lazyckpt.storage.remote.url import UrlClient
 
 _NAME = re.compile(r"claim-(\d{1,9})")
 _RECENT_SECONDS = 1.0
@@ -27,7 +27,7 @@ _RECENT_SECONDS = 1.0
 class Claim:
     """One run's right to write to `label`. A pickled copy can confirm it."""
 
-    def __init__(self, place: UrlPlace, staging: str, label: str) -> None:
+    def __init__(self, place: UrlClient, staging: str, label: str) -> None:
         self._place = place
         self._staging = staging
         self._label = label

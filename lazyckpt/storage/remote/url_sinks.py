@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lazyckpt.storage.ordering import Reorderer
+from lazyckpt.storage.remote.ordering import Reorderer
+from lazyckpt.storage.remote.url import UrlClient
 from lazyckpt.storage.sink import Receipt, Sink
 from lazyckpt.storage.sizes import MIB
-from lazyckpt.storage.url import UrlPlace
 
 PART_BYTES = 8 * MIB
 """A larger file goes in parts, which are at least this large."""
@@ -18,7 +18,7 @@ TAG = "tag"
 class Upload(NamedTuple):
     """What a store tells the sink of one file."""
 
-    place: UrlPlace
+    place: UrlClient
     path: str
     name: str
     """Where the file `path` is stored for now."""

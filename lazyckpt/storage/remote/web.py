@@ -15,9 +15,9 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 from lazyckpt.errors import JobError, RefusedError
 from lazyckpt.storage import filenames
 from lazyckpt.storage.credentials import split_credentials
-from lazyckpt.storage.folder import Folder, Result, is_clutter
+from lazyckpt.storage.folder import Folder, Result, is_clutter, is_index
 from lazyckpt.storage.jsonfile import read_object
-from lazyckpt.storage.patience import Patience
+from lazyckpt.storage.remote.retry import RetryPolicy
 from lazyckpt.storage.sizes import MIB, format_size
 from lazyckpt.storage.source import ByteSource
 
@@ -56,7 +56,7 @@ class _Server:
     def ask(self, name: str, span: range | None, read: Callable[[HTTPResponse], Result]) -> Result:
         """GETs a file or a range of it, and retries. Raises FileNotFoundError if the server does not give it."""
         label = f"{self.label}/{name}"
-        patience = Patience(label, "the server")
+        retries = RetryPolicy(label, "the server")
         while True:
             try:
                 with urllib.request.urlopen(self._request(name, span), timeout=_STALL_SECONDS) as response:
@@ -74,7 +74,7 @@ class _Server:
                 reason = getattr(error, "reason", error)
                 cause = getattr(reason, "strerror", None) or type(reason).__name__  # Its text may hold the URL.
                 may_pass = self._has_answered and not isinstance(error, ValueError)
-            if not (may_pass and patience.wait(cause, self._has_answered)):
+            if not (may_pass and retries.wait(cause, self._has_answered)):
                 raise JobError(f"Cannot read {label}: {cause}.")
 
     def find(self, name: str) -> "WebFile | None":
@@ -226,8 +226,8 @@ class _Links(HTMLParser):
             self.targets.append(target)
 
 
-def locate_on_web(url: str, subfolder: str | None, brings_folder: Callable[[str], bool]) -> tuple[Folder, str | None]:
-    """As `locate`. A named file stands alone unless it `brings_folder`."""
+def locate_on_web(url: str, subfolder: str | None) -> tuple[Folder, str | None]:
+    """The folder at a URL, and the file in it if one was named, as `locate` returns them."""
     scheme, login, location, query = split_credentials(url)
     if subfolder:
         location = f"{location.rstrip('/')}/{quote(subfolder)}"
@@ -236,7 +236,7 @@ def locate_on_web(url: str, subfolder: str | None, brings_folder: Callable[[str]
     server = _Server(scheme, login, parent, query)
     if parent and name and _is_file(server, name):
         folder = WebFolder(server)
-        if brings_folder(name):
+        if is_index(name):
             folder.find_names(name)
         else:
             folder.names = [name]

@@ -18,19 +18,19 @@ from pathlib import Path
 from typing import Any
 
 from lazyckpt.errors import RefusedError
-from lazyckpt.storage import local_checks, splits, system
+from lazyckpt.storage import splits, system
+from lazyckpt.storage.addresses import local_path, without_file_scheme
 from lazyckpt.storage.destination import Destination
-from lazyckpt.storage.file_sink import FileSink, writing_to
-from lazyckpt.storage.folder import Folder, LocalFolder
+from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.journal import FileLog, Journal
-from lazyckpt.storage.local import LocalFile
-from lazyckpt.storage.locate import local_path
+from lazyckpt.storage.local import checks
+from lazyckpt.storage.local.reading import LocalFile, LocalFolder
+from lazyckpt.storage.local.sink import FileSink
+from lazyckpt.storage.local.swap import FolderSwap
 from lazyckpt.storage.lock import FolderLock
-from lazyckpt.storage.sink import Receipt, Sink
+from lazyckpt.storage.sink import Receipt, Sink, writing_to
 from lazyckpt.storage.source import ByteSource
 from lazyckpt.storage.store import Contents, Demand, Leftovers, Store, covers
-from lazyckpt.storage.swap import FolderSwap
-from lazyckpt.storage.url import without_file_scheme
 
 
 class LocalStore(Store):
@@ -50,7 +50,7 @@ class LocalStore(Store):
         self._files = {self._name: self._target}
         """Where the output goes. The splits of a single file lie side by side, in place of that file."""
         with writing_to(self.label):
-            self._staging = local_checks.staging_folder(self._target, single_file)
+            self._staging = checks.staging_folder(self._target, single_file)
         self.kept_at = str(self._staging)
         self._new = self._staging / "new"
         self._unfinished = self._staging / "unfinished"
@@ -74,13 +74,13 @@ class LocalStore(Store):
             self.label = str(Path(self.label).with_name(next(iter(self._files))))
         with writing_to(self.label):
             for target in self._files.values():
-                local_checks.refuse_overlap(target, inputs)
-            local_checks.refuse_unwritable(self._staging)
+                checks.refuse_overlap(target, inputs)
+            checks.refuse_unwritable(self._staging)
             # During a swap the target may hold our own files. It is looked at again after `recover`.
             if Journal(FileLog(self._staging)).publishing:
                 return
             self._refuse_occupied()
-            local_checks.refuse_too_large(*self.pending_disk(contents), self.label)
+            checks.refuse_too_large(*self.pending_disk(contents), self.label)
 
     def holds(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
         if not receipts or not all(target.exists() for target in self._files.values()):
@@ -114,7 +114,7 @@ class LocalStore(Store):
             self._refuse_occupied()
             self._keep_only({path for receipt in kept for path in contents.stored_paths(receipt)})
             needed = sum(contents.sizes.values()) - sum(receipt.size for receipt in kept)
-            local_checks.refuse_too_large(self._staging, needed, self.label)
+            checks.refuse_too_large(self._staging, needed, self.label)
 
     def publish(self, receipts: Sequence[Receipt]) -> str:
         with writing_to(self.label):
@@ -201,7 +201,7 @@ class LocalStore(Store):
 
     def _refuse_occupied(self) -> None:
         for target in self._files.values():
-            local_checks.refuse_occupied(target, self._single_file, self._overwrite)
+            checks.refuse_occupied(target, self._single_file, self._overwrite)
 
     def _is_worth_keeping(self, keep_progress: bool) -> bool:
         if not hasattr(self, "_journal"):  # It could not be read, and may be a newer release's.

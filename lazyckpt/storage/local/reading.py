@@ -1,4 +1,4 @@
-"""A file on a local or mounted disk."""
+"""Reads files and folders on a local or mounted disk."""
 
 import os
 import stat
@@ -8,16 +8,20 @@ from pathlib import Path
 
 from lazyckpt.errors import JobError, RefusedError
 from lazyckpt.storage import system
+from lazyckpt.storage.folder import MAX_FILES, STAGING_SUFFIX, Folder, is_clutter, is_index
 from lazyckpt.storage.sizes import KIB
 from lazyckpt.storage.source import ByteSource
 
 _SMALLEST_WINDOW = 256 * KIB  # Below this, copying is cheaper than mapping.
 _MOST_LINKS = 40
+_MAX_DEPTH = 32
 _SHARED_BLOBS = ".huggingface-shared-blobs"  # It marks the folder of files that a cache's repos share.
 
 
 class LocalFile(ByteSource):
     """Opens the file for each read, so that thousands of shards need no more descriptors than one."""
+
+    is_local_file = True
 
     def __init__(self, path: Path, folder: Path | None = None) -> None:
         """`folder` is the checkpoint's, in which the file was found."""
@@ -99,6 +103,54 @@ class LocalFile(ByteSource):
             f"{self.label} changed after it was opened, in its content, its permissions or its links. "
             "Run again once nothing is writing to it: the job resumes if the content is the same."
         )
+
+
+class LocalFolder(Folder):
+    def __init__(self, path: Path, names: Sequence[str] | None = None) -> None:
+        self._root = path
+        self.label = str(path)
+        self.origin = cached_origin(path.absolute().parts)
+        self.local_path = path.resolve() if names is None else None
+        self.names = sorted(_walk(path, "", ()) if names is None else names)
+
+    def file(self, name: str) -> ByteSource:
+        return LocalFile(self._root / name, self._root)
+
+    def neighbour(self, name: str) -> ByteSource | None:
+        return self.file(name) if (self._root / name).is_file() else None
+
+
+def _walk(folder: Path, prefix: str, ancestors: tuple[str, ...]) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if any(Path(ancestor).is_relative_to(real) for ancestor in ancestors):
+        return  # A link back up the tree.
+    if len(ancestors) > _MAX_DEPTH:
+        raise RefusedError(f"{folder} is nested more than {_MAX_DEPTH} folders deep. Is this a checkpoint?")
+    try:
+        entries = [(entry.name, entry.is_dir()) for entry in os.scandir(folder) if not is_clutter(entry.name)]
+    except OSError as error:
+        raise RefusedError(f"Cannot list {folder}: {error.strerror}.") from error
+    if len(entries) > MAX_FILES:
+        raise RefusedError(f"{folder} holds more than {MAX_FILES} files. Is this a checkpoint?")
+    for name, is_folder in entries:
+        if is_folder:
+            yield from _walk(folder / name, f"{prefix}{name}/", (*ancestors, real))
+        else:
+            yield prefix + name
+
+
+def locate_on_disk(path: Path) -> tuple[Folder, str | None]:
+    """The folder at a path, and the file in it if one was named, as `locate` returns them."""
+    try:
+        if not path.is_dir():
+            return LocalFolder(path.parent, None if is_index(path.name) else [path.name]), path.name
+        if os.path.lexists(path / STAGING_SUFFIX / "old"):
+            raise RefusedError(f"{path} was being replaced when its job stopped. Run that job again to finish.")
+        if (path / "snapshots").is_dir() and (path / "refs").is_dir():
+            raise RefusedError(f"{path} is a Hub cache entry. Open one folder under snapshots/, or the repo id.")
+        return LocalFolder(path), None
+    except OSError as error:
+        raise RefusedError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
 
 
 def cached_origin(parts: Sequence[str]) -> dict[str, str]:

@@ -14,9 +14,8 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from lazyckpt.errors import JobError
-from lazyckpt.storage import system
-from lazyckpt.storage.file_sink import writing_to
-from lazyckpt.storage.hub import scratch
+from lazyckpt.storage import scratch, system
+from lazyckpt.storage.sink import writing_to
 from lazyckpt.storage.sizes import MIB
 
 RING = 24 * MIB

@@ -1,31 +1,18 @@
 """Writes one local file under a name that no loader reads, and renames it when it is whole."""
 
 import contextlib
-import errno
 import os
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 
 from lazyckpt.errors import JobError
 from lazyckpt.storage import system
-from lazyckpt.storage.sink import Receipt, Sink
+from lazyckpt.storage.sink import Receipt, Sink, writing_to
 from lazyckpt.storage.sizes import KIB, MIB
 
 _WRITE_BACK_STEP = 8 * MIB
 _MOST_UNFLUSHED = 128 * MIB  # Bounds dirty pages, and with them the time that a stop can take.
 _WORTH_WRITING_BACK = 256 * KIB
-
-
-@contextlib.contextmanager
-def writing_to(label: object) -> Iterator[None]:
-    """Turns an error of the operating system into one that names `label` and the way out."""
-    try:
-        yield
-    except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        remedy = "Free some space and run" if full else "Mend that and run"
-        raise JobError(f"Cannot write {label}: {error.strerror}. {remedy} the job again to resume it.") from error
 
 
 class FileSink(Sink):

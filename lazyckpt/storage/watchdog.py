@@ -21,7 +21,7 @@ _FOR_LACK_OF_ROOM = (MemoryError, ImportError, RuntimeError, SystemError)
 _ceiling: int | None = None
 
 
-class _PassedError(BaseException):
+class _OverCapError(BaseException):
     """It can arise between any two statements, so no `except Exception` may take it for its own."""
 
 
@@ -42,30 +42,30 @@ def _watching(max_memory: int | str) -> Iterator[None]:
     cap = parse_size(max_memory, "max_memory")
     _ceiling = max(cap, _LOWEST_CEILING)
     try:
-        with system.calling_often(_look, _INTERVAL_SECONDS):
+        with system.calling_often(_check_size, _INTERVAL_SECONDS):
             yield
-    except _PassedError:
+    except _OverCapError:
         raise RefusedError(
             f"max_memory is {format_memory(cap)}, but opening and planning this job would take more. "
             "Raise max_memory (--max-memory): without it, explain (--dry-run) gives the least that works."
         ) from None
     finally:
-        lift()
+        stop()
 
 
-def lift() -> None:
+def stop() -> None:
     """Ends the watch, since a budget has taken over."""
     global _ceiling
     _ceiling = None
 
 
-def expect(size: int) -> None:
+def check_allocation(size: int) -> None:
     """Announces an allocation of about `size` bytes, which would be over before the timer looks again."""
     if _ceiling is None:
         return
     if with_headroom(system.resident_bytes()) + size > _ceiling:
-        lift()
-        raise _PassedError
+        stop()
+        raise _OverCapError
 
 
 def with_headroom(resident: int) -> int:
@@ -73,8 +73,8 @@ def with_headroom(resident: int) -> int:
     return resident + max(0, resident - _BARE_PROCESS) // 6
 
 
-def _look() -> bool:
-    expect(0)
+def _check_size() -> bool:
+    check_allocation(0)
     return _ceiling is not None
 
 

@@ -10,8 +10,8 @@ from lazyckpt.errors import LazyCkptError, RefusedError, some
 from lazyckpt.storage import log, splits
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.journal import Journal
-from lazyckpt.storage.s3 import S3Place
-from lazyckpt.storage.s3_upload import (
+from lazyckpt.storage.remote.s3 import S3Client
+from lazyckpt.storage.remote.s3_upload import (
     CONNECTIONS,
     LARGEST_PART,
     MOST_PARTS,
@@ -20,15 +20,15 @@ from lazyckpt.storage.s3_upload import (
     checksum_of_tags,
     part_size,
 )
+from lazyckpt.storage.remote.url_sinks import Upload
+from lazyckpt.storage.remote.url_store import UrlStore
 from lazyckpt.storage.sink import Receipt, Sink
 from lazyckpt.storage.store import Ability, Contents, covers
-from lazyckpt.storage.url_sinks import Upload
-from lazyckpt.storage.url_store import UrlStore
 
 
 class S3Store(UrlStore):
     lacks: ClassVar[Mapping[Ability, str]] = {Ability.IN_PLACE: UrlStore.lacks[Ability.IN_PLACE]}
-    _place: S3Place
+    _place: S3Client
 
     def __init__(self, destination: Destination, single_file: bool) -> None:
         super().__init__(destination, single_file)
