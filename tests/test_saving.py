@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from benchmarks.measure import LAZYCKPT, measure
 from benchmarks.models import write_model
 from lazyckpt import Checkpoint, RefusedError
-from lazyckpt.storage.checksum import Checksum, portable_combine
+from lazyckpt.storage.checksum import Checksum
 from tests.support import assert_same_bits, computed, read_files, read_tensors, write_checkpoint
 
 EVERY_DTYPE = "bfloat16 float16 float32 float64 float8_e4m3fn float8_e5m2 float8_e8m0fnu"
@@ -96,11 +96,10 @@ def test_checksums_of_pieces_in_any_order_equal_zlibs(pieces, generator):
     whole = b"".join(pieces)
     placed = [(len(b"".join(pieces[:index])), piece) for index, piece in enumerate(pieces)]
     generator.shuffle(placed)
-    checksum, portable = Checksum(len(whole)), 0
+    checksum = Checksum(len(whole))
     for offset, piece in placed:
         checksum.add(offset, piece)
-        portable ^= portable_combine(zlib.crc32(piece), 0, len(whole) - offset - len(piece))
-    assert checksum.value == portable == zlib.crc32(whole)
+    assert checksum.value == zlib.crc32(whole)
 
 
 def test_a_damaged_kernel_cache_is_compiled_again(llama, tmp_path):

@@ -24,13 +24,11 @@ class Option:
     """What stands for the value in the command's help. A switch has none."""
     repeatable: bool = False
     """Whether the flag may be given several times, to make a list."""
+    filled_in: bool = True
+    """False if giving the default means more than leaving the option out, so that `with_defaults` must not add it."""
 
 
-class _UsualSize(str):
-    """Tells the default from a caller's own 5GB: a GGUF is split only when that is asked for."""
-
-
-USUAL_SHARD_SIZE: str = _UsualSize("5GB")
+DEFAULT_SHARD_SIZE = "5GB"
 
 
 class _UsualCosine(float):
@@ -49,7 +47,7 @@ class RunOptions(TypedDict, total=False):
     ]
     whole_process: Annotated[
         bool,
-        Option(False, "count what the process already holds against max_memory"),
+        Option(default=False, summary="count what the process already holds against max_memory"),
     ]
     threads: Annotated[
         int | None,
@@ -82,7 +80,7 @@ class SaveOptions(RunOptions, total=False):
     ]
     max_shard_size: Annotated[
         int | str,
-        Option(USUAL_SHARD_SIZE, "the largest weight file; without it, a GGUF is not split", "SIZE"),
+        Option(DEFAULT_SHARD_SIZE, "the largest weight file; without it, a GGUF is not split", "SIZE", filled_in=False),
     ]
     container: Annotated[
         str | None,
@@ -104,7 +102,7 @@ class SaveOptions(RunOptions, total=False):
     ]
     overwrite: Annotated[
         bool,
-        Option(False, "replace a checkpoint at the destination, once the new one is whole"),
+        Option(default=False, summary="replace a checkpoint at the destination, once the new one is whole"),
     ]
     token: Annotated[
         str | bool | None,
@@ -112,11 +110,13 @@ class SaveOptions(RunOptions, total=False):
     ]
     private: Annotated[
         bool,
-        Option(True, "keep a new Hub repo private, and private inputs out of a public one (default: yes)"),
+        Option(
+            default=True, summary="keep a new Hub repo private, and private inputs out of a public one (default: yes)"
+        ),
     ]
     create_pr: Annotated[
         bool,
-        Option(False, "open a pull request instead of committing to the branch"),
+        Option(default=False, summary="open a pull request instead of committing to the branch"),
     ]
     commit_message: Annotated[
         str | None,
@@ -134,8 +134,8 @@ class _UnknownOptionError(RefusedError, TypeError):
 
 def with_defaults(declared: type[Options], given: Options, caller: str) -> Options:
     """Every declared option, as given or else at its default. Refuses any other name."""
-    defaults = {name: option.default for name, _, option in _declarations(declared)}
-    if unknown := given.keys() - defaults.keys():
+    defaults = {name: option.default for name, _, option in _declarations(declared) if option.filled_in}
+    if unknown := given.keys() - declared.__annotations__.keys():
         raise _UnknownOptionError(f"{caller} has no option {some(sorted(unknown))}.")
     return cast(Options, {**defaults, **given})
 

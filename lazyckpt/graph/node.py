@@ -87,7 +87,7 @@ class Node(Producer):
         return volume(region) * self.dtype.itemsize
 
 
-class Output(NamedTuple):
+class PartSpec(NamedTuple):
     """Describes one result of a `Joint`.
 
     Along each axis, `per` positions of the joint make `gives` positions of the result, or one if
@@ -110,7 +110,7 @@ class Output(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _output_shape(output: Output, joint_shape: Shape) -> Shape:
+def _output_shape(output: PartSpec, joint_shape: Shape) -> Shape:
     return extents(output.region(whole(joint_shape)))
 
 
@@ -125,7 +125,7 @@ class Joint(Producer):
 
     @property
     @abstractmethod
-    def outputs(self) -> Sequence[Output]: ...
+    def outputs(self) -> Sequence[PartSpec]: ...
 
     def parts(self) -> list["JointPart"]:
         return [JointPart(self, index, output) for index, output in enumerate(self.outputs)]
@@ -143,7 +143,7 @@ class JointPart(Node):
 
     __slots__ = ("index", "joint")
 
-    def __init__(self, joint: Joint, index: int, output: Output) -> None:
+    def __init__(self, joint: Joint, index: int, output: PartSpec) -> None:
         self.joint = joint
         self.index = index
         self.dtype = output.dtype

@@ -1,54 +1,16 @@
 """The CRC32 of a file whose pieces are written in any order."""
 
-import functools
 import threading
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from zlib_ng import zlib_ng
 
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.source import ByteSource
 
-_POLYNOMIAL = 0xEDB88320  # With its bits reversed, as in https://www.rfc-editor.org/rfc/rfc1952#section-8.
-
-
-def _multiply(left: int, right: int) -> int:
-    """The product of two polynomials over GF(2), modulo the CRC's own."""
-    product = 0
-    for bit in range(31, -1, -1):
-        if left >> bit & 1:
-            product ^= right
-        right = right >> 1 ^ (_POLYNOMIAL if right & 1 else 0)
-    return product
-
-
-@functools.cache
-def _shift_factor(power: int) -> int:
-    """x to the power of the bits in 2**power bytes."""
-    if not power:
-        return 1 << 23  # x**8, with the bits reversed.
-    root = _shift_factor(power - 1)
-    return _multiply(root, root)
-
-
-def portable_combine(first: int, second: int, second_length: int) -> int:
-    """The CRC32 of two pieces end to end, from the CRC32 of each."""
-    for power in range(second_length.bit_length()):
-        if second_length >> power & 1:
-            first = _multiply(_shift_factor(power), first)
-    return first ^ second
-
-
-crc32: Callable[..., int]
-combine: Callable[[int, int, int], int]
-try:
-    from zlib_ng import zlib_ng
-
-    crc32 = zlib_ng.crc32
-    combine = zlib_ng.crc32_combine
-except ImportError:  # An uninstalled checkout still works, with zlib's slower routine.
-    crc32 = zlib.crc32
-    combine = portable_combine
+crc32: Callable[..., int] = zlib_ng.crc32
+combine: Callable[[int, int, int], int] = zlib_ng.crc32_combine
 
 
 class Checksum:

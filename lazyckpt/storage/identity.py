@@ -34,16 +34,24 @@ class JobDifference(NamedTuple):
 
 @dataclass(frozen=True)
 class JobIdentity:
-    key: str | None
-    """A digest of all the rest. None for a job that cannot be recognised again."""
+    """What decides the bytes of a job's output."""
+
     recipe: str
     layout: str
     inputs: Sequence[ByteSource]
+    repeatable: bool = True
+    """False for a job that cannot be recognised again, such as one that calls the user's function."""
+
+    @cached_property
+    def key(self) -> str | None:
+        """A digest of the recipe, the layout and the inputs' identities. None unless the job is repeatable."""
+        facts = [self.recipe, self.layout, *(source.identity for source in self.inputs)]
+        return digest_of(facts) if self.repeatable else None
 
     @cached_property
     def description(self) -> dict[str, Any] | None:
         """For the head of a journal. Each input has a digest of its identity, and perhaps its CRC32."""
-        if self.key is None:
+        if not self.repeatable:
             return None
         checksums = _small_checksums(self.inputs)
         inputs = [
@@ -55,9 +63,7 @@ class JobIdentity:
     def difference_from(self, journal: Journal) -> JobDifference:
         if self.description is None:
             return JobDifference(UNREPEATABLE)
-        if journal.description is None:  # Earlier releases kept only the key.
-            if journal.job == self.key:
-                return JobDifference()
+        if journal.description is None:
             return JobDifference("the recipe, the layout, the lazyckpt version or an input has changed")
         try:
             return self._compare(journal.description, self.description)

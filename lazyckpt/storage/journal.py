@@ -7,8 +7,7 @@ A journal is JSON lines. The first is `{"version", "job", "description"}`. Each 
     {"closing": receipt, "check": its CRC32}    so is a file that sums up the others
     {"publishing": true}                        the output may have become visible
 
-A torn or damaged line ends it. Version 1 had no ranges, and listed closing files among the others.
-The description, which `identity.py` makes and reads, may be absent.
+A torn or damaged line ends it. `identity.py` makes and reads the description. Without one, no work is reused.
 """
 
 import json

@@ -69,7 +69,7 @@ def test_the_cap_holds_up_to_the_refusal(tmp_path, load):
 
 def test_a_script_is_refused_before_a_plan_that_would_pass_its_cap(llama, tmp_path, monkeypatch):
     monkeypatch.setattr("lazyckpt.engine.job._BYTES_PER_TENSOR", 2**20)
-    monkeypatch.setattr("lazyckpt.engine.job.writer_for", None)
+    monkeypatch.setattr("lazyckpt.engine.output.writer_for", None)
     with pytest.raises(RefusedError, match="planning this job would take more"):
         Checkpoint.open(llama).save(tmp_path / "out", max_memory=budget._BOOKKEEPING)
 

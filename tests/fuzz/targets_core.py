@@ -147,7 +147,7 @@ def run_journal(folder, data):
 
     store = Destination(folder / "out").open_store([], single_file=False)
     layout = Layout([CopiedFile("a", MemorySource(b"a"))])
-    staging = Staging(store, layout, JobIdentity("job", "recipe", "layout", []), lambda receipts: True)
+    staging = Staging(store, layout, JobIdentity("recipe", "layout", []), lambda receipts: True)
     partial = folder / ".out.lazyckpt-partial"
     (partial / "new").mkdir(parents=True, exist_ok=True)
     (partial / "new" / "a").write_bytes(b"a")

@@ -150,11 +150,11 @@ def test_a_job_says_why_it_starts_again(llama, tmp_path, caplog, change, reason)
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_a_journal_without_a_description_resumes_by_its_key(llama, tmp_path, version):
+def test_a_journal_without_a_description_starts_again(llama, tmp_path, version):
     staging = stop_before_publishing(job_on(llama), tmp_path / "out")
     edit_head(staging / "journal", lambda head: (head.pop("description"), head.update(version=version)))
     resumed, files = finish(job_on(llama), tmp_path / "out")
-    assert resumed == files
+    assert files and not resumed
 
 
 @pytest.mark.parametrize("name", ["out", "out.safetensors", "out.zarr", "out.nemo", "url.zarr"])

@@ -7,7 +7,7 @@ from lazyckpt.formats.codecs.nodes import Encoder, along_last, flat, kernel_floa
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device
 from lazyckpt.graph.dtypes import UINT8, UINT32, DType
-from lazyckpt.graph.node import Need, Node, Output, Producer
+from lazyckpt.graph.node import Need, Node, PartSpec, Producer
 from lazyckpt.graph.regions import Region, Shape, coarsen, extents
 from lazyckpt.model.weights import Codec, Dense, Parts, Quantized
 
@@ -50,9 +50,9 @@ class _Encode(Encoder):
         return self.codec
 
     @property
-    def outputs(self) -> Sequence[Output]:
-        codes = Output(UINT32, along_last(self.shape, 32), along_last(self.shape, self.codec.bits))
-        each_group = Output(self.source.dtype, self.grain)
+    def outputs(self) -> Sequence[PartSpec]:
+        codes = PartSpec(UINT32, along_last(self.shape, 32), along_last(self.shape, self.codec.bits))
+        each_group = PartSpec(self.source.dtype, self.grain)
         return codes, each_group, each_group
 
     def fill(self, device: Device, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from lazyckpt.formats.codecs.nodes import Decoder, Encoder, along_last
 from lazyckpt.graph.dtypes import UINT8, DType
-from lazyckpt.graph.node import Node, Output
+from lazyckpt.graph.node import Node, PartSpec
 from lazyckpt.graph.regions import Shape
 
 
@@ -20,13 +20,13 @@ class Encode(Encoder):
         return along_last(self.shape, self.group)
 
     @property
-    def outputs(self) -> Sequence[Output]:
+    def outputs(self) -> Sequence[PartSpec]:
         return _outputs(self.shape, self.group, self.scale_dtype)
 
 
 @functools.lru_cache(maxsize=256)  # A model has many weights and few shapes.
-def _outputs(shape: Shape, group: int, scale_dtype: DType) -> Sequence[Output]:
-    return Output(UINT8, along_last(shape, 2)), Output(scale_dtype, along_last(shape, group))
+def _outputs(shape: Shape, group: int, scale_dtype: DType) -> Sequence[PartSpec]:
+    return PartSpec(UINT8, along_last(shape, 2)), PartSpec(scale_dtype, along_last(shape, group))
 
 
 class Decode(Decoder):

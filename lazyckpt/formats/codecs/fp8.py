@@ -12,7 +12,7 @@ from lazyckpt.formats.codecs.nodes import EPSILON, Decoder, Encoder, along_last,
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device
 from lazyckpt.graph.dtypes import E4M3, E8M0, FLOAT32, KERNEL_FLOATS, UINT8, DType
-from lazyckpt.graph.node import Node, Output
+from lazyckpt.graph.node import Node, PartSpec
 from lazyckpt.graph.regions import Region, Shape
 from lazyckpt.graph.views import reinterpret
 from lazyckpt.model.weights import Codec, Dense, Parts, Quantized
@@ -76,8 +76,8 @@ class _Encode(Encoder):
         return 1, self.shape[1]
 
     @property
-    def outputs(self) -> Sequence[Output]:
-        return Output(E4M3, (1, 1)), Output(FLOAT32, self.grain)
+    def outputs(self) -> Sequence[PartSpec]:
+        return PartSpec(E4M3, (1, 1)), PartSpec(FLOAT32, self.grain)
 
 
 class _EncodeRows(_Encode):
@@ -87,8 +87,8 @@ class _EncodeRows(_Encode):
     kernels = ("fp8.encode_rows",)
 
     @property
-    def outputs(self) -> Sequence[Output]:
-        return Output(E4M3, (1, 1)), Output(self.source.dtype, self.grain)
+    def outputs(self) -> Sequence[PartSpec]:
+        return PartSpec(E4M3, (1, 1)), PartSpec(self.source.dtype, self.grain)
 
     def fill(self, device: Device, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         codes, scales = outputs

@@ -13,7 +13,7 @@ from lazyckpt.formats.codecs.nodes import EPSILON, Decoder, Encoder, not_finite,
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device, Findings, HostArray
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8, DType
-from lazyckpt.graph.node import Need, Node, Output
+from lazyckpt.graph.node import Need, Node, PartSpec
 from lazyckpt.graph.regions import Region, Shape, ceil_div, coarsen, extents, volume
 from lazyckpt.graph.views import Permute, Unary
 from lazyckpt.hazards import Hazard, Risk
@@ -119,11 +119,11 @@ class _Encode(Encoder):
         return self.bits, self.group
 
     @property
-    def outputs(self) -> Sequence[Output]:
+    def outputs(self) -> Sequence[PartSpec]:
         per_word = 32 // self.bits
-        outputs = [Output(INT32, (1, per_word)), Output(self.source.dtype, (1, self.group))]
+        outputs = [PartSpec(INT32, (1, per_word)), PartSpec(self.source.dtype, (1, self.group))]
         if self.has_zeros:
-            outputs.append(Output(INT32, (per_word, self.group)))
+            outputs.append(PartSpec(INT32, (per_word, self.group)))
         return outputs
 
     def scratch(self, region: Region) -> int:

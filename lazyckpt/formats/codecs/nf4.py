@@ -16,7 +16,7 @@ from lazyckpt.formats.codecs.nodes import Decoder, Encoder, flat, not_finite
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device, HostArray
 from lazyckpt.graph.dtypes import FLOAT32, FLOAT64, UINT8, DType
-from lazyckpt.graph.node import Need, Node, Output, Producer, Statistic
+from lazyckpt.graph.node import Need, Node, PartSpec, Producer, Statistic
 from lazyckpt.graph.regions import Region, Shape, ceil_div, volume
 from lazyckpt.graph.stored import constant
 from lazyckpt.graph.views import Unary, reshape
@@ -191,8 +191,8 @@ class _Encode(Encoder):
         return 1, self.block
 
     @property
-    def outputs(self) -> Sequence[Output]:
-        return Output(UINT8, (1, 2)), Output(FLOAT32, (1, self.block))
+    def outputs(self) -> Sequence[PartSpec]:
+        return PartSpec(UINT8, (1, 2)), PartSpec(FLOAT32, (1, self.block))
 
     def fill(self, device: Device, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         bounds = device.upload(_BOUNDS)
@@ -218,8 +218,8 @@ class _EncodeTwice(_Encode):
         return 1, self.block * GROUP
 
     @property
-    def outputs(self) -> Sequence[Output]:
-        return Output(UINT8, (1, 2)), Output(UINT8, (1, self.block)), Output(FLOAT32, self.grain)
+    def outputs(self) -> Sequence[PartSpec]:
+        return PartSpec(UINT8, (1, 2)), PartSpec(UINT8, (1, self.block)), PartSpec(FLOAT32, self.grain)
 
     def needs(self, region: Region) -> Sequence[Need]:
         return (self.source, region), (self.offset, ((0, 1),))

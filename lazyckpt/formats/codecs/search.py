@@ -14,7 +14,7 @@ from lazyckpt.formats.codecs.nodes import EPSILON, Encoder
 from lazyckpt.formats.codecs.transposed import Transposed
 from lazyckpt.graph.device import Array, Device, Findings, HostArray
 from lazyckpt.graph.dtypes import E4M3, UINT8
-from lazyckpt.graph.node import JointPart, Need, Node, Output, Producer
+from lazyckpt.graph.node import JointPart, Need, Node, PartSpec, Producer
 from lazyckpt.graph.regions import Region, Shape, volume, whole
 from lazyckpt.model.weights import Codec, Dense, Parts
 
@@ -66,7 +66,7 @@ class Search(Encoder):
         return self.nearest.variant
 
     @property
-    def outputs(self) -> Sequence[Output]:
+    def outputs(self) -> Sequence[PartSpec]:
         return self.nearest.outputs
 
     def needs(self, region: Region) -> Sequence[Need]:

@@ -5,8 +5,7 @@ import dataclasses
 import hashlib
 import json
 import shutil
-import threading
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -33,6 +32,7 @@ from lazyckpt.storage.hub.reading import CachedFile, HubFile
 from lazyckpt.storage.journal import FileLog, Journal
 from lazyckpt.storage.lock import FolderLock
 from lazyckpt.storage.remote import ordering
+from lazyckpt.storage.remote.slots import UploadSlots
 from lazyckpt.storage.sink import Receipt, Sink, writing_to
 from lazyckpt.storage.sizes import MIB, format_size
 from lazyckpt.storage.source import ByteSource
@@ -87,8 +87,8 @@ class HubStore(Store):
     def _settle_here(self) -> None:
         """Sets up what belongs to this process and machine."""
         self._streams = uploads.can_stream()
-        self._places = threading.Semaphore(1 if self._streams else _SPOOLED_FILES)
-        self._small_places = threading.Semaphore(_SMALL_FILES_AT_ONCE)
+        self._slots = UploadSlots(1 if self._streams else _SPOOLED_FILES)
+        self._small_slots = UploadSlots(_SMALL_FILES_AT_ONCE)
         self._held = contextlib.ExitStack()
         self._lock: FolderLock | None = None
         self.address = json.dumps([self._client.endpoint, self._client.repo, self._branch_name, self._address.path])
@@ -267,19 +267,15 @@ class HubStore(Store):
     def create(self, path: str, size: int) -> Sink:
         """Waits until there is room for another upload."""
         small = _is_small(path, size)
-        places = self._small_places if small else self._places
-        places.acquire()
-        place = contextlib.ExitStack()  # Closing it twice gives the place back once.
-        place.callback(places.release)
-        try:
+
+        def make_sink(release: Callable[[], None]) -> Sink:
             if small or not self._streams:
-                return uploads.SpoolSink(self._channel, path, size, place.close, in_memory=small)
+                return uploads.SpoolSink(self._channel, path, size, release, in_memory=small)
             with writing_to(self._folder):
                 (self._folder / "xet").mkdir(parents=True, exist_ok=True)
-            return uploads.XetSink(self._channel, path, size, place.close, self._connections, f"{self._folder}/xet")
-        except BaseException:
-            place.close()
-            raise
+            return uploads.XetSink(self._channel, path, size, release, self._connections, f"{self._folder}/xet")
+
+        return (self._small_slots if small else self._slots).open_sink(make_sink)
 
     def publish(self, receipts: Sequence[Receipt]) -> str:
         message = self._message or f"Convert {self._origin.get('repo', 'a checkpoint')} with lazyckpt"

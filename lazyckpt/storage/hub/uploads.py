@@ -102,15 +102,14 @@ def _private_fields() -> set[str]:
 
 
 def can_stream() -> bool:
+    """Whether uploads can stream through Xet, which is not built for every processor."""
     if constants.HF_HUB_DISABLE_XET or not can_commit_by_hash():
         return False
     try:
-        import hf_xet
-
-        _xet_config(1, "")
-        return hasattr(hf_xet.XetUploadCommit, "start_upload_stream") and hasattr(hf_xet, "COMPUTE_SHA256")
-    except (ImportError, AttributeError, ValueError, KeyError):
+        import hf_xet  # noqa: F401  Now, so that the budget counts its memory.
+    except ImportError:
         return False
+    return True
 
 
 def operation_for(receipt: Receipt, prefix: str) -> CommitOperationAdd:
@@ -314,6 +313,5 @@ def _xet_config(connections: int, cache: str) -> Any:
     }.items():
         config = config.with_config(name, value)
     if constants.HF_HUB_DISABLE_TELEMETRY:
-        with contextlib.suppress(ValueError, KeyError):  # Older releases send none.
-            config = config.with_config("telemetry.enabled", False)
+        config = config.with_config("telemetry.enabled", False)
     return config

@@ -27,7 +27,7 @@ from lazyckpt.storage.local import checks
 from lazyckpt.storage.local.reading import LocalFile, LocalFolder
 from lazyckpt.storage.local.sink import FileSink
 from lazyckpt.storage.local.swap import FolderSwap
-from lazyckpt.storage.lock import FolderLock
+from lazyckpt.storage.lock import LOCK, FolderLock
 from lazyckpt.storage.sink import Receipt, Sink, writing_to
 from lazyckpt.storage.source import ByteSource
 from lazyckpt.storage.store import Contents, Demand, Leftovers, Store, covers
@@ -209,9 +209,9 @@ class LocalStore(Store):
         return self._journal.publishing or (keep_progress and self._journal.has_progress)
 
     def _keep_only(self, paths: Collection[str]) -> None:
-        # Version 1 of the journal went with `body`, an unfinished .nemo that is of no use now.
-        for name in ("emptied", "body"):
-            (self._staging / name).unlink(missing_ok=True)
+        for entry in os.scandir(self._staging):
+            if entry.is_file() and entry.name not in (LOCK, "journal"):
+                os.unlink(entry)
         shutil.rmtree(self._scratch, ignore_errors=True)
         if not paths and self._new.exists():
             shutil.rmtree(self._new)

@@ -9,7 +9,6 @@ import contextlib
 import json
 import os
 import re
-import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -22,6 +21,7 @@ from lazyckpt.storage.journal import Journal, Log
 from lazyckpt.storage.remote import ordering
 from lazyckpt.storage.remote.claim import Claim
 from lazyckpt.storage.remote.opening import open_client
+from lazyckpt.storage.remote.slots import UploadSlots
 from lazyckpt.storage.remote.url import UNFINISHED, FileInfo, UrlClient, UrlFile, UrlFolder
 from lazyckpt.storage.remote.url_sinks import PART_BYTES, TAG, StreamSink, Upload, WholeSink
 from lazyckpt.storage.sink import Receipt, Sink
@@ -62,8 +62,8 @@ class UrlStore(Store):
         self._settle_here()
 
     def _settle_here(self) -> None:
-        self._streams = threading.Semaphore(1)
-        self._small_files = threading.Semaphore(_SMALL_FILES_AT_ONCE)
+        self._streams = UploadSlots(1)
+        self._small_files = UploadSlots(_SMALL_FILES_AT_ONCE)
 
     def __getstate__(self) -> dict[str, Any]:
         local = ("_journal", "_own", "_streams", "_small_files")
@@ -197,16 +197,12 @@ class UrlStore(Store):
     def _open(self, path: str, size: int, in_ranges: bool) -> Sink:
         """Waits until there is room for another upload."""
         is_small = size <= PART_BYTES
-        places = self._small_files if is_small else self._streams
-        places.acquire()
-        place = contextlib.ExitStack()  # Closing it twice gives the place back once.
-        place.callback(places.release)
-        upload = Upload(self._place, path, self._name_for(path), size, place.close, self._claim.confirm)
-        try:
+
+        def make_sink(release: Callable[[], None]) -> Sink:
+            upload = Upload(self._place, path, self._name_for(path), size, release, self._claim.confirm)
             return WholeSink(upload) if is_small else self._stream(upload, in_ranges=in_ranges)
-        except BaseException:
-            place.close()
-            raise
+
+        return (self._small_files if is_small else self._streams).open_sink(make_sink)
 
     def _staged(self, name: str) -> str:
         return f"{self._staging}/{name}"

@@ -14,7 +14,7 @@ from lazyckpt.formats.codecs.integer import Integers
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device
 from lazyckpt.graph.dtypes import FLOAT32, UINT8
-from lazyckpt.graph.node import Joint, JointPart, Need, Node, Output, Producer
+from lazyckpt.graph.node import Joint, JointPart, Need, Node, PartSpec, Producer
 from lazyckpt.graph.regions import Region, Shape
 from lazyckpt.graph.rounding import Dither, starts_bytes
 from lazyckpt.model import Dense, Quantized
@@ -62,7 +62,7 @@ class _Recoded(Joint):
         return self.encoder.grain
 
     @property
-    def outputs(self) -> Sequence[Output]:
+    def outputs(self) -> Sequence[PartSpec]:
         return self.encoder.outputs
 
     def needs(self, region: Region) -> Sequence[Need]:

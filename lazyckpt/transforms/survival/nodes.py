@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lazyckpt.graph.device import Array, Device, Findings, HostArray
 from lazyckpt.graph.dtypes import FLOAT64, INT32
-from lazyckpt.graph.node import Joint, JointPart, Need, Node, Output, Producer
+from lazyckpt.graph.node import Joint, JointPart, Need, Node, PartSpec, Producer
 from lazyckpt.graph.regions import Region, Shape
 from lazyckpt.graph.views import Unary
 from lazyckpt.model import Dense, Quantized
@@ -101,7 +101,7 @@ class _Measured(Joint):
         return self.encoder.grain
 
     @property
-    def outputs(self) -> Sequence[Output]:
+    def outputs(self) -> Sequence[PartSpec]:
         return self.encoder.outputs
 
     def needs(self, region: Region) -> Sequence[Need]:

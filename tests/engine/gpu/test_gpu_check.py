@@ -31,7 +31,7 @@ def test_the_benchmark_runs_whole_jobs(inputs, tmp_path, capsys):
 def test_a_gpu_host_needs_no_other_library(inputs, tmp_path):
     script = """
 import pathlib, sys
-sys.modules.update(dict.fromkeys(["hypothesis", "safetensors", "transformers", "yaml", "zlib_ng"]))
+sys.modules.update(dict.fromkeys(["hypothesis", "safetensors", "transformers", "yaml"]))
 import benchmarks.gpu, lazyckpt.cli.commands, lazyckpt.engine.gpu.cuda
 import tests.conftest, tests.engine.gpu.conftest, tests.engine.gpu.test_real_device
 from tests.engine.gpu.jobs import JOBS

@@ -1,0 +1,83 @@
+"""One output of a job: a model laid out as files, and the store that takes them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from lazyckpt.containers import writer_for
+from lazyckpt.containers.checks import MAX_BYTES
+from lazyckpt.containers.layout import Writer
+from lazyckpt.engine import disclosure
+from lazyckpt.engine.budget import Limits, default_cap
+from lazyckpt.engine.options import DEFAULT_SHARD_SIZE, SaveOptions
+from lazyckpt.engine.provenance import job_identity, provenance
+from lazyckpt.errors import RefusedError
+from lazyckpt.hazards import refuse_hazards
+from lazyckpt.loaders.output import Judgement, judge_output
+from lazyckpt.model import Model
+from lazyckpt.model.redaction import Redactor
+from lazyckpt.storage.destination import Destination
+from lazyckpt.storage.identity import JobIdentity
+from lazyckpt.storage.sizes import parse_size
+
+
+class Output:
+    """A model's layout and its store. Making one reads no weight, and refuses the hazards that headers reveal."""
+
+    def __init__(self, model: Model, location: str | os.PathLike[str], options: SaveOptions, limits: Limits) -> None:
+        writer, destination = _choose_writer(model, location, options)
+        self._settings: dict[str, Any] = {"container": writer.container, "compression": options["compression"]}
+        self.store = destination.open_store(writer.needs, single_file=writer.single_file)
+        self.store.protect(model.sources)
+        model = self._with_shareable_files(model, writer, disclosure.copy_patterns(options["copy"]))
+        model = writer.prepare(model, options["pre_tokenizer"])
+        self.model = replace(model, files=self.store.side_files(model.files, model.origin))
+        self.layout = writer.lay_out(self.model, Redactor(writer.private_repos).data(provenance(self.model)))
+        self.store.scale_to(limits.max_memory or default_cap())
+        self.demand = self.store.demand(self.layout.sizes)
+        # A loader takes a folder, in which the config lies beside the weights.
+        is_for_loaders = writer.container == "safetensors" and not writer.single_file
+        judgement = judge_output(self.model) if is_for_loaders else Judgement({}, [], [])
+        allowed = refuse_hazards([*self.model.hazards, *judgement.hazards], limits.allowed)
+        self.warnings = [*allowed, *judgement.warnings, *self.store.cautions(self.layout)]
+        self.loaders: Mapping[str, str] = judgement.loaders
+
+    @cached_property
+    def identity(self) -> JobIdentity:
+        """The recipe, inputs and layout, by which a later run recognises this output's journal."""
+        return job_identity(self.model, self.layout.files, self._settings)
+
+    def check(self) -> None:
+        """Refuses a destination that cannot take the output, with an `OccupiedError` if it holds another."""
+        self.store.check(self.model.local_inputs, self.layout)
+
+    def _with_shareable_files(self, model: Model, writer: Writer, copy: Sequence[str]) -> Model:
+        """The model with the side files that the output takes, naming nothing that its readers must not see."""
+        if copy and not writer.takes_side_files:
+            raise RefusedError(f"copy: {self.store.label} is one file, and takes no others. Write a folder.")
+        model = disclosure.with_copies(model, copy)
+        if not writer.takes_side_files:
+            return model
+        model = disclosure.without_outside_links(model, copy)
+        hidden = self.store.private_repos(disclosure.input_repos(model), disclosure.mentioned_repos(model))
+        if hidden:  # What an earlier run wrote for a private destination must not be reused.
+            self._settings["private_repos"] = writer.private_repos = sorted(hidden)
+        return disclosure.redacted(model, hidden)
+
+
+def _choose_writer(model: Model, location: str | os.PathLike[str], options: SaveOptions) -> tuple[Writer, Destination]:
+    max_shard_size = parse_size(options.get("max_shard_size", DEFAULT_SHARD_SIZE), "max_shard_size")
+    destination = Destination(
+        location,
+        overwrite=options["overwrite"],
+        token=options["token"],
+        private=options["private"],
+        create_pr=options["create_pr"],
+        commit_message=options["commit_message"],
+    )
+    writer = writer_for(model, destination, options["container"], max_shard_size, options["compression"])
+    if "max_shard_size" not in options and not writer.splits_unasked:
+        writer.max_shard_size = MAX_BYTES
+    return writer, destination
