@@ -90,6 +90,38 @@ def test_load_into_and_a_tensor_refuse_what_only_the_values_tell(large):
         assert narrow[HEAD].numpy(allow="overflow")[0, 0] == np.inf
 
 
+def test_verify_refuses_what_only_the_values_tell(large, tmp_path):
+    narrow = Checkpoint.open(large).cast("float16")
+    with pytest.warns(LazyCkptWarning, match="overflow"):
+        narrow.save(tmp_path / "out", allow="overflow")
+    with pytest.raises(HazardError, match="overflow"):
+        narrow.verify(tmp_path / "out")
+    assert "Allowed: overflow" in narrow.verify(tmp_path / "out", allow="overflow").warnings[0]
+
+
+@pytest.mark.filterwarnings("ignore::lazyckpt.LazyCkptWarning")
+def test_running_the_model_allows_what_only_the_values_tell(llama, tmp_path):
+    """The embedding is read in another thread than the layers."""
+    ids = [list(range(90))] * 2
+    centred = Checkpoint.open(llama).map(lambda rows: rows - rows.mean(), include=["embed_tokens", "up_proj"])
+    scaled = centred.apply(lambda name, tensor: tensor * tensor.max().item(), include="embed_tokens")
+    for way in (
+        lambda **allow: centred.evaluate(llama, ids, **allow),
+        lambda **allow: centred.calibrate(ids).save(tmp_path / "calibration.safetensors", **allow),
+        lambda **allow: centred.quantize("int4", method="gptq", calibration=ids).save(tmp_path / "gptq", **allow),
+        lambda **allow: scaled.save(tmp_path / "applied", **allow),
+    ):
+        with pytest.raises(HazardError, match="map-pieces"):
+            way()
+        assert way(allow="map-pieces") is not None
+
+
+def test_a_result_of_map_that_its_tensor_cannot_hold_is_an_overflow(llama):
+    grown = Checkpoint.open(llama).cast("float16").map(lambda rows: rows.float() * 1e9)
+    with pytest.raises(HazardError, match=r"too large for float16.*overflow"):
+        grown[HEAD].numpy()
+
+
 def test_a_hazard_of_the_config_does_not_stop_reading_a_tensor(llama):
     checkpoint = Checkpoint.open(llama).with_config({"rope_thta": 1})
     assert checkpoint[HEAD].numpy().shape == (96, 128)

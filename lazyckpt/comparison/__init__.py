@@ -16,7 +16,7 @@ from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.schedule import Countdown, Task
 from lazyckpt.engine.work import run_works
 from lazyckpt.errors import RefusedError, printable, some
-from lazyckpt.graph.device import HostArray
+from lazyckpt.graph.device import Findings, HostArray
 from lazyckpt.graph.dtypes import DENSE_FLOATS, FLOAT64
 from lazyckpt.graph.regions import Region, volume
 from lazyckpt.hazards import refuse_hazards
@@ -93,14 +93,16 @@ def compare(
         raise RefusedError(f"min_cosine: expected a number from -1 to 1, found {min_cosine!r}.")
     if max_error is not None and not (isinstance(max_error, int | float) and max_error >= 0):
         raise RefusedError(f"max_error: expected a number that is 0 or more, found {max_error!r}.")
-    hazards = (hazard for side in (model, reference) for hazard in side.hazards if hazard.spoils_values)
-    allowed_warnings = refuse_hazards(hazards, limits.allowed)
+    hazards = [hazard for side in (model, reference) for hazard in side.hazards if hazard.spoils_values]
+    refuse_hazards(hazards, limits.allowed)
     model, our_warnings = as_in_gguf(model, reference)
     reference, their_warnings = as_in_gguf(reference, model)
     pairs, failures = pair_up(model, reference)
     for side in (model, reference):
         run_works(side, limits, progress)
-    totals, damaged = _sum_pairs(pairs, damage.block_tolerance(min_cosine), limits, progress)
+    findings = Findings()
+    totals, damaged = _sum_pairs(pairs, damage.block_tolerance(min_cosine), limits, progress, findings)
+    allowed_warnings = refuse_hazards([*hazards, *sorted(findings.hazards)], limits.allowed)
 
     tensors = {}
     oddly_sized = []
@@ -140,7 +142,7 @@ def _fault(pair: Pair, sums: Sums, metrics: Metrics, min_cosine: float, max_erro
 
 
 def _sum_pairs(
-    pairs: Mapping[str, Pair], tolerance: float, limits: Limits, progress: Progress
+    pairs: Mapping[str, Pair], tolerance: float, limits: Limits, progress: Progress, findings: Findings
 ) -> tuple[dict[str, HostArray], dict[str, str]]:
     """One row of `Sums` for each pair, and the first damaged place of those that have one."""
     nodes = {}
@@ -173,7 +175,7 @@ def _sum_pairs(
                 unfinished_bands.done()
 
             for start in starts:
-                yield from _band_task(node, start, advance, take_band)
+                yield from _band_task(node, start, findings, advance, take_band)
             unfinished_bands.done()
 
         computation.run(task for key, node in nodes.items() for task in tasks(key, node))
@@ -181,7 +183,11 @@ def _sum_pairs(
 
 
 def _band_task(
-    node: RowSums, start: int, advance: Callable[[int], None], then: Callable[[int, HostArray], None]
+    node: RowSums,
+    start: int,
+    findings: Findings,
+    advance: Callable[[int], None],
+    then: Callable[[int, HostArray], None],
 ) -> Iterator[Task]:
     """Gathers the sums of the band from row `start`, and hands them to `then`."""
     stop = min(start + _BAND, node.shape[0])
@@ -193,7 +199,7 @@ def _band_task(
         advance(volume(node.elements(region)) * node.pair.ours.dtype.itemsize)
 
     countdown = Countdown(1, lambda: then(start, rows))
-    yield Task(node, deliver, countdown=countdown, region=((start, stop), (0, COLUMN_COUNT)))
+    yield Task(node, deliver, findings, countdown, region=((start, stop), (0, COLUMN_COUNT)))
     countdown.done()
 
 

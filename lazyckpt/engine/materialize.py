@@ -34,12 +34,23 @@ _unread_parts = ResultCache(64 * MIB)
 
 def materialize(node: Node, allowed: frozenset[Risk] = frozenset()) -> HostArray:
     """The node's values in its carrier type, as a new array that the caller owns. Refuses hazards that they reveal."""
+    values, hazards = _with_hazards(node)
+    give_warnings(refuse_hazards(sorted(hazards), allowed), stacklevel=3)
+    return values
+
+
+def peek(node: Node) -> HostArray:
+    """The node's values, for a step that is being planned. The job computes them again, and judges their hazards."""
+    return _with_hazards(node)[0]
+
+
+def _with_hazards(node: Node) -> tuple[HostArray, frozenset[Hazard]]:
     if not node.nbytes:
-        return np.empty(node.shape, node.dtype.carrier)
+        return np.empty(node.shape, node.dtype.carrier), frozenset()
     if isinstance(node, Stored) and node.nbytes <= _ONE_READ:
         values = np.empty(node.shape, node.dtype.carrier)
         node.read_into(whole(node.shape), values)
-        return values
+        return values, frozenset()
 
     producer, index = producer_of(node)
     if isinstance(producer, Joint):
@@ -47,8 +58,7 @@ def materialize(node: Node, allowed: frozenset[Risk] = frozenset()) -> HostArray
     else:
         values = np.empty(producer.shape, node.dtype.carrier)
         hazards = _run(node, Task(producer, collect_into(values)))
-    give_warnings(refuse_hazards(sorted(hazards), allowed), stacklevel=3)
-    return values.reshape(node.shape)
+    return values.reshape(node.shape), hazards
 
 
 def _take_part(node: Node, joint: Joint, index: int) -> tuple[HostArray, frozenset[Hazard]]:
@@ -106,7 +116,7 @@ def same_values(first: Node, second: Node) -> bool:
         return True
     for region in tiles(first.shape, tile_of(first, _ELEMENTS_FOR_ONE_THREAD // 2)):
         ranges = [range(*edges) for edges in region]
-        ours, theirs = (materialize(sliced(node, ranges)).reshape(-1).view(np.uint8) for node in (first, second))
+        ours, theirs = (peek(sliced(node, ranges)).reshape(-1).view(np.uint8) for node in (first, second))
         if not np.array_equal(ours, theirs):
             return False
     return True

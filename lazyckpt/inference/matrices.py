@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -13,6 +14,7 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.torch_bridge import as_torch
 from lazyckpt.graph.views import member, reshape, sliced
+from lazyckpt.hazards import Risk
 from lazyckpt.inference.private import Route
 from lazyckpt.model import Component
 
@@ -21,6 +23,9 @@ BLOCK_ELEMENTS = 1 << 22
 
 Replaced: TypeAlias = Mapping[str, Node]
 """Values to use in place of the checkpoint's own, by the names in `Matrix.names`."""
+
+ALLOWED: ContextVar[frozenset[Risk]] = ContextVar("allowed", default=frozenset())
+"""The hazards that the run in hand allows. The model's own code asks for the weights, so no argument can pass them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +56,7 @@ class Matrix:
 
 
 def tensor_of(node: Node) -> Tensor:
-    tensor: Tensor = as_torch(materialize(node), node.dtype)
+    tensor: Tensor = as_torch(materialize(node, ALLOWED.get()), node.dtype)
     return tensor
 
 

@@ -11,7 +11,7 @@ from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.devices import parse_indexes
 from lazyckpt.engine.work import LIBRARY_BYTES, Needs
 from lazyckpt.errors import RefusedError
-from lazyckpt.inference.matrices import BLOCK_ELEMENTS, Matrix
+from lazyckpt.inference.matrices import ALLOWED, BLOCK_ELEMENTS, Matrix
 from lazyckpt.inference.network import Network
 from lazyckpt.inference.stream import LOGITS_AT_ONCE
 from lazyckpt.storage import system
@@ -97,6 +97,7 @@ def computing(limits: Limits) -> Iterator[torch.device]:
     device = _device(limits.device)
     threads = torch.get_num_threads()
     torch.set_num_threads(limits.threads or min(threads, system.core_count()))
+    earlier = ALLOWED.set(limits.allowed)
     try:
         yield device
     except torch.OutOfMemoryError as error:
@@ -104,6 +105,7 @@ def computing(limits: Limits) -> Iterator[torch.device]:
             f"{device} has too little memory for one matrix's work. Use shorter sequences, or device cpu (--device)."
         ) from error
     finally:
+        ALLOWED.reset(earlier)
         torch.set_num_threads(threads)
         system.keep_heaps_small()
 

@@ -3,6 +3,7 @@
 Each batch runs in a thread that stops before every layer. Only one thread runs at a time.
 """
 
+import contextvars
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -47,8 +48,12 @@ class _Batch(threading.Thread):
         self._states: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         """The large tensors that were given to any layer, for as long as the model's code holds them."""
         self._stashed: dict[int, Kept] = {}
+        self._driver_context = contextvars.copy_context()
 
     def run(self) -> None:
+        self._driver_context.run(self._run_model)
+
+    def _run_model(self) -> None:
         self._may_run.acquire()
         try:
             torch.set_num_threads(1)  # Or each of these threads would start a pool of its own.

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from lazyckpt.engine.materialize import materialize
+from lazyckpt.engine.materialize import peek
 from lazyckpt.errors import RefusedError, import_extra, some
 from lazyckpt.graph.dtypes import FLOAT32, DType, find_dtype
 from lazyckpt.graph.node import Node, Producer
@@ -82,7 +82,7 @@ def _foreseen(source: Node, function: Function, key: str) -> tuple[Shape, DType]
     try:
         result = _call(function, key, torch.empty(source.shape, dtype=getattr(torch, source.dtype.name), device="meta"))
     except RefusedError:
-        result = _call(function, key, as_torch(materialize(source), source.dtype))
+        result = _call(function, key, as_torch(peek(source), source.dtype))
     return _described(result, key)
 
 

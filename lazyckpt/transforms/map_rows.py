@@ -51,7 +51,10 @@ class _Mapped(Unary):
         for piece in tiles(out.shape, self.grain):
             given = rows[within(piece, whole(out.shape))]
             original = given.clone() if is_first_piece else None
-            given.copy_(self._apply(given))
+            result = self._apply(given)
+            given.copy_(result)
+            if result.dtype != given.dtype and _overflowed(result, given):
+                device.flag(self._overflow())[0] = 1
             if original is not None and self._depends_on_piece(original, given):
                 device.flag(self._hazard())[0] = 1
             is_first_piece = False
@@ -116,6 +119,10 @@ class _Mapped(Unary):
             self._apply(piece)
         return any(len(piece) < bound < self.shape[0] for bound in bounds)
 
+    def _overflow(self) -> Hazard:
+        cause = f"map: {_name_of(self.function)} gives {self.key} values too large for {self.dtype}."
+        return Hazard(Risk.OVERFLOW, cause, "Cast to a dtype with a wider range first.")
+
     def _hazard(self) -> Hazard:
         """It holds for a tensor that fits in one piece too, so that a trial on a small model does not mislead."""
         return Hazard(
@@ -124,6 +131,12 @@ class _Mapped(Unary):
             "and map gives it a large tensor a few rows at a time.",
             "Use apply for a function of whole tensors.",
         )
+
+
+def _overflowed(result: Any, stored: Any) -> bool:
+    """Whether a finite value of the result is no longer finite in the tensor's own dtype."""
+    is_lost = ~stored.float().isfinite()
+    return bool(is_lost.any() and (is_lost & result.double().isfinite().to(is_lost.device)).any())
 
 
 def _is_close(found: Any, expected: Any) -> bool:
