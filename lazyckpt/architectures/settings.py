@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from lazyckpt.architectures.configs import Config, language_path
+from lazyckpt.architectures.settings_legacy import modernized
 from lazyckpt.architectures.settings_rope import PARAMETERS, USUAL_ROPE, RopeSchemas, rope_keys, rope_of
 from lazyckpt.architectures.settings_rules import FULL_ATTENTION, UNKNOWN, apply_rule
 from lazyckpt.architectures.settings_table import ALL_LAYERS, ConfigSchema, schema_of
@@ -50,9 +51,14 @@ class ModelSettings(Mapping[str, Any]):
         self._values = dict(_flattened(self._config, schema_for(self._config), ""))
 
     @property
+    def language_path(self) -> str:
+        """How the language model's keys begin here, even if transformers 4 wrote them at the top of the config."""
+        return language_path(self._config) or ("text_config." if "text_config.hidden_size" in self else "")
+
+    @property
     def language(self) -> dict[str, Any]:
         """The settings of the language model alone, by their plain keys."""
-        path = language_path(self._config) or ("text_config." if "text_config.hidden_size" in self else "")
+        path = self.language_path
         own = {key.removeprefix(path): value for key, value in self.items() if key.startswith(path)}
         return {key: value for key, value in own.items() if "." not in key}
 
@@ -96,6 +102,7 @@ def rope_schemas(schema: ConfigSchema | None) -> RopeSchemas:
 
 
 def _flattened(section: Config, schema: ConfigSchema | None, path: str) -> Iterator[tuple[str, Any]]:
+    section = modernized(section)
     if not path and "model_type" in section:
         yield "model_type", section["model_type"]
     labels = section.get("id2label")

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from lazyckpt.architectures.configs import Config, language_path, with_dotted
 from lazyckpt.architectures.settings import INERT_KEY, ModelSettings, is_same, rope_schemas, schema_for
-from lazyckpt.architectures.settings_rope import PARAMETERS, rope_keys, with_rope_key
+from lazyckpt.architectures.settings_rope import PARAMETERS, rope_keys, unread_parameters, with_rope_key
 from lazyckpt.architectures.settings_table import ConfigSchema
 
+_TEXT = "text_config."
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 # Every config has these, or engines read them from any.
 _COMMON_KEYS = ("model_type", "is_encoder_decoder", "is_causal", "num_labels", "tie_word_embeddings")
@@ -21,6 +22,13 @@ class _Place(NamedTuple):
     section: Config
     schema: ConfigSchema | None
     rest: str
+    is_flat: bool = False
+    """Whether the key is of a `text_config` that transformers 4 wrote into the section around it."""
+
+    @property
+    def settings_path(self) -> str:
+        """How its key in `ModelSettings` begins."""
+        return self.path + (_TEXT if self.is_flat else "")
 
     @property
     def key(self) -> str:
@@ -34,10 +42,11 @@ def _place_of(config: Config, dotted_key: str) -> _Place:
     ):
         usual_line = place.schema.parts.get(place.key, "") if place.schema else ""
         place = _Place(f"{place.path}{place.key}.", inner, schema_for(inner, usual_line), place.rest.partition(".")[2])
-    if place.schema and "text_config" in place.schema.parts and "text_config" not in place.section:
-        inner_schema = schema_for({}, place.schema.parts["text_config"])  # transformers 4 had its keys at the top.
-        if inner_schema and "hidden_size" in place.section and place.key not in _keys_of(place.schema):
-            return place._replace(schema=inner_schema)
+    if place.schema and "text_config" in place.schema.parts and place.section.get("text_config") is None:
+        inner_schema = schema_for({}, place.schema.parts["text_config"])
+        is_inner = place.rest.startswith(_TEXT) or place.key not in _keys_of(place.schema)
+        if inner_schema and "hidden_size" in place.section and is_inner:
+            return place._replace(schema=inner_schema, rest=place.rest.removeprefix(_TEXT), is_flat=True)
     return place
 
 
@@ -68,27 +77,45 @@ def _spellings(place: _Place) -> list[str]:
 def setting_named(config: Config, dotted_key: str) -> str:
     """The key of `ModelSettings` that a dotted key of the config sets."""
     place = _place_of(config, dotted_key)
-    return place.path + (PARAMETERS if place.key in rope_keys(rope_schemas(place.schema)) else _spellings(place)[0])
+    is_rope = place.key in rope_keys(rope_schemas(place.schema))
+    if place.key in ("model_type", "id2label"):  # These are of the whole model.
+        return place.path + place.key
+    return place.settings_path + (PARAMETERS if is_rope else _spellings(place)[0])
 
 
 def why_ignored(before: Config, after: Config, dotted_key: str, value: Any) -> str | None:
     """Why loaders will ignore a key that was set, among others, on the way from `before` to `after`."""
     place = _place_of(after, dotted_key)
+    if INERT_KEY.fullmatch(place.key) or place.key in _COMMON_KEYS:
+        return None
     known = _keys_of(place.schema) if place.schema else set()
-    is_general = INERT_KEY.fullmatch(place.key) or place.key in _COMMON_KEYS
-    path = language_path(after)
-    if path and not place.path and place.key not in known and place.key not in before and not is_general:
-        inner = _place_of(after, path + dotted_key)
-        if inner.key in inner.section or (inner.schema and inner.key in _keys_of(inner.schema)):
-            return f"the language model's own is {path}{dotted_key}"
-    if place.schema is None or "auto_map" in after or is_general:  # A model's own code may read anything.
+    is_new_at_top = not place.path and place.key not in known and place.key not in before
+    if is_new_at_top and (own := _language_models_key(after, dotted_key)):
+        return f"the language model's own is {own}"
+    if place.schema is None or "auto_map" in after:  # A model's own code may read anything.
         return None
     if place.key not in known:
         alike = difflib.get_close_matches(place.key, sorted(known), n=1)
         return "this model type has no such setting" + (f", though it has {alike[0]}" if alike else "")
     if place.key in place.schema.inert:
         return "no layer of this model type reads it"
+    if place.key in rope_keys(place.schema.rope):
+        return _why_rope_is_unread(before, after, place.settings_path + PARAMETERS)
     return _why_overruled(before, after, dotted_key, value)
+
+
+def _language_models_key(config: Config, dotted_key: str) -> str | None:
+    """The same key within the language model's section, if the config has such a section and that has the key."""
+    path = language_path(config)
+    inner = _place_of(config, path + dotted_key)
+    has_key = inner.key in inner.section or (inner.schema and inner.key in _keys_of(inner.schema))
+    return path + dotted_key if path and has_key else None
+
+
+def _why_rope_is_unread(before: Config, after: Config, key: str) -> str | None:
+    earlier, later = (unread_parameters(ModelSettings(config).get(key, {})) for config in (before, after))
+    unread = sorted(later - earlier)
+    return f"RoPE of this rope_type does not read {', '.join(unread)}" if unread else None
 
 
 def _why_overruled(before: Config, after: Config, dotted_key: str, value: Any) -> str | None:
@@ -107,7 +134,7 @@ def _why_overruled(before: Config, after: Config, dotted_key: str, value: Any) -
     ):
         if not is_same(dict(ModelSettings(without)), dict(ModelSettings(with_it))):
             return None
-    if is_same(ModelSettings(after).get(place.path + key), value) and key not in place.schema.inputs:
+    if is_same(ModelSettings(after).get(place.settings_path + key), value) and key not in place.schema.inputs:
         return None  # It is what the model has anyway.
     switch = place.schema.switches.get(key)
     if switch and not place.section.get(switch):

@@ -19,6 +19,15 @@ _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _LENGTH = "max_position_embeddings"
 _STRETCHING = ("llama3", "yarn", "longrope")
 _YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+# What transformers' own RoPE functions read, and what some models add.
+_READ_PARAMETERS = frozenset(
+    {
+        *(_TYPE, THETA, PARTIAL, _LENGTH, _ORIGINAL_LENGTH, *_YARN_DEFAULTS, "factor", "attention_factor"),
+        *("mscale", "mscale_all_dim", "short_factor", "long_factor", "low_freq_factor", "high_freq_factor"),
+        *("mrope_section", "mrope_interleaved", "interleaved", "llama_4_scaling_beta", "alpha"),
+        *("short_mscale", "long_mscale"),
+    }
+)
 
 RopeSchemas: TypeAlias = Mapping[str, RopeSchema]
 USUAL_ROPE: RopeSchemas = {ALL_LAYERS: RopeSchema(older_keys={THETA: THETA, PARTIAL: PARTIAL})}
@@ -80,6 +89,17 @@ def as_stated(rope: Config) -> dict[str, Any]:
     return {name: as_stated(value) if isinstance(value, dict) else value for name, value in kept.items()}
 
 
+def unread_parameters(rope: Config) -> set[str]:
+    """Those of what `rope_of` gave that have no effect, such as a factor without a type of scaling."""
+    unread = set()
+    for name, value in rope.items():
+        if isinstance(value, dict):  # Of one type of layer.
+            unread |= unread_parameters(value)
+        elif name not in _READ_PARAMETERS or (name == "factor" and rope.get(_TYPE) == "default" and value != 1):
+            unread.add(name)
+    return unread
+
+
 def forgotten_parameters(section: Config, schemas: RopeSchemas) -> list[str]:
     """What only `rope_parameters` states, and loaders forget because a `rope_scaling` beside it takes its place."""
     schema = schemas.get(ALL_LAYERS)
@@ -104,7 +124,9 @@ def with_rope_key(section: Config, schemas: RopeSchemas, dotted_key: str, value:
 
     if changed.get(PARAMETERS) is not None or any(schema.unstated_wins for schema in schemas.values()):
         changed[PARAMETERS] = after.get(ALL_LAYERS, after)
-    if key == PARAMETERS and changed.get(SCALING):
+    # Whatever reads a config of transformers 4 may know only its spelling.
+    is_older = any(older_key in section for older_key in rope_keys(schemas) - {PARAMETERS})
+    if key == PARAMETERS and (changed.get(SCALING) or (is_older and _scaling(after, schemas))):
         changed[SCALING] = _scaling(after, schemas)
     for label, schema in schemas.items():
         for name, older_key in schema.older_keys.items():

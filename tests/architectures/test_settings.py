@@ -6,8 +6,10 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from transformers import CONFIG_MAPPING
+from transformers.configuration_utils import _LEGACY_LAYER_TYPE_REMAP
 
 from lazyckpt.architectures.settings import ModelSettings, is_same
+from lazyckpt.architectures.settings_legacy import RENAMED_LAYER_TYPES
 from lazyckpt.architectures.settings_table import SETTINGS_TABLE, schema_of
 from tools.settings_table import built, generated, plain, value_in
 
@@ -48,6 +50,26 @@ def test_a_config_has_the_same_settings_once_transformers_has_saved_it_again(mod
         if (config := built(CONFIG_MAPPING[model_type], stated)) is not None:
             saved = json.loads(config.to_json_string(use_diff=False))
             assert ModelSettings({**stated, "model_type": saved["model_type"]}).differences(ModelSettings(saved)) == []
+
+
+@pytest.mark.parametrize(
+    "older",
+    [
+        {"model_type": "granitemoehybrid", "num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
+        {"model_type": "zamba2", "num_hidden_layers": 2, "layers_block_type": ["mamba", "hybrid"]},
+        {"model_type": "gemma", "hidden_act": "gelu"},
+        {"model_type": "paligemma", "text_config": {"model_type": "gemma"}},
+        {"model_type": "minimax_m2", "rotary_dim": 64, "head_dim": 128},
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_a_value_that_transformers_rewrites_on_loading_is_no_difference(older):
+    saved = json.loads(CONFIG_MAPPING[older["model_type"]].from_dict(plain(older)).to_json_string())
+    assert ModelSettings(older).differences(ModelSettings(saved)) == []
+
+
+def test_the_older_names_of_layers_are_those_that_transformers_knows():
+    assert RENAMED_LAYER_TYPES == _LEGACY_LAYER_TYPE_REMAP
 
 
 @pytest.mark.parametrize(

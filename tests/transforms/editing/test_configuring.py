@@ -78,6 +78,17 @@ def test_rope_by_type_of_layer(is_older):
     }
 
 
+def test_a_config_of_transformers_4_gets_a_new_scaling_in_its_own_spelling_too():
+    config = configured(model_type="llama", rope_theta=BASE).with_config({"rope_parameters": YARN}).config
+    assert (config["rope_scaling"], config["rope_theta"]) == (YARN, BASE)
+
+
+def test_a_key_of_the_text_config_is_set_where_transformers_4_wrote_it():
+    checkpoint = configured(model_type="qwen2_5_vl", hidden_size=64).with_config({"text_config.rms_norm_eps": 0.1})
+    found = as_read(checkpoint).text_config
+    assert (found.hidden_size, found.rms_norm_eps) == (64, 0.1)
+
+
 def test_another_spelling_of_a_key_follows():
     found = as_read(
         configured(model_type="gpt2", n_head=2, dtype="float32").with_config(
@@ -95,6 +106,8 @@ FULL = ["full_attention"] * 2
     [
         ({"model_type": "llama"}, {"rope_thta": 1.0}, "no such setting, though it has rope_theta"),
         ({"model_type": "llama"}, {"temperature": 0.7}, "no such setting"),
+        ({"model_type": "llama"}, {"rope_scaling.factor": 4.0}, "does not read factor"),
+        ({"model_type": "llama"}, {"rope_parameters.rope_thta": 4.0}, "does not read rope_thta"),
         ({"model_type": "gemma2"}, {"hidden_act": "relu"}, "though it has hidden_activation"),
         ({"model_type": "gpt_oss"}, {"hidden_act": "relu"}, "no layer of this model type reads it"),
         ({"model_type": "qwen2"}, {"sliding_window": 64}, "only with use_sliding_window"),
