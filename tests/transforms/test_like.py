@@ -173,6 +173,37 @@ def test_the_result_computes_what_the_run_did(tmp_path, of_base, trained_with):
     assert torch.equal(found, expected)
 
 
+@pytest.mark.parametrize("is_base_flat", [False, True])
+@pytest.mark.parametrize("is_run_flat", [False, True])
+def test_a_language_models_settings_are_kept_wherever_either_config_has_them(tmp_path, is_base_flat, is_run_flat):
+    from transformers import AutoConfig
+
+    def config(*, is_flat, **text):
+        text |= {"hidden_size": 16}
+        return {"model_type": "qwen2_5_vl", **(text if is_flat else {"text_config": text})}
+
+    base = write_checkpoint(tmp_path / "base", BASE, config(is_flat=is_base_flat, rope_theta=500.0))
+    run = write_checkpoint(tmp_path / "run", TRAINED, config(is_flat=is_run_flat, rope_theta=9.0, rms_norm_eps=0.1))
+    found = AutoConfig.for_model(**Checkpoint.open(run, like=base).config).text_config
+    assert (found.rope_parameters["rope_theta"], found.rms_norm_eps, found.hidden_size) == (9.0, 0.1, 16)
+
+
+def test_the_layers_that_a_shallower_run_lacks_are_not_taken_for_frozen(tmp_path):
+    base = write_checkpoint(tmp_path / "base", BASE, CONFIG)
+    Checkpoint.open(base).keep_layers([0]).save(tmp_path / "run")
+    with pytest.raises(RefusedError, match="num_hidden_layers is 1 in the run and 2 in the base"):
+        Checkpoint.open(tmp_path / "run", like=base)
+
+
+def test_a_run_that_learned_only_a_prompt_is_refused(tmp_path):
+    import peft
+
+    model = load_model(write_checkpoint(tmp_path / "model", BASE, CONFIG))
+    tuned = peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(RefusedError, match="learned a prompt"):
+        opened(tmp_path, tuned.state_dict())
+
+
 def test_the_result_is_prompted_and_stops_as_the_run_was(tmp_path):
     from transformers import AutoTokenizer, GenerationConfig
 

@@ -38,6 +38,15 @@ def factors_in(tensors: Mapping[str, Node]) -> dict[str, str]:
     return {stored: _PEFT_PREFIX + name.rpartition(_PEFT_PREFIX)[2] for stored, name in names.items()}
 
 
+def refuse_learned_prompts(tensors: Mapping[str, Node]) -> None:
+    """Refuses prompt and prefix tuning, whose only trained weights lie beside a model that is the base unchanged."""
+    if learned := some(name for name in tensors if ".prompt_encoder." in f".{name}"):
+        raise RefusedError(
+            f"like: the run learned a prompt ({learned}), which no weight of the base can hold. "
+            "Save it with PEFT's save_pretrained, and load that on the base."
+        )
+
+
 def plain_names(names: list[str]) -> dict[str, str]:
     """For each tensor that the model computes with, its name without PEFT's holders. A replaced original has none."""
     trained = {_HOLDER.sub("", name) for name in names if ".modules_to_save." in name}

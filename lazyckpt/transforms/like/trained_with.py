@@ -1,5 +1,6 @@
 """Keeps what a run was trained with: its settings, tokenizer, template and stop tokens."""
 
+import operator
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,7 @@ from lazyckpt.transforms.like.namings import MegatronNaming, Naming
 
 _MEGATRON_ARGUMENTS = ("common.pt", "weights/common.pt")
 _HEADS = "num_attention_heads"
+_LAYERS = "num_hidden_layers"
 # The base's weights decide these, and the base may have been edited on purpose.
 _OF_THE_WEIGHTS = ("model_type", "vocab_size", "tie_word_embeddings", "hidden_layers", "predict_layers", "mtp_layers")
 _EPSILONS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps")
@@ -37,11 +39,7 @@ def with_settings_of_run(config: Config, run: Model, naming: Naming) -> tuple[Co
         if other := megatron_layout.other_arithmetic(stated):
             raise RefusedError(f"like: the run was trained with {some(other)}, which the base's model does not have.")
     sizes = read_sizes(stated)
-    if _HEADS in sizes and sizes[_HEADS] != naming.sizes.get(_HEADS, sizes[_HEADS]):
-        raise RefusedError(
-            f"like: {_HEADS} is {sizes[_HEADS]} in the run and {naming.sizes[_HEADS]} in the base. "
-            "Name the model that the run was trained from."
-        )
+    _refuse_other_sizes(sizes, naming.sizes)
     is_transformers = run.root.config_name == "config.json" and run.root.setting("model_type")
     notes = []
     for key, value in _transformers_settings(run.root, naming.base) if is_transformers else _others(sizes, config):
@@ -52,11 +50,21 @@ def with_settings_of_run(config: Config, run: Model, naming: Naming) -> tuple[Co
     return config, notes
 
 
+def _refuse_other_sizes(of_run: Config, of_base: Config) -> None:
+    """No shape shows these. The layers that a shallower run lacks would pass for frozen."""
+    for key, misfits in ((_HEADS, operator.ne), (_LAYERS, operator.lt)):
+        if key in of_run and key in of_base and misfits(of_run[key], of_base[key]):
+            raise RefusedError(
+                f"like: {key} is {of_run[key]} in the run and {of_base[key]} in the base. "
+                "Name the model that the run was trained from."
+            )
+
+
 def _transformers_settings(run: Component, base: Component) -> Iterator[tuple[str, Any]]:
     """What a config of transformers states, by the base's keys. A default is no sign of what was trained."""
     config = run.config or {}
     stated = {setting_named(config, key) for key in _dotted_keys(config)}
-    run_path, base_path = language_path(config), language_path(base.config)
+    run_path, base_path = run.settings.language_path, base.settings.language_path
     for key, value in run.settings.items():
         own = base_path + key.removeprefix(run_path) if key.startswith(run_path) else key
         follows_from_stated = key.endswith(("layer_types", "sliding_window")) and f"{run_path}hidden_size" in stated
