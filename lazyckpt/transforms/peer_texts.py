@@ -66,20 +66,30 @@ def settle_text(result: Model, others: Mapping[str, Model]) -> Adoption:
     tuned = {label: text for label, text in texts.items() if text.template and text.template != untuned}
     adoption = adopt(result, {}, "this checkpoint")
     kept = own.template
-    if tuned and (not kept or kept == untuned):
-        label, giver = next(iter(tuned.items()))
-        adoption = adopt(result, giver.files, label)
-        adoption.notes.append(f"The result has the chat template and tokenizer of {label}.")
-        kept = giver.template
-    for label, text in tuned.items():
-        if text.template != kept and _is_same_format(kept, text.template):
+    if not kept:
+        givers = [*tuned, *(label for label, text in texts.items() if text.template)]
+    else:
+        givers = [label for label, text in tuned.items() if kept == untuned and not _is_rival(kept, text.template)]
+    if givers:
+        adoption = adopt(result, texts[givers[0]].files, givers[0])
+        adoption.notes.append(f"The result has the chat template and tokenizer of {givers[0]}.")
+        kept = texts[givers[0]].template
+    for label, text in texts.items():
+        if text.template == kept or not (label in tuned or _is_rival(text.template, kept)):
+            continue
+        if _is_same_format(kept, text.template):
             adoption.notes.append(f"The chat template of {label} is worded otherwise than the result's, in one format.")
-        elif text.template != kept:
+        else:
             cause = f"merge: {label} was tuned with another chat template than the result would have."
             remedy = "The result has that of the first model that has one, so put first the one that it should follow."
             adoption.hazards.append(Hazard(Risk.DIFFERENT_TEMPLATES, cause, remedy))
     add_stop_ids(adoption, [number for text in (own, *texts.values()) for number in text.stop_ids])
     return adoption
+
+
+def _is_rival(of_base: object, other: object) -> bool:
+    """Whether the base's template marks turns, and otherwise than `other`. A model may have been tuned with it too."""
+    return _MARKER.search(str(of_base)) is not None and not _is_same_format(of_base, other)
 
 
 def _is_same_format(first: object, second: object) -> bool:

@@ -105,6 +105,17 @@ def test_the_result_has_the_only_tuned_template_and_stops_where_any_model_does(t
     assert GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [2, 1]
 
 
+def test_a_model_that_kept_the_template_of_a_chat_base_counts_as_tuned_with_it(tmp_path):
+    base, kept = (tuned(tmp_path / name, CHATML, 2) for name in ("base", "kept"))
+    other = tuned(tmp_path / "other", "[INST] {{ messages[0].content }} [/INST]", 2)
+    for first, second in ((kept, other), (other, kept)):
+        with pytest.raises(HazardError, match="different-templates"):
+            Checkpoint.open(first).merge(second, method="task_arithmetic", base=base).explain()
+    without = Checkpoint.open(tuned(tmp_path / "without", None, 2))
+    without.merge(kept, method="task_arithmetic", base=base).save(tmp_path / "out")
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == CHATML
+
+
 def test_templates_of_one_format_merge_and_those_of_two_are_refused(tmp_path):
     first = Checkpoint.open(tuned(tmp_path / "first", CHATML, 2))
     first.merge(tuned(tmp_path / "second", f"<tools></tools>{CHATML}", 2)).save(tmp_path / "out")
