@@ -100,6 +100,8 @@ def _records_of(data: Any) -> Records:
         raise RefusedError(f"{without_credentials(data)} is a URL, and data must be a local file. Download it first.")
     if isinstance(data, str | os.PathLike):
         return records_in(_BUILTIN_FILE if data == BUILTIN else Path(data))
+    if hasattr(data, "keys") and hasattr(data, "tolist"):  # A column of pandas is indexed by labels.
+        data = data.tolist()
     is_indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__") and not hasattr(data, "keys")
     if not is_indexed or isinstance(data, bytes) or getattr(data, "ndim", 1) == 0:
         raise RefusedError(f"Expected a file, a list or 'builtin' as data, found {type(data).__name__}.")
@@ -148,13 +150,13 @@ class _Cutter:
 
     def sequences(self, text: Rendered | PlainText) -> list[list[int]]:
         """Each starts as the model expects a text to. A chat's template has seen to that."""
-        if isinstance(text, Rendered) and text.is_chat:
+        if isinstance(text, Rendered) and text.is_templated:
             return [self._beginning(text, self._tokenizing.ids, self._length)]
         if isinstance(text, Rendered) and not text.text.strip():
             return []
         start = self._tokenizing.start
         room = self._length - len(start)
-        if isinstance(text, Rendered) and self._most == 1:
+        if isinstance(text, Rendered) and (text.is_chat or self._most == 1):
             return [[*start, *self._beginning(text, self._tokenizing.ids_after_start, room)]]
         windows = self._windows(text.text if isinstance(text, Rendered) else text, room)
         return [[*start, *window] for window in _spread(windows, self._most)]

@@ -6,10 +6,9 @@ A dataset may have gigabytes, of which a few records are wanted. So one pass cou
 import io
 import json
 import lzma
-import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -22,7 +21,9 @@ from lazyckpt.inference.data_forms import KEYS
 from lazyckpt.storage.local import LocalFile
 from lazyckpt.storage.sizes import MIB
 
-_LONGEST_LINE = 16 * MIB
+_LONGEST_RECORD = 16 * MIB
+_DEEPEST = 100
+_DEPTH_CHANGES = {"start_array": 1, "start_map": 1, "end_array": -1, "end_map": -1}
 _PARQUET_ROWS_AT_ONCE = 32
 
 
@@ -90,7 +91,7 @@ class _FileRecords(Records):
                 yield stack.enter_context(compr[self._compression](file, mode="rb")) if self._compression else file
         except UnicodeDecodeError as error:
             raise self._not_text() from error
-        except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             kind = f" as {self._compression}" if self._compression else ""
             raise RefusedError(
                 f"Cannot read {self.label}{kind}: {getattr(error, 'strerror', None) or error}."
@@ -111,11 +112,13 @@ class _FileRecords(Records):
 class _JsonLines(_FileRecords):
     def _unparsed(self) -> Iterator[Record]:
         with self._text() as file:
-            for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE), ""), 1):
+            for number, line in enumerate(iter(partial(file.readline, _LONGEST_RECORD), ""), 1):
                 if "\0" in line:
                     raise self._not_text()
-                if len(line) == _LONGEST_LINE:
-                    raise RefusedError(f"{self.label}, line {number} has over {_LONGEST_LINE:,} characters. Split it.")
+                if len(line) == _LONGEST_RECORD:
+                    raise RefusedError(
+                        f"{self.label}, line {number} has over {_LONGEST_RECORD:,} characters. Split it."
+                    )
                 if not line.isspace():
                     yield Record(f"{self.label}, line {number}", line)
 
@@ -129,21 +132,50 @@ class _JsonLines(_FileRecords):
 class _JsonList(_FileRecords):
     """A list, or one object after another, which is what the datasets library writes under this ending."""
 
+    def __init__(self, path: Path, compression: str | None) -> None:
+        super().__init__(path, compression)
+        self._ijson = import_extra("ijson", "calibrate", "Reading a .json file of data")
+        with self._text() as text:
+            self._is_list = text.read(MIB).lstrip().startswith("[")
+        self._characters_read = 0
+        self.count = self._counted()
+
+    def _counted(self) -> int:
+        """It builds no item, and refuses one that would take too much memory to build."""
+        count = depth = start = 0
+        items_depth = 1 if self._is_list else 0
+        try:
+            for event, _ in self._parsed_by(self._ijson.basic_parse):
+                depth += _DEPTH_CHANGES.get(event, 0)
+                if depth == items_depth and event != "start_array":
+                    count += 1
+                    start = self._characters_read
+                elif depth > _DEEPEST or self._characters_read - start > _LONGEST_RECORD:
+                    raise RefusedError(
+                        f"{self.label}, item {count + 1} has over {_LONGEST_RECORD:,} characters or {_DEEPEST} levels. "
+                        "Save the records as one list, with no object around it."
+                    )
+        except self._ijson.JSONError as error:
+            cause = str(error).partition("\n")[0]
+            raise RefusedError(
+                f"{self.label} is not valid JSON after {count} items ({cause}). "
+                "If it has one list a line, name it .jsonl."
+            ) from error
+        return count
+
     def _unparsed(self) -> Iterator[Record]:
-        ijson = import_extra("ijson", "calibrate", "Reading a .json file of data")
+        items = self._parsed_by(partial(self._ijson.items, prefix="item" if self._is_list else ""))
+        return (Record(f"{self.label}, item {number}", item) for number, item in enumerate(items, 1))
+
+    def _parsed_by(self, parser: Callable[..., Iterator[Any]]) -> Iterator[Any]:
         with self._text() as text:
-            is_list = text.read(MIB).lstrip().startswith("[")
-        with self._text() as text:
-            plain = SimpleNamespace(read=lambda size: text.read(size).encode())  # The parser takes only bytes.
-            items = ijson.items(plain, "item" if is_list else "", multiple_values=not is_list, use_float=True)
-            try:
-                for number, item in enumerate(items, 1):
-                    yield Record(f"{self.label}, item {number}", item)
-            except ijson.JSONError as error:
-                cause = str(error).partition("\n")[0]
-                raise RefusedError(
-                    f"{self.label} is not valid JSON ({cause}). If it has one list a line, name it .jsonl."
-                ) from error
+
+            def read(size: int) -> bytes:  # The parser takes only bytes.
+                piece = text.read(size)
+                self._characters_read += len(piece)
+                return piece.encode()
+
+            yield from parser(SimpleNamespace(read=read), multiple_values=not self._is_list, use_float=True)
 
 
 class _Parquet(Records):
@@ -235,6 +267,8 @@ def records_in(path: Path) -> Records:
 
     LocalFile(path)  # Refuses what is missing, or no file.
     compression = infer_compression(path.name)
+    if compression == "zip":
+        raise RefusedError(f"{path} is an archive, and data is one file. Unpack it, and name that file.")
     name = (path.stem if compression else path.name).lower().removesuffix(".txt")
     if name.endswith((".parquet", ".pq")):
         return _Parquet(path)

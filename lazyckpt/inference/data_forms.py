@@ -36,11 +36,12 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
     "observation": "tool",
 }
+_TOOL_ROLES = ("tool", "ipython", "function")
 
 
 @dataclass(frozen=True)
 class Chat:
-    """Messages as chat templates take them: each has a `role`, and its `content` is one text."""
+    """Messages as chat templates take them: each has a `role`, and its `content` is one text or a tool's result."""
 
     messages: list[dict[str, Any]]
     tools: list[Any] | None = None
@@ -55,7 +56,9 @@ def sample_of(value: Any, place: str) -> Sample:
     """What a record holds. `place` names it in a refusal."""
     value = _plain(value)
     if isinstance(value, Mapping):
-        return _sample_of_object({key: _plain(item) for key, item in value.items() if item is not None}, place)
+        record = {key: _plain(item) for key, item in value.items() if item is not None}
+        is_blank = "text" in value and KEYS.isdisjoint(record)  # A table has null for an empty text.
+        return "" if is_blank else _sample_of_object(record, place)
     if isinstance(value, str):
         return value
     if _is_messages(value):
@@ -136,12 +139,24 @@ def _message(turn: Mapping[str, Any], place: str) -> dict[str, Any]:
     if not isinstance(role, str) or (content is None and not calls):
         raise RefusedError(f"{place}: each message needs a `role` and its `content`. Found {some(map(str, turn), 8)}.")
     if isinstance(calls, list):
-        rest["tool_calls"] = [_with_decoded_arguments(call) for call in calls]
-    return {"role": _ROLES.get(role.lower(), role.lower()), "content": _text_of(content or "", place), **rest}
+        rest["tool_calls"] = calls
+    role = _ROLES.get(role.lower(), role.lower())
+    is_result = role in _TOOL_ROLES and not _has_text(content)
+    return {"role": role, "content": content if is_result else _text_of(content or "", place), **rest}
 
 
-def _with_decoded_arguments(call: Any) -> Any:
-    """OpenAI's form has them as JSON text, and templates expect an object."""
+def _has_text(content: Any) -> bool:
+    parts = content if isinstance(content, list) else [content]
+    return content is None or isinstance(content, str) or any(isinstance(p, Mapping) and "text" in p for p in parts)
+
+
+def with_decoded_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    """The message with the arguments of its tool calls as objects. OpenAI's form has them as JSON text."""
+    calls = message.get("tool_calls")
+    return {**message, "tool_calls": list(map(_decoded_call, calls))} if isinstance(calls, list) else message
+
+
+def _decoded_call(call: Any) -> Any:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or "arguments" not in function:
         return call

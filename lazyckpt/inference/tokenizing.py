@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from lazyckpt.errors import RefusedError
 from lazyckpt.inference import private
-from lazyckpt.inference.data_forms import Chat
+from lazyckpt.inference.data_forms import Chat, with_decoded_arguments
 from lazyckpt.loaders.transformers.meta import offline_and_quiet, vetted
 from lazyckpt.model import Model
 from lazyckpt.model.configs import with_quantization_config
@@ -28,6 +28,8 @@ class Rendered(NamedTuple):
 
     text: str
     is_chat: bool = False
+    is_templated: bool = False
+    """Whether a chat template made it, and so has put the start token before it."""
     preamble: int = 0
     """How many characters come before what is this sample's own, such as a system prompt and descriptions of tools."""
 
@@ -69,7 +71,7 @@ class Tokenizing:
         elif sample.needs_template:
             raise RefusedError(f"{place} has messages, but the model has no chat template. Give it as text.")
         else:
-            rendered = Rendered("\n\n".join(message["content"] for message in sample.messages))
+            rendered = Rendered("\n\n".join(message["content"] for message in sample.messages), is_chat=True)
         if _HALF_CHARACTER.search(rendered.text):
             raise RefusedError(f"{place} holds half of a character (a lone surrogate). Repair or remove it.")
         return rendered
@@ -78,10 +80,11 @@ class Tokenizing:
         """Most templates take a message's content as a text, and some as a list of parts. Either drops the other kind.
 
         So each kind is tried with a marker in place of the texts, which also shows where the first of them begins.
+        Most take the arguments of a tool call as an object, and some only as JSON text.
         """
         marked = [each if each["role"] == "system" else {**each, "content": _MARKER} for each in chat.messages]
         cause = "it leaves their text out"
-        for form in (_as_texts, _as_parts):
+        for form in (_as_texts, _as_parts, list):
             try:  # transformers renders the template in Jinja's sandbox.
                 text, trial = (
                     self._tokenizer.apply_chat_template(form(messages), tools=chat.tools, tokenize=False)
@@ -91,7 +94,7 @@ class Tokenizing:
                 cause = str(error) if form is _as_texts else cause
                 continue
             if _MARKER in trial or marked == chat.messages:
-                return Rendered(text, is_chat=True, preamble=shared_length(text, trial))
+                return Rendered(text, is_chat=True, is_templated=True, preamble=shared_length(text, trial))
         raise RefusedError(f"{place}: the model's chat template refuses these messages ({cause}).")
 
     @cached_property
@@ -113,8 +116,8 @@ class Tokenizing:
 
 
 def _as_texts(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return messages
+    return [with_decoded_arguments(message) for message in messages]
 
 
 def _as_parts(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+    return [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in _as_texts(messages)]

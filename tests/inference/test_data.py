@@ -64,6 +64,7 @@ def test_the_builtin_text_serves_a_model_without_a_chat_template(reader, tmp_pat
     plain = write_reader(tmp_path / "plain", template=None)
     for folder in (reader, plain):
         assert sum(map(len, sequences_of(folder, "builtin"))) > 8000
+    assert len(sequences_of(plain, [{"question": TEXT, "answer": TEXT}], length=128)) == 1, "a chat gives one sequence"
     with pytest.raises(RefusedError, match="no chat template"):
         sequences_of(plain, [CHAT])
 
@@ -78,7 +79,10 @@ def test_the_builtin_text_serves_a_model_without_a_chat_template(reader, tmp_pat
         ("broken.jsonl", b'{"text": "a"}\n{"text": ', "line 2 is not valid JSON"),
         ("lines.json", b"[5, 6]\n[7, 8]", "name it .jsonl"),
         ("lines.txt", b'{"text": "a"}\n{"text": "b"}', "holds JSON records.*Name it .jsonl"),
-        ("cut.json", b'[{"text": "a"}, {"te', "not valid JSON"),
+        ("cut.json", b'[{"text": "a"}, {"te', "not valid JSON after 1 items"),
+        ("deep.json", b"[" * 500 + b"]" * 500, "item 1 has over .* 100 levels"),
+        ("wrapped.json", b'{"data": [%b""]}' % (b'"%b",' % (b"a" * 9000) * 2000), "no object around it"),
+        ("several.zip", b"PK", "is an archive"),
         ("cut.jsonl.gz", gzip.compress(TEXT.encode())[:-30], "Cannot read .* as gzip"),
         ("packed.jsonl", gzip.compress(TEXT.encode()), "not UTF-8.*compressed file its usual ending"),
         ("cut.parquet", b"PAR1 and no more", "as Parquet"),
@@ -224,3 +228,20 @@ def test_passages_of_a_file_are_those_of_its_stripped_text(tmp_path_factory, tex
     places = range(0, len(text.strip()), size + 2)
     assert len(record.value) == len(text.strip())
     assert list(record.value.passages(places, size)) == [text.strip()[place : place + size] for place in places]
+
+
+def test_a_column_of_pandas_and_a_null_text(reader):
+    import pandas
+
+    expected = sequences_of(reader, [TEXT, ""])
+    assert sequences_of(reader, pandas.Series([TEXT, ""], index=[7, 9])) == expected
+    assert sequences_of(reader, [{"text": TEXT}, {"text": None}]) == expected
+
+
+def test_a_template_gets_arguments_as_text_if_it_needs_that_and_a_tools_result_as_it_is(tmp_path):
+    calls = "{% for call in m.tool_calls or [] %}{{ ':' + call.function.arguments }}{% endfor %}{% endfor %}"
+    folder = write_reader(tmp_path / "model", TEMPLATE.replace("{% endfor %}", calls))
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"arguments": '{"city":"Oslo"}'}}]}
+    chat = [CHAT[0], call, {"role": "tool", "content": {"degrees": 3}}]
+    expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, return_dict=False)
+    assert sequences_of(folder, [chat]) == [expected]
