@@ -12,6 +12,8 @@ from typing import Any
 
 TABLE = Path(__file__).with_name("transformers.json")
 """One JSON object, with a line for each model type, so that a job parses only the line that it needs."""
+PARTLY_TABLED = ("qwen2", "qwen3_", "deepseek_v3", "glm4_moe", "gpt_oss")
+"""How the model types begin whose layers have many parameters that `required` lacks, and GGUF's records have."""
 EVERY_LAYER = "*"
 
 

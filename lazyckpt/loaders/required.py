@@ -14,6 +14,7 @@ from lazyckpt.architectures.names import LAYER, is_numbered, module_of
 from lazyckpt.architectures.record import Shaped
 from lazyckpt.architectures.renaming import Operation
 from lazyckpt.architectures.sizes import is_size
+from lazyckpt.architectures.transformers_table import PARTLY_TABLED
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import DENSE_FLOATS
 from lazyckpt.model import Component
@@ -21,8 +22,6 @@ from lazyckpt.model import Component
 _PARAMETER = re.compile(r"\.weight(?:[._].*)?$|\.[^.]*$")
 _EXPERTS = ".experts."
 _LAYERS = "model.layers"
-_PARTLY_TABLED = ("qwen2", "qwen3_", "deepseek_v3", "glm4_moe", "gpt_oss")
-"""How the model types begin for which it pays to load GGUF's records."""
 
 
 class Mismatches(NamedTuple):
@@ -108,7 +107,7 @@ def _size_of(modules: Modules, axis: str) -> int | None:
 
 def _missing_by_blueprint(component: Component, weights: Mapping[str, Shaped], names: Sequence[str]) -> list[str]:
     """Biases, and weights that depend on the config. The table lacks those, and GGUF's records have them."""
-    if not component.modules.model_type.startswith(_PARTLY_TABLED):
+    if not component.modules.model_type.startswith(PARTLY_TABLED):
         return []
     from lazyckpt.architectures.gguf.blueprint import Blueprint
 
