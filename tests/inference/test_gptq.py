@@ -184,10 +184,10 @@ def test_explain_gives_memory_disk_and_arithmetic_without_running(llama, scratch
         Checkpoint.open(llama).quantize("int4", **GPTQ).explain(scheduler="tcp://127.0.0.1:1")
 
 
-def test_explain_warns_of_a_scratch_disk_that_is_too_small(llama, monkeypatch):
+def test_explain_refuses_a_scratch_disk_that_is_too_small(llama, tmp_path, monkeypatch):
     monkeypatch.setattr("lazyckpt.storage.hub.scratch.free_bytes", lambda: 1000)
-    (warning,) = Checkpoint.open(llama).quantize("int4", **GPTQ).explain().warnings
-    assert "set HF_ASSETS_CACHE" in warning
+    with pytest.raises(RefusedError, match="set HF_ASSETS_CACHE"):
+        Checkpoint.open(llama).quantize("int4", **GPTQ).explain(tmp_path / "out")
 
 
 _KILLED_AFTER_TWO_LAYERS = """
