@@ -41,7 +41,7 @@ CORRECTED = {
 }
 
 # These inputs lack a few weights that their configs call for, or get names that no loader knows.
-PARTIAL_MODELS = ("experts", "gpt2", "rename")
+PARTIAL_MODELS = ("experts", "gpt2", "gpt-oss", "rename")
 
 # The steps that a flag could follow, for the flags that belong to a step.
 QUANTIZING = ["--quantize 1", "--fake-quantize 1"]

@@ -25,7 +25,7 @@ from lazyckpt.engine.writing import Listener, write_files
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import Findings
 from lazyckpt.hazards import HazardError, refuse_hazards
-from lazyckpt.loaders.output import Judgement, judge_output
+from lazyckpt.loaders.output import Judgement, judge_output, with_ignored_head_compared
 from lazyckpt.model import Model
 from lazyckpt.model.redaction import Redactor
 from lazyckpt.storage import ceiling, log, system
@@ -64,14 +64,15 @@ class Job:
         self._store = destination.open_store(writer.needs, writer.single_file)
         self._store.protect(model.sources)
         model = self._fit_to_share(model, writer, disclosure.copy_patterns(options["copy"]))
+        # A loader takes a folder, in which the config lies beside the weights.
+        is_for_loaders = writer.container == "safetensors" and not writer.single_file
+        model = with_ignored_head_compared(model) if is_for_loaders else model
         model = writer.prepare(model, options["pre_tokenizer"])
         self._model = replace(model, files=self._store.side_files(model.files, model.origin))
         self._layout = writer.lay_out(self._model, Redactor(writer.private_repos).data(provenance(self._model)))
 
         self._store.scale_to(self._limits.max_memory or default_cap())
         demand = self._store.demand(self._layout.sizes)
-        # A loader takes a folder, in which the config lies beside the weights.
-        is_for_loaders = writer.container == "safetensors" and not writer.single_file
         risks, loaders = self._judge(is_for_loaders)  # Before the budget, which counts the memory that this takes.
         self._works = works_of(model)
         if self._works and self._scheduler is not None:

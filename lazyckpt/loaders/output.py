@@ -7,12 +7,12 @@ from lazyckpt.architectures.served import quantization_methods
 from lazyckpt.errors import RefusedError
 from lazyckpt.formats.conventions import grok
 from lazyckpt.hazards import Hazard, Risk
-from lazyckpt.loaders import sole_reader
+from lazyckpt.loaders import sole_reader, vllm_head
 from lazyckpt.loaders.check import Check, verdicts_of
 from lazyckpt.loaders.consistency import contradictions
 from lazyckpt.loaders.loader import Loader, Outcome, Verdict
 from lazyckpt.loaders.transformers import KNOWN_METHODS
-from lazyckpt.model import Component, Model
+from lazyckpt.model import ROOT, Component, Model
 
 _RISKS = {Outcome.FAILS: Risk.UNLOADABLE, Outcome.WRONG: Risk.MISREAD}
 
@@ -50,6 +50,14 @@ def refuse_misfit_for_target(model: Model, target: str | None) -> None:
     for loader, verdict in verdicts_of(model, target).items():
         if verdict.is_bad and loader.target == target.lower():
             raise RefusedError(f"The target is {loader.name}, and it {verdict.outcome}. {' '.join(verdict.faults)}")
+
+
+def with_ignored_head_compared(model: Model) -> Model:
+    """For an output that vLLM may load. Only the values tell whether a tied head that it ignores is a mere copy."""
+    root = vllm_head.with_head_compared(model.root)
+    if root is model.root or not any(loader.target == "vllm" for loader in _of_intended_loaders(model)):
+        return model
+    return model.with_components({ROOT: root})
 
 
 def is_newly_misread(before: Model, after: Model) -> bool:

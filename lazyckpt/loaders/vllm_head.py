@@ -38,5 +38,5 @@ def with_head_compared(component: Component) -> Component:
     head, embedding = stored.get("lm_head"), stored.get(modules.facts.ties.get("lm_head", ""))
     if head is None or embedding is None or (head.endswith(_HEAD) and component.served.name not in _IGNORING_HEAD):
         return component
-    remedy = "If this is for transformers alone, pass target='transformers' (--target transformers)."
+    remedy = "To quantize for transformers alone, pass target='transformers' (--target transformers)."
     return component.replacing([standing_for(component.weights[embedding], component.weights[head], "vLLM", remedy)])

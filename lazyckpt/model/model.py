@@ -92,6 +92,8 @@ class Model:
     """The loader that the last `quantize` named."""
     chose_format: bool = False
     """Whether the job decided how weights are quantized, and so answers for the loaders that would misread them."""
+    layer_moves: str = ""
+    """The indices of each `keep_layers` that gave layers other numbers, as text. Empty if none did."""
     ggml_mix: str | None = None
     """The last of llama.cpp's quantized mixes that `quantize` was given, which a GGUF states as its file type."""
     container: object = None
@@ -108,12 +110,6 @@ class Model:
     @property
     def nbytes(self) -> int:
         return sum(node.nbytes for component in self.components.values() for node in component.tensors.values())
-
-    @property
-    def layer_moves(self) -> str:
-        """The indices of each `keep_layers` that gave layers other numbers, as text. Empty if none did."""
-        picks = (step.options["indices"] for step in self.steps if step.name == "keep_layers")
-        return " ".join(str(indices) for indices in picks if indices != list(range(len(indices))))
 
     def items(self) -> Iterator[tuple[str, Node]]:
         for folder, component in self.components.items():

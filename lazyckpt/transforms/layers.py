@@ -71,6 +71,8 @@ def keep_layers(model: Model, indices: Iterable[int]) -> Model:
     notes = [f"In the config, these follow the layers: {some(followers, 8)}."] if followers else []
     if not root.modules.is_known:
         notes.append(f"The model type is unknown, so {some(layers.stacks)} was taken for the layers by its name.")
+    if picked != list(range(len(picked))):
+        model = replace(model, layer_moves=f"{model.layer_moves} {picked}".lstrip())
     step = Step("keep_layers", {"indices": picked}, actions, renamed, notes=tuple(notes))
     return model.after(step, {ROOT: result})
 

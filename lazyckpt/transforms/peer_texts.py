@@ -14,6 +14,7 @@ BASE = "the base"
 """The label of the model that the others were tuned from."""
 # What marks a turn in a chat template, such as <|im_start|>, <start_of_turn>, [INST] or ### Response.
 _MARKER = re.compile(r"<[^<>\s{}'\"]+>|\[/?[A-Z_]{3,}\]|### \w+")
+_OPTIONAL_MARKER = re.compile(r"tool|func|param|arg|python|eom|think|reason|vision|image|video|audio", re.IGNORECASE)
 
 
 def _text_of(model: Model) -> TextInterface:
@@ -93,6 +94,7 @@ def _is_rival(of_base: object, other: object) -> bool:
 
 
 def _is_same_format(first: object, second: object) -> bool:
-    """Whether two templates mark turns alike. One may have further markers, such as those for tools."""
-    ours, theirs = (set(_MARKER.findall(str(template))) for template in (first, second))
-    return bool(ours and theirs) and (ours <= theirs or theirs <= ours)
+    """Whether two templates mark turns alike. They may differ in their markers for tools, thoughts and pictures."""
+    found = (_MARKER.findall(str(template)) for template in (first, second))
+    ours, theirs = ({marker for marker in markers if not _OPTIONAL_MARKER.search(marker)} for markers in found)
+    return bool(ours) and ours == theirs

@@ -37,9 +37,7 @@ class Peers:
             self._values.append(_values(self._step, other, self.dense))
             if differences := list(self._differences(self._values[-1])):
                 raise RefusedError(f"{step}: {label} does not match this checkpoint. {' '.join(differences)}")
-            if step == "merge":
-                refuse_other_tokens(model, other, label)
-        found = (_setting_hazards(step, model, label, other) for label, other in others.items())
+        found = (self._setting_hazards(model, label, other) for label, other in others.items())
         self._hazards = () if is_adapter(model.root) else tuple(chain.from_iterable(found))
 
     def tensors(self, folder: str, name: str) -> list[Node]:
@@ -55,11 +53,6 @@ class Peers:
         step = replace(step, options={**step.options, "inputs": inputs}, repeatable=repeatable)
         hazards = [*result.hazards, *step.hazards, *self._hazards]
         hazards += (hazard for other in others for hazard in other.hazards)
-        if self._step == "merge":
-            adoption = settle_text(result, self._others)
-            result = adoption.model
-            hazards += adoption.hazards
-            step = replace(step, notes=(*step.notes, *adoption.notes))
         return replace(
             result,
             steps=(*result.steps, step),
@@ -67,6 +60,20 @@ class Peers:
             sources=result.sources + tuple(source for other in others for source in other.sources),
             local_inputs=result.local_inputs + tuple(path for other in others for path in other.local_inputs),
         )
+
+    def _setting_hazards(self, model: Model, label: str, other: Model) -> Iterator[Hazard]:
+        """A hazard for each setting that differs. One such as the base of RoPE changes what weights mean."""
+        for folder, component in model.components.items():
+            theirs = other.components.get(folder)
+            if theirs is None or not component.config or component.config_name != theirs.config_name:
+                continue
+            for name, ours, their_value in component.settings.differences(theirs.settings):
+                key = key_of(folder, name)
+                cause = f"{self._step}: {key} is {their_value!r:.200} in {label} and {ours!r:.200} here."
+                yield self._setting_hazard(key, cause)
+
+    def _setting_hazard(self, key: str, cause: str) -> Hazard:
+        return Hazard(Risk.DIFFERENT_SETTINGS, cause, "An adapter cannot carry that, so set it in the base.")
 
     def _differences(self, theirs: Mapping[str, Node]) -> Iterator[str]:
         ours = self._values[0]
@@ -83,6 +90,24 @@ class Peers:
                 yield "The vocabularies have different sizes, which resize_vocab (--resize-vocab) can even out."
         if mixed := some(key for key in shared if _is_float(ours[key]) != _is_float(theirs[key])):
             yield f"Only one of the two holds floats in {mixed}."
+
+
+class MergePeers(Peers):
+    """The models of a merge. They must have one vocabulary, and the result's template and stop tokens are settled."""
+
+    def __init__(self, model: Model, others: Mapping[str, Model]) -> None:
+        super().__init__("merge", model, others)
+        for label, other in others.items():
+            refuse_other_tokens(model, other, label)
+
+    def after(self, step: Step, result: Model) -> Model:
+        adoption = settle_text(result, self._others)
+        step = replace(step, notes=(*step.notes, *adoption.notes), hazards=(*step.hazards, *adoption.hazards))
+        return super().after(step, adoption.model)
+
+    def _setting_hazard(self, key: str, cause: str) -> Hazard:
+        remedy = f"Say which the result has, with with_config after the merge (--set {key}=VALUE)."
+        return Hazard(Risk.DIFFERENT_SETTINGS, cause, remedy, setting=key)
 
 
 def _is_float(node: Node) -> bool:
@@ -133,21 +158,6 @@ def _with_experts_as_in(wanted: Component, tensors: dict[str, Node], component: 
 
 def _is_like(found: Node | None, wanted: Node) -> bool:
     return found is not None and found.shape == wanted.shape
-
-
-def _setting_hazards(step: str, model: Model, label: str, other: Model) -> Iterator[Hazard]:
-    """Settings such as the base of RoPE change what weights mean, and no shape shows them."""
-    for folder, component in model.components.items():
-        theirs = other.components.get(folder)
-        if theirs is None or not component.config or component.config_name != theirs.config_name:
-            continue
-        for key, ours, their_value in component.settings.differences(theirs.settings):
-            cause = f"{step}: {key_of(folder, key)} is {their_value!r:.200} in {label} and {ours!r:.200} here."
-            if step == "merge":
-                remedy = f"Say which the result has, with with_config after the merge (--set {key}=VALUE)."
-                yield Hazard(Risk.DIFFERENT_SETTINGS, cause, remedy, setting=key_of(folder, key))
-            else:
-                yield Hazard(Risk.DIFFERENT_SETTINGS, cause, "An adapter cannot carry that, so set it in the base.")
 
 
 def _provenance(model: Model) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from lazyckpt.formats.conventions import grok, mlx
 from lazyckpt.formats.scheme import Candidate
 from lazyckpt.formats.schemes import is_scheme, make_scheme
 from lazyckpt.graph.collector import collector_paused
-from lazyckpt.loaders import LOADERS, loaders_for, sole_reader, vllm_gpus, vllm_head
+from lazyckpt.loaders import LOADERS, loaders_for, sole_reader, vllm_gpus
 from lazyckpt.loaders.output import refuse_misfit_for_target
 from lazyckpt.loaders.transformers.decoding import with_decoding_settled
 from lazyckpt.loaders.vllm import Vllm
@@ -86,7 +86,6 @@ def quantize(
     if not fake:
         model = replace(model, target=recipe.get("target"), chose_format=True)
         if ROOT in components and any(isinstance(one, Vllm) and one.reads_format(scheme.format) for one in loaders):
-            components[ROOT] = vllm_head.with_head_compared(components[ROOT])
             notes += _gpu_notes(components[ROOT])
         quantized = model.with_components(components)
         refuse_misfit_for_target(quantized, target)

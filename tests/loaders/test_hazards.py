@@ -217,6 +217,7 @@ def with_stored_head(folder, model_type, *, is_tied, offset):
 def test_a_tied_head_that_vllm_ignores_is_refused_if_it_differs(tmp_path, model_type):
     with_stored_head(tmp_path / "a", model_type, is_tied=True, offset=0).quantize("fp8").save(tmp_path / "same")
     apart = with_stored_head(tmp_path / "b", model_type, is_tied=True, offset=1)
+    assert refusal(apart, tmp_path / "plain").hazards == ["untied-head"]
     error = refusal(apart.quantize("fp8"), tmp_path / "out")
     assert error.hazards == ["untied-head"] and "--target transformers" in str(error)
     apart.quantize("fp8", target="transformers").save(tmp_path / "followed")
@@ -229,7 +230,7 @@ def test_a_tied_head_that_both_loaders_use_is_kept(tmp_path):
 
 
 def test_a_step_that_unties_a_head_which_vllm_ignores_is_refused(tmp_path):
-    with_stored_head(tmp_path / "tiny", "cohere2", is_tied=True, offset=1).save(tmp_path / "source")
+    with_stored_head(tmp_path / "tiny", "cohere2", is_tied=True, offset=0).save(tmp_path / "source")
     untied = Checkpoint.open(tmp_path / "source").with_config({"tie_word_embeddings": False})
     assert refusal(untied, tmp_path / "out").hazards == ["misread"]
 

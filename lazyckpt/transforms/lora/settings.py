@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from numbers import Real
 from typing import Any
 
-from lazyckpt.engine.materialize import materialize
+from lazyckpt.engine.materialize import peek
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import BOOL, COMPLEX64, FLOAT4_PAIR
 from lazyckpt.model import Model
@@ -186,7 +186,7 @@ def _read_alpha(tensor: AdapterTensor) -> float:
     key, node = tensor
     if node.dtype in (BOOL, COMPLEX64, FLOAT4_PAIR):
         raise RefusedError(f"{key}: expected a number, found {node.dtype}.")
-    alpha = float(materialize(node).reshape(1).view(node.dtype.numpy)[0])
+    alpha = float(peek(node).reshape(1).view(node.dtype.numpy)[0])
     if not is_number(alpha):
         raise RefusedError(f"{key}: expected a finite number, found {alpha}.")
     return alpha

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from lazyckpt.engine.materialize import materialize
+from lazyckpt.engine.materialize import peek
 from lazyckpt.graph.evaluate import chain
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import ceil_div
@@ -58,4 +58,4 @@ def _has_few_levels(weight: Node) -> bool:
     if stored.shape[-1] < _RUN or not stored.nbytes:
         return False
     run = sliced(stored, [*[range(1)] * (len(stored.shape) - 1), range(_RUN)])
-    return 2 < len(np.unique(materialize(run))) <= _LEVELS  # Fewer would be a row that is blank.
+    return 2 < len(np.unique(peek(run))) <= _LEVELS  # Fewer would be a row that is blank.

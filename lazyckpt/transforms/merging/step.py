@@ -18,7 +18,8 @@ from lazyckpt.transforms.merging.nodes import Blend, Unmerged, WeightedDelta, Wi
 from lazyckpt.transforms.merging.recipe import LINEAR, METHODS, SLERP, TASK_ARITHMETIC, Recipe, Setting, method_named
 from lazyckpt.transforms.merging.statistics import DrawnScales, Lottery, SphericalFactors, cut_of_largest
 from lazyckpt.transforms.patterns import ByPattern, Names
-from lazyckpt.transforms.peers import Peers
+from lazyckpt.transforms.peer_texts import BASE
+from lazyckpt.transforms.peers import MergePeers
 from lazyckpt.transforms.rounding import STOCHASTIC, Draws, is_stochastic
 from lazyckpt.transforms.survival.verdict import hazards_in
 from lazyckpt.transforms.token_rows import TokenRows, with_tokens_followed
@@ -52,7 +53,7 @@ def merge(
 
     # The deltas of adapters are differences from their model already.
     if base is not None and (is_adapter(base.root) or not are_adapters):
-        labelled["the base"] = base
+        labelled[BASE] = base
     if are_adapters:
         return _merge_adapters(model, labelled, method, recipe_for)
     return _merge_models(model, labelled, method, recipe_for, stochastic=stochastic)
@@ -73,13 +74,13 @@ def _merge_adapters(
         weights = recipe.weights.of(ROOT, name)
         if recipe.method is LINEAR:
             return _shares(weights)
-        return *weights, *([1 - math.fsum(weights)] if "the base" in labelled else [])
+        return *weights, *([1 - math.fsum(weights)] if BASE in labelled else [])
 
     merged = adapters.merged(coefficients)
     result = replace(model, components={ROOT: merged.component}, sources=(*model.sources, *merged.sources))
     # With the tensors settled, what is left to compare is the tokenizers and templates.
-    peers = Peers(
-        "merge", result, {label: replace(other, components=result.components) for label, other in labelled.items()}
+    peers = MergePeers(
+        result, {label: replace(other, components=result.components) for label, other in labelled.items()}
     )
     step = Step(
         "merge",
@@ -96,7 +97,7 @@ def _merge_adapters(
 def _merge_models(
     model: Model, labelled: Mapping[str, Model], method: str, recipe_for: Callable[[Names], Recipe], *, stochastic: bool
 ) -> Model:
-    peers = Peers("merge", model, labelled)
+    peers = MergePeers(model, labelled)
     recipe = recipe_for({folder: list(component.weights) for folder, component in peers.dense.components.items()})
     components = {}
     actions = {key: f"merged by {method}" for key, _ in model.items()}

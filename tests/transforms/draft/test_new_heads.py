@@ -290,8 +290,9 @@ def test_a_mistaken_option_is_refused_at_the_call(base, options, message):
 def test_other_content_in_the_heads_folder_is_not_overwritten(base):
     (base / "draft").mkdir()
     (base / "draft/config.json").write_text("{}")
-    with pytest.raises(RefusedError, match=r"something else there: draft/config\.json"):
-        Checkpoint.open(base).add_draft_head()
+    assert "draft/config.json" in Checkpoint.open(base).explain().left_behind
+    with pytest.raises(RefusedError, match=r"draft/config\.json"):
+        Checkpoint.open(base).add_draft_head().explain(copy="draft/*")
 
 
 def test_a_head_larger_than_the_cap_is_written_under_it(tmp_path):

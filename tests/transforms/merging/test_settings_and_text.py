@@ -122,3 +122,5 @@ def test_templates_of_one_format_merge_and_those_of_two_are_refused(tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == CHATML
     with pytest.raises(HazardError, match=r"model 2 was tuned with another chat template.*different-templates"):
         first.merge(tuned(tmp_path / "third", "[INST] {{ messages[0].content }} [/INST]", 2)).explain()
+    with pytest.raises(HazardError, match="different-templates"):  # As Phi-4's has one more marker than ChatML.
+        first.merge(tuned(tmp_path / "fourth", CHATML.replace("\n", "<|im_sep|>"), 2)).explain()
