@@ -15,7 +15,7 @@ from lazyckpt.engine.options import DEFAULT_SHARD_SIZE, SaveOptions
 from lazyckpt.engine.provenance import job_identity, provenance
 from lazyckpt.errors import RefusedError
 from lazyckpt.hazards import refuse_hazards
-from lazyckpt.loaders.output import Judgement, judge_output
+from lazyckpt.loaders.output import Judgement, judge_output, with_ignored_head_compared
 from lazyckpt.model import Model
 from lazyckpt.model.redaction import Redactor
 from lazyckpt.storage.destination import Destination
@@ -32,13 +32,14 @@ class Output:
         self.store = destination.open_store(writer.needs, single_file=writer.single_file)
         self.store.protect(model.sources)
         model = self._with_shareable_files(model, writer, disclosure.copy_patterns(options["copy"]))
+        # A loader takes a folder, in which the config lies beside the weights.
+        is_for_loaders = writer.container == "safetensors" and not writer.single_file
+        model = with_ignored_head_compared(model) if is_for_loaders else model
         model = writer.prepare(model, options["pre_tokenizer"])
         self.model = replace(model, files=self.store.side_files(model.files, model.origin))
         self.layout = writer.lay_out(self.model, Redactor(writer.private_repos).data(provenance(self.model)))
         self.store.scale_to(limits.max_memory or default_cap())
         self.demand = self.store.demand(self.layout.sizes)
-        # A loader takes a folder, in which the config lies beside the weights.
-        is_for_loaders = writer.container == "safetensors" and not writer.single_file
         judgement = judge_output(self.model) if is_for_loaders else Judgement({}, [], [])
         allowed = refuse_hazards([*self.model.hazards, *judgement.hazards], limits.allowed)
         self.warnings = [*allowed, *judgement.warnings, *self.store.cautions(self.layout)]

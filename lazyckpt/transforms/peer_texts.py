@@ -14,6 +14,7 @@ BASE = "the base"
 """The label of the model that the others were tuned from."""
 # What marks a turn in a chat template, such as <|im_start|>, <start_of_turn>, [INST] or ### Response.
 _MARKER = re.compile(r"<[^<>\s{}'\"]+>|\[/?[A-Z_]{3,}\]|### \w+")
+_OPTIONAL_MARKER = re.compile(r"tool|func|param|arg|python|eom|think|reason|vision|image|video|audio", re.IGNORECASE)
 
 
 def _text_of(model: Model) -> TextInterface:
@@ -66,15 +67,20 @@ def settle_text(result: Model, others: Mapping[str, Model]) -> Adoption:
     tuned = {label: text for label, text in texts.items() if text.template and text.template != untuned}
     adoption = adopt(result, {}, "this checkpoint")
     kept = own.template
-    if tuned and (not kept or kept == untuned):
-        label, giver = next(iter(tuned.items()))
-        adoption = adopt(result, giver.files, label)
-        adoption.notes.append(f"The result has the chat template and tokenizer of {label}.")
-        kept = giver.template
-    for label, text in tuned.items():
-        if text.template != kept and _is_same_format(kept, text.template):
+    if not kept:
+        givers = [*tuned, *(label for label, text in texts.items() if text.template)]
+    else:
+        givers = [label for label, text in tuned.items() if kept == untuned and not _is_rival(kept, text.template)]
+    if givers:
+        adoption = adopt(result, texts[givers[0]].files, givers[0])
+        adoption.notes.append(f"The result has the chat template and tokenizer of {givers[0]}.")
+        kept = texts[givers[0]].template
+    for label, text in texts.items():
+        if text.template == kept or not (label in tuned or _is_rival(text.template, kept)):
+            continue
+        if _is_same_format(kept, text.template):
             adoption.notes.append(f"The chat template of {label} is worded otherwise than the result's, in one format.")
-        elif text.template != kept:
+        else:
             cause = f"merge: {label} was tuned with another chat template than the result would have."
             remedy = "The result has that of the first model that has one, so put first the one that it should follow."
             adoption.hazards.append(Hazard(Risk.DIFFERENT_TEMPLATES, cause, remedy))
@@ -82,7 +88,13 @@ def settle_text(result: Model, others: Mapping[str, Model]) -> Adoption:
     return adoption
 
 
+def _is_rival(of_base: object, other: object) -> bool:
+    """Whether the base's template marks turns, and otherwise than `other`. A model may have been tuned with it too."""
+    return _MARKER.search(str(of_base)) is not None and not _is_same_format(of_base, other)
+
+
 def _is_same_format(first: object, second: object) -> bool:
-    """Whether two templates mark turns alike. One may have further markers, such as those for tools."""
-    ours, theirs = (set(_MARKER.findall(str(template))) for template in (first, second))
-    return bool(ours and theirs) and (ours <= theirs or theirs <= ours)
+    """Whether two templates mark turns alike. They may differ in their markers for tools, thoughts and pictures."""
+    found = (_MARKER.findall(str(template)) for template in (first, second))
+    ours, theirs = ({marker for marker in markers if not _OPTIONAL_MARKER.search(marker)} for markers in found)
+    return bool(ours) and ours == theirs
