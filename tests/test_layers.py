@@ -24,6 +24,7 @@ LAYERS = [
     {"containers"},
     {"formats"},
     {"model"},
+    {"namings"},
     {"architectures"},
     {"graph"},
     {"storage"},
@@ -82,7 +83,7 @@ def test_only_architectures_names_a_model_type():
     mention = re.compile(rf"(?<![a-z0-9_])({'|'.join(map(re.escape, unmistakable))})(?![a-z0-9])")
     found = defaultdict(set)
     for path, tree in sources(PACKAGE).items():
-        if path.parts[0] == "architectures":
+        if path.parts[0] in ("architectures", "namings"):
             continue
         literals = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
         if named := (literals & model_types).union(mention.findall((PACKAGE / path).read_text())):

@@ -40,6 +40,7 @@ SPLIT_BY_INPUTS = tuple(
     f".{leaf}.weight" for leaf in ("o_proj", "out_proj", "down_proj", "w2", "wo", "fc2", "c_proj", "dense_4h_to_h")
 )
 """How the names end of the matrices that tensor parallelism splits by columns."""
+_MATRIX_STACK = re.compile(r"(?:\.switch_mlp\.(?:gate|up|down)_proj|embed_q|unembed_out)\.weight$")
 CLIP_TEXT_WRAPPER = "text_model"
 """The module around the layers of a CLIP text encoder, which some checkpoints leave out."""
 
@@ -88,6 +89,11 @@ _JOINED = (
     (("in_proj_qkv", "in_proj_z"), ()),
     (("in_proj_b", "in_proj_a"), ()),
 )
+
+
+def is_matrix_stack(name: str) -> bool:
+    """Whether a 3-D tensor is one linear layer with an `[out, in]` matrix for each expert or for each head."""
+    return _MATRIX_STACK.search(name) is not None
 
 
 def module_of(name: str) -> str:

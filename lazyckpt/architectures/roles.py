@@ -4,10 +4,9 @@ import re
 from collections.abc import Collection
 from enum import Enum
 
-from lazyckpt.architectures import mlx
 from lazyckpt.architectures.configs import Config, setting
 from lazyckpt.architectures.modules import ModuleClass, Modules
-from lazyckpt.architectures.names import SHARED_BLOCK, TOWER_NAMES, is_numbered, module_of
+from lazyckpt.architectures.names import SHARED_BLOCK, TOWER_NAMES, is_matrix_stack, is_numbered, module_of
 from lazyckpt.architectures.record import Architecture
 from lazyckpt.graph.regions import Shape
 
@@ -121,7 +120,7 @@ class Roles:
         if _STACKED.search(name) and not is_numbered(name):
             return Role.STACKED if rank == 3 and not by_name else Role.OTHER
         if rank == 3:
-            if mlx.is_stack(name):
+            if is_matrix_stack(name):
                 return Role.STACKED
             if _FUSED_EXPERTS.search(name) and not name.endswith("bias"):
                 return by_name or Role.FUSED_EXPERTS

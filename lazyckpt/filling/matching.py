@@ -16,6 +16,7 @@ from lazyckpt.formats.companions import quantization_leftovers, unscaled_fp8
 from lazyckpt.graph.dtypes import DENSE_FLOATS, DType
 from lazyckpt.graph.node import Node
 from lazyckpt.model import Component, Dense, Quantized
+from lazyckpt.namings import expert_stacks
 from lazyckpt.transforms.loaded import Parameters
 from lazyckpt.transforms.token_rows import TokenRows
 
@@ -86,7 +87,7 @@ class Matching:
         if layout is None or not empty:
             return
         singles = [name for name in self._component.weights if name not in self._used and experts.is_expert(name)]
-        fused = experts.fused({name: self._value(empty[0].dtype, name) for name in singles}, layout)
+        fused = expert_stacks.fused({name: self._value(empty[0].dtype, name) for name in singles}, layout)
         for name in fused.keys() - singles:
             if (slot := self._find(self._modules.loaded(name).names[0])) in empty and slot:
                 self._put(slot, name, self._as(Dense(name, fused[name]), slot.dtype))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from lazyckpt.architectures import Role
-from lazyckpt.architectures.mlx import is_stack
+from lazyckpt.architectures.names import is_matrix_stack
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs import affine, nf4
 from lazyckpt.formats.codecs.fp8 import as_block
@@ -218,7 +218,7 @@ class MlxScheme(Scheme):
         return mlx.affine(self.bits, self.group_size)
 
     def obstacle(self, weight: Candidate) -> str | None:
-        if len(weight.shape) != 2 and not is_stack(weight.name):
+        if len(weight.shape) != 2 and not is_matrix_stack(weight.name):
             return "it is not a matrix"  # Its inputs may lie along either axis, so it goes expert by expert.
         return super().obstacle(weight)
 

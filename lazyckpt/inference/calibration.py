@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from lazyckpt.architectures import Role, experts
+from lazyckpt.architectures import Role
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.work import Needs, Room, Work
 from lazyckpt.formats.importance import AMAX, TOKENS, InputStatistics, layout_of
@@ -98,6 +98,6 @@ def _widths_of(component: Component) -> dict[str, int]:
             continue
         if len(weight.shape) == 2:
             widths[name] = weight.shape[0 if role is Role.CONV1D else 1]
-        elif stack := experts.split(name, weight.node, component.expert_layout, component.weights):
+        elif stack := component.expert_stack(name):
             widths |= {single: node.shape[1] for single, node in stack.matrices.items()}
     return widths

@@ -17,6 +17,7 @@ from lazyckpt.graph.views import member, reshape, sliced
 from lazyckpt.hazards import Risk
 from lazyckpt.inference.private import Route
 from lazyckpt.model import Component
+from lazyckpt.namings import expert_stacks
 
 BLOCK_ELEMENTS = 1 << 22
 """A matrix is held in blocks of whole rows of about this size, so that no embedding or head is ever whole."""
@@ -88,7 +89,7 @@ class Sources:
         if experts.is_expert(name):
             return self._from_singles(parameter, shape)
         node = self._component.tensors[name]
-        stack = experts.split(name, node, self._component.expert_layout, self._component.weights)
+        stack = self._component.expert_stack(name, node)
         if stack and len(route.patterns) == 1:
             layout = stack.layout
             if route.converter is not None:  # It turns the stack, if that is stored the other way.
@@ -115,9 +116,9 @@ class Sources:
         return [Matrix(shape[1:], names, functools.partial(load, names)) for names in each_expert]
 
 
-def _from_stack(stack: experts.Stack, layout: ExpertLayout, shape: Shape) -> list[Matrix]:
+def _from_stack(stack: expert_stacks.Stack, layout: ExpertLayout, shape: Shape) -> list[Matrix]:
     def load(names: Sequence[str], replaced: Replaced) -> Node:
-        joined = experts.join([replaced.get(name, stack.matrices[name]) for name in names], 1, layout)
+        joined = expert_stacks.join([replaced.get(name, stack.matrices[name]) for name in names], 1, layout)
         return reshape(joined, joined.shape[1:])
 
     names = tuple(stack.matrices)

@@ -30,7 +30,7 @@ class MlxLm(Loader):
         return None
 
     def problems(self, component: Component) -> Iterator[Problem]:
-        from lazyckpt.architectures.mlx_models import MODELS, unfollowed_settings
+        from lazyckpt.namings.mlx_models import MODELS, unfollowed_settings
 
         config = component.config or {}
         model_type = str(config.get("model_type"))

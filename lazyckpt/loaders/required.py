@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from lazyckpt.architectures import mlx
 from lazyckpt.architectures.configs import language_setting
 from lazyckpt.architectures.experts import EXPERT_COUNTS
 from lazyckpt.architectures.modules import Modules
@@ -18,6 +17,7 @@ from lazyckpt.architectures.transformers_table import PARTLY_TABLED
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import DENSE_FLOATS
 from lazyckpt.model import Component
+from lazyckpt.namings import mlx
 
 _PARAMETER = re.compile(r"\.weight(?:[._].*)?$|\.[^.]*$")
 _EXPERTS = ".experts."
@@ -109,7 +109,7 @@ def _missing_by_blueprint(component: Component, weights: Mapping[str, Shaped], n
     """Biases, and weights that depend on the config. The table lacks those, and GGUF's records have them."""
     if not component.modules.model_type.startswith(PARTLY_TABLED):
         return []
-    from lazyckpt.architectures.gguf.blueprint import Blueprint
+    from lazyckpt.namings.gguf.blueprint import Blueprint
 
     try:
         blueprint = Blueprint(component.config)

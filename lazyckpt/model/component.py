@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, cast
@@ -14,11 +14,12 @@ from lazyckpt.architectures.modules import Modules
 from lazyckpt.architectures.names import module_of
 from lazyckpt.architectures.served import Served, served_as
 from lazyckpt.architectures.settings import ModelSettings
-from lazyckpt.errors import RefusedError
+from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.dtypes import BFLOAT16, DENSE_FLOATS, DType, find_dtype
 from lazyckpt.graph.node import Node
 from lazyckpt.model import configs, marks
 from lazyckpt.model.weights import GGUF, Change, Dense, Quantized, Weight
+from lazyckpt.namings import expert_stacks
 from lazyckpt.storage.source import ByteSource
 
 
@@ -204,6 +205,32 @@ class Component:
             return layout
         return self.served.expert_layout or layout
 
+    def expert_stack(self, name: str, values: Node | None = None) -> expert_stacks.Stack | None:
+        """The dense weight `name` split into its experts' matrices. None if it is no stack of a known layout.
+
+        With `values`, that tensor is split in the weight's place.
+        """
+        if values is None:
+            weight = self.weights[name]
+            if not isinstance(weight, Dense) or len(weight.shape) != 3:
+                return None
+            values = weight.node
+        return expert_stacks.split(name, values, self.expert_layout, self.weights)
+
+    def matrices(self, where: Callable[[expert_stacks.Stack], bool] = lambda stack: True) -> "Matrices":
+        """The weights, with each stack of experts for which `where` holds replaced by its experts' matrices."""
+        found = Matrices(self)
+        for name, weight in self.weights.items():
+            stack = self.expert_stack(name)
+            if stack is None or not where(stack):
+                found.weights[name] = weight
+                continue
+            if twice := some(single for single in stack.matrices if single in self.weights):
+                raise RefusedError(f"{twice} is stored both alone and in a stack of experts. Drop the stale one.")
+            found.stacks.append(stack)
+            found.weights |= {single: Dense(single, node) for single, node in stack.matrices.items()}
+        return found
+
     @cached_property
     def roles(self) -> Roles:
         return Roles(self.architecture, self.config, self.weights)
@@ -246,6 +273,32 @@ class Component:
     def own_dtype(self) -> DType:
         """What quantized weights are decoded to, unless the user says otherwise."""
         return self.declared_dtype or self.main_dtype() or BFLOAT16
+
+
+@dataclass(eq=False)
+class Matrices:
+    """A component's weights with experts one by one, as `[out, in]` matrices, however they are stored."""
+
+    component: Component
+    weights: dict[str, Weight] = field(default_factory=dict)
+    stacks: list[expert_stacks.Stack] = field(default_factory=list)
+    """The stacks whose matrices are among `weights`."""
+
+    def put_back(self, changed: Iterable[Weight]) -> Component:
+        """The component with these weights changed. Experts are stacked again, unless one of them is quantized."""
+        weights = dict(self.component.weights)
+        new = _by_name(changed)
+        for stack in self.stacks:
+            if new.keys().isdisjoint(stack.matrices):
+                continue
+            singles = [new.pop(name, self.weights[name]) for name in stack.matrices]
+            nodes = [single.node for single in singles if isinstance(single, Dense)]
+            if len(nodes) == len(singles):
+                weights[stack.name] = Dense(stack.name, stack.join(nodes))
+            else:
+                del weights[stack.name]
+                weights |= _by_name(singles)
+        return self.component.with_weights((weights | new).values())
 
 
 def _by_name(weights: Iterable[Weight]) -> dict[str, Weight]:

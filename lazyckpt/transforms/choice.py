@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from lazyckpt.architectures import Role, experts
+from lazyckpt.architectures import Role
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.companions import unscaled_fp8
 from lazyckpt.formats.scheme import GENERAL_ADVICE, LINEAR_ROLES, Candidate, Scheme
@@ -12,6 +12,7 @@ from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.loaders import Loader, vllm_gpus
 from lazyckpt.loaders.vllm import Vllm
 from lazyckpt.model import ROOT, Component, Dense, Format, Model, key_of
+from lazyckpt.namings import expert_stacks
 from lazyckpt.transforms.patterns import Selection, match, matcher, names_of
 
 # Whoever includes one of these by name knows it to be a linear layer.
@@ -25,7 +26,7 @@ class Choice:
     def __init__(self, component: Component, scheme: Scheme, selection: Selection, loaders: Sequence[Loader]) -> None:
         self.scheme = scheme.for_component(component)
         self.weights: list[Candidate] = []
-        self.stacks: list[experts.Stack] = []
+        self.stacks: list[expert_stacks.Stack] = []
         """Fused experts that are encoded one matrix at a time."""
         self.unfit: list[Candidate] = []
         """Those that were asked for, but that the format or its loaders cannot take."""
@@ -124,7 +125,7 @@ class Choice:
         self.stacks.append(stack)
         return None
 
-    def _obstacle_to_splitting(self, stack: experts.Stack) -> str | None:
+    def _obstacle_to_splitting(self, stack: expert_stacks.Stack) -> str | None:
         component = self._component
         format = self.scheme.format
         readers = [loader for loader in self._loaders if loader.reads_single_experts(component, stack.layout, format)]
@@ -141,9 +142,9 @@ class Choice:
             f"{self.scheme.name}"
         )
 
-    def _split(self, weight: Dense) -> experts.Stack | None:
+    def _split(self, weight: Dense) -> expert_stacks.Stack | None:
         component = self._component
-        return experts.split(weight.name, weight.node, component.expert_layout, component.weights)
+        return component.expert_stack(weight.name, weight.node)
 
     def _obstacle(self, weight: Candidate) -> str | None:
         if weight.node.dtype not in KERNEL_FLOATS:
@@ -178,7 +179,7 @@ def _concerned(component: Component, format: Format, loaders: Sequence[Loader]) 
     return [loader for loader in given if loader.reads_format(format)] or given
 
 
-def candidates_of(stack: experts.Stack) -> list[Candidate]:
+def candidates_of(stack: expert_stacks.Stack) -> list[Candidate]:
     return [Candidate(name, node) for name, node in stack.matrices.items()]
 
 

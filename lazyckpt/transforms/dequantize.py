@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
-from lazyckpt.architectures import experts
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.companions import quantization_leftovers, unscaled_fp8
 from lazyckpt.graph.collector import collector_paused
@@ -13,6 +12,7 @@ from lazyckpt.graph.node import Node
 from lazyckpt.loaders.output import is_newly_misread, refuse_misfit_for_target
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.model.configs import is_mlx_entry
+from lazyckpt.namings import expert_stacks
 from lazyckpt.transforms.choice import without_mostly_dense
 from lazyckpt.transforms.mlx_layout import from_mlx_lm, has_dense_stacks, without_mlx_mark
 from lazyckpt.transforms.patterns import Patterns, as_list, names_of, select
@@ -136,7 +136,7 @@ class _Decoding:
         if not layout or not layout.single_only_if_quantized or architecture.interleaves_gate_and_up:
             return
         tensors = {name: weight.node for name, weight in self.weights.items() if isinstance(weight, Dense)}
-        fused = experts.fused(tensors, layout)
+        fused = expert_stacks.fused(tensors, layout)
         # transformers turns such a stack only if its shape shows the need, so it would misread a square one.
         is_turned_on_loading = layout.transposed and not architecture.stacks_inputs_first
         if is_turned_on_loading and any(node.shape[1] == node.shape[2] for node in _new(fused, tensors)):

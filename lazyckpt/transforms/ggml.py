@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lazyckpt.architectures.gguf.blueprint import Place
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs.ggml import uses_importance
 from lazyckpt.formats.codecs.ggml_types import GgmlType
@@ -21,6 +20,7 @@ from lazyckpt.formats.ggml_mixes import NEEDS_IMPORTANCE, Mix, choose_types
 from lazyckpt.graph.regions import Shape
 from lazyckpt.loaders.llama_cpp import LLAMA_CPP
 from lazyckpt.model import ROOT, Component, Dense, Model, Step, Weight
+from lazyckpt.namings.gguf.blueprint import Place
 from lazyckpt.transforms.ggml_importance import Importance, importance_for
 from lazyckpt.transforms.methods import Accuracy, moved_layers_hazards
 from lazyckpt.transforms.patterns import Selection, names_of, select

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from lazyckpt.architectures.experts import experts_module, leaves_of
-from lazyckpt.architectures.gguf.blueprint import GGUF_EMBEDDING, GGUF_HEAD, Place
 from lazyckpt.architectures.record import ExpertLayout
 from lazyckpt.containers.folder_model import local_file_paths
 from lazyckpt.errors import RefusedError, some
@@ -20,6 +19,7 @@ from lazyckpt.graph.regions import Region, extents
 from lazyckpt.graph.stored import constant
 from lazyckpt.graph.views import stacked
 from lazyckpt.model import Dense, Model
+from lazyckpt.namings.gguf.blueprint import GGUF_EMBEDDING, GGUF_HEAD, Place
 from lazyckpt.transforms import calibrate
 from lazyckpt.transforms.methods import Accuracy, Calibrated, calibrated_from, method_name, refuse_unused_sizes
 

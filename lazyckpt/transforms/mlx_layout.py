@@ -3,9 +3,9 @@
 import re
 from dataclasses import replace
 
-from lazyckpt.architectures import Role, experts, mlx
+from lazyckpt.architectures import Role, experts
 from lazyckpt.architectures.configs import without_multi_token_layers
-from lazyckpt.architectures.mlx_models import MODELS, keys_for_mlx_lm
+from lazyckpt.architectures.names import is_matrix_stack
 from lazyckpt.engine.materialize import same_values
 from lazyckpt.errors import RefusedError
 from lazyckpt.formats.tied_head import standing_for
@@ -14,6 +14,8 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.views import sliced, stacked
 from lazyckpt.model import ROOT, Component, Dense, Model, Step, Weight
 from lazyckpt.model.configs import is_mlx_entry
+from lazyckpt.namings import mlx
+from lazyckpt.namings.mlx_models import MODELS, keys_for_mlx_lm
 
 _HEAD = "lm_head.weight"
 _EMBEDDING = "model.embed_tokens.weight"
@@ -63,7 +65,7 @@ def from_mlx_lm(component: Component, weights: dict[str, Weight]) -> dict[str, s
 def has_dense_stacks(component: Component) -> bool:
     """Whether mlx-lm saved it unquantized, with weights that it holds otherwise than transformers does."""
     is_dense_mlx = component.metadata.get(_FORMAT) == "mlx" and not component.quantized
-    return is_dense_mlx and any(map(mlx.is_stack, component.tensors))
+    return is_dense_mlx and any(map(is_matrix_stack, component.tensors))
 
 
 def without_mlx_mark(component: Component) -> Component:
@@ -137,7 +139,7 @@ def _experts_by_stack(component: Component, weights: dict[str, Weight]) -> dict[
     for stored, weight in weights.items():
         if not experts.EXPERT.fullmatch(stored) or not isinstance(weight, Dense):
             continue
-        fused = experts.split(stored, weight.node, component.expert_layout, component.weights)
+        fused = component.expert_stack(stored, weight.node)
         for name, matrix in (fused.matrices if fused else {stored: weight.node}).items():
             found = experts.EXPERT.fullmatch(name)
             if not found or found["expert"] is None or found["projection"] == experts.GATE_UP:

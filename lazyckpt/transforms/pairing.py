@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from lazyckpt.architectures import Role, experts, mlx
+from lazyckpt.architectures import Role
 from lazyckpt.containers.gguf.source import GgufSource
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.companions import quantization_leftovers, unscaled_fp8
@@ -28,6 +28,7 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.views import reinterpret, reshape, transpose
 from lazyckpt.model import ROOT, Component, Dense, Model, Weight, key_of
+from lazyckpt.namings import mlx
 
 _ROUNDED = (*DENSE_FLOATS, *BYTE_FLOATS, COMPLEX64)
 _NARROWEST_ROW = 8
@@ -173,7 +174,7 @@ def _split_stacks(model: Model, sides: dict[str, _Side], others: Mapping[str, _S
             other = others.get(key_of(folder, name))
             if other is not None and not _is_transpose(other.weight, weight):
                 continue
-            stack = experts.split(name, weight.node, component.expert_layout, component.weights)
+            stack = component.expert_stack(name)
             if stack is None or (other is None and key_of(folder, next(iter(stack.matrices))) not in others):
                 continue
             del sides[key_of(folder, name)]

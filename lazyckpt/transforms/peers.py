@@ -6,13 +6,13 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from lazyckpt.architectures import experts
 from lazyckpt.engine.materialize import same_values
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.dtypes import BYTE_FLOATS, DENSE_FLOATS, FLOAT32
 from lazyckpt.graph.node import Node
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import Component, Model, Step, key_of
+from lazyckpt.namings import expert_stacks
 from lazyckpt.storage.identity import digest_of
 from lazyckpt.transforms.adapters import is_adapter
 from lazyckpt.transforms.dequantize import dequantize
@@ -146,11 +146,11 @@ def _with_experts_as_in(wanted: Component, tensors: dict[str, Node], component: 
     if layout is None or layout.methods == () or wanted.tensors.keys() <= tensors.keys():
         return tensors
     for name in tensors.keys() - wanted.tensors.keys():
-        if stack := experts.split(name, tensors[name], layout, component.weights):
+        if stack := expert_stacks.split(name, tensors[name], layout, component.weights):
             del tensors[name]
             tensors |= stack.matrices
     for name in wanted.tensors.keys() - tensors.keys():
-        stack = experts.split(name, wanted.tensors[name], layout, wanted.weights)
+        stack = expert_stacks.split(name, wanted.tensors[name], layout, wanted.weights)
         if stack and all(_is_like(tensors.get(single), node) for single, node in stack.matrices.items()):
             tensors[name] = stack.join([tensors.pop(single) for single in stack.matrices])
     return tensors

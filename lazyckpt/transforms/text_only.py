@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from lazyckpt.architectures import experts
 from lazyckpt.architectures.names import ending_of
 from lazyckpt.architectures.renaming import Operation
 from lazyckpt.architectures.text_models import PROCESSOR_FILES, TextModel
@@ -60,9 +59,7 @@ def text_only(model: Model) -> Model:
 
 def _single_experts(stack: Weight, root: Component, name: str) -> Iterator[Weight]:
     """The multimodal class turns a stack of experts that is stored transposed. The text class does not."""
-    found = None
-    if isinstance(stack, Dense):
-        found = experts.split(name, stack.node, root.expert_layout, root.weights)
+    found = root.expert_stack(name)
     if found is None:
         raise RefusedError(
             f"text_only: transformers rearranges {name} on loading, in a way that lazyckpt cannot follow."

@@ -122,7 +122,7 @@ def write_imatrix(path, dense, flat=False):
 
 def hollow_model(folder, model_type, layers, hidden, **settings):
     """A GGUF with every tensor of such a model, all zeros."""
-    from lazyckpt.architectures.gguf.blueprint import HEAD, Blueprint
+    from lazyckpt.namings.gguf.blueprint import HEAD, Blueprint
 
     config = {"model_type": model_type, "num_hidden_layers": layers, "hidden_size": hidden, "vocab_size": VOCABULARY}
     config |= {"intermediate_size": 256, "num_attention_heads": 8, "num_key_value_heads": 8, **settings}

@@ -14,8 +14,8 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from safetensors import safe_open
 
 from lazyckpt import Checkpoint, HazardError, RefusedError
-from lazyckpt.architectures.mlx_models import MODELS
 from lazyckpt.cli import main
+from lazyckpt.namings.mlx_models import MODELS
 from tests.inference.support import saved
 from tests.kernels.cases import BF16, F16, F32, awkward
 from tests.support import (

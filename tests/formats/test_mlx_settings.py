@@ -10,8 +10,8 @@ import transformers
 from mlx_lm import utils as mlx_lm
 
 from lazyckpt import Checkpoint, HazardError
-from lazyckpt.architectures.mlx_models import MODELS
 from lazyckpt.architectures.settings import ModelSettings
+from lazyckpt.namings.mlx_models import MODELS
 from tests.support import read_config, read_tensors, weights, write_checkpoint
 from tools.transformers_models import tiny_config
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from lazyckpt import Checkpoint
-from lazyckpt.architectures.gguf.blueprint import Blueprint
 from lazyckpt.containers import own_checksums
 from lazyckpt.containers.gguf import header
+from lazyckpt.namings.gguf.blueprint import Blueprint
 from lazyckpt.storage.locate import locate
 from lazyckpt.storage.source import MemorySource
 from tests.containers.gguf import models

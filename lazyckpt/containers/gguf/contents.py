@@ -10,7 +10,6 @@ import numpy as np
 
 from lazyckpt.architectures import drafts
 from lazyckpt.architectures.configs import language_path
-from lazyckpt.architectures.gguf.blueprint import Blueprint
 from lazyckpt.architectures.rope_conflicts import rope_conflicts
 from lazyckpt.containers.gguf import tokenizer_keys, usage
 from lazyckpt.containers.gguf.header import ALIGNMENT_KEY, GgufTensor, Keys, Strings, typed
@@ -24,6 +23,7 @@ from lazyckpt.graph.dtypes import FLOAT32
 from lazyckpt.graph.stored import constant
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Model, key_of
+from lazyckpt.namings.gguf.blueprint import Blueprint
 
 _FILE_TYPE = "general.file_type"
 _NAME = "general.name"

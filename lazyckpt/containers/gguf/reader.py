@@ -7,8 +7,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from lazyckpt.architectures.gguf import rope
-from lazyckpt.architectures.gguf.blueprint import HEAD, Blueprint, Place, config_from_gguf
 from lazyckpt.containers.folder_model import local_inputs
 from lazyckpt.containers.gguf import tokenizer_files, usage
 from lazyckpt.containers.gguf.header import GgufHeader, GgufTensor, Keys, Strings, plain, read_header
@@ -26,6 +24,8 @@ from lazyckpt.graph.stored import Stored
 from lazyckpt.graph.views import reshape, sliced
 from lazyckpt.model import ROOT, Component, Config, Model, Weight
 from lazyckpt.model.component import Holdings
+from lazyckpt.namings.gguf import rope
+from lazyckpt.namings.gguf.blueprint import HEAD, Blueprint, Place, config_from_gguf
 from lazyckpt.storage import splits
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.source import ByteSource

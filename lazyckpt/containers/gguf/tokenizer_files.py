@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt.architectures.gguf import splitting
 from lazyckpt.containers.gguf import tokenizer_keys as names
 from lazyckpt.containers.gguf.header import Keys, Strings, plain
 from lazyckpt.containers.gguf.source import TEMPLATE_FOLDER
 from lazyckpt.containers.gguf.usage import sampling_settings
 from lazyckpt.containers.gguf.vocabulary import LOWEST_SCORE, SPACE, TokenType
 from lazyckpt.errors import RefusedError
+from lazyckpt.namings.gguf import pre_tokenizers
 from lazyckpt.storage.jsonfile import json_source
 from lazyckpt.storage.source import ByteSource, MemorySource
 
@@ -50,7 +50,7 @@ def from_keys(keys: Keys, note: Callable[[str], None]) -> dict[str, ByteSource]:
     settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
     settings |= {f"{role}_token": texts[number] for role, number in ids.items() if number is not None}
     stops = [_token_id(keys, key) for key in (names.SPECIAL_IDS["eos"], *names.FURTHER_STOPS)]
-    by_text = splitting.stops_among(texts.values())
+    by_text = pre_tokenizers.stops_among(texts.values())
     stops += [number for number, text in texts.items() if text in by_text and number != ids["bos"]]
     generation = special_ids(keys) | sampling_settings(keys)
     generation["eos_token_id"] = [stop for stop in dict.fromkeys(stops) if stop is not None] or None
@@ -69,13 +69,13 @@ def from_keys(keys: Keys, note: Callable[[str], None]) -> dict[str, ByteSource]:
 def _obstacle(keys: Keys) -> str | None:
     kind = plain(keys.get(names.KIND))
     tokens = keys.get(names.TOKENS)
-    if kind not in (splitting.BYTE_LEVEL, splitting.SENTENCEPIECE) or not isinstance(tokens, Strings):
+    if kind not in (pre_tokenizers.BYTE_LEVEL, pre_tokenizers.SENTENCEPIECE) or not isinstance(tokens, Strings):
         return f"its tokenizer is {kind!r:.40}"
-    if kind == splitting.BYTE_LEVEL and not splitting.splitting_named(keys.get(names.SPLITTING)):
+    if kind == pre_tokenizers.BYTE_LEVEL and not pre_tokenizers.splitting_named(keys.get(names.SPLITTING)):
         return f"lazyckpt does not know how the pre-tokenizer {plain(keys.get(names.SPLITTING))!r:.40} splits text"
-    if kind == splitting.BYTE_LEVEL and not isinstance(keys.get(names.MERGES), Strings):
+    if kind == pre_tokenizers.BYTE_LEVEL and not isinstance(keys.get(names.MERGES), Strings):
         return f"it lacks {names.MERGES}"
-    for key in (names.TYPES, names.SCORES)[: 1 + (kind == splitting.SENTENCEPIECE)]:
+    for key in (names.TYPES, names.SCORES)[: 1 + (kind == pre_tokenizers.SENTENCEPIECE)]:
         if not isinstance(keys.get(key), np.ndarray) or len(keys[key]) != tokens.count:
             return f"{key} does not have one number for each token"
     return None
@@ -129,7 +129,7 @@ def _document(keys: Keys) -> dict[str, Any]:
         texts.pop()
     # Added tokens are listed here too. The library would number them afresh otherwise.
     numbers = {text: number for number, text in enumerate(texts)}
-    if keys[names.KIND] == splitting.BYTE_LEVEL:
+    if keys[names.KIND] == pre_tokenizers.BYTE_LEVEL:
         document = _byte_level(keys)
     else:
         document = _sentencepiece(keys, numbers, types)
@@ -143,12 +143,12 @@ def _document(keys: Keys) -> dict[str, Any]:
 
 def _added(number: int, text: str, kind: int, strips: bool) -> dict[str, Any]:
     flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
-    flags["rstrip"] = strips and text not in splitting.STRIPPING_TOKENS[1:]
+    flags["rstrip"] = strips and text not in pre_tokenizers.STRIPPING_TOKENS[1:]
     return {"id": number, "content": text, **flags, "special": kind != TokenType.USER_DEFINED}
 
 
 def _byte_level(keys: Keys) -> dict[str, Any]:
-    rules = splitting.splitting_named(keys[names.SPLITTING])
+    rules = pre_tokenizers.splitting_named(keys[names.SPLITTING])
     assert rules is not None
     splits = [
         {"type": "Split", "pattern": {"Regex": expression}, "behavior": "Isolated", "invert": False}
@@ -191,7 +191,10 @@ def _merges(numbers: dict[str, int], types: Sequence[int], scores: Sequence[floa
 
 
 def _template(keys: Keys, texts: Sequence[str]) -> dict[str, Any]:
-    usually = keys[names.KIND] == splitting.SENTENCEPIECE or plain(keys.get(names.SPLITTING)) in splitting.ADDING_BOS
+    usually = (
+        keys[names.KIND] == pre_tokenizers.SENTENCEPIECE
+        or plain(keys.get(names.SPLITTING)) in pre_tokenizers.ADDING_BOS
+    )
     sides: dict[str, list[dict[str, Any]]] = {"bos": [], "eos": []}
     special_tokens = {}
     for role, side in sides.items():

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from lazyckpt.architectures.configs import language_setting
-from lazyckpt.architectures.gguf import splitting
 from lazyckpt.containers.gguf import vocabulary as vocabularies
 from lazyckpt.containers.gguf.header import Strings
 from lazyckpt.containers.gguf.source import TEMPLATE_FOLDER
@@ -18,6 +17,7 @@ from lazyckpt.containers.gguf.vocabulary import LOWEST_SCORE, SPACE, TokenTable,
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import Model
+from lazyckpt.namings.gguf import pre_tokenizers
 from lazyckpt.storage.jsonfile import read_object
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.source import ByteSource
@@ -48,7 +48,7 @@ def name_splitting(keys: dict[str, Any], name: object) -> None:
     """Takes the user's word for it. llama.cpp refuses a name that it does not know."""
     if not isinstance(name, str) or not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII):
         raise RefusedError(f"pre_tokenizer: expected one of llama.cpp's names, such as llama-bpe, found {name!r}.")
-    if not isinstance(keys.get(KIND), str) or keys[KIND] != splitting.BYTE_LEVEL:
+    if not isinstance(keys.get(KIND), str) or keys[KIND] != pre_tokenizers.BYTE_LEVEL:
         raise RefusedError("Only a byte-level BPE tokenizer has a pre_tokenizer. Leave it out (--pre-tokenizer).")
     keys[SPLITTING] = name
 
@@ -98,8 +98,8 @@ def add_tokenizer(keys: dict[str, Any], model: Model, size: int, pre_tokenizer: 
         tokenizer.remarks.notes.append(note)
     if tokenizer.strips_as_llama_cpp_can:
         name = keys.get("general.name", "")
-        if splitting.STRIPPING_NAME.lower() not in str(name).lower():
-            keys["general.name"] = f"{name} ({splitting.STRIPPING_NAME} tokenizer)".strip()
+        if pre_tokenizers.STRIPPING_NAME.lower() not in str(name).lower():
+            keys["general.name"] = f"{name} ({pre_tokenizers.STRIPPING_NAME} tokenizer)".strip()
     return tokenizer.remarks
 
 
@@ -134,7 +134,7 @@ class _Tokenizer:
             elif not (SPACE in text and number in vocabulary.scores and vocabulary.added):  # Merges give that one.
                 vocabulary.types[number] = TokenType.USER_DEFINED
             vocabulary.texts[number] = text
-        if vocabulary.kind == splitting.SENTENCEPIECE:
+        if vocabulary.kind == pre_tokenizers.SENTENCEPIECE:
             for number, kind in vocabulary.types.items():
                 if kind is TokenType.USER_DEFINED:  # llama.cpp looks for these before it marks the spaces.
                     vocabulary.texts[number] = vocabulary.texts[number].replace(SPACE, " ")
@@ -162,7 +162,7 @@ class _Tokenizer:
     def _judge_matching(self, added: Mapping[int, Mapping[str, Any]]) -> None:
         left = [token["content"] for token in added.values() if token.get("lstrip")]
         right = [token["content"] for token in added.values() if token.get("rstrip")]
-        if right and not left and set(splitting.STRIPPING_TOKENS) <= set(self.vocabulary.texts.values()):
+        if right and not left and set(pre_tokenizers.STRIPPING_TOKENS) <= set(self.vocabulary.texts.values()):
             self.strips_as_llama_cpp_can = True
         elif left or right:
             self.remarks.mismatch(
@@ -182,7 +182,7 @@ class _Tokenizer:
         keys: dict[str, Any] = {KIND: vocabulary.kind}
         keys[TOKENS] = Strings.of(vocabulary.texts.get(number, f"[PAD{number}]") for number in numbers)
         keys[TYPES] = np.array([self._type(number) for number in numbers], np.int32)
-        if vocabulary.kind == splitting.SENTENCEPIECE:
+        if vocabulary.kind == pre_tokenizers.SENTENCEPIECE:
             keys[SPLITTING] = "default"
             keys[SCORES] = np.array([vocabulary.scores.get(number, LOWEST_SCORE) for number in numbers], np.float32)
             keys[ADDS_SPACE] = np.bool_(vocabulary.adds_space and self._settings.get("add_prefix_space") is not False)
@@ -247,7 +247,7 @@ class _Tokenizer:
         if len(further) <= len(FURTHER_STOPS):
             return further
         texts = self.vocabulary.texts
-        by_text = splitting.stops_among(texts.values())
+        by_text = pre_tokenizers.stops_among(texts.values())
         ordered = sorted(further, key=lambda number: texts[number] in by_text)
         spare = (texts[number] for number in ordered[len(FURTHER_STOPS) :])
         if lost := some(repr(text) for text in spare if text not in by_text):

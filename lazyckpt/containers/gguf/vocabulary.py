@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
-from lazyckpt.architectures.gguf import splitting
 from lazyckpt.containers.gguf.header import Strings
 from lazyckpt.errors import RefusedError
 from lazyckpt.model.protobuf import protobuf_fields
+from lazyckpt.namings.gguf import pre_tokenizers
 from lazyckpt.storage.jsonfile import MAX_JSON_BYTES, read_object
 from lazyckpt.storage.sizes import MIB, format_size
 from lazyckpt.storage.source import ByteSource, MemorySource
@@ -42,7 +42,7 @@ class TokenType(IntEnum):
 @dataclass
 class TokenTable:
     kind: str
-    """`splitting.BYTE_LEVEL` or `splitting.SENTENCEPIECE`."""
+    """`pre_tokenizers.BYTE_LEVEL` or `pre_tokenizers.SENTENCEPIECE`."""
     texts: dict[int, str]
     types: dict[int, TokenType] = field(default_factory=dict)
     """Of the tokens that are not normal."""
@@ -52,7 +52,7 @@ class TokenTable:
     """The tokens that come before and after every text, if the file says."""
 
     merges: Strings | None = None
-    splitting: "splitting.Splitting | None" = None
+    splitting: "pre_tokenizers.Splitting | None" = None
     composes: bool = False
 
     scores: dict[int, float] = field(default_factory=dict)
@@ -69,14 +69,14 @@ def from_json(file: ByteSource) -> TokenTable:
     normalizers = _steps(document.get("normalizer"), "normalizers")
     splitters = _steps(document.get("pre_tokenizer"), "pretokenizers")
     if any(step["type"] == "ByteLevel" for step in splitters):
-        vocabulary = TokenTable(splitting.BYTE_LEVEL, texts, merges=Strings.of(map(" ".join, merges)))
+        vocabulary = TokenTable(pre_tokenizers.BYTE_LEVEL, texts, merges=Strings.of(map(" ".join, merges)))
         vocabulary.composes = normalizers == [{"type": "NFC"}]
         if vocabulary.composes or not normalizers:
             expressions = [expression for step in splitters for expression in _expressions(step)]
             ignores_merges = bool(model.get("ignore_merges"))
-            vocabulary.splitting = splitting.splitting_like(expressions, ignores_merges, vocabulary.composes)
+            vocabulary.splitting = pre_tokenizers.splitting_like(expressions, ignores_merges, vocabulary.composes)
     else:
-        vocabulary = TokenTable(splitting.SENTENCEPIECE, texts, scores=_scores(texts, merges))
+        vocabulary = TokenTable(pre_tokenizers.SENTENCEPIECE, texts, scores=_scores(texts, merges))
         vocabulary.adds_space = _adds_space([*normalizers, *splitters], file.label)
         _mark_bytes_and_unknown(vocabulary, model, file.label)
     vocabulary.added = list(document.get("added_tokens") or ())
@@ -121,9 +121,9 @@ def _steps(step: Any, members: str) -> list[Mapping[str, Any]]:
 def _expressions(step: Mapping[str, Any]) -> list[str]:
     """What a pre-tokenizer splits by. One that does anything else gives its own description, which matches nothing."""
     if step["type"] == "ByteLevel" and not step.get("add_prefix_space"):
-        return [splitting.WORDS] if step.get("use_regex", True) else []
+        return [pre_tokenizers.WORDS] if step.get("use_regex", True) else []
     if step["type"] == "Digits" and step.get("individual_digits"):
-        return [splitting.DIGIT]
+        return [pre_tokenizers.DIGIT]
     # Keeping only the matches is the same as isolating them, for an expression that matches all text.
     if step["type"] == "Split" and (step["behavior"], step["invert"]) in (("Isolated", False), ("Removed", True)):
         return [step["pattern"].get("Regex", str(step))]
@@ -189,7 +189,7 @@ def from_sentencepiece(file: ByteSource) -> TokenTable:
     """The field numbers are those of https://github.com/google/sentencepiece/blob/master/src/sentencepiece_model.proto."""
     if file.size > _MAX_MODEL_BYTES:
         raise RefusedError(f"{file.label} has {format_size(file.size)}; the limit is {format_size(_MAX_MODEL_BYTES)}.")
-    vocabulary = TokenTable(splitting.SENTENCEPIECE, {})
+    vocabulary = TokenTable(pre_tokenizers.SENTENCEPIECE, {})
     sections: dict[int, dict[int, Any]] = {2: {}, 3: {}}
     for number, message in protobuf_fields(file.read(0, file.size)):
         if number == 1:

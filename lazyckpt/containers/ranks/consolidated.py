@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lazyckpt.architectures import meta_layout
 from lazyckpt.architectures.sizes import read_sizes
 from lazyckpt.containers.folder_model import Found
 from lazyckpt.containers.pytorch.files import read_file
@@ -15,6 +14,7 @@ from lazyckpt.graph.regions import whole
 from lazyckpt.graph.stored import Stored
 from lazyckpt.model import Model
 from lazyckpt.model.marks import PARAMS
+from lazyckpt.namings import meta
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import read_object
 
@@ -53,7 +53,7 @@ def read_consolidated(folder: Folder) -> Model | None:
 def counted_ranks(folder: Folder, name: str) -> int | None:
     """How many ranks there must be, going by one's file and the `params.json` beside it."""
     sizes = _sizes(folder)
-    return meta_layout.rank_count(read_file(folder.file(name)).tensors, sizes) if sizes else None
+    return meta.rank_count(read_file(folder.file(name)).tensors, sizes) if sizes else None
 
 
 def _sizes(folder: Folder) -> Mapping[str, Any]:
@@ -67,7 +67,7 @@ def _outline(tensors: Mapping[str, Node]) -> dict[str, object]:
 
 def _join(name: str, parts: Mapping[str, Stored], sizes: Mapping[str, Any], where: str) -> Stored:
     nodes = list(parts.values())
-    cut = meta_layout.cut_of(name, nodes[0].shape, len(nodes), sizes)
+    cut = meta.cut_of(name, nodes[0].shape, len(nodes), sizes)
     if cut is None:
         raise RefusedError(
             f"{where}: lazyckpt does not know how the {len(nodes)} ranks' parts of {name} {list(nodes[0].shape)} "

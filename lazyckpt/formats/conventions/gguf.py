@@ -4,9 +4,8 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from lazyckpt.architectures import Role, experts, mlx
-from lazyckpt.architectures.gguf.arrangements import Arrangement
-from lazyckpt.architectures.gguf.blueprint import EMBEDDING, HEAD, Blueprint, Place
+from lazyckpt.architectures import Role
+from lazyckpt.architectures.names import is_matrix_stack
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs import ggml, ggml_types, mxfp4
 from lazyckpt.formats.codecs.ggml_types import GgmlType
@@ -32,6 +31,9 @@ from lazyckpt.model import (
     key_of,
 )
 from lazyckpt.model.weights import GGUF, Parts
+from lazyckpt.namings import expert_stacks
+from lazyckpt.namings.arrangements import Arrangement
+from lazyckpt.namings.gguf.blueprint import EMBEDDING, HEAD, Blueprint, Place
 
 _NAMES = ("{weight}", "{weight}_second")
 
@@ -108,7 +110,7 @@ class LanguageModel:
     blueprint: Blueprint
     weights: dict[str, Weight] = field(default_factory=dict)
     """By their names in the blueprint. Each keeps its own name."""
-    stacks: list[experts.Stack] = field(default_factory=list)
+    stacks: list[expert_stacks.Stack] = field(default_factory=list)
     """The fused experts that are among `weights` one by one."""
     left_out: dict[str, str] = field(default_factory=dict)
     """Why a weight has no place."""
@@ -136,7 +138,7 @@ def language_model(component: Component) -> LanguageModel:
             found.left_out[weight.name] = reason
         else:
             strangers.append(weight.name)
-    if any(map(mlx.is_stack, strangers)):
+    if any(map(is_matrix_stack, strangers)):
         raise RefusedError("These weights are arranged for mlx-lm. Call dequantize (--dequantize) first.")
     if strangers:
         raise RefusedError(
@@ -161,7 +163,7 @@ def _with_single_experts(component: Component, weights: Mapping[str, Weight], fo
         stack = None
         if isinstance(weight, Dense) and found.blueprint.plain_name(name) not in found.blueprint.places:
             is_ours = component.role(weight) is Role.FUSED_EXPERTS
-            stack = experts.split(name, weight.node, component.expert_layout, weights) if is_ours else None
+            stack = component.expert_stack(name) if is_ours else None
         if stack is None:
             yield weight
         else:

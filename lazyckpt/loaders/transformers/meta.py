@@ -13,13 +13,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lazyckpt.architectures import experts
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.dtypes import DENSE_FLOATS
 from lazyckpt.graph.node import Node
 from lazyckpt.loaders.loader import Outcome, Problem
 from lazyckpt.model import Component
 from lazyckpt.model.configs import with_quantization_config
+from lazyckpt.namings import expert_stacks
 
 # These can name code or kernels to fetch.
 _UNSAFE_KEY = re.compile(r"auto_map|custom_pipelines|fusion_config|.*_implementation\w*")
@@ -86,7 +86,7 @@ def _dense_tensors(component: Component) -> Mapping[str, Node]:
     tensors |= {name: weight.decode(dtype) for name, weight in component.quantized.items()}
     layout = component.architecture.experts
     if layout and component.quantization_config.get("quant_method") in (layout.methods or ()):
-        return experts.fused(tensors, layout)
+        return expert_stacks.fused(tensors, layout)
     return tensors
 
 

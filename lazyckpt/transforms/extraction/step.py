@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lazyckpt.architectures import experts
 from lazyckpt.architectures.sizes import is_size
 from lazyckpt.containers.weight_sets import ADAPTER_STEM
 from lazyckpt.errors import RefusedError, some
@@ -78,7 +77,7 @@ def _stack_shapes(root: Component, loaded: Parameters) -> dict[str, Shape]:
     shapes = {}
     for name, (source, *_) in loaded.sources.items():
         node = root.dense[source].node
-        if stack := experts.split(source, node, root.expert_layout, root.weights):
+        if stack := root.expert_stack(source):
             count, rows, columns = node.shape
             shapes[name] = (count, columns, rows) if stack.layout.transposed else node.shape
     return shapes

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from lazyckpt.architectures import megatron_layout
 from lazyckpt.architectures.configs import with_stated_setting
 from lazyckpt.architectures.renaming import Operation
 from lazyckpt.containers.weight_sets import ADAPTER_STEM, is_shard
@@ -13,6 +12,7 @@ from lazyckpt.graph.collector import collector_paused
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Component, Model, Step
 from lazyckpt.model.text import is_text_file
+from lazyckpt.namings import megatron
 from lazyckpt.transforms.like.adapter import adapter_of
 from lazyckpt.transforms.like.namings import BestFit, LoadedNaming
 from lazyckpt.transforms.like.trained_with import with_settings_of_run, with_text_of_run
@@ -105,7 +105,7 @@ def _notes(root: Component, fit: BestFit) -> Iterator[str]:
 
 def _padding_notes(saved: Component, run: RunWeights) -> Iterator[str]:
     for stored, name in run.new_names.items():
-        if not megatron_layout.has_vocabulary(stored):
+        if not megatron.has_vocabulary(stored):
             continue
         if cut := saved.tensors[stored].shape[0] - run.tensors[name].shape[0]:
             yield f"The last {cut} rows of {stored} lie beyond the base's vocabulary, and are taken for padding."

@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lazyckpt.architectures import experts, megatron_layout, meta_layout
 from lazyckpt.architectures.renaming import Operation
 from lazyckpt.architectures.sizes import read_sizes
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.node import Node
 from lazyckpt.model import Component
+from lazyckpt.namings import expert_stacks, megatron, meta
 
 # What torch.compile, FSDP, activation checkpointing and Lightning put into a name, at any depth.
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\.")
@@ -54,7 +54,7 @@ class LoadedNaming(Naming):
         if spelling == name or self.base.modules.loaded(name).operation is not Operation.STACK:
             return tensors[spelling]
         if spelling not in self._stacks:
-            stack = experts.split(spelling, tensors[spelling], self.base.architecture.experts, tensors)
+            stack = expert_stacks.split(spelling, tensors[spelling], self.base.architecture.experts, tensors)
             fits = stack is not None and stack.experts == self._expert_count(name)
             self._stacks[spelling] = _by_ending(stack.matrices) if stack and fits else {}
         return self._stacks[spelling].get(name.rpartition("experts.")[2])
@@ -76,27 +76,27 @@ class MetaNaming(Naming):
     label = "Meta's names"
 
     def spellings(self, name: str) -> Sequence[str]:
-        spelling = meta_layout.name_for(name)
+        spelling = meta.name_for(name)
         return [spelling] if spelling else []
 
     def part(self, name: str, spelling: str, tensors: Mapping[str, Node]) -> Node | None:
         node = tensors[spelling]
-        if not meta_layout.is_rotated(spelling):
+        if not meta.is_rotated(spelling):
             return node
-        size = meta_layout.head_size(self.sizes)
+        size = meta.head_size(self.sizes)
         if len(node.shape) != 2 or not size or size % 2 or node.shape[0] % size:
             return None
-        return meta_layout.pairs_to_halves(node, size)
+        return meta.pairs_to_halves(node, size)
 
 
 class MegatronNaming(Naming):
     label = "Megatron's names"
 
     def spellings(self, name: str) -> Sequence[str]:
-        return megatron_layout.names_for(name)
+        return megatron.names_for(name)
 
     def part(self, name: str, spelling: str, tensors: Mapping[str, Node]) -> Node | None:
-        return megatron_layout.part_for(name, spelling, tensors[spelling], self.sizes)
+        return megatron.part_for(name, spelling, tensors[spelling], self.sizes)
 
 
 @dataclass(frozen=True)
@@ -143,9 +143,9 @@ def find_best_fit(names: Mapping[str, str], base: Component) -> BestFit:
 def _namings(base: Component) -> Iterator[Naming]:
     yield LoadedNaming(base)
     model_type = base.setting("model_type")
-    if model_type in meta_layout.MODEL_TYPES:
+    if model_type in meta.MODEL_TYPES:
         yield MetaNaming(base)
-    if model_type in megatron_layout.MODEL_TYPES:
+    if model_type in megatron.MODEL_TYPES:
         yield MegatronNaming(base)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from lazyckpt.architectures import megatron_layout
 from lazyckpt.architectures.configs import Config, language_path, sections
 from lazyckpt.architectures.settings import ModelSettings, is_same
 from lazyckpt.architectures.settings_edits import setting_named, with_setting
@@ -16,6 +15,7 @@ from lazyckpt.containers.ranks.pieces import fields_of
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.model import Component, Model
 from lazyckpt.model.text import GENERATION_CONFIG, TextInterface
+from lazyckpt.namings import megatron
 from lazyckpt.storage.jsonfile import json_source, read_object
 from lazyckpt.transforms.adoption import Adoption, add_stop_ids, adopt
 from lazyckpt.transforms.like.namings import MegatronNaming, Naming
@@ -36,7 +36,7 @@ def with_settings_of_run(config: Config, run: Model, naming: Naming) -> tuple[Co
     stated = {**sections(run.root.config)[-1]}
     if isinstance(naming, MegatronNaming):
         stated |= _megatron_arguments(run)
-        if other := megatron_layout.other_arithmetic(stated):
+        if other := megatron.other_arithmetic(stated):
             raise RefusedError(f"like: the run was trained with {some(other)}, which the base's model does not have.")
     sizes = read_sizes(stated)
     _refuse_other_sizes(sizes, naming.sizes)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from lazyckpt.architectures import experts
 from lazyckpt.graph.device import Findings
 from lazyckpt.graph.dtypes import KERNEL_FLOATS
 from lazyckpt.graph.regions import ceil_div
@@ -70,7 +69,7 @@ def _merged_weights(old: Component, new: Component) -> Iterator[tuple[str, Updat
         if name in new.weights:
             yield name, node
             continue
-        now, then = (experts.split(name, stack, old.expert_layout, old.weights) for stack in (node, node.before))
+        now, then = (old.expert_stack(name, stack) for stack in (node, node.before))
         if now and then:
             first = next(iter(now.matrices))
             yield first, Updated(now.matrices[first], then.matrices[first])

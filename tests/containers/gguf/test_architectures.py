@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
-from lazyckpt.architectures.gguf.blueprint import Blueprint
-from lazyckpt.architectures.gguf.table import RECORDS
+from lazyckpt.namings.gguf.blueprint import Blueprint
+from lazyckpt.namings.gguf.table import RECORDS
 from tests import llama_cpp
 from tests.containers.gguf import models
 from tests.containers.gguf.models import IDS, distance, sampled, transformers_logits, write_llama, write_model
@@ -238,7 +238,7 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(settings, message, tm
 
 @pytest.mark.parametrize("seed", range(4))
 def test_any_llama3_rope_comes_back(seed):
-    from lazyckpt.architectures.gguf.blueprint import config_from_gguf
+    from lazyckpt.namings.gguf.blueprint import config_from_gguf
 
     generator = np.random.default_rng(seed)
     for _ in range(50):

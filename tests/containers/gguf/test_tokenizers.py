@@ -10,10 +10,10 @@ import torch
 from tokenizers import Tokenizer
 
 from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
-from lazyckpt.architectures.gguf.splitting import SPLITTINGS
 from lazyckpt.cli import main
 from lazyckpt.containers.gguf import tokenizer_files
 from lazyckpt.containers.gguf.header import read_header
+from lazyckpt.namings.gguf.pre_tokenizers import SPLITTINGS
 from lazyckpt.storage.local.reading import LocalFile
 from tests import llama_cpp
 from tests.containers.gguf.models import PROSE, VOCABULARY, sampled, write_llama

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from lazyckpt.architectures.gguf.arrangements import (
+from lazyckpt.namings.arrangements import (
     Alternating,
     Arrangement,
     Chained,
@@ -13,7 +13,7 @@ from lazyckpt.architectures.gguf.arrangements import (
     Regrouped,
     Squeezed,
 )
-from lazyckpt.architectures.gguf.record import Condition, Settings, WeightRule
+from lazyckpt.namings.gguf.record import Condition, Settings, WeightRule
 
 
 def _product(*names: str, times: int = 1) -> Callable[[Settings], int]:

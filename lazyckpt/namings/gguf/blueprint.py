@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from lazyckpt.architectures.configs import Config, sections
 from lazyckpt.architectures.experts import EXPERT_COUNTS
-from lazyckpt.architectures.gguf import rope
-from lazyckpt.architectures.gguf.arrangements import Arrangement
-from lazyckpt.architectures.gguf.record import Key, Settings, WeightRule, is_alike
-from lazyckpt.architectures.gguf.rules import size_of
-from lazyckpt.architectures.gguf.table import LANGUAGE_MODELS, RECORDS, is_70b, model_type_of
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.regions import Shape
+from lazyckpt.namings.arrangements import Arrangement
+from lazyckpt.namings.gguf import rope
+from lazyckpt.namings.gguf.record import Key, Settings, WeightRule, is_alike
+from lazyckpt.namings.gguf.rules import size_of
+from lazyckpt.namings.gguf.table import LANGUAGE_MODELS, RECORDS, is_70b, model_type_of
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"

@@ -16,11 +16,6 @@ _LATENT_KEYS = "embed_q.weight"
 _LATENT_VALUES = "unembed_out.weight"
 
 
-def is_stack(name: str) -> bool:
-    """Whether a tensor with three axes is one of mlx-lm's stacks of `[out, in]` matrices."""
-    return name.endswith((_LATENT_KEYS, _LATENT_VALUES)) or SWITCH.fullmatch(name) is not None
-
-
 def unsplit(name: str) -> str:
     """The name of the weight that transformers has, if mlx-lm holds that one split by head."""
     return name.removesuffix(_LATENT_KEYS) + _LATENT_HEADS if name.endswith(_LATENT_KEYS) else name

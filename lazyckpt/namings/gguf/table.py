@@ -6,10 +6,10 @@ A record is admitted once a tiny model with unusual settings gives transformers'
 from dataclasses import replace
 from typing import Any
 
-from lazyckpt.architectures.gguf import rope, rules
-from lazyckpt.architectures.gguf.arrangements import PlusOne
-from lazyckpt.architectures.gguf.record import Derived, GgufArchitecture, Key, Settings, WeightRule
-from lazyckpt.architectures.gguf.rules import biases, flagged, head_norms, mlp, norms, only, size_of
+from lazyckpt.namings.arrangements import PlusOne
+from lazyckpt.namings.gguf import rope, rules
+from lazyckpt.namings.gguf.record import Derived, GgufArchitecture, Key, Settings, WeightRule
+from lazyckpt.namings.gguf.rules import biases, flagged, head_norms, mlp, norms, only, size_of
 
 _WINDOW = "attention.sliding_window"
 _INTERVAL = "full_attention_interval"

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from lazyckpt.architectures.gguf.arrangements import Arrangement
 from lazyckpt.errors import RefusedError
+from lazyckpt.namings.arrangements import Arrangement
 
 _LARGEST_COUNT = 2**31 - 1
 _LARGEST_FLOAT = 1e38

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lazyckpt.architectures.gguf.record import GgufArchitecture, Settings, is_alike
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import HostArray
+from lazyckpt.namings.gguf.record import GgufArchitecture, Settings, is_alike
 
 Vectors: TypeAlias = Mapping[str, HostArray]
 

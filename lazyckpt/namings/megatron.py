@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from lazyckpt.architectures.meta_layout import head_size
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.views import reshape, sliced
+from lazyckpt.namings.meta import head_size
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
