@@ -12,10 +12,10 @@ LAYER = re.compile(r"(?P<stack>[^.\d][^.]*(?:\.[^.\d][^.]*)*)\.(?P<number>\d{1,6
 # Leading parts that transformers adds, drops or reorders between a file and its model.
 _MOVED_BY_LOADER = re.compile(r"(?:(?:model|transformer|language_model|text_model|thinker)\.)*")
 
-# Leading parts that only wrap a model while it is trained, and say nothing of which weight is meant.
-_TRAINING_WRAPPERS = "base_model|model|module|_orig_mod|transformer|language_model|text_model"
-_LEADING_WRAPPERS = re.compile(rf"(?:(?:{_TRAINING_WRAPPERS})\.(?=.*\.))*")
-_INNER_WRAPPERS = re.compile(r"\.(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(?=\.)")
+WRAPPER = re.compile(r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\.")
+"""Matches what torch.compile, FSDP, activation checkpointing and Lightning put into a name, at any depth."""
+# Leading parts that say nothing of which weight is meant.
+_LEADING_PARTS = re.compile(r"(?:(?:base_model|model|module|transformer|language_model|text_model)\.(?=.*\.))*")
 MEANINGFUL_PREFIX = re.compile(r"vis(?:ion|ual)\w*|audio\w*|mtp\w*|eagle\w*|draft\w*|encoder|decoder|layers|\d+")
 """Leading parts without which a name would mean another weight."""
 
@@ -96,6 +96,11 @@ def is_matrix_stack(name: str) -> bool:
     return _MATRIX_STACK.search(name) is not None
 
 
+def without_wrappers(name: str) -> str:
+    """A name without the modules that trainers wrap around a model's own."""
+    return WRAPPER.sub("", name) if "._" in f".{name}" else name  # The test is much quicker than the pattern.
+
+
 def module_of(name: str) -> str:
     return name.removesuffix(".weight")
 
@@ -145,9 +150,9 @@ def ending_of(module: str) -> str:
 
 def unwrapped(name: str) -> str:
     """A name without what training libraries add to it, so that an adapter's and its base's agree."""
-    name = _INNER_WRAPPERS.sub("", name)
+    name = without_wrappers(name)
     name = name.replace(".block_sparse_moe.", ".mlp.")
-    name = _LEADING_WRAPPERS.sub("", name, count=1)
+    name = _LEADING_PARTS.sub("", name, count=1)
     # Within a tower it is a wrapper. At the start of a name, it is the tower.
     return name.replace(".vision_model.", ".")
 

@@ -1,7 +1,6 @@
 """Finds the values for each tensor of a module among a checkpoint's weights."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from lazyckpt.architectures import experts
@@ -17,7 +16,7 @@ from lazyckpt.graph.dtypes import DENSE_FLOATS, DType
 from lazyckpt.graph.node import Node
 from lazyckpt.model import Component, Dense, Quantized
 from lazyckpt.namings import expert_stacks
-from lazyckpt.transforms.loaded import Parameters
+from lazyckpt.namings.loaded import LoadedNaming
 from lazyckpt.transforms.token_rows import TokenRows
 
 
@@ -68,12 +67,14 @@ class Matching:
 
     def _take_parameters(self) -> None:
         names = [name for name in self._component.weights if name not in self._used]
-        parameters = Parameters(self._modules, names)
-        places = {name: slot for name in parameters.sources if (slot := self._find(name))}
+        naming = LoadedNaming(self._modules, self._component.weights)
+        sources = naming.sources(names)
+        places = {name: slot for name in sources if (slot := self._find(name))}
         shapes = {name: slot.shape for name, slot in places.items()}
         for name, slot in places.items():
-            self._put(slot, name, parameters.value(name, partial(self._value, slot.dtype), shapes))
-            self._used.update(parameters.sources[name])
+            weights = {source: self._value(slot.dtype, source) for source in sources[name]}
+            self._put(slot, name, naming.forward(name, weights, shapes))
+            self._used.update(sources[name])
         # Sharding a model, or moving it off the meta device, sets its head apart from its embedding.
         for head, embedding in TokenRows(self._component).unstored_heads.items():
             slot = self._find(self._modules.loaded(head).names[0])

@@ -1,19 +1,16 @@
 """A module's parameters and saved buffers, as places to put values. One may be on the meta device, or a DTensor."""
 
 import itertools
-import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+from lazyckpt.architectures.names import without_wrappers
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import DType, find_dtype
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.views import concatenate, cut
-
-# What torch's own wrappers add to names: those of compiling, of activation checkpoints and of FSDP.
-_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 class ModuleSlot:
@@ -129,6 +126,6 @@ def slots_of(module: Any) -> dict[str, ModuleSlot]:
     slots = {}
     for name, tensor in (*module.named_parameters(remove_duplicate=False), *buffers):
         slot = by_identity.setdefault(id(tensor), ModuleSlot(tensor))
-        slot.names.append(_WRAPPERS.sub("", name))
+        slot.names.append(without_wrappers(name))
         slots[slot.names[-1]] = slot
     return slots

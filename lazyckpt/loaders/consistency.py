@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 from lazyckpt.architectures import drafts
 from lazyckpt.architectures.configs import language_setting, multi_token_layer_count
 from lazyckpt.architectures.modules import Modules
-from lazyckpt.architectures.names import LAYER, is_numbered, module_of
+from lazyckpt.architectures.names import LAYER, WRAPPER, is_numbered, module_of
 from lazyckpt.architectures.pooling import pooling_path
 from lazyckpt.architectures.rope_conflicts import rope_conflicts
 from lazyckpt.architectures.sizes import is_size, read_sizes
@@ -21,7 +21,7 @@ from lazyckpt.loaders.required import mismatches_in
 from lazyckpt.model import Component, Config, Model
 
 _LAYERS_NAME = re.compile(r"(?:^|\.)(?:layers|layer|blocks|block|h)$")
-_TRAINING_WRAPPER = re.compile(r"^module\.|\b(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_TRAINING_WRAPPER = re.compile(rf"^module\.|{WRAPPER.pattern}")
 _ADAPTER_PART = re.compile(r"\.(?:lora_[AB]|lora_embedding_[AB]|modules_to_save)\.")
 _RESTORE = (
     "Is a file missing? If these are a run's trained weights alone, take the rest from its base with like (--like)."

@@ -1,4 +1,4 @@
-"""The invertible operations that turn a weight into the tensors that llama.cpp wants."""
+"""The invertible operations that turn a weight, as transformers stores it, into the tensors of another layout."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ from lazyckpt.graph.device import Array, Device
 from lazyckpt.graph.dtypes import FLOAT32
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Region, Shape, extents
-from lazyckpt.graph.views import Unary, concatenate, permute, reshape, sliced, transpose
+from lazyckpt.graph.views import Unary, concatenate, cut, permute, reshape, transpose
 
 
 @dataclass(frozen=True)
 class Arrangement:
-    """By itself it leaves the weight as it is."""
+    """Rearranges one weight into one or more tensors, and back. The base class leaves the weight as it is."""
 
     def forward(self, weight: Node) -> Sequence[Node]:
         return (weight,)
@@ -25,11 +25,14 @@ class Arrangement:
         return tensors[0]
 
     def shapes(self, shape: Shape) -> Sequence[Shape]:
-        """Those of the tensors, for a weight of this shape."""
+        """The shapes of the tensors that a weight of this shape becomes."""
         return (shape,)
 
     def columns(self, vector: Node) -> Sequence[Node | None]:
-        """A value for each input of the weight, as one for each column of each tensor. None where there is no match."""
+        """Reorders a vector with a value for each input of the weight, to match the columns of each tensor.
+
+        None for a tensor whose columns are not the weight's inputs.
+        """
         return (vector,)
 
     @property
@@ -40,8 +43,9 @@ class Arrangement:
 
 @dataclass(frozen=True)
 class Chained(Arrangement):
+    """Two arrangements, one after the other. The first must give one tensor."""
+
     first: Arrangement
-    """It gives one tensor."""
     then: Arrangement
 
     def forward(self, weight: Node) -> Sequence[Node]:
@@ -64,7 +68,7 @@ class Chained(Arrangement):
 
 @dataclass(frozen=True)
 class Regrouped(Arrangement):
-    """From `start` along one axis, sees the positions as `[groups, outer, inner, width]`, and swaps outer and inner."""
+    """Permutes one axis: from `start` on, views it as `[groups, outer, inner, width]`, and swaps outer and inner."""
 
     outer: int
     inner: int
@@ -88,13 +92,34 @@ class Regrouped(Arrangement):
     def _swapped(self, node: Node, axis: int, outer: int, inner: int) -> Node:
         if 1 in (outer, inner):
             return node
-        kept = _along(node, axis, range(self.start))
-        moved = _along(node, axis, range(self.start, node.shape[axis]))
+        kept = cut(node, axis, range(self.start))
+        moved = cut(node, axis, range(self.start, node.shape[axis]))
         groups = moved.shape[axis] // (outer * inner * self.width)
         grid = reshape(moved, (*node.shape[:axis], groups, outer, inner, self.width, *node.shape[axis + 1 :]))
         order = list(range(len(grid.shape)))
         order[axis + 1], order[axis + 2] = order[axis + 2], order[axis + 1]
         return concatenate([kept, reshape(permute(grid, order), moved.shape)], axis)
+
+
+@dataclass(frozen=True)
+class RotaryPairs(Arrangement):
+    """The rotary (RoPE) permutation of a query or key matrix: moves the two rows of each pair next to each other.
+
+    transformers rotates each row of a head with the one half a head on. Meta's code rotates it with its neighbour.
+    """
+
+    head_size: int
+
+    def forward(self, weight: Node) -> Sequence[Node]:
+        return self._permutation(weight).forward(weight)
+
+    def backward(self, tensors: Sequence[Node]) -> Node:
+        return self._permutation(tensors[0]).backward(tensors)
+
+    def _permutation(self, node: Node) -> Regrouped:
+        if not node.shape or not self.head_size or self.head_size % 2 or node.shape[0] % self.head_size:
+            raise ValueError(f"{list(node.shape)} is not made of heads of {self.head_size} rows in pairs")
+        return Regrouped(2, self.head_size // 2)
 
 
 @dataclass(frozen=True)
@@ -114,7 +139,7 @@ class Squeezed(Arrangement):
 
 @dataclass(frozen=True)
 class InputsLast(Arrangement):
-    """For a stack of experts that is `[experts, in, out]`."""
+    """Transposes a stack of experts from `[experts, in, out]` to `[experts, out, in]`."""
 
     def forward(self, weight: Node) -> Sequence[Node]:
         return (transpose(weight),)
@@ -129,10 +154,10 @@ class InputsLast(Arrangement):
 
 @dataclass(frozen=True)
 class Alternating(Arrangement):
-    """Two stacks, of each expert's even outputs and of its odd ones."""
+    """De-interleaves a stack of experts into two: one of each expert's even outputs, and one of its odd ones."""
 
     def forward(self, weight: Node) -> Sequence[Node]:
-        return [_along(weight, 1, range(first, weight.shape[1], 2)) for first in (0, 1)]
+        return [cut(weight, 1, range(first, weight.shape[1], 2)) for first in (0, 1)]
 
     def backward(self, tensors: Sequence[Node]) -> Node:
         experts, outputs, *inputs = tensors[0].shape
@@ -156,7 +181,7 @@ class LatentHeads(Arrangement):
     def forward(self, weight: Node) -> Sequence[Node]:
         width = self.key_width + self.value_width
         heads = reshape(weight, (weight.shape[0] // width, width, weight.shape[1]))
-        return transpose(_along(heads, 1, range(self.key_width))), _along(heads, 1, range(self.key_width, width))
+        return transpose(cut(heads, 1, range(self.key_width))), cut(heads, 1, range(self.key_width, width))
 
     def backward(self, tensors: Sequence[Node]) -> Node:
         keys, values = tensors
@@ -176,7 +201,7 @@ class LatentHeads(Arrangement):
         return False
 
 
-class _Calculated(Unary):
+class _Elementwise(Unary):
     """A function of each float32 element of a vector. It works in float64, so that every machine rounds alike."""
 
     __slots__ = ()
@@ -199,35 +224,35 @@ class _Calculated(Unary):
         return out
 
 
-class _AddOne(_Calculated):
+class _AddOne(_Elementwise):
     __slots__ = ()
     function = staticmethod(lambda values: values + 1)
 
 
-class _SubtractOne(_Calculated):
+class _SubtractOne(_Elementwise):
     __slots__ = ()
     function = staticmethod(lambda values: values - 1)
 
 
-class _NegatedExponential(_Calculated):
+class _NegatedExponential(_Elementwise):
     __slots__ = ()
     function = staticmethod(lambda values: -np.exp(values))
 
 
-class _LogarithmOfNegated(_Calculated):
+class _LogarithmOfNegated(_Elementwise):
     __slots__ = ()
     function = staticmethod(lambda values: np.log(-values))
 
 
 @dataclass(frozen=True)
 class _Calculation(Arrangement):
-    there_and_back: ClassVar[tuple[type[_Calculated], type[_Calculated]]]
+    function_and_inverse: ClassVar[tuple[type[_Elementwise], type[_Elementwise]]]
 
     def forward(self, weight: Node) -> Sequence[Node]:
-        return (self.there_and_back[0](weight),)
+        return (self.function_and_inverse[0](weight),)
 
     def backward(self, tensors: Sequence[Node]) -> Node:
-        return self.there_and_back[1](tensors[0])
+        return self.function_and_inverse[1](tensors[0])
 
     @property
     def moves_whole_rows(self) -> bool:
@@ -236,17 +261,13 @@ class _Calculation(Arrangement):
 
 @dataclass(frozen=True)
 class PlusOne(_Calculation):
-    """For a norm that multiplies by one more than its weight."""
+    """Adds one to the weight of a norm that multiplies by `1 + weight` in transformers."""
 
-    there_and_back = _AddOne, _SubtractOne
+    function_and_inverse = _AddOne, _SubtractOne
 
 
 @dataclass(frozen=True)
 class Decay(_Calculation):
-    """From the logarithm of a rate of decay, to the negated rate."""
+    """Turns the logarithm of a decay rate (`A_log`) into the negated rate."""
 
-    there_and_back = _NegatedExponential, _LogarithmOfNegated
-
-
-def _along(node: Node, axis: int, picked: range) -> Node:
-    return sliced(node, [picked if index == axis else range(extent) for index, extent in enumerate(node.shape)])
+    function_and_inverse = _NegatedExponential, _LogarithmOfNegated

@@ -3,102 +3,121 @@
 See `GPTModel`, `SelfAttention` and `MLP` in https://github.com/NVIDIA/Megatron-LM/tree/main/megatron/core
 """
 
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from lazyckpt.graph.node import Node
-from lazyckpt.graph.views import reshape, sliced
-from lazyckpt.namings.meta import head_size
+from lazyckpt.graph.views import cut, reshape
+from lazyckpt.namings.arrangements import Arrangement
+from lazyckpt.namings.checked import Settings
+from lazyckpt.namings.naming import TableNaming, WeightRule
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
-# By transformers' names. Those of a layer have a spelling for Transformer Engine's modules, and then one for torch's.
-_OUTER_NAMES = {
-    "model.embed_tokens.weight": "embedding.word_embeddings.weight",
-    "model.norm.weight": "decoder.final_layernorm.weight",
-    "lm_head.weight": "output_layer.weight",
-}
-_LAYER_NAMES = {
-    "self_attn.q_proj": ["self_attention.linear_qkv."],
-    "self_attn.k_proj": ["self_attention.linear_qkv."],
-    "self_attn.v_proj": ["self_attention.linear_qkv."],
-    "self_attn.o_proj": ["self_attention.linear_proj."],
-    "self_attn.q_norm": ["self_attention.q_layernorm."],
-    "self_attn.k_norm": ["self_attention.k_layernorm."],
-    "mlp.gate_proj": ["mlp.linear_fc1."],
-    "mlp.up_proj": ["mlp.linear_fc1."],
-    "mlp.down_proj": ["mlp.linear_fc2."],
-    "input_layernorm": ["self_attention.linear_qkv.layer_norm_", "input_layernorm."],
-    "post_attention_layernorm": ["mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm."],
-}
-_IN_LAYER = re.compile(r"model\.layers\.(?P<layer>\d+)\.(?P<module>.+)\.(?P<leaf>weight|bias)")
 _MOST_PADDING = 8192  # The vocabulary is rounded up to 128 rows for each rank that shares it.
-_STACKED = re.compile(r"decoder\.layers\.\D")
 # Settings of Megatron's arguments or NeMo's config under which the same tensors mean another model.
 _OTHER_ARITHMETIC = ("rotary_interleaved", "layernorm_zero_centered_gamma", "apply_layernorm_1p")
 
 
-def names_for(name: str) -> list[str]:
-    """The tensors here that may hold one of transformers."""
-    found = _IN_LAYER.fullmatch(name)
-    if found is None:
-        return [_OUTER_NAMES[name]] if name in _OUTER_NAMES else []
-    starts = ("decoder.layers.", f"decoder.layers.{found['layer']}.")
-    return [start + module + found["leaf"] for start in starts for module in _LAYER_NAMES.get(found["module"], ())]
+@dataclass(frozen=True)
+class _SomeRows(Arrangement):
+    """A weight that is only some rows of a tensor. It can be read from there, and is not enough to write it."""
+
+    def forward(self, weight: Node) -> Sequence[Node]:
+        raise ValueError("the tensor has other rows too")
 
 
-def part_for(name: str, own_name: str, node: Node, sizes: Mapping[str, Any]) -> Node | None:
-    """The tensor `name` of transformers, out of the one that holds it. None if that does not fit the `sizes`."""
-    found = _IN_LAYER.fullmatch(name)
-    if found is None:
-        vocabulary = sizes.get("vocab_size", 0)
-        is_padded = len(node.shape) == 2 and 0 < node.shape[0] - vocabulary < _MOST_PADDING
-        return _rows(node, 0, vocabulary) if is_padded else node
-    if _STACKED.match(own_name):
-        layer = int(found["layer"])
-        if len(node.shape) < 2 or not layer < node.shape[0] == sizes.get("num_hidden_layers"):
-            return None
-        node = reshape(_rows(node, layer, layer + 1), node.shape[1:])
-    if not node.shape:
-        return None
-    projection = found["module"].rpartition(".")[2]
-    if projection in ("gate_proj", "up_proj"):
-        half, odd = divmod(node.shape[0], 2)
-        start = half if projection == "up_proj" else 0
-        return None if odd else _rows(node, start, start + half)
-    if projection in ("q_proj", "k_proj", "v_proj"):
-        return _from_fused_attention(projection, node, sizes)
-    return node
+@dataclass(frozen=True)
+class _Unpadded(_SomeRows):
+    """An embedding or a head, without the rows that pad its vocabulary."""
+
+    rows: int
+
+    def backward(self, tensors: Sequence[Node]) -> Node:
+        (table,) = tensors
+        is_padded = len(table.shape) == 2 and 0 < table.shape[0] - self.rows < _MOST_PADDING
+        return cut(table, 0, range(self.rows)) if is_padded else table
+
+
+@dataclass(frozen=True)
+class _FusedPart(_SomeRows):
+    """One part of a fused matrix whose rows form equal groups. `shares` are the parts' relative sizes in a group."""
+
+    part: int
+    shares: tuple[int, ...]
+    groups: int = 1
+
+    def backward(self, tensors: Sequence[Node]) -> Node:
+        (fused,) = tensors
+        rows, *others = fused.shape
+        unit = rows // max(1, self.groups * sum(self.shares))
+        start, height = unit * sum(self.shares[: self.part]), unit * self.shares[self.part]
+        by_group = reshape(fused, (self.groups, unit * sum(self.shares), *others))
+        return reshape(cut(by_group, 1, range(start, start + height)), (self.groups * height, *others))
+
+
+def _unpadded(sizes: Settings) -> Arrangement:
+    return _Unpadded(sizes.get("vocab_size", 0))
+
+
+def _attention_part(part: int, sizes: Settings) -> Arrangement:
+    """The query, key or value part. Each group has its query heads, then its key head, then its value head."""
+    heads = sizes.get("num_attention_heads", 0)
+    groups = sizes.get("num_key_value_heads", heads)
+    return _FusedPart(part, (heads // max(1, groups), 1, 1), groups)
+
+
+# Without `weight` or `bias`. Of two spellings, the first is for Transformer Engine's modules and the other for torch's.
+_LAYER_RULES = (
+    WeightRule("self_attn.q_proj.", "self_attention.linear_qkv.", arrangement=partial(_attention_part, 0)),
+    WeightRule("self_attn.k_proj.", "self_attention.linear_qkv.", arrangement=partial(_attention_part, 1)),
+    WeightRule("self_attn.v_proj.", "self_attention.linear_qkv.", arrangement=partial(_attention_part, 2)),
+    WeightRule("self_attn.o_proj.", "self_attention.linear_proj."),
+    WeightRule("self_attn.q_norm.", "self_attention.q_layernorm."),
+    WeightRule("self_attn.k_norm.", "self_attention.k_layernorm."),
+    WeightRule("mlp.gate_proj.", "mlp.linear_fc1.", arrangement=lambda sizes: _FusedPart(0, (1, 1))),
+    WeightRule("mlp.up_proj.", "mlp.linear_fc1.", arrangement=lambda sizes: _FusedPart(1, (1, 1))),
+    WeightRule("mlp.down_proj.", "mlp.linear_fc2."),
+    WeightRule("input_layernorm.", "self_attention.linear_qkv.layer_norm_"),
+    WeightRule("input_layernorm.", "input_layernorm."),
+    WeightRule("post_attention_layernorm.", "mlp.linear_fc1.layer_norm_"),
+    WeightRule("post_attention_layernorm.", "pre_mlp_layernorm."),
+)
+
+
+def _rules() -> Iterator[WeightRule]:
+    yield WeightRule("model.embed_tokens.weight", "embedding.word_embeddings.weight", arrangement=_unpadded)
+    yield WeightRule("model.norm.weight", "decoder.final_layernorm.weight")
+    yield WeightRule("lm_head.weight", "output_layer.weight", arrangement=_unpadded)
+    for layers in ("decoder.layers.", "decoder.layers.{layer}."):  # Stacked in one tensor, or one by one.
+        for rule in _LAYER_RULES:
+            for leaf in ("weight", "bias"):
+                whole = rule._replace(name=rule.name + leaf, stored=rule.stored + leaf)
+                yield whole.under("model.layers.{layer}.", layers)
+
+
+class MegatronNaming(TableNaming):
+    """The layout of Megatron Core and NeMo, which is only read. `sizes` are what `read_sizes` gives."""
+
+    def __init__(self, sizes: Mapping[str, Any]) -> None:
+        super().__init__("Megatron", list(_rules()), Settings(sizes))
+
+    def backward(self, name: str, tensors: Mapping[str, Node]) -> Node:
+        location = self.find(name, tensors)
+        layers = self.settings.get("num_hidden_layers")
+        if location and location.position is not None and tensors[location.tensors[0]].shape[:1] != (layers,):
+            raise ValueError("the stack has another number of layers")
+        return super().backward(name, tensors)
 
 
 def has_vocabulary(own_name: str) -> bool:
+    """Whether one of Megatron's tensors has a row for each token."""
     return own_name.endswith(("embedding.word_embeddings.weight", "output_layer.weight"))
 
 
 def other_arithmetic(settings: Mapping[str, Any]) -> list[str]:
-    """Those of a run's settings that transformers' model has no counterpart for."""
+    """The names of a run's settings that change its arithmetic in a way that transformers' model cannot follow."""
     found = [name for name in _OTHER_ARITHMETIC if settings.get(name) is True]
     return [*found, "layernorm1p"] if settings.get("normalization") == "layernorm1p" else found
-
-
-def _from_fused_attention(projection: str, fused: Node, sizes: Mapping[str, Any]) -> Node | None:
-    """The rows go by group: its query heads, then its key head, then its value head."""
-    heads = sizes.get("num_attention_heads", 0)
-    groups = sizes.get("num_key_value_heads", heads)
-    size = head_size(sizes)
-    if not heads or not size or heads % groups or fused.shape[0] != (heads + 2 * groups) * size:
-        return None
-    queries = heads // groups * size
-    rows = {
-        "q_proj": range(queries),
-        "k_proj": range(queries, queries + size),
-        "v_proj": range(queries + size, queries + 2 * size),
-    }[projection]
-    rest = fused.shape[1:]
-    by_group = reshape(fused, (groups, queries + 2 * size, *rest))
-    return reshape(sliced(by_group, [range(groups), rows, *map(range, rest)]), (groups * len(rows), *rest))
-
-
-def _rows(node: Node, start: int, stop: int) -> Node:
-    return sliced(node, [range(start, stop), *map(range, node.shape[1:])])

@@ -5,32 +5,38 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from lazyckpt.architectures.record import Shaped
-from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
-from lazyckpt.graph.views import permute, reshape
+from lazyckpt.namings.arrangements import Arrangement, RotaryPairs
+from lazyckpt.namings.checked import Settings
+from lazyckpt.namings.naming import TableNaming, WeightRule
 
 MODEL_TYPES = ("llama", "mistral", "ministral", "ministral3", "mixtral")
-"""Those whose own code rotates neighbouring features. Other models borrow the names without that."""
+"""The model types in this layout. Other models borrow its names, but not its rotary order."""
 
-# By transformers' names. A layer's are without its prefix and `.weight`.
-_OUTER_NAMES = {
-    "model.embed_tokens.weight": "tok_embeddings.weight",
-    "model.norm.weight": "norm.weight",
-    "lm_head.weight": "output.weight",
-}
-_LAYER_NAMES = {
-    "self_attn.q_proj": "attention.wq",
-    "self_attn.k_proj": "attention.wk",
-    "self_attn.v_proj": "attention.wv",
-    "self_attn.o_proj": "attention.wo",
-    "mlp.gate_proj": "feed_forward.w1",
-    "mlp.down_proj": "feed_forward.w2",
-    "mlp.up_proj": "feed_forward.w3",
-    "input_layernorm": "attention_norm",
-    "post_attention_layernorm": "ffn_norm",
-}
-_IN_LAYER = re.compile(r"model\.(?P<layer>layers\.\d+)\.(?P<module>.+)\.weight")
-_EXPERTS = "block_sparse_moe."
+
+def _rotary_pairs(sizes: Settings) -> Arrangement:
+    return RotaryPairs(head_size(sizes))
+
+
+_LAYER_RULES = (
+    WeightRule("self_attn.q_proj.weight", "attention.wq.weight", arrangement=_rotary_pairs),
+    WeightRule("self_attn.k_proj.weight", "attention.wk.weight", arrangement=_rotary_pairs),
+    WeightRule("self_attn.v_proj.weight", "attention.wv.weight"),
+    WeightRule("self_attn.o_proj.weight", "attention.wo.weight"),
+    WeightRule("mlp.gate_proj.weight", "feed_forward.w1.weight"),
+    WeightRule("mlp.down_proj.weight", "feed_forward.w2.weight"),
+    WeightRule("mlp.up_proj.weight", "feed_forward.w3.weight"),
+    WeightRule("block_sparse_moe.{parent}weight", "feed_forward.{parent}weight"),
+    WeightRule("input_layernorm.weight", "attention_norm.weight"),
+    WeightRule("post_attention_layernorm.weight", "ffn_norm.weight"),
+)
+_RULES = (
+    WeightRule("model.embed_tokens.weight", "tok_embeddings.weight"),
+    WeightRule("model.norm.weight", "norm.weight"),
+    WeightRule("lm_head.weight", "output.weight"),
+    *(rule.under("model.layers.{layer}.", "layers.{layer}.") for rule in _LAYER_RULES),
+)
+
 _FIRST_QUERY = "layers.0.attention.wq.weight"
 
 _CUT_BY_ROWS = re.compile(r"(output|layers\.\d+\.(attention\.wq|feed_forward\.w[13]))\.weight")
@@ -39,30 +45,15 @@ _KEY_OR_VALUE = re.compile(r"layers\.\d+\.attention\.w[kv]\.weight")
 _ON_EVERY_RANK = re.compile(r"(.*[._])?norm\.weight|(.*\.)?rope\.freqs")
 
 
-def name_for(name: str) -> str | None:
-    """What a tensor of transformers is called here, if it has a counterpart."""
-    found = _IN_LAYER.fullmatch(name)
-    if found is None:
-        return _OUTER_NAMES.get(name)
-    module = found["module"]
-    if module.startswith(_EXPERTS):
-        return f"{found['layer']}.feed_forward.{module.removeprefix(_EXPERTS)}.weight"
-    return f"{found['layer']}.{_LAYER_NAMES[module]}.weight" if module in _LAYER_NAMES else None
+class MetaNaming(TableNaming):
+    """The layout of Meta's and Mistral's own code. `sizes` are what `read_sizes` gives."""
 
-
-def is_rotated(name: str) -> bool:
-    return name.endswith(("attention.wq.weight", "attention.wk.weight"))
-
-
-def pairs_to_halves(matrix: Node, head_size: int) -> Node:
-    """Meta rotates each feature of a head with its neighbour, and transformers with the one half a head on."""
-    rows, columns = matrix.shape
-    pairs = reshape(matrix, (rows // head_size, head_size // 2, 2, columns))
-    return reshape(permute(pairs, (0, 2, 1, 3)), matrix.shape)
+    def __init__(self, sizes: Mapping[str, Any]) -> None:
+        super().__init__("Meta", _RULES, Settings(sizes))
 
 
 def head_size(sizes: Mapping[str, Any]) -> int:
-    """From what `read_sizes` gives. It is 0 if they do not say."""
+    """The size of an attention head, from what `read_sizes` gives. It is 0 if they do not say."""
     heads = sizes.get("num_attention_heads")
     return int(sizes.get("head_dim") or (sizes.get("hidden_size", 0) // heads if heads else 0))
 
@@ -77,6 +68,8 @@ def rank_count(tensors: Mapping[str, Shaped], sizes: Mapping[str, Any]) -> int |
 
 
 class RankCut(NamedTuple):
+    """How tensor parallelism shards one tensor among the ranks."""
+
     axis: int
     copies: int = 1
     """How many neighbouring ranks hold the same part."""

@@ -11,10 +11,12 @@ from lazyckpt.architectures.experts import EXPERT_COUNTS
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.regions import Shape
 from lazyckpt.namings.arrangements import Arrangement
+from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf import rope
-from lazyckpt.namings.gguf.record import Key, Settings, WeightRule, is_alike
+from lazyckpt.namings.gguf.record import Key, is_alike
 from lazyckpt.namings.gguf.rules import size_of
 from lazyckpt.namings.gguf.table import LANGUAGE_MODELS, RECORDS, is_70b, model_type_of
+from lazyckpt.namings.naming import EXPERT, WeightRule
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -120,7 +122,7 @@ class Blueprint:
 
     def layer_parameters(self, layer: int) -> list[str]:
         """The names that `places` has for a layer, but for those of single experts."""
-        rules = (rule for rule in self.record.rules if "{}" not in rule.name and rule.when(self.settings, layer))
+        rules = (rule for rule in self.record.rules if EXPERT not in rule.name and rule.when(self.settings, layer))
         return [f"model.layers.{layer}.{rule.name}" for rule in rules]
 
     def plain_name(self, name: str) -> str:
@@ -134,14 +136,14 @@ class Blueprint:
 
     def _places_of(self, rule: WeightRule, layer: int) -> Iterator[tuple[str, Place]]:
         shape = tuple(size_of(axis, self.settings) for axis in rule.shape.split())
-        tensors = tuple(f"blk.{layer}.{name}" for name in rule.gguf.split())
+        tensors = tuple(f"blk.{layer}.{name}" for name in rule.stored.split())
         arrangement = rule.arrangement(self.settings)
         name = f"model.layers.{layer}.{rule.name}"
-        if "{}" not in name:
+        if EXPERT not in name:
             yield name, Place(shape, tensors, arrangement)
             return
         for expert in range(self.expert_count):
-            yield name.format(expert), Place(shape, tensors, arrangement, expert)
+            yield name.format(expert=expert), Place(shape, tensors, arrangement, expert)
 
     def _refuse_unfixed(self) -> None:
         settings = self.settings

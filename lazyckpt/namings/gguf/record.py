@@ -5,48 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from lazyckpt.errors import RefusedError
 from lazyckpt.namings.arrangements import Arrangement
-
-_LARGEST_COUNT = 2**31 - 1
-_LARGEST_FLOAT = 1e38
-
-
-class Settings(dict[str, Any]):
-    """A language model's config with its defaults, or a GGUF's keys. Either may hold anything, so reads are checked."""
-
-    label = "the config"
-
-    def count(self, name: str, least: int = 1, most: int = _LARGEST_COUNT) -> int:
-        value = self.get(name)
-        if type(value) is not int or not least <= value <= most:
-            raise self.unexpected(name, f"a whole number from {least} to {most}")
-        return value
-
-    def number(self, name: str) -> float:
-        value: Any = self.get(name)
-        if type(value) not in (int, float) or not 1 / _LARGEST_FLOAT < value < _LARGEST_FLOAT:
-            raise self.unexpected(name, "a positive number")
-        return float(value)
-
-    def checked(self, name: str, kind: type) -> Any:
-        if kind is int:
-            return self.count(name, least=0)
-        if kind is float:
-            return self.number(name)
-        if type(self.get(name)) is not bool:
-            raise self.unexpected(name, "true or false")
-        return self[name]
-
-    def unexpected(self, name: str, expected: str) -> RefusedError:
-        found = f"{self[name]!r:.60}" if name in self else "nothing"
-        return RefusedError(f"{name} in {self.label}: expected {expected}, found {found}.")
-
-    @classmethod
-    def of(cls, values: Mapping[str, Any], label: str) -> "Settings":
-        settings = cls(values)
-        settings.label = label
-        return settings
+from lazyckpt.namings.checked import Settings
+from lazyckpt.namings.naming import WeightRule
 
 
 def is_alike(left: Any, right: Any) -> bool:
@@ -57,21 +18,6 @@ def is_alike(left: Any, right: Any) -> bool:
 
 
 Derived: TypeAlias = Callable[[Settings], Any]
-Condition: TypeAlias = Callable[[Settings, int], bool]
-"""Whether a model has a weight in the layer of this number."""
-
-
-class WeightRule(NamedTuple):
-    """One weight of a layer, or of the whole model."""
-
-    name: str
-    """As transformers stores it. `{}` stands for an expert's number, and the experts are stacked."""
-    gguf: str
-    """Two names, if it becomes two tensors."""
-    shape: str
-    """For each axis, a name in `SIZES` or a key of the config."""
-    arrangement: Callable[[Settings], Arrangement] = lambda settings: Arrangement()
-    when: Condition = lambda settings, layer: True
 
 
 class Key(NamedTuple):

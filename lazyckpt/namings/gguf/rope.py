@@ -9,7 +9,8 @@ import numpy as np
 
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import HostArray
-from lazyckpt.namings.gguf.record import GgufArchitecture, Settings, is_alike
+from lazyckpt.namings.checked import Settings
+from lazyckpt.namings.gguf.record import GgufArchitecture, is_alike
 
 Vectors: TypeAlias = Mapping[str, HostArray]
 

@@ -11,9 +11,11 @@ from lazyckpt.namings.arrangements import (
     LatentHeads,
     PlusOne,
     Regrouped,
+    RotaryPairs,
     Squeezed,
 )
-from lazyckpt.namings.gguf.record import Condition, Settings, WeightRule
+from lazyckpt.namings.checked import Settings
+from lazyckpt.namings.naming import Condition, WeightRule
 
 
 def _product(*names: str, times: int = 1) -> Callable[[Settings], int]:
@@ -69,7 +71,7 @@ def only(condition: Condition, rules: Iterable[WeightRule]) -> list[WeightRule]:
 def _weights(*rules: WeightRule) -> list[WeightRule]:
     """From the names of modules."""
     return [
-        rule._replace(name=f"{rule.name}.weight", gguf=" ".join(f"{name}.weight" for name in rule.gguf.split()))
+        rule._replace(name=f"{rule.name}.weight", stored=" ".join(f"{name}.weight" for name in rule.stored.split()))
         for rule in rules
     ]
 
@@ -79,7 +81,8 @@ def biases(rules: Iterable[WeightRule]) -> list[WeightRule]:
         return name.replace(".weight", ".bias")
 
     return [
-        rule._replace(name=renamed(rule.name), gguf=renamed(rule.gguf), shape=rule.shape.split()[0]) for rule in rules
+        rule._replace(name=renamed(rule.name), stored=renamed(rule.stored), shape=rule.shape.split()[0])
+        for rule in rules
     ]
 
 
@@ -94,10 +97,9 @@ def head_norms(plus_one: bool = False) -> list[WeightRule]:
 
 
 def _paired(settings: Settings) -> Arrangement:
-    """transformers rotates each element of a head with the one half a head on, and llama.cpp with its neighbour."""
     if settings.count("head_dim") % 2:
         raise settings.unexpected("head_dim", "an even number")
-    return Regrouped(2, settings["head_dim"] // 2)
+    return RotaryPairs(settings["head_dim"])
 
 
 def mlp(module: str = "mlp", ending: str = "", width: str = "intermediate_size") -> list[WeightRule]:
@@ -126,13 +128,13 @@ JOINED_MATRICES = _weights(
 
 EXPERTS = [
     *_weights(WeightRule("mlp.gate", "ffn_gate_inp", "experts hidden")),
-    *mlp("mlp.experts.{}", "_exps", "moe_intermediate_size"),
+    *mlp("mlp.experts.{expert}", "_exps", "moe_intermediate_size"),
 ]
 NUMBERED_EXPERTS = _weights(
     WeightRule("block_sparse_moe.gate", "ffn_gate_inp", "experts hidden"),
-    WeightRule("block_sparse_moe.experts.{}.w1", "ffn_gate_exps", "intermediate_size hidden"),
-    WeightRule("block_sparse_moe.experts.{}.w3", "ffn_up_exps", "intermediate_size hidden"),
-    WeightRule("block_sparse_moe.experts.{}.w2", "ffn_down_exps", "hidden intermediate_size"),
+    WeightRule("block_sparse_moe.experts.{expert}.w1", "ffn_gate_exps", "intermediate_size hidden"),
+    WeightRule("block_sparse_moe.experts.{expert}.w3", "ffn_up_exps", "intermediate_size hidden"),
+    WeightRule("block_sparse_moe.experts.{expert}.w2", "ffn_down_exps", "hidden intermediate_size"),
 )
 GATED_SHARED_EXPERT = [
     *mlp("mlp.shared_expert", "_shexp", "shared_expert_intermediate_size"),

@@ -7,9 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from lazyckpt.namings.arrangements import PlusOne
+from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf import rope, rules
-from lazyckpt.namings.gguf.record import Derived, GgufArchitecture, Key, Settings, WeightRule
+from lazyckpt.namings.gguf.record import Derived, GgufArchitecture, Key
 from lazyckpt.namings.gguf.rules import biases, flagged, head_norms, mlp, norms, only, size_of
+from lazyckpt.namings.naming import WeightRule
 
 _WINDOW = "attention.sliding_window"
 _INTERVAL = "full_attention_interval"

@@ -1,5 +1,6 @@
 """Turns a tuned model into an adapter for its base, and reports how much of the difference that holds."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,10 +16,10 @@ from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Component, Dense, Model, Step
 from lazyckpt.model.model import Conclusion
 from lazyckpt.model.text import is_text_file
+from lazyckpt.namings.loaded import LoadedNaming
 from lazyckpt.storage.jsonfile import json_source
 from lazyckpt.transforms.extraction.adapter import Parameter, PeftAdapter
 from lazyckpt.transforms.extraction.fitting import measured_squares
-from lazyckpt.transforms.loaded import Parameters
 from lazyckpt.transforms.peers import Peers
 from lazyckpt.transforms.survival.verdict import LEAST_SHARE
 from lazyckpt.transforms.token_rows import TokenRows
@@ -38,14 +39,15 @@ def extract_lora(model: Model, base: Model, rank: Any) -> Model:
         )
     peers = Peers("extract_lora", model, {"the base": base}, may_resize=True)
     root = peers.dense.root
-    loaded = Parameters(root.modules, root.weights)
-    adapter = PeftAdapter(root, _parameters(peers, loaded), rank)
+    naming = LoadedNaming(root.modules, root.weights)
+    loaded = naming.sources(root.weights)
+    adapter = PeftAdapter(root, _parameters(peers, naming, loaded), rank)
     if not adapter.fitted:
         raise RefusedError("extract_lora: the model has no linear weight to fit factors to.")
 
     fates = dict.fromkeys(adapter.fitted, f"fitted at rank {rank}") | dict.fromkeys(adapter.whole, "carried whole")
     actions = {key: "dropped with the quantization" for key, _ in model.items()}
-    for name, sources in loaded.sources.items():
+    for name, sources in loaded.items():
         for source in sources:
             weight = model.root.weights.get(source) or root.weights[source]
             actions |= dict.fromkeys(weight.tensors(), fates.get(name, "left out, as it equals the base's"))
@@ -59,23 +61,20 @@ def extract_lora(model: Model, base: Model, rank: Any) -> Model:
     return peers.after(step, _as_adapter(model, adapter, base.origin.get("repo")))
 
 
-def _parameters(peers: Peers, loaded: Parameters) -> dict[str, Parameter]:
+def _parameters(peers: Peers, naming: LoadedNaming, loaded: Mapping[str, list[str]]) -> dict[str, Parameter]:
     root = peers.dense.root
     shapes = _stack_shapes(root, loaded)
 
     def version(name: str, which: int) -> Node:
-        return loaded.value(name, lambda stored: peers.tensors(ROOT, stored)[which], shapes)
+        return naming.forward(name, {stored: peers.tensors(ROOT, stored)[which] for stored in loaded[name]}, shapes)
 
-    return {
-        name: Parameter(name, sources[0], version(name, 0), version(name, 1))
-        for name, sources in loaded.sources.items()
-    }
+    return {name: Parameter(name, sources[0], version(name, 0), version(name, 1)) for name, sources in loaded.items()}
 
 
-def _stack_shapes(root: Component, loaded: Parameters) -> dict[str, Shape]:
+def _stack_shapes(root: Component, loaded: Mapping[str, list[str]]) -> dict[str, Shape]:
     """`[experts, out, in]` for each stored stack, which is what a loader that turns stacks turns them into."""
     shapes = {}
-    for name, (source, *_) in loaded.sources.items():
+    for name, (source, *_) in loaded.items():
         node = root.dense[source].node
         if stack := root.expert_stack(source):
             count, rows, columns = node.shape

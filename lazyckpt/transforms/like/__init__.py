@@ -13,8 +13,9 @@ from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Component, Model, Step
 from lazyckpt.model.text import is_text_file
 from lazyckpt.namings import megatron
+from lazyckpt.namings.loaded import LoadedNaming
 from lazyckpt.transforms.like.adapter import adapter_of
-from lazyckpt.transforms.like.namings import BestFit, LoadedNaming
+from lazyckpt.transforms.like.best_fit import BestFit
 from lazyckpt.transforms.like.trained_with import with_settings_of_run, with_text_of_run
 from lazyckpt.transforms.like.weights import RunWeights
 from lazyckpt.transforms.lora import lora_merge
@@ -24,10 +25,10 @@ _BASE_WINS = "the base's config and other side files are taken"
 
 @collector_paused()
 def like(model: Model, base: Model) -> Model:
-    """docs/training.md says what becomes of each part of the run."""
+    """Converts a training checkpoint to the layout of `base`. docs/training.md says what becomes of each part."""
     _refuse_unfit(model, base)
     run = RunWeights(model.root, base.root)
-    config, notes = with_settings_of_run(base.root.config or {}, model, run.fit.naming)
+    config, notes = with_settings_of_run(base.root, model, run.fit.naming)
     run.take()
     warnings = [
         f"The run's {head} differs from its embedding, so the config no longer ties them." for head in run.untied_heads
@@ -48,7 +49,7 @@ def like(model: Model, base: Model) -> Model:
         other_inputs=dict.fromkeys(run.frozen, "taken from the base"),
         notes=(*_notes(root, run.fit), *_padding_notes(model.root, run), *notes),
         warnings=tuple(warnings),
-        hazards=tuple(_guesses(run)),
+        hazards=tuple(_guesses(run, base.root)),
     )
     result = _with_side_files(base, model, step, root)
     if not run.factors:
@@ -69,8 +70,8 @@ def _refuse_unfit(run: Model, base: Model) -> None:
         raise RefusedError("like: the base is quantized. Name the dense model, or pass the base after dequantize().")
 
 
-def _guesses(run: RunWeights) -> Iterator[Hazard]:
-    """What names and shapes cannot settle."""
+def _guesses(run: RunWeights, base: Component) -> Iterator[Hazard]:
+    """The hazards of what names and shapes cannot settle."""
     if run.frozen and run.unused:
         yield Hazard(
             Risk.UNUSED_WEIGHTS,
@@ -78,7 +79,6 @@ def _guesses(run: RunWeights) -> Iterator[Hazard]:
             f"{some(run.frozen)}. These may be frozen, or they may be those under other names.",
             "Name the model that the run was trained from.",
         )
-    base = run.fit.naming.base
     may_rearrange = isinstance(run.fit.naming, LoadedNaming) and base.modules.rules
     if may_rearrange and (unsure := [name for name in run.origins if _is_rearranged_in_place(name, base)]):
         yield Hazard(
@@ -96,7 +96,8 @@ def _is_rearranged_in_place(name: str, base: Component) -> bool:
 
 def _notes(root: Component, fit: BestFit) -> Iterator[str]:
     under = f", under {fit.prefix}" if fit.prefix else ""
-    yield f"The run has {fit.naming.label}{under}."
+    owner = fit.naming.label + ("'" if fit.naming.label.endswith("s") else "'s")
+    yield f"The run has {owner} names{under}."
     declared = root.declared_dtype
     stored = root.main_dtype()
     if declared and stored and declared is not stored:

@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from lazyckpt.architectures.names import without_wrappers
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.reading import as_stored
 from lazyckpt.graph.node import Node
 from lazyckpt.model import ROOT, Model
 from lazyckpt.storage.jsonfile import json_source, read_object
 from lazyckpt.storage.source import ByteSource
-from lazyckpt.transforms.like.namings import without_wrappers
 
 _PEFT_PREFIX = "base_model.model."
 _FACTOR = re.compile(

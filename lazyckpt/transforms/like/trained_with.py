@@ -16,9 +16,9 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.model import Component, Model
 from lazyckpt.model.text import GENERATION_CONFIG, TextInterface
 from lazyckpt.namings import megatron
+from lazyckpt.namings.naming import Naming
 from lazyckpt.storage.jsonfile import json_source, read_object
 from lazyckpt.transforms.adoption import Adoption, add_stop_ids, adopt
-from lazyckpt.transforms.like.namings import MegatronNaming, Naming
 
 _MEGATRON_ARGUMENTS = ("common.pt", "weights/common.pt")
 _HEADS = "num_attention_heads"
@@ -28,21 +28,22 @@ _OF_THE_WEIGHTS = ("model_type", "vocab_size", "tie_word_embeddings", "hidden_la
 _EPSILONS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps")
 
 
-def with_settings_of_run(config: Config, run: Model, naming: Naming) -> tuple[Config, list[str]]:
+def with_settings_of_run(base: Component, run: Model, naming: Naming) -> tuple[Config, list[str]]:
     """The base's config with each setting that the run states otherwise, and a note on each.
 
     Refuses what would put rows in the wrong place, or what the base's model cannot compute.
     """
+    config = base.config or {}
     stated = {**sections(run.root.config)[-1]}
-    if isinstance(naming, MegatronNaming):
+    if isinstance(naming, megatron.MegatronNaming):
         stated |= _megatron_arguments(run)
         if other := megatron.other_arithmetic(stated):
             raise RefusedError(f"like: the run was trained with {some(other)}, which the base's model does not have.")
     sizes = read_sizes(stated)
-    _refuse_other_sizes(sizes, naming.sizes)
+    _refuse_other_sizes(sizes, read_sizes(config))
     is_transformers = run.root.config_name == "config.json" and run.root.setting("model_type")
     notes = []
-    for key, value in _transformers_settings(run.root, naming.base) if is_transformers else _others(sizes, config):
+    for key, value in _transformers_settings(run.root, base) if is_transformers else _others(sizes, config):
         changed = with_setting(config, key, value)
         if not is_same(dict(ModelSettings(changed)), dict(ModelSettings(config))):
             config = changed

@@ -1,7 +1,7 @@
 """Finds each of a base's tensors among those that a training run saved."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from lazyckpt.containers.ranks.pieces import first_values
 from lazyckpt.errors import RefusedError, some
@@ -9,8 +9,9 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import Stored
 from lazyckpt.graph.views import sliced
 from lazyckpt.model import Component
+from lazyckpt.namings.loaded import LoadedNaming
 from lazyckpt.transforms.like.adapter import factors_in, plain_names, refuse_learned_prompts
-from lazyckpt.transforms.like.namings import LoadedNaming, find_best_fit
+from lazyckpt.transforms.like.best_fit import find_best_fit
 
 _TRAINING_STATE = re.compile(
     r"((app|state)\.)?(optim(izer)?s?|(lr_)?schedulers?|rng(_state)?|(grad_)?scaler|dataloader|train_state|step)"
@@ -36,6 +37,7 @@ class RunWeights:
         plain = plain_names(weights)
         self.actions |= {name: "left out: the adapter's copy replaces it" for name in weights if name not in plain}
         self.fit = find_best_fit(plain, base)
+        self._unwrapped = {name: run.tensors[stored] for name, stored in self.fit.stored_names.items()}
         self.tensors: dict[str, Node] = {}
         """Those of the result, by the base's names."""
         self.origins: dict[str, str] = {}
@@ -66,10 +68,14 @@ class RunWeights:
 
     def _spelling(self, name: str) -> str | None:
         """What the run calls one of the base's tensors, without wrappers or prefix. None if it lacks it."""
-        return next((one for one in self.fit.naming.spellings(name) if one in self.fit.stored_names), None)
+        location = self.fit.naming.find(name, self.fit.stored_names)
+        return location.tensors[0] if location else None
 
     def _part(self, name: str, spelling: str, expected: Node) -> Node:
-        node = self.fit.naming.part(name, spelling, _Spelled(self._saved, self.fit.stored_names))
+        try:
+            node = self.fit.naming.backward(name, self._unwrapped)
+        except ValueError:
+            node = None
         if node is None or node.shape != expected.shape:
             stored = self.fit.stored_names[spelling]
             raise RefusedError(
@@ -121,23 +127,6 @@ class RunWeights:
                 f"like: the base has no place for the run's {some(within)}, and would be another model without. "
                 "Name the model that the run was trained from."
             )
-
-
-class _Spelled(Mapping[str, Node]):
-    """A run's tensors, by their names without wrappers or prefix."""
-
-    def __init__(self, tensors: Mapping[str, Node], stored_names: Mapping[str, str]) -> None:
-        self._tensors = tensors
-        self._stored_names = stored_names
-
-    def __getitem__(self, name: str) -> Node:
-        return self._tensors[self._stored_names[name]]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._stored_names)
-
-    def __len__(self) -> int:
-        return len(self._stored_names)
 
 
 def _tied_pairs(base: Component) -> Iterator[tuple[str, str]]:

@@ -3,36 +3,23 @@
 They join the working copy while an adapter is applied, and their new values then go back into the stored tensors.
 """
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import NamedTuple
 
 from lazyckpt.architectures.names import KEY_AND_VALUE, leaf_of
-from lazyckpt.architectures.renaming import Operation
-from lazyckpt.architectures.sizes import is_size
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.cast import cast
-from lazyckpt.graph.node import Node
-from lazyckpt.graph.views import concatenate, cut, permute, reshape
+from lazyckpt.namings.loaded import LoadedNaming, Regrouping
 from lazyckpt.transforms.lora.working_copy import WorkingCopy
 
 
-class _Piece(NamedTuple):
-    """Consecutive rows of a stored tensor."""
+class _Group(NamedTuple):
+    """Stored tensors, and the views that are made of the same rows."""
 
-    name: str
-    rows: range
-    heads: int = 0
-    """If the loader permutes the rows for rotary embedding, the number of heads among them."""
-
-
-class _Regrouping(NamedTuple):
-    """The same rows, cut up as they are stored and as they are loaded."""
-
-    stored: list[_Piece]
-    loaded: list[_Piece]
+    stored: Sequence[str]
+    views: Sequence[str]
+    regrouping: Regrouping
 
 
 @contextmanager
@@ -41,80 +28,48 @@ def viewing(working: WorkingCopy, views: Mapping[str, list[str]], heights: Mappi
 
     `views` gives the stored tensors of each.
     """
-    groups = dict.fromkeys(tuple(views[name]) for name in heights)
-    regroupings = [_regrouping(working, sources, heights) for sources in groups]
-    for regrouping in regroupings:
-        _open(working, regrouping)
+    groups = [_group(working, sources, heights) for sources in dict.fromkeys(tuple(views[name]) for name in heights)]
+    for group in groups:
+        _open(working, group)
     yield
-    for regrouping in regroupings:
-        _close(working, regrouping)
+    for group in groups:
+        _close(working, group)
 
 
-def _open(working: WorkingCopy, regrouping: _Regrouping) -> None:
-    first = regrouping.stored[0].name
+def _open(working: WorkingCopy, group: _Group) -> None:
+    first = group.stored[0]
     dtype = working.value(first).dtype
-    whole = concatenate([cast(working.value(piece.name), dtype, first) for piece in regrouping.stored], 0)
-    for name, rows, heads in regrouping.loaded:
-        working.add_view(name, with_pairs(cut(whole, 0, rows), heads, apart=True), first)
+    stored = [cast(working.value(name), dtype, first) for name in group.stored]
+    for name, node in zip(group.views, group.regrouping.forward(stored), strict=True):
+        working.add_view(name, node, first)
 
 
-def _close(working: WorkingCopy, regrouping: _Regrouping) -> None:
-    first = regrouping.stored[0].name
-    views = [piece.name for piece in regrouping.loaded]
-    if any(piece.name in working.changed for piece in regrouping.stored):
-        raise RefusedError(f"The adapter changes {first} both under that name and as {some(views)}. Keep one of them.")
-    actions = dict.fromkeys(action for name in views for action in working.actions.get(name, ()))
+def _close(working: WorkingCopy, group: _Group) -> None:
+    if any(name in working.changed for name in group.stored):
+        raise RefusedError(
+            f"The adapter changes {group.stored[0]} both under that name and as {some(group.views)}. Keep one of them."
+        )
+    actions = dict.fromkeys(action for name in group.views for action in working.actions.get(name, ()))
     values = []
-    for name, _, heads in regrouping.loaded:
-        values.append(with_pairs(working.result(name), heads, apart=False))
+    for name in group.views:
+        values.append(working.result(name))
         working.remove_alias(name)
-    whole = concatenate(values, 0)
-    for name, rows, _ in regrouping.stored:
-        working.set(name, cut(whole, 0, rows), ", then ".join(actions))
+    for name, node in zip(group.stored, group.regrouping.backward(values), strict=True):
+        working.set(name, node, ", then ".join(actions))
 
 
-def with_pairs(node: Node, heads: int, apart: bool) -> Node:
-    """Moves the two rows of each rotary pair from being neighbours to the two halves of their head, or back.
-
-    https://github.com/huggingface/transformers/blob/main/src/transformers/core_model_loading.py (`PermuteForRope`)
-    """
-    if not heads:
-        return node
-    rows, *others = node.shape
-    pairs = rows // heads // 2
-    within_head = (pairs, 2) if apart else (2, pairs)
-    split = reshape(node, (heads, *within_head, *others))
-    return reshape(permute(split, (0, 2, 1, *range(3, len(split.shape)))), node.shape)
-
-
-def _regrouping(working: WorkingCopy, sources: Sequence[str], heights: Mapping[str, int]) -> _Regrouping:
+def _group(working: WorkingCopy, sources: Sequence[str], heights: Mapping[str, int]) -> _Group:
     modules = working.component.modules
+    naming = LoadedNaming(modules, working.component.weights)
     loaded = modules.loaded(sources[0])
-    assert loaded.rule is not None
     names = [modules.short_name(name) for name in loaded.names]
     shapes = {working.shape(source)[1:] for source in sources}
     if len(shapes) > 1 or not working.shape(sources[0]):
         raise RefusedError(f"The shapes of {some(sources)} do not fit {some(names)}, which transformers makes of them.")
-    if loaded.operation is Operation.JOIN:
-        sources = sorted(sources, key=partial(_rule_number, working))
-    stored = _pieces(sources, [working.shape(source)[0] for source in sources])
-    pieces = _pieces(names, _heights(names, heights, sources[0], stored[-1].rows.stop))
-    if loaded.operation is Operation.REARRANGE:
-        pieces = [_with_heads(working, *pair) for pair in zip(pieces, loaded.rule.targets, strict=True)]
-    return _Regrouping(stored, pieces)
-
-
-def _rule_number(working: WorkingCopy, stored: str) -> int:
-    """The loader joins tensors in the order of their rules."""
-    modules = working.component.modules
-    rule = modules.loaded(stored).rule
-    assert rule is not None
-    return modules.rules.index(rule)
-
-
-def _pieces(names: Sequence[str], heights: Sequence[int]) -> list[_Piece]:
-    edges = itertools.pairwise([0, *itertools.accumulate(heights)])
-    return [_Piece(name, range(*edge)) for name, edge in zip(names, edges, strict=True)]
+    sources = [name for (name,) in naming.by_rule(sources)]
+    stored_heights = [working.shape(source)[0] for source in sources]
+    loaded_heights = _heights(names, heights, sources[0], sum(stored_heights))
+    return _Group(sources, names, naming.regrouping(loaded, stored_heights, loaded_heights))
 
 
 def _heights(names: Sequence[str], expected: Mapping[str, int], source: str, total: int) -> list[int]:
@@ -135,16 +90,3 @@ def _heights(names: Sequence[str], expected: Mapping[str, int], source: str, tot
         found = some((f"{height} for {name}" for name, height in known.items()), 5)
         raise RefusedError(f"{source} has {total} rows, but the adapter has {found}. Is the adapter for another base?")
     return [known.get(name, share) for name in names]
-
-
-def _with_heads(working: WorkingCopy, piece: _Piece, target: str) -> _Piece:
-    modules = working.component.modules
-    if not modules.facts.rotary[target]:
-        return piece
-    key, default = modules.facts.rotary[target]
-    heads = modules.stated(key) or default
-    if not is_size(heads) or len(piece.rows) % (2 * heads):
-        raise RefusedError(
-            f"The config's {key} is {heads!r}, which does not fit {len(piece.rows)} rows of {piece.name}."
-        )
-    return piece._replace(heads=heads)

@@ -1,0 +1,146 @@
+"""`Naming`: the way between a model's weights, as transformers stores them, and the tensors of another layout."""
+
+import functools
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from lazyckpt.errors import RefusedError
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.views import member, stacked
+from lazyckpt.namings.arrangements import Arrangement
+from lazyckpt.namings.checked import Settings
+
+LAYER = "{layer}"
+EXPERT = "{expert}"
+_PLACEHOLDERS = {"layer": r"\d{1,9}", "expert": r"\d{1,9}", "parent": r"(?:.+\.)?"}
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+
+Condition: TypeAlias = Callable[[Settings, int], bool]
+"""Tells whether a model has a weight in the layer of this number."""
+
+
+class WeightRule(NamedTuple):
+    """One row of a naming's table: a weight's name on both sides, and how its values are arranged.
+
+    In names, `{layer}` and `{expert}` stand for a number, and `{parent}` for any modules. If `stored` lacks a number
+    that `name` has, its tensor is a stack, with that number as the position along its first axis.
+    """
+
+    name: str
+    """As transformers stores it."""
+    stored: str
+    """As the other layout does. Two names with a space between, if the weight becomes two tensors."""
+    shape: str = ""
+    """For each axis, the name of its size. Only a layout that lists all of a model's weights needs it."""
+    arrangement: Callable[[Settings], Arrangement] = lambda settings: Arrangement()
+    when: Condition = lambda settings, layer: True
+
+    def under(self, prefix: str, stored_prefix: str) -> "WeightRule":
+        """The rule with these prefixes before its names, such as those of a layer."""
+        stored = " ".join(stored_prefix + name for name in self.stored.split())
+        return self._replace(name=prefix + self.name, stored=stored)
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a layout keeps one weight."""
+
+    tensors: tuple[str, ...]
+    arrangement: Arrangement
+    position: int | None = None
+    """Its index along the tensors' first axis, if they are stacks of experts or of layers."""
+
+
+class Naming(ABC):
+    """Another layout of a model. `forward` builds its tensors from transformers' weights; `backward` undoes that."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+        """Whose layout it is, for messages."""
+
+    @abstractmethod
+    def locations(self, name: str) -> Sequence[Location]:
+        """Where the layout may keep the weight that transformers stores as `name`. The first is where it is written."""
+
+    def sources(self, names: Iterable[str]) -> dict[str, list[str]]:
+        """For each tensor that these weights give, the weights that it is made of."""
+        sources: dict[str, list[str]] = {}
+        for name in names:
+            for location in self.locations(name)[:1]:
+                for tensor in location.tensors:
+                    sources.setdefault(tensor, []).append(name)
+        return sources
+
+    def readable(self, name: str) -> Sequence[Location]:
+        """Those of a weight's locations from which `backward` can build it."""
+        return self.locations(name)
+
+    def find(self, name: str, tensors: Mapping[str, object]) -> Location | None:
+        """The first readable location of a weight that is among `tensors`."""
+        return next((found for found in self.readable(name) if all(one in tensors for one in found.tensors)), None)
+
+    def forward(self, tensor: str, weights: Mapping[str, Node]) -> Node:
+        """Builds one of the layout's tensors from the `weights` that are its sources."""
+        parts = {}
+        for name, weight in weights.items():
+            location = self.locations(name)[0]
+            parts[location.position] = location.arrangement.forward(weight)[location.tensors.index(tensor)]
+        if None in parts:
+            return parts[None]
+        positions = range(len(weights))
+        if parts.keys() != set(positions) or len({(part.shape, part.dtype) for part in parts.values()}) > 1:
+            raise RefusedError(f"The experts that make {tensor} differ in shape or dtype, or one is missing.")
+        return stacked(parts[position] for position in positions)
+
+    def backward(self, name: str, tensors: Mapping[str, Node]) -> Node:
+        """Builds transformers' weight `name` from the layout's `tensors`. Raises ValueError if they do not fit."""
+        location = self.find(name, tensors)
+        if location is None:
+            raise ValueError(f"no tensor holds {name}")
+        parts = [tensors[tensor] for tensor in location.tensors]
+        if location.position is not None:
+            if any(len(part.shape) < 2 or part.shape[0] <= location.position for part in parts):
+                raise ValueError(f"{location.tensors[0]} has no position {location.position}")
+            parts = [member(part, location.position) for part in parts]
+        return location.arrangement.backward(parts)
+
+
+class TableNaming(Naming):
+    """A naming that a table of rules describes, for a model with these `settings`."""
+
+    def __init__(self, label: str, rules: Sequence[WeightRule], settings: Settings) -> None:
+        super().__init__(label)
+        self.rules = rules
+        self.settings = settings
+        self._endings = [rule.name.rpartition("}")[2] for rule in rules]  # Quicker to try than a pattern.
+
+    def locations(self, name: str) -> Sequence[Location]:
+        locations = []
+        for rule, ending in zip(self.rules, self._endings, strict=True):
+            found = _pattern(rule.name).fullmatch(name) if name.endswith(ending) else None
+            if found and rule.when(self.settings, int(found.groupdict().get("layer", 0))):
+                fields = found.groupdict()
+                tensors = tuple(template.format_map(fields) for template in rule.stored.split())
+                position = next((int(fields[key]) for key in fields if f"{{{key}}}" not in rule.stored), None)
+                locations.append(Location(tensors, rule.arrangement(self.settings), position))
+        return locations
+
+    def names_in(self, tensor: str, length: int) -> list[str]:
+        """The weights that one of the layout's tensors holds all or part of. `length` is that of its first axis."""
+        for rule in self.rules:
+            for template in rule.stored.split():
+                if found := _pattern(template).fullmatch(tensor):
+                    fields = found.groupdict()
+                    names = (rule.name.format_map({"expert": n, "layer": n} | fields) for n in range(length))
+                    return list(dict.fromkeys(names))
+        return []
+
+
+@functools.cache
+def _pattern(template: str) -> re.Pattern[str]:
+    """The regular expression for a rule's name, with a group for each placeholder."""
+    pieces = enumerate(_PLACEHOLDER.split(template))
+    return re.compile("".join(f"(?P<{p}>{_PLACEHOLDERS[p]})" if index % 2 else re.escape(p) for index, p in pieces))
