@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyckpt.architectures.names import is_matrix_stack
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.conclusions import conclude
@@ -61,7 +60,7 @@ def load_into(
     if not model.root.tensors:
         raise RefusedError("load_into: the weights lie in subfolders. Open one with subfolder=.")
     warnings = refuse_hazards((hazard for hazard in model.hazards if hazard.spoils_values), limits.allowed)
-    if is_transformers_model(uncompiled(module)) and any(map(is_matrix_stack, model.root.quantized)):
+    if is_transformers_model(uncompiled(module)) and model.root.quantized and model.root.naming:
         model = dequantize(model, FLOAT32.name, None, None)  # That also arranges the weights as transformers does.
     matching = Matching(model.root, module, slots_of(module))
     unmatched = UnmatchedKeys(matching.missing, matching.unexpected)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from lazyckpt.formats.codecs import ggml_types as types
 from lazyckpt.formats.codecs.ggml_types import Q3_K, Q4_K, Q5_K, Q6_K, Q8_0, GgmlType
 from lazyckpt.graph.regions import Shape
-from lazyckpt.namings.gguf.blueprint import GGUF_EMBEDDING, GGUF_HEAD, Blueprint
+from lazyckpt.namings.gguf.blueprint import Blueprint
+from lazyckpt.namings.gguf.rules import GGUF_EMBEDDING, GGUF_HEAD
 
 
 class Mix(NamedTuple):

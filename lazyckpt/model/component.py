@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from lazyckpt.architectures import Architecture, ExpertLayout, Role, Roles, architecture_of
 from lazyckpt.architectures.configs import Config, setting
 from lazyckpt.architectures.experts import experts_module
 from lazyckpt.architectures.modules import Modules
-from lazyckpt.architectures.names import module_of
+from lazyckpt.architectures.names import is_matrix_stack, module_of
 from lazyckpt.architectures.served import Served, served_as
 from lazyckpt.architectures.settings import ModelSettings
 from lazyckpt.errors import RefusedError, some
@@ -21,6 +21,9 @@ from lazyckpt.model import configs, marks
 from lazyckpt.model.weights import GGUF, Change, Dense, Quantized, Weight
 from lazyckpt.namings import expert_stacks
 from lazyckpt.storage.source import ByteSource
+
+if TYPE_CHECKING:
+    from lazyckpt.namings.naming import TableNaming
 
 
 class Holdings(ABC):
@@ -204,6 +207,15 @@ class Component:
         if layout is not None and layout.methods != ():
             return layout
         return self.served.expert_layout or layout
+
+    @cached_property
+    def naming(self) -> "TableNaming | None":
+        """The other program's layout that some of the weights are in. None if all are as transformers stores them."""
+        if not any(len(weight.shape) == 3 and is_matrix_stack(name) for name, weight in self.weights.items()):
+            return None
+        from lazyckpt.namings.mlx import MlxNaming  # Here, so that other jobs start sooner.
+
+        return MlxNaming(self.settings, self.architecture.experts)
 
     def expert_stack(self, name: str, values: Node | None = None) -> expert_stacks.Stack | None:
         """The dense weight `name` split into its experts' matrices. None if it is no stack of a known layout.

@@ -20,7 +20,7 @@ _PATTERN = "sliding_window_pattern"
 _LENGTH = "max_position_embeddings"
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 
-_ALWAYS_READ = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+_USUAL_SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 _NULLABLE = ("q_lora_rank", "sliding_window")
 # These change nothing by themselves, or have rules of their own below.
 _JUDGED_APART = (
@@ -39,6 +39,8 @@ _SCALING_KEYS = {
 
 @dataclass(frozen=True)
 class MlxModel:
+    """What mlx-lm's code for one model type reads from a config, and what it has built in."""
+
     reads: str = ""
     """The settings that it follows besides the sizes, with spaces between."""
     fixed: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
@@ -52,10 +54,14 @@ class MlxModel:
     """Whether the head must be the embedding, or a weight of its own. None if it takes either."""
     own_keys: Mapping[str, Any] = field(default_factory=lambda: {"rope_traditional": False})
     """Keys that only mlx-lm reads, each with the value under which it agrees with transformers."""
+    sizes: str = _USUAL_SIZES
+    """The sizes that it reads, with spaces between."""
+    embedding: str = "model.embed_tokens.weight"
+    head: str = "lm_head.weight"
 
 
 def _model(reads: str, fixed: Mapping[str, Any] | None = None, **fields: Any) -> MlxModel:
-    """One with RMS norms and SiLU. Each of `fixed` has a single value."""
+    """The record of a model with RMS norms and SiLU. Each of `fixed` has a single value."""
     built_in = {key: (value,) for key, value in {"hidden_act": "silu", **(fixed or {})}.items()}
     return MlxModel(f"rms_norm_eps {reads}", built_in, **fields)
 
@@ -137,7 +143,9 @@ def keys_for_mlx_lm(settings: Config) -> dict[str, Any]:
     scaling = {key: value for key, value in rope.items() if key not in ("rope_theta", _PARTIAL, _LENGTH)}
     keys["rope_theta"] = rope.get("rope_theta")
     # Some of its models look only for `type`.
-    keys["rope_scaling"] = None if rope.get("rope_type") == "default" else {"type": rope.get("rope_type"), **scaling}
+    keys["rope_scaling"] = (
+        None if rope.get("rope_type", "default") == "default" else {"type": rope["rope_type"], **scaling}
+    )
     if model.rotates_part:
         keys[_PARTIAL] = rope.get(_PARTIAL, 1.0)
     if model.windows == "periodic":
@@ -153,7 +161,7 @@ def unfollowed_settings(config: Config, settings: Config) -> dict[str, Any]:
 
 
 def _read_by(model: MlxModel) -> list[str]:
-    return f"{_ALWAYS_READ} {model.reads}".split()
+    return f"{model.sizes} {model.reads}".split()
 
 
 def _unfollowed(model: MlxModel, config: Config, settings: Config) -> Iterator[tuple[str, Any]]:
@@ -167,7 +175,7 @@ def _unfollowed(model: MlxModel, config: Config, settings: Config) -> Iterator[t
             yield key, value
     yield from ((key, config[key]) for key, usual in model.own_keys.items() if config.get(key, usual) != usual)
 
-    width, heads = settings["hidden_size"], settings["num_attention_heads"]
+    width, heads = settings.get("hidden_size", 0), settings.get("num_attention_heads", 0)
     usual_size = width // heads if is_size(width) and is_size(heads) else None
     if "head_dim" not in read and settings.get("head_dim") not in (None, usual_size):
         yield "head_dim", settings["head_dim"]
@@ -188,6 +196,8 @@ def _ropes(settings: Config) -> tuple[Config, Config]:
 
 
 def _follows_rope(model: MlxModel, config: Config, settings: Config) -> bool:
+    if _ROPE not in settings:  # The model has none.
+        return True
     rope, local = _ropes(settings)
     kind = rope.get("rope_type")
     if kind != "default" and not (model.scales_rope and isinstance(kind, str) and kind in _SCALING_KEYS):
@@ -228,7 +238,7 @@ def _scales_alike(yarn: Config) -> bool:
 
 def _follows_windows(model: MlxModel, config: Config, settings: Config) -> bool:
     """Whether each layer sees as many tokens in both. A window that spans the whole context is none."""
-    layers, context = settings.get("num_hidden_layers"), settings[_LENGTH]
+    layers, context = settings.get("num_hidden_layers"), settings.get(_LENGTH)
     if not isinstance(layers, int) or not 0 < layers <= 10_000:
         return True  # The weights then contradict the config.
 

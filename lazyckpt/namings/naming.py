@@ -115,10 +115,13 @@ class TableNaming(Naming):
         super().__init__(label)
         self.rules = rules
         self.settings = settings
+        self._known: dict[str, list[Location]] = {}
         self._endings = [rule.name.rpartition("}")[2] for rule in rules]  # Quicker to try than a pattern.
 
     def locations(self, name: str) -> Sequence[Location]:
-        locations = []
+        if name in self._known:
+            return self._known[name]
+        locations = self._known[name] = []
         for rule, ending in zip(self.rules, self._endings, strict=True):
             found = _pattern(rule.name).fullmatch(name) if name.endswith(ending) else None
             if found and rule.when(self.settings, int(found.groupdict().get("layer", 0))):
@@ -128,15 +131,27 @@ class TableNaming(Naming):
                 locations.append(Location(tensors, rule.arrangement(self.settings), position))
         return locations
 
-    def names_in(self, tensor: str, length: int) -> list[str]:
-        """The weights that one of the layout's tensors holds all or part of. `length` is that of its first axis."""
-        for rule in self.rules:
-            for template in rule.stored.split():
-                if found := _pattern(template).fullmatch(tensor):
-                    fields = found.groupdict()
-                    names = (rule.name.format_map({"expert": n, "layer": n} | fields) for n in range(length))
-                    return list(dict.fromkeys(names))
-        return []
+    def all_backward(self, tensors: Mapping[str, Node]) -> dict[str, dict[str, Node]]:
+        """For each tensor that a rule covers, the weights in its place. Of a pair, the first has them."""
+        changes: dict[str, dict[str, Node]] = {}
+        for tensor in tensors:
+            matches = ((rule, _pattern(rule.stored.split()[0]).fullmatch(tensor)) for rule in self.rules)
+            for rule, fields in ((rule, found.groupdict()) for rule, found in matches if found):
+                names = [template.format_map(fields) for template in rule.stored.split()]
+                if tensor not in changes and all(name in tensors for name in names):
+                    changes |= {name: {} for name in names}
+                    changes[tensor] = self._weights_in([tensors[name] for name in names], rule, fields)
+        return changes
+
+    def _weights_in(self, parts: Sequence[Node], rule: WeightRule, fields: Mapping[str, str]) -> dict[str, Node]:
+        backward = rule.arrangement(self.settings).backward
+        number = next((key for key in _PLACEHOLDER.findall(rule.name) if key not in fields), None)
+        if number is None:
+            return {rule.name.format_map(fields): backward(parts)}
+        return {
+            rule.name.format(**fields, **{number: position}): backward([member(part, position) for part in parts])
+            for position in range(parts[0].shape[0])
+        }
 
 
 @functools.cache

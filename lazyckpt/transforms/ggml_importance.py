@@ -19,7 +19,8 @@ from lazyckpt.graph.regions import Region, extents
 from lazyckpt.graph.stored import constant
 from lazyckpt.graph.views import stacked
 from lazyckpt.model import Dense, Model
-from lazyckpt.namings.gguf.blueprint import GGUF_EMBEDDING, GGUF_HEAD, Place
+from lazyckpt.namings.gguf.blueprint import Place
+from lazyckpt.namings.gguf.rules import GGUF_EMBEDDING, GGUF_HEAD
 from lazyckpt.transforms import calibrate
 from lazyckpt.transforms.methods import Accuracy, Calibrated, calibrated_from, method_name, refuse_unused_sizes
 

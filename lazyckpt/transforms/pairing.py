@@ -28,7 +28,6 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.views import reinterpret, reshape, transpose
 from lazyckpt.model import ROOT, Component, Dense, Model, Weight, key_of
-from lazyckpt.namings import mlx
 
 _ROUNDED = (*DENSE_FLOATS, *BYTE_FLOATS, COMPLEX64)
 _NARROWEST_ROW = 8
@@ -83,8 +82,8 @@ def pair_up(model: Model, reference: Model) -> tuple[dict[str, Pair], dict[str, 
     """By key, the pairs, and what is wrong with each weight that has no partner."""
     ours = _sides(model)
     theirs = _sides(reference)
-    _leave_mlx_layout(model, ours, theirs)
-    _leave_mlx_layout(reference, theirs, ours)
+    _to_transformers_layout(model, ours, theirs)
+    _to_transformers_layout(reference, theirs, ours)
     _split_stacks(model, ours, theirs)
     _split_stacks(reference, theirs, ours)
     _forget_leftovers(model, ours, reference)
@@ -158,11 +157,13 @@ def _forget_leftovers(model: Model, sides: dict[str, _Side], other: Model) -> No
                 del sides[key_of(folder, name)]
 
 
-def _leave_mlx_layout(model: Model, sides: dict[str, _Side], others: Mapping[str, _Side]) -> None:
-    """What mlx-lm stacks is compared as transformers holds it, unless the other side has those stacks too."""
+def _to_transformers_layout(model: Model, sides: dict[str, _Side], others: Mapping[str, _Side]) -> None:
+    """Converts stacks in another program's layout to transformers' weights, unless the other side has them too."""
+    if model.root.naming is None:
+        return
     alone = {name: side for name, side in sides.items() if len(side.weight.shape) == 3 and name not in others}
     stacks = {name: side.weight.decode(side.dtype) for name, side in alone.items()}
-    for name, matrices in mlx.as_in_transformers(stacks, model.root.architecture.experts).items():
+    for name, matrices in model.root.naming.all_backward(stacks).items():
         del sides[name]
         sides |= {new_name: _Side(Dense(new_name, node), node.dtype) for new_name, node in matrices.items()}
 

@@ -150,7 +150,7 @@ def _with_experts_as_in(wanted: Component, tensors: dict[str, Node], component: 
             del tensors[name]
             tensors |= stack.matrices
     for name in wanted.tensors.keys() - tensors.keys():
-        stack = expert_stacks.split(name, wanted.tensors[name], layout, wanted.weights)
+        stack = wanted.expert_stack(name, wanted.tensors[name])
         if stack and all(_is_like(tensors.get(single), node) for single, node in stack.matrices.items()):
             tensors[name] = stack.join([tensors.pop(single) for single in stack.matrices])
     return tensors

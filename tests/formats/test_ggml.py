@@ -122,12 +122,12 @@ def write_imatrix(path, dense, flat=False):
 
 def hollow_model(folder, model_type, layers, hidden, **settings):
     """A GGUF with every tensor of such a model, all zeros."""
-    from lazyckpt.namings.gguf.blueprint import HEAD, Blueprint
+    from lazyckpt.namings.gguf.blueprint import Blueprint
 
     config = {"model_type": model_type, "num_hidden_layers": layers, "hidden_size": hidden, "vocab_size": VOCABULARY}
     config |= {"intermediate_size": 256, "num_attention_heads": 8, "num_key_value_heads": 8, **settings}
     places = Blueprint(config).places
-    names = [name for name in places if name != HEAD or not config.get("tie_word_embeddings")]
+    names = [name for name in places if name != "lm_head.weight" or not config.get("tie_word_embeddings")]
     tensors = {name: torch.zeros(places[name].shape, dtype=torch.bfloat16) for name in names}
     source = Checkpoint.open(add_tokenizer(write_checkpoint(folder / "source", tensors, config)))
     source.save(folder / "dense.gguf")

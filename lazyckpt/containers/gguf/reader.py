@@ -21,11 +21,11 @@ from lazyckpt.graph.dtypes import BFLOAT16, DENSE_FLOATS
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.stored import Stored
-from lazyckpt.graph.views import reshape, sliced
+from lazyckpt.graph.views import member, reshape
 from lazyckpt.model import ROOT, Component, Config, Model, Weight
 from lazyckpt.model.component import Holdings
 from lazyckpt.namings.gguf import rope
-from lazyckpt.namings.gguf.blueprint import HEAD, Blueprint, Place, config_from_gguf
+from lazyckpt.namings.gguf.blueprint import Blueprint, Place, config_from_gguf
 from lazyckpt.storage import splits
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.source import ByteSource
@@ -130,7 +130,9 @@ def _split_key(header: GgufHeader, key: str) -> int | None:
 def _component(keys: Keys, tensors: Mapping[str, GgufTensor], notes: list[str]) -> Component:
     config = _config(keys, tensors)
     blueprint = Blueprint(config)
-    places = {name: place for name, place in blueprint.places.items() if name != HEAD or place.tensors[0] in tensors}
+    places = dict(blueprint.places)
+    if places[blueprint.head].tensors[0] not in tensors:
+        del places[blueprint.head]
     wanted = {name for place in places.values() for name in place.tensors}
     others = [name for name in tensors if name not in wanted and name not in rope.VECTOR_NAMES]
     block_count = plain(keys[f"{keys[ARCHITECTURE]}.block_count"])
@@ -179,15 +181,16 @@ def _weight(name: str, place: Place, tensors: Mapping[str, GgufTensor], expert_c
     for tensor_name, shape in zip(place.tensors, place.arrangement.shapes(place.shape), strict=True):
         tensor = tensors[tensor_name]
         is_stack = place.expert is not None
-        node = _checked(tensor_name, tensor, (expert_count, *shape) if is_stack else shape, place.is_matrix)
+        node = _checked(
+            tensor_name, tensor, (expert_count, *shape) if is_stack else shape, may_be_quantized=place.is_matrix
+        )
         if place.expert is not None:
-            one = sliced(node, [range(place.expert, place.expert + 1), *map(range, node.shape[1:])])
-            node = reshape(one, node.shape[1:])
+            node = member(node, place.expert)
         parts.append(node)
     return weight_of(name, place, kinds, parts)
 
 
-def _checked(name: str, tensor: GgufTensor, shape: Shape, may_be_quantized: bool) -> Node:
+def _checked(name: str, tensor: GgufTensor, shape: Shape, *, may_be_quantized: bool) -> Node:
     if _without_leading_ones(tensor.shape) != _without_leading_ones(shape):
         raise _MisfitError(f"{name} has shape {list(tensor.shape)}, but the GGUF's keys say {list(shape)}.")
     if tensor.kind.dtype not in DENSE_FLOATS and not (tensor.kind.layout and may_be_quantized):

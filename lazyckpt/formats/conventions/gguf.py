@@ -33,7 +33,7 @@ from lazyckpt.model import (
 from lazyckpt.model.weights import GGUF, Parts
 from lazyckpt.namings import expert_stacks
 from lazyckpt.namings.arrangements import Arrangement
-from lazyckpt.namings.gguf.blueprint import EMBEDDING, HEAD, Blueprint, Place
+from lazyckpt.namings.gguf.blueprint import Blueprint, Place
 
 _NAMES = ("{weight}", "{weight}_second")
 
@@ -146,7 +146,7 @@ def language_model(component: Component) -> LanguageModel:
             "If the model does not need that, leave it out with drop (--drop)."
         )
     _settle_head(found)
-    if missing := [name for name in blueprint.places if name not in found.weights and name != HEAD]:
+    if missing := [name for name in blueprint.places if name not in found.weights and name != blueprint.head]:
         raise RefusedError(f"A GGUF holds a whole model, and by its config this one lacks {some(missing)}.")
     return found
 
@@ -187,15 +187,17 @@ def _reason_to_leave_out(component: Component, weight: Weight) -> str | None:
 def _settle_head(found: LanguageModel) -> None:
     blueprint = found.blueprint
     is_tied = blueprint.settings.get("tie_word_embeddings") is True
-    if HEAD not in found.weights and not is_tied:
-        raise RefusedError(f"{HEAD} is missing, and the config does not tie it to the embedding.")
+    if blueprint.head not in found.weights and not is_tied:
+        raise RefusedError(f"{blueprint.head} is missing, and the config does not tie it to the embedding.")
     if blueprint.record.is_tied and not is_tied:
         raise RefusedError(f"llama.cpp runs {blueprint.model_type} only with tie_word_embeddings.")
-    if blueprint.record.is_tied and HEAD in found.weights:
-        head = found.weights.pop(HEAD)
+    if blueprint.record.is_tied and blueprint.head in found.weights:
+        head = found.weights.pop(blueprint.head)
         found.left_out[head.name] = "the config ties it to the embedding"
         found.redundant.add(head.name)
-        if EMBEDDING in found.weights:
-            found.weights[EMBEDDING] = standing_for(found.weights[EMBEDDING], head, "llama.cpp", "")
-    if blueprint.record.is_tied is False and HEAD not in found.weights:
-        raise RefusedError(f"llama.cpp needs a {blueprint.model_type} to have its own {HEAD}, and this one is tied.")
+        if blueprint.embedding in found.weights:
+            found.weights[blueprint.embedding] = standing_for(found.weights[blueprint.embedding], head, "llama.cpp", "")
+    if blueprint.record.is_tied is False and blueprint.head not in found.weights:
+        raise RefusedError(
+            f"llama.cpp needs a {blueprint.model_type} to have its own {blueprint.head}, and this one is tied."
+        )

@@ -1,43 +1,33 @@
-"""What one config comes to in GGUF: its keys, and the place of each weight."""
+"""Turns a config into a GGUF's keys and the place of each weight, and a GGUF's keys back into a config."""
 
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from lazyckpt.architectures.configs import Config, sections
-from lazyckpt.architectures.experts import EXPERT_COUNTS
+from lazyckpt.architectures.settings import ModelSettings
+from lazyckpt.architectures.settings_rope import PARAMETERS, SCALING, USUAL_ROPE, rope_of
+from lazyckpt.architectures.settings_table import ConfigSchema, schema_of
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.regions import Shape
-from lazyckpt.namings.arrangements import Arrangement
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf import rope
-from lazyckpt.namings.gguf.record import Key, is_alike
-from lazyckpt.namings.gguf.rules import size_of
+from lazyckpt.namings.gguf.record import is_alike
+from lazyckpt.namings.gguf.rules import GGUF_EMBEDDING, GGUF_HEAD, size_of
 from lazyckpt.namings.gguf.table import LANGUAGE_MODELS, RECORDS, is_70b, model_type_of
-from lazyckpt.namings.naming import EXPERT, WeightRule
-
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
-GGUF_EMBEDDING = "token_embd.weight"
-GGUF_HEAD = "output.weight"
+from lazyckpt.namings.naming import EXPERT, LAYER, Location, TableNaming, WeightRule
 
 # llama.cpp's own limits.
 MOST_LAYERS = 512
 _MOST_EXPERTS = 1024
 _WIDEST_HEAD = 65536
 
-_COMMON_KEYS = (
-    Key("block_count", "num_hidden_layers"),
-    Key("context_length", "max_position_embeddings"),
-    Key("embedding_length", "hidden_size"),
-    Key("attention.head_count", "num_attention_heads"),
-    Key("attention.layer_norm_rms_epsilon", "rms_norm_eps", float),
-    Key("vocab_size", "vocab_size"),
-)
 _WRAPPER = re.compile(r"^(?:model\.language_model\.|language_model\.model\.)|^language_model\.(?=lm_head)")
 _KEPT_AS_FLOAT32 = ("ffn_gate_inp.weight", "ssm_conv1d.weight")
+_ROTATED = "rope.dimension_count"
 _DRAFT_LAYERS = "nextn_predict_layers"
 _BY_LAYER = ("attention.head_count", "attention.head_count_kv", "feed_forward_length")
 """Keys that may list one number for each layer."""
@@ -57,14 +47,16 @@ _NEUTRAL_VALUES = {
 }
 
 
-class Place(NamedTuple):
-    """Where one weight goes."""
+@dataclass(frozen=True, kw_only=True)
+class Place(Location):
+    """Where a GGUF keeps one weight, and the shape that the weight has in transformers."""
 
     shape: Shape
-    tensors: tuple[str, ...]
-    arrangement: Arrangement
-    expert: int | None = None
-    """Its position in the tensor, if that is a stack of single experts."""
+
+    @property
+    def expert(self) -> int | None:
+        """The weight's position in the tensor, if that is a stack of single experts."""
+        return self.position
 
     @property
     def is_matrix(self) -> bool:
@@ -73,26 +65,34 @@ class Place(NamedTuple):
         return math.prod(self.shape[:-1]) > 1 and name.endswith(".weight") and not name.endswith(_KEPT_AS_FLOAT32)
 
 
-class Blueprint:
-    """Refuses a config that llama.cpp cannot follow."""
+class Blueprint(TableNaming):
+    """The GGUF naming of one model, and its keys. Refuses a config that llama.cpp cannot follow."""
 
     def __init__(self, config: Config | None) -> None:
         self.model_type = _model_type(config)
-        self.record = RECORDS[self.model_type]
-        self.settings = settings = _settings(config, self.record.defaults)
+        self.record = record = RECORDS[self.model_type]
+        schema = _schema(self.model_type)
+        settings = _settings(config, self.model_type)
+        self._layer_rules = [rule.under(f"{record.layers}.{LAYER}.", f"blk.{LAYER}.") for rule in record.rules]
+        super().__init__("llama.cpp", [*record.outer, *self._layer_rules], settings)
+        outer = {rule.stored: rule.name for rule in record.outer}
+        self.embedding, self.head = outer[GGUF_EMBEDDING], outer[GGUF_HEAD]
+        """The names of those two weights in `places`."""
         self.layer_count = settings.count("num_hidden_layers", most=MOST_LAYERS)
-        self.expert_count = 0
-        if any(key.gguf == "expert_count" for key in self.record.keys):
-            self.expert_count = settings.count("experts", most=_MOST_EXPERTS)
+        counts = (settings.count(key.setting, most=_MOST_EXPERTS) for key in record.keys if key.gguf == "expert_count")
+        self.expert_count = settings["experts"] = next(counts, 0)
         self._refuse_unfixed()
         self.keys = self._plain_keys()
         """Without the architecture's name before them."""
-        width = Settings(self.keys).count("rope.dimension_count", most=_WIDEST_HEAD)
-        rope_keys, self.vectors = rope.to_gguf(settings, self.record, width)
-        self.keys |= rope_keys
+        self.vectors: rope.Vectors = {}
+        if record.ropes:
+            width = Settings(self.keys).count(_ROTATED, most=_WIDEST_HEAD)
+            rope_keys, self.vectors = rope.to_gguf(settings, schema, record, width)
+            self.keys |= rope_keys
 
     @property
     def is_70b(self) -> bool:
+        """Whether llama.cpp's mixes treat it as a 70B model."""
         return is_70b(self.record, self.settings)
 
     @property
@@ -105,49 +105,45 @@ class Blueprint:
 
     @cached_property
     def places(self) -> Mapping[str, Place]:
-        """By the weight's name in a model of text alone. The head is among them even if it is tied."""
-        settings = self.settings
-        hidden = settings.count("hidden_size")
-        table = (settings.count("vocab_size"), hidden)
-        places = {
-            EMBEDDING: Place(table, (GGUF_EMBEDDING,), Arrangement()),
-            "model.norm.weight": Place((hidden,), ("output_norm.weight",), self.record.final_norm),
-            HEAD: Place(table, (GGUF_HEAD,), Arrangement()),
-        }
-        for layer in range(self.layer_count):
-            for rule in self.record.rules:
-                if rule.when(settings, layer):
+        """The place of each weight, by its name in a text-only model. The head is among them even if it is tied."""
+        places: dict[str, Place] = {}
+        for layer, rules in [(0, self.record.outer), *((n, self._layer_rules) for n in range(self.layer_count))]:
+            for rule in rules:
+                if rule.when(self.settings, layer):
                     places.update(self._places_of(rule, layer))
         return places
 
     def layer_parameters(self, layer: int) -> list[str]:
         """The names that `places` has for a layer, but for those of single experts."""
-        rules = (rule for rule in self.record.rules if EXPERT not in rule.name and rule.when(self.settings, layer))
-        return [f"model.layers.{layer}.{rule.name}" for rule in rules]
+        rules = (rule for rule in self._layer_rules if EXPERT not in rule.name and rule.when(self.settings, layer))
+        return [rule.name.format(layer=layer) for rule in rules]
 
     def plain_name(self, name: str) -> str:
-        """A weight's name as `places` has it."""
+        """A weight's name as `places` has it: without a multimodal model's prefix, and with the base model's."""
         name = _WRAPPER.sub(lambda match: "" if match[0] == "language_model." else "model.", name)
-        if name.startswith(("embed_tokens.", "layers.", "norm.")):  # An embedding model is saved without its head.
-            name = f"model.{name}"
+        name = self._missing_prefixes.get(name.partition(".")[0], "") + name
         for alias, usual in self.record.aliases.items():
             name = name.replace(alias, usual)
         return name
 
+    @cached_property
+    def _missing_prefixes(self) -> dict[str, str]:
+        """For each module of the base model, the prefix that it lacks in a model that was saved without its head."""
+        base = self.record.layers.rpartition(".")[0] + "."
+        within = (rule.name.removeprefix(base) for rule in self.rules if rule.name.startswith(base))
+        return {name.partition(".")[0]: base for name in within}
+
     def _places_of(self, rule: WeightRule, layer: int) -> Iterator[tuple[str, Place]]:
         shape = tuple(size_of(axis, self.settings) for axis in rule.shape.split())
-        tensors = tuple(f"blk.{layer}.{name}" for name in rule.stored.split())
+        tensors = tuple(rule.stored.format(layer=layer).split())
         arrangement = rule.arrangement(self.settings)
-        name = f"model.layers.{layer}.{rule.name}"
-        if EXPERT not in name:
-            yield name, Place(shape, tensors, arrangement)
-            return
-        for expert in range(self.expert_count):
-            yield name.format(expert=expert), Place(shape, tensors, arrangement, expert)
+        for expert in range(self.expert_count) if EXPERT in rule.name else [None]:
+            yield rule.name.format(layer=layer, expert=expert), Place(tensors, arrangement, expert, shape=shape)
 
     def _refuse_unfixed(self) -> None:
+        """Refuses a setting that differs from the value that llama.cpp has built in."""
         settings = self.settings
-        stated = {**settings, "partial_rotary_factor": rope.rope_of(settings)["partial_rotary_factor"]}
+        stated = {**settings, "partial_rotary_factor": rope.parameters(settings)["partial_rotary_factor"]}
         for name, value in _fixed(self.record.fixed, settings).items():
             if stated.get(name) is not None and not is_alike(value, stated[name]):
                 key, needed, found = _first_difference(name, value, stated[name])
@@ -158,8 +154,10 @@ class Blueprint:
 
     def _plain_keys(self) -> dict[str, Any]:
         settings = self.settings
-        keys = {"attention.value_length": settings["head_dim"], "rope.dimension_count": rope.rotated_width(settings)}
-        for key in (*_COMMON_KEYS, *self.record.keys):
+        keys = {"attention.value_length": settings["head_dim"]}
+        if self.record.ropes:
+            keys[_ROTATED] = rope.rotated_width(settings)
+        for key in (*self.record.common_keys, *self.record.keys):
             if not (key.is_nullable and settings.get(key.setting) is None):
                 keys[key.gguf] = settings.checked(key.setting, key.kind)
         keys |= {name: derive(settings) for name, derive in self.record.derived.items()}
@@ -187,16 +185,23 @@ def _model_type(config: Config | None) -> str:
     return model_type
 
 
-def _settings(config: Config | None, defaults: Config) -> Settings:
-    outer, *inner = sections(config)
-    given = inner[-1] if inner else outer
-    settings = Settings({**defaults, **given})
-    if "tie_word_embeddings" in outer:
-        settings["tie_word_embeddings"] = outer["tie_word_embeddings"]
-    if given.get("rope_scaling") is None and given.get("rope_parameters") is None:
-        settings["rope_parameters"] = defaults.get("rope_parameters")
-    experts = next((given[name] for name in EXPERT_COUNTS if name in given), defaults.get("num_local_experts"))
-    settings |= dict.fromkeys(("experts", *EXPERT_COUNTS), experts)
+def _schema(model_type: str) -> ConfigSchema:
+    return schema_of(model_type) or ConfigSchema(rope=USUAL_ROPE)
+
+
+def _settings(config: Config | None, model_type: str) -> Settings:
+    """The language model's `ModelSettings`, over the other keys that its config states."""
+    stated = {**sections(config)[-1], "model_type": model_type}
+    schema = _schema(model_type)
+    settings = Settings({**stated, **ModelSettings(stated), PARAMETERS: stated.get(PARAMETERS)})
+    settings |= {alias: settings[key] for alias, key in schema.aliases.items() if key in settings}
+    for key in (SCALING, PARAMETERS):
+        if settings.get(key) and not isinstance(settings[key], dict):
+            raise settings.unexpected(key, "an object")
+    # Of every type of layer: a GGUF has keys even for a type that this model has no layer of.
+    settings[PARAMETERS] = rope_of(settings, schema.rope, settings.get("max_position_embeddings"))
+    if config and "tie_word_embeddings" in config:
+        settings["tie_word_embeddings"] = config["tie_word_embeddings"]
     heads = settings.count("num_attention_heads")
     settings["num_key_value_heads"] = settings.get("num_key_value_heads") or heads
     settings["head_dim"] = settings.get("head_dim") or max(1, settings.count("hidden_size") // heads)
@@ -209,14 +214,16 @@ def _fixed(fixed: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
 
 def config_from_gguf(architecture: object, stated: Config, names: Collection[str], vectors: rope.Vectors) -> Config:
     """The config of a GGUF that has these tensors, and these keys after its architecture's name."""
-    model_type = model_type_of(architecture, bool(stated.get("expert_count")))
+    model_type = model_type_of(architecture, has_experts=bool(stated.get("expert_count")))
     if model_type is None:
         known = ", ".join(sorted({record.name for record in RECORDS.values()}))
         raise RefusedError(f"lazyckpt does not know the GGUF architecture {architecture!r:.60}. It knows: {known}.")
     record = RECORDS[model_type]
     keys = _with_implied_keys(Settings.of(stated, "the GGUF's keys"))
+    if record.ropes:
+        keys.setdefault(_ROTATED, keys["attention.key_length"])
     config = Settings({"architectures": [record.model_class], "model_type": model_type})
-    for key in (*_COMMON_KEYS, *record.keys):
+    for key in (*record.common_keys, *record.keys):
         if key.is_nullable and not keys.get(key.gguf):
             config[key.setting] = None
         elif key.gguf not in keys and key.absent is not None:
@@ -226,7 +233,8 @@ def config_from_gguf(architecture: object, stated: Config, names: Collection[str
     config |= {name: recover(keys) for name, recover in record.recovered.items()}
     leaves = {name.split(".", 2)[-1] for name in names}
     config |= {name: tensor in leaves for name, tensor in record.flags.items()}
-    config |= rope.from_gguf(keys, vectors, record, keys.count("rope.dimension_count", most=_WIDEST_HEAD))
+    if record.ropes:
+        config |= rope.from_gguf(keys, vectors, _schema(model_type), keys.count(_ROTATED, most=_WIDEST_HEAD))
     config["tie_word_embeddings"] = GGUF_HEAD not in names
     for name, value in _fixed(record.fixed, config).items():
         if name != "partial_rotary_factor":
@@ -236,7 +244,7 @@ def config_from_gguf(architecture: object, stated: Config, names: Collection[str
 
 
 def _with_implied_keys(keys: Settings) -> Settings:
-    """As llama.cpp fills them in, and without the multi-token layers."""
+    """Fills in the keys that llama.cpp derives when they are absent, and stops counting multi-token layers."""
     drafts = keys.count(_DRAFT_LAYERS, least=0) if _DRAFT_LAYERS in keys else 0
     keys["block_count"] = keys.count("block_count", least=drafts + 1, most=MOST_LAYERS) - drafts
     for name in _BY_LAYER:
@@ -246,22 +254,21 @@ def _with_implied_keys(keys: Settings) -> Settings:
     keys.setdefault("attention.head_count_kv", heads)
     keys.setdefault("attention.key_length", keys.count("embedding_length") // heads)
     keys.setdefault("attention.value_length", keys.count("embedding_length") // heads)
-    keys.setdefault("rope.dimension_count", keys["attention.key_length"])
     return keys
 
 
 def _refuse_unexplained(keys: Settings, vectors: rope.Vectors, blueprint: Blueprint) -> None:
-    """The config must give the file's keys again. Any other key could be one that changes the model."""
+    """Refuses a GGUF with keys that its config does not give again, since they may change the model."""
     kinds = _fixed(blueprint.record.fixed, blueprint.settings).get("layer_types", ())
     expected = _NEUTRAL_VALUES | blueprint.keys
     expected["attention.recurrent_layers"] = [kind == "linear_attention" for kind in kinds]
-    strangers = sorted(vectors.keys() - blueprint.vectors.keys())
+    unexplained = sorted(vectors.keys() - blueprint.vectors.keys())
     for name, value in keys.items():
         if name in _WITHOUT_EFFECT or (name == "rope.dimension_sections" and name in expected):
             continue
         if isinstance(value, list):
             value = value[: blueprint.layer_count]
         if name not in expected or not is_alike(expected[name], value):
-            strangers.append(f"{name} = {value!r:.40}")
-    if strangers:
-        raise RefusedError(f"A {blueprint.model_type} config cannot express this GGUF's {some(strangers)}.")
+            unexplained.append(f"{name} = {value!r:.40}")
+    if unexplained:
+        raise RefusedError(f"A {blueprint.model_type} config cannot express this GGUF's {some(unexplained)}.")

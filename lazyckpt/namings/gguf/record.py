@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from lazyckpt.namings.arrangements import Arrangement
 from lazyckpt.namings.checked import Settings
+from lazyckpt.namings.gguf.rules import outer_weights
 from lazyckpt.namings.naming import WeightRule
 
 
 def is_alike(left: Any, right: Any) -> bool:
-    """Equal, as far as a float32 can tell."""
+    """Whether two values are equal, to the precision of a float32."""
     if isinstance(left, float) and type(right) in (int, float):
         return math.isclose(left, right, rel_tol=1e-6)
     return bool(left == right)
@@ -21,7 +21,7 @@ Derived: TypeAlias = Callable[[Settings], Any]
 
 
 class Key(NamedTuple):
-    """One setting that both sides have."""
+    """A GGUF key, and the setting of the config that it stores."""
 
     gguf: str
     """Without the architecture's name before it."""
@@ -33,17 +33,37 @@ class Key(NamedTuple):
     """Whether the key is left out, or zero, for a setting of None."""
 
 
+_RMS_EPSILON = Key("attention.layer_norm_rms_epsilon", "rms_norm_eps", float)
+
+
+def common_keys(epsilon: Key = _RMS_EPSILON) -> Sequence[Key]:
+    """The keys that every decoder has, with the one for its norm's epsilon."""
+    return (
+        Key("block_count", "num_hidden_layers"),
+        Key("context_length", "max_position_embeddings"),
+        Key("embedding_length", "hidden_size"),
+        Key("attention.head_count", "num_attention_heads"),
+        epsilon,
+        Key("vocab_size", "vocab_size"),
+    )
+
+
 @dataclass(frozen=True)
 class GgufArchitecture:
+    """How one model type's weights and settings map to a GGUF's tensors and keys."""
+
     name: str
     """`general.architecture`."""
     model_class: str
     rules: Sequence[WeightRule]
-    """For each layer."""
-    defaults: Mapping[str, Any]
-    """What transformers assumes of a setting that a config leaves out."""
+    """The weights of each layer, without the layer's prefix."""
     keys: Sequence[Key] = ()
-    """Besides those of every model."""
+    """The settings that it stores besides `common_keys`."""
+    common_keys: Sequence[Key] = field(default_factory=common_keys)
+    outer: Sequence[WeightRule] = field(default_factory=outer_weights)
+    """The weights outside the layers."""
+    layers: str = "model.layers"
+    """The module that holds the layers in transformers."""
     derived: Mapping[str, Derived] = field(default_factory=dict)
     """Keys that follow from the settings."""
     recovered: Mapping[str, Derived] = field(default_factory=dict)
@@ -53,7 +73,7 @@ class GgufArchitecture:
     flags: Mapping[str, str] = field(default_factory=dict)
     """Settings that are true if some layer has this tensor."""
     ropes: Sequence[str] = ("default", "linear", "yarn")
-    final_norm: Arrangement = field(default_factory=Arrangement)
+    """The types of RoPE that llama.cpp follows for it. Empty for a model without RoPE."""
     is_tied: bool | None = None
     """Whether llama.cpp needs the head to be the embedding, or to be a tensor of its own. None if it takes either."""
     ignores_window: bool = False

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from lazyckpt.architectures.settings_rope import PARAMETERS
+from lazyckpt.architectures.settings_table import ALL_LAYERS, ConfigSchema
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import HostArray
 from lazyckpt.namings.checked import Settings
@@ -30,40 +32,31 @@ _BETAS = {"beta_fast": 32.0, "beta_slow": 1.0}
 _USUAL_BANDS = (8192, 1.0, 4.0)
 
 
-def rope_of(settings: Settings) -> Settings:
-    """The parameters of the layers with full attention, however the config spells them."""
-    given = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    if isinstance(given, dict) and "full_attention" in given:
-        given = given["full_attention"] or {}
-    if not isinstance(given, dict):
-        raise settings.unexpected("rope_scaling" if settings.get("rope_scaling") else "rope_parameters", "an object")
-    rope = Settings.of(given, "the config's rope parameters")
-    rope.setdefault("rope_type", rope.get("type", "default"))
-    rope.setdefault("rope_theta", settings.get("rope_theta"))
-    rope.setdefault("partial_rotary_factor", settings.get("partial_rotary_factor") or 1.0)
-    rope[_ORIGINAL] = settings.get(_ORIGINAL) or rope.get(_ORIGINAL) or settings.get("max_position_embeddings")
-    if "long_factor" in rope and rope["rope_type"] in ("su", "yarn"):  # Its earlier names.
-        rope["rope_type"] = "longrope"
-    return rope
+def parameters(settings: Settings, layer_type: str = "full_attention") -> Settings:
+    """The RoPE parameters of one type of layer, which most models share among all layers."""
+    given = settings[PARAMETERS]
+    own = given[layer_type] if isinstance(given.get(layer_type), dict) else given
+    return Settings.of({"partial_rotary_factor": 1.0, **own}, "the config's rope parameters")
 
 
 def local_theta(settings: Settings) -> float:
-    """The base of the layers with a sliding window."""
-    parameters = settings.get("rope_parameters")
-    local = parameters.get("sliding_attention") if isinstance(parameters, dict) else None
-    rope = Settings.of(local if isinstance(local, dict) else {}, "the config's rope parameters")
-    if rope.get("rope_type", "default") != "default":
+    """The RoPE base of the layers with a sliding window."""
+    rope = parameters(settings, "sliding_attention")
+    if rope["rope_type"] != "default":
         raise RefusedError("llama.cpp cannot scale the positions of this model's sliding-window layers.")
-    rope.setdefault("rope_theta", settings.get("rope_local_base_freq"))
     return rope.number("rope_theta")
 
 
 def rotated_width(settings: Settings) -> int:
-    return int(settings.count("head_dim") * rope_of(settings).number("partial_rotary_factor"))
+    """How many elements of each head RoPE rotates."""
+    return int(settings.count("head_dim") * parameters(settings).number("partial_rotary_factor"))
 
 
-def to_gguf(settings: Settings, record: GgufArchitecture, width: int) -> tuple[dict[str, Any], Vectors]:
-    rope = rope_of(settings)
+def to_gguf(
+    settings: Settings, schema: ConfigSchema, record: GgufArchitecture, width: int
+) -> tuple[dict[str, Any], Vectors]:
+    """The keys and vectors for a model's RoPE, which rotates `width` elements of each head."""
+    rope = parameters(settings)
     kind = rope["rope_type"]
     if kind == "yarn" and LATENT_YARN in record.ropes:
         kind = LATENT_YARN
@@ -76,35 +69,30 @@ def to_gguf(settings: Settings, record: GgufArchitecture, width: int) -> tuple[d
     if kind == "linear":
         keys |= {_TYPE: kind, _FACTOR: rope.number("factor")}
     if kind in ("yarn", LATENT_YARN):
-        keys |= _yarn_keys(rope, settings, record)
+        keys |= _yarn_keys(rope, schema, record)
     if kind == "longrope":
-        keys |= {_ORIGINAL_KEY: rope.count(_ORIGINAL), _ATTENTION: _long_attention(rope, settings)}
+        keys |= {_ORIGINAL_KEY: rope.count(_ORIGINAL), _ATTENTION: _long_attention(rope)}
         return keys, {name: _factors(rope, setting, width) for setting, name in _FACTORS.items()}
     return keys, {}
-
-
-def _stretch(rope: Settings, settings: Settings) -> float:
-    if rope.get("factor") is None:
-        return settings.count("max_position_embeddings") / rope.count(_ORIGINAL)
-    return rope.number("factor")
 
 
 def _yarn_scale(factor: float, multiplier: float = 1.0) -> float:
     return 0.1 * multiplier * math.log(factor) + 1 if factor > 1 else 1.0
 
 
-def _truncates(record: GgufArchitecture) -> bool:
-    return bool(record.defaults.get("rope_parameters", {}).get("truncate", True))
+def _unstated(schema: ConfigSchema) -> Mapping[str, Any]:
+    """The RoPE parameters that transformers assumes when a config of this type has none."""
+    return schema.rope[ALL_LAYERS].unstated if ALL_LAYERS in schema.rope else {}
 
 
-def _yarn_keys(rope: Settings, settings: Settings, record: GgufArchitecture) -> dict[str, Any]:
-    """See https://arxiv.org/abs/2309.00071. llama.cpp has the ramp's ends built in, and rounds them outwards."""
+def _yarn_keys(rope: Settings, schema: ConfigSchema, record: GgufArchitecture) -> dict[str, Any]:
+    """The keys for YaRN (arxiv.org/abs/2309.00071). llama.cpp has the ramp's ends built in, and rounds them."""
     for name, value in _BETAS.items():
         if (rope.get(name) or value) != value:
             raise rope.unexpected(name, f"{value:g}, which llama.cpp has built in")
-    if not rope.get("truncate", True) and _truncates(record):
+    if not rope.get("truncate", True) and _unstated(schema).get("truncate", True):
         raise rope.unexpected("truncate", "true, which llama.cpp has built in")
-    factor = _stretch(rope, settings)
+    factor = rope.number("factor")
     keys: dict[str, Any] = {_TYPE: "yarn", _FACTOR: factor, _ORIGINAL_KEY: rope.count(_ORIGINAL)}
     attention = _yarn_scale(factor)
     if rope.get("attention_factor") is not None:
@@ -120,10 +108,10 @@ def _yarn_keys(rope: Settings, settings: Settings, record: GgufArchitecture) -> 
     return keys
 
 
-def _long_attention(rope: Settings, settings: Settings) -> float:
+def _long_attention(rope: Settings) -> float:
     if rope.get("attention_factor") is not None:
         return rope.number("attention_factor")
-    factor = _stretch(rope, settings)
+    factor = rope.number("factor")
     return math.sqrt(1 + math.log(factor) / math.log(rope.count(_ORIGINAL, least=2))) if factor > 1 else 1.0
 
 
@@ -140,13 +128,13 @@ def _turns(theta: float, width: int) -> HostArray:
 
 
 def _divisors(turns: HostArray, factor: float, context: int, low: float, high: float) -> HostArray:
-    """Llama 3's: pairs with under `low` turns in the context slow by `factor`, and those over `high` not at all."""
+    """Llama 3's frequency divisors: `factor` for pairs with under `low` turns in the context, 1 over `high`."""
     kept = np.clip((turns * context - low) / max(high - low, 1e-30), 0, 1)
     return np.asarray(1 / ((1 - kept) / factor + kept), np.float32)
 
 
-def from_gguf(keys: Settings, vectors: Vectors, record: GgufArchitecture, width: int) -> dict[str, Any]:
-    """`rope_theta` and `rope_scaling`, which every release of transformers reads."""
+def from_gguf(keys: Settings, vectors: Vectors, schema: ConfigSchema, width: int) -> dict[str, Any]:
+    """The config's entries for a GGUF's RoPE: `rope_theta` and `rope_scaling`, which every transformers reads."""
     theta = keys.number("rope.freq_base") if "rope.freq_base" in keys else 10000.0
     for name, vector in vectors.items():
         if vector.shape != (width // 2,) or not (np.isfinite(vector) & (vector > 0)).all():
@@ -160,22 +148,22 @@ def from_gguf(keys: Settings, vectors: Vectors, record: GgufArchitecture, width:
         scaling |= {"rope_type": "longrope", _ORIGINAL: keys.count(_ORIGINAL_KEY)}
         scaling["attention_factor"] = keys.number(_ATTENTION) if _ATTENTION in keys else 1.0
     elif kind == "yarn":
-        scaling = _yarn_scaling(keys, record)
+        scaling = _yarn_scaling(keys, schema)
     elif kind == "linear" and keys.get(_FACTOR):
         scaling = {"rope_type": "linear", "factor": keys.number(_FACTOR)}
-    elif "rope_parameters" in record.defaults:
+    elif _unstated(schema).get("rope_type", "default") != "default":
         scaling = {"rope_type": "default"}
     config = {"rope_theta": theta, "rope_scaling": scaling}
-    if _ORIGINAL in record.defaults:
+    if _ORIGINAL in schema.defaults:
         config[_ORIGINAL] = keys.get(_ORIGINAL_KEY, keys.get("context_length"))
     return config
 
 
-def _yarn_scaling(keys: Settings, record: GgufArchitecture) -> dict[str, Any]:
+def _yarn_scaling(keys: Settings, schema: ConfigSchema) -> dict[str, Any]:
     factor = keys.number(_FACTOR)
     original = keys.count(_ORIGINAL_KEY if _ORIGINAL_KEY in keys else "context_length")
     scaling = {"rope_type": "yarn", "factor": factor, _ORIGINAL: original, **_BETAS}
-    if not _truncates(record):
+    if not _unstated(schema).get("truncate", True):
         scaling["truncate"] = False
     if _LOG_MULTIPLIER in keys:
         scaling |= dict.fromkeys(("mscale", "mscale_all_dim"), round(10 * keys.number(_LOG_MULTIPLIER), 7))
@@ -185,7 +173,7 @@ def _yarn_scaling(keys: Settings, record: GgufArchitecture) -> dict[str, Any]:
 
 
 def _bands(divisors: HostArray, turns: HostArray) -> dict[str, Any]:
-    """Settings that give these divisors. The file does not say which of several equivalent ones the model had."""
+    """Finds Llama 3 scaling settings that give these divisors. Several may, and the file does not say which."""
     factor = float(str(divisors.max()))
     for context, low, high in _candidate_bands(divisors.astype(np.float64), turns, factor):
         if 0 < low < high and np.allclose(_divisors(turns, factor, context, low, high), divisors, rtol=1e-5, atol=0):
@@ -195,7 +183,7 @@ def _bands(divisors: HostArray, turns: HostArray) -> dict[str, Any]:
 
 
 def _candidate_bands(divisors: HostArray, turns: HostArray, factor: float) -> Iterator[tuple[int, float, float]]:
-    """The share that is kept is linear in the turns. So the ramp passes through two points at or next to its ends."""
+    """Guesses at the context and the two frequency factors, by fitting a line through the ends of the ramp."""
     yield _USUAL_BANDS
     if factor <= 1:
         return

@@ -1,4 +1,4 @@
-"""The weights of the parts that layers are built of, under both their names."""
+"""The rules for the weights of common parts (norms, attention, MLPs, experts), which the GGUF records combine."""
 
 from collections.abc import Callable, Iterable
 
@@ -16,6 +16,9 @@ from lazyckpt.namings.arrangements import (
 )
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.naming import Condition, WeightRule
+
+GGUF_EMBEDDING = "token_embd.weight"
+GGUF_HEAD = "output.weight"
 
 
 def _product(*names: str, times: int = 1) -> Callable[[Settings], int]:
@@ -54,14 +57,18 @@ SIZES: dict[str, Callable[[Settings], int]] = {
 
 
 def size_of(name: str, settings: Settings) -> int:
+    """The length of an axis in a rule's shape, which names one of `SIZES` or a setting."""
     return _product(name)(settings)
 
 
-def flagged(name: str, wanted: bool = True) -> Condition:
+def flagged(name: str, *, wanted: bool = True) -> Condition:
+    """The condition that a setting is true, or with `wanted=False` that it is not."""
     return lambda settings, layer: bool(settings.get(name)) == wanted
 
 
 def only(condition: Condition, rules: Iterable[WeightRule]) -> list[WeightRule]:
+    """The rules, limited to the layers in which the condition holds."""
+
     def both(first: Condition) -> Condition:
         return lambda settings, layer: condition(settings, layer) and first(settings, layer)
 
@@ -69,7 +76,7 @@ def only(condition: Condition, rules: Iterable[WeightRule]) -> list[WeightRule]:
 
 
 def _weights(*rules: WeightRule) -> list[WeightRule]:
-    """From the names of modules."""
+    """Completes rules that name modules, by adding `.weight` on both sides."""
     return [
         rule._replace(name=f"{rule.name}.weight", stored=" ".join(f"{name}.weight" for name in rule.stored.split()))
         for rule in rules
@@ -77,6 +84,8 @@ def _weights(*rules: WeightRule) -> list[WeightRule]:
 
 
 def biases(rules: Iterable[WeightRule]) -> list[WeightRule]:
+    """The rules for the biases that go with these weights."""
+
     def renamed(name: str) -> str:
         return name.replace(".weight", ".bias")
 
@@ -86,23 +95,36 @@ def biases(rules: Iterable[WeightRule]) -> list[WeightRule]:
     ]
 
 
-def norms(plus_one: bool = False, shape: str = "hidden", **names: str) -> list[WeightRule]:
-    """From each one's name in GGUF to its module."""
+def norms(*, plus_one: bool = False, shape: str = "hidden", **names: str) -> list[WeightRule]:
+    """The rules for norms. Each keyword is a norm's name in GGUF, and its value the module in transformers."""
     arrangement = PlusOne() if plus_one else Arrangement()
     return _weights(*(WeightRule(name, gguf, shape, lambda settings: arrangement) for gguf, name in names.items()))
 
 
-def head_norms(plus_one: bool = False) -> list[WeightRule]:
-    return norms(plus_one, "head_dim", attn_q_norm="self_attn.q_norm", attn_k_norm="self_attn.k_norm")
+def head_norms(*, plus_one: bool = False) -> list[WeightRule]:
+    """The rules for the norms of each head's queries and keys."""
+    return norms(plus_one=plus_one, shape="head_dim", attn_q_norm="self_attn.q_norm", attn_k_norm="self_attn.k_norm")
 
 
-def _paired(settings: Settings) -> Arrangement:
+def _rotary_pairs(settings: Settings) -> Arrangement:
     if settings.count("head_dim") % 2:
         raise settings.unexpected("head_dim", "an even number")
     return RotaryPairs(settings["head_dim"])
 
 
+def outer_weights(
+    embedding: str = "model.embed_tokens", norm: str = "model.norm", head: str = "lm_head", *, plus_one: bool = False
+) -> list[WeightRule]:
+    """The rules for the embedding, the final norm and the output head, given their modules."""
+    return [
+        WeightRule(f"{embedding}.weight", GGUF_EMBEDDING, "vocab_size hidden"),
+        *norms(plus_one=plus_one, output_norm=norm),
+        WeightRule(f"{head}.weight", GGUF_HEAD, "vocab_size hidden"),
+    ]
+
+
 def mlp(module: str = "mlp", ending: str = "", width: str = "intermediate_size") -> list[WeightRule]:
+    """The rules for a gated MLP. `ending` follows each name in GGUF."""
     return _weights(
         WeightRule(f"{module}.gate_proj", f"ffn_gate{ending}", f"{width} hidden"),
         WeightRule(f"{module}.up_proj", f"ffn_up{ending}", f"{width} hidden"),
@@ -118,7 +140,7 @@ QKV = _weights(
 )
 OUTPUT = _weights(WeightRule("self_attn.o_proj", "attn_output", "hidden queries"))
 ATTENTION = [*QKV, *OUTPUT]
-PAIRED_ATTENTION = [*(rule._replace(arrangement=_paired) for rule in QKV[:2]), QKV[2], *OUTPUT]
+PAIRED_ATTENTION = [*(rule._replace(arrangement=_rotary_pairs) for rule in QKV[:2]), QKV[2], *OUTPUT]
 GATED_ATTENTION = [QKV[0]._replace(shape="gated_queries hidden"), *ATTENTION[1:], *head_norms(plus_one=True)]
 JOINED_MATRICES = _weights(
     WeightRule("self_attn.qkv_proj", "attn_qkv", "joined_attention hidden"),
@@ -177,7 +199,7 @@ INTERLEAVED_EXPERTS = [
 ]
 
 LATENT_ATTENTION = _weights(
-    WeightRule("self_attn.q_proj", "attn_q", "latent_queries hidden", when=flagged("q_lora_rank", False)),
+    WeightRule("self_attn.q_proj", "attn_q", "latent_queries hidden", when=flagged("q_lora_rank", wanted=False)),
     WeightRule("self_attn.q_a_proj", "attn_q_a", "q_lora_rank hidden", when=flagged("q_lora_rank")),
     WeightRule("self_attn.q_a_layernorm", "attn_q_a_norm", "q_lora_rank", when=flagged("q_lora_rank")),
     WeightRule("self_attn.q_b_proj", "attn_q_b", "latent_queries q_lora_rank", when=flagged("q_lora_rank")),
@@ -193,8 +215,8 @@ LATENT_ATTENTION = _weights(
 )
 
 
-def _value_heads(settings: Settings, is_wide: bool = True, axis: int = 0, after_keys: bool = False) -> Arrangement:
-    """transformers keeps the value heads of each key head together, and llama.cpp takes one of each in turn."""
+def _value_heads(settings: Settings, *, is_wide: bool = True, axis: int = 0, after_keys: bool = False) -> Arrangement:
+    """Reorders value heads: transformers groups them by key head, and llama.cpp takes one of each group in turn."""
     groups = settings.count("linear_num_key_heads")
     each, rest = divmod(settings.count("linear_num_value_heads"), groups)
     if rest:

@@ -6,7 +6,6 @@ A record is admitted once a tiny model with unusual settings gives transformers'
 from dataclasses import replace
 from typing import Any
 
-from lazyckpt.namings.arrangements import PlusOne
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf import rope, rules
 from lazyckpt.namings.gguf.record import Derived, GgufArchitecture, Key
@@ -43,10 +42,6 @@ _WHOLE_HEADS = {"partial_rotary_factor": 1.0}
 _SIGMOID_ROUTING = {**_SILU, "scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 
 
-def _defaults(context: int, theta: float = 1e4, epsilon: float = 1e-6, **others: Any) -> dict[str, Any]:
-    return {"max_position_embeddings": context, "rope_theta": theta, "rms_norm_eps": epsilon, **others}
-
-
 def _size(name: str) -> Derived:
     return lambda settings: size_of(name, settings)
 
@@ -61,7 +56,7 @@ def _windows(period: int) -> dict[str, Any]:
 
 
 def _interval(settings: Settings) -> int:
-    """Of full attention among linear layers. If there is none, any interval beyond the last layer will do."""
+    """How often a layer has full attention among linear ones. If none has, any interval past the last will do."""
     kinds = settings.get("layer_types")
     if not isinstance(kinds, list):
         return settings.count(_INTERVAL)
@@ -73,7 +68,7 @@ def _is_linear(settings: Settings, layer: int) -> bool:
 
 
 def _query_scalar(layers_of_27b: int) -> Derived:
-    """llama.cpp stores none, and tells the one model that differs by its count of layers."""
+    """Gemma's `query_pre_attn_scalar` as llama.cpp assumes it. It tells the 27B model by its number of layers."""
 
     def scalar(settings: Settings) -> int:
         if settings["num_hidden_layers"] == layers_of_27b:
@@ -104,9 +99,9 @@ def _rotated_share(keys: Settings) -> float:
 
 def _sections(settings: Settings) -> list[int]:
     """How the rotated pairs are shared among the axes of an image. Text has one position on all of them."""
-    sections = rope.rope_of(settings).get("mrope_section", [11, 11, 10])
+    sections = rope.parameters(settings).get("mrope_section", [11, 11, 10])
     if not isinstance(sections, list):
-        raise rope.rope_of(settings).unexpected("mrope_section", "a list")
+        raise rope.parameters(settings).unexpected("mrope_section", "a list")
     return [Settings(mrope_section=size).count("mrope_section", least=0) for size in [*sections, 0, 0, 0, 0][:4]]
 
 
@@ -120,7 +115,6 @@ _LLAMA = GgufArchitecture(
         *only(flagged("attention_bias"), biases(rules.PAIRED_ATTENTION)),
         *only(flagged("mlp_bias"), biases(mlp())),
     ],
-    _defaults(2048),
     _DENSE_KEYS,
     fixed=_SILU | _WHOLE_HEADS,
     flags={"attention_bias": "attn_q.bias", "mlp_bias": "ffn_up.bias"},
@@ -130,7 +124,6 @@ _MISTRAL = replace(
     _LLAMA,
     model_class="MistralForCausalLM",
     rules=[*rules.USUAL_NORMS, *rules.PAIRED_ATTENTION, *mlp()],
-    defaults=_defaults(131072, num_key_value_heads=8, sliding_window=4096),
     flags={},
     ignores_window=True,
 )
@@ -138,7 +131,6 @@ _MIXTRAL = replace(
     _MISTRAL,
     model_class="MixtralForCausalLM",
     rules=[*rules.USUAL_NORMS, *rules.PAIRED_ATTENTION, *rules.NUMBERED_EXPERTS],
-    defaults=_defaults(131072, 1e6, 1e-5, num_key_value_heads=8, num_local_experts=8, num_experts_per_tok=2),
     keys=(*_DENSE_KEYS, Key("expert_count", "num_local_experts"), _USED_EXPERTS),
     aliases={".mlp.": ".block_sparse_moe."},
 )
@@ -152,7 +144,6 @@ _GRANITE = replace(
     _LLAMA,
     name="granite",
     model_class="GraniteForCausalLM",
-    defaults=_defaults(2048, **dict.fromkeys(_MULTIPLIERS.values(), 1.0)),
     keys=(*_DENSE_KEYS, *(Key(key, setting, float) for key, setting in _MULTIPLIERS.items())),
     ropes=("default", "linear", "yarn"),
 )
@@ -160,7 +151,6 @@ _SMOLLM3 = replace(
     _MISTRAL,
     name="smollm3",
     model_class="SmolLM3ForCausalLM",
-    defaults=_defaults(32768, 2e6, num_key_value_heads=4, tie_word_embeddings=True),
     fixed={
         **_NO_WINDOW,
         **_WHOLE_HEADS,
@@ -175,7 +165,6 @@ _QWEN2 = GgufArchitecture(
     "qwen2",
     "Qwen2ForCausalLM",
     [*rules.USUAL_NORMS, *rules.ATTENTION, *biases(rules.QKV), *mlp()],
-    _defaults(32768, num_key_value_heads=32),
     _DENSE_KEYS,
     fixed=_NO_WINDOW | _WHOLE_HEADS | _windows(1),
 )
@@ -189,7 +178,6 @@ _QWEN2_MOE = GgufArchitecture(
         *rules.EXPERTS,
         *rules.GATED_SHARED_EXPERT,
     ],
-    _defaults(32768, num_key_value_heads=16, qkv_bias=True, norm_topk_prob=False, num_experts_per_tok=4),
     (*_DENSE_KEYS, *_QWEN_EXPERT_KEYS, _SHARED_WIDTH),
     fixed={**_QWEN2.fixed, **_ALL_SPARSE, "norm_topk_prob": False},
     flags={"qkv_bias": "attn_q.bias"},
@@ -200,13 +188,11 @@ _QWEN3 = replace(
     name="qwen3",
     model_class="Qwen3ForCausalLM",
     rules=[*rules.USUAL_NORMS, *rules.ATTENTION, *head_norms(), *mlp()],
-    defaults=_defaults(32768, num_key_value_heads=32, head_dim=128),
 )
 _QWEN3_MOE = GgufArchitecture(
     "qwen3moe",
     "Qwen3MoeForCausalLM",
     [*rules.USUAL_NORMS, *rules.ATTENTION, *head_norms(), *rules.EXPERTS],
-    _defaults(32768, num_key_value_heads=4, norm_topk_prob=False, num_experts_per_tok=8),
     (*_DENSE_KEYS, *_QWEN_EXPERT_KEYS),
     fixed={**_NO_WINDOW, **_WHOLE_HEADS, **_ALL_SPARSE, "norm_topk_prob": True},
 )
@@ -227,7 +213,6 @@ _QWEN3_5 = GgufArchitecture(
     "qwen35",
     "Qwen3_5ForCausalLM",
     [*_HYBRID_ATTENTION, *mlp()],
-    _defaults(32768, head_dim=256, num_key_value_heads=4, partial_rotary_factor=0.25, full_attention_interval=4),
     (_WIDTH, *_HYBRID_KEYS),
     derived={"ssm.inner_size": _size("linear_values"), _INTERVAL: _interval, "rope.dimension_sections": _sections},
     recovered={
@@ -240,14 +225,13 @@ _QWEN3_5 = GgufArchitecture(
         "layer_types": lambda settings: _full_every(_interval(settings), settings, "linear_attention"),
         "linear_value_head_dim": lambda settings: settings.count("linear_key_head_dim"),
     },
-    final_norm=PlusOne(),
+    outer=rules.outer_weights(plus_one=True),
 )
 _QWEN3_5_MOE = replace(
     _QWEN3_5,
     name="qwen35moe",
     model_class="Qwen3_5MoeForCausalLM",
     rules=[*_HYBRID_ATTENTION, *rules.EXPERTS, *rules.GATED_SHARED_EXPERT],
-    defaults={**_QWEN3_5.defaults, "num_key_value_heads": 2, "num_experts_per_tok": 8},
     keys=(*_HYBRID_KEYS, *_QWEN_EXPERT_KEYS, _SHARED_WIDTH),
 )
 
@@ -258,24 +242,11 @@ _GEMMA_NORMS = norms(
     ffn_norm="pre_feedforward_layernorm",
     post_ffw_norm="post_feedforward_layernorm",
 )
-# A multimodal config leaves out whatever equals these.
-_GEMMA_DEFAULTS = {
-    "hidden_size": 2304,
-    "intermediate_size": 9216,
-    "num_hidden_layers": 26,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "query_pre_attn_scalar": 256,
-    "sliding_window": 4096,
-    "tie_word_embeddings": True,
-}
 _GEMMA_FIXED = {"hidden_activation": "gelu_pytorch_tanh", "use_bidirectional_attention": False, **_WHOLE_HEADS}
 _GEMMA2 = GgufArchitecture(
     "gemma2",
     "Gemma2ForCausalLM",
     [*_GEMMA_NORMS, *rules.ATTENTION, *mlp()],
-    _defaults(8192, vocab_size=256000, attn_logit_softcapping=50.0, final_logit_softcapping=30.0, **_GEMMA_DEFAULTS),
     (
         *_DENSE_KEYS,
         Key(_WINDOW, "sliding_window", absent=4096),
@@ -284,14 +255,13 @@ _GEMMA2 = GgufArchitecture(
     ),
     fixed={**_GEMMA_FIXED, **_windows(2), "query_pre_attn_scalar": _query_scalar(46)},
     ropes=("default",),
-    final_norm=PlusOne(),
+    outer=rules.outer_weights(plus_one=True),
     is_tied=True,
 )
 _GEMMA3 = GgufArchitecture(
     "gemma3",
     "Gemma3ForCausalLM",
     [*_GEMMA_NORMS, *rules.ATTENTION, *head_norms(plus_one=True), *mlp()],
-    _defaults(131072, 1e6, vocab_size=262208, rope_local_base_freq=1e4, **_GEMMA_DEFAULTS),
     (
         *_DENSE_KEYS,
         Key(_WINDOW, "sliding_window"),
@@ -301,13 +271,13 @@ _GEMMA3 = GgufArchitecture(
     recovered={"rope_local_base_freq": lambda keys: keys.get("rope.freq_base_swa", 1e4)},
     fixed={
         **_GEMMA_FIXED,
-        **_windows(6),
         "sliding_window_pattern": 6,
+        **_windows(6),
         "query_pre_attn_scalar": _query_scalar(62),
         "attn_logit_softcapping": None,
     },
     ropes=("default", "linear"),
-    final_norm=PlusOne(),
+    outer=rules.outer_weights(plus_one=True),
     obstacle=_without_full_attention,
 )
 
@@ -315,7 +285,6 @@ _PHI3 = GgufArchitecture(
     "phi3",
     "Phi3ForCausalLM",
     [*rules.USUAL_NORMS, *rules.JOINED_MATRICES, *rules.OUTPUT],
-    _defaults(4096, epsilon=1e-5, original_max_position_embeddings=4096),
     (*_DENSE_KEYS, Key(_WINDOW, "sliding_window", is_nullable=True)),
     # Older releases of llama.cpp need the key, and take zero for no window.
     derived={_WINDOW: lambda settings: settings.get("sliding_window") or 0},
@@ -334,13 +303,11 @@ _OLMO2 = GgufArchitecture(
         *rules.ATTENTION,
         *mlp(),
     ],
-    _defaults(2048, epsilon=1e-5),
     _DENSE_KEYS,
     fixed=_SILU | _WHOLE_HEADS,
     is_tied=False,
 )
 
-_ROUTING_DEFAULTS = {"n_shared_experts": 1, "num_experts_per_tok": 8, "norm_topk_prob": True}
 _POST_ATTENTION_NORMS = norms(attn_norm="input_layernorm", post_attention_norm="post_attention_layernorm")
 _GLM4_MOE = GgufArchitecture(
     "glm4moe",
@@ -352,8 +319,6 @@ _GLM4_MOE = GgufArchitecture(
         *only(flagged("use_qk_norm"), head_norms()),
         *rules.LATE_EXPERTS,
     ],
-    _defaults(131072, epsilon=1e-5, num_key_value_heads=8, partial_rotary_factor=0.5, **_ROUTING_DEFAULTS)
-    | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "routed_scaling_factor": 1.0},
     (*_DENSE_KEYS, *_LATE_EXPERT_KEYS),
     derived={"expert_gating_func": lambda settings: _SIGMOID},
     recovered={"partial_rotary_factor": _rotated_share, "num_nextn_predict_layers": lambda keys: 0},
@@ -364,8 +329,6 @@ _DEEPSEEK_V3 = GgufArchitecture(
     "deepseek2",
     "DeepseekV3ForCausalLM",
     [*rules.USUAL_NORMS, *rules.LATENT_ATTENTION, *rules.LATE_EXPERTS],
-    _defaults(4096, q_lora_rank=1536, **_ROUTING_DEFAULTS)
-    | {"n_group": 8, "topk_group": 4, "first_k_dense_replace": 3, "routed_scaling_factor": 2.5},
     (
         _WIDTH,
         *_LATE_EXPERT_KEYS,
@@ -394,7 +357,6 @@ _DEEPSEEK_V3 = GgufArchitecture(
     fixed={**_SIGMOID_ROUTING, **_WHOLE_HEADS, "rope_interleave": True},
     ropes=("default", rope.LATENT_YARN),
 )
-_PUBLISHED_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 _GPT_OSS = GgufArchitecture(
     "gpt-oss",
     "GptOssForCausalLM",
@@ -405,8 +367,6 @@ _GPT_OSS = GgufArchitecture(
         WeightRule("self_attn.sinks", "attn_sinks.weight", "num_attention_heads"),
         *rules.INTERLEAVED_EXPERTS,
     ],
-    _defaults(131072, 1.5e5, 1e-5, head_dim=64, num_key_value_heads=8, sliding_window=128, num_experts_per_tok=4)
-    | {"rope_parameters": _PUBLISHED_YARN},
     (*_DENSE_KEYS, Key("expert_count", "num_local_experts"), _USED_EXPERTS, Key(_WINDOW, "sliding_window")),
     derived={"expert_feed_forward_length": _size("intermediate_size")},
     fixed={**_windows(2), **_WHOLE_HEADS, "swiglu_limit": 7.0, "swiglu_alpha": 1.702},
@@ -437,7 +397,7 @@ LANGUAGE_MODELS = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text", "qwen3_5_
 """The multimodal types whose language model is written, and its type."""
 
 
-def model_type_of(architecture: object, has_experts: bool) -> str | None:
+def model_type_of(architecture: object, *, has_experts: bool) -> str | None:
     """The model type that a GGUF is read as."""
     if architecture == _MIXTRAL.name and has_experts:
         return "mixtral"

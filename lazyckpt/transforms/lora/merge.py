@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from lazyckpt.architectures.drafts import EMBEDDED_OUTPUT_HEAD
-from lazyckpt.architectures.names import DIFFUSION_FOLDERS, TASK_HEADS, is_matrix_stack
+from lazyckpt.architectures.names import DIFFUSION_FOLDERS, TASK_HEADS
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.dtypes import DType, parse_float_dtype
 from lazyckpt.graph.rounding import SHORT_FLOATS, updated
@@ -220,8 +220,9 @@ def _only_fit(overlays: list[Overlay], adapter: Adapter) -> Overlay:
             "That is a task head that the adapter holds only in part, or that no known class of "
             "this model has for its task. Save the base with such a head first, and merge into that."
         )
-    elif any(map(is_matrix_stack, best.target.working.quantized)):
-        advice = "The base is arranged for mlx-lm. Call dequantize (--dequantize) first, and quantize it again after."
+    elif (base := best.target.working.component).quantized and base.naming:
+        advice = f"The base is arranged for {base.naming.label}. "
+        advice += "Call dequantize (--dequantize) first, and quantize it again after."
     else:
         advice = "Is the adapter for another base?"
     raise RefusedError(f"The base has no place for the adapter's {some(keys)}.{best.names.hint(first)} {advice}")

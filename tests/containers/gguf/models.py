@@ -168,7 +168,7 @@ def config_of(model_type, **changes):
     return AutoConfig.for_model(model_type, **json.loads(settings))
 
 
-def write_model(folder, model_type, dtype=torch.float32, fused=False, **changes):
+def write_model(folder, model_type, dtype=torch.float32, *, fused=False, **changes):
     from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)

@@ -8,8 +8,12 @@ import pytest
 import torch
 
 from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
+from lazyckpt.namings.arrangements import Regrouped
+from lazyckpt.namings.gguf import rules
 from lazyckpt.namings.gguf.blueprint import Blueprint
+from lazyckpt.namings.gguf.record import GgufArchitecture, Key, common_keys
 from lazyckpt.namings.gguf.table import RECORDS
+from lazyckpt.namings.naming import WeightRule
 from tests import llama_cpp
 from tests.containers.gguf import models
 from tests.containers.gguf.models import IDS, distance, sampled, transformers_logits, write_llama, write_model
@@ -97,20 +101,61 @@ def test_a_quantized_model_decodes_as_in_llama_cpp(converted, tmp_path):
 
 @EACH_TYPE
 def test_the_defaults_are_those_of_transformers(model_type):
-    """A config that leaves a setting out is refused, or gives the keys of one that states its default."""
+    """A config that leaves a setting out gives the keys and shapes of one that states its default."""
     from transformers import AutoConfig
 
-    full = AutoConfig.for_model(model_type).to_dict() | {"norm_topk_prob": model_type != "qwen2_moe"}
-    full |= {name: min(count, 8) for name, count in full.items() if name.endswith("_experts")}  # For speed.
+    changed = {"norm_topk_prob": model_type != "qwen2_moe"}  # llama.cpp runs neither Qwen MoE otherwise.
+    full = AutoConfig.for_model(model_type).to_dict() | changed
     expected = Blueprint(full)
-    for name in full.keys() - {"norm_topk_prob"}:
-        try:
-            found = Blueprint({key: value for key, value in full.items() if key != name})
-            assert found.places == expected.places, name
-        except RefusedError:
-            continue
+    for name in full.keys() - {"model_type", *changed}:
+        found = Blueprint({key: value for key, value in full.items() if key != name})
         assert found.keys == expected.keys, name
-        assert bool(found.settings.get("tie_word_embeddings")) == full["tie_word_embeddings"], name
+        assert found.expert_count == expected.expert_count, name
+        assert found.settings["tie_word_embeddings"] == full["tie_word_embeddings"], name
+        assert places_of_first_expert(found) == places_of_first_expert(Blueprint(full)), name
+
+
+def places_of_first_expert(blueprint):
+    blueprint.expert_count = min(blueprint.expert_count, 1)  # For speed.
+    return blueprint.places
+
+
+def test_a_decoder_with_other_names_and_norms_takes_one_record(monkeypatch, tmp_path):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    def by_head(settings):
+        return Regrouped(settings["num_attention_heads"], 3, settings["head_dim"])
+
+    layer = [
+        *rules.norms(attn_norm="input_layernorm", ffn_norm="post_attention_layernorm"),
+        WeightRule("attention.query_key_value.weight", "attn_qkv.weight", "joined_attention hidden", by_head),
+        WeightRule("attention.dense.weight", "attn_output.weight", "hidden hidden"),
+        WeightRule("mlp.dense_h_to_4h.weight", "ffn_up.weight", "intermediate_size hidden"),
+        WeightRule("mlp.dense_4h_to_h.weight", "ffn_down.weight", "hidden intermediate_size"),
+    ]
+    outer = rules.outer_weights("gpt_neox.embed_in", "gpt_neox.final_layer_norm", "embed_out")
+    record = GgufArchitecture(
+        "gptneox",
+        "GPTNeoXForCausalLM",
+        [*layer, *rules.biases(layer)],
+        [
+            Key("feed_forward_length", "intermediate_size"),
+            Key("attention.head_count_kv", "num_key_value_heads"),
+            Key("attention.key_length", "head_dim"),
+            Key("use_parallel_residual", "use_parallel_residual", bool),
+        ],
+        common_keys(Key("attention.layer_norm_epsilon", "layer_norm_eps", float)),
+        [*outer, *rules.biases(outer[1:2])],
+        layers="gpt_neox.layers",
+    )
+    monkeypatch.setitem(RECORDS, "gpt_neox", record)
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = AutoConfig.for_model("gpt_neox", vocab_size=models.VOCABULARY, hidden_act="gelu_pytorch_tanh", **sizes)
+    models.perturbed(AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path / "source")
+    source = models.add_tokenizer(tmp_path / "source")
+    Checkpoint.open(source).save(tmp_path / "m.gguf")
+    assert distance(llama_cpp.logits(tmp_path / "m.gguf", IDS), transformers_logits(source)) < 2e-3  # GELU's table.
+    assert Checkpoint.open(tmp_path / "m.gguf").verify(source, max_error=0)
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "qwen3_5_moe_text"])
