@@ -14,7 +14,7 @@ _WORDS = {"loads": "yes", "fails": "fails", "loads wrongly": "**wrong**", "refus
 
 
 def cell(untargeted: str | None, targeted: str | None) -> str:
-    """For one model and format, given the outcomes without a target and with one. It is empty if that was not run."""
+    """The table's cell for one model and format, from its outcomes without and with a target. Empty if not run."""
     if untargeted is None:
         return ""
     if untargeted != "loads" and targeted == "loads":
@@ -23,7 +23,7 @@ def cell(untargeted: str | None, targeted: str | None) -> str:
 
 
 def rows(loader: str, results: list[dict[str, Any]]) -> Iterator[str]:
-    """One for each set of models that fare alike, the largest first."""
+    """The table's rows: one for each set of models that fare alike, the largest first."""
     outcomes = {
         (result.get("model", result["model_type"]), result["format"], bool(result["target"])): result["outcome"]
         for result in results

@@ -32,12 +32,12 @@ _UNUSUAL_SHARE = 0.375
 
 
 def plain(value: Any) -> Any:
-    """As JSON gives it back."""
+    """A value as it comes back from JSON."""
     return json.loads(json.dumps(value, default=str))
 
 
 def built(config_class: type, keys: Mapping[str, Any]) -> Any:
-    """None if the class refuses these keys."""
+    """Builds a config from these keys. None if its class refuses them."""
     try:
         return config_class(**plain(keys))
     except Exception:
@@ -90,7 +90,7 @@ def _variations(value: Any) -> list[Any]:
 
 
 def _trials(config_class: type, defaults: Mapping[str, Any], common: Mapping[str, Any]) -> list[Trial]:
-    """`common` with each other key changed in turn, and again with the window switched on."""
+    """The configs to try: `common` with each other key changed in turn, and again with the window switched on."""
     starts = [dict(common)]
     starts += [{**common, switch: True, key: 64} for key, switch in _SWITCHES.items() if switch in defaults]
     changes: list[dict[str, Any]] = [{}]
@@ -154,7 +154,7 @@ def _rope(config_class: type, keys: Iterable[str]) -> dict[str, Line]:
 
 
 def _line(config_class: Any) -> Line | None:
-    """All but the parts. None if the class cannot be built without arguments."""
+    """A config class's line of the table, without its sections. None if it cannot be built without arguments."""
     if built(config_class, {}) is None:
         return None
     own_source = inspect.getsource(config_class)
@@ -171,7 +171,7 @@ def _line(config_class: Any) -> Line | None:
     known = {key: value for key, value in (optional | older | declared).items() if key not in config_class.sub_configs}
 
     def is_read(key: str) -> bool:
-        """Masks and caches, which all models share, read the window and the types of the layers."""
+        """Whether the model reads a key. Shared code for masks and caches reads the window and the layer types."""
         names = "|".join([key, *(alias for alias in aliases if aliases[alias] == key)])
         is_shared = re.search(r"^sliding_window$|layer_types|chunk_size|^is_|^tie_|max_position|^n\w*_layers?$", key)
         return bool(is_shared or re.search(rf"""config\.({names})\b|config,\s*["']({names})["']""", model_source))
@@ -205,7 +205,7 @@ def _line(config_class: Any) -> Line | None:
 
 
 def _null_trials(config_class: type, defaults: Mapping[str, Any], key: str) -> list[Trial]:
-    """Most classes refuse a null, or keep it, which one trial shows."""
+    """The configs with which to learn what a class makes of a null key. One is enough if it refuses or keeps it."""
     if value_in(built(config_class, {key: None}), key) is None:
         return []
     return _trials(config_class, defaults, {key: None})

@@ -52,7 +52,7 @@ def stored_tensors(model: Any) -> dict[str, torch.Tensor]:
 
 
 def facts_of(model_type: str, model: Any) -> Facts:
-    """Without those that are empty."""
+    """Reads a model type's line of the table off transformers, leaving out empty entries."""
     base = f"{model.base_model_prefix}." if model.base_model_prefix else ""
     transforms = get_model_conversion_mapping(model, add_legacy=False)
     rules = [row for transform in transforms for row in _rules_of(transform)]
@@ -85,7 +85,7 @@ def facts_of(model_type: str, model: Any) -> Facts:
 
 
 def _bypasses_forward(model_class: type) -> bool:
-    """By its methods: a `generate` of its own, or one for the features of a text."""
+    """Whether a model has its own `generate`, or a method for text features, which may skip `forward`."""
     has_own_generate = getattr(model_class, "generate", None) not in (None, transformers.GenerationMixin.generate)
     is_encoder_decoder = getattr(model_class.config_class, "is_encoder_decoder", False) is True
     return has_own_generate or is_encoder_decoder or hasattr(model_class, "get_text_features")
@@ -287,7 +287,7 @@ def _varied(model: Any) -> Any | None:
 
 
 def _stack_lengths(model: Any) -> dict[str, int]:
-    """Of the outermost lists in which every layer has a tensor of its own."""
+    """The lengths of the outermost lists of layers in which every layer has a tensor of its own."""
     tied = model.get_expanded_tied_weights_keys(all_submodels=True)
     numbers = defaultdict(set)
     for name in model.state_dict():

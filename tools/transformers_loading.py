@@ -31,6 +31,8 @@ _LARGEST_ERROR = 0.03
 
 
 class Observed(NamedTuple):
+    """What happened when transformers loaded a folder."""
+
     outcome: Outcome
     cause: str = ""
 
@@ -41,7 +43,7 @@ def save_tiny(model_type: str, folder: Path, dtype: torch.dtype = torch.bfloat16
 
 
 def save_despite_hazards(checkpoint: Checkpoint, folder: Path, **options: Any) -> tuple[str, ...]:
-    """Returns the names that had to be allowed. Loading the output then shows whether they were true."""
+    """Saves a checkpoint, allowing whichever hazards it has, and returns their names."""
     try:
         checkpoint.save(folder, **options)
     except HazardError as error:
@@ -103,7 +105,7 @@ def _decoded_model(folder: Path, **options: Any) -> Any:
 
 
 def _median_error(found: torch.Tensor, expected: torch.Tensor) -> float:
-    """Over tokens. Rounding alone can send a few of them to another expert."""
+    """The median error over tokens, since rounding alone can send a few of them to another expert."""
     errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
     return float(errors.median())
 

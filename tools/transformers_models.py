@@ -116,7 +116,7 @@ def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dic
 
 
 def tiny_model(model_type: str, dtype: torch.dtype = torch.bfloat16) -> Any:
-    """Its weights are large enough that a wrong one shows in the outputs."""
+    """Builds a tiny random model, with weights large enough that a wrong one shows in the outputs."""
     torch.manual_seed(0)
     model = classes_of(model_type)[0](tiny_config(model_type))
     for name, parameter in model.named_parameters():

@@ -46,7 +46,7 @@ def required_weights(model: Any, base: str) -> dict[str, list[str]]:
 def _weights_within(
     module: nn.Module, prefix: str, sections: Mapping[int, str], config: Any
 ) -> Iterator[tuple[str, list[str]]]:
-    """`config` is the one that the module was built from, or None if that is not known."""
+    """The weights that a module always has. `config` is the one it was built from, or None if that is unknown."""
     assigned = _assignments(type(module))
     for attribute, child in module.named_children():
         value = assigned.get(attribute)
@@ -108,7 +108,7 @@ def _always_has_weight(module: nn.Module, call: ast.Call) -> bool:
 def _axes(
     module: nn.Module, call: ast.Call, assigned: Mapping[str, ast.expr], config: Any, path: str | None
 ) -> list[str]:
-    """Each is a product of dotted config keys and numbers, with spaces between. It is empty where that is not known."""
+    """A weight's axes, each as config keys and numbers to multiply, with spaces between. Empty where unknown."""
     is_norm = module.weight.ndim == 1 and "Norm" in type(module).__name__
     axes = []
     for place, size in zip(_SHAPE_ARGUMENTS.get(type(module), (0,) * is_norm), module.weight.shape, strict=False):

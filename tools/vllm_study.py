@@ -190,7 +190,7 @@ class _Study:
         return landings
 
     def _described(self, path, layer, modules, sources):
-        """None if the layer's name does not follow from those of its sources."""
+        """The table's entry for one of vLLM's layers. None if its name does not follow from those of its sources."""
         question = self._asked.get(layer)
         name = question.name if question else path
         if any(numbered_as(kind_of(name), self._served.renamed(module)) != name for module in modules):

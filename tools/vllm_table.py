@@ -72,7 +72,7 @@ def table(vllm: VllmProcess, scratch: Path) -> dict:
 
 
 def _without_repeats(records: dict[str, dict]) -> dict:
-    """A record that an earlier class has too is replaced by that class's name."""
+    """Replaces each record that an earlier class has too by that class's name."""
     first_with: dict[str, str] = {}
     short = {}
     for name, record in sorted(records.items()):

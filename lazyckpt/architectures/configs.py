@@ -17,7 +17,7 @@ def _inner_key(section: Config) -> str | None:
 
 
 def sections(config: Config | None) -> list[Config]:
-    """The config, then each part within it on the way to the language model's."""
+    """The config, followed by each nested section on the way to the language model's."""
     found = [config or {}]
     while key := _inner_key(found[-1]):
         found.append(found[-1][key])
@@ -25,7 +25,7 @@ def sections(config: Config | None) -> list[Config]:
 
 
 def language_path(config: Config | None) -> str:
-    """How the dotted keys of the language model's settings begin, such as `text_config.`."""
+    """The prefix of the dotted keys of the language model's settings, such as `text_config.`."""
     return "".join(f"{_inner_key(section)}." for section in sections(config)[:-1])
 
 
@@ -45,7 +45,7 @@ def _first_value(searched: Iterable[Config], keys: tuple[str, ...]) -> Any:
 
 
 def with_language_settings(config: Config, settings: Config) -> Config:
-    """Sets these in each of `sections`. An outer one gets `vocab_size` only if it repeated that already."""
+    """Sets several settings in each of `sections`. An outer one gets `vocab_size` only if it has it already."""
     key = _inner_key(config)
     if key is None:
         return {**config, **settings}

@@ -55,7 +55,7 @@ _ENCODER_TENSOR = re.compile(
 
 
 def other_than_decoder(config: Config, names: Iterable[str]) -> str | None:
-    """What the model is, if it is not a decoder-only language model."""
+    """Describes the model for a message, if it is not a decoder-only language model."""
     if language_setting(config, "is_encoder_decoder"):
         return "an encoder-decoder model"
     classes = [str(name) for section in sections(config) for name in _listed(section.get("architectures"))]
@@ -91,7 +91,7 @@ def has_embedded_head(names: Iterable[str]) -> bool:
 
 
 def needed_by_draft_head(config: Config | None, names: Iterable[str], files: Collection[str]) -> str | None:
-    """What a draft head among these tensors cannot be loaded without, besides its tensors."""
+    """What a draft head among these tensors needs in order to load, besides its tensors."""
     if EMBEDDED_STATE_FILE in files and has_embedded_head(names):
         return "the state file that its draft head needs"
     if "Eagle3" in str((config or {}).get("architectures")):
@@ -161,7 +161,7 @@ def _has_embedded_eagle3(tensors: Mapping[str, Shaped]) -> bool:
     return False
 
 
-def algorithm_of(config: Config, names: Collection[str], in_subfolder: bool) -> str | None:
+def algorithm_of(config: Config, names: Collection[str], *, in_subfolder: bool) -> str | None:
     """The algorithm of a folder that is a draft head as a whole, and None for any other folder."""
     if declared := config.get("speculators_model_type"):
         return str(declared)

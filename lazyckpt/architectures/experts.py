@@ -28,6 +28,7 @@ def is_expert(name: str) -> bool:
 
 
 def is_stack(name: str) -> bool:
+    """Whether a name is that of transformers' fused stack of experts: `gate_up_proj` or `down_proj`."""
     return name.endswith("_proj") and _STACK.fullmatch(name) is not None
 
 
@@ -40,7 +41,7 @@ def experts_module(name: str) -> str | None:
 
 
 def holder_of(name: str, stacks: Sequence[str]) -> str | None:
-    """Like `experts_module`, but also for `stacks` that lie beside that module, and not within it."""
+    """The module of a tensor's experts, even for one of `stacks` that lies beside that module and not within it."""
     for ending in stacks:
         if name.endswith(f".{ending}"):
             return f"{name.removesuffix(ending)}experts"
@@ -48,7 +49,7 @@ def holder_of(name: str, stacks: Sequence[str]) -> str | None:
 
 
 def leaves_of(projection: str, layout: ExpertLayout) -> tuple[str, ...]:
-    """The matrices of one expert that a stack holds."""
+    """The names of the matrices that a stack of this projection holds for each expert."""
     if projection == DOWN:
         return (layout.down,)
     return layout.gate, layout.up

@@ -43,7 +43,7 @@ _NOT_BY_LAYER = re.compile(r"token|architectures|_limit$|_factor$|section|^mtp|^
 
 
 class LayerSettings:
-    """The part of a config that describes `count` layers, for a model that is to have those in `picked`."""
+    """Rewrites a config's per-layer settings when, of its `count` layers, those in `picked` are kept."""
 
     def __init__(self, section: Config, architecture: Architecture, count: int, picked: Sequence[int]) -> None:
         self._architecture = architecture
@@ -89,7 +89,7 @@ class LayerSettings:
                 )
 
     def _followed(self, key: str, value: Any) -> Any:
-        """None if the setting is not one that can follow."""
+        """The value of a per-layer setting for the kept layers. None if it cannot be rewritten."""
         picked = self._picked
         if key in LAYER_COUNTS and value == self._count:
             return len(picked)
@@ -110,7 +110,7 @@ class LayerSettings:
         return None
 
     def _is_by_layer(self, key: str, length: int) -> bool:
-        """A longer list goes on with the multi-token layers."""
+        """Whether a list has an item for each layer. It may go on with the multi-token layers."""
         if _NOT_BY_LAYER.search(key):
             return False
         extra = self._section.get("num_nextn_predict_layers")

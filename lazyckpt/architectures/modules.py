@@ -20,6 +20,8 @@ _BASE_CLASS = re.compile(r"(?!.*(?:For[A-Z]|Head)).*Model")
 
 
 class ModuleClass(StrEnum):
+    """The kinds of torch module that hold a weight matrix."""
+
     LINEAR = "linear"
     SUBCLASS = "subclass"
     """A subclass of Linear. compressed-tensors takes it for one, and other quantizers do not."""
@@ -38,7 +40,10 @@ class ModuleClass(StrEnum):
 
 
 class Modules:
-    """For a model type that the table lacks, every name stays as it is and every module is a plain Linear."""
+    """The modules of the model that transformers builds for a config.
+
+    For a model type that the table lacks, every name stays as it is and every module is a plain Linear.
+    """
 
     def __init__(self, config: Config | None) -> None:
         self._config = config or {}
@@ -61,6 +66,7 @@ class Modules:
 
     @property
     def is_known(self) -> bool:
+        """Whether the table has the model type."""
         return bool(self.facts.model_class)
 
     @property
@@ -83,14 +89,14 @@ class Modules:
         return any(stated) if stated else self.facts.tied
 
     def stated(self, dotted_key: str) -> Any:
-        """What the config has under a key of the facts, or None."""
+        """The config's value under a dotted key, or None."""
         value: Any = self._config
         for key in dotted_key.split("."):
             value = value.get(key) if isinstance(value, dict) else None
         return value
 
     def config_key(self, dotted_key: str) -> str:
-        """A key of the facts as this config spells it. An older one has the language model's settings at its top."""
+        """Adapts a dotted key of the table to this config. An older one has no `text_config` section."""
         return dotted_key if "text_config" in self._config else dotted_key.removeprefix("text_config.")
 
     @property
@@ -107,7 +113,7 @@ class Modules:
         return found._replace(names=tuple(map(self.full_name, found.names)))
 
     def stored_names(self, stored: Iterable[str]) -> dict[str, list[str]]:
-        """The way back: for each parameter, those of the stored tensors that go into it."""
+        """For each loaded parameter, the stored tensors that go into it."""
         sources = defaultdict(list)
         for name in stored:
             for parameter in self.loaded(name).names:
@@ -122,7 +128,7 @@ class Modules:
         return name.removeprefix(self.facts.base)
 
     def full_name(self, name: str) -> str:
-        """transformers adds the base model's prefix where the class has it, and takes it off where not."""
+        """A loaded name with the base model's prefix added or removed, as the model's class has it."""
         facts = self.facts
         if self.model_class != facts.model_class and _BASE_CLASS.fullmatch(self.model_class):
             return self.short_name(name)
@@ -144,7 +150,7 @@ class Modules:
         return list(groups.values())
 
     def sample_of(self, stored: str) -> str:
-        """A name that stands for all of this one's kind."""
+        """A stored name with its layer and expert numbers set to 0, to stand for all that load alike."""
         return (_EXPERT_NUMBER.sub("*", stored) if self._numbers_matter else kind_of(stored)).replace("*", "0")
 
     @cached_property
@@ -154,18 +160,18 @@ class Modules:
 
     @cached_property
     def has_plain_layers(self) -> bool:
-        """Whether nothing at all is special about the linear modules of the repeated layers. That is so of most."""
+        """Whether the repeated layers' linear modules are plain Linears that load unconverted, as in most models."""
         facts = self.facts
         is_converted = any(not rule.only_renames and rule.operation is not Operation.STACK for rule in self.rules)
         has_subclass = ModuleClass.SUBCLASS in facts.modules or ModuleClass.GROUPED in facts.modules
         return not (is_converted or has_subclass or facts.float32 or facts.initialised or facts.unreadable)
 
     def kind(self, module: str) -> str:
-        """How the facts spell a loaded module."""
+        """A loaded module's name as the table spells it: without the base prefix, and with `*` for numbers."""
         return kind_of(self.short_name(module))
 
     def class_of(self, module: str) -> ModuleClass:
-        """Of a loaded module that holds a matrix."""
+        """The class of a loaded module that holds a matrix."""
         return self._classes.get(self.kind(module), ModuleClass.LINEAR)
 
     def class_of_stored(self, stored: str) -> ModuleClass:
@@ -175,7 +181,7 @@ class Modules:
         return self.class_of(module_of(found.names[0]))
 
     def is_among(self, module: str, kinds: Collection[str]) -> bool:
-        """Whether a loaded module is one of these from the facts, or lies within one."""
+        """Whether a loaded module is of one of these `kinds`, or lies within one."""
         return bool(kinds) and any(ancestor in kinds for ancestor in ancestors_of(self.kind(module)))
 
     def is_within_fused_experts(self, module: str) -> bool:

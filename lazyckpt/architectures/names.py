@@ -116,7 +116,7 @@ def kind_of(name: str) -> str:
 
 
 def numbered_as(kind: str, name: str) -> str:
-    """The module of that kind that has the numbers in `name`."""
+    """Fills each `*` of `kind` with the layer and expert numbers in `name`."""
     for number in _NUMBER.findall(name):
         kind = kind.replace("*", number, 1)
     return kind
@@ -134,7 +134,7 @@ def is_numbered(name: str) -> bool:
 
 
 def is_within_layer(name: str) -> bool:
-    """Like `is_numbered`, but a leading number does not count: it may number a whole model."""
+    """Whether a tensor lies in a numbered layer. A leading number does not count: it may number a whole model."""
     return re.search(r"\.\d+\.", name) is not None
 
 
@@ -144,12 +144,12 @@ def holds_experts(module: str) -> bool:
 
 
 def ending_of(module: str) -> str:
-    """The part of a module's name that survives loading."""
+    """The last parts of a module's name, which transformers' renaming on loading leaves alone."""
     return _MOVED_BY_LOADER.sub("", module, count=1)
 
 
 def unwrapped(name: str) -> str:
-    """A name without what training libraries add to it, so that an adapter's and its base's agree."""
+    """Normalizes a name for matching an adapter to its base: drops wrappers and prefixes such as `model.`."""
     name = without_wrappers(name)
     name = name.replace(".block_sparse_moe.", ".mlp.")
     name = _LEADING_PARTS.sub("", name, count=1)
@@ -168,12 +168,12 @@ def is_in_shared_block(name: str) -> bool:
 
 
 def can_untie(embedding: str, head: str) -> bool:
-    """In other models `tie_word_embeddings` ties more than these two, or also changes the forward pass."""
+    """Whether turning off `tie_word_embeddings` only parts this head from this embedding, and changes nothing else."""
     return head.endswith(_PLAIN_HEADS) and not embedding.endswith("shared.weight")
 
 
 def head_beside(embedding: str) -> str | None:
-    """The output head of a language model that is one part of a larger model."""
+    """The name of the output head that goes with an embedding, in a language model nested in a larger model."""
     outer, found, _ = embedding.rpartition(".model.embed_tokens.")
     if found and outer != "model":
         return f"{outer}.lm_head.weight"

@@ -1,4 +1,4 @@
-"""What can be known of one model type."""
+"""The types of the hand-written records that describe a model type."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -38,7 +38,7 @@ class ExpertLayout:
 
 @dataclass(frozen=True)
 class Cycle:
-    """How loaders fill in a list with an item for each layer, where a config leaves it out."""
+    """A repeating pattern with which loaders fill in a per-layer list that a config leaves out."""
 
     key: str
     period: int

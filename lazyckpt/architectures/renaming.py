@@ -24,6 +24,8 @@ class Operation(StrEnum):
 
 
 class Loaded(NamedTuple):
+    """What transformers makes of a stored tensor on loading: the parameters that it goes into, and how."""
+
     names: tuple[str, ...]
     """Several only if the tensor is split."""
     operation: Operation
@@ -53,7 +55,7 @@ class Rule:
         return self.pattern.endswith(r".weight\b")
 
     def applied(self, name: str, base: str) -> tuple[str, ...] | None:
-        """None if the rule is not about this name. `base` is the prefix of the base model's names."""
+        """What the rule turns `name` into, or None if it does not match. `base` is the base model's prefix."""
         start = next((start for start in self._starts(base) if name.startswith(start)), None)
         if start is None:
             return None
@@ -75,7 +77,7 @@ WHOLE_MODEL = "*"
 
 
 def converted(name: str, rules: Sequence[Rule], base: str) -> Loaded:
-    """Every renaming applies in turn, and then the first other rule that matches."""
+    """Applies transformers' rules to a stored name: every renaming in turn, then the first other rule that matches."""
     renamed = None
     for rule in rules:
         is_due = rule.operation is Operation.RENAME or (rule.operation is Operation.OR_RENAME and not renamed)
@@ -88,5 +90,5 @@ def converted(name: str, rules: Sequence[Rule], base: str) -> Loaded:
 
 
 def parse_rules(rows: Iterable[Sequence[str]]) -> list[Rule]:
-    """From the table's rows of operation, scope, pattern and targets."""
+    """Builds rules from the table's rows of operation, scope, pattern and targets."""
     return [Rule(Operation(operation), scope, pattern, tuple(targets)) for operation, scope, pattern, *targets in rows]

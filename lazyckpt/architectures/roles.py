@@ -12,7 +12,7 @@ from lazyckpt.graph.regions import Shape
 
 
 class Role(Enum):
-    """A value completes "it is ..." in a plan."""
+    """The part that a tensor plays in its model. Each value completes "it is ..." in a plan."""
 
     LINEAR = "a linear weight"
     CONV1D = "a Conv1D weight, stored transposed"
@@ -91,7 +91,7 @@ class Roles:
         kind = _INNER_NUMBER.sub(".0", name), len(shape), shape[0] == self._vocab_size
         role = self._by_kind.get(kind)
         if role is None:
-            role = self._by_kind[kind] = self._classify(*kind)
+            role = self._by_kind[kind] = self._classify(*kind[:2], spans_vocabulary=kind[2])
         if self._first_draft_layer and role is not Role.OTHER:
             layer = _LAYER_NUMBER.search(name)
             if layer and int(layer[1]) >= self._first_draft_layer:
@@ -106,7 +106,7 @@ class Roles:
         return _DRAFT.search(name) is not None
 
     def disguised(self, name: str) -> str:
-        """The name of a tensor in a tower or a draft head, without whatever says that it lies there."""
+        """The name of a tensor in a tower or a draft head, with the parts that say so removed."""
         if root := next(filter(name.startswith, self._architecture.towers), None):
             return name.removeprefix(root)
         plain = [part for part in name.split(".") if not (_TOWER.search(part) or _DRAFT.search(part))]
@@ -114,7 +114,7 @@ class Roles:
             return _LAYER_NUMBER.sub(".layers.999999.", name)
         return ".".join(plain)
 
-    def _classify(self, name: str, rank: int, spans_vocabulary: bool) -> Role:
+    def _classify(self, name: str, rank: int, *, spans_vocabulary: bool) -> Role:
         module = module_of(name)
         by_name = self._by_name(module)
         if _STACKED.search(name) and not is_numbered(name):
@@ -152,7 +152,7 @@ class Roles:
 
 
 def _first_draft_layer(config: Config | None) -> int | None:
-    """Built-in multi-token layers carry on the numbering of the model's own."""
+    """The number of the first built-in multi-token layer, which follows the model's own. None without any."""
     layers = setting(config, "num_hidden_layers")
     if setting(config, "num_nextn_predict_layers") and isinstance(layers, int):
         return layers

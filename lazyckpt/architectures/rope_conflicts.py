@@ -8,7 +8,7 @@ from lazyckpt.architectures.settings_rope import PARAMETERS, SCALING, forgotten_
 
 
 def rope_conflicts(config: Config, path: str = "", usual_line: str = "") -> Iterator[tuple[str, str]]:
-    """Yields a cause and a remedy for each section of the config that has this fault."""
+    """Yields a cause and a remedy for each section of the config whose `rope_scaling` hides its RoPE base."""
     inner = {key: part for key, part in config.items() if key.endswith("config") and isinstance(part, dict)}
     has_both = config.get(SCALING) and config.get(PARAMETERS)
     if has_both and (names := forgotten_parameters(config, rope_schemas(schema_for(config, usual_line)))):

@@ -21,7 +21,7 @@ EXPERTS = "RoutedExperts"
 
 
 class Rename(NamedTuple):
-    """One rule of a `WeightsMapper`."""
+    """One renaming rule of vLLM's `WeightsMapper`."""
 
     where: Literal["pattern", "part", "prefix", "suffix"]
     old: str
@@ -62,6 +62,8 @@ class LayerKind:
 
 @dataclass(frozen=True)
 class ServedExperts:
+    """The names and layouts in which vLLM loads a model's experts."""
+
     looked_up_as: Sequence[str]
     """The names of an expert's matrices that vLLM seeks in the quantization config."""
     singles: Sequence[Sequence[str]] = ()
@@ -76,7 +78,7 @@ class ServedExperts:
 
 @dataclass(frozen=True)
 class Served:
-    """One model class. The defaults serve for one that vLLM does not register."""
+    """How vLLM loads one model class. The defaults serve for one that it does not register."""
 
     name: str | None = None
     renames: Sequence[Rename] = ()
@@ -112,7 +114,7 @@ class Served:
 
     @cached_property
     def expert_layout(self) -> ExpertLayout | None:
-        """None unless stacks and single experts were seen to give vLLM the same model."""
+        """How vLLM's stacks match single experts. None unless both were seen to give it the same model."""
         experts = self.experts
         if experts is None or not experts.singles or not experts.stacks:
             return None
@@ -122,7 +124,7 @@ class Served:
 
 
 def served_as(config: Config | None) -> Served:
-    """The first of the config's classes that vLLM registers."""
+    """How vLLM loads the first of the config's classes that it registers."""
     classes = (config or {}).get("architectures")
     for name in classes if isinstance(classes, list) else ():
         if isinstance(name, str) and (served := _served(name)):
@@ -146,6 +148,7 @@ def _served(name: str) -> Served | None:
 
 
 def served_from(name: str, record: Config) -> Served:
+    """Parses one class's entry of the table."""
     return Served(
         name,
         [Rename(*rule) for rule in record.get("renames", ())],

@@ -63,7 +63,7 @@ class ModelSettings(Mapping[str, Any]):
         return {key: value for key, value in own.items() if "." not in key}
 
     def differences(self, other: "ModelSettings") -> list[SettingDifference]:
-        """Where the other model would compute something else from the same weights."""
+        """The settings under which the other model would compute something else from the same weights."""
         shared = (key for key in self if key in other and not _NOT_COMPARED.fullmatch(key))
         return [SettingDifference(key, self[key], other[key]) for key in shared if not is_same(self[key], other[key])]
 
@@ -78,7 +78,7 @@ class ModelSettings(Mapping[str, Any]):
 
 
 def is_same(first: Any, second: Any) -> bool:
-    """Whether two values of a setting are equal, but for the digits that float32 lacks, as in a GGUF's keys."""
+    """Whether two values of a setting are equal. Floats need only agree to the precision of a float32."""
     first, second = (math.inf if value == _INFINITY else value for value in (first, second))
     if isinstance(first, dict) and isinstance(second, dict):
         return first.keys() == second.keys() and all(is_same(first[key], second[key]) for key in first)
@@ -90,7 +90,7 @@ def is_same(first: Any, second: Any) -> bool:
 
 
 def schema_for(section: Config, usual_line: str = "") -> ConfigSchema | None:
-    """The table's line for a config, or for a section of one that is of `usual_line` unless it names a model type."""
+    """The schema of a config or of one section. `usual_line` is the schema's name if it states no model type."""
     stated = section.get("model_type")
     if "." in usual_line or not isinstance(stated, str) or not stated:  # A line with a dot is of a class of its own.
         return schema_of(usual_line) if usual_line else None
@@ -128,7 +128,7 @@ def _flattened(section: Config, schema: ConfigSchema | None, path: str) -> Itera
 
 
 def _stated(section: Config) -> dict[str, Any]:
-    """The settings of a model type that the table lacks."""
+    """The settings of a model type that the table lacks: whatever its config states."""
     spellings = rope_keys(USUAL_ROPE)
     values = {key: value for key, value in section.items() if key not in spellings and not INERT_KEY.fullmatch(key)}
     if not spellings.isdisjoint(section):

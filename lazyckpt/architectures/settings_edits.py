@@ -27,7 +27,7 @@ class _Place(NamedTuple):
 
     @property
     def settings_path(self) -> str:
-        """How its key in `ModelSettings` begins."""
+        """The prefix of this section's keys in `ModelSettings`."""
         return self.path + (_TEXT if self.is_flat else "")
 
     @property
@@ -105,7 +105,7 @@ def why_ignored(before: Config, after: Config, dotted_key: str, value: Any) -> s
 
 
 def _language_models_key(config: Config, dotted_key: str) -> str | None:
-    """The same key within the language model's section, if the config has such a section and that has the key."""
+    """The dotted key of a top-level setting within the language model's section, if that section has it."""
     path = language_path(config)
     inner = _place_of(config, path + dotted_key)
     has_key = inner.key in inner.section or (inner.schema and inner.key in _keys_of(inner.schema))
@@ -119,7 +119,7 @@ def _why_rope_is_unread(before: Config, after: Config, key: str) -> str | None:
 
 
 def _why_overruled(before: Config, after: Config, dotted_key: str, value: Any) -> str | None:
-    """A key may count only while another is true, or only until the list that follows from it is written out."""
+    """Why a key that was set has no effect: another key switches it off, or a stated list overrides it."""
     place = _place_of(after, dotted_key)
     earlier = _place_of(before, dotted_key)
     assert place.schema is not None

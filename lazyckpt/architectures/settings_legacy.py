@@ -13,7 +13,7 @@ _LAYER_LISTS = ("layer_types", "layers_block_type", "mtp_layer_types")
 
 
 def modernized(section: Config) -> Config:
-    """One section of a config, with its older values as today's."""
+    """One section of a config, with outdated values replaced as transformers replaces them."""
     lists = {key: section[key] for key in _LAYER_LISTS if isinstance(section.get(key), list)}
     renamed = {key: [RENAMED_LAYER_TYPES.get(str(kind), kind) for kind in kinds] for key, kinds in lists.items()}
     return {**section, **renamed, **_of_model_type(section)}

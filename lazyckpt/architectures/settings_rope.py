@@ -35,7 +35,7 @@ USUAL_ROPE: RopeSchemas = {ALL_LAYERS: RopeSchema(older_keys={THETA: THETA, PART
 
 
 def rope_keys(schemas: RopeSchemas) -> set[str]:
-    """Every key of the config that has a say in its RoPE."""
+    """The config keys that affect RoPE."""
     older = (key for schema in schemas.values() for key in schema.older_keys.values())
     return {PARAMETERS, SCALING, *older} if schemas else set()
 
@@ -83,14 +83,14 @@ def _canonical(rope: dict[str, Any], section: Config, length: Any) -> dict[str, 
 
 
 def as_stated(rope: Config) -> dict[str, Any]:
-    """What `rope_of` gave, as a value for `rope_parameters`."""
+    """Turns a result of `rope_of` into a value to write as `rope_parameters`."""
     is_dynamic = rope.get(_TYPE) == "dynamic"
     kept = {name: value for name, value in rope.items() if not (is_dynamic and name == _LENGTH)}
     return {name: as_stated(value) if isinstance(value, dict) else value for name, value in kept.items()}
 
 
 def unread_parameters(rope: Config) -> set[str]:
-    """Those of what `rope_of` gave that have no effect, such as a factor without a type of scaling."""
+    """The names of the RoPE parameters that have no effect, such as a factor without a type of scaling."""
     unread = set()
     for name, value in rope.items():
         if isinstance(value, dict):  # Of one type of layer.
@@ -152,7 +152,7 @@ def _after(changed: Config, key: str, label: str, schema: RopeSchema, before: di
 
 
 def _scaling(ropes: Mapping[str, Config], schemas: RopeSchemas) -> dict[str, Any] | None:
-    """These parameters as the value of `rope_scaling`."""
+    """Turns RoPE parameters into a value for the older key `rope_scaling`."""
     rope = next((ropes[label] for label, schema in schemas.items() if schema.scaled), {})
     scaling = {name: value for name, value in rope.items() if name not in (THETA, PARTIAL)}
     return None if scaling in ({}, {_TYPE: "default"}) else scaling

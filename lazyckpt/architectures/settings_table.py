@@ -30,7 +30,7 @@ class RopeSchema:
 
 @dataclass(frozen=True)
 class ConfigSchema:
-    """One line of the table."""
+    """How transformers reads one model type's config: its defaults, aliases and derived settings."""
 
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Each key that changes what the model computes, with its value when the config omits it."""
@@ -52,7 +52,7 @@ class ConfigSchema:
 
 @functools.lru_cache(maxsize=32)
 def schema_of(model_type: str) -> ConfigSchema | None:
-    """None if transformers has no such model type."""
+    """Looks up a model type's schema. None if transformers has no such model type."""
     start = f"{json.dumps(model_type)}:"
     with SETTINGS_TABLE.open(encoding="utf-8") as file:
         line = next((line for line in file if line.startswith(start)), None)

@@ -59,7 +59,7 @@ def is_positive(value: Any) -> bool:
 
 
 def read_sizes(config: Config) -> dict[str, Any]:
-    """What the config states of its language model, by the names of a Llama config."""
+    """The language model's sizes that the config states, under the keys that a Llama config uses."""
     section = sections(config)[-1]
     sizes = dict(architecture_of(section.get("model_type"), {}).config_defaults)
     for name, keys in _SPELLINGS.items():
@@ -81,7 +81,7 @@ def key_stating(config: Config | None, name: str) -> str | None:
     return key and language_path(config) + key
 
 
-def _number(section: Config, key: str, real: bool) -> float | None:
+def _number(section: Config, key: str, *, real: bool) -> float | None:
     value = section.get(key)
     if isinstance(value, str) and value.startswith("${"):  # OmegaConf's reference to another key.
         value = section.get(value.strip("${}").rpartition(".")[2])

@@ -27,9 +27,9 @@ _NOT_FOR_TEXT = ("vision_", "image_", "video_", "audio_", "auto_map", "_name_or_
 
 
 class TextModel:
-    """`is_tied` says that the files have no head, since it is the embedding."""
+    """The language model of a multimodal one, as a model of its own. With `is_tied`, its files have no head."""
 
-    def __init__(self, whole: Modules, config: Config, is_tied: bool) -> None:
+    def __init__(self, whole: Modules, config: Config, *, is_tied: bool) -> None:
         if not whole.is_known:
             raise RefusedError(
                 f"text_only: transformers has no model type {whole.model_type!r}, so its language model is not known. "
@@ -77,7 +77,7 @@ class TextModel:
 
 
 def _text_section(config: Config) -> dict[str, Any]:
-    """An older config has no section, but the language model's settings at its top."""
+    """The language model's section of the config. An older config has those settings at its top."""
     section = {key: value for key, value in sections(config)[-1].items() if not key.startswith(_NOT_FOR_TEXT)}
     for key in _INHERITED:
         if section.get(key) is None and config.get(key) is not None:
@@ -91,7 +91,7 @@ def _text_section(config: Config) -> dict[str, Any]:
 
 
 def _refuse_defaults(section: Config, own_type: str, text_type: str) -> None:
-    """Two model types have different defaults."""
+    """Refuses a config that omits settings whose defaults would change with the model type."""
     if unstated := [key for key in _MUST_BE_STATED if key not in read_sizes(section)]:
         raise RefusedError(
             f"text_only: the config leaves {', '.join(unstated)} to the defaults of {own_type}, which are not those "
@@ -100,7 +100,7 @@ def _refuse_defaults(section: Config, own_type: str, text_type: str) -> None:
 
 
 def _with_plain_rope(section: dict[str, Any]) -> dict[str, Any]:
-    """Rotating along the three axes of an image is the usual rotation where all three are the place in a text."""
+    """Replaces multimodal RoPE (M-RoPE) with the usual kind, which is the same on text."""
     section = {key: value for key, value in section.items() if key != "head_dim" or value}
     for key in ("rope_scaling", "rope_parameters"):
         if isinstance(section.get(key), dict):

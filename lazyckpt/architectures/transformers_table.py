@@ -13,13 +13,13 @@ from typing import Any
 TABLE = Path(__file__).with_name("transformers.json")
 """One JSON object, with a line for each model type, so that a job parses only the line that it needs."""
 PARTLY_TABLED = ("qwen2", "qwen3_", "deepseek_v3", "glm4_moe", "gpt_oss")
-"""How the model types begin whose layers have many parameters that `required` lacks, and GGUF's records have."""
+"""How the model types begin whose layers have many parameters that `required` lacks, and `namings/` has."""
 EVERY_LAYER = "*"
 
 
 @dataclass(frozen=True)
 class Facts:
-    """One line of the table."""
+    """What transformers builds for one model type: its modules, renamings and tied weights."""
 
     model_class: str = ""
     """The class that the facts were read off."""
@@ -94,7 +94,7 @@ def model_types() -> list[str]:
 
 @functools.lru_cache(maxsize=32)
 def facts_of(model_type: str) -> Facts | None:
-    """None if transformers has no such model, or its default config does not build."""
+    """Looks up a model type's facts. None if transformers lacks it, or its default config does not build."""
     start = f"{json.dumps(model_type)}:"
     for line in _lines():
         if line.startswith(start):

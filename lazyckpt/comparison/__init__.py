@@ -9,6 +9,7 @@ import numpy as np
 
 from lazyckpt.comparison import damage
 from lazyckpt.comparison.sums import COLUMN_COUNT, RowSums, Sums, WideIntegerSums, fold
+from lazyckpt.containers.gguf.source import as_in_gguf
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.options import USUAL_COSINE
@@ -21,7 +22,7 @@ from lazyckpt.graph.dtypes import DENSE_FLOATS, FLOAT64
 from lazyckpt.graph.regions import Region, volume
 from lazyckpt.hazards import refuse_hazards
 from lazyckpt.model import Model
-from lazyckpt.transforms.pairing import Pair, as_in_gguf, pair_up
+from lazyckpt.transforms.pairing import Pair, pair_up
 
 _BYTES_PER_TENSOR = 900  # Its sums and its figures.
 _BAND = 4096

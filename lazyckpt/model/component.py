@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class Holdings(ABC):
-    """What a component holds, seen two ways. One is given, and the other is worked out once, on first use."""
+    """A component's contents, as stored tensors and as logical weights. One is derived from the other on first use."""
 
     may_be_gguf = True
     """False where that is known without working out the weights."""
@@ -78,7 +78,7 @@ class _GivenWeights(Holdings):
 
 @dataclass(frozen=True, eq=False)
 class Component:
-    """Nothing here is changed in place. `formats.reading.as_stored` makes one from files."""
+    """The weights of one folder, with their config. It is immutable; `formats.reading.as_stored` makes one."""
 
     holdings: Holdings = field(default_factory=lambda: _GivenWeights({}))
     config: Config | None = None
@@ -99,7 +99,7 @@ class Component:
 
     @property
     def weights(self) -> Mapping[str, Weight]:
-        """By dense name. Refuses if some tensors look quantized but cannot be decoded."""
+        """The logical weights, by dense name. Refuses if some tensors look quantized but cannot be decoded."""
         return self.holdings.weights
 
     @property
@@ -112,7 +112,7 @@ class Component:
 
     @property
     def tensors(self) -> Mapping[str, Node]:
-        """By stored name. These are there even when the weights cannot be decoded."""
+        """The stored tensors, by name. These are there even when the weights cannot be decoded."""
         return self.holdings.tensors
 
     @property
@@ -143,11 +143,11 @@ class Component:
         return after.with_quantization_config(entry)
 
     def replacing(self, weights: Iterable[Weight]) -> "Component":
-        """With these weights in place of those of the same names, or added."""
+        """The component with these weights added, or in place of those of the same names."""
         return self.with_weights({**self.weights, **_by_name(weights)}.values())
 
     def rearranged(self, weights: Iterable[Weight]) -> "Component":
-        """With these weights, some of which may be repeats. The caller must derive the quantization config."""
+        """The component with these weights, which may repeat. The caller must derive the quantization config."""
         return replace(self, holdings=_GivenWeights(_by_name(weights)), weight_files={})
 
     def _describe(self, after: "Component", renamed: Mapping[str, str]) -> Config:
@@ -184,7 +184,7 @@ class Component:
 
     @property
     def quantization_config(self) -> Config:
-        """Empty if there is none."""
+        """The config's description of the quantized weights. Empty if there is none."""
         return configs.quantization_config(self.config, self.config_name)
 
     @cached_property
@@ -193,11 +193,12 @@ class Component:
 
     @cached_property
     def modules(self) -> Modules:
-        """What transformers builds for the config."""
+        """The modules that transformers builds for the config."""
         return Modules(self.config)
 
     @cached_property
     def served(self) -> Served:
+        """How vLLM loads the model."""
         return served_as(self.config)
 
     @property
@@ -283,7 +284,7 @@ class Component:
         return max(counts, key=counts.__getitem__, default=None)
 
     def own_dtype(self) -> DType:
-        """What quantized weights are decoded to, unless the user says otherwise."""
+        """The dtype that quantized weights are decoded to, unless the user says otherwise."""
         return self.declared_dtype or self.main_dtype() or BFLOAT16
 
 

@@ -12,7 +12,7 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 def quantization_config(config: Config | None, file_name: str) -> Config:
-    """Empty if there is none."""
+    """A config's description of its quantized weights. Empty if there is none."""
     if config and is_mlx_entry(own := config.get(_MLX_KEY)):
         return dict(own)
     entry = setting(config, *_QUANTIZATION_KEYS)
@@ -26,7 +26,7 @@ def is_mlx_entry(entry: object) -> TypeGuard[Config]:
 
 
 def with_quantization_config(config: Config, entry: Config) -> Config:
-    """Puts the entry at the top of the config, in place of any other. An empty one is left out."""
+    """Puts a `quantization_config` at the top of the config, in place of any other. An empty one is left out."""
     changed = _without_quantization(config)
     if is_mlx_entry(changed.get(_MLX_KEY)):
         del changed[_MLX_KEY]

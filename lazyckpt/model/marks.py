@@ -14,7 +14,7 @@ _HEADER_KEY = "_quantization_metadata"
 
 
 def params_entry(config: Config | None, file_name: str) -> Config:
-    """What Mistral's `params.json` says of its quantization. Empty if nothing, or for any other file."""
+    """The quantization entry of Mistral's `params.json`. Empty if it has none, or for any other file."""
     entry = (config or {}).get(_PARAMS_KEY)
     return entry if file_name == PARAMS and isinstance(entry, dict) else {}
 
@@ -51,7 +51,7 @@ def layer_of(weight_name: str, layers: Container[str]) -> str | None:
 def mended_header(
     metadata: Mapping[str, str], before: Collection[str], after: Collection[str], renamed: Mapping[str, str]
 ) -> Mapping[str, str]:
-    """The metadata, once the quantized weights are no longer those named `before`, but those named `after`."""
+    """Updates ComfyUI's list of quantized layers in a header, from the weights named `before` to those `after`."""
     if _HEADER_KEY not in metadata:
         return metadata
     old_layers = header_layers(metadata)

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from lazyckpt.architectures.configs import Config, language_setting
+from lazyckpt.errors import RefusedError
 from lazyckpt.storage.jsonfile import read_object
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.source import ByteSource
@@ -17,8 +18,8 @@ SPECIAL_TOKENS_MAP = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 TEMPLATE = "chat_template.jinja"
 GENERATION_CONFIG = "generation_config.json"
-_PROCESSOR_TEMPLATE = "chat_template.json"
-TEMPLATES = (TEMPLATE, _PROCESSOR_TEMPLATE)
+PROCESSOR_TEMPLATE = "chat_template.json"
+TEMPLATES = (TEMPLATE, PROCESSOR_TEMPLATE)
 NAMED_TEMPLATES = "additional_chat_templates/"
 VOCABULARIES = (
     *(TOKENIZER_JSON, "vocab.json", "vocab.txt", "tekken.json"),
@@ -64,14 +65,22 @@ class TextInterface:
         return read_object(self.files[name]) if name in self.files else {}
 
     @cached_property
-    def _settings(self) -> dict[str, Any]:
+    def tokenizer_config(self) -> dict[str, Any]:
         return self._object(TOKENIZER_CONFIG)
 
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        return self._object(GENERATION_CONFIG)
+
     def special(self, role: str) -> str | None:
-        """The text of a token such as `eos_token`."""
-        token = self._settings.get(role) or self._object(SPECIAL_TOKENS_MAP).get(role)
+        """The text of a special token, by its role, such as `eos_token`."""
+        token = self.tokenizer_config.get(role) or self._object(SPECIAL_TOKENS_MAP).get(role)
         text = token.get("content") if isinstance(token, dict) else token
         return text if isinstance(text, str) else None
+
+    def configured_ids(self, role: str) -> list[int]:
+        """The ids that the model's config gives a special token, by its role, such as `eos_token`."""
+        return as_ids(language_setting(self._config, f"{role}_id"))
 
     @property
     def has_template_file(self) -> bool:
@@ -79,22 +88,46 @@ class TextInterface:
 
     @cached_property
     def template(self) -> object:
-        """The chat template: that of the file, which wins, or else whatever the settings hold."""
-        if file := self.files.get(TEMPLATE):
-            return _start_of(file)
-        return self._settings.get("chat_template") or self._object(_PROCESSOR_TEMPLATE).get("chat_template")
+        """The chat template, to compare with another: that of the file, which wins, or else what the configs hold."""
+        return _start_of(self.files[TEMPLATE]) if TEMPLATE in self.files else self._stated_template
 
-    @cached_property
+    @property
+    def _stated_template(self) -> Any:
+        return self.tokenizer_config.get("chat_template") or self._object(PROCESSOR_TEMPLATE).get("chat_template")
+
+    @property
+    def templates(self) -> dict[str, Any]:
+        """Every chat template by name, as transformers reads them. The usual one is called `default`."""
+        names = {path: path.removeprefix(NAMED_TEMPLATES) for path in self.files if path.startswith(NAMED_TEMPLATES)}
+        if TEMPLATE in self.files:
+            names[TEMPLATE] = "default"
+        if names:
+            return {name.removesuffix(".jinja"): _read_template(self.files[path]) for path, name in names.items()}
+        stated = self._stated_template or []
+        return {"default": stated} if isinstance(stated, str) else {one["name"]: one["template"] for one in stated}
+
+    @property
     def stop_ids(self) -> list[int]:
-        """The ids that end generation: the generation config's, which wins, or else the config's."""
-        generation = self._object(GENERATION_CONFIG)
-        return as_ids(generation.get(STOP_KEY)) or as_ids(language_setting(self._config, STOP_KEY))
+        """The ids that end generation in transformers: the generation config's, which wins, or else the config's."""
+        return as_ids(self.generation_config.get(STOP_KEY)) or self.configured_ids("eos_token")
+
+    @property
+    def all_stop_ids(self) -> list[int]:
+        """The ids that either config says end generation."""
+        return list(dict.fromkeys([*self.stop_ids, *self.configured_ids("eos_token")]))
+
+    @property
+    def added_tokens(self) -> dict[int, Mapping[str, Any]]:
+        """The added tokens that the files beside the vocabulary list, by id. Raises on a malformed entry."""
+        listed = {number: {"content": text} for text, number in self._object(ADDED_TOKENS).items()}
+        decoder = self.tokenizer_config.get("added_tokens_decoder") or {}
+        return listed | {int(number): token for number, token in decoder.items()}
 
     @cached_property
     def ids(self) -> dict[str, int]:
         """The id of each added token. Special tokens are among them."""
         ids = self._object(ADDED_TOKENS)
-        decoder = self._settings.get("added_tokens_decoder")
+        decoder = self.tokenizer_config.get("added_tokens_decoder")
         for number, token in decoder.items() if isinstance(decoder, dict) else ():
             if isinstance(token, dict) and re.fullmatch(r"[0-9]{1,9}", number):
                 ids[str(token.get("content"))] = int(number)
@@ -104,7 +137,7 @@ class TextInterface:
         return {text: number for text, number in ids.items() if type(number) is int}
 
     def _listed_tokens(self) -> list[Any]:
-        """Parsing the whole of a large tokenizer.json would take more memory than the least cap has."""
+        """The added tokens of tokenizer.json. Only its start is read, as all of it may not fit the memory cap."""
         text = _start_of(self.files[TOKENIZER_JSON]) if TOKENIZER_JSON in self.files else ""
         found = _ADDED_TOKENS_KEY.search(text)
         try:
@@ -115,6 +148,16 @@ class TextInterface:
 
 def _start_of(file: ByteSource) -> str:
     return file.read(0, min(file.size, _MOST_READ)).decode("utf-8-sig", errors="replace")
+
+
+def _read_template(file: ByteSource) -> str:
+    if file.size > _MOST_READ:
+        raise RefusedError(f"{file.label} is longer than a chat template may be, which is 4 MiB.")
+    try:
+        text = file.read(0, file.size).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise RefusedError(f"{file.label} is not UTF-8. Save it again in that encoding.") from None
+    return re.sub(r"\r\n?", "\n", text)  # As Python reads it for transformers.
 
 
 def same_content(first: ByteSource | None, second: ByteSource) -> bool:

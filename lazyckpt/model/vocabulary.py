@@ -60,7 +60,7 @@ def _listed(name: str, data: bytes) -> dict[int, str]:
 
 
 def _tekken_tokens(data: bytes) -> dict[int, str]:
-    """Mistral's ids count the special tokens first, and end before its list does."""
+    """The tokens of Mistral's tekken.json, whose ids start after the special tokens and end at its `vocab_size`."""
     first, size = (int(re.findall(_TEKKEN_COUNT % key, data)[0]) for key in (b"num_special_tokens", b"vocab_size"))
     listed = zip(range(first, size), _TEKKEN_TOKEN.finditer(data), strict=False)
     return {number: _spelled(base64.b64decode(token[1])) for number, token in listed}
@@ -89,7 +89,7 @@ def _fast_tokens(data: bytes) -> dict[int, str]:
 
 
 def _entries(data: bytes, position: int) -> dict[int, str]:
-    """Those of an object from tokens to ids, or of a list of tokens with their scores."""
+    """Parses a JSON object from tokens to ids, or a list of tokens with their scores, from `position` on."""
     tokens: dict[int, str] = {}
     while entry := _ENTRY.match(data, position):
         token, number, scored = entry.groups()

@@ -11,7 +11,7 @@ from lazyckpt.graph.views import concatenate, reshape, sliced, transpose
 
 @dataclass(frozen=True)
 class Stack:
-    """A fused tensor, and its experts' matrices as `[out, in]`."""
+    """A fused tensor of experts, split into their `[out, in]` matrices."""
 
     name: str
     layout: ExpertLayout
@@ -19,7 +19,7 @@ class Stack:
     matrices: Mapping[str, Node]
 
     def join(self, matrices: Sequence[Node]) -> Node:
-        """The stack again, from a new value for each of its matrices."""
+        """Builds the stack again, from a new value for each of its matrices."""
         return join(matrices, self.experts, self.layout)
 
 
@@ -56,7 +56,7 @@ def split(name: str, node: Node, known: ExpertLayout | None, siblings: Mapping[s
 
 
 def _stack_named(name: str, known: ExpertLayout | None) -> tuple[str, tuple[str, str], str] | None:
-    """What comes before the ending of a stack's name, the endings of its layer's two stacks, and which it is."""
+    """Parses a stack's name into its prefix, the endings of its layer's two stacks, and its projection."""
     for endings in (USUAL_STACKS, known.stacks if known else USUAL_STACKS):
         for ending, projection in zip(endings, (GATE_UP, DOWN), strict=True):
             if f".{name}".endswith(f".{ending}"):
@@ -76,7 +76,7 @@ def join(matrices: Sequence[Node], experts: int, layout: ExpertLayout) -> Node:
 
 
 def _layout_of(stacks: Sequence[Shaped | None], known: ExpertLayout | None) -> ExpertLayout | None:
-    """A layer's two stacks fit each other in only one orientation, which must not contradict the model's."""
+    """Tells the orientation of a layer's two stacks from their shapes, which fit together in only one."""
     gate_up, down = stacks
     if gate_up is None or down is None or len(down.shape) != 3:
         return known
@@ -90,7 +90,7 @@ def _layout_of(stacks: Sequence[Shaped | None], known: ExpertLayout | None) -> E
 
 
 def fused(tensors: Mapping[str, Node], layout: ExpertLayout) -> dict[str, Node]:
-    """The tensors, with each complete set of single experts made into a stack."""
+    """Fuses each complete set of single experts among the tensors into a stack."""
     result = dict(tensors)
     layers: dict[str, list[str]] = {}
     for name in tensors:

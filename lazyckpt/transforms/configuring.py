@@ -55,7 +55,7 @@ def _with_setting(before: Component, dotted_key: str, value: Any) -> Component:
 
 
 def _quantization_entries(component: Component) -> tuple[object, object]:
-    """An MLX config has the entry twice."""
+    """Both places in which a config may describe its quantized weights."""
     entry = component.quantization_config
     return entry, entry and component.setting("quantization_config")
 

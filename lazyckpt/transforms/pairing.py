@@ -2,14 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from lazyckpt.architectures import Role
-from lazyckpt.containers.gguf.source import GgufSource
-from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.companions import quantization_leftovers, unscaled_fp8
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import (
@@ -27,7 +24,7 @@ from lazyckpt.graph.dtypes import (
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.views import reinterpret, reshape, transpose
-from lazyckpt.model import ROOT, Component, Dense, Model, Weight, key_of
+from lazyckpt.model import Component, Dense, Model, Weight, key_of
 
 _ROUNDED = (*DENSE_FLOATS, *BYTE_FLOATS, COMPLEX64)
 _NARROWEST_ROW = 8
@@ -37,14 +34,14 @@ _Item = TypeVar("_Item")
 
 
 class Pair(NamedTuple):
-    """Two flat tensors of one length: of floats, or of integers if either side has 64-bit ones."""
+    """A weight and its reference, flattened: as floats, or as integers if either side has 64-bit ones."""
 
     ours: Node
     theirs: Node
     whole_numbers: bool
     shape: Shape
     """As the weights have it."""
-    turned: bool
+    transposed: bool
     """Whether the last two axes were swapped before flattening, so that what shares a scale is adjacent."""
     width: int
     """How many elements are judged together: a row, if the tensor has rows of a handy length."""
@@ -57,18 +54,18 @@ class Pair(NamedTuple):
 
     @property
     def may_share_scales_by_column(self) -> bool:
-        """A decoded weight that is stored with its inputs first may have been rounded along either axis."""
-        return self.turned and self.code_bits == math.inf
+        """Whether it may have been rounded along either axis, as a decoded weight with its inputs first may."""
+        return self.transposed and self.code_bits == math.inf
 
     def place(self, row: int, column: int | None = None) -> str:
         """The index, in the weight, of one row of `width` elements or of one element in it."""
-        shape = _turn(self.shape) if self.turned else self.shape
+        shape = _swap_last_two(self.shape) if self.transposed else self.shape
         index = [str(position) for position in np.unravel_index(row * self.width + (column or 0), shape)]
         if column is None and shape[-1:] != (self.width,):
             return f"the stretch from {self.place(row, 0)}"
         if column is None:
             index[-1] = ":"
-        return f"[{', '.join(_turn(tuple(index)) if self.turned else index)}]"
+        return f"[{', '.join(_swap_last_two(tuple(index)) if self.transposed else index)}]"
 
 
 class _Side(NamedTuple):
@@ -79,7 +76,7 @@ class _Side(NamedTuple):
 
 
 def pair_up(model: Model, reference: Model) -> tuple[dict[str, Pair], dict[str, str]]:
-    """By key, the pairs, and what is wrong with each weight that has no partner."""
+    """Pairs two models' weights by key. Also returns what is wrong with each weight that has no partner."""
     ours = _sides(model)
     theirs = _sides(reference)
     _to_transformers_layout(model, ours, theirs)
@@ -104,28 +101,6 @@ def pair_up(model: Model, reference: Model) -> tuple[dict[str, Pair], dict[str, 
     return pairs, failures
 
 
-def as_in_gguf(model: Model, other: Model) -> tuple[Model, list[str]]:
-    """If only the `other` was read from a GGUF: what a GGUF holds of this model, and warnings about the rest."""
-    if isinstance(model.container, GgufSource) or not isinstance(other.container, GgufSource):
-        return model, []
-    from lazyckpt.formats.conventions.gguf import beside_the_root, language_model
-
-    try:
-        found = language_model(model.root)
-    except RefusedError:  # The comparison then says how the two differ.
-        return model, []
-    left_out = found.left_out | beside_the_root(model)
-    # As they are stored, so that a tied head that differs is no reason to refuse a comparison.
-    stored = model.root.weights
-    weights = (replace(stored.get(weight.name, weight), name=name) for name, weight in found.weights.items())
-    component = Component.of(weights, model.root.config)
-    warnings = [
-        f"{some(name for name in left_out if left_out[name] == why)} was not compared. A GGUF leaves it out, as {why}."
-        for why in dict.fromkeys(left_out.values())
-    ]
-    return replace(model, components={ROOT: component}), warnings
-
-
 def _sides(model: Model) -> dict[str, _Side]:
     sides: dict[str, _Side] = {}
     for folder, component in model.components.items():
@@ -147,7 +122,7 @@ def _has_inputs_first(component: Component, weight: Weight) -> bool:
 
 
 def _forget_leftovers(model: Model, sides: dict[str, _Side], other: Model) -> None:
-    """What decoding drops is not missed in a decoded model."""
+    """Leaves out the tensors that decoding drops, if the other model is decoded."""
     for folder, component in model.components.items():
         counterpart = other.components.get(folder)
         if counterpart is None or counterpart.quantized:
@@ -169,7 +144,7 @@ def _to_transformers_layout(model: Model, sides: dict[str, _Side], others: Mappi
 
 
 def _split_stacks(model: Model, sides: dict[str, _Side], others: Mapping[str, _Side]) -> None:
-    """Fused experts are compared one by one where the other side stores them so, or in the other orientation."""
+    """Splits fused experts where the other side stores them singly, or transposed."""
     for folder, component in model.components.items():
         for name, weight in component.dense.items():
             other = others.get(key_of(folder, name))
@@ -195,8 +170,8 @@ def _pair(key: str, mine: _Side, other: _Side) -> Pair:
     whole_numbers = mine.dtype not in _ROUNDED and other.dtype not in _ROUNDED
     nodes = [_decoded(mine, other), _decoded(other, mine)]
     code_bits = min(_code_bits(mine.weight), _code_bits(other.weight))
-    turned = mine.inputs_first or other.inputs_first
-    if turned:
+    transposed = mine.inputs_first or other.inputs_first
+    if transposed:
         nodes = [transpose(node) for node in nodes]
     shape = mine.weight.shape
     if mine.dtype is COMPLEX64:
@@ -207,7 +182,7 @@ def _pair(key: str, mine: _Side, other: _Side) -> Pair:
     dtypes = {mine.dtype, other.dtype}
     if not (whole_numbers and dtypes & {INT64, UINT64} and E8M0 not in dtypes):
         nodes = [node if node.dtype in KERNEL_FLOATS else cast(node, FLOAT64, key) for node in nodes]
-    return Pair(nodes[0], nodes[1], whole_numbers, shape, turned, width, code_bits)
+    return Pair(nodes[0], nodes[1], whole_numbers, shape, transposed, width, code_bits)
 
 
 def _code_bits(weight: Weight) -> float:
@@ -225,12 +200,12 @@ def _decoded(side: _Side, other: _Side) -> Node:
 
 
 def _width(shape: Shape) -> int:
-    """A row, or else all of a convolution's output channel, or else a stretch of fixed length."""
+    """How many elements to judge together: a row, or a convolution's output channel, or else a fixed number."""
     for width in (math.prod(shape[-1:]), math.prod(shape[1:])):
         if _NARROWEST_ROW <= width <= _WIDEST_ROW:
             return width
     return _STRETCH
 
 
-def _turn(items: tuple[_Item, ...]) -> tuple[_Item, ...]:
+def _swap_last_two(items: tuple[_Item, ...]) -> tuple[_Item, ...]:
     return *items[:-2], items[-1], items[-2]

@@ -1,4 +1,4 @@
-"""A model beside others of the same architecture, weight by weight, as merging and extracting an adapter need."""
+"""Lines up several models of one architecture, weight by weight, for merging and for extracting an adapter."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -21,12 +21,12 @@ from lazyckpt.transforms.token_rows import TokenRows
 
 
 class Peers:
-    """Refuses models that differ from the first in names or shapes. `others` are by what messages call them.
+    """A model and others with the same names and shapes. The keys of `others` are their labels in messages.
 
     With `may_resize`, the tensors that have a row for each token may differ in that number.
     """
 
-    def __init__(self, step: str, model: Model, others: Mapping[str, Model], may_resize: bool = False) -> None:
+    def __init__(self, step: str, model: Model, others: Mapping[str, Model], *, may_resize: bool = False) -> None:
         self._step = step
         self._others = others
         self.dense = _decoded(model, None)
@@ -41,12 +41,12 @@ class Peers:
         self._hazards = () if is_adapter(model.root) else tuple(chain.from_iterable(found))
 
     def tensors(self, folder: str, name: str) -> list[Node]:
-        """A weight of `dense`, as each model has it. A quantized one is decoded to float32."""
+        """One weight's value in each model, the first model's first. A quantized one is decoded to float32."""
         key = key_of(folder, name)
         return [values[key] for values in self._values]
 
     def after(self, step: Step, result: Model) -> Model:
-        """The result with the step recorded, and with all that a rerun must find unchanged in the other models."""
+        """Records the step on the result, with the other models' sources and hazards."""
         others = self._others.values()
         inputs = {label: _provenance(other) for label, other in self._others.items()}
         repeatable = all(earlier.repeatable for other in others for earlier in other.steps)
@@ -141,7 +141,7 @@ def _values(step: str, model: Model, like: Model) -> dict[str, Node]:
 
 
 def _with_experts_as_in(wanted: Component, tensors: dict[str, Node], component: Component) -> dict[str, Node]:
-    """Quantizing splits a stack of experts, and versions of transformers differ in which form they save."""
+    """Splits or fuses the experts among `tensors`, to match how `wanted` stores them."""
     layout = wanted.expert_layout
     if layout is None or layout.methods == () or wanted.tensors.keys() <= tensors.keys():
         return tensors

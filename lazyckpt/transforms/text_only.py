@@ -10,13 +10,10 @@ from lazyckpt.errors import RefusedError
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.loaders.output import refuse_misfit_for_target
 from lazyckpt.model import ROOT, Component, Dense, Model, Step, Weight
-from lazyckpt.storage.jsonfile import read_object
+from lazyckpt.model.text import PROCESSOR_TEMPLATE, TEMPLATE, TextInterface
 from lazyckpt.storage.source import ByteSource, MemorySource
 from lazyckpt.transforms.language_model import language_model
 from lazyckpt.transforms.token_rows import TokenRows
-
-_PROCESSOR_TEMPLATE = "chat_template.json"
-_TEMPLATE = "chat_template.jinja"
 
 
 @collector_paused()
@@ -58,7 +55,7 @@ def text_only(model: Model) -> Model:
 
 
 def _single_experts(stack: Weight, root: Component, name: str) -> Iterator[Weight]:
-    """The multimodal class turns a stack of experts that is stored transposed. The text class does not."""
+    """Splits a transposed stack of experts, which the multimodal class would transpose and the text class not."""
     found = root.expert_stack(name)
     if found is None:
         raise RefusedError(
@@ -70,12 +67,10 @@ def _single_experts(stack: Weight, root: Component, name: str) -> Iterator[Weigh
 
 
 def _template(files: Mapping[str, ByteSource]) -> dict[str, ByteSource]:
-    """Only a processor reads an older model's chat template. The tokenizer gets it, unless it has its own."""
-    if _PROCESSOR_TEMPLATE not in files or _TEMPLATE in files:
+    """Copies a processor's chat template to where the tokenizer reads it, unless the tokenizer has its own."""
+    text = TextInterface(files)
+    if PROCESSOR_TEMPLATE not in files or TEMPLATE in files or text.tokenizer_config.get("chat_template"):
         return {}
-    if "tokenizer_config.json" in files and read_object(files["tokenizer_config.json"]).get("chat_template"):
+    if not isinstance(text.template, str):
         return {}
-    template = read_object(files[_PROCESSOR_TEMPLATE]).get("chat_template")
-    if not isinstance(template, str):
-        return {}
-    return {_TEMPLATE: MemorySource(template.encode(errors="replace"), _TEMPLATE)}
+    return {TEMPLATE: MemorySource(text.template.encode(errors="replace"), TEMPLATE)}

@@ -1,4 +1,4 @@
-"""The keys and tensors that a model comes to in a GGUF."""
+"""Works out the keys and tensors of a model's GGUF."""
 
 import math
 from collections import Counter
@@ -23,6 +23,7 @@ from lazyckpt.graph.dtypes import FLOAT32
 from lazyckpt.graph.stored import constant
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Model, key_of
+from lazyckpt.model.text import TextInterface
 from lazyckpt.namings.gguf.blueprint import Blueprint
 
 _FILE_TYPE = "general.file_type"
@@ -33,6 +34,8 @@ _QUANTIZATION_VERSION = 2
 
 @dataclass
 class GgufContents:
+    """What a GGUF is to hold, and what the report says about it."""
+
     keys: dict[str, Any]
     tensors: Mapping[str, GgufTensor]
     """In file order."""
@@ -44,21 +47,22 @@ class GgufContents:
 
 
 def contents_of(model: Model, pre_tokenizer: str | None = None) -> GgufContents:
-    """Refuses a model that a GGUF cannot hold. Where llama.cpp would misread the file, that is among the hazards."""
+    """Converts a model to a GGUF's keys and tensors. Refuses one that a GGUF cannot hold."""
     source = model.container if isinstance(model.container, GgufSource) else None
     earlier = {key: value for key, value in (source.keys if source else {}).items() if not key.startswith(_OF_ONE_FILE)}
     if source and unchanged_source(model):
         contents = GgufContents(earlier, source.tensors)
     else:
-        contents = _converted(model, earlier, source is not None and has_its_tokenizer(model, source), pre_tokenizer)
+        keeps_tokenizer = source is not None and has_its_tokenizer(model, source)
+        contents = _converted(model, earlier, pre_tokenizer, keeps_tokenizer=keeps_tokenizer)
     if pre_tokenizer is not None:
-        tokenizer_keys.name_splitting(contents.keys, pre_tokenizer)
+        tokenizer_keys.set_pre_tokenizer(contents.keys, pre_tokenizer)
     if not (source and source.problem):  # A file of another kind, such as a projector, needs no tokenizer.
         contents.hazards += tokenizer_keys.hazards_of(contents.keys)
     return contents
 
 
-def _converted(model: Model, earlier: Keys, keeps_tokenizer: bool, pre_tokenizer: str | None) -> GgufContents:
+def _converted(model: Model, earlier: Keys, pre_tokenizer: str | None, *, keeps_tokenizer: bool) -> GgufContents:
     found = language_model(model.root)
     blueprint = found.blueprint
     contents = GgufContents({}, _tensors(found))
@@ -72,7 +76,8 @@ def _converted(model: Model, earlier: Keys, keeps_tokenizer: bool, pre_tokenizer
     keys[_FILE_TYPE] = _file_type(model, contents.tensors, earlier)
     keys["general.quantization_version"] = np.uint32(_QUANTIZATION_VERSION)
     keys |= {f"{blueprint.record.name}.{key}": typed(value) for key, value in blueprint.keys.items()}
-    keys |= usage.sampling_keys(model.files)
+    text = TextInterface(model.files, model.root.config)
+    keys |= usage.sampling_keys(text.generation_config)
     pooling_key = f"{blueprint.record.name}.pooling_type"
     pooling = usage.pooling_type(model.files) or earlier.get(pooling_key)
     if isinstance(pooling, Hazard):
@@ -85,7 +90,7 @@ def _converted(model: Model, earlier: Keys, keeps_tokenizer: bool, pre_tokenizer
     if keeps_tokenizer and (not isinstance(tokens, Strings) or tokens.count == size):
         keys |= {key: value for key, value in earlier.items() if key.startswith("tokenizer.")}
     else:
-        remarks = tokenizer_keys.add_tokenizer(keys, model, size, pre_tokenizer)
+        remarks = tokenizer_keys.add_tokenizer(keys, text, size, pre_tokenizer)
         contents.notes += remarks.notes
         contents.warnings += remarks.warnings
         contents.hazards += remarks.hazards
@@ -152,7 +157,7 @@ def _account(model: Model, found: LanguageModel, contents: GgufContents) -> None
 
 
 def _file_type(model: Model, tensors: Mapping[str, GgufTensor], earlier: Keys) -> Any:
-    """The mix that was asked for last, or else the first that is mostly of the file's usual type."""
+    """The value of `general.file_type`: the mix that was asked for last, or else one of the file's usual type."""
     sizes: Counter[ggml_types.GgmlType] = Counter()
     for tensor in tensors.values():
         sizes[tensor.kind] += math.prod(tensor.shape)

@@ -44,7 +44,7 @@ Keys: TypeAlias = Mapping[str, Any]
 
 
 def _text(data: bytes | bytearray) -> str:
-    """Some vocabularies hold bytes that are not UTF-8, and a copy keeps them."""
+    """Decodes UTF-8, keeping invalid bytes, which some vocabularies hold."""
     return data.decode(errors="surrogateescape")
 
 
@@ -84,6 +84,8 @@ class Strings:
 
 
 class GgufTensor(NamedTuple):
+    """One tensor of a GGUF: its shape, its ggml type and its bytes."""
+
     shape: Shape
     """In weights, outermost axis first."""
     kind: GgmlType
@@ -96,6 +98,8 @@ class GgufTensor(NamedTuple):
 
 
 class GgufHeader(NamedTuple):
+    """The parsed header of one GGUF file."""
+
     keys: dict[str, Any]
     tensors: dict[str, GgufTensor]
     ends: dict[str, int]
@@ -237,7 +241,7 @@ def _value(value: Any) -> Iterator[bytes]:
 
 
 def keys_as_bytes(keys: Keys, tensor_count: int) -> bytes:
-    """The start of a file, up to its table."""
+    """Serializes the start of a file, up to its table of tensors."""
     pieces = [MAGIC, _U32.pack(_VERSION), _U64.pack(tensor_count), _U64.pack(len(keys))]
     for key, value in keys.items():
         pieces += [_string(key), *_value(value)]
@@ -266,7 +270,7 @@ def typed(value: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """The other way. A float32 becomes the shortest decimal that rounds to it."""
+    """Turns a key's value into a plain Python one. A float32 becomes the shortest decimal that rounds to it."""
     if isinstance(value, np.floating):
         return float(str(value))
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

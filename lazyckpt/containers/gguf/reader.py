@@ -42,7 +42,7 @@ class _MisfitError(RefusedError):
 
 
 class _Undecodable(Holdings):
-    """The tensors under their own names, to be listed or copied."""
+    """The contents of a GGUF that cannot be decoded: its tensors under their own names, to list or copy."""
 
     def __init__(self, tensors: Mapping[str, GgufTensor], problem: str) -> None:
         self._tensors = {name: tensor.pieces[0] for name, tensor in tensors.items()}
@@ -83,7 +83,7 @@ def read_file(folder: Folder, path: str) -> Model:
 
 
 def split_files(folder: Folder, path: str) -> dict[str, ByteSource]:
-    """All of the set that a file's name puts it in."""
+    """Opens every file of the split GGUF that `path` belongs to, going by its name."""
     count = splits.count_in(path) or 1
     files = {}
     for name in splits.names(splits.whole_name(path), count) if count > 1 else [path]:
@@ -95,7 +95,7 @@ def split_files(folder: Folder, path: str) -> dict[str, ByteSource]:
 
 
 def _read_splits(folder: Folder, path: str) -> tuple[dict[str, ByteSource], Keys, dict[str, GgufTensor]]:
-    """Any split stands for the whole set. Only the first has the model's keys."""
+    """Reads the headers of all splits, given any one. Only the first has the model's keys."""
     source = folder.file(path)
     opened = read_header(source)
     count = plain(opened.keys.get(SPLIT_COUNT, 0))
@@ -199,5 +199,5 @@ def _checked(name: str, tensor: GgufTensor, shape: Shape, *, may_be_quantized: b
 
 
 def _without_leading_ones(shape: Shape) -> Shape:
-    """ggml does not tell `[1, n]` from `[n]`."""
+    """A shape without its leading ones, since ggml does not tell `[1, n]` from `[n]`."""
     return tuple(itertools.dropwhile(lambda extent: extent == 1, shape))

@@ -1,27 +1,26 @@
 """What a model keeps of the GGUF that it was read from. Every job imports this, so it imports little itself."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from lazyckpt.model import Component, Model
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.model import ROOT, Component, Model, text
 from lazyckpt.storage.source import ByteSource
 
 if TYPE_CHECKING:
     from lazyckpt.containers.gguf.header import GgufTensor, Keys
 
-TEMPLATE_FOLDER = "additional_chat_templates/"
 TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"),
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json", TEMPLATE_FOLDER),
+    *(text.TOKENIZER_JSON, "tokenizer.model", "vocab.json", "merges.txt"),
+    *(text.TOKENIZER_CONFIG, text.SPECIAL_TOKENS_MAP, text.ADDED_TOKENS, *text.TEMPLATES, text.NAMED_TEMPLATES),
 )
 """How the paths start of the files that the `tokenizer.*` keys stand for."""
 
 
 @dataclass(frozen=True, eq=False)
 class GgufSource:
-    """What was opened, for writing it again."""
+    """The GGUF that a model was read from, kept for writing it again."""
 
     keys: "Keys"
     tensors: Mapping[str, "GgufTensor"]
@@ -43,5 +42,28 @@ def unchanged_source(model: Model) -> GgufSource | None:
 
 
 def has_its_tokenizer(model: Model, source: GgufSource) -> bool:
+    """Whether the model's tokenizer files are still those made from the GGUF's keys."""
     paths = {path for path in (*model.files, *source.files) if path.startswith(TOKENIZER_FILES)}
     return all(model.files.get(path) is source.files.get(path) for path in paths)
+
+
+def as_in_gguf(model: Model, other: Model) -> tuple[Model, list[str]]:
+    """Cuts a model down to what a GGUF holds, if only the `other` was read from one. Also returns warnings."""
+    if isinstance(model.container, GgufSource) or not isinstance(other.container, GgufSource):
+        return model, []
+    from lazyckpt.formats.conventions.gguf import beside_the_root, language_model
+
+    try:
+        found = language_model(model.root)
+    except RefusedError:  # The comparison then says how the two differ.
+        return model, []
+    left_out = found.left_out | beside_the_root(model)
+    # As they are stored, so that a tied head that differs is no reason to refuse a comparison.
+    stored = model.root.weights
+    weights = (replace(stored.get(weight.name, weight), name=name) for name, weight in found.weights.items())
+    component = Component.of(weights, model.root.config)
+    warnings = [
+        f"{some(name for name in left_out if left_out[name] == why)} was not compared. A GGUF leaves it out, as {why}."
+        for why in dict.fromkeys(left_out.values())
+    ]
+    return replace(model, components={ROOT: component}), warnings

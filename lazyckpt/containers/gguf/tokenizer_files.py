@@ -12,10 +12,10 @@ import numpy as np
 
 from lazyckpt.containers.gguf import tokenizer_keys as names
 from lazyckpt.containers.gguf.header import Keys, Strings, plain
-from lazyckpt.containers.gguf.source import TEMPLATE_FOLDER
 from lazyckpt.containers.gguf.usage import sampling_settings
 from lazyckpt.containers.gguf.vocabulary import LOWEST_SCORE, SPACE, TokenType
 from lazyckpt.errors import RefusedError
+from lazyckpt.model.text import GENERATION_CONFIG, NAMED_TEMPLATES, TEMPLATE, TOKENIZER_CONFIG, TOKENIZER_JSON
 from lazyckpt.namings.gguf import pre_tokenizers
 from lazyckpt.storage.jsonfile import json_source
 from lazyckpt.storage.source import ByteSource, MemorySource
@@ -35,11 +35,12 @@ def _token_id(keys: Keys, key: str) -> int | None:
 
 
 def special_ids(keys: Keys) -> dict[str, Any]:
-    """For a config. Each is stated, since a config class has defaults that may lie outside the vocabulary."""
+    """The special tokens' ids for a config. Each is stated, since a default may lie outside the vocabulary."""
     return {f"{role}_token_id": _token_id(keys, names.SPECIAL_IDS[role]) for role in ("bos", "eos", "pad")}
 
 
 def from_keys(keys: Keys, note: Callable[[str], None]) -> dict[str, ByteSource]:
+    """Builds the tokenizer's files, templates and generation config from a GGUF's keys."""
     if obstacle := _obstacle(keys):
         note(f"No tokenizer files can be made of this GGUF, since {obstacle}. Take them from the original model.")
         return {}
@@ -55,13 +56,13 @@ def from_keys(keys: Keys, note: Callable[[str], None]) -> dict[str, ByteSource]:
     generation = special_ids(keys) | sampling_settings(keys)
     generation["eos_token_id"] = [stop for stop in dict.fromkeys(stops) if stop is not None] or None
     files: dict[str, ByteSource] = {
-        "tokenizer.json": _TokenizerJson(keys),
-        "tokenizer_config.json": json_source(settings, "tokenizer_config.json"),
-        "generation_config.json": json_source(generation, "generation_config.json"),
+        TOKENIZER_JSON: _TokenizerJson(keys),
+        TOKENIZER_CONFIG: json_source(settings, TOKENIZER_CONFIG),
+        GENERATION_CONFIG: json_source(generation, GENERATION_CONFIG),
     }
     for key, template in keys.items():
         if isinstance(template, str) and (named := re.fullmatch(rf"{names.CHAT_TEMPLATE}(?:\.(\w{{1,64}}))?", key)):
-            path = f"{TEMPLATE_FOLDER}{named[1]}.jinja" if named[1] else "chat_template.jinja"
+            path = f"{NAMED_TEMPLATES}{named[1]}.jinja" if named[1] else TEMPLATE
             files[path] = MemorySource(template.encode(errors="surrogateescape"), path)
     return files
 
@@ -71,8 +72,8 @@ def _obstacle(keys: Keys) -> str | None:
     tokens = keys.get(names.TOKENS)
     if kind not in (pre_tokenizers.BYTE_LEVEL, pre_tokenizers.SENTENCEPIECE) or not isinstance(tokens, Strings):
         return f"its tokenizer is {kind!r:.40}"
-    if kind == pre_tokenizers.BYTE_LEVEL and not pre_tokenizers.splitting_named(keys.get(names.SPLITTING)):
-        return f"lazyckpt does not know how the pre-tokenizer {plain(keys.get(names.SPLITTING))!r:.40} splits text"
+    if kind == pre_tokenizers.BYTE_LEVEL and not pre_tokenizers.named(keys.get(names.PRE_TOKENIZER)):
+        return f"lazyckpt does not know how the pre-tokenizer {plain(keys.get(names.PRE_TOKENIZER))!r:.40} splits text"
     if kind == pre_tokenizers.BYTE_LEVEL and not isinstance(keys.get(names.MERGES), Strings):
         return f"it lacks {names.MERGES}"
     for key in (names.TYPES, names.SCORES)[: 1 + (kind == pre_tokenizers.SENTENCEPIECE)]:
@@ -82,9 +83,9 @@ def _obstacle(keys: Keys) -> str | None:
 
 
 class _TokenizerJson(ByteSource):
-    """It is made on first use, since most jobs on a GGUF have no need of it."""
+    """A tokenizer.json that is built from a GGUF's keys on first use, since most jobs never read it."""
 
-    label = "tokenizer.json"
+    label = TOKENIZER_JSON
     has_exact_identity = True
 
     def __init__(self, keys: Keys) -> None:
@@ -110,7 +111,7 @@ class _TokenizerJson(ByteSource):
 
 
 def _json_pieces(document: dict[str, Any]) -> Iterator[str]:
-    """The merges are made and written a few at a time, as they would take over 100 MB at once."""
+    """Serializes tokenizer.json in pieces, as its merges would take over 100 MB at once."""
     dumps = partial(json.dumps, ensure_ascii=False)
     model = document.pop("model")
     merges = iter(model.pop("merges"))
@@ -136,26 +137,28 @@ def _document(keys: Keys) -> dict[str, Any]:
     document["model"] |= {"type": "BPE", "vocab": numbers}
     strips = re.search(r"phi-?3", str(keys.get("general.name")).lower()) is not None
     added = [
-        _added(number, text, types[number], strips) for number, text in enumerate(texts) if types[number] in _ADDED
+        _added(number, text, types[number], strips=strips)
+        for number, text in enumerate(texts)
+        if types[number] in _ADDED
     ]
     return {"version": "1.0", "added_tokens": added, **document, "post_processor": _template(keys, texts)}
 
 
-def _added(number: int, text: str, kind: int, strips: bool) -> dict[str, Any]:
+def _added(number: int, text: str, kind: int, *, strips: bool) -> dict[str, Any]:
     flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
     flags["rstrip"] = strips and text not in pre_tokenizers.STRIPPING_TOKENS[1:]
     return {"id": number, "content": text, **flags, "special": kind != TokenType.USER_DEFINED}
 
 
 def _byte_level(keys: Keys) -> dict[str, Any]:
-    rules = pre_tokenizers.splitting_named(keys[names.SPLITTING])
+    rules = pre_tokenizers.named(keys[names.PRE_TOKENIZER])
     assert rules is not None
     splits = [
         {"type": "Split", "pattern": {"Regex": expression}, "behavior": "Isolated", "invert": False}
         for expression in rules.expressions
     ]
     return {
-        "normalizer": {"type": "NFC"} if rules.composes else None,
+        "normalizer": {"type": "NFC"} if rules.normalizes_nfc else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, _BYTE_LEVEL]},
         "decoder": _BYTE_LEVEL,
         "model": {"ignore_merges": bool(rules.ignores_merges), "merges": keys[names.MERGES]},
@@ -193,7 +196,7 @@ def _merges(numbers: dict[str, int], types: Sequence[int], scores: Sequence[floa
 def _template(keys: Keys, texts: Sequence[str]) -> dict[str, Any]:
     usually = (
         keys[names.KIND] == pre_tokenizers.SENTENCEPIECE
-        or plain(keys.get(names.SPLITTING)) in pre_tokenizers.ADDING_BOS
+        or plain(keys.get(names.PRE_TOKENIZER)) in pre_tokenizers.ADDING_BOS
     )
     sides: dict[str, list[dict[str, Any]]] = {"bos": [], "eos": []}
     special_tokens = {}

@@ -9,22 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt.architectures.configs import language_setting
 from lazyckpt.containers.gguf import vocabulary as vocabularies
 from lazyckpt.containers.gguf.header import Strings
-from lazyckpt.containers.gguf.source import TEMPLATE_FOLDER
 from lazyckpt.containers.gguf.vocabulary import LOWEST_SCORE, SPACE, TokenTable, TokenType
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.hazards import Hazard, Risk
-from lazyckpt.model import Model
+from lazyckpt.model.text import TOKENIZER_JSON, TextInterface, as_ids
 from lazyckpt.namings.gguf import pre_tokenizers
-from lazyckpt.storage.jsonfile import read_object
-from lazyckpt.storage.sizes import MIB
-from lazyckpt.storage.source import ByteSource
 
 PREFIX = "tokenizer.ggml."
 KIND = f"{PREFIX}model"
-SPLITTING = f"{PREFIX}pre"
+PRE_TOKENIZER = f"{PREFIX}pre"
 TOKENS = f"{PREFIX}tokens"
 TYPES = f"{PREFIX}token_type"
 MERGES = f"{PREFIX}merges"
@@ -41,21 +36,20 @@ FURTHER_STOPS = (f"{PREFIX}eot_token_id", f"{PREFIX}eom_token_id")
 
 _CONTROL_SHAPE = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>", re.DOTALL)
 _MOST_TOKENS = 4_000_000
-_LONGEST_TEMPLATE = 4 * MIB
 
 
-def name_splitting(keys: dict[str, Any], name: object) -> None:
-    """Takes the user's word for it. llama.cpp refuses a name that it does not know."""
+def set_pre_tokenizer(keys: dict[str, Any], name: object) -> None:
+    """Sets the pre-tokenizer that the user named. It is not checked here: llama.cpp refuses an unknown one."""
     if not isinstance(name, str) or not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII):
         raise RefusedError(f"pre_tokenizer: expected one of llama.cpp's names, such as llama-bpe, found {name!r}.")
     if not isinstance(keys.get(KIND), str) or keys[KIND] != pre_tokenizers.BYTE_LEVEL:
         raise RefusedError("Only a byte-level BPE tokenizer has a pre_tokenizer. Leave it out (--pre-tokenizer).")
-    keys[SPLITTING] = name
+    keys[PRE_TOKENIZER] = name
 
 
 @dataclass
 class Remarks:
-    """Where llama.cpp departs from the tokenizer."""
+    """Notes, warnings and hazards about where llama.cpp departs from the tokenizer."""
 
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -66,18 +60,18 @@ class Remarks:
 
 
 def hazards_of(keys: Mapping[str, Any]) -> Iterator[Hazard]:
-    """What the keys lack, as those of an older GGUF may."""
+    """The hazards of keys that lack a tokenizer or its pre-tokenizer, as an older GGUF's may."""
     if KIND not in keys:
         remedy = "Convert the original model, with its tokenizer files beside its weights."
         yield Hazard(Risk.UNLOADABLE, "The GGUF has no tokenizer, which llama.cpp needs.", remedy)
-    if MERGES in keys and SPLITTING not in keys:
+    if MERGES in keys and PRE_TOKENIZER not in keys:
         cause = "The GGUF names no pre-tokenizer, so llama.cpp gives other ids."
         yield Hazard(Risk.TOKENIZER_MISMATCH, cause, "Save it with pre_tokenizer (--pre-tokenizer).")
 
 
-def add_tokenizer(keys: dict[str, Any], model: Model, size: int, pre_tokenizer: str | None) -> Remarks:
+def add_tokenizer(keys: dict[str, Any], text: TextInterface, size: int, pre_tokenizer: str | None) -> Remarks:
     """Adds the tokenizer's keys, for an embedding of `size` rows."""
-    file = model.files.get("tokenizer.json") or model.files.get("tokenizer.model")
+    file = text.files.get(TOKENIZER_JSON) or text.files.get("tokenizer.model")
     if file is None:
         raise RefusedError(
             "A GGUF holds its tokenizer, and this checkpoint has neither tokenizer.json nor tokenizer.model. "
@@ -86,14 +80,14 @@ def add_tokenizer(keys: dict[str, Any], model: Model, size: int, pre_tokenizer: 
     if size > _MOST_TOKENS:
         raise RefusedError(f"The vocabulary has {size} tokens; the limit is {_MOST_TOKENS}.")
     try:
-        read = vocabularies.from_json if "tokenizer.json" in model.files else vocabularies.from_sentencepiece
-        tokenizer = _Tokenizer(read(file), model, size)
+        read = vocabularies.from_json if TOKENIZER_JSON in text.files else vocabularies.from_sentencepiece
+        tokenizer = _Tokenizer(read(file), text, size)
         keys |= tokenizer.keys(pre_tokenizer)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, struct.error) as error:
         raise RefusedError(
             f"{file.label} and the files beside it are not a tokenizer that lazyckpt reads: {error!r:.200}."
         ) from error
-    if tokenizer.vocabulary.composes:
+    if tokenizer.vocabulary.normalizes_nfc:
         note = "llama.cpp does not normalize text to NFC, as this tokenizer does. Other forms get other ids."
         tokenizer.remarks.notes.append(note)
     if tokenizer.strips_as_llama_cpp_can:
@@ -103,27 +97,19 @@ def add_tokenizer(keys: dict[str, Any], model: Model, size: int, pre_tokenizer: 
     return tokenizer.remarks
 
 
-def _optional(files: Mapping[str, ByteSource], name: str) -> dict[str, Any]:
-    return read_object(files[name]) if name in files else {}
-
-
 class _Tokenizer:
-    def __init__(self, vocabulary: TokenTable, model: Model, size: int) -> None:
+    def __init__(self, vocabulary: TokenTable, text: TextInterface, size: int) -> None:
         self.vocabulary = vocabulary
         self.remarks = Remarks()
         self.strips_as_llama_cpp_can = False
-        self._files = model.files
-        self._config = model.root.config
+        self._text = text
         self._size = size
-        self._settings = _optional(model.files, "special_tokens_map.json")
-        self._settings |= _optional(model.files, "tokenizer_config.json")
+        self._settings = text.tokenizer_config
         self._add_tokens()
 
     def _add_tokens(self) -> None:
         vocabulary = self.vocabulary
-        listed = _optional(self._files, "added_tokens.json")
-        added: dict[int, Mapping[str, Any]] = {number: {"content": text} for text, number in listed.items()}
-        added |= {int(number): token for number, token in (self._settings.get("added_tokens_decoder") or {}).items()}
+        added = self._text.added_tokens
         added |= {token["id"]: token for token in vocabulary.added}
         for number, token in added.items():
             text = token["content"]
@@ -183,11 +169,11 @@ class _Tokenizer:
         keys[TOKENS] = Strings.of(vocabulary.texts.get(number, f"[PAD{number}]") for number in numbers)
         keys[TYPES] = np.array([self._type(number) for number in numbers], np.int32)
         if vocabulary.kind == pre_tokenizers.SENTENCEPIECE:
-            keys[SPLITTING] = "default"
+            keys[PRE_TOKENIZER] = "default"
             keys[SCORES] = np.array([vocabulary.scores.get(number, LOWEST_SCORE) for number in numbers], np.float32)
             keys[ADDS_SPACE] = np.bool_(vocabulary.adds_space and self._settings.get("add_prefix_space") is not False)
-        elif vocabulary.splitting or pre_tokenizer:
-            keys[SPLITTING] = vocabulary.splitting.names[0] if vocabulary.splitting else pre_tokenizer
+        elif vocabulary.pre_tokenizer or pre_tokenizer:
+            keys[PRE_TOKENIZER] = vocabulary.pre_tokenizer.names[0] if vocabulary.pre_tokenizer else pre_tokenizer
             keys[MERGES] = vocabulary.merges
         else:
             raise RefusedError(
@@ -202,14 +188,12 @@ class _Tokenizer:
         return self.vocabulary.types.get(number, TokenType.NORMAL)
 
     def _known(self, numbers: object) -> list[int]:
-        listed = numbers if isinstance(numbers, list) else [numbers]
-        return [number for number in listed if type(number) is int and number in self.vocabulary.texts]
+        return [number for number in as_ids(numbers) if number in self.vocabulary.texts]
 
     def _special_id(self, role: str) -> int | None:
-        token = self._settings.get(f"{role}_token")
-        text = token.get("content") if isinstance(token, dict) else token
+        text = self._text.special(f"{role}_token")
         named = [number for number, other in self.vocabulary.texts.items() if other == text] if text else []
-        return next(iter(named or self._known(language_setting(self._config, f"{role}_token_id"))), None)
+        return next(iter(named or self._known(self._text.configured_ids(f"{role}_token"))), None)
 
     def _special_keys(self) -> dict[str, Any]:
         ids = {role: self._special_id(role) for role in SPECIAL_IDS}
@@ -219,7 +203,7 @@ class _Tokenizer:
         for side, role in enumerate(("bos", "eos")):
             if template is None:
                 # SentencePiece itself does not say, and the models that use it alone start with one.
-                is_usual = role == "bos" and "tokenizer.json" not in self._files
+                is_usual = role == "bos" and TOKENIZER_JSON not in self._text.files
                 adds = self._settings.get(f"add_{role}_token", is_usual) is True and ids[role] is not None
             elif adds := bool(self._known(template[side])):
                 ids[role] = self._known(template[side])[0]
@@ -237,13 +221,12 @@ class _Tokenizer:
             keys[f"{PREFIX}add_{role}_token"] = np.bool_(adds)
         keys |= {SPECIAL_IDS[role]: np.uint32(number) for role, number in ids.items() if number is not None}
 
-        stops += self._known(_optional(self._files, "generation_config.json").get("eos_token_id"))
-        stops += self._known(language_setting(self._config, "eos_token_id"))
+        stops += self._known(self._text.all_stop_ids)
         further = [number for number in dict.fromkeys(stops) if number != ids["eos"]]
         return keys | dict(zip(FURTHER_STOPS, map(np.uint32, self._stops_to_state(further)), strict=False))
 
     def _stops_to_state(self, further: list[int]) -> list[int]:
-        """Where there are too few keys, those that llama.cpp knows by their text do without."""
+        """Orders the further stop tokens for the two keys. Those that llama.cpp knows by their text need none."""
         if len(further) <= len(FURTHER_STOPS):
             return further
         texts = self.vocabulary.texts
@@ -258,16 +241,7 @@ class _Tokenizer:
         return ordered
 
     def _chat_keys(self) -> dict[str, Any]:
-        """As in transformers, template files win over the config."""
-        paths = {path: path.removeprefix(TEMPLATE_FOLDER) for path in self._files if path.startswith(TEMPLATE_FOLDER)}
-        if "chat_template.jinja" in self._files:
-            paths["chat_template.jinja"] = "default"
-        templates = {name.removesuffix(".jinja"): _read_template(self._files[path]) for path, name in paths.items()}
-        if not templates:
-            stated = self._settings.get("chat_template")
-            stated = stated or _optional(self._files, "chat_template.json").get("chat_template") or []
-            listed = [{"name": "default", "template": stated}] if isinstance(stated, str) else stated
-            templates = {entry["name"]: entry["template"] for entry in listed}
+        templates = self._text.templates
         if not all(isinstance(template, str) for template in templates.values()):
             raise TypeError("a chat template is not text")
         keys: dict[str, Any] = {CHAT_TEMPLATE: templates.pop("default")} if "default" in templates else {}
@@ -275,13 +249,3 @@ class _Tokenizer:
         if named:
             keys[f"{CHAT_TEMPLATE}s"] = Strings.of(named)
         return keys | {f"{CHAT_TEMPLATE}.{name}": template for name, template in named.items()}
-
-
-def _read_template(file: ByteSource) -> str:
-    if file.size > _LONGEST_TEMPLATE:
-        raise RefusedError(f"{file.label} is longer than a chat template may be, which is 4 MiB.")
-    try:
-        text = file.read(0, file.size).decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise RefusedError(f"{file.label} is not UTF-8. Save it again in that encoding.") from None
-    return re.sub(r"\r\n?", "\n", text)  # As Python reads it for transformers.

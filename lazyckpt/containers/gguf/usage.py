@@ -11,7 +11,6 @@ from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.storage.jsonfile import json_source, read_object
 from lazyckpt.storage.source import ByteSource
 
-_GENERATION = "generation_config.json"
 _SAMPLING: dict[str, tuple[str, type[np.int32 | np.float32]]] = {
     "temperature": ("general.sampling.temp", np.float32),
     "top_k": ("general.sampling.top_k", np.int32),
@@ -25,15 +24,15 @@ _POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}
 _FLAGS = {"mean": "pooling_mode_mean_tokens", "cls": "pooling_mode_cls_token", "lasttoken": "pooling_mode_lasttoken"}
 
 
-def sampling_keys(files: Mapping[str, ByteSource]) -> dict[str, Any]:
+def sampling_keys(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     """The keys for what `generation_config.json` recommends."""
-    stated = read_object(files[_GENERATION]) if _GENERATION in files else {}
-    numbers = {name: value for name, value in stated.items() if type(value) in (int, float) and abs(value) < 2**31}
+    stated = generation_config.items()
+    numbers = {name: value for name, value in stated if type(value) in (int, float) and abs(value) < 2**31}
     return {key: kind(numbers[name]) for name, (key, kind) in _SAMPLING.items() if name in numbers}
 
 
 def sampling_settings(keys: Keys) -> dict[str, Any]:
-    """The way back. transformers samples only if it is told to, and takes no temperature of zero for greedy search."""
+    """The generation config's sampling settings, from a GGUF's keys. A temperature of zero means greedy search."""
     stated = {name: keys.get(key) for name, (key, _) in _SAMPLING.items()}
     settings = {name: plain(value) for name, value in stated.items() if isinstance(value, np.number) and value > 0}
     penalty = {name: value for name, value in settings.items() if name == "repetition_penalty"}
@@ -57,7 +56,7 @@ def pooling_type(files: Mapping[str, ByteSource]) -> np.uint32 | Hazard | None:
 
 
 def pooling_files(number: object, width: int) -> dict[str, ByteSource]:
-    """The way back: sentence-transformers' modules. They normalize the vector, as llama.cpp's programs do."""
+    """sentence-transformers' files for llama.cpp's pooling type. They normalize, as llama.cpp's programs do."""
     mode = next((mode for mode, known in _POOLING_TYPES.items() if known == plain(number)), None)
     if mode is None:
         return {}

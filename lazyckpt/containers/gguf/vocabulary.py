@@ -29,7 +29,7 @@ _TO_SPACE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 
 
 class TokenType(IntEnum):
-    """GGUF has SentencePiece's numbers."""
+    """The kinds of token in a GGUF, with SentencePiece's numbers."""
 
     NORMAL = 1
     UNKNOWN = 2
@@ -41,6 +41,8 @@ class TokenType(IntEnum):
 
 @dataclass
 class TokenTable:
+    """A tokenizer's vocabulary and rules, as a GGUF needs them."""
+
     kind: str
     """`pre_tokenizers.BYTE_LEVEL` or `pre_tokenizers.SENTENCEPIECE`."""
     texts: dict[int, str]
@@ -52,8 +54,8 @@ class TokenTable:
     """The tokens that come before and after every text, if the file says."""
 
     merges: Strings | None = None
-    splitting: "pre_tokenizers.Splitting | None" = None
-    composes: bool = False
+    pre_tokenizer: pre_tokenizers.PreTokenizer | None = None
+    normalizes_nfc: bool = False
 
     scores: dict[int, float] = field(default_factory=dict)
     adds_space: bool = False
@@ -70,11 +72,13 @@ def from_json(file: ByteSource) -> TokenTable:
     splitters = _steps(document.get("pre_tokenizer"), "pretokenizers")
     if any(step["type"] == "ByteLevel" for step in splitters):
         vocabulary = TokenTable(pre_tokenizers.BYTE_LEVEL, texts, merges=Strings.of(map(" ".join, merges)))
-        vocabulary.composes = normalizers == [{"type": "NFC"}]
-        if vocabulary.composes or not normalizers:
+        vocabulary.normalizes_nfc = normalizers == [{"type": "NFC"}]
+        if vocabulary.normalizes_nfc or not normalizers:
             expressions = [expression for step in splitters for expression in _expressions(step)]
             ignores_merges = bool(model.get("ignore_merges"))
-            vocabulary.splitting = pre_tokenizers.splitting_like(expressions, ignores_merges, vocabulary.composes)
+            vocabulary.pre_tokenizer = pre_tokenizers.matching(
+                expressions, ignores_merges=ignores_merges, normalizes_nfc=vocabulary.normalizes_nfc
+            )
     else:
         vocabulary = TokenTable(pre_tokenizers.SENTENCEPIECE, texts, scores=_scores(texts, merges))
         vocabulary.adds_space = _adds_space([*normalizers, *splitters], file.label)
@@ -85,7 +89,7 @@ def from_json(file: ByteSource) -> TokenTable:
 
 
 def _read_with_merges_apart(file: ByteSource) -> tuple[dict[str, Any], Iterator[list[str]]]:
-    """Half a million merges take over 100 MB as lists, so they are parsed a few at a time."""
+    """Parses tokenizer.json, and its merges lazily: half a million take over 100 MB as lists."""
     data = file.read(0, file.size) if file.size <= MAX_JSON_BYTES else b""
     opening = _MERGES.search(data)
     if opening is None:
@@ -131,7 +135,7 @@ def _expressions(step: Mapping[str, Any]) -> list[str]:
 
 
 def _adds_space(steps: Iterable[Mapping[str, Any]], label: str) -> bool:
-    """Refuses steps that do more than SentencePiece's marking of spaces."""
+    """Whether the steps put a space before the text. Refuses any that do more than mark spaces."""
     adds = marks = False
     for step in steps:
         if step == {"type": "Prepend", "prepend": SPACE}:
@@ -149,7 +153,7 @@ def _adds_space(steps: Iterable[Mapping[str, Any]], label: str) -> bool:
 
 
 def _scores(texts: Mapping[int, str], merges: Iterable[list[str]]) -> dict[int, float]:
-    """llama.cpp joins the pair that gives the token of the highest score. That is the pair of the earliest merge."""
+    """Turns BPE merges into SentencePiece scores. llama.cpp merges the highest first, so the earliest gets that."""
     numbers = {text: number for number, text in texts.items()}
     scores: dict[int, float] = {}
     for left, right in merges:
@@ -165,7 +169,7 @@ def _mark_bytes_and_unknown(vocabulary: TokenTable, model: Mapping[str, Any], la
 
 
 def _require_bytes(vocabulary: TokenTable, label: str) -> None:
-    """Without them llama.cpp stops at the first unknown character. Some vocabularies have one as plain text."""
+    """Refuses a vocabulary that lacks byte tokens, on which llama.cpp aborts. An ASCII one may be plain text."""
     known = {text for number, text in vocabulary.texts.items() if len(text) == 1 or number in vocabulary.types}
     if any(token not in known and (byte > 127 or chr(byte) not in known) for byte, token in enumerate(BYTE_TOKENS)):
         raise RefusedError(f"{label} does not fall back to bytes, which llama.cpp needs of such a tokenizer.")
@@ -186,7 +190,7 @@ def _template(processor: Any) -> tuple[list[int], list[int]] | None:
 
 
 def from_sentencepiece(file: ByteSource) -> TokenTable:
-    """The field numbers are those of https://github.com/google/sentencepiece/blob/master/src/sentencepiece_model.proto."""
+    """Reads SentencePiece's `tokenizer.model`. The field numbers are those of its `sentencepiece_model.proto`."""
     if file.size > _MAX_MODEL_BYTES:
         raise RefusedError(f"{file.label} has {format_size(file.size)}; the limit is {format_size(_MAX_MODEL_BYTES)}.")
     vocabulary = TokenTable(pre_tokenizers.SENTENCEPIECE, {})

@@ -34,9 +34,9 @@ _FEW_KEYS_BYTES = 256
 
 
 class GgufFile(OutputFile):
-    """If it is sealed, its last key is the CRC32 of the file with those eight digits as zeros."""
+    """One GGUF file to write. If sealed, its last key is the file's CRC32, taken with those digits as zeros."""
 
-    def __init__(self, path: str, keys: Keys, tensors: Mapping[str, GgufTensor], is_sealed: bool) -> None:
+    def __init__(self, path: str, keys: Keys, tensors: Mapping[str, GgufTensor], *, is_sealed: bool) -> None:
         start = header.keys_as_bytes({**keys, SEAL_KEY: BLANK} if is_sealed else keys, len(tensors))
         table = header.table_as_bytes(tensors)
         length = len(start) + len(table)
@@ -102,12 +102,12 @@ class GgufWriter(Writer):
             if len(groups) > 1:
                 own |= {SPLIT_NUMBER: np.uint16(number), SPLIT_COUNT: np.uint16(len(groups))}
                 own[SPLIT_TENSORS] = np.int32(len(tensors))
-            files.append(GgufFile(path, own, group, self._seals))
+            files.append(GgufFile(path, own, group, is_sealed=self._seals))
         unused = [path for path in model.files if not path.startswith((*TOKENIZER_FILES, "generation_config.json"))]
         return Layout(files, left_behind=dict.fromkeys(unused, "a GGUF holds only the config and the tokenizer"))
 
     def _fill_splits(self, tensors: Mapping[str, GgufTensor], keys_size: int) -> list[dict[str, GgufTensor]]:
-        """No tensor spans files, so one that is above the limit has a file to itself."""
+        """Shares the tensors out among splits. One that is above the size limit has a file to itself."""
         groups: list[dict[str, GgufTensor]] = [{}]
         size = keys_size + _FEW_KEYS_BYTES
         for name, tensor in tensors.items():
@@ -123,7 +123,7 @@ class GgufWriter(Writer):
 
 
 def _redacted(keys: Keys, private_repos: Collection[str]) -> dict[str, Any]:
-    """Without the keys that name a local path or a private repo, as those about an imatrix or a base model may."""
+    """Drops the keys that name a local path or a private repo, as those about an imatrix or a base model may."""
     redactor = Redactor(private_repos)
     names = {_letters(repo.partition("/")[2]) for repo in private_repos}
 
@@ -142,7 +142,7 @@ def _letters(name: str) -> str:
 
 
 def unseal_splits(folder: Folder, path: str) -> dict[str, tuple[Node, str]]:
-    """For a file, or for each split of the set that it belongs to."""
+    """For each split of a GGUF, the bytes that its checksum covers, and the checksum."""
     return {name: _unseal(source) for name, source in split_files(folder, path).items()}
 
 

@@ -1,4 +1,4 @@
-"""The rules for splitting text that llama.cpp has built in. A GGUF holds only their name.
+"""The pre-tokenizers (rules for splitting text) that llama.cpp has built in. A GGUF holds only their name.
 
 The expressions are those of the models' own `tokenizer.json`.
 """
@@ -34,14 +34,16 @@ def _either(*alternatives: str) -> tuple[str]:
     return ("|".join(alternatives),)
 
 
-class Splitting(NamedTuple):
+class PreTokenizer(NamedTuple):
+    """One of llama.cpp's pre-tokenizers."""
+
     names: tuple[str, ...]
     """The one that is written, then others that mean the same."""
     expressions: tuple[str, ...]
     """Applied in turn."""
     ignores_merges: bool | None = False
     """Whether a piece that is in the vocabulary is taken whole. None for a vocabulary in which that changes nothing."""
-    composes: bool = False
+    normalizes_nfc: bool = False
     """Whether the model's own tokenizer first normalizes to NFC. llama.cpp never does."""
 
 
@@ -52,23 +54,23 @@ _DEEPSEEK_WORDS = _either(
     r" ?[\p{P}\p{S}]+[\r\n]*",
     _SPACES,
 )
-SPLITTINGS = (
-    Splitting(("gpt-2", "phi-2"), (WORDS,)),
-    Splitting(("olmo", "mpt"), (WORDS,), composes=True),
-    Splitting(("smollm", "refact", "starcoder"), (DIGIT, WORDS)),
-    Splitting(("llama-bpe", "llama3", "llama-v3", "glm4"), _LLAMA3, ignores_merges=True),
-    Splitting(("dbrx", "smaug-bpe", "chatglm-bpe"), _LLAMA3),
-    Splitting(
-        ("qwen2", "deepseek-r1-qwen"), _either(_ENDINGS, _LEAD + r"\p{L}+", DIGIT, _MARKS, _SPACES), composes=True
+PRE_TOKENIZERS = (
+    PreTokenizer(("gpt-2", "phi-2"), (WORDS,)),
+    PreTokenizer(("olmo", "mpt"), (WORDS,), normalizes_nfc=True),
+    PreTokenizer(("smollm", "refact", "starcoder"), (DIGIT, WORDS)),
+    PreTokenizer(("llama-bpe", "llama3", "llama-v3", "glm4"), _LLAMA3, ignores_merges=True),
+    PreTokenizer(("dbrx", "smaug-bpe", "chatglm-bpe"), _LLAMA3),
+    PreTokenizer(
+        ("qwen2", "deepseek-r1-qwen"), _either(_ENDINGS, _LEAD + r"\p{L}+", DIGIT, _MARKS, _SPACES), normalizes_nfc=True
     ),
-    Splitting(
+    PreTokenizer(
         ("qwen35",),
         _either(_ENDINGS, _LEAD + r"[\p{L}\p{M}]+", DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES),
-        composes=True,
+        normalizes_nfc=True,
     ),
-    Splitting(("deepseek-v3",), (_SHORT_NUMBER, "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", *_DEEPSEEK_WORDS)),
-    Splitting(("tekken",), _either(*_CASED_WORDS, DIGIT, _MARKS_AND_SLASHES, _SPACES), ignores_merges=True),
-    Splitting(
+    PreTokenizer(("deepseek-v3",), (_SHORT_NUMBER, "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", *_DEEPSEEK_WORDS)),
+    PreTokenizer(("tekken",), _either(*_CASED_WORDS, DIGIT, _MARKS_AND_SLASHES, _SPACES), ignores_merges=True),
+    PreTokenizer(
         ("gpt-4o",),
         _either(*(f"{word}{_ENDINGS}?" for word in _CASED_WORDS), _SHORT_NUMBER, _MARKS_AND_SLASHES, _SPACES),
         ignores_merges=None,
@@ -91,11 +93,14 @@ def stops_among(texts: Iterable[str]) -> set[str]:
     return stops
 
 
-def splitting_like(expressions: Sequence[str], ignores_merges: bool, composes: bool) -> Splitting | None:
+def matching(expressions: Sequence[str], *, ignores_merges: bool, normalizes_nfc: bool) -> PreTokenizer | None:
+    """The pre-tokenizer that splits by these regular expressions, if llama.cpp has one."""
     spelled = tuple(expression.replace("\r", r"\r").replace("\n", r"\n") for expression in expressions)
-    alike = [one for one in SPLITTINGS if one.expressions == spelled and one.ignores_merges in (ignores_merges, None)]
-    return max(alike, key=lambda one: one.composes == composes, default=None)
+    alike = [
+        one for one in PRE_TOKENIZERS if one.expressions == spelled and one.ignores_merges in (ignores_merges, None)
+    ]
+    return max(alike, key=lambda one: one.normalizes_nfc == normalizes_nfc, default=None)
 
 
-def splitting_named(name: object) -> Splitting | None:
-    return next((splitting for splitting in SPLITTINGS if isinstance(name, str) and name in splitting.names), None)
+def named(name: object) -> PreTokenizer | None:
+    return next((one for one in PRE_TOKENIZERS if isinstance(name, str) and name in one.names), None)

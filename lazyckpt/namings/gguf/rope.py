@@ -1,4 +1,4 @@
-"""Rotary position settings, as GGUF's keys and vectors, and back."""
+"""Converts rotary position embedding (RoPE) settings to a GGUF's keys and vectors, and back."""
 
 import itertools
 import math

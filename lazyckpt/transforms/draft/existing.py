@@ -58,7 +58,7 @@ def find_heads(model: Model) -> list[ExistingHead]:
         if not component.tensors or (folder == ROOT and embedded):
             continue
         in_subfolder = folder != ROOT
-        if algorithm := algorithm_of(component.config or {}, component.tensors, in_subfolder):
+        if algorithm := algorithm_of(component.config or {}, component.tensors, in_subfolder=in_subfolder):
             layout = SUBFOLDER if in_subfolder else ALONE
             found.append(ExistingHead(algorithm, layout, folder))
     return found

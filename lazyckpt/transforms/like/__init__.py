@@ -34,7 +34,7 @@ def like(model: Model, base: Model) -> Model:
         f"The run's {head} differs from its embedding, so the config no longer ties them." for head in run.untied_heads
     ]
     if run.untied_heads:
-        config = with_stated_setting(config, "tie_word_embeddings", False)
+        config = with_stated_setting(config, "tie_word_embeddings", value=False)
     if run.frozen:
         notes.append(f"The run lacks {some(run.frozen)}, which counts as frozen and is taken from the base.")
     elif run.unused:

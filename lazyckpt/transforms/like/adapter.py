@@ -1,4 +1,4 @@
-"""Parts a run that trained a PEFT adapter into that adapter and the model beneath it."""
+"""Splits a run that trained a PEFT adapter into that adapter and the model beneath it."""
 
 import re
 from collections.abc import Mapping
@@ -69,7 +69,7 @@ def adapter_of(run: Model, factors: Mapping[str, str]) -> Model:
 
 
 def _adapter_config(run: Model) -> ByteSource:
-    """The weights do not tell the adapter's scale."""
+    """Finds the adapter's config beside the run. Refuses without one, as the weights do not tell the scale."""
     if config := next(filter(None, map(run.neighbour, _CONFIG_PLACES)), None):
         return config
     if file := run.neighbour(_VERL_SETTINGS):

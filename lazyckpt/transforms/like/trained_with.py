@@ -52,7 +52,7 @@ def with_settings_of_run(base: Component, run: Model, naming: Naming) -> tuple[C
 
 
 def _refuse_other_sizes(of_run: Config, of_base: Config) -> None:
-    """No shape shows these. The layers that a shallower run lacks would pass for frozen."""
+    """Refuses a run with another number of heads or fewer layers than the base, which no shape would show."""
     for key, misfits in ((_HEADS, operator.ne), (_LAYERS, operator.lt)):
         if key in of_run and key in of_base and misfits(of_run[key], of_base[key]):
             raise RefusedError(
@@ -62,7 +62,7 @@ def _refuse_other_sizes(of_run: Config, of_base: Config) -> None:
 
 
 def _transformers_settings(run: Component, base: Component) -> Iterator[tuple[str, Any]]:
-    """What a config of transformers states, by the base's keys. A default is no sign of what was trained."""
+    """The settings that a run's config.json states, by the base's keys. Its defaults are left out."""
     config = run.config or {}
     stated = {setting_named(config, key) for key in _dotted_keys(config)}
     run_path, base_path = run.settings.language_path, base.settings.language_path
@@ -92,7 +92,7 @@ def _others(sizes: dict[str, Any], config: Config) -> Iterator[tuple[str, Any]]:
 
 
 def _megatron_arguments(run: Model) -> dict[str, Any]:
-    """Megatron-LM saves its command line beside the weights."""
+    """The command-line arguments that Megatron-LM saved beside the weights."""
     for path in _MEGATRON_ARGUMENTS:
         if file := run.neighbour(path):
             arguments = fields_of(fields_of(read_plain_object(file)).get("args"))

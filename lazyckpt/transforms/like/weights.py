@@ -89,7 +89,7 @@ class RunWeights:
         self.origins[name] = self.fit.stored_names[spelling]
 
     def _settle_tie(self, head: str, embedding: str) -> None:
-        """A run may store a tied weight under either name, or under both."""
+        """Takes a tied weight, which a run may store as the head, as the embedding, or as both."""
         spelling = self._spelling(head)
         if spelling is None:
             if head in self._base.tensors and embedding in self.tensors:
@@ -116,7 +116,7 @@ class RunWeights:
         self.tensors |= {name: node for name, node in wanted.items() if name not in self.tensors}
 
     def _leave_out_the_rest(self) -> None:
-        """Refuses those of them that the model computed with."""
+        """Leaves out the run's tensors that the base lacks, and refuses any that lie within the model."""
         rest = [name for name in self._saved if name not in self.actions]
         self.actions |= dict.fromkeys(rest, "left out: the base has no such tensor")
         self.unused = [name for name in rest if not _DERIVED.fullmatch(name)]
@@ -142,7 +142,7 @@ def _tied_pairs(base: Component) -> Iterator[tuple[str, str]]:
 
 
 def _look_equal(head: Node, embedding: Node) -> bool:
-    """Some trainers store a tied weight twice. A head that was trained apart differs in every row, so a few tell."""
+    """Whether a stored head equals the embedding, by a sample of rows. One trained apart differs in every row."""
     if head is embedding:
         return True
     if (head.shape, head.dtype) != (embedding.shape, embedding.dtype) or not head.nbytes:

@@ -10,7 +10,7 @@ from lazyckpt.transforms.lora.working_copy import WorkingCopy
 
 
 class LoadedNames:
-    """The way back from the loaded names. It knows none for a model type that the table lacks."""
+    """Maps the names in a loaded model back to stored weights. It knows none for a model type that the table lacks."""
 
     def __init__(self, working: WorkingCopy, experts: Mapping[str, Experts]) -> None:
         self._modules = working.component.modules
@@ -84,7 +84,7 @@ class LoadedNames:
 
     @cached_property
     def _conversions(self) -> dict[str, list[str]]:
-        """Those of `_sources` that are more than renamed."""
+        """The parameters that loading does more to than rename, each with its stored tensors."""
         if all(rule.only_renames for rule in self._modules.rules):
             return {}
         return {

@@ -13,7 +13,7 @@ _LETTERS = {"lora_a": "A", "lora_b": "B"}
 
 
 def as_in_peft(key: str, node: Node, keys: Container[str]) -> tuple[str, Node]:
-    """Any other adapter's tensor comes back as it is."""
+    """Converts one tensor of an mlx-lm adapter to PEFT's name and orientation. Any other is returned as it is."""
     module, _, leaf = key.rpartition(".")
     is_embedding = "embed" in module.rpartition(".")[2]
     if leaf == "m" and f"{module}.lora_a" in keys:
@@ -23,6 +23,6 @@ def as_in_peft(key: str, node: Node, keys: Container[str]) -> tuple[str, Node]:
     if leaf not in _LETTERS:
         return key, node
     letter = _LETTERS[leaf]
-    if len(node.shape) != 2:  # A stack, with one matrix for each expert, is not turned.
+    if len(node.shape) != 2:  # A stack, with one matrix for each expert, is not transposed.
         return f"{module.replace('.switch_mlp.', '.experts.')}.lora_{letter}.weight", node
     return f"{module}.lora_embedding_{letter}" if is_embedding else f"{module}.lora_{letter}.weight", transpose(node)

@@ -24,7 +24,7 @@ class _Group(NamedTuple):
 
 @contextmanager
 def viewing(working: WorkingCopy, views: Mapping[str, list[str]], heights: Mapping[str, int]) -> Iterator[None]:
-    """Within the block, the working copy has the views in `heights`, which says how many rows the adapter expects.
+    """Adds the views in `heights` to the working copy for the block. `heights` are the rows that the adapter expects.
 
     `views` gives the stored tensors of each.
     """

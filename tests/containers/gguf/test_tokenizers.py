@@ -13,7 +13,7 @@ from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
 from lazyckpt.cli import main
 from lazyckpt.containers.gguf import tokenizer_files
 from lazyckpt.containers.gguf.header import read_header
-from lazyckpt.namings.gguf.pre_tokenizers import SPLITTINGS
+from lazyckpt.namings.gguf.pre_tokenizers import PRE_TOKENIZERS
 from lazyckpt.storage.local.reading import LocalFile
 from tests import llama_cpp
 from tests.containers.gguf.models import PROSE, VOCABULARY, sampled, write_llama
@@ -127,7 +127,7 @@ def test_a_sentencepiece_tokenizer_as_transformers_saves_it(tmp_path):
     assert_same_ids(source, tmp_path, [text for text in varied_texts() if not text.startswith(" ")])
 
 
-@pytest.mark.parametrize("rules", SPLITTINGS, ids=lambda rules: rules.names[0])
+@pytest.mark.parametrize("rules", PRE_TOKENIZERS, ids=lambda rules: rules.names[0])
 def test_each_name_splits_in_llama_cpp_as_its_expressions_do(rules, tmp_path):
     """The vocabulary is learnt without splitting, so its merges cross every boundary that the rules might have."""
     from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
@@ -146,7 +146,7 @@ def test_each_name_splits_in_llama_cpp_as_its_expressions_do(rules, tmp_path):
     tokenizer.train_from_iterator([text.replace("<", "") for text in texts], trainer)
     splits = [pre_tokenizers.Split(Regex(expression), "isolated") for expression in rules.expressions]
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, byte_level])
-    if rules.composes:
+    if rules.normalizes_nfc:
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.add_special_tokens(["<|end|>"])
     tokenizer.add_tokens(["<tool>"])
