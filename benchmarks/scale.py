@@ -86,7 +86,7 @@ def run(
         before = cpu_seconds(resource.RUSAGE_CHILDREN), cpu_seconds(resource.RUSAGE_SELF)
         with watching(Path(home), hub) as disk:
             command = [*prefix, *LAZYCKPT, "convert", "org/model", "hf://me/out", "--json", *flags]
-            result = measure(command, hub.environment(home, xet) | {"TMPDIR": home})
+            result = measure(command, hub.environment(home, xet=xet) | {"TMPDIR": home})
         report, source, output = json.loads(result.stdout), hub.repos["org/model"], hub.repos["me/out"]
         committed = {path: blob.size for path, blob in output.commits[output.branches["main"]].items()}
         if not committed.items() >= report["files"].items():

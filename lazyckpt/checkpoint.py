@@ -68,7 +68,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
 
         For a training run, `like` is the transformers model whose config, side files and tensor names it takes.
         """
-        opened = cls(_read(*locate(src, revision, subfolder, token)), token)
+        opened = cls(_read(*locate(src, revision, subfolder, token=token)), token)
         if like is None:
             return opened
         from lazyckpt.transforms.like import like as take_after
@@ -431,7 +431,7 @@ def verify_checksums(
 
     options = with_defaults(RunOptions, options, "verify_checksums")
     limits = _run_limits(options)
-    folder, entry = locate(src, revision, subfolder, token)
+    folder, entry = locate(src, revision, subfolder, token=token)
     return audit(folder, entry, limits, options["progress"])
 
 

@@ -109,7 +109,7 @@ class WideIntegerSums(RowSums):
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         sums = super().compute(region, [array.astype(np.float64) for array in arrays], device)
-        if device.is_rehearsal:  # It may have run no kernel, and so have no units to divide by.
+        if device.is_warm_up:  # It may have run no kernel, and so have no units to divide by.
             return sums
         (our_high, our_low), (their_high, their_low) = map(_halves, arrays)
         errors = np.abs((our_high - their_high) * 2.0**32 + (our_low - their_low))

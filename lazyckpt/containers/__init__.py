@@ -17,7 +17,7 @@ __all__ = ["CONTAINERS", "own_checksums", "read_model", "writer_for"]
 def writer_for(
     model: Model, destination: Destination, container: str | None, max_shard_size: int, compression: str | None
 ) -> Writer:
-    """Without a `container`, the destination's name decides."""
+    """The writer for a model's output. Without a `container`, the destination's name decides."""
     container = choose_container(destination, container)
     if container != "gguf" and model.root.has_ggml_weights:
         raise RefusedError(
@@ -32,7 +32,7 @@ def writer_for(
 
 
 def own_checksums(folder: Folder, entry: str | None) -> dict[str, tuple[Node, str]] | None:
-    """For an output that has no manifest beside it: each run of bytes, and the CRC32 that it had."""
+    """The checksums stored inside an output that has no manifest: each run of bytes, with its CRC32."""
     if entry is None:
         if not is_zarr_store(folder):
             return None

@@ -10,14 +10,14 @@ MAX_TENSORS = 5_000_000
 MAX_RANK = 32
 MAX_NAME_LENGTH = 4096
 MAX_BYTES = 1 << 62
-"""Sizes and offsets stay below this, so that the sum of two fits a signed 64-bit integer."""
+"""The limit on sizes and offsets, such that the sum of two fits a signed 64-bit integer."""
 
 METADATA = "__metadata__"
 """The key of a safetensors header that is not a tensor. No tensor of this name could be saved."""
 
 
 def checked_name(name: str, label: str) -> str:
-    """A tensor's name from the file `label`, if a safetensors file can hold it."""
+    """Validates a tensor's name from the file `label`. Refuses one that a safetensors file cannot hold."""
     if len(name) > MAX_NAME_LENGTH:
         raise RefusedError(f"{label}: the name {name[:40]}... is longer than the limit of {MAX_NAME_LENGTH}.")
     if name == METADATA:
@@ -35,7 +35,7 @@ def refuse_broken_text(text: str, label: str) -> None:
 
 
 def whole_numbers(value: object, what: str) -> Shape:
-    """A shape, strides or offsets from a file, as a tuple. `what` starts the message of a refusal."""
+    """Validates a shape, strides or offsets from a file, as a tuple. `what` starts a refusal's message."""
     if not isinstance(value, tuple | list):
         raise RefusedError(f"{what}: expected a list of whole numbers.")
     if len(value) > MAX_RANK:
@@ -46,7 +46,7 @@ def whole_numbers(value: object, what: str) -> Shape:
 
 
 def checked_shape(value: object, dtype: DType, what: str) -> Shape:
-    """The shape that a file gives the tensor `what`."""
+    """Validates the shape that a file gives the tensor `what`."""
     shape = whole_numbers(value, f"The shape of {what}")
     if is_too_large(shape, dtype):
         raise RefusedError(f"{what} has a shape too large for any file.")
@@ -54,5 +54,5 @@ def checked_shape(value: object, dtype: DType, what: str) -> Shape:
 
 
 def is_too_large(shape: Shape, dtype: DType) -> bool:
-    """Axes of length 0 do not count, since the strides of an empty tensor can still overflow."""
+    """Whether a shape's size overflows. Axes of length 0 are skipped, since the strides could still overflow."""
     return math.prod(filter(None, shape)) * dtype.itemsize >= MAX_BYTES

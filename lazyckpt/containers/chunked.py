@@ -20,14 +20,14 @@ _STEP = 4 * MIB
 
 
 class StoredChunk(ABC):
-    """One box of a tensor, and never an empty one."""
+    """One stored block of a chunked tensor. It is never empty."""
 
     __slots__ = ("region",)
     region: Region
 
     @abstractmethod
     def open(self) -> Stored:
-        """The box's elements. This may read, and so waits until the elements are wanted."""
+        """The chunk's elements as a node. It may read, so it is called only when they are needed."""
 
 
 class Grid:
@@ -56,7 +56,7 @@ class Grid:
                 yield number, within_box, view
 
     def _blocks(self, first: int, values: HostArray) -> Iterator[tuple[Region, HostArray]]:
-        """The flat values as regions of the tensor, none larger than `_STEP`."""
+        """Splits flat values into regions of the tensor, none larger than `_STEP`."""
         step = _STEP // values.itemsize
         stop = first + len(values)
         position = 0
@@ -67,7 +67,7 @@ class Grid:
                 yield region, block
 
     def _meeting(self, region: Region) -> list[int]:
-        """The numbers of the boxes that share an element with `region`."""
+        """The indexes of the chunks that overlap `region`."""
         if len(self._regions) == 1:
             return [0]
         starts, stops = np.array(region, np.int64).T
@@ -88,7 +88,7 @@ class ChunkedSource(ByteSource):
     Its identity says nothing of its content: that of the files in which the chunks lie does.
     """
 
-    def __init__(self, label: str, shape: Shape, dtype: DType, chunks: Sequence[StoredChunk], remote: bool) -> None:
+    def __init__(self, label: str, shape: Shape, dtype: DType, chunks: Sequence[StoredChunk], *, remote: bool) -> None:
         self.label = label
         self.shape = shape
         self.dtype = dtype

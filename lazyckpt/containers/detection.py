@@ -37,7 +37,7 @@ _HINTS = {
 }
 
 
-class _Standing(IntEnum):
+class _NameMatch(IntEnum):
     """How strongly a file's name says that it holds the folder's model."""
 
     NONE = 0
@@ -88,7 +88,7 @@ def _read_other_container(folder: Folder) -> Model | None:
     Files that are named as a model's weights win over other containers. A stray or an adapter does not.
     """
     top_level = [name for name in folder.names if "/" not in name]
-    model_files = [name for name in top_level if _standing(name) is _Standing.MODEL or is_shard(name)]
+    model_files = [name for name in top_level if _standing(name) is _NameMatch.MODEL or is_shard(name)]
     if any(name.endswith(EXTENSION) for name in model_files):
         return None
     for folder_reader in FOLDER_READERS:
@@ -120,13 +120,13 @@ def _read_component(folder: Folder, subfolder: str, names: Sequence[str], root_i
     return safetensors_reader.read_set(folder, subfolder, weights) if weights else None
 
 
-def _standing(path: str) -> _Standing:
+def _standing(path: str) -> _NameMatch:
     stem = stem_of(path)
     if stem not in (None, ADAPTER_STEM):
-        return _Standing.MODEL
+        return _NameMatch.MODEL
     if stem == ADAPTER_STEM or path.endswith((EXTENSION, ".json")):
-        return _Standing.ADAPTER_OR_EXTRA
-    return _Standing.NONE
+        return _NameMatch.ADAPTER_OR_EXTRA
+    return _NameMatch.NONE
 
 
 def _unreadable_file(label: str, entry: str, start: bytes) -> RefusedError:

@@ -61,7 +61,7 @@ class Found:
 
 
 ComponentReader: TypeAlias = Callable[[Folder, str, Sequence[str]], Found | None]
-"""Given a subfolder and the names of the files directly in it, reads its weights if it has any."""
+"""A function that indexes the weights in a subfolder, given its path and the names of its files."""
 
 
 def read_folder(folder: Folder, read_component: ComponentReader) -> Model | None:
@@ -86,7 +86,7 @@ def read_folder(folder: Folder, read_component: ComponentReader) -> Model | None
 
 
 def _may_be_component(folder: Folder, subfolder: str) -> bool:
-    """A linked folder, such as one to the base of a run, is a part of the model only if the model says so."""
+    """Whether a subfolder may be part of the model. A linked one is only if the model lists it."""
     if not subfolder or _COPY_FOLDER.match(subfolder) or is_run_folder(subfolder):
         return False
     return not folder.file(key_of(subfolder, "config.json")).links_outside or subfolder in declared_folders(folder)
@@ -141,13 +141,13 @@ def assemble(folder: Folder, found: Mapping[str, Found], *, is_archive: bool = F
 
 
 def stray_files(folder: Folder, paths: Collection[str], components: Collection[str] = ()) -> dict[str, str]:
-    """Those of `paths` that do not belong to the model, each with the reason to leave it behind."""
+    """The files among `paths` that do not belong to the model, each with the reason to leave it behind."""
     own = own_files(folder, paths, components)
     return {path: NOT_OF_THE_MODEL for path in paths if path not in own}
 
 
 def spare_files(folder: Folder, paths: Iterable[str]) -> dict[str, Callable[[], ByteSource]]:
-    """They are opened only if asked for: a run's folder also holds sockets, broken links and logs that still grow."""
+    """Openers for the files outside the model, which `copy` may ask for. They are lazy, as some cannot be read."""
     return {path: partial(folder.file, path) for path in paths}
 
 
@@ -176,7 +176,7 @@ def _read_config(name: str, file: ByteSource) -> Config:
 
 
 def _config_name(subfolder: str, stem: str, present: Collection[str]) -> str | None:
-    """Mistral's `params.json` goes with its own weight files, where a folder holds both kinds."""
+    """The name of a component's config: `params.json` for Mistral's own weight files, if both kinds are there."""
     json_names = reversed(_CONFIGS) if stem == "consolidated" else _CONFIGS
     return next((name for name in (*json_names, *_YAML_CONFIGS) if key_of(subfolder, name) in present), None)
 
@@ -220,7 +220,7 @@ def _without_paths(
 
 
 def _tied_twin(tensors: Mapping[str, Node], config: Config) -> str | None:
-    """A torch file lists a tied weight under both names. As in `save_pretrained`, only the embedding's is kept.
+    """Finds a tied head that a torch file lists beside its embedding, so that only the embedding is kept.
 
     Unless the config itself says that they are tied, a loader may not tie them, so both stay.
     """

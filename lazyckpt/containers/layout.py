@@ -17,7 +17,7 @@ from lazyckpt.storage.source import ByteSource
 from lazyckpt.storage.store import Ability, Leftovers, Store
 
 Conclusion: TypeAlias = Callable[[Store, Sequence[Receipt]], Sequence[Receipt]]
-"""Writes what depends on all files, such as a manifest, given their receipts. Returns its own."""
+"""A function that writes the closing files, such as a manifest, from the other files' receipts."""
 
 
 class Placement(NamedTuple):
@@ -38,20 +38,20 @@ class OutputFile(ABC):
     size: int
     tensor_count = 0
     original: ByteSource | None = None
-    """The source file that this one equals, if any."""
+    """The source file of which this one is an exact copy, if any."""
     splits_tensors = True
     """Whether a range from which the file resumes may end inside a tensor."""
 
     @abstractmethod
     def placements(self) -> Iterator[Placement]:
-        """In file order, covering each byte once."""
+        """Yields each tensor or header with its offset, in file order, covering each byte once."""
 
     def nodes(self) -> Iterator[Node]:
-        """Everything that has to be computed or read. Planning calls this, so it should be cheap."""
+        """Yields every node that the file contains. Planning calls this, so it should be cheap."""
         return (placement.node for placement in self.placements())
 
-    def open(self, store: Store, in_ranges: bool) -> Sink:
-        """With `in_ranges`, the caller wants to record ranges, or to carry on from recorded ones."""
+    def open(self, store: Store, *, in_ranges: bool) -> Sink:
+        """Opens the file's sink in a store. With `in_ranges`, the sink is resumable if the store allows that."""
         if in_ranges:
             return store.reopen(self.path, self.size)
         return store.create(self.path, self.size)
@@ -77,6 +77,8 @@ class OutputFile(ABC):
 
 
 class CopiedFile(OutputFile):
+    """An output file that is a byte copy of a source file."""
+
     original: ByteSource
 
     def __init__(self, path: str, source: ByteSource) -> None:
@@ -90,20 +92,20 @@ class CopiedFile(OutputFile):
 
 @dataclass
 class Layout:
-    """All that a container makes of a model."""
+    """The files of an output, with their sizes and contents fixed before any weight is read."""
 
     files: Sequence[OutputFile]
     conclude: Conclusion = lambda store, receipts: ()
     closing_paths: Collection[str] = ()
     """The files that `conclude` adds."""
     left_behind: Mapping[str, str] = field(default_factory=dict)
-    """Why a side file has no place in this output."""
+    """For each side file that this output cannot hold, the reason."""
     memory: int = 0
-    """What writing needs beyond the engine's own buffers."""
+    """The bytes that writing needs beyond the engine's own buffers."""
     placeholders: Mapping[str, bytes] = field(default_factory=dict)
     """Files that mark the output as unfinished, where a store cannot hide it. `conclude` replaces them."""
     published_last: Sequence[str] = ()
-    """The files by which a loader finds the model. Such a store shows them last, in this order."""
+    """The files by which a loader finds the model, which a store without atomic rename writes last."""
 
     def __post_init__(self) -> None:
         self.sizes = {file.path: file.size for file in self.files}
@@ -133,22 +135,22 @@ class Writer(ABC):
     """One container's way of turning a model into files. Making one checks the options."""
 
     container: str
-    """Its name among the writers."""
+    """The container's name, such as `safetensors`."""
     needs: Sequence[Ability]
     """What a store must be able to do, to take this output."""
     single_file = False
     """Whether the destination names one file, and not a folder."""
     compresses = False
     takes_side_files = True
-    """False if it reads none of the files that lie beside the weights."""
+    """Whether the output uses the files beside the weights, such as the tokenizer."""
     splits_unasked = True
-    """Whether the default of `max_shard_size` holds."""
+    """Whether the output is sharded at the default size when `max_shard_size` is not given."""
 
     def __init__(self, destination: Destination, max_shard_size: int, compression: str | None) -> None:
         self.name = destination.name
         self.max_shard_size = max_shard_size
         self.private_repos: Collection[str] = ()
-        """Those that the output must not name in what the container itself carries over."""
+        """The Hub repos that the output must not name, in whatever the container itself carries over."""
 
     def prepare(self, model: Model, pre_tokenizer: str | None) -> Model:
         """The model to lay out. A container that renames or leaves out tensors adds a step that says so."""
@@ -158,7 +160,7 @@ class Writer(ABC):
 
     @abstractmethod
     def lay_out(self, model: Model, provenance: Mapping[str, Any]) -> Layout:
-        """Refuses a model that the container cannot hold."""
+        """Lays the model out as files. Refuses a model that the container cannot hold."""
 
 
 def _is_stored_whole(receipt: Receipt, leftovers: Leftovers) -> bool:

@@ -12,7 +12,7 @@ from lazyckpt.storage.source import ByteSource
 
 
 class Member(ByteSource):
-    """A range of another source. Whoever makes one has checked that it lies within that source."""
+    """A byte range of another source, as a file. The caller has checked that it lies within that source."""
 
     def __init__(self, parent: ByteSource, start: int, size: int, label: str) -> None:
         self.parent = parent
@@ -23,7 +23,7 @@ class Member(ByteSource):
 
     @property
     def start(self) -> int:
-        """The offset of its first byte in `parent`."""
+        """The offset of the member's first byte in `parent`."""
         return self._start
 
     @property
@@ -69,7 +69,7 @@ class ReadAhead:
         self._blocks: deque[tuple[int, bytes]] = deque(maxlen=4)
 
     def held(self, offset: int, length: int) -> bytes | None:
-        """These bytes, if a recent read brought them along."""
+        """The bytes of a range if they are already buffered, or else None."""
         for start, block in self._blocks:
             if start <= offset and offset + length <= start + len(block):
                 return block[offset - start : offset - start + length]
@@ -86,7 +86,7 @@ class ReadAhead:
 
 
 def inner_path(written: str, label: str) -> str:
-    """A path that a file names, in plain form. Refuses one that leads out of its folder or archive."""
+    """Normalizes a path that a file names. Refuses one that leads out of its folder or archive."""
     path = normpath(written.replace("\\", "/"))
     is_absolute = re.match(r"([A-Za-z]:)?/", path)
     if is_absolute or path.split("/")[0] == ".." or "\0" in path:

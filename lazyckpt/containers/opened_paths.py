@@ -13,7 +13,7 @@ _SET_ON_LOADING = ("_name_or_path", "name_or_path", "cache_dir")
 
 
 def opened_settings(keys: Collection[str], code: Iterable[ByteSource] = ()) -> list[str]:
-    """Those dotted `keys` that name another model to transformers, or that the model's own `code` reads."""
+    """The config `keys` whose paths a loader opens: those that name another model, or that `code` reads."""
     keys = [key for key in keys if key.rpartition(".")[2] not in _SET_ON_LOADING]
     text = "\n".join(file.read(0, file.size).decode(errors="replace") for file in code) if keys else ""
     return [key for key in keys if _OTHER_MODEL.fullmatch(key) or reads_setting(text, key.rpartition(".")[2])]

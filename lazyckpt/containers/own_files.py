@@ -69,7 +69,7 @@ _LITERAL = re.compile(r"""["']([\w./-]{1,255})["']""")
 _LINK = re.compile(r"""\]\(\s*<([^>\n]+)>|(?:src|href|poster)=["']([^"'\n]+)|([^\s"'()<>\[\]=,]+)""")
 
 
-def is_for_people(path: str) -> bool:
+def is_documentation_or_image(path: str) -> bool:
     """Whether a file is a card, a licence or a picture, which no loader reads."""
     return bool(_PAPERWORK.fullmatch(basename(path))) or path.lower().endswith(_PICTURES)
 
@@ -80,7 +80,7 @@ def is_run_folder(subfolder: str) -> bool:
 
 
 def own_files(folder: Folder, candidates: Collection[str], components: Collection[str]) -> set[str]:
-    """Those `candidates` that belong to the model whose weights lie in the subfolders `components`.
+    """The files among `candidates` that belong to the model whose weights lie in the subfolders `components`.
 
     A file is read only if some candidate's fate depends on it, since each read may be a request.
     """
@@ -99,7 +99,7 @@ def declared_folders(folder: Folder) -> set[str]:
 
 
 class _Search:
-    """Moves files from the undecided to `found`: first by name, and then by what the files found so far refer to."""
+    """Finds a model's own files: first by name, and then by what the files found so far refer to."""
 
     def __init__(self, folder: Folder, candidates: Collection[str], components: Collection[str]) -> None:
         self._folder = folder
@@ -142,7 +142,7 @@ class _Search:
         self._take(belongs)
 
     def _take_code(self) -> None:
-        """The modules that the configs name, all that those import, and the files that they name in turn."""
+        """Adds the modules that the configs name, all that those import, and the files that they name in turn."""
         modules = set(self._named_modules()) if any(path.endswith(".py") for path in self._undecided) else set()
         self._take(modules.__contains__)
         unread = [path for path in self.found if path.endswith(".py")]
@@ -153,7 +153,7 @@ class _Search:
             self._take_named_by(code, dirname(path))
 
     def _take_named_by(self, code: str, home: str) -> None:
-        """The files that code in the folder `home` names: whole, as a folder and a name, or through a setting."""
+        """Adds the files that code in the folder `home` names, directly or through a setting."""
         texts = set(_LITERAL.findall(code))
         texts.update(value for key, value in self._file_settings if reads_setting(code, key))
         paths = {normpath(join(home, text)) for text in texts}
@@ -193,7 +193,7 @@ class _Search:
                 yield from _module_paths(home, module)
 
     def _take_pictures(self) -> None:
-        """The pictures that a card shows."""
+        """Adds the images that a model card shows."""
         if not any(path.lower().endswith(_PICTURES) for path in self._undecided):
             return
         for card in [path for path in self.found if path.lower().endswith(".md")]:
@@ -250,7 +250,7 @@ def _read_text(folder: Folder, path: str) -> str:
 
 
 def _read_json(folder: Folder, path: str) -> dict[str, Any]:
-    """Empty for a file that is missing or damaged, from which no loader learns anything either."""
+    """Reads a JSON file. Empty if it is missing or damaged, since a loader learns nothing from it either."""
     try:
         return read_object(folder.file(path)) if path in folder.names else {}
     except RefusedError:

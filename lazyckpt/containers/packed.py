@@ -14,6 +14,8 @@ Item = TypeVar("Item")
 
 
 class PackedFile(OutputFile):
+    """A virtual output file of tensors end to end, which its sink writes to their real places."""
+
     def __init__(self, path: str, nodes: Sequence[Node], tensor_count: int) -> None:
         self.path = path
         self.tensor_count = tensor_count
@@ -25,7 +27,7 @@ class PackedFile(OutputFile):
         return map(Placement, self._starts, self._nodes)
 
     def nodes_between(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """For each node that these bytes reach: its number, and the offset and length within its own bytes."""
+        """For each node that a byte range overlaps: its index, and the offset and length within that node."""
         while start < stop:
             number = bisect.bisect_right(self._starts, start) - 1
             length = min(stop, self._starts[number + 1]) - start
@@ -34,6 +36,8 @@ class PackedFile(OutputFile):
 
 
 class UnpackingSink(Sink):
+    """A sink that splits the writes to a `PackedFile` into writes to each of its nodes."""
+
     keeps_ranges = True
 
     def __init__(self, file: PackedFile) -> None:
@@ -41,7 +45,7 @@ class UnpackingSink(Sink):
 
     @abstractmethod
     def write_node(self, number: int, offset: int, data: memoryview) -> None:
-        """`offset` is within that node's row-major bytes."""
+        """Writes some bytes of one node, at `offset` within its row-major bytes."""
 
     def write(self, offset: int, data: memoryview) -> None:
         for number, start, length in self._file.nodes_between(offset, offset + len(data)):
@@ -50,7 +54,7 @@ class UnpackingSink(Sink):
 
 
 def batches(items: Iterable[Item], size_of: Callable[[Item], int], limit: int) -> list[list[Item]]:
-    """Runs of items, each within `limit` unless one item alone is larger."""
+    """Groups consecutive items into batches, each within `limit` unless one item alone is larger."""
     groups: list[list[Item]] = []
     filled = 0
     for item in items:

@@ -19,13 +19,13 @@ class FileReader:
     """Reads a container that is one file."""
 
     name: str
-    """As messages call such a file."""
+    """What messages call a file of this container."""
     recognises: Callable[[bytes], bool]
-    """Judges by the first `SIGNATURE_BYTES` of a file, or all of a shorter one."""
+    """Whether a file is of this container, judging by its first `SIGNATURE_BYTES`."""
     function: str
-    """As `module:name`. It takes a folder and the path of the file in it, and returns a `Model`."""
+    """The reader, as `module:name`. It takes a folder and a file's path in it, and returns a `Model`."""
     lone_ending: str | None = None
-    """A folder that holds just one file with this ending, and no other model, opens as that file."""
+    """The file ending by which a folder with one such file, and no other model, opens as that file."""
 
     def read(self, folder: Folder, path: str) -> Model:
         model: Model = pkgutil.resolve_name(self.function)(folder, path)
@@ -37,9 +37,9 @@ class FolderReader:
     """Reads a container that is a whole folder."""
 
     recognises: Callable[[Folder], bool]
-    """Judges by the names of the files alone."""
+    """Whether a folder is of this container, judging by the names of its files."""
     function: str
-    """As `module:name`. It takes the folder, and returns a `Model`, or None if the names misled."""
+    """The reader, as `module:name`. It takes the folder, and returns a `Model`, or None after all."""
 
     def read(self, folder: Folder) -> Model | None:
         model: Model | None = pkgutil.resolve_name(self.function)(folder)

@@ -31,6 +31,8 @@ quoted = json.encoder.encode_basestring_ascii
 
 
 class Header(NamedTuple):
+    """A safetensors file's tensors and metadata."""
+
     tensors: dict[str, Node]
     metadata: dict[str, str]
 
@@ -40,7 +42,7 @@ class _Listing:
     """One tensor's entry in a header, not yet checked against the others."""
 
     dtype: DType | str
-    """The text from the file, if it names no known dtype."""
+    """The tensor's dtype, or the file's own text if that names no known dtype."""
     shape: Shape
     start: int
     stop: int
@@ -138,7 +140,7 @@ def _checked_kind(dtype: DType | str, shape: Shape, length: int) -> tuple[DType,
 
 
 def _refuse_overlaps_and_gaps(source: ByteSource, data_start: int, ranges: list[tuple[int, int, str]]) -> None:
-    """`ranges` has the start and stop of each tensor within the data, and its name."""
+    """Refuses tensors that do not cover the data exactly once. `ranges` has each start, stop and name."""
     covered = 0
     previous = "the header"
     for start, stop, name in sorted(ranges):

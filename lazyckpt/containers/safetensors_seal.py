@@ -26,7 +26,7 @@ _STOP = _START + len(BLANK)
 
 
 class SealingSink(Sink):
-    """Writes over the blank digits, so it needs a store that can amend a file."""
+    """A sink that writes a file's own checksum over the blank digits in its header, at the end."""
 
     def __init__(self, sink: Sink, size: int, start: int = _START) -> None:
         self.keeps_ranges = sink.keeps_ranges
@@ -35,14 +35,14 @@ class SealingSink(Sink):
         self._start = start
         sink.expect_amendment(start, len(BLANK))
 
-    def admit(self, offset: int) -> None:
-        self._sink.admit(offset)
+    def wait_for_turn(self, offset: int) -> None:
+        self._sink.wait_for_turn(offset)
 
     def write(self, offset: int, data: memoryview) -> None:
         self._sink.write(offset, data)
 
-    def settle(self, spans: Spans) -> Mapping[str, Any]:
-        return self._sink.settle(spans)
+    def finish_range(self, spans: Spans) -> Mapping[str, Any]:
+        return self._sink.finish_range(spans)
 
     def restore(self, receipt: Receipt) -> None:
         self._sink.restore(receipt)
@@ -58,7 +58,7 @@ class SealingSink(Sink):
 
 
 def unseal(source: ByteSource) -> tuple[Node, str]:
-    """The bytes that the checksum covers, and the checksum."""
+    """Reads a lone safetensors file's checksum. Returns the bytes that it covers, and the checksum."""
     start = source.read(0, min(source.size, _STOP))
     if len(start) < _STOP or start[8:_START] != _PREFIX:
         raise RefusedError(f"{source.label} records no checksum of its own. Verify its folder, or name a reference.")
@@ -66,7 +66,7 @@ def unseal(source: ByteSource) -> tuple[Node, str]:
 
 
 def with_blank_seal(source: ByteSource, start: int) -> Node:
-    """A file's bytes, with zeros for the digits from `start`."""
+    """A file's bytes, with zeros in place of the checksum digits at `start`."""
     file = whole_file(source)
     blank = constant(np.frombuffer(BLANK.encode(), np.uint8), UINT8)
     pieces = [sliced(file, [range(start)]), blank, sliced(file, [range(start + len(BLANK), source.size)])]

@@ -38,7 +38,7 @@ _ENTRY_BYTES = 80  # More than a header entry takes, apart from its name and sha
 
 
 class GeneratedFile(OutputFile):
-    """Text that grows with the tensor count is generated when written, in pieces, and never kept."""
+    """An output file with text that grows with the tensor count, and so is generated in pieces when written."""
 
     @abstractmethod
     def text(self) -> Iterator[str]: ...
@@ -52,7 +52,7 @@ class GeneratedFile(OutputFile):
 
 @dataclass
 class _Run:
-    """Tensors that lie in a row. Three lists take less time and memory than an object for each tensor."""
+    """The names, nodes and sizes of consecutive tensors, as three lists, which are leaner than an object each."""
 
     names: list[str] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
@@ -74,7 +74,7 @@ class _Contents:
             run.sizes.append(size)
 
     def joined(self) -> _Run:
-        """All of them, in file order."""
+        """All of the shard's tensors, in file order."""
         whole = self._aligned
         for width in sorted(self._odd_by_width, reverse=True):
             run = self._odd_by_width.pop(width)
@@ -125,10 +125,10 @@ class Shard(GeneratedFile):
 
 
 class SealedShard(Shard):
-    """A lone file, which carries its own checksum."""
+    """A lone safetensors file, which carries its own checksum in its header."""
 
-    def open(self, store: Store, in_ranges: bool) -> Sink:
-        return SealingSink(super().open(store, in_ranges), self.size)
+    def open(self, store: Store, *, in_ranges: bool) -> Sink:
+        return SealingSink(super().open(store, in_ranges=in_ranges), self.size)
 
 
 class Index(GeneratedFile):

@@ -61,7 +61,7 @@ def find_weight_set(
     extension: str,
     chosen_index: str | None = None,
 ) -> WeightSet | None:
-    """The set to open, among the files `names` that lie directly in `subfolder`.
+    """Chooses the safetensors files to open, among the files `names` that lie directly in `subfolder`.
 
     `chosen_index` is an index that the user named. Other sets, such as variants, are left out.
     """
@@ -103,7 +103,7 @@ def find_torch_set(
     names: Sequence[str],
     chosen_index: str | None = None,
 ) -> WeightSet | None:
-    """As `find_weight_set`, for the files of `torch.save` under any of their extensions."""
+    """Chooses the `torch.save` files to open, among the files that lie directly in a subfolder."""
     files = [name for name in names if _TORCH_FILE.fullmatch(name) and not _TRAINING_FILE.match(name)]
     if not chosen_index:
         files = _likeliest_torch_files(files, subfolder)
@@ -144,7 +144,7 @@ def is_shard(name: str) -> bool:
 def merge_shards(
     weights: WeightSet, shards: Sequence[Tensors], where: str, note: Callable[[str], None]
 ) -> dict[str, Node]:
-    """One tensor for each name. Where a name is in two shards, the index decides."""
+    """Merges the tensors of all shards. Where a name is in two shards, the index decides."""
     weight_map = weights.weight_map or {}
     merged: dict[str, Node] = {}
     unlisted = []
@@ -199,7 +199,7 @@ def _label_of(match: re.Match[str]) -> str:
 
 
 def _likeliest_torch_files(files: list[str], subfolder: str) -> list[str]:
-    """Much else is saved with torch's extensions, so an unknown name counts only at the root, and alone."""
+    """The torch files that most likely hold weights. An unknown name counts only at the root, and alone."""
     as_transformers_chooses = [name for name in files if stem_of(name) == "pytorch_model"]
     models = [name for name in files if stem_of(name) not in (None, ADAPTER_STEM)]
     adapters = [name for name in files if stem_of(name) == ADAPTER_STEM]
@@ -263,7 +263,7 @@ def _from_index(folder: Folder, subfolder: str, stem: str, index_name: str) -> W
 
 
 def _advice_on_missing_shards(folder: Folder, missing: str, listed: Collection[str]) -> str:
-    """Weights that were sharded anew are often published with the index of the original."""
+    """Advice for an index that names missing shards, as when a resharded model kept its old index."""
     unsharded = _SHARD_NUMBER.sub("", missing)
     present = sorted(path for path in folder.names if _SHARD_NUMBER.sub("", path) == unsharded)
     if present and set(present).isdisjoint(listed):

@@ -18,7 +18,7 @@ _CHARACTERS_PER_VALUE = 64  # Long text counts as several values.
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses repeated keys, and builds only what JSON can hold."""
+    """A YAML loader that refuses repeated keys, and builds only what JSON can hold."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -31,12 +31,12 @@ class _Loader(yaml.SafeLoader):
             seen.add(key.value)
         return node
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """Keys stay as they were written, since JSON has only text for them."""
+    def construct_mapping(self, node: yaml.MappingNode, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        """Builds a mapping whose keys stay text as they were written, since JSON has no other keys."""
         if not isinstance(node, yaml.MappingNode):
             raise ValueError("a value that is tagged as a mapping is not one")
         self.flatten_mapping(node)
-        return {key.value: self.construct_object(value, deep) for key, value in node.value}
+        return {key.value: self.construct_object(value, *args, **kwargs) for key, value in node.value}
 
     def construct_yaml_int(self, node: yaml.ScalarNode) -> int:
         if len(node.value) > _LONGEST_NUMBER:
@@ -57,7 +57,7 @@ for _kind, _constructor in _CONSTRUCTORS.items():
 
 
 def read_yaml(source: ByteSource) -> dict[str, Any]:
-    """Accepts UTF-8, and UTF-16 with a byte order mark. Builds no Python object that a tag asks for."""
+    """Reads a YAML config in UTF-8 or UTF-16. It builds no Python object that a tag asks for."""
     if source.size > MAX_YAML_BYTES:
         raise RefusedError(
             f"{source.label} has {format_size(source.size)}; the limit for YAML is {format_size(MAX_YAML_BYTES)}."

@@ -30,7 +30,7 @@ class Audit:
     size_only: Sequence[str]
     """Files that were copied on the Hub without being read, and so have no checksum."""
     unlisted: Sequence[str]
-    """Files that are there now, and were not part of the output."""
+    """Files in the folder that the manifest does not list."""
 
     @property
     def ok(self) -> bool:
@@ -57,7 +57,7 @@ class Audit:
 
 
 def audit(folder: Folder, entry: str | None, limits: Limits, progress: Progress) -> Audit:
-    """Uses the checksums within the container if it has any, and otherwise the folder's manifest."""
+    """Checks an output against the checksums within its container, or else those in the folder's manifest."""
     expected = own_checksums(folder, entry)
     if expected is None:
         return _audit_by_manifest(folder, limits, progress)
@@ -91,7 +91,7 @@ def _audit_by_manifest(folder: Folder, limits: Limits, progress: Progress) -> Au
 
 
 def _find_mismatches(expected: Mapping[str, tuple[Node, str]], limits: Limits, progress: Progress) -> dict[str, str]:
-    """From each file's bytes and recorded CRC32, a message for those that differ."""
+    """A message for each file whose CRC32 differs from the recorded one, by path."""
     found = _checksums({path: node for path, (node, _) in expected.items()}, limits, progress)
     mismatches = {}
     for path, (_, recorded) in expected.items():

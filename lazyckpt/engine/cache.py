@@ -14,9 +14,9 @@ _ENTRY_BYTES = 1024  # The Python objects around an entry's arrays.
 
 class Result(NamedTuple):
     arrays: Mapping[int, HostArray]
-    """Outputs of a joint by their index, or a statistic's value under index 0."""
+    """The outputs of a joint by their index, or a statistic's value under index 0."""
     hazards: frozenset[Hazard]
-    """What computing the arrays revealed. Whoever uses them repeats these."""
+    """The hazards found while computing the arrays, which every reader of them reports again."""
 
     @property
     def nbytes(self) -> int:
@@ -24,7 +24,7 @@ class Result(NamedTuple):
 
 
 class ResultCache:
-    """Holds at most `capacity` bytes, and drops the oldest first. Any thread may use it.
+    """A thread-safe cache of computed arrays, which holds at most `capacity` bytes and drops the oldest first.
 
     A result also goes away with its producer, so a checkpoint that was dropped leaves nothing here.
     """
@@ -33,7 +33,7 @@ class ResultCache:
         self.capacity = capacity
         self._results: weakref.WeakKeyDictionary[Joint | Precomputed, Result] = weakref.WeakKeyDictionary()
         self._sizes: dict[weakref.ref[Joint | Precomputed], int] = {}
-        """Oldest first. An entry whose producer has gone still counts, until its turn comes."""
+        """The size of each entry, oldest first. One whose producer has gone still counts until it is dropped."""
         self._held_bytes = 0
         self._lock = system.fork_safe_lock()
 

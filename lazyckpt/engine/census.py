@@ -1,4 +1,4 @@
-"""Sorts what a job computes into kinds, so that each kind is sized once however often it occurs."""
+"""Groups a job's producers by their structure, so that each kind is sized once however often it occurs."""
 
 import math
 from collections import deque
@@ -13,11 +13,11 @@ from lazyckpt.graph.stored import Stored
 from lazyckpt.graph.views import Reshape, reshape
 
 _NEIGHBOURS = 4
-"""The parts of a weight lie side by side, so their joint is among this many of the latest."""
+"""How many recent producers are remembered, so that the adjacent parts of a weight are counted once."""
 
 
 def producer_of(node: Node) -> tuple[Producer, int | None]:
-    """What to compute for a node's bytes. If that is a joint, also which of its outputs they are."""
+    """The producer that computes a node's bytes, and the index of its output if that is a joint."""
     if isinstance(node, Reshape):
         node = node.source
     if isinstance(node, JointPart):
@@ -28,7 +28,7 @@ def producer_of(node: Node) -> tuple[Producer, int | None]:
 
 
 def remote_reads(statistic: Precomputed) -> list[tuple[Stored, Region]]:
-    """What a statistic's pass downloads. The task that needs the statistic reads the same again."""
+    """The remote regions that computing a statistic downloads, and that its reader downloads again."""
     reads = []
     for node in statistic.inputs:
         reads += cost_of(node, whole(node.shape)).reads
@@ -44,7 +44,7 @@ class ProducerKind:
 
 
 class ProducerCensus:
-    """The kinds of producer behind a set of nodes, those in earlier passes included.
+    """A count of the kinds of producer behind a set of nodes, with the memory that their passes need.
 
     It visits every producer of a job, of which there may be millions. All other planning looks
     at one example of each kind.
@@ -54,16 +54,16 @@ class ProducerCensus:
         self.remote = False
         """Whether anything is read over the network."""
         self.partial_bytes = 0
-        """The most that the partial results of one producer's statistics hold."""
+        """The most bytes that the partial results of one producer's statistics hold."""
         self.largest_statistic = 0
         self.reread_bytes = 0
-        """What the passes of statistics download and leave on disk, for the tasks to read again."""
+        """The bytes that statistics download and cache on disk, for later tasks to read again."""
         self.largest_reread = 0
         self.stages: list[Stage] = []
         self.stage_bytes = 0
         """The most that the stages behind one producer take, in memory or on disk."""
         self.stage_working_bytes = 0
-        """The most memory that reducing them takes, wherever they lie."""
+        """The most memory that reducing one producer's large statistics takes."""
         self._kinds: dict[Hashable, ProducerKind] = {}
 
         counted: set[Precomputed] = set()

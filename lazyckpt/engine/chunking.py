@@ -21,7 +21,7 @@ class Tiling(NamedTuple):
 
     tile: Shape
     memory: int
-    """The most that one chunk holds."""
+    """The most bytes that one chunk holds."""
     transfer: int
     """The bytes that one chunk reads from its sources."""
     download: int
@@ -33,7 +33,7 @@ class Tiling(NamedTuple):
 
 
 class Chunker:
-    """Aims for `target` bytes for each kernel of a chain, and goes up to `limit` where that saves work."""
+    """Chooses chunk shapes: about `target` bytes for each kernel of a chain, or up to `limit` if that saves work."""
 
     def __init__(self, target: int, limit: int) -> None:
         self.target = min(target, limit)
@@ -52,7 +52,7 @@ class Chunker:
         return max((self.tiling(producer).memory for producer in producers), default=0)
 
     def _tiling_of_copy(self, stored: Stored) -> Tiling:
-        """Copies are not searched or remembered, since no two of them need have the same length."""
+        """The tiling of a plain byte copy, which needs no search and is not cached."""
         elements = max(self.target // stored.dtype.itemsize, _SMALLEST_CHUNK)
         length = min(stored.shape[0], _power_of_two_up_to(elements))
         size = length * stored.dtype.itemsize
@@ -75,7 +75,7 @@ class Chunker:
         return candidates[0]
 
     def _fitting_tilings(self, producer: Producer) -> list[Tiling]:
-        """All sizes up to the limit, smallest first. A transposed read pays only after several doublings."""
+        """Every tiling within the memory limit, smallest first."""
         elements, smallest = _smallest(producer)
         fitting = [smallest]
         while fitting[-1].tile != producer.shape:
@@ -99,7 +99,7 @@ def least_chunk_bytes(producers: Iterable[Producer]) -> int:
 
 
 def smallest_region(producer: Producer) -> Region:
-    """The first grain of a producer."""
+    """The smallest region that a producer can compute, at its first corner."""
     return whole(tile_of(producer, 1))
 
 
@@ -155,7 +155,7 @@ def _measure(producer: Producer, elements: int) -> Tiling:
 
 
 def _sample_regions(shape: Shape, tile: Shape) -> list[Region]:
-    """A few evenly spaced chunks, and the second, which is the first that may straddle a block."""
+    """A few chunks to measure: evenly spaced ones, and the second, the first that may straddle a block."""
     counts = list(map(ceil_div, shape, tile))
     last = math.prod(counts) - 1
     numbers = {last * step // (_SAMPLES - 1) for step in range(_SAMPLES)} | {min(1, last)}

@@ -33,8 +33,8 @@ _one_at_a_time = system.fork_safe_lock()
 _stopped_runs: deque[str] = deque(maxlen=64)
 
 
-class _Parcel:
-    """Arguments that Dask neither searches nor prints: they are large, and may hold a token."""
+class _PickledArguments:
+    """Task arguments as opaque bytes, so that Dask neither searches nor prints them. They may hold a token."""
 
     def __init__(self, *contents: Any) -> None:
         try:
@@ -51,7 +51,7 @@ class _Parcel:
 def write_on_cluster(
     files: Sequence[OutputFile], store: Store, limits: Limits, scheduler: Any, listener: Listener
 ) -> None:
-    """`scheduler` is a `distributed.Client`, a cluster, or a scheduler's address."""
+    """Writes each file on a Dask worker. `scheduler` is a client, a cluster, or a scheduler's address."""
     distributed = import_extra("distributed", "dask", _PURPOSE)
     with _connected(distributed, scheduler) as client:
         dispatcher = _Dispatcher(client, files, store, replace(limits, whole_process=False))
@@ -80,11 +80,11 @@ class _Dispatcher:
         self._run = uuid.uuid4().hex
         self._waiting = deque(files)
         self._running: dict[Any, _Assignment] = {}
-        """By their futures."""
+        """The file and worker of each running task, by its future."""
         self._approved: set[str] = set()
         self._news = threading.Event()
         store.leave_mark(self._run)
-        self._inspection = _Parcel(store, self._run, _sources(files))
+        self._inspection = _PickledArguments(store, self._run, _sources(files))
 
     @property
     def has_work(self) -> bool:
@@ -100,7 +100,7 @@ class _Dispatcher:
             self._submit(self._waiting.popleft(), worker)
 
     def collect(self, distributed: Any) -> Iterator[Receipt]:
-        """The receipts that have come in. Waits no more than a second, since workers also come and go."""
+        """Yields the receipts of finished tasks. Waits no more than a second, since workers also come and go."""
         self._news.wait(1)
         self._news.clear()
         for future in [future for future in self._running if future.done()]:
@@ -119,7 +119,7 @@ class _Dispatcher:
     def _submit(self, file: OutputFile, worker: str) -> None:
         future = self._client.submit(
             _write_file,
-            _Parcel(file, self._store, self._limits),
+            _PickledArguments(file, self._store, self._limits),
             self._run,
             key=f"lazyckpt-{uuid.uuid4().hex}",
             workers=[worker],
@@ -154,7 +154,7 @@ def _connected(distributed: Any, scheduler: Any) -> Iterator[Any]:
 
 
 def _sources(files: Sequence[OutputFile]) -> list[ByteSource]:
-    """What a worker has to show that it can read: every local input, and one file of each remote folder."""
+    """The inputs that a worker must prove it can read: every local file, and one of each remote folder."""
     samples = {}
     for file in files:
         for node in file.nodes():
@@ -175,8 +175,8 @@ def _wait_for_workers(client: Any) -> set[str]:
     return workers
 
 
-def _inspect(client: Any, workers: Sequence[str], inspection: _Parcel) -> set[str]:
-    """Refuses a worker that cannot do its part, and returns those that can. One that has just died is neither."""
+def _inspect(client: Any, workers: Sequence[str], inspection: _PickledArguments) -> set[str]:
+    """Checks each worker's version and access, and returns those that pass. Refuses a worker that fails."""
     # As tasks, since a call would hold up the worker's heartbeat while it waits for the Hub.
     futures = {
         worker: client.submit(_find_fault, inspection, __version__, workers=[worker], pure=False) for worker in workers
@@ -201,7 +201,7 @@ def _inspect(client: Any, workers: Sequence[str], inspection: _Parcel) -> set[st
 
 
 def _outcome(distributed: Any, future: Any, file: OutputFile) -> Receipt | None:
-    """None if the receipt was lost with its worker, so that Dask is writing the file again."""
+    """A finished task's receipt. None if it was lost with its worker, so that Dask is writing the file again."""
     try:
         outcome: Receipt | LazyCkptError = future.result(timeout=5)
     except TimeoutError:
@@ -218,8 +218,8 @@ def _outcome(distributed: Any, future: Any, file: OutputFile) -> Receipt | None:
     return outcome
 
 
-def _find_fault(inspection: _Parcel, version: str) -> str | None:
-    """On a worker: why it cannot take part, or None."""
+def _find_fault(inspection: _PickledArguments, version: str) -> str | None:
+    """On a worker: the reason why it cannot write this job's files, or None."""
     if version != __version__:
         return f"it has lazyckpt {__version__}, and the client has {version}"
     store, mark, sources = inspection.open()
@@ -232,8 +232,8 @@ def _find_fault(inspection: _Parcel, version: str) -> str | None:
     return None
 
 
-def _write_file(parcel: _Parcel, run: str) -> Receipt | LazyCkptError:
-    """Returns its own errors, since Dask would log a raised one as a crash."""
+def _write_file(arguments: _PickledArguments, run: str) -> Receipt | LazyCkptError:
+    """On a worker: writes one file. It returns an error, which Dask would log as a crash if it were raised."""
 
     def stop_if_asked(count: int) -> None:
         if run in _stopped_runs:
@@ -243,8 +243,8 @@ def _write_file(parcel: _Parcel, run: str) -> Receipt | LazyCkptError:
     with _one_at_a_time:
         try:
             stop_if_asked(0)
-            file, store, limits = parcel.open()
-            reserved = store.demand({file.path: file.size}).memory
+            file, store, limits = arguments.open()
+            reserved = store.needs({file.path: file.size}).memory
             computation = Computation(file.nodes(), limits, reserved, count_compiler=False)
             write_files([file], store, computation, Listener(receipts.append, stop_if_asked))
         except LazyCkptError as error:
@@ -253,7 +253,7 @@ def _write_file(parcel: _Parcel, run: str) -> Receipt | LazyCkptError:
 
 
 def _stop(run: str) -> None:
-    """Waits briefly for the file in hand, which could otherwise land in a folder that the client has just cleared."""
+    """On a worker: cancels a run, and waits briefly so that its current file cannot land after the cleanup."""
     _stopped_runs.append(run)
     if _one_at_a_time.acquire(timeout=1):
         _one_at_a_time.release()

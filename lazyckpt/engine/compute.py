@@ -39,7 +39,7 @@ class Computation:
 
     @property
     def download_bytes(self) -> int:
-        """What computing every node once fetches over the network."""
+        """The bytes that computing every node once downloads."""
         chunker = self.budget.chunker
         fetched = sum(kind.count * chunker.tiling(kind.example).download for kind in self._census.kinds)
         return fetched - self._census.reread_bytes
@@ -62,7 +62,7 @@ class Computation:
 
     @property
     def takes_several_queues(self) -> bool:
-        """Whether it may work in several places at once. The budget has room for large passes in only one."""
+        """Whether several files may be computed at once. The budget has room for large passes in only one."""
         census = self._census
         has_large_passes = census.stages or census.partial_bytes + census.largest_statistic > _SMALL_PASS
         return not has_large_passes and not census.reread_bytes

@@ -27,7 +27,7 @@ from lazyckpt_kernels.cpu import CompileError, kernel
 
 _CACHE_LINE = 64
 _COMPILER = 192 * MIB
-_LARGEST_REHEARSAL = 64 * MIB
+_LARGEST_WARM_UP = 64 * MIB
 
 
 def run_kernel(name: str, /, *arguments: Any) -> None:
@@ -38,9 +38,9 @@ def run_kernel(name: str, /, *arguments: Any) -> None:
 
 
 class CpuDevice(Device):
-    """One thread's device. Its arrays are cut from one buffer, which each chunk uses afresh."""
+    """Computes chunks on one CPU thread. Its arrays are cut from one buffer, which each chunk reuses."""
 
-    def __init__(self, buffer_bytes: int, skips_gaps: bool = False) -> None:
+    def __init__(self, buffer_bytes: int, *, skips_gaps: bool = False) -> None:
         self._skips_gaps = skips_gaps
         self._buffer = system.untouched_buffer(buffer_bytes)
         self._used_bytes = 0
@@ -134,21 +134,21 @@ class CpuDevice(Device):
         return np.ndarray(shape, carrier, self._buffer, start)
 
 
-class _Rehearsal(CpuDevice):
+class _WarmUp(CpuDevice):
     """Runs each of a job's chains once on made-up data, which reads nothing and loads its kernels."""
 
-    is_rehearsal = True
+    is_warm_up = True
 
-    def rehearse(self, census: ProducerCensus) -> None:
-        rehearsed = set()
+    def warm_up(self, census: ProducerCensus) -> None:
+        warmed_up = set()
         for producer in census.examples:
             links = list(chain(producer))
             if any(link.uses_torch for link in links):
                 continue  # The user's own function is never called on made-up data.
             recipe = tuple((type(link), getattr(link, "dtype", None)) for link in links)
-            if recipe in rehearsed or not any(link.kernels for link in links):
+            if recipe in warmed_up or not any(link.kernels for link in links):
                 continue
-            rehearsed.add(recipe)
+            warmed_up.add(recipe)
             with self._start({}), contextlib.suppress(RefusedError):
                 evaluate(producer, smallest_region(producer), self)
 
@@ -162,8 +162,8 @@ class _Rehearsal(CpuDevice):
         return node.stand_in
 
 
-class _CacheCheck(_Rehearsal):
-    """A rehearsal that runs no kernel, and only notes whether one has never been compiled."""
+class _CacheCheck(_WarmUp):
+    """A warm-up that runs no kernel, and only notes whether one has never been compiled."""
 
     must_compile = False
 
@@ -179,15 +179,15 @@ class _CacheCheck(_Rehearsal):
 
 def load_kernels(census: ProducerCensus) -> None:
     """Compiles a job's kernels before its buffers fill, so that the compiler does not add to them."""
-    _Rehearsal(0).rehearse(census)
+    _WarmUp(0).warm_up(census)
 
 
 def with_room_to_compile(limits: Limits, census: ProducerCensus) -> Limits:
     """Makes the cap cover the compiler's process too, if one of the job's kernels needs it."""
-    if least_chunk_bytes(census.examples) > _LARGEST_REHEARSAL:
+    if least_chunk_bytes(census.examples) > _LARGEST_WARM_UP:
         return replace(limits, floor=_COMPILER)  # Finding out could itself pass the cap.
     check = _CacheCheck(0)
-    check.rehearse(census)
+    check.warm_up(census)
     if check.must_compile:
         return replace(limits, floor=_COMPILER)
     return limits
@@ -203,7 +203,7 @@ class CpuExecutor(Executor):
 
     def workers(self, schedule: Schedule) -> list[Callable[[], None]]:
         def work() -> None:
-            device = CpuDevice(with_slack(self.budget.chunk_bytes), self.budget.skips_gaps)
+            device = CpuDevice(with_slack(self.budget.chunk_bytes), skips_gaps=self.budget.skips_gaps)
             while chunk := schedule.take():
                 device.process(chunk, schedule)
 

@@ -1,4 +1,4 @@
-"""Chooses what computes a job."""
+"""Chooses whether the CPU or GPUs compute a job."""
 
 import importlib.util
 import re
@@ -21,15 +21,15 @@ _LEAST_FREE = 64 << 20
 
 
 def choose_executor(census: ProducerCensus, limits: Limits, reserved: int = 0) -> Executor:
-    """The executor for `limits.device`. `reserved` is what the caller needs under the cap."""
+    """The executor for `limits.device`. `reserved` is the memory that the caller needs under the cap."""
     if limits.device == "cpu":
         return CpuExecutor(census, make_budget(census, limits, reserved), "as requested")
     if limits.device == "auto":
         return _choose_freely(census, limits, reserved)
     indexes = parse_indexes(limits.device)
     try:
-        room = HostBudget.settle(census, limits, reserved, len(indexes or [0]))
-        return _on_gpus(census, limits, room, _open_gpus(indexes), required=True)
+        host = HostBudget.settle(census, limits, reserved, len(indexes or [0]))
+        return _on_gpus(census, limits, host, _open_gpus(indexes), required=True)
     except UnusableError as obstacle:
         raise RefusedError(
             f"This job cannot run on {limits.device}: {obstacle}. Choose device auto or cpu (--device) to do without."
@@ -47,17 +47,17 @@ def parse_indexes(device: str) -> list[int] | None:
 
 
 def _choose_freely(census: ProducerCensus, limits: Limits, reserved: int) -> Executor:
-    """Asks the cheap questions first: torch is imported only when nothing else speaks against a GPU."""
+    """The executor for device `auto`. torch is imported only when nothing else speaks against a GPU."""
     reason = _reason_to_stay_on_cpu(census, limits)
     if reason is None:
         try:
-            room = HostBudget.settle(census, limits, reserved, 1)
+            host = HostBudget.settle(census, limits, reserved, 1)
         except RefusedError:
             reason = "the memory cap has no room for the GPU's libraries"
         else:
             before = system.resident_bytes()
             try:
-                return _on_gpus(census, limits, room, _open_gpus(None), required=False)
+                return _on_gpus(census, limits, host, _open_gpus(None), required=False)
             except UnusableError as obstacle:
                 reason = f"no GPU is usable: {obstacle}"
             if not limits.whole_process:
@@ -95,34 +95,36 @@ def _open_gpus(indexes: Sequence[int] | None) -> list[Gpu]:
         raise UnusableError(f"torch or Triton could not start ({type(error).__name__}: {error})") from error
 
 
-def _vacant(gpus: Sequence[Gpu], count: int, named: bool) -> dict[Gpu, int]:
-    """The first `count` GPUs that have room, with their free bytes.
+def _with_free_memory(gpus: Sequence[Gpu], count: int, *, named: bool) -> dict[Gpu, int]:
+    """The first `count` GPUs that have host, with their free bytes.
 
     A full or busy one is passed over, unless the user `named` it.
     """
-    vacant: dict[Gpu, int] = {}
+    usable: dict[Gpu, int] = {}
     for gpu in gpus:
         try:
             free = gpu.free_bytes()
             if free < _LEAST_FREE:
                 raise MemoryError(f"{free >> 20}MiB is free")
-            vacant[gpu] = free
+            usable[gpu] = free
         except (MemoryError, RuntimeError) as error:
-            if named or (gpu is gpus[-1] and not vacant):
+            if named or (gpu is gpus[-1] and not usable):
                 raise UnusableError(f"{gpu.label} is full or busy ({error})") from error
-        if len(vacant) == count:
+        if len(usable) == count:
             break
-    return vacant
+    return usable
 
 
-def _on_gpus(census: ProducerCensus, limits: Limits, room: HostBudget, gpus: Sequence[Gpu], required: bool) -> Executor:
+def _on_gpus(
+    census: ProducerCensus, limits: Limits, host: HostBudget, gpus: Sequence[Gpu], *, required: bool
+) -> Executor:
     from lazyckpt.engine.gpu.pipeline import GpuExecutor
 
-    vacant = _vacant(gpus, min(room.gpu_count, limits.threads or len(gpus)), named=":" in limits.device)
-    gpus = list(vacant)
-    free = min(vacant.values())
+    usable = _with_free_memory(gpus, min(host.gpu_count, limits.threads or len(gpus)), named=":" in limits.device)
+    gpus = list(usable)
+    free = min(usable.values())
     device_cap = min(limits.max_device_memory or free // 2, free)
-    budget = make_gpu_budget(census, limits, room.measured(len(gpus)), len(gpus), device_cap)
+    budget = make_gpu_budget(census, limits, host.measured(len(gpus)), len(gpus), device_cap)
 
     work = Workload.of(census)
     models = ", ".join(dict.fromkeys(gpu.model for gpu in gpus))
@@ -131,4 +133,4 @@ def _on_gpus(census: ProducerCensus, limits: Limits, room: HostBudget, gpus: Seq
         reason += f"; tensors that need {some(work.obstacles, 8)} stay on the CPU"
     elif not work.elements:
         reason += "; but this job only copies, which the CPU does"
-    return GpuExecutor(census, budget, gpus, reason, required)
+    return GpuExecutor(census, budget, gpus, reason, required=required)

@@ -1,4 +1,4 @@
-"""What an output gives away besides its weights: which side files it takes, and what they and its provenance name."""
+"""Keeps private data out of an output: chooses its side files, and removes local paths and private repos' names."""
 
 import fnmatch
 import re
@@ -9,7 +9,7 @@ from posixpath import basename
 
 from lazyckpt.containers.folder_model import NEMO_CONFIG, NOT_OF_THE_MODEL
 from lazyckpt.containers.opened_paths import opened_settings
-from lazyckpt.containers.own_files import is_for_people
+from lazyckpt.containers.own_files import is_documentation_or_image
 from lazyckpt.engine.provenance import provenance
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.hazards import Hazard, Risk
@@ -26,7 +26,7 @@ _BASE_MODEL_LINES = re.compile(r"base_model.*(?:\n[\s-].*)*")
 
 
 def copy_patterns(copy: str | Iterable[str] | None) -> list[str]:
-    """Checks the option `copy`."""
+    """The option `copy` as a list of patterns. Refuses any other value."""
     if copy is None:
         return []
     patterns = list(copy) if isinstance(copy, Iterable) and not isinstance(copy, str) else [copy]
@@ -36,7 +36,7 @@ def copy_patterns(copy: str | Iterable[str] | None) -> list[str]:
 
 
 def with_copies(model: Model, patterns: Collection[str]) -> Model:
-    """Adds the files that were left out on opening, and that a pattern matches. Refuses one that matches no file."""
+    """Adds the source's other files that match a pattern of `copy`. Refuses a pattern that matches none."""
     paths = {*model.spare_files, *model.files, *model.linked_configs}
     for pattern in patterns:
         if not any(_matches(path, [pattern]) for path in paths):
@@ -57,7 +57,7 @@ def without_outside_links(model: Model, patterns: Collection[str]) -> Model:
     linked = [path for path, file in model.files.items() if file.links_outside]
     linked += model.linked_configs
     linked = [path for path in dict.fromkeys(linked) if not _matches(path, patterns)]
-    if needed := [path for path in linked if not is_for_people(path)]:
+    if needed := [path for path in linked if not is_documentation_or_image(path)]:
         raise RefusedError(
             f"The model needs {some(needed)}, which a link brings in from outside its folder. To put that in the "
             f"output, pass copy={needed} ({' '.join(f'--copy {shlex.quote(path)}' for path in needed)})."
@@ -125,7 +125,7 @@ def _redactable(model: Model) -> Iterator[tuple[str, bytes]]:
 
 
 def _redacted_file(path: str, data: bytes, redactor: Redactor) -> ByteSource | None:
-    """None if the file can stay as it is."""
+    """A config or card without local paths and private repos' names. None if it needs no change."""
     if path.endswith(".json"):
         value = parsed_json(data)
         cleaned = redactor.data(value)
@@ -146,7 +146,7 @@ def _redacted_file(path: str, data: bytes, redactor: Redactor) -> ByteSource | N
 
 
 def _matches(path: str, patterns: Iterable[str]) -> bool:
-    """A pattern is a glob for the whole path, in which `*` also spans folders. One that names a folder takes it all."""
+    """Whether a path matches any of the globs. `*` also spans folders, and a folder matches all within it."""
     globs = (pattern.removeprefix("./").rstrip("/") for pattern in patterns)
     return any(
         path == glob or fnmatch.fnmatchcase(path, glob) or fnmatch.fnmatchcase(path, f"{glob}/*") for glob in globs

@@ -1,4 +1,4 @@
-"""What the engine asks of whatever computes chunks: the CPU, or GPUs."""
+"""The interface of what computes chunks: the CPU, or GPUs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -8,8 +8,10 @@ from lazyckpt.engine.schedule import Schedule
 
 
 class Executor(ABC):
+    """Computes a schedule's chunks on one kind of device, within a budget."""
+
     device: str
-    """As the user names it, such as `cpu` or `cuda:0,1`."""
+    """The device as the user names it, such as `cpu` or `cuda:0,1`."""
     reason: str
     """Why this device was chosen, for the plan."""
     budget: Budget

@@ -14,9 +14,9 @@ from lazyckpt.engine.conclusions import Conclusions, conclude
 from lazyckpt.engine.options import SaveOptions
 from lazyckpt.engine.output import Output
 from lazyckpt.engine.progress import Progress, tracking
-from lazyckpt.engine.recomputing import computes_alike
+from lazyckpt.engine.recomputing import computes_same_bytes
 from lazyckpt.engine.report import Plan, Report
-from lazyckpt.engine.work import LIBRARY_BYTES, Room, refuse_short_disk, run_works, works_of
+from lazyckpt.engine.work import LIBRARY_BYTES, RunBudget, refuse_short_disk, run_works, works_of
 from lazyckpt.engine.writing import Listener, write_files
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import Findings
@@ -47,7 +47,9 @@ class Job:
                 f"A cluster cannot run {self._works[0].label}. Leave out the scheduler (--scheduler), "
                 "or search with a calibration that was saved."
             )
-        self._rooms = {work: Room.settle(work.needs, self._limits) for work in self._works if not work.is_done}
+        self._work_budgets = {
+            work: RunBudget.settle(work.needs, self._limits) for work in self._works if not work.is_done
+        }
         self._computation = self._plan_computation()
         self.plan = self._describe()
 
@@ -71,11 +73,11 @@ class Job:
         output = self._output
         watchdog.stop()  # Nothing may be cut short between two statements from here on.
         identity = output.identity
-        staging = Staging(output.store, output.layout, identity, partial(self._computes_alike, progress))
+        staging = Staging(output.store, output.layout, identity, partial(self._computes_same_bytes, progress))
         try:
             output.check()
         except OccupiedError as refusal:
-            staging.take_over(refusal)
+            staging.accept_existing(refusal)
             log.inform(f"Nothing to do: an earlier run of this job wrote {output.store.label}, and it is intact.")
             conclusions = self._conclude(staging.files)
             return self._finish(staging.publish(output.layout.conclude), conclusions, list(output.layout.sizes))
@@ -86,7 +88,7 @@ class Job:
         with_ranges = identity.key is not None and self._scheduler is None
         keep_progress = True
         try:
-            staging.begin(with_ranges, nondeterministic_inputs=[work.label for work in self._works])
+            staging.begin(with_ranges=with_ranges, nondeterministic_inputs=[work.label for work in self._works])
             resumed = [path for path in output.layout.sizes if path in staging.files]
             if resumed or staging.ranges:
                 log.inform(self._describe_resuming(resumed, staging.ranges))
@@ -96,7 +98,7 @@ class Job:
                 # With the destination claimed, since this may take days.
                 run_works(output.model, self._limits, progress, for_job=True)
                 with tracking(progress, "Writing", total, done) as advance:
-                    self._write(staging, Listener(partial(self._record, staging), advance), with_ranges)
+                    self._write(staging, Listener(partial(self._record, staging), advance), with_ranges=with_ranges)
             except RefusedError:
                 keep_progress = False  # The same job would meet the same bad data.
                 raise
@@ -111,19 +113,19 @@ class Job:
                 raise
             location = staging.publish(output.layout.conclude)
         finally:
-            staging.close(keep_progress)
+            staging.close(keep_progress=keep_progress)
         return self._finish(location, conclusions, resumed)
 
     def _refuse_short_disk(self) -> None:
-        if self._rooms:
+        if self._work_budgets:
             refuse_short_disk(
-                self._rooms, self._computation.disk_bytes, self._output.store.pending_disk(self._output.layout)
+                self._work_budgets, self._computation.disk_bytes, self._output.store.pending_disk(self._output.layout)
             )
 
     def _plan_computation(self) -> Computation:
         output = self._output
-        reserved = output.demand.memory + output.layout.memory + self._tensor_memory()
-        if self._rooms:
+        reserved = output.store_needs.memory + output.layout.memory + self._tensor_memory()
+        if self._work_budgets:
             reserved += LIBRARY_BYTES
         nodes = (node for file in output.layout.files for node in file.nodes())
         if self._scheduler is None:
@@ -143,8 +145,8 @@ class Job:
         output = self._output
         computation = self._computation
         budget = computation.budget
-        rooms = self._rooms.values()
-        work_disk = sum(work.size for work in self._rooms) + max((room.disk for room in rooms), default=0)
+        budgets = self._work_budgets.values()
+        work_disk = sum(work.size for work in self._work_budgets) + max((each.disk for each in budgets), default=0)
         kept = dict.fromkeys(output.store.keeps(output.layout.sizes), "the destination's own stays without overwrite")
         return Plan(
             output.model,
@@ -154,12 +156,12 @@ class Job:
             files={path: size for path, size in output.layout.sizes.items() if path not in kept},
             left_behind={**output.model.left_behind, **output.layout.left_behind, **kept},
             download_bytes=computation.download_bytes,
-            disk_bytes=output.demand.disk + computation.disk_bytes + work_disk,
+            disk_bytes=output.store_needs.disk + computation.disk_bytes + work_disk,
             disk_stages=computation.disk_stages,
-            max_memory=max([budget.cap, *(room.cap for room in rooms)]),
-            min_memory=max([budget.least - output.demand.spare, *(room.least for room in rooms)]),
-            expected_memory=max([budget.peak, *(room.peak for room in rooms)]),
-            operations=sum(work.needs.operations for work in self._rooms),
+            max_memory=max([budget.cap, *(each.cap for each in budgets)]),
+            min_memory=max([budget.least - output.store_needs.spare, *(each.least for each in budgets)]),
+            expected_memory=max([budget.peak, *(each.peak for each in budgets)]),
+            operations=sum(work.needs.operations for work in self._work_budgets),
             threads=budget.threads,
             device=computation.device,
             device_reason=computation.device_reason,
@@ -174,13 +176,13 @@ class Job:
             return f"Resuming: {written} were written by an earlier run."
         return f"Resuming: {files}, and {written} of the rest, were written by an earlier run."
 
-    def _write(self, staging: Staging, listener: Listener, with_ranges: bool) -> None:
+    def _write(self, staging: Staging, listener: Listener, *, with_ranges: bool) -> None:
         output = self._output
         pending = []
         for file in output.layout.files:
             if file.path in staging.files:
                 continue
-            if file.original and (receipt := output.store.adopt(file.path, file.original)):
+            if file.original and (receipt := output.store.copy_on_server(file.path, file.original)):
                 listener.record(receipt)
                 listener.advance(file.size)
             else:
@@ -201,9 +203,9 @@ class Job:
         elif files:
             write_files(files, store, self._computation, listener, earlier_ranges)
 
-    def _computes_alike(self, progress: Progress, receipts: Sequence[Receipt]) -> bool:
+    def _computes_same_bytes(self, progress: Progress, receipts: Sequence[Receipt]) -> bool:
         run_works(self._output.model, self._limits, progress, for_job=True)
-        return computes_alike(receipts, self._output.layout.files, self._computation, self._write_files, progress)
+        return computes_same_bytes(receipts, self._output.layout.files, self._computation, self._write_files, progress)
 
     def _record(self, staging: Staging, receipt: Receipt) -> None:
         """Journals a file or a range. A hazard in its values stops the job now, and not when all is written."""

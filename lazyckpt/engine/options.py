@@ -16,12 +16,12 @@ from lazyckpt.hazards import Allow
 
 @dataclass(frozen=True)
 class Option:
-    """What an option's annotation says beside its type."""
+    """An option's default and help, from which its keyword and its flag are made."""
 
     default: Any
     summary: str
     placeholder: str | None = None
-    """What stands for the value in the command's help. A switch has none."""
+    """The name of the value in the command's help, such as `SIZE`. A switch has none."""
     repeatable: bool = False
     """Whether the flag may be given several times, to make a list."""
     filled_in: bool = True
@@ -129,7 +129,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class _UnknownOptionError(RefusedError, TypeError):
-    """Also a TypeError, as Python raises for an unknown keyword."""
+    """The refusal of an unknown option. It is also a TypeError, as Python raises for an unknown keyword."""
 
 
 def with_defaults(declared: type[Options], given: Options, caller: str) -> Options:

@@ -30,7 +30,7 @@ class Output:
         writer, destination = _choose_writer(model, location, options)
         self._settings: dict[str, Any] = {"container": writer.container, "compression": options["compression"]}
         self.store = destination.open_store(writer.needs, single_file=writer.single_file)
-        self.store.protect(model.sources)
+        self.store.protect_inputs(model.sources)
         model = self._with_shareable_files(model, writer, disclosure.copy_patterns(options["copy"]))
         # A loader takes a folder, in which the config lies beside the weights.
         is_for_loaders = writer.container == "safetensors" and not writer.single_file
@@ -39,10 +39,10 @@ class Output:
         self.model = replace(model, files=self.store.side_files(model.files, model.origin))
         self.layout = writer.lay_out(self.model, Redactor(writer.private_repos).data(provenance(self.model)))
         self.store.scale_to(limits.max_memory or default_cap())
-        self.demand = self.store.demand(self.layout.sizes)
+        self.store_needs = self.store.needs(self.layout.sizes)
         judgement = judge_output(self.model) if is_for_loaders else Judgement({}, [], [])
         allowed = refuse_hazards([*self.model.hazards, *judgement.hazards], limits.allowed)
-        self.warnings = [*allowed, *judgement.warnings, *self.store.cautions(self.layout)]
+        self.warnings = [*allowed, *judgement.warnings, *self.store.warnings(self.layout)]
         self.loaders: Mapping[str, str] = judgement.loaders
 
     @cached_property

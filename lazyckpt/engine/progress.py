@@ -7,12 +7,12 @@ from contextlib import ExitStack, contextmanager
 from typing import TypeAlias
 
 Progress: TypeAlias = bool | Callable[[int, int], None] | None
-"""None shows a bar on a terminal only. A function gets the bytes done and the total."""
+"""How to show progress: a bar, a function of the bytes done and the total, or None for a bar on a terminal."""
 
 
 @contextmanager
 def tracking(progress: Progress, description: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """Yields a thread-safe function that takes each count of newly finished bytes."""
+    """Shows progress for the length of the block. Yields a thread-safe function that adds finished bytes."""
     lock = threading.Lock()
     with ExitStack() as stack:
         if progress is None:

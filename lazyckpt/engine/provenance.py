@@ -14,7 +14,7 @@ MANIFEST_VERSION = 1
 
 
 def provenance(model: Model) -> dict[str, Any]:
-    """Holds no time, secret or local path, so that the same job gives the same bytes anywhere."""
+    """The source and recipe that an output records. It holds no time, secret or local path."""
     return {
         "format_version": MANIFEST_VERSION,
         "lazyckpt_version": __version__,

@@ -19,20 +19,20 @@ from lazyckpt.storage.sink import Spans
 from lazyckpt.storage.sizes import MIB
 
 RANGE_BYTES = 64 * MIB
-"""A stop loses the ranges that threads are working on, which is seldom more than two in each file."""
+"""The size of a range, the unit of resuming. An interruption seldom loses more than two in each file."""
 
 
 class FileSlot(NamedTuple):
     """Where in the file one result of a producer goes."""
 
     output: int
-    """Which of a joint's outputs it is. A node has only output 0."""
+    """The index among a joint's outputs. A node has only output 0."""
     offset: int
     size: int
 
 
 class Portion(NamedTuple):
-    """A producer, or a region of a large one, and the places of its results."""
+    """A piece of a file's work: a producer, or a region of a large one, with the offsets of its results."""
 
     producer: Producer
     slots: Sequence[FileSlot]
@@ -45,7 +45,7 @@ def portions_of(file: OutputFile) -> Iterator[Portion]:
 
 
 def ranges_of(file: OutputFile) -> Iterator[tuple[list[Portion], Spans]]:
-    """The same work as ranges: the portions of each, and the bytes of the file that they fill."""
+    """Groups a file's work into ranges. Yields the portions of each, and the bytes that they fill."""
     portions: list[Portion] = []
     spans: list[tuple[int, int]] = []
     filled = 0
@@ -77,7 +77,7 @@ def result_of(producer: Producer, output: int, region: Region) -> tuple[DType, S
 
 
 def _join_copies(placements: Iterable[Placement]) -> Iterator[Placement]:
-    """Tensors that are neighbours in the source and in the output become one copy."""
+    """Merges tensors that are adjacent in both the source and the output into one byte copy."""
     held: Placement | None = None
     for placement in placements:
         if held and (joined := _joined(held, placement)):
@@ -123,7 +123,7 @@ def _by_producer(placements: Iterable[Placement]) -> Iterator[Portion]:
 
 
 def _split(portion: Portion) -> Iterator[Portion]:
-    """Regions that fit a range. They are shaped as chunks are, so that no chunk is cut across a block."""
+    """Splits a large portion into regions that fit a range, and that cut no quantization block."""
     producer = portion.producer
     size = sum(slot.size for slot in portion.slots)
     if size <= RANGE_BYTES:

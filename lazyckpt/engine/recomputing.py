@@ -17,17 +17,17 @@ WriteFiles: TypeAlias = Callable[[Sequence[OutputFile], Store, Listener], None]
 
 
 class _MismatchError(JobError):
-    """Ends the comparison at the first difference."""
+    """Raised at the first checksum that differs, to end the comparison."""
 
 
-def computes_alike(
+def computes_same_bytes(
     receipts: Sequence[Receipt],
     files: Sequence[OutputFile],
     computation: Computation,
     write_whole: WriteFiles,
     progress: Progress,
 ) -> bool:
-    """Whether each receipt's file or range has the same CRC32 now. `write_whole` runs where the job does."""
+    """Recomputes each receipt's file or range, and says whether all CRC32s still match."""
     # A file without a checksum was copied on the Hub, from a commit that cannot have changed.
     receipts = [receipt for receipt in receipts if receipt.crc32 is not None]
     expected = {(receipt.path, receipt.spans): receipt.crc32 for receipt in receipts}

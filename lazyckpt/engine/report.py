@@ -32,7 +32,7 @@ class Plan:
     _risks: list[str]
     """The warnings that come from no step: of hazards that were allowed, of loaders, and of the destination."""
     loaders: Mapping[str, str]
-    """What each loader will do with the result, as in `Check`. Empty unless that is a folder of safetensors."""
+    """Whether each loader, such as vLLM, will load the result. Empty unless that is a folder of safetensors."""
     destination: str
     files: Mapping[str, int]
     left_behind: Mapping[str, str]
@@ -64,7 +64,7 @@ class Plan:
 
     @property
     def bits_per_weight(self) -> float | None:
-        """Over all tensors of the result, scales included. None for a plain copy, whose weights are not looked at."""
+        """The result's average bits for each parameter, scales included. None for a plain copy."""
         if not self._model.steps or not self._model.steps[-1].gives_weights:
             return None
         try:
@@ -76,7 +76,7 @@ class Plan:
 
     @property
     def left_alone(self) -> dict[str, str]:
-        """Why a step did not change a tensor that it might have."""
+        """For each tensor that a step skipped, the reason."""
         return {key: reason for step in self._model.steps for key, reason in step.left_alone.items()}
 
     @property
@@ -188,11 +188,11 @@ class Report:
     resumed_files: tuple[str, ...]
     seconds: float
     peak_memory: int
-    """The whole process's peak so far, in bytes."""
+    """The whole process's peak resident memory so far, in bytes."""
     warnings: list[str] = field(init=False)
-    """The plan's, then those that only the data could reveal."""
+    """The plan's warnings, then those that only the values could reveal."""
     measurements: list[Mapping[str, Any]] = field(init=False)
-    """Figures for each step, in order."""
+    """What each step measured, in the order of the steps."""
 
     def __post_init__(self, conclusions: Conclusions) -> None:
         self.measurements = conclusions.measurements

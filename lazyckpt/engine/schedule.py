@@ -26,11 +26,11 @@ _REMEMBERED_COUNT = 1024
 _REMEMBERED_BYTES = 2 * MIB
 
 Deliver: TypeAlias = Callable[[Region, Sequence[HostArray]], None]
-"""Takes a chunk: one array for a node, or one for each output of a joint. Many threads call it."""
+"""A callback that receives a computed chunk: one array for a node, or one for each output of a joint."""
 
 
 class Countdown:
-    """Calls `then` once, when `count` things and all those added later are done."""
+    """A thread-safe counter of unfinished things, which calls `then` once when it reaches zero."""
 
     def __init__(self, count: int, then: Callable[[], None]) -> None:
         self._count = count
@@ -57,13 +57,13 @@ class Task:
     deliver: Deliver
     findings: Findings = field(default_factory=Findings)
     countdown: Countdown | None = None
-    """Gains one for each of the task's chunks, and loses it on delivery."""
+    """Counts the task's chunks that have not been delivered yet."""
     region: Region | None = None
     """The part of the producer to compute, if not all. Its edges lie on the producer's grain."""
 
 
 class PendingValue:
-    """What a pass gives once it has finished: an array for a statistic, a `Stored` for a stage."""
+    """A future for the result of a pass: an array for a statistic, a `Stored` for a stage."""
 
     def __init__(self) -> None:
         self.ready = threading.Event()
@@ -80,7 +80,7 @@ class Chunk(NamedTuple):
     task: Task
     region: Region
     precomputed: Mapping[Precomputed, PendingValue]
-    """Earlier chunks compute these. A thread must not wait for them while it holds such a chunk."""
+    """The statistics and stages that the chunk needs, which earlier chunks compute."""
 
 
 def collect_into(out: HostArray) -> Deliver:
@@ -106,7 +106,7 @@ def _add_into(totals: HostArray) -> Deliver:
 
 
 def _collectors(statistic: Statistic) -> tuple[list[HostArray], list[Deliver]]:
-    """The arrays that `reduce` will get, and how the chunks of its partial results reach them."""
+    """Allocates the arrays of a statistic's partial results, with the callbacks that fill them."""
     arrays = []
     deliveries = []
     for position, node in enumerate(statistic.partials):
@@ -120,7 +120,7 @@ def _collectors(statistic: Statistic) -> tuple[list[HostArray], list[Deliver]]:
 
 
 class Schedule:
-    """Shared by all workers: each calls `take`, computes the chunk, and calls `complete`.
+    """The work queue of a run: each worker calls `take`, computes the chunk, and calls `complete`.
 
     Each of the `queues` keeps its order. A worker gets a chunk of the one that the fewest others are working on.
     """
@@ -182,7 +182,7 @@ class Schedule:
             yield from self._chunks_of(task, task.producer)
 
     def _chunks_of(self, task: Task, goal: Producer) -> Iterator[Chunk]:
-        """`goal` is the producer of the caller's task, which `task` is or prepares for."""
+        """Yields a task's chunks, after those of the passes it needs. `goal` is the producer that it all serves."""
         producer = task.producer
         if 0 in producer.shape:
             return
@@ -245,7 +245,7 @@ class Schedule:
         pending.set(value)
 
     def _remember(self, statistic: Statistic, pending: PendingValue) -> None:
-        """Tasks that share a statistic are neighbours, so only the latest are worth keeping."""
+        """Caches a statistic's value. Only the latest are kept, since tasks that share one are adjacent."""
         self._remembered[statistic] = pending
         self._remembered_bytes += statistic.nbytes
         while len(self._remembered) > ALWAYS_REMEMBERED:
@@ -278,7 +278,7 @@ class Schedule:
         return pending
 
     def _allocate(self, node: Node, owner: Stage) -> ScratchArray:
-        array = ScratchArray(node, owner.name, self._budget.stages_on_disk)
+        array = ScratchArray(node, owner.name, on_disk=self._budget.stages_on_disk)
         self._scratch[array] = owner
         if self._pool.error:  # `close` may have come and gone.
             array.close()
@@ -286,7 +286,7 @@ class Schedule:
         return array
 
     def _free_stages_except(self, needed: set[Stage]) -> None:
-        """The budget has room for the stages behind one task, so those of earlier tasks go first."""
+        """Frees the stages of earlier tasks, since the budget has room for those of only one."""
         if self._stages.keys() <= needed:
             return
         while self._unfinished:  # These may still be reading them.
@@ -299,7 +299,7 @@ class Schedule:
 
 
 def _moved_into(outer: Region, inner: Region) -> Region:
-    """`inner`, which counts from the corner of `outer`, counted from the tensor's own corner."""
+    """Turns `inner`, which is relative to the region `outer`, into the tensor's own coordinates."""
     return tuple([(corner + start, corner + stop) for (corner, _), (start, stop) in zip(outer, inner, strict=True)])
 
 

@@ -20,9 +20,9 @@ from lazyckpt.storage.source import ByteSource
 
 
 class ScratchArray:
-    """Room for the values of `node`, zeros at first. Any thread may read and write it."""
+    """Temporary storage for a node's values, in memory or on disk, zeros at first. It is thread-safe."""
 
-    def __init__(self, node: Node, label: str, on_disk: bool) -> None:
+    def __init__(self, node: Node, label: str, *, on_disk: bool) -> None:
         self._bytes: _ScratchBytes
         if on_disk:
             self._bytes = _DiskBytes(label, node.nbytes)
@@ -30,7 +30,7 @@ class ScratchArray:
             self._bytes = _MemoryBytes(label, node.nbytes)
         self.shape = node.shape
         self.stored = StoredStage(self._bytes, 0, node.shape, node.dtype)
-        """The same values as a node, for a device to read."""
+        """The array as a `Stored` node, for a device to read."""
 
     def read(self, region: Region) -> HostArray:
         self._require_inside(region)
@@ -55,7 +55,7 @@ class ScratchArray:
             data = data[size:]
 
     def close(self) -> None:
-        """Gives the room back at once, whoever still refers to the array."""
+        """Frees the memory or disk at once, whoever still refers to the array."""
         self._bytes.close()
 
     def _require_inside(self, region: Region) -> None:
@@ -100,7 +100,7 @@ class _MemoryBytes(_ScratchBytes):
 
 
 class _DiskBytes(_ScratchBytes):
-    """The file is never mapped, since mapped pages count towards the memory of the process."""
+    """Bytes in a scratch file. It is never mapped, since mapped pages count towards the process's memory."""
 
     def __init__(self, label: str, size: int) -> None:
         super().__init__(label, size)

@@ -1,4 +1,4 @@
-"""The threads of one run, which stop together."""
+"""The thread pool of one run, whose threads all stop at the first error."""
 
 import errno
 import threading
@@ -22,7 +22,7 @@ class ThreadPool:
 
     def __init__(self) -> None:
         self.error: BaseException | None = None
-        """The first failure. A thread that waits for anything must give up once this is set."""
+        """The first exception in any thread. A thread that waits for anything must give up once this is set."""
         self._stopped = threading.Event()
         self._running = 0
         self._changed = threading.Condition()

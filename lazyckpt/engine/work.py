@@ -46,7 +46,7 @@ _RECORD = "record.json"
 
 
 @dataclass(frozen=True)
-class Needs:
+class RunNeeds:
     """Estimates, in bytes and floating-point operations."""
 
     memory: int
@@ -59,7 +59,7 @@ class Needs:
 
 
 @dataclass(frozen=True)
-class Room:
+class RunBudget:
     """What limits leave for some needs."""
 
     cap: int
@@ -70,7 +70,7 @@ class Room:
     disk: int
 
     @classmethod
-    def settle(cls, needs: Needs, limits: Limits) -> "Room":
+    def settle(cls, needs: RunNeeds, limits: Limits) -> "RunBudget":
         needed = needs.memory + (system.resident_bytes() if limits.whole_process else 0)
         cap, least = settle_cap(limits, needed)
         allowance = (cap - needed) * 7 // 8
@@ -148,10 +148,10 @@ class Work(ByteSource):
 
     @property
     @abstractmethod
-    def needs(self) -> Needs: ...
+    def needs(self) -> RunNeeds: ...
 
     @abstractmethod
-    def compute(self, limits: Limits, room: Room, advance: Callable[[int], None]) -> None:
+    def compute(self, limits: Limits, budget: RunBudget, advance: Callable[[int], None]) -> None:
         """Writes what the `finished_stages` have not."""
 
     @property
@@ -184,16 +184,16 @@ class Work(ByteSource):
         self.finished_stages += 1
         self._record()
 
-    def run(self, limits: Limits, progress: Progress, for_job: bool = False) -> None:
+    def run(self, limits: Limits, progress: Progress, *, for_job: bool = False) -> None:
         """With `for_job`, the values outlive the process until `release`."""
         with self._running:
             if self.is_done:
                 return
-            room = Room.settle(self.needs, limits)
+            budget = RunBudget.settle(self.needs, limits)
             with self._explained():
                 self._open(resumes=for_job and all(step.repeatable for step in self._model.steps))
                 if not self.is_done:
-                    self._compute(limits, room, progress)
+                    self._compute(limits, budget, progress)
 
     def kept_bytes(self) -> int:
         """The disk that an earlier run's values take already. They are either reused or deleted."""
@@ -225,7 +225,7 @@ class Work(ByteSource):
         """Names the folder in which a later run finds this one's values."""
         return digest_of([self.identity, *(source.label for source in self._model.sources)])
 
-    def _open(self, resumes: bool) -> None:
+    def _open(self, *, resumes: bool) -> None:
         sources = self._model.sources
         if self._folder is None:
             self._folder = _Folder(self._key() if resumes else None)
@@ -242,16 +242,16 @@ class Work(ByteSource):
         self.warnings = record.get("warnings", [])
         self.is_done = record.get("done", False)
 
-    def _compute(self, limits: Limits, room: Room, progress: Progress) -> None:
+    def _compute(self, limits: Limits, budget: RunBudget, progress: Progress) -> None:
         if self.finished_stages:
             log.inform(f"Resuming: an earlier run finished {self.finished_stages} layers of {self.label}.")
         with tracking(progress, self.activity, self.needs.weight_bytes) as advance:
-            self.compute(limits, room, advance)
+            self.compute(limits, budget, advance)
         self._record(done=True)
         self.is_done = True
         system.return_freed_memory()
 
-    def _record(self, done: bool = False) -> None:
+    def _record(self, *, done: bool = False) -> None:
         assert self._folder
         progress = {"stages": self.finished_stages, "done": done}
         self._folder.write_record({"content": self._content, "warnings": self.warnings, **progress})
@@ -301,13 +301,13 @@ def awaits_work(node: Node) -> bool:
     return isinstance(node, Stored) and isinstance(node.source, Work) and not node.source.is_done
 
 
-def run_works(model: Model, limits: Limits, progress: Progress, for_job: bool = False) -> None:
+def run_works(model: Model, limits: Limits, progress: Progress, *, for_job: bool = False) -> None:
     """Before its tensors are read, which would run them under default limits."""
     for work in works_of(model):
-        work.run(limits, progress, for_job)
+        work.run(limits, progress, for_job=for_job)
 
 
-def refuse_short_disk(rooms: Mapping[Work, Room], stages: int, output: tuple[Path, int] | None) -> None:
+def refuse_short_disk(budgets: Mapping[Work, RunBudget], stages: int, output: tuple[Path, int] | None) -> None:
     """Refuses works whose results do not fit their disk together with all else that the job keeps there.
 
     The results stay until the job ends. Beside them lie first what a work stashes, and then the `stages` and,
@@ -315,8 +315,8 @@ def refuse_short_disk(rooms: Mapping[Work, Room], stages: int, output: tuple[Pat
     """
     root = scratch.scratch_root()
     output_bytes = output[1] if output and checks.share_a_disk(output[0], root) else 0
-    results = sum(work.size - work.kept_bytes() for work in rooms)
-    stash = max(room.disk for room in rooms.values())
+    results = sum(work.size - work.kept_bytes() for work in budgets)
+    stash = max(budget.disk for budget in budgets.values())
     needed = results + max(stash, stages + output_bytes)
     if needed > (free := scratch.free_bytes()):
         raise RefusedError(

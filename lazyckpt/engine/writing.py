@@ -29,12 +29,12 @@ _BUFFERED_BYTES = 256 * MIB  # By how much attempts may differ though none of th
 
 @dataclass(frozen=True)
 class Listener:
-    """Hears how writing gets on. Many threads call both functions."""
+    """The callbacks that report the progress of writing. Many threads call both."""
 
     record: Callable[[Receipt], None]
     """Takes the receipt of each range once it is written, and of each file once it is durable."""
     advance: Callable[[int], None]
-    """Takes each count of bytes that are done."""
+    """Takes each count of newly written bytes."""
 
 
 def write_files(
@@ -44,7 +44,7 @@ def write_files(
     listener: Listener,
     earlier_ranges: Mapping[str, Sequence[Receipt]] | None = None,
 ) -> None:
-    """Writes each file, apart from its `earlier_ranges`. If that is None, no range is recorded either.
+    """Computes and writes each file, skipping its `earlier_ranges`. If that is None, no range is journalled.
 
     An upload that an outage breaks off is computed and sent again, for as long as outages are waited out.
     """
@@ -52,23 +52,23 @@ def write_files(
     retries = None
     furthest = 0
     while True:
-        tally = _Tally(listener)
+        attempt = _AttemptProgress(listener)
         try:
-            return _write_once(list(unfinished.values()), store, computation, tally.listener, earlier_ranges)
+            return _write_once(list(unfinished.values()), store, computation, attempt.listener, earlier_ranges)
         except BrokenStreamError as error:
-            finished = tally.take_back_unfinished()
+            finished = attempt.take_back_unfinished()
             for path in finished:
                 del unfinished[path]
             # An attempt that got well beyond the others has met another outage.
-            if retries is None or finished or tally.advanced > furthest + _BUFFERED_BYTES:
+            if retries is None or finished or attempt.advanced > furthest + _BUFFERED_BYTES:
                 retries = RetryPolicy(error.label)
-                furthest = 0 if finished else tally.advanced
+                furthest = 0 if finished else attempt.advanced
             if not retries.wait(error.cause, is_outage=True):
                 raise
 
 
-class _Tally:
-    """Passes on what one attempt at writing reports, and keeps count of it."""
+class _AttemptProgress:
+    """Forwards and counts the progress of one attempt at writing, so that a retry can undo it."""
 
     def __init__(self, listener: Listener) -> None:
         self.listener = Listener(self._record, self._advance)
@@ -79,7 +79,7 @@ class _Tally:
         self._ended = False
 
     def take_back_unfinished(self) -> Collection[str]:
-        """Ends the attempt, and takes the progress of its unfinished files back. Returns the finished ones."""
+        """Ends the attempt, and undoes the progress of its unfinished files. Returns the finished paths."""
         with self._lock:
             self._ended = True
         self._outer.advance(sum(self._finished.values()) - self.advanced)
@@ -110,17 +110,17 @@ def _write_once(
     open_writers: set[_FileWriter] = set()
     queue_count = store.files_at_once if computation.takes_several_queues else 1
 
-    def finish(writer: _FileWriter, vacancies: threading.Semaphore) -> None:
+    def finish(writer: _FileWriter, free_slots: threading.Semaphore) -> None:
         receipt = writer.finish()
         open_writers.discard(writer)
         listener.record(receipt)
-        vacancies.release()
+        free_slots.release()
 
     def tasks(files: Iterable[OutputFile]) -> Iterator[Task]:
         # While one queue waits no other is drawn on, so it must wait only for files of its own.
-        vacancies = threading.Semaphore(ceil_div(_MOST_OPEN_FILES, queue_count))
+        free_slots = threading.Semaphore(ceil_div(_MOST_OPEN_FILES, queue_count))
         for file in files:
-            while not vacancies.acquire(timeout=_POLL_SECONDS):
+            while not free_slots.acquire(timeout=_POLL_SECONDS):
                 if pool.error:
                     return
             earlier = None if earlier_ranges is None else earlier_ranges.get(file.path, ())
@@ -130,17 +130,17 @@ def _write_once(
                 writer.abort()
                 return
             # Flushing takes a thread of its own, so that computing goes on meanwhile.
-            yield from writer.tasks(then=partial(pool.start, partial(finish, writer, vacancies)))
+            yield from writer.tasks(then=partial(pool.start, partial(finish, writer, free_slots)))
 
     def abort() -> None:
         while open_writers:
             open_writers.pop().abort()
 
-    computation.run(*map(tasks, _shared_out(files, queue_count)), pool=pool, on_failure=abort)
+    computation.run(*map(tasks, _file_queues(files, queue_count)), pool=pool, on_failure=abort)
 
 
-def _shared_out(files: Sequence[OutputFile], count: int) -> Iterator[Iterator[OutputFile]]:
-    """Queues that draw on the same files. What follows the last tensor, such as the config, waits for them all."""
+def _file_queues(files: Sequence[OutputFile], count: int) -> Iterator[Iterator[OutputFile]]:
+    """`count` queues that share out the files. Those after the last tensor, such as the config, come last."""
     end = max((number + 1 for number, file in enumerate(files) if file.tensor_count), default=0)
     waiting = iter(files[:end])
     ended = itertools.count(1)
@@ -167,20 +167,20 @@ def write_ranges(
 
 
 class _FileWriter:
-    """One file, from the opening of its sink to its receipt."""
+    """Writes one output file: opens its sink, makes its tasks, and returns its receipt."""
 
     def __init__(self, file: OutputFile, store: Store, listener: Listener, earlier: Sequence[Receipt] | None) -> None:
         self._file = file
         self._listener = listener
         self._earlier = {receipt.spans: receipt for receipt in earlier or ()}
         wants_ranges = earlier is not None and file.size > ranges.RANGE_BYTES
-        self._sink = file.open(store, wants_ranges)
+        self._sink = file.open(store, in_ranges=wants_ranges)
         self._in_ranges = wants_ranges and self._sink.keeps_ranges
         self._checksum = Checksum(file.size)
         self._findings = Findings()
 
     def tasks(self, then: Callable[[], None]) -> Iterator[Task]:
-        """The work that the file still needs. `then` is called once all of it has been written."""
+        """Yields the tasks that the file still needs. `then` is called once all of it has been written."""
         unwritten = Countdown(1, then)
         if self._in_ranges:
             for portions, spans in ranges.ranges_of(self._file):
@@ -213,7 +213,7 @@ class _FileWriter:
         findings = Findings()
 
         def settle() -> None:
-            details = self._sink.settle(spans)
+            details = self._sink.finish_range(spans)
             receipt = Receipt(self._file.path, share.covered, share.value, details, findings.to_dict(), spans)
             self._listener.record(receipt)
             self._count(receipt)
@@ -262,7 +262,7 @@ def _write_chunk(
         for first, count in runs(region, shape):
             offset = slot.offset + first * dtype.itemsize
             if not admitted:
-                sink.admit(offset)
+                sink.wait_for_turn(offset)
                 admitted = True
             run = data[: count * dtype.itemsize]
             checksum.add(offset, run)

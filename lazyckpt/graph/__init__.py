@@ -1,1 +1,1 @@
-"""Lazy tensors: nodes, the regions they are computed by, and the model that holds them."""
+"""The graph of lazy tensors: nodes, and the regions by which they are computed."""

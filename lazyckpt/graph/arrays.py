@@ -34,7 +34,7 @@ class _Given(Node):
         return 2 * super().scratch(region)  # Fetching may make a copy of its own.
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
-        if device.is_rehearsal:
+        if device.is_warm_up:
             return device.zeros(extents(region), self.dtype)
         out = device.empty(extents(region), self.dtype)
         device.copy(out, self.fetch((*within(region, whole(self.shape)), ...)))
@@ -42,7 +42,7 @@ class _Given(Node):
 
     @abstractmethod
     def fetch(self, index: tuple[Any, ...]) -> HostArray:
-        """Some of the values, in the carrier type."""
+        """Reads a region of the array, in the carrier type."""
 
 
 class _NumPyArray(_Given):
@@ -60,7 +60,7 @@ class _TorchTensor(_Given):
 
 
 class _DaskArray(_Given):
-    """Chunks follow its blocks, each of which is computed whole, by the thread that needs it."""
+    """A Dask array as a node. Chunks follow its blocks, each of which is computed whole by one thread."""
 
     __slots__ = ()
 
@@ -74,7 +74,7 @@ class _DaskArray(_Given):
 
     @property
     def _blocks_at_once(self) -> int:
-        """Where blocks are uneven, a chunk may reach into two along each axis."""
+        """How many Dask blocks one chunk may touch: two along each axis on which they are uneven."""
         axes = zip(self.array.chunks, self.grain, strict=True)
         return 1 << sum(any(size != step for size in sizes[:-1]) for sizes, step in axes)
 
@@ -98,7 +98,7 @@ def _carried(values: Any, dtype: DType) -> HostArray:
 
 
 def identity_of(array: Any) -> Hashable:
-    """Equal for arrays that are the same values in the same memory, as a module's tied weights are."""
+    """A key that is equal for arrays that view the same memory alike, as a module's tied weights do."""
     if _is_instance(array, "torch", "Tensor") and _obstacle(array) is None and array.numel():
         return array.device, array.data_ptr(), array.dtype, array.shape, array.stride(), array.is_conj(), array.is_neg()
     return id(array)
@@ -132,7 +132,7 @@ def node_of(name: str, array: Any) -> Node:
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
-    """No value can be of a library that was never imported."""
+    """`isinstance` for a class of an optional library, without importing that library."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 

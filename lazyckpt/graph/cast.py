@@ -39,7 +39,7 @@ class Cast(Unary):
 
 
 class _RareCast(Cast):
-    """To float32 or float64, from a type that has no kernel."""
+    """A cast to float32 or float64 with NumPy, from a type that has no kernel."""
 
     __slots__ = ()
     kernels = ()  # type: ignore[assignment]
@@ -56,7 +56,7 @@ class _RareCast(Cast):
 
 
 def cast(node: Node, dtype: DType, name: str) -> Node:
-    """To bfloat16, float16, float32 or float64. `name` is the tensor's, for the message about an overflow."""
+    """Converts a node to bfloat16, float16, float32 or float64. `name` is for the message about an overflow."""
     if node.dtype is dtype:
         return node
     if dtype is FLOAT64:

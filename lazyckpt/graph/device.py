@@ -67,7 +67,7 @@ class Device(ABC):
     _precomputed: Mapping["Precomputed", Any]
     """What earlier passes gave, for the chunk in hand."""
 
-    is_rehearsal = False
+    is_warm_up = False
     """Whether the values are made up, and only the kernels matter. Nothing may be read then."""
 
     @abstractmethod

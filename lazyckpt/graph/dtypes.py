@@ -10,12 +10,14 @@ from lazyckpt.errors import RefusedError
 
 @dataclass(frozen=True, eq=False)
 class DType:
+    """An element type, with its names in torch and safetensors."""
+
     name: str
-    """As torch spells it."""
+    """The type's name in torch, such as `bfloat16`."""
     code: str
-    """As safetensors spells it."""
+    """The type's name in safetensors, such as `BF16`."""
     carrier: np.dtype[Any]
-    """The type of the arrays that hold it. Kernels tell bfloat16 from float16 by this."""
+    """The NumPy type of the arrays that hold this type's bits: an integer type for a narrow float."""
     itemsize: int
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -26,7 +28,7 @@ class DType:
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        """The type that users see. Packed pairs of 4-bit floats have none, and appear as bytes."""
+        """The NumPy type that users see. Packed pairs of 4-bit floats have none, and appear as bytes."""
         if self is FLOAT4_PAIR:
             return self.carrier
         if not self.name.startswith(("bfloat", "float8")):
@@ -37,7 +39,7 @@ class DType:
         return np.dtype(scalar)
 
     def round(self, values: np.ndarray[Any, Any]) -> np.ndarray[Any, np.dtype[np.float32]]:
-        """float32 values other than NaN, rounded to this type's precision and kept as float32."""
+        """Rounds float32 values other than NaN to this type's precision, and keeps them as float32."""
         if self is not BFLOAT16:
             return values.astype(self.numpy).astype(np.float32)
         bits = values.view(np.uint32)
@@ -84,7 +86,7 @@ _SPELLINGS |= {"double": FLOAT64, "fp8": E4M3}
 
 
 def find_dtype(value: object) -> DType | None:
-    """Understands `bf16`, `bfloat16`, `torch.bfloat16`, and torch's and NumPy's own objects."""
+    """Looks a type up by `bf16`, `bfloat16`, `torch.bfloat16`, or torch's or NumPy's own object."""
     spelling = value.__name__ if isinstance(value, type) else str(value)
     return _SPELLINGS.get(spelling.strip().lower().removeprefix("torch."))
 

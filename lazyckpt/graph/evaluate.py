@@ -44,14 +44,16 @@ def as_arrays(producer: Producer, result: Any) -> Sequence[Array]:
 
 @dataclass
 class Cost:
+    """The memory and the reads that computing one region takes."""
+
     memory: int = 0
     """Bytes held while the region is computed, all reads included."""
     reads: list[tuple[Stored, Region]] = field(default_factory=list)
-    """What `evaluate` will pass to `Device.read`, in order."""
+    """The stored regions that `evaluate` will read, in order."""
 
 
 def cost_of(producer: Producer, region: Region) -> Cost:
-    """What `evaluate` would hold and read for this region."""
+    """The memory that `evaluate` would hold for a region, and the stored regions that it would read."""
     cost = Cost()
     _add_cost(producer, region, cost, set())
     return cost

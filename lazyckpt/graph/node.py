@@ -1,4 +1,4 @@
-"""The vocabulary of the lazy graph.
+"""The classes of the lazy graph: producers, nodes, joints and statistics.
 
 A producer says which regions of its inputs one of its own regions needs, and how to compute it from
 them. Pulling a region through a chain of producers fuses them: no whole tensor exists on the way.
@@ -37,7 +37,7 @@ class Producer:
     uses_torch: ClassVar[bool] = False
     """Whether `compute` imports torch and calls the user's code."""
     decodes: ClassVar[bool] = False
-    """Whether its values are the levels of a quantized format."""
+    """Whether the producer dequantizes, so that its values are the levels of a quantized format."""
 
     @property
     @abstractmethod
@@ -45,7 +45,7 @@ class Producer:
 
     @property
     def grain(self) -> Shape:
-        """Each region given to `needs` and `compute` has its edges at multiples of this, or at the end."""
+        """The block shape to which the edges of every computed region are aligned, except at the tensor's end."""
         return (1,) * len(self.shape)
 
     @property
@@ -70,7 +70,7 @@ class Producer:
 
     @abstractmethod
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
-        """A contiguous result, from one contiguous and read-only array for each of `needs`."""
+        """Computes a region, from one contiguous, read-only array for each of `needs`. The result is contiguous."""
 
 
 class Node(Producer):
@@ -184,7 +184,7 @@ class Precomputed(Node):
 
     @property
     def partials(self) -> Sequence[Node]:
-        """What the pass computes: the inputs, which here are never joints."""
+        """The nodes of partial results that the pass computes. They are its inputs, and never joints."""
         return self.inputs  # type: ignore[return-value]
 
     def needs(self, region: Region) -> Sequence[Need]:
@@ -203,12 +203,12 @@ class Statistic(Precomputed):
 
     @property
     def partial_bytes(self) -> int:
-        """What `reduce` is given."""
+        """The bytes of the partial results that `reduce` is given."""
         return sum([node.nbytes for node in self.partials])
 
     @abstractmethod
     def reduce(self, values: Sequence[HostArray]) -> HostArray:
-        """From one array for each of `inputs`, an array of this node's shape and carrier type."""
+        """Reduces the partial results, one array for each input, to an array of this node's shape and carrier type."""
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         value = device.statistic(self)

@@ -87,7 +87,7 @@ def _run_axis(region: Region, shape: Shape) -> int:
 
 
 def run_starts(region: Region, shape: Shape) -> np.ndarray[Any, np.dtype[np.int64]]:
-    """The starts that `runs` gives, all at once. The stretches are equally long."""
+    """The flat start of each of a region's contiguous runs, as one array. The runs are equally long."""
     strides = dense_strides(shape)
     first, _ = span(region, strides)
     starts = np.array([first], np.int64)

@@ -15,7 +15,7 @@ from lazyckpt.graph.regions import Region, Shape, extents, run_starts, volume
 from lazyckpt.graph.views import Unary
 
 SHORT_FLOATS = (BFLOAT16, FLOAT16)
-"""The types to which a float32 result has to be rounded."""
+"""The 16-bit float types, to which a float32 result has to be rounded."""
 
 
 class Dither(NamedTuple):
@@ -30,10 +30,11 @@ class Dither(NamedTuple):
         if not self.is_stochastic:
             return self
         text = f"{self.first_key} {self.second_key} {label}".encode(errors="surrogatepass")
-        return Dither(True, *struct.unpack_from("<II", hashlib.sha256(text).digest()))
+        first_key, second_key = struct.unpack_from("<II", hashlib.sha256(text).digest())
+        return Dither(is_stochastic=True, first_key=first_key, second_key=second_key)
 
     def upload(self, device: Device) -> Array:
-        """The kernels' argument `dither`."""
+        """Puts the rounding mode and keys on the device, as the kernels' argument `dither`."""
         return device.upload(np.array(self, np.int64))
 
 
@@ -41,12 +42,12 @@ NEAREST = Dither()
 
 
 def starts_bytes(region: Region) -> int:
-    """The most that `run_starts` takes for a region."""
+    """The most memory that `run_starts` takes for a region."""
     return volume(region[:-1]) * INT64.itemsize
 
 
 class _Rounded(Cast):
-    """A cast that follows a dither."""
+    """A cast to 16 bits that rounds as its `Dither` says."""
 
     __slots__ = ("dither",)
     kernels = ("dense.round_runs",)
@@ -68,14 +69,14 @@ class _Rounded(Cast):
 
 
 def rounded(node: Node, dtype: DType, name: str, dither: Dither) -> Node:
-    """Like `cast`, but a value between two of a 16-bit type goes where `dither` says."""
+    """Casts a node like `cast`, but rounds to a 16-bit type stochastically if `dither` says so."""
     if node.dtype is dtype or dtype not in SHORT_FLOATS or not dither.is_stochastic:
         return cast(node, dtype, name)
     return _Rounded(node if node.dtype in KERNEL_FLOATS else cast(node, FLOAT32, name), dtype, name, dither)
 
 
 class Updated(Unary):
-    """Passes a merged weight on, and remembers what it was, so that a later step can tell if it erases the delta."""
+    """A merged weight that remembers its value before the merge, so a later step can measure what is lost."""
 
     __slots__ = ("before",)
 

@@ -19,7 +19,7 @@ _NOWHERE = MemorySource(b"", "a stage that is yet to be computed")
 
 
 class StoredStage(Stored):
-    """A stage's values, where the engine keeps them."""
+    """A stage's computed values, in memory or in a scratch file, as a stored tensor."""
 
     __slots__ = ()
 
@@ -34,22 +34,22 @@ class StageArray(Protocol):
     shape: Shape
 
     def read(self, region: Region) -> HostArray:
-        """A new array, of the tensor's carrier type."""
+        """Reads a region into a new array, of the tensor's carrier type."""
 
     def write(self, region: Region, values: HostArray) -> None:
-        """`values` has the region's shape and the tensor's carrier type."""
+        """Writes a region, from `values` of its shape and the tensor's carrier type."""
 
 
 class Stage(Precomputed):
-    """A tensor of any size that takes a pass of its own. Unless it is a `LargeStatistic`, it is its one input."""
+    """An intermediate tensor of any size, computed whole in a pass of its own before its readers."""
 
     __slots__ = ("name",)
     name: str
-    """What the plan calls it, such as `Hessian of lm_head.weight`."""
+    """The stage's name in the plan, such as `Hessian of lm_head.weight`."""
 
     @property
     def held_bytes(self) -> int:
-        """The bytes of memory or disk that it takes while it is computed."""
+        """The bytes of memory or disk that the stage takes while it is computed."""
         return self.nbytes
 
     @property

@@ -8,7 +8,7 @@ from lazyckpt.graph.dtypes import DType
 
 
 def as_torch(array: HostArray, dtype: DType) -> Any:
-    """Shares memory with `array`, which is of `dtype`'s carrier type."""
+    """A torch tensor of `dtype` that shares memory with `array`, which is of the carrier type."""
     torch = import_extra("torch", "torch", "A torch tensor")
     return torch.from_numpy(array).view(getattr(torch, dtype.name))
 

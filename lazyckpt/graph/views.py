@@ -36,10 +36,10 @@ class _ReshapedRegion(NamedTuple):
 
     lead: Region
     middle: Region
-    """Widened until it is one unbroken run."""
+    """The region on the reshaped axes, widened until it is one contiguous run."""
     trail: Region
     pieces: list[Region]
-    """That run, as regions of the source's middle axes."""
+    """The regions of the source's middle axes that make up the run `middle`."""
 
     @property
     def widened(self) -> Region:
@@ -47,7 +47,7 @@ class _ReshapedRegion(NamedTuple):
 
 
 class Reshape(Unary):
-    """Axes that both shapes share at either end pass through. Those between go by flat position."""
+    """A node in another shape. Axes that both shapes share at either end pass through unchanged."""
 
     __slots__ = ("_lead_count", "_trail_count")
 
@@ -113,7 +113,7 @@ def _shared_prefix_length(left: Shape, right: Shape) -> int:
 
 
 class Slice(Unary):
-    """The positions that one range picks along each axis."""
+    """A slice of a node, with one range of positions for each axis."""
 
     __slots__ = ("ranges",)
 
@@ -147,7 +147,7 @@ class _BackwardSlice(Slice):
 
 
 class Permute(Unary):
-    """Axis `n` is the source's axis `axes[n]`."""
+    """A node with its axes reordered: axis `n` is the source's axis `axes[n]`."""
 
     __slots__ = ("axes",)
 
@@ -252,7 +252,7 @@ def reshape(node: Node, shape: Sequence[int]) -> Node:
 
 
 def sliced(node: Node, ranges: Sequence[range]) -> Node:
-    """`ranges` has one range of valid positions for each axis."""
+    """Slices a node. `ranges` has one range of valid positions for each axis."""
     if all(picked == range(extent) for picked, extent in zip(ranges, node.shape, strict=True)):
         return node
     if any(picked.step < 0 for picked in ranges):
@@ -266,14 +266,14 @@ def sliced(node: Node, ranges: Sequence[range]) -> Node:
 
 
 def cut(node: Node, axis: int, picked: range) -> Node:
-    """The positions `picked` along one axis, and all of every other axis."""
+    """Slices a node to the positions `picked` along one axis."""
     ranges = [range(extent) for extent in node.shape]
     ranges[axis] = picked
     return sliced(node, ranges)
 
 
 def member(stack: Node, index: int) -> Node:
-    """What lies at one position of the first axis, such as an expert's matrix."""
+    """Indexes a node along its first axis, such as for one expert's matrix."""
     return reshape(cut(stack, 0, range(index, index + 1)), stack.shape[1:])
 
 
@@ -314,5 +314,5 @@ def concatenate(pieces: Sequence[Node], axis: int) -> Node:
 
 
 def stacked(members: Iterable[Node]) -> Node:
-    """Nodes of one shape, along a new first axis."""
+    """Stacks nodes of one shape along a new first axis."""
     return concatenate([reshape(node, (1, *node.shape)) for node in members], 0)

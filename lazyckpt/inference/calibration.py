@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lazyckpt.architectures import Role
 from lazyckpt.engine.budget import Limits
-from lazyckpt.engine.work import Needs, Room, Work
+from lazyckpt.engine.work import RunBudget, RunNeeds, Work
 from lazyckpt.formats.importance import AMAX, TOKENS, InputStatistics, layout_of
 from lazyckpt.inference.data import Tokens
 from lazyckpt.inference.matrices import Matrix
@@ -37,10 +37,10 @@ class CalibrationWork(Work):
         self._counts = np.zeros(len(widths), np.int64)
 
     @cached_property
-    def needs(self) -> Needs:
+    def needs(self) -> RunNeeds:
         return self._sizes.needs()
 
-    def compute(self, limits: Limits, room: Room, advance: Callable[[int], None]) -> None:
+    def compute(self, limits: Limits, room: RunBudget, advance: Callable[[int], None]) -> None:
         network = self._network
         with computing(limits) as device, network.prepared(device):
             stash = Stash(room.allowance)

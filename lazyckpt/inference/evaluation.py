@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.progress import Progress, tracking
-from lazyckpt.engine.work import Room
+from lazyckpt.engine.work import RunBudget
 from lazyckpt.errors import RefusedError
 from lazyckpt.inference.network import Network
 from lazyckpt.inference.resources import Sizes, batches_of, computing
@@ -39,7 +39,7 @@ def scores_of(
     sizes = [Sizes(each, batches) for each in (network, reference)]
     first, second = (each.needs() for each in sizes)
     needs = replace(first, memory=max(first.memory, second.memory), stashed=first.stashed + second.stashed)
-    room = Room.settle(needs, limits)
+    room = RunBudget.settle(needs, limits)
     with ExitStack() as stack:
         device = stack.enter_context(computing(limits))
         advance = stack.enter_context(tracking(progress, "Evaluating", first.weight_bytes + second.weight_bytes))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.devices import parse_indexes
-from lazyckpt.engine.work import LIBRARY_BYTES, Needs
+from lazyckpt.engine.work import LIBRARY_BYTES, RunNeeds
 from lazyckpt.errors import RefusedError
 from lazyckpt.inference.matrices import ALLOWED, BLOCK_ELEMENTS, Matrix
 from lazyckpt.inference.network import Network
@@ -49,14 +49,14 @@ class Sizes:
         self.hidden: int = network.model.get_input_embeddings().weight.shape[1]
         self.layer_bytes = [_NARROW_FLOAT * _elements(matrices) for matrices in self._layers]
 
-    def needs(self) -> Needs:
+    def needs(self) -> RunNeeds:
         outside = _NARROW_FLOAT * _elements(self._network.matrices_of(None))
         # The embeddings, and a layer's inputs and outputs.
         states = 3 * FLOAT * self.tokens * self.hidden
         fixed = LIBRARY_BYTES + _ONEDNN_CODE + _EACH_BATCH * len(self._batches) + self._network.small_bytes(None)
         if system.has_gpu_driver():
             fixed += _CUDA_CONTEXT
-        return Needs(
+        return RunNeeds(
             memory=fixed + max(self._layer_memory(), 6 * FLOAT * LOGITS_AT_ONCE, _COMPILER),
             stashed=states + outside + max(self.layer_bytes),
             operations=sum(2.0 * self.rows(matrix) * _elements([matrix]) for layer in self._layers for matrix in layer),

@@ -1,1 +1,1 @@
-"""Bytes: reading them from disk or the Hub, and staging and publishing what is written."""
+"""Reads bytes from disks, URLs and the Hub, and stages and publishes what is written there."""

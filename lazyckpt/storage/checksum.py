@@ -23,7 +23,7 @@ class Checksum:
         self.size = size
         self.value = 0
         self.covered = 0
-        """How many bytes have been added."""
+        """How many bytes have been added to the checksum."""
         self._lock = threading.Lock()
 
     def add(self, offset: int, data: Any) -> None:
@@ -36,7 +36,7 @@ class Checksum:
 
 
 def read_in_pieces(source: ByteSource, start: int, stop: int) -> Iterator[tuple[int, memoryview]]:
-    """Each piece of a range, with its offset. One buffer serves them all."""
+    """Yields the offset and bytes of each piece of a range. All pieces reuse one buffer."""
     step = 8 * MIB if source.remote else MIB
     buffer = memoryview(bytearray(min(step, stop - start)))
     for offset in range(start, stop, step):

@@ -9,7 +9,7 @@ _SHORTEST_SECRET = 4  # Hiding shorter pieces would garble the text around them.
 
 
 def split_credentials(url: str) -> tuple[str, str, str, str]:
-    """A URL's scheme with its `://`, its login, its host and path, and its query.
+    """Splits a URL into its scheme with `://`, its login, its host and path, and its query.
 
     A password that was not percent-encoded may hold `/`, `?` or `@`, where `urlsplit` would end it.
     """
@@ -36,7 +36,7 @@ def without_credentials(location: object) -> str:
 
 
 def hide_credentials(text: str, url: str) -> str:
-    """A library's message about `url`, without any piece of its login or query."""
+    """Removes every piece of the login and query of `url` from a library's error message."""
     _, login, _, query = split_credentials(url)
     text = text.replace(url, without_credentials(url))
     pieces = {form for secret in (login, query) for form in (secret, *_SEPARATORS.split(secret))}

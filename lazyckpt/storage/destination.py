@@ -42,7 +42,7 @@ class Destination:
 
     @property
     def label(self) -> str:
-        """Names the location in messages."""
+        """The location without credentials, for messages."""
         return without_credentials(self.location)
 
     @property
@@ -62,11 +62,11 @@ class Destination:
     def _store_class(self) -> Any:
         return pkgutil.resolve_name(next(name for accepts, name in _STORES if accepts(self.location)))
 
-    def open_store(self, needs: Iterable[Ability], single_file: bool) -> Store:
-        """The store for an output that is one file, or a folder. Refuses one that lacks what it `needs`."""
+    def open_store(self, needs: Iterable[Ability], *, single_file: bool) -> Store:
+        """Opens the store for this destination. Refuses one that lacks an ability that the container `needs`."""
         store_class = self._store_class()
         for ability in needs:
             if ability in store_class.lacks:
                 raise RefusedError(store_class.lacks[ability])
-        store: Store = store_class(self, single_file)
+        store: Store = store_class(self, single_file=single_file)
         return store

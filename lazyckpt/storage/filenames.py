@@ -11,7 +11,7 @@ CONFIGS = (
     *("wordembedding_config.json", "whitespacetokenizer_config.json", "phrasetokenizer_config.json"),
     *("decision.json", "decision_config.json", "judge_config.json"),
 )
-"""JSON objects of settings, in which the library that saved them may have left a path."""
+"""The JSON config files, in which the library that saved them may have left a local path."""
 
 OTHER_SIDE_FILES = (
     *("tokenizer.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "tekken.json"),

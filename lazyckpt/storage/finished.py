@@ -1,4 +1,4 @@
-"""The journals of the latest finished jobs, by which a job that is run again knows its own output.
+"""Keeps the journals of the latest finished jobs, so that a job that is run again recognises its own output.
 
 They lie in the user's cache, since an output holds no time or local path. Losing one costs no data: the
 job is then refused as any other whose destination exists.

@@ -25,10 +25,12 @@ def is_index(name: str) -> bool:
 
 
 class Folder(ABC):
+    """A checkpoint's files, on a disk, at a URL or on the Hub."""
+
     label: str
     """Names the folder in messages."""
     origin: Mapping[str, str]
-    """Where the files came from, fit to publish: no secret and no local path."""
+    """The repo, commit and subfolder that the files came from. It holds no secret and no local path."""
     names: Sequence[str]
     """Every file beneath the folder, sorted, as relative paths with `/`."""
     local_path: Path | None = None

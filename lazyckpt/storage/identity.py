@@ -14,7 +14,7 @@ from lazyckpt.storage.source import ByteSource
 from lazyckpt.version import __version__
 
 CHECKSUMMED_BYTES = 16 * MIB
-"""How much of the smallest inputs every job reads, so that a later run can tell their content."""
+"""How many bytes of the smallest inputs every job checksums, so that a rerun can compare their content."""
 
 _OPENING_COST = 64 * KIB  # Opening a file takes about as long as reading this much.
 
@@ -24,10 +24,10 @@ UNREPEATABLE = (
 
 
 class JobDifference(NamedTuple):
-    """How a job departs from an earlier one. With neither field set, it does not."""
+    """How a job differs from the one in a journal. With neither field set, they are the same job."""
 
     reason: str | None = None
-    """Why it is another job, as a clause."""
+    """Why the two jobs differ, as a clause for a message."""
     touched: Sequence[str] = ()
     """The inputs whose times have changed, and whose content may or may not have."""
 
@@ -50,7 +50,7 @@ class JobIdentity:
 
     @cached_property
     def description(self) -> dict[str, Any] | None:
-        """For the head of a journal. Each input has a digest of its identity, and perhaps its CRC32."""
+        """The identity as JSON for a journal's first line, with each input's size, digest and perhaps CRC32."""
         if not self.repeatable:
             return None
         checksums = _small_checksums(self.inputs)
@@ -61,6 +61,7 @@ class JobIdentity:
         return {"version": __version__, "recipe": self.recipe, "layout": self.layout, "inputs": inputs}
 
     def difference_from(self, journal: Journal) -> JobDifference:
+        """Compares this job with the one that wrote `journal`."""
         if self.description is None:
             return JobDifference(UNREPEATABLE)
         if journal.description is None:

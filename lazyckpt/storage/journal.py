@@ -31,19 +31,19 @@ class Log(ABC):
     """Where the lines of a journal are kept."""
 
     folder: str
-    """What to delete to give the job up, for messages."""
+    """The folder to delete in order to abandon the job, for messages."""
 
     @abstractmethod
     def read(self) -> bytes:
-        """All lines. Empty if there is no journal."""
+        """All lines of the journal. Empty if there is none."""
 
     @abstractmethod
     def replace(self, lines: bytes) -> None:
-        """A stop on the way may lose lines, but never leaves old ones after the new."""
+        """Replaces all lines. An interruption may lose lines, but never leaves old ones after the new."""
 
     @abstractmethod
-    def append(self, line: bytes, durable: bool) -> None:
-        """Without `durable`, the line has to outlast this process, but not a power cut."""
+    def append(self, line: bytes, *, durable: bool) -> None:
+        """Adds a line. With `durable`, it survives a power cut too, and not only the end of this process."""
 
 
 class FileLog(Log):
@@ -63,13 +63,13 @@ class FileLog(Log):
             os.replace(fresh, self._path)
             system.sync_folder(self._path.parent)
 
-    def append(self, line: bytes, durable: bool) -> None:
+    def append(self, line: bytes, *, durable: bool) -> None:
         with writing_to(self.folder):
-            _write(self._path, "ab", line, durable)
+            _write(self._path, "ab", line, durable=durable)
 
 
 class Journal:
-    """Making one reads what the log holds. Adding to it is thread-safe."""
+    """The finished files and ranges of a job, read from its log. Adding to it is thread-safe."""
 
     def __init__(self, log: Log) -> None:
         self._log = log
@@ -83,16 +83,16 @@ class Journal:
         return bool(self.job and (self.files or self.ranges))
 
     def receipts(self) -> list[Receipt]:
-        """Those of the finished files, then those of the other files' ranges."""
+        """The receipts of the finished files, then those of the written ranges of other files."""
         ranges = [receipt for receipts in self.ranges.values() for receipt in receipts]
         return [*self.files.values(), *ranges]
 
     def output(self) -> list[Receipt]:
-        """Those of all that was to be published."""
+        """The receipts of every file to publish, the closing files included."""
         return list({**self.files, **self.closing}.values())
 
     def text(self) -> bytes:
-        """Lines that say all that the journal knows."""
+        """The whole journal as JSON lines."""
         lines = [_line({"version": VERSION, "job": self.job, "description": self.description})]
         lines += [_receipt_line(_kind_of(receipt), receipt) for receipt in self.receipts()]
         lines += [_receipt_line("closing", receipt) for receipt in self.closing.values()]
@@ -126,7 +126,7 @@ class Journal:
         self.description = description
         self.files: dict[str, Receipt] = {}
         self.ranges: dict[str, list[Receipt]] = {}
-        """By path, for the files that are not finished."""
+        """The receipts of the written ranges of each unfinished file, by path."""
         self.closing: dict[str, Receipt] = {}
         self.publishing = False
 
@@ -184,7 +184,7 @@ def _check(fields: Any) -> int:
     return zlib.crc32(json.dumps(fields).encode())
 
 
-def _write(path: Path, mode: str, data: bytes, durable: bool) -> None:
+def _write(path: Path, mode: str, data: bytes, *, durable: bool) -> None:
     with path.open(mode) as file:
         file.write(data)
         if durable:

@@ -17,7 +17,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def refuse_placeholder(label: str, start: bytes) -> None:
-    """Names the two things that a failed download most often leaves in place of a file."""
+    """Refuses a Git LFS pointer or a web page, which a failed download often leaves in place of a file."""
     if start.startswith(_LFS_POINTER):
         raise RefusedError(f"{label} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     if start.lstrip()[:15].lower().startswith((b"<!doctype", b"<html")):
@@ -38,7 +38,7 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def parse_object(
     data: bytes, label: str, build: Callable[[list[tuple[str, Any]]], Any] = unique_keys
 ) -> dict[str, Any]:
-    """Accepts UTF-8, -16 and -32, with or without a byte order mark."""
+    """Parses a JSON object in UTF-8, -16 or -32, with or without a byte order mark."""
     try:
         value = json.loads(data, object_pairs_hook=build)
     except ValueError as error:
@@ -80,7 +80,7 @@ def json_source(value: Any, label: str) -> MemorySource:
 
 
 def _nested_in(parents: list[Any]) -> list[Any]:
-    """The objects and arrays that lie directly within these."""
+    """The JSON objects and arrays that lie directly within `parents`."""
     nested = []
     for parent in parents:
         children = parent.values() if isinstance(parent, dict) else parent

@@ -17,9 +17,10 @@ def locate(
     source: str | os.PathLike[str],
     revision: str | None = None,
     subfolder: str | None = None,
+    *,
     token: str | bool | None = None,
 ) -> tuple[Folder, str | None]:
-    """The folder that holds the source, and the file in it if a file was named.
+    """Opens a path, URL or Hub address. Returns its folder, and the file's name if one file was named.
 
     A named index brings its whole folder with it; any other named file stands alone.
     """
@@ -41,11 +42,11 @@ def locate(
 
     from lazyckpt.storage.hub.reading import locate_on_hub
 
-    return locate_on_hub(str(source), revision, subfolder, token)
+    return locate_on_hub(str(source), revision, subfolder, token=token)
 
 
 def _exists(path: Path) -> bool:
-    """Refuses a path that cannot be looked at. It may be there, so its name must not go to the Hub."""
+    """Whether a path exists. Refuses one that cannot be checked, so that a local name never goes to the Hub."""
     try:
         path.lstat()
     except (FileNotFoundError, NotADirectoryError):

@@ -16,7 +16,7 @@ _opening = threading.RLock()
 
 
 class FolderLock:
-    """Makes and locks the folder that stages `label`, until `release` or the end of this process."""
+    """An exclusive lock on a folder, which it creates. It lasts until `release` or the end of this process."""
 
     def __init__(self, folder: Path, label: str) -> None:
         while True:
@@ -35,7 +35,7 @@ class FolderLock:
 
     @property
     def is_held(self) -> bool:
-        """False also in a forked child, which must leave its parent's work alone."""
+        """Whether this process holds the lock. False in a forked child, which must leave its parent's work alone."""
         return not self._file.closed
 
     def release(self) -> None:
@@ -43,7 +43,7 @@ class FolderLock:
 
 
 def _close_inherited() -> None:
-    """A lock lasts until every copy of its descriptor is closed, so a child would keep it from the next job."""
+    """Closes the lock files in a forked child, which would otherwise keep them locked against the next job."""
     for lock in _locks:
         lock.release()
 

@@ -1,4 +1,4 @@
-"""What a job says while it runs. The command prints all of it, and Python's default prints the warnings."""
+"""A job's log messages. The command prints them all, and Python's default handler prints the warnings."""
 
 import logging
 
@@ -12,5 +12,5 @@ def inform(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    """For what costs the user time: a wait, or work that is done again."""
+    """Logs a warning about something that costs the user time: a wait, or work that is done again."""
     _LOGGER.warning(printable(message))

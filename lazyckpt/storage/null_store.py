@@ -9,7 +9,7 @@ from lazyckpt.storage.store import Contents, Store
 
 
 class NullStore(Store):
-    """It takes files, and is never staged or published."""
+    """A store that discards every file written to it. It cannot be claimed or published."""
 
     label = address = "nowhere"
 
@@ -17,10 +17,10 @@ class NullStore(Store):
         return _NullSink(path, size)
 
     def check_access(self, mark: str) -> None:
-        """Any machine may write nothing."""
+        """Does nothing, since a worker needs no access."""
 
     def check(self, inputs: Sequence[Path], contents: Contents) -> None:
-        """Nothing is in the way."""
+        """Does nothing, since there is no destination to refuse."""
 
     def _not_staged(self, *arguments: object, **named_arguments: object) -> NoReturn:
         raise TypeError("a NullStore holds no output")
@@ -34,10 +34,10 @@ class _NullSink(Sink):
         self._size = size
 
     def write(self, offset: int, data: memoryview) -> None:
-        """The writer takes the checksum."""
+        """Discards the bytes. The caller computes their checksum."""
 
     def finish(self, crc32: int, /) -> Receipt:
         return Receipt(self._path, self._size, crc32)
 
     def abort(self) -> None:
-        """There is nothing to give up."""
+        """Does nothing, since no file was opened."""

@@ -21,7 +21,7 @@ def free_bytes() -> int:
 
 
 def scratch_file() -> IO[bytes]:
-    """A file with no name, which not even a kill leaves behind."""
+    """Opens a nameless temporary file in the scratch folder, which not even a kill leaves behind."""
     scratch_root().mkdir(parents=True, exist_ok=True)
     return tempfile.TemporaryFile(dir=scratch_root())
 

@@ -10,57 +10,57 @@ from typing import Any, TypeAlias
 from lazyckpt.errors import JobError
 
 Spans: TypeAlias = Sequence[tuple[int, int]]
-"""The start and stop of some runs of a file's bytes, in rising order."""
+"""Byte ranges of a file, as `(start, stop)` in rising order."""
 
 
 @dataclass(frozen=True)
 class Receipt:
-    """Says that a file, or a range of one, is written. It is small and plain, for journals and clusters."""
+    """The record that a file, or a range of one, is written. Journals store it, and cluster workers return it."""
 
     path: str
     size: int
     crc32: int | None
-    """For a range, its share of the file's CRC32. None for a file that was copied without being read."""
+    """The file's CRC32, or a range's share of it. None for a file that was copied without being read."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """What the store or the container needs to find the bytes again, such as an upload's hash."""
     findings: Mapping[str, Any] = field(default_factory=dict)
-    """What was noticed while computing them, so that a resumed job still reports it."""
+    """The hazards, warnings and sums found while computing the bytes, so that a resumed job still reports them."""
     spans: Spans = ()
-    """The bytes of a range: a run of codes and the run of their scales, say. Empty for a whole file."""
+    """Which bytes a range covers, such as some codes and their scales. Empty for a whole file."""
 
 
 class Sink(ABC):
-    """One file being written."""
+    """A file that is open for writing in a store, at any offset and from many threads."""
 
     keeps_ranges = False
-    """Whether a later run can carry on from the ranges that this sink has settled."""
+    """Whether a later run can resume from the ranges that this sink has finished."""
 
-    def admit(self, offset: int) -> None:  # noqa: B027
-        """Called with a chunk's lowest offset before its writes. A stream waits here to catch up."""
+    def wait_for_turn(self, offset: int) -> None:  # noqa: B027
+        """Blocks until a streaming upload has nearly reached `offset`. Called before each chunk's writes."""
 
     @abstractmethod
     def write(self, offset: int, data: memoryview) -> None:
-        """Called from many threads, once for each byte, in roughly rising order.
+        """Writes bytes at an offset. Many threads call it, once for each byte, in roughly rising order.
 
         Scales and other small parts arrive well ahead of their place. `data` is reused once the
         call returns.
         """
 
-    def settle(self, spans: Spans) -> Mapping[str, Any]:
-        """Called when all of a range is written. Returns the details of its receipt.
+    def finish_range(self, spans: Spans) -> Mapping[str, Any]:
+        """Marks a range as fully written, and returns the details for its receipt.
 
         The bytes need not be durable yet, since a later run reads them back before it trusts them.
         """
         return {}
 
     def restore(self, receipt: Receipt) -> None:  # noqa: B027
-        """Called in place of the writes and the `settle` of a range that an earlier run left intact."""
+        """Counts a range that an earlier run left intact, in place of writing and finishing it again."""
 
     def expect_amendment(self, offset: int, length: int) -> None:  # noqa: B027
-        """Called before any write, for the bytes that `amend` will replace. It needs `Ability.AMENDS`."""
+        """Announces, before any write, the bytes that `amend` will replace. It needs `Ability.AMENDS`."""
 
     def amend(self, offset: int, data: bytes) -> None:
-        """Replaces those bytes, after all writes."""
+        """Overwrites the bytes announced by `expect_amendment`, after all other writes."""
         self.write(offset, memoryview(data))
 
     def flush(self) -> None:  # noqa: B027
@@ -72,7 +72,7 @@ class Sink(ABC):
 
     @abstractmethod
     def abort(self) -> None:
-        """Gives the file up, and releases any thread that waits in `write`. It does not raise."""
+        """Abandons the file, and wakes any thread that waits in `write`. It does not raise."""
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ _SIZE = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*(?:([kmgt])(i?))?b?\s*
 
 
 def parse_size(value: int | float | str, what: str) -> int:
-    """`5GB` and `5 gb` count in thousands, `5GiB` in 1024s; a bare number is bytes."""
+    """Parses a size into bytes: `5GB` counts in thousands, `5GiB` in 1024s, and a bare number is bytes."""
     size = 0
     if isinstance(value, str) and (match := _SIZE.fullmatch(value.replace("_", ""))):
         number, prefix, binary = match.groups()
@@ -35,5 +35,5 @@ def format_size(size: float) -> str:
 
 
 def format_memory(size: int) -> str:
-    """Rounded up, in a form that `parse_size` reads back."""
+    """Formats bytes as whole MiB, rounded up, in a form that `parse_size` reads back."""
     return f"{-(-size // MIB)}MiB"

@@ -18,7 +18,7 @@ class ByteSource(ABC):
     """Whether each read costs a network round trip."""
     is_local_file = False
     has_exact_identity = False
-    """Whether `identity` names the content or its commit, and not times that a chmod changes too."""
+    """Whether `identity` is a hash or commit of the content, and not file times, which a chmod changes too."""
 
     @property
     def repo(self) -> str | None:
@@ -33,7 +33,7 @@ class ByteSource(ABC):
     @property
     @abstractmethod
     def identity(self) -> str:
-        """Changes whenever the content may have."""
+        """A string that changes whenever the file's content may have."""
 
     @abstractmethod
     def read_into(self, offset: int, buffer: memoryview) -> None:
@@ -46,15 +46,15 @@ class ByteSource(ABC):
 
     @contextmanager
     def window(self, offset: int, length: int) -> Iterator[memoryview | None]:
-        """The range without a copy, valid inside the block; None where that is not possible or not safe."""
+        """Maps a range without copying it, for the length of the block. Yields None if that is not possible or safe."""
         yield None
 
     def can_keep(self, length: int) -> bool:
-        """Whether `keep` has room for this much."""
+        """Whether `keep` has room to cache `length` bytes."""
         return False
 
     def keep(self, offset: int, length: int) -> None:  # noqa: B027
-        """A hint that this range is about to be read, and then read once more."""
+        """Hints that a range will be read twice, so that a remote source can cache it on disk."""
 
     def read(self, offset: int, length: int) -> bytes:
         if offset < 0 or length < 0 or offset + length > self.size:

@@ -13,7 +13,7 @@ def names(name: str, count: int) -> list[str]:
 
 
 def whole_name(name: str) -> str:
-    """The name of the file that this is a split of. Any other name stays."""
+    """The name of a GGUF without its split number, as `m.gguf` for `m-00001-of-00003.gguf`."""
     split = _SPLIT.fullmatch(name)
     return split["stem"] + ENDING if split else name
 

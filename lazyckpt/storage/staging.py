@@ -10,9 +10,9 @@ from lazyckpt.storage.store import Contents, OccupiedError, Store, SupersededErr
 
 
 class Staging:
-    """One run's hold on a store: `begin`, `record` for each receipt, `publish`, and always `close`.
+    """One run's claim on a store: call `begin`, `record` for each receipt, `publish`, and always `close`.
 
-    `computes_alike` computes the bytes of some receipts again, and says whether they are the same.
+    `computes_same_bytes` computes the bytes of some receipts again, and says whether they are the same.
     """
 
     def __init__(
@@ -20,14 +20,14 @@ class Staging:
         store: Store,
         contents: Contents,
         identity: JobIdentity,
-        computes_alike: Callable[[Sequence[Receipt]], bool],
+        computes_same_bytes: Callable[[Sequence[Receipt]], bool],
     ) -> None:
         self._store = store
         self._contents = contents
         self._identity = identity
-        self._computes_alike = computes_alike
+        self._computes_same_bytes = computes_same_bytes
         self._location: str | None = None
-        """Where the output is, once it is published."""
+        """The output's path or URL, once it is published."""
         self._closed = False
 
     @property
@@ -37,10 +37,10 @@ class Staging:
 
     @property
     def ranges(self) -> Mapping[str, Sequence[Receipt]]:
-        """The ranges that are written of the other files, by path."""
+        """The receipts of the written ranges of each unfinished file, by path."""
         return self._journal.ranges
 
-    def begin(self, with_ranges: bool = True, nondeterministic_inputs: Sequence[str] = ()) -> None:
+    def begin(self, *, with_ranges: bool = True, nondeterministic_inputs: Sequence[str] = ()) -> None:
         """Claims the store, and keeps what an earlier run of the same job left intact.
 
         Without `with_ranges`, only finished files are kept. `nondeterministic_inputs` names the inputs that were
@@ -54,7 +54,7 @@ class Staging:
         if journal.publishing:
             location = store.recover([] if difference.reason else journal.output(), contents)
             if location:
-                difference = self._settled(difference, list(journal.files.values()))
+                difference = self._check_touched_inputs(difference, list(journal.files.values()))
             if location and not difference.reason:
                 self._published(location)
                 return
@@ -64,30 +64,30 @@ class Staging:
         if not with_ranges:
             earlier = [receipt for receipt in earlier if not receipt.spans]
         kept = store.surviving(earlier, contents)
-        difference = self._settled(difference, kept)
-        if nondeterministic_inputs and kept and not difference.reason and not self._computes_alike(kept):
+        difference = self._check_touched_inputs(difference, kept)
+        if nondeterministic_inputs and kept and not difference.reason and not self._computes_same_bytes(kept):
             difference = JobDifference(f"{some(nondeterministic_inputs)} gave other values this time")
         if difference.reason:
             kept = []
             if journal.receipts():
                 log.warn(f"Starting again, since {difference.reason}.")
         else:
-            _tell_of_losses(earlier, kept)
+            _warn_of_lost_work(earlier, kept)
         # Unfinished files are named after the job, so work that is kept keeps its key.
         key = journal.job if kept else identity.key
         # The journal forgets first, so that it never vouches for what has been discarded.
         journal.start(key, kept, identity.description)
         store.prepare(kept, contents)
 
-    def take_over(self, refusal: OccupiedError) -> None:
-        """In place of `begin`: accepts what the store holds as this job's output, or else raises `refusal`."""
+    def accept_existing(self, refusal: OccupiedError) -> None:
+        """Accepts the destination's content as this job's finished output, or else raises `refusal`."""
         journal = finished.recall(self._store.address)
         if journal is None:
             raise refusal
         difference = self._identity.difference_from(journal)
         location = None if difference.reason else self._store.holds(journal.output(), self._contents)
         if location:
-            difference = self._settled(difference, list(journal.files.values()))
+            difference = self._check_touched_inputs(difference, list(journal.files.values()))
         if difference.reason:
             raise OccupiedError(f"{refusal} It is not this job's output, since {difference.reason}.")
         if not location:
@@ -100,7 +100,7 @@ class Staging:
         if self._closed:  # A thread that was stalled when the run failed. The journal may be another's by now.
             raise JobError(f"Writing {receipt.path} was stopped.")
         self._journal.add(receipt)
-        self._store.secure(receipt)
+        self._store.preserve(receipt)
 
     def publish(self, conclude: Callable[[Store, Sequence[Receipt]], Sequence[Receipt]]) -> str:
         """Has `conclude` write the closing files, then makes the output visible. Returns where it is."""
@@ -121,18 +121,18 @@ class Staging:
                 self._published(location)
                 return location
 
-    def close(self, keep_progress: bool) -> None:
-        """Gives up the claim. Unpublished work stays for a later run only if `keep_progress`."""
+    def close(self, *, keep_progress: bool) -> None:
+        """Releases the claim on the store. Unpublished work stays for a later run only if `keep_progress`."""
         self._closed = True
-        self._store.release(self._location is not None, keep_progress)
+        self._store.release(published=self._location is not None, keep_progress=keep_progress)
 
     def _published(self, location: str) -> None:
         self._location = location
         self._journal.description = self._identity.description
         finished.remember(self._store.address, self._journal)
 
-    def _settled(self, difference: JobDifference, receipts: Sequence[Receipt]) -> JobDifference:
-        """Finds out whether inputs that were touched still give the bytes of these receipts.
+    def _check_touched_inputs(self, difference: JobDifference, receipts: Sequence[Receipt]) -> JobDifference:
+        """Recomputes the receipts' bytes, to learn whether inputs whose file times changed have new content.
 
         Times cannot tell a chmod from an edit that hides itself, and a checksum of every input would slow every job.
         """
@@ -140,7 +140,7 @@ class Staging:
             return JobDifference(difference.reason)
         touched = some(difference.touched)
         log.inform(f"The times of {touched} changed, so what is written is compared with what the inputs give now.")
-        if self._computes_alike(receipts):
+        if self._computes_same_bytes(receipts):
             return JobDifference()
         return JobDifference(f"the content of {touched} changed")
 
@@ -151,7 +151,7 @@ def was_finished(store: Store, identity: JobIdentity) -> bool:
     return journal is not None and not identity.difference_from(journal).reason
 
 
-def _tell_of_losses(earlier: Sequence[Receipt], kept: Sequence[Receipt]) -> None:
+def _warn_of_lost_work(earlier: Sequence[Receipt], kept: Sequence[Receipt]) -> None:
     surviving = {(receipt.path, receipt.spans) for receipt in kept}
     lost = dict.fromkeys(receipt.path for receipt in earlier if (receipt.path, receipt.spans) not in surviving)
     if lost:

@@ -20,48 +20,48 @@ class OccupiedError(RefusedError):
 
 
 class SupersededError(JobError):
-    """The destination's own version of these side files stays, so the output is to be published without them."""
+    """Says that the destination keeps its own version of some side files, so the output must omit them."""
 
     def __init__(self, paths: Sequence[str], *, is_news: bool = True) -> None:
         super().__init__(paths)
         self.is_news = is_news
-        """Whether they were changed while the job ran, and not there before."""
+        """Whether someone changed the files while the job ran, as opposed to before it."""
         self.paths = paths
 
 
 class Ability(enum.Enum):
-    """What a container may need of a store."""
+    """A capability that a container may need of a store."""
 
     LARGE_FILES = enum.auto()
-    """Takes a file in pieces. Without this, a store takes only what `put` is given whole."""
+    """The store takes a file in pieces. Without this, it takes only whole files through `put`."""
     MANY_FILES = enum.auto()
-    """Takes hundreds of thousands of files."""
+    """The store takes hundreds of thousands of files."""
     IN_PLACE = enum.auto()
-    """Lets several sinks write anywhere in an unfinished file, also over earlier writes."""
+    """Several sinks may write anywhere in an unfinished file, also over earlier writes."""
     AMENDS = enum.auto()
-    """Lets a few bytes that were announced be replaced just before their file is finished."""
+    """A few announced bytes, such as a checksum, may be overwritten just before their file is finished."""
 
 
 @dataclass(frozen=True)
-class Demand:
-    """What a store itself takes from this machine, in bytes."""
+class StoreNeeds:
+    """The memory and disk that a store itself uses on this machine, in bytes."""
 
     memory: int = 0
     disk: int = 0
     spare: int = 0
-    """The part of `memory` that it would do without under a smaller cap."""
+    """The part of `memory` that the store would do without under a smaller cap."""
 
 
 class Leftovers(NamedTuple):
-    """What an earlier run left in a store, to be read back."""
+    """The finished and unfinished files that an earlier run left in a store, to be read back."""
 
     finished: Folder
     unfinished: Callable[[str], ByteSource]
-    """The file at a path as `Store.reopen` would find it."""
+    """Opens the partly written file at a path, as `Store.reopen` would find it."""
 
 
 class Contents(Protocol):
-    """What staging has to know of an output. A container's `Layout` provides it."""
+    """An output's files, as far as staging needs to know them. A container's `Layout` implements it."""
 
     @property
     def sizes(self) -> Mapping[str, int]:
@@ -77,13 +77,13 @@ class Contents(Protocol):
 
     @property
     def published_last(self) -> Sequence[str]:
-        """The files by which a loader finds the model. Such a store shows them last, in this order."""
+        """The files by which a loader finds the model, which a store without atomic rename writes last."""
 
     def is_intact(self, receipt: Receipt, leftovers: Leftovers) -> bool:
         """Whether the bytes that a receipt stands for are as they were written."""
 
     def stored_paths(self, receipt: Receipt) -> Collection[str]:
-        """The files or folders of the store in which those bytes lie."""
+        """The files or folders of the store that hold a receipt's bytes."""
 
 
 class Store(ABC):
@@ -97,7 +97,7 @@ class Store(ABC):
     label: str
     """Names the output in messages. It holds no secret."""
     address: str
-    """Names the place however the user spelled it."""
+    """The destination in canonical form, the same however the user spelled it."""
     kept_at: str
     """Where unpublished work waits for a later run, for messages."""
     lacks: ClassVar[Mapping[Ability, str]] = {}
@@ -107,29 +107,30 @@ class Store(ABC):
 
     # Planning
 
-    def protect(self, sources: Iterable[ByteSource]) -> None:  # noqa: B027
-        """Names every file that the job reads, for a store that could replace a remote one."""
+    def protect_inputs(self, sources: Iterable[ByteSource]) -> None:  # noqa: B027
+        """Tells the store which files the job reads, so that it can refuse to overwrite a remote one."""
 
     def private_repos(self, inputs: Iterable[str], mentioned: Iterable[str]) -> set[str]:
-        """Those of the job's Hub repos that the output must not name, since it will be public and they are not.
+        """The private Hub repos that the output must not name, since it will be public.
 
         Refuses to publish private `inputs` unasked. Only a store that needs them iterates over either.
         """
         return set()
 
     def keeps(self, paths: Collection[str]) -> Collection[str]:
-        """Those of the output's side files for which the destination has a version of its own that stays."""
+        """The side files among `paths` that the destination already has, and that will not be replaced."""
         return ()
 
     def side_files(self, files: Mapping[str, ByteSource], origin: Mapping[str, str]) -> Mapping[str, ByteSource]:
-        """The side files as this store wants them."""
+        """Adapts the side files to this store, as the Hub does by naming the base model in the card."""
         return files
 
     def scale_to(self, memory: int) -> None:  # noqa: B027
-        """Called before `demand` with the job's likely cap, for a store that goes faster with more."""
+        """Sizes the store's buffers and connections for a memory cap. Called before `needs`."""
 
-    def demand(self, sizes: Mapping[str, int]) -> Demand:
-        return Demand()
+    def needs(self, sizes: Mapping[str, int]) -> StoreNeeds:
+        """The memory and disk that the store uses to write files of these sizes."""
+        return StoreNeeds()
 
     def pending_disk(self, contents: Contents) -> tuple[Path, int] | None:
         """A folder on the local disk that takes the output, and how many bytes are yet to be written there."""
@@ -137,62 +138,62 @@ class Store(ABC):
 
     @abstractmethod
     def check(self, inputs: Sequence[Path], contents: Contents) -> None:
-        """Refuses a place that cannot be written, that overlaps the local `inputs`, or that has no room."""
+        """Refuses a destination that cannot be written, that overlaps the local `inputs`, or that has no room."""
 
-    def cautions(self, contents: Contents) -> list[str]:
-        """What may stop this output from being stored, where that cannot be known beforehand."""
+    def warnings(self, contents: Contents) -> list[str]:
+        """Warnings of what may stop the output from being stored, such as a quota that cannot be checked."""
         return []
 
     @abstractmethod
     def holds(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
-        """Where these files are published, if they are and are intact. It needs no claim."""
+        """The output's location if all these files are published there and intact, or else None."""
 
     # Staging
 
     @abstractmethod
     def claim(self, job: str | None, contents: Contents) -> Journal:
-        """Takes the place for this job, and returns its journal as the last run left it."""
+        """Locks the destination for this job, and returns its journal as the last run left it."""
 
     def recover(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
-        """Tidies up after a run that stopped while publishing, and then answers as `holds` does."""
+        """Cleans up after a run that stopped while publishing. Returns the output's location if it is complete."""
         return self.holds(receipts, contents)
 
     @abstractmethod
     def surviving(self, receipts: Sequence[Receipt], contents: Contents) -> list[Receipt]:
-        """Those of an earlier run's receipts whose bytes the store still holds."""
+        """The receipts of an earlier run whose bytes the store still holds."""
 
     def prepare(self, kept: Sequence[Receipt], contents: Contents) -> None:  # noqa: B027
         """Discards all earlier work but `kept`, and refuses if there is no room for the rest."""
 
-    def secure(self, receipt: Receipt) -> None:  # noqa: B027
-        """Called with each new receipt, for a store that would in time discard what is not published."""
+    def preserve(self, receipt: Receipt) -> None:  # noqa: B027
+        """Protects a newly written file, in a store that deletes unpublished uploads after a while."""
 
     @abstractmethod
     def publish(self, receipts: Sequence[Receipt]) -> str:
-        """Makes these files the output, and returns where it is.
+        """Makes these files visible as the output, and returns its location.
 
         It calls the journal's `mark_publishing` just before the step that readers can see.
         """
 
     @abstractmethod
-    def release(self, published: bool, keep_progress: bool) -> None:
-        """Gives up the claim, if there is one. Unpublished work is wanted only if `keep_progress`."""
+    def release(self, *, published: bool, keep_progress: bool) -> None:
+        """Releases the claim, if there is one. Unpublished work is kept only if `keep_progress`."""
 
     # Writing
 
     @abstractmethod
     def create(self, path: str, size: int) -> Sink:
-        """A sink for a whole file. Two that write the same path do not disturb each other."""
+        """Opens a sink for a whole file. Two sinks for the same path do not disturb each other."""
 
-    def reopen(self, path: str, size: int, in_order: bool = True) -> Sink:
-        """A sink whose writes outlast a stop, and that carries on with those of earlier runs.
+    def reopen(self, path: str, size: int, *, in_order: bool = True) -> Sink:
+        """Opens a resumable sink, which keeps the ranges that earlier runs wrote.
 
         A store that cannot do that starts the file again. Writes may come in any order, and not only
         in a roughly rising one, if the store has `Ability.IN_PLACE` and `in_order` is false.
         """
         return self.create(path, size)
 
-    def adopt(self, path: str, source: ByteSource) -> Receipt | None:
+    def copy_on_server(self, path: str, source: ByteSource) -> Receipt | None:
         """Copies an unchanged file without moving its bytes through this machine, if that is possible."""
         return None
 
@@ -209,11 +210,11 @@ class Store(ABC):
     # Clusters
 
     def leave_mark(self, mark: str) -> None:  # noqa: B027
-        """Leaves a sign in the claimed place, for a store whose name may mean another place elsewhere."""
+        """Writes a marker file at the destination, by which workers check that they see the same place."""
 
     @abstractmethod
     def check_access(self, mark: str) -> None:
-        """On a worker: refuses unless this machine can write to the place that holds `mark`."""
+        """On a worker: refuses unless it can write to the destination and sees the marker file `mark`."""
 
 
 def covers(paths: Collection[str], name: str) -> bool:

@@ -93,7 +93,7 @@ def write_at(descriptor: int, offset: int, data: memoryview) -> None:
         data = data[count:]
 
 
-def write_back(descriptor: int, offset: int, length: int, evict: bool = False) -> None:
+def write_back(descriptor: int, offset: int, length: int, *, evict: bool = False) -> None:
     """Starts sending a written range to the disk, so that the final flush has little left to do.
 
     With `evict`, waits for it and frees its pages: reusing those is quicker than claiming fresh ones.
@@ -118,7 +118,7 @@ def write_back(descriptor: int, offset: int, length: int, evict: bool = False) -
 
 @contextlib.contextmanager
 def mapped(descriptor: int, offset: int, length: int) -> Iterator[memoryview | None]:
-    """A range of a file without a copy, valid inside the block. None means: read it instead.
+    """Memory-maps a range of a file for the length of the block. Yields None if the caller must read it instead.
 
     Touching a mapped page that was truncated away kills the process. So a range is mapped only under
     a read lease, which makes whoever would write or truncate the file wait for the end of the block.
@@ -148,7 +148,7 @@ def _take_lease(descriptor: int) -> bool:
 
 
 def _map(descriptor: int, offset: int, length: int) -> memoryview | None:
-    """The mapping goes away with the last reference to the view."""
+    """Memory-maps a range of a file, until the last reference to the view goes. None if that fails."""
     import numpy as np
 
     skip = offset % mmap.ALLOCATIONGRANULARITY
@@ -167,7 +167,7 @@ def _map(descriptor: int, offset: int, length: int) -> memoryview | None:
 
 
 def exchange(first: Path, second: Path) -> bool:
-    """Swaps two paths in one step. False means: rename one after the other instead.
+    """Swaps two paths atomically. Returns False where the system cannot, so that the caller renames twice.
 
     See https://man7.org/linux/man-pages/man2/rename.2.html.
     """
@@ -183,7 +183,7 @@ def exchange(first: Path, second: Path) -> bool:
 
 
 def sync_folder(folder: Path) -> None:
-    """Makes the names in a folder durable, where a folder can be flushed at all."""
+    """Flushes a folder's entries to disk, where the file system can."""
     if not POSIX:
         return
     descriptor = os.open(folder, os.O_RDONLY)
@@ -225,7 +225,7 @@ def is_mount_point(path: Path) -> bool:
 
 
 def untouched_buffer(size: int) -> "np.ndarray[Any, np.dtype[np.uint8]]":
-    """Bytes whose pages cost nothing until they are touched, and go back to the system afterwards."""
+    """Allocates bytes whose pages cost no memory until they are touched, and return to the system when freed."""
     import numpy as np
 
     if not POSIX:
@@ -281,7 +281,7 @@ def peak_resident_bytes() -> int:
 
 
 def available_bytes() -> int:
-    """What could be allocated now, on this machine and within this process's control groups."""
+    """The free memory, on this machine and within this process's control groups."""
     room = _field("/proc/meminfo", "MemAvailable:") * KIB or _ASSUMED_FREE_MEMORY
     for group in _control_groups("memory"):
         limit = _number(group / "memory.max") or _number(group / "memory.limit_in_bytes")
@@ -385,7 +385,7 @@ def _control_groups(controller: str) -> Iterator[Path]:
 
 
 def _kernel_text(path: str | Path) -> str:
-    """A file of /proc or /sys. It is empty if this system has no such file."""
+    """The text of a file in /proc or /sys. Empty if this system has no such file."""
     if not LINUX:
         return ""
     try:

@@ -1,4 +1,4 @@
-"""Holds the whole process under a cap while a job is opened and planned, which is before it has a budget.
+"""A memory watchdog that holds the process under its cap while a job is opened and planned.
 
 That memory is spent on millions of small objects in many places. So a timer looks at the size of the
 process, and only the few large allocations announce themselves.
@@ -22,12 +22,12 @@ _ceiling: int | None = None
 
 
 class _OverCapError(BaseException):
-    """It can arise between any two statements, so no `except Exception` may take it for its own."""
+    """Unwinds a job that passed its cap. A signal raises it, so `except Exception` must not catch it."""
 
 
 @contextmanager
 def process_limits(max_memory: int | str | None = None) -> Iterator[None]:
-    """For a program that owns its process, as the command does, to put around one job from its opening on.
+    """Holds the whole process under `max_memory` around one job, for a program that owns its process.
 
     The job is refused before opening and planning take the whole process past `max_memory`. For that it
     takes SIGALRM, in the main thread. A failure for lack of address space becomes a JobError that says so.
@@ -54,13 +54,13 @@ def _watching(max_memory: int | str) -> Iterator[None]:
 
 
 def stop() -> None:
-    """Ends the watch, since a budget has taken over."""
+    """Stops the watchdog, once a budget has taken over."""
     global _ceiling
     _ceiling = None
 
 
 def check_allocation(size: int) -> None:
-    """Announces an allocation of about `size` bytes, which would be over before the timer looks again."""
+    """Refuses the job if allocating about `size` bytes would pass the cap. Call it before a large allocation."""
     if _ceiling is None:
         return
     if with_headroom(system.resident_bytes()) + size > _ceiling:

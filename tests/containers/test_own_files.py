@@ -236,7 +236,9 @@ def test_a_gguf_loses_the_keys_that_hold_paths(tmp_path):
     Checkpoint.open(write_llama(tmp_path / "source", layers=1)).save(tmp_path / "plain.gguf")
     header = read_header(LocalFile(tmp_path / "plain.gguf"))
     added = {"quantize.imatrix.file": f"{HOME}/i.dat", "quantize.imatrix.dataset": "someone/chats.txt"}
-    file = GgufFile("a", {**header.keys, **added, "quantize.imatrix.chunks_count": np.uint32(4)}, header.tensors, False)
+    file = GgufFile(
+        "a", {**header.keys, **added, "quantize.imatrix.chunks_count": np.uint32(4)}, header.tensors, is_sealed=False
+    )
     stored = (node.source.read(node.offset, node.nbytes) for _, node in file.placements())
     (tmp_path / "in.gguf").write_bytes(b"".join(stored))
     Checkpoint.open(tmp_path / "in.gguf").save(tmp_path / "out.gguf")

@@ -83,7 +83,7 @@ class Trial:
     def save(self):
         return self.checkpoint.save(self.target, max_shard_size=self.shard_size, overwrite=self.mode != "fresh")
 
-    def killed(self, prepare, delay=None, reset=True):
+    def killed(self, prepare, delay=None, *, reset=True):
         if reset:
             self.reset()
         if (child := os.fork()) == 0:

@@ -21,7 +21,7 @@ def test_chunks_with_distant_scales_become_one_stream(tmp_path_factory, count, c
         order = ordering.Reorderer("file", fed.append)
 
         def deliver(number):
-            order.admit(number * codes)
+            order.wait_for_turn(number * codes)
             for start, length in [(number * codes, codes), (count * codes + number * scales, scales)]:
                 order.write(start, memoryview(data)[start : start + length])
                 assert order._aside <= memory

@@ -104,7 +104,7 @@ def _read_array(folder: Folder, array: str, metadata: dict[str, Any], present: s
         chunks.append(_RawChunk(region, Stored(file, 0, extents(region), dtype, chunking.strides)))
         paths.append(path)
         remote |= file.remote
-    return ChunkedSource(what, shape, dtype, chunks, remote).tensor(), paths
+    return ChunkedSource(what, shape, dtype, chunks, remote=remote).tensor(), paths
 
 
 def _chunking(metadata: dict[str, Any], shape: Shape, what: str) -> _Chunking:

@@ -26,11 +26,11 @@ class StoredBox(NamedTuple):
     size: int
     region: Region
     axes: tuple[int, ...]
-    """From the one that varies most slowly in the archive to the fastest."""
+    """The tensor's axes in stored order, from the slowest varying to the fastest."""
 
 
 class Patch(NamedTuple):
-    """Values, and the places of the archive that take them."""
+    """A node, and the ranges of the archive that its values are written to."""
 
     node: Node
     boxes: Sequence[StoredBox]
@@ -126,7 +126,7 @@ def _refuse_shared_storage(originals: Mapping[str, Stored], changed: Mapping[str
 
 
 def _copies(archive: Archive, taken: Sequence[tuple[int, int]], step: int) -> Iterator[Patch]:
-    """Patches that copy all between the `taken` ranges, each of which is a start and a size."""
+    """Patches that copy the bytes between the `taken` ranges, each of which is a start and a size."""
     position = 0
     for stop, size in (*taken, (archive.size, 0)):
         if stop < position:

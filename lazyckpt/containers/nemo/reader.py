@@ -37,7 +37,7 @@ _MERGE_RANKS = "Have NeMo merge the ranks, by saving the model as a distributed 
 
 @dataclass(frozen=True)
 class Archive:
-    """What it takes to write a .nemo again."""
+    """The source .nemo and its index, which writing a modified copy of it needs."""
 
     source: ByteSource
     size: int
@@ -96,7 +96,7 @@ def read_archive(folder: Folder, entry: str) -> Model:
 
 
 def refuse_unmerged_ranks(model: Model) -> None:
-    """For every container but .nemo, where the ranks' parts would pass for whole tensors."""
+    """Refuses to write a .nemo's separate ranks to another container, where they would pass for tensors."""
     archive = model.container
     if isinstance(archive, Archive) and archive.ranks > 1:
         raise RefusedError(
@@ -106,7 +106,7 @@ def refuse_unmerged_ranks(model: Model) -> None:
 
 
 def _without_enclosing_folder(files: Mapping[str, ByteSource]) -> Mapping[str, ByteSource]:
-    """Some archives hold everything within one folder, the one that has the config."""
+    """An archive's files without the one top folder that some archives put around everything."""
     homes = [dirname(path) for path in files if basename(path) == NEMO_CONFIG]
     if len(homes) != 1:
         return files
@@ -122,7 +122,7 @@ def _carried_bytes(index: TarIndex) -> int:
 
 
 def _assemble(folder: Folder, found: Found, *, is_archive: bool = False) -> Model:
-    """Adds the config and side files. Refuses fewer ranks than the config counts."""
+    """Builds the model from its tensors, config and side files. Refuses fewer ranks than the config counts."""
     model = assemble(folder, {ROOT: found}, is_archive=is_archive)
     sizes = [model.root.setting(f"{kind}_model_parallel_size") for kind in ("tensor", "pipeline")]
     expected = math.prod(size for size in sizes if type(size) is int and 0 < size < MAX_FILES)
@@ -167,7 +167,7 @@ def _read_ranks(folder: Folder, paths: list[str]) -> Found:
 
 
 def _read_backends(folder: Folder, path: str) -> Mapping[str, Any]:
-    """Other tools write files of this name too, so it has to be valid only beside one of Megatron's."""
+    """Reads the backend from Megatron's `metadata.json`. Other tools' files of this name are ignored."""
     try:
         return read_object(folder.file(path))
     except RefusedError:

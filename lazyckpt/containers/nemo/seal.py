@@ -17,7 +17,7 @@ _VERSION = 1
 
 
 def trailer(provenance: Mapping[str, Any], size: int, checksum: int) -> bytes:
-    """What follows the `size` bytes of the other members, to the end of the archive."""
+    """The end of the archive: the manifest and the closing blocks, after `size` bytes of other members."""
     text = json_source({**provenance, "archive": {"version": _VERSION, "crc32": f"{checksum:08x}"}}, MANIFEST).data
     header = tarfile.TarInfo(f"./{MANIFEST}")
     header.size = len(text)
@@ -26,7 +26,7 @@ def trailer(provenance: Mapping[str, Any], size: int, checksum: int) -> bytes:
 
 
 def unseal(source: ByteSource) -> tuple[Node, str]:
-    """The bytes that the checksum covers, and the checksum."""
+    """Reads a .nemo's manifest. Returns the bytes that its checksum covers, and the checksum."""
     index = read_tar(source)
     name, size = index.last
     record = read_object(index.files[name]).get("archive") if name == MANIFEST and name in index.files else None

@@ -24,14 +24,14 @@ from lazyckpt.storage.source import ByteSource
 from lazyckpt.storage.store import Leftovers, Store
 
 Shares: TypeAlias = Mapping[str, int]
-"""Shares of CRC32s: the archive's under `_WHOLE`, and each zip member's under its number."""
+"""Partial CRC32s: the whole archive's under `_WHOLE`, and each zip member's under its number."""
 
 _WHOLE = "archive"
 _CRC_BYTES = 4
 
 
 class ArchiveFile:
-    """The one file that all sections write. Its `size` leaves out the trailer."""
+    """The .nemo file that all sections write into. Its `size` leaves out the trailer."""
 
     def __init__(
         self, name: str, size: int, members: Sequence[ChecksummedRange], provenance: Mapping[str, Any]
@@ -44,7 +44,7 @@ class ArchiveFile:
         self._provenance = provenance
 
     def shares_of(self, start: int, data: memoryview) -> Shares:
-        """What `data`, at this position of the archive, adds to each checksum."""
+        """The partial CRC32s that `data`, at this position of the archive, adds to each checksum."""
         stop = start + len(data)
         checksum = crc32(data)
         shares = {_WHOLE: combine(checksum, 0, self.size - stop)}
@@ -88,7 +88,7 @@ class ArchiveFile:
         return [sink.finish(combine(checksum, crc32(ending), len(ending)))]
 
     def _put_back_source_fields(self, start: int, piece: memoryview) -> None:
-        """A section copies the source's zip checksums, and `conclude` may have replaced them since."""
+        """Restores the source's zip checksums in bytes read back, since `conclude` may have replaced them."""
         first = bisect.bisect_left(self._source_fields, (start - _CRC_BYTES + 1, b""))
         last = bisect.bisect_left(self._source_fields, (start + len(piece), b""))
         for position, old in self._source_fields[first:last]:
@@ -98,7 +98,7 @@ class ArchiveFile:
 
 
 class Section(PackedFile):
-    """Some of an archive's patches.
+    """A part of a .nemo's patches, written as one unit of work.
 
     One that is repeated writes the same bytes to the same places, so two workers do not disturb each other.
     """
@@ -109,9 +109,9 @@ class Section(PackedFile):
         self.patches = patches
         self._grids = [Grid(patch.node.shape, [box.region for box in patch.boxes]) for patch in patches]
 
-    def open(self, store: Store, in_ranges: bool) -> Sink:
+    def open(self, store: Store, *, in_ranges: bool) -> Sink:
         archive_sink = store.reopen(self.archive.name, self.archive.size, in_order=False)
-        return _SectionSink(self, archive_sink, in_ranges)
+        return _SectionSink(self, archive_sink, in_ranges=in_ranges)
 
     def is_intact(self, receipt: Receipt, leftovers: Leftovers) -> bool:
         stored = leftovers.unfinished(self.archive.name)
@@ -122,7 +122,7 @@ class Section(PackedFile):
         return [self.archive.name]
 
     def scatter(self, number: int, offset: int, values: HostArray) -> Iterator[tuple[int, memoryview]]:
-        """For flat `values` from `offset` of a patch's bytes: each run of the archive, and its bytes."""
+        """Maps flat `values` from `offset` of a patch to the archive. Yields each position there, and its bytes."""
         itemsize = values.itemsize
         for index, region, view in self._grids[number].split(offset // itemsize, values):
             box = self.patches[number].boxes[index]
@@ -147,7 +147,7 @@ class Section(PackedFile):
 
 
 class _SectionSink(UnpackingSink):
-    def __init__(self, section: Section, archive_sink: Sink, in_ranges: bool) -> None:
+    def __init__(self, section: Section, archive_sink: Sink, *, in_ranges: bool) -> None:
         super().__init__(section)
         self.keeps_ranges = in_ranges
         self._section = section
@@ -155,7 +155,7 @@ class _SectionSink(UnpackingSink):
         self._lock = threading.Lock()
         self._total: defaultdict[str, int] = defaultdict(int)
         self._unsettled: dict[tuple[int, int], Shares] = {}
-        """The shares of each write that no range's receipt has yet, by its patch and its offset there."""
+        """The partial CRC32s of the writes that no range's receipt covers yet, by patch and offset."""
 
     def write_node(self, number: int, offset: int, data: memoryview) -> None:
         section = self._section
@@ -169,7 +169,7 @@ class _SectionSink(UnpackingSink):
             if self.keeps_ranges:
                 self._unsettled[number, offset] = shares
 
-    def settle(self, spans: Spans) -> Shares:
+    def finish_range(self, spans: Spans) -> Shares:
         shares: defaultdict[str, int] = defaultdict(int)
         with self._lock:
             writes = sorted(self._unsettled)

@@ -28,15 +28,15 @@ class TarIndex:
     files: dict[str, Member] = field(default_factory=dict)
     links: list[str] = field(default_factory=list)
     replaced: list[str] = field(default_factory=list)
-    """Names that occur again. The last one counts, as it does when the archive is unpacked."""
+    """The names that occur more than once. The last entry counts, as it does when the archive is unpacked."""
     last: tuple[str, int] = ("", 0)
     """The last entry's path, and where its headers start."""
     end: int = 0
-    """Where the closing blocks start."""
+    """The offset of the tar's closing blocks."""
 
 
 def read_tar(source: ByteSource) -> TarIndex:
-    """Walks every header. Refuses an archive that ends before its closing blocks."""
+    """Indexes a tar by its headers. Refuses an archive that ends before its closing blocks."""
     reader = ReadAhead(source, 64 * KIB if source.remote else 4 * KIB)
     index = TarIndex()
     extended: dict[str, str] = {}  # What extension headers have said of the next entry.

@@ -23,6 +23,8 @@ _BYTES_PER_BOX = 600
 
 
 class NemoWriter(Writer):
+    """Writes a .nemo archive, by patching the changed tensors into a copy of its source."""
+
     container = "nemo"
     needs = (Ability.LARGE_FILES, Ability.IN_PLACE)
     single_file = True
@@ -59,7 +61,7 @@ class NemoWriter(Writer):
 
 
 def _other_change(model: Model, archive: Archive) -> str | None:
-    """What a job changes besides the values of tensors, in words. None if that is all."""
+    """Describes what a job changes besides the values of tensors. None if it changes nothing else."""
     old = archive.original.tensors
     new = model.root.tensors
     if added := [key for key, _ in model.items() if key not in old]:

@@ -125,7 +125,7 @@ class _Metadata:
         self._refuse_shared_ranges()
 
     def is_flattened(self, name: str) -> bool:
-        """Megatron's distributed optimizer stores such a tensor in a shape that is not its own."""
+        """Whether a tensor is stored flattened, as Megatron's distributed optimizer does, and not in its shape."""
         details = self._megatron.get(name) if isinstance(self._megatron, dict) else None
         return isinstance(details, dict) and "nd_reformulated_orig_global_shape" in details
 
@@ -148,7 +148,7 @@ class _Metadata:
             self._first_chunk_seen = True
             chunks[0].open()
         remote = any(chunk.place.file.remote for chunk in chunks)
-        return ChunkedSource(what, shape, dtype, chunks, remote).tensor()
+        return ChunkedSource(what, shape, dtype, chunks, remote=remote).tensor()
 
     def damaged(self, problem: str) -> RefusedError:
         return RefusedError(f"{self.label} is damaged: {problem}.")
@@ -160,7 +160,7 @@ class _Metadata:
         raise self.damaged("it does not describe a distributed checkpoint")
 
     def _pickled_dtype(self, properties: object) -> object:
-        """Newer versions of torch pickle a tensor's properties as a tuple, and older ones by name."""
+        """The dtype in a tensor's properties, which newer versions of torch pickle as a tuple and older by name."""
         if isinstance(properties, Call) and isinstance(properties.state, tuple) and properties.state:
             return properties.state[0]
         return self._fields(properties).get("dtype")

@@ -130,7 +130,7 @@ def open_zip(reader: ReadAhead) -> SavedObject:
 
 
 def _open_legacy(reader: ReadAhead) -> SavedObject:
-    """Reads five pickles. The storages follow them, in the order of the keys that the last one lists."""
+    """Opens a `torch.save` file from before the zip format: five pickles, and then the storages."""
     source = reader.source
     pickles, pickle_bytes = _leading_pickles(reader, 5)
     _magic, _protocol, system, value, keys = pickles

@@ -24,6 +24,8 @@ _TRAINING_STATE = re.compile(
 
 
 class StateDict(NamedTuple):
+    """The tensors found in a saved object, by their dotted names."""
+
     tensors: dict[str, Node]
     notes: list[str]
     others: Sequence[str] = ()
@@ -31,7 +33,7 @@ class StateDict(NamedTuple):
 
 
 def find_state_dict(saved: Any, builder: TensorBuilder, label: str, pickle_bytes: int) -> StateDict:
-    """Nested names are joined with dots. A trainer's wrapper is taken off, and its own state left out."""
+    """Finds the model's tensors in a saved object, without a trainer's wrapper and state."""
     walk = _Walk(builder, label, pickle_bytes)
     notes = []
     for _ in range(_MOST_WRAPPERS):
@@ -65,7 +67,7 @@ def not_tensors(label: str, names: Iterable[str]) -> str:
 
 
 def _as_mapping(value: Any) -> dict[Any, Any] | None:
-    """Subclasses of dict and list count as what they hold."""
+    """The entries of a dict or list, or of a pickled subclass of one."""
     if isinstance(value, Call):
         return value.items
     return value if isinstance(value, dict) else None
@@ -97,7 +99,7 @@ class _Walk:
         self._visits_left = min(pickle_bytes, 2 * MAX_TENSORS)
 
     def holds(self, value: Any, depth: int = 0) -> bool:
-        """Whether a tensor is anywhere within."""
+        """Whether a value contains a tensor, at any depth."""
         if isinstance(value, Persistent) or (isinstance(value, Call) and rebuilds_tensor(value)):
             return True
         if not isinstance(value, dict | list | tuple | Call):
@@ -113,7 +115,7 @@ class _Walk:
         return self._holds[id(value)][0]
 
     def collect_beside_wrapper(self, key: Any, value: Any) -> None:
-        """Only here can a name mark training state. Within the weights, every tensor is kept."""
+        """Collects the entries beside a trainer's wrapper, the only place where a name marks training state."""
         if not self.holds(value):
             self.others.append(_spelled(key))
         elif isinstance(key, str) and _TRAINING_STATE.fullmatch(key[:MAX_NAME_LENGTH]):

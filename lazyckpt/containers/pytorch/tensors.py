@@ -45,7 +45,7 @@ class Storage(NamedTuple):
     key: str
     dtype: DType
     size: int
-    """In bytes."""
+    """The storage's size in bytes."""
 
 
 def rebuilds_tensor(value: Call) -> bool:

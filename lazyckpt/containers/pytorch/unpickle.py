@@ -29,13 +29,13 @@ class Global:
 
 @dataclass(eq=False, slots=True, repr=False)
 class Call:
-    """An object that was not built, and all that it would have been given."""
+    """A call that a pickle asked for and that was not made: the function, its arguments and its state."""
 
     name: str
     arguments: tuple[Any, ...]
     state: Any = None
     items: dict[Any, Any] | None = None
-    """What was put into it as into a dictionary, or by position as into a list."""
+    """The items that the pickle set on the object, by key, or by position for a list."""
 
 
 @dataclass(eq=False, slots=True, repr=False)

@@ -43,16 +43,16 @@ class ZipEntry(NamedTuple):
     header_offset: int
     listing_offset: int
     limit: int
-    """Where the next member, or the directory, starts."""
+    """The offset at which the next member, or the central directory, starts."""
     size: int
     crc: int
     has_descriptor: bool
     is_plain: bool
-    """Whether it is neither compressed nor encrypted."""
+    """Whether the member is neither compressed nor encrypted."""
 
 
 class ZipMember(Member):
-    """Only its local header says where a member starts. Unless given, that is read on first use."""
+    """A zip member as a byte source. Its start is read from its local header on first use, unless given."""
 
     def __init__(self, parent: ByteSource, name: str, entry: ZipEntry, header: bytes | None) -> None:
         super().__init__(parent, entry.header_offset, entry.size, f"{parent.label}:{name}")
@@ -159,7 +159,7 @@ class _DirectoryFile:
 
 
 def _read_directory(reader: ReadAhead) -> tuple[list[zipfile.ZipInfo], int]:
-    """The listings in their stored order, and the offset of the first."""
+    """Reads the central directory. Returns its entries in stored order, and the offset of the first."""
     source = reader.source
     # `zipfile` walks backwards from the end in small reads, each of which could be a request.
     tail_bytes = min(source.size, _TAIL_BYTES)

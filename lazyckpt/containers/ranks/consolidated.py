@@ -20,7 +20,7 @@ from lazyckpt.storage.jsonfile import read_object
 
 
 def read_consolidated(folder: Folder) -> Model | None:
-    """None for one rank that is the whole model, since that is a torch file like any other."""
+    """Joins the ranks' files into one model. None for a single rank, which is an ordinary torch file."""
     where = folder.label
     numbers = {name: int(match["rank"]) for name in folder.names if (match := CONSOLIDATED_FILE.fullmatch(name))}
     lowest = min(numbers, key=numbers.__getitem__)

@@ -87,7 +87,7 @@ def _scheduler_step(source: ByteSource) -> int | None:
 
 
 def _read_rank(source: ByteSource) -> dict[str, _Part | None]:
-    """None stands for an entry that is no tensor."""
+    """Reads one rank's part of each tensor, by name. None stands for an entry that is no tensor."""
     saved = open_saved(source)
     parts = {}
     for name, value in fields_of(saved.value).items():
@@ -162,7 +162,7 @@ def _join(name: str, parts: Mapping[str, _Part], where: str) -> Stored:
 
 
 def _region_of(part: _Part, mesh: Sequence[int]) -> Region:
-    """Each axis of the mesh cuts what the earlier ones left, as `torch.chunk` does. The last ranks may get nothing."""
+    """The region of a tensor that a rank holds. Each axis of the mesh cuts it further, as `torch.chunk` does."""
     region = list(whole(part.shape))
     for axis, position, count in zip(part.cut_axes, part.coordinate, mesh, strict=True):
         if axis is not None:

@@ -39,7 +39,7 @@ def is_consolidated(folder: Folder) -> bool:
 
 
 def _has_whole_model(folder: Folder) -> bool:
-    """A trainer may have gathered the weights too. Those are what transformers would load."""
+    """Whether the trainer also saved gathered weights, which transformers would load in place of the ranks."""
     return any(re.fullmatch(r"pytorch_model[^/]*\.bin", path) for path in folder.names)
 
 
@@ -68,7 +68,7 @@ def lone_rank(label: str) -> RefusedError:
 
 
 def in_rank_order(present: Collection[str], template: str, count: int, where: str) -> list[str]:
-    """The paths that `template` gives for `count` ranks. Refuses unless those are just the ones `present`."""
+    """The paths that `template` gives for `count` ranks. Refuses unless exactly those are `present`."""
     if not 0 < count <= MAX_RANKS:
         raise RefusedError(f"{where} claims {count} ranks; the limit is {MAX_RANKS}.")
     paths = [template.format(rank) for rank in range(count)]

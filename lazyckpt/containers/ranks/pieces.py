@@ -50,7 +50,7 @@ def first_values(node: Stored) -> HostArray:
 
 
 def refuse_mixed_steps(steps: Mapping[str, object], where: str) -> None:
-    """`steps` has the step that each file records, or None."""
+    """Refuses rank files from different training steps. `steps` has each file's step, or None."""
     first_file = {step: path for path, step in reversed(list(steps.items())) if step is not None}
     if len(first_file) > 1:
         found = ", and ".join(f"{path} is of step {step}" for step, path in list(first_file.items())[:3])
@@ -58,7 +58,7 @@ def refuse_mixed_steps(steps: Mapping[str, object], where: str) -> None:
 
 
 def refuse_unequal_copies(name: str, copies: Mapping[str, Stored], where: str) -> None:
-    """A tensor that every rank holds whole gives away files of different saves. `copies` is by file."""
+    """Refuses rank files whose copies of a replicated tensor differ, and so are of different saves."""
     (first_path, first), *others = copies.items()
     expected = first_values(first).tobytes()
     for path, copy in others:
@@ -70,7 +70,7 @@ def refuse_unequal_copies(name: str, copies: Mapping[str, Stored], where: str) -
 
 
 def model_of(folder: Folder, found: Found, left_behind: Mapping[str, str], config_folder: str = ROOT) -> Model:
-    """Adds the config and side files, but for those `left_behind`. Those in `config_folder` move to the top."""
+    """Builds the model from joined tensors, with its config and side files. `config_folder` becomes the root."""
     weight_files = set(found.paths)
     left_behind = {path: reason for path, reason in left_behind.items() if path not in weight_files}
     files = {path: folder.file(path) for path in folder.names if path not in left_behind}
@@ -92,7 +92,7 @@ def bytes_of(node: Stored, label: str) -> ByteSource:
 
 
 class _Pieced(ByteSource):
-    """Bytes that lie in several sources. Its identity says nothing of its content: that of the files does."""
+    """A byte source pieced together from several others. Only their identities tell of its content."""
 
     def _locate(self, offset: int) -> tuple[ByteSource, int, int]:
         """The source that has a byte, its offset there, and how many follow it there, itself included."""
@@ -117,7 +117,7 @@ class _Pieced(ByteSource):
 
 
 class EndToEnd(_Pieced):
-    """Sources one after the other."""
+    """The concatenation of several byte sources."""
 
     def __init__(self, label: str, sources: Sequence[ByteSource]) -> None:
         self.label = label
@@ -132,7 +132,7 @@ class EndToEnd(_Pieced):
 
 
 class EqualShares(_Pieced):
-    """The same `share` of bytes from `start` of each source. It takes no memory for each of a thousand ranks."""
+    """The concatenation of the same `share` of bytes, from `start`, of each rank's source."""
 
     def __init__(self, label: str, sources: Sequence[ByteSource], start: int, share: int) -> None:
         self.label = label
@@ -159,7 +159,7 @@ class _Box(StoredChunk):
 
 
 def from_boxes(shape: Shape, boxes: Mapping[Region, Stored], what: str) -> Stored:
-    """The tensor that some boxes of one dtype cover exactly."""
+    """Assembles a tensor from regions of one dtype that cover it exactly."""
     first = next(iter(boxes.values()))
     filled = {region: node for region, node in boxes.items() if volume(region)}
     refuse_gaps_and_overlaps(shape, list(filled), what)
@@ -170,4 +170,4 @@ def from_boxes(shape: Shape, boxes: Mapping[Region, Stored], what: str) -> Store
         rows = [bytes_of(filled[region], what) for region in sorted(filled)]
         return Stored(EndToEnd(what, rows), 0, shape, first.dtype)
     chunks = [_Box(region, node) for region, node in filled.items()]
-    return ChunkedSource(what, shape, first.dtype, chunks, first.source.remote).tensor()
+    return ChunkedSource(what, shape, first.dtype, chunks, remote=first.source.remote).tensor()

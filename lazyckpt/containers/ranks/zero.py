@@ -48,9 +48,9 @@ class _Partition:
     rank_count: int
     dtype: DType
     groups: Sequence[ByteSource]
-    """Its share of each flattened group of parameters."""
+    """This rank's share of each flattened group of parameters."""
     gaps: Any
-    """For each group, the elements that follow each parameter unused. None if there are none."""
+    """For each group, the padding elements that follow each parameter. None if there is no padding."""
     step: int | None
 
 
@@ -61,7 +61,7 @@ class _Listing:
     groups: Sequence[Mapping[str, Shape]]
     buffers: Mapping[str, Stored]
     running_copy: Mapping[str, Stored]
-    """The model as it ran. Stage 3 leaves it empty."""
+    """The model's weights in the dtype that it ran in. Stage 3 leaves them empty."""
     frozen: Mapping[str, tuple[Shape, Stored]]
     """The shape of each parameter that is not trained, and this rank's part of it."""
     shared: Mapping[str, str]
@@ -174,7 +174,7 @@ def _read_partition(source: ByteSource) -> _Partition:
 
 
 def _optimizer_step(state: Mapping[Any, Any], saved: SavedObject, label: str) -> int | None:
-    """Adam and its kin count their steps. Plain SGD does not."""
+    """The training step that the optimizer recorded. None for one that does not count, such as plain SGD."""
     inner = fields_of(state.get("base_optimizer_state") or state.get("optimizer_state_dict"))
     steps = [fields_of(entry).get("step") for entry in fields_of(inner.get("state")).values()]
     steps.append(fields_of(next(iter(_list_of(inner.get("param_groups"))), None)).get("step"))
@@ -233,7 +233,7 @@ def _shapes(saved: object, label: str) -> dict[str, Shape]:
 
 
 def _frozen(listings: Sequence[_Listing], where: str) -> dict[str, Stored]:
-    """These have no master copy, and keep the dtype in which the model ran."""
+    """The parameters that were not trained. They have no master copy, and keep the dtype that the model ran in."""
     tensors = {}
     for name, (shape, first) in listings[0].frozen.items():
         what = f"{where}: {name}"
@@ -251,7 +251,7 @@ def _frozen(listings: Sequence[_Listing], where: str) -> dict[str, Stored]:
 def _from_groups(
     groups: Sequence[Mapping[str, Shape]], partitions: Sequence[_Partition], where: str
 ) -> dict[str, Stored]:
-    """Stages 1 and 2 flatten each group of parameters, and give each rank one stretch of it."""
+    """Rebuilds the parameters of stages 1 and 2, where each rank holds a stretch of each flattened group."""
     first = partitions[0]
     if len(groups) != len(first.groups):
         raise damaged(where, f"it lists {len(groups)} groups of parameters, and holds {len(first.groups)}")
@@ -284,7 +284,7 @@ def _gaps(partition: _Partition, group: int, count: int, where: str) -> list[int
 def _from_shares(
     groups: Sequence[Mapping[str, Shape]], partitions: Sequence[_Partition], where: str
 ) -> dict[str, Stored]:
-    """Stage 3 pads each parameter, and gives each rank an equal share of it. A rank keeps its shares in a row."""
+    """Rebuilds the parameters of stage 3, where each rank holds an equal share of each padded parameter."""
     dtype = partitions[0].dtype
     ranks = [EndToEnd(where, partition.groups) for partition in partitions]
     tensors = {}

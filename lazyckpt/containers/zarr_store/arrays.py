@@ -25,7 +25,7 @@ def import_zarr() -> Any:
 
 
 def chunk_shape(shape: Shape, itemsize: int) -> Shape:
-    """Whole trailing axes and a power of two of the next, so that a chunk is one run of the tensor's bytes."""
+    """The shape of a tensor's zarr chunks, chosen so that each is one contiguous run of its bytes."""
     chunks = [1] * len(shape)
     for axis in reversed(range(len(shape)) if math.prod(shape) else ()):
         size = math.prod(chunks) * itemsize
@@ -44,6 +44,8 @@ def chunk_shape(shape: Shape, itemsize: int) -> Shape:
 
 @dataclass(frozen=True)
 class StoredArray:
+    """One zarr array of a store, which encodes and decodes its chunks."""
+
     path: str
     dtype: DType
     shape: Shape
@@ -52,7 +54,7 @@ class StoredArray:
 
     @property
     def stored_type(self) -> np.dtype[Any]:
-        """Zarr has no bfloat16 or narrower floats, so those lie in it as unsigned integers."""
+        """The array's zarr dtype. bfloat16 and narrower floats are stored as unsigned integers."""
         return np.dtype(self.dtype.name) if self.dtype in (BOOL, FLOAT16) else self.dtype.carrier
 
     def metadata(self) -> dict[str, Any]:
@@ -78,7 +80,7 @@ class StoredArray:
         return tiles(self.shape, self.chunks) if math.prod(self.shape) else iter(())
 
     def key(self, region: Region) -> str:
-        """Where a chunk lies, beneath the array's own path."""
+        """The path of a chunk, beneath the array's own path."""
         return "/".join(["c", *(str(start // size) for (start, _), size in zip(region, self.chunks, strict=True))])
 
     def encode(self, region: Region, values: HostArray) -> memoryview:
@@ -92,7 +94,7 @@ class StoredArray:
         return values.view(self.dtype.carrier)
 
     def _over(self, objects: dict[str, Any]) -> Any:
-        """Zarr sees one chunk in memory, so I/O stays in the job's threads and no lost chunk reads as zeros."""
+        """A zarr array over one chunk in memory, so that I/O stays in the job's threads."""
         zarr = import_zarr()
         store = zarr.storage.StorePath(zarr.storage.MemoryStore(objects))
         return zarr.Array(zarr.AsyncArray(self._parsed, store, {"write_empty_chunks": True, "order": "C"}))

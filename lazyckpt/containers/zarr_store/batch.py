@@ -26,7 +26,7 @@ _encoding = threading.Semaphore(MOST_ENCODING)  # Bounds the copies that zarr ma
 
 
 def _forget_encoders() -> None:
-    """A forked child has none of the threads that were encoding."""
+    """Resets the count of encoders in a forked child, which has none of the threads that were encoding."""
     global _encoding
     _encoding = threading.Semaphore(MOST_ENCODING)
 
@@ -35,7 +35,7 @@ system.call_after_fork(_forget_encoders)
 
 
 class Batch(PackedFile):
-    """The details of a receipt give each array's checksum by its path.
+    """Several zarr arrays as one unit of work. Its receipt's details give each array's checksum by path.
 
     That is the CRC32 of the array's objects, end to end in the order of their keys.
     """
@@ -47,7 +47,7 @@ class Batch(PackedFile):
         super().__init__(path, [node for _, node in members], tensor_count)
         self.arrays = [array for array, _ in members]
 
-    def open(self, store: Store, in_ranges: bool) -> Sink:
+    def open(self, store: Store, *, in_ranges: bool) -> Sink:
         return _BatchSink(self, store)
 
     def is_intact(self, receipt: Receipt, leftovers: Leftovers) -> bool:
@@ -89,7 +89,7 @@ class _ArrayWriter:
         self._regions = list(array.regions())
         strides = dense_strides(array.shape)
         self._edges = [0, *(span(region, strides)[1] * array.dtype.itemsize for region in self._regions)]
-        """Chunk `n` holds the array's bytes from edge `n` to the next."""
+        """The byte offsets at which the array's chunks start and end."""
         self._gathering: dict[int, _Gathering] = {}
         self._stored: dict[str, tuple[int, int]] = {}
         """The size and CRC32 of each object, by its key."""
@@ -113,7 +113,7 @@ class _ArrayWriter:
         return _joined_checksum(self._stored[key] for key in sorted(self._stored))
 
     def _gather(self, number: int, offset: int, piece: HostArray) -> HostArray | None:
-        """All bytes of a chunk, if `piece` is the last of them to arrive."""
+        """Adds a piece to its chunk. Returns the whole chunk once its last piece has arrived."""
         size = self._edges[number + 1] - self._edges[number]
         if len(piece) == size:
             return piece
@@ -147,12 +147,12 @@ class _BatchSink(UnpackingSink):
         self._aborted = threading.Event()
         self._writers = [_ArrayWriter(array, store, self._aborted) for array in batch.arrays]
         self._checksums: dict[str, str] = {}
-        """Those of the arrays that are finished."""
+        """The checksums of the arrays that are finished, by path."""
 
     def write_node(self, number: int, offset: int, data: memoryview) -> None:
         self._writers[number].write(offset, data)
 
-    def settle(self, spans: Spans) -> Mapping[str, str]:
+    def finish_range(self, spans: Spans) -> Mapping[str, str]:
         checksums = {}
         for start, stop in spans:
             for number, _, _ in self._batch.nodes_between(start, stop):

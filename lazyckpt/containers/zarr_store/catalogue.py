@@ -22,6 +22,8 @@ ATTRIBUTE = "lazyckpt"
 
 @dataclass(frozen=True)
 class StoredComponent:
+    """One component's tensors and metadata, as the catalogue lists them."""
+
     stem: str
     metadata: Mapping[str, str]
     tensors: Mapping[str, StoredArray]
@@ -29,6 +31,8 @@ class StoredComponent:
 
 @dataclass(frozen=True)
 class Catalogue:
+    """The list of a zarr store's components and files, kept in the root group's attributes."""
+
     components: Mapping[str, StoredComponent]
     files: Mapping[str, StoredArray]
     """Configs and side files, as arrays of bytes."""
@@ -83,7 +87,7 @@ def unfinished(label: str) -> RefusedError:
 
 
 def read_catalogue(folder: Folder) -> tuple[Catalogue, dict[str, str]]:
-    """Also each array's recorded checksum, by its path."""
+    """Reads a store's catalogue, and each array's recorded checksum by its path."""
     if ZARR_METADATA not in folder.names:
         raise unfinished(folder.label)
     source = folder.file(ZARR_METADATA)

@@ -93,7 +93,7 @@ def read_store(folder: Folder) -> Model:
             raise RefusedError(f"{label} has chunks of shape {list(array.chunks)}, larger than lazyckpt writes.")
         metadata = _ArrayMetadata(array, stored(f"{array.path}/{ZARR_METADATA}"))
         chunks = [_EncodedChunk(box, metadata, stored(f"{array.path}/{array.key(box)}")) for box in array.regions()]
-        return ChunkedSource(label, array.shape, array.dtype, chunks, sources[-1].remote)
+        return ChunkedSource(label, array.shape, array.dtype, chunks, remote=sources[-1].remote)
 
     found = {}
     for subfolder, part in catalogue.components.items():

@@ -35,6 +35,8 @@ _LEAST_WEIGHT = MIB
 
 
 class ZarrWriter(Writer):
+    """Writes a model as a zarr store, with an array for each tensor and side file."""
+
     container = "zarr"
     needs = (Ability.MANY_FILES,)
     compresses = True
@@ -94,7 +96,7 @@ def _inner_groups(catalogue: Catalogue) -> list[str]:
 def _write_groups(
     catalogue: Catalogue, provenance: Mapping[str, Any], store: Store, receipts: Sequence[Receipt]
 ) -> list[Receipt]:
-    """The root comes last, since it marks the store complete."""
+    """Writes the groups' metadata. The root comes last, since it marks the store complete."""
     groups = {path: group({}) for path in _inner_groups(catalogue)}
     checksums: dict[str, str] = {}
     for receipt in receipts:
@@ -110,7 +112,7 @@ class _Arrays:
         self.members: list[tuple[StoredArray, Node]] = []
         self._compression = compression
         self._taken = {FILES_GROUP}
-        """Paths in lower case, since some file systems ignore case."""
+        """The paths in use, in lower case, since some file systems ignore case."""
 
     def add(self, parent: str, name: str, node: Node) -> StoredArray:
         chunks = chunk_shape(node.shape, node.dtype.itemsize)
@@ -119,7 +121,7 @@ class _Arrays:
         return array
 
     def take_path(self, parent: str, name: str) -> str:
-        """A path that zarr and any file system accept. It is the name itself wherever that can be.
+        """Reserves a path for a tensor that zarr and any file system accept: its own name, wherever possible.
 
         See https://zarr-specs.readthedocs.io/en/latest/v3/core/index.html#node-names.
         """

@@ -1,4 +1,4 @@
-"""All that the pipeline asks of a GPU. `cuda` provides it, and so does the tests' simulated device."""
+"""The interface of a GPU, which `cuda` implements, and so does the tests' simulated device."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ Tensor: TypeAlias = Any
 
 
 class UnusableError(Exception):
-    """Why the GPU cannot take a job, as a clause that fits into the plan or into an error."""
+    """Says why no GPU can run a job, in a clause that fits into the plan or into an error."""
 
 
 class Event(Protocol):
@@ -17,11 +17,11 @@ class Event(Protocol):
 
 
 class Stream(ABC):
-    """A queue of work. Its calls return at once, and only events order it against other streams and the host."""
+    """A CUDA stream. Its calls return at once, and only events order it against other streams and the host."""
 
     @abstractmethod
     def copy(self, target: Tensor, source: Tensor) -> None:
-        """Between equal shapes and types. A side on the host is pinned and contiguous."""
+        """Queues a copy between tensors of equal shape and type. A side on the host is pinned and contiguous."""
 
     @abstractmethod
     def launch(self, kernel_name: str, arguments: Sequence[Any]) -> None: ...
@@ -36,10 +36,10 @@ class Stream(ABC):
 
 
 class Gpu(ABC):
-    """Any call, its streams' included, raises MemoryError when memory runs out."""
+    """One GPU. Any call, its streams' included, raises MemoryError when memory runs out."""
 
     label: str
-    """As the user names it, such as `cuda:0`."""
+    """The GPU as the user names it, such as `cuda:0`."""
     model: str
 
     @abstractmethod
@@ -47,11 +47,11 @@ class Gpu(ABC):
 
     @abstractmethod
     def allocate(self, size: int) -> Tensor:
-        """Bytes on the device, which no earlier work still touches."""
+        """Allocates bytes on the device, which no earlier work still touches."""
 
     @abstractmethod
     def pin(self, size: int) -> Tensor:
-        """Page-locked bytes on the host, which every GPU can reach."""
+        """Allocates page-locked bytes on the host, which every GPU can reach."""
 
     @abstractmethod
     def stream(self) -> Stream: ...

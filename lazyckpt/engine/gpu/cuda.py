@@ -20,7 +20,7 @@ _OLDEST_TRITON_ON_BLACKWELL = (3, 7)
 
 
 def open_gpus(indexes: Sequence[int] | None) -> list[Gpu]:
-    """Exactly the GPUs named, or else all that are usable."""
+    """Opens the GPUs of these indexes, or else all that are usable."""
     import triton
 
     for library, oldest in ((torch, _OLDEST_TORCH), (triton, _OLDEST_TRITON)):

@@ -1,4 +1,4 @@
-"""Sizes the ring of slots so that it fits the cap on the host, and the cap on each GPU."""
+"""Sizes the GPU pipeline's buffers to fit the cap on the host, and the cap on each GPU."""
 
 import sys
 from dataclasses import dataclass, replace
@@ -38,12 +38,12 @@ _DEVICE_SEGMENT = 20 * MIB
 
 
 def slot_bytes(chunk_bytes: int) -> int:
-    """The size of a slot for such chunks, in whole pages."""
+    """The size of one thread's buffer for chunks of this size, in whole pages."""
     return (with_slack(chunk_bytes) // _PAGE + 2) * _PAGE
 
 
 def pinned_bytes(size: int) -> int:
-    """torch rounds pinned memory up to a power of two."""
+    """The pinned memory that torch takes for `size` bytes: the next power of two."""
     return 1 << (size - 1).bit_length()
 
 
@@ -62,16 +62,16 @@ def runtime_bytes(gpu_count: int) -> int:
 
 @dataclass(frozen=True)
 class HostBudget:
-    """The cap on the host. Settled before torch is imported, since that alone could break it."""
+    """The host memory granted to a GPU job. It is settled before importing torch, which could pass the cap."""
 
     cap: int
     least: int
     fixed: int
-    """Held whatever the chunks are, with one GPU."""
+    """The bytes that the job holds with one GPU, whatever the size of its chunks."""
     gpu_count: int
     """How many GPUs the cap has room for."""
     expected_resident: int
-    """What the process should hold once torch and one GPU have started."""
+    """The expected resident memory of the process, once torch and one GPU have started."""
     stages_on_disk: bool
 
     @classmethod
@@ -79,7 +79,7 @@ class HostBudget:
         """Refuses a cap that is too small for `gpu_count` GPUs."""
         fixed = fixed_bytes(census, limits, reserved + runtime_bytes(1))
         least_chunk = max(least_chunk_bytes(census.examples), MIB)
-        needed = fixed + _variable_bytes(gpu_count, gpu_count, least_chunk, census.remote)
+        needed = fixed + _variable_bytes(gpu_count, gpu_count, least_chunk, remote=census.remote)
         cap, least = settle_cap(limits, needed)
         for_stages = stage_memory(census, cap - needed)
         fixed += for_stages
@@ -87,26 +87,26 @@ class HostBudget:
         # A further GPU is worth its context only if full-sized chunks still keep every stream busy.
         full_chunk = max(least_chunk, _TARGET_CHUNK)
         for count in range(gpu_count + 1, MOST_THREADS + 1):
-            if fixed + _variable_bytes(count, count * _STREAMS, full_chunk, census.remote) <= cap:
+            if fixed + _variable_bytes(count, count * _STREAMS, full_chunk, remote=census.remote) <= cap:
                 gpu_count = count
         expected_resident = system.resident_bytes() + runtime_bytes(1) - _COMPILER
         return cls(cap, least, fixed, gpu_count, expected_resident, stages_on_disk=for_stages < census.stage_bytes)
 
     def measured(self, gpu_count: int) -> "HostBudget":
-        """The room once the GPUs have started. What they took beyond the estimate leaves the buffers."""
+        """The budget corrected by what starting the GPUs really took. Any excess comes out of the buffers."""
         expected = self.expected_resident + (gpu_count - 1) * _CONTEXT
         excess = ceil_div(max(0, system.resident_bytes() - expected), MIB) * MIB
         return replace(self, least=self.least + excess, fixed=self.fixed + excess)
 
 
-def _variable_bytes(gpu_count: int, threads: int, chunk_bytes: int, remote: bool) -> int:
-    """Each thread has a slot of the ring, and a buffer of its own for what stays on the CPU."""
+def _variable_bytes(gpu_count: int, threads: int, chunk_bytes: int, *, remote: bool) -> int:
+    """The host memory for further GPUs' contexts, and for each thread's pinned slot and CPU buffer."""
     ring = pinned_bytes(threads * slot_bytes(chunk_bytes))
     return (gpu_count - 1) * _CONTEXT + ring + threads * thread_bytes(chunk_bytes, remote)
 
 
 def make_gpu_budget(
-    census: ProducerCensus, limits: Limits, room: HostBudget, gpu_count: int, device_cap: int
+    census: ProducerCensus, limits: Limits, host: HostBudget, gpu_count: int, device_cap: int
 ) -> Budget:
     """The threads and chunks that fit both `room` and `device_cap` bytes on each GPU."""
     least_chunk = least_chunk_bytes(census.examples)
@@ -118,18 +118,18 @@ def make_gpu_budget(
         )
 
     def peak(threads: int, chunk_bytes: int) -> int:
-        return room.fixed + _variable_bytes(gpu_count, threads, chunk_bytes, census.remote)
+        return host.fixed + _variable_bytes(gpu_count, threads, chunk_bytes, remote=census.remote)
 
     def fits(threads: int, chunk_bytes: int) -> bool:
         on_device = device_bytes(ceil_div(threads, gpu_count) * slot_bytes(chunk_bytes))
-        return on_device <= device_cap and peak(threads, chunk_bytes) <= room.cap
+        return on_device <= device_cap and peak(threads, chunk_bytes) <= host.cap
 
     threads = limits.threads or min(MOST_THREADS, system.core_count() + _STREAMS * gpu_count)
     while threads > gpu_count and not fits(threads, max(least_chunk, _TARGET_CHUNK // 2)):
         threads -= 1
     limit = largest_fitting_chunk(least_chunk, partial(fits, threads))
     if not fits(threads, limit):
-        raise UnusableError(f"max_memory (--max-memory) would have to be {format_memory(room.least)}")
+        raise UnusableError(f"max_memory (--max-memory) would have to be {format_memory(host.least)}")
     chunker = Chunker(_TARGET_CHUNK, limit)
     chunk_bytes = chunker.largest_chunk_bytes(census.examples)
-    return Budget(room.cap, room.least, peak(threads, chunk_bytes), threads, chunker, chunk_bytes, room.stages_on_disk)
+    return Budget(host.cap, host.least, peak(threads, chunk_bytes), threads, chunker, chunk_bytes, host.stages_on_disk)

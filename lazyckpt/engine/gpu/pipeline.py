@@ -33,7 +33,7 @@ _COMPARED_AT_ONCE = 1 << 16
 
 
 class Lane:
-    """One GPU's three streams, which its threads share."""
+    """One GPU's upload, compute and download streams, which its threads share."""
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
@@ -44,7 +44,7 @@ class Lane:
         self._queueing = threading.Lock()
 
     def run(self, recording: Recording) -> None:
-        """Returns or raises only when nothing touches the slot any more."""
+        """Uploads, computes and downloads one chunk. It returns or raises only when its slot is idle again."""
         upload, compute, download = self._streams
         try:
             with self._queueing:
@@ -62,11 +62,11 @@ class Lane:
             raise
 
 
-class _Host(CpuDevice):
+class _CheckingCpu(CpuDevice):
     """A thread's CPU: it computes what does not suit a GPU, and checks what a GPU computed."""
 
     def agrees(self, chunk: Chunk, precomputed: Mapping[Precomputed, Any], recording: Recording) -> bool:
-        """Whether the CPU computes the same bytes, and finds the same on the way."""
+        """Whether the CPU computes the same bytes and findings for a chunk as the GPU did."""
         producer = chunk.task.producer
         with self._start(precomputed):
             computed: Computed = {}
@@ -86,7 +86,7 @@ class _Host(CpuDevice):
 
 
 def _same_finding(left: HostArray, right: HostArray) -> bool:
-    """Floats are partial sums for the report, which a GPU splits and orders differently."""
+    """Whether two watched arrays agree. Float sums may differ slightly, since a GPU adds in another order."""
     if left.dtype.kind != "f":
         return _same_bytes(left, right)
     totals = left.sum(axis=-1)
@@ -114,10 +114,10 @@ def _same_bytes(left: HostArray, right: HostArray) -> bool:
 
 
 class GpuExecutor(Executor):
-    """If the GPUs were `required`, a fault on one ends the job. Otherwise the CPU takes over."""
+    """Computes chunks on GPUs. A fault ends the job if they were `required`, and otherwise the CPU takes over."""
 
     def __init__(
-        self, census: ProducerCensus, budget: Budget, gpus: Sequence[Gpu], reason: str, required: bool
+        self, census: ProducerCensus, budget: Budget, gpus: Sequence[Gpu], reason: str, *, required: bool
     ) -> None:
         self._census = census
         self.budget = budget
@@ -125,13 +125,13 @@ class GpuExecutor(Executor):
         self._required = required
         self._gpus = gpus[: budget.threads]
         self.device = "cuda:" + ",".join(gpu.label.removeprefix("cuda:") for gpu in self._gpus)
-        self._retreat: str | None = None
-        """The warning, once the CPU has taken over."""
+        self._fallback_warning: str | None = None
+        """The warning to report, once the CPU has taken over from a failed GPU."""
 
     def workers(self, schedule: Schedule) -> list[Callable[[], None]]:
         load_kernels(self._census)
         try:
-            with torch.inference_mode(False):  # Other threads could not write to the caller's inference tensors.
+            with torch.inference_mode(mode=False):  # Other threads could not write to the caller's inference tensors.
                 ring = self._make_ring()
         except Exception as error:
             self._give_up(f"{self.device} could not start", error)
@@ -139,7 +139,7 @@ class GpuExecutor(Executor):
         return [partial(self._work, schedule, place) for place in ring]
 
     def _make_ring(self) -> list[tuple[Lane, Slot]]:
-        """All memory is taken now. A GPU that has less than was planned gets fewer slots."""
+        """Allocates a slot for each thread. A GPU with less free memory than was planned gets fewer slots."""
         size = slot_bytes(self.budget.chunk_bytes)
         threads = self.budget.threads
         pinned = self._gpus[0].pin(pinned_bytes(threads * size))
@@ -161,20 +161,22 @@ class GpuExecutor(Executor):
         return ring
 
     def _work(self, schedule: Schedule, place: tuple[Lane, Slot] | None) -> None:
-        host = _Host(with_slack(self.budget.chunk_bytes))
+        host = _CheckingCpu(with_slack(self.budget.chunk_bytes))
         while chunk := schedule.take():
             if suits_gpu(chunk.task.producer):
-                if place and not self._retreat and (recording := self._compute(chunk, schedule, host, *place)):
+                if place and not self._fallback_warning and (recording := self._compute(chunk, schedule, host, *place)):
                     for array, observe in recording.watched:
                         observe(array, chunk.task.findings)
                     schedule.complete(chunk, recording.results)
                     continue
-                if self._retreat:
-                    chunk.task.findings.warn(self._retreat)
+                if self._fallback_warning:
+                    chunk.task.findings.warn(self._fallback_warning)
             host.process(chunk, schedule)
 
-    def _compute(self, chunk: Chunk, schedule: Schedule, host: _Host, lane: Lane, slot: Slot) -> Recording | None:
-        """None leaves the chunk to the CPU."""
+    def _compute(
+        self, chunk: Chunk, schedule: Schedule, host: _CheckingCpu, lane: Lane, slot: Slot
+    ) -> Recording | None:
+        """Computes a chunk on the GPU. Returns None if the CPU has to compute it instead."""
         precomputed = schedule.precomputed_for(chunk)
         try:
             recording = Recording(slot, chunk.task.producer, chunk.region, precomputed)
@@ -200,11 +202,13 @@ class GpuExecutor(Executor):
             lane.checked.add(calls)
         return recording
 
-    def _give_up(self, fault: str, cause: Exception | None = None, recoverable: bool = False) -> None:
+    def _give_up(self, fault: str, cause: Exception | None = None, *, recoverable: bool = False) -> None:
         if isinstance(cause, MemoryError):
             fault += ": it ran out of memory"
         elif cause is not None:
             fault += f" ({type(cause).__name__}: {' '.join(str(cause).split())[-300:]})"
         if self._required and not recoverable:
             raise JobError(f"{fault}. Run the job again with device='cpu' (--device cpu), and it resumes.") from cause
-        self._retreat = self._retreat or f"{fault}. The CPU computed the rest, and the output is unaffected."
+        self._fallback_warning = (
+            self._fallback_warning or f"{fault}. The CPU computed the rest, and the output is unaffected."
+        )

@@ -1,4 +1,4 @@
-"""Turns a chunk into work for a GPU: it reads the inputs into pinned memory, and notes down everything else."""
+"""Records a chunk as work for a GPU: reads its inputs into pinned memory, and queues its copies and kernels."""
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -27,7 +27,7 @@ class DoesNotFitError(Exception):
 
 
 class Slot:
-    """Pinned memory, and as much on the device. An array has the same offset in both.
+    """One thread's buffer: pinned host memory, and as much on the device. An array has the same offset in both.
 
     Inputs fill it from the bottom, so that one copy uploads them all. What kernels write fills it from the top.
     """
@@ -51,7 +51,7 @@ class Slot:
 
 
 class Recording(Device):
-    """One chunk's work. Once its three stages have run in order, `results` and `watched` hold their values."""
+    """The recorded GPU work of one chunk. After upload, compute and download, `results` holds its values."""
 
     def __init__(self, slot: Slot, producer: Producer, region: Region, precomputed: Mapping[Precomputed, Any]) -> None:
         self._slot = slot
@@ -62,10 +62,10 @@ class Recording(Device):
         self._wanted: list[slice] = []
         self.watched: list[tuple[HostArray, Observer]] = []
         self.calls: list[Hashable] = []
-        """How each kernel is called, in order."""
+        """The name and argument signature of each kernel call, in order."""
         self._computed: Computed = {}
         self.intermediates: dict[Any, tuple[HostArray, DType]] = {}
-        """Under `evaluate`'s keys, once they were asked for."""
+        """Each kernel's result by producer and region, once `fetch_intermediates` has asked for them."""
 
         result = evaluate(producer, region, self, self._computed)
         if isinstance(producer, Joint):
@@ -167,7 +167,7 @@ class Recording(Device):
         return self._fetch(found)
 
     def _fetch(self, array: Tensor) -> HostArray:
-        """Where a contiguous array will be on the host."""
+        """Queues the download of a contiguous array, and returns the host array that will receive it."""
         if not array.is_contiguous():
             raise ValueError("only a contiguous array can be downloaded")
         start = self._slot.offset(array)

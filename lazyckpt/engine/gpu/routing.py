@@ -23,7 +23,7 @@ def _obstacles(producer: Producer) -> set[str]:
 
 
 def suits_gpu(producer: Producer) -> bool:
-    """A chain that only moves bytes gains nothing from the trip."""
+    """Whether a chain has kernels, and all of them exist on a GPU. A plain copy gains nothing there."""
     return any(link.kernels for link in chain(producer)) and not _obstacles(producer)
 
 
@@ -34,10 +34,12 @@ def _cost(producer: Producer) -> int:
 
 @dataclass(frozen=True)
 class Workload:
+    """How much of a job a GPU could compute, and what keeps the rest on the CPU."""
+
     elements: int
-    """How many a GPU would compute, each counted by its cost."""
+    """How many elements a GPU would compute, each weighted by its cost."""
     obstacles: list[str]
-    """What keeps other chains on the CPU."""
+    """The kernels and steps that keep other chains on the CPU."""
 
     @classmethod
     def of(cls, census: ProducerCensus) -> "Workload":

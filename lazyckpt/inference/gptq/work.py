@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from lazyckpt.engine.work import Needs
+from lazyckpt.engine.work import RunNeeds
 from lazyckpt.errors import some
 from lazyckpt.formats.codecs.search import Search
 from lazyckpt.graph.device import HostArray
@@ -57,7 +57,7 @@ class GptqWork(CalibrationWork):
         return *outputs, *search.shared
 
     @cached_property
-    def needs(self) -> Needs:
+    def needs(self) -> RunNeeds:
         plain = self._sizes.needs()
         network = self._network
         stashed = 0

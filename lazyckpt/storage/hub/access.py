@@ -1,24 +1,24 @@
-"""What can be asked of the Hub before any work: may this token write there, and will the output be taken?"""
+"""Checks before any work that the token may write to a Hub repo, and that the Hub will accept the output."""
 
 import json
 
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.storage.filenames import CARD
-from lazyckpt.storage.hub.client import HubClient, MissingRepoError, understood
+from lazyckpt.storage.hub.client import HubClient, MissingRepoError, parsing_answer
 from lazyckpt.storage.sizes import format_size
 from lazyckpt.storage.source import ByteSource, MemorySource
 
 FREE_PRIVATE_BYTES = 100 * 10**9
-"""See https://huggingface.co/docs/hub/storage-limits."""
+"""A free account's quota for private repos. See https://huggingface.co/docs/hub/storage-limits."""
 
 
-def refuse_unwritable(client: HubClient, label: str, repo_exists: bool, create_pr: bool) -> None:
+def refuse_unwritable(client: HubClient, label: str, *, repo_exists: bool, create_pr: bool) -> None:
     if "authorization" not in client.headers:
         raise RefusedError(f"Writing to {label} needs a token. Log in with `hf auth login`, or set HF_TOKEN.")
     if repo_exists and not create_pr:
         client.retrying(lambda: _ask_for_write_access(client, label), label)
     else:
-        _refuse_weak_token(client, label, repo_exists)
+        _refuse_weak_token(client, label, repo_exists=repo_exists)
 
 
 def _ask_for_write_access(client: HubClient, label: str) -> None:
@@ -31,9 +31,9 @@ def _ask_for_write_access(client: HubClient, label: str) -> None:
         client.raise_for_status(response.status, response.headers, label)
 
 
-def _refuse_weak_token(client: HubClient, label: str, repo_exists: bool) -> None:
-    """For a new repo or a pull request, where there is no access to ask about yet."""
-    with understood(label):
+def _refuse_weak_token(client: HubClient, label: str, *, repo_exists: bool) -> None:
+    """Refuses a token that cannot create the repo or open a pull request, going by its role and owner."""
+    with parsing_answer(label):
         user = client.call(f"{client.endpoint}/api/whoami-v2", label)
         role = user.get("auth", {}).get("accessToken", {}).get("role")
         own = {user["name"].lower(), *(organisation["name"].lower() for organisation in user.get("orgs", ()))}
@@ -47,17 +47,17 @@ def _refuse_weak_token(client: HubClient, label: str, repo_exists: bool) -> None
 
 
 def refuse_fixed_revision(client: HubClient, name: str, label: str) -> None:
-    """A tag or a commit can be read like a branch, but committing to it would fail only at the very end."""
+    """Refuses a tag or a commit as the destination, to which the final commit would fail."""
     if name == "main" or name.startswith("refs/pr/"):
         return
-    with understood(label):
+    with parsing_answer(label):
         branches = [branch["name"] for branch in client.call(f"{client.api}/refs", label)["branches"]]
     if name not in branches:
         raise RefusedError(f"{label}: {name} is a tag or a commit, which cannot change. Name a branch.")
 
 
 def refuse_bad_card(client: HubClient, card: ByteSource, label: str) -> None:
-    """The Hub checks the card's metadata with the commit, which is too late to find out."""
+    """Refuses a model card whose metadata the Hub would reject at the final commit."""
     data = card.data if isinstance(card, MemorySource) else card.read(0, card.size)
     try:
         body = json.dumps({"content": data.decode(), "repoType": "model"}).encode()
@@ -67,7 +67,7 @@ def refuse_bad_card(client: HubClient, card: ByteSource, label: str) -> None:
     def attempt() -> None:
         url = f"{client.endpoint}/api/validate-yaml"
         headers = {"content-type": "application/json"}
-        with client.stream("POST", url, headers, body) as response, understood(label):
+        with client.stream("POST", url, headers, body) as response, parsing_answer(label):
             if response.status == 400:
                 problems = some(str(item["message"]) for item in json.loads(response.read())["errors"])
                 raise RefusedError(f"The Hub will not take the metadata of {CARD}: {problems}. Mend it first.")
@@ -79,19 +79,19 @@ def refuse_bad_card(client: HubClient, card: ByteSource, label: str) -> None:
 def is_private(client: HubClient, label: str) -> bool | None:
     """Whether the client's repo is private. None if it does not exist, or the token may not see it."""
     try:
-        with understood(label):
+        with parsing_answer(label):
             return bool(client.call(client.api, label)["private"])
     except MissingRepoError:
         return None
 
 
-def quota_cautions(client: HubClient, size: int, private_if_new: bool, label: str) -> list[str]:
-    """A warning if `size` bytes would go to a private repo of an owner who is not known to pay for so many."""
+def quota_warnings(client: HubClient, size: int, *, private_if_new: bool, label: str) -> list[str]:
+    """Warns if `size` bytes go to a private repo, and may exceed a free account's quota."""
     if size <= FREE_PRIVATE_BYTES:
         return []
     private = is_private(client, label)
     remedy = "pass private=False (--no-private)" if private is None else "make the repo public"
-    with understood(label):
+    with parsing_answer(label):
         if not (private_if_new if private is None else private) or _has_paid_plan(client, label):
             return []
     return [

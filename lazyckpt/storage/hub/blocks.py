@@ -11,7 +11,7 @@ _BLOCK = MIB
 _MOST_BLOCKS = 6
 _MOST_COUNTED = 1024
 _EXACT_READS = 2
-"""Reads of a block that fetch only their own bytes, so that a header or a lone norm costs no more than itself."""
+"""How many reads of a block fetch only their own bytes, before the whole block is fetched and cached."""
 
 _Key = tuple[str, int]
 
@@ -23,6 +23,8 @@ class _Block:
 
 
 class BlockCache:
+    """Caches the 1 MiB blocks of remote files that many small reads hit."""
+
     def __init__(self) -> None:
         self._lock = system.fork_safe_lock()
         self._counts: OrderedDict[_Key, int] = OrderedDict()
@@ -31,11 +33,11 @@ class BlockCache:
     def read_into(
         self, file: str, size: int, offset: int, buffer: memoryview, fetch: Callable[[int, memoryview], None]
     ) -> None:
-        """`file` identifies the content of `size` bytes that `fetch` reads."""
+        """Fills `buffer` from the cache or through `fetch`. `file` is the cache key of a file of `size` bytes."""
         while buffer:
             number, skip = divmod(offset, _BLOCK)
             piece = buffer[: _BLOCK - skip]
-            if block := self._if_popular((file, number)):
+            if block := self._count_read((file, number)):
                 with block.filling:
                     if block.data is None:
                         data = memoryview(bytearray(min(_BLOCK, size - number * _BLOCK)))
@@ -47,7 +49,7 @@ class BlockCache:
             offset += len(piece)
             buffer = buffer[len(piece) :]
 
-    def _if_popular(self, key: _Key) -> _Block | None:
+    def _count_read(self, key: _Key) -> _Block | None:
         """Counts a read of a block. Returns the block once it has been read often enough to be kept."""
         with self._lock:
             if key in self._blocks:

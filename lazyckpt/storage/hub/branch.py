@@ -28,16 +28,16 @@ _BELONGS_TO_WEIGHTS = re.compile(
     r"(\w+_)?config\.json|(params|lazyckpt|model_index|tokenizer|tekken|added_tokens|special_tokens_map)\.json"
     r"|vocab\.(json|txt)|merges\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model|chat_template\.json|.*\.jinja"
 )
-_PAPERWORK = re.compile(r".*\.md|([^/]*[-_])?(LICEN[CS]E|NOTICE|COPYING)[^/]*|\.gitattributes", re.IGNORECASE)
+_DOCUMENTATION = re.compile(r".*\.md|([^/]*[-_])?(LICEN[CS]E|NOTICE|COPYING)[^/]*|\.gitattributes", re.IGNORECASE)
 
 
-def is_paperwork(path: str) -> bool:
-    """Whether people, or the Hub itself, may edit this file without changing the model."""
-    return bool(_PAPERWORK.fullmatch(basename(path)))
+def is_documentation(path: str) -> bool:
+    """Whether a file is a card, a licence or `.gitattributes`, which can change without changing the model."""
+    return bool(_DOCUMENTATION.fullmatch(basename(path)))
 
 
 def _is_gguf(output: Collection[str]) -> bool:
-    """Such an output replaces only the files of its own names."""
+    """Whether an output is only GGUF files, and so replaces only the files of the same names."""
     return bool(output) and all(path.endswith(splits.ENDING) for path in output)
 
 
@@ -48,7 +48,7 @@ class Tree:
         self._client = client
         self._prefix = prefix
         self.commit = commit
-        """None if the repo does not exist."""
+        """The commit's hash. None if the repo does not exist."""
         listing = client.list_files(commit) if commit else {}
         self.files: Mapping[str, Entry] = {
             path.removeprefix(prefix): entry for path, entry in listing.items() if path.startswith(prefix)
@@ -59,7 +59,7 @@ class Tree:
         return sorted(path for path in self.model_files(output) if _WEIGHTS.fullmatch(path) or _is_gguf(output))
 
     def model_files(self, output: Collection[str]) -> set[str]:
-        """Weights, configs and tokenizer: at the destination itself, and in the subfolders that are parts of it."""
+        """The existing weights, configs and tokenizer files of the model that the output would replace."""
         if _is_gguf(output):
             return self.files.keys() & set(output)
         folders = {"", _TEMPLATES, *self._own_subfolders}
@@ -77,24 +77,24 @@ class Tree:
         return sorted(self.model_files(output).difference(output))
 
     def lacking(self, receipts: Iterable[Receipt]) -> list[Receipt]:
-        """Those whose files are absent here, or differ."""
+        """The receipts whose files are absent from this commit, or differ."""
         return [receipt for receipt in receipts if not _is_same(receipt, self.files.get(receipt.path))]
 
-    def other_paperwork(self, receipts: Iterable[Receipt]) -> list[str]:
+    def differing_documentation(self, receipts: Iterable[Receipt]) -> list[str]:
         """The cards and licences among these files of which another version is here."""
         paths = (receipt.path for receipt in self.lacking(receipts))
-        return [path for path in paths if path in self.files and is_paperwork(path)]
+        return [path for path in paths if path in self.files and is_documentation(path)]
 
     def holds(self, receipts: Collection[Receipt]) -> bool:
-        """Whether a commit of these files has landed, whatever became of their paperwork since."""
-        return bool(receipts) and all(is_paperwork(receipt.path) for receipt in self.lacking(receipts))
+        """Whether this commit has all these files, apart from cards and licences, which may have been edited."""
+        return bool(receipts) and all(is_documentation(receipt.path) for receipt in self.lacking(receipts))
 
     def changes_since(self, earlier: "Tree") -> set[str]:
         return {path for path in {*self.files, *earlier.files} if self.files.get(path) != earlier.files.get(path)}
 
     @cached_property
     def _own_subfolders(self) -> set[str]:
-        """Those that the old model names as its parts. Any other subfolder holds another model."""
+        """The subfolders that the existing model lists as its parts. Any other holds another model."""
         written = self._read(_MANIFEST).get("files")
         folders = set(map(dirname, written)) if isinstance(written, dict) else set()
         # A diffusers pipeline gives each part's library and class, under the name of its folder.
@@ -110,7 +110,7 @@ class Tree:
 
 
 class Branch(Tree):
-    """As it was when this object was made. A new branch is seen as `main`, from which it will start."""
+    """A branch's files when this object was made. A branch that does not exist yet shows those of `main`."""
 
     def __init__(self, client: HubClient, name: str, prefix: str) -> None:
         self.name = name

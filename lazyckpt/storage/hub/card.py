@@ -31,11 +31,11 @@ class _Entry:
     start: int
     stop: int = 0
     content: list[tuple[Any, ...]] = field(default_factory=list)
-    """What the parser made of it, with every value left as text."""
+    """The entry's YAML parser events, with every value left as text."""
 
 
 def with_base_model(card: ByteSource | None, base: str) -> ByteSource:
-    """Changes nothing but the lines about the base model. A card that cannot be parsed stays as it is."""
+    """A model card with `base_model` set, and nothing else changed. One that cannot be parsed stays as it is."""
     if card is None:
         return MemorySource(_edited_card("", base).encode(), CARD)
     if card.size > _LARGEST_CARD:
@@ -47,7 +47,7 @@ def with_base_model(card: ByteSource | None, base: str) -> ByteSource:
 
 
 def base_models(text: str) -> list[str]:
-    """What a card's metadata gives as its base models."""
+    """The `base_model` entries of a model card's metadata."""
     with contextlib.suppress(RecursionError, yaml.YAMLError):
         match = _FRONT_MATTER.match(text)
         for entry in _entries(match[2]) if match else ():

@@ -36,7 +36,7 @@ _SECRETS = re.compile(r"(?<=\?)[^\s'\"]*=[^\s'\"]*|(?<=Bearer )[^\s'\"]+|\bhf_[A
 
 
 class TransientError(Exception):
-    """A failure that another attempt may not meet."""
+    """A failure that is worth retrying."""
 
     def __init__(self, cause: str, wait: float | None = None, *, is_outage: bool = False) -> None:
         super().__init__(cause)
@@ -64,17 +64,19 @@ class Entry(NamedTuple):
 
 
 class HubClient:
-    def __init__(self, repo: str, token: str | bool | None, endpoint: str | None = None) -> None:
+    """Makes HTTP requests about one Hub repo, with retries, and turns failures into clear errors."""
+
+    def __init__(self, repo: str, *, token: str | bool | None, endpoint: str | None = None) -> None:
         self.repo = repo
         self.endpoint = endpoint or constants.ENDPOINT.rstrip("/")
         self.token = token
         self.api = f"{self.endpoint}/api/models/{repo}"
         self.answered: set[tuple[str, str]] = set()
-        """The servers that have been seen to work. Only for those is an outage waited out."""
+        """The servers that have answered at least once. Only for those is an outage waited out."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Leaves the headers behind: a stored login stays on its own machine."""
-        return _on_worker, (self.repo, self.token, self.endpoint)
+        """Pickles the client without its headers, so that a stored login stays on its own machine."""
+        return functools.partial(_on_worker, token=self.token, endpoint=self.endpoint), (self.repo,)
 
     @functools.cached_property
     def headers(self) -> dict[str, str]:
@@ -93,7 +95,7 @@ class HubClient:
     def stream(
         self, method: str, url: str, headers: Mapping[str, str] | None = None, body: bytes | None = None
     ) -> Iterator[HTTPResponse]:
-        """The response at the end of any redirects. A HEAD stops where they leave the Hub."""
+        """Makes a request and follows its redirects. A HEAD stops where they leave the Hub."""
         for _ in range(MOST_REDIRECTS):
             sent = self.headers if self.owns(url) else {"user-agent": self.headers["user-agent"]}
             with exchange(method, url, {**sent, **(headers or {})}, body, STALL_SECONDS) as response:
@@ -116,7 +118,7 @@ class HubClient:
 
     def head_of(self, revision: str) -> str:
         label = self.repo if revision == "main" else f"{self.repo}@{revision}"
-        with understood(label):
+        with parsing_answer(label):
             commit: str = self.call(f"{self.api}/revision/{quote(revision, safe='')}", label)["sha"]
             if not re.fullmatch(r"[0-9a-f]{40,64}", commit):
                 raise ValueError("it names no commit")
@@ -126,7 +128,7 @@ class HubClient:
         files: dict[str, Entry] = {}
         page = f"{self.api}/tree/{commit}?recursive=true"
         seen = set[str]()
-        with understood(self.repo):
+        with parsing_answer(self.repo):
             while page:
                 if page in seen or len(seen) + len(files) > MAX_FILES:
                     raise ValueError("its listing does not end")
@@ -174,7 +176,7 @@ class HubClient:
     def retrying(
         self, attempt: Callable[[], Result], label: str, has_worked: Callable[[], bool] | None = None
     ) -> Result:
-        """Repeats `attempt` after passing failures, and ends in a JobError.
+        """Calls `attempt`, retries it after transient failures, and in the end raises a JobError.
 
         It waits out an outage only if the server `has_worked`, which by default asks that of the Hub itself.
         """
@@ -193,21 +195,21 @@ class HubClient:
                 cause = getattr(error, "strerror", None) or type(error).__name__  # Its text may hold the URL.
                 failure = TransientError(cause, is_outage=not isinstance(error, ValueError))
             is_known = has_worked() if has_worked else origin(self.endpoint) in self.answered
-            if not retries.wait(str(failure), failure.is_outage and is_known, failure.wait):
+            if not retries.wait(str(failure), is_outage=failure.is_outage and is_known, asked=failure.wait):
                 raise JobError(
                     f"Cannot reach {label} on the Hub after {retries.spent} ({failure}). Check the connection and "
                     "run again. To read from the local cache instead, set HF_HUB_OFFLINE=1."
                 )
 
     def scrub(self, text: str) -> str:
-        """Text from elsewhere, made fit for a message."""
+        """Removes the token and signed queries from a server's or library's text, for a message."""
         token = self.headers.get("authorization", "").removeprefix("Bearer ")
         return without_secrets(text.replace(token, "***") if token else text)
 
     def _page(
         self, url: str, label: str, send: Any = None, headers: Mapping[str, str] | None = None
     ) -> tuple[Any, str]:
-        """The body, and the address of the next page if there is one."""
+        """Fetches one page of JSON. Returns it, with the URL of the next page if there is one."""
         method = "GET"
         body = None
         sent = dict(headers or {})
@@ -231,9 +233,9 @@ class HubClient:
 _answered_on_worker: set[tuple[str, str]] = set()
 
 
-def _on_worker(repo: str, token: str | bool | None, endpoint: str) -> HubClient:
-    """Each task of a cluster brings its own client, so those of one worker share what they have seen."""
-    client = HubClient(repo, token, endpoint)
+def _on_worker(repo: str, *, token: str | bool | None, endpoint: str) -> HubClient:
+    """Rebuilds a pickled client on a Dask worker, sharing the set of servers that have answered there."""
+    client = HubClient(repo, token=token, endpoint=endpoint)
     client.answered = _answered_on_worker
     return client
 
@@ -247,16 +249,16 @@ def without_secrets(text: str) -> str:
 
 
 @contextmanager
-def understood(label: str) -> Iterator[None]:
-    """For a block that picks an answer apart: one of another shape becomes a JobError."""
+def parsing_answer(label: str) -> Iterator[None]:
+    """Turns an error in parsing an unexpected answer of the Hub into a JobError."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise JobError(f"{label}: the Hub's answer was not understood ({error!r}). Check HF_ENDPOINT.") from error
+        raise JobError(f"{label}: the Hub's answer was not parsing_answer ({error!r}). Check HF_ENDPOINT.") from error
 
 
 def refuse_over_quota(said: str, label: str) -> None:
-    """Raises if what the Hub `said` with a refusal is about storage, and not about the token."""
+    """Raises a JobError if the Hub's error message `said` is about the storage quota."""
     if _QUOTA.search(said):
         raise JobError(
             f"The account's storage quota on the Hub has no room for {label} ({said.rstrip('.')}). A free account has "
@@ -266,7 +268,7 @@ def refuse_over_quota(said: str, label: str) -> None:
 
 
 def _requested_wait(status: int, headers: Any) -> float | None:
-    """The seconds for which the server asks to be left alone, if it says."""
+    """The seconds that the server asks to wait before a retry, from Retry-After or its rate limit."""
     # Every answer states when the quota renews, but only a 429 means that it is used up.
     match = None
     if status == 429:

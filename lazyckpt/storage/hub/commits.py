@@ -1,4 +1,4 @@
-"""Commits and pull requests. Neither is safe to repeat, since one whose answer was lost may have landed."""
+"""Makes commits and pull requests exactly once, though one whose answer was lost may have landed."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -9,18 +9,20 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from lazyckpt.errors import LazyCkptError
 from lazyckpt.storage.hub import library
 from lazyckpt.storage.hub.branch import Branch, Tree
-from lazyckpt.storage.hub.client import HubClient, Result, TransientError, understood
+from lazyckpt.storage.hub.client import HubClient, Result, TransientError, parsing_answer
 from lazyckpt.storage.hub.uploads import operation_for
 from lazyckpt.storage.sink import Receipt
 
 MOST_FILES = 100
-"""In one commit, as https://huggingface.co/docs/hub/storage-limits advises."""
+"""The most files in one commit, as https://huggingface.co/docs/hub/storage-limits advises."""
 _LANDING_SECONDS = 90.0  # How long a commit may go on after its request has timed out.
 _RECENT_PULL_REQUESTS = 10
 _LONGEST_TITLE = 200
 
 
 class Changes(NamedTuple):
+    """The files that a commit adds and deletes."""
+
     added: Sequence[Receipt]
     deleted: Sequence[str] = ()
 
@@ -33,7 +35,7 @@ class Changes(NamedTuple):
         return has_added and tree.files.keys().isdisjoint(self.deleted)
 
     def in_batches(self) -> list["Changes"]:
-        """Deletions come first, so that new weights never lie beside an old config that would load them."""
+        """Splits the changes into commits. Deletions go first, so new weights never lie beside an old config."""
         batches = [Changes((), self.deleted[start : start + MOST_FILES]) for start in _starts(self.deleted)]
         return batches + [Changes(self.added[start : start + MOST_FILES]) for start in _starts(self.added)]
 
@@ -47,41 +49,41 @@ def pull_request_ref(number: int) -> str:
 
 
 class Committer:
-    """Changes the files beneath `prefix` of a repo."""
+    """Commits to the files beneath `prefix` of a repo, and manages its branches and pull requests."""
 
     def __init__(self, client: HubClient, prefix: str, label: str) -> None:
         self._client = client
         self._prefix = prefix
         self._label = label
 
-    def look(self, revision: str) -> Branch:
+    def fetch_branch(self, revision: str) -> Branch:
         return Branch(self._client, revision, self._prefix)
 
     def tree_at(self, commit: str) -> Tree:
         return Tree(self._client, commit, self._prefix)
 
     def commit(self, changes: Changes, revision: str, parent: str | None, message: str) -> str:
-        """Returns the new head. It is rejected if the old one is no longer `parent`."""
+        """Commits the changes, and returns the new head. It is rejected if the branch has moved from `parent`."""
 
         def find() -> str | None:
-            branch = self.look(revision)
+            branch = self.fetch_branch(revision)
             return branch.commit if branch.commit != parent and changes.are_in(branch) else None
 
-        return self._do_once(lambda api: self._send(api, changes, revision, parent, message, False)[0], find)
+        return self._do_once(lambda api: self._send(api, changes, revision, parent, message, create_pr=False)[0], find)
 
     def open_pull_request(self, changes: Changes, target: str, parent: str | None, title: str) -> int:
-        """Returns its number."""
+        """Opens a pull request with the changes, and returns its number."""
         earlier = max(self._pull_requests(), default=0)
 
         def send(api: HfApi) -> int:
-            _, number = self._send(api, changes, target, parent, title, True)
+            _, number = self._send(api, changes, target, parent, title, create_pr=True)
             return number
 
         # No parent commit stops a second one, so the first gets time to show up.
         return self._do_once(send, lambda: self.find_pull_request(changes, after=earlier), _LANDING_SECONDS)
 
     def find_pull_request(self, changes: Changes, after: int = 0) -> int | None:
-        """A recent one that holds these changes."""
+        """The number of a recent pull request that holds these changes, or None."""
         heads = self._pull_requests()
         for number in sorted(heads, reverse=True)[:_RECENT_PULL_REQUESTS]:
             if number > after and changes.are_in(self.tree_at(heads[number])):
@@ -89,12 +91,12 @@ class Committer:
         return None
 
     def status_of(self, number: int) -> str:
-        """`draft`, `open`, `merged` or `closed`."""
-        with understood(self._label):
+        """A pull request's status: `draft`, `open`, `merged` or `closed`."""
+        with parsing_answer(self._label):
             return str(self._client.call(f"{self._client.api}/discussions/{number}", self._label)["status"])
 
     def offer(self, number: int, title: str) -> None:
-        """Marks a pull request as finished."""
+        """Gives a draft pull request its final title, and marks it as ready."""
         repo = self._client.repo
         with contextlib.suppress(library.RejectedError):  # The Hub is stricter with titles than with messages.
             self._call(lambda api: api.rename_discussion(repo, number, title[:_LONGEST_TITLE]))
@@ -109,7 +111,7 @@ class Committer:
         self._do_once(send, lambda: self.status_of(number) == "merged" or None)
 
     def close(self, number: int) -> None:
-        """One that stays open does no harm, so this does not fail."""
+        """Closes a pull request. A failure is ignored, since one that stays open does no harm."""
         with contextlib.suppress(LazyCkptError):
             self._call(lambda api: api.change_discussion_status(self._client.repo, number, "closed"))
 
@@ -154,9 +156,9 @@ class Committer:
         return self._client.retrying(attempt, self._label)
 
     def _send(
-        self, api: HfApi, changes: Changes, revision: str, parent: str | None, message: str, create_pr: bool
+        self, api: HfApi, changes: Changes, revision: str, parent: str | None, message: str, *, create_pr: bool
     ) -> tuple[str, int]:
-        """The new commit, and the number of its pull request or 0."""
+        """Makes one commit request. Returns the new commit, and the number of its pull request or 0."""
         operations: list[CommitOperationAdd | CommitOperationDelete] = [
             *(operation_for(receipt, self._prefix) for receipt in changes.added),
             *(CommitOperationDelete(self._prefix + path, is_folder=False) for path in changes.deleted),
@@ -172,7 +174,7 @@ class Committer:
         return commit.oid, commit.pr_num or 0
 
     def _pull_requests(self) -> dict[int, str]:
-        """The head of each, by its number."""
-        with understood(self._label):
+        """The head commit of each pull request, by its number."""
+        with parsing_answer(self._label):
             refs = self._client.call(f"{self._client.api}/refs?include_prs=1", self._label)["pullRequests"]
             return {int(ref["ref"].rpartition("/")[2]): ref["targetCommit"] for ref in refs}

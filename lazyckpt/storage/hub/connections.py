@@ -1,6 +1,6 @@
-"""Kept-alive HTTP connections, which receive a body straight into the caller's buffer.
+"""A pool of kept-alive HTTP connections, which receive a body straight into the caller's buffer.
 
-The standard library's client is used because it can do that, and because it logs no address.
+urllib3 copies each body once more, which takes about half as much CPU time again, and it logs signed URLs.
 """
 
 import base64
@@ -33,7 +33,7 @@ def origin(url: str) -> tuple[str, str]:
 def exchange(
     method: str, url: str, headers: Mapping[str, str], body: bytes | None, timeout: float
 ) -> Iterator[HTTPResponse]:
-    """One request, which must be safe to repeat. `timeout` bounds each silence, not the whole."""
+    """Makes one idempotent HTTP request on a pooled connection. `timeout` bounds each silence, not the whole."""
     parts = urlsplit(url)
     key = origin(url)
     if parts.scheme not in ("http", "https") or not parts.hostname:
@@ -95,7 +95,7 @@ def _connect(parts: SplitResult, proxy: SplitResult | None, timeout: float) -> H
 
 @functools.cache
 def _tls_context() -> ssl.SSLContext:
-    """Trusts what huggingface_hub trusts."""
+    """The TLS context, with the certificate authorities that huggingface_hub trusts."""
     from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
     context: ssl.SSLContext = httpx.create_ssl_context()

@@ -1,4 +1,4 @@
-"""Calls into huggingface_hub, with what it lacks: timeouts, plain errors, and logs that hold no signature."""
+"""Wraps calls into huggingface_hub with timeouts, plain errors, and logs that hold no signed URL."""
 
 import logging
 import re
@@ -24,7 +24,7 @@ _this_thread = threading.local()
 
 
 class RejectedError(JobError):
-    """The Hub understood a request and turned it down, so nothing was changed."""
+    """The Hub parsing_answer a request and turned it down, so nothing was changed."""
 
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
@@ -32,7 +32,7 @@ class RejectedError(JobError):
 
 
 def call_once(client: HubClient, label: str, action: Callable[[HfApi], Result]) -> Result:
-    """Raises `TransientError` where another attempt may succeed."""
+    """Calls huggingface_hub once. Raises `TransientError` if a retry may succeed."""
     api = HfApi(client.endpoint, client.token, library_name="lazyckpt", library_version=__version__)
     try:
         with _guarded():
@@ -58,13 +58,13 @@ def call_once(client: HubClient, label: str, action: Callable[[HfApi], Result]) 
 
 
 def call(client: HubClient, label: str, action: Callable[[HfApi], Result]) -> Result:
-    """For an action that is safe to repeat."""
+    """Calls huggingface_hub with retries, for an action that is safe to repeat."""
     return client.retrying(lambda: call_once(client, label, action), label)
 
 
 @contextmanager
 def _guarded() -> Iterator[None]:
-    """The library's session and loggers are shared, so the hooks act only on threads that are in here."""
+    """Applies the timeout and the log filter to this thread's calls into huggingface_hub."""
     hooks = get_session().event_hooks["request"]
     if _limit_silence not in hooks:
         hooks.append(_limit_silence)

@@ -1,12 +1,12 @@
-"""The one step in which an output replaces the model on a branch, while others may be working on it too."""
+"""Publishes an output to a branch in one atomic step, while others may be committing to it too."""
 
 from collections.abc import Collection, Sequence
 
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError, some
 from lazyckpt.storage.hub import commits, library
-from lazyckpt.storage.hub.branch import Branch, Tree, is_paperwork
+from lazyckpt.storage.hub.branch import Branch, Tree, is_documentation
 from lazyckpt.storage.hub.commits import Changes, Committer, pull_request_ref
-from lazyckpt.storage.hub.holding import Holding
+from lazyckpt.storage.hub.pull_request import DraftPullRequest
 from lazyckpt.storage.sink import Receipt
 from lazyckpt.storage.store import SupersededError
 
@@ -14,40 +14,50 @@ _MOST_ROUNDS = 10
 
 
 class Publisher:
-    """`branch` is the destination as this run found it."""
+    """Publishes uploaded files in one commit or merge. `branch` is the destination as this run found it."""
 
     def __init__(
-        self, committer: Committer, holding: Holding, branch: Branch, label: str, *, create_pr: bool, overwrite: bool
+        self,
+        committer: Committer,
+        draft: DraftPullRequest,
+        branch: Branch,
+        label: str,
+        *,
+        create_pr: bool,
+        overwrite: bool,
     ) -> None:
         self._overwrite = overwrite
         self._committer = committer
-        self._holding = holding
+        self._draft = draft
         self._branch = branch
         self._label = label
         self._create_pr = create_pr
 
     def publish(self, receipts: Sequence[Receipt], message: str) -> str:
-        """Returns where the output is. Commits by others stop it only if they touch the model."""
-        self._holding.stop()
+        """Publishes the files, and returns their location. Others' commits stop it only if they touch the model."""
+        self._draft.stop()
         output = {receipt.path for receipt in receipts}
         for _ in range(_MOST_ROUNDS):
-            self._catch_up(output)
-            if self._branch.exists and not self._overwrite and (kept := self._branch.other_paperwork(receipts)):
+            self._refresh_branch(output)
+            if self._branch.exists and not self._overwrite and (kept := self._branch.differing_documentation(receipts)):
                 raise SupersededError(kept, is_news=False)
             try:
                 return self._attempt(receipts, output, message)
             except library.RejectedError:
-                if not self._branch.exists or self._committer.look(self._branch.name).commit == self._branch.commit:
+                if (
+                    not self._branch.exists
+                    or self._committer.fetch_branch(self._branch.name).commit == self._branch.commit
+                ):
                     raise
         raise JobError(
             f"{self._label} got a new commit each time that this job tried its own. "
             "Run the job again when it is quiet: finished files are not sent twice."
         )
 
-    def _catch_up(self, output: Collection[str]) -> None:
-        """Takes in what others have committed since the job began."""
+    def _refresh_branch(self, output: Collection[str]) -> None:
+        """Fetches the branch again, and fails if others have changed the model since the job began."""
         before = self._branch
-        now = self._committer.look(before.name)
+        now = self._committer.fetch_branch(before.name)
         if now.exists and not before.exists and now.commit != before.commit:
             raise self._changed("it has been created")
         self._branch = now
@@ -55,15 +65,15 @@ class Publisher:
             return
         if changed := now.changes_since(before):
             of_the_model = {*output, *before.model_files(output), *now.model_files(output)}
-            if clashes := sorted(path for path in changed & of_the_model if not is_paperwork(path)):
+            if clashes := sorted(path for path in changed & of_the_model if not is_documentation(path)):
                 raise self._changed(some(clashes))
         edited = now.changes_since(self._first_seen(before)).intersection(output)
-        if superseded := sorted(filter(is_paperwork, edited)):
+        if superseded := sorted(filter(is_documentation, edited)):
             raise SupersededError(superseded)
 
     def _first_seen(self, otherwise: Tree) -> Tree:
         """The branch as the job's first run found it."""
-        commit = self._holding.notes.began_at
+        commit = self._draft.notes.began_at
         if commit is None:
             return otherwise
         if commit == self._branch.commit:
@@ -78,22 +88,22 @@ class Publisher:
         changes = Changes(receipts, branch.stale(output))
         # The Hub cannot merge one pull request into another.
         is_too_large = changes.size > commits.MOST_FILES and not branch.name.startswith("refs/")
-        is_half_offered = self._create_pr and self._holding.notes.pull_request is not None
-        if (is_too_large or is_half_offered) and (number := self._holding.complete(receipts, branch)):
+        is_half_offered = self._create_pr and self._draft.notes.pull_request is not None
+        if (is_too_large or is_half_offered) and (number := self._draft.complete(receipts, branch)):
             return self._release(number, message)
         location = self._commit_whole(changes, message)
-        self._holding.close()
+        self._draft.close()
         return location
 
     def _release(self, number: int, message: str) -> str:
         """Publishes a pull request that holds the whole output."""
         committer = self._committer
         if not self._branch.exists:
-            head = committer.look(pull_request_ref(number)).commit
+            head = committer.fetch_branch(pull_request_ref(number)).commit
             committer.create_branch(self._branch.name, head)
-            if committer.look(self._branch.name).commit != head:
+            if committer.fetch_branch(self._branch.name).commit != head:
                 raise self._changed("it has been created")
-            self._holding.close()
+            self._draft.close()
             return self._label
         committer.offer(number, message)
         if self._create_pr:

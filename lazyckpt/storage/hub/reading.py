@@ -16,26 +16,28 @@ from lazyckpt.storage.folder import Folder, Result, is_clutter, is_index
 from lazyckpt.storage.hub.blocks import SMALL_READ, BlockCache
 from lazyckpt.storage.hub.client import CONNECTIONS, Entry, HubClient, TransientError
 from lazyckpt.storage.hub.connections import origin
-from lazyckpt.storage.hub.rereading import Rereader, has_room
+from lazyckpt.storage.hub.rereading import RereadCache, has_room
 from lazyckpt.storage.local.reading import LocalFile, locate_on_disk
 from lazyckpt.storage.remote import retry
 from lazyckpt.storage.source import ByteSource
 
 
 class Snapshot:
-    """One commit of a repo, and what its files share."""
+    """One commit of a repo, with the caches that its files share."""
 
     def __init__(self, client: HubClient, commit: str) -> None:
         self.client = client
         self.commit = commit
         self.blocks = BlockCache()
-        self.rereader = Rereader()
+        self.reread_cache = RereadCache()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Snapshot, (self.client, self.commit)
 
 
 class HubFile(ByteSource):
+    """A file in a Hub repo at one commit, read by range."""
+
     remote = True
     has_exact_identity = True
 
@@ -66,10 +68,10 @@ class HubFile(ByteSource):
 
     def keep(self, offset: int, length: int) -> None:
         if length > SMALL_READ:
-            self.snapshot.rereader.expect(self.path, offset, length)
+            self.snapshot.reread_cache.expect(self.path, offset, length)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        self.snapshot.rereader.read_into(self.path, offset, buffer, self._read)
+        self.snapshot.reread_cache.read_into(self.path, offset, buffer, self._read)
 
     def _read(self, offset: int, buffer: memoryview) -> None:
         if len(buffer) <= SMALL_READ:
@@ -87,11 +89,11 @@ class HubFile(ByteSource):
         self._was_readable = True
 
     def _has_worked(self) -> bool:
-        """A firewall may pass the Hub and block its downloads, which is no outage."""
+        """Whether this file's download server has ever answered. If not, a firewall is likelier than an outage."""
         return self._was_readable or origin(self._location or self.client.endpoint) in self.client.answered
 
     def _request(self, offset: int, buffer: memoryview) -> None:
-        """Always with a range: without one the Hub refuses the largest files, and with one it serves any."""
+        """Downloads one range into `buffer`. The Hub refuses the largest files without a range."""
         location = self._resolve()
         wanted = f"{offset}-{offset + len(buffer) - 1}"
         with self.client.stream("GET", location, {"range": f"bytes={wanted}"}) as response:
@@ -119,7 +121,7 @@ class HubFile(ByteSource):
                 raise TransientError("the body was too long")
 
     def _resolve(self) -> str:
-        """Asks once, without a range: an address obtained with a range is signed for that range alone."""
+        """The file's signed download URL. It is requested once and without a range, so that it serves any range."""
         with self._resolving:
             if location := self._location:
                 return location
@@ -200,13 +202,13 @@ class HubFolder(Folder):
 
 
 def locate_on_hub(
-    source: str, revision: str | None, subfolder: str | None, token: str | bool | None
+    source: str, revision: str | None, subfolder: str | None, *, token: str | bool | None
 ) -> tuple[Folder, str | None]:
     address = HubAddress.parse(source, revision, subfolder)
     if constants.is_offline_mode():
         return locate_on_disk(_cached_path(address))
 
-    client = HubClient(address.repo, token)
+    client = HubClient(address.repo, token=token)
     snapshot = Snapshot(client, client.head_of(address.revision or "main"))
     listing = client.list_files(snapshot.commit)
     entries = {path: entry for path, entry in listing.items() if not any(map(is_clutter, path.split("/")))}

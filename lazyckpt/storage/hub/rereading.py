@@ -11,20 +11,20 @@ from collections.abc import Callable
 
 from lazyckpt.storage import scratch, system
 
-_MOST_STRETCHES = 64
+_MOST_RANGES = 64
 
 
 def has_room(length: int) -> bool:
-    """One group is still being read back while the next arrives, and others need the disk too."""
+    """Whether the scratch disk can cache `length` bytes, with room to spare for the next group and others."""
     return 4 * length <= scratch.free_bytes()
 
 
-class _Stretch:
+class _CachedRange:
     def __init__(self, start: int, length: int) -> None:
         self.start = start
         self.stop = start + length
         self.unread = 0
-        """What later passes have yet to read."""
+        """How many bytes later passes have yet to read."""
         self.file = scratch.scratch_file()
         self.edges: list[int] = []
         """The starts and stops of the runs that are on disk, alternating."""
@@ -46,55 +46,55 @@ class _Stretch:
         self.edges[first:last] = new_edges
 
 
-class Rereader:
-    """The stretches of one repo's files that will be read again."""
+class RereadCache:
+    """A disk cache of the byte ranges of one repo's files that will be read twice."""
 
     def __init__(self) -> None:
         self._lock = system.fork_safe_lock()
-        self._stretches: deque[tuple[str, _Stretch]] = deque(maxlen=_MOST_STRETCHES)
+        self._ranges: deque[tuple[str, _CachedRange]] = deque(maxlen=_MOST_RANGES)
 
     def expect(self, file: str, offset: int, length: int) -> None:
         with self._lock, contextlib.suppress(OSError):
-            stretch = self._find(file, offset, offset + length)
-            if stretch is None and has_room(length):
-                stretch = _Stretch(offset, length)
-                self._stretches.append((file, stretch))
-            if stretch:
-                stretch.unread += length
+            cached = self._find(file, offset, offset + length)
+            if cached is None and has_room(length):
+                cached = _CachedRange(offset, length)
+                self._ranges.append((file, cached))
+            if cached:
+                cached.unread += length
 
     def read_into(self, file: str, offset: int, buffer: memoryview, fetch: Callable[[int, memoryview], None]) -> None:
         stop = offset + len(buffer)
         with self._lock:
-            stretch = self._find(file, offset, stop)
-            held = stretch is not None and stretch.holds(offset, stop)
-        if stretch and held and self._read_back(file, stretch, offset, buffer):
+            cached = self._find(file, offset, stop)
+            held = cached is not None and cached.holds(offset, stop)
+        if cached and held and self._read_back(file, cached, offset, buffer):
             return
         fetch(offset, buffer)
-        if stretch and not held:
+        if cached and not held:
             try:
-                scratch.write_at(stretch.file, offset - stretch.start, buffer)
+                scratch.write_at(cached.file, offset - cached.start, buffer)
             except OSError:
-                self._forget(file, stretch)
+                self._forget(file, cached)
             else:
                 with self._lock:
-                    stretch.add(offset, stop)
+                    cached.add(offset, stop)
 
-    def _read_back(self, file: str, stretch: _Stretch, offset: int, buffer: memoryview) -> bool:
+    def _read_back(self, file: str, cached: _CachedRange, offset: int, buffer: memoryview) -> bool:
         try:
-            scratch.read_at(stretch.file, offset - stretch.start, buffer)
+            scratch.read_at(cached.file, offset - cached.start, buffer)
         except OSError:
-            self._forget(file, stretch)
+            self._forget(file, cached)
             return False
         with self._lock:
-            stretch.unread -= len(buffer)
-        if stretch.unread <= 0:
-            self._forget(file, stretch)
+            cached.unread -= len(buffer)
+        if cached.unread <= 0:
+            self._forget(file, cached)
         return True
 
-    def _find(self, file: str, start: int, stop: int) -> _Stretch | None:
-        found = (item for name, item in self._stretches if name == file and item.start <= start and stop <= item.stop)
+    def _find(self, file: str, start: int, stop: int) -> _CachedRange | None:
+        found = (item for name, item in self._ranges if name == file and item.start <= start and stop <= item.stop)
         return next(found, None)
 
-    def _forget(self, file: str, stretch: _Stretch) -> None:
+    def _forget(self, file: str, cached: _CachedRange) -> None:
         with self._lock, contextlib.suppress(ValueError):
-            self._stretches.remove((file, stretch))
+            self._ranges.remove((file, cached))

@@ -22,12 +22,12 @@ from lazyckpt.storage.addresses import HubAddress
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.filenames import CARD
 from lazyckpt.storage.hub import access, library, uploads
-from lazyckpt.storage.hub.branch import Branch, is_paperwork
+from lazyckpt.storage.hub.branch import Branch, is_documentation
 from lazyckpt.storage.hub.card import with_base_model
-from lazyckpt.storage.hub.client import HubClient, understood
+from lazyckpt.storage.hub.client import HubClient, parsing_answer
 from lazyckpt.storage.hub.commits import Changes, Committer
-from lazyckpt.storage.hub.holding import Holding, HubNotes
 from lazyckpt.storage.hub.publishing import Publisher
+from lazyckpt.storage.hub.pull_request import DraftPullRequest, HubNotes
 from lazyckpt.storage.hub.reading import CachedFile, HubFile
 from lazyckpt.storage.journal import FileLog, Journal
 from lazyckpt.storage.lock import FolderLock
@@ -36,7 +36,7 @@ from lazyckpt.storage.remote.slots import UploadSlots
 from lazyckpt.storage.sink import Receipt, Sink, writing_to
 from lazyckpt.storage.sizes import MIB, format_size
 from lazyckpt.storage.source import ByteSource
-from lazyckpt.storage.store import Ability, Contents, Demand, OccupiedError, Store
+from lazyckpt.storage.store import Ability, Contents, OccupiedError, Store, StoreNeeds
 
 _LARGEST_INLINE = 10 * MIB  # The Hub takes smaller text files in the commit itself.
 _ALWAYS_LARGE = (".safetensors", ".bin", ".pt", ".pth", ".nemo", ".distcp", ".gguf")
@@ -53,13 +53,15 @@ _INLINE_COPIES = 6  # Receipts, operations and the commit's body, most of them i
 
 
 class HubStore(Store):
+    """Uploads files to a Hub repo, and publishes them in one commit."""
+
     lacks: ClassVar[Mapping[Ability, str]] = {
         Ability.MANY_FILES: "This container has too many files for the Hub. Write safetensors there.",
         Ability.IN_PLACE: "This file is not written in order, so it cannot stream to the Hub. Save it, then upload.",
         Ability.AMENDS: "This file gets its checksum last, so it cannot stream to the Hub. Save it, then upload.",
     }
 
-    def __init__(self, destination: Destination, single_file: bool) -> None:
+    def __init__(self, destination: Destination, *, single_file: bool) -> None:
         self.label = str(destination.location)
         self._address = address = HubAddress.parse(self.label)
         self._message = message = destination.commit_message
@@ -67,25 +69,25 @@ class HubStore(Store):
             raise RefusedError(f"commit_message: expected some text, found {message!r}.")
         self._overwrite = destination.overwrite
         self._private = destination.private
-        self._client = HubClient(address.repo, destination.token)
+        self._client = HubClient(address.repo, token=destination.token)
         self._branch_name = address.revision or "main"
         self._single_file = single_file
         folder = address.path.rpartition("/")[0] if single_file else address.path
         prefix = f"{folder}/" if folder else ""
-        self._channel = uploads.Channel(self._client, self._branch_name, destination.create_pr, prefix)
+        self._target = uploads.UploadTarget(self._client, self._branch_name, destination.create_pr, prefix)
         self._committer = Committer(self._client, prefix, self.label)
-        self._holding: Holding | None = None
+        self._draft: DraftPullRequest | None = None
         self._connections = 1
         self._origin: Mapping[str, str] = {}
         self._inputs: set[tuple[str, str, str]] = set()
         """The repo, commit and path of what the job reads."""
         self._card: ByteSource | None = None
-        self._trusted_with: Collection[str] = ()
-        """The repos that the output names or holds, on the strength of the destination's being private."""
-        self._settle_here()
+        self._repos_to_keep_private: Collection[str] = ()
+        """The input repos that the output may name only because the destination is private."""
+        self._init_local_state()
 
-    def _settle_here(self) -> None:
-        """Sets up what belongs to this process and machine."""
+    def _init_local_state(self) -> None:
+        """Sets up the state that is not pickled, since it belongs to this process and machine."""
         self._streams = uploads.can_stream()
         self._slots = UploadSlots(1 if self._streams else _SPOOLED_FILES)
         self._small_slots = UploadSlots(_SMALL_FILES_AT_ONCE)
@@ -96,12 +98,12 @@ class HubStore(Store):
         self.kept_at = f"the Hub's storage, for about a day, with its journal in {self._folder}"
 
     def __getstate__(self) -> dict[str, Any]:
-        needed_to_upload = ("label", "_address", "_client", "_branch_name", "_channel", "_connections")
+        needed_to_upload = ("label", "_address", "_client", "_branch_name", "_target", "_connections")
         return {name: vars(self)[name] for name in needed_to_upload}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._settle_here()
+        self._init_local_state()
 
     def private_repos(self, inputs: Iterable[str], mentioned: Iterable[str]) -> set[str]:
         if constants.is_offline_mode():  # `check` refuses.
@@ -109,7 +111,7 @@ class HubStore(Store):
         inputs = set(inputs)
         private = access.is_private(self._client, self.label)
         if self._private if private is None else private:
-            self._trusted_with = inputs
+            self._repos_to_keep_private = inputs
             return set()
         hidden = self._private_among(inputs)
         if hidden and self._private:
@@ -121,13 +123,13 @@ class HubStore(Store):
         return hidden | {repo for repo in set(mentioned).difference(inputs) if self._is_private(repo)}
 
     def keeps(self, paths: Collection[str]) -> Collection[str]:
-        if self._overwrite or constants.is_offline_mode() or not any(map(is_paperwork, paths)):
+        if self._overwrite or constants.is_offline_mode() or not any(map(is_documentation, paths)):
             return ()
-        branch = self._look()
+        branch = self._fetch_branch()
         # A new branch replaces nothing. With weights there, the job is refused, or they are its own.
         if not branch.exists or branch.weights(paths):
             return ()
-        kept = [path for path in paths if path in branch.files and is_paperwork(path)]
+        kept = [path for path in paths if path in branch.files and is_documentation(path)]
         if CARD in kept:
             self._card = None
         return kept
@@ -144,7 +146,7 @@ class HubStore(Store):
         self._card = files.get(CARD)
         return files
 
-    def protect(self, sources: Iterable[ByteSource]) -> None:
+    def protect_inputs(self, sources: Iterable[ByteSource]) -> None:
         files = filter(None, map(_on_hub, sources))
         self._inputs |= {(file.client.repo.lower(), file.snapshot.commit, file.path) for file in files}
 
@@ -153,40 +155,42 @@ class HubStore(Store):
         further = (memory - _CAP_FOR_ONE_CONNECTION) // (2 * _CONNECTION_MEMORY)
         self._connections = max(1, min(_MOST_CONNECTIONS, 1 + further))
 
-    def demand(self, sizes: Mapping[str, int]) -> Demand:
+    def needs(self, sizes: Mapping[str, int]) -> StoreNeeds:
         large = sorted(size for path, size in sizes.items() if not _is_small(path, size))
         memory = _LIBRARY_MEMORY + _INLINE_COPIES * (sum(sizes.values()) - sum(large))
         if not self._streams:
-            return Demand(memory, disk=sum(large[-_SPOOLED_FILES:]))
+            return StoreNeeds(memory, disk=sum(large[-_SPOOLED_FILES:]))
         spare = (self._connections - 1) * _CONNECTION_MEMORY
-        return Demand(memory + ordering.MEMORY + _XET_MEMORY + _CONNECTION_MEMORY + spare, spare=spare)
+        return StoreNeeds(memory + ordering.MEMORY + _XET_MEMORY + _CONNECTION_MEMORY + spare, spare=spare)
 
     def check(self, inputs: Sequence[Path], contents: Contents) -> None:
         if constants.is_offline_mode():
             raise RefusedError(f"Offline mode is on, so {self.label} cannot be written. Unset HF_HUB_OFFLINE.")
         self._output = contents.sizes.keys()
         self._refuse_too_large(contents.sizes)
-        branch = self._look()
+        branch = self._fetch_branch()
         repo_exists = branch.commit is not None
-        access.refuse_unwritable(self._client, self.label, repo_exists, self._channel.create_pr)
+        access.refuse_unwritable(self._client, self.label, repo_exists=repo_exists, create_pr=self._target.create_pr)
         if branch.exists:
             access.refuse_fixed_revision(self._client, self._branch_name, self.label)
-        elif (self._channel.create_pr and self._branch_name != "main") or self._branch_name.startswith("refs/"):
+        elif (self._target.create_pr and self._branch_name != "main") or self._branch_name.startswith("refs/"):
             raise RefusedError(f"{self.label}: the repo has no such branch or pull request to add to.")
         # After a commit that may have landed, the model may be our own. `recover` looks.
         if not Journal(FileLog(self._folder)).publishing:
             self._refuse_occupied(branch)
-        if self._card and self._card.size <= _LARGEST_INLINE and not self._channel.prefix:
+        if self._card and self._card.size <= _LARGEST_INLINE and not self._target.prefix:
             access.refuse_bad_card(self._client, self._card, self.label)
 
-    def cautions(self, contents: Contents) -> list[str]:
+    def warnings(self, contents: Contents) -> list[str]:
         if not constants.is_offline_mode():
             with contextlib.suppress(RefusedError):  # `check` gives the refusal in its turn.
-                return access.quota_cautions(self._client, sum(contents.sizes.values()), self._private, self.label)
+                return access.quota_warnings(
+                    self._client, sum(contents.sizes.values()), private_if_new=self._private, label=self.label
+                )
         return []
 
     def check_access(self, mark: str) -> None:
-        access.refuse_unwritable(self._client, self.label, True, self._channel.create_pr)
+        access.refuse_unwritable(self._client, self.label, repo_exists=True, create_pr=self._target.create_pr)
 
     def claim(self, job: str | None, contents: Contents) -> Journal:
         with writing_to(self._folder):
@@ -196,25 +200,27 @@ class HubStore(Store):
         if not are_progress_bars_disabled():  # The library's would tear through the job's own.
             disable_progress_bars()
             self._held.callback(enable_progress_bars)
-        self._branch = self._look()
+        self._branch = self._fetch_branch()
         return self._journal
 
     def holds(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
-        branch = self._look()
-        return self.label if branch.exists and all(map(_is_sound, receipts)) and branch.holds(receipts) else None
+        branch = self._fetch_branch()
+        return (
+            self.label if branch.exists and all(map(_can_be_committed, receipts)) and branch.holds(receipts) else None
+        )
 
     def recover(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
-        if not self._channel.create_pr:
+        if not self._target.create_pr:
             return self.holds(receipts, contents)
         notes = HubNotes.read(self._folder)
         # A pull request that holds the uploads is found again by its number, and may have more to do.
-        if not receipts or not all(map(_is_sound, receipts)) or (notes and notes.pull_request):
+        if not receipts or not all(map(_can_be_committed, receipts)) or (notes and notes.pull_request):
             return None
         number = self._committer.find_pull_request(Changes(receipts))
         return self._committer.address_of(number) if number else None
 
     def surviving(self, receipts: Sequence[Receipt], contents: Contents) -> list[Receipt]:
-        """Only a repo and branch that may be written can be asked, so this settles those first."""
+        """The receipts whose uploads the Hub still has. It first checks the destination, and creates the repo."""
         if not self._is_own_empty_branch():
             self._refuse_occupied(self._branch)
         if self._branch.commit is None:
@@ -222,30 +228,30 @@ class HubStore(Store):
             receipts = []
         self._refuse_exposure()
         if not self._branch.exists:
-            self._channel = dataclasses.replace(self._channel, revision="main")
-        sound = [receipt for receipt in receipts if _is_sound(receipt)]
-        unlisted = self._channel.unknown_to_lfs(sound, self.label)
-        dropped = {receipt.path for receipt in unlisted if not self._channel.is_in_xet(receipt, self.label)}
+            self._target = dataclasses.replace(self._target, revision="main")
+        sound = [receipt for receipt in receipts if _can_be_committed(receipt)]
+        unlisted = self._target.unknown_to_lfs(sound, self.label)
+        dropped = {receipt.path for receipt in unlisted if not self._target.is_in_xet(receipt, self.label)}
         return [receipt for receipt in sound if receipt.path not in dropped]
 
     def prepare(self, kept: Sequence[Receipt], contents: Contents) -> None:
-        self._holding = holding = Holding(self._committer, self._branch, self._folder, self._journal.job)
-        self._held.callback(holding.stop)
+        self._draft = draft = DraftPullRequest(self._committer, self._branch, self._folder, self._journal.job)
+        self._held.callback(draft.stop)
         self._publisher = Publisher(
             self._committer,
-            holding,
+            draft,
             self._branch,
             self.label,
-            create_pr=self._channel.create_pr,
+            create_pr=self._target.create_pr,
             overwrite=self._overwrite,
         )
-        holding.add(kept)
+        draft.add(kept)
 
-    def secure(self, receipt: Receipt) -> None:
-        assert self._holding is not None
-        self._holding.add([receipt])
+    def preserve(self, receipt: Receipt) -> None:
+        assert self._draft is not None
+        self._draft.add([receipt])
 
-    def adopt(self, path: str, source: ByteSource) -> Receipt | None:
+    def copy_on_server(self, path: str, source: ByteSource) -> Receipt | None:
         file = _on_hub(source)
         if not file or not file.entry.sha256 or not uploads.can_commit_by_hash():
             return None
@@ -257,7 +263,7 @@ class HubStore(Store):
                 "files": [{"xetHash": file.entry.xet_hash, "sha256": file.entry.sha256, "filename": file.path}],
             }
             try:
-                with understood(file.label):
+                with parsing_answer(file.label):
                     if self._client.call(f"{file.client.api}/lfs-files/duplicate", file.label, request).get("failed"):
                         return None
             except LazyCkptError:  # Another storage region, say. The bytes can still pass through here.
@@ -265,15 +271,15 @@ class HubStore(Store):
         return Receipt(path, file.size, None, {"sha256": file.entry.sha256, "flags": uploads.UPLOADED})
 
     def create(self, path: str, size: int) -> Sink:
-        """Waits until there is room for another upload."""
+        """Opens a sink, once an upload slot is free."""
         small = _is_small(path, size)
 
         def make_sink(release: Callable[[], None]) -> Sink:
             if small or not self._streams:
-                return uploads.SpoolSink(self._channel, path, size, release, in_memory=small)
+                return uploads.SpoolSink(self._target, path, size, release, in_memory=small)
             with writing_to(self._folder):
                 (self._folder / "xet").mkdir(parents=True, exist_ok=True)
-            return uploads.XetSink(self._channel, path, size, release, self._connections, f"{self._folder}/xet")
+            return uploads.XetSink(self._target, path, size, release, self._connections, f"{self._folder}/xet")
 
         return (self._small_slots if small else self._slots).open_sink(make_sink)
 
@@ -286,14 +292,14 @@ class HubStore(Store):
         except library.RejectedError as error:
             raise self._explain(error, receipts) from None
 
-    def release(self, published: bool, keep_progress: bool) -> None:
+    def release(self, *, published: bool, keep_progress: bool) -> None:
         self._held.close()
         if self._lock is None or not self._lock.is_held:
             return
         # A journal is kept even after a refusal: it is small, and the cause may be an expired token.
         resumable = not hasattr(self, "_journal") or self._journal.has_progress
         # The next job closes a pull request that it cannot use.
-        has_pull_request = self._holding is not None and self._holding.notes.pull_request is not None
+        has_pull_request = self._draft is not None and self._draft.notes.pull_request is not None
         if (resumable or has_pull_request) and not published:
             shutil.rmtree(self._folder / "xet", ignore_errors=True)
         else:
@@ -303,18 +309,18 @@ class HubStore(Store):
 
     def _is_private(self, repo: str) -> bool | None:
         try:
-            return access.is_private(HubClient(repo, self._client.token), repo)
+            return access.is_private(HubClient(repo, token=self._client.token), repo)
         except RefusedError:  # Anyone may ask about a public repo.
             return True
 
     def _private_among(self, inputs: Iterable[str]) -> set[str]:
-        """One that this token cannot see was read with another, or from the cache."""
+        """The repos among `inputs` that are private, or that this token cannot see."""
         return {repo for repo in inputs if self._is_private(repo) is not False}
 
     def _refuse_exposure(self) -> None:
-        """The repo may have been made public, or created so by someone else, since the job was planned."""
-        is_public = self._trusted_with and access.is_private(self._client, self.label) is False
-        if is_public and (exposed := self._private_among(self._trusted_with)):
+        """Stops a job with private inputs if its destination has become public since it was planned."""
+        is_public = self._repos_to_keep_private and access.is_private(self._client, self.label) is False
+        if is_public and (exposed := self._private_among(self._repos_to_keep_private)):
             raise JobError(
                 f"{self.label} has become public, and this job reads the private {some(sorted(exposed))}, so nothing "
                 "was published. Make it private again, or run the job with private=False (--no-private)."
@@ -323,7 +329,7 @@ class HubStore(Store):
     def _refuse_too_large(self, sizes: Mapping[str, int]) -> None:
         if oversized := [path for path, size in sizes.items() if size > _LARGEST_FILE]:
             raise RefusedError(f"The Hub takes files of up to 500 GB, and {some(oversized)} is larger.")
-        needed = self.demand(sizes).disk
+        needed = self.needs(sizes).disk
         free = scratch.free_bytes()
         if needed > free:
             raise RefusedError(
@@ -332,7 +338,7 @@ class HubStore(Store):
             )
 
     def _is_own_empty_branch(self) -> bool:
-        """A stop between making a new branch and committing to it leaves it as a twin of `main`."""
+        """Whether an interrupted run of this job created the branch, and committed nothing to it."""
         if not self._journal.publishing or self._branch_name == "main":
             return False
         return self._branch.commit == self._client.head_of("main")
@@ -340,11 +346,11 @@ class HubStore(Store):
     def _create_repo(self) -> None:
         repo = self._client.repo
         library.call(self._client, self.label, lambda api: api.create_repo(repo, private=self._private, exist_ok=True))
-        self._branch = self._look()
+        self._branch = self._fetch_branch()
         self._refuse_occupied(self._branch)
 
-    def _look(self) -> Branch:
-        return self._committer.look(self._branch_name)
+    def _fetch_branch(self) -> Branch:
+        return self._committer.fetch_branch(self._branch_name)
 
     def _refuse_occupied(self, branch: Branch) -> None:
         if not branch.exists:
@@ -355,7 +361,7 @@ class HubStore(Store):
         )
         # Another branch at the source's commit may be replaced, since `main` still holds the source.
         sole = is_source and (self._branch_name == "main" or branch.commit != self._client.head_of("main"))
-        if sole and not self._channel.create_pr:
+        if sole and not self._target.create_pr:
             raise RefusedError(
                 f"{self.label} is an input of this job. Write to another repo or branch, or open a pull request."
             )
@@ -366,11 +372,11 @@ class HubStore(Store):
             )
 
     def _replaces(self, path: str) -> bool:
-        prefix = self._channel.prefix
+        prefix = self._target.prefix
         return path.startswith(prefix) and (not self._single_file or path.removeprefix(prefix) in self._output)
 
     def _explain(self, error: library.RejectedError, receipts: Sequence[Receipt]) -> JobError:
-        if dropped := {receipt.path for receipt in self._channel.unknown_to_lfs(receipts, self.label)}:
+        if dropped := {receipt.path for receipt in self._target.unknown_to_lfs(receipts, self.label)}:
             kept = [receipt for receipt in self._journal.receipts() if receipt.path not in dropped]
             self._journal.start(self._journal.job, kept, self._journal.description)
             return JobError(
@@ -391,8 +397,8 @@ def _is_small(path: str, size: int) -> bool:
     return not size or (size <= _LARGEST_INLINE and not path.endswith(_ALWAYS_LARGE))
 
 
-def _is_sound(receipt: Receipt) -> bool:
-    """Whether a journalled receipt can still become an operation."""
+def _can_be_committed(receipt: Receipt) -> bool:
+    """Whether a journalled receipt can still be turned into a commit operation."""
     try:
         return uploads.operation_for(receipt, "").upload_info.size == receipt.size
     except (LookupError, TypeError, ValueError, AttributeError):

@@ -22,7 +22,7 @@ from huggingface_hub.lfs import UploadInfo
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError
 from lazyckpt.storage import scratch, system
 from lazyckpt.storage.hub import library
-from lazyckpt.storage.hub.client import HubClient, means_outage, understood
+from lazyckpt.storage.hub.client import HubClient, means_outage, parsing_answer
 from lazyckpt.storage.remote.ordering import Reorderer
 from lazyckpt.storage.remote.retry import BrokenStreamError
 from lazyckpt.storage.sink import Receipt, Sink, writing_to
@@ -43,8 +43,8 @@ _NO_IGNORE_RULES = "# Every file of the output is wanted.\n"
 
 
 @dataclasses.dataclass(frozen=True)
-class Channel:
-    """Where uploads go."""
+class UploadTarget:
+    """The repo, revision and subfolder that uploads go to."""
 
     client: HubClient
     revision: str
@@ -60,7 +60,7 @@ class Channel:
         return f"hf://{self.client.repo}/{self.prefix}{path}"
 
     def unknown_to_lfs(self, receipts: Iterable[Receipt], label: str) -> list[Receipt]:
-        """The uploads that the Hub does not list. Each is offered again, and it asks only for those.
+        """The receipts of the uploads that the Hub's large-file storage does not have.
 
         See https://github.com/git-lfs/git-lfs/blob/main/docs/api/batch.md.
         """
@@ -74,7 +74,7 @@ class Channel:
         for start in range(0, len(uploaded), _LFS_BATCH):
             batch = uploaded[start : start + _LFS_BATCH]
             request["objects"] = [{"oid": receipt.details["sha256"], "size": receipt.size} for receipt in batch]
-            with understood(label):
+            with parsing_answer(label):
                 for answer in self.client.call(url, label, request, headers)["objects"]:
                     if not answer.get("actions") and "error" not in answer:
                         known.add(answer["oid"])
@@ -84,7 +84,7 @@ class Channel:
         """Whether Xet holds a streamed file, which the Hub need not list before its first commit."""
         if "xet" not in receipt.details:
             return False
-        with contextlib.suppress(LazyCkptError), understood(label):
+        with contextlib.suppress(LazyCkptError), parsing_answer(label):
             grant = self.client.call(self.token_url, label)
             url = f"{grant['casUrl'].rstrip('/')}/v1/reconstructions/{receipt.details['xet']}"
             self.client.call(url, label, headers={"authorization": f"Bearer {grant['accessToken']}"})
@@ -126,13 +126,13 @@ def operation_for(receipt: Receipt, prefix: str) -> CommitOperationAdd:
 
 
 class _Upload(Sink):
-    """Holds one of its store's places from its creation to its end."""
+    """A sink to the Hub, which holds one of the store's upload slots until it finishes or aborts."""
 
-    def __init__(self, channel: Channel, path: str, size: int, release: Callable[[], None]) -> None:
-        self._channel = channel
+    def __init__(self, target: UploadTarget, path: str, size: int, release: Callable[[], None]) -> None:
+        self._target = target
         self._path = path
         self._size = size
-        self._label = channel.label(path)
+        self._label = target.label(path)
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(release)
         self._ending = threading.Lock()
@@ -149,8 +149,10 @@ class _Upload(Sink):
 class SpoolSink(_Upload):
     """Collects a file, then has huggingface_hub upload it: without Xet, its hash must be known beforehand."""
 
-    def __init__(self, channel: Channel, path: str, size: int, release: Callable[[], None], in_memory: bool) -> None:
-        super().__init__(channel, path, size, release)
+    def __init__(
+        self, target: UploadTarget, path: str, size: int, release: Callable[[], None], *, in_memory: bool
+    ) -> None:
+        super().__init__(target, path, size, release)
         self._writing = threading.Lock()
         with writing_to(scratch.scratch_root()):
             self._file: IO[bytes] = io.BytesIO() if in_memory else scratch.scratch_file()
@@ -165,20 +167,20 @@ class SpoolSink(_Upload):
         try:
             with writing_to(f"the spool for {self._label} in {scratch.scratch_root()}"):
                 self._file.flush()
-            return Receipt(self._path, self._size, crc32, library.call(self._channel.client, self._label, self._send))
+            return Receipt(self._path, self._size, crc32, library.call(self._target.client, self._label, self._send))
         finally:
             self._end()
 
     def _send(self, api: HfApi) -> dict[str, Any]:
-        channel = self._channel
+        target = self._target
         self._file.seek(0)
         content: Any = self._file.getvalue() if isinstance(self._file, io.BytesIO) else self._file
-        operation = CommitOperationAdd(channel.prefix + self._path, content)
+        operation = CommitOperationAdd(target.prefix + self._path, content)
         api.preupload_lfs_files(
-            channel.client.repo,
+            target.client.repo,
             [operation],
-            revision=channel.revision,
-            create_pr=channel.create_pr,
+            revision=target.revision,
+            create_pr=target.create_pr,
             gitignore_content=_NO_IGNORE_RULES,
         )
         if getattr(operation, "_should_ignore", False):
@@ -195,32 +197,32 @@ class XetSink(_Upload):
     """Streams a file through Xet, which hashes it on the way."""
 
     def __init__(
-        self, channel: Channel, path: str, size: int, release: Callable[[], None], connections: int, folder: str
+        self, target: UploadTarget, path: str, size: int, release: Callable[[], None], connections: int, folder: str
     ) -> None:
         import hf_xet
 
-        super().__init__(channel, path, size, release)
+        super().__init__(target, path, size, release)
         self._packed = 0
-        """What Xet has packed into blocks so far."""
+        """The bytes that Xet has packed into blocks so far."""
         self._unpacked = 0
-        """What it has been fed since its last block."""
+        """The bytes that Xet has been fed since its last block."""
         with writing_to(folder):
             # Xet's usual cache would grow with the model, and would vouch for data that the Hub has since dropped.
             cache = tempfile.mkdtemp(dir=folder)
         self._cleanup.callback(system.return_freed_memory)
         self._cleanup.callback(shutil.rmtree, cache, ignore_errors=True)
         self._order = Reorderer(self._label, self._feed)
-        headers = channel.client.headers
+        headers = target.client.headers
         with self._xet():
             self._commit = hf_xet.XetSession(_xet_config(connections, cache)).new_upload_commit(
-                token_refresh_url=channel.token_url,
+                token_refresh_url=target.token_url,
                 token_refresh_headers=headers,
                 custom_headers={"user-agent": headers["user-agent"]},
             )
             self._stream = self._commit.start_upload_stream(name=path, sha256=hf_xet.COMPUTE_SHA256)
 
-    def admit(self, offset: int) -> None:
-        self._order.admit(offset)
+    def wait_for_turn(self, offset: int) -> None:
+        self._order.wait_for_turn(offset)
 
     def write(self, offset: int, data: memoryview) -> None:
         self._order.write(offset, data)
@@ -230,7 +232,7 @@ class XetSink(_Upload):
         with self._xet():
             info = self._stream.finish().xet_info
             self._commit.wait_to_finish()
-        self._channel.client.answered.add(_XET)
+        self._target.client.answered.add(_XET)
         fed = self._order.position
         self._order.close()
         del self._stream, self._commit, self._order  # Their buffers must go before the next file's come.
@@ -247,15 +249,15 @@ class XetSink(_Upload):
         self._end()
 
     def _feed(self, data: bytes) -> None:
-        """Xet holds all of a write until the block with its last new chunk is full.
+        """Passes the next bytes to Xet, in small writes if the data repeats.
 
-        That is one block's worth, unless much of the data repeats. A late block shows that it does, and then
-        only small writes keep the memory bounded.
+        Xet holds all of a write until the block with its last new chunk is full. A late block shows that the data
+        repeats, and then only small writes keep the memory bounded.
         """
         with self._xet():
             progress = self._commit.progress()
             if progress.total_transfer_bytes_completed:
-                self._channel.client.answered.add(_XET)
+                self._target.client.answered.add(_XET)
             packed = progress.total_transfer_bytes
             if packed != self._packed:
                 self._packed = packed
@@ -274,13 +276,13 @@ class XetSink(_Upload):
         except LazyCkptError:
             raise
         except Exception as error:  # Xet raises plain built-in errors.
-            failure = self._explain(self._channel.client.scrub(str(error)).rstrip("."))
+            failure = self._explain(self._target.client.scrub(str(error)).rstrip("."))
             self._order.close(failure)
             self.abort()
             raise failure from None
 
     def _explain(self, said: str) -> JobError:
-        client = self._channel.client
+        client = self._target.client
         message = (
             f"Cannot upload {self._label}: {said}. "
             "Run the job again to resume it; if Xet is blocked here, set HF_HUB_DISABLE_XET=1."
@@ -292,7 +294,7 @@ class XetSink(_Upload):
             return BrokenStreamError(message, self._label, "no connection")
         if status and status[1] == "403":
             try:  # Xet passes on no reason, and the Hub gives its own for refusing a token.
-                client.call(self._channel.token_url, self._label)
+                client.call(self._target.token_url, self._label)
             except JobError as error:
                 return error
             except RefusedError as error:
@@ -305,13 +307,14 @@ def _xet_config(connections: int, cache: str) -> Any:
     import hf_xet
 
     config = hf_xet.XetConfig()
-    for name, value in {
+    settings: dict[str, int | str] = {
         "client.ac_max_upload_concurrency": connections,
         "client.ac_initial_upload_concurrency": min(connections, 2),
         "shard.cache_subdir": f"{cache}/shards",
         "session.dir_name": f"{cache}/session",
-    }.items():
-        config = config.with_config(name, value)
+    }
     if constants.HF_HUB_DISABLE_TELEMETRY:
-        config = config.with_config("telemetry.enabled", False)
+        settings["telemetry.enabled"] = False
+    for name, value in settings.items():
+        config = config.with_config(name, value)
     return config

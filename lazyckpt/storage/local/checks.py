@@ -18,8 +18,8 @@ _OTHER_WORK = re.compile(rf"checkpoint-\d+|global_step\d+|.+{re.escape(STAGING_S
 _STANDS_FOR_WEIGHTS = {"lazyckpt.json", "model_index.json"}
 
 
-def staging_folder(target: Path, is_file: bool) -> Path:
-    """Beside the target, so that one rename publishes; inside it where it cannot be renamed."""
+def staging_folder(target: Path, *, is_file: bool) -> Path:
+    """The folder in which an output is staged: beside the target, or inside one that cannot be renamed."""
     inside = target / STAGING_SUFFIX
     if not target.name:
         return inside
@@ -52,7 +52,7 @@ def refuse_unwritable(staging: Path) -> None:
         raise RefusedError(f"Cannot write to {existing}: it is read-only, or permission is denied.")
 
 
-def refuse_occupied(target: Path, is_file: bool, overwrite: bool) -> None:
+def refuse_occupied(target: Path, *, is_file: bool, overwrite: bool) -> None:
     """Refuses a target that holds anything, unless `overwrite` allows it and that is just a checkpoint."""
     if not target.exists():
         return
@@ -112,7 +112,7 @@ def _looks_like_checkpoint(folder: Path, names: list[str]) -> bool:
 
 
 def _is_within(path: Path, folder: Path) -> bool:
-    """Compares inodes, which sees through links, bind mounts and case-insensitive names."""
+    """Whether `path` is `folder` or lies in it, also by way of links, bind mounts or another case."""
     try:
         wanted = folder.stat()
     except OSError:

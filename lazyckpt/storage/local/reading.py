@@ -19,12 +19,12 @@ _SHARED_BLOBS = ".huggingface-shared-blobs"  # It marks the folder of files that
 
 
 class LocalFile(ByteSource):
-    """Opens the file for each read, so that thousands of shards need no more descriptors than one."""
+    """A file on disk. It is opened for each read, so that thousands of shards need only one descriptor."""
 
     is_local_file = True
 
     def __init__(self, path: Path, folder: Path | None = None) -> None:
-        """`folder` is the checkpoint's, in which the file was found."""
+        """`folder` is the checkpoint's folder, in which the file was found."""
         self._folder = (folder or path.parent).absolute()
         self.path = path.absolute()
         self.label = str(path)
@@ -40,7 +40,7 @@ class LocalFile(ByteSource):
 
     @property
     def repo(self) -> str | None:
-        """Also where links lead into a Hub cache: one to its folder, one to this file, or a chain of them."""
+        """The Hub repo in whose cache the file lies, following links. None for any other file."""
         path = self.path
         for _ in range(_MOST_LINKS):
             path = Path(os.path.realpath(path.parent), path.name)

@@ -30,13 +30,15 @@ from lazyckpt.storage.local.swap import FolderSwap
 from lazyckpt.storage.lock import LOCK, FolderLock
 from lazyckpt.storage.sink import Receipt, Sink, writing_to
 from lazyckpt.storage.source import ByteSource
-from lazyckpt.storage.store import Contents, Demand, Leftovers, Store, covers
+from lazyckpt.storage.store import Contents, Leftovers, Store, StoreNeeds, covers
 
 
 class LocalStore(Store):
+    """Writes to a local disk, through a staging folder that is renamed into place."""
+
     files_at_once = 4  # Linux lets one thread at a time write to a file.
 
-    def __init__(self, destination: Destination, single_file: bool) -> None:
+    def __init__(self, destination: Destination, *, single_file: bool) -> None:
         location = without_file_scheme(destination.location)
         if isinstance(location, str) and "://" in location:
             raise RefusedError("Expected a local path, or a URL with one protocol in lower case, as in s3://bucket/a.")
@@ -48,9 +50,9 @@ class LocalStore(Store):
         self._target = Path(os.path.realpath(path))
         self.address = str(self._target)
         self._files = {self._name: self._target}
-        """Where the output goes. The splits of a single file lie side by side, in place of that file."""
+        """The final path of each file. The splits of a single file lie side by side, in place of that file."""
         with writing_to(self.label):
-            self._staging = checks.staging_folder(self._target, single_file)
+            self._staging = checks.staging_folder(self._target, is_file=single_file)
         self.kept_at = str(self._staging)
         self._new = self._staging / "new"
         self._unfinished = self._staging / "unfinished"
@@ -61,8 +63,8 @@ class LocalStore(Store):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_lock", "_journal")}
 
-    def demand(self, sizes: Mapping[str, int]) -> Demand:
-        return Demand(disk=sum(sizes.values()))
+    def needs(self, sizes: Mapping[str, int]) -> StoreNeeds:
+        return StoreNeeds(disk=sum(sizes.values()))
 
     def pending_disk(self, contents: Contents) -> tuple[Path, int]:
         # What earlier runs have staged is either reused or deleted.
@@ -130,12 +132,12 @@ class LocalStore(Store):
             self._swap.discard_old(self._scratch)
         return self.label
 
-    def release(self, published: bool, keep_progress: bool) -> None:
+    def release(self, *, published: bool, keep_progress: bool) -> None:
         if self._lock is None or not self._lock.is_held:
             return
         if not self._swap.holds_old_output:
             shutil.rmtree(self._scratch, ignore_errors=True)
-            if published or not self._is_worth_keeping(keep_progress):
+            if published or not self._is_worth_keeping(keep_progress=keep_progress):
                 # The journal goes last: until then, a rerun can tell that this output is its own.
                 shutil.rmtree(self._new, ignore_errors=True)
                 shutil.rmtree(self._staging, ignore_errors=True)
@@ -146,7 +148,7 @@ class LocalStore(Store):
         private = self._scratch / f"{os.urandom(8).hex()}.part"
         return FileSink(path, size, private, self._new / path, keeps_ranges=False)
 
-    def reopen(self, path: str, size: int, in_order: bool = True) -> Sink:
+    def reopen(self, path: str, size: int, *, in_order: bool = True) -> Sink:
         unfinished = self._unfinished_path(path)
         if not unfinished.exists():
             # An earlier run may have stopped between finishing the file and recording that.
@@ -165,7 +167,7 @@ class LocalStore(Store):
             )
 
     def _unfinished_path(self, path: str) -> Path:
-        """The name depends on the job too, so that another job's late write cannot reach the file."""
+        """Where a partly written file lies. It is named after the job, so no other job can write to it."""
         digest = hashlib.sha256(os.fsencode(f"{self._owner}/{path}")).hexdigest()
         return self._unfinished / f"{digest[:24]}.part"
 
@@ -180,7 +182,7 @@ class LocalStore(Store):
         return source
 
     def _publish_files(self) -> None:
-        """No set of splits loads without its first. So that one goes first from an old set, and comes last."""
+        """Moves a single file or its splits into place. The first split, which loaders open, comes last."""
         first, *others = self._files
         if others:
             self._files[first].unlink(missing_ok=True)
@@ -191,7 +193,7 @@ class LocalStore(Store):
         os.replace(self._new / first, self._files[first])
 
     def _take_splits_back(self) -> None:
-        """After a stop within `_publish_files`."""
+        """Moves splits back into staging, after `_publish_files` was interrupted."""
         first, *others = self._files
         if not (self._new / first).exists():
             return
@@ -201,9 +203,9 @@ class LocalStore(Store):
 
     def _refuse_occupied(self) -> None:
         for target in self._files.values():
-            checks.refuse_occupied(target, self._single_file, self._overwrite)
+            checks.refuse_occupied(target, is_file=self._single_file, overwrite=self._overwrite)
 
-    def _is_worth_keeping(self, keep_progress: bool) -> bool:
+    def _is_worth_keeping(self, *, keep_progress: bool) -> bool:
         if not hasattr(self, "_journal"):  # It could not be read, and may be a newer release's.
             return True
         return self._journal.publishing or (keep_progress and self._journal.has_progress)
@@ -229,7 +231,7 @@ class LocalStore(Store):
 
 
 class _PublishedFiles(LocalFolder):
-    """A single file, or its splits. One alone answers to any name, since a link may have given it another."""
+    """A published single file, or its splits, as a folder. A lone file answers to any name."""
 
     def __init__(self, files: Mapping[str, Path]) -> None:
         paths = list(files.values())
@@ -249,7 +251,7 @@ def _bytes_beneath(folder: Path) -> int:
 
 
 def _listed(folder: Path) -> Folder:
-    """The folder's files. There are none if it is missing, or cannot be listed."""
+    """Lists a folder. The result is empty if the folder is missing, or cannot be listed."""
     try:
         return LocalFolder(folder)
     except RefusedError:

@@ -21,7 +21,7 @@ class FolderSwap:
         self._new = staging / "new"
         self._old = staging / "old"
         self._emptied = staging / "emptied"
-        """Exists once the target has none of its old entries left."""
+        """A marker file that exists once all of the old output has left the target."""
         # A folder that cannot be renamed holds its own staging folder.
         self._by_entry = staging.parent == target
 
@@ -71,8 +71,8 @@ class FolderSwap:
         return self._target.exists()
 
 
-def _move_entries(source: Path, target: Path, weights_first: bool) -> None:
-    """Loaders start from an index or a lone weight file, so those leave first and arrive last."""
+def _move_entries(source: Path, target: Path, *, weights_first: bool) -> None:
+    """Moves a folder's entries. The index and weights, from which loaders start, leave first and arrive last."""
 
     def importance(name: str) -> tuple[bool, bool, str]:
         is_index = "index" in name or name == "zarr.json"

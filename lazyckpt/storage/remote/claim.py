@@ -25,10 +25,10 @@ _RECENT_SECONDS = 1.0
 
 
 class Claim:
-    """One run's right to write to `label`. A pickled copy can confirm it."""
+    """A lock on a destination URL, held by one run. A pickled copy can confirm that it is still held."""
 
-    def __init__(self, place: UrlClient, staging: str, label: str) -> None:
-        self._place = place
+    def __init__(self, client: UrlClient, staging: str, label: str) -> None:
+        self._client = client
         self._staging = staging
         self._label = label
         self._token = os.urandom(16).hex()
@@ -40,7 +40,7 @@ class Claim:
         return vars(self) | {"_lock": None, "_confirmed_at": -_RECENT_SECONDS}
 
     def take(self, job: str | None, *, overwrite: bool) -> None:
-        """Refuses while another run may be writing."""
+        """Takes the claim. Refuses while another run may be writing."""
         earlier = self._claims()
         holders = [self._read(name) for name in earlier]
         may_be_alive = [holder for holder in holders if holder and not self._has_ended(holder)]
@@ -52,40 +52,40 @@ class Claim:
         with contextlib.suppress(OSError):  # With a read-only home, this run passes for one on another machine.
             self._lock = FolderLock(_lock_folder(self._token), self._label)
         self._name = f"{self._staging}/claim-{max(earlier.values(), default=0) + 1}"
-        self._place.create(self._name, json.dumps({"token": self._token, "job": job}).encode())
+        self._client.create(self._name, json.dumps({"token": self._token, "job": job}).encode())
         # Reading back also settles the race on a store that has no conditional write.
         if not self.is_held() or self._claims().keys() - {*earlier, self._name}:
             raise RefusedError(f"Another job is writing to {self._label}. Wait for it, or stop it.")
-        self._place.remove(list(earlier))
+        self._client.remove(list(earlier))
         if may_be_alive:  # Until its last confirmation is too old to use, and the write that followed has arrived.
             time.sleep(2 * _RECENT_SECONDS)
         for holder in holders:
             shutil.rmtree(_lock_folder(holder.get("token")), ignore_errors=True)
 
     def is_claim(self, name: str) -> bool:
-        """Whether an object is this claim or another."""
+        """Whether an object's name is that of a claim, this run's or another's."""
         return _NAME.fullmatch(name.removeprefix(f"{self._staging}/")) is not None
 
     def is_held(self) -> bool:
         return bool(self._name) and self._read(self._name).get("token") == self._token
 
     def confirm(self) -> None:
-        """Stops this run if another has taken over."""
+        """Raises a JobError if another run has taken the claim over."""
         asked_at = time.monotonic()
         if not self.is_held():
             raise JobError(f"Another job has taken over {self._label}, so this one stops. It has published nothing.")
         self._confirmed_at = asked_at
 
     def confirm_recently(self) -> None:
-        """As `confirm`, but at most once a second, for writes that are too many to ask before each."""
+        """Confirms the claim at most once a second, for writes that are too frequent to check each."""
         if time.monotonic() - self._confirmed_at >= _RECENT_SECONDS:
             self.confirm()
 
     def give_up(self) -> None:
-        """If the object cannot be deleted, the unlocked file stays, and tells the next job here that this one ended."""
+        """Releases the claim. If its object cannot be deleted, the next job here still sees that this one ended."""
         try:
             if self.is_held():
-                self._place.remove([self._name])
+                self._client.remove([self._name])
             self._name = ""
             shutil.rmtree(_lock_folder(self._token), ignore_errors=True)
         finally:
@@ -93,7 +93,7 @@ class Claim:
                 self._lock.release()
 
     def _has_ended(self, holder: dict[str, Any]) -> bool:
-        """False if the holder ran on another machine. Refuses if it still runs on this one."""
+        """Whether the holder of a claim ran on this machine and has ended. Refuses if it still runs here."""
         folder = _lock_folder(holder.get("token"))
         if not os.path.isdir(folder):
             return False
@@ -102,17 +102,17 @@ class Claim:
 
     def _claims(self) -> dict[str, int]:
         """The number of each claim that the store holds, by its name."""
-        names = filter(self.is_claim, self._place.listing(self._staging, deep=False))
+        names = filter(self.is_claim, self._client.listing(self._staging, deep=False))
         return {name: int(name.rpartition("-")[2]) for name in names}
 
     def _read(self, name: str) -> dict[str, Any]:
-        """Empty if the claim was given up just now, or if its holder was killed while writing it."""
+        """Reads a claim's record. Empty if it was just released, or if its holder was killed while writing it."""
         with contextlib.suppress(ValueError):
-            if isinstance(record := json.loads(self._place.read_small(name)), dict):
+            if isinstance(record := json.loads(self._client.read_small(name)), dict):
                 return record
         return {}
 
 
 def _lock_folder(token: object) -> Path:
-    """The token may come from the store, so it is no part of the path."""
+    """The local folder that the holder of a token locks. The token is hashed, since it comes from the store."""
     return cache_folder() / "claims" / digest_of([str(token)])[:32]

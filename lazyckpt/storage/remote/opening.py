@@ -10,11 +10,11 @@ from lazyckpt.storage.remote.s3 import S3Client
 from lazyckpt.storage.remote.url import UNFINISHED, FileInfo, UrlClient, UrlFolder
 
 
-def open_client(url: str, around_file: bool = False) -> UrlClient:
-    """The folder at a URL, or the one `around_file`."""
+def open_client(url: str, *, around_file: bool = False) -> UrlClient:
+    """Opens a client for the folder at a URL. With `around_file`, the URL names a file in that folder."""
     if is_on_s3(url):
-        return S3Client(url, around_file)
-    return UrlClient(url, around_file)
+        return S3Client(url, around_file=around_file)
+    return UrlClient(url, around_file=around_file)
 
 
 def locate_at_url(url: str, revision: str | None, subfolder: str | None) -> tuple[Folder, str | None]:
@@ -27,28 +27,28 @@ def locate_at_url(url: str, revision: str | None, subfolder: str | None) -> tupl
         return locate_on_web(url, subfolder)
     if subfolder:
         url = f"{url.rstrip('/')}/{subfolder}"
-    place = open_client(url)
-    listing = place.listing()
+    client = open_client(url)
+    listing = client.listing()
     if not listing:
-        place.refuse_missing_bucket()
-        raise RefusedError(f"{place.label} holds nothing.")
+        client.refuse_missing_bucket()
+        raise RefusedError(f"{client.label} holds nothing.")
     if list(listing) != [""]:
         listing.pop("", None)
-        return _whole_folder(place, listing), None
+        return _whole_folder(client, listing), None
 
-    place = open_client(url, around_file=True)
-    name = place.file_name
+    client = open_client(url, around_file=True)
+    name = client.file_name
     if is_index(name):
-        return _whole_folder(place, place.listing()), name
+        return _whole_folder(client, client.listing()), name
     # Some servers give a file, but no list of its folder.
-    return UrlFolder(place, {name: listing[""], **place.listing(deep=False)}, [name]), name
+    return UrlFolder(client, {name: listing[""], **client.listing(deep=False)}, [name]), name
 
 
-def _whole_folder(place: UrlClient, listing: Mapping[str, FileInfo]) -> UrlFolder:
+def _whole_folder(client: UrlClient, listing: Mapping[str, FileInfo]) -> UrlFolder:
     if len(listing) > MAX_FILES:
-        raise RefusedError(f"{place.label} holds more than {MAX_FILES} files. Is this a checkpoint?")
+        raise RefusedError(f"{client.label} holds more than {MAX_FILES} files. Is this a checkpoint?")
     if outside := [name for name in listing if {"", ".", ".."} & set(name.split("/"))]:
-        raise RefusedError(f"{place.label} lists the file {outside[0]!r}, whose path leaves the folder.")
+        raise RefusedError(f"{client.label} lists the file {outside[0]!r}, whose path leaves the folder.")
     if f"{STAGING_SUFFIX}/{UNFINISHED}" in listing:
-        raise RefusedError(f"{place.label} is the unfinished output of a job. Run that job again to finish it.")
-    return UrlFolder(place, listing)
+        raise RefusedError(f"{client.label} is the unfinished output of a job. Run that job again to finish it.")
+    return UrlFolder(client, listing)

@@ -20,11 +20,11 @@ from lazyckpt.storage.sizes import MIB
 
 RING = 24 * MIB
 ASIDE = 8 * MIB
-"""For parts that arrive long before their place. Beyond it, the scales of a very large weight wait on disk."""
+"""The memory for writes that arrive far ahead of the stream, such as scales. Any more wait on disk."""
 PIECE = 2 * MIB
 MEMORY = RING + ASIDE + 2 * PIECE
 _PIECE_OVERHEAD = 256
-_PATIENCE_SECONDS = 300.0
+_STALL_SECONDS = 300.0
 
 
 class _Piece(NamedTuple):
@@ -34,20 +34,22 @@ class _Piece(NamedTuple):
 
 
 class Reorderer:
+    """Buffers writes that arrive out of order, and passes them to `feed` in order, on a thread of its own."""
+
     def __init__(self, label: str, feed: Callable[[bytes], None], start: int = 0) -> None:
-        """The stream begins with the byte at `start`."""
+        """`feed` gets the bytes of the stream, from offset `start` on."""
         self._label = label
         self._feed = feed
         self._ring = system.untouched_buffer(RING)
         self._lock = threading.RLock()
         self._arrival = threading.Condition(self._lock)
         self.position = start
-        """All before this has been fed."""
+        """The offset up to which the stream has been fed."""
         self._gapless = start
-        """All before this has arrived, and is in `_due`."""
+        """The offset up to which every byte has arrived, and is queued in `_due`."""
         self._due: deque[_Piece] = deque()
         self._early: dict[int, _Piece] = {}
-        self._sleepers: list[tuple[int, int, threading.Event]] = []
+        self._waiters: list[tuple[int, int, threading.Event]] = []
         self._aside = 0
         """The bytes of early pieces that wait in memory."""
         self._overflow_end = 0
@@ -57,9 +59,9 @@ class Reorderer:
         self._moved = time.monotonic()
         threading.Thread(target=self._run, name="lazyckpt-upload", daemon=True).start()
 
-    def admit(self, offset: int) -> None:
-        """Holds a chunk back until the stream is near. It always nears the oldest, so some thread can go on."""
-        self._wait_for(offset - RING // 2, patient=False)
+    def wait_for_turn(self, offset: int) -> None:
+        """Blocks until the stream is near `offset`. The oldest chunk is always near, so this cannot deadlock."""
+        self._wait_for(offset - RING // 2, may_wait_forever=False)
 
     def write(self, offset: int, data: memoryview) -> None:
         while data:
@@ -94,23 +96,23 @@ class Reorderer:
             self._arrival.notify()
             self._wake()
 
-    def _wait_for(self, position: int, patient: bool = True) -> None:
+    def _wait_for(self, position: int, *, may_wait_forever: bool = True) -> None:
         if self.position < position:
             # An event each, since waking every thread for every piece costs more than computing it.
             reached = threading.Event()
             with self._lock:
-                heapq.heappush(self._sleepers, (position, id(reached), reached))
+                heapq.heappush(self._waiters, (position, id(reached), reached))
                 self._wake()
             while not reached.wait(1):
-                idle = self.position == self._gapless and time.monotonic() - self._moved > _PATIENCE_SECONDS
-                if idle and not patient:
+                idle = self.position == self._gapless and time.monotonic() - self._moved > _STALL_SECONDS
+                if idle and not may_wait_forever:
                     break  # Overflowing is better than hanging, should the oldest chunk be queued behind this one.
         if self._failure:
             raise self._failure
 
     def _wake(self) -> None:
-        while self._sleepers and (self._failure or self._sleepers[0][0] <= self.position):
-            heapq.heappop(self._sleepers)[2].set()
+        while self._waiters and (self._failure or self._waiters[0][0] <= self.position):
+            heapq.heappop(self._waiters)[2].set()
 
     def _set_aside(self, data: memoryview) -> _Piece:
         if self._failure:

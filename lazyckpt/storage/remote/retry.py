@@ -1,4 +1,4 @@
-"""How long to wait for a server that fails, and how the wait is shown."""
+"""Retries with exponential backoff, and waits out a server's outage."""
 
 import random
 import threading
@@ -27,11 +27,11 @@ class BrokenStreamError(JobError):
 
 
 class Clock:
-    """All of the time that waiting depends on. The tests put a faster one in its place."""
+    """The time and sleep functions that retries use. The tests put a faster clock in its place."""
 
     def __init__(self) -> None:
         self.last_told = -_TELL_EVERY_SECONDS
-        """When any thread last said that it waits."""
+        """When any thread last logged that it is waiting for a server."""
 
     def now(self) -> float:
         return time.monotonic()
@@ -44,12 +44,12 @@ clock = Clock()
 
 
 def stop_waiting_when(stopped: threading.Event) -> None:
-    """Makes this thread give up its waits once `stopped` is set, so that it does not outlive its job."""
+    """Makes this thread's retries give up once `stopped` is set, so that it does not outlive its job."""
     _this_thread.stopped = stopped
 
 
 class RetryPolicy:
-    """The failures of one request so far."""
+    """Counts the failures of one request, and decides whether and when to retry it."""
 
     def __init__(self, label: str, server: str = "the Hub") -> None:
         self._label = label
@@ -60,12 +60,12 @@ class RetryPolicy:
 
     @property
     def spent(self) -> str:
-        """What was tried, for the message that gives up."""
+        """The attempts or minutes spent so far, for the message that gives up."""
         if self._began is not None and self._outage_faults >= ATTEMPTS:
             return f"{(clock.now() - self._began) / 60:.0f} minutes"
         return f"{self._faults + self._outage_faults} attempts"
 
-    def wait(self, cause: str, is_outage: bool, asked: float | None = None) -> bool:
+    def wait(self, cause: str, *, is_outage: bool, asked: float | None = None) -> bool:
         """Pauses before the next attempt, or returns False if there is to be none.
 
         An outage is waited out, and any other fault gets a few attempts. `asked` is the server's own wish.

@@ -14,13 +14,15 @@ from lazyckpt.storage.remote.url import FileInfo, UrlClient
 from lazyckpt.storage.sizes import MIB
 
 _MOST_KEYS_TO_DELETE = 1000
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-_PASSING_CODES = ("InternalError", "RequestTimeout", "SlowDown")  # Completing an upload may send these with a 200.
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_CODES = ("InternalError", "RequestTimeout", "SlowDown")  # Completing an upload may send these with a 200.
 
 
 class S3Client(UrlClient):
-    def __init__(self, url: str, around_file: bool = False) -> None:
-        super().__init__(url, around_file)
+    """Reads and writes a folder on S3, with conditional requests, multipart uploads and retries."""
+
+    def __init__(self, url: str, *, around_file: bool = False) -> None:
+        super().__init__(url, around_file=around_file)
         self._bucket, _, folder = self._root.partition("/")
         self._prefix = f"{folder}/" if folder else ""
         self._has_answered = False
@@ -55,7 +57,7 @@ class S3Client(UrlClient):
         self._call("write", new_name, "copy_object", Key=self._prefix + new_name, CopySource=source)
 
     def remove(self, names: Collection[str]) -> None:
-        """S3 has no folders, and takes each name as it is spelled."""
+        """Deletes the objects of exactly these names, in batches."""
         keys = ({"Key": self._prefix + name} for name in names)
         while batch := list(itertools.islice(keys, _MOST_KEYS_TO_DELETE)):
             answer = self._call("delete from", "", "delete_objects", Delete={"Objects": batch, "Quiet": True})
@@ -64,18 +66,18 @@ class S3Client(UrlClient):
                     raise PermissionError(f"{failures[0].get('Key')}: {failures[0].get('Message')}")
 
     def begin_upload(self, name: str) -> str:
-        """The id of a new multipart upload. Nothing shows under the name until that is completed."""
+        """Starts a multipart upload, and returns its id. The object appears only once that is completed."""
         return str(self._call("write", name, "create_multipart_upload", Key=self._prefix + name)["UploadId"])
 
     def send_part(self, name: str, upload: str, number: int, data: bytes) -> str:
-        """Returns the part's tag. Numbers start at 1, and sending one again replaces that part."""
+        """Uploads one part, and returns its ETag. Numbers start at 1, and sending one again replaces that part."""
         key = self._prefix + name
         return str(
             self._call("write", name, "upload_part", Key=key, UploadId=upload, PartNumber=number, Body=data)["ETag"]
         )
 
     def part_tags(self, name: str, upload: str) -> dict[int, str]:
-        """By number. Empty if the upload has been completed or given up."""
+        """The ETag of each uploaded part, by its number. Empty if the upload was completed or aborted."""
         markers = {"PartNumberMarker": "NextPartNumberMarker"}
         pages = self._pages("list_parts", markers, Key=self._prefix + name, UploadId=upload)
         return {part["PartNumber"]: part["ETag"] for page in pages for part in page.get("Parts", ())}
@@ -103,12 +105,12 @@ class S3Client(UrlClient):
         self._call("delete from", name, "abort_multipart_upload", unless="NoSuchUpload", Key=key, UploadId=upload)
 
     def _bucket_exists(self) -> bool:
-        """Asks for no more than the right to list this folder."""
+        """Whether the bucket exists. It needs only the permission to list this folder."""
         options = {"Prefix": self._prefix, "MaxKeys": 1}
         return bool(self._call("list", "", "list_objects_v2", unless="NoSuchBucket", **options))
 
     def _pages(self, method: str, markers: dict[str, str], **options: Any) -> Iterator[dict[str, Any]]:
-        """S3 lists at most 1,000 entries at a time. `markers` names the answer's field for each of the request's."""
+        """Yields every page of an S3 listing. `markers` maps each paging option to the answer's field for it."""
         while True:
             page = self._call("list", "", method, unless="NoSuchUpload", **options)
             yield page
@@ -117,7 +119,7 @@ class S3Client(UrlClient):
             options |= {asked: page[given] for asked, given in markers.items()}
 
     def _call(self, action: str, name: str, method: str, unless: str = "", **options: Any) -> dict[str, Any]:
-        """The server's answer, or an empty one for the error code `unless`."""
+        """Calls an S3 method with retries. Returns its answer, or an empty one for the error code `unless`."""
 
         def request() -> dict[str, Any]:
             try:
@@ -130,7 +132,7 @@ class S3Client(UrlClient):
         return self._attempt(action, name, request)
 
     async def _fetch(self, name: str, listed: FileInfo, offset: int, buffer: memoryview) -> None:
-        """Reads only the very object that was listed, and holds no second copy of the range."""
+        """Reads a range straight into `buffer`, and fails if the object has changed since it was listed."""
         options = {"Range": f"bytes={offset}-{offset + len(buffer) - 1}", **self._system.req_kw}
         if listed.tag:
             options["IfMatch"] = listed.tag
@@ -154,7 +156,7 @@ class S3Client(UrlClient):
             body.close()
 
     async def _fetch_small(self, name: str) -> bytes:
-        """One request, where s3fs would first ask for the size."""
+        """Reads a whole object in one request, where s3fs would first ask for its size."""
         options = {"Bucket": self._bucket, "Key": self._prefix + name, **self._system.req_kw}
         try:
             body = (await self._system._call_s3("get_object", **options))["Body"]
@@ -166,7 +168,7 @@ class S3Client(UrlClient):
             body.close()
 
     def _attempt(self, action: str, name: str, request: Callable[[], Result]) -> Result:
-        """The client retries for some seconds. This waits out a longer outage, once the server has answered."""
+        """Makes a request, and retries it through an outage if the server has ever answered."""
         retries = RetryPolicy(f"{self.label}/{name}".rstrip("/"), "the object store")
         with self.trying(action, name):
             while True:
@@ -174,7 +176,11 @@ class S3Client(UrlClient):
                 try:
                     result = request()
                 except Exception as error:
-                    if not (self._has_answered and _may_pass(error) and retries.wait(type(error).__name__, True)):
+                    if not (
+                        self._has_answered
+                        and _is_transient(error)
+                        and retries.wait(type(error).__name__, is_outage=True)
+                    ):
                         raise
                 else:
                     self._has_answered = True
@@ -182,17 +188,17 @@ class S3Client(UrlClient):
 
 
 def _answer_of(error: BaseException) -> tuple[int | None, str | None]:
-    """The status and code that the server gave. s3fs raises an OSError that is caused by the client's error."""
+    """The HTTP status and S3 error code behind an s3fs error."""
     answer = getattr(error.__cause__, "response", None) or getattr(error, "response", None)
     if not isinstance(answer, dict):
         return None, None
     return answer.get("ResponseMetadata", {}).get("HTTPStatusCode"), answer.get("Error", {}).get("Code")
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     status, code = _answer_of(error)
     if status is not None:
-        return status in _PASSING_STATUSES or code in _PASSING_CODES
+        return status in _TRANSIENT_STATUSES or code in _TRANSIENT_CODES
     botocore = importlib.import_module("botocore.exceptions")
     of_client = (botocore.ConnectionError, botocore.HTTPClientError, botocore.IncompleteReadError)
     return isinstance(

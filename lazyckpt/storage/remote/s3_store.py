@@ -27,13 +27,15 @@ from lazyckpt.storage.store import Ability, Contents, covers
 
 
 class S3Store(UrlStore):
-    lacks: ClassVar[Mapping[Ability, str]] = {Ability.IN_PLACE: UrlStore.lacks[Ability.IN_PLACE]}
-    _place: S3Client
+    """Writes to S3 in multipart uploads, which a later run can resume."""
 
-    def __init__(self, destination: Destination, single_file: bool) -> None:
-        super().__init__(destination, single_file)
+    lacks: ClassVar[Mapping[Ability, str]] = {Ability.IN_PLACE: UrlStore.lacks[Ability.IN_PLACE]}
+    _client: S3Client
+
+    def __init__(self, destination: Destination, *, single_file: bool) -> None:
+        super().__init__(destination, single_file=single_file)
         self._resumable: dict[str, tuple[Sent, Sequence[str]]] = {}
-        """By path: what an earlier run sent, and the tags of those parts."""
+        """For each path, the parts that an earlier run uploaded, and their ETags."""
 
     def check(self, inputs: Sequence[Path], contents: Contents) -> None:
         if oversized := [path for path, size in contents.sizes.items() if part_size(size) > LARGEST_PART]:
@@ -49,7 +51,7 @@ class S3Store(UrlStore):
         ranges = [receipt for receipt in receipts if receipt.spans]
         for path, details in {receipt.path: receipt.details for receipt in ranges}.items():
             sent = Sent(**details)
-            stored = self._place.part_tags(self._name_for(path), sent.upload)
+            stored = self._client.part_tags(self._name_for(path), sent.upload)
             tags = [stored.get(number, "") for number in range(1, sent.parts + 1)]
             if checksum_of_tags(tags) == sent.tags_checksum:
                 self._resumable[path] = sent, tags
@@ -84,15 +86,15 @@ class S3Store(UrlStore):
     def _discard_uploads(self, but: Collection[str]) -> None:
         """Aborts this job's and earlier jobs' uploads, whose parts are billed until then. Others' uploads stay."""
         try:
-            for name, upload in self._place.uploads(self._place.file_name.removesuffix(splits.ENDING)):
+            for name, upload in self._client.uploads(self._client.file_name.removesuffix(splits.ENDING)):
                 if covers(self._own, name) and upload not in but:
-                    self._place.abort_upload(name, upload)
+                    self._client.abort_upload(name, upload)
         except LazyCkptError as error:
             log.inform(f"Unfinished uploads, if there are any, are left to the bucket's lifecycle rule. {error}")
 
 
 def _arrived(receipts: Sequence[Receipt]) -> list[Receipt]:
-    """A range is recorded when it is computed, before it has arrived. Later receipts tell how far the upload got."""
+    """The receipts of the ranges that S3 has confirmed. A range is journalled before its upload has ended."""
     with contextlib.suppress(TypeError):  # Details that are not ours.
         sent = max((Sent(**receipt.details) for receipt in receipts), key=lambda sent: sent.size)
         return [replace(receipt, details=sent._asdict()) for receipt in receipts if receipt.spans[-1][1] <= sent.size]

@@ -26,18 +26,18 @@ CONNECTIONS = 4
 
 
 def part_size(file_size: int) -> int:
-    """It depends on the file alone, so that every run cuts alike. All parts but the last have it."""
+    """The size of each part but the last. It depends only on the file's size, so every run cuts alike."""
     return max(PART_BYTES, -(-file_size // (MOST_PARTS * MIB)) * MIB)
 
 
 class Sent(NamedTuple):
-    """The first parts of an upload, all of which the server has confirmed. A range's receipt has it as its details."""
+    """The leading parts of a multipart upload that the server has confirmed, as stored in a range's receipt."""
 
     upload: str
     parts: int = 0
     size: int = 0
     checksum: int = 0
-    """The CRC32 of their bytes."""
+    """The CRC32 of the confirmed parts' bytes."""
     tags_checksum: int = 0
 
 
@@ -46,18 +46,18 @@ def checksum_of_tags(tags: Sequence[str], earlier: int = 0) -> int:
 
 
 class MultipartSink(Sink):
-    """Bytes that an earlier run sent are computed again if they share a range with others, but not sent again."""
+    """Writes a file as a resumable multipart upload. Bytes that an earlier run sent are not sent again."""
 
-    _place: S3Client
+    _client: S3Client
 
     def __init__(self, upload: Upload, copies: str, earlier: tuple[Sent, Sequence[str]] | None) -> None:
-        """Parts that are to be amended are also kept in the folder `copies`. `earlier` has each part's tag."""
-        place, self._path, self._name, self._size, self._release, self._confirm_claim = upload
-        assert isinstance(place, S3Client)
-        self._place = place
+        """`earlier` is an upload to resume, with its ETags. Parts to amend are also kept in `copies`."""
+        client, self._path, self._name, self._size, self._release, self._confirm_claim = upload
+        assert isinstance(client, S3Client)
+        self._client = client
         self._copies = copies
         self._part_size = part_size(self._size)
-        self._sent, tags = earlier or (Sent(place.begin_upload(self._name)), ())
+        self._sent, tags = earlier or (Sent(client.begin_upload(self._name)), ())
         self._tags = list(tags)
         self._start = self._sent.size
         self._next_number = self._sent.parts + 1
@@ -67,19 +67,19 @@ class MultipartSink(Sink):
 
         self._lock = threading.Lock()
         self._stopped = threading.Event()
-        self._vacancies = threading.Semaphore(CONNECTIONS)
+        self._free_connections = threading.Semaphore(CONNECTIONS)
         self._under_way: deque[Future[tuple[str, int, int]]] = deque()
         self._pool = ThreadPoolExecutor(CONNECTIONS, "lazyckpt-part", retry.stop_waiting_when, (self._stopped,))
         self._order = Reorderer(self._path, self._feed, self._start)
 
-    def admit(self, offset: int) -> None:
-        self._order.admit(offset)
+    def wait_for_turn(self, offset: int) -> None:
+        self._order.wait_for_turn(offset)
 
     def write(self, offset: int, data: memoryview) -> None:
         skipped = max(0, self._start - offset)
         self._order.write(offset + skipped, data[skipped:])
 
-    def settle(self, spans: Spans) -> Mapping[str, Any]:
+    def finish_range(self, spans: Spans) -> Mapping[str, Any]:
         return self._sent._asdict()
 
     def expect_amendment(self, offset: int, length: int) -> None:
@@ -89,7 +89,7 @@ class MultipartSink(Sink):
         self._amendments.append((offset, data))
 
     def finish(self, checksum: int, /) -> Receipt:
-        place = self._place
+        client = self._client
         try:
             self._order.drain()
             if self._filling:
@@ -100,15 +100,15 @@ class MultipartSink(Sink):
             sent = self._sent
             change = self._send_amended_parts()
             if (sent.size, sent.checksum ^ change) != (self._size, checksum):
-                place.abort_upload(self._name, sent.upload)
+                client.abort_upload(self._name, sent.upload)
                 raise JobError(f"An earlier run sent other bytes of {self._path}, so it was discarded. Run this again.")
-            place.complete_upload(self._name, sent.upload, self._tags, self._size)
-            return Receipt(self._path, self._size, checksum, {TAG: place.tag_of(self._name)})
+            client.complete_upload(self._name, sent.upload, self._tags, self._size)
+            return Receipt(self._path, self._size, checksum, {TAG: client.tag_of(self._name)})
         finally:
             self.abort()
 
     def abort(self) -> None:
-        """The upload stays, for a later run to carry on with or to discard."""
+        """Stops uploading. The parts stay on S3, for a later run to resume or discard."""
         self._stopped.set()
         self._order.close()
         self._pool.shutdown(wait=False, cancel_futures=True)
@@ -124,7 +124,7 @@ class MultipartSink(Sink):
                 self._dispatch()
 
     def _dispatch(self) -> None:
-        self._vacancies.acquire()
+        self._free_connections.acquire()
         with self._lock:
             future = self._pool.submit(partial(self._send, self._next_number, bytes(self._filling)))
             self._under_way.append(future)
@@ -134,11 +134,11 @@ class MultipartSink(Sink):
 
     def _send(self, number: int, data: bytes) -> tuple[str, int, int]:
         if number in self._amendable:  # The parts of an unfinished upload cannot be read.
-            self._place.write(self._copy_of(number), data)
-        return self._place.send_part(self._name, self._sent.upload, number, data), len(data), crc32(data)
+            self._client.write(self._copy_of(number), data)
+        return self._client.send_part(self._name, self._sent.upload, number, data), len(data), crc32(data)
 
     def _confirm(self, done: "Future[tuple[str, int, int]]") -> None:
-        self._vacancies.release()
+        self._free_connections.release()
         if not done.cancelled() and (failure := done.exception()):
             self._order.close(failure)
         with self._lock:
@@ -155,10 +155,10 @@ class MultipartSink(Sink):
                 )
 
     def _send_amended_parts(self) -> int:
-        """Returns how that changes the file's CRC32."""
+        """Uploads the amended parts again, and returns what to XOR into the file's CRC32."""
         if not self._amendable:
             return 0
-        copies = UrlFolder(self._place, self._place.listing(self._copies))
+        copies = UrlFolder(self._client, self._client.listing(self._copies))
         change = 0
         for number in sorted(self._amendable):
             copy = copies.file(self._copy_of(number))
@@ -170,7 +170,7 @@ class MultipartSink(Sink):
                     if 0 <= index < len(part):
                         part[index] = byte
             change ^= combine(before ^ crc32(part), 0, self._size - start - len(part))
-            self._tags[number - 1] = self._place.send_part(self._name, self._sent.upload, number, bytes(part))
+            self._tags[number - 1] = self._client.send_part(self._name, self._sent.upload, number, bytes(part))
         return change
 
     def _copy_of(self, number: int) -> str:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
+from functools import partial
 from posixpath import dirname
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from lazyckpt.storage.folder import Folder, Result, is_clutter
 from lazyckpt.storage.source import ByteSource
 
 UNFINISHED = "unfinished"
-"""The file in a staging folder that keeps readers away from the files around it."""
+"""The marker file in a staging folder that makes readers refuse the unfinished output around it."""
 
 _TAG_FIELDS = ("ETag", "etag", "generation")
 _VERSION_FIELDS = (*_TAG_FIELDS, "LastModified", "last_modified", "updated", "mtime", "created")
@@ -25,20 +26,22 @@ _WITH_BUCKETS = (*_EXTRAS, "abfs", "abfss", "az", "oci", "oss")
 
 
 class FileInfo(NamedTuple):
+    """A file's entry in the listing of a URL."""
+
     size: int
     version: str
-    """Changes whenever the content may have."""
+    """A string that changes whenever the content may have."""
     tag: str | None
-    """What the server calls this very content, if it has such names."""
+    """The file's ETag or generation, if the server gives one."""
     is_link: bool = False
 
 
 class UrlClient:
-    """A folder, or the place for one."""
+    """Lists, reads and writes the files in a folder at an fsspec URL. The folder need not exist yet."""
 
-    def __init__(self, url: str, around_file: bool = False) -> None:
+    def __init__(self, url: str, *, around_file: bool = False) -> None:
         self.label = without_credentials(url).rstrip("/")
-        self._arguments = url, around_file
+        self._url = url
         scheme = url.partition(":")[0]
         self._has_buckets = scheme in _WITH_BUCKETS
         extra = _EXTRAS.get(scheme, "zarr")
@@ -51,7 +54,7 @@ class UrlClient:
             raise RefusedError(f"Cannot open {self.label}: {self._without_secrets(error)}{advice}") from None
         self._root: str = root.rstrip("/")
         self.file_name = ""
-        """The file that this folder is around."""
+        """The file that the URL named, with `around_file`. Otherwise empty."""
         if around_file:
             self._root, _, self.file_name = self._root.rpartition("/")
             self.label = self.label.rpartition("/")[0]
@@ -59,11 +62,11 @@ class UrlClient:
             raise RefusedError(f"{without_credentials(url)} names no bucket. Write it as in {scheme}://bucket/path.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Only the URL travels, so a worker finds its own credentials."""
-        return type(self), self._arguments
+        """Pickles only the URL, so that a worker finds its own credentials."""
+        return partial(type(self), around_file=bool(self.file_name)), (self._url,)
 
     def refuse_wildcards(self) -> None:
-        """fsspec expands them when it deletes, which would reach other folders."""
+        """Refuses a URL with wildcards, which fsspec would expand to other folders when it deletes."""
         if re.search(r"[*?\[]", self._path(self.file_name)):
             raise RefusedError(f"{self.label}: a URL that is written cannot hold *, ? or [. Choose another name.")
 
@@ -73,7 +76,7 @@ class UrlClient:
                 f"{self.label}: there is no bucket {self._root.partition('/')[0]}. Check its spelling, or create it."
             )
 
-    def listing(self, subfolder: str = "", deep: bool = True) -> dict[str, FileInfo]:
+    def listing(self, subfolder: str = "", *, deep: bool = True) -> dict[str, FileInfo]:
         """Every file beneath the folder or a `subfolder`, or only those directly in it.
 
         If the URL names one file, its name is empty.
@@ -102,7 +105,7 @@ class UrlClient:
         buffer[:] = data
 
     def read_small(self, name: str) -> bytes:
-        """All of a file as it is now. Empty if there is none."""
+        """Reads a whole file. Empty if there is none."""
 
         def fetch() -> bytes:
             with contextlib.suppress(FileNotFoundError):
@@ -124,7 +127,7 @@ class UrlClient:
         self._attempt("write", name, lambda: self._in_folder(name, lambda path: self._system.pipe_file(path, data)))
 
     def open_to_write(self, name: str, block_size: int) -> Any:
-        """A file object. Use it within `trying`."""
+        """Opens an fsspec file object for writing. Use it within `trying`."""
         with self.trying("write", name):
             return self._in_folder(name, lambda path: self._system.open(path, "wb", block_size=block_size))
 
@@ -133,12 +136,12 @@ class UrlClient:
         self._attempt("write", new_name, lambda: self._in_folder(new_name, lambda to: self._system.cp_file(source, to)))
 
     def move(self, name: str, new_name: str) -> None:
-        """A file system renames, and an object store copies within itself."""
+        """Renames a file. An object store copies it on the server, and deletes the original."""
         source = self._path(name)
         self._attempt("write", new_name, lambda: self._in_folder(new_name, lambda to: self._system.mv(source, to)))
 
     def remove(self, names: Collection[str]) -> None:
-        """Files, or whole folders."""
+        """Deletes files or whole folders."""
 
         def delete() -> None:
             with contextlib.suppress(FileNotFoundError):
@@ -149,6 +152,7 @@ class UrlClient:
 
     @contextlib.contextmanager
     def trying(self, action: str, name: str = "") -> Iterator[None]:
+        """Turns a file system's error into a JobError that names the file and hides credentials."""
         try:
             yield
         except LazyCkptError:
@@ -164,7 +168,7 @@ class UrlClient:
             return request()
 
     def _is_unchanged(self, name: str, listed: FileInfo) -> bool:
-        """fsspec has no conditional read, so this asks after each read whether the file is the one that was listed."""
+        """Whether a file is still the version that was listed. fsspec has no conditional read."""
         now = _listed(self._attempt("read", name, lambda: self._system.info(self._path(name))))
         if (now.size, now.version) == (listed.size, listed.version):
             return True
@@ -175,7 +179,7 @@ class UrlClient:
         return bool(self._system.exists(self._root.partition("/")[0]))
 
     def _in_folder(self, name: str, write: Callable[[str], Result]) -> Result:
-        """Unlike an object store, a file system needs its folders made."""
+        """Calls `write` with a file's path, and creates its folder first if the file system needs that."""
         try:
             return write(self._path(name))
         except FileNotFoundError:
@@ -191,7 +195,7 @@ class UrlClient:
         return JobError(f"{self.label}/{name} changed after it was opened, or its server ignores ranges.")
 
     def _without_secrets(self, error: BaseException) -> str:
-        return f"{type(error).__name__}: {hide_credentials(str(error), self._arguments[0])}"
+        return f"{type(error).__name__}: {hide_credentials(str(error), self._url)}"
 
 
 def _listed(details: Mapping[str, Any]) -> FileInfo:
@@ -208,12 +212,12 @@ def _tag_in(details: Mapping[str, Any]) -> str | None:
 class UrlFile(ByteSource):
     remote = True
 
-    def __init__(self, place: UrlClient, name: str, listed: FileInfo) -> None:
-        self.place = place
+    def __init__(self, client: UrlClient, name: str, listed: FileInfo) -> None:
+        self.client = client
         self._name = name
         self._listed = listed
         self.size = listed.size
-        self.label = f"{place.label}/{name}"
+        self.label = f"{client.label}/{name}"
 
     @property
     def links_outside(self) -> bool:
@@ -226,22 +230,22 @@ class UrlFile(ByteSource):
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if buffer:
-            self.place.read_into(self._name, self._listed, offset, buffer)
+            self.client.read_into(self._name, self._listed, offset, buffer)
 
 
 class UrlFolder(Folder):
-    def __init__(self, place: UrlClient, listing: Mapping[str, FileInfo], names: Sequence[str] | None = None) -> None:
-        """With `names`, the other files of the listing are only neighbours."""
-        self._place = place
+    def __init__(self, client: UrlClient, listing: Mapping[str, FileInfo], names: Sequence[str] | None = None) -> None:
+        """With `names`, only those files belong to the folder. `neighbour` can still open the others."""
+        self._client = client
         self._listing = listing
-        self.label = place.label
+        self.label = client.label
         self.origin = {}
         self.names = names or sorted(name for name in listing if not any(map(is_clutter, name.split("/"))))
 
     def file(self, name: str) -> ByteSource:
         if name not in self._listing:
             raise RefusedError(f"{self.label} has no file {name}.")
-        return UrlFile(self._place, name, self._listing[name])
+        return UrlFile(self._client, name, self._listing[name])
 
     def neighbour(self, name: str) -> ByteSource | None:
         return self.file(name) if name in self._listing else None

@@ -1,4 +1,4 @@
-"""Files on their way to a URL. None has a copy on this machine, and none shows under its name before it is whole."""
+"""Sinks that upload a file to a URL. They keep no local copy, and the file appears only when it is whole."""
 
 import contextlib
 from collections.abc import Callable
@@ -10,30 +10,30 @@ from lazyckpt.storage.sink import Receipt, Sink
 from lazyckpt.storage.sizes import MIB
 
 PART_BYTES = 8 * MIB
-"""A larger file goes in parts, which are at least this large."""
+"""The smallest part of an upload. A file up to this size goes in one request."""
 TAG = "tag"
-"""Under this, a receipt has the server's name for the content, which spares a later run reading it back."""
+"""The key of the ETag in a receipt's details, which spares a later run from reading the file back."""
 
 
 class Upload(NamedTuple):
-    """What a store tells the sink of one file."""
+    """The arguments that a store gives the sink of one file."""
 
-    place: UrlClient
+    client: UrlClient
     path: str
     name: str
     """Where the file `path` is stored for now."""
     size: int
     release: Callable[[], None]
-    """To be called at the end, perhaps twice."""
+    """Frees the upload's slot. It may be called twice."""
     confirm_claim: Callable[[], None]
-    """To be called just before the file shows under its name."""
+    """Checks that this run still holds the destination. Called just before the file appears."""
 
 
 class WholeSink(Sink):
     """Gathers a small file, and sends it in one request."""
 
     def __init__(self, upload: Upload) -> None:
-        self._place, self._path, self._name, size, self._release, self._confirm_claim = upload
+        self._client, self._path, self._name, size, self._release, self._confirm_claim = upload
         self._data = memoryview(bytearray(size))
 
     def write(self, offset: int, data: memoryview) -> None:
@@ -42,7 +42,7 @@ class WholeSink(Sink):
     def finish(self, crc32: int, /) -> Receipt:
         try:
             self._confirm_claim()
-            self._place.write(self._name, bytes(self._data))
+            self._client.write(self._name, bytes(self._data))
         finally:
             self._release()
         return Receipt(self._path, len(self._data), crc32)
@@ -52,16 +52,16 @@ class WholeSink(Sink):
 
 
 class StreamSink(Sink):
-    """Streams through fsspec's file object to a `temporary` name, since closing one keeps even half a file."""
+    """Streams a file through fsspec to a `temporary` name, and renames it when it is whole."""
 
     def __init__(self, upload: Upload, temporary: str) -> None:
-        self._place, self._path, self._name, self._size, self._release, self._confirm_claim = upload
+        self._client, self._path, self._name, self._size, self._release, self._confirm_claim = upload
         self._temporary = temporary
-        self._file = self._place.open_to_write(temporary, PART_BYTES)
+        self._file = self._client.open_to_write(temporary, PART_BYTES)
         self._order = Reorderer(self._path, self._feed)
 
-    def admit(self, offset: int) -> None:
-        self._order.admit(offset)
+    def wait_for_turn(self, offset: int) -> None:
+        self._order.wait_for_turn(offset)
 
     def write(self, offset: int, data: memoryview) -> None:
         self._order.write(offset, data)
@@ -69,11 +69,11 @@ class StreamSink(Sink):
     def finish(self, crc32: int, /) -> Receipt:
         try:
             self._order.drain()
-            with self._place.trying("write", self._name):
+            with self._client.trying("write", self._name):
                 self._file.close()
             self._confirm_claim()
-            self._place.move(self._temporary, self._name)
-            return Receipt(self._path, self._size, crc32, {TAG: self._place.tag_of(self._name)})
+            self._client.move(self._temporary, self._name)
+            return Receipt(self._path, self._size, crc32, {TAG: self._client.tag_of(self._name)})
         finally:
             self._order.close()
             self._release()
@@ -86,5 +86,5 @@ class StreamSink(Sink):
         self._release()
 
     def _feed(self, data: bytes) -> None:
-        with self._place.trying("write", self._name):
+        with self._client.trying("write", self._name):
             self._file.write(data)

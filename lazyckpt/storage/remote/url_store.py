@@ -27,7 +27,7 @@ from lazyckpt.storage.remote.url_sinks import PART_BYTES, TAG, StreamSink, Uploa
 from lazyckpt.storage.sink import Receipt, Sink
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.source import ByteSource
-from lazyckpt.storage.store import Ability, Contents, Demand, Leftovers, OccupiedError, Store, covers
+from lazyckpt.storage.store import Ability, Contents, Leftovers, OccupiedError, Store, StoreNeeds, covers
 
 _HEAD = "job"
 _PATHS = "paths"
@@ -40,28 +40,30 @@ _CLIENT_MEMORY = 16 * MIB
 
 
 class UrlStore(Store):
+    """Writes to an fsspec URL, and publishes by writing the config and the index last."""
+
     lacks: ClassVar[Mapping[Ability, str]] = {
         Ability.IN_PLACE: "This file is not written in order, so it cannot stream to a URL. Save it, then upload.",
         Ability.AMENDS: "A lone safetensors file gets its checksum last, which of all URLs only s3:// allows. "
         "Write a folder.",
     }
 
-    def __init__(self, destination: Destination, single_file: bool) -> None:
-        self._place = place = open_client(str(destination.location), around_file=single_file)
-        place.refuse_wildcards()
-        self.label = self.address = f"{place.label}/{place.file_name}" if single_file else place.label
-        self._staging = f".{place.file_name}{STAGING_SUFFIX}" if single_file else STAGING_SUFFIX
+    def __init__(self, destination: Destination, *, single_file: bool) -> None:
+        self._client = client = open_client(str(destination.location), around_file=single_file)
+        client.refuse_wildcards()
+        self.label = self.address = f"{client.label}/{client.file_name}" if single_file else client.label
+        self._staging = f".{client.file_name}{STAGING_SUFFIX}" if single_file else STAGING_SUFFIX
         self._published_last: Sequence[str] = ()
-        self.kept_at = place.label if not single_file else f"{place.label}/{self._staging}"
+        self.kept_at = client.label if not single_file else f"{client.label}/{self._staging}"
         self._overwrite = destination.overwrite
-        self._claim = Claim(place, self._staging, self.label)
+        self._claim = Claim(client, self._staging, self.label)
         self._own: set[str] = {self._staging}
         """The files and folders that this job or an unfinished one before it may have written."""
         self._writing = False
-        """Whether the output is begun, and not yet published."""
-        self._settle_here()
+        """Whether writing has begun, and the output is not yet published."""
+        self._init_local_state()
 
-    def _settle_here(self) -> None:
+    def _init_local_state(self) -> None:
         self._streams = UploadSlots(1)
         self._small_files = UploadSlots(_SMALL_FILES_AT_ONCE)
 
@@ -71,28 +73,28 @@ class UrlStore(Store):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._settle_here()
+        self._init_local_state()
 
-    def protect(self, sources: Iterable[ByteSource]) -> None:
+    def protect_inputs(self, sources: Iterable[ByteSource]) -> None:
         for source in sources:
             if not isinstance(source, UrlFile):
                 continue
-            is_within_input = not source.place.file_name and self.label.startswith(f"{source.place.label}/")
+            is_within_input = not source.client.file_name and self.label.startswith(f"{source.client.label}/")
             if is_within_input or f"{source.label}/".startswith(f"{self.label}/"):
                 raise RefusedError(
-                    f"{self.label} overlaps {source.place.label}, an input of this job. Write elsewhere."
+                    f"{self.label} overlaps {source.client.label}, an input of this job. Write elsewhere."
                 )
 
-    def demand(self, sizes: Mapping[str, int]) -> Demand:
+    def needs(self, sizes: Mapping[str, int]) -> StoreNeeds:
         largest = max(sizes.values(), default=0)
         memory = _CLIENT_MEMORY + 2 * _SMALL_FILES_AT_ONCE * min(largest, PART_BYTES)
         if largest > PART_BYTES:
             memory += ordering.MEMORY + self._stream_memory(largest)
-        return Demand(memory)
+        return StoreNeeds(memory)
 
     def check(self, inputs: Sequence[Path], contents: Contents) -> None:
         self._published_last = contents.published_last
-        self._place.refuse_missing_bucket()
+        self._client.refuse_missing_bucket()
         names = [name for name in self._listing() if not self._claim.is_claim(name)]
         if names and self._staged(_HEAD) not in names:
             raise self._occupied(names)
@@ -105,7 +107,7 @@ class UrlStore(Store):
     def claim(self, job: str | None, contents: Contents) -> Journal:
         self._claim.take(job, overwrite=self._overwrite)
         self.check([], contents)
-        self._journal = Journal(_ObjectLog(self._place, self._staging, self._claim))
+        self._journal = Journal(_ObjectLog(self._client, self._staging, self._claim))
         self._own |= self._earlier_paths(contents)
         if job is None or self._journal.job != job:
             self._refuse_complete(contents.placeholders)
@@ -123,32 +125,32 @@ class UrlStore(Store):
 
     def prepare(self, kept: Sequence[Receipt], contents: Contents) -> None:
         self._own.update(contents.footprint)
-        self._place.write(self._staged(_PATHS), json.dumps(sorted(self._own)).encode())
+        self._client.write(self._staged(_PATHS), json.dumps(sorted(self._own)).encode())
         self._writing = True
         # First, so that no reader trusts a mark of completion while objects go.
         marks = contents.placeholders or {self._staged(UNFINISHED): b""}
         for path, data in marks.items():
-            self._place.write(path, data)
+            self._client.write(path, data)
         wanted = {self._staged(_HEAD), self._staged(_PATHS), *marks, *self._also_wanted(kept)}
         for receipt in kept:
             wanted.update(map(self._name_for, contents.stored_paths(receipt)))
         unwanted = [name for name in self._own_objects() if not covers(wanted, name)]
-        self._place.remove([name for name in unwanted if name in self._published_last])
-        self._place.remove([name for name in unwanted if name not in self._published_last])
+        self._client.remove([name for name in unwanted if name in self._published_last])
+        self._client.remove([name for name in unwanted if name not in self._published_last])
 
     def publish(self, receipts: Sequence[Receipt]) -> str:
         self._writing = False
         self._journal.mark_publishing()  # As every durable line, it confirms the claim.
         for path in self._published_last:
-            self._place.copy(self._name_for(path), path)
+            self._client.copy(self._name_for(path), path)
         self._remove_staging()
         return self.label
 
-    def release(self, published: bool, keep_progress: bool) -> None:
+    def release(self, *, published: bool, keep_progress: bool) -> None:
         if self._writing and not keep_progress:
             with contextlib.suppress(LazyCkptError):
                 self._claim.confirm()
-                self._place.remove([name for name in self._own_objects() if not covers({self._staging}, name)])
+                self._client.remove([name for name in self._own_objects() if not covers({self._staging}, name)])
                 self._empty_staging()
         with contextlib.suppress(LazyCkptError):
             self._claim.give_up()
@@ -156,21 +158,21 @@ class UrlStore(Store):
     def create(self, path: str, size: int) -> Sink:
         return self._open(path, size, in_ranges=False)
 
-    def reopen(self, path: str, size: int, in_order: bool = True) -> Sink:
+    def reopen(self, path: str, size: int, *, in_order: bool = True) -> Sink:
         return self._open(path, size, in_ranges=True)
 
     def put(self, path: str, data: bytes | memoryview) -> Receipt:
         self._claim.confirm_recently()
-        self._place.write(self._name_for(path), bytes(data))
+        self._client.write(self._name_for(path), bytes(data))
         return Receipt(path, len(data), checksum.crc32(data))
 
     def leave_mark(self, mark: str) -> None:
-        self._place.write(self._staged(mark), b"")
+        self._client.write(self._staged(mark), b"")
 
     def check_access(self, mark: str) -> None:
-        if self._staged(mark) not in self._place.listing(self._staging):
+        if self._staged(mark) not in self._client.listing(self._staging):
             raise RefusedError(f"it cannot write to {self.label}. Use a URL that names one place for all machines.")
-        self._place.write(self._staged(mark), b"")
+        self._client.write(self._staged(mark), b"")
 
     # What a store that can resume an upload does differently
 
@@ -184,22 +186,22 @@ class UrlStore(Store):
         return ()
 
     def _empty_staging(self) -> None:
-        """The head goes last: until then, a rerun can tell that this output is its own."""
+        """Deletes the staging folder. The journal goes last, so that a rerun still recognises its own output."""
         head = self._staged(_HEAD)
-        staged = self._place.listing(self._staging)
-        self._place.remove([name for name in staged if name != head and not self._claim.is_claim(name)])
+        staged = self._client.listing(self._staging)
+        self._client.remove([name for name in staged if name != head and not self._claim.is_claim(name)])
         self._claim.give_up()
-        self._place.remove([head])
-        self._place.remove([self._staging])
+        self._client.remove([head])
+        self._client.remove([self._staging])
 
     # The rest
 
-    def _open(self, path: str, size: int, in_ranges: bool) -> Sink:
-        """Waits until there is room for another upload."""
+    def _open(self, path: str, size: int, *, in_ranges: bool) -> Sink:
+        """Opens a sink, once an upload slot is free."""
         is_small = size <= PART_BYTES
 
         def make_sink(release: Callable[[], None]) -> Sink:
-            upload = Upload(self._place, path, self._name_for(path), size, release, self._claim.confirm)
+            upload = Upload(self._client, path, self._name_for(path), size, release, self._claim.confirm)
             return WholeSink(upload) if is_small else self._stream(upload, in_ranges=in_ranges)
 
         return (self._small_files if is_small else self._streams).open_sink(make_sink)
@@ -212,24 +214,24 @@ class UrlStore(Store):
         return self._staged(f"waiting/{path}") if path in self._published_last else path
 
     def _is_at_destination(self, name: str) -> bool:
-        """One file shares its folder with others, which are none of this job's business."""
-        file_name = self._place.file_name
+        """Whether an object belongs to the destination. A single file shares its folder with unrelated ones."""
+        file_name = self._client.file_name
         return not file_name or splits.whole_name(name) == file_name or covers({self._staging}, name)
 
     def _listing(self) -> dict[str, FileInfo]:
-        if not self._place.file_name:
-            return self._place.listing()
-        beside = self._place.listing(deep=False) | self._place.listing(self._staging)
+        if not self._client.file_name:
+            return self._client.listing()
+        beside = self._client.listing(deep=False) | self._client.listing(self._staging)
         own = {name: listed for name, listed in beside.items() if self._is_at_destination(name)}
-        return own | self._place.listing(self._place.file_name)
+        return own | self._client.listing(self._client.file_name)
 
     def _own_objects(self) -> list[str]:
         return [name for name in self._listing() if covers(self._own, name) and not self._claim.is_claim(name)]
 
     def _earlier_paths(self, contents: Contents) -> set[str]:
-        """What the unfinished job said that it would write. An earlier release listed only what it had written."""
+        """The paths that an unfinished job may have written: its own list, or else what its journal names."""
         with contextlib.suppress(ValueError, TypeError):
-            return set(map(str, json.loads(self._place.read_small(self._staged(_PATHS)))))
+            return set(map(str, json.loads(self._client.read_small(self._staged(_PATHS)))))
         receipts = [*self._journal.receipts(), *self._journal.closing.values()]
         # A batch of zarr arrays has their paths as its details.
         named = {name for receipt in receipts for name in (receipt.path, *receipt.details)}
@@ -249,8 +251,8 @@ class UrlStore(Store):
         if not receipts:
             return []
         listing = self._listing()
-        stored = UrlFolder(self._place, listing)
-        leftovers = Leftovers(_Renamed(stored, name_for), stored.file)
+        stored = UrlFolder(self._client, listing)
+        leftovers = Leftovers(_StagedFolder(stored, name_for), stored.file)
 
         def is_intact(receipt: Receipt) -> bool:
             listed = listing.get(name_for(receipt.path))
@@ -261,18 +263,18 @@ class UrlStore(Store):
         return list(filter(is_intact, receipts))
 
     def _remove_staging(self) -> None:
-        """A stop on the way must leave a job that knows itself to be finished."""
-        self._place.remove([self._staged(UNFINISHED)])
-        self._place.write(self._staged(_HEAD), self._journal.text())
+        """Ends publishing. The journal is saved as finished first, so an interruption loses nothing."""
+        self._client.remove([self._staged(UNFINISHED)])
+        self._client.write(self._staged(_HEAD), self._journal.text())
         finished.remember(self.address, self._journal)
         self._empty_staging()
 
     def _refuse_complete(self, placeholders: Mapping[str, bytes]) -> None:
-        """Another job that has got rid of its marks is complete, even if its journal is still there."""
+        """Refuses a destination that holds another job's complete output, even if its journal is still there."""
         listing = self._listing()
         if self._staged(UNFINISHED) in listing:
             return
-        folder = UrlFolder(self._place, listing)
+        folder = UrlFolder(self._client, listing)
         for path, data in placeholders.items():
             if path in listing and listing[path].size == len(data) and _all_bytes(folder.file(path)) == data:
                 return
@@ -286,8 +288,8 @@ class UrlStore(Store):
         )
 
 
-class _Renamed(Folder):
-    """A folder's files, by the paths that they are to have."""
+class _StagedFolder(Folder):
+    """A view of a folder in which staged files appear under their final paths."""
 
     def __init__(self, folder: Folder, name_for: Callable[[str], str]) -> None:
         self.label = folder.label
@@ -301,39 +303,39 @@ class _Renamed(Folder):
 
 
 class _ObjectLog(Log):
-    """An object cannot be added to, so each line after the head is an object of its own."""
+    """A journal in an object store, which cannot append, so each line after the first is an object."""
 
-    def __init__(self, place: UrlClient, staging: str, claim: Claim) -> None:
-        self.folder = f"{place.label}/{staging}"
+    def __init__(self, client: UrlClient, staging: str, claim: Claim) -> None:
+        self.folder = f"{client.label}/{staging}"
         self._claim = claim
-        self._place = place
+        self._client = client
         self._staging = staging
         self._head = f"{staging}/{_HEAD}"
         self._line_count = 0
 
     def read(self) -> bytes:
-        listing = self._place.listing(self._staging)
+        listing = self._client.listing(self._staging)
         if self._head not in listing:
             return b""
         names = [self._head]
         while self._next_name() in listing:
             names.append(self._next_name())
             self._line_count += 1
-        return b"".join(UrlFolder(self._place, listing).read_each(names, _all_bytes))
+        return b"".join(UrlFolder(self._client, listing).read_each(names, _all_bytes))
 
     def replace(self, lines: bytes) -> None:
         self._claim.confirm()
         start = f"{self._staging}/{_LINE}"
-        self._place.remove([name for name in self._place.listing(self._staging) if name.startswith(start)])
-        self._place.write(self._head, lines)
+        self._client.remove([name for name in self._client.listing(self._staging) if name.startswith(start)])
+        self._client.write(self._head, lines)
         self._line_count = 0
 
-    def append(self, line: bytes, durable: bool) -> None:
+    def append(self, line: bytes, *, durable: bool) -> None:
         if durable:
             self._claim.confirm()
         else:
             self._claim.confirm_recently()
-        self._place.write(self._next_name(), line)
+        self._client.write(self._next_name(), line)
         self._line_count += 1
 
     def _next_name(self) -> str:

@@ -37,7 +37,7 @@ _USUAL_NAMES = (*filenames.CONFIGS, *filenames.OTHER_SIDE_FILES, filenames.CARD,
 
 
 class _Version(NamedTuple):
-    """What an answer says of the whole file."""
+    """A file's size, ETag and modification time, from the headers of a response."""
 
     size: int
     tag: str | None
@@ -45,7 +45,7 @@ class _Version(NamedTuple):
 
 
 class _Server:
-    """A folder's address. The login and the query go with each request, and the login follows no redirect."""
+    """Makes requests beneath one URL. Each carries the URL's login and query, but no redirect gets the login."""
 
     def __init__(self, scheme: str, login: str, location: str, query: str) -> None:
         self.label = scheme + location
@@ -69,16 +69,16 @@ class _Server:
                         raise FileNotFoundError(cause) from None
                     if error.code == 416 and span:  # No range fits an empty file.
                         return self.ask(name, None, read)
-                    may_pass = error.code in (408, 429) or error.code >= 500
+                    is_transient = error.code in (408, 429) or error.code >= 500
             except (OSError, HTTPException, ValueError) as error:
                 reason = getattr(error, "reason", error)
                 cause = getattr(reason, "strerror", None) or type(reason).__name__  # Its text may hold the URL.
-                may_pass = self._has_answered and not isinstance(error, ValueError)
-            if not (may_pass and retries.wait(cause, self._has_answered)):
+                is_transient = self._has_answered and not isinstance(error, ValueError)
+            if not (is_transient and retries.wait(cause, is_outage=self._has_answered)):
                 raise JobError(f"Cannot read {label}: {cause}.")
 
     def find(self, name: str) -> "WebFile | None":
-        """It asks for one byte, since a signed URL allows no HEAD."""
+        """Looks a file up, by asking for its first byte, since a signed URL allows no HEAD. None if it is absent."""
         try:
             version = self.ask(name, range(1), lambda response: _version_of(response, f"{self.label}/{name}"))
         except FileNotFoundError:
@@ -104,7 +104,7 @@ class _Server:
 
 
 class WebFile(ByteSource):
-    """Each answer names its version, so a file that was replaced is noticed without a further request."""
+    """A file on a web server, read by range. Each response's headers show whether it was replaced."""
 
     remote = True
 
@@ -166,13 +166,13 @@ class WebFolder(Folder):
             return list(pool.map(lambda name: read(self.file(name)), names))
 
     def find_names(self, index: str | None = None) -> None:
-        """From the server's index pages, or else lazyckpt's manifest, or else by asking for each usual name."""
+        """Lists the folder: from the server's index pages, lazyckpt's manifest, or by trying each usual name."""
         names = set(self._linked_names())
         if not any(os.path.splitext(name)[1] not in ("", ".html") for name in names):
             manifest = self.neighbour(filenames.MANIFEST)
             written = read_object(manifest).get("files") if manifest else None
             names = {filenames.MANIFEST, *written} if isinstance(written, dict) else self._usual_names(index)
-        self.names = sorted(filter(_is_inner, names))
+        self.names = sorted(filter(_is_inside_folder, names))
         if not self.names:
             raise RefusedError(f"{self.label} holds nothing, or the server denies access to it.")
 
@@ -190,7 +190,7 @@ class WebFolder(Folder):
             for target in links.targets:
                 address = urlsplit(urljoin(f"{self.label}/{quote(folder)}", target))
                 name = unquote(address.path).removeprefix(root)
-                if address.netloc != urlsplit(self.label).netloc or not _is_inner(name.removesuffix("/")):
+                if address.netloc != urlsplit(self.label).netloc or not _is_inside_folder(name.removesuffix("/")):
                     continue
                 if not name.endswith("/"):
                     yield name
@@ -211,7 +211,7 @@ class WebFolder(Folder):
         return names
 
     def _existing(self, candidates: Iterable[str]) -> set[str]:
-        names: Collection[str] = list(filter(_is_inner, candidates))
+        names: Collection[str] = list(filter(_is_inside_folder, candidates))
         with ThreadPoolExecutor(_CONNECTIONS) as pool:
             return {name for name, file in zip(names, pool.map(self.neighbour, names), strict=True) if file}
 
@@ -253,7 +253,7 @@ def _is_file(server: _Server, name: str) -> bool:
         return False
 
 
-def _is_inner(name: str) -> bool:
+def _is_inside_folder(name: str) -> bool:
     return not any(part in ("", ".", "..") or is_clutter(part) for part in name.split("/"))
 
 

@@ -235,7 +235,7 @@ class _ByPosition(_Counts):
 
     def is_zero(self, region: Region, device: Device) -> bool:
         # What was downloaded is kept on disk until every pass has read it, so there no pass may skip.
-        if device.is_rehearsal or any(isinstance(link, Stored) and link.source.remote for link in chain(self)):
+        if device.is_warm_up or any(isinstance(link, Stored) and link.source.remote for link in chain(self)):
             return False
         assert isinstance(self.earlier, Statistic)
         cut = Cut(*device.statistic(self.earlier).tolist())

@@ -55,7 +55,7 @@ class _Fault:
 
 
 class LoopbackHub:
-    def __init__(self, latency=0.0, discard=False, tls=None):
+    def __init__(self, latency=0.0, *, discard=False, tls=None):
         """With `discard`, large uploads are counted and thrown away, and requests are not logged."""
         self.latency, self.discard = latency, discard
         self.repos, self.renamed, self.requests, self.errors = {}, {}, [], []
@@ -82,7 +82,7 @@ class LoopbackHub:
         self._server.server_close()
         assert not self.errors, self.errors
 
-    def environment(self, home, xet=False):
+    def environment(self, home, *, xet=False):
         """For a child process that is to know no other Hub, login or cache."""
         return {
             "HF_ENDPOINT": self.url,
@@ -211,7 +211,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _send(self, request, answer, fault):
         body = answer.body
         if not isinstance(body, Blob):
-            body = Blob(body if isinstance(body, bytes) else json.dumps(body).encode(), True, sha256="0")
+            body = Blob(body if isinstance(body, bytes) else json.dumps(body).encode(), large=True, sha256="0")
         start, stop = answer.span or (0, body.size)
         half = (start + stop) // 2
         self.send_response(answer.status)
@@ -226,7 +226,7 @@ class _Handler(BaseHTTPRequestHandler):
         if fault in ("cut", "stall-body"):
             self._break_off(stall=fault == "stall-body")
 
-    def _break_off(self, stall=False):
+    def _break_off(self, *, stall=False):
         if stall:
             self.server.hub.stopping.wait(60)
         self.close_connection = True

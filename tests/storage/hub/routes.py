@@ -48,7 +48,7 @@ def unknown(hub, request):
     return Answer(404)
 
 
-def _repo(hub, request, name, write=False):
+def _repo(hub, request, name, *, write=False):
     if name in hub.renamed:
         moved = Refusal(307, "moved")
         query = "&".join(f"{key}={value}" for key, value in request.query.items())
@@ -239,7 +239,7 @@ def _store(hub, repo, sha256, size, pieces):
     data = None if hub.discard else b"".join(pieces)
     if not hub.discard and (len(data), hashlib.sha256(data).hexdigest()) != (size, sha256):
         raise Refusal(400, "The content does not match its hash")
-    repo.objects[sha256] = Blob(data, True, size, sha256)
+    repo.objects[sha256] = Blob(data, large=True, size=size, sha256=sha256)
 
 
 @route(CDN, "PUT", r"/parts/([^/]+)/(\d+)")
@@ -288,7 +288,7 @@ def commit(hub, request, name, revision):
     for line in lines:
         kind, value = line["key"], line["value"]
         if kind == "file":
-            files[value["path"]] = Blob(base64.b64decode(value["content"]), False)
+            files[value["path"]] = Blob(base64.b64decode(value["content"]), large=False)
         elif kind == "lfsFile":
             blob = repo.objects.get(value["oid"])
             if blob is None or blob.size != value.get("size", blob.size):

@@ -170,7 +170,7 @@ def test_a_file_beyond_50_gb_is_read_by_ranges(hub):
     header = b'{"x":{"dtype":"U8","shape":[60000000,1000],"data_offsets":[0,60000000000]}}'
     header = len(header).to_bytes(8, "little") + header
     size = len(header) + 60 * 10**9
-    hub.add("org/huge", {"model.safetensors": Sparse(header, True, size, "0" * 64)})
+    hub.add("org/huge", {"model.safetensors": Sparse(header, large=True, size=size, sha256="0" * 64)})
     last_row = Checkpoint.open("org/huge")["x"][-1].numpy()
     assert last_row.tolist() == [position % 251 for position in range(size - 1000, size)]
     assert all("range" in request.headers for request in hub.seen("download"))

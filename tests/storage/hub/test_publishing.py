@@ -8,7 +8,7 @@ import torch
 
 from lazyckpt import Checkpoint, JobError, RefusedError
 from lazyckpt.cli import main
-from lazyckpt.storage.hub import commits, holding
+from lazyckpt.storage.hub import commits, pull_request
 from tests.storage.hub import routes
 from tests.storage.hub.checks import SHARD, assert_as_local, convert, uploaded_bytes
 from tests.support import assert_same_bits, computed, read_files, write_checkpoint
@@ -106,7 +106,7 @@ def test_a_thousand_shards_change_the_branch_once_in_commits_of_a_hundred(hub, t
 
 
 def test_a_job_of_three_days_loses_no_upload(hub, source, transfer, tmp_path, clock, monkeypatch):
-    monkeypatch.setattr(holding, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(pull_request, "POLL_SECONDS", 0.01)
     monkeypatch.setattr("lazyckpt.engine.writing._MOST_OPEN_FILES", 1)
     hub.add("me/out", {})
     repo = hub.repos["me/out"]

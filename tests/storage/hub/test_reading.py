@@ -20,7 +20,7 @@ from lazyckpt import Checkpoint, JobError, RefusedError
 from lazyckpt.storage import scratch
 from lazyckpt.storage.hub import client, connections
 from lazyckpt.storage.hub.blocks import BlockCache
-from lazyckpt.storage.hub.rereading import Rereader
+from lazyckpt.storage.hub.rereading import RereadCache
 from lazyckpt.storage.locate import locate
 from tests.storage.hub.loopback import READ_TOKEN, SIGNATURE, TOKEN, LoopbackHub
 from tests.storage.hub.routes import Answer
@@ -198,7 +198,7 @@ def test_a_second_pass_reads_from_disk_when_there_is_room(hub, source, tmp_path,
     Checkpoint.open(source).select("*.mlp.*").quantize("nvfp4").save(tmp_path / "local")
     assert_same_bits(read_tensors(tmp_path / "out"), read_tensors(tmp_path / "local"))
     assert downloaded(hub) == 6 * 768 * 256 * 2 * (1 if room else 2) == pytest.approx(plan.download_bytes, abs=2000)
-    assert not next(iter(checkpoint._model.sources)).snapshot.rereader._stretches
+    assert not next(iter(checkpoint._model.sources)).snapshot.reread_cache._stretches
 
 
 DATA = np.random.default_rng(0).bytes(9 * 2**20)
@@ -211,15 +211,15 @@ def test_any_reads_through_the_caches_give_the_right_bytes(tmp_path_factory, ste
     def fetch(offset, buffer):
         buffer[:] = DATA[offset : offset + len(buffer)]
 
-    blocks, rereader = BlockCache(), Rereader()
+    blocks, reread_cache = BlockCache(), RereadCache()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path_factory.getbasetemp()))
         for announce, offset, length in steps:
             if announce:
-                rereader.expect("file", offset, 4 * length)
+                reread_cache.expect("file", offset, 4 * length)
             first, second = memoryview(bytearray(length)), memoryview(bytearray(length))
             blocks.read_into("file", len(DATA), offset, first, fetch)
-            rereader.read_into("file", offset, second, fetch)
+            reread_cache.read_into("file", offset, second, fetch)
             assert first.obj == second.obj == DATA[offset : offset + length]
 
 

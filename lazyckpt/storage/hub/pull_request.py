@@ -27,7 +27,7 @@ _TITLE = "Unfinished upload by lazyckpt: do not merge"
 
 @dataclass
 class HubNotes:
-    """What a later run of the job has to know of the repo. It lies beside the journal."""
+    """The commit and pull request from which a later run of the job resumes. It is saved beside the journal."""
 
     job: str | None
     began_at: str | None
@@ -49,8 +49,8 @@ class HubNotes:
         FileLog(folder, "notes").replace(json.dumps(asdict(self)).encode())
 
 
-class Holding:
-    """Commits uploads to the pull request once there are many, or once they are old. A small job opens none."""
+class DraftPullRequest:
+    """Commits uploads to a draft pull request once they are many or old. A small job opens none."""
 
     def __init__(self, committer: Committer, branch: Branch, folder: Path, job: str | None) -> None:
         self._committer = committer
@@ -61,7 +61,7 @@ class Holding:
         self._uncommitted: list[Receipt] = []
         self._oldest = 0.0
         self.is_usable = True
-        """False once the repo has turned a pull request down."""
+        """False once the Hub has rejected a pull request for this repo."""
 
         earlier = HubNotes.read(folder)
         is_same_job = earlier is not None and job is not None and earlier.job == job
@@ -74,7 +74,7 @@ class Holding:
         threading.Thread(target=self._watch, name="lazyckpt-holding", daemon=True).start()
 
     def add(self, receipts: Sequence[Receipt]) -> None:
-        """Takes finished files. Those that travel in the commit itself cannot be lost, and wait for the end."""
+        """Queues uploaded files for the next commit. Small inline files cannot expire, and wait for the end."""
         with self._lock:
             if not self._uncommitted:
                 self._oldest = retry.clock.now()
@@ -82,11 +82,11 @@ class Holding:
             self._commit_if_due()
 
     def stop(self) -> None:
-        """Commits nothing more of its own accord."""
+        """Stops the periodic commits."""
         self._stopped.set()
 
     def complete(self, receipts: Sequence[Receipt], branch: Branch) -> int | None:
-        """Makes the pull request turn `branch` into the output, and returns its number. None if the repo takes none."""
+        """Commits the whole output to the pull request, and returns its number. None if the repo takes none."""
         output = {receipt.path for receipt in receipts}
         with self._lock:
             self._branch = branch
@@ -105,7 +105,7 @@ class Holding:
                 self._committer.close(self.notes.pull_request)
 
     def _watch(self) -> None:
-        """One file can take longer than uploads last, so their age is not left to the next `add`."""
+        """Commits queued uploads on a timer, since they could expire while the next file is still uploading."""
         retry.stop_waiting_when(self._stopped)
         while not self._stopped.wait(POLL_SECONDS):
             try:
@@ -136,7 +136,7 @@ class Holding:
     def _commit(self, changes: Changes) -> None:
         committer = self._committer
         number = self.notes.pull_request
-        held = committer.look(pull_request_ref(number)) if number else self._target()
+        held = committer.fetch_branch(pull_request_ref(number)) if number else self._target()
         needed = Changes(held.lacking(changes.added), [path for path in changes.deleted if path in held.files])
         head = held.commit
         for batch in needed.in_batches():
@@ -148,20 +148,20 @@ class Holding:
             self.notes.base = held.commit
             self.notes.write(self._folder)
             log.inform(f"Until the output is whole, its files are held in {committer.address_of(number)}.")
-            head = committer.look(pull_request_ref(number)).commit
+            head = committer.fetch_branch(pull_request_ref(number)).commit
 
     def _target(self) -> Branch:
         """The branch against which the pull request is opened."""
         if self._branch.exists and not self._branch.name.startswith("refs/"):
             return self._branch
-        return self._committer.look("main")
+        return self._committer.fetch_branch("main")
 
     def _would_conflict(self, output: Collection[str]) -> bool:
         """Whether the branch has changed, since the pull request left it, in a file that matters to the job."""
         if not self.notes.pull_request or not self.notes.base or self.notes.base == self._branch.commit:
             return False
         base = self._committer.tree_at(self.notes.base)
-        held = self._committer.look(pull_request_ref(self.notes.pull_request))
+        held = self._committer.fetch_branch(pull_request_ref(self.notes.pull_request))
         mattering = {*output, *held.changes_since(base), *base.model_files(output), *self._branch.model_files(output)}
         return not mattering.isdisjoint(self._branch.changes_since(base))
 
