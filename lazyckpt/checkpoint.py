@@ -14,7 +14,7 @@ from lazyckpt import transforms
 from lazyckpt.containers import read_model
 from lazyckpt.containers.weight_sets import adapter_file
 from lazyckpt.description import Description
-from lazyckpt.engine.options import USUAL_COSINE, RunOptions, SaveOptions, lists_options, with_defaults
+from lazyckpt.engine.options import RunOptions, SaveOptions, VerifyOptions, lists_options, with_defaults
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.hazards import give_warnings
@@ -301,14 +301,13 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         give_warnings(report.warnings[len(report.plan.warnings) :])  # The plan's come first.
         return report
 
-    @lists_options(RunOptions)
+    @lists_options(VerifyOptions)
     def verify(
         self,
         reference: "Checkpoint | Location",
         *,
-        min_cosine: float = USUAL_COSINE,
         max_error: float | None = None,
-        **options: Unpack[RunOptions],
+        **options: Unpack[VerifyOptions],
     ) -> "lazyckpt.Comparison":
         """Streams every tensor of both sides, decoded. The result is false if any of them fails.
 
@@ -318,7 +317,8 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         """
         from lazyckpt.comparison import compare
 
-        options = with_defaults(RunOptions, options, "verify")
+        options = with_defaults(VerifyOptions, options, "verify")
+        min_cosine = options.get("min_cosine")
         limits = _run_limits(options)
         return compare(self._model, self._model_of(reference), min_cosine, max_error, limits, options["progress"])
 
@@ -349,7 +349,9 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         from lazyckpt.filling import load_into
 
         options = with_defaults(RunOptions, options, "load_into")
-        unmatched, messages = load_into(self._model, module, strict, _run_limits(options), options["progress"])
+        unmatched, messages = load_into(
+            self._model, module, strict=strict, limits=_run_limits(options), progress=options["progress"]
+        )
         give_warnings(messages)
         return unmatched
 

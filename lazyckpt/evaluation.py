@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.progress import Progress
-from lazyckpt.engine.work import run_works
 from lazyckpt.hazards import give_warnings, refuse_hazards
 from lazyckpt.inference import Data
 from lazyckpt.model import Model
@@ -28,9 +27,9 @@ class Evaluation:
     kl: float
     """The Kullback-Leibler divergence of the model's predictions from the reference's, in nats."""
     kl_error: float
-    """Its standard error over the sequences. NaN if there is only one."""
+    """The standard error of `kl` over the sequences. NaN if there is only one."""
     top1: float
-    """How often both find the same token likeliest."""
+    """The share of tokens for which both models predict the same likeliest token."""
     perplexity: float
     reference_perplexity: float
     tokens: int
@@ -58,20 +57,18 @@ def evaluate(
     limits: Limits,
     progress: Progress,
 ) -> Evaluation:
-    """The reference's tokenizer reads the data, unless it has none."""
+    """Runs both models on the data, and compares their predictions. The reference's tokenizer is preferred."""
     give_warnings(refuse_hazards(model.hazards + reference.hazards, limits.allowed), stacklevel=3)
     dense, network = runnable(model, "Evaluating")
     dense_reference, reference_network = runnable(reference, "Evaluating")
     from lazyckpt.inference.data import tokens_of
-    from lazyckpt.inference.evaluation import refuse_unlike, scores_of
+    from lazyckpt.inference.evaluation import refuse_incomparable, scores_of
     from lazyckpt.inference.tokenizing import has_tokenizer
 
-    refuse_unlike(network, reference_network)
+    refuse_incomparable(network, reference_network)
     reader = dense_reference if has_tokenizer(dense_reference) else dense
     tokens = tokens_of(data, reader, reference_network, samples, length)
     watchdog.stop()
-    for side in (model, reference):
-        run_works(side, limits, progress)
     return _summed(scores_of(network, reference_network, tokens.sequences, limits, progress))
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class _BadIndexError(RefusedError, IndexError):
-    """Also an IndexError, which is what ends iteration over a sequence."""
+    """The refusal of a bad index. It is also an IndexError, which ends iteration over a sequence."""
 
 
 class LazyTensor:
@@ -87,7 +87,7 @@ class LazyTensor:
 
         return as_dask_array(self._node, self._cleared(allow))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, np.dtype[Any]]:
+    def __array__(self, dtype: Any = None, *, copy: bool | None = None) -> np.ndarray[Any, np.dtype[Any]]:
         return np.asarray(self.numpy(), dtype)
 
     def __repr__(self) -> str:
@@ -149,7 +149,7 @@ def _positions(item: Any, extent: int) -> range:
 
 
 def _without_needless_step(picked: range) -> range:
-    """One position or none has no direction, and a forward range is cheaper to read."""
+    """Turns a range of at most one position into a forward range, which is cheaper to read."""
     if len(picked) > 1:
         return picked
     start = max(picked.start, 0)

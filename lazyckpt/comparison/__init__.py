@@ -12,10 +12,9 @@ from lazyckpt.comparison.sums import COLUMN_COUNT, RowSums, Sums, WideIntegerSum
 from lazyckpt.containers.gguf.source import as_in_gguf
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.compute import Computation
-from lazyckpt.engine.options import USUAL_COSINE
-from lazyckpt.engine.progress import Progress, tracking
+from lazyckpt.engine.options import DEFAULT_COSINE
+from lazyckpt.engine.progress import Progress
 from lazyckpt.engine.schedule import Countdown, Task
-from lazyckpt.engine.work import run_works
 from lazyckpt.errors import RefusedError, printable, some
 from lazyckpt.graph.device import Findings, HostArray
 from lazyckpt.graph.dtypes import DENSE_FLOATS, FLOAT64
@@ -87,10 +86,15 @@ class Comparison:
 
 
 def compare(
-    model: Model, reference: Model, min_cosine: float, max_error: float | None, limits: Limits, progress: Progress
+    model: Model,
+    reference: Model,
+    min_cosine: float | None,
+    max_error: float | None,
+    limits: Limits,
+    progress: Progress,
 ) -> Comparison:
     """Measures each weight of `model` against its counterpart in `reference`."""
-    if not isinstance(min_cosine, int | float) or not -1 <= min_cosine <= 1:
+    if min_cosine is not None and not (isinstance(min_cosine, int | float) and -1 <= min_cosine <= 1):
         raise RefusedError(f"min_cosine: expected a number from -1 to 1, found {min_cosine!r}.")
     if max_error is not None and not (isinstance(max_error, int | float) and max_error >= 0):
         raise RefusedError(f"max_error: expected a number that is 0 or more, found {max_error!r}.")
@@ -99,10 +103,9 @@ def compare(
     model, our_warnings = as_in_gguf(model, reference)
     reference, their_warnings = as_in_gguf(reference, model)
     pairs, failures = pair_up(model, reference)
-    for side in (model, reference):
-        run_works(side, limits, progress)
     findings = Findings()
-    totals, damaged = _sum_pairs(pairs, damage.block_tolerance(min_cosine), limits, progress, findings)
+    tolerance = damage.block_tolerance(DEFAULT_COSINE if min_cosine is None else min_cosine)
+    totals, damaged = _sum_pairs(pairs, tolerance, limits, progress, findings)
     allowed_warnings = refuse_hazards([*hazards, *sorted(findings.hazards)], limits.allowed)
 
     tensors = {}
@@ -127,14 +130,14 @@ def compare(
     return Comparison(_metrics(all_sums, element_count), tensors, failures, warnings, identical)
 
 
-def _fault(pair: Pair, sums: Sums, metrics: Metrics, min_cosine: float, max_error: float | None) -> str | None:
-    """What is wrong, as a whole, with a tensor that differs from its reference."""
+def _fault(pair: Pair, sums: Sums, metrics: Metrics, min_cosine: float | None, max_error: float | None) -> str | None:
+    """Why a tensor that differs from its reference fails as a whole, or None if it passes."""
     if sums.not_finite:
         return f"differs at {int(sums.not_finite)} places where one side is NaN or infinite"
     if pair.whole_numbers:
         return f"holds whole numbers, which differ by up to {metrics.max_absolute_error:g}"
-    if min_cosine is USUAL_COSINE:
-        min_cosine = min(min_cosine, damage.rounding_cosine(sums, pair))
+    if min_cosine is None:
+        min_cosine = min(DEFAULT_COSINE, damage.rounding_cosine(sums, pair))
     if metrics.cosine < min_cosine:
         return f"has cosine {metrics.cosine:.6f}, below {min_cosine:.6g}"
     if max_error is not None and (metrics.relative_error > max_error or not max_error):
@@ -155,7 +158,7 @@ def _sum_pairs(
     computation = Computation(nodes.values(), limits, reserved=reserved)
     totals = {}
     damaged = {}
-    with tracking(progress, "Comparing", sum(pair.ours.nbytes for pair in pairs.values())) as advance:
+    with computation.tracking(progress, "Comparing", sum(pair.ours.nbytes for pair in pairs.values())) as advance:
 
         def tasks(key: str, node: RowSums) -> Iterator[Task]:
             starts = range(0, node.shape[0], _BAND)
@@ -225,7 +228,7 @@ def _relative_error(sums: Sums) -> float:
 
 
 def _cosine(sums: Sums) -> float:
-    """1 for equal tensors, even of zeros. 0 for others that have no angle between them."""
+    """The cosine similarity. It is 1 for equal tensors, even of zeros, and otherwise 0 if one is all zeros."""
     if not sums.largest_error:
         return 1.0
     norms = math.sqrt(sums.our_squares) * math.sqrt(sums.their_squares)

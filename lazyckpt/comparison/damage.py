@@ -27,13 +27,13 @@ _LEAST_ROW_SIZE = 0.57
 _BLOCK_TOLERANCE = 0.3
 """The share of a block's squares that its squared error may be anywhere. Zeroing or doubling gives 1."""
 _STEP_ALLOWANCE = 0.5
-"""Times the squares of the usual relative error and of a row's peak, this bounds half a step, squared."""
+"""The factor that bounds half a quantization step, squared, from the relative error and a row's peak."""
 _NEGLIGIBLE = 1e-6
 """A share of the mean square, below which values may be lost, as a narrower type's underflow loses them."""
 
 
 def block_tolerance(min_cosine: float) -> float:
-    """A caller who accepts a low cosine expects blocks to differ more, too."""
+    """The share of error that a block may have. A lower `min_cosine` allows more."""
     return max(_BLOCK_TOLERANCE, 4 * (1 - min_cosine))
 
 

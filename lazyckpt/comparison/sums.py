@@ -26,7 +26,7 @@ class Sums(NamedTuple):
     squared_error: Any
     absolute_error: Any
     largest_error: Any
-    """Not divided by the unit, so it is zero only if nothing differs."""
+    """The largest absolute error. It is not divided by the unit, so it is zero only if nothing differs."""
     peak: Any
     """The reference's largest magnitude, also undivided."""
     not_finite: Any
@@ -36,13 +36,13 @@ class Sums(NamedTuple):
     sound_count: Any
     """The count of blocks whose squared error is within the tolerated share of the reference's squares."""
     sound_error: Any
-    """Their squared error."""
+    """The squared error of the blocks that are within the tolerance."""
     sound_shares: Any
-    """The sum of their shares."""
+    """The sum, over the blocks within the tolerance, of each one's error as a share of its reference."""
     worst_harm: Any
-    """The most squared error that speaks of damage in any one block."""
+    """The largest squared error in any one block that rounding does not explain."""
     worst_start: Any
-    """Where in its row that block starts."""
+    """The column at which the block with the worst error starts."""
 
 
 def _columns(*names: str) -> HostArray:
@@ -98,7 +98,7 @@ class RowSums(Node):
 
 
 class WideIntegerSums(RowSums):
-    """For 64-bit integers, whose differences are lost if they become floats first."""
+    """`RowSums` for 64-bit integers, whose differences are lost if they become floats first."""
 
     __slots__ = ()
     host_only = True
@@ -126,7 +126,7 @@ def _halves(integers: HostArray) -> tuple[HostArray, HostArray]:
 
 
 def in_one_unit(rows: HostArray) -> HostArray:
-    """Rows of `Sums`, all in the largest of their units."""
+    """Rescales rows of `Sums` to the largest of their units."""
     units = rows[:, _UNIT]
     if not np.count_nonzero(units != 1):
         return rows
@@ -141,7 +141,7 @@ def in_one_unit(rows: HostArray) -> HostArray:
 
 
 def fold(rows: HostArray) -> HostArray:
-    """Rows of `Sums` as one row. Its `worst_start` means nothing."""
+    """Adds rows of `Sums` up into one row. Its `worst_start` means nothing."""
     if len(rows) == 1:
         return rows.reshape(COLUMN_COUNT).copy()
     rows = in_one_unit(rows.reshape(-1, COLUMN_COUNT))

@@ -5,19 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from lazyckpt.engine.census import ProducerCensus
-from lazyckpt.engine.chunking import Chunker, least_chunk_bytes
 from lazyckpt.engine.options import RunOptions, SaveOptions
 from lazyckpt.errors import RefusedError
+from lazyckpt.graph.chunking import Chunker, least_chunk_bytes
+from lazyckpt.graph.cpu import MAPPED_PER_THREAD
 from lazyckpt.graph.regions import ceil_div
 from lazyckpt.hazards import Risk, allowed_risks
 from lazyckpt.storage import system, watchdog
 from lazyckpt.storage.sizes import GIB, MIB, format_memory, parse_size
 
-MAPPED_PER_THREAD = 16 * MIB
-"""A chunk's reads beyond this are copied into the thread's own buffer, not mapped."""
-
 ALWAYS_REMEMBERED = 4
-"""How many of the latest statistics a run keeps, whatever their size."""
+"""How many of the latest statistics a run keeps cached, whatever their size."""
 
 _BOOKKEEPING = 12 * MIB
 _SHARED_BLOCKS = 6 * MIB  # From which small remote reads are served.
@@ -37,7 +35,7 @@ _LARGEST_DEFAULT_CAP = 2 * GIB
 
 @dataclass(frozen=True)
 class Limits:
-    """What the user allows a job to use."""
+    """The memory, threads and device that the user allows a job to use."""
 
     max_memory: int | None = None
     threads: int | None = None
@@ -46,9 +44,9 @@ class Limits:
     whole_process: bool = False
     """Whether the cap also covers what the process held before the job, as it does for the command."""
     floor: int = 0
-    """What a helper process of the job needs. The cap has to cover that too."""
+    """The memory that a helper process of the job needs, which the cap has to cover too."""
     skips_gaps: bool = False
-    """Whether some columns of a local tensor are read row by row, which is slower than reading all and takes less."""
+    """Whether to read a slice of columns row by row, which is slower than reading through the gaps."""
     allowed: frozenset[Risk] = frozenset()
     """The hazards that do not stop the job."""
 
@@ -77,32 +75,34 @@ def _parse_cap(size: int | str | None, option: str) -> int | None:
 
 @dataclass(frozen=True)
 class Budget:
+    """How a job divides its memory cap: the number of threads, and the size of their chunks."""
+
     cap: int
     least: int
     """The smallest cap under which this job runs."""
     peak: int
-    """The most that the job is expected to hold."""
+    """The most memory that the job is expected to hold."""
     threads: int
     chunker: Chunker
     chunk_bytes: int
-    """What the largest chunk holds."""
+    """The memory that the largest chunk holds."""
     stages_on_disk: bool
     skips_gaps: bool = False
 
 
 def with_slack(chunk_bytes: int) -> int:
-    """A buffer for chunks of this size. Only a sample of them was measured, and others may be larger."""
+    """The size of a buffer for chunks of this size, with a margin, since only some chunks were measured."""
     return chunk_bytes * 9 // 8
 
 
-def thread_bytes(chunk_bytes: int, remote: bool = False) -> int:
+def thread_bytes(chunk_bytes: int, *, remote: bool = False) -> int:
     """What one thread holds: its buffer, its mapped windows, its stack and its connection."""
     stack_and_connection = MIB if remote else MIB // 4
     return with_slack(chunk_bytes) + min(chunk_bytes, MAPPED_PER_THREAD) + stack_and_connection
 
 
 def fixed_bytes(census: ProducerCensus, limits: Limits, reserved: int) -> int:
-    """What a job holds whatever its chunks are. `reserved` is what its caller adds to that."""
+    """The memory that a job holds whatever the size of its chunks, the caller's `reserved` bytes included."""
     fixed = _BOOKKEEPING + reserved
     fixed += 2 * census.partial_bytes  # One pass begins while the last is reduced.
     fixed += ALWAYS_REMEMBERED * census.largest_statistic
@@ -134,7 +134,7 @@ def default_cap() -> int:
 
 
 def refuse_planning_beyond(limits: Limits, needed: int) -> None:
-    """Refuses at once where planning alone, which needs so many bytes, would pass the cap.
+    """Refuses a job at once if planning it, which takes `needed` bytes, would pass the cap.
 
     A small job is planned regardless, since that gives the least cap for all of it.
     """
@@ -185,23 +185,23 @@ def make_budget(census: ProducerCensus, limits: Limits, reserved: int = 0) -> Bu
     remote = census.remote
     least_chunk = least_chunk_bytes(census.examples)
     fixed = fixed_bytes(census, limits, reserved)
-    needed = fixed + thread_bytes(max(least_chunk, _SMALL_CHUNK), remote)
+    needed = fixed + thread_bytes(max(least_chunk, _SMALL_CHUNK), remote=remote)
     cap, least = settle_cap(limits, needed)
     for_stages = stage_memory(census, cap - needed)
     fixed += for_stages
     room = cap - fixed
 
-    affordable = room // thread_bytes(max(least_chunk, _USUAL_CHUNK // 2), remote)
-    threads = max(1, min(limits.threads or _default_threads(remote), affordable))
-    limit = largest_fitting_chunk(least_chunk, lambda size: threads * thread_bytes(size, remote) <= room)
+    affordable = room // thread_bytes(max(least_chunk, _USUAL_CHUNK // 2), remote=remote)
+    threads = max(1, min(limits.threads or _default_threads(remote=remote), affordable))
+    limit = largest_fitting_chunk(least_chunk, lambda size: threads * thread_bytes(size, remote=remote) <= room)
     chunker = Chunker(_USUAL_CHUNK, limit)
     chunk_bytes = max(chunker.target, chunker.largest_chunk_bytes(census.examples))
-    peak = min(cap, fixed + threads * thread_bytes(chunk_bytes, remote))
+    peak = min(cap, fixed + threads * thread_bytes(chunk_bytes, remote=remote))
     stages_on_disk = for_stages < census.stage_bytes
     return Budget(cap, least, peak, threads, chunker, chunk_bytes, stages_on_disk, limits.skips_gaps)
 
 
-def _default_threads(remote: bool) -> int:
+def _default_threads(*, remote: bool) -> int:
     threads = system.core_count()
     if remote:  # A thread that waits for the network needs no core.
         threads = max(threads, _CONNECTIONS)

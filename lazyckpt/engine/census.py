@@ -11,6 +11,7 @@ from lazyckpt.graph.regions import Region, volume, whole
 from lazyckpt.graph.stages import LargeStatistic, Stage, StoredStage
 from lazyckpt.graph.stored import Stored
 from lazyckpt.graph.views import Reshape, reshape
+from lazyckpt.storage.source import ByteSource
 
 _NEIGHBOURS = 4
 """How many recent producers are remembered, so that the adjacent parts of a weight are counted once."""
@@ -53,6 +54,8 @@ class ProducerCensus:
     def __init__(self, nodes: Iterable[Node]) -> None:
         self.remote = False
         """Whether anything is read over the network."""
+        self.pending_sources: dict[ByteSource, None] = {}
+        """The sources that are read and are yet to be computed, such as a calibration, in order."""
         self.partial_bytes = 0
         """The most bytes that the partial results of one producer's statistics hold."""
         self.largest_statistic = 0
@@ -115,7 +118,10 @@ class ProducerCensus:
 
     def _add_kind(self, key: Hashable, example: Producer) -> ProducerKind:
         self._kinds[key] = ProducerKind(example)
-        self.remote |= any(isinstance(link, Stored) and link.source.remote for link in chain(example))
+        for source in (link.source for link in chain(example) if isinstance(link, Stored)):
+            self.remote |= source.remote
+            if not source.is_available:
+                self.pending_sources[source] = None
         return self._kinds[key]
 
     def _add_pass(self, node: Precomputed, counted: set[Precomputed]) -> int:

@@ -1,7 +1,7 @@
 """The one entry that computes a set of tensors: for a save, a comparison, an audit or a read."""
 
-from collections.abc import Callable, Iterable
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 
 from lazyckpt.engine.budget import Limits
@@ -9,8 +9,10 @@ from lazyckpt.engine.cache import ResultCache
 from lazyckpt.engine.census import ProducerCensus
 from lazyckpt.engine.cpu import with_room_to_compile
 from lazyckpt.engine.devices import choose_executor
+from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.schedule import Schedule, Task
 from lazyckpt.engine.thread_pool import ThreadPool
+from lazyckpt.engine.work import LIBRARY_BYTES, RunBudget, pending_works
 from lazyckpt.graph.node import Node
 from lazyckpt.storage import watchdog
 from lazyckpt.storage.sizes import KIB
@@ -24,12 +26,28 @@ class Computation:
     Making one reads no weight, and refuses limits that are too tight. `reserved` is the memory
     that the caller itself needs under the cap. With `count_compiler`, the cap must also cover the
     process that compiles kernels, if one of them has never been compiled on this machine.
+
+    The works that the nodes read, such as GPTQ, run first, under the same limits unless there are `work_limits`.
+    If they are `resumable`, their results outlive the process until `Work.release`.
     """
 
     def __init__(
-        self, nodes: Iterable[Node], limits: Limits, reserved: int = 0, *, count_compiler: bool = True
+        self,
+        nodes: Iterable[Node],
+        limits: Limits,
+        reserved: int = 0,
+        *,
+        count_compiler: bool = True,
+        work_limits: Limits | None = None,
+        resumable: bool = False,
     ) -> None:
         self._census = ProducerCensus(nodes)
+        self._work_limits = work_limits or limits
+        self._resumable = resumable
+        works = pending_works(self._census.pending_sources)
+        self.work_budgets = {work: RunBudget.settle(work.needs, self._work_limits) for work in works}
+        if works:
+            reserved += LIBRARY_BYTES
         if count_compiler:
             limits = with_room_to_compile(limits, self._census)
         self._executor = choose_executor(self._census, limits, reserved)
@@ -67,6 +85,21 @@ class Computation:
         has_large_passes = census.stages or census.partial_bytes + census.largest_statistic > _SMALL_PASS
         return not has_large_passes and not census.reread_bytes
 
+    def run_works(self, progress: Progress) -> None:
+        """Runs the works that have not run yet. `tracking` and `run` both begin with this."""
+        watchdog.stop()
+        for work in self.work_budgets:
+            work.run(self._work_limits, progress, resumable=self._resumable)
+
+    @contextmanager
+    def tracking(
+        self, progress: Progress, description: str, total: int, done: int = 0
+    ) -> Iterator[Callable[[int], None]]:
+        """Shows the progress of each work as it runs, and then that of the block. See `progress.tracking`."""
+        self.run_works(progress)
+        with tracking(progress, description, total, done) as advance:
+            yield advance
+
     def run(
         self,
         *queues: Iterable[Task],
@@ -81,7 +114,7 @@ class Computation:
         their `pool`: the run then waits for them too. `on_failure` must wake whatever a delivery
         may be waiting for. `statistics` carries their values from one run to the next.
         """
-        watchdog.stop()
+        self.run_works(progress=None)
         pool = pool or ThreadPool()
         schedule = Schedule(queues, self.budget, pool, statistics)
         with closing(schedule):

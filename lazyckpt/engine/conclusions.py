@@ -1,4 +1,4 @@
-"""What a finished computation has revealed about a chain, judged before its result is handed over."""
+"""Turns the findings of a finished computation into measurements, warnings and refusals."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,8 +9,10 @@ from lazyckpt.model import Model
 
 
 class Conclusions(NamedTuple):
+    """What the steps measured and warn of, once their values are known."""
+
     measurements: list[Mapping[str, Any]]
-    """Figures for each step, in order."""
+    """What each step measured, in the order of the steps."""
     warnings: list[str]
 
 

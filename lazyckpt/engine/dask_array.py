@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt.engine.chunking import Chunker
 from lazyckpt.engine.materialize import materialize
 from lazyckpt.errors import import_extra
+from lazyckpt.graph.chunking import Chunker
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.evaluate import chain
 from lazyckpt.graph.node import Node, Precomputed

@@ -13,10 +13,10 @@ from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.conclusions import Conclusions, conclude
 from lazyckpt.engine.options import SaveOptions
 from lazyckpt.engine.output import Output
-from lazyckpt.engine.progress import Progress, tracking
+from lazyckpt.engine.progress import Progress
 from lazyckpt.engine.recomputing import computes_same_bytes
 from lazyckpt.engine.report import Plan, Report
-from lazyckpt.engine.work import LIBRARY_BYTES, RunBudget, refuse_short_disk, run_works, works_of
+from lazyckpt.engine.work import Work, refuse_short_disk
 from lazyckpt.engine.writing import Listener, write_files
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import Findings
@@ -41,15 +41,12 @@ class Job:
         refuse_planning_beyond(self._limits, _BYTES_PER_TENSOR * _tensor_count(model))
         self._scheduler = options["scheduler"]
         self._output = Output(model, location, options, self._limits)  # Before the budget, which counts its memory.
-        self._works = works_of(self._output.model)
+        self._works = [source for source in dict.fromkeys(self._output.model.sources) if isinstance(source, Work)]
         if self._works and self._scheduler is not None:
             raise RefusedError(
                 f"A cluster cannot run {self._works[0].label}. Leave out the scheduler (--scheduler), "
                 "or search with a calibration that was saved."
             )
-        self._work_budgets = {
-            work: RunBudget.settle(work.needs, self._limits) for work in self._works if not work.is_done
-        }
         self._computation = self._plan_computation()
         self.plan = self._describe()
 
@@ -95,9 +92,8 @@ class Job:
             total = sum(output.layout.sizes.values())
             done = sum(output.layout.sizes[path] for path in resumed)
             try:
-                # With the destination claimed, since this may take days.
-                run_works(output.model, self._limits, progress, for_job=True)
-                with tracking(progress, "Writing", total, done) as advance:
+                # Any works run here, with the destination claimed, since they may take days.
+                with self._computation.tracking(progress, "Writing", total, done) as advance:
                     self._write(staging, Listener(partial(self._record, staging), advance), with_ranges=with_ranges)
             except RefusedError:
                 keep_progress = False  # The same job would meet the same bad data.
@@ -117,19 +113,16 @@ class Job:
         return self._finish(location, conclusions, resumed)
 
     def _refuse_short_disk(self) -> None:
-        if self._work_budgets:
-            refuse_short_disk(
-                self._work_budgets, self._computation.disk_bytes, self._output.store.pending_disk(self._output.layout)
-            )
+        if budgets := self._computation.work_budgets:
+            pending = self._output.store.pending_disk(self._output.layout)
+            refuse_short_disk(budgets, self._computation.disk_bytes, pending)
 
     def _plan_computation(self) -> Computation:
         output = self._output
         reserved = output.store_needs.memory + output.layout.memory + self._tensor_memory()
-        if self._work_budgets:
-            reserved += LIBRARY_BYTES
         nodes = (node for file in output.layout.files for node in file.nodes())
         if self._scheduler is None:
-            return Computation(nodes, self._limits, reserved)
+            return Computation(nodes, self._limits, reserved, resumable=True)
         # The workers find their own devices and compile their own kernels. This machine may have neither.
         return Computation(nodes, replace(self._limits, device="cpu"), reserved, count_compiler=False)
 
@@ -145,8 +138,10 @@ class Job:
         output = self._output
         computation = self._computation
         budget = computation.budget
-        budgets = self._work_budgets.values()
-        work_disk = sum(work.size for work in self._work_budgets) + max((each.disk for each in budgets), default=0)
+        budgets = computation.work_budgets.values()
+        work_disk = sum(work.size for work in computation.work_budgets) + max(
+            (each.disk for each in budgets), default=0
+        )
         kept = dict.fromkeys(output.store.keeps(output.layout.sizes), "the destination's own stays without overwrite")
         return Plan(
             output.model,
@@ -161,7 +156,7 @@ class Job:
             max_memory=max([budget.cap, *(each.cap for each in budgets)]),
             min_memory=max([budget.least - output.store_needs.spare, *(each.least for each in budgets)]),
             expected_memory=max([budget.peak, *(each.peak for each in budgets)]),
-            operations=sum(work.needs.operations for work in self._work_budgets),
+            operations=sum(work.needs.operations for work in computation.work_budgets),
             threads=budget.threads,
             device=computation.device,
             device_reason=computation.device_reason,
@@ -204,7 +199,6 @@ class Job:
             write_files(files, store, self._computation, listener, earlier_ranges)
 
     def _computes_same_bytes(self, progress: Progress, receipts: Sequence[Receipt]) -> bool:
-        run_works(self._output.model, self._limits, progress, for_job=True)
         return computes_same_bytes(receipts, self._output.layout.files, self._computation, self._write_files, progress)
 
     def _record(self, staging: Staging, receipt: Receipt) -> None:

@@ -13,15 +13,15 @@ import numpy as np
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.cache import Result, ResultCache
 from lazyckpt.engine.census import producer_of
-from lazyckpt.engine.chunking import tile_of
 from lazyckpt.engine.compute import Computation
-from lazyckpt.engine.schedule import Task, collect_into
+from lazyckpt.engine.schedule import Task
+from lazyckpt.engine.work import DEFAULT_LIMITS
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.evaluate import chain
 from lazyckpt.graph.node import Joint, Node, Precomputed
-from lazyckpt.graph.regions import Region, tiles, whole, within
+from lazyckpt.graph.passes import collect_into
+from lazyckpt.graph.regions import Region, whole, within
 from lazyckpt.graph.stored import Stored
-from lazyckpt.graph.views import sliced
 from lazyckpt.hazards import Hazard, Risk, give_warnings, refuse_hazards
 from lazyckpt.storage.sizes import MIB
 
@@ -34,23 +34,12 @@ _unread_parts = ResultCache(64 * MIB)
 
 def materialize(node: Node, allowed: frozenset[Risk] = frozenset()) -> HostArray:
     """The node's values in its carrier type, as a new array that the caller owns. Refuses hazards that they reveal."""
-    values, hazards = _with_hazards(node)
-    give_warnings(refuse_hazards(sorted(hazards), allowed), stacklevel=3)
-    return values
-
-
-def peek(node: Node) -> HostArray:
-    """The node's values, for a step that is being planned. The job computes them again, and judges their hazards."""
-    return _with_hazards(node)[0]
-
-
-def _with_hazards(node: Node) -> tuple[HostArray, frozenset[Hazard]]:
     if not node.nbytes:
-        return np.empty(node.shape, node.dtype.carrier), frozenset()
+        return np.empty(node.shape, node.dtype.carrier)
     if isinstance(node, Stored) and node.nbytes <= _ONE_READ:
         values = np.empty(node.shape, node.dtype.carrier)
         node.read_into(whole(node.shape), values)
-        return values, frozenset()
+        return values
 
     producer, index = producer_of(node)
     if isinstance(producer, Joint):
@@ -58,11 +47,12 @@ def _with_hazards(node: Node) -> tuple[HostArray, frozenset[Hazard]]:
     else:
         values = np.empty(producer.shape, node.dtype.carrier)
         hazards = _run(node, Task(producer, collect_into(values)))
-    return values.reshape(node.shape), hazards
+    give_warnings(refuse_hazards(sorted(hazards), allowed), stacklevel=3)
+    return values.reshape(node.shape)
 
 
 def _take_part(node: Node, joint: Joint, index: int) -> tuple[HostArray, frozenset[Hazard]]:
-    """One output of a joint, with its hazards. The other outputs wait for their own readers."""
+    """Returns one output of a joint, with its hazards, and caches the other outputs for their own readers."""
     result = _unread_parts.pop(joint)
     if result is None or index not in result.arrays:
         result = _compute_parts(node, joint, index)
@@ -73,7 +63,7 @@ def _take_part(node: Node, joint: Joint, index: int) -> tuple[HostArray, frozens
 
 
 def _compute_parts(node: Node, joint: Joint, index: int) -> Result:
-    """The output at `index`, and as many of the others as can be kept."""
+    """Computes a joint's output at `index`, and as many of its other outputs as the cache can hold."""
     arrays = {}
     room = _unread_parts.capacity
     for part in joint.parts():
@@ -94,7 +84,8 @@ def _compute_parts(node: Node, joint: Joint, index: int) -> Result:
 def _run(node: Node, task: Task) -> frozenset[Hazard]:
     """Runs the task that computes `node`, and returns the hazards that it found."""
     limits = Limits(threads=1) if _is_quick(task) else Limits()
-    Computation([node], limits, count_compiler=False).run([task], statistics=_statistics)
+    computation = Computation([node], limits, count_compiler=False, work_limits=DEFAULT_LIMITS)
+    computation.run([task], statistics=_statistics)
     return frozenset(task.findings.hazards)
 
 
@@ -104,19 +95,3 @@ def _is_quick(task: Task) -> bool:
         return False
     precomputed = [link for link in chain(task.producer) if isinstance(link, Precomputed)]
     return all(_statistics.get(node) for node in precomputed)
-
-
-def same_values(first: Node, second: Node) -> bool:
-    """Whether two tensors are the same to the bit. It reads both, a few rows at a time, until they differ."""
-    if first is second:
-        return True
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
-        return False
-    if not first.nbytes:
-        return True
-    for region in tiles(first.shape, tile_of(first, _ELEMENTS_FOR_ONE_THREAD // 2)):
-        ranges = [range(*edges) for edges in region]
-        ours, theirs = (peek(sliced(node, ranges)).reshape(-1).view(np.uint8) for node in (first, second))
-        if not np.array_equal(ours, theirs):
-            return False
-    return True

@@ -29,13 +29,7 @@ class Option:
 
 
 DEFAULT_SHARD_SIZE = "5GB"
-
-
-class _UsualCosine(float):
-    """Tells the default from a caller's own 0.98: only the default gives way to coarse rounding."""
-
-
-USUAL_COSINE: float = _UsualCosine(0.98)
+DEFAULT_COSINE = 0.98
 
 
 class RunOptions(TypedDict, total=False):
@@ -60,6 +54,15 @@ class RunOptions(TypedDict, total=False):
     allow: Annotated[
         Allow,
         Option(None, "go ahead despite the hazard of this name, which a refusal gives", "NAME", repeatable=True),
+    ]
+
+
+class VerifyOptions(RunOptions, total=False):
+    """The options of `verify`."""
+
+    min_cosine: Annotated[
+        float,
+        Option(DEFAULT_COSINE, "the least cosine that a tensor passes with", "COSINE", filled_in=False),
     ]
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from lazyckpt.containers.layout import OutputFile, Placement
 from lazyckpt.engine.census import producer_of
-from lazyckpt.engine.chunking import tile_of
+from lazyckpt.graph.chunking import tile_of
 from lazyckpt.graph.dtypes import UINT8, DType
 from lazyckpt.graph.node import Joint, Node, Producer
 from lazyckpt.graph.regions import Region, Shape, runs, tiles, volume

@@ -44,6 +44,7 @@ def computes_same_bytes(
     partial = {file: spans_by_path[file.path] for file in files if file.path in spans_by_path}
     # A function that follows the job's progress would see it run to the end twice.
     shown = False if callable(progress) else progress
+    computation.run_works(progress)
     with tracking(shown, "Comparing", sum(receipt.size for receipt in receipts)) as advance:
         listener = Listener(compare, advance)
         try:

@@ -6,27 +6,24 @@ from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from lazyckpt.engine.budget import ALWAYS_REMEMBERED, Budget
 from lazyckpt.engine.cache import Result, ResultCache
 from lazyckpt.engine.census import remote_reads
-from lazyckpt.engine.scratch_array import ScratchArray
 from lazyckpt.engine.thread_pool import StoppedError, ThreadPool
+from lazyckpt.graph.cpu import CpuDevice
 from lazyckpt.graph.device import Findings, HostArray
 from lazyckpt.graph.evaluate import chain, stages_behind
-from lazyckpt.graph.node import Histogram, Node, Precomputed, Producer, Statistic
-from lazyckpt.graph.regions import Region, ceil_div, extents, tiles, whole, within
+from lazyckpt.graph.node import Node, Precomputed, Producer, Statistic
+from lazyckpt.graph.passes import Deliver, collectors_for, finish_stage, reduced, write_into
+from lazyckpt.graph.regions import Region, ceil_div, extents, tiles, whole
+from lazyckpt.graph.scratch_array import ScratchArray
 from lazyckpt.graph.stages import LargeStatistic, Stage
 from lazyckpt.storage.sizes import MIB
 
 _REMEMBERED_COUNT = 1024
 _REMEMBERED_BYTES = 2 * MIB
-
-Deliver: TypeAlias = Callable[[Region, Sequence[HostArray]], None]
-"""A callback that receives a computed chunk: one array for a node, or one for each output of a joint."""
 
 
 class Countdown:
@@ -83,42 +80,6 @@ class Chunk(NamedTuple):
     """The statistics and stages that the chunk needs, which earlier chunks compute."""
 
 
-def collect_into(out: HostArray) -> Deliver:
-    """Delivers a node's chunks to their places in `out`."""
-
-    def deliver(region: Region, arrays: Sequence[HostArray]) -> None:
-        out[within(region, whole(out.shape))] = arrays[0]
-
-    return deliver
-
-
-def _add_into(totals: HostArray) -> Deliver:
-    """Delivers a node's chunks by adding each of their rows to `totals`."""
-    lock = threading.Lock()
-
-    def deliver(region: Region, arrays: Sequence[HostArray]) -> None:
-        columns = totals[slice(*region[1])]
-        with lock:
-            for row in arrays[0]:
-                columns += row
-
-    return deliver
-
-
-def _collectors(statistic: Statistic) -> tuple[list[HostArray], list[Deliver]]:
-    """Allocates the arrays of a statistic's partial results, with the callbacks that fill them."""
-    arrays = []
-    deliveries = []
-    for position, node in enumerate(statistic.partials):
-        if position == 0 and isinstance(statistic, Histogram):
-            arrays.append(np.zeros(node.shape[1], np.int64))
-            deliveries.append(_add_into(arrays[-1]))
-        else:
-            arrays.append(np.empty(node.shape, node.dtype.carrier))
-            deliveries.append(collect_into(arrays[-1]))
-    return arrays, deliveries
-
-
 class Schedule:
     """The work queue of a run: each worker calls `take`, computes the chunk, and calls `complete`.
 
@@ -163,6 +124,14 @@ class Schedule:
             self._pool.wait_for(pending.ready)
             values[node] = pending.value
         return values
+
+    def compute_on(self, device: CpuDevice, chunk: Chunk) -> None:
+        """Computes a chunk on the CPU, and completes it."""
+        task = chunk.task
+        precomputed = self.precomputed_for(chunk)
+        device.compute(
+            task.producer, chunk.region, precomputed, task.findings, lambda _, arrays: self.complete(chunk, arrays)
+        )
 
     def complete(self, chunk: Chunk, arrays: Sequence[HostArray]) -> None:
         if self._pool.error:
@@ -228,7 +197,7 @@ class Schedule:
         else:
             for stored, region in remote_reads(statistic):
                 stored.keep(region)
-            partials, deliveries = _collectors(statistic)
+            partials, deliveries = collectors_for(statistic)
             reduce = partial(self._reduce, statistic, partials, findings, pending)
             yield from self._pass_of(statistic, deliveries, reduce, findings, goal)
         self._remember(statistic, pending)
@@ -237,9 +206,7 @@ class Schedule:
     def _reduce(
         self, statistic: Statistic, partials: Sequence[HostArray], findings: Findings, pending: PendingValue
     ) -> None:
-        value = np.asarray(statistic.reduce(partials)).reshape(statistic.shape)
-        if value.dtype != statistic.dtype.carrier:
-            raise TypeError(f"{type(statistic).__name__} promised {statistic.dtype} and gave {value.dtype}")
+        value = reduced(statistic, partials)
         if self._earlier_runs:
             self._earlier_runs.put(statistic, Result({0: value}, frozenset(findings.hazards)))
         pending.set(value)
@@ -265,16 +232,10 @@ class Schedule:
             partials = [self._allocate(node, stage) for node in stage.partials]
         else:
             partials = [out]
-
-        def finish() -> None:
-            if isinstance(stage, LargeStatistic):
-                stage.reduce_into(partials, out)
-                for array in partials:
-                    array.close()
-            pending.set(out.stored)
-
-        deliveries = [_write_into(array) for array in partials]
-        yield from self._pass_of(stage, deliveries, finish, findings, goal)
+        deliveries = [write_into(array) for array in partials]
+        yield from self._pass_of(
+            stage, deliveries, lambda: pending.set(finish_stage(stage, partials, out)), findings, goal
+        )
         return pending
 
     def _allocate(self, node: Node, owner: Stage) -> ScratchArray:
@@ -301,7 +262,3 @@ class Schedule:
 def _moved_into(outer: Region, inner: Region) -> Region:
     """Turns `inner`, which is relative to the region `outer`, into the tensor's own coordinates."""
     return tuple([(corner + start, corner + stop) for (corner, _), (start, stop) in zip(outer, inner, strict=True)])
-
-
-def _write_into(array: ScratchArray) -> Deliver:
-    return lambda region, arrays: array.write(region, arrays[0])

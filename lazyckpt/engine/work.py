@@ -1,6 +1,6 @@
-"""Tensors that a long computation of its own gives, such as calibration: it fills a file, which nodes then read.
+"""Long computations, such as calibration and GPTQ, that fill a scratch file which nodes then read.
 
-A `Work` is among its model's sources, so a job finds it there, plans for it, and runs it before writing.
+A `Computation` finds the works that its nodes read, plans for them, and runs them first under its own limits.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ import tempfile
 import threading
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,8 +38,10 @@ from lazyckpt.storage.sizes import MIB, format_size
 from lazyckpt.storage.source import ByteSource
 
 LIBRARY_BYTES = 160 * MIB
-"""What running a work leaves in memory, as measured: the kernel linker, the BLAS's buffers, and torch's code."""
+"""The memory that stays in use after a work has run: the kernel linker, BLAS buffers, and torch's code."""
 
+DEFAULT_LIMITS = Limits(device="auto")
+"""The limits of a work that is first needed by a read of one tensor, which has no limits of its own."""
 _VERSION = 1
 _VALUES = "values"
 _RECORD = "record.json"
@@ -47,26 +49,26 @@ _RECORD = "record.json"
 
 @dataclass(frozen=True)
 class RunNeeds:
-    """Estimates, in bytes and floating-point operations."""
+    """The estimated memory and arithmetic of one run of the model."""
 
     memory: int
-    """The least that it runs in."""
+    """The least memory that the run needs, in bytes."""
     stashed: int
-    """What it keeps besides, at one time: in memory as far as the cap allows, and otherwise on disk."""
+    """The most bytes of activations and weights kept at once: in memory if the cap allows, or else on disk."""
     operations: float
     weight_bytes: int
-    """What its progress is counted in."""
+    """The bytes of the layers' weights, in which the run's progress is counted."""
 
 
 @dataclass(frozen=True)
 class RunBudget:
-    """What limits leave for some needs."""
+    """The memory and disk granted to one run of the model."""
 
     cap: int
     least: int
     peak: int
     allowance: int
-    """The memory for what is stashed."""
+    """The memory for stashed activations and weights. The rest of them go to disk."""
     disk: int
 
     @classmethod
@@ -79,7 +81,7 @@ class RunBudget:
 
 
 class _Folder:
-    """The values and the record of finished stages. It outlives the process only while a job may need it again."""
+    """The scratch folder of a work: its values, and the record of finished layers from which it resumes."""
 
     def __init__(self, key: str | None) -> None:
         root = _works_folder()
@@ -125,19 +127,20 @@ class _Folder:
 
 
 class Work(ByteSource):
-    """Reading it runs it, under default limits, unless a job already has."""
+    """A long computation, such as GPTQ, whose results are read as a file. Reading it early runs it first."""
 
     has_exact_identity = True
     activity: str
-    """What the progress bar says."""
+    """The label of the work's progress bar."""
 
     def __init__(self, label: str, model: Model, facts: Sequence[str]) -> None:
-        """The `model` and the `facts` are all that decides the values."""
+        """The `model` and the `facts` must determine the results, since a later run resumes by them."""
         self.label = label
         self.size = 0
         self.finished_stages = 0
         self.warnings: list[str] = []
-        self.is_done = False
+        self.is_available = False
+        self.inputs = model.sources
         self._model = model
         self._facts = list(facts)
         self._content = ""
@@ -152,7 +155,7 @@ class Work(ByteSource):
 
     @abstractmethod
     def compute(self, limits: Limits, budget: RunBudget, advance: Callable[[int], None]) -> None:
-        """Writes what the `finished_stages` have not."""
+        """Computes and writes the reserved tensors, skipping the `finished_stages`."""
 
     @property
     def identity(self) -> str:
@@ -163,40 +166,40 @@ class Work(ByteSource):
         self._facts.append(fact)
 
     def reserve(self, shape: Shape, dtype: DType) -> Stored:
-        """A tensor that `compute` will write. It is zeros otherwise."""
+        """Reserves space for a tensor that `compute` will write, and returns its node. It starts as zeros."""
         node = Stored(self, self.size, shape, dtype)
         self.size += node.nbytes
         return node
 
     def draft_of(self, node: Stored) -> Stored:
-        """A reserved tensor, for `compute` itself to read once it has written it."""
+        """A node by which `compute` itself reads a reserved tensor that it has already written."""
         return Stored(self._draft, node.offset, node.shape, node.dtype)
 
     def write(self, node: Node, values: HostArray, first_row: int = 0) -> None:
-        """Some rows of a reserved tensor."""
+        """Writes some rows of a reserved tensor."""
         assert self._folder and isinstance(node, Stored) and node.source is self
         assert values.dtype == node.dtype.carrier and values.shape[1:] == node.shape[1:]
         offset = node.offset + first_row * (node.nbytes // node.shape[0])
         system.write_at(self._folder.values, offset, np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
 
     def finish_stage(self) -> None:
-        """What has been written so far need not be computed again."""
+        """Saves a checkpoint, so that a later run need not compute again what has been written so far."""
         self.finished_stages += 1
         self._record()
 
-    def run(self, limits: Limits, progress: Progress, *, for_job: bool = False) -> None:
-        """With `for_job`, the values outlive the process until `release`."""
+    def run(self, limits: Limits, progress: Progress, *, resumable: bool = False) -> None:
+        """Runs the work unless it has run. If it is `resumable`, its results outlive the process until `release`."""
         with self._running:
-            if self.is_done:
+            if self.is_available:
                 return
             budget = RunBudget.settle(self.needs, limits)
             with self._explained():
-                self._open(resumes=for_job and all(step.repeatable for step in self._model.steps))
-                if not self.is_done:
+                self._open(resumes=resumable and all(step.repeatable for step in self._model.steps))
+                if not self.is_available:
                     self._compute(limits, budget, progress)
 
     def kept_bytes(self) -> int:
-        """The disk that an earlier run's values take already. They are either reused or deleted."""
+        """The disk that an earlier run's results already take. They are either reused or deleted."""
         try:
             status = (_works_folder() / self._key() / _VALUES).stat()
         except OSError:
@@ -204,13 +207,13 @@ class Work(ByteSource):
         return min(self.size, system.allocated_bytes(status))
 
     def release(self) -> None:
-        """The values are deleted once nothing in this process refers to them."""
+        """Lets the results be deleted once nothing in this process refers to them."""
         if self._folder:
             self._folder.is_wanted_again = False
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        if not self.is_done:
-            self.run(Limits(device="auto"), progress=None)
+        if not self.is_available:
+            self.run(DEFAULT_LIMITS, progress=None)
         self.read_written(offset, buffer)
 
     def read_written(self, offset: int, buffer: memoryview) -> None:
@@ -223,15 +226,14 @@ class Work(ByteSource):
 
     def _key(self) -> str:
         """Names the folder in which a later run finds this one's values."""
-        return digest_of([self.identity, *(source.label for source in self._model.sources)])
+        return digest_of([self.identity, *(source.label for source in self.inputs)])
 
     def _open(self, *, resumes: bool) -> None:
-        sources = self._model.sources
         if self._folder is None:
             self._folder = _Folder(self._key() if resumes else None)
             weakref.finalize(self, self._folder.close)
         if resumes:  # Reading the inputs once more costs little here, and a chmod then loses nothing.
-            self._content = digest_of(map(_content_of, sources))
+            self._content = digest_of(map(_content_of, self.inputs))
         record = self._folder.read_record(self.size)
         if record and record["content"] != self._content:
             log.warn(f"Starting {self.label} again, since an input changed.")
@@ -240,7 +242,7 @@ class Work(ByteSource):
             self._folder.clear(self.size)
         self.finished_stages = record.get("stages", 0)
         self.warnings = record.get("warnings", [])
-        self.is_done = record.get("done", False)
+        self.is_available = record.get("done", False)
 
     def _compute(self, limits: Limits, budget: RunBudget, progress: Progress) -> None:
         if self.finished_stages:
@@ -248,7 +250,7 @@ class Work(ByteSource):
         with tracking(progress, self.activity, self.needs.weight_bytes) as advance:
             self.compute(limits, budget, advance)
         self._record(done=True)
-        self.is_done = True
+        self.is_available = True
         system.return_freed_memory()
 
     def _record(self, *, done: bool = False) -> None:
@@ -271,7 +273,7 @@ class Work(ByteSource):
 
 
 class _Draft(ByteSource):
-    """A work's values as far as they are written. Reading them does not wait for the rest."""
+    """A view of a work's results as far as they are written. Reading it does not run the work."""
 
     def __init__(self, work: Work) -> None:
         self._work = work
@@ -286,25 +288,10 @@ class _Draft(ByteSource):
         self._work.read_written(offset, buffer)
 
 
-def works_of(model: Model) -> list[Work]:
-    """Each comes after those that it reads."""
-    return list(dict.fromkeys(source for source in model.sources if isinstance(source, Work)))
-
-
-def with_inputs(source: ByteSource) -> tuple[ByteSource, ...]:
-    """The source, after all that it reads if it is a work."""
-    return (*source._model.sources, source) if isinstance(source, Work) else (source,)
-
-
-def awaits_work(node: Node) -> bool:
-    """Whether the node is a reserved tensor of a work that has not run."""
-    return isinstance(node, Stored) and isinstance(node.source, Work) and not node.source.is_done
-
-
-def run_works(model: Model, limits: Limits, progress: Progress, *, for_job: bool = False) -> None:
-    """Before its tensors are read, which would run them under default limits."""
-    for work in works_of(model):
-        work.run(limits, progress, for_job=for_job)
+def pending_works(sources: Iterable[ByteSource]) -> list[Work]:
+    """The works among these sources that have not run, each after the works that it reads."""
+    found = (each for source in sources if not source.is_available for each in (*source.inputs, source))
+    return list(dict.fromkeys(each for each in found if isinstance(each, Work) and not each.is_available))
 
 
 def refuse_short_disk(budgets: Mapping[Work, RunBudget], stages: int, output: tuple[Path, int] | None) -> None:

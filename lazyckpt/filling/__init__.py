@@ -10,9 +10,8 @@ import numpy as np
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.conclusions import conclude
-from lazyckpt.engine.progress import Progress, tracking
+from lazyckpt.engine.progress import Progress
 from lazyckpt.engine.schedule import Task
-from lazyckpt.engine.work import run_works
 from lazyckpt.errors import RefusedError, import_extra, some
 from lazyckpt.filling.matching import Matching
 from lazyckpt.filling.slots import slots_of
@@ -28,14 +27,14 @@ from lazyckpt.transforms.dequantize import dequantize
 
 
 class UnmatchedKeys(NamedTuple):
-    """As torch's `load_state_dict` gives them."""
+    """The missing and unexpected keys of `load_into`, as torch's `load_state_dict` gives them."""
 
     missing_keys: list[str]
     unexpected_keys: list[str]
 
 
 class _InShape(Unary):
-    """The engine computes a stored tensor flat, and a part with its siblings. This it computes as it is."""
+    """A node that is computed in its own shape, where the engine would flatten it or add its sibling parts."""
 
     __slots__ = ()
 
@@ -51,9 +50,9 @@ class _InShape(Unary):
 
 
 def load_into(
-    model: Model, module: Any, strict: bool, limits: Limits, progress: Progress
+    model: Model, module: Any, *, strict: bool, limits: Limits, progress: Progress
 ) -> tuple[UnmatchedKeys, list[str]]:
-    """Also gives the warnings. Whatever names and shapes show to be wrong is refused before the module is touched."""
+    """Fills a module, and returns the unmatched keys and the warnings. It checks names and shapes first."""
     torch = import_extra("torch", "torch", "load_into")
     if not isinstance(module, torch.nn.Module):
         raise RefusedError(f"load_into: expected a torch.nn.Module, found {type(module).__name__}.")
@@ -68,18 +67,17 @@ def load_into(
         raise RefusedError(_describe(unmatched))
 
     nodes = {slot: _InShape(slot.local_part(node)) for slot, node in matching.values.items()}
-    run_works(model, limits, progress)
     computation = Computation(nodes.values(), replace(limits, skips_gaps=True))
-    warnings += rebuild_unsaved_buffers(module)
-    targets = {slot: slot.room() for slot in nodes}
     findings = Findings()
-    with tracking(progress, "Loading", sum(node.nbytes for node in nodes.values())) as advance:
+    with computation.tracking(progress, "Loading", sum(node.nbytes for node in nodes.values())) as advance:
+        warnings += rebuild_unsaved_buffers(module)
+        targets = {slot: slot.target_tensor() for slot in nodes}
         computation.run(
             Task(node, partial(_deliver, targets[slot], node.dtype, advance), findings) for slot, node in nodes.items()
         )
     warnings += conclude(model, findings, limits.allowed).warnings
     for slot, values in targets.items():
-        slot.adopt(values)
+        slot.fill_from(values)
     return unmatched, warnings
 
 

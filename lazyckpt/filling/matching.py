@@ -7,13 +7,13 @@ from lazyckpt.architectures import experts
 from lazyckpt.architectures.modules import Modules
 from lazyckpt.architectures.names import LEGACY_BUFFER
 from lazyckpt.architectures.renaming import Operation
-from lazyckpt.engine.materialize import same_values
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.filling.slots import ModuleSlot
 from lazyckpt.filling.unsaved import is_transformers_model, uncompiled
 from lazyckpt.formats.companions import quantization_leftovers, unscaled_fp8
 from lazyckpt.graph.dtypes import DENSE_FLOATS, DType
 from lazyckpt.graph.node import Node
+from lazyckpt.graph.peek import same_values
 from lazyckpt.model import Component, Dense, Quantized
 from lazyckpt.namings import expert_stacks
 from lazyckpt.namings.loaded import LoadedNaming
@@ -21,13 +21,13 @@ from lazyckpt.transforms.token_rows import TokenRows
 
 
 class Matching:
-    """A transformers model is filled by the names that its own loading gives. Any other, by the stored names."""
+    """Matches a module's tensors to a checkpoint's: by transformers' loaded names, or else by the stored ones."""
 
     def __init__(self, component: Component, module: Any, slots: Mapping[str, ModuleSlot]) -> None:
         self._component = component
         self._slots = slots
         self.values: dict[ModuleSlot, Node] = {}
-        """The whole value of each tensor, in its own dtype."""
+        """The node for each of the module's tensors, whole and in that tensor's dtype."""
         self._used: set[str] = set()
         # Only beside quantized weights is FP8 without a scale known to be meant so.
         self._plain_fp8 = set(unscaled_fp8(component) if component.quantized else ())
@@ -44,13 +44,13 @@ class Matching:
         self.unexpected = [name for name in component.weights if name not in self._used and not self._is_spare(name)]
 
     def _find(self, name: str) -> ModuleSlot | None:
-        """The module may be the base model alone, where the checkpoint has a head too, or the other way round."""
+        """Finds the module's tensor for a weight's name, with or without the base model's prefix."""
         short = self._modules.short_name(name)
         spellings = (name, short, self._modules.facts.base + short)
         return next((self._slots[spelling] for spelling in spellings if spelling in self._slots), None)
 
     def _take_stored_parts(self) -> None:
-        """A module that has a place for each part of a quantized weight gets them as they are."""
+        """Matches a quantized weight's parts as they are stored, if the module has a tensor for each."""
         for name, weight in self._component.quantized.items():
             if self._modules.loaded(name).operation is not Operation.RENAME:
                 continue
@@ -82,7 +82,7 @@ class Matching:
                 self._put(slot, embedding, self._value(slot.dtype, embedding))
 
     def _take_single_experts(self) -> None:
-        """Some models are quantized expert by expert, though only their quantized class has a place for each."""
+        """Matches a stack expert by expert, if the module has a tensor for each, as quantized classes do."""
         layout = self._component.expert_layout
         empty = [slot for slot in self._slots.values() if slot not in self.values and len(slot.shape) == 3]
         if layout is None or not empty:
@@ -99,7 +99,7 @@ class Matching:
         return self._as(self._component.weights[name], dtype)
 
     def _as(self, weight: Dense | Quantized, dtype: DType) -> Node:
-        """Floats are rounded to the module's type, and anything else must have it already."""
+        """Casts a float node to the dtype of the module's tensor. Refuses any other type that differs."""
         if isinstance(weight, Dense) and weight.dtype is dtype:
             return weight.node
         is_float = isinstance(weight, Quantized) or weight.dtype in DENSE_FLOATS or weight.name in self._plain_fp8

@@ -22,7 +22,7 @@ class ModuleSlot:
 
     @property
     def shape(self) -> Shape:
-        """Of the whole tensor, of which this process may hold a shard."""
+        """The shape of the whole tensor, of which this process may hold only a shard."""
         return tuple(self.tensor.shape)
 
     @property
@@ -48,7 +48,7 @@ class ModuleSlot:
         return self.tensor.detach().to_local() if self._is_distributed else self.tensor
 
     def local_part(self, node: Node) -> Node:
-        """What this process holds of the whole tensor's values."""
+        """Slices a node to the shard that this process holds."""
         if not self._is_distributed:
             return node
         for axis in range(len(self.shape)):
@@ -62,7 +62,7 @@ class ModuleSlot:
         return node
 
     def _positions(self, axis: int) -> list[int]:
-        """torch itself shards the positions along an axis, so that every placement means what it does there."""
+        """The positions along an axis that this process's shard holds, as torch itself computes them."""
         import torch
         from torch.distributed.tensor import Replicate, distribute_tensor
 
@@ -78,7 +78,7 @@ class ModuleSlot:
         sharded = distribute_tensor(positions, self.tensor.device_mesh, placements, src_data_rank=None)
         return sharded.to_local().reshape(-1).tolist()
 
-    def room(self) -> Any:
+    def target_tensor(self) -> Any:
         """The tensor to write the local part into: the module's own, or for one on the meta device a new one."""
         import torch
 
@@ -88,8 +88,8 @@ class ModuleSlot:
         device = self.tensor.device_mesh.device_type if self._is_distributed else real_device()
         return torch.empty(local.shape, dtype=local.dtype, device=device)
 
-    def adopt(self, room: Any) -> None:
-        """A tensor on the meta device stays the same object, so that ties and references to it hold."""
+    def fill_from(self, target: Any) -> None:
+        """Gives the module's tensor these values. It stays the same object, so that ties and references hold."""
         import torch
 
         tensor = self.tensor
@@ -97,11 +97,11 @@ class ModuleSlot:
             return
         if self._is_distributed:
             layout = {"shape": tensor.shape, "stride": tensor.stride()}
-            room = type(tensor).from_local(room, tensor.device_mesh, tensor.placements, run_check=False, **layout)
+            target = type(tensor).from_local(target, tensor.device_mesh, tensor.placements, run_check=False, **layout)
         if isinstance(tensor, torch.nn.Parameter):
-            room = torch.nn.Parameter(room, tensor.requires_grad)
-        vars(room).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, room)  # type: ignore[no-untyped-call]
+            target = torch.nn.Parameter(target, tensor.requires_grad)
+        vars(target).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, target)  # type: ignore[no-untyped-call]
 
 
 def real_device() -> Any:

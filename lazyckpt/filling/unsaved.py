@@ -10,7 +10,7 @@ _UNSET = -(2**31)
 
 
 def rebuild_unsaved_buffers(module: Any) -> list[str]:
-    """Has a transformers model compute them again, as its own loading does. Warns of those that stay without values."""
+    """Has a transformers model compute its unsaved buffers. Returns warnings of those left empty."""
     import torch
 
     saved = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}

@@ -1,4 +1,4 @@
-"""What a node may ask of the device that computes it."""
+"""The interface through which a node computes on the CPU or a GPU."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -65,10 +65,10 @@ class Device(ABC):
     """
 
     _precomputed: Mapping["Precomputed", Any]
-    """What earlier passes gave, for the chunk in hand."""
+    """The values of the statistics and stages that the current chunk needs."""
 
     is_warm_up = False
-    """Whether the values are made up, and only the kernels matter. Nothing may be read then."""
+    """Whether the values are made up, only to load the kernels. Nothing may be read then."""
 
     @abstractmethod
     def run(self, kernel_name: str, /, *arguments: Any) -> None:
@@ -82,7 +82,7 @@ class Device(ABC):
 
     @abstractmethod
     def copy(self, target: Array, source: Array) -> None:
-        """Either side may be a strided view."""
+        """Copies `source` into `target`. Either may be a strided view."""
 
     @abstractmethod
     def contiguous(self, array: Array) -> Array:
@@ -98,18 +98,18 @@ class Device(ABC):
 
     @abstractmethod
     def upload(self, array: HostArray) -> Array:
-        """A small host array, such as a table, on the device."""
+        """Copies a small host array, such as a table, to the device."""
 
     @abstractmethod
     def read(self, node: "Stored", region: Region) -> Array: ...
 
     def statistic(self, node: "Statistic") -> HostArray:
-        """The whole value that an earlier pass computed."""
+        """The value of a statistic, which an earlier pass computed."""
         value: HostArray = self._precomputed[node]
         return value
 
     def stage(self, node: "Stage") -> "Stored":
-        """Where an earlier pass left the values, to be passed to `read`."""
+        """The stored values of a stage, which an earlier pass computed, to be passed to `read`."""
         stored: Stored = self._precomputed[node]
         return stored
 

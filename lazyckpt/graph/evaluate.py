@@ -82,7 +82,8 @@ def structure(producer: Producer, precomputed: list[Precomputed], known: dict[Pr
     walk. `known` starts empty, and keeps a producer with several readers from being walked twice.
     """
     if type(producer) is Stored:  # Half of all producers, so they get the shortest way.
-        return producer.shape, producer.dtype, producer.strides, producer.source.remote
+        source = producer.source  # One that is yet to be computed makes its own kind, so that planning finds it.
+        return producer.shape, producer.dtype, producer.strides, source.remote, source.is_available or source
     if isinstance(producer, Precomputed):
         precomputed.append(producer)
         return type(producer), producer.shape, producer.dtype

@@ -16,15 +16,17 @@ from lazyckpt.inference.network import Network
 from lazyckpt.inference.resources import Sizes, batches_of, computing
 from lazyckpt.inference.stash import Stash
 from lazyckpt.inference.stream import HiddenStates
-from lazyckpt.inference.tally import Inputs, Tally
+from lazyckpt.inference.tally import Inputs, InputTally
 from lazyckpt.model import Component, Model
 
 
 class CalibrationWork(Work):
+    """Runs the model on calibration data, and records the importance and range of each matrix's inputs."""
+
     activity = "Calibrating"
 
     def __init__(self, model: Model, network: Network, tokens: Tokens, label: str = "the calibration") -> None:
-        """The network is that of the model, which must be dense."""
+        """`network` is built from `model`, which must be dense."""
         super().__init__(label, model, [tokens.digest])
         widths = _widths_of(model.root)
         self.tokens = tokens
@@ -40,11 +42,11 @@ class CalibrationWork(Work):
     def needs(self) -> RunNeeds:
         return self._sizes.needs()
 
-    def compute(self, limits: Limits, room: RunBudget, advance: Callable[[int], None]) -> None:
+    def compute(self, limits: Limits, budget: RunBudget, advance: Callable[[int], None]) -> None:
         network = self._network
         with computing(limits) as device, network.prepared(device):
-            stash = Stash(room.allowance)
-            outside = Tally(stash, device)
+            stash = Stash(budget.allowance)
+            outside = InputTally(stash, device)
             self._start()
             with HiddenStates(network, self._batches, outside) as stream:
                 self._run_layers(stream, outside, advance)
@@ -56,21 +58,21 @@ class CalibrationWork(Work):
         self.write(self.statistics.tensors[TOKENS], self._counts)
 
     def _start(self) -> None:
-        """A matrix that no token reaches has inputs of equal importance."""
+        """Sets every importance to one, which stays for a matrix that no token reaches."""
         for name in self.statistics.names:
             node = self.statistics.importance(name)
             self.write(node, np.ones(node.shape, np.float32))
 
-    def _run_layers(self, stream: HiddenStates, outside: Tally, advance: Callable[[int], None]) -> None:
+    def _run_layers(self, stream: HiddenStates, outside: InputTally, advance: Callable[[int], None]) -> None:
         for layer in stream.layers():
-            tally = Tally(outside.stash, self._network.device)
+            tally = InputTally(outside.stash, self._network.device)
             stream.advance(tally)
             self._keep(tally.results(self._network.parameters_of(layer)))
             del tally
             advance(self._sizes.layer_bytes[layer])
 
     def _run_head(self, stream: HiddenStates) -> None:
-        """Only its inputs are wanted."""
+        """Runs the output head on every batch, only to record its inputs."""
         for number in range(len(self._batches)):
             for _ in stream.logits(number):
                 pass
@@ -85,7 +87,7 @@ class CalibrationWork(Work):
                     self._counts[self.statistics.positions[name]] = inputs.tokens
 
     def _fits(self, name: str, importance: Tensor) -> bool:
-        """It does not if the loader joins the matrix to another along the inputs."""
+        """Whether an importance has the width of the stored matrix, which a loader may have joined to another."""
         return name in self.statistics.positions and self.statistics.importance(name).shape == importance.shape
 
 

@@ -32,6 +32,8 @@ _PREAMBLE_SHARE = 4  # A system prompt gets at least a quarter of a sequence.
 
 @dataclass(frozen=True)
 class Tokens:
+    """The sequences of token ids that a model is run on."""
+
     sequences: Sequence[Sequence[int]]
 
     @property
@@ -60,7 +62,9 @@ def tokens_of(data: Data, model: Model, network: Network, samples: int | None, l
     cutter = _Cutter(tokenizing, text_length, most=-(-(samples or 1) // max(1, len(numbers))))
     is_builtin = isinstance(data, str) and data == BUILTIN
     sequences: list[list[int]] = []
-    for item in _with_shared_starts(_item(record, tokenizing, is_builtin) for record in records.picked(numbers)):
+    for item in _with_shared_starts(
+        _item(record, tokenizing, is_builtin=is_builtin) for record in records.picked(numbers)
+    ):
         sequences += [item[:length]] if isinstance(item, list) else cutter.sequences(item)
     tokens = Tokens([sequence for sequence in _spread(sequences, samples) if len(sequence) > 1])
     _refuse_unusable(tokens, records.label, network)
@@ -73,7 +77,7 @@ def _require_count(option: str, value: Any, least: int, most: int) -> None:
 
 
 def _spread(items: Sequence[Any], count: int | None) -> Sequence[Any]:
-    """At most `count`, evenly spaced, since files are often sorted by topic."""
+    """Picks at most `count` evenly spaced items, since files are often sorted by topic."""
     if count is None or len(items) <= count:
         return items
     return [items[number * len(items) // count] for number in range(count)]
@@ -115,7 +119,7 @@ def _is_ids(record: Record) -> bool:
 _Item = Rendered | PlainText | list[int]
 
 
-def _item(record: Record, tokenizing: Tokenizing, is_builtin: bool) -> _Item:
+def _item(record: Record, tokenizing: Tokenizing, *, is_builtin: bool) -> _Item:
     if isinstance(record.value, PlainText):
         return record.value
     sample = sample_of(record.value, record.place)
@@ -149,7 +153,7 @@ class _Cutter:
         self._most = most
 
     def sequences(self, text: Rendered | PlainText) -> list[list[int]]:
-        """Each starts as the model expects a text to. A chat's template has seen to that."""
+        """Cuts a text into token sequences, each of which starts with the token that the model expects."""
         if isinstance(text, Rendered) and text.is_templated:
             return [self._beginning(text, self._tokenizing.ids, self._length)]
         if isinstance(text, Rendered) and not text.text.strip():
@@ -162,7 +166,7 @@ class _Cutter:
         return [[*start, *window] for window in _spread(windows, self._most)]
 
     def _beginning(self, text: Rendered, ids_of: Callable[[str], list[int]], room: int) -> list[int]:
-        """The first tokens. A long preamble loses its middle, or no sample would reach its own question and answer."""
+        """The first tokens of a sample. A long preamble loses its middle, so that the question and answer fit."""
         ids = ids_of(text.text[: text.preamble + room * _CHARACTERS_A_TOKEN])
         if len(ids) <= room:
             return ids

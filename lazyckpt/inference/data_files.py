@@ -32,7 +32,7 @@ class Record:
     """One text, chat or list of token ids, in whatever form the data has it."""
 
     place: str
-    """Where it came from, for messages."""
+    """The record's file and line, for messages."""
     value: Any
 
 
@@ -61,7 +61,7 @@ class Records(ABC):
 
 
 class ListedRecords(Records):
-    """Those of a Python list, an array, or a dataset that can be indexed."""
+    """The records of a Python list, an array, or a dataset that can be indexed."""
 
     def __init__(self, items: Sequence[Any], label: str) -> None:
         super().__init__(label)
@@ -130,7 +130,7 @@ class _JsonLines(_FileRecords):
 
 
 class _JsonList(_FileRecords):
-    """A list, or one object after another, which is what the datasets library writes under this ending."""
+    """The records of a `.json` file: one list, or one object after another, as the datasets library writes."""
 
     def __init__(self, path: Path, compression: str | None) -> None:
         super().__init__(path, compression)
@@ -141,7 +141,7 @@ class _JsonList(_FileRecords):
         self.count = self._counted()
 
     def _counted(self) -> int:
-        """It builds no item, and refuses one that would take too much memory to build."""
+        """Counts the records without building them, and refuses one that would take too much memory to build."""
         count = depth = start = 0
         items_depth = 1 if self._is_list else 0
         try:
@@ -216,7 +216,7 @@ class _Parquet(Records):
 
 
 class PlainText(_FileRecords):
-    """A file that is one text. It is its own only record, and gives passages without the space at its two ends."""
+    """A file that is one long text, from which passages are sampled."""
 
     def _unparsed(self) -> Iterator[Record]:
         yield Record(self.label, self)
@@ -226,7 +226,7 @@ class PlainText(_FileRecords):
         return stop - start
 
     def passages(self, places: Sequence[int], size: int) -> Iterator[str]:
-        """`size` characters from each of these places, which are in order and at least that far apart."""
+        """Reads `size` characters from each of these offsets, which are in order and at least that far apart."""
         start, stop = self._span
         position = 0
         with self._text() as file:
@@ -254,7 +254,7 @@ class PlainText(_FileRecords):
         return min(start, stop), stop
 
     def _refuse_records(self, beginning: str) -> None:
-        """As one text, they would teach the calibration JSON's punctuation in place of the chats."""
+        """Refuses JSON records in a text file, which would calibrate on JSON's punctuation."""
         with suppress(ValueError, RecursionError):
             first, _ = json.JSONDecoder().raw_decode(beginning.lstrip().removeprefix("[").lstrip())
             if isinstance(first, dict) and not KEYS.isdisjoint(first):
@@ -262,7 +262,7 @@ class PlainText(_FileRecords):
 
 
 def records_in(path: Path) -> Records:
-    """Goes by the file's endings, such as `.jsonl.gz`, or `.jsonl.txt` as Notepad saves it."""
+    """Opens a data file by its endings, such as `.jsonl.gz`, or `.jsonl.txt` as Notepad saves it."""
     from fsspec.utils import infer_compression
 
     LocalFile(path)  # Refuses what is missing, or no file.

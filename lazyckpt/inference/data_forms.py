@@ -53,7 +53,7 @@ Sample: TypeAlias = str | Chat | list[int]
 
 
 def sample_of(value: Any, place: str) -> Sample:
-    """What a record holds. `place` names it in a refusal."""
+    """The text, chat or token ids in a record. `place` names the record in a refusal."""
     value = _plain(value)
     if isinstance(value, Mapping):
         record = {key: _plain(item) for key, item in value.items() if item is not None}
@@ -114,7 +114,7 @@ def _sample_of_object(record: Mapping[str, Any], place: str) -> Sample:
 
 
 def _decoded(value: Any) -> Any:
-    """Tables often hold a nested value as JSON text."""
+    """Parses a value that is JSON text, as tables often hold nested values."""
     with suppress(ValueError, RecursionError):
         return json.loads(value) if isinstance(value, str) else value
     return value

@@ -16,15 +16,15 @@ _DESCRIBING = {
 }
 _PRODUCTS = {torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__}
 _CONVERSIONS = {Tensor.to, Tensor.float, Tensor.type, Tensor.detach}
-_TURNS = {Tensor.T.__get__, Tensor.t}  # type: ignore[attr-defined]
+_TRANSPOSES = {Tensor.T.__get__, Tensor.t}  # type: ignore[attr-defined]
 
 
 class Deferred(Tensor):
-    """Its own values are one NaN, so that a use that escapes it cannot pass unnoticed."""
+    """A stand-in for a large parameter that is loaded on use. It holds NaN, so a missed use shows."""
 
     matrices: Sequence[Matrix]
-    """One, or one for each expert."""
-    is_turned: bool
+    """The parameter's one matrix, or one for each expert."""
+    is_transposed: bool
     weights: Callable[[], Weights]
 
     @staticmethod
@@ -33,7 +33,7 @@ class Deferred(Tensor):
     ) -> "Deferred":
         tensor = torch.full((), torch.nan, device=device).expand(*shape).as_subclass(Deferred)
         tensor.matrices = matrices
-        tensor.is_turned = False
+        tensor.is_transposed = False
         tensor.weights = weights
         return tensor
 
@@ -47,34 +47,38 @@ class Deferred(Tensor):
             return result
         return function(*_loaded(args), **{key: _loaded(value) for key, value in kwargs.items()})
 
-    def times(self, inputs: Tensor, bias: Tensor | None, inputs_first: bool) -> Tensor:
+    def times(self, inputs: Tensor, bias: Tensor | None, *, inputs_first: bool) -> Tensor:
         if self.ndim == 2:
-            return self.weights().product(self.matrices[0], inputs, bias, inputs_first != self.is_turned)
+            return self.weights().product(
+                self.matrices[0], inputs, bias, inputs_first=inputs_first != self.is_transposed
+            )
         pairs = zip(self.matrices, inputs, strict=True)
-        return torch.stack([self.weights().product(matrix, rows, None, inputs_first) for matrix, rows in pairs])
+        return torch.stack(
+            [self.weights().product(matrix, rows, None, inputs_first=inputs_first) for matrix, rows in pairs]
+        )
 
     def expert(self, number: int) -> "Deferred":
         return Deferred.of([self.matrices[number]], self.shape[1:], self.device, self.weights)
 
-    def turned(self) -> "Deferred":
-        turned = Deferred.of(self.matrices, self.shape[::-1], self.device, self.weights)
-        turned.is_turned = not self.is_turned
-        return turned
+    def transposed(self) -> "Deferred":
+        transposed = Deferred.of(self.matrices, self.shape[::-1], self.device, self.weights)
+        transposed.is_transposed = not self.is_transposed
+        return transposed
 
     def loaded(self) -> Tensor:
         values = [self.weights().whole(matrix) for matrix in self.matrices]
         if self.ndim == 3:
             return torch.stack(values)
-        return values[0].T if self.is_turned else values[0]
+        return values[0].T if self.is_transposed else values[0]
 
 
 def _without_loading_whole(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    """The result of the uses that are followed, and None for any other."""
+    """Computes a product, lookup or view of a deferred tensor block by block. None for any other use."""
     match args:
         case [Deferred(ndim=3) as stack, int() | Tensor(ndim=0) as number] if function is Tensor.__getitem__:
             return stack.expert(int(number))
-        case [Deferred(ndim=2) as weight] if function in _TURNS:
-            return weight.turned()
+        case [Deferred(ndim=2) as weight] if function in _TRANSPOSES:
+            return weight.transposed()
         case [Deferred() as weight, *rest]:
             sample = torch.empty(0, device=weight.device)
             is_unchanged = function in _CONVERSIONS and function(sample, *rest, **kwargs) is sample

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.progress import Progress, tracking
-from lazyckpt.engine.work import RunBudget
+from lazyckpt.engine.work import RunBudget, pending_works
 from lazyckpt.errors import RefusedError
 from lazyckpt.inference.network import Network
 from lazyckpt.inference.resources import Sizes, batches_of, computing
@@ -22,7 +22,7 @@ from lazyckpt.storage import system
 
 
 class Scores(NamedTuple):
-    """Sums over the predicted tokens of one sequence."""
+    """The divergence, top-1 agreements and losses of one sequence, summed over its predicted tokens."""
 
     tokens: int
     divergence: float
@@ -34,16 +34,19 @@ class Scores(NamedTuple):
 def scores_of(
     network: Network, reference: Network, sequences: Sequence[Sequence[int]], limits: Limits, progress: Progress
 ) -> list[Scores]:
-    """One model runs after the other, and only their last hidden states meet."""
+    """Scores each sequence. The two models run one after the other, and then their logits are compared."""
+    for work in pending_works([*network.byte_sources, *reference.byte_sources]):
+        # First, or its memory would add to that of this run.
+        work.run(limits, progress)
     batches = batches_of(sequences)
     sizes = [Sizes(each, batches) for each in (network, reference)]
     first, second = (each.needs() for each in sizes)
     needs = replace(first, memory=max(first.memory, second.memory), stashed=first.stashed + second.stashed)
-    room = RunBudget.settle(needs, limits)
+    budget = RunBudget.settle(needs, limits)
     with ExitStack() as stack:
         device = stack.enter_context(computing(limits))
         advance = stack.enter_context(tracking(progress, "Evaluating", first.weight_bytes + second.weight_bytes))
-        stash = Stash(room.allowance)
+        stash = Stash(budget.allowance)
         streams = []
         for each, own_sizes in zip((network, reference), sizes, strict=True):
             stack.enter_context(each.prepared(device))
@@ -64,7 +67,7 @@ def run_layers(stream: HiddenStates, sizes: Sizes, advance: Callable[[int], None
         advance(sizes.layer_bytes[layer])
 
 
-def refuse_unlike(network: Network, reference: Network) -> None:
+def refuse_incomparable(network: Network, reference: Network) -> None:
     for each in (network, reference):
         if not each.has_head:
             raise RefusedError(f"{type(each.model).__name__} predicts no next token, so it cannot be evaluated.")

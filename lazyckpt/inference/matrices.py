@@ -20,13 +20,13 @@ from lazyckpt.model import Component
 from lazyckpt.namings import expert_stacks
 
 BLOCK_ELEMENTS = 1 << 22
-"""A matrix is held in blocks of whole rows of about this size, so that no embedding or head is ever whole."""
+"""The size of the blocks of rows in which a matrix is held, so that no embedding or head is ever whole."""
 
 Replaced: TypeAlias = Mapping[str, Node]
 """Values to use in place of the checkpoint's own, by the names in `Matrix.names`."""
 
 ALLOWED: ContextVar[frozenset[Risk]] = ContextVar("allowed", default=frozenset())
-"""The hazards that the run in hand allows. The model's own code asks for the weights, so no argument can pass them."""
+"""The hazards that the current run allows. The model's own code asks for the weights, so it is no argument."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +35,11 @@ class Matrix:
 
     shape: Shape
     names: tuple[str, ...]
-    """The checkpoint's matrices that read its input, as `quantize` calls them."""
+    """The names of the checkpoint's matrices that this one is made of."""
     load: Callable[[Replaced], Node | Tensor]
-    """A tensor only if transformers has to convert it."""
+    """Gives the matrix as a lazy node, or as a tensor if transformers has to convert it."""
     is_plain: bool = False
-    """Whether it is exactly the one matrix that it names."""
+    """Whether the matrix is exactly one stored tensor, with no conversion."""
 
     @property
     def block_rows(self) -> int:
@@ -70,7 +70,7 @@ class Sources:
         self._routes = routes
 
     def tensor(self, parameter: str, names: Sequence[str] = (), replaced: Replaced | None = None) -> Tensor:
-        """The whole parameter, or what some of its stored tensors make."""
+        """Loads a parameter, from all of its stored tensors or only those in `names`."""
         route = self._routes[parameter]
         stored = {name: tensor_of(self._node(name, replaced or {})) for name in names or route.patterns}
         return route.convert(self._model, stored)[parameter]
@@ -92,7 +92,7 @@ class Sources:
         stack = self._component.expert_stack(name, node)
         if stack and len(route.patterns) == 1:
             layout = stack.layout
-            if route.converter is not None:  # It turns the stack, if that is stored the other way.
+            if route.converter is not None:  # It transposes the stack, if that is stored the other way.
                 layout = replace(layout, transposed=self._component.architecture.stacks_inputs_first)
             return _from_stack(stack, layout, shape)
         if route.converter is None:

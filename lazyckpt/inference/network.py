@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from lazyckpt.errors import LazyCkptError, RefusedError, some
+from lazyckpt.graph.evaluate import upstream
+from lazyckpt.graph.stored import Stored
 from lazyckpt.inference import private
 from lazyckpt.inference.deferred import Deferred
 from lazyckpt.inference.matrices import Matrix, Sources
@@ -16,34 +18,41 @@ from lazyckpt.inference.weights import Weights
 from lazyckpt.loaders.transformers.meta import offline_and_quiet, vetted
 from lazyckpt.model import Component
 from lazyckpt.model.configs import with_quantization_config
+from lazyckpt.storage.source import ByteSource
 
 _ANY_LENGTH = 1 << 20
 
 
 class Network:
-    """Making one reads no weight. The component must be dense."""
+    """A transformers model without weights, which runs on a dense component's. Making one reads no weight."""
 
     def __init__(self, component: Component) -> None:
         self.model = _build(component)
         self.architecture = component.architecture
+        self._tensors = component.tensors
         self._stack_name, self.layers = _layer_stack(self.model)
         self.trunk = self.model.get_submodule(self._stack_name.rpartition(".")[0])
         """The language model without its head: it runs the layers, and what comes between them."""
         self.weights: Weights
-        """What every deferred parameter computes with. Whoever runs the model sets it."""
+        """The `Weights` that every deferred parameter computes with. Whoever runs the model sets it."""
         self.device = torch.device("cpu")
         self._empty: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
         routes = private.routes_of(self.model, component.tensors)
         self._sources = Sources(self.model, component, routes)
         self._origins = _origins(self._empty, routes)
-        self._refuse_misfits(component, routes)
+        self._refuse_missing_or_misshapen(component, routes)
         self.matrices: dict[str, Sequence[Matrix]] = {}
-        """By parameter."""
+        """The matrices of each large parameter, by its name."""
         for name, origin in self._origins.items():
             if matrices := self.matrices.get(origin) or self._as_matrices(origin):
                 self.matrices[name] = matrices
         stacks = [matrices for name, matrices in self.matrices.items() if self._empty[name].ndim == 3]
         self._expert_counts = {matrix: len(stack) for stack in stacks for matrix in stack}
+
+    @property
+    def byte_sources(self) -> set[ByteSource]:
+        """The sources from which the weights are read or computed."""
+        return {link.source for link in upstream(self._tensors.values()) if isinstance(link, Stored)}
 
     @property
     def vocabulary(self) -> int:
@@ -52,12 +61,12 @@ class Network:
 
     @property
     def positions(self) -> int:
-        """The longest sequence that it takes."""
+        """The longest sequence that the model takes."""
         return getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or _ANY_LENGTH
 
     @property
     def has_head(self) -> bool:
-        """Whether it predicts the next token."""
+        """Whether the model predicts the next token."""
         return bool(self.model.can_generate())
 
     def parameters_of(self, layer: int | None) -> dict[str, Sequence[Matrix]]:
@@ -68,16 +77,16 @@ class Network:
         return [matrix for matrices in self.parameters_of(layer).values() for matrix in matrices]
 
     def expert_count(self, matrix: Matrix) -> int:
-        """How many experts its stack has; 0 if it is no expert."""
+        """The number of experts in a matrix's stack, or 0 if it is no expert."""
         return self._expert_counts.get(matrix, 0)
 
     def small_bytes(self, layer: int | None) -> int:
-        """What its other parameters take, which are held whole."""
+        """The bytes of a layer's small parameters, such as norms, which are loaded whole."""
         return sum(self._empty[name].nbytes for name in self._names_in(layer) if name not in self.matrices)
 
     @contextmanager
     def prepared(self, device: torch.device) -> Iterator[None]:
-        """Holds the small parameters that lie outside the layers."""
+        """Makes the model runnable on a device, with deferred matrices and the small parameters outside the layers."""
         self.device = device
         private.compute_buffers(self.model, device)
         try:
@@ -92,7 +101,7 @@ class Network:
 
     @contextmanager
     def holding(self, layer: int) -> Iterator[None]:
-        """Holds a layer's small parameters."""
+        """Loads a layer's small parameters for the length of the block."""
         names = self._load_small(layer)
         try:
             yield
@@ -102,7 +111,7 @@ class Network:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around calls of the model's own code."""
+        """Runs the model's own code without gradients, and turns its exceptions into refusals."""
         try:
             with torch.no_grad():
                 yield
@@ -144,8 +153,8 @@ class Network:
             return self._sources.stack(name, tuple(empty.shape))
         return None
 
-    def _refuse_misfits(self, component: Component, routes: dict[str, private.Route]) -> None:
-        """A tower may be missing, since text does not reach it."""
+    def _refuse_missing_or_misshapen(self, component: Component, routes: dict[str, private.Route]) -> None:
+        """Refuses a checkpoint that lacks a tensor of the language model, or has one of another shape."""
         head = self.model.get_output_embeddings()
         needed = {id(tensor) for module in (self.trunk, head) if module for tensor in module.parameters()}
         missing = [name for name, empty in self._empty.items() if id(empty) in needed and name not in self._origins]

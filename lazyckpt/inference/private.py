@@ -18,7 +18,7 @@ transformers: Any = importlib.import_module("transformers")
 
 
 @contextmanager
-def _fitting() -> Iterator[None]:
+def _explaining_version_errors() -> Iterator[None]:
     try:
         yield
     except (ImportError, AttributeError, TypeError) as error:
@@ -30,16 +30,16 @@ def _fitting() -> Iterator[None]:
 
 def without_weights(model_class: Any, config: Any) -> Any:
     """A float32 model whose parameters are on the meta device. Its experts run one by one."""
-    with _fitting():
+    with _explaining_version_errors():
         build = model_class._from_config
     with torch.device("meta"):
         model = build(config, dtype=torch.float32, experts_implementation="eager")
-    return model.eval().requires_grad_(False)
+    return model.eval().requires_grad_(requires_grad=False)
 
 
 def compute_buffers(model: Any, device: torch.device) -> None:
     """Gives values to the buffers that no checkpoint holds, such as rotary frequencies."""
-    with _fitting():
+    with _explaining_version_errors():
         model._move_missing_keys_from_meta_to_device(set(), None, None, None)
         for owner in model.modules():
             if isinstance(owner, transformers.PreTrainedModel):
@@ -63,25 +63,25 @@ class Route:
     """The stored tensors that the loader makes one parameter from, or several at once."""
 
     parameter: str
-    """The first, if there are several."""
+    """The parameter's name, or the first one's if the tensors make several."""
     converter: Any = None
-    """None if the one stored tensor is the parameter."""
+    """transformers' weight converter. None if the one stored tensor is the parameter."""
     patterns: dict[str, str | None] = field(default_factory=dict)
     """For each stored tensor, in the loader's order, the pattern of the converter that it matched."""
 
     def parameters(self) -> list[str]:
         if self.converter is None:
             return [self.parameter]
-        with _fitting():
+        with _explaining_version_errors():
             first, *others = self.converter.target_patterns
         return [self.parameter, *(self.parameter.replace(first, other) for other in others)]
 
     def convert(self, model: Any, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """By parameter. Given only one expert's tensors, it gives a stack of one."""
+        """Converts stored tensors to parameters, by name. Given one expert's tensors, it gives a stack of one."""
         if self.converter is None:
             (tensor,) = stored.values()
             return {self.parameter: tensor}
-        with _fitting():
+        with _explaining_version_errors():
             converter = copy.deepcopy(self.converter)
             for name, tensor in stored.items():
                 converter.add_tensor(self.parameter, name, self.patterns[name], tensor)
@@ -90,10 +90,10 @@ class Route:
 
 
 def routes_of(model: Any, stored_names: Iterable[str]) -> dict[str, Route]:
-    """By parameter or buffer. It follows `convert_and_load_state_dict_in_model`."""
+    """The route of each parameter and buffer, as transformers' `convert_and_load_state_dict_in_model` finds it."""
     state = model.state_dict()
     routes: dict[str, Route] = {}
-    with _fitting():
+    with _explaining_version_errors():
         loading: Any = importlib.import_module("transformers.core_model_loading")
         mapping = importlib.import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
         renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]

@@ -27,7 +27,7 @@ _EACH_BATCH = MIB // 2  # Its thread, and the tensors too small to stash.
 
 
 def batches_of(sequences: Sequence[Sequence[int]]) -> list[Tensor]:
-    """Only sequences of one length go together, so that nothing is padded."""
+    """Groups sequences into batches. Only those of one length go together, so that nothing is padded."""
     by_length: dict[int, list[Sequence[int]]] = {}
     for sequence in sequences:
         by_length.setdefault(len(sequence), []).append(sequence)
@@ -38,7 +38,7 @@ def batches_of(sequences: Sequence[Sequence[int]]) -> list[Tensor]:
 
 
 class Sizes:
-    """Of one pass of some batches through a network."""
+    """Estimates the memory and arithmetic of one pass of some batches through a network."""
 
     def __init__(self, network: Network, batches: Sequence[Tensor]) -> None:
         self._network = network

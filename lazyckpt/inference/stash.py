@@ -16,11 +16,11 @@ from lazyckpt.storage.sizes import KIB
 _WORTH_OWN_PAGES = 128 * KIB
 
 Kept: TypeAlias = Callable[[], Tensor]
-"""Gives the tensor back, on the CPU. It must not be changed in place. Its room is freed with this function."""
+"""A function that returns a stashed tensor, on the CPU and read-only. Dropping it frees the tensor's space."""
 
 
 class _File:
-    """Only ever grows, and is closed once nothing in it is wanted."""
+    """An append-only scratch file of tensors, which is closed once none of them is referred to."""
 
     def __init__(self) -> None:
         self._file = scratch.scratch_file()
@@ -40,18 +40,20 @@ class _File:
 
 
 class Stash:
+    """Stores tensors between their uses: in memory up to `allowance` bytes, and then on disk."""
+
     def __init__(self, allowance: int) -> None:
         self._free_bytes = allowance
         self._returned: list[tuple[int, HostArray]] = []
-        """Finalizers add to it, at any moment."""
+        """The buffers of freed tensors. Finalizers add to this list at any moment."""
         self._spare: dict[int, list[HostArray]] = {}
-        """By size. Every layer asks for the same few large sizes, and new pages are slow."""
+        """Free buffers by size. Every layer asks for the same few large sizes, and new pages are slow."""
         self._asked: set[int] = set()
         """The sizes that this layer asked for."""
         self._file: _File | None = None
 
     def keep(self, tensor: Tensor) -> Kept:
-        """Keeps a copy."""
+        """Stores a copy of a tensor, and returns the function that gives it back."""
         size = tensor.nbytes
         if not size:
             return tensor.cpu
@@ -63,14 +65,14 @@ class Stash:
         copy = torch.from_numpy(view).view(tensor.dtype).view(tensor.shape).copy_(tensor)
         return lambda: copy
 
-    def turn_over(self) -> None:
-        """Between layers. What comes next goes to a new file, so that the old one can go with what is in it."""
+    def next_layer(self) -> None:
+        """Starts a new scratch file for the next layer, and frees the buffers that the last one did not use."""
         self._file = None
         self._free_spares(but_for=self._asked)
         self._asked = set()
 
     def _buffer(self, size: int) -> HostArray | None:
-        """None if the allowance has no room."""
+        """A buffer of this size, reused if possible. None if the allowance has no room."""
         self._sort_returned()
         self._asked.add(size)
         if spare := self._spare.get(size):
@@ -107,5 +109,5 @@ class Stash:
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
-    """Of a contiguous tensor on the CPU, without a copy."""
+    """The bytes of a contiguous tensor on the CPU, without a copy."""
     return tensor.reshape(-1).view(torch.uint8).numpy().data

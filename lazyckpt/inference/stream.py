@@ -26,7 +26,7 @@ LOGITS_AT_ONCE = 1 << 23
 
 
 class _Stop(BaseException):
-    """Ends a batch's thread. No handler in a model's code takes it for an error."""
+    """The exception that ends a batch's thread. A model's `except Exception` does not catch it."""
 
 
 class _Batch(threading.Thread):
@@ -34,9 +34,9 @@ class _Batch(threading.Thread):
         super().__init__(daemon=True)
         self.ids = ids
         self.layer: int | None = None
-        """The layer that it waits for. None once it has passed them all."""
+        """The layer that the batch waits for. None once it has passed them all."""
         self.hidden: Kept
-        """What the last norm gave, once there."""
+        """The batch's last hidden states, after the final norm."""
         self.output_class: type
         self._network = network
         self._stash = stash
@@ -68,7 +68,7 @@ class _Batch(threading.Thread):
         self._has_stopped.release()
 
     def wait_for(self, layer: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """In its own thread: the layer's output, once the driver has computed it."""
+        """In the batch's thread: waits until the driver has run a layer, and returns that layer's output."""
         self.layer = layer
         self._call = args, kwargs
         self._has_stopped.release()
@@ -80,7 +80,7 @@ class _Batch(threading.Thread):
         return reply
 
     def finish(self, output: Any) -> NoReturn:
-        """In its own thread: keeps the trunk's output."""
+        """In the batch's thread: stashes the last hidden states, and ends the thread."""
         self.hidden = self._stash.keep(output[0])
         self.output_class = type(output)
         raise _Stop
@@ -119,7 +119,7 @@ class _Batch(threading.Thread):
             tensor.data = tensor.new_empty(0)
 
     def _is_state(self, tensor: Tensor) -> bool:
-        """Other batches use the model's own tensors too."""
+        """Whether a tensor is a large activation of this batch, and not one of the model's own."""
         if type(tensor) is not Tensor or tensor.nbytes < _WORTH_STASHING or not tensor.is_contiguous():
             return False
         model = self._network.model
@@ -135,7 +135,7 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 class HiddenStates:
-    """The hidden states of some batches on their way through a prepared network. `outside` serves its other parts."""
+    """Takes batches through a network one layer at a time. `outside` computes all but the layers."""
 
     def __init__(self, network: Network, batches: Sequence[Tensor], outside: Weights) -> None:
         self._network = network
@@ -163,9 +163,9 @@ class HiddenStates:
                 batch.join()
 
     def layers(self) -> Iterator[int]:
-        """Holds each layer in turn. The caller must `advance` past it."""
+        """Yields each layer's number, with its small parameters loaded. The caller must `advance` past it."""
         while (layer := self._next_layer()) is not None:
-            self.stash.turn_over()
+            self.stash.next_layer()
             system.return_freed_memory()
             with self._network.holding(layer):
                 yield layer
@@ -179,7 +179,7 @@ class HiddenStates:
 
     @contextmanager
     def trying(self, number: int) -> Iterator[Callable[[Weights], Any]]:
-        """Yields a function that runs the layer on one batch, which stays where it is."""
+        """Yields a function that runs the current layer on one batch, without advancing that batch."""
         batch = self._batches[number]
         try:
             yield partial(self._run, number)
@@ -187,7 +187,7 @@ class HiddenStates:
             batch.empty_states()
 
     def logits(self, number: int) -> Iterator[Tensor]:
-        """Of a batch that has passed all layers: `[tokens, vocabulary]`, in pieces, sequence after sequence."""
+        """Yields the logits of a batch that has passed all layers, in pieces of `[tokens, vocabulary]`."""
         batch = self._batches[number]
         network = self._network
         hidden = batch.hidden().flatten(0, 1)
@@ -196,7 +196,7 @@ class HiddenStates:
             yield self._through_head(ids, batch.output_class(last_hidden_state=states[None].to(network.device)))
 
     def _through_head(self, ids: Tensor, trunk_output: Any) -> Tensor:
-        """The model's own code applies the head, since it may go on to scale or cap the logits."""
+        """Computes logits with the model's own code, which may scale or cap them after the head."""
         network = self._network
         network.weights = self._outside
         with _returning(network.trunk, trunk_output), network.running():

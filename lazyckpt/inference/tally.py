@@ -17,10 +17,10 @@ _FLOOR = 1e-6  # Of the mean importance: an input that was always zero may not a
 
 @dataclass
 class Inputs:
-    """What one matrix was given."""
+    """The statistics of one matrix's inputs: each channel's sum of squares, the maximum, and the token count."""
 
     squares: Tensor
-    """float64, summed over the tokens."""
+    """Each input channel's squares, summed over the tokens, in float64."""
     amax: float = 0.0
     tokens: int = 0
     prior: Tensor | None = None
@@ -36,21 +36,23 @@ class Inputs:
         return means.clamp(min=_FLOOR * float(means.mean())).float().cpu()
 
 
-class Tally(Weights):
+class InputTally(Weights):
+    """`Weights` that also record the statistics of each matrix's inputs."""
+
     def __init__(self, stash: Stash, device: torch.device) -> None:
         super().__init__(stash, device, is_exact=False)
         self._inputs: dict[Matrix, Inputs] = {}
         self.skipped_outputs: int | None = None
-        """A product with this many outputs, the head's, is only counted, and gives a single zero for them."""
+        """The width of the head, whose inputs are recorded but whose product is not computed."""
 
-    def product(self, matrix: Matrix, inputs: Tensor, bias: Tensor | None, inputs_first: bool) -> Tensor:
+    def product(self, matrix: Matrix, inputs: Tensor, bias: Tensor | None, *, inputs_first: bool) -> Tensor:
         self._count(matrix, inputs.reshape(-1, inputs.shape[-1]))
         if matrix.shape[inputs_first] == self.skipped_outputs:
             return inputs.new_zeros((*inputs.shape[:-1], 1))
-        return super().product(matrix, inputs, bias, inputs_first)
+        return super().product(matrix, inputs, bias, inputs_first=inputs_first)
 
     def results(self, parameters: Mapping[str, Sequence[Matrix]]) -> Iterator[tuple[Matrix, Inputs]]:
-        """For each matrix that was used. An expert counts as used if any of its stack was."""
+        """Yields each used matrix with its inputs' statistics. An expert counts as used if any of its stack was."""
         for name, matrices in parameters.items():
             seen = [self._inputs[matrix] for matrix in matrices if matrix in self._inputs]
             if len(matrices) == 1 and seen:
@@ -73,7 +75,7 @@ class Tally(Weights):
         inputs.tokens += int(largest.count_nonzero())
 
     def _blended(
-        self, experts: Sequence[Matrix], seen: Sequence[Inputs], shares_inputs: bool
+        self, experts: Sequence[Matrix], seen: Sequence[Inputs], *, shares_inputs: bool
     ) -> Iterator[tuple[Matrix, Inputs]]:
         means = torch.stack([inputs.squares for inputs in seen]).sum(0) / max(1, sum(each.tokens for each in seen))
         if not shares_inputs:  # An input of one expert's last matrix has nothing to do with another's.

@@ -29,9 +29,9 @@ class Rendered(NamedTuple):
     text: str
     is_chat: bool = False
     is_templated: bool = False
-    """Whether a chat template made it, and so has put the start token before it."""
+    """Whether a chat template made the text, and so has put the start token before it."""
     preamble: int = 0
-    """How many characters come before what is this sample's own, such as a system prompt and descriptions of tools."""
+    """How many leading characters are boilerplate, such as a system prompt and descriptions of tools."""
 
 
 def has_tokenizer(model: Model) -> bool:
@@ -44,7 +44,7 @@ def shared_length(first: str, second: str) -> int:
 
 
 class Tokenizing:
-    """Loads the tokenizer when a text first needs it, since token ids do without."""
+    """Renders and tokenizes samples. It loads the tokenizer only when a text first needs it."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -59,7 +59,7 @@ class Tokenizing:
         return [first] if first in self._tokenizer.all_special_ids and self.ids("a")[:1] != [first] else []
 
     def ids_after_start(self, text: str) -> list[int]:
-        """Without the start token that a text has if a chat template has rendered it already."""
+        """A text's token ids, without the start token that a chat template may have rendered."""
         ids = self.ids(text)
         return ids[1:] if ids[:1] == self.start else ids
 
@@ -77,7 +77,7 @@ class Tokenizing:
         return rendered
 
     def _through_template(self, chat: Chat, place: str) -> Rendered:
-        """Most templates take a message's content as a text, and some as a list of parts. Either drops the other kind.
+        """Renders a chat with its template, passing each content as a text or as parts, as the template needs.
 
         So each kind is tried with a marker in place of the texts, which also shows where the first of them begins.
         Most take the arguments of a tool call as an object, and some only as JSON text.

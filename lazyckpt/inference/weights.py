@@ -17,10 +17,10 @@ _ROW_COUNTS = (16, 64, 128, 256, 384, 512, 768, 1024)
 
 
 class Weights:
-    """What one layer computes with, or the rest of the model. Subclasses watch or change its products."""
+    """Computes a layer's products, loading each matrix on first use. Subclasses record or change them."""
 
     def __init__(
-        self, stash: Stash, device: torch.device, replaced: Replaced | None = None, is_exact: bool = True
+        self, stash: Stash, device: torch.device, replaced: Replaced | None = None, *, is_exact: bool = True
     ) -> None:
         """Unless `is_exact`, a bfloat16 matrix is multiplied in that type where the device does so faster."""
         self._is_narrow = not is_exact and _is_quick_in_bfloat16(device)
@@ -29,22 +29,22 @@ class Weights:
         self._replaced = {} if replaced is None else replaced
         self._blocks: dict[Matrix, list[Kept]] = {}
         self.context: AbstractContextManager[Any] = nullcontext()
-        """Surrounds each run of the layer."""
+        """A context manager that is entered around each run of the layer."""
 
     def start_batch(self, number: int) -> None:
-        """Called before each run of the layer."""
+        """Tells the weights which batch the layer is about to run."""
 
     def unwatched(self) -> "Weights":
-        """Products that nothing watches, with the same loaded matrices."""
+        """Plain `Weights` that record nothing, and share this one's loaded matrices."""
         plain = Weights(self.stash, self._device, self._replaced, is_exact=False)
         plain._blocks = self._blocks
         return plain
 
     def forget(self) -> None:
-        """Frees what it has stashed."""
+        """Frees the loaded matrices."""
         self._blocks.clear()
 
-    def product(self, matrix: Matrix, inputs: Tensor, bias: Tensor | None, inputs_first: bool) -> Tensor:
+    def product(self, matrix: Matrix, inputs: Tensor, bias: Tensor | None, *, inputs_first: bool) -> Tensor:
         """A linear layer's outputs. With `inputs_first`, the matrix is `[in, out]`."""
         if inputs_first:
             whole = self.whole(matrix)

@@ -1,7 +1,7 @@
 """A source of bytes, read by range."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from lazyckpt.errors import RefusedError
@@ -17,6 +17,10 @@ class ByteSource(ABC):
     remote = False
     """Whether each read costs a network round trip."""
     is_local_file = False
+    is_available = True
+    """False for the result of a long computation, such as a calibration, until that has run."""
+    inputs: Sequence["ByteSource"] = ()
+    """The files from which such a result is computed."""
     has_exact_identity = False
     """Whether `identity` is a hash or commit of the content, and not file times, which a chmod changes too."""
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from lazyckpt.engine.materialize import peek
 from lazyckpt.errors import RefusedError, import_extra, some
 from lazyckpt.graph.dtypes import FLOAT32, DType, find_dtype
 from lazyckpt.graph.node import Node, Producer
+from lazyckpt.graph.peek import peek
 from lazyckpt.graph.regions import Shape, whole
 from lazyckpt.graph.stages import LargeStatistic, StageArray
 from lazyckpt.graph.torch_bridge import as_torch, from_torch

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from lazyckpt.containers.checks import MAX_TENSORS, checked_name, refuse_broken_text
-from lazyckpt.engine.work import with_inputs
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.reading import as_stored
 from lazyckpt.graph.dtypes import DENSE_FLOATS
@@ -138,7 +137,7 @@ def _check_names(tensors: Mapping[str, Node], step: str) -> None:
 def _reading(model: Model, nodes: Iterable[Node]) -> Model:
     """Adds the files that lazy tensors are read from to the model's inputs, so that no output overwrites them."""
     read = dict.fromkeys(link.source for link in upstream(nodes) if isinstance(link, Stored))
-    found = dict.fromkeys(each for source in read for each in with_inputs(source))
+    found = dict.fromkeys(each for source in read for each in (*source.inputs, source))
     files = [source for source in found if not isinstance(source, MemorySource) and source not in model.sources]
     paths = [source.path.resolve() for source in files if isinstance(source, LocalFile)]
     return replace(model, sources=(*model.sources, *files), local_inputs=(*model.local_inputs, *paths))

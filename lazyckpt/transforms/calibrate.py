@@ -6,12 +6,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lazyckpt.architectures.experts import is_expert
-from lazyckpt.engine.materialize import materialize
-from lazyckpt.engine.work import awaits_work
 from lazyckpt.errors import some
 from lazyckpt.formats.importance import FEW_TOKENS, TOKENS, InputStatistics
 from lazyckpt.formats.scheme import LINEAR_ROLES
 from lazyckpt.graph.device import Findings
+from lazyckpt.graph.peek import peek
+from lazyckpt.graph.stored import Stored
 from lazyckpt.inference import Data, require_libraries
 from lazyckpt.model import ROOT, Component, Dense, Model, Step
 from lazyckpt.transforms.dequantize import dequantize
@@ -65,14 +65,15 @@ def as_model(model: Model, work: "CalibrationWork") -> Model:
 
 def token_counts(statistics: InputStatistics) -> dict[str, int]:
     """How many tokens reached each matrix."""
-    return dict(zip(statistics.names, materialize(statistics.tensors[TOKENS]).tolist(), strict=True))
+    return dict(zip(statistics.names, peek(statistics.tensors[TOKENS]).tolist(), strict=True))
 
 
 def conclude(
     statistics: InputStatistics, names: Iterable[str], findings: Findings
 ) -> tuple[Mapping[str, Any], tuple[str, ...]]:
     """Figures and warnings about those of these matrices that the data hardly reached."""
-    if awaits_work(statistics.tensors[TOKENS]):  # An earlier run wrote the output, so the model need not run.
+    tokens = statistics.tensors[TOKENS]
+    if isinstance(tokens, Stored) and not tokens.source.is_available:  # An earlier run wrote the output.
         return {}, ()
     counts = token_counts(statistics)
     experts = {name.rsplit(".", 2)[0]: counts[name] for name in names if is_expert(name)}

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from lazyckpt.architectures import Role, experts
 from lazyckpt.architectures.configs import without_multi_token_layers
-from lazyckpt.engine.materialize import same_values
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.tied_head import standing_for
 from lazyckpt.graph.dtypes import FLOAT32
+from lazyckpt.graph.peek import same_values
 from lazyckpt.graph.views import sliced
 from lazyckpt.model import ROOT, Component, Dense, Model, Step, Weight
 from lazyckpt.model.configs import is_mlx_entry

@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from lazyckpt.engine.materialize import same_values
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.dtypes import BYTE_FLOATS, DENSE_FLOATS, FLOAT32
 from lazyckpt.graph.node import Node
+from lazyckpt.graph.peek import same_values
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import Component, Model, Step, key_of
 from lazyckpt.namings import expert_stacks

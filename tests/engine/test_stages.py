@@ -11,8 +11,8 @@ import torch
 from benchmarks.measure import checkout_environment
 from lazyckpt import JobError
 from lazyckpt.engine import budget
-from lazyckpt.engine.scratch_array import ScratchArray
 from lazyckpt.graph.dtypes import FLOAT32
+from lazyckpt.graph.scratch_array import ScratchArray
 from lazyckpt.graph.stored import constant
 from lazyckpt.storage import scratch, system
 from lazyckpt.storage.sizes import MIB

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from lazyckpt import Checkpoint, RefusedError
-from lazyckpt.engine.work import Work, works_of
+from lazyckpt.engine.work import Work, pending_works
 from lazyckpt.storage.local import checks
 
 
@@ -31,7 +31,7 @@ def test_a_second_job_is_refused_while_gptq_runs(job, llama, tmp_path, monkeypat
 
 
 def test_the_results_and_the_output_must_fit_their_disk_together(job, tmp_path, monkeypatch):
-    (work,) = works_of(job._model)
+    (work,) = pending_works(job._model.sources)
     needed = work.size + job.explain(tmp_path / "out").total_bytes
     usage = shutil.disk_usage(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=needed))

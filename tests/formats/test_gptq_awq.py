@@ -8,7 +8,7 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
 
 from lazyckpt import LazyCkptWarning, RefusedError
-from lazyckpt.engine.chunking import Chunker
+from lazyckpt.graph.chunking import Chunker
 from tests.formats.integer_cases import decoded, file_of, opened
 from tests.formats.test_compressed_integers import arguments, their_decoding
 from tests.support import assert_same_bits, computed, read_tensors, weights

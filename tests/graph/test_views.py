@@ -9,14 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lazyckpt.engine.budget import Limits
-from lazyckpt.engine.chunking import Chunker
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.materialize import materialize
-from lazyckpt.engine.schedule import Task, collect_into
+from lazyckpt.engine.schedule import Task
 from lazyckpt.graph import views
 from lazyckpt.graph.cast import cast
+from lazyckpt.graph.chunking import Chunker
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT32, UINT8
 from lazyckpt.graph.node import Statistic
+from lazyckpt.graph.passes import collect_into
 from lazyckpt.graph.stored import Stored, constant
 from lazyckpt.storage.source import MemorySource
 from lazyckpt.tensor import LazyTensor

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from lazyckpt import Checkpoint
-from lazyckpt.engine import budget, chunking
+from lazyckpt.engine import budget
+from lazyckpt.graph import chunking
 from tests.support import computed, read_tensors, weights, write_checkpoint
 from tests.transforms.reference import FORMATS
 

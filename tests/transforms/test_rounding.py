@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from lazyckpt import Checkpoint, RefusedError
 from lazyckpt.cli import main
-from lazyckpt.engine import budget, chunking
+from lazyckpt.engine import budget
+from lazyckpt.graph import chunking
 from tests.support import assert_same_bits, computed, llama_tensors, read_files, read_tensors, weights, write_checkpoint
 from tests.transforms.lora.by_hand import PREFIX, pair, product, write_adapter
 

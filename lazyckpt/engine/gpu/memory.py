@@ -16,8 +16,8 @@ from lazyckpt.engine.budget import (
     with_slack,
 )
 from lazyckpt.engine.census import ProducerCensus
-from lazyckpt.engine.chunking import Chunker, least_chunk_bytes
 from lazyckpt.engine.gpu.backend import UnusableError
+from lazyckpt.graph.chunking import Chunker, least_chunk_bytes
 from lazyckpt.graph.regions import ceil_div
 from lazyckpt.storage import system
 from lazyckpt.storage.sizes import KIB, MIB, format_memory
@@ -102,7 +102,7 @@ class HostBudget:
 def _variable_bytes(gpu_count: int, threads: int, chunk_bytes: int, *, remote: bool) -> int:
     """The host memory for further GPUs' contexts, and for each thread's pinned slot and CPU buffer."""
     ring = pinned_bytes(threads * slot_bytes(chunk_bytes))
-    return (gpu_count - 1) * _CONTEXT + ring + threads * thread_bytes(chunk_bytes, remote)
+    return (gpu_count - 1) * _CONTEXT + ring + threads * thread_bytes(chunk_bytes, remote=remote)
 
 
 def make_gpu_budget(

@@ -16,7 +16,7 @@ import torch
 
 from lazyckpt.engine.budget import Budget, with_slack
 from lazyckpt.engine.census import ProducerCensus
-from lazyckpt.engine.cpu import CpuDevice, load_kernels
+from lazyckpt.engine.cpu import load_kernels
 from lazyckpt.engine.executor import Executor
 from lazyckpt.engine.gpu.backend import Gpu
 from lazyckpt.engine.gpu.memory import pinned_bytes, slot_bytes
@@ -24,6 +24,7 @@ from lazyckpt.engine.gpu.recording import DoesNotFitError, Recording, Slot
 from lazyckpt.engine.gpu.routing import suits_gpu
 from lazyckpt.engine.schedule import Chunk, Schedule
 from lazyckpt.errors import JobError, some
+from lazyckpt.graph.cpu import CpuDevice
 from lazyckpt.graph.device import Findings, HostArray
 from lazyckpt.graph.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
 from lazyckpt.graph.evaluate import Computed, as_arrays, chain, evaluate
@@ -171,7 +172,7 @@ class GpuExecutor(Executor):
                     continue
                 if self._fallback_warning:
                     chunk.task.findings.warn(self._fallback_warning)
-            host.process(chunk, schedule)
+            schedule.compute_on(host, chunk)
 
     def _compute(
         self, chunk: Chunk, schedule: Schedule, host: _CheckingCpu, lane: Lane, slot: Slot

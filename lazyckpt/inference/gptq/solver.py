@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazyckpt.engine.cpu import run_kernel
 from lazyckpt.engine.materialize import materialize
 from lazyckpt.formats.codecs.search import Lattice, Search
+from lazyckpt.graph.cpu import run_kernel
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.dtypes import FLOAT32
 from lazyckpt.graph.stored import constant
@@ -22,7 +22,7 @@ from lazyckpt.inference.matrices import tensor_of
 from lazyckpt.inference.stash import bytes_of
 
 TILE_ROWS = 1024
-"""Rows are independent, so a matrix is rounded this many at a time."""
+"""How many rows of a matrix are rounded at a time. Rows are independent."""
 _BLOCK = 32  # Columns that the kernel rounds between two matrix products.
 _BAND = 256  # Columns of a Gram matrix that one product gives.
 _DAMPINGS = (0.01, 0.1, 1.0)
@@ -33,13 +33,13 @@ _LARGEST_ERROR = 0.5
 
 
 class Moments:
-    """Sums over the tokens that some matrices read. Y is their input in the quantized model, and X in the original."""
+    """GPTQ's Hessian and drift sums for one input. Y is it in the quantized model, and X in the original."""
 
     def __init__(self, width: int, device: torch.device) -> None:
         self.gram = torch.zeros(width, width, device=device)
-        """YᵀY. Only its lower triangle is summed."""
+        """The Hessian YᵀY. Only its lower triangle is summed."""
         self.input_drift: Tensor | None = None
-        """Yᵀ(X - Y)."""
+        """Yᵀ(X - Y): how the quantized model's inputs have drifted from the original's."""
         self.output_drift: Tensor | None = None
         """For one matrix: Yᵀ times the rest of what its outputs lack, such as the residual stream's drift."""
 
@@ -60,7 +60,7 @@ def _plus_product(total: Tensor | None, inputs: Tensor, other: Tensor) -> Tensor
 
 
 class Solver:
-    """For all matrices with the same inputs. It takes the moments over."""
+    """Runs GPTQ on the matrices that share one input. It consumes the `moments`."""
 
     def __init__(self, moments: Moments) -> None:
         self._moments = moments
@@ -70,11 +70,11 @@ class Solver:
 
     @property
     def has_failed(self) -> bool:
-        """Whether no damping made H positive definite. Its matrices then only get searched scales."""
+        """Whether no damping made the Hessian positive definite. Its matrices then only get searched scales."""
         return self._factor is None
 
     def parts(self, search: Search, importance: Tensor) -> Iterator[tuple[int, list[HostArray]]]:
-        """The first row of each tile, and its share of the search's outputs."""
+        """Quantizes a matrix tile by tile. Yields each tile's first row, and its codes and scales."""
         for start, weights in tiles(search):
             if self._factor is None:
                 yield start, searched(search, weights, importance)
@@ -85,7 +85,7 @@ class Solver:
             lattice = search.lattice([*parts, *map(materialize, search.shared)])
             levels = self._levels(weights, lattice, self._factor)
             codes = search.codes(levels, lattice)
-            strays = _strays(levels, lattice, original.cpu().numpy())
+            strays = _strayed_rows(levels, lattice, original.cpu().numpy())
             codes[strays] = rounded[strays]
             yield start, [codes, *scales]
 
@@ -142,7 +142,7 @@ class Solver:
         return np.ascontiguousarray(levels.T)
 
 
-def _strays(levels: HostArray, lattice: Lattice, original: HostArray) -> HostArray:
+def _strayed_rows(levels: HostArray, lattice: Lattice, original: HostArray) -> HostArray:
     """Whether each row ended so far from the original that it fits only the data at hand."""
     values = levels.reshape(*lattice.steps.shape, -1) * lattice.steps[..., None]
     errors = np.linalg.norm(values.reshape(original.shape) - original, axis=1)
@@ -150,7 +150,7 @@ def _strays(levels: HostArray, lattice: Lattice, original: HostArray) -> HostArr
 
 
 def _damped_factor(gram: Tensor) -> Tensor | None:
-    """The lower Cholesky factor. With damping, an input that was always zero is simply rounded."""
+    """The lower Cholesky factor of the damped Hessian. None if no damping makes it positive definite."""
     diagonal = gram.diagonal().clone()
     for damping in _DAMPINGS:
         gram.diagonal().copy_(diagonal + damping * diagonal.mean())
@@ -169,7 +169,7 @@ def tiles(search: Search) -> Iterator[tuple[int, Tensor]]:
 
 
 def searched(search: Search, weights: Tensor, importance: Tensor) -> list[HostArray]:
-    """The search's outputs for these rows."""
+    """The codes and scales that the scale search alone gives these rows."""
     dtype = search.source.dtype
     stored = weights.to("cpu", getattr(torch, dtype.name)).contiguous()
     rows = np.frombuffer(bytes_of(stored), dtype.carrier).reshape(weights.shape)

@@ -13,17 +13,17 @@ from torch.overrides import TorchFunctionMode
 
 from lazyckpt.inference.matrices import Matrix, Replaced
 from lazyckpt.inference.stash import Kept, Stash
-from lazyckpt.inference.tally import Tally
+from lazyckpt.inference.tally import InputTally
 from lazyckpt.inference.weights import Weights
 
 _SUMS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__}
 
 
-class _Sums(TorchFunctionMode):
+class _ResidualFinder(TorchFunctionMode):
     """Finds the residual stream without knowing the architecture: it is what a product's output is added to."""
 
     def __init__(self, attending: Callable[[Callable[[], Tensor]], Tensor] = operator.call) -> None:
-        """`attending` is handed each computation of attention."""
+        """`attending` wraps each call of attention, so that its result can be cached."""
         self._attending = attending
         self._awaited: tuple[Tensor, Callable[[Tensor], None]] | None = None
 
@@ -46,7 +46,7 @@ class _Sums(TorchFunctionMode):
 
 
 def _identity(tensor: Tensor) -> tuple[int, int]:
-    """Equal for views of all of one tensor, while that is alive."""
+    """A key that is equal for views of all of one tensor, while that tensor is alive."""
     return tensor.data_ptr(), tensor.numel()
 
 
@@ -60,36 +60,36 @@ class InputSet:
 
     matrices: list[Matrix]
     by_outputs: bool = False
-    """Whether it is one matrix with fewer outputs than inputs, in which the drift is cheaper to follow."""
+    """Whether the drift is measured at the outputs, which is cheaper for one matrix that narrows its input."""
     originals: dict[int, Kept] = field(default_factory=dict)
-    """The inputs, or else the outputs."""
+    """The original model's inputs in each batch, or its outputs if `by_outputs`."""
     residuals: dict[int, Kept] = field(default_factory=dict)
-    """What the first matrix's outputs were added to, if anything."""
+    """The residual stream that the first matrix's outputs were added to in each batch, if there is one."""
 
 
-class OriginalPass(Tally):
-    """Keeps the inputs of the `chosen` matrices."""
+class OriginalPass(InputTally):
+    """Runs a layer of the original model, and stashes the inputs of the `chosen` matrices."""
 
     def __init__(self, stash: Stash, device: torch.device, chosen: Container[Matrix], experts: Container[Matrix]):
         super().__init__(stash, device)
         self.sets: list[InputSet] = []
-        """In the order in which the layer reaches them."""
+        """The sets of matrices that share an input, in the order in which the layer reaches them."""
         self.expert_inputs: dict[Matrix, list[Kept]] = {}
         self._chosen = chosen
         self._experts = experts
         self._set_of: dict[Matrix, InputSet] = {}
         self._batch = -1
         self._read: list[tuple[Tensor, InputSet]] = []
-        self.context = self._sums = _Sums()
+        self.context = self._sums = _ResidualFinder()
 
     def start_batch(self, number: int) -> None:
         self._batch = number
         self._read = []
         self._sums.give_up()
 
-    def product(self, matrix: Matrix, inputs: Tensor, bias: Tensor | None, inputs_first: bool) -> Tensor:
+    def product(self, matrix: Matrix, inputs: Tensor, bias: Tensor | None, *, inputs_first: bool) -> Tensor:
         self._sums.give_up()
-        output = super().product(matrix, inputs, bias, inputs_first)
+        output = super().product(matrix, inputs, bias, inputs_first=inputs_first)
         if matrix not in self._chosen:
             return output
         if matrix in self._experts:
@@ -120,14 +120,16 @@ class OriginalPass(Tally):
 
 
 class Reached(NamedTuple):
+    """The activations at which a partial run of a quantized layer stopped."""
+
     inputs: Tensor
     outputs: Tensor | None = None
-    """What the unquantized matrix makes of them, for a set that goes by outputs."""
+    """The unquantized matrix's outputs for these inputs, if its set measures drift at the outputs."""
     residual: Tensor | None = None
 
 
-class _Enough(BaseException):
-    """Ends a run of the layer. No handler in a model's code takes it for an error."""
+class _StopLayer(BaseException):
+    """The exception that ends a partial run of a layer. A model's `except Exception` does not catch it."""
 
 
 class QuantizedPass(Weights):
@@ -144,7 +146,7 @@ class QuantizedPass(Weights):
         self._results: dict[tuple[int, int], Kept] = {}
         self._batch = 0
         self._result_count = 0
-        self.context = self._sums = _Sums(attending=self._remembered)
+        self.context = self._sums = _ResidualFinder(attending=self._remembered)
 
     def start_batch(self, number: int) -> None:
         self._batch = number
@@ -160,7 +162,7 @@ class QuantizedPass(Weights):
         self._goal = goal
         try:
             run_layer(self)
-        except _Enough:
+        except _StopLayer:
             pass
         finally:
             self._goal = None
@@ -169,26 +171,26 @@ class QuantizedPass(Weights):
         self._reached = None
         return reached
 
-    def product(self, matrix: Matrix, inputs: Tensor, bias: Tensor | None, inputs_first: bool) -> Tensor:
+    def product(self, matrix: Matrix, inputs: Tensor, bias: Tensor | None, *, inputs_first: bool) -> Tensor:
         if self._reached:
-            raise _Enough
+            raise _StopLayer
         if self._goal is None or matrix not in self._goal.matrices:
-            return self._remembered(partial(super().product, matrix, inputs, bias, inputs_first))
+            return self._remembered(partial(super().product, matrix, inputs, bias, inputs_first=inputs_first))
         if self._goal.by_outputs:
-            output = self._unquantized.product(matrix, inputs, bias, inputs_first)
+            output = self._unquantized.product(matrix, inputs, bias, inputs_first=inputs_first)
             self._reached = Reached(_rows(inputs), _rows(output).clone())
         else:
             output = inputs.new_zeros((*inputs.shape[:-1], matrix.shape[inputs_first]))
             self._reached = Reached(_rows(inputs))
         if not self._goal.residuals:
-            raise _Enough
+            raise _StopLayer
         self._sums.await_sum(output, self._take_residual)
         return output
 
     def _remembered(self, compute: Callable[[], Tensor]) -> Tensor:
-        """Up to its goal, each run of a batch computes the same results in the same order."""
+        """Computes a product or attention, or returns it from an earlier partial run of the same batch."""
         if self._reached:
-            raise _Enough
+            raise _StopLayer
         self._result_count += 1
         key = self._batch, self._result_count
         if key in self._results:
@@ -201,4 +203,4 @@ class QuantizedPass(Weights):
     def _take_residual(self, residual: Tensor) -> None:
         assert self._reached
         self._reached = self._reached._replace(residual=_rows(residual))
-        raise _Enough
+        raise _StopLayer

@@ -21,7 +21,7 @@ from lazyckpt.inference.matrices import Matrix
 from lazyckpt.inference.network import Network
 from lazyckpt.inference.resources import FLOAT
 from lazyckpt.inference.stream import HiddenStates
-from lazyckpt.inference.tally import Inputs, Tally
+from lazyckpt.inference.tally import Inputs, InputTally
 from lazyckpt.model import Model
 from lazyckpt.model.weights import Parts
 
@@ -32,13 +32,13 @@ class _Target:
 
     search: Search
     parts: Parts
-    """Where the search's outputs go."""
+    """The reserved tensors that take the matrix's codes and scales."""
     decoded: Node
-    """The dense weight that they give."""
+    """The dense weight that the quantized parts decode to."""
 
 
 class GptqWork(CalibrationWork):
-    """It calibrates too, for the weights outside the layers and for input scales."""
+    """Quantizes a model with GPTQ, layer by layer. It also calibrates, for the weights outside the layers."""
 
     activity = "Quantizing"
 
@@ -47,10 +47,10 @@ class GptqWork(CalibrationWork):
         self._targets: dict[str, _Target] = {}
         layers = map(network.matrices_of, range(len(network.layers)))
         self.reachable = {name for matrices in layers for matrix in matrices for name in matrix.names}
-        """The matrices that lie within the layers, and so can be added."""
+        """The names of the matrices within the layers, which are those that GPTQ can quantize."""
 
     def add(self, search: Search, decode: Callable[[Parts], Node]) -> Parts:
-        """The parts that GPTQ gives in place of the search's own. `decode` makes the dense weight of them."""
+        """Registers a matrix for GPTQ, and returns its future parts. `decode` makes the dense weight of them."""
         outputs = tuple(self.reserve(part.shape, part.dtype) for part in search.parts())
         self.add_fact(f"{search.name}:{type(search).__name__}:{search.variant}:{search.outputs}")
         self._targets[search.name] = _Target(search, outputs, decode((*map(self.draft_of, outputs), *search.shared)))
@@ -77,7 +77,7 @@ class GptqWork(CalibrationWork):
         )
 
     def _operations(self, matrix: Matrix) -> float:
-        """At most: matrices with the same inputs share their moments."""
+        """An upper bound on the floating-point operations of GPTQ for one matrix."""
         width = self._width(matrix)
         outputs = matrix.shape[0] * matrix.shape[1] // width
         summing = self._sizes.rows(matrix) * width * (width + 2.0 * min(width, outputs))
@@ -92,7 +92,7 @@ class GptqWork(CalibrationWork):
     def _chosen(self, layer: int) -> list[Matrix]:
         return [matrix for matrix in self._network.matrices_of(layer) if self._names(matrix)]
 
-    def _run_layers(self, stream: HiddenStates, outside: Tally, advance: Callable[[int], None]) -> None:
+    def _run_layers(self, stream: HiddenStates, outside: InputTally, advance: Callable[[int], None]) -> None:
         network = self._network
         finished: dict[str, Node] = {}
         with HiddenStates(network, self._batches, outside.unwatched()) as quantized_stream:
@@ -134,7 +134,7 @@ class _LayerWork:
     def run(
         self, chosen: Sequence[Matrix], original: OriginalPass, quantized: QuantizedPass, stream: HiddenStates
     ) -> None:
-        """Each matrix is quantized before the quantized stream first passes through it."""
+        """Quantizes a layer's matrices in order, each before the quantized stream first passes through it."""
         in_sets = {matrix for each in original.sets for matrix in each.matrices}
         for matrix in chosen:
             if matrix in original.expert_inputs:
@@ -146,7 +146,7 @@ class _LayerWork:
             self._quantize(input_set.matrices, _moments_of_set(input_set, quantized, stream))
 
     def _moments_of_expert(self, matrix: Matrix, original: OriginalPass, device: torch.device) -> Moments:
-        """Those of the original model, since the quantized one routes other tokens to it."""
+        """An expert's Hessian, from the original model, since the quantized one routes other tokens to it."""
         inputs = self._inputs[matrix]
         moments = Moments(len(inputs.squares), device)
         for kept in original.expert_inputs.pop(matrix):
@@ -156,7 +156,7 @@ class _LayerWork:
         return moments
 
     def _quantize(self, matrices: Sequence[Matrix], moments: Moments | None) -> None:
-        """Without moments, scales are only searched."""
+        """Quantizes matrices that share an input. Without moments, they only get searched scales."""
         names = {name: matrix for matrix in matrices for name in matrix.names if name in self._targets}
         solver = moments and Solver(moments)
         if solver and solver.has_failed:

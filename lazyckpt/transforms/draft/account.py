@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lazyckpt.architectures.drafts import EAGLE3, EMBEDDED_PREFIX, HEAD_EMBEDDING, standard_name
-from lazyckpt.engine.materialize import materialize
 from lazyckpt.errors import some
+from lazyckpt.graph.peek import peek
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import Model, Step
 from lazyckpt.storage.sizes import format_size
@@ -126,7 +126,7 @@ class Attachment:
         if self.source is None:
             recipe |= {"seed": options.seed or 0, "draft_vocab": head.draft_vocab_size}
             if "d2t" in head.tensors:
-                offsets = materialize(head.tensors["d2t"])
+                offsets = peek(head.tensors["d2t"])
                 recipe["draft_vocab_sha256"] = hashlib.sha256(offsets.tobytes()).hexdigest()
         if self.trained:
             steps = [{"step": step.name, **step.options} for step in self.trained.steps]

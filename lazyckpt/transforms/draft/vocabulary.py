@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from lazyckpt.architectures.sizes import is_whole
-from lazyckpt.engine.materialize import materialize
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.dtypes import BOOL, INT32, INT64
 from lazyckpt.graph.node import Node
+from lazyckpt.graph.peek import peek
 from lazyckpt.graph.stored import constant
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.transforms.draft.options import whole_numbers
@@ -62,9 +62,9 @@ def read_tokens(tensors: Mapping[str, Node], count: int, vocabulary: int) -> Hos
     marks = tensors.get("t2d")
     _check_map("d2t", offsets, count, vocabulary)
     _check_map("t2d", marks, count, vocabulary)
-    marked = None if marks is None else np.flatnonzero(materialize(marks))
+    marked = None if marks is None else np.flatnonzero(peek(marks))
     if offsets is not None:
-        ids = materialize(offsets) + np.arange(count, dtype=np.int64)
+        ids = peek(offsets) + np.arange(count, dtype=np.int64)
     elif marked is not None:
         ids = marked
     elif count == vocabulary:

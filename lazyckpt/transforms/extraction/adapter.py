@@ -11,10 +11,10 @@ from lazyckpt.architectures import Role
 from lazyckpt.architectures.experts import DOWN, GATE, GATE_UP, UP
 from lazyckpt.architectures.modules import ModuleClass
 from lazyckpt.architectures.names import CAUSAL_CLASS, ancestors_of, is_in_shared_block, leaf_of, module_of
-from lazyckpt.engine.materialize import same_values
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import DENSE_FLOATS, FLOAT32
 from lazyckpt.graph.node import Node
+from lazyckpt.graph.peek import same_values
 from lazyckpt.graph.views import transpose
 from lazyckpt.model import Component
 from lazyckpt.transforms.extraction.fitting import fitted

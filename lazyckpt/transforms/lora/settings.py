@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from numbers import Real
 from typing import Any
 
-from lazyckpt.engine.materialize import peek
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import BOOL, COMPLEX64, FLOAT4_PAIR
+from lazyckpt.graph.peek import peek
 from lazyckpt.model import Model
 from lazyckpt.storage.jsonfile import parse_object, read_object
 from lazyckpt.storage.source import ByteSource

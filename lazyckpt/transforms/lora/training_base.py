@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from lazyckpt.engine.materialize import peek
 from lazyckpt.graph.evaluate import chain
 from lazyckpt.graph.node import Node
+from lazyckpt.graph.peek import peek
 from lazyckpt.graph.regions import ceil_div
 from lazyckpt.graph.stored import Stored
 from lazyckpt.graph.views import sliced

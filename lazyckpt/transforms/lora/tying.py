@@ -12,9 +12,9 @@ from lazyckpt.architectures.names import (
     head_beside,
     is_within_layer,
 )
-from lazyckpt.engine.materialize import same_values
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.node import Node
+from lazyckpt.graph.peek import same_values
 from lazyckpt.graph.stored import Stored
 from lazyckpt.model import Component
 from lazyckpt.transforms.lora.working_copy import WorkingCopy

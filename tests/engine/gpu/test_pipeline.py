@@ -17,11 +17,12 @@ from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.gpu import pipeline
 from lazyckpt.engine.materialize import materialize
-from lazyckpt.engine.schedule import Task, collect_into
+from lazyckpt.engine.schedule import Task
 from lazyckpt.errors import JobError, LazyCkptWarning, RefusedError
 from lazyckpt.graph import views
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT32, INT64, UINT8
+from lazyckpt.graph.passes import collect_into
 from lazyckpt.graph.stored import constant
 from tests.engine.gpu import simulated
 from tests.engine.gpu.jobs import JOBS, files, model, spoil, write_inputs
@@ -47,21 +48,21 @@ def on_cpu(inputs, tmp_path):
 @pytest.fixture
 def cpu_chunks(monkeypatch):
     """The chunks with kernels that the CPU computed in the GPU's place."""
-    chunks, process = [], pipeline._Host.process
+    chunks, process = [], pipeline.Schedule.compute_on
 
-    def noting(self, chunk, schedule):
+    def noting(schedule, device, chunk):
         if any(link.kernels for link in pipeline.chain(chunk.task.producer)):
             chunks.append(chunk)
-        process(self, chunk, schedule)
+        process(schedule, device, chunk)
 
-    monkeypatch.setattr(pipeline._Host, "process", noting)
+    monkeypatch.setattr(pipeline.Schedule, "compute_on", noting)
     return chunks
 
 
 @pytest.fixture
 def unchecked(monkeypatch):
     """Without the comparison on first chunks, so that a fault reaches the output."""
-    monkeypatch.setattr(pipeline._Host, "agrees", lambda *arguments: True)
+    monkeypatch.setattr(pipeline._CheckingCpu, "agrees", lambda *arguments: True)
 
 
 @pytest.mark.parametrize("job", JOBS)
@@ -272,8 +273,8 @@ def test_a_flag_that_the_cpu_does_not_raise_is_a_fault_of_the_gpu(inputs, tmp_pa
 
 
 def test_only_first_chunks_are_computed_twice(inputs, tmp_path, attach, monkeypatch):
-    gpu, checks, agrees = attach(SimulatedGpu()), [], pipeline._Host.agrees
-    monkeypatch.setattr(pipeline._Host, "agrees", lambda *arguments: checks.append(1) or agrees(*arguments))
+    gpu, checks, agrees = attach(SimulatedGpu()), [], pipeline._CheckingCpu.agrees
+    monkeypatch.setattr(pipeline._CheckingCpu, "agrees", lambda *arguments: checks.append(1) or agrees(*arguments))
     JOBS["fp8"](inputs).save(tmp_path / "gpu", max_memory="4GiB", threads=1)
     assert len(checks) == 2 < len(gpu.launched)  # One for each width of weight.
 

@@ -37,13 +37,13 @@ def test_a_kernel_gives_the_cpus_bits(name):
 
 @pytest.mark.parametrize("job", JOBS)
 def test_a_conversion_gives_the_cpus_files(job, large, tmp_path, monkeypatch):
-    process = pipeline._Host.process
+    process = pipeline.Schedule.compute_on
 
-    def copy_only(self, chunk, schedule):
+    def copy_only(schedule, device, chunk):
         assert not pipeline.suits_gpu(chunk.task.producer)
-        process(self, chunk, schedule)
+        process(schedule, device, chunk)
 
-    monkeypatch.setattr(pipeline._Host, "process", copy_only)
+    monkeypatch.setattr(pipeline.Schedule, "compute_on", copy_only)
     assert_same_files(JOBS[job](large), tmp_path)
 
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from benchmarks.draft_head import CAP_MIB, write_head, write_scattered_ids, write_sparse_base
 from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
 from lazyckpt.cli import main
-from lazyckpt.engine.chunking import Chunker
 from lazyckpt.engine.materialize import materialize
 from lazyckpt.graph.cast import cast
+from lazyckpt.graph.chunking import Chunker
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT32
 from lazyckpt.graph.evaluate import cost_of
 from lazyckpt.graph.regions import tiles

@@ -8,7 +8,7 @@ import torch
 
 from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
 from lazyckpt.cli import main
-from lazyckpt.engine.cpu import CpuDevice
+from lazyckpt.graph.cpu import CpuDevice
 from lazyckpt.graph.regions import volume
 from tests.formats.test_experts import STACK
 from tests.support import assert_same_bits, computed, load_model, read_config, read_tensors, weights, write_checkpoint

@@ -1,0 +1,98 @@
+"""Reads tensors' values while a chain is being built, which is before there is a job or a budget.
+
+It computes one small chunk at a time on the calling thread, and keeps large intermediates on disk. It reports no
+hazard, since the job computes the same values again and judges them then.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from lazyckpt.graph.chunking import Chunker, tile_of
+from lazyckpt.graph.cpu import CpuDevice
+from lazyckpt.graph.device import Findings, HostArray
+from lazyckpt.graph.evaluate import chain
+from lazyckpt.graph.node import Node, Precomputed, Statistic
+from lazyckpt.graph.passes import Deliver, collect_into, collectors_for, finish_stage, reduced, write_into
+from lazyckpt.graph.regions import tiles, whole
+from lazyckpt.graph.scratch_array import ScratchArray
+from lazyckpt.graph.stages import LargeStatistic, Stage
+from lazyckpt.graph.stored import Stored
+from lazyckpt.graph.views import sliced
+from lazyckpt.storage import watchdog
+from lazyckpt.storage.sizes import MIB
+
+_CHUNK_BYTES = 8 * MIB
+_ELEMENTS_COMPARED_AT_ONCE = 1 << 20
+
+
+def peek(node: Node) -> HostArray:
+    """Computes a node's values, in its carrier type. Slice a large tensor first, since the result is held whole."""
+    with _Reader() as reader:
+        return reader.read(node)
+
+
+def same_values(first: Node, second: Node) -> bool:
+    """Whether two tensors are the same to the bit. It reads both, a few rows at a time, until they differ."""
+    if first is second:
+        return True
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    if not first.nbytes:
+        return True
+    with _Reader() as reader:
+        for region in tiles(first.shape, tile_of(first, _ELEMENTS_COMPARED_AT_ONCE)):
+            ranges = [range(*edges) for edges in region]
+            ours, theirs = (reader.read(sliced(node, ranges)).reshape(-1).view(np.uint8) for node in (first, second))
+            if not np.array_equal(ours, theirs):
+                return False
+    return True
+
+
+class _Reader(ExitStack):
+    """Computes nodes, and keeps the statistics and stages behind them until it is closed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._chunker = Chunker(_CHUNK_BYTES, _CHUNK_BYTES)
+        self._device = CpuDevice(_CHUNK_BYTES)
+        self._precomputed: dict[Precomputed, Any] = {}
+
+    def read(self, node: Node) -> HostArray:
+        watchdog.check_allocation(node.nbytes)
+        values = np.empty(node.shape, node.dtype.carrier)
+        if isinstance(node, Stored) and node.nbytes:
+            node.read_into(whole(node.shape), values)
+        else:
+            self._compute([node], [collect_into(values)])
+        return values
+
+    def _compute(self, nodes: Sequence[Node], deliveries: Sequence[Deliver]) -> None:
+        for node, deliver in zip(nodes, deliveries, strict=True):
+            if not node.nbytes:
+                continue
+            for link in chain(node):
+                if isinstance(link, Statistic | Stage) and link not in self._precomputed:
+                    self._precomputed[link] = self._run_pass(link)
+            for region in tiles(node.shape, self._chunker.tiling(node).tile):
+                self._device.compute(node, region, self._precomputed, Findings(), deliver)
+
+    def _run_pass(self, node: Statistic | Stage) -> HostArray | Stored:
+        if isinstance(node, Statistic):
+            arrays, deliveries = collectors_for(node)
+            self._compute(node.partials, deliveries)
+            return reduced(node, arrays)
+        out = self._allocate(node, node.name)
+        partials = [out]
+        if isinstance(node, LargeStatistic):
+            watchdog.check_allocation(node.working_bytes)
+            partials = [self._allocate(partial, node.name) for partial in node.partials]
+        self._compute(node.partials, [write_into(array) for array in partials])
+        return finish_stage(node, partials, out)
+
+    def _allocate(self, node: Node, label: str) -> ScratchArray:
+        array = ScratchArray(node, label, on_disk=node.nbytes > _CHUNK_BYTES)
+        self.callback(array.close)
+        return array
