@@ -28,6 +28,9 @@ from tools.transformers_loading import load, observe
 
 IDS = random_ids(8, 48)
 GPTQ = {"method": "gptq", "calibration": IDS}
+# Random tokens have little in common, so it takes more of them to do well on others.
+LONG_GPTQ = {"method": "gptq", "calibration": random_ids(42, 48)}
+HELD_OUT = random_ids(8, 48, seed=1)
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
 
 
@@ -88,18 +91,18 @@ def test_the_first_matrix_is_rounded_as_the_paper_rounds_it(tmp_path, format):
         ("llama4", "int4", {}),
     ],
 )
-def test_it_comes_far_closer_to_the_original_than_rounding(tiny, architecture, format, options):
+def test_on_held_out_tokens_it_comes_far_closer_to_the_original_than_rounding(tiny, architecture, format, options):
     source = Checkpoint.open(tiny(architecture))
-    nearest = source.fake_quantize(format, **options).evaluate(source, IDS).kl
-    result = source.fake_quantize(format, **options, **GPTQ)
-    assert result.evaluate(source, IDS).kl < nearest / 4
+    nearest = source.fake_quantize(format, **options).evaluate(source, HELD_OUT).kl
+    result = source.fake_quantize(format, **options, **LONG_GPTQ)
+    assert result.evaluate(source, HELD_OUT).kl < 0.6 * nearest  # Searched scales alone stay above 0.75.
 
 
 def test_correcting_for_drift_brings_it_closer(llama, monkeypatch):
     source = Checkpoint.open(llama)
-    corrected = source.fake_quantize("int4", **GPTQ).evaluate(source, IDS).kl
+    corrected = source.fake_quantize("int4", **LONG_GPTQ).evaluate(source, HELD_OUT).kl
     monkeypatch.setattr("lazyckpt.inference.gptq.solver._DRIFT_SHARE", 0.0)
-    assert corrected < 0.7 * source.fake_quantize("int4", **GPTQ).evaluate(source, IDS).kl
+    assert corrected < 0.85 * source.fake_quantize("int4", **LONG_GPTQ).evaluate(source, HELD_OUT).kl
 
 
 @pytest.mark.parametrize(
@@ -320,3 +323,12 @@ def test_load_into_runs_every_work_behind_its_tensors_within_its_limits(llama, r
     Checkpoint.from_tensors({"weight": weight}).load_into(module, threads=1)
     assert runs == [("the calibration", 1), ("GPTQ", 1)]
     assert torch.equal(module.weight, weight.torch())
+
+
+@pytest.mark.parametrize("call", ["verify", "evaluate"])
+def test_verify_and_evaluate_run_the_works_of_either_side_within_their_limits(llama, runs, call):
+    source = Checkpoint.open(llama)
+    searched = source.fake_quantize("int4", calibration=IDS)
+    arguments = [IDS] if call == "evaluate" else []
+    getattr(searched, call)(source.fake_quantize("int4", **GPTQ), *arguments, threads=1)
+    assert sorted(runs) == [("GPTQ", 1), ("the calibration", 1)]

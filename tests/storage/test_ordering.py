@@ -39,7 +39,7 @@ def test_a_failure_reaches_the_chunks_that_wait():
 
     order = ordering.Reorderer("file", feed)
     with ThreadPoolExecutor(1) as pool:
-        waiting = pool.submit(order.admit, 10 * ordering.RING)
+        waiting = pool.submit(order.wait_for_turn, 10 * ordering.RING)
         with pytest.raises(TimeoutError):
             waiting.result(0.05)
         order.write(0, memoryview(b"first"))
