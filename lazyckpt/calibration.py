@@ -12,7 +12,7 @@ from lazyckpt.inference import Data
 from lazyckpt.model import Model
 from lazyckpt.storage.credentials import without_credentials
 from lazyckpt.storage.locate import locate
-from lazyckpt.transforms.methods import Calibrated
+from lazyckpt.transforms.quantize import Calibrated
 
 if TYPE_CHECKING:
     from lazyckpt.checkpoint import Checkpoint, Location
@@ -45,10 +45,10 @@ class Calibration:
         return f"<Calibration: {len(self._calibrated.statistics.names)} matrices>"
 
 
-def understood(
-    calibration: Any, open_model: Callable[[Any], Model], token: str | bool | None
+def resolve_calibration(
+    calibration: Any, open_model: Callable[[Any], Model], *, token: str | bool | None
 ) -> Calibrated | Imatrix | Data | None:
-    """The argument of `quantize` as statistics, or else as the data that it is."""
+    """Turns the `calibration` argument into statistics, opening a saved file. Data to run is returned as it is."""
     if isinstance(calibration, Calibration):
         return calibration._calibrated
     if isinstance(calibration, str | os.PathLike) and str(calibration).lower().endswith(_IMATRIX_ENDINGS):

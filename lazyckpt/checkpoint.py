@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from lazyckpt.engine.budget import Limits
     from lazyckpt.engine.job import Job
     from lazyckpt.filling import UnmatchedKeys
-    from lazyckpt.transforms.methods import Accuracy
+    from lazyckpt.transforms.quantize import Accuracy
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -111,10 +111,9 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         `method` is `"nearest"`, `"search"` (the default given a `calibration`) or `"gptq"`. The calibration is data,
         as for `calibrate`, or what that gives or saves. `activations` adds nvfp4's input scales.
         """
-        accuracy = self._accuracy(method, calibration, activations, samples, length)
-        return self._then_rounded(
-            transforms.quantize.quantize(self._model, format, include, exclude, options, False, target, accuracy)
-        )
+        accuracy = self._accuracy(method, calibration, samples, length, activations=activations)
+        request = transforms.quantize.Request(format, options, include, exclude, accuracy, target=target)
+        return self._then_rounded(transforms.quantize.quantize(self._model, request))
 
     def dequantize(self, dtype: Any = None, *, include: Patterns = None, exclude: Patterns = None) -> "Checkpoint":
         """Detects each weight's format and decodes it, to the model's own dtype unless one is given."""
@@ -133,10 +132,9 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         **options: Any,
     ) -> "Checkpoint":
         """Encodes and decodes again, keeping names and dtypes."""
-        accuracy = self._accuracy(method, calibration, False, samples, length)
-        return self._then_rounded(
-            transforms.quantize.quantize(self._model, format, include, exclude, options, True, None, accuracy)
-        )
+        accuracy = self._accuracy(method, calibration, samples, length, activations=False)
+        request = transforms.quantize.Request(format, options, include, exclude, accuracy, fake=True)
+        return self._then_rounded(transforms.quantize.quantize(self._model, request))
 
     def calibrate(self, data: Data, *, samples: int | None = None, length: int | None = None) -> "lazyckpt.Calibration":
         """Each matrix's input statistics on `data`: a file of text, chats or token ids, a list of them, or "builtin".
@@ -145,7 +143,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         """
         work = transforms.calibrate.calibration_work(self._model, data, samples, length)
         model = transforms.calibrate.as_model(self._model, work)
-        calibrated = transforms.methods.Calibrated(work.statistics, model, work.tokens.sequences)
+        calibrated = transforms.quantize.Calibrated(work.statistics, model, work.tokens.sequences)
         return lazyckpt.Calibration(calibrated, Checkpoint(model, self._token))
 
     def lora_merge(
@@ -394,10 +392,13 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
             source = Checkpoint.open(source, token=self._token)
         return source._model
 
-    def _accuracy(self, method: str | None, calibration: Any, *others: Any) -> "Accuracy":
-        from lazyckpt.calibration import understood
+    def _accuracy(
+        self, method: str | None, calibration: Any, samples: int | None, length: int | None, *, activations: bool
+    ) -> "Accuracy":
+        from lazyckpt.calibration import resolve_calibration
 
-        return transforms.methods.Accuracy(method, understood(calibration, self._model_of, self._token), *others)
+        resolved = resolve_calibration(calibration, self._model_of, token=self._token)
+        return transforms.quantize.Accuracy(method, resolved, activations, samples, length)
 
     def _adapter_model(self, adapter: "Checkpoint | Location") -> Model:
         """Opening a folder that holds both an adapter and its base gives the base. This gives the adapter."""

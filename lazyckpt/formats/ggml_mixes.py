@@ -76,10 +76,10 @@ def layer_of(name: str) -> int:
 
 
 def choose_types(
-    mix: Mix, blueprint: Blueprint, shapes: Mapping[str, Shape], has_importance: bool
+    mix: Mix, blueprint: Blueprint, shapes: Mapping[str, Shape], *, has_importance: bool
 ) -> dict[str, tuple[GgmlType, GgmlType]]:
     """For each matrix, by its GGUF name: the type that the mix wants, and the one that its rows allow."""
-    chooser = _Chooser(mix, blueprint, shapes, has_importance)
+    chooser = _Chooser(mix, blueprint, shapes, has_importance=has_importance)
     chosen = {}
     for name, shape in shapes.items():
         kind = wanted = mix.usual if mix.usual.dtype else chooser.wanted(name, shape)
@@ -95,7 +95,7 @@ def _is_favoured(index: int, count: int) -> bool:
 
 
 class _Chooser:
-    def __init__(self, mix: Mix, blueprint: Blueprint, shapes: Mapping[str, Shape], has_importance: bool) -> None:
+    def __init__(self, mix: Mix, blueprint: Blueprint, shapes: Mapping[str, Shape], *, has_importance: bool) -> None:
         self._mix = mix
         self._has_importance = has_importance
         self._layers = blueprint.layer_count

@@ -1,14 +1,20 @@
 """What calibration learns of each matrix's inputs, and the file that keeps it. docs/accuracy.md describes the file."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
 
 from lazyckpt.errors import RefusedError
+from lazyckpt.graph.device import Array, Device
 from lazyckpt.graph.dtypes import FLOAT32, INT64, DType
-from lazyckpt.graph.node import Node
-from lazyckpt.graph.regions import Shape
-from lazyckpt.graph.views import sliced
+from lazyckpt.graph.node import Need, Node, Producer
+from lazyckpt.graph.regions import Region, Shape, extents
+from lazyckpt.graph.stored import constant
+from lazyckpt.graph.views import sliced, stacked
 from lazyckpt.storage.source import ByteSource
 
 VERSION_KEY = "lazyckpt.calibration"
@@ -20,6 +26,8 @@ TOKENS = "tokens"
 FEW_TOKENS = 32
 """An expert's statistics are blended with this many tokens' worth of its layer's."""
 _ENDING = ".importance"
+_ONCE = constant(np.ones(1, np.float32), FLOAT32)
+_LARGEST = 1e20  # Beyond it, the sums of llama.cpp's search overflow.
 
 
 def layout_of(widths: Mapping[str, int]) -> dict[str, tuple[Shape, DType]]:
@@ -85,16 +93,69 @@ class InputStatistics:
         return sliced(self.tensors[AMAX], [range(position, position + 1)])
 
 
+class MeanImportance(Node):
+    """Divides sums of squared inputs by their count. As in llama.cpp, a count of zero weighs all inputs alike."""
+
+    __slots__ = ("count", "label", "sums")
+    host_only = True
+
+    def __init__(self, sums: Node, count: Node | None, name: str) -> None:
+        self.sums = sums
+        self.count = count or _ONCE
+        self.label = f"The importance of {name}"
+        self.shape = sums.shape
+        self.dtype = FLOAT32
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return self.sums, self.count
+
+    def needs(self, region: Region) -> Sequence[Need]:
+        return [(self.sums, region), (self.count, ((0, 1),))]
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        sums, (count,) = arrays
+        out = device.empty(extents(region), FLOAT32)
+        out.fill(1)
+        if count:
+            with np.errstate(all="ignore"):
+                np.divide(sums, count, out=out)
+        if not 0 <= out.min() <= out.max() <= _LARGEST:
+            raise RefusedError(f"{self.label} is NaN, negative or above {_LARGEST:g}. Make the calibration again.")
+        return out
+
+
+class ImatrixKey(NamedTuple):
+    """Where an imatrix keeps the importance of one tensor."""
+
+    name: str
+    """The tensor's name in llama.cpp."""
+    shape: Shape
+    expert: int | None
+    """The position of this matrix among the `expert_count` that the entry stacks."""
+    expert_count: int
+    is_optional: bool
+    """Whether an imatrix usually lacks it, as it does the head's."""
+
+
 @dataclass(frozen=True)
 class Imatrix:
-    """llama.cpp's own record of the same."""
+    """The importance matrix that llama.cpp's `llama-imatrix` writes."""
 
     source: ByteSource
     entries: Mapping[str, tuple[Node, Node]]
-    """By a tensor's GGUF name: the sums of its squared inputs, and their counts. Both are flat."""
+    """By a tensor's name in llama.cpp: the sums of its squared inputs, and their counts. Both are flat."""
 
-    def sums_and_count(self, name: str, columns: int, matrices: int, index: int) -> tuple[Node, Node]:
-        """For one of the matrices that a tensor stacks."""
+    def importance(self, key: ImatrixKey) -> Node:
+        """A value for each column of the tensor, or a row of them for each matrix of a stack."""
+        *stack, _, columns = key.shape
+        if key.expert is not None:
+            return self._mean(key.name, columns, key.expert_count, key.expert)
+        count = math.prod(stack)
+        vectors = [self._mean(key.name, columns, count, index) for index in range(count)]
+        return stacked(vectors) if stack else vectors[0]
+
+    def _mean(self, name: str, columns: int, matrices: int, index: int) -> Node:
         sums, counts = self.entries[name]
         if sums.shape != (matrices * columns,) or counts.shape not in ((1,), (matrices,)):
             raise RefusedError(
@@ -102,4 +163,5 @@ class Imatrix:
                 "It was made for another model."
             )
         own = index if counts.shape[0] > 1 else 0
-        return sliced(sums, [range(index * columns, (index + 1) * columns)]), sliced(counts, [range(own, own + 1)])
+        own_sums = sliced(sums, [range(index * columns, (index + 1) * columns)])
+        return MeanImportance(own_sums, sliced(counts, [range(own, own + 1)]), name)

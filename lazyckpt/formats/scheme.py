@@ -2,14 +2,14 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
 from lazyckpt.architectures import Role
 from lazyckpt.formats.codecs.transposed import Transposed
-from lazyckpt.model import Component, Dense, Format, Quantized
+from lazyckpt.model import Component, Dense, Format
 
 LINEAR_ROLES = (Role.LINEAR, Role.CONV1D, Role.FUSED_EXPERTS, Role.STACKED)
 GENERAL_ADVICE = "Choose other weights with include, or another format."
@@ -34,6 +34,8 @@ class Scheme(ABC):
     """What is chosen when there is no `include`."""
     transposes_conv1d: ClassVar[bool] = True
     """Whether a Conv1D weight is encoded as the linear layer that it stands for."""
+    own_loader: ClassVar[str | None] = None
+    """The loader that the format was made for, and in whose layout the model is written."""
 
     @classmethod
     def option_names(cls) -> list[str]:
@@ -85,20 +87,3 @@ class Scheme(ABC):
     def advice(self, unfit: Sequence[Candidate]) -> str | None:
         """What would hold these matrices, whose shapes are an obstacle."""
         return None
-
-    def warnings(self, weights: Iterable[Quantized]) -> list[str]:
-        """Known cases where loaders misread the correct file. They serve where no config lets a loader judge it."""
-        return []
-
-    def encode(
-        self,
-        weights: Sequence[Candidate],
-        encode_alike: Callable[[Format, Sequence[Candidate]], Iterator[Quantized]] = Format.encode,
-    ) -> list[Quantized]:
-        """One for each weight, in order. `encode_alike` takes those of one format."""
-        formats = [self.format_for(weight) for weight in weights]
-        encoders = {}
-        for format in {id(format): format for format in formats}.values():
-            members = [weight for weight, own in zip(weights, formats, strict=True) if own is format]
-            encoders[id(format)] = encode_alike(format, members)
-        return [next(encoders[id(format)]) for format in formats]

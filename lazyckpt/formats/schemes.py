@@ -1,7 +1,7 @@
 """The formats that users can ask for, with their options."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -16,7 +16,7 @@ from lazyckpt.formats.conventions import bitsandbytes, deepseek, grok, mlx, open
 from lazyckpt.formats.conventions.bitsandbytes_state import BLOCK_SIZES, is_block_size
 from lazyckpt.formats.conventions.compressed_tensors import convention as compressed_tensors
 from lazyckpt.formats.scheme import LINEAR_ROLES, Candidate, Scheme
-from lazyckpt.model import Change, Component, Config, Convention, Format, Quantized
+from lazyckpt.model import Change, Component, Config, Convention, Format
 
 _WHOLE_ROWS = -1
 _USUAL_GROUP_SIZES = (128, 64, 32)  # Those that serving engines have kernels for.
@@ -79,9 +79,6 @@ class Fp8GrokScheme(Scheme):
 
     def loader_obstacle(self, weight: Candidate) -> str | None:
         return None
-
-    def warnings(self, weights: Iterable[Quantized]) -> list[str]:
-        return [grok.IGNORED_SCALES]
 
 
 @dataclass(frozen=True)
@@ -196,14 +193,11 @@ class Nf4Scheme(Scheme):
             return None
         return super().loader_obstacle(weight)
 
-    def warnings(self, weights: Iterable[Quantized]) -> list[str]:
-        crossing = bitsandbytes.crossing_blocks(weights)
-        return [crossing] if crossing else []
-
 
 @dataclass(frozen=True)
 class MlxScheme(Scheme):
     name = mlx.NAME
+    own_loader = "mlx-lm"
     default_roles = (*LINEAR_ROLES, Role.EMBEDDING, Role.HEAD)
     bits: int = 4
     group_size: int = 64
@@ -287,14 +281,11 @@ def is_scheme(name: object) -> bool:
 
 
 def make_scheme(name: str, options: Mapping[str, Any]) -> Scheme:
+    """The scheme for a name that `is_scheme`. Refuses options that it does not take."""
     spelled = _spelled(name)
     spelled, implied = _ALIASES.get(spelled, (spelled, {}))
     options = {**implied, **options}
-    scheme = SCHEMES.get(spelled)
-    if scheme is None:
-        from lazyckpt.formats.ggml_mixes import MIXES
-
-        raise RefusedError(f"Unknown format {name!r}. Choose from: {', '.join(SCHEMES)}. For GGUF: {', '.join(MIXES)}.")
+    scheme = SCHEMES[spelled]
     accepted = scheme.option_names()
     if unknown := [option for option in options if option not in accepted]:
         raise RefusedError(f"{scheme.name} has no option {some(unknown)}. It takes: {', '.join(accepted) or 'none'}.")

@@ -93,6 +93,10 @@ class Loader(ABC):
         """Why this one weight must stay dense. What ails the format as a whole is among the `problems` instead."""
         return None
 
+    def notes(self, component: Component, format: Format) -> list[str]:
+        """What the plan should say about running a component that was just quantized to this format."""
+        return []
+
     def joined_sets(self, component: Component, names: Iterable[str]) -> list[list[str]]:
         """The sets of these weights that it joins into one matrix, and that must so be quantized alike."""
         return []

@@ -28,6 +28,10 @@ class Vllm(Loader):
     def reads_format(self, format: Format) -> bool:
         return format.convention.method in quantization_methods()
 
+    def notes(self, component: Component, format: Format) -> list[str]:
+        remark = self.reads_format(format) and component.served.name and vllm_gpus.remark_on_gpus(component)
+        return [remark] if remark else []
+
     def reads_single_experts(self, component: Component, layout: ExpertLayout, format: Format) -> bool:
         if component.architecture.interleaves_gate_and_up or format.convention.method not in FOLLOWED_METHODS:
             return False

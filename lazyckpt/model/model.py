@@ -94,8 +94,8 @@ class Model:
     """Whether the job decided how weights are quantized, and so answers for the loaders that would misread them."""
     layer_moves: str = ""
     """The indices of each `keep_layers` that gave layers other numbers, as text. Empty if none did."""
-    ggml_mix: str | None = None
-    """The last of llama.cpp's quantized mixes that `quantize` was given, which a GGUF states as its file type."""
+    mix: str | None = None
+    """The last of llama.cpp's quantized mixes that `quantize` was given, which the saved file states as its type."""
     container: object = None
     """What the source's container keeps, so that it can write the same kind of file again."""
     neighbour: Callable[[str], ByteSource | None] = field(default=lambda name: None)

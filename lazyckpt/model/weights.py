@@ -4,6 +4,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Flag, auto
 from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 from lazyckpt.architectures.configs import Config
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
     from lazyckpt.model.component import Component
 
 Parts: TypeAlias = tuple[Node, ...]
+"""The tensors that a codec makes of one weight, such as codes and scales."""
+Importance: TypeAlias = Sequence[Node | None]
+"""How much each input of a weight matters: one vector for each tensor that its codec encodes. None weighs all alike."""
 
 GGUF = "gguf"
 """The `method` of the convention whose weights no folder can hold."""
@@ -92,6 +96,22 @@ def _parsed(templates: tuple[str, ...]) -> list[tuple[bool, str]]:
     return [(template.startswith("{module}"), template.partition("}")[2]) for template in templates]
 
 
+class Capability(Flag):
+    """What a codec offers to a quantization method, besides rounding to the nearest code."""
+
+    NONE = 0
+    SEARCH = auto()
+    """It can search for the scales that leave the least error, weighted by importance."""
+    SEARCH_WITHOUT_DATA = auto()
+    """Its search gains something even without a calibration."""
+    ALWAYS_SEARCHES = auto()
+    """Its plain encoding is that search too, and it does without the importance of the embedding and the head."""
+    LEVELS = auto()
+    """Its search tells the values that a code can stand for, and packs codes that GPTQ chose."""
+    INPUT_SCALES = auto()
+    """It stores a scale for each layer's activations."""
+
+
 class Codec(ABC):
     """Arithmetic: block geometry, encoding and decoding. A codec is a hashable value, and knows no stored name."""
 
@@ -105,6 +125,28 @@ class Codec(ABC):
 
         Weights come together because some share a scale.
         """
+
+    @property
+    def capabilities(self) -> Capability:
+        return Capability.NONE
+
+    @property
+    def uses_importance(self) -> bool:
+        """Whether importance changes the result of `search`."""
+        return Capability.SEARCH in self.capabilities
+
+    @property
+    def cast_dtype(self) -> DType | None:
+        """The float type of a codec that only casts, and whose weights therefore stay dense."""
+        return None
+
+    def search(self, weights: Sequence[Dense], importances: Sequence[Importance]) -> Iterator[Parts]:
+        """Encodes as `encode` does, with the scales that leave the least error. It needs `Capability.SEARCH`."""
+        raise NotImplementedError
+
+    def importance_from(self, vector: Node, name: str) -> Importance:
+        """Arranges a calibration's value for each input of the weight `name` as `search` takes it."""
+        return (vector,)
 
     def obstacle(self, shape: Shape) -> str | None:
         """Why a weight of this shape cannot be encoded."""
@@ -144,6 +186,10 @@ class Convention(ABC):
     def store(self, codec: Codec, weight: Dense, parts: Parts) -> Parts:
         """The tensors to write for the parts that `weight` was encoded into."""
         return parts
+
+    def warnings(self, weights: Iterable[Quantized]) -> list[str]:
+        """Known ways in which loaders misread these weights, for a checkpoint that no config lets a loader judge."""
+        return []
 
     @abstractmethod
     def describe(self, change: Change) -> Config:

@@ -9,11 +9,11 @@ from lazyckpt.formats.companions import quantization_leftovers, unscaled_fp8
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.graph.dtypes import FLOAT32, DType, parse_float_dtype
 from lazyckpt.graph.node import Node
+from lazyckpt.hazards import Risk
 from lazyckpt.loaders.output import is_newly_misread, refuse_misfit_for_target
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.model.configs import is_mlx_entry
 from lazyckpt.namings import expert_stacks
-from lazyckpt.transforms.choice import without_mostly_dense
 from lazyckpt.transforms.mlx_layout import from_mlx_lm, has_dense_stacks, without_mlx_mark
 from lazyckpt.transforms.patterns import Patterns, as_list, names_of, select
 
@@ -66,6 +66,11 @@ def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns
         model = without_mostly_dense(model)
     step = Step("dequantize", options, actions, left_alone=left_alone, notes=notes)
     return model.after(step, components)
+
+
+def without_mostly_dense(model: Model) -> Model:
+    """Withdraws the hazard that most weights stay dense, once a later step has changed which are quantized."""
+    return replace(model, hazards=tuple(hazard for hazard in model.hazards if hazard.name is not Risk.MOSTLY_DENSE))
 
 
 def _refuse_unscaled(component: Component) -> None:

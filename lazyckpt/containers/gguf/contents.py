@@ -162,8 +162,8 @@ def _file_type(model: Model, tensors: Mapping[str, GgufTensor], earlier: Keys) -
     for tensor in tensors.values():
         sizes[tensor.kind] += math.prod(tensor.shape)
     if any(kind.layout for kind in sizes):
-        if model.ggml_mix:
-            return np.uint32(MIXES[model.ggml_mix].file_type)
+        if model.mix:
+            return np.uint32(MIXES[model.mix].file_type)
         if _FILE_TYPE in earlier:
             return earlier[_FILE_TYPE]
     usual = max(sizes, key=lambda kind: (kind.layout is not None, sizes[kind]))

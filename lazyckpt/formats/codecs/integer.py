@@ -9,7 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
+import numpy as np
+
 from lazyckpt.formats.codecs.nodes import EPSILON, Decoder, Encoder, not_finite, ragged
+from lazyckpt.formats.codecs.search import Lattice, Search, two_to_a_byte
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device, Findings, HostArray
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8, DType
@@ -17,7 +20,7 @@ from lazyckpt.graph.node import Need, Node, PartSpec
 from lazyckpt.graph.regions import Region, Shape, ceil_div, coarsen, extents, volume
 from lazyckpt.graph.views import Permute, Unary
 from lazyckpt.hazards import Hazard, Risk
-from lazyckpt.model.weights import Codec, Dense, Parts, Quantized
+from lazyckpt.model.weights import Capability, Codec, Dense, Importance, Parts, Quantized
 
 _WRAPPED_ZEROS = Hazard(
     Risk.ZERO_POINTS,
@@ -78,6 +81,14 @@ class Integers(Codec):
         for weight in weights:
             group = self.group or weight.shape[1]
             yield tuple(_Encode(weight, self.bits, group, self.has_zeros).parts())
+
+    @property
+    def capabilities(self) -> Capability:
+        return Capability.SEARCH | Capability.LEVELS
+
+    def search(self, weights: Sequence[Dense], importances: Sequence[Importance]) -> Iterator[Parts]:
+        for nearest, importance in zip(self.encode(weights), importances, strict=True):
+            yield _IntegerSearch(nearest, importance, self).all_parts()
 
     def obstacle(self, shape: Shape) -> str | None:
         return super().obstacle(shape) or ragged(shape[1], self.group or 1)
@@ -144,6 +155,45 @@ class _Encode(Encoder):
         if self.has_zeros:
             message = message.replace("NaN or infinity", f"NaN or infinity, or a range beyond {self.source.dtype}")
         return device.flag(message)
+
+
+class _IntegerSearch(Search):
+    __slots__ = ("codec",)
+    kernels = ("search.integers", "integer.pack_rows")
+
+    def __init__(self, nearest: Parts, importance: Importance, codec: Integers) -> None:
+        super().__init__(nearest, importance)
+        self.codec = codec
+
+    def scratch(self, region: Region) -> int:
+        return super().scratch(region) + volume(self.outputs[1].region(region))
+
+    def fill(self, device: Device, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        codec = self.codec
+        codes = device.reinterpret(outputs[0], UINT8)
+        scales = outputs[1]
+        zeros = device.empty(tuple(scales.shape), UINT8)
+        settings = codec.bits, codec.has_zeros, EPSILON[self.source.dtype]
+        device.run("search.integers", *inputs, *settings, codes, scales, zeros, self.nearest.invalid(device))
+        if codec.has_zeros:
+            device.run("integer.pack_rows", zeros, codec.bits, outputs[2])
+
+    def lattice(self, parts: Sequence[HostArray]) -> Lattice:
+        bits = self.codec.bits
+        span = 2**bits - 1
+        steps = parts[1].view(self.source.dtype.numpy).astype(np.float32)
+        if not self.codec.has_zeros:
+            return Lattice(steps, np.full_like(steps, -self.codec.offset), span)
+        zeros = parts[2][:, None] >> np.arange(0, 32, bits)[:, None] & span
+        return Lattice(steps, -zeros.reshape(-1, steps.shape[1])[: len(steps)].astype(np.float32), span)
+
+    def codes(self, levels: HostArray, lattice: Lattice) -> HostArray:
+        rows, columns = levels.shape
+        bits = self.codec.bits
+        fields = np.zeros((rows, self.outputs[0].shape(levels.shape)[1] * 32 // bits), np.uint8)
+        grouped = levels.reshape(*lattice.lowest.shape, -1)
+        fields[:, :columns] = (grouped - lattice.lowest[..., None]).reshape(rows, columns)
+        return (fields if bits == 8 else two_to_a_byte(fields)).view(np.int32)
 
 
 class _UnpackZeros(Unary):

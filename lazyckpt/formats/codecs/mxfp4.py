@@ -7,15 +7,18 @@ leaves the choice of scales open. `docs/formats.md` gives the two rules that are
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from lazyckpt.formats.codecs import fp4
 from lazyckpt.formats.codecs.nodes import flat, kernel_float, ragged
+from lazyckpt.formats.codecs.search import Lattice, Search
 from lazyckpt.graph.cast import cast
-from lazyckpt.graph.device import Array, Device
+from lazyckpt.graph.device import Array, Device, HostArray
 from lazyckpt.graph.dtypes import BFLOAT16, E8M0, UINT8, DType
 from lazyckpt.graph.node import Need, Node
 from lazyckpt.graph.regions import Region, Shape
 from lazyckpt.graph.views import reinterpret, transpose
-from lazyckpt.model.weights import Codec, Dense, Parts, Quantized
+from lazyckpt.model.weights import Capability, Codec, Dense, Importance, Parts, Quantized
 
 GROUP = 32
 _TILE = 8  # The kernels that also transpose take this many outputs at a time.
@@ -31,6 +34,14 @@ class Mxfp4(Codec):
     def encode(self, weights: Sequence[Dense]) -> Iterator[Parts]:
         for weight in weights:
             yield tuple(_Encode(weight.name, weight.node, round_up=False).parts())
+
+    @property
+    def capabilities(self) -> Capability:
+        return Capability.SEARCH | Capability.LEVELS
+
+    def search(self, weights: Sequence[Dense], importances: Sequence[Importance]) -> Iterator[Parts]:
+        for nearest, importance in zip(self.encode(weights), importances, strict=True):
+            yield _Mxfp4Search(nearest, importance).all_parts()
 
     def obstacle(self, shape: Shape) -> str | None:
         return super().obstacle(shape) or ragged(shape[1], GROUP)
@@ -122,6 +133,18 @@ class _EncodeTransposed(fp4.Encode):
 
     def fill(self, device: Device, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         device.run("fp4.encode_mx_transposed", *inputs, *outputs, self.invalid(device))
+
+
+class _Mxfp4Search(Search):
+    __slots__ = ()
+    kernels = ("search.mxfp4",)
+
+    def fill(self, device: Device, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        device.run("search.mxfp4", *inputs, *outputs, self.invalid(device))
+
+    def lattice(self, parts: Sequence[HostArray]) -> Lattice:
+        steps = (parts[1].astype(np.uint32) << 23).view(np.float32)
+        return Lattice(steps, steps, 0)
 
 
 class _Decode(fp4.Decode):

@@ -13,17 +13,18 @@ from lazyckpt.architectures.names import joined_sets
 from lazyckpt.errors import RefusedError
 from lazyckpt.formats.codecs import fp4
 from lazyckpt.formats.codecs.nodes import flat, kernel_float, not_finite, ragged
+from lazyckpt.formats.codecs.search import Lattice, Search
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device, HostArray
 from lazyckpt.graph.dtypes import E4M3, FLOAT32, DType
 from lazyckpt.graph.node import Need, Node, Producer, Statistic
 from lazyckpt.graph.regions import Region, Shape, extents
 from lazyckpt.graph.views import Unary, reshape
-from lazyckpt.model.weights import Codec, Dense, Parts, Quantized
+from lazyckpt.model.weights import Capability, Codec, Dense, Importance, Parts, Quantized
 
 GROUP = 16
 _RANGE = np.float32(448 * 6)  # The largest scale times the largest code.
-_RANGE_WITH_ROOM = np.float32(256 * 6)
+_RANGE_WITH_ROOM = np.float32(256 * 6)  # Lets a search choose larger scales than the usual ones.
 _ONE_VALUE = ((0, 1),)
 
 
@@ -42,9 +43,18 @@ class Nvfp4(Codec):
         dense = _Decode((codes, scales, global_scale), self.divides, kernel_float(dtype))
         return cast(dense, dtype, weight.name)
 
-    def encode(self, weights: Sequence[Dense], leaving_room: bool = False) -> Iterator[Parts]:
-        """With `leaving_room`, the global scale lets a search choose larger scales than the usual ones."""
-        span = _RANGE_WITH_ROOM if leaving_room else _RANGE
+    def encode(self, weights: Sequence[Dense]) -> Iterator[Parts]:
+        return self._encode(weights, _RANGE)
+
+    @property
+    def capabilities(self) -> Capability:
+        return Capability.SEARCH | Capability.SEARCH_WITHOUT_DATA | Capability.LEVELS | Capability.INPUT_SCALES
+
+    def search(self, weights: Sequence[Dense], importances: Sequence[Importance]) -> Iterator[Parts]:
+        for nearest, importance in zip(self._encode(weights, _RANGE_WITH_ROOM), importances, strict=True):
+            yield _Nvfp4Search(nearest, importance).all_parts()
+
+    def _encode(self, weights: Sequence[Dense], span: np.float32) -> Iterator[Parts]:
         by_name = {weight.name: weight for weight in weights}
         global_scales: dict[str, Node] = {}
         for names in self.scale_sets(by_name):
@@ -163,6 +173,19 @@ class _Encode(fp4.Encode):
 
     def fill(self, device: Device, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         device.run("fp4.encode_nv", *flat(*inputs, *outputs))
+
+
+class _Nvfp4Search(Search):
+    __slots__ = ()
+    kernels = ("search.nvfp4",)
+
+    def fill(self, device: Device, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        device.run("search.nvfp4", *inputs, *outputs, self.invalid(device))
+
+    def lattice(self, parts: Sequence[HostArray]) -> Lattice:
+        _, scales, global_scale = parts
+        steps = scales.view(E4M3.numpy).astype(np.float32) / global_scale
+        return Lattice(steps, steps, 0)
 
 
 class _Decode(fp4.Decode):

@@ -1,22 +1,21 @@
-"""Encoding with scales that are searched for, by the error that they leave in the inputs that matter."""
+"""The base of the encoders that search for the scales with the least importance-weighted error."""
 
 import copy
+import functools
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from lazyckpt.errors import RefusedError
-from lazyckpt.formats.codecs import mxfp4, nvfp4
-from lazyckpt.formats.codecs.integer import Integers
-from lazyckpt.formats.codecs.nodes import EPSILON, Encoder
-from lazyckpt.formats.codecs.transposed import Transposed
+from lazyckpt.formats.codecs.nodes import Encoder
 from lazyckpt.graph.device import Array, Device, Findings, HostArray
-from lazyckpt.graph.dtypes import E4M3, UINT8
+from lazyckpt.graph.dtypes import FLOAT32
 from lazyckpt.graph.node import JointPart, Need, Node, PartSpec, Producer
-from lazyckpt.graph.regions import Region, Shape, volume, whole
-from lazyckpt.model.weights import Codec, Dense, Parts
+from lazyckpt.graph.regions import Region, Shape, whole
+from lazyckpt.graph.stored import constant
+from lazyckpt.model.weights import Importance, Parts
 
 # By twice a magnitude of E2M1.
 _E2M1_CODES = np.array([0, 1, 2, 3, 4, 0, 5, 0, 6, 0, 0, 0, 7], np.uint8)
@@ -34,16 +33,22 @@ class Lattice(NamedTuple):
 
 
 class Search(Encoder):
-    """Gives the outputs of the codec's own encoder, `nearest`, with other values."""
+    """An encoder that searches for its scales. Its outputs are laid out as those of the codec's plain encoder."""
 
     __slots__ = ("importance", "nearest", "shared")
 
-    def __init__(self, nearest: Encoder, importance: Node, shared: Parts) -> None:
-        super().__init__(nearest.name, nearest.source)
-        self.nearest = nearest
-        self.importance = importance
-        self.shared = shared
-        """The parts that serve a whole weight, or several."""
+    def __init__(self, nearest: Parts, importance: Importance) -> None:
+        """`nearest` are the parts of the plain encoding."""
+        encoder = encoder_of(nearest)
+        super().__init__(encoder.name, encoder.source)
+        self.nearest = encoder
+        self.importance = importance[0] or _all_ones(self.shape[1])
+        self.shared = nearest[len(encoder.outputs) :]
+        """The parts that serve a whole weight, or several, such as a global scale."""
+
+    def all_parts(self) -> Parts:
+        """Its outputs, followed by the shared parts."""
+        return *self.parts(), *self.shared
 
     def of(self, rows: Node, importance: Node) -> "Search":
         """The same search on other values, of the same width and dtype."""
@@ -83,100 +88,26 @@ class Search(Encoder):
 
     @abstractmethod
     def lattice(self, parts: Sequence[HostArray]) -> Lattice:
-        """From the values of its outputs, and then of the shared parts."""
+        """The values that codes can stand for, given the arrays of `all_parts`."""
 
     def codes(self, levels: HostArray, lattice: Lattice) -> HostArray:
-        """Its first output, for a level of the lattice for each weight."""
+        """Packs one level of the lattice for each weight into the codes tensor."""
         magnitudes = _E2M1_CODES[(2 * np.abs(levels)).astype(np.uint8)]
-        return _two_to_a_byte(magnitudes | (levels < 0).view(np.uint8) << 3)
+        return two_to_a_byte(magnitudes | (levels < 0).view(np.uint8) << 3)
 
 
-def _two_to_a_byte(fields: HostArray) -> HostArray:
+def encoder_of(parts: Parts) -> Encoder:
+    """The encoder whose outputs these parts start with."""
+    codes = parts[0]
+    assert isinstance(codes, JointPart) and isinstance(codes.joint, Encoder)
+    return codes.joint
+
+
+@functools.lru_cache(maxsize=64)
+def _all_ones(inputs: int) -> Node:
+    return constant(np.ones(inputs, np.float32), FLOAT32)
+
+
+def two_to_a_byte(fields: HostArray) -> HostArray:
+    """Packs each pair of 4-bit fields into a byte, the first in the low bits."""
     return np.asarray(fields[:, 0::2] | fields[:, 1::2] << 4)
-
-
-class _IntegerSearch(Search):
-    __slots__ = ("codec",)
-    kernels = ("search.integers", "integer.pack_rows")
-
-    def __init__(self, nearest: Encoder, importance: Node, codec: Integers) -> None:
-        super().__init__(nearest, importance, ())
-        self.codec = codec
-
-    def scratch(self, region: Region) -> int:
-        return super().scratch(region) + volume(self.outputs[1].region(region))
-
-    def fill(self, device: Device, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        codec = self.codec
-        codes = device.reinterpret(outputs[0], UINT8)
-        scales = outputs[1]
-        zeros = device.empty(tuple(scales.shape), UINT8)
-        settings = codec.bits, codec.has_zeros, EPSILON[self.source.dtype]
-        device.run("search.integers", *inputs, *settings, codes, scales, zeros, self.nearest.invalid(device))
-        if codec.has_zeros:
-            device.run("integer.pack_rows", zeros, codec.bits, outputs[2])
-
-    def lattice(self, parts: Sequence[HostArray]) -> Lattice:
-        bits = self.codec.bits
-        span = 2**bits - 1
-        steps = parts[1].view(self.source.dtype.numpy).astype(np.float32)
-        if not self.codec.has_zeros:
-            return Lattice(steps, np.full_like(steps, -self.codec.offset), span)
-        zeros = parts[2][:, None] >> np.arange(0, 32, bits)[:, None] & span
-        return Lattice(steps, -zeros.reshape(-1, steps.shape[1])[: len(steps)].astype(np.float32), span)
-
-    def codes(self, levels: HostArray, lattice: Lattice) -> HostArray:
-        rows, columns = levels.shape
-        bits = self.codec.bits
-        fields = np.zeros((rows, self.outputs[0].shape(levels.shape)[1] * 32 // bits), np.uint8)
-        grouped = levels.reshape(*lattice.lowest.shape, -1)
-        fields[:, :columns] = (grouped - lattice.lowest[..., None]).reshape(rows, columns)
-        return (fields if bits == 8 else _two_to_a_byte(fields)).view(np.int32)
-
-
-class _Nvfp4Search(Search):
-    __slots__ = ()
-    kernels = ("search.nvfp4",)
-
-    def fill(self, device: Device, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        device.run("search.nvfp4", *inputs, *outputs, self.invalid(device))
-
-    def lattice(self, parts: Sequence[HostArray]) -> Lattice:
-        _, scales, global_scale = parts
-        steps = scales.view(E4M3.numpy).astype(np.float32) / global_scale
-        return Lattice(steps, steps, 0)
-
-
-class _Mxfp4Search(Search):
-    __slots__ = ()
-    kernels = ("search.mxfp4",)
-
-    def fill(self, device: Device, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        device.run("search.mxfp4", *inputs, *outputs, self.invalid(device))
-
-    def lattice(self, parts: Sequence[HostArray]) -> Lattice:
-        steps = (parts[1].astype(np.uint32) << 23).view(np.float32)
-        return Lattice(steps, steps, 0)
-
-
-def can_search(codec: Codec) -> bool:
-    if isinstance(codec, Transposed):
-        return can_search(codec.inner)
-    return isinstance(codec, Integers | nvfp4.Nvfp4 | mxfp4.Mxfp4)
-
-
-def searches(codec: Codec, weights: Sequence[Dense], importances: Sequence[Node]) -> Iterator[Search]:
-    """One for each weight. An importance has a float32 for each input."""
-    if isinstance(codec, Transposed):
-        linear = [Dense(weight.name, codec.encoder_view(weight.node)) for weight in weights]
-        yield from searches(codec.inner, linear, importances)
-        return
-    encoded = codec.encode(weights, leaving_room=True) if isinstance(codec, nvfp4.Nvfp4) else codec.encode(weights)
-    for (codes, *others), importance in zip(encoded, importances, strict=True):
-        assert isinstance(codes, JointPart) and isinstance(codes.joint, Encoder)
-        if isinstance(codec, Integers):
-            yield _IntegerSearch(codes.joint, importance, codec)
-        elif isinstance(codec, nvfp4.Nvfp4):
-            yield _Nvfp4Search(codes.joint, importance, (others[-1],))
-        else:
-            yield _Mxfp4Search(codes.joint, importance, ())

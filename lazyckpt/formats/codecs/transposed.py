@@ -7,7 +7,7 @@ from lazyckpt.graph.dtypes import DType
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.views import transpose
-from lazyckpt.model.weights import Codec, Dense, Parts, Quantized
+from lazyckpt.model.weights import Capability, Codec, Dense, Importance, Parts, Quantized
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,21 @@ class Transposed(Codec):
         return transpose(self.inner.decode(linear, dtype))
 
     def encode(self, weights: Sequence[Dense]) -> Iterator[Parts]:
-        return self.inner.encode([Dense(weight.name, transpose(weight.node)) for weight in weights])
+        return self.inner.encode(_as_linear(weights))
+
+    @property
+    def capabilities(self) -> Capability:
+        return self.inner.capabilities
+
+    def search(self, weights: Sequence[Dense], importances: Sequence[Importance]) -> Iterator[Parts]:
+        return self.inner.search(_as_linear(weights), importances)
 
     def obstacle(self, shape: Shape) -> str | None:
         return self.inner.obstacle(shape[::-1])
 
     def encoder_view(self, node: Node) -> Node:
         return self.inner.encoder_view(transpose(node))
+
+
+def _as_linear(weights: Sequence[Dense]) -> list[Dense]:
+    return [Dense(weight.name, transpose(weight.node)) for weight in weights]

@@ -42,6 +42,10 @@ class BitsAndBytes(BaseConvention):
         state = State(_four_bit_codec(codec), weight.dtype, shape, offset)
         return reshape(codes, (*codes.shape, 1)), scales, _table_tensor(), *nested, state.tensor()
 
+    def warnings(self, weights: Iterable[Quantized]) -> list[str]:
+        crossing = crossing_blocks(weights)
+        return [crossing] if crossing else []
+
     def entry(self, change: Change) -> Config:
         is_transposed = (isinstance(weight.format.codec, Transposed) for weight in change.added)
         if change.after.setting("model_type") is None and any(is_transposed):

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 from lazyckpt.architectures import Role
 from lazyckpt.architectures.names import is_matrix_stack
@@ -10,6 +11,7 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs import ggml, ggml_types, mxfp4
 from lazyckpt.formats.codecs.ggml_types import GgmlType
 from lazyckpt.formats.codecs.nodes import kernel_float
+from lazyckpt.formats.importance import MeanImportance
 from lazyckpt.formats.tied_head import standing_for
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import DENSE_FLOATS, FLOAT32, UINT8, DType
@@ -30,7 +32,7 @@ from lazyckpt.model import (
     Weight,
     key_of,
 )
-from lazyckpt.model.weights import GGUF, Parts
+from lazyckpt.model.weights import GGUF, Capability, Importance, Parts
 from lazyckpt.namings import expert_stacks
 from lazyckpt.namings.arrangements import Arrangement
 from lazyckpt.namings.gguf.blueprint import Blueprint, Place
@@ -51,11 +53,27 @@ class Ggml(Codec):
         return cast(self.arrangement.backward(tensors), dtype, weight.name)
 
     def encode(self, weights: Sequence[Dense]) -> Iterator[Parts]:
-        return (self.encode_one(weight, [None] * len(self.kinds)) for weight in weights)
+        return self.search(weights, [()] * len(weights))
 
-    def encode_one(self, weight: Dense, importances: Sequence[Node | None]) -> Parts:
-        jobs = zip(self.arrangement.forward(weight.node), self.kinds, importances, strict=True)
-        return tuple(ggml.encode(tensor, kind, weight.name, importance) for tensor, kind, importance in jobs)
+    @property
+    def capabilities(self) -> Capability:
+        return Capability.SEARCH | Capability.ALWAYS_SEARCHES
+
+    @property
+    def uses_importance(self) -> bool:
+        return any(map(ggml.uses_importance, self.kinds))
+
+    @property
+    def cast_dtype(self) -> DType | None:
+        return self.kinds[0].dtype if len(set(self.kinds)) == 1 else None
+
+    def search(self, weights: Sequence[Dense], importances: Sequence[Importance]) -> Iterator[Parts]:
+        for weight, importance in zip(weights, importances, strict=True):
+            tensors = zip_longest(self.arrangement.forward(weight.node), self.kinds, importance)
+            yield tuple(ggml.encode(tensor, kind, weight.name, vector) for tensor, kind, vector in tensors)
+
+    def importance_from(self, vector: Node, name: str) -> Importance:
+        return self.arrangement.columns(MeanImportance(vector, None, name))
 
     def obstacle(self, shape: Shape) -> str | None:
         return None  # The types were chosen for the shape.
@@ -70,15 +88,16 @@ class Gguf(Convention):
 
 
 @functools.lru_cache(maxsize=1024)
-def _format(codec: Ggml) -> Format:
-    name = "+".join(dict.fromkeys(kind.name for kind in codec.kinds))
-    return Format(name, codec, Gguf(), _NAMES[: len(codec.kinds)])
+def ggml_format(arrangement: Arrangement, kinds: tuple[GgmlType, ...]) -> Format:
+    """The format of a weight that is arranged as tensors of these types."""
+    name = "+".join(dict.fromkeys(kind.name for kind in kinds))
+    return Format(name, Ggml(arrangement, kinds), Gguf(), _NAMES[: len(kinds)])
 
 
 def weight_of(name: str, place: Place, kinds: Sequence[GgmlType], parts: Sequence[Node]) -> Weight:
     """The weight that these tensors of a GGUF hold. It is dense if they all are."""
     if not all(kind.dtype for kind in kinds):
-        return Quantized(name, place.shape, _format(Ggml(place.arrangement, tuple(kinds))), tuple(parts), tuple(parts))
+        return Quantized(name, place.shape, ggml_format(place.arrangement, tuple(kinds)), tuple(parts), tuple(parts))
     if len(set(kinds)) > 1:
         parts = [cast(part, FLOAT32, name) for part in parts]
     return Dense(name, place.arrangement.backward(parts))

@@ -1,6 +1,6 @@
 """The layout of Grok-2's FP8 release: a float32 `.scale` for each row, which divides. `fp8_scales` recognises it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from lazyckpt.formats.codecs.fp8 import Fp8
@@ -8,7 +8,7 @@ from lazyckpt.formats.conventions.base import BaseConvention
 from lazyckpt.graph.dtypes import BYTE_FLOATS
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.views import reshape
-from lazyckpt.model import Change, Codec, Config, Dense, Format
+from lazyckpt.model import Change, Codec, Config, Dense, Format, Quantized
 from lazyckpt.model.weights import Parts
 
 SCALE = "{weight}.scale"
@@ -22,6 +22,9 @@ class Grok(BaseConvention):
     def store(self, codec: Codec, weight: Dense, parts: Parts) -> Parts:
         codes, scales = parts
         return codes, reshape(scales, weight.shape[:1])
+
+    def warnings(self, weights: Iterable[Quantized]) -> list[str]:
+        return [IGNORED_SCALES]
 
     def entry(self, change: Change) -> Config:
         return {}

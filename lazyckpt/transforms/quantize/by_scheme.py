@@ -1,27 +1,69 @@
-"""Chooses the weights that `quantize` and `fake_quantize` encode, and says why the others are left alone."""
+"""Assigns one scheme to the weights that it and the loaders can take, and says why the others are left alone."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 
 from lazyckpt.architectures import Role
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.companions import unscaled_fp8
 from lazyckpt.formats.scheme import GENERAL_ADVICE, LINEAR_ROLES, Candidate, Scheme
+from lazyckpt.formats.schemes import make_scheme
 from lazyckpt.graph.dtypes import DENSE_FLOATS, KERNEL_FLOATS
 from lazyckpt.hazards import Hazard, Risk
-from lazyckpt.loaders import Loader, vllm_gpus
+from lazyckpt.loaders import Loader, loaders_for, vllm_gpus
 from lazyckpt.loaders.vllm import Vllm
 from lazyckpt.model import ROOT, Component, Dense, Format, Model, key_of
 from lazyckpt.namings import expert_stacks
 from lazyckpt.transforms.patterns import Selection, match, matcher, names_of
+from lazyckpt.transforms.quantize.assignment import Assigner, Assignment, Chosen, refuse_adapter
+from lazyckpt.transforms.quantize.request import Request
 
 # Whoever includes one of these by name knows it to be a linear layer.
 _LINEAR_IF_NAMED = (Role.HEAD, Role.TOWER, Role.OUTSIDE, Role.DRAFT, Role.DELICATE)
 _LARGE_MODEL_BYTES = 20 * 10**9  # Ten billion weights of 16 bits.
 
 
+class SchemeAssigner(Assigner):
+    """Gives every chosen matrix the same scheme, such as fp8 or int4."""
+
+    def __init__(self, model: Model, request: Request) -> None:
+        super().__init__(request)
+        self._scheme = make_scheme(request.format, request.options)
+        self._loaders: Sequence[Loader] = ()
+        if not request.fake:
+            self.layout = self._scheme.own_loader
+            self._loaders = loaders_for(self.layout if request.target is None else request.target)
+            refuse_adapter(model.root)
+
+    def assign(self, model: Model) -> Assignment:
+        request = self.request
+        choices = _choose(model, self._scheme, request.include, request.exclude, self._loaders)
+        scheme = next(iter(choices.values())).scheme
+        action = f"rounded through {scheme.name}" if request.fake else f"quantized to {scheme.name}"
+        actions: dict[str, str] = {}
+        left_alone: dict[str, str] = {}
+        for folder, choice in choices.items():
+            actions |= {key_of(folder, weight.name): action for weight in choice.weights}
+            actions |= {key_of(folder, stack.name): f"{action}, expert by expert" for stack in choice.stacks}
+            left_alone |= {key_of(folder, name): why for name, why in choice.left_alone.items()}
+        nbytes = _chosen_bytes(choices)
+        return Assignment(
+            name=scheme.name,
+            options=scheme.options,
+            usual_format=scheme.format,
+            chosen={folder: one.hand_over() for folder, one in choices.items() if one.weights or one.stacks},
+            nbytes=nbytes,
+            actions=actions,
+            left_alone=left_alone,
+            notes=_guessed_roles_notes(model, choices),
+            warnings=_unfit_warnings(scheme.name, choices),
+            mostly_dense=_mostly_dense_hazards(scheme.name, choices, nbytes),
+            loaders=self._loaders,
+            target=None if request.target is None else self._loaders[0].target,
+        )
+
+
 class Choice:
-    """What is encoded in one component. Without `loaders`, as for `fake_quantize`, nothing has to read the result."""
+    """Chooses the weights of one component. Without `loaders`, as in `fake_quantize`, nothing must read the result."""
 
     def __init__(self, component: Component, scheme: Scheme, selection: Selection, loaders: Sequence[Loader]) -> None:
         self.scheme = scheme.for_component(component)
@@ -29,13 +71,13 @@ class Choice:
         self.stacks: list[expert_stacks.Stack] = []
         """Fused experts that are encoded one matrix at a time."""
         self.unfit: list[Candidate] = []
-        """Those that were asked for, but that the format or its loaders cannot take."""
+        """The weights that were asked for, but that the format or its loaders cannot take."""
         self.left_alone: dict[str, str] = {}
         self._target_advice: str | None = None
         self._component = component
         self._selection = selection
         self._fake = not loaders
-        self._loaders = _concerned(component, self.scheme.format, loaders)
+        self._loaders = _likely_loaders(component, self.scheme.format, loaders)
         self._target = loaders[0] if len(loaders) == 1 else None
         if self._target and self._target.reads_partial_blocks:
             self.scheme = self.scheme.with_partial_blocks()
@@ -53,7 +95,7 @@ class Choice:
 
     @property
     def advice(self) -> str | None:
-        """What would hold the weights that are unfit."""
+        """Suggests a format or option that would hold the unfit weights."""
         if self._target_advice:
             return self._target_advice
         first = self.unfit[0]
@@ -66,17 +108,17 @@ class Choice:
         misshapen = [matrix for matrix in matrices if self.scheme.obstacle(matrix)]
         return self.scheme.advice(misshapen) if misshapen else None
 
-    def take_weights(self) -> list[Candidate]:
-        """Hands the chosen weights over, so that they are freed when the caller is done with them."""
-        weights = self.weights
+    def hand_over(self) -> Chosen:
+        """Returns the chosen matrices and forgets them, so that they are freed once they are encoded."""
+        matrices = self.weights + [matrix for stack in self.stacks for matrix in _candidates_of(stack)]
         self.weights = []
-        return weights
+        return Chosen(matrices, self.scheme.format_for, self.stacks)
 
     def _matrices_of(self, weight: Candidate) -> list[Candidate]:
         if len(weight.shape) == 2:
             return [weight]
-        stack = self._split(weight)
-        return candidates_of(stack)[:1] if stack else []
+        stack = self._component.expert_stack(weight.name)
+        return _candidates_of(stack)[:1] if stack else []
 
     def _consider(self, weight: Dense) -> None:
         role = self._component.role(weight)
@@ -115,7 +157,7 @@ class Choice:
         return self._add_by_experts(weight)
 
     def _add_by_experts(self, weight: Candidate) -> str | None:
-        stack = self._split(weight)
+        stack = self._component.expert_stack(weight.name)
         if stack is None:
             return "it is a stack of fused experts, in a layout that cannot be told from its name and shape"
         if reason := self._obstacle_to_splitting(stack):
@@ -141,10 +183,6 @@ class Choice:
             f"it is a stack of fused experts, and for this model {objector.name} cannot read those in "
             f"{self.scheme.name}"
         )
-
-    def _split(self, weight: Dense) -> expert_stacks.Stack | None:
-        component = self._component
-        return component.expert_stack(weight.name, weight.node)
 
     def _obstacle(self, weight: Candidate) -> str | None:
         if weight.node.dtype not in KERNEL_FLOATS:
@@ -173,20 +211,20 @@ class Choice:
         self.weights = list(chosen.values())
 
 
-def _concerned(component: Component, format: Format, loaders: Sequence[Loader]) -> list[Loader]:
+def _likely_loaders(component: Component, format: Format, loaders: Sequence[Loader]) -> list[Loader]:
     """The loaders that would be given this component in this format. Where that does not tell, any might."""
     given = [loader for loader in loaders if loader.reads(component, ROOT)] or list(loaders)
     return [loader for loader in given if loader.reads_format(format)] or given
 
 
-def candidates_of(stack: expert_stacks.Stack) -> list[Candidate]:
+def _candidates_of(stack: expert_stacks.Stack) -> list[Candidate]:
     return [Candidate(name, node) for name, node in stack.matrices.items()]
 
 
-def choose(
+def _choose(
     model: Model, scheme: Scheme, include: list[str] | None, exclude: list[str] | None, loaders: Sequence[Loader]
 ) -> dict[str, Choice]:
-    """By folder, in the first of the scheme's alternatives that holds the most. Refuses to choose nothing."""
+    """Chooses each folder's weights, in the first of the scheme's alternatives that holds the most bytes."""
     selections = _selections(model, include, exclude)
     attempts = []
     for alternative in scheme.alternatives():
@@ -209,7 +247,7 @@ def choose(
 
 
 def _may_span_gpus(model: Model, loaders: Sequence[Loader]) -> bool:
-    """Smaller groups cost space, so without vLLM as the target only a large model gets them."""
+    """Whether to spend space on smaller groups for tensor parallelism: for vLLM as the target, or a large model."""
     if len(loaders) == 1:
         return isinstance(loaders[0], Vllm)
     return model.root.served.name is not None and model.nbytes >= _LARGE_MODEL_BYTES
@@ -217,13 +255,13 @@ def _may_span_gpus(model: Model, loaders: Sequence[Loader]) -> bool:
 
 def _most_splittable(component: Component, choice: Choice, schemes: Sequence[Scheme]) -> Scheme:
     """The first of the schemes whose groups let vLLM split the chosen weights over the most GPUs."""
-    matrices = [matrix for stack in choice.stacks for matrix in candidates_of(stack)[:1]]
+    matrices = [matrix for stack in choice.stacks for matrix in _candidates_of(stack)[:1]]
     split = vllm_gpus.split_by_inputs([*choice.weights, *matrices])
     return max(schemes, key=lambda scheme: vllm_gpus.most_gpus(component, ((w, scheme.format.codec) for w in split)))
 
 
-def mostly_dense_hazards(format: str, choices: Mapping[str, Choice], chosen_bytes: int) -> list[Hazard]:
-    """Finds that more of what was asked for stays dense than is quantized."""
+def _mostly_dense_hazards(format: str, choices: Mapping[str, Choice], chosen_bytes: int) -> list[Hazard]:
+    """Returns a hazard if more of what was asked for stays dense than is quantized."""
     unfit_bytes = sum(weight.node.nbytes for choice in choices.values() for weight in choice.unfit)
     if unfit_bytes <= chosen_bytes:
         return []
@@ -237,9 +275,20 @@ def mostly_dense_hazards(format: str, choices: Mapping[str, Choice], chosen_byte
     return [Hazard(Risk.MOSTLY_DENSE, cause, f"{choice.advice or ''} {accept}".lstrip())]
 
 
-def without_mostly_dense(model: Model) -> Model:
-    """For a step that settles which weights are quantized anew."""
-    return replace(model, hazards=tuple(hazard for hazard in model.hazards if hazard.name is not Risk.MOSTLY_DENSE))
+def _guessed_roles_notes(model: Model, choices: Mapping[str, Choice]) -> tuple[str, ...]:
+    unknown = [name for folder in choices for name in model.components[folder].modules.unknown_types if name]
+    if not unknown:
+        return ()
+    return (f"The model type {some(unknown)} is not known, so each weight's role was guessed from its name.",)
+
+
+def _unfit_warnings(format: str, choices: Mapping[str, Choice]) -> list[str]:
+    unfit = [key_of(folder, weight.name) for folder, choice in choices.items() for weight in choice.unfit]
+    if not unfit:
+        return []
+    warning = f"{format} cannot hold {some(unfit)}, left dense. The plan gives each reason."
+    advice = next(choice.advice for choice in choices.values() if choice.unfit)
+    return [f"{warning} {advice}" if advice else warning]
 
 
 def _chosen_bytes(choices: Mapping[str, Choice]) -> int:
@@ -247,7 +296,7 @@ def _chosen_bytes(choices: Mapping[str, Choice]) -> int:
 
 
 def _selections(model: Model, include: list[str] | None, exclude: list[str] | None) -> dict[str, Selection]:
-    """For each component in which something is included. Without `include`, that is the root."""
+    """Matches the patterns, for each component in which something is included. Without `include`, that is the root."""
     names = {}
     for folder, component in model.components.items():
         if include is None and folder != ROOT:  # Its weights need not be readable.
@@ -258,7 +307,7 @@ def _selections(model: Model, include: list[str] | None, exclude: list[str] | No
     for pattern in include or ():
         for folder, hits in match([pattern], names, "include").items():
             if hits:
-                reached = _reached(model.components[folder], pattern, folder, hits)
+                reached = _without_unnamed_parts(model.components[folder], pattern, folder, hits)
                 included.setdefault(folder, set()).update(reached)
     excluded = match(exclude or (), names, "exclude")
     if include is None:
@@ -266,8 +315,8 @@ def _selections(model: Model, include: list[str] | None, exclude: list[str] | No
     return {folder: Selection(included[folder], excluded[folder]) for folder in names if folder in included}
 
 
-def _reached(component: Component, pattern: str, folder: str, hits: set[str]) -> Iterable[str]:
-    """A pattern that matches weights of the language model reaches a tower or a draft head only by naming it."""
+def _without_unnamed_parts(component: Component, pattern: str, folder: str, hits: set[str]) -> Iterable[str]:
+    """Drops a tower's or draft head's weights from `hits`, if the pattern fits the language model and names neither."""
     roles = {name: component.role(component.weights[name]) for name in hits if name in component.weights}
     apart = {name for name, role in roles.items() if role in (Role.TOWER, Role.DRAFT)}
     if not apart or all(role is Role.OTHER or name in apart for name, role in roles.items()):

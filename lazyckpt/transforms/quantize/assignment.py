@@ -1,0 +1,85 @@
+"""The quantizer's first stage, which gives each matrix a format. It reads no weight and changes no model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lazyckpt.errors import RefusedError
+from lazyckpt.formats.importance import ImatrixKey
+from lazyckpt.formats.scheme import Candidate
+from lazyckpt.hazards import Hazard
+from lazyckpt.loaders import Loader
+from lazyckpt.model import Component, Format, Model, Weight
+from lazyckpt.namings.expert_stacks import Stack
+from lazyckpt.transforms.adapters import is_adapter
+from lazyckpt.transforms.quantize.request import Request
+
+
+@dataclass
+class Chosen:
+    """The matrices to encode in one component, and the format of each."""
+
+    matrices: list[Candidate]
+    """Fused experts are here one by one."""
+    format_of: Callable[[Candidate], Format]
+    stacks: Sequence[Stack]
+    """The fused experts that some of the matrices were cut from."""
+    repacked: Sequence[Weight] = ()
+    """Weights that were quantized already, and that move into the new format without loss."""
+    keeps_order: bool = False
+    """Whether quantized weights keep their positions in the checkpoint. Otherwise they follow the dense ones."""
+
+
+@dataclass(kw_only=True)
+class Assignment:
+    """Which weights of a model get which format, and what the plan says about it."""
+
+    name: str
+    """The format or mix, as users call it."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """The format's options, with those that were left open settled."""
+    usual_format: Format
+    """The format of most matrices. Its codec decides which methods can be asked for."""
+    chosen: dict[str, Chosen]
+    """By folder."""
+    nbytes: int
+    """The dense size of the chosen matrices."""
+    actions: dict[str, str]
+    left_alone: dict[str, str]
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    mostly_dense: Sequence[Hazard] = ()
+    """The hazard that more of what was asked for stays dense than is quantized, if it does."""
+    loaders: Sequence[Loader] = ()
+    """The loaders that may be given the saved folder."""
+    target: str | None = None
+    """The loader that the user named for that folder."""
+    mix: str | None = None
+    """The name of llama.cpp's mix, for the file to state."""
+    imatrix_keys: Callable[[Candidate], Sequence[ImatrixKey | None]] | None = None
+    """Where an imatrix keeps the importance of each tensor of a matrix. None if an imatrix cannot serve."""
+    needs_all_importance: bool = False
+    """Whether a matrix that the imatrix lacks is refused."""
+
+
+class Assigner(ABC):
+    """A rule that gives each matrix a format: one scheme for all, or one of llama.cpp's mixes."""
+
+    layout: str | None = None
+    """The loader in whose layout the model must be arranged before its matrices are chosen."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+
+    @abstractmethod
+    def assign(self, model: Model) -> Assignment:
+        """Chooses the matrices and their formats. Refuses to choose none."""
+
+
+def refuse_adapter(component: Component) -> None:
+    if is_adapter(component):
+        raise RefusedError(
+            "This checkpoint is an adapter, and PEFT would read quantized factors as plain numbers. "
+            "Merge it into its base with lora_merge (--lora), and quantize that."
+        )
