@@ -74,7 +74,7 @@ def _canonical(rope: dict[str, Any], section: Config, length: Any) -> dict[str, 
         rope[_TYPE] = "longrope"
     if rope[_TYPE] in _STRETCHING:
         original = rope[_ORIGINAL_LENGTH] = section.get(_ORIGINAL_LENGTH) or rope.get(_ORIGINAL_LENGTH) or length
-        if isinstance(length, int) and isinstance(original, int) and original > 0:
+        if isinstance(length, int) and isinstance(original, int) and original > 0 and abs(length) < 2**63:
             rope.setdefault("factor", length / original)
     if rope[_TYPE] == "dynamic":
         rope[_LENGTH] = length

@@ -62,7 +62,7 @@ class LoadedNaming(Naming):
     def locations(self, name: str) -> Sequence[Location]:
         """The loaded parameters, and then the stored name, which a trainer may have kept."""
         loaded = self._loaded(name)
-        return Location(loaded.names, _AS_IT_IS), Location((name,), _AS_IT_IS)
+        return Location(loaded.names, _AS_IT_IS, None), Location((name,), _AS_IT_IS, None)
 
     def readable(self, name: str) -> Sequence[Location]:
         is_reversible = self._loaded(name).operation in (Operation.RENAME, Operation.STACK)
@@ -90,12 +90,9 @@ class LoadedNaming(Naming):
         return node
 
     def backward(self, name: str, tensors: Mapping[str, Node]) -> Node:
-        location = self.find(name, tensors)
-        if location is None:
-            raise ValueError(f"no tensor holds {name}")
-        (tensor,) = location.tensors
-        if tensor == name or self._loaded(name).operation is not Operation.STACK:
-            return tensors[tensor]
+        tensor = self._loaded(name).names[0]
+        if tensor == name or tensor not in tensors or self._loaded(name).operation is not Operation.STACK:
+            return super().backward(name, tensors)
         if tensor not in self._experts:
             self._experts[tensor] = self._unstacked(tensor, tensors, name)
         if (matrix := self._experts[tensor].get(name.rpartition("experts.")[2])) is None:

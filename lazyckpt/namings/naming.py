@@ -44,13 +44,13 @@ class WeightRule(NamedTuple):
         return self._replace(name=prefix + self.name, stored=stored)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # Not frozen, which is slow to build for each of many experts.
 class Location:
     """Where a layout keeps one weight."""
 
     tensors: tuple[str, ...]
     arrangement: Arrangement
-    position: int | None = None
+    position: int | None
     """Its index along the tensors' first axis, if they are stacks of experts or of layers."""
 
 

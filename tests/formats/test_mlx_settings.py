@@ -11,7 +11,7 @@ from mlx_lm import utils as mlx_lm
 
 from lazyckpt import Checkpoint, HazardError
 from lazyckpt.architectures.settings import ModelSettings
-from lazyckpt.namings.mlx_models import MODELS
+from lazyckpt.namings.mlx_models import MODELS, MlxModel
 from tests.support import read_config, read_tensors, weights, write_checkpoint
 from tools.transformers_models import tiny_config
 
@@ -197,3 +197,20 @@ def test_a_head_that_differs_is_never_dropped(tmp_path, model_type, rows):
     with pytest.raises(HazardError, match="the stored one differs") as refusal:
         source.quantize("mlx", bits=8).save(tmp_path / "mlx")
     assert refusal.value.hazards == ["untied-head"] and not (tmp_path / "mlx").exists()
+
+
+def test_a_decoder_with_other_names_and_no_rope_takes_one_record(monkeypatch, tmp_path):
+    fixed = {"activation_function": ("gelu_pytorch_tanh",), "add_cross_attention": (False,)}
+    fixed |= dict.fromkeys(
+        ("scale_attn_weights", "attention_softmax_in_fp32", "scale_attention_softmax_in_fp32"), (True,)
+    )
+    sizes = {"vocab_size": 290, "n_embd": 64, "n_layer": 2, "n_inner": 96, "n_head": 2, "n_positions": 64}
+    record = MlxModel(
+        "layer_norm_epsilon multi_query", fixed, sizes=" ".join(sizes), embedding="transformer.wte.weight"
+    )
+    monkeypatch.setitem(MODELS, "gpt_bigcode", record)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model("gpt_bigcode", **sizes, bos_token_id=0, eos_token_id=0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "source")
+    Checkpoint.open(tmp_path / "source").quantize("mlx", bits=8, group_size=32, include="c_proj").save(tmp_path / "out")
+    assert mlx_error(tmp_path / "out", transformers_logits(tmp_path / "source")) < 5e-3

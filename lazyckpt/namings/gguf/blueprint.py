@@ -8,14 +8,13 @@ from functools import cached_property
 from typing import Any
 
 from lazyckpt.architectures.configs import Config, sections
-from lazyckpt.architectures.settings import ModelSettings
+from lazyckpt.architectures.settings import ModelSettings, is_same
 from lazyckpt.architectures.settings_rope import PARAMETERS, SCALING, USUAL_ROPE, rope_of
 from lazyckpt.architectures.settings_table import ConfigSchema, schema_of
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.regions import Shape
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf import rope
-from lazyckpt.namings.gguf.record import is_alike
 from lazyckpt.namings.gguf.rules import GGUF_EMBEDDING, GGUF_HEAD, size_of
 from lazyckpt.namings.gguf.table import LANGUAGE_MODELS, RECORDS, is_70b, model_type_of
 from lazyckpt.namings.naming import EXPERT, LAYER, Location, TableNaming, WeightRule
@@ -47,7 +46,7 @@ _NEUTRAL_VALUES = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Place(Location):
     """Where a GGUF keeps one weight, and the shape that the weight has in transformers."""
 
@@ -137,15 +136,18 @@ class Blueprint(TableNaming):
         shape = tuple(size_of(axis, self.settings) for axis in rule.shape.split())
         tensors = tuple(rule.stored.format(layer=layer).split())
         arrangement = rule.arrangement(self.settings)
-        for expert in range(self.expert_count) if EXPERT in rule.name else [None]:
-            yield rule.name.format(layer=layer, expert=expert), Place(tensors, arrangement, expert, shape=shape)
+        start, has_experts, end = rule.name.replace(LAYER, str(layer)).partition(EXPERT)
+        if not has_experts:
+            yield start, Place(tensors, arrangement, None, shape)
+        for expert in range(self.expert_count if has_experts else 0):
+            yield f"{start}{expert}{end}", Place(tensors, arrangement, expert, shape)
 
     def _refuse_unfixed(self) -> None:
         """Refuses a setting that differs from the value that llama.cpp has built in."""
         settings = self.settings
         stated = {**settings, "partial_rotary_factor": rope.parameters(settings)["partial_rotary_factor"]}
         for name, value in _fixed(self.record.fixed, settings).items():
-            if stated.get(name) is not None and not is_alike(value, stated[name]):
+            if stated.get(name) is not None and not is_same(value, stated[name]):
                 key, needed, found = _first_difference(name, value, stated[name])
                 raise RefusedError(
                     f"llama.cpp runs {self.model_type} only with {key} = {needed!r:.80}, and this model has "
@@ -199,7 +201,7 @@ def _settings(config: Config | None, model_type: str) -> Settings:
         if settings.get(key) and not isinstance(settings[key], dict):
             raise settings.unexpected(key, "an object")
     # Of every type of layer: a GGUF has keys even for a type that this model has no layer of.
-    settings[PARAMETERS] = rope_of(settings, schema.rope, settings.get("max_position_embeddings"))
+    settings[PARAMETERS] = rope_of(settings, schema.rope, settings.count("max_position_embeddings"))
     if config and "tie_word_embeddings" in config:
         settings["tie_word_embeddings"] = config["tie_word_embeddings"]
     heads = settings.count("num_attention_heads")
@@ -268,7 +270,7 @@ def _refuse_unexplained(keys: Settings, vectors: rope.Vectors, blueprint: Bluepr
             continue
         if isinstance(value, list):
             value = value[: blueprint.layer_count]
-        if name not in expected or not is_alike(expected[name], value):
+        if name not in expected or not is_same(expected[name], value):
             unexplained.append(f"{name} = {value!r:.40}")
     if unexplained:
         raise RefusedError(f"A {blueprint.model_type} config cannot express this GGUF's {some(unexplained)}.")

@@ -1,6 +1,5 @@
 """What must be known of a model type to write it as GGUF, and to read it back."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -8,14 +7,6 @@ from typing import Any, NamedTuple, TypeAlias
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf.rules import outer_weights
 from lazyckpt.namings.naming import WeightRule
-
-
-def is_alike(left: Any, right: Any) -> bool:
-    """Whether two values are equal, to the precision of a float32."""
-    if isinstance(left, float) and type(right) in (int, float):
-        return math.isclose(left, right, rel_tol=1e-6)
-    return bool(left == right)
-
 
 Derived: TypeAlias = Callable[[Settings], Any]
 

@@ -7,12 +7,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from lazyckpt.architectures.settings import is_same
 from lazyckpt.architectures.settings_rope import PARAMETERS
 from lazyckpt.architectures.settings_table import ALL_LAYERS, ConfigSchema
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import HostArray
 from lazyckpt.namings.checked import Settings
-from lazyckpt.namings.gguf.record import GgufArchitecture, is_alike
+from lazyckpt.namings.gguf.record import GgufArchitecture
 
 Vectors: TypeAlias = Mapping[str, HostArray]
 
@@ -34,8 +35,9 @@ _USUAL_BANDS = (8192, 1.0, 4.0)
 
 def parameters(settings: Settings, layer_type: str = "full_attention") -> Settings:
     """The RoPE parameters of one type of layer, which most models share among all layers."""
-    given = settings[PARAMETERS]
-    own = given[layer_type] if isinstance(given.get(layer_type), dict) else given
+    own = settings[PARAMETERS] if "rope_type" in settings[PARAMETERS] else settings[PARAMETERS].get(layer_type, {})
+    if layer_type in own:
+        raise settings.unexpected(PARAMETERS, "one set of parameters for all layers")
     return Settings.of({"partial_rotary_factor": 1.0, **own}, "the config's rope parameters")
 
 
@@ -103,7 +105,7 @@ def _yarn_keys(rope: Settings, schema: ConfigSchema, record: GgufArchitecture) -
         if attention != 1:
             raise RefusedError("llama.cpp needs this model's mscale and mscale_all_dim to be equal, and not zero.")
         keys[_LOG_MULTIPLIER] = 0.1 * rope.number("mscale_all_dim")
-    elif not is_alike(attention, _yarn_scale(factor)):
+    elif not is_same(attention, _yarn_scale(factor)):
         keys[_ATTENTION] = attention / _yarn_scale(factor)
     return keys
 
