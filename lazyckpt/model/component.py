@@ -234,7 +234,7 @@ class Component:
         """The weights, with each stack of experts for which `where` holds replaced by its experts' matrices."""
         found = Matrices(self)
         for name, weight in self.weights.items():
-            stack = self.expert_stack(name)
+            stack = self.expert_stack(name) if len(weight.shape) == 3 else None
             if stack is None or not where(stack):
                 found.weights[name] = weight
                 continue

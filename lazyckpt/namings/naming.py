@@ -115,15 +115,22 @@ class TableNaming(Naming):
         super().__init__(label)
         self.rules = rules
         self.settings = settings
-        self._known: dict[str, list[Location]] = {}
-        self._endings = [rule.name.rpartition("}")[2] for rule in rules]  # Quicker to try than a pattern.
+        self._stacks_experts = any(EXPERT in rule.name and EXPERT not in rule.stored for rule in rules)
+        self._matching = functools.cache(self._by_rules)
 
     def locations(self, name: str) -> Sequence[Location]:
-        if name in self._known:
-            return self._known[name]
-        locations = self._known[name] = []
-        for rule, ending in zip(self.rules, self._endings, strict=True):
-            found = _pattern(rule.name).fullmatch(name) if name.endswith(ending) else None
+        start, experts, rest = name.rpartition("experts.")
+        number, _, leaf = rest.partition(".")
+        if not (self._stacks_experts and experts and number.isdecimal() and len(number) < 10):
+            return self._matching(name)
+        # Experts are many, and those of one stack differ only in their position.
+        first = self._matching(f"{start}experts.0.{leaf}")
+        return [Location(found.tensors, found.arrangement, int(number)) for found in first]
+
+    def _by_rules(self, name: str) -> list[Location]:
+        locations = []
+        for rule in self.rules:
+            found = name.endswith(rule.name.rpartition("}")[2]) and _pattern(rule.name).fullmatch(name)
             if found and rule.when(self.settings, int(found.groupdict().get("layer", 0))):
                 fields = found.groupdict()
                 tensors = tuple(template.format_map(fields) for template in rule.stored.split())

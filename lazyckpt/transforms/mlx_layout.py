@@ -128,8 +128,6 @@ def _arrange(component: Component, weights: dict[str, Weight], actions: dict[str
     matrices = component.matrices(lambda stack: stack.name in weights)
     stored_in = {single: stack.name for stack in matrices.stacks for single in stack.matrices}
     dense = {name: one.node for name, one in matrices.weights.items() if isinstance(one, Dense) and name not in actions}
-    if odd := some(name for name in dense if not naming.locations(name) and experts.EXPERT.fullmatch(name)):
-        raise RefusedError(f"The experts in {odd} are in a layout that lazyckpt cannot arrange for mlx-lm.")
     renamed: dict[str, str] = {}
     for tensor, sources in sorted(naming.sources(dense).items(), key=lambda item: not experts.is_expert(item[1][0])):
         try:
@@ -140,4 +138,7 @@ def _arrange(component: Component, weights: dict[str, Weight], actions: dict[str
         replaced = {stored_in.get(name, name): location.tensors[0] for name in sources}
         renamed |= replaced
         actions |= dict.fromkeys(replaced, "split by head" if location.position is None else f"stacked into {tensor}")
+    left = (name for name in dense if stored_in.get(name, name) not in renamed)
+    if odd := some(filter(experts.EXPERT.fullmatch, left)):
+        raise RefusedError(f"The experts in {odd} are in a layout that lazyckpt cannot arrange for mlx-lm.")
     return renamed
