@@ -281,7 +281,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
     def explain(self, dst: Location | None = None, **options: Unpack[SaveOptions]) -> "lazyckpt.Plan":
         """What `save` would do with these options. Reads no weight and writes nothing."""
         if dst is None:
-            return self._plan("output.gguf" if self._model.root.has_ggml_weights else "output", **options).plan
+            return self._plan("output" if self._model.root.fits_in_folder else "output.gguf", **options).plan
         job = self._plan(dst, **options)
         job.check()
         return job.plan

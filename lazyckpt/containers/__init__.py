@@ -19,7 +19,7 @@ def writer_for(
 ) -> Writer:
     """The writer for a model's output. Without a `container`, the destination's name decides."""
     container = choose_container(destination, container)
-    if container != "gguf" and model.root.has_ggml_weights:
+    if container != "gguf" and not model.root.fits_in_folder:
         raise RefusedError(
             f"Only a GGUF can hold weights in llama.cpp's types, and {destination.label} does not end in .gguf. "
             "For a transformers folder, call dequantize (--dequantize) first."

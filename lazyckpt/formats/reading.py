@@ -37,7 +37,7 @@ def as_stored(
 class _StoredTensors(Holdings):
     """Copying these needs no weights. So it reads nothing more, and works for formats that we cannot decode."""
 
-    may_be_gguf = False
+    is_from_folder = True
 
     def __init__(
         self, tensors: Mapping[str, Node], config: Config | None, config_name: str, metadata: Mapping[str, str]
@@ -101,7 +101,7 @@ def _refuse_undecodable(listing: Listing, loose: Mapping[str, Node], quantized: 
 
 
 def _is_quantized_part(name: str, node: Node, listing: Listing) -> bool:
-    if name.endswith(".weight"):  # A matrix that is not made of floats, as MLX and others store.
+    if name.endswith(".weight"):  # Some formats keep a matrix's packed codes under its own name.
         return node.dtype not in _PLAIN_VALUES and len(node.shape) >= 2
     if name.endswith(".scale_weight"):
         return f"{name.removesuffix('scale_weight')}weight" in listing.tensors

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from lazyckpt.architectures import Role
 from lazyckpt.architectures.names import is_matrix_stack
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.formats.codecs import affine, nf4
+from lazyckpt.formats.codecs import mlx_affine, nf4
 from lazyckpt.formats.codecs.fp8 import as_block
 from lazyckpt.formats.codecs.nf4_nemo import NemoNf4
 from lazyckpt.formats.codecs.nodes import ragged
@@ -101,7 +101,7 @@ class _IntegerScheme(Scheme):
 
     def make_format(self) -> Format:
         group = None if self.group_size == _WHOLE_ROWS else self.group_size
-        return compressed_tensors.packed_integers(self.bits, group, self.asymmetric)
+        return compressed_tensors.packed_integers(self.bits, group, has_zeros=self.asymmetric)
 
     def advice(self, unfit: Sequence[Candidate]) -> str | None:
         common = math.gcd(*map(_inputs, unfit))
@@ -203,7 +203,7 @@ class MlxScheme(Scheme):
     group_size: int = 64
 
     def __post_init__(self) -> None:
-        for option, allowed in (("bits", affine.BITS), ("group_size", affine.GROUPS)):
+        for option, allowed in (("bits", mlx_affine.BITS), ("group_size", mlx_affine.GROUPS)):
             value = getattr(self, option)
             if type(value) is not int or value not in allowed:
                 raise RefusedError(f"{option}: MLX takes one of {', '.join(map(str, allowed))}, found {value!r}.")

@@ -3,35 +3,38 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lazyckpt.containers.gguf.source import unchanged_source
 from lazyckpt.errors import printable
-from lazyckpt.loaders import LOADERS, loaders_for
+from lazyckpt.loaders import FOLDER_LOADERS, LOADERS, loaders_for
 from lazyckpt.loaders.consistency import as_loaded, contradictions
-from lazyckpt.loaders.llama_cpp import LLAMA_CPP
 from lazyckpt.loaders.loader import Loader, Outcome, Problem, Verdict
 from lazyckpt.loaders.transformers.meta import lacking_packages, misfits_of, not_asked
-from lazyckpt.model import ROOT, Model, key_of
+from lazyckpt.model import Model, key_of
 
 _TRANSFORMERS = LOADERS["transformers"]
-_MLX_LM = LOADERS["mlx-lm"]
 
 
-def _asked(model: Model, target: str | None) -> list[Loader]:
-    """The target, or else the loaders that one might give the model to. A specialist is asked whenever it is one."""
-    if str(target).lower() == LLAMA_CPP.target or (target is None and LLAMA_CPP.reads(model.root, ROOT)):
-        return [LLAMA_CPP]
-    specialists = [loader for loader in LOADERS.values() if loader.is_specialist and loader.components_of(model)]
+def _loaders_to_ask(model: Model, target: str | None) -> list[Loader]:
+    """The target, or else the loaders that one might give the model to. A specialist is asked about its own models."""
+    named = LOADERS.get(str(target).lower())
+    if named and not named.reads_folders:
+        return [named]
+    specialists = [loader for loader in FOLDER_LOADERS if loader.is_specialist and loader.components_of(model)]
     if target is not None:
         return list(dict.fromkeys([*loaders_for(target), *specialists]))
-    if _MLX_LM in specialists:
-        return [_MLX_LM]
+    if sole := [loader for loader in LOADERS.values() if loader.excludes_others and loader.components_of(model)]:
+        return sole[:1]
     if specialists:
-        return [loader for loader in LOADERS.values() if loader.components_of(model)]
-    return [loader for loader in LOADERS.values() if not loader.is_specialist]
+        return [loader for loader in FOLDER_LOADERS if loader.components_of(model)]
+    return [loader for loader in FOLDER_LOADERS if not loader.is_specialist]
+
+
+def _needs_own_file(model: Model) -> bool:
+    """Whether the model is in formats that only a loader with its own kind of file reads."""
+    return any(loader.components_of(model) for loader in LOADERS.values() if not loader.reads_folders)
 
 
 def _verdict(loader: Loader, model: Model) -> Verdict:
-    if loader is not LLAMA_CPP and LLAMA_CPP.reads(model.root, ROOT):
+    if loader.reads_folders and _needs_own_file(model):
         cause = f"{loader.name} needs a folder, which cannot hold llama.cpp's types. Call dequantize (--dequantize)."
         return Verdict([Problem(Outcome.FAILS, cause)])
     return loader.judge(model)
@@ -39,23 +42,23 @@ def _verdict(loader: Loader, model: Model) -> Verdict:
 
 def verdicts_of(model: Model, target: str | None) -> dict[Loader, Verdict]:
     """Of the target, or else of each loader that one might give the model to."""
-    return {loader: _verdict(loader, model) for loader in _asked(model, target)}
+    return {loader: _verdict(loader, model) for loader in _loaders_to_ask(model, target)}
 
 
 class Check:
     """The result of `Checkpoint.check`. It is true when it is `ok`."""
 
-    def __init__(self, model: Model, target: str | None, lists_tensors: bool = False) -> None:
+    def __init__(self, model: Model, target: str | None, *, lists_tensors: bool = False) -> None:
         self.contradictions = [str(contradiction) for contradiction in contradictions(model)]
         """Where the weights and the config disagree."""
         self.tensors: dict[str, list[str]] | None = None
         """Those that transformers finds `missing`, `unexpected` and `misshapen`. None if it could not be asked."""
-        if lists_tensors and target is None and unchanged_source(model):  # The user asks about that very file.
-            target = LLAMA_CPP.target
+        if lists_tensors and target is None:  # Of a loader's own file, the user asks about that very file.
+            target = next((name for name, loader in LOADERS.items() if loader.owns_source(model)), None)
         loaders = verdicts_of(model, target)
         self._verdicts = {loader.target: verdict for loader, verdict in loaders.items()}
         self._loaders = {loader.target: loader for loader in loaders}
-        if lists_tensors and _TRANSFORMERS in loaders and not LLAMA_CPP.reads(model.root, ROOT):
+        if lists_tensors and _TRANSFORMERS in loaders and not _needs_own_file(model):
             self._list_tensors(model)
 
     def _list_tensors(self, model: Model) -> None:

@@ -12,13 +12,18 @@ from lazyckpt.model import ROOT, Component, Format, Model
 
 class LlamaCpp(Loader):
     name = "llama.cpp"
+    excludes_others = True
+    reads_folders = False
 
     def reads(self, component: Component, folder: str) -> bool:
         """Only weights that no other loader could read."""
         try:
-            return folder == ROOT and component.has_ggml_weights
+            return folder == ROOT and not component.fits_in_folder
         except RefusedError:
             return True
+
+    def owns_source(self, model: Model) -> bool:
+        return unchanged_source(model) is not None
 
     def reads_single_experts(self, component: Component, layout: ExpertLayout, format: Format) -> bool:
         return True
@@ -40,6 +45,3 @@ class LlamaCpp(Loader):
         for hazard in contents.hazards:
             problems.append(Problem(Outcome.FAILS if hazard.name is Risk.UNLOADABLE else Outcome.WRONG, str(hazard)))
         return Verdict(problems)
-
-
-LLAMA_CPP = LlamaCpp()

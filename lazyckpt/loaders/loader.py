@@ -66,6 +66,10 @@ class Loader(ABC):
     """As its makers spell it."""
     is_specialist: ClassVar[bool] = False
     """Whether it has a kind of model to itself. It is then asked about every such model, and about no other."""
+    excludes_others: ClassVar[bool] = False
+    """Whether no other loader reads the formats that it does, so that by default no other is asked about them."""
+    reads_folders: ClassVar[bool] = True
+    """Whether it is given a folder. Otherwise it has its own kind of file."""
     reads_partial_blocks: ClassVar[bool] = False
     """Whether a matrix's last block of FP8 rows may be short, as some of DeepSeek's are."""
 
@@ -84,6 +88,10 @@ class Loader(ABC):
     @abstractmethod
     def problems(self, component: Component) -> Iterable[Problem]:
         """What goes wrong with a component that it `reads`, or cannot be told."""
+
+    def owns_source(self, model: Model) -> bool:
+        """Whether the model is an unchanged file of this loader's own kind."""
+        return False
 
     def reads_format(self, format: Format) -> bool:
         """Whether it could read this format in any model."""

@@ -14,6 +14,7 @@ from lazyckpt.model.configs import is_mlx_entry
 class MlxLm(Loader):
     name = "mlx-lm"
     is_specialist = True
+    excludes_others = True
 
     def reads(self, component: Component, folder: str) -> bool:
         return is_mlx_entry(component.quantization_config)

@@ -67,7 +67,7 @@ class Vllm(Loader):
         if kind.only_fp8 and not isinstance(format.codec, Fp8):
             return "vLLM reads this layer only dense or in FP8"
         is_last = source == kind.sources[-1]
-        return vllm_quantized.split_block(component, kind, weight.shape[0], format, is_last)
+        return vllm_quantized.split_block(component, kind, weight.shape[0], format, is_last=is_last)
 
     def joined_sets(self, component: Component, names: Iterable[str]) -> list[list[str]]:
         known, unknown = layers_of(component, [component.weights[name] for name in names])

@@ -97,7 +97,7 @@ def partial_block(rows: int, format: Format) -> str | None:
     return None
 
 
-def split_block(component: Component, kind: LayerKind, rows: int, format: Format, is_last: bool) -> str | None:
+def split_block(component: Component, kind: LayerKind, rows: int, format: Format, *, is_last: bool) -> str | None:
     """Like `partial_block`, for a matrix that may be the last of its layer, or several that are stored as one."""
     if not kind.splits_source:
         return None if is_last else partial_block(rows, format)

@@ -18,7 +18,7 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.dtypes import BFLOAT16, DENSE_FLOATS, DType, find_dtype
 from lazyckpt.graph.node import Node
 from lazyckpt.model import configs, marks
-from lazyckpt.model.weights import GGUF, Change, Dense, Quantized, Weight
+from lazyckpt.model.weights import Change, Dense, Quantized, Weight
 from lazyckpt.namings import expert_stacks
 from lazyckpt.storage.source import ByteSource
 
@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 class Holdings(ABC):
     """A component's contents, as stored tensors and as logical weights. One is derived from the other on first use."""
 
-    may_be_gguf = True
-    """False where that is known without working out the weights."""
+    is_from_folder = False
+    """Whether these are a folder's stored tensors, which fit in a folder whatever their format."""
 
     @property
     @abstractmethod
@@ -116,11 +116,11 @@ class Component:
         return self.holdings.tensors
 
     @property
-    def has_ggml_weights(self) -> bool:
-        """Refuses a GGUF that cannot be decoded. The tensors of other files are not looked at."""
-        if not self.holdings.may_be_gguf:
-            return False
-        return any(weight.format.convention.method == GGUF for weight in self.quantized.values())
+    def fits_in_folder(self) -> bool:
+        """Whether a folder can hold every weight's format. A folder's own tensors are not decoded to tell."""
+        if self.holdings.is_from_folder:
+            return True
+        return all(weight.format.convention.fits_in_folder for weight in self.quantized.values())
 
     def with_weights(self, weights: Iterable[Weight], renamed: Mapping[str, str] | None = None) -> "Component":
         """Changes what a component holds. The stored names and the quantization config follow.

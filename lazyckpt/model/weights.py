@@ -22,9 +22,6 @@ Parts: TypeAlias = tuple[Node, ...]
 Importance: TypeAlias = Sequence[Node | None]
 """How much each input of a weight matters: one vector for each tensor that its codec encodes. None weighs all alike."""
 
-GGUF = "gguf"
-"""The `method` of the convention whose weights no folder can hold."""
-
 
 # Weights are never changed in place. They are not `frozen`, which makes each four times slower to build.
 @dataclass(slots=True)
@@ -182,6 +179,10 @@ class Convention(ABC):
 
     method: ClassVar[str | None] = None
     """Its `quant_method` in a config."""
+    fits_in_folder: ClassVar[bool] = True
+    """Whether a folder of safetensors can hold its weights. Otherwise they need their own kind of file."""
+    config_follows_from_weights: ClassVar[bool] = False
+    """Whether its quantization config says nothing that the weights do not, and so can always be written anew."""
 
     def store(self, codec: Codec, weight: Dense, parts: Parts) -> Parts:
         """The tensors to write for the parts that `weight` was encoded into."""

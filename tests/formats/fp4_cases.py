@@ -45,7 +45,7 @@ def unpack(codes):
     return torch.cat([E2M1, -E2M1])[nibbles]
 
 
-def tiny_model(folder, model_type, fused=False, auto="AutoModelForCausalLM", **settings):
+def tiny_model(folder, model_type, *, fused=False, auto="AutoModelForCausalLM", **settings):
     """Saves a random model of a real architecture. `fused` keeps the names and stacks that it has in memory."""
     import transformers
 

@@ -13,7 +13,7 @@ from tests.formats.integer_cases import DTYPES, awkward, decoded, opened
 from tests.support import assert_same_bits, computed, read_config, read_tensors, weights, write_checkpoint
 
 
-def arguments(bits, group_size=128, asymmetric=False):
+def arguments(bits, group_size=128, *, asymmetric=False):
     layout = {"strategy": "channel"} if group_size == -1 else {"strategy": "group", "group_size": group_size}
     return {"num_bits": bits, "type": "int", "symmetric": not asymmetric, **layout}
 
@@ -86,7 +86,7 @@ def test_equals_llmcompressor(tmp_path, llmcompressor, dtype, bits, options, pre
 def test_any_shape_equals_compressed_tensors(tmp_path_factory, bits, group_size, asymmetric, size, dtype):
     weight = weights(size[0], size[1] * (5 if group_size == -1 else group_size), dtype=dtype)
     settings, source = (
-        arguments(bits, group_size, asymmetric),
+        arguments(bits, group_size, asymmetric=asymmetric),
         opened(tmp_path_factory.mktemp("in"), {"a.weight": weight}),
     )
     ours, theirs = (
@@ -126,7 +126,10 @@ def test_reordered_groups_follow_g_idx(tmp_path, bits, asymmetric):
     """compressed-tensors no longer reads these, so it decodes the same codes in sorted order."""
     from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
 
-    settings, order = arguments(bits, 32, asymmetric), torch.randperm(128, generator=torch.Generator().manual_seed(0))
+    settings, order = (
+        arguments(bits, 32, asymmetric=asymmetric),
+        torch.randperm(128, generator=torch.Generator().manual_seed(0)),
+    )
     tensors = their_encoding(weights(16, 128), settings)
     expected = their_decoding(tensors, settings)[:, order]
     tensors["a.weight_packed"] = pack_to_int32(
@@ -148,7 +151,7 @@ def test_activation_scales_go_with_the_weight(tmp_path):
 
 
 def test_several_chunks_of_zero_points(tmp_path):
-    weight, settings = weights(1501, 1024), arguments(4, 512, True)
+    weight, settings = weights(1501, 1024), arguments(4, 512, asymmetric=True)
     opened(tmp_path / "in", {"a.weight": weight}).quantize("int4", group_size=512, asymmetric=True).save(
         tmp_path / "out"
     )
@@ -204,7 +207,7 @@ def test_a_config_that_does_not_fit_is_refused(tmp_path, change):
 
 
 def test_a_missing_part_is_refused(tmp_path):
-    settings = arguments(4, 32, True)
+    settings = arguments(4, 32, asymmetric=True)
     whole = their_encoding(weights(8, 128), settings)
     for missing in whole:
         with pytest.raises(RefusedError, match=r"a\.weight_"):

@@ -16,7 +16,9 @@ STACK = "model.layers.0.mlp.experts"
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
     """One model, by whether its experts are fused. Its gate_up_proj is square, so shapes hide a wrong transpose."""
-    return {fused: tiny_model(tmp_path_factory.mktemp("qwen"), "qwen3_moe", fused, **QWEN) for fused in (False, True)}
+    return {
+        fused: tiny_model(tmp_path_factory.mktemp("qwen"), "qwen3_moe", fused=fused, **QWEN) for fused in (False, True)
+    }
 
 
 @pytest.mark.filterwarnings("error::lazyckpt.LazyCkptWarning")
@@ -78,7 +80,7 @@ def test_unlike_experts_are_refused(qwen):
 
 
 def test_fused_mixtral_takes_the_names_that_its_loader_joins(tmp_path):
-    source = tiny_model(tmp_path / "in", "mixtral", True, **SMALL, num_local_experts=3)
+    source = tiny_model(tmp_path / "in", "mixtral", fused=True, **SMALL, num_local_experts=3)
     quantized = Checkpoint.open(source).quantize("mxfp4")
     assert f"{STACK}.2.w3.weight_packed" in quantized
     assert_loads_as_decoded(quantized, tmp_path)

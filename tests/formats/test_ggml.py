@@ -90,7 +90,7 @@ def test_nan_and_overflow_are_refused(kind):
             encoded(weights, kind).numpy()
 
 
-def write_imatrix(path, dense, flat=False):
+def write_imatrix(path, dense, *, flat=False):
     """Random sums for each matrix of a GGUF. One expert of each stack saw no token."""
     generator = np.random.default_rng(0)
     entries = {}
@@ -202,7 +202,7 @@ def test_a_file_equals_llama_quantizes_with_its_own_imatrix_or_none(tmp_path):
     assert_equals_llama_quantize(source, tmp_path, "Q4_K_M")
     assert_equals_llama_quantize(source, tmp_path, "Q4_K_M", imatrix)
     assert_equals_llama_quantize(
-        source, tmp_path, "q4_0", write_imatrix(tmp_path / "old.dat", tmp_path / "dense.gguf", True)
+        source, tmp_path, "q4_0", write_imatrix(tmp_path / "old.dat", tmp_path / "dense.gguf", flat=True)
     )
 
 

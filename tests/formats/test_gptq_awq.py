@@ -23,9 +23,9 @@ def integers(low, high, *shape):
     return torch.randint(low, high, shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-def gptq(bits=4, group_size=32, shuffled=False, rows=64, columns=160, dtype=torch.float16):
+def gptq(bits=4, group_size=32, *, shuffled=False, rows=64, columns=160, dtype=torch.float16):
     """The stored tensors, their config, and the weight that AutoGPTQ's layer multiplies by."""
-    layer = quant_linear()(bits, group_size, columns, rows, False, weight_dtype=dtype)
+    layer = quant_linear()(bits, group_size, columns, rows, bias=False, weight_dtype=dtype)
     groups = layer.g_idx[integers(0, 1 << 30, columns).argsort()] if shuffled else layer.g_idx
     scales = weights(rows, len(layer.scales), dtype=dtype).abs() + 2.0**-12
     zeros = integers(1, 2**bits, *scales.shape).float()
@@ -62,7 +62,7 @@ def check(folder, tensors, config, expected):
 @pytest.mark.parametrize("group_size", [32, 128, -1])
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_gptq_equals_autogptq(tmp_path, bits, group_size, shuffled):
-    tensors, config, expected = gptq(bits, group_size, shuffled)
+    tensors, config, expected = gptq(bits, group_size, shuffled=shuffled)
     check(tmp_path / "v1", tensors, config, expected)
     tensors["a.qzeros"] += 0x11111111 if bits == 4 else 0x01010101
     check(tmp_path / "v2", tensors, config | {"checkpoint_format": "gptq_v2"}, expected)
@@ -115,10 +115,10 @@ def test_awq_equals_autoawq(tmp_path, group_size):
 def test_awq_equals_the_converter_of_compressed_tensors(tmp_path):
     tensors, config, _ = awq()
     converted = AutoAWQConverter.from_autoawq_config(config | {"version": "gemm"}).process(dict(tensors))
-    check(tmp_path, tensors, config, their_decoding(converted, arguments(4, 32, True)))
+    check(tmp_path, tensors, config, their_decoding(converted, arguments(4, 32, asymmetric=True)))
 
 
-@pytest.mark.parametrize("make", [functools.partial(gptq, 4, 32, True), awq], ids=["gptq", "awq"])
+@pytest.mark.parametrize("make", [functools.partial(gptq, 4, 32, shuffled=True), awq], ids=["gptq", "awq"])
 def test_several_chunks(tmp_path, make):
     tensors, config, expected = make(rows=8224, columns=256)
     opened(tmp_path / "in", tensors, {"quantization_config": config}).dequantize("float16").save(tmp_path / "out")

@@ -110,7 +110,7 @@ def imatrix_seeds(folder):
     from tests.formats.test_ggml import write_imatrix
 
     Checkpoint.open(models.write_llama(folder / "source", 32, 32, 1)).save(folder / "dense.gguf")
-    return [write_imatrix(folder / "seed", folder / "dense.gguf", flat).read_bytes() for flat in (False, True)]
+    return [write_imatrix(folder / "seed", folder / "dense.gguf", flat=flat).read_bytes() for flat in (False, True)]
 
 
 def run_imatrix(folder, data):

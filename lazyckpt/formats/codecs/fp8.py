@@ -52,7 +52,7 @@ class Fp8(Codec):
             scales = reinterpret(scales, E8M0)
         scales = cast(scales, FLOAT32, weight.name)
         block = self.block or (1, codes.shape[-1])
-        return cast(_Decode(codes, scales, block, self.divides, product_dtype), dtype, weight.name)
+        return cast(_Decode(codes, scales, block, product_dtype, divides=self.divides), dtype, weight.name)
 
     def encode(self, weights: Sequence[Dense]) -> Iterator[Parts]:
         for weight in weights:
@@ -60,7 +60,7 @@ class Fp8(Codec):
 
     def _encoder(self, weight: Dense) -> Encoder:
         if self.block:
-            return _EncodeBlocks(weight, self.block, self.power_of_two)
+            return _EncodeBlocks(weight, self.block, power_of_two=self.power_of_two)
         if self.divides:
             return _EncodeRowsMultiplied(weight.name, weight.node)
         return _EncodeRows(weight.name, weight.node)
@@ -109,7 +109,7 @@ class _EncodeBlocks(_Encode):
     __slots__ = ("block", "power_of_two")
     kernels = ("fp8.encode_blocks",)
 
-    def __init__(self, weight: Dense, block: Block, power_of_two: bool) -> None:
+    def __init__(self, weight: Dense, block: Block, *, power_of_two: bool) -> None:
         super().__init__(weight.name, weight.node)
         self.block = block
         self.power_of_two = power_of_two
@@ -126,7 +126,7 @@ class _Decode(Decoder):
     __slots__ = ("block", "divides")
     kernels = ("fp8.decode",)
 
-    def __init__(self, codes: Node, scales: Node, block: Block, divides: bool, dtype: DType) -> None:
+    def __init__(self, codes: Node, scales: Node, block: Block, dtype: DType, *, divides: bool) -> None:
         super().__init__((codes, scales), codes.shape, dtype)
         self.block = block
         self.divides = divides

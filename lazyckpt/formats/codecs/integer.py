@@ -57,7 +57,7 @@ class Integers(Codec):
     """AWQ's packing of the codes instead: eight rows to a word, out of order."""
 
     @classmethod
-    def packed(cls, bits: int, group: int | None, has_zeros: bool) -> "Integers":
+    def packed(cls, bits: int, group: int | None, *, has_zeros: bool) -> "Integers":
         """The kind that encoding gives. Packing adds the same offset to codes and zero points, so there it cancels."""
         offset = 0 if has_zeros else 1 << (bits - 1)
         return cls(bits, group, offset=offset, has_zeros=has_zeros)
@@ -80,7 +80,7 @@ class Integers(Codec):
     def encode(self, weights: Sequence[Dense]) -> Iterator[Parts]:
         for weight in weights:
             group = self.group or weight.shape[1]
-            yield tuple(_Encode(weight, self.bits, group, self.has_zeros).parts())
+            yield tuple(_Encode(weight, self.bits, group, has_zeros=self.has_zeros).parts())
 
     @property
     def capabilities(self) -> Capability:
@@ -113,7 +113,7 @@ class _Encode(Encoder):
     __slots__ = ("bits", "group", "has_zeros")
     kernels = ("integer.encode", "integer.pack_rows")
 
-    def __init__(self, weight: Dense, bits: int, group: int, has_zeros: bool) -> None:
+    def __init__(self, weight: Dense, bits: int, group: int, *, has_zeros: bool) -> None:
         super().__init__(weight.name, weight.node)
         self.bits = bits
         self.group = group

@@ -105,7 +105,7 @@ class _Encode(fp4.Encode):
     group = GROUP
     scale_dtype = UINT8
 
-    def __init__(self, name: str, source: Node, round_up: bool) -> None:
+    def __init__(self, name: str, source: Node, *, round_up: bool) -> None:
         super().__init__(name, source)
         self.round_up = round_up
 

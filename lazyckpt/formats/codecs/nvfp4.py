@@ -40,7 +40,7 @@ class Nvfp4(Codec):
     def decode(self, weight: Quantized, dtype: DType) -> Node:
         codes, scales, global_scale = weight.parts
         global_scale = cast(reshape(global_scale, (1,)), FLOAT32, weight.name)
-        dense = _Decode((codes, scales, global_scale), self.divides, kernel_float(dtype))
+        dense = _Decode((codes, scales, global_scale), kernel_float(dtype), divides=self.divides)
         return cast(dense, dtype, weight.name)
 
     def encode(self, weights: Sequence[Dense]) -> Iterator[Parts]:
@@ -193,7 +193,7 @@ class _Decode(fp4.Decode):
     kernels = ("fp4.decode_nv",)
     group = GROUP
 
-    def __init__(self, parts: Sequence[Node], divides: bool, dtype: DType) -> None:
+    def __init__(self, parts: Sequence[Node], dtype: DType, *, divides: bool) -> None:
         super().__init__(parts, dtype)
         self.divides = divides
 

@@ -66,7 +66,7 @@ class BitsAndBytes(BaseConvention):
         }
 
 
-def four_bit(codec: Codec, storage: DType = UINT8, is_matrix: bool = True) -> Format:
+def four_bit(codec: Codec, storage: DType = UINT8, *, is_matrix: bool = True) -> Format:
     """The format for an `Nf4` codec, transposed or not."""
     inner = _four_bit_codec(codec)
     names = ["{weight}", "{weight}.absmax", "{weight}.quant_map"]

@@ -85,21 +85,23 @@ def parse_state(name: str, text: bytes) -> State:
     if not isinstance(fields, dict):
         raise RefusedError(f"{name}: expected a JSON object, found {text[:40]!r}. The tensor is damaged.")
 
-    def check(key: str, is_valid: bool, expected: str) -> None:
+    def check(key: str, expected: str, *, is_valid: bool) -> None:
         if not is_valid:
             raise RefusedError(f"{name}: expected {key} to be {expected}, found {fields.get(key)!r}.")
 
     dtype = find_dtype(fields.get("dtype"))
-    check("quant_type", fields.get("quant_type") == table, table)
-    check("blocksize", is_block_size(fields.get("blocksize")), "a power of two from 32 to 4096")
-    check("dtype", dtype in KERNEL_FLOATS, "bfloat16, float16 or float32")
-    check("shape", _is_shape(fields.get("shape")), "a list of sizes")
+    check("quant_type", table, is_valid=fields.get("quant_type") == table)
+    check("blocksize", "a power of two from 32 to 4096", is_valid=is_block_size(fields.get("blocksize")))
+    check("dtype", "bfloat16, float16 or float32", is_valid=dtype in KERNEL_FLOATS)
+    check("shape", "a list of sizes", is_valid=_is_shape(fields.get("shape")))
     group = 0
     offset = None
     if any(key.startswith("nested_") for key in fields):
-        check("nested_blocksize", is_block_size(fields.get("nested_blocksize")), "a power of two from 32 to 4096")
-        check("nested_dtype", fields.get("nested_dtype") == "float32", "float32")
-        check("nested_offset", _is_float32(fields.get("nested_offset")), "a finite number")
+        check(
+            "nested_blocksize", "a power of two from 32 to 4096", is_valid=is_block_size(fields.get("nested_blocksize"))
+        )
+        check("nested_dtype", "float32", is_valid=fields.get("nested_dtype") == "float32")
+        check("nested_offset", "a finite number", is_valid=_is_float32(fields.get("nested_offset")))
         group = fields["nested_blocksize"]
         offset = constant(np.array([fields["nested_offset"]], np.float32), FLOAT32)
     return State(nf4.Nf4(fields["blocksize"], group, table), dtype or FLOAT32, tuple(fields["shape"]), offset)

@@ -32,7 +32,7 @@ from lazyckpt.model import (
     Weight,
     key_of,
 )
-from lazyckpt.model.weights import GGUF, Capability, Importance, Parts
+from lazyckpt.model.weights import Capability, Importance, Parts
 from lazyckpt.namings import expert_stacks
 from lazyckpt.namings.arrangements import Arrangement
 from lazyckpt.namings.gguf.blueprint import Blueprint, Place
@@ -81,7 +81,8 @@ class Ggml(Codec):
 
 @dataclass(frozen=True)
 class Gguf(Convention):
-    method = GGUF
+    method = "gguf"
+    fits_in_folder = False
 
     def describe(self, change: Change) -> Config:
         return {}  # The file gives each tensor's type.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from lazyckpt.architectures.names import module_of
 from lazyckpt.errors import RefusedError
-from lazyckpt.formats.codecs.affine import BITS, GROUPS, Affine
+from lazyckpt.formats.codecs.mlx_affine import BITS, GROUPS, Affine
 from lazyckpt.formats.conventions.base import BaseConvention
 from lazyckpt.formats.listing import Listing
 from lazyckpt.graph.dtypes import KERNEL_FLOATS, UINT32
@@ -25,6 +25,8 @@ _USUAL_GROUP = 64
 
 @dataclass(frozen=True)
 class Mlx(BaseConvention):
+    config_follows_from_weights = True
+
     def can_share_config(self, change: Change) -> bool:
         return all(weight.format.convention == self for weight in change.after.quantized.values())
 

@@ -14,7 +14,6 @@ from lazyckpt.formats.conventions import skip_lists
 from lazyckpt.formats.conventions.compressed_tensors.groups import METHOD, Groups, targets_for
 from lazyckpt.formats.conventions.vllm_layers import with_names_for_vllm
 from lazyckpt.model import Change, Component, Config
-from lazyckpt.model.configs import is_mlx_entry
 
 # A part of a name, glob or regular expression that starts with a number, unless it only spells out "any number".
 _NUMBER = r"(?!\(?\[0-9\][+*])[(\[?:!^]*\d"
@@ -32,8 +31,8 @@ def renumbered(before: Component, after: Component, origins: Mapping[str, str]) 
     old = before.quantization_config
     if not old or not after.quantized:
         return {}
-    if is_mlx_entry(old):  # It says nothing that the weights do not.
-        convention = next(iter(after.quantized.values())).format.convention
+    convention = next(iter(after.quantized.values())).format.convention
+    if convention.config_follows_from_weights:
         return convention.describe(Change(before, after, (), {}))
     key = skip_lists.key_of(old)
     rest = {name: value for name, value in old.items() if name not in (key, "config_groups")}
@@ -52,7 +51,7 @@ def renumbered(before: Component, after: Component, origins: Mapping[str, str]) 
     if groups is None and kept == listed:
         return entry
     quantized = [module_of(name) for name in after.quantized]
-    derived = skip_lists.skip_list(after.dense_modules(), quantized, old.get("quant_method") == METHOD)
+    derived = skip_lists.skip_list(after.dense_modules(), quantized, marks_patterns=old.get("quant_method") == METHOD)
     entry[key] = list(dict.fromkeys([*kept, *derived]))
     return with_names_for_vllm(entry, after)
 

@@ -46,7 +46,7 @@ def all_endings(module: str) -> list[str]:
     return [".".join(parts[start:]) for start in range(len(parts))]
 
 
-def skip_list(dense: Sequence[str], quantized: Sequence[str], marks_patterns: bool = False) -> list[str]:
+def skip_list(dense: Sequence[str], quantized: Sequence[str], *, marks_patterns: bool = False) -> list[str]:
     """The dense modules by their stored names, and by their endings where a loader may rename them.
 
     Without `marks_patterns`, the loader matches entries as plain endings.
@@ -89,7 +89,7 @@ def mended(change: Change) -> Config:
     listed = [renamed.get(name, name) for name in names_in(entry, key)]
     listed = _sparing(listed, set(quantized).intersection(renamed.values()))
     marks_patterns = entry.get("quant_method") == "compressed-tensors"
-    derived = skip_list(change.after.dense_modules(), quantized, marks_patterns)
+    derived = skip_list(change.after.dense_modules(), quantized, marks_patterns=marks_patterns)
     return {**entry, key: list(dict.fromkeys([*listed, *derived]))}
 
 

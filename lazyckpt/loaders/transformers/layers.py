@@ -79,7 +79,7 @@ def fault_of(modules: Modules, name: str, format: Format, *, is_decoded: bool) -
         return None
     if is_decoded and family in (Family.PACKED, Family.UNPACKED):
         return _fault_when_decoded(modules, modules.sample_of(name))
-    return _fault_of_kind(modules, modules.sample_of(name), family, _has_only_rows(format))
+    return _fault_of_kind(modules, modules.sample_of(name), family, has_only_rows=_has_only_rows(format))
 
 
 @functools.lru_cache(maxsize=512)
@@ -101,7 +101,7 @@ def _has_only_rows(format: Format) -> bool:
 
 
 @functools.lru_cache(maxsize=512)
-def _fault_of_kind(modules: Modules, name: str, family: Family, has_only_rows: bool) -> Fault | None:
+def _fault_of_kind(modules: Modules, name: str, family: Family, *, has_only_rows: bool) -> Fault | None:
     loaded = modules.loaded(name)
     if loaded.operation is Operation.STACK or not name.endswith(".weight"):
         return None
@@ -109,7 +109,7 @@ def _fault_of_kind(modules: Modules, name: str, family: Family, has_only_rows: b
     facts = modules.facts
     if modules.is_tied and modules.kind(module) in facts.ties:
         return _TIED
-    if fault := _conversion_fault(loaded, family, has_only_rows):
+    if fault := _conversion_fault(loaded, family, has_only_rows=has_only_rows):
         return fault
     if family is Family.BITSANDBYTES:
         if modules.class_of(module) in (ModuleClass.SUBCLASS, ModuleClass.GROUPED):
@@ -123,7 +123,7 @@ def _fault_of_kind(modules: Modules, name: str, family: Family, has_only_rows: b
     return None
 
 
-def _conversion_fault(loaded: Loaded, family: Family, has_only_rows: bool) -> Fault | None:
+def _conversion_fault(loaded: Loaded, family: Family, *, has_only_rows: bool) -> Fault | None:
     operation = loaded.operation
     if operation is Operation.RENAME or (has_only_rows and operation in (Operation.SPLIT, Operation.JOIN)):
         return None

@@ -7,7 +7,7 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.conventions import grok
 from lazyckpt.formats.schemes import is_scheme
 from lazyckpt.graph.collector import collector_paused
-from lazyckpt.loaders import LOADERS, sole_reader
+from lazyckpt.loaders import FOLDER_LOADERS, sole_reader
 from lazyckpt.loaders.output import refuse_misfit_for_target
 from lazyckpt.loaders.transformers.decoding import with_decoding_settled
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight
@@ -42,7 +42,7 @@ def quantize(model: Model, request: Request) -> Model:
             components[folder] = _with_decoded(component, chosen, encoded)
             continue
         components[folder] = with_decoding_settled(model, _with_encoded(component, chosen, encoded))
-        if not any(loader.reads(component, ROOT) for loader in LOADERS.values()):
+        if not any(loader.reads(component, ROOT) for loader in FOLDER_LOADERS):
             warnings += assignment.usual_format.convention.warnings(encoded)
     warnings += method.statistics.warnings()
 
@@ -80,7 +80,7 @@ def quantize(model: Model, request: Request) -> Model:
 def _assigner(model: Model, request: Request) -> Assigner:
     if is_scheme(request.format):
         return SchemeAssigner(model, request)
-    from lazyckpt.transforms.quantize.by_ggml_mix import MixAssigner  # Its tables are slow to import.
+    from lazyckpt.transforms.quantize.by_llama_cpp_mix import MixAssigner  # Its tables are slow to import.
 
     return MixAssigner(model, request)
 

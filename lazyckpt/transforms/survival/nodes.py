@@ -11,7 +11,6 @@ from lazyckpt.graph.node import Joint, JointPart, Need, Node, PartSpec, Producer
 from lazyckpt.graph.regions import Region, Shape
 from lazyckpt.graph.views import Unary
 from lazyckpt.model import Dense, Quantized
-from lazyckpt.model.weights import GGUF
 
 SURVIVAL = "lora.survival"
 ALIGNMENT = "lora.alignment"
@@ -153,7 +152,7 @@ def _record(key: str, sums: HostArray, findings: Findings) -> None:
 
 def measured(encoded: Quantized, before: Node, wanted: Dense, gauges: Sequence[Gauge]) -> Quantized:
     """`encoded`, which holds `wanted`, such that computing it adds to the sums of the gauges."""
-    if encoded.format.convention.method == GGUF:
+    if encoded.format.convention.method == "gguf":
         return _measured_blocks(encoded, before, wanted, gauges)
     codes = encoded.parts[0]
     if not isinstance(codes, JointPart):

@@ -96,7 +96,7 @@ EDITS = {
 def filled_memory():
     """transformers leaves a missing `weight_shape` uninitialised, and what it does then depends on the value."""
     was_on = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True)  # This also fills new tensors with a fixed value.
+    torch.use_deterministic_algorithms(mode=True)  # This also fills new tensors with a fixed value.
     yield
     torch.use_deterministic_algorithms(was_on)
 

@@ -81,11 +81,11 @@ NVFP4 = Format(
 )
 
 
-def packed_integers(bits: int, group: int | None, has_zeros: bool) -> Format:
+def packed_integers(bits: int, group: int | None, *, has_zeros: bool) -> Format:
     names = ["{weight}_packed", "{weight}_scale", "{weight}_shape"]
     if has_zeros:
         names.append("{weight}_zero_point")
-    codec = Integers.packed(bits, group, has_zeros)
+    codec = Integers.packed(bits, group, has_zeros=has_zeros)
     return Format(f"int{bits}", codec, COMPRESSED_TENSORS, tuple(names), endings=(".weight",))
 
 
@@ -99,7 +99,7 @@ def _kind_of(weight: Quantized) -> tuple[Codec, bool]:
     return weight.format.codec, any(template == INPUT_GLOBAL_SCALE for template, _ in weight.companions)
 
 
-def _settings_of(codec: Codec, has_input_scale: bool) -> Config:
+def _settings_of(codec: Codec, *, has_input_scale: bool) -> Config:
     """As llmcompressor writes them for FP8_DYNAMIC, W4A16, W8A16, MXFP4A16, NVFP4A16 and NVFP4."""
     if isinstance(codec, Integers):
         weights = {"num_bits": codec.bits, "type": "int", "symmetric": not codec.has_zeros, "dynamic": False}
@@ -158,9 +158,9 @@ def _groups_after(change: Change, old: Groups) -> list[_Group]:
         kept.setdefault(name, []).append(module)
     groups = [_Group(old.settings(name), modules) for name, modules in kept.items()]
 
-    for kind, weights in itertools.groupby(change.added, key=_kind_of):
+    for (codec, has_input_scale), weights in itertools.groupby(change.added, key=_kind_of):
         modules = [module_of(weight.name) for weight in weights]
-        settings = _settings_of(*kind)
+        settings = _settings_of(codec, has_input_scale=has_input_scale)
         if same := next((group for group in groups if group.settings == settings), None):
             same.modules.extend(modules)
         else:

@@ -52,7 +52,7 @@ def _packed(listing: Listing, name: str, shape: Shape, settings: Config) -> Quan
     bits = _bits(name, settings, codes, shape)
     listing.require(f"{name}_packed", (INT32,), (shape[0], words(shape[1], bits)))
     names = ["{weight}_packed", "{weight}_scale", "{weight}_shape"]
-    return _with_scales(listing, name, shape, settings, Integers.packed(bits, None, False), codes, names)
+    return _with_scales(listing, name, shape, settings, Integers.packed(bits, None, has_zeros=False), codes, names)
 
 
 def _unpacked(listing: Listing, name: str, settings: Config) -> Quantized:
@@ -101,7 +101,7 @@ def _with_scales(
 
 
 def _can_encode(codec: Integers, shape: Shape) -> bool:
-    if codec.bits not in (4, 8) or codec != Integers.packed(codec.bits, codec.group, codec.has_zeros):
+    if codec.bits not in (4, 8) or codec != Integers.packed(codec.bits, codec.group, has_zeros=codec.has_zeros):
         return False
     return codec.group is None or (codec.group % 2 == 0 and shape[1] % codec.group == 0)
 

@@ -12,7 +12,7 @@ from lazyckpt.formats.importance import ImatrixKey
 from lazyckpt.formats.scheme import Candidate
 from lazyckpt.formats.schemes import SCHEMES
 from lazyckpt.graph.regions import Shape
-from lazyckpt.loaders.llama_cpp import LLAMA_CPP
+from lazyckpt.loaders import LOADERS
 from lazyckpt.model import ROOT, Component, Dense, Format, Model, Quantized, Weight
 from lazyckpt.namings.arrangements import Arrangement
 from lazyckpt.namings.gguf.blueprint import Place
@@ -21,6 +21,7 @@ from lazyckpt.transforms.patterns import Selection, names_of, select
 from lazyckpt.transforms.quantize.assignment import Assigner, Assignment, Chosen, refuse_adapter
 from lazyckpt.transforms.quantize.request import Request
 
+_LLAMA_CPP = LOADERS["llama.cpp"]
 _ROLES: dict[tuple[str, ...], Role] = {(GGUF_EMBEDDING,): Role.EMBEDDING, (GGUF_HEAD,): Role.HEAD}
 
 
@@ -36,8 +37,8 @@ class MixAssigner(Assigner):
         refuse_adapter(model.root)
         if request.options:
             raise RefusedError(f"{mix.name} has no option {some(request.options)}. It takes: none.")
-        if request.target is not None and str(request.target).lower() != LLAMA_CPP.target:
-            raise RefusedError(f"{mix.name} is for {LLAMA_CPP.name}, and not for the target {request.target!r}.")
+        if request.target is not None and str(request.target).lower() != _LLAMA_CPP.target:
+            raise RefusedError(f"{mix.name} is for {_LLAMA_CPP.name}, and not for the target {request.target!r}.")
         self._mix = mix
 
     def assign(self, model: Model) -> Assignment:
