@@ -1,4 +1,4 @@
-"""The result of `Checkpoint.calibrate`, and what else `quantize` takes as a calibration."""
+"""The result of `Checkpoint.calibrate`, and the other kinds of calibration that `quantize` takes."""
 
 import os
 from collections.abc import Callable
@@ -22,18 +22,18 @@ _IMATRIX_ENDINGS = (".gguf", ".imatrix", ".dat")
 
 
 class Calibration:
-    """What each matrix's inputs are like on some data. The model runs once, when they are first needed."""
+    """Statistics of each matrix's input activations on some data. The model runs once, when they are needed."""
 
     __slots__ = ("_calibrated", "_file")
 
     def __init__(self, calibrated: Calibrated, file: "Checkpoint") -> None:
-        """Use `Checkpoint.calibrate`."""
+        """Not for direct use: `Checkpoint.calibrate` makes calibrations."""
         self._calibrated = calibrated
         self._file = file
 
     @lists_options(SaveOptions)
     def explain(self, dst: "Location | None" = None, **options: Unpack[SaveOptions]) -> Plan:
-        """What `save` would need. Reads no weight and writes nothing."""
+        """Returns the plan of what `save` would need. Reads no weight and writes nothing."""
         return self._file.explain(_checked(dst or f"calibration{_ENDING}"), **options)
 
     @lists_options(SaveOptions)

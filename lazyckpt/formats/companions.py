@@ -1,4 +1,4 @@
-"""Tensors that no weight claims, but that belong to a quantization all the same."""
+"""Finds leftovers of a quantization that belong to no quantized weight, such as KV-cache scales and unscaled FP8."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -44,7 +44,7 @@ def unscaled_fp8(component: Component) -> list[str]:
 
 
 def _possible_owners(name: str, by_stem: Mapping[str, str]) -> Iterator[str]:
-    """The matrices whose module holds this tensor, or whose name it extends."""
+    """The matrices of which this tensor may be the scale: it lies in their module, or extends their name."""
     is_named_like_a_scale = _SCALE_WORD.search(name) is not None
     for separator in _SEPARATOR.finditer(name):
         stem = name[: separator.start()]

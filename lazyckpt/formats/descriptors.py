@@ -17,7 +17,7 @@ _PARALLEL_REQUESTS = 16
 
 
 def read_descriptors(nodes: Mapping[str, Node]) -> dict[str, bytes]:
-    """The bytes of each tensor. Neighbours in a file are read together, since a remote read is slow."""
+    """Reads the bytes of small tensors. Neighbours in a file are read together, since a remote read is slow."""
     stored = {name: _checked(name, node) for name, node in nodes.items()}
     runs = list(_neighbours([node for node in stored.values() if node.strides is None]))
     if any(run[0].source.remote for run in runs):

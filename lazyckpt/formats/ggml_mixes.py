@@ -15,9 +15,11 @@ from lazyckpt.namings.gguf.rules import GGUF_EMBEDDING, GGUF_HEAD
 
 
 class Mix(NamedTuple):
+    """One of llama.cpp's quantization presets, such as q4_k_m, and the type that most of its tensors get."""
+
     name: str
     file_type: int
-    """`general.file_type`."""
+    """The value of `general.file_type` in the GGUF."""
     usual: GgmlType
 
 
@@ -64,13 +66,13 @@ _LAYER = re.compile(r"blk\.(\d{1,9})\.")
 
 
 def mix_named(name: object) -> Mix | None:
-    """In any case. As in llama.cpp, a K type without a size is the medium one."""
+    """The mix of that name, in upper or lower case. As in llama.cpp, a K type without a size is the medium one."""
     spelled = name.lower().replace("-", "_") if isinstance(name, str) else ""
     return MIXES.get(f"{spelled}_m" if spelled in _SHORT_NAMES else spelled)
 
 
 def layer_of(name: str) -> int:
-    """-1 for a tensor outside the layers."""
+    """The layer number in a GGUF tensor's name, or -1 for a tensor outside the layers."""
     match = _LAYER.match(name)
     return int(match[1]) if match else -1
 
@@ -90,7 +92,7 @@ def choose_types(
 
 
 def _is_favoured(index: int, count: int) -> bool:
-    """The first and last eighth, and every third between them."""
+    """Whether llama.cpp gives a layer more bits: those of the first and last eighth, and every third between."""
     return index < count // 8 or index >= 7 * count // 8 or (index - count // 8) % 3 == 2
 
 

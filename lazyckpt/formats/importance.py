@@ -1,4 +1,4 @@
-"""What calibration learns of each matrix's inputs, and the file that keeps it. docs/accuracy.md describes the file."""
+"""Statistics of each matrix's input activations: lazyckpt's calibration file (docs/accuracy.md), and an imatrix."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -24,30 +24,32 @@ LAYERS_KEY = "lazyckpt.calibration.layers"
 AMAX = "amax"
 TOKENS = "tokens"
 FEW_TOKENS = 32
-"""An expert's statistics are blended with this many tokens' worth of its layer's."""
+"""The weight, in tokens, with which a layer's statistics are blended into those of each of its experts."""
 _ENDING = ".importance"
 _ONCE = constant(np.ones(1, np.float32), FLOAT32)
 _LARGEST = 1e20  # Beyond it, the sums of llama.cpp's search overflow.
 
 
 def layout_of(widths: Mapping[str, int]) -> dict[str, tuple[Shape, DType]]:
-    """The tensors for matrices with these numbers of inputs."""
+    """The shape and dtype of each tensor of a calibration file, for matrices with these numbers of inputs."""
     layout: dict[str, tuple[Shape, DType]] = {name + _ENDING: ((width,), FLOAT32) for name, width in widths.items()}
     return layout | {AMAX: ((len(widths),), FLOAT32), TOKENS: ((len(widths),), INT64)}
 
 
 @dataclass(frozen=True)
 class InputStatistics:
+    """A calibration: the mean square and the largest magnitude of each matrix's inputs, as lazy tensors."""
+
     tensors: Mapping[str, Node]
     data_digest: str
-    """Of the token ids that gave them."""
+    """The digest of the token ids that the statistics were measured on."""
     label: str
     layer_moves: str = ""
-    """Those of the model that gave them. See `Model.layer_moves`."""
+    """How `keep_layers` had renumbered the layers of the calibrated model. See `Model.layer_moves`."""
 
     @classmethod
     def checked(cls, tensors: Mapping[str, Node], metadata: Mapping[str, str], label: str) -> "InputStatistics":
-        """From the header of a file."""
+        """The statistics in a calibration file. Refuses a file that is no calibration, or is damaged."""
         version = metadata.get(VERSION_KEY)
         if version is None:
             raise RefusedError(f"{label} is not a calibration. Make one with calibrate (lazyckpt calibrate).")
@@ -68,7 +70,7 @@ class InputStatistics:
 
     @cached_property
     def names(self) -> Sequence[str]:
-        """The matrices, in the order of `amax` and `tokens`."""
+        """The names of the matrices, in the order of the tensors `amax` and `tokens`."""
         return sorted(name.removesuffix(_ENDING) for name in self.tensors if name.endswith(_ENDING))
 
     @cached_property
@@ -76,7 +78,7 @@ class InputStatistics:
         return {name: position for position, name in enumerate(self.names)}
 
     def importance(self, name: str, inputs: int | None = None) -> Node:
-        """The mean square of each input. Refuses a matrix that is not there, or has not that many inputs."""
+        """The mean square of each input of a matrix. Refuses one that is missing, or has another width."""
         node = self.tensors.get(name + _ENDING)
         if node is None or (inputs is not None and node.shape != (inputs,)):
             found = "nothing" if node is None else f"{node.shape[0]} inputs, not {inputs},"
@@ -87,7 +89,7 @@ class InputStatistics:
         return node
 
     def amax(self, name: str) -> Node:
-        """The largest magnitude of any input, as one value. It is zero if there was none."""
+        """The largest magnitude of any input of a matrix, as one value. It is zero if no token reached it."""
         self.importance(name)
         position = self.positions[name]
         return sliced(self.tensors[AMAX], [range(position, position + 1)])
@@ -147,7 +149,7 @@ class Imatrix:
     """By a tensor's name in llama.cpp: the sums of its squared inputs, and their counts. Both are flat."""
 
     def importance(self, key: ImatrixKey) -> Node:
-        """A value for each column of the tensor, or a row of them for each matrix of a stack."""
+        """The mean square of each input column of a tensor, with a row for each matrix if it is a stack."""
         *stack, _, columns = key.shape
         if key.expert is not None:
             return self._mean(key.name, columns, key.expert_count, key.expert)

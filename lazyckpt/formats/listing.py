@@ -20,6 +20,8 @@ _NAMING_KEYS = ("quant_method", "format", "quant_algo", "checkpoint_format", "ve
 
 
 class Listing:
+    """A folder's stored tensors and config, in which each convention's `detect` looks for its quantized weights."""
+
     def __init__(
         self, tensors: Mapping[str, Node], config: Config | None, config_name: str, metadata: Mapping[str, str]
     ) -> None:
@@ -34,7 +36,7 @@ class Listing:
 
     @cached_property
     def variant(self) -> str:
-        """What the config calls the format, in brackets after a space; empty if it does not say."""
+        """The config's name for the format, in brackets after a space, for messages. Empty if it gives none."""
         named = [f"{key} {self.entry[key]!r}" for key in _NAMING_KEYS if isinstance(self.entry.get(key), str)]
         return f" ({', '.join(named)})" if named else ""
 
@@ -47,7 +49,7 @@ class Listing:
         dtype: DType | None = None,
         companions: tuple[str, ...] = (),
     ) -> Quantized:
-        """A weight that was recognised.
+        """Builds a quantized weight from the stored tensors that `format` names.
 
         `parts` are needed only if the codec cannot take the tensors as they are stored. `companions` are templates
         of the names that the weight may have such tensors under.
@@ -58,7 +60,7 @@ class Listing:
         return Quantized(name, shape, format, parts or stored, stored, dtype, present)
 
     def find(self, templates: tuple[str, ...], name: str) -> list[tuple[str, str]]:
-        """Each template under which the weight of that name has a tensor, with that tensor's name."""
+        """The name templates for which this weight has a stored tensor, each with that tensor's name."""
         if templates not in self._in_use:
             self._in_use[templates] = self._those_in_use(templates)
         templates = self._in_use[templates]
@@ -68,14 +70,14 @@ class Listing:
         return [(template, key) for template, key in spelled if key in self.tensors]
 
     def _those_in_use(self, templates: tuple[str, ...]) -> tuple[str, ...]:
-        """Most templates occur nowhere in a checkpoint, and trying each for each weight is slow."""
+        """The name templates that match any stored tensor. Trying the others for each weight would be slow."""
         endings = tuple(spell(templates, ""))
         names = [name for name in self.tensors if name.endswith(endings)]
         pairs = zip(templates, endings, strict=True)
         return tuple(template for template, ending in pairs if any(name.endswith(ending) for name in names))
 
     def oriented(self, name: str, codec: Codec, shape: Shape) -> tuple[Codec, Shape]:
-        """The codec and dense shape of a weight whose parts hold a linear layer of `shape`."""
+        """The codec and dense shape of a weight that is encoded as a linear layer: transposed, if it is a Conv1D."""
         if self._roles.of(name, shape[::-1]) is Role.CONV1D:
             return Transposed(codec), shape[::-1]
         return codec, shape
@@ -86,11 +88,11 @@ class Listing:
         return Roles(architecture, self._config, self.tensors)
 
     def read(self, names: Iterable[str]) -> dict[str, bytes]:
-        """The bytes of small tensors that describe weights. Ask for all at once."""
+        """Reads the small tensors that describe weights. Ask for all at once, as neighbours are read together."""
         return read_descriptors({name: self.tensors[name] for name in names})
 
     def require(self, name: str, dtypes: Sequence[DType], *shapes: Shape) -> Node:
-        """A tensor that must have one of `dtypes` and, if any are given, one of `shapes`."""
+        """Returns a stored tensor. Refuses one that is missing, or has none of `dtypes` or of the given `shapes`."""
         node = self.tensors.get(name)
         if node is None:
             raise RefusedError(f"{name} is missing, and its weight cannot be decoded without it. Is a shard missing?")
@@ -113,7 +115,7 @@ class Listing:
         return node
 
     def require_groups(self, codes_name: str, scales_name: str, group: int) -> Shape:
-        """The dense shape of four-bit floats, which must have one scale for each group."""
+        """The dense shape of packed 4-bit floats. Refuses them unless there is one scale for each group."""
         codes = self.tensors[codes_name]
         scales = self.tensors[scales_name]
         if len(codes.shape) >= 2 and scales.shape:

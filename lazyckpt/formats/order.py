@@ -37,7 +37,7 @@ def in_file_order(component: Component) -> Iterator[list[SizedTensor]]:
 
 
 def _names_by_module(names: Iterable[str]) -> dict[str, list[str]]:
-    """The keys sort in natural order."""
+    """Groups tensor names by their module, under keys that sort in natural order (layer 2 before layer 10)."""
     groups: dict[str, list[str]] = {}
     previous = None
     for name in names:

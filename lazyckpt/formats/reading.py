@@ -1,4 +1,4 @@
-"""Recognises the weights among stored tensors. That happens once, when they are first asked for."""
+"""Recognises the quantized weights among stored tensors. That happens once, when the weights are first asked for."""
 
 import re
 from collections.abc import Mapping
@@ -35,7 +35,7 @@ def as_stored(
 
 
 class _StoredTensors(Holdings):
-    """Copying these needs no weights. So it reads nothing more, and works for formats that we cannot decode."""
+    """Tensors as files hold them. They are sorted into weights only on demand, so any format can be copied."""
 
     is_from_folder = True
 
@@ -73,7 +73,7 @@ def _recognise(listing: Listing) -> dict[str, Weight]:
 
 
 def _refuse_undecodable(listing: Listing, loose: Mapping[str, Node], quantized: Mapping[str, Quantized]) -> None:
-    """Whatever looks quantized must never pass for dense."""
+    """Refuses tensors that look quantized but belong to no known format, lest they pass for dense."""
     unscaled = [name for name, node in loose.items() if node.dtype in BYTE_FLOATS and not _TELLTALE.search(name)]
     if unscaled and quantized:
         plain = comfy.plain_values(listing, unscaled)

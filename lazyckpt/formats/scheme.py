@@ -1,4 +1,4 @@
-"""What `quantize` needs of a format that users can ask for."""
+"""The interface of the formats that users can ask `quantize` for."""
 
 import dataclasses
 from abc import ABC, abstractmethod
@@ -17,21 +17,21 @@ GENERAL_ADVICE = "Choose other weights with include, or another format."
 
 @dataclass(slots=True)
 class Candidate(Dense):
-    """A dense weight that was chosen, and the role in which it is to be quantized."""
+    """A dense weight that was chosen for quantization, with its role, such as linear layer or embedding."""
 
     role: Role = Role.LINEAR
 
 
 @dataclass(frozen=True)
 class Scheme(ABC):
-    """A format's name and options, as the user gives them. Its fields are the options.
+    """A format's name and options, as the user gives them to `quantize`. Its fields are the options.
 
     A keyword-only field is no option: it follows from the model or from the loaders.
     """
 
     name: ClassVar[str]
     default_roles: ClassVar[tuple[Role, ...]] = LINEAR_ROLES
-    """What is chosen when there is no `include`."""
+    """The roles of the weights that are quantized when there is no `include`."""
     transposes_conv1d: ClassVar[bool] = True
     """Whether a Conv1D weight is encoded as the linear layer that it stands for."""
     own_loader: ClassVar[str | None] = None
@@ -67,7 +67,7 @@ class Scheme(ABC):
         return [self]
 
     def for_component(self, component: Component) -> "Scheme":
-        """The scheme to use on this architecture, for a name that stands for several."""
+        """The variant of this scheme for the component's architecture, where one name stands for several."""
         return self
 
     def with_partial_blocks(self) -> "Scheme":
@@ -79,11 +79,11 @@ class Scheme(ABC):
         return self.format_for(weight).codec.obstacle(weight.node.shape)
 
     def loader_obstacle(self, weight: Candidate) -> str | None:
-        """Why a loader would not read this weight back. That does not hinder `fake_quantize`."""
+        """Why a loader could not read this weight once it is quantized. `fake_quantize` ignores that."""
         if weight.role is Role.LINEAR:
             return None
         return f"loaders of {self.name} cannot read {weight.role.value}"
 
     def advice(self, unfit: Sequence[Candidate]) -> str | None:
-        """What would hold these matrices, whose shapes are an obstacle."""
+        """Suggests an option or format that would hold these matrices, whose shapes do not fit."""
         return None

@@ -25,6 +25,8 @@ _USE_FP8 = "Use fp8, which holds a matrix of any shape"
 
 @dataclass(frozen=True)
 class Fp8Scheme(Scheme):
+    """FP8 with a scale for each row, as compressed-tensors stores it."""
+
     name = "fp8"
 
     def make_format(self) -> Format:
@@ -33,6 +35,8 @@ class Fp8Scheme(Scheme):
 
 @dataclass(frozen=True)
 class Fp8BlockScheme(Scheme):
+    """FP8 with a scale for each block, as DeepSeek stores it."""
+
     name = "fp8-block"
     block_size: Any = 128
     partial_blocks: bool = field(default=False, kw_only=True)
@@ -71,6 +75,8 @@ class Fp8BlockScheme(Scheme):
 
 @dataclass(frozen=True)
 class Fp8GrokScheme(Scheme):
+    """FP8 with a dividing scale for each row, as Grok-2 stores it."""
+
     name = "fp8-grok"
     transposes_conv1d = False
 
@@ -113,18 +119,24 @@ class _IntegerScheme(Scheme):
 
 @dataclass(frozen=True)
 class Int8Scheme(_IntegerScheme):
+    """8-bit integers in groups, packed as compressed-tensors stores them."""
+
     name = "int8"
     bits = 8
 
 
 @dataclass(frozen=True)
 class Int4Scheme(_IntegerScheme):
+    """4-bit integers in groups, packed as compressed-tensors stores them."""
+
     name = "int4"
     bits = 4
 
 
 @dataclass(frozen=True)
 class Mxfp4Scheme(Scheme):
+    """MXFP4, as compressed-tensors stores it, or as OpenAI does for models that pack whole stacks of experts."""
+
     name = "mxfp4"
 
     def make_format(self) -> Format:
@@ -159,6 +171,8 @@ class _Mxfp4StacksScheme(Scheme):
 
 @dataclass(frozen=True)
 class Nvfp4Scheme(Scheme):
+    """NVFP4, as compressed-tensors stores it."""
+
     name = "nvfp4"
     joined: tuple[tuple[str, ...], ...] = field(default=(), kw_only=True)
 
@@ -174,6 +188,8 @@ class Nvfp4Scheme(Scheme):
 
 @dataclass(frozen=True)
 class Nf4Scheme(Scheme):
+    """bitsandbytes' 4-bit NormalFloat."""
+
     name = "nf4"
     double_quant: bool = False
     block_size: int = 64
@@ -196,6 +212,8 @@ class Nf4Scheme(Scheme):
 
 @dataclass(frozen=True)
 class MlxScheme(Scheme):
+    """MLX's affine quantization, for mlx-lm."""
+
     name = mlx.NAME
     own_loader = "mlx-lm"
     default_roles = (*LINEAR_ROLES, Role.EMBEDDING, Role.HEAD)
@@ -226,7 +244,7 @@ class MlxScheme(Scheme):
 
 @dataclass(frozen=True)
 class _Unstored(Convention):
-    """For a codec that only rounds."""
+    """The convention of a codec that serves only `fake_quantize`. It refuses to be stored."""
 
     def describe(self, change: Change) -> Config:
         name = change.added[0].format.name
@@ -238,6 +256,8 @@ class _Unstored(Convention):
 
 @dataclass(frozen=True)
 class NemoNf4Scheme(Scheme):
+    """The NF4 rounding of NeMo's QLoRA, for `fake_quantize` only."""
+
     name = "nf4-nemo"
     transposes_conv1d = False
 
@@ -277,6 +297,7 @@ def _spelled(name: object) -> str:
 
 
 def is_scheme(name: object) -> bool:
+    """Whether a format's name is that of a scheme, or one of llmcompressor's aliases for one."""
     return _spelled(name) in SCHEMES or _spelled(name) in _ALIASES
 
 

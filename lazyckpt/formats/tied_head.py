@@ -16,7 +16,7 @@ from lazyckpt.model import Dense, Weight
 
 
 class _ComparedWithHead(Unary):
-    """The embedding as it is. Computing it records a hazard wherever the head has other values."""
+    """Passes the embedding through, and records a hazard wherever the output head has other values."""
 
     __slots__ = ("hazard", "head")
     host_only = True
@@ -37,7 +37,7 @@ class _ComparedWithHead(Unary):
 
 
 def standing_for(embedding: Weight, head: Weight, engine: str, remedy: str) -> Weight:
-    """The embedding, for an output that leaves `head` out. The job is refused if the two turn out to differ."""
+    """The embedding for an output that drops the tied `head`. Computing it raises a hazard if the two differ."""
     if not isinstance(embedding, Dense) or head.shape != embedding.shape:
         return embedding  # One that is quantized was compared as it was encoded.
     if isinstance(head, Dense) and head.node is embedding.node:

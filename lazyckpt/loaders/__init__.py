@@ -1,4 +1,4 @@
-"""What the programs that run models will do with a checkpoint, told from its headers."""
+"""Predicts from a checkpoint's headers what the programs that run models, such as transformers and vLLM, do with it."""
 
 from lazyckpt.errors import RefusedError
 from lazyckpt.loaders.diffusers import Diffusers

@@ -41,7 +41,7 @@ def _verdict(loader: Loader, model: Model) -> Verdict:
 
 
 def verdicts_of(model: Model, target: str | None) -> dict[Loader, Verdict]:
-    """Of the target, or else of each loader that one might give the model to."""
+    """The verdict of the target, or else of each loader that one might give the model to."""
     return {loader: _verdict(loader, model) for loader in _loaders_to_ask(model, target)}
 
 
@@ -81,7 +81,7 @@ class Check:
 
     @property
     def loaders(self) -> dict[str, str]:
-        """For each loader: `loads`, `fails`, `loads wrongly` or `unknown`."""
+        """Each loader's outcome: `loads`, `fails`, `loads wrongly` or `unknown`."""
         return {target: self._outcome(target).value for target in self._verdicts}
 
     @property

@@ -1,4 +1,4 @@
-"""Where a component's tensors contradict its config, so that any loader would make up or ignore weights.
+"""Finds where a component's tensors contradict its config, so that any loader would make up or ignore weights.
 
 It goes by stored names and shapes, and so works for formats that cannot be decoded.
 """
@@ -33,10 +33,12 @@ Layers: TypeAlias = dict[int, str]
 
 
 class Contradiction(NamedTuple):
+    """One way in which the tensors disagree with the config, and its remedy."""
+
     cause: str
     remedy: str
     is_absence: bool = False
-    """Whether it is that tensors are not there, which `select` or `drop` may have asked for."""
+    """Whether tensors are missing, which `select` or `drop` may have asked for."""
 
     def __str__(self) -> str:
         return f"{self.cause} {self.remedy}"
@@ -47,6 +49,7 @@ _FOUND: weakref.WeakKeyDictionary[Component, list[Contradiction]] = weakref.Weak
 
 
 def contradictions(model: Model) -> list[Contradiction]:
+    """Finds where each component's tensors contradict its config."""
     found = []
     for folder, component in model.components.items():
         if component.tensors and component.config_name == "config.json" and component.setting("model_type"):
@@ -58,7 +61,7 @@ def contradictions(model: Model) -> list[Contradiction]:
 
 
 def as_loaded(model: Model, component: Component) -> Component:
-    """sentence-transformers loads the base model, though the config may still name the class that had a head."""
+    """The component with the class that is loaded: for sentence-transformers, the base model without a head."""
     if not pooling_path(model.files):
         return component
     stem, has_head, _ = component.modules.model_class.rpartition("For")
@@ -160,7 +163,7 @@ def _layers(component: Component, config: Config) -> Iterator[Contradiction]:
 
 
 def _stacks(component: Component) -> dict[str, Layers]:
-    """The outermost numbered lists, by their stored names."""
+    """The outermost numbered lists of layers, by their stored names."""
     stacks: dict[str, Layers] = {}
     layer = None
     for name in component.tensors:
@@ -188,7 +191,7 @@ def _stated_counts(modules: Modules, stacks: Mapping[str, Layers]) -> dict[str, 
 
 
 def _guessed_count(config: Config, stacks: Iterable[str]) -> dict[str, int]:
-    """The length of the one stack that is named as a decoder's."""
+    """The config's layer count, for the one list of layers that is named as a decoder's."""
     decoders = [stack for stack in stacks if drafts.DECODER_LAYER.fullmatch(f"{stack}.0.")]
     stated = read_sizes(config).get("num_hidden_layers")
     if stated and len(decoders) == 1 and not language_setting(config, "is_encoder_decoder"):
@@ -197,7 +200,7 @@ def _guessed_count(config: Config, stacks: Iterable[str]) -> dict[str, int]:
 
 
 def _vocabulary(component: Component) -> Iterator[Contradiction]:
-    """By the table, which knows each embedding and head."""
+    """Finds a missing head, or embeddings and heads whose rows are not the config's, by transformers' table."""
     modules = component.modules
     facts = modules.facts
     names = [name for name in component.tensors if "layers." not in name and not is_numbered(name)]
@@ -219,14 +222,14 @@ def _vocabulary(component: Component) -> Iterator[Contradiction]:
 
 
 def _rows_of(component: Component, name: str) -> int:
-    """0 unless the tensor is a dense matrix."""
+    """The rows of a dense matrix, or 0 for any other tensor."""
     node = component.tensors[name]
     is_dense = name.endswith(".weight") and len(node.shape) == 2 and node.dtype in DENSE_FLOATS
     return node.shape[0] if is_dense else 0
 
 
 def _guessed_vocabulary(component: Component, config: Config) -> Iterator[Contradiction]:
-    """By the names that decoders give their embedding and head."""
+    """Finds a missing head, or a wrong vocabulary size, by the usual names of a decoder's embedding and head."""
     outside_layers = [name for name in component.tensors if "layers." not in name]
     embeddings = list(filter(drafts.DECODER_EMBEDDING.fullmatch, outside_layers))
     heads = [name for name in outside_layers if drafts.DECODER_HEAD.match(name.replace(".qweight", ".weight"))]

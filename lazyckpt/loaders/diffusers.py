@@ -18,6 +18,8 @@ _REMEDY = "For diffusers, use nf4 or fake_quantize."
 
 
 class Diffusers(Loader):
+    """diffusers, which loads the components of an image or video pipeline."""
+
     name = "diffusers"
     is_specialist = True
 
@@ -61,6 +63,6 @@ def _bitsandbytes_problems(component: Component) -> Iterator[Problem]:
 
 
 def _is_skipped(module: str, entries: Sequence[str]) -> bool:
-    """As `_replace_with_bnb_linear` has it: an entry is the name, its last part, or any run of parts before that."""
+    """Whether diffusers leaves a module dense: the list has its name, its last part, or any run of parts before."""
     leaf = module.rpartition(".")[2]
     return any(entry in (module, leaf) or f"{entry}." in module for entry in entries)

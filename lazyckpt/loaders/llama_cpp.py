@@ -1,4 +1,4 @@
-"""llama.cpp, which reads what a save as GGUF gives."""
+"""Predicts whether llama.cpp loads a model once it is saved as GGUF."""
 
 from collections.abc import Iterable
 
@@ -11,12 +11,14 @@ from lazyckpt.model import ROOT, Component, Format, Model
 
 
 class LlamaCpp(Loader):
+    """llama.cpp, which loads a GGUF file."""
+
     name = "llama.cpp"
     excludes_others = True
     reads_folders = False
 
     def reads(self, component: Component, folder: str) -> bool:
-        """Only weights that no other loader could read."""
+        """Whether the component has weights in ggml's types, which no other loader reads."""
         try:
             return folder == ROOT and not component.fits_in_folder
         except RefusedError:

@@ -1,4 +1,4 @@
-"""What is known of one loader, and the verdict that follows for a checkpoint."""
+"""The interface of a loader, and the verdict that it gives on a checkpoint."""
 
 import weakref
 from abc import ABC, abstractmethod
@@ -14,7 +14,7 @@ from lazyckpt.model import Component, Format, Model
 
 
 class Outcome(StrEnum):
-    """In order of precedence: a load that fails gives no wrong weights."""
+    """What happens when a loader is given a checkpoint. The worst comes first, as a failure gives no wrong weights."""
 
     FAILS = "fails"
     WRONG = "loads wrongly"
@@ -23,17 +23,19 @@ class Outcome(StrEnum):
 
 
 class Problem(NamedTuple):
-    """One thing that a loader does with a component. With `LOADS`, it is a caution about an unusual way to load."""
+    """One finding about how a loader treats a component. With `LOADS`, it is only a caution."""
 
     outcome: Outcome
     cause: str
     """Whole sentences that name the loader and, where there is one, the remedy."""
     is_remark: bool = False
-    """Whether it is only a fact about the loader, which `check` tells and no save warns of."""
+    """Whether it is only a fact about the loader, which `check` reports and a save does not warn of."""
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """All problems that one loader has with a checkpoint."""
+
     problems: Sequence[Problem]
 
     @property
@@ -51,21 +53,23 @@ class Verdict:
 
     @property
     def warnings(self) -> list[str]:
-        """All but remarks, and what is merely not known."""
+        """The causes to warn of: all but remarks and unknown outcomes."""
         known = (problem for problem in self.problems if problem.outcome is not Outcome.UNKNOWN)
         return [problem.cause for problem in known if not problem.is_remark]
 
     @property
     def faults(self) -> list[str]:
-        """Why it is bad."""
+        """The causes for which the loader fails or loads wrongly."""
         return [problem.cause for problem in self.problems if problem.outcome in (Outcome.FAILS, Outcome.WRONG)]
 
 
 class Loader(ABC):
+    """What is known of one program that loads checkpoints, such as transformers or vLLM."""
+
     name: ClassVar[str]
-    """As its makers spell it."""
+    """The program's name, as its makers spell it."""
     is_specialist: ClassVar[bool] = False
-    """Whether it has a kind of model to itself. It is then asked about every such model, and about no other."""
+    """Whether it alone loads some kind of model. It is then asked about every such model, and no other."""
     excludes_others: ClassVar[bool] = False
     """Whether no other loader reads the formats that it does, so that by default no other is asked about them."""
     reads_folders: ClassVar[bool] = True
@@ -83,22 +87,22 @@ class Loader(ABC):
 
     @abstractmethod
     def reads(self, component: Component, folder: str) -> bool:
-        """Whether this is the kind of folder that one would give to the loader. It goes by the config alone."""
+        """Whether the component is the kind of model that one would give to this loader."""
 
     @abstractmethod
     def problems(self, component: Component) -> Iterable[Problem]:
-        """What goes wrong with a component that it `reads`, or cannot be told."""
+        """Finds what goes wrong, or cannot be predicted, when the loader is given this component."""
 
     def owns_source(self, model: Model) -> bool:
         """Whether the model is an unchanged file of this loader's own kind."""
         return False
 
     def reads_format(self, format: Format) -> bool:
-        """Whether it could read this format in any model."""
+        """Whether the loader supports this quantized format at all."""
         return True
 
     def obstacle(self, component: Component, weight: Candidate, format: Format) -> str | None:
-        """Why this one weight must stay dense. What ails the format as a whole is among the `problems` instead."""
+        """Why this loader needs one weight to stay dense. Faults of the whole format are among the `problems`."""
         return None
 
     def notes(self, component: Component, format: Format) -> list[str]:
@@ -106,7 +110,7 @@ class Loader(ABC):
         return []
 
     def joined_sets(self, component: Component, names: Iterable[str]) -> list[list[str]]:
-        """The sets of these weights that it joins into one matrix, and that must so be quantized alike."""
+        """The sets of these weights that the loader fuses into one matrix, and that must be quantized alike."""
         return []
 
     @abstractmethod
@@ -117,7 +121,7 @@ class Loader(ABC):
         return [component for folder, component in model.components.items() if self.reads(component, folder)]
 
     def refusal_of_dense_experts(self, component: Component, format: Format) -> str | None:
-        """As the target, why a job is refused whose experts it cannot read singly. With None, they stay dense."""
+        """The refusal if this loader is the target and cannot read single experts. None leaves them dense."""
         return None
 
     def judge(self, model: Model) -> Verdict:

@@ -12,6 +12,8 @@ from lazyckpt.model.configs import is_mlx_entry
 
 
 class MlxLm(Loader):
+    """mlx-lm, which runs models on Apple's hardware."""
+
     name = "mlx-lm"
     is_specialist = True
     excludes_others = True

@@ -18,14 +18,16 @@ _RISKS = {Outcome.FAILS: Risk.UNLOADABLE, Outcome.WRONG: Risk.MISREAD}
 
 
 class Judgement(NamedTuple):
+    """What the loaders will do with an output, and the hazards and warnings that follow."""
+
     loaders: Mapping[str, str]
-    """What each loader will do, as in `Check`."""
+    """Each loader's outcome, as in `Check.loaders`."""
     hazards: list[Hazard]
     warnings: list[str]
 
 
 def judge_output(model: Model) -> Judgement:
-    """Tells from headers and tables alone which of `check`'s findings must stop a save, and which are only told."""
+    """Checks an output from headers and tables, and sorts the findings into hazards and warnings."""
     hazards = []
     warnings = []
     for contradiction in contradictions(model):
@@ -53,7 +55,7 @@ def refuse_misfit_for_target(model: Model, target: str | None) -> None:
 
 
 def with_ignored_head_compared(model: Model) -> Model:
-    """For an output that vLLM may load. Only the values tell whether a tied head that it ignores is a mere copy."""
+    """Makes the job compare a tied head that vLLM would ignore with the embedding, as it is written."""
     root = vllm_head.with_head_compared(model.root)
     if root is model.root or not any(loader.target == "vllm" for loader in _of_intended_loaders(model)):
         return model
@@ -67,7 +69,7 @@ def is_newly_misread(before: Model, after: Model) -> bool:
 
 
 def _of_intended_loaders(model: Model) -> dict[Loader, Verdict]:
-    """Naming a format that only one loader reads names that loader."""
+    """The verdicts of the loaders that the output is for: the target, or its format's only reader, or all."""
     reader = None if model.target or not model.chose_format else sole_reader(model.root)
     return verdicts_of(model, reader.target if reader else model.target)
 
@@ -91,14 +93,14 @@ def _intolerable(model: Model, verdicts: Mapping[Loader, Verdict]) -> Iterator[L
 
 
 def _is_for_another_engine(component: Component) -> bool:
-    """fp8-grok is for Grok's own code, and a method that neither usual loader knows, such as EXL3, has its own."""
+    """Whether the format is for neither transformers nor vLLM, as fp8-grok and EXL3 are not."""
     method = component.quantization_config.get("quant_method")
     is_foreign = method is not None and method not in (*KNOWN_METHODS, *quantization_methods())
     return is_foreign or grok.has_scales(component.tensors)
 
 
 def _remedy(model: Model, verdicts: Mapping[Loader, Verdict]) -> str:
-    """Each cause names its own remedy. One more is to name a loader that has no such fault."""
+    """Suggests naming as the target a loader that has no fault with the output."""
     others = [loader for loader, verdict in verdicts.items() if not verdict.is_bad]
     if not others or not model.chose_format or any(loader.is_specialist for loader in verdicts):
         return ""

@@ -25,13 +25,15 @@ _LAYERS = "model.layers"
 
 
 class Mismatches(NamedTuple):
+    """The weights that are missing, and those whose shape is not the config's."""
+
     missing: list[str]
     misshapen: list[str]
     """Each says what a weight's shape is, and what it should be."""
 
 
 def mismatches_in(component: Component) -> Mismatches:
-    """Of the layers that are there at all. Only a config that names its class and counts its layers is held to this."""
+    """Finds missing and misshapen weights within the stored layers, if the config names its class and depth."""
     modules = component.modules
     counts = (modules.stated(modules.config_key(key)) for key in modules.facts.stacks.values())
     if not component.setting("architectures") or not any(map(is_size, counts)) or modules.has_remote_code:
@@ -99,14 +101,14 @@ def _agree(shape: Iterable[int], expected: Iterable[int | None]) -> bool:
 
 
 def _size_of(modules: Modules, axis: str) -> int | None:
-    """None unless the config states each factor, and states it once for all layers."""
+    """The length that the config gives an axis. None unless it states each factor, and once for all layers."""
     factors = [int(key) if key.isdigit() else modules.stated(modules.config_key(key)) for key in axis.split()]
     varies = any(modules.stated(f"{key.rpartition('.')[0]}.per_layer_config".lstrip(".")) for key in axis.split())
     return math.prod(factors) if factors and all(map(is_size, factors)) and not varies else None
 
 
 def _missing_by_blueprint(component: Component, weights: Mapping[str, Shaped], names: Sequence[str]) -> list[str]:
-    """Biases, and weights that depend on the config. The table lacks those, and GGUF's records have them."""
+    """Finds missing biases and optional weights. transformers' table lacks them, and GGUF's records do not."""
     if not component.modules.model_type.startswith(PARTLY_TABLED):
         return []
     from lazyckpt.namings.gguf.blueprint import Blueprint
@@ -125,7 +127,7 @@ def _missing_by_blueprint(component: Component, weights: Mapping[str, Shaped], n
 
 
 def _missing_experts(component: Component, names: Iterable[str]) -> Iterator[str]:
-    """Where experts are stored singly, each that the config counts must have all that the others have."""
+    """Finds the matrices that some of the config's experts lack, where experts are stored one by one."""
     count = language_setting(component.config, *EXPERT_COUNTS)
     if not is_size(count) or count > 10_000:
         return

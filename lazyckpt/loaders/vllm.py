@@ -1,4 +1,4 @@
-"""vLLM, as `architectures/served.py` describes it."""
+"""Predicts how vLLM loads a checkpoint, from the table in `architectures/served.py`."""
 
 from collections.abc import Iterable, Iterator
 
@@ -19,6 +19,8 @@ from lazyckpt.model.configs import is_mlx_entry
 
 
 class Vllm(Loader):
+    """vLLM, the serving engine."""
+
     name = "vLLM"
     reads_partial_blocks = True
 
@@ -99,7 +101,7 @@ class Vllm(Loader):
 
 
 def _dense_problems(component: Component) -> Iterator[Problem]:
-    """These go by stored tensors, so that a plain copy need not sort them into weights."""
+    """Finds vLLM's problems with a checkpoint that has no quantization config, from its stored tensors alone."""
     if codes := [name for name, node in component.tensors.items() if node.dtype in BYTE_FLOATS]:
         yield Problem(
             Outcome.FAILS,
@@ -113,7 +115,7 @@ def _dense_problems(component: Component) -> Iterator[Problem]:
 
 
 def _unknown_modules(component: Component) -> list[str]:
-    """One for each kind of module that vLLM was not seen to load or to drop."""
+    """One example of each kind of module that vLLM is not known to load or to drop."""
     served = component.served
     tensors = component.tensors
     samples: dict[str, str] = {}
@@ -134,7 +136,7 @@ def _unknown_modules(component: Component) -> list[str]:
 
 
 def _expert_problems(component: Component) -> Iterator[Problem]:
-    """Whether experts are stored in a way that vLLM takes for this model class. One layer's tell."""
+    """Finds experts that are stored otherwise than vLLM expects for this model class, judging by one layer."""
     experts = component.served.experts
     if experts is None:
         return

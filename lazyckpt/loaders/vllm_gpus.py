@@ -21,6 +21,7 @@ _FINEST_EXPERT_BLOCK = 32  # vLLM cuts the FP8 blocks of experts down to this, w
 
 
 def problems(component: Component) -> Iterator[Problem]:
+    """Finds group sizes and dtypes that vLLM's GPU kernels cannot run, or run slowly."""
     formats = {id(weight.format): weight.format for weight in component.quantized.values()}.values()
     codecs = [format.codec for format in formats if format.convention.method in (METHOD, "fp8")]
     if groups := [codec.group for codec in codecs if isinstance(codec, Integers) and codec.group not in _MARLIN_GROUPS]:
@@ -60,13 +61,13 @@ def remark_on_gpus(component: Component) -> str | None:
 
 
 def split_by_inputs(weights: Iterable[Weight]) -> list[Weight]:
-    """The matrices of which each GPU gets some columns. A layer's first expert stands for the others."""
+    """The matrices whose columns tensor parallelism splits. A layer's first expert stands for the others."""
     named = (weight for weight in weights if weight.name.endswith(SPLIT_BY_INPUTS) and len(weight.shape) == 2)
     return [weight for weight in named if ".experts." not in weight.name or ".experts.0." in weight.name]
 
 
 def most_gpus(component: Component, split: Iterable[tuple[Weight, Codec]]) -> int:
-    """Up to eight. Each GPU needs whole attention heads, and whole groups of each of these weights."""
+    """The most GPUs, up to eight, over which attention heads and these weights' groups divide evenly."""
     groups = (weight.shape[1] // group for weight, codec in split if (group := _group_of(weight, codec)))
     shares = math.gcd(read_sizes(component.config or {}).get("num_attention_heads", 0), *groups)
     return next(count for count in _GPU_COUNTS if shares % count == 0)

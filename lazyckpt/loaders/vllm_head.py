@@ -17,7 +17,7 @@ _IGNORING_HEAD = ("CohereForCausalLM", "Cohere2ForCausalLM", "Cohere2MoeForCausa
 
 
 def problems(component: Component) -> Iterator[Problem]:
-    """Those that headers reveal."""
+    """Finds a stored output head that vLLM fails on or ignores, as far as headers tell."""
     name = component.served.name
     if _HEAD not in component.tensors:
         return

@@ -1,4 +1,4 @@
-"""Holds each quantized or dense weight against what vLLM expects of its layer, having read the config."""
+"""Compares each quantized or dense weight with what vLLM expects of its layer, given the quantization config."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from lazyckpt.formats.codecs.fp8 import Fp8
 from lazyckpt.formats.codecs.nvfp4 import Nvfp4
 from lazyckpt.formats.conventions import deepseek, openai
 from lazyckpt.formats.conventions.compressed_tensors.groups import METHOD, Groups
-from lazyckpt.formats.conventions.vllm_layers import FOLLOWED_METHODS, Layer, Reading, layers_of
+from lazyckpt.formats.conventions.vllm_layers import FOLLOWED_METHODS, Layer, VllmConfigReader, layers_of
 from lazyckpt.formats.descriptors import read_descriptors
 from lazyckpt.graph.stored import Stored
 from lazyckpt.loaders.loader import Outcome, Problem
@@ -23,7 +23,7 @@ from lazyckpt.model import Component, Config, Format, Quantized, Weight
 class _Fault(NamedTuple):
     outcome: Outcome
     cause: str
-    """With `{}` for the modules that it is true of."""
+    """The message, with `{}` for the modules that have the fault."""
 
 
 _UNLIKE = "vLLM joins {} into one matrix, but they are not quantized alike. Include or exclude them together."
@@ -50,7 +50,7 @@ _UNTRIED = "It is not known how vLLM reads the format of {}."
 
 
 def problems(component: Component) -> Iterator[Problem]:
-    """One for each kind of fault, naming the first layer that has it."""
+    """Finds vLLM's problems with a quantized component: one for each kind of fault, naming its first layer."""
     known, unknown = layers_of(component, component.weights.values())
     judge = _Judge(component)
     found: dict[_Fault, list[Sequence[str]]] = {}
@@ -67,6 +67,7 @@ def problems(component: Component) -> Iterator[Problem]:
 
 
 def unknown_modules(modules: Iterable[str]) -> Problem:
+    """The problem that vLLM's treatment of these modules is not known."""
     return Problem(Outcome.UNKNOWN, f"It is not known what vLLM does with {some(modules)}.")
 
 
@@ -90,7 +91,7 @@ def _head_size(component: Component) -> int:
 
 
 def partial_block(rows: int, format: Format) -> str | None:
-    """Why no other matrix can be joined beneath one of so many rows."""
+    """Why vLLM cannot fuse another matrix below one of so many rows: they do not fill whole FP8 blocks."""
     codec = format.codec
     if isinstance(codec, Fp8) and codec.block and deepseek.INVERSE_SCALE in format.names and rows % codec.block[0]:
         return f"vLLM joins matrices here, and {rows} rows are ragged in blocks of {codec.block[0]}"
@@ -98,7 +99,7 @@ def partial_block(rows: int, format: Format) -> str | None:
 
 
 def split_block(component: Component, kind: LayerKind, rows: int, format: Format, *, is_last: bool) -> str | None:
-    """Like `partial_block`, for a matrix that may be the last of its layer, or several that are stored as one."""
+    """Why an FP8 block would span two of the matrices in a fused layer, such as q, k and v. None if none would."""
     if not kind.splits_source:
         return None if is_last else partial_block(rows, format)
     sizes = read_sizes(component.config or {})
@@ -120,7 +121,7 @@ class _Judge:
 
     def faults(self, layers: Sequence[Layer]) -> Iterator[tuple[_Fault, Sequence[str]]]:
         if self._method in FOLLOWED_METHODS:
-            reading = Reading(self._component.served, self._entry)
+            reading = VllmConfigReader(self._component.served, self._entry)
             for layer in layers:
                 if fault := self._fault(layer, reading.groups_of(layer)):
                     yield fault, _names_of(layer)
@@ -132,7 +133,7 @@ class _Judge:
             yield _Fault(Outcome.UNKNOWN, _UNTRIED), ["this checkpoint"]
 
     def guessed_faults(self, weights: Sequence[Weight]) -> Iterator[tuple[_Fault, Sequence[str]]]:
-        """What is true of nearly every model, for weights of which the table knows nothing."""
+        """Finds fused weights that are quantized unlike, by the usual names, where vLLM's table lacks them."""
         by_name = {}
         experts: dict[str, list[Weight]] = {}
         for weight in weights:
@@ -218,7 +219,7 @@ class _Judge:
         return None
 
     def _scales_differ(self, kind: LayerKind, weights: Sequence[Quantized]) -> bool:
-        """Headers cannot tell, so this reads a few bytes, for the first layer of each kind."""
+        """Whether fused NVFP4 weights have different global scales. It reads them, for one layer of each kind."""
         scales = {weight.name: weight.stored[-1] for weight in weights}
         if kind.name in self._scales_compared or not all(isinstance(node, Stored) for node in scales.values()):
             return False
@@ -241,7 +242,7 @@ def _quantized(weights: Iterable[Weight]) -> list[Quantized]:
 
 
 def _differ(weights: Sequence[Weight]) -> bool:
-    """By the formats' names, as a codec for whole rows differs with the rows' length."""
+    """Whether the weights are not all in one format. It compares names, as a per-row codec varies with the width."""
     return len({weight.format.name if isinstance(weight, Quantized) else None for weight in weights}) > 1
 
 

@@ -1,4 +1,4 @@
-"""Weights as values, and what they ask of a format. `formats/` has the codecs and conventions themselves."""
+"""Dense and quantized weights, and the interfaces of codecs and conventions, which `formats/` implements."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -54,9 +54,9 @@ class Quantized:
     shape: Shape
     format: "Format"
     parts: Parts
-    """As the codec takes them, codes first."""
+    """The tensors in the form that the codec takes, codes first."""
     stored: Parts
-    """As they lie in a file, one for each of the format's names. Each is a part, a view of one, or describes them."""
+    """The tensors as they lie in a file, one for each of the format's names: parts, their views, or metadata."""
     dtype: DType | None = None
     """The float type that was encoded, where that is known."""
     companions: tuple[tuple[str, Node], ...] = ()
@@ -83,13 +83,13 @@ Weight: TypeAlias = Dense | Quantized
 
 
 def spell(templates: tuple[str, ...], name: str) -> list[str]:
-    """Stored names from templates such as `{weight}_scale` and `{module}.qzeros`, for the weight of that name."""
+    """Fills in name templates, such as `{weight}_scale` and `{module}.qzeros`, for the weight of that name."""
     return [(module_of(name) if of_module else name) + ending for of_module, ending in _parsed(templates)]
 
 
 @functools.cache
 def _parsed(templates: tuple[str, ...]) -> list[tuple[bool, str]]:
-    """Whether each starts with the module's name, and what follows. `str.format` is slow on a million names."""
+    """Splits each template into whether it starts with the module's name, and its suffix. `str.format` is too slow."""
     return [(template.startswith("{module}"), template.partition("}")[2]) for template in templates]
 
 
@@ -110,15 +110,15 @@ class Capability(Flag):
 
 
 class Codec(ABC):
-    """Arithmetic: block geometry, encoding and decoding. A codec is a hashable value, and knows no stored name."""
+    """The arithmetic of a quantized format: encoding and decoding. It is a hashable value, and knows no stored name."""
 
     @abstractmethod
     def decode(self, weight: Quantized, dtype: DType) -> Node:
-        """The dense value of `weight.parts`."""
+        """Decodes a weight's parts into a dense tensor."""
 
     @abstractmethod
     def encode(self, weights: Sequence[Dense]) -> Iterator[Parts]:
-        """The parts of each weight, in order, starting with the outputs of one `Joint`.
+        """Encodes the weights, in order. Each one's parts start with the outputs of one `Joint`.
 
         Weights come together because some share a scale.
         """
@@ -154,11 +154,11 @@ class Codec(ABC):
         return [[name] for name in names]
 
     def joining(self, siblings: tuple[tuple[str, ...], ...]) -> "Codec":
-        """An equal codec for a model in which each of these sets of siblings is served as one matrix."""
+        """This codec, for a model in which a serving engine fuses each of these sets of siblings into one matrix."""
         return self
 
     def encoder_view(self, node: Node) -> Node:
-        """A dense weight, arranged as the input of the `Joint` that encodes it."""
+        """Reshapes or transposes a dense weight as the node that encodes it reads it."""
         return node
 
 
@@ -178,7 +178,7 @@ class Convention(ABC):
     """How one ecosystem stores a codec's parts, and describes them in a config. It is a hashable value."""
 
     method: ClassVar[str | None] = None
-    """Its `quant_method` in a config."""
+    """The value of `quant_method` in its quantization config."""
     fits_in_folder: ClassVar[bool] = True
     """Whether a folder of safetensors can hold its weights. Otherwise they need their own kind of file."""
     config_follows_from_weights: ClassVar[bool] = False
@@ -199,16 +199,16 @@ class Convention(ABC):
 
 @dataclass(frozen=True)
 class Format:
-    """A codec under a convention. Weights that are stored alike share one of these."""
+    """A way to store quantized weights: a codec under a convention. Weights that are stored alike share one."""
 
     name: str
-    """What users call it."""
+    """The name that users know the format by."""
     codec: Codec
     convention: Convention
     names: tuple[str, ...]
     """A template for the name of each stored tensor, codes first. See `spell`."""
     writable: bool = True
-    """Whether encoding gives tensors of this very layout."""
+    """Whether lazyckpt can encode weights in exactly this layout. Otherwise it only reads it."""
     endings: tuple[str, ...] = ("",)
     """A weight's name must end in one of these for readers to recognise its tensors."""
 
@@ -220,6 +220,6 @@ class Format:
             yield self.holding(weight, parts)
 
     def holding(self, weight: Dense, parts: Parts) -> Quantized:
-        """The weight in this format, given the parts that the codec made of it."""
+        """Wraps the parts that the codec made of a dense weight as a quantized weight in this format."""
         stored = self.convention.store(self.codec, weight, parts)
         return Quantized(weight.name, weight.node.shape, self, parts, stored, weight.node.dtype)

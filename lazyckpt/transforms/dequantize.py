@@ -20,6 +20,7 @@ from lazyckpt.transforms.patterns import Patterns, as_list, names_of, select
 
 @collector_paused()
 def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns) -> Model:
+    """The model with the selected quantized weights decoded to `dtype`, or else to the model's own."""
     wanted = None if dtype is None else parse_float_dtype(dtype)
     include = as_list(include, "include")
     exclude = as_list(exclude, "exclude")
@@ -96,7 +97,7 @@ def _dtype_to_follow(model: Model, folder: str) -> DType:
 
 
 class _Decoding:
-    """One component's weights on their way to being dense, and what happened to each stored tensor."""
+    """Decodes and casts one component's weights, and records what happened to each stored tensor."""
 
     def __init__(self, component: Component) -> None:
         self._component = component
@@ -127,7 +128,7 @@ class _Decoding:
                 self.actions |= from_mlx_lm(self._component, self.weights)
 
     def _finish(self, dtype: DType) -> None:
-        """Leaves nothing of the old format."""
+        """Removes what is left of the old format: FP8 tensors without a scale, markers and KV-cache scales."""
         for name in unscaled_fp8(self._component):
             self.weights[name] = Dense(name, self._component.dense[name].decode(dtype))
             self.actions[name] = f"cast to {dtype}, as it has no scale"

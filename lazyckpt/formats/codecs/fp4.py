@@ -11,6 +11,8 @@ from lazyckpt.graph.regions import Shape
 
 
 class Encode(Encoder):
+    """The base of the nodes that encode to 4-bit floats, with a scale for each group."""
+
     __slots__ = ()
     group: ClassVar[int]
     scale_dtype: ClassVar[DType]
@@ -30,6 +32,8 @@ def _outputs(shape: Shape, group: int, scale_dtype: DType) -> Sequence[PartSpec]
 
 
 class Decode(Decoder):
+    """The base of the nodes that decode 4-bit floats, with a scale for each group."""
+
     __slots__ = ()
     group: ClassVar[int]
 
@@ -46,4 +50,5 @@ class Decode(Decoder):
 
 
 def dense_shape(codes: Node) -> Shape:
+    """The shape of the weight that these packed 4-bit codes hold."""
     return *codes.shape[:-1], 2 * codes.shape[-1]

@@ -21,7 +21,7 @@ Block: TypeAlias = tuple[int, int]
 
 
 def as_block(value: Any) -> Block | None:
-    """None unless the value is a pair of positive sizes."""
+    """A block size as a pair of positive integers, or None if the value is no such pair."""
     if not isinstance(value, list | tuple) or len(value) != 2:
         return None
     if not all(type(size) is int and 0 < size < 1 << 31 for size in value):
@@ -31,16 +31,16 @@ def as_block(value: Any) -> Block | None:
 
 @dataclass(frozen=True)
 class Fp8(Codec):
-    """Its parts are the codes, and a grid of scales over their last two axes."""
+    """The FP8 codec. Its parts are the codes, and a grid of scales over their last two axes."""
 
     block: Block | None = None
-    """What one scale covers; None for a whole row."""
+    """The rows and columns that one scale covers. None for a whole row."""
     divides: bool = False
     """Whether codes are divided by their scale, and not multiplied."""
     narrow: bool = False
     """Whether the product is rounded to the scales' type, as compressed-tensors does it."""
     power_of_two: bool = False
-    """Whether encoding rounds a block's scale up to one."""
+    """Whether encoding rounds each block's scale up to a power of two."""
 
     def decode(self, weight: Quantized, dtype: DType) -> Node:
         codes, scales = weight.parts
@@ -67,7 +67,7 @@ class Fp8(Codec):
 
 
 class _Encode(Encoder):
-    """Codes, and a float32 scale for each grain, which is a row unless a subclass says otherwise."""
+    """Encodes to FP8, with a float32 scale for each row, or for each block if a subclass says so."""
 
     __slots__ = ()
 
@@ -81,7 +81,7 @@ class _Encode(Encoder):
 
 
 class _EncodeRows(_Encode):
-    """Its scales have the weight's own type."""
+    """Encodes to FP8, with a scale for each row in the weight's own dtype."""
 
     __slots__ = ()
     kernels = ("fp8.encode_rows",)

@@ -18,7 +18,9 @@ _INFINITIES = {FLOAT32: 0x7F800000, BFLOAT16: 0x7F80, FLOAT16: 0x7C00}
 
 
 def encode(node: Node, kind: GgmlType, name: str, importance: Node | None = None) -> Node:
-    """`importance` has a float32 for each column, or a row of them for each matrix of a stack.
+    """Encodes a dense tensor as blocks of a ggml type, or casts it to a float type.
+
+    `importance` has a float32 for each column, or a row of them for each matrix of a stack.
 
     `name` is the weight's, for messages.
     """
@@ -30,19 +32,22 @@ def encode(node: Node, kind: GgmlType, name: str, importance: Node | None = None
 
 
 def decode(node: Node, kind: GgmlType, dtype: DType, name: str) -> Node:
+    """Decodes the blocks of a ggml type into a dense tensor."""
     return cast(node if kind.dtype else _Decode(node, kind), dtype, name)
 
 
 def uses_importance(kind: GgmlType) -> bool:
+    """Whether llama.cpp's encoder for this type takes importance into account."""
     return kind in _ENCODERS and kind is not types.MXFP4
 
 
 def stored_shape(shape: Shape, kind: GgmlType) -> Shape:
-    """Of the node that holds a tensor of this type."""
+    """The shape of the bytes that hold a dense tensor of this shape in a ggml type."""
     return shape if kind.dtype else _rescaled(shape, kind.block, kind.size)
 
 
 def dense_shape(node: Node, kind: GgmlType) -> Shape:
+    """The shape of the dense tensor that these blocks of a ggml type hold."""
     return node.shape if kind.dtype else _rescaled(node.shape, kind.size, kind.block)
 
 
@@ -61,7 +66,7 @@ def _layout(kind: GgmlType) -> BlockLayout:
 
 
 class _Finite(Unary):
-    """Passes floats on, and refuses NaN and infinity."""
+    """Passes a float tensor through, and refuses NaN and infinity."""
 
     __slots__ = ("name",)
     host_only = True
@@ -234,7 +239,7 @@ class _Decode(Unary):
 
 
 class RepackedMxfp4(Node):
-    """ggml's MXFP4 blocks, with the very codes and exponents that safetensors files keep apart."""
+    """Repacks MXFP4 codes and exponents, which safetensors files keep apart, into ggml's blocks without loss."""
 
     __slots__ = ("codes", "exponents")
     kernels = ("ggml_small.repack_mx",)

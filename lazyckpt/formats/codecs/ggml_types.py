@@ -15,7 +15,10 @@ from lazyckpt_kernels.cpu.ggml_fields import CODES, IQ4_LEVELS, MINIMUM, SCALE, 
 
 
 class Strip(NamedTuple):
-    """`length` bytes from `byte` hold, at `bit`, `width` bits from `shift` of as many fields from `field`."""
+    """Where one run of bit fields lies in a block.
+
+    `length` bytes from `byte` hold, at `bit`, `width` bits from `shift` of as many fields from `field`.
+    """
 
     byte: int
     bit: int
@@ -27,7 +30,10 @@ class Strip(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class BlockLayout:
-    """A weight is `scale * sub_scales[s] * codes[c] - minimum * sub_minimums[m]`, for its stored numbers s, c and m."""
+    """Where a ggml block keeps its codes and scales, and the values that they stand for.
+
+    A weight is `scale * sub_scales[s] * codes[c] - minimum * sub_minimums[m]`, for its stored numbers s, c and m.
+    """
 
     strips: list[Strip]
     codes: Any
@@ -54,6 +60,8 @@ class BlockLayout:
 
 @dataclass(frozen=True, eq=False)
 class GgmlType:
+    """One of ggml's tensor types, such as f16 or q4_k."""
+
     name: str
     number: int
     block: int
@@ -61,9 +69,9 @@ class GgmlType:
     size: int
     """The bytes of a block."""
     dtype: DType | None = None
-    """Of a type that is not quantized."""
+    """The dtype of a type that is not quantized."""
     layout: BlockLayout | None = None
-    """Of a quantized type that lazyckpt encodes and decodes."""
+    """The block layout of a quantized type that lazyckpt encodes and decodes."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _numbered, (self.number,)
@@ -95,7 +103,10 @@ def _half(byte: int, field: int) -> list[Strip]:
 
 
 def _plane(byte: int, count: int, width: int, run: int, shift: int = 0, field: int = CODES) -> list[Strip]:
-    """`width` bits of `count` fields. A run of bytes takes the first `run` fields in its lowest bits, and so on up."""
+    """The strips of one bit plane of a block.
+
+    `width` bits of `count` fields. A run of bytes takes the first `run` fields in its lowest bits, and so on up.
+    """
     per_byte = 8 // width
     return [
         Strip(byte + number // per_byte * run, number % per_byte * width, field + number * run, shift, width, run)
@@ -104,7 +115,7 @@ def _plane(byte: int, count: int, width: int, run: int, shift: int = 0, field: i
 
 
 def _six_bit_steps(byte: int) -> list[Strip]:
-    """Eight scales and eight minimums in twelve bytes. The last four of each are split in two."""
+    """The strips of a K block's eight 6-bit scales and minimums. The last four of each are split in two."""
     strips = []
     for which, field in enumerate((SUB_SCALES, SUB_MINIMUMS)):
         strips.append(Strip(byte + 4 * which, 0, field, 0, 6, 4))

@@ -32,7 +32,7 @@ _WRAPPED_ZEROS = Hazard(
 
 @dataclass(frozen=True)
 class Integers(Codec):
-    """A weight is `(code - zero - offset) * scale * factor`, with a scale and a zero point for each block.
+    """The integer codec: a weight is `(code - zero - offset) * scale * factor`, by blocks.
 
     Its parts are the codes and scales, then the zero points if it has them, then each column's group if it has that.
     Codes are int8, or fields of int32 words along the columns. Zero points are int8, or such fields along the rows.
@@ -54,11 +54,11 @@ class Integers(Codec):
     indexed: bool = False
     """Whether a part gives each column's group, because groups are not runs of columns."""
     interleaved: bool = False
-    """AWQ's packing of the codes instead: eight rows to a word, out of order."""
+    """Whether the codes are packed as AWQ does: eight rows to a word, out of order."""
 
     @classmethod
     def packed(cls, bits: int, group: int | None, *, has_zeros: bool) -> "Integers":
-        """The kind that encoding gives. Packing adds the same offset to codes and zero points, so there it cancels."""
+        """The codec that lazyckpt writes. Packing offsets codes and zero points alike, so with those it cancels."""
         offset = 0 if has_zeros else 1 << (bits - 1)
         return cls(bits, group, offset=offset, has_zeros=has_zeros)
 
@@ -95,7 +95,7 @@ class Integers(Codec):
 
 
 def words(count: int, bits: int) -> int:
-    """The int32 that hold `count` fields."""
+    """How many int32 words hold `count` fields of `bits` bits."""
     return ceil_div(count * bits, 32)
 
 
@@ -105,7 +105,7 @@ def _word_span(span: tuple[int, int], bits: int) -> tuple[int, int]:
 
 
 def _word_grain(bits: int) -> int:
-    """The fewest fields that fill whole words."""
+    """The fewest fields of this many bits that fill whole int32 words."""
     return 32 // math.gcd(32, bits)
 
 
@@ -197,7 +197,7 @@ class _IntegerSearch(Search):
 
 
 class _UnpackZeros(Unary):
-    """One uint8 for each field of int32 words that are packed along the rows."""
+    """Unpacks zero points from int32 words along the rows, into one uint8 each."""
 
     __slots__ = ("codec",)
     kernels = ("integer.unpack_rows",)
@@ -227,7 +227,7 @@ class _UnpackZeros(Unary):
 
 
 def _check_middle(codec: Integers, zeros: HostArray, findings: Findings) -> None:
-    """GPTQ's two formats differ by one in every zero point, and checkpoints are often labelled as the wrong one."""
+    """Records a hazard if symmetric GPTQ has zero points off the middle, as when its format is mislabelled."""
     middle = 1 << (codec.bits - 1)
     if (zeros != middle).any():
         label, other = ("gptq", "gptq_v2") if codec.zeros_less_one else ("gptq_v2", "gptq")
@@ -260,7 +260,7 @@ class _Decode(Decoder):
 
     @property
     def _groups(self) -> int:
-        """How many there are in a row."""
+        """The number of groups in a row."""
         return self.parts[1].shape[1]
 
     @property
@@ -269,7 +269,7 @@ class _Decode(Decoder):
 
     @property
     def _unpacks_first(self) -> bool:
-        """Whether the decoding kernel cannot read the fields where they are."""
+        """Whether the codes must be unpacked to bytes before the decoding kernel can read them."""
         if not self._is_packed or self.codec.bits == 8:
             return False
         splits_bytes = self._groups > 1 and self.block[1] % 2 == 1

@@ -17,7 +17,7 @@ GROUPS = (32, 64, 128)
 
 @dataclass(frozen=True)
 class Affine(Codec):
-    """Its parts are the codes in uint32 words, the scales and the biases."""
+    """MLX's affine codec. Its parts are the codes in uint32 words, the scales and the biases."""
 
     bits: int
     group: int

@@ -26,7 +26,7 @@ _TILE = 8  # The kernels that also transpose take this many outputs at a time.
 
 @dataclass(frozen=True)
 class Mxfp4(Codec):
-    """Its parts are the codes and the scales' exponents. It encodes by compressed-tensors' rule."""
+    """The MXFP4 codec, by compressed-tensors' rule for scales. Its parts are the codes and the scales' exponents."""
 
     def decode(self, weight: Quantized, dtype: DType) -> Node:
         return cast(_Decode(_as_bytes(weight), kernel_float(dtype)), dtype, weight.name)
@@ -49,7 +49,7 @@ class Mxfp4(Codec):
 
 @dataclass(frozen=True)
 class Mxfp4Stacks(Codec):
-    """For stacks of experts, by OpenAI's rule. Like transformers, it rounds them to bfloat16 first."""
+    """MXFP4 for whole stacks of experts, by OpenAI's rule. Like transformers, it rounds them to bfloat16 first."""
 
     transposed: bool
     """Whether a dense stack is `[experts, in, out]`. The parts are always `[experts, out, in]`."""
@@ -87,6 +87,7 @@ class Mxfp4Stacks(Codec):
 
 
 def is_exponents(scales: Node | None) -> bool:
+    """Whether a tensor has the dtype of MXFP4's power-of-two scales."""
     return scales is not None and scales.dtype in (UINT8, E8M0)
 
 

@@ -23,7 +23,7 @@ from lazyckpt.graph.views import Unary, reshape
 from lazyckpt.model.weights import Codec, Dense, Parts, Quantized
 
 GROUP = 256
-"""The blocks whose scales are quantized together."""
+"""In double quantization, the number of blocks whose scales share one scale."""
 
 # The shortest decimals that give each float32.
 _NF4_NEGATIVE = (-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036)
@@ -61,14 +61,17 @@ def scale_table() -> HostArray:
 
 @functools.cache
 def _scale_bins() -> HostArray:
-    """bitsandbytes' CPU code rounds a scale to one of 65,536 steps first, so it can miss the nearest value."""
+    """The code that bitsandbytes gives each scale in double quantization.
+
+    bitsandbytes' CPU code rounds a scale to one of 65,536 steps first, so it can miss the nearest value.
+    """
     steps = np.arange(0, 2 << 16, 2, dtype=np.float32) / np.float32(65535) - 1
     return np.searchsorted(_midpoints(scale_table()), steps).astype(np.uint8)
 
 
 @dataclass(frozen=True)
 class Nf4(Codec):
-    """Its parts are uint8 codes and the blocks' scales, in any shape.
+    """bitsandbytes' 4-bit codec. Its parts are uint8 codes and the blocks' scales, in any shape.
 
     With `group`, the scales are codes too, and three more parts decode them: a scale for each group of them, their
     table, and an offset.
@@ -81,7 +84,7 @@ class Nf4(Codec):
     """A key of `TABLES`. Encoding needs it to be `nf4`."""
 
     def decode(self, weight: Quantized, dtype: DType) -> Node:
-        """Like bitsandbytes, this rounds to the dtype that the weight had."""
+        """Decodes the weight, rounding to the dtype that it had before it was quantized, as bitsandbytes does."""
         codes, scales, *nested = weight.parts
         if self.group:
             nested = [cast(flattened(part), FLOAT32, weight.name) for part in nested]
@@ -107,11 +110,12 @@ class Nf4(Codec):
 
 
 def flattened(node: Node) -> Node:
+    """The tensor with one axis."""
     return reshape(node, (math.prod(node.shape),))
 
 
 def _sheet(shape: Shape, block: int) -> Shape:
-    """Rows that hold whole blocks, so that columns can be computed alone; failing that, one long row."""
+    """A 2-D shape for the weight whose rows hold whole blocks, or else one long row."""
     size = math.prod(shape)
     if shape[-1] % block:
         return 1, size
@@ -119,6 +123,7 @@ def _sheet(shape: Shape, block: int) -> Shape:
 
 
 def block_maxima(rows: Array, block: int, name: str, device: Device) -> Array:
+    """The largest magnitude in each block of each row. Refuses NaN and infinity."""
     absmax = device.empty((rows.shape[0], ceil_div(rows.shape[1], block)), FLOAT32)
     device.run("nf4.block_maxima", rows, block, absmax, device.flag(not_finite(name)))
     return absmax
@@ -177,7 +182,7 @@ class MeanScale(Statistic):
 
 
 class _Encode(Encoder):
-    """Codes, and each block's largest magnitude."""
+    """Encodes to NF4 codes, with each block's largest magnitude as its scale."""
 
     __slots__ = ("block",)
     kernels: ClassVar[tuple[str, ...]] = ("nf4.encode",)
@@ -200,7 +205,7 @@ class _Encode(Encoder):
 
 
 class _EncodeTwice(_Encode):
-    """Codes, a code for each block's scale less `offset`, and a scale for each group of those."""
+    """Encodes with double quantization: codes, a code for each block's scale less `offset`, and their scales."""
 
     __slots__ = ("offset",)
     kernels = ("nf4.encode", "nf4.encode_scales")

@@ -21,7 +21,7 @@ _BLOCK = 64
 
 @dataclass(frozen=True)
 class NemoNf4(Codec):
-    """Its one part is the rounded weight. In a stack of layers or experts, each matrix is quantized alone."""
+    """A codec that rounds through NF4 as NeMo does, each matrix of a stack alone. Its one part is the result."""
 
     def decode(self, weight: Quantized, dtype: DType) -> Node:
         return cast(weight.parts[0], dtype, weight.name)
@@ -38,7 +38,10 @@ class NemoNf4(Codec):
 
 @functools.cache
 def _bounds_and_table() -> tuple[HostArray, HostArray]:
-    """ModelOpt takes the first entry whose rounded distance is least. A bound is the last value before each change."""
+    """NF4's values, and the bounds between them at which ModelOpt's rounding changes.
+
+    ModelOpt takes the first entry whose rounded distance is least. A bound is the last value before each change.
+    """
     table = BFLOAT16.round(nf4.TABLES["nf4"].round(4))
     magnitudes = (np.arange(0x3C00, 0x3F81, dtype=np.uint32) << 16).view(np.float32)  # From 2^-7 to 1.
     values = np.concatenate([-magnitudes[::-1], magnitudes])
@@ -54,7 +57,7 @@ class _MeanScale(nf4.MeanScale):
 
 
 class _RoundTrip(Node):
-    """Each row is one flattened matrix."""
+    """Rounds through NF4 and back. Each row of its input is one flattened matrix."""
 
     __slots__ = ("means", "name", "source")
     decodes = True

@@ -1,4 +1,4 @@
-"""What the nodes of all codecs have in common."""
+"""Base classes and helpers for the graph nodes that encode and decode weights."""
 
 import functools
 from abc import abstractmethod
@@ -10,22 +10,23 @@ from lazyckpt.graph.node import Joint, Need, Node, Producer
 from lazyckpt.graph.regions import Region, Shape, coarsen, extents, whole
 
 EPSILON = {BFLOAT16: 2.0**-7, FLOAT16: 2.0**-10, FLOAT32: 2.0**-23}
-"""What a scale of zero becomes in compressed-tensors."""
+"""The value that compressed-tensors puts in place of a scale of zero, by dtype."""
 
 
 def not_finite(name: str) -> str:
+    """The message that refuses a weight with NaN or infinity."""
     return f"{name} holds NaN or infinity, which would spoil its scale. Repair the tensor, or exclude it."
 
 
 def ragged(inputs: int, group: int) -> str | None:
-    """The obstacle that a weight meets if groups do not divide its inputs."""
+    """Why a weight cannot be encoded if the group size does not divide its inputs. None if it does."""
     if inputs % group:
         return f"its {inputs} inputs do not make whole groups of {group}"
     return None
 
 
 def kernel_float(dtype: DType) -> DType:
-    """The type to decode to, on the way to `dtype`."""
+    """The float type that a kernel decodes to: `dtype` if kernels support it, and otherwise float32."""
     return dtype if dtype in KERNEL_FLOATS else FLOAT32
 
 
@@ -36,11 +37,12 @@ def along_last(shape: Shape, *steps: int) -> Shape:
 
 
 def flat(*arrays: Array) -> list[Array]:
+    """Reshapes each array to one axis."""
     return [array.reshape(-1) for array in arrays]
 
 
 class Encoder(Joint):
-    """Fills all parts of the weight `name` from its dense `source`."""
+    """A graph node that quantizes the dense `source` of the weight `name`, and has an output for each part."""
 
     __slots__ = ("name", "source")
 
@@ -60,15 +62,15 @@ class Encoder(Joint):
 
     @abstractmethod
     def fill(self, device: Device, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        """Runs the kernels."""
+        """Runs the kernels that encode one region into `outputs`."""
 
     def invalid(self, device: Device) -> Array:
-        """The flag with which a kernel refuses the weight."""
+        """The device flag that a kernel sets to refuse a weight with NaN or infinity."""
         return device.flag(not_finite(self.name))
 
 
 class Decoder(Node):
-    """A dense tensor, from parts that are grids over it."""
+    """A graph node that decodes a dense tensor from its parts, each of whose elements covers one block of it."""
 
     __slots__ = ("parts",)
     decodes = True
@@ -85,7 +87,7 @@ class Decoder(Node):
     @property
     @abstractmethod
     def blocks(self) -> Sequence[Shape | None]:
-        """For each part, the block of the result that one of its elements serves. None if all of it serves all."""
+        """For each part, the block of the result that one of its elements covers. None for a global scale."""
 
     def needs(self, region: Region) -> Sequence[Need]:
         return [
@@ -100,4 +102,4 @@ class Decoder(Node):
 
     @abstractmethod
     def fill(self, device: Device, region: Region, parts: Sequence[Array], out: Array) -> None:
-        """Runs the kernels."""
+        """Runs the kernels that decode one region into `out`."""

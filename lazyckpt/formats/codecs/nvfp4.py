@@ -30,12 +30,12 @@ _ONE_VALUE = ((0, 1),)
 
 @dataclass(frozen=True)
 class Nvfp4(Codec):
-    """Its parts are the codes, their scales, and the global scale."""
+    """The NVFP4 codec. Its parts are the codes, their scales, and the global scale."""
 
     divides: bool = True
     """Whether the scales are divided by the global one. Encoding always makes them so."""
     joined: tuple[tuple[str, ...], ...] = field(default=(), compare=False)
-    """The siblings that share a global scale in the model at hand, besides those that do in any."""
+    """The layers that this model's engine fuses, and that so share a global scale, besides the usual ones."""
 
     def decode(self, weight: Quantized, dtype: DType) -> Node:
         codes, scales, global_scale = weight.parts
@@ -69,7 +69,7 @@ class Nvfp4(Codec):
         return super().obstacle(shape) or ragged(shape[1], GROUP)
 
     def scale_sets(self, names: Iterable[str]) -> list[list[str]]:
-        """Serving engines join these weights into one matrix, and keep one global scale for it."""
+        """Groups the weights that serving engines fuse into one matrix, with one global scale."""
         return joined_sets(names, self.joined)
 
     def joining(self, siblings: tuple[tuple[str, ...], ...]) -> Codec:
@@ -100,7 +100,7 @@ class _RowAmax(Unary):
 
 
 class _GlobalScale(Statistic):
-    """`span` times the reciprocal of the weights' largest magnitude, both rounded to their type."""
+    """NVFP4's global scale: `span` over the weights' largest magnitude, rounded to their dtype at each step."""
 
     __slots__ = ("rows", "span")
 
@@ -128,7 +128,7 @@ class _GlobalScale(Statistic):
 
 
 class InputScale(Statistic):
-    """The global scale for the inputs of some joined weights, from the largest magnitude that each was given."""
+    """NVFP4's global scale for the activations of some fused weights, from the largest input that each saw."""
 
     __slots__ = ("amaxes", "name")
 

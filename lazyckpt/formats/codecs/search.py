@@ -22,12 +22,12 @@ _E2M1_CODES = np.array([0, 1, 2, 3, 4, 0, 5, 0, 6, 0, 0, 0, 7], np.uint8)
 
 
 class Lattice(NamedTuple):
-    """The values that each group of a matrix can hold: its step times a level."""
+    """The values that each group of a quantized matrix can hold: the group's step times a level."""
 
     steps: HostArray
-    """float32, `[rows, groups]`."""
+    """Each group's scale, as float32 of shape `[rows, groups]`."""
     lowest: HostArray
-    """Likewise, each group's least level."""
+    """Each group's least level, in the same shape."""
     span: int
     """The levels are the integers up to `lowest + span`. With 0, they are the values of E2M1."""
 
@@ -47,11 +47,11 @@ class Search(Encoder):
         """The parts that serve a whole weight, or several, such as a global scale."""
 
     def all_parts(self) -> Parts:
-        """Its outputs, followed by the shared parts."""
+        """The parts of the encoded weight: the search's outputs, followed by the shared parts."""
         return *self.parts(), *self.shared
 
     def of(self, rows: Node, importance: Node) -> "Search":
-        """The same search on other values, of the same width and dtype."""
+        """A copy of this search for other rows and importance, of the same width and dtype."""
         other = copy.copy(self)
         other.source = rows
         other.shape = rows.shape

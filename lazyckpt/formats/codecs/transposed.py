@@ -1,4 +1,4 @@
-"""Any codec, for a weight that is stored as `[in, out]` when dense."""
+"""Wraps any codec for a weight that is stored as `[in, out]` when dense, as in a Conv1D layer."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from lazyckpt.model.weights import Capability, Codec, Dense, Importance, Parts, 
 
 @dataclass(frozen=True)
 class Transposed(Codec):
-    """Quantizers put a linear layer in place of a Conv1D one, so its parts hold the transpose."""
+    """A codec that encodes a weight's transpose, since quantizers put a linear layer in place of a Conv1D one."""
 
     inner: Codec
 

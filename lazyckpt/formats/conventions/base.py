@@ -1,4 +1,4 @@
-"""How a quantization config follows its weights, whatever the convention."""
+"""The base of the conventions, which keeps a quantization config true as its weights change."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from lazyckpt.model import Change, Config, Convention, Quantized
 
 @dataclass(frozen=True)
 class BaseConvention(Convention):
-    """Writes a new config when weights are added, and otherwise mends the one that is there.
+    """A convention that writes a new config when weights are quantized, and otherwise updates the old one.
 
     By itself it serves for an ecosystem that lazyckpt only reads.
     """
@@ -28,7 +28,7 @@ class BaseConvention(Convention):
         return with_names_for_vllm(self.entry(change), change.after)
 
     def entry(self, change: Change) -> Config:
-        """A config for all weights that are quantized after the change."""
+        """Writes a new quantization config for all weights that are quantized after the change."""
         first = change.added[0]
         raise RefusedError(f"{first.name} is {first.format.name} in a layout that lazyckpt only reads.")
 
@@ -40,7 +40,7 @@ class BaseConvention(Convention):
         return skip_lists.without_skip_list(old) == skip_lists.without_skip_list(self.entry(change))
 
     def mended(self, change: Change) -> Config:
-        """The config from before the change, made true of the modules that are now dense, or called otherwise."""
+        """Updates the old quantization config for modules that became dense or were renamed."""
         return skip_lists.mended(change)
 
 
@@ -53,7 +53,7 @@ def earlier_weights(change: Change) -> list[Quantized]:
 
 
 def skip_list(change: Change) -> list[str]:
-    """The dense modules, for a loader that matches entries as plain endings."""
+    """The skip list of modules to leave dense, for a loader that matches its entries as name suffixes."""
     quantized = [module_of(name) for name in change.after.quantized]
     return skip_lists.skip_list(change.after.dense_modules(), quantized)
 

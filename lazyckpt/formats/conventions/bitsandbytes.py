@@ -30,9 +30,11 @@ _STORAGE_TYPES = (UINT8, INT8, *KERNEL_FLOATS)
 
 @dataclass(frozen=True)
 class BitsAndBytes(BaseConvention):
+    """The convention of bitsandbytes' serialized weights."""
+
     method = "bitsandbytes"
     storage: DType = UINT8
-    """The type that the bytes of four-bit codes pass for."""
+    """The dtype under which the bytes of 4-bit codes are stored (`bnb_4bit_quant_storage`)."""
 
     def store(self, codec: Codec, weight: Dense, parts: Parts) -> Parts:
         codes, scales, *nested = map(nf4.flattened, parts)
@@ -67,7 +69,7 @@ class BitsAndBytes(BaseConvention):
 
 
 def four_bit(codec: Codec, storage: DType = UINT8, *, is_matrix: bool = True) -> Format:
-    """The format for an `Nf4` codec, transposed or not."""
+    """bitsandbytes' 4-bit format for an `Nf4` codec, which may be transposed."""
     inner = _four_bit_codec(codec)
     names = ["{weight}", "{weight}.absmax", "{weight}.quant_map"]
     if inner.group:
@@ -86,7 +88,7 @@ def _four_bit_codec(codec: Codec) -> nf4.Nf4:
 
 
 def crossing_blocks(weights: Iterable[Quantized]) -> str | None:
-    """A warning if any of the four-bit weights has rows that its blocks do not divide, and is misread for it."""
+    """Warns of 4-bit weights whose blocks cross rows, which bitsandbytes misreads on CPUs with AVX-512."""
     widths = set()
     crossing: dict[str, int] = {}
     for weight in weights:
@@ -118,6 +120,7 @@ def _compute_dtype(component: Component) -> DType:
 
 
 def detect(listing: Listing) -> Iterator[Quantized]:
+    """Finds bitsandbytes' 4-bit and int8 weights."""
     states = [name for name in listing.tensors if STATE in name]
     modules = [name.removesuffix(".SCB") for name in listing.tensors if name.endswith(".SCB")]
     layouts = [f"{module}.weight_format" for module in modules if f"{module}.weight_format" in listing.tensors]

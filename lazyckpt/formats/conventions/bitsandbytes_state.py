@@ -16,7 +16,7 @@ from lazyckpt.graph.regions import Shape, ceil_div
 from lazyckpt.graph.stored import constant
 
 STATE = ".quant_state.bitsandbytes__"
-"""Comes between a weight's name and that of its table."""
+"""The text between a weight's name and its table's (`nf4` or `fp4`) in the name of the state tensor."""
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 
 _LONGEST_OFFSET = 1.1754943508222875e-38
@@ -24,12 +24,14 @@ _LONGEST_OFFSET = 1.1754943508222875e-38
 
 @dataclass(frozen=True, slots=True)
 class State:
+    """bitsandbytes' `QuantState`: the settings, dtype and shape of one 4-bit weight."""
+
     codec: nf4.Nf4
     dtype: DType
     shape: Shape
-    """That of the linear layer, even where the dense weight is its transpose."""
+    """The shape of the linear layer, even where the dense weight is its transpose."""
     offset: Node | None = None
-    """What was taken from the scales before they were quantized, if they were."""
+    """In double quantization, the mean that was subtracted from the scales."""
 
     def tensor(self) -> Node:
         if self.offset is None:
@@ -50,7 +52,7 @@ class State:
 
 
 class _PendingState(Statistic):
-    """JSON that holds an offset which is yet to be computed. Spaces pad it to a length that is known now."""
+    """A state's JSON, whose offset is yet to be computed. Spaces pad it to a length that is known now."""
 
     __slots__ = ("offset", "state")
 
@@ -71,10 +73,12 @@ class _PendingState(Statistic):
 
 
 def is_block_size(value: Any) -> bool:
+    """Whether bitsandbytes supports this block size."""
     return type(value) is int and value in BLOCK_SIZES
 
 
 def parse_state(name: str, text: bytes) -> State:
+    """Parses the JSON in the state tensor `name`. Refuses settings that cannot be decoded."""
     table = name.rpartition(STATE)[2]
     if table not in nf4.TABLES:
         raise RefusedError(f"{name}: lazyckpt reads bitsandbytes' nf4 and fp4, but not {table!r}.")

@@ -23,12 +23,12 @@ _HARMLESS_KEYS = {"format", "full_precision_matrix_mult", "orig_dtype", "orig_sh
 
 
 def markers(tensors: Mapping[str, Node]) -> list[str]:
-    """A file has one for each scaled model in it. Only its type and length mean anything."""
+    """The names of ComfyUI's `scaled_fp8` marker tensors, of which a file has one for each scaled model."""
     return [name for name in tensors if name.endswith(_MARKER) and name.rpartition(".")[2] == _MARKER]
 
 
 def plain_values(listing: Listing, unscaled: Iterable[str]) -> set[str]:
-    """Those of the FP8 tensors without a scale that ComfyUI takes as they are. In other layouts, a scale is lost."""
+    """The FP8 tensors without a scale that ComfyUI takes as plain values. In other layouts, a scale is lost."""
     described = set(_described_layers(listing))
     if not described and not markers(listing.tensors):
         return set()
@@ -36,6 +36,7 @@ def plain_values(listing: Listing, unscaled: Iterable[str]) -> set[str]:
 
 
 def refuse_other_formats(listing: Listing) -> None:
+    """Refuses a layer in any of ComfyUI's formats but scaled FP8."""
     for layer, description in _described_layers(listing).items():
         settings = description if isinstance(description, dict) else {"format": description}
         unknown = [key for key, value in settings.items() if value and key not in _HARMLESS_KEYS]

@@ -12,11 +12,13 @@ from lazyckpt.model import Change, Config, Format, Quantized
 from lazyckpt.model.weights import spell
 
 INVERSE_SCALE = "{weight}_scale_inv"
-"""Despite its name, it multiplies."""
+"""The name of a block scale. Despite that name, the codes are multiplied by it."""
 
 
 @dataclass(frozen=True)
 class DeepSeek(BaseConvention):
+    """The convention of DeepSeek's FP8, whose `quant_method` is `fp8`."""
+
     method = "fp8"
 
     def entry(self, change: Change) -> Config:
@@ -36,10 +38,12 @@ DEEPSEEK = DeepSeek()
 
 
 def fp8_blocks(block: Block) -> Format:
+    """The format of FP8 with a scale for each block of this size."""
     return Format("fp8-block", Fp8(block), DEEPSEEK, ("{weight}", INVERSE_SCALE))
 
 
 def detect(listing: Listing) -> Iterator[Quantized]:
+    """Finds MXFP4 weights in DeepSeek's layout."""
     templates = ("{module}.scale", INVERSE_SCALE)
     for name, codes in listing.tensors.items():
         if codes.dtype is not INT8 and codes.dtype is not FLOAT4_PAIR:

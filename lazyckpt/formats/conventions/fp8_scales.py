@@ -1,4 +1,4 @@
-"""Recognises FP8 weights. Every ecosystem stores the codes alike, so the name and shape of the scales tell whose."""
+"""Recognises FP8 weights. All ecosystems store the codes alike, so the scales' name and shape tell the convention."""
 
 import math
 from collections.abc import Hashable, Iterator
@@ -47,13 +47,14 @@ _MX_BLOCK = (1, 32)
 
 
 class _Kind(NamedTuple):
-    """How the weights lie whose tensors and settings are alike."""
+    """The format and the grid of scales that FP8 weights with equal shapes, dtypes and settings share."""
 
     format: Format
     grid: Shape
 
 
 def detect(listing: Listing) -> Iterator[Quantized]:
+    """Finds FP8 weights that have scales, in any convention."""
     groups = Groups(listing.entry)
     kinds: dict[Hashable, _Kind] = {}
     for name, codes in listing.tensors.items():
@@ -80,7 +81,7 @@ def detect(listing: Listing) -> Iterator[Quantized]:
 
 
 def find_scales(listing: Listing, name: str) -> tuple[str, str] | None:
-    """The template and the name of a weight's scales."""
+    """Finds a weight's scales, and returns their name template and their name. Refuses a weight with two."""
     found = listing.find(_SCALE_NAMES, name)
     if not found:
         return None
@@ -168,7 +169,7 @@ def _grid(name: str, shape: Shape, scales: Node, declared: Any) -> tuple[Shape, 
 
 
 def _possible_blocks(matrix: Shape, grid: Shape, scales: Node, declared: Block | None) -> Iterator[Block]:
-    """The likeliest first."""
+    """The block sizes that a grid of scales may stand for, the likeliest first."""
     rows, columns = matrix
     if declared:
         yield declared

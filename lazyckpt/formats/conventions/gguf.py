@@ -42,7 +42,10 @@ _NAMES = ("{weight}", "{weight}_second")
 
 @dataclass(frozen=True)
 class Ggml(Codec):
-    """Arranges a weight as llama.cpp wants it, and encodes each tensor that this gives."""
+    """The codec of ggml's types.
+
+    It arranges a weight as llama.cpp wants it, and encodes each tensor that this gives.
+    """
 
     arrangement: Arrangement
     kinds: tuple[GgmlType, ...]
@@ -81,6 +84,8 @@ class Ggml(Codec):
 
 @dataclass(frozen=True)
 class Gguf(Convention):
+    """The convention of a GGUF, which states each tensor's type and has no quantization config."""
+
     method = "gguf"
     fits_in_folder = False
 
@@ -96,7 +101,7 @@ def ggml_format(arrangement: Arrangement, kinds: tuple[GgmlType, ...]) -> Format
 
 
 def weight_of(name: str, place: Place, kinds: Sequence[GgmlType], parts: Sequence[Node]) -> Weight:
-    """The weight that these tensors of a GGUF hold. It is dense if they all are."""
+    """Builds the weight that these tensors of a GGUF hold. It is dense if they all are."""
     if not all(kind.dtype for kind in kinds):
         return Quantized(name, place.shape, ggml_format(place.arrangement, tuple(kinds)), tuple(parts), tuple(parts))
     if len(set(kinds)) > 1:
@@ -105,7 +110,7 @@ def weight_of(name: str, place: Place, kinds: Sequence[GgmlType], parts: Sequenc
 
 
 def tensors_of(weight: Weight, place: Place) -> tuple[Sequence[GgmlType], Sequence[Node]]:
-    """The types and the tensors with which a GGUF holds the weight, without loss."""
+    """The ggml types and tensors that hold a weight in a GGUF without loss. Refuses a format that GGUF lacks."""
     if isinstance(weight, Dense):
         dtype = kernel_float(weight.dtype) if place.is_matrix else FLOAT32
         return [ggml_types.BY_DTYPE[dtype]] * len(place.tensors), place.arrangement.forward(weight.decode(dtype))
@@ -129,17 +134,17 @@ class LanguageModel:
 
     blueprint: Blueprint
     weights: dict[str, Weight] = field(default_factory=dict)
-    """By their names in the blueprint. Each keeps its own name."""
+    """The weights, keyed by their names in the blueprint. Each keeps its own `name`."""
     stacks: list[expert_stacks.Stack] = field(default_factory=list)
     """The fused experts that are among `weights` one by one."""
     left_out: dict[str, str] = field(default_factory=dict)
-    """Why a weight has no place."""
+    """Why each of the other weights has no place in the GGUF."""
     redundant: set[str] = field(default_factory=set)
-    """Those of `left_out` that follow from the config or from other weights."""
+    """The weights of `left_out` that follow from the config or from other weights."""
 
 
 def language_model(component: Component) -> LanguageModel:
-    """Refuses weights that llama.cpp would miss, misread or not know."""
+    """Finds the weights that a GGUF holds. Refuses any that llama.cpp would miss, misread or not know."""
     weights = component.weights  # A GGUF that cannot be decoded says why here, before its lack of a config does.
     found = LanguageModel(Blueprint(component.config))
     blueprint = found.blueprint
@@ -172,7 +177,7 @@ def language_model(component: Component) -> LanguageModel:
 
 
 def beside_the_root(model: Model) -> dict[str, str]:
-    """Why a GGUF has no place for each tensor of the subfolders."""
+    """Lists the tensors of a model's subfolders, each with the reason that a GGUF leaves it out."""
     parts = {folder: component for folder, component in model.components.items() if folder != ROOT}
     keys = (key_of(folder, name) for folder, component in parts.items() for name in component.tensors)
     return dict.fromkeys(keys, "it is not part of the language model")

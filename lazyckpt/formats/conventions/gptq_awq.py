@@ -29,6 +29,7 @@ _KNOWN: dict[str, dict[str, tuple[str, ...]]] = {
 
 
 def detect(listing: Listing) -> Iterator[Quantized]:
+    """Finds GPTQ and AWQ weights. Refuses the variants that lazyckpt does not read."""
     modules = [name.removesuffix(".qweight") for name in listing.tensors if name.endswith(".qweight")]
     if not modules:
         return
@@ -79,7 +80,7 @@ def _refuse_other_variants(method: str, entry: Config) -> None:
 
 
 def _group_size(entry: Config, name: str, columns: int, groups: int) -> int:
-    """The config's, unless this weight was given its own, as `dynamic` allows."""
+    """A weight's group size: the config's, unless GPTQModel's `dynamic` setting gave the weight its own."""
     size = entry.get("group_size", entry.get("q_group_size"))
     if type(size) is int and size > 0 and ceil_div(columns, size) == groups:
         return min(size, columns)

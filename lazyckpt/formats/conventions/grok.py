@@ -17,7 +17,7 @@ IGNORED_SCALES = "transformers ignores fp8-grok's scales and loads the raw codes
 
 @dataclass(frozen=True)
 class Grok(BaseConvention):
-    """It has no config."""
+    """The convention of Grok-2's FP8, which has no quantization config."""
 
     def store(self, codec: Codec, weight: Dense, parts: Parts) -> Parts:
         codes, scales = parts

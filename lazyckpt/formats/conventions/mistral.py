@@ -15,6 +15,8 @@ SCALE = "{module}.qscale_weight"
 
 @dataclass(frozen=True)
 class Mistral(BaseConvention):
+    """The convention of Mistral's FP8, whose `params.json` cannot list dense modules."""
+
     def mended(self, change: Change) -> Config:
         if decoded := [name for name in change.before.quantized if name in change.after.dense]:
             raise RefusedError(
@@ -28,6 +30,7 @@ MISTRAL = Mistral()
 
 
 def declared_block(entry: Config) -> Any:
+    """The block size that `params.json` gives its FP8 scales, or None if they are not by block."""
     if entry.get("qscheme_weight") != "BLOCK":
         return None
     return entry.get("block_size_out"), entry.get("block_size_in")

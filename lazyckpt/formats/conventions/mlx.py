@@ -25,6 +25,8 @@ _USUAL_GROUP = 64
 
 @dataclass(frozen=True)
 class Mlx(BaseConvention):
+    """The convention of mlx-lm's quantized weights."""
+
     config_follows_from_weights = True
 
     def can_share_config(self, change: Change) -> bool:
@@ -36,7 +38,7 @@ class Mlx(BaseConvention):
         return _settings(usual) | {module: _settings(codec) for module, codec in codecs.items() if codec != usual}
 
     def describe(self, change: Change) -> Config:
-        """It has no list of dense modules to keep up."""
+        """Writes the quantization config anew from the weights, as it has no list of dense modules to keep."""
         if not self.can_share_config(change):
             return super().describe(change)
         return self.entry(change)
@@ -49,11 +51,13 @@ def _settings(codec: object) -> dict[str, object]:
 
 @functools.cache
 def affine(bits: int, group: int) -> Format:
+    """MLX's affine format with these bits and this group size."""
     names = ("{weight}", "{module}.scales", "{module}.biases")
     return Format(NAME, Affine(bits, group), Mlx(), names, endings=(".weight",))
 
 
 def detect(listing: Listing) -> Iterator[Quantized]:
+    """Finds MLX's affine weights. Refuses its other modes."""
     if not is_mlx_entry(listing.entry):
         return
     for name, codes in listing.tensors.items():

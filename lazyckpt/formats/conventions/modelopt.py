@@ -15,7 +15,7 @@ from lazyckpt.model import Change, Config, Format, Quantized
 
 @dataclass(frozen=True)
 class ModelOpt(BaseConvention):
-    """Its config has groups, as that of compressed-tensors does."""
+    """The convention of NVIDIA's ModelOpt, whose config has `config_groups` as compressed-tensors' does."""
 
     method = "modelopt"
 
@@ -35,6 +35,7 @@ _NVFP4 = Format(
 
 
 def detect(listing: Listing) -> Iterator[Quantized]:
+    """Finds ModelOpt's NVFP4 weights."""
     groups = Groups(listing.entry)
     for name, codes in listing.tensors.items():
         if codes.dtype is not UINT8 or not name.endswith(".weight"):

@@ -21,6 +21,8 @@ _NEVER_CONVERTED = ("model.layers.*.self_attn", "model.layers.*.mlp.router", "mo
 
 @dataclass(frozen=True)
 class OpenAi(BaseConvention):
+    """The convention of OpenAI's MXFP4, whose `quant_method` is `mxfp4`."""
+
     method = "mxfp4"
 
     def store(self, codec: Codec, weight: Dense, parts: Parts) -> Parts:
@@ -60,11 +62,12 @@ ORIGINAL = Format(
 
 
 def format_for(name: str) -> Format | None:
-    """None unless the name is that of a stack of experts."""
+    """The MXFP4 format for a stack of experts of this name, or None if the name is no stack's."""
     return next((format for format in (TRANSFORMERS, ORIGINAL) if f".{name}".endswith(format.endings)), None)
 
 
 def detect(listing: Listing) -> Iterator[Quantized]:
+    """Finds stacks of experts in OpenAI's MXFP4."""
     for blocks_name, blocks in listing.tensors.items():
         if blocks.dtype is not UINT8 or not blocks_name.endswith(("_blocks", ".blocks")):
             continue

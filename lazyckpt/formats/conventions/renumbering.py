@@ -1,4 +1,4 @@
-"""How a quantization config follows layers that are reordered or repeated.
+"""Updates a quantization config for layers that are reordered or repeated.
 
 What it says of a layer by its number would then hold of another, so that goes, and is derived again from the weights.
 """
@@ -22,7 +22,7 @@ _NUMBERED_LAYER = re.compile(rf"(?<![a-z_])(?:layers?|h|blocks?)(?:\\*\.|\[\.\])
 
 
 def without_numbered(entries: Iterable[str]) -> list[str]:
-    """The entries of a skip list that hold of every layer alike."""
+    """The entries of a skip list that name no layer by its number."""
     return [entry for entry in entries if not _NUMBERED_ENTRY.search(entry)]
 
 
@@ -57,7 +57,7 @@ def renumbered(before: Component, after: Component, origins: Mapping[str, str]) 
 
 
 def _groups(old: Config, after: Component, origins: Mapping[str, str]) -> Config | None:
-    """Each weight stays in its group. None if no group goes by the numbers."""
+    """The `config_groups` with targets that keep each moved weight in its group. None if none names a layer number."""
     groups = Groups(old)
     targets = [target for group in groups.by_name.values() for target in skip_lists.names_in(group, "targets")]
     if without_numbered(targets) == targets:

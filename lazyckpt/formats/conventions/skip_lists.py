@@ -20,10 +20,12 @@ def key_of(entry: Config) -> str:
 
 
 def without_skip_list(entry: Config) -> Config:
+    """A quantization config without its list of dense modules."""
     return {key: value for key, value in entry.items() if key != key_of(entry)}
 
 
 def names_in(section: Config, key: str) -> list[str]:
+    """The list of names under a key of a quantization config. Refuses anything else there."""
     names = section.get(key) or []
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise RefusedError(f"quantization_config: expected {key} to be a list of names, found {names!r}.")
@@ -31,7 +33,7 @@ def names_in(section: Config, key: str) -> list[str]:
 
 
 def matches(module: str, target: str) -> bool:
-    """compressed-tensors' rule for a name. A target may also be a class, which this cannot see."""
+    """Whether a module's name matches a compressed-tensors target: a name or a pattern. A class never does here."""
     if not target.startswith(PATTERN_MARK):
         return target == module
     try:
@@ -41,13 +43,13 @@ def matches(module: str, target: str) -> bool:
 
 
 def all_endings(module: str) -> list[str]:
-    """The name, and the name without each number of its leading parts."""
+    """Every dotted suffix of a module's name, from the whole name to its last part."""
     parts = module.split(".")
     return [".".join(parts[start:]) for start in range(len(parts))]
 
 
 def skip_list(dense: Sequence[str], quantized: Sequence[str], *, marks_patterns: bool = False) -> list[str]:
-    """The dense modules by their stored names, and by their endings where a loader may rename them.
+    """Builds a skip list: the dense modules by their stored names, and by suffix where a loader may rename them.
 
     Without `marks_patterns`, the loader matches entries as plain endings.
     """
@@ -75,11 +77,12 @@ def _loads_as_stored(module: str) -> bool:
 
 
 def renamed_modules(change: Change) -> dict[str, str]:
+    """The new name of each module whose weight the change renamed."""
     return {module_of(old): module_of(new) for old, new in change.renamed.items() if old.endswith(".weight")}
 
 
 def mended(change: Change) -> Config:
-    """Keeps what the list had, since it may name modules that no file has, and adds the modules that are now dense."""
+    """Updates a config's skip list for new dense modules. Old entries stay, as they may name modules in no file."""
     entry = change.before.quantization_config
     renamed = renamed_modules(change)
     if not entry or not (renamed or _has_new_dense_weight(change)):
@@ -98,7 +101,7 @@ def _has_new_dense_weight(change: Change) -> bool:
 
 
 def _sparing(entries: Iterable[str], modules: set[str]) -> list[str]:
-    """The entries that match none of these modules."""
+    """The entries of a skip list that match none of these modules."""
     endings = {ending for module in modules for ending in all_endings(module)}
 
     def hits(entry: str) -> bool:

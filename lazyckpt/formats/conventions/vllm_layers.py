@@ -18,17 +18,19 @@ from lazyckpt.model import Component, Config, Dense, Weight
 _GROUPED = "compressed-tensors"
 _BLOCKS = "fp8"
 FOLLOWED_METHODS = (_GROUPED, _BLOCKS)
-"""The values of `quant_method` whose configs `Reading` can follow."""
+"""The values of `quant_method` whose configs `VllmConfigReader` understands."""
 
 _ANY_START_AND_END = re.compile(r"(\^?)(.*?)(\\Z|\$)?", re.DOTALL)
 
 
 @dataclass
 class Layer:
+    """One of vLLM's layers, which may fuse several stored weights, such as q, k and v."""
+
     kind: LayerKind
     name: str
     weights: list[Weight]
-    """Those that fill it. A joined matrix has them in the order of its rows."""
+    """The stored weights that fill the layer. A fused matrix has them in the order of its rows."""
 
     @property
     def is_experts(self) -> bool:
@@ -36,13 +38,15 @@ class Layer:
 
 
 class Layers(NamedTuple):
+    """A component's weights, sorted into vLLM's layers."""
+
     known: list[Layer]
     unknown: list[Weight]
     """The weights of kinds that the table has not seen in this model class."""
 
 
 def layers_of(component: Component, weights: Iterable[Weight]) -> Layers:
-    """Sorts those of the weights that are matrices, or stacks of experts, into vLLM's layers."""
+    """Sorts the matrices and stacks of experts among these weights into vLLM's layers."""
     served = component.served
     layers: dict[tuple[int, str], Layer] = {}
     rows: dict[str, int] = {}
@@ -64,7 +68,7 @@ def layers_of(component: Component, weights: Iterable[Weight]) -> Layers:
 
 
 def _by_module(component: Component, weights: Iterable[Weight]) -> dict[str, list[Weight]]:
-    """All of a layer's experts count as one module."""
+    """Groups weights by their module. All of a layer's experts count as one module."""
     stacks = component.served.expert_stacks
     modules: dict[str, list[Weight]] = {}
     for weight in weights:
@@ -83,7 +87,7 @@ def source_module(name: str, rank: int, stacks: Sequence[str]) -> str | None:
 
 
 class _Names:
-    """A list of compressed-tensors: exact names and patterns, of which the first that matches counts."""
+    """A compressed-tensors list of exact names and patterns, of which the first that matches counts."""
 
     def __init__(self, entries: Iterable[str]) -> None:
         self._positions = {entry: position for position, entry in enumerate(dict.fromkeys(entries))}
@@ -106,8 +110,8 @@ def _compiled(entry: str) -> re.Pattern[str]:
         raise RefusedError(f"quantization_config: {entry} is not a valid pattern ({error}).") from error
 
 
-class Reading:
-    """A quantization config as vLLM reads it for one model class."""
+class VllmConfigReader:
+    """Reads a quantization config as vLLM does for one model class."""
 
     def __init__(self, served: Served, entry: Config) -> None:
         self._served = served
@@ -122,7 +126,7 @@ class Reading:
         self._targets = _Names(self._group_by_target)
 
     def groups_of(self, layer: Layer) -> set[str | None]:
-        """The group that vLLM finds for each part of the layer, or None for dense. It fails if they differ.
+        """The config groups that vLLM finds for a layer's parts, with None for dense. It fails on several.
 
         A config without groups has one, called by its method.
         """
@@ -141,7 +145,7 @@ class Reading:
         return {None if True in ignored else self._targeted(layer.name, parts, layer)}
 
     def entries_to_skip(self, layer: Layer) -> list[str]:
-        """What a skip list must have to keep the layer dense."""
+        """The entries that a skip list needs for vLLM to keep the layer dense."""
         if layer.is_experts and self._has_groups:  # vLLM may rename an expert's own name before it compares.
             return [rf"{PATTERN_MARK}{re.escape(layer.name)}\..*"]
         return self._sought(layer)
@@ -167,7 +171,7 @@ class Reading:
         return {None if part in self._skipped else _BLOCKS for part in self._sought(layer)}
 
     def _targeted(self, name: str, parts: Sequence[str], layer: Layer) -> str | None:
-        """By the layer's name, else by its first part's if all parts are targets, else by its class."""
+        """The config group that targets a layer: by its name, else by its parts' names, else by its class."""
         target = self._targets.first(name)
         if target is None:
             targets = [self._targets.first(part) for part in parts]
@@ -190,7 +194,7 @@ class Reading:
 
 
 def _renamed_pattern(pattern: str, rename: Rename) -> str:
-    """vLLM renames the plain text within a pattern, whether its dots are escaped or not."""
+    """Applies one of vLLM's renames to the plain text within a pattern, whether its dots are escaped or not."""
     if rename.where == "pattern":
         return pattern
     parts = _ANY_START_AND_END.fullmatch(pattern)
@@ -210,7 +214,7 @@ def with_names_for_vllm(entry: Config, component: Component) -> Config:
     """Adds to the skip list the names that vLLM seeks for dense layers, where it would not find them otherwise."""
     if entry.get("quant_method") not in FOLLOWED_METHODS or component.served.name is None:
         return entry
-    reading = Reading(component.served, entry)
+    reading = VllmConfigReader(component.served, entry)
     known, unknown = layers_of(component, component.weights.values())
     missing = _patterns_for_stacks(unknown) if entry["quant_method"] == _GROUPED else []
     for layer in known:
@@ -223,7 +227,7 @@ def with_names_for_vllm(entry: Config, component: Component) -> Config:
 
 
 def _patterns_for_stacks(weights: Sequence[Weight]) -> list[str]:
-    """For dense stacks of experts that vLLM was not seen to load: it seeks names beneath their module."""
+    """Skip-list patterns for dense stacks of experts that the table lacks. vLLM seeks names beneath them."""
     stacks = [weight for weight in weights if isinstance(weight, Dense) and len(weight.shape) == 3]
     if not stacks:
         return []

@@ -21,6 +21,8 @@ KNOWN_METHODS = (*_JUDGED_METHODS, *_OTHER_METHODS.split())
 
 
 class Transformers(Loader):
+    """transformers, which loads a folder with `from_pretrained`."""
+
     name = "transformers"
 
     def reads(self, component: Component, folder: str) -> bool:
@@ -77,7 +79,7 @@ def _doubts(component: Component) -> Iterator[Problem]:
 
 
 def _unscaled_codes(component: Component) -> Iterator[Problem]:
-    """Quantized weights of which the config says nothing. It goes by stored names, so that nothing is decoded."""
+    """Finds quantized weights that the config does not mention, by their stored names."""
     tensors = component.tensors
     if grok.has_scales(tensors):
         yield Problem(Outcome.WRONG, grok.IGNORED_SCALES)

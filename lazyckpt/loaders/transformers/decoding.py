@@ -20,6 +20,7 @@ _KEY = "dequantize"
 
 
 def decodes_while_loading(component: Component) -> bool:
+    """Whether the config has transformers decode compressed-tensors' weights as it loads them."""
     entry = component.quantization_config
     return entry.get("quant_method") == METHOD and (entry.get(_KEY) is True or entry.get("run_compressed") is False)
 
@@ -30,7 +31,7 @@ def is_called_in_parts(modules: Modules) -> bool:
 
 
 def is_best_decoded_early(modules: Modules) -> bool:
-    """sentence-transformers takes any text encoder, with or without files of its own."""
+    """Whether a model should be decoded while loading, as a text encoder for sentence-transformers must."""
     return is_called_in_parts(modules) or modules.facts.model_class.endswith("ForMaskedLM")
 
 
@@ -47,6 +48,7 @@ def with_decoding_settled(model: Model, component: Component) -> Component:
 
 
 def problems(component: Component) -> Iterator[Problem]:
+    """Finds that transformers would decode compressed-tensors' weights wrongly, or too late."""
     if decodes_while_loading(component) and not _has_one_format(component):
         yield Problem(
             Outcome.WRONG,
@@ -58,6 +60,7 @@ def problems(component: Component) -> Iterator[Problem]:
 
 
 def late_decoding_problems(component: Component, caller: str) -> Iterator[Problem]:
+    """Finds that `caller` would run the model's layers before transformers has decoded them."""
     if component.quantization_config.get("quant_method") != METHOD or decodes_while_loading(component):
         return
     remedy = "Use one format."
@@ -77,7 +80,7 @@ def _cannot_hold_packed(component: Component) -> bool:
 
 
 def _has_quantized_tower(component: Component) -> bool:
-    """`generate` runs a tower on the images first."""
+    """Whether a vision or audio tower is quantized. `generate` runs it before the model's `forward`."""
     if not any(key.endswith("_config") and "quantiz" not in key for key in component.config or {}):
         return False
     weights = component.quantized

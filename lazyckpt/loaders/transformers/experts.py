@@ -1,4 +1,7 @@
-"""transformers holds a layer's experts as stacks, and decodes single experts as it stacks them."""
+"""Finds experts that transformers cannot load.
+
+It holds a layer's experts as stacks, and fuses single ones on loading.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -20,7 +23,7 @@ BITSANDBYTES_OBSTACLE = "transformers fuses experts as it loads them, and cannot
 
 
 def is_out_of_reach_of_bitsandbytes(component: Component, name: str) -> bool:
-    """Whether a weight is an expert's, in any but the models whose experts are taken apart for this quantizer."""
+    """Whether a weight is an expert's that transformers fuses, which bitsandbytes cannot hold."""
     return is_expert(name) and not _unfuses(component, "bitsandbytes")
 
 
@@ -31,6 +34,7 @@ def _unfuses(component: Component, method: str | None) -> bool:
 
 
 def problems_when_dense(component: Component) -> Iterator[Problem]:
+    """Finds single dense experts in a model whose experts transformers reads only as stacks."""
     modules = component.modules
     if ModuleClass.FUSED in modules.facts.modules:
         first_experts = [name for name in component.tensors if "experts.0." in name]
@@ -51,6 +55,7 @@ def _homeless(modules: Modules, names: Sequence[str]) -> Iterator[Problem]:
 
 
 def problems(component: Component, kinds: Sequence[WeightKind]) -> Iterator[Problem]:
+    """Finds experts of a quantized model that transformers cannot load, or loads wrongly."""
     modules = component.modules
     entry = component.quantization_config
     method = method_of(entry)
@@ -97,7 +102,7 @@ def _format_problems(stacked: Sequence[WeightKind]) -> Iterator[Problem]:
 
 
 def _is_decoded_when_stacked(format: Format, family: Family | None) -> bool:
-    """`CompressedTensorsDequantize` multiplies FP8 by its scales as they lie, and unpacks with scales alone."""
+    """Whether transformers decodes experts in this format correctly as it fuses them."""
     if family is Family.PACKED:
         return "{weight}_zero_point" not in format.names and "{weight}_g_idx" not in format.names
     return isinstance(format.codec, Fp8) and format.codec.block is None
@@ -117,7 +122,10 @@ def _partly_quantized_layers(kinds: Sequence[WeightKind], stacked: Sequence[Weig
 def _group_problems(
     modules: Modules, groups: Groups, kinds: Sequence[WeightKind], stacked: Sequence[WeightKind]
 ) -> Iterator[Problem]:
-    """One group decodes all that passes through a conversion of `.weight`. Unless it is FP8, it drops dense tensors."""
+    """Finds problems that come of transformers' decoding all experts by one config group.
+
+    One group decodes all that passes through a conversion of `.weight`. Unless it is FP8, it drops dense tensors.
+    """
     settings = _experts_settings(groups)
     if len(groups.by_name) > 1:
         names = (name for kind in stacked if kind.format for name in kind.names)
@@ -145,7 +153,7 @@ def _group_problems(
 
 
 def _experts_settings(groups: Groups) -> Config:
-    """As `get_experts_scheme` chooses: a group with a pattern for experts, else one with a plain target."""
+    """The settings that transformers decodes experts by: a group's with a pattern for them, else a plain one's."""
 
     def rank(group: Config) -> int:
         targets = names_in(group, "targets")

@@ -6,6 +6,8 @@ from lazyckpt.model import Format
 
 
 class Family(StrEnum):
+    """A set of formats that transformers loads by the same route."""
+
     BITSANDBYTES = "bitsandbytes"
     """A layer is swapped for one of bitsandbytes' own."""
     PACKED = "packed"
@@ -17,6 +19,7 @@ class Family(StrEnum):
 
 
 def family_of(format: Format) -> Family | None:
+    """The route by which transformers loads a format. None if it is not known."""
     match format.convention.method:
         case "compressed-tensors":
             return Family.PACKED if format.names[0] == "{weight}_packed" else Family.UNPACKED

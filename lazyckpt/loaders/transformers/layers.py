@@ -22,13 +22,13 @@ from lazyckpt.model import Component, Format, Quantized, Weight
 
 @dataclass(frozen=True)
 class WeightKind:
-    """Weights that differ only in their numbers, and are in one format or all dense."""
+    """Weights that differ only in their layer and expert numbers, and are in one format or all dense."""
 
     names: Sequence[str]
     weight: Weight
-    """The first of them."""
+    """The first of these weights."""
     loaded: Loaded
-    """Where that one goes."""
+    """The parameters that transformers loads the first weight into."""
 
     @property
     def format(self) -> Format | None:
@@ -48,7 +48,7 @@ class WeightKind:
 
 
 def kinds_of(component: Component) -> list[WeightKind]:
-    """Of the quantized weights, and of the dense ones that are floats."""
+    """Groups the quantized weights, and the dense ones that are floats, into kinds."""
     by_format: defaultdict[int, list[str]] = defaultdict(list)
     for name, weight in component.quantized.items():
         by_format[id(weight.format)].append(name)
@@ -59,6 +59,8 @@ def kinds_of(component: Component) -> list[WeightKind]:
 
 
 class Fault(NamedTuple):
+    """What goes wrong in transformers if a weight is quantized, and why."""
+
     outcome: Outcome
     reason: str
     """Completes "it stays dense because ..."."""
@@ -68,7 +70,7 @@ _TIED = Fault(Outcome.FAILS, "transformers ties it to another weight")
 
 
 def fault_of(modules: Modules, name: str, format: Format, *, is_decoded: bool) -> Fault | None:
-    """What goes wrong if this one weight is in the format, and goes right if it is dense.
+    """Finds why transformers cannot load this one weight in the format, though it could load it dense.
 
     `is_decoded` says that the config has it decoded while loading.
     """
@@ -84,7 +86,7 @@ def fault_of(modules: Modules, name: str, format: Format, *, is_decoded: bool) -
 
 @functools.lru_cache(maxsize=512)
 def _fault_when_decoded(modules: Modules, name: str) -> Fault | None:
-    """The model's own code then sees only dense layers."""
+    """Finds the fault of a weight that is decoded while loading, so that the model sees only dense layers."""
     loaded = modules.loaded(name)
     if loaded.operation is Operation.STACK:
         return None
@@ -94,7 +96,7 @@ def _fault_when_decoded(modules: Modules, name: str) -> Fault | None:
 
 
 def _has_only_rows(format: Format) -> bool:
-    """Whether each stored tensor has a row for each of the weight's, so that all can be cut and joined alike."""
+    """Whether each stored tensor has one row for each of the weight's, so that all can be split or fused alike."""
     if format.convention.method != "compressed-tensors":
         return False
     return format.name == "mxfp4" or (isinstance(format.codec, Fp8) and format.codec.block is None)
@@ -136,6 +138,7 @@ def _conversion_fault(loaded: Loaded, family: Family, *, has_only_rows: bool) ->
 
 
 def problems(component: Component, kinds: Sequence[WeightKind]) -> Iterator[Problem]:
+    """Finds quantized layers that transformers cannot load or run."""
     modules = component.modules
     quantized = [kind for kind in kinds if kind.format]
     is_decoded = decodes_while_loading(component)
@@ -168,7 +171,7 @@ def _format_problems(modules: Modules, quantized: Sequence[WeightKind]) -> Itera
 
 
 def _unused_splits(modules: Modules, quantized: Sequence[WeightKind]) -> Iterator[Problem]:
-    """transformers prepares to decode what such a rule would split, unless that is a quantized layer, and raises."""
+    """Finds that transformers would fail as it adapts a rule that splits weights to the quantized format."""
     if not any(len(rule.targets) > 1 and rule.takes_weight_alone for rule in modules.rules):
         return
     families = {kind.family for kind in quantized}
@@ -182,7 +185,7 @@ def _unused_splits(modules: Modules, quantized: Sequence[WeightKind]) -> Iterato
 
 
 def _direct_reads(modules: Modules, quantized: Sequence[WeightKind]) -> Iterator[Problem]:
-    """Only bitsandbytes' weights are still codes when the model runs."""
+    """Finds bitsandbytes weights that the model's code may read directly, and would get as raw codes."""
     if modules.facts.tried:
         return
     swapped = (kind for kind in quantized if kind.family is Family.BITSANDBYTES)
@@ -203,7 +206,7 @@ def _dtype_problems(component: Component, quantized: Sequence[WeightKind]) -> It
 
 
 def _partial_blocks(quantized: Sequence[WeightKind]) -> Iterator[Problem]:
-    """Decoding on a CPU shares a weight's rows and columns evenly among its scales."""
+    """Finds FP8 weights whose last block is not whole, which transformers decodes wrongly on a CPU."""
     for kind in quantized:
         codec = kind.format and kind.format.codec
         if kind.family is not Family.FP8_BLOCKS or not isinstance(codec, Fp8) or codec.block is None:

@@ -30,7 +30,7 @@ _CACHE_SCALE = re.compile(r"\.[qkv]_(?:scale|zero_point)$")
 
 @dataclass(frozen=True)
 class Misfits:
-    """By the names that tensors have in transformers' model. Quantized weights count as the dense ones they hold."""
+    """The missing, unexpected and misshapen tensors, by the names that they have in transformers' model."""
 
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
@@ -55,11 +55,12 @@ class Misfits:
 
 
 def lacking_packages() -> list[str]:
-    """Those that loading on the meta device needs, and that are not installed."""
+    """The packages that loading on the meta device needs, and that are not installed."""
     return [name for name in ("torch", "transformers", "accelerate") if not importlib.util.find_spec(name)]
 
 
 def not_asked(lacking: Sequence[str]) -> Problem:
+    """The remark that transformers was not run, with the packages to install."""
     cause = (
         "transformers itself was not asked, so this verdict rests on headers and tables. "
         f"To have it list the tensors that do not fit, run: pip install {' '.join(lacking)}"
@@ -68,7 +69,7 @@ def not_asked(lacking: Sequence[str]) -> Problem:
 
 
 def misfits_of(component: Component) -> Misfits | None:
-    """None if transformers has no such class, or the weights cannot be decoded."""
+    """Loads the component on the meta device. None if transformers lacks its class, or it cannot be decoded."""
     try:
         tensors = _dense_tensors(component)
         settings = vetted(with_quantization_config(component.config or {}, {}))
@@ -91,7 +92,7 @@ def _dense_tensors(component: Component) -> Mapping[str, Node]:
 
 
 def vetted(section: Mapping[str, Any]) -> dict[str, Any]:
-    """The config without what would fetch anything. Refuses one that would take all memory to build."""
+    """The config without keys that would fetch code. Refuses one that would take all memory to build."""
     kept = {}
     for key, value in section.items():
         if _COUNT_KEY.search(key) and isinstance(value, int) and value > _MOST_LAYERS:
@@ -113,7 +114,7 @@ def _vetted_value(value: Any) -> Any:
 
 @contextlib.contextmanager
 def offline_and_quiet() -> Iterator[None]:
-    """Some configs name a backbone, whose own config transformers would look for on the Hub."""
+    """Keeps transformers off the Hub, where it would seek a backbone's config, and silences its output."""
     from huggingface_hub import constants
 
     was_offline = constants.HF_HUB_OFFLINE
@@ -133,7 +134,7 @@ def offline_and_quiet() -> Iterator[None]:
 
 
 def _own_from_pretrained(model_class: Any) -> Any:
-    """ModelOpt's checkpointing replaces transformers' method by one that needs a path, and keeps the original."""
+    """transformers' own `from_pretrained`, even if ModelOpt has replaced it by one that needs a path."""
     original = getattr(model_class, "_modelopt_cache", {}).get("from_pretrained")
     if original is None:
         return model_class.from_pretrained

@@ -8,7 +8,7 @@ _ONLY_A_NAME = re.compile(r"[\w.]*")
 
 
 def is_listed(module: str, entries: Iterable[str]) -> bool:
-    """As `should_convert_module` has it: an entry is an ending, or a pattern for whole leading parts."""
+    """Whether transformers' skip list covers a module: an entry is a suffix, or a pattern for its leading parts."""
     return any(module.endswith(entry) or _leads(entry, module) for entry in entries)
 
 

@@ -1,4 +1,4 @@
-"""Whether the layers that a config has transformers prepare for quantized weights are those that have them."""
+"""Checks that the layers which transformers swaps for quantized ones, by the config, are those that are quantized."""
 
 import re
 from abc import ABC, abstractmethod
@@ -30,7 +30,7 @@ def method_of(entry: Config) -> str | None:
 
 
 class _Quantizer(ABC):
-    """One quantizer's choice of layers, by their loaded names."""
+    """Predicts which layers one of transformers' quantizers swaps, by their loaded names."""
 
     def __init__(self, modules: Modules, entries: Sequence[str]) -> None:
         self._modules = modules
@@ -80,7 +80,7 @@ class _Targets:
 
 
 class _SkipListed(_Quantizer):
-    """It takes every module of some classes, but for those in a list."""
+    """A quantizer that swaps every module of some classes, except those in a skip list."""
 
     def __init__(self, modules: Modules, listed: Sequence[str], classes: Sequence[ModuleClass]) -> None:
         entries = [*listed, *modules.facts.float32]
@@ -112,7 +112,7 @@ def _quantizer_for(modules: Modules, entry: Config, kinds: Sequence[WeightKind])
 
 
 def _usual_skip_list(modules: Modules, kinds: Sequence[WeightKind]) -> list[str]:
-    """Without a list, transformers spares what is tied, the output head, and the model's last module.
+    """transformers' default skip list: tied weights, the output head, and the model's last module.
 
     Which is last depends on the class, so any dense one outside the base model passes for it.
     """
@@ -123,6 +123,7 @@ def _usual_skip_list(modules: Modules, kinds: Sequence[WeightKind]) -> list[str]
 
 
 def problems(component: Component, kinds: Sequence[WeightKind]) -> Iterator[Problem]:
+    """Finds layers that the config makes transformers take for dense though they are quantized, or the reverse."""
     modules = component.modules
     entry = component.quantization_config
     quantizer = _quantizer_for(modules, entry, kinds)
@@ -145,7 +146,7 @@ def problems(component: Component, kinds: Sequence[WeightKind]) -> Iterator[Prob
 
 
 def _is_layer(component: Component, kind: WeightKind) -> bool:
-    """Experts have rules of their own, and a layer with a fault has been told of."""
+    """Whether a kind of weight is a layer to check here: no expert, and without a fault that is reported already."""
     if len(kind.weight.shape) != 2 or not kind.weight.name.endswith(".weight") or kind.is_stacked:
         return False
     is_decoded = decodes_while_loading(component)
@@ -153,7 +154,7 @@ def _is_layer(component: Component, kind: WeightKind) -> bool:
 
 
 def _loaded_modules(modules: Modules, quantizer: _Quantizer, kind: WeightKind) -> Iterator[tuple[str, str]]:
-    """Stored names with their loaded modules: of all of the kind, or of one if that stands for all."""
+    """Pairs stored names with the modules that they load into: for a whole kind, or one if that stands for all."""
     for name in kind.names if quantizer.tells_apart(kind.module) else kind.names[:1]:
         yield from ((name, module) for module in modules.loaded_modules(name))
 
@@ -168,7 +169,7 @@ def _mismatched(modules: Modules, quantizer: _Quantizer, kind: WeightKind) -> li
 
 
 def _tied_heads(modules: Modules, kinds: Sequence[WeightKind]) -> list[str]:
-    """The modules that the model has though no tensor is stored for them."""
+    """The tied output heads, which the model has though no tensor is stored for them."""
     if not modules.is_tied or modules.model_class != modules.facts.model_class:
         return []
     stored = {kind.module for kind in kinds}

@@ -62,14 +62,14 @@ class SchemeAssigner(Assigner):
         )
 
 
-class Choice:
+class _SchemeChoice:
     """Chooses the weights of one component. Without `loaders`, as in `fake_quantize`, nothing must read the result."""
 
     def __init__(self, component: Component, scheme: Scheme, selection: Selection, loaders: Sequence[Loader]) -> None:
         self.scheme = scheme.for_component(component)
         self.weights: list[Candidate] = []
         self.stacks: list[expert_stacks.Stack] = []
-        """Fused experts that are encoded one matrix at a time."""
+        """The fused expert tensors that are encoded one matrix at a time."""
         self.unfit: list[Candidate] = []
         """The weights that were asked for, but that the format or its loaders cannot take."""
         self.left_alone: dict[str, str] = {}
@@ -146,7 +146,7 @@ class Choice:
         return len(weight.shape) == 2 and not is_tied_head and "embed" not in weight.name
 
     def _add_if_encodable(self, weight: Candidate) -> str | None:
-        """Adds the weight, whole or by experts, or says why not."""
+        """Chooses the weight, whole or expert by expert. Returns the reason if it cannot be encoded."""
         reason = self._obstacle(weight)
         if reason is None:
             self.weights.append(weight)
@@ -212,7 +212,7 @@ class Choice:
 
 
 def _likely_loaders(component: Component, format: Format, loaders: Sequence[Loader]) -> list[Loader]:
-    """The loaders that would be given this component in this format. Where that does not tell, any might."""
+    """The loaders that could be given this component in this format, or all of them if none stands out."""
     given = [loader for loader in loaders if loader.reads(component, ROOT)] or list(loaders)
     return [loader for loader in given if loader.reads_format(format)] or given
 
@@ -223,13 +223,13 @@ def _candidates_of(stack: expert_stacks.Stack) -> list[Candidate]:
 
 def _choose(
     model: Model, scheme: Scheme, include: list[str] | None, exclude: list[str] | None, loaders: Sequence[Loader]
-) -> dict[str, Choice]:
+) -> dict[str, _SchemeChoice]:
     """Chooses each folder's weights, in the first of the scheme's alternatives that holds the most bytes."""
     selections = _selections(model, include, exclude)
     attempts = []
     for alternative in scheme.alternatives():
         choices = {
-            folder: Choice(model.components[folder], alternative, selection, loaders)
+            folder: _SchemeChoice(model.components[folder], alternative, selection, loaders)
             for folder, selection in selections.items()
         }
         attempts.append(choices)
@@ -253,14 +253,14 @@ def _may_span_gpus(model: Model, loaders: Sequence[Loader]) -> bool:
     return model.root.served.name is not None and model.nbytes >= _LARGE_MODEL_BYTES
 
 
-def _most_splittable(component: Component, choice: Choice, schemes: Sequence[Scheme]) -> Scheme:
+def _most_splittable(component: Component, choice: _SchemeChoice, schemes: Sequence[Scheme]) -> Scheme:
     """The first of the schemes whose groups let vLLM split the chosen weights over the most GPUs."""
     matrices = [matrix for stack in choice.stacks for matrix in _candidates_of(stack)[:1]]
     split = vllm_gpus.split_by_inputs([*choice.weights, *matrices])
     return max(schemes, key=lambda scheme: vllm_gpus.most_gpus(component, ((w, scheme.format.codec) for w in split)))
 
 
-def _mostly_dense_hazards(format: str, choices: Mapping[str, Choice], chosen_bytes: int) -> list[Hazard]:
+def _mostly_dense_hazards(format: str, choices: Mapping[str, _SchemeChoice], chosen_bytes: int) -> list[Hazard]:
     """Returns a hazard if more of what was asked for stays dense than is quantized."""
     unfit_bytes = sum(weight.node.nbytes for choice in choices.values() for weight in choice.unfit)
     if unfit_bytes <= chosen_bytes:
@@ -275,14 +275,14 @@ def _mostly_dense_hazards(format: str, choices: Mapping[str, Choice], chosen_byt
     return [Hazard(Risk.MOSTLY_DENSE, cause, f"{choice.advice or ''} {accept}".lstrip())]
 
 
-def _guessed_roles_notes(model: Model, choices: Mapping[str, Choice]) -> tuple[str, ...]:
+def _guessed_roles_notes(model: Model, choices: Mapping[str, _SchemeChoice]) -> tuple[str, ...]:
     unknown = [name for folder in choices for name in model.components[folder].modules.unknown_types if name]
     if not unknown:
         return ()
     return (f"The model type {some(unknown)} is not known, so each weight's role was guessed from its name.",)
 
 
-def _unfit_warnings(format: str, choices: Mapping[str, Choice]) -> list[str]:
+def _unfit_warnings(format: str, choices: Mapping[str, _SchemeChoice]) -> list[str]:
     unfit = [key_of(folder, weight.name) for folder, choice in choices.items() for weight in choice.unfit]
     if not unfit:
         return []
@@ -291,7 +291,7 @@ def _unfit_warnings(format: str, choices: Mapping[str, Choice]) -> list[str]:
     return [f"{warning} {advice}" if advice else warning]
 
 
-def _chosen_bytes(choices: Mapping[str, Choice]) -> int:
+def _chosen_bytes(choices: Mapping[str, _SchemeChoice]) -> int:
     return sum(choice.chosen_bytes for choice in choices.values())
 
 
@@ -326,7 +326,7 @@ def _without_unnamed_parts(component: Component, pattern: str, folder: str, hits
     return hits.difference(*((weight.name, *weight.tensors()) for weight in unnamed))
 
 
-def _nothing_chosen(model: Model, choices: dict[str, Choice]) -> RefusedError:
+def _nothing_chosen(model: Model, choices: dict[str, _SchemeChoice]) -> RefusedError:
     for folder, choice in choices.items():
         if choice.unfit:
             first = choice.unfit[0]

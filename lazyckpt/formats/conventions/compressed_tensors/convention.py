@@ -35,6 +35,8 @@ class _Group(NamedTuple):
 
 @dataclass(frozen=True)
 class CompressedTensors(BaseConvention):
+    """The convention of compressed-tensors, which llmcompressor writes and vLLM reads."""
+
     method = METHOD
 
     def store(self, codec: Codec, weight: Dense, parts: Parts) -> Parts:
@@ -47,7 +49,7 @@ class CompressedTensors(BaseConvention):
         return change.before.quantization_config.get("quant_method") == METHOD
 
     def entry(self, change: Change) -> Config:
-        """Modules that were quantized before keep their settings."""
+        """Writes the quantization config. Modules that were quantized before keep their settings."""
         _refuse_experts_with_zeros(change)
         old = change.before.quantization_config
         groups = _groups_after(change, Groups(old))
@@ -82,6 +84,7 @@ NVFP4 = Format(
 
 
 def packed_integers(bits: int, group: int | None, *, has_zeros: bool) -> Format:
+    """The `pack-quantized` format with these bits and this group size."""
     names = ["{weight}_packed", "{weight}_scale", "{weight}_shape"]
     if has_zeros:
         names.append("{weight}_zero_point")
@@ -95,12 +98,12 @@ def _shape_tensor(shape: Shape) -> Node:
 
 
 def _kind_of(weight: Quantized) -> tuple[Codec, bool]:
-    """What decides its group's settings: its codec, and whether it has an input scale."""
+    """A weight's codec and whether it has an input scale, which together decide its config group."""
     return weight.format.codec, any(template == INPUT_GLOBAL_SCALE for template, _ in weight.companions)
 
 
 def _settings_of(codec: Codec, *, has_input_scale: bool) -> Config:
-    """As llmcompressor writes them for FP8_DYNAMIC, W4A16, W8A16, MXFP4A16, NVFP4A16 and NVFP4."""
+    """A config group's settings, as llmcompressor writes FP8_DYNAMIC, W4A16, W8A16, MXFP4A16, NVFP4A16 and NVFP4."""
     if isinstance(codec, Integers):
         weights = {"num_bits": codec.bits, "type": "int", "symmetric": not codec.has_zeros, "dynamic": False}
         if codec.group is None:
@@ -170,7 +173,7 @@ def _groups_after(change: Change, old: Groups) -> list[_Group]:
 
 
 def with_mended_groups(entry: Config, change: Change) -> Config:
-    """Targets follow the modules that were renamed, and a group whose weights are all gone goes too."""
+    """Updates `config_groups`: targets follow renamed modules, and a group without weights is removed."""
     groups = Groups(entry)
     renamed = skip_lists.renamed_modules(change)
     emptied = _emptied(groups, change)

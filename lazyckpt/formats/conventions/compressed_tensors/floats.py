@@ -19,6 +19,7 @@ _ACTIVATION_SCALES = (INPUT_GLOBAL_SCALE, "{module}.input_scale")
 
 
 def detect(listing: Listing) -> Iterator[Quantized]:
+    """Finds compressed-tensors' MXFP4 and NVFP4 weights."""
     groups = Groups(listing.entry)
     for codes_name, codes in listing.tensors.items():
         if codes.dtype is not UINT8 or not codes_name.endswith(".weight_packed"):
@@ -33,7 +34,7 @@ def detect(listing: Listing) -> Iterator[Quantized]:
 
 
 def nvfp4_weight(listing: Listing, groups: Groups, name: str, format: Format) -> Quantized | None:
-    """The weight, if its scales are there under the format's names."""
+    """Builds the NVFP4 weight of this name, or returns None if its scales are not stored under the format's names."""
     codes_name, scales_name, global_name = spell(format.names, name)
     scales = listing.tensors.get(scales_name)
     global_scale = listing.tensors.get(global_name)

@@ -18,7 +18,7 @@ _ANY_NUMBER = "\0"
 
 
 class Groups:
-    """The groups of a quantization config. ModelOpt's configs have them too, and others have none."""
+    """The `config_groups` of a quantization config, which compressed-tensors and ModelOpt have."""
 
     def __init__(self, entry: Config) -> None:
         self._entry = entry
@@ -30,7 +30,7 @@ class Groups:
         self._with_weights = [name for name, group in self.by_name.items() if isinstance(group.get("weights"), dict)]
 
     def covering(self, module: str) -> str | None:
-        """The name of a module's group. A name wins over a pattern, the first in sorted order, and then a class."""
+        """The name of the group that covers a module: by its name, else by the first sorted pattern, else by class."""
         if len(self._with_weights) == 1:
             return self._with_weights[0]
         if module in self._by_target:
@@ -47,7 +47,7 @@ class Groups:
         return settings
 
     def settings(self, name: str) -> Config:
-        """All that a group says but for its targets, with its format spelled out."""
+        """A group's settings without its targets, and with its format spelled out."""
         group = self.by_name[name]
         format = str(group.get("format") or self._entry.get("format"))
         return {key: value for key, value in group.items() if key != "targets"} | {"format": format}
@@ -62,7 +62,7 @@ class Groups:
 
 
 def targets_for(groups: Sequence[Sequence[str]]) -> list[list[str]]:
-    """For each list of modules, few patterns that tell it from the others.
+    """Builds the `targets` of each config group: few patterns that match its modules and no other group's.
 
     A pattern takes in any layer if that will do, else any expert, else one module.
     """
@@ -85,6 +85,6 @@ def targets_for(groups: Sequence[Sequence[str]]) -> list[list[str]]:
 
 
 def _spellings(module: str) -> list[str]:
-    """From the widest to the narrowest."""
+    """A module's name with any layer and expert number, with any expert number, and exactly."""
     ending = ending_of(module)
     return [_NUMBER.sub(_ANY_NUMBER, ending), _EXPERT_NUMBER.sub(_ANY_NUMBER, ending), ending]

@@ -27,6 +27,7 @@ _ACTIVATION_PARTS = (
 
 
 def detect(listing: Listing) -> Iterator[Quantized]:
+    """Finds compressed-tensors' integer weights, packed or as int8."""
     groups = Groups(listing.entry)
     for name, shape in _packed_shapes(listing).items():
         yield _packed(listing, name, shape, groups.weight_settings(module_of(name)))
@@ -68,7 +69,7 @@ def _unpacked(listing: Listing, name: str, settings: Config) -> Quantized:
 def _with_scales(
     listing: Listing, name: str, shape: Shape, settings: Config, codec: Integers, codes: Node, names: list[str]
 ) -> Quantized:
-    """Finds the weight's other parts, and completes `codec` and `names` with them."""
+    """Builds an integer weight from its codes, with the scales, zero points and group index stored beside them."""
     rows, columns = _block(name, settings, shape, listing.require(f"{name}_scale", KERNEL_FLOATS))
     grid = ceil_div(shape[0], rows), ceil_div(shape[1], columns)
     codec = replace(codec, rows=rows, group=columns if grid[1] > 1 else None)
@@ -107,7 +108,7 @@ def _can_encode(codec: Integers, shape: Shape) -> bool:
 
 
 def _grid(listing: Listing, name: str, dtypes: tuple[DType, ...], grid: Shape) -> Node:
-    """One value for the whole weight may have fewer axes."""
+    """A weight's scales or zero points in the shape `grid`. A single value may be stored with fewer axes."""
     shapes = [grid, (1,), ()] if grid == (1, 1) else [grid]
     return reshape(listing.require(name, dtypes, *shapes), grid)
 
@@ -145,7 +146,7 @@ def _block(name: str, settings: Config, shape: Shape, scales: Node) -> tuple[int
 
 
 def _guess_strategy(size: Any, columns: int, scales: Node) -> tuple[str, Any]:
-    """Where the config is silent, the scales' shape tells the strategy and the size of a group."""
+    """Guesses the quantization strategy and the group size from the scales' shape, where the config is silent."""
     if _is_size(size):
         return "group", size
     if len(scales.shape) != 2:
