@@ -56,3 +56,8 @@ def checked_shape(value: object, dtype: DType, what: str) -> Shape:
 def is_too_large(shape: Shape, dtype: DType) -> bool:
     """Whether a shape's size overflows. Axes of length 0 are skipped, since the strides could still overflow."""
     return math.prod(filter(None, shape)) * dtype.itemsize >= MAX_BYTES
+
+
+def lone_rank_error(label: str) -> RefusedError:
+    """The refusal of a file that holds only one rank's part of a model."""
+    return RefusedError(f"{label} is the file of one rank, and no whole model. Open the folder that holds all ranks.")

@@ -6,8 +6,9 @@ from enum import IntEnum
 from functools import partial
 
 from lazyckpt.containers import safetensors_reader
+from lazyckpt.containers.checks import lone_rank_error
 from lazyckpt.containers.folder_model import Found, read_folder
-from lazyckpt.containers.ranks.names import refuse_lone_rank
+from lazyckpt.containers.ranks.names import CONSOLIDATED_FILE, FSDP_FILE, ZERO_FILE
 from lazyckpt.containers.readers import FILE_READERS, FOLDER_READERS
 from lazyckpt.containers.safetensors_reader import EXTENSION
 from lazyckpt.containers.signatures import DISTRIBUTED_INDEX, ZARR_METADATA, Kind, first_bytes, kind_of
@@ -60,7 +61,7 @@ def _read_file(folder: Folder, entry: str) -> Model:
     source = folder.file(entry)
     if entry.endswith(".distcp") or entry in (DISTRIBUTED_INDEX, ZARR_METADATA):
         raise RefusedError(f"{source.label} is one file of a checkpoint. Open its folder.")
-    refuse_lone_rank(folder, entry)
+    _refuse_lone_rank(folder, entry)
     if entry.endswith(EXTENSION):  # Trusting the name at first saves a request.
         try:
             return safetensors_reader.read_lone_file(folder, entry)
@@ -149,3 +150,23 @@ def _no_weights(folder: Folder) -> RefusedError:
             if match := re.fullmatch(pattern, name):
                 return RefusedError(f"{message} {hint.format_map(match.groupdict())}")
     return RefusedError(message)
+
+
+def _refuse_lone_rank(folder: Folder, name: str) -> None:
+    """Refuses a file that was opened by its own path, but holds only a part of each tensor."""
+    is_part = False
+    if zero := ZERO_FILE.fullmatch(name):
+        is_part = bool(zero["rank"] or int(zero["slice"]) or folder.neighbour("mp_rank_01_model_states.pt"))
+    elif fsdp := FSDP_FILE.fullmatch(name):
+        is_part = int(fsdp["count"]) > 1
+    elif consolidated := CONSOLIDATED_FILE.fullmatch(name):
+        is_part = bool(int(consolidated["rank"]) or folder.neighbour(name.replace("0.", "1.")))
+        is_part = is_part or _is_smaller_than_its_params(folder, name)
+    if is_part:
+        raise lone_rank_error(folder.file(name).label)
+
+
+def _is_smaller_than_its_params(folder: Folder, name: str) -> bool:
+    from lazyckpt.containers.ranks.consolidated import counted_ranks
+
+    return (counted_ranks(folder, name) or 1) > 1

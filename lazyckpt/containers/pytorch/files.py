@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from lazyckpt.containers.checks import lone_rank_error
 from lazyckpt.containers.folder_model import Found, assemble
 from lazyckpt.containers.members import Member, ReadAhead
 from lazyckpt.containers.pytorch.state_dict import StateDict, find_state_dict
@@ -20,7 +21,6 @@ from lazyckpt.containers.pytorch.unpickle import (
     unpickle,
 )
 from lazyckpt.containers.pytorch.zip_index import ZipIndex
-from lazyckpt.containers.ranks.names import lone_rank
 from lazyckpt.containers.safetensors_header import read_header
 from lazyckpt.containers.signatures import SIGNATURE_BYTES, Kind, kind_of
 from lazyckpt.containers.weight_sets import WeightSet, merge_shards
@@ -77,7 +77,7 @@ def read_file(source: ByteSource) -> StateDict:
             refuse_placeholder(source.label, start)
             raise RefusedError(f"{source.label} was not written by torch.save: it starts with {start[:12]!r}.")
     if _is_zero_partition(saved.value):
-        raise lone_rank(source.label)
+        raise lone_rank_error(source.label)
     return find_state_dict(saved.value, saved.builder, source.label, saved.pickle_bytes)
 
 

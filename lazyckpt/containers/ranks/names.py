@@ -43,30 +43,6 @@ def _has_whole_model(folder: Folder) -> bool:
     return any(re.fullmatch(r"pytorch_model[^/]*\.bin", path) for path in folder.names)
 
 
-def refuse_lone_rank(folder: Folder, name: str) -> None:
-    """Refuses a file that was opened by its own path, but holds only a part of each tensor."""
-    is_part = False
-    if zero := ZERO_FILE.fullmatch(name):
-        is_part = bool(zero["rank"] or int(zero["slice"]) or folder.neighbour("mp_rank_01_model_states.pt"))
-    elif fsdp := FSDP_FILE.fullmatch(name):
-        is_part = int(fsdp["count"]) > 1
-    elif consolidated := CONSOLIDATED_FILE.fullmatch(name):
-        is_part = bool(int(consolidated["rank"]) or folder.neighbour(name.replace("0.", "1.")))
-        is_part = is_part or _is_smaller_than_its_params(folder, name)
-    if is_part:
-        raise lone_rank(folder.file(name).label)
-
-
-def _is_smaller_than_its_params(folder: Folder, name: str) -> bool:
-    from lazyckpt.containers.ranks.consolidated import counted_ranks
-
-    return (counted_ranks(folder, name) or 1) > 1
-
-
-def lone_rank(label: str) -> RefusedError:
-    return RefusedError(f"{label} is the file of one rank, and no whole model. Open the folder that holds all ranks.")
-
-
 def in_rank_order(present: Collection[str], template: str, count: int, where: str) -> list[str]:
     """The paths that `template` gives for `count` ranks. Refuses unless exactly those are `present`."""
     if not 0 < count <= MAX_RANKS:
