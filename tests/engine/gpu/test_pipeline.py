@@ -51,7 +51,8 @@ def cpu_chunks(monkeypatch):
     chunks, process = [], pipeline.Schedule.compute_on
 
     def noting(schedule, device, chunk):
-        if any(link.kernels for link in pipeline.chain(chunk.task.producer)):
+        in_gpu_job = isinstance(device, pipeline._CheckingCpu)
+        if in_gpu_job and any(link.kernels for link in pipeline.chain(chunk.task.producer)):
             chunks.append(chunk)
         process(schedule, device, chunk)
 

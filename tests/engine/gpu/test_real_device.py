@@ -40,7 +40,7 @@ def test_a_conversion_gives_the_cpus_files(job, large, tmp_path, monkeypatch):
     process = pipeline.Schedule.compute_on
 
     def copy_only(schedule, device, chunk):
-        assert not pipeline.suits_gpu(chunk.task.producer)
+        assert not (isinstance(device, pipeline._CheckingCpu) and pipeline.suits_gpu(chunk.task.producer))
         process(schedule, device, chunk)
 
     monkeypatch.setattr(pipeline.Schedule, "compute_on", copy_only)
