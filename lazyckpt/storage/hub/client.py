@@ -27,7 +27,6 @@ from lazyckpt.version import __version__
 
 Result = TypeVar("Result")
 
-CONNECTIONS = 16
 STALL_SECONDS = 30.0
 MOST_REDIRECTS = 5
 _LONGEST_WAIT_SECONDS = 3600.0  # The Hub counts commits by the hour.

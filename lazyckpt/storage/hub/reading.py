@@ -1,8 +1,6 @@
 """Reads a Hub repo at one commit: its listing, and byte ranges of its files."""
 
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -12,13 +10,13 @@ from huggingface_hub import constants
 from lazyckpt.errors import JobError, RefusedError
 from lazyckpt.storage import system
 from lazyckpt.storage.addresses import HubAddress
-from lazyckpt.storage.folder import Folder, Result, is_clutter, is_index
+from lazyckpt.storage.folder import Folder, is_clutter, is_index
 from lazyckpt.storage.hub.blocks import SMALL_READ, BlockCache
-from lazyckpt.storage.hub.client import CONNECTIONS, Entry, HubClient, TransientError
+from lazyckpt.storage.hub.client import Entry, HubClient, TransientError
 from lazyckpt.storage.hub.connections import origin
 from lazyckpt.storage.hub.rereading import RereadCache, has_room
 from lazyckpt.storage.local.reading import LocalFile, locate_on_disk
-from lazyckpt.storage.remote import retry
+from lazyckpt.storage.remote.url import RemoteFolder
 from lazyckpt.storage.source import ByteSource
 
 
@@ -166,7 +164,9 @@ def open_file(snapshot: Snapshot, path: str, entry: Entry) -> ByteSource:
         return file
 
 
-class HubFolder(Folder):
+class HubFolder(RemoteFolder):
+    connections = 64
+
     def __init__(self, snapshot: Snapshot, path: str, entries: Mapping[str, Entry], only: str | None = None) -> None:
         self._snapshot = snapshot
         self._entries = entries
@@ -190,15 +190,6 @@ class HubFolder(Folder):
 
     def neighbour(self, name: str) -> ByteSource | None:
         return self.file(name) if self._prefix + name in self._entries else None
-
-    def read_each(self, names: Sequence[str], read: Callable[[ByteSource], Result]) -> list[Result]:
-        stopped = threading.Event()  # Python waits for these threads as it exits.
-        pool = ThreadPoolExecutor(4 * CONNECTIONS, initializer=retry.stop_waiting_when, initargs=(stopped,))
-        try:
-            return list(pool.map(read, [self.file(name) for name in names]))
-        finally:
-            stopped.set()
-            pool.shutdown(wait=False, cancel_futures=True)
 
 
 def locate_on_hub(

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError, import_extra, install_command
 from lazyckpt.storage.credentials import hide_credentials, without_credentials
 from lazyckpt.storage.folder import Folder, Result, is_clutter
+from lazyckpt.storage.remote import retry
 from lazyckpt.storage.source import ByteSource
 
 UNFINISHED = "unfinished"
@@ -19,7 +21,6 @@ UNFINISHED = "unfinished"
 
 _TAG_FIELDS = ("ETag", "etag", "generation")
 _VERSION_FIELDS = (*_TAG_FIELDS, "LastModified", "last_modified", "updated", "mtime", "created")
-_CONNECTIONS = 16
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 # Asking one of these to make a folder may make a bucket.
 _WITH_BUCKETS = (*_EXTRAS, "abfs", "abfss", "az", "oci", "oss")
@@ -233,7 +234,22 @@ class UrlFile(ByteSource):
             self.client.read_into(self._name, self._listed, offset, buffer)
 
 
-class UrlFolder(Folder):
+class RemoteFolder(Folder):
+    """A folder behind a network, whose files are indexed in parallel to hide the latency."""
+
+    connections = 16
+
+    def read_each(self, names: Sequence[str], read: Callable[[ByteSource], Result]) -> list[Result]:
+        stopped = threading.Event()  # Python waits for these threads as it exits.
+        pool = ThreadPoolExecutor(self.connections, initializer=retry.stop_waiting_when, initargs=(stopped,))
+        try:
+            return list(pool.map(lambda name: read(self.file(name)), names))
+        finally:
+            stopped.set()
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+class UrlFolder(RemoteFolder):
     def __init__(self, client: UrlClient, listing: Mapping[str, FileInfo], names: Sequence[str] | None = None) -> None:
         """With `names`, only those files belong to the folder. `neighbour` can still open the others."""
         self._client = client
@@ -249,7 +265,3 @@ class UrlFolder(Folder):
 
     def neighbour(self, name: str) -> ByteSource | None:
         return self.file(name) if name in self._listing else None
-
-    def read_each(self, names: Sequence[str], read: Callable[[ByteSource], Result]) -> list[Result]:
-        with ThreadPoolExecutor(_CONNECTIONS) as pool:
-            return list(pool.map(read, map(self.file, names)))

@@ -5,7 +5,7 @@ import os
 import re
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from html.parser import HTMLParser
 from http.client import HTTPException, HTTPResponse
@@ -18,10 +18,10 @@ from lazyckpt.storage.credentials import split_credentials
 from lazyckpt.storage.folder import Folder, Result, is_clutter, is_index
 from lazyckpt.storage.jsonfile import read_object
 from lazyckpt.storage.remote.retry import RetryPolicy
+from lazyckpt.storage.remote.url import RemoteFolder
 from lazyckpt.storage.sizes import MIB, format_size
 from lazyckpt.storage.source import ByteSource
 
-_CONNECTIONS = 16
 _STALL_SECONDS = 30.0
 _MOST_PAGES = 256
 _LARGEST_PAGE = 8 * MIB
@@ -143,7 +143,7 @@ class WebFile(ByteSource):
             raise ConnectionError(0, "the answer ended early")
 
 
-class WebFolder(Folder):
+class WebFolder(RemoteFolder):
     def __init__(self, server: _Server) -> None:
         self._server = server
         self._found: dict[str, WebFile | None] = {}
@@ -160,10 +160,6 @@ class WebFolder(Folder):
         if name not in self._found:
             self._found[name] = self._server.find(name)
         return self._found[name]
-
-    def read_each(self, names: Sequence[str], read: Callable[[ByteSource], Result]) -> list[Result]:
-        with ThreadPoolExecutor(_CONNECTIONS) as pool:
-            return list(pool.map(lambda name: read(self.file(name)), names))
 
     def find_names(self, index: str | None = None) -> None:
         """Lists the folder: from the server's index pages, lazyckpt's manifest, or by trying each usual name."""
@@ -212,7 +208,7 @@ class WebFolder(Folder):
 
     def _existing(self, candidates: Iterable[str]) -> set[str]:
         names: Collection[str] = list(filter(_is_inside_folder, candidates))
-        with ThreadPoolExecutor(_CONNECTIONS) as pool:
+        with ThreadPoolExecutor(self.connections) as pool:
             return {name for name, file in zip(names, pool.map(self.neighbour, names), strict=True) if file}
 
 
