@@ -112,14 +112,6 @@ class Modules:
         found = converted(stored, () if is_kept else self.rules, self.facts.base)
         return found._replace(names=tuple(map(self.full_name, found.names)))
 
-    def stored_names(self, stored: Iterable[str]) -> dict[str, list[str]]:
-        """For each loaded parameter, the stored tensors that go into it."""
-        sources = defaultdict(list)
-        for name in stored:
-            for parameter in self.loaded(name).names:
-                sources[parameter].append(name)
-        return dict(sources)
-
     def loaded_modules(self, stored: str) -> list[str]:
         return [module_of(name) for name in self.loaded(stored).names]
 

@@ -40,6 +40,9 @@ SPLIT_BY_INPUTS = tuple(
     f".{leaf}.weight" for leaf in ("o_proj", "out_proj", "down_proj", "w2", "wo", "fc2", "c_proj", "dense_4h_to_h")
 )
 """How the names end of the matrices that tensor parallelism splits by columns."""
+LATENT_MATRIX = "kv_b_proj.weight"
+LATENT_KEYS = "embed_q.weight"
+"""The first of the two stacks that stand for `LATENT_MATRIX` where latent attention is stored head by head."""
 _MATRIX_STACK = re.compile(r"(?:\.switch_mlp\.(?:gate|up|down)_proj|embed_q|unembed_out)\.weight$")
 CLIP_TEXT_WRAPPER = "text_model"
 """The module around the layers of a CLIP text encoder, which some checkpoints leave out."""
@@ -94,6 +97,11 @@ _JOINED = (
 def is_matrix_stack(name: str) -> bool:
     """Whether a 3-D tensor is one linear layer with an `[out, in]` matrix for each expert or for each head."""
     return _MATRIX_STACK.search(name) is not None
+
+
+def unsplit(name: str) -> str:
+    """The name of the whole matrix, for latent attention that is stored head by head. Any other name is kept."""
+    return name.removesuffix(LATENT_KEYS) + LATENT_MATRIX if name.endswith(LATENT_KEYS) else name
 
 
 def without_wrappers(name: str) -> str:

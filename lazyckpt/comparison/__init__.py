@@ -9,7 +9,6 @@ import numpy as np
 
 from lazyckpt.comparison import damage
 from lazyckpt.comparison.sums import COLUMN_COUNT, RowSums, Sums, WideIntegerSums, fold
-from lazyckpt.containers.gguf.source import as_in_gguf
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.options import DEFAULT_COSINE
@@ -21,7 +20,7 @@ from lazyckpt.graph.dtypes import DENSE_FLOATS, FLOAT64
 from lazyckpt.graph.regions import Region, volume
 from lazyckpt.hazards import refuse_hazards
 from lazyckpt.model import Model
-from lazyckpt.transforms.pairing import Pair, pair_up
+from lazyckpt.transforms.pairing import Pair, comparable_part, pair_up
 
 _BYTES_PER_TENSOR = 900  # Its sums and its figures.
 _BAND = 4096
@@ -100,8 +99,8 @@ def compare(
         raise RefusedError(f"max_error: expected a number that is 0 or more, found {max_error!r}.")
     hazards = [hazard for side in (model, reference) for hazard in side.hazards if hazard.spoils_values]
     refuse_hazards(hazards, limits.allowed)
-    model, our_warnings = as_in_gguf(model, reference)
-    reference, their_warnings = as_in_gguf(reference, model)
+    model, our_warnings = comparable_part(model, reference)
+    reference, their_warnings = comparable_part(reference, model)
     pairs, failures = pair_up(model, reference)
     findings = Findings()
     tolerance = damage.block_tolerance(DEFAULT_COSINE if min_cosine is None else min_cosine)

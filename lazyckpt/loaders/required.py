@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lazyckpt.architectures.configs import language_setting
 from lazyckpt.architectures.experts import EXPERT_COUNTS
 from lazyckpt.architectures.modules import Modules
-from lazyckpt.architectures.names import LAYER, is_numbered, module_of
+from lazyckpt.architectures.names import LAYER, is_numbered, module_of, unsplit
 from lazyckpt.architectures.record import Shaped
 from lazyckpt.architectures.renaming import Operation
 from lazyckpt.architectures.sizes import is_size
@@ -17,7 +17,6 @@ from lazyckpt.architectures.transformers_table import PARTLY_TABLED
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import DENSE_FLOATS
 from lazyckpt.model import Component
-from lazyckpt.namings import mlx
 
 _PARAMETER = re.compile(r"\.weight(?:[._].*)?$|\.[^.]*$")
 _EXPERTS = ".experts."
@@ -56,7 +55,7 @@ class _Stored:
         self._numbers: defaultdict[str, set[str]] = defaultdict(set)
         self.misshapen: list[str] = []
         for alike in modules.by_kind([name for name in names if not name.endswith("bias")]):
-            weight_name = mlx.unsplit(_PARAMETER.sub(".weight", alike[0], count=1))
+            weight_name = unsplit(_PARAMETER.sub(".weight", alike[0], count=1))
             loaded = modules.loaded(weight_name)
             for module in map(module_of, loaded.names):
                 layers = (LAYER.match(name) for name in (alike if len(alike) > 1 else [f"{module}."]))
@@ -115,7 +114,7 @@ def _missing_by_blueprint(component: Component, weights: Mapping[str, Shaped], n
 
     try:
         blueprint = Blueprint(component.config)
-        plain = [blueprint.plain_name(mlx.unsplit(name)) for name in names]
+        plain = [blueprint.plain_name(unsplit(name)) for name in names]
         layers = {int(found["number"]) for found in map(LAYER.match, plain) if found and found["stack"] == _LAYERS}
         expected = [name for n in sorted(layers) if n < blueprint.layer_count for name in blueprint.layer_parameters(n)]
     except RefusedError:

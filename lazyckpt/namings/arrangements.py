@@ -1,8 +1,8 @@
 """The invertible operations that turn a weight, as transformers stores it, into the tensors of another layout."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import partial
 
 import numpy as np
 
@@ -202,57 +202,37 @@ class LatentHeads(Arrangement):
 
 
 class _Elementwise(Unary):
-    """A function of each float32 element of a vector. It works in float64, so that every machine rounds alike."""
+    """Applies NumPy functions in turn to a float32 vector. It works in float64, so that every machine rounds alike."""
 
-    __slots__ = ()
+    __slots__ = ("functions",)
     host_only = True
 
-    def __init__(self, source: Node) -> None:
+    def __init__(self, source: Node, *functions: Callable[[Array], Array]) -> None:
         super().__init__(cast(source, FLOAT32, "a vector"))
-
-    @staticmethod
-    def function(values: Array) -> Array:
-        raise NotImplementedError
+        self.functions = functions
 
     def scratch(self, region: Region) -> int:
         return 7 * super().scratch(region)
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         out = device.empty(extents(region), FLOAT32)
+        values = arrays[0].astype(np.float64)
         with np.errstate(all="ignore"):
-            out[...] = self.function(arrays[0].astype(np.float64))
+            for function in self.functions:
+                values = function(values)
+            out[...] = values
         return out
 
 
-class _AddOne(_Elementwise):
-    __slots__ = ()
-    function = staticmethod(lambda values: values + 1)
-
-
-class _SubtractOne(_Elementwise):
-    __slots__ = ()
-    function = staticmethod(lambda values: values - 1)
-
-
-class _NegatedExponential(_Elementwise):
-    __slots__ = ()
-    function = staticmethod(lambda values: -np.exp(values))
-
-
-class _LogarithmOfNegated(_Elementwise):
-    __slots__ = ()
-    function = staticmethod(lambda values: np.log(-values))
-
-
 @dataclass(frozen=True)
-class _Calculation(Arrangement):
-    function_and_inverse: ClassVar[tuple[type[_Elementwise], type[_Elementwise]]]
+class PlusOne(Arrangement):
+    """Adds one to the weight of a norm that multiplies by `1 + weight` in transformers."""
 
     def forward(self, weight: Node) -> Sequence[Node]:
-        return (self.function_and_inverse[0](weight),)
+        return (_Elementwise(weight, partial(np.add, 1)),)
 
     def backward(self, tensors: Sequence[Node]) -> Node:
-        return self.function_and_inverse[1](tensors[0])
+        return _Elementwise(tensors[0], partial(np.add, -1))
 
     @property
     def moves_whole_rows(self) -> bool:
@@ -260,14 +240,15 @@ class _Calculation(Arrangement):
 
 
 @dataclass(frozen=True)
-class PlusOne(_Calculation):
-    """Adds one to the weight of a norm that multiplies by `1 + weight` in transformers."""
-
-    function_and_inverse = _AddOne, _SubtractOne
-
-
-@dataclass(frozen=True)
-class Decay(_Calculation):
+class Decay(Arrangement):
     """Turns the logarithm of a decay rate (`A_log`) into the negated rate."""
 
-    function_and_inverse = _NegatedExponential, _LogarithmOfNegated
+    def forward(self, weight: Node) -> Sequence[Node]:
+        return (_Elementwise(weight, np.exp, np.negative),)
+
+    def backward(self, tensors: Sequence[Node]) -> Node:
+        return _Elementwise(tensors[0], np.negative, np.log)
+
+    @property
+    def moves_whole_rows(self) -> bool:
+        return False

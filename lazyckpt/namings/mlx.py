@@ -4,13 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from lazyckpt.architectures.experts import DOWN, GATE, GATE_UP, PROJECTIONS, UP
+from lazyckpt.architectures.names import LATENT_KEYS, LATENT_MATRIX
 from lazyckpt.architectures.record import ExpertLayout
 from lazyckpt.namings.arrangements import Arrangement, LatentHeads
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.naming import TableNaming, WeightRule
-
-_LATENT = "kv_b_proj.weight"
-_LATENT_KEYS = "embed_q.weight"
 
 
 def _latent_heads(settings: Settings) -> Arrangement:
@@ -18,7 +16,7 @@ def _latent_heads(settings: Settings) -> Arrangement:
     return LatentHeads(*(settings.count(key) if key in settings else 0 for key in ("qk_nope_head_dim", "v_head_dim")))
 
 
-_LATENT_RULE = WeightRule(_LATENT, f"{_LATENT_KEYS} unembed_out.weight", arrangement=_latent_heads)
+_LATENT_RULE = WeightRule(LATENT_MATRIX, f"{LATENT_KEYS} unembed_out.weight", arrangement=_latent_heads)
 
 
 class MlxNaming(TableNaming):
@@ -37,8 +35,3 @@ class MlxNaming(TableNaming):
         ]
         rules = [rule.under("{parent}", "{parent}") for rule in (*stacks, _LATENT_RULE)]
         super().__init__("mlx-lm", rules, Settings(settings))
-
-
-def unsplit(name: str) -> str:
-    """The name of the weight that transformers has, if mlx-lm holds that one split by head."""
-    return name.removesuffix(_LATENT_KEYS) + _LATENT if name.endswith(_LATENT_KEYS) else name

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -99,6 +99,20 @@ def pair_up(model: Model, reference: Model) -> tuple[dict[str, Pair], dict[str, 
         else:
             pairs[key] = _pair(key, mine, other)
     return pairs, failures
+
+
+@runtime_checkable
+class _PartialContainer(Protocol):
+    """The source of a model whose kind of file holds only a part of a checkpoint."""
+
+    def excerpt_of(self, model: Model) -> tuple[Model, list[str]]: ...
+
+
+def comparable_part(model: Model, other: Model) -> tuple[Model, list[str]]:
+    """The part of a model that the `other`'s kind of file can hold, and warnings about the rest."""
+    if isinstance(other.container, _PartialContainer) and not isinstance(model.container, _PartialContainer):
+        return other.container.excerpt_of(model)
+    return model, []
 
 
 def _sides(model: Model) -> dict[str, _Side]:

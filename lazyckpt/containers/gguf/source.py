@@ -31,6 +31,24 @@ class GgufSource:
     """Why the tensors cannot be read as a transformers model."""
     is_damaged: bool = False
 
+    def excerpt_of(self, model: Model) -> tuple[Model, list[str]]:
+        """Cuts another model down to what a GGUF holds, for a comparison. Also returns warnings about the rest."""
+        from lazyckpt.formats.conventions.gguf import beside_the_root, language_model
+
+        try:
+            found = language_model(model.root)
+        except RefusedError:  # The comparison then says how the two differ.
+            return model, []
+        left_out = found.left_out | beside_the_root(model)
+        # As they are stored, so that a tied head that differs is no reason to refuse a comparison.
+        stored = model.root.weights
+        weights = (replace(stored.get(weight.name, weight), name=name) for name, weight in found.weights.items())
+        component = Component.of(weights, model.root.config)
+        reasons = dict.fromkeys(left_out.values())
+        names = {why: some(name for name in left_out if left_out[name] == why) for why in reasons}
+        warnings = [f"{listed} was not compared. A GGUF leaves it out, as {why}." for why, listed in names.items()]
+        return replace(model, components={ROOT: component}), warnings
+
 
 def unchanged_source(model: Model) -> GgufSource | None:
     """The GGUF that was opened, if the model still is exactly that."""
@@ -45,25 +63,3 @@ def has_its_tokenizer(model: Model, source: GgufSource) -> bool:
     """Whether the model's tokenizer files are still those made from the GGUF's keys."""
     paths = {path for path in (*model.files, *source.files) if path.startswith(TOKENIZER_FILES)}
     return all(model.files.get(path) is source.files.get(path) for path in paths)
-
-
-def as_in_gguf(model: Model, other: Model) -> tuple[Model, list[str]]:
-    """Cuts a model down to what a GGUF holds, if only the `other` was read from one. Also returns warnings."""
-    if isinstance(model.container, GgufSource) or not isinstance(other.container, GgufSource):
-        return model, []
-    from lazyckpt.formats.conventions.gguf import beside_the_root, language_model
-
-    try:
-        found = language_model(model.root)
-    except RefusedError:  # The comparison then says how the two differ.
-        return model, []
-    left_out = found.left_out | beside_the_root(model)
-    # As they are stored, so that a tied head that differs is no reason to refuse a comparison.
-    stored = model.root.weights
-    weights = (replace(stored.get(weight.name, weight), name=name) for name, weight in found.weights.items())
-    component = Component.of(weights, model.root.config)
-    warnings = [
-        f"{some(name for name in left_out if left_out[name] == why)} was not compared. A GGUF leaves it out, as {why}."
-        for why in dict.fromkeys(left_out.values())
-    ]
-    return replace(model, components={ROOT: component}), warnings

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from lazyckpt.architectures import Role
-from lazyckpt.architectures.names import is_matrix_stack
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs import ggml, ggml_types, mxfp4
 from lazyckpt.formats.codecs.ggml_types import GgmlType
@@ -163,8 +162,8 @@ def language_model(component: Component) -> LanguageModel:
             found.left_out[weight.name] = reason
         else:
             strangers.append(weight.name)
-    if any(map(is_matrix_stack, strangers)):
-        raise RefusedError("These weights are arranged for mlx-lm. Call dequantize (--dequantize) first.")
+    if strangers and (naming := component.naming):
+        raise RefusedError(f"These weights are arranged for {naming.label}. Call dequantize (--dequantize) first.")
     if strangers:
         raise RefusedError(
             f"llama.cpp has no place for {some(strangers)} in this {blueprint.model_type}. "

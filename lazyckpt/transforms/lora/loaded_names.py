@@ -5,6 +5,7 @@ from functools import cached_property
 
 from lazyckpt.architectures.experts import experts_module
 from lazyckpt.architectures.renaming import Operation
+from lazyckpt.namings.loaded import LoadedNaming
 from lazyckpt.transforms.lora.experts import Experts
 from lazyckpt.transforms.lora.working_copy import WorkingCopy
 
@@ -14,6 +15,7 @@ class LoadedNames:
 
     def __init__(self, working: WorkingCopy, experts: Mapping[str, Experts]) -> None:
         self._modules = working.component.modules
+        self._naming = LoadedNaming(self._modules, working.component.weights)
         self._stored = list(working.names)
         self._experts = experts
 
@@ -78,7 +80,7 @@ class LoadedNames:
         groups = modules.by_kind(self._stored)
         unstacked = [names for names in groups if modules.loaded(names[0]).operation is not Operation.STACK]
         sources: dict[str, list[str]] = {}
-        for name, stored in modules.stored_names(name for names in unstacked for name in names).items():
+        for name, stored in self._naming.sources(name for names in unstacked for name in names).items():
             sources.setdefault(modules.short_name(name), []).extend(stored)
         return sources
 

@@ -8,6 +8,7 @@ import torch
 from lazyckpt import Checkpoint
 from lazyckpt.architectures.modules import ModuleClass, Modules
 from lazyckpt.architectures.transformers_table import TABLE, facts_of, model_types
+from lazyckpt.namings.loaded import LoadedNaming
 from tests.loaders.transformers.true_tensors import false_alarms
 from tests.support import llama_tensors, read_config, read_tensors, write_checkpoint
 from tools.transformers_loading import load
@@ -37,7 +38,7 @@ def test_each_line_can_be_read_alone():
 def test_stored_and_loaded_names_map_to_each_other(tiny, model_type):
     stored = read_tensors(tiny(model_type))
     model, _ = load(tiny(model_type))
-    sources = Modules(read_config(tiny(model_type))).stored_names(stored)
+    sources = LoadedNaming(Modules(read_config(tiny(model_type))), stored).sources(stored)
     parameters = {name: value for name, value in model.state_dict().items() if name not in model.all_tied_weights_keys}
     assert sorted(sources) == sorted(parameters)
     for name, parameter in parameters.items():
