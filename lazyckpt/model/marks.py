@@ -39,7 +39,7 @@ def _header_entry(metadata: Mapping[str, str]) -> dict[str, Any]:
     return parse_object(metadata[_HEADER_KEY].encode(errors="replace"), f"The header's {_HEADER_KEY}")
 
 
-def layer_of(weight_name: str, layers: Container[str]) -> str | None:
+def listed_layer(weight_name: str, layers: Container[str]) -> str | None:
     """Which of ComfyUI's `layers` a weight is. They may be named without the prefix of their model."""
     if not weight_name.endswith(".weight"):
         return None
@@ -57,7 +57,7 @@ def mended_header(
     old_layers = header_layers(metadata)
     layers = {}
     for name in before:
-        layer = layer_of(name, old_layers)
+        layer = listed_layer(name, old_layers)
         new_name = renamed.get(name, name)
         if layer and new_name in after:
             prefix = name.removesuffix(f"{layer}.weight")

@@ -32,7 +32,7 @@ def plain_values(listing: Listing, unscaled: Iterable[str]) -> set[str]:
     described = set(_described_layers(listing))
     if not described and not markers(listing.tensors):
         return set()
-    return {name for name in unscaled if not marks.layer_of(name, described)}
+    return {name for name in unscaled if not marks.listed_layer(name, described)}
 
 
 def refuse_other_formats(listing: Listing) -> None:

@@ -1,7 +1,7 @@
 """Weights in ggml's types. They keep their transformers names, and their parts are the tensors of a GGUF."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
@@ -145,10 +145,16 @@ class LanguageModel:
 def language_model(component: Component) -> LanguageModel:
     """Finds the weights that a GGUF holds. Refuses any that llama.cpp would miss, misread or not know."""
     weights = component.weights  # A GGUF that cannot be decoded says why here, before its lack of a config does.
-    found = LanguageModel(Blueprint(component.config))
-    blueprint = found.blueprint
+    blueprint = Blueprint(component.config)
+    matrices = component.matrices(
+        lambda stack: (
+            blueprint.plain_name(stack.name) not in blueprint.places
+            and component.role(weights[stack.name]) is Role.FUSED_EXPERTS
+        )
+    )
+    found = LanguageModel(blueprint, stacks=matrices.stacks)
     strangers = []
-    for weight in _with_single_experts(component, weights, found):
+    for weight in matrices.weights.values():
         name = blueprint.plain_name(weight.name)
         if name in found.weights:
             raise RefusedError(f"{weight.name} and {found.weights[name].name} are the same weight. Drop the stale one.")
@@ -180,19 +186,6 @@ def beside_the_root(model: Model) -> dict[str, str]:
     parts = {folder: component for folder, component in model.components.items() if folder != ROOT}
     keys = (key_of(folder, name) for folder, component in parts.items() for name in component.tensors)
     return dict.fromkeys(keys, "it is not part of the language model")
-
-
-def _with_single_experts(component: Component, weights: Mapping[str, Weight], found: LanguageModel) -> Iterator[Weight]:
-    for name, weight in weights.items():
-        stack = None
-        if isinstance(weight, Dense) and found.blueprint.plain_name(name) not in found.blueprint.places:
-            is_ours = component.role(weight) is Role.FUSED_EXPERTS
-            stack = component.expert_stack(name) if is_ours else None
-        if stack is None:
-            yield weight
-        else:
-            found.stacks.append(stack)
-            yield from (Dense(matrix_name, matrix) for matrix_name, matrix in stack.matrices.items())
 
 
 def _refuse_misfit(weight: Weight, place: Place) -> None:
