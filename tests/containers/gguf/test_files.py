@@ -59,7 +59,7 @@ def test_the_bytes_do_not_depend_on_threads_memory_or_the_process(job, tmp_path)
 
 
 def test_only_a_stated_size_splits(job, tmp_path, monkeypatch):
-    from lazyckpt.engine import job as module
+    from lazyckpt.engine import output as module
 
     monkeypatch.setattr(module, "parse_size", lambda size, what: 300_000)
     assert list(job.explain(tmp_path / "m.gguf").files) == ["m.gguf"]
