@@ -63,7 +63,7 @@ class GgufFile(OutputFile):
                 yield Placement(offset, whole_file(MemorySource(bytes(gap))))
                 offset += gap
 
-    def open(self, store: Store, in_ranges: bool) -> Sink:
+    def open(self, store: Store, *, in_ranges: bool) -> Sink:
         sink = super().open(store, in_ranges=in_ranges)
         return sink if self._seal_start is None else SealingSink(sink, self.size, self._seal_start)
 
