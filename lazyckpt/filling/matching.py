@@ -17,7 +17,6 @@ from lazyckpt.graph.peek import same_values
 from lazyckpt.model import Component, Dense, Quantized
 from lazyckpt.namings import expert_stacks
 from lazyckpt.namings.loaded import LoadedNaming
-from lazyckpt.transforms.token_rows import TokenRows
 
 
 class Matching:
@@ -76,7 +75,7 @@ class Matching:
             self._put(slot, name, naming.forward(name, weights, shapes))
             self._used.update(sources[name])
         # Sharding a model, or moving it off the meta device, sets its head apart from its embedding.
-        for head, embedding in TokenRows(self._component).unstored_heads.items():
+        for head, embedding in self._component.ties.unstored_heads.items():
             slot = self._find(self._modules.loaded(head).names[0])
             if slot and slot not in self.values:
                 self._put(slot, embedding, self._value(slot.dtype, embedding))

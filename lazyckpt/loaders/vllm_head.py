@@ -6,7 +6,6 @@ classes compute logits with the embedding, whatever is stored.
 
 from collections.abc import Iterator
 
-from lazyckpt.architectures.names import module_of
 from lazyckpt.formats.tied_head import standing_for
 from lazyckpt.loaders.loader import Outcome, Problem
 from lazyckpt.model import Component
@@ -24,19 +23,19 @@ def problems(component: Component) -> Iterator[Problem]:
     remedy = f"If it is a copy of the embedding, tie them and leave it out with drop (--drop {_HEAD})."
     if name in _FAILING_ON_HEAD:
         yield Problem(Outcome.FAILS, f"vLLM's {name} has no place for {_HEAD}, and fails. {remedy}")
-    elif name in _IGNORING_HEAD and not component.modules.is_tied:
+    elif name in _IGNORING_HEAD and not component.ties.is_tied:
         yield Problem(Outcome.WRONG, f"vLLM's {name} ignores {_HEAD}, and uses the embedding instead. {remedy}")
 
 
 def with_head_compared(component: Component) -> Component:
     """Where vLLM will ignore a stored head that is tied, makes the job refuse one that differs from the embedding."""
-    modules = component.modules
-    if component.served.name is None or not modules.is_tied:
+    if component.served.name is None:
         return component
-    outside_layers = (name for name in component.tensors if "layers." not in name and name.endswith(".weight"))
-    stored = {modules.kind(module_of(modules.loaded(name).names[0])): name for name in outside_layers}
-    head, embedding = stored.get("lm_head"), stored.get(modules.facts.ties.get("lm_head", ""))
-    if head is None or embedding is None or (head.endswith(_HEAD) and component.served.name not in _IGNORING_HEAD):
+    modules = component.modules
+    stored = (pair for pair in component.ties.embeddings.items() if all(name in component.tensors for name in pair))
+    heads = (pair for pair in stored if modules.short_name(modules.loaded(pair[0]).names[0]) == _HEAD)
+    head, embedding = next(heads, (None, ""))
+    if head is None or (head.endswith(_HEAD) and component.served.name not in _IGNORING_HEAD):
         return component
     remedy = "To quantize for transformers alone, pass target='transformers' (--target transformers)."
     return component.replacing([standing_for(component.weights[embedding], component.weights[head], "vLLM", remedy)])

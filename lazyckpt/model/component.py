@@ -18,6 +18,7 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.dtypes import BFLOAT16, DENSE_FLOATS, DType, find_dtype
 from lazyckpt.graph.node import Node
 from lazyckpt.model import configs, marks
+from lazyckpt.model.ties import Ties
 from lazyckpt.model.weights import Change, Dense, Quantized, Weight
 from lazyckpt.namings import expert_stacks
 from lazyckpt.storage.source import ByteSource
@@ -195,6 +196,11 @@ class Component:
     def modules(self) -> Modules:
         """The modules that transformers builds for the config."""
         return Modules(self.config)
+
+    @cached_property
+    def ties(self) -> Ties:
+        """Whether the output head is the embedding, and their names."""
+        return Ties(self.config, self.modules, self.tensors)
 
     @cached_property
     def served(self) -> Served:

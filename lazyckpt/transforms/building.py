@@ -18,7 +18,7 @@ from lazyckpt.model import ROOT, Component, Dense, Model, Step, key_of
 from lazyckpt.storage.jsonfile import read_object
 from lazyckpt.storage.local.reading import LocalFile
 from lazyckpt.storage.source import MemorySource
-from lazyckpt.transforms.token_rows import TokenRows, with_tokens_followed
+from lazyckpt.transforms.token_rows import with_tokens_followed
 
 
 def from_tensors(tensors: Mapping[str, Node], config: Any) -> Model:
@@ -29,7 +29,7 @@ def from_tensors(tensors: Mapping[str, Node], config: Any) -> Model:
     notes = []
     # A module's state has a tied weight under both names. As in `save_pretrained`, only the embedding's is kept.
     if config and len(set(tensors.values())) < len(tensors):
-        for head, table in TokenRows(component).ties.items():
+        for head, table in component.ties.embeddings.items():
             if head in tensors and tensors[head] is tensors.get(table):
                 tensors = {name: node for name, node in tensors.items() if name != head}
                 notes.append(f"{head} is the same tensor as {table}, and the config ties them, so it is stored once.")

@@ -87,7 +87,7 @@ def _settle_head(
     record = MODELS[model_type]
     needs_tie = record.is_tied
     embedding, head = weights.get(record.embedding), weights.get(record.head)
-    if not component.modules.is_tied:
+    if not component.ties.is_tied:
         if needs_tie:
             raise RefusedError(
                 f"mlx-lm ties the head of every {model_type} to its embedding, and this one has its own."

@@ -131,7 +131,7 @@ def _values(step: str, model: Model, like: Model) -> dict[str, Node]:
             wanted = like.components[folder]
             tensors = _with_experts_as_in(wanted, tensors, component)
             # A tied head may be stored or not.
-            for head, embedding in TokenRows(component).ties.items():
+            for head, embedding in component.ties.embeddings.items():
                 if head in wanted.tensors:
                     tensors.setdefault(head, tensors[embedding])
                 elif head in tensors and same_values(tensors[head], tensors[embedding]):

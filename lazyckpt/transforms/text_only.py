@@ -13,13 +13,12 @@ from lazyckpt.model import ROOT, Component, Dense, Model, Step, Weight
 from lazyckpt.model.text import PROCESSOR_TEMPLATE, TEMPLATE, TextInterface
 from lazyckpt.storage.source import ByteSource, MemorySource
 from lazyckpt.transforms.language_model import language_model
-from lazyckpt.transforms.token_rows import TokenRows
 
 
 @collector_paused()
 def text_only(model: Model) -> Model:
     root = language_model(model, "text_only")
-    text = TextModel(root.modules, root.config or {}, is_tied=bool(TokenRows(root).unstored_heads))
+    text = TextModel(root.modules, root.config or {}, is_tied=bool(root.ties.unstored_heads))
     weights: list[Weight] = []
     renamed = {}
     actions: dict[str, str] = {}

@@ -75,29 +75,6 @@ class TokenRows:
         return axes
 
     @cached_property
-    def ties(self) -> dict[str, str]:
-        """For each head that the config ties, the stored embedding. A head that is not stored has its usual name."""
-        if not self._is_tied:
-            return {}
-        stored = {module: name for name, module in self._matrices.items()}
-        if self._modules.is_known:
-            pairs = self._modules.facts.ties.items()
-            return {stored.get(head, f"{head}.weight"): stored[table] for head, table in pairs if table in stored}
-        embeddings = list(filter(drafts.DECODER_EMBEDDING.fullmatch, self.tables))
-        head = next(filter(drafts.DECODER_HEAD.fullmatch, self.tables), "lm_head.weight")
-        return {head: embeddings[0]} if embeddings else {}
-
-    @property
-    def unstored_heads(self) -> dict[str, str]:
-        return {head: table for head, table in self.ties.items() if head not in self._component.weights}
-
-    @property
-    def _is_tied(self) -> bool:
-        if self._modules.is_known:
-            return self._modules.is_tied
-        return self._component.setting(*drafts.TIED_KEYS) is True
-
-    @cached_property
     def _matrices(self) -> dict[str, str]:
         """The loaded module, without the base model's prefix, of each matrix outside the layers."""
         modules = self._modules
@@ -121,7 +98,7 @@ def with_tokens_followed(before: Component, after: Component, changed: Collectio
     if len(sizes) == 1 and rows.size and TokenRows(before).size not in (None, rows.size):
         after = after.with_config(TokenRows(before).config_for(rows.size, after.config))
         notes.append(f"The config now counts {rows.size} tokens.")
-    for head, table in rows.ties.items():
+    for head, table in after.ties.embeddings.items():
         # With the flag on, some loaders would ignore the head, and others the embedding.
         if head in after.weights and (head in changed or table in changed) and not _are_one(after, head, table):
             if not can_untie(table, head):

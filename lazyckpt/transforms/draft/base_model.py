@@ -69,7 +69,7 @@ def read_base(component: Component) -> BaseModel:
             f"such as model.embed_tokens.weight. It has: {some(shapes)}."
         )
     output_head = _only_matrix(drafts.DECODER_HEAD, shapes, "output head")
-    if output_head is None and language_setting(config, *drafts.TIED_KEYS) is False:
+    if output_head is None and not component.ties.is_tied:
         raise RefusedError(
             f"The base has no output head, such as lm_head.weight, and {component.config_name} does not tie it to "
             "the embedding. A draft head needs a whole language model: add it before dropping tensors."

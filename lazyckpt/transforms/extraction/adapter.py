@@ -18,7 +18,6 @@ from lazyckpt.graph.peek import same_values
 from lazyckpt.graph.views import transpose
 from lazyckpt.model import Component
 from lazyckpt.transforms.extraction.fitting import fitted
-from lazyckpt.transforms.token_rows import TokenRows
 
 _PREFIX = "base_model.model."
 _WRAPPED = ".base_layer"
@@ -81,7 +80,7 @@ class PeftAdapter:
 
     def _tied_modules(self, parameters: Mapping[str, Parameter]) -> set[str]:
         """A copy of one of these would be tied to nothing. Where no head is stored, any embedding may serve as one."""
-        ties = TokenRows(self._component).unstored_heads
+        ties = self._component.ties.unstored_heads
         tied = {module_of(self._component.modules.loaded(name).names[0]) for name in (*ties, *ties.values())}
         roles = [(self._role(parameter), parameter.module) for parameter in parameters.values()]
         if all(role is not Role.HEAD for role, _ in roles):

@@ -56,7 +56,7 @@ class RunWeights:
         for name, expected in self._base.tensors.items():
             if spelling := self._spelling(name):
                 self._put(name, self._part(name, spelling, expected), spelling)
-        for head, embedding in _tied_pairs(self._base):
+        for head, embedding in self._base.ties.embeddings.items():
             self._settle_tie(head, embedding)
         self._take_frozen()
         for name, stored in self.origins.items():
@@ -129,16 +129,6 @@ class RunWeights:
             )
 
 
-def _tied_pairs(base: Component) -> Iterator[tuple[str, str]]:
-    """The name of each weight that the config ties to another, and the name that the base stores that one under."""
-    modules = base.modules
-    if not modules.is_tied:
-        return
-    stored = {modules.short_name(modules.loaded(name).names[0]): name for name in base.tensors}
-    for head, embedding in modules.facts.ties.items():
-        if f"{embedding}.weight" in stored:
-            unstored = modules.full_name(f"{head}.weight")
-            yield stored.get(f"{head}.weight", unstored), stored[f"{embedding}.weight"]
 
 
 def _look_equal(head: Node, embedding: Node) -> bool:

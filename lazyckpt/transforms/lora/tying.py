@@ -5,7 +5,6 @@ from typing import Any
 from lazyckpt.architectures import Role
 from lazyckpt.architectures.configs import with_language_settings
 from lazyckpt.architectures.names import (
-    CLASS_WITH_HEAD,
     OUTPUT_HEAD,
     TOKEN_EMBEDDING,
     can_untie,
@@ -167,15 +166,12 @@ def _find_heads(working: WorkingCopy) -> list[str]:
 
 def _is_tied(component: Component, embedding: str, stored_heads: list[str]) -> bool:
     """Whether the config or the files say that the output head is the embedding."""
-    declared = component.setting("tie_word_embeddings")
-    if declared is False or component.config is None or component.config_name != "config.json":
+    if component.config is None or component.config_name != "config.json":
         return False
-    if stored_heads:
-        tensors = component.tensors
-        return declared is True or _same_bytes(tensors.get(embedding), tensors.get(stored_heads[0]))
-    # Older configs leave the flag out when it is true.
-    classes = component.setting("architectures")
-    return not classes or CLASS_WITH_HEAD.search(str(classes)) is not None
+    if component.ties.is_tied:
+        return True
+    is_unstated = component.setting("tie_word_embeddings") is None and bool(stored_heads)
+    return is_unstated and _same_bytes(component.tensors.get(embedding), component.tensors.get(stored_heads[0]))
 
 
 def _same_bytes(first: Node | None, second: Node | None) -> bool:

@@ -22,7 +22,7 @@ from lazyckpt.transforms.peer_texts import BASE
 from lazyckpt.transforms.peers import MergePeers
 from lazyckpt.transforms.rounding import STOCHASTIC, Draws, is_stochastic
 from lazyckpt.transforms.survival.verdict import hazards_in
-from lazyckpt.transforms.token_rows import TokenRows, with_tokens_followed
+from lazyckpt.transforms.token_rows import with_tokens_followed
 
 
 @collector_paused()
@@ -106,7 +106,7 @@ def _merge_models(
         merged = []
         inputs = [component, *(other.components[folder] for other in labelled.values() if folder in other.components)]
         draws = Draws("merge", inputs, stochastic=stochastic)
-        ties = TokenRows(component).ties if stochastic else {}
+        ties = component.ties.embeddings if stochastic else {}
         for name, weight in component.dense.items():
             key = key_of(folder, name)
             tensors = peers.tensors(folder, name)
@@ -142,8 +142,8 @@ def _merge_models(
 
 def _untied_if_any_is(merged: Component, others: Iterable[Model]) -> tuple[Component, list[str]]:
     """The merged head then differs from the merged embedding, and a loader that ties them would ignore it."""
-    heads = TokenRows(merged).ties
-    if heads and any(other.root.config and not TokenRows(other.root).ties for other in others):
+    heads = merged.ties.embeddings
+    if heads and any(other.root.config and not other.root.ties.embeddings for other in others):
         return with_tokens_followed(merged, merged, heads)
     return merged, []
 

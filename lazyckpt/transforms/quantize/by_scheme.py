@@ -142,7 +142,7 @@ class _SchemeChoice:
         return f"it is {role.value}"
 
     def _could_be_linear(self, weight: Dense, role: Role) -> bool:
-        is_tied_head = role is Role.HEAD and self._component.setting("tie_word_embeddings") is True
+        is_tied_head = role is Role.HEAD and self._component.ties.is_tied
         return len(weight.shape) == 2 and not is_tied_head and "embed" not in weight.name
 
     def _add_if_encodable(self, weight: Candidate) -> str | None:

@@ -199,7 +199,7 @@ def test_a_larger_embedding_and_head_untie_the_base_and_bring_their_tokenizer(tm
 
 
 def test_a_multimodal_model_is_untied_in_its_language_part(tmp_path):
-    config = {"model_type": "llava", "text_config": {"vocab_size": 8}, "vision_config": {}}
+    config = {"model_type": "llava", "text_config": {"vocab_size": 8, "tie_word_embeddings": True}, "vision_config": {}}
     base, tensors = base_of(tmp_path, "language_model.model.embed_tokens", "embed_vision.embedding", config=config)
     factors = pair(f"{PREFIX}lm_head", 8, 8)
     merged = base.lora_merge(write_adapter(tmp_path / "adapter", factors), rounding="nearest")
