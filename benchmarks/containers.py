@@ -59,7 +59,7 @@ def check_safetensors(folder: Path, state: dict[str, torch.Tensor]) -> None:
     shutil.rmtree(folder)
 
 
-def run(scratch: Path, megabytes: int, cap_mib: int, thorough: bool = True) -> dict[str, float]:
+def run(scratch: Path, megabytes: int, cap_mib: int, *, thorough: bool = True) -> dict[str, float]:
     """Each job's peak memory, in MiB."""
     state, peaks, out = make_state(megabytes), {}, scratch / "out"
 

@@ -70,9 +70,9 @@ def row(source: Path, outputs: Path, mix: str, rounds: int, peer_rounds: int) ->
 
 def outcome(mix: str, times_copy: float, speed_up: float) -> str:
     if least := _LEAST_SPEED_UP.get(mix):
-        return f"a speed-up of {least}: {verdict(speed_up >= least)}"
+        return f"a speed-up of {least}: {verdict(is_met=speed_up >= least)}"
     if most := _MOST_TIMES_COPY.get(mix):
-        return f"{most} times `cp`: {verdict(times_copy <= most)}"
+        return f"{most} times `cp`: {verdict(is_met=times_copy <= most)}"
     return ""
 
 

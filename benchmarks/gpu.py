@@ -107,11 +107,13 @@ def kernel_cases(size: int, device: str) -> Iterator[Case]:
     arguments: tuple[Any, ...] = flat[None], 64, blocks, one / 20, bounds, table, flat_out[None]
     yield Case("nf4.round_trip", arguments, lambda: (to_table(64), from_table(64)))
     sums = ones(1, groups, dtype=torch.float64)
-    yield Case("nf4.sum_groups", (blocks, sums), lambda: absmax.view(-1, 256).double().sum(1), False)
+    yield Case("nf4.sum_groups", (blocks, sums), lambda: absmax.view(-1, 256).double().sum(1), has_target=False)
     arguments = absmax, one, ones(1 << 16), small, floats(groups)
-    yield Case("nf4.encode_scales", arguments, lambda: torch.bucketize((absmax - 1) / absmax.max(), table), False)
+    yield Case(
+        "nf4.encode_scales", arguments, lambda: torch.bucketize((absmax - 1) / absmax.max(), table), has_target=False
+    )
     arguments = small, floats(256), floats(groups), 256, one, absmax
-    yield Case("nf4.decode_scales", arguments, lambda: table[small.int()] * 2 + 1, False)
+    yield Case("nf4.decode_scales", arguments, lambda: table[small.int()] * 2 + 1, has_target=False)
 
     order = torch.arange(size, dtype=torch.int32, device=device) % (size // 128)
     shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=device)[:, None]
@@ -120,9 +122,16 @@ def kernel_cases(size: int, device: str) -> Iterator[Case]:
     yield Case("integer.decode", (nibbles, 4, steps, zeros, 0, 1.0, 1, 128, 0, out), from_int4)
     yield Case("integer.decode_indexed", (nibbles, 4, steps, zeros, 0, order, one, out, flag), from_int4)
     yield Case("integer.decode_interleaved", (words, steps, zeros, 128, out), from_int4)
-    yield Case("integer.pack_rows", (codes, 4, words), lambda: (codes.view(-1, 8, size) << shifts).sum(1), False)
-    yield Case("integer.unpack_rows", (words, 4, False, 0, codes, flag), lambda: words[:, None] >> shifts & 15, False)
-    yield Case("integer.unpack_columns", (nibbles, 4, codes), unpack, False)
+    yield Case(
+        "integer.pack_rows", (codes, 4, words), lambda: (codes.view(-1, 8, size) << shifts).sum(1), has_target=False
+    )
+    yield Case(
+        "integer.unpack_rows",
+        (words, 4, False, 0, codes, flag),
+        lambda: words[:, None] >> shifts & 15,
+        has_target=False,
+    )
+    yield Case("integer.unpack_columns", (nibbles, 4, codes), unpack, has_target=False)
 
     def candidates(count: int, width: int) -> torch.Tensor:
         errors = (((scaled(width) * share).round() / share).square().sum(1) for share in range(6, 6 + count))
@@ -130,15 +139,19 @@ def kernel_cases(size: int, device: str) -> Iterator[Case]:
 
     searched = weight, floats(size)
     arguments = *searched, 4, False, 2.0**-7, nibbles, steps, zeros, flag
-    yield Case("search.integers", arguments, lambda: candidates(16, 128), False)
-    yield Case("search.nvfp4", (*searched, one, nibbles, nv.view(size, -1), flag), lambda: candidates(8, 16), False)
-    yield Case("search.mxfp4", (*searched, nibbles, mx.view(size, -1), flag), lambda: candidates(3, 32), False)
+    yield Case("search.integers", arguments, lambda: candidates(16, 128), has_target=False)
+    yield Case(
+        "search.nvfp4", (*searched, one, nibbles, nv.view(size, -1), flag), lambda: candidates(8, 16), has_target=False
+    )
+    yield Case(
+        "search.mxfp4", (*searched, nibbles, mx.view(size, -1), flag), lambda: candidates(3, 32), has_target=False
+    )
 
     left, right, factors = floats(size, 16), floats(16, size), floats(size)
     lanes, squares = ones(3, 64, dtype=torch.float64), ones(size // 64, size, dtype=torch.float64)
     dither, starts = ones(3, dtype=torch.int64), ones(size, dtype=torch.int64).cumsum(0) * size
     sampled = (starts // size % 512 < 32).to(torch.uint8)
-    yield Case("dense.round_runs", (wide, dither, starts, out, flag), wide.bfloat16, False)
+    yield Case("dense.round_runs", (wide, dither, starts, out, flag), wide.bfloat16, has_target=False)
     given = (
         weight,
         dense.roll(1).view(torch.uint16),
@@ -153,18 +166,22 @@ def kernel_cases(size: int, device: str) -> Iterator[Case]:
         starts,
     )
     arguments = *given, ones(128), codes, grid.clone()
-    yield Case("recode.round_codes", arguments, lambda: to_fp8(128), False)
+    yield Case("recode.round_codes", arguments, lambda: to_fp8(128), has_target=False)
     arguments = weight, left, right, 2.0, dither, starts, sampled, one, one, out, flag, flag, lanes
-    yield Case("lora.merge", arguments, lambda: (dense + left @ right * 2).bfloat16(), False)
+    yield Case("lora.merge", arguments, lambda: (dense + left @ right * 2).bfloat16(), has_target=False)
     arguments = wide, factors, lanes[0], out, flag
-    yield Case("lora.normalize_rows", arguments, lambda: (wide / wide.norm(dim=1, keepdim=True)).bfloat16(), False)
-    yield Case("lora.column_squares", (wide, 64, squares), lambda: wide.double().square().sum(0), False)
-    yield Case("lora.scale_columns", (wide, factors, out, flag), lambda: (wide * factors).bfloat16(), False)
+    yield Case(
+        "lora.normalize_rows", arguments, lambda: (wide / wide.norm(dim=1, keepdim=True)).bfloat16(), has_target=False
+    )
+    yield Case("lora.column_squares", (wide, 64, squares), lambda: wide.double().square().sum(0), has_target=False)
+    yield Case("lora.scale_columns", (wide, factors, out, flag), lambda: (wide * factors).bfloat16(), has_target=False)
     arguments = flat, flat_out, flat.clone(), lanes
-    yield Case("lora.survival", arguments, lambda: [(dense - wide).double().square().sum() for _ in lanes], False)
+    yield Case(
+        "lora.survival", arguments, lambda: [(dense - wide).double().square().sum() for _ in lanes], has_target=False
+    )
     arguments = flat, flat_out, flat.clone(), ones(4, 64, dtype=torch.float64)
-    yield Case("lora.alignment", arguments, lambda: [(dense * wide).double().sum() for _ in range(4)], False)
-    yield Case("seeded.uniform", (out, 1, 2, 0, 0, 1e-8), lambda: torch.rand_like(dense), False)
+    yield Case("lora.alignment", arguments, lambda: [(dense * wide).double().sum() for _ in range(4)], has_target=False)
+    yield Case("seeded.uniform", (out, 1, 2, 0, 0, 1e-8), lambda: torch.rand_like(dense), has_target=False)
 
 
 def device_seconds(work: Callable[[], object], repeats: int = 10) -> float:

@@ -78,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(
         f"{size / 1e9:.2f} GB stream at {size / stream / 1e6:.0f} MB/s, opening included: "
         f"{download / stream:.0%} of the plain download's {size / download / 1e6:.0f} MB/s. "
-        f"The target is {_TARGET:.0%}: {verdict(download / stream >= _TARGET)}."
+        f"The target is {_TARGET:.0%}: {verdict(is_met=download / stream >= _TARGET)}."
     )
 
 

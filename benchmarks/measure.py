@@ -40,7 +40,7 @@ def checkout_environment(extra: Mapping[str, str] | None = None) -> dict[str, st
     return {**os.environ, **own, **(extra or {})}
 
 
-def measure(command: Sequence[object], environment: Mapping[str, str] | None = None, check: bool = True) -> Run:
+def measure(command: Sequence[object], environment: Mapping[str, str] | None = None, *, check: bool = True) -> Run:
     with tempfile.NamedTemporaryFile() as record:
         launcher = [sys.executable, "-S", "-c", _LAUNCHER, record.name, *map(str, command)]
         child = subprocess.run(launcher, env=checkout_environment(environment), capture_output=True, text=True)
@@ -52,7 +52,7 @@ def measure(command: Sequence[object], environment: Mapping[str, str] | None = N
     return Run(status, seconds, peak / 2**20, child.stdout, child.stderr)
 
 
-def verdict(is_met: bool) -> str:
+def verdict(*, is_met: bool) -> str:
     return "met" if is_met else "missed"
 
 

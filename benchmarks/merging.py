@@ -99,7 +99,7 @@ def main() -> None:
             cells += ["", "", ""]
             if theirs.seconds:
                 cells[4:] = f"{theirs.median:.1f}", f"{theirs.peak_mib:.0f}", f"{theirs.median / ours.median:.1f}"
-            outcome = f": {verdict(theirs.median >= TARGETS[method] * ours.median)}" if theirs.seconds else ""
+            outcome = f": {verdict(is_met=theirs.median >= TARGETS[method] * ours.median)}" if theirs.seconds else ""
             print(f"| {' | '.join(cells)} | {TARGETS[method]}{outcome} |", flush=True)
 
 

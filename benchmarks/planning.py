@@ -104,8 +104,8 @@ def row(label: str, source: Path, flags: str) -> str:
     command = [*LAZYCKPT, "convert", source, source.with_name("out"), *flags.split(), "--dry-run"]
     best = min((measure(command) for _ in range(3)), key=lambda run: run.seconds)
     least = int(re.search(r"least cap that works is (\d+)MiB", best.stdout)[1])
-    time = f"{best.seconds:.1f} | {_TARGET_SECONDS}: {verdict(best.seconds <= _TARGET_SECONDS)}"
-    return f"| {label} | {time} | {least} | {_TARGET_MIB}: {verdict(least <= _TARGET_MIB)} |"
+    time = f"{best.seconds:.1f} | {_TARGET_SECONDS}: {verdict(is_met=best.seconds <= _TARGET_SECONDS)}"
+    return f"| {label} | {time} | {least} | {_TARGET_MIB}: {verdict(is_met=least <= _TARGET_MIB)} |"
 
 
 def main() -> None:

@@ -125,14 +125,15 @@ def main() -> None:
             seconds[row.name] = figures["seconds"]
             cells = "{bits:.2f} | {kl:.4f} | {kl_error:.4f} | {top1:.1%} | {seconds:.1f} | {peak_mib:.0f}"
             target = TARGETS.get(row.name)
-            outcome = f"{target}: {verdict(figures['kl'] <= target)}" if target else ""
+            outcome = f"{target}: {verdict(is_met=figures['kl'] <= target)}" if target else ""
             print(f"| {row.format} | {row.method} | {cells.format(**figures)} | {outcome} |", flush=True)
             if row.method in ("nearest", "search", "gptq", PEER) and figures["bits"] < 5:
                 points.setdefault(row.method, []).append((row.format, figures["bits"], figures["kl"]))
     ours, theirs = seconds.get("int4, gptq"), seconds.get(f"int4, {PEER}")
     if ours and theirs:
         print(
-            f"\nint4 GPTQ takes {ours / theirs:.2f} of llmcompressor's time. The target is 1: {verdict(ours < theirs)}."
+            f"\nint4 GPTQ takes {ours / theirs:.2f} of llmcompressor's time. "
+            f"The target is 1: {verdict(is_met=ours < theirs)}."
         )
     if arguments.chart:
         arguments.chart.write_text(chart.scatter(points, "bits for each linear weight", "KL divergence"))

@@ -74,6 +74,7 @@ def run(
     pool: int,
     flags: Sequence[str],
     prefix: Sequence[str],
+    *,
     xet: bool = True,
     upload_delay: float = 0.0,
 ) -> dict[str, float]:
@@ -122,7 +123,7 @@ def main() -> None:
     flags += ["--max-memory", arguments.max_memory] if arguments.max_memory else []
     with value_pool() as pool, contextlib.nullcontext([]) if arguments.no_cgroup else memory_cgroup(GIB) as prefix:
         for gigabytes in arguments.gigabytes:
-            figures = run(gigabytes, pool, flags, prefix, not arguments.no_xet, arguments.upload_delay)
+            figures = run(gigabytes, pool, flags, prefix, xet=not arguments.no_xet, upload_delay=arguments.upload_delay)
             print(json.dumps({name: round(value, 3) for name, value in figures.items()}), flush=True)
 
 

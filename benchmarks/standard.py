@@ -185,7 +185,7 @@ def row(job: Job) -> str:
     times_copy = ours / job.copy.best
     cells = [job.name, f"{ours:.2f}", f"{job.ours.peak_mib:.0f} ({job.first_run_mib:.0f})"]
     cells += [f"{ours / job.limit.best:.1f}", f"{times_copy:.2f}"]
-    cells.append(f"{job.target}: {verdict(times_copy <= job.target)}" if job.target else "")
+    cells.append(f"{job.target}: {verdict(is_met=times_copy <= job.target)}" if job.target else "")
     if job.peer.seconds:
         names = " + ".join(peer.split()[0].removesuffix("_mxfp4").replace("_", "-") for peer in job.peers)
         cells += [names, f"{job.peer.peak_mib:.0f}", f"{job.peer.best / ours:.0f}"]

@@ -78,7 +78,7 @@ def main() -> None:
             peak = max(peak for _, peak in runs)
             assert Checkpoint.open(output).verify(base, max_error=0.04)
             print(f"{label}: {seconds:.2f} s, {seconds / copy:.2f} of cp's time, {peak:.0f} MiB.", end=" ")
-            print(f"The target is {_MOST_TIMES_COPY} times: {verdict(seconds <= _MOST_TIMES_COPY * copy)}.")
+            print(f"The target is {_MOST_TIMES_COPY} times: {verdict(is_met=seconds <= _MOST_TIMES_COPY * copy)}.")
 
 
 if __name__ == "__main__":

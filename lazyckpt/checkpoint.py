@@ -1,4 +1,4 @@
-"""The fluent face of the library.
+"""`Checkpoint`, the class through which users open, transform and save a model.
 
 Each method imports what it needs, so that no job starts more slowly for the features that it does not use.
 """
@@ -35,7 +35,7 @@ Location: TypeAlias = str | os.PathLike[str]
 
 
 class _MissingTensorError(RefusedError, KeyError):
-    """Also a KeyError, as a mapping requires."""
+    """The refusal of an unknown tensor name. It is also a KeyError, as a mapping requires."""
 
 
 class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
@@ -47,7 +47,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
 
     __slots__ = ("_model", "_token")
 
-    def __init__(self, model: Model, token: str | bool | None = None) -> None:
+    def __init__(self, model: Model, *, token: str | bool | None = None) -> None:
         """Use `Checkpoint.open`."""
         if not isinstance(model, Model):
             raise RefusedError("Make a Checkpoint with Checkpoint.open(source).")
@@ -68,7 +68,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
 
         For a training run, `like` is the transformers model whose config, side files and tensor names it takes.
         """
-        opened = cls(_read(*locate(src, revision, subfolder, token=token)), token)
+        opened = cls(_read(*locate(src, revision, subfolder, token=token)), token=token)
         if like is None:
             return opened
         from lazyckpt.transforms.like import like as take_after
@@ -144,7 +144,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         work = transforms.calibrate.calibration_work(self._model, data, samples, length)
         model = transforms.calibrate.as_model(self._model, work)
         calibrated = transforms.quantize.Calibrated(work.statistics, model, work.tokens.sequences)
-        return lazyckpt.Calibration(calibrated, Checkpoint(model, self._token))
+        return lazyckpt.Calibration(calibrated, Checkpoint(model, token=self._token))
 
     def lora_merge(
         self,
@@ -378,10 +378,10 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         new_steps = model.steps[len(self._model.steps) :]
         for step in new_steps:
             give_warnings(step.warnings, stacklevel=stacklevel)
-        return Checkpoint(model, self._token)
+        return Checkpoint(model, token=self._token)
 
     def _then_rounded(self, model: Model) -> "Checkpoint":
-        """`_then` for a transform that rounds weights, and so may erase a delta that was merged into them."""
+        """Wraps the result of a step that rounds weights, and has it measure what is left of a delta merged before."""
         from lazyckpt.transforms.survival.later import follow_deltas
 
         return self._then(follow_deltas(self._model, model), stacklevel=4)
@@ -401,7 +401,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         return transforms.quantize.Accuracy(method, resolved, activations, samples, length)
 
     def _adapter_model(self, adapter: "Checkpoint | Location") -> Model:
-        """Opening a folder that holds both an adapter and its base gives the base. This gives the adapter."""
+        """Opens an adapter, also from a folder that holds its base too, for which `open` would give the base."""
         if isinstance(adapter, Checkpoint):
             return adapter._model
         folder, entry = locate(adapter, token=self._token)

@@ -64,7 +64,7 @@ class Description:
             yield f"  Quantized: {summary['problem'] or formats or 'no'}"
 
     def _tensor_table(self) -> Iterator[str]:
-        """Layers and experts that differ only in their number share a row."""
+        """The tensor table that `inspect` prints. Layers and experts that differ only in their number share a row."""
         kinds = Counter(
             (_NUMBER.sub("*", key), node.dtype.name, node.shape, node.nbytes) for key, node in self._model.items()
         )

@@ -57,7 +57,7 @@ def some(names: Iterable[str], limit: int = 3) -> str:
 
 
 def install_command(extra: str) -> str:
-    """It names the extra's own packages, which works however lazyckpt was installed."""
+    """The pip command that installs an extra's packages, which works however lazyckpt itself was installed."""
     return f"pip install {' '.join(map(shlex.quote, EXTRAS[extra]))}"
 
 

@@ -101,12 +101,12 @@ class HazardError(RefusedError):
         super().__init__(f"{' '.join(causes)} To go ahead all the same, pass allow={self.hazards} ({flags}).")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A cluster's worker sends it to the job."""
+        """Lets the error be pickled, so that a cluster's worker can send it to the job."""
         return type(self), (self._found,)
 
 
 def allowed_risks(allow: Allow) -> frozenset[Risk]:
-    """Checks the names that a caller gave."""
+    """Reads the option `allow` as a set of hazard names. Refuses an unknown one."""
     if allow is None:
         return frozenset()
     risks = set()

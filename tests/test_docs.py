@@ -3,6 +3,7 @@
 `chat-model` has a tokenizer that GGUF can hold, and `multimodal` a projector.
 """
 
+import inspect
 import json
 import re
 import shlex
@@ -16,6 +17,7 @@ from benchmarks.measure import ROOT
 from lazyckpt import Checkpoint
 from lazyckpt.cli import main
 from lazyckpt.cli.arguments import build_parser
+from lazyckpt.cli.steps import STEPS
 from tests.containers.gguf.models import write_llama
 from tests.inference.support import TEXT, write_reader
 from tests.support import llama_tensors, weights, write_checkpoint
@@ -81,4 +83,16 @@ def test_code_runs_and_links_lead_somewhere(page, inputs, tmp_path, monkeypatch)
 def test_the_api_page_describes_everything_public():
     text = (ROOT / "docs" / "api.md").read_text()
     methods = [name for kind in (Checkpoint, lazyckpt.LazyTensor) for name in vars(kind)]
-    assert [name for name in (*lazyckpt.__all__, *methods) if not name.startswith("_") and name not in text] == []
+    # Each must begin a piece of code, as in `select(*patterns)`, or be a heading. A word in a sentence is no entry.
+    documented = set(re.findall(r"`(?:with |Checkpoint\.|\.)?(\w+)[`(]", text) + re.findall(r"## (\w+)\n", text))
+    assert [name for name in (*lazyckpt.__all__, *methods) if name[0] != "_" and name not in documented] == []
+
+
+def test_the_manual_shows_each_parameter_option_and_flag():
+    api, cli = ((ROOT / "docs" / page).read_text() for page in ("api.md", "cli.md"))
+    code = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", api))))
+    methods = [getattr(Checkpoint, name) for name in vars(Checkpoint) if name[0] != "_" and name != "config"]
+    parameters = {name for method in methods for name in inspect.signature(method).parameters}
+    assert parameters - code == {"self"}
+    step_flags = {flag.flag for step in STEPS for flag in (step, *step.options)}
+    assert step_flags - set(re.findall(r"`(--[a-z-]+)", cli)) == set()

@@ -78,6 +78,6 @@ def _own_the_process() -> None:
 
 
 def _skip_last_collection() -> None:
-    """Python would search all objects once more on its way out. Triton needs that, or it reports its own as leaked."""
+    """Skips the garbage collection at exit, which only costs time. With Triton it must run, or leaks are reported."""
     if "triton" not in sys.modules:
         gc.freeze()

@@ -33,7 +33,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
-    """Every command opens a source, and prints a result."""
+    """Adds the arguments that every command has: the source, how to open it, and `--json`."""
     parser.add_argument(
         "source",
         metavar="SRC",

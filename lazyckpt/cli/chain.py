@@ -56,7 +56,7 @@ def _help(option: OptionFlag) -> str:
 
 
 def _settings(declaration: StepFlag | OptionFlag) -> dict[str, Any]:
-    """For `add_argument`. The action finds its declaration as `const`, and changes only `calls`."""
+    """The keywords of `add_argument` for a step's flag or one of its options. The action finds it as `const`."""
     return {
         "dest": "calls",
         "const": declaration,

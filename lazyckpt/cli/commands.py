@@ -31,14 +31,16 @@ class Command(ABC):
     """Whether running it again continues an interrupted run."""
 
     def add_arguments(self, parser: ArgumentParser) -> None:  # noqa: B027
-        """Adds what it takes beyond the source and `--json`, which every command has."""
+        """Adds the command's own arguments, beyond the source and `--json`, which every command has."""
 
     @abstractmethod
     def run(self, arguments: Namespace) -> int:
-        """Prints the result, and returns the exit status."""
+        """Runs the command and prints its result. Returns the exit status."""
 
 
 class Convert(Command):
+    """`lazyckpt convert`: runs a chain of steps, and saves the result."""
+
     name = "convert"
     summary = "transform a checkpoint and write the result"
     usage = "SRC DST [steps] [options]"
@@ -74,21 +76,25 @@ exit status: 0 done, 1 failed, 2 refused, 130 interrupted. Run the same command 
                 checkpoint = call.on(checkpoint)  # Under one name, so that each earlier index is freed.
             finish = checkpoint.explain if arguments.dry_run else checkpoint.save
             result = finish(arguments.destination, **options)
-        print_result(result, arguments.json)
+        print_result(result, as_json=arguments.json)
         return DONE
 
 
 class Inspect(Command):
+    """`lazyckpt inspect`: describes a checkpoint."""
+
     name = "inspect"
     summary = "describe a checkpoint from its headers"
     usage = "SRC [options]"
 
     def run(self, arguments: Namespace) -> int:
-        print_result(_open_source(arguments).describe(), arguments.json)
+        print_result(_open_source(arguments).describe(), as_json=arguments.json)
         return DONE
 
 
 class CheckLoading(Command):
+    """`lazyckpt check`: tells what each loader will do with a checkpoint."""
+
     name = "check"
     summary = "tell from headers whether weights and config agree, and what each loader will do"
     usage = "SRC [options]"
@@ -99,11 +105,13 @@ class CheckLoading(Command):
 
     def run(self, arguments: Namespace) -> int:
         result = _open_source(arguments).check(target=arguments.target)
-        print_result(result, arguments.json)
+        print_result(result, as_json=arguments.json)
         return DONE if result.ok else FAILED
 
 
 class Verify(Command):
+    """`lazyckpt verify`: compares two checkpoints, or one with its checksums."""
+
     name = "verify"
     summary = "compare two checkpoints, decoded, or check one against its recorded checksums"
     usage = "SRC [REFERENCE] [options]"
@@ -144,11 +152,13 @@ class Verify(Command):
         else:
             source = _open_source(arguments)
             result = source.verify(arguments.reference, **bounds, **options)
-        print_result(result, arguments.json)
+        print_result(result, as_json=arguments.json)
         return DONE if result.ok else FAILED
 
 
 class Calibrate(Command):
+    """`lazyckpt calibrate`: saves the statistics of each matrix's inputs."""
+
     name = "calibrate"
     summary = "run the model on some text, and save what quantize needs to choose better scales"
     usage = "SRC OUT --data DATA [options]"
@@ -170,11 +180,13 @@ example:
             calibration = source.calibrate(arguments.data, samples=arguments.samples, length=arguments.length)
             action = calibration.explain if arguments.dry_run else calibration.save
             result = action(arguments.destination, **options)
-        print_result(result, arguments.json)
+        print_result(result, as_json=arguments.json)
         return DONE
 
 
 class Evaluate(Command):
+    """`lazyckpt evaluate`: measures a model's KL divergence from a reference."""
+
     name = "evaluate"
     summary = "measure how far a model's predictions are from a reference's, one layer at a time"
     usage = "SRC REFERENCE --data DATA [options]"
@@ -188,7 +200,7 @@ class Evaluate(Command):
         options |= {name: getattr(arguments, name) for name in ("samples", "length", "device")}
         with saying_what_happens():
             result = _open_source(arguments).evaluate(arguments.reference, arguments.data, **options)
-        print_result(result, arguments.json)
+        print_result(result, as_json=arguments.json)
         return DONE
 
 
@@ -196,7 +208,7 @@ COMMANDS = (Convert(), Inspect(), CheckLoading(), Verify(), Calibrate(), Evaluat
 
 
 def _add_data_flags(parser: ArgumentParser) -> None:
-    """Those of a command that runs the model."""
+    """Adds the flags of a command that runs the model: the data, how much of it, and the device."""
     parser.add_argument("--data", required=True, metavar="DATA", help=DATA_HELP)
     for option in AMOUNT_OF_DATA:
         parser.add_argument(option.flag, type=option.convert, metavar=option.placeholder, help=option.summary)

@@ -1,4 +1,4 @@
-"""Turns what the system denies the command into one line: room for its output, memory, access."""
+"""Turns failures of the system, such as a full disk, no memory or no access, into one-line messages."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from lazyckpt import JobError, LazyCkptError
 
 
 class _GuardedStream:
-    """Standard output, whose failures are told from those of any other file."""
+    """A wrapper of standard output that turns a failure to write into a clear error."""
 
     def __init__(self, stream: TextIO) -> None:
         self.stream = stream
@@ -41,7 +41,7 @@ class _GuardedStream:
 
 @contextlib.contextmanager
 def guarded_output() -> Iterator[None]:
-    """Within the block, and as it ends, a failure to print is a JobError."""
+    """Guards standard output within the block, so that a failure to print or flush raises a JobError."""
     if sys.stdout is None:  # It was closed before the program started.
         with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
             yield
@@ -55,13 +55,13 @@ def guarded_output() -> Iterator[None]:
 
 
 def discard_rest(stream: TextIO) -> None:
-    """Python would otherwise fail again, as it flushes the stream on exit."""
+    """Points a broken stream at the null device, so that Python does not fail again as it flushes it on exit."""
     with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def explain_failure(error: Exception) -> LazyCkptError | None:
-    """What to say of an error. None for one that is neither lazyckpt's nor the system's, and so may be a bug."""
+    """The error to show the user for an exception. None for one that is neither lazyckpt's nor the system's: a bug."""
     if isinstance(error, LazyCkptError):
         return error
     if isinstance(error, MemoryError):

@@ -10,7 +10,7 @@ _WITHOUT_FLAG = ("token", "whole_process")
 
 
 def add_option_flags(parser: argparse.ArgumentParser, declared: type[RunOptions]) -> None:
-    """A flag that is not given stays out of the result, so that the library's default holds."""
+    """Adds a flag for each declared option. One that is not given stays unset, so that the library's default holds."""
     group = parser.add_argument_group("options of the run", argument_default=argparse.SUPPRESS)
     for name, annotation in declared.__annotations__.items():
         if name in _WITHOUT_FLAG:

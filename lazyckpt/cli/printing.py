@@ -18,7 +18,7 @@ class Printable(Protocol):
     def to_dict(self) -> dict[str, Any]: ...
 
 
-def print_result(result: Printable, as_json: bool) -> None:
+def print_result(result: Printable, *, as_json: bool) -> None:
     if as_json:
         json.dump(_as_json(result.to_dict()), sys.stdout, indent=2, allow_nan=False)
         print()
@@ -27,7 +27,7 @@ def print_result(result: Printable, as_json: bool) -> None:
 
 
 def _as_json(value: Any) -> Any:
-    """JSON has no Infinity or NaN, so they become text. Only what holds one is copied."""
+    """A result with each infinity and NaN replaced by text, since JSON has neither."""
     if not _holds_non_finite(value):
         return value
     if isinstance(value, dict):

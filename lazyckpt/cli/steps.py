@@ -110,7 +110,9 @@ _DRAFT_OPTIONS = (
 
 def _by_pattern(keyword: str, placeholder: str, summary: str) -> OptionFlag:
     convert = values.numbers_by_pattern
-    return OptionFlag(f"--{keyword}", keyword, f"[PATTERN=]{placeholder}", summary, convert, True, in_pairs=True)
+    return OptionFlag(
+        f"--{keyword}", keyword, f"[PATTERN=]{placeholder}", summary, convert, repeatable=True, in_pairs=True
+    )
 
 
 _MERGE_OPTIONS = (

@@ -13,7 +13,7 @@ _LAYER_RANGE = re.compile(r"\s*([0-9]{1,4})\s*(?:-\s*([0-9]{1,4})\s*)?")
 
 
 def setting(text: str) -> tuple[str, Any]:
-    """`KEY=VALUE`, where the value is JSON or else text."""
+    """Parses the `KEY=VALUE` of `--set`, where the value is JSON or else text."""
     key, value = _pair(text, "KEY=VALUE")
     try:
         return key, json.loads(value)
@@ -27,7 +27,7 @@ def setting(text: str) -> tuple[str, Any]:
 
 
 def renaming(text: str) -> tuple[str, str]:
-    """`OLD=NEW`. A prefix may be written with its dot."""
+    """Parses the `OLD=NEW` of `--rename`. A prefix may be written with its dot."""
     old, new = _pair(text, "OLD=NEW")
     return old.removesuffix("."), new.strip().removesuffix(".")
 
@@ -40,7 +40,7 @@ def _pair(text: str, form: str) -> tuple[str, str]:
 
 
 def layer_numbers(text: str) -> list[int]:
-    """Numbers, and ranges that include both ends, such as `0-11,20-23`."""
+    """Parses the value of `--layers`: numbers, and ranges that include both ends, such as `0-11,20-23`."""
     numbers: list[int] = []
     for item in text.split(","):
         found = _LAYER_RANGE.fullmatch(item)
@@ -51,7 +51,7 @@ def layer_numbers(text: str) -> list[int]:
 
 
 def numbers_by_pattern(text: str) -> tuple[str, Numbers]:
-    """`0.5`, `0.3,0.7`, or either after `PATTERN=`."""
+    """Parses a merge option's value: `0.5`, `0.3,0.7`, or either after `PATTERN=`."""
     pattern, _, listed = text.rpartition("=")
     try:
         numbers = [float(number) for number in listed.split(",")]

@@ -64,6 +64,8 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class Model:
+    """A checkpoint as an immutable value: its components, its side files, its sources, and the steps applied so far."""
+
     components: Mapping[str, Component]
     """By folder. `ROOT` is always present, though a diffusers pipeline has no tensors there."""
     files: Mapping[str, ByteSource] = field(default_factory=dict)
@@ -124,7 +126,7 @@ class Model:
         return None
 
     def after(self, step: Step, components: Mapping[str, Component], reading: "Model | None" = None) -> "Model":
-        """The model with `components` replaced or added. `reading` is another checkpoint that the step draws on."""
+        """The model after a step, with `components` replaced or added. `reading` is another model that it reads."""
         model = replace(self.with_components(components), hazards=self.hazards + step.hazards)
         if reading is None:
             return replace(model, steps=(*self.steps, step))
@@ -182,7 +184,7 @@ def _without_quantization(file: ByteSource, name: str) -> ByteSource:
 
 
 def _with_dense_modules(file: ByteSource, path: str, component: Component) -> ByteSource:
-    """ModelOpt's copy is the one with a list of dense modules."""
+    """ModelOpt's quantization config file, with the component's unquantized modules added to its exclusions."""
     copy = read_object(file)
     section = copy.get("quantization")
     if not isinstance(section, dict):

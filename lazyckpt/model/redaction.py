@@ -42,7 +42,7 @@ class _Gone:
 
 
 class Redactor:
-    """Rewrites plain data. It notes in `changed` each value that it takes out, by its dotted key."""
+    """Removes local paths, passwords and private repos' names from plain data, and lists them in `changed`."""
 
     def __init__(self, private_repos: Collection[str] = ()) -> None:
         self.changed: dict[str, str] = {}
@@ -53,13 +53,13 @@ class Redactor:
 
     @classmethod
     def of_repos_alone(cls, private_repos: Collection[str]) -> "Redactor":
-        """One that leaves paths, for a config in which only those remain that the user has set."""
+        """A redactor that removes only private repos' names, for a config whose remaining paths the user has set."""
         redactor = cls(private_repos)
         redactor._takes_paths = False
         return redactor
 
     def data(self, value: Any, keys: tuple[str, ...] = ()) -> Any:
-        """A copy of JSON data. An entry that names where the model came from goes, and any other is emptied."""
+        """A redacted copy of JSON data. An entry that names the model's origin is removed, and any other is emptied."""
         if isinstance(value, str):
             cleaned = self._value(value, keys)
             if cleaned != value:
@@ -80,7 +80,7 @@ class Redactor:
         return {key: inner for key, inner in entries if inner is not _Gone}
 
     def metadata(self, metadata: Mapping[str, str]) -> dict[str, str]:
-        """A safetensors header's metadata, in which trainers also keep JSON as text."""
+        """A redacted copy of a safetensors header's metadata, in which trainers also keep JSON as text."""
         cleaned: dict[str, str] = {}
         for key, text in metadata.items():
             nested = parsed_json(text) if text.startswith(("{", "[")) else None
@@ -94,7 +94,7 @@ class Redactor:
         return cleaned
 
     def text(self, text: str, paths: Collection[str] = ()) -> str:
-        """Prose, such as a card. `paths` are known to be local, whatever they look like."""
+        """A redacted copy of prose, such as a model card. `paths` are known to be local, whatever they look like."""
         for path in sorted(paths, key=len, reverse=True):
             text = re.sub(rf"(https://huggingface\.co/|(?<![\w/.-])){re.escape(path)}(?![\w/-])", "local-path", text)
         text = _HUB_TOKEN.sub("hf_***", _URL.sub(lambda url: _without_login(url[0]), text))
@@ -172,7 +172,7 @@ def _is_local(text: str, key: str) -> bool:
 
 
 def _emptied(key: str) -> Any:
-    """PEFT and speculators want their key, and take null. Loaders find a tokenizer's files without theirs."""
+    """What replaces a removed path: null where PEFT or speculators need the key, and otherwise nothing or no text."""
     if key in ("base_model_name_or_path", "name_or_path"):
         return None
     return _Gone if _NAME_KEY.fullmatch(key) or key.endswith("_file") else ""

@@ -29,7 +29,7 @@ from lazyckpt.storage.source import ByteSource, MemorySource
 
 @dataclass
 class Adoption:
-    """The side files and the config of a model, on their way to those of the giver."""
+    """A model's side files and config while they take on the tokenizer and template of another source, the giver."""
 
     base: Model
     files: dict[str, ByteSource]
@@ -66,7 +66,7 @@ def adopt(
     resized: bool = False,
     needs_padding: bool = False,
 ) -> Adoption:
-    """Lays the giver's `files` over the model's, and removes or mends whatever would overrule them.
+    """Gives a model the tokenizer files of an adapter or a run, and removes or mends its own that would overrule them.
 
     `needs_padding` says that the model has a new task head, which finds a text's last token by the padding's id.
     """
@@ -77,7 +77,7 @@ def adopt(
         adoption.mismatch(f"The vocabulary was resized, but no tokenizer lies beside {giver}. Copy in the right one.")
     if not files:
         return adoption
-    adoption.leave_behind(_outdated_lists(old, given, resized), "it lists the tokens of the base's tokenizer")
+    adoption.leave_behind(_outdated_lists(old, given, resized=resized), "it lists the tokens of the base's tokenizer")
     if old.files.keys() & {*TEMPLATES, TOKENIZER_CONFIG}:
         _settle_template(adoption, old, given)
     new = TextInterface(dict(adoption.files))
@@ -97,8 +97,8 @@ def adopt(
     return adoption
 
 
-def _outdated_lists(old: TextInterface, given: TextInterface, resized: bool) -> list[str]:
-    """The base's lists of tokens that the giver has no counterpart of, and that a loader would prefer."""
+def _outdated_lists(old: TextInterface, given: TextInterface, *, resized: bool) -> list[str]:
+    """The base's token files that a loader would prefer to the new tokenizer's, and that must so be left out."""
     vocabularies = [name for name in VOCABULARIES if name in given.files]
     outdated = []
     if vocabularies:
@@ -111,7 +111,7 @@ def _outdated_lists(old: TextInterface, given: TextInterface, resized: bool) -> 
 
 
 def _settle_template(adoption: Adoption, old: TextInterface, given: TextInterface) -> None:
-    """A template may lie in the settings or in a file, and a file wins, whichever side it comes from."""
+    """Makes the giver's chat template the one that loaders find. A template file wins over the tokenizer's config."""
     if not given.template and not given.has_template_file:
         if TOKENIZER_CONFIG in given.files and old.template and TEMPLATE not in old.files:
             _write_template(
@@ -144,7 +144,7 @@ def _write_template(adoption: Adoption, template: object, note: str) -> None:
 
 
 def _set_end_token(adoption: Adoption, text: str, number: int | None) -> None:
-    """Generation stops by the configs, and not by the tokenizer. They change as transformers' Trainer changes them."""
+    """Writes a new end token's id into the configs, by which generation stops, as transformers' Trainer does."""
     if not adoption.has_transformers_config:
         return
     if number is None:

@@ -21,7 +21,7 @@ _TEMPORARIES = 2  # The float32 copies that the function may hold, besides its a
 
 
 class _Applied(LargeStatistic):
-    """A stage, so that the function runs once however many chunks read its result."""
+    """The result of the user's function on one tensor. It is a stage, so the function runs once for all chunks."""
 
     __slots__ = ("function", "key", "source")
     host_only = uses_torch = True

@@ -68,7 +68,10 @@ def with_tensors(model: Model, tensors: Mapping[str, Node]) -> Model:
 
 
 def _with_tensors(component: Component, given: Mapping[str, Node]) -> Component:
-    """A float tensor takes the place of a whole quantized weight, and one that is like a part, of that part."""
+    """Puts the given tensors into a component.
+
+    A float tensor takes the place of a whole quantized weight, and one that is like a part, of that part.
+    """
     owners = {part: weight for weight in component.quantized.values() for part in weight.tensors()}
     dense = []
     parts = {}
@@ -95,20 +98,20 @@ def _with_tensors(component: Component, given: Mapping[str, Node]) -> Component:
 
 
 def recognised_again(component: Component, tensors: Mapping[str, Node]) -> Component:
-    """As if it were saved and opened: tensors and config together decide which weights are quantized."""
+    """The component with its quantized weights detected anew from these tensors, as if it were saved and opened."""
     files = component.weight_files if tensors is component.tensors else {}
     holdings = as_stored(tensors, component.config, component.config_name).holdings
     return replace(component, holdings=holdings, weight_files=files)
 
 
 def located(model: Model, key: str) -> tuple[str, str]:
-    """The folder of the component that a key is for, and the rest of the key."""
+    """Splits a checkpoint's key into the folder of its component and the name within that."""
     folder = max((folder for folder in model.components if key.startswith(key_of(folder, ""))), key=len)
     return folder, key.removeprefix(key_of(folder, ""))
 
 
 def as_json_object(settings: object, what: str) -> dict[str, Any]:
-    """A copy, as it would be read back from JSON."""
+    """A copy of a mapping as it would be read back from JSON. Refuses what JSON cannot hold."""
     if not isinstance(settings, Mapping):
         raise RefusedError(f"{what}: expected a mapping from keys to values, found {settings!r:.200}.")
     try:

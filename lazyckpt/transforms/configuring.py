@@ -55,7 +55,7 @@ def _with_setting(before: Component, dotted_key: str, value: Any) -> Component:
 
 
 def _quantization_entries(component: Component) -> tuple[object, object]:
-    """Both places in which a config may describe its quantized weights."""
+    """The quantization config under each key that it may have, to tell whether an edit has changed it."""
     entry = component.quantization_config
     return entry, entry and component.setting("quantization_config")
 

@@ -42,8 +42,8 @@ def cast(model: Model, dtype: object) -> Model:
 
 
 @collector_paused()
-def keep(model: Model, patterns: Sequence[str], matching: bool) -> Model:
-    """`select` keeps what matches, and `drop` what does not."""
+def keep(model: Model, patterns: Sequence[str], *, matching: bool) -> Model:
+    """Keeps the tensors that match the patterns (`select`), or those that do not (`drop`)."""
     step = "select" if matching else "drop"
     listed = [pattern for item in patterns for pattern in as_list(item, step) or ()]
     if not listed:

@@ -6,7 +6,7 @@ from lazyckpt.model import ROOT, Component, Model
 
 
 def language_model(model: Model, step: str) -> Component:
-    """The component to edit. It has a config to update, and no draft head that was made for its present shape."""
+    """The root component, for an edit of its shape. Refuses one without a config, or with a draft head."""
     root = model.root
     if not root.tensors:
         raise RefusedError(f"{step}: the weights lie in subfolders. Open one with subfolder= (--subfolder).")

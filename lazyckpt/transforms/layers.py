@@ -117,7 +117,7 @@ def _find_layers(root: Component) -> _Layers:
 
 
 def _counting_keys(root: Component, samples: Mapping[str, tuple[str, str]]) -> Iterator[tuple[str, str]]:
-    """Each stored stack that the table knows as the language model's, with the key that counts it."""
+    """For each list of the language model's layers in the files, the config's key that counts them."""
     modules = root.modules
     path = language_path(root.config)
     for stack, (name, number) in samples.items():
@@ -145,7 +145,7 @@ def _checked(indices: Any, layers: _Layers) -> list[int]:
 
 
 def _config_after(root: Component, layers: _Layers, picked: Sequence[int]) -> tuple[Config, list[str]]:
-    """The config, and the names of the settings that changed."""
+    """The config for the new order of layers, and the names of the settings that changed."""
     config = root.config or {}
     section = sections(config)[-1]
     architecture = architecture_of(root.modules.language_type, {})
@@ -158,7 +158,7 @@ def _config_after(root: Component, layers: _Layers, picked: Sequence[int]) -> tu
 
 
 def _renumbered_copy(files: Mapping[str, ByteSource], root: Component) -> dict[str, ByteSource]:
-    """ModelOpt's side file has a list of dense modules of its own."""
+    """ModelOpt's side file, with the layers renumbered in its own list of unquantized modules."""
     if _MODELOPT_COPY not in files:
         return {}
     copy = read_object(files[_MODELOPT_COPY])

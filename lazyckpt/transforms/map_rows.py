@@ -23,7 +23,7 @@ _SUMMING_NOISE = 1e-5  # Of the largest value.
 
 
 class _Mapped(Unary):
-    """The function always sees the same pieces, so that its result cannot depend on the memory cap."""
+    """A tensor with the user's function applied to fixed pieces of rows, so the result cannot depend on the cap."""
 
     __slots__ = ("function", "key")
     host_only = uses_torch = True
@@ -80,7 +80,7 @@ class _Mapped(Unary):
         return any(step < extent for step, extent in zip(self.grain, self.shape, strict=True))
 
     def _depends_on_piece(self, piece: Any, result: Any) -> bool:
-        """Whether the same rows come out otherwise when they are grouped otherwise."""
+        """Whether the user's function gives other values for the same rows when they are cut into other pieces."""
         import torch
 
         if piece.ndim < 2 or piece.shape[-2] < 2:
@@ -102,7 +102,7 @@ class _Mapped(Unary):
         return not agrees and _is_close(self._apply(piece), result)
 
     def _reaches_beyond(self, piece: Any) -> bool:
-        """Whether it slices rows that the piece lacks, as in `x[32000:] = 0`. That would change no piece at all."""
+        """Whether the user's function slices rows that a piece lacks, as `x[32000:] = 0` does to no effect."""
         import torch
 
         bounds: list[int] = []
@@ -124,7 +124,7 @@ class _Mapped(Unary):
         return Hazard(Risk.OVERFLOW, cause, "Cast to a dtype with a wider range first.")
 
     def _hazard(self) -> Hazard:
-        """It holds for a tensor that fits in one piece too, so that a trial on a small model does not mislead."""
+        """The hazard of a function that needs whole tensors. Small tensors get it too, or a trial would mislead."""
         return Hazard(
             Risk.MAP_PIECES,
             f"map: the result of {_name_of(self.function)} depends on which rows it gets together, "
@@ -140,7 +140,7 @@ def _overflowed(result: Any, stored: Any) -> bool:
 
 
 def _is_close(found: Any, expected: Any) -> bool:
-    """Sums may be taken in another order for another shape, so the last digit can differ."""
+    """Whether two results agree but for the last digit, in which sums taken in another order may differ."""
     import torch
 
     found = found.to(expected.dtype)

@@ -45,7 +45,7 @@ def select(names: Names, include: list[str] | None, exclude: list[str] | None) -
 
 
 def names_of(component: Component) -> list[str]:
-    """A pattern may name a stored tensor, or a quantized weight as it is called when dense."""
+    """What a pattern may name in a component: its stored tensors, and its quantized weights by their dense names."""
     return [*component.tensors, *component.quantized]
 
 
@@ -73,13 +73,13 @@ def match(patterns: Iterable[str], names: Names, what: str) -> dict[str, set[str
 
 
 def _split(pattern: str) -> tuple[str, str]:
-    """What marks the pattern as a regular expression, if anything does, and the rest."""
+    """Splits a pattern into its `re:` prefix, if it has one, and the rest."""
     marker = next((marker for marker in ("re:^", "re:") if pattern.startswith(marker)), "")
     return marker, pattern.removeprefix(marker)
 
 
 def matcher(pattern: str, folder: str) -> Callable[[str], object]:
-    """Tests a name within the folder that the pattern is for."""
+    """Compiles a pattern into a function that tests a tensor's name within its component."""
     marker, body = _split(pattern)
     body = body.removeprefix(key_of(folder, ""))
     if not body:
@@ -101,7 +101,7 @@ def matcher(pattern: str, folder: str) -> Callable[[str], object]:
 
 
 def _nearest(body: str, names: Names) -> str:
-    """Compares the pattern with runs of as many parts as it has."""
+    """The names most similar to a pattern that matched nothing, to suggest in the refusal."""
     wanted = body.strip("*.")
     length = wanted.count(".") + 1
     candidates = {

@@ -57,7 +57,9 @@ def _differences(ids: list[int], ours: Mapping[int, str], theirs: Mapping[int, s
 
 
 def settle_text(result: Model, others: Mapping[str, Model]) -> Adoption:
-    """The result keeps the first model's chat template, unless only another model was tuned with one.
+    """Chooses a merged model's chat template and stop tokens.
+
+    The result keeps the first model's chat template, unless only another model was tuned with one.
 
     Generation stops wherever any of the models would stop.
     """

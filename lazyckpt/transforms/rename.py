@@ -28,7 +28,7 @@ def rename(model: Model, renaming: Mapping[str, str] | Renamer) -> Model:
 
 
 def _renamed(component: Component, new_name: Renamer) -> tuple[Component, dict[str, str]]:
-    """The component, and the new name of each stored tensor."""
+    """Renames a component's weights. Returns the new component, and the new name of each stored tensor."""
     weights: dict[str, Weight] = {}
     names: dict[str, str] = {}
     for name, weight in component.weights.items():
@@ -50,7 +50,7 @@ def _renamed(component: Component, new_name: Renamer) -> tuple[Component, dict[s
 
 
 def _moved(weight: Quantized, new_name: Renamer) -> Quantized:
-    """The weight follows its own new name or, if that is unchanged, the new name of its codes."""
+    """A quantized weight under its new name: the one given for the weight, or else the one that its codes got."""
     asked = {name: new_name(name) for name in weight.tensors()}
     target = new_name(weight.name)
     if target == weight.name:
@@ -86,7 +86,7 @@ def _wrong_ending(weight: Quantized, ending: str, given: str) -> RefusedError:
 
 
 def _refuse_other_orientation(weight: Quantized, old_role: Role, target: str, result: Component) -> None:
-    """Only its name tells a reader that a Conv1D weight is stored transposed."""
+    """Refuses a rename after which a quantized Conv1D weight would be read transposed, as only its name tells that."""
     is_conv1d = result.roles.of(target, weight.shape) is Role.CONV1D
     if isinstance(weight.format.codec, Transposed):
         is_misread = not is_conv1d
@@ -106,7 +106,7 @@ def _refuse_clashes(names: Mapping[str, str]) -> None:
 
 
 def _lookup(mapping: Mapping[str, str], model: Model) -> Renamer:
-    """A key of the mapping is a tensor's whole name, or a module's."""
+    """Turns a mapping from tensor or module names to new ones into a function of a tensor's name."""
     if not isinstance(mapping, Mapping) or not all(isinstance(name, str) for name in mapping.values()):
         raise RefusedError(f"rename: expected a function or a mapping from names to names, found {mapping!r:.200}.")
     names = {folder: names_of(component) for folder, component in model.components.items()}

@@ -79,7 +79,7 @@ class _MeanRow(LargeStatistic):
 
 
 class _Repeated(Unary):
-    """One row, many times."""
+    """A matrix that repeats one row."""
 
     __slots__ = ()
     host_only = True
@@ -126,7 +126,7 @@ def resize_vocab(model: Model, size: Any) -> Model:
 
 
 def _refuse_unexpected(root: Component, rows: TokenRows, old: int) -> None:
-    """A tensor that has an entry for each token must not be left behind."""
+    """Refuses a model with a tensor that seems to have an entry for each token, and that would not be resized."""
     keys = {key for name, (key, _) in rows.tables.items() if name in rows.axes}
     if uneven := [name for name, (key, _) in rows.tables.items() if key in keys and name not in rows.axes]:
         raise RefusedError(f"resize_vocab: the embedding has {old} rows, unlike {some(uneven)}. Even them with apply.")

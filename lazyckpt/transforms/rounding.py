@@ -16,14 +16,14 @@ _HEADER_ENTRY = "lazyckpt_rounding"
 
 
 def is_stochastic(rounding: object) -> bool:
-    """Checks the option."""
+    """Whether the option `rounding` asks for stochastic rounding. Refuses an unknown value."""
     if rounding not in _CHOICES:
         raise RefusedError(f"rounding: expected {' or '.join(_CHOICES)}, found {rounding!r:.200}.")
     return rounding == STOCHASTIC
 
 
 class Draws:
-    """The dithers with which one step rounds one component, which is the first of its `inputs`.
+    """The random streams for stochastic rounding of one step's tensors. The first of `inputs` is the one rounded.
 
     A step that drew the same numbers as an earlier one would favour the elements which that one moved, and so be
     biased. So the keys follow from those of the inputs' last roundings. The header records them, which makes that hold
@@ -36,14 +36,14 @@ class Draws:
         self._root = Dither(stochastic).derived(" ".join([step, *earlier]))
 
     def dither(self, name: str, shape: Shape) -> Dither:
-        """Embeddings and heads all get the same draws, so that those which were equal stay equal, and tied."""
+        """The random stream for one tensor. Embeddings and heads share one, so that tied weights stay equal."""
         if not self._root.is_stochastic or is_numbered(name):
             return self._root.derived(name)
         may_be_tied = self._component.roles.of(name, shape) in (Role.EMBEDDING, Role.HEAD) or TOKEN_BIAS.search(name)
         return self._root.derived("" if may_be_tied else name)
 
     def recorded_in(self, result: Component) -> Component:
-        """The step's result, with these keys in its header."""
+        """The step's result, with the keys of its random streams recorded in the header's metadata."""
         if not self._root.is_stochastic:
             return result
         keys = f"{self._root.first_key:08x}{self._root.second_key:08x}"

@@ -18,7 +18,7 @@ from lazyckpt.model import Component
 
 
 class TokenRows:
-    """From the table of architectures, or for a model that it lacks, from the names that decoders use."""
+    """Finds a component's tensors that have a row for each token: embeddings, heads and their biases."""
 
     def __init__(self, component: Component) -> None:
         self._component = component
@@ -43,7 +43,7 @@ class TokenRows:
 
     @cached_property
     def embedding(self) -> str | None:
-        """The table that turns the model's input into vectors, or failing that another."""
+        """The name of the input embedding, or failing that of another table with a row for each token."""
         return min(self.tables, key=lambda name: (self._role(name) is not Role.EMBEDDING, len(name)), default=None)
 
     @property
@@ -52,7 +52,7 @@ class TokenRows:
         return None if self.embedding is None else self.size_of(self.embedding)
 
     def config_for(self, size: int, config: Config) -> Config:
-        """`config`, for when all of `axes` have that many tokens."""
+        """The config with its vocabulary's size set to `size`, under each key that states it."""
         for key in {self.tables[name][0] for name in self.tables if name in self.axes}:
             config = with_dotted(config, key, size)
         if self._component.setting("vocab_size") == self.size:  # An outer section may repeat it.
@@ -89,7 +89,7 @@ class TokenRows:
 
 
 def with_tokens_followed(before: Component, after: Component, changed: Collection[str]) -> tuple[Component, list[str]]:
-    """`after`, with a config that is true of the embeddings and heads among the `changed` weights, and notes."""
+    """Updates the vocabulary's size and the tying in a config after embeddings or heads were replaced. Gives notes."""
     if not after.config:
         return after, []
     notes = []

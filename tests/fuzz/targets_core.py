@@ -117,7 +117,7 @@ def manifest_seeds(folder):
 
 def run_manifest(folder, data):
     (folder / "out" / "lazyckpt.json").write_bytes(data)
-    str(audit(*locate(folder / "out"), Limits(threads=1), False))
+    str(audit(*locate(folder / "out"), Limits(threads=1), progress=False))
 
 
 RECEIPT = {

@@ -56,7 +56,7 @@ def add_draft_head(model: Model, algorithm: str, given: Mapping[str, Any], open_
 
 
 def _lay_out(model: Model, base: BaseModel, head: DraftHead, layout: str) -> tuple[Model, dict[str, str]]:
-    """The model with the head in a layout, and the key there of each saved tensor of the head."""
+    """Adds the draft head to the model in the chosen layout. Also gives the key of each of its tensors."""
     if layout == MODELOPT:
         return modelopt.embed(model, base, head), modelopt.embedded_names(head, base)
     weights = [Dense(name, node) for name, node in head.tensors.items()]

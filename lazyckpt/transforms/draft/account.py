@@ -31,7 +31,7 @@ def unchanged(existing: ExistingHead, given: Mapping[str, Any]) -> Step:
 
 @dataclass(frozen=True)
 class Attachment:
-    """A head that was given to a model: where it came from, and where it went."""
+    """The record of adding a draft head to a model, from which the step's part of the plan is made."""
 
     before: Model
     base: BaseModel
@@ -68,7 +68,7 @@ class Attachment:
         )
 
     def _actions(self) -> dict[str, str]:
-        """The fate of each tensor that is gone, or that the head draws on."""
+        """What the plan says of each tensor that was removed, or that the draft head copies."""
         keys = (key for key, _ in self.before.items())
         actions = {}
         if self.layout == ALONE:
@@ -84,7 +84,7 @@ class Attachment:
         return actions
 
     def _moves(self) -> dict[str, str]:
-        """Where each tensor of a head that existed ends up. A weight's scales go where it does."""
+        """The new key of each tensor of a draft head that changes its layout. A weight's scales move with it."""
         if self.source is None:
             return {}
         component = self.source.component(self.trained or self.before)

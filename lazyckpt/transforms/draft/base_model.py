@@ -42,7 +42,7 @@ class BaseModel:
         return self.component.own_dtype()
 
     def table(self, name: str, dtype: DType) -> Node:
-        """The embedding or output head, decoded, without any rows beyond the vocabulary."""
+        """The embedding or the output head, decoded, and cut to the vocabulary's size."""
         node = self.component.weights[name].decode(dtype)
         return sliced(node, (range(self.settings["vocab_size"]), range(self.settings["hidden_size"])))
 
@@ -100,7 +100,7 @@ def _only_matrix(pattern: re.Pattern[str], shapes: Mapping[str, Shape], what: st
 
 
 def _settings(config: Config, shapes: Mapping[str, Shape], embedding: str) -> dict[str, Any]:
-    """The base's sizes. What the config leaves out is taken from the shapes of the tensors."""
+    """The base's hidden size, head counts and so on. What the config leaves out is read off the tensors' shapes."""
     rows, columns = shapes[embedding]
     settings = {"vocab_size": rows, "hidden_size": columns} | read_sizes(config)
     widths = (shape[0] for name, shape in shapes.items() if shape and drafts.DECODER_MLP_INPUT.fullmatch(name))

@@ -78,7 +78,7 @@ def new_head(base: BaseModel, options: DraftOptions) -> DraftHead:
 
 
 def fitted_settings(base: BaseModel, overrides: Mapping[str, Any], notes: list[str]) -> dict[str, Any]:
-    """The base's settings with the overrides, as a Llama layer can take them.
+    """The settings of a draft head's layer: the base's, with the user's overrides, adjusted to suit a Llama layer.
 
     A setting of the base that such a layer cannot take is adjusted, with a line added to `notes`.
     An override that it cannot take is refused.
@@ -119,7 +119,7 @@ def _fit_attention(settings: dict[str, Any], overrides: Mapping[str, Any], notes
 
 
 def _fit_rope(settings: dict[str, Any], overrides: Mapping[str, Any], notes: list[str]) -> None:
-    """Checks that RoPE can turn the heads, and drops a scaling that a Llama layer does not have."""
+    """Checks that the attention heads' size suits RoPE, and drops a RoPE scaling that a Llama layer lacks."""
     if settings["head_dim"] % 2 or not settings["head_dim"]:
         raise RefusedError(f"RoPE needs an even head size, found {settings['head_dim']}. Pass head_dim.")
 
@@ -175,7 +175,7 @@ def layer_config(settings: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
 
 
 def default_aux_layers(base: BaseModel) -> list[int]:
-    """An early, a middle and a late layer: the usual three, where the base is deep enough for them to differ."""
+    """The base's layers whose outputs a draft head reads by default: an early, a middle and a late one."""
     count: int = base.settings["num_hidden_layers"]
     if count >= 7:
         return [1, count // 2 - 1, count - 4]
@@ -185,7 +185,7 @@ def default_aux_layers(base: BaseModel) -> list[int]:
 
 
 def check_aux_layers(layers: list[int], base: BaseModel) -> list[int]:
-    """Returns `layers`, unless they are not layers of the base in increasing order."""
+    """Refuses a choice of layers for a draft head to read unless they are the base's, in increasing order."""
     count = base.settings["num_hidden_layers"]
     # Trainers gather the outputs in the order that the layers run, whatever the order of the list.
     if layers[0] < 0 or layers[-1] >= count or any(left >= right for left, right in pairwise(layers)):
@@ -194,7 +194,7 @@ def check_aux_layers(layers: list[int], base: BaseModel) -> list[int]:
 
 
 def config_of(head: DraftHead, base: BaseModel) -> Config:
-    """One config for every reader: flat for transformers, vLLM and SGLang, and nested for speculators.
+    """A draft head's config, with flat keys for transformers, vLLM and SGLang, and nested ones for speculators.
 
     The nested part is speculators' `Eagle3SpeculatorConfig`: https://github.com/vllm-project/speculators
     """

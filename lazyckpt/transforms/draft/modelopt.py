@@ -125,11 +125,11 @@ def _obstacle(model: Model, base: BaseModel, head: DraftHead) -> str | None:
 
 
 def _other_modes(model: Model) -> str:
-    """In words, what else than a head the state file records, such as quantization. Empty if nothing."""
+    """Names what ModelOpt's state file records besides a draft head, such as quantization. Empty if nothing."""
     return some(mode for mode in _modes_of(model) if mode != _MODE)
 
 
-def _state_file(head: DraftHead, has_output_head: bool) -> ByteSource:
+def _state_file(head: DraftHead, *, has_output_head: bool) -> ByteSource:
     """The state that makes ModelOpt rebuild this head, in the zip format of `torch.save`."""
     layer = {key: value for key, value in head.layer.items() if key != "model_type"}
     # ModelOpt's own default for rope_scaling has a rope_theta, which would overrule ours.

@@ -112,7 +112,7 @@ def pick_rows(node: Node, rows: HostArray) -> Node:
 
 
 def initial_value(name: str, shape: Shape, dtype: DType, seed: int) -> Node:
-    """Ones for a norm, and for a matrix a random stream of its own."""
+    """The starting value of a new draft head's tensor: ones for a norm, and seeded random numbers for a matrix."""
     if len(shape) == 1:
         return cast(constant(np.ones(shape, np.float32), FLOAT32), dtype, name)
     generated = dtype if dtype in KERNEL_FLOATS else FLOAT32

@@ -80,7 +80,7 @@ def _is_json(value: object) -> bool:
 
 
 def whole_numbers(values: Any, what: str) -> list[int]:
-    """At least one whole number, from a list, a range, a NumPy array or a torch tensor.
+    """Reads an option as one or more whole numbers, from a list, a range, a NumPy array or a torch tensor.
 
     `what` names the values in a refusal.
     """
@@ -96,7 +96,7 @@ def whole_numbers(values: Any, what: str) -> list[int]:
 
 
 def _setting(name: str, value: Any) -> Any:
-    """One override for the head's layer, checked and as plain data."""
+    """Checks one of the user's overrides for the draft head's layer, and returns it as plain data."""
     if name == "rope_scaling":
         plain = isinstance(value, dict) and _is_json(value)
         if not plain or (value and not isinstance(value.get("rope_type", value.get("type")), str)):

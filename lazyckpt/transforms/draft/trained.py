@@ -192,7 +192,7 @@ def _check_shapes(tensors: Mapping[str, Node], expected: Mapping[str, Shape]) ->
 
 
 def _special_feature(config: Config, section: Config, extras: list[str], aux_layers: list[int]) -> str | None:
-    """In words, something about the head that `eagle3.config_of` could not express, or None."""
+    """Describes a feature of a trained head that lazyckpt's own config for it could not express. None if none."""
     for name in _VARIANTS:
         if config.get(name) or _part(config, "eagle_config").get(name):
             return f"{name} set"
@@ -217,7 +217,7 @@ def _special_feature(config: Config, section: Config, extras: list[str], aux_lay
 
 
 def _carried_config(component: Component, aux_layers: list[int], options: DraftOptions) -> Config:
-    """The head's own config, changed only where decoding or an option makes it untrue."""
+    """A trained head's own config, updated where dequantizing it or an option has made it untrue."""
     component = component.with_quantization_config({})
     if options.dtype:
         component = component.with_declared_dtype(options.dtype)

@@ -29,7 +29,7 @@ _MAP_DTYPES = {"d2t": (INT64, INT32), "t2d": (BOOL,)}
 
 
 def choose_tokens(choice: Any, vocabulary: int) -> HostArray:
-    """The ids in increasing order, from a count, the ids themselves, or a JSON file of them."""
+    """The token ids of a reduced draft vocabulary, in order, from a count, the ids themselves, or a JSON file."""
     if isinstance(choice, str) and _spells_count(choice):
         choice = int(choice)
     if is_whole(choice):

@@ -28,7 +28,7 @@ _ORDER_OF_AXES_SINCE = "0.19.1"  # Earlier releases of PEFT took the axes of fus
 
 
 class Parameter(NamedTuple):
-    """A parameter of the loaded model, in both of its versions."""
+    """One parameter of the loaded model, as the tuned model and the base each have it."""
 
     name: str
     stored: str
@@ -41,14 +41,14 @@ class Parameter(NamedTuple):
         return self.name.rpartition(".")[0]
 
     def differs(self) -> bool:
-        """Reads both versions, until it finds a difference."""
+        """Whether the tuned parameter differs from the base's. It reads both until it finds a difference."""
         if self.tuned.dtype is self.base.dtype or self.tuned.dtype not in DENSE_FLOATS:
             return not same_values(self.tuned, self.base)
         return not same_values(cast(self.tuned, FLOAT32, self.name), cast(self.base, FLOAT32, self.name))
 
 
 class PeftAdapter:
-    """Linear weights and fused experts get factors. Whatever else differs is carried whole."""
+    """The tensors and config of an extracted adapter: LoRA factors for linear weights, and copies of the rest."""
 
     def __init__(self, component: Component, parameters: Mapping[str, Parameter], rank: int) -> None:
         self._component = component
@@ -79,7 +79,7 @@ class PeftAdapter:
             self._carry(module, members, can_be_copied=bool(module) and is_alone)
 
     def _tied_modules(self, parameters: Mapping[str, Parameter]) -> set[str]:
-        """A copy of one of these would be tied to nothing. Where no head is stored, any embedding may serve as one."""
+        """The modules that are tied, which PEFT must not replace by copies. Without a stored head, every embedding."""
         ties = self._component.ties.unstored_heads
         tied = {module_of(self._component.modules.loaded(name).names[0]) for name in (*ties, *ties.values())}
         roles = [(self._role(parameter), parameter.module) for parameter in parameters.values()]
@@ -107,27 +107,30 @@ class PeftAdapter:
         is_conv1d = self._role(parameter) is Role.CONV1D or modules.class_of(parameter.module) is ModuleClass.CONV1D
         self._has_conv1d |= is_conv1d
         self._target_modules.append(parameter.module)
-        self._add_factors(parameter, parameter.module, turned=is_conv1d)
+        self._add_factors(parameter, parameter.module, transposed=is_conv1d)
 
     def _fit_stack(self, parameter: Parameter, parameters: Mapping[str, Parameter]) -> None:
-        """PEFT wraps the module once for each stack, the first innermost."""
+        """Adds LoRA factors for a stack of experts. PEFT wraps the module once for each stack, the first innermost."""
         place = _STACKS.index(parameter.name.rpartition(".")[2])
         outer = sum(f"{parameter.module}.{leaf}" in parameters for leaf in _STACKS[place + 1 :])
         self._target_parameters.append(parameter.name)
         path = parameter.module + _WRAPPED * outer
-        self._add_factors(parameter, path, turned=self._component.architecture.tells_peft_inputs_first)
+        self._add_factors(parameter, path, transposed=self._component.architecture.tells_peft_inputs_first)
 
-    def _add_factors(self, parameter: Parameter, path: str, turned: bool) -> None:
+    def _add_factors(self, parameter: Parameter, path: str, *, transposed: bool) -> None:
         versions = [parameter.tuned, parameter.base]
-        tuned, base = map(transpose, versions) if turned else versions
+        tuned, base = map(transpose, versions) if transposed else versions
         down, up = fitted(parameter.name, tuned, base, self._rank)
         self.tensors[f"{_PREFIX}{path}.lora_A.weight"] = down
         self.tensors[f"{_PREFIX}{path}.lora_B.weight"] = up
         self.fitted.append(parameter.name)
         self._wrappers[parameter.module] += 1
 
-    def _carry(self, module: str, members: list[Parameter], can_be_copied: bool) -> None:
-        """PEFT swaps a whole module for its saved copy. Any other tensor it loads over the base's own."""
+    def _carry(self, module: str, members: list[Parameter], *, can_be_copied: bool) -> None:
+        """Adds a module's changed tensors to the adapter whole.
+
+        PEFT swaps a whole module for its saved copy. Any other tensor it loads over the base's own.
+        """
         changed = [parameter for parameter in members if parameter.differs()]
         if changed and can_be_copied and not self._wrappers[module]:
             self._modules_to_save.append(module)
@@ -140,7 +143,7 @@ class PeftAdapter:
             self.whole.append(parameter.name)
 
     def config(self, base_repo: str | None) -> dict[str, Any]:
-        """The scale, `lora_alpha / r`, is 1."""
+        """The adapter's PEFT config, whose scale, `lora_alpha / r`, is 1."""
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM" if CAUSAL_CLASS.fullmatch(self._component.modules.model_class) else None,

@@ -37,7 +37,7 @@ class _Difference(Blend):
 
 
 class _Fit(LargeStatistic):
-    """For a stack of differences, one flat tensor: every A, then every B, then two norms.
+    """The low-rank fit of a stack of differences, as one flat tensor: every A, then every B, then two norms.
 
     Those are the norm of all the products, and that of all the differences.
     """
@@ -59,7 +59,7 @@ class _Fit(LargeStatistic):
 
     @property
     def _width(self) -> int:
-        """The directions that are followed. Those beyond the rank make the others converge sooner."""
+        """How many directions the subspace iteration follows. Those beyond the rank make it converge sooner."""
         return min(self.rank + max(16, self.rank // 2), *self.differences.shape[1:])
 
     @property
@@ -110,12 +110,12 @@ class _Fit(LargeStatistic):
         return directions, np.sqrt(squares[largest])
 
     def _padded(self, factor: HostArray) -> HostArray:
-        """With columns of zeros up to the rank."""
+        """A factor, padded with columns of zeros up to the rank."""
         return np.pad(factor, ((0, 0), (0, self.rank - factor.shape[1])))
 
 
 class _Matrix:
-    """One matrix of a stack, divided by its norm, so that float32 has the range for its square."""
+    """One matrix of differences, divided by its norm so that its square stays within float32's range."""
 
     def __init__(self, stack: StageArray, number: int) -> None:
         self._stack = stack
@@ -136,13 +136,13 @@ class _Matrix:
 
 
 def _write(out: StageArray, start: int, values: HostArray) -> int:
-    """Returns where the values end."""
+    """Writes values into the flat result at an offset, and returns the offset after them."""
     out.write(((start, start + values.size),), values.astype(np.float32).reshape(-1))
     return start + values.size
 
 
 class _Measuring(Node):
-    """Passes a factor on, and records its fit's squared norms, with a count of the chunks that did."""
+    """Passes a fitted factor on unchanged, and records how much of the difference its fit captures."""
 
     __slots__ = ("factor", "key", "norms")
     host_only = True
@@ -183,6 +183,8 @@ def measured_squares(findings: Findings, key: str) -> tuple[float, float] | None
 
 
 class Fitted(NamedTuple):
+    """The two LoRA factors that were fitted to one weight's difference."""
+
     down: Node
     """PEFT's A: `[count * rank, columns]`."""
     up: Node

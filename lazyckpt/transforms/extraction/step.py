@@ -72,7 +72,7 @@ def _parameters(peers: Peers, naming: LoadedNaming, loaded: Mapping[str, list[st
 
 
 def _stack_shapes(root: Component, loaded: Mapping[str, list[str]]) -> dict[str, Shape]:
-    """`[experts, out, in]` for each stored stack, which is what a loader that turns stacks turns them into."""
+    """The shape, `[experts, out, in]`, that transformers gives each stored stack of experts on loading."""
     shapes = {}
     for name, (source, *_) in loaded.items():
         node = root.dense[source].node
@@ -83,7 +83,7 @@ def _stack_shapes(root: Component, loaded: Mapping[str, list[str]]) -> dict[str,
 
 
 def _as_adapter(model: Model, adapter: PeftAdapter, base_repo: str | None) -> Model:
-    """Of the side files, an adapter has those of the tokenizer, as a trainer saves them."""
+    """The checkpoint of an extracted adapter. Of the side files it keeps the tokenizer's, as a trainer does."""
     files = {path: file for path, file in model.files.items() if is_text_file(path)}
     left_behind = {path: "it belongs to the whole model" for path in model.files if path not in files}
     files[_CONFIG] = json_source(adapter.config(base_repo), _CONFIG)
@@ -108,7 +108,7 @@ def _notes(tuned: Component, base: Component) -> tuple[str, ...]:
 
 
 def _conclude(adapter: PeftAdapter, rank: int, findings: Findings) -> Conclusion:
-    """A share is of the squared norm. A difference of zero is captured whole."""
+    """Reports the share of the difference's squared norm that the adapter captures, and a hazard if it is low."""
     squares = {name: found for name in adapter.fitted if (found := measured_squares(findings, name))}
     if not squares:
         return {}, ()

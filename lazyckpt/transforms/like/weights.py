@@ -1,7 +1,6 @@
 """Finds each of a base's tensors among those that a training run saved."""
 
 import re
-from collections.abc import Iterator
 
 from lazyckpt.containers.ranks.pieces import first_values
 from lazyckpt.errors import RefusedError, some
@@ -127,8 +126,6 @@ class RunWeights:
                 f"like: the base has no place for the run's {some(within)}, and would be another model without. "
                 "Name the model that the run was trained from."
             )
-
-
 
 
 def _look_equal(head: Node, embedding: Node) -> bool:

@@ -55,7 +55,7 @@ _SCOPE = re.compile(r"(unet|transformer(?:_2)?|text_encoder(?:_\d)?|diffusion_mo
 
 
 class Address(NamedTuple):
-    """A module or tensor as the adapter names it."""
+    """The name of a module or a tensor within an adapter, and the pipeline component (its scope) that it is for."""
 
     scope: str
     """The component of a pipeline that the key names, or nothing."""
@@ -158,13 +158,13 @@ def cause_of_misfit(base_shape: tuple[int, ...], saved_shape: tuple[int, ...] | 
     return "Is the adapter for another base?"
 
 
-def read_adapter(tensors: Mapping[str, Node], scoped: bool) -> Adapter:
+def read_adapter(tensors: Mapping[str, Node], *, scoped: bool) -> Adapter:
     """Sorts the tensors of an adapter's file, and refuses any that make no LoRA adapter.
 
     `scoped` says that the base may be a pipeline. Only then does a leading `transformer.` name a
     component; otherwise it is part of a module's path.
     """
-    adapter = _sort(tensors, scoped)
+    adapter = _sort(tensors, scoped=scoped)
     if not adapter.factors and not adapter.token_rows:
         raise RefusedError(
             f"The adapter holds no LoRA factors, such as lora_A or lora_down: found {some(tensors) or 'no tensor'}. "
@@ -173,9 +173,9 @@ def read_adapter(tensors: Mapping[str, Node], scoped: bool) -> Adapter:
     return adapter
 
 
-def read_replacements(tensors: Mapping[str, Node], path: str, scoped: bool) -> Adapter:
-    """Sorts the tensors of a further file, which may only replace the base's. Their keys are led by its `path`."""
-    found = _sort(tensors, scoped)
+def read_replacements(tensors: Mapping[str, Node], path: str, *, scoped: bool) -> Adapter:
+    """Reads a second file beside an adapter, whose tensors may only replace the base's. `path` prefixes their keys."""
+    found = _sort(tensors, scoped=scoped)
     if found.factors or found.token_rows:
         raise RefusedError("It is an adapter of its own.")
     if not found.replacements:
@@ -190,7 +190,7 @@ def read_replacements(tensors: Mapping[str, Node], path: str, scoped: bool) -> A
     )
 
 
-def _sort(tensors: Mapping[str, Node], scoped: bool) -> Adapter:
+def _sort(tensors: Mapping[str, Node], *, scoped: bool) -> Adapter:
     adapter = Adapter()
     modules: dict[tuple[Address, int], dict[str, AdapterTensor]] = {}
     for key, node in tensors.items():
@@ -198,10 +198,10 @@ def _sort(tensors: Mapping[str, Node], scoped: bool) -> Adapter:
         tensor = AdapterTensor(key, node)
         match = _KEY.fullmatch(_without_processor(spelled))
         if match is None:
-            _add_replacement(adapter, tensor, scoped)
+            _add_replacement(adapter, tensor, scoped=scoped)
             continue
         role = str(match.lastgroup)
-        address = _address(match["module"], scoped)
+        address = _address(match["module"], scoped=scoped)
         if role == "training":
             adapter.unused[key] = "left out, as only training uses it"
             continue
@@ -217,7 +217,7 @@ def _sort(tensors: Mapping[str, Node], scoped: bool) -> Adapter:
             raise _twice(first.key, key)
     for (address, depth), roles in modules.items():
         if roles.keys() == {"alpha"}:  # A parameter of the model's own may have that name.
-            _add_replacement(adapter, roles["alpha"], scoped)
+            _add_replacement(adapter, roles["alpha"], scoped=scoped)
         else:
             adapter.factors.append(_factors(address, depth, roles))
     return adapter
@@ -239,7 +239,7 @@ def _without_processor(key: str) -> str:
     return _PROCESSOR.sub(respell, key)
 
 
-def _address(name: str, scoped: bool) -> Address:
+def _address(name: str, *, scoped: bool) -> Address:
     """Splits a name into its scope and its path, and drops what PEFT has added to it."""
     name = _WRAPPER.sub("", name)
     if match := _KOHYA.fullmatch(name):
@@ -250,13 +250,13 @@ def _address(name: str, scoped: bool) -> Address:
     return Address("", name.removeprefix(_PEFT_PREFIX))
 
 
-def _add_replacement(adapter: Adapter, tensor: AdapterTensor, scoped: bool) -> None:
+def _add_replacement(adapter: Adapter, tensor: AdapterTensor, *, scoped: bool) -> None:
     if foreign := _FOREIGN.search(tensor.key):
         raise RefusedError(
             f"{tensor.key}: {foreign[1]} belongs to a kind of adapter that lazyckpt cannot merge. "
             "Merge it with the tool that trained it."
         )
-    address = _address(tensor.key, scoped)
+    address = _address(tensor.key, scoped=scoped)
     first = adapter.replacements.setdefault(address, tensor)
     if first is tensor:
         return

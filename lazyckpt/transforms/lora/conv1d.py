@@ -14,7 +14,7 @@ from lazyckpt.transforms.lora.working_copy import WorkingCopy
 
 
 def shown_by_shapes(working: WorkingCopy, placed: Iterable[tuple[str, Factors]]) -> bool | None:
-    """Whether the adapted weights that are not square are `Conv1D`.
+    """Whether the model uses `Conv1D`, as the shapes of its adapted weights that are not square show.
 
     None if there are no such weights, or some of each kind.
     """
@@ -31,7 +31,7 @@ def shown_by_shapes(working: WorkingCopy, placed: Iterable[tuple[str, Factors]])
     return None
 
 
-def is_conv1d(working: WorkingCopy, name: str, factors: Factors, has_conv1d: bool | None) -> bool:
+def is_conv1d(working: WorkingCopy, name: str, factors: Factors, *, has_conv1d: bool | None) -> bool:
     """Whether one weight is `Conv1D`. Refuses a square weight of which that cannot be known.
 
     `has_conv1d` is False without `fan_in_fan_out`, and otherwise what `shown_by_shapes` found.

@@ -71,11 +71,11 @@ def add_parameters(experts: Experts, wrappers: Sequence[Factors], settings: Adap
             lefts = permute(reshape(up, (up.shape[0], rank, count)), (2, 0, 1))
         rights = reshape(down, (count, rank, down.shape[1]))
         scale = settings.scale(factors, rank, projection)
-        _add_stacks(experts, factors, projection, (lefts, rights), scale, swapped)
+        _add_stacks(experts, factors, projection, (lefts, rights), scale, swapped=swapped)
 
 
 def _add_stacks(
-    experts: Experts, factors: Factors, projection: str, stacks: tuple[Node, Node], scale: float, swapped: bool
+    experts: Experts, factors: Factors, projection: str, stacks: tuple[Node, Node], scale: float, *, swapped: bool
 ) -> None:
     """Gives each expert the product of its left and right matrix, transposed if `swapped`."""
     lefts, rights = map(held, stacks)
@@ -94,7 +94,7 @@ def _matrix_of(stack: Node, expert: int) -> Node:
 
 
 def _preferring_fused(projections: list[str]) -> list[str]:
-    """Leaves out the gate and up halves if the two are also there as one.
+    """Drops the separate gate and up projections from a list that also has them fused as one.
 
     The adapter's model may have fused what the base keeps apart, and then knew nothing of the halves.
     """
@@ -126,22 +126,18 @@ def _targeted_projections(experts: Experts, wrappers: Sequence[Factors], config:
 
 
 def _fitting_orders(experts: Experts, factors: Factors, projection: str) -> set[bool]:
-    """Each way in which the product fits the projection: False as it is, and True transposed."""
+    """The orientations in which the product of LoRA's factors fits a projection: False as it is, True transposed."""
     shape = experts.shape(projection)
     down = factors.down.node.shape
     up = factors.up.node.shape
     if len(down) != 2 or up[1:] != down[:1] or down[0] % experts.count:
         return set()
-    orders = set()
-    if shape == (up[0], down[1]):
-        orders.add(False)
-    if shape == (down[1], up[0]):
-        orders.add(True)
-    return orders
+    products = {False: (up[0], down[1]), True: (down[1], up[0])}
+    return {is_transposed for is_transposed, product in products.items() if product == shape}
 
 
 def _possible_orders(experts: Experts, factors: Factors, projection: str) -> set[bool]:
-    """Like `_fitting_orders`, but refuses factors that fit in neither order."""
+    """The orientations in which LoRA's factors fit a projection. Refuses factors that fit in neither."""
     _refuse_extras(factors)
     if orders := _fitting_orders(experts, factors, projection):
         return orders
@@ -150,7 +146,7 @@ def _possible_orders(experts: Experts, factors: Factors, projection: str) -> set
 
 
 def _swapped_by_peft(experts: Experts, factors: Factors, config: PeftConfig | None) -> bool:
-    """Whether PEFT took the outputs for the inputs, which has changed from release to release."""
+    """Whether the release of PEFT that saved the adapter transposed the factors of fused experts."""
     if config is None:
         raise RefusedError(
             f"{factors.down.key}: the experts are square, so their axes cannot be told apart without the "

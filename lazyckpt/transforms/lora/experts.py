@@ -1,4 +1,4 @@
-"""One layer's experts as the base stores them.
+"""Merges an adapter's updates into one layer's experts, whether the base stores them singly or stacked.
 
 Each expert may have tensors of its own, or all may be stacked. Gate and up may be apart or fused.
 """
@@ -21,7 +21,7 @@ from lazyckpt.transforms.lora.working_copy import WorkingCopy
 
 @dataclass
 class Experts:
-    """Collects updates for single projections of single experts, and merges them where they lie."""
+    """One layer's experts. It collects LoRA updates for their projections, and merges them where they are stored."""
 
     working: WorkingCopy
     layer: str
@@ -66,7 +66,7 @@ class Experts:
         return None
 
     def add(self, projection: str, expert: int, delta: Delta) -> None:
-        """Notes an update, which must have the shape that `shape(projection, expert)` gives."""
+        """Records a LoRA update for one expert's projection. It must have the shape that `shape` gives."""
         name = self._tensor_name(projection, expert)
         if name is None and projection == GATE_UP:
             for half, rows in zip((GATE, UP), self._halves(delta.shape[0]), strict=True):
@@ -92,11 +92,11 @@ class Experts:
 
     def _merged_stack(self, name: str, stack: Node) -> Node:
         return stacked(
-            self._merged_matrix(name, member(stack, expert), expert, self._inputs_first)
+            self._merged_matrix(name, member(stack, expert), expert, transposed=self._inputs_first)
             for expert in range(stack.shape[0])
         )
 
-    def _merged_matrix(self, name: str, matrix: Node, expert: int, transposed: bool) -> Node:
+    def _merged_matrix(self, name: str, matrix: Node, expert: int, *, transposed: bool) -> Node:
         """One expert's matrix of the tensor `name`, with whatever updates it has."""
         updates = self._updates[name]
         rounding = self.working.rounding(name)
@@ -184,7 +184,10 @@ def find_experts(working: WorkingCopy) -> dict[str, Experts]:
 
 
 def _match_of_loaded_stack(working: WorkingCopy, name: str) -> re.Match[str] | None:
-    """Some models store their stacks under other names, and the loader gives them the usual ones."""
+    """Recognises a stack of experts by the name that transformers gives it on loading.
+
+    Some models store their stacks under other names, and the loader gives them the usual ones.
+    """
     if len(working.shape(name)) != 3:
         return None
     loaded = working.component.modules.loaded(name)

@@ -41,7 +41,10 @@ class _OneFile(Folder):
 
 
 class AdapterFolder:
-    """Where a file was named, and not its folder, only files of known names beside it are looked at."""
+    """The files beside an adapter's weights, and what a merge does with each.
+
+    Where a file was named, and not its folder, only files of known names beside it are looked at.
+    """
 
     def __init__(self, source: Model) -> None:
         self._source = source
@@ -77,12 +80,12 @@ class AdapterFolder:
         else:
             self._further.append(path)
 
-    def further_weights(self, scoped: bool) -> dict[str, Adapter]:
-        """By path, the other files of weights that could be merged. Whether they fit is yet to be seen."""
+    def further_weights(self, *, scoped: bool) -> dict[str, Adapter]:
+        """The other weight files beside the adapter that might be merged too, by path. They may not fit the base."""
         found = {}
         for path in self._further:
             try:
-                found[path] = self._read_weights(path, scoped)
+                found[path] = self._read_weights(path, scoped=scoped)
             except RefusedError as error:
                 self.leave_out_weights(path, str(error))
         claims = Counter(address for weights in found.values() for address in weights.replacements)
@@ -92,12 +95,12 @@ class AdapterFolder:
                 del found[path]
         return found
 
-    def _read_weights(self, path: str, scoped: bool) -> Adapter:
+    def _read_weights(self, path: str, *, scoped: bool) -> Adapter:
         if len(self._further) > _MOST_FILES_TRIED:
             raise RefusedError(f"There are more than {_MOST_FILES_TRIED} such files.")
         file = self._take(path)
         assert file is not None
-        return read_replacements(read_model(_OneFile(path, file), path).root.tensors, path, scoped)
+        return read_replacements(read_model(_OneFile(path, file), path).root.tensors, path, scoped=scoped)
 
     def leave_out_weights(self, path: str, reason: str) -> None:
         self.fates[path] = "left out, though it may hold trained weights"

@@ -37,8 +37,8 @@ def rank_of(factors: Factors) -> int:
     return down[0]
 
 
-def fits(factors: Factors, shape: Shape, transposed: bool) -> bool:
-    """Whether the product has this shape. Either side may spell a matrix as a 1x1 convolution."""
+def fits(factors: Factors, shape: Shape, *, transposed: bool) -> bool:
+    """Whether the product of LoRA's factors has a weight's shape. Either may spell a matrix as a 1x1 convolution."""
     if len(shape) < 2 or (transposed and len(shape) != 2):
         return False
     if transposed:
@@ -51,9 +51,9 @@ def fits(factors: Factors, shape: Shape, transposed: bool) -> bool:
     return rows == outputs and (inputs == columns or flattened)
 
 
-def merge_factors(weight: Node, factors: Factors, scale: float, transposed: bool, rounding: Rounding) -> Node:
-    """The weight with its update. `transposed` says that it is stored with its inputs first."""
-    if not fits(factors, weight.shape, transposed):
+def merge_factors(weight: Node, factors: Factors, scale: float, rounding: Rounding, *, transposed: bool) -> Node:
+    """A weight plus the product of its LoRA factors. `transposed` says that it is stored as `[in, out]`."""
+    if not fits(factors, weight.shape, transposed=transposed):
         raise factors.misfit(rounding.name, weight.shape)
     delta = Delta(as_matrix(factors.up.node), as_matrix(factors.down.node), scale)
     outputs = delta.shape[0]
@@ -110,7 +110,7 @@ def replace_rows(weight: Node, rows: AdapterTensor, indices: list[int], rounding
     return concatenate([cast(piece, rounding.dtype, name) for piece in pieces], 0)
 
 
-def check_replacement(tensor: AdapterTensor, name: str, shape: Shape, dtype: DType, can_resize: bool) -> None:
+def check_replacement(tensor: AdapterTensor, name: str, shape: Shape, dtype: DType, *, can_resize: bool) -> None:
     """Refuses a tensor that cannot stand for the base's. With `can_resize`, the row count may differ."""
     key, node = tensor
     other_axes_agree = len(node.shape) == len(shape) and node.shape[1:] == shape[1:]
@@ -125,7 +125,7 @@ def check_replacement(tensor: AdapterTensor, name: str, shape: Shape, dtype: DTy
 
 
 def _one_for_each_output(tensor: AdapterTensor, outputs: int) -> Node:
-    """The tensor as a vector. It may be stored with further axes of length one."""
+    """An adapter's tensor with one value for each output, as a vector. It may be stored with axes of length one."""
     shape = tensor.node.shape
     if math.prod(shape) != outputs or max(shape, default=1) != outputs:
         raise RefusedError(

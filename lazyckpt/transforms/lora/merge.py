@@ -61,7 +61,7 @@ def lora_merge(
     if folders := [folder for folder in _folders_with_tensors(source) if folder != ROOT]:
         raise RefusedError(f"The adapter has weights in subfolders ({some(folders)}). Name one of those, or a file.")
     scoped = model.root.setting("model_type") is None
-    adapter = read_adapter(source.root.tensors, scoped)
+    adapter = read_adapter(source.root.tensors, scoped=scoped)
     settings = AdapterSettings(source, adapter, scaling, strength, expert_order)
     folder = AdapterFolder(source)
     folder.fates |= dict.fromkeys(settings.files, "read for the adapter's settings")
@@ -72,7 +72,7 @@ def lora_merge(
     findings_key = f"lora_merge {len(model.steps)} {adapter_digest}"
     working_copy = partial(WorkingCopy, dtype=wanted, findings_key=findings_key, stochastic=stochastic)
     merge = partial(_merge_weights, model, settings, wanted, working_copy)
-    adapter = _with_further_weights(adapter, folder.further_weights(scoped), folder, merge)
+    adapter = _with_further_weights(adapter, folder.further_weights(scoped=scoped), folder, merge)
     result = merge(adapter)
     if result.task_head:
         _add_task_head(result.task_head, wanted, folder, result)
@@ -108,7 +108,7 @@ def lora_merge(
 def _with_further_weights(
     adapter: Adapter, further: dict[str, Adapter], folder: AdapterFolder, merge: Callable[[Adapter], object]
 ) -> Adapter:
-    """The adapter, with each further file that fits the base as a whole.
+    """The adapter, plus the tensors of each other weight file beside it that fits the base.
 
     They are first tried together, since a resized embedding and its head may lie in two files.
     """
@@ -139,7 +139,7 @@ def _merge_weights(
     working_copy: Callable[[Component], WorkingCopy],
     adapter: Adapter,
 ) -> _MergeResult:
-    """The new components, but for a task head. Nothing is changed, so it also serves as a trial."""
+    """Merges the adapter into copies of the model's components, all but a task head. It also serves as a trial."""
     result = _MergeResult(fates=dict(adapter.unused))
     result.task_head = find_task_head(model.root, adapter, settings.config(""))
     if result.task_head:
@@ -198,7 +198,7 @@ def _candidate_folders(model: Model, scope: str) -> list[str]:
 
 
 def _only_fit(overlays: list[Overlay], adapter: Adapter) -> Overlay:
-    """The one overlay in which every tensor of the adapter has a place. Refuses none, or several."""
+    """Picks the one component in which every tensor of the adapter has a place. Refuses none, or several."""
     unmatched = {overlay: overlay.unmatched() for overlay in overlays}
     fitting = [overlay for overlay in overlays if not unmatched[overlay]]
     if len(fitting) > 1:
@@ -281,7 +281,7 @@ def _add_task_head(head: TaskHead, wanted: DType | None, folder: AdapterFolder, 
 
 
 def _report_unscaled(adapter: Adapter, result: _MergeResult) -> None:
-    """Records the tensors that `strength` cannot reach, as they are new values and no updates."""
+    """Records a hazard for the adapter's tensors that `strength` cannot scale, as they replace weights."""
     magnitudes = [factors.magnitudes for factors in adapter.factors if factors.magnitudes]
     if whole := [*adapter.replacements.values(), *adapter.token_rows.values(), *magnitudes]:
         keys = some(tensor.key for tensor in whole)
@@ -293,7 +293,7 @@ def _report_unscaled(adapter: Adapter, result: _MergeResult) -> None:
 
 
 def _recipe(source: Model, settings: AdapterSettings, wanted: DType | None, *, stochastic: bool) -> dict[str, Any]:
-    """The step's options, as the provenance records them. The later ones are there only if they are set."""
+    """The options of `lora_merge` as the provenance records them. Those at their defaults may be left out."""
     recipe: dict[str, Any] = {"adapter": dict(source.origin), "scaling": settings.scaling}
     recipe["dtype"] = wanted and wanted.name
     if stochastic:

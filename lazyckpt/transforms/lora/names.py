@@ -31,7 +31,7 @@ def _flattened(name: str) -> str:
 
 
 def _index(names: Iterable[str], spell: Callable[[str], str]) -> dict[str, tuple[str, ...]]:
-    """The names that `spell` turns into each spelling."""
+    """Groups names by the spelling that the function `spell` gives each."""
     index: dict[str, tuple[str, ...]] = {}
     for name in names:
         spelling = spell(name)
@@ -48,7 +48,7 @@ def _prefix_of_scope(scope: str, known: Collection[str]) -> str:
 
 
 class NameResolver:
-    """Looks up the addresses of one scope of an adapter among the names of one component.
+    """Finds the base's tensor for each name in an adapter, within one component.
 
     `landmarks` are addresses that the component should have. They show whether all of the
     adapter's layers differ from the base's by one prefix.
@@ -72,7 +72,7 @@ class NameResolver:
 
     @property
     def note(self) -> str | None:
-        """For the plan: how names were found that the loader does not have."""
+        """A note for the plan on the adapter's names that were matched only by a guess."""
         if self._dropped:
             return f"The adapter's names were read without their prefix {self._dropped[:-1]}."
         if self._added:
@@ -86,23 +86,23 @@ class NameResolver:
 
     def find(self, address: Address) -> str | None:
         """The base's name for an address, or None. Refuses an address that could mean several."""
-        found = self._certain_readings(address)
-        if not found and not address.flat and (found := self._guessed_readings(address.path)):
+        found = self._exact_matches(address)
+        if not found and not address.flat and (found := self._matches_without_wrappers(address.path)):
             self._guesses[address.path] = found[0]
         if len(found) > 1:
             raise _ambiguous(address.path, found)
         return found[0] if found else None
 
     def hint(self, address: Address) -> str:
-        """A sentence, led by a space, with the names most like an address. Empty if none is close."""
+        """A suggestion of the base's most similar names, to append to a refusal. Empty if none is close."""
         candidates = islice(self._by_plain, _MOST_NAMES_COMPARED)
         close = difflib.get_close_matches(unwrapped(address.path), candidates, n=2, cutoff=0.6)
         if not close:
             return ""
         return f" The nearest names are: {', '.join(self._by_plain[name][0] for name in close)}."
 
-    def _certain_readings(self, address: Address) -> Sequence[str]:
-        """What has this very name, in the loaded model or in the file."""
+    def _exact_matches(self, address: Address) -> Sequence[str]:
+        """The base's tensors that have exactly the adapter's name, in the loaded model or in the file."""
         path = address.path
         if address.flat:
             bare = path.removeprefix(f"{CLIP_TEXT_WRAPPER}_")
@@ -115,8 +115,8 @@ class NameResolver:
             return stored
         return loaded or self._loaded.find_as_stored(path)
 
-    def _guessed_readings(self, path: str) -> Sequence[str]:
-        """What has this name but for wrappers. A tower's name never means a weight outside the towers."""
+    def _matches_without_wrappers(self, path: str) -> Sequence[str]:
+        """The base's tensors whose names match once wrappers such as `model.` are ignored. Towers match only towers."""
         plain = unwrapped(path)
         found = (
             self._by_plain.get(self._added + plain)
@@ -135,7 +135,7 @@ class NameResolver:
 
     @cached_property
     def _by_plain_loaded(self) -> dict[str, tuple[str, ...]]:
-        """The same, by the spelling of what the loader calls them."""
+        """The base's names, by what transformers calls them once loaded, without wrappers."""
         index = self._loaded.index
         spellings = _index(index, unwrapped)
         return {plain: tuple(name for item in loaded for name in index[item]) for plain, loaded in spellings.items()}
@@ -148,9 +148,9 @@ class NameResolver:
         return plain | whole
 
     def _find_shift(self, paths: Sequence[str]) -> None:
-        """When no layer is found as it is named, looks for the one leading part that is in the way."""
+        """Finds a leading part of the names that only the adapter or the base has, when no layer matches as it is."""
         if not paths or any(
-            self._certain_readings(Address("", path)) or self._guessed_readings(path) for path in paths
+            self._exact_matches(Address("", path)) or self._matches_without_wrappers(path) for path in paths
         ):
             return
         plain = [unwrapped(path) for path in paths]

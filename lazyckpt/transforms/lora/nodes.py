@@ -51,7 +51,7 @@ class Delta(NamedTuple):
 
 
 class Rounding(NamedTuple):
-    """The last step of one weight's merge."""
+    """How one merged weight is rounded to its dtype, and where the loss of delta is recorded."""
 
     dtype: DType
     name: str
@@ -61,7 +61,7 @@ class Rounding(NamedTuple):
     dither: Dither = NEAREST
 
     def of_part(self, label: str) -> "Rounding":
-        """For a part of the weight that is merged as a matrix of its own, and so counts its positions from zero."""
+        """The rounding for one part of a weight, such as an expert, that is merged as a matrix of its own."""
         return self._replace(dither=self.dither.derived(label))
 
     def applied_to(self, node: Node) -> Node:
@@ -69,7 +69,7 @@ class Rounding(NamedTuple):
 
 
 class _Held(Statistic):
-    """A factor that is fetched once, and then serves every chunk from memory."""
+    """A LoRA factor that is downloaded once, and then serves every chunk from memory."""
 
     __slots__ = ("source",)
 
@@ -98,7 +98,7 @@ def held(factor: Node) -> Node:
 
 
 def _kernel_dtype(dtype: DType) -> DType:
-    """The dtype itself if the kernels read and write it, and otherwise float32."""
+    """The dtype in which the merge kernels handle a tensor: its own if they can, and otherwise float32."""
     return dtype if dtype in KERNEL_FLOATS else FLOAT32
 
 
@@ -116,7 +116,7 @@ class _Merge(Node):
     kernels = ("lora.merge",)
 
     def __init__(self, weight: Node, delta: Delta, rounding: Rounding, *, is_final: bool) -> None:
-        """Unless it `is_final`, a later node rounds the result and measures that."""
+        """With `is_final` it rounds to the output's dtype and measures that. Otherwise a later node does."""
         self.dtype, self.name, self.findings_key, self.dither = rounding
         self.is_final = is_final
         self.weight = weight
@@ -156,7 +156,7 @@ class _Merge(Node):
         return super().scratch(region) + working_space + row_facts + SUMS_BYTES
 
     def _is_sampled(self, rows: HostArray) -> HostArray:
-        """Which of these rows count towards the measurements."""
+        """Marks the rows that count towards the estimate of how much of the delta survives rounding."""
         if not self.is_final or not self.dither.is_stochastic:
             return np.full(len(rows), self.is_final)
         band = max(_LEAST_SAMPLED_ROWS, ceil_div(_LEAST_SAMPLED_ELEMENTS, self.shape[1]))

@@ -28,7 +28,7 @@ _PlacedFactors = Sequence[tuple[str, Factors]]
 
 
 class MergeTarget:
-    """A component under merge. Several scopes of an adapter may go into the same one."""
+    """A component that an adapter is being merged into. Several of the adapter's scopes may go into one."""
 
     def __init__(self, folder: str, working: WorkingCopy) -> None:
         self.folder = folder
@@ -41,7 +41,7 @@ class MergeTarget:
 
 
 class Overlay:
-    """One scope of an adapter, laid over one component. Nothing changes until `apply`."""
+    """Matches the adapter's tensors for one pipeline component (a scope) to its weights. `apply` then merges them."""
 
     def __init__(self, target: MergeTarget, scope: str, adapter: Adapter, settings: AdapterSettings) -> None:
         self.target = target
@@ -72,12 +72,12 @@ class Overlay:
         return unmatched
 
     def apply(self) -> None:
-        """Changes the working copy. No tensor may be `unmatched`."""
+        """Merges the matched tensors into the working copy. None may be `unmatched`."""
         with viewing(self._working, self.target.loaded.views, self._heights_of_views()):
             self._change_weights()
 
     def _heights_of_views(self) -> dict[str, int]:
-        """The rows that the adapter expects of each weight that it changes, and that only the loaded model has."""
+        """The number of rows that the adapter expects of each adapted weight that the loader splits off or joins."""
         if not self.target.loaded.views:
             return {}
         heights = {}
@@ -91,7 +91,7 @@ class Overlay:
         return {name: rows for name, rows in heights.items() if name and name in self.target.loaded.views}
 
     def _change_weights(self) -> None:
-        """First what replaces a weight, then what is added to it. That is the order of PEFT's forward pass."""
+        """Applies the adapter's replacement weights, and then its LoRA updates, in the order of PEFT's forward pass."""
         adapter = self._adapter
         replaced = self._without_mirrors(self._by_weight(adapter.replacements))
         for name, (address, tensor) in replaced.items():
@@ -143,7 +143,7 @@ class Overlay:
         return placed
 
     def _mirrored_embedding(self, name: str) -> str | None:
-        """The embedding whose adapter tensors those for the head `name` repeat, if there is one.
+        """The tied embedding, if the adapter's tensors for the head `name` only repeat those for that embedding.
 
         PEFT saves such mirrors for a tied head when `ensure_weight_tying` is set.
         """
@@ -163,8 +163,8 @@ class Overlay:
         stored = key_of(self.target.folder, self._working.stored_name(name))
         self.fates.update(dict.fromkeys(keys, f"{fate} {stored}"))
 
-    def _spread(self, name: str, shared: bool, with_own_change: Collection[str]) -> list[str]:
-        """The tensors that a change of `name` reaches. Notes it if that breaks a tie.
+    def _spread(self, name: str, *, shared: bool, with_own_change: Collection[str]) -> list[str]:
+        """The tensors that change along with `name`, as tied weights do. Records it if the change unties them.
 
         A `shared` change also reaches the tied tensors, except those `with_own_change`.
         """
@@ -179,11 +179,11 @@ class Overlay:
         working = self._working
         config = self._config
         resizable = self._vocabulary.can_resize(name)
-        linear.check_replacement(tensor, name, working.shape(name), working.dtype(name), resizable)
+        linear.check_replacement(tensor, name, working.shape(name), working.dtype(name), can_resize=resizable)
         # Any other replacement is loaded into the very storage that tied modules share.
         is_copy = config is not None and config.has_own_copy(module_of(address.path)) and not config.keeps_tying
         shared = not is_copy and self._vocabulary.shares_storage(name)
-        for reached in self._spread(name, shared, replaced):
+        for reached in self._spread(name, shared=shared, with_own_change=replaced):
             working.set(reached, tensor.node, "replaced by the adapter's")
         self._record([tensor.key], "replaces", name)
 
@@ -193,7 +193,7 @@ class Overlay:
             raise RefusedError(f"Which rows {tensor.key} replaces is unknown. Put adapter_config.json beside it.")
         indices = self._config.token_indices(module_of(address.path))
         shared = working.role(name) is not Role.HEAD
-        for reached in self._spread(name, shared, trained):
+        for reached in self._spread(name, shared=shared, with_own_change=trained):
             node = linear.replace_rows(working.value(reached), tensor, indices, working.rounding(reached))
             working.set(reached, node, "given the adapter's token rows")
         self._record([tensor.key], "replaces rows of", name)
@@ -211,9 +211,9 @@ class Overlay:
         if self._config and self._config.fan_in_fan_out:
             has_conv1d = conv1d.shown_by_shapes(self._working, originals)
         for name, factors in originals:
-            self._merge_module(name, factors, has_conv1d)
+            self._merge_module(name, factors, has_conv1d=has_conv1d)
 
-    def _merge_module(self, name: str, factors: Factors, has_conv1d: bool | None) -> None:
+    def _merge_module(self, name: str, factors: Factors, *, has_conv1d: bool | None) -> None:
         working = self._working
         config = self._config
         parameter = name.rpartition(".")[2]
@@ -224,16 +224,16 @@ class Overlay:
         scale = self._settings.scale(factors, linear.rank_of(factors), parameter)
         transposed = factors.embedding
         if not transposed and not parameter:
-            transposed = conv1d.is_conv1d(working, name, factors, has_conv1d)
-        node = linear.merge_factors(working.value(name), factors, scale, transposed, working.rounding(name))
-        for reached in self._spread(name, self._keeps_tying, self.target.merged):
+            transposed = conv1d.is_conv1d(working, name, factors, has_conv1d=has_conv1d)
+        node = linear.merge_factors(working.value(name), factors, scale, working.rounding(name), transposed=transposed)
+        for reached in self._spread(name, shared=self._keeps_tying, with_own_change=self.target.merged):
             working.set(reached, node, _MERGED)
         self._record(factors.keys, "merged into", name)
         if factors.bias:
             self._merge_bias(f"{module_of(name)}.bias", factors.bias, scale)
 
     def _repeated_in(self, name: str, factors: Factors, placed: _PlacedFactors) -> str | None:
-        """The tied embedding, if its factors give it the very weight that these give the head.
+        """The tied embedding, if its LoRA factors give it the same merged weight that these give the head.
 
         They do unless the head has magnitudes, a bias or another scale.
         """
@@ -283,7 +283,7 @@ class Overlay:
 
 
 def _landmark(module: Address) -> Address:
-    """A name that the base has if it has this module, however it stores its experts."""
+    """A tensor name by which to tell that the base has a module, however it stores its experts."""
     if match := EXPERT.fullmatch(module.path):
         return module._replace(path=match["layer"])
     if holds_experts(module.path):

@@ -79,7 +79,7 @@ def _first_match(patterns: list[tuple[re.Pattern[str], Any]], module: str, defau
 
 
 def _rewriting_variant(initialisation: str) -> tuple[str, str]:
-    """The name of an initialisation that rewrites the base, and advice on what to do."""
+    """The name of a LoRA initialisation that changes the base's weights, such as PiSSA, and advice for the refusal."""
     for prefix, variant in _REWRITING.items():
         if initialisation.lower().startswith(prefix):
             return variant
@@ -156,7 +156,7 @@ class PeftConfig:
         return []
 
     def _unknown_keys(self) -> list[str]:
-        """Those that are set. A new variant is off unless its field is."""
+        """The config's keys that are set and that lazyckpt does not know. Each might switch a new LoRA variant on."""
         known = _UNDERSTOOD | _UNMERGEABLE.keys()
         return [key for key, value in self.values.items() if value and key not in known]
 
@@ -238,7 +238,7 @@ class PeftConfig:
         return value
 
     def _patterns(self, key: str) -> list[tuple[re.Pattern[str], Any]]:
-        """Each pattern with its number, in the file's order, since the first that matches wins.
+        """The entries of `rank_pattern` or `alpha_pattern`, in the file's order, since the first that matches wins.
 
         A pattern matches the end of a module's name, as in PEFT's `get_pattern_key`:
         https://github.com/huggingface/peft/blob/main/src/peft/utils/other.py

@@ -28,7 +28,7 @@ class _Levels(NamedTuple):
 
 
 def _levels_of(weight: Quantized) -> _Levels | None:
-    """None for a format whose codes are only rounded to the nearest."""
+    """The levels to which a format's codes can be rounded stochastically. None if it only rounds to the nearest."""
     codec = weight.format.codec
     if isinstance(codec, Fp8) and not codec.divides and not codec.power_of_two:
         return _Levels(0, 480 / 448)  # One step past the largest.
@@ -40,7 +40,7 @@ def _levels_of(weight: Quantized) -> _Levels | None:
 
 
 class _Recoded(Joint):
-    """The codes and scales of `encoder`, but for the blocks that can keep their old scales."""
+    """A merged weight's codes and scales, in which each block keeps its old scale if it can."""
 
     __slots__ = ("before", "dither", "encoder", "levels", "old_scales")
     kernels = ("recode.round_codes",)
@@ -85,7 +85,7 @@ class _Recoded(Joint):
 
 
 def recoded(encoded: Quantized, old: Quantized, before: Node, wanted: Dense, dither: Dither) -> Quantized:
-    """`encoded`, which holds `wanted`, rounded as `dither` says if its format allows. `before` is `old`, decoded."""
+    """Quantizes a merged weight again under its old scales, with stochastic codes, where the format allows that."""
     levels = _levels_of(old) if dither.is_stochastic else None
     codes, *others = encoded.parts
     if levels is None or not isinstance(codes, JointPart) or others[0].shape != old.parts[1].shape:

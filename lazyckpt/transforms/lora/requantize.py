@@ -20,6 +20,8 @@ _WEIGHTS_PER_SAMPLE = 11  # It has no factor in common with the matrices of a la
 
 
 class Requantizer:
+    """Decodes a component's quantized weights for a merge, and encodes the merged ones in the same formats."""
+
     def __init__(self, component: Component) -> None:
         self._quantized = component.quantized
         self._joined = component.served.joined_leaves
@@ -28,7 +30,7 @@ class Requantizer:
         self._working_dtypes: dict[Hashable, DType] = {}
 
     def decoded(self, name: str) -> Node:
-        """One node for each weight, so that whatever uses it within a chunk shares one read."""
+        """A quantized weight, decoded. Every caller gets the same node, so that a chunk reads it once."""
         if name not in self._decoded:
             weight = self._quantized[name]
             kind = (weight.format, *_stored_dtypes(weight))
@@ -38,7 +40,7 @@ class Requantizer:
         return self._decoded[name]
 
     def encode(self, changed: Mapping[str, Node], findings_key: str, draws: Draws) -> Iterator[Quantized]:
-        """The changed weights, and those that share a scale with one of them."""
+        """Quantizes the merged weights again, and with them those that share a scale with one."""
         gauges = [Gauge(SURVIVAL, encoding_key(findings_key))]
         is_large = sum(math.prod(node.shape) for node in changed.values()) > _MOST_MEASURED_IN_FULL
         sample = set(list(changed)[:: _WEIGHTS_PER_SAMPLE if is_large else 1])
@@ -63,7 +65,7 @@ class Requantizer:
                     yield from zip(wanted, _encode(format, wanted), strict=True)
 
     def _working_dtype(self, weight: Quantized) -> DType:
-        """The model's own, unless the format's scales follow the weight's type and are stored in another."""
+        """The dtype that a weight is decoded to: the model's, unless the format needs that of its scales."""
         format = weight.format
         if not format.writable:
             raise RefusedError(f"{weight.name} is {format.name} in a layout that lazyckpt only reads. {_DEQUANTIZE}")

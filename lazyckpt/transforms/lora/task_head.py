@@ -23,6 +23,8 @@ _CLASS_NAMES = {
 
 @dataclass(frozen=True)
 class TaskHead:
+    """A head for classifying or answering that an adapter brings, and the model class that has such a head."""
+
     model_class: str
     modules: Sequence[str]
     """What the class has besides the usual base model, in the model's order."""
@@ -37,7 +39,7 @@ class TaskHead:
         return replace(adapter, replacements=others)
 
     def displaced(self, component: Component) -> list[str]:
-        """The base's weights that this class has no place for: its other heads, and this one at another size."""
+        """The base's weights that the head's class has no place for: other heads, and this one at another size."""
         modules = component.modules
         facts = modules.facts
         other_heads = {
@@ -55,7 +57,7 @@ class TaskHead:
         return names
 
     def added_to(self, component: Component, dtype: DType, saved_config: Config) -> Component:
-        """The component as this class. `saved_config` is a config beside the adapter, which may name the labels."""
+        """The component with this head and its class in the config. `saved_config` may name the labels."""
         displaced = self.displaced(component)
         kept = [weight for name, weight in component.weights.items() if name not in displaced]
         added = [Dense(address.path, cast(node, dtype, address.path)) for address, (_, node) in self.tensors.items()]
@@ -87,7 +89,7 @@ class TaskHead:
 
 
 def find_task_head(component: Component, adapter: Adapter, config: PeftConfig | None) -> TaskHead | None:
-    """None if the adapter has no tensor of a known task head, or the base has a place for each."""
+    """The task head that the adapter adds to the base. None if it has none, or if the base has that head already."""
     if not adapter.replacements:
         return None
     modules = component.modules
@@ -111,7 +113,7 @@ def find_task_head(component: Component, adapter: Adapter, config: PeftConfig | 
 
 
 def _possible_classes(classes: list[str], config: PeftConfig | None) -> list[str]:
-    """Those that the adapter's config leaves open. PEFT records the task, or failing that the class."""
+    """The model classes that the adapter may have been trained with. PEFT records the task, or else the class."""
     if config and config.task_type:
         ending = _CLASS_NAMES.get(config.task_type)
         return [name for name in classes if ending and ending in name]
@@ -143,7 +145,7 @@ def _refuse_misfits(head: TaskHead, component: Component, shapes: Mapping[str, S
 
 
 def _outside_layers(component: Component) -> dict[str, str]:
-    """The loaded name, without the base model's prefix, of each weight that is not one of many of its kind."""
+    """The loaded names of the weights outside the repeated layers, without the base model's prefix."""
     modules = component.modules
     groups = modules.by_kind(component.weights)
     singles = [name for name, *others in groups if not others]

@@ -20,7 +20,7 @@ from lazyckpt.transforms.lora.working_copy import WorkingCopy
 
 
 class Vocabulary:
-    """Follows the tying and the size of the vocabulary through a merge.
+    """Tracks whether the embedding and the head are tied, and how many tokens they have, during a LoRA merge.
 
     A tied head that is not stored gets a name in the working copy, so that the adapter can address
     it. It stays there only if the adapter sets it apart from the embedding.
@@ -56,7 +56,7 @@ class Vocabulary:
         return name in self._original_rows
 
     def sharing(self, name: str) -> list[str]:
-        """The other names of the same weight."""
+        """The other names of a tied weight. Empty if `name` is not tied."""
         group = [*self._embeddings, *self._heads]
         if not self._tied or name not in group:
             return []
@@ -175,7 +175,7 @@ def _is_tied(component: Component, embedding: str, stored_heads: list[str]) -> b
 
 
 def _same_bytes(first: Node | None, second: Node | None) -> bool:
-    """Whether both lie at one place in one file, as a tied weight does in a torch file."""
+    """Whether two tensors lie at one place in one file, as a tied weight's two names do in a torch file."""
     if not isinstance(first, Stored) or not isinstance(second, Stored):
         return False
     return first.source is second.source and first.offset == second.offset

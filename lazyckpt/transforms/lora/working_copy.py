@@ -41,7 +41,7 @@ class WorkingCopy:
         return self.component.roles.of(name, self.shape(name))
 
     def dtype(self, name: str) -> DType:
-        """What a new value of the tensor is rounded to."""
+        """The dtype to which the tensor's merged value is rounded."""
         name = self.stored_name(name)
         if name in self.quantized:
             return self.requantizer.decoded(name).dtype
@@ -94,7 +94,7 @@ class WorkingCopy:
         self._viewed[name] = stored
 
     def stored_name(self, name: str) -> str:
-        """The tensor that a view is made of. Any other name stays."""
+        """The stored tensor that the loader makes the weight `name` from. For most it is `name` itself."""
         return self._viewed.get(name, name)
 
     def remove_alias(self, name: str) -> None:

@@ -106,6 +106,8 @@ class _Term(NamedTuple):
 
 @dataclass
 class MergedAdapter:
+    """The result of merging adapters: its tensors, its config file and any hazards."""
+
     component: Component
     files: dict[str, ByteSource] = field(default_factory=dict)
     """Its config, unless its layout has none."""
@@ -115,7 +117,7 @@ class MergedAdapter:
 
 
 class Adapters:
-    """The adapters of a merge, by what messages call them. The first gives the result its config."""
+    """The adapters that are merged, by the labels that messages give them. The result has the first one's config."""
 
     def __init__(self, models: Mapping[str, Model]) -> None:
         self._first = next(iter(models.values())).root
@@ -158,7 +160,7 @@ class Adapters:
         return result
 
     def _averaged(self, saved: Sequence[Mapping[Address, AdapterTensor]], coefficients: Coefficients) -> list[Dense]:
-        """Tensors that replace the base's. Their deltas are unknown, so they merge only where the base cancels out."""
+        """Averages the tensors that replace the base's weights. That is right only if the coefficients add up to 1."""
         averaged = []
         for address, (key, node) in {address: tensor for part in saved for address, tensor in part.items()}.items():
             nodes = [part[address].node for part in saved if address in part]
@@ -203,7 +205,7 @@ class Adapters:
 
 
 def _concatenated(terms: Sequence[_Term]) -> list[Dense]:
-    """One module's tensors, in float32, with every scale taken into B."""
+    """Joins the adapters' factors for one module along the rank, in float32, with each scale multiplied into B."""
     first = terms[0].factors
     if len({(term.shapes, term.factors.embedding, term.factors.bias is None) for term in terms}) > 1:
         raise RefusedError(f"merge: the adapters' factors for {first.module.path} are for weights of different shapes.")

@@ -12,13 +12,13 @@ from lazyckpt.graph.regions import Region, Shape, extents, run_starts, volume, w
 from lazyckpt.graph.rounding import NEAREST, Dither, starts_bytes
 from lazyckpt.graph.stored import constant
 from lazyckpt.hazards import Hazard, Risk
-from lazyckpt.transforms.merging.statistics import Cut, Lottery
+from lazyckpt.transforms.merging.statistics import Cut, DareMask
 
 _STRIP = 1024
 
 
 class _Merged(Node):
-    """Takes the same region of each of `tensors`, and the whole of each of the few `numbers`."""
+    """The base class of merged tensors. A region needs the same region of each model, and all of a few statistics."""
 
     __slots__ = ("dither", "key", "numbers", "tensors")
     host_only = True
@@ -75,23 +75,26 @@ class Blend(_Merged):
 
 
 class WeightedDelta(NamedTuple):
-    """How one model's difference from the base takes part."""
+    """One model's difference from the base, with its weight in the merge and how TIES or DARE thins it."""
 
     values: Node
     weight: float
     statistic: Node | None = None
-    """A `Cut`, or with a lottery its scale. None if the whole delta is kept."""
-    lottery: Lottery | None = None
+    """A `Cut`, or with a mask its scale. None if the whole delta is kept."""
+    mask: DareMask | None = None
 
     def fill(self, device: Device, runs: Sequence[Array], statistic: HostArray | None, out: Array) -> None:
-        """`runs` are the values, the base and the starts, as the kernels take them."""
+        """Computes a chunk of the thinned and weighted difference.
+
+        `runs` are the values, the base and the starts, as the kernels take them.
+        """
         if statistic is None:
             device.run("merge.trim", *runs, 0, 0, self.weight, out)
-        elif self.lottery is None:
+        elif self.mask is None:
             cut = Cut(*statistic.tolist())
             device.run("merge.trim", *runs, cut.magnitude, cut.position, self.weight, out)
         else:
-            device.run("merge.draw", *runs, *self.lottery, statistic[0], self.weight, out)
+            device.run("merge.draw", *runs, *self.mask, statistic[0], self.weight, out)
 
 
 class WithDeltas(_Merged):
@@ -105,6 +108,7 @@ class WithDeltas(_Merged):
         key: str,
         base: Node,
         deltas: Sequence[WeightedDelta],
+        *,
         elects: bool,
         averages: bool,
         dtype: DType,

@@ -15,7 +15,7 @@ _LARGEST = 1e30  # Well within float32.
 
 
 class MergeMethod(NamedTuple):
-    """What sets a method apart, with mergekit's defaults."""
+    """A merge method, such as TIES: the options that it takes and how it combines deltas, as in mergekit."""
 
     options: tuple[str, ...]
     is_random: bool = False
@@ -41,7 +41,7 @@ METHODS = {
 
 
 class Setting:
-    """An option's numbers for each tensor. The first pattern that matches decides, and else `*` or the default."""
+    """The value of a merge option such as `weights` for each tensor, by the first pattern that matches its name."""
 
     def __init__(self, option: str, given: ByPattern, default: float, count: int, names: Names) -> None:
         self._default = (default,) * count
@@ -72,7 +72,7 @@ class Setting:
 
     @property
     def recorded(self) -> Any:
-        """As plain data, in order."""
+        """The option as plain data for the provenance, with its patterns in order."""
         if not self.patterns:
             return self._default
         return [*self.patterns.items(), (_ALL_OTHERS, self._default)]
@@ -97,7 +97,7 @@ def _numbers(option: str, given: object, count: int) -> tuple[float, ...]:
 
 
 def method_named(name: object, given: Mapping[str, object], count: int, *, needs_base: bool) -> MergeMethod:
-    """Refuses unless the method goes with the options that are `given`, and with `count` models."""
+    """Looks a merge method up. Refuses one that does not go with the `given` options, or with `count` models."""
     method = METHODS.get(name) if isinstance(name, str) else None
     if method is None:
         raise RefusedError(f"merge: there is no method {name!r}. Choose from {', '.join(METHODS)}.")
@@ -114,6 +114,8 @@ def method_named(name: object, given: Mapping[str, object], count: int, *, needs
 
 @dataclass(frozen=True)
 class Recipe:
+    """A merge's method and all of its options, checked."""
+
     method: MergeMethod
     weights: Setting
     density: Setting

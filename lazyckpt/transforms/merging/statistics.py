@@ -31,7 +31,7 @@ _NO_MAGNITUDE = 1e-7
 
 
 class _BlockResults(Node):
-    """A row of results for each block of some tensors of one shape. The few `numbers` are read whole."""
+    """Partial results of a statistic: one row for each fixed block of some tensors of one shape."""
 
     __slots__ = ("numbers", "size", "tensors")
     host_only = True
@@ -75,7 +75,7 @@ class _BlockResults(Node):
 
 
 class _OfBlocks(Statistic):
-    """Some float32 factors, from float64 sums over each block."""
+    """A statistic of whole tensors: a few float32 factors, made from float64 sums over their blocks."""
 
     __slots__ = ("sums",)
 
@@ -130,8 +130,8 @@ class SphericalFactors(_OfBlocks):
         return [math.sin(share * angle) / math.sin(angle) for share in (1 - self.t, self.t)]
 
 
-class Lottery(NamedTuple):
-    """Which positions of one delta DARE keeps, as the kernels take it. See https://arxiv.org/abs/2311.03099."""
+class DareMask(NamedTuple):
+    """DARE's random mask for one delta: the hash keys and the density. See https://arxiv.org/abs/2311.03099."""
 
     first_key: int
     second_key: int
@@ -139,36 +139,36 @@ class Lottery(NamedTuple):
     """Out of 2^32."""
 
     @classmethod
-    def of(cls, seed: int, model_number: int, key: str, density: float) -> "Lottery":
+    def of(cls, seed: int, model_number: int, key: str, density: float) -> "DareMask":
         digest = hashlib.sha256(json.dumps([seed, model_number, key]).encode()).digest()
         return cls(int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:8], "little"), int(density * 2**32))
 
 
 class _DrawnSums(_BlockResults):
-    """For each model: the sum of its delta's magnitudes, and that of those that are drawn."""
+    """For DARE, each model's sums of its delta's magnitudes: over all elements, and over those that the mask keeps."""
 
-    __slots__ = ("lotteries",)
+    __slots__ = ("masks",)
     kernels = ("merge.add_drawn",)
 
-    def __init__(self, base: Node, models: Sequence[Node], lotteries: Sequence[Lottery]) -> None:
+    def __init__(self, base: Node, models: Sequence[Node], masks: Sequence[DareMask]) -> None:
         super().__init__((base, *models), 2 * len(models), FLOAT64)
-        self.lotteries = tuple(lotteries)
+        self.masks = tuple(masks)
 
     def fill(self, device: Device, start: int, inputs: Sequence[Array], row: Array) -> None:
         base, *models = inputs
-        for values, lottery, sums in zip(models, self.lotteries, row.reshape(-1, 2), strict=True):
+        for values, mask, sums in zip(models, self.masks, row.reshape(-1, 2), strict=True):
             lanes = device.zeros((2, _LANES), FLOAT64)
-            device.run("merge.add_drawn", values, base, start, *lottery, lanes)
+            device.run("merge.add_drawn", values, base, start, *mask, lanes)
             lanes.sum(axis=1, out=sums)
 
 
 class DrawnScales(_OfBlocks):
-    """For each model, what gives the drawn part of its delta the whole's sum of magnitudes: about 1 / density."""
+    """DARE's rescaling factor for each model, about 1 / density, which restores the delta's sum of magnitudes."""
 
     __slots__ = ()
 
-    def __init__(self, base: Node, models: Sequence[Node], lotteries: Sequence[Lottery]) -> None:
-        super().__init__(_DrawnSums(base, models, lotteries), len(models))
+    def __init__(self, base: Node, models: Sequence[Node], masks: Sequence[DareMask]) -> None:
+        super().__init__(_DrawnSums(base, models, masks), len(models))
 
     def factors(self, *totals: float) -> Sequence[float]:
         pairs = zip(totals[::2], totals[1::2], strict=True)
@@ -176,7 +176,9 @@ class DrawnScales(_OfBlocks):
 
 
 class Cut(NamedTuple):
-    """A delta is kept if its magnitude is above this one, or equals it and lies before the position.
+    """TIES's threshold for one delta.
+
+    A delta is kept if its magnitude is above this one, or equals it and lies before the position.
 
     While the search goes on, the two say where the range starts in which `remaining` more are to be found.
     """
@@ -188,7 +190,7 @@ class Cut(NamedTuple):
 
 
 class _Counts(_BlockResults):
-    """A histogram over the range that the search has come to. Each bin is `1 << shift` wide."""
+    """A histogram of a delta's magnitudes, in one pass of the search for TIES's threshold. Bins span `1 << shift`."""
 
     __slots__ = ("earlier", "shift")
 
@@ -208,7 +210,7 @@ class _Counts(_BlockResults):
 
     @abstractmethod
     def narrowed(self, cut: Cut, counts: HostArray) -> Cut:
-        """The search's state, given the counts of all blocks."""
+        """The narrower range in which TIES's threshold lies, given the histograms of all blocks."""
 
 
 class _ByMagnitude(_Counts):
@@ -261,7 +263,7 @@ def _last_bin_needed(counts: HostArray, wanted: int) -> tuple[int, int]:
 
 
 class _Narrowed(Histogram):
-    """A `Cut`, after one more pass of the search."""
+    """TIES's threshold, as far as one more pass of the search has narrowed it down."""
 
     __slots__ = ("counts",)
 

@@ -16,7 +16,7 @@ from lazyckpt.transforms.adapters import is_adapter
 from lazyckpt.transforms.merging.adapters import BY_WAY_OF_MODELS, Adapters
 from lazyckpt.transforms.merging.nodes import Blend, Unmerged, WeightedDelta, WithDeltas, weighted_sum
 from lazyckpt.transforms.merging.recipe import LINEAR, METHODS, SLERP, TASK_ARITHMETIC, Recipe, Setting, method_named
-from lazyckpt.transforms.merging.statistics import DrawnScales, Lottery, SphericalFactors, cut_of_largest
+from lazyckpt.transforms.merging.statistics import DareMask, DrawnScales, SphericalFactors, cut_of_largest
 from lazyckpt.transforms.patterns import ByPattern, Names
 from lazyckpt.transforms.peer_texts import BASE
 from lazyckpt.transforms.peers import MergePeers
@@ -141,7 +141,7 @@ def _merge_models(
 
 
 def _untied_if_any_is(merged: Component, others: Iterable[Model]) -> tuple[Component, list[str]]:
-    """The merged head then differs from the merged embedding, and a loader that ties them would ignore it."""
+    """Unties the merged model's head if any input's is untied, since it then differs from the merged embedding."""
     heads = merged.ties.embeddings
     if heads and any(other.root.config and not other.root.ties.embeddings for other in others):
         return with_tokens_followed(merged, merged, heads)
@@ -162,7 +162,15 @@ def _merged(recipe: Recipe, folder: str, name: str, tensors: Sequence[Node], dty
     else:
         *models, base = tensors
         deltas = _deltas(recipe, folder, name, models, base)
-        node = WithDeltas(key, base, deltas, recipe.method.elects, recipe.method.averages, rounded, dither)
+        node = WithDeltas(
+            key,
+            base,
+            deltas,
+            elects=recipe.method.elects,
+            averages=recipe.method.averages,
+            dtype=rounded,
+            dither=dither,
+        )
     return updated(cast(node, dtype, key), before=tensors[-1 if recipe.method.has_base else 0])
 
 
@@ -180,9 +188,9 @@ def _deltas(recipe: Recipe, folder: str, name: str, models: Sequence[Node], base
             deltas[number] = deltas[number]._replace(statistic=cut_of_largest(models[number], base, count))
     elif thinned:
         key = key_of(folder, name)
-        lotteries = [Lottery.of(int(recipe.seed), number, key, density) for number, density in thinned.items()]
-        scales = DrawnScales(base, [models[number] for number in thinned], lotteries)
-        for place, (number, lottery) in enumerate(zip(thinned, lotteries, strict=True)):
+        masks = [DareMask.of(int(recipe.seed), number, key, density) for number, density in thinned.items()]
+        scales = DrawnScales(base, [models[number] for number in thinned], masks)
+        for place, (number, mask) in enumerate(zip(thinned, masks, strict=True)):
             scale = sliced(scales, [range(place, place + 1)])
-            deltas[number] = deltas[number]._replace(statistic=scale, lottery=lottery)
+            deltas[number] = deltas[number]._replace(statistic=scale, mask=mask)
     return deltas

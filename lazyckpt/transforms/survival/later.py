@@ -24,7 +24,7 @@ _STANDARD_ERRORS = 4
 
 
 def follow_deltas(before: Model, after: Model) -> Model:
-    """`after`, whose last step now refuses to erase a delta that was merged into `before`."""
+    """Makes the last step of `after`, which rounds weights, refuse to erase a delta that was merged into `before`."""
     key = f"rounding {len(before.steps)}"
     gauges = (Gauge(SURVIVAL, key), Gauge(ALIGNMENT, _alignment_key(key)))
     components = {}
@@ -44,7 +44,7 @@ def _alignment_key(key: str) -> str:
 
 
 def _followed(old: Component, new: Component, gauges: tuple[Gauge, ...]) -> dict[str, Weight]:
-    """The weights of `new` that are measured, or that stay dense and so must remember their delta."""
+    """Wraps the rounded weights so that a sample measures what is left of its delta, and dense ones remember theirs."""
     changed = {name: node for name, node in _merged_weights(old, new) if _is_rounded(new.weights.get(name), node)}
     sizes = sorted(math.prod(node.shape) for node in changed.values())
     smaller = [name for name, node in changed.items() if math.prod(node.shape) <= sizes[len(sizes) // 2]]

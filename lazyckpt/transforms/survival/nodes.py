@@ -20,20 +20,20 @@ SUMS_BYTES = sum(_SUM_COUNTS.values()) * _LANES * FLOAT64.itemsize
 
 
 class Gauge(NamedTuple):
-    """A kernel that compares three versions of a weight, and the key under which its sums go into the findings."""
+    """One measurement of a delta's survival: the kernel that takes it, and the key of its sums in the findings."""
 
     kernel: str
     key: str
 
     def sums(self, device: Device) -> Array:
-        """Zeros for the kernel to add to."""
+        """A zeroed array for the kernel to add its sums to, which then go into the findings."""
         sums = device.zeros((_SUM_COUNTS[self.kernel], _LANES), FLOAT64)
         device.watch(sums, partial(_record, self.key))
         return sums
 
 
 def changes_key(key: str) -> str:
-    """Where the findings count the chunks whose delta is not zero."""
+    """The key under which the findings count the chunks whose delta is not zero."""
     return f"{key} changes"
 
 
@@ -116,7 +116,7 @@ class _Measured(Joint):
 
 
 class _MeasuredBlocks(Unary):
-    """The same for an encoder that gives one tensor, of ggml's blocks."""
+    """Passes on an encoder's packed blocks, and measures how much of the delta they keep."""
 
     __slots__ = ("compared", "gauges")
     kernels = (SURVIVAL, ALIGNMENT)
@@ -151,7 +151,7 @@ def _record(key: str, sums: HostArray, findings: Findings) -> None:
 
 
 def measured(encoded: Quantized, before: Node, wanted: Dense, gauges: Sequence[Gauge]) -> Quantized:
-    """`encoded`, which holds `wanted`, such that computing it adds to the sums of the gauges."""
+    """A quantized weight, wrapped so that computing it also measures how much of its delta the encoding keeps."""
     if encoded.format.convention.method == "gguf":
         return _measured_blocks(encoded, before, wanted, gauges)
     codes = encoded.parts[0]

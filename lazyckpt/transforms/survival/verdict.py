@@ -25,7 +25,7 @@ _ZERO_BESIDE_TENSORS = "The product of the adapter's factors is zero, so only it
 
 
 def encoding_key(key: str) -> str:
-    """Where the sums of quantizing again lie, beside those of the rounding under `key`."""
+    """The key in the findings of the sums for quantizing a merged weight again. `key` is that of its dense rounding."""
     return f"{key} encoded"
 
 
@@ -48,7 +48,7 @@ class _Survival(NamedTuple):
 
 
 def _survival(findings: Findings, key: str) -> _Survival | None:
-    """None if nothing was measured, or the delta is zero there."""
+    """How much of the delta survived, from the sums under `key`. None if nothing was measured, or the delta is zero."""
     delta, kept, error = findings.sums.get(key, (0.0, 0.0, 0.0))
     if not delta:
         return None

@@ -193,7 +193,7 @@ def test_a_damaged_config_is_refused_or_harmless(base, tmp_path, changes, victim
 
     if not (tmp_path / "head").exists():
         write_head(tmp_path / "head")
-    head = opened(tmp_path / "head", True) if victim == "head" else None
+    head = opened(tmp_path / "head", damaged=True) if victim == "head" else None
     with contextlib.suppress(RefusedError):
         result = opened(base, victim == "base").add_draft_head(weights=head, layout=layout)
         assert result["draft/fc.weight" if layout == "subfolder" else "eagle_module.fc.weight"].shape[0] == 64

@@ -119,7 +119,7 @@ def test_modelopt_loads_smollms_head_strictly_and_trains_it(modelopt, smollm, tm
     config = read_config(tmp_path / "out/draft")
     assert (config["head_dim"], config["rope_theta"], config["eagle_config"][AUX]) == (64, 100000, [1, 14, 26])
     model = in_modelopt(modelopt, tmp_path / "out", tmp_path / "out/draft").train()
-    model.eagle_module.lm_head.requires_grad_(False)
+    model.eagle_module.lm_head.requires_grad_(requires_grad=False)
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-3)
     tokens, losses = real_tokens(smollm), []
     for _ in range(5):

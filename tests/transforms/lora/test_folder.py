@@ -21,7 +21,7 @@ BASE_TEMPLATE = "base: {{ messages[0].content }}"
 CHAT_TEMPLATE = "chat: {{ messages[0].content }}{{ eos_token }}"
 
 
-def save_tokenizer(folder, end, template=None, old_style=False, added=()):
+def save_tokenizer(folder, end, template=None, *, old_style=False, added=()):
     """As transformers saves it. Its end tokens have the ids 2 and 3."""
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
@@ -60,11 +60,11 @@ def adapter(tmp_path):
 @pytest.mark.parametrize("old_adapter", [False, True])
 @pytest.mark.parametrize("old_base", [False, True])
 def test_the_merged_model_prompts_and_stops_as_it_was_trained_to(llama, adapter, tmp_path, old_base, old_adapter):
-    save_tokenizer(llama, "<end_of_text>", BASE_TEMPLATE, old_base)
+    save_tokenizer(llama, "<end_of_text>", BASE_TEMPLATE, old_style=old_base)
     update(llama / "chat_template.json", chat_template=BASE_TEMPLATE)
     update(llama / "config.json", eos_token_id=2)
     update(llama / "generation_config.json", eos_token_id=2, max_length=77)
-    save_tokenizer(adapter, "<end_of_turn>", CHAT_TEMPLATE, old_adapter)
+    save_tokenizer(adapter, "<end_of_turn>", CHAT_TEMPLATE, old_style=old_adapter)
     Checkpoint.open(llama).lora_merge(adapter).save(out := tmp_path / "out")
 
     assert prompt_of(out) == prompt_of(adapter) == "chat: hi<end_of_turn>"
@@ -77,7 +77,7 @@ def test_the_merged_model_prompts_and_stops_as_it_was_trained_to(llama, adapter,
 
 @pytest.mark.parametrize("old_base", [False, True])
 def test_an_adapter_without_a_template_keeps_the_bases(llama, adapter, tmp_path, old_base):
-    save_tokenizer(llama, "<end_of_text>", BASE_TEMPLATE, old_base)
+    save_tokenizer(llama, "<end_of_text>", BASE_TEMPLATE, old_style=old_base)
     save_tokenizer(adapter, "<end_of_text>")
     Checkpoint.open(llama).lora_merge(adapter).save(tmp_path / "out")
     assert prompt_of(tmp_path / "out") == "base: hi"
