@@ -1,9 +1,11 @@
 """The result of `Checkpoint.calibrate`, and the other kinds of calibration that `quantize` takes."""
 
 import os
+import pkgutil
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Unpack
 
+from lazyckpt.containers.readers import IMATRIX_ENDINGS, IMATRIX_READER
 from lazyckpt.engine.options import SaveOptions, lists_options
 from lazyckpt.engine.report import Plan, Report
 from lazyckpt.errors import RefusedError
@@ -18,7 +20,6 @@ if TYPE_CHECKING:
     from lazyckpt.checkpoint import Checkpoint, Location
 
 _ENDING = ".safetensors"
-_IMATRIX_ENDINGS = (".gguf", ".imatrix", ".dat")
 
 
 class Calibration:
@@ -51,13 +52,12 @@ def resolve_calibration(
     """Turns the `calibration` argument into statistics, opening a saved file. Data to run is returned as it is."""
     if isinstance(calibration, Calibration):
         return calibration._calibrated
-    if isinstance(calibration, str | os.PathLike) and str(calibration).lower().endswith(_IMATRIX_ENDINGS):
-        from lazyckpt.containers.gguf.imatrix import read_imatrix
-
+    if isinstance(calibration, str | os.PathLike) and str(calibration).lower().endswith(IMATRIX_ENDINGS):
         folder, entry = locate(calibration, token=token)
         if entry is None:
             raise RefusedError(f"{folder.label} is a folder, and an imatrix is one file.")
-        return read_imatrix(folder.file(entry))
+        imatrix: Imatrix = pkgutil.resolve_name(IMATRIX_READER)(folder.file(entry))
+        return imatrix
     if not _is_saved(calibration):
         data: Data | None = calibration
         return data

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _NUMBERED = re.compile(r"(?:^|\.)\d+\.")
+_PARAMETER = re.compile(r"\.weight(?:[._].*)?$|\.[^.]*$")
 LAYER = re.compile(r"(?P<stack>[^.\d][^.]*(?:\.[^.\d][^.]*)*)\.(?P<number>\d{1,6})\.")
 """Matches the start of a name up to its first number, which is its layer's."""
 
@@ -107,6 +108,11 @@ def unsplit(name: str) -> str:
 def without_wrappers(name: str) -> str:
     """A name without the modules that trainers wrap around a model's own."""
     return WRAPPER.sub("", name) if "._" in f".{name}" else name  # The test is much quicker than the pattern.
+
+
+def weight_name_of(tensor: str) -> str:
+    """The name of the dense weight that a stored tensor, such as `qweight` or `weight_scale`, is a part of."""
+    return _PARAMETER.sub(".weight", tensor, count=1)
 
 
 def module_of(name: str) -> str:

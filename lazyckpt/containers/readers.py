@@ -78,3 +78,5 @@ FOLDER_READERS = (
     FolderReader(is_fsdp, "lazyckpt.containers.ranks.fsdp:read_fsdp"),
     FolderReader(is_consolidated, "lazyckpt.containers.ranks.consolidated:read_consolidated"),
 )
+IMATRIX_READER = "lazyckpt.containers.gguf.imatrix:read_imatrix"
+IMATRIX_ENDINGS = (".gguf", ".imatrix", ".dat")

@@ -292,21 +292,14 @@ _ALIASES: dict[str, tuple[str, Config]] = {
 }
 
 
-def _spelled(name: object) -> str:
-    return name.lower().replace("_", "-") if isinstance(name, str) else ""
-
-
-def is_scheme(name: object) -> bool:
-    """Whether a format's name is that of a scheme, or one of llmcompressor's aliases for one."""
-    return _spelled(name) in SCHEMES or _spelled(name) in _ALIASES
-
-
-def make_scheme(name: str, options: Mapping[str, Any]) -> Scheme:
-    """The scheme for a name that `is_scheme`. Refuses options that it does not take."""
-    spelled = _spelled(name)
+def make_scheme(name: object, options: Mapping[str, Any]) -> Scheme | None:
+    """The scheme of that name or alias, or None if there is none. Refuses options that it does not take."""
+    spelled = name.lower().replace("_", "-") if isinstance(name, str) else ""
     spelled, implied = _ALIASES.get(spelled, (spelled, {}))
     options = {**implied, **options}
-    scheme = SCHEMES[spelled]
+    scheme = SCHEMES.get(spelled)
+    if scheme is None:
+        return None
     accepted = scheme.option_names()
     if unknown := [option for option in options if option not in accepted]:
         raise RefusedError(f"{scheme.name} has no option {some(unknown)}. It takes: {', '.join(accepted) or 'none'}.")

@@ -1,13 +1,18 @@
 """Predicts whether llama.cpp loads a model once it is saved as GGUF."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from lazyckpt.architectures import ExpertLayout
+from lazyckpt.architectures.names import LAYER, unsplit, weight_name_of
+from lazyckpt.architectures.record import Shaped
+from lazyckpt.architectures.transformers_table import PARTLY_TABLED
 from lazyckpt.containers.gguf.source import unchanged_source
 from lazyckpt.errors import RefusedError
 from lazyckpt.hazards import Risk
 from lazyckpt.loaders.loader import Loader, Outcome, Problem, Verdict
 from lazyckpt.model import ROOT, Component, Format, Model
+
+_LAYERS = "model.layers"
 
 
 class LlamaCpp(Loader):
@@ -47,3 +52,22 @@ class LlamaCpp(Loader):
         for hazard in contents.hazards:
             problems.append(Problem(Outcome.FAILS if hazard.name is Risk.UNLOADABLE else Outcome.WRONG, str(hazard)))
         return Verdict(problems)
+
+
+def missing_by_records(component: Component, weights: Mapping[str, Shaped], names: Sequence[str]) -> list[str]:
+    """Finds missing biases and optional weights. transformers' table lacks them, and llama.cpp's lists them."""
+    if not component.modules.model_type.startswith(PARTLY_TABLED):
+        return []
+    from lazyckpt.namings.gguf.blueprint import Blueprint
+
+    try:
+        blueprint = Blueprint(component.config)
+        plain = [blueprint.plain_name(unsplit(name)) for name in names]
+        layers = {int(found["number"]) for found in map(LAYER.match, plain) if found and found["stack"] == _LAYERS}
+        expected = [name for n in sorted(layers) if n < blueprint.layer_count for name in blueprint.layer_parameters(n)]
+    except RefusedError:
+        return []
+    # A quantized weight's tensors have other endings, such as `qweight` or `_blocks`.
+    stored = {*plain, *(weight_name_of(name) for name in plain if not name.endswith("bias"))}
+    spellings = ((name, f"{name}_blocks", name.removeprefix("model.")) for name in expected if name not in stored)
+    return [alike[0] for alike in spellings if not any(name in weights for name in alike)]

@@ -1,7 +1,6 @@
 """Finds single weights that are missing or misshapen, from headers and the table of what transformers builds."""
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -9,18 +8,16 @@ from typing import NamedTuple
 from lazyckpt.architectures.configs import language_setting
 from lazyckpt.architectures.experts import EXPERT_COUNTS
 from lazyckpt.architectures.modules import Modules
-from lazyckpt.architectures.names import LAYER, is_numbered, module_of, unsplit
+from lazyckpt.architectures.names import LAYER, is_numbered, module_of, unsplit, weight_name_of
 from lazyckpt.architectures.record import Shaped
 from lazyckpt.architectures.renaming import Operation
 from lazyckpt.architectures.sizes import is_size
-from lazyckpt.architectures.transformers_table import PARTLY_TABLED
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import DENSE_FLOATS
+from lazyckpt.loaders.llama_cpp import missing_by_records
 from lazyckpt.model import Component
 
-_PARAMETER = re.compile(r"\.weight(?:[._].*)?$|\.[^.]*$")
 _EXPERTS = ".experts."
-_LAYERS = "model.layers"
 
 
 class Mismatches(NamedTuple):
@@ -44,7 +41,7 @@ def mismatches_in(component: Component) -> Mismatches:
     names = [name for name in weights if _EXPERTS not in name]
     stored = _Stored(component, weights, names)
     missing = [*stored.missing(), *_missing_experts(component, weights)]
-    return Mismatches(missing or _missing_by_blueprint(component, weights, names), stored.misshapen)
+    return Mismatches(missing or missing_by_records(component, weights, names), stored.misshapen)
 
 
 class _Stored:
@@ -55,7 +52,7 @@ class _Stored:
         self._numbers: defaultdict[str, set[str]] = defaultdict(set)
         self.misshapen: list[str] = []
         for alike in modules.by_kind([name for name in names if not name.endswith("bias")]):
-            weight_name = unsplit(_PARAMETER.sub(".weight", alike[0], count=1))
+            weight_name = unsplit(weight_name_of(alike[0]))
             loaded = modules.loaded(weight_name)
             for module in map(module_of, loaded.names):
                 layers = (LAYER.match(name) for name in (alike if len(alike) > 1 else [f"{module}."]))
@@ -104,25 +101,6 @@ def _size_of(modules: Modules, axis: str) -> int | None:
     factors = [int(key) if key.isdigit() else modules.stated(modules.config_key(key)) for key in axis.split()]
     varies = any(modules.stated(f"{key.rpartition('.')[0]}.per_layer_config".lstrip(".")) for key in axis.split())
     return math.prod(factors) if factors and all(map(is_size, factors)) and not varies else None
-
-
-def _missing_by_blueprint(component: Component, weights: Mapping[str, Shaped], names: Sequence[str]) -> list[str]:
-    """Finds missing biases and optional weights. transformers' table lacks them, and GGUF's records do not."""
-    if not component.modules.model_type.startswith(PARTLY_TABLED):
-        return []
-    from lazyckpt.namings.gguf.blueprint import Blueprint
-
-    try:
-        blueprint = Blueprint(component.config)
-        plain = [blueprint.plain_name(unsplit(name)) for name in names]
-        layers = {int(found["number"]) for found in map(LAYER.match, plain) if found and found["stack"] == _LAYERS}
-        expected = [name for n in sorted(layers) if n < blueprint.layer_count for name in blueprint.layer_parameters(n)]
-    except RefusedError:
-        return []
-    # A quantized weight's tensors have other endings, such as `qweight` or `_blocks`.
-    stored = {*plain, *(_PARAMETER.sub(".weight", name, count=1) for name in plain if not name.endswith("bias"))}
-    spellings = ((name, f"{name}_blocks", name.removeprefix("model.")) for name in expected if name not in stored)
-    return [alike[0] for alike in spellings if not any(name in weights for name in alike)]
 
 
 def _missing_experts(component: Component, names: Iterable[str]) -> Iterator[str]:

@@ -157,6 +157,10 @@ class Codec(ABC):
         """This codec, for a model in which a serving engine fuses each of these sets of siblings into one matrix."""
         return self
 
+    def compared_by_part(self, weight: Quantized, dense: Sequence[Node], dtype: DType) -> list[list[Node]]:
+        """If each part decodes alone: for each, its share of the `dense` tensors and its own values. Else empty."""
+        return []
+
     def encoder_view(self, node: Node) -> Node:
         """Reshapes or transposes a dense weight as the node that encodes it reads it."""
         return node

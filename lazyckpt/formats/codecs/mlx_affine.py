@@ -3,12 +3,12 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
-from lazyckpt.formats.codecs.nodes import Encoder, along_last, flat, kernel_float, ragged
+from lazyckpt.formats.codecs.nodes import Decoder, Encoder, along_last, flat, kernel_float, ragged
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device
 from lazyckpt.graph.dtypes import UINT8, UINT32, DType
-from lazyckpt.graph.node import Need, Node, PartSpec, Producer
-from lazyckpt.graph.regions import Region, Shape, coarsen, extents
+from lazyckpt.graph.node import Need, Node, PartSpec
+from lazyckpt.graph.regions import Region, Shape
 from lazyckpt.model.weights import Codec, Dense, Parts, Quantized
 
 BITS = (2, 3, 4, 5, 6, 8)
@@ -61,20 +61,13 @@ class _Encode(Encoder):
         device.run("affine.encode", *flat(*inputs), self.codec.bits, *results, self.invalid(device))
 
 
-class _Decode(Node):
-    __slots__ = ("codec", "parts")
-    decodes = True
+class _Decode(Decoder):
+    __slots__ = ("codec",)
     kernels = ("affine.decode",)
 
     def __init__(self, codec: Affine, weight: Quantized, dtype: DType) -> None:
+        super().__init__(weight.parts, weight.shape, dtype)
         self.codec = codec
-        self.parts = weight.parts
-        self.shape = weight.shape
-        self.dtype = dtype
-
-    @property
-    def inputs(self) -> Sequence[Producer]:
-        return self.parts
 
     @property
     def grain(self) -> Shape:
@@ -84,16 +77,16 @@ class _Decode(Node):
     def variant(self) -> Hashable:
         return self.codec
 
+    @property
+    def blocks(self) -> Sequence[Shape]:
+        return along_last(self.shape, 32), self.grain, self.grain
+
     def needs(self, region: Region) -> Sequence[Need]:
-        codes, scales, biases = self.parts
         *rows, (start, stop) = region
         words = (*rows, (start * self.codec.bits // 32, stop * self.codec.bits // 32))
-        groups = coarsen(region, self.grain)
-        return (codes, words), (scales, groups), (biases, groups)
+        return (self.parts[0], words), *super().needs(region)[1:]
 
-    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
-        codes, scales, biases = arrays
-        out = device.empty(extents(region), self.dtype)
-        parts = flat(device.reinterpret(codes, UINT8), scales, biases)
-        device.run("affine.decode", *parts, self.codec.bits, *flat(out))
-        return out
+    def fill(self, device: Device, region: Region, parts: Sequence[Array], out: Array) -> None:
+        codes, scales, biases = parts
+        inputs = flat(device.reinterpret(codes, UINT8), scales, biases)
+        device.run("affine.decode", *inputs, self.codec.bits, *flat(out))

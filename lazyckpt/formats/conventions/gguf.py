@@ -77,6 +77,10 @@ class Ggml(Codec):
     def importance_from(self, vector: Node, name: str) -> Importance:
         return self.arrangement.columns(MeanImportance(vector, None, name))
 
+    def compared_by_part(self, weight: Quantized, dense: Sequence[Node], dtype: DType) -> list[list[Node]]:
+        by_part = zip(weight.parts, self.kinds, *map(self.arrangement.forward, dense), strict=True)
+        return [[*shares, ggml.decode(blocks, kind, dtype, weight.name)] for blocks, kind, *shares in by_part]
+
     def obstacle(self, shape: Shape) -> str | None:
         return None  # The types were chosen for the shape.
 

@@ -36,10 +36,15 @@ def matches(module: str, target: str) -> bool:
     """Whether a module's name matches a compressed-tensors target: a name or a pattern. A class never does here."""
     if not target.startswith(PATTERN_MARK):
         return target == module
+    return compiled(target).match(module) is not None
+
+
+def compiled(entry: str) -> re.Pattern[str]:
+    """Compiles a list's `re:` entry. Refuses an invalid one."""
     try:
-        return re.match(target.removeprefix(PATTERN_MARK), module) is not None
+        return re.compile(entry.removeprefix(PATTERN_MARK))
     except re.error as error:
-        raise RefusedError(f"quantization_config: {target} is not a valid pattern ({error}).") from error
+        raise RefusedError(f"quantization_config: {entry} is not a valid pattern ({error}).") from error
 
 
 def all_endings(module: str) -> list[str]:

@@ -11,8 +11,7 @@ from typing import NamedTuple
 from lazyckpt.architectures.experts import holder_of
 from lazyckpt.architectures.names import ending_of, kind_of, module_of, numbered_as
 from lazyckpt.architectures.served import EXPERTS, LayerKind, Rename, Served
-from lazyckpt.errors import RefusedError
-from lazyckpt.formats.conventions.skip_lists import PATTERN_MARK, key_of, names_in
+from lazyckpt.formats.conventions.skip_lists import PATTERN_MARK, compiled, key_of, names_in
 from lazyckpt.model import Component, Config, Dense, Weight
 
 _GROUPED = "compressed-tensors"
@@ -91,7 +90,7 @@ class _Names:
 
     def __init__(self, entries: Iterable[str]) -> None:
         self._positions = {entry: position for position, entry in enumerate(dict.fromkeys(entries))}
-        self._patterns = {entry: _compiled(entry) for entry in self._positions if entry.startswith(PATTERN_MARK)}
+        self._patterns = {entry: compiled(entry) for entry in self._positions if entry.startswith(PATTERN_MARK)}
 
     def __contains__(self, name: str) -> bool:
         return name in self._positions or self.first(name) is not None
@@ -101,13 +100,6 @@ class _Names:
         if hit := next((entry for entry, pattern in self._patterns.items() if pattern.match(name)), None):
             hits.append(hit)
         return min(hits, key=self._positions.__getitem__, default=None)
-
-
-def _compiled(entry: str) -> re.Pattern[str]:
-    try:
-        return re.compile(entry.removeprefix(PATTERN_MARK))
-    except re.error as error:
-        raise RefusedError(f"quantization_config: {entry} is not a valid pattern ({error}).") from error
 
 
 class VllmConfigReader:

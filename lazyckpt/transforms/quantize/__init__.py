@@ -1,6 +1,6 @@
 """The quantizer behind `quantize` and `fake_quantize`.
 
-`step` runs the pipeline. An `Assigner` (`assignment`) gives each matrix a format, and a `Method` (`methods`) encodes
+`step` runs the pipeline. `by_scheme` or `by_llama_cpp_mix` gives each matrix a format, and a `Method` encodes
 the matrices, weighted by a source of `statistics`.
 """
 

@@ -1,19 +1,15 @@
-"""The quantizer's first stage, which gives each matrix a format. It reads no weight and changes no model."""
+"""The quantizer's first stage gives each matrix a format, and reads no weight. These are its results."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lazyckpt.errors import RefusedError
 from lazyckpt.formats.importance import ImatrixKey
 from lazyckpt.formats.scheme import Candidate
 from lazyckpt.hazards import Hazard
 from lazyckpt.loaders import Loader
-from lazyckpt.model import Component, Format, Model, Weight
+from lazyckpt.model import Format, Weight
 from lazyckpt.namings.expert_stacks import Stack
-from lazyckpt.transforms.adapters import is_adapter
-from lazyckpt.transforms.quantize.request import Request
 
 
 @dataclass
@@ -61,25 +57,3 @@ class Assignment:
     """Where an imatrix keeps the importance of each tensor of a matrix. None if an imatrix cannot serve."""
     needs_all_importance: bool = False
     """Whether a matrix that the imatrix lacks is refused."""
-
-
-class Assigner(ABC):
-    """A rule that gives each matrix a format: one scheme for all, or one of llama.cpp's mixes."""
-
-    layout: str | None = None
-    """The loader in whose layout the model must be arranged before its matrices are chosen."""
-
-    def __init__(self, request: Request) -> None:
-        self.request = request
-
-    @abstractmethod
-    def assign(self, model: Model) -> Assignment:
-        """Chooses the matrices and their formats. Refuses to choose none."""
-
-
-def refuse_adapter(component: Component) -> None:
-    if is_adapter(component):
-        raise RefusedError(
-            "This checkpoint is an adapter, and PEFT would read quantized factors as plain numbers. "
-            "Merge it into its base with lora_merge (--lora), and quantize that."
-        )

@@ -18,53 +18,45 @@ from lazyckpt.namings.arrangements import Arrangement
 from lazyckpt.namings.gguf.blueprint import Place
 from lazyckpt.namings.gguf.rules import GGUF_EMBEDDING, GGUF_HEAD
 from lazyckpt.transforms.patterns import Selection, names_of, select
-from lazyckpt.transforms.quantize.assignment import Assigner, Assignment, Chosen, refuse_adapter
+from lazyckpt.transforms.quantize.assignment import Assignment, Chosen
 from lazyckpt.transforms.quantize.request import Request
 
 _LLAMA_CPP = LOADERS["llama.cpp"]
 _ROLES: dict[tuple[str, ...], Role] = {(GGUF_EMBEDDING,): Role.EMBEDDING, (GGUF_HEAD,): Role.HEAD}
 
 
-class MixAssigner(Assigner):
+def assign_mix(model: Model, request: Request) -> Assignment:
     """Gives each matrix its type in a mix, as if all were chosen. `include` and `exclude` say which are encoded."""
-
-    def __init__(self, model: Model, request: Request) -> None:
-        super().__init__(request)
-        mix = mix_named(request.format)
-        if mix is None:
-            known = f"{', '.join(SCHEMES)}. For GGUF: {', '.join(MIXES)}"
-            raise RefusedError(f"Unknown format {request.format!r}. Choose from: {known}.")
-        refuse_adapter(model.root)
-        if request.options:
-            raise RefusedError(f"{mix.name} has no option {some(request.options)}. It takes: none.")
-        if request.target is not None and str(request.target).lower() != _LLAMA_CPP.target:
-            raise RefusedError(f"{mix.name} is for {_LLAMA_CPP.name}, and not for the target {request.target!r}.")
-        self._mix = mix
-
-    def assign(self, model: Model) -> Assignment:
-        mix = self._mix
-        choice = _MixChoice(model.root, mix, self.request)
-        if mix is NEEDS_IMPORTANCE and self.request.accuracy.calibration is None:
-            raise RefusedError(f"As in llama.cpp, {mix.name} needs a calibration (--calibration). Or choose q2_k.")
-        names = {folder: names_of(component) for folder, component in model.components.items()}
-        names[ROOT] += choice.stack_of
-        chosen = choice.choose(select(names, self.request.include, self.request.exclude)[ROOT])
-        if not chosen.matrices:
-            reasons = some(f"{name} ({why})" for name, why in choice.left_alone.items())
-            advice = " To quantize it anew, call dequantize (--dequantize) first." if model.root.quantized else ""
-            raise RefusedError(f"Nothing is left to quantize to {mix.name}: {reasons}.{advice}")
-        return Assignment(
-            name=mix.name,
-            usual_format=ggml_format(Arrangement(), (mix.usual,)),
-            chosen={ROOT: chosen},
-            nbytes=sum(matrix.node.nbytes for matrix in chosen.matrices),
-            actions=choice.actions,
-            left_alone=choice.left_alone | choice.found.left_out | beside_the_root(model),
-            notes=choice.fallback_notes(),
-            mix=mix.name if mix.usual.layout else None,
-            imatrix_keys=choice.imatrix_keys,
-            needs_all_importance=mix is NEEDS_IMPORTANCE,
-        )
+    mix = mix_named(request.format)
+    if mix is None:
+        known = f"{', '.join(SCHEMES)}. For GGUF: {', '.join(MIXES)}"
+        raise RefusedError(f"Unknown format {request.format!r}. Choose from: {known}.")
+    if request.options:
+        raise RefusedError(f"{mix.name} has no option {some(request.options)}. It takes: none.")
+    if request.target is not None and str(request.target).lower() != _LLAMA_CPP.target:
+        raise RefusedError(f"{mix.name} is for {_LLAMA_CPP.name}, and not for the target {request.target!r}.")
+    choice = _MixChoice(model.root, mix, request)
+    if mix is NEEDS_IMPORTANCE and request.accuracy.calibration is None:
+        raise RefusedError(f"As in llama.cpp, {mix.name} needs a calibration (--calibration). Or choose q2_k.")
+    names = {folder: names_of(component) for folder, component in model.components.items()}
+    names[ROOT] += choice.stack_of
+    chosen = choice.choose(select(names, request.include, request.exclude)[ROOT])
+    if not chosen.matrices:
+        reasons = some(f"{name} ({why})" for name, why in choice.left_alone.items())
+        advice = " To quantize it anew, call dequantize (--dequantize) first." if model.root.quantized else ""
+        raise RefusedError(f"Nothing is left to quantize to {mix.name}: {reasons}.{advice}")
+    return Assignment(
+        name=mix.name,
+        usual_format=ggml_format(Arrangement(), (mix.usual,)),
+        chosen={ROOT: chosen},
+        nbytes=sum(matrix.node.nbytes for matrix in chosen.matrices),
+        actions=choice.actions,
+        left_alone=choice.left_alone | choice.found.left_out | beside_the_root(model),
+        notes=choice.fallback_notes(),
+        mix=mix.name if mix.usual.layout else None,
+        imatrix_keys=choice.imatrix_keys,
+        needs_all_importance=mix is NEEDS_IMPORTANCE,
+    )
 
 
 class _MixChoice:

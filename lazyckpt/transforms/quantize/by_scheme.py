@@ -6,7 +6,6 @@ from lazyckpt.architectures import Role
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.companions import unscaled_fp8
 from lazyckpt.formats.scheme import GENERAL_ADVICE, LINEAR_ROLES, Candidate, Scheme
-from lazyckpt.formats.schemes import make_scheme
 from lazyckpt.graph.dtypes import DENSE_FLOATS, KERNEL_FLOATS
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.loaders import Loader, loaders_for, vllm_gpus
@@ -14,7 +13,7 @@ from lazyckpt.loaders.vllm import Vllm
 from lazyckpt.model import ROOT, Component, Dense, Format, Model, key_of
 from lazyckpt.namings import expert_stacks
 from lazyckpt.transforms.patterns import Selection, match, matcher, names_of
-from lazyckpt.transforms.quantize.assignment import Assigner, Assignment, Chosen, refuse_adapter
+from lazyckpt.transforms.quantize.assignment import Assignment, Chosen
 from lazyckpt.transforms.quantize.request import Request
 
 # Whoever includes one of these by name knows it to be a linear layer.
@@ -22,44 +21,33 @@ _LINEAR_IF_NAMED = (Role.HEAD, Role.TOWER, Role.OUTSIDE, Role.DRAFT, Role.DELICA
 _LARGE_MODEL_BYTES = 20 * 10**9  # Ten billion weights of 16 bits.
 
 
-class SchemeAssigner(Assigner):
-    """Gives every chosen matrix the same scheme, such as fp8 or int4."""
-
-    def __init__(self, model: Model, request: Request) -> None:
-        super().__init__(request)
-        self._scheme = make_scheme(request.format, request.options)
-        self._loaders: Sequence[Loader] = ()
-        if not request.fake:
-            self.layout = self._scheme.own_loader
-            self._loaders = loaders_for(self.layout if request.target is None else request.target)
-            refuse_adapter(model.root)
-
-    def assign(self, model: Model) -> Assignment:
-        request = self.request
-        choices = _choose(model, self._scheme, request.include, request.exclude, self._loaders)
-        scheme = next(iter(choices.values())).scheme
-        action = f"rounded through {scheme.name}" if request.fake else f"quantized to {scheme.name}"
-        actions: dict[str, str] = {}
-        left_alone: dict[str, str] = {}
-        for folder, choice in choices.items():
-            actions |= {key_of(folder, weight.name): action for weight in choice.weights}
-            actions |= {key_of(folder, stack.name): f"{action}, expert by expert" for stack in choice.stacks}
-            left_alone |= {key_of(folder, name): why for name, why in choice.left_alone.items()}
-        nbytes = _chosen_bytes(choices)
-        return Assignment(
-            name=scheme.name,
-            options=scheme.options,
-            usual_format=scheme.format,
-            chosen={folder: one.hand_over() for folder, one in choices.items() if one.weights or one.stacks},
-            nbytes=nbytes,
-            actions=actions,
-            left_alone=left_alone,
-            notes=_guessed_roles_notes(model, choices),
-            warnings=_unfit_warnings(scheme.name, choices),
-            mostly_dense=_mostly_dense_hazards(scheme.name, choices, nbytes),
-            loaders=self._loaders,
-            target=None if request.target is None else self._loaders[0].target,
-        )
+def assign_scheme(model: Model, scheme: Scheme, request: Request) -> Assignment:
+    """Gives every chosen matrix the same scheme, such as fp8 or int4. Refuses to choose none."""
+    loaders = [] if request.fake else loaders_for(scheme.own_loader if request.target is None else request.target)
+    choices = _choose(model, scheme, request.include, request.exclude, loaders)
+    scheme = next(iter(choices.values())).scheme
+    action = f"rounded through {scheme.name}" if request.fake else f"quantized to {scheme.name}"
+    actions: dict[str, str] = {}
+    left_alone: dict[str, str] = {}
+    for folder, choice in choices.items():
+        actions |= {key_of(folder, weight.name): action for weight in choice.weights}
+        actions |= {key_of(folder, stack.name): f"{action}, expert by expert" for stack in choice.stacks}
+        left_alone |= {key_of(folder, name): why for name, why in choice.left_alone.items()}
+    nbytes = _chosen_bytes(choices)
+    return Assignment(
+        name=scheme.name,
+        options=scheme.options,
+        usual_format=scheme.format,
+        chosen={folder: one.hand_over() for folder, one in choices.items() if one.weights or one.stacks},
+        nbytes=nbytes,
+        actions=actions,
+        left_alone=left_alone,
+        notes=_guessed_roles_notes(model, choices),
+        warnings=_unfit_warnings(scheme.name, choices),
+        mostly_dense=_mostly_dense_hazards(scheme.name, choices, nbytes),
+        loaders=loaders,
+        target=None if request.target is None else loaders[0].target,
+    )
 
 
 class _SchemeChoice:

@@ -5,17 +5,19 @@ from dataclasses import replace
 
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.conventions import grok
-from lazyckpt.formats.schemes import is_scheme
+from lazyckpt.formats.scheme import Scheme
+from lazyckpt.formats.schemes import make_scheme
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.loaders import FOLDER_LOADERS, sole_reader
 from lazyckpt.loaders.output import refuse_misfit_for_target
 from lazyckpt.loaders.transformers.decoding import with_decoding_settled
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight
 from lazyckpt.model.component import Matrices
+from lazyckpt.transforms.adapters import is_adapter
 from lazyckpt.transforms.dequantize import without_mostly_dense
 from lazyckpt.transforms.mlx_layout import for_mlx_lm
-from lazyckpt.transforms.quantize.assignment import Assigner, Assignment, Chosen
-from lazyckpt.transforms.quantize.by_scheme import SchemeAssigner
+from lazyckpt.transforms.quantize.assignment import Assignment, Chosen
+from lazyckpt.transforms.quantize.by_scheme import assign_scheme
 from lazyckpt.transforms.quantize.methods import make_method
 from lazyckpt.transforms.quantize.request import Request
 
@@ -25,10 +27,12 @@ _LAYOUTS = {"mlx-lm": for_mlx_lm}
 @collector_paused()
 def quantize(model: Model, request: Request) -> Model:
     """The model with the chosen weights encoded, or for a fake request, encoded and decoded again."""
-    assigner = _assigner(model, request)
-    if assigner.layout:
-        model = _LAYOUTS[assigner.layout](model)
-    assignment = assigner.assign(model)
+    scheme = make_scheme(request.format, request.options)
+    if not request.fake or scheme is None:
+        _refuse_adapter(model.root)
+    if not request.fake and scheme and scheme.own_loader:
+        model = _LAYOUTS[scheme.own_loader](model)
+    assignment = _assign(model, scheme, request)
     method = make_method(model, assignment, request)
 
     components = {}
@@ -77,12 +81,20 @@ def quantize(model: Model, request: Request) -> Model:
     return model.after(step, components, reading=method.statistics.reading)
 
 
-def _assigner(model: Model, request: Request) -> Assigner:
-    if is_scheme(request.format):
-        return SchemeAssigner(model, request)
-    from lazyckpt.transforms.quantize.by_llama_cpp_mix import MixAssigner  # Its tables are slow to import.
+def _assign(model: Model, scheme: Scheme | None, request: Request) -> Assignment:
+    if scheme:
+        return assign_scheme(model, scheme, request)
+    from lazyckpt.transforms.quantize.by_llama_cpp_mix import assign_mix  # Its tables are slow to import.
 
-    return MixAssigner(model, request)
+    return assign_mix(model, request)
+
+
+def _refuse_adapter(component: Component) -> None:
+    if is_adapter(component):
+        raise RefusedError(
+            "This checkpoint is an adapter, and PEFT would read quantized factors as plain numbers. "
+            "Merge it into its base with lora_merge (--lora), and quantize that."
+        )
 
 
 def _names_loader(quantized: Model, assignment: Assignment) -> bool:

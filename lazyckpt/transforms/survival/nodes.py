@@ -152,8 +152,9 @@ def _record(key: str, sums: HostArray, findings: Findings) -> None:
 
 def measured(encoded: Quantized, before: Node, wanted: Dense, gauges: Sequence[Gauge]) -> Quantized:
     """A quantized weight, wrapped so that computing it also measures how much of its delta the encoding keeps."""
-    if encoded.format.convention.method == "gguf":
-        return _measured_blocks(encoded, before, wanted, gauges)
+    if by_part := encoded.format.codec.compared_by_part(encoded, (before, wanted.node), wanted.dtype):
+        pairs = zip(encoded.parts, by_part, strict=True)
+        return encoded.format.holding(wanted, tuple(_MeasuredBlocks(blocks, nodes, gauges) for blocks, nodes in pairs))
     codes = encoded.parts[0]
     if not isinstance(codes, JointPart):
         return encoded
@@ -162,17 +163,3 @@ def measured(encoded: Quantized, before: Node, wanted: Dense, gauges: Sequence[G
     outputs = _Measured(codes.joint, compared, gauges).parts()
     measuring = encoded.format.holding(wanted, (*outputs, *encoded.parts[len(outputs) :]))
     return replace(measuring, companions=encoded.companions)
-
-
-def _measured_blocks(encoded: Quantized, before: Node, wanted: Dense, gauges: Sequence[Gauge]) -> Quantized:
-    from lazyckpt.formats.codecs import ggml
-    from lazyckpt.formats.conventions.gguf import Ggml
-
-    codec = encoded.format.codec
-    assert isinstance(codec, Ggml)
-    arranged = codec.arrangement.forward(before), codec.arrangement.forward(wanted.node)
-    parts: list[Node] = []
-    for blocks, kind, *compared in zip(encoded.parts, codec.kinds, *arranged, strict=True):
-        compared.append(ggml.decode(blocks, kind, wanted.dtype, wanted.name))
-        parts.append(_MeasuredBlocks(blocks, compared, gauges))
-    return encoded.format.holding(wanted, tuple(parts))
