@@ -47,7 +47,7 @@ u64 = np.uint64
 
 @inline
 def _greatest(values: Scalar) -> Scalar:
-    """Of eight floats. They are compared as integers that have the same order."""
+    """The greatest of eight floats. They are compared as integers that have the same order."""
     raw = bits(values)
     key = largest(where(raw < _SIGN, raw + _SIGN, _ALL_BITS - raw))
     return float_of(u32(key - _SIGN) if key >= _SIGN else u32(_ALL_BITS - key))
@@ -65,7 +65,7 @@ def _range(weight: Array, start: int, width: int) -> tuple[Scalar, Scalar]:
 
 @inline
 def _fit(low: Scalar, high: Scalar, largest_code: Scalar) -> tuple[Scalar, Scalar]:
-    """The scale and the bias. They give the end of the range that is further from zero exactly, and zero too."""
+    """A group's scale and bias, which represent both zero and the far end of its range exactly."""
     scale = max((high - low) / largest_code, _LEAST_SCALE)
     edge = low
     if not abs(low) > abs(high):
@@ -92,7 +92,7 @@ def _write_nibbles(weight: Array, start: int, width: int, scale: Scalar, bias: S
 
 @inline
 def _write_stream(weight: Array, start: int, width: int, scale: Scalar, bias: Scalar, size: int, codes: Array) -> None:
-    """For codes of any `size` in bits. Each half of eight of them is gathered in 32 bits."""
+    """Quantizes a group, and packs its codes of `size` bits into the bit stream."""
     shifts = (lane_numbers() & 3) * size
     for position in range(start, start + width, LANES):
         fields = _codes(widened(weight, read(weight, position)), scale, bias, f32((1 << size) - 1)) << shifts
@@ -106,7 +106,7 @@ def _write_stream(weight: Array, start: int, width: int, scale: Scalar, bias: Sc
 
 @jit
 def encode(weight: Array, code_bits: int, codes: Array, scales: Array, biases: Array, invalid: Array) -> None:
-    """Groups go in batches, so that their divisions do not wait for one another."""
+    """Quantizes a weight to MLX's affine format. Groups go in batches, so that their divisions overlap."""
     width = weight.size // scales.size
     largest_code = f32((1 << code_bits) - 1)
     exact_scales = stack_floats()
@@ -134,14 +134,14 @@ def encode(weight: Array, code_bits: int, codes: Array, scales: Array, biases: A
 
 @inline
 def _values(fields: Scalar, size: int, scale: Scalar, bias: Scalar, scales: Array) -> Scalar:
-    """Of the lowest `size` bits. As `mx.dequantize` does, it rounds the product and the sum to the scales' type."""
+    """Dequantizes the lowest `size` bits of each lane, rounding to the scales' type as `mx.dequantize` does."""
     levels = as_floats(fields & (1 << size) - 1)
     return rounded_like(scales, rounded_like(scales, levels * scale) + bias)
 
 
 @inline
 def _read_nibbles(codes: Array, start: int, width: int, scale: Scalar, bias: Scalar, scales: Array, out: Array) -> None:
-    """A group has only sixteen values, so they are worked out once."""
+    """Dequantizes a group of 4-bit codes, through a table of its sixteen possible values."""
     low = narrowed(out, _values(lane_numbers(), 4, scale, bias, scales))
     high = narrowed(out, _values(lane_numbers() + LANES, 4, scale, bias, scales))
     for position in range(start, start + width, 2 * LANES):
@@ -151,7 +151,7 @@ def _read_nibbles(codes: Array, start: int, width: int, scale: Scalar, bias: Sca
 
 @inline
 def _read_stream(codes: Array, position: int, size: int) -> Scalar:
-    """Eight codes of any `size` in bits, each in the lowest bits of a lane."""
+    """Unpacks eight codes of `size` bits, each into the lowest bits of a lane."""
     first = position // LANES * size
     stream = u64(0)
     for byte in range(size):

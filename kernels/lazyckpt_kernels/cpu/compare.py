@@ -3,7 +3,7 @@
 import numba
 import numpy as np
 
-from lazyckpt_kernels.cpu.numerics import Array, Scalar, bit_cast, by_carrier, inline, jit, jit_in_any_order, load
+from lazyckpt_kernels.cpu.numerics import Array, Flag, Scalar, bit_cast, by_carrier, inline, jit, jit_in_any_order, load
 
 _word_of = bit_cast(numba.float64, numba.int64)
 _double_of = bit_cast(numba.int64, numba.float64)
@@ -51,7 +51,7 @@ def rows(ours: Array, theirs: Array, width: int, tolerance: float, squares: Arra
         repeat_share = _repeat_share(left) - _repeat_share(right)
         row[9] = repeat_share * left.size
         reference_is_rounded = repeat_share < -_CLEARLY_ROUNDED
-        _weigh_blocks(left, right, squares, tolerance, reference_is_rounded, row)
+        _weigh_blocks(left, right, squares, tolerance, row, reference_is_rounded=reference_is_rounded)
 
 
 @inline
@@ -89,13 +89,13 @@ def _set_aside_not_finite(left: Array, right: Array, finite_left: Array, finite_
 
 @jit
 def _times(value: Scalar, factor: Scalar) -> Scalar:
-    """A product that `_add_up` may not regroup, since that could overflow."""
+    """Multiplies two numbers in a way that `_add_up` may not regroup, since that could overflow."""
     return value * factor
 
 
 @jit_in_any_order
 def _add_up(left: Array, right: Array, per_unit: float, squares: Array, row: Array) -> None:
-    """Also leaves each place's squared error, and the reference's square, in the first two rows of `squares`."""
+    """Adds a row's errors and norms to `row`, and leaves each element's squared error and square in `squares`."""
     errors = squares[0]
     references = squares[1]
     dot = our_squares = their_squares = squared_error = absolute_error = 0.0
@@ -152,7 +152,7 @@ def _sum_blocks(values: Array, sums: Array) -> None:
 
 @jit_in_any_order
 def _add_up_sound(errors: Array, references: Array, tolerance: float, row: Array) -> None:
-    """A block is sound if its squared error is at most `tolerance` times the reference's squares."""
+    """Sums the blocks whose squared error is at most `tolerance` times the reference's squares."""
     count = total_error = shares = 0.0
     for block in range(errors.size):
         error = errors[block]
@@ -168,7 +168,7 @@ def _add_up_sound(errors: Array, references: Array, tolerance: float, row: Array
 
 @jit
 def _weigh_blocks(
-    left: Array, right: Array, squares: Array, tolerance: float, reference_is_rounded: bool, row: Array
+    left: Array, right: Array, squares: Array, tolerance: float, row: Array, reference_is_rounded: Flag
 ) -> None:
     block_count = (left.size + _BLOCK - 1) // _BLOCK
     errors = squares[2, :block_count]
@@ -181,9 +181,9 @@ def _weigh_blocks(
         reference = references[block]
         if error > tolerance / 2 * reference:  # Half, so that a halved scale is looked at too.
             start = block * _BLOCK
-            stop = start + _BLOCK
+            ours, theirs = left[start : start + _BLOCK], right[start : start + _BLOCK]
             harm = _harm(
-                left[start:stop], right[start:stop], 1 / row[0], error, reference, tolerance, reference_is_rounded
+                ours, theirs, 1 / row[0], error, reference, tolerance, reference_is_rounded=reference_is_rounded
             )
             if harm > row[13]:
                 row[13] = harm
@@ -198,9 +198,9 @@ def _harm(
     error: float,
     reference: float,
     tolerance: float,
-    reference_is_rounded: bool,
+    reference_is_rounded: Flag,
 ) -> Scalar:
-    """How much of a block's squared error speaks of damage. One element may be clipped or moved far by design."""
+    """The part of a block's squared error that suggests damage. One element may be clipped far by design."""
     dot = ours = lone_error = 0.0
     for index in range(left.size):
         x = _load_wide(left, index) * per_unit

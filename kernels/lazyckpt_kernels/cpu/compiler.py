@@ -13,7 +13,7 @@ _C_LIBRARY = {"memcpy", "memmove", "memset"}
 
 
 def _array_view() -> Any:
-    """`view(pointer, shape)`: like `numba.carray`, which is unavailable without reference counting."""
+    """Makes `view(pointer, shape)`, which stands in for `numba.carray` where there is no reference counting."""
     import numba
     from numba.core import cgutils
     from numba.extending import intrinsic
@@ -36,7 +36,7 @@ def _array_view() -> Any:
 
 
 def build_module(name: str, symbol: str, signature: list[str]) -> Any:
-    """LLVM code whose one export is a C function taking each array as a pointer and its extents."""
+    """Builds a kernel's LLVM module, which exports a C function that takes each array as a pointer and extents."""
     import llvmlite.binding as llvm
     import numba
 

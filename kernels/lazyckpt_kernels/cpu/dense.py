@@ -38,7 +38,7 @@ def cast(source: Array, out: Array, overflowed: Array) -> None:
 
 @jit
 def round_runs(source: Array, dither: Array, starts: Array, out: Array, overflowed: Array) -> None:
-    """`cast` with a dither. Each row is an unbroken run of a tensor, and begins at its position in `starts`."""
+    """Casts with stochastic rounding. Each row is a contiguous run of a tensor, from its position in `starts`."""
     seen = i32(0)
     for row in range(source.shape[0]):
         values = source[row]

@@ -30,7 +30,7 @@ _MARGIN = 16
 
 @inline
 def _noise(draw: Scalar, width: int) -> Scalar:
-    """What to add to the `width` bits that are about to be cut off."""
+    """The random number to add to the `width` low bits of a value before they are cut off."""
     return min(max(u32(draw >> u32(32 - width)), u32(_MARGIN)), u32((1 << width) - 1 - _MARGIN))
 
 
@@ -61,13 +61,13 @@ _narrow_by_draw = by_carrier(
 
 @inline
 def dither_from(dither: Array, start: int) -> Scalar:
-    """What `narrow_at` needs for the run of elements that begins at position `start`."""
+    """The random state that `narrow_at` needs for the run of elements that begins at position `start`."""
     return dither[0] != 0, u32(u32(u32(start) * u32(GOLDEN)) + u32(dither[1])), u32(dither[2])
 
 
 @inline
 def draw_at(run: Scalar, index: int) -> Scalar:
-    """A draw for element `index` of a run, whose upper 20 bits are random.
+    """A random number for element `index` of a run, in the upper 20 bits.
 
     It is the first round of `seeded.keyed_hash`. A second would cost as much as a linear merge's own arithmetic.
     """
@@ -78,6 +78,6 @@ def draw_at(run: Scalar, index: int) -> Scalar:
 
 @inline
 def narrow_at(array: Array, value: Scalar, run: Scalar, index: int) -> Scalar:
-    """Element `index` of a run, a float32, rounded to what the array stores."""
+    """Rounds the float32 at `index` of a run to the array's type, stochastically if the dither says so."""
     is_stochastic = run[0]
     return _narrow_by_draw(array, (value, draw_at(run, index))) if is_stochastic else narrow(array, value)

@@ -45,7 +45,7 @@ _NAN_BITS = 0x7FC00000
 
 @inline
 def _nearest_even(magnitudes: Scalar) -> Scalar:
-    """E2M1's steps are 0.5, then 1, then 2. Each sum leaves a count of one of these steps in its low bits."""
+    """Rounds to the nearest E2M1 code, with ties to even. Its steps are 0.5, then 1, then 2."""
     halves = bits(magnitudes + 2.0**22) - (149 << 23)
     ones = bits(magnitudes + (2.0**23 + 2)) - (150 << 23)
     twos = bits(magnitudes + (2.0**24 + 8)) - (151 << 23)
@@ -65,7 +65,7 @@ def _codes_ties_away(values: Scalar) -> Scalar:
 
 @inline
 def _values(codes: Scalar) -> Scalar:
-    """Of the lowest four bits. Read as a normal float, codes 0 and 1 would be 0.5 and 0.75."""
+    """Decodes the E2M1 code in the lowest four bits of each lane."""
     normal = floats(((codes & 7) << 22) + (126 << 23))
     return floats(bits(min(normal, normal + normal - 1.0)) | (codes & 8) << 28)
 
@@ -86,7 +86,7 @@ def encode_sixteen(weight: Array, position: int, step: Scalar, codes: Array) -> 
 
 @inline
 def _decode_sixteen(codes: Array, position: int, step: Scalar, zero: Scalar, out: Array) -> None:
-    """`zero` is what code 8 stands for."""
+    """Decodes sixteen E2M1 codes. `zero` is the value of code 8, which is negative zero."""
     pairs = read(codes, position >> 1)
     even = (_values(pairs) + zero) * step
     odd = (_values(pairs >> 4) + zero) * step
@@ -95,7 +95,7 @@ def _decode_sixteen(codes: Array, position: int, step: Scalar, zero: Scalar, out
 
 @inline
 def _nearest_exponent(amax: Scalar, most: int) -> Scalar:
-    """Of 2^-2 times the power of two at or below `amax`, or above it from a significand of 1.75."""
+    """An MXFP4 block's scale exponent: that of `amax` less 2, rounded up from a significand of 1.75."""
     return max(min((amax + (1 << 21)) >> 23, most), 2) - 2
 
 
@@ -118,7 +118,7 @@ _negative_below = by_carrier(
 
 @jit
 def encode_mx(weight: Array, round_up: int, codes: Array, scales: Array, invalid: Array) -> None:
-    """compressed-tensors' rule or, with `round_up`, gpt-oss's: the scale is amax / 6 rounded up, and ties go away."""
+    """Quantizes to MXFP4 by compressed-tensors' rule or, with `round_up`, gpt-oss's: amax / 6 rounded up."""
     multipliers = stack_floats()
     negative_below = _negative_below(weight, 0)
     overall = u32(0)
@@ -151,7 +151,7 @@ def encode_mx(weight: Array, round_up: int, codes: Array, scales: Array, invalid
 
 @jit
 def decode_mx(codes: Array, scales: Array, out: Array) -> None:
-    """Scale byte 0 is 2^-127, and 255 is NaN."""
+    """Dequantizes MXFP4. Scale byte 0 is 2^-127, and 255 is NaN."""
     for block in range(scales.size):
         exponent = u32(scales[block])
         step = float_of(u32(_NAN_BITS) if exponent == 255 else max(u32(exponent << u32(23)), u32(1 << 22)))
@@ -161,7 +161,10 @@ def decode_mx(codes: Array, scales: Array, out: Array) -> None:
 
 @jit
 def encode_mx_transposed(weight: Array, codes: Array, scales: Array, invalid: Array) -> None:
-    """gpt-oss's rule: `[batch, in, out]` to `[batch, out, in / 2]` and `[batch, out, in / 32]`. 8 divides `out`."""
+    """Quantizes `[batch, in, out]` to MXFP4 by gpt-oss's rule, transposing it. 8 must divide `out`.
+
+    The codes are `[batch, out, in / 2]`, and the scales `[batch, out, in / 32]`.
+    """
     batches, columns, groups = scales.shape
     for batch in range(batches):
         for group in range(groups):
@@ -214,7 +217,7 @@ def row_amax(weight: Array, out: Array, invalid: Array) -> None:
 
 @jit
 def encode_nv(weight: Array, global_scale: Array, codes: Array, scales: Array) -> None:
-    """compressed-tensors' rule, for a finite weight. A step is its E4M3 scale divided by `global_scale[0]`."""
+    """Quantizes a finite weight to NVFP4 as compressed-tensors does. A step is a scale over `global_scale[0]`."""
     steps = stack_floats()
     overall = global_scale[0]
     for first in range(0, scales.size, STACK_FLOATS):
@@ -232,7 +235,7 @@ def encode_nv(weight: Array, global_scale: Array, codes: Array, scales: Array) -
 
 @jit
 def decode_nv(codes: Array, scales: Array, global_scale: Array, divide: int, out: Array) -> None:
-    """compressed-tensors divides each scale by `global_scale[0]`. ModelOpt multiplies, and has no negative zero."""
+    """Dequantizes NVFP4. compressed-tensors divides by the global scale. ModelOpt multiplies, and has no -0."""
     steps = stack_floats()
     overall = global_scale[0]
     for first in range(0, scales.size, STACK_FLOATS):

@@ -30,7 +30,7 @@ def _encode_multiplied(values: Array, multiplier: Scalar, codes: Array) -> None:
 
 @jit
 def encode_rows(weight: Array, epsilon: float, codes: Array, scales: Array, invalid: Array) -> None:
-    """compressed-tensors' rule: the scale and each quotient are rounded to the weight's type."""
+    """Quantizes to FP8 with a scale for each row, rounding to the weight's type as compressed-tensors does."""
     for row in range(weight.shape[0]):
         values = weight[row]
         out = codes[row]
@@ -46,7 +46,7 @@ def encode_rows(weight: Array, epsilon: float, codes: Array, scales: Array, inva
 
 @jit
 def encode_rows_multiplied(weight: Array, codes: Array, multipliers: Array, invalid: Array) -> None:
-    """Grok's layout: stores 448 / amax for each row, which the decoder divides by."""
+    """Quantizes to FP8 in Grok's layout, which stores 448 / amax for each row for the decoder to divide by."""
     for row in range(weight.shape[0]):
         largest = amax_bits(weight[row], 0)
         if largest >= u32(INFINITY_BITS):
@@ -60,7 +60,7 @@ def encode_rows_multiplied(weight: Array, codes: Array, multipliers: Array, inva
 def encode_blocks(
     weight: Array, height: int, width: int, power_of_two: int, codes: Array, scales: Array, invalid: Array
 ) -> None:
-    """transformers' rule: multiply by 448 * (1 / amax) in float32, and store the reciprocal."""
+    """Quantizes to FP8 by blocks as transformers does: times 448 * (1 / amax), storing the reciprocal."""
     rows = weight.shape[0]
     for band in range(scales.shape[0]):
         top = band * height
@@ -97,7 +97,7 @@ def _ceil_power_of_two(value: Scalar) -> Scalar:
 
 @jit
 def decode(codes: Array, scales: Array, height: int, width: int, first_row: int, divide: int, out: Array) -> None:
-    """Scales `[batch, rows, columns]` by a float32 grid. Row 0 is row `first_row` of its block."""
+    """Dequantizes FP8 `[batch, rows, columns]` by a float32 grid. Row 0 is row `first_row` of its block."""
     for batch in range(codes.shape[0]):
         for row in range(codes.shape[1]):
             row_scales = scales[batch, (first_row + row) // height]

@@ -50,7 +50,7 @@ _BEYOND_EVERY_TYPE = 0x4D800000  # 2^28, which is above 65504 * 128 * 32.
 
 
 def _on_stack(element: Any) -> Any:
-    """A function that gives `FIELD_COUNT` zeros, valid until its caller returns."""
+    """Makes a function that allocates `FIELD_COUNT` zeros on the stack, valid until its caller returns."""
     kind = types.Array(element, 1, "C")
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -85,7 +85,7 @@ truncated = _lane_function("llvm.trunc")
 
 @intrinsic  # type: ignore[untyped-decorator]
 def both(typing_context: Any, first: Any, second: Any) -> Any:
-    """The lanes in which two masks hold."""
+    """The logical and of two lane masks."""
     return first(first, second), lambda context, builder, signature, arguments: builder.and_(*arguments)
 
 
@@ -121,20 +121,20 @@ def magnitude(values: Scalar) -> Scalar:
 
 @inline
 def reciprocal(values: Scalar) -> Scalar:
-    """Zero for zero."""
+    """One over each value, and zero where the value is zero."""
     return zero_where(values == 0, 1 / values)
 
 
 @inline
 def nearest(values: Scalar, low: Scalar, high: Scalar) -> Scalar:
-    """Rounded to even and clamped. As in ggml, only the lowest 23 bits of the rounded value count."""
+    """Rounds each lane to the nearest even integer, and clamps it. As in ggml, only the lowest 23 bits count."""
     rounded = floats(bits(values + TO_INTEGER) & 0x7FFFFF | 0x4B000000) - TO_INTEGER
     return max(min(rounded, high), low)
 
 
 @inline
 def nearest_integer(value: Scalar) -> Scalar:
-    """The same for one number, unclamped."""
+    """Rounds one number to the nearest even integer as ggml does, without clamping."""
     return i32(i32(bits_of(value + TO_INTEGER) & u32(0x7FFFFF)) - i32(0x400000))
 
 
@@ -145,7 +145,7 @@ def low_byte(whole_numbers: Scalar) -> Scalar:
 
 @jit
 def check_weights(weights: Array, faults: Array) -> None:
-    """Reports what no search could make sense of."""
+    """Sets a fault flag for weights that cannot be quantized, such as NaN or infinity."""
     peaks = read(weights, 0) & MAGNITUDE
     for start in range(0, weights.size, LANES):
         peaks = max(peaks, read(weights, start) & MAGNITUDE)
@@ -168,7 +168,7 @@ def store_half(fields: Array, field: int, value: Scalar, faults: Array) -> Scala
 
 @jit
 def to_tile(source: Array, start: int, length: int, tile: Array) -> None:
-    """From 256 values in sub-blocks of `length`. Each eight sub-blocks take `8 * length` places of the tile."""
+    """Transposes 256 values, in sub-blocks of `length`, into a tile with one sub-block in each lane."""
     for base in range(0, TILE, LANES * length):
         for column in range(0, length, LANES):
             transpose_tile(source, start + base + column, length, tile, base + column * LANES, LANES)
@@ -185,7 +185,7 @@ def codes_from_tile(tile: Array, length: int, fields: Array) -> None:
 
 @jit
 def small_blocks_to_tile(source: Array, first: int, count: int, spare: Array, tile: Array) -> None:
-    """Eight blocks of 32 from block `first`, of which `count` are wanted. After the last block comes block 0."""
+    """Transposes `count` blocks of 32, from block `first`, into a tile with one block in each lane."""
     blocks = source.size // SMALL_BLOCK
     for lane in range(count):
         start = (first + lane) % blocks * SMALL_BLOCK
@@ -219,7 +219,7 @@ def pack(fields: Array, strips: Array, block: Array) -> None:
 
 @jit
 def unpack(block: Array, strips: Array, fields: Array) -> None:
-    """Adds bits to fields that start as zeros."""
+    """Unpacks a block's bits into its fields, which must start as zeros."""
     for strip in range(strips.shape[0]):
         byte, bit, field = strips[strip, 0], strips[strip, 1], strips[strip, 2]
         shift, mask, count = strips[strip, 3], (1 << strips[strip, 4]) - 1, strips[strip, 5]
@@ -236,7 +236,7 @@ def unpack(block: Array, strips: Array, fields: Array) -> None:
 def pack_small_blocks(
     codes: Array, scales: Array, minimums: Array, strips: Array, fields: Array, blocks: Array, faults: Array
 ) -> None:
-    """From a tile of codes, and a scale and a minimum for each lane."""
+    """Packs blocks of 32 from a tile of codes, and a scale and a minimum for each lane."""
     codes_from_tile(codes, SMALL_BLOCK, fields)
     for lane in range(blocks.shape[0]):
         store_half(fields, SCALE, scales[lane], faults)
@@ -248,7 +248,7 @@ def pack_small_blocks(
 
 @jit
 def decode(blocks: Array, strips: Array, levels: Array, length: int, has_scale: int, out: Array) -> None:
-    """One row of float32 `out` for each row of `blocks`, in sub-blocks of `length`.
+    """Dequantizes each row of ggml `blocks` to a row of float32 `out`, in sub-blocks of `length`.
 
     The three rows of `levels` give the value of each code, of each sub-block's scale, and of its minimum.
     """

@@ -7,7 +7,7 @@ does not import Numba, so that callers can build those tables.
 SCALE = 0
 """The block's scale, as the bits of a float16."""
 MINIMUM = 1
-"""Its minimum, or the scale of its sub-blocks' minimums, likewise."""
+"""The block's minimum, or the scale of its sub-blocks' minimums, as the bits of a float16."""
 SUB_SCALES = 8
 SUB_MINIMUMS = 24
 CODES = 40

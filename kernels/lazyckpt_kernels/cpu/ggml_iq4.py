@@ -72,7 +72,7 @@ def _search(x: Array, w: Array, scales: Array) -> None:
 
 @jit
 def _quantize_scales(scales: Array, fields: Array, faults: Array) -> None:
-    """Six bits for each of a block's eight. As in ggml, `scales` then hold steps of the unrounded unit."""
+    """Quantizes a block's eight scales to six bits each. As in ggml, `scales` then hold the rounded steps."""
     peak = f32(0)
     for scale in scales[:LANES]:
         if scale != scale:

@@ -35,7 +35,7 @@ from lazyckpt_kernels.cpu.ggml_search import (
     weigh_by_square,
 )
 from lazyckpt_kernels.cpu.lanes import LANES
-from lazyckpt_kernels.cpu.numerics import Array, Scalar, f32, jit
+from lazyckpt_kernels.cpu.numerics import Array, Flag, Scalar, f32, jit
 
 _SHORT = 16
 _Q4_TRIALS = (f32(-1), f32(0.1), 21)
@@ -43,8 +43,8 @@ _OTHER_TRIALS = (f32(-0.5), f32(0.1), 16)
 
 
 @jit
-def _weigh_by_magnitude(x: Array, adds_spread: bool, w: Array) -> None:
-    """With `adds_spread`, the tile has sub-blocks of 32, and each one's root mean square is added."""
+def _weigh_by_magnitude(x: Array, w: Array, adds_spread: Flag) -> None:
+    """Weights each value's error by its magnitude, plus its sub-block's root mean square if `adds_spread`."""
     squares = zeros_like(get(x, 0))
     if adds_spread:
         for place in range(0, TILE, LANES):
@@ -65,7 +65,7 @@ def _sum_sub_blocks(tile: Array, length: int, sums: Array) -> None:
 
 @jit
 def _round_steps(values: Array, count: int, top: int, steps: Array) -> Scalar:
-    """Like `search_steps`, with the largest value at the top step."""
+    """Quantizes the sub-blocks' scales without a search, with the largest at the top step."""
     peak = f32(0)
     for index in range(count):
         if values[index] > peak:
@@ -77,9 +77,10 @@ def _round_steps(values: Array, count: int, top: int, steps: Array) -> Scalar:
 
 
 @jit
-def _fit_steps(fields: Array, code_bits: int, is_weighted: bool) -> None:
-    """A sub-block whose weights are nearly all zero can get a negative scale, and so a step of up to 255.
+def _fit_steps(fields: Array, code_bits: int, is_weighted: Flag) -> None:
+    """Cuts the quantized sub-block scales down to the bits that the block stores, as ggml does.
 
+    A sub-block whose weights are nearly all zero can get a negative scale, and so a step of up to 255.
     Some of ggml's encoders clamp that. In the others its high bits spill into the step that shares its byte.
     """
     if code_bits == 2:
@@ -97,7 +98,7 @@ def _fit_steps(fields: Array, code_bits: int, is_weighted: bool) -> None:
 
 @jit
 def _round_again(x: Array, length: int, scales: Array, offsets: Array, low: Scalar, high: Scalar, codes: Array) -> None:
-    """For the scales as they are stored. Where one is zero, the search's codes stay."""
+    """Rounds the codes again, under the scales as they are stored. Where one is zero, the search's codes stay."""
     for first in range(0, TILE // length, LANES):
         scale = get(scales, first)
         offset = get(offsets, first)
@@ -110,7 +111,7 @@ def _round_again(x: Array, length: int, scales: Array, offsets: Array, low: Scal
 def encode_with_minimums(
     weights: Array, importance: Array, code_bits: int, strips: Array, blocks: Array, faults: Array
 ) -> None:
-    """Q2_K, Q4_K and Q5_K."""
+    """Quantizes to Q2_K, Q4_K or Q5_K, whose sub-blocks have a scale and a minimum."""
     x, w, codes = new_floats(), new_floats(), new_floats()
     scales, offsets, sums = new_floats(), new_floats(), new_floats()
     fields = new_fields()
@@ -132,10 +133,10 @@ def encode_with_minimums(
             squares = sum_of_squares(weights, block * TILE, TILE)
             weigh_by_importance(x, (squares if is_q2 else f32(2) * squares) / f32(TILE), w)
         else:
-            _weigh_by_magnitude(x, not is_q2, w)
+            _weigh_by_magnitude(x, w, adds_spread=not is_q2)
         for first in range(0, count, LANES):
             start, stop = first * length, (first + LANES) * length
-            search_with_minimum(x, w, start, stop, top, trials, absolute, codes, scales, offsets, first)
+            search_with_minimum(x, w, start, stop, top, trials, codes, scales, offsets, first, absolute=absolute)
             put(offsets, first, get(offsets, first) * -1)
 
         if importance.size:
@@ -147,7 +148,7 @@ def encode_with_minimums(
             offset_unit = _round_steps(offsets, count, top_step, fields[SUB_MINIMUMS:])
         unit = store_half(fields, SCALE, unit, faults)
         offset_unit = store_half(fields, MINIMUM, offset_unit, faults)
-        _fit_steps(fields, code_bits, importance.size > 0)
+        _fit_steps(fields, code_bits, is_weighted=importance.size > 0)
         for index in range(count):
             scales[index] = unit * f32(fields[SUB_SCALES + index])
             offsets[index] = offset_unit * f32(fields[SUB_MINIMUMS + index])
@@ -170,7 +171,7 @@ def _signed_peak(values: Array, faults: Array) -> Scalar:
 
 @jit
 def _search_signed_steps(scales: Array, sums: Array, steps: Array) -> Scalar:
-    """The search of the weights, on the scales of one Q3_K block. It uses one lane."""
+    """Quantizes the sub-block scales of one Q3_K block, with the same search as its weights."""
     x, w, codes, unit = new_floats(), new_floats(), new_floats(), new_floats()
     for index in range(_SHORT):
         x[index * LANES] = scales[index]
@@ -185,7 +186,7 @@ def _search_signed_steps(scales: Array, sums: Array, steps: Array) -> Scalar:
 def encode_centred(
     weights: Array, importance: Array, code_bits: int, strips: Array, blocks: Array, faults: Array
 ) -> None:
-    """Q3_K and Q6_K."""
+    """Quantizes to Q3_K or Q6_K, whose sub-blocks are symmetric around zero."""
     x, w, codes = new_floats(), new_floats(), new_floats()
     scales, steps, sums, no_offsets = new_floats(), new_floats(), new_floats(), new_floats()
     fields = new_fields()

@@ -22,7 +22,7 @@ from lazyckpt_kernels.cpu.ggml_blocks import (
     zeros_like,
 )
 from lazyckpt_kernels.cpu.lanes import LANES
-from lazyckpt_kernels.cpu.numerics import Array, Scalar, f32, inline, jit
+from lazyckpt_kernels.cpu.numerics import Array, Flag, Scalar, f32, inline, jit
 
 _PASSES = 5
 
@@ -32,7 +32,7 @@ WEIGHTED_TRIALS = (f32(-0.9), f32(0.05), 37)
 
 @inline
 def extreme(x: Array, start: int, stop: int) -> Scalar:
-    """The first value of the largest magnitude."""
+    """For each lane, the first value that has the largest magnitude."""
     peak = zeros_like(get(x, start))
     for place in range(start, stop, LANES):
         value = get(x, place)
@@ -51,7 +51,7 @@ def bounds(x: Array, start: int, stop: int) -> Scalar:
 
 @inline
 def weigh_by_importance(x: Array, variance: Scalar, w: Array) -> None:
-    """Turns a tile of importance into one of weights."""
+    """Turns a tile of imatrix importances into the weight of each value's error."""
     for place in range(0, TILE, LANES):
         value = get(x, place)
         put(w, place, get(w, place) * square_root(variance + value * value))
@@ -79,7 +79,7 @@ def _centred_sums(x: Array, w: Array, start: int, stop: int, inverse: Scalar, ha
 def search_centred(
     x: Array, w: Array, start: int, stop: int, half: Scalar, codes: Array, scales: Array, first: int
 ) -> None:
-    """For `scale * (code - half)`: the best of 19 least-squares fits. See `make_qx_quants`."""
+    """Searches a symmetric scale, as the best of 19 least-squares fits. See ggml's `make_qx_quants`."""
     peak = extreme(x, start, stop)
     chosen = -half / peak
     cross, squares = _centred_sums(x, w, start, stop, chosen, half)
@@ -105,7 +105,7 @@ def search_centred(
 def descend_centred(
     x: Array, w: Array, start: int, stop: int, half: Scalar, codes: Array, scales: Array, first: int
 ) -> None:
-    """The same by changing one code at a time. See `make_q3_quants`."""
+    """Searches a symmetric scale by changing one code at a time. See ggml's `make_q3_quants`."""
     peak = extreme(x, start, stop)
     inverse = -half / peak
     cross, squares = _centred_sums(x, w, start, stop, inverse, half)
@@ -136,7 +136,7 @@ def descend_centred(
 
 @inline
 def _error(
-    x: Array, w: Array, codes: Array, start: int, stop: int, scale: Scalar, low: Scalar, absolute: bool
+    x: Array, w: Array, codes: Array, start: int, stop: int, scale: Scalar, low: Scalar, absolute: Flag
 ) -> Scalar:
     error = zeros_like(scale)
     for place in range(start, stop, LANES):
@@ -159,13 +159,13 @@ def search_with_minimum(
     stop: int,
     top: Scalar,
     trials: Scalar,
-    absolute: bool,
     codes: Array,
     scales: Array,
     minimums: Array,
     first: int,
+    absolute: Flag,
 ) -> None:
-    """For `scale * code + minimum`, by squared or `absolute` error. See `make_qkx2_quants` and `make_qkx3_quants`."""
+    """Searches a scale and a minimum, by squared or `absolute` error. See ggml's `make_qkx2_quants`."""
     low, high = bounds(x, start, stop)
     zero = zeros_like(low)
     sum_w = sum_x = zero
@@ -180,7 +180,7 @@ def search_with_minimum(
     chosen_low = low
     scale = 1 / chosen_inverse
     _round_from(x, start, stop, chosen_inverse, low, top, codes)
-    best = _error(x, w, codes, start, stop, scale, low, absolute)
+    best = _error(x, w, codes, start, stop, scale, low, absolute=absolute)
     offset, spacing, count = trials
     for trial in range(count):
         inverse = (offset + spacing * f32(trial) + top) / (high - low)
@@ -197,7 +197,7 @@ def search_with_minimum(
         new_low = (sum_ll * sum_x - sum_l * sum_xl) / determinant
         new_scale = choose(new_low > 0, sum_xl / sum_ll, (sum_w * sum_xl - sum_x * sum_l) / determinant)
         new_low = zero_where(new_low > 0, new_low)
-        error = _error(x, w, codes, start, stop, new_scale, new_low, absolute)
+        error = _error(x, w, codes, start, stop, new_scale, new_low, absolute=absolute)
 
         is_better = both(is_spread, both(determinant > 0, error < best))
         chosen_inverse = choose(is_better, inverse, chosen_inverse)

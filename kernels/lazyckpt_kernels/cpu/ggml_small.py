@@ -75,7 +75,7 @@ def _round_plainly(x: Array, top: Scalar, has_minimum: int, codes: Array, scales
 def encode_linear(
     weights: Array, importance: Array, code_bits: int, has_minimum: int, strips: Array, blocks: Array, faults: Array
 ) -> None:
-    """Q4_0, Q4_1, Q5_0 and Q5_1. With `importance`, the weights must be whole rows."""
+    """Quantizes to Q4_0, Q4_1, Q5_0 or Q5_1. With `importance`, the weights must be whole rows."""
     x, w, codes, spare = new_floats(), new_floats(), new_floats(), new_floats()
     scales, minimums, variances = new_floats(), new_floats(), new_floats()
     fields = new_fields()
@@ -95,7 +95,7 @@ def encode_linear(
             small_blocks_to_tile(importance, first, count, spare, w)
             weigh_by_importance(x, get(variances, 0), w)
             if has_minimum:
-                search_with_minimum(x, w, 0, TILE, top, WEIGHTED_TRIALS, False, codes, scales, minimums, 0)
+                search_with_minimum(x, w, 0, TILE, top, WEIGHTED_TRIALS, codes, scales, minimums, 0, absolute=False)
             else:
                 search_centred(x, w, 0, TILE, f32(1 << (code_bits - 1)), codes, scales, 0)
         else:
@@ -113,7 +113,7 @@ def _peak_bits(weights: Array, start: int) -> Scalar:
 
 @jit
 def encode_q8(weights: Array, blocks: Array, faults: Array) -> None:
-    """Q8_0, from any kernel float. It is as fast as memory only if it writes its bytes itself."""
+    """Quantizes any float type to Q8_0. It packs its own bytes, to be as fast as memory."""
     peaks, inverses = new_fields(), new_floats()
     halves = new_fields()
     size = blocks.shape[1]
@@ -145,7 +145,7 @@ def encode_q8(weights: Array, blocks: Array, faults: Array) -> None:
 
 @inline
 def _mx_exponent(peak_bits: Scalar) -> Scalar:
-    """`floor(log2f(peak)) - 2`, biased. Just below a power of two, the float32 logarithm is already whole."""
+    """ggml's MXFP4 scale byte: `floor(log2f(peak)) - 2`, biased, with the logarithm rounded to float32."""
     exponent = i32(peak_bits >> 23)
     next_power = exponent - 126
     shortfall = 1 - float(float_of(u32(peak_bits & 0x7FFFFF | 126 << 23)))
@@ -156,7 +156,7 @@ def _mx_exponent(peak_bits: Scalar) -> Scalar:
 
 @jit
 def encode_mx(weights: Array, strips: Array, blocks: Array, faults: Array) -> None:
-    """MXFP4 by ggml's rule, in which a tie goes to the smaller magnitude."""
+    """Quantizes to MXFP4 by ggml's rule, in which a tie goes to the smaller magnitude."""
     fields = new_fields()
     for block in range(blocks.shape[0]):
         peak = _peak_bits(weights, block * SMALL_BLOCK)
@@ -179,7 +179,7 @@ def encode_mx(weights: Array, strips: Array, blocks: Array, faults: Array) -> No
 
 @jit
 def repack_mx(codes: Array, exponents: Array, blocks: Array) -> None:
-    """From MXFP4 with neighbours in one byte, to ggml's, in which byte j holds elements j and j + 16."""
+    """Repacks MXFP4 from neighbours in one byte to ggml's order, in which byte j has elements j and j + 16."""
     for block in range(blocks.shape[0]):
         blocks[block, 0] = exponents[block]
         for pair in range(8):

@@ -35,7 +35,7 @@ def _nearest_integer(value: Scalar, lowest: Scalar, highest: Scalar) -> Scalar:
 def round_columns(
     weights: Array, wanted: Array, steps: Array, lowest: Array, span: float, feedback: Array, levels: Array
 ) -> None:
-    """All but `feedback` are float32 `[columns, rows]`. The last column goes first.
+    """Rounds a block of GPTQ's columns, the last first. All but `feedback` are float32 `[columns, rows]`.
 
     `wanted` starts as the weights with the corrections from earlier blocks, and ends as each weight's error.
     `feedback[j, k]` is how much of column j's error column k takes on. A level times its step is the rounded weight.

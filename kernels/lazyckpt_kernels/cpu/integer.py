@@ -105,7 +105,7 @@ def _encode_group(values: Array, bits: int, scale: Scalar, asymmetric: int, zero
 def encode(
     weight: Array, bits: int, asymmetric: int, epsilon: float, codes: Array, scales: Array, zeros: Array, invalid: Array
 ) -> None:
-    """compressed-tensors' rule for 4 or 8 bits, with every step rounded to the weight's type.
+    """Quantizes to 4 or 8 bits as compressed-tensors does, with every step rounded to the weight's type.
 
     Each row has `scales.shape[1]` equal groups, of even size if there are several. `codes` and
     `zeros` are uint8 and hold their values plus 2^(bits-1). `zeros` are not packed.
@@ -174,7 +174,7 @@ def unpack_rows(words: Array, bits: int, interleaved: int, increment: int, value
 
 @jit
 def unpack_columns(codes: Array, bits: int, values: Array) -> None:
-    """One uint8 for each field of 1 to 8 bits along the rows of uint8 `codes`."""
+    """Unpacks the fields of 1 to 8 bits along each row of uint8 `codes`, into one uint8 each."""
     for row in range(values.shape[0]):
         for column in range(values.shape[1]):
             index = column * bits >> 3
@@ -217,7 +217,7 @@ def decode(
     first_row: int,
     out: Array,
 ) -> None:
-    """`(code - zero - offset) * scale * factor`, with a scale and a zero for each `height` by `width` block.
+    """Dequantizes `(code - zero - offset) * scale * factor`, with a scale and a zero for each block.
 
     `codes` are uint8 holding fields of 4 or 8 bits, or int8; `zeros` are uint8 or int8. With 4 bits, several
     blocks in a row need an even `width`. Row 0 is row `first_row` of its block.
@@ -253,7 +253,7 @@ def decode_indexed(
     out: Array,
     invalid: Array,
 ) -> None:
-    """`(code - zero - offset) * scale`, where 1-D int32 `groups` names each column's group.
+    """Dequantizes `(code - zero - offset) * scale`, where int32 `groups` gives each column's group.
 
     Rows of `codes` are whole words. `spare` is float32 `[2, scales.shape[1]]`.
     Sets `invalid[0]`, and may stop, if a group does not exist.
@@ -294,7 +294,7 @@ def decode_indexed(
 
 @jit
 def decode_interleaved(words: Array, scales: Array, zeros: Array, width: int, out: Array) -> None:
-    """AWQ's `(code - zero) * scale`: a row of int32 `words` holds eight rows, in groups of `width` columns."""
+    """Dequantizes AWQ's `(code - zero) * scale`. A row of int32 `words` holds eight rows of codes."""
     for row in range(out.shape[0]):
         source = words[row >> 3]
         target = out[row]

@@ -86,7 +86,7 @@ def _define(function: Any, on_floats: Any, on_bits: Any, result: _Lanes | None =
         lower_builtin(function, *operands)(generate)
 
 
-def _comparing(symbol: str, choose: bool = False) -> list[Callable[..., Any]]:
+def _comparing(symbol: str, *, choose: bool = False) -> list[Callable[..., Any]]:
     def using(compare: Any) -> Callable[..., Any]:
         def emit(builder: Any, left: Any, right: Any) -> Any:
             holds = compare(builder, symbol, left, right)
@@ -172,7 +172,7 @@ def floats(builder: Any, bits: Any) -> Any:
 
 
 def _where(typing_context: Any, mask: Any, chosen: Any, other: Any) -> Any:
-    """Bits: `chosen` where the mask holds, else `other`."""
+    """Selects in each lane the bits of `chosen` where the mask holds, and otherwise those of `other`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         sides = (_as_lanes(context, builder, arguments[side], signature.args[side], _BITS) for side in (1, 2))
@@ -199,7 +199,7 @@ joined = _reducing("or")
 
 @_operation(_BITS)
 def read(builder: Any, array: Any, position: Any) -> Any:
-    """The bits of eight elements."""
+    """Loads eight elements into the lanes, as bits."""
     return builder.zext(_load(builder, array, position), _WORDS)
 
 
@@ -210,7 +210,7 @@ def write(builder: Any, array: Any, position: Any, bits: Any) -> None:
 
 @_operation(types.UniTuple(_BITS, 2))
 def read_pairs(builder: Any, array: Any, position: Any) -> Any:
-    """The even and the odd ones of sixteen 16-bit or 32-bit elements."""
+    """Loads sixteen 16-bit or 32-bit elements, as one vector of the even ones and one of the odd."""
     both = _load(builder, array, position, 2 * LANES)
     if array.type.pointee.width == 32:
         return tuple(_shuffle(builder, both, both, range(first, 2 * LANES, 2)) for first in (0, 1))
@@ -250,7 +250,7 @@ gather_words, scatter_words = _strided(32)
 
 @_operation(types.void)
 def transpose_tile(builder: Any, source: Any, start: Any, stride: Any, out: Any, target: Any, out_stride: Any) -> None:
-    """Eight rows of eight elements. Three rounds of interleaving rows half a tile apart turn rows into columns."""
+    """Transposes eight rows of eight elements, in three rounds of interleaving."""
     rows = [_load(builder, source, place) for place in _steps(builder, start, stride)]
     half = LANES // 2
     for _ in range(3):
@@ -268,13 +268,13 @@ STACK_FLOATS = 256
 
 @_operation(types.CPointer(types.float32))
 def stack_floats(builder: Any) -> Any:
-    """Room for `STACK_FLOATS` values, valid until the calling function returns."""
+    """Allocates `STACK_FLOATS` floats on the stack, valid until the calling function returns."""
     return cgutils.alloca_once(builder, ir.FloatType(), STACK_FLOATS)
 
 
 @inline
 def as_floats(small: Scalar) -> Scalar:
-    """Integers below 2^23 as floats, by way of the low bits of 2^23."""
+    """Converts integers below 2^23 to floats, by way of the low bits of 2^23."""
     return floats(small | 150 << 23) - 2.0**23
 
 
@@ -318,6 +318,6 @@ narrowed = by_carrier(
 
 @inline
 def read_widened_pairs(array: Array, position: int) -> Scalar:
-    """The even and the odd ones of sixteen floats, as float32."""
+    """Loads sixteen floats as float32, in one vector of the even ones and one of the odd."""
     even, odd = read_pairs(array, position)
     return widened(array, even), widened(array, odd)

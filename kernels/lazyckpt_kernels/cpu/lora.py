@@ -86,7 +86,7 @@ def merge(
 
 @inline
 def _add_and_round(values: Array, totals: Array, factor: Scalar, run: Scalar, target: Array) -> Scalar:
-    """Leaves the exact sums in `totals`. Returns whether any differs from its value."""
+    """Adds the update to the weights and rounds, keeping the exact sums in `totals`. Returns whether any changed."""
     differs = i32(0)
     for index in range(values.size):
         before = load(values, index)
@@ -99,7 +99,7 @@ def _add_and_round(values: Array, totals: Array, factor: Scalar, run: Scalar, ta
 
 @inline
 def _count(extent: int, step: int) -> int:
-    """The steps that cover an extent. `range` with a variable step could raise, which a kernel may not."""
+    """How many steps cover an extent. `range` with a variable step could raise, which a kernel may not."""
     return (extent + step - 1) // step
 
 
@@ -151,7 +151,7 @@ def _add_squares(values: Array, totals: Array) -> None:
 
 @jit
 def column_squares(values: Array, height: int, sums: Array) -> None:
-    """For each band of `height` float32 rows, a float64 row of `sums`: each column's squares, added top to bottom."""
+    """Sums each column's squares in float64, top to bottom, for each band of `height` rows."""
     for band in range(sums.shape[0]):
         totals = sums[band]
         for index in range(totals.size):
@@ -174,8 +174,9 @@ def scale_columns(values: Array, factors: Array, out: Array, invalid: Array) -> 
 
 @jit
 def survival(before: Array, wanted: Array, stored: Array, sums: Array) -> None:
-    """With `delta = wanted - before`, adds delta², delta·(stored - before) and (stored - wanted)² to `sums`.
+    """Sums how much of a merge's delta survives rounding: delta², delta·(stored - before), (stored - wanted)².
 
+    Here `delta = wanted - before`.
     The inputs are 1-D floats. `sums` is float64 `[3, lanes]`, zero at first. Only each row's total counts, and it
     reaches no weight, so any order will do.
     """
@@ -200,8 +201,9 @@ def _add_survival(before: Array, wanted: Array, stored: Array, sums: Array) -> N
 
 @jit
 def alignment(before: Array, wanted: Array, stored: Array, sums: Array) -> None:
-    """With `error = stored - wanted`, adds before², before·delta, before·error and (delta·error)² to four rows of sums.
+    """Sums how the rounding error lines up with a weight and its delta, in four rows.
 
+    They are before², before·delta, before·error and (delta·error)², where `error = stored - wanted`.
     The arguments and the delta are those of `survival`.
     """
     _add_alignment(before, wanted, stored, sums)

@@ -84,7 +84,7 @@ def add_products(first: Array, second: Array, lanes: Array) -> None:
 
 @jit
 def count_magnitudes(values: Array, base: Array, lowest: int, shift: int, bins: Array, counts: Array) -> None:
-    """A histogram of the deltas' magnitudes, as bits: bin `n` of `counts` starts at `lowest + (n << shift)`.
+    """Counts the deltas' magnitudes into a histogram, whose bin `n` starts at the bits `lowest + (n << shift)`.
 
     `bins` is uint32 working space for 64.
     """
@@ -113,7 +113,7 @@ def count_magnitudes(values: Array, base: Array, lowest: int, shift: int, bins: 
 
 @jit
 def count_equal(values: Array, base: Array, magnitude: int, offset: int, shift: int, counts: Array) -> None:
-    """A histogram of where the deltas of one magnitude lie: element `n` is in bin `(offset + n) >> shift`, if any."""
+    """Counts by position the deltas of exactly one magnitude: element `n` is in bin `(offset + n) >> shift`."""
     wanted = u32(magnitude)
     end = min(((offset + values.size - 1) >> shift) + 1, counts.size)
     for number in range(max(offset >> shift, 0), end):
@@ -136,7 +136,7 @@ def _keep_from(values: Array, base: Array, least: Scalar, factor: Scalar, out: A
 
 @jit
 def trim(values: Array, base: Array, starts: Array, magnitude: int, position: int, weight: float, out: Array) -> None:
-    """`out = delta * weight` where the delta is above `magnitude`, as bits, or equals it before `position`. Else 0."""
+    """Trims as TIES does: `delta * weight` above `magnitude`, or at it before `position`, and otherwise 0."""
     factor = f32(weight)
     for row in range(out.shape[0]):
         edge = min(max(position - starts[row], 0), out.shape[1])
@@ -146,13 +146,13 @@ def trim(values: Array, base: Array, starts: Array, magnitude: int, position: in
 
 @inline
 def _is_drawn(position: int, first_key: Scalar, second_key: Scalar, odds: Scalar) -> Scalar:
-    """True for `odds` in 2^32 of all positions."""
+    """Whether a position is randomly kept, which it is with a probability of `odds` in 2^32."""
     return keyed_hash(u32(position), first_key, u32(second_key + u32(position >> 32))) < odds
 
 
 @jit
 def add_drawn(values: Array, base: Array, start: int, first_key: int, second_key: int, odds: int, lanes: Array) -> None:
-    """Adds the magnitudes of all deltas, and of those that are drawn, to the two rows of lanes as in `add_products`."""
+    """Sums the magnitudes of all deltas, and of those that are randomly kept, into two rows of lanes."""
     width = lanes.shape[1]
     of_all = lanes[0]
     of_drawn = lanes[1]
@@ -179,7 +179,7 @@ def draw(
     weight: float,
     out: Array,
 ) -> None:
-    """`out = delta * scale * weight` at the positions that are drawn, and else 0."""
+    """Drops deltas at random as DARE does: `delta * scale * weight` where kept, and otherwise 0."""
     for row in range(out.shape[0]):
         left = values[row]
         right = base[row]

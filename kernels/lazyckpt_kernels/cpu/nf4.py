@@ -45,7 +45,7 @@ from lazyckpt_kernels.cpu.spans import (
 )
 
 GROUP = 256
-"""The blocks whose scales are quantized together."""
+"""The number of blocks whose scales are quantized together."""
 
 _SMALLEST_SCALE = f32(1e-38)
 _LAST_BIN = f32(65535)
@@ -53,13 +53,13 @@ _LAST_BIN = f32(65535)
 
 @inline
 def _search_tree(bounds: Array) -> Scalar:
-    """The even bounds, and the odd ones, of which there are seven."""
+    """Splits the table's bounds into two vectors for the binary search: the even ones, and the seven odd ones."""
     return gather_words(bounds, 0, 2), gather(bounds, min(lane_numbers() * 2 + 1, 13))
 
 
 @inline
 def _codes(values: Scalar, tree: Scalar) -> Scalar:
-    """A binary search in each lane."""
+    """The nearest table code of each lane, by a binary search."""
     even, odd = tree
     pair = where(values > floats(pick(odd, (odd & 0) + 3)), 4, 0)
     pair = pair | where(values > floats(pick(odd, pair | 1)), 2, 0)
@@ -103,7 +103,7 @@ def sum_groups(absmax: Array, sums: Array) -> None:
 
 @jit
 def encode(weight: Array, block: int, bounds: Array, codes: Array, absmax: Array, invalid: Array) -> None:
-    """bitsandbytes' rule on 1-D arrays: a whole block is multiplied by a reciprocal, and a short one divided."""
+    """Quantizes a 1-D array as bitsandbytes does: it multiplies a whole block, and divides a short last one."""
     whole = weight.size // block
     tree = _search_tree(bounds)
     # Scales come first for a run of blocks, so that no block waits for its own reduction.
@@ -142,7 +142,7 @@ def encode_scales(absmax: Array, offset: Array, bins: Array, codes: Array, neste
 
 @jit
 def decode_scales(codes: Array, table: Array, nested: Array, group: int, offset: Array, absmax: Array) -> None:
-    """`table[code] * nested + offset[0]` on 1-D arrays, with one `nested` for each `group` codes."""
+    """Undoes double quantization: `table[code] * nested + offset[0]`, with a `nested` for each `group` codes."""
     for number in range(nested.size):
         values = codes[number * group : (number + 1) * group]
         out = absmax[number * group : (number + 1) * group]
@@ -152,7 +152,7 @@ def decode_scales(codes: Array, table: Array, nested: Array, group: int, offset:
 
 @jit
 def decode(codes: Array, absmax: Array, block: int, table: Array, out: Array) -> None:
-    """`table[code] * absmax` in float32, on 1-D arrays."""
+    """Dequantizes a 1-D array: `table[code] * absmax`, in float32."""
     for number in range(absmax.size):
         low, high = _scaled(table, absmax[number], out)
         for index in range(number * block, min((number + 1) * block, out.size), PAIRS):
@@ -162,7 +162,7 @@ def decode(codes: Array, absmax: Array, block: int, table: Array, out: Array) ->
 
 @jit
 def round_trip(weight: Array, block: int, absmax: Array, means: Array, bounds: Array, table: Array, out: Array) -> None:
-    """ModelOpt's rule for each row of 2-D bfloat16 `weight`, every step rounded to bfloat16.
+    """Fake-quantizes each row of a bfloat16 matrix to ModelOpt's NF4, with every step rounded to bfloat16.
 
     `absmax` is from `block_maxima`, and `means` has one float32 for each row. A short group is padded with zeros.
     """

@@ -13,6 +13,8 @@ from numba.extending import intrinsic, overload
 
 Array: TypeAlias = Any
 Scalar: TypeAlias = Any
+Flag: TypeAlias = bool
+"""A boolean parameter that callers pass by keyword. Numba cannot call a function with keyword-only parameters."""
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 f32: Any = np.float32
@@ -30,22 +32,22 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "
 
 
 def jit(function: Function) -> Function:
-    """Marks a kernel, or a loop that kernels share."""
+    """A decorator that compiles a kernel, or a loop that kernels share, with Numba."""
     return cast(Function, numba.njit(**_OPTIONS)(function))
 
 
 def jit_in_any_order(function: Function) -> Function:
-    """Marks a loop whose sums may be regrouped to vectorise. They vary by processor, so must reach no weight."""
+    """Like `jit`, but sums may be reordered to vectorise. They then vary by processor, so must reach no weight."""
     return cast(Function, numba.njit(fastmath={"reassoc", "contract"}, **_OPTIONS)(function))
 
 
 def inline(function: Function) -> Function:
-    """Marks a helper that must dissolve into its caller's loop."""
+    """A decorator that compiles a helper, and forces it to be inlined into its caller's loop."""
     return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
 
 
 def by_carrier(**versions: Callable[..., Any]) -> Callable[..., Any]:
-    """A two-argument helper that picks its version from the element type of its first, an array."""
+    """Makes a two-argument helper that is overloaded on the element type of its first argument, an array."""
 
     def helper(array: Array, value: Scalar) -> Scalar:
         raise NotImplementedError("only kernels can call this")
@@ -71,7 +73,7 @@ float_of = bit_cast(numba.uint32, numba.float32)
 
 @inline
 def magnitude_bits(value: Scalar) -> Scalar:
-    """Orders like the magnitude, with infinity and NaN above every finite value."""
+    """A float's bits without the sign, which order like its magnitude, with infinity and NaN highest."""
     return u32(bits_of(value) & u32(0x7FFFFFFF))
 
 
@@ -122,7 +124,7 @@ def from_e4m3(code: Scalar) -> Scalar:
 
 @inline
 def to_e4m3(value: Scalar) -> Scalar:
-    """Rounds to nearest even, and saturates at 448."""
+    """Converts to FP8 E4M3, rounding to nearest even and saturating at 448."""
     magnitude = min(magnitude_bits(value), u32(0x43E00000))
     odd = u32(u32(magnitude >> u32(20)) & u32(1))
     normal = u32(u32(magnitude - u32(120 << 23) + u32(0x7FFFF) + odd) >> u32(20))

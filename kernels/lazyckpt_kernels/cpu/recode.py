@@ -78,7 +78,7 @@ def round_codes(
     codes: Array,
     scales: Array,
 ) -> None:
-    """Encodes `wanted`, which is the decoded weight `before` plus a delta, in blocks of `[height, width]`.
+    """Rounds `wanted`, a decoded weight `before` plus a delta, stochastically to that weight's own levels.
 
     The fresh codes and scales are `wanted` as its format's encoder gives it. A block takes them if its fresh scale is
     below half of its float32 old one, or above `growth` times that. Any other block keeps its old scale, and each

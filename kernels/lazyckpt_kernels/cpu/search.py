@@ -52,7 +52,7 @@ def _integer_errors(values: Array, importance: Array, scales: Scalar, lowest: Sc
 
 @inline
 def _best_integer_scale(values: Array, importance: Array, usual: Scalar, zero: Scalar, code_bits: int) -> Scalar:
-    """Of sixteen multiples of the usual scale, which is one of them. With 8 bits, clipping far never pays."""
+    """The best of sixteen multiples of the usual scale, which is one of them."""
     half = f32(1 << (code_bits - 1))
     stride = f32(1 / 30) if code_bits == 4 else f32(1 / 256)
     best = u32(0xFFFFFFFF)
@@ -68,7 +68,7 @@ def _best_integer_scale(values: Array, importance: Array, usual: Scalar, zero: S
 
 @inline
 def _integer_code(value: Scalar, scale: Scalar, zero: Scalar, half: Scalar) -> Scalar:
-    """Plus `half`, in the low byte of the result."""
+    """A value's integer code plus `half`, in the low byte of the result."""
     steps = value / scale
     lowest = -half - zero
     highest = half - f32(1) - zero
@@ -89,7 +89,7 @@ def integers(
     zeros: Array,
     invalid: Array,
 ) -> None:
-    """Like `integer.encode`. The zero point stays, so that a smaller scale narrows the range at both ends."""
+    """Quantizes like `integer.encode`, with a searched scale. The zero point stays as it is."""
     columns = weight.shape[1]
     width = columns // scales.shape[1]
     half = f32(1 << (code_bits - 1))
@@ -140,7 +140,7 @@ def _e4m3_values(codes: Scalar) -> Scalar:
 
 @jit
 def nvfp4(weight: Array, importance: Array, global_scale: Array, codes: Array, scales: Array, invalid: Array) -> None:
-    """Tries the eight E4M3 scales from one below the usual one, of which the last map the largest weight to 4."""
+    """Quantizes to NVFP4 with the best of eight E4M3 scales, from one below the usual one upwards."""
     overall = global_scale[0]
     for row in range(weight.shape[0]):
         for block in range(scales.shape[1]):
@@ -159,7 +159,7 @@ def nvfp4(weight: Array, importance: Array, global_scale: Array, codes: Array, s
 
 @jit
 def mxfp4(weight: Array, importance: Array, codes: Array, scales: Array, invalid: Array) -> None:
-    """Tries the power of two that maps the largest weight into [4, 8), and its two neighbours."""
+    """Quantizes to MXFP4 with the best of three scales: the one that maps amax into [4, 8), and its neighbours."""
     for row in range(weight.shape[0]):
         for block in range(scales.shape[1]):
             start = block * 32

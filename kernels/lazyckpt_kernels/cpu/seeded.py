@@ -17,7 +17,7 @@ def keyed_hash(counter: Scalar, first_key: Scalar, second_key: Scalar) -> Scalar
 
 @jit
 def uniform(out: Array, first_key: int, second_key: int, top: int, left: int, step: float) -> None:
-    """Fills 2-D `out`, whose corner is at `(top, left)` of the whole matrix, evenly within ±2^23 `step`.
+    """Fills a tile at `(top, left)` of a matrix with uniform random values within ±2^23 times `step`.
 
     The keys have 32 bits. An element is an odd integer times `step` in float32, rounded to the array's type.
     """

@@ -30,7 +30,7 @@ _LANE_NUMBERS = np.arange(LANES, dtype=np.uint32)
 
 @intrinsic  # type: ignore[untyped-decorator]
 def _spare(typing_context: Any, array: Any) -> Any:
-    """Sixteen zeros of the array's type, valid until the calling function returns."""
+    """Allocates sixteen zeros of the array's type on the stack, valid until the calling function returns."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         storage = ir.ArrayType(context.get_data_type(array.dtype), PAIRS)
@@ -60,7 +60,7 @@ def _permute(typing_context: Any, table: Any, indexes: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def gather(typing_context: Any, array: Any, indexes: Any) -> Any:
-    """The bits of the 32-bit elements at `indexes`."""
+    """Loads the 32-bit elements at `indexes` into the lanes, as bits."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         data = builder.bitcast(
@@ -84,7 +84,7 @@ def pick(table: Scalar, indexes: Scalar) -> Scalar:
 
 @inline
 def look_up(low: Scalar, high: Scalar, codes: Scalar) -> Scalar:
-    """The same for the lowest four bits, and a table in two halves."""
+    """Looks up the lowest four bits of each lane in a table of sixteen, given as two halves."""
     return where(codes << 28 > MAGNITUDE, pick(high, codes), pick(low, codes))
 
 
@@ -96,7 +96,7 @@ def _copy(source: Array, start: int, target: Array, position: int, count: int) -
 
 @inline
 def read_eight(array: Array, start: int, stop: int) -> Scalar:
-    """As bits."""
+    """Loads up to eight elements from `start` to `stop` into the lanes, as bits."""
     if start + LANES <= stop:
         return read(array, start)
     spare = _spare(array)
@@ -116,7 +116,7 @@ def write_eight(array: Array, start: int, stop: int, raw: Scalar) -> None:
 
 @inline
 def read_sixteen(array: Array, start: int, stop: int) -> Scalar:
-    """The even and the odd elements, as floats."""
+    """Loads up to sixteen elements as floats, in one vector of the even ones and one of the odd."""
     if start + PAIRS <= stop:
         even, odd = read_pairs(array, start)
     else:
@@ -128,7 +128,7 @@ def read_sixteen(array: Array, start: int, stop: int) -> Scalar:
 
 @inline
 def write_sixteen(array: Array, start: int, stop: int, even: Scalar, odd: Scalar) -> None:
-    """From bits."""
+    """Stores up to sixteen elements, from the bits of one vector of the even ones and one of the odd."""
     if start + PAIRS <= stop:
         write_pairs(array, start, even, odd)
     else:

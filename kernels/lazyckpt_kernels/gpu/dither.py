@@ -30,7 +30,7 @@ def _to_float16(value: Block, draw: Block) -> Block:
 
 @jit
 def draw_at(dither: Block, position: Block) -> Block:
-    """A draw for each of these positions of a tensor."""
+    """A random number for each of these positions of a tensor."""
     bits = position.to(tl.uint32) * 0x9E3779B9 + tl.load(dither + 1).to(tl.uint32)
     return (bits ^ (bits >> 16) ^ tl.load(dither + 2).to(tl.uint32)) * 0x85EBCA6B
 

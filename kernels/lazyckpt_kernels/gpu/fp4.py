@@ -29,7 +29,7 @@ _NV_BLOCKS = tl.constexpr(TILE // 16)
 
 @jit
 def _nearest_even(magnitude: Block) -> Block:
-    """E2M1's steps are 0.5, then 1, then 2. Each sum leaves a count of one of these steps in its low bits."""
+    """Rounds to the nearest E2M1 code, with ties to even. Its steps are 0.5, then 1, then 2."""
     halves = bits_of(float_of(magnitude) + 2.0**22) - (149 << 23)
     ones = bits_of(float_of(magnitude) + (2.0**23 + 2)) - (150 << 23)
     twos = bits_of(float_of(magnitude) + (2.0**24 + 8)) - (151 << 23)
@@ -38,7 +38,7 @@ def _nearest_even(magnitude: Block) -> Block:
 
 @jit
 def _store_codes(codes: Block, block: Block, found: Block, inside: Block) -> None:
-    pairs = pack_nibbles(found, False)
+    pairs = pack_nibbles(found, HIGH_FIRST=False)
     tl.store(codes + block * pairs.shape[1] + tl.arange(0, pairs.shape[1])[None, :], pairs, mask=inside)
 
 
@@ -49,7 +49,9 @@ def store_nearest(codes: Block, block: Block, values: Block, inside: Block) -> N
 
 @jit
 def _load_values(codes: Block, block: Block, inside: Block, BYTES: tl.constexpr) -> Block:
-    found = unpack_nibbles(tl.load(codes + block * BYTES + tl.arange(0, BYTES)[None, :], mask=inside, other=0), False)
+    found = unpack_nibbles(
+        tl.load(codes + block * BYTES + tl.arange(0, BYTES)[None, :], mask=inside, other=0), HIGH_FIRST=False
+    )
     # Placed at the bottom of float32's range, subnormals stay subnormal; the product is exact.
     return float_of((found & 7) << 22 | (found & 8) << 28) * 2.0**126
 
@@ -76,10 +78,10 @@ def _mx_places(count: Block, COLUMNS: tl.constexpr, GROUPS: tl.constexpr) -> Blo
     return block, index, inside
 
 
-def _launch_mx(program: Any, scales: Tensor, transposed: bool, *arguments: Any) -> None:
+def _launch_mx(program: Any, scales: Tensor, *arguments: Any, transposed: bool, **constants: Any) -> None:
     batches, columns, groups = scales.shape if transposed else (1, scales.numel(), 1)
     count = batches * groups * ceil_div(columns, _MX_BLOCKS.value)
-    launch(program, count, scales, scales.numel(), columns if transposed else 0, groups, *arguments)
+    launch(program, count, scales, scales.numel(), columns if transposed else 0, groups, *arguments, **constants)
 
 
 @jit
@@ -115,11 +117,11 @@ def _encode_mx(
 
 
 def encode_mx(weight: Tensor, round_up: int, codes: Tensor, scales: Tensor, invalid: Tensor) -> None:
-    _launch_mx(_encode_mx, scales, False, weight, codes, invalid, bool(round_up))
+    _launch_mx(_encode_mx, scales, weight, codes, invalid, transposed=False, ROUND_UP=bool(round_up))
 
 
 def encode_mx_transposed(weight: Tensor, codes: Tensor, scales: Tensor, invalid: Tensor) -> None:
-    _launch_mx(_encode_mx, scales, True, weight, codes, invalid, True)
+    _launch_mx(_encode_mx, scales, weight, codes, invalid, transposed=True, ROUND_UP=True)
 
 
 @jit
@@ -133,11 +135,11 @@ def _decode_mx(
 
 
 def decode_mx(codes: Tensor, scales: Tensor, out: Tensor) -> None:
-    _launch_mx(_decode_mx, scales, False, codes, out)
+    _launch_mx(_decode_mx, scales, codes, out, transposed=False)
 
 
 def decode_mx_transposed(codes: Tensor, scales: Tensor, out: Tensor) -> None:
-    _launch_mx(_decode_mx, scales, True, codes, out)
+    _launch_mx(_decode_mx, scales, codes, out, transposed=True)
 
 
 @jit

@@ -64,7 +64,7 @@ def _encode_rows(
 
 
 def _launch_rows(
-    weight: Tensor, codes: Tensor, scales: Tensor, invalid: Tensor, epsilon: float, multiply: bool
+    weight: Tensor, codes: Tensor, scales: Tensor, invalid: Tensor, epsilon: float, *, multiply: bool
 ) -> None:
     rows, columns = weight.shape
     tile = tile_for(columns)
@@ -94,7 +94,7 @@ def _encode_blocks(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """One program for each block, which it walks in tiles."""
+    """Quantizes to FP8 with one program for each block, which it walks in tiles."""
     ACROSS: tl.constexpr = (COLUMNS + BLOCK_WIDTH - 1) // BLOCK_WIDTH
     number = tl.program_id(0).to(tl.int64)
     top = number // ACROSS * BLOCK_HEIGHT

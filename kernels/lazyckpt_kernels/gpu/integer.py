@@ -81,7 +81,7 @@ def store_fields(
     ACROSS: tl.constexpr,
     ROW_BYTES: tl.constexpr,
 ) -> None:
-    """The codes from position `left` of each numbered group, and the padding of a row that ends there."""
+    """Stores each group's codes from position `left`, and the padding of a row that ends there."""
     GROUP_BYTES: tl.constexpr = (GROUP * BITS + 7) // 8
     target = codes + number // ACROSS * ROW_BYTES + number % ACROSS * GROUP_BYTES
     step = left + tl.arange(0, found.shape[1])[None, :]
@@ -89,7 +89,7 @@ def store_fields(
         tl.store(target + step, found.to(tl.uint8), mask=exists & (step < GROUP))
     else:
         pair = left // 2 + tl.arange(0, found.shape[1] // 2)[None, :]
-        pairs = pack_nibbles(tl.where(step < GROUP, found, 0), False)
+        pairs = pack_nibbles(tl.where(step < GROUP, found, 0), HIGH_FIRST=False)
         tl.store(target + pair, pairs, mask=exists & (pair < GROUP_BYTES))
     for padding in tl.static_range(ROW_BYTES - ACROSS * GROUP_BYTES):
         tl.store(target + GROUP_BYTES + padding, 0, mask=exists & (number % ACROSS == ACROSS - 1))
@@ -112,7 +112,7 @@ def _encode(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """A tile has one group in each row."""
+    """Quantizes groups to integers, with one group in each row of a tile."""
     HALF: tl.constexpr = 2.0 ** (BITS - 1)
     number = positions(HEIGHT)[:, None]
     start = number * GROUP
@@ -159,12 +159,12 @@ def _read_tile(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> Block:
-    """This program's rows, columns and codes."""
+    """Loads this program's tile. Returns its row numbers, column numbers and codes."""
     BYTES: tl.constexpr = WIDTH * BITS // 8
     row, number = tile_corner(COLUMNS, HEIGHT, WIDTH)
     byte = number * BYTES + tl.arange(0, BYTES)[None, :]
     stored = tl.load(codes + row * ROW_BYTES + byte, mask=(row < rows) & (byte < ROW_BYTES), other=0)
-    found = stored.to(tl.int32) if BITS == 8 else unpack_nibbles(stored, False)
+    found = stored.to(tl.int32) if BITS == 8 else unpack_nibbles(stored, HIGH_FIRST=False)
     return row, number * WIDTH + tl.arange(0, WIDTH)[None, :], found
 
 

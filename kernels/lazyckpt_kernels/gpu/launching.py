@@ -16,11 +16,11 @@ Block: TypeAlias = tl.tensor
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 TILE = 4096
-"""Elements for each program: 32 for each thread of four warps."""
+"""The elements that each Triton program handles: 32 for each thread of four warps."""
 
 
 def jit(function: Function) -> Function:
-    """Marks a kernel, or a helper that kernels call."""
+    """A decorator that compiles a kernel, or a helper that kernels call, with Triton."""
     return cast(Function, triton.jit(function))
 
 
@@ -29,10 +29,10 @@ def jit_unspecialized(*names: str) -> Callable[[Function], Function]:
     return cast(Callable[[Function], Function], triton.jit(do_not_specialize=names))
 
 
-def launch(program: Any, count: int, *arguments: Any) -> None:
+def launch(program: Any, count: int, *arguments: Any, **constants: Any) -> None:
     """Runs `count` copies of a program. A multiply and an add are never fused, since the CPU rounds after each."""
     if count:
-        program[(count,)](*arguments, enable_fp_fusion=False)
+        program[(count,)](*arguments, **constants, enable_fp_fusion=False)
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -201,7 +201,7 @@ def _survival(
 
 
 def survival(before: Tensor, wanted: Tensor, stored: Tensor, sums: Tensor) -> None:
-    """Only each row's total is the CPU's, and only to rounding: these sums go into the report."""
+    """Sums how much of a merge's delta survives rounding. Each row's total matches the CPU's only to rounding."""
     launch(_survival, ceil_div(len(before), TILE), before, wanted, stored, sums, len(before), sums.shape[1], TILE)
 
 

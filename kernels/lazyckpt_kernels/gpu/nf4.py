@@ -108,19 +108,20 @@ def _encode(
         values = load(weight, index, inside)
         found = _codes(divide(values, scale) if SHORT else values * divide(1.0, scale), bounds)
         pair, exists = run_positions(number * (BLOCK // 2), left // 2, code_count, BLOCK // 2, WIDTH // 2)
-        tl.store(codes + pair, pack_nibbles(found, True), mask=exists)
+        tl.store(codes + pair, pack_nibbles(found, HIGH_FIRST=True), mask=exists)
 
 
 def encode(weight: Tensor, block: int, bounds: Tensor, codes: Tensor, absmax: Tensor, invalid: Tensor) -> None:
     whole, rest = divmod(len(weight), block)
     size = whole * block
-    tile = tile_for(block)
+    height, width = tile_for(block)
+    arrays = weight, bounds, codes, absmax, invalid
     launch(
-        _encode, ceil_div(whole, tile[0]), weight, bounds, codes, absmax, invalid, size, size // 2, False, block, *tile
+        _encode, ceil_div(whole, height), *arrays, size, size // 2, SHORT=False, BLOCK=block, HEIGHT=height, WIDTH=width
     )
     if rest:
         arrays = weight[size:], bounds, codes[size // 2 :], absmax[whole:], invalid
-        launch(_encode, 1, *arrays, rest, len(codes) - size // 2, True, block, 1, tile[1])
+        launch(_encode, 1, *arrays, rest, len(codes) - size // 2, SHORT=True, BLOCK=block, HEIGHT=1, WIDTH=width)
 
 
 @jit
@@ -169,11 +170,11 @@ def _decode(
     BLOCK: tl.constexpr,
     HEIGHT: tl.constexpr,
 ) -> None:
-    """Every block is a multiple of 16, so a row of 16 has one scale."""
+    """Dequantizes table codes in rows of 16, each of which lies within one block and so has one scale."""
     row = positions(HEIGHT)[:, None]
     pair = row * 8 + tl.arange(0, 8)[None, :]
     index = row * 16 + tl.arange(0, 16)[None, :]
-    found = unpack_nibbles(tl.load(codes + pair, mask=pair < code_count, other=0), True)
+    found = unpack_nibbles(tl.load(codes + pair, mask=pair < code_count, other=0), HIGH_FIRST=True)
     store(out, index, tl.load(table + found) * load(absmax, row // (BLOCK // 16), row * 16 < size), index < size)
 
 
@@ -194,7 +195,7 @@ def _round_trip(
     length: Block,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program for each group of blocks."""
+    """Fake-quantizes to ModelOpt's NF4, with one program for each group of blocks."""
     program = tl.program_id(0).to(tl.int64)
     row = program // groups
     number = program % groups * _GROUP + tl.arange(0, _GROUP)[:, None]

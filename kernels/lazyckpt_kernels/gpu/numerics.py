@@ -11,12 +11,12 @@ from lazyckpt_kernels.gpu.launching import Block, jit
 INFINITY_BITS = tl.constexpr(0x7F800000)
 E4M3_MAX = tl.constexpr(448.0)
 TO_INTEGER = tl.constexpr(1.5 * 2**23)
-"""Adding this rounds to the nearest even integer, and leaves it in the low bits."""
+"""A constant whose addition rounds a float to the nearest even integer, and leaves that in the low bits."""
 
 
 @jit
 def positions(SIZE: tl.constexpr) -> Block:
-    """This program's stretch of a line."""
+    """The positions of a 1-D array that this Triton program handles."""
     return tl.program_id(0).to(tl.int64) * SIZE + tl.arange(0, SIZE)
 
 
@@ -53,13 +53,13 @@ def float_of(bits: Block) -> Block:
 
 @jit
 def magnitude_bits(value: Block) -> Block:
-    """Orders like the magnitude, with infinity and NaN above every finite value."""
+    """A float's bits without the sign, which order like its magnitude, with infinity and NaN highest."""
     return bits_of(value) & 0x7FFFFFFF
 
 
 @jit
 def divide(dividend: Block, divisor: Block) -> Block:
-    """Correctly rounded, which `/` is not."""
+    """Divides with correct rounding, which Triton's `/` does not."""
     dividend, divisor = tl.broadcast(tl.cast(dividend, tl.float32), tl.cast(divisor, tl.float32))
     return tl.div_rn(dividend, divisor)
 
@@ -74,7 +74,7 @@ def from_e4m3(code: Block) -> Block:
 
 @jit
 def to_e4m3(value: Block) -> Block:
-    """Rounds to nearest even, and saturates at 448."""
+    """Converts to FP8 E4M3, rounding to nearest even and saturating at 448."""
     magnitude = tl.minimum(magnitude_bits(value), 0x43E00000)
     normal = (magnitude + (0x7FFFF - (120 << 23)) + ((magnitude >> 20) & 1)) >> 20
     subnormal = bits_of(float_of(magnitude) + 2.0**14) - (141 << 23)
@@ -84,14 +84,14 @@ def to_e4m3(value: Block) -> Block:
 
 @jit
 def _nearest_bfloat16(value: Block) -> Block:
-    """The result is in the upper half. A GPU's NaN is all ones, and would carry into the sign."""
+    """Rounds to bfloat16, in the upper half of the result. It keeps a NaN from carrying into the sign."""
     bits = bits_of(value)
     return tl.where(value == value, bits + 0x7FFF + ((bits >> 16) & 1), 0x7FC00000)
 
 
 @jit
 def _nearest_float16(value: Block) -> Block:
-    """AMD's compiler would fuse a plain cast with the product before it, and lose the sign of a zero."""
+    """Rounds to float16 in a way that AMD's compiler cannot fuse with a product, which loses a zero's sign."""
     magnitude = magnitude_bits(value)
     finite = tl.minimum(magnitude, INFINITY_BITS)
     normal = tl.minimum((finite + (0xFFF - (112 << 23)) + ((finite >> 13) & 1)) >> 13, 0x7C00)
@@ -102,7 +102,7 @@ def _nearest_float16(value: Block) -> Block:
 
 @jit
 def widen(stored: Block) -> Block:
-    """What a carrier holds, as float32."""
+    """Converts an array's stored elements to float32."""
     if stored.dtype == tl.uint16:
         value = float_of(stored.to(tl.int32) << 16)
     elif stored.dtype == tl.int16:
@@ -153,7 +153,7 @@ def store(array: Block, index: Block, value: Block, inside: Block) -> None:
 
 @jit
 def store_checked(array: Block, index: Block, value: Block, inside: Block, invalid: Block) -> None:
-    """Sets `invalid[0]` if what is stored is NaN or infinite."""
+    """Stores values, and sets `invalid[0]` if any is NaN or infinite."""
     stored = narrow(array, value)
     tl.store(array + index, stored, mask=inside)
     set_flag(invalid, inside & (magnitude_bits(widen(stored)) >= INFINITY_BITS))
@@ -161,7 +161,7 @@ def store_checked(array: Block, index: Block, value: Block, inside: Block, inval
 
 @jit
 def run_positions(start: Block, left: Block, end: Block, LENGTH: tl.constexpr, WIDTH: tl.constexpr) -> Block:
-    """A stretch of each of several runs, whose starts are a column, and which of it lies before the scalar `end`.
+    """The positions of a stretch of several runs, from a column of starts, and a mask of those before `end`.
 
     Masks of this form let the compiler keep loads 16 bytes wide.
     """
@@ -181,7 +181,7 @@ def amax_bits(array: Block, start: Block, end: Block, LENGTH: tl.constexpr, WIDT
 
 @jit
 def pack_nibbles(codes: Block, HIGH_FIRST: tl.constexpr) -> Block:
-    """Joins the neighbours along each row of a tile."""
+    """Packs each two neighbouring 4-bit codes along a tile's rows into one byte."""
     first, second = tl.split(tl.reshape(codes, (codes.shape[0], codes.shape[1] // 2, 2)))
     return (first << 4 | second if HIGH_FIRST else first | second << 4).to(tl.uint8)
 

@@ -89,8 +89,8 @@ def _round_codes(
         pair = number * (WIDTH // 2) + tl.arange(0, WIDTH // 2)[None, :]
         place = row * (COLUMNS // 2) + pair
         is_stored = (row < rows) & (pair < COLUMNS // 2)
-        encoded = unpack_nibbles(tl.load(fresh_codes + place, mask=is_stored, other=0), False)
-        tl.store(codes + place, pack_nibbles(tl.where(is_kept, moved, encoded), False), mask=is_stored)
+        encoded = unpack_nibbles(tl.load(fresh_codes + place, mask=is_stored, other=0), HIGH_FIRST=False)
+        tl.store(codes + place, pack_nibbles(tl.where(is_kept, moved, encoded), HIGH_FIRST=False), mask=is_stored)
     else:
         chosen = tl.where(is_kept, moved.to(tl.uint8), tl.load(fresh_codes + index, mask=inside, other=0))
         tl.store(codes + index, chosen, mask=inside)

@@ -30,7 +30,7 @@ _LARGEST_E4M3 = tl.constexpr(0x7E)
 
 @jit
 def _best(errors: Block, ratios: Block, numbers: Block) -> Block:
-    """The number of each row's best candidate. Errors are in steps, and `ratios` make those alike."""
+    """The index of each row's best candidate scale. Errors are in steps, and `ratios` make them comparable."""
     keys = tl.minimum(bits_of(errors * ratios * ratios) & 0x7FFFFFF0, INFINITY_BITS) | numbers
     return tl.min(keys, axis=1)[:, None] & 15
 
@@ -146,7 +146,7 @@ def _fp4(
     ACROSS: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> None:
-    """Blocks of 16 are NVFP4's, and those of 32 MXFP4's."""
+    """Searches the scales of FP4 blocks: NVFP4's if they are of 16, and MXFP4's if of 32."""
     block = positions(_GROUPS)[:, None]
     exists = block < count
     values = load(weight, block * SIZE + tl.arange(0, SIZE)[None, :], exists)
