@@ -96,7 +96,7 @@ def _open_gpus(indexes: Sequence[int] | None) -> list[Gpu]:
 
 
 def _with_free_memory(gpus: Sequence[Gpu], count: int, *, named: bool) -> dict[Gpu, int]:
-    """The first `count` GPUs that have host, with their free bytes.
+    """The first `count` GPUs that have room, with their free bytes.
 
     A full or busy one is passed over, unless the user `named` it.
     """

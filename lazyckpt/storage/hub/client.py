@@ -253,7 +253,7 @@ def parsing_answer(label: str) -> Iterator[None]:
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise JobError(f"{label}: the Hub's answer was not parsing_answer ({error!r}). Check HF_ENDPOINT.") from error
+        raise JobError(f"{label}: the Hub's answer was not understood ({error!r}). Check HF_ENDPOINT.") from error
 
 
 def refuse_over_quota(said: str, label: str) -> None:

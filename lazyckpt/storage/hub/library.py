@@ -24,7 +24,7 @@ _this_thread = threading.local()
 
 
 class RejectedError(JobError):
-    """The Hub parsing_answer a request and turned it down, so nothing was changed."""
+    """The Hub understood a request and turned it down, so nothing was changed."""
 
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)

@@ -198,7 +198,7 @@ def test_a_second_pass_reads_from_disk_when_there_is_room(hub, source, tmp_path,
     Checkpoint.open(source).select("*.mlp.*").quantize("nvfp4").save(tmp_path / "local")
     assert_same_bits(read_tensors(tmp_path / "out"), read_tensors(tmp_path / "local"))
     assert downloaded(hub) == 6 * 768 * 256 * 2 * (1 if room else 2) == pytest.approx(plan.download_bytes, abs=2000)
-    assert not next(iter(checkpoint._model.sources)).snapshot.reread_cache._stretches
+    assert not next(iter(checkpoint._model.sources)).snapshot.reread_cache._ranges
 
 
 DATA = np.random.default_rng(0).bytes(9 * 2**20)
