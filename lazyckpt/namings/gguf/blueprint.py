@@ -10,7 +10,7 @@ from typing import Any
 from lazyckpt.architectures.configs import Config, sections
 from lazyckpt.architectures.settings import ModelSettings, is_same
 from lazyckpt.architectures.settings_rope import PARAMETERS, SCALING, USUAL_ROPE, rope_of
-from lazyckpt.architectures.settings_table import ConfigSchema, schema_of
+from lazyckpt.architectures.settings_table import ALL_LAYERS, ConfigSchema, schema_of
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.regions import Shape
 from lazyckpt.namings.checked import Settings
@@ -202,6 +202,8 @@ def _settings(config: Config | None, model_type: str) -> Settings:
             raise settings.unexpected(key, "an object")
     # Of every type of layer: a GGUF has keys even for a type that this model has no layer of.
     settings[PARAMETERS] = rope_of(settings, schema.rope, settings.count("max_position_embeddings"))
+    if ALL_LAYERS not in schema.rope:
+        rope.refuse_ignored(stated, settings)
     if config and "tie_word_embeddings" in config:
         settings["tie_word_embeddings"] = config["tie_word_embeddings"]
     heads = settings.count("num_attention_heads")

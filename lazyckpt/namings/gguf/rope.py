@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lazyckpt.architectures.settings import is_same
-from lazyckpt.architectures.settings_rope import PARAMETERS
+from lazyckpt.architectures.settings_rope import PARAMETERS, SCALING
 from lazyckpt.architectures.settings_table import ALL_LAYERS, ConfigSchema
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import HostArray
@@ -39,6 +39,21 @@ def parameters(settings: Settings, layer_type: str = "full_attention") -> Settin
     if layer_type in own:
         raise settings.unexpected(PARAMETERS, "one set of parameters for all layers")
     return Settings.of({"partial_rotary_factor": 1.0, **own}, "the config's rope parameters")
+
+
+def refuse_ignored(stated: Mapping[str, Any], settings: Settings) -> None:
+    """Refuses a RoPE parameter that names no type of layer and has no effect, in a model with a RoPE for each type."""
+    used = parameters(settings)
+    for key in (PARAMETERS, SCALING):
+        given = dict(stated.get(key) or {})
+        given.setdefault("rope_type", given.pop("type", None))
+        for name, value in given.items():
+            if value is not None and not isinstance(value, dict) and not is_same(value, used.get(name)):
+                raise RefusedError(
+                    f"This model has a RoPE for each type of layer, so transformers ignores {name} = {value!r:.40} "
+                    f"in the config's {key}. State it for a type with with_config "
+                    f"""(--set '{PARAMETERS}={{"full_attention": {{...}}}}')."""
+                )
 
 
 def local_theta(settings: Settings) -> float:

@@ -296,3 +296,50 @@ def test_any_llama3_rope_comes_back(seed):
         before = Blueprint(config | {"head_dim": int(generator.choice([8, 64, 128])), "rope_theta": 5e5})
         after = Blueprint(config_from_gguf("llama", before.keys, (), before.vectors))
         np.testing.assert_allclose(after.vectors["rope_freqs.weight"], before.vectors["rope_freqs.weight"], rtol=1e-5)
+
+
+LINEAR = {"rope_type": "linear", "factor": 8.0}
+
+
+def gemma3_with(**rope):
+    return {"model_type": "gemma3", "text_config": {"model_type": "gemma3_text", **rope}}
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_scaling": LINEAR, "rope_theta": 5e5, "rope_local_base_freq": 70.0},
+        {"rope_parameters": {"full_attention": LINEAR | {"rope_theta": 5e5}, "sliding_attention": {"rope_theta": 70}}},
+    ],
+)
+def test_a_gemma3_keeps_its_rope_in_either_spelling(rope):
+    keys = Blueprint(gemma3_with(**rope)).keys
+    names = ("scaling.type", "scaling.factor", "freq_base", "freq_base_swa")
+    assert [keys[f"rope.{name}"] for name in names] == ["linear", 8, 5e5, 70]
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_parameters": LINEAR},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}},
+        {"rope_parameters": {"rope_theta": 5e5}, "rope_scaling": LINEAR},
+        {
+            "rope_parameters": {"full_attention": {"rope_type": "default"}},
+            "rope_scaling": {"type": "linear", "factor": 8},
+        },
+    ],
+)
+def test_a_rope_that_gemma3_would_ignore_is_refused_until_it_names_its_layers(tmp_path, rope):
+    folder = write_model(tmp_path / "source", "gemma3_text")
+    source = Checkpoint.open(write_checkpoint(folder, read_tensors(folder), read_config(folder) | rope))
+    with pytest.raises(RefusedError, match=r"transformers ignores rope_t.*full_attention"):
+        source.save(tmp_path / "m.gguf")
+    source.with_config({"rope_parameters": {"full_attention": LINEAR | {"rope_theta": 5e5}}}).save(tmp_path / "m.gguf")
+    keys, _ = llama_cpp.read(tmp_path / "m.gguf")
+    assert (keys["gemma3.rope.freq_base"], keys["gemma3.rope.scaling.factor"]) == (5e5, 8)
+
+
+def test_a_flat_rope_that_says_what_gemma3_does_anyway_is_written():
+    flat = gemma3_with(rope_parameters={"rope_type": "default", "rope_theta": 1_000_000})
+    assert Blueprint(flat).keys == Blueprint(gemma3_with()).keys
