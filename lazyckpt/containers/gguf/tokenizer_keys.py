@@ -191,9 +191,12 @@ class _Tokenizer:
         return [number for number in as_ids(numbers) if number in self.vocabulary.texts]
 
     def _special_id(self, role: str) -> int | None:
-        text = self._text.special(f"{role}_token")
+        key = f"{role}_token"
+        # Beside `added_tokens_decoder`, transformers does not read special_tokens_map.json, so a null stands.
+        is_null = "added_tokens_decoder" in self._settings and key in self._settings and not self._settings[key]
+        text = None if is_null else self._text.special(key)
         named = [number for number, other in self.vocabulary.texts.items() if other == text] if text else []
-        return next(iter(named or self._known(self._text.configured_ids(f"{role}_token"))), None)
+        return next(iter(named or self._known(self._text.configured_ids(key))), None)
 
     def _special_keys(self) -> dict[str, Any]:
         ids = {role: self._special_id(role) for role in SPECIAL_IDS}

@@ -118,3 +118,16 @@ def test_a_forgotten_rope_base_is_refused_until_it_is_set(tmp_path):
     source.with_config({"rope_theta": 5e5}).save(tmp_path / "m.gguf")
     keys, _ = llama_cpp.read(tmp_path / "m.gguf")
     assert (keys["llama.rope.freq_base"], keys["llama.rope.scaling.factor"]) == (5e5, 2)
+
+
+@pytest.mark.parametrize(("decoder", "expected"), [({"added_tokens_decoder": {}}, None), ({}, 2)])
+def test_a_null_special_token_is_read_as_transformers_reads_it(tmp_path, decoder, expected):
+    from transformers import AutoTokenizer
+
+    folder = write_llama(tmp_path / "source", 64, 64)
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": None, **decoder}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "special_tokens_map.json").write_text('{"pad_token": "<|end|>"}')
+    Checkpoint.open(folder).save(tmp_path / "m.gguf")
+    keys, _ = llama_cpp.read(tmp_path / "m.gguf")
+    assert keys.get("tokenizer.ggml.padding_token_id") == AutoTokenizer.from_pretrained(folder).pad_token_id == expected
