@@ -277,3 +277,15 @@ def test_a_resized_vocabulary_does_not_silently_leave_multi_token_tables_at_the_
     (adapter / "tokenizer.json").write_text("{}")
     with pytest.raises(RefusedError, match=r"resized, but not in .*layers\.2\.embed_tokens.*--allow draft-mismatch"):
         Checkpoint.open(write_with_mtp(tmp_path / "in")).lora_merge(adapter).explain()
+
+
+def test_new_token_rows_do_not_reach_a_head_that_only_text_config_calls_tied(tmp_path):
+    embedding, head = "model.language_model.embed_tokens", "lm_head"
+    text = {"model_type": "gemma3_text", "vocab_size": 8, "hidden_size": 8, "tie_word_embeddings": True}
+    config = {"model_type": "gemma3", "tie_word_embeddings": False, "text_config": text}
+    base, tensors = base_of(tmp_path, embedding, head, config=config)
+    rows = weights(1, 8, seed=9)
+    adapter = write_adapter(tmp_path / "adapter", {f"{embedding}.trainable_tokens_delta": rows}, token_indices=[3])
+    merged = computed(base.lora_merge(adapter))
+    assert_same_bits(merged[f"{embedding}.weight"][3], rows[0])
+    assert_same_bits(merged[f"{head}.weight"], tensors[f"{head}.weight"])
