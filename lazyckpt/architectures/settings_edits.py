@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from lazyckpt.architectures.configs import Config, language_path, with_dotted
 from lazyckpt.architectures.settings import INERT_KEY, ModelSettings, is_same, rope_schemas, schema_for
 from lazyckpt.architectures.settings_rope import PARAMETERS, rope_keys, unread_parameters, with_rope_key
-from lazyckpt.architectures.settings_table import ConfigSchema
+from lazyckpt.architectures.settings_table import ALL_LAYERS, ConfigSchema
 
 _TEXT = "text_config."
 _DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -100,6 +100,10 @@ def why_ignored(before: Config, after: Config, dotted_key: str, value: Any) -> s
     if place.key in place.schema.inert:
         return "no layer of this model type reads it"
     if place.key in rope_keys(place.schema.rope):
+        layer_types = place.schema.rope.keys()
+        given = with_dotted({}, place.rest, value).get(PARAMETERS)
+        if ALL_LAYERS not in layer_types and isinstance(given, dict) and given.keys() - layer_types:
+            return f"this model has a RoPE for each type of layer, under {' and '.join(layer_types)}"
         return _why_rope_is_unread(before, after, place.settings_path + PARAMETERS)
     return _why_overruled(before, after, dotted_key, value)
 

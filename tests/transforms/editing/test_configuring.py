@@ -113,6 +113,8 @@ FULL = ["full_attention"] * 2
         ({"model_type": "qwen2"}, {"sliding_window": 64}, "only with use_sliding_window"),
         ({"model_type": "gemma3_text", "layer_types": FULL}, {"sliding_window_pattern": 2}, "layer_types overrules"),
         ({"model_type": "gemma3", "text_config": {}}, {"sliding_window": 64}, "own is text_config.sliding_window"),
+        ({"model_type": "gemma3_text"}, {"rope_parameters": {"rope_theta": 5e5}}, "RoPE for each type of layer"),
+        ({"model_type": "gemma3_text"}, {"rope_parameters.rope_theta": 5e5}, "RoPE for each type of layer"),
     ],
 )
 def test_a_setting_that_transformers_would_ignore_is_refused(config, edit, why):
