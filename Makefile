@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := -m pip install --quiet
 CORE := tests/test_opening.py tests/test_saving.py tests/test_verify.py tests/storage/test_resuming.py \
 	tests/containers/gguf/test_files.py tests/formats/test_mlx.py tests/formats/test_search.py \
-	tests/inference/test_calibration.py tests/transforms/test_random_chains.py
+	tests/inference/test_calibration.py tests/steps/test_random_chains.py
 
 .PHONY: demo test sweep portable lint bench gpu-check setup
 
@@ -22,8 +22,8 @@ sweep: setup
 	$(BIN)/python -m tools.transformers_table --check
 	$(BIN)/python -m tools.settings_table --check
 	$(BIN)/python -m tests.loaders.transformers.true_tensors
-	$(BIN)/python -m tests.transforms.lora.sweep
-	$(BIN)/python -m tests.transforms.editing.sweep
+	$(BIN)/python -m tests.steps.lora.sweep
+	$(BIN)/python -m tests.steps.edit.sweep
 	$(BIN)/python -m pytest -m sweep -q
 	$(BIN)/python -m tests.containers.ranks.sweep
 	$(BIN)/python -m tests.storage.s3_stops

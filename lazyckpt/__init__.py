@@ -9,16 +9,16 @@ from lazyckpt.hazards import HazardError
 from lazyckpt.version import __version__
 
 if TYPE_CHECKING:
-    from lazyckpt.calibration import Calibration
-    from lazyckpt.checkpoint import Checkpoint, verify_checksums
-    from lazyckpt.comparison import Comparison
-    from lazyckpt.description import Description
+    from lazyckpt.api.calibration import Calibration
+    from lazyckpt.api.checkpoint import Checkpoint, verify_checksums
+    from lazyckpt.api.description import Description
+    from lazyckpt.api.evaluation import Evaluation
+    from lazyckpt.api.tensor import LazyTensor
     from lazyckpt.engine.audit import Audit
     from lazyckpt.engine.report import Plan, Report
-    from lazyckpt.evaluation import Evaluation
     from lazyckpt.loaders.check import Check
+    from lazyckpt.reading.comparison import Comparison
     from lazyckpt.storage.watchdog import process_limits
-    from lazyckpt.tensor import LazyTensor
 
 __all__ = [
     "Audit",
@@ -46,17 +46,17 @@ __all__ = [
 # Loaded on first use, so that the command can set itself up before NumPy starts.
 _HOMES = {
     "Audit": "engine.audit",
-    "Calibration": "calibration",
+    "Calibration": "api.calibration",
     "Check": "loaders.check",
-    "Checkpoint": "checkpoint",
-    "Comparison": "comparison",
-    "Description": "description",
-    "Evaluation": "evaluation",
-    "LazyTensor": "tensor",
+    "Checkpoint": "api.checkpoint",
+    "Comparison": "reading.comparison",
+    "Description": "api.description",
+    "Evaluation": "api.evaluation",
+    "LazyTensor": "api.tensor",
     "Plan": "engine.report",
     "Report": "engine.report",
     "process_limits": "storage.watchdog",
-    "verify_checksums": "checkpoint",
+    "verify_checksums": "api.checkpoint",
 }
 
 

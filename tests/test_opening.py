@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 
 from benchmarks.measure import checkout_environment
 from lazyckpt import Checkpoint, RefusedError
+from tests.steps.lora.by_hand import PAIR, plus, write_adapter
 from tests.support import assert_same_bits, computed, read_files, read_tensors, weights, write_checkpoint
-from tests.transforms.lora.by_hand import PAIR, plus, write_adapter
 
 A, B = {"a.weight": weights(4, 8)}, {"b.weight": weights(3, 5, seed=1, dtype=torch.float32)}
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"

@@ -17,8 +17,8 @@ from lazyckpt.storage.journal import Journal
 from lazyckpt.storage.local.sink import FileSink
 from lazyckpt.storage.sizes import KIB, MIB
 from tests.containers.support import saved, tar_of, write_nemo
+from tests.steps.lora.by_hand import on_every_linear, write_adapter
 from tests.support import STORED_FORMATS, read_files, read_tensors, weights, write_checkpoint
-from tests.transforms.lora.by_hand import on_every_linear, write_adapter
 
 RANGE = 16 * KIB
 

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 
 from lazyckpt import Checkpoint, RefusedError
 from tests.formats.test_fp8_decoding import scales, spread
+from tests.steps.lora.by_hand import PREFIX, pair, write_adapter
 from tests.support import assert_same_bits, computed, read_config, read_tensors, weights, write_checkpoint
-from tests.transforms.lora.by_hand import PREFIX, pair, write_adapter
 
 WQ = "layers.0.attention.wq"
 WK = "layers.0.attention.wk"

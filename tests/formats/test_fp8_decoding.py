@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from lazyckpt import Checkpoint, RefusedError
+from tests.steps.lora.by_hand import PAIR, write_adapter
 from tests.support import assert_same_bits, computed, llama_tensors, read_config, weights, write_checkpoint
-from tests.transforms.lora.by_hand import PAIR, write_adapter
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 BLOCK_CONFIG = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}

@@ -8,6 +8,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lazyckpt.api.tensor import LazyTensor
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.materialize import materialize
@@ -20,7 +21,6 @@ from lazyckpt.graph.node import Statistic
 from lazyckpt.graph.passes import collect_into
 from lazyckpt.graph.stored import Stored, constant
 from lazyckpt.storage.source import MemorySource
-from lazyckpt.tensor import LazyTensor
 
 
 def some_range(draw, extent):

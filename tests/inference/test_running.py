@@ -13,7 +13,7 @@ from lazyckpt.inference import private
 from lazyckpt.inference.stash import Stash
 from lazyckpt.inference.stream import HiddenStates
 from lazyckpt.inference.weights import Weights
-from lazyckpt.transforms.calibrate import runnable
+from lazyckpt.steps.calibrate import runnable
 from tests.inference.support import random_ids, saved
 from tests.support import llama_tensors, write_checkpoint
 from tools.transformers_loading import load

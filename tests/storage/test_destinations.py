@@ -9,8 +9,8 @@ import pytest
 
 from lazyckpt import Checkpoint, RefusedError, __version__
 from lazyckpt.cli import main
+from tests.steps.lora.by_hand import PAIR, write_adapter
 from tests.support import read_files
-from tests.transforms.lora.by_hand import PAIR, write_adapter
 
 
 @pytest.mark.parametrize(

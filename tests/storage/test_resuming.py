@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 
 from lazyckpt import Checkpoint, JobError, LazyCkptWarning, RefusedError
 from lazyckpt.storage.staging import Staging
+from tests.steps.lora.by_hand import PAIR, on_every_linear, write_adapter
 from tests.support import llama_tensors, read_files, read_tensors, weights, write_checkpoint
-from tests.transforms.lora.by_hand import PAIR, on_every_linear, write_adapter
 
 SHARDS = {"max_shard_size": "60kB"}
 

@@ -32,7 +32,7 @@ _load_wide = by_carrier(
 def rows(ours: Array, theirs: Array, width: int, tolerance: float, squares: Array, sums: Array) -> None:
     """Fills one row of `sums`, which are zeros, for each `width` elements of two 1-D arrays.
 
-    `lazyckpt.comparison.sums.Sums` has the columns. `squares` is scratch space, of shape `[4, width]`.
+    `lazyckpt.reading.comparison.sums.Sums` has the columns. `squares` is scratch space, of shape `[4, width]`.
     """
     for number in range(sums.shape[0]):
         left = ours[number * width : (number + 1) * width]

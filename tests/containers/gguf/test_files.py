@@ -18,8 +18,8 @@ from lazyckpt.storage.local.reading import LocalFile
 from lazyckpt.storage.staging import Staging
 from tests import llama_cpp
 from tests.containers.gguf.models import IDS, distance, transformers_logits, write_llama
+from tests.steps.lora.by_hand import on_every_linear, write_adapter
 from tests.support import read_files, read_tensors, write_checkpoint
-from tests.transforms.lora.by_hand import on_every_linear, write_adapter
 
 SPLITS = {"max_shard_size": "300kB"}
 

@@ -1,0 +1,1 @@
+"""The classes that users call: `Checkpoint`, `LazyTensor`, and the results of their methods."""

@@ -1,0 +1,77 @@
+"""The result of `Checkpoint.calibrate`, and the other kinds of calibration that `quantize` takes."""
+
+import os
+import pkgutil
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Unpack
+
+from lazyckpt.containers.readers import IMATRIX_ENDINGS, IMATRIX_READER
+from lazyckpt.engine.options import SaveOptions, lists_options
+from lazyckpt.engine.report import Plan, Report
+from lazyckpt.errors import RefusedError
+from lazyckpt.formats.importance import Imatrix, InputStatistics
+from lazyckpt.inference import Data
+from lazyckpt.model import Model
+from lazyckpt.steps.quantize import Calibrated
+from lazyckpt.storage.credentials import without_credentials
+from lazyckpt.storage.locate import locate
+
+if TYPE_CHECKING:
+    from lazyckpt.api.checkpoint import Checkpoint, Location
+
+_ENDING = ".safetensors"
+
+
+class Calibration:
+    """Statistics of each matrix's input activations on some data. The model runs once, when they are needed."""
+
+    __slots__ = ("_calibrated", "_file")
+
+    def __init__(self, calibrated: Calibrated, file: "Checkpoint") -> None:
+        """Not for direct use: `Checkpoint.calibrate` makes calibrations."""
+        self._calibrated = calibrated
+        self._file = file
+
+    @lists_options(SaveOptions)
+    def explain(self, dst: "Location | None" = None, **options: Unpack[SaveOptions]) -> Plan:
+        """Returns the plan of what `save` would need. Reads no weight and writes nothing."""
+        return self._file.explain(_checked(dst or f"calibration{_ENDING}"), **options)
+
+    @lists_options(SaveOptions)
+    def save(self, dst: "Location", **options: Unpack[SaveOptions]) -> Report:
+        """Runs the model, and writes one small file that serves as `calibration` for every format."""
+        return self._file.save(_checked(dst), **options)
+
+    def __repr__(self) -> str:
+        return f"<Calibration: {len(self._calibrated.statistics.names)} matrices>"
+
+
+def resolve_calibration(
+    calibration: Any, open_model: Callable[[Any], Model], *, token: str | bool | None
+) -> Calibrated | Imatrix | Data | None:
+    """Turns the `calibration` argument into statistics, opening a saved file. Data to run is returned as it is."""
+    if isinstance(calibration, Calibration):
+        return calibration._calibrated
+    if isinstance(calibration, str | os.PathLike) and str(calibration).lower().endswith(IMATRIX_ENDINGS):
+        folder, entry = locate(calibration, token=token)
+        if entry is None:
+            raise RefusedError(f"{folder.label} is a folder, and an imatrix is one file.")
+        imatrix: Imatrix = pkgutil.resolve_name(IMATRIX_READER)(folder.file(entry))
+        return imatrix
+    if not _is_saved(calibration):
+        data: Data | None = calibration
+        return data
+    model = open_model(calibration)
+    label = without_credentials(str(calibration))
+    return Calibrated(InputStatistics.checked(model.root.tensors, model.root.metadata, label), model)
+
+
+def _is_saved(location: object) -> bool:
+    return isinstance(location, str | os.PathLike) and str(location).lower().endswith(_ENDING)
+
+
+def _checked(destination: "Location") -> "Location":
+    if not _is_saved(destination):
+        given = without_credentials(str(destination))
+        raise RefusedError(f"A calibration is one file. Give it a name that ends in {_ENDING}, not {given}.")
+    return destination

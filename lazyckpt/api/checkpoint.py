@@ -1,0 +1,450 @@
+"""`Checkpoint`, the class through which users open, transform and save a model.
+
+Each method imports what it needs, so that no job starts more slowly for the features that it does not use.
+"""
+
+import copy
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
+
+import lazyckpt
+from lazyckpt import steps
+from lazyckpt.api.description import Description
+from lazyckpt.containers import read_model
+from lazyckpt.containers.weight_sets import adapter_file
+from lazyckpt.engine.options import RunOptions, SaveOptions, VerifyOptions, lists_options, with_defaults
+from lazyckpt.errors import RefusedError
+from lazyckpt.graph.collector import collector_paused
+from lazyckpt.hazards import give_warnings
+from lazyckpt.inference import Data
+from lazyckpt.model import Model
+from lazyckpt.steps.patterns import ByPattern, Patterns
+from lazyckpt.storage.folder import Folder
+from lazyckpt.storage.locate import locate
+from lazyckpt.storage.sizes import format_size
+
+if TYPE_CHECKING:
+    from lazyckpt.engine.budget import Limits
+    from lazyckpt.engine.job import Job
+    from lazyckpt.reading.filling import UnmatchedKeys
+    from lazyckpt.steps.quantize import Accuracy
+
+Location: TypeAlias = str | os.PathLike[str]
+
+
+class _MissingTensorError(RefusedError, KeyError):
+    """The refusal of an unknown tensor name. It is also a KeyError, as a mapping requires."""
+
+
+class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
+    """An immutable, lazy mapping of exactly the tensors that `save` would write.
+
+    Opening and transforming read only headers and configs, and a mistake that those reveal raises at the
+    call that makes it. Weights are read by `save`, by `verify`, and when a tensor's values are asked for.
+    """
+
+    __slots__ = ("_model", "_token")
+
+    def __init__(self, model: Model, *, token: str | bool | None = None) -> None:
+        """Use `Checkpoint.open`."""
+        if not isinstance(model, Model):
+            raise RefusedError("Make a Checkpoint with Checkpoint.open(source).")
+        self._model = model
+        self._token = token
+
+    @classmethod
+    def open(
+        cls,
+        src: Location,
+        *,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        token: str | bool | None = None,
+        like: "Checkpoint | Location | None" = None,
+    ) -> "Checkpoint":
+        """Indexes a folder, a file, a URL, `org/name` or `hf://org/name@revision/subfolder`.
+
+        For a training run, `like` is the transformers model whose config, side files and tensor names it takes.
+        """
+        opened = cls(_read(*locate(src, revision, subfolder, token=token)), token=token)
+        if like is None:
+            return opened
+        from lazyckpt.steps.like import like as take_after
+
+        return opened._then(take_after(opened._model, opened._model_of(like)))
+
+    @classmethod
+    def from_tensors(cls, mapping: Mapping[str, Any], *, config: Any = None) -> "Checkpoint":
+        """A checkpoint of torch, NumPy or Dask arrays, or of lazy tensors. They are not copied, so leave them be."""
+        from lazyckpt.api.tensor import hazards_of, nodes_of
+
+        model = steps.building.from_tensors(nodes_of(mapping, "from_tensors"), config)
+        return cls(replace(model, hazards=hazards_of(mapping)))
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """A copy of the config that `save` would write; empty if there is none.
+
+        Changing the copy changes nothing that is saved. Use `with_config`.
+        """
+        return copy.deepcopy(dict(self._model.root.config or {}))
+
+    def quantize(
+        self,
+        format: str,
+        *,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        target: str | None = None,
+        method: str | None = None,
+        calibration: "lazyckpt.Calibration | Data | None" = None,
+        activations: bool = False,
+        samples: int | None = None,
+        length: int | None = None,
+        **options: Any,
+    ) -> "Checkpoint":
+        """Encodes the linear weights, or those that `include` names, and updates the config.
+
+        With a `target`, `"vllm"` or `"transformers"`, it writes for that loader, and refuses what that would misread.
+        `method` is `"nearest"`, `"search"` (the default given a `calibration`) or `"gptq"`. The calibration is data,
+        as for `calibrate`, or what that gives or saves. `activations` adds nvfp4's input scales.
+        """
+        accuracy = self._accuracy(method, calibration, samples, length, activations=activations)
+        request = steps.quantize.Request(format, options, include, exclude, accuracy, target=target)
+        return self._then_rounded(steps.quantize.quantize(self._model, request))
+
+    def dequantize(self, dtype: Any = None, *, include: Patterns = None, exclude: Patterns = None) -> "Checkpoint":
+        """Detects each weight's format and decodes it, to the model's own dtype unless one is given."""
+        return self._then_rounded(steps.dequantize.dequantize(self._model, dtype, include, exclude))
+
+    def fake_quantize(
+        self,
+        format: str,
+        *,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        method: str | None = None,
+        calibration: "lazyckpt.Calibration | Data | None" = None,
+        samples: int | None = None,
+        length: int | None = None,
+        **options: Any,
+    ) -> "Checkpoint":
+        """Encodes and decodes again, keeping names and dtypes."""
+        accuracy = self._accuracy(method, calibration, samples, length, activations=False)
+        request = steps.quantize.Request(format, options, include, exclude, accuracy, fake=True)
+        return self._then_rounded(steps.quantize.quantize(self._model, request))
+
+    def calibrate(self, data: Data, *, samples: int | None = None, length: int | None = None) -> "lazyckpt.Calibration":
+        """Each matrix's input statistics on `data`: a file of text, chats or token ids, a list of them, or "builtin".
+
+        Of text it takes `samples` sequences (64) of up to `length` tokens (512). Nothing runs until they are needed.
+        """
+        work = steps.calibrate.calibration_work(self._model, data, samples, length)
+        model = steps.calibrate.as_model(self._model, work)
+        calibrated = steps.quantize.Calibrated(work.statistics, model, work.tokens.sequences)
+        return lazyckpt.Calibration(calibrated, Checkpoint(model, token=self._token))
+
+    def lora_merge(
+        self,
+        adapter: Location,
+        *,
+        scaling: float | None = None,
+        dtype: Any = None,
+        strength: float = 1.0,
+        expert_order: str | None = None,
+        rounding: str = "stochastic",
+    ) -> "Checkpoint":
+        """Merges an adapter from a folder, a file or the Hub, and adopts the tokenizer that was saved with it.
+
+        `scaling` overrides the adapter's own scale, and `strength` multiplies it. `expert_order` is `"rank_major"` or
+        `"grouped_by_expert"`, for an adapter of fused experts that does not record it. `rounding` is `"stochastic"`,
+        which keeps a light delta in 16 bits, or `"nearest"`, which gives PEFT's bytes.
+        """
+        source = self._adapter_model(adapter)
+        merged = steps.lora.lora_merge(
+            self._model,
+            source,
+            scaling=scaling,
+            dtype=dtype,
+            strength=strength,
+            expert_order=expert_order,
+            rounding=rounding,
+        )
+        return self._then(merged)
+
+    def add_draft_head(self, algorithm: str = "eagle3", **options: Any) -> "Checkpoint":
+        """Adds a speculative-decoding head. A new head must be trained before it speeds anything up."""
+        return self._then(steps.draft.add_draft_head(self._model, algorithm, options, self._model_of))
+
+    def cast(self, dtype: Any) -> "Checkpoint":
+        """Converts every dense float tensor. Quantized weights and their scales stay as they are."""
+        return self._then_rounded(steps.edits.cast(self._model, dtype))
+
+    def select(self, *patterns: str) -> "Checkpoint":
+        """Keeps only the tensors that match."""
+        return self._then(steps.edits.keep(self._model, patterns, matching=True))
+
+    def drop(self, *patterns: str) -> "Checkpoint":
+        """Removes the tensors that match."""
+        return self._then(steps.edits.keep(self._model, patterns, matching=False))
+
+    def rename(self, mapping_or_function: Mapping[str, str] | Callable[[str], str]) -> "Checkpoint":
+        """Renames tensors, by a function of the name or a mapping from whole tensor or module names."""
+        return self._then(steps.rename.rename(self._model, mapping_or_function))
+
+    def map(self, function: Callable[[Any], Any], *, include: Patterns = None) -> "Checkpoint":
+        """Applies `function` to torch tensors of whole rows, from several threads. It must keep their shape.
+
+        It gets a few rows at a time, and a function whose result depends on which rows come together is refused.
+        """
+        return self._then(steps.map_rows.map_rows(self._model, function, include))
+
+    def apply(self, function: Callable[[str, Any], Any], *, include: Patterns) -> "Checkpoint":
+        """Applies `function(name, tensor)` to whole torch tensors. It may change their shapes and dtypes."""
+        return self._then(steps.apply.apply(self._model, function, include))
+
+    def with_tensors(self, mapping: Mapping[str, Any]) -> "Checkpoint":
+        """Adds or replaces tensors, given as for `from_tensors`."""
+        from lazyckpt.api.tensor import hazards_of, nodes_of
+
+        model = steps.building.with_tensors(self._model, nodes_of(mapping, "with_tensors"))
+        return self._then(replace(model, hazards=model.hazards + hazards_of(mapping)))
+
+    def with_config(self, mapping: Mapping[str, Any]) -> "Checkpoint":
+        """Adds or replaces settings of the config. A key may be dotted, as `text_config.rope_theta` is."""
+        return self._then(steps.configuring.with_config(self._model, mapping))
+
+    def keep_layers(self, indices: Iterable[int]) -> "Checkpoint":
+        """Selects, reorders or repeats the language model's layers. Names and the config follow."""
+        return self._then(steps.layers.keep_layers(self._model, indices))
+
+    def text_only(self) -> "Checkpoint":
+        """The language model of a multimodal one, as a model of its own."""
+        return self._then(steps.text_only.text_only(self._model))
+
+    def resize_vocab(self, size: int) -> "Checkpoint":
+        """Cuts tokens off the end of the vocabulary, or adds some whose rows are the mean of the old."""
+        return self._then(steps.resize_vocab.resize_vocab(self._model, size))
+
+    def merge(
+        self,
+        *others: "Checkpoint | Location",
+        method: str = "linear",
+        weights: ByPattern = None,
+        base: "Checkpoint | Location | None" = None,
+        density: ByPattern = None,
+        t: ByPattern = None,
+        seed: int = 0,
+        rounding: str = "stochastic",
+    ) -> "Checkpoint":
+        """Merges models by `linear`, `slerp`, `task_arithmetic`, `ties`, `dare_linear` or `dare_ties`.
+
+        The first weight is this checkpoint's. `weights`, `density` and `t` may be mappings by pattern. `rounding` is
+        as for `lora_merge`. Adapters are merged by their deltas, with `linear` or `task_arithmetic`.
+        """
+        models = [self._model_of(other) for other in others]
+        origin = None if base is None else self._model_of(base)
+        merged = steps.merge.merge(
+            self._model,
+            models,
+            origin,
+            method=method,
+            weights=weights,
+            density=density,
+            t=t,
+            seed=seed,
+            rounding=rounding,
+        )
+        return self._then(merged)
+
+    def extract_lora(self, base: "Checkpoint | Location", *, rank: int) -> "Checkpoint":
+        """A PEFT adapter that takes `base` to about this checkpoint.
+
+        It reads both models' norms, biases and embeddings, to carry whole those that differ.
+        """
+        return self._then(steps.extract.extract_lora(self._model, self._model_of(base), rank))
+
+    def describe(self) -> Description:
+        """The architecture, parameters, formats, tensors and side files. Reads no weight."""
+        return Description(self._model)
+
+    def check(self, *, target: str | None = None) -> "lazyckpt.Check":
+        """Whether weights and config agree, and what each loader, or the `target`, will do. Reads no weight.
+
+        If transformers is installed, it is asked which tensors are missing, unexpected or misshapen.
+        """
+        return lazyckpt.Check(self._model, target, lists_tensors=True)
+
+    @lists_options(SaveOptions)
+    def explain(self, dst: Location | None = None, **options: Unpack[SaveOptions]) -> "lazyckpt.Plan":
+        """What `save` would do with these options. Reads no weight and writes nothing."""
+        if dst is None:
+            return self._plan("output" if self._model.root.fits_in_folder else "output.gguf", **options).plan
+        job = self._plan(dst, **options)
+        job.check()
+        return job.plan
+
+    @lists_options(SaveOptions)
+    def save(self, dst: Location, **options: Unpack[SaveOptions]) -> "lazyckpt.Report":
+        """Runs the recorded steps and writes the result, whole or not at all.
+
+        Running an interrupted job again resumes it, and running a finished one again writes nothing.
+        """
+        job = self._plan(dst, **options)
+        given = {message for step in self._model.steps for message in step.warnings}
+        give_warnings(message for message in job.plan.warnings if message not in given)
+        report = job.run(options.get("progress"))
+        give_warnings(report.warnings[len(report.plan.warnings) :])  # The plan's come first.
+        return report
+
+    @lists_options(VerifyOptions)
+    def verify(
+        self,
+        reference: "Checkpoint | Location",
+        *,
+        max_error: float | None = None,
+        **options: Unpack[VerifyOptions],
+    ) -> "lazyckpt.Comparison":
+        """Streams every tensor of both sides, decoded. The result is false if any of them fails.
+
+        A tensor fails if it, a row or a block of it differs by more than rounding explains. `max_error` also limits
+        its relative error, and 0 asks for equal values. The default `min_cosine` is lowered for a coarsely rounded
+        tensor, and one that you give is not.
+        """
+        from lazyckpt.reading.comparison import compare
+
+        options = with_defaults(VerifyOptions, options, "verify")
+        min_cosine = options.get("min_cosine")
+        limits = _run_limits(options)
+        return compare(self._model, self._model_of(reference), min_cosine, max_error, limits, options["progress"])
+
+    @lists_options(RunOptions)
+    def evaluate(
+        self,
+        reference: "Checkpoint | Location",
+        data: Data,
+        *,
+        samples: int | None = None,
+        length: int | None = None,
+        device: str = "auto",
+        **options: Unpack[RunOptions],
+    ) -> "lazyckpt.Evaluation":
+        """Runs both models on `data`, one layer at a time, and compares their predictions. See `calibrate`."""
+        from lazyckpt.api.evaluation import evaluate
+
+        options = with_defaults(RunOptions, options, "evaluate")
+        limits = replace(_run_limits(options), device=str(device).strip().lower())
+        return evaluate(self._model, self._model_of(reference), data, samples, length, limits, options["progress"])
+
+    @lists_options(RunOptions)
+    def load_into(self, module: Any, *, strict: bool = True, **options: Unpack[RunOptions]) -> "UnmatchedKeys":
+        """Fills a torch module, on the meta device or not. For a DTensor it reads only the local shard.
+
+        Unless `strict` is false, names that only one side has are refused. They are returned, as by torch.
+        """
+        from lazyckpt.reading.filling import load_into
+
+        options = with_defaults(RunOptions, options, "load_into")
+        unmatched, messages = load_into(
+            self._model, module, strict=strict, limits=_run_limits(options), progress=options["progress"]
+        )
+        give_warnings(messages)
+        return unmatched
+
+    def __getitem__(self, key: str) -> "lazyckpt.LazyTensor":
+        node = self._model.find(key) if isinstance(key, str) else None
+        if node is None:
+            raise _MissingTensorError(f"There is no tensor named {key}.")
+        return lazyckpt.LazyTensor(node, self._model.hazards)
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key, _ in self._model.items())
+
+    def __len__(self) -> int:
+        return sum(len(component.tensors) for component in self._model.components.values())
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        size = format_size(self._model.nbytes)
+        names = "".join(f", {step.name}" for step in self._model.steps)
+        return f"<Checkpoint: {len(self)} tensors, {size}{names}>"
+
+    def _then(self, model: Model, stacklevel: int = 3) -> "Checkpoint":
+        """Wraps a transform's result, and gives its warnings to the caller of the transform."""
+        new_steps = model.steps[len(self._model.steps) :]
+        for step in new_steps:
+            give_warnings(step.warnings, stacklevel=stacklevel)
+        return Checkpoint(model, token=self._token)
+
+    def _then_rounded(self, model: Model) -> "Checkpoint":
+        """Wraps the result of a step that rounds weights, and has it measure what is left of a delta merged before."""
+        from lazyckpt.steps.survival.later import follow_deltas
+
+        return self._then(follow_deltas(self._model, model), stacklevel=4)
+
+    def _model_of(self, source: "Checkpoint | Location") -> Model:
+        """Another checkpoint's model. A location is opened with this checkpoint's token."""
+        if not isinstance(source, Checkpoint):
+            source = Checkpoint.open(source, token=self._token)
+        return source._model
+
+    def _accuracy(
+        self, method: str | None, calibration: Any, samples: int | None, length: int | None, *, activations: bool
+    ) -> "Accuracy":
+        from lazyckpt.api.calibration import resolve_calibration
+
+        resolved = resolve_calibration(calibration, self._model_of, token=self._token)
+        return steps.quantize.Accuracy(method, resolved, activations, samples, length)
+
+    def _adapter_model(self, adapter: "Checkpoint | Location") -> Model:
+        """Opens an adapter, also from a folder that holds its base too, for which `open` would give the base."""
+        if isinstance(adapter, Checkpoint):
+            return adapter._model
+        folder, entry = locate(adapter, token=self._token)
+        return _read(folder, entry or adapter_file(folder.names))
+
+    def _plan(self, dst: Location, **options: Unpack[SaveOptions]) -> "Job":
+        from lazyckpt.engine.job import Job
+
+        options = with_defaults(SaveOptions, options, "save")
+        if options["token"] is None:
+            options["token"] = self._token
+        with collector_paused():
+            return Job(self._model, dst, options)
+
+
+@lists_options(RunOptions)
+def verify_checksums(
+    src: Location,
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    token: str | bool | None = None,
+    **options: Unpack[RunOptions],
+) -> "lazyckpt.Audit":
+    """Checks a copy of lazyckpt's output against the sizes and checksums recorded with it.
+
+    This is no method of `Checkpoint`, because a damaged copy may not open.
+    """
+    from lazyckpt.engine.audit import audit
+
+    options = with_defaults(RunOptions, options, "verify_checksums")
+    limits = _run_limits(options)
+    folder, entry = locate(src, revision, subfolder, token=token)
+    return audit(folder, entry, limits, options["progress"])
+
+
+def _run_limits(options: RunOptions) -> "Limits":
+    from lazyckpt.engine.budget import run_limits
+
+    return run_limits(options)
+
+
+def _read(folder: Folder, entry: str | None) -> Model:
+    with collector_paused():
+        model = read_model(folder, entry)
+    return replace(model, neighbour=folder.neighbour, listing=folder.names)

@@ -1,0 +1,236 @@
+"""`verify`: streams two checkpoints side by side, decoded, and measures how they differ."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from lazyckpt.engine.budget import Limits
+from lazyckpt.engine.compute import Computation
+from lazyckpt.engine.options import DEFAULT_COSINE
+from lazyckpt.engine.progress import Progress
+from lazyckpt.engine.schedule import Countdown, Task
+from lazyckpt.errors import RefusedError, printable, some
+from lazyckpt.graph.device import Findings, HostArray
+from lazyckpt.graph.dtypes import DENSE_FLOATS, FLOAT64
+from lazyckpt.graph.regions import Region, volume
+from lazyckpt.hazards import refuse_hazards
+from lazyckpt.model import Model
+from lazyckpt.reading.comparison import damage
+from lazyckpt.reading.comparison.sums import COLUMN_COUNT, RowSums, Sums, WideIntegerSums, fold
+from lazyckpt.steps.pairing import Pair, comparable_part, pair_up
+
+_BYTES_PER_TENSOR = 900  # Its sums and its figures.
+_BAND = 4096
+"""How many rows are judged together. Only their sums are held at a time, however long the tensor."""
+_BAND_COPIES = 4
+
+
+@dataclass(frozen=True)
+class Metrics:
+    cosine: float
+    mean_absolute_error: float
+    max_absolute_error: float
+    relative_error: float
+    """The norm of the difference over the norm of the reference."""
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """The result of `Checkpoint.verify`. It is true when nothing failed."""
+
+    overall: Metrics
+    tensors: Mapping[str, Metrics]
+    failures: Mapping[str, str]
+    """Why each failing tensor failed."""
+    warnings: Sequence[str]
+    identical: int = 0
+    """How many of the tensors have equal values on both sides."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"ok": self.ok, **asdict(self)}
+
+    def __str__(self) -> str:
+        def row(label: str, metrics: Metrics) -> str:
+            return (
+                f"{metrics.cosine:10.6f} {metrics.mean_absolute_error:10.3g} {metrics.max_absolute_error:10.3g} "
+                f"{metrics.relative_error:10.3g}  {label}"
+            )
+
+        def likeness(key: str) -> tuple[float, float]:
+            return self.tensors[key].cosine, -self.tensors[key].relative_error
+
+        worst = sorted(self.tensors, key=likeness)[:5]
+        lines = [
+            f"{'cosine':>10} {'mean error':>10} {'max error':>10} {'relative':>10}",
+            row(f"all {len(self.tensors)} tensors", self.overall),
+            *(row(key, self.tensors[key]) for key in worst if self.tensors[key].max_absolute_error),
+            f"{self.identical} of {len(self.tensors)} tensors are identical.",
+            *(f"Warning: {warning}" for warning in self.warnings),
+            *(f"{key}: {reason}" for key, reason in list(self.failures.items())[:20]),
+            "OK" if self.ok else f"FAILED: {len(self.failures)} of the tensors differ.",
+        ]
+        return "\n".join(map(printable, lines))
+
+    __repr__ = __str__
+
+
+def compare(
+    model: Model,
+    reference: Model,
+    min_cosine: float | None,
+    max_error: float | None,
+    limits: Limits,
+    progress: Progress,
+) -> Comparison:
+    """Measures each weight of `model` against its counterpart in `reference`."""
+    if min_cosine is not None and not (isinstance(min_cosine, int | float) and -1 <= min_cosine <= 1):
+        raise RefusedError(f"min_cosine: expected a number from -1 to 1, found {min_cosine!r}.")
+    if max_error is not None and not (isinstance(max_error, int | float) and max_error >= 0):
+        raise RefusedError(f"max_error: expected a number that is 0 or more, found {max_error!r}.")
+    hazards = [hazard for side in (model, reference) for hazard in side.hazards if hazard.spoils_values]
+    refuse_hazards(hazards, limits.allowed)
+    model, our_warnings = comparable_part(model, reference)
+    reference, their_warnings = comparable_part(reference, model)
+    pairs, failures = pair_up(model, reference)
+    findings = Findings()
+    tolerance = damage.block_tolerance(DEFAULT_COSINE if min_cosine is None else min_cosine)
+    totals, damaged = _sum_pairs(pairs, tolerance, limits, progress, findings)
+    allowed_warnings = refuse_hazards([*hazards, *sorted(findings.hazards)], limits.allowed)
+
+    tensors = {}
+    oddly_sized = []
+    identical = 0
+    for key, pair in pairs.items():
+        sums = Sums(*totals[key].tolist())
+        tensors[key] = metrics = _metrics(sums, pair.size)
+        if not sums.largest_error and not sums.not_finite:
+            identical += 1
+        elif fault := _fault(pair, sums, metrics, min_cosine, max_error) or damaged.get(key):
+            failures[key] = fault
+        elif damage.has_odd_size(sums, metrics.cosine):
+            oddly_sized.append(key)
+
+    warnings = allowed_warnings + our_warnings + their_warnings
+    if oddly_sized:
+        warnings.append(f"{some(oddly_sized)} passed, but is over 5% off in size. Is a scale wrong?")
+    # Added in the order of the pairs, so that the threads cannot change the last digits.
+    all_sums = Sums(*fold(np.array([totals[key] for key in pairs])).tolist())
+    element_count = sum(pair.size for pair in pairs.values())
+    return Comparison(_metrics(all_sums, element_count), tensors, failures, warnings, identical)
+
+
+def _fault(pair: Pair, sums: Sums, metrics: Metrics, min_cosine: float | None, max_error: float | None) -> str | None:
+    """Why a tensor that differs from its reference fails as a whole, or None if it passes."""
+    if sums.not_finite:
+        return f"differs at {int(sums.not_finite)} places where one side is NaN or infinite"
+    if pair.whole_numbers:
+        return f"holds whole numbers, which differ by up to {metrics.max_absolute_error:g}"
+    if min_cosine is None:
+        min_cosine = min(DEFAULT_COSINE, damage.rounding_cosine(sums, pair))
+    if metrics.cosine < min_cosine:
+        return f"has cosine {metrics.cosine:.6f}, below {min_cosine:.6g}"
+    if max_error is not None and (metrics.relative_error > max_error or not max_error):
+        return f"has relative error {metrics.relative_error:.3g}, above {max_error:g}"
+    return damage.wrong_size(sums, metrics.cosine)
+
+
+def _sum_pairs(
+    pairs: Mapping[str, Pair], tolerance: float, limits: Limits, progress: Progress, findings: Findings
+) -> tuple[dict[str, HostArray], dict[str, str]]:
+    """One row of `Sums` for each pair, and the first damaged place of those that have one."""
+    nodes = {}
+    for key, pair in pairs.items():
+        kind = RowSums if pair.ours.dtype in DENSE_FLOATS else WideIntegerSums
+        nodes[key] = kind(pair, tolerance)
+    band_bytes = _BAND * COLUMN_COUNT * FLOAT64.itemsize
+    reserved = _BAND_COPIES * band_bytes + _BYTES_PER_TENSOR * len(nodes)
+    computation = Computation(nodes.values(), limits, reserved=reserved)
+    totals = {}
+    damaged = {}
+    with computation.tracking(progress, "Comparing", sum(pair.ours.nbytes for pair in pairs.values())) as advance:
+
+        def tasks(key: str, node: RowSums) -> Iterator[Task]:
+            starts = range(0, node.shape[0], _BAND)
+            bands = np.zeros((len(starts), COLUMN_COUNT))
+            places: dict[int, str] = {}
+
+            def conclude() -> None:
+                totals[key] = fold(bands)
+                if places:
+                    damaged[key] = places[min(places)]
+
+            unfinished_bands = Countdown(len(starts) + 1, conclude)
+
+            def take_band(start: int, rows: HostArray) -> None:
+                bands[start // _BAND] = total = fold(rows)
+                if place := damage.damaged_place(rows, Sums(*total.tolist()), start, node.pair, tolerance):
+                    places[start] = place
+                unfinished_bands.done()
+
+            for start in starts:
+                yield from _band_task(node, start, findings, advance, take_band)
+            unfinished_bands.done()
+
+        computation.run(task for key, node in nodes.items() for task in tasks(key, node))
+    return totals, damaged
+
+
+def _band_task(
+    node: RowSums,
+    start: int,
+    findings: Findings,
+    advance: Callable[[int], None],
+    then: Callable[[int, HostArray], None],
+) -> Iterator[Task]:
+    """Gathers the sums of the band from row `start`, and hands them to `then`."""
+    stop = min(start + _BAND, node.shape[0])
+    rows = np.empty((stop - start, COLUMN_COUNT))
+
+    def deliver(region: Region, arrays: Sequence[HostArray]) -> None:
+        first, end = region[0]
+        rows[first - start : end - start] = arrays[0]
+        advance(volume(node.elements(region)) * node.pair.ours.dtype.itemsize)
+
+    countdown = Countdown(1, lambda: then(start, rows))
+    yield Task(node, deliver, findings, countdown, region=((start, stop), (0, COLUMN_COUNT)))
+    countdown.done()
+
+
+def _metrics(sums: Sums, element_count: int) -> Metrics:
+    return Metrics(
+        cosine=_cosine(sums),
+        mean_absolute_error=sums.absolute_error / max(element_count, 1) * sums.unit,
+        max_absolute_error=sums.largest_error,
+        relative_error=_relative_error(sums),
+    )
+
+
+def _relative_error(sums: Sums) -> float:
+    if not sums.largest_error:
+        return 0.0
+    if not sums.peak:  # Against a reference of zeros, the error is taken relative to our own norm.
+        return 1.0
+    # A norm that is far below the unit has vanished from the squares. Its largest element stands in for it.
+    error = math.sqrt(sums.squared_error) or sums.largest_error / sums.unit
+    reference = math.sqrt(sums.their_squares) or sums.peak / sums.unit
+    return error / reference if reference else math.inf
+
+
+def _cosine(sums: Sums) -> float:
+    """The cosine similarity. It is 1 for equal tensors, even of zeros, and otherwise 0 if one is all zeros."""
+    if not sums.largest_error:
+        return 1.0
+    norms = math.sqrt(sums.our_squares) * math.sqrt(sums.their_squares)
+    if not norms:
+        return 0.0
+    return max(-1.0, min(1.0, sums.dot / norms))

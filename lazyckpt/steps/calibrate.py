@@ -1,0 +1,92 @@
+"""`calibrate`, and the way from any model to one that can be run."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from lazyckpt.architectures.experts import is_expert
+from lazyckpt.errors import some
+from lazyckpt.formats.importance import FEW_TOKENS, TOKENS, InputStatistics
+from lazyckpt.formats.scheme import LINEAR_ROLES
+from lazyckpt.graph.device import Findings
+from lazyckpt.graph.peek import peek
+from lazyckpt.graph.stored import Stored
+from lazyckpt.inference import Data, require_libraries
+from lazyckpt.model import ROOT, Component, Dense, Model, Step
+from lazyckpt.steps.dequantize import dequantize
+
+if TYPE_CHECKING:
+    from lazyckpt.inference.calibration import CalibrationWork
+    from lazyckpt.inference.network import Network
+
+
+def runnable(model: Model, purpose: str) -> tuple[Model, "Network"]:
+    """The model with its weights decoded, and its network."""
+    require_libraries(purpose)
+    from lazyckpt.inference.network import Network
+
+    dense = dequantize(model, None, None, None)
+    return dense, Network(dense.root)
+
+
+def calibration_work(model: Model, data: Data, samples: int | None, length: int | None) -> "CalibrationWork":
+    dense, network = runnable(model, "Calibrating")
+    from lazyckpt.inference.calibration import CalibrationWork
+    from lazyckpt.inference.data import tokens_of
+
+    return CalibrationWork(dense, network, tokens_of(data, dense, network, samples, length))
+
+
+def as_model(model: Model, work: "CalibrationWork") -> Model:
+    """What a calibration of this model saves."""
+    statistics = work.statistics
+    tensors = Component.of(Dense(name, node) for name, node in statistics.tensors.items())
+    roles = model.root.roles
+    linear = [name for name in statistics.names if roles.of(name, (0, 0)) in LINEAR_ROLES]
+    step = Step(
+        "calibrate",
+        {"data": work.tokens.digest, "sequences": len(work.tokens.sequences), "tokens": work.tokens.count},
+        dict.fromkeys((key for key, _ in model.items()), "read, and not saved"),
+        gives_weights=False,
+        conclude=partial(conclude, statistics, linear),
+    )
+    # The earlier steps' findings are those of a save of their weights, which this is not.
+    earlier = tuple(replace(each, conclude=None) for each in model.steps)
+    return replace(
+        model,
+        components={ROOT: replace(tensors, metadata=statistics.metadata)},
+        files={},
+        left_behind={},
+        sources=(*model.sources, work),
+        steps=(*earlier, step),
+    )
+
+
+def token_counts(statistics: InputStatistics) -> dict[str, int]:
+    """How many tokens reached each matrix."""
+    return dict(zip(statistics.names, peek(statistics.tensors[TOKENS]).tolist(), strict=True))
+
+
+def conclude(
+    statistics: InputStatistics, names: Iterable[str], findings: Findings
+) -> tuple[Mapping[str, Any], tuple[str, ...]]:
+    """Figures and warnings about those of these matrices that the data hardly reached."""
+    tokens = statistics.tensors[TOKENS]
+    if isinstance(tokens, Stored) and not tokens.source.is_available:  # An earlier run wrote the output.
+        return {}, ()
+    counts = token_counts(statistics)
+    experts = {name.rsplit(".", 2)[0]: counts[name] for name in names if is_expert(name)}
+    scarce = {name: count for name, count in experts.items() if count < FEW_TOKENS}
+    unseen = [name for name in names if not counts[name] and not is_expert(name)]
+    warnings = []
+    if scarce:
+        none = sum(not count for count in scarce.values())
+        listed = some(f"{name} ({count})" for name, count in scarce.items())
+        warnings.append(
+            f"{len(scarce)} of {len(experts)} experts saw fewer than {FEW_TOKENS} tokens, and {none} saw none: "
+            f"{listed}. Their layer's statistics stand in. More data, and more varied, would reach them."
+        )
+    if unseen:
+        warnings.append(f"The calibration text never reached {some(unseen)}, whose inputs all count alike.")
+    return {"tokens_of_scarce_experts": scarce} if experts else {}, tuple(warnings)

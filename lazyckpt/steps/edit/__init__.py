@@ -1,0 +1,1 @@
+"""Steps that edit one model: its dtypes, names, values, layers, vocabulary or config."""

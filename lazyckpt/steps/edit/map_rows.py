@@ -1,0 +1,189 @@
+"""`map`: a user's torch function, applied to whole rows."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lazyckpt.errors import RefusedError, import_extra, some
+from lazyckpt.formats.companions import unscaled_fp8
+from lazyckpt.graph.device import Array, Device
+from lazyckpt.graph.dtypes import BYTE_FLOATS, DENSE_FLOATS
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.regions import Region, Shape, extents, tiles, whole, within
+from lazyckpt.graph.torch_bridge import as_torch
+from lazyckpt.graph.views import Unary
+from lazyckpt.hazards import Hazard, Risk
+from lazyckpt.model import ROOT, Dense, Model, Step, key_of
+from lazyckpt.steps.patterns import Patterns, as_list, match
+
+_ELEMENTS_PER_CALL = 1 << 18
+# For each element: the function's own intermediates, eight of them in float32, and our copy of the first piece.
+_TEMPORARY_BYTES = 40
+_SUMMING_NOISE = 1e-5  # Of the largest value.
+
+
+class _Mapped(Unary):
+    """A tensor with the user's function applied to fixed pieces of rows, so the result cannot depend on the cap."""
+
+    __slots__ = ("function", "key")
+    host_only = uses_torch = True
+
+    def __init__(self, source: Node, function: Callable[[Any], Any], key: str) -> None:
+        super().__init__(source)
+        self.function = function
+        self.key = key
+
+    @property
+    def grain(self) -> Shape:
+        if len(self.shape) < 2:
+            return self.shape
+        rows = 1 << max(1, _ELEMENTS_PER_CALL // self.shape[-1]).bit_length() - 1
+        return *[1] * (len(self.shape) - 2), rows, self.shape[-1]
+
+    def scratch(self, region: Region) -> int:
+        return super().scratch(region) + math.prod(map(min, self.grain, self.shape)) * _TEMPORARY_BYTES
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        out = device.empty(extents(region), self.dtype)
+        device.copy(out, arrays[0])
+        rows = as_torch(out, self.dtype)
+        is_first_piece = not any(start for start, _ in region)
+        for piece in tiles(out.shape, self.grain):
+            given = rows[within(piece, whole(out.shape))]
+            original = given.clone() if is_first_piece else None
+            result = self._apply(given)
+            given.copy_(result)
+            if result.dtype != given.dtype and _overflowed(result, given):
+                device.flag(self._overflow())[0] = 1
+            if original is not None and self._depends_on_piece(original, given):
+                device.flag(self._hazard())[0] = 1
+            is_first_piece = False
+        return out
+
+    def _apply(self, given: Any) -> Any:
+        import torch
+
+        try:
+            with torch.no_grad():
+                result = self.function(given.clone())
+        except Exception as error:
+            raise RefusedError(f"The function given to map failed on {self.key}: {error!r}") from error
+        if not isinstance(result, torch.Tensor) or result.shape != given.shape:
+            found = list(result.shape) if isinstance(result, torch.Tensor) else type(result).__name__
+            raise RefusedError(
+                f"map on {self.key}: expected a tensor of shape {list(given.shape)} back, found {found}."
+            )
+        return result.detach()
+
+    @property
+    def _is_cut(self) -> bool:
+        return any(step < extent for step, extent in zip(self.grain, self.shape, strict=True))
+
+    def _depends_on_piece(self, piece: Any, result: Any) -> bool:
+        """Whether the user's function gives other values for the same rows when they are cut into other pieces."""
+        import torch
+
+        if piece.ndim < 2 or piece.shape[-2] < 2:
+            return False
+        if self._is_cut and self._reaches_beyond(piece):
+            return True
+        halves = piece.chunk(2, dim=-2)
+        expected = result.chunk(2, dim=-2)
+        try:
+            agrees = all(_is_close(self._apply(half), rows) for half, rows in zip(halves, expected, strict=True))
+            if agrees and piece.ndim > 2:  # The first axis is cut too, to one matrix for each piece.
+                count = halves[1].shape[-2]
+                stacked, rows = (torch.cat([half[..., :count, :] for half in both]) for both in (halves, expected))
+                agrees = _is_close(self._apply(stacked), rows)
+        except RefusedError:
+            # It may be made for this very shape. That is right for a tensor that it sees whole.
+            return self._is_cut
+        # A function that draws random numbers differs from itself, too.
+        return not agrees and _is_close(self._apply(piece), result)
+
+    def _reaches_beyond(self, piece: Any) -> bool:
+        """Whether the user's function slices rows that a piece lacks, as `x[32000:] = 0` does to no effect."""
+        import torch
+
+        bounds: list[int] = []
+
+        class Watcher(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+                if call in (torch.Tensor.__getitem__, torch.Tensor.__setitem__) and args[0].shape == piece.shape:
+                    rows = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+                    if isinstance(rows, slice):
+                        bounds.extend(abs(int(bound)) for bound in (rows.start, rows.stop) if bound is not None)
+                return call(*args, **(kwargs or {}))
+
+        with Watcher():
+            self._apply(piece)
+        return any(len(piece) < bound < self.shape[0] for bound in bounds)
+
+    def _overflow(self) -> Hazard:
+        cause = f"map: {_name_of(self.function)} gives {self.key} values too large for {self.dtype}."
+        return Hazard(Risk.OVERFLOW, cause, "Cast to a dtype with a wider range first.")
+
+    def _hazard(self) -> Hazard:
+        """The hazard of a function that needs whole tensors. Small tensors get it too, or a trial would mislead."""
+        return Hazard(
+            Risk.MAP_PIECES,
+            f"map: the result of {_name_of(self.function)} depends on which rows it gets together, "
+            "and map gives it a large tensor a few rows at a time.",
+            "Use apply for a function of whole tensors.",
+        )
+
+
+def _overflowed(result: Any, stored: Any) -> bool:
+    """Whether a finite value of the result is no longer finite in the tensor's own dtype."""
+    is_lost = ~stored.float().isfinite()
+    return bool(is_lost.any() and (is_lost & result.double().isfinite().to(is_lost.device)).any())
+
+
+def _is_close(found: Any, expected: Any) -> bool:
+    """Whether two results agree but for the last digit, in which sums taken in another order may differ."""
+    import torch
+
+    found = found.to(expected.dtype)
+    if not expected.is_floating_point():
+        return bool(torch.equal(found, expected))
+    last_digit = torch.finfo(expected.dtype).eps
+    found = found.float()
+    expected = expected.float()
+    noise = _SUMMING_NOISE * expected.nan_to_num(0, 0, 0).abs().max().item()
+    return bool(torch.allclose(found, expected, rtol=last_digit, atol=noise, equal_nan=True))
+
+
+def _name_of(function: Callable[[Any], Any]) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def map_rows(model: Model, function: Callable[[Any], Any], include: Patterns) -> Model:
+    if not callable(function):
+        raise RefusedError(f"map: expected a function, found {function!r}.")
+    import_extra("torch", "torch", "map")
+    include = as_list(include, "include")
+    if include is None:
+        chosen = {ROOT: {name for name, node in model.root.tensors.items() if node.dtype in DENSE_FLOATS}}
+    else:
+        chosen = match(include, {folder: part.tensors for folder, part in model.components.items()}, "include")
+
+    components = {}
+    actions = {}
+    for folder, names in chosen.items():
+        if not names:
+            continue
+        component = model.components[folder]
+        if encoded := names.difference(component.dense):
+            raise RefusedError(
+                f"map would alter the quantized {some(sorted(encoded))}. Dequantize first, or narrow include."
+            )
+        if any(component.dense[name].dtype in BYTE_FLOATS for name in names):
+            unscaled_fp8(component)  # Refuses codes that would pass for values.
+        mapped = []
+        for name, weight in component.dense.items():
+            if name in names and weight.node.nbytes:
+                mapped.append(Dense(name, _Mapped(weight.node, function, key_of(folder, name))))
+                actions[key_of(folder, name)] = "mapped"
+        components[folder] = component.replacing(mapped)
+    options = {"function": _name_of(function), "include": include}
+    return model.after(Step("map", options, actions, repeatable=False), components)

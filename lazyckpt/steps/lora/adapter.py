@@ -1,0 +1,291 @@
+"""Sorts an adapter's tensors into factors, replacements and token rows, going by their keys.
+
+The keys may be spelled as PEFT, mistral-finetune, kohya, diffusers or mlx-lm spells them. PEFT's format:
+https://huggingface.co/docs/peft/developer_guides/checkpoint
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.graph.dtypes import BYTE_FLOATS, DENSE_FLOATS
+from lazyckpt.graph.node import Node
+from lazyckpt.steps.lora.mlx_keys import as_in_peft
+
+NOT_GATHERED = "Weights that were trained with DeepSpeed ZeRO-3 or FSDP must be gathered before they are saved."
+
+_PEFT_PREFIX = "base_model.model."
+# A raw state dict keeps the adapter's name, such as `default`.
+_NAMED = r"(?:\.(?!weight$|bias$)[^.]+)?"
+# How a key ends, for each role that a tensor can have in its module.
+_ROLES = {
+    "down": rf"lora_A{_NAMED}\.weight|(?:lora_|lora\.|lora_linear_layer\.)down\.weight",
+    "up": rf"lora_B{_NAMED}\.weight|(?:lora_|lora\.|lora_linear_layer\.)up\.weight",
+    "embedding_down": rf"lora_embedding_A{_NAMED}",
+    "embedding_up": rf"lora_embedding_B{_NAMED}",
+    "magnitudes": rf"lora_magnitude_vector{_NAMED}(?:\.weight)?",
+    "bias": rf"lora_B{_NAMED}\.bias",
+    "alpha": "alpha",
+    "tokens": rf"trainable_tokens_delta{_NAMED}",
+    "training": r"(?:trainable_tokens_original|lora_velora_\w+|lora_monteclora_\w+|original_module)(?:\..+)?",
+}
+_ANY_ROLE = "|".join(f"(?P<{role}>{ending})" for role, ending in _ROLES.items())
+_KEY = re.compile(rf"(?P<module>.+?)\.(?:{_ANY_ROLE})")
+# Parts of a key that mark another kind of adapter, such as AdaLoRA, LoHa, LoKr or OFT.
+_FOREIGN = re.compile(r"\.(lora_\w+|dora_scale|hada_\w+|lokr_\w+|oft_\w+|diff|diff_b)(?:\.|$)")
+# What PEFT puts into the path of a module that it wraps.
+_WRAPPER = re.compile(r"\.(?:base_layer|token_adapter|modules_to_save(?:\.default)?)(?=\.|$)")
+# diffusers once kept the factors in attention processors.
+_PROCESSOR = re.compile(r"(?:\.processor)?\.to_(q|k|v|out)_lora\.(down|up)\.weight$")
+
+_KOHYA_SCOPES = {
+    "unet": "unet",
+    "transformer": "transformer",
+    "te": "text_encoder",
+    "te1": "text_encoder",
+    "te2": "text_encoder_2",
+    "te3": "text_encoder_3",
+}
+_KOHYA = re.compile(rf"lora_({'|'.join(_KOHYA_SCOPES)})_([^.]+)")
+_SCOPE = re.compile(r"(unet|transformer(?:_2)?|text_encoder(?:_\d)?|diffusion_model)\.(.+)")
+
+
+class Address(NamedTuple):
+    """The name of a module or a tensor within an adapter, and the pipeline component (its scope) that it is for."""
+
+    scope: str
+    """The component of a pipeline that the key names, or nothing."""
+    path: str
+    flat: bool = False
+    """Whether the dots of the module's path have become underscores, as in kohya's keys."""
+
+    def child(self, name: str) -> "Address":
+        return self._replace(path=f"{self.path}.{name}")
+
+
+class AdapterTensor(NamedTuple):
+    """One tensor, and the key under which the adapter's file has it."""
+
+    key: str
+    node: Node
+
+
+@dataclass(slots=True)
+class Factors:
+    """The tensors that adapt one module. `down` is PEFT's A, and `up` its B."""
+
+    module: Address
+    depth: int
+    """How many wrappers lie around this one. PEFT nests them to adapt several parameters of one module."""
+    down: AdapterTensor
+    up: AdapterTensor
+    embedding: bool = False
+    """Whether the module is an embedding, whose weight is the transpose of the product."""
+    magnitudes: AdapterTensor | None = None
+    """DoRA's length for each output."""
+    bias: AdapterTensor | None = None
+    """What PEFT's `lora_bias` adds to the module's bias."""
+    alpha: AdapterTensor | None = None
+    """kohya's numerator of the scale."""
+
+    @property
+    def keys(self) -> list[str]:
+        """The keys of the tensors that go into the module's weight, and so not of the bias."""
+        tensors = (self.down, self.up, self.magnitudes, self.alpha)
+        return [tensor.key for tensor in tensors if tensor]
+
+    def misfit(self, name: str, shape: tuple[int, ...]) -> RefusedError:
+        """The error for factors whose product does not have the shape of the weight `name`."""
+        return RefusedError(
+            f"{self.down.key} has shape {list(self.down.node.shape)} and {self.up.key} {list(self.up.node.shape)}, "
+            f"whose product does not fit {name} of shape {list(shape)}. {cause_of_misfit(shape)}"
+        )
+
+
+@dataclass
+class Adapter:
+    """All of an adapter's tensors, sorted by what they do to the base."""
+
+    factors: list[Factors] = field(default_factory=list)
+    replacements: dict[Address, AdapterTensor] = field(default_factory=dict)
+    """Tensors that take the place of the base's, such as those of `modules_to_save`."""
+    token_rows: dict[Address, AdapterTensor] = field(default_factory=dict)
+    """New rows of an embedding or head, from PEFT's trainable tokens."""
+    unused: dict[str, str] = field(default_factory=dict)
+    """By key, why a tensor has no bearing on the merged model."""
+    unwrapped_extras: frozenset[str] = frozenset()
+    """The keys from further files that PEFT has not marked as the weight beneath a module's factors."""
+
+    def __len__(self) -> int:
+        return len(self.factors) + len(self.replacements) + len(self.token_rows)
+
+    def by_scope(self) -> dict[str, "Adapter"]:
+        """The part of the adapter for each component of a pipeline that its keys name."""
+        scopes: defaultdict[str, Adapter] = defaultdict(lambda: Adapter(unwrapped_extras=self.unwrapped_extras))
+        for factors in self.factors:
+            scopes[factors.module.scope].factors.append(factors)
+        for address, tensor in self.replacements.items():
+            scopes[address.scope].replacements[address] = tensor
+        for address, tensor in self.token_rows.items():
+            scopes[address.scope].token_rows[address] = tensor
+        return dict(scopes)
+
+    def with_replacements(self, other: "Adapter") -> "Adapter":
+        """This adapter, and the tensors of a further file."""
+        for address, tensor in other.replacements.items():
+            if address in self.replacements:
+                raise _twice(self.replacements[address].key, tensor.key)
+        return replace(
+            self,
+            replacements=self.replacements | other.replacements,
+            unused=self.unused | other.unused,
+            unwrapped_extras=self.unwrapped_extras | other.unwrapped_extras,
+        )
+
+
+def cause_of_misfit(base_shape: tuple[int, ...], saved_shape: tuple[int, ...] | None = None) -> str:
+    """Why a tensor of the adapter may not fit the base's. A sharded trainer saves tensors empty, or flattened."""
+    if 0 in base_shape:
+        return f"The base's tensor was saved empty. {NOT_GATHERED}"
+    if saved_shape is not None and 0 in saved_shape:
+        return f"It was saved empty. {NOT_GATHERED}"
+    if saved_shape is not None and len(saved_shape) == 1 < len(base_shape):
+        return f"It was saved flattened. {NOT_GATHERED}"
+    return "Is the adapter for another base?"
+
+
+def read_adapter(tensors: Mapping[str, Node], *, scoped: bool) -> Adapter:
+    """Sorts the tensors of an adapter's file, and refuses any that make no LoRA adapter.
+
+    `scoped` says that the base may be a pipeline. Only then does a leading `transformer.` name a
+    component; otherwise it is part of a module's path.
+    """
+    adapter = _sort(tensors, scoped=scoped)
+    if not adapter.factors and not adapter.token_rows:
+        raise RefusedError(
+            f"The adapter holds no LoRA factors, such as lora_A or lora_down: found {some(tensors) or 'no tensor'}. "
+            + ("Is it a whole model, or another kind of adapter?" if tensors else NOT_GATHERED)
+        )
+    return adapter
+
+
+def read_replacements(tensors: Mapping[str, Node], path: str, *, scoped: bool) -> Adapter:
+    """Reads a second file beside an adapter, whose tensors may only replace the base's. `path` prefixes their keys."""
+    found = _sort(tensors, scoped=scoped)
+    if found.factors or found.token_rows:
+        raise RefusedError("It is an adapter of its own.")
+    if not found.replacements:
+        raise RefusedError("No weight was found in it.")
+    replacements = {
+        address: AdapterTensor(f"{path}/{key}", node) for address, (key, node) in found.replacements.items()
+    }
+    return Adapter(
+        replacements=replacements,
+        unused={f"{path}/{key}": fate for key, fate in found.unused.items()},
+        unwrapped_extras=frozenset(key for key, _ in replacements.values() if ".base_layer." not in key),
+    )
+
+
+def _sort(tensors: Mapping[str, Node], *, scoped: bool) -> Adapter:
+    adapter = Adapter()
+    modules: dict[tuple[Address, int], dict[str, AdapterTensor]] = {}
+    for key, node in tensors.items():
+        spelled, node = as_in_peft(key, node, tensors)
+        tensor = AdapterTensor(key, node)
+        match = _KEY.fullmatch(_without_processor(spelled))
+        if match is None:
+            _add_replacement(adapter, tensor, scoped=scoped)
+            continue
+        role = str(match.lastgroup)
+        address = _address(match["module"], scoped=scoped)
+        if role == "training":
+            adapter.unused[key] = "left out, as only training uses it"
+            continue
+        if node.dtype not in (*DENSE_FLOATS, *BYTE_FLOATS) and role != "alpha":
+            raise RefusedError(f"{key}: expected floats, found {node.dtype}.")
+        if role == "tokens":
+            first = adapter.token_rows.setdefault(address.child("weight"), tensor)
+        else:
+            depth = match["module"].count(".base_layer")
+            roles = modules.setdefault((address, depth), {})
+            first = roles.setdefault(role, tensor)
+        if first is not tensor:
+            raise _twice(first.key, key)
+    for (address, depth), roles in modules.items():
+        if roles.keys() == {"alpha"}:  # A parameter of the model's own may have that name.
+            _add_replacement(adapter, roles["alpha"], scoped=scoped)
+        else:
+            adapter.factors.append(_factors(address, depth, roles))
+    return adapter
+
+
+def _without_processor(key: str) -> str:
+    """Respells a key of an attention processor as that of the projection that it adapts."""
+
+    def respell(match: re.Match[str]) -> str:
+        projection, factor = match.groups()
+        if key.startswith("text_encoder"):
+            module = f"{projection}_proj"
+        elif projection == "out":
+            module = "to_out.0"
+        else:
+            module = f"to_{projection}"
+        return f".{module}.lora_{factor}.weight"
+
+    return _PROCESSOR.sub(respell, key)
+
+
+def _address(name: str, *, scoped: bool) -> Address:
+    """Splits a name into its scope and its path, and drops what PEFT has added to it."""
+    name = _WRAPPER.sub("", name)
+    if match := _KOHYA.fullmatch(name):
+        return Address(_KOHYA_SCOPES[match[1]], match[2], flat=True)
+    match = _SCOPE.fullmatch(name)
+    if match and (scoped or match[1] != "transformer"):
+        return Address(match[1], match[2].removeprefix(_PEFT_PREFIX))
+    return Address("", name.removeprefix(_PEFT_PREFIX))
+
+
+def _add_replacement(adapter: Adapter, tensor: AdapterTensor, *, scoped: bool) -> None:
+    if foreign := _FOREIGN.search(tensor.key):
+        raise RefusedError(
+            f"{tensor.key}: {foreign[1]} belongs to a kind of adapter that lazyckpt cannot merge. "
+            "Merge it with the tool that trained it."
+        )
+    address = _address(tensor.key, scoped=scoped)
+    first = adapter.replacements.setdefault(address, tensor)
+    if first is tensor:
+        return
+    # When PEFT saves a resized embedding that is also in modules_to_save, it writes the trained copy twice.
+    copies = [copy for copy in (first, tensor) if ".modules_to_save." in copy.key]
+    if len(copies) != 1 or first.node.shape != tensor.node.shape:
+        raise _twice(first.key, tensor.key)
+    kept = tensor if copies[0] is first else first
+    adapter.replacements[address] = kept
+    adapter.unused[copies[0].key] = f"left out, as it repeats {kept.key}"
+
+
+def _twice(first: str, second: str) -> RefusedError:
+    return RefusedError(f"The adapter holds both {first} and {second}, for one place. Save one adapter to a file.")
+
+
+def _factors(module: Address, depth: int, roles: dict[str, AdapterTensor]) -> Factors:
+    """Checks that one module's tensors, given by their roles, are a pair of factors."""
+    keys = [tensor.key for tensor in roles.values()]
+    embedding = "embedding_down" in roles
+    prefix = "embedding_" if embedding else ""
+    down = roles.pop(f"{prefix}down", None)
+    up = roles.pop(f"{prefix}up", None)
+    if down is None or up is None or roles.keys() - {"magnitudes", "bias", "alpha"}:
+        raise RefusedError(f"{module.path}: expected one pair of factors, A and B, found {some(keys, 5)}.")
+    for key, node in (down, up):
+        if len(node.shape) < 2 or not node.nbytes:
+            raise RefusedError(f"{key}: expected a matrix, found shape {list(node.shape)}. {NOT_GATHERED}")
+    alpha = roles.get("alpha")
+    if alpha and math.prod(alpha.node.shape) != 1:
+        raise RefusedError(f"{alpha.key}: expected one number, found shape {list(alpha.node.shape)}.")
+    return Factors(module, depth, down, up, embedding, **roles)

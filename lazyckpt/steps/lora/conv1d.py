@@ -1,0 +1,50 @@
+"""Tells which adapted weights belong to transformers' `Conv1D`, which stores its inputs first.
+
+PEFT's `fan_in_fan_out` flag does not settle that, since PEFT corrects the flag layer by layer:
+https://github.com/huggingface/peft/blob/main/src/peft/tuners/lora/layer.py
+"""
+
+from collections.abc import Iterable
+
+from lazyckpt.architectures import Role
+from lazyckpt.errors import RefusedError
+from lazyckpt.steps.lora.adapter import Factors
+from lazyckpt.steps.lora.linear import fits
+from lazyckpt.steps.lora.working_copy import WorkingCopy
+
+
+def shown_by_shapes(working: WorkingCopy, placed: Iterable[tuple[str, Factors]]) -> bool | None:
+    """Whether the model uses `Conv1D`, as the shapes of its adapted weights that are not square show.
+
+    None if there are no such weights, or some of each kind.
+    """
+    orientations = set()
+    for name, factors in placed:
+        if factors.embedding or working.role(name) is Role.HEAD:
+            continue
+        shape = working.shape(name)
+        fits_transposed = fits(factors, shape, transposed=True)
+        if fits_transposed != fits(factors, shape, transposed=False):
+            orientations.add(fits_transposed)
+    if len(orientations) == 1:
+        return orientations.pop()
+    return None
+
+
+def is_conv1d(working: WorkingCopy, name: str, factors: Factors, *, has_conv1d: bool | None) -> bool:
+    """Whether one weight is `Conv1D`. Refuses a square weight of which that cannot be known.
+
+    `has_conv1d` is False without `fan_in_fan_out`, and otherwise what `shown_by_shapes` found.
+    """
+    shape = working.shape(name)
+    role = working.role(name)
+    if role is Role.CONV1D:
+        return True
+    if has_conv1d is False or role is Role.HEAD or not fits(factors, shape, transposed=True):
+        return False
+    if has_conv1d is None and fits(factors, shape, transposed=False):
+        raise RefusedError(
+            f"The adapter's config sets fan_in_fan_out, but nothing shows whether the square {name} is stored "
+            "transposed. If it belongs to a plain linear layer, set that flag to false."
+        )
+    return True

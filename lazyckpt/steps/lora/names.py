@@ -1,0 +1,178 @@
+"""Finds the base's tensor for a name in an adapter.
+
+It goes by the loader's own renames. Only a name that neither the loader nor the file has is guessed at, across the
+prefixes that libraries add and drop.
+"""
+
+import difflib
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cached_property
+from itertools import islice
+
+from lazyckpt.architectures.names import (
+    CLIP_TEXT_WRAPPER,
+    DIFFUSION_PREFIXES,
+    MEANINGFUL_PREFIX,
+    is_in_tower,
+    is_numbered,
+    unwrapped,
+)
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.steps.lora.adapter import Address
+from lazyckpt.steps.lora.loaded_names import LoadedNames
+
+_MOST_NAMES_COMPARED = 5000  # difflib is slow, and only a hint depends on it.
+
+
+def _flattened(name: str) -> str:
+    """A name as kohya spells it, with underscores for the dots in the module's path."""
+    module, _, parameter = name.rpartition(".")
+    return f"{module.replace('.', '_')}.{parameter}"
+
+
+def _index(names: Iterable[str], spell: Callable[[str], str]) -> dict[str, tuple[str, ...]]:
+    """Groups names by the spelling that the function `spell` gives each."""
+    index: dict[str, tuple[str, ...]] = {}
+    for name in names:
+        spelling = spell(name)
+        index[spelling] = (*index.get(spelling, ()), name)
+    return index
+
+
+def _prefix_of_scope(scope: str, known: Collection[str]) -> str:
+    """Where a single-file pipeline keeps the component `scope`. Empty for any other base."""
+    for prefix in DIFFUSION_PREFIXES.get(scope, ()):
+        if any(name.startswith(prefix) for name in known):
+            return prefix
+    return ""
+
+
+class NameResolver:
+    """Finds the base's tensor for each name in an adapter, within one component.
+
+    `landmarks` are addresses that the component should have. They show whether all of the
+    adapter's layers differ from the base's by one prefix.
+    """
+
+    def __init__(self, known: Collection[str], loaded: LoadedNames, scope: str, landmarks: Sequence[Address]) -> None:
+        self._known = known
+        self._loaded = loaded
+        # A name may be one tensor's in the file and another's in the model. The adapter's other names decide.
+        self._prefers_stored = not loaded.renames or any(
+            item.path in known and not loaded.find(item.path) for item in landmarks
+        )
+        self._guesses: dict[str, str] = {}
+        self._prefix = _prefix_of_scope(scope, known)
+        self._in_scope = known
+        if self._prefix:
+            self._in_scope = [name for name in known if name.startswith(self._prefix)]
+        self._dropped = ""
+        self._added = ""
+        self._find_shift([item.path for item in landmarks if not item.flat and is_numbered(item.path)])
+
+    @property
+    def note(self) -> str | None:
+        """A note for the plan on the adapter's names that were matched only by a guess."""
+        if self._dropped:
+            return f"The adapter's names were read without their prefix {self._dropped[:-1]}."
+        if self._added:
+            return f"The adapter's names were read under the base's prefix {self._added[:-1]}."
+        if self._guesses and self._loaded.is_known:
+            path, name = next(iter(self._guesses.items()))
+            return (
+                f"The adapter's names are not the base's, so they were matched by their endings, as {path} to {name}."
+            )
+        return None
+
+    def find(self, address: Address) -> str | None:
+        """The base's name for an address, or None. Refuses an address that could mean several."""
+        found = self._exact_matches(address)
+        if not found and not address.flat and (found := self._matches_without_wrappers(address.path)):
+            self._guesses[address.path] = found[0]
+        if len(found) > 1:
+            raise _ambiguous(address.path, found)
+        return found[0] if found else None
+
+    def hint(self, address: Address) -> str:
+        """A suggestion of the base's most similar names, to append to a refusal. Empty if none is close."""
+        candidates = islice(self._by_plain, _MOST_NAMES_COMPARED)
+        close = difflib.get_close_matches(unwrapped(address.path), candidates, n=2, cutoff=0.6)
+        if not close:
+            return ""
+        return f" The nearest names are: {', '.join(self._by_plain[name][0] for name in close)}."
+
+    def _exact_matches(self, address: Address) -> Sequence[str]:
+        """The base's tensors that have exactly the adapter's name, in the loaded model or in the file."""
+        path = address.path
+        if address.flat:
+            bare = path.removeprefix(f"{CLIP_TEXT_WRAPPER}_")
+            return self._by_flat.get(path) or self._by_flat.get(bare, ())
+        stored = [name for name in (self._prefix + path, f"{address.scope}.{path}") if name in self._known][:1]
+        if stored and self._prefers_stored:
+            return stored
+        loaded = self._loaded.find(path)
+        if stored and (not loaded or stored[0] in loaded):
+            return stored
+        return loaded or self._loaded.find_as_stored(path)
+
+    def _matches_without_wrappers(self, path: str) -> Sequence[str]:
+        """The base's tensors whose names match once wrappers such as `model.` are ignored. Towers match only towers."""
+        plain = unwrapped(path)
+        found = (
+            self._by_plain.get(self._added + plain)
+            or self._by_plain.get(unwrapped(plain.removeprefix(self._dropped)))
+            or self._by_plain_loaded.get(plain, ())
+        )
+        return [name for name in found if is_in_tower(name) or not is_in_tower(path)]
+
+    def _plain(self, name: str) -> str:
+        return unwrapped(name.removeprefix(self._prefix))
+
+    @cached_property
+    def _by_plain(self) -> dict[str, tuple[str, ...]]:
+        """The base's names, by their spelling without wrappers."""
+        return _index(self._in_scope, self._plain)
+
+    @cached_property
+    def _by_plain_loaded(self) -> dict[str, tuple[str, ...]]:
+        """The base's names, by what transformers calls them once loaded, without wrappers."""
+        index = self._loaded.index
+        spellings = _index(index, unwrapped)
+        return {plain: tuple(name for item in loaded for name in index[item]) for plain, loaded in spellings.items()}
+
+    @cached_property
+    def _by_flat(self) -> dict[str, tuple[str, ...]]:
+        """The base's names, by kohya's spelling of them with or without wrappers."""
+        plain = _index(self._in_scope, lambda name: _flattened(self._plain(name)))
+        whole = _index(self._in_scope, lambda name: _flattened(name.removeprefix(self._prefix)))
+        return plain | whole
+
+    def _find_shift(self, paths: Sequence[str]) -> None:
+        """Finds a leading part of the names that only the adapter or the base has, when no layer matches as it is."""
+        if not paths or any(
+            self._exact_matches(Address("", path)) or self._matches_without_wrappers(path) for path in paths
+        ):
+            return
+        plain = [unwrapped(path) for path in paths]
+        # Each is a prefix to drop from the adapter's names, and one to add to them.
+        shifts = []
+        for added in dict.fromkeys(f"{name.partition('.')[0]}." for name in self._by_plain):
+            if any(added + path in self._by_plain for path in plain):
+                shifts.append(("", added))
+        leading = plain[0].partition(".")[0]
+        if not MEANINGFUL_PREFIX.fullmatch(leading):
+            shortened = (unwrapped(path.removeprefix(f"{leading}.")) for path in plain)
+            if any(path in self._by_plain for path in shortened):
+                shifts.append((f"{leading}.", ""))
+        if len(shifts) > 1:
+            readings = [added + plain[0].removeprefix(dropped) for dropped, added in shifts]
+            raise _ambiguous(paths[0], readings)
+        if shifts:
+            self._dropped, self._added = shifts[0]
+
+
+def _ambiguous(path: str, readings: Iterable[str]) -> RefusedError:
+    return RefusedError(
+        f"The adapter's {path} could mean any of {some(readings)}. "
+        "Give its keys the base's prefix, as in lora_merge(Checkpoint.open(adapter).rename(...))."
+    )

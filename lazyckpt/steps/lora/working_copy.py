@@ -1,0 +1,102 @@
+"""One component while an adapter is merged into it: every weight as a dense tensor, whatever its format."""
+
+from lazyckpt.architectures import Role
+from lazyckpt.errors import RefusedError
+from lazyckpt.formats.companions import unscaled_fp8
+from lazyckpt.graph.cast import cast
+from lazyckpt.graph.dtypes import BYTE_FLOATS, FLOAT64, KERNEL_FLOATS, DType
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.regions import Shape
+from lazyckpt.model import Component
+from lazyckpt.steps.lora.nodes import Rounding
+from lazyckpt.steps.lora.requantize import Requantizer
+from lazyckpt.steps.rounding import Draws
+
+
+class WorkingCopy:
+    """The weights of a component, and the new values that the merge has given them so far.
+
+    With `dtype`, the tensors in the component's main dtype end up in that one.
+    """
+
+    def __init__(self, component: Component, dtype: DType | None, findings_key: str, *, stochastic: bool) -> None:
+        self.component = component
+        self.findings_key = findings_key
+        self.draws = Draws("lora_merge", [component], stochastic=stochastic)
+        self.quantized = component.quantized
+        self.dense = {name: weight.node for name, weight in component.dense.items()}
+        self.names = dict.fromkeys([*self.dense, *self.quantized])
+        self.changed: dict[str, Node] = {}
+        self.actions: dict[str, list[str]] = {}
+        """What has been done to each changed weight, in order and in words."""
+        self.requantizer = Requantizer(component)
+        self._main_dtype = component.main_dtype() or component.own_dtype()
+        self._wanted_dtype = dtype
+        self._viewed: dict[str, str] = {}
+
+    def shape(self, name: str) -> Shape:
+        return (self.changed.get(name) or self.dense.get(name) or self.quantized[name]).shape
+
+    def role(self, name: str) -> Role:
+        return self.component.roles.of(name, self.shape(name))
+
+    def dtype(self, name: str) -> DType:
+        """The dtype to which the tensor's merged value is rounded."""
+        name = self.stored_name(name)
+        if name in self.quantized:
+            return self.requantizer.decoded(name).dtype
+        dtype = self.dense[name].dtype
+        if self._wanted_dtype and dtype is self._main_dtype:
+            return self._wanted_dtype
+        return dtype
+
+    def rounding(self, name: str) -> Rounding:
+        dither = self.draws.dither(name, self.shape(name))
+        return Rounding(self.dtype(name), self.stored_name(name), self.findings_key, dither)
+
+    def result(self, name: str) -> Node:
+        """The weight in its final dtype. One that the adapter has left alone is only cast."""
+        if name in self.changed:
+            node = self.changed[name]
+            return node if node.dtype is self.dtype(name) else self.rounding(name).applied_to(node)
+        return cast(self.dense[name], self.dtype(name), self.stored_name(name))
+
+    def original(self, name: str) -> Node:
+        """The weight, or the tensor that a view is made of, as it was before the merge."""
+        name = self.stored_name(name)
+        return self.dense.get(name) or self.requantizer.decoded(name)
+
+    def value(self, name: str) -> Node:
+        """The weight's current value as a dense node, decoded if it is quantized."""
+        node = self.changed.get(name) or self.dense.get(name) or self.requantizer.decoded(name)
+        if node.dtype not in KERNEL_FLOATS:
+            unscaled_fp8(self.component)  # Refuses codes that would pass for values.
+            advice = " Call cast (--cast) first." if node.dtype in (FLOAT64, *BYTE_FLOATS) else ""
+            raise RefusedError(
+                f"{name}: expected bfloat16, float16 or float32 to merge into, found {node.dtype}.{advice}"
+            )
+        return node
+
+    def set(self, name: str, node: Node, action: str) -> None:
+        """Gives a weight a new value of any dense float type, to be rounded to `dtype(name)` later."""
+        self.changed[name] = node
+        self.actions.setdefault(name, []).append(action)
+
+    def add_alias(self, name: str, original: str) -> None:
+        """Adds a tensor that the model has but does not store, with the value of `original`."""
+        self.names[name] = None
+        self.dense[name] = self.dense.get(original) or self.quantized[original].decode(self.component.own_dtype())
+
+    def add_view(self, name: str, node: Node, stored: str) -> None:
+        """Adds a weight that the loader makes of the tensor `stored`. It is removed as an alias is."""
+        self.names[name] = None
+        self.dense[name] = node
+        self._viewed[name] = stored
+
+    def stored_name(self, name: str) -> str:
+        """The stored tensor that the loader makes the weight `name` from. For most it is `name` itself."""
+        return self._viewed.get(name, name)
+
+    def remove_alias(self, name: str) -> None:
+        for collection in (self.names, self.dense, self.changed, self.actions):
+            collection.pop(name, None)

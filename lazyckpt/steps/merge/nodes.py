@@ -1,0 +1,183 @@
+"""The merged tensor, for each method. All inputs of a node have one shape, and one of the kernels' float types."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lazyckpt.graph.device import Array, Device, HostArray
+from lazyckpt.graph.dtypes import FLOAT32, DType
+from lazyckpt.graph.node import Need, Node, Producer
+from lazyckpt.graph.regions import Region, Shape, extents, run_starts, volume, whole
+from lazyckpt.graph.rounding import NEAREST, Dither, starts_bytes
+from lazyckpt.graph.stored import constant
+from lazyckpt.hazards import Hazard, Risk
+from lazyckpt.steps.merge.statistics import Cut, DareMask
+
+_STRIP = 1024
+
+
+class _Merged(Node):
+    """The base class of merged tensors. A region needs the same region of each model, and all of a few statistics."""
+
+    __slots__ = ("dither", "key", "numbers", "tensors")
+    host_only = True
+
+    def __init__(
+        self, key: str, tensors: Sequence[Node], numbers: Sequence[Node], dtype: DType, dither: Dither
+    ) -> None:
+        self.dither = dither
+        self.key = key
+        self.tensors = tuple(tensors)
+        self.numbers = tuple(numbers)
+        self.shape = tensors[0].shape
+        self.dtype = dtype
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return *self.tensors, *self.numbers
+
+    @property
+    def grain(self) -> Shape:
+        return self.tensors[0].grain
+
+    def needs(self, region: Region) -> Sequence[Need]:
+        return [*((node, region) for node in self.tensors), *((node, whole(node.shape)) for node in self.numbers)]
+
+    def scratch(self, region: Region) -> int:
+        return super().scratch(region) + starts_bytes(region)
+
+    def invalid(self, device: Device) -> Array:
+        return device.flag(
+            f"Merging {self.key} gives NaN or infinity: a model holds one, or the result is too large for "
+            f"{self.dtype}. Repair or drop the tensor, or cast the first model to float32."
+        )
+
+
+class Blend(_Merged):
+    """Two tensors, each times one of the two float32 `factors`, added."""
+
+    __slots__ = ()
+    kernels = ("merge.blend",)
+
+    def __init__(
+        self, key: str, first: Node, second: Node, factors: Node, dtype: DType, dither: Dither = NEAREST
+    ) -> None:
+        super().__init__(key, (first, second), (factors,), dtype, dither)
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        out = device.empty(extents(region), self.dtype)
+        starts = run_starts(region, self.shape)
+        first, second, target = (array.reshape(len(starts), -1) for array in (*arrays[:2], out))
+        dither = self.dither.upload(device)
+        device.run("merge.blend", first, second, arrays[2], dither, starts, target, self.invalid(device))
+        return out
+
+
+class WeightedDelta(NamedTuple):
+    """One model's difference from the base, with its weight in the merge and how TIES or DARE thins it."""
+
+    values: Node
+    weight: float
+    statistic: Node | None = None
+    """A `Cut`, or with a mask its scale. None if the whole delta is kept."""
+    mask: DareMask | None = None
+
+    def fill(self, device: Device, runs: Sequence[Array], statistic: HostArray | None, out: Array) -> None:
+        """Computes a chunk of the thinned and weighted difference.
+
+        `runs` are the values, the base and the starts, as the kernels take them.
+        """
+        if statistic is None:
+            device.run("merge.trim", *runs, 0, 0, self.weight, out)
+        elif self.mask is None:
+            cut = Cut(*statistic.tolist())
+            device.run("merge.trim", *runs, cut.magnitude, cut.position, self.weight, out)
+        else:
+            device.run("merge.draw", *runs, *self.mask, statistic[0], self.weight, out)
+
+
+class WithDeltas(_Merged):
+    """A base plus weighted deltas. See the kernel `merge.combine` for `elects` and `averages`."""
+
+    __slots__ = ("averages", "deltas", "elects")
+    kernels = ("merge.trim", "merge.draw", "merge.combine")
+
+    def __init__(
+        self,
+        key: str,
+        base: Node,
+        deltas: Sequence[WeightedDelta],
+        *,
+        elects: bool,
+        averages: bool,
+        dtype: DType,
+        dither: Dither,
+    ) -> None:
+        statistics = [delta.statistic for delta in deltas if delta.statistic is not None]
+        super().__init__(key, [base, *(delta.values for delta in deltas)], statistics, dtype, dither)
+        self.deltas = tuple(deltas)
+        self.elects = elects
+        self.averages = averages
+
+    @property
+    def variant(self) -> Hashable:
+        return len(self.deltas)
+
+    def scratch(self, region: Region) -> int:
+        floats = len(self.deltas) * volume(region) + 3 * _STRIP
+        return super().scratch(region) + floats * FLOAT32.itemsize
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        starts = run_starts(region, self.shape)
+        base, *models = (array.reshape(len(starts), -1) for array in arrays[: len(self.tensors)])
+        statistics = iter(arrays[len(self.tensors) :])
+        weighted = device.empty((len(models), *base.shape), FLOAT32)
+        for delta, values, row in zip(self.deltas, models, weighted, strict=True):
+            statistic = None if delta.statistic is None else next(statistics)
+            delta.fill(device, (values, base, starts), statistic, row)
+
+        out = device.empty(extents(region), self.dtype)
+        device.run(
+            "merge.combine",
+            base,
+            weighted,
+            np.array([delta.weight for delta in self.deltas], np.float32),
+            self.elects,
+            self.averages,
+            self.dither.upload(device),
+            starts,
+            device.empty((3, _STRIP), FLOAT32),
+            out.reshape(base.shape),
+            self.invalid(device),
+        )
+        return out
+
+
+class Unmerged(_Merged):
+    """The first of some tensors that cannot be averaged, such as indices. It is a hazard if another differs."""
+
+    __slots__ = ()
+
+    def __init__(self, key: str, tensors: Sequence[Node]) -> None:
+        super().__init__(key, tensors, (), tensors[0].dtype, NEAREST)
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        first, *others = arrays
+        cause = f"{self.key} differs between the models, and holds no floats to merge, so the first model's is kept."
+        device.flag(Hazard(Risk.UNMERGEABLE, cause))[0] = not all(np.array_equal(first, other) for other in others)
+        return first
+
+
+def weighted_sum(
+    key: str, tensors: Sequence[Node], shares: Sequence[float], dtype: DType = FLOAT32, dither: Dither = NEAREST
+) -> Node:
+    """Each further tensor is added to a float32 total, and only the last sum is rounded."""
+    if len(tensors) == 1:
+        return weighted_sum(key, [*tensors, *tensors], [*shares, 0], dtype, dither)
+    total = tensors[0]
+    for number in range(1, len(tensors)):
+        factors = constant(np.array([shares[0] if number == 1 else 1, shares[number]], np.float32), FLOAT32)
+        is_last = number == len(tensors) - 1
+        total = Blend(key, total, tensors[number], factors, dtype if is_last else FLOAT32, dither)
+    return total

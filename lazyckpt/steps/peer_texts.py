@@ -1,0 +1,102 @@
+"""Compares the text interfaces of the models in a merge, and settles the one that the result has."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.hazards import Hazard, Risk
+from lazyckpt.model import Model
+from lazyckpt.model.text import ADDED_TOKENS, TOKENIZER_CONFIG, TOKENIZER_JSON, TextInterface, same_content
+from lazyckpt.model.vocabulary import tokens_by_id, vocabulary_files
+from lazyckpt.steps.adoption import Adoption, add_stop_ids, adopt
+
+BASE = "the base"
+"""The label of the model that the others were tuned from."""
+# What marks a turn in a chat template, such as <|im_start|>, <start_of_turn>, [INST] or ### Response.
+_MARKER = re.compile(r"<[^<>\s{}'\"]+>|\[/?[A-Z_]{3,}\]|### \w+")
+_OPTIONAL_MARKER = re.compile(r"tool|func|param|arg|python|eom|think|reason|vision|image|video|audio", re.IGNORECASE)
+
+
+def _text_of(model: Model) -> TextInterface:
+    return TextInterface(model.files, model.root.config)
+
+
+def refuse_other_tokens(model: Model, other: Model, label: str) -> None:
+    """Refuses a model whose ids stand for other tokens. Where one has no tokenizer, nothing can be told."""
+    ours, theirs = _text_of(model), _text_of(other)
+    our_files, their_files = vocabulary_files(ours), vocabulary_files(theirs)
+    if not our_files or not their_files:
+        return
+    shared = [name for name in our_files if name in their_files]
+    our_name, their_name = (shared[0], shared[0]) if shared else (our_files[0], their_files[0])
+    is_one_file = same_content(ours.files[our_name], theirs.files[their_name])
+    if is_one_file and (our_name == TOKENIZER_JSON or _added_alike(ours, theirs)):
+        return
+    our_tokens, their_tokens = tokens_by_id(ours, our_name), tokens_by_id(theirs, their_name)
+    # Only one kind of file may list the special tokens.
+    ids = our_tokens.keys() | their_tokens.keys() if shared else our_tokens.keys() & their_tokens.keys()
+    if found := some(_differences(sorted(ids), our_tokens, their_tokens)):
+        raise RefusedError(
+            f"merge: {label} has another vocabulary than this checkpoint: {found}. Rows of different tokens would be "
+            "mixed. To merge regardless, give both models the same tokenizer files."
+        )
+
+
+def _added_alike(ours: TextInterface, theirs: TextInterface) -> bool:
+    has_lists = any(name in text.files for text in (ours, theirs) for name in (ADDED_TOKENS, TOKENIZER_CONFIG))
+    return not has_lists or ours.ids == theirs.ids
+
+
+def _differences(ids: list[int], ours: Mapping[int, str], theirs: Mapping[int, str]) -> Iterator[str]:
+    def spelled(token: str | None) -> str:
+        return "unused" if token is None else repr(token)
+
+    for number in ids:
+        if ours.get(number) != theirs.get(number):
+            yield f"id {number} is {spelled(theirs.get(number))} there and {spelled(ours.get(number))} here"
+
+
+def settle_text(result: Model, others: Mapping[str, Model]) -> Adoption:
+    """Chooses a merged model's chat template and stop tokens.
+
+    The result keeps the first model's chat template, unless only another model was tuned with one.
+
+    Generation stops wherever any of the models would stop.
+    """
+    texts = {label: _text_of(other) for label, other in others.items()}
+    untuned = texts.pop(BASE).template if BASE in texts else None
+    own = _text_of(result)
+    tuned = {label: text for label, text in texts.items() if text.template and text.template != untuned}
+    adoption = adopt(result, {}, "this checkpoint")
+    kept = own.template
+    if not kept:
+        givers = [*tuned, *(label for label, text in texts.items() if text.template)]
+    else:
+        givers = [label for label, text in tuned.items() if kept == untuned and not _is_rival(kept, text.template)]
+    if givers:
+        adoption = adopt(result, texts[givers[0]].files, givers[0])
+        adoption.notes.append(f"The result has the chat template and tokenizer of {givers[0]}.")
+        kept = texts[givers[0]].template
+    for label, text in texts.items():
+        if text.template == kept or not (label in tuned or _is_rival(text.template, kept)):
+            continue
+        if _is_same_format(kept, text.template):
+            adoption.notes.append(f"The chat template of {label} is worded otherwise than the result's, in one format.")
+        else:
+            cause = f"merge: {label} was tuned with another chat template than the result would have."
+            remedy = "The result has that of the first model that has one, so put first the one that it should follow."
+            adoption.hazards.append(Hazard(Risk.DIFFERENT_TEMPLATES, cause, remedy))
+    add_stop_ids(adoption, [number for text in (own, *texts.values()) for number in text.stop_ids])
+    return adoption
+
+
+def _is_rival(of_base: object, other: object) -> bool:
+    """Whether the base's template marks turns, and otherwise than `other`. A model may have been tuned with it too."""
+    return _MARKER.search(str(of_base)) is not None and not _is_same_format(of_base, other)
+
+
+def _is_same_format(first: object, second: object) -> bool:
+    """Whether two templates mark turns alike. They may differ in their markers for tools, thoughts and pictures."""
+    found = (_MARKER.findall(str(template)) for template in (first, second))
+    ours, theirs = ({marker for marker in markers if not _OPTIONAL_MARKER.search(marker)} for markers in found)
+    return bool(ours) and ours == theirs

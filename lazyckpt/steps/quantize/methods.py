@@ -1,0 +1,215 @@
+"""The quantizer's second stage, which chooses scales and codes: the nearest, by a search, or by GPTQ.
+
+docs/accuracy.md compares the methods. Each serves any codec that has the capabilities that it needs.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from lazyckpt.errors import RefusedError
+from lazyckpt.formats.codecs import nvfp4
+from lazyckpt.formats.codecs.search import Search, encoder_of
+from lazyckpt.formats.conventions.compressed_tensors.convention import INPUT_GLOBAL_SCALE
+from lazyckpt.formats.importance import Imatrix
+from lazyckpt.formats.scheme import Candidate
+from lazyckpt.graph.device import Findings
+from lazyckpt.graph.node import Node
+from lazyckpt.model import Codec, Format, Model, Quantized, key_of
+from lazyckpt.model.model import Conclusion
+from lazyckpt.model.weights import Capability, Importance, Parts
+from lazyckpt.steps import calibrate
+from lazyckpt.steps.quantize.assignment import Assignment, Chosen
+from lazyckpt.steps.quantize.request import Accuracy, Calibrated, Request
+from lazyckpt.steps.quantize.statistics import CalibrationSource, StatisticsSource, statistics_source
+
+if TYPE_CHECKING:
+    from lazyckpt.inference.gptq.work import GptqWork
+
+METHODS = ("nearest", "search", "gptq")
+
+
+class Method:
+    """Encodes matrices in their formats. This base class rounds to the nearest code, with the codec's usual scales."""
+
+    name = "nearest"
+
+    def __init__(self, statistics: StatisticsSource, input_scales_for: Codec | None) -> None:
+        """With `input_scales_for`, each matrix also gets the scale of its activations in that codec."""
+        self.statistics = statistics
+        self._input_scales_for = input_scales_for
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What the recipe records of the method. A default is left out."""
+        options: dict[str, Any] = {}
+        if self.name != "nearest":
+            options["method"] = self.name
+        if self.statistics.label is not None:
+            options["calibration"] = self.statistics.label
+        if self._input_scales_for:
+            options["activations"] = True
+        return options
+
+    def encode(self, folder: str, chosen: Chosen) -> list[Quantized]:
+        """Encodes one folder's chosen matrices, in order. Those of one format go together, as some share scales."""
+        formats = list(map(chosen.format_of, chosen.matrices))
+        batches: dict[int, tuple[Format, list[Candidate], list[Importance]]] = {}
+        for matrix, format in zip(chosen.matrices, formats, strict=True):
+            if id(format) not in batches:  # Hashing a format is slow on a million weights.
+                batches[id(format)] = format, [], []
+            _, matrices, importances = batches[id(format)]
+            matrices.append(matrix)
+            importances.append(self._importance(folder, matrix, format.codec))
+        encoders = {key: self._encode_batch(*batch) for key, batch in batches.items()}
+        pairs = zip(chosen.matrices, formats, strict=True)
+        encoded = [format.holding(matrix, next(encoders[id(format)])) for matrix, format in pairs]
+        if self._input_scales_for and isinstance(self.statistics, CalibrationSource):
+            return _with_input_scales(folder, self._input_scales_for, encoded, self.statistics)
+        return encoded
+
+    def conclude(self, findings: Findings) -> Conclusion:
+        """Figures and warnings for the report, once the job has run."""
+        return self.statistics.conclude(findings)
+
+    def _importance(self, folder: str, matrix: Candidate, codec: Codec) -> Importance:
+        return ()
+
+    def _encode_batch(
+        self, format: Format, matrices: list[Candidate], importances: list[Importance]
+    ) -> Iterator[Parts]:
+        return format.codec.encode(matrices)
+
+
+class _SearchMethod(Method):
+    """Has the codec search for the scales that leave the least error, weighted by the statistics."""
+
+    name = "search"
+
+    def _importance(self, folder: str, matrix: Candidate, codec: Codec) -> Importance:
+        if Capability.SEARCH not in codec.capabilities:
+            raise RefusedError(f"{matrix.name} is packed as a whole stack, which only method nearest can encode.")
+        return self.statistics.importance(folder, matrix, codec) if codec.uses_importance else ()
+
+    def _encode_batch(
+        self, format: Format, matrices: list[Candidate], importances: list[Importance]
+    ) -> Iterator[Parts]:
+        return format.codec.search(matrices, importances)
+
+
+class _GptqMethod(_SearchMethod):
+    """Searches for scales, and chooses codes by GPTQ. Outside the layers, as in the head, it only searches."""
+
+    name = "gptq"
+
+    def __init__(self, model: Model, work: "GptqWork", input_scales_for: Codec | None) -> None:
+        reading = replace(model, sources=(work,), local_inputs=())
+        super().__init__(CalibrationSource(Calibrated(work.statistics, reading)), input_scales_for)
+        self._work = work
+
+    def conclude(self, findings: Findings) -> Conclusion:
+        figures, warnings = super().conclude(findings)
+        return figures, (*warnings, *self._work.warnings)
+
+    def _encode_batch(
+        self, format: Format, matrices: list[Candidate], importances: list[Importance]
+    ) -> Iterator[Parts]:
+        for matrix, searched in zip(matrices, super()._encode_batch(format, matrices, importances), strict=True):
+            yield self._solved(format, matrix, searched) if matrix.name in self._work.reachable else searched
+
+    def _solved(self, format: Format, matrix: Candidate, searched: Parts) -> Parts:
+        search = encoder_of(searched)
+        assert isinstance(search, Search)
+        return self._work.add(search, lambda parts: format.holding(matrix, parts).decode(matrix.dtype))
+
+
+def make_method(model: Model, assignment: Assignment, request: Request) -> Method:
+    """The method that the request names or implies. Refuses one that the assigned format's codec cannot serve."""
+    accuracy = request.accuracy
+    name = _method_name(accuracy)
+    _refuse_beyond_codec(name, assignment, request)
+    _refuse_misfit_calibration(name, assignment, accuracy)
+    input_scales_for = assignment.usual_format.codec if accuracy.activations else None
+    if name == "gptq":
+        return _GptqMethod(model, _gptq_work(model, accuracy), input_scales_for)
+    kind = _SearchMethod if name == "search" else Method
+    return kind(statistics_source(model, assignment, accuracy), input_scales_for)
+
+
+def _method_name(accuracy: Accuracy) -> str:
+    if accuracy.method is None:
+        return "nearest" if accuracy.calibration is None else "search"
+    name = str(accuracy.method).lower()
+    if name not in METHODS:
+        raise RefusedError(f"Unknown method {accuracy.method!r}. Choose from: {', '.join(METHODS)}.")
+    return name
+
+
+def _refuse_beyond_codec(method: str, assignment: Assignment, request: Request) -> None:
+    """Refuses a method or input scales for which the codec lacks the capability."""
+    capabilities = assignment.usual_format.codec.capabilities
+    accuracy = request.accuracy
+    needed = {"nearest": Capability.NONE, "search": Capability.SEARCH, "gptq": Capability.SEARCH | Capability.LEVELS}[
+        method
+    ]
+    if Capability.ALWAYS_SEARCHES in capabilities:
+        if needed not in capabilities or accuracy.activations:
+            raise RefusedError(f"{assignment.name} has llama.cpp's own search. Leave out method and activations.")
+        if (method == "nearest") != (accuracy.calibration is None):
+            raise RefusedError(
+                f"{assignment.name} always has llama.cpp's own search, weighted if you give a calibration. "
+                "Leave out method."
+            )
+    if not isinstance(accuracy.activations, bool):
+        raise RefusedError(f"activations: expected True or False, found {accuracy.activations!r}.")
+    if accuracy.activations and (request.fake or Capability.INPUT_SCALES not in capabilities):
+        raise RefusedError("Only quantize with nvfp4 stores input scales. Leave out activations (--activations).")
+    if needed not in capabilities:
+        raise RefusedError(
+            f"Here {assignment.name} is only rounded to the nearest. A search, GPTQ and a calibration serve the "
+            "matrices of int4, int8, nvfp4 and mxfp4."
+        )
+
+
+def _refuse_misfit_calibration(method: str, assignment: Assignment, accuracy: Accuracy) -> None:
+    """Refuses a calibration that is missing, unused or of the wrong kind."""
+    give = "Give calibration (--calibration): a file of text like the model's use, or 'builtin'."
+    given = accuracy.calibration
+    if given is None:
+        if accuracy.activations:
+            raise RefusedError(f"Input scales are measured on data. {give}")
+        if method == "gptq":
+            raise RefusedError(f"GPTQ runs the model on data. {give}")
+        if method == "search" and Capability.SEARCH_WITHOUT_DATA not in assignment.usual_format.codec.capabilities:
+            raise RefusedError(f"Without data, a search gains nothing in {assignment.name}. {give}")
+    elif method == "nearest" and not accuracy.activations:
+        raise RefusedError("Method nearest has no use for a calibration. Leave out one of them.")
+    if isinstance(given, Imatrix) and assignment.imatrix_keys is None:
+        raise RefusedError(f"An imatrix serves only llama.cpp's types. For {assignment.name}, calibrate on text.")
+    has_data = not isinstance(given, Calibrated | Imatrix | None)
+    if not has_data and (accuracy.samples is not None or accuracy.length is not None):
+        raise RefusedError("samples and length say how much of the data to use, and there is no data here.")
+
+
+def _gptq_work(model: Model, accuracy: Accuracy) -> "GptqWork":
+    data = accuracy.calibration
+    if isinstance(data, Calibrated):
+        data = data.sequences
+    if data is None or isinstance(data, Imatrix):
+        raise RefusedError("GPTQ needs the data itself, which a saved calibration does not hold. Give the text.")
+    dense, network = calibrate.runnable(model, "GPTQ")
+    from lazyckpt.inference.data import tokens_of
+    from lazyckpt.inference.gptq.work import GptqWork
+
+    return GptqWork(dense, network, tokens_of(data, dense, network, accuracy.samples, accuracy.length))
+
+
+def _with_input_scales(
+    folder: str, codec: Codec, weights: Sequence[Quantized], statistics: CalibrationSource
+) -> list[Quantized]:
+    """Adds each weight's activation scale. Weights that an engine joins read one input, and share one scale."""
+    amaxes = {weight.name: statistics.amax(key_of(folder, weight.name)) for weight in weights}
+    scales: dict[str, Node] = {}
+    for names in codec.scale_sets(amaxes):
+        scales |= dict.fromkeys(names, nvfp4.InputScale(names[0], [amaxes[name] for name in names]))
+    return [replace(weight, companions=((INPUT_GLOBAL_SCALE, scales[weight.name]),)) for weight in weights]

@@ -1,0 +1,168 @@
+"""The sources of the input statistics that weigh a search: a calibration, or llama.cpp's imatrix."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from lazyckpt.architectures import ExpertLayout, Role
+from lazyckpt.architectures.configs import multi_token_layer_count
+from lazyckpt.architectures.drafts import DECODER_LAYER
+from lazyckpt.architectures.experts import experts_module, leaves_of
+from lazyckpt.architectures.names import LAYER
+from lazyckpt.architectures.sizes import read_sizes
+from lazyckpt.containers.folder_model import local_file_paths
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.formats.importance import Imatrix
+from lazyckpt.formats.scheme import Candidate
+from lazyckpt.graph.device import Findings
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.views import stacked
+from lazyckpt.hazards import Hazard, Risk
+from lazyckpt.model import Codec, Model, key_of
+from lazyckpt.model.model import Conclusion
+from lazyckpt.model.weights import Capability, Importance
+from lazyckpt.steps import calibrate
+from lazyckpt.steps.quantize.assignment import Assignment
+from lazyckpt.steps.quantize.request import Accuracy, Calibrated
+
+_ALL_ALIKE: Importance = (None,)
+
+
+class StatisticsSource:
+    """Tells how much each input of a matrix matters. This base class has no data, and weighs all inputs alike."""
+
+    label: str | None = None
+    """What the recipe records as the calibration."""
+    reading: Model | None = None
+    """The checkpoint that the statistics are read from."""
+    is_repeatable = True
+    hazards: Sequence[Hazard] = ()
+
+    def importance(self, folder: str, matrix: Candidate, codec: Codec) -> Importance:
+        return _ALL_ALIKE
+
+    def warnings(self) -> list[str]:
+        """Warns of what the source lacked, once every matrix was asked about."""
+        return []
+
+    def conclude(self, findings: Findings) -> Conclusion:
+        """Figures and warnings about the data, once the job has run."""
+        return {}, ()
+
+
+class CalibrationSource(StatisticsSource):
+    """Statistics that lazyckpt measures, or has saved, under the weights' own names."""
+
+    def __init__(self, calibrated: Calibrated, hazards: Sequence[Hazard] = ()) -> None:
+        self.label = calibrated.statistics.data_digest
+        self.reading = replace(calibrated.model, steps=())
+        self.is_repeatable = all(step.repeatable for step in calibrated.model.steps)
+        self.hazards = hazards
+        self._statistics = calibrated.statistics
+        self._used: dict[str, None] = {}
+
+    def importance(self, folder: str, matrix: Candidate, codec: Codec) -> Importance:
+        key = key_of(folder, matrix.name)
+        is_unmeasured_head = matrix.role is Role.HEAD and key not in self._statistics.positions
+        if (matrix.role is Role.EMBEDDING or is_unmeasured_head) and Capability.ALWAYS_SEARCHES in codec.capabilities:
+            return _ALL_ALIKE
+        inputs = matrix.shape[0 if matrix.role is Role.CONV1D else 1]
+        if len(matrix.shape) == 2:
+            return codec.importance_from(self._vector(key, inputs), key)
+        # A stack of experts that have their inputs first. The calibration knows them one by one.
+        leaf = leaves_of(key.rpartition(".")[2], ExpertLayout())[0]
+        names = (f"{experts_module(key)}.{expert}.{leaf}.weight" for expert in range(matrix.shape[0]))
+        return codec.importance_from(stacked(self._vector(name, inputs) for name in names), key)
+
+    def _vector(self, key: str, inputs: int) -> Node:
+        self._used[key] = None
+        return self._statistics.importance(key, inputs)
+
+    def amax(self, key: str) -> Node:
+        """The largest magnitude of any input of a matrix."""
+        self._used[key] = None
+        return self._statistics.amax(key)
+
+    def conclude(self, findings: Findings) -> Conclusion:
+        return calibrate.conclude(self._statistics, self._used, findings)
+
+
+class _ImatrixSource(StatisticsSource):
+    """Statistics that llama.cpp measured, under its own names for the tensors."""
+
+    label = "imatrix"
+
+    def __init__(self, model: Model, imatrix: Imatrix, assignment: Assignment) -> None:
+        assert assignment.imatrix_keys
+        sources = (imatrix.source,)
+        self.reading = replace(model, steps=(), sources=sources, local_inputs=tuple(local_file_paths(sources)))
+        self.hazards = _moved_layers_hazards(model, imatrix)
+        self._imatrix = imatrix
+        self._keys_of = assignment.imatrix_keys
+        self._needed_by = assignment.name if assignment.needs_all_importance else None
+        self._lacking: list[str] = []
+        self._is_used = False
+
+    def importance(self, folder: str, matrix: Candidate, codec: Codec) -> Importance:
+        vectors: list[Node | None] = []
+        for key in self._keys_of(matrix):
+            if key and key.name in self._imatrix.entries:
+                self._is_used = True
+                vectors.append(self._imatrix.importance(key))
+                continue
+            vectors.append(None)
+            if key and not key.is_optional:
+                self._lacking.append(key.name)
+        return vectors
+
+    def warnings(self) -> list[str]:
+        if not self._lacking:
+            return []
+        if self._needed_by:
+            lacking = some(self._lacking)
+            raise RefusedError(f"{self._needed_by} needs every matrix's importance, and has none for {lacking}.")
+        message = f"{self._imatrix.source.label} has nothing for {some(dict.fromkeys(self._lacking))}"
+        if not self._is_used:
+            raise RefusedError(f"{message}. It was made for another model.")
+        return [f"{message}, so all inputs count alike there."]
+
+
+def statistics_source(model: Model, assignment: Assignment, accuracy: Accuracy) -> StatisticsSource:
+    """The source for what the user gave as `calibration`. Data is run through the model when the job needs it."""
+    given = accuracy.calibration
+    if given is None:
+        return StatisticsSource()
+    if isinstance(given, Imatrix):
+        return _ImatrixSource(model, given, assignment)
+    if isinstance(given, Calibrated):
+        return CalibrationSource(given, _moved_layers_hazards(model, given))
+    work = calibrate.calibration_work(model, given, accuracy.samples, accuracy.length)
+    return CalibrationSource(Calibrated(work.statistics, replace(model, sources=(work,), local_inputs=())))
+
+
+def _moved_layers_hazards(model: Model, given: Calibrated | Imatrix) -> list[Hazard]:
+    """Returns a hazard if the calibration numbers the layers otherwise than the model does, as after `keep_layers`."""
+    is_imatrix = isinstance(given, Imatrix)
+    moves = "" if isinstance(given, Imatrix) else given.statistics.layer_moves
+    names = given.entries if isinstance(given, Imatrix) else given.statistics.names
+    if moves != model.layer_moves:
+        cause = "keep_layers has renumbered the layers of the model or of its calibration, and not alike."
+    elif beyond := _layers_beyond(model, names, is_imatrix=is_imatrix):
+        cause = f"The calibration has statistics of {some(beyond)}, so the model has lost layers since."
+    else:
+        return []
+    cause += " Each layer may get another's statistics."
+    return [Hazard(Risk.STALE_CALIBRATION, cause, "Calibrate the model that is quantized.")]
+
+
+def _layers_beyond(model: Model, names: Iterable[str], *, is_imatrix: bool) -> list[str]:
+    """The layers among these names that come after the last one that the model had when it was opened."""
+    component = model.root
+    count = read_sizes(component.config or {}).get("num_hidden_layers")
+    if count is None:
+        return []
+    count += multi_token_layer_count(component.config)
+    layers = {found[0]: int(found["number"]) for found in map(LAYER.match, names) if found}
+    in_decoder = (layer for layer in layers if is_imatrix or DECODER_LAYER.fullmatch(layer))
+    opened = (found for found in map(DECODER_LAYER.match, model.source_keys) if found)
+    count = max([count, *(int(found[1]) + 1 for found in opened)])
+    return [layer.rstrip(".") for layer in in_decoder if layers[layer] >= count]

@@ -1,0 +1,135 @@
+"""The quantizer's pipeline: assign each matrix a format, encode it, and put it back into the model."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.formats.conventions import grok
+from lazyckpt.formats.scheme import Scheme
+from lazyckpt.formats.schemes import make_scheme
+from lazyckpt.graph.collector import collector_paused
+from lazyckpt.loaders import FOLDER_LOADERS, sole_reader
+from lazyckpt.loaders.output import refuse_misfit_for_target
+from lazyckpt.loaders.transformers.decoding import with_decoding_settled
+from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight
+from lazyckpt.model.component import Matrices
+from lazyckpt.steps.adapters import is_adapter
+from lazyckpt.steps.dequantize import without_mostly_dense
+from lazyckpt.steps.mlx_layout import for_mlx_lm
+from lazyckpt.steps.quantize.assignment import Assignment, Chosen
+from lazyckpt.steps.quantize.by_scheme import assign_scheme
+from lazyckpt.steps.quantize.methods import make_method
+from lazyckpt.steps.quantize.request import Request
+
+_LAYOUTS = {"mlx-lm": for_mlx_lm}
+
+
+@collector_paused()
+def quantize(model: Model, request: Request) -> Model:
+    """The model with the chosen weights encoded, or for a fake request, encoded and decoded again."""
+    scheme = make_scheme(request.format, request.options)
+    if not request.fake or scheme is None:
+        _refuse_adapter(model.root)
+    if not request.fake and scheme and scheme.own_loader:
+        model = _LAYOUTS[scheme.own_loader](model)
+    assignment = _assign(model, scheme, request)
+    method = make_method(model, assignment, request)
+
+    components = {}
+    warnings: list[str] = []
+    for folder, chosen in assignment.chosen.items():
+        component = model.components[folder]
+        _refuse_repeated_experts(component, chosen)
+        encoded = method.encode(folder, chosen)
+        chosen.matrices.clear()  # They take much memory in a model of a million weights.
+        if request.fake:
+            components[folder] = _with_decoded(component, chosen, encoded)
+            continue
+        components[folder] = with_decoding_settled(model, _with_encoded(component, chosen, encoded))
+        if not any(loader.reads(component, ROOT) for loader in FOLDER_LOADERS):
+            warnings += assignment.usual_format.convention.warnings(encoded)
+    warnings += method.statistics.warnings()
+
+    patterns = {"include": request.include, "exclude": request.exclude}
+    recipe = {"format": assignment.name, **assignment.options, **patterns, **method.options}
+    if assignment.target is not None:
+        recipe["target"] = assignment.target
+    notes = list(assignment.notes)
+    hazards = list(method.statistics.hazards)
+    if not request.fake:
+        model = replace(model, target=assignment.target, chose_format=True, mix=assignment.mix or model.mix)
+        for loader in assignment.loaders if ROOT in components else ():
+            notes += loader.notes(components[ROOT], assignment.usual_format)
+        quantized = model.with_components(components)
+        refuse_misfit_for_target(quantized, assignment.target)
+        if 2 * assignment.nbytes > model.nbytes or _names_loader(quantized, assignment):
+            model = without_mostly_dense(model)
+        else:
+            hazards += assignment.mostly_dense
+    step = Step(
+        "fake_quantize" if request.fake else "quantize",
+        recipe,
+        assignment.actions,
+        left_alone=assignment.left_alone,
+        notes=tuple(notes),
+        share=assignment.nbytes / model.nbytes,
+        warnings=(*warnings, *assignment.warnings),
+        hazards=tuple(hazards),
+        repeatable=method.statistics.is_repeatable,
+        conclude=method.conclude,
+    )
+    return model.after(step, components, reading=method.statistics.reading)
+
+
+def _assign(model: Model, scheme: Scheme | None, request: Request) -> Assignment:
+    if scheme:
+        return assign_scheme(model, scheme, request)
+    from lazyckpt.steps.quantize.by_llama_cpp_mix import assign_mix  # Its tables are slow to import.
+
+    return assign_mix(model, request)
+
+
+def _refuse_adapter(component: Component) -> None:
+    if is_adapter(component):
+        raise RefusedError(
+            "This checkpoint is an adapter, and PEFT would read quantized factors as plain numbers. "
+            "Merge it into its base with lora_merge (--lora), and quantize that."
+        )
+
+
+def _names_loader(quantized: Model, assignment: Assignment) -> bool:
+    """Whether the user said which loader the output is for, by `target` or by a format that only one reads."""
+    return bool(assignment.target or sole_reader(quantized.root) or assignment.usual_format is grok.FP8)
+
+
+def _refuse_repeated_experts(component: Component, chosen: Chosen) -> None:
+    if twice := [name for stack in chosen.stacks for name in stack.matrices if name in component.weights]:
+        raise RefusedError(f"{some(twice)} is stored both alone and in a stack of experts. Drop the stale one.")
+
+
+def _as_stored(weight: Quantized) -> Weight:
+    """The encoded weight, which is dense if its codec only casts."""
+    dtype = weight.format.codec.cast_dtype
+    return weight if dtype is None else Dense(weight.name, weight.decode(dtype))
+
+
+def _with_encoded(component: Component, chosen: Chosen, encoded: Iterable[Quantized]) -> Component:
+    """Replaces the chosen weights by their encodings, and each chosen stack by its single experts."""
+    weights = {**component.weights, **_single_experts(chosen)}
+    for stack in chosen.stacks:
+        del weights[stack.name]
+    for weight in (*map(_as_stored, encoded), *chosen.repacked):
+        if not chosen.keeps_order:
+            del weights[weight.name]
+        weights[weight.name] = weight
+    return component.with_weights(weights.values())
+
+
+def _with_decoded(component: Component, chosen: Chosen, encoded: Iterable[Quantized]) -> Component:
+    """Replaces the chosen weights by their decoded encodings, and fuses the experts of each stack again."""
+    decoded = (Dense(one.name, _as_stored(one).decode(one.dtype)) for one in encoded if one.dtype)
+    return Matrices(component, _single_experts(chosen), list(chosen.stacks)).put_back(decoded)
+
+
+def _single_experts(chosen: Chosen) -> dict[str, Weight]:
+    return {name: Dense(name, node) for stack in chosen.stacks for name, node in stack.matrices.items()}

@@ -1,0 +1,109 @@
+"""Follows a merge's delta through a later `quantize`, `fake_quantize` or `cast`.
+
+Such a step keeps the delta on average if the weights lay anywhere between its levels before the merge. It erases the
+delta if they lay on those levels, as after `dequantize`. No header tells which, so a few weights are measured.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from lazyckpt.graph.device import Findings
+from lazyckpt.graph.dtypes import KERNEL_FLOATS
+from lazyckpt.graph.regions import ceil_div
+from lazyckpt.graph.rounding import Updated, updated
+from lazyckpt.hazards import Hazard, Risk
+from lazyckpt.model import Component, Dense, Model, Weight
+from lazyckpt.model.model import Conclusion
+from lazyckpt.steps.survival.nodes import ALIGNMENT, SURVIVAL, Compared, Gauge, measured
+from lazyckpt.steps.survival.verdict import LEAST_SHARE
+
+_SAMPLE = 8  # Weights of each component.
+_STANDARD_ERRORS = 4
+
+
+def follow_deltas(before: Model, after: Model) -> Model:
+    """Makes the last step of `after`, which rounds weights, refuse to erase a delta that was merged into `before`."""
+    key = f"rounding {len(before.steps)}"
+    gauges = (Gauge(SURVIVAL, key), Gauge(ALIGNMENT, _alignment_key(key)))
+    components = {}
+    for folder, old in before.components.items():
+        new = after.components[folder]
+        if new is not old and (weights := _followed(old, new, gauges)):
+            components[folder] = new.rearranged({**new.weights, **weights}.values())
+    if not components:
+        return after
+    *earlier, step = after.steps
+    step = replace(step, conclude=partial(_conclude, step.name, step.conclude, key))
+    return replace(after, components={**after.components, **components}, steps=(*earlier, step))
+
+
+def _alignment_key(key: str) -> str:
+    return f"{key} alignment"
+
+
+def _followed(old: Component, new: Component, gauges: tuple[Gauge, ...]) -> dict[str, Weight]:
+    """Wraps the rounded weights so that a sample measures what is left of its delta, and dense ones remember theirs."""
+    changed = {name: node for name, node in _merged_weights(old, new) if _is_rounded(new.weights.get(name), node)}
+    sizes = sorted(math.prod(node.shape) for node in changed.values())
+    smaller = [name for name, node in changed.items() if math.prod(node.shape) <= sizes[len(sizes) // 2]]
+    sample = smaller[:: max(1, ceil_div(len(smaller), _SAMPLE))]
+    weights: dict[str, Weight] = {}
+    for name, node in changed.items():
+        weight = new.weights[name]
+        if isinstance(weight, Dense):
+            result = Compared(node.before, node, weight.node, gauges) if name in sample else weight.node
+            weights[name] = Dense(name, updated(result, node.before))
+        elif name in sample:
+            weights[name] = measured(weight, node.before, Dense(name, node), gauges)
+    return weights
+
+
+def _merged_weights(old: Component, new: Component) -> Iterator[tuple[str, Updated]]:
+    """Each weight that holds a delta. A stack that the step has split is given as its experts' matrices."""
+    for name, weight in old.dense.items():
+        node = weight.node
+        if not isinstance(node, Updated):
+            continue
+        if name in new.weights:
+            yield name, node
+            continue
+        now, then = (old.expert_stack(name, stack) for stack in (node, node.before))
+        if now and then:
+            first = next(iter(now.matrices))
+            yield first, Updated(now.matrices[first], then.matrices[first])
+
+
+def _is_rounded(weight: Weight | None, node: Updated) -> bool:
+    if weight is None or weight.shape != node.shape:
+        return False
+    return not isinstance(weight, Dense) or (weight.node is not node and weight.dtype in KERNEL_FLOATS)
+
+
+def _conclude(step: str, own: Callable[[Findings], Conclusion] | None, key: str, findings: Findings) -> Conclusion:
+    figures, remarks = own(findings) if own else ({}, ())
+    share, standard_error = _share_kept(findings, key)
+    if share + _STANDARD_ERRORS * standard_error >= LEAST_SHARE:
+        return figures, remarks
+    cause = (
+        f"{step} kept only {max(share, 0):.0%} of the delta that was merged before it, since the weights lay on its "
+        "levels already, and the delta is smaller than a step between them."
+    )
+    remedy = "Leave that step out, choose a finer type, or merge into weights that were never rounded to this one."
+    return figures, (*remarks, Hazard(Risk.LOST_DELTA, cause, remedy))
+
+
+def _share_kept(findings: Findings, key: str) -> tuple[float, float]:
+    """The share of the delta that is left, and its standard error, since rounding adds noise far above a light delta.
+
+    Only the part of the delta at right angles to the weights counts. Clipping shrinks any weights a little, and that
+    would pass for a loss of the part along them.
+    """
+    delta, kept, _ = findings.sums.get(key, (0.0, 0.0, 0.0))
+    weight, along_delta, along_error, spread = findings.sums.get(_alignment_key(key), (0.0, 0.0, 0.0, 0.0))
+    slope = along_delta / weight if weight else 0.0
+    across = delta - slope * along_delta
+    if not across > delta / 100:
+        return 1.0, 0.0
+    return 1 + (kept - delta - slope * along_error) / across, math.sqrt(spread) / across

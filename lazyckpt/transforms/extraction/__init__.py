@@ -1,5 +1,0 @@
-"""`extract_lora`: the difference between a tuned model and its base, as a PEFT adapter."""
-
-from lazyckpt.transforms.extraction.step import extract_lora
-
-__all__ = ["extract_lora"]
