@@ -5,12 +5,15 @@ CORE := tests/test_opening.py tests/test_saving.py tests/test_verify.py tests/st
 	tests/containers/gguf/test_files.py tests/formats/test_mlx.py tests/formats/test_search.py \
 	tests/inference/test_calibration.py tests/steps/test_random_chains.py
 
-.PHONY: demo test sweep portable lint bench gpu-check setup
+.PHONY: demo quick test sweep portable lint bench gpu-check setup
 
 demo: .venv/.package
 	$(BIN)/lazyckpt convert HuggingFaceTB/SmolLM2-135M-Instruct out --quantize fp8 --max-shard-size 50MB --overwrite \
 		--max-memory 256MiB
 	$(BIN)/lazyckpt verify out HuggingFaceTB/SmolLM2-135M-Instruct --max-memory 256MiB
+
+quick: .venv/.development
+	$(BIN)/python -m pytest -n 2 --dist loadfile -q --quick
 
 test: setup
 	$(BIN)/python -m pytest -n 2 --dist loadfile -q

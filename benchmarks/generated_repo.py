@@ -38,7 +38,7 @@ class GeneratedShard(Blob):  # type: ignore[misc]
         self._header, self._pool, self._name = header(shapes), pool, name
         self._places = (os.fstat(pool).st_size - _STRETCH) // 2
         size = len(self._header) + 2 * sum(map(math.prod, shapes.values()))
-        super().__init__(None, True, size, hashlib.sha256(name.encode()).hexdigest())
+        super().__init__(None, large=True, size=size, sha256=hashlib.sha256(name.encode()).hexdigest())
 
     def send(self, connection: socket.socket, start: int, stop: int) -> None:
         connection.sendall(self._header[start:stop])

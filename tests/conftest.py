@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.measure import peer_python
+from tests.quick import OUTSIDE_FIXTURES, is_quick
 
 # The tests run two at a time.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -23,6 +24,20 @@ else:
 
 def pytest_addoption(parser):
     parser.addoption("--without-linux", action="store_true", help="use only what macOS has too, in the tests' process")
+    parser.addoption(
+        "--quick", action="store_true", help="run only fast tests that need no network or other environment"
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("--quick") and collection_path.name.startswith("test_"):
+        return not is_quick(collection_path) or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        items[:] = [item for item in items if OUTSIDE_FIXTURES.isdisjoint(item.fixturenames)]
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -44,7 +44,10 @@ def handle(name, *arguments):
 def tokenize(vocabulary, text):
     data = text.encode()
     ids = np.zeros(3 * len(data) + 8, np.int32)
-    count = call("tokenize", vocabulary, data, len(data), c_void_p(ids.ctypes.data), len(ids), True, True)
+    add_special = parse_special = True
+    count = call(
+        "tokenize", vocabulary, data, len(data), c_void_p(ids.ctypes.data), len(ids), add_special, parse_special
+    )
     return ids[:count].tolist()
 
 

@@ -1,8 +1,10 @@
 """The rules that docs/architecture.md gives for what may depend on what."""
 
 import ast
+import graphlib
 import re
 from collections import defaultdict
+from functools import cache
 from pathlib import Path
 
 import lazyckpt
@@ -16,8 +18,9 @@ KERNELS = Path(lazyckpt_kernels.__file__).parent
 LAYERS = [
     {"__main__"},
     {"cli"},
-    {"__init__", "checkpoint", "tensor", "comparison", "description", "calibration", "evaluation", "filling"},
-    {"transforms"},
+    {"__init__", "api"},
+    {"reading"},
+    {"steps"},
     {"inference"},
     {"engine"},
     {"loaders"},
@@ -34,6 +37,7 @@ LAYERS = [
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
 
+@cache
 def sources(root):
     return {path.relative_to(root): ast.parse(path.read_text()) for path in sorted(root.rglob("*.py"))}
 
@@ -61,6 +65,30 @@ def test_imports_point_down():
         if imported.partition(".")[0] == "lazyckpt" and depth_of(imported) < DEPTH[Path(path.parts[0]).stem]
     ]
     assert upward == []
+
+
+class WithoutTypeChecking(ast.NodeTransformer):
+    """Drops the imports that only annotations use, which never run."""
+
+    def visit_If(self, node):
+        return None if ast.unparse(node.test) == "TYPE_CHECKING" else self.generic_visit(node)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {
+        ".".join(("lazyckpt", *path.with_suffix("").parts)).removesuffix(".__init__"): path for path in sources(PACKAGE)
+    }
+    graph = {}
+    for module, path in paths.items():
+        names = imports_of(WithoutTypeChecking().visit(ast.parse((PACKAGE / path).read_text())))
+        graph[module] = {name if name in paths else name.rpartition(".")[0] for name in names} - {module}
+    order = list(graphlib.TopologicalSorter(graph).static_order())  # It raises an error that names any circle.
+    assert order.index("lazyckpt.errors") < order.index("lazyckpt.api.checkpoint")
+
+
+def test_steps_import_no_engine():
+    for path, tree in sources(PACKAGE / "steps").items():
+        assert not any(name.startswith("lazyckpt.engine") for name in imports_of(tree)), path
 
 
 def test_codecs_know_no_convention():

@@ -19,7 +19,7 @@ MODEL_TYPES = ("llama", "qwen3_5_moe_text", "gemma3_text", "phi3", "deepseek_v3"
 VALUES = [
     *(np.uint32(number % 2**32) for number in NUMBERS),
     *map(np.float32, (0, -1, 0.5, 1e-40, 3e38, np.inf, np.nan)),
-    *("", "yarn", "linear", "llama", "gpt2", "\udcff", np.bool_(True), np.int64(-1), np.zeros(0, np.int32)),
+    *("", "yarn", "linear", "llama", "gpt2", "\udcff", np.True_, np.int64(-1), np.zeros(0, np.int32)),
     *(
         np.arange(models.VOCABULARY, dtype=np.float32),
         np.full(models.VOCABULARY, 3),

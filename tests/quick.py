@@ -1,0 +1,34 @@
+"""The tests that `make quick` leaves out. A new file is in, until it is listed here."""
+
+from pathlib import Path
+
+# Fixtures that download a model, or start another environment.
+OUTSIDE_FIXTURES = frozenset({"smollm", "gpt2", "llmcompressor"})
+
+# Files that need the network, llama.cpp, vLLM or Triton.
+_OUTSIDE = """
+    cli/test_command containers/gguf/test_architectures containers/gguf/test_files containers/gguf/test_hazards
+    containers/gguf/test_tokenizers containers/gguf/test_usage containers/test_needed_files engine/gpu/test_choice
+    engine/gpu/test_cuda_backend engine/gpu/test_gpu_check engine/gpu/test_pipeline formats/test_ggml
+    formats/test_loading_fp8 kernels/test_kernels loaders/vllm/test_loading storage/hub/test_gguf
+    storage/hub/test_privacy storage/hub/test_reading
+"""
+
+# Files that take about ten seconds or more.
+_SLOW = """
+    cli/test_hard_times containers/ranks/test_trainers containers/test_guarantees containers/test_own_files
+    engine/test_cluster engine/test_ranges engine/test_stages formats/test_compressed_integers formats/test_experts
+    formats/test_loading_fp4 fuzz/test_briefly inference/test_gptq inference/test_limits inference/test_running
+    loaders/test_hazards loaders/transformers/test_sweep loaders/transformers/test_table
+    loaders/transformers/test_verdicts reading/test_modules reading/test_sharded steps/draft/test_attaching
+    steps/draft/test_trainers steps/lora/test_arithmetic steps/lora/test_peft_variants steps/lora/test_real_models
+    steps/lora/test_sweep steps/test_extraction steps/test_random_chains storage/hub/test_outages
+    storage/hub/test_processes storage/hub/test_publishing storage/hub/test_writing storage/test_crashes
+    storage/test_reruns storage/test_s3 storage/test_sharing_a_url test_docs test_saving test_verify_formats
+"""
+
+_LEFT_OUT = {Path(__file__).parent / f"{name}.py" for name in (_OUTSIDE + _SLOW).split()}
+
+
+def is_quick(path):
+    return path not in _LEFT_OUT
