@@ -7,6 +7,8 @@ from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
+import pytest
+
 import lazyckpt
 import lazyckpt_kernels
 from lazyckpt.architectures import KNOWN
@@ -89,6 +91,13 @@ def test_no_modules_import_each_other_in_a_circle():
 def test_steps_import_no_engine():
     for path, tree in sources(PACKAGE / "steps").items():
         assert not any(name.startswith("lazyckpt.engine") for name in imports_of(tree)), path
+
+
+@pytest.mark.parametrize(("word", "its_own"), [("gguf", "gguf|ggml|llama_cpp|storage/splits"), ("mlx", "mlx")])
+def test_few_files_name_a_format_that_they_are_not_about(word, its_own):
+    others = [path for path in sources(PACKAGE) if not re.search(its_own, path.as_posix())]
+    naming = [str(path) for path in others if word in (PACKAGE / path).read_text().lower()]
+    assert len(naming) <= 14, naming
 
 
 def test_codecs_know_no_convention():

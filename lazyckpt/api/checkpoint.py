@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 import lazyckpt
 from lazyckpt import steps
 from lazyckpt.api.description import Description
-from lazyckpt.containers import read_model
+from lazyckpt.containers import read_model, usual_name
 from lazyckpt.containers.weight_sets import adapter_file
 from lazyckpt.engine.options import RunOptions, SaveOptions, VerifyOptions, lists_options, with_defaults
 from lazyckpt.errors import RefusedError
@@ -281,7 +281,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
     def explain(self, dst: Location | None = None, **options: Unpack[SaveOptions]) -> "lazyckpt.Plan":
         """What `save` would do with these options. Reads no weight and writes nothing."""
         if dst is None:
-            return self._plan("output" if self._model.root.fits_in_folder else "output.gguf", **options).plan
+            return self._plan(usual_name(self._model), **options).plan
         job = self._plan(dst, **options)
         job.check()
         return job.plan

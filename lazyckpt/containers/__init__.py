@@ -11,11 +11,21 @@ from lazyckpt.model import Model
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.folder import Folder
 
-__all__ = ["CONTAINERS", "own_checksums", "read_model", "writer_for"]
+__all__ = ["CONTAINERS", "own_checksums", "read_model", "usual_name", "writer_for"]
+
+
+def usual_name(model: Model) -> str:
+    """A name for an output that can hold the model, for a plan that is given no destination."""
+    return "output" if model.root.fits_in_folder else "output.gguf"
 
 
 def writer_for(
-    model: Model, destination: Destination, container: str | None, max_shard_size: int, compression: str | None
+    model: Model,
+    destination: Destination,
+    container: str | None,
+    max_shard_size: int,
+    compression: str | None,
+    pre_tokenizer: str | None,
 ) -> Writer:
     """The writer for a model's output. Without a `container`, the destination's name decides."""
     container = choose_container(destination, container)
@@ -24,6 +34,8 @@ def writer_for(
             f"Only a GGUF can hold weights in llama.cpp's types, and {destination.label} does not end in .gguf. "
             "For a transformers folder, call dequantize (--dequantize) first."
         )
+    if container != "gguf" and pre_tokenizer is not None:
+        raise RefusedError(f"Only a GGUF has a pre_tokenizer, and this output is {container}.")
     if container != "nemo" and model.container:
         from lazyckpt.containers.nemo.reader import refuse_unmerged_ranks
 

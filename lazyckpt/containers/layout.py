@@ -154,8 +154,6 @@ class Writer(ABC):
 
     def prepare(self, model: Model, pre_tokenizer: str | None) -> Model:
         """The model to lay out. A container that renames or leaves out tensors adds a step that says so."""
-        if pre_tokenizer is not None:
-            raise RefusedError(f"Only a GGUF has a pre_tokenizer, and this output is {self.container}.")
         return model
 
     @abstractmethod

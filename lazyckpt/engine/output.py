@@ -78,7 +78,9 @@ def _choose_writer(model: Model, location: str | os.PathLike[str], options: Save
         create_pr=options["create_pr"],
         commit_message=options["commit_message"],
     )
-    writer = writer_for(model, destination, options["container"], max_shard_size, options["compression"])
+    writer = writer_for(
+        model, destination, options["container"], max_shard_size, options["compression"], options["pre_tokenizer"]
+    )
     if "max_shard_size" not in options and not writer.splits_unasked:
         writer.max_shard_size = MAX_BYTES
     return writer, destination
