@@ -100,6 +100,12 @@ def test_few_files_name_a_format_that_they_are_not_about(word, its_own):
     assert len(naming) <= 14, naming
 
 
+def test_no_test_file_is_imported():
+    for path, tree in sources(Path(__file__).parent).items():
+        if path.parts[0] != "release":  # It imports relatively, so that it can be run beside an older release.
+            assert [name for name in imports_of(tree) if re.match(r"tests\b.*\.test_", name)] == [], path
+
+
 def test_codecs_know_no_convention():
     for path, tree in sources(PACKAGE / "formats" / "codecs").items():
         within_formats = [name for name in imports_of(tree) if name.startswith("lazyckpt.formats.")]

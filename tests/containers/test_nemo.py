@@ -29,7 +29,7 @@ from tests.containers.support import (
     unpack,
     write_nemo,
 )
-from tests.formats.test_nf4_nemo import round_trip
+from tests.formats.nemo_oracle import round_trip
 from tests.support import assert_same_bits, computed, read_files, read_tensors, weights
 
 TARGETS = [f"{module}.weight" for module in LINEAR]

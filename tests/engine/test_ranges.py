@@ -17,6 +17,7 @@ from lazyckpt.storage.journal import Journal
 from lazyckpt.storage.local.sink import FileSink
 from lazyckpt.storage.sizes import KIB, MIB
 from tests.containers.support import saved, tar_of, write_nemo
+from tests.engine.stopping import stop_at
 from tests.steps.lora.by_hand import on_every_linear, write_adapter
 from tests.support import STORED_FORMATS, read_files, read_tensors, weights, write_checkpoint
 
@@ -40,15 +41,6 @@ def written(monkeypatch):
 
     monkeypatch.setattr(FileSink, "write", counted)
     return sizes
-
-
-def stop_at(share, job, target):
-    def interrupt(done, total):
-        if done > share * total:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        job.save(target, progress=interrupt, threads=1)
 
 
 def save_in_one_range(job, target):

@@ -12,18 +12,13 @@ from hypothesis import strategies as st
 from lazyckpt import Checkpoint, RefusedError
 from lazyckpt.graph.stored import Stored
 from lazyckpt.model import Dense
+from tests.formats.bitsandbytes_files import eight_bit, serialized
 from tests.formats.integer_cases import DTYPES, awkward, decoded, opened
 from tests.support import assert_same_bits, computed, read_files, read_tensors, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:Blocks of .* cross the rows")
 
 STATE = "a.weight.quant_state.bitsandbytes__nf4"
-
-
-def serialized(weight, quant_type="nf4", **options):
-    codes, state = bnb.quantize_4bit(weight, quant_type=quant_type, **options)
-    parts = {f"a.weight.{name}": part for name, part in state.as_dict(packed=True).items()}
-    return {"a.weight": codes, **parts}
 
 
 def their_decoding(tensors):
@@ -154,11 +149,6 @@ def test_a_detected_weight_is_encoded_again_into_the_same_parts(tmp_path, option
             stored.tensors()[name].shape,
             stored.tensors()[name].dtype,
         )
-
-
-def eight_bit(weight):
-    codes, maxima, _ = bnb.int8_vectorwise_quant(weight.half())
-    return {"a.weight": codes, "a.SCB": maxima, "a.weight_format": torch.tensor(0, dtype=torch.uint8)}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -2,36 +2,19 @@
 
 import pytest
 import torch
-from compressed_tensors.compressors import BaseCompressor
-from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from compressed_tensors.quantization.utils import calculate_qparams
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
 from tests.formats.integer_cases import DTYPES, awkward, decoded, opened
+from tests.formats.integer_oracle import arguments, compressor, their_decoding
 from tests.support import assert_same_bits, computed, read_config, read_tensors, weights, write_checkpoint
-
-
-def arguments(bits, group_size=128, *, asymmetric=False):
-    layout = {"strategy": "channel"} if group_size == -1 else {"strategy": "group", "group_size": group_size}
-    return {"num_bits": bits, "type": "int", "symmetric": not asymmetric, **layout}
 
 
 def config_for(settings, format="pack-quantized"):
     groups = {"group_0": {"targets": ["Linear"], "weights": settings}}
     return {"quantization_config": {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}}
-
-
-def compressor(settings, format="pack-quantized"):
-    scheme = QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(**settings))
-    return BaseCompressor.get_value_from_registry(format), scheme
-
-
-def their_decoding(tensors, settings, format="pack-quantized"):
-    tool, scheme = compressor(settings, format)
-    parts = {name.removeprefix("a."): part for name, part in tensors.items() if name.startswith("a.")}
-    return tool.decompress(parts, scheme)["weight"]
 
 
 def their_encoding(weight, settings, format="pack-quantized"):

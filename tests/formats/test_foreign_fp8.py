@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from lazyckpt import Checkpoint, RefusedError
-from tests.formats.test_fp8_decoding import scales, spread
+from tests.formats.fp8_scales import scales, spread
 from tests.steps.lora.by_hand import PREFIX, pair, write_adapter
 from tests.support import assert_same_bits, computed, read_config, read_tensors, weights, write_checkpoint
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lazyckpt import Checkpoint, RefusedError
+from tests.formats.fp8_scales import scales, spread
 from tests.steps.lora.by_hand import PAIR, write_adapter
 from tests.support import assert_same_bits, computed, llama_tensors, read_config, weights, write_checkpoint
 
@@ -17,14 +18,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::lazyckpt.LazyCkptWarning")
 
 def all_codes(rows, columns, dtype=torch.float8_e4m3fn):
     return ((torch.arange(rows)[:, None] * 7 + torch.arange(columns)) % 256).to(torch.uint8).view(dtype)
-
-
-def scales(*shape, dtype=torch.float32):
-    return (weights(*shape, seed=1, dtype=torch.float32, scale=2).exp() / 100).to(dtype)
-
-
-def spread(grid, block, shape):
-    return grid.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)[..., : shape[-2], : shape[-1]]
 
 
 def open_with(folder, tensors, quantization=None):

@@ -1,7 +1,6 @@
 """ggml's types and llama.cpp's mixes, against ggml's own library and llama-quantize."""
 
 import re
-import struct
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ from lazyckpt.graph.dtypes import FLOAT32, UINT8
 from lazyckpt.graph.stored import constant
 from tests import llama_cpp
 from tests.containers.gguf.models import IDS, PROSE, VOCABULARY, add_tokenizer, sampled, write_llama, write_model
+from tests.formats.imatrix_files import write_imatrix
 from tests.support import read_config, read_tensors, write_checkpoint
 
 KINDS = [kind for kind in ggml_types.BY_NUMBER.values() if kind.layout]
@@ -88,36 +88,6 @@ def test_nan_and_overflow_are_refused(kind):
             continue
         with pytest.raises(RefusedError, match=r"w .*too large" if np.isfinite(value) else "w holds NaN"):
             encoded(weights, kind).numpy()
-
-
-def write_imatrix(path, dense, *, flat=False):
-    """Random sums for each matrix of a GGUF. One expert of each stack saw no token."""
-    generator = np.random.default_rng(0)
-    entries = {}
-    for name, (_, shape, _) in llama_cpp.read(dense)[1].items():
-        if len(shape) > 1 and name.startswith("blk.") and name.endswith(".weight"):
-            counts = generator.integers(1, 99, (int(np.prod(shape[2:])), 1)).astype(np.float32)
-            counts[1:2] = 0
-            entries[name] = generator.random((len(counts), shape[0]), np.float32) ** 4 * 50, counts
-    if flat:
-        pieces = [struct.pack("<i", len(entries))]
-        for name, (sums, _) in entries.items():
-            pieces += [struct.pack(f"<i{len(name)}sii", len(name), name.encode(), 3, sums.size), sums.tobytes()]
-        path.write_bytes(b"".join(pieces))
-        return path
-    writer = llama_cpp.gguf().GGUFWriter(path, "none")
-    writer.add_type("imatrix")
-    writer.add_array("imatrix.datasets", ["random"])
-    writer.add_uint32("imatrix.chunk_count", 1)
-    writer.add_uint32("imatrix.chunk_size", 64)
-    for name, (sums, counts) in entries.items():
-        writer.add_tensor(f"{name}.in_sum2", sums)
-        writer.add_tensor(f"{name}.counts", counts)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 def hollow_model(folder, model_type, layers, hidden, **settings):

@@ -5,6 +5,7 @@ import torch
 
 from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
 from tests.formats.fp4_cases import assert_loads_as_decoded
+from tests.formats.unreadable import E4M3, MODELOPT, zeros
 from tests.support import (
     STORED_FORMATS,
     assert_same_bits,
@@ -98,12 +99,6 @@ def test_joined_weights_cannot_get_separate_global_scales_and_unlike_formats_are
     assert "into one matrix" in " ".join(first.quantize("fp8", include="up_proj").explain().warnings)
 
 
-def zeros(*shape, dtype=torch.uint8):
-    return torch.zeros(shape).to(dtype)
-
-
-E4M3 = torch.float8_e4m3fn
-MODELOPT = {"weight": zeros(8, 16), "weight_scale": zeros(8, 2, dtype=E4M3), "weight_scale_2": torch.ones(())}
 PACKED = {"weight_packed": zeros(8, 16), "weight_scale": zeros(8, 1)}
 VARIANTS = {
     "mxfp6-pack-quantized": ({"weight_packed": zeros(8, 24), "weight_scale": zeros(8, 1)}, "format"),

@@ -88,7 +88,7 @@ def config_seeds(folder):
 
 
 def tokenizer_seeds(folder):
-    from tests.containers.gguf.test_tokenizers import trained_sentencepiece
+    from tests.containers.gguf.vocabularies import trained_sentencepiece
 
     source = models.write_llama(folder / "source", 8, 8, 1)
     byte_level = (source / "tokenizer.json").read_bytes()
@@ -107,7 +107,7 @@ def run_tokenizer(folder, data):
 
 
 def imatrix_seeds(folder):
-    from tests.formats.test_ggml import write_imatrix
+    from tests.formats.imatrix_files import write_imatrix
 
     Checkpoint.open(models.write_llama(folder / "source", 32, 32, 1)).save(folder / "dense.gguf")
     return [write_imatrix(folder / "seed", folder / "dense.gguf", flat=flat).read_bytes() for flat in (False, True)]

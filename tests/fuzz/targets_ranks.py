@@ -7,7 +7,7 @@ import zipfile
 import torch
 
 from lazyckpt import Checkpoint
-from tests.containers.ranks.test_consolidated import PARAMS, meta_tensors, write_ranks
+from tests.containers.ranks.meta_files import PARAMS, meta_tensors, write_ranks
 from tests.containers.support import SAMPLES
 from tests.fuzz import Target, mutate_json
 from tests.fuzz.targets_containers import mutate_pickle, read, replacing

@@ -14,8 +14,8 @@ from lazyckpt.engine import ranges
 from lazyckpt.storage import finished, identity
 from lazyckpt.storage.local.sink import FileSink
 from tests.containers.support import saved, tar_of
-from tests.engine.test_ranges import stop_at
-from tests.storage.test_resuming import SHARDS, finish, stop_before_publishing
+from tests.engine.stopping import stop_at
+from tests.storage.stopping import SHARDS, finish, stop_before_publishing
 from tests.support import read_files, read_tensors
 
 TOUCHES = {

@@ -11,30 +11,9 @@ import torch
 from safetensors.torch import save_file
 
 from lazyckpt import Checkpoint, JobError, LazyCkptWarning, RefusedError
-from lazyckpt.storage.staging import Staging
 from tests.steps.lora.by_hand import PAIR, on_every_linear, write_adapter
+from tests.storage.stopping import SHARDS, finish, stop_before_publishing
 from tests.support import llama_tensors, read_files, read_tensors, weights, write_checkpoint
-
-SHARDS = {"max_shard_size": "60kB"}
-
-
-def stop_before_publishing(checkpoint, target, **options):
-    def fail(*_):
-        raise KeyboardInterrupt
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Staging, "publish", fail)
-        checkpoint.save(target, **SHARDS, **options)
-    assert not target.exists()
-    return target.with_name(f".{target.name}.lazyckpt-partial")
-
-
-def finish(checkpoint, target):
-    """Saves, requires the bytes of a clean run, and returns what was resumed."""
-    report = checkpoint.save(target, **SHARDS)
-    checkpoint.save(target.with_name("clean"), **SHARDS)
-    assert read_files(target) == read_files(target.with_name("clean"))
-    return set(report.resumed_files), set(report.plan.files)
 
 
 def test_a_damaged_or_lost_shard_alone_is_done_again(llama, tmp_path):

@@ -1,6 +1,5 @@
 """The ids that llama.cpp gives for our files, against those of the tokenizers and sentencepiece libraries."""
 
-import io
 import json
 import random
 import shutil
@@ -17,6 +16,7 @@ from lazyckpt.namings.gguf.pre_tokenizers import PRE_TOKENIZERS
 from lazyckpt.storage.local.reading import LocalFile
 from tests import llama_cpp
 from tests.containers.gguf.models import PROSE, VOCABULARY, sampled, write_llama
+from tests.containers.gguf.vocabularies import trained_sentencepiece
 from tests.support import SMOLLM, llama_tensors, write_checkpoint
 
 
@@ -96,16 +96,6 @@ def test_llama_2s_sentencepiece_tokenizer(tmp_path):
     assert_same_ids(source, tmp_path, texts)
     original = llama_cpp.SOURCE / "models/ggml-vocab-llama-spm.gguf"
     assert llama_cpp.token_ids(tmp_path / "m.gguf", texts) == llama_cpp.token_ids(original, texts)
-
-
-def trained_sentencepiece(**options):
-    import sentencepiece
-
-    file = io.BytesIO()
-    settings = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
-    settings |= {"remove_extra_whitespaces": False, "vocab_size": 600, "minloglevel": 2, **options}
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(PROSE.splitlines()), model_writer=file, **settings)
-    return file.getvalue(), sentencepiece.SentencePieceProcessor(model_proto=file.getvalue())
 
 
 @pytest.mark.parametrize("options", [{}, {"add_dummy_prefix": False, "user_defined_symbols": ["\u2581\u2581", "<b>"]}])

@@ -8,30 +8,8 @@ from torch.nn import functional
 from transformers import AutoConfig
 
 from lazyckpt import Checkpoint, RefusedError
-from tests.support import assert_same_bits, computed, load_model, logits, weights
-
-PARAMS = {"dim": 48, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "norm_eps": 1e-6, "rope_theta": 10000.0}
-HEAD = 12
-
-
-def meta_tensors(seed=0):
-    shapes = {"tok_embeddings": (64, 48), "output": (64, 48), "norm": (48,)}
-    of_layer = {
-        "attention.wq": (48, 48),
-        "attention.wk": (24, 48),
-        "attention.wv": (24, 48),
-        "attention.wo": (48, 48),
-        "feed_forward.w1": (80, 48),
-        "feed_forward.w3": (80, 48),
-        "feed_forward.w2": (48, 80),
-        "attention_norm": (48,),
-        "ffn_norm": (48,),
-    }
-    shapes |= {f"layers.{layer}.{name}": shape for layer in range(2) for name, shape in of_layer.items()}
-    return {
-        f"{name}.weight": weights(*shape, seed=seed + number, dtype=torch.float32, scale=0.2) + (len(shape) == 1)
-        for number, (name, shape) in enumerate(shapes.items())
-    } | {"rope.freqs": torch.ones(HEAD // 2)}
+from tests.containers.ranks.meta_files import HEAD, PARAMS, meta_tensors, write_ranks
+from tests.support import assert_same_bits, computed, load_model, logits
 
 
 def meta_logits(tensors):
@@ -61,19 +39,6 @@ def meta_logits(tensors):
         gate, up = (linear(norm(state, f"{layer}.ffn_norm"), f"{layer}.feed_forward.w{x}") for x in "13")
         state = state + linear(functional.silu(gate) * up, f"{layer}.feed_forward.w2")
     return linear(norm(state, "norm"), "output")[None]
-
-
-def write_ranks(folder, tensors, ranks, embedding_axis=0):
-    folder.mkdir(exist_ok=True)
-    (folder / "params.json").write_text(json.dumps(PARAMS))
-    for rank in range(ranks):
-        own = {}
-        for name, tensor in tensors.items():
-            axis = embedding_axis if "tok_" in name else int(name.endswith(("wo.weight", "w2.weight")))
-            count = min(ranks, 2) if name.endswith(("wk.weight", "wv.weight")) else ranks
-            own[name] = tensor if tensor.ndim == 1 else tensor.chunk(count, axis)[rank * count // ranks].clone()
-        torch.save(own, folder / f"consolidated.{rank:02d}.pth")
-    return folder
 
 
 @pytest.fixture(scope="module")

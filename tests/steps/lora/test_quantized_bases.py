@@ -10,10 +10,11 @@ from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
 from lazyckpt.cli import main
 from lazyckpt.graph.cpu import CpuDevice
 from lazyckpt.graph.regions import volume
-from tests.formats.test_experts import STACK
 from tests.steps.lora.by_hand import PREFIX, on_every_linear, pair, plus, write_adapter
 from tests.steps.lora.peft_models import train
 from tests.support import assert_same_bits, computed, load_model, read_config, read_tensors, weights, write_checkpoint
+
+STACK = "model.layers.0.mlp.experts"
 
 ATTENTION = "model.layers.0.self_attn"
 Q = f"{ATTENTION}.q_proj"
@@ -180,10 +181,10 @@ def test_int4_with_zero_points_or_row_scales_returns_to_its_format(llama, tmp_pa
 
 @pytest.mark.parametrize("kind", ["gptq", "awq", "bitsandbytes int8", "bitsandbytes fp4", "modelopt nvfp4"])
 def test_each_format_that_is_only_read_points_to_dequantize(tmp_path, kind):
-    from tests.formats import test_bitsandbytes as bnb
-    from tests.formats import test_gptq_awq as packed
+    from tests.formats import bitsandbytes_files as bnb
+    from tests.formats import gptq_files as packed
     from tests.formats.integer_cases import opened
-    from tests.formats.test_mixing import MODELOPT
+    from tests.formats.unreadable import MODELOPT
 
     tensors, entry = {
         "gptq": lambda: packed.gptq()[:2],

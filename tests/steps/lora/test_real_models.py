@@ -7,7 +7,7 @@ import torch
 
 from lazyckpt import Checkpoint
 from tests.steps.lora.peft_models import assert_merges, train
-from tests.steps.lora.test_peft_variants import COMMON, options_for
+from tests.steps.lora.variants import COMMON, options_for
 from tests.support import load_model
 
 

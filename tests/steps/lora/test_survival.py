@@ -7,7 +7,7 @@ import torch
 
 from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
 from tests.steps.lora.by_hand import PREFIX, on_every_linear, pair, write_adapter
-from tests.storage.test_resuming import SHARDS, stop_before_publishing
+from tests.storage.stopping import SHARDS, stop_before_publishing
 from tests.support import assert_same_bits, llama_tensors, read_tensors, weights, write_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("error::lazyckpt.LazyCkptWarning")
