@@ -30,12 +30,12 @@ def language_path(config: Config | None) -> str:
 
 
 def setting(config: Config | None, *keys: str) -> Any:
-    """A setting of the whole model: the outermost value that any of `keys` has."""
+    """Looks up any of `keys` in the config, then in its nested language-model sections. None if absent."""
     return _first_value(sections(config), keys)
 
 
 def language_setting(config: Config | None, *keys: str) -> Any:
-    """A setting of the language model: the innermost value that any of `keys` has."""
+    """Looks up any of `keys` in the language model's section first, then in the configs around it."""
     return _first_value(reversed(sections(config)), keys)
 
 
@@ -45,7 +45,7 @@ def _first_value(searched: Iterable[Config], keys: tuple[str, ...]) -> Any:
 
 
 def with_language_settings(config: Config, settings: Config) -> Config:
-    """Sets several settings in each of `sections`. An outer one gets `vocab_size` only if it has it already."""
+    """Sets keys in the config and its nested language-model sections, adding `vocab_size` only innermost."""
     key = _inner_key(config)
     if key is None:
         return {**config, **settings}
@@ -54,7 +54,7 @@ def with_language_settings(config: Config, settings: Config) -> Config:
 
 
 def with_stated_setting(config: Config, name: str, value: Any) -> Config:
-    """Sets one setting in the language model's section, and in each around it that states it too."""
+    """Sets a key in the language model's config section, and in each outer section that already has it."""
     key = _inner_key(config)
     if key is None:
         return {**config, name: value}

@@ -55,7 +55,7 @@ _ENCODER_TENSOR = re.compile(
 
 
 def other_than_decoder(config: Config, names: Iterable[str]) -> str | None:
-    """Describes the model for a message, if it is not a decoder-only language model."""
+    """Says what kind of model this is, such as "an encoder-decoder model". None for a decoder-only LM."""
     if language_setting(config, "is_encoder_decoder"):
         return "an encoder-decoder model"
     classes = [str(name) for section in sections(config) for name in _listed(section.get("architectures"))]
@@ -75,14 +75,14 @@ def _listed(value: object) -> list[object]:
 
 
 def is_head(config: Config | None) -> bool:
-    """Whether a config is that of a draft head by itself. EAGLE-3's authors give theirs the base's class."""
+    """Whether a config describes a standalone draft head for speculative decoding, such as EAGLE-3."""
     config = config or {}
     has_own_key = "speculators_model_type" in config or "draft_vocab_size" in config
     return has_own_key or "Eagle3" in str(config.get("architectures"))
 
 
 def has_fusion_layer(names: Collection[str]) -> bool:
-    """Whether these are the tensors of a draft head. The configs of EAGLE and EAGLE-2 are those of a plain decoder."""
+    """Whether the tensors include `fc.weight`, which marks an EAGLE draft head even if its config does not."""
     return "fc.weight" in names or "model.fc.weight" in names
 
 
@@ -91,7 +91,7 @@ def has_embedded_head(names: Iterable[str]) -> bool:
 
 
 def needed_by_draft_head(config: Config | None, names: Iterable[str], files: Collection[str]) -> str | None:
-    """What a draft head among these tensors needs in order to load, besides its tensors."""
+    """Names, for a message, the state file or config that a speculative draft head here needs. Else None."""
     if EMBEDDED_STATE_FILE in files and has_embedded_head(names):
         return "the state file that its draft head needs"
     if "Eagle3" in str((config or {}).get("architectures")):
@@ -100,12 +100,12 @@ def needed_by_draft_head(config: Config | None, names: Iterable[str], files: Col
 
 
 def standard_name(name: str) -> str:
-    """A head's tensor under its usual name. SpecForge and the first heads call layer 0 `midlayer`."""
+    """Normalizes an EAGLE draft head's tensor name: `midlayer.`, as SpecForge writes it, becomes `layers.0.`."""
     return re.sub(r"^midlayer\.", "layers.0.", name)
 
 
 def is_projection_bias(name: str) -> bool:
-    """Whether a head's tensor is one of those that `attention_bias` and `mlp_bias` add."""
+    """Whether a draft head's tensor is the bias of an attention or MLP projection."""
     return name.endswith("_proj.bias")
 
 
@@ -143,7 +143,7 @@ def eagle3_shapes(layer: Config, aux_count: int) -> dict[str, Shape]:
 
 
 def embedded_algorithms(tensors: Mapping[str, Shaped]) -> list[str]:
-    """The algorithm of each draft head that lies among a model's own tensors."""
+    """Names the speculative decoding methods, such as eagle3, whose draft heads are among these tensors."""
     kinds = {match[1] for match in map(_EMBEDDED_HEAD.search, tensors) if match}
     algorithms = sorted(kinds)
     if "eagle" in kinds and _has_embedded_eagle3(tensors):
@@ -152,7 +152,7 @@ def embedded_algorithms(tensors: Mapping[str, Shaped]) -> list[str]:
 
 
 def _has_embedded_eagle3(tensors: Mapping[str, Shaped]) -> bool:
-    """Tells EAGLE-3 from the first EAGLE, which has no `fc` or one for fewer than three states."""
+    """Whether the draft head among a model's tensors is EAGLE-3, and not the first EAGLE."""
     if any(EMBEDDED_PREFIX + name in tensors for name in _EAGLE3_NORMS):
         return True
     for name, tensor in tensors.items():
@@ -162,7 +162,7 @@ def _has_embedded_eagle3(tensors: Mapping[str, Shaped]) -> bool:
 
 
 def algorithm_of(config: Config, names: Collection[str], *, in_subfolder: bool) -> str | None:
-    """The algorithm of a folder that is a draft head as a whole, and None for any other folder."""
+    """Names the speculative decoding method, such as eagle3, if a folder is a draft head. Else None."""
     if declared := config.get("speculators_model_type"):
         return str(declared)
     if any(name in names for name in _EAGLE3_NORMS):

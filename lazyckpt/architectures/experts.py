@@ -41,7 +41,7 @@ def experts_module(name: str) -> str | None:
 
 
 def holder_of(name: str, stacks: Sequence[str]) -> str | None:
-    """The module of a tensor's experts, even for one of `stacks` that lies beside that module and not within it."""
+    """The name of the `experts` module that a tensor belongs to, or None. `stacks` are fused tensors' endings."""
     for ending in stacks:
         if name.endswith(f".{ending}"):
             return f"{name.removesuffix(ending)}experts"
@@ -49,7 +49,7 @@ def holder_of(name: str, stacks: Sequence[str]) -> str | None:
 
 
 def leaves_of(projection: str, layout: ExpertLayout) -> tuple[str, ...]:
-    """The names of the matrices that a stack of this projection holds for each expert."""
+    """The per-expert matrix names within a fused projection: gate and up for `gate_up_proj`, or else down."""
     if projection == DOWN:
         return (layout.down,)
     return layout.gate, layout.up

@@ -56,7 +56,7 @@ class LayerSettings:
                 self._section[cycle.key] = _spelled_out(cycle, section, count)
 
     def changes(self) -> dict[str, Any]:
-        """The new value of each setting that follows the layers. Refuses if one cannot."""
+        """Computes the config's per-layer settings for the kept layers. Refuses any that cannot be rewritten."""
         self._refuse_for_architecture()
         changes = {}
         for key, value in self._section.items():

@@ -66,7 +66,7 @@ class Modules:
 
     @property
     def is_known(self) -> bool:
-        """Whether the table has the model type."""
+        """Whether our table of transformers' models has an entry for this model type."""
         return bool(self.facts.model_class)
 
     @property
@@ -76,13 +76,13 @@ class Modules:
 
     @cached_property
     def model_class(self) -> str:
-        """The class that the config names, else the usual one."""
+        """The transformers class name from the config's `architectures`, or else the model type's default."""
         names = self._config.get("architectures")
         return str(names[0]) if isinstance(names, list) and names else self.facts.model_class
 
     @property
     def is_tied(self) -> bool:
-        """Whether the facts' `ties` hold. Where sections of the config differ, they may."""
+        """Whether the output head shares the embedding's weight, by any config section or else by default."""
         parts = [*sections(self._config), self._config.get("decoder")]
         flags = [part.get("tie_word_embeddings") for part in parts if isinstance(part, Mapping)]
         stated = [flag for flag in flags if flag is not None]
@@ -96,7 +96,7 @@ class Modules:
         return value
 
     def config_key(self, dotted_key: str) -> str:
-        """Adapts a dotted key of the table to this config. An older one has no `text_config` section."""
+        """Drops the `text_config.` prefix from a dotted key if this config has no such section."""
         return dotted_key if "text_config" in self._config else dotted_key.removeprefix("text_config.")
 
     @property
@@ -107,7 +107,7 @@ class Modules:
         return str(stated) if stated and stated != self.model_type else usual
 
     def loaded(self, stored: str) -> Loaded:
-        """The parameters that a stored tensor goes into."""
+        """The parameters of transformers' model that a checkpoint tensor is loaded into, and by what operation."""
         is_kept = bool(self.facts.kept) and kind_of(stored) in self.facts.kept
         found = converted(stored, () if is_kept else self.rules, self.facts.base)
         return found._replace(names=tuple(map(self.full_name, found.names)))
@@ -116,11 +116,11 @@ class Modules:
         return [module_of(name) for name in self.loaded(stored).names]
 
     def short_name(self, name: str) -> str:
-        """A loaded name without the base model's prefix."""
+        """Removes the base model's prefix, such as `model.`, from a parameter's or module's name."""
         return name.removeprefix(self.facts.base)
 
     def full_name(self, name: str) -> str:
-        """A loaded name with the base model's prefix added or removed, as the model's class has it."""
+        """Adds or removes the base model's prefix, such as `model.`, so that a name fits the config's class."""
         facts = self.facts
         if self.model_class != facts.model_class and _BASE_CLASS.fullmatch(self.model_class):
             return self.short_name(name)
@@ -131,7 +131,7 @@ class Modules:
         return facts.base + name if is_in_base else name
 
     def by_kind(self, stored: Collection[str]) -> list[list[str]]:
-        """Partitions stored names into those that are loaded alike, but for their numbers."""
+        """Groups tensor names that differ only in layer or expert number, and that transformers so loads alike."""
         text = "\n".join(stored)
         kinds = (_EXPERT_NUMBER.sub("*", text) if self._numbers_matter else kind_of(text)).split("\n")
         if len(kinds) != len(stored):  # There are no names, or one has a line break.
@@ -147,7 +147,7 @@ class Modules:
 
     @cached_property
     def _numbers_matter(self) -> bool:
-        """Whether a rule is about one numbered module, such as the first of an MLP's layers."""
+        """Whether one of transformers' renaming rules names a specific index, so numbered modules load differently."""
         return any(_SPELLS_NUMBER.search(rule.pattern) for rule in self.rules)
 
     @cached_property
@@ -163,7 +163,7 @@ class Modules:
         return kind_of(self.short_name(module))
 
     def class_of(self, module: str) -> ModuleClass:
-        """The class of a loaded module that holds a matrix."""
+        """The kind of torch module, such as Linear or Embedding, that transformers builds under this name."""
         return self._classes.get(self.kind(module), ModuleClass.LINEAR)
 
     def class_of_stored(self, stored: str) -> ModuleClass:
@@ -180,7 +180,7 @@ class Modules:
         return self.is_among(module, self.facts.modules.get(ModuleClass.FUSED, ()))
 
     def other_linear_names(self, dense: Collection[str], quantized: Iterable[str]) -> list[str]:
-        """The loaded names of dense linear layers that a list of dense modules would miss by their stored names.
+        """The new names of dense linear layers that transformers renames on loading, which a skip list needs too.
 
         Such a list also has the ending of each name, and a pattern for each of `SUBTREES` that is wholly dense.
         """
@@ -207,7 +207,7 @@ class Modules:
 
 
 def _with_part(whole: Facts, key: str, prefix: str, part: Facts) -> Facts:
-    """The facts of a model whose part under `prefix` is not of its usual type."""
+    """Merges a sub-model's table entry into its parent's, when the config swaps in another type of sub-model."""
 
     def swapped(ours: Iterable[str], theirs: Iterable[str]) -> list[str]:
         return [*(kind for kind in ours if not kind.startswith(prefix)), *(prefix + kind for kind in theirs)]

@@ -101,7 +101,7 @@ def is_matrix_stack(name: str) -> bool:
 
 
 def unsplit(name: str) -> str:
-    """The name of the whole matrix, for latent attention that is stored head by head. Any other name is kept."""
+    """Maps the name of latent attention's per-head `embed_q` to `kv_b_proj`. Other names are unchanged."""
     return name.removesuffix(LATENT_KEYS) + LATENT_MATRIX if name.endswith(LATENT_KEYS) else name
 
 
@@ -158,7 +158,7 @@ def holds_experts(module: str) -> bool:
 
 
 def ending_of(module: str) -> str:
-    """The last parts of a module's name, which transformers' renaming on loading leaves alone."""
+    """Strips leading parts such as `model.` or `language_model.`, which transformers may change on loading."""
     return _MOVED_BY_LOADER.sub("", module, count=1)
 
 
@@ -182,7 +182,7 @@ def is_in_shared_block(name: str) -> bool:
 
 
 def can_untie(embedding: str, head: str) -> bool:
-    """Whether turning off `tie_word_embeddings` only parts this head from this embedding, and changes nothing else."""
+    """Whether `tie_word_embeddings=False` would separate only this output head from this embedding."""
     return head.endswith(_PLAIN_HEADS) and not embedding.endswith("shared.weight")
 
 
@@ -206,7 +206,7 @@ def joined_sets(names: Iterable[str], known: Iterable[Sequence[str]] = ()) -> li
 
 
 def _merged(sets: list[list[str]], joined: Iterable[Sequence[str]]) -> list[list[str]]:
-    """The partition, made coarse enough that whichever of the `joined` siblings are present lie in one set."""
+    """Merges sets of weight names, so that the sibling layers which `joined` lists as fused share one set."""
     set_of = {name: members for members in sets for name in members}
     for leaves in joined:
         endings = tuple(f".{leaf}.weight" for leaf in leaves)

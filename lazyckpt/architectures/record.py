@@ -51,7 +51,7 @@ class Cycle:
 
 @dataclass(frozen=True)
 class Architecture:
-    """How a model type departs from a plain decoder. The defaults serve for one that is not in the table."""
+    """The traits in which a model type differs from a plain decoder. The defaults suit an unknown type."""
 
     model_type: str | None = None
 
@@ -101,5 +101,5 @@ class Architecture:
 
     @property
     def tied_heads(self) -> tuple[str, ...]:
-        """The linear modules that may be in the model without being in its files."""
+        """The names of the output heads that may be tied to an embedding, and so absent from the checkpoint."""
         return "lm_head", *self.other_tied_heads

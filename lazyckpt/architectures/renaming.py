@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class Operation(StrEnum):
-    """What is done to a tensor on its way into the model."""
+    """What transformers does to a checkpoint tensor as it loads it: rename, split, join, stack or rearrange."""
 
     RENAME = "rename"
     OR_RENAME = "or rename"

@@ -71,7 +71,7 @@ _LAYER_NUMBER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 
 
 class Roles:
-    """The roles in one model. A role depends on the config and on the other tensors' `names` too."""
+    """Classifies one model's tensors as linear layers, embeddings, routers and so on, by name, shape and config."""
 
     def __init__(self, architecture: Architecture, config: Config | None, names: Collection[str]) -> None:
         self._architecture = architecture
@@ -106,7 +106,7 @@ class Roles:
         return _DRAFT.search(name) is not None
 
     def disguised(self, name: str) -> str:
-        """The name of a tensor in a tower or a draft head, with the parts that say so removed."""
+        """Renames a tensor of a vision or audio tower or a draft head so that it looks like the main model's."""
         if root := next(filter(name.startswith, self._architecture.towers), None):
             return name.removeprefix(root)
         plain = [part for part in name.split(".") if not (_TOWER.search(part) or _DRAFT.search(part))]

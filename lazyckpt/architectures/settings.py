@@ -90,7 +90,7 @@ def is_same(first: Any, second: Any) -> bool:
 
 
 def schema_for(section: Config, usual_line: str = "") -> ConfigSchema | None:
-    """The schema of a config or of one section. `usual_line` is the schema's name if it states no model type."""
+    """Looks up the schema of a config section by its `model_type`, or else by the fallback name `usual_line`."""
     stated = section.get("model_type")
     if "." in usual_line or not isinstance(stated, str) or not stated:  # A line with a dot is of a class of its own.
         return schema_of(usual_line) if usual_line else None
@@ -128,7 +128,7 @@ def _flattened(section: Config, schema: ConfigSchema | None, path: str) -> Itera
 
 
 def _stated(section: Config) -> dict[str, Any]:
-    """The settings of a model type that the table lacks: whatever its config states."""
+    """Takes the settings of an unknown model type straight from its config, with RoPE normalized."""
     spellings = rope_keys(USUAL_ROPE)
     values = {key: value for key, value in section.items() if key not in spellings and not INERT_KEY.fullmatch(key)}
     if not spellings.isdisjoint(section):

@@ -75,7 +75,7 @@ def _spellings(place: _Place) -> list[str]:
 
 
 def setting_named(config: Config, dotted_key: str) -> str:
-    """The key of `ModelSettings` that a dotted key of the config sets."""
+    """Translates a dotted config key, which may be an alias, to its canonical key in `ModelSettings`."""
     place = _place_of(config, dotted_key)
     is_rope = place.key in rope_keys(rope_schemas(place.schema))
     if place.key in ("model_type", "id2label"):  # These are of the whole model.
@@ -84,7 +84,7 @@ def setting_named(config: Config, dotted_key: str) -> str:
 
 
 def why_ignored(before: Config, after: Config, dotted_key: str, value: Any) -> str | None:
-    """Why loaders will ignore a key that was set, among others, on the way from `before` to `after`."""
+    """The reason why loaders will ignore a config key that the user has set, or None if it takes effect."""
     place = _place_of(after, dotted_key)
     if INERT_KEY.fullmatch(place.key) or place.key in _COMMON_KEYS:
         return None

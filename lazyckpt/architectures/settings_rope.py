@@ -41,7 +41,7 @@ def rope_keys(schemas: RopeSchemas) -> set[str]:
 
 
 def rope_of(section: Config, schemas: RopeSchemas, length: Any) -> dict[str, Any]:
-    """`rope_parameters` as transformers completes it, less those that change nothing. `length` is the context's."""
+    """A config's effective RoPE parameters, with defaults filled in and no-ops dropped, for context `length`."""
     by_label = {
         label: _canonical(_completed(section, label, schema), section, length) for label, schema in schemas.items()
     }
@@ -66,7 +66,7 @@ def _completed(section: Config, label: str, schema: RopeSchema) -> dict[str, Any
 
 
 def _canonical(rope: dict[str, Any], section: Config, length: Any) -> dict[str, Any]:
-    """Writes out what follows from the context length, so that two configs that compute alike compare equal."""
+    """Normalizes RoPE parameters (type aliases, derived factor, defaults), so equivalent configs compare equal."""
     rope = {_TYPE: "default"} | {name: value for name, value in rope.items() if value is not None and name != "type"}
     if rope[_TYPE] == "mrope":
         rope[_TYPE] = "default"
@@ -83,7 +83,7 @@ def _canonical(rope: dict[str, Any], section: Config, length: Any) -> dict[str, 
 
 
 def as_stated(rope: Config) -> dict[str, Any]:
-    """Turns a result of `rope_of` into a value to write as `rope_parameters`."""
+    """Converts normalized RoPE parameters back into a value for the config's `rope_parameters`."""
     is_dynamic = rope.get(_TYPE) == "dynamic"
     kept = {name: value for name, value in rope.items() if not (is_dynamic and name == _LENGTH)}
     return {name: as_stated(value) if isinstance(value, dict) else value for name, value in kept.items()}
@@ -101,7 +101,7 @@ def unread_parameters(rope: Config) -> set[str]:
 
 
 def forgotten_parameters(section: Config, schemas: RopeSchemas) -> list[str]:
-    """What only `rope_parameters` states, and loaders forget because a `rope_scaling` beside it takes its place."""
+    """Names the `rope_parameters`, such as `rope_theta`, that loaders lose when `rope_scaling` is also set."""
     schema = schemas.get(ALL_LAYERS)
     if schema is None or not _as_dict(section.get(SCALING)):
         return []
@@ -111,7 +111,7 @@ def forgotten_parameters(section: Config, schemas: RopeSchemas) -> list[str]:
 
 
 def with_rope_key(section: Config, schemas: RopeSchemas, dotted_key: str, value: Any) -> Config:
-    """Sets one of `rope_keys`, or a key within one, and makes each other spelling in the config say the same.
+    """Sets a RoPE key of a config, and updates its other spellings (transformers 4 and 5) to agree.
 
     A new scaling keeps the model's base and the share of each head that is rotated, unless it states its own.
     """
@@ -139,7 +139,7 @@ def with_rope_key(section: Config, schemas: RopeSchemas, dotted_key: str, value:
 
 
 def _after(changed: Config, key: str, label: str, schema: RopeSchema, before: dict[str, Any]) -> dict[str, Any]:
-    """The parameters of one type of layer, given that the user has just set `key`."""
+    """The RoPE parameters of one type of layer, after the user has set the config key `key`."""
     if key not in (PARAMETERS, SCALING):
         return before | {name: changed[key] for name, older_key in schema.older_keys.items() if older_key == key}
     if key == SCALING and not schema.scaled:

@@ -39,17 +39,17 @@ def _layers(settings: Config) -> range:
 
 
 def _repeated(settings: Config, pattern: Sequence[Any]) -> list[Any]:
-    """A value for each layer."""
+    """Builds a per-layer list by repeating `pattern` over the model's layers."""
     return [pattern[number % len(pattern)] for number in _layers(settings)]
 
 
 def _every_nth(settings: Config, period: str, offset: int, usual: Any, rare: Any) -> list[Any]:
-    """A value for each layer, where the key `period` says how often the rare one comes."""
+    """Builds a per-layer list with `rare` at every nth layer and `usual` elsewhere. The key `period` gives n."""
     return [usual if (number + offset) % settings[period] else rare for number in _layers(settings)]
 
 
 def _sliding_from(settings: Config, first: str) -> list[str]:
-    """The types of the layers, of which those from the key `first` on have the window, if there is one."""
+    """Builds `layer_types`: full attention, then sliding attention from the layer that the key `first` gives."""
     slides = settings["sliding_window"] is not None
     return [
         SLIDING_ATTENTION if slides and number >= settings[first] else FULL_ATTENTION for number in _layers(settings)
@@ -72,7 +72,7 @@ _RULES: dict[str, Callable[..., Any]] = {
 
 
 def apply_rule(rule: Sequence[Any], settings: Config) -> Any:
-    """The value that a rule of the table gives, or `UNKNOWN` where the settings that it needs make no sense."""
+    """Derives an omitted config setting from the others by a named rule. `UNKNOWN` if they are invalid."""
     name, *arguments = rule
     try:
         return _RULES[name](settings, *arguments)

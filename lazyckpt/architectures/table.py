@@ -92,7 +92,7 @@ KNOWN = {
 
 
 def architecture_of(model_type: object, tensors: Mapping[str, Shaped]) -> Architecture:
-    """The record of a model type. Where the config states none, the tensors may give the model away."""
+    """Looks up the `Architecture` of a model type, or guesses it from the tensors if no type is given."""
     if not model_type:
         return _guess(tensors)
     return _record_of(str(model_type))

@@ -57,7 +57,7 @@ class TextModel:
         self._alone = Modules(self.config)
 
     def stored_name(self, name: str) -> str | None:
-        """What the text class expects in its files for a tensor of the whole model. None for one of another part."""
+        """A multimodal checkpoint tensor's name in the text-only model. None if it belongs to another part."""
         if name.startswith(_MULTI_TOKEN):
             return name
         loaded = self._whole.loaded(name)

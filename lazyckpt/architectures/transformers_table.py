@@ -94,7 +94,7 @@ def model_types() -> list[str]:
 
 @functools.lru_cache(maxsize=32)
 def facts_of(model_type: str) -> Facts | None:
-    """Looks up a model type's facts. None if transformers lacks it, or its default config does not build."""
+    """Looks up what transformers builds for a model type. None if the generated table has no entry for it."""
     start = f"{json.dumps(model_type)}:"
     for line in _lines():
         if line.startswith(start):

@@ -52,7 +52,7 @@ class Limits:
 
 
 def run_limits(options: RunOptions) -> Limits:
-    """The limits of a run on the CPU. Refuses a value that makes no sense."""
+    """Validates the user's memory, thread and hazard options, and turns them into `Limits` for the CPU."""
     threads = options["threads"]
     if threads is not None and (type(threads) is not int or threads < 1):
         raise RefusedError(f"threads: expected a whole number from 1 up, found {threads!r}.")
@@ -61,7 +61,7 @@ def run_limits(options: RunOptions) -> Limits:
 
 
 def save_limits(options: SaveOptions) -> Limits:
-    """The limits of a save, which may use GPUs."""
+    """Turns the options of `save` into `Limits`, including the device and its memory cap."""
     return replace(
         run_limits(options),
         device=str(options["device"]).strip().lower(),
@@ -96,7 +96,7 @@ def with_slack(chunk_bytes: int) -> int:
 
 
 def thread_bytes(chunk_bytes: int, *, remote: bool = False) -> int:
-    """What one thread holds: its buffer, its mapped windows, its stack and its connection."""
+    """The memory that one worker thread uses: its buffer, memory-mapped input, stack and connection."""
     stack_and_connection = MIB if remote else MIB // 4
     return with_slack(chunk_bytes) + min(chunk_bytes, MAPPED_PER_THREAD) + stack_and_connection
 
@@ -120,7 +120,7 @@ def fixed_bytes(census: ProducerCensus, limits: Limits, reserved: int) -> int:
 
 
 def stage_memory(census: ProducerCensus, spare: int) -> int:
-    """The memory that a job's stages get out of `spare` bytes: all they need, or none.
+    """The memory granted to intermediate tensors (stages): all that they need, or 0 to put them on disk.
 
     They may take half, so that the threads keep chunks of a useful size.
     """
@@ -146,7 +146,7 @@ def refuse_planning_beyond(limits: Limits, needed: int) -> None:
 
 
 def settle_cap(limits: Limits, least: int) -> tuple[int, int]:
-    """The cap in force, and the least cap to suggest. Refuses a cap below `least`."""
+    """Returns the memory cap to use and the smallest one to suggest. Refuses a cap below `least` bytes."""
     least = max(least, limits.floor)
     if limits.whole_process:
         least = max(least, watchdog.with_headroom(system.peak_resident_bytes()))
@@ -173,7 +173,7 @@ def settle_cap(limits: Limits, least: int) -> tuple[int, int]:
 
 
 def largest_fitting_chunk(least_chunk: int, fits: Callable[[int], bool]) -> int:
-    """About the largest chunk size that `fits`, but no less than `least_chunk`."""
+    """Searches downwards for the largest chunk size in bytes that `fits` accepts, stopping at `least_chunk`."""
     size = _LARGEST_CHUNK
     while size > least_chunk and not fits(size):
         size = size * 15 // 16
@@ -181,7 +181,7 @@ def largest_fitting_chunk(least_chunk: int, fits: Callable[[int], bool]) -> int:
 
 
 def make_budget(census: ProducerCensus, limits: Limits, reserved: int = 0) -> Budget:
-    """The budget for computing on the CPU. Under a tight cap, chunks shrink and then threads go."""
+    """Chooses the thread count and chunk size for a CPU job so that it stays under the memory cap."""
     remote = census.remote
     least_chunk = least_chunk_bytes(census.examples)
     fixed = fixed_bytes(census, limits, reserved)

@@ -18,7 +18,7 @@ _NEIGHBOURS = 4
 
 
 def producer_of(node: Node) -> tuple[Producer, int | None]:
-    """The producer that computes a node's bytes, and the index of its output if that is a joint."""
+    """The graph operation that computes a node, and which of its outputs the node is (None if it has one)."""
     if isinstance(node, Reshape):
         node = node.source
     if isinstance(node, JointPart):
@@ -29,7 +29,7 @@ def producer_of(node: Node) -> tuple[Producer, int | None]:
 
 
 def remote_reads(statistic: Precomputed) -> list[tuple[Stored, Region]]:
-    """The remote regions that computing a statistic downloads, and that its reader downloads again."""
+    """Lists the regions of remote tensors that are downloaded to compute a statistic, such as a global scale."""
     reads = []
     for node in statistic.inputs:
         reads += cost_of(node, whole(node.shape)).reads
@@ -38,14 +38,14 @@ def remote_reads(statistic: Precomputed) -> list[tuple[Stored, Region]]:
 
 @dataclass(slots=True)
 class ProducerKind:
-    """Producers that cost the same to compute, as the same weight in each layer of a model does."""
+    """A group of graph operations with equal structure and cost, held as one example and a count."""
 
     example: Producer
     count: int = 0
 
 
 class ProducerCensus:
-    """A count of the kinds of producer behind a set of nodes, with the memory that their passes need.
+    """A survey of a job's computation graph for planning: its operations grouped by kind, and their memory.
 
     It visits every producer of a job, of which there may be millions. All other planning looks
     at one example of each kind.
@@ -87,16 +87,16 @@ class ProducerCensus:
 
     @property
     def examples(self) -> list[Producer]:
-        """One producer of each kind."""
+        """One representative graph operation from each group of structurally equal ones."""
         return [kind.example for kind in self.kinds]
 
     def links(self) -> Iterator[Producer]:
-        """Every producer in the chains of the examples."""
+        """Yields each representative operation, and the upstream operations that are computed with it."""
         for example in self.examples:
             yield from chain(example)
 
     def _add(self, producer: Producer, counted: set[Precomputed]) -> int:
-        """Counts a producer, and those of the passes before it that are not yet `counted`.
+        """Counts a graph operation, and the statistics and intermediates it needs that are not yet `counted`.
 
         Returns the bytes that the partial results of those passes hold in memory.
         """

@@ -154,7 +154,7 @@ def _connected(distributed: Any, scheduler: Any) -> Iterator[Any]:
 
 
 def _sources(files: Sequence[OutputFile]) -> list[ByteSource]:
-    """The inputs that a worker must prove it can read: every local file, and one of each remote folder."""
+    """Picks the input files that each Dask worker must be able to read: all local ones, and one a remote folder."""
     samples = {}
     for file in files:
         for node in file.nodes():

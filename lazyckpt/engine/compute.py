@@ -73,20 +73,20 @@ class Computation:
 
     @property
     def disk_stages(self) -> dict[str, int]:
-        """The name and size of each stage that goes to disk, since the cap has no room for it."""
+        """The name and size of each intermediate tensor that is spilled to disk for lack of memory."""
         if not self.budget.stages_on_disk:
             return {}
         return {stage.name: stage.held_bytes for stage in self._census.stages}
 
     @property
     def takes_several_queues(self) -> bool:
-        """Whether several files may be computed at once. The budget has room for large passes in only one."""
+        """Whether the memory budget allows several output files to be computed at the same time."""
         census = self._census
         has_large_passes = census.stages or census.partial_bytes + census.largest_statistic > _SMALL_PASS
         return not has_large_passes and not census.reread_bytes
 
     def run_works(self, progress: Progress) -> None:
-        """Runs the works that have not run yet. `tracking` and `run` both begin with this."""
+        """Runs any pending calibration or GPTQ whose results the tensors need. `tracking` and `run` call it."""
         watchdog.stop()
         for work in self.work_budgets:
             work.run(self._work_limits, progress, resumable=self._resumable)
@@ -95,7 +95,7 @@ class Computation:
     def tracking(
         self, progress: Progress, description: str, total: int, done: int = 0
     ) -> Iterator[Callable[[int], None]]:
-        """Shows the progress of each work as it runs, and then that of the block. See `progress.tracking`."""
+        """Runs any pending calibration or GPTQ, then shows a progress bar while the `with` block runs."""
         self.run_works(progress)
         with tracking(progress, description, total, done) as advance:
             yield advance

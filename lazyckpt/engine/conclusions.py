@@ -9,7 +9,7 @@ from lazyckpt.model import Model
 
 
 class Conclusions(NamedTuple):
-    """What the steps measured and warn of, once their values are known."""
+    """The measurements and warnings that a job's steps report after all tensors have been computed."""
 
     measurements: list[Mapping[str, Any]]
     """What each step measured, in the order of the steps."""
@@ -17,7 +17,7 @@ class Conclusions(NamedTuple):
 
 
 def conclude(model: Model, findings: Findings, allowed: frozenset[Risk]) -> Conclusions:
-    """Has each step judge the findings. Refuses the hazards that only values can tell, unless they are allowed."""
+    """Collects each step's measurements and warnings after a run. Refuses hazards that were not allowed."""
     measurements = []
     remarks: list[str | Hazard] = [*sorted(findings.hazards), *sorted(findings.warnings)]
     for step in model.steps:

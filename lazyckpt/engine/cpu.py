@@ -29,7 +29,7 @@ _LARGEST_WARM_UP = 64 * MIB
 
 
 class _WarmUp(CpuDevice):
-    """Runs each of a job's chains once on made-up data, which reads nothing and loads its kernels."""
+    """A CPU device that runs each kind of operation once on dummy data, to load its kernels in advance."""
 
     is_warm_up = True
 
@@ -77,7 +77,7 @@ def load_kernels(census: ProducerCensus) -> None:
 
 
 def with_room_to_compile(limits: Limits, census: ProducerCensus) -> Limits:
-    """Makes the cap cover the compiler's process too, if one of the job's kernels needs it."""
+    """Raises the least memory cap to cover the kernel compiler, if a kernel may not be compiled yet."""
     if least_chunk_bytes(census.examples) > _LARGEST_WARM_UP:
         return replace(limits, floor=_COMPILER)  # Finding out could itself pass the cap.
     check = _CacheCheck(0)

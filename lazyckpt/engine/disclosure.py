@@ -26,7 +26,7 @@ _BASE_MODEL_LINES = re.compile(r"base_model.*(?:\n[\s-].*)*")
 
 
 def copy_patterns(copy: str | Iterable[str] | None) -> list[str]:
-    """The option `copy` as a list of patterns. Refuses any other value."""
+    """Normalizes the `copy` option to a list of glob patterns. Refuses any other value."""
     if copy is None:
         return []
     patterns = list(copy) if isinstance(copy, Iterable) and not isinstance(copy, str) else [copy]
@@ -53,7 +53,7 @@ def with_copies(model: Model, patterns: Collection[str]) -> Model:
 
 
 def without_outside_links(model: Model, patterns: Collection[str]) -> Model:
-    """Leaves out a card or a licence that is a link out of its folder, and refuses such a file that a loader needs."""
+    """Drops docs and images that are symlinks out of the model's folder. Refuses other files linked so."""
     linked = [path for path, file in model.files.items() if file.links_outside]
     linked += model.linked_configs
     linked = [path for path in dict.fromkeys(linked) if not _matches(path, patterns)]
@@ -73,7 +73,7 @@ def input_repos(model: Model) -> Iterator[str]:
 
 
 def mentioned_repos(model: Model) -> Iterator[str]:
-    """The Hub repos that the output would name as where it came from. It reads the small side files."""
+    """Yields the Hub repos that the output's provenance, configs and model card would mention."""
     yield from named_repos([provenance(model), *(part.config for part in model.components.values())])
     for path, data in _redactable(model):
         if path.endswith(".json"):

@@ -66,7 +66,7 @@ class Job:
             self._refuse_short_disk()
 
     def run(self, progress: Progress) -> Report:
-        """Writes what no earlier run has, and publishes."""
+        """Writes the output files that no interrupted earlier run finished, and publishes the checkpoint."""
         output = self._output
         watchdog.stop()  # Nothing may be cut short between two statements from here on.
         identity = output.identity
@@ -202,7 +202,7 @@ class Job:
         return computes_same_bytes(receipts, self._output.layout.files, self._computation, self._write_files, progress)
 
     def _record(self, staging: Staging, receipt: Receipt) -> None:
-        """Journals a file or a range. A hazard in its values stops the job now, and not when all is written."""
+        """Adds a written file or byte range to the resume journal, after refusing any hazard found in its values."""
         findings = Findings()
         findings.absorb(receipt.findings)
         refuse_hazards(sorted(findings.hazards), self._limits.allowed)

@@ -33,7 +33,7 @@ _unread_parts = ResultCache(64 * MIB)
 
 
 def materialize(node: Node, allowed: frozenset[Risk] = frozenset()) -> HostArray:
-    """The node's values in its carrier type, as a new array that the caller owns. Refuses hazards that they reveal."""
+    """Computes a lazy tensor into a new NumPy array (raw bits for types that NumPy lacks). Refuses hazards."""
     if not node.nbytes:
         return np.empty(node.shape, node.dtype.carrier)
     if isinstance(node, Stored) and node.nbytes <= _ONE_READ:
@@ -52,7 +52,7 @@ def materialize(node: Node, allowed: frozenset[Risk] = frozenset()) -> HostArray
 
 
 def _take_part(node: Node, joint: Joint, index: int) -> tuple[HostArray, frozenset[Hazard]]:
-    """Returns one output of a joint, with its hazards, and caches the other outputs for their own readers."""
+    """Returns one output of a multi-output operation, such as an encoder's scales, and caches the others."""
     result = _unread_parts.pop(joint)
     if result is None or index not in result.arrays:
         result = _compute_parts(node, joint, index)
@@ -63,7 +63,7 @@ def _take_part(node: Node, joint: Joint, index: int) -> tuple[HostArray, frozens
 
 
 def _compute_parts(node: Node, joint: Joint, index: int) -> Result:
-    """Computes a joint's output at `index`, and as many of its other outputs as the cache can hold."""
+    """Computes output `index` of a multi-output operation, and as many other outputs as fit in the cache."""
     arrays = {}
     room = _unread_parts.capacity
     for part in joint.parts():

@@ -33,7 +33,7 @@ DEFAULT_COSINE = 0.98
 
 
 class RunOptions(TypedDict, total=False):
-    """The options of everything that reads all weights."""
+    """The options shared by operations that read all weights, such as `save` and `verify`."""
 
     max_memory: Annotated[
         int | str | None,
@@ -136,7 +136,7 @@ class _UnknownOptionError(RefusedError, TypeError):
 
 
 def with_defaults(declared: type[Options], given: Options, caller: str) -> Options:
-    """Every declared option, as given or else at its default. Refuses any other name."""
+    """Fills in the default of each option that was not given. Refuses an unknown option."""
     defaults = {name: option.default for name, _, option in _declarations(declared) if option.filled_in}
     if unknown := given.keys() - declared.__annotations__.keys():
         raise _UnknownOptionError(f"{caller} has no option {some(sorted(unknown))}.")

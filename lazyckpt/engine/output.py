@@ -24,7 +24,7 @@ from lazyckpt.storage.sizes import parse_size
 
 
 class Output:
-    """A model's layout and its store. Making one reads no weight, and refuses the hazards that headers reveal."""
+    """A model laid out as output files, with the destination they go to. Building it reads no weight."""
 
     def __init__(self, model: Model, location: str | os.PathLike[str], options: SaveOptions, limits: Limits) -> None:
         writer, destination = _choose_writer(model, location, options)
@@ -55,7 +55,7 @@ class Output:
         self.store.check(self.model.local_inputs, self.layout)
 
     def _with_shareable_files(self, model: Model, writer: Writer, copy: Sequence[str]) -> Model:
-        """The model with the side files that the output takes, naming nothing that its readers must not see."""
+        """Chooses the side files to copy, and removes local paths and private repos' names from them."""
         if copy and not writer.takes_side_files:
             raise RefusedError(f"copy: {self.store.label} is one file, and takes no others. Write a folder.")
         model = disclosure.with_copies(model, copy)

@@ -23,7 +23,7 @@ RANGE_BYTES = 64 * MIB
 
 
 class FileSlot(NamedTuple):
-    """Where in the file one result of a producer goes."""
+    """The byte offset and size in the output file at which one computed tensor is written."""
 
     output: int
     """The index among a joint's outputs. A node has only output 0."""
@@ -32,7 +32,7 @@ class FileSlot(NamedTuple):
 
 
 class Portion(NamedTuple):
-    """A piece of a file's work: a producer, or a region of a large one, with the offsets of its results."""
+    """A unit of writing: one graph operation, or a region of a large one, and its tensors' places in the file."""
 
     producer: Producer
     slots: Sequence[FileSlot]
@@ -40,12 +40,12 @@ class Portion(NamedTuple):
 
 
 def portions_of(file: OutputFile) -> Iterator[Portion]:
-    """All of a file's work in file order, with one portion for each producer."""
+    """Lists the graph operations that fill an output file, in file order, each with its tensors' offsets."""
     return _by_producer(_join_copies(file.placements()))
 
 
 def ranges_of(file: OutputFile) -> Iterator[tuple[list[Portion], Spans]]:
-    """Groups a file's work into ranges. Yields the portions of each, and the bytes that they fill."""
+    """Splits the writing of a file into resumable ranges of about 64 MiB. Yields their work and byte spans."""
     portions: list[Portion] = []
     spans: list[tuple[int, int]] = []
     filled = 0
@@ -68,7 +68,7 @@ def ranges_of(file: OutputFile) -> Iterator[tuple[list[Portion], Spans]]:
 
 
 def result_of(producer: Producer, output: int, region: Region) -> tuple[DType, Shape, Region]:
-    """The dtype and shape of one result of a producer, and the region of it that `region` gives."""
+    """The dtype and shape of one output of a graph operation, and the part of it that `region` computes."""
     if isinstance(producer, Joint):
         result = producer.outputs[output]
         return result.dtype, result.shape(producer.shape), result.region(region)
@@ -107,7 +107,7 @@ def _joined(first: Placement, second: Placement) -> Placement | None:
 
 
 def _by_producer(placements: Iterable[Placement]) -> Iterator[Portion]:
-    """Gathers the outputs of each joint, so that one encode fills all of a weight's parts."""
+    """Groups a file's tensors by the operation that computes them, so codes and scales are encoded only once."""
     waiting: dict[Producer, list[FileSlot]] = {}
     for offset, node in placements:
         producer, output = producer_of(node)
@@ -123,7 +123,7 @@ def _by_producer(placements: Iterable[Placement]) -> Iterator[Portion]:
 
 
 def _split(portion: Portion) -> Iterator[Portion]:
-    """Splits a large portion into regions that fit a range, and that cut no quantization block."""
+    """Splits the writing of a large tensor into regions that fit a resumable range and cut no quantized block."""
     producer = portion.producer
     size = sum(slot.size for slot in portion.slots)
     if size <= RANGE_BYTES:

@@ -81,7 +81,7 @@ class Plan:
 
     @property
     def tensors(self) -> dict[str, str]:
-        """What becomes of each tensor of the source."""
+        """Maps each source tensor's name to what the job does with it, such as "copied"."""
         fates = {}
         for original in self._model.source_keys:
             key = original

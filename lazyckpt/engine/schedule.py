@@ -48,7 +48,7 @@ class Countdown:
 
 @dataclass(frozen=True)
 class Task:
-    """A producer to compute, and where its chunks go."""
+    """A graph operation to compute chunk by chunk, with the callback that receives each chunk's results."""
 
     producer: Producer
     deliver: Deliver
@@ -60,7 +60,7 @@ class Task:
 
 
 class PendingValue:
-    """A future for the result of a pass: an array for a statistic, a `Stored` for a stage."""
+    """A future for a value that is computed in an earlier pass, such as a global scale or an intermediate."""
 
     def __init__(self) -> None:
         self.ready = threading.Event()
@@ -72,7 +72,7 @@ class PendingValue:
 
 
 class Chunk(NamedTuple):
-    """The unit of computing: one region of a task, which one thread pulls through the chain."""
+    """One region of one task's tensor, which a single thread reads, computes and delivers."""
 
     task: Task
     region: Region
@@ -118,7 +118,7 @@ class Schedule:
             return None
 
     def precomputed_for(self, chunk: Chunk) -> dict[Precomputed, Any]:
-        """Waits for the passes that a chunk depends on, and returns their values."""
+        """Waits for the statistics and intermediate tensors that a chunk needs, and returns them."""
         values = {}
         for node, pending in chunk.precomputed.items():
             self._pool.wait_for(pending.ready)
@@ -142,7 +142,7 @@ class Schedule:
         del self._unfinished[id(chunk)]
 
     def close(self) -> None:
-        """Frees the memory and disk of all stages, once the run has ended or failed."""
+        """Frees the memory and scratch files of all intermediate tensors, once the run has ended or failed."""
         for array in list(self._scratch):
             array.close()
 
@@ -151,7 +151,7 @@ class Schedule:
             yield from self._chunks_of(task, task.producer)
 
     def _chunks_of(self, task: Task, goal: Producer) -> Iterator[Chunk]:
-        """Yields a task's chunks, after those of the passes it needs. `goal` is the producer that it all serves."""
+        """Yields a task's chunks, preceded by those of the statistics and intermediates that it needs."""
         producer = task.producer
         if 0 in producer.shape:
             return
@@ -178,7 +178,7 @@ class Schedule:
         findings: Findings,
         goal: Producer,
     ) -> Iterator[Chunk]:
-        """The chunks of a node's partial results. The thread that completes the last calls `then`."""
+        """Yields the chunks that compute a statistic's or intermediate's inputs. `then` runs after the last."""
         countdown = Countdown(1, then)
         for partial_result, deliver in zip(node.partials, deliveries, strict=True):
             yield from self._chunks_of(Task(partial_result, deliver, findings, countdown), goal)
@@ -187,7 +187,7 @@ class Schedule:
     def _provide_statistic(
         self, statistic: Statistic, findings: Findings, goal: Producer
     ) -> Generator[Chunk, None, PendingValue]:
-        """Yields the chunks of a statistic's pass, unless its value is known or on its way."""
+        """Yields the chunks that compute a statistic, unless it is cached or under way. Returns its future."""
         if statistic in self._remembered:
             return self._remembered[statistic]
         pending = PendingValue()
@@ -222,7 +222,7 @@ class Schedule:
             self._remembered_bytes -= oldest.nbytes
 
     def _provide_stage(self, stage: Stage, findings: Findings, goal: Producer) -> Generator[Chunk, None, PendingValue]:
-        """Yields the chunks of a stage's pass, unless its values are there or on their way."""
+        """Yields the chunks that compute an intermediate tensor, unless it is under way. Returns its future."""
         if stage in self._stages:
             return self._stages[stage]
         self._free_stages_except(stages_behind(goal))
@@ -247,7 +247,7 @@ class Schedule:
         return array
 
     def _free_stages_except(self, needed: set[Stage]) -> None:
-        """Frees the stages of earlier tasks, since the budget has room for those of only one."""
+        """Frees the intermediate tensors that are not `needed`, once the running chunks have finished."""
         if self._stages.keys() <= needed:
             return
         while self._unfinished:  # These may still be reading them.

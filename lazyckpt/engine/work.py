@@ -81,7 +81,7 @@ class RunBudget:
 
 
 class _Folder:
-    """The scratch folder of a work: its values, and the record of finished layers from which it resumes."""
+    """The scratch folder of a calibration or GPTQ run: its results, and the record from which it resumes."""
 
     def __init__(self, key: str | None) -> None:
         root = _works_folder()
@@ -134,7 +134,7 @@ class Work(ByteSource):
     """The label of the work's progress bar."""
 
     def __init__(self, label: str, model: Model, facts: Sequence[str]) -> None:
-        """The `model` and the `facts` must determine the results, since a later run resumes by them."""
+        """Sets up the computation. `model` and `facts` form its resume key, so must determine its results."""
         self.label = label
         self.size = 0
         self.finished_stages = 0
@@ -155,7 +155,7 @@ class Work(ByteSource):
 
     @abstractmethod
     def compute(self, limits: Limits, budget: RunBudget, advance: Callable[[int], None]) -> None:
-        """Computes and writes the reserved tensors, skipping the `finished_stages`."""
+        """Computes the results and writes them to the scratch file, skipping layers that an earlier run finished."""
 
     @property
     def identity(self) -> str:
@@ -172,23 +172,23 @@ class Work(ByteSource):
         return node
 
     def draft_of(self, node: Stored) -> Stored:
-        """A node by which `compute` itself reads a reserved tensor that it has already written."""
+        """A lazy tensor that reads back an already written result while the computation is still running."""
         return Stored(self._draft, node.offset, node.shape, node.dtype)
 
     def write(self, node: Node, values: HostArray, first_row: int = 0) -> None:
-        """Writes some rows of a reserved tensor."""
+        """Writes rows of a result tensor, which `reserve` allocated, to the scratch file."""
         assert self._folder and isinstance(node, Stored) and node.source is self
         assert values.dtype == node.dtype.carrier and values.shape[1:] == node.shape[1:]
         offset = node.offset + first_row * (node.nbytes // node.shape[0])
         system.write_at(self._folder.values, offset, np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
 
     def finish_stage(self) -> None:
-        """Saves a checkpoint, so that a later run need not compute again what has been written so far."""
+        """Records one more layer as finished, so that an interrupted run resumes after it."""
         self.finished_stages += 1
         self._record()
 
     def run(self, limits: Limits, progress: Progress, *, resumable: bool = False) -> None:
-        """Runs the work unless it has run. If it is `resumable`, its results outlive the process until `release`."""
+        """Runs the computation once. If `resumable`, its results stay on disk for a later process until `release`."""
         with self._running:
             if self.is_available:
                 return
@@ -199,7 +199,7 @@ class Work(ByteSource):
                     self._compute(limits, budget, progress)
 
     def kept_bytes(self) -> int:
-        """The disk that an earlier run's results already take. They are either reused or deleted."""
+        """The bytes of scratch disk already used by the results of an interrupted earlier run."""
         try:
             status = (_works_folder() / self._key() / _VALUES).stat()
         except OSError:
@@ -225,7 +225,7 @@ class Work(ByteSource):
         raise RefusedError(f"{self.label} runs on this machine only. Leave out the scheduler (--scheduler).")
 
     def _key(self) -> str:
-        """Names the folder in which a later run finds this one's values."""
+        """The name of the scratch folder, a digest of the job and its inputs, by which a later run resumes."""
         return digest_of([self.identity, *(source.label for source in self.inputs)])
 
     def _open(self, *, resumes: bool) -> None:
@@ -273,7 +273,7 @@ class Work(ByteSource):
 
 
 class _Draft(ByteSource):
-    """A view of a work's results as far as they are written. Reading it does not run the work."""
+    """A byte source over the results that a running calibration or GPTQ has written so far."""
 
     def __init__(self, work: Work) -> None:
         self._work = work
@@ -289,13 +289,13 @@ class _Draft(ByteSource):
 
 
 def pending_works(sources: Iterable[ByteSource]) -> list[Work]:
-    """The works among these sources that have not run, each after the works that it reads."""
+    """Lists the calibration and GPTQ runs that these sources still need, in dependency order."""
     found = (each for source in sources if not source.is_available for each in (*source.inputs, source))
     return list(dict.fromkeys(each for each in found if isinstance(each, Work) and not each.is_available))
 
 
 def refuse_short_disk(budgets: Mapping[Work, RunBudget], stages: int, output: tuple[Path, int] | None) -> None:
-    """Refuses works whose results do not fit their disk together with all else that the job keeps there.
+    """Refuses a job if the scratch disk cannot hold its calibration or GPTQ results and its other data.
 
     The results stay until the job ends. Beside them lie first what a work stashes, and then the `stages` and,
     if its folder is on the same disk, the `output`.

@@ -29,7 +29,7 @@ _BUFFERED_BYTES = 256 * MIB  # By how much attempts may differ though none of th
 
 @dataclass(frozen=True)
 class Listener:
-    """The callbacks that report the progress of writing. Many threads call both."""
+    """Two callbacks for writing output, called from many threads: one for finished pieces, one for byte counts."""
 
     record: Callable[[Receipt], None]
     """Takes the receipt of each range once it is written, and of each file once it is durable."""
@@ -140,7 +140,7 @@ def _write_once(
 
 
 def _file_queues(files: Sequence[OutputFile], count: int) -> Iterator[Iterator[OutputFile]]:
-    """`count` queues that share out the files. Those after the last tensor, such as the config, come last."""
+    """Shares the output files among `count` queues. Files after the last weight file are written last."""
     end = max((number + 1 for number, file in enumerate(files) if file.tensor_count), default=0)
     waiting = iter(files[:end])
     ended = itertools.count(1)
@@ -156,7 +156,7 @@ def _file_queues(files: Sequence[OutputFile], count: int) -> Iterator[Iterator[O
 def write_ranges(
     wanted: Mapping[OutputFile, Collection[Spans]], store: Store, computation: Computation, listener: Listener
 ) -> None:
-    """Writes only these ranges of each file, and finishes no file."""
+    """Computes and writes only the given byte ranges of each output file, without finalizing the files."""
 
     def tasks() -> Iterator[Task]:
         for file, spans in wanted.items():
@@ -231,7 +231,7 @@ class _FileWriter:
         self._listener.advance(receipt.size)
 
     def _count(self, receipt: Receipt) -> None:
-        """Adds a range to the file's checksum and findings."""
+        """Adds a finished byte range's checksum and diagnostics to those of the whole file."""
         assert receipt.crc32 is not None
         self._checksum.add_share(receipt.crc32, receipt.size)
         self._findings.absorb(receipt.findings)

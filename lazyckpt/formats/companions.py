@@ -15,7 +15,7 @@ _SEPARATOR = re.compile(r"[._]")
 
 
 def quantization_leftovers(component: Component) -> list[str]:
-    """The dense tensors that mean nothing once no weight is quantized: markers, and scales for the attention cache."""
+    """Lists the tensors to drop after full dequantization: ComfyUI's markers, and KV-cache scales."""
     if not component.quantized:
         return []
     names = comfy.markers(component.tensors)
@@ -25,7 +25,7 @@ def quantization_leftovers(component: Component) -> list[str]:
 
 
 def unscaled_fp8(component: Component) -> list[str]:
-    """The FP8 tensors that are to be taken as plain values. Refuses if one may have a scale of an unknown name."""
+    """Lists the FP8 tensors that have no scale. Refuses if a nearby tensor may be an unrecognised scale."""
     names = [name for name, weight in component.dense.items() if weight.dtype in BYTE_FLOATS]
     if not names:
         return []
@@ -44,7 +44,7 @@ def unscaled_fp8(component: Component) -> list[str]:
 
 
 def _possible_owners(name: str, by_stem: Mapping[str, str]) -> Iterator[str]:
-    """The matrices of which this tensor may be the scale: it lies in their module, or extends their name."""
+    """Yields the FP8 matrices whose scale the tensor `name` may be, judging by names alone."""
     is_named_like_a_scale = _SCALE_WORD.search(name) is not None
     for separator in _SEPARATOR.finditer(name):
         stem = name[: separator.start()]

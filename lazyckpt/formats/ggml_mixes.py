@@ -66,7 +66,7 @@ _LAYER = re.compile(r"blk\.(\d{1,9})\.")
 
 
 def mix_named(name: object) -> Mix | None:
-    """The mix of that name, in upper or lower case. As in llama.cpp, a K type without a size is the medium one."""
+    """Looks up a llama.cpp quantization preset by name, in any case. `q4_k` means `q4_k_m`, as in llama.cpp."""
     spelled = name.lower().replace("-", "_") if isinstance(name, str) else ""
     return MIXES.get(f"{spelled}_m" if spelled in _SHORT_NAMES else spelled)
 
@@ -80,7 +80,7 @@ def layer_of(name: str) -> int:
 def choose_types(
     mix: Mix, blueprint: Blueprint, shapes: Mapping[str, Shape], *, has_importance: bool
 ) -> dict[str, tuple[GgmlType, GgmlType]]:
-    """For each matrix, by its GGUF name: the type that the mix wants, and the one that its rows allow."""
+    """Picks each matrix's ggml type under a preset: the preferred type, and the one that fits its row length."""
     chooser = _Chooser(mix, blueprint, shapes, has_importance=has_importance)
     chosen = {}
     for name, shape in shapes.items():

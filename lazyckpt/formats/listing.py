@@ -36,7 +36,7 @@ class Listing:
 
     @cached_property
     def variant(self) -> str:
-        """The config's name for the format, in brackets after a space, for messages. Empty if it gives none."""
+        """The config's quantization method as text for error messages, such as " (quant_method 'awq')"."""
         named = [f"{key} {self.entry[key]!r}" for key in _NAMING_KEYS if isinstance(self.entry.get(key), str)]
         return f" ({', '.join(named)})" if named else ""
 
@@ -77,7 +77,7 @@ class Listing:
         return tuple(template for template, ending in pairs if any(name.endswith(ending) for name in names))
 
     def oriented(self, name: str, codec: Codec, shape: Shape) -> tuple[Codec, Shape]:
-        """The codec and dense shape of a weight that is encoded as a linear layer: transposed, if it is a Conv1D."""
+        """Returns a weight's codec and dense shape, both transposed if the weight belongs to a Conv1D layer."""
         if self._roles.of(name, shape[::-1]) is Role.CONV1D:
             return Transposed(codec), shape[::-1]
         return codec, shape
@@ -88,7 +88,7 @@ class Listing:
         return Roles(architecture, self._config, self.tensors)
 
     def read(self, names: Iterable[str]) -> dict[str, bytes]:
-        """Reads the small tensors that describe weights. Ask for all at once, as neighbours are read together."""
+        """Reads the bytes of small metadata tensors, such as `weight_shape`, in as few reads as possible."""
         return read_descriptors({name: self.tensors[name] for name in names})
 
     def require(self, name: str, dtypes: Sequence[DType], *shapes: Shape) -> Node:

@@ -29,13 +29,13 @@ def as_stored(
     config_name: str = "config.json",
     metadata: Mapping[str, str] | None = None,
 ) -> Component:
-    """A component of tensors that come from files, whatever formats they are in."""
+    """Wraps a folder's stored tensors and config in a `Component`, which detects quantized formats lazily."""
     metadata = metadata or {}
     return Component(_StoredTensors(tensors, config, config_name, metadata), config, config_name, metadata=metadata)
 
 
 class _StoredTensors(Holdings):
-    """Tensors as files hold them. They are sorted into weights only on demand, so any format can be copied."""
+    """A checkpoint's raw tensors, grouped into dense and quantized weights only when those are asked for."""
 
     is_from_folder = True
 

@@ -47,7 +47,7 @@ class Scheme(ABC):
 
     @abstractmethod
     def make_format(self) -> Format:
-        """The format that the options ask for."""
+        """Builds the quantized `Format` that this scheme's options describe."""
 
     @cached_property
     def format(self) -> Format:
@@ -63,19 +63,19 @@ class Scheme(ABC):
         return self.format
 
     def alternatives(self) -> Sequence["Scheme"]:
-        """Where the options leave something open, the schemes to choose from, the best first."""
+        """The schemes to try, best first, when an option such as the group size was left unset."""
         return [self]
 
     def for_component(self, component: Component) -> "Scheme":
-        """The variant of this scheme for the component's architecture, where one name stands for several."""
+        """Adapts the scheme to a model's architecture, as mxfp4 has another layout for gpt-oss."""
         return self
 
     def with_partial_blocks(self) -> "Scheme":
-        """The scheme to use when every loader reads a matrix whose last block is not whole."""
+        """A variant of the scheme that accepts matrices whose rows are no multiple of the block height."""
         return self
 
     def obstacle(self, weight: Candidate) -> str | None:
-        """Why the format cannot hold this weight."""
+        """The reason why this weight cannot be quantized to the format, or None if it can."""
         return self.format_for(weight).codec.obstacle(weight.node.shape)
 
     def loader_obstacle(self, weight: Candidate) -> str | None:

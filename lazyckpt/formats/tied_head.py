@@ -37,7 +37,7 @@ class _ComparedWithHead(Unary):
 
 
 def standing_for(embedding: Weight, head: Weight, engine: str, remedy: str) -> Weight:
-    """The embedding for an output that drops the tied `head`. Computing it raises a hazard if the two differ."""
+    """Wraps the embedding so that computing it raises a hazard if the dropped tied `lm_head` differs from it."""
     if not isinstance(embedding, Dense) or head.shape != embedding.shape:
         return embedding  # One that is quantized was compared as it was encoded.
     if isinstance(head, Dense) and head.node is embedding.node:

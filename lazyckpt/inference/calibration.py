@@ -26,7 +26,7 @@ class CalibrationWork(Work):
     activity = "Calibrating"
 
     def __init__(self, model: Model, network: Network, tokens: Tokens, label: str = "the calibration") -> None:
-        """`network` is built from `model`, which must be dense."""
+        """Reserves space for each matrix's statistics. `network` is built from `model`, which must be dense."""
         super().__init__(label, model, [tokens.digest])
         widths = _widths_of(model.root)
         self.tokens = tokens
@@ -58,7 +58,7 @@ class CalibrationWork(Work):
         self.write(self.statistics.tensors[TOKENS], self._counts)
 
     def _start(self) -> None:
-        """Sets every importance to one, which stays for a matrix that no token reaches."""
+        """Initializes each matrix's importance to ones, which remain if no calibration token reaches it."""
         for name in self.statistics.names:
             node = self.statistics.importance(name)
             self.write(node, np.ones(node.shape, np.float32))
@@ -87,7 +87,7 @@ class CalibrationWork(Work):
                     self._counts[self.statistics.positions[name]] = inputs.tokens
 
     def _fits(self, name: str, importance: Tensor) -> bool:
-        """Whether an importance has the width of the stored matrix, which a loader may have joined to another."""
+        """Whether a measured importance vector has as many entries as the stored matrix has inputs."""
         return name in self.statistics.positions and self.statistics.importance(name).shape == importance.shape
 
 

@@ -46,7 +46,7 @@ class Tokens:
 
 
 def tokens_of(data: Data, model: Model, network: Network, samples: int | None, length: int | None) -> Tokens:
-    """Samples the data. Token ids are all taken as they are, unless `samples` or `length` says otherwise."""
+    """Samples and tokenizes calibration or evaluation data. Token ids are cut only by `samples` or `length`."""
     records = _records_of(data)
     _require_count("samples", samples, 1, MOST_SAMPLES)
     _require_count("length", length, 2, network.positions)
@@ -131,7 +131,7 @@ def _item(record: Record, tokenizing: Tokenizing, *, is_builtin: bool) -> _Item:
 
 
 def _with_shared_starts(items: Iterable[_Item]) -> Iterator[_Item]:
-    """Adds to each text's preamble what a neighbour begins with too, such as a rendered system prompt."""
+    """Marks as preamble the prefix that each text shares with a neighbour, such as a system prompt."""
     with_earlier = 0
     for item, following in pairwise(chain(items, [None])):
         assert item is not None
@@ -166,7 +166,7 @@ class _Cutter:
         return [[*start, *window] for window in _spread(windows, self._most)]
 
     def _beginning(self, text: Rendered, ids_of: Callable[[str], list[int]], room: int) -> list[int]:
-        """The first tokens of a sample. A long preamble loses its middle, so that the question and answer fit."""
+        """Tokenizes a sample and truncates it to `room` tokens, cutting the middle of a long system prompt first."""
         ids = ids_of(text.text[: text.preamble + room * _CHARACTERS_A_TOKEN])
         if len(ids) <= room:
             return ids
@@ -177,7 +177,7 @@ class _Cutter:
         return ids[:room]
 
     def _windows(self, text: str | PlainText, room: int) -> list[list[int]]:
-        """Runs of tokens from all over the text."""
+        """Tokenizes passages from across a long text, and returns windows of at most `room` tokens."""
         size = room * _CHARACTERS_A_TOKEN
         if len(text) > self._most * size:
             places = [number * len(text) // self._most for number in range(self._most)]

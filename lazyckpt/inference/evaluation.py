@@ -92,7 +92,7 @@ def _scores_of_batch(ids: Tensor, logits: Iterator[Tensor], reference_logits: It
 
 
 def _scores_of_tokens(found: Tensor, expected: Tensor, following: Tensor) -> Tensor:
-    """A row of `Scores`' sums for each token, from both models' log-probabilities. It overwrites those."""
+    """Each token's KL divergence, top-1 agreement and two losses. It overwrites the given log-probabilities."""
     losses = [-each.gather(1, following[: len(found)])[:, 0] for each in (found, expected)]
     agreement = (found.argmax(-1) == expected.argmax(-1)).float()
     # A model may rule tokens out with logits of minus infinity.

@@ -31,7 +31,7 @@ ALLOWED: ContextVar[frozenset[Risk]] = ContextVar("allowed", default=frozenset()
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """A parameter with two axes, or one expert's part of a stack."""
+    """A lazily loaded weight matrix of the running model: a 2-D parameter, or one expert of a fused stack."""
 
     shape: Shape
     names: tuple[str, ...]
@@ -83,7 +83,7 @@ class Sources:
         return Matrix(shape, names, functools.partial(self.tensor, parameter, names))
 
     def stack(self, parameter: str, shape: Shape) -> list[Matrix] | None:
-        """One matrix for each expert. None if they cannot be loaded apart."""
+        """Splits a fused experts parameter into a lazy matrix for each expert. None if they cannot load apart."""
         route = self._routes[parameter]
         name = next(iter(route.patterns))
         if experts.is_expert(name):

@@ -24,7 +24,7 @@ _ANY_LENGTH = 1 << 20
 
 
 class Network:
-    """A transformers model without weights, which runs on a dense component's. Making one reads no weight."""
+    """A transformers model built on the meta device, which loads a checkpoint's weights one layer at a time."""
 
     def __init__(self, component: Component) -> None:
         self.model = _build(component)
@@ -70,7 +70,7 @@ class Network:
         return bool(self.model.can_generate())
 
     def parameters_of(self, layer: int | None) -> dict[str, Sequence[Matrix]]:
-        """A layer's large parameters. None stands for all that is outside the layers."""
+        """The weight matrices of a layer, by parameter name. With None, those outside all layers."""
         return {name: self.matrices[name] for name in self._names_in(layer) if name in self.matrices}
 
     def matrices_of(self, layer: int | None) -> list[Matrix]:
@@ -200,7 +200,7 @@ def _layer_stack(model: Any) -> tuple[str, nn.ModuleList]:
 
 
 def _origins(empty: dict[str, Tensor], routes: dict[str, private.Route]) -> dict[str, str]:
-    """For each parameter that can be filled, the one whose stored tensors fill it: itself, or one tied to it."""
+    """Maps each loadable parameter to the parameter whose stored tensors fill it: itself, or its tied twin."""
     stored = {id(tensor): name for name, tensor in empty.items() if name in routes}
     return {
         name: name if name in routes else stored[id(tensor)] for name, tensor in empty.items() if id(tensor) in stored

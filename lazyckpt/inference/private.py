@@ -47,7 +47,7 @@ def compute_buffers(model: Any, device: torch.device) -> None:
 
 
 def _initialise_buffers(owner: Any, module: Any, device: torch.device) -> None:
-    """Each part of a model knows how to initialise its own modules, and not those of a part within it."""
+    """Recursively computes non-persistent buffers with `owner._init_weights`, skipping nested sub-models."""
     names = [name for name in module._non_persistent_buffers_set if module._buffers.get(name) is not None]
     if names:
         owner._init_weights(module)
@@ -60,7 +60,7 @@ def _initialise_buffers(owner: Any, module: Any, device: torch.device) -> None:
 
 @dataclass
 class Route:
-    """The stored tensors that the loader makes one parameter from, or several at once."""
+    """How transformers loads one parameter: the checkpoint tensors it comes from, and the converter, if any."""
 
     parameter: str
     """The parameter's name, or the first one's if the tensors make several."""
@@ -90,7 +90,7 @@ class Route:
 
 
 def routes_of(model: Any, stored_names: Iterable[str]) -> dict[str, Route]:
-    """The route of each parameter and buffer, as transformers' `convert_and_load_state_dict_in_model` finds it."""
+    """Maps each parameter and buffer to the checkpoint tensors that transformers' loader would fill it from."""
     state = model.state_dict()
     routes: dict[str, Route] = {}
     with _explaining_version_errors():

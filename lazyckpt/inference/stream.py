@@ -86,7 +86,7 @@ class _Batch(threading.Thread):
         raise _Stop
 
     def resume(self, reply: Any) -> None:
-        """Lets the thread run to its next stop, and stashes what it then holds."""
+        """Lets the batch's forward pass run up to its next layer, then stashes its large activations."""
         self._reply = reply
         del reply
         # Before the first layer and after the last, the thread computes, and its own heap would keep what that frees.
@@ -135,7 +135,7 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 class HiddenStates:
-    """Takes batches through a network one layer at a time. `outside` computes all but the layers."""
+    """Runs all batches through a model one layer at a time. `outside` computes the embedding and output head."""
 
     def __init__(self, network: Network, batches: Sequence[Tensor], outside: Weights) -> None:
         self._network = network
@@ -171,7 +171,7 @@ class HiddenStates:
                 yield layer
 
     def advance(self, weights: Weights) -> None:
-        """Takes every batch through the layer that it waits for."""
+        """Runs the current layer on every batch, and moves each batch on to the next layer."""
         for number, batch in enumerate(self._batches):
             output = [self._run(number, weights)]
             self._network.weights = self._outside
@@ -219,7 +219,7 @@ class HiddenStates:
 
 
 def _intercept(network: Network) -> None:
-    """Makes a batch's thread stop before each layer and after the trunk. Any other thread runs them."""
+    """Patches `forward` so that a batch's thread pauses before each decoder layer, and ends before the head."""
 
     def stopping(number: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         thread = threading.current_thread()

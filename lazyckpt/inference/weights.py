@@ -22,7 +22,7 @@ class Weights:
     def __init__(
         self, stash: Stash, device: torch.device, replaced: Replaced | None = None, *, is_exact: bool = True
     ) -> None:
-        """Unless `is_exact`, a bfloat16 matrix is multiplied in that type where the device does so faster."""
+        """Sets up the cache of matrices. Unless `is_exact`, products run in bfloat16 where that is faster."""
         self._is_narrow = not is_exact and _is_quick_in_bfloat16(device)
         self.stash = stash
         self._device = device
@@ -32,7 +32,7 @@ class Weights:
         """A context manager that is entered around each run of the layer."""
 
     def start_batch(self, number: int) -> None:
-        """Tells the weights which batch the layer is about to run."""
+        """A hook that subclasses override, called with the batch's number before a layer runs on that batch."""
 
     def unwatched(self) -> "Weights":
         """Plain `Weights` that record nothing, and share this one's loaded matrices."""
@@ -45,7 +45,7 @@ class Weights:
         self._blocks.clear()
 
     def product(self, matrix: Matrix, inputs: Tensor, bias: Tensor | None, *, inputs_first: bool) -> Tensor:
-        """A linear layer's outputs. With `inputs_first`, the matrix is `[in, out]`."""
+        """Computes a linear layer's outputs. With `inputs_first`, the matrix is `[in, out]`."""
         if inputs_first:
             whole = self.whole(matrix)
             if bias is None or inputs.ndim != 2:
@@ -57,7 +57,7 @@ class Weights:
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
 
     def rows(self, matrix: Matrix, ids: Tensor) -> Tensor:
-        """An embedding's outputs."""
+        """Looks up token ids in an embedding matrix, block by block."""
         out = torch.full((*ids.shape, matrix.shape[1]), torch.nan, device=self._device)
         blocks = self._kept(matrix)
         numbers = ids // matrix.block_rows

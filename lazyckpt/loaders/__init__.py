@@ -18,7 +18,7 @@ FOLDER_LOADERS = [loader for loader in LOADERS.values() if loader.reads_folders]
 
 
 def loaders_for(target: object) -> list[Loader]:
-    """The loader of folders that `target` names, or all of them if it is None."""
+    """Looks up the loader that `target` names, such as vLLM. With None, returns all that load a model folder."""
     named = [loader for loader in FOLDER_LOADERS if target is None or loader.target == str(target).lower()]
     if not named:
         choices = ", ".join(loader.target for loader in FOLDER_LOADERS)
@@ -27,7 +27,7 @@ def loaders_for(target: object) -> list[Loader]:
 
 
 def sole_reader(component: Component) -> Loader | None:
-    """The one loader that takes this kind of model and reads its formats, as transformers alone reads nf4."""
+    """The only loader that can read this model's quantized format, as transformers for nf4, or else None."""
     format = next((weight.format for weight in component.quantized.values()), None)
     given = [loader for loader in FOLDER_LOADERS if loader.reads(component, ROOT)]
     readers = [loader for loader in given if format and loader.reads_format(format)]

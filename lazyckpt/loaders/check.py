@@ -14,7 +14,7 @@ _TRANSFORMERS = LOADERS["transformers"]
 
 
 def _loaders_to_ask(model: Model, target: str | None) -> list[Loader]:
-    """The target, or else the loaders that one might give the model to. A specialist is asked about its own models."""
+    """Picks the loaders to check a model against: `target` if given, else those that suit its kind and format."""
     named = LOADERS.get(str(target).lower())
     if named and not named.reads_folders:
         return [named]
@@ -29,7 +29,7 @@ def _loaders_to_ask(model: Model, target: str | None) -> list[Loader]:
 
 
 def _needs_own_file(model: Model) -> bool:
-    """Whether the model is in formats that only a loader with its own kind of file reads."""
+    """Whether the model has weights in GGUF-only types, which a folder of safetensors cannot hold."""
     return any(loader.components_of(model) for loader in LOADERS.values() if not loader.reads_folders)
 
 
@@ -41,7 +41,7 @@ def _verdict(loader: Loader, model: Model) -> Verdict:
 
 
 def verdicts_of(model: Model, target: str | None) -> dict[Loader, Verdict]:
-    """The verdict of the target, or else of each loader that one might give the model to."""
+    """Predicts how the `target` loader, or else each relevant loader, would handle the model."""
     return {loader: _verdict(loader, model) for loader in _loaders_to_ask(model, target)}
 
 
@@ -91,9 +91,9 @@ class Check:
 
     @property
     def ok(self) -> bool:
-        """Whether weights and config agree, and not every loader that was asked about fails or loads wrongly.
+        """Whether the checkpoint passes: its weights match its config, and some checked loader has no known fault.
 
-        No other loader can stand in for a specialist.
+        A loader that alone loads this kind of model, as diffusers does a pipeline, must have none itself.
         """
         bad = [self._loaders[target] for target, verdict in self._verdicts.items() if verdict.is_bad]
         is_lost = len(bad) == len(self._verdicts) or any(loader.is_specialist for loader in bad)

@@ -61,7 +61,7 @@ def contradictions(model: Model) -> list[Contradiction]:
 
 
 def as_loaded(model: Model, component: Component) -> Component:
-    """The component with the class that is loaded: for sentence-transformers, the base model without a head."""
+    """Changes a sentence-transformers model's config to name the headless base class, which is what loads."""
     if not pooling_path(model.files):
         return component
     stem, has_head, _ = component.modules.model_class.rpartition("For")
@@ -92,7 +92,7 @@ def _contradictions(component: Component) -> Iterator[Contradiction]:
 
 
 def _wrapped_names(component: Component) -> Contradiction | None:
-    """Finds names that keep what a trainer or PEFT put around the model's own. Few names need the patterns."""
+    """Finds tensor names that still have a training wrapper's prefix, such as DDP's `module.` or PEFT's."""
     for name in component.tensors:
         if "base_" in name and (name.startswith("base_model.model.") or ".base_layer." in name):
             return _peft_names(component.tensors)
@@ -163,7 +163,7 @@ def _layers(component: Component, config: Config) -> Iterator[Contradiction]:
 
 
 def _stacks(component: Component) -> dict[str, Layers]:
-    """The outermost numbered lists of layers, by their stored names."""
+    """Finds the model's lists of layers, such as `model.layers`, and the layer numbers stored in each."""
     stacks: dict[str, Layers] = {}
     layer = None
     for name in component.tensors:
@@ -176,7 +176,7 @@ def _stacks(component: Component) -> dict[str, Layers]:
 
 
 def _stated_counts(modules: Modules, stacks: Mapping[str, Layers]) -> dict[str, int]:
-    """The length of each stack that the table knows the config's key for."""
+    """The number of layers that the config states for each list of layers, where its key is known."""
     homes: dict[str, list[str]] = {}
     for stack, layers in stacks.items():
         number, sample = next(iter(layers.items()))
@@ -191,7 +191,7 @@ def _stated_counts(modules: Modules, stacks: Mapping[str, Layers]) -> dict[str, 
 
 
 def _guessed_count(config: Config, stacks: Iterable[str]) -> dict[str, int]:
-    """The config's layer count, for the one list of layers that is named as a decoder's."""
+    """Assigns `num_hidden_layers` to the list of layers that is named like a decoder's, if there is just one."""
     decoders = [stack for stack in stacks if drafts.DECODER_LAYER.fullmatch(f"{stack}.0.")]
     stated = read_sizes(config).get("num_hidden_layers")
     if stated and len(decoders) == 1 and not language_setting(config, "is_encoder_decoder"):
@@ -200,7 +200,7 @@ def _guessed_count(config: Config, stacks: Iterable[str]) -> dict[str, int]:
 
 
 def _vocabulary(component: Component) -> Iterator[Contradiction]:
-    """Finds a missing head, or embeddings and heads whose rows are not the config's, by transformers' table."""
+    """Finds a missing output head, and embeddings or heads whose row count is not the config's vocabulary."""
     modules = component.modules
     facts = modules.facts
     names = [name for name in component.tensors if "layers." not in name and not is_numbered(name)]

@@ -63,6 +63,6 @@ def _bitsandbytes_problems(component: Component) -> Iterator[Problem]:
 
 
 def _is_skipped(module: str, entries: Sequence[str]) -> bool:
-    """Whether diffusers leaves a module dense: the list has its name, its last part, or any run of parts before."""
+    """Whether diffusers' skip list leaves a module dense, by its full name, its last part or a parent's name."""
     leaf = module.rpartition(".")[2]
     return any(entry in (module, leaf) or f"{entry}." in module for entry in entries)

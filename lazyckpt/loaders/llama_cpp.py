@@ -55,7 +55,7 @@ class LlamaCpp(Loader):
 
 
 def missing_by_records(component: Component, weights: Mapping[str, Shaped], names: Sequence[str]) -> list[str]:
-    """Finds missing biases and optional weights. transformers' table lacks them, and llama.cpp's lists them."""
+    """Finds biases and other layer weights that the checkpoint lacks, by llama.cpp's list for the architecture."""
     if not component.modules.model_type.startswith(PARTLY_TABLED):
         return []
     from lazyckpt.namings.gguf.blueprint import Blueprint

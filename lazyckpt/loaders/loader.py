@@ -23,7 +23,7 @@ class Outcome(StrEnum):
 
 
 class Problem(NamedTuple):
-    """One finding about how a loader treats a component. With `LOADS`, it is only a caution."""
+    """One predicted problem of a loader with a checkpoint. With the outcome `LOADS`, it is only a caution."""
 
     outcome: Outcome
     cause: str
@@ -53,7 +53,7 @@ class Verdict:
 
     @property
     def warnings(self) -> list[str]:
-        """The causes to warn of: all but remarks and unknown outcomes."""
+        """The messages of the problems that a save warns of: all but mere remarks and unknown outcomes."""
         known = (problem for problem in self.problems if problem.outcome is not Outcome.UNKNOWN)
         return [problem.cause for problem in known if not problem.is_remark]
 
@@ -94,7 +94,7 @@ class Loader(ABC):
         """Finds what goes wrong, or cannot be predicted, when the loader is given this component."""
 
     def owns_source(self, model: Model) -> bool:
-        """Whether the model is an unchanged file of this loader's own kind."""
+        """Whether the model is an unmodified file in this loader's own container, as a GGUF is for llama.cpp."""
         return False
 
     def reads_format(self, format: Format) -> bool:
@@ -102,7 +102,7 @@ class Loader(ABC):
         return True
 
     def obstacle(self, component: Component, weight: Candidate, format: Format) -> str | None:
-        """Why this loader needs one weight to stay dense. Faults of the whole format are among the `problems`."""
+        """The reason why this loader needs the weight left unquantized, or None if it can read it quantized."""
         return None
 
     def notes(self, component: Component, format: Format) -> list[str]:
@@ -115,13 +115,13 @@ class Loader(ABC):
 
     @abstractmethod
     def reads_single_experts(self, component: Component, layout: ExpertLayout, format: Format) -> bool:
-        """Whether a stack of experts may be stored as one quantized matrix for each."""
+        """Whether this loader can read fused experts once they are split and quantized one matrix at a time."""
 
     def components_of(self, model: Model) -> list[Component]:
         return [component for folder, component in model.components.items() if self.reads(component, folder)]
 
     def refusal_of_dense_experts(self, component: Component, format: Format) -> str | None:
-        """The refusal if this loader is the target and cannot read single experts. None leaves them dense."""
+        """The error message for a target that cannot read quantized experts, or None to leave them dense."""
         return None
 
     def judge(self, model: Model) -> Verdict:

@@ -55,7 +55,7 @@ def refuse_misfit_for_target(model: Model, target: str | None) -> None:
 
 
 def with_ignored_head_compared(model: Model) -> Model:
-    """Makes the job compare a tied head that vLLM would ignore with the embedding, as it is written."""
+    """Adds a check that a stored tied `lm_head`, which vLLM would ignore, equals the embedding."""
     root = vllm_head.with_head_compared(model.root)
     if root is model.root or not any(loader.target == "vllm" for loader in _of_intended_loaders(model)):
         return model
@@ -75,7 +75,7 @@ def _of_intended_loaders(model: Model) -> dict[Loader, Verdict]:
 
 
 def _intolerable(model: Model, verdicts: Mapping[Loader, Verdict]) -> Iterator[Loader]:
-    """The loaders whose bad verdict is a hazard."""
+    """Yields the loaders whose failure or misreading is serious enough to refuse the save."""
     outcomes = [verdict.outcome for verdict in verdicts.values()]
     is_lost = all(verdict.is_bad for verdict in verdicts.values())
     if is_lost and model.target is None and _is_for_another_engine(model.root):
@@ -93,7 +93,7 @@ def _intolerable(model: Model, verdicts: Mapping[Loader, Verdict]) -> Iterator[L
 
 
 def _is_for_another_engine(component: Component) -> bool:
-    """Whether the format is for neither transformers nor vLLM, as fp8-grok and EXL3 are not."""
+    """Whether the quantized format is one that neither transformers nor vLLM knows, such as fp8-grok or EXL3."""
     method = component.quantization_config.get("quant_method")
     is_foreign = method is not None and method not in (*KNOWN_METHODS, *quantization_methods())
     return is_foreign or grok.has_scales(component.tensors)

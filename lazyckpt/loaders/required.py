@@ -45,7 +45,7 @@ def mismatches_in(component: Component) -> Mismatches:
 
 
 class _Stored:
-    """The kinds of module that are stored, by their loaded names, each with the numbers of the layers that have it."""
+    """An index of which layers store each kind of module, used to find missing and misshapen weights."""
 
     def __init__(self, component: Component, weights: Mapping[str, Shaped], names: Sequence[str]) -> None:
         self._modules = modules = component.modules
@@ -97,7 +97,7 @@ def _agree(shape: Iterable[int], expected: Iterable[int | None]) -> bool:
 
 
 def _size_of(modules: Modules, axis: str) -> int | None:
-    """The length that the config gives an axis. None unless it states each factor, and once for all layers."""
+    """The size that the config implies for one axis of a weight. None if it is unstated or varies by layer."""
     factors = [int(key) if key.isdigit() else modules.stated(modules.config_key(key)) for key in axis.split()]
     varies = any(modules.stated(f"{key.rpartition('.')[0]}.per_layer_config".lstrip(".")) for key in axis.split())
     return math.prod(factors) if factors and all(map(is_size, factors)) and not varies else None

@@ -74,7 +74,7 @@ def most_gpus(component: Component, split: Iterable[tuple[Weight, Codec]]) -> in
 
 
 def _group_of(weight: Weight, codec: Codec) -> int | None:
-    """How many inputs share a scale. None if all do, for then each GPU gets a copy of it."""
+    """The number of a weight's input columns that share one scale. None if a whole row does."""
     if isinstance(codec, Integers):
         return codec.group
     if isinstance(codec, Fp8) and codec.block:

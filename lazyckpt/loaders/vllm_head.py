@@ -28,7 +28,7 @@ def problems(component: Component) -> Iterator[Problem]:
 
 
 def with_head_compared(component: Component) -> Component:
-    """Where vLLM will ignore a stored head that is tied, makes the job refuse one that differs from the embedding."""
+    """Adds a check that a stored tied `lm_head` equals the embedding, in models where vLLM ignores that head."""
     if component.served.name is None:
         return component
     modules = component.modules

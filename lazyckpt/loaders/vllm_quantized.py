@@ -67,7 +67,7 @@ def problems(component: Component) -> Iterator[Problem]:
 
 
 def unknown_modules(modules: Iterable[str]) -> Problem:
-    """The problem that vLLM's treatment of these modules is not known."""
+    """Builds the `Problem` which says that it is not known how vLLM loads these modules."""
     return Problem(Outcome.UNKNOWN, f"It is not known what vLLM does with {some(modules)}.")
 
 
@@ -77,7 +77,7 @@ def is_decoded(kind: LayerKind, format: Format) -> bool:
 
 
 def is_mishandled(component: Component, name: str, format: Format) -> bool:
-    """Whether vLLM's own code for the model spoils this weight, though its layer could take the format."""
+    """Whether vLLM's model-specific loading code breaks this weight in this quantized format."""
     formats = component.architecture.handled_by_vllm.get(module_of(name).rpartition(".")[2])
     if formats is None:
         return False
@@ -91,7 +91,7 @@ def _head_size(component: Component) -> int:
 
 
 def partial_block(rows: int, format: Format) -> str | None:
-    """Why vLLM cannot fuse another matrix below one of so many rows: they do not fill whole FP8 blocks."""
+    """The reason why vLLM cannot fuse a matrix whose rows are no multiple of the FP8 block height, or None."""
     codec = format.codec
     if isinstance(codec, Fp8) and codec.block and deepseek.INVERSE_SCALE in format.names and rows % codec.block[0]:
         return f"vLLM joins matrices here, and {rows} rows are ragged in blocks of {codec.block[0]}"
@@ -133,7 +133,7 @@ class _Judge:
             yield _Fault(Outcome.UNKNOWN, _UNTRIED), ["this checkpoint"]
 
     def guessed_faults(self, weights: Sequence[Weight]) -> Iterator[tuple[_Fault, Sequence[str]]]:
-        """Finds fused weights that are quantized unlike, by the usual names, where vLLM's table lacks them."""
+        """Finds weights that vLLM probably fuses, judging by their names, but that are in different formats."""
         by_name = {}
         experts: dict[str, list[Weight]] = {}
         for weight in weights:

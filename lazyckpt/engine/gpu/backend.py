@@ -28,11 +28,11 @@ class Stream(ABC):
 
     @abstractmethod
     def record(self) -> Event:
-        """An event that follows all work queued so far."""
+        """Records a CUDA event that completes once all work queued so far on this stream has."""
 
     @abstractmethod
     def wait(self, event: Event) -> None:
-        """Holds back all work queued from now on until the event."""
+        """Makes all later work on this stream wait until the event has completed."""
 
 
 class Gpu(ABC):

@@ -76,7 +76,7 @@ class HostBudget:
 
     @classmethod
     def settle(cls, census: ProducerCensus, limits: Limits, reserved: int, gpu_count: int) -> "HostBudget":
-        """Refuses a cap that is too small for `gpu_count` GPUs."""
+        """Plans the host memory of a GPU job. Refuses a cap that is too small for `gpu_count` GPUs."""
         fixed = fixed_bytes(census, limits, reserved + runtime_bytes(1))
         least_chunk = max(least_chunk_bytes(census.examples), MIB)
         needed = fixed + _variable_bytes(gpu_count, gpu_count, least_chunk, remote=census.remote)
@@ -93,7 +93,7 @@ class HostBudget:
         return cls(cap, least, fixed, gpu_count, expected_resident, stages_on_disk=for_stages < census.stage_bytes)
 
     def measured(self, gpu_count: int) -> "HostBudget":
-        """The budget corrected by what starting the GPUs really took. Any excess comes out of the buffers."""
+        """Corrects the host memory budget by what starting the GPUs really used, as measured now."""
         expected = self.expected_resident + (gpu_count - 1) * _CONTEXT
         excess = ceil_div(max(0, system.resident_bytes() - expected), MIB) * MIB
         return replace(self, least=self.least + excess, fixed=self.fixed + excess)
@@ -108,7 +108,7 @@ def _variable_bytes(gpu_count: int, threads: int, chunk_bytes: int, *, remote: b
 def make_gpu_budget(
     census: ProducerCensus, limits: Limits, host: HostBudget, gpu_count: int, device_cap: int
 ) -> Budget:
-    """The threads and chunks that fit both `room` and `device_cap` bytes on each GPU."""
+    """Chooses the thread count and chunk size that fit the host's memory cap, and `device_cap` on each GPU."""
     least_chunk = least_chunk_bytes(census.examples)
     least_on_device = device_bytes(slot_bytes(least_chunk))
     if least_on_device > device_cap:

@@ -64,7 +64,7 @@ class Lane:
 
 
 class _CheckingCpu(CpuDevice):
-    """A thread's CPU: it computes what does not suit a GPU, and checks what a GPU computed."""
+    """A CPU device that computes the chunks a GPU cannot, and recomputes GPU results to verify them."""
 
     def agrees(self, chunk: Chunk, precomputed: Mapping[Precomputed, Any], recording: Recording) -> bool:
         """Whether the CPU computes the same bytes and findings for a chunk as the GPU did."""
@@ -87,7 +87,7 @@ class _CheckingCpu(CpuDevice):
 
 
 def _same_finding(left: HostArray, right: HostArray) -> bool:
-    """Whether two watched arrays agree. Float sums may differ slightly, since a GPU adds in another order."""
+    """Whether a CPU's and a GPU's diagnostic arrays (error flags or sums) agree, up to float rounding."""
     if left.dtype.kind != "f":
         return _same_bytes(left, right)
     totals = left.sum(axis=-1)

@@ -23,7 +23,7 @@ _LARGEST_SWITCH = 256
 
 
 class DoesNotFitError(Exception):
-    """The chunk needs memory outside its slot."""
+    """Raised when a chunk does not fit in its thread's GPU buffer, so that the CPU computes it instead."""
 
 
 class Slot:
@@ -109,7 +109,7 @@ class Recording(Device):
         self._steps.append(lambda stream: stream.launch(kernel_name, plain))
 
     def _signature_of(self, argument: Any, kernel_name: str) -> Hashable:
-        """Whatever about an argument may make Triton compile or run different code."""
+        """The properties of a kernel argument that may make Triton compile or run another variant."""
         if isinstance(argument, torch.Tensor):
             if not argument.is_contiguous():
                 raise ValueError(f"{kernel_name} takes contiguous arrays only")

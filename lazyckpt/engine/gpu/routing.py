@@ -13,7 +13,7 @@ _COSTS = {"search": 4}
 
 
 def _obstacles(producer: Producer) -> set[str]:
-    """The name of each thing in a chain that a GPU cannot do."""
+    """Names the kernels and operations in a tensor's computation that have no GPU implementation."""
     obstacles: set[str] = set()
     for link in chain(producer):
         obstacles.update(name for name in link.kernels if name not in TWINS)
@@ -23,7 +23,7 @@ def _obstacles(producer: Producer) -> set[str]:
 
 
 def suits_gpu(producer: Producer) -> bool:
-    """Whether a chain has kernels, and all of them exist on a GPU. A plain copy gains nothing there."""
+    """Whether a tensor's computation should run on a GPU: it has kernels, and all have GPU versions."""
     return any(link.kernels for link in chain(producer)) and not _obstacles(producer)
 
 

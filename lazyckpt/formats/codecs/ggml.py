@@ -37,7 +37,7 @@ def decode(node: Node, kind: GgmlType, dtype: DType, name: str) -> Node:
 
 
 def uses_importance(kind: GgmlType) -> bool:
-    """Whether llama.cpp's encoder for this type takes importance into account."""
+    """Whether llama.cpp's encoder for this ggml type uses an importance matrix (imatrix)."""
     return kind in _ENCODERS and kind is not types.MXFP4
 
 
@@ -137,7 +137,7 @@ class _Encode(Unary):
         return out
 
     def settings(self, importance: Array, strips: Array) -> tuple[object, ...]:
-        """The kernel's arguments between the weights and the blocks."""
+        """The arguments that the encoding kernel takes after the weights and before the output blocks."""
         return importance, _layout(self.kind).code_bits, strips
 
     def _refuse_faults(self, faults: HostArray, findings: Findings) -> None:

@@ -15,9 +15,9 @@ from lazyckpt_kernels.cpu.ggml_fields import CODES, IQ4_LEVELS, MINIMUM, SCALE, 
 
 
 class Strip(NamedTuple):
-    """Where one run of bit fields lies in a block.
+    """The position of some packed bit fields, such as 4-bit codes, within the bytes of a ggml quantized block.
 
-    `length` bytes from `byte` hold, at `bit`, `width` bits from `shift` of as many fields from `field`.
+    Byte `byte + i`, for i below `length`, holds at `bit` the `width` bits of field `field + i` that start at `shift`.
     """
 
     byte: int
@@ -103,7 +103,7 @@ def _half(byte: int, field: int) -> list[Strip]:
 
 
 def _plane(byte: int, count: int, width: int, run: int, shift: int = 0, field: int = CODES) -> list[Strip]:
-    """The strips of one bit plane of a block.
+    """Lists where a ggml block stores one bit plane: the same few bits of each of `count` codes or scales.
 
     `width` bits of `count` fields. A run of bytes takes the first `run` fields in its lowest bits, and so on up.
     """
@@ -115,7 +115,7 @@ def _plane(byte: int, count: int, width: int, run: int, shift: int = 0, field: i
 
 
 def _six_bit_steps(byte: int) -> list[Strip]:
-    """The strips of a K block's eight 6-bit scales and minimums. The last four of each are split in two."""
+    """Lists where a K-quant block stores its eight 6-bit scales and minimums. The last four of each are split."""
     strips = []
     for which, field in enumerate((SUB_SCALES, SUB_MINIMUMS)):
         strips.append(Strip(byte + 4 * which, 0, field, 0, 6, 4))

@@ -58,7 +58,7 @@ class Integers(Codec):
 
     @classmethod
     def packed(cls, bits: int, group: int | None, *, has_zeros: bool) -> "Integers":
-        """The codec that lazyckpt writes. Packing offsets codes and zero points alike, so with those it cancels."""
+        """The codec for packed integers as lazyckpt writes them. Only symmetric codes need an offset subtracted."""
         offset = 0 if has_zeros else 1 << (bits - 1)
         return cls(bits, group, offset=offset, has_zeros=has_zeros)
 
@@ -227,7 +227,7 @@ class _UnpackZeros(Unary):
 
 
 def _check_middle(codec: Integers, zeros: HostArray, findings: Findings) -> None:
-    """Records a hazard if symmetric GPTQ has zero points off the middle, as when its format is mislabelled."""
+    """Records a hazard if a symmetric GPTQ weight's zero points are not the middle code (8 for 4 bits)."""
     middle = 1 << (codec.bits - 1)
     if (zeros != middle).any():
         label, other = ("gptq", "gptq_v2") if codec.zeros_less_one else ("gptq_v2", "gptq")
@@ -260,7 +260,7 @@ class _Decode(Decoder):
 
     @property
     def _groups(self) -> int:
-        """The number of groups in a row."""
+        """The number of quantization groups, each with its own scale, in a row of the weight."""
         return self.parts[1].shape[1]
 
     @property

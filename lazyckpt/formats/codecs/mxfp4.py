@@ -26,7 +26,7 @@ _TILE = 8  # The kernels that also transpose take this many outputs at a time.
 
 @dataclass(frozen=True)
 class Mxfp4(Codec):
-    """The MXFP4 codec, by compressed-tensors' rule for scales. Its parts are the codes and the scales' exponents."""
+    """The MXFP4 codec that picks scales as compressed-tensors does. It stores codes and scale exponents."""
 
     def decode(self, weight: Quantized, dtype: DType) -> Node:
         return cast(_Decode(_as_bytes(weight), kernel_float(dtype)), dtype, weight.name)

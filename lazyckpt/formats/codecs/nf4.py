@@ -46,7 +46,7 @@ _BOUNDS = _midpoints(TABLES["nf4"])
 
 @functools.cache
 def scale_table() -> HostArray:
-    """The 256 values of a quantized scale: 0, 1, and either sign of 1, 2, ... 64 even steps in seven decades."""
+    """The 256-entry lookup table with which bitsandbytes' double quantization stores block scales in a byte."""
     values = [0.0, 1.0]
     for decade in range(7):
         # As torch's linspace does it: from the nearer end, with one rounding.
@@ -110,12 +110,12 @@ class Nf4(Codec):
 
 
 def flattened(node: Node) -> Node:
-    """The tensor with one axis."""
+    """Reshapes a lazy tensor to one dimension."""
     return reshape(node, (math.prod(node.shape),))
 
 
 def _sheet(shape: Shape, block: int) -> Shape:
-    """A 2-D shape for the weight whose rows hold whole blocks, or else one long row."""
+    """The 2-D shape in which a weight is NF4-encoded: its own rows if they hold whole blocks, else one long row."""
     size = math.prod(shape)
     if shape[-1] % block:
         return 1, size
@@ -130,7 +130,7 @@ def block_maxima(rows: Array, block: int, name: str, device: Device) -> Array:
 
 
 class _SumsOfMaxima(Unary):
-    """Partial sums of the blocks' largest magnitudes. A vast tensor's are summed twice, to keep them few."""
+    """A graph node that sums NF4 blocks' absmax values in groups, as a first step towards their mean."""
 
     __slots__ = ("block", "name", "rounds", "span")
     kernels = ("nf4.block_maxima", "nf4.sum_groups")
@@ -163,7 +163,7 @@ class _SumsOfMaxima(Unary):
 
 
 class MeanScale(Statistic):
-    """For each row, the mean of its blocks' largest magnitudes, padded with zeros to a multiple of `padding`."""
+    """The mean absmax of each row's NF4 blocks, counting zero blocks up to a multiple of `padding`."""
 
     __slots__ = ("count", "sums")
 
@@ -205,7 +205,7 @@ class _Encode(Encoder):
 
 
 class _EncodeTwice(_Encode):
-    """Encodes with double quantization: codes, a code for each block's scale less `offset`, and their scales."""
+    """Encodes to NF4 with double quantization, in which the block scales are themselves quantized to 8 bits."""
 
     __slots__ = ("offset",)
     kernels = ("nf4.encode", "nf4.encode_scales")
@@ -243,7 +243,7 @@ class _EncodeTwice(_Encode):
 
 
 class _DecodeScales(Decoder):
-    """Undoes double quantization. Every part is 1-D."""
+    """Decodes NF4's double-quantized block scales back to float32. All its inputs are 1-D."""
 
     __slots__ = ("group",)
     kernels = ("nf4.decode_scales",)

@@ -21,7 +21,7 @@ _BLOCK = 64
 
 @dataclass(frozen=True)
 class NemoNf4(Codec):
-    """A codec that rounds through NF4 as NeMo does, each matrix of a stack alone. Its one part is the result."""
+    """A codec that quantizes each matrix to NF4 and back as NeMo does, and keeps only the dense result."""
 
     def decode(self, weight: Quantized, dtype: DType) -> Node:
         return cast(weight.parts[0], dtype, weight.name)

@@ -19,7 +19,7 @@ def not_finite(name: str) -> str:
 
 
 def ragged(inputs: int, group: int) -> str | None:
-    """Why a weight cannot be encoded if the group size does not divide its inputs. None if it does."""
+    """The reason to give when a weight's input width is no multiple of the group size, or else None."""
     if inputs % group:
         return f"its {inputs} inputs do not make whole groups of {group}"
     return None
@@ -32,7 +32,7 @@ def kernel_float(dtype: DType) -> DType:
 
 @functools.lru_cache(maxsize=256)  # A model has many weights and few shapes.
 def along_last(shape: Shape, *steps: int) -> Shape:
-    """A block that has `steps` along the last axes of `shape`, and 1 along the others."""
+    """Builds a block shape of the same rank as `shape`: `steps` on the last axes, and 1 on the others."""
     return (1,) * (len(shape) - len(steps)) + steps
 
 
@@ -42,7 +42,7 @@ def flat(*arrays: Array) -> list[Array]:
 
 
 class Encoder(Joint):
-    """A graph node that quantizes the dense `source` of the weight `name`, and has an output for each part."""
+    """The base of the graph nodes that quantize a dense weight into several outputs, such as codes and scales."""
 
     __slots__ = ("name", "source")
 
@@ -70,7 +70,7 @@ class Encoder(Joint):
 
 
 class Decoder(Node):
-    """A graph node that decodes a dense tensor from its parts, each of whose elements covers one block of it."""
+    """The base of the graph nodes that dequantize a weight from its stored parts, such as codes and scales."""
 
     __slots__ = ("parts",)
     decodes = True
@@ -87,7 +87,7 @@ class Decoder(Node):
     @property
     @abstractmethod
     def blocks(self) -> Sequence[Shape | None]:
-        """For each part, the block of the result that one of its elements covers. None for a global scale."""
+        """For each stored part, the shape of the weight's block that one element covers. None for a global scale."""
 
     def needs(self, region: Region) -> Sequence[Need]:
         return [

@@ -100,7 +100,7 @@ class _RowAmax(Unary):
 
 
 class _GlobalScale(Statistic):
-    """NVFP4's global scale: `span` over the weights' largest magnitude, rounded to their dtype at each step."""
+    """Computes NVFP4's per-tensor scale: the format's range divided by the weights' largest magnitude."""
 
     __slots__ = ("rows", "span")
 

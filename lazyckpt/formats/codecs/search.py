@@ -22,7 +22,7 @@ _E2M1_CODES = np.array([0, 1, 2, 3, 4, 0, 5, 0, 6, 0, 0, 0, 7], np.uint8)
 
 
 class Lattice(NamedTuple):
-    """The values that each group of a quantized matrix can hold: the group's step times a level."""
+    """The quantization grid of a matrix: each group's scale, and the range of levels that it multiplies."""
 
     steps: HostArray
     """Each group's scale, as float32 of shape `[rows, groups]`."""
@@ -33,7 +33,7 @@ class Lattice(NamedTuple):
 
 
 class Search(Encoder):
-    """An encoder that searches for its scales. Its outputs are laid out as those of the codec's plain encoder."""
+    """An encoder that tries several scales for each group, and keeps those with the least weighted error."""
 
     __slots__ = ("importance", "nearest", "shared")
 
@@ -51,7 +51,7 @@ class Search(Encoder):
         return *self.parts(), *self.shared
 
     def of(self, rows: Node, importance: Node) -> "Search":
-        """A copy of this search for other rows and importance, of the same width and dtype."""
+        """Copies this scale search to run on other weight rows and importance, of the same width and dtype."""
         other = copy.copy(self)
         other.source = rows
         other.shape = rows.shape
@@ -88,16 +88,16 @@ class Search(Encoder):
 
     @abstractmethod
     def lattice(self, parts: Sequence[HostArray]) -> Lattice:
-        """The values that codes can stand for, given the arrays of `all_parts`."""
+        """Builds the quantization grid (scales and level range) from the computed arrays of `all_parts`."""
 
     def codes(self, levels: HostArray, lattice: Lattice) -> HostArray:
-        """Packs one level of the lattice for each weight into the codes tensor."""
+        """Packs each weight's chosen quantization level into the format's tensor of codes."""
         magnitudes = _E2M1_CODES[(2 * np.abs(levels)).astype(np.uint8)]
         return two_to_a_byte(magnitudes | (levels < 0).view(np.uint8) << 3)
 
 
 def encoder_of(parts: Parts) -> Encoder:
-    """The encoder whose outputs these parts start with."""
+    """The encoder node that produces a quantized weight's codes, which are the first of `parts`."""
     codes = parts[0]
     assert isinstance(codes, JointPart) and isinstance(codes.joint, Encoder)
     return codes.joint

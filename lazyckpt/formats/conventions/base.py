@@ -11,7 +11,7 @@ from lazyckpt.model import Change, Config, Convention, Quantized
 
 @dataclass(frozen=True)
 class BaseConvention(Convention):
-    """A convention that writes a new config when weights are quantized, and otherwise updates the old one.
+    """The base of the checkpoint conventions, which writes or updates the quantization config after a step.
 
     By itself it serves for an ecosystem that lazyckpt only reads.
     """
@@ -45,7 +45,7 @@ class BaseConvention(Convention):
 
 
 def earlier_weights(change: Change) -> list[Quantized]:
-    """The quantized weights that the change did not add."""
+    """The weights that were already quantized before this step, and still are."""
     if len(change.added) == len(change.after.quantized):
         return []
     added = {weight.name for weight in change.added}

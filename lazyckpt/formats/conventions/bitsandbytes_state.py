@@ -52,7 +52,7 @@ class State:
 
 
 class _PendingState(Statistic):
-    """A state's JSON, whose offset is yet to be computed. Spaces pad it to a length that is known now."""
+    """A lazy tensor of bitsandbytes' `quant_state` JSON, padded to a fixed length until its offset is computed."""
 
     __slots__ = ("offset", "state")
 

@@ -28,7 +28,7 @@ def markers(tensors: Mapping[str, Node]) -> list[str]:
 
 
 def plain_values(listing: Listing, unscaled: Iterable[str]) -> set[str]:
-    """The FP8 tensors without a scale that ComfyUI takes as plain values. In other layouts, a scale is lost."""
+    """Picks the FP8 tensors for which a ComfyUI checkpoint needs no scale, from those that have none."""
     described = set(_described_layers(listing))
     if not described and not markers(listing.tensors):
         return set()

@@ -47,7 +47,7 @@ _MX_BLOCK = (1, 32)
 
 
 class _Kind(NamedTuple):
-    """The format and the grid of scales that FP8 weights with equal shapes, dtypes and settings share."""
+    """The detected format and scale-grid shape of an FP8 weight, cached for other weights that look the same."""
 
     format: Format
     grid: Shape

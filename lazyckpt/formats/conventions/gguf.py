@@ -98,13 +98,13 @@ class Gguf(Convention):
 
 @functools.lru_cache(maxsize=1024)
 def ggml_format(arrangement: Arrangement, kinds: tuple[GgmlType, ...]) -> Format:
-    """The format of a weight that is arranged as tensors of these types."""
+    """The `Format` of a weight that a GGUF stores as one or two tensors of these ggml types."""
     name = "+".join(dict.fromkeys(kind.name for kind in kinds))
     return Format(name, Ggml(arrangement, kinds), Gguf(), _NAMES[: len(kinds)])
 
 
 def weight_of(name: str, place: Place, kinds: Sequence[GgmlType], parts: Sequence[Node]) -> Weight:
-    """Builds the weight that these tensors of a GGUF hold. It is dense if they all are."""
+    """Builds one model weight from its tensors in a GGUF. It is dense if none of them is quantized."""
     if not all(kind.dtype for kind in kinds):
         return Quantized(name, place.shape, ggml_format(place.arrangement, tuple(kinds)), tuple(parts), tuple(parts))
     if len(set(kinds)) > 1:
@@ -133,7 +133,7 @@ def tensors_of(weight: Weight, place: Place) -> tuple[Sequence[GgmlType], Sequen
 
 @dataclass
 class LanguageModel:
-    """The weights of a component that a GGUF holds."""
+    """A model's weights sorted for writing a GGUF: those that go into the file, and those left out."""
 
     blueprint: Blueprint
     weights: dict[str, Weight] = field(default_factory=dict)

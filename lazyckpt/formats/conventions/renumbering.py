@@ -27,7 +27,7 @@ def without_numbered(entries: Iterable[str]) -> list[str]:
 
 
 def renumbered(before: Component, after: Component, origins: Mapping[str, str]) -> Config:
-    """The quantization config for `after`. `origins` has the name that each of its weights had `before`."""
+    """Rewrites the quantization config after layers were renumbered. `origins` maps new weight names to old."""
     old = before.quantization_config
     if not old or not after.quantized:
         return {}
@@ -57,7 +57,7 @@ def renumbered(before: Component, after: Component, origins: Mapping[str, str]) 
 
 
 def _groups(old: Config, after: Component, origins: Mapping[str, str]) -> Config | None:
-    """The `config_groups` with targets that keep each moved weight in its group. None if none names a layer number."""
+    """Rebuilds `config_groups` so that renumbered weights keep their group. None if no target has a number."""
     groups = Groups(old)
     targets = [target for group in groups.by_name.values() for target in skip_lists.names_in(group, "targets")]
     if without_numbered(targets) == targets:

@@ -33,7 +33,7 @@ def names_in(section: Config, key: str) -> list[str]:
 
 
 def matches(module: str, target: str) -> bool:
-    """Whether a module's name matches a compressed-tensors target: a name or a pattern. A class never does here."""
+    """Whether a module's name equals a compressed-tensors target, or matches it as a `re:` pattern."""
     if not target.startswith(PATTERN_MARK):
         return target == module
     return compiled(target).match(module) is not None
@@ -106,7 +106,7 @@ def _has_new_dense_weight(change: Change) -> bool:
 
 
 def _sparing(entries: Iterable[str], modules: set[str]) -> list[str]:
-    """The entries of a skip list that match none of these modules."""
+    """Removes from a skip list the entries that match any of these modules."""
     endings = {ending for module in modules for ending in all_endings(module)}
 
     def hits(entry: str) -> bool:

@@ -86,7 +86,7 @@ def source_module(name: str, rank: int, stacks: Sequence[str]) -> str | None:
 
 
 class _Names:
-    """A compressed-tensors list of exact names and patterns, of which the first that matches counts."""
+    """A compressed-tensors `targets` or `ignore` list, in which a module is looked up by name or pattern."""
 
     def __init__(self, entries: Iterable[str]) -> None:
         self._positions = {entry: position for position, entry in enumerate(dict.fromkeys(entries))}
@@ -118,7 +118,7 @@ class VllmConfigReader:
         self._targets = _Names(self._group_by_target)
 
     def groups_of(self, layer: Layer) -> set[str | None]:
-        """The config groups that vLLM finds for a layer's parts, with None for dense. It fails on several.
+        """The config groups that vLLM assigns to a layer's parts (None means dense). vLLM fails if they differ.
 
         A config without groups has one, called by its method.
         """
@@ -143,7 +143,7 @@ class VllmConfigReader:
         return self._sought(layer)
 
     def _sought(self, layer: Layer) -> list[str]:
-        """The names of the layer's parts, as vLLM seeks them in the config."""
+        """The module names under which vLLM looks up a possibly fused layer in the quantization config."""
         if layer.is_experts and self._served.experts:
             return [f"{layer.name}.0.{leaf}" for leaf in self._served.experts.looked_up_as]
         leaf = layer.name.rpartition(".")[2]
@@ -219,7 +219,7 @@ def with_names_for_vllm(entry: Config, component: Component) -> Config:
 
 
 def _patterns_for_stacks(weights: Sequence[Weight]) -> list[str]:
-    """Skip-list patterns for dense stacks of experts that the table lacks. vLLM seeks names beneath them."""
+    """Builds skip-list patterns for dense fused experts that our table of vLLM's layers does not list."""
     stacks = [weight for weight in weights if isinstance(weight, Dense) and len(weight.shape) == 3]
     if not stacks:
         return []

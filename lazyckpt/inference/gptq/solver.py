@@ -33,7 +33,7 @@ _LARGEST_ERROR = 0.5
 
 
 class Moments:
-    """GPTQ's Hessian and drift sums for one input. Y is it in the quantized model, and X in the original."""
+    """Accumulates GPTQ's Hessian and error-correction sums from inputs Y (quantized model) and X (original)."""
 
     def __init__(self, width: int, device: torch.device) -> None:
         self.gram = torch.zeros(width, width, device=device)
@@ -60,7 +60,7 @@ def _plus_product(total: Tensor | None, inputs: Tensor, other: Tensor) -> Tensor
 
 
 class Solver:
-    """Runs GPTQ on the matrices that share one input. It consumes the `moments`."""
+    """Runs GPTQ on matrices that share one input, such as q, k and v. It frees the Hessian in `moments`."""
 
     def __init__(self, moments: Moments) -> None:
         self._moments = moments
@@ -101,7 +101,7 @@ class Solver:
         return ordered
 
     def _corrected(self, weights: Tensor, start: int, factor: Tensor) -> Tensor:
-        """Moves the weights part of the way to those that best give the original's outputs from the drifted inputs."""
+        """Adjusts weights before rounding, to partly offset the error that earlier quantized layers introduced."""
         moments = self._moments
         if moments.input_drift is None and moments.output_drift is None:
             return weights
@@ -143,7 +143,7 @@ class Solver:
 
 
 def _strayed_rows(levels: HostArray, lattice: Lattice, original: HostArray) -> HostArray:
-    """Whether each row ended so far from the original that it fits only the data at hand."""
+    """A mask of the rows that GPTQ moved too far from the original weights, which suggests overfitting."""
     values = levels.reshape(*lattice.steps.shape, -1) * lattice.steps[..., None]
     errors = np.linalg.norm(values.reshape(original.shape) - original, axis=1)
     return np.asarray(errors > _LARGEST_ERROR * np.linalg.norm(original, axis=1))
@@ -162,14 +162,14 @@ def _damped_factor(gram: Tensor) -> Tensor | None:
 
 
 def tiles(search: Search) -> Iterator[tuple[int, Tensor]]:
-    """The first row of each tile of the dense matrix, and its values."""
+    """Yields a dense matrix in blocks of `TILE_ROWS` rows, each with the index of its first row."""
     rows, columns = search.shape
     for start in range(0, rows, TILE_ROWS):
         yield start, tensor_of(sliced(search.source, [range(start, min(start + TILE_ROWS, rows)), range(columns)]))
 
 
 def searched(search: Search, weights: Tensor, importance: Tensor) -> list[HostArray]:
-    """The codes and scales that the scale search alone gives these rows."""
+    """Quantizes these rows with searched scales and no GPTQ, and returns their codes and scales."""
     dtype = search.source.dtype
     stored = weights.to("cpu", getattr(torch, dtype.name)).contiguous()
     rows = np.frombuffer(bytes_of(stored), dtype.carrier).reshape(weights.shape)

@@ -20,10 +20,10 @@ _SUMS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Te
 
 
 class _ResidualFinder(TorchFunctionMode):
-    """Finds the residual stream without knowing the architecture: it is what a product's output is added to."""
+    """A torch mode that captures the residual stream, as the tensor to which a linear layer's output is added."""
 
     def __init__(self, attending: Callable[[Callable[[], Tensor]], Tensor] = operator.call) -> None:
-        """`attending` wraps each call of attention, so that its result can be cached."""
+        """Sets up the mode. `attending` wraps each attention call, so that its result can be cached."""
         self._attending = attending
         self._awaited: tuple[Tensor, Callable[[Tensor], None]] | None = None
 
@@ -56,7 +56,7 @@ def _rows(tensor: Tensor) -> Tensor:
 
 @dataclass
 class InputSet:
-    """Matrices that read the same inputs, and what the original model had there in each batch."""
+    """Matrices that share one input, such as q, k and v, with the original model's activations for them."""
 
     matrices: list[Matrix]
     by_outputs: bool = False
@@ -120,7 +120,7 @@ class OriginalPass(InputTally):
 
 
 class Reached(NamedTuple):
-    """The activations at which a partial run of a quantized layer stopped."""
+    """The activations captured at the matrix that GPTQ quantizes next: its inputs, outputs and residual stream."""
 
     inputs: Tensor
     outputs: Tensor | None = None
@@ -133,7 +133,7 @@ class _StopLayer(BaseException):
 
 
 class QuantizedPass(Weights):
-    """Computes with the matrices that are quantized so far. `replaced` gains each before its first use.
+    """Runs a layer with the matrices that GPTQ has quantized so far, to capture the next matrix's inputs.
 
     The layer runs a little further for each set, so its products and its attention are remembered for the next run.
     """
@@ -158,7 +158,7 @@ class QuantizedPass(Weights):
         self._results.clear()
 
     def run_to(self, goal: InputSet, run_layer: Callable[[Weights], Any]) -> Reached | None:
-        """Runs the layer only as far as the set's first product. None if it never comes."""
+        """Runs a layer until it uses a matrix of `goal`, and returns the activations there, or None."""
         self._goal = goal
         try:
             run_layer(self)

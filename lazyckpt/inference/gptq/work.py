@@ -28,7 +28,7 @@ from lazyckpt.model.weights import Parts
 
 @dataclass(frozen=True)
 class _Target:
-    """A matrix to quantize."""
+    """A matrix that GPTQ will quantize: its scale search, and the tensors that receive the result."""
 
     search: Search
     parts: Parts
@@ -156,7 +156,7 @@ class _LayerWork:
         return moments
 
     def _quantize(self, matrices: Sequence[Matrix], moments: Moments | None) -> None:
-        """Quantizes matrices that share an input. Without moments, they only get searched scales."""
+        """Quantizes matrices that share an input with GPTQ, or with only a scale search if there is no Hessian."""
         names = {name: matrix for matrix in matrices for name in matrix.names if name in self._targets}
         solver = moments and Solver(moments)
         if solver and solver.has_failed:

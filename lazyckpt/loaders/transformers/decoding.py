@@ -26,7 +26,7 @@ def decodes_while_loading(component: Component) -> bool:
 
 
 def is_called_in_parts(modules: Modules) -> bool:
-    """Whether the call that users make, such as `generate`, runs some layers before the model's `forward`."""
+    """Whether `generate` or the like calls submodules directly, before the model's own `forward` has run."""
     return modules.facts.bypasses_forward or modules.stated("is_encoder_decoder") is True
 
 
@@ -36,7 +36,7 @@ def is_best_decoded_early(modules: Modules) -> bool:
 
 
 def with_decoding_settled(model: Model, component: Component) -> Component:
-    """The component, with a config that has transformers decode it while loading if that is needed and works."""
+    """Sets `dequantize` in a compressed-tensors config if transformers must decode on loading, else removes it."""
     entry = component.quantization_config
     if entry.get("quant_method") != METHOD:
         return component
@@ -48,7 +48,7 @@ def with_decoding_settled(model: Model, component: Component) -> Component:
 
 
 def problems(component: Component) -> Iterator[Problem]:
-    """Finds that transformers would decode compressed-tensors' weights wrongly, or too late."""
+    """Reports where transformers would dequantize compressed-tensors weights wrongly, or too late."""
     if decodes_while_loading(component) and not _has_one_format(component):
         yield Problem(
             Outcome.WRONG,
@@ -60,7 +60,7 @@ def problems(component: Component) -> Iterator[Problem]:
 
 
 def late_decoding_problems(component: Component, caller: str) -> Iterator[Problem]:
-    """Finds that `caller` would run the model's layers before transformers has decoded them."""
+    """Reports a failure if `caller`, such as `generate`, would run layers that are still compressed."""
     if component.quantization_config.get("quant_method") != METHOD or decodes_while_loading(component):
         return
     remedy = "Use one format."

@@ -23,12 +23,12 @@ BITSANDBYTES_OBSTACLE = "transformers fuses experts as it loads them, and cannot
 
 
 def is_out_of_reach_of_bitsandbytes(component: Component, name: str) -> bool:
-    """Whether a weight is an expert's that transformers fuses, which bitsandbytes cannot hold."""
+    """Whether a weight belongs to an expert that transformers fuses on loading, so cannot be bitsandbytes."""
     return is_expert(name) and not _unfuses(component, "bitsandbytes")
 
 
 def _unfuses(component: Component, method: str | None) -> bool:
-    """Whether the quantizer replaces the model's stacks by a list of single experts."""
+    """Whether transformers' quantizer for this method replaces fused experts by one module for each expert."""
     layout = component.architecture.experts
     return layout is not None and method in (layout.methods or ())
 
@@ -122,9 +122,9 @@ def _partly_quantized_layers(kinds: Sequence[WeightKind], stacked: Sequence[Weig
 def _group_problems(
     modules: Modules, groups: Groups, kinds: Sequence[WeightKind], stacked: Sequence[WeightKind]
 ) -> Iterator[Problem]:
-    """Finds problems that come of transformers' decoding all experts by one config group.
+    """Finds loading faults that arise as transformers dequantizes all MoE experts with one config group.
 
-    One group decodes all that passes through a conversion of `.weight`. Unless it is FP8, it drops dense tensors.
+    That group is applied to every `.weight` that is converted on loading. Unless it is FP8, dense ones then fail.
     """
     settings = _experts_settings(groups)
     if len(groups.by_name) > 1:
@@ -153,7 +153,7 @@ def _group_problems(
 
 
 def _experts_settings(groups: Groups) -> Config:
-    """The settings that transformers decodes experts by: a group's with a pattern for them, else a plain one's."""
+    """The `weights` settings of the one config group that transformers uses to dequantize all experts."""
 
     def rank(group: Config) -> int:
         targets = names_in(group, "targets")

@@ -6,7 +6,7 @@ from lazyckpt.model import Format
 
 
 class Family(StrEnum):
-    """A set of formats that transformers loads by the same route."""
+    """A group of quantized formats that transformers loads with the same code, and that so share its limits."""
 
     BITSANDBYTES = "bitsandbytes"
     """A layer is swapped for one of bitsandbytes' own."""
@@ -19,7 +19,7 @@ class Family(StrEnum):
 
 
 def family_of(format: Format) -> Family | None:
-    """The route by which transformers loads a format. None if it is not known."""
+    """The `Family` of a quantized format, which says how transformers loads it. None if that is not known."""
     match format.convention.method:
         case "compressed-tensors":
             return Family.PACKED if format.names[0] == "{weight}_packed" else Family.UNPACKED

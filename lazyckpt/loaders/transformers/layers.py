@@ -86,7 +86,7 @@ def fault_of(modules: Modules, name: str, format: Format, *, is_decoded: bool) -
 
 @functools.lru_cache(maxsize=512)
 def _fault_when_decoded(modules: Modules, name: str) -> Fault | None:
-    """Finds the fault of a weight that is decoded while loading, so that the model sees only dense layers."""
+    """Finds why transformers cannot load a quantized weight even when it dequantizes on loading, or None."""
     loaded = modules.loaded(name)
     if loaded.operation is Operation.STACK:
         return None
@@ -96,7 +96,7 @@ def _fault_when_decoded(modules: Modules, name: str) -> Fault | None:
 
 
 def _has_only_rows(format: Format) -> bool:
-    """Whether each stored tensor has one row for each of the weight's, so that all can be split or fused alike."""
+    """Whether a format's codes and scales all have one row for each weight row, so can be split or fused by rows."""
     if format.convention.method != "compressed-tensors":
         return False
     return format.name == "mxfp4" or (isinstance(format.codec, Fp8) and format.codec.block is None)
@@ -171,7 +171,7 @@ def _format_problems(modules: Modules, quantized: Sequence[WeightKind]) -> Itera
 
 
 def _unused_splits(modules: Modules, quantized: Sequence[WeightKind]) -> Iterator[Problem]:
-    """Finds that transformers would fail as it adapts a rule that splits weights to the quantized format."""
+    """Reports a failure where transformers' rule for splitting fused weights breaks on this quantized format."""
     if not any(len(rule.targets) > 1 and rule.takes_weight_alone for rule in modules.rules):
         return
     families = {kind.family for kind in quantized}

@@ -60,7 +60,7 @@ def lacking_packages() -> list[str]:
 
 
 def not_asked(lacking: Sequence[str]) -> Problem:
-    """The remark that transformers was not run, with the packages to install."""
+    """Builds the note that the meta-device load was skipped, naming the packages to install for it."""
     cause = (
         "transformers itself was not asked, so this verdict rests on headers and tables. "
         f"To have it list the tensors that do not fit, run: pip install {' '.join(lacking)}"

@@ -30,7 +30,7 @@ def method_of(entry: Config) -> str | None:
 
 
 class _Quantizer(ABC):
-    """Predicts which layers one of transformers' quantizers swaps, by their loaded names."""
+    """Predicts which modules one of transformers' quantizers replaces with quantized layers."""
 
     def __init__(self, modules: Modules, entries: Sequence[str]) -> None:
         self._modules = modules
@@ -42,7 +42,7 @@ class _Quantizer(ABC):
     def swaps(self, module: str) -> bool: ...
 
     def tells_apart(self, module: str) -> bool:
-        """Whether the config may treat this module otherwise than those that differ from it only in number."""
+        """Whether the quantization config may treat this module differently from layer to layer."""
         kind = kind_of(module)
         return self._has_numbered_pattern or not self._numbered_kinds.isdisjoint(
             [*all_endings(kind), *ancestors_of(kind)]
@@ -146,7 +146,7 @@ def problems(component: Component, kinds: Sequence[WeightKind]) -> Iterator[Prob
 
 
 def _is_layer(component: Component, kind: WeightKind) -> bool:
-    """Whether a kind of weight is a layer to check here: no expert, and without a fault that is reported already."""
+    """Whether to compare these weights with the config: 2-D, not fused as experts, and with no known fault."""
     if len(kind.weight.shape) != 2 or not kind.weight.name.endswith(".weight") or kind.is_stacked:
         return False
     is_decoded = decodes_while_loading(component)
@@ -154,7 +154,7 @@ def _is_layer(component: Component, kind: WeightKind) -> bool:
 
 
 def _loaded_modules(modules: Modules, quantizer: _Quantizer, kind: WeightKind) -> Iterator[tuple[str, str]]:
-    """Pairs stored names with the modules that they load into: for a whole kind, or one if that stands for all."""
+    """Yields each stored weight's name with its module in transformers, or one sample if all layers are alike."""
     for name in kind.names if quantizer.tells_apart(kind.module) else kind.names[:1]:
         yield from ((name, module) for module in modules.loaded_modules(name))
 

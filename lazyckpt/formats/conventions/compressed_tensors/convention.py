@@ -103,7 +103,7 @@ def _kind_of(weight: Quantized) -> tuple[Codec, bool]:
 
 
 def _settings_of(codec: Codec, *, has_input_scale: bool) -> Config:
-    """A config group's settings, as llmcompressor writes FP8_DYNAMIC, W4A16, W8A16, MXFP4A16, NVFP4A16 and NVFP4."""
+    """Builds the compressed-tensors config group for a codec, as llmcompressor would write it."""
     if isinstance(codec, Integers):
         weights = {"num_bits": codec.bits, "type": "int", "symmetric": not codec.has_zeros, "dynamic": False}
         if codec.group is None:

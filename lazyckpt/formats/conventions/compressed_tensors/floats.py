@@ -55,7 +55,7 @@ def _for_shape(format: Format, shape: Shape) -> Format:
 
 
 def _require_symmetric_floats(listing: Listing, groups: Groups, name: str) -> None:
-    """Refuses a weight that looks like E2M1 codes where the config says otherwise."""
+    """Refuses a weight that is stored like FP4 if its config group is not symmetric 4-bit float."""
     settings = groups.weight_settings(module_of(name))
     bits = settings.get("num_bits", 4)
     number_type = settings.get("type", "float")

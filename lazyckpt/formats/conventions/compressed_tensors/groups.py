@@ -30,7 +30,7 @@ class Groups:
         self._with_weights = [name for name, group in self.by_name.items() if isinstance(group.get("weights"), dict)]
 
     def covering(self, module: str) -> str | None:
-        """The name of the group that covers a module: by its name, else by the first sorted pattern, else by class."""
+        """The name of the config group that applies to a module: by exact name, else by pattern, else by class."""
         if len(self._with_weights) == 1:
             return self._with_weights[0]
         if module in self._by_target:
@@ -39,7 +39,7 @@ class Groups:
         return self._by_target.get(target)
 
     def weight_settings(self, module: str) -> Config:
-        """The `weights` entry of a module's group; empty if the config does not say."""
+        """The weight quantization settings (`weights`) of a module's config group. Empty if it has none."""
         if self._entry.get("quant_method") == METHOD and self._entry.get("transform_config"):
             raise RefusedError("The weights were rotated (transform_config), which lazyckpt cannot undo.")
         name = self.covering(module)
@@ -85,6 +85,6 @@ def targets_for(groups: Sequence[Sequence[str]]) -> list[list[str]]:
 
 
 def _spellings(module: str) -> list[str]:
-    """A module's name with any layer and expert number, with any expert number, and exactly."""
+    """Three forms of a module's name: all numbers as wildcards, only the expert's number, and none."""
     ending = ending_of(module)
     return [_NUMBER.sub(_ANY_NUMBER, ending), _EXPERT_NUMBER.sub(_ANY_NUMBER, ending), ending]

@@ -37,7 +37,7 @@ def detect(listing: Listing) -> Iterator[Quantized]:
 
 
 def _packed_shapes(listing: Listing) -> dict[str, Shape]:
-    """The dense shape of each packed weight, which a tensor beside it holds."""
+    """Reads the dense shape of each packed weight from its `weight_shape` tensor."""
     names = [
         name.removesuffix("_packed")
         for name, node in listing.tensors.items()
@@ -130,7 +130,7 @@ def _bits(name: str, settings: Config, codes: Node, shape: Shape) -> int:
 
 
 def _block(name: str, settings: Config, shape: Shape, scales: Node) -> tuple[int, int]:
-    """The rows and columns that one scale covers."""
+    """The height and width of the block of weights that shares one scale, from the config's strategy."""
     rows, columns = shape
     strategy = settings.get("strategy")
     size = settings.get("group_size")
