@@ -32,6 +32,8 @@ class Scheme(ABC):
     name: ClassVar[str]
     default_roles: ClassVar[tuple[Role, ...]] = LINEAR_ROLES
     """The roles of the weights that are quantized when there is no `include`."""
+    loadable_roles: ClassVar[tuple[Role, ...]] = (Role.LINEAR,)
+    """The roles of the weights that the format's loaders can read quantized."""
     transposes_conv1d: ClassVar[bool] = True
     """Whether a Conv1D weight is encoded as the linear layer that it stands for."""
     own_loader: ClassVar[str | None] = None
@@ -80,7 +82,7 @@ class Scheme(ABC):
 
     def loader_obstacle(self, weight: Candidate) -> str | None:
         """Why a loader could not read this weight once it is quantized. `fake_quantize` ignores that."""
-        if weight.role is Role.LINEAR:
+        if weight.role in self.loadable_roles:
             return None
         return f"loaders of {self.name} cannot read {weight.role.value}"
 

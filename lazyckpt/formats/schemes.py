@@ -78,13 +78,11 @@ class Fp8GrokScheme(Scheme):
     """FP8 with a dividing scale for each row, as Grok-2 stores it."""
 
     name = "fp8-grok"
+    loadable_roles = tuple(Role)
     transposes_conv1d = False
 
     def make_format(self) -> Format:
         return grok.FP8
-
-    def loader_obstacle(self, weight: Candidate) -> str | None:
-        return None
 
 
 @dataclass(frozen=True)
@@ -153,6 +151,7 @@ class Mxfp4Scheme(Scheme):
 class _Mxfp4StacksScheme(Scheme):
     name = "mxfp4"
     default_roles = (Role.FUSED_EXPERTS,)
+    loadable_roles = tuple(Role)
 
     def make_format(self) -> Format:
         return openai.TRANSFORMERS
@@ -164,9 +163,6 @@ class _Mxfp4StacksScheme(Scheme):
         if len(weight.shape) != 3 or openai.format_for(weight.name) is None:
             return "on this model, mxfp4 holds only the experts"
         return super().obstacle(weight)
-
-    def loader_obstacle(self, weight: Candidate) -> str | None:
-        return None
 
 
 @dataclass(frozen=True)
@@ -191,6 +187,7 @@ class Nf4Scheme(Scheme):
     """bitsandbytes' 4-bit NormalFloat."""
 
     name = "nf4"
+    loadable_roles = (Role.LINEAR, Role.CONV1D)
     double_quant: bool = False
     block_size: int = 64
 
@@ -204,11 +201,6 @@ class Nf4Scheme(Scheme):
         group = nf4.GROUP if self.double_quant else 0
         return bitsandbytes.four_bit(nf4.Nf4(self.block_size, group))
 
-    def loader_obstacle(self, weight: Candidate) -> str | None:
-        if weight.role is Role.CONV1D:
-            return None
-        return super().loader_obstacle(weight)
-
 
 @dataclass(frozen=True)
 class MlxScheme(Scheme):
@@ -217,6 +209,7 @@ class MlxScheme(Scheme):
     name = mlx.NAME
     own_loader = "mlx-lm"
     default_roles = (*LINEAR_ROLES, Role.EMBEDDING, Role.HEAD)
+    loadable_roles = tuple(Role)
     bits: int = 4
     group_size: int = 64
 
@@ -233,9 +226,6 @@ class MlxScheme(Scheme):
         if len(weight.shape) != 2 and not is_matrix_stack(weight.name):
             return "it is not a matrix"  # Its inputs may lie along either axis, so it goes expert by expert.
         return super().obstacle(weight)
-
-    def loader_obstacle(self, weight: Candidate) -> str | None:
-        return None
 
     def advice(self, unfit: Sequence[Candidate]) -> str | None:
         fits = all(weight.shape[-1] % 32 == 0 for weight in unfit)
@@ -259,13 +249,11 @@ class NemoNf4Scheme(Scheme):
     """The NF4 rounding of NeMo's QLoRA, for `fake_quantize` only."""
 
     name = "nf4-nemo"
+    loadable_roles = tuple(Role)  # Its convention refuses the whole request.
     transposes_conv1d = False
 
     def make_format(self) -> Format:
         return Format(self.name, NemoNf4(), _Unstored(), ("{weight}",))
-
-    def loader_obstacle(self, weight: Candidate) -> str | None:
-        return None  # Its convention refuses the whole request.
 
 
 _ALL: tuple[type[Scheme], ...] = (

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from lazyckpt.architectures import ExpertLayout
 from lazyckpt.architectures.names import module_of
 from lazyckpt.errors import some
 from lazyckpt.formats.conventions import bitsandbytes, grok
@@ -26,9 +25,6 @@ class Diffusers(Loader):
     def reads(self, component: Component, folder: str) -> bool:
         config = component.config or {}
         return "_class_name" in config and "model_type" not in config
-
-    def reads_single_experts(self, component: Component, layout: ExpertLayout, format: Format) -> bool:
-        return False
 
     def obstacle(self, component: Component, weight: Candidate, format: Format) -> str | None:
         parent, _, leaf = module_of(weight.name).rpartition(".")

@@ -113,9 +113,9 @@ class Loader(ABC):
         """The sets of these weights that the loader fuses into one matrix, and that must be quantized alike."""
         return []
 
-    @abstractmethod
     def reads_single_experts(self, component: Component, layout: ExpertLayout, format: Format) -> bool:
         """Whether this loader can read fused experts once they are split and quantized one matrix at a time."""
+        return False
 
     def components_of(self, model: Model) -> list[Component]:
         return [component for folder, component in model.components.items() if self.reads(component, folder)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from lazyckpt.architectures import ExpertLayout, Role
+from lazyckpt.architectures import Role
 from lazyckpt.errors import some
 from lazyckpt.formats.conventions.mlx import NAME
 from lazyckpt.formats.scheme import Candidate
@@ -23,9 +23,6 @@ class MlxLm(Loader):
 
     def reads_format(self, format: Format) -> bool:
         return format.name == NAME
-
-    def reads_single_experts(self, component: Component, layout: ExpertLayout, format: Format) -> bool:
-        return False
 
     def obstacle(self, component: Component, weight: Candidate, format: Format) -> str | None:
         if format.name == NAME and weight.role is Role.ROUTER:

@@ -13,7 +13,7 @@ from lazyckpt.graph.device import Array, Device, HostArray
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT32, DType
 from lazyckpt.graph.node import Need, Node, Producer
 from lazyckpt.graph.regions import Region, Shape, extents, volume
-from lazyckpt.graph.views import reshape
+from lazyckpt.graph.views import Unary, reshape
 from lazyckpt.model.weights import Codec, Dense, Parts, Quantized
 
 _BLOCK = 64
@@ -56,18 +56,16 @@ class _MeanScale(nf4.MeanScale):
         return BFLOAT16.round(super().reduce(values))
 
 
-class _RoundTrip(Node):
+class _RoundTrip(Unary):
     """Rounds through NF4 and back. Each row of its input is one flattened matrix."""
 
-    __slots__ = ("means", "name", "source")
+    __slots__ = ("means", "name")
     decodes = True
     kernels = ("nf4.block_maxima", "nf4.round_trip")
 
     def __init__(self, source: Node, name: str) -> None:
-        self.source = source
+        super().__init__(source, dtype=BFLOAT16)
         self.name = name
-        self.shape = source.shape
-        self.dtype = BFLOAT16
         self.means = _MeanScale(source, _BLOCK, name, padding=nf4.GROUP)
 
     @property

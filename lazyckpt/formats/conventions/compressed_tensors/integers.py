@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from lazyckpt.architectures.names import module_of
+from lazyckpt.architectures.sizes import is_size
 from lazyckpt.errors import RefusedError
+from lazyckpt.formats.codecs.fp8 import as_block
 from lazyckpt.formats.codecs.integer import Integers, words
 from lazyckpt.formats.conventions.compressed_tensors.convention import COMPRESSED_TENSORS
 from lazyckpt.formats.conventions.compressed_tensors.groups import Groups
@@ -113,10 +115,6 @@ def _grid(listing: Listing, name: str, dtypes: tuple[DType, ...], grid: Shape) -
     return reshape(listing.require(name, dtypes, *shapes), grid)
 
 
-def _is_size(value: Any) -> bool:
-    return type(value) is int and 0 < value < 1 << 31
-
-
 def _bits(name: str, settings: Config, codes: Node, shape: Shape) -> int:
     if min(shape) < 1:
         raise RefusedError(f"{name}_shape: expected two positive sizes, found {list(shape)}. The tensor is damaged.")
@@ -124,7 +122,7 @@ def _bits(name: str, settings: Config, codes: Node, shape: Shape) -> int:
         raise RefusedError(f"{name} is packed with the type {settings['type']!r}, which lazyckpt does not read.")
     fitting = [bits for bits in range(1, 9) if words(shape[1], bits) == codes.shape[1]]
     bits = settings.get("num_bits", fitting[0] if len(fitting) == 1 else None)
-    if not _is_size(bits) or bits > 8:
+    if not is_size(bits) or bits > 8:
         raise RefusedError(f"{name}: expected the quantization_config to give num_bits from 1 to 8, found {bits!r}.")
     return int(bits)
 
@@ -139,15 +137,15 @@ def _block(name: str, settings: Config, shape: Shape, scales: Node) -> tuple[int
     blocks = {"tensor": shape, "channel": (1, columns), "group": (1, size), "block": settings.get("block_structure")}
     if not isinstance(strategy, str) or strategy not in blocks:
         raise RefusedError(f"{name} is quantized with the strategy {strategy!r}, which lazyckpt does not read.")
-    block = blocks[strategy]
-    if not isinstance(block, list | tuple) or len(block) != 2 or not all(map(_is_size, block)):
+    block = as_block(blocks[strategy])
+    if block is None:
         raise RefusedError(f"{name}: the quantization_config gives no valid size for its strategy {strategy!r}.")
     return min(block[0], rows), min(block[1], columns)
 
 
 def _guess_strategy(size: Any, columns: int, scales: Node) -> tuple[str, Any]:
     """Guesses the quantization strategy and the group size from the scales' shape, where the config is silent."""
-    if _is_size(size):
+    if is_size(size):
         return "group", size
     if len(scales.shape) != 2:
         return "tensor", None
