@@ -29,7 +29,7 @@ def _loaders_to_ask(model: Model, target: str | None) -> list[Loader]:
 
 
 def _needs_own_file(model: Model) -> bool:
-    """Whether the model has weights in GGUF-only types, which a folder of safetensors cannot hold."""
+    """Whether the model has weights in llama.cpp's types, which a folder of safetensors cannot hold."""
     return any(loader.components_of(model) for loader in LOADERS.values() if not loader.reads_folders)
 
 

@@ -94,7 +94,7 @@ class Loader(ABC):
         """Finds what goes wrong, or cannot be predicted, when the loader is given this component."""
 
     def owns_source(self, model: Model) -> bool:
-        """Whether the model is an unmodified file in this loader's own container, as a GGUF is for llama.cpp."""
+        """Whether the model is an unmodified file in this loader's own file format, such as llama.cpp's."""
         return False
 
     def reads_format(self, format: Format) -> bool:
