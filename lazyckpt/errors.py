@@ -34,7 +34,7 @@ class LazyCkptError(Exception):
 
 
 class RefusedError(LazyCkptError):
-    """The request or its input is wrong, so running it again cannot help."""
+    """Raised when the options or the input files are invalid or unsupported, so that retrying cannot help."""
 
 
 class JobError(LazyCkptError):
@@ -42,14 +42,14 @@ class JobError(LazyCkptError):
 
 
 class LazyCkptWarning(UserWarning):
-    """The result is as requested, but may not be what was wanted."""
+    """The warning category for a result that is as requested, but may not be what the user wanted."""
 
     def __str__(self) -> str:
         return printable(super().__str__())
 
 
 def some(names: Iterable[str], limit: int = 3) -> str:
-    """The first few names, and how many follow."""
+    """Joins the first `limit` names for a message, as in `a, b, c and 5 more`."""
     remaining = iter(names)
     shown = ", ".join(islice(remaining, limit))
     more = sum(1 for _ in remaining)

@@ -16,7 +16,7 @@ _MOST_SHOWN = 6
 
 
 class Risk(StrEnum):
-    """The names that `allow` takes."""
+    """The kinds of problem that could make a converted model wrong. Each stops a job unless named in `allow`."""
 
     # Of the output as a loader sees it.
     CONFIG_MISMATCH = "config-mismatch"
@@ -73,7 +73,7 @@ class Hazard:
 
     @property
     def spoils_values(self) -> bool:
-        """Whether a tensor's values may be wrong, and not only the config, the tokenizer or how a loader reads them."""
+        """Whether this hazard may make tensor values wrong, and not only the config, tokenizer or loading."""
         return self.name not in _LEAVING_VALUES_RIGHT
 
     def to_dict(self) -> dict[str, str]:

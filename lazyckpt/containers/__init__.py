@@ -15,7 +15,7 @@ __all__ = ["CONTAINERS", "own_checksums", "read_model", "usual_name", "writer_fo
 
 
 def usual_name(model: Model) -> str:
-    """A name for an output that can hold the model, for a plan that is given no destination."""
+    """A placeholder output name whose container can hold the model, for planning without a destination."""
     return "output" if model.root.fits_in_folder else "output.gguf"
 
 
@@ -44,7 +44,7 @@ def writer_for(
 
 
 def own_checksums(folder: Folder, entry: str | None) -> dict[str, tuple[Node, str]] | None:
-    """The checksums stored inside an output that has no manifest: each run of bytes, with its CRC32."""
+    """Reads the checksums embedded in an output that has no manifest: by path, the bytes and their CRC32."""
     if entry is None:
         if not is_zarr_store(folder):
             return None

@@ -27,11 +27,11 @@ class StoredChunk(ABC):
 
     @abstractmethod
     def open(self) -> Stored:
-        """The chunk's elements as a node. It may read, so it is called only when they are needed."""
+        """Returns the chunk's elements as a lazy tensor. This may read the file, so call it only when needed."""
 
 
 class Grid:
-    """Finds the boxes that a flat range of a tensor meets."""
+    """Maps a flat range of a tensor's elements onto the rectangular chunks (boxes) that the tensor is stored in."""
 
     def __init__(self, shape: Shape, regions: Sequence[Region]) -> None:
         self._shape = shape
@@ -42,7 +42,7 @@ class Grid:
         return np.array(self._regions, np.int64)
 
     def split(self, first: int, values: HostArray) -> Iterator[tuple[int, Region, HostArray]]:
-        """Cuts flat `values`, which start at element `first` of the tensor, along the boxes.
+        """Splits the flat array `values`, which starts at element `first` of the tensor, by stored chunk.
 
         Yields a box's number, a region in that box's own coordinates, and the view of `values` that lies there.
         """
@@ -129,7 +129,7 @@ class ChunkedSource(ByteSource):
 
 
 def refuse_gaps_and_overlaps(shape: Shape, regions: Sequence[Region], what: str) -> None:
-    """Refuses boxes that do not cover `shape` exactly once.
+    """Refuses a tensor whose stored chunks leave a gap in its `shape`, or overlap.
 
     Each is painted onto the coarsest grid that has all their edges.
     """

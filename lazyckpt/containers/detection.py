@@ -47,7 +47,7 @@ class _NameMatch(IntEnum):
 
 
 def read_model(folder: Folder, entry: str | None) -> Model:
-    """Indexes a folder, or the one file `entry` in it. An index file brings its folder along."""
+    """Opens a checkpoint folder, or its file `entry`, as a lazy model. A shard index opens its whole folder."""
     if entry is not None and not is_index(entry):
         return _read_file(folder, entry)
     if entry is None and (model := _read_other_container(folder)):
@@ -84,7 +84,7 @@ def _is_another_kind(start: bytes) -> bool:
 
 
 def _read_other_container(folder: Folder) -> Model | None:
-    """The folder's model, if that is not a set of safetensors or torch files.
+    """Opens a folder as zarr, NeMo, GGUF or per-rank files. None if it holds ordinary weight files, or none.
 
     Files that are named as a model's weights win over other containers. A stray or an adapter does not.
     """
@@ -104,7 +104,7 @@ def _read_other_container(folder: Folder) -> Model | None:
 
 
 def _read_component(folder: Folder, subfolder: str, names: Sequence[str], root_index: str | None) -> Found | None:
-    """Safetensors win, unless they are only an adapter or an extra beside a model in torch files."""
+    """Indexes one subfolder's weights: safetensors, unless they only add to a model that is in torch files."""
     chosen_index = None if subfolder else root_index
     weights = find_weight_set(folder, subfolder, names, EXTENSION, chosen_index)
     if weights and chosen_index:

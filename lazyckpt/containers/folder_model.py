@@ -86,14 +86,14 @@ def read_folder(folder: Folder, read_component: ComponentReader) -> Model | None
 
 
 def _may_be_component(folder: Folder, subfolder: str) -> bool:
-    """Whether a subfolder may be part of the model. A linked one is only if the model lists it."""
+    """Whether a subfolder may hold part of the model. A symlinked one must be listed in the model's configs."""
     if not subfolder or _COPY_FOLDER.match(subfolder) or is_run_folder(subfolder):
         return False
     return not folder.file(key_of(subfolder, "config.json")).links_outside or subfolder in declared_folders(folder)
 
 
 def assemble(folder: Folder, found: Mapping[str, Found], *, is_archive: bool = False) -> Model:
-    """Gives each component its config, and accounts for every other file in the folder.
+    """Builds a `Model` from indexed tensors: adds the configs, and sorts other files into kept and left behind.
 
     With `is_archive`, the folder was packed as one model, and so holds nothing else.
     """
@@ -147,7 +147,7 @@ def stray_files(folder: Folder, paths: Collection[str], components: Collection[s
 
 
 def spare_files(folder: Folder, paths: Iterable[str]) -> dict[str, Callable[[], ByteSource]]:
-    """Openers for the files outside the model, which `copy` may ask for. They are lazy, as some cannot be read."""
+    """Maps each file that is no part of the model to a function that opens it, in case `copy` names it."""
     return {path: partial(folder.file, path) for path in paths}
 
 
@@ -196,7 +196,7 @@ def _component(part: Found, config_name: str, config_file: ByteSource | None, no
 def _without_paths(
     component: Component, subfolder: str, code: Sequence[ByteSource], notes: list[str], hazards: list[Hazard]
 ) -> Component:
-    """Takes the local paths out of a config and the metadata. One that a loader would have opened is a hazard."""
+    """Removes local paths from a component's config and metadata. Adds a hazard for any that a loader needs."""
     redactor = Redactor()
     config = redactor.data(component.config)
     file = component.config_file
@@ -220,7 +220,7 @@ def _without_paths(
 
 
 def _tied_twin(tensors: Mapping[str, Node], config: Config) -> str | None:
-    """Finds a tied head that a torch file lists beside its embedding, so that only the embedding is kept.
+    """The name of the embedding whose storage `lm_head.weight` shares, if the config ties the two.
 
     Unless the config itself says that they are tied, a loader may not tie them, so both stay.
     """

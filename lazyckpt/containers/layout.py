@@ -28,7 +28,7 @@ class Placement(NamedTuple):
 
 
 class OutputFile(ABC):
-    """One file of the plan, and one task of a cluster. It can be pickled, and written any number of times.
+    """One planned output file, which is also one task on a cluster. It can be pickled, and written repeatedly.
 
     By default it is stored as it is, under its path. One that is stored in another way overrides
     `open`, `is_intact`, `stored_paths` and `footprint`.
@@ -51,13 +51,13 @@ class OutputFile(ABC):
         return (placement.node for placement in self.placements())
 
     def open(self, store: Store, *, in_ranges: bool) -> Sink:
-        """Opens the file's sink in a store. With `in_ranges`, the sink is resumable if the store allows that."""
+        """Opens this file for writing in a store. With `in_ranges`, the write is resumable if the store allows."""
         if in_ranges:
             return store.reopen(self.path, self.size)
         return store.create(self.path, self.size)
 
     def is_intact(self, receipt: Receipt, leftovers: Leftovers) -> bool:
-        """Whether this file, or a range of it, is as it was written. It may raise in place of False."""
+        """Whether the bytes that an earlier run wrote still match their receipt's checksum. It may also raise."""
         if not receipt.spans:
             return _is_stored_whole(receipt, leftovers)
         source = leftovers.unfinished(self.path)
@@ -68,11 +68,11 @@ class OutputFile(ABC):
         return share.value == receipt.crc32
 
     def stored_paths(self, receipt: Receipt) -> Collection[str]:
-        """The files or folders of the store that hold the bytes of a receipt."""
+        """The paths in the destination that hold the finished file or range that `receipt` records."""
         return [self.path]
 
     def footprint(self) -> Collection[str]:
-        """The files or folders of the store that will hold all its bytes."""
+        """The paths in the destination that writing this file will create."""
         return [self.path]
 
 
@@ -132,7 +132,7 @@ class Layout:
 
 
 class Writer(ABC):
-    """One container's way of turning a model into files. Making one checks the options."""
+    """The base class that plans a model's output files in one format. Its constructor checks the options."""
 
     container: str
     """The container's name, such as `safetensors`."""
@@ -153,7 +153,7 @@ class Writer(ABC):
         """The Hub repos that the output must not name, in whatever the container itself carries over."""
 
     def prepare(self, model: Model, pre_tokenizer: str | None) -> Model:
-        """The model to lay out. A container that renames or leaves out tensors adds a step that says so."""
+        """Adapts the model to this file format, recording a step if tensors are renamed or left out."""
         return model
 
     @abstractmethod

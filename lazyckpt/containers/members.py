@@ -69,7 +69,7 @@ class ReadAhead:
         self._blocks: deque[tuple[int, bytes]] = deque(maxlen=4)
 
     def held(self, offset: int, length: int) -> bytes | None:
-        """The bytes of a range if they are already buffered, or else None."""
+        """Returns a byte range from the read-ahead buffer, or None if it is not buffered."""
         for start, block in self._blocks:
             if start <= offset and offset + length <= start + len(block):
                 return block[offset - start : offset - start + length]
@@ -86,7 +86,7 @@ class ReadAhead:
 
 
 def inner_path(written: str, label: str) -> str:
-    """Normalizes a path that a file names. Refuses one that leads out of its folder or archive."""
+    """Normalizes a relative path found in an index or archive. Refuses a path that leads outside its folder."""
     path = normpath(written.replace("\\", "/"))
     is_absolute = re.match(r"([A-Za-z]:)?/", path)
     if is_absolute or path.split("/")[0] == ".." or "\0" in path:

@@ -13,13 +13,13 @@ _SET_ON_LOADING = ("_name_or_path", "name_or_path", "cache_dir")
 
 
 def opened_settings(keys: Collection[str], code: Iterable[ByteSource] = ()) -> list[str]:
-    """The config `keys` whose paths a loader opens: those that name another model, or that `code` reads."""
+    """The config `keys` whose values a loader opens as paths: they name another model, or `code` reads them."""
     keys = [key for key in keys if key.rpartition(".")[2] not in _SET_ON_LOADING]
     text = "\n".join(file.read(0, file.size).decode(errors="replace") for file in code) if keys else ""
     return [key for key in keys if _OTHER_MODEL.fullmatch(key) or reads_setting(text, key.rpartition(".")[2])]
 
 
 def reads_setting(code: str, name: str) -> bool:
-    """Whether code has `config.name`, or the name in quotes, as `getattr` and a lookup do."""
+    """Whether Python source `code` seems to read the config field `name`, as `config.name` or in quotes."""
     name = re.escape(name)
     return re.search(rf"""(config|cfg)\.{name}\b|["']{name}["']""", code) is not None

@@ -75,7 +75,7 @@ def is_documentation_or_image(path: str) -> bool:
 
 
 def is_run_folder(subfolder: str) -> bool:
-    """Whether a subfolder is named as a training run's checkpoints or logs are."""
+    """Whether a subfolder's name is that of a training run's checkpoints or logs, such as `checkpoint-500`."""
     return _RUN_FOLDER.search(subfolder) is not None
 
 
@@ -142,7 +142,7 @@ class _Search:
         self._take(belongs)
 
     def _take_code(self) -> None:
-        """Adds the modules that the configs name, all that those import, and the files that they name in turn."""
+        """Marks as the model's the Python modules that its configs name, their imports, and the files they name."""
         modules = set(self._named_modules()) if any(path.endswith(".py") for path in self._undecided) else set()
         self._take(modules.__contains__)
         unread = [path for path in self.found if path.endswith(".py")]
@@ -153,7 +153,7 @@ class _Search:
             self._take_named_by(code, dirname(path))
 
     def _take_named_by(self, code: str, home: str) -> None:
-        """Adds the files that code in the folder `home` names, directly or through a setting."""
+        """Marks as the model's the files that Python source `code` names, literally or through a config field."""
         texts = set(_LITERAL.findall(code))
         texts.update(value for key, value in self._file_settings if reads_setting(code, key))
         paths = {normpath(join(home, text)) for text in texts}
@@ -168,7 +168,7 @@ class _Search:
 
     @cached_property
     def _file_settings(self) -> list[tuple[str, str]]:
-        """The keys of the configs whose values name a file or a folder that is there, with those values."""
+        """The key and value of each config field whose value names a file or subfolder not yet classified."""
         present = {*self._undecided, *map(dirname, self._undecided)}
         configs = (_read_json(self._folder, path) for path in filenames.CONFIGS)
         return [(key, text) for config in configs for key, text in _texts(config) if normpath(text) in present]
@@ -193,7 +193,7 @@ class _Search:
                 yield from _module_paths(home, module)
 
     def _take_pictures(self) -> None:
-        """Adds the images that a model card shows."""
+        """Marks as the model's own the image files that its model card links to."""
         if not any(path.lower().endswith(_PICTURES) for path in self._undecided):
             return
         for card in [path for path in self.found if path.lower().endswith(".md")]:
@@ -216,7 +216,7 @@ def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _code_references(value: Any, *, is_code: bool = False) -> Iterator[str]:
-    """The text under a config's `auto_map` and the like, at any depth."""
+    """Yields the class and module names under a config's `auto_map` and similar keys, at any depth."""
     if isinstance(value, dict):
         for key, inner in value.items():
             yield from _code_references(inner, is_code=is_code or key in _CODE_KEYS)
@@ -228,7 +228,7 @@ def _code_references(value: Any, *, is_code: bool = False) -> Iterator[str]:
 
 
 def _imported_paths(path: str, code: str) -> Iterator[str]:
-    """Where the modules would lie that the file `path` imports. The code is only searched, and never run."""
+    """Yields the possible paths of the modules that the Python file `path` imports, without running its code."""
     for match in _IMPORT.finditer(code):
         home = join(dirname(path), *[".."] * (len(match["dots"] or ".") - 1))
         for name in re.findall(r"[\w.]+|\*", re.sub(r"#.*|\bas\s+\w+", "", match["names"])):
@@ -250,7 +250,7 @@ def _read_text(folder: Folder, path: str) -> str:
 
 
 def _read_json(folder: Folder, path: str) -> dict[str, Any]:
-    """Reads a JSON file. Empty if it is missing or damaged, since a loader learns nothing from it either."""
+    """Reads a JSON file of the folder, or returns an empty dict if the file is missing or damaged."""
     try:
         return read_object(folder.file(path)) if path in folder.names else {}
     except RefusedError:

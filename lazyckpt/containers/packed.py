@@ -14,7 +14,7 @@ Item = TypeVar("Item")
 
 
 class PackedFile(OutputFile):
-    """A virtual output file of tensors end to end, which its sink writes to their real places."""
+    """A group of tensors that is scheduled as if it were one file, though each tensor is written elsewhere."""
 
     def __init__(self, path: str, nodes: Sequence[Node], tensor_count: int) -> None:
         self.path = path
@@ -45,7 +45,7 @@ class UnpackingSink(Sink):
 
     @abstractmethod
     def write_node(self, number: int, offset: int, data: memoryview) -> None:
-        """Writes some bytes of one node, at `offset` within its row-major bytes."""
+        """Writes `data` at byte `offset` of the tensor with index `number`."""
 
     def write(self, offset: int, data: memoryview) -> None:
         for number, start, length in self._file.nodes_between(offset, offset + len(data)):

@@ -16,7 +16,7 @@ from lazyckpt.storage.folder import Folder
 
 @dataclass(frozen=True)
 class FileReader:
-    """Reads a container that is one file."""
+    """An entry in the table of single-file checkpoint formats: how to recognise a file, and what reads it."""
 
     name: str
     """What messages call a file of this container."""
@@ -34,7 +34,7 @@ class FileReader:
 
 @dataclass(frozen=True)
 class FolderReader:
-    """Reads a container that is a whole folder."""
+    """An entry in the table of folder checkpoint formats: how to recognise a folder, and what reads it."""
 
     recognises: Callable[[Folder], bool]
     """Whether a folder is of this container, judging by the names of its files."""

@@ -49,7 +49,7 @@ class _Listing:
 
 
 def read_header(source: ByteSource) -> Header:
-    """Indexes a file. Refuses one whose tensors do not cover its data exactly."""
+    """Parses a safetensors header into lazy tensors. Refuses a file whose tensors do not cover its data exactly."""
     text = _read_header_text(source)
     data_start = _LENGTH_BYTES + len(text)
     entries = parse_object(text, f"The header of {source.label}", functools.partial(_compact, {}))
@@ -78,7 +78,7 @@ def _read_header_text(source: ByteSource) -> bytes:
 
 
 def _compact(known_shapes: dict[Shape, Shape], pairs: list[tuple[str, Any]]) -> _Listing | dict[str, Any]:
-    """A JSON object as a `_Listing` if it is one, and otherwise as a dictionary.
+    """A JSON parser hook that turns a tensor's header entry into a small `_Listing`, and other objects into dicts.
 
     A large header stays small in memory, since no listing is kept as a dictionary and equal shapes are shared.
     """
@@ -122,7 +122,7 @@ def _stored(source: ByteSource, data_start: int, name: str, listing: object) -> 
 
 @functools.lru_cache(maxsize=1024)  # A model has many tensors and few kinds.
 def _checked_kind(dtype: DType | str, shape: Shape, length: int) -> tuple[DType, Shape]:
-    """The dtype and shape of a node that is listed with `length` bytes. A ValueError says what is wrong."""
+    """Validates a header entry's dtype and shape against its `length` in bytes. Raises ValueError if they misfit."""
     if isinstance(dtype, str):
         raise ValueError(f"has dtype {dtype}, which is not one of {', '.join(BY_CODE)}")
     if len(shape) > MAX_RANK:
@@ -159,12 +159,12 @@ def _refuse_overlaps_and_gaps(source: ByteSource, data_start: int, ranges: list[
 
 
 def header_entry(name: str, node: Node, start: int, stop: int) -> str:
-    """One tensor's key and value in a header, as compact JSON after a comma."""
+    """Formats one tensor's entry for a safetensors header, as compact JSON with a leading comma."""
     return f',{quoted(name)}:{{{_type_and_shape(node.dtype, node.shape)},"data_offsets":[{start},{stop}]}}'
 
 
 def entries_length(names: Sequence[str], nodes: Sequence[Node], sizes: Sequence[int]) -> int:
-    """The length of every `header_entry` of tensors that lie in this order. Refuses one that has no entry.
+    """The total length of these tensors' entries in a safetensors header, computed without building the text.
 
     Planning needs only the length, and adding that up is several times faster than writing the text.
     """

@@ -12,12 +12,12 @@ PROVENANCE_KEY = "lazyckpt"
 
 
 def read_lone_file(folder: Folder, path: str) -> Model:
-    """Indexes one file as a whole model."""
+    """Opens a single safetensors file as a whole model, reading only its header."""
     return assemble(folder, {ROOT: read_set(folder, ROOT, WeightSet("model", [path]))})
 
 
 def read_set(folder: Folder, subfolder: str, weights: WeightSet) -> Found:
-    """Indexes the shards of one component. What lazyckpt recorded in their metadata is left out."""
+    """Indexes the safetensors shards of one model or sub-model. lazyckpt's own metadata keys are dropped."""
     headers = folder.read_each(weights.files, read_header)
     notes: list[str] = []
     tensors = merge_shards(weights, [header.tensors for header in headers], folder.label, notes.append)

@@ -38,7 +38,7 @@ _ENTRY_BYTES = 80  # More than a header entry takes, apart from its name and sha
 
 
 class GeneratedFile(OutputFile):
-    """An output file with text that grows with the tensor count, and so is generated in pieces when written."""
+    """An output file whose text, such as a header or an index, is generated piece by piece as it is written."""
 
     @abstractmethod
     def text(self) -> Iterator[str]: ...
@@ -60,7 +60,7 @@ class _Run:
 
 
 class _Contents:
-    """The tensors of one shard. Sizes that would misalign whatever follows go last, widest type first."""
+    """Collects one shard's tensors in file order. Those whose size is no multiple of 8 go last, for alignment."""
 
     def __init__(self) -> None:
         self._aligned = _Run()
@@ -240,7 +240,7 @@ def _metadata(component: Component) -> dict[str, str]:
 
 
 def _shard(folder: str, component: Component, limit: int) -> list[OutputFile]:
-    """A component's weight files: one shard, or several with an index."""
+    """Plans the safetensors files of one model or sub-model: a single file, or several shards with an index."""
     metadata = _metadata(component)
     groups = _fill_shards(component, limit)
     stem = key_of(folder, component.stem)
@@ -254,7 +254,7 @@ def _shard(folder: str, component: Component, limit: int) -> list[OutputFile]:
 
 
 def _fill_shards(component: Component, limit: int) -> list[_Contents]:
-    """Fills each shard up to `limit` bytes. The parts of a weight stay together, even if they exceed it."""
+    """Groups tensors into shards of up to `limit` bytes. A quantized weight and its scales share one shard."""
     empty_header = len(json.dumps(_metadata(component))) + _ENTRY_BYTES
     groups: list[_Contents] = []
     data_bytes = 0

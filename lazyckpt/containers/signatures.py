@@ -18,7 +18,7 @@ _NEMO_WEIGHT_FILE = re.compile(r"([^/]*rank[^/]*/)?model_weights\.ckpt")
 
 
 class Kind(Enum):
-    """The kinds of file that more than one part of lazyckpt has to tell apart."""
+    """The file formats that are recognised by their first bytes."""
 
     SAFETENSORS = auto()
     ZIP = auto()
@@ -65,11 +65,11 @@ def is_zarr_store(folder: Folder) -> bool:
 
 
 def _describes_zarr_child(path: str) -> bool:
-    """A subfolder that ends in `.zarr` is a store of its own, and no child."""
+    """Whether a path is the `zarr.json` of a direct subfolder, other than a separate `*.zarr` store."""
     subfolder, _, rest = path.partition("/")
     return rest == ZARR_METADATA and not subfolder.endswith(".zarr")
 
 
 def is_nemo_or_distributed(folder: Folder) -> bool:
-    """Whether the folder has a file that an unpacked .nemo or a distributed checkpoint would."""
+    """Whether the folder's file names suggest an unpacked .nemo or a torch distributed checkpoint."""
     return any(_DISTRIBUTED_FILE.fullmatch(path) or _NEMO_WEIGHT_FILE.fullmatch(path) for path in folder.names)

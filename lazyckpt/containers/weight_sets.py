@@ -38,7 +38,7 @@ _VARIANT = r"\.[^.]*[^.\d][^.]*"  # Such as .fp16. Digits alone number a rank.
 
 @dataclass(frozen=True)
 class WeightSet:
-    """The files that hold one component. Paths are relative to the folder that was opened."""
+    """The weight files and shard index of one model or sub-model. Paths are relative to the opened folder."""
 
     stem: str
     files: Sequence[str]
@@ -119,13 +119,13 @@ def find_torch_set(
 
 
 def stem_of(name: str) -> str | None:
-    """The known stem that a weight file or index is named after, if any."""
+    """The standard base name of a weight file or index, such as `pytorch_model`. None for any other name."""
     stem = _SHARD_NUMBER.sub("", basename(name).partition(".")[0])
     return stem if stem in KNOWN_STEMS else None
 
 
 def adapter_file(names: Sequence[str]) -> str | None:
-    """The file or index of an adapter among a folder's sorted `names`. Safetensors win, as they come last."""
+    """Finds an adapter's weight file or index among a folder's sorted `names`, preferring safetensors."""
     if MLX_ADAPTER in names:
         return MLX_ADAPTER
     return next((name for name in reversed(names) if _ADAPTER_FILE.fullmatch(name)), None)
@@ -199,7 +199,7 @@ def _label_of(match: re.Match[str]) -> str:
 
 
 def _likeliest_torch_files(files: list[str], subfolder: str) -> list[str]:
-    """The torch files that most likely hold weights. An unknown name counts only at the root, and alone."""
+    """Picks the torch files most likely to hold weights, by name. Unknown names count only at the top level."""
     as_transformers_chooses = [name for name in files if stem_of(name) == "pytorch_model"]
     models = [name for name in files if stem_of(name) not in (None, ADAPTER_STEM)]
     adapters = [name for name in files if stem_of(name) == ADAPTER_STEM]
@@ -219,7 +219,7 @@ def _refuse_ranks(files: Sequence[str], where: str) -> None:
 
 
 def _output_stem(label: str | None) -> str:
-    """The stem under which the set is written as safetensors."""
+    """The base name of the output's safetensors files, such as `model` for a source named `pytorch_model`."""
     stem = (label or "").partition(".")[0]
     if stem in KNOWN_STEMS and stem != "pytorch_model":
         return stem
@@ -227,7 +227,7 @@ def _output_stem(label: str | None) -> str:
 
 
 def _preferred_label(labels: set[str], indexes: Mapping[str, str], where: str) -> str | None:
-    """The label of the set to open. None when no file has a known name, so that all form one set."""
+    """Chooses which set of weight files to open, such as `model.fp16`. None means all files together."""
     others = {label for label in labels if label.partition(".")[0] != ADAPTER_STEM}
     for stem in KNOWN_STEMS:
         if stem == ADAPTER_STEM and others:

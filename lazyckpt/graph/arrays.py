@@ -42,7 +42,7 @@ class _Given(Node):
 
     @abstractmethod
     def fetch(self, index: tuple[Any, ...]) -> HostArray:
-        """Reads a region of the array, in the carrier type."""
+        """Reads a slice of the user's array into NumPy, with narrow floats viewed as integers."""
 
 
 class _NumPyArray(_Given):
@@ -60,7 +60,7 @@ class _TorchTensor(_Given):
 
 
 class _DaskArray(_Given):
-    """A Dask array as a node. Chunks follow its blocks, each of which is computed whole by one thread."""
+    """A Dask array as a lazy tensor. It is read in whole Dask blocks, each computed by one thread."""
 
     __slots__ = ()
 
@@ -98,7 +98,7 @@ def _carried(values: Any, dtype: DType) -> HostArray:
 
 
 def identity_of(array: Any) -> Hashable:
-    """A key that is equal for arrays that view the same memory alike, as a module's tied weights do."""
+    """A key that is equal for torch tensors that are identical views of the same memory, such as tied weights."""
     if _is_instance(array, "torch", "Tensor") and _obstacle(array) is None and array.numel():
         return array.device, array.data_ptr(), array.dtype, array.shape, array.stride(), array.is_conj(), array.is_neg()
     return id(array)

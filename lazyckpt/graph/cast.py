@@ -13,7 +13,7 @@ from lazyckpt.hazards import Hazard, Risk
 
 
 class Cast(Unary):
-    """Rounds to nearest even, as torch does, and records a hazard if a finite value overflows."""
+    """A lazy dtype cast. It rounds to nearest even, as torch does, and records a hazard if a value overflows."""
 
     __slots__ = ("name",)
     kernels = ("dense.cast",)

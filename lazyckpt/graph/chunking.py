@@ -17,7 +17,7 @@ _TOLERATED_WORK = 1.3  # Times that of the most efficient chunk.
 
 
 class Tiling(NamedTuple):
-    """One way to cut a producer into chunks, and what it costs."""
+    """A chunk shape for computing a lazy tensor, with its cost in memory, reads and downloads."""
 
     tile: Shape
     memory: int
@@ -33,7 +33,7 @@ class Tiling(NamedTuple):
 
 
 class Chunker:
-    """Chooses chunk shapes: about `target` bytes for each kernel of a chain, or up to `limit` if that saves work."""
+    """Chooses the shape of the chunks that a tensor is computed in, aiming at `target` bytes and at most `limit`."""
 
     def __init__(self, target: int, limit: int) -> None:
         self.target = min(target, limit)
@@ -60,7 +60,7 @@ class Chunker:
         return Tiling((length,), size, size, download)
 
     def _search(self, producer: Producer) -> Tiling:
-        """The largest tiling within the target, or the next larger one that is nearly the most efficient."""
+        """Picks a tensor's chunk shape: the largest within the memory target, or a larger one if that saves work."""
         fitting = self._fitting_tilings(producer)
         # Each kernel costs a chunk some time in Python, which only a larger chunk repays.
         kernel_count = sum(bool(link.kernels) for link in chain(producer))
@@ -75,7 +75,7 @@ class Chunker:
         return candidates[0]
 
     def _fitting_tilings(self, producer: Producer) -> list[Tiling]:
-        """Every tiling within the memory limit, smallest first."""
+        """Lists the candidate chunk shapes, doubling from the smallest until the memory limit is reached."""
         elements, smallest = _smallest(producer)
         fitting = [smallest]
         while fitting[-1].tile != producer.shape:
@@ -90,7 +90,7 @@ class Chunker:
 
 
 def least_chunk_bytes(producers: Iterable[Producer]) -> int:
-    """The memory that a chunk must be allowed, for each of `producers` to be computed at all."""
+    """The least memory, in bytes, in which the smallest chunk of each of `producers` can be computed."""
     least = 0
     for producer in producers:
         _, tiling = _smallest(producer)
@@ -99,12 +99,12 @@ def least_chunk_bytes(producers: Iterable[Producer]) -> int:
 
 
 def smallest_region(producer: Producer) -> Region:
-    """The smallest region that a producer can compute, at its first corner."""
+    """The smallest block that a lazy tensor can be computed in, placed at the tensor's origin."""
     return whole(tile_of(producer, 1))
 
 
 def _smallest(producer: Producer) -> tuple[int, Tiling]:
-    """The fewest elements that are worth a chunk, and their tiling."""
+    """Finds the smallest worthwhile chunk of a lazy tensor. Returns its element count, and its shape and cost."""
     elements = _SMALLEST_CHUNK
     tiling = _measure(producer, elements)
     if tiling.memory <= _CHEAP_CHUNK:
@@ -118,7 +118,7 @@ def _smallest(producer: Producer) -> tuple[int, Tiling]:
 
 
 def tile_of(producer: Producer, elements: int) -> Shape:
-    """A tile of about `elements`: whole trailing axes, then a number of grains along one more.
+    """A chunk shape of about `elements` elements: whole trailing axes, and whole blocks along one more axis.
 
     That number is a power of two, so that the edges of chunks meet the blocks of earlier steps.
     """
@@ -155,7 +155,7 @@ def _measure(producer: Producer, elements: int) -> Tiling:
 
 
 def _sample_regions(shape: Shape, tile: Shape) -> list[Region]:
-    """A few chunks to measure: evenly spaced ones, and the second, the first that may straddle a block."""
+    """Picks a few chunks whose cost is measured: evenly spaced ones, and the second, which may straddle a block."""
     counts = list(map(ceil_div, shape, tile))
     last = math.prod(counts) - 1
     numbers = {last * step // (_SAMPLES - 1) for step in range(_SAMPLES)} | {min(1, last)}

@@ -9,7 +9,7 @@ _MANY_OBJECTS = 100_000
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Pauses the collector, and then leaves it as it was found. It also serves as a decorator.
+    """Pauses Python's garbage collector within a block or a decorated function, and then restores it.
 
     A large graph is millions of objects without a cycle. The collector would walk them all again
     and again as they are made, and free none.
@@ -25,7 +25,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def _age_if_many() -> None:
-    """Moves many new objects straight to the oldest generation, which spares a walk for each younger one.
+    """Moves all objects to the garbage collector's oldest generation if many are new, to avoid repeated scans.
 
     Objects that the program itself has frozen must stay so.
     """

@@ -60,7 +60,7 @@ class CpuDevice(Device):
             deliver(region, as_arrays(producer, result))
 
     def _start(self, precomputed: Mapping[Precomputed, Any]) -> contextlib.ExitStack:
-        """Begins a chunk. Its mapped windows stay valid until the returned stack closes."""
+        """Resets the buffer for a new chunk. Returns a context that keeps the chunk's memory maps open."""
         self._used_bytes = 0
         self._mapped_bytes = 0
         self._watched = []

@@ -26,7 +26,7 @@ HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 
 class Findings:
-    """What computing reveals about the data: hazards, warnings, and named lists of sums."""
+    """Collects what a job learns from tensor values as it computes: hazards, warnings, and running sums."""
 
     def __init__(self) -> None:
         self.hazards: set[Hazard] = set()
@@ -59,7 +59,7 @@ Observer: TypeAlias = Callable[[HostArray, Findings], None]
 
 
 class Device(ABC):
-    """Computes one chunk at a time. Work may be queued, so a node never looks at an array's values.
+    """The CPU or GPU backend that computes one chunk of a tensor at a time, perhaps asynchronously.
 
     Every array is valid until the chunk has been delivered, and no longer.
     """
@@ -86,15 +86,15 @@ class Device(ABC):
 
     @abstractmethod
     def contiguous(self, array: Array) -> Array:
-        """The array itself if it is contiguous, else a copy."""
+        """Returns the array itself if it is contiguous, or else a contiguous copy."""
 
     @abstractmethod
     def permute(self, array: Array, axes: Sequence[int]) -> Array:
-        """A contiguous copy with its axes reordered."""
+        """Returns a contiguous copy of the array with its axes reordered."""
 
     @abstractmethod
     def reinterpret(self, array: Array, dtype: DType) -> Array:
-        """The same bytes as another type; the last axis grows or shrinks to fit."""
+        """Views the array's bytes as another dtype. The last axis grows or shrinks to fit."""
 
     @abstractmethod
     def upload(self, array: HostArray) -> Array:
@@ -109,7 +109,7 @@ class Device(ABC):
         return value
 
     def stage(self, node: "Stage") -> "Stored":
-        """The stored values of a stage, which an earlier pass computed, to be passed to `read`."""
+        """Looks up an intermediate tensor that an earlier pass computed and stored, for passing to `read`."""
         stored: Stored = self._precomputed[node]
         return stored
 
@@ -118,7 +118,7 @@ class Device(ABC):
         """Hands a small array to `observe` once the chunk is computed, before it is delivered."""
 
     def flag(self, fault: str | Hazard) -> Array:
-        """One int32 that a kernel sets to refuse the job with a message, or to record a hazard that may be allowed."""
+        """Allocates an int32 error flag for a kernel. If the kernel sets it, `fault` is raised or recorded."""
 
         def observe(value: HostArray, findings: Findings) -> None:
             if not value[0]:

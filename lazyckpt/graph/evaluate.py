@@ -20,7 +20,7 @@ Structure: TypeAlias = tuple[Any, ...]
 
 
 def evaluate(producer: Producer, region: Region, device: Device, computed: Computed | None = None) -> Array:
-    """Computes any region of a node, or a region of a joint that is aligned to its grain."""
+    """Computes one region of a lazy tensor on a device, after recursively computing the inputs that it needs."""
     if computed is None:
         computed = {}
     aligned = widen(region, producer.grain, producer.shape)
@@ -36,7 +36,7 @@ def evaluate(producer: Producer, region: Region, device: Device, computed: Compu
 
 
 def as_arrays(producer: Producer, result: Any) -> Sequence[Array]:
-    """What `evaluate` returned, as one array for a node or one for each output of a joint."""
+    """Wraps the result of `evaluate` as a tuple of arrays, whether the operation has one output or several."""
     if isinstance(producer, Joint):
         return tuple(result)
     return (result,)
@@ -76,7 +76,7 @@ def _add_cost(producer: Producer, region: Region, cost: Cost, seen: set[tuple[Pr
 
 
 def structure(producer: Producer, precomputed: list[Precomputed], known: dict[Producer, Structure]) -> Structure:
-    """A key that is equal for producers whose chunks cost the same, as in the layers of a model.
+    """A cache key that is equal for lazy tensors with the same shapes and operations, as a model's layers have.
 
     The chain's precomputed nodes are appended to `precomputed`, which saves planning a second
     walk. `known` starts empty, and keeps a producer with several readers from being walked twice.
@@ -98,7 +98,7 @@ def structure(producer: Producer, precomputed: list[Precomputed], known: dict[Pr
 
 
 def chain(producer: Producer) -> Iterator[Producer]:
-    """Each producer that takes part in computing a chunk. It ends at precomputed nodes."""
+    """Yields `producer` and the operations that feed it, stopping at values that an earlier pass computes."""
     pending = [producer]
     seen = {producer}
     while pending:
@@ -113,7 +113,7 @@ def chain(producer: Producer) -> Iterator[Producer]:
 
 
 def upstream(producers: Iterable[Producer]) -> set[Producer]:
-    """These producers and all that they depend on, also by way of statistics and stages."""
+    """The given graph operations and all that they depend on, including the inputs of earlier passes."""
     pending = list(producers)
     seen = set(pending)
     while pending:

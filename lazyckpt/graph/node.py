@@ -21,7 +21,7 @@ Need: TypeAlias = tuple["Producer", Region]
 
 
 class Producer:
-    """Anything that computes regions: a `Node` gives one array for each, a `Joint` several.
+    """The base class of the lazy graph's operations: a `Node` has one output tensor, and a `Joint` several.
 
     It is not an ABC, which would slow planning's millions of `isinstance` calls. mypy checks the
     abstract methods instead.
@@ -50,14 +50,14 @@ class Producer:
 
     @property
     def variant(self) -> Hashable:
-        """Whatever changes `needs` or `scratch` beyond the class, shapes, dtypes and grain.
+        """Any parameters beyond class, shapes, dtypes and grain that affect this operation's reads or memory.
 
         Producers that agree in all of these are sized once and share the result.
         """
         return None
 
     def needs(self, region: Region) -> Sequence[Need]:
-        """The regions of inputs that `region` is computed from. By default, the same one of each."""
+        """Lists the region of each input that is needed to compute `region`. By default, that same region."""
         return [(node, region) for node in self.inputs]
 
     def is_zero(self, region: Region, device: Device) -> bool:
@@ -88,7 +88,7 @@ class Node(Producer):
 
 
 class PartSpec(NamedTuple):
-    """Describes one result of a `Joint`.
+    """The dtype and relative shape of one output of a multi-output operation, such as a quantizer's scales.
 
     Along each axis, `per` positions of the joint make `gives` positions of the result, or one if
     `gives` is None. A scale for each 16 columns has `per=(1, 16)`.
@@ -115,7 +115,7 @@ def _output_shape(output: PartSpec, joint_shape: Shape) -> Shape:
 
 
 class Joint(Producer):
-    """Computes several tensors at once, as one encode fills codes, scales and zero points.
+    """An operation with several output tensors, such as a quantizer that gives codes, scales and zero points.
 
     Its shape is that of the weight, and `compute` returns a tuple with one array for each of `outputs`.
     Its grain must make every output's edges whole numbers.
@@ -139,7 +139,7 @@ class Joint(Producer):
 
 
 class JointPart(Node):
-    """One output of a `Joint` as a node. Parts that are written or read together are computed once."""
+    """One output of a multi-output operation, as a lazy tensor. Outputs used together are computed once."""
 
     __slots__ = ("index", "joint")
 
@@ -178,13 +178,13 @@ class JointPart(Node):
 
 
 class Precomputed(Node):
-    """A node that depends on whole tensors, so it takes a pass of its own before its readers."""
+    """A lazy tensor that depends on whole input tensors, and so is computed in a separate, earlier pass."""
 
     __slots__ = ("__weakref__",)
 
     @property
     def partials(self) -> Sequence[Node]:
-        """The nodes of partial results that the pass computes. They are its inputs, and never joints."""
+        """The lazy tensors of partial results, such as per-row maxima, that this value is computed from."""
         return self.inputs  # type: ignore[return-value]
 
     def needs(self, region: Region) -> Sequence[Need]:
@@ -208,7 +208,7 @@ class Statistic(Precomputed):
 
     @abstractmethod
     def reduce(self, values: Sequence[HostArray]) -> HostArray:
-        """Reduces the partial results, one array for each input, to an array of this node's shape and carrier type."""
+        """Combines the partial results, one array for each input, into the statistic's final value."""
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         value = device.statistic(self)
@@ -218,7 +218,7 @@ class Statistic(Precomputed):
 
 
 class Histogram(Statistic):
-    """A statistic whose first input has a row of integer counts for each block.
+    """A statistic that sums integer bin counts, of which its first input has one row for each block of a tensor.
 
     Integers add up alike in any order, so the rows are added as they arrive, and are never held together.
     In their place, `reduce` gets one row of int64 totals.

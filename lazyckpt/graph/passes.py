@@ -18,7 +18,7 @@ Deliver: TypeAlias = Callable[[Region, Sequence[HostArray]], None]
 
 
 def collect_into(out: HostArray) -> Deliver:
-    """Delivers a node's chunks to their places in `out`."""
+    """Returns a callback that copies each computed chunk of a tensor to its place in `out`."""
 
     def deliver(region: Region, arrays: Sequence[HostArray]) -> None:
         out[within(region, whole(out.shape))] = arrays[0]
@@ -27,7 +27,7 @@ def collect_into(out: HostArray) -> Deliver:
 
 
 def _add_into(totals: HostArray) -> Deliver:
-    """Delivers a node's chunks by adding each of their rows to `totals`."""
+    """Returns a thread-safe callback that adds the rows of each computed chunk to `totals`."""
     lock = threading.Lock()
 
     def deliver(region: Region, arrays: Sequence[HostArray]) -> None:
@@ -54,7 +54,7 @@ def collectors_for(statistic: Statistic) -> tuple[list[HostArray], list[Deliver]
 
 
 def write_into(array: ScratchArray) -> Deliver:
-    """Delivers a node's chunks to their places in a scratch array."""
+    """Returns a callback that writes each computed chunk of a tensor to its place in a scratch array."""
     return lambda region, arrays: array.write(region, arrays[0])
 
 
@@ -67,7 +67,7 @@ def reduced(statistic: Statistic, partials: Sequence[HostArray]) -> HostArray:
 
 
 def finish_stage(stage: Stage, partials: Sequence[ScratchArray], out: ScratchArray) -> Stored:
-    """Returns a stage's values once its pass has ended. A large statistic is first reduced into `out`."""
+    """Returns an intermediate tensor once its pass has ended, first reducing any partial results into `out`."""
     if isinstance(stage, LargeStatistic):
         stage.reduce_into(partials, out)
         for array in partials:

@@ -29,7 +29,7 @@ _ELEMENTS_COMPARED_AT_ONCE = 1 << 20
 
 
 def peek(node: Node) -> HostArray:
-    """Computes a node's values, in its carrier type. Slice a large tensor first, since the result is held whole."""
+    """Computes a lazy tensor now, as a NumPy array with narrow floats as integers. Slice a large tensor first."""
     with _Reader() as reader:
         return reader.read(node)
 
@@ -52,7 +52,7 @@ def same_values(first: Node, second: Node) -> bool:
 
 
 class _Reader(ExitStack):
-    """Computes nodes, and keeps the statistics and stages behind them until it is closed."""
+    """Computes lazy tensors on the calling thread, and caches their intermediate results until it is closed."""
 
     def __init__(self) -> None:
         super().__init__()

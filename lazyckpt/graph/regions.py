@@ -37,12 +37,12 @@ def widen(region: Region, grain: Shape, shape: Shape) -> Region:
 
 
 def coarsen(region: Region, block: Shape) -> Region:
-    """The cells that a region touches, in a grid with one cell for each `block`."""
+    """Converts a region from element to block coordinates, covering every `block` that it touches."""
     return tuple([(start // size, ceil_div(stop, size)) for (start, stop), size in zip(region, block, strict=True)])
 
 
 def within(inner: Region, outer: Region) -> tuple[slice, ...]:
-    """The index that picks `inner` from an array holding `outer`."""
+    """The tuple of slices that picks the region `inner` from an array that holds the region `outer`."""
     return tuple([slice(start - base, stop - base) for (start, stop), (base, _) in zip(inner, outer, strict=True)])
 
 
@@ -66,7 +66,7 @@ def span(region: Region, strides: Shape) -> tuple[int, int]:
 
 
 def runs(region: Region, shape: Shape) -> Iterator[tuple[int, int]]:
-    """The flat start and length of each unbroken stretch of a region, in order."""
+    """Yields the flat offset and length of each contiguous run of a region within a row-major tensor."""
     if not shape:
         yield 0, 1
         return
@@ -79,7 +79,7 @@ def runs(region: Region, shape: Shape) -> Iterator[tuple[int, int]]:
 
 
 def _run_axis(region: Region, shape: Shape) -> int:
-    """The outermost axis that a region's unbroken stretches extend along."""
+    """The outermost axis along which a region's elements are still contiguous in a row-major tensor."""
     axis = len(shape) - 1
     while axis > 0 and region[axis] == (0, shape[axis]):
         axis -= 1
@@ -98,7 +98,7 @@ def run_starts(region: Region, shape: Shape) -> np.ndarray[Any, np.dtype[np.int6
 
 
 def cover(shape: Shape, start: int, stop: int) -> Iterator[Region]:
-    """The regions that make up a flat range exactly, in order."""
+    """Splits the flat element range from `start` to `stop` of a row-major tensor into rectangular regions."""
     if len(shape) <= 1:
         yield ((start, stop),) if shape else ()
         return

@@ -19,14 +19,14 @@ SHORT_FLOATS = (BFLOAT16, FLOAT16)
 
 
 class Dither(NamedTuple):
-    """How one tensor is rounded: to the nearest, or by draws that are a hash of two keys and the position."""
+    """A tensor's rounding mode: to nearest, or stochastic with two keys that seed the random numbers."""
 
     is_stochastic: bool = False
     first_key: int = 0
     second_key: int = 0
 
     def derived(self, label: str) -> "Dither":
-        """The same kind of rounding, with draws that are independent of these and of any other label's."""
+        """Derives the same rounding mode with new seeds from `label`, for an independent random stream."""
         if not self.is_stochastic:
             return self
         text = f"{self.first_key} {self.second_key} {label}".encode(errors="surrogatepass")
@@ -47,7 +47,7 @@ def starts_bytes(region: Region) -> int:
 
 
 class _Rounded(Cast):
-    """A cast to 16 bits that rounds as its `Dither` says."""
+    """A lazy cast to a 16-bit float type with stochastic rounding."""
 
     __slots__ = ("dither",)
     kernels = ("dense.round_runs",)
@@ -96,6 +96,6 @@ class Updated(Unary):
 
 
 def updated(node: Node, before: Node) -> Node:
-    """`node` as an `Updated`, if it is a matrix or a stack that the kernels can compare with `before`."""
+    """Tags a merged weight with its value `before` the merge, if both are float tensors of one shape and 2+ axes."""
     is_comparable = node.shape == before.shape and node.dtype in KERNEL_FLOATS and before.dtype in KERNEL_FLOATS
     return Updated(node, before) if is_comparable and len(node.shape) > 1 else node

@@ -19,7 +19,7 @@ _NOWHERE = MemorySource(b"", "a stage that is yet to be computed")
 
 
 class StoredStage(Stored):
-    """A stage's computed values, in memory or in a scratch file, as a stored tensor."""
+    """An intermediate tensor that has been computed, and is read back from memory or a scratch file."""
 
     __slots__ = ()
 
@@ -54,7 +54,7 @@ class Stage(Precomputed):
 
     @property
     def stand_in(self) -> Stored:
-        """A stored tensor that costs as much to read as this stage will. It has no values."""
+        """A placeholder tensor without values, for estimating the cost of reading this intermediate tensor."""
         return StoredStage(_NOWHERE, 0, self.shape, self.dtype)
 
     def scratch(self, region: Region) -> int:
@@ -65,7 +65,7 @@ class Stage(Precomputed):
 
 
 class LargeStatistic(Stage):
-    """Like a `Statistic`, but neither its value nor its partial results have to fit in memory."""
+    """A reduction over whole tensors whose result and partial results may be kept on disk, not in memory."""
 
     __slots__ = ()
 
@@ -76,11 +76,11 @@ class LargeStatistic(Stage):
     @property
     @abstractmethod
     def working_bytes(self) -> int:
-        """The most that `reduce_into` holds at one time, the regions that it reads included."""
+        """The peak memory of `reduce_into` in bytes, including the regions that it reads."""
 
     @abstractmethod
     def reduce_into(self, partials: Sequence[StageArray], out: StageArray) -> None:
-        """Fills `out`, which starts as zeros, from one array for each of `inputs`.
+        """Combines the partial results, one array for each input, into `out`, which starts as zeros.
 
         The pieces that it works in must not depend on the cap, or the value would too.
         """

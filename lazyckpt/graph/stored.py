@@ -23,7 +23,7 @@ _SHORTEST_RUN = 16  # Bytes that are worth a read of their own, where gaps are t
 
 
 class Stored(Node):
-    """A tensor in a source. `offset` is in bytes.
+    """A lazy tensor whose bytes lie in a file or another byte source, from byte `offset` on.
 
     `strides` are in elements and never negative. None stands for row-major order.
     """
@@ -68,7 +68,7 @@ class Stored(Node):
         return length == volume(region) * self.dtype.itemsize
 
     def transfer_size(self, region: Region) -> int:
-        """The bytes that reading a region takes from the source, the gaps read through included."""
+        """How many bytes are read from the file to get a region, including any gaps that are read through."""
         if self.is_one_run(region):
             return volume(region) * self.dtype.itemsize
         return sum(self._byte_range(piece)[1] for piece in self._pieces(region))
@@ -78,7 +78,7 @@ class Stored(Node):
         self.source.keep(*self._byte_range(region))
 
     def view(self, region: Region, held: ExitStack) -> HostArray | None:
-        """The region without a copy, valid until `held` closes. None if the source cannot offer that."""
+        """Memory-maps a region as an array, valid until `held` closes. None if it cannot be mapped."""
         offset, length = self._byte_range(region)
         if offset % self.dtype.itemsize or not self.is_one_run(region):
             return None
@@ -96,7 +96,7 @@ class Stored(Node):
             self._gather_into(region, out)
 
     def read_exactly_into(self, region: Region, out: HostArray) -> None:
-        """Like `read_into`, but takes from a local source no byte between the rows of a region."""
+        """Copies a region into `out` with one read for each contiguous run, skipping the gaps of a local file."""
         strides = self.strides or dense_strides(self.shape)
         shape = extents(region)
         axis = len(shape)  # The axes from here on make up one unbroken run.
@@ -134,7 +134,7 @@ class Stored(Node):
         return self.offset + first * self.dtype.itemsize, (stop - first) * self.dtype.itemsize
 
     def _pieces(self, region: Region) -> Iterator[Region]:
-        """Halves a scattered region along its widest stride until each piece is one modest read."""
+        """Splits a non-contiguous region into pieces that each take one read of bounded size with small gaps."""
         long_axes = [axis for axis, (start, stop) in enumerate(region) if stop - start > 1]
         if not long_axes:
             yield region
@@ -166,7 +166,7 @@ def whole_file(source: ByteSource) -> Stored:
 
 
 def constant(array: HostArray, dtype: DType) -> Stored:
-    """A small tensor that is known now. `array` has the dtype's size, and is taken bit for bit."""
+    """Wraps a small NumPy array as a lazy tensor, taking its bits unchanged as `dtype`, of the same item size."""
     if array.itemsize != dtype.itemsize:
         raise ValueError(f"a {array.dtype} array cannot carry {dtype}")
     return Stored(MemorySource(array.tobytes()), 0, array.shape, dtype)

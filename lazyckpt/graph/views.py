@@ -32,7 +32,7 @@ class Unary(Node):
 
 
 class _ReshapedRegion(NamedTuple):
-    """A region of a reshape, split into the axes that it shares with its source and those between."""
+    """A region of a reshaped tensor, split into unchanged leading axes, reshaped axes and unchanged trailing axes."""
 
     lead: Region
     middle: Region
@@ -172,7 +172,7 @@ class Permute(Unary):
 
 
 class Reinterpret(Unary):
-    """The same bytes as another type; the last axis grows or shrinks to fit."""
+    """A lazy view of a tensor's bytes as another dtype. The last axis grows or shrinks to fit."""
 
     __slots__ = ()
 

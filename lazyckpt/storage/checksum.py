@@ -14,7 +14,7 @@ combine: Callable[[int, int, int], int] = zlib_ng.crc32_combine
 
 
 class Checksum:
-    """The CRC32 of a file of `size` bytes, or the share of it that some of its pieces have.
+    """Accumulates the CRC32 of a file of `size` bytes, from pieces that arrive in any order.
 
     A CRC is linear: the whole is the XOR of each piece's, shifted by the bytes that follow the piece.
     """

@@ -23,7 +23,7 @@ _STORES: list[tuple[Callable[[object], bool], str]] = [
 
 @dataclass(frozen=True)
 class Destination:
-    """A location, with the options of `save` that concern its store."""
+    """The path, URL or Hub address to save to, with options such as `overwrite` and `token`."""
 
     location: str | os.PathLike[str]
     overwrite: bool = False
@@ -51,7 +51,7 @@ class Destination:
 
     @property
     def name(self) -> str:
-        """The last part of the path. On the Hub that is the subfolder's, which is empty for a whole repo."""
+        """The last part of the destination's path. On the Hub it is empty for the top level of a repo."""
         if self.on_hub:
             return PurePosixPath(HubAddress.parse(str(self.location)).path).name
         return local_path(self.label if is_url(self.location) else self.location, "destination").name

@@ -18,7 +18,7 @@ _MOST_BYTES = 128 * MIB
 
 
 def remember(address: str, journal: Journal) -> None:
-    """Keeps the journal of the output that was just published at a store's `address`."""
+    """Saves a finished job's journal in the user's cache, so that a rerun recognises the output at `address`."""
     with contextlib.suppress(OSError):  # A read-only home must not fail a job that has succeeded.
         folder = _folder()
         folder.mkdir(parents=True, exist_ok=True)

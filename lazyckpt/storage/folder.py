@@ -39,7 +39,7 @@ class Folder(ABC):
     def file(self, name: str) -> ByteSource: ...
 
     def neighbour(self, name: str) -> ByteSource | None:
-        """A file of the same folder if it exists, even where one file was opened alone."""
+        """Opens the file `name` in this folder, even if the user named only another file. None if it is absent."""
         return self.file(name) if name in self.names else None
 
     def read_each(self, names: Sequence[str], read: Callable[[ByteSource], Result]) -> list[Result]:

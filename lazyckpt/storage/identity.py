@@ -34,7 +34,7 @@ class JobDifference(NamedTuple):
 
 @dataclass(frozen=True)
 class JobIdentity:
-    """What decides the bytes of a job's output."""
+    """A job's fingerprint: the steps, output layout and input files that decide its output's bytes."""
 
     recipe: str
     layout: str
@@ -44,7 +44,7 @@ class JobIdentity:
 
     @cached_property
     def key(self) -> str | None:
-        """A digest of the recipe, the layout and the inputs' identities. None unless the job is repeatable."""
+        """A hash of the job's steps, output layout and input files. None if a rerun could not be recognised."""
         facts = [self.recipe, self.layout, *(source.identity for source in self.inputs)]
         return digest_of(facts) if self.repeatable else None
 

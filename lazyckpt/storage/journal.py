@@ -28,7 +28,7 @@ VERSION = 2
 
 
 class Log(ABC):
-    """Where the lines of a journal are kept."""
+    """The storage behind a job's resume journal: a list of lines that can be read, replaced and appended to."""
 
     folder: str
     """The folder to delete in order to abandon the job, for messages."""
@@ -47,7 +47,7 @@ class Log(ABC):
 
 
 class FileLog(Log):
-    """The file `journal` in a local folder."""
+    """A job's resume journal, or another small record, stored as a file in a local folder."""
 
     def __init__(self, folder: Path, name: str = "journal") -> None:
         self.folder = str(folder)
@@ -79,7 +79,7 @@ class Journal:
 
     @property
     def has_progress(self) -> bool:
-        """Whether a later run could reuse anything."""
+        """Whether the journal records any finished file or range from which a later run could resume."""
         return bool(self.job and (self.files or self.ranges))
 
     def receipts(self) -> list[Receipt]:
@@ -101,7 +101,7 @@ class Journal:
         return b"".join(lines)
 
     def start(self, job: str | None, receipts: Iterable[Receipt], description: Any = None) -> None:
-        """Replaces the journal with one that holds only these receipts."""
+        """Rewrites the resume journal for `job`, keeping only the finished work in `receipts`."""
         self._reset(job, description)
         for receipt in receipts:
             self._remember(receipt)

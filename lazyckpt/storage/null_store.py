@@ -17,10 +17,10 @@ class NullStore(Store):
         return _NullSink(path, size)
 
     def check_access(self, mark: str) -> None:
-        """Does nothing, since a worker needs no access."""
+        """Skips the check that a cluster worker can write to the destination, since nothing is written."""
 
     def check(self, inputs: Sequence[Path], contents: Contents) -> None:
-        """Does nothing, since there is no destination to refuse."""
+        """Skips the checks of the destination, since this store writes nothing."""
 
     def _not_staged(self, *arguments: object, **named_arguments: object) -> NoReturn:
         raise TypeError("a NullStore holds no output")
@@ -40,4 +40,4 @@ class _NullSink(Sink):
         return Receipt(self._path, self._size, crc32)
 
     def abort(self) -> None:
-        """Does nothing, since no file was opened."""
+        """Abandons the file, which needs no cleanup since nothing was written."""

@@ -54,17 +54,17 @@ class Sink(ABC):
         return {}
 
     def restore(self, receipt: Receipt) -> None:  # noqa: B027
-        """Counts a range that an earlier run left intact, in place of writing and finishing it again."""
+        """Tells the sink that an earlier run already wrote the range in `receipt`, which is not written again."""
 
     def expect_amendment(self, offset: int, length: int) -> None:  # noqa: B027
-        """Announces, before any write, the bytes that `amend` will replace. It needs `Ability.AMENDS`."""
+        """Declares, before any write, a byte range that `amend` will overwrite at the end, such as a checksum."""
 
     def amend(self, offset: int, data: bytes) -> None:
         """Overwrites the bytes announced by `expect_amendment`, after all other writes."""
         self.write(offset, memoryview(data))
 
     def flush(self) -> None:  # noqa: B027
-        """Makes the writes durable and ends this sink, but leaves the file for others to finish."""
+        """Flushes this writer's bytes to disk and closes it, leaving the file unfinished for other writers."""
 
     @abstractmethod
     def finish(self, crc32: int, /) -> Receipt:
@@ -77,7 +77,7 @@ class Sink(ABC):
 
 @contextlib.contextmanager
 def writing_to(label: object) -> Iterator[None]:
-    """Turns an error of the operating system into one that names `label` and the way out."""
+    """Turns an OSError within the block into a JobError that names `label` and says how to resume."""
     try:
         yield
     except OSError as error:

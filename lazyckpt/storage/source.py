@@ -54,7 +54,7 @@ class ByteSource(ABC):
         yield None
 
     def can_keep(self, length: int) -> bool:
-        """Whether `keep` has room to cache `length` bytes."""
+        """Whether the scratch disk has room to cache `length` bytes of this file for a second read."""
         return False
 
     def keep(self, offset: int, length: int) -> None:  # noqa: B027

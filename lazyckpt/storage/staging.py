@@ -10,7 +10,7 @@ from lazyckpt.storage.store import Contents, OccupiedError, Store, SupersededErr
 
 
 class Staging:
-    """One run's claim on a store: call `begin`, `record` for each receipt, `publish`, and always `close`.
+    """Manages one run's output: locks the destination, resumes earlier work, records progress and publishes.
 
     `computes_same_bytes` computes the bytes of some receipts again, and says whether they are the same.
     """
@@ -132,7 +132,7 @@ class Staging:
         finished.remember(self._store.address, self._journal)
 
     def _check_touched_inputs(self, difference: JobDifference, receipts: Sequence[Receipt]) -> JobDifference:
-        """Recomputes the receipts' bytes, to learn whether inputs whose file times changed have new content.
+        """Recomputes earlier output, to learn whether input files with new timestamps also have new content.
 
         Times cannot tell a chmod from an edit that hides itself, and a checksum of every input would slow every job.
         """
@@ -146,7 +146,7 @@ class Staging:
 
 
 def was_finished(store: Store, identity: JobIdentity) -> bool:
-    """Whether this seems to be the job that last published to the store. Neither output nor weights are read."""
+    """Whether the cached journal says that this same job already wrote the destination. No output is read."""
     journal = finished.recall(store.address)
     return journal is not None and not identity.difference_from(journal).reason
 

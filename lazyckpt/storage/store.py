@@ -20,7 +20,7 @@ class OccupiedError(RefusedError):
 
 
 class SupersededError(JobError):
-    """Says that the destination keeps its own version of some side files, so the output must omit them."""
+    """Raised when the destination's own version of a file, such as a model card, is to be kept over the output's."""
 
     def __init__(self, paths: Sequence[str], *, is_news: bool = True) -> None:
         super().__init__(paths)
@@ -30,7 +30,7 @@ class SupersededError(JobError):
 
 
 class Ability(enum.Enum):
-    """A capability that a container may need of a store."""
+    """A feature of a destination, such as in-place writes, that some output formats require."""
 
     LARGE_FILES = enum.auto()
     """The store takes a file in pieces. Without this, it takes only whole files through `put`."""
@@ -61,7 +61,7 @@ class Leftovers(NamedTuple):
 
 
 class Contents(Protocol):
-    """An output's files, as far as staging needs to know them. A container's `Layout` implements it."""
+    """What a destination needs to know of the planned output: its files' paths and sizes, and how to check them."""
 
     @property
     def sizes(self) -> Mapping[str, int]:
@@ -69,25 +69,25 @@ class Contents(Protocol):
 
     @property
     def footprint(self) -> Collection[str]:
-        """Every file or folder of the store that the job writes, its closing files included."""
+        """Every path that the job writes at the destination, including the files written last, such as a manifest."""
 
     @property
     def placeholders(self) -> Mapping[str, bytes]:
-        """Files that tell readers that the output is unfinished, for a store that cannot hide it."""
+        """Files that mark the output as unfinished, for destinations where partial output is visible."""
 
     @property
     def published_last(self) -> Sequence[str]:
         """The files by which a loader finds the model, which a store without atomic rename writes last."""
 
     def is_intact(self, receipt: Receipt, leftovers: Leftovers) -> bool:
-        """Whether the bytes that a receipt stands for are as they were written."""
+        """Whether the file or range that an earlier run recorded in `receipt` still matches its checksum."""
 
     def stored_paths(self, receipt: Receipt) -> Collection[str]:
-        """The files or folders of the store that hold a receipt's bytes."""
+        """The paths in the destination that hold the finished file or range that `receipt` records."""
 
 
 class Store(ABC):
-    """Receives files one by one, and makes them visible all at once.
+    """An output's destination (disk, URL or Hub), which receives files one by one and publishes them together.
 
     A store is made from a `Destination`, which changes nothing. The job asks the questions of
     planning; `Staging` makes the calls from `claim` to `release`, in the order below; containers
@@ -133,7 +133,7 @@ class Store(ABC):
         return StoreNeeds()
 
     def pending_disk(self, contents: Contents) -> tuple[Path, int] | None:
-        """A folder on the local disk that takes the output, and how many bytes are yet to be written there."""
+        """The local folder that the output goes to, and the bytes still to be written there. None if it is remote."""
         return None
 
     @abstractmethod
@@ -160,13 +160,13 @@ class Store(ABC):
 
     @abstractmethod
     def surviving(self, receipts: Sequence[Receipt], contents: Contents) -> list[Receipt]:
-        """The receipts of an earlier run whose bytes the store still holds."""
+        """Filters an earlier run's receipts to the files and ranges that are still intact at the destination."""
 
     def prepare(self, kept: Sequence[Receipt], contents: Contents) -> None:  # noqa: B027
-        """Discards all earlier work but `kept`, and refuses if there is no room for the rest."""
+        """Deletes an earlier run's partial output except `kept`, and refuses if the rest of the output will not fit."""
 
     def preserve(self, receipt: Receipt) -> None:  # noqa: B027
-        """Protects a newly written file, in a store that deletes unpublished uploads after a while."""
+        """Keeps a newly uploaded file from expiring, where unpublished uploads are deleted in time, as on the Hub."""
 
     @abstractmethod
     def publish(self, receipts: Sequence[Receipt]) -> str:
@@ -177,7 +177,7 @@ class Store(ABC):
 
     @abstractmethod
     def release(self, *, published: bool, keep_progress: bool) -> None:
-        """Releases the claim, if there is one. Unpublished work is kept only if `keep_progress`."""
+        """Unlocks the destination. Unpublished files are kept for a later resume only if `keep_progress`."""
 
     # Writing
 

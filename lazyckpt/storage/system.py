@@ -57,7 +57,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def _linux_call(name: str) -> Any:
-    """The C library's function of this name, or None."""
+    """Looks up a libc function by name. None if libc lacks it, or the system is not Linux."""
     return getattr(_libc(), name, None) if LINUX else None
 
 
@@ -265,7 +265,7 @@ def address_space_limit() -> int | None:
 
 
 def resident_bytes() -> int:
-    """The memory that this process holds now. Its peak stands in where that is not known."""
+    """This process's resident memory (RSS) in bytes, or its peak where the current value is unknown."""
     return _number("/proc/self/statm", 1) * mmap.PAGESIZE or peak_resident_bytes()
 
 
@@ -311,7 +311,7 @@ def has_gpu_driver() -> bool:
 
 @contextlib.contextmanager
 def calling_often(function: Callable[[], bool], seconds: float) -> Iterator[None]:
-    """Interrupts the main thread to call `function`, until that returns False. Elsewhere it is never called."""
+    """Calls `function` every `seconds` from a timer signal, until it returns False. POSIX main thread only."""
     if not POSIX or threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -395,7 +395,7 @@ def _kernel_text(path: str | Path) -> str:
 
 
 def _number(path: str | Path, position: int = 0) -> int:
-    """The word at `position` of a kernel file as a number, or 0."""
+    """Reads the word at `position` of a /proc or /sys file as an integer. 0 if it is missing or no number."""
     words = _kernel_text(path).split()
     if position < len(words) and words[position].isdigit():
         return int(words[position])

@@ -22,7 +22,7 @@ _ceiling: int | None = None
 
 
 class _OverCapError(BaseException):
-    """Unwinds a job that passed its cap. A signal raises it, so `except Exception` must not catch it."""
+    """Raised when the process exceeds `max_memory`. It is a BaseException, so `except Exception` lets it pass."""
 
 
 @contextmanager
@@ -54,13 +54,13 @@ def _watching(max_memory: int | str) -> Iterator[None]:
 
 
 def stop() -> None:
-    """Stops the watchdog, once a budget has taken over."""
+    """Stops the memory watchdog, once planning is over and the job's own memory budget applies."""
     global _ceiling
     _ceiling = None
 
 
 def check_allocation(size: int) -> None:
-    """Refuses the job if allocating about `size` bytes would pass the cap. Call it before a large allocation."""
+    """Refuses the job if allocating `size` more bytes would exceed `max_memory`. Call it before allocating."""
     if _ceiling is None:
         return
     if with_headroom(system.resident_bytes()) + size > _ceiling:
@@ -69,7 +69,7 @@ def check_allocation(size: int) -> None:
 
 
 def with_headroom(resident: int) -> int:
-    """The least cap for a process of this size. A dictionary that doubles adds a share of it in one step."""
+    """The `max_memory` that a process of `resident` bytes needs: its size, plus a margin for sudden growth."""
     return resident + max(0, resident - _BARE_PROCESS) // 6
 
 

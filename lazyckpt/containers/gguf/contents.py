@@ -34,7 +34,7 @@ _QUANTIZATION_VERSION = 2
 
 @dataclass
 class GgufContents:
-    """What a GGUF is to hold, and what the report says about it."""
+    """The metadata keys and tensors to write to a GGUF, with the notes, warnings and hazards for the report."""
 
     keys: dict[str, Any]
     tensors: Mapping[str, GgufTensor]
@@ -157,7 +157,7 @@ def _account(model: Model, found: LanguageModel, contents: GgufContents) -> None
 
 
 def _file_type(model: Model, tensors: Mapping[str, GgufTensor], earlier: Keys) -> Any:
-    """The value of `general.file_type`: the mix that was asked for last, or else one of the file's usual type."""
+    """The value of `general.file_type`: the last quantization mix asked for, or else the dominant tensor type's."""
     sizes: Counter[ggml_types.GgmlType] = Counter()
     for tensor in tensors.values():
         sizes[tensor.kind] += math.prod(tensor.shape)

@@ -58,7 +58,7 @@ def _string(text: str) -> bytes:
 
 @dataclass(frozen=True)
 class Strings:
-    """An array of strings as the file has it. As objects, a vocabulary would take five times the memory."""
+    """A GGUF array of strings, kept as raw bytes. As Python strings, a vocabulary takes five times the memory."""
 
     count: int
     data: bytes
@@ -107,7 +107,7 @@ class GgufHeader(NamedTuple):
 
 
 class _Cursor:
-    """Reads a header, whose length is not known, in growing steps."""
+    """Parses a GGUF header field by field, reading the file in growing steps since the length is not known."""
 
     def __init__(self, source: ByteSource) -> None:
         self._source = source
@@ -263,7 +263,7 @@ def padded(size: int) -> int:
 
 
 def typed(value: Any) -> Any:
-    """A plain value, in the type that llama.cpp expects of a setting."""
+    """Converts a Python value to the NumPy type that llama.cpp expects for a GGUF metadata value."""
     if isinstance(value, list):
         return np.array(value, np.int32)
     return {bool: np.bool_, int: np.uint32, float: np.float32, str: str}[type(value)](value)

@@ -38,7 +38,7 @@ _LONGEST_VECTOR = 65536
 
 
 class _MisfitError(RefusedError):
-    """The tensors contradict the keys, so llama.cpp refuses the file too."""
+    """Raised when a GGUF's tensors contradict its metadata keys, so that llama.cpp refuses the file too."""
 
 
 class _Undecodable(Holdings):
@@ -95,7 +95,7 @@ def split_files(folder: Folder, path: str) -> dict[str, ByteSource]:
 
 
 def _read_splits(folder: Folder, path: str) -> tuple[dict[str, ByteSource], Keys, dict[str, GgufTensor]]:
-    """Reads the headers of all splits, given any one. Only the first has the model's keys."""
+    """Reads the headers of every file of a split GGUF, given any one of them. The first has the metadata."""
     source = folder.file(path)
     opened = read_header(source)
     count = plain(opened.keys.get(SPLIT_COUNT, 0))

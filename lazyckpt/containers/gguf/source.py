@@ -32,7 +32,7 @@ class GgufSource:
     is_damaged: bool = False
 
     def excerpt_of(self, model: Model) -> tuple[Model, list[str]]:
-        """Cuts another model down to what a GGUF holds, for a comparison. Also returns warnings about the rest."""
+        """Reduces `model` to the weights that a GGUF can hold, for comparing. Also returns warnings of the rest."""
         from lazyckpt.formats.conventions.gguf import beside_the_root, language_model
 
         try:
@@ -51,7 +51,7 @@ class GgufSource:
 
 
 def unchanged_source(model: Model) -> GgufSource | None:
-    """The GGUF that was opened, if the model still is exactly that."""
+    """The GGUF that the model was read from, if no step has changed its weights, config or tokenizer."""
     source = model.container
     if not isinstance(source, GgufSource) or len(model.components) > 1 or not has_its_tokenizer(model, source):
         return None

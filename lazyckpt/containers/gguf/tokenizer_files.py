@@ -35,7 +35,7 @@ def _token_id(keys: Keys, key: str) -> int | None:
 
 
 def special_ids(keys: Keys) -> dict[str, Any]:
-    """The special tokens' ids for a config. Each is stated, since a default may lie outside the vocabulary."""
+    """The config's BOS, EOS and padding ids, from a GGUF's keys. A missing one is None, to override defaults."""
     return {f"{role}_token_id": _token_id(keys, names.SPECIAL_IDS[role]) for role in ("bos", "eos", "pad")}
 
 
@@ -185,7 +185,7 @@ def _sentencepiece(keys: Keys, numbers: dict[str, int], types: Sequence[int]) ->
 
 
 def _merges(numbers: dict[str, int], types: Sequence[int], scores: Sequence[float]) -> Iterator[str]:
-    """Every way to join two tokens into a third, the best score first."""
+    """Derives BPE merges from SentencePiece scores: each pair of tokens that spells a third, best score first."""
     normal = [text for text, number in numbers.items() if types[number] == TokenType.NORMAL and " " not in text]
     for text in sorted(normal, key=lambda text: -max(scores[numbers[text]], LOWEST_SCORE)):
         for cut in range(1, min(len(text), _LONGEST_MERGED)):

@@ -60,7 +60,7 @@ class Remarks:
 
 
 def hazards_of(keys: Mapping[str, Any]) -> Iterator[Hazard]:
-    """The hazards of keys that lack a tokenizer or its pre-tokenizer, as an older GGUF's may."""
+    """Yields a hazard if a GGUF's metadata lacks a tokenizer or a pre-tokenizer name, as older files may."""
     if KIND not in keys:
         remedy = "Convert the original model, with its tokenizer files beside its weights."
         yield Hazard(Risk.UNLOADABLE, "The GGUF has no tokenizer, which llama.cpp needs.", remedy)
@@ -70,7 +70,7 @@ def hazards_of(keys: Mapping[str, Any]) -> Iterator[Hazard]:
 
 
 def add_tokenizer(keys: dict[str, Any], text: TextInterface, size: int, pre_tokenizer: str | None) -> Remarks:
-    """Adds the tokenizer's keys, for an embedding of `size` rows."""
+    """Adds the `tokenizer.*` metadata to a GGUF's `keys`, for an embedding matrix of `size` rows."""
     file = text.files.get(TOKENIZER_JSON) or text.files.get("tokenizer.model")
     if file is None:
         raise RefusedError(
@@ -229,7 +229,7 @@ class _Tokenizer:
         return keys | dict(zip(FURTHER_STOPS, map(np.uint32, self._stops_to_state(further)), strict=False))
 
     def _stops_to_state(self, further: list[int]) -> list[int]:
-        """Orders the further stop tokens for the two keys. Those that llama.cpp knows by their text need none."""
+        """Sorts extra stop tokens so that a GGUF's two spare keys go to those that llama.cpp would miss."""
         if len(further) <= len(FURTHER_STOPS):
             return further
         texts = self.vocabulary.texts

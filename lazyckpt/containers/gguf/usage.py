@@ -25,7 +25,7 @@ _FLAGS = {"mean": "pooling_mode_mean_tokens", "cls": "pooling_mode_cls_token", "
 
 
 def sampling_keys(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys for what `generation_config.json` recommends."""
+    """Converts the sampling settings of `generation_config.json` to a GGUF's `general.sampling.*` keys."""
     stated = generation_config.items()
     numbers = {name: value for name, value in stated if type(value) in (int, float) and abs(value) < 2**31}
     return {key: kind(numbers[name]) for name, (key, kind) in _SAMPLING.items() if name in numbers}
@@ -41,7 +41,7 @@ def sampling_settings(keys: Keys) -> dict[str, Any]:
 
 
 def pooling_type(files: Mapping[str, ByteSource]) -> np.uint32 | Hazard | None:
-    """llama.cpp's number for the pooling of a sentence-transformers model, or the hazard that it has none for it."""
+    """llama.cpp's code for a sentence-transformers model's pooling mode, or a hazard if llama.cpp lacks it."""
     path = pooling_path(files)
     if path is None:
         return None
@@ -56,7 +56,7 @@ def pooling_type(files: Mapping[str, ByteSource]) -> np.uint32 | Hazard | None:
 
 
 def pooling_files(number: object, width: int) -> dict[str, ByteSource]:
-    """sentence-transformers' files for llama.cpp's pooling type. They normalize, as llama.cpp's programs do."""
+    """Builds the sentence-transformers config files for a GGUF's pooling type, with a Normalize module."""
     mode = next((mode for mode, known in _POOLING_TYPES.items() if known == plain(number)), None)
     if mode is None:
         return {}

@@ -123,7 +123,7 @@ def _steps(step: Any, members: str) -> list[Mapping[str, Any]]:
 
 
 def _expressions(step: Mapping[str, Any]) -> list[str]:
-    """What a pre-tokenizer splits by. One that does anything else gives its own description, which matches nothing."""
+    """The regexes by which a pre-tokenizer step splits text. An unknown step gives text that matches no rule."""
     if step["type"] == "ByteLevel" and not step.get("add_prefix_space"):
         return [pre_tokenizers.WORDS] if step.get("use_regex", True) else []
     if step["type"] == "Digits" and step.get("individual_digits"):
@@ -135,7 +135,7 @@ def _expressions(step: Mapping[str, Any]) -> list[str]:
 
 
 def _adds_space(steps: Iterable[Mapping[str, Any]], label: str) -> bool:
-    """Whether the steps put a space before the text. Refuses any that do more than mark spaces."""
+    """Whether a tokenizer's normalizer and pre-tokenizer prepend a space. Refuses steps that llama.cpp lacks."""
     adds = marks = False
     for step in steps:
         if step == {"type": "Prepend", "prepend": SPACE}:
@@ -153,7 +153,7 @@ def _adds_space(steps: Iterable[Mapping[str, Any]], label: str) -> bool:
 
 
 def _scores(texts: Mapping[int, str], merges: Iterable[list[str]]) -> dict[int, float]:
-    """Turns BPE merges into SentencePiece scores. llama.cpp merges the highest first, so the earliest gets that."""
+    """Turns BPE merges into SentencePiece scores: the earlier a merge, the higher its token's score."""
     numbers = {text: number for number, text in texts.items()}
     scores: dict[int, float] = {}
     for left, right in merges:
@@ -169,7 +169,7 @@ def _mark_bytes_and_unknown(vocabulary: TokenTable, model: Mapping[str, Any], la
 
 
 def _require_bytes(vocabulary: TokenTable, label: str) -> None:
-    """Refuses a vocabulary that lacks byte tokens, on which llama.cpp aborts. An ASCII one may be plain text."""
+    """Refuses a SentencePiece vocabulary that cannot encode all 256 byte values, since llama.cpp would abort."""
     known = {text for number, text in vocabulary.texts.items() if len(text) == 1 or number in vocabulary.types}
     if any(token not in known and (byte > 127 or chr(byte) not in known) for byte, token in enumerate(BYTE_TOKENS)):
         raise RefusedError(f"{label} does not fall back to bytes, which llama.cpp needs of such a tokenizer.")

@@ -34,7 +34,7 @@ _FEW_KEYS_BYTES = 256
 
 
 class GgufFile(OutputFile):
-    """One GGUF file to write. If sealed, its last key is the file's CRC32, taken with those digits as zeros."""
+    """One GGUF file to write. With `is_sealed`, its last metadata key holds the CRC32 of the file itself."""
 
     def __init__(self, path: str, keys: Keys, tensors: Mapping[str, GgufTensor], *, is_sealed: bool) -> None:
         start = header.keys_as_bytes({**keys, SEAL_KEY: BLANK} if is_sealed else keys, len(tensors))
@@ -107,7 +107,7 @@ class GgufWriter(Writer):
         return Layout(files, left_behind=dict.fromkeys(unused, "a GGUF holds only the config and the tokenizer"))
 
     def _fill_splits(self, tensors: Mapping[str, GgufTensor], keys_size: int) -> list[dict[str, GgufTensor]]:
-        """Shares the tensors out among splits. One that is above the size limit has a file to itself."""
+        """Groups the tensors into split files of up to `max_shard_size`. A larger tensor gets its own file."""
         groups: list[dict[str, GgufTensor]] = [{}]
         size = keys_size + _FEW_KEYS_BYTES
         for name, tensor in tensors.items():
@@ -123,7 +123,7 @@ class GgufWriter(Writer):
 
 
 def _redacted(keys: Keys, private_repos: Collection[str]) -> dict[str, Any]:
-    """Drops the keys that name a local path or a private repo, as those about an imatrix or a base model may."""
+    """Drops the GGUF metadata keys whose values name a local path or a private repo."""
     redactor = Redactor(private_repos)
     names = {_letters(repo.partition("/")[2]) for repo in private_repos}
 
@@ -147,7 +147,7 @@ def unseal_splits(folder: Folder, path: str) -> dict[str, tuple[Node, str]]:
 
 
 def _unseal(source: ByteSource) -> tuple[Node, str]:
-    """The bytes that the checksum covers, and the checksum."""
+    """Reads the CRC32 stored in one GGUF file. Returns the bytes that it covers, and the checksum."""
     found = header.read_header(source)
     digits = found.keys.get(SEAL_KEY)
     if not isinstance(digits, str) or len(digits) != len(BLANK):

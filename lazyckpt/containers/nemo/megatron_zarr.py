@@ -40,14 +40,14 @@ class _RawChunk(StoredChunk):
 
 
 class _Chunking(NamedTuple):
-    """How an array is cut into files. A chunk at an edge is stored at the full size too."""
+    """The layout of a zarr array's chunk files. A chunk at the array's edge is padded to full size."""
 
     shape: Shape
     strides: Shape
     separator: str
 
     def key(self, region: Region) -> str:
-        """The name of the file that holds `region`. A scalar's is 0."""
+        """The file name of the zarr chunk that holds `region`, such as `2.0`. A scalar's is `0`."""
         numbers = (start // size for (start, _), size in zip(region, self.shape, strict=True))
         return self.separator.join(map(str, numbers)) or "0"
 
@@ -81,7 +81,7 @@ def _is_chunk(path: str, prefix: str) -> bool:
 
 
 def _read_array(folder: Folder, array: str, metadata: dict[str, Any], present: set[str]) -> tuple[Stored, list[str]]:
-    """The array's node, and the paths of its chunks."""
+    """Indexes one Megatron zarr array. Returns it as a lazy tensor, with the paths of its chunk files."""
     what = f"{folder.label}: {array}"
     dtype = _dtype(metadata, what)
     shape = checked_shape(metadata.get("shape"), dtype, what)

@@ -20,7 +20,7 @@ _CONNECTIONS = 16
 
 
 class StoredBox(NamedTuple):
-    """One unbroken range of the archive, which holds a box of a tensor with its axes in some order."""
+    """A contiguous byte range of a .nemo archive that stores one block of a tensor, perhaps transposed."""
 
     start: int
     size: int
@@ -30,14 +30,14 @@ class StoredBox(NamedTuple):
 
 
 class Patch(NamedTuple):
-    """A node, and the ranges of the archive that its values are written to."""
+    """A lazy tensor, and the byte ranges of the .nemo archive that its values are written to."""
 
     node: Node
     boxes: Sequence[StoredBox]
 
 
 class ChecksummedRange(NamedTuple):
-    """A range of the archive whose CRC32 a zip records."""
+    """The byte range of a zip member inside a .nemo, and where the zip records that member's CRC32."""
 
     start: int
     size: int
@@ -48,7 +48,7 @@ class ChecksummedRange(NamedTuple):
 def plan_patches(
     archive: Archive, tensors: Mapping[str, Node], step: int
 ) -> tuple[list[Patch], list[ChecksummedRange]]:
-    """Patches that cover the archive once, and the zip members whose checksums they change.
+    """Plans the writes that make up a modified .nemo, and lists the zip members whose CRC32s they change.
 
     The changed tensors come first, then all else as copies of up to `step` bytes.
     """
@@ -79,7 +79,7 @@ def plan_patches(
 
 
 def _position(source: ByteSource) -> int:
-    """Where in the archive a file starts, however deeply it is nested."""
+    """The byte offset in the outermost archive at which a nested member file starts."""
     if isinstance(source, Member):
         return _position(source.parent) + source.start
     return 0

@@ -122,7 +122,7 @@ def _carried_bytes(index: TarIndex) -> int:
 
 
 def _assemble(folder: Folder, found: Found, *, is_archive: bool = False) -> Model:
-    """Builds the model from its tensors, config and side files. Refuses fewer ranks than the config counts."""
+    """Builds a NeMo model from its tensors and files. Refuses it if rank files that the config implies are missing."""
     model = assemble(folder, {ROOT: found}, is_archive=is_archive)
     sizes = [model.root.setting(f"{kind}_model_parallel_size") for kind in ("tensor", "pipeline")]
     expected = math.prod(size for size in sizes if type(size) is int and 0 < size < MAX_FILES)
@@ -137,7 +137,7 @@ def _weight_files(folder: Folder) -> list[str]:
 
 
 def _find_weights(folder: Folder) -> Found | None:
-    """The folder's distributed checkpoint, or else its `model_weights.ckpt` files."""
+    """Indexes a NeMo folder's weights: its distributed checkpoint, or else its `model_weights.ckpt` files."""
     candidates = (_read_sharded(folder, subfolder) for subfolder in _WEIGHT_FOLDERS)
     distributed = next(filter(None, candidates), None)
     paths = _weight_files(folder)
@@ -152,7 +152,7 @@ def _find_weights(folder: Folder) -> Found | None:
 
 
 def _read_ranks(folder: Folder, paths: list[str]) -> Found:
-    """Reads `model_weights.ckpt` files. Of several, each tensor's name starts with its rank's folder."""
+    """Reads `model_weights.ckpt` files. If there are several, tensor names get their rank's folder as a prefix."""
     tensors: dict[str, Node] = {}
     notes = []
     for path, rank in zip(paths, folder.read_each(paths, read_file), strict=True):

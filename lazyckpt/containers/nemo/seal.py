@@ -17,7 +17,7 @@ _VERSION = 1
 
 
 def trailer(provenance: Mapping[str, Any], size: int, checksum: int) -> bytes:
-    """The end of the archive: the manifest and the closing blocks, after `size` bytes of other members."""
+    """Builds the last bytes of a .nemo whose other members take `size` bytes: the manifest and the tar's end."""
     text = json_source({**provenance, "archive": {"version": _VERSION, "crc32": f"{checksum:08x}"}}, MANIFEST).data
     header = tarfile.TarInfo(f"./{MANIFEST}")
     header.size = len(text)

@@ -31,7 +31,7 @@ _CRC_BYTES = 4
 
 
 class ArchiveFile:
-    """The .nemo file that all sections write into. Its `size` leaves out the trailer."""
+    """The output .nemo file, shared by the tasks that write parts of it. `size` excludes the final manifest."""
 
     def __init__(
         self, name: str, size: int, members: Sequence[ChecksummedRange], provenance: Mapping[str, Any]
@@ -44,7 +44,7 @@ class ArchiveFile:
         self._provenance = provenance
 
     def shares_of(self, start: int, data: memoryview) -> Shares:
-        """The partial CRC32s that `data`, at this position of the archive, adds to each checksum."""
+        """What `data`, written at offset `start`, contributes to the CRC32s of the archive and its zip members."""
         stop = start + len(data)
         checksum = crc32(data)
         shares = {_WHOLE: combine(checksum, 0, self.size - stop)}
@@ -59,7 +59,7 @@ class ArchiveFile:
         return shares
 
     def stored_share(self, stored: ByteSource, spans: Iterable[tuple[int, int]]) -> int:
-        """The share of the archive's checksum that these bytes had when their section wrote them."""
+        """Reads byte ranges of the .nemo back, and recomputes their contribution to the archive's CRC32."""
         share = Checksum(self.size)
         for start, stop in spans:
             for offset, piece in read_in_pieces(stored, start, stop):
@@ -98,7 +98,7 @@ class ArchiveFile:
 
 
 class Section(PackedFile):
-    """A part of a .nemo's patches, written as one unit of work.
+    """A group of tensors and copied byte ranges of a .nemo, written as one task.
 
     One that is repeated writes the same bytes to the same places, so two workers do not disturb each other.
     """
@@ -122,7 +122,7 @@ class Section(PackedFile):
         return [self.archive.name]
 
     def scatter(self, number: int, offset: int, values: HostArray) -> Iterator[tuple[int, memoryview]]:
-        """Maps flat `values` from `offset` of a patch to the archive. Yields each position there, and its bytes."""
+        """Yields the archive offsets and bytes at which to write `values`, from byte `offset` of patch `number`."""
         itemsize = values.itemsize
         for index, region, view in self._grids[number].split(offset // itemsize, values):
             box = self.patches[number].boxes[index]
@@ -134,7 +134,7 @@ class Section(PackedFile):
                 data = data[length * itemsize :]
 
     def _in_archive(self, spans: Spans) -> Iterator[tuple[int, int]]:
-        """Where some of this section's bytes lie in the archive."""
+        """Translates byte ranges of this section into the byte ranges of the .nemo file that they are written to."""
         for start, stop in spans:
             for number, offset, length in self.nodes_between(start, stop):
                 node, boxes = self.patches[number]

@@ -37,7 +37,7 @@ class _FileRange(NamedTuple):
 
 
 class _SavedChunk(StoredChunk):
-    """A box that was written as a `torch.save` zip of its own."""
+    """One chunk of a tensor in a distributed checkpoint, stored as a `torch.save` zip of its own."""
 
     __slots__ = ("_dtype", "_name", "_node", "place")
 
@@ -95,7 +95,7 @@ def read_distributed(folder: Folder, subfolder: str) -> Found:
 
 
 class _Metadata:
-    """The content of `.metadata`, checked as it is used."""
+    """The parsed `.metadata` file of a torch distributed checkpoint, validated as its entries are used."""
 
     def __init__(self, folder: Folder, subfolder: str) -> None:
         source = folder.file(key_of(subfolder, DISTRIBUTED_INDEX))
@@ -130,7 +130,7 @@ class _Metadata:
         return isinstance(details, dict) and "nd_reformulated_orig_global_shape" in details
 
     def tensor(self, name: str, entry: Call) -> Stored:
-        """The node for one entry, assembled from its boxes."""
+        """Builds the lazy tensor for one entry of `.metadata`, from its stored chunks."""
         what = f"{self.label}: {name}"
         fields = self._fields(entry)
         dtype = dtype_of(self._pickled_dtype(fields.get("properties")), what)

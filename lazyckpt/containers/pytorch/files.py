@@ -36,7 +36,7 @@ _COUNT_BYTES = 8  # A legacy file puts each storage's number of elements before 
 
 
 class SavedObject(NamedTuple):
-    """What was given to `torch.save`, as inert data, and the means to find its tensors' bytes."""
+    """The object in a `torch.save` file, unpickled without running code, with a builder for its tensors."""
 
     value: Any
     builder: TensorBuilder
@@ -44,12 +44,12 @@ class SavedObject(NamedTuple):
 
 
 def read_lone_file(folder: Folder, path: str) -> Model:
-    """Indexes one file as a whole model."""
+    """Opens a single `torch.save` file as a whole model, reading no tensor data."""
     return assemble(folder, {ROOT: read_set(folder, WeightSet("model", [path]))})
 
 
 def read_set(folder: Folder, weights: WeightSet) -> Found:
-    """Indexes the shards of one component."""
+    """Indexes the tensors in the `torch.save` shards of one model or sub-model."""
     shards = folder.read_each(weights.files, read_file)
     notes = [note for shard in shards for note in shard.notes]
     others = {name for shard in shards for name in shard.others}
@@ -63,7 +63,7 @@ def read_set(folder: Folder, weights: WeightSet) -> Found:
 
 
 def read_file(source: ByteSource) -> StateDict:
-    """Indexes one weight file by its content, which may be safetensors under one of torch's names."""
+    """Indexes the tensors of a `.bin` or `.pt` file, whether its content is `torch.save` or safetensors."""
     reader = ReadAhead(source, _FIRST_READ)
     start = reader.read(0, min(source.size, SIGNATURE_BYTES))
     match kind_of(start):
@@ -82,7 +82,7 @@ def read_file(source: ByteSource) -> StateDict:
 
 
 def _is_zero_partition(value: object) -> bool:
-    """Whether a file is one rank's of DeepSpeed ZeRO, whatever it is called. Stage 3 saves its module empty."""
+    """Whether an unpickled object is one rank's part of a DeepSpeed ZeRO checkpoint, judging by its keys."""
     if not isinstance(value, dict):
         return False
     if isinstance(state := value.get("optimizer_state_dict"), dict) and "partition_count" in state:
@@ -93,7 +93,7 @@ def _is_zero_partition(value: object) -> bool:
 
 
 def open_saved(source: ByteSource) -> SavedObject:
-    """Reads the pickle of a file that has to be a torch zip."""
+    """Unpickles a `torch.save` zip file without running code. Refuses a file of any other kind."""
     reader = ReadAhead(source, _FIRST_READ)
     start = reader.read(0, min(source.size, SIGNATURE_BYTES))
     if kind_of(start) is not Kind.ZIP:
@@ -163,7 +163,7 @@ def _open_legacy(reader: ReadAhead) -> SavedObject:
 
 
 def _storage_sizes(value: Any, label: str) -> dict[str, int]:
-    """The bytes of each storage that `value` refers to, by key."""
+    """The size in bytes of each torch storage that the unpickled `value` refers to, by storage key."""
     sizes: dict[str, int] = {}
     for reference in _references(value):
         holds_source_of_class = isinstance(reference.key, tuple) and reference.key[:1] == ("module",)
@@ -204,7 +204,7 @@ def _unpickle_several(data: bytes, count: int, label: str) -> tuple[list[Any], i
 
 
 def _references(root: Any) -> Iterator[Persistent]:
-    """Every reference within `root`, which may be cyclic or nested too deeply for recursion."""
+    """Yields every pickle persistent id (torch storage reference) within `root`, even if `root` is cyclic."""
     pending = [root]
     seen = set()
     while pending:

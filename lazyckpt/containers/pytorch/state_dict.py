@@ -62,7 +62,7 @@ def _find_wrapper(entries: dict[Any, Any], walk: "_Walk") -> str | None:
 
 
 def not_tensors(label: str, names: Iterable[str]) -> str:
-    """The report's note on entries that were left out."""
+    """Words the report's note that a checkpoint's non-tensor entries are left out of the output."""
     return f"{label}: entries that are not tensors are not carried to another container: {some(names, 8)}."
 
 
@@ -115,7 +115,7 @@ class _Walk:
         return self._holds[id(value)][0]
 
     def collect_beside_wrapper(self, key: Any, value: Any) -> None:
-        """Collects the entries beside a trainer's wrapper, the only place where a name marks training state."""
+        """Sorts an entry that lies beside a key such as `state_dict` into weights, training state or non-tensors."""
         if not self.holds(value):
             self.others.append(_spelled(key))
         elif isinstance(key, str) and _TRAINING_STATE.fullmatch(key[:MAX_NAME_LENGTH]):

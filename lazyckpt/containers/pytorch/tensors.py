@@ -40,7 +40,7 @@ _ARGUMENT_COUNTS = {f"{_REBUILD}tensor": 4, f"{_REBUILD}tensor_v2": 6, f"{_REBUI
 
 
 class Storage(NamedTuple):
-    """A run of elements that tensors view, as a pickle refers to it."""
+    """A torch storage as a pickle refers to it: the flat buffer of which tensors are views."""
 
     key: str
     dtype: DType
@@ -60,7 +60,7 @@ def dtype_of(value: object, what: str) -> DType:
 
 
 def storage_of(value: object, what: str) -> Storage:
-    """Reads a reference: `("storage", class, key, device, elements)`, then a view in a legacy file."""
+    """Parses a pickle's reference to a torch storage: `("storage", class, key, device, elements)`."""
     fields = value.key if isinstance(value, Persistent) else None
     if not isinstance(fields, tuple) or len(fields) not in (5, 6) or not isinstance(fields[2], str):
         raise RefusedError(f"{what} is damaged: it names no storage.")
@@ -86,7 +86,7 @@ class _View(NamedTuple):
 
 
 class TensorBuilder:
-    """Makes the nodes of one file's tensors. Names that view the same elements get the same node."""
+    """Turns one file's unpickled tensors into lazy tensors. Identical views of a storage share one object."""
 
     def __init__(self, find_storage: Callable[[Storage], ByteSource]) -> None:
         self._find_storage = find_storage
@@ -111,7 +111,7 @@ class TensorBuilder:
 
 
 def _view_of(call: Call, what: str) -> _View:
-    """Reads `(storage, offset, shape, strides, requires_grad, hooks, dtype)`, of which older calls give fewer."""
+    """Parses the arguments of a pickled `_rebuild_tensor` call into storage, dtype, offset, shape and strides."""
     arguments = call.arguments
     count = _ARGUMENT_COUNTS[call.name]
     if len(arguments) not in (count, count + 1):
@@ -131,7 +131,7 @@ def _view_of(call: Call, what: str) -> _View:
 
 
 def _unwrapped(value: object, what: str) -> Call:
-    """The call that rebuilds the plain tensor inside a parameter, or inside a tensor with attributes."""
+    """Unwraps a pickled Parameter or tensor with attributes to its `_rebuild_tensor` call. Refuses other values."""
     for _ in range(_MOST_WRAPPERS + 1):
         if not isinstance(value, Call):
             break

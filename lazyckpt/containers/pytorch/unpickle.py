@@ -22,7 +22,7 @@ _LONGEST_VALUE = MIB
 
 @dataclass(frozen=True, slots=True)
 class Global:
-    """A function, class or constant, by its dotted name."""
+    """A pickle's reference to a function, class or constant by its dotted name, which is never imported."""
 
     name: str
 
@@ -40,13 +40,13 @@ class Call:
 
 @dataclass(eq=False, slots=True, repr=False)
 class Persistent:
-    """Refers to something outside the pickle: for torch, a storage."""
+    """A pickle's persistent id, which refers to data outside the pickle. torch uses these for storages."""
 
     key: Any
 
 
 class TruncatedPickleError(RefusedError):
-    """The data ended before the pickle did. More of the file may hold the rest."""
+    """Raised when the bytes end in the middle of a pickle. Reading more of the file may complete it."""
 
 
 def refuse_large_pickle(size: int, label: str) -> None:
@@ -58,7 +58,7 @@ def refuse_large_pickle(size: int, label: str) -> None:
 
 
 def unpickle(data: bytes, label: str) -> tuple[Any, int]:
-    """The first pickle in `data`, of protocol 2 to 5, and its length."""
+    """Parses the first pickle in `data` without running code. Returns its value and its length in bytes."""
     machine = _Machine(data)
     try:
         return machine.run(), machine.position
@@ -130,7 +130,7 @@ class _Machine:
         self._marks: list[int] = []
 
     def run(self) -> Any:
-        """Runs to the first STOP. The frequent instructions are handled here, and the rest in `_build`."""
+        """Interprets pickle opcodes up to the first STOP, and returns the value. Rare opcodes go to `_build`."""
         data = self._data
         stack = self._stack
         take = self._take
@@ -253,7 +253,7 @@ def _name_of(target: Any) -> str:
 
 
 def _call(target: Any, arguments: Any) -> Any:
-    """What stands for a call's result: plain data for an OrderedDict or a torch.Size, else a `Call`."""
+    """Stands in for a call in a pickle: plain data for an OrderedDict or a torch.Size, or else a `Call` record."""
     if not isinstance(arguments, tuple):
         raise ValueError("a call's arguments are not a tuple")
     name = _name_of(target)

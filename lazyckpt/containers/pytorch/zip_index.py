@@ -38,7 +38,7 @@ _UTF8_NAME = 1 << 11
 
 
 class ZipEntry(NamedTuple):
-    """What the central directory says of one member."""
+    """One member's offsets, size and CRC32, from a zip's central directory."""
 
     header_offset: int
     listing_offset: int
@@ -101,7 +101,7 @@ class ZipIndex:
         self.entries = _checked_entries(reader.source, *_read_directory(reader))
 
     def member(self, name: str) -> ZipMember:
-        """A member as a source of bytes. Reads nothing."""
+        """Opens the zip member `name` as a byte source, without reading its data."""
         entry = self.entries.get(name)
         if entry is None:
             raise _damaged(self._source, f"it lacks {name}")
@@ -116,7 +116,7 @@ class ZipIndex:
         return ZipMember(self._source, name, entry, header)
 
     def read(self, name: str) -> bytes:
-        """A whole member, checked against its CRC32."""
+        """Reads a whole zip member, and checks it against its CRC32."""
         if entry := self.entries.get(name):
             # Reading ahead from the header brings a small member along in the same request.
             self._reader.read(entry.header_offset, _LOCAL_HEADER.size)

@@ -20,7 +20,7 @@ from lazyckpt.storage.jsonfile import read_object
 
 
 def read_consolidated(folder: Folder) -> Model | None:
-    """Joins the ranks' files into one model. None for a single rank, which is an ordinary torch file."""
+    """Joins the tensor-parallel `consolidated.NN.pth` files into one model. None if there is only one rank."""
     where = folder.label
     numbers = {name: int(match["rank"]) for name in folder.names if (match := CONSOLIDATED_FILE.fullmatch(name))}
     lowest = min(numbers, key=numbers.__getitem__)
@@ -51,7 +51,7 @@ def read_consolidated(folder: Folder) -> Model | None:
 
 
 def counted_ranks(folder: Folder, name: str) -> int | None:
-    """How many ranks there must be, going by one's file and the `params.json` beside it."""
+    """Infers the number of tensor-parallel ranks, from one rank's tensor shapes and `params.json`."""
     sizes = _sizes(folder)
     return meta.rank_count(read_file(folder.file(name)).tensors, sizes) if sizes else None
 

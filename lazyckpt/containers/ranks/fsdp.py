@@ -35,7 +35,7 @@ _USE_DCP = "Save it with torch.distributed.checkpoint, which lazyckpt reads howe
 
 
 class _Part(NamedTuple):
-    """What one rank holds of a tensor."""
+    """One FSDP rank's local shard of a tensor, with the full shape and the rank's place in the device mesh."""
 
     local: Stored
     shape: Shape

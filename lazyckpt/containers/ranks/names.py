@@ -19,13 +19,13 @@ CONSOLIDATED_FILE = re.compile(r"consolidated\.(?P<rank>\d{1,9})\.(pth|pt)")
 
 
 def is_zero(folder: Folder) -> bool:
-    """Whether the folder is one step of a ZeRO run, or holds such steps."""
+    """Whether the folder is a DeepSpeed ZeRO checkpoint, or holds some, with no gathered weights beside them."""
     matches = (ZERO_FILE.fullmatch(path.split("/", 1)[-1]) for path in folder.names)
     return any(match and match["rank"] for match in matches) and not any(map(_is_gathered, folder.names))
 
 
 def _is_gathered(path: str) -> bool:
-    """Whether a file beside a ZeRO run's steps holds weights that the trainer gathered, if only an adapter's."""
+    """Whether a file in a DeepSpeed ZeRO folder holds full, unpartitioned weights of a model or an adapter."""
     is_weights = "/" not in path and path.endswith((".safetensors", ".nemo", ".gguf", *TORCH_EXTENSIONS))
     return is_weights and not is_trainer_state(path) and not ZERO_FILE.fullmatch(path)
 
@@ -44,7 +44,7 @@ def _has_whole_model(folder: Folder) -> bool:
 
 
 def in_rank_order(present: Collection[str], template: str, count: int, where: str) -> list[str]:
-    """The paths that `template` gives for `count` ranks. Refuses unless exactly those are `present`."""
+    """Lists the file names of `count` ranks, in order, from `template`. Refuses missing or extra rank files."""
     if not 0 < count <= MAX_RANKS:
         raise RefusedError(f"{where} claims {count} ranks; the limit is {MAX_RANKS}.")
     paths = [template.format(rank) for rank in range(count)]

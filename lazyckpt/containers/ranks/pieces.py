@@ -70,7 +70,7 @@ def refuse_unequal_copies(name: str, copies: Mapping[str, Stored], where: str) -
 
 
 def model_of(folder: Folder, found: Found, left_behind: Mapping[str, str], config_folder: str = ROOT) -> Model:
-    """Builds the model from joined tensors, with its config and side files. `config_folder` becomes the root."""
+    """Builds a model from the tensors joined from rank files. Files in `config_folder` move to its top level."""
     weight_files = set(found.paths)
     left_behind = {path: reason for path, reason in left_behind.items() if path not in weight_files}
     files = {path: folder.file(path) for path in folder.names if path not in left_behind}
@@ -85,17 +85,17 @@ def model_of(folder: Folder, found: Found, left_behind: Mapping[str, str], confi
 
 
 def bytes_of(node: Stored, label: str) -> ByteSource:
-    """The bytes of a tensor that was saved without gaps."""
+    """The bytes of a contiguous stored tensor, as a byte source. Refuses a strided tensor."""
     if node.strides is not None:
         raise damaged(label, "a flat tensor has gaps")
     return Member(node.source, node.offset, node.nbytes, label)
 
 
 class _Pieced(ByteSource):
-    """A byte source pieced together from several others. Only their identities tell of its content."""
+    """The base class of byte sources that are concatenated from ranges of other sources."""
 
     def _locate(self, offset: int) -> tuple[ByteSource, int, int]:
-        """The source that has a byte, its offset there, and how many follow it there, itself included."""
+        """Maps an offset to the underlying source, the offset within that, and the bytes available from there."""
         raise NotImplementedError
 
     @property
@@ -132,7 +132,7 @@ class EndToEnd(_Pieced):
 
 
 class EqualShares(_Pieced):
-    """The concatenation of the same `share` of bytes, from `start`, of each rank's source."""
+    """A ZeRO stage 3 parameter's bytes: `share` bytes from offset `start` of each rank's data, concatenated."""
 
     def __init__(self, label: str, sources: Sequence[ByteSource], start: int, share: int) -> None:
         self.label = label

@@ -42,7 +42,7 @@ _ONLY_DATA_PARALLEL = "lazyckpt joins only ZeRO's own partitions. Convert it wit
 
 @dataclass(frozen=True)
 class _Partition:
-    """One rank's `optim_states` file."""
+    """One ZeRO rank's partition of the master weights, from its `optim_states` file."""
 
     is_stage_3: bool
     rank_count: int
@@ -56,7 +56,7 @@ class _Partition:
 
 @dataclass(frozen=True)
 class _Listing:
-    """A `model_states` file. Stage 3 has one for each rank."""
+    """The parameter names, shapes and buffers in a ZeRO `model_states` file. Stage 3 has one for each rank."""
 
     groups: Sequence[Mapping[str, Shape]]
     buffers: Mapping[str, Stored]
@@ -69,7 +69,7 @@ class _Listing:
 
 
 def read_zero(folder: Folder) -> Model:
-    """Indexes the step that the folder is, or the one that its file `latest` names."""
+    """Opens a DeepSpeed ZeRO checkpoint as a model: the folder itself, or the step that its file `latest` names."""
     tag = _tag_of(folder)
     where = f"{folder.label}/{tag}".rstrip("/")
     optimizer_paths, listing_paths = _files_of_step(folder, tag, where)
@@ -109,7 +109,7 @@ def _kind_of(partition: _Partition) -> tuple[object, ...]:
 
 
 def _tag_of(folder: Folder) -> str:
-    """The subfolder of the step to read."""
+    """The subfolder (DeepSpeed's tag) of the training step to read. Empty if the folder itself is that step."""
     tags = sorted({dirname(path) for path in folder.names if ZERO_FILE.fullmatch(basename(path))})
     if ROOT in tags:
         return ROOT
@@ -233,7 +233,7 @@ def _shapes(saved: object, label: str) -> dict[str, Shape]:
 
 
 def _frozen(listings: Sequence[_Listing], where: str) -> dict[str, Stored]:
-    """The parameters that were not trained. They have no master copy, and keep the dtype that the model ran in."""
+    """Rebuilds a ZeRO checkpoint's frozen parameters, which have no master copy and so keep the training dtype."""
     tensors = {}
     for name, (shape, first) in listings[0].frozen.items():
         what = f"{where}: {name}"

@@ -80,7 +80,7 @@ class StoredArray:
         return tiles(self.shape, self.chunks) if math.prod(self.shape) else iter(())
 
     def key(self, region: Region) -> str:
-        """The path of a chunk, beneath the array's own path."""
+        """The path of the chunk file that holds `region`, relative to the array's folder, such as `c/2/0`."""
         return "/".join(["c", *(str(start // size) for (start, _), size in zip(region, self.chunks, strict=True))])
 
     def encode(self, region: Region, values: HostArray) -> memoryview:
@@ -94,7 +94,7 @@ class StoredArray:
         return values.view(self.dtype.carrier)
 
     def _over(self, objects: dict[str, Any]) -> Any:
-        """A zarr array over one chunk in memory, so that I/O stays in the job's threads."""
+        """Opens this array with zarr-python over a dict of chunks in memory, so that zarr itself does no I/O."""
         zarr = import_zarr()
         store = zarr.storage.StorePath(zarr.storage.MemoryStore(objects))
         return zarr.Array(zarr.AsyncArray(self._parsed, store, {"write_empty_chunks": True, "order": "C"}))

@@ -26,7 +26,7 @@ _encoding = threading.Semaphore(MOST_ENCODING)  # Bounds the copies that zarr ma
 
 
 def _forget_encoders() -> None:
-    """Resets the count of encoders in a forked child, which has none of the threads that were encoding."""
+    """Resets the semaphore that limits concurrent chunk encoding, in a forked child process."""
     global _encoding
     _encoding = threading.Semaphore(MOST_ENCODING)
 
@@ -35,7 +35,7 @@ system.call_after_fork(_forget_encoders)
 
 
 class Batch(PackedFile):
-    """Several zarr arrays as one unit of work. Its receipt's details give each array's checksum by path.
+    """Several zarr arrays that are written as one task. Its receipt's details hold each array's checksum.
 
     That is the CRC32 of the array's objects, end to end in the order of their keys.
     """
@@ -75,7 +75,7 @@ def _joined_checksum(objects: Iterable[tuple[int, int]]) -> str:
 
 @dataclass
 class _Gathering:
-    """A chunk of which only some bytes have arrived."""
+    """A buffer for a zarr chunk that is partly written, with the count of bytes still missing."""
 
     data: HostArray
     missing: int

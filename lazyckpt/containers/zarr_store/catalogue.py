@@ -22,7 +22,7 @@ ATTRIBUTE = "lazyckpt"
 
 @dataclass(frozen=True)
 class StoredComponent:
-    """One component's tensors and metadata, as the catalogue lists them."""
+    """The tensors and metadata of one model or sub-model, as listed in a zarr store's root attributes."""
 
     stem: str
     metadata: Mapping[str, str]
@@ -78,7 +78,7 @@ def unfinished_root_group() -> dict[str, Any]:
 
 
 def objects_of(names: Sequence[str], path: str) -> Sequence[str]:
-    """An array's metadata and chunks among a folder's sorted names, in the order that its checksum takes them."""
+    """The paths of a zarr array's chunk and metadata files, picked from a folder's sorted `names`."""
     return names[bisect.bisect_left(names, f"{path}/") : bisect.bisect_left(names, f"{path}0")]  # "0" follows "/".
 
 

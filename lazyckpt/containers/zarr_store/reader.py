@@ -27,7 +27,7 @@ _last_decoded = threading.local()  # A thread often reads a chunk in several ste
 
 
 class _ArrayMetadata:
-    """An array, and its own metadata, which other tools may have changed since it was catalogued."""
+    """Checks a zarr array's own `zarr.json` against what the store's root attributes record for it."""
 
     def __init__(self, array: StoredArray, file: ByteSource) -> None:
         self.array = array
@@ -35,7 +35,7 @@ class _ArrayMetadata:
         self._checked = False
 
     def check(self) -> None:
-        """Refuses a change that gives the chunks another meaning. Reads the file only once."""
+        """Refuses an array whose `zarr.json` gives another shape, dtype or chunking than the store's root does."""
         if self._checked:
             return
         found = read_object(self._file)
@@ -72,14 +72,14 @@ class _EncodedChunk(StoredChunk):
 
 
 def read_store(folder: Folder) -> Model:
-    """Indexes a complete store. Refuses one that lacks any object that its root lists."""
+    """Opens a finished zarr store as a lazy model. Refuses a store that lacks any chunk or metadata file."""
     catalogue, _ = read_catalogue(folder)
     import_zarr()
     present = set(folder.names)
     sources = [folder.file(ZARR_METADATA)]
 
     def stored(path: str) -> ByteSource:
-        """One object of the store, which is added to `sources`."""
+        """Opens one chunk or metadata file of the zarr store, checks its size, and adds it to `sources`."""
         if path not in present:  # Zarr itself would read zeros.
             raise RefusedError(f"{folder.label} lacks {path}. It was copied in part: download or copy it again.")
         sources.append(folder.file(path))
@@ -107,7 +107,7 @@ def read_store(folder: Folder) -> Model:
 
 
 def recorded_checksums(folder: Folder) -> dict[str, tuple[Node, str]]:
-    """For each array: its stored objects end to end, and the CRC32 that they had."""
+    """Maps each zarr array's path to its files' concatenated bytes, and the CRC32 recorded for them."""
     return {
         path: (concatenate([whole_file(file) for file in stored_objects(folder, path) or [MemorySource(b"")]], 0), crc)
         for path, crc in read_catalogue(folder)[1].items()

@@ -88,7 +88,7 @@ class ZarrWriter(Writer):
 
 
 def _inner_groups(catalogue: Catalogue) -> list[str]:
-    """The path of the metadata of each group but the root."""
+    """The paths of the `zarr.json` files of all zarr groups below the root."""
     parents = {array.path.rpartition("/")[0] for array in catalogue.arrays()}
     return [f"{parent}/{ZARR_METADATA}" for parent in sorted(parents) if parent]
 
@@ -106,7 +106,7 @@ def _write_groups(
 
 
 class _Arrays:
-    """The arrays of a store, each with the node that fills it."""
+    """Collects the zarr arrays to write, each with a unique path and the lazy tensor that fills it."""
 
     def __init__(self, compression: str | None) -> None:
         self.members: list[tuple[StoredArray, Node]] = []

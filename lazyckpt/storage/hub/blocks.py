@@ -50,7 +50,7 @@ class BlockCache:
             buffer = buffer[len(piece) :]
 
     def _count_read(self, key: _Key) -> _Block | None:
-        """Counts a read of a block. Returns the block once it has been read often enough to be kept."""
+        """Counts a read of a file block. Returns its cache entry once it is read often enough, and None before."""
         with self._lock:
             if key in self._blocks:
                 self._blocks.move_to_end(key)

@@ -37,12 +37,12 @@ def is_documentation(path: str) -> bool:
 
 
 def _is_gguf(output: Collection[str]) -> bool:
-    """Whether an output is only GGUF files, and so replaces only the files of the same names."""
+    """Whether all of the output's paths are GGUF files."""
     return bool(output) and all(path.endswith(splits.ENDING) for path in output)
 
 
 class Tree:
-    """The files beneath a destination at one commit. An `output` is the paths of the files that a job writes."""
+    """The listing of a Hub repo's destination folder at one commit, for comparing with a job's output paths."""
 
     def __init__(self, client: HubClient, commit: str | None, prefix: str) -> None:
         self._client = client
@@ -77,11 +77,11 @@ class Tree:
         return sorted(self.model_files(output).difference(output))
 
     def lacking(self, receipts: Iterable[Receipt]) -> list[Receipt]:
-        """The receipts whose files are absent from this commit, or differ."""
+        """Filters the receipts of written files to those that this commit lacks, or has with other content."""
         return [receipt for receipt in receipts if not _is_same(receipt, self.files.get(receipt.path))]
 
     def differing_documentation(self, receipts: Iterable[Receipt]) -> list[str]:
-        """The cards and licences among these files of which another version is here."""
+        """The paths of the output's model cards and licences that this commit has with different content."""
         paths = (receipt.path for receipt in self.lacking(receipts))
         return [path for path in paths if path in self.files and is_documentation(path)]
 
@@ -94,7 +94,7 @@ class Tree:
 
     @cached_property
     def _own_subfolders(self) -> set[str]:
-        """The subfolders that the existing model lists as its parts. Any other holds another model."""
+        """The subfolders that the repo's existing model lists as its parts, in its manifest or pipeline index."""
         written = self._read(_MANIFEST).get("files")
         folders = set(map(dirname, written)) if isinstance(written, dict) else set()
         # A diffusers pipeline gives each part's library and class, under the name of its folder.
@@ -110,7 +110,7 @@ class Tree:
 
 
 class Branch(Tree):
-    """A branch's files when this object was made. A branch that does not exist yet shows those of `main`."""
+    """A snapshot of a Hub branch's file listing. For a branch that does not exist yet, that of `main`."""
 
     def __init__(self, client: HubClient, name: str, prefix: str) -> None:
         self.name = name

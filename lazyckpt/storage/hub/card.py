@@ -25,7 +25,7 @@ _FRONT_MATTER = re.compile(r"\ufeff?\s*---[ \t]*(\r?\n)(.*?)^---[ \t]*(?:\r?\n|\
 
 @dataclass
 class _Entry:
-    """An entry of the metadata, from the first character of its key to the last of its value."""
+    """One top-level key and value of a model card's YAML metadata, with its start and end in the text."""
 
     key: str | None
     start: int
@@ -57,7 +57,7 @@ def base_models(text: str) -> list[str]:
 
 
 def with_base_models(text: str, bases: Sequence[str]) -> str:
-    """A card with these base models in place of its own, or with none."""
+    """Replaces `base_model` in a model card's text with `bases`, or removes the field if `bases` is empty."""
     try:
         return _edited_card(text, json.dumps(bases) if bases else "")
     except (ValueError, RecursionError, yaml.YAMLError):

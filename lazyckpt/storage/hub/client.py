@@ -94,7 +94,7 @@ class HubClient:
     def stream(
         self, method: str, url: str, headers: Mapping[str, str] | None = None, body: bytes | None = None
     ) -> Iterator[HTTPResponse]:
-        """Makes a request and follows its redirects. A HEAD stops where they leave the Hub."""
+        """Makes an HTTP request, follows redirects, and yields the response. A HEAD is not followed off the Hub."""
         for _ in range(MOST_REDIRECTS):
             sent = self.headers if self.owns(url) else {"user-agent": self.headers["user-agent"]}
             with exchange(method, url, {**sent, **(headers or {})}, body, STALL_SECONDS) as response:
@@ -112,7 +112,7 @@ class HubClient:
         raise TransientError("too many redirects")
 
     def call(self, url: str, label: str, send: Any = None, headers: Mapping[str, str] | None = None) -> Any:
-        """GETs JSON, or POSTs `send` where repeating that does no harm."""
+        """Makes a JSON request with retries: a GET, or a POST of `send`, which must be safe to repeat."""
         return self._page(url, label, send, headers)[0]
 
     def head_of(self, revision: str) -> str:

@@ -133,7 +133,7 @@ class Committer:
     def _do_once(
         self, send: Callable[[HfApi], Result], find: Callable[[], Result | None], landing_seconds: float = 0.0
     ) -> Result:
-        """Repeats `send` only while `find` sees no result of an earlier attempt."""
+        """Retries the Hub request `send`, but first calls `find` to see whether a failed attempt took effect."""
         may_have_landed = False
 
         def attempt() -> Result:

@@ -34,7 +34,7 @@ class Publisher:
         self._create_pr = create_pr
 
     def publish(self, receipts: Sequence[Receipt], message: str) -> str:
-        """Publishes the files, and returns their location. Others' commits stop it only if they touch the model."""
+        """Commits the uploaded files, and returns their location. Fails if others changed the model meanwhile."""
         self._draft.stop()
         output = {receipt.path for receipt in receipts}
         for _ in range(_MOST_ROUNDS):
@@ -72,7 +72,7 @@ class Publisher:
             raise SupersededError(superseded)
 
     def _first_seen(self, otherwise: Tree) -> Tree:
-        """The branch as the job's first run found it."""
+        """The branch's files when the job was first started, before any resume. `otherwise` if that is unknown."""
         commit = self._draft.notes.began_at
         if commit is None:
             return otherwise
@@ -96,7 +96,7 @@ class Publisher:
         return location
 
     def _release(self, number: int, message: str) -> str:
-        """Publishes a pull request that holds the whole output."""
+        """Publishes the pull request that holds the output: merges it, offers it for review, or branches from it."""
         committer = self._committer
         if not self._branch.exists:
             head = committer.fetch_branch(pull_request_ref(number)).commit

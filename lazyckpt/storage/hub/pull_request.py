@@ -86,7 +86,7 @@ class DraftPullRequest:
         self._stopped.set()
 
     def complete(self, receipts: Sequence[Receipt], branch: Branch) -> int | None:
-        """Commits the whole output to the pull request, and returns its number. None if the repo takes none."""
+        """Commits the whole output to the pull request, and returns its number. None if the Hub rejects that."""
         output = {receipt.path for receipt in receipts}
         with self._lock:
             self._branch = branch
@@ -157,7 +157,7 @@ class DraftPullRequest:
         return self._committer.fetch_branch("main")
 
     def _would_conflict(self, output: Collection[str]) -> bool:
-        """Whether the branch has changed, since the pull request left it, in a file that matters to the job."""
+        """Whether the target branch has changed a file of this model since the pull request was opened."""
         if not self.notes.pull_request or not self.notes.base or self.notes.base == self._branch.commit:
             return False
         base = self._committer.tree_at(self.notes.base)

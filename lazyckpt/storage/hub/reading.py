@@ -87,7 +87,7 @@ class HubFile(ByteSource):
         self._was_readable = True
 
     def _has_worked(self) -> bool:
-        """Whether this file's download server has ever answered. If not, a firewall is likelier than an outage."""
+        """Whether this file's download server has ever answered, so that a failure is an outage to wait out."""
         return self._was_readable or origin(self._location or self.client.endpoint) in self.client.answered
 
     def _request(self, offset: int, buffer: memoryview) -> None:

@@ -220,7 +220,7 @@ class HubStore(Store):
         return self._committer.address_of(number) if number else None
 
     def surviving(self, receipts: Sequence[Receipt], contents: Contents) -> list[Receipt]:
-        """The receipts whose uploads the Hub still has. It first checks the destination, and creates the repo."""
+        """Prepares the repo, creating it if needed, and returns the receipts of earlier uploads that it still has."""
         if not self._is_own_empty_branch():
             self._refuse_occupied(self._branch)
         if self._branch.commit is None:
@@ -386,14 +386,14 @@ class HubStore(Store):
 
 
 def _on_hub(source: ByteSource) -> HubFile | None:
-    """The Hub's file that a source is, or is a cached copy of."""
+    """The Hub file behind a byte source, whether read remotely or from the local cache. None for other sources."""
     if isinstance(source, CachedFile):
         return source.original
     return source if isinstance(source, HubFile) else None
 
 
 def _is_small(path: str, size: int) -> bool:
-    """Whether the Hub may take a file in the commit itself, and not as an upload."""
+    """Whether a file is small enough, and of a type, to be sent inline in a Hub commit without a separate upload."""
     return not size or (size <= _LARGEST_INLINE and not path.endswith(_ALWAYS_LARGE))
 
 

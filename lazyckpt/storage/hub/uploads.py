@@ -81,7 +81,7 @@ class UploadTarget:
         return [receipt for receipt in uploaded if receipt.details["sha256"] not in known]
 
     def is_in_xet(self, receipt: Receipt, label: str) -> bool:
-        """Whether Xet holds a streamed file, which the Hub need not list before its first commit."""
+        """Whether the Hub's Xet storage still has an uploaded file, which may be unlisted until it is committed."""
         if "xet" not in receipt.details:
             return False
         with contextlib.suppress(LazyCkptError), parsing_answer(label):
@@ -147,7 +147,7 @@ class _Upload(Sink):
 
 
 class SpoolSink(_Upload):
-    """Collects a file, then has huggingface_hub upload it: without Xet, its hash must be known beforehand."""
+    """Buffers a whole file in memory or on disk, then uploads it with huggingface_hub, which hashes it first."""
 
     def __init__(
         self, target: UploadTarget, path: str, size: int, release: Callable[[], None], *, in_memory: bool
@@ -194,7 +194,7 @@ class SpoolSink(_Upload):
 
 
 class XetSink(_Upload):
-    """Streams a file through Xet, which hashes it on the way."""
+    """Streams a file to the Hub through Xet, the Hub's storage backend, without a local copy."""
 
     def __init__(
         self, target: UploadTarget, path: str, size: int, release: Callable[[], None], connections: int, folder: str

@@ -53,7 +53,7 @@ def refuse_unwritable(staging: Path) -> None:
 
 
 def refuse_occupied(target: Path, *, is_file: bool, overwrite: bool) -> None:
-    """Refuses a target that holds anything, unless `overwrite` allows it and that is just a checkpoint."""
+    """Refuses an existing, non-empty output path, unless `overwrite` is set and it holds only a checkpoint."""
     if not target.exists():
         return
     if target.is_dir() == is_file:

@@ -24,7 +24,7 @@ class LocalFile(ByteSource):
     is_local_file = True
 
     def __init__(self, path: Path, folder: Path | None = None) -> None:
-        """`folder` is the checkpoint's folder, in which the file was found."""
+        """Records the size and times of the file at `path`. `folder` is the checkpoint folder that lists it."""
         self._folder = (folder or path.parent).absolute()
         self.path = path.absolute()
         self.label = str(path)
@@ -173,7 +173,7 @@ def _cached_repo(parts: Sequence[str]) -> str | None:
 
 
 def leads_outside(path: Path, folder: Path) -> bool:
-    """Whether a path within `folder` ends, through links, neither in it nor among a Hub cache's files."""
+    """Whether `path` is a symlink, or lies under one, that points outside both `folder` and any Hub cache."""
     target = Path(os.path.realpath(path))
     if target.is_relative_to(os.path.realpath(folder)) or cached_origin(target.parts):
         return False

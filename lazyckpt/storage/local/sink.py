@@ -16,7 +16,7 @@ _WORTH_WRITING_BACK = 256 * KIB
 
 
 class FileSink(Sink):
-    """Writes the file `path` of an output to `unfinished`, and moves it to `finished` at the end."""
+    """Writes one local output file under the temporary name `unfinished`, and renames it to `finished`."""
 
     def __init__(
         self, path: str, size: int, unfinished: Path, finished: Path, *, keeps_ranges: bool, in_order: bool = True
@@ -78,7 +78,7 @@ class FileSink(Sink):
             self._file.close()
 
     def _write_back_settled(self, count: int) -> None:
-        """Sends on what lies a step behind the writers, and frees the pages that lie far behind."""
+        """Counts `count` written bytes, starts flushing earlier ones to disk, and evicts old ones from the cache."""
         with self._lock:
             # Pieces arrive nearly in order, so the count written says how far the file is settled.
             self._written += count

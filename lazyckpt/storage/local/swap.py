@@ -9,7 +9,7 @@ from lazyckpt.storage.local import checks
 
 
 class FolderSwap:
-    """Moves `staging/new` to `target`.
+    """Replaces the output folder `target` with the finished `staging/new`, in a way that a rerun can undo.
 
     Where that takes more than one step, the old output waits in `staging/old`, and the target does
     not load in the meantime.
@@ -45,13 +45,13 @@ class FolderSwap:
                 os.rename(self._new, self._target)
 
     def discard_old(self, scratch: Path) -> None:
-        """Ends a swap in one step, by moving the old output into a folder that will be deleted."""
+        """Moves the replaced output into the `scratch` folder for deletion, after which the swap cannot be undone."""
         if self._old.exists():
             scratch.mkdir(exist_ok=True)
             os.rename(self._old, scratch / "replaced")
 
     def undo(self, scratch: Path) -> None:
-        """Returns to the state before the swap, unless the swap got to its end."""
+        """Restores the old output folder after an interrupted swap. If the swap had finished, discards it instead."""
         if not self._old.exists():
             return
         if self._has_ended():

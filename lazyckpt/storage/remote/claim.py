@@ -40,7 +40,7 @@ class Claim:
         return vars(self) | {"_lock": None, "_confirmed_at": -_RECENT_SECONDS}
 
     def take(self, job: str | None, *, overwrite: bool) -> None:
-        """Takes the claim. Refuses while another run may be writing."""
+        """Acquires the lock on the destination URL. Refuses if another job may still be writing there."""
         earlier = self._claims()
         holders = [self._read(name) for name in earlier]
         may_be_alive = [holder for holder in holders if holder and not self._has_ended(holder)]
@@ -63,26 +63,26 @@ class Claim:
             shutil.rmtree(_lock_folder(holder.get("token")), ignore_errors=True)
 
     def is_claim(self, name: str) -> bool:
-        """Whether an object's name is that of a claim, this run's or another's."""
+        """Whether an object's name is that of a lock file (`claim-N`), of this job or another."""
         return _NAME.fullmatch(name.removeprefix(f"{self._staging}/")) is not None
 
     def is_held(self) -> bool:
         return bool(self._name) and self._read(self._name).get("token") == self._token
 
     def confirm(self) -> None:
-        """Raises a JobError if another run has taken the claim over."""
+        """Raises a JobError if another job has taken over the lock on the destination URL."""
         asked_at = time.monotonic()
         if not self.is_held():
             raise JobError(f"Another job has taken over {self._label}, so this one stops. It has published nothing.")
         self._confirmed_at = asked_at
 
     def confirm_recently(self) -> None:
-        """Confirms the claim at most once a second, for writes that are too frequent to check each."""
+        """Checks that this job still holds the destination's lock, but asks the server at most once a second."""
         if time.monotonic() - self._confirmed_at >= _RECENT_SECONDS:
             self.confirm()
 
     def give_up(self) -> None:
-        """Releases the claim. If its object cannot be deleted, the next job here still sees that this one ended."""
+        """Releases the lock on the destination URL. The local lock file is released even if the server fails."""
         try:
             if self.is_held():
                 self._client.remove([self._name])
@@ -93,7 +93,7 @@ class Claim:
                 self._lock.release()
 
     def _has_ended(self, holder: dict[str, Any]) -> bool:
-        """Whether the holder of a claim ran on this machine and has ended. Refuses if it still runs here."""
+        """Whether the job that holds a lock ran on this machine and has exited. Refuses if it is still running."""
         folder = _lock_folder(holder.get("token"))
         if not os.path.isdir(folder):
             return False
@@ -101,12 +101,12 @@ class Claim:
         return True
 
     def _claims(self) -> dict[str, int]:
-        """The number of each claim that the store holds, by its name."""
+        """Lists the lock files (`claim-N`) at the destination, as a map from each name to its number."""
         names = filter(self.is_claim, self._client.listing(self._staging, deep=False))
         return {name: int(name.rpartition("-")[2]) for name in names}
 
     def _read(self, name: str) -> dict[str, Any]:
-        """Reads a claim's record. Empty if it was just released, or if its holder was killed while writing it."""
+        """Reads a lock file's JSON record. Empty if the file is gone or only partly written."""
         with contextlib.suppress(ValueError):
             if isinstance(record := json.loads(self._client.read_small(name)), dict):
                 return record
@@ -114,5 +114,5 @@ class Claim:
 
 
 def _lock_folder(token: object) -> Path:
-    """The local folder that the holder of a token locks. The token is hashed, since it comes from the store."""
+    """The local folder that a job locks while it holds the URL lock with this `token`, to show that it is alive."""
     return cache_folder() / "claims" / digest_of([str(token)])[:32]

@@ -37,7 +37,7 @@ class Reorderer:
     """Buffers writes that arrive out of order, and passes them to `feed` in order, on a thread of its own."""
 
     def __init__(self, label: str, feed: Callable[[bytes], None], start: int = 0) -> None:
-        """`feed` gets the bytes of the stream, from offset `start` on."""
+        """Starts the thread that calls `feed` with the file's bytes in order, from offset `start` on."""
         self._label = label
         self._feed = feed
         self._ring = system.untouched_buffer(RING)
@@ -60,7 +60,7 @@ class Reorderer:
         threading.Thread(target=self._run, name="lazyckpt-upload", daemon=True).start()
 
     def wait_for_turn(self, offset: int) -> None:
-        """Blocks until the stream is near `offset`. The oldest chunk is always near, so this cannot deadlock."""
+        """Blocks a writer until the upload has come close enough to `offset` for its bytes to fit the buffer."""
         self._wait_for(offset - RING // 2, may_wait_forever=False)
 
     def write(self, offset: int, data: memoryview) -> None:
@@ -84,7 +84,7 @@ class Reorderer:
             data = data[len(piece) :]
 
     def drain(self) -> None:
-        """Waits until all that has arrived without a gap has been fed."""
+        """Waits until every byte that was written, up to the first gap, has been passed to `feed`."""
         self._wait_for(self._gapless)
 
     def close(self, failure: BaseException | None = None) -> None:
@@ -140,7 +140,7 @@ class Reorderer:
             self.close(error)
 
     def _take(self) -> bytes | None:
-        """The next bytes of the stream, once they have arrived. None after a failure, or at the end."""
+        """Waits for the next in-order bytes of the upload, and returns them. None once closed or failed."""
         with self._lock:
             self._arrival.wait_for(lambda: self._due or self._failure)
             if self._failure:

@@ -60,7 +60,7 @@ class RetryPolicy:
 
     @property
     def spent(self) -> str:
-        """The attempts or minutes spent so far, for the message that gives up."""
+        """Describes how long the request was retried, such as `8 attempts` or `35 minutes`, for an error message."""
         if self._began is not None and self._outage_faults >= ATTEMPTS:
             return f"{(clock.now() - self._began) / 60:.0f} minutes"
         return f"{self._faults + self._outage_faults} attempts"

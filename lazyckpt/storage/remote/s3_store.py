@@ -84,7 +84,7 @@ class S3Store(UrlStore):
         return self._staged(f"parts/{path}")
 
     def _discard_uploads(self, but: Collection[str]) -> None:
-        """Aborts this job's and earlier jobs' uploads, whose parts are billed until then. Others' uploads stay."""
+        """Aborts unfinished multipart uploads to this output's paths, except the ids in `but`. S3 bills for them."""
         try:
             for name, upload in self._client.uploads(self._client.file_name.removesuffix(splits.ENDING)):
                 if covers(self._own, name) and upload not in but:
@@ -94,7 +94,7 @@ class S3Store(UrlStore):
 
 
 def _arrived(receipts: Sequence[Receipt]) -> list[Receipt]:
-    """The receipts of the ranges that S3 has confirmed. A range is journalled before its upload has ended."""
+    """Filters a file's journalled byte ranges to those whose multipart upload parts S3 has confirmed."""
     with contextlib.suppress(TypeError):  # Details that are not ours.
         sent = max((Sent(**receipt.details) for receipt in receipts), key=lambda sent: sent.size)
         return [replace(receipt, details=sent._asdict()) for receipt in receipts if receipt.spans[-1][1] <= sent.size]

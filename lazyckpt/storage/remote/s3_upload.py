@@ -26,7 +26,7 @@ CONNECTIONS = 4
 
 
 def part_size(file_size: int) -> int:
-    """The size of each part but the last. It depends only on the file's size, so every run cuts alike."""
+    """The part size for a multipart upload. It depends only on the file's size, so a resumed run gets the same."""
     return max(PART_BYTES, -(-file_size // (MOST_PARTS * MIB)) * MIB)
 
 
@@ -51,7 +51,7 @@ class MultipartSink(Sink):
     _client: S3Client
 
     def __init__(self, upload: Upload, copies: str, earlier: tuple[Sent, Sequence[str]] | None) -> None:
-        """`earlier` is an upload to resume, with its ETags. Parts to amend are also kept in `copies`."""
+        """Starts a multipart upload, or resumes `earlier`. Parts to be patched later are also saved in `copies`."""
         client, self._path, self._name, self._size, self._release, self._confirm_claim = upload
         assert isinstance(client, S3Client)
         self._client = client
@@ -155,7 +155,7 @@ class MultipartSink(Sink):
                 )
 
     def _send_amended_parts(self) -> int:
-        """Uploads the amended parts again, and returns what to XOR into the file's CRC32."""
+        """Re-uploads the parts that `amend` patched, and returns the value to XOR into the file's CRC32."""
         if not self._amendable:
             return 0
         copies = UrlFolder(self._client, self._client.listing(self._copies))

@@ -163,7 +163,7 @@ class UrlClient:
             raise JobError(f"Cannot {action} {where}: {self._without_secrets(error)}") from None
 
     def _attempt(self, action: str, name: str, request: Callable[[], Result]) -> Result:
-        """Makes a request that can be repeated. Retrying is left to the file system."""
+        """Makes one file system request with a fresh listing cache, and turns its failure into a JobError."""
         with self.trying(action, name):
             self._system.invalidate_cache()  # It remembers listings, and others may have written since.
             return request()
@@ -222,7 +222,7 @@ class UrlFile(ByteSource):
 
     @property
     def links_outside(self) -> bool:
-        """A listing does not say where a link leads."""
+        """Whether the file is a symlink. Any link counts as leading outside, since a listing omits its target."""
         return self._listed.is_link
 
     @property
@@ -251,7 +251,7 @@ class RemoteFolder(Folder):
 
 class UrlFolder(RemoteFolder):
     def __init__(self, client: UrlClient, listing: Mapping[str, FileInfo], names: Sequence[str] | None = None) -> None:
-        """With `names`, only those files belong to the folder. `neighbour` can still open the others."""
+        """Presents a URL's listing as a folder. With `names`, other files are reachable only through `neighbour`."""
         self._client = client
         self._listing = listing
         self.label = client.label

@@ -210,11 +210,11 @@ class UrlStore(Store):
         return f"{self._staging}/{name}"
 
     def _name_for(self, path: str) -> str:
-        """Where a file lies until the output is published."""
+        """The object name to write `path` to: a staged one for configs and indexes, which are published last."""
         return self._staged(f"waiting/{path}") if path in self._published_last else path
 
     def _is_at_destination(self, name: str) -> bool:
-        """Whether an object belongs to the destination. A single file shares its folder with unrelated ones."""
+        """Whether an object is part of this output or its staging folder, and not an unrelated file beside it."""
         file_name = self._client.file_name
         return not file_name or splits.whole_name(name) == file_name or covers({self._staging}, name)
 
@@ -238,7 +238,7 @@ class UrlStore(Store):
         return {*named, *contents.footprint}
 
     def _refuse_mixing(self, contents: Contents) -> None:
-        """Refuses others' objects that this job would replace, or that would pass for a part of its output."""
+        """Refuses a destination with foreign files that the job would overwrite, or that a loader would mix in."""
         footprint = set(contents.footprint)
         others = [name for name in self._listing() if not covers(self._own, name)]
         if clashes := [name for name in others if covers(footprint, name) or _PART_OF_A_MODEL.fullmatch(name)]:
@@ -263,7 +263,7 @@ class UrlStore(Store):
         return list(filter(is_intact, receipts))
 
     def _remove_staging(self) -> None:
-        """Ends publishing. The journal is saved as finished first, so an interruption loses nothing."""
+        """Finishes publishing: removes the unfinished marker, saves the journal, and deletes the staging folder."""
         self._client.remove([self._staged(UNFINISHED)])
         self._client.write(self._staged(_HEAD), self._journal.text())
         finished.remember(self.address, self._journal)
@@ -303,7 +303,7 @@ class _StagedFolder(Folder):
 
 
 class _ObjectLog(Log):
-    """A journal in an object store, which cannot append, so each line after the first is an object."""
+    """A resume journal in an object store. Objects cannot be appended to, so each added line is a new object."""
 
     def __init__(self, client: UrlClient, staging: str, claim: Claim) -> None:
         self.folder = f"{client.label}/{staging}"

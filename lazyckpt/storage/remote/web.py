@@ -45,7 +45,7 @@ class _Version(NamedTuple):
 
 
 class _Server:
-    """Makes requests beneath one URL. Each carries the URL's login and query, but no redirect gets the login."""
+    """An HTTP client for the files under one base URL. It sends the URL's login, but never after a redirect."""
 
     def __init__(self, scheme: str, login: str, location: str, query: str) -> None:
         self.label = scheme + location
@@ -78,7 +78,7 @@ class _Server:
                 raise JobError(f"Cannot read {label}: {cause}.")
 
     def find(self, name: str) -> "WebFile | None":
-        """Looks a file up, by asking for its first byte, since a signed URL allows no HEAD. None if it is absent."""
+        """Opens a file on the web server, or returns None if it is absent. It uses a GET, as signed URLs need."""
         try:
             version = self.ask(name, range(1), lambda response: _version_of(response, f"{self.label}/{name}"))
         except FileNotFoundError:
