@@ -3,7 +3,7 @@
 from lazyckpt.containers.detection import read_model
 from lazyckpt.containers.layout import Writer
 from lazyckpt.containers.safetensors_seal import unseal
-from lazyckpt.containers.signatures import Kind, is_zarr_store, kind_of_file
+from lazyckpt.containers.signatures import Kind, first_bytes, is_zarr_store, kind_of
 from lazyckpt.containers.writers import CONTAINERS, choose_container, make_writer
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.node import Node
@@ -52,7 +52,7 @@ def own_checksums(folder: Folder, entry: str | None) -> dict[str, tuple[Node, st
 
         return recorded_checksums(folder)
     source = folder.file(entry)
-    kind = kind_of_file(source)
+    kind = kind_of(first_bytes(source))
     if kind is Kind.GGUF:
         from lazyckpt.containers.gguf.writer import unseal_splits
 

@@ -30,6 +30,19 @@ class StoredChunk(ABC):
         """Returns the chunk's elements as a lazy tensor. This may read the file, so call it only when needed."""
 
 
+class PlainChunk(StoredChunk):
+    """A chunk of a tensor whose bytes lie in a file as they are, and need no decoding."""
+
+    __slots__ = ("_node",)
+
+    def __init__(self, region: Region, node: Stored) -> None:
+        self.region = region
+        self._node = node
+
+    def open(self) -> Stored:
+        return self._node
+
+
 class Grid:
     """Maps a flat range of a tensor's elements onto the rectangular chunks (boxes) that the tensor is stored in."""
 

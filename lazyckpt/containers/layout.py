@@ -136,7 +136,7 @@ class Writer(ABC):
 
     container: str
     """The container's name, such as `safetensors`."""
-    needs: Sequence[Ability]
+    needs: Sequence[Ability] = ()
     """What a store must be able to do, to take this output."""
     single_file = False
     """Whether the destination names one file, and not a folder."""

@@ -61,7 +61,7 @@ _NEMO_ARTEFACT = re.compile(r"[0-9a-f]{32}_.+")
 _PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".avif", ".bmp", ".mp4", ".webm", ".wav", ".mp3")
 # Code may name one of these in an example, and loads no model from it, unless it is a vocabulary.
 _DATA = re.compile(r"(?!(tokenizer|vocab)\w*\.)[^/]*\.(jsonl|csv|tsv|parquet|arrow)|.*\.(log|out|sh)")
-_CODE_KEYS = ("auto_map", "custom_pipelines", "model_file")
+_CODE_KEYS = {"auto_map", "custom_pipelines", "model_file"}
 _IMPORT = re.compile(
     r"^[ \t]*(?:from[ \t]+(?P<dots>\.*)(?P<package>[\w.]*)[ \t]+)?import[ \t]+(?P<names>\([^)]*\)|.*)", re.MULTILINE
 )
@@ -171,7 +171,7 @@ class _Search:
         """The key and value of each config field whose value names a file or subfolder not yet classified."""
         present = {*self._undecided, *map(dirname, self._undecided)}
         configs = (_read_json(self._folder, path) for path in filenames.CONFIGS)
-        return [(key, text) for config in configs for key, text in _texts(config) if normpath(text) in present]
+        return [(keys[-1], text) for config in configs for keys, text in _texts(config) if normpath(text) in present]
 
     def _named_modules(self) -> Iterator[str]:
         for path in self._folder.names:
@@ -187,7 +187,8 @@ class _Search:
                     module = entry[0] if isinstance(entry, list) and entry else None
                     yield from (join(home, f"{module}.py"), join(home, part, f"{module}.py"))
             elif name.endswith("config.json") and name in filenames.CONFIGS:
-                references = list(_code_references(_read_json(self._folder, path)))
+                texts = _texts(_read_json(self._folder, path))
+                references = [text for keys, text in texts if _CODE_KEYS.intersection(keys)]
             for reference in references:  # As in `org/repo--module.Class`, or `module.py`.
                 module = reference.rpartition("--")[2].rpartition(".")[0]
                 yield from _module_paths(home, module)
@@ -203,28 +204,16 @@ class _Search:
             self._take({normpath(join(dirname(card), unquote(target))) for target in pictures}.__contains__)
 
 
-def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Each string of a config, at any depth, with its key."""
-    if isinstance(value, dict):
-        for inner_key, inner in value.items():
-            yield from _texts(inner, inner_key)
-    elif isinstance(value, list):
-        for inner in value:
-            yield from _texts(inner, key)
-    elif isinstance(value, str):
-        yield key, value
-
-
-def _code_references(value: Any, *, is_code: bool = False) -> Iterator[str]:
-    """Yields the class and module names under a config's `auto_map` and similar keys, at any depth."""
+def _texts(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Yields each string of a config, at any depth, with the keys that lead to it."""
     if isinstance(value, dict):
         for key, inner in value.items():
-            yield from _code_references(inner, is_code=is_code or key in _CODE_KEYS)
+            yield from _texts(inner, (*keys, key))
     elif isinstance(value, list):
         for inner in value:
-            yield from _code_references(inner, is_code=is_code)
-    elif is_code and isinstance(value, str):
-        yield value
+            yield from _texts(inner, keys)
+    elif isinstance(value, str):
+        yield keys, value
 
 
 def _imported_paths(path: str, code: str) -> Iterator[str]:

@@ -174,9 +174,8 @@ class SafetensorsWriter(Writer):
         # A place on the Hub is always a folder, whatever it is called.
         self.single_file = self.name.lower().endswith(EXTENSION) and not destination.on_hub
         self.takes_side_files = not self.single_file
-        self.needs = [Ability.LARGE_FILES]
         if self.single_file:
-            self.needs.append(Ability.AMENDS)  # For the seal.
+            self.needs = (Ability.AMENDS,)  # For the seal.
 
     def lay_out(self, model: Model, provenance: Mapping[str, Any]) -> Layout:
         if self.single_file:

@@ -33,10 +33,6 @@ def first_bytes(source: ByteSource) -> bytes:
     return source.read(0, min(source.size, SIGNATURE_BYTES))
 
 
-def kind_of_file(source: ByteSource) -> Kind | None:
-    return kind_of(first_bytes(source))
-
-
 def kind_of(start: bytes) -> Kind | None:
     """The kind of a file that starts with these bytes."""
     # The upper half of the header's length, then its JSON. It comes first, because the lower half

@@ -32,8 +32,6 @@ class SupersededError(JobError):
 class Ability(enum.Enum):
     """A feature of a destination, such as in-place writes, that some output formats require."""
 
-    LARGE_FILES = enum.auto()
-    """The store takes a file in pieces. Without this, it takes only whole files through `put`."""
     MANY_FILES = enum.auto()
     """The store takes hundreds of thousands of files."""
     IN_PLACE = enum.auto()

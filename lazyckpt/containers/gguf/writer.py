@@ -70,7 +70,6 @@ class GgufFile(OutputFile):
 
 class GgufWriter(Writer):
     container = "gguf"
-    needs = (Ability.LARGE_FILES,)
     single_file = True
     splits_unasked = False
 

@@ -10,7 +10,7 @@ from posixpath import dirname
 from typing import Any, NamedTuple
 
 from lazyckpt.containers.checks import checked_name, checked_shape, whole_numbers
-from lazyckpt.containers.chunked import ChunkedSource, StoredChunk
+from lazyckpt.containers.chunked import ChunkedSource, PlainChunk
 from lazyckpt.containers.folder_model import Found
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import BFLOAT16, BY_CODE, DType
@@ -26,17 +26,6 @@ _CHUNK = re.compile(r"[^/]+/\d+(\.\d+)*")
 _DTYPES = {"bfloat16": BFLOAT16, "<f2": BY_CODE["F16"], "|b1": BY_CODE["BOOL"]} | {
     dtype.carrier.str: dtype for dtype in BY_CODE.values() if dtype.carrier.name == dtype.name
 }
-
-
-class _RawChunk(StoredChunk):
-    __slots__ = ("_node",)
-
-    def __init__(self, region: Region, node: Stored) -> None:
-        self.region = region
-        self._node = node
-
-    def open(self) -> Stored:
-        return self._node
 
 
 class _Chunking(NamedTuple):
@@ -101,7 +90,7 @@ def _read_array(folder: Folder, array: str, metadata: dict[str, Any], present: s
                 f"{file.label} has {file.size} bytes, but a {dtype}{list(chunking.shape)} chunk takes "
                 f"{chunk_bytes}. Download or copy it again."
             )
-        chunks.append(_RawChunk(region, Stored(file, 0, extents(region), dtype, chunking.strides)))
+        chunks.append(PlainChunk(region, Stored(file, 0, extents(region), dtype, chunking.strides)))
         paths.append(path)
         remote |= file.remote
     return ChunkedSource(what, shape, dtype, chunks, remote=remote).tensor(), paths

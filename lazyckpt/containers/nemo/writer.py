@@ -26,7 +26,7 @@ class NemoWriter(Writer):
     """Writes a .nemo archive, by patching the changed tensors into a copy of its source."""
 
     container = "nemo"
-    needs = (Ability.LARGE_FILES, Ability.IN_PLACE)
+    needs = (Ability.IN_PLACE,)
     single_file = True
     takes_side_files = False
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt.containers.chunked import ChunkedSource, StoredChunk, refuse_gaps_and_overlaps
+from lazyckpt.containers.chunked import ChunkedSource, PlainChunk, refuse_gaps_and_overlaps
 from lazyckpt.containers.folder_model import Found, assemble, local_inputs, spare_files
 from lazyckpt.containers.members import Member, MemberFolder
 from lazyckpt.containers.pytorch.unpickle import Call
@@ -147,17 +147,6 @@ class EqualShares(_Pieced):
         return self._sources[rank], self._start + within, self._share - within
 
 
-class _Box(StoredChunk):
-    __slots__ = ("_node",)
-
-    def __init__(self, region: Region, node: Stored) -> None:
-        self.region = region
-        self._node = node
-
-    def open(self) -> Stored:
-        return self._node
-
-
 def from_boxes(shape: Shape, boxes: Mapping[Region, Stored], what: str) -> Stored:
     """Assembles a tensor from regions of one dtype that cover it exactly."""
     first = next(iter(boxes.values()))
@@ -169,5 +158,5 @@ def from_boxes(shape: Shape, boxes: Mapping[Region, Stored], what: str) -> Store
         # Whole rows can be mapped into memory, where boxes have to be copied.
         rows = [bytes_of(filled[region], what) for region in sorted(filled)]
         return Stored(EndToEnd(what, rows), 0, shape, first.dtype)
-    chunks = [_Box(region, node) for region, node in filled.items()]
+    chunks = [PlainChunk(region, node) for region, node in filled.items()]
     return ChunkedSource(what, shape, first.dtype, chunks, remote=first.source.remote).tensor()
