@@ -48,7 +48,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
     __slots__ = ("_model", "_token")
 
     def __init__(self, model: Model, *, token: str | bool | None = None) -> None:
-        """Use `Checkpoint.open`."""
+        """Not for direct use: `Checkpoint.open` and `Checkpoint.from_tensors` make checkpoints."""
         if not isinstance(model, Model):
             raise RefusedError("Make a Checkpoint with Checkpoint.open(source).")
         self._model = model
@@ -131,7 +131,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         length: int | None = None,
         **options: Any,
     ) -> "Checkpoint":
-        """Encodes and decodes again, keeping names and dtypes."""
+        """Quantizes and dequantizes weights, so that they have a format's error but keep names and dtypes."""
         accuracy = self._accuracy(method, calibration, samples, length, activations=False)
         request = steps.quantize.Request(format, options, include, exclude, accuracy, fake=True)
         return self._then_rounded(steps.quantize.quantize(self._model, request))
@@ -183,11 +183,11 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         return self._then_rounded(steps.edits.cast(self._model, dtype))
 
     def select(self, *patterns: str) -> "Checkpoint":
-        """Keeps only the tensors that match."""
+        """Keeps only the tensors whose names match any of the patterns."""
         return self._then(steps.edits.keep(self._model, patterns, matching=True))
 
     def drop(self, *patterns: str) -> "Checkpoint":
-        """Removes the tensors that match."""
+        """Removes the tensors whose names match any of the patterns."""
         return self._then(steps.edits.keep(self._model, patterns, matching=False))
 
     def rename(self, mapping_or_function: Mapping[str, str] | Callable[[str], str]) -> "Checkpoint":
@@ -221,7 +221,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         return self._then(steps.layers.keep_layers(self._model, indices))
 
     def text_only(self) -> "Checkpoint":
-        """The language model of a multimodal one, as a model of its own."""
+        """Extracts the language model from a multimodal model, dropping its vision and audio parts."""
         return self._then(steps.text_only.text_only(self._model))
 
     def resize_vocab(self, size: int) -> "Checkpoint":
@@ -260,7 +260,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         return self._then(merged)
 
     def extract_lora(self, base: "Checkpoint | Location", *, rank: int) -> "Checkpoint":
-        """A PEFT adapter that takes `base` to about this checkpoint.
+        """Fits a LoRA adapter, in PEFT's format, to the difference between this checkpoint and `base`.
 
         It reads both models' norms, biases and embeddings, to carry whole those that differ.
         """
@@ -307,7 +307,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         max_error: float | None = None,
         **options: Unpack[VerifyOptions],
     ) -> "lazyckpt.Comparison":
-        """Streams every tensor of both sides, decoded. The result is false if any of them fails.
+        """Compares each dequantized tensor with a reference checkpoint's. The result is false if any fails.
 
         A tensor fails if it, a row or a block of it differs by more than rounding explains. `max_error` also limits
         its relative error, and 0 asks for equal values. The default `min_cosine` is lowered for a coarsely rounded
@@ -331,7 +331,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         device: str = "auto",
         **options: Unpack[RunOptions],
     ) -> "lazyckpt.Evaluation":
-        """Runs both models on `data`, one layer at a time, and compares their predictions. See `calibrate`."""
+        """Runs this model and a reference on `data`, a layer at a time, and compares their predictions."""
         from lazyckpt.api.evaluation import evaluate
 
         options = with_defaults(RunOptions, options, "evaluate")
@@ -340,7 +340,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
 
     @lists_options(RunOptions)
     def load_into(self, module: Any, *, strict: bool = True, **options: Unpack[RunOptions]) -> "UnmatchedKeys":
-        """Fills a torch module, on the meta device or not. For a DTensor it reads only the local shard.
+        """Loads the weights into a torch module, even on the meta device. A DTensor reads only its shard.
 
         Unless `strict` is false, names that only one side has are refused. They are returned, as by torch.
         """
@@ -381,7 +381,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         return Checkpoint(model, token=self._token)
 
     def _then_rounded(self, model: Model) -> "Checkpoint":
-        """Wraps the result of a step that rounds weights, and has it measure what is left of a delta merged before."""
+        """Wraps a cast or quantize step's result, and has it check that an earlier merge's update survives."""
         from lazyckpt.steps.survival.later import follow_deltas
 
         return self._then(follow_deltas(self._model, model), stacklevel=4)

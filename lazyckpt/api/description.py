@@ -18,7 +18,7 @@ _MOST_ROWS = 200
 
 
 class Description:
-    """The result of `Checkpoint.describe`."""
+    """A summary of a checkpoint's architecture, formats, tensors and files, from `Checkpoint.describe`."""
 
     def __init__(self, model: Model) -> None:
         self._model = model

@@ -57,7 +57,7 @@ def evaluate(
     limits: Limits,
     progress: Progress,
 ) -> Evaluation:
-    """Runs both models on the data, and compares their predictions. The reference's tokenizer is preferred."""
+    """Runs a model and a reference on the data, and compares their predictions. Prefers the reference's tokenizer."""
     give_warnings(refuse_hazards(model.hazards + reference.hazards, limits.allowed), stacklevel=3)
     dense, network = runnable(model, "Evaluating")
     dense_reference, reference_network = runnable(reference, "Evaluating")

@@ -28,7 +28,7 @@ class LazyTensor:
     __slots__ = ("_hazards", "_node")
 
     def __init__(self, node: Node, hazards: Iterable[Hazard] = ()) -> None:
-        """Index a `Checkpoint`. `hazards` are those of its chain."""
+        """Not for direct use: index a `Checkpoint`. `hazards` are those of that checkpoint's steps."""
         self._node = node
         self._hazards = tuple(hazard for hazard in hazards if hazard.spoils_values)
 
@@ -59,7 +59,7 @@ class LazyTensor:
         return True
 
     def __getitem__(self, index: Any) -> "LazyTensor":
-        """Takes integers, slices, `...` and `None`, as NumPy does."""
+        """Slices the tensor lazily, by integers, slices, `...` and `None`, as NumPy does."""
         ranges: list[range] = []
         shape = []
         for item in _expand_index(index, self.shape):
@@ -94,14 +94,14 @@ class LazyTensor:
         return f"LazyTensor(shape={self.shape}, dtype={self._node.dtype})"
 
     def _cleared(self, allow: Allow) -> frozenset[Risk]:
-        """Refuses the chain's hazards unless they are allowed, and returns the names that are."""
+        """Refuses to read a tensor that has hazards which `allow` omits. Returns the risks that it allows."""
         allowed = allowed_risks(allow)
         give_warnings(refuse_hazards(self._hazards, allowed), stacklevel=3)
         return allowed
 
 
 def hazards_of(tensors: Mapping[str, Any]) -> tuple[Hazard, ...]:
-    """The hazards of the chains that the lazy ones among these tensors come from."""
+    """The hazards of the checkpoints that any `LazyTensor` among these tensors comes from."""
     lazy = (value for value in tensors.values() if isinstance(value, LazyTensor))
     return tuple(dict.fromkeys(hazard for tensor in lazy for hazard in tensor._hazards))
 

@@ -13,7 +13,7 @@ from lazyckpt import LazyCkptWarning
 
 
 class Printable(Protocol):
-    """What the library returns: it prints as text, and converts to what JSON can hold."""
+    """A command's result, which prints as text and has `to_dict` for `--json`."""
 
     def to_dict(self) -> dict[str, Any]: ...
 

@@ -43,7 +43,7 @@ class StepFlag:
 
 @dataclass(frozen=True)
 class StepGroup:
-    """A section of the help."""
+    """A section of `lazyckpt convert --help`: related step flags, with examples."""
 
     title: str
     examples: tuple[str, ...]

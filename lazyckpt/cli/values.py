@@ -61,6 +61,6 @@ def numbers_by_pattern(text: str) -> tuple[str, Numbers]:
 
 
 def repeated_key(pairs: Sequence[tuple[str, Any]]) -> str | None:
-    """The last pair's key, if an earlier pair has it too."""
+    """The key of the last `KEY=VALUE` flag, if an earlier flag gave the same key. Otherwise None."""
     *earlier, (key, _) = pairs
     return key if key in dict(earlier) else None

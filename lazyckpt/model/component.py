@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class Holdings(ABC):
-    """A component's contents, as stored tensors and as logical weights. One is derived from the other on first use."""
+    """A component's contents, both as stored tensors and as weights that group quantized codes with their scales."""
 
     is_from_folder = False
     """Whether these are a folder's stored tensors, which fit in a folder whatever their format."""
@@ -95,7 +95,7 @@ class Component:
 
     @classmethod
     def of(cls, weights: Iterable[Weight], config: Config | None = None) -> "Component":
-        """A new component. The config is taken as it is."""
+        """Builds a component from weights and a config, without adjusting the config to the weights."""
         return cls(_GivenWeights(_by_name(weights)), config)
 
     @property
@@ -118,13 +118,13 @@ class Component:
 
     @property
     def fits_in_folder(self) -> bool:
-        """Whether a folder can hold every weight's format. A folder's own tensors are not decoded to tell."""
+        """Whether every weight's format can be saved as a folder of safetensors, as GGUF's types cannot."""
         if self.holdings.is_from_folder:
             return True
         return all(weight.format.convention.fits_in_folder for weight in self.quantized.values())
 
     def with_weights(self, weights: Iterable[Weight], renamed: Mapping[str, str] | None = None) -> "Component":
-        """Changes what a component holds. The stored names and the quantization config follow.
+        """The component with exactly these weights, and its quantization config updated to match.
 
         `renamed` gives the new name of each weight that is the same one as before.
         """
@@ -148,7 +148,7 @@ class Component:
         return self.with_weights({**self.weights, **_by_name(weights)}.values())
 
     def rearranged(self, weights: Iterable[Weight]) -> "Component":
-        """The component with these weights, which may repeat. The caller must derive the quantization config."""
+        """The component with exactly these weights. Unlike `with_weights`, it leaves the config as it is."""
         return replace(self, holdings=_GivenWeights(_by_name(weights)), weight_files={})
 
     def _describe(self, after: "Component", renamed: Mapping[str, str]) -> Config:
@@ -180,7 +180,7 @@ class Component:
 
     @cached_property
     def settings(self) -> ModelSettings:
-        """What the config says about the arithmetic, with transformers' defaults written out."""
+        """The config's settings that affect what the model computes, with transformers' defaults filled in."""
         return ModelSettings(self.config)
 
     @property
@@ -209,7 +209,7 @@ class Component:
 
     @property
     def expert_layout(self) -> ExpertLayout | None:
-        """How stacks match single experts: as transformers reads them if it ever does, else as vLLM does."""
+        """How fused expert tensors map to single experts' matrices: in transformers, or else in vLLM."""
         layout = self.architecture.experts
         if layout is not None and layout.methods != ():
             return layout
@@ -217,7 +217,7 @@ class Component:
 
     @cached_property
     def naming(self) -> "TableNaming | None":
-        """The other program's layout that some of the weights are in. None if all are as transformers stores them."""
+        """mlx-lm's layout, if some weights are stacked as it stores them. None if all are as in transformers."""
         if not any(len(weight.shape) == 3 and is_matrix_stack(name) for name, weight in self.weights.items()):
             return None
         from lazyckpt.namings.mlx import MlxNaming  # Here, so that other jobs start sooner.
@@ -282,7 +282,7 @@ class Component:
         return dtype if dtype in DENSE_FLOATS else None
 
     def main_dtype(self, least_rank: int = 2) -> DType | None:
-        """The float type that holds the most elements of the dense weights with that many axes."""
+        """The most common float dtype, by element count, of dense weights with at least `least_rank` axes."""
         counts: Counter[DType] = Counter()
         for weight in self.dense.values():
             if weight.dtype in DENSE_FLOATS and len(weight.shape) >= least_rank:

@@ -26,13 +26,13 @@ Conclusion: TypeAlias = tuple[Mapping[str, Any], Sequence[str | Hazard]]
 
 
 def key_of(folder: str, name: str) -> str:
-    """How a component's tensor or file is known in the whole checkpoint."""
+    """The full name of a tensor or file in a checkpoint: `folder/name`, or just `name` at the root."""
     return f"{folder}/{name}" if folder else name
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """What one transform did. Tensors are named by their keys before the step."""
+    """The record of one transform, such as `quantize`, for the plan and report. Tensors have their earlier names."""
 
     name: str
     options: Mapping[str, Any] = field(default_factory=dict)

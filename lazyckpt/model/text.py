@@ -42,7 +42,7 @@ _MOST_READ = 4 * MIB  # Of a tokenizer.json, whose added tokens come first, or o
 
 
 def is_text_file(path: str) -> bool:
-    """Whether a side file is part of the text interface."""
+    """Whether a file belongs to the tokenizer, the chat template or the generation config."""
     return path in USUAL_FILES or _OTHER_FILES.fullmatch(path) is not None
 
 

@@ -10,7 +10,7 @@ from lazyckpt.architectures.names import CLASS_WITH_HEAD, head_beside, is_number
 
 
 class Ties:
-    """The weights that a component's config makes one. It goes by stored names, and so decodes nothing."""
+    """Tells which output heads are tied to which embeddings, from a component's config and tensor names."""
 
     def __init__(self, config: Config | None, modules: Modules, stored_names: Collection[str]) -> None:
         self._config = config
@@ -19,7 +19,7 @@ class Ties:
 
     @cached_property
     def is_tied(self) -> bool:
-        """Whether a loader ties the head. For a model type that transformers lacks, the config's flag decides."""
+        """Whether loading ties the output head to the embedding. For an unknown model type, the config decides."""
         if self._modules.is_known:
             return self._modules.is_tied
         flag = setting(self._config, *drafts.TIED_KEYS)
@@ -32,7 +32,7 @@ class Ties:
 
     @cached_property
     def embeddings(self) -> dict[str, str]:
-        """For each tied head, the embedding whose values it has. A head that is not stored has its usual name."""
+        """Maps each tied output head to the embedding that it shares. An unstored head has its usual name."""
         if not self.is_tied:
             return {}
         modules = self._modules
@@ -50,12 +50,12 @@ class Ties:
 
     @property
     def unstored_heads(self) -> dict[str, str]:
-        """Those of `embeddings` whose head is in no file."""
+        """Maps each tied output head that no file stores to the embedding that it shares."""
         return {head: table for head, table in self.embeddings.items() if head not in self._outside_layers}
 
     @cached_property
     def _outside_layers(self) -> dict[str, None]:
-        """The dense name of the weight of each module outside the layers, however it is stored."""
+        """The `.weight` names of the modules outside the repeated layers, whether quantized or not."""
         names = (name for name in self._stored_names if "layers." not in name and not is_numbered(name))
         parts = (name.rpartition(".") for name in names)
         return dict.fromkeys(f"{module}.weight" for module, _, leaf in parts if "weight" in leaf)

@@ -26,7 +26,7 @@ Importance: TypeAlias = Sequence[Node | None]
 # Weights are never changed in place. They are not `frozen`, which makes each four times slower to build.
 @dataclass(slots=True)
 class Dense:
-    """A tensor that is stored as it is, under its own name."""
+    """An unquantized weight: one tensor, stored under its own name."""
 
     name: str
     node: Node
@@ -142,7 +142,7 @@ class Codec(ABC):
         raise NotImplementedError
 
     def importance_from(self, vector: Node, name: str) -> Importance:
-        """Arranges a calibration's value for each input of the weight `name` as `search` takes it."""
+        """Arranges a calibration's importance of each input channel of a weight as `search` needs it."""
         return (vector,)
 
     def obstacle(self, shape: Shape) -> str | None:
@@ -158,7 +158,7 @@ class Codec(ABC):
         return self
 
     def compared_by_part(self, weight: Quantized, dense: Sequence[Node], dtype: DType) -> list[list[Node]]:
-        """If each part decodes alone: for each, its share of the `dense` tensors and its own values. Else empty."""
+        """For a format whose parts decode alone, lines each part's values up with slices of `dense`. Else empty."""
         return []
 
     def encoder_view(self, node: Node) -> Node:
@@ -168,7 +168,7 @@ class Codec(ABC):
 
 @dataclass(frozen=True)
 class Change:
-    """A component's weights before and after a step. Both still have the config from before."""
+    """A component before and after a step changed its weights, from which the new quantization config is derived."""
 
     before: "Component"
     after: "Component"
@@ -193,7 +193,7 @@ class Convention(ABC):
         return parts
 
     def warnings(self, weights: Iterable[Quantized]) -> list[str]:
-        """Known ways in which loaders misread these weights, for a checkpoint that no config lets a loader judge."""
+        """Warnings of how loaders misread weights in this format, for a checkpoint that has no model config."""
         return []
 
     @abstractmethod
@@ -203,7 +203,7 @@ class Convention(ABC):
 
 @dataclass(frozen=True)
 class Format:
-    """A way to store quantized weights: a codec under a convention. Weights that are stored alike share one."""
+    """A quantized format: its arithmetic (a codec), and how its tensors are named and described (a convention)."""
 
     name: str
     """The name that users know the format by."""

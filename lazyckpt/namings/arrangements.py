@@ -37,7 +37,7 @@ class Arrangement:
 
     @property
     def moves_whole_rows(self) -> bool:
-        """Whether `forward` also serves for rows that are encoded already."""
+        """Whether the arrangement only reorders whole rows, and so also works on quantized rows."""
         return True
 
 

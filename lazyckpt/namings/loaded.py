@@ -26,7 +26,7 @@ _EXPERT_NUMBER = re.compile(r"experts?\.(?:\w+\.)?(\d+)\.")
 
 
 class Regrouping(NamedTuple):
-    """The same rows, cut into stored tensors on one side and into loaded parameters on the other."""
+    """Converts between stored tensors and the parameters that transformers splits or joins their rows into."""
 
     stored_heights: Sequence[int]
     loaded_heights: Sequence[int]
@@ -50,7 +50,7 @@ def _cut_anew(pieces: Sequence[Node], heights: Sequence[int]) -> list[Node]:
 
 
 class LoadedNaming(Naming):
-    """The parameters of the model that transformers loads from the `stored` weights. Its table is `modules.rules`."""
+    """Maps stored weights to the parameters that transformers renames, stacks, joins or splits them into."""
 
     def __init__(self, modules: Modules, stored: Mapping[str, Shaped]) -> None:
         super().__init__("transformers")
@@ -60,7 +60,7 @@ class LoadedNaming(Naming):
         self._experts: dict[str, Mapping[str, Node]] = {}
 
     def locations(self, name: str) -> Sequence[Location]:
-        """The loaded parameters, and then the stored name, which a trainer may have kept."""
+        """Where a state dict may have a stored weight: under its loaded names, or else its stored name."""
         loaded = self._loaded(name)
         return Location(loaded.names, _AS_IT_IS, None), Location((name,), _AS_IT_IS, None)
 
@@ -69,7 +69,7 @@ class LoadedNaming(Naming):
         return self.locations(name)[0 if is_reversible else 1 :]
 
     def forward(self, tensor: str, weights: Mapping[str, Node], shapes: Mapping[str, Shape] | None = None) -> Node:
-        """Builds a parameter. The table does not say where to split, so that takes the parameters' `shapes`."""
+        """Builds a loaded parameter from its stored weights. Splitting one needs the parameters' `shapes`."""
         found = [self._loaded(name) for name in weights]
         operations = {loaded.operation for loaded in found}
         try:
@@ -134,7 +134,7 @@ class LoadedNaming(Naming):
         return concatenate(stacks, 1)
 
     def _unstacked(self, tensor: str, tensors: Mapping[str, Node], sample: str) -> dict[str, Node]:
-        """A stack's matrices, by their names from the expert's number on. Empty unless as many experts are stored."""
+        """Splits fused experts into matrices, by name. Empty if the checkpoint has another count of experts."""
         layout = architecture_of(self._modules.model_type, self._stored).experts
         stack = expert_stacks.split(tensor, tensors[tensor], layout, tensors)
         layer, _, ending = sample.rpartition("experts.")

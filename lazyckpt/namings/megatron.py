@@ -23,7 +23,7 @@ _OTHER_ARITHMETIC = ("rotary_interleaved", "layernorm_zero_centered_gamma", "app
 
 @dataclass(frozen=True)
 class _SomeRows(Arrangement):
-    """A weight that is only some rows of a tensor. It can be read from there, and is not enough to write it."""
+    """A weight that is only some rows of a Megatron tensor, and so can be read from it but not written back."""
 
     def forward(self, weight: Node) -> Sequence[Node]:
         raise ValueError("the tensor has other rows too")
@@ -118,6 +118,6 @@ def has_vocabulary(own_name: str) -> bool:
 
 
 def other_arithmetic(settings: Mapping[str, Any]) -> list[str]:
-    """The names of a run's settings that change its arithmetic in a way that transformers' model cannot follow."""
+    """The Megatron training settings that are on, and that transformers' model cannot reproduce."""
     found = [name for name in _OTHER_ARITHMETIC if settings.get(name) is True]
     return [*found, "layernorm1p"] if settings.get("normalization") == "layernorm1p" else found

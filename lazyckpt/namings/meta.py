@@ -59,7 +59,7 @@ def head_size(sizes: Mapping[str, Any]) -> int:
 
 
 def rank_count(tensors: Mapping[str, Shaped], sizes: Mapping[str, Any]) -> int | None:
-    """How many ranks share the model, going by one rank's queries. None if that cannot be told."""
+    """The tensor-parallel size of a Meta checkpoint, from one shard's query matrix. None if it cannot be told."""
     query = tensors.get(_FIRST_QUERY)
     rows: int = head_size(sizes) * sizes.get("num_attention_heads", 0)
     if query is None or len(query.shape) != 2 or not 0 < query.shape[0] <= rows or rows % query.shape[0]:
@@ -76,7 +76,7 @@ class RankCut(NamedTuple):
 
 
 def cut_of(name: str, shape: Shape, ranks: int, sizes: Mapping[str, Any]) -> RankCut | None:
-    """How the ranks share a tensor, of which each holds `shape`. None if that is not known."""
+    """How tensor parallelism shards one tensor of a Meta checkpoint, given a shard's `shape`. None if unknown."""
     if _ON_EVERY_RANK.fullmatch(name):
         return RankCut(0, copies=ranks)
     if len(shape) != 2 or 0 in shape:

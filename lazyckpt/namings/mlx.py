@@ -12,7 +12,7 @@ from lazyckpt.namings.naming import TableNaming, WeightRule
 
 
 def _latent_heads(settings: Settings) -> Arrangement:
-    """The split of latent attention. Without a config its widths are 0, which serves for the way back."""
+    """How mlx-lm splits latent attention's matrix by head. Without a config, the split can only be undone."""
     return LatentHeads(*(settings.count(key) if key in settings else 0 for key in ("qk_nope_head_dim", "v_head_dim")))
 
 

@@ -61,7 +61,7 @@ class MlxModel:
 
 
 def _model(reads: str, fixed: Mapping[str, Any] | None = None, **fields: Any) -> MlxModel:
-    """The record of a model with RMS norms and SiLU. Each of `fixed` has a single value."""
+    """Builds the `MlxModel` of a model type with RMS norms and SiLU. `fixed` are settings that mlx-lm hard-codes."""
     built_in = {key: (value,) for key, value in {"hidden_act": "silu", **(fixed or {})}.items()}
     return MlxModel(f"rms_norm_eps {reads}", built_in, **fields)
 
@@ -189,7 +189,7 @@ def _unfollowed(model: MlxModel, config: Config, settings: Config) -> Iterator[t
 
 
 def _ropes(settings: Config) -> tuple[Config, Config]:
-    """The parameters of the full layers, and those of the sliding ones if they have their own."""
+    """The RoPE parameters of the full-attention layers, and those of the sliding-window layers if stated apart."""
     rope = settings.get(_ROPE) or {}
     by_kind = {kind: rope[kind] for kind in (_FULL, _SLIDING) if isinstance(rope.get(kind), dict)}
     return next(iter(by_kind.values()), rope), by_kind.get(_SLIDING, {})
@@ -212,7 +212,7 @@ def _follows_rope(model: MlxModel, config: Config, settings: Config) -> bool:
 
 
 def _is_stated_alike(config: Config, settings: Config) -> bool:
-    """Whether the older keys, which mlx-lm reads, say what `rope_parameters` does."""
+    """Whether a config's older RoPE keys, which mlx-lm reads, agree with its `rope_parameters`."""
     if not config.get(_ROPE):
         return True
     wanted = keys_for_mlx_lm(settings)
@@ -224,7 +224,7 @@ def _is_stated_alike(config: Config, settings: Config) -> bool:
 
 
 def _scales_alike(yarn: Config) -> bool:
-    """Whether both give attention the same factor. mlx-lm ignores a stated one, and takes either `mscale` alone."""
+    """Whether mlx-lm and transformers derive the same attention factor from these YaRN parameters."""
     factor, top, bottom = yarn.get("factor"), yarn.get("mscale"), yarn.get("mscale_all_dim")
     if not all(is_positive(number) or number == 0 for number in (factor or -1, top or 0, bottom or 0)):
         return False
@@ -237,7 +237,7 @@ def _scales_alike(yarn: Config) -> bool:
 
 
 def _follows_windows(model: MlxModel, config: Config, settings: Config) -> bool:
-    """Whether each layer sees as many tokens in both. A window that spans the whole context is none."""
+    """Whether mlx-lm gives each layer the same sliding attention window as transformers does."""
     layers, context = settings.get("num_hidden_layers"), settings.get(_LENGTH)
     if not isinstance(layers, int) or not 0 < layers <= 10_000:
         return True  # The weights then contradict the config.

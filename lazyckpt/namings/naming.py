@@ -66,7 +66,7 @@ class Naming(ABC):
         """Where the layout may keep the weight that transformers stores as `name`. The first is where it is written."""
 
     def sources(self, names: Iterable[str]) -> dict[str, list[str]]:
-        """For each tensor that these weights give, the weights that it is made of."""
+        """Maps each tensor of this layout to the transformers weights, among `names`, that it is made of."""
         sources: dict[str, list[str]] = {}
         for name in names:
             for location in self.locations(name)[:1]:
@@ -75,11 +75,11 @@ class Naming(ABC):
         return sources
 
     def readable(self, name: str) -> Sequence[Location]:
-        """Those of a weight's locations from which `backward` can build it."""
+        """The places in this layout from which `backward` can rebuild a transformers weight."""
         return self.locations(name)
 
     def find(self, name: str, tensors: Mapping[str, object]) -> Location | None:
-        """The first readable location of a weight that is among `tensors`."""
+        """The first place in this layout from which a weight can be rebuilt, given the `tensors` present."""
         return next((found for found in self.readable(name) if all(one in tensors for one in found.tensors)), None)
 
     def forward(self, tensor: str, weights: Mapping[str, Node]) -> Node:
@@ -139,7 +139,7 @@ class TableNaming(Naming):
         return locations
 
     def all_backward(self, tensors: Mapping[str, Node]) -> dict[str, dict[str, Node]]:
-        """For each tensor that a rule covers, the weights in its place. Of a pair, the first has them."""
+        """Converts this layout's tensors to transformers' weights, listed under the first tensor that each replaces."""
         changes: dict[str, dict[str, Node]] = {}
         for tensor in tensors:
             matches = ((rule, _pattern(rule.stored.split()[0]).fullmatch(tensor)) for rule in self.rules)

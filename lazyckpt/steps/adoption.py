@@ -66,7 +66,7 @@ def adopt(
     resized: bool = False,
     needs_padding: bool = False,
 ) -> Adoption:
-    """Gives a model the tokenizer files of an adapter or a run, and removes or mends its own that would overrule them.
+    """Gives a model the tokenizer files of an adapter or a training run, and fixes its own files that conflict.
 
     `needs_padding` says that the model has a new task head, which finds a text's last token by the padding's id.
     """
@@ -111,7 +111,7 @@ def _outdated_lists(old: TextInterface, given: TextInterface, *, resized: bool) 
 
 
 def _settle_template(adoption: Adoption, old: TextInterface, given: TextInterface) -> None:
-    """Makes the giver's chat template the one that loaders find. A template file wins over the tokenizer's config."""
+    """Makes loaders find the adopted chat template. A template file wins over the tokenizer's config."""
     if not given.template and not given.has_template_file:
         if TOKENIZER_CONFIG in given.files and old.template and TEMPLATE not in old.files:
             _write_template(
@@ -129,7 +129,7 @@ def _settle_template(adoption: Adoption, old: TextInterface, given: TextInterfac
 
 
 def _write_template(adoption: Adoption, template: object, note: str) -> None:
-    """Stores what was a tokenizer's setting as files. It is one template, or a list of named ones."""
+    """Writes a tokenizer config's `chat_template`, one template or a list of named ones, as .jinja files."""
     entries = template if isinstance(template, list) else [{"name": "default", "template": template}]
     for entry in entries:
         name, text = (entry.get("name"), entry.get("template")) if isinstance(entry, dict) else (None, None)
@@ -178,7 +178,7 @@ def _leading(number: int, others: list[int]) -> list[int]:
 
 
 def add_stop_ids(adoption: Adoption, ids: Sequence[int]) -> None:
-    """Makes generation stop at these ids too."""
+    """Adds token ids to the model's `eos_token_id`, so that generation stops at them too."""
     present = TextInterface(adoption.files, adoption.config).stop_ids
     added = [number for number in dict.fromkeys(ids) if number not in present]
     if not added or not adoption.has_transformers_config:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def runnable(model: Model, purpose: str) -> tuple[Model, "Network"]:
-    """The model with its weights decoded, and its network."""
+    """Prepares a model for forward passes: returns it dequantized, and the `Network` that runs it."""
     require_libraries(purpose)
     from lazyckpt.inference.network import Network
 
@@ -39,7 +39,7 @@ def calibration_work(model: Model, data: Data, samples: int | None, length: int 
 
 
 def as_model(model: Model, work: "CalibrationWork") -> Model:
-    """What a calibration of this model saves."""
+    """Wraps a calibration's statistics as the tensors of a `Model`, so that they can be saved like one."""
     statistics = work.statistics
     tensors = Component.of(Dense(name, node) for name, node in statistics.tensors.items())
     roles = model.root.roles
@@ -64,14 +64,14 @@ def as_model(model: Model, work: "CalibrationWork") -> Model:
 
 
 def token_counts(statistics: InputStatistics) -> dict[str, int]:
-    """How many tokens reached each matrix."""
+    """How many calibration tokens reached each weight matrix."""
     return dict(zip(statistics.names, peek(statistics.tensors[TOKENS]).tolist(), strict=True))
 
 
 def conclude(
     statistics: InputStatistics, names: Iterable[str], findings: Findings
 ) -> tuple[Mapping[str, Any], tuple[str, ...]]:
-    """Figures and warnings about those of these matrices that the data hardly reached."""
+    """Figures and warnings about the named matrices that saw few calibration tokens, such as rare experts."""
     tokens = statistics.tensors[TOKENS]
     if isinstance(tokens, Stored) and not tokens.source.is_available:  # An earlier run wrote the output.
         return {}, ()

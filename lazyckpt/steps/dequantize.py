@@ -70,7 +70,7 @@ def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns
 
 
 def without_mostly_dense(model: Model) -> Model:
-    """Withdraws the hazard that most weights stay dense, once a later step has changed which are quantized."""
+    """Removes a model's hazard that most weights stay unquantized, once a later step has outdated it."""
     return replace(model, hazards=tuple(hazard for hazard in model.hazards if hazard.name is not Risk.MOSTLY_DENSE))
 
 

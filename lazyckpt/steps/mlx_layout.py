@@ -39,7 +39,7 @@ def for_mlx_lm(model: Model) -> Model:
 
 
 def from_mlx_lm(component: Component, weights: dict[str, Weight]) -> dict[str, str]:
-    """Rearranges the decoded `weights` of an MLX component in place, and says what happened to which."""
+    """Converts dequantized `weights` from mlx-lm's layout to transformers', in place. Returns the plan's text."""
     _refuse_unknown(component, "tell which of its weights mlx-lm has changed")
     stacks = {name: one.node for name, one in weights.items() if isinstance(one, Dense) and len(one.shape) == 3}
     changes = component.naming.all_backward(stacks) if component.naming else {}
@@ -50,7 +50,7 @@ def from_mlx_lm(component: Component, weights: dict[str, Weight]) -> dict[str, s
 
 
 def has_dense_stacks(component: Component) -> bool:
-    """Whether mlx-lm saved it unquantized, with weights that it holds otherwise than transformers does."""
+    """Whether a component is an unquantized mlx-lm save with weights in mlx-lm's own stacked layout."""
     is_dense_mlx = component.metadata.get(_FORMAT) == "mlx" and not component.quantized
     return is_dense_mlx and component.naming is not None
 
@@ -82,7 +82,7 @@ def _multi_token_weights(component: Component) -> list[str]:
 def _settle_head(
     component: Component, weights: dict[str, Weight], actions: dict[str, str]
 ) -> tuple[bool, tuple[str, ...]]:
-    """Gives mlx-lm the head that transformers would use, in `weights`. Returns whether it is tied, and notes."""
+    """Ties or unties the output head in `weights` as mlx-lm needs. Returns whether it is tied, and notes."""
     model_type = component.setting("model_type")
     record = MODELS[model_type]
     needs_tie = record.is_tied
@@ -114,7 +114,7 @@ def _settle_head(
 
 
 def _plainly_differ(embedding: Weight, head: Weight) -> bool:
-    """Whether the head differs from the embedding in its first rows, as one that was trained apart does."""
+    """Whether the output head differs from the embedding in its first rows, as it does if trained untied."""
     if embedding.shape != head.shape or len(head.shape) != 2:
         return False
     rows, columns = head.shape
@@ -123,7 +123,7 @@ def _plainly_differ(embedding: Weight, head: Weight) -> bool:
 
 
 def _arrange(component: Component, weights: dict[str, Weight], actions: dict[str, str]) -> dict[str, str]:
-    """Adds mlx-lm's stacks to `weights`. Returns the new name of each weight that they replace."""
+    """Stacks experts and splits latent attention as mlx-lm does, in `weights`. Returns the renames."""
     naming = mlx.MlxNaming(component.settings, component.expert_layout)
     matrices = component.matrices(lambda stack: stack.name in weights)
     stored_in = {single: stack.name for stack in matrices.stacks for single in stack.matrices}

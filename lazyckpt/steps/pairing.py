@@ -34,7 +34,7 @@ _Item = TypeVar("_Item")
 
 
 class Pair(NamedTuple):
-    """A weight and its reference, flattened: as floats, or as integers if either side has 64-bit ones."""
+    """A weight and its counterpart in a reference model, both decoded and flattened, to be compared."""
 
     ours: Node
     theirs: Node
@@ -54,11 +54,11 @@ class Pair(NamedTuple):
 
     @property
     def may_share_scales_by_column(self) -> bool:
-        """Whether it may have been rounded along either axis, as a decoded weight with its inputs first may."""
+        """Whether a dense `[in, out]` weight may once have been quantized along either axis."""
         return self.transposed and self.code_bits == math.inf
 
     def place(self, row: int, column: int | None = None) -> str:
-        """The index, in the weight, of one row of `width` elements or of one element in it."""
+        """Formats a row or an element of the flattened pair as an index into the weight, for messages."""
         shape = _swap_last_two(self.shape) if self.transposed else self.shape
         index = [str(position) for position in np.unravel_index(row * self.width + (column or 0), shape)]
         if column is None and shape[-1:] != (self.width,):
@@ -103,7 +103,7 @@ def pair_up(model: Model, reference: Model) -> tuple[dict[str, Pair], dict[str, 
 
 @runtime_checkable
 class _PartialContainer(Protocol):
-    """The source of a model whose kind of file holds only a part of a checkpoint."""
+    """A file format that holds only part of a checkpoint, as a GGUF holds only the language model."""
 
     def excerpt_of(self, model: Model) -> tuple[Model, list[str]]: ...
 
@@ -136,7 +136,7 @@ def _has_inputs_first(component: Component, weight: Weight) -> bool:
 
 
 def _forget_leftovers(model: Model, sides: dict[str, _Side], other: Model) -> None:
-    """Leaves out the tensors that decoding drops, if the other model is decoded."""
+    """Skips tensors that dequantizing drops, such as KV-cache scales, if the other model is not quantized."""
     for folder, component in model.components.items():
         counterpart = other.components.get(folder)
         if counterpart is None or counterpart.quantized:
@@ -173,7 +173,7 @@ def _split_stacks(model: Model, sides: dict[str, _Side], others: Mapping[str, _S
 
 
 def _is_transpose(weight: Weight, of: Dense) -> bool:
-    """Whether the two could be one dense stack, in its two orientations."""
+    """Whether two dense 3-D weights have the same shape but for their last two axes being swapped."""
     if weight.shape == of.shape or len(of.shape) != 3 or not isinstance(weight, Dense):
         return False
     count, rows, columns = of.shape
@@ -214,7 +214,7 @@ def _decoded(side: _Side, other: _Side) -> Node:
 
 
 def _width(shape: Shape) -> int:
-    """How many elements to judge together: a row, or a convolution's output channel, or else a fixed number."""
+    """How many elements `verify` treats as one row: a real row, a convolution's output channel, or a fixed number."""
     for width in (math.prod(shape[-1:]), math.prod(shape[1:])):
         if _NARROWEST_ROW <= width <= _WIDEST_ROW:
             return width

@@ -30,7 +30,7 @@ class Selection:
     excluded: set[str]
 
     def reason_to_skip(self, aliases: Sequence[str]) -> str | None:
-        """Why the weight that has these names is not selected."""
+        """Why `include` or `exclude` leaves out the weight that has these names. None if it is selected."""
         if not self.excluded.isdisjoint(aliases):
             return "it is excluded"
         if self.included is not None and self.included.isdisjoint(aliases):
@@ -59,7 +59,7 @@ def as_list(patterns: Patterns, what: str) -> list[str] | None:
 
 
 def match(patterns: Iterable[str], names: Names, what: str) -> dict[str, set[str]]:
-    """The names that any pattern matches. Refuses a pattern that matches none."""
+    """The tensor names, by folder, that any of the patterns matches. Refuses a pattern that matches nothing."""
     matched: dict[str, set[str]] = {folder: set() for folder in names}
     for pattern in patterns:
         _, body = _split(pattern)

@@ -22,7 +22,7 @@ def _text_of(model: Model) -> TextInterface:
 
 
 def refuse_other_tokens(model: Model, other: Model, label: str) -> None:
-    """Refuses a model whose ids stand for other tokens. Where one has no tokenizer, nothing can be told."""
+    """Refuses to merge two models whose tokenizers give one id to different tokens."""
     ours, theirs = _text_of(model), _text_of(other)
     our_files, their_files = vocabulary_files(ours), vocabulary_files(theirs)
     if not our_files or not their_files:
@@ -91,12 +91,12 @@ def settle_text(result: Model, others: Mapping[str, Model]) -> Adoption:
 
 
 def _is_rival(of_base: object, other: object) -> bool:
-    """Whether the base's template marks turns, and otherwise than `other`. A model may have been tuned with it too."""
+    """Whether one chat template has turn markers, such as `<|im_start|>`, and they differ from another's."""
     return _MARKER.search(str(of_base)) is not None and not _is_same_format(of_base, other)
 
 
 def _is_same_format(first: object, second: object) -> bool:
-    """Whether two templates mark turns alike. They may differ in their markers for tools, thoughts and pictures."""
+    """Whether two chat templates use the same turn markers, ignoring those for tools, thinking and media."""
     found = (_MARKER.findall(str(template)) for template in (first, second))
     ours, theirs = ({marker for marker in markers if not _OPTIONAL_MARKER.search(marker)} for markers in found)
     return bool(ours) and ours == theirs

@@ -21,7 +21,7 @@ from lazyckpt.storage.identity import digest_of
 
 
 class Peers:
-    """A model and others with the same names and shapes. The keys of `others` are their labels in messages.
+    """Several models of one architecture, lined up weight by weight. The keys of `others` label them in messages.
 
     With `may_resize`, the tensors that have a row for each token may differ in that number.
     """
@@ -62,7 +62,7 @@ class Peers:
         )
 
     def _setting_hazards(self, model: Model, label: str, other: Model) -> Iterator[Hazard]:
-        """A hazard for each setting that differs. One such as the base of RoPE changes what weights mean."""
+        """A hazard for each config setting, such as RoPE's base, in which another model differs from the first."""
         for folder, component in model.components.items():
             theirs = other.components.get(folder)
             if theirs is None or not component.config or component.config_name != theirs.config_name:
@@ -93,7 +93,7 @@ class Peers:
 
 
 class MergePeers(Peers):
-    """The models of a merge. They must have one vocabulary, and the result's template and stop tokens are settled."""
+    """The input models of a merge. It checks their vocabularies, and picks the result's template and stop tokens."""
 
     def __init__(self, model: Model, others: Mapping[str, Model]) -> None:
         super().__init__("merge", model, others)
@@ -121,7 +121,7 @@ def _decoded(model: Model, dtype: object) -> Model:
 
 
 def _values(step: str, model: Model, like: Model) -> dict[str, Node]:
-    """A model's dense tensors by key. Its experts and its tied head are stored as in `like`."""
+    """A model's dequantized tensors by name, with experts and a tied output head stored as in `like`."""
     values: dict[str, Node] = {}
     for folder, component in _decoded(model, FLOAT32).components.items():
         tensors = dict(component.tensors)

@@ -54,18 +54,18 @@ class Place(Location):
 
     @property
     def expert(self) -> int | None:
-        """The weight's position in the tensor, if that is a stack of single experts."""
+        """The expert's index in its GGUF tensor, if that stacks the matrices of several experts."""
         return self.position
 
     @property
     def is_matrix(self) -> bool:
-        """Whether llama.cpp can take it in any type. The others must be float32."""
+        """Whether llama.cpp accepts this weight quantized. Other weights, such as norms, must be float32."""
         name = self.tensors[0]
         return math.prod(self.shape[:-1]) > 1 and name.endswith(".weight") and not name.endswith(_KEPT_AS_FLOAT32)
 
 
 class Blueprint(TableNaming):
-    """The GGUF naming of one model, and its keys. Refuses a config that llama.cpp cannot follow."""
+    """One model's GGUF tensor names, shapes and metadata keys. Refuses a config that llama.cpp cannot follow."""
 
     def __init__(self, config: Config | None) -> None:
         self.model_type = _model_type(config)
@@ -91,7 +91,7 @@ class Blueprint(TableNaming):
 
     @property
     def is_70b(self) -> bool:
-        """Whether llama.cpp's mixes treat it as a 70B model."""
+        """Whether llama.cpp's quantization mixes treat the model as a 70B one, giving some matrices more bits."""
         return is_70b(self.record, self.settings)
 
     @property
@@ -104,7 +104,7 @@ class Blueprint(TableNaming):
 
     @cached_property
     def places(self) -> Mapping[str, Place]:
-        """The place of each weight, by its name in a text-only model. The head is among them even if it is tied."""
+        """Maps each weight's name in a text-only model to its GGUF tensors. A tied output head is included."""
         places: dict[str, Place] = {}
         for layer, rules in [(0, self.record.outer), *((n, self._layer_rules) for n in range(self.layer_count))]:
             for rule in rules:
@@ -113,12 +113,12 @@ class Blueprint(TableNaming):
         return places
 
     def layer_parameters(self, layer: int) -> list[str]:
-        """The names that `places` has for a layer, but for those of single experts."""
+        """The transformers names of one layer's weights, leaving out those of single experts."""
         rules = (rule for rule in self._layer_rules if EXPERT not in rule.name and rule.when(self.settings, layer))
         return [rule.name.format(layer=layer) for rule in rules]
 
     def plain_name(self, name: str) -> str:
-        """A weight's name as `places` has it: without a multimodal model's prefix, and with the base model's."""
+        """Normalizes a weight's name to that in a text-only causal model, such as `model.layers.0...`."""
         name = _WRAPPER.sub(lambda match: "" if match[0] == "language_model." else "model.", name)
         name = self._missing_prefixes.get(name.partition(".")[0], "") + name
         for alias, usual in self.record.aliases.items():
@@ -192,7 +192,7 @@ def _schema(model_type: str) -> ConfigSchema:
 
 
 def _settings(config: Config | None, model_type: str) -> Settings:
-    """The language model's `ModelSettings`, over the other keys that its config states."""
+    """The language model's settings for writing a GGUF: its config, with defaults and RoPE parameters filled in."""
     stated = {**sections(config)[-1], "model_type": model_type}
     schema = _schema(model_type)
     settings = Settings({**stated, **ModelSettings(stated), PARAMETERS: stated.get(PARAMETERS)})
@@ -217,7 +217,7 @@ def _fixed(fixed: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
 
 
 def config_from_gguf(architecture: object, stated: Config, names: Collection[str], vectors: rope.Vectors) -> Config:
-    """The config of a GGUF that has these tensors, and these keys after its architecture's name."""
+    """Rebuilds a transformers config from a GGUF's metadata keys, tensor names and RoPE vectors."""
     model_type = model_type_of(architecture, has_experts=bool(stated.get("expert_count")))
     if model_type is None:
         known = ", ".join(sorted({record.name for record in RECORDS.values()}))
@@ -262,7 +262,7 @@ def _with_implied_keys(keys: Settings) -> Settings:
 
 
 def _refuse_unexplained(keys: Settings, vectors: rope.Vectors, blueprint: Blueprint) -> None:
-    """Refuses a GGUF with keys that its config does not give again, since they may change the model."""
+    """Refuses a GGUF with metadata that the rebuilt config does not reproduce, as it may change the model."""
     kinds = _fixed(blueprint.record.fixed, blueprint.settings).get("layer_types", ())
     expected = _NEUTRAL_VALUES | blueprint.keys
     expected["attention.recurrent_layers"] = [kind == "linear_attention" for kind in kinds]

@@ -140,7 +140,7 @@ def _factors(rope: Settings, name: str, width: int) -> HostArray:
 
 
 def _turns(theta: float, width: int) -> HostArray:
-    """The turns that each pair of a head's elements makes from one token to the next."""
+    """RoPE's frequencies, in full turns per token, for each rotated pair of an attention head's elements."""
     return np.asarray(theta ** -(np.arange(0, width, 2) / width) / (2 * math.pi))
 
 
@@ -200,7 +200,7 @@ def _bands(divisors: HostArray, turns: HostArray) -> dict[str, Any]:
 
 
 def _candidate_bands(divisors: HostArray, turns: HostArray, factor: float) -> Iterator[tuple[int, float, float]]:
-    """Guesses at the context and the two frequency factors, by fitting a line through the ends of the ramp."""
+    """Guesses Llama 3's RoPE context length and low and high frequency factors from a GGUF's divisors."""
     yield _USUAL_BANDS
     if factor <= 1:
         return

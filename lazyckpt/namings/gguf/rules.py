@@ -57,17 +57,17 @@ SIZES: dict[str, Callable[[Settings], int]] = {
 
 
 def size_of(name: str, settings: Settings) -> int:
-    """The length of an axis in a rule's shape, which names one of `SIZES` or a setting."""
+    """Computes a named axis length, such as `hidden` or `queries`, from a model's settings."""
     return _product(name)(settings)
 
 
 def flagged(name: str, *, wanted: bool = True) -> Condition:
-    """The condition that a setting is true, or with `wanted=False` that it is not."""
+    """A condition for a weight rule: that a config setting is true, or with `wanted=False` that it is not."""
     return lambda settings, layer: bool(settings.get(name)) == wanted
 
 
 def only(condition: Condition, rules: Iterable[WeightRule]) -> list[WeightRule]:
-    """The rules, limited to the layers in which the condition holds."""
+    """Limits weight rules to the layers in which a condition holds."""
 
     def both(first: Condition) -> Condition:
         return lambda settings, layer: condition(settings, layer) and first(settings, layer)
@@ -102,7 +102,7 @@ def norms(*, plus_one: bool = False, shape: str = "hidden", **names: str) -> lis
 
 
 def head_norms(*, plus_one: bool = False) -> list[WeightRule]:
-    """The rules for the norms of each head's queries and keys."""
+    """The GGUF naming rules for the query and key norms of attention (QK-norm)."""
     return norms(plus_one=plus_one, shape="head_dim", attn_q_norm="self_attn.q_norm", attn_k_norm="self_attn.k_norm")
 
 

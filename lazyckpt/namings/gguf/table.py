@@ -98,7 +98,7 @@ def _rotated_share(keys: Settings) -> float:
 
 
 def _sections(settings: Settings) -> list[int]:
-    """How the rotated pairs are shared among the axes of an image. Text has one position on all of them."""
+    """M-RoPE's `mrope_section`, padded to GGUF's four entries: how many rotated pairs each position axis gets."""
     sections = rope.parameters(settings).get("mrope_section", [11, 11, 10])
     if not isinstance(sections, list):
         raise rope.parameters(settings).unexpected("mrope_section", "a list")

@@ -147,7 +147,7 @@ def _fault(pair: Pair, sums: Sums, metrics: Metrics, min_cosine: float | None, m
 def _sum_pairs(
     pairs: Mapping[str, Pair], tolerance: float, limits: Limits, progress: Progress, findings: Findings
 ) -> tuple[dict[str, HostArray], dict[str, str]]:
-    """One row of `Sums` for each pair, and the first damaged place of those that have one."""
+    """Streams each pair of weights. Returns its error `Sums`, and the first damaged place of any that has one."""
     nodes = {}
     for key, pair in pairs.items():
         kind = RowSums if pair.ours.dtype in DENSE_FLOATS else WideIntegerSums
@@ -192,7 +192,7 @@ def _band_task(
     advance: Callable[[int], None],
     then: Callable[[int, HostArray], None],
 ) -> Iterator[Task]:
-    """Gathers the sums of the band from row `start`, and hands them to `then`."""
+    """The task that computes the error sums of one band of rows from `start`, and passes them to `then`."""
     stop = min(start + _BAND, node.shape[0])
     rows = np.empty((stop - start, COLUMN_COUNT))
 

@@ -33,12 +33,12 @@ _NEGLIGIBLE = 1e-6
 
 
 def block_tolerance(min_cosine: float) -> float:
-    """The share of error that a block may have. A lower `min_cosine` allows more."""
+    """The squared error that `verify` allows a block, relative to its squared norm, given `min_cosine`."""
     return max(_BLOCK_TOLERANCE, 4 * (1 - min_cosine))
 
 
 def rounding_cosine(sums: Sums, pair: Pair) -> float:
-    """The lowest cosine that rounding explains, given how coarse the coarser side is."""
+    """The lowest cosine similarity of two tensors that quantizing the coarser of them could explain."""
     # Where neighbours have different scales, as under GPTQ's `g_idx`, only the width of the codes tells.
     repeat_share = max(abs(sums.repeats) / pair.size, 2**-pair.code_bits)
     error = min(_ERROR_PER_REPEAT * repeat_share, _MOST_ROUNDING_ERROR)
@@ -56,7 +56,7 @@ def has_odd_size(sums: Sums, cosine: float) -> bool:
 
 
 def _size_ratio(sums: Sums) -> float:
-    """The smaller norm over the larger."""
+    """The ratio of two compared tensors' norms, the smaller over the larger."""
     smaller, larger = sorted((sums.our_squares, sums.their_squares))
     return math.sqrt(smaller / larger) if larger else 1.0
 
@@ -70,7 +70,7 @@ def _times(our_squares: float, their_squares: float) -> str:
 
 
 def damaged_place(rows: HostArray, total: Sums, first_row: int, pair: Pair, tolerance: float) -> str | None:
-    """Describes the first damaged row or block among neighbouring rows of `Sums`, whose fold is `total`."""
+    """Describes the first row or block whose error rounding cannot explain, or None. `total` sums the `rows`."""
     if not total.worst_harm:
         return None
     sums = Sums(*in_one_unit(rows).T)
@@ -100,7 +100,7 @@ def damaged_place(rows: HostArray, total: Sums, first_row: int, pair: Pair, tole
 
 
 def _is_resized(sums: Sums) -> HostArray:
-    """Whether the smaller norm over the larger is below the allowed share of the cosine, or is zero."""
+    """Marks the rows whose norm differs from the reference's by more than rounding explains, as with a bad scale."""
     smaller = np.minimum(sums.our_squares, sums.their_squares)
     resized: HostArray = (smaller < _LEAST_ROW_SIZE * sums.dot) | (smaller == 0)
     return resized

@@ -16,7 +16,7 @@ BLOCK = 16
 
 
 class Sums(NamedTuple):
-    """The columns of the kernel `compare.rows`. Each is a number, or an array with one for each row."""
+    """The sums from which `verify` derives the errors between two tensors, for one row or as arrays for many."""
 
     unit: Any
     """What values are divided by before they are summed, so that all of float64's range can be squared."""
@@ -57,7 +57,7 @@ _MAXIMA = _columns("unit", "largest_error", "peak", "worst_harm")
 
 
 class RowSums(Node):
-    """One row of `Sums` for each row of a pair. A block's squared error may be `tolerance` of the reference's."""
+    """Computes the error `Sums` of each row of two compared weights. `tolerance` is a block's allowed error."""
 
     __slots__ = ("pair", "tolerance")
     kernels = ("compare.rows",)
@@ -120,13 +120,13 @@ class WideIntegerSums(RowSums):
 
 
 def _halves(integers: HostArray) -> tuple[HostArray, HostArray]:
-    """The upper and the lower 32 bits, each of which float64 holds exactly."""
+    """Splits 64-bit integers into their upper and lower 32 bits, each of which float64 holds exactly."""
     wide = integers if integers.itemsize == 8 else integers.astype(np.int64)
     return (wide >> 32).astype(np.float64), (wide & 0xFFFFFFFF).astype(np.float64)
 
 
 def in_one_unit(rows: HostArray) -> HostArray:
-    """Rescales rows of `Sums` to the largest of their units."""
+    """Rescales rows of error `Sums`, each divided by its own unit against overflow, to one common unit."""
     units = rows[:, _UNIT]
     if not np.count_nonzero(units != 1):
         return rows

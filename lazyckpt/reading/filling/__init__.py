@@ -34,7 +34,7 @@ class UnmatchedKeys(NamedTuple):
 
 
 class _InShape(Unary):
-    """A node that is computed in its own shape, where the engine would flatten it or add its sibling parts."""
+    """Passes a tensor on unchanged, so that the engine delivers it alone and in its own shape, not flattened."""
 
     __slots__ = ()
 

@@ -81,7 +81,7 @@ class Matching:
                 self._put(slot, embedding, self._value(slot.dtype, embedding))
 
     def _take_single_experts(self) -> None:
-        """Matches a stack expert by expert, if the module has a tensor for each, as quantized classes do."""
+        """Stacks a checkpoint's separate expert matrices for a module that holds them as 3-D tensors."""
         layout = self._component.expert_layout
         empty = [slot for slot in self._slots.values() if slot not in self.values and len(slot.shape) == 3]
         if layout is None or not empty:

@@ -14,7 +14,7 @@ from lazyckpt.graph.views import concatenate, cut
 
 
 class ModuleSlot:
-    """One tensor of a module. If it is tied, it has several names."""
+    """One parameter or buffer of a torch module that is to be filled. A tied one has several names."""
 
     def __init__(self, tensor: Any) -> None:
         self.tensor = tensor

@@ -10,7 +10,7 @@ _UNSET = -(2**31)
 
 
 def rebuild_unsaved_buffers(module: Any) -> list[str]:
-    """Has a transformers model compute its unsaved buffers. Returns warnings of those left empty."""
+    """Has a transformers model recompute non-persistent buffers. Returns warnings of any left empty."""
     import torch
 
     saved = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
@@ -57,5 +57,5 @@ def uncompiled(module: Any) -> Any:
 
 
 def is_transformers_model(module: Any) -> bool:
-    """Whether its class is one of transformers' models, or derives from one."""
+    """Whether a torch module is a transformers model, judged by its base classes."""
     return any(kind.__module__ == "transformers.modeling_utils" for kind in type(module).__mro__)

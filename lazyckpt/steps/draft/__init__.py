@@ -67,7 +67,7 @@ def _lay_out(model: Model, base: BaseModel, head: DraftHead, layout: str) -> tup
 
 
 def _only_head(model: Model, subject: str) -> ExistingHead | None:
-    """The model's EAGLE-3 head, if it has one. Refuses several heads, or one of another kind."""
+    """The model's EAGLE-3 draft head, or None. Refuses several draft heads, or one of another algorithm."""
     heads = find_heads(model)
     if other := next((head for head in heads if head.algorithm != EAGLE3), None):
         raise RefusedError(
@@ -89,7 +89,7 @@ def _head_to_attach(trained: Model) -> ExistingHead:
 
 
 def _hub_name(model: Model) -> str | None:
-    """The model's repo on the Hub, as long as the model is unchanged: a loader will fetch it."""
+    """The base model's Hub repo, for a draft head's config to name. None if a step has changed the model."""
     if model.steps or "subfolder" in model.origin:
         return None
     return model.origin.get("repo")
@@ -101,7 +101,7 @@ def _without_base(model: Model, head: Component) -> Model:
 
 
 def _with_subfolder(model: Model, head: Component) -> Model:
-    """Puts the head in its subfolder, and refuses if it would overwrite anything there."""
+    """Adds a draft head to the model as the subfolder `draft/`. Refuses to overwrite anything there."""
     prefix = key_of(FOLDER, "")
     written_files = (prefix + "config.", prefix + "model")
     taken = [key for key, _ in model.items() if key.startswith(prefix)]

@@ -21,7 +21,7 @@ _PLACES = {SUBFOLDER: f"in {FOLDER}/", MODELOPT: f"as {EMBEDDED_PREFIX}*", ALONE
 
 
 def unchanged(existing: ExistingHead, given: Mapping[str, Any]) -> Step:
-    """The step for a checkpoint that already has the head it is asked for."""
+    """The plan's record of an `add_draft_head` that does nothing, as the checkpoint has that head already."""
     message = f"The checkpoint already has an {EAGLE3} draft head {existing.place}, so nothing was changed."
     if ignored := [name for name, value in given.items() if value is not None and name != "layout"]:
         hazard = Hazard(Risk.DRAFT_MISMATCH, message, f"For {some(ignored)} to take effect, drop that head first.")
@@ -119,7 +119,7 @@ class Attachment:
             )
 
     def _recipe(self, options: DraftOptions) -> dict[str, Any]:
-        """The step's options. A job resumes by them, so they differ whenever the weights do."""
+        """The options that `add_draft_head` records. A job resumes by them, so they differ if weights do."""
         head = self.head
         recipe: dict[str, Any] = {"algorithm": EAGLE3, "layout": self.layout, "aux_layers": head.aux_layers}
         recipe |= {"dtype": options.dtype and options.dtype.name, **options.settings}

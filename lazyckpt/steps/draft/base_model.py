@@ -47,13 +47,13 @@ class BaseModel:
         return sliced(node, (range(self.settings["vocab_size"]), range(self.settings["hidden_size"])))
 
     def stored_as(self, name: str) -> list[str]:
-        """The names of the tensors that store a weight."""
+        """The names of the tensors that store a base weight: its own, or its codes and scales."""
         weight = self.component.weights[name]
         return weight.stored_names() if isinstance(weight, Quantized) else [name]
 
 
 def read_base(component: Component) -> BaseModel:
-    """Finds what a head needs in a component, and refuses one that cannot be a head's base."""
+    """Reads the sizes, embedding and output head that a draft head needs. Refuses an unsuitable base model."""
     config = component.config
     if config is None:
         raise RefusedError(
@@ -92,7 +92,7 @@ def _refuse_unsuitable(component: Component, config: Config) -> None:
 
 
 def _only_matrix(pattern: re.Pattern[str], shapes: Mapping[str, Shape], what: str) -> str | None:
-    """The name of the one matrix that matches, or None. Refuses several."""
+    """The name of the only matrix that matches a pattern, or None. Refuses several matches."""
     names = [name for name in shapes if pattern.fullmatch(name) and len(shapes[name]) == 2]
     if len(names) > 1:
         raise RefusedError(f"Expected one {what} in the base, found {some(names)}. Drop the ones that are not its own.")

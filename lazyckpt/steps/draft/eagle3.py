@@ -35,7 +35,7 @@ _MOST_LAYERS = 64
 
 @dataclass(frozen=True)
 class DraftHead:
-    """A head that fits its base, before it is put into a layout."""
+    """An EAGLE-3 draft head's tensors and settings, checked against its base model and not yet added to it."""
 
     tensors: Mapping[str, Node]
     """By the names that they have in a folder of their own."""
@@ -58,7 +58,7 @@ class DraftHead:
 
 
 def new_head(base: BaseModel, options: DraftOptions) -> DraftHead:
-    """An untrained head, with random matrices and the base's embedding and output head."""
+    """Builds an untrained draft head: random matrices, and the base model's embedding and output head."""
     notes: list[str] = []
     dtype = options.dtype or base.dtype
     vocabulary = base.settings["vocab_size"]
@@ -100,7 +100,7 @@ def fitted_settings(base: BaseModel, overrides: Mapping[str, Any], notes: list[s
 
 
 def _fit_attention(settings: dict[str, Any], overrides: Mapping[str, Any], notes: list[str]) -> None:
-    """Makes the attention heads divide the hidden size, and the key-value heads divide those."""
+    """Adjusts a draft head's counts of attention and key-value heads until a Llama layer accepts them."""
     hidden = settings["hidden_size"]
     heads = settings["num_attention_heads"]
     if hidden % heads:
@@ -144,7 +144,7 @@ def _layer_can_scale(scaling: Config, head_dim: int) -> bool:
 
 
 def layer_config(settings: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
-    """The config of the head's decoder layers. What `settings` omits takes Llama's default.
+    """The Llama config of a draft head's decoder layers. What `settings` omits takes Llama's default.
 
     Every value is spelled out, since loaders disagree on defaults.
     """

@@ -10,7 +10,7 @@ from lazyckpt.steps.draft.options import ALONE, MODELOPT, SUBFOLDER
 
 @dataclass(frozen=True)
 class ExistingHead:
-    """The kind of a head that a checkpoint has, and where it lies."""
+    """A draft head that a checkpoint already has: its algorithm, and where it is stored."""
 
     algorithm: str
     layout: str
@@ -18,7 +18,7 @@ class ExistingHead:
 
     @property
     def place(self) -> str:
-        """Where the head lies, in words that follow "the checkpoint has a head"."""
+        """Where the draft head is stored, as a phrase for messages, such as "in draft/"."""
         if self.layout == SUBFOLDER:
             return f"in {self.folder}/"
         if self.layout == MODELOPT:
@@ -26,19 +26,19 @@ class ExistingHead:
         return "as its only content"
 
     def component(self, model: Model) -> Component:
-        """The head's weights and config, as they would be in a folder of their own."""
+        """The draft head's weights and config, as they would be in a folder of their own."""
         if self.layout == MODELOPT:
             return modelopt.extract(model)
         return model.components[self.folder]
 
     def key(self, name: str) -> str:
-        """How one of the head's tensors is known in the whole checkpoint."""
+        """The full name in the checkpoint, with folder or prefix, of one of the draft head's tensors."""
         if self.layout == MODELOPT:
             return EMBEDDED_PREFIX + name
         return key_of(self.folder, name)
 
     def removed_from(self, model: Model) -> Model:
-        """The model without the head's tensors and files."""
+        """The model without this draft head's tensors and files."""
         if self.layout == MODELOPT:
             return modelopt.remove(model)
         stale = [path for path in model.files if path.startswith(key_of(self.folder, ""))]

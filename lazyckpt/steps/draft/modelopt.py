@@ -42,7 +42,7 @@ _DEFAULTS = {
 
 
 def embedded_names(head: DraftHead, base: BaseModel) -> dict[str, str]:
-    """The name among the base's tensors of each tensor of the head that ModelOpt stores.
+    """Maps each draft-head tensor that ModelOpt stores to its prefixed name among the base model's tensors.
 
     It takes the embedding from the base, and the output head too unless the head's is different.
     """
@@ -53,7 +53,7 @@ def embedded_names(head: DraftHead, base: BaseModel) -> dict[str, str]:
 
 
 def embed(model: Model, base: BaseModel, head: DraftHead) -> Model:
-    """The model with the head among its tensors, and with a state file that describes the head."""
+    """Adds a draft head in ModelOpt's layout: among the model's own tensors, with a state file that describes it."""
     if obstacle := _obstacle(model, base, head):
         raise RefusedError(f'The modelopt layout cannot be used: {obstacle}. Use layout="subfolder".')
     names = embedded_names(head, base)
@@ -64,7 +64,7 @@ def embed(model: Model, base: BaseModel, head: DraftHead) -> Model:
 
 
 def extract(model: Model) -> Component:
-    """The embedded head, with the flat config that it would have in a folder of its own."""
+    """Reads a draft head that is stored in ModelOpt's layout as a component of its own, with a flat config."""
     modes = _modes_of(model)
     if _MODE not in modes:
         raise RefusedError(f"The {PREFIX}* tensors come without the {STATE_FILE} that describes them. Restore it.")
@@ -88,7 +88,7 @@ def extract(model: Model) -> Component:
 
 
 def remove(model: Model) -> Model:
-    """The base as it was before ModelOpt gave it a head."""
+    """The base model without the draft head and the state file that ModelOpt added to it."""
     if modes := _other_modes(model):
         raise RefusedError(
             f"{STATE_FILE} records {modes} along with the head, and lazyckpt cannot part them. "
@@ -106,7 +106,7 @@ def remove(model: Model) -> Model:
 
 
 def _obstacle(model: Model, base: BaseModel, head: DraftHead) -> str | None:
-    """Why ModelOpt could not load or run this head on this base, or None if it could."""
+    """Why ModelOpt could not load or run this draft head on this base model, or None if it could."""
     if model.root.config_name != "config.json" or not base.embedding.endswith(LLAMA_LIKE_EMBEDDINGS):
         return f"it is for transformers models laid out like Llama, not {model.root.config_name} and {base.embedding}"
     if base.output_head not in (base.embedding, HEAD_OUTPUT):
@@ -130,7 +130,7 @@ def _other_modes(model: Model) -> str:
 
 
 def _state_file(head: DraftHead, *, has_output_head: bool) -> ByteSource:
-    """The state that makes ModelOpt rebuild this head, in the zip format of `torch.save`."""
+    """Builds the state file from which ModelOpt rebuilds a draft head, in the zip format of `torch.save`."""
     layer = {key: value for key, value in head.layer.items() if key != "model_type"}
     # ModelOpt's own default for rope_scaling has a rope_theta, which would overrule ours.
     scaling = layer["rope_scaling"] or {}
@@ -172,7 +172,7 @@ def _is_setting(value: object) -> bool:
 
 
 def _is_mode(entry: object) -> bool:
-    """Whether an entry of a state is the name of a mode with a dict that describes it."""
+    """Whether an entry of ModelOpt's state file is well formed: a mode's name, and a dict that describes it."""
     if not isinstance(entry, list | tuple) or len(entry) != 2:
         return False
     name, description = entry

@@ -88,7 +88,7 @@ class PickedRows(Unary):
         return out
 
     def _spans(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """The source's rows to fetch for these rows of the result: runs of whole windows."""
+        """The row ranges to read from the source matrix for some rows of the result, in whole windows."""
         size = self._window_rows
         windows = np.unique(self.rows[start:stop] // size)
         return [(first * size, min(end * size, self.source.shape[0])) for first, end in _runs(windows)]
@@ -103,7 +103,7 @@ def _runs(increasing: HostArray) -> list[tuple[int, int]]:
 
 
 def pick_rows(node: Node, rows: HostArray) -> Node:
-    """The given rows of a matrix. Their numbers must increase strictly."""
+    """A lazy matrix of the given rows of another matrix. The row numbers must increase strictly."""
     first = int(rows[0])
     last = int(rows[-1])
     if last - first + 1 == len(rows):

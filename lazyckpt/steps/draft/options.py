@@ -33,7 +33,7 @@ _OPTIONS = ("weights", "layout", "draft_vocab", "aux_layers", "seed", "dtype", "
 
 @dataclass(frozen=True)
 class DraftOptions:
-    """The options that docs/draft-heads.md describes. None means that one was not given."""
+    """The options of `add_draft_head`, as docs/draft-heads.md describes them. None means not given."""
 
     weights: Any = None
     layout: str | None = None

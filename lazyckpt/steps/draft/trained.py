@@ -40,7 +40,7 @@ _ANOTHER_MODEL = "Was it trained for another model?"
 
 
 def trained_head(component: Component, base: BaseModel, options: DraftOptions) -> DraftHead:
-    """The head that `component` holds, checked against the base and completed from it."""
+    """Reads a trained draft head, checks that it fits the base model, and takes missing tables from that."""
     for name in ("seed", "draft_vocab"):
         if getattr(options, name) is not None:
             raise RefusedError(f"{name} shapes a new head, so it cannot be used with one that exists. Leave it out.")
@@ -89,7 +89,7 @@ def trained_head(component: Component, base: BaseModel, options: DraftOptions) -
 
 
 def _borrow_tables(tensors: dict[str, Node], base: BaseModel, ids: HostArray, dtype: DType) -> dict[str, str]:
-    """Adds the base's embedding and output head where `tensors` has none. Returns their names there."""
+    """Gives a draft head the base model's embedding and output head if it lacks them. Returns their names."""
     borrowed = {}
     if HEAD_EMBEDDING not in tensors:
         borrowed[HEAD_EMBEDDING] = base.embedding
@@ -101,7 +101,7 @@ def _borrow_tables(tensors: dict[str, Node], base: BaseModel, ids: HostArray, dt
 
 
 def _dense_tensors(component: Component, wanted: DType | None) -> tuple[dict[str, Node], DType]:
-    """The tensors that a server needs, decoded and under their usual names, and the head's dtype."""
+    """A trained draft head's tensors for inference, dequantized and under standard names, and their dtype."""
     main_dtype = None if component.quantized else component.main_dtype(least_rank=0)
     dtype = wanted or main_dtype or component.own_dtype()
     named = {name: weight.decode(dtype) for name, weight in component.quantized.items()}
@@ -119,7 +119,7 @@ def _dense_tensors(component: Component, wanted: DType | None) -> tuple[dict[str
 
 
 def _stated_settings(section: Config, base: BaseModel, options: DraftOptions) -> dict[str, Any]:
-    """The sizes that the head's config states, with the overrides.
+    """The layer sizes that a trained draft head's config states, with the user's overrides.
 
     What it omits will take Llama's default, as it did in training, and not the base's value.
     """
@@ -134,7 +134,7 @@ def _stated_settings(section: Config, base: BaseModel, options: DraftOptions) ->
 
 
 def _aux_layers(config: Config, base: BaseModel, options: DraftOptions, notes: list[str]) -> list[int]:
-    """The base's layers whose outputs the head reads. Layer -1 is the embedding."""
+    """The base model's layers whose hidden states a trained draft head reads. Layer -1 is the embedding."""
     if options.aux_layers:
         return eagle3.check_aux_layers(options.aux_layers, base)
     # At the top, an id counts hidden states, of which the first is the embedding.
@@ -169,7 +169,7 @@ def _part(config: Config, key: str) -> Config:
 
 
 def _draft_vocab_size(config: Config, tensors: Mapping[str, Node], vocabulary: int) -> int:
-    """How many tokens the head has: as its config says, or its tensors show, or else as the base."""
+    """The size of a draft head's vocabulary: from its config, or its tensors, or else the base model's."""
     per_token = [tensors[name] for name in (HEAD_OUTPUT, "d2t") if name in tensors]
     lengths = (node.shape[0] for node in per_token if node.shape)
     count = config.get("draft_vocab_size") or next(lengths, vocabulary)
@@ -192,7 +192,7 @@ def _check_shapes(tensors: Mapping[str, Node], expected: Mapping[str, Shape]) ->
 
 
 def _special_feature(config: Config, section: Config, extras: list[str], aux_layers: list[int]) -> str | None:
-    """Describes a feature of a trained head that lazyckpt's own config for it could not express. None if none."""
+    """Names a feature of a trained draft head that a plain Llama config cannot express, or gives None."""
     for name in _VARIANTS:
         if config.get(name) or _part(config, "eagle_config").get(name):
             return f"{name} set"
@@ -217,7 +217,7 @@ def _special_feature(config: Config, section: Config, extras: list[str], aux_lay
 
 
 def _carried_config(component: Component, aux_layers: list[int], options: DraftOptions) -> Config:
-    """A trained head's own config, updated where dequantizing it or an option has made it untrue."""
+    """A trained draft head's own config, updated where dequantizing or an option has made it untrue."""
     component = component.with_quantization_config({})
     if options.dtype:
         component = component.with_declared_dtype(options.dtype)

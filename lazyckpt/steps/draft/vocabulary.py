@@ -48,7 +48,7 @@ def choose_tokens(choice: Any, vocabulary: int) -> HostArray:
 
 
 def token_maps(ids: HostArray, vocabulary: int) -> dict[str, Node]:
-    """`d2t` and `t2d` for these tokens. A head with all of the base's, in order, has neither."""
+    """The tensors `d2t` and `t2d` that map a draft vocabulary to the base's. Empty if the two are the same."""
     if len(ids) == vocabulary and is_increasing(ids):
         return {}
     present = np.zeros(vocabulary, np.bool_)
@@ -57,7 +57,7 @@ def token_maps(ids: HostArray, vocabulary: int) -> dict[str, Node]:
 
 
 def read_tokens(tensors: Mapping[str, Node], count: int, vocabulary: int) -> HostArray:
-    """The base's id for each of the `count` rows of a trained head's output."""
+    """The base model's token id for each of the `count` output rows of a trained draft head."""
     offsets = tensors.get("d2t")
     marks = tensors.get("t2d")
     _check_map("d2t", offsets, count, vocabulary)
@@ -83,7 +83,7 @@ def _spells_count(text: str) -> bool:
 
 
 def _check_map(name: str, node: Node | None, count: int, vocabulary: int) -> None:
-    """Refuses a `d2t` or `t2d` of the wrong length or dtype."""
+    """Refuses a draft head's token map (`d2t` or `t2d`) of the wrong length or dtype."""
     length = count if name == "d2t" else vocabulary
     dtypes = _MAP_DTYPES[name]
     if node is not None and (node.shape != (length,) or node.dtype not in dtypes):

@@ -21,7 +21,7 @@ _TEMPORARIES = 2  # The float32 copies that the function may hold, besides its a
 
 
 class _Applied(LargeStatistic):
-    """The result of the user's function on one tensor. It is a stage, so the function runs once for all chunks."""
+    """The result of the user's `apply` function on one whole tensor, computed once and then read in chunks."""
 
     __slots__ = ("function", "key", "source")
     host_only = uses_torch = True
@@ -76,7 +76,7 @@ def _described(result: Any, key: str) -> tuple[Shape, DType]:
 
 
 def _foreseen(source: Node, function: Function, key: str) -> tuple[Shape, DType]:
-    """The result's shape and dtype: from a tensor without values, or if the function needs them, from the real one."""
+    """The shape and dtype that an `apply` function returns, tried on a meta tensor, or else on real values."""
     import torch
 
     try:

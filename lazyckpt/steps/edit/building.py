@@ -68,7 +68,7 @@ def with_tensors(model: Model, tensors: Mapping[str, Node]) -> Model:
 
 
 def _with_tensors(component: Component, given: Mapping[str, Node]) -> Component:
-    """Puts the given tensors into a component.
+    """Adds the user's tensors to a component, or replaces those of the same names.
 
     A float tensor takes the place of a whole quantized weight, and one that is like a part, of that part.
     """

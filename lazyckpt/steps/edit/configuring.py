@@ -63,7 +63,7 @@ def _quantization_entries(component: Component) -> tuple[object, object]:
 def _generation_config_following(
     files: Mapping[str, ByteSource], folder: str, key: str, value: Any
 ) -> dict[str, ByteSource]:
-    """The generation config with a special token's new id, if there is that file and the key is such an id."""
+    """The updated generation_config.json, if the changed key is a special token's id. Else empty."""
     path = key_of(folder, GENERATION_CONFIG)
     if key not in _TOKEN_KEYS or path not in files:
         return {}

@@ -25,7 +25,7 @@ _MODELOPT_COPY = "hf_quant_config.json"
 
 @dataclass(frozen=True)
 class _Layers:
-    """The language model's layers. A few models keep each part of them in a list of its own."""
+    """The module lists that hold a language model's layers, and the config key that counts the layers."""
 
     stacks: Mapping[str, set[int]]
     """By the stored name of each list, the numbers that have tensors."""

@@ -23,7 +23,7 @@ _SUMMING_NOISE = 1e-5  # Of the largest value.
 
 
 class _Mapped(Unary):
-    """A tensor with the user's function applied to fixed pieces of rows, so the result cannot depend on the cap."""
+    """A tensor with the user's `map` function applied to fixed groups of rows, whatever the memory cap."""
 
     __slots__ = ("function", "key")
     host_only = uses_torch = True
@@ -124,7 +124,7 @@ class _Mapped(Unary):
         return Hazard(Risk.OVERFLOW, cause, "Cast to a dtype with a wider range first.")
 
     def _hazard(self) -> Hazard:
-        """The hazard of a function that needs whole tensors. Small tensors get it too, or a trial would mislead."""
+        """The hazard of giving `map` a function that needs whole tensors. Small tensors raise it too."""
         return Hazard(
             Risk.MAP_PIECES,
             f"map: the result of {_name_of(self.function)} depends on which rows it gets together, "
@@ -134,13 +134,13 @@ class _Mapped(Unary):
 
 
 def _overflowed(result: Any, stored: Any) -> bool:
-    """Whether a finite value of the result is no longer finite in the tensor's own dtype."""
+    """Whether a finite value that the `map` function returned overflowed on being cast to the tensor's dtype."""
     is_lost = ~stored.float().isfinite()
     return bool(is_lost.any() and (is_lost & result.double().isfinite().to(is_lost.device)).any())
 
 
 def _is_close(found: Any, expected: Any) -> bool:
-    """Whether two results agree but for the last digit, in which sums taken in another order may differ."""
+    """Whether two torch tensors are equal up to rounding, such as that of summing in another order."""
     import torch
 
     found = found.to(expected.dtype)

@@ -125,7 +125,7 @@ def _lookup(mapping: Mapping[str, str], model: Model) -> Renamer:
 
 
 def _prefixes(key: str) -> list[str]:
-    """The key and each module that it lies in, longest first."""
+    """A dotted tensor name and the name of each module that contains the tensor, longest first."""
     dots = [position for position in range(1, len(key)) if key[position] == "."]
     return [key, *(key[:position] for position in reversed(dots))]
 

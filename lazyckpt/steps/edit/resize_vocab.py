@@ -27,7 +27,7 @@ _PADDING = "pad_token_id"
 
 
 class _BandSums(Unary):
-    """The sum of each band of a matrix's rows, from the top down."""
+    """The column sums of each block of 128 rows of a matrix, from which its mean row is computed."""
 
     __slots__ = ()
     host_only = True

@@ -79,7 +79,7 @@ class PeftAdapter:
             self._carry(module, members, can_be_copied=bool(module) and is_alone)
 
     def _tied_modules(self, parameters: Mapping[str, Parameter]) -> set[str]:
-        """The modules that are tied, which PEFT must not replace by copies. Without a stored head, every embedding."""
+        """The weight-tied modules, which PEFT must not copy. Without an output head, every embedding."""
         ties = self._component.ties.unstored_heads
         tied = {module_of(self._component.modules.loaded(name).names[0]) for name in (*ties, *ties.values())}
         roles = [(self._role(parameter), parameter.module) for parameter in parameters.values()]

@@ -37,7 +37,7 @@ class _Difference(Blend):
 
 
 class _Fit(LargeStatistic):
-    """The low-rank fit of a stack of differences, as one flat tensor: every A, then every B, then two norms.
+    """The LoRA factors fitted to a stack of weight differences, as one flat tensor: each A, each B, then two norms.
 
     Those are the norm of all the products, and that of all the differences.
     """
@@ -86,7 +86,7 @@ class _Fit(LargeStatistic):
         _write(out, self.shape[0] - 2, np.sqrt(squares))
 
     def _leading(self, matrix: "_Matrix", random: np.random.Generator) -> tuple[HostArray, HostArray]:
-        """The leading right singular vectors as columns, and their singular values. None of those is zero."""
+        """A matrix's leading right singular vectors, as columns, and their singular values, all above zero."""
         columns = self.differences.shape[2]
         if not matrix.norm:
             return np.zeros((columns, 0), np.float32), np.zeros(0)
@@ -115,7 +115,7 @@ class _Fit(LargeStatistic):
 
 
 class _Matrix:
-    """One matrix of differences, divided by its norm so that its square stays within float32's range."""
+    """One weight difference, read in blocks of rows and divided by its norm, so that squaring cannot overflow."""
 
     def __init__(self, stack: StageArray, number: int) -> None:
         self._stack = stack
@@ -192,7 +192,7 @@ class Fitted(NamedTuple):
 
 
 def fitted(key: str, tuned: Node, base: Node, rank: int) -> Fitted:
-    """Factors whose product is near `tuned - base`, which are two matrices or two stacks of them."""
+    """Fits LoRA factors whose product is near `tuned - base`, which are two matrices or two stacks of matrices."""
     if tuned.dtype is not base.dtype or tuned.dtype not in KERNEL_FLOATS:
         tuned = cast(tuned, FLOAT32, key)
         base = cast(base, FLOAT32, key)

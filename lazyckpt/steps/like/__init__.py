@@ -71,7 +71,7 @@ def _refuse_unfit(run: Model, base: Model) -> None:
 
 
 def _guesses(run: RunWeights, base: Component) -> Iterator[Hazard]:
-    """The hazards of what names and shapes cannot settle."""
+    """The hazards where names and shapes leave it unsure how a training checkpoint matches the base model."""
     if run.frozen and run.unused:
         yield Hazard(
             Risk.UNUSED_WEIGHTS,
@@ -113,7 +113,7 @@ def _padding_notes(saved: Component, run: RunWeights) -> Iterator[str]:
 
 
 def _with_side_files(base: Model, run: Model, step: Step, root: Component) -> Model:
-    """The result: it has the base's side files, but for those that say how the run was prompted and when it stops."""
+    """Gives a converted training checkpoint the base's side files, but its own tokenizer and stop tokens."""
     # A subfolder's component, such as a draft head, was made for the base's weights.
     components = tuple(f"{folder}/" for folder in base.components if folder)
     files = {path: file for path, file in base.files.items() if not path.startswith(components)}

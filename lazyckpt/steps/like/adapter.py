@@ -25,7 +25,7 @@ _VERL_SETTINGS = "lora_train_meta.json"
 
 
 def factors_in(tensors: Mapping[str, Node]) -> dict[str, str]:
-    """For each of the run's LoRA factors, its name in an adapter's file."""
+    """Maps each LoRA factor in a training checkpoint to its name in a PEFT adapter's file."""
     found = {
         name: match for name in tensors if "lora_" in name and (match := _FACTOR.fullmatch(without_wrappers(name)))
     }
@@ -48,14 +48,14 @@ def refuse_learned_prompts(tensors: Mapping[str, Node]) -> None:
 
 
 def plain_names(names: list[str]) -> dict[str, str]:
-    """For each tensor that the model computes with, its name without PEFT's holders. A replaced original has none."""
+    """Strips PEFT's wrappers, such as `.base_layer`, from names. Skips originals that a trained copy replaces."""
     trained = {_HOLDER.sub("", name) for name in names if ".modules_to_save." in name}
     plain = {name: _HOLDER.sub("", name) for name in names}
     return {name: bare for name, bare in plain.items() if ".original_module." not in name or bare not in trained}
 
 
 def adapter_of(run: Model, factors: Mapping[str, str]) -> Model:
-    """The run's adapter, as if it had been saved by itself."""
+    """The LoRA factors in a training checkpoint, as an adapter that had been saved by itself."""
     config = _adapter_config(run)
     tensors = {name: run.root.tensors[stored] for stored, name in factors.items()}
     return replace(
@@ -69,7 +69,7 @@ def adapter_of(run: Model, factors: Mapping[str, str]) -> Model:
 
 
 def _adapter_config(run: Model) -> ByteSource:
-    """Finds the adapter's config beside the run. Refuses without one, as the weights do not tell the scale."""
+    """Finds the LoRA config beside a training checkpoint. Refuses without it, as the scale is then unknown."""
     if config := next(filter(None, map(run.neighbour, _CONFIG_PLACES)), None):
         return config
     if file := run.neighbour(_VERL_SETTINGS):

@@ -19,7 +19,7 @@ _USUAL_PREFIX = re.compile(r"((model|module|state|app|state_dict)\.)*")
 
 @dataclass(frozen=True)
 class BestFit:
-    """A naming, and the run's tensors under the prefix at which it fits best."""
+    """The naming scheme and name prefix under which a training checkpoint best matches the base model."""
 
     naming: Naming
     prefix: str
@@ -28,7 +28,7 @@ class BestFit:
 
 
 def find_best_fit(names: Mapping[str, str], base: Component) -> BestFit:
-    """Takes the naming and the prefix under which most of the base's tensors are found.
+    """Finds the naming scheme and prefix under which a training checkpoint has most of the base's tensors.
 
     `names` has the name by which to look for each of the run's tensors.
     """
@@ -64,7 +64,7 @@ def _namings(base: Component) -> Iterator[Naming]:
 
 
 def _counts_by_prefix(names: Collection[str], naming: Naming, base: Component) -> Counter[str]:
-    """How many of the base's tensors the run has under each prefix."""
+    """How many of the base model's tensors a training checkpoint has under each name prefix."""
     spellings = ({location.tensors[0] for location in naming.readable(name)} for name in base.tensors)
     served = Counter(chain.from_iterable(spellings))
     counts: Counter[str] = Counter()

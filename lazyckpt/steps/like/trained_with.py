@@ -29,7 +29,7 @@ _EPSILONS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps")
 
 
 def with_settings_of_run(base: Component, run: Model, naming: Naming) -> tuple[Config, list[str]]:
-    """The base's config with each setting that the run states otherwise, and a note on each.
+    """The base model's config, updated with a training checkpoint's own settings, and a note on each.
 
     Refuses what would put rows in the wrong place, or what the base's model cannot compute.
     """
@@ -52,7 +52,7 @@ def with_settings_of_run(base: Component, run: Model, naming: Naming) -> tuple[C
 
 
 def _refuse_other_sizes(of_run: Config, of_base: Config) -> None:
-    """Refuses a run with another number of heads or fewer layers than the base, which no shape would show."""
+    """Refuses a training checkpoint with another count of attention heads, or fewer layers, than the base."""
     for key, misfits in ((_HEADS, operator.ne), (_LAYERS, operator.lt)):
         if key in of_run and key in of_base and misfits(of_run[key], of_base[key]):
             raise RefusedError(
@@ -62,7 +62,7 @@ def _refuse_other_sizes(of_run: Config, of_base: Config) -> None:
 
 
 def _transformers_settings(run: Component, base: Component) -> Iterator[tuple[str, Any]]:
-    """The settings that a run's config.json states, by the base's keys. Its defaults are left out."""
+    """The settings that a training checkpoint's config.json states, under the base config's keys."""
     config = run.config or {}
     stated = {setting_named(config, key) for key in _dotted_keys(config)}
     run_path, base_path = run.settings.language_path, base.settings.language_path
@@ -82,7 +82,7 @@ def _dotted_keys(section: Config, path: str = "") -> Iterator[str]:
 
 
 def _others(sizes: dict[str, Any], config: Config) -> Iterator[tuple[str, Any]]:
-    """What Megatron's arguments, NeMo's config or Meta's params.json state, by the base's keys."""
+    """The RoPE and norm settings that a Megatron, NeMo or Meta checkpoint states, under the base config's keys."""
     path = language_path(config)
     own = ModelSettings(config).language
     if PARAMETERS in own:
@@ -101,7 +101,7 @@ def _megatron_arguments(run: Model) -> dict[str, Any]:
 
 
 def with_text_of_run(model: Model, run: Model) -> Adoption:
-    """Lays the run's tokenizer, template, processors and generation config over the base's, which `model` has.
+    """Replaces the base's tokenizer, template, processors and generation config by a training run's.
 
     Generation stops wherever the run or the base would stop.
     """

@@ -22,7 +22,7 @@ _COMPARED_ROWS = 16
 
 
 class RunWeights:
-    """A run's tensors, sorted by what becomes of them. Making one finds their naming, and `take` does the rest."""
+    """Matches a training checkpoint's tensors to a base model's. `take` then fills in the results."""
 
     def __init__(self, run: Component, base: Component) -> None:
         self._saved = run.tensors
@@ -51,7 +51,7 @@ class RunWeights:
         """The run's weights that lie beside the model, such as a critic's."""
 
     def take(self) -> None:
-        """Gives each of the base's tensors its values. Refuses a run that is of another model."""
+        """Fills each of the base model's tensors from the training checkpoint. Refuses one of another model."""
         for name, expected in self._base.tensors.items():
             if spelling := self._spelling(name):
                 self._put(name, self._part(name, spelling, expected), spelling)
@@ -66,7 +66,7 @@ class RunWeights:
         self._leave_out_the_rest()
 
     def _spelling(self, name: str) -> str | None:
-        """What the run calls one of the base's tensors, without wrappers or prefix. None if it lacks it."""
+        """The training checkpoint's name, without prefix, for a base model's tensor. None if it lacks it."""
         location = self.fit.naming.find(name, self.fit.stored_names)
         return location.tensors[0] if location else None
 
@@ -88,7 +88,7 @@ class RunWeights:
         self.origins[name] = self.fit.stored_names[spelling]
 
     def _settle_tie(self, head: str, embedding: str) -> None:
-        """Takes a tied weight, which a run may store as the head, as the embedding, or as both."""
+        """Finds a tied output head's values, which training may save as head, as embedding, or twice."""
         spelling = self._spelling(head)
         if spelling is None:
             if head in self._base.tensors and embedding in self.tensors:
@@ -115,7 +115,7 @@ class RunWeights:
         self.tensors |= {name: node for name, node in wanted.items() if name not in self.tensors}
 
     def _leave_out_the_rest(self) -> None:
-        """Leaves out the run's tensors that the base lacks, and refuses any that lie within the model."""
+        """Drops training tensors that the base model lacks. Refuses any within its own modules."""
         rest = [name for name in self._saved if name not in self.actions]
         self.actions |= dict.fromkeys(rest, "left out: the base has no such tensor")
         self.unused = [name for name in rest if not _DERIVED.fullmatch(name)]
@@ -129,7 +129,7 @@ class RunWeights:
 
 
 def _look_equal(head: Node, embedding: Node) -> bool:
-    """Whether a stored head equals the embedding, by a sample of rows. One trained apart differs in every row."""
+    """Whether a stored output head equals the embedding, judged by a sample of rows."""
     if head is embedding:
         return True
     if (head.shape, head.dtype) != (embedding.shape, embedding.dtype) or not head.nbytes:

@@ -68,7 +68,7 @@ class Address(NamedTuple):
 
 
 class AdapterTensor(NamedTuple):
-    """One tensor, and the key under which the adapter's file has it."""
+    """One tensor of a LoRA adapter, and its name in the adapter's file."""
 
     key: str
     node: Node
@@ -76,7 +76,7 @@ class AdapterTensor(NamedTuple):
 
 @dataclass(slots=True)
 class Factors:
-    """The tensors that adapt one module. `down` is PEFT's A, and `up` its B."""
+    """The LoRA tensors that adapt one module. `down` is PEFT's A, and `up` its B."""
 
     module: Address
     depth: int
@@ -94,7 +94,7 @@ class Factors:
 
     @property
     def keys(self) -> list[str]:
-        """The keys of the tensors that go into the module's weight, and so not of the bias."""
+        """The names of the adapter tensors that are merged into the module's weight. The bias is not among them."""
         tensors = (self.down, self.up, self.magnitudes, self.alpha)
         return [tensor.key for tensor in tensors if tensor]
 
@@ -135,7 +135,7 @@ class Adapter:
         return dict(scopes)
 
     def with_replacements(self, other: "Adapter") -> "Adapter":
-        """This adapter, and the tensors of a further file."""
+        """This adapter, plus the replacement weights from a second file that lies beside it."""
         for address, tensor in other.replacements.items():
             if address in self.replacements:
                 raise _twice(self.replacements[address].key, tensor.key)
@@ -224,7 +224,7 @@ def _sort(tensors: Mapping[str, Node], *, scoped: bool) -> Adapter:
 
 
 def _without_processor(key: str) -> str:
-    """Respells a key of an attention processor as that of the projection that it adapts."""
+    """Renames a LoRA key of diffusers' old attention processors after the projection that it adapts."""
 
     def respell(match: re.Match[str]) -> str:
         projection, factor = match.groups()
@@ -240,7 +240,7 @@ def _without_processor(key: str) -> str:
 
 
 def _address(name: str, *, scoped: bool) -> Address:
-    """Splits a name into its scope and its path, and drops what PEFT has added to it."""
+    """Splits an adapter's key into its pipeline component and its module path, without PEFT's wrappers."""
     name = _WRAPPER.sub("", name)
     if match := _KOHYA.fullmatch(name):
         return Address(_KOHYA_SCOPES[match[1]], match[2], flat=True)
@@ -274,7 +274,7 @@ def _twice(first: str, second: str) -> RefusedError:
 
 
 def _factors(module: Address, depth: int, roles: dict[str, AdapterTensor]) -> Factors:
-    """Checks that one module's tensors, given by their roles, are a pair of factors."""
+    """Builds one module's `Factors` from its adapter tensors. Refuses anything but one pair of A and B."""
     keys = [tensor.key for tensor in roles.values()]
     embedding = "embedding_down" in roles
     prefix = "embedding_" if embedding else ""

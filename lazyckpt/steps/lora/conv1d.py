@@ -32,7 +32,7 @@ def shown_by_shapes(working: WorkingCopy, placed: Iterable[tuple[str, Factors]])
 
 
 def is_conv1d(working: WorkingCopy, name: str, factors: Factors, *, has_conv1d: bool | None) -> bool:
-    """Whether one weight is `Conv1D`. Refuses a square weight of which that cannot be known.
+    """Whether an adapted weight is a `Conv1D`, stored as `[in, out]`. Refuses a square one that may be either.
 
     `has_conv1d` is False without `fan_in_fan_out`, and otherwise what `shown_by_shapes` found.
     """

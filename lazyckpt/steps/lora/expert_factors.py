@@ -20,7 +20,7 @@ from lazyckpt.steps.lora.settings import AdapterSettings
 def add_projection(
     experts: Experts, factors: Factors, projection: str, expert: int | None, settings: AdapterSettings
 ) -> None:
-    """Adds the update of factors whose keys name their projection.
+    """Adds a LoRA update to a layer's experts, from factors whose keys name the projection (gate, up, down).
 
     They are the matrices of one `expert`, or, if that is None, stacks with a matrix for each
     expert. A stack of one matrix serves all experts.
@@ -77,7 +77,7 @@ def add_parameters(experts: Experts, wrappers: Sequence[Factors], settings: Adap
 def _add_stacks(
     experts: Experts, factors: Factors, projection: str, stacks: tuple[Node, Node], scale: float, *, swapped: bool
 ) -> None:
-    """Gives each expert the product of its left and right matrix, transposed if `swapped`."""
+    """Gives each expert its LoRA update from two stacks of factors, transposed if `swapped`."""
     lefts, rights = map(held, stacks)
     for expert in range(experts.count):
         delta = Delta(_matrix_of(lefts, expert), _matrix_of(rights, expert), scale)
@@ -104,7 +104,7 @@ def _preferring_fused(projections: list[str]) -> list[str]:
 
 
 def _targeted_projections(experts: Experts, wrappers: Sequence[Factors], config: PeftConfig | None) -> list[str]:
-    """The projection that each wrapper adapts, from the innermost wrapper outwards.
+    """The expert projection that each of PEFT's nested `ParamWrapper`s adapts, innermost first.
 
     The keys do not name them. PEFT wraps parameters in the model's order, the first innermost.
     """

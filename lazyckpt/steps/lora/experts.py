@@ -81,7 +81,7 @@ class Experts:
         updates[expert, projection] = delta
 
     def results(self) -> Iterable[tuple[str, Node]]:
-        """The name and merged value of each tensor that has an update."""
+        """The name and merged value of each expert tensor that has a LoRA update."""
         for name, updates in self._updates.items():
             weight = self.working.value(name)
             if len(weight.shape) == 2:
@@ -97,7 +97,7 @@ class Experts:
         )
 
     def _merged_matrix(self, name: str, matrix: Node, expert: int, *, transposed: bool) -> Node:
-        """One expert's matrix of the tensor `name`, with whatever updates it has."""
+        """One expert's matrix of the tensor `name`, with its LoRA updates merged in."""
         updates = self._updates[name]
         rounding = self.working.rounding(name)
 

@@ -113,7 +113,7 @@ class AdapterFolder:
             self.leave_out_weights(path, reason)
 
     def tokenizer_files(self, base_files: Collection[str]) -> dict[str, ByteSource]:
-        """The files of the tokenizer, the chat template and the generation config, which count as taken from now on."""
+        """The tokenizer, chat template and generation config beside the adapter. Records their use."""
         files = {}
         for path in sorted({*USUAL_FILES, *filter(is_text_file, self._source.listing)}):
             if file := self._take(path):

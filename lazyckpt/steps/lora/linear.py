@@ -111,7 +111,7 @@ def replace_rows(weight: Node, rows: AdapterTensor, indices: list[int], rounding
 
 
 def check_replacement(tensor: AdapterTensor, name: str, shape: Shape, dtype: DType, *, can_resize: bool) -> None:
-    """Refuses a tensor that cannot stand for the base's. With `can_resize`, the row count may differ."""
+    """Refuses an adapter's replacement weight of the wrong shape or dtype. `can_resize` allows other rows."""
     key, node = tensor
     other_axes_agree = len(node.shape) == len(shape) and node.shape[1:] == shape[1:]
     resized = can_resize and other_axes_agree and node.shape[0] > 0

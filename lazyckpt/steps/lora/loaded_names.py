@@ -25,29 +25,29 @@ class LoadedNames:
 
     @property
     def renames(self) -> bool:
-        """Whether loading may do more to a name than add or drop the base model's prefix."""
+        """Whether transformers, on loading, changes weight names by more than the base model's prefix."""
         return bool(self._modules.rules)
 
     def find(self, name: str) -> tuple[str, ...]:
-        """The working copy's names for a loaded name, which may have the base model's prefix or not."""
+        """The stored weights for a name in the loaded model, given with or without the base model's prefix."""
         return self.index.get(self._modules.short_name(name), ())
 
     def find_as_stored(self, name: str) -> tuple[str, ...]:
-        """Like `find`, for a name that the loader would still rename, as an older transformers gave it."""
+        """The stored weights for an old name, which today's transformers would rename on loading."""
         loaded = self._modules.loaded(name)
         if loaded.operation is not Operation.RENAME:
             return ()
         return self.find(loaded.names[0])
 
     def rearranged_from(self, name: str) -> str | None:
-        """The stored tensor that the loader turns into `name` in a way that the table does not describe."""
+        """The stored tensor that transformers turns into `name` in a way that lazyckpt cannot follow."""
         short = self._modules.short_name(name)
         sources = self._conversions.get(short)
         return sources[0] if sources and short not in self.index else None
 
     @cached_property
     def views(self) -> dict[str, list[str]]:
-        """The loaded weights that are some rows of a stored one, or several joined, each with what it is made of."""
+        """Maps each parameter that transformers splits, joins or permutes on loading to its stored tensors."""
         stored = set(self._stored)
         views = {}
         for name, sources in self._conversions.items():
@@ -57,7 +57,7 @@ class LoadedNames:
 
     @cached_property
     def index(self) -> dict[str, tuple[str, ...]]:
-        """By loaded name, without the base model's prefix: each weight, module of experts and view."""
+        """Maps each name in the loaded model, without the base model's prefix, to the weights to merge into."""
         pairs = [(name, name) for name in self.views]
         for name, sources in self._sources.items():
             if name not in self._conversions:
@@ -73,7 +73,7 @@ class LoadedNames:
 
     @cached_property
     def _sources(self) -> dict[str, list[str]]:
-        """The stored tensors of each parameter. Experts that the loader stacks are many, and go by their module."""
+        """Maps each loaded parameter to its stored tensors, leaving out experts that loading stacks."""
         modules = self._modules
         if not modules.is_known:
             return {}
@@ -96,7 +96,7 @@ class LoadedNames:
         }
 
     def _is_described(self, sources: list[str]) -> bool:
-        """Whether the table tells which stored row each loaded row is."""
+        """Whether lazyckpt knows how transformers splits, joins or permutes these tensors' rows."""
         found = [self._modules.loaded(source) for source in sources]
         if all(loaded.operation is Operation.JOIN for loaded in found):
             return len({loaded.rule for loaded in found}) == len(found)

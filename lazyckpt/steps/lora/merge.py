@@ -28,7 +28,7 @@ from lazyckpt.storage.identity import digest_of
 
 @dataclass
 class _MergeResult:
-    """The changed components, and what the plan and the report say of them."""
+    """The outcome of a LoRA merge: the changed components, and what the plan and the report say of them."""
 
     components: dict[str, Component] = field(default_factory=dict)
     actions: dict[str, str] = field(default_factory=dict)
@@ -139,7 +139,7 @@ def _merge_weights(
     working_copy: Callable[[Component], WorkingCopy],
     adapter: Adapter,
 ) -> _MergeResult:
-    """Merges the adapter into copies of the model's components, all but a task head. It also serves as a trial."""
+    """Merges an adapter, except for a task head, into copies of the model's components."""
     result = _MergeResult(fates=dict(adapter.unused))
     result.task_head = find_task_head(model.root, adapter, settings.config(""))
     if result.task_head:
@@ -167,7 +167,7 @@ def _apply_adapter(
     working_copy: Callable[[Component], WorkingCopy],
     result: _MergeResult,
 ) -> dict[str, MergeTarget]:
-    """Merges each scope into the component that it fits. Returns all that were tried, by folder."""
+    """Merges each part of an adapter into the pipeline component that it fits. Returns those tried, by folder."""
     targets: dict[str, MergeTarget] = {}
     for scope, part in adapter.by_scope().items():
         folders = _candidate_folders(model, scope)
@@ -188,7 +188,7 @@ def _folders_with_tensors(model: Model) -> list[str]:
 
 
 def _candidate_folders(model: Model, scope: str) -> list[str]:
-    """The folders that the keys of a scope may be meant for."""
+    """The model's folders that adapter keys with a prefix such as `unet` (a scope) may be meant for."""
     for folder in DIFFUSION_FOLDERS.get(scope, (scope,)):
         if folder in model.components and model.components[folder].tensors:
             return [folder]
@@ -229,7 +229,7 @@ def _only_fit(overlays: list[Overlay], adapter: Adapter) -> Overlay:
 
 
 def _finish(target: MergeTarget, wanted: DType | None, result: _MergeResult) -> None:
-    """Rounds or encodes the values of a working copy, and adds the new component to `result`."""
+    """Rounds or requantizes one component's merged weights, and adds the new component to `result`."""
     folder = target.folder
     working = target.working
     component, notes, resized = target.vocabulary.settle()
@@ -308,7 +308,7 @@ def _recipe(source: Model, settings: AdapterSettings, wanted: DType | None, *, s
 
 
 def _report_stale_drafts(model: Model, result: _MergeResult) -> None:
-    """Records the draft weights that do not follow a resized vocabulary."""
+    """Records a hazard for draft-head weights that kept their size when the adapter resized the vocabulary."""
     old_size = model.root.setting("vocab_size")
     draft_weights = result.components[ROOT].draft_weights()
     if stale := [weight.name for weight in draft_weights if weight.shape[0] == old_size]:

@@ -40,7 +40,7 @@ def _index(names: Iterable[str], spell: Callable[[str], str]) -> dict[str, tuple
 
 
 def _prefix_of_scope(scope: str, known: Collection[str]) -> str:
-    """Where a single-file pipeline keeps the component `scope`. Empty for any other base."""
+    """The name prefix of a component, such as `unet`, in a single-file diffusion pipeline. Else empty."""
     for prefix in DIFFUSION_PREFIXES.get(scope, ()):
         if any(name.startswith(prefix) for name in known):
             return prefix
@@ -85,7 +85,7 @@ class NameResolver:
         return None
 
     def find(self, address: Address) -> str | None:
-        """The base's name for an address, or None. Refuses an address that could mean several."""
+        """The base's weight for a name in the adapter, or None. Refuses a name that could mean several."""
         found = self._exact_matches(address)
         if not found and not address.flat and (found := self._matches_without_wrappers(address.path)):
             self._guesses[address.path] = found[0]
@@ -116,7 +116,7 @@ class NameResolver:
         return loaded or self._loaded.find_as_stored(path)
 
     def _matches_without_wrappers(self, path: str) -> Sequence[str]:
-        """The base's tensors whose names match once wrappers such as `model.` are ignored. Towers match only towers."""
+        """The base's tensors that match a name once prefixes such as `model.` are ignored."""
         plain = unwrapped(path)
         found = (
             self._by_plain.get(self._added + plain)

@@ -51,7 +51,7 @@ class Delta(NamedTuple):
 
 
 class Rounding(NamedTuple):
-    """How one merged weight is rounded to its dtype, and where the loss of delta is recorded."""
+    """How one LoRA-merged weight is rounded to its dtype, and where the error of that rounding is recorded."""
 
     dtype: DType
     name: str
@@ -87,7 +87,7 @@ class _Held(Statistic):
 
 
 def held(factor: Node) -> Node:
-    """The factor, kept in memory after its first read if it is remote and small enough.
+    """A LoRA factor, cached in memory after its first read if it is remote and small enough.
 
     A local factor is cheaper to map again than to keep, and a huge one would not fit the cap.
     """
@@ -116,7 +116,7 @@ class _Merge(Node):
     kernels = ("lora.merge",)
 
     def __init__(self, weight: Node, delta: Delta, rounding: Rounding, *, is_final: bool) -> None:
-        """With `is_final` it rounds to the output's dtype and measures that. Otherwise a later node does."""
+        """With `is_final`, this node rounds to the output's dtype and measures the loss. Else a later one does."""
         self.dtype, self.name, self.findings_key, self.dither = rounding
         self.is_final = is_final
         self.weight = weight
@@ -262,7 +262,7 @@ class _ColumnSquares(Unary):
 
 
 class _ColumnFactors(Statistic):
-    """For each column of a matrix, its magnitude over its Euclidean norm."""
+    """DoRA's scale for each column of a matrix: its trained magnitude over its Euclidean norm."""
 
     __slots__ = ("magnitudes", "squares")
 
@@ -286,7 +286,7 @@ class _ColumnFactors(Statistic):
 
 
 def merged(weight: Node, delta: Delta, rounding: Rounding) -> Node:
-    """`weight + delta`, rounded once."""
+    """A lazy weight plus its LoRA update, summed in float32 and rounded once."""
     result = _Merge(weight, delta, rounding._replace(dtype=_kernel_dtype(rounding.dtype)), is_final=True)
     return cast(result, rounding.dtype, rounding.name)
 

@@ -28,7 +28,7 @@ _PlacedFactors = Sequence[tuple[str, Factors]]
 
 
 class MergeTarget:
-    """A component that an adapter is being merged into. Several of the adapter's scopes may go into one."""
+    """One component of the base model, such as a UNet, while a LoRA adapter is being merged into it."""
 
     def __init__(self, folder: str, working: WorkingCopy) -> None:
         self.folder = folder
@@ -72,7 +72,7 @@ class Overlay:
         return unmatched
 
     def apply(self) -> None:
-        """Merges the matched tensors into the working copy. None may be `unmatched`."""
+        """Merges the adapter's tensors into the component's working copy. `unmatched` must be empty."""
         with viewing(self._working, self.target.loaded.views, self._heights_of_views()):
             self._change_weights()
 
@@ -122,7 +122,7 @@ class Overlay:
         return self._targeted_matrix(module) or weight
 
     def _targeted_matrix(self, module: Address) -> str | None:
-        """The module's only parameter that `target_parameters` names, if that is a matrix."""
+        """The module's only parameter that PEFT's `target_parameters` names, if that is a matrix."""
         if self._config is None:
             return None
         parameters = {name.rpartition(".")[2] for name in self._config.target_parameters}
@@ -133,7 +133,7 @@ class Overlay:
         return None
 
     def _by_weight(self, tensors: Mapping[Address, AdapterTensor]) -> _ByWeight:
-        """Finds the weight for each tensor, and refuses two tensors for one weight."""
+        """Maps each base weight to the adapter tensor with its new values or rows. Refuses two for one weight."""
         placed: _ByWeight = {}
         for address, tensor in tensors.items():
             name = str(self.names.find(address))
@@ -143,7 +143,7 @@ class Overlay:
         return placed
 
     def _mirrored_embedding(self, name: str) -> str | None:
-        """The tied embedding, if the adapter's tensors for the head `name` only repeat those for that embedding.
+        """The embedding tied to the output head `name`, if the adapter's config keeps them tied.
 
         PEFT saves such mirrors for a tied head when `ensure_weight_tying` is set.
         """
@@ -164,7 +164,7 @@ class Overlay:
         self.fates.update(dict.fromkeys(keys, f"{fate} {stored}"))
 
     def _spread(self, name: str, *, shared: bool, with_own_change: Collection[str]) -> list[str]:
-        """The tensors that change along with `name`, as tied weights do. Records it if the change unties them.
+        """A changed weight's name, and the tied weights that change with it. Records a change that unties them.
 
         A `shared` change also reaches the tied tensors, except those `with_own_change`.
         """
@@ -233,7 +233,7 @@ class Overlay:
             self._merge_bias(f"{module_of(name)}.bias", factors.bias, scale)
 
     def _repeated_in(self, name: str, factors: Factors, placed: _PlacedFactors) -> str | None:
-        """The tied embedding, if its LoRA factors give it the same merged weight that these give the head.
+        """The tied embedding, if the output head's LoRA factors only duplicate that embedding's.
 
         They do unless the head has magnitudes, a bias or another scale.
         """
@@ -247,7 +247,7 @@ class Overlay:
         return embedding if len(scales) == 1 else None
 
     def _claim(self, name: str, factors: Factors) -> None:
-        """Notes that the factors go into a weight, and refuses if others already do."""
+        """Records which LoRA factors are merged into a weight, and refuses a second pair for the same weight."""
         first = self.target.merged.setdefault(name, factors.down.key)
         if first != factors.down.key:
             raise _collision(first, factors.down.key, name)
@@ -283,7 +283,7 @@ class Overlay:
 
 
 def _landmark(module: Address) -> Address:
-    """A tensor name by which to tell that the base has a module, however it stores its experts."""
+    """The name to look for in the base to tell that it has an adapted module: its weight, or its experts' parent."""
     if match := EXPERT.fullmatch(module.path):
         return module._replace(path=match["layer"])
     if holds_experts(module.path):

@@ -128,7 +128,7 @@ class PeftConfig:
         return any(key.startswith("unsloth") for key in (*self.values, *_section(self.values, "auto_mapping")))
 
     def expert_order(self, parameter: str) -> str | None:
-        """One of `EXPERT_ORDERS`, if the config records it for this parameter of fused experts or for all.
+        """The order of LoRA B's columns for fused experts (see `EXPERT_ORDERS`), if the config records it.
 
         The record is Unsloth's: https://github.com/unslothai/unsloth-zoo (`temporary_patches/moe_utils.py`)
         """
@@ -182,7 +182,7 @@ class PeftConfig:
         return any(_ends_with_parts(name, target) for target in self.target_parameters)
 
     def has_own_copy(self, module: str) -> bool:
-        """Whether the module was trained as a copy, which shares its weight with no other."""
+        """Whether a module is in `modules_to_save`, and so was trained as a copy that is tied to nothing."""
         return any(module.endswith(saved) or f".{saved}." in f".{module}" for saved in self._modules_to_save)
 
     def token_indices(self, module: str) -> list[int]:

@@ -40,7 +40,7 @@ def _levels_of(weight: Quantized) -> _Levels | None:
 
 
 class _Recoded(Joint):
-    """A merged weight's codes and scales, in which each block keeps its old scale if it can."""
+    """A merged weight, quantized again with stochastic rounding. Each block keeps its old scale if it can."""
 
     __slots__ = ("before", "dither", "encoder", "levels", "old_scales")
     kernels = ("recode.round_codes",)

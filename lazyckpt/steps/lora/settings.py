@@ -56,7 +56,7 @@ class AdapterSettings:
         return self._configs.get(scope) or self._configs.get("")
 
     def scale(self, factors: Factors, rank: int, parameter: str = "") -> float:
-        """What the product of the factors is multiplied by.
+        """The scale of one module's LoRA update, usually alpha over rank, times the user's `strength`.
 
         `parameter` names what is adapted within the module, where PEFT targets a parameter.
         """
@@ -66,7 +66,7 @@ class AdapterSettings:
         return scale
 
     def expert_order(self, factors: Factors, parameter: str, count: int) -> str:
-        """How the columns of B are shared out among `count` fused experts. Both orders have one shape."""
+        """Which columns of LoRA's B belong to which fused expert. Refuses to guess if that is unsafe."""
         config = self.config(factors.module.scope)
         given = self.given_expert_order
         recorded = config.expert_order(parameter) if config else None
@@ -104,7 +104,7 @@ class AdapterSettings:
         return config.scale(name, rank)
 
     def _read_configs(self, adapter: Adapter) -> dict[str, PeftConfig]:
-        """The config of each scope, from the adapter's header or else from the file beside it."""
+        """The PEFT config for each pipeline component, from the adapter's header or the file beside it."""
         if text := self._source.root.metadata.get(HEADER_ENTRY):
             label = f"The adapter's {HEADER_ENTRY}"
             scopes: dict[str, dict[str, Any]] = {}

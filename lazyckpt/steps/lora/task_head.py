@@ -34,12 +34,12 @@ class TaskHead:
     """Whether other classes would fit too, and the adapter names none."""
 
     def taken_from(self, adapter: Adapter) -> Adapter:
-        """The adapter without this head."""
+        """The adapter without the tensors of this task head."""
         others = {address: tensor for address, tensor in adapter.replacements.items() if address not in self.tensors}
         return replace(adapter, replacements=others)
 
     def displaced(self, component: Component) -> list[str]:
-        """The base's weights that the head's class has no place for: other heads, and this one at another size."""
+        """The base's weights that this task head replaces: other heads, and the same head at another size."""
         modules = component.modules
         facts = modules.facts
         other_heads = {
@@ -57,7 +57,7 @@ class TaskHead:
         return names
 
     def added_to(self, component: Component, dtype: DType, saved_config: Config) -> Component:
-        """The component with this head and its class in the config. `saved_config` may name the labels."""
+        """The component with this task head, and its model class in the config. `saved_config` may name labels."""
         displaced = self.displaced(component)
         kept = [weight for name, weight in component.weights.items() if name not in displaced]
         added = [Dense(address.path, cast(node, dtype, address.path)) for address, (_, node) in self.tensors.items()]
@@ -67,14 +67,14 @@ class TaskHead:
         return component.with_config(config).with_weights([*kept, *added])
 
     def missing_from(self, component: Component) -> list[str]:
-        """The class's modules of which the component has no tensor."""
+        """The modules that the task head's model class needs, and that the component has no tensor for."""
         short_name = component.modules.short_name
         loaded = _outside_layers(component).values()
         present = {*loaded, *(name.rpartition(".")[0] for name in loaded)}
         return [module for module in self.modules if "*" not in module and short_name(module) not in present]
 
     def _labels(self, saved_config: Config) -> dict[str, Any]:
-        """The settings from which transformers sizes the head's last layer."""
+        """The config's label settings, such as `id2label`, from which transformers sizes a classifier."""
         last = self.tensors.get(Address("", f"{self.modules[-1]}.weight"))
         if last is None or len(last.node.shape) != 2:
             return {}
@@ -123,7 +123,7 @@ def _possible_classes(classes: list[str], config: PeftConfig | None) -> list[str
 
 
 def _refuse_misfits(head: TaskHead, component: Component, shapes: Mapping[str, Shape]) -> None:
-    """Refuses a head for a model of another width. `shapes` has those of the base's weights, by loaded name."""
+    """Refuses a task head that does not fit the base's width. `shapes` are the base's, by loaded name."""
     widths = {extent for weight in component.weights.values() for extent in weight.shape}
     widths |= {2 * width for width in widths}  # Some heads join two pooled vectors.
     for address, (key, node) in head.tensors.items():

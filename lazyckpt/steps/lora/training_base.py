@@ -28,7 +28,7 @@ def short_name(name_or_path: str) -> str:
 
 
 def wrong_base(trained_on: str, base_repo: str, adapted: Iterable[Node]) -> list[Hazard]:
-    """A hazard if the model `trained_on` has about 4 bits, and none of the `adapted` weights was ever rounded."""
+    """A hazard if an adapter was trained on a 4-bit base (QLoRA), and is merged into weights never quantized."""
     name = short_name(trained_on)
     if not _FEW_BITS.search(name.lower()) or name == short_name(base_repo):
         return []

@@ -41,7 +41,7 @@ class Vocabulary:
 
     @property
     def _members(self) -> list[str]:
-        """The tensors with a row for each token."""
+        """The names of the tensors with an entry for each token: embeddings, output heads and their biases."""
         members = [*self._embeddings, *self._heads]
         for head in self._heads:
             bias = head.removesuffix("weight") + "bias"
@@ -63,7 +63,7 @@ class Vocabulary:
         return [other for other in group if other != name]
 
     def shares_storage(self, name: str) -> bool:
-        """Whether `name` and those `sharing` it become one tensor when loaded.
+        """Whether a weight and those tied to it really become one tensor when transformers loads them.
 
         transformers ignores the flag where a stored head differs from the embedding, which only values can show.
         """
@@ -76,7 +76,7 @@ class Vocabulary:
         return _same_bytes(embedding, head) or same_values(embedding, head)
 
     def tied_embedding(self, name: str) -> str | None:
-        """The embedding, if `name` is a head that is tied to it."""
+        """The name of the input embedding, if `name` is an output head that is tied to it."""
         if self._tied and name in self._heads:
             return self._embeddings[0]
         return None
@@ -87,12 +87,12 @@ class Vocabulary:
         return any(name in self._working.changed for name in self._members)
 
     def set_apart(self, name: str) -> None:
-        """Notes that this tensor changes without those that are tied to it."""
+        """Records that the adapter changes only one side of a tied embedding and output head, untying them."""
         if self.sharing(name):
             self._set_apart = True
 
     def settle(self) -> tuple[Component, list[str], bool]:
-        """Ends the merge, by storing or removing a tied head and bringing the config up to date.
+        """Ends a LoRA merge: stores or removes a tied output head, and updates the config's tying and size.
 
         Returns the component with that config, notes for the plan, and whether it was resized.
         """
@@ -120,7 +120,7 @@ class Vocabulary:
         return component, notes, sizes is not None
 
     def _resizing(self) -> tuple[int, int] | None:
-        """The old and new number of tokens, if they differ. Refuses if only some tensors follow."""
+        """The old and new vocabulary size, if the adapter changes it. Refuses if only some tables change."""
         before = self._original_rows
         after = self._rows()
         resized = [name for name in after if after[name] != before[name]]
@@ -136,7 +136,7 @@ class Vocabulary:
         return old, new
 
     def _refuse_entangled(self) -> None:
-        """Refuses to untie a model in which the flag does more than tie these two matrices."""
+        """Refuses to untie a model whose `tie_word_embeddings` ties more than embedding and output head."""
         component = self._working.component
         head = self._heads[0]
         if len(self._embeddings) > 1 or not can_untie(self._embeddings[0], head):
@@ -185,5 +185,5 @@ def _same_bytes(first: Node | None, second: Node | None) -> bool:
 
 
 def _head_name(component: Component, embedding: str) -> str:
-    """The name under which a loader would look for the head, were it stored."""
+    """The name under which a loader would look for a tied output head, were it stored."""
     return head_beside(embedding) or f"{component.architecture.tied_heads[-1]}.weight"

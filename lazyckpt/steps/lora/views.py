@@ -15,7 +15,7 @@ from lazyckpt.steps.lora.working_copy import WorkingCopy
 
 
 class _Group(NamedTuple):
-    """Stored tensors, and the views that are made of the same rows."""
+    """Some stored tensors, and the parameters (views) that transformers splits or joins them into on loading."""
 
     stored: Sequence[str]
     views: Sequence[str]
@@ -24,7 +24,7 @@ class _Group(NamedTuple):
 
 @contextmanager
 def viewing(working: WorkingCopy, views: Mapping[str, list[str]], heights: Mapping[str, int]) -> Iterator[None]:
-    """Adds the views in `heights` to the working copy for the block. `heights` are the rows that the adapter expects.
+    """Temporarily adds the parameters that transformers splits or joins on loading, so an adapter can change them.
 
     `views` gives the stored tensors of each.
     """
@@ -73,7 +73,7 @@ def _group(working: WorkingCopy, sources: Sequence[str], heights: Mapping[str, i
 
 
 def _heights(names: Sequence[str], expected: Mapping[str, int], source: str, total: int) -> list[int]:
-    """The rows of each part of a split. The table has only their order, so they follow from the adapter's shapes."""
+    """The row count of each part that transformers splits a fused weight into, inferred from the adapter's shapes."""
     known = {name: expected[name] for name in names if name in expected}
     twins = [name for name in names if leaf_of(name) in KEY_AND_VALUE]
     if height := next((known[name] for name in twins if name in known), None):

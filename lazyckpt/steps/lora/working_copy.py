@@ -62,7 +62,7 @@ class WorkingCopy:
         return cast(self.dense[name], self.dtype(name), self.stored_name(name))
 
     def original(self, name: str) -> Node:
-        """The weight, or the tensor that a view is made of, as it was before the merge."""
+        """A weight's dense value before the LoRA merge. For a split or joined one, its stored tensor's."""
         name = self.stored_name(name)
         return self.dense.get(name) or self.requantizer.decoded(name)
 
@@ -83,12 +83,12 @@ class WorkingCopy:
         self.actions.setdefault(name, []).append(action)
 
     def add_alias(self, name: str, original: str) -> None:
-        """Adds a tensor that the model has but does not store, with the value of `original`."""
+        """Adds a weight that is not stored, such as a tied output head, with the value of `original`."""
         self.names[name] = None
         self.dense[name] = self.dense.get(original) or self.quantized[original].decode(self.component.own_dtype())
 
     def add_view(self, name: str, node: Node, stored: str) -> None:
-        """Adds a weight that the loader makes of the tensor `stored`. It is removed as an alias is."""
+        """Adds a weight that transformers derives from the tensor `stored`. `remove_alias` removes it."""
         self.names[name] = None
         self.dense[name] = node
         self._viewed[name] = stored

@@ -56,7 +56,7 @@ Coefficients: TypeAlias = Callable[[str], Sequence[float]]
 
 
 class _Input:
-    """One adapter, read as `lora_merge` reads it."""
+    """One of the LoRA adapters that are being merged with each other, with its config."""
 
     def __init__(self, label: str, model: Model) -> None:
         self.label = label
@@ -76,7 +76,7 @@ class _Input:
         return set(value) if key in ("modules_to_save", "target_parameters") and value else value
 
     def layout(self) -> set[object]:
-        """What tells PEFT's layout, kohya's and diffusers' apart."""
+        """A signature of the adapter's key format, which differs between PEFT, kohya and diffusers."""
         return {(self.config is None, factors.module.flat) for factors in self.adapter.factors}
 
     def term(self, factors: Factors, coefficient: float) -> "_Term":
@@ -91,7 +91,7 @@ class _Input:
 
 
 class _Term(NamedTuple):
-    """One adapter's share in the delta of one module."""
+    """One adapter's LoRA factors for one module, with their rank and their scale in the merged adapter."""
 
     factors: Factors
     rank: int
@@ -99,7 +99,7 @@ class _Term(NamedTuple):
 
     @property
     def shapes(self) -> object:
-        """All of the factors' shapes but the rank."""
+        """The sizes of the LoRA factors other than the rank, which must agree among the adapters."""
         down = self.factors.down.node.shape
         return down[0] // self.rank, down[1:], self.factors.up.node.shape[0], self.factors.up.node.shape[2:]
 
@@ -117,7 +117,7 @@ class MergedAdapter:
 
 
 class Adapters:
-    """The adapters that are merged, by the labels that messages give them. The result has the first one's config."""
+    """Several LoRA adapters to merge into one, by their labels in messages. The result has the first one's config."""
 
     def __init__(self, models: Mapping[str, Model]) -> None:
         self._first = next(iter(models.values())).root
@@ -133,7 +133,7 @@ class Adapters:
 
     @property
     def weight_names(self) -> list[str]:
-        """The base's weights that any of them changes, as the adapters name them."""
+        """The base's weights that any of the adapters changes, as the adapters name them."""
         adapters = [item.adapter for item in self._inputs]
         adapted = [factors.module.child("weight") for adapter in adapters for factors in adapter.factors]
         replaced = [address for adapter in adapters for address in (*adapter.replacements, *adapter.token_rows)]

@@ -55,7 +55,7 @@ class _Merged(Node):
 
 
 class Blend(_Merged):
-    """Two tensors, each times one of the two float32 `factors`, added."""
+    """The weighted sum of two tensors, whose weights are the two float32 `factors`."""
 
     __slots__ = ()
     kernels = ("merge.blend",)
@@ -98,7 +98,7 @@ class WeightedDelta(NamedTuple):
 
 
 class WithDeltas(_Merged):
-    """A base plus weighted deltas. See the kernel `merge.combine` for `elects` and `averages`."""
+    """A base tensor plus the models' weighted differences from it, for task arithmetic, TIES and DARE."""
 
     __slots__ = ("averages", "deltas", "elects")
     kernels = ("merge.trim", "merge.draw", "merge.combine")
@@ -155,7 +155,7 @@ class WithDeltas(_Merged):
 
 
 class Unmerged(_Merged):
-    """The first of some tensors that cannot be averaged, such as indices. It is a hazard if another differs."""
+    """The first model's copy of a tensor that holds no floats to merge. Flags a hazard if another's differs."""
 
     __slots__ = ()
 
@@ -172,7 +172,7 @@ class Unmerged(_Merged):
 def weighted_sum(
     key: str, tensors: Sequence[Node], shares: Sequence[float], dtype: DType = FLOAT32, dither: Dither = NEAREST
 ) -> Node:
-    """Each further tensor is added to a float32 total, and only the last sum is rounded."""
+    """The sum of tensors, each times its share. It is accumulated in float32, and rounded once to `dtype`."""
     if len(tensors) == 1:
         return weighted_sum(key, [*tensors, *tensors], [*shares, 0], dtype, dither)
     total = tensors[0]

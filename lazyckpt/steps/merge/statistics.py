@@ -71,7 +71,7 @@ class _BlockResults(Node):
 
     @abstractmethod
     def fill(self, device: Device, start: int, inputs: Sequence[Array], row: Array) -> None:
-        """Fills the row of the block that begins at position `start`."""
+        """Computes the partial result of the block of elements that begins at position `start`, into `row`."""
 
 
 class _OfBlocks(Statistic):
@@ -109,7 +109,7 @@ class _Products(_BlockResults):
 
 
 class SphericalFactors(_OfBlocks):
-    """What each of two tensors is multiplied by, for the point at `t` along the arc between them.
+    """SLERP's two coefficients: what each tensor is multiplied by to interpolate between them at `t`.
 
     https://en.wikipedia.org/wiki/Slerp
     """
@@ -256,7 +256,7 @@ class _ByPosition(_Counts):
 
 
 def _last_bin_needed(counts: HostArray, wanted: int) -> tuple[int, int]:
-    """The bin in which the running total reaches `wanted`, and how many of its own it takes for that."""
+    """The histogram bin in which the cumulative count reaches `wanted`, and how many of its items that takes."""
     totals = counts.cumsum()
     number = int(totals.searchsorted(wanted))
     return number, wanted - int(totals[number] - counts[number])
@@ -285,7 +285,7 @@ class _Narrowed(Histogram):
 
 
 def cut_of_largest(values: Node, base: Node, count: int) -> Node:
-    """The `Cut` that keeps exactly `count` deltas: the largest, and of equal ones the first.
+    """Finds TIES's threshold that keeps exactly the `count` largest elements of `values - base`.
 
     It is a radix selection. Two passes find the 31 bits of the magnitude, and two more the position.
     This is the trimming of TIES: https://arxiv.org/abs/2306.01708

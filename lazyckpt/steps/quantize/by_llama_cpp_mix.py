@@ -26,7 +26,7 @@ _ROLES: dict[tuple[str, ...], Role] = {(GGUF_EMBEDDING,): Role.EMBEDDING, (GGUF_
 
 
 def assign_mix(model: Model, request: Request) -> Assignment:
-    """Gives each matrix its type in a mix, as if all were chosen. `include` and `exclude` say which are encoded."""
+    """Gives each matrix that `include` and `exclude` select its ggml type in a llama.cpp mix, such as q4_k_m."""
     mix = mix_named(request.format)
     if mix is None:
         known = f"{', '.join(SCHEMES)}. For GGUF: {', '.join(MIXES)}"
@@ -60,7 +60,7 @@ def assign_mix(model: Model, request: Request) -> Assignment:
 
 
 class _MixChoice:
-    """Chooses the weights of the language model, and their types."""
+    """Chooses which of a language model's weights a llama.cpp mix quantizes, and the ggml type of each."""
 
     def __init__(self, component: Component, mix: Mix, request: Request) -> None:
         self.found = found = language_model(component)
@@ -127,7 +127,7 @@ class _MixChoice:
         self.actions[key] = f"{verb} {' and '.join(dict.fromkeys(map(str, kinds)))}"
 
     def fallback_notes(self) -> list[str]:
-        """Notes on the tensors whose rows do not fit the type that the mix wants."""
+        """Notes on tensors that get a fallback ggml type, as their rows are not whole blocks of the mix's."""
         counts = Counter(self._fallbacks.values())
         return [
             f"The rows of {count} tensors are not whole blocks of {wanted}, so as in llama.cpp those are {kind}."

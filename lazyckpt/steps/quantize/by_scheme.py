@@ -22,7 +22,7 @@ _LARGE_MODEL_BYTES = 20 * 10**9  # Ten billion weights of 16 bits.
 
 
 def assign_scheme(model: Model, scheme: Scheme, request: Request) -> Assignment:
-    """Gives every chosen matrix the same scheme, such as fp8 or int4. Refuses to choose none."""
+    """Gives every selected matrix one quantization scheme, such as fp8 or int4. Refuses if no matrix fits."""
     loaders = [] if request.fake else loaders_for(scheme.own_loader if request.target is None else request.target)
     choices = _choose(model, scheme, request.include, request.exclude, loaders)
     scheme = next(iter(choices.values())).scheme
@@ -51,7 +51,7 @@ def assign_scheme(model: Model, scheme: Scheme, request: Request) -> Assignment:
 
 
 class _SchemeChoice:
-    """Chooses the weights of one component. Without `loaders`, as in `fake_quantize`, nothing must read the result."""
+    """Chooses which of a component's weights to quantize: those that the scheme and the `loaders` support."""
 
     def __init__(self, component: Component, scheme: Scheme, selection: Selection, loaders: Sequence[Loader]) -> None:
         self.scheme = scheme.for_component(component)
@@ -83,7 +83,7 @@ class _SchemeChoice:
 
     @property
     def advice(self) -> str | None:
-        """Suggests a format or option that would hold the unfit weights."""
+        """Suggests another format or option for the weights that this scheme cannot quantize."""
         if self._target_advice:
             return self._target_advice
         first = self.unfit[0]
@@ -134,7 +134,7 @@ class _SchemeChoice:
         return len(weight.shape) == 2 and not is_tied_head and "embed" not in weight.name
 
     def _add_if_encodable(self, weight: Candidate) -> str | None:
-        """Chooses the weight, whole or expert by expert. Returns the reason if it cannot be encoded."""
+        """Marks a weight for quantizing, whole or expert by expert, or returns why it cannot be."""
         reason = self._obstacle(weight)
         if reason is None:
             self.weights.append(weight)
@@ -212,7 +212,7 @@ def _candidates_of(stack: expert_stacks.Stack) -> list[Candidate]:
 def _choose(
     model: Model, scheme: Scheme, include: list[str] | None, exclude: list[str] | None, loaders: Sequence[Loader]
 ) -> dict[str, _SchemeChoice]:
-    """Chooses each folder's weights, in the first of the scheme's alternatives that holds the most bytes."""
+    """Chooses each folder's weights to quantize, with the scheme's variant, such as a group size, that fits most."""
     selections = _selections(model, include, exclude)
     attempts = []
     for alternative in scheme.alternatives():
@@ -304,7 +304,7 @@ def _selections(model: Model, include: list[str] | None, exclude: list[str] | No
 
 
 def _without_unnamed_parts(component: Component, pattern: str, folder: str, hits: set[str]) -> Iterable[str]:
-    """Drops a tower's or draft head's weights from `hits`, if the pattern fits the language model and names neither."""
+    """Drops vision, audio and draft-head weights from a pattern's matches, unless it is aimed at them."""
     roles = {name: component.role(component.weights[name]) for name in hits if name in component.weights}
     apart = {name for name, role in roles.items() if role in (Role.TOWER, Role.DRAFT)}
     if not apart or all(role is Role.OTHER or name in apart for name, role in roles.items()):

@@ -35,7 +35,7 @@ class Method:
     name = "nearest"
 
     def __init__(self, statistics: StatisticsSource, input_scales_for: Codec | None) -> None:
-        """With `input_scales_for`, each matrix also gets the scale of its activations in that codec."""
+        """With `input_scales_for`, each matrix also gets a scale for quantizing its input activations."""
         self.statistics = statistics
         self._input_scales_for = input_scales_for
 
@@ -82,7 +82,7 @@ class Method:
 
 
 class _SearchMethod(Method):
-    """Has the codec search for the scales that leave the least error, weighted by the statistics."""
+    """Quantizes with the scales that leave the least error, weighted by the calibration's statistics."""
 
     name = "search"
 
@@ -98,7 +98,7 @@ class _SearchMethod(Method):
 
 
 class _GptqMethod(_SearchMethod):
-    """Searches for scales, and chooses codes by GPTQ. Outside the layers, as in the head, it only searches."""
+    """Quantizes by GPTQ, with searched scales. Weights outside the layers get only the search."""
 
     name = "gptq"
 
@@ -124,7 +124,7 @@ class _GptqMethod(_SearchMethod):
 
 
 def make_method(model: Model, assignment: Assignment, request: Request) -> Method:
-    """The method that the request names or implies. Refuses one that the assigned format's codec cannot serve."""
+    """Builds the quantization method (nearest, search or GPTQ). Refuses one that the format does not support."""
     accuracy = request.accuracy
     name = _method_name(accuracy)
     _refuse_beyond_codec(name, assignment, request)
@@ -146,7 +146,7 @@ def _method_name(accuracy: Accuracy) -> str:
 
 
 def _refuse_beyond_codec(method: str, assignment: Assignment, request: Request) -> None:
-    """Refuses a method or input scales for which the codec lacks the capability."""
+    """Refuses a quantization method, or activation scales, that the chosen format does not support."""
     capabilities = assignment.usual_format.codec.capabilities
     accuracy = request.accuracy
     needed = {"nearest": Capability.NONE, "search": Capability.SEARCH, "gptq": Capability.SEARCH | Capability.LEVELS}[

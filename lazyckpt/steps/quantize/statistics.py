@@ -41,16 +41,16 @@ class StatisticsSource:
         return _ALL_ALIKE
 
     def warnings(self) -> list[str]:
-        """Warns of what the source lacked, once every matrix was asked about."""
+        """Warnings about matrices that had no statistics. Call it after all have been encoded."""
         return []
 
     def conclude(self, findings: Findings) -> Conclusion:
-        """Figures and warnings about the data, once the job has run."""
+        """Figures and warnings about the calibration data's coverage, once the job has run."""
         return {}, ()
 
 
 class CalibrationSource(StatisticsSource):
-    """Statistics that lazyckpt measures, or has saved, under the weights' own names."""
+    """Activation statistics from lazyckpt's own calibration, measured in this job or read from a file."""
 
     def __init__(self, calibrated: Calibrated, hazards: Sequence[Hazard] = ()) -> None:
         self.label = calibrated.statistics.data_digest
@@ -87,7 +87,7 @@ class CalibrationSource(StatisticsSource):
 
 
 class _ImatrixSource(StatisticsSource):
-    """Statistics that llama.cpp measured, under its own names for the tensors."""
+    """Activation statistics from llama.cpp's importance matrix (imatrix), under GGUF's tensor names."""
 
     label = "imatrix"
 
@@ -127,7 +127,7 @@ class _ImatrixSource(StatisticsSource):
 
 
 def statistics_source(model: Model, assignment: Assignment, accuracy: Accuracy) -> StatisticsSource:
-    """The source for what the user gave as `calibration`. Data is run through the model when the job needs it."""
+    """The activation statistics for the user's `calibration`: none, an imatrix, a saved file, or text to run."""
     given = accuracy.calibration
     if given is None:
         return StatisticsSource()
@@ -155,7 +155,7 @@ def _moved_layers_hazards(model: Model, given: Calibrated | Imatrix) -> list[Haz
 
 
 def _layers_beyond(model: Model, names: Iterable[str], *, is_imatrix: bool) -> list[str]:
-    """The layers among these names that come after the last one that the model had when it was opened."""
+    """The layers that a calibration has statistics for, and that lie beyond the model's last layer."""
     component = model.root
     count = read_sizes(component.config or {}).get("num_hidden_layers")
     if count is None:

@@ -126,7 +126,7 @@ def _with_encoded(component: Component, chosen: Chosen, encoded: Iterable[Quanti
 
 
 def _with_decoded(component: Component, chosen: Chosen, encoded: Iterable[Quantized]) -> Component:
-    """Replaces the chosen weights by their decoded encodings, and fuses the experts of each stack again."""
+    """For `fake_quantize`, replaces weights by their quantized and decoded values, and restacks experts."""
     decoded = (Dense(one.name, _as_stored(one).decode(one.dtype)) for one in encoded if one.dtype)
     return Matrices(component, _single_experts(chosen), list(chosen.stacks)).put_back(decoded)
 

@@ -24,7 +24,7 @@ _STANDARD_ERRORS = 4
 
 
 def follow_deltas(before: Model, after: Model) -> Model:
-    """Makes the last step of `after`, which rounds weights, refuse to erase a delta that was merged into `before`."""
+    """Makes a cast or quantize step measure how much of an earlier merge's update it keeps, and refuse a loss."""
     key = f"rounding {len(before.steps)}"
     gauges = (Gauge(SURVIVAL, key), Gauge(ALIGNMENT, _alignment_key(key)))
     components = {}
@@ -44,7 +44,7 @@ def _alignment_key(key: str) -> str:
 
 
 def _followed(old: Component, new: Component, gauges: tuple[Gauge, ...]) -> dict[str, Weight]:
-    """Wraps the rounded weights so that a sample measures what is left of its delta, and dense ones remember theirs."""
+    """Wraps a step's rounded weights so that a sample of them measures how much of a merged update is left."""
     changed = {name: node for name, node in _merged_weights(old, new) if _is_rounded(new.weights.get(name), node)}
     sizes = sorted(math.prod(node.shape) for node in changed.values())
     smaller = [name for name, node in changed.items() if math.prod(node.shape) <= sizes[len(sizes) // 2]]
@@ -61,7 +61,7 @@ def _followed(old: Component, new: Component, gauges: tuple[Gauge, ...]) -> dict
 
 
 def _merged_weights(old: Component, new: Component) -> Iterator[tuple[str, Updated]]:
-    """Each weight that holds a delta. A stack that the step has split is given as its experts' matrices."""
+    """Each weight that an earlier merge updated. Of a stack that was split since, its first expert's matrix."""
     for name, weight in old.dense.items():
         node = weight.node
         if not isinstance(node, Updated):
@@ -95,7 +95,7 @@ def _conclude(step: str, own: Callable[[Findings], Conclusion] | None, key: str,
 
 
 def _share_kept(findings: Findings, key: str) -> tuple[float, float]:
-    """The share of the delta that is left, and its standard error, since rounding adds noise far above a light delta.
+    """The share of a merged update that survived a later rounding, and the standard error of that estimate.
 
     Only the part of the delta at right angles to the weights counts. Clipping shrinks any weights a little, and that
     would pass for a loss of the part along them.

@@ -20,7 +20,7 @@ SUMS_BYTES = sum(_SUM_COUNTS.values()) * _LANES * FLOAT64.itemsize
 
 
 class Gauge(NamedTuple):
-    """One measurement of a delta's survival: the kernel that takes it, and the key of its sums in the findings."""
+    """One measurement of how a merged update survives rounding: its kernel, and the key that its sums go under."""
 
     kernel: str
     key: str
@@ -33,12 +33,12 @@ class Gauge(NamedTuple):
 
 
 def changes_key(key: str) -> str:
-    """The key under which the findings count the chunks whose delta is not zero."""
+    """The key in a job's measurements that counts the chunks in which a LoRA update is not zero."""
     return f"{key} changes"
 
 
 def watched_change(device: Device, key: str) -> Array:
-    """A flag for a kernel to set if its chunk's delta is not zero."""
+    """A flag for the LoRA kernel to set if the update is not zero in its chunk."""
     flag = device.zeros((1, 1), INT32)
     device.watch(flag, partial(_record, changes_key(key)))
     return flag.reshape(-1)
@@ -50,7 +50,7 @@ def _compare(device: Device, gauges: Sequence[Gauge], versions: Sequence[Array])
 
 
 class Compared(Node):
-    """Passes the `rounded` values on, and compares them with the weight `before` and the `wanted` result."""
+    """Passes rounded values on, and measures how much of the update from `before` to `wanted` they keep."""
 
     __slots__ = ("before", "gauges", "rounded", "wanted")
     kernels = (SURVIVAL, ALIGNMENT)
@@ -80,7 +80,7 @@ class Compared(Node):
 
 
 class _Measured(Joint):
-    """Passes an encoder's results on, and compares weights that are laid out like its input while they are at hand."""
+    """Passes on a quantizer's codes and scales, and measures how much of a merged update they keep."""
 
     __slots__ = ("compared", "encoder", "gauges")
     kernels = (SURVIVAL, ALIGNMENT)

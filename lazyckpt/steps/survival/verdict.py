@@ -25,18 +25,18 @@ _ZERO_BESIDE_TENSORS = "The product of the adapter's factors is zero, so only it
 
 
 def encoding_key(key: str) -> str:
-    """The key in the findings of the sums for quantizing a merged weight again. `key` is that of its dense rounding."""
+    """The key of the measurements of requantizing merged weights, given the key of their dense rounding."""
     return f"{key} encoded"
 
 
 class _Survival(NamedTuple):
-    """What one rounding did to the delta, over all weights."""
+    """How much of a LoRA update survived one rounding, and the rounding's error, over all weights."""
 
     delta_survived: float
     error_relative_to_delta: float
 
     def remarks(self, subject: str, remedy: str, *, minds_noise: bool) -> list[str | Hazard]:
-        """A hazard if most of the delta is gone, or a warning if much of it is."""
+        """A hazard if rounding lost most of the LoRA update, or a warning if it lost much."""
         cause = (
             f"{subject} kept {self.delta_survived:.0%} of the adapter's delta, with a rounding error "
             f"{self.error_relative_to_delta:.2g} times the delta's size."
@@ -58,7 +58,7 @@ def _survival(findings: Findings, key: str) -> _Survival | None:
 def conclude(
     key: str, dtypes: Collection[DType], findings: Findings, *, stochastic: bool, replaces: bool
 ) -> Conclusion:
-    """The figures for the report, and a hazard if too little is left. `dtypes` are those of the dense results.
+    """Reports how much of a LoRA update survived rounding to the `dtypes`, with a hazard if too little did.
 
     A quantized weight is rounded to a dense type and then encoded. The figures are those of the encoding. An adapter
     that `replaces` tensors has a delta even if its factors are zero.
@@ -85,6 +85,6 @@ def conclude(
 
 
 def hazards_in(models: Iterable[Model], findings: Findings) -> list[Hazard]:
-    """What the findings reveal about the steps of a merge's other inputs, which no job concludes by itself."""
+    """The hazards measured in the earlier steps of a merge's other input models, which are not saved themselves."""
     conclusions = (step.conclude(findings) for model in models for step in model.steps if step.conclude)
     return [remark for _, remarks in conclusions for remark in remarks if isinstance(remark, Hazard)]
