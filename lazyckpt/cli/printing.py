@@ -52,12 +52,6 @@ def say(message: object) -> None:
 @contextmanager
 def saying_what_happens() -> Iterator[None]:
     """Prints the library's warnings and its log as they arise, and not when a long job ends."""
-    with _saying_warnings(), _saying_log():
-        yield
-
-
-@contextmanager
-def _saying_warnings() -> Iterator[None]:
     show_as_usual = warnings.showwarning
 
     def show(message: Warning | str, *details: Any, **named_details: Any) -> None:
@@ -66,7 +60,7 @@ def _saying_warnings() -> Iterator[None]:
         else:
             show_as_usual(message, *details, **named_details)
 
-    with warnings.catch_warnings():  # It also puts `showwarning` back.
+    with warnings.catch_warnings(), _saying_log():  # The first also puts `showwarning` back.
         warnings.simplefilter("always", LazyCkptWarning)
         warnings.showwarning = show
         yield

@@ -63,11 +63,6 @@ def as_model(model: Model, work: "CalibrationWork") -> Model:
     )
 
 
-def token_counts(statistics: InputStatistics) -> dict[str, int]:
-    """How many calibration tokens reached each weight matrix."""
-    return dict(zip(statistics.names, peek(statistics.tensors[TOKENS]).tolist(), strict=True))
-
-
 def conclude(
     statistics: InputStatistics, names: Iterable[str], findings: Findings
 ) -> tuple[Mapping[str, Any], tuple[str, ...]]:
@@ -75,7 +70,7 @@ def conclude(
     tokens = statistics.tensors[TOKENS]
     if isinstance(tokens, Stored) and not tokens.source.is_available:  # An earlier run wrote the output.
         return {}, ()
-    counts = token_counts(statistics)
+    counts = dict(zip(statistics.names, peek(tokens).tolist(), strict=True))
     experts = {name.rsplit(".", 2)[0]: counts[name] for name in names if is_expert(name)}
     scarce = {name: count for name, count in experts.items() if count < FEW_TOKENS}
     unseen = [name for name in names if not counts[name] and not is_expert(name)]

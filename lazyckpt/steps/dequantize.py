@@ -1,6 +1,6 @@
 """`dequantize`: decoding each weight in whatever format it has."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -8,7 +8,6 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.companions import quantization_leftovers, unscaled_fp8
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.graph.dtypes import FLOAT32, DType, parse_float_dtype
-from lazyckpt.graph.node import Node
 from lazyckpt.hazards import Risk
 from lazyckpt.loaders.output import is_newly_misread, refuse_misfit_for_target
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
@@ -145,10 +144,7 @@ class _Decoding:
         fused = expert_stacks.fused(tensors, layout)
         # transformers turns such a stack only if its shape shows the need, so it would misread a square one.
         is_turned_on_loading = layout.transposed and not architecture.stacks_inputs_first
-        if is_turned_on_loading and any(node.shape[1] == node.shape[2] for node in _new(fused, tensors)):
+        stacks = (node for name, node in fused.items() if name not in tensors)
+        if is_turned_on_loading and any(node.shape[1] == node.shape[2] for node in stacks):
             return
         self.weights = {name: Dense(name, node) for name, node in fused.items()}
-
-
-def _new(after: Mapping[str, Node], before: Mapping[str, Node]) -> list[Node]:
-    return [node for name, node in after.items() if name not in before]

@@ -9,7 +9,7 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.tied_head import standing_for
 from lazyckpt.graph.dtypes import FLOAT32
 from lazyckpt.graph.peek import same_values
-from lazyckpt.graph.views import sliced
+from lazyckpt.graph.views import cut
 from lazyckpt.model import ROOT, Component, Dense, Model, Step, Weight
 from lazyckpt.model.configs import is_mlx_entry
 from lazyckpt.namings import mlx
@@ -117,9 +117,8 @@ def _plainly_differ(embedding: Weight, head: Weight) -> bool:
     """Whether the output head differs from the embedding in its first rows, as it does if trained untied."""
     if embedding.shape != head.shape or len(head.shape) != 2:
         return False
-    rows, columns = head.shape
-    first_rows = [range(min(rows, _ROWS_COMPARED)), range(columns)]
-    return not same_values(*(sliced(weight.decode(FLOAT32), first_rows) for weight in (embedding, head)))
+    first_rows = range(min(head.shape[0], _ROWS_COMPARED))
+    return not same_values(*(cut(weight.decode(FLOAT32), 0, first_rows) for weight in (embedding, head)))
 
 
 def _arrange(component: Component, weights: dict[str, Weight], actions: dict[str, str]) -> dict[str, str]:

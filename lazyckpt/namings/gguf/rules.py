@@ -1,5 +1,6 @@
 """The rules for the weights of common parts (norms, attention, MLPs, experts), which the GGUF records combine."""
 
+import math
 from collections.abc import Callable, Iterable
 
 from lazyckpt.namings.arrangements import (
@@ -22,17 +23,11 @@ GGUF_HEAD = "output.weight"
 
 
 def _product(*names: str, times: int = 1) -> Callable[[Settings], int]:
-    def size(settings: Settings) -> int:
-        result = times
-        for name in names:
-            result *= SIZES[name](settings) if name in SIZES else settings.count(name)
-        return result
-
-    return size
+    return lambda settings: times * math.prod(size_of(name, settings) for name in names)
 
 
 def _sum(*names: str) -> Callable[[Settings], int]:
-    return lambda settings: sum(_product(name)(settings) for name in names)
+    return lambda settings: sum(size_of(name, settings) for name in names)
 
 
 SIZES: dict[str, Callable[[Settings], int]] = {
@@ -58,7 +53,7 @@ SIZES: dict[str, Callable[[Settings], int]] = {
 
 def size_of(name: str, settings: Settings) -> int:
     """Computes a named axis length, such as `hidden` or `queries`, from a model's settings."""
-    return _product(name)(settings)
+    return SIZES[name](settings) if name in SIZES else settings.count(name)
 
 
 def flagged(name: str, *, wanted: bool = True) -> Condition:

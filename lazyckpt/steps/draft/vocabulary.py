@@ -39,8 +39,7 @@ def choose_tokens(choice: Any, vocabulary: int) -> HostArray:
             )
         return np.arange(choice, dtype=np.int64)
     if isinstance(choice, str | os.PathLike):
-        path = Path(choice)
-        ids = _read_ids(path)
+        ids = _read_ids(Path(choice))
     else:
         ids = whole_numbers(choice, "draft_vocab")
     _check_ids(ids, vocabulary, "draft_vocab")

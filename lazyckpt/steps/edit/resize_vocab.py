@@ -14,7 +14,7 @@ from lazyckpt.graph.dtypes import DENSE_FLOATS, FLOAT32, FLOAT64
 from lazyckpt.graph.node import Need, Node, Producer
 from lazyckpt.graph.regions import Region, Shape, ceil_div, extents, whole
 from lazyckpt.graph.stages import LargeStatistic, StageArray
-from lazyckpt.graph.views import Unary, concatenate, reshape, sliced
+from lazyckpt.graph.views import Unary, concatenate, cut, reshape
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Component, Config, Dense, Model, Step, Weight
 from lazyckpt.model.text import TextInterface, as_ids
@@ -151,15 +151,11 @@ def _resized(weight: Weight, root: Component, axis: int, old: int, size: int) ->
     rows = node.shape[axis]
     matrix = reshape(node, (rows, node.nbytes // node.dtype.itemsize // rows))
     columns = matrix.shape[1]
-
-    def cut(start: int, stop: int) -> Node:
-        return sliced(matrix, [range(start, stop), range(columns)])
-
-    pieces = [cut(0, min(old, size))]
+    pieces = [cut(matrix, 0, range(min(old, size)))]
     if size > old:
-        mean = cast(_MeanRow(cut(0, old), weight.name), node.dtype, weight.name)
+        mean = cast(_MeanRow(cut(matrix, 0, range(old)), weight.name), node.dtype, weight.name)
         pieces.append(_Repeated(mean, (size - old, columns)))
-    pieces.append(cut(old, rows))  # Some tables have a few rows beyond the tokens.
+    pieces.append(cut(matrix, 0, range(old, rows)))  # Some tables have a few rows beyond the tokens.
     joined = concatenate(pieces, 0)
     return reshape(joined, (*node.shape[:axis], joined.shape[0], *node.shape[axis + 1 :]))
 

@@ -13,8 +13,7 @@ from lazyckpt.graph.device import Findings
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.hazards import Hazard, Risk
-from lazyckpt.model import ROOT, Component, Dense, Model, Step
-from lazyckpt.model.model import Conclusion
+from lazyckpt.model import ROOT, Component, Conclusion, Dense, Model, Step
 from lazyckpt.model.text import is_text_file
 from lazyckpt.namings.loaded import LoadedNaming
 from lazyckpt.steps.extract.adapter import Parameter, PeftAdapter

@@ -6,7 +6,7 @@ from lazyckpt.containers.ranks.pieces import first_values
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import Stored
-from lazyckpt.graph.views import sliced
+from lazyckpt.graph.views import cut
 from lazyckpt.model import Component
 from lazyckpt.namings.loaded import LoadedNaming
 from lazyckpt.steps.like.adapter import factors_in, plain_names, refuse_learned_prompts
@@ -136,9 +136,8 @@ def _look_equal(head: Node, embedding: Node) -> bool:
         return False
     rows = head.shape[0]
     for row in range(0, rows, max(1, rows // _COMPARED_ROWS)):
-        ranges = [range(row, row + 1), *map(range, head.shape[1:])]
-        left = sliced(head, ranges)
-        right = sliced(embedding, ranges)
+        left = cut(head, 0, range(row, row + 1))
+        right = cut(embedding, 0, range(row, row + 1))
         if not isinstance(left, Stored) or not isinstance(right, Stored):
             return False
         if first_values(left).tobytes() != first_values(right).tobytes():

@@ -15,8 +15,7 @@ from lazyckpt.formats.importance import Imatrix
 from lazyckpt.formats.scheme import Candidate
 from lazyckpt.graph.device import Findings
 from lazyckpt.graph.node import Node
-from lazyckpt.model import Codec, Format, Model, Quantized, key_of
-from lazyckpt.model.model import Conclusion
+from lazyckpt.model import Codec, Conclusion, Format, Model, Quantized, key_of
 from lazyckpt.model.weights import Capability, Importance, Parts
 from lazyckpt.steps import calibrate
 from lazyckpt.steps.quantize.assignment import Assignment, Chosen

@@ -17,8 +17,7 @@ from lazyckpt.graph.device import Findings
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.views import stacked
 from lazyckpt.hazards import Hazard, Risk
-from lazyckpt.model import Codec, Model, key_of
-from lazyckpt.model.model import Conclusion
+from lazyckpt.model import Codec, Conclusion, Model, key_of
 from lazyckpt.model.weights import Capability, Importance
 from lazyckpt.steps import calibrate
 from lazyckpt.steps.quantize.assignment import Assignment

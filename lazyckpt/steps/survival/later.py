@@ -14,8 +14,7 @@ from lazyckpt.graph.dtypes import KERNEL_FLOATS
 from lazyckpt.graph.regions import ceil_div
 from lazyckpt.graph.rounding import Updated, updated
 from lazyckpt.hazards import Hazard, Risk
-from lazyckpt.model import Component, Dense, Model, Weight
-from lazyckpt.model.model import Conclusion
+from lazyckpt.model import Component, Conclusion, Dense, Model, Weight
 from lazyckpt.steps.survival.nodes import ALIGNMENT, SURVIVAL, Compared, Gauge, measured
 from lazyckpt.steps.survival.verdict import LEAST_SHARE
 

@@ -7,8 +7,7 @@ from typing import NamedTuple
 from lazyckpt.graph.device import Findings
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT16, DType
 from lazyckpt.hazards import Hazard, Risk
-from lazyckpt.model import Model
-from lazyckpt.model.model import Conclusion
+from lazyckpt.model import Conclusion, Model
 from lazyckpt.steps.survival.nodes import changes_key
 
 LEAST_SHARE = 0.5
