@@ -118,7 +118,7 @@ class Component:
 
     @property
     def fits_in_folder(self) -> bool:
-        """Whether every weight's format can be saved as a folder of safetensors, as GGUF's types cannot."""
+        """Whether every weight's format can be saved in a folder of safetensors files."""
         if self.holdings.is_from_folder:
             return True
         return all(weight.format.convention.fits_in_folder for weight in self.quantized.values())

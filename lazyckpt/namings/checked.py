@@ -10,7 +10,7 @@ _LARGEST_FLOAT = 1e38
 
 
 class Settings(dict[str, Any]):
-    """A dict of a config's settings or a GGUF's keys, whose getters refuse a value of the wrong type or range."""
+    """A dict of a config's settings or a file's metadata, whose getters refuse a value of the wrong type or range."""
 
     label = "the config"
 

@@ -103,7 +103,7 @@ def pair_up(model: Model, reference: Model) -> tuple[dict[str, Pair], dict[str, 
 
 @runtime_checkable
 class _PartialContainer(Protocol):
-    """A file format that holds only part of a checkpoint, as a GGUF holds only the language model."""
+    """A file format that holds only part of a checkpoint, such as the language model of a multimodal one."""
 
     def excerpt_of(self, model: Model) -> tuple[Model, list[str]]: ...
 

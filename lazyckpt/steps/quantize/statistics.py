@@ -86,7 +86,7 @@ class CalibrationSource(StatisticsSource):
 
 
 class _ImatrixSource(StatisticsSource):
-    """Activation statistics from llama.cpp's importance matrix (imatrix), under GGUF's tensor names."""
+    """Activation statistics from llama.cpp's importance matrix (imatrix), under its own tensor names."""
 
     label = "imatrix"
 
