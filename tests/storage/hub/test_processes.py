@@ -46,7 +46,7 @@ def test_a_kill_at_the_commit_needs_no_overwrite_afterwards(hub, source, tmp_pat
 def test_a_slow_upload_of_a_shard_larger_than_the_cap_stays_under_it(xet):
     flags = ["--quantize", "fp8", "--max-memory", "512MiB"]
     with value_pool(2**26) as pool:  # So small that much of the data repeats, which is Xet's worst case.
-        figures = scale.run(0.9, pool, flags, [], xet, upload_delay=0.5 if xet else 0.2)
+        figures = scale.run(0.9, pool, flags, [], xet=xet, upload_delay=0.5 if xet else 0.2)
     assert figures["output_gb"] > 0.7 and figures["peak_rss_mib"] < 512
     assert figures["downloaded_gb"] < 1.01 * figures["source_gb"]
     assert figures["peak_disk_mib"] < 8 if xet else figures["peak_disk_mib"] < 750
