@@ -231,7 +231,7 @@ class LocalStore(Store):
 
 
 class _PublishedFiles(LocalFolder):
-    """Presents a single-file output, or its GGUF splits, as a folder. With one file, any name opens that file."""
+    """Presents a single-file output, or its numbered parts, as a folder. With one file, any name opens that file."""
 
     def __init__(self, files: Mapping[str, Path]) -> None:
         paths = list(files.values())
