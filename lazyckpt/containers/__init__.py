@@ -15,7 +15,7 @@ __all__ = ["CONTAINERS", "own_checksums", "read_model", "usual_name", "writer_fo
 
 
 def usual_name(model: Model) -> str:
-    """A placeholder output name whose container can hold the model, for planning without a destination."""
+    """A dummy output name for a dry run: `output.gguf` if the model has llama.cpp's types, or else `output`."""
     return "output" if model.root.fits_in_folder else "output.gguf"
 
 
@@ -27,7 +27,7 @@ def writer_for(
     compression: str | None,
     pre_tokenizer: str | None,
 ) -> Writer:
-    """The writer for a model's output. Without a `container`, the destination's name decides."""
+    """Chooses the writer of the output's file format: the `container` named, or else by the destination's ending."""
     container = choose_container(destination, container)
     if container != "gguf" and not model.root.fits_in_folder:
         raise RefusedError(
@@ -44,7 +44,7 @@ def writer_for(
 
 
 def own_checksums(folder: Folder, entry: str | None) -> dict[str, tuple[Node, str]] | None:
-    """Reads the checksums embedded in an output that has no manifest: by path, the bytes and their CRC32."""
+    """Reads the CRC32s that a single-file or zarr output stores inside itself, each with the bytes that it covers."""
     if entry is None:
         if not is_zarr_store(folder):
             return None

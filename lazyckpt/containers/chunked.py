@@ -20,7 +20,7 @@ _STEP = 4 * MIB
 
 
 class StoredChunk(ABC):
-    """One stored block of a chunked tensor. It is never empty."""
+    """One non-empty rectangular block of a tensor that is stored in blocks, such as a zarr chunk or a rank's shard."""
 
     __slots__ = ("region",)
     region: Region
@@ -55,9 +55,9 @@ class Grid:
         return np.array(self._regions, np.int64)
 
     def split(self, first: int, values: HostArray) -> Iterator[tuple[int, Region, HostArray]]:
-        """Splits the flat array `values`, which starts at element `first` of the tensor, by stored chunk.
+        """Splits the flat array `values`, which starts at element `first` of a tensor, among its stored chunks.
 
-        Yields a box's number, a region in that box's own coordinates, and the view of `values` that lies there.
+        Yields each chunk's index, the region within that chunk, and the view of `values` that belongs there.
         """
         for region, block in self._blocks(first, values):
             for number in self._meeting(region):
@@ -69,7 +69,7 @@ class Grid:
                 yield number, within_box, view
 
     def _blocks(self, first: int, values: HostArray) -> Iterator[tuple[Region, HostArray]]:
-        """Splits flat values into regions of the tensor, none larger than `_STEP`."""
+        """Cuts a flat run of a tensor's elements into rectangular blocks of up to 4 MiB, each with its region."""
         step = _STEP // values.itemsize
         stop = first + len(values)
         position = 0
@@ -96,9 +96,9 @@ def _intersection(first: Region, second: Region) -> Region:
 
 
 class ChunkedSource(ByteSource):
-    """A tensor's row-major bytes, gathered from chunks that cover its shape exactly.
+    """Presents a tensor that is stored in rectangular chunks, as in zarr, as one file of row-major bytes.
 
-    Its identity says nothing of its content: that of the files in which the chunks lie does.
+    Its `identity` is only a name and size, so a change of content must be detected from the chunks' own files.
     """
 
     def __init__(self, label: str, shape: Shape, dtype: DType, chunks: Sequence[StoredChunk], *, remote: bool) -> None:
@@ -144,7 +144,7 @@ class ChunkedSource(ByteSource):
 def refuse_gaps_and_overlaps(shape: Shape, regions: Sequence[Region], what: str) -> None:
     """Refuses a tensor whose stored chunks leave a gap in its `shape`, or overlap.
 
-    Each is painted onto the coarsest grid that has all their edges.
+    The check marks each chunk's cells on a small boolean grid, whose lines are the chunks' edges.
     """
     is_one_box = list(regions) == [whole(shape)]
     is_empty = not regions and 0 in shape

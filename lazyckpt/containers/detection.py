@@ -86,7 +86,7 @@ def _is_another_kind(start: bytes) -> bool:
 def _read_other_container(folder: Folder) -> Model | None:
     """Opens a folder as zarr, NeMo, GGUF or per-rank files. None if it holds ordinary weight files, or none.
 
-    Files that are named as a model's weights win over other containers. A stray or an adapter does not.
+    Standard names such as `model.safetensors` take priority over those formats. An adapter or an unknown name does not.
     """
     top_level = [name for name in folder.names if "/" not in name]
     model_files = [name for name in top_level if _standing(name) is _NameMatch.MODEL or is_shard(name)]
@@ -104,7 +104,7 @@ def _read_other_container(folder: Folder) -> Model | None:
 
 
 def _read_component(folder: Folder, subfolder: str, names: Sequence[str], root_index: str | None) -> Found | None:
-    """Indexes one subfolder's weights: safetensors, unless they only add to a model that is in torch files."""
+    """Indexes one subfolder's weights. It prefers safetensors, unless they are only extras beside a torch model."""
     chosen_index = None if subfolder else root_index
     weights = find_weight_set(folder, subfolder, names, EXTENSION, chosen_index)
     if weights and chosen_index:

@@ -50,7 +50,7 @@ _TRAINER_STATE = re.compile(
 
 @dataclass(frozen=True)
 class Found:
-    """The tensors of one folder as they are stored, and the files that they were read from."""
+    """The result of indexing one folder's weight files: the lazy tensors by name, the files' paths and metadata."""
 
     tensors: Mapping[str, Node]
     paths: Sequence[str]
@@ -93,9 +93,9 @@ def _may_be_component(folder: Folder, subfolder: str) -> bool:
 
 
 def assemble(folder: Folder, found: Mapping[str, Found], *, is_archive: bool = False) -> Model:
-    """Builds a `Model` from indexed tensors: adds the configs, and sorts other files into kept and left behind.
+    """Builds a `Model` from indexed tensors: reads the configs, and decides which other files go to the output.
 
-    With `is_archive`, the folder was packed as one model, and so holds nothing else.
+    With `is_archive`, the folder is the inside of a .nemo, so no file in it is dropped as unrelated to the model.
     """
     present = set(folder.names)
     components = {ROOT: Component()}
@@ -147,7 +147,7 @@ def stray_files(folder: Folder, paths: Collection[str], components: Collection[s
 
 
 def spare_files(folder: Folder, paths: Iterable[str]) -> dict[str, Callable[[], ByteSource]]:
-    """Maps each file that is no part of the model to a function that opens it, in case `copy` names it."""
+    """Maps each file that the output leaves out to a function that opens it, in case the user asks to copy it."""
     return {path: partial(folder.file, path) for path in paths}
 
 

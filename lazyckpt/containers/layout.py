@@ -28,10 +28,10 @@ class Placement(NamedTuple):
 
 
 class OutputFile(ABC):
-    """One planned output file, which is also one task on a cluster. It can be pickled, and written repeatedly.
+    """One planned output file, such as a shard, whose size and contents are known before any weight is read.
 
-    By default it is stored as it is, under its path. One that is stored in another way overrides
-    `open`, `is_intact`, `stored_paths` and `footprint`.
+    It is also one task on a cluster, so it can be pickled and written repeatedly. A subclass that is not stored as one
+    file at `path` overrides `open`, `is_intact`, `stored_paths` and `footprint`.
     """
 
     path: str
@@ -47,7 +47,7 @@ class OutputFile(ABC):
         """Yields each tensor or header with its offset, in file order, covering each byte once."""
 
     def nodes(self) -> Iterator[Node]:
-        """Yields every node that the file contains. Planning calls this, so it should be cheap."""
+        """Yields the lazy tensors that this output file contains. Planning calls this, so it should be cheap."""
         return (placement.node for placement in self.placements())
 
     def open(self, store: Store, *, in_ranges: bool) -> Sink:
@@ -57,7 +57,7 @@ class OutputFile(ABC):
         return store.create(self.path, self.size)
 
     def is_intact(self, receipt: Receipt, leftovers: Leftovers) -> bool:
-        """Whether the bytes that an earlier run wrote still match their receipt's checksum. It may also raise."""
+        """Whether what an interrupted run wrote of this file still matches its recorded CRC32. Raises if unreadable."""
         if not receipt.spans:
             return _is_stored_whole(receipt, leftovers)
         source = leftovers.unfinished(self.path)
@@ -68,7 +68,7 @@ class OutputFile(ABC):
         return share.value == receipt.crc32
 
     def stored_paths(self, receipt: Receipt) -> Collection[str]:
-        """The paths in the destination that hold the finished file or range that `receipt` records."""
+        """The paths at the destination that hold the already written bytes of this file, to be kept when resuming."""
         return [self.path]
 
     def footprint(self) -> Collection[str]:
@@ -153,12 +153,12 @@ class Writer(ABC):
         """The Hub repos that the output must not name, in whatever the container itself carries over."""
 
     def prepare(self, model: Model, pre_tokenizer: str | None) -> Model:
-        """Adapts the model to this file format, recording a step if tensors are renamed or left out."""
+        """Adapts the model to the output's file format, and notes for the report any tensors renamed or left out."""
         return model
 
     @abstractmethod
     def lay_out(self, model: Model, provenance: Mapping[str, Any]) -> Layout:
-        """Lays the model out as files. Refuses a model that the container cannot hold."""
+        """Plans the output files and each tensor's place in them. Refuses a model that the format cannot hold."""
 
 
 def _is_stored_whole(receipt: Receipt, leftovers: Leftovers) -> bool:

@@ -12,7 +12,7 @@ from lazyckpt.storage.source import ByteSource
 
 
 class Member(ByteSource):
-    """A byte range of another source, as a file. The caller has checked that it lies within that source."""
+    """A byte range of a larger file, such as one member of a tar or zip, read as a file of its own."""
 
     def __init__(self, parent: ByteSource, start: int, size: int, label: str) -> None:
         self.parent = parent
@@ -48,7 +48,7 @@ class Member(ByteSource):
 
 
 class MemberFolder(Folder):
-    """The files of an archive or a store, as a folder."""
+    """A virtual folder made from a dict of open files, such as the members of a tar archive."""
 
     def __init__(self, label: str, origin: Mapping[str, str], files: Mapping[str, ByteSource]) -> None:
         self.label = label

@@ -13,7 +13,7 @@ _SET_ON_LOADING = ("_name_or_path", "name_or_path", "cache_dir")
 
 
 def opened_settings(keys: Collection[str], code: Iterable[ByteSource] = ()) -> list[str]:
-    """The config `keys` whose values a loader opens as paths: they name another model, or `code` reads them."""
+    """Picks the config `keys` whose values are opened as paths on loading: `vision_tower`, or any that `code` reads."""
     keys = [key for key in keys if key.rpartition(".")[2] not in _SET_ON_LOADING]
     text = "\n".join(file.read(0, file.size).decode(errors="replace") for file in code) if keys else ""
     return [key for key in keys if _OTHER_MODEL.fullmatch(key) or reads_setting(text, key.rpartition(".")[2])]

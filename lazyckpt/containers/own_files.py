@@ -80,9 +80,9 @@ def is_run_folder(subfolder: str) -> bool:
 
 
 def own_files(folder: Folder, candidates: Collection[str], components: Collection[str]) -> set[str]:
-    """The files among `candidates` that belong to the model whose weights lie in the subfolders `components`.
+    """Picks the `candidates` that are part of the model, such as its tokenizer and code, and not logs or data.
 
-    A file is read only if some candidate's fate depends on it, since each read may be a request.
+    `components` are the subfolders that hold weights. Files are read only when needed, as each read may be a request.
     """
     return _Search(folder, candidates, components).found
 
@@ -142,7 +142,7 @@ class _Search:
         self._take(belongs)
 
     def _take_code(self) -> None:
-        """Marks as the model's the Python modules that its configs name, their imports, and the files they name."""
+        """Keeps the model's custom code: the Python files that its configs name, their imports, and files they name."""
         modules = set(self._named_modules()) if any(path.endswith(".py") for path in self._undecided) else set()
         self._take(modules.__contains__)
         unread = [path for path in self.found if path.endswith(".py")]
@@ -153,7 +153,7 @@ class _Search:
             self._take_named_by(code, dirname(path))
 
     def _take_named_by(self, code: str, home: str) -> None:
-        """Marks as the model's the files that Python source `code` names, literally or through a config field."""
+        """Keeps with the model the files that its Python `code` names, in a string or through a config field."""
         texts = set(_LITERAL.findall(code))
         texts.update(value for key, value in self._file_settings if reads_setting(code, key))
         paths = {normpath(join(home, text)) for text in texts}

@@ -14,7 +14,7 @@ Item = TypeVar("Item")
 
 
 class PackedFile(OutputFile):
-    """A group of tensors that is scheduled as if it were one file, though each tensor is written elsewhere."""
+    """A group of tensors that is scheduled as one output file, but stored otherwise, as in zarr or a .nemo."""
 
     def __init__(self, path: str, nodes: Sequence[Node], tensor_count: int) -> None:
         self.path = path
@@ -27,7 +27,7 @@ class PackedFile(OutputFile):
         return map(Placement, self._starts, self._nodes)
 
     def nodes_between(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """For each node that a byte range overlaps: its index, and the offset and length within that node."""
+        """For each tensor that a byte range of this file overlaps: its index, and the offset and length within it."""
         while start < stop:
             number = bisect.bisect_right(self._starts, start) - 1
             length = min(stop, self._starts[number + 1]) - start
@@ -36,7 +36,7 @@ class PackedFile(OutputFile):
 
 
 class UnpackingSink(Sink):
-    """A sink that splits the writes to a `PackedFile` into writes to each of its nodes."""
+    """A writer for tensors laid end to end, which splits each write by tensor so that each can be stored apart."""
 
     keeps_ranges = True
 

@@ -39,7 +39,7 @@ class Header(NamedTuple):
 
 @dataclass(slots=True)
 class _Listing:
-    """One tensor's entry in a header, not yet checked against the others."""
+    """One tensor's dtype, shape and byte offsets from a safetensors header, before they are validated."""
 
     dtype: DType | str
     """The tensor's dtype, or the file's own text if that names no known dtype."""

@@ -26,7 +26,7 @@ _STOP = _START + len(BLANK)
 
 
 class SealingSink(Sink):
-    """A sink that writes a file's own checksum over the blank digits in its header, at the end."""
+    """Wraps a file's writer, and at the end writes the file's own CRC32 over the placeholder zeros in its header."""
 
     def __init__(self, sink: Sink, size: int, start: int = _START) -> None:
         self.keeps_ranges = sink.keeps_ranges

@@ -52,7 +52,7 @@ class GeneratedFile(OutputFile):
 
 @dataclass
 class _Run:
-    """The names, nodes and sizes of consecutive tensors, as three lists, which are leaner than an object each."""
+    """The names, lazy tensors and byte sizes of consecutive tensors in a shard, as three lists to save memory."""
 
     names: list[str] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
@@ -225,7 +225,7 @@ class SafetensorsWriter(Writer):
 
 
 def _write_manifest(provenance: Mapping[str, Any], store: Store, receipts: Sequence[Receipt]) -> list[Receipt]:
-    """Writes the provenance, with each file's size and checksum, beside those files."""
+    """Writes `lazyckpt.json`, which records how the output was made, and each file's size and CRC32."""
     files: dict[str, dict[str, int | str]] = {}
     for receipt in sorted(receipts, key=lambda receipt: receipt.path):
         files[receipt.path] = {"size": receipt.size}

@@ -34,7 +34,7 @@ def first_bytes(source: ByteSource) -> bytes:
 
 
 def kind_of(start: bytes) -> Kind | None:
-    """The kind of a file that starts with these bytes."""
+    """Detects a file's format, such as safetensors, zip or tar, from its first bytes. None if it is unknown."""
     # The upper half of the header's length, then its JSON. It comes first, because the lower half
     # can spell any other signature.
     if start[4:9] == b"\0\0\0\0{":

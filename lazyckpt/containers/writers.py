@@ -25,7 +25,7 @@ _FOREIGN_ENDINGS = (
 
 
 def choose_container(destination: Destination, container: str | None) -> str:
-    """The `container` that was asked for, or else the one that the destination's ending names."""
+    """The output's file format: `container` if it is given, or else by the destination's ending, as in `.zarr`."""
     if container is not None:
         if container not in CONTAINERS:
             raise RefusedError(f"Unknown container {container!r}. Choose from: {', '.join(CONTAINERS)}.")

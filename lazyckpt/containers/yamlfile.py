@@ -76,7 +76,7 @@ def read_yaml(source: ByteSource) -> dict[str, Any]:
 
 
 class _Extent(NamedTuple):
-    """How much an alias of an anchor adds to the document."""
+    """How many values and levels of nesting a YAML anchor holds, which each alias of it adds to the document."""
 
     values: int
     depth: int

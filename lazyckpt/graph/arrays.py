@@ -105,7 +105,7 @@ def identity_of(array: Any) -> Hashable:
 
 
 def node_of(name: str, array: Any) -> Node:
-    """A torch, NumPy or Dask array as a node. `name` is for messages."""
+    """Wraps a torch, NumPy or Dask array as a lazy tensor, without copying it. `name` is for error messages."""
     kind: type[_Given]
     if _is_instance(array, "torch", "Tensor"):
         if obstacle := _obstacle(array):

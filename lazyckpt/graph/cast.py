@@ -56,7 +56,7 @@ class _RareCast(Cast):
 
 
 def cast(node: Node, dtype: DType, name: str) -> Node:
-    """Converts a node to bfloat16, float16, float32 or float64. `name` is for the message about an overflow."""
+    """Lazily casts a tensor to bfloat16, float16, float32 or float64. `name` is for the message about an overflow."""
     if node.dtype is dtype:
         return node
     if dtype is FLOAT64:

@@ -52,7 +52,7 @@ class Chunker:
         return max((self.tiling(producer).memory for producer in producers), default=0)
 
     def _tiling_of_copy(self, stored: Stored) -> Tiling:
-        """The tiling of a plain byte copy, which needs no search and is not cached."""
+        """Chooses the chunk size for copying a flat tensor unchanged: a power of two within the memory target."""
         elements = max(self.target // stored.dtype.itemsize, _SMALLEST_CHUNK)
         length = min(stored.shape[0], _power_of_two_up_to(elements))
         size = length * stored.dtype.itemsize
@@ -90,7 +90,7 @@ class Chunker:
 
 
 def least_chunk_bytes(producers: Iterable[Producer]) -> int:
-    """The least memory, in bytes, in which the smallest chunk of each of `producers` can be computed."""
+    """The least memory, in bytes, that is enough to compute any of these lazy tensors one small chunk at a time."""
     least = 0
     for producer in producers:
         _, tiling = _smallest(producer)
@@ -118,9 +118,10 @@ def _smallest(producer: Producer) -> tuple[int, Tiling]:
 
 
 def tile_of(producer: Producer, elements: int) -> Shape:
-    """A chunk shape of about `elements` elements: whole trailing axes, and whole blocks along one more axis.
+    """Chooses a chunk shape of about `elements` elements for a lazy tensor, such as 256 whole rows of a matrix.
 
-    That number is a power of two, so that the edges of chunks meet the blocks of earlier steps.
+    The axis that is cut gets a power-of-two number of the tensor's blocks, such as its quantization groups, so that
+    chunks line up with the blocks of its inputs too.
     """
     shape = producer.shape
     tile = [min(step, extent) for step, extent in zip(producer.grain, shape, strict=True)]

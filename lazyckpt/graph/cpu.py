@@ -52,7 +52,7 @@ class CpuDevice(Device):
         findings: Findings,
         deliver: Deliver,
     ) -> None:
-        """Computes a region of a producer, and passes it to `deliver`."""
+        """Computes one chunk (`region`) of a lazy tensor on this thread, and passes the arrays to `deliver`."""
         with self._start(precomputed):
             result = evaluate(producer, region, self)
             for array, observe in self._watched:

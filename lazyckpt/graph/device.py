@@ -104,7 +104,7 @@ class Device(ABC):
     def read(self, node: "Stored", region: Region) -> Array: ...
 
     def statistic(self, node: "Statistic") -> HostArray:
-        """The value of a statistic, which an earlier pass computed."""
+        """Looks up a small whole-tensor value, such as a global scale, that an earlier pass computed."""
         value: HostArray = self._precomputed[node]
         return value
 
@@ -115,7 +115,7 @@ class Device(ABC):
 
     @abstractmethod
     def watch(self, array: Array, observe: Observer) -> None:
-        """Hands a small array to `observe` once the chunk is computed, before it is delivered."""
+        """Registers a callback `observe` that sees a small array, such as an error flag, once the chunk is computed."""
 
     def flag(self, fault: str | Hazard) -> Array:
         """Allocates an int32 error flag for a kernel. If the kernel sets it, `fault` is raised or recorded."""

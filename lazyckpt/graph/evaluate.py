@@ -53,7 +53,7 @@ class Cost:
 
 
 def cost_of(producer: Producer, region: Region) -> Cost:
-    """The memory that `evaluate` would hold for a region, and the stored regions that it would read."""
+    """Estimates the memory needed to compute one region of a lazy tensor, and lists the file reads that it takes."""
     cost = Cost()
     _add_cost(producer, region, cost, set())
     return cost
@@ -78,8 +78,8 @@ def _add_cost(producer: Producer, region: Region, cost: Cost, seen: set[tuple[Pr
 def structure(producer: Producer, precomputed: list[Precomputed], known: dict[Producer, Structure]) -> Structure:
     """A cache key that is equal for lazy tensors with the same shapes and operations, as a model's layers have.
 
-    The chain's precomputed nodes are appended to `precomputed`, which saves planning a second
-    walk. `known` starts empty, and keeps a producer with several readers from being walked twice.
+    Inputs that need an earlier pass, such as a global scale, are appended to `precomputed`. `known` memoizes the keys
+    of shared inputs: pass an empty dict.
     """
     if type(producer) is Stored:  # Half of all producers, so they get the shortest way.
         source = producer.source  # One that is yet to be computed makes its own kind, so that planning finds it.

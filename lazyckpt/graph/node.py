@@ -45,14 +45,15 @@ class Producer:
 
     @property
     def grain(self) -> Shape:
-        """The block shape to which the edges of every computed region are aligned, except at the tensor's end."""
+        """The block shape that chunks of this tensor must align to, such as (1, 128) for groups of 128 columns."""
         return (1,) * len(self.shape)
 
     @property
     def variant(self) -> Hashable:
-        """Any parameters beyond class, shapes, dtypes and grain that affect this operation's reads or memory.
+        """Extra parameters, such as a slice's ranges, that change this operation's memory use or reads.
 
-        Producers that agree in all of these are sized once and share the result.
+        They are part of the cache key by which operations of one class, shape and dtype share their choice of chunk
+        size.
         """
         return None
 
@@ -61,16 +62,16 @@ class Producer:
         return [(node, region) for node in self.inputs]
 
     def is_zero(self, region: Region, device: Device) -> bool:
-        """Whether earlier passes show a node's `region` to be all zeros, so that its inputs need not be read."""
+        """Whether `region` of this tensor is already known to be all zeros, so that its inputs need not be read."""
         return False
 
     @abstractmethod
     def scratch(self, region: Region) -> int:
-        """The bytes that `compute` allocates, its results included."""
+        """The bytes of memory that this operation allocates to compute one `region`, its results included."""
 
     @abstractmethod
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
-        """Computes a region, from one contiguous, read-only array for each of `needs`. The result is contiguous."""
+        """Computes one `region` of the output as a contiguous array, from read-only `arrays` of the input regions."""
 
 
 class Node(Producer):
@@ -90,8 +91,8 @@ class Node(Producer):
 class PartSpec(NamedTuple):
     """The dtype and relative shape of one output of a multi-output operation, such as a quantizer's scales.
 
-    Along each axis, `per` positions of the joint make `gives` positions of the result, or one if
-    `gives` is None. A scale for each 16 columns has `per=(1, 16)`.
+    Along each axis, `per` elements of the weight give `gives` elements of this output, or one if `gives` is None. A
+    scale for each 16 columns has `per=(1, 16)`.
     """
 
     dtype: DType
@@ -117,8 +118,8 @@ def _output_shape(output: PartSpec, joint_shape: Shape) -> Shape:
 class Joint(Producer):
     """An operation with several output tensors, such as a quantizer that gives codes, scales and zero points.
 
-    Its shape is that of the weight, and `compute` returns a tuple with one array for each of `outputs`.
-    Its grain must make every output's edges whole numbers.
+    Its shape is that of the weight, and `compute` returns a tuple with one array for each of `outputs`. Its block shape
+    (`grain`) must cover whole elements of every output, such as whole groups and whole packed bytes.
     """
 
     __slots__ = ("__weakref__",)
@@ -134,7 +135,7 @@ class Joint(Producer):
         return sum([volume(output.region(region)) * output.dtype.itemsize for output in self.outputs])
 
     def allocate(self, region: Region, device: Device) -> tuple[Array, ...]:
-        """An empty array for each output's share of `region`."""
+        """Allocates an array for each output, such as codes and scales, sized for one `region` of the weight."""
         return tuple([device.empty(extents(output.region(region)), output.dtype) for output in self.outputs])
 
 
@@ -192,18 +193,17 @@ class Precomputed(Node):
 
 
 class Statistic(Precomputed):
-    """A small tensor that depends on whole tensors, such as a shared scale.
+    """A small lazy tensor that is reduced from whole tensors, such as a per-tensor scale.
 
-    Its inputs are small nodes of partial results over fixed blocks, such as a maximum for each row.
-    The engine computes them whole and calls `reduce` once, so chunking cannot change the value.
-    All of this is held in memory. For what may not fit there, see `stages.LargeStatistic`.
+    Its inputs are small partial results, such as each row's maximum. They are computed whole, in memory, and passed to
+    `reduce` once, so the chunk size cannot change the value. `stages.LargeStatistic` is for ones too large for that.
     """
 
     __slots__ = ()
 
     @property
     def partial_bytes(self) -> int:
-        """The bytes of the partial results that `reduce` is given."""
+        """The memory, in bytes, for the partial results (such as per-row maxima) from which this value is reduced."""
         return sum([node.nbytes for node in self.partials])
 
     @abstractmethod
@@ -218,10 +218,9 @@ class Statistic(Precomputed):
 
 
 class Histogram(Statistic):
-    """A statistic that sums integer bin counts, of which its first input has one row for each block of a tensor.
+    """A histogram of a whole tensor, summed from its first input, which has a row of bin counts for each block.
 
-    Integers add up alike in any order, so the rows are added as they arrive, and are never held together.
-    In their place, `reduce` gets one row of int64 totals.
+    The rows are added up as they are computed, to save memory, so `reduce` gets one row of int64 totals.
     """
 
     __slots__ = ()

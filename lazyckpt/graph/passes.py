@@ -40,7 +40,7 @@ def _add_into(totals: HostArray) -> Deliver:
 
 
 def collectors_for(statistic: Statistic) -> tuple[list[HostArray], list[Deliver]]:
-    """Allocates the arrays of a statistic's partial results, with the callbacks that fill them."""
+    """Allocates arrays for a reduction's partial results, such as row maxima, with callbacks that fill them."""
     arrays = []
     deliveries = []
     for position, node in enumerate(statistic.partials):
@@ -59,7 +59,7 @@ def write_into(array: ScratchArray) -> Deliver:
 
 
 def reduced(statistic: Statistic, partials: Sequence[HostArray]) -> HostArray:
-    """Reduces a statistic's partial results to its value, and checks the value's type."""
+    """Combines partial results, such as row maxima, into a whole-tensor value such as a scale, and checks its dtype."""
     value = np.asarray(statistic.reduce(partials)).reshape(statistic.shape)
     if value.dtype != statistic.dtype.carrier:
         raise TypeError(f"{type(statistic).__name__} promised {statistic.dtype} and gave {value.dtype}")
@@ -67,7 +67,7 @@ def reduced(statistic: Statistic, partials: Sequence[HostArray]) -> HostArray:
 
 
 def finish_stage(stage: Stage, partials: Sequence[ScratchArray], out: ScratchArray) -> Stored:
-    """Returns an intermediate tensor once its pass has ended, first reducing any partial results into `out`."""
+    """Completes a large intermediate tensor, such as a Hessian, by reducing any partial results into `out`."""
     if isinstance(stage, LargeStatistic):
         stage.reduce_into(partials, out)
         for array in partials:

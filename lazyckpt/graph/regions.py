@@ -20,7 +20,7 @@ def whole(shape: Shape) -> Region:
 
 
 def extents(region: Region) -> Shape:
-    """The shape of an array that holds a region."""
+    """The shape of a region that is given as (start, stop) for each axis: ((2, 5), (0, 8)) gives (3, 8)."""
     return tuple([stop - start for start, stop in region])
 
 
@@ -29,7 +29,7 @@ def volume(region: Region) -> int:
 
 
 def widen(region: Region, grain: Shape, shape: Shape) -> Region:
-    """The smallest region around `region` with its edges at multiples of `grain`, or at the end."""
+    """Rounds a region's edges outward to multiples of the block shape `grain`, without passing the tensor's `shape`."""
     edges = []
     for (start, stop), step, extent in zip(region, grain, shape, strict=True):
         edges.append((start - start % step, min(stop + -stop % step, extent)))
@@ -57,7 +57,7 @@ def dense_strides(shape: Shape) -> Shape:
 
 
 def span(region: Region, strides: Shape) -> tuple[int, int]:
-    """The flat range from a region's first element to just past its last."""
+    """The flat offsets, under `strides`, of the first element of a tensor's region and of just past its last."""
     first = last = 0
     for (start, stop), stride in zip(region, strides, strict=True):
         first += start * stride

@@ -42,7 +42,7 @@ NEAREST = Dither()
 
 
 def starts_bytes(region: Region) -> int:
-    """The most memory that `run_starts` takes for a region."""
+    """The memory for one int64 offset for each row of a region, which stochastic rounding needs to seed itself."""
     return volume(region[:-1]) * INT64.itemsize
 
 
@@ -69,7 +69,7 @@ class _Rounded(Cast):
 
 
 def rounded(node: Node, dtype: DType, name: str, dither: Dither) -> Node:
-    """Casts a node like `cast`, but rounds to a 16-bit type stochastically if `dither` says so."""
+    """Lazily casts a tensor to `dtype`, with stochastic rounding if that is a 16-bit float and `dither` asks for it."""
     if node.dtype is dtype or dtype not in SHORT_FLOATS or not dither.is_stochastic:
         return cast(node, dtype, name)
     return _Rounded(node if node.dtype in KERNEL_FLOATS else cast(node, FLOAT32, name), dtype, name, dither)

@@ -20,7 +20,7 @@ from lazyckpt.storage.source import ByteSource
 
 
 class ScratchArray:
-    """Temporary storage for a node's values, in memory or on disk, zeros at first. It is thread-safe."""
+    """A thread-safe temporary array for an intermediate tensor, in memory or on disk. It starts as zeros."""
 
     def __init__(self, node: Node, label: str, *, on_disk: bool) -> None:
         self._bytes: _ScratchBytes

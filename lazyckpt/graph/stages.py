@@ -41,7 +41,7 @@ class StageArray(Protocol):
 
 
 class Stage(Precomputed):
-    """An intermediate tensor of any size, computed whole in a pass of its own before its readers."""
+    """A large intermediate tensor, such as a Hessian, that is computed whole and stored before anything reads it."""
 
     __slots__ = ("name",)
     name: str
@@ -49,7 +49,7 @@ class Stage(Precomputed):
 
     @property
     def held_bytes(self) -> int:
-        """The bytes of memory or disk that the stage takes while it is computed."""
+        """The bytes of memory or scratch disk that this intermediate tensor takes while it is computed."""
         return self.nbytes
 
     @property
@@ -76,11 +76,11 @@ class LargeStatistic(Stage):
     @property
     @abstractmethod
     def working_bytes(self) -> int:
-        """The peak memory of `reduce_into` in bytes, including the regions that it reads."""
+        """The peak memory, in bytes, of combining the partial results into the final tensor, reads included."""
 
     @abstractmethod
     def reduce_into(self, partials: Sequence[StageArray], out: StageArray) -> None:
         """Combines the partial results, one array for each input, into `out`, which starts as zeros.
 
-        The pieces that it works in must not depend on the cap, or the value would too.
+        It must work in pieces of a fixed size, so that the result is the same under any memory limit.
         """

@@ -74,7 +74,7 @@ class Stored(Node):
         return sum(self._byte_range(piece)[1] for piece in self._pieces(region))
 
     def keep(self, region: Region) -> None:
-        """Tells the source that a region is about to be read twice."""
+        """Hints that a region of this tensor will be read twice, so that a remote file can cache it on disk."""
         self.source.keep(*self._byte_range(region))
 
     def view(self, region: Region, held: ExitStack) -> HostArray | None:
@@ -129,7 +129,7 @@ class Stored(Node):
         return min(self.gather_bytes, length)
 
     def _byte_range(self, region: Region) -> tuple[int, int]:
-        """The offset and length of the stretch from a region's first element to its last."""
+        """The file offset and byte length from the first element of a tensor's region to its last, gaps included."""
         first, stop = span(region, self.strides or dense_strides(self.shape))
         return self.offset + first * self.dtype.itemsize, (stop - first) * self.dtype.itemsize
 
@@ -161,7 +161,7 @@ def _is_row_major(shape: Shape, strides: Shape) -> bool:
 
 
 def whole_file(source: ByteSource) -> Stored:
-    """The bytes of a source, as a flat tensor."""
+    """Wraps all bytes of a file as a lazy one-dimensional uint8 tensor."""
     return Stored(source, 0, (source.size,), UINT8)
 
 

@@ -17,7 +17,7 @@ from lazyckpt.graph.stored import Stored
 
 
 class Unary(Node):
-    """A node with one input, whose shape and dtype it keeps unless told otherwise."""
+    """The base class of lazy tensors computed from one input, whose shape and dtype they have by default."""
 
     __slots__ = ("source",)
 
@@ -47,7 +47,7 @@ class _ReshapedRegion(NamedTuple):
 
 
 class Reshape(Unary):
-    """A node in another shape. Axes that both shapes share at either end pass through unchanged."""
+    """A lazy reshape of a tensor. Leading and trailing axes that both shapes share pass through unchanged."""
 
     __slots__ = ("_lead_count", "_trail_count")
 
@@ -113,7 +113,7 @@ def _shared_prefix_length(left: Shape, right: Shape) -> int:
 
 
 class Slice(Unary):
-    """A slice of a node, with one range of positions for each axis."""
+    """A lazy slice of a tensor, with one range of indices for each axis."""
 
     __slots__ = ("ranges",)
 
@@ -147,7 +147,7 @@ class _BackwardSlice(Slice):
 
 
 class Permute(Unary):
-    """A node with its axes reordered: axis `n` is the source's axis `axes[n]`."""
+    """A lazy permutation of a tensor's axes, like `torch.permute`: axis `n` is the source's axis `axes[n]`."""
 
     __slots__ = ("axes",)
 
@@ -201,7 +201,7 @@ class Reinterpret(Unary):
 
 
 class Concatenate(Node):
-    """Nodes joined end to end along one axis."""
+    """A lazy concatenation of tensors along one axis, like `torch.cat`."""
 
     __slots__ = ("_edges", "axis", "pieces")
 
@@ -252,7 +252,7 @@ def reshape(node: Node, shape: Sequence[int]) -> Node:
 
 
 def sliced(node: Node, ranges: Sequence[range]) -> Node:
-    """Slices a node. `ranges` has one range of valid positions for each axis."""
+    """Lazily slices a tensor. `ranges` has one range of valid indices for each axis."""
     if all(picked == range(extent) for picked, extent in zip(ranges, node.shape, strict=True)):
         return node
     if any(picked.step < 0 for picked in ranges):
@@ -266,14 +266,14 @@ def sliced(node: Node, ranges: Sequence[range]) -> Node:
 
 
 def cut(node: Node, axis: int, picked: range) -> Node:
-    """Slices a node to the positions `picked` along one axis."""
+    """Lazily slices a tensor to the indices `picked` along one axis."""
     ranges = [range(extent) for extent in node.shape]
     ranges[axis] = picked
     return sliced(node, ranges)
 
 
 def member(stack: Node, index: int) -> Node:
-    """Indexes a node along its first axis, such as for one expert's matrix."""
+    """Lazily takes `stack[index]`, such as one expert's matrix from a tensor of stacked experts."""
     return reshape(cut(stack, 0, range(index, index + 1)), stack.shape[1:])
 
 
@@ -314,5 +314,5 @@ def concatenate(pieces: Sequence[Node], axis: int) -> Node:
 
 
 def stacked(members: Iterable[Node]) -> Node:
-    """Stacks nodes of one shape along a new first axis."""
+    """Lazily stacks tensors of one shape along a new first axis, like `torch.stack`."""
     return concatenate([reshape(node, (1, *node.shape)) for node in members], 0)

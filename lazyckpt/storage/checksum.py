@@ -36,7 +36,7 @@ class Checksum:
 
 
 def read_in_pieces(source: ByteSource, start: int, stop: int) -> Iterator[tuple[int, memoryview]]:
-    """Yields the offset and bytes of each piece of a range. All pieces reuse one buffer."""
+    """Reads bytes `start` to `stop` of a file in pieces, and yields each with its offset. They reuse one buffer."""
     step = 8 * MIB if source.remote else MIB
     buffer = memoryview(bytearray(min(step, stop - start)))
     for offset in range(start, stop, step):

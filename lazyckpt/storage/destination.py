@@ -63,7 +63,7 @@ class Destination:
         return pkgutil.resolve_name(next(name for accepts, name in _STORES if accepts(self.location)))
 
     def open_store(self, needs: Iterable[Ability], *, single_file: bool) -> Store:
-        """Opens the store for this destination. Refuses one that lacks an ability that the container `needs`."""
+        """Opens the local, URL or Hub backend to write to. Refuses one that lacks a feature that the format `needs`."""
         store_class = self._store_class()
         for ability in needs:
             if ability in store_class.lacks:

@@ -29,7 +29,7 @@ def remember(address: str, journal: Journal) -> None:
 
 
 def recall(address: str) -> Journal | None:
-    """The journal of the last job that published at `address`, if it was kept."""
+    """Loads from the user's cache the resume journal of the last job that wrote its output to `address`, or None."""
     try:
         journal = Journal(FileLog(_folder(), digest_of([address])))
     except (OSError, RefusedError):

@@ -24,7 +24,7 @@ UNREPEATABLE = (
 
 
 class JobDifference(NamedTuple):
-    """How a job differs from the one in a journal. With neither field set, they are the same job."""
+    """Why a job cannot resume an earlier run's output, or which of its input files have new timestamps since."""
 
     reason: str | None = None
     """Why the two jobs differ, as a clause for a message."""
@@ -61,7 +61,7 @@ class JobIdentity:
         return {"version": __version__, "recipe": self.recipe, "layout": self.layout, "inputs": inputs}
 
     def difference_from(self, journal: Journal) -> JobDifference:
-        """Compares this job with the one that wrote `journal`."""
+        """Checks whether this job may resume the run that wrote `journal`: same version, steps, inputs and shards."""
         if self.description is None:
             return JobDifference(UNREPEATABLE)
         if journal.description is None:

@@ -69,7 +69,7 @@ class FileLog(Log):
 
 
 class Journal:
-    """The finished files and ranges of a job, read from its log. Adding to it is thread-safe."""
+    """The record of which output files and byte ranges a job has written, from which it resumes. It is thread-safe."""
 
     def __init__(self, log: Log) -> None:
         self._log = log
@@ -83,12 +83,12 @@ class Journal:
         return bool(self.job and (self.files or self.ranges))
 
     def receipts(self) -> list[Receipt]:
-        """The receipts of the finished files, then those of the written ranges of other files."""
+        """The records (path, size, CRC32) of the finished output files, then of the written ranges of the others."""
         ranges = [receipt for receipts in self.ranges.values() for receipt in receipts]
         return [*self.files.values(), *ranges]
 
     def output(self) -> list[Receipt]:
-        """The receipts of every file to publish, the closing files included."""
+        """The records (path, size, CRC32) of all finished output files, including the manifest written at the end."""
         return list({**self.files, **self.closing}.values())
 
     def text(self) -> bytes:

@@ -9,7 +9,7 @@ from lazyckpt.storage.store import Contents, Store
 
 
 class NullStore(Store):
-    """A store that discards every file written to it. It cannot be claimed or published."""
+    """An output destination that discards all bytes, like /dev/null, for computing checksums without writing."""
 
     label = address = "nowhere"
 

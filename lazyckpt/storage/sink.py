@@ -15,7 +15,7 @@ Spans: TypeAlias = Sequence[tuple[int, int]]
 
 @dataclass(frozen=True)
 class Receipt:
-    """The record that a file, or a range of one, is written. Journals store it, and cluster workers return it."""
+    """The record that an output file, or a byte range of one, has been written: its path, size and CRC32."""
 
     path: str
     size: int
@@ -30,7 +30,7 @@ class Receipt:
 
 
 class Sink(ABC):
-    """A file that is open for writing in a store, at any offset and from many threads."""
+    """An output file that is open for writing, on disk or remotely, at any offset and from many threads."""
 
     keeps_ranges = False
     """Whether a later run can resume from the ranges that this sink has finished."""
@@ -47,7 +47,7 @@ class Sink(ABC):
         """
 
     def finish_range(self, spans: Spans) -> Mapping[str, Any]:
-        """Marks a range as fully written, and returns the details for its receipt.
+        """Marks byte ranges of the file as written, and returns what a resumed job needs to find them again.
 
         The bytes need not be durable yet, since a later run reads them back before it trusts them.
         """

@@ -50,7 +50,7 @@ class ByteSource(ABC):
 
     @contextmanager
     def window(self, offset: int, length: int) -> Iterator[memoryview | None]:
-        """Maps a range without copying it, for the length of the block. Yields None if that is not possible or safe."""
+        """A context manager that memory-maps a byte range of the file, or yields None if that cannot be done safely."""
         yield None
 
     def can_keep(self, length: int) -> bool:

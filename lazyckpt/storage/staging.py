@@ -10,9 +10,9 @@ from lazyckpt.storage.store import Contents, OccupiedError, Store, SupersededErr
 
 
 class Staging:
-    """Manages one run's output: locks the destination, resumes earlier work, records progress and publishes.
+    """Manages a job's unfinished output: locks the destination, resumes, records progress, and publishes at the end.
 
-    `computes_same_bytes` computes the bytes of some receipts again, and says whether they are the same.
+    `computes_same_bytes` recomputes some already written files, and says whether their checksums still match.
     """
 
     def __init__(
@@ -32,19 +32,19 @@ class Staging:
 
     @property
     def files(self) -> Mapping[str, Receipt]:
-        """The files that are finished, by this run or an earlier one."""
+        """The records (size, CRC32) of the output files that are completely written, by path, resumed ones included."""
         return self._journal.files
 
     @property
     def ranges(self) -> Mapping[str, Sequence[Receipt]]:
-        """The receipts of the written ranges of each unfinished file, by path."""
+        """The records of the byte ranges already written in each unfinished output file, by path."""
         return self._journal.ranges
 
     def begin(self, *, with_ranges: bool = True, nondeterministic_inputs: Sequence[str] = ()) -> None:
-        """Claims the store, and keeps what an earlier run of the same job left intact.
+        """Locks the destination, and keeps whatever an interrupted run of the same job wrote there that is intact.
 
-        Without `with_ranges`, only finished files are kept. `nondeterministic_inputs` names the inputs that were
-        computed, and whose last digits an earlier run may have computed otherwise.
+        Without `with_ranges`, partly written files start again. `nondeterministic_inputs` names computed inputs, such
+        as a calibration, that may differ between runs: with any, the kept output is recomputed and compared first.
         """
         store = self._store
         contents = self._contents
@@ -96,14 +96,14 @@ class Staging:
         self._published(location)
 
     def record(self, receipt: Receipt) -> None:
-        """Remembers a file or a range for a later run. Many threads call this."""
+        """Notes in the resume journal that an output file, or a byte range of one, is written. Thread-safe."""
         if self._closed:  # A thread that was stalled when the run failed. The journal may be another's by now.
             raise JobError(f"Writing {receipt.path} was stopped.")
         self._journal.add(receipt)
         self._store.preserve(receipt)
 
     def publish(self, conclude: Callable[[Store, Sequence[Receipt]], Sequence[Receipt]]) -> str:
-        """Has `conclude` write the closing files, then makes the output visible. Returns where it is."""
+        """Calls `conclude` to write the last files, such as the manifest, then publishes. Returns the path or URL."""
         if self._location:
             return self._location
         receipts = [self.files[path] for path in self._contents.sizes]
@@ -122,7 +122,7 @@ class Staging:
                 return location
 
     def close(self, *, keep_progress: bool) -> None:
-        """Releases the claim on the store. Unpublished work stays for a later run only if `keep_progress`."""
+        """Unlocks the destination. An unfinished output is deleted, unless `keep_progress` keeps it for resuming."""
         self._closed = True
         self._store.release(published=self._location is not None, keep_progress=keep_progress)
 
@@ -134,7 +134,7 @@ class Staging:
     def _check_touched_inputs(self, difference: JobDifference, receipts: Sequence[Receipt]) -> JobDifference:
         """Recomputes earlier output, to learn whether input files with new timestamps also have new content.
 
-        Times cannot tell a chmod from an edit that hides itself, and a checksum of every input would slow every job.
+        Timestamps alone cannot tell a chmod from an edit, and checksumming every input would slow every job.
         """
         if not difference.touched or not receipts:
             return JobDifference(difference.reason)

@@ -78,18 +78,17 @@ class Contents(Protocol):
         """The files by which a loader finds the model, which a store without atomic rename writes last."""
 
     def is_intact(self, receipt: Receipt, leftovers: Leftovers) -> bool:
-        """Whether the file or range that an earlier run recorded in `receipt` still matches its checksum."""
+        """Whether an output file or byte range that an interrupted run wrote still matches its recorded checksum."""
 
     def stored_paths(self, receipt: Receipt) -> Collection[str]:
-        """The paths in the destination that hold the finished file or range that `receipt` records."""
+        """The paths at the destination that hold an already written piece of output, to be kept when resuming."""
 
 
 class Store(ABC):
     """An output's destination (disk, URL or Hub), which receives files one by one and publishes them together.
 
-    A store is made from a `Destination`, which changes nothing. The job asks the questions of
-    planning; `Staging` makes the calls from `claim` to `release`, in the order below; containers
-    write. A pickled copy can write on another machine, but only the original claims and publishes.
+    Creating one changes nothing at the destination. The methods are listed in the order in which a job calls them. A
+    pickled copy can write files on another machine, but only the original locks the destination and publishes.
     """
 
     label: str
@@ -109,18 +108,18 @@ class Store(ABC):
         """Tells the store which files the job reads, so that it can refuse to overwrite a remote one."""
 
     def private_repos(self, inputs: Iterable[str], mentioned: Iterable[str]) -> set[str]:
-        """The private Hub repos that the output must not name, since it will be public.
+        """The private Hub repos among `inputs` and `mentioned` whose names must be kept out of a public output.
 
-        Refuses to publish private `inputs` unasked. Only a store that needs them iterates over either.
+        Refuses to publish a model made from private `inputs` unless the user asked for a public repo.
         """
         return set()
 
     def keeps(self, paths: Collection[str]) -> Collection[str]:
-        """The side files among `paths` that the destination already has, and that will not be replaced."""
+        """Those of `paths`, such as README.md or LICENSE, that the destination already has and will not replace."""
         return ()
 
     def side_files(self, files: Mapping[str, ByteSource], origin: Mapping[str, str]) -> Mapping[str, ByteSource]:
-        """Adapts the side files to this store, as the Hub does by naming the base model in the card."""
+        """Adapts the non-weight files for this destination. For the Hub, it sets `base_model` in the model card."""
         return files
 
     def scale_to(self, memory: int) -> None:  # noqa: B027
@@ -144,13 +143,13 @@ class Store(ABC):
 
     @abstractmethod
     def holds(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
-        """The output's location if all these files are published there and intact, or else None."""
+        """Checks that the destination already has all these output files, intact. Returns its path or URL, or None."""
 
     # Staging
 
     @abstractmethod
     def claim(self, job: str | None, contents: Contents) -> Journal:
-        """Locks the destination for this job, and returns its journal as the last run left it."""
+        """Locks the destination against other jobs, and returns the resume journal that an earlier run left there."""
 
     def recover(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
         """Cleans up after a run that stopped while publishing. Returns the output's location if it is complete."""
@@ -158,7 +157,7 @@ class Store(ABC):
 
     @abstractmethod
     def surviving(self, receipts: Sequence[Receipt], contents: Contents) -> list[Receipt]:
-        """Filters an earlier run's receipts to the files and ranges that are still intact at the destination."""
+        """Picks, of the files and byte ranges that an interrupted run wrote, those still intact at the destination."""
 
     def prepare(self, kept: Sequence[Receipt], contents: Contents) -> None:  # noqa: B027
         """Deletes an earlier run's partial output except `kept`, and refuses if the rest of the output will not fit."""
@@ -168,9 +167,9 @@ class Store(ABC):
 
     @abstractmethod
     def publish(self, receipts: Sequence[Receipt]) -> str:
-        """Makes these files visible as the output, and returns its location.
+        """Makes the written files visible at the destination, as by a rename or a commit. Returns its path or URL.
 
-        It calls the journal's `mark_publishing` just before the step that readers can see.
+        Just before that, it notes in the resume journal that publishing has begun.
         """
 
     @abstractmethod
@@ -181,13 +180,13 @@ class Store(ABC):
 
     @abstractmethod
     def create(self, path: str, size: int) -> Sink:
-        """Opens a sink for a whole file. Two sinks for the same path do not disturb each other."""
+        """Opens an output file for writing from its start. Two writers of the same path do not disturb each other."""
 
     def reopen(self, path: str, size: int, *, in_order: bool = True) -> Sink:
-        """Opens a resumable sink, which keeps the ranges that earlier runs wrote.
+        """Opens an output file for writing, and keeps the byte ranges that an interrupted run already wrote to it.
 
-        A store that cannot do that starts the file again. Writes may come in any order, and not only
-        in a roughly rising one, if the store has `Ability.IN_PLACE` and `in_order` is false.
+        A destination that cannot resume starts the file again. With `in_order=False`, which needs `Ability.IN_PLACE`,
+        writes may come at any offsets, and not only at roughly rising ones.
         """
         return self.create(path, size)
 

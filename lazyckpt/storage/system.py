@@ -94,11 +94,10 @@ def write_at(descriptor: int, offset: int, data: memoryview) -> None:
 
 
 def write_back(descriptor: int, offset: int, length: int, *, evict: bool = False) -> None:
-    """Starts sending a written range to the disk, so that the final flush has little left to do.
+    """Starts flushing a written range of a file to disk, so that the final fsync is quick. Only Linux does this.
 
-    With `evict`, waits for it and frees its pages: reusing those is quicker than claiming fresh ones.
-    The plain alternative leaves all to the flush.
-    See https://man7.org/linux/man-pages/man2/sync_file_range.2.html.
+    With `evict`, it also waits for the flush, and drops the range from the page cache. See
+    https://man7.org/linux/man-pages/man2/sync_file_range.2.html.
     """
     sync_file_range = _linux_call("sync_file_range")
     if sync_file_range is None:
@@ -234,10 +233,9 @@ def untouched_buffer(size: int) -> "np.ndarray[Any, np.dtype[np.uint8]]":
 
 
 def keep_heaps_small() -> None:
-    """Makes glibc, which keeps a heap for each thread, give freed memory back.
+    """Makes glibc's malloc return freed memory to the system promptly, by fixing its trim and mmap thresholds.
 
-    Two thresholds otherwise rise, until every heap keeps tens of megabytes that no trim reaches.
-    See https://man7.org/linux/man-pages/man3/mallopt.3.html.
+    Otherwise each thread's heap keeps tens of megabytes. See https://man7.org/linux/man-pages/man3/mallopt.3.html.
     """
     if mallopt := _linux_call("mallopt"):
         mallopt(_M_TRIM_THRESHOLD, 2 * MIB)

@@ -241,7 +241,7 @@ def _value(value: Any) -> Iterator[bytes]:
 
 
 def keys_as_bytes(keys: Keys, tensor_count: int) -> bytes:
-    """Serializes the start of a file, up to its table of tensors."""
+    """Serializes the start of a GGUF file: its magic number, version, counts and metadata keys."""
     pieces = [MAGIC, _U32.pack(_VERSION), _U64.pack(tensor_count), _U64.pack(len(keys))]
     for key, value in keys.items():
         pieces += [_string(key), *_value(value)]
@@ -270,7 +270,7 @@ def typed(value: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """Turns a key's value into a plain Python one. A float32 becomes the shortest decimal that rounds to it."""
+    """Converts a GGUF metadata value from NumPy to Python. A float32 becomes the shortest decimal that rounds to it."""
     if isinstance(value, np.floating):
         return float(str(value))
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

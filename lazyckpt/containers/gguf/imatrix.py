@@ -41,7 +41,7 @@ def _gguf_entries(source: ByteSource) -> dict[str, tuple[Node, Node]]:
 
 
 def _flat_entries(source: ByteSource) -> dict[str, tuple[Node, Node]]:
-    """Parses the older form: a count, then for each tensor its name, its number of calls, and a float32 vector."""
+    """Parses llama.cpp's older binary imatrix: a count, then each tensor's name, call count and float32 vector."""
     position = 0
 
     def take(length: int) -> bytes:

@@ -229,7 +229,7 @@ class _Tokenizer:
         return keys | dict(zip(FURTHER_STOPS, map(np.uint32, self._stops_to_state(further)), strict=False))
 
     def _stops_to_state(self, further: list[int]) -> list[int]:
-        """Sorts extra stop tokens so that a GGUF's two spare keys go to those that llama.cpp would miss."""
+        """Orders extra stop tokens for GGUF's EOT and EOM keys: first those that llama.cpp would otherwise miss."""
         if len(further) <= len(FURTHER_STOPS):
             return further
         texts = self.vocabulary.texts

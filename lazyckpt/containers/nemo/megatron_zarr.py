@@ -42,7 +42,7 @@ class _Chunking(NamedTuple):
 
 
 def read_arrays(folder: Folder, subfolder: str) -> Found:
-    """Indexes each array under `subfolder` as a tensor, named by its path."""
+    """Indexes a Megatron zarr checkpoint: each array under `subfolder` becomes a lazy tensor, named by its path."""
     prefix = key_of(subfolder, "")
     suffix = f"/{ARRAY_METADATA}"
     present = set(folder.names)

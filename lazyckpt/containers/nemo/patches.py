@@ -126,7 +126,7 @@ def _refuse_shared_storage(originals: Mapping[str, Stored], changed: Mapping[str
 
 
 def _copies(archive: Archive, taken: Sequence[tuple[int, int]], step: int) -> Iterator[Patch]:
-    """Patches that copy the bytes between the `taken` ranges, each of which is a start and a size."""
+    """Plans copies of the bytes of a .nemo that stay unchanged: all outside the (start, size) ranges `taken`."""
     position = 0
     for stop, size in (*taken, (archive.size, 0)):
         if stop < position:

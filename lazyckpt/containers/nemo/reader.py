@@ -96,7 +96,7 @@ def read_archive(folder: Folder, entry: str) -> Model:
 
 
 def refuse_unmerged_ranks(model: Model) -> None:
-    """Refuses to write a .nemo's separate ranks to another container, where they would pass for tensors."""
+    """Refuses to convert a .nemo with several model-parallel ranks, whose slices would pass for whole tensors."""
     archive = model.container
     if isinstance(archive, Archive) and archive.ranks > 1:
         raise RefusedError(

@@ -98,9 +98,9 @@ class ArchiveFile:
 
 
 class Section(PackedFile):
-    """A group of tensors and copied byte ranges of a .nemo, written as one task.
+    """A group of tensors and copied byte ranges of an output .nemo file, written as one task.
 
-    One that is repeated writes the same bytes to the same places, so two workers do not disturb each other.
+    Running the task twice writes the same bytes to the same places, so a retry on another worker is safe.
     """
 
     def __init__(self, path: str, archive: ArchiveFile, patches: Sequence[Patch], tensor_count: int) -> None:
@@ -122,7 +122,7 @@ class Section(PackedFile):
         return [self.archive.name]
 
     def scatter(self, number: int, offset: int, values: HostArray) -> Iterator[tuple[int, memoryview]]:
-        """Yields the archive offsets and bytes at which to write `values`, from byte `offset` of patch `number`."""
+        """Yields the (offset, bytes) writes that put `values`, from byte `offset` of tensor `number`, in the .nemo."""
         itemsize = values.itemsize
         for index, region, view in self._grids[number].split(offset // itemsize, values):
             box = self.patches[number].boxes[index]

@@ -23,7 +23,7 @@ _EXTENSIONS = (tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.GNUTYPE_LONGNAME, tarfi
 
 @dataclass
 class TarIndex:
-    """The entries of an archive, by path."""
+    """The files and links in a tar archive by path, and where the archive ends."""
 
     files: dict[str, Member] = field(default_factory=dict)
     links: list[str] = field(default_factory=list)
@@ -102,7 +102,7 @@ def _add(
 
 
 def _extension(kind: bytes, data: bytes) -> dict[str, str]:
-    """The fields that an extension header gives the next entry."""
+    """Parses a tar's PAX or GNU long-name header into the fields, such as `path`, that it sets for the next file."""
     if kind == tarfile.GNUTYPE_LONGNAME:
         return {"path": data.partition(b"\0")[0].decode(errors="surrogateescape")}
     if kind != tarfile.XHDTYPE:

@@ -103,7 +103,7 @@ def open_saved(source: ByteSource) -> SavedObject:
 
 
 def read_plain_object(source: ByteSource) -> Any:
-    """What was saved in a torch zip. Tensors and instances of classes come back as inert `Call`s."""
+    """Unpickles a `torch.save` zip without running code. Tensors and class instances come back as placeholders."""
     return open_zip(ReadAhead(source, _FIRST_READ)).value
 
 

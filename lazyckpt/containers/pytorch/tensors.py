@@ -94,7 +94,7 @@ class TensorBuilder:
         self._built: dict[Any, Stored] = {}
 
     def build(self, value: object, what: str) -> Stored:
-        """The node for an unpickled tensor. Refuses any other value."""
+        """Turns a tensor record from a torch pickle into a lazy tensor over its storage. Refuses any other value."""
         storage, dtype, offset, shape, strides = _view_of(_unwrapped(value, what), what)
         if storage.key not in self._sources:
             self._sources[storage.key] = self._find_storage(storage)

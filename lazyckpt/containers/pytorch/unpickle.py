@@ -112,9 +112,9 @@ _LONG_GET = re.compile(pickle.LONG_BINGET + rb"(?=(...\0))", re.DOTALL)
 
 
 def _indexes_ever_fetched(data: bytes) -> set[int]:
-    """The memo indexes that a pickle might fetch, found without parsing it, and so perhaps more.
+    """Scans a pickle's bytes for every memo index that a GET opcode might use. It may find too many, never too few.
 
-    A pickle memoizes everything and fetches little. Keeping only these saves most of the memory.
+    The unpickler then memoizes only those objects, which saves most of its memory.
     """
     long_indexes = (int.from_bytes(match[1], "little") for match in _LONG_GET.finditer(data))
     return {*range(256), *long_indexes}

@@ -26,7 +26,7 @@ _COMPARED_ELEMENTS = 4096
 
 
 def fields_of(value: object) -> dict[Any, Any]:
-    """The entries of a saved dictionary, or the attributes of a saved object. Empty for anything else."""
+    """The items of an unpickled dict, or the attributes of an unpickled object, as a dict. Empty for anything else."""
     if isinstance(value, Call):
         value = value.items or value.state
     if isinstance(value, tuple):  # An object with slots is saved as its dictionary, and then those.
@@ -148,7 +148,7 @@ class EqualShares(_Pieced):
 
 
 def from_boxes(shape: Shape, boxes: Mapping[Region, Stored], what: str) -> Stored:
-    """Assembles a tensor from regions of one dtype that cover it exactly."""
+    """Joins the ranks' rectangular shards of a tensor into one lazy tensor. Refuses gaps and overlaps."""
     first = next(iter(boxes.values()))
     filled = {region: node for region, node in boxes.items() if volume(region)}
     refuse_gaps_and_overlaps(shape, list(filled), what)

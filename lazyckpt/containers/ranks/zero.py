@@ -251,7 +251,7 @@ def _frozen(listings: Sequence[_Listing], where: str) -> dict[str, Stored]:
 def _from_groups(
     groups: Sequence[Mapping[str, Shape]], partitions: Sequence[_Partition], where: str
 ) -> dict[str, Stored]:
-    """Rebuilds the parameters of stages 1 and 2, where each rank holds a stretch of each flattened group."""
+    """Rebuilds the parameters of ZeRO stages 1 and 2, where each rank holds a slice of each flattened group."""
     first = partitions[0]
     if len(groups) != len(first.groups):
         raise damaged(where, f"it lists {len(groups)} groups of parameters, and holds {len(first.groups)}")
@@ -284,7 +284,7 @@ def _gaps(partition: _Partition, group: int, count: int, where: str) -> list[int
 def _from_shares(
     groups: Sequence[Mapping[str, Shape]], partitions: Sequence[_Partition], where: str
 ) -> dict[str, Stored]:
-    """Rebuilds the parameters of stage 3, where each rank holds an equal share of each padded parameter."""
+    """Rebuilds the parameters of ZeRO stage 3, where each rank holds an equal share of each padded parameter."""
     dtype = partitions[0].dtype
     ranks = [EndToEnd(where, partition.groups) for partition in partitions]
     tensors = {}

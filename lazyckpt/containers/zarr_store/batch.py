@@ -35,9 +35,9 @@ system.call_after_fork(_forget_encoders)
 
 
 class Batch(PackedFile):
-    """Several zarr arrays that are written as one task. Its receipt's details hold each array's checksum.
+    """Several zarr arrays that are written as one task, which records a checksum for each.
 
-    That is the CRC32 of the array's objects, end to end in the order of their keys.
+    An array's checksum is the CRC32 of its chunk and metadata files, concatenated in the order of their names.
     """
 
     # A chunk is stored only when it is whole, and a chunk of scales fills as slowly as its weight.
@@ -113,7 +113,7 @@ class _ArrayWriter:
         return _joined_checksum(self._stored[key] for key in sorted(self._stored))
 
     def _gather(self, number: int, offset: int, piece: HostArray) -> HostArray | None:
-        """Adds a piece to its chunk. Returns the whole chunk once its last piece has arrived."""
+        """Copies bytes into the buffer of zarr chunk `number`. Returns the chunk once it is complete, or else None."""
         size = self._edges[number + 1] - self._edges[number]
         if len(piece) == size:
             return piece

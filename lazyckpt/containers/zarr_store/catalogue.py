@@ -87,7 +87,7 @@ def unfinished(label: str) -> RefusedError:
 
 
 def read_catalogue(folder: Folder) -> tuple[Catalogue, dict[str, str]]:
-    """Reads a store's catalogue, and each array's recorded checksum by its path."""
+    """Reads the list of tensors and files from a zarr store's root `zarr.json`, and each array's recorded CRC32."""
     if ZARR_METADATA not in folder.names:
         raise unfinished(folder.label)
     source = folder.file(ZARR_METADATA)

@@ -55,7 +55,7 @@ class Tree:
         }
 
     def weights(self, output: Collection[str]) -> list[str]:
-        """The weight files of the model that the output would replace."""
+        """The weight files already in the Hub repo that uploading the paths `output` would replace or delete."""
         return sorted(path for path in self.model_files(output) if _WEIGHTS.fullmatch(path) or _is_gguf(output))
 
     def model_files(self, output: Collection[str]) -> set[str]:
@@ -77,7 +77,7 @@ class Tree:
         return sorted(self.model_files(output).difference(output))
 
     def lacking(self, receipts: Iterable[Receipt]) -> list[Receipt]:
-        """Filters the receipts of written files to those that this commit lacks, or has with other content."""
+        """Picks the output files that this Hub commit does not have, or has with other content."""
         return [receipt for receipt in receipts if not _is_same(receipt, self.files.get(receipt.path))]
 
     def differing_documentation(self, receipts: Iterable[Receipt]) -> list[str]:
@@ -86,7 +86,7 @@ class Tree:
         return [path for path in paths if path in self.files and is_documentation(path)]
 
     def holds(self, receipts: Collection[Receipt]) -> bool:
-        """Whether this commit has all these files, apart from cards and licences, which may have been edited."""
+        """Whether this Hub commit has all these output files unchanged, ignoring model cards and licences."""
         return bool(receipts) and all(is_documentation(receipt.path) for receipt in self.lacking(receipts))
 
     def changes_since(self, earlier: "Tree") -> set[str]:

@@ -53,7 +53,7 @@ class MissingRevisionError(RefusedError):
 
 
 class Entry(NamedTuple):
-    """A file in a repo's listing."""
+    """The size and hashes of one file in a Hub repo's listing."""
 
     size: int
     git_hash: str | None = None
@@ -177,7 +177,8 @@ class HubClient:
     ) -> Result:
         """Calls `attempt`, retries it after transient failures, and in the end raises a JobError.
 
-        It waits out an outage only if the server `has_worked`, which by default asks that of the Hub itself.
+        A long outage is waited out only if `has_worked()` says that the server answered before. By default, that server
+        is the Hub.
         """
         retries = RetryPolicy(label)
         while True:

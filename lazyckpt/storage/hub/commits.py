@@ -119,7 +119,7 @@ class Committer:
         self._call(lambda api: api.create_branch(self._client.repo, branch=name, revision=commit, exist_ok=True))
 
     def delete_branch_at(self, name: str, commit: str | None) -> None:
-        """Deletes a branch unless it has moved, as far as the Hub lets it."""
+        """Deletes a Hub branch if its head is still `commit`. A failure is ignored."""
         with contextlib.suppress(LazyCkptError):
             if self._client.head_of(name) == commit:
                 self._call(lambda api: api.delete_branch(self._client.repo, branch=name))

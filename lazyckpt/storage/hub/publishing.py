@@ -14,7 +14,7 @@ _MOST_ROUNDS = 10
 
 
 class Publisher:
-    """Publishes uploaded files in one commit or merge. `branch` is the destination as this run found it."""
+    """Makes a job's uploaded files visible on a Hub branch, in one commit or one merge of a pull request."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class Publisher:
             raise SupersededError(superseded)
 
     def _first_seen(self, otherwise: Tree) -> Tree:
-        """The branch's files when the job was first started, before any resume. `otherwise` if that is unknown."""
+        """The Hub branch's file listing from when the job first started, before any resume, or else `otherwise`."""
         commit = self._draft.notes.began_at
         if commit is None:
             return otherwise

@@ -27,7 +27,7 @@ _TITLE = "Unfinished upload by lazyckpt: do not merge"
 
 @dataclass
 class HubNotes:
-    """The commit and pull request from which a later run of the job resumes. It is saved beside the journal."""
+    """The starting commit and draft pull request of a Hub upload, saved on disk so that the upload can resume."""
 
     job: str | None
     began_at: str | None
@@ -50,7 +50,7 @@ class HubNotes:
 
 
 class DraftPullRequest:
-    """Commits uploads to a draft pull request once they are many or old. A small job opens none."""
+    """Commits a long job's uploads to a draft Hub pull request, since the Hub deletes files that stay uncommitted."""
 
     def __init__(self, committer: Committer, branch: Branch, folder: Path, job: str | None) -> None:
         self._committer = committer
@@ -74,7 +74,7 @@ class DraftPullRequest:
         threading.Thread(target=self._watch, name="lazyckpt-holding", daemon=True).start()
 
     def add(self, receipts: Sequence[Receipt]) -> None:
-        """Queues uploaded files for the next commit. Small inline files cannot expire, and wait for the end."""
+        """Queues uploaded large files to be committed to the draft pull request, and commits them if that is due."""
         with self._lock:
             if not self._uncommitted:
                 self._oldest = retry.clock.now()
@@ -82,7 +82,7 @@ class DraftPullRequest:
             self._commit_if_due()
 
     def stop(self) -> None:
-        """Stops the periodic commits."""
+        """Stops the background thread that periodically commits uploaded files to the draft pull request."""
         self._stopped.set()
 
     def complete(self, receipts: Sequence[Receipt], branch: Branch) -> int | None:

@@ -21,7 +21,7 @@ from lazyckpt.storage.source import ByteSource
 
 
 class Snapshot:
-    """One commit of a repo, with the caches that its files share."""
+    """A Hub repo pinned at one commit, with the download caches that all of its files share."""
 
     def __init__(self, client: HubClient, commit: str) -> None:
         self.client = client

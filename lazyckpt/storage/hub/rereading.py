@@ -15,7 +15,7 @@ _MOST_RANGES = 64
 
 
 def has_room(length: int) -> bool:
-    """Whether the scratch disk can cache `length` bytes, with room to spare for the next group and others."""
+    """Whether the scratch disk has room to cache `length` downloaded bytes: four times as much must be free."""
     return 4 * length <= scratch.free_bytes()
 
 

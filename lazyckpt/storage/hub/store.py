@@ -220,7 +220,7 @@ class HubStore(Store):
         return self._committer.address_of(number) if number else None
 
     def surviving(self, receipts: Sequence[Receipt], contents: Contents) -> list[Receipt]:
-        """Prepares the repo, creating it if needed, and returns the receipts of earlier uploads that it still has."""
+        """Creates the Hub repo if needed, and picks those of an interrupted run's uploads that the Hub still has."""
         if not self._is_own_empty_branch():
             self._refuse_occupied(self._branch)
         if self._branch.commit is None:
@@ -271,7 +271,7 @@ class HubStore(Store):
         return Receipt(path, file.size, None, {"sha256": file.entry.sha256, "flags": uploads.UPLOADED})
 
     def create(self, path: str, size: int) -> Sink:
-        """Opens a sink, once an upload slot is free."""
+        """Opens an output file for uploading to the Hub. It blocks while too many other files are being uploaded."""
         small = _is_small(path, size)
 
         def make_sink(release: Callable[[], None]) -> Sink:
@@ -398,7 +398,7 @@ def _is_small(path: str, size: int) -> bool:
 
 
 def _can_be_committed(receipt: Receipt) -> bool:
-    """Whether a journalled receipt can still be turned into a commit operation."""
+    """Whether the saved record of an earlier upload still has all that huggingface_hub needs to commit that file."""
     try:
         return uploads.operation_for(receipt, "").upload_info.size == receipt.size
     except (LookupError, TypeError, ValueError, AttributeError):

@@ -60,7 +60,7 @@ class UploadTarget:
         return f"hf://{self.client.repo}/{self.prefix}{path}"
 
     def unknown_to_lfs(self, receipts: Iterable[Receipt], label: str) -> list[Receipt]:
-        """The receipts of the uploads that the Hub's large-file storage does not have.
+        """Asks the Hub's Git LFS storage about earlier uploads, and returns those that it does not have.
 
         See https://github.com/git-lfs/git-lfs/blob/main/docs/api/batch.md.
         """
@@ -126,7 +126,7 @@ def operation_for(receipt: Receipt, prefix: str) -> CommitOperationAdd:
 
 
 class _Upload(Sink):
-    """A sink to the Hub, which holds one of the store's upload slots until it finishes or aborts."""
+    """The base class of writers that upload one file to the Hub. It calls `release` when the upload ends or aborts."""
 
     def __init__(self, target: UploadTarget, path: str, size: int, release: Callable[[], None]) -> None:
         self._target = target
@@ -249,10 +249,10 @@ class XetSink(_Upload):
         self._end()
 
     def _feed(self, data: bytes) -> None:
-        """Passes the next bytes to Xet, in small writes if the data repeats.
+        """Passes a file's next bytes to Xet, the Hub's deduplicating uploader, in small writes if the data repeats.
 
-        Xet holds all of a write until the block with its last new chunk is full. A late block shows that the data
-        repeats, and then only small writes keep the memory bounded.
+        Xet keeps each write in memory until it has 64 MiB of new data to send. Repeated data adds nothing new, so large
+        writes of it would pile up.
         """
         with self._xet():
             progress = self._commit.progress()

@@ -19,7 +19,7 @@ _STANDS_FOR_WEIGHTS = {"lazyckpt.json", "model_index.json"}
 
 
 def staging_folder(target: Path, *, is_file: bool) -> Path:
-    """The folder in which an output is staged: beside the target, or inside one that cannot be renamed."""
+    """The temporary folder to write an output in: beside `target`, or inside it if `target` cannot be renamed."""
     inside = target / STAGING_SUFFIX
     if not target.name:
         return inside
@@ -31,7 +31,7 @@ def staging_folder(target: Path, *, is_file: bool) -> Path:
 
 
 def contents(folder: Path) -> list[str]:
-    """The entries of a target folder that an output would replace."""
+    """Lists an existing output folder, without `lost+found` and lazyckpt's own temporary folder."""
     return [name for name in os.listdir(folder) if name not in (STAGING_SUFFIX, "lost+found")]
 
 

@@ -140,7 +140,7 @@ def _walk(folder: Path, prefix: str, ancestors: tuple[str, ...]) -> Iterator[str
 
 
 def locate_on_disk(path: Path) -> tuple[Folder, str | None]:
-    """The folder at a path, and the file in it if one was named, as `locate` returns them."""
+    """Opens a local checkpoint path. Returns its folder, and the file's name if the path names a file."""
     try:
         if not path.is_dir():
             return LocalFolder(path.parent, None if is_index(path.name) else [path.name]), path.name
@@ -168,7 +168,7 @@ def cached_origin(parts: Sequence[str]) -> dict[str, str]:
 
 
 def _cached_repo(parts: Sequence[str]) -> str | None:
-    """The repo of a path among a Hub cache's snapshots, or among the blobs that those link to."""
+    """The repo id, as `org/name`, of a path under `snapshots/` or `blobs/` in the Hugging Face cache, or None."""
     return cached_origin(["snapshots" if part == "blobs" else part for part in parts]).get("repo")
 
 

@@ -182,7 +182,7 @@ class LocalStore(Store):
         return source
 
     def _publish_files(self) -> None:
-        """Moves a single file or its splits into place. The first split, which loaders open, comes last."""
+        """Renames a finished single-file output, or its numbered shards, into place. The first shard goes last."""
         first, *others = self._files
         if others:
             self._files[first].unlink(missing_ok=True)
@@ -193,7 +193,7 @@ class LocalStore(Store):
         os.replace(self._new / first, self._files[first])
 
     def _take_splits_back(self) -> None:
-        """Moves splits back into staging, after `_publish_files` was interrupted."""
+        """Undoes an interrupted move of numbered shards to the destination, returning them to the temporary folder."""
         first, *others = self._files
         if not (self._new / first).exists():
             return
@@ -231,7 +231,7 @@ class LocalStore(Store):
 
 
 class _PublishedFiles(LocalFolder):
-    """Presents a single-file output, or its numbered parts, as a folder. With one file, any name opens that file."""
+    """Lets a finished single-file output, or its numbered shards, be read back as if it were a folder of files."""
 
     def __init__(self, files: Mapping[str, Path]) -> None:
         paths = list(files.values())

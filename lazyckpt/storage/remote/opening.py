@@ -18,7 +18,7 @@ def open_client(url: str, *, around_file: bool = False) -> UrlClient:
 
 
 def locate_at_url(url: str, revision: str | None, subfolder: str | None) -> tuple[Folder, str | None]:
-    """The folder at a URL, and the file in it if one was named, as `locate` returns them."""
+    """Opens a checkpoint at a URL, such as s3://. Returns its folder, and the file's name if the URL names a file."""
     if revision is not None:
         raise RefusedError(f"{without_credentials(url)} is not on the Hub, so it has no revision {revision!r}.")
     if is_on_web(url):

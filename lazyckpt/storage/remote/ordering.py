@@ -60,7 +60,7 @@ class Reorderer:
         threading.Thread(target=self._run, name="lazyckpt-upload", daemon=True).start()
 
     def wait_for_turn(self, offset: int) -> None:
-        """Blocks a writer until the upload has come close enough to `offset` for its bytes to fit the buffer."""
+        """Blocks a writing thread until the upload is close enough to `offset` for those bytes to fit in the buffer."""
         self._wait_for(offset - RING // 2, may_wait_forever=False)
 
     def write(self, offset: int, data: memoryview) -> None:

@@ -66,9 +66,9 @@ class RetryPolicy:
         return f"{self._faults + self._outage_faults} attempts"
 
     def wait(self, cause: str, *, is_outage: bool, asked: float | None = None) -> bool:
-        """Pauses before the next attempt, or returns False if there is to be none.
+        """Sleeps before a failed request is retried, with exponential backoff. Returns False to give up instead.
 
-        An outage is waited out, and any other fault gets a few attempts. `asked` is the server's own wish.
+        An outage is retried for 35 minutes, and any other fault a few times. `asked` is the server's Retry-After.
         """
         now = clock.now()
         if self._began is None:

@@ -31,7 +31,7 @@ def part_size(file_size: int) -> int:
 
 
 class Sent(NamedTuple):
-    """The leading parts of a multipart upload that the server has confirmed, as stored in a range's receipt."""
+    """The progress of an S3 multipart upload: its id, and the count, size and CRC32 of the parts confirmed so far."""
 
     upload: str
     parts: int = 0
@@ -51,7 +51,7 @@ class MultipartSink(Sink):
     _client: S3Client
 
     def __init__(self, upload: Upload, copies: str, earlier: tuple[Sent, Sequence[str]] | None) -> None:
-        """Starts a multipart upload, or resumes `earlier`. Parts to be patched later are also saved in `copies`."""
+        """Starts an S3 multipart upload, or resumes `earlier`. Parts to be edited later get backups under `copies`."""
         client, self._path, self._name, self._size, self._release, self._confirm_claim = upload
         assert isinstance(client, S3Client)
         self._client = client
@@ -155,7 +155,7 @@ class MultipartSink(Sink):
                 )
 
     def _send_amended_parts(self) -> int:
-        """Re-uploads the parts that `amend` patched, and returns the value to XOR into the file's CRC32."""
+        """Re-uploads the S3 parts that were edited late, as for a checksum. Returns the change to the file's CRC32."""
         if not self._amendable:
             return 0
         copies = UrlFolder(self._client, self._client.listing(self._copies))

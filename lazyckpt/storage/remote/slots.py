@@ -8,10 +8,10 @@ from lazyckpt.storage.sink import Sink
 
 
 class UploadSlots(threading.Semaphore):
-    """A semaphore that is held from the opening of a sink until it finishes or aborts."""
+    """A semaphore that limits how many files are uploaded at once."""
 
     def open_sink(self, make_sink: Callable[[Callable[[], None]], Sink]) -> Sink:
-        """Waits for a free slot. `make_sink` gets the function that frees it, which may be called twice."""
+        """Waits until another upload may start, then opens it with `make_sink`, passing a callback to end its turn."""
         slot = contextlib.ExitStack()
         slot.enter_context(self)
         try:

@@ -78,10 +78,7 @@ class UrlClient:
             )
 
     def listing(self, subfolder: str = "", *, deep: bool = True) -> dict[str, FileInfo]:
-        """Every file beneath the folder or a `subfolder`, or only those directly in it.
-
-        If the URL names one file, its name is empty.
-        """
+        """Lists the files under the URL or its `subfolder`, recursively if `deep`. A lone file gets the name ""."""
 
         def find() -> Mapping[str, Any]:
             with contextlib.suppress(FileNotFoundError):
@@ -128,7 +125,7 @@ class UrlClient:
         self._attempt("write", name, lambda: self._in_folder(name, lambda path: self._system.pipe_file(path, data)))
 
     def open_to_write(self, name: str, block_size: int) -> Any:
-        """Opens an fsspec file object for writing. Use it within `trying`."""
+        """Opens an fsspec file object for writing. Errors of later writes to it are the caller's to handle."""
         with self.trying("write", name):
             return self._in_folder(name, lambda path: self._system.open(path, "wb", block_size=block_size))
 

@@ -16,7 +16,7 @@ TAG = "tag"
 
 
 class Upload(NamedTuple):
-    """The arguments that a store gives the sink of one file."""
+    """What is needed to upload one file to a URL: the client, the file's names and size, and two callbacks."""
 
     client: UrlClient
     path: str
@@ -30,7 +30,7 @@ class Upload(NamedTuple):
 
 
 class WholeSink(Sink):
-    """Gathers a small file, and sends it in one request."""
+    """Buffers a small output file in memory, and uploads it to a URL in one request."""
 
     def __init__(self, upload: Upload) -> None:
         self._client, self._path, self._name, size, self._release, self._confirm_claim = upload

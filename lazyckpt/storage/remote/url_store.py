@@ -197,7 +197,7 @@ class UrlStore(Store):
     # The rest
 
     def _open(self, path: str, size: int, *, in_ranges: bool) -> Sink:
-        """Opens a sink, once an upload slot is free."""
+        """Opens an output file for uploading to the URL. It blocks while too many other files are being uploaded."""
         is_small = size <= PART_BYTES
 
         def make_sink(release: Callable[[], None]) -> Sink:
@@ -229,7 +229,7 @@ class UrlStore(Store):
         return [name for name in self._listing() if covers(self._own, name) and not self._claim.is_claim(name)]
 
     def _earlier_paths(self, contents: Contents) -> set[str]:
-        """The paths that an unfinished job may have written: its own list, or else what its journal names."""
+        """The paths that an interrupted job may have written at this URL, from the list or the journal that it left."""
         with contextlib.suppress(ValueError, TypeError):
             return set(map(str, json.loads(self._client.read_small(self._staged(_PATHS)))))
         receipts = [*self._journal.receipts(), *self._journal.closing.values()]
@@ -289,7 +289,7 @@ class UrlStore(Store):
 
 
 class _StagedFolder(Folder):
-    """A view of a folder in which staged files appear under their final paths."""
+    """A remote output folder in which files that still have a temporary name can be opened by their final one."""
 
     def __init__(self, folder: Folder, name_for: Callable[[str], str]) -> None:
         self.label = folder.label

@@ -223,7 +223,7 @@ class _Links(HTMLParser):
 
 
 def locate_on_web(url: str, subfolder: str | None) -> tuple[Folder, str | None]:
-    """The folder at a URL, and the file in it if one was named, as `locate` returns them."""
+    """Opens a checkpoint at an http(s) URL. Returns its folder, and the file's name if the URL names a file."""
     scheme, login, location, query = split_credentials(url)
     if subfolder:
         location = f"{location.rstrip('/')}/{quote(subfolder)}"
