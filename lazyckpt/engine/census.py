@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from lazyckpt.graph.evaluate import chain, cost_of, stages_behind, structure
 from lazyckpt.graph.node import JointPart, Node, Precomputed, Producer, Statistic
 from lazyckpt.graph.regions import Region, volume, whole
-from lazyckpt.graph.stages import LargeStatistic, Stage, StoredStage
+from lazyckpt.graph.scratch_array import StoredStage
+from lazyckpt.graph.stages import LargeStatistic, Stage
 from lazyckpt.graph.stored import Stored
 from lazyckpt.graph.views import Reshape, reshape
 from lazyckpt.storage.source import ByteSource

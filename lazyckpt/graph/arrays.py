@@ -2,7 +2,6 @@
 
 import math
 import sys
-from abc import abstractmethod
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -17,6 +16,8 @@ from lazyckpt.graph.torch_bridge import from_torch
 
 
 class _Given(Node):
+    """A NumPy array as a lazy tensor. Subclasses fetch the values of other libraries' arrays."""
+
     __slots__ = ("array", "name")
     host_only = True
 
@@ -40,15 +41,8 @@ class _Given(Node):
         device.copy(out, self.fetch((*within(region, whole(self.shape)), ...)))
         return out
 
-    @abstractmethod
     def fetch(self, index: tuple[Any, ...]) -> HostArray:
         """Reads a slice of the user's array into NumPy, with narrow floats viewed as integers."""
-
-
-class _NumPyArray(_Given):
-    __slots__ = ()
-
-    def fetch(self, index: tuple[Any, ...]) -> HostArray:
         return _carried(self.array[index], self.dtype)
 
 
@@ -114,7 +108,7 @@ def node_of(name: str, array: Any) -> Node:
         array = array.detach()
         dtype = find_dtype(array.dtype)
     elif isinstance(array, np.ndarray | np.generic) and not isinstance(array, np.ma.MaskedArray):
-        kind = _NumPyArray
+        kind = _Given
         array = np.asarray(array)
         dtype = find_dtype(array.dtype.name)
     elif _is_instance(array, "dask.array", "Array"):

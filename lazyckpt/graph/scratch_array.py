@@ -13,10 +13,20 @@ from lazyckpt.errors import JobError
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Region, extents, runs
-from lazyckpt.graph.stages import StoredStage
+from lazyckpt.graph.stored import Stored
 from lazyckpt.storage import scratch, system
-from lazyckpt.storage.sizes import format_size
+from lazyckpt.storage.sizes import KIB, format_size
 from lazyckpt.storage.source import ByteSource
+
+
+class StoredStage(Stored):
+    """An intermediate tensor that has been computed, and is read back from memory or a scratch file."""
+
+    __slots__ = ()
+
+    # Scratch files are copied from, not mapped, and are used when memory is short. A small
+    # buffer stays in the processor's cache and leaves the room to the chunks.
+    gather_bytes = 512 * KIB
 
 
 class ScratchArray:

@@ -6,38 +6,15 @@ Its values are the same either way.
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
 
-from lazyckpt.graph.device import Array, Device, HostArray
+from lazyckpt.graph.device import Array, Device
 from lazyckpt.graph.node import Precomputed
-from lazyckpt.graph.regions import Region, Shape
+from lazyckpt.graph.regions import Region
+from lazyckpt.graph.scratch_array import ScratchArray, StoredStage
 from lazyckpt.graph.stored import Stored
-from lazyckpt.storage.sizes import KIB
 from lazyckpt.storage.source import MemorySource
 
 _NOWHERE = MemorySource(b"", "a stage that is yet to be computed")
-
-
-class StoredStage(Stored):
-    """An intermediate tensor that has been computed, and is read back from memory or a scratch file."""
-
-    __slots__ = ()
-
-    # Scratch files are copied from, not mapped, and are used when memory is short. A small
-    # buffer stays in the processor's cache and leaves the room to the chunks.
-    gather_bytes = 512 * KIB
-
-
-class StageArray(Protocol):
-    """A tensor that may lie on disk, so that it is reached one region at a time."""
-
-    shape: Shape
-
-    def read(self, region: Region) -> HostArray:
-        """Reads a region into a new array, of the tensor's carrier type."""
-
-    def write(self, region: Region, values: HostArray) -> None:
-        """Writes a region, from `values` of its shape and the tensor's carrier type."""
 
 
 class Stage(Precomputed):
@@ -79,7 +56,7 @@ class LargeStatistic(Stage):
         """The peak memory, in bytes, of combining the partial results into the final tensor, reads included."""
 
     @abstractmethod
-    def reduce_into(self, partials: Sequence[StageArray], out: StageArray) -> None:
+    def reduce_into(self, partials: Sequence[ScratchArray], out: ScratchArray) -> None:
         """Combines the partial results, one array for each input, into `out`, which starts as zeros.
 
         It must work in pieces of a fixed size, so that the result is the same under any memory limit.

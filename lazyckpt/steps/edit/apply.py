@@ -9,7 +9,8 @@ from lazyckpt.graph.dtypes import FLOAT32, DType, find_dtype
 from lazyckpt.graph.node import Node, Producer
 from lazyckpt.graph.peek import peek
 from lazyckpt.graph.regions import Shape, whole
-from lazyckpt.graph.stages import LargeStatistic, StageArray
+from lazyckpt.graph.scratch_array import ScratchArray
+from lazyckpt.graph.stages import LargeStatistic
 from lazyckpt.graph.torch_bridge import as_torch, from_torch
 from lazyckpt.model import Dense, Model, Step, key_of
 from lazyckpt.steps.patterns import Patterns, as_list, match, names_of
@@ -42,7 +43,7 @@ class _Applied(LargeStatistic):
         elements = max(math.prod(self.shape), math.prod(self.source.shape))
         return self.source.nbytes + self.nbytes + _TEMPORARIES * elements * FLOAT32.itemsize
 
-    def reduce_into(self, partials: Sequence[StageArray], out: StageArray) -> None:
+    def reduce_into(self, partials: Sequence[ScratchArray], out: ScratchArray) -> None:
         given = as_torch(partials[0].read(whole(self.source.shape)), self.source.dtype)
         result = _call(self.function, self.key, given)
         shape, dtype = _described(result, self.key)

@@ -13,7 +13,8 @@ from lazyckpt.graph.device import Array, Device
 from lazyckpt.graph.dtypes import DENSE_FLOATS, FLOAT32, FLOAT64
 from lazyckpt.graph.node import Need, Node, Producer
 from lazyckpt.graph.regions import Region, Shape, ceil_div, extents, whole
-from lazyckpt.graph.stages import LargeStatistic, StageArray
+from lazyckpt.graph.scratch_array import ScratchArray
+from lazyckpt.graph.stages import LargeStatistic
 from lazyckpt.graph.views import Unary, concatenate, cut, reshape
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Component, Config, Dense, Model, Step, Weight
@@ -69,7 +70,7 @@ class _MeanRow(LargeStatistic):
     def working_bytes(self) -> int:
         return 3 * self.nbytes
 
-    def reduce_into(self, partials: Sequence[StageArray], out: StageArray) -> None:
+    def reduce_into(self, partials: Sequence[ScratchArray], out: ScratchArray) -> None:
         bands, columns = self.sums.shape
         total = np.zeros(self.shape)
         with np.errstate(invalid="ignore"):

@@ -16,7 +16,8 @@ from lazyckpt.graph.device import Array, Device, Findings, HostArray
 from lazyckpt.graph.dtypes import FLOAT32, FLOAT64, KERNEL_FLOATS
 from lazyckpt.graph.node import Need, Node, Producer
 from lazyckpt.graph.regions import Region, whole
-from lazyckpt.graph.stages import LargeStatistic, StageArray
+from lazyckpt.graph.scratch_array import ScratchArray
+from lazyckpt.graph.stages import LargeStatistic
 from lazyckpt.graph.stored import constant
 from lazyckpt.graph.views import permute, reshape, sliced
 from lazyckpt.steps.merge.nodes import Blend
@@ -69,7 +70,7 @@ class _Fit(LargeStatistic):
         basis = (_BASIS_COPIES + 1) * columns * self._width * FLOAT64.itemsize
         return _LIBRARY_BYTES + bands + basis + 2 * self.rank * columns * FLOAT32.itemsize
 
-    def reduce_into(self, partials: Sequence[StageArray], out: StageArray) -> None:
+    def reduce_into(self, partials: Sequence[ScratchArray], out: ScratchArray) -> None:
         count, rows, columns = self.differences.shape
         random = np.random.default_rng(list(hashlib.sha256(self.key.encode()).digest()))
         squares = np.zeros(2)
@@ -117,7 +118,7 @@ class _Fit(LargeStatistic):
 class _Matrix:
     """One weight difference, read in blocks of rows and divided by its norm, so that squaring cannot overflow."""
 
-    def __init__(self, stack: StageArray, number: int) -> None:
+    def __init__(self, stack: ScratchArray, number: int) -> None:
         self._stack = stack
         self._number = number
         squares = sum(float(np.einsum("ij,ij->", band, band, dtype=np.float64)) for band in self._plain_bands())
@@ -135,7 +136,7 @@ class _Matrix:
             yield band
 
 
-def _write(out: StageArray, start: int, values: HostArray) -> int:
+def _write(out: ScratchArray, start: int, values: HostArray) -> int:
     """Writes values into the flat result at an offset, and returns the offset after them."""
     out.write(((start, start + values.size),), values.astype(np.float32).reshape(-1))
     return start + values.size
