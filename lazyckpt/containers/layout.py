@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from lazyckpt.containers.safetensors_seal import SealingSink
 from lazyckpt.errors import LazyCkptError, RefusedError
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import whole_file
@@ -41,6 +42,8 @@ class OutputFile(ABC):
     """The source file of which this one is an exact copy, if any."""
     splits_tensors = True
     """Whether a range from which the file resumes may end inside a tensor."""
+    seal_start: int | None = None
+    """The offset at which the file's header holds the file's own CRC32, if it does."""
 
     @abstractmethod
     def placements(self) -> Iterator[Placement]:
@@ -52,9 +55,8 @@ class OutputFile(ABC):
 
     def open(self, store: Store, *, in_ranges: bool) -> Sink:
         """Opens this file for writing in a store. With `in_ranges`, the write is resumable if the store allows."""
-        if in_ranges:
-            return store.reopen(self.path, self.size)
-        return store.create(self.path, self.size)
+        sink = store.reopen(self.path, self.size) if in_ranges else store.create(self.path, self.size)
+        return sink if self.seal_start is None else SealingSink(sink, self.size, self.seal_start)
 
     def is_intact(self, receipt: Receipt, leftovers: Leftovers) -> bool:
         """Whether what an interrupted run wrote of this file still matches its recorded CRC32. Raises if unreadable."""

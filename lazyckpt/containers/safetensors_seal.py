@@ -21,14 +21,14 @@ SEAL_KEY = "lazyckpt_crc32"
 BLANK = "00000000"
 # The seal is the first entry of the metadata, which is the first entry of the header.
 _PREFIX = f'{{"__metadata__":{{"{SEAL_KEY}":"'.encode()
-_START = 8 + len(_PREFIX)
-_STOP = _START + len(BLANK)
+SEAL_START = 8 + len(_PREFIX)
+_STOP = SEAL_START + len(BLANK)
 
 
 class SealingSink(Sink):
     """Wraps a file's writer, and at the end writes the file's own CRC32 over the placeholder zeros in its header."""
 
-    def __init__(self, sink: Sink, size: int, start: int = _START) -> None:
+    def __init__(self, sink: Sink, size: int, start: int) -> None:
         self.keeps_ranges = sink.keeps_ranges
         self._sink = sink
         self._size = size
@@ -60,9 +60,9 @@ class SealingSink(Sink):
 def unseal(source: ByteSource) -> tuple[Node, str]:
     """Reads a lone safetensors file's checksum. Returns the bytes that it covers, and the checksum."""
     start = source.read(0, min(source.size, _STOP))
-    if len(start) < _STOP or start[8:_START] != _PREFIX:
+    if len(start) < _STOP or start[8:SEAL_START] != _PREFIX:
         raise RefusedError(f"{source.label} records no checksum of its own. Verify its folder, or name a reference.")
-    return with_blank_seal(source, _START), start[_START:].decode(errors="replace")
+    return with_blank_seal(source, SEAL_START), start[SEAL_START:].decode(errors="replace")
 
 
 def with_blank_seal(source: ByteSource, start: int) -> Node:

@@ -3,7 +3,6 @@
 import itertools
 import json
 import re
-from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from lazyckpt.containers.folder_model import MANIFEST
 from lazyckpt.containers.layout import CopiedFile, Layout, OutputFile, Placement, Writer
 from lazyckpt.containers.safetensors_header import MAX_HEADER_BYTES, entries_length, header_entry, quoted
 from lazyckpt.containers.safetensors_reader import EXTENSION, PROVENANCE_KEY
-from lazyckpt.containers.safetensors_seal import BLANK, SEAL_KEY, SealingSink
+from lazyckpt.containers.safetensors_seal import BLANK, SEAL_KEY, SEAL_START
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.order import SizedTensor, in_file_order
 from lazyckpt.graph.node import Node
@@ -24,7 +23,7 @@ from lazyckpt.graph.stored import whole_file
 from lazyckpt.model import ROOT, Component, Model, key_of
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.jsonfile import json_source
-from lazyckpt.storage.sink import Receipt, Sink
+from lazyckpt.storage.sink import Receipt
 from lazyckpt.storage.source import MemorySource
 from lazyckpt.storage.store import Ability, Store
 
@@ -37,17 +36,11 @@ _AXIS_BYTES = 11  # What one axis of a shape may add to a header entry.
 _ENTRY_BYTES = 80  # More than a header entry takes, apart from its name and shape.
 
 
-class GeneratedFile(OutputFile):
-    """An output file whose text, such as a header or an index, is generated piece by piece as it is written."""
-
-    @abstractmethod
-    def text(self) -> Iterator[str]: ...
-
-    def _place_text(self, offset: int) -> Iterator[Placement]:
-        pieces = self.text()
-        while batch := "".join(itertools.islice(pieces, _PIECES_AT_ONCE)).encode():
-            yield Placement(offset, whole_file(MemorySource(batch)))
-            offset += len(batch)
+def _place_text(pieces: Iterator[str], offset: int) -> Iterator[Placement]:
+    """Yields a long text, such as a header or an index, in batches with their file offsets, never holding all of it."""
+    while batch := "".join(itertools.islice(pieces, _PIECES_AT_ONCE)).encode():
+        yield Placement(offset, whole_file(MemorySource(batch)))
+        offset += len(batch)
 
 
 @dataclass
@@ -84,7 +77,7 @@ class _Contents:
         return whole
 
 
-class Shard(GeneratedFile):
+class Shard(OutputFile):
     """One safetensors file. See https://github.com/huggingface/safetensors#format."""
 
     def __init__(self, path: str, contents: _Contents, metadata: Mapping[str, str]) -> None:
@@ -103,7 +96,7 @@ class Shard(GeneratedFile):
             raise RefusedError(f"{path} would need a header beyond safetensors' limit. Write a sharded folder.")
         self.size = _LENGTH_BYTES + self._header_length + self.data_size
 
-    def text(self) -> Iterator[str]:
+    def _text(self) -> Iterator[str]:
         yield self._opening
         start = 0
         for name, node in zip(self.names, self._nodes, strict=True):
@@ -117,21 +110,14 @@ class Shard(GeneratedFile):
 
     def placements(self) -> Iterator[Placement]:
         yield Placement(0, whole_file(MemorySource(self._header_length.to_bytes(_LENGTH_BYTES, "little"))))
-        yield from self._place_text(_LENGTH_BYTES)
+        yield from _place_text(self._text(), _LENGTH_BYTES)
         offset = _LENGTH_BYTES + self._header_length
         for node in self._nodes:
             yield Placement(offset, node)
             offset += node.nbytes
 
 
-class SealedShard(Shard):
-    """A lone safetensors file, which carries its own checksum in its header."""
-
-    def open(self, store: Store, *, in_ranges: bool) -> Sink:
-        return SealingSink(super().open(store, in_ranges=in_ranges), self.size)
-
-
-class Index(GeneratedFile):
+class Index(OutputFile):
     """The JSON file that says which shard holds each tensor."""
 
     _CLOSING = "\n  }\n}\n"
@@ -148,7 +134,7 @@ class Index(GeneratedFile):
             self.size += len(names) * len(f',\n    : "{file_name}"')
             self.size += sum(map(len, map(quoted, names)))
 
-    def text(self) -> Iterator[str]:
+    def _text(self) -> Iterator[str]:
         yield self._opening
         separator = "\n"
         for file_name, names in self._names.items():
@@ -161,7 +147,7 @@ class Index(GeneratedFile):
         return iter(())
 
     def placements(self) -> Iterator[Placement]:
-        return self._place_text(0)
+        return _place_text(self._text(), 0)
 
 
 class SafetensorsWriter(Writer):
@@ -218,10 +204,9 @@ class SafetensorsWriter(Writer):
         left = list(model.files)
         if root.config is not None:
             left.append(root.config_name)
-        return Layout(
-            [SealedShard(name, contents, metadata)],
-            left_behind=dict.fromkeys(left, "the destination is a single file"),
-        )
+        shard = Shard(name, contents, metadata)
+        shard.seal_start = SEAL_START
+        return Layout([shard], left_behind=dict.fromkeys(left, "the destination is a single file"))
 
 
 def _write_manifest(provenance: Mapping[str, Any], store: Store, receipts: Sequence[Receipt]) -> list[Receipt]:

@@ -12,7 +12,7 @@ from lazyckpt.containers.gguf.header import GgufTensor, Keys, padded
 from lazyckpt.containers.gguf.reader import ARCHITECTURE, SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS, split_files
 from lazyckpt.containers.gguf.source import TOKENIZER_FILES
 from lazyckpt.containers.layout import Layout, OutputFile, Placement, Writer
-from lazyckpt.containers.safetensors_seal import BLANK, SealingSink, with_blank_seal
+from lazyckpt.containers.safetensors_seal import BLANK, with_blank_seal
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import whole_file
@@ -21,10 +21,9 @@ from lazyckpt.model.redaction import Redactor
 from lazyckpt.storage import splits
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.folder import Folder
-from lazyckpt.storage.sink import Sink
 from lazyckpt.storage.sizes import format_size
 from lazyckpt.storage.source import ByteSource, MemorySource
-from lazyckpt.storage.store import Ability, Store
+from lazyckpt.storage.store import Ability
 
 SEAL_KEY = "lazyckpt.crc32"
 PROVENANCE_KEY = "lazyckpt.provenance"
@@ -47,7 +46,7 @@ class GgufFile(OutputFile):
         self.size = padded(length) + sum(padded(tensor.nbytes) for tensor in tensors.values())
         self._header = b"".join([start, table, bytes(padded(length) - length)])
         self._tensors = list(tensors.values())
-        self._seal_start = len(start) - len(BLANK) if is_sealed else None
+        self.seal_start = len(start) - len(BLANK) if is_sealed else None
 
     def nodes(self) -> Iterator[Node]:
         return (piece for tensor in self._tensors for piece in tensor.pieces)
@@ -62,10 +61,6 @@ class GgufFile(OutputFile):
             if gap := padded(offset) - offset:
                 yield Placement(offset, whole_file(MemorySource(bytes(gap))))
                 offset += gap
-
-    def open(self, store: Store, *, in_ranges: bool) -> Sink:
-        sink = super().open(store, in_ranges=in_ranges)
-        return sink if self._seal_start is None else SealingSink(sink, self.size, self._seal_start)
 
 
 class GgufWriter(Writer):
