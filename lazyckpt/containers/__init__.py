@@ -1,14 +1,11 @@
 """File formats that hold tensors: recognising and indexing them, and laying out new ones."""
 
 from lazyckpt.containers.detection import read_model
-from lazyckpt.containers.layout import Writer
 from lazyckpt.containers.safetensors_seal import unseal
 from lazyckpt.containers.signatures import Kind, first_bytes, is_zarr_store, kind_of
-from lazyckpt.containers.writers import CONTAINERS, choose_container, make_writer
-from lazyckpt.errors import RefusedError
+from lazyckpt.containers.writers import CONTAINERS, writer_for
 from lazyckpt.graph.node import Node
 from lazyckpt.model import Model
-from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.folder import Folder
 
 __all__ = ["CONTAINERS", "own_checksums", "read_model", "usual_name", "writer_for"]
@@ -17,30 +14,6 @@ __all__ = ["CONTAINERS", "own_checksums", "read_model", "usual_name", "writer_fo
 def usual_name(model: Model) -> str:
     """A dummy output name for a dry run: `output.gguf` if the model has llama.cpp's types, or else `output`."""
     return "output" if model.root.fits_in_folder else "output.gguf"
-
-
-def writer_for(
-    model: Model,
-    destination: Destination,
-    container: str | None,
-    max_shard_size: int,
-    compression: str | None,
-    pre_tokenizer: str | None,
-) -> Writer:
-    """Chooses the writer of the output's file format: the `container` named, or else by the destination's ending."""
-    container = choose_container(destination, container)
-    if container != "gguf" and not model.root.fits_in_folder:
-        raise RefusedError(
-            f"Only a GGUF can hold weights in llama.cpp's types, and {destination.label} does not end in .gguf. "
-            "For a transformers folder, call dequantize (--dequantize) first."
-        )
-    if container != "gguf" and pre_tokenizer is not None:
-        raise RefusedError(f"Only a GGUF has a pre_tokenizer, and this output is {container}.")
-    if container != "nemo" and model.container:
-        from lazyckpt.containers.nemo.reader import refuse_unmerged_ranks
-
-        refuse_unmerged_ranks(model)
-    return make_writer(container, destination, max_shard_size, compression)
 
 
 def own_checksums(folder: Folder, entry: str | None) -> dict[str, tuple[Node, str]] | None:

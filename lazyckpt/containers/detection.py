@@ -1,5 +1,6 @@
 """Chooses the reader for a file or a folder, or says why there is none."""
 
+import pkgutil
 import re
 from collections.abc import Sequence
 from enum import IntEnum
@@ -92,8 +93,9 @@ def _read_other_container(folder: Folder) -> Model | None:
     model_files = [name for name in top_level if _standing(name) is _NameMatch.MODEL or is_shard(name)]
     if any(name.endswith(EXTENSION) for name in model_files):
         return None
-    for folder_reader in FOLDER_READERS:
-        if folder_reader.recognises(folder) and (model := folder_reader.read(folder)):
+    for recognises, function in FOLDER_READERS:
+        model: Model | None = pkgutil.resolve_name(function)(folder) if recognises(folder) else None
+        if model:
             return model
     if any(name.endswith(TORCH_EXTENSIONS) for name in model_files):
         return None

@@ -32,20 +32,6 @@ class FileReader:
         return model
 
 
-@dataclass(frozen=True)
-class FolderReader:
-    """An entry in the table of folder checkpoint formats: how to recognise a folder, and what reads it."""
-
-    recognises: Callable[[Folder], bool]
-    """Whether a folder is of this container, judging by the names of its files."""
-    function: str
-    """The reader, as `module:name`. It takes the folder, and returns a `Model`, or None after all."""
-
-    def read(self, folder: Folder) -> Model | None:
-        model: Model | None = pkgutil.resolve_name(self.function)(folder)
-        return model
-
-
 # In each table, the first reader that recognises a source gets it.
 FILE_READERS = (
     FileReader(
@@ -71,12 +57,13 @@ FILE_READERS = (
         lone_ending=".gguf",
     ),
 )
+# A test of the names in a folder, and a reader that takes the folder and returns a `Model`, or None after all.
 FOLDER_READERS = (
-    FolderReader(is_zarr_store, "lazyckpt.containers.zarr_store.reader:read_store"),
-    FolderReader(is_nemo_or_distributed, "lazyckpt.containers.nemo.reader:read_nemo_folder"),
-    FolderReader(is_zero, "lazyckpt.containers.ranks.zero:read_zero"),
-    FolderReader(is_fsdp, "lazyckpt.containers.ranks.fsdp:read_fsdp"),
-    FolderReader(is_consolidated, "lazyckpt.containers.ranks.consolidated:read_consolidated"),
+    (is_zarr_store, "lazyckpt.containers.zarr_store.reader:read_store"),
+    (is_nemo_or_distributed, "lazyckpt.containers.nemo.reader:read_nemo_folder"),
+    (is_zero, "lazyckpt.containers.ranks.zero:read_zero"),
+    (is_fsdp, "lazyckpt.containers.ranks.fsdp:read_fsdp"),
+    (is_consolidated, "lazyckpt.containers.ranks.consolidated:read_consolidated"),
 )
 IMATRIX_READER = "lazyckpt.containers.gguf.imatrix:read_imatrix"
 IMATRIX_ENDINGS = (".gguf", ".imatrix", ".dat")

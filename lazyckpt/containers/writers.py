@@ -4,6 +4,7 @@ import pkgutil
 
 from lazyckpt.containers.layout import Writer
 from lazyckpt.errors import RefusedError
+from lazyckpt.model import Model
 from lazyckpt.storage.destination import Destination
 
 # A container's name is also its ending. Each writer is imported only when it is chosen.
@@ -24,7 +25,7 @@ _FOREIGN_ENDINGS = (
 )
 
 
-def choose_container(destination: Destination, container: str | None) -> str:
+def _choose_container(destination: Destination, container: str | None) -> str:
     """The output's file format: `container` if it is given, or else by the destination's ending, as in `.zarr`."""
     if container is not None:
         if container not in CONTAINERS:
@@ -44,7 +45,27 @@ def choose_container(destination: Destination, container: str | None) -> str:
     return "safetensors"
 
 
-def make_writer(container: str, destination: Destination, max_shard_size: int, compression: str | None) -> Writer:
+def writer_for(
+    model: Model,
+    destination: Destination,
+    container: str | None,
+    max_shard_size: int,
+    compression: str | None,
+    pre_tokenizer: str | None,
+) -> Writer:
+    """Chooses the writer of the output's file format: the `container` named, or else by the destination's ending."""
+    container = _choose_container(destination, container)
+    if container != "gguf" and not model.root.fits_in_folder:
+        raise RefusedError(
+            f"Only a GGUF can hold weights in llama.cpp's types, and {destination.label} does not end in .gguf. "
+            "For a transformers folder, call dequantize (--dequantize) first."
+        )
+    if container != "gguf" and pre_tokenizer is not None:
+        raise RefusedError(f"Only a GGUF has a pre_tokenizer, and this output is {container}.")
+    if container != "nemo" and model.container:
+        from lazyckpt.containers.nemo.reader import refuse_unmerged_ranks
+
+        refuse_unmerged_ranks(model)
     writer: Writer = pkgutil.resolve_name(_WRITERS[container])(destination, max_shard_size, compression)
     if compression is not None and not writer.compresses:
         raise RefusedError(f"Only a zarr store can be compressed, and this output is {container}.")

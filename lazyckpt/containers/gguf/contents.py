@@ -33,7 +33,7 @@ _QUANTIZATION_VERSION = 2
 
 
 @dataclass
-class GgufContents:
+class GgufContents(tokenizer_keys.Remarks):
     """The metadata keys and tensors to write to a GGUF, with the notes, warnings and hazards for the report."""
 
     keys: dict[str, Any]
@@ -41,9 +41,6 @@ class GgufContents:
     """In file order."""
     fates: dict[str, str] = field(default_factory=dict)
     """What becomes of each of the model's tensors."""
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    hazards: list[Hazard] = field(default_factory=list)
 
 
 def contents_of(model: Model, pre_tokenizer: str | None = None) -> GgufContents:
@@ -90,10 +87,7 @@ def _converted(model: Model, earlier: Keys, pre_tokenizer: str | None, *, keeps_
     if keeps_tokenizer and (not isinstance(tokens, Strings) or tokens.count == size):
         keys |= {key: value for key, value in earlier.items() if key.startswith("tokenizer.")}
     else:
-        remarks = tokenizer_keys.add_tokenizer(keys, text, size, pre_tokenizer)
-        contents.notes += remarks.notes
-        contents.warnings += remarks.warnings
-        contents.hazards += remarks.hazards
+        tokenizer_keys.add_tokenizer(keys, text, size, pre_tokenizer, remarks=contents)
     contents.hazards += (Hazard(Risk.CONFIG_MISMATCH, *found) for found in rope_conflicts(model.root.config or {}))
     if window := blueprint.ignored_window:
         key = f"{language_path(model.root.config)}max_position_embeddings"

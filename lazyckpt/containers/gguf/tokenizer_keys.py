@@ -47,9 +47,9 @@ def set_pre_tokenizer(keys: dict[str, Any], name: object) -> None:
     keys[PRE_TOKENIZER] = name
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Remarks:
-    """Notes, warnings and hazards about where llama.cpp departs from the tokenizer."""
+    """The notes, warnings and hazards for the user that are collected while a model is converted to GGUF."""
 
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -69,7 +69,9 @@ def hazards_of(keys: Mapping[str, Any]) -> Iterator[Hazard]:
         yield Hazard(Risk.TOKENIZER_MISMATCH, cause, "Save it with pre_tokenizer (--pre-tokenizer).")
 
 
-def add_tokenizer(keys: dict[str, Any], text: TextInterface, size: int, pre_tokenizer: str | None) -> Remarks:
+def add_tokenizer(
+    keys: dict[str, Any], text: TextInterface, size: int, pre_tokenizer: str | None, remarks: Remarks
+) -> None:
     """Adds the `tokenizer.*` metadata to a GGUF's `keys`, for an embedding matrix of `size` rows."""
     file = text.files.get(TOKENIZER_JSON) or text.files.get("tokenizer.model")
     if file is None:
@@ -81,7 +83,7 @@ def add_tokenizer(keys: dict[str, Any], text: TextInterface, size: int, pre_toke
         raise RefusedError(f"The vocabulary has {size} tokens; the limit is {_MOST_TOKENS}.")
     try:
         read = vocabularies.from_json if TOKENIZER_JSON in text.files else vocabularies.from_sentencepiece
-        tokenizer = _Tokenizer(read(file), text, size)
+        tokenizer = _Tokenizer(read(file), text, size, remarks)
         keys |= tokenizer.keys(pre_tokenizer)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, struct.error) as error:
         raise RefusedError(
@@ -89,18 +91,17 @@ def add_tokenizer(keys: dict[str, Any], text: TextInterface, size: int, pre_toke
         ) from error
     if tokenizer.vocabulary.normalizes_nfc:
         note = "llama.cpp does not normalize text to NFC, as this tokenizer does. Other forms get other ids."
-        tokenizer.remarks.notes.append(note)
+        remarks.notes.append(note)
     if tokenizer.strips_as_llama_cpp_can:
         name = keys.get("general.name", "")
         if pre_tokenizers.STRIPPING_NAME.lower() not in str(name).lower():
             keys["general.name"] = f"{name} ({pre_tokenizers.STRIPPING_NAME} tokenizer)".strip()
-    return tokenizer.remarks
 
 
 class _Tokenizer:
-    def __init__(self, vocabulary: TokenTable, text: TextInterface, size: int) -> None:
+    def __init__(self, vocabulary: TokenTable, text: TextInterface, size: int, remarks: Remarks) -> None:
         self.vocabulary = vocabulary
-        self.remarks = Remarks()
+        self.remarks = remarks
         self.strips_as_llama_cpp_can = False
         self._text = text
         self._size = size

@@ -75,16 +75,6 @@ def storage_of(value: object, what: str) -> Storage:
     return Storage(key, dtype, element_count * dtype.itemsize)
 
 
-class _View(NamedTuple):
-    """The elements of a storage that make up one tensor. The offset and strides count elements."""
-
-    storage: Storage
-    dtype: DType
-    offset: int
-    shape: Shape
-    strides: Shape
-
-
 class TensorBuilder:
     """Turns one file's unpickled tensors into lazy tensors. Identical views of a storage share one object."""
 
@@ -110,8 +100,8 @@ class TensorBuilder:
         return self._built.setdefault((storage.key, offset, shape, node.strides, dtype), node)
 
 
-def _view_of(call: Call, what: str) -> _View:
-    """Parses the arguments of a pickled `_rebuild_tensor` call into storage, dtype, offset, shape and strides."""
+def _view_of(call: Call, what: str) -> tuple[Storage, DType, int, Shape, Shape]:
+    """Parses a pickled `_rebuild_tensor` call into storage, dtype, offset, shape and strides, counted in elements."""
     arguments = call.arguments
     count = _ARGUMENT_COUNTS[call.name]
     if len(arguments) not in (count, count + 1):
@@ -127,7 +117,7 @@ def _view_of(call: Call, what: str) -> _View:
         raise RefusedError(f"{what} is damaged: it has {len(shape)} axes and {len(strides)} strides.")
     # The stride of an axis of length 1 means nothing, and torch leaves any number there.
     strides = tuple(stride if extent > 1 else 0 for stride, extent in zip(strides, shape, strict=True))
-    return _View(storage, dtype, offset, shape, strides)
+    return storage, dtype, offset, shape, strides
 
 
 def _unwrapped(value: object, what: str) -> Call:

@@ -91,12 +91,15 @@ def bytes_of(node: Stored, label: str) -> ByteSource:
     return Member(node.source, node.offset, node.nbytes, label)
 
 
-class _Pieced(ByteSource):
-    """The base class of byte sources that are concatenated from ranges of other sources."""
+class EndToEnd(ByteSource):
+    """The concatenation of several byte sources."""
 
-    def _locate(self, offset: int) -> tuple[ByteSource, int, int]:
-        """Maps an offset to the underlying source, the offset within that, and the bytes available from there."""
-        raise NotImplementedError
+    def __init__(self, label: str, sources: Sequence[ByteSource]) -> None:
+        self.label = label
+        self.remote = any(source.remote for source in sources)
+        self._sources = sources
+        self._starts = [0, *itertools.accumulate(source.size for source in sources)]
+        self.size = self._starts[-1]
 
     @property
     def identity(self) -> str:
@@ -115,23 +118,13 @@ class _Pieced(ByteSource):
         source, start, available = self._locate(offset)
         return source.window(start, length) if length <= available else nullcontext()
 
-
-class EndToEnd(_Pieced):
-    """The concatenation of several byte sources."""
-
-    def __init__(self, label: str, sources: Sequence[ByteSource]) -> None:
-        self.label = label
-        self.remote = any(source.remote for source in sources)
-        self._sources = sources
-        self._starts = [0, *itertools.accumulate(source.size for source in sources)]
-        self.size = self._starts[-1]
-
     def _locate(self, offset: int) -> tuple[ByteSource, int, int]:
+        """Maps an offset to the underlying source, the offset within that, and the bytes available from there."""
         number = bisect.bisect_right(self._starts, offset) - 1
         return self._sources[number], offset - self._starts[number], self._starts[number + 1] - offset
 
 
-class EqualShares(_Pieced):
+class EqualShares(EndToEnd):
     """A ZeRO stage 3 parameter's bytes: `share` bytes from offset `start` of each rank's data, concatenated."""
 
     def __init__(self, label: str, sources: Sequence[ByteSource], start: int, share: int) -> None:
