@@ -164,5 +164,5 @@ class Writer(ABC):
 
 
 def _is_stored_whole(receipt: Receipt, leftovers: Leftovers) -> bool:
-    source = leftovers.finished.file(receipt.path)
+    source = leftovers.finished(receipt.path)
     return source.size == receipt.size and crc32_of(source) == receipt.crc32

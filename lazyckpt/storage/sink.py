@@ -2,8 +2,9 @@
 
 import contextlib
 import errno
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -73,6 +74,20 @@ class Sink(ABC):
     @abstractmethod
     def abort(self) -> None:
         """Abandons the file, and wakes any thread that waits in `write`. It does not raise."""
+
+
+class UploadSlots(threading.Semaphore):
+    """A semaphore that limits how many files are uploaded at once, since each holds buffers in memory."""
+
+    def open_sink(self, make_sink: Callable[[Callable[[], None]], Sink]) -> Sink:
+        """Waits until another upload may start, then opens it with `make_sink`, passing a callback to end its turn."""
+        slot = contextlib.ExitStack()
+        slot.enter_context(self)
+        try:
+            return make_sink(slot.close)
+        except BaseException:
+            slot.close()
+            raise
 
 
 @contextlib.contextmanager

@@ -9,7 +9,6 @@ from typing import ClassVar, NamedTuple, Protocol
 
 from lazyckpt.errors import JobError, RefusedError
 from lazyckpt.storage import checksum
-from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.journal import Journal
 from lazyckpt.storage.sink import Receipt, Sink
 from lazyckpt.storage.source import ByteSource
@@ -53,9 +52,12 @@ class StoreNeeds:
 class Leftovers(NamedTuple):
     """The finished and unfinished files that an earlier run left in a store, to be read back."""
 
-    finished: Folder
+    finished: Callable[[str], ByteSource]
+    """Opens the finished file at a path."""
     unfinished: Callable[[str], ByteSource]
     """Opens the partly written file at a path, as `Store.reopen` would find it."""
+    names: Sequence[str] = ()
+    """The sorted paths in an output folder."""
 
 
 class Contents(Protocol):

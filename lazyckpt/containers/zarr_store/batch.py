@@ -51,9 +51,8 @@ class Batch(PackedFile):
         return _BatchSink(self, store)
 
     def is_intact(self, receipt: Receipt, leftovers: Leftovers) -> bool:
-        folder = leftovers.finished
         for path, recorded in receipt.details.items():
-            objects = map(folder.file, objects_of(folder.names, path))
+            objects = map(leftovers.finished, objects_of(leftovers.names, path))
             if _joined_checksum((source.size, crc32_of(source)) for source in objects) != recorded:
                 return False
         return bool(receipt.details)

@@ -32,8 +32,7 @@ from lazyckpt.storage.hub.reading import CachedFile, HubFile
 from lazyckpt.storage.journal import FileLog, Journal
 from lazyckpt.storage.lock import FolderLock
 from lazyckpt.storage.remote import ordering
-from lazyckpt.storage.remote.slots import UploadSlots
-from lazyckpt.storage.sink import Receipt, Sink, writing_to
+from lazyckpt.storage.sink import Receipt, Sink, UploadSlots, writing_to
 from lazyckpt.storage.sizes import MIB, format_size
 from lazyckpt.storage.source import ByteSource
 from lazyckpt.storage.store import Ability, Contents, OccupiedError, Store, StoreNeeds

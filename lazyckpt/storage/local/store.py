@@ -87,8 +87,8 @@ class LocalStore(Store):
     def holds(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
         if not receipts or not all(target.exists() for target in self._files.values()):
             return None
-        output = _PublishedFiles(self._files) if self._single_file else _listed(self._target)
-        leftovers = Leftovers(output, output.file)
+        names = () if self._single_file else _listed(self._target).names
+        leftovers = Leftovers(self._read_published, self._read_published, names)
         return self.label if all(contents.is_intact(receipt, leftovers) for receipt in receipts) else None
 
     def claim(self, job: str | None, contents: Contents) -> Journal:
@@ -107,7 +107,8 @@ class LocalStore(Store):
     def surviving(self, receipts: Sequence[Receipt], contents: Contents) -> list[Receipt]:
         if not receipts:
             return []
-        leftovers = Leftovers(_listed(self._new), functools.cache(self._read_unfinished))
+        staged = _listed(self._new)
+        leftovers = Leftovers(staged.file, functools.cache(self._read_unfinished), staged.names)
         return [receipt for receipt in receipts if contents.is_intact(receipt, leftovers)]
 
     def prepare(self, kept: Sequence[Receipt], contents: Contents) -> None:
@@ -171,6 +172,13 @@ class LocalStore(Store):
         digest = hashlib.sha256(os.fsencode(f"{self._owner}/{path}")).hexdigest()
         return self._unfinished / f"{digest[:24]}.part"
 
+    def _read_published(self, path: str) -> ByteSource:
+        """Opens a file of the finished output. If that is one file, any `path` opens it."""
+        if len(self._files) > 1:
+            return LocalFile(self._target.parent / path)
+        (output,) = self._files.values()
+        return LocalFile(output if self._single_file else output / path)
+
     def _read_unfinished(self, path: str) -> ByteSource:
         found = self._unfinished_path(path)
         if not found.exists():
@@ -228,17 +236,6 @@ class LocalStore(Store):
                 file = Path(parent, name)
                 if not covers(paths, file.relative_to(self._new).as_posix()):
                     file.unlink()
-
-
-class _PublishedFiles(LocalFolder):
-    """Lets a finished single-file output, or its numbered shards, be read back as if it were a folder of files."""
-
-    def __init__(self, files: Mapping[str, Path]) -> None:
-        paths = list(files.values())
-        super().__init__(paths[0].parent, [path.name for path in paths])
-
-    def file(self, name: str) -> ByteSource:
-        return super().file(name if len(self.names) > 1 else self.names[0])
 
 
 def _bytes_beneath(folder: Path) -> int:

@@ -73,7 +73,7 @@ class S3Store(UrlStore):
         sink.keeps_ranges = in_ranges
         return sink
 
-    def _also_wanted(self, kept: Sequence[Receipt]) -> Collection[str]:
+    def _also_wanted(self) -> Collection[str]:
         return [self._copies_of(path) for path in self._resumable]
 
     def _empty_staging(self) -> None:

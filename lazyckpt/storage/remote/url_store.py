@@ -16,15 +16,14 @@ from typing import Any, ClassVar
 from lazyckpt.errors import LazyCkptError, RefusedError, some
 from lazyckpt.storage import checksum, finished, splits
 from lazyckpt.storage.destination import Destination
-from lazyckpt.storage.folder import STAGING_SUFFIX, Folder
+from lazyckpt.storage.folder import STAGING_SUFFIX
 from lazyckpt.storage.journal import Journal, Log
 from lazyckpt.storage.remote import ordering
 from lazyckpt.storage.remote.claim import Claim
 from lazyckpt.storage.remote.opening import open_client
-from lazyckpt.storage.remote.slots import UploadSlots
 from lazyckpt.storage.remote.url import UNFINISHED, FileInfo, UrlClient, UrlFile, UrlFolder
 from lazyckpt.storage.remote.url_sinks import PART_BYTES, TAG, StreamSink, Upload, WholeSink
-from lazyckpt.storage.sink import Receipt, Sink
+from lazyckpt.storage.sink import Receipt, Sink, UploadSlots
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.source import ByteSource
 from lazyckpt.storage.store import Ability, Contents, Leftovers, OccupiedError, Store, StoreNeeds, covers
@@ -131,7 +130,7 @@ class UrlStore(Store):
         marks = contents.placeholders or {self._staged(UNFINISHED): b""}
         for path, data in marks.items():
             self._client.write(path, data)
-        wanted = {self._staged(_HEAD), self._staged(_PATHS), *marks, *self._also_wanted(kept)}
+        wanted = {self._staged(_HEAD), self._staged(_PATHS), *marks, *self._also_wanted()}
         for receipt in kept:
             wanted.update(map(self._name_for, contents.stored_paths(receipt)))
         unwanted = [name for name in self._own_objects() if not covers(wanted, name)]
@@ -182,7 +181,7 @@ class UrlStore(Store):
     def _stream(self, upload: Upload, *, in_ranges: bool) -> Sink:
         return StreamSink(upload, temporary=self._staged(f"upload-{os.urandom(8).hex()}"))
 
-    def _also_wanted(self, kept: Sequence[Receipt]) -> Collection[str]:
+    def _also_wanted(self) -> Collection[str]:
         return ()
 
     def _empty_staging(self) -> None:
@@ -252,7 +251,7 @@ class UrlStore(Store):
             return []
         listing = self._listing()
         stored = UrlFolder(self._client, listing)
-        leftovers = Leftovers(_StagedFolder(stored, name_for), stored.file)
+        leftovers = Leftovers(lambda path: stored.file(name_for(path)), stored.file, stored.names)
 
         def is_intact(receipt: Receipt) -> bool:
             listed = listing.get(name_for(receipt.path))
@@ -286,20 +285,6 @@ class UrlStore(Store):
             f"{self.label} already holds {some(sorted(name or 'a file' for name in names))}. A URL cannot be replaced "
             "in one step, so overwrite does not apply: choose another destination, or delete this one yourself."
         )
-
-
-class _StagedFolder(Folder):
-    """A remote output folder in which files that still have a temporary name can be opened by their final one."""
-
-    def __init__(self, folder: Folder, name_for: Callable[[str], str]) -> None:
-        self.label = folder.label
-        self.origin = folder.origin
-        self.names = folder.names
-        self._folder = folder
-        self._name_for = name_for
-
-    def file(self, name: str) -> ByteSource:
-        return self._folder.file(self._name_for(name))
 
 
 class _ObjectLog(Log):
