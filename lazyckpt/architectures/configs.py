@@ -17,7 +17,7 @@ def _inner_key(section: Config) -> str | None:
 
 
 def sections(config: Config | None) -> list[Config]:
-    """The config, followed by each nested section on the way to the language model's."""
+    """Lists the config and each sub-config, such as `text_config`, down to that of the language model."""
     found = [config or {}]
     while key := _inner_key(found[-1]):
         found.append(found[-1][key])
@@ -45,7 +45,7 @@ def _first_value(searched: Iterable[Config], keys: tuple[str, ...]) -> Any:
 
 
 def with_language_settings(config: Config, settings: Config) -> Config:
-    """Sets keys in the config and its nested language-model sections, adding `vocab_size` only innermost."""
+    """Sets keys in a config and in its `text_config` or the like. Outer levels never gain a new `vocab_size`."""
     key = _inner_key(config)
     if key is None:
         return {**config, **settings}

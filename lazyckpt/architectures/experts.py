@@ -41,7 +41,7 @@ def experts_module(name: str) -> str | None:
 
 
 def holder_of(name: str, stacks: Sequence[str]) -> str | None:
-    """The name of the `experts` module that a tensor belongs to, or None. `stacks` are fused tensors' endings."""
+    """The `experts` module that an MoE tensor belongs to, or None. `stacks` are name suffixes of fused experts."""
     for ending in stacks:
         if name.endswith(f".{ending}"):
             return f"{name.removesuffix(ending)}experts"

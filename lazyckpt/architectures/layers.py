@@ -110,7 +110,7 @@ class LayerSettings:
         return None
 
     def _is_by_layer(self, key: str, length: int) -> bool:
-        """Whether a list has an item for each layer. It may go on with the multi-token layers."""
+        """Whether a config's list has one item per decoder layer, plus perhaps the multi-token prediction layers."""
         if _NOT_BY_LAYER.search(key):
             return False
         extra = self._section.get("num_nextn_predict_layers")

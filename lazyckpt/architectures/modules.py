@@ -40,9 +40,9 @@ class ModuleClass(StrEnum):
 
 
 class Modules:
-    """The modules of the model that transformers builds for a config.
+    """Predicts, without importing transformers, which modules it builds for a config and which tensors fill them.
 
-    For a model type that the table lacks, every name stays as it is and every module is a plain Linear.
+    For an unknown model type, it assumes that no tensor is renamed and that every module is a plain Linear.
     """
 
     def __init__(self, config: Config | None) -> None:
@@ -89,7 +89,7 @@ class Modules:
         return any(stated) if stated else self.facts.tied
 
     def stated(self, dotted_key: str) -> Any:
-        """The config's value under a dotted key, or None."""
+        """Looks up a dotted key such as `text_config.vocab_size` in the model's config. None if it is absent."""
         value: Any = self._config
         for key in dotted_key.split("."):
             value = value.get(key) if isinstance(value, dict) else None
@@ -101,7 +101,7 @@ class Modules:
 
     @property
     def language_type(self) -> str:
-        """The model type of the language model, which may be a part of the whole."""
+        """The `model_type` of the language model: that of `text_config` in a multimodal model, else the model's own."""
         _, usual = self.facts.parts.get("text_config", ("", self.model_type))
         stated = sections(self._config)[-1].get("model_type")
         return str(stated) if stated and stated != self.model_type else usual
@@ -131,7 +131,7 @@ class Modules:
         return facts.base + name if is_in_base else name
 
     def by_kind(self, stored: Collection[str]) -> list[list[str]]:
-        """Groups tensor names that differ only in layer or expert number, and that transformers so loads alike."""
+        """Groups tensor names that differ only in layer or expert number, and that transformers loads alike."""
         text = "\n".join(stored)
         kinds = (_EXPERT_NUMBER.sub("*", text) if self._numbers_matter else kind_of(text)).split("\n")
         if len(kinds) != len(stored):  # There are no names, or one has a line break.
@@ -159,7 +159,7 @@ class Modules:
         return not (is_converted or has_subclass or facts.float32 or facts.initialised or facts.unreadable)
 
     def kind(self, module: str) -> str:
-        """A loaded module's name as the table spells it: without the base prefix, and with `*` for numbers."""
+        """Turns a module name such as `model.layers.3.mlp` into its general form, `layers.*.mlp`."""
         return kind_of(self.short_name(module))
 
     def class_of(self, module: str) -> ModuleClass:
@@ -173,16 +173,17 @@ class Modules:
         return self.class_of(module_of(found.names[0]))
 
     def is_among(self, module: str, kinds: Collection[str]) -> bool:
-        """Whether a loaded module is of one of these `kinds`, or lies within one."""
+        """Whether a module, or one of its parents, matches one of these general names, such as `layers.*.mlp`."""
         return bool(kinds) and any(ancestor in kinds for ancestor in ancestors_of(self.kind(module)))
 
     def is_within_fused_experts(self, module: str) -> bool:
         return self.is_among(module, self.facts.modules.get(ModuleClass.FUSED, ()))
 
     def other_linear_names(self, dense: Collection[str], quantized: Iterable[str]) -> list[str]:
-        """The new names of dense linear layers that transformers renames on loading, which a skip list needs too.
+        """The names that transformers gives dense linear layers on loading, where those differ from the stored ones.
 
-        Such a list also has the ending of each name, and a pattern for each of `SUBTREES` that is wholly dense.
+        A quantization config must list these as unquantized too. Left out are names that the list covers anyway: by
+        their suffix, or by the pattern for a wholly dense vision tower or shared block.
         """
         renamed = [names for names in self.by_kind(dense) if self._is_renamed_linear(names[0])] if self.rules else []
         if not renamed:
@@ -207,7 +208,7 @@ class Modules:
 
 
 def _with_part(whole: Facts, key: str, prefix: str, part: Facts) -> Facts:
-    """Merges a sub-model's table entry into its parent's, when the config swaps in another type of sub-model."""
+    """Merges what is known of a sub-model's modules into its parent's, as when `text_config` names another type."""
 
     def swapped(ours: Iterable[str], theirs: Iterable[str]) -> list[str]:
         return [*(kind for kind in ours if not kind.startswith(prefix)), *(prefix + kind for kind in theirs)]

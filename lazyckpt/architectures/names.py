@@ -120,7 +120,7 @@ def module_of(name: str) -> str:
 
 
 def leaf_of(name: str) -> str:
-    """The last part of the name of a parameter's module, such as `q_proj`."""
+    """The last component of a parameter's module name: `q_proj` for `layers.0.self_attn.q_proj.weight`."""
     return name.rpartition(".")[0].rpartition(".")[2]
 
 
@@ -130,14 +130,14 @@ def kind_of(name: str) -> str:
 
 
 def numbered_as(kind: str, name: str) -> str:
-    """Fills each `*` of `kind` with the layer and expert numbers in `name`."""
+    """Fills each `*` of a pattern such as `layers.*.mlp` with the layer and expert numbers found in `name`."""
     for number in _NUMBER.findall(name):
         kind = kind.replace("*", number, 1)
     return kind
 
 
 def ancestors_of(module: str) -> list[str]:
-    """The modules around this one, the outermost first, and then itself."""
+    """Lists a module's parents and then itself: `a`, `a.b` and `a.b.c` for `a.b.c`."""
     parts = module.split(".")
     return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
 
@@ -172,7 +172,7 @@ def unwrapped(name: str) -> str:
 
 
 def is_in_tower(name: str) -> bool:
-    """Whether a name lies in a part for images or sound, or in its connection to the language model."""
+    """Whether a tensor belongs to a vision or audio encoder, or to its projector into the language model."""
     return SUBTREES[0].match(name) is not None
 
 
@@ -195,9 +195,9 @@ def head_beside(embedding: str) -> str | None:
 
 
 def joined_sets(names: Iterable[str], known: Iterable[Sequence[str]] = ()) -> list[list[str]]:
-    """Partitions the names of weights into the sets that a serving engine may join into one matrix.
+    """Groups weight names into the sets that a serving engine fuses into one matrix, such as q, k and v.
 
-    `known` has the last parts of the names of siblings that are joined in this model, besides the usual ones.
+    `known` lists further sets that this model fuses, by their last names, such as `("w1", "w3")`.
     """
     sets = _usual_sets(names)
     if unusual := [leaves for leaves in known if (tuple(leaves), ()) not in _JOINED]:

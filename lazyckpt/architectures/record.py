@@ -18,7 +18,7 @@ class Shaped(Protocol):
 
 @dataclass(frozen=True)
 class ExpertLayout:
-    """How a layer's fused stacks of experts relate to the matrices of single experts."""
+    """How an MoE layer's fused 3-D expert tensors map to per-expert matrices: their names and orientation."""
 
     gate: str = "gate_proj"
     up: str = "up_proj"
@@ -32,7 +32,7 @@ class ExpertLayout:
 
     @property
     def single_only_if_quantized(self) -> bool:
-        """Whether a dense model needs stacks, though a quantized one may have single experts."""
+        """Whether transformers loads this model's experts as separate matrices only from a quantized checkpoint."""
         return self.methods is not None
 
 

@@ -55,7 +55,7 @@ class Rule:
         return self.pattern.endswith(r".weight\b")
 
     def applied(self, name: str, base: str) -> tuple[str, ...] | None:
-        """What the rule turns `name` into, or None if it does not match. `base` is the base model's prefix."""
+        """Applies a transformers conversion rule to a tensor name, or None. `base` is a prefix such as `model.`."""
         start = next((start for start in self._starts(base) if name.startswith(start)), None)
         if start is None:
             return None
@@ -77,7 +77,10 @@ WHOLE_MODEL = "*"
 
 
 def converted(name: str, rules: Sequence[Rule], base: str) -> Loaded:
-    """Applies transformers' rules to a stored name: every renaming in turn, then the first other rule that matches."""
+    """Predicts which parameters transformers loads a stored tensor into, by applying its conversion rules.
+
+    Every renaming applies in turn, and then the first matching rule that splits, joins, stacks or rearranges.
+    """
     renamed = None
     for rule in rules:
         is_due = rule.operation is Operation.RENAME or (rule.operation is Operation.OR_RENAME and not renamed)
@@ -90,5 +93,5 @@ def converted(name: str, rules: Sequence[Rule], base: str) -> Loaded:
 
 
 def parse_rules(rows: Iterable[Sequence[str]]) -> list[Rule]:
-    """Builds rules from the table's rows of operation, scope, pattern and targets."""
+    """Parses transformers' weight conversion rules from JSON rows of operation, scope, pattern and targets."""
     return [Rule(Operation(operation), scope, pattern, tuple(targets)) for operation, scope, pattern, *targets in rows]

@@ -12,7 +12,7 @@ from lazyckpt.graph.regions import Shape
 
 
 class Role(Enum):
-    """The part that a tensor plays in its model. Each value completes "it is ..." in a plan."""
+    """What a tensor is in its model, such as a linear weight, an embedding or a router. Values are text for users."""
 
     LINEAR = "a linear weight"
     CONV1D = "a Conv1D weight, stored transposed"
@@ -84,7 +84,7 @@ class Roles:
         self._by_kind: dict[tuple[str, int, bool], Role] = {}
 
     def of(self, name: str, shape: Shape) -> Role:
-        """The role of a float tensor, by its dense name and shape."""
+        """Classifies a float tensor as a linear weight, embedding, router and so on, by its name and shape."""
         if len(shape) not in (2, 3):
             return Role.OTHER
         # Layers and experts differ only in their numbers, so few names need the patterns.
@@ -99,7 +99,7 @@ class Roles:
         return role
 
     def is_draft(self, name: str) -> bool:
-        """Whether a tensor of any kind lies in a multi-token layer or a draft head."""
+        """Whether a tensor belongs to a multi-token prediction layer or a speculative decoding head."""
         layer = _LAYER_NUMBER.search(name)
         if layer and self._first_draft_layer and int(layer[1]) >= self._first_draft_layer:
             return True
@@ -152,7 +152,7 @@ class Roles:
 
 
 def _first_draft_layer(config: Config | None) -> int | None:
-    """The number of the first built-in multi-token layer, which follows the model's own. None without any."""
+    """The index of the first multi-token prediction layer, which follows the decoder layers. None if there is none."""
     layers = setting(config, "num_hidden_layers")
     if setting(config, "num_nextn_predict_layers") and isinstance(layers, int):
         return layers

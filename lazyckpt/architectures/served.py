@@ -39,7 +39,7 @@ class Rename(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerKind:
-    """A layer of vLLM's model, and the stored modules that fill it."""
+    """One type of layer in vLLM's model, such as `layers.*.qkv_proj`, and the checkpoint modules loaded into it."""
 
     name: str
     """What vLLM calls it when it looks in the quantization config."""
@@ -101,7 +101,7 @@ class Served:
 
     @cached_property
     def joined_leaves(self) -> tuple[tuple[str, ...], ...]:
-        """The last parts of the names of each set of siblings that is joined into one matrix."""
+        """The sets of sibling layers that vLLM fuses into one matrix, such as `("q_proj", "k_proj", "v_proj")`."""
         sets = [layer.stored_leaves or layer.sources for layer in self.layers] or list(self.joins.values())
         leaves = [tuple(name.rpartition(".")[2] for name in names) for names in sets if len(names) > 1]
         if self.experts:
@@ -114,7 +114,7 @@ class Served:
 
     @cached_property
     def expert_layout(self) -> ExpertLayout | None:
-        """How vLLM's stacks match single experts. None unless both were seen to give it the same model."""
+        """How the fused expert tensors that vLLM loads map to per-expert matrices. None unless it loads both forms."""
         experts = self.experts
         if experts is None or not experts.singles or not experts.stacks:
             return None
@@ -124,7 +124,7 @@ class Served:
 
 
 def served_as(config: Config | None) -> Served:
-    """How vLLM loads the first of the config's classes that it registers."""
+    """Looks up how vLLM loads a model, by the first class in the config's `architectures` that vLLM supports."""
     classes = (config or {}).get("architectures")
     for name in classes if isinstance(classes, list) else ():
         if isinstance(name, str) and (served := _served(name)):
@@ -148,7 +148,7 @@ def _served(name: str) -> Served | None:
 
 
 def served_from(name: str, record: Config) -> Served:
-    """Parses one class's entry of the table."""
+    """Parses one model class's record in `vllm.json`, which describes how vLLM loads that class's weights."""
     return Served(
         name,
         [Rename(*rule) for rule in record.get("renames", ())],
@@ -160,6 +160,6 @@ def served_from(name: str, record: Config) -> Served:
 
 
 def _entry(key: str) -> Any:
-    """Parses one value of the table, whose outermost keys each start a line."""
+    """Reads the value of one top-level key of `vllm.json`, without parsing the rest of the file. None if absent."""
     _, found, rest = TABLE.read_text(encoding="utf-8").partition(f"\n{json.dumps(key)}: ")
     return json.JSONDecoder().raw_decode(rest)[0] if found else None

@@ -40,10 +40,10 @@ class SettingDifference(NamedTuple):
 
 
 class ModelSettings(Mapping[str, Any]):
-    """The keys of a config that change the model's results, with transformers' defaults written out.
+    """The keys of a config that change the model's outputs, with transformers' defaults filled in.
 
-    Keys are dotted, as `text_config.hidden_act` is. RoPE stands under `rope_parameters` alone. A key is absent if its
-    value cannot be told. Of a model type that transformers lacks, it has what the config states.
+    Keys are dotted, as in `text_config.hidden_act`, and all RoPE settings are under `rope_parameters`. A key whose
+    value cannot be derived is left out. For a model type that transformers lacks, no defaults are filled in.
     """
 
     def __init__(self, config: Config | None) -> None:
@@ -52,7 +52,7 @@ class ModelSettings(Mapping[str, Any]):
 
     @property
     def language_path(self) -> str:
-        """How the language model's keys begin here, even if transformers 4 wrote them at the top of the config."""
+        """The prefix of the language model's keys among these settings: `text_config.` or the like, or else empty."""
         return language_path(self._config) or ("text_config." if "text_config.hidden_size" in self else "")
 
     @property
@@ -90,7 +90,7 @@ def is_same(first: Any, second: Any) -> bool:
 
 
 def schema_for(section: Config, usual_line: str = "") -> ConfigSchema | None:
-    """Looks up the schema of a config section by its `model_type`, or else by the fallback name `usual_line`."""
+    """Looks up the defaults and aliases of a config or sub-config by its `model_type`, or else by `usual_line`."""
     stated = section.get("model_type")
     if "." in usual_line or not isinstance(stated, str) or not stated:  # A line with a dot is of a class of its own.
         return schema_of(usual_line) if usual_line else None
@@ -137,7 +137,7 @@ def _stated(section: Config) -> dict[str, Any]:
 
 
 def section_settings(section: Config, schema: ConfigSchema) -> dict[str, Any]:
-    """The settings of one section of a config, without those of the sections within it. Some may be `UNKNOWN`."""
+    """The settings of one config level that affect the model's outputs, with defaults and derived values filled in."""
     aliased = {key: section[alias] for alias, key in schema.aliases.items() if alias in section}
     values = {key: aliased.get(key, section.get(key, default)) for key, default in schema.defaults.items()}
     for key, switch in schema.switches.items():

@@ -15,7 +15,7 @@ _COMMON_KEYS = ("model_type", "is_encoder_decoder", "is_causal", "num_labels", "
 
 
 class _Place(NamedTuple):
-    """The section of a config in which a dotted key lies."""
+    """The sub-config that a dotted key such as `text_config.rope_theta` points into, and the rest of that key."""
 
     path: str
     """How the keys of that section begin, such as `text_config.`."""
@@ -27,7 +27,7 @@ class _Place(NamedTuple):
 
     @property
     def settings_path(self) -> str:
-        """The prefix of this section's keys in `ModelSettings`."""
+        """The prefix, such as `text_config.`, that this sub-config's keys have in the flattened model settings."""
         return self.path + (_TEXT if self.is_flat else "")
 
     @property
@@ -109,7 +109,7 @@ def why_ignored(before: Config, after: Config, dotted_key: str, value: Any) -> s
 
 
 def _language_models_key(config: Config, dotted_key: str) -> str | None:
-    """The dotted key of a top-level setting within the language model's section, if that section has it."""
+    """Turns a key such as `rope_theta` into `text_config.rope_theta`, if the language model has it. Else None."""
     path = language_path(config)
     inner = _place_of(config, path + dotted_key)
     has_key = inner.key in inner.section or (inner.schema and inner.key in _keys_of(inner.schema))

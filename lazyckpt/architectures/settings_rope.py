@@ -113,7 +113,7 @@ def forgotten_parameters(section: Config, schemas: RopeSchemas) -> list[str]:
 def with_rope_key(section: Config, schemas: RopeSchemas, dotted_key: str, value: Any) -> Config:
     """Sets a RoPE key of a config, and updates its other spellings (transformers 4 and 5) to agree.
 
-    A new scaling keeps the model's base and the share of each head that is rotated, unless it states its own.
+    A new `rope_scaling` keeps the model's `rope_theta` and `partial_rotary_factor`, unless it states its own.
     """
     key = dotted_key.partition(".")[0]
     before = {label: _completed(section, label, schema) for label, schema in schemas.items()}

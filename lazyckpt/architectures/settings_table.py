@@ -14,7 +14,7 @@ ALL_LAYERS = ""
 
 @dataclass(frozen=True)
 class RopeSchema:
-    """How the rotary position embedding (RoPE) of one type of layer is read."""
+    """How transformers reads the RoPE settings of one layer type from a config: their defaults and older keys."""
 
     unstated: Mapping[str, Any] = field(default_factory=dict)
     """Its parameters when the config has neither `rope_parameters` nor `rope_scaling`."""
@@ -52,7 +52,7 @@ class ConfigSchema:
 
 @functools.lru_cache(maxsize=32)
 def schema_of(model_type: str) -> ConfigSchema | None:
-    """Looks up a model type's schema. None if transformers has no such model type."""
+    """Looks up the defaults and aliases of a model type's config class. None if transformers lacks that type."""
     start = f"{json.dumps(model_type)}:"
     with SETTINGS_TABLE.open(encoding="utf-8") as file:
         line = next((line for line in file if line.startswith(start)), None)

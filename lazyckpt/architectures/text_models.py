@@ -27,7 +27,7 @@ _NOT_FOR_TEXT = ("vision_", "image_", "video_", "audio_", "auto_map", "_name_or_
 
 
 class TextModel:
-    """The language model of a multimodal one, as a model of its own. With `is_tied`, its files have no head."""
+    """The config and tensor names that a multimodal model's language model has when it is extracted to stand alone."""
 
     def __init__(self, whole: Modules, config: Config, *, is_tied: bool) -> None:
         if not whole.is_known:

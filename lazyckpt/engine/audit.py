@@ -23,7 +23,7 @@ from lazyckpt.storage.jsonfile import read_object
 
 @dataclass(frozen=True)
 class Audit:
-    """The result of checking an output against its own records. It is true when nothing differs."""
+    """The result of checking a saved checkpoint's files against their recorded checksums. True if none differs."""
 
     checked: Sequence[str]
     failures: Mapping[str, str]
@@ -57,7 +57,7 @@ class Audit:
 
 
 def audit(folder: Folder, entry: str | None, limits: Limits, progress: Progress) -> Audit:
-    """Checks an output against the checksums within its container, or else those in the folder's manifest."""
+    """Checks a saved checkpoint's files against the checksums that were recorded in them or in its manifest."""
     expected = own_checksums(folder, entry)
     if expected is None:
         return _audit_by_manifest(folder, limits, progress)

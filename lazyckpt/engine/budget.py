@@ -120,10 +120,7 @@ def fixed_bytes(census: ProducerCensus, limits: Limits, reserved: int) -> int:
 
 
 def stage_memory(census: ProducerCensus, spare: int) -> int:
-    """The memory granted to intermediate tensors (stages): all that they need, or 0 to put them on disk.
-
-    They may take half, so that the threads keep chunks of a useful size.
-    """
+    """The memory granted to intermediate tensors: all they need if that is at most half of `spare`, else 0 (disk)."""
     if census.stage_bytes > spare // 2:
         return 0
     return census.stage_bytes
@@ -134,9 +131,9 @@ def default_cap() -> int:
 
 
 def refuse_planning_beyond(limits: Limits, needed: int) -> None:
-    """Refuses a job at once if planning it, which takes `needed` bytes, would pass the cap.
+    """Refuses a job up front if planning alone, at `needed` bytes, would exceed the user's `max_memory`.
 
-    A small job is planned regardless, since that gives the least cap for all of it.
+    A job with a small plan is let through, so that the later refusal can state the memory that the whole job needs.
     """
     if limits.max_memory is not None and needed > max(limits.max_memory, _BOOKKEEPING):
         raise RefusedError(

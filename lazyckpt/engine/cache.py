@@ -26,7 +26,7 @@ class Result(NamedTuple):
 class ResultCache:
     """A thread-safe cache of computed arrays, which holds at most `capacity` bytes and drops the oldest first.
 
-    A result also goes away with its producer, so a checkpoint that was dropped leaves nothing here.
+    Its keys are weak references to graph nodes, so an entry also goes when its checkpoint is garbage collected.
     """
 
     def __init__(self, capacity: int) -> None:

@@ -46,10 +46,9 @@ class ProducerKind:
 
 
 class ProducerCensus:
-    """A survey of a job's computation graph for planning: its operations grouped by kind, and their memory.
+    """A survey of a job's computation graph for planning: its operations grouped by structure, and their memory.
 
-    It visits every producer of a job, of which there may be millions. All other planning looks
-    at one example of each kind.
+    A job may have millions of operations. They are visited once here, and later planning uses one example per group.
     """
 
     def __init__(self, nodes: Iterable[Node]) -> None:
@@ -92,14 +91,14 @@ class ProducerCensus:
         return [kind.example for kind in self.kinds]
 
     def links(self) -> Iterator[Producer]:
-        """Yields each representative operation, and the upstream operations that are computed with it."""
+        """Yields one example of each distinct graph operation, and the upstream operations that are fused into it."""
         for example in self.examples:
             yield from chain(example)
 
     def _add(self, producer: Producer, counted: set[Precomputed]) -> int:
-        """Counts a graph operation, and the statistics and intermediates it needs that are not yet `counted`.
+        """Counts a graph operation, and any statistics (such as a global scale) it needs that are not yet `counted`.
 
-        Returns the bytes that the partial results of those passes hold in memory.
+        Returns the bytes of memory that computing those statistics holds.
         """
         if 0 in producer.shape:
             return 0

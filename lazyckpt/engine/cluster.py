@@ -71,7 +71,7 @@ class _Assignment(NamedTuple):
 
 
 class _Dispatcher:
-    """Gives each idle worker one file at a time, once that worker has been inspected."""
+    """Hands each idle Dask worker one output file at a time, after checking its version and file access."""
 
     def __init__(self, client: Any, files: Sequence[OutputFile], store: Store, limits: Limits) -> None:
         self._client = client
@@ -100,7 +100,7 @@ class _Dispatcher:
             self._submit(self._waiting.popleft(), worker)
 
     def collect(self, distributed: Any) -> Iterator[Receipt]:
-        """Yields the receipts of finished tasks. Waits no more than a second, since workers also come and go."""
+        """Yields the size and checksum of each file that a Dask worker has finished. Waits at most a second."""
         self._news.wait(1)
         self._news.clear()
         for future in [future for future in self._running if future.done()]:
@@ -154,7 +154,7 @@ def _connected(distributed: Any, scheduler: Any) -> Iterator[Any]:
 
 
 def _sources(files: Sequence[OutputFile]) -> list[ByteSource]:
-    """Picks the input files that each Dask worker must be able to read: all local ones, and one a remote folder."""
+    """Picks input files to test Dask workers' access with: every local file, and one from each remote folder."""
     samples = {}
     for file in files:
         for node in file.nodes():
@@ -201,7 +201,7 @@ def _inspect(client: Any, workers: Sequence[str], inspection: _PickledArguments)
 
 
 def _outcome(distributed: Any, future: Any, file: OutputFile) -> Receipt | None:
-    """A finished task's receipt. None if it was lost with its worker, so that Dask is writing the file again."""
+    """The size and checksum of the file that a Dask task wrote. None if its worker was lost and Dask is retrying."""
     try:
         outcome: Receipt | LazyCkptError = future.result(timeout=5)
     except TimeoutError:
@@ -233,7 +233,7 @@ def _find_fault(inspection: _PickledArguments, version: str) -> str | None:
 
 
 def _write_file(arguments: _PickledArguments, run: str) -> Receipt | LazyCkptError:
-    """On a worker: writes one file. It returns an error, which Dask would log as a crash if it were raised."""
+    """On a Dask worker: writes one output file. Errors are returned, since Dask logs raised ones as crashes."""
 
     def stop_if_asked(count: int) -> None:
         if run in _stopped_runs:

@@ -21,14 +21,12 @@ _SMALL_PASS = 256 * KIB
 
 
 class Computation:
-    """The plan for computing `nodes` within `limits`: on which device, and in what chunks.
+    """Plans and runs the computing of lazy tensors (`nodes`) within `limits`: on which device, and in what chunks.
 
-    Making one reads no weight, and refuses limits that are too tight. `reserved` is the memory
-    that the caller itself needs under the cap. With `count_compiler`, the cap must also cover the
-    process that compiles kernels, if one of them has never been compiled on this machine.
-
-    The works that the nodes read, such as GPTQ, run first, under the same limits unless there are `work_limits`.
-    If they are `resumable`, their results outlive the process until `Work.release`.
+    Planning reads no weight, and refuses limits that are too tight. `reserved` is memory that the caller needs under
+    the cap. With `count_compiler`, the cap must also cover the kernel compiler, if it has to run. Any calibration or
+    GPTQ that the tensors depend on runs first, under `work_limits` if given. If `resumable`, its results stay on disk
+    for a later process.
     """
 
     def __init__(
@@ -57,7 +55,7 @@ class Computation:
 
     @property
     def download_bytes(self) -> int:
-        """The bytes that computing every node once downloads."""
+        """The bytes that must be downloaded from remote sources to compute all planned tensors once."""
         chunker = self.budget.chunker
         fetched = sum(kind.count * chunker.tiling(kind.example).download for kind in self._census.kinds)
         return fetched - self._census.reread_bytes
@@ -107,12 +105,11 @@ class Computation:
         on_failure: Callable[[], None] = lambda: None,
         statistics: ResultCache | None = None,
     ) -> None:
-        """Computes each task and delivers its chunks, or raises the first failure.
+        """Computes tensors chunk by chunk on worker threads, passing each to its task's callback. Raises any failure.
 
-        A task's producer is what `producer_of` gives for one of the planned nodes. A queue's tasks
-        are drawn in order, and only as threads become free. A caller that starts threads of its own passes
-        their `pool`: the run then waits for them too. `on_failure` must wake whatever a delivery
-        may be waiting for. `statistics` carries their values from one run to the next.
+        Tasks must be for the planned tensors (see `producer_of`), and each queue is drawn in order as threads become
+        free. A caller with threads of its own passes their `pool`, to have them awaited too. `on_failure` must wake any
+        blocked callback. `statistics` caches values such as global scales between runs.
         """
         self.run_works(progress=None)
         pool = pool or ThreadPool()

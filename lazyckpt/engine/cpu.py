@@ -57,7 +57,7 @@ class _WarmUp(CpuDevice):
 
 
 class _CacheCheck(_WarmUp):
-    """A warm-up that runs no kernel, and only notes whether one has never been compiled."""
+    """A dry-run CPU device that runs no kernel, and only notes whether any kernel still has to be compiled."""
 
     must_compile = False
 
@@ -72,7 +72,7 @@ class _CacheCheck(_WarmUp):
 
 
 def load_kernels(census: ProducerCensus) -> None:
-    """Compiles a job's kernels before its buffers fill, so that the compiler does not add to them."""
+    """Compiles or loads a job's CPU kernels up front, so that the compiler's memory does not add to the buffers'."""
     _WarmUp(0).warm_up(census)
 
 

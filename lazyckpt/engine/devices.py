@@ -21,7 +21,7 @@ _LEAST_FREE = 64 << 20
 
 
 def choose_executor(census: ProducerCensus, limits: Limits, reserved: int = 0) -> Executor:
-    """The executor for `limits.device`. `reserved` is the memory that the caller needs under the cap."""
+    """Chooses the CPU or GPUs for a job, and sizes its threads and chunks. `reserved` is the caller's own memory."""
     if limits.device == "cpu":
         return CpuExecutor(census, make_budget(census, limits, reserved), "as requested")
     if limits.device == "auto":
@@ -47,7 +47,7 @@ def parse_indexes(device: str) -> list[int] | None:
 
 
 def _choose_freely(census: ProducerCensus, limits: Limits, reserved: int) -> Executor:
-    """The executor for device `auto`. torch is imported only when nothing else speaks against a GPU."""
+    """Picks GPUs or the CPU for device `auto`. It imports torch only if the job is large enough to gain from a GPU."""
     reason = _reason_to_stay_on_cpu(census, limits)
     if reason is None:
         try:

@@ -36,7 +36,7 @@ def copy_patterns(copy: str | Iterable[str] | None) -> list[str]:
 
 
 def with_copies(model: Model, patterns: Collection[str]) -> Model:
-    """Adds the source's other files that match a pattern of `copy`. Refuses a pattern that matches none."""
+    """Adds to the output the source files that match the `copy` option's globs. Refuses a glob that matches none."""
     paths = {*model.spare_files, *model.files, *model.linked_configs}
     for pattern in patterns:
         if not any(_matches(path, [pattern]) for path in paths):
@@ -85,9 +85,9 @@ def mentioned_repos(model: Model) -> Iterator[str]:
 
 
 def redacted(model: Model, private_repos: Collection[str]) -> Model:
-    """The model without local paths in its side files, and without any name of the `private_repos`.
+    """Removes local paths from a checkpoint's side files, and the names of `private_repos` from all of it.
 
-    Its own configs lost their paths on opening, so one that is there now was set by the user.
+    Paths in the model's main configs are kept: the original ones were removed on opening, so the user set these.
     """
     files = dict(model.files)
     hazards = list(model.hazards)
@@ -116,7 +116,7 @@ def redacted(model: Model, private_repos: Collection[str]) -> Model:
 
 
 def _redactable(model: Model) -> Iterator[tuple[str, bytes]]:
-    """The path and content of each config and card among the side files."""
+    """Yields the path and bytes of each config file and model card that may have to be stripped of private data."""
     for path, file in model.files.items():
         name = basename(path)
         is_config = name in (*filenames.CONFIGS, NEMO_CONFIG) or name.endswith("_config.json")

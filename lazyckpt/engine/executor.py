@@ -8,7 +8,7 @@ from lazyckpt.engine.schedule import Schedule
 
 
 class Executor(ABC):
-    """Computes a schedule's chunks on one kind of device, within a budget."""
+    """The base of the CPU and GPU back ends, whose threads compute tensors chunk by chunk within a memory cap."""
 
     device: str
     """The device as the user names it, such as `cpu` or `cuda:0,1`."""
@@ -18,4 +18,4 @@ class Executor(ABC):
 
     @abstractmethod
     def workers(self, schedule: Schedule) -> list[Callable[[], None]]:
-        """One function for each thread, which computes chunks until the schedule has no more."""
+        """Returns one function for each worker thread, which computes chunks from the queue until none is left."""

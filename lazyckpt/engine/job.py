@@ -33,7 +33,7 @@ _BYTES_PER_TENSOR = 300  # What planning takes for it, and later its task while 
 
 
 class Job:
-    """Computes and writes an `Output` under one set of limits. Making one only plans it, and changes nothing."""
+    """One save of a checkpoint: the constructor only plans it, and `run` computes, writes and publishes the files."""
 
     def __init__(self, model: Model, location: str | os.PathLike[str], options: SaveOptions) -> None:
         self._started = time.monotonic()

@@ -82,7 +82,7 @@ def _compute_parts(node: Node, joint: Joint, index: int) -> Result:
 
 
 def _run(node: Node, task: Task) -> frozenset[Hazard]:
-    """Runs the task that computes `node`, and returns the hazards that it found."""
+    """Computes one lazy tensor on the CPU, and returns the hazards (signs of a wrong model) found in its values."""
     limits = Limits(threads=1) if _is_quick(task) else Limits()
     computation = Computation([node], limits, count_compiler=False, work_limits=DEFAULT_LIMITS)
     computation.run([task], statistics=_statistics)
@@ -90,7 +90,7 @@ def _run(node: Node, task: Task) -> frozenset[Hazard]:
 
 
 def _is_quick(task: Task) -> bool:
-    """Whether starting more threads would take longer than they save."""
+    """Whether a tensor is so cheap to compute that starting several threads would cost more than it saves."""
     if math.prod(task.producer.shape) > _ELEMENTS_FOR_ONE_THREAD:
         return False
     precomputed = [link for link in chain(task.producer) if isinstance(link, Precomputed)]

@@ -16,7 +16,7 @@ from lazyckpt.hazards import Allow
 
 @dataclass(frozen=True)
 class Option:
-    """An option's default and help, from which its keyword and its flag are made."""
+    """The default and help text of one option, from which its Python keyword and command-line flag are made."""
 
     default: Any
     summary: str
@@ -162,7 +162,7 @@ def lists_options(declared: type[RunOptions]) -> Callable[[Function], Function]:
 
 
 def _declarations(declared: type[RunOptions]) -> Iterator[tuple[str, Any, Option]]:
-    """Each option's name, type and description."""
+    """Yields the name, type, and default with help text of each option that a TypedDict of options declares."""
     for name, annotation in declared.__annotations__.items():
         value_type, option = get_args(annotation)
         yield name, value_type, option

@@ -47,11 +47,11 @@ class Output:
 
     @cached_property
     def identity(self) -> JobIdentity:
-        """The recipe, inputs and layout, by which a later run recognises this output's journal."""
+        """A fingerprint of the transforms, inputs and output files, by which a rerun finds progress to resume."""
         return job_identity(self.model, self.layout.files, self._settings)
 
     def check(self) -> None:
-        """Refuses a destination that cannot take the output, with an `OccupiedError` if it holds another."""
+        """Refuses a destination that cannot be written, with an `OccupiedError` if a checkpoint is already there."""
         self.store.check(self.model.local_inputs, self.layout)
 
     def _with_shareable_files(self, model: Model, writer: Writer, copy: Sequence[str]) -> Model:

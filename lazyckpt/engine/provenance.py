@@ -14,7 +14,7 @@ MANIFEST_VERSION = 1
 
 
 def provenance(model: Model) -> dict[str, Any]:
-    """The source and recipe that an output records. It holds no time, secret or local path."""
+    """The source model and list of transforms to record in a saved checkpoint, free of times, secrets and paths."""
     return {
         "format_version": MANIFEST_VERSION,
         "lazyckpt_version": __version__,
@@ -24,7 +24,7 @@ def provenance(model: Model) -> dict[str, Any]:
 
 
 def job_identity(model: Model, files: Sequence[OutputFile], settings: Mapping[str, Any]) -> JobIdentity:
-    """The recipe, layout and inputs of a job, kept apart so that a later run can say which of them changed."""
+    """Fingerprints a save's transforms, output files and inputs separately, so a rerun can say which changed."""
     renames = [json.dumps(dict(step.renamed)) for step in model.steps]
     recipe = digest_of([json.dumps([provenance(model), settings]), *renames])
     inputs = {(source.label, source.identity): source for source in model.sources}

@@ -32,7 +32,7 @@ class FileSlot(NamedTuple):
 
 
 class Portion(NamedTuple):
-    """A unit of writing: one graph operation, or a region of a large one, and its tensors' places in the file."""
+    """One unit of writing: a graph operation, or a slice of a large one, with its outputs' offsets in the file."""
 
     producer: Producer
     slots: Sequence[FileSlot]
@@ -68,7 +68,7 @@ def ranges_of(file: OutputFile) -> Iterator[tuple[list[Portion], Spans]]:
 
 
 def result_of(producer: Producer, output: int, region: Region) -> tuple[DType, Shape, Region]:
-    """The dtype and shape of one output of a graph operation, and the part of it that `region` computes."""
+    """The dtype and shape of one output of a graph operation, such as the scales, and its slice within `region`."""
     if isinstance(producer, Joint):
         result = producer.outputs[output]
         return result.dtype, result.shape(producer.shape), result.region(region)

@@ -27,7 +27,7 @@ def computes_same_bytes(
     write_whole: WriteFiles,
     progress: Progress,
 ) -> bool:
-    """Recomputes each receipt's file or range, and says whether all CRC32s still match."""
+    """Recomputes the files and byte ranges that an earlier run wrote, and says whether their CRC32s still match."""
     # A file without a checksum was copied on the Hub, from a commit that cannot have changed.
     receipts = [receipt for receipt in receipts if receipt.crc32 is not None]
     expected = {(receipt.path, receipt.spans): receipt.crc32 for receipt in receipts}

@@ -26,7 +26,7 @@ _NEW_NAME = re.compile(r" (to|into) \S*[./]\S*$")
 
 @dataclass(repr=False, eq=False)
 class Plan:
-    """The result of `Checkpoint.explain`. Sizes are in bytes."""
+    """What a save would do, as `Checkpoint.explain` returns it: files, memory and device. Sizes are in bytes."""
 
     _model: Model
     _risks: list[str]
@@ -76,7 +76,7 @@ class Plan:
 
     @property
     def left_alone(self) -> dict[str, str]:
-        """For each tensor that a step skipped, the reason."""
+        """Maps each tensor that a transform such as `quantize` skipped to the reason why."""
         return {key: reason for step in self._model.steps for key, reason in step.left_alone.items()}
 
     @property
@@ -180,7 +180,7 @@ class Plan:
 
 @dataclass(repr=False, eq=False)
 class Report:
-    """The result of `Checkpoint.save`."""
+    """What `Checkpoint.save` did: the destination, the time and peak memory, warnings, and measured errors."""
 
     plan: Plan
     conclusions: InitVar[Conclusions]

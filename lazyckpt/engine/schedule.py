@@ -81,9 +81,9 @@ class Chunk(NamedTuple):
 
 
 class Schedule:
-    """The work queue of a run: each worker calls `take`, computes the chunk, and calls `complete`.
+    """The work queue from which threads `take` chunks of tensors to compute, and to which they report `complete`.
 
-    Each of the `queues` keeps its order. A worker gets a chunk of the one that the fewest others are working on.
+    Each of the `queues` of tasks is handed out in order. A thread gets its chunk from the least busy queue.
     """
 
     def __init__(
@@ -106,7 +106,7 @@ class Schedule:
         self._scratch: dict[ScratchArray, Stage] = {}
 
     def take(self) -> Chunk | None:
-        """The next chunk, or None when all are taken or the run has failed. It may have to wait."""
+        """Returns the next chunk for a worker thread to compute, blocking if need be. None when done or failed."""
         with self._taking:
             while self._queues and not self._pool.error:
                 busy = list(self._unfinished.values())
@@ -126,7 +126,7 @@ class Schedule:
         return values
 
     def compute_on(self, device: CpuDevice, chunk: Chunk) -> None:
-        """Computes a chunk on the CPU, and completes it."""
+        """Computes one chunk of a tensor on the CPU, and passes the result to its task's callback."""
         task = chunk.task
         precomputed = self.precomputed_for(chunk)
         device.compute(
@@ -151,7 +151,7 @@ class Schedule:
             yield from self._chunks_of(task, task.producer)
 
     def _chunks_of(self, task: Task, goal: Producer) -> Iterator[Chunk]:
-        """Yields a task's chunks, preceded by those of the statistics and intermediates that it needs."""
+        """Yields the chunks of one tensor to compute, after those of any global scale or intermediate that it needs."""
         producer = task.producer
         if 0 in producer.shape:
             return
@@ -178,7 +178,7 @@ class Schedule:
         findings: Findings,
         goal: Producer,
     ) -> Iterator[Chunk]:
-        """Yields the chunks that compute a statistic's or intermediate's inputs. `then` runs after the last."""
+        """Yields the chunks of a preliminary pass, such as row maxima for a global scale, then calls `then`."""
         countdown = Countdown(1, then)
         for partial_result, deliver in zip(node.partials, deliveries, strict=True):
             yield from self._chunks_of(Task(partial_result, deliver, findings, countdown), goal)
@@ -187,7 +187,7 @@ class Schedule:
     def _provide_statistic(
         self, statistic: Statistic, findings: Findings, goal: Producer
     ) -> Generator[Chunk, None, PendingValue]:
-        """Yields the chunks that compute a statistic, unless it is cached or under way. Returns its future."""
+        """Yields the chunks that compute a value such as a global scale, unless it is cached. Returns its future."""
         if statistic in self._remembered:
             return self._remembered[statistic]
         pending = PendingValue()
@@ -212,7 +212,7 @@ class Schedule:
         pending.set(value)
 
     def _remember(self, statistic: Statistic, pending: PendingValue) -> None:
-        """Caches a statistic's value. Only the latest are kept, since tasks that share one are adjacent."""
+        """Caches a whole-tensor statistic such as a global scale, and evicts the oldest ones beyond a size limit."""
         self._remembered[statistic] = pending
         self._remembered_bytes += statistic.nbytes
         while len(self._remembered) > ALWAYS_REMEMBERED:

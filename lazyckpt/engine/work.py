@@ -49,7 +49,7 @@ _RECORD = "record.json"
 
 @dataclass(frozen=True)
 class RunNeeds:
-    """The estimated memory and arithmetic of one run of the model."""
+    """The estimated memory and FLOPs of running the model over data once, for calibration, GPTQ or evaluation."""
 
     memory: int
     """The least memory that the run needs, in bytes."""
@@ -62,7 +62,7 @@ class RunNeeds:
 
 @dataclass(frozen=True)
 class RunBudget:
-    """The memory and disk granted to one run of the model."""
+    """The memory and disk granted to running the model over data once, for calibration, GPTQ or evaluation."""
 
     cap: int
     least: int
@@ -127,14 +127,14 @@ class _Folder:
 
 
 class Work(ByteSource):
-    """A long computation, such as GPTQ, whose results are read as a file. Reading it early runs it first."""
+    """A long computation, such as calibration or GPTQ, that writes its results to a scratch file when first needed."""
 
     has_exact_identity = True
     activity: str
     """The label of the work's progress bar."""
 
     def __init__(self, label: str, model: Model, facts: Sequence[str]) -> None:
-        """Sets up the computation. `model` and `facts` form its resume key, so must determine its results."""
+        """Sets up a calibration or GPTQ run. `model` and `facts` identify it for resuming, so must fix its results."""
         self.label = label
         self.size = 0
         self.finished_stages = 0
@@ -166,7 +166,7 @@ class Work(ByteSource):
         self._facts.append(fact)
 
     def reserve(self, shape: Shape, dtype: DType) -> Stored:
-        """Reserves space for a tensor that `compute` will write, and returns its node. It starts as zeros."""
+        """Allocates a zeroed result tensor in the scratch file of a calibration or GPTQ run, and returns it lazily."""
         node = Stored(self, self.size, shape, dtype)
         self.size += node.nbytes
         return node
@@ -207,7 +207,7 @@ class Work(ByteSource):
         return min(self.size, system.allocated_bytes(status))
 
     def release(self) -> None:
-        """Lets the results be deleted once nothing in this process refers to them."""
+        """Lets the scratch files of a calibration or GPTQ run be deleted, and no longer kept for resuming."""
         if self._folder:
             self._folder.is_wanted_again = False
 
@@ -297,8 +297,8 @@ def pending_works(sources: Iterable[ByteSource]) -> list[Work]:
 def refuse_short_disk(budgets: Mapping[Work, RunBudget], stages: int, output: tuple[Path, int] | None) -> None:
     """Refuses a job if the scratch disk cannot hold its calibration or GPTQ results and its other data.
 
-    The results stay until the job ends. Beside them lie first what a work stashes, and then the `stages` and,
-    if its folder is on the same disk, the `output`.
+    Besides those results, the disk needs room for the larger of two: the activations that spill while the model runs,
+    or the intermediate tensors (`stages`) plus the `output`, if that goes to the same disk.
     """
     root = scratch.scratch_root()
     output_bytes = output[1] if output and checks.share_a_disk(output[0], root) else 0

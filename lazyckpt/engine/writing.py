@@ -44,9 +44,10 @@ def write_files(
     listener: Listener,
     earlier_ranges: Mapping[str, Sequence[Receipt]] | None = None,
 ) -> None:
-    """Computes and writes each file, skipping its `earlier_ranges`. If that is None, no range is journalled.
+    """Computes and writes output files. An upload that a network outage breaks off is computed and sent again.
 
-    An upload that an outage breaks off is computed and sent again, for as long as outages are waited out.
+    `earlier_ranges` are the byte ranges that an interrupted run finished, which are skipped. If it is None, progress is
+    recorded by whole files only.
     """
     unfinished = {file.path: file for file in files}
     retries = None
@@ -167,7 +168,7 @@ def write_ranges(
 
 
 class _FileWriter:
-    """Writes one output file: opens its sink, makes its tasks, and returns its receipt."""
+    """Writes one output file: opens it, yields the tasks that fill it, and finally returns its size and checksum."""
 
     def __init__(self, file: OutputFile, store: Store, listener: Listener, earlier: Sequence[Receipt] | None) -> None:
         self._file = file
@@ -180,7 +181,7 @@ class _FileWriter:
         self._findings = Findings()
 
     def tasks(self, then: Callable[[], None]) -> Iterator[Task]:
-        """Yields the tasks that the file still needs. `then` is called once all of it has been written."""
+        """Yields the tasks that compute the file's unwritten tensors. `then` is called once all are written."""
         unwritten = Countdown(1, then)
         if self._in_ranges:
             for portions, spans in ranges.ranges_of(self._file):

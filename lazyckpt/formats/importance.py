@@ -70,7 +70,7 @@ class InputStatistics:
 
     @cached_property
     def names(self) -> Sequence[str]:
-        """The names of the matrices, in the order of the tensors `amax` and `tokens`."""
+        """The names of the calibrated weight matrices, sorted, which is the order of their stored statistics."""
         return sorted(name.removesuffix(_ENDING) for name in self.tensors if name.endswith(_ENDING))
 
     @cached_property
@@ -128,7 +128,7 @@ class MeanImportance(Node):
 
 
 class ImatrixKey(NamedTuple):
-    """Where an imatrix keeps the importance of one tensor."""
+    """Identifies one tensor's entry in llama.cpp's importance matrix file: its name, shape and expert index."""
 
     name: str
     """The tensor's name in llama.cpp."""

@@ -20,7 +20,7 @@ _NAMING_KEYS = ("quant_method", "format", "quant_algo", "checkpoint_format", "ve
 
 
 class Listing:
-    """A folder's stored tensors and config, in which each convention's `detect` looks for its quantized weights."""
+    """A checkpoint folder's raw tensors and config, with the lookups and checks used to detect quantized weights."""
 
     def __init__(
         self, tensors: Mapping[str, Node], config: Config | None, config_name: str, metadata: Mapping[str, str]
@@ -49,10 +49,10 @@ class Listing:
         dtype: DType | None = None,
         companions: tuple[str, ...] = (),
     ) -> Quantized:
-        """Builds a quantized weight from the stored tensors that `format` names.
+        """Builds a quantized weight from the stored tensors (codes, scales) that its format names.
 
-        `parts` are needed only if the codec cannot take the tensors as they are stored. `companions` are templates
-        of the names that the weight may have such tensors under.
+        `parts` replaces those tensors for decoding, if they must be reshaped first. `companions` are name templates of
+        optional tensors that belong to the weight, such as `{module}.input_scale`.
         """
         format = self._formats.setdefault(format, format)
         stored = tuple([self.tensors[spelled] for spelled in spell(format.names, name)])
@@ -60,7 +60,7 @@ class Listing:
         return Quantized(name, shape, format, parts or stored, stored, dtype, present)
 
     def find(self, templates: tuple[str, ...], name: str) -> list[tuple[str, str]]:
-        """The name templates for which this weight has a stored tensor, each with that tensor's name."""
+        """Fills in name templates such as `{weight}_scale`, and returns (template, name) for each that is stored."""
         if templates not in self._in_use:
             self._in_use[templates] = self._those_in_use(templates)
         templates = self._in_use[templates]
@@ -70,7 +70,7 @@ class Listing:
         return [(template, key) for template, key in spelled if key in self.tensors]
 
     def _those_in_use(self, templates: tuple[str, ...]) -> tuple[str, ...]:
-        """The name templates that match any stored tensor. Trying the others for each weight would be slow."""
+        """Keeps the name templates, such as `{weight}_scale`, whose suffix some tensor has, to speed up lookups."""
         endings = tuple(spell(templates, ""))
         names = [name for name in self.tensors if name.endswith(endings)]
         pairs = zip(templates, endings, strict=True)

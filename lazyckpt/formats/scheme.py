@@ -24,9 +24,9 @@ class Candidate(Dense):
 
 @dataclass(frozen=True)
 class Scheme(ABC):
-    """A format's name and options, as the user gives them to `quantize`. Its fields are the options.
+    """A quantization format as the user requests it, such as int4, with options such as `group_size` as fields.
 
-    A keyword-only field is no option: it follows from the model or from the loaders.
+    A keyword-only field is not a user's option: lazyckpt derives it from the model or the target engine.
     """
 
     name: ClassVar[str]
@@ -49,7 +49,7 @@ class Scheme(ABC):
 
     @abstractmethod
     def make_format(self) -> Format:
-        """Builds the quantized `Format` that this scheme's options describe."""
+        """Builds the `Format` (arithmetic and tensor names) for the requested quantization and its options."""
 
     @cached_property
     def format(self) -> Format:
@@ -73,7 +73,7 @@ class Scheme(ABC):
         return self
 
     def with_partial_blocks(self) -> "Scheme":
-        """A variant of the scheme that accepts matrices whose rows are no multiple of the block height."""
+        """A copy of this quantization request that accepts row counts that are no multiple of the block height."""
         return self
 
     def obstacle(self, weight: Candidate) -> str | None:
@@ -81,7 +81,7 @@ class Scheme(ABC):
         return self.format_for(weight).codec.obstacle(weight.node.shape)
 
     def loader_obstacle(self, weight: Candidate) -> str | None:
-        """Why a loader could not read this weight once it is quantized. `fake_quantize` ignores that."""
+        """Why inference engines could not load this weight quantized, as with an embedding. None if they can."""
         if weight.role in self.loadable_roles:
             return None
         return f"loaders of {self.name} cannot read {weight.role.value}"

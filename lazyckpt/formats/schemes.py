@@ -234,7 +234,7 @@ class MlxScheme(Scheme):
 
 @dataclass(frozen=True)
 class _Unstored(Convention):
-    """The convention of a codec that serves only `fake_quantize`. It refuses to be stored."""
+    """Refuses to save weights in a format that exists only for fake quantization, such as nf4-nemo."""
 
     def describe(self, change: Change) -> Config:
         name = change.added[0].format.name
@@ -281,7 +281,7 @@ _ALIASES: dict[str, tuple[str, Config]] = {
 
 
 def make_scheme(name: object, options: Mapping[str, Any]) -> Scheme | None:
-    """The scheme of that name or alias, or None if there is none. Refuses options that it does not take."""
+    """Builds the quantization request for a format name such as `int4` or `w4a16`. None for an unknown name."""
     spelled = name.lower().replace("_", "-") if isinstance(name, str) else ""
     spelled, implied = _ALIASES.get(spelled, (spelled, {}))
     options = {**implied, **options}

@@ -46,7 +46,7 @@ class Tokens:
 
 
 def tokens_of(data: Data, model: Model, network: Network, samples: int | None, length: int | None) -> Tokens:
-    """Samples and tokenizes calibration or evaluation data. Token ids are cut only by `samples` or `length`."""
+    """Samples and tokenizes calibration or evaluation data. Given token ids, it applies no default count or length."""
     records = _records_of(data)
     _require_count("samples", samples, 1, MOST_SAMPLES)
     _require_count("length", length, 2, network.positions)
@@ -131,7 +131,7 @@ def _item(record: Record, tokenizing: Tokenizing, *, is_builtin: bool) -> _Item:
 
 
 def _with_shared_starts(items: Iterable[_Item]) -> Iterator[_Item]:
-    """Marks as preamble the prefix that each text shares with a neighbour, such as a system prompt."""
+    """Marks the prefix that a calibration text shares with its neighbour, such as a system prompt, as boilerplate."""
     with_earlier = 0
     for item, following in pairwise(chain(items, [None])):
         assert item is not None

@@ -37,7 +37,7 @@ class Record:
 
 
 class Records(ABC):
-    """The records of a file or a list, by their numbers from 0."""
+    """The samples of a calibration or evaluation dataset, in a file or a list, to be counted and picked by index."""
 
     def __init__(self, label: str) -> None:
         self.label = label
@@ -47,7 +47,7 @@ class Records(ABC):
         return sum(1 for _ in self._unparsed())
 
     def picked(self, numbers: Collection[int]) -> Iterator[Record]:
-        """The records with these numbers, in order. It reads no further than the last."""
+        """Yields the dataset's samples at these indices, in order, reading no further than the last."""
         wanted = set(numbers)
         for number, record in zip(range(max(wanted, default=-1) + 1), self._unparsed(), strict=False):
             if number in wanted:
@@ -226,7 +226,7 @@ class PlainText(_FileRecords):
         return stop - start
 
     def passages(self, places: Sequence[int], size: int) -> Iterator[str]:
-        """Reads `size` characters from each of these offsets, which are in order and at least that far apart."""
+        """Reads `size` characters of the text file from each offset. Offsets must ascend, at least `size` apart."""
         start, stop = self._span
         position = 0
         with self._text() as file:

@@ -53,7 +53,7 @@ Sample: TypeAlias = str | Chat | list[int]
 
 
 def sample_of(value: Any, place: str) -> Sample:
-    """The text, chat or token ids in a record. `place` names the record in a refusal."""
+    """Extracts the text, chat or token ids from one dataset row. `place` is its file and line, for error messages."""
     value = _plain(value)
     if isinstance(value, Mapping):
         record = {key: _plain(item) for key, item in value.items() if item is not None}
@@ -164,7 +164,7 @@ def _decoded_call(call: Any) -> Any:
 
 
 def _text_of(content: Any, place: str) -> str:
-    """The text of a content that may be a list of parts. Pictures and sounds are left out, as only text is run."""
+    """Joins the text of a chat message's `content`, which may be a list of parts. Images and audio are dropped."""
     if isinstance(content, str):
         return content
     texts = []

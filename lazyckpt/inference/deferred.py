@@ -20,7 +20,7 @@ _TRANSPOSES = {Tensor.T.__get__, Tensor.t}  # type: ignore[attr-defined]
 
 
 class Deferred(Tensor):
-    """A stand-in for a large parameter that is loaded on use. It holds NaN, so a missed use shows."""
+    """A placeholder tensor for a large parameter, which loads the real weights on use. Its own values are NaN."""
 
     matrices: Sequence[Matrix]
     """The parameter's one matrix, or one for each expert."""
@@ -73,7 +73,7 @@ class Deferred(Tensor):
 
 
 def _without_loading_whole(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    """Computes a product, lookup or view of a deferred tensor block by block. None for any other use."""
+    """Runs a matmul, embedding lookup or view on a lazily loaded weight block by block. None for other operations."""
     match args:
         case [Deferred(ndim=3) as stack, int() | Tensor(ndim=0) as number] if function is Tensor.__getitem__:
             return stack.expert(int(number))

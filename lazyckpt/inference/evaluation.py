@@ -34,7 +34,7 @@ class Scores(NamedTuple):
 def scores_of(
     network: Network, reference: Network, sequences: Sequence[Sequence[int]], limits: Limits, progress: Progress
 ) -> list[Scores]:
-    """Scores each sequence. The two models run one after the other, and then their logits are compared."""
+    """Runs a model and a reference on token sequences, and returns each one's KL divergence, agreement and losses."""
     for work in pending_works([*network.byte_sources, *reference.byte_sources]):
         # First, or its memory would add to that of this run.
         work.run(limits, progress)

@@ -66,7 +66,7 @@ class Network:
 
     @property
     def has_head(self) -> bool:
-        """Whether the model predicts the next token."""
+        """Whether the model has a language-modelling head, and so predicts the next token."""
         return bool(self.model.can_generate())
 
     def parameters_of(self, layer: int | None) -> dict[str, Sequence[Matrix]]:
@@ -77,7 +77,7 @@ class Network:
         return [matrix for matrices in self.parameters_of(layer).values() for matrix in matrices]
 
     def expert_count(self, matrix: Matrix) -> int:
-        """The number of experts in a matrix's stack, or 0 if it is no expert."""
+        """The number of experts in the MoE layer that a weight matrix belongs to, or 0 if it is not an expert's."""
         return self._expert_counts.get(matrix, 0)
 
     def small_bytes(self, layer: int | None) -> int:
@@ -86,7 +86,7 @@ class Network:
 
     @contextmanager
     def prepared(self, device: torch.device) -> Iterator[None]:
-        """Makes the model runnable on a device, with deferred matrices and the small parameters outside the layers."""
+        """A context in which the weightless model can run on `device`, loading each large matrix when it is used."""
         self.device = device
         private.compute_buffers(self.model, device)
         try:
@@ -189,7 +189,7 @@ def _build(component: Component) -> Any:
 
 
 def _layer_stack(model: Any) -> tuple[str, nn.ModuleList]:
-    """The list of modules that holds most of the language model's weights."""
+    """Finds the model's decoder layers: the name and `ModuleList` that hold most of the language model's weights."""
     within = set(model.get_decoder().modules())
     lists = [entry for entry in model.named_modules() if isinstance(entry[1], nn.ModuleList)]
     lists = [entry for entry in lists if entry[1] in within] or lists

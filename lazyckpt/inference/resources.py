@@ -64,7 +64,7 @@ class Sizes:
         )
 
     def rows(self, matrix: Matrix) -> int:
-        """About how many tokens reach a matrix."""
+        """Estimates how many calibration tokens pass through a weight matrix: all, or an MoE expert's share."""
         experts = self._network.expert_count(matrix)
         if not experts or self._network.architecture.runs_every_expert:
             return self.tokens
@@ -93,7 +93,7 @@ def _elements(matrices: Sequence[Matrix]) -> int:
 
 @contextmanager
 def computing(limits: Limits) -> Iterator[torch.device]:
-    """Yields the device, with torch held to the limits. The first of several GPUs does all the work."""
+    """A context that picks the torch device and limits torch's threads. Of several GPUs, only the first is used."""
     device = _device(limits.device)
     threads = torch.get_num_threads()
     torch.set_num_threads(limits.threads or min(threads, system.core_count()))

@@ -72,7 +72,7 @@ class Stash:
         self._asked = set()
 
     def _buffer(self, size: int) -> HostArray | None:
-        """A buffer of this size, reused if possible. None if the allowance has no room."""
+        """Gets a buffer to hold an activation, reusing a freed one if possible. None if over the memory limit."""
         self._sort_returned()
         self._asked.add(size)
         if spare := self._spare.get(size):

@@ -26,7 +26,7 @@ LOGITS_AT_ONCE = 1 << 23
 
 
 class _Stop(BaseException):
-    """The exception that ends a batch's thread. A model's `except Exception` does not catch it."""
+    """Raised to end a batch's forward pass early. As a BaseException, a model's `except Exception` misses it."""
 
 
 class _Batch(threading.Thread):
@@ -68,7 +68,7 @@ class _Batch(threading.Thread):
         self._has_stopped.release()
 
     def wait_for(self, layer: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """In the batch's thread: waits until the driver has run a layer, and returns that layer's output."""
+        """Pauses this batch's forward pass until the main thread has run the layer for it, and returns the output."""
         self.layer = layer
         self._call = args, kwargs
         self._has_stopped.release()
@@ -80,7 +80,7 @@ class _Batch(threading.Thread):
         return reply
 
     def finish(self, output: Any) -> NoReturn:
-        """In the batch's thread: stashes the last hidden states, and ends the thread."""
+        """Saves this batch's final hidden states, and ends its forward pass before the output head."""
         self.hidden = self._stash.keep(output[0])
         self.output_class = type(output)
         raise _Stop
@@ -163,7 +163,7 @@ class HiddenStates:
                 batch.join()
 
     def layers(self) -> Iterator[int]:
-        """Yields each layer's number, with its small parameters loaded. The caller must `advance` past it."""
+        """Yields each decoder layer's index, with its norms and biases loaded. Call `advance` before the next."""
         while (layer := self._next_layer()) is not None:
             self.stash.next_layer()
             system.return_freed_memory()

@@ -37,7 +37,7 @@ class Inputs:
 
 
 class InputTally(Weights):
-    """`Weights` that also record the statistics of each matrix's inputs."""
+    """Runs a layer's matmuls, and records calibration statistics of each weight matrix's input activations."""
 
     def __init__(self, stash: Stash, device: torch.device) -> None:
         super().__init__(stash, device, is_exact=False)
@@ -52,7 +52,7 @@ class InputTally(Weights):
         return super().product(matrix, inputs, bias, inputs_first=inputs_first)
 
     def results(self, parameters: Mapping[str, Sequence[Matrix]]) -> Iterator[tuple[Matrix, Inputs]]:
-        """Yields each used matrix with its inputs' statistics. An expert counts as used if any of its stack was."""
+        """Yields each weight matrix that ran, with its input statistics. Experts' are blended with their layer's."""
         for name, matrices in parameters.items():
             seen = [self._inputs[matrix] for matrix in matrices if matrix in self._inputs]
             if len(matrices) == 1 and seen:

@@ -24,7 +24,7 @@ _TOKENIZER_FILE = re.compile(
 
 
 class Rendered(NamedTuple):
-    """A sample as the text that the model reads."""
+    """A calibration sample as plain text, after any chat template has been applied."""
 
     text: str
     is_chat: bool = False
@@ -77,10 +77,10 @@ class Tokenizing:
         return rendered
 
     def _through_template(self, chat: Chat, place: str) -> Rendered:
-        """Renders a chat with its template, passing each content as a text or as parts, as the template needs.
+        """Renders a chat with the tokenizer's template, trying message contents as strings and as lists of parts.
 
-        So each kind is tried with a marker in place of the texts, which also shows where the first of them begins.
-        Most take the arguments of a tool call as an object, and some only as JSON text.
+        A trial with a marker in place of the texts shows whether the template prints them, and where the first one
+        begins. Tool call arguments are tried as objects, and last as JSON text.
         """
         marked = [each if each["role"] == "system" else {**each, "content": _MARKER} for each in chat.messages]
         cause = "it leaves their text out"

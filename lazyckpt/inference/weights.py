@@ -17,7 +17,7 @@ _ROW_COUNTS = (16, 64, 128, 256, 384, 512, 768, 1024)
 
 
 class Weights:
-    """Computes a layer's products, loading each matrix on first use. Subclasses record or change them."""
+    """Runs a layer's matmuls and embedding lookups, loading each weight matrix on first use and caching it."""
 
     def __init__(
         self, stash: Stash, device: torch.device, replaced: Replaced | None = None, *, is_exact: bool = True
@@ -35,7 +35,7 @@ class Weights:
         """A hook that subclasses override, called with the batch's number before a layer runs on that batch."""
 
     def unwatched(self) -> "Weights":
-        """Plain `Weights` that record nothing, and share this one's loaded matrices."""
+        """A copy of this matmul runner that shares its cache of loaded matrices, but records no input statistics."""
         plain = Weights(self.stash, self._device, self._replaced, is_exact=False)
         plain._blocks = self._blocks
         return plain
@@ -95,10 +95,10 @@ class Weights:
 
 
 def _bfloat16_product(inputs: Tensor, block: Tensor) -> Tensor:
-    """`inputs @ block.T` in float32, computed in bfloat16 with one of a few numbers of rows.
+    """Computes `inputs @ block.T` in bfloat16, padding the rows to one of a few fixed counts. Returns float32.
 
-    oneDNN compiles and keeps code for each shape. Experts each get another number of tokens, and that code would
-    then take hundreds of megabytes.
+    oneDNN compiles and keeps code for each shape. Without padding, the varying token counts of experts would make that
+    code take hundreds of megabytes.
     """
     rows = inputs.reshape(-1, inputs.shape[-1])
     outputs = rows.new_empty(len(rows), len(block))

@@ -14,7 +14,7 @@ _TRANSFORMERS = LOADERS["transformers"]
 
 
 def _loaders_to_ask(model: Model, target: str | None) -> list[Loader]:
-    """Picks the loaders to check a model against: `target` if given, else those that suit its kind and format."""
+    """Picks the libraries (transformers, vLLM...) to check a model for: `target`, or else those that suit it."""
     named = LOADERS.get(str(target).lower())
     if named and not named.reads_folders:
         return [named]
@@ -46,7 +46,7 @@ def verdicts_of(model: Model, target: str | None) -> dict[Loader, Verdict]:
 
 
 class Check:
-    """The result of `Checkpoint.check`. It is true when it is `ok`."""
+    """Whether a checkpoint's weights match its config, and whether transformers, vLLM and others will load it."""
 
     def __init__(self, model: Model, target: str | None, *, lists_tensors: bool = False) -> None:
         self.contradictions = [str(contradiction) for contradiction in contradictions(model)]
@@ -81,12 +81,12 @@ class Check:
 
     @property
     def loaders(self) -> dict[str, str]:
-        """Each loader's outcome: `loads`, `fails`, `loads wrongly` or `unknown`."""
+        """Maps each loading library, such as vLLM, to its outcome: `loads`, `fails`, `loads wrongly` or `unknown`."""
         return {target: self._outcome(target).value for target in self._verdicts}
 
     @property
     def causes(self) -> dict[str, list[str]]:
-        """For each loader, the reasons for its outcome, beyond the contradictions."""
+        """For each loading library, such as vLLM, the messages that explain why it fails, misreads or is in doubt."""
         return {target: verdict.causes for target, verdict in self._verdicts.items()}
 
     @property

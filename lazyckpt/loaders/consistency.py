@@ -49,7 +49,7 @@ _FOUND: weakref.WeakKeyDictionary[Component, list[Contradiction]] = weakref.Weak
 
 
 def contradictions(model: Model) -> list[Contradiction]:
-    """Finds where each component's tensors contradict its config."""
+    """Finds where a checkpoint's tensors contradict its config, such as missing layers or a wrong vocabulary size."""
     found = []
     for folder, component in model.components.items():
         if component.tensors and component.config_name == "config.json" and component.setting("model_type"):
@@ -191,7 +191,7 @@ def _stated_counts(modules: Modules, stacks: Mapping[str, Layers]) -> dict[str, 
 
 
 def _guessed_count(config: Config, stacks: Iterable[str]) -> dict[str, int]:
-    """Assigns `num_hidden_layers` to the list of layers that is named like a decoder's, if there is just one."""
+    """Guesses which list of layers, such as `model.layers`, the config's `num_hidden_layers` counts."""
     decoders = [stack for stack in stacks if drafts.DECODER_LAYER.fullmatch(f"{stack}.0.")]
     stated = read_sizes(config).get("num_hidden_layers")
     if stated and len(decoders) == 1 and not language_setting(config, "is_encoder_decoder"):

@@ -55,7 +55,7 @@ class LlamaCpp(Loader):
 
 
 def missing_by_records(component: Component, weights: Mapping[str, Shaped], names: Sequence[str]) -> list[str]:
-    """Finds biases and other layer weights that the checkpoint lacks, by llama.cpp's list for the architecture."""
+    """Finds biases and other layer weights that a checkpoint lacks, going by those llama.cpp needs for its type."""
     if not component.modules.model_type.startswith(PARTLY_TABLED):
         return []
     from lazyckpt.namings.gguf.blueprint import Blueprint

@@ -34,7 +34,7 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True)
 class Verdict:
-    """All problems that one loader has with a checkpoint."""
+    """The predicted problems of one library, such as vLLM, in loading a checkpoint, and their worst outcome."""
 
     problems: Sequence[Problem]
 
@@ -53,7 +53,7 @@ class Verdict:
 
     @property
     def warnings(self) -> list[str]:
-        """The messages of the problems that a save warns of: all but mere remarks and unknown outcomes."""
+        """The loading problems to warn the user of when saving: all but mere remarks and unknown outcomes."""
         known = (problem for problem in self.problems if problem.outcome is not Outcome.UNKNOWN)
         return [problem.cause for problem in known if not problem.is_remark]
 
@@ -87,11 +87,11 @@ class Loader(ABC):
 
     @abstractmethod
     def reads(self, component: Component, folder: str) -> bool:
-        """Whether the component is the kind of model that one would give to this loader."""
+        """Whether this library handles this kind of model at all, as diffusers does a UNet but not a language model."""
 
     @abstractmethod
     def problems(self, component: Component) -> Iterable[Problem]:
-        """Finds what goes wrong, or cannot be predicted, when the loader is given this component."""
+        """Predicts what goes wrong, or is unknown, when this library loads one model folder's weights and config."""
 
     def owns_source(self, model: Model) -> bool:
         """Whether the model is an unmodified file in this loader's own file format, such as llama.cpp's."""
@@ -106,7 +106,7 @@ class Loader(ABC):
         return None
 
     def notes(self, component: Component, format: Format) -> list[str]:
-        """What the plan should say about running a component that was just quantized to this format."""
+        """Advice for the user on running a model that was just quantized to this format, such as a limit on GPUs."""
         return []
 
     def joined_sets(self, component: Component, names: Iterable[str]) -> list[list[str]]:

@@ -18,7 +18,7 @@ _RISKS = {Outcome.FAILS: Risk.UNLOADABLE, Outcome.WRONG: Risk.MISREAD}
 
 
 class Judgement(NamedTuple):
-    """What the loaders will do with an output, and the hazards and warnings that follow."""
+    """Whether transformers, vLLM and others will load a saved checkpoint, and the resulting errors and warnings."""
 
     loaders: Mapping[str, str]
     """Each loader's outcome, as in `Check.loaders`."""
@@ -27,7 +27,7 @@ class Judgement(NamedTuple):
 
 
 def judge_output(model: Model) -> Judgement:
-    """Checks an output from headers and tables, and sorts the findings into hazards and warnings."""
+    """Predicts, reading no weight, whether a checkpoint about to be saved will load. Returns hazards and warnings."""
     hazards = []
     warnings = []
     for contradiction in contradictions(model):
@@ -63,13 +63,13 @@ def with_ignored_head_compared(model: Model) -> Model:
 
 
 def is_newly_misread(before: Model, after: Model) -> bool:
-    """Whether a step makes some loader misread a model that it did not misread before."""
+    """Whether a transform makes some library, such as transformers, load wrong weights where it did not before."""
     wrong = [loader for loader, verdict in _of_intended_loaders(after).items() if verdict.outcome is Outcome.WRONG]
     return any(loader.judge(before).outcome is not Outcome.WRONG for loader in wrong)
 
 
 def _of_intended_loaders(model: Model) -> dict[Loader, Verdict]:
-    """The verdicts of the loaders that the output is for: the target, or its format's only reader, or all."""
+    """Predicts loading by the libraries a model is meant for: the user's target, its format's only reader, or all."""
     reader = None if model.target or not model.chose_format else sole_reader(model.root)
     return verdicts_of(model, reader.target if reader else model.target)
 
@@ -100,7 +100,7 @@ def _is_for_another_engine(component: Component) -> bool:
 
 
 def _remedy(model: Model, verdicts: Mapping[Loader, Verdict]) -> str:
-    """Suggests naming as the target a loader that has no fault with the output."""
+    """Builds the advice to pass `target=` with a library, such as vLLM, that loads the checkpoint correctly."""
     others = [loader for loader, verdict in verdicts.items() if not verdict.is_bad]
     if not others or not model.chose_format or any(loader.is_specialist for loader in verdicts):
         return ""

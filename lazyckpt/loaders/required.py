@@ -29,7 +29,7 @@ class Mismatches(NamedTuple):
 
 
 def mismatches_in(component: Component) -> Mismatches:
-    """Finds missing and misshapen weights within the stored layers, if the config names its class and depth."""
+    """Lists the weights that a checkpoint lacks, and describes those whose shape contradicts its config."""
     modules = component.modules
     counts = (modules.stated(modules.config_key(key)) for key in modules.facts.stacks.values())
     if not component.setting("architectures") or not any(map(is_size, counts)) or modules.has_remote_code:

@@ -115,7 +115,7 @@ def _dense_problems(component: Component) -> Iterator[Problem]:
 
 
 def _unknown_modules(component: Component) -> list[str]:
-    """One example of each kind of module that vLLM is not known to load or to drop."""
+    """Lists checkpoint modules that vLLM is not known to load or to ignore, with one example for all layers."""
     served = component.served
     tensors = component.tensors
     samples: dict[str, str] = {}

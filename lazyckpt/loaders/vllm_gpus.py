@@ -51,7 +51,7 @@ def _mxfp4_problems(component: Component) -> Iterator[Problem]:
 
 
 def remark_on_gpus(component: Component) -> str | None:
-    """Says over how many GPUs the quantized weights can be split, if their groups limit that."""
+    """A note on how many GPUs vLLM's tensor parallelism can use, if quantization groups limit that. Else None."""
     split = split_by_inputs(component.quantized.values())
     limit = most_gpus(component, ((weight, weight.format.codec) for weight in split if isinstance(weight, Quantized)))
     if limit == most_gpus(component, ()):
@@ -61,7 +61,7 @@ def remark_on_gpus(component: Component) -> str | None:
 
 
 def split_by_inputs(weights: Iterable[Weight]) -> list[Weight]:
-    """The matrices whose columns tensor parallelism splits. A layer's first expert stands for the others."""
+    """Picks the row-parallel weights, such as `o_proj` and `down_proj`. Of a layer's experts, only the first."""
     named = (weight for weight in weights if weight.name.endswith(SPLIT_BY_INPUTS) and len(weight.shape) == 2)
     return [weight for weight in named if ".experts." not in weight.name or ".experts.0." in weight.name]
 

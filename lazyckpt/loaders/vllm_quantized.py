@@ -72,7 +72,7 @@ def unknown_modules(modules: Iterable[str]) -> Problem:
 
 
 def is_decoded(kind: LayerKind, format: Format) -> bool:
-    """Whether vLLM decodes a weight as it loads it into a layer that it does not quantize."""
+    """Whether vLLM dequantizes a block-FP8 weight on loading, for a layer that it always runs unquantized."""
     return kind.stray == "decoded" and deepseek.INVERSE_SCALE in format.names
 
 

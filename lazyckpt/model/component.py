@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class Holdings(ABC):
-    """A component's contents, both as stored tensors and as weights that group quantized codes with their scales."""
+    """A model folder's weights in two forms: raw stored tensors, and logical weights that pair codes with scales."""
 
     is_from_folder = False
     """Whether these are a folder's stored tensors, which fit in a folder whatever their format."""
@@ -79,7 +79,7 @@ class _GivenWeights(Holdings):
 
 @dataclass(frozen=True, eq=False)
 class Component:
-    """The weights of one folder, with their config. It is immutable; `formats.reading.as_stored` makes one."""
+    """The weights and config of one model folder, such as a language model or a pipeline's UNet. It is immutable."""
 
     holdings: Holdings = field(default_factory=lambda: _GivenWeights({}))
     config: Config | None = None
@@ -100,7 +100,7 @@ class Component:
 
     @property
     def weights(self) -> Mapping[str, Weight]:
-        """The logical weights, by dense name. Refuses if some tensors look quantized but cannot be decoded."""
+        """The dense and quantized weights, by their unquantized names. Refuses an unknown quantized format."""
         return self.holdings.weights
 
     @property
@@ -175,7 +175,7 @@ class Component:
         return self.with_config(configs.with_dtype(self.config, dtype))
 
     def setting(self, *keys: str) -> Any:
-        """The first of `keys` that is set, at the top of the config or in its language model's part."""
+        """Looks up the first of `keys` that the config sets, at its top level or in `text_config` or the like."""
         return setting(self.config, *keys)
 
     @cached_property
@@ -217,7 +217,7 @@ class Component:
 
     @cached_property
     def naming(self) -> "TableNaming | None":
-        """mlx-lm's layout, if some weights are stacked as it stores them. None if all are as in transformers."""
+        """The mapping to mlx-lm's tensor layout, if experts or attention heads are stacked its way. Otherwise None."""
         if not any(len(weight.shape) == 3 and is_matrix_stack(name) for name, weight in self.weights.items()):
             return None
         from lazyckpt.namings.mlx import MlxNaming  # Here, so that other jobs start sooner.
@@ -225,9 +225,9 @@ class Component:
         return MlxNaming(self.settings, self.architecture.experts)
 
     def expert_stack(self, name: str, values: Node | None = None) -> expert_stacks.Stack | None:
-        """The dense weight `name` split into its experts' matrices. None if it is no stack of a known layout.
+        """Splits the fused 3-D experts weight `name` into per-expert matrices. None if it is not such a weight.
 
-        With `values`, that tensor is split in the weight's place.
+        If `values` is given, that tensor is split in place of the weight's own.
         """
         if values is None:
             weight = self.weights[name]
@@ -237,7 +237,7 @@ class Component:
         return expert_stacks.split(name, values, self.expert_layout, self.weights)
 
     def matrices(self, where: Callable[[expert_stacks.Stack], bool] = lambda stack: True) -> "Matrices":
-        """The weights, with each stack of experts for which `where` holds replaced by its experts' matrices."""
+        """All weights, with fused 3-D expert tensors split into per-expert matrices. `where` picks which to split."""
         found = Matrices(self)
         for name, weight in self.weights.items():
             stack = self.expert_stack(name) if len(weight.shape) == 3 else None
@@ -260,7 +260,7 @@ class Component:
         return self.roles.of(weight.name, weight.shape)
 
     def draft_weights(self) -> list[Weight]:
-        """The matrices of built-in multi-token layers, or of a draft head that lies among the model's weights."""
+        """The weight matrices of any multi-token prediction layers or speculative decoding head in this model."""
         return [weight for weight in self.weights.values() if self.roles.of(weight.name, weight.shape) is Role.DRAFT]
 
     def dense_modules(self) -> list[str]:
@@ -304,7 +304,7 @@ class Matrices:
     """The stacks whose matrices are among `weights`."""
 
     def put_back(self, changed: Iterable[Weight]) -> Component:
-        """The component with these weights changed. Experts are stacked again, unless one of them is quantized."""
+        """Writes changed weights back into the model. Split experts are fused again, unless one is now quantized."""
         weights = dict(self.component.weights)
         new = _by_name(changed)
         for stack in self.stacks:

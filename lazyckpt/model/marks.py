@@ -26,7 +26,7 @@ def without_params_entry(config: Config, file_name: str) -> Config:
 
 
 def header_layers(metadata: Mapping[str, str]) -> dict[str, Any]:
-    """The description of each layer that ComfyUI's header entry lists."""
+    """The per-layer quantization formats that ComfyUI lists in a safetensors header's metadata. Empty if none."""
     if _HEADER_KEY not in metadata:
         return {}
     layers = _header_entry(metadata).get("layers", {})
@@ -40,7 +40,7 @@ def _header_entry(metadata: Mapping[str, str]) -> dict[str, Any]:
 
 
 def listed_layer(weight_name: str, layers: Container[str]) -> str | None:
-    """Which of ComfyUI's `layers` a weight is. They may be named without the prefix of their model."""
+    """Finds a weight's module among the quantized `layers` that ComfyUI lists, whose names may lack a prefix."""
     if not weight_name.endswith(".weight"):
         return None
     parts = weight_name.split(".")[:-1]

@@ -32,7 +32,7 @@ def key_of(folder: str, name: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """The record of one transform, such as `quantize`, for the plan and report. Tensors have their earlier names."""
+    """The record of one applied transform, such as `quantize`: its options, effect on each tensor, and warnings."""
 
     name: str
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -126,7 +126,10 @@ class Model:
         return None
 
     def after(self, step: Step, components: Mapping[str, Component], reading: "Model | None" = None) -> "Model":
-        """The model after a step, with `components` replaced or added. `reading` is another model that it reads."""
+        """Returns the checkpoint with a transform recorded and its changed `components` (model folders) swapped in.
+
+        `reading` is a second checkpoint that the transform read, such as a LoRA adapter.
+        """
         model = replace(self.with_components(components), hazards=self.hazards + step.hazards)
         if reading is None:
             return replace(model, steps=(*self.steps, step))
@@ -143,7 +146,7 @@ class Model:
         )
 
     def with_components(self, components: Mapping[str, Component]) -> "Model":
-        """The model with `components` replaced or added. Side files that repeat a quantization config follow."""
+        """Replaces or adds model folders' weights, and updates files such as `hf_quant_config.json` to match."""
         files = dict(self.files)
         left_behind = dict(self.left_behind)
         for folder, after in components.items():

@@ -38,7 +38,7 @@ _PATH_IN_TEXT = re.compile(
 
 
 class _Gone:
-    """Stands for an entry that is to be removed."""
+    """A sentinel for a JSON value that redaction deletes together with its key, such as a password."""
 
 
 class Redactor:
@@ -59,7 +59,7 @@ class Redactor:
         return redactor
 
     def data(self, value: Any, keys: tuple[str, ...] = ()) -> Any:
-        """A redacted copy of JSON data. An entry that names the model's origin is removed, and any other is emptied."""
+        """Copies JSON data without local paths, passwords or private repo names, deleting or blanking such values."""
         if isinstance(value, str):
             cleaned = self._value(value, keys)
             if cleaned != value:
@@ -135,7 +135,7 @@ class Redactor:
 
 
 def named_repos(value: Any, key: str = "") -> Iterator[str]:
-    """The Hub repos that a config or a provenance names as a model's source."""
+    """Yields the Hub repo ids that JSON data gives under keys such as `base_model` or `_name_or_path`."""
     if isinstance(value, Mapping):
         for inner_key, inner in value.items():
             yield from named_repos(inner, str(inner_key))
@@ -172,7 +172,7 @@ def _is_local(text: str, key: str) -> bool:
 
 
 def _emptied(key: str) -> Any:
-    """What replaces a removed path: null where PEFT or speculators need the key, and otherwise nothing or no text."""
+    """The value that replaces a redacted path in a config: null, an empty string, or a marker to delete the key."""
     if key in ("base_model_name_or_path", "name_or_path"):
         return None
     return _Gone if _NAME_KEY.fullmatch(key) or key.endswith("_file") else ""

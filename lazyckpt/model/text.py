@@ -52,10 +52,7 @@ def as_ids(value: object) -> list[int]:
 
 
 class TextInterface:
-    """The tokenizer, chat template and stop tokens that some side files and a config make up.
-
-    Each file is read only when it is asked about.
-    """
+    """Reads a checkpoint's tokenizer files, chat template and stop tokens, each file only when it is needed."""
 
     def __init__(self, files: Mapping[str, ByteSource], config: Config | None = None) -> None:
         self.files = {path: file for path, file in files.items() if is_text_file(path)}
@@ -88,7 +85,7 @@ class TextInterface:
 
     @cached_property
     def template(self) -> object:
-        """The chat template, to compare with another: that of the file, which wins, or else what the configs hold."""
+        """The raw chat template, for comparing models: from `chat_template.jinja`, or else from the JSON configs."""
         return _start_of(self.files[TEMPLATE]) if TEMPLATE in self.files else self._stated_template
 
     @property
@@ -113,12 +110,12 @@ class TextInterface:
 
     @property
     def all_stop_ids(self) -> list[int]:
-        """The ids that either config says end generation."""
+        """The end-of-sequence token ids of `generation_config.json` and `config.json` together."""
         return list(dict.fromkeys([*self.stop_ids, *self.configured_ids("eos_token")]))
 
     @property
     def added_tokens(self) -> dict[int, Mapping[str, Any]]:
-        """The added tokens that the files beside the vocabulary list, by id. Raises on a malformed entry."""
+        """The tokens of `added_tokens.json` and of `added_tokens_decoder`, by id. Raises on a malformed entry."""
         listed = {number: {"content": text} for text, number in self._object(ADDED_TOKENS).items()}
         decoder = self.tokenizer_config.get("added_tokens_decoder") or {}
         return listed | {int(number): token for number, token in decoder.items()}

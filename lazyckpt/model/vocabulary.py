@@ -26,12 +26,12 @@ _ENTRY = re.compile(rb"\s*(?:(%b)\s*:\s*(\d{1,9})|\[\s*(%b)\s*,[^\]]*\])\s*,?" %
 
 
 def vocabulary_files(text: TextInterface) -> list[str]:
-    """The files that each list the tokens, in the order in which loaders prefer them."""
+    """Lists a checkpoint's vocabulary files, such as `tokenizer.json`, in the order in which loaders prefer them."""
     return [*(name for name in VOCABULARIES if name in text.files), *(n for n in text.files if n.endswith(".tiktoken"))]
 
 
 def tokens_by_id(text: TextInterface, name: str) -> dict[int, str]:
-    """The vocabulary in one of `vocabulary_files`, with the added tokens. Bytes are spelled as in tokenizer.json."""
+    """Reads a vocabulary file into a map from id to token, added tokens included, spelled as in tokenizer.json."""
     file = text.files[name]
     data = file.read(0, file.size) if file.size <= MAX_JSON_BYTES else b""
     try:

@@ -48,7 +48,7 @@ class Dense:
 
 @dataclass(slots=True, eq=False)
 class Quantized:
-    """One logical weight that several tensors store. Its name and shape are those that it has when dense."""
+    """A quantized weight, stored as several tensors such as codes and scales. It has its dense name and shape."""
 
     name: str
     shape: Shape
@@ -63,7 +63,7 @@ class Quantized:
     """Tensors that mean nothing once the weight is dense, such as its activation scale, each with its template."""
 
     def decode(self, dtype: DType) -> Node:
-        """The dense weight, in any of the dense float types."""
+        """Dequantizes the weight, lazily, to a float dtype."""
         return self.format.codec.decode(self, dtype)
 
     def stored_names(self) -> list[str]:
@@ -71,7 +71,7 @@ class Quantized:
         return spell(self.format.names, self.name)
 
     def tensors(self) -> dict[str, Node]:
-        """All that is stored for this weight, by name, codes first and companions last."""
+        """All tensors stored for this quantized weight, by name: codes, scales, then extras such as input scales."""
         tensors = dict(zip(spell(self.format.names, self.name), self.stored, strict=True))
         for template, node in self.companions:
             (name,) = spell((template,), self.name)
@@ -89,12 +89,12 @@ def spell(templates: tuple[str, ...], name: str) -> list[str]:
 
 @functools.cache
 def _parsed(templates: tuple[str, ...]) -> list[tuple[bool, str]]:
-    """Splits each template into whether it starts with the module's name, and its suffix. `str.format` is too slow."""
+    """Parses name templates such as `{module}.qzeros` into (starts with the module?, suffix), to fill them fast."""
     return [(template.startswith("{module}"), template.partition("}")[2]) for template in templates]
 
 
 class Capability(Flag):
-    """What a codec offers to a quantization method, besides rounding to the nearest code."""
+    """What a quantized format supports besides round-to-nearest, such as scale search, GPTQ or input scales."""
 
     NONE = 0
     SEARCH = auto()
@@ -110,17 +110,18 @@ class Capability(Flag):
 
 
 class Codec(ABC):
-    """The arithmetic of a quantized format: encoding and decoding. It is a hashable value, and knows no stored name."""
+    """The arithmetic of a quantized format: how to quantize and dequantize. It is hashable, and has no tensor names."""
 
     @abstractmethod
     def decode(self, weight: Quantized, dtype: DType) -> Node:
-        """Decodes a weight's parts into a dense tensor."""
+        """Dequantizes a weight from its codes and scales into a dense lazy tensor."""
 
     @abstractmethod
     def encode(self, weights: Sequence[Dense]) -> Iterator[Parts]:
-        """Encodes the weights, in order. Each one's parts start with the outputs of one `Joint`.
+        """Quantizes dense weights, and yields each one's lazy tensors (codes, scales) in order.
 
-        Weights come together because some share a scale.
+        Each weight's first tensors must be the outputs of one graph operation (a `Joint`). Weights are passed together
+        because some share a scale, as q, k and v do in NVFP4.
         """
 
     @property
@@ -129,24 +130,24 @@ class Codec(ABC):
 
     @property
     def uses_importance(self) -> bool:
-        """Whether importance changes the result of `search`."""
+        """Whether calibration statistics (the importance of each input channel) change the scales that are chosen."""
         return Capability.SEARCH in self.capabilities
 
     @property
     def cast_dtype(self) -> DType | None:
-        """The float type of a codec that only casts, and whose weights therefore stay dense."""
+        """The target dtype of a format that is only a float cast, such as llama.cpp's f16. None if it quantizes."""
         return None
 
     def search(self, weights: Sequence[Dense], importances: Sequence[Importance]) -> Iterator[Parts]:
-        """Encodes as `encode` does, with the scales that leave the least error. It needs `Capability.SEARCH`."""
+        """Quantizes weights with a search for the scales of least importance-weighted error, where supported."""
         raise NotImplementedError
 
     def importance_from(self, vector: Node, name: str) -> Importance:
-        """Arranges a calibration's importance of each input channel of a weight as `search` needs it."""
+        """Reorders a weight's per-input-channel importance to match the columns of the tensors that get quantized."""
         return (vector,)
 
     def obstacle(self, shape: Shape) -> str | None:
-        """Why a weight of this shape cannot be encoded."""
+        """The reason why a weight of this shape cannot be quantized to this format, or None if it can."""
         return None if len(shape) == 2 else "it is not a matrix"
 
     def scale_sets(self, names: Iterable[str]) -> list[list[str]]:
@@ -154,15 +155,15 @@ class Codec(ABC):
         return [[name] for name in names]
 
     def joining(self, siblings: tuple[tuple[str, ...], ...]) -> "Codec":
-        """This codec, for a model in which a serving engine fuses each of these sets of siblings into one matrix."""
+        """A copy of this quantizer in which each given set of layers, such as q, k and v, shares any global scale."""
         return self
 
     def compared_by_part(self, weight: Quantized, dense: Sequence[Node], dtype: DType) -> list[list[Node]]:
-        """For a format whose parts decode alone, lines each part's values up with slices of `dense`. Else empty."""
+        """For a weight stored as separately quantized pieces, pairs each decoded piece with its slices of `dense`."""
         return []
 
     def encoder_view(self, node: Node) -> Node:
-        """Reshapes or transposes a dense weight as the node that encodes it reads it."""
+        """Reshapes or transposes a dense weight into the layout in which this format's quantizing kernel reads it."""
         return node
 
 
@@ -179,7 +180,7 @@ class Change:
 
 
 class Convention(ABC):
-    """How one ecosystem stores a codec's parts, and describes them in a config. It is a hashable value."""
+    """How one library, such as bitsandbytes, stores a quantized weight's tensors and describes them in a config."""
 
     method: ClassVar[str | None] = None
     """The value of `quant_method` in its quantization config."""
@@ -189,7 +190,7 @@ class Convention(ABC):
     """Whether its quantization config says nothing that the weights do not, and so can always be written anew."""
 
     def store(self, codec: Codec, weight: Dense, parts: Parts) -> Parts:
-        """The tensors to write for the parts that `weight` was encoded into."""
+        """Converts a weight's codes and scales into the tensors that this library's checkpoints hold."""
         return parts
 
     def warnings(self, weights: Iterable[Quantized]) -> list[str]:
@@ -224,6 +225,6 @@ class Format:
             yield self.holding(weight, parts)
 
     def holding(self, weight: Dense, parts: Parts) -> Quantized:
-        """Wraps the parts that the codec made of a dense weight as a quantized weight in this format."""
+        """Builds a `Quantized` weight in this format, from a dense weight and the codes and scales made of it."""
         stored = self.convention.store(self.codec, weight, parts)
         return Quantized(weight.name, weight.node.shape, self, parts, stored, weight.node.dtype)

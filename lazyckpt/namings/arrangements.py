@@ -29,9 +29,9 @@ class Arrangement:
         return (shape,)
 
     def columns(self, vector: Node) -> Sequence[Node | None]:
-        """Reorders a vector with a value for each input of the weight, to match the columns of each tensor.
+        """Permutes a per-input-channel vector, such as importance, to match the columns of each rearranged tensor.
 
-        None for a tensor whose columns are not the weight's inputs.
+        It gives None for a tensor whose columns are not the weight's input channels.
         """
         return (vector,)
 
@@ -43,7 +43,7 @@ class Arrangement:
 
 @dataclass(frozen=True)
 class Chained(Arrangement):
-    """Two arrangements, one after the other. The first must give one tensor."""
+    """Two reversible tensor rearrangements, such as a transpose and then a split, applied one after the other."""
 
     first: Arrangement
     then: Arrangement
@@ -173,7 +173,7 @@ class Alternating(Arrangement):
 
 @dataclass(frozen=True)
 class LatentHeads(Arrangement):
-    """Splits the matrix that expands latent attention into each head's keys, transposed, and its values."""
+    """Splits multi-head latent attention's `kv_b_proj` into per-head keys, transposed, and per-head values."""
 
     key_width: int
     value_width: int
@@ -241,7 +241,7 @@ class PlusOne(Arrangement):
 
 @dataclass(frozen=True)
 class Decay(Arrangement):
-    """Turns the logarithm of a decay rate (`A_log`) into the negated rate."""
+    """Converts a linear-attention layer's `A_log` to `-exp(A_log)`, as llama.cpp stores it, and back."""
 
     def forward(self, weight: Node) -> Sequence[Node]:
         return (_Elementwise(weight, np.exp, np.negative),)

@@ -19,14 +19,14 @@ class Stack:
     matrices: Mapping[str, Node]
 
     def join(self, matrices: Sequence[Node]) -> Node:
-        """Builds the stack again, from a new value for each of its matrices."""
+        """Fuses per-expert matrices back into one 3-D tensor with this tensor's layout."""
         return join(matrices, self.experts, self.layout)
 
 
 def split(name: str, node: Node, known: ExpertLayout | None, siblings: Mapping[str, Shaped]) -> Stack | None:
-    """Splits a stack into its experts' matrices.
+    """Splits a fused 3-D experts tensor into `[out, in]` matrices. None if it is not one, or its axes are unclear.
 
-    None unless the tensor is a stack whose orientation follows from the `known` layout or its `siblings`.
+    The order of its axes comes from the shapes of the layer's tensors in `siblings`, or else from the `known` layout.
     """
     if len(node.shape) != 3 or not node.nbytes:
         return None
@@ -56,7 +56,7 @@ def split(name: str, node: Node, known: ExpertLayout | None, siblings: Mapping[s
 
 
 def _stack_named(name: str, known: ExpertLayout | None) -> tuple[str, tuple[str, str], str] | None:
-    """Parses a stack's name into its prefix, the endings of its layer's two stacks, and its projection."""
+    """Parses a fused experts tensor's name into its prefix, its layer's two fused suffixes, and its projection."""
     for endings in (USUAL_STACKS, known.stacks if known else USUAL_STACKS):
         for ending, projection in zip(endings, (GATE_UP, DOWN), strict=True):
             if f".{name}".endswith(f".{ending}"):
@@ -65,7 +65,7 @@ def _stack_named(name: str, known: ExpertLayout | None) -> tuple[str, tuple[str,
 
 
 def join(matrices: Sequence[Node], experts: int, layout: ExpertLayout) -> Node:
-    """One stack from its `[out, in]` matrices, in the order in which `split` gives them."""
+    """Fuses `[out, in]` matrices, ordered by expert and then gate before up, into one 3-D tensor of experts."""
     if layout.transposed:
         matrices = [transpose(matrix) for matrix in matrices]
     pieces = [reshape(matrix, (1, *matrix.shape)) for matrix in matrices]
@@ -76,7 +76,7 @@ def join(matrices: Sequence[Node], experts: int, layout: ExpertLayout) -> Node:
 
 
 def _layout_of(stacks: Sequence[Shaped | None], known: ExpertLayout | None) -> ExpertLayout | None:
-    """Tells the orientation of a layer's two stacks from their shapes, which fit together in only one."""
+    """Infers from the shapes of a layer's fused `gate_up_proj` and `down_proj` whether they are stored transposed."""
     gate_up, down = stacks
     if gate_up is None or down is None or len(down.shape) != 3:
         return known
@@ -90,7 +90,7 @@ def _layout_of(stacks: Sequence[Shaped | None], known: ExpertLayout | None) -> E
 
 
 def fused(tensors: Mapping[str, Node], layout: ExpertLayout) -> dict[str, Node]:
-    """Fuses each complete set of single experts among the tensors into a stack."""
+    """Replaces each layer's per-expert matrices by fused 3-D tensors, where no expert is missing."""
     result = dict(tensors)
     layers: dict[str, list[str]] = {}
     for name in tensors:

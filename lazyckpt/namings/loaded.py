@@ -26,7 +26,7 @@ _EXPERT_NUMBER = re.compile(r"experts?\.(?:\w+\.)?(\d+)\.")
 
 
 class Regrouping(NamedTuple):
-    """Converts between stored tensors and the parameters that transformers splits or joins their rows into."""
+    """Converts stored tensors to the parameters that transformers makes by splitting or joining rows, and back."""
 
     stored_heights: Sequence[int]
     loaded_heights: Sequence[int]
@@ -60,7 +60,7 @@ class LoadedNaming(Naming):
         self._experts: dict[str, Mapping[str, Node]] = {}
 
     def locations(self, name: str) -> Sequence[Location]:
-        """Where a state dict may have a stored weight: under its loaded names, or else its stored name."""
+        """The names that a checkpoint weight may have in a loaded model's state dict: renamed, or else unchanged."""
         loaded = self._loaded(name)
         return Location(loaded.names, _AS_IT_IS, None), Location((name,), _AS_IT_IS, None)
 
@@ -100,20 +100,20 @@ class LoadedNaming(Naming):
         return matrix
 
     def by_rule(self, names: Collection[str]) -> list[list[str]]:
-        """Groups stored weights by the rule that converts them, in the order in which the loader joins them."""
+        """Groups weight names by the transformers conversion rule that matches them, in the order of the rules."""
         groups: dict[Rule | None, list[str]] = defaultdict(list)
         for name in names:
             groups[self._loaded(name).rule].append(name)
         return [groups[rule] for rule in dict.fromkeys(self._modules.rules) if rule in groups]
 
     def regrouping(self, loaded: Loaded, stored_heights: Sequence[int], loaded_heights: Sequence[int]) -> Regrouping:
-        """How a rule that joins, splits or permutes rows turns stored tensors into its parameters, and back."""
+        """Builds the two-way converter for weights whose rows transformers joins, splits or permutes on loading."""
         assert loaded.rule is not None
         parameters = zip(loaded.names, loaded.rule.targets, loaded_heights, strict=True)
         return Regrouping(stored_heights, loaded_heights, [self._row_order(*parameter) for parameter in parameters])
 
     def _row_order(self, name: str, target: str, rows: int) -> Arrangement:
-        """The rotary permutation, where the loader applies `PermuteForRope` to this target of a rule."""
+        """The RoPE row permutation that transformers applies to this parameter on loading, or else the identity."""
         if not self._modules.facts.rotary.get(target):
             return _AS_IT_IS
         key, default = self._modules.facts.rotary[target]

@@ -43,7 +43,7 @@ class _Unpadded(_SomeRows):
 
 @dataclass(frozen=True)
 class _FusedPart(_SomeRows):
-    """One part of a fused matrix whose rows form equal groups. `shares` are the parts' relative sizes in a group."""
+    """Extracts one projection, such as q or gate, from a fused Megatron matrix whose rows are interleaved in groups."""
 
     part: int
     shares: tuple[int, ...]
@@ -63,7 +63,7 @@ def _unpadded(sizes: Settings) -> Arrangement:
 
 
 def _attention_part(part: int, sizes: Settings) -> Arrangement:
-    """The query, key or value part. Each group has its query heads, then its key head, then its value head."""
+    """Builds the extractor of q, k or v from Megatron's `linear_qkv`, whose rows are grouped by key-value head."""
     heads = sizes.get("num_attention_heads", 0)
     groups = sizes.get("num_key_value_heads", heads)
     return _FusedPart(part, (heads // max(1, groups), 1, 1), groups)
@@ -99,7 +99,7 @@ def _rules() -> Iterator[WeightRule]:
 
 
 class MegatronNaming(TableNaming):
-    """The layout of Megatron Core and NeMo, which is only read. `sizes` are what `read_sizes` gives."""
+    """Maps Megatron Core and NeMo tensors to transformers' weights, splitting fused and layer-stacked ones."""
 
     def __init__(self, sizes: Mapping[str, Any]) -> None:
         super().__init__("Megatron", list(_rules()), Settings(sizes))

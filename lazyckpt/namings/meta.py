@@ -46,14 +46,14 @@ _ON_EVERY_RANK = re.compile(r"(.*[._])?norm\.weight|(.*\.)?rope\.freqs")
 
 
 class MetaNaming(TableNaming):
-    """The layout of Meta's and Mistral's own code. `sizes` are what `read_sizes` gives."""
+    """Maps tensor names and RoPE row order between transformers and Meta's or Mistral's own checkpoints."""
 
     def __init__(self, sizes: Mapping[str, Any]) -> None:
         super().__init__("Meta", _RULES, Settings(sizes))
 
 
 def head_size(sizes: Mapping[str, Any]) -> int:
-    """The size of an attention head, from what `read_sizes` gives. It is 0 if they do not say."""
+    """The size of an attention head: `head_dim`, or else `hidden_size` over the number of heads, or else 0."""
     heads = sizes.get("num_attention_heads")
     return int(sizes.get("head_dim") or (sizes.get("hidden_size", 0) // heads if heads else 0))
 

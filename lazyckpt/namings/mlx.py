@@ -12,7 +12,7 @@ from lazyckpt.namings.naming import TableNaming, WeightRule
 
 
 def _latent_heads(settings: Settings) -> Arrangement:
-    """How mlx-lm splits latent attention's matrix by head. Without a config, the split can only be undone."""
+    """Builds mlx-lm's per-head split of `kv_b_proj`. Without head sizes in the config, it can only merge them back."""
     return LatentHeads(*(settings.count(key) if key in settings else 0 for key in ("qk_nope_head_dim", "v_head_dim")))
 
 

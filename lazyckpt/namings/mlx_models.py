@@ -136,7 +136,7 @@ MODELS = {
 
 
 def keys_for_mlx_lm(settings: Config) -> dict[str, Any]:
-    """The settings as mlx-lm reads them. It has defaults of its own, and ignores transformers 5's `rope_parameters`."""
+    """The config keys to write for mlx-lm, which has its own defaults and ignores `rope_parameters`."""
     model = MODELS[settings["model_type"]]
     keys = {key: settings[key] for key in (*_read_by(model), _LENGTH) if key in settings}
     rope, local = _ropes(settings)

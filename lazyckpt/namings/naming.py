@@ -23,10 +23,10 @@ Condition: TypeAlias = Callable[[Settings, int], bool]
 
 
 class WeightRule(NamedTuple):
-    """One row of a naming's table: a weight's name on both sides, and how its values are arranged.
+    """Maps one weight's name in transformers to its name in another checkpoint format, with any permutation.
 
     In names, `{layer}` and `{expert}` stand for a number, and `{parent}` for any modules. If `stored` lacks a number
-    that `name` has, its tensor is a stack, with that number as the position along its first axis.
+    that `name` has, the other format stacks those weights along the first axis of one tensor.
     """
 
     name: str
@@ -39,14 +39,14 @@ class WeightRule(NamedTuple):
     when: Condition = lambda settings, layer: True
 
     def under(self, prefix: str, stored_prefix: str) -> "WeightRule":
-        """The rule with these prefixes before its names, such as those of a layer."""
+        """Copies this name mapping with a prefix on each side, such as `model.layers.{layer}.` and `blk.{layer}.`."""
         stored = " ".join(stored_prefix + name for name in self.stored.split())
         return self._replace(name=prefix + self.name, stored=stored)
 
 
 @dataclass(slots=True, unsafe_hash=True)  # Not frozen, which is slow to build for each of many experts.
 class Location:
-    """Where a layout keeps one weight."""
+    """The tensors that hold one transformers weight in another checkpoint format, and how it is arranged in them."""
 
     tensors: tuple[str, ...]
     arrangement: Arrangement
@@ -55,7 +55,7 @@ class Location:
 
 
 class Naming(ABC):
-    """Another layout of a model. `forward` builds its tensors from transformers' weights; `backward` undoes that."""
+    """Converts weights from transformers' names and shapes to another format's (`forward`), and back (`backward`)."""
 
     def __init__(self, label: str) -> None:
         self.label = label
@@ -63,10 +63,10 @@ class Naming(ABC):
 
     @abstractmethod
     def locations(self, name: str) -> Sequence[Location]:
-        """Where the layout may keep the weight that transformers stores as `name`. The first is where it is written."""
+        """The tensors in which the other format may store the transformers weight `name`. Writing uses the first."""
 
     def sources(self, names: Iterable[str]) -> dict[str, list[str]]:
-        """Maps each tensor of this layout to the transformers weights, among `names`, that it is made of."""
+        """Maps each tensor name of the other format to the transformers weights, among `names`, that make it up."""
         sources: dict[str, list[str]] = {}
         for name in names:
             for location in self.locations(name)[:1]:
@@ -75,15 +75,15 @@ class Naming(ABC):
         return sources
 
     def readable(self, name: str) -> Sequence[Location]:
-        """The places in this layout from which `backward` can rebuild a transformers weight."""
+        """The tensors of the other checkpoint format from which the transformers weight `name` can be rebuilt."""
         return self.locations(name)
 
     def find(self, name: str, tensors: Mapping[str, object]) -> Location | None:
-        """The first place in this layout from which a weight can be rebuilt, given the `tensors` present."""
+        """Finds which of another format's `tensors` hold the transformers weight `name`. None if they are absent."""
         return next((found for found in self.readable(name) if all(one in tensors for one in found.tensors)), None)
 
     def forward(self, tensor: str, weights: Mapping[str, Node]) -> Node:
-        """Builds one of the layout's tensors from the `weights` that are its sources."""
+        """Builds one tensor of the other checkpoint format from transformers weights, permuting or stacking them."""
         parts = {}
         for name, weight in weights.items():
             location = self.locations(name)[0]
@@ -96,7 +96,7 @@ class Naming(ABC):
         return stacked(parts[position] for position in positions)
 
     def backward(self, name: str, tensors: Mapping[str, Node]) -> Node:
-        """Builds transformers' weight `name` from the layout's `tensors`. Raises ValueError if they do not fit."""
+        """Rebuilds the transformers weight `name` from another format's `tensors`. Raises ValueError if it cannot."""
         location = self.find(name, tensors)
         if location is None:
             raise ValueError(f"no tensor holds {name}")
@@ -109,7 +109,7 @@ class Naming(ABC):
 
 
 class TableNaming(Naming):
-    """A naming that a table of rules describes, for a model with these `settings`."""
+    """Converts weights between transformers and another checkpoint format, by a list of name-mapping rules."""
 
     def __init__(self, label: str, rules: Sequence[WeightRule], settings: Settings) -> None:
         super().__init__(label)
@@ -139,7 +139,7 @@ class TableNaming(Naming):
         return locations
 
     def all_backward(self, tensors: Mapping[str, Node]) -> dict[str, dict[str, Node]]:
-        """Converts this layout's tensors to transformers' weights, listed under the first tensor that each replaces."""
+        """Converts another format's tensors to transformers' weights, keyed by the first tensor each one replaces."""
         changes: dict[str, dict[str, Node]] = {}
         for tensor in tensors:
             matches = ((rule, _pattern(rule.stored.split()[0]).fullmatch(tensor)) for rule in self.rules)
@@ -163,6 +163,6 @@ class TableNaming(Naming):
 
 @functools.cache
 def _pattern(template: str) -> re.Pattern[str]:
-    """The regular expression for a rule's name, with a group for each placeholder."""
+    """Compiles a name template such as `layers.{layer}.mlp` to a regular expression with a group per placeholder."""
     pieces = enumerate(_PLACEHOLDER.split(template))
     return re.compile("".join(f"(?P<{p}>{_PLACEHOLDERS[p]})" if index % 2 else re.escape(p) for index, p in pieces))

@@ -100,7 +100,7 @@ class HostBudget:
 
 
 def _variable_bytes(gpu_count: int, threads: int, chunk_bytes: int, *, remote: bool) -> int:
-    """The host memory for further GPUs' contexts, and for each thread's pinned slot and CPU buffer."""
+    """The host memory that grows with GPUs and threads: extra CUDA contexts, pinned buffers and CPU buffers."""
     ring = pinned_bytes(threads * slot_bytes(chunk_bytes))
     return (gpu_count - 1) * _CONTEXT + ring + threads * thread_bytes(chunk_bytes, remote=remote)
 

@@ -45,7 +45,7 @@ class Lane:
         self._queueing = threading.Lock()
 
     def run(self, recording: Recording) -> None:
-        """Uploads, computes and downloads one chunk. It returns or raises only when its slot is idle again."""
+        """Uploads, computes and downloads one chunk on the GPU. Even on failure, it waits for the streams to end."""
         upload, compute, download = self._streams
         try:
             with self._queueing:
@@ -67,7 +67,7 @@ class _CheckingCpu(CpuDevice):
     """A CPU device that computes the chunks a GPU cannot, and recomputes GPU results to verify them."""
 
     def agrees(self, chunk: Chunk, precomputed: Mapping[Precomputed, Any], recording: Recording) -> bool:
-        """Whether the CPU computes the same bytes and findings for a chunk as the GPU did."""
+        """Recomputes a chunk on the CPU, and says whether its bytes and error flags equal those from the GPU."""
         producer = chunk.task.producer
         with self._start(precomputed):
             computed: Computed = {}
@@ -140,7 +140,7 @@ class GpuExecutor(Executor):
         return [partial(self._work, schedule, place) for place in ring]
 
     def _make_ring(self) -> list[tuple[Lane, Slot]]:
-        """Allocates a slot for each thread. A GPU with less free memory than was planned gets fewer slots."""
+        """Allocates a pinned host buffer and a GPU buffer for each thread, or fewer if GPU memory runs short."""
         size = slot_bytes(self.budget.chunk_bytes)
         threads = self.budget.threads
         pinned = self._gpus[0].pin(pinned_bytes(threads * size))

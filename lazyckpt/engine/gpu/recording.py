@@ -27,9 +27,9 @@ class DoesNotFitError(Exception):
 
 
 class Slot:
-    """One thread's buffer: pinned host memory, and as much on the device. An array has the same offset in both.
+    """One thread's staging buffer: pinned host memory, and an equal GPU buffer with arrays at the same offsets.
 
-    Inputs fill it from the bottom, so that one copy uploads them all. What kernels write fills it from the top.
+    Inputs are allocated from its start, so that one copy uploads them all. Kernel outputs are allocated from its end.
     """
 
     def __init__(self, pinned: Tensor, device: Tensor) -> None:
@@ -51,7 +51,7 @@ class Slot:
 
 
 class Recording(Device):
-    """The recorded GPU work of one chunk. After upload, compute and download, `results` holds its values."""
+    """The copies and kernel launches that compute one chunk of a tensor on a GPU, queued to be run later on streams."""
 
     def __init__(self, slot: Slot, producer: Producer, region: Region, precomputed: Mapping[Precomputed, Any]) -> None:
         self._slot = slot
@@ -82,9 +82,9 @@ class Recording(Device):
         return any(flag[0] for flag in self._nan_flags)
 
     def fetch_intermediates(self) -> None:
-        """Downloads the result of every kernel too, for comparing with the CPU.
+        """Queues the download of every kernel's intermediate result too, so that each can be checked against the CPU.
 
-        A lossy last step can hide an earlier kernel's error on one chunk, and not on the next.
+        Checking only the final result could miss an earlier kernel's error, which rounding hides in some chunks.
         """
         for (producer, region), array in self._computed.items():
             if isinstance(producer, Node) and producer.kernels:

@@ -31,7 +31,7 @@ def as_block(value: Any) -> Block | None:
 
 @dataclass(frozen=True)
 class Fp8(Codec):
-    """The FP8 codec. Its parts are the codes, and a grid of scales over their last two axes."""
+    """Quantizes weights to FP8 and back. A weight is stored as FP8 codes, and a scale per tensor, row or block."""
 
     block: Block | None = None
     """The rows and columns that one scale covers. None for a whole row."""

@@ -17,7 +17,8 @@ from lazyckpt_kernels.cpu.ggml_fields import CODES, IQ4_LEVELS, MINIMUM, SCALE, 
 class Strip(NamedTuple):
     """The position of some packed bit fields, such as 4-bit codes, within the bytes of a ggml quantized block.
 
-    Byte `byte + i`, for i below `length`, holds at `bit` the `width` bits of field `field + i` that start at `shift`.
+    It covers `length` consecutive bytes from `byte` on. Each holds, at bit offset `bit`, `width` bits of one code or
+    scale: those from bit `shift` up. `field` numbers the first of these codes or scales.
     """
 
     byte: int
@@ -103,9 +104,9 @@ def _half(byte: int, field: int) -> list[Strip]:
 
 
 def _plane(byte: int, count: int, width: int, run: int, shift: int = 0, field: int = CODES) -> list[Strip]:
-    """Lists where a ggml block stores one bit plane: the same few bits of each of `count` codes or scales.
+    """Lists where a ggml block stores one bit plane: the same `width` bits of each of `count` codes or scales.
 
-    `width` bits of `count` fields. A run of bytes takes the first `run` fields in its lowest bits, and so on up.
+    The first `run` codes lie in the lowest bits of `run` bytes, the next `run` in the bits above those, and so on.
     """
     per_byte = 8 // width
     return [

@@ -32,11 +32,11 @@ _WRAPPED_ZEROS = Hazard(
 
 @dataclass(frozen=True)
 class Integers(Codec):
-    """The integer codec: a weight is `(code - zero - offset) * scale * factor`, by blocks.
+    """Quantizes weights to integers and back. A weight is `(code - zero - offset) * scale * factor`, by groups.
 
-    Its parts are the codes and scales, then the zero points if it has them, then each column's group if it has that.
-    Codes are int8, or fields of int32 words along the columns. Zero points are int8, or such fields along the rows.
-    Encoding packs both, and takes only `bits`, `group` and `has_zeros` into account.
+    Its tensors are the codes, the scales, then any zero points, then any group index of each column (`g_idx`). Codes
+    are int8, or packed into int32 along the columns. Zero points are int8, or packed along the rows. Encoding packs
+    both, and takes only `bits`, `group` and `has_zeros` into account.
     """
 
     bits: int
@@ -95,7 +95,7 @@ class Integers(Codec):
 
 
 def words(count: int, bits: int) -> int:
-    """How many int32 words hold `count` fields of `bits` bits."""
+    """How many int32 words it takes to pack `count` quantized codes of `bits` bits each."""
     return ceil_div(count * bits, 32)
 
 
@@ -105,7 +105,7 @@ def _word_span(span: tuple[int, int], bits: int) -> tuple[int, int]:
 
 
 def _word_grain(bits: int) -> int:
-    """The fewest fields of this many bits that fill whole int32 words."""
+    """The fewest packed codes of this bit width that fill whole int32 words: 8 for 4 bits, 32 for 3 bits."""
     return 32 // math.gcd(32, bits)
 
 

@@ -17,7 +17,7 @@ GROUPS = (32, 64, 128)
 
 @dataclass(frozen=True)
 class Affine(Codec):
-    """MLX's affine codec. Its parts are the codes in uint32 words, the scales and the biases."""
+    """MLX's affine quantization, `code * scale + bias` by groups. The codes are packed into uint32 words."""
 
     bits: int
     group: int

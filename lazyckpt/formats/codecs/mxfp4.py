@@ -49,7 +49,7 @@ class Mxfp4(Codec):
 
 @dataclass(frozen=True)
 class Mxfp4Stacks(Codec):
-    """MXFP4 for whole stacks of experts, by OpenAI's rule. Like transformers, it rounds them to bfloat16 first."""
+    """MXFP4 quantization of fused 3-D expert tensors, as in gpt-oss. Like transformers, it rounds to bfloat16 first."""
 
     transposed: bool
     """Whether a dense stack is `[experts, in, out]`. The parts are always `[experts, out, in]`."""

@@ -71,10 +71,10 @@ def _scale_bins() -> HostArray:
 
 @dataclass(frozen=True)
 class Nf4(Codec):
-    """bitsandbytes' 4-bit codec. Its parts are uint8 codes and the blocks' scales, in any shape.
+    """bitsandbytes' 4-bit quantization. A weight is stored as uint8 codes and an absmax scale for each block.
 
-    With `group`, the scales are codes too, and three more parts decode them: a scale for each group of them, their
-    table, and an offset.
+    With `group` (double quantization), the scales are 8-bit codes too. Three more tensors then decode them: a scale for
+    each group of scales, a lookup table, and an offset.
     """
 
     block: int
@@ -163,7 +163,10 @@ class _SumsOfMaxima(Unary):
 
 
 class MeanScale(Statistic):
-    """The mean absmax of each row's NF4 blocks, counting zero blocks up to a multiple of `padding`."""
+    """A lazy tensor of the mean absmax of each row's NF4 blocks, which double quantization subtracts from them.
+
+    The count of blocks is rounded up to a multiple of `padding`, as if the row were padded with zeros.
+    """
 
     __slots__ = ("count", "sums")
 

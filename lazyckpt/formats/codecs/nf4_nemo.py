@@ -38,9 +38,9 @@ class NemoNf4(Codec):
 
 @functools.cache
 def _bounds_and_table() -> tuple[HostArray, HostArray]:
-    """NF4's values, and the bounds between them at which ModelOpt's rounding changes.
+    """The thresholds at which ModelOpt's NF4 rounding moves to the next code, and NF4's 16 values in bfloat16.
 
-    ModelOpt takes the first entry whose rounded distance is least. A bound is the last value before each change.
+    ModelOpt picks the first value whose distance, rounded to bfloat16, is least. So the thresholds are no midpoints.
     """
     table = BFLOAT16.round(nf4.TABLES["nf4"].round(4))
     magnitudes = (np.arange(0x3C00, 0x3F81, dtype=np.uint32) << 16).view(np.float32)  # From 2^-7 to 1.

@@ -62,7 +62,7 @@ class Encoder(Joint):
 
     @abstractmethod
     def fill(self, device: Device, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        """Runs the kernels that encode one region into `outputs`."""
+        """Runs the kernels that quantize one slice of a weight, writing its codes and scales into `outputs`."""
 
     def invalid(self, device: Device) -> Array:
         """The device flag that a kernel sets to refuse a weight with NaN or infinity."""
@@ -87,7 +87,7 @@ class Decoder(Node):
     @property
     @abstractmethod
     def blocks(self) -> Sequence[Shape | None]:
-        """For each stored part, the shape of the weight's block that one element covers. None for a global scale."""
+        """For the codes and each scale tensor, the shape of the weight block that one value covers. None if global."""
 
     def needs(self, region: Region) -> Sequence[Need]:
         return [
@@ -102,4 +102,4 @@ class Decoder(Node):
 
     @abstractmethod
     def fill(self, device: Device, region: Region, parts: Sequence[Array], out: Array) -> None:
-        """Runs the kernels that decode one region into `out`."""
+        """Runs the kernels that dequantize one slice of a weight from its codes and scales, writing into `out`."""

@@ -30,7 +30,7 @@ _ONE_VALUE = ((0, 1),)
 
 @dataclass(frozen=True)
 class Nvfp4(Codec):
-    """The NVFP4 codec. Its parts are the codes, their scales, and the global scale."""
+    """Quantizes weights to NVFP4 and back: 4-bit float codes, an FP8 scale for each 16, and one global scale."""
 
     divides: bool = True
     """Whether the scales are divided by the global one. Encoding always makes them so."""

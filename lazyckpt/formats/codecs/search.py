@@ -38,7 +38,7 @@ class Search(Encoder):
     __slots__ = ("importance", "nearest", "shared")
 
     def __init__(self, nearest: Parts, importance: Importance) -> None:
-        """`nearest` are the parts of the plain encoding."""
+        """Sets up a scale search that replaces `nearest`, a weight's round-to-nearest codes and scales."""
         encoder = encoder_of(nearest)
         super().__init__(encoder.name, encoder.source)
         self.nearest = encoder
@@ -47,7 +47,7 @@ class Search(Encoder):
         """The parts that serve a whole weight, or several, such as a global scale."""
 
     def all_parts(self) -> Parts:
-        """The parts of the encoded weight: the search's outputs, followed by the shared parts."""
+        """The quantized weight's tensors: the searched codes and scales, then any global scale."""
         return *self.parts(), *self.shared
 
     def of(self, rows: Node, importance: Node) -> "Search":
@@ -88,7 +88,7 @@ class Search(Encoder):
 
     @abstractmethod
     def lattice(self, parts: Sequence[HostArray]) -> Lattice:
-        """Builds the quantization grid (scales and level range) from the computed arrays of `all_parts`."""
+        """Builds the quantization grid (scales and level range) from a weight's computed codes and scales."""
 
     def codes(self, levels: HostArray, lattice: Lattice) -> HostArray:
         """Packs each weight's chosen quantization level into the format's tensor of codes."""

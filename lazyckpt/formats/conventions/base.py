@@ -11,9 +11,9 @@ from lazyckpt.model import Change, Config, Convention, Quantized
 
 @dataclass(frozen=True)
 class BaseConvention(Convention):
-    """The base of the checkpoint conventions, which writes or updates the quantization config after a step.
+    """The base of the classes that write or update `quantization_config` for one library, such as bitsandbytes.
 
-    By itself it serves for an ecosystem that lazyckpt only reads.
+    It is used directly for formats that lazyckpt reads but does not write, such as GPTQ and AWQ.
     """
 
     def describe(self, change: Change) -> Config:

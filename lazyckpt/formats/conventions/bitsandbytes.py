@@ -30,7 +30,7 @@ _STORAGE_TYPES = (UINT8, INT8, *KERNEL_FLOATS)
 
 @dataclass(frozen=True)
 class BitsAndBytes(BaseConvention):
-    """The convention of bitsandbytes' serialized weights."""
+    """Stores NF4 weights under bitsandbytes' tensor names, and writes its `quantization_config`."""
 
     method = "bitsandbytes"
     storage: DType = UINT8

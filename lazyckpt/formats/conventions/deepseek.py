@@ -17,7 +17,7 @@ INVERSE_SCALE = "{weight}_scale_inv"
 
 @dataclass(frozen=True)
 class DeepSeek(BaseConvention):
-    """The convention of DeepSeek's FP8, whose `quant_method` is `fp8`."""
+    """Writes the `quantization_config` of DeepSeek's block-wise FP8, whose `quant_method` is `fp8`."""
 
     method = "fp8"
 

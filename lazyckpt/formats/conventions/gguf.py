@@ -41,10 +41,7 @@ _NAMES = ("{weight}", "{weight}_second")
 
 @dataclass(frozen=True)
 class Ggml(Codec):
-    """The codec of ggml's types.
-
-    It arranges a weight as llama.cpp wants it, and encodes each tensor that this gives.
-    """
+    """Quantizes a weight to ggml types such as q4_k and back, after permuting or splitting it as llama.cpp needs."""
 
     arrangement: Arrangement
     kinds: tuple[GgmlType, ...]
@@ -87,7 +84,7 @@ class Ggml(Codec):
 
 @dataclass(frozen=True)
 class Gguf(Convention):
-    """The convention of a GGUF, which states each tensor's type and has no quantization config."""
+    """Marks quantized weights as stored in a GGUF, which states each tensor's type and has no quantization config."""
 
     method = "gguf"
     fits_in_folder = False

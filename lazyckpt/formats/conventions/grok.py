@@ -17,7 +17,7 @@ IGNORED_SCALES = "transformers ignores fp8-grok's scales and loads the raw codes
 
 @dataclass(frozen=True)
 class Grok(BaseConvention):
-    """The convention of Grok-2's FP8, which has no quantization config."""
+    """Stores FP8 weights as Grok-2's release does: a `.scale` vector beside each, and no quantization config."""
 
     def store(self, codec: Codec, weight: Dense, parts: Parts) -> Parts:
         codes, scales = parts
@@ -31,7 +31,7 @@ class Grok(BaseConvention):
 
 
 def has_scales(tensors: Mapping[str, Node]) -> bool:
-    """Whether any weight is in this layout. It goes by stored names, so that nothing is decoded."""
+    """Whether any FP8 tensor has a `<name>.scale` tensor beside it, as in Grok-2's FP8 checkpoints."""
     return any(node.dtype in BYTE_FLOATS and f"{name}.scale" in tensors for name, node in tensors.items())
 
 

@@ -15,7 +15,7 @@ SCALE = "{module}.qscale_weight"
 
 @dataclass(frozen=True)
 class Mistral(BaseConvention):
-    """The convention of Mistral's FP8, whose `params.json` cannot list dense modules."""
+    """Mistral's own FP8 checkpoint format. It refuses partial dequantization, which `params.json` cannot express."""
 
     def mended(self, change: Change) -> Config:
         if decoded := [name for name in change.before.quantized if name in change.after.dense]:

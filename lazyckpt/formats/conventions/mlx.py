@@ -25,7 +25,7 @@ _USUAL_GROUP = 64
 
 @dataclass(frozen=True)
 class Mlx(BaseConvention):
-    """The convention of mlx-lm's quantized weights."""
+    """Writes the `quantization` entry of an mlx-lm config: the usual bits and group size, and per-module exceptions."""
 
     config_follows_from_weights = True
 

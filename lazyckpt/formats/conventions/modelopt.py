@@ -15,7 +15,7 @@ from lazyckpt.model import Change, Config, Format, Quantized
 
 @dataclass(frozen=True)
 class ModelOpt(BaseConvention):
-    """The convention of NVIDIA's ModelOpt, whose config has `config_groups` as compressed-tensors' does."""
+    """Updates the quantization config of an NVIDIA ModelOpt checkpoint as its weights are renamed or dequantized."""
 
     method = "modelopt"
 

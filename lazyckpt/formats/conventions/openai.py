@@ -21,7 +21,7 @@ _NEVER_CONVERTED = ("model.layers.*.self_attn", "model.layers.*.mlp.router", "mo
 
 @dataclass(frozen=True)
 class OpenAi(BaseConvention):
-    """The convention of OpenAI's MXFP4, whose `quant_method` is `mxfp4`."""
+    """Stores experts as gpt-oss's MXFP4 `blocks` and `scales`, and writes the config with `quant_method` `mxfp4`."""
 
     method = "mxfp4"
 

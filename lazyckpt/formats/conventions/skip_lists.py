@@ -14,7 +14,7 @@ _KEYS_BY_METHOD = {"compressed-tensors": "ignore", "modelopt": "ignore", "bitsan
 
 
 def key_of(entry: Config) -> str:
-    """The key under which a quantization config has its skip list."""
+    """The key under which a quantization config lists its unquantized modules, such as `ignore`."""
     usual = "ignored_layers" if "ignored_layers" in entry else "modules_to_not_convert"
     return _KEYS_BY_METHOD.get(str(entry.get("quant_method")), usual)
 
@@ -40,7 +40,7 @@ def matches(module: str, target: str) -> bool:
 
 
 def compiled(entry: str) -> re.Pattern[str]:
-    """Compiles a list's `re:` entry. Refuses an invalid one."""
+    """Compiles a `re:` pattern from a quantization config's `ignore` or `targets`. Refuses an invalid one."""
     try:
         return re.compile(entry.removeprefix(PATTERN_MARK))
     except re.error as error:
@@ -82,7 +82,7 @@ def _loads_as_stored(module: str) -> bool:
 
 
 def renamed_modules(change: Change) -> dict[str, str]:
-    """The new name of each module whose weight the change renamed."""
+    """Maps old module names to new ones, for the weights that a transform renamed."""
     return {module_of(old): module_of(new) for old, new in change.renamed.items() if old.endswith(".weight")}
 
 

@@ -77,7 +77,7 @@ def _by_module(component: Component, weights: Iterable[Weight]) -> dict[str, lis
 
 
 def source_module(name: str, rank: int, stacks: Sequence[str]) -> str | None:
-    """The module that a matrix or a stack of experts belongs to, and None for any other tensor."""
+    """The module name of a 2-D weight, or the `experts` module of an expert's weight. None for other tensors."""
     if rank == 3:
         return holder_of(name, stacks)
     if rank == 2 and name.endswith(".weight"):
@@ -118,9 +118,9 @@ class VllmConfigReader:
         self._targets = _Names(self._group_by_target)
 
     def groups_of(self, layer: Layer) -> set[str | None]:
-        """The config groups that vLLM assigns to a layer's parts (None means dense). vLLM fails if they differ.
+        """The `config_groups` entries that vLLM assigns to the matrices it fuses into a layer. None means dense.
 
-        A config without groups has one, called by its method.
+        vLLM fails if there are several. For an `fp8` config, which has no groups, the one entry is `fp8`.
         """
         if not layer.kind.quantizable:
             return {None}
@@ -137,7 +137,7 @@ class VllmConfigReader:
         return {None if True in ignored else self._targeted(layer.name, parts, layer)}
 
     def entries_to_skip(self, layer: Layer) -> list[str]:
-        """The entries that a skip list needs for vLLM to keep the layer dense."""
+        """The names to add to a quantization config's ignore list so that vLLM leaves this layer unquantized."""
         if layer.is_experts and self._has_groups:  # vLLM may rename an expert's own name before it compares.
             return [rf"{PATTERN_MARK}{re.escape(layer.name)}\..*"]
         return self._sought(layer)
@@ -163,7 +163,7 @@ class VllmConfigReader:
         return {None if part in self._skipped else _BLOCKS for part in self._sought(layer)}
 
     def _targeted(self, name: str, parts: Sequence[str], layer: Layer) -> str | None:
-        """The config group that targets a layer: by its name, else by its parts' names, else by its class."""
+        """The config group that vLLM picks for a layer: by its name, else its fused matrices' names, else its class."""
         target = self._targets.first(name)
         if target is None:
             targets = [self._targets.first(part) for part in parts]
@@ -219,7 +219,7 @@ def with_names_for_vllm(entry: Config, component: Component) -> Config:
 
 
 def _patterns_for_stacks(weights: Sequence[Weight]) -> list[str]:
-    """Builds skip-list patterns for dense fused experts that our table of vLLM's layers does not list."""
+    """Builds `ignore` patterns that keep vLLM from quantizing dense fused experts, where their layer is unknown."""
     stacks = [weight for weight in weights if isinstance(weight, Dense) and len(weight.shape) == 3]
     if not stacks:
         return []

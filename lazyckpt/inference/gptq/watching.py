@@ -23,7 +23,7 @@ class _ResidualFinder(TorchFunctionMode):
     """A torch mode that captures the residual stream, as the tensor to which a linear layer's output is added."""
 
     def __init__(self, attending: Callable[[Callable[[], Tensor]], Tensor] = operator.call) -> None:
-        """Sets up the mode. `attending` wraps each attention call, so that its result can be cached."""
+        """Sets up the torch function mode. `attending` wraps each attention call, so that its result can be cached."""
         self._attending = attending
         self._awaited: tuple[Tensor, Callable[[Tensor], None]] | None = None
 
@@ -68,7 +68,7 @@ class InputSet:
 
 
 class OriginalPass(InputTally):
-    """Runs a layer of the original model, and stashes the inputs of the `chosen` matrices."""
+    """Runs a decoder layer with unquantized weights, and saves the inputs of the matrices that GPTQ will quantize."""
 
     def __init__(self, stash: Stash, device: torch.device, chosen: Container[Matrix], experts: Container[Matrix]):
         super().__init__(stash, device)
@@ -135,7 +135,7 @@ class _StopLayer(BaseException):
 class QuantizedPass(Weights):
     """Runs a layer with the matrices that GPTQ has quantized so far, to capture the next matrix's inputs.
 
-    The layer runs a little further for each set, so its products and its attention are remembered for the next run.
+    The layer is rerun up to each matrix in turn, so matmul and attention results are cached between those runs.
     """
 
     def __init__(self, stash: Stash, device: torch.device, replaced: Replaced) -> None:

@@ -50,7 +50,7 @@ class GptqWork(CalibrationWork):
         """The names of the matrices within the layers, which are those that GPTQ can quantize."""
 
     def add(self, search: Search, decode: Callable[[Parts], Node]) -> Parts:
-        """Registers a matrix for GPTQ, and returns its future parts. `decode` makes the dense weight of them."""
+        """Registers a matrix for GPTQ, and returns lazy tensors of its codes and scales. `decode` dequantizes those."""
         outputs = tuple(self.reserve(part.shape, part.dtype) for part in search.parts())
         self.add_fact(f"{search.name}:{type(search).__name__}:{search.variant}:{search.outputs}")
         self._targets[search.name] = _Target(search, outputs, decode((*map(self.draft_of, outputs), *search.shared)))
@@ -134,7 +134,7 @@ class _LayerWork:
     def run(
         self, chosen: Sequence[Matrix], original: OriginalPass, quantized: QuantizedPass, stream: HiddenStates
     ) -> None:
-        """Quantizes a layer's matrices in order, each before the quantized stream first passes through it."""
+        """Runs GPTQ on a layer's matrices in forward order, so each sees inputs from the already quantized ones."""
         in_sets = {matrix for each in original.sets for matrix in each.matrices}
         for matrix in chosen:
             if matrix in original.expert_inputs:

@@ -79,7 +79,7 @@ def _doubts(component: Component) -> Iterator[Problem]:
 
 
 def _unscaled_codes(component: Component) -> Iterator[Problem]:
-    """Finds quantized weights that the config does not mention, by their stored names."""
+    """Reports quantized tensors in a checkpoint with no `quantization_config`, which transformers would misread."""
     tensors = component.tensors
     if grok.has_scales(tensors):
         yield Problem(Outcome.WRONG, grok.IGNORED_SCALES)

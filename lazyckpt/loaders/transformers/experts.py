@@ -34,7 +34,7 @@ def _unfuses(component: Component, method: str | None) -> bool:
 
 
 def problems_when_dense(component: Component) -> Iterator[Problem]:
-    """Finds single dense experts in a model whose experts transformers reads only as stacks."""
+    """Reports unquantized per-expert matrices in a model for which transformers only loads fused 3-D experts."""
     modules = component.modules
     if ModuleClass.FUSED in modules.facts.modules:
         first_experts = [name for name in component.tensors if "experts.0." in name]
@@ -122,9 +122,9 @@ def _partly_quantized_layers(kinds: Sequence[WeightKind], stacked: Sequence[Weig
 def _group_problems(
     modules: Modules, groups: Groups, kinds: Sequence[WeightKind], stacked: Sequence[WeightKind]
 ) -> Iterator[Problem]:
-    """Finds loading faults that arise as transformers dequantizes all MoE experts with one config group.
+    """Finds failures that arise because transformers dequantizes all MoE experts with one config group.
 
-    That group is applied to every `.weight` that is converted on loading. Unless it is FP8, dense ones then fail.
+    It applies that group to every `.weight` that it converts on loading, so dense ones fail unless the group is FP8.
     """
     settings = _experts_settings(groups)
     if len(groups.by_name) > 1:

@@ -48,7 +48,7 @@ class WeightKind:
 
 
 def kinds_of(component: Component) -> list[WeightKind]:
-    """Groups the quantized weights, and the dense ones that are floats, into kinds."""
+    """Groups a model's float and quantized weights by format, and by name apart from layer and expert numbers."""
     by_format: defaultdict[int, list[str]] = defaultdict(list)
     for name, weight in component.quantized.items():
         by_format[id(weight.format)].append(name)
@@ -70,9 +70,9 @@ _TIED = Fault(Outcome.FAILS, "transformers ties it to another weight")
 
 
 def fault_of(modules: Modules, name: str, format: Format, *, is_decoded: bool) -> Fault | None:
-    """Finds why transformers cannot load this one weight in the format, though it could load it dense.
+    """Finds why transformers could not load this weight quantized to this format. None if it could.
 
-    `is_decoded` says that the config has it decoded while loading.
+    `is_decoded` means that the config tells transformers to dequantize the weights while loading.
     """
     if not modules.is_known or (modules.has_plain_layers and is_numbered(name)):
         return None

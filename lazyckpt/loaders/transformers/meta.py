@@ -69,7 +69,7 @@ def not_asked(lacking: Sequence[str]) -> Problem:
 
 
 def misfits_of(component: Component) -> Misfits | None:
-    """Loads the component on the meta device. None if transformers lacks its class, or it cannot be decoded."""
+    """Has transformers load a model on the meta device, to list its missing, unexpected and misshapen tensors."""
     try:
         tensors = _dense_tensors(component)
         settings = vetted(with_quantization_config(component.config or {}, {}))
@@ -92,7 +92,7 @@ def _dense_tensors(component: Component) -> Mapping[str, Node]:
 
 
 def vetted(section: Mapping[str, Any]) -> dict[str, Any]:
-    """The config without keys that would fetch code. Refuses one that would take all memory to build."""
+    """Strips a config of keys that would fetch code, such as `auto_map`. Refuses one with over 2,000 layers."""
     kept = {}
     for key, value in section.items():
         if _COUNT_KEY.search(key) and isinstance(value, int) and value > _MOST_LAYERS:

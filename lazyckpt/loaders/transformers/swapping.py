@@ -67,7 +67,7 @@ class _CompressedTensors(_Quantizer):
 
 
 class _Targets:
-    """A list of compressed-tensors' names, classes and patterns."""
+    """The `targets` or `ignore` list of a compressed-tensors config: module names, class names and `re:` patterns."""
 
     def __init__(self, entries: Sequence[str]) -> None:
         self._names = set(entries)
@@ -80,7 +80,7 @@ class _Targets:
 
 
 class _SkipListed(_Quantizer):
-    """A quantizer that swaps every module of some classes, except those in a skip list."""
+    """Predicts which layers transformers' bitsandbytes or FP8 quantizer replaces: linear ones not listed to skip."""
 
     def __init__(self, modules: Modules, listed: Sequence[str], classes: Sequence[ModuleClass]) -> None:
         entries = [*listed, *modules.facts.float32]
@@ -112,9 +112,9 @@ def _quantizer_for(modules: Modules, entry: Config, kinds: Sequence[WeightKind])
 
 
 def _usual_skip_list(modules: Modules, kinds: Sequence[WeightKind]) -> list[str]:
-    """transformers' default skip list: tied weights, the output head, and the model's last module.
+    """The modules that transformers leaves unquantized by default: tied weights, the head, and the last module.
 
-    Which is last depends on the class, so any dense one outside the base model passes for it.
+    Which module is last depends on the class, so every dense module outside the base model is assumed to be.
     """
     base = modules.facts.base
     dense = [kind.module for kind in kinds if kind.format is None and not is_numbered(kind.module)]
@@ -146,7 +146,7 @@ def problems(component: Component, kinds: Sequence[WeightKind]) -> Iterator[Prob
 
 
 def _is_layer(component: Component, kind: WeightKind) -> bool:
-    """Whether to compare these weights with the config: 2-D, not fused as experts, and with no known fault."""
+    """Whether these weights are plain 2-D layers, which can be checked against the quantization config's lists."""
     if len(kind.weight.shape) != 2 or not kind.weight.name.endswith(".weight") or kind.is_stacked:
         return False
     is_decoded = decodes_while_loading(component)

@@ -96,7 +96,7 @@ class Blueprint(TableNaming):
 
     @property
     def ignored_window(self) -> int | None:
-        """The sliding window that llama.cpp will not apply."""
+        """The config's `sliding_window`, if it is below the context length and llama.cpp will ignore it. Else None."""
         if not self.record.ignores_window or self.settings.get("sliding_window") is None:
             return None
         window = self.settings.count("sliding_window")
@@ -127,7 +127,7 @@ class Blueprint(TableNaming):
 
     @cached_property
     def _missing_prefixes(self) -> dict[str, str]:
-        """For each module of the base model, the prefix that it lacks in a model that was saved without its head."""
+        """Maps top-level modules such as `layers` to the prefix, such as `model.`, that headless checkpoints omit."""
         base = self.record.layers.rpartition(".")[0] + "."
         within = (rule.name.removeprefix(base) for rule in self.rules if rule.name.startswith(base))
         return {name.partition(".")[0]: base for name in within}

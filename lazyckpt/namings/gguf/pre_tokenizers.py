@@ -86,7 +86,7 @@ STRIPPING_TOKENS = ("</s>", "<unk>", "<s>", "<|endoftext|>")
 
 
 def stops_among(texts: Iterable[str]) -> set[str]:
-    """The tokens of a vocabulary at which llama.cpp stops generating, whatever the keys say."""
+    """The tokens of a vocabulary at which llama.cpp always stops generating, recognising them by their text."""
     stops = _STOP_TEXTS.intersection(texts)
     if {"<|return|>", "<|call|>"} <= stops:  # In gpt-oss's format, this ends a message and not the answer.
         stops.discard("<|end|>")

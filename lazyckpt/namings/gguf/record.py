@@ -28,7 +28,7 @@ _RMS_EPSILON = Key("attention.layer_norm_rms_epsilon", "rms_norm_eps", float)
 
 
 def common_keys(epsilon: Key = _RMS_EPSILON) -> Sequence[Key]:
-    """The keys that every decoder has, with the one for its norm's epsilon."""
+    """The GGUF metadata keys that every decoder has, such as `block_count`. `epsilon` is the key for its norms."""
     return (
         Key("block_count", "num_hidden_layers"),
         Key("context_length", "max_position_embeddings"),

@@ -42,7 +42,7 @@ def parameters(settings: Settings, layer_type: str = "full_attention") -> Settin
 
 
 def refuse_ignored(stated: Mapping[str, Any], settings: Settings) -> None:
-    """Refuses a RoPE parameter that names no type of layer and has no effect, in a model with a RoPE for each type."""
+    """Refuses a top-level RoPE setting that transformers ignores, as this model sets RoPE per layer type."""
     used = parameters(settings)
     for key in (PARAMETERS, SCALING):
         given = dict(stated.get(key) or {})
@@ -72,7 +72,7 @@ def rotated_width(settings: Settings) -> int:
 def to_gguf(
     settings: Settings, schema: ConfigSchema, record: GgufArchitecture, width: int
 ) -> tuple[dict[str, Any], Vectors]:
-    """The keys and vectors for a model's RoPE, which rotates `width` elements of each head."""
+    """Converts a model's RoPE settings to GGUF metadata and frequency tensors. `width` is the rotated head size."""
     rope = parameters(settings)
     kind = rope["rope_type"]
     if kind == "yarn" and LATENT_YARN in record.ropes:
@@ -103,7 +103,7 @@ def _unstated(schema: ConfigSchema) -> Mapping[str, Any]:
 
 
 def _yarn_keys(rope: Settings, schema: ConfigSchema, record: GgufArchitecture) -> dict[str, Any]:
-    """The keys for YaRN (arxiv.org/abs/2309.00071). llama.cpp has the ramp's ends built in, and rounds them."""
+    """The GGUF metadata for YaRN (arxiv.org/abs/2309.00071). Refuses betas or a `truncate` that llama.cpp lacks."""
     for name, value in _BETAS.items():
         if (rope.get(name) or value) != value:
             raise rope.unexpected(name, f"{value:g}, which llama.cpp has built in")
@@ -145,7 +145,7 @@ def _turns(theta: float, width: int) -> HostArray:
 
 
 def _divisors(turns: HostArray, factor: float, context: int, low: float, high: float) -> HostArray:
-    """Llama 3's frequency divisors: `factor` for pairs with under `low` turns in the context, 1 over `high`."""
+    """Computes Llama 3's RoPE frequency divisors: `factor` for low frequencies, 1 for high, and a ramp between."""
     kept = np.clip((turns * context - low) / max(high - low, 1e-30), 0, 1)
     return np.asarray(1 / ((1 - kept) / factor + kept), np.float32)
 
@@ -190,7 +190,7 @@ def _yarn_scaling(keys: Settings, schema: ConfigSchema) -> dict[str, Any]:
 
 
 def _bands(divisors: HostArray, turns: HostArray) -> dict[str, Any]:
-    """Finds Llama 3 scaling settings that give these divisors. Several may, and the file does not say which."""
+    """Recovers a Llama 3 `rope_scaling` that reproduces a GGUF's RoPE frequency divisors. Refuses if none does."""
     factor = float(str(divisors.max()))
     for context, low, high in _candidate_bands(divisors.astype(np.float64), turns, factor):
         if 0 < low < high and np.allclose(_divisors(turns, factor, context, low, high), divisors, rtol=1e-5, atol=0):

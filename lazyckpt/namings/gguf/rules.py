@@ -62,7 +62,7 @@ def flagged(name: str, *, wanted: bool = True) -> Condition:
 
 
 def only(condition: Condition, rules: Iterable[WeightRule]) -> list[WeightRule]:
-    """Limits weight rules to the layers in which a condition holds."""
+    """Limits tensor-name mapping rules to the layers for which `condition` holds, such as the MoE layers."""
 
     def both(first: Condition) -> Condition:
         return lambda settings, layer: condition(settings, layer) and first(settings, layer)
@@ -71,7 +71,7 @@ def only(condition: Condition, rules: Iterable[WeightRule]) -> list[WeightRule]:
 
 
 def _weights(*rules: WeightRule) -> list[WeightRule]:
-    """Completes rules that name modules, by adding `.weight` on both sides."""
+    """Appends `.weight` to the transformers name and the GGUF name of each name-mapping rule."""
     return [
         rule._replace(name=f"{rule.name}.weight", stored=" ".join(f"{name}.weight" for name in rule.stored.split()))
         for rule in rules
@@ -79,7 +79,7 @@ def _weights(*rules: WeightRule) -> list[WeightRule]:
 
 
 def biases(rules: Iterable[WeightRule]) -> list[WeightRule]:
-    """The rules for the biases that go with these weights."""
+    """Derives the transformers-to-GGUF name mappings of biases from those of their weights."""
 
     def renamed(name: str) -> str:
         return name.replace(".weight", ".bias")
@@ -91,7 +91,7 @@ def biases(rules: Iterable[WeightRule]) -> list[WeightRule]:
 
 
 def norms(*, plus_one: bool = False, shape: str = "hidden", **names: str) -> list[WeightRule]:
-    """The rules for norms. Each keyword is a norm's name in GGUF, and its value the module in transformers."""
+    """Maps norm weights between transformers and GGUF names, given as in `attn_norm="input_layernorm"`."""
     arrangement = PlusOne() if plus_one else Arrangement()
     return _weights(*(WeightRule(name, gguf, shape, lambda settings: arrangement) for gguf, name in names.items()))
 
@@ -110,7 +110,7 @@ def _rotary_pairs(settings: Settings) -> Arrangement:
 def outer_weights(
     embedding: str = "model.embed_tokens", norm: str = "model.norm", head: str = "lm_head", *, plus_one: bool = False
 ) -> list[WeightRule]:
-    """The rules for the embedding, the final norm and the output head, given their modules."""
+    """Maps the embedding, the final norm and the output head from these transformers modules to GGUF names."""
     return [
         WeightRule(f"{embedding}.weight", GGUF_EMBEDDING, "vocab_size hidden"),
         *norms(plus_one=plus_one, output_norm=norm),
@@ -119,7 +119,7 @@ def outer_weights(
 
 
 def mlp(module: str = "mlp", ending: str = "", width: str = "intermediate_size") -> list[WeightRule]:
-    """The rules for a gated MLP. `ending` follows each name in GGUF."""
+    """Maps a gated MLP's gate, up and down weights to GGUF names. `ending` is a suffix there, such as `_exps`."""
     return _weights(
         WeightRule(f"{module}.gate_proj", f"ffn_gate{ending}", f"{width} hidden"),
         WeightRule(f"{module}.up_proj", f"ffn_up{ending}", f"{width} hidden"),
@@ -211,7 +211,7 @@ LATENT_ATTENTION = _weights(
 
 
 def _value_heads(settings: Settings, *, is_wide: bool = True, axis: int = 0, after_keys: bool = False) -> Arrangement:
-    """Reorders value heads: transformers groups them by key head, and llama.cpp takes one of each group in turn."""
+    """Reorders linear attention's value heads from transformers' order (grouped by key head) to llama.cpp's (tiled)."""
     groups = settings.count("linear_num_key_heads")
     each, rest = divmod(settings.count("linear_num_value_heads"), groups)
     if rest:

@@ -56,7 +56,7 @@ def _windows(period: int) -> dict[str, Any]:
 
 
 def _interval(settings: Settings) -> int:
-    """How often a layer has full attention among linear ones. If none has, any interval past the last will do."""
+    """The period of full-attention layers in a hybrid linear-attention model. Past the last layer if there are none."""
     kinds = settings.get("layer_types")
     if not isinstance(kinds, list):
         return settings.count(_INTERVAL)
@@ -398,7 +398,7 @@ LANGUAGE_MODELS = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text", "qwen3_5_
 
 
 def model_type_of(architecture: object, *, has_experts: bool) -> str | None:
-    """The model type that a GGUF is read as."""
+    """The transformers `model_type` for a GGUF's `general.architecture`. None if it is not supported."""
     if architecture == _MIXTRAL.name and has_experts:
         return "mixtral"
     return next((model_type for model_type, record in RECORDS.items() if record.name == architecture), None)

@@ -35,7 +35,7 @@ class _Group(NamedTuple):
 
 @dataclass(frozen=True)
 class CompressedTensors(BaseConvention):
-    """The convention of compressed-tensors, which llmcompressor writes and vLLM reads."""
+    """Stores quantized weights and writes `quantization_config` in the compressed-tensors format, as vLLM reads it."""
 
     method = METHOD
 
@@ -84,7 +84,7 @@ NVFP4 = Format(
 
 
 def packed_integers(bits: int, group: int | None, *, has_zeros: bool) -> Format:
-    """The `pack-quantized` format with these bits and this group size."""
+    """Describes compressed-tensors' `pack-quantized` integer format, for this bit width and group size."""
     names = ["{weight}_packed", "{weight}_scale", "{weight}_shape"]
     if has_zeros:
         names.append("{weight}_zero_point")

@@ -47,7 +47,7 @@ class Groups:
         return settings
 
     def settings(self, name: str) -> Config:
-        """A group's settings without its targets, and with its format spelled out."""
+        """One entry of `config_groups`, without its `targets`, and with its `format` filled in."""
         group = self.by_name[name]
         format = str(group.get("format") or self._entry.get("format"))
         return {key: value for key, value in group.items() if key != "targets"} | {"format": format}
@@ -62,9 +62,9 @@ class Groups:
 
 
 def targets_for(groups: Sequence[Sequence[str]]) -> list[list[str]]:
-    """Builds the `targets` of each config group: few patterns that match its modules and no other group's.
+    """Builds the `targets` of each compressed-tensors config group: patterns that match only its own modules.
 
-    A pattern takes in any layer if that will do, else any expert, else one module.
+    A pattern has wildcards for layer and expert numbers if that stays unambiguous, else only for experts, else none.
     """
     if len(groups) == 1:
         return [["Linear"]]
