@@ -1,13 +1,13 @@
 """Whether a checkpoint agrees with its config, and what each loader will do with it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lazyckpt.errors import printable
 from lazyckpt.loaders import FOLDER_LOADERS, LOADERS, loaders_for
 from lazyckpt.loaders.consistency import as_loaded, contradictions
 from lazyckpt.loaders.loader import Loader, Outcome, Problem, Verdict
-from lazyckpt.loaders.transformers.meta import lacking_packages, misfits_of, not_asked
+from lazyckpt.loaders.transformers.meta import misfits_of, note_on_missing_packages
 from lazyckpt.model import Model, key_of
 
 _TRANSFORMERS = LOADERS["transformers"]
@@ -45,6 +45,21 @@ def verdicts_of(model: Model, target: str | None) -> dict[Loader, Verdict]:
     return {loader: _verdict(loader, model) for loader in _loaders_to_ask(model, target)}
 
 
+def outcomes_of(verdicts: Mapping[Loader, Verdict], *, contradicts_config: bool) -> dict[str, str]:
+    """Names each library's outcome of loading. Weights that contradict their config turn `loads` into wrong."""
+    unfaulted = Outcome.WRONG if contradicts_config else Outcome.LOADS
+    return {
+        loader.target: (unfaulted if verdict.outcome is Outcome.LOADS else verdict.outcome).value
+        for loader, verdict in verdicts.items()
+    }
+
+
+def fatal_loaders(verdicts: Mapping[Loader, Verdict]) -> list[Loader]:
+    """The faulty libraries that no other can replace: all, if none loads the model, or diffusers for a pipeline."""
+    bad = [loader for loader, verdict in verdicts.items() if verdict.is_bad]
+    return bad if len(bad) == len(verdicts) else [loader for loader in bad if loader.is_specialist]
+
+
 class Check:
     """Whether a checkpoint's weights match its config, and whether transformers, vLLM and others will load it."""
 
@@ -55,16 +70,14 @@ class Check:
         """Those that transformers finds `missing`, `unexpected` and `misshapen`. None if it could not be asked."""
         if lists_tensors and target is None:  # Of a loader's own file, the user asks about that very file.
             target = next((name for name, loader in LOADERS.items() if loader.owns_source(model)), None)
-        loaders = verdicts_of(model, target)
-        self._verdicts = {loader.target: verdict for loader, verdict in loaders.items()}
-        self._loaders = {loader.target: loader for loader in loaders}
-        if lists_tensors and _TRANSFORMERS in loaders and not _needs_own_file(model):
+        self._verdicts = verdicts_of(model, target)
+        if lists_tensors and _TRANSFORMERS in self._verdicts and not _needs_own_file(model):
             self._list_tensors(model)
 
     def _list_tensors(self, model: Model) -> None:
-        verdict = self._verdicts[_TRANSFORMERS.target]
-        if lacking := lacking_packages():
-            self._verdicts[_TRANSFORMERS.target] = Verdict([*verdict.problems, not_asked(lacking)])
+        verdict = self._verdicts[_TRANSFORMERS]
+        if note := note_on_missing_packages():
+            self._verdicts[_TRANSFORMERS] = Verdict([*verdict.problems, note])
             return
         problems: list[Problem] = []
         for folder, component in model.components.items():
@@ -77,17 +90,17 @@ class Check:
         # Unless something peculiar to transformers explains them, these are faults for any loader.
         if verdict.outcome is Outcome.LOADS and not self.contradictions:
             self.contradictions = Verdict([problem for problem in problems if Verdict([problem]).is_bad]).causes
-        self._verdicts[_TRANSFORMERS.target] = Verdict([*verdict.problems, *problems])
+        self._verdicts[_TRANSFORMERS] = Verdict([*verdict.problems, *problems])
 
     @property
     def loaders(self) -> dict[str, str]:
         """Maps each loading library, such as vLLM, to its outcome: `loads`, `fails`, `loads wrongly` or `unknown`."""
-        return {target: self._outcome(target).value for target in self._verdicts}
+        return outcomes_of(self._verdicts, contradicts_config=bool(self.contradictions))
 
     @property
     def causes(self) -> dict[str, list[str]]:
         """For each loading library, such as vLLM, the messages that explain why it fails, misreads or is in doubt."""
-        return {target: verdict.causes for target, verdict in self._verdicts.items()}
+        return {loader.target: verdict.causes for loader, verdict in self._verdicts.items()}
 
     @property
     def ok(self) -> bool:
@@ -95,15 +108,7 @@ class Check:
 
         A loader that alone loads this kind of model, as diffusers does a pipeline, must have none itself.
         """
-        bad = [self._loaders[target] for target, verdict in self._verdicts.items() if verdict.is_bad]
-        is_lost = len(bad) == len(self._verdicts) or any(loader.is_specialist for loader in bad)
-        return not self.contradictions and not is_lost
-
-    def _outcome(self, target: str) -> Outcome:
-        outcome = self._verdicts[target].outcome
-        if self.contradictions and outcome is Outcome.LOADS:
-            return Outcome.WRONG
-        return outcome
+        return not self.contradictions and not fatal_loaders(self._verdicts)
 
     def to_dict(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("ok", "contradictions", "loaders", "causes", "tensors")}
@@ -119,6 +124,6 @@ class Check:
     def _lines(self) -> Iterator[str]:
         yield "Weights and config disagree:" if self.contradictions else "Weights and config agree."
         yield from (f"  {text}" for text in self.contradictions)
-        for target, outcome in self.loaders.items():
-            yield f"{self._loaders[target].name}: {outcome}"
-            yield from (f"  {cause}" for cause in self._verdicts[target].causes if cause not in self.contradictions)
+        for loader, verdict in self._verdicts.items():
+            yield f"{loader.name}: {self.loaders[loader.target]}"
+            yield from (f"  {cause}" for cause in verdict.causes if cause not in self.contradictions)

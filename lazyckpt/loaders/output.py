@@ -8,7 +8,7 @@ from lazyckpt.errors import RefusedError
 from lazyckpt.formats.conventions import grok
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.loaders import sole_reader, vllm_head
-from lazyckpt.loaders.check import Check, verdicts_of
+from lazyckpt.loaders.check import fatal_loaders, outcomes_of, verdicts_of
 from lazyckpt.loaders.consistency import contradictions
 from lazyckpt.loaders.loader import Loader, Outcome, Verdict
 from lazyckpt.loaders.transformers import KNOWN_METHODS
@@ -30,7 +30,8 @@ def judge_output(model: Model) -> Judgement:
     """Predicts, reading no weight, whether a checkpoint about to be saved will load. Returns hazards and warnings."""
     hazards = []
     warnings = []
-    for contradiction in contradictions(model):
+    found = contradictions(model)
+    for contradiction in found:
         if contradiction.is_absence and model.is_excerpt:
             warnings.append(contradiction.cause)
         else:
@@ -42,7 +43,7 @@ def judge_output(model: Model) -> Judgement:
         if loader in faulted:
             hazards.append(Hazard(_RISKS[verdict.outcome], " ".join(verdict.faults), _remedy(model, verdicts)))
         warnings += [cause for cause in verdict.warnings if loader not in faulted or cause not in verdict.faults]
-    return Judgement(Check(model, None).loaders, hazards, warnings)
+    return Judgement(outcomes_of(verdicts_of(model, None), contradicts_config=bool(found)), hazards, warnings)
 
 
 def refuse_misfit_for_target(model: Model, target: str | None) -> None:
@@ -77,17 +78,16 @@ def _of_intended_loaders(model: Model) -> dict[Loader, Verdict]:
 def _intolerable(model: Model, verdicts: Mapping[Loader, Verdict]) -> Iterator[Loader]:
     """Yields the loaders whose failure or misreading is serious enough to refuse the save."""
     outcomes = [verdict.outcome for verdict in verdicts.values()]
-    is_lost = all(verdict.is_bad for verdict in verdicts.values())
-    if is_lost and model.target is None and _is_for_another_engine(model.root):
+    fatal = fatal_loaders(verdicts)
+    if len(fatal) == len(verdicts) and model.target is None and _is_for_another_engine(model.root):
         return
     # A mere copy, or a job that keeps its source's quantized format, inherits the loaders that its source had.
     is_inherited = not model.chose_format and (not model.steps or bool(model.root.quantization_config))
     for loader, verdict in verdicts.items():
-        is_needed = is_lost or loader.is_specialist
-        if verdict.outcome is Outcome.WRONG and (is_needed or not is_inherited):
+        if verdict.outcome is Outcome.WRONG and (loader in fatal or not is_inherited):
             yield loader
         # Nobody can miss a failure, so it is tolerable as long as another loader is known to take the model.
-        is_alone = is_needed or (model.chose_format and Outcome.LOADS not in outcomes)
+        is_alone = loader in fatal or (model.chose_format and Outcome.LOADS not in outcomes)
         if verdict.outcome is Outcome.FAILS and is_alone and not model.is_excerpt:
             yield loader
 

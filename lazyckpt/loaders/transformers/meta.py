@@ -9,7 +9,7 @@ import importlib.util
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,18 +54,14 @@ class Misfits:
             yield Problem(Outcome.LOADS, f"transformers has no place for {some(self.unexpected)}, and ignores it.")
 
 
-def lacking_packages() -> list[str]:
-    """The packages that loading on the meta device needs, and that are not installed."""
-    return [name for name in ("torch", "transformers", "accelerate") if not importlib.util.find_spec(name)]
-
-
-def not_asked(lacking: Sequence[str]) -> Problem:
-    """Builds the note that the meta-device load was skipped, naming the packages to install for it."""
+def note_on_missing_packages() -> Problem | None:
+    """A note naming the packages to install for transformers to load on the meta device. None if all are there."""
+    lacking = [name for name in ("torch", "transformers", "accelerate") if not importlib.util.find_spec(name)]
     cause = (
         "transformers itself was not asked, so this verdict rests on headers and tables. "
         f"To have it list the tensors that do not fit, run: pip install {' '.join(lacking)}"
     )
-    return Problem(Outcome.LOADS, cause, is_remark=True)
+    return Problem(Outcome.LOADS, cause, is_remark=True) if lacking else None
 
 
 def misfits_of(component: Component) -> Misfits | None:
