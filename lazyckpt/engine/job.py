@@ -219,11 +219,12 @@ class Job:
             work.release()
         return Report(
             self.plan,
-            conclusions,
             destination=location,
             resumed_files=tuple(path for path in resumed if path in self.plan.files),
             seconds=time.monotonic() - self._started,
             peak_memory=system.peak_resident_bytes(),
+            warnings=[*self.plan.warnings, *conclusions.warnings],
+            measurements=conclusions.measurements,
         )
 
 

@@ -4,12 +4,11 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import InitVar, dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
-from lazyckpt.engine.conclusions import Conclusions
 from lazyckpt.errors import RefusedError, printable, some
 from lazyckpt.loaders import LOADERS
 from lazyckpt.model import Model, Step
@@ -183,20 +182,15 @@ class Report:
     """What `Checkpoint.save` did: the destination, the time and peak memory, warnings, and measured errors."""
 
     plan: Plan
-    conclusions: InitVar[Conclusions]
     destination: str
     resumed_files: tuple[str, ...]
     seconds: float
     peak_memory: int
     """The whole process's peak resident memory so far, in bytes."""
-    warnings: list[str] = field(init=False)
+    warnings: list[str]
     """The plan's warnings, then those that only the values could reveal."""
-    measurements: list[Mapping[str, Any]] = field(init=False)
+    measurements: list[Mapping[str, Any]]
     """What each step measured, in the order of the steps."""
-
-    def __post_init__(self, conclusions: Conclusions) -> None:
-        self.measurements = conclusions.measurements
-        self.warnings = [*self.plan.warnings, *conclusions.warnings]
 
     def to_dict(self) -> dict[str, Any]:
         result = self.plan.to_dict()

@@ -23,7 +23,6 @@ _USUAL_GROUP_SIZES = (128, 64, 32)  # Those that serving engines have kernels fo
 _USE_FP8 = "Use fp8, which holds a matrix of any shape"
 
 
-@dataclass(frozen=True)
 class Fp8Scheme(Scheme):
     """FP8 with a scale for each row, as compressed-tensors stores it."""
 
@@ -73,7 +72,6 @@ class Fp8BlockScheme(Scheme):
         return f"{_USE_FP8}, or block_size={common} (--block-size {common})."
 
 
-@dataclass(frozen=True)
 class Fp8GrokScheme(Scheme):
     """FP8 with a dividing scale for each row, as Grok-2 stores it."""
 
@@ -115,7 +113,6 @@ class _IntegerScheme(Scheme):
         return f"Use group_size={_WHOLE_ROWS} (--group-size={_WHOLE_ROWS}) for one scale a row."
 
 
-@dataclass(frozen=True)
 class Int8Scheme(_IntegerScheme):
     """8-bit integers in groups, packed as compressed-tensors stores them."""
 
@@ -123,7 +120,6 @@ class Int8Scheme(_IntegerScheme):
     bits = 8
 
 
-@dataclass(frozen=True)
 class Int4Scheme(_IntegerScheme):
     """4-bit integers in groups, packed as compressed-tensors stores them."""
 
@@ -131,7 +127,6 @@ class Int4Scheme(_IntegerScheme):
     bits = 4
 
 
-@dataclass(frozen=True)
 class Mxfp4Scheme(Scheme):
     """MXFP4, as compressed-tensors stores it, or as OpenAI does for models that pack whole stacks of experts."""
 
@@ -147,7 +142,6 @@ class Mxfp4Scheme(Scheme):
         return f"{_USE_FP8}."
 
 
-@dataclass(frozen=True)
 class _Mxfp4StacksScheme(Scheme):
     name = "mxfp4"
     default_roles = (Role.FUSED_EXPERTS,)
@@ -244,7 +238,6 @@ class _Unstored(Convention):
         )
 
 
-@dataclass(frozen=True)
 class NemoNf4Scheme(Scheme):
     """The NF4 rounding of NeMo's QLoRA, for `fake_quantize` only."""
 

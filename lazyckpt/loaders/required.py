@@ -3,7 +3,6 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from lazyckpt.architectures.configs import language_setting
 from lazyckpt.architectures.experts import EXPERT_COUNTS
@@ -20,28 +19,20 @@ from lazyckpt.model import Component
 _EXPERTS = ".experts."
 
 
-class Mismatches(NamedTuple):
-    """The weights that are missing, and those whose shape is not the config's."""
-
-    missing: list[str]
-    misshapen: list[str]
-    """Each says what a weight's shape is, and what it should be."""
-
-
-def mismatches_in(component: Component) -> Mismatches:
+def mismatches_in(component: Component) -> tuple[list[str], list[str]]:
     """Lists the weights that a checkpoint lacks, and describes those whose shape contradicts its config."""
     modules = component.modules
     counts = (modules.stated(modules.config_key(key)) for key in modules.facts.stacks.values())
     if not component.setting("architectures") or not any(map(is_size, counts)) or modules.has_remote_code:
-        return Mismatches([], [])
+        return [], []
     try:
         weights: Mapping[str, Shaped] = component.weights if component.quantization_config else component.tensors
     except RefusedError:  # Nor can anyone tell which tensors make a weight.
-        return Mismatches([], [])
+        return [], []
     names = [name for name in weights if _EXPERTS not in name]
     stored = _Stored(component, weights, names)
     missing = [*stored.missing(), *_missing_experts(component, weights)]
-    return Mismatches(missing or missing_by_records(component, weights, names), stored.misshapen)
+    return missing or missing_by_records(component, weights, names), stored.misshapen
 
 
 class _Stored:

@@ -1,7 +1,6 @@
 """Compares each quantized or dense weight with what vLLM expects of its layer, given the quantization config."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from lazyckpt.architectures import Role
 from lazyckpt.architectures.experts import experts_module
@@ -19,13 +18,7 @@ from lazyckpt.graph.stored import Stored
 from lazyckpt.loaders.loader import Outcome, Problem
 from lazyckpt.model import Component, Config, Format, Quantized, Weight
 
-
-class _Fault(NamedTuple):
-    outcome: Outcome
-    cause: str
-    """The message, with `{}` for the modules that have the fault."""
-
-
+# In these causes, `{}` stands for the modules that have the fault.
 _UNLIKE = "vLLM joins {} into one matrix, but they are not quantized alike. Include or exclude them together."
 _UNLIKE_EXPERTS = (
     "vLLM holds all experts of a layer in one format, but those of {} differ. Include or exclude them together."
@@ -53,7 +46,7 @@ def problems(component: Component) -> Iterator[Problem]:
     """Finds vLLM's problems with a quantized component: one for each kind of fault, naming its first layer."""
     known, unknown = layers_of(component, component.weights.values())
     judge = _Judge(component)
-    found: dict[_Fault, list[Sequence[str]]] = {}
+    found: dict[Problem, list[Sequence[str]]] = {}
     for fault, names in (*judge.faults(known), *judge.guessed_faults(unknown)):
         found.setdefault(fault, []).append(names)
     for fault, (names, *others) in found.items():
@@ -119,7 +112,7 @@ class _Judge:
         self._groups = Groups(self._entry)
         self._scales_compared: set[str] = set()
 
-    def faults(self, layers: Sequence[Layer]) -> Iterator[tuple[_Fault, Sequence[str]]]:
+    def faults(self, layers: Sequence[Layer]) -> Iterator[tuple[Problem, Sequence[str]]]:
         if self._method in FOLLOWED_METHODS:
             reading = VllmConfigReader(self._component.served, self._entry)
             for layer in layers:
@@ -128,11 +121,11 @@ class _Judge:
         elif self._method == openai.OpenAi.method and self._component.architecture.packs_whole_stacks:
             for layer in layers:
                 if layer.is_experts and not _quantized(layer.weights):
-                    yield _Fault(Outcome.FAILS, _DENSE_AMONG_PACKED), _names_of(layer)
+                    yield Problem(Outcome.FAILS, _DENSE_AMONG_PACKED), _names_of(layer)
         elif layers:
-            yield _Fault(Outcome.UNKNOWN, _UNTRIED), ["this checkpoint"]
+            yield Problem(Outcome.UNKNOWN, _UNTRIED), ["this checkpoint"]
 
-    def guessed_faults(self, weights: Sequence[Weight]) -> Iterator[tuple[_Fault, Sequence[str]]]:
+    def guessed_faults(self, weights: Sequence[Weight]) -> Iterator[tuple[Problem, Sequence[str]]]:
         """Finds weights that vLLM probably fuses, judging by their names, but that are in different formats."""
         by_name = {}
         experts: dict[str, list[Weight]] = {}
@@ -143,38 +136,38 @@ class _Judge:
                 by_name[weight.name] = weight
         for holder, members in experts.items():
             if _differ(members):
-                yield _Fault(Outcome.FAILS, _UNLIKE_EXPERTS), [holder]
+                yield Problem(Outcome.FAILS, _UNLIKE_EXPERTS), [holder]
         for names in joined_sets(by_name, self._component.served.joined_leaves):
             if _differ([by_name[name] for name in names]):
-                yield _Fault(Outcome.FAILS, _UNLIKE), names
+                yield Problem(Outcome.FAILS, _UNLIKE), names
 
-    def _fault(self, layer: Layer, groups: set[str | None]) -> _Fault | None:
+    def _fault(self, layer: Layer, groups: set[str | None]) -> Problem | None:
         quantized = _quantized(layer.weights)
         if not layer.kind.quantizable:
             if all(is_decoded(layer.kind, weight.format) for weight in quantized):
                 return None
-            return _Fault(_on_stray_tensor(layer), _NEVER_QUANTIZED)
+            return Problem(_on_stray_tensor(layer), _NEVER_QUANTIZED)
         if layer.kind.only_fp8 and not any(isinstance(weight.format.codec, Fp8) for weight in quantized):
-            return _Fault(_on_stray_tensor(layer), _NEVER_QUANTIZED) if quantized else None
+            return Problem(_on_stray_tensor(layer), _NEVER_QUANTIZED) if quantized else None
         unlike = _UNLIKE_EXPERTS if layer.is_experts else _UNLIKE
         cause = unlike if _differ(layer.weights) else None
         if len(groups) > 1:
-            return _Fault(Outcome.FAILS, cause or _LISTED_UNLIKE)
+            return Problem(Outcome.FAILS, cause or _LISTED_UNLIKE)
         (group,) = groups
         if group is None:
-            return _Fault(_on_stray_tensor(layer), cause or _EXPECTS_DENSE) if quantized else None
+            return Problem(_on_stray_tensor(layer), cause or _EXPECTS_DENSE) if quantized else None
         if len(quantized) < len(layer.weights):
             # A dense weight is cast into FP8 codes without complaint, but a packed layer has no place for it.
             outcome = _on_stray_tensor(layer) if self._is_packed(group) else Outcome.WRONG
             if layer.is_experts and self._component.architecture.packs_whole_stacks:
                 outcome = Outcome.FAILS  # Its loader for dense stacks seeks parameters that quantized experts lack.
-            return _Fault(outcome, cause or _EXPECTS_QUANTIZED)
+            return Problem(outcome, cause or _EXPECTS_QUANTIZED)
         if cause:
-            return _Fault(Outcome.FAILS, cause)
+            return Problem(Outcome.FAILS, cause)
         if is_mishandled(self._component, quantized[0].name, quantized[0].format):
-            return _Fault(Outcome.FAILS, _MISHANDLED)
+            return Problem(Outcome.FAILS, _MISHANDLED)
         if len(quantized[0].shape) != 2:
-            return _Fault(Outcome.UNKNOWN, _UNTRIED)
+            return Problem(Outcome.UNKNOWN, _UNTRIED)
         return self._group_fault(quantized[0], group) or self._fault_of_joining(layer, quantized)
 
     def _settings(self, group: str | None) -> Config:
@@ -183,26 +176,26 @@ class _Judge:
     def _is_packed(self, group: str) -> bool:
         return "pack" in self._settings(group).get("format", "")
 
-    def _group_fault(self, weight: Quantized, group: str) -> _Fault | None:
+    def _group_fault(self, weight: Quantized, group: str) -> Problem | None:
         if self._method != METHOD:
             scale = deepseek.INVERSE_SCALE if self._entry.get("weight_block_size") else "{weight}_scale"
             if scale not in weight.format.names:
-                return _Fault(Outcome.UNKNOWN, _UNTRIED)
+                return Problem(Outcome.UNKNOWN, _UNTRIED)
             stored_scale = weight.stored_names()[-1]
             if scale == deepseek.INVERSE_SCALE and not self._component.served.renamed(stored_scale).endswith("_inv"):
-                return _Fault(Outcome.FAILS, _NO_BLOCKS)
+                return Problem(Outcome.FAILS, _NO_BLOCKS)
             is_static = self._entry.get("activation_scheme") == "static"
         else:
             settings = self._settings(group)
             if settings != self._settings(self._groups.covering(module_of(weight.name))):
-                return _Fault(Outcome.FAILS, _OTHER_GROUP)
+                return Problem(Outcome.FAILS, _OTHER_GROUP)
             inputs = settings.get("input_activations")
             is_static = isinstance(inputs, dict) and inputs.get("dynamic") in (False, "local")
         if is_static and not any("input" in template for template, _ in weight.companions):
-            return _Fault(Outcome.WRONG, _NO_INPUT_SCALE)
+            return Problem(Outcome.WRONG, _NO_INPUT_SCALE)
         return None
 
-    def _fault_of_joining(self, layer: Layer, weights: Sequence[Quantized]) -> _Fault | None:
+    def _fault_of_joining(self, layer: Layer, weights: Sequence[Quantized]) -> Problem | None:
         format = weights[0].format
         if layer.is_experts:
             weights = _first_gate_and_up(weights)
@@ -213,9 +206,9 @@ class _Judge:
                 for weight in weights
             ]
         if any(ragged):
-            return _Fault(Outcome.FAILS, _PARTIAL_BLOCK)
+            return Problem(Outcome.FAILS, _PARTIAL_BLOCK)
         if isinstance(format.codec, Nvfp4) and len(weights) > 1 and self._scales_differ(layer.kind, weights):
-            return _Fault(Outcome.WRONG, _UNSHARED_SCALE)
+            return Problem(Outcome.WRONG, _UNSHARED_SCALE)
         return None
 
     def _scales_differ(self, kind: LayerKind, weights: Sequence[Quantized]) -> bool:

@@ -122,7 +122,6 @@ class RotaryPairs(Arrangement):
         return Regrouped(2, self.head_size // 2)
 
 
-@dataclass(frozen=True)
 class Squeezed(Arrangement):
     """Drops the middle axis, of length 1, from a convolution."""
 
@@ -137,7 +136,6 @@ class Squeezed(Arrangement):
         return (shape[::2],)
 
 
-@dataclass(frozen=True)
 class InputsLast(Arrangement):
     """Transposes a stack of experts from `[experts, in, out]` to `[experts, out, in]`."""
 
@@ -152,7 +150,6 @@ class InputsLast(Arrangement):
         return ((experts, outputs, inputs),)
 
 
-@dataclass(frozen=True)
 class Alternating(Arrangement):
     """De-interleaves a stack of experts into two: one of each expert's even outputs, and one of its odd ones."""
 
@@ -224,7 +221,6 @@ class _Elementwise(Unary):
         return out
 
 
-@dataclass(frozen=True)
 class PlusOne(Arrangement):
     """Adds one to the weight of a norm that multiplies by `1 + weight` in transformers."""
 
@@ -239,7 +235,6 @@ class PlusOne(Arrangement):
         return False
 
 
-@dataclass(frozen=True)
 class Decay(Arrangement):
     """Converts a linear-attention layer's `A_log` to `-exp(A_log)`, as llama.cpp stores it, and back."""
 

@@ -21,7 +21,6 @@ _MOST_PADDING = 8192  # The vocabulary is rounded up to 128 rows for each rank t
 _OTHER_ARITHMETIC = ("rotary_interleaved", "layernorm_zero_centered_gamma", "apply_layernorm_1p")
 
 
-@dataclass(frozen=True)
 class _SomeRows(Arrangement):
     """A weight that is only some rows of a Megatron tensor, and so can be read from it but not written back."""
 

@@ -1,7 +1,6 @@
 """DeepSeek's layouts: FP8 in blocks, which `fp8_scales` recognises, and MXFP4 beside it, which is only read."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from lazyckpt.formats.codecs import mxfp4
 from lazyckpt.formats.codecs.fp8 import Block, Fp8
@@ -15,7 +14,6 @@ INVERSE_SCALE = "{weight}_scale_inv"
 """The name of a block scale. Despite that name, the codes are multiplied by it."""
 
 
-@dataclass(frozen=True)
 class DeepSeek(BaseConvention):
     """Writes the `quantization_config` of DeepSeek's block-wise FP8, whose `quant_method` is `fp8`."""
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from lazyckpt.architectures.names import module_of
 from lazyckpt.errors import RefusedError
@@ -46,17 +46,10 @@ _USUAL_BLOCK = (128, 128)
 _MX_BLOCK = (1, 32)
 
 
-class _Kind(NamedTuple):
-    """The detected format and scale-grid shape of an FP8 weight, cached for other weights that look the same."""
-
-    format: Format
-    grid: Shape
-
-
 def detect(listing: Listing) -> Iterator[Quantized]:
     """Finds FP8 weights that have scales, in any convention."""
     groups = Groups(listing.entry)
-    kinds: dict[Hashable, _Kind] = {}
+    kinds: dict[Hashable, tuple[Format, Shape]] = {}
     for name, codes in listing.tensors.items():
         if codes.dtype not in BYTE_FLOATS or len(codes.shape) < 2 or 0 in codes.shape:
             continue
@@ -92,7 +85,8 @@ def find_scales(listing: Listing, name: str) -> tuple[str, str] | None:
     return found[0]
 
 
-def _recognise(listing: Listing, name: str, template: str, settings: Config) -> _Kind:
+def _recognise(listing: Listing, name: str, template: str, settings: Config) -> tuple[Format, Shape]:
+    """Detects the format of an FP8 weight, and the shape of its grid of scales."""
     (scales_name,) = spell((template,), name)
     codes = listing.tensors[name]
     scales = listing.tensors[scales_name]
@@ -116,7 +110,7 @@ def _recognise(listing: Listing, name: str, template: str, settings: Config) -> 
     format = _format(listing.entry, template, codes, scales, block, label)
     if template == mistral.SCALE and listing.params_entry:
         format = replace(format, convention=mistral.MISTRAL)
-    return _Kind(format, grid)
+    return format, grid
 
 
 def _format(entry: Config, template: str, codes: Node, scales: Node, block: Block, label: str) -> Format:

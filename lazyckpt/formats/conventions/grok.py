@@ -1,7 +1,6 @@
 """The layout of Grok-2's FP8 release: a float32 `.scale` for each row, which divides. `fp8_scales` recognises it."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 from lazyckpt.formats.codecs.fp8 import Fp8
 from lazyckpt.formats.conventions.base import BaseConvention
@@ -15,7 +14,6 @@ SCALE = "{weight}.scale"
 IGNORED_SCALES = "transformers ignores fp8-grok's scales and loads the raw codes as weights. Dequantize before loading."
 
 
-@dataclass(frozen=True)
 class Grok(BaseConvention):
     """Stores FP8 weights as Grok-2's release does: a `.scale` vector beside each, and no quantization config."""
 

@@ -3,7 +3,6 @@
 Its `params.json` says `quantization`. vLLM reads that in `transformers_utils/configs/mistral.py`.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 from lazyckpt.errors import RefusedError, some
@@ -13,7 +12,6 @@ from lazyckpt.model import Change, Config
 SCALE = "{module}.qscale_weight"
 
 
-@dataclass(frozen=True)
 class Mistral(BaseConvention):
     """Mistral's own FP8 checkpoint format. It refuses partial dequantization, which `params.json` cannot express."""
 

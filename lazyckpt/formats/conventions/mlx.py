@@ -6,7 +6,6 @@ Its config gives the usual bits and group size, and an entry of its own for each
 import functools
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from lazyckpt.architectures.names import module_of
 from lazyckpt.errors import RefusedError
@@ -23,7 +22,6 @@ _AFFINE = "affine"
 _USUAL_GROUP = 64
 
 
-@dataclass(frozen=True)
 class Mlx(BaseConvention):
     """Writes the `quantization` entry of an mlx-lm config: the usual bits and group size, and per-module exceptions."""
 

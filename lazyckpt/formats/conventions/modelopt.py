@@ -1,7 +1,6 @@
 """NVIDIA's ModelOpt, which is only read. `fp8_scales` recognises its FP8."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from lazyckpt.formats.codecs.nvfp4 import Nvfp4
 from lazyckpt.formats.conventions.base import BaseConvention
@@ -13,7 +12,6 @@ from lazyckpt.graph.dtypes import UINT8
 from lazyckpt.model import Change, Config, Format, Quantized
 
 
-@dataclass(frozen=True)
 class ModelOpt(BaseConvention):
     """Updates the quantization config of an NVIDIA ModelOpt checkpoint as its weights are renamed or dequantized."""
 

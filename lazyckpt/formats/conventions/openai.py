@@ -1,7 +1,6 @@
 """OpenAI's MXFP4: whole stacks of experts, as `blocks` and `scales`, under transformers' names or the original ones."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from lazyckpt.architectures.experts import DOWN, GATE_UP, experts_module
 from lazyckpt.errors import RefusedError, some
@@ -19,7 +18,6 @@ _BLOCK_BYTES = mxfp4.GROUP // 2
 _NEVER_CONVERTED = ("model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head")
 
 
-@dataclass(frozen=True)
 class OpenAi(BaseConvention):
     """Stores experts as gpt-oss's MXFP4 `blocks` and `scales`, and writes the config with `quant_method` `mxfp4`."""
 

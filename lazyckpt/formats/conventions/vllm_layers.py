@@ -6,7 +6,6 @@ It follows `CompressedTensorsConfig.get_scheme_dict` and `is_layer_skipped`, in 
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from lazyckpt.architectures.experts import holder_of
 from lazyckpt.architectures.names import ending_of, kind_of, module_of, numbered_as
@@ -36,16 +35,8 @@ class Layer:
         return self.kind.layer_class == EXPERTS
 
 
-class Layers(NamedTuple):
-    """A component's weights, sorted into vLLM's layers."""
-
-    known: list[Layer]
-    unknown: list[Weight]
-    """The weights of kinds that the table has not seen in this model class."""
-
-
-def layers_of(component: Component, weights: Iterable[Weight]) -> Layers:
-    """Sorts the matrices and stacks of experts among these weights into vLLM's layers."""
+def layers_of(component: Component, weights: Iterable[Weight]) -> tuple[list[Layer], list[Weight]]:
+    """Groups weight matrices into vLLM's layers. Returns those, and the weights whose layer in vLLM is not known."""
     served = component.served
     layers: dict[tuple[int, str], Layer] = {}
     rows: dict[str, int] = {}
@@ -63,7 +54,7 @@ def layers_of(component: Component, weights: Iterable[Weight]) -> Layers:
     for layer in layers.values():
         if not layer.is_experts:
             layer.weights.sort(key=lambda weight: rows[weight.name])
-    return Layers(list(layers.values()), unknown)
+    return list(layers.values()), unknown
 
 
 def _by_module(component: Component, weights: Iterable[Weight]) -> dict[str, list[Weight]]:

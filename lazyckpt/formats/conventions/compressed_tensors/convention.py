@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +32,6 @@ class _Group(NamedTuple):
     modules: list[str]
 
 
-@dataclass(frozen=True)
 class CompressedTensors(BaseConvention):
     """Stores quantized weights and writes `quantization_config` in the compressed-tensors format, as vLLM reads it."""
 
