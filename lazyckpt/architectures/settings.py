@@ -10,8 +10,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from lazyckpt.architectures.configs import Config, language_path
-from lazyckpt.architectures.settings_legacy import modernized
-from lazyckpt.architectures.settings_rope import PARAMETERS, USUAL_ROPE, RopeSchemas, rope_keys, rope_of
+from lazyckpt.architectures.settings_rope import (
+    PARAMETERS,
+    SCALING,
+    USUAL_ROPE,
+    RopeSchemas,
+    forgotten_parameters,
+    rope_keys,
+    rope_of,
+)
 from lazyckpt.architectures.settings_rules import FULL_ATTENTION, UNKNOWN, apply_rule
 from lazyckpt.architectures.settings_table import ALL_LAYERS, ConfigSchema, schema_of
 
@@ -29,6 +36,12 @@ _LENGTH = "max_position_embeddings"
 _NOT_COMPARED = re.compile(rf"(.*\.)?({_LENGTH}|vocab_size|tie_word_embeddings|\w*(mtp|nextn)_\w*layers)")
 _INFINITY = {"__float__": "Infinity"}  # As transformers 5 writes it.
 _UNNAMED_LABEL = re.compile(r"LABEL_\d+")
+RENAMED_LAYER_TYPES = {
+    "attention": "full_attention",
+    "mamba": "linear_attention",
+    **dict.fromkeys(("deepseek_sparse_attention", "qwen_sparse_attention", "minimax_m3_sparse"), "indexed_attention"),
+}
+_LAYER_LISTS = ("layer_types", "layers_block_type", "mtp_layer_types")
 
 
 class SettingDifference(NamedTuple):
@@ -102,7 +115,7 @@ def rope_schemas(schema: ConfigSchema | None) -> RopeSchemas:
 
 
 def _flattened(section: Config, schema: ConfigSchema | None, path: str) -> Iterator[tuple[str, Any]]:
-    section = modernized(section)
+    section = _modernized(section)
     if not path and "model_type" in section:
         yield "model_type", section["model_type"]
     labels = section.get("id2label")
@@ -158,3 +171,36 @@ def section_settings(section: Config, schema: ConfigSchema) -> dict[str, Any]:
     if isinstance(kinds, list) and "sliding_window" in values and all(kind == FULL_ATTENTION for kind in kinds):
         values["sliding_window"] = None
     return values
+
+
+def _modernized(section: Config) -> Config:
+    """One section of a config, with outdated values replaced as transformers replaces them."""
+    lists = {key: section[key] for key in _LAYER_LISTS if isinstance(section.get(key), list)}
+    renamed = {key: [RENAMED_LAYER_TYPES.get(str(kind), kind) for kind in kinds] for key, kinds in lists.items()}
+    return {**section, **renamed, **_of_model_type(section)}
+
+
+def _of_model_type(section: Config) -> dict[str, Any]:
+    match section:
+        case {"model_type": "gemma", "hidden_act": "gelu"}:
+            return {"hidden_act": "gelu_pytorch_tanh"}
+        case {"model_type": "paligemma", "text_config": dict(text)} if text.get("use_bidirectional_attention") is None:
+            return {"text_config": text | {"use_bidirectional_attention": True}}
+        case {"model_type": "minimax_m2", "rotary_dim": int(rotated), "head_dim": int(size)} if size:
+            return {"partial_rotary_factor": section.get("partial_rotary_factor", rotated / size)}
+    return {}
+
+
+def rope_conflicts(config: Config, path: str = "", usual_line: str = "") -> Iterator[tuple[str, str]]:
+    """Yields a cause and a remedy wherever a `rope_scaling` beside `rope_parameters` hides a config's RoPE base."""
+    inner = {key: part for key, part in config.items() if key.endswith("config") and isinstance(part, dict)}
+    has_both = config.get(SCALING) and config.get(PARAMETERS)
+    if has_both and (names := forgotten_parameters(config, rope_schemas(schema_for(config, usual_line)))):
+        stated = [f"{path}{name}={config[PARAMETERS][name]!r:.40}" for name in names]
+        yield (
+            f"The config's {path}{SCALING} replaces all of its {PARAMETERS}, so loaders forget {' and '.join(stated)}.",
+            f"State that again with with_config (--set {' --set '.join(stated)}).",
+        )
+    schema = schema_for(config, usual_line) if any(SCALING in part for part in inner.values()) else None
+    for key, part in inner.items():
+        yield from rope_conflicts(part, f"{path}{key}.", schema.parts.get(key, "") if schema else "")

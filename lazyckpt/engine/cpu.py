@@ -9,8 +9,7 @@ import numpy as np
 
 from lazyckpt.engine.budget import Budget, Limits, with_slack
 from lazyckpt.engine.census import ProducerCensus
-from lazyckpt.engine.executor import Executor
-from lazyckpt.engine.schedule import Schedule
+from lazyckpt.engine.schedule import Executor, Schedule
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.chunking import least_chunk_bytes, smallest_region
 from lazyckpt.graph.cpu import CpuDevice

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from lazyckpt.engine.budget import Limits, make_budget
 from lazyckpt.engine.census import ProducerCensus
 from lazyckpt.engine.cpu import CpuExecutor
-from lazyckpt.engine.executor import Executor
 from lazyckpt.engine.gpu.backend import Gpu, UnusableError
 from lazyckpt.engine.gpu.memory import HostBudget, make_gpu_budget
 from lazyckpt.engine.gpu.routing import Workload
+from lazyckpt.engine.schedule import Executor
 from lazyckpt.errors import RefusedError, install_command, some
 from lazyckpt.storage import system
 

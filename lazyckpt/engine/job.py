@@ -3,6 +3,7 @@
 import heapq
 import os
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,23 +14,27 @@ from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.conclusions import Conclusions, conclude
 from lazyckpt.engine.options import SaveOptions
 from lazyckpt.engine.output import Output
-from lazyckpt.engine.progress import Progress
-from lazyckpt.engine.recomputing import computes_same_bytes
+from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.report import Plan, Report
 from lazyckpt.engine.work import Work, refuse_short_disk
-from lazyckpt.engine.writing import Listener, write_files
-from lazyckpt.errors import RefusedError
+from lazyckpt.engine.writing import Listener, write_files, write_ranges
+from lazyckpt.errors import JobError, RefusedError
 from lazyckpt.graph.device import Findings
 from lazyckpt.hazards import HazardError, refuse_hazards
 from lazyckpt.model import Model
 from lazyckpt.storage import log, system, watchdog
 from lazyckpt.storage.identity import UNREPEATABLE
-from lazyckpt.storage.sink import Receipt
+from lazyckpt.storage.null_store import NullStore
+from lazyckpt.storage.sink import Receipt, Spans
 from lazyckpt.storage.sizes import format_size
 from lazyckpt.storage.staging import Staging, was_finished
 from lazyckpt.storage.store import OccupiedError, Store
 
 _BYTES_PER_TENSOR = 300  # What planning takes for it, and later its task while its file is written.
+
+
+class _MismatchError(JobError):
+    """Raised when a recomputed file's checksum differs from that of an earlier run, to end the comparison."""
 
 
 class Job:
@@ -199,7 +204,33 @@ class Job:
             write_files(files, store, self._computation, listener, earlier_ranges)
 
     def _computes_same_bytes(self, progress: Progress, receipts: Sequence[Receipt]) -> bool:
-        return computes_same_bytes(receipts, self._output.layout.files, self._computation, self._write_files, progress)
+        """Recomputes the files and byte ranges that an earlier run wrote, and says whether their CRC32s still match."""
+        # A file without a checksum was copied on the Hub, from a commit that cannot have changed.
+        receipts = [receipt for receipt in receipts if receipt.crc32 is not None]
+        expected = {(receipt.path, receipt.spans): receipt.crc32 for receipt in receipts}
+        spans_by_path: defaultdict[str, set[Spans]] = defaultdict(set)
+        for receipt in receipts:
+            if receipt.spans:
+                spans_by_path[receipt.path].add(receipt.spans)
+
+        def compare(receipt: Receipt) -> None:
+            if receipt.crc32 != expected[receipt.path, receipt.spans]:
+                raise _MismatchError(receipt.path)
+
+        files = self._output.layout.files
+        whole = [file for file in files if (file.path, ()) in expected]
+        in_part = {file: spans_by_path[file.path] for file in files if file.path in spans_by_path}
+        # A function that follows the job's progress would see it run to the end twice.
+        shown = False if callable(progress) else progress
+        self._computation.run_works(progress)
+        with tracking(shown, "Comparing", sum(receipt.size for receipt in receipts)) as advance:
+            listener = Listener(compare, advance)
+            try:
+                write_ranges(in_part, NullStore(), self._computation, listener)
+                self._write_files(whole, NullStore(), listener)
+            except _MismatchError:
+                return False
+        return True
 
     def _record(self, staging: Staging, receipt: Receipt) -> None:
         """Adds a written file or byte range to the resume journal, after refusing any hazard found in its values."""

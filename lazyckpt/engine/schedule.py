@@ -2,6 +2,7 @@
 
 import math
 import threading
+from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -262,3 +263,17 @@ class Schedule:
 def _moved_into(outer: Region, inner: Region) -> Region:
     """Turns `inner`, which is relative to the region `outer`, into the tensor's own coordinates."""
     return tuple([(corner + start, corner + stop) for (corner, _), (start, stop) in zip(outer, inner, strict=True)])
+
+
+class Executor(ABC):
+    """The base of the CPU and GPU back ends, whose threads compute tensors chunk by chunk within a memory cap."""
+
+    device: str
+    """The device as the user names it, such as `cpu` or `cuda:0,1`."""
+    reason: str
+    """Why this device was chosen, for the plan."""
+    budget: Budget
+
+    @abstractmethod
+    def workers(self, schedule: Schedule) -> list[Callable[[], None]]:
+        """Returns one function for each worker thread, which computes chunks from the queue until none is left."""

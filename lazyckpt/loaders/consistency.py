@@ -12,13 +12,13 @@ from lazyckpt.architectures import drafts
 from lazyckpt.architectures.configs import language_setting, multi_token_layer_count
 from lazyckpt.architectures.modules import Modules
 from lazyckpt.architectures.names import LAYER, WRAPPER, is_numbered, module_of
-from lazyckpt.architectures.pooling import pooling_path
-from lazyckpt.architectures.rope_conflicts import rope_conflicts
+from lazyckpt.architectures.settings import rope_conflicts
 from lazyckpt.architectures.sizes import is_size, read_sizes
 from lazyckpt.errors import some
 from lazyckpt.graph.dtypes import DENSE_FLOATS
 from lazyckpt.loaders.required import mismatches_in
 from lazyckpt.model import Component, Config, Model
+from lazyckpt.model.text import pooling_path
 
 _LAYERS_NAME = re.compile(r"(?:^|\.)(?:layers|layer|blocks|block|h)$")
 _TRAINING_WRAPPER = re.compile(rf"^module\.|{WRAPPER.pattern}")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -44,6 +44,11 @@ _MOST_READ = 4 * MIB  # Of a tokenizer.json, whose added tokens come first, or o
 def is_text_file(path: str) -> bool:
     """Whether a file belongs to the tokenizer, the chat template or the generation config."""
     return path in USUAL_FILES or _OTHER_FILES.fullmatch(path) is not None
+
+
+def pooling_path(paths: Iterable[str]) -> str | None:
+    """Finds a sentence-transformers model's pooling config, such as `1_Pooling/config.json`, among file paths."""
+    return next((path for path in paths if path.endswith("_Pooling/config.json")), None)
 
 
 def as_ids(value: object) -> list[int]:

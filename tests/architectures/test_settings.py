@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from transformers import CONFIG_MAPPING
 from transformers.configuration_utils import _LEGACY_LAYER_TYPE_REMAP
 
-from lazyckpt.architectures.settings import ModelSettings, is_same
-from lazyckpt.architectures.settings_legacy import RENAMED_LAYER_TYPES
+from lazyckpt.architectures.settings import RENAMED_LAYER_TYPES, ModelSettings, is_same
 from lazyckpt.architectures.settings_table import SETTINGS_TABLE, schema_of
 from tools.settings_table import built, generated, plain, value_in
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from lazyckpt.architectures import drafts
 from lazyckpt.architectures.configs import language_path
-from lazyckpt.architectures.rope_conflicts import rope_conflicts
+from lazyckpt.architectures.settings import rope_conflicts
 from lazyckpt.containers.gguf import tokenizer_keys, usage
 from lazyckpt.containers.gguf.header import ALIGNMENT_KEY, GgufTensor, Keys, Strings, typed
 from lazyckpt.containers.gguf.reader import ARCHITECTURE

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt.architectures.pooling import pooling_path
 from lazyckpt.containers.gguf.header import Keys, plain
 from lazyckpt.hazards import Hazard, Risk
+from lazyckpt.model.text import pooling_path
 from lazyckpt.storage.jsonfile import json_source, read_object
 from lazyckpt.storage.source import ByteSource
 

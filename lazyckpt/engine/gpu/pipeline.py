@@ -17,12 +17,11 @@ import torch
 from lazyckpt.engine.budget import Budget, with_slack
 from lazyckpt.engine.census import ProducerCensus
 from lazyckpt.engine.cpu import load_kernels
-from lazyckpt.engine.executor import Executor
 from lazyckpt.engine.gpu.backend import Gpu
 from lazyckpt.engine.gpu.memory import pinned_bytes, slot_bytes
 from lazyckpt.engine.gpu.recording import DoesNotFitError, Recording, Slot
 from lazyckpt.engine.gpu.routing import suits_gpu
-from lazyckpt.engine.schedule import Chunk, Schedule
+from lazyckpt.engine.schedule import Chunk, Executor, Schedule
 from lazyckpt.errors import JobError, some
 from lazyckpt.graph.cpu import CpuDevice
 from lazyckpt.graph.device import Findings, HostArray

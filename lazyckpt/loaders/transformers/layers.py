@@ -1,8 +1,10 @@
 """Which quantized layers transformers cannot hold, whatever the config's lists say."""
 
+import contextlib
 import functools
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,8 +18,9 @@ from lazyckpt.graph.dtypes import BFLOAT16, DENSE_FLOATS
 from lazyckpt.loaders.loader import Outcome, Problem
 from lazyckpt.loaders.transformers.decoding import decodes_while_loading
 from lazyckpt.loaders.transformers.families import Family, family_of
-from lazyckpt.loaders.transformers.patterns import is_listed
 from lazyckpt.model import Component, Format, Quantized, Weight
+
+_ONLY_A_NAME = re.compile(r"[\w.]*")
 
 
 @dataclass(frozen=True)
@@ -220,3 +223,16 @@ def _partial_blocks(quantized: Sequence[WeightKind]) -> Iterator[Problem]:
                 "that wrongly, or fails. There, dequantize before loading.",
             )
             return
+
+
+def is_listed(module: str, entries: Iterable[str]) -> bool:
+    """Whether transformers' skip list covers a module: an entry is a suffix, or a pattern for its leading parts."""
+    return any(module.endswith(entry) or _leads(entry, module) for entry in entries)
+
+
+def _leads(entry: str, module: str) -> bool:
+    if _ONLY_A_NAME.fullmatch(entry):  # Lists are long, and compiling each name would be slow.
+        return module.startswith(entry if entry.endswith(".") else f"{entry}.")
+    with contextlib.suppress(re.error):
+        return re.match(rf"(?:{entry})(?:(?<=\.)|(?=\.|$))", module) is not None
+    return False

@@ -13,8 +13,7 @@ from lazyckpt.formats.conventions.skip_lists import PATTERN_MARK, all_endings, m
 from lazyckpt.loaders.loader import Outcome, Problem
 from lazyckpt.loaders.transformers.decoding import decodes_while_loading
 from lazyckpt.loaders.transformers.families import Family
-from lazyckpt.loaders.transformers.layers import WeightKind, fault_of
-from lazyckpt.loaders.transformers.patterns import is_listed
+from lazyckpt.loaders.transformers.layers import WeightKind, fault_of, is_listed
 from lazyckpt.model import Component, Config
 
 _SKIP_LIST_KEYS = {"bitsandbytes": ("llm_int8_skip_modules",), "fp8": ("modules_to_not_convert", "ignored_layers")}
