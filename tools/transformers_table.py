@@ -21,6 +21,11 @@ def read_table() -> Table:
     return json.loads(TABLE.read_text())
 
 
+def model_types() -> list[str]:
+    """The model types that start a line of the table, which is where `facts_of` looks for them."""
+    return [line.split('"', 2)[1] for line in TABLE.read_text().splitlines() if line.startswith('"')]
+
+
 def write_table(table: Mapping[str, Mapping[str, Any]]) -> None:
     lines = [f'"{name}":{json.dumps(table[name], separators=(",", ":"))}' for name in sorted(table)]
     TABLE.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -1,11 +1,12 @@
 """How transformers reads each model type's config, from the table that `python -m tools.settings_table` writes."""
 
 import functools
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from lazyckpt.architectures.transformers_table import table_line
 
 SETTINGS_TABLE = Path(__file__).with_name("settings.json")
 ALL_LAYERS = ""
@@ -53,10 +54,8 @@ class ConfigSchema:
 @functools.lru_cache(maxsize=32)
 def schema_of(model_type: str) -> ConfigSchema | None:
     """Looks up the defaults and aliases of a model type's config class. None if transformers lacks that type."""
-    start = f"{json.dumps(model_type)}:"
-    with SETTINGS_TABLE.open(encoding="utf-8") as file:
-        line = next((line for line in file if line.startswith(start)), None)
-    return None if line is None else schema_from(json.loads(line.removeprefix(start).rstrip(",\n")))
+    line = table_line(SETTINGS_TABLE, model_type)
+    return None if line is None else schema_from(line)
 
 
 def schema_from(line: Mapping[str, Any]) -> ConfigSchema:

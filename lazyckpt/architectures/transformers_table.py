@@ -5,7 +5,7 @@ Modules go by the names that they have in the model, less the base model's prefi
 
 import functools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -83,20 +83,16 @@ class Facts:
     """By family of formats, the layers that then went wrong for no reason above, or `EVERY_LAYER`."""
 
 
-def _lines() -> Iterator[str]:
-    with TABLE.open(encoding="utf-8") as file:
-        yield from (line for line in file if line.startswith('"'))
-
-
-def model_types() -> list[str]:
-    return [line.split('"', 2)[1] for line in _lines()]
+def table_line(table: Path, model_type: str) -> Any:
+    """Parses one model type's entry in a JSON file that has a line for each. None if it has no such line."""
+    start = f"{json.dumps(model_type)}:"
+    with table.open(encoding="utf-8") as file:
+        line = next((line for line in file if line.startswith(start)), None)
+    return None if line is None else json.loads(line.removeprefix(start).rstrip(",\n"))
 
 
 @functools.lru_cache(maxsize=32)
 def facts_of(model_type: str) -> Facts | None:
     """Looks up what transformers builds for a model type. None if the generated table has no entry for it."""
-    start = f"{json.dumps(model_type)}:"
-    for line in _lines():
-        if line.startswith(start):
-            return Facts(**json.loads(line.removeprefix(start).rstrip(",\n")))
-    return None
+    line = table_line(TABLE, model_type)
+    return None if line is None else Facts(**line)

@@ -92,11 +92,24 @@ def _audit_by_manifest(folder: Folder, limits: Limits, progress: Progress) -> Au
 
 def _find_mismatches(expected: Mapping[str, tuple[Node, str]], limits: Limits, progress: Progress) -> dict[str, str]:
     """A message for each file whose CRC32 differs from the recorded one, by path."""
-    found = _checksums({path: node for path, (node, _) in expected.items()}, limits, progress)
+    files = {path: node for path, (node, _) in expected.items()}
+    sums = {path: Checksum(node.nbytes) for path, node in files.items()}
+    computation = Computation(files.values(), limits)
+    with tracking(progress, "Checking", sum(node.nbytes for node in files.values())) as advance:
+
+        def task(node: Node, checksum: Checksum) -> Task:
+            def deliver(region: Region, arrays: Sequence[HostArray]) -> None:
+                offset, _ = region[0]
+                checksum.add(offset, arrays[0].data)
+                advance(arrays[0].nbytes)
+
+            return Task(node, deliver)
+
+        computation.run(task(node, sums[path]) for path, node in files.items())
     mismatches = {}
     for path, (_, recorded) in expected.items():
-        if found[path] != recorded:
-            mismatches[path] = f"has CRC32 {found[path]}, and had {recorded}"
+        if (found := f"{sums[path].value:08x}") != recorded:
+            mismatches[path] = f"has CRC32 {found}, and had {recorded}"
     return mismatches
 
 
@@ -118,20 +131,3 @@ def _read_manifest(folder: Folder) -> dict[str, Any]:
 
 def _has_size(record: object) -> bool:
     return isinstance(record, dict) and type(record.get("size")) is int
-
-
-def _checksums(files: Mapping[str, Node], limits: Limits, progress: Progress) -> dict[str, str]:
-    sums = {path: Checksum(node.nbytes) for path, node in files.items()}
-    computation = Computation(files.values(), limits)
-    with tracking(progress, "Checking", sum(node.nbytes for node in files.values())) as advance:
-
-        def task(node: Node, checksum: Checksum) -> Task:
-            def deliver(region: Region, arrays: Sequence[HostArray]) -> None:
-                offset, _ = region[0]
-                checksum.add(offset, arrays[0].data)
-                advance(arrays[0].nbytes)
-
-            return Task(node, deliver)
-
-        computation.run(task(node, sums[path]) for path, node in files.items())
-    return {path: f"{checksum.value:08x}" for path, checksum in sums.items()}

@@ -39,15 +39,37 @@ class Record:
 class Records(ABC):
     """The samples of a calibration or evaluation dataset, in a file or a list, to be counted and picked by index."""
 
-    def __init__(self, label: str) -> None:
+    label: str
+    count: int
+
+    @abstractmethod
+    def picked(self, numbers: Collection[int]) -> Iterator[Record]:
+        """Yields the dataset's samples at these indices, in order, reading no further than the last."""
+
+
+class ListedRecords(Records):
+    """The records of a Python list, an array, or a dataset that can be indexed."""
+
+    def __init__(self, items: Sequence[Any], label: str) -> None:
         self.label = label
+        self._items = items
+        self.count = len(items)
+
+    def picked(self, numbers: Collection[int]) -> Iterator[Record]:
+        return (Record(f"{self.label}, item {number + 1}", self._items[number]) for number in sorted(numbers))
+
+
+class _FileRecords(Records):
+    def __init__(self, path: Path, compression: str | None) -> None:
+        self.label = str(path)
+        self._path = path
+        self._compression = compression
 
     @cached_property
-    def count(self) -> int:
+    def count(self) -> int:  # type: ignore[override]  # A cached property can be written too.
         return sum(1 for _ in self._unparsed())
 
     def picked(self, numbers: Collection[int]) -> Iterator[Record]:
-        """Yields the dataset's samples at these indices, in order, reading no further than the last."""
         wanted = set(numbers)
         for number, record in zip(range(max(wanted, default=-1) + 1), self._unparsed(), strict=False):
             if number in wanted:
@@ -58,28 +80,6 @@ class Records(ABC):
 
     def _parsed(self, record: Record) -> Record:
         return record
-
-
-class ListedRecords(Records):
-    """The records of a Python list, an array, or a dataset that can be indexed."""
-
-    def __init__(self, items: Sequence[Any], label: str) -> None:
-        super().__init__(label)
-        self._items = items
-        self.count = len(items)
-
-    def picked(self, numbers: Collection[int]) -> Iterator[Record]:
-        return (Record(f"{self.label}, item {number + 1}", self._items[number]) for number in sorted(numbers))
-
-    def _unparsed(self) -> Iterator[Record]:
-        return self.picked(range(self.count))
-
-
-class _FileRecords(Records):
-    def __init__(self, path: Path, compression: str | None) -> None:
-        super().__init__(str(path))
-        self._path = path
-        self._compression = compression
 
     @contextmanager
     def _bytes(self) -> Iterator[IO[bytes]]:
@@ -180,7 +180,7 @@ class _JsonList(_FileRecords):
 
 class _Parquet(Records):
     def __init__(self, path: Path) -> None:
-        super().__init__(str(path))
+        self.label = str(path)
         self._path = path
         with self._opened() as file:
             self.count = file.metadata.num_rows
@@ -201,9 +201,6 @@ class _Parquet(Records):
                         yield Record(f"{self.label}, row {number + 1}", batch.slice(number - start, 1).to_pylist()[0])
                     start += len(batch)
                 start = stop
-
-    def _unparsed(self) -> Iterator[Record]:
-        return self.picked(range(self.count))
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """Measures how far one model's predictions are from another's."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
@@ -50,8 +50,11 @@ def scores_of(
         streams = []
         for each, own_sizes in zip((network, reference), sizes, strict=True):
             stack.enter_context(each.prepared(device))
-            streams.append(stack.enter_context(HiddenStates(each, batches, Weights(stash, device))))
-            run_layers(streams[-1], own_sizes, advance)
+            stream = stack.enter_context(HiddenStates(each, batches, Weights(stash, device)))
+            streams.append(stream)
+            for layer in stream.layers():
+                stream.advance(Weights(stash, device))
+                advance(own_sizes.layer_bytes[layer])
         system.return_freed_memory()
         scores: list[Scores] = []
         for number, ids in enumerate(batches):
@@ -59,12 +62,6 @@ def scores_of(
     if not all(math.isfinite(each.reference_loss) for each in scores):
         raise RefusedError("The reference's logits hold NaN or infinity, so one of its weights is damaged.")
     return scores
-
-
-def run_layers(stream: HiddenStates, sizes: Sizes, advance: Callable[[int], None]) -> None:
-    for layer in stream.layers():
-        stream.advance(Weights(stream.stash, stream.device))
-        advance(sizes.layer_bytes[layer])
 
 
 def refuse_incomparable(network: Network, reference: Network) -> None:

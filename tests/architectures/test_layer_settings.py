@@ -6,7 +6,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from lazyckpt import RefusedError
 from lazyckpt.architectures import architecture_of
 from lazyckpt.architectures.layers import LayerSettings
-from lazyckpt.architectures.transformers_table import facts_of, model_types
+from lazyckpt.architectures.transformers_table import facts_of
+from tools.transformers_table import model_types
 
 
 def language_configs():

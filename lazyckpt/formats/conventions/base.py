@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from lazyckpt.architectures.names import module_of
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.conventions import skip_lists
 from lazyckpt.formats.conventions.vllm_layers import with_names_for_vllm
@@ -50,12 +49,6 @@ def earlier_weights(change: Change) -> list[Quantized]:
         return []
     added = {weight.name for weight in change.added}
     return [weight for name, weight in change.after.quantized.items() if name not in added]
-
-
-def skip_list(change: Change) -> list[str]:
-    """The skip list of modules to leave dense, for a loader that matches its entries as name suffixes."""
-    quantized = [module_of(name) for name in change.after.quantized]
-    return skip_lists.skip_list(change.after.dense_modules(), quantized)
 
 
 def _refuse_split_scales(earlier: list[Quantized], change: Change) -> None:

@@ -9,8 +9,9 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs import nf4
 from lazyckpt.formats.codecs.integer import Integers
 from lazyckpt.formats.codecs.transposed import Transposed
-from lazyckpt.formats.conventions.base import BaseConvention, skip_list
+from lazyckpt.formats.conventions.base import BaseConvention
 from lazyckpt.formats.conventions.bitsandbytes_state import BLOCK_SIZES, STATE, State, parse_state
+from lazyckpt.formats.conventions.skip_lists import skip_list
 from lazyckpt.formats.listing import Listing
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT32, INT8, KERNEL_FLOATS, UINT8, DType
@@ -64,7 +65,7 @@ class BitsAndBytes(BaseConvention):
             "bnb_4bit_use_double_quant": bool(codec.group),
             "bnb_4bit_compute_dtype": _compute_dtype(change.after).name,
             "bnb_4bit_quant_storage": self.storage.name,
-            "llm_int8_skip_modules": skip_list(change),
+            "llm_int8_skip_modules": skip_list(change.after),
         }
 
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from lazyckpt.formats.codecs import mxfp4
 from lazyckpt.formats.codecs.fp8 import Block, Fp8
-from lazyckpt.formats.conventions.base import BaseConvention, skip_list
+from lazyckpt.formats.conventions.base import BaseConvention
+from lazyckpt.formats.conventions.skip_lists import skip_list
 from lazyckpt.formats.listing import Listing
 from lazyckpt.graph.dtypes import FLOAT4_PAIR, INT8
 from lazyckpt.model import Change, Config, Format, Quantized
@@ -28,7 +29,7 @@ class DeepSeek(BaseConvention):
             "fmt": "e4m3",
             "activation_scheme": "dynamic",
             "weight_block_size": list(codec.block),
-            "modules_to_not_convert": skip_list(change),
+            "modules_to_not_convert": skip_list(change.after),
         }
 
 

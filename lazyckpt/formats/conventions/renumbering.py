@@ -50,8 +50,7 @@ def renumbered(before: Component, after: Component, origins: Mapping[str, str]) 
         entry["config_groups"] = groups
     if groups is None and kept == listed:
         return entry
-    quantized = [module_of(name) for name in after.quantized]
-    derived = skip_lists.skip_list(after.dense_modules(), quantized, marks_patterns=old.get("quant_method") == METHOD)
+    derived = skip_lists.skip_list(after, marks_patterns=old.get("quant_method") == METHOD)
     entry[key] = list(dict.fromkeys([*kept, *derived]))
     return with_names_for_vllm(entry, after)
 

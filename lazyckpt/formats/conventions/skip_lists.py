@@ -1,11 +1,11 @@
 """The list of modules that a loader must leave dense, which every quantization config has in some form."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from lazyckpt.architectures.names import SUBTREES, ending_of, module_of
 from lazyckpt.errors import RefusedError
-from lazyckpt.model import Change, Config
+from lazyckpt.model import Change, Component, Config
 
 PATTERN_MARK = "re:"
 """What starts a regular expression in compressed-tensors' lists."""
@@ -53,11 +53,13 @@ def all_endings(module: str) -> list[str]:
     return [".".join(parts[start:]) for start in range(len(parts))]
 
 
-def skip_list(dense: Sequence[str], quantized: Sequence[str], *, marks_patterns: bool = False) -> list[str]:
+def skip_list(component: Component, *, marks_patterns: bool = False) -> list[str]:
     """Builds a skip list: the dense modules by their stored names, and by suffix where a loader may rename them.
 
     Without `marks_patterns`, the loader matches entries as plain endings.
     """
+    dense = component.dense_modules()
+    quantized = [module_of(name) for name in component.quantized]
     mark = PATTERN_MARK if marks_patterns else ""
     entries = list(dense)
     has_subtree = False
@@ -93,11 +95,10 @@ def mended(change: Change) -> Config:
     if not entry or not (renamed or _has_new_dense_weight(change)):
         return entry
     key = key_of(entry)
-    quantized = [module_of(name) for name in change.after.quantized]
     listed = [renamed.get(name, name) for name in names_in(entry, key)]
-    listed = _sparing(listed, set(quantized).intersection(renamed.values()))
+    listed = _sparing(listed, set(map(module_of, change.after.quantized)).intersection(renamed.values()))
     marks_patterns = entry.get("quant_method") == "compressed-tensors"
-    derived = skip_list(change.after.dense_modules(), quantized, marks_patterns=marks_patterns)
+    derived = skip_list(change.after, marks_patterns=marks_patterns)
     return {**entry, key: list(dict.fromkeys([*listed, *derived]))}
 
 

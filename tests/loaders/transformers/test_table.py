@@ -7,13 +7,13 @@ import torch
 
 from lazyckpt import Checkpoint
 from lazyckpt.architectures.modules import ModuleClass, Modules
-from lazyckpt.architectures.transformers_table import TABLE, facts_of, model_types
+from lazyckpt.architectures.transformers_table import TABLE, facts_of
 from lazyckpt.namings.loaded import LoadedNaming
 from tests.loaders.transformers.true_tensors import false_alarms
 from tests.support import llama_tensors, read_config, read_tensors, write_checkpoint
 from tools.transformers_loading import load
 from tools.transformers_sizes import TINY_TYPES
-from tools.transformers_table import generated, read_table
+from tools.transformers_table import generated, model_types, read_table
 
 SAMPLE = ["bert", "falcon", "gpt2", "gpt_neox", "mamba", "mixtral", "mllama", "nomic_bert", "t5", *model_types()[::50]]
 

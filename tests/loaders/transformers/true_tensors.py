@@ -8,11 +8,11 @@ import os
 import sys
 from types import SimpleNamespace
 
-from lazyckpt.architectures.transformers_table import model_types
 from lazyckpt.formats.reading import as_stored
 from lazyckpt.graph.dtypes import BFLOAT16
 from lazyckpt.loaders.check import Check
 from lazyckpt.model import ROOT, Model
+from tools.transformers_table import model_types
 
 
 def false_alarms(model_type: str) -> list[str]:

@@ -54,14 +54,13 @@ class CompressedTensors(BaseConvention):
         targets = targets_for([group.modules for group in groups])
         described = [{"targets": names, **group.settings} for names, group in zip(targets, groups, strict=True)]
         described += [group for group in Groups(old).by_name.values() if not group.get("weights")]
-        quantized = [module for group in groups for module in group.modules]
         return {
             **old,
             "quant_method": METHOD,
             "format": _overall_format({group.settings["format"] for group in groups}),
             "quantization_status": "compressed",
             "config_groups": {f"group_{number}": group for number, group in enumerate(described)},
-            "ignore": skip_lists.skip_list(change.after.dense_modules(), quantized, marks_patterns=True),
+            "ignore": skip_lists.skip_list(change.after, marks_patterns=True),
         }
 
     def mended(self, change: Change) -> Config:
