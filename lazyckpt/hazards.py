@@ -118,7 +118,7 @@ def allowed_risks(allow: Allow) -> frozenset[Risk]:
 
 
 def refuse_hazards(hazards: Iterable[Hazard], allowed: frozenset[Risk]) -> list[str]:
-    """Refuses the hazards that are not allowed. Returns a warning for each of the others."""
+    """Raises for each reason that a result may be wrong, unless the user allowed it. Returns warnings for those."""
     distinct = list(dict.fromkeys(hazards))
     if refused := [hazard for hazard in distinct if hazard.name not in allowed]:
         raise HazardError(refused)

@@ -206,7 +206,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         return self._then(steps.apply.apply(self._model, function, include))
 
     def with_tensors(self, mapping: Mapping[str, Any]) -> "Checkpoint":
-        """Adds or replaces tensors, given as for `from_tensors`."""
+        """Adds or replaces tensors by name. They may be torch, NumPy or Dask arrays, or lazy tensors."""
         from lazyckpt.api.tensor import hazards_of, nodes_of
 
         model = steps.building.with_tensors(self._model, nodes_of(mapping, "with_tensors"))
@@ -374,20 +374,20 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         return f"<Checkpoint: {len(self)} tensors, {size}{names}>"
 
     def _then(self, model: Model, stacklevel: int = 3) -> "Checkpoint":
-        """Wraps a transform's result, and gives its warnings to the caller of the transform."""
+        """Wraps a transformed model as a new `Checkpoint`, and issues the transform's warnings."""
         new_steps = model.steps[len(self._model.steps) :]
         for step in new_steps:
             give_warnings(step.warnings, stacklevel=stacklevel)
         return Checkpoint(model, token=self._token)
 
     def _then_rounded(self, model: Model) -> "Checkpoint":
-        """Wraps a cast or quantize step's result, and has it check that an earlier merge's update survives."""
+        """Wraps a cast or quantized model as a `Checkpoint`, and checks that an earlier merge's change survives."""
         from lazyckpt.steps.survival.later import follow_deltas
 
         return self._then(follow_deltas(self._model, model), stacklevel=4)
 
     def _model_of(self, source: "Checkpoint | Location") -> Model:
-        """Another checkpoint's model. A location is opened with this checkpoint's token."""
+        """The internal `Model` of another `Checkpoint`, or of a path or repo, opened with this one's Hub token."""
         if not isinstance(source, Checkpoint):
             source = Checkpoint.open(source, token=self._token)
         return source._model
@@ -401,7 +401,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         return steps.quantize.Accuracy(method, resolved, activations, samples, length)
 
     def _adapter_model(self, adapter: "Checkpoint | Location") -> Model:
-        """Opens an adapter, also from a folder that holds its base too, for which `open` would give the base."""
+        """Opens a LoRA adapter. In a folder that also holds a whole model, it picks the adapter's file."""
         if isinstance(adapter, Checkpoint):
             return adapter._model
         folder, entry = locate(adapter, token=self._token)

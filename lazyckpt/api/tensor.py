@@ -28,7 +28,7 @@ class LazyTensor:
     __slots__ = ("_hazards", "_node")
 
     def __init__(self, node: Node, hazards: Iterable[Hazard] = ()) -> None:
-        """Not for direct use: index a `Checkpoint`. `hazards` are those of that checkpoint's steps."""
+        """Not for direct use: get one as `checkpoint[name]`. `hazards` are reasons its values may be wrong."""
         self._node = node
         self._hazards = tuple(hazard for hazard in hazards if hazard.spoils_values)
 
@@ -94,20 +94,20 @@ class LazyTensor:
         return f"LazyTensor(shape={self.shape}, dtype={self._node.dtype})"
 
     def _cleared(self, allow: Allow) -> frozenset[Risk]:
-        """Refuses to read a tensor that has hazards which `allow` omits. Returns the risks that it allows."""
+        """Refuses to compute values that may be wrong, unless `allow` names the risk. Returns the allowed risks."""
         allowed = allowed_risks(allow)
         give_warnings(refuse_hazards(self._hazards, allowed), stacklevel=3)
         return allowed
 
 
 def hazards_of(tensors: Mapping[str, Any]) -> tuple[Hazard, ...]:
-    """The hazards of the checkpoints that any `LazyTensor` among these tensors comes from."""
+    """Collects the known reasons why the values of any `LazyTensor` among these tensors may be wrong."""
     lazy = (value for value in tensors.values() if isinstance(value, LazyTensor))
     return tuple(dict.fromkeys(hazard for tensor in lazy for hazard in tensor._hazards))
 
 
 def nodes_of(tensors: Mapping[str, Any], step: str) -> dict[str, Node]:
-    """The caller's arrays and lazy tensors as nodes. One array under two names becomes one node."""
+    """Wraps the user's arrays and lazy tensors as nodes of the lazy graph. One array under two names gives one."""
     if not isinstance(tensors, Mapping):
         raise RefusedError(f"{step}: expected a mapping from names to tensors, found {type(tensors).__name__}.")
     nodes = {}

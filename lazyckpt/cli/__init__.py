@@ -21,9 +21,9 @@ from lazyckpt.cli.printing import say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs one command, and returns its exit status.
+    """Runs the `lazyckpt` command line, and returns its exit status.
 
-    Given `argv`, it is a guest in another program, whose settings and memory are left out of it.
+    With `argv` it runs inside another program, so it changes no process-wide setting and caps only its own memory.
     """
     try:
         with guarded_output():

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class _Call:
-    """A step as the command line asks for it."""
+    """One transform from the command line, such as `--quantize fp8`, with the option flags that follow it."""
 
     step: StepFlag
     values: list[Any] = field(default_factory=list)
@@ -56,7 +56,7 @@ def _help(option: OptionFlag) -> str:
 
 
 def _settings(declaration: StepFlag | OptionFlag) -> dict[str, Any]:
-    """The keywords of `add_argument` for a step's flag or one of its options. The action finds it as `const`."""
+    """The keywords for argparse's `add_argument` that a transform's flag and its option flags have in common."""
     return {
         "dest": "calls",
         "const": declaration,

@@ -30,5 +30,5 @@ def add_option_flags(parser: argparse.ArgumentParser, declared: type[RunOptions]
 
 
 def given_options(arguments: argparse.Namespace, declared: type[RunOptions]) -> dict[str, Any]:
-    """The declared options that the command line set, as keywords."""
+    """The options of `SaveOptions` or `RunOptions` that were set on the command line, as keyword arguments."""
     return {name: value for name, value in vars(arguments).items() if name in declared.__annotations__}

@@ -9,7 +9,7 @@ from lazyckpt.cli import values
 
 @dataclass(frozen=True)
 class OptionFlag:
-    """A flag that sets one keyword of a step. Several steps may share it."""
+    """A command-line flag, such as `--group-size`, that sets one keyword argument of the transform before it."""
 
     flag: str
     keyword: str

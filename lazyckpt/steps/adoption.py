@@ -29,7 +29,7 @@ from lazyckpt.storage.source import ByteSource, MemorySource
 
 @dataclass
 class Adoption:
-    """A model's side files and config while they take on the tokenizer and template of another source, the giver."""
+    """A model's config and tokenizer files, while those of an adapter or another checkpoint are copied over them."""
 
     base: Model
     files: dict[str, ByteSource]
@@ -98,7 +98,7 @@ def adopt(
 
 
 def _outdated_lists(old: TextInterface, given: TextInterface, *, resized: bool) -> list[str]:
-    """The base's token files that a loader would prefer to the new tokenizer's, and that must so be left out."""
+    """Names the old tokenizer's files, such as added_tokens.json, that would override a new tokenizer's on loading."""
     vocabularies = [name for name in VOCABULARIES if name in given.files]
     outdated = []
     if vocabularies:
@@ -111,7 +111,7 @@ def _outdated_lists(old: TextInterface, given: TextInterface, *, resized: bool) 
 
 
 def _settle_template(adoption: Adoption, old: TextInterface, given: TextInterface) -> None:
-    """Makes loaders find the adopted chat template. A template file wins over the tokenizer's config."""
+    """Removes or writes .jinja files, so that loaders use a new tokenizer's chat template, or else the old one."""
     if not given.template and not given.has_template_file:
         if TOKENIZER_CONFIG in given.files and old.template and TEMPLATE not in old.files:
             _write_template(
@@ -144,7 +144,7 @@ def _write_template(adoption: Adoption, template: object, note: str) -> None:
 
 
 def _set_end_token(adoption: Adoption, text: str, number: int | None) -> None:
-    """Writes a new end token's id into the configs, by which generation stops, as transformers' Trainer does."""
+    """Writes a new tokenizer's EOS token id into config.json and generation_config.json, so generation stops at it."""
     if not adoption.has_transformers_config:
         return
     if number is None:

@@ -69,7 +69,7 @@ def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns
 
 
 def without_mostly_dense(model: Model) -> Model:
-    """Removes a model's hazard that most weights stay unquantized, once a later step has outdated it."""
+    """Withdraws an earlier `quantize`'s objection that it left most of the model's weights unquantized."""
     return replace(model, hazards=tuple(hazard for hazard in model.hazards if hazard.name is not Risk.MOSTLY_DENSE))
 
 
@@ -83,7 +83,7 @@ def _refuse_unscaled(component: Component) -> None:
 
 
 def _dtype_to_follow(model: Model, folder: str) -> DType:
-    """The dtype of the dense tensors that are cast along with the decoded weights."""
+    """The model's main float dtype. `dequantize(dtype)` also casts the unquantized tensors that have this one."""
     component = model.components[folder]
     # A dense component beside a quantized root, such as a draft head, follows the root.
     own = component.own_dtype() if component.quantized else model.root.own_dtype()

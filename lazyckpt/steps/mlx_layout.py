@@ -39,7 +39,7 @@ def for_mlx_lm(model: Model) -> Model:
 
 
 def from_mlx_lm(component: Component, weights: dict[str, Weight]) -> dict[str, str]:
-    """Converts dequantized `weights` from mlx-lm's layout to transformers', in place. Returns the plan's text."""
+    """Converts dequantized `weights` from mlx-lm's layout to transformers', in place. Returns a note on each."""
     _refuse_unknown(component, "tell which of its weights mlx-lm has changed")
     stacks = {name: one.node for name, one in weights.items() if isinstance(one, Dense) and len(one.shape) == 3}
     changes = component.naming.all_backward(stacks) if component.naming else {}

@@ -54,11 +54,11 @@ class Pair(NamedTuple):
 
     @property
     def may_share_scales_by_column(self) -> bool:
-        """Whether a dense `[in, out]` weight may once have been quantized along either axis."""
+        """Whether both are unquantized `[in, out]` weights, so past quantizing may have scaled rows or columns."""
         return self.transposed and self.code_bits == math.inf
 
     def place(self, row: int, column: int | None = None) -> str:
-        """Formats a row or an element of the flattened pair as an index into the weight, for messages."""
+        """Formats a position in two compared, flattened weights as an index such as `[3, :]`, for messages."""
         shape = _swap_last_two(self.shape) if self.transposed else self.shape
         index = [str(position) for position in np.unravel_index(row * self.width + (column or 0), shape)]
         if column is None and shape[-1:] != (self.width,):
@@ -109,7 +109,7 @@ class _PartialContainer(Protocol):
 
 
 def comparable_part(model: Model, other: Model) -> tuple[Model, list[str]]:
-    """The part of a model that the `other`'s kind of file can hold, and warnings about the rest."""
+    """Before a comparison, drops what the other model's file format cannot hold, such as a vision tower, and warns."""
     if isinstance(other.container, _PartialContainer) and not isinstance(model.container, _PartialContainer):
         return other.container.excerpt_of(model)
     return model, []
@@ -147,7 +147,7 @@ def _forget_leftovers(model: Model, sides: dict[str, _Side], other: Model) -> No
 
 
 def _to_transformers_layout(model: Model, sides: dict[str, _Side], others: Mapping[str, _Side]) -> None:
-    """Converts stacks in another program's layout to transformers' weights, unless the other side has them too."""
+    """Before a comparison, converts 3-D weights that only one model has, such as stacked experts, to transformers'."""
     if model.root.naming is None:
         return
     alone = {name: side for name, side in sides.items() if len(side.weight.shape) == 3 and name not in others}
@@ -158,7 +158,7 @@ def _to_transformers_layout(model: Model, sides: dict[str, _Side], others: Mappi
 
 
 def _split_stacks(model: Model, sides: dict[str, _Side], others: Mapping[str, _Side]) -> None:
-    """Splits fused experts where the other side stores them singly, or transposed."""
+    """Before a comparison, splits one model's fused experts if the other stores them one by one, or transposed."""
     for folder, component in model.components.items():
         for name, weight in component.dense.items():
             other = others.get(key_of(folder, name))

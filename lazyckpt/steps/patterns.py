@@ -23,7 +23,7 @@ Names: TypeAlias = Mapping[str, Iterable[str]]
 
 @dataclass(frozen=True)
 class Selection:
-    """The names in one component that `include` and `exclude` match."""
+    """The tensor names of one model that the user's `include` and `exclude` patterns match."""
 
     included: set[str] | None
     """None if there is no `include`."""
@@ -45,7 +45,7 @@ def select(names: Names, include: list[str] | None, exclude: list[str] | None) -
 
 
 def names_of(component: Component) -> list[str]:
-    """What a pattern may name in a component: its stored tensors, and its quantized weights by their dense names."""
+    """The names that `include` patterns can match: a model's stored tensors, and its quantized weights' plain names."""
     return [*component.tensors, *component.quantized]
 
 

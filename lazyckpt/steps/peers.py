@@ -21,9 +21,9 @@ from lazyckpt.storage.identity import digest_of
 
 
 class Peers:
-    """Several models of one architecture, lined up weight by weight. The keys of `others` label them in messages.
+    """The input models of a merge or a LoRA extraction, dequantized and checked to have matching tensors.
 
-    With `may_resize`, the tensors that have a row for each token may differ in that number.
+    The keys of `others` name them in messages. With `may_resize`, their vocabularies may differ in size.
     """
 
     def __init__(self, step: str, model: Model, others: Mapping[str, Model], *, may_resize: bool = False) -> None:
@@ -46,7 +46,7 @@ class Peers:
         return [values[key] for values in self._values]
 
     def after(self, step: Step, result: Model) -> Model:
-        """Records the step on the result, with the other models' sources and hazards."""
+        """Appends a merge or extraction to the result's history, with the other input models' files and problems."""
         others = self._others.values()
         inputs = {label: _provenance(other) for label, other in self._others.items()}
         repeatable = all(earlier.repeatable for other in others for earlier in other.steps)
@@ -121,7 +121,7 @@ def _decoded(model: Model, dtype: object) -> Model:
 
 
 def _values(step: str, model: Model, like: Model) -> dict[str, Node]:
-    """A model's dequantized tensors by name, with experts and a tied output head stored as in `like`."""
+    """A model's dequantized tensors by name, with experts fused or split, and a tied head kept, as in model `like`."""
     values: dict[str, Node] = {}
     for folder, component in _decoded(model, FLOAT32).components.items():
         tensors = dict(component.tensors)
@@ -141,7 +141,7 @@ def _values(step: str, model: Model, like: Model) -> dict[str, Node]:
 
 
 def _with_experts_as_in(wanted: Component, tensors: dict[str, Node], component: Component) -> dict[str, Node]:
-    """Splits or fuses the experts among `tensors`, to match how `wanted` stores them."""
+    """Splits or fuses the MoE experts among `tensors`, to match how the model `wanted` stores its own."""
     layout = wanted.expert_layout
     if layout is None or layout.methods == () or wanted.tensors.keys() <= tensors.keys():
         return tensors

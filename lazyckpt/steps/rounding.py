@@ -23,11 +23,10 @@ def is_stochastic(rounding: object) -> bool:
 
 
 class Draws:
-    """The random streams for stochastic rounding of one step's tensors. The first of `inputs` is the one rounded.
+    """The random streams with which a merge rounds each tensor stochastically. The first of `inputs` is rounded.
 
-    A step that drew the same numbers as an earlier one would favour the elements which that one moved, and so be
-    biased. So the keys follow from those of the inputs' last roundings. The header records them, which makes that hold
-    across saves too.
+    Reusing an earlier merge's random numbers would bias the result. So the seed is derived from the seeds that the
+    input models' headers record, and is itself recorded in the output's.
     """
 
     def __init__(self, step: str, inputs: Iterable[Component], *, stochastic: bool) -> None:
@@ -36,14 +35,14 @@ class Draws:
         self._root = Dither(stochastic).derived(" ".join([step, *earlier]))
 
     def dither(self, name: str, shape: Shape) -> Dither:
-        """The random stream for one tensor. Embeddings and heads share one, so that tied weights stay equal."""
+        """The random stream for rounding one tensor stochastically. Embedding and head share one, to stay tied."""
         if not self._root.is_stochastic or is_numbered(name):
             return self._root.derived(name)
         may_be_tied = self._component.roles.of(name, shape) in (Role.EMBEDDING, Role.HEAD) or TOKEN_BIAS.search(name)
         return self._root.derived("" if may_be_tied else name)
 
     def recorded_in(self, result: Component) -> Component:
-        """The step's result, with the keys of its random streams recorded in the header's metadata."""
+        """Records the seed of stochastic rounding in a merged model's header, so a later merge uses another."""
         if not self._root.is_stochastic:
             return result
         keys = f"{self._root.first_key:08x}{self._root.second_key:08x}"

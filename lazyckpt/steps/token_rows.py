@@ -26,7 +26,7 @@ class TokenRows:
 
     @cached_property
     def tables(self) -> dict[str, tuple[str, int]]:
-        """Each embedding and head, with the dotted config key that counts its rows, and how many it has besides."""
+        """Maps each embedding and LM head to the config key for its row count, and its rows beyond that count."""
         config = self._component.config
         path = language_path(config)
         tables = {}
@@ -48,7 +48,7 @@ class TokenRows:
 
     @property
     def size(self) -> int | None:
-        """The number of tokens."""
+        """The vocabulary size, as the embedding's rows give it. None without an embedding."""
         return None if self.embedding is None else self.size_of(self.embedding)
 
     def config_for(self, size: int, config: Config) -> Config:
@@ -65,7 +65,7 @@ class TokenRows:
 
     @cached_property
     def axes(self) -> dict[str, int]:
-        """The axis of the tokens in each table, in a head's bias, and in the tables of a multi-token layer."""
+        """Maps each tensor with an entry per token (embedding, LM head, its bias) to its vocabulary axis."""
         axes = {name: 0 for name in self.tables if self.size_of(name) == self.size}
         for name, weight in self._component.weights.items():
             if weight.shape[-1:] == (self.size,) and TOKEN_BIAS.search(name) and not is_numbered(name):
@@ -76,7 +76,7 @@ class TokenRows:
 
     @cached_property
     def _matrices(self) -> dict[str, str]:
-        """The loaded module, without the base model's prefix, of each matrix outside the layers."""
+        """Maps each 2-D weight outside the numbered layers to its module's name in transformers, less `model.`."""
         modules = self._modules
         found = {}
         for name, weight in self._component.weights.items():
@@ -89,7 +89,7 @@ class TokenRows:
 
 
 def with_tokens_followed(before: Component, after: Component, changed: Collection[str]) -> tuple[Component, list[str]]:
-    """Updates the vocabulary's size and the tying in a config after embeddings or heads were replaced. Gives notes."""
+    """Updates a config's `vocab_size` and tying after an embedding or LM head was replaced. Also returns notes."""
     if not after.config:
         return after, []
     notes = []

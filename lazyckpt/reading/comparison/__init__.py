@@ -147,7 +147,7 @@ def _fault(pair: Pair, sums: Sums, metrics: Metrics, min_cosine: float | None, m
 def _sum_pairs(
     pairs: Mapping[str, Pair], tolerance: float, limits: Limits, progress: Progress, findings: Findings
 ) -> tuple[dict[str, HostArray], dict[str, str]]:
-    """Streams each pair of weights. Returns its error `Sums`, and the first damaged place of any that has one."""
+    """Compares each pair of weights in chunks. Returns their error sums, and where any has a corrupt row or block."""
     nodes = {}
     for key, pair in pairs.items():
         kind = RowSums if pair.ours.dtype in DENSE_FLOATS else WideIntegerSums
@@ -192,7 +192,7 @@ def _band_task(
     advance: Callable[[int], None],
     then: Callable[[int, HostArray], None],
 ) -> Iterator[Task]:
-    """The task that computes the error sums of one band of rows from `start`, and passes them to `then`."""
+    """Yields the task that sums two compared weights' errors for a block of rows, and passes the sums to `then`."""
     stop = min(start + _BAND, node.shape[0])
     rows = np.empty((stop - start, COLUMN_COUNT))
 

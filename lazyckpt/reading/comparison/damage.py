@@ -70,7 +70,7 @@ def _times(our_squares: float, their_squares: float) -> str:
 
 
 def damaged_place(rows: HostArray, total: Sums, first_row: int, pair: Pair, tolerance: float) -> str | None:
-    """Describes the first row or block whose error rounding cannot explain, or None. `total` sums the `rows`."""
+    """Describes the first row or block in which two compared weights differ by more than rounding explains, or None."""
     if not total.worst_harm:
         return None
     sums = Sums(*in_one_unit(rows).T)

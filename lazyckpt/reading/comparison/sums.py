@@ -98,7 +98,7 @@ class RowSums(Node):
 
 
 class WideIntegerSums(RowSums):
-    """`RowSums` for 64-bit integers, whose differences are lost if they become floats first."""
+    """The per-row error sums of two compared int64 tensors, whose differences would be lost in floats."""
 
     __slots__ = ()
     host_only = True
@@ -126,7 +126,7 @@ def _halves(integers: HostArray) -> tuple[HostArray, HostArray]:
 
 
 def in_one_unit(rows: HostArray) -> HostArray:
-    """Rescales rows of error `Sums`, each divided by its own unit against overflow, to one common unit."""
+    """Brings per-row error sums to one common scale. Each row was divided by its own, to avoid overflow."""
     units = rows[:, _UNIT]
     if not np.count_nonzero(units != 1):
         return rows
@@ -141,7 +141,7 @@ def in_one_unit(rows: HostArray) -> HostArray:
 
 
 def fold(rows: HostArray) -> HostArray:
-    """Adds rows of `Sums` up into one row. Its `worst_start` means nothing."""
+    """Combines the per-row error sums of two compared tensors into one row, by adding or taking the maximum."""
     if len(rows) == 1:
         return rows.reshape(COLUMN_COUNT).copy()
     rows = in_one_unit(rows.reshape(-1, COLUMN_COUNT))

@@ -52,7 +52,7 @@ class _InShape(Unary):
 def load_into(
     model: Model, module: Any, *, strict: bool, limits: Limits, progress: Progress
 ) -> tuple[UnmatchedKeys, list[str]]:
-    """Fills a module, and returns the unmatched keys and the warnings. It checks names and shapes first."""
+    """Loads a checkpoint's weights into a torch module. Returns the missing and unexpected keys, and warnings."""
     torch = import_extra("torch", "torch", "load_into")
     if not isinstance(module, torch.nn.Module):
         raise RefusedError(f"load_into: expected a torch.nn.Module, found {type(module).__name__}.")

@@ -20,7 +20,7 @@ from lazyckpt.reading.filling.unsaved import is_transformers_model, uncompiled
 
 
 class Matching:
-    """Matches a module's tensors to a checkpoint's: by transformers' loaded names, or else by the stored ones."""
+    """Finds the checkpoint's values for each parameter and buffer of a torch module, renaming as transformers does."""
 
     def __init__(self, component: Component, module: Any, slots: Mapping[str, ModuleSlot]) -> None:
         self._component = component
@@ -49,7 +49,7 @@ class Matching:
         return next((self._slots[spelling] for spelling in spellings if spelling in self._slots), None)
 
     def _take_stored_parts(self) -> None:
-        """Matches a quantized weight's parts as they are stored, if the module has a tensor for each."""
+        """Loads a quantized weight's codes and scales undecoded, if the torch module has a tensor for each."""
         for name, weight in self._component.quantized.items():
             if self._modules.loaded(name).operation is not Operation.RENAME:
                 continue
@@ -98,7 +98,7 @@ class Matching:
         return self._as(self._component.weights[name], dtype)
 
     def _as(self, weight: Dense | Quantized, dtype: DType) -> Node:
-        """Casts a float node to the dtype of the module's tensor. Refuses any other type that differs."""
+        """Casts or dequantizes a weight to a torch parameter's float dtype. Refuses other dtype mismatches."""
         if isinstance(weight, Dense) and weight.dtype is dtype:
             return weight.node
         is_float = isinstance(weight, Quantized) or weight.dtype in DENSE_FLOATS or weight.name in self._plain_fp8

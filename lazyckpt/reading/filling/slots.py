@@ -48,7 +48,7 @@ class ModuleSlot:
         return self.tensor.detach().to_local() if self._is_distributed else self.tensor
 
     def local_part(self, node: Node) -> Node:
-        """Slices a node to the shard that this process holds."""
+        """Slices a lazy tensor to the DTensor shard that this process holds. A plain tensor stays whole."""
         if not self._is_distributed:
             return node
         for axis in range(len(self.shape)):
@@ -79,7 +79,7 @@ class ModuleSlot:
         return sharded.to_local().reshape(-1).tolist()
 
     def target_tensor(self) -> Any:
-        """The tensor to write the local part into: the module's own, or for one on the meta device a new one."""
+        """The torch tensor to load this process's values into: the module's own, or a new one if that is meta."""
         import torch
 
         local = self._local.detach()
@@ -89,7 +89,7 @@ class ModuleSlot:
         return torch.empty(local.shape, dtype=local.dtype, device=device)
 
     def fill_from(self, target: Any) -> None:
-        """Gives the module's tensor these values. It stays the same object, so that ties and references hold."""
+        """Swaps loaded values into a tensor on the meta device. It stays the same object, so weight ties hold."""
         import torch
 
         tensor = self.tensor

@@ -43,7 +43,7 @@ def _set(module: Any, name: str, buffer: Any) -> None:
 
 
 def _inside_out(path: str, module: Any, initialise: Any) -> Iterator[tuple[str, Any, Any]]:
-    """Each module after its children, with the function of the nearest transformers model that initialises it."""
+    """Yields each torch submodule, children first, with its path and the `_init_weights` that applies to it."""
     if is_transformers_model(module):
         initialise = module._init_weights
     for name, child in module.named_children():

@@ -19,7 +19,7 @@ ALGORITHMS = (EAGLE3,)
 
 
 def add_draft_head(model: Model, algorithm: str, given: Mapping[str, Any], open_other: Callable[[Any], Model]) -> Model:
-    """The model with a draft head: a new one, a trained one, or its own in another layout.
+    """Adds a speculative-decoding draft head to a model: a new or a trained one. Or moves the one that it has.
 
     `given` holds the options of docs/draft-heads.md. `open_other` opens what is given as `weights`.
     """
@@ -56,7 +56,7 @@ def add_draft_head(model: Model, algorithm: str, given: Mapping[str, Any], open_
 
 
 def _lay_out(model: Model, base: BaseModel, head: DraftHead, layout: str) -> tuple[Model, dict[str, str]]:
-    """Adds the draft head to the model in the chosen layout. Also gives the key of each of its tensors."""
+    """Stores a draft head in a subfolder, among the model's tensors or alone. Also returns its tensors' new names."""
     if layout == MODELOPT:
         return modelopt.embed(model, base, head), modelopt.embedded_names(head, base)
     weights = [Dense(name, node) for name, node in head.tensors.items()]

@@ -21,7 +21,7 @@ _PLACES = {SUBFOLDER: f"in {FOLDER}/", MODELOPT: f"as {EMBEDDED_PREFIX}*", ALONE
 
 
 def unchanged(existing: ExistingHead, given: Mapping[str, Any]) -> Step:
-    """The plan's record of an `add_draft_head` that does nothing, as the checkpoint has that head already."""
+    """Builds the report entry for an `add_draft_head` call that does nothing, as the model has a draft head already."""
     message = f"The checkpoint already has an {EAGLE3} draft head {existing.place}, so nothing was changed."
     if ignored := [name for name, value in given.items() if value is not None and name != "layout"]:
         hazard = Hazard(Risk.DRAFT_MISMATCH, message, f"For {some(ignored)} to take effect, drop that head first.")
@@ -31,7 +31,7 @@ def unchanged(existing: ExistingHead, given: Mapping[str, Any]) -> Step:
 
 @dataclass(frozen=True)
 class Attachment:
-    """The record of adding a draft head to a model, from which the step's part of the plan is made."""
+    """Describes how a draft head was added to a model: the tensors moved or dropped, notes and options to report."""
 
     before: Model
     base: BaseModel
@@ -68,7 +68,7 @@ class Attachment:
         )
 
     def _actions(self) -> dict[str, str]:
-        """What the plan says of each tensor that was removed, or that the draft head copies."""
+        """The report's text, by tensor name, for each tensor that adding a draft head drops or copies from the base."""
         keys = (key for key, _ in self.before.items())
         actions = {}
         if self.layout == ALONE:
@@ -84,7 +84,7 @@ class Attachment:
         return actions
 
     def _moves(self) -> dict[str, str]:
-        """The new key of each tensor of a draft head that changes its layout. A weight's scales move with it."""
+        """Maps a trained draft head's tensor names, scales included, to their names in the output checkpoint."""
         if self.source is None:
             return {}
         component = self.source.component(self.trained or self.before)
@@ -119,7 +119,7 @@ class Attachment:
             )
 
     def _recipe(self, options: DraftOptions) -> dict[str, Any]:
-        """The options that `add_draft_head` records. A job resumes by them, so they differ if weights do."""
+        """The options of `add_draft_head` to record in the output, with enough to tell different weights apart."""
         head = self.head
         recipe: dict[str, Any] = {"algorithm": EAGLE3, "layout": self.layout, "aux_layers": head.aux_layers}
         recipe |= {"dtype": options.dtype and options.dtype.name, **options.settings}

@@ -42,7 +42,7 @@ class BaseModel:
         return self.component.own_dtype()
 
     def table(self, name: str, dtype: DType) -> Node:
-        """The embedding or the output head, decoded, and cut to the vocabulary's size."""
+        """The base model's embedding or output head, dequantized and cut to `[vocab_size, hidden_size]`."""
         node = self.component.weights[name].decode(dtype)
         return sliced(node, (range(self.settings["vocab_size"]), range(self.settings["hidden_size"])))
 

@@ -42,9 +42,9 @@ _DEFAULTS = {
 
 
 def embedded_names(head: DraftHead, base: BaseModel) -> dict[str, str]:
-    """Maps each draft-head tensor that ModelOpt stores to its prefixed name among the base model's tensors.
+    """Maps a draft head's tensor names to the prefixed ones that ModelOpt stores them under in the base model.
 
-    It takes the embedding from the base, and the output head too unless the head's is different.
+    The embedding is left out, since ModelOpt uses the base model's. So is an output head that equals the base's.
     """
     left_out = [HEAD_EMBEDDING, "t2d"]
     if HEAD_OUTPUT in head.borrowed and head.draft_vocab_size == base.settings["vocab_size"]:
@@ -172,7 +172,7 @@ def _is_setting(value: object) -> bool:
 
 
 def _is_mode(entry: object) -> bool:
-    """Whether an entry of ModelOpt's state file is well formed: a mode's name, and a dict that describes it."""
+    """Whether an entry of ModelOpt's state file is well formed: a pair of a name, such as `eagle`, and a dict."""
     if not isinstance(entry, list | tuple) or len(entry) != 2:
         return False
     name, description = entry
@@ -180,7 +180,7 @@ def _is_mode(entry: object) -> bool:
 
 
 def _modes_of(model: Model) -> Mapping[str, Config]:
-    """What ModelOpt has done to the model, by the name of each mode. Empty without a state file."""
+    """Reads ModelOpt's state file: each conversion that it applied, such as `eagle`, with its config. Or nothing."""
     if STATE_FILE not in model.files:
         return {}
     file = model.files[STATE_FILE]

@@ -45,7 +45,7 @@ class Uniform(Node):
 
 
 class PickedRows(Unary):
-    """Scattered rows of a matrix. They are fetched in windows, so that near neighbours share one read."""
+    """The lazy tensor `matrix[rows]` for scattered row numbers. Rows that lie close together share one read."""
 
     __slots__ = ("_digest", "_window_ranks", "_window_rows", "rows")
 
@@ -88,7 +88,7 @@ class PickedRows(Unary):
         return out
 
     def _spans(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """The row ranges to read from the source matrix for some rows of the result, in whole windows."""
+        """The row ranges of the source matrix to read for `rows[start:stop]`, widened to aligned blocks of rows."""
         size = self._window_rows
         windows = np.unique(self.rows[start:stop] // size)
         return [(first * size, min(end * size, self.source.shape[0])) for first, end in _runs(windows)]

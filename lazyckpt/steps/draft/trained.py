@@ -40,7 +40,7 @@ _ANOTHER_MODEL = "Was it trained for another model?"
 
 
 def trained_head(component: Component, base: BaseModel, options: DraftOptions) -> DraftHead:
-    """Reads a trained draft head, checks that it fits the base model, and takes missing tables from that."""
+    """Reads a trained draft head and checks it against the base model, which fills in a missing embedding or head."""
     for name in ("seed", "draft_vocab"):
         if getattr(options, name) is not None:
             raise RefusedError(f"{name} shapes a new head, so it cannot be used with one that exists. Leave it out.")

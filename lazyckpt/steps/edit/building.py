@@ -68,9 +68,9 @@ def with_tensors(model: Model, tensors: Mapping[str, Node]) -> Model:
 
 
 def _with_tensors(component: Component, given: Mapping[str, Node]) -> Component:
-    """Adds the user's tensors to a component, or replaces those of the same names.
+    """Adds the user's tensors to a model's weights, or replaces those of the same names.
 
-    A float tensor takes the place of a whole quantized weight, and one that is like a part, of that part.
+    A float tensor replaces a whole quantized weight. One shaped like its codes or scales replaces only those.
     """
     owners = {part: weight for weight in component.quantized.values() for part in weight.tensors()}
     dense = []
@@ -98,14 +98,14 @@ def _with_tensors(component: Component, given: Mapping[str, Node]) -> Component:
 
 
 def recognised_again(component: Component, tensors: Mapping[str, Node]) -> Component:
-    """The component with its quantized weights detected anew from these tensors, as if it were saved and opened."""
+    """Detects anew which of a model's tensors form quantized weights, as saving and reopening it would."""
     files = component.weight_files if tensors is component.tensors else {}
     holdings = as_stored(tensors, component.config, component.config_name).holdings
     return replace(component, holdings=holdings, weight_files=files)
 
 
 def located(model: Model, key: str) -> tuple[str, str]:
-    """Splits a checkpoint's key into the folder of its component and the name within that."""
+    """Splits a tensor's full name into its subfolder and the rest: `unet/conv.weight` gives `unet`, `conv.weight`."""
     folder = max((folder for folder in model.components if key.startswith(key_of(folder, ""))), key=len)
     return folder, key.removeprefix(key_of(folder, ""))
 

@@ -55,7 +55,7 @@ def _with_setting(before: Component, dotted_key: str, value: Any) -> Component:
 
 
 def _quantization_entries(component: Component) -> tuple[object, object]:
-    """The quantization config under each key that it may have, to tell whether an edit has changed it."""
+    """The `quantization_config` entries of a model's config, to compare before and after a user's edit of it."""
     entry = component.quantization_config
     return entry, entry and component.setting("quantization_config")
 
@@ -63,7 +63,7 @@ def _quantization_entries(component: Component) -> tuple[object, object]:
 def _generation_config_following(
     files: Mapping[str, ByteSource], folder: str, key: str, value: Any
 ) -> dict[str, ByteSource]:
-    """The updated generation_config.json, if the changed key is a special token's id. Else empty."""
+    """Repeats a config edit of `eos_token_id` or the like in generation_config.json. Empty for any other key."""
     path = key_of(folder, GENERATION_CONFIG)
     if key not in _TOKEN_KEYS or path not in files:
         return {}

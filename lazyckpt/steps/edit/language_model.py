@@ -6,7 +6,7 @@ from lazyckpt.model import ROOT, Component, Model
 
 
 def language_model(model: Model, step: str) -> Component:
-    """The root component, for an edit of its shape. Refuses one without a config, or with a draft head."""
+    """The top-level model whose layers or vocabulary are to be edited. Refuses one with no config or a draft head."""
     root = model.root
     if not root.tensors:
         raise RefusedError(f"{step}: the weights lie in subfolders. Open one with subfolder= (--subfolder).")

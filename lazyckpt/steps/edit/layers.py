@@ -117,7 +117,7 @@ def _find_layers(root: Component) -> _Layers:
 
 
 def _counting_keys(root: Component, samples: Mapping[str, tuple[str, str]]) -> Iterator[tuple[str, str]]:
-    """For each list of the language model's layers in the files, the config's key that counts them."""
+    """Pairs each layer list, such as `model.layers`, with the config key that counts it: `num_hidden_layers`."""
     modules = root.modules
     path = language_path(root.config)
     for stack, (name, number) in samples.items():
@@ -158,7 +158,7 @@ def _config_after(root: Component, layers: _Layers, picked: Sequence[int]) -> tu
 
 
 def _renumbered_copy(files: Mapping[str, ByteSource], root: Component) -> dict[str, ByteSource]:
-    """ModelOpt's side file, with the layers renumbered in its own list of unquantized modules."""
+    """ModelOpt's hf_quant_config.json, with `exclude_modules` updated for layers that were renumbered."""
     if _MODELOPT_COPY not in files:
         return {}
     copy = read_object(files[_MODELOPT_COPY])

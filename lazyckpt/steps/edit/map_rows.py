@@ -23,7 +23,7 @@ _SUMMING_NOISE = 1e-5  # Of the largest value.
 
 
 class _Mapped(Unary):
-    """A tensor with the user's `map` function applied to fixed groups of rows, whatever the memory cap."""
+    """A lazy tensor with the user's `map` function applied to it, a fixed number of rows at a time."""
 
     __slots__ = ("function", "key")
     host_only = uses_torch = True
@@ -102,7 +102,7 @@ class _Mapped(Unary):
         return not agrees and _is_close(self._apply(piece), result)
 
     def _reaches_beyond(self, piece: Any) -> bool:
-        """Whether the user's function slices rows that a piece lacks, as `x[32000:] = 0` does to no effect."""
+        """Whether the user's `map` function indexes rows beyond the chunk that it gets, as in `x[32000:] = 0`."""
         import torch
 
         bounds: list[int] = []
@@ -124,7 +124,7 @@ class _Mapped(Unary):
         return Hazard(Risk.OVERFLOW, cause, "Cast to a dtype with a wider range first.")
 
     def _hazard(self) -> Hazard:
-        """The hazard of giving `map` a function that needs whole tensors. Small tensors raise it too."""
+        """The objection to a `map` function whose result depends on how a tensor is cut into chunks of rows."""
         return Hazard(
             Risk.MAP_PIECES,
             f"map: the result of {_name_of(self.function)} depends on which rows it gets together, "

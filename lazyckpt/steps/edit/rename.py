@@ -50,7 +50,7 @@ def _renamed(component: Component, new_name: Renamer) -> tuple[Component, dict[s
 
 
 def _moved(weight: Quantized, new_name: Renamer) -> Quantized:
-    """A quantized weight under its new name: the one given for the weight, or else the one that its codes got."""
+    """Renames a quantized weight with its scales. The user may rename the weight itself or its packed tensor."""
     asked = {name: new_name(name) for name in weight.tensors()}
     target = new_name(weight.name)
     if target == weight.name:

@@ -162,7 +162,7 @@ def _resized(weight: Weight, root: Component, axis: int, old: int, size: int) ->
 
 
 def _with_tokens_below(model: Model, config: Config, size: int) -> tuple[Config, tuple[Hazard, ...]]:
-    """The config of a model that is cut to `size` tokens, and a hazard if its tokenizer or config names a later one."""
+    """Clears a `pad_token_id` beyond a vocabulary cut to `size`, and objects if other token ids in use are lost."""
     lost = {}
     for section in sections(config):
         for key, value in section.items():

@@ -54,7 +54,7 @@ def text_only(model: Model) -> Model:
 
 
 def _single_experts(stack: Weight, root: Component, name: str) -> Iterator[Weight]:
-    """Splits a transposed stack of experts, which the multimodal class would transpose and the text class not."""
+    """Splits a multimodal model's fused, transposed experts into one matrix each, for the text-only class to load."""
     found = root.expert_stack(name)
     if found is None:
         raise RefusedError(

@@ -28,7 +28,7 @@ _ORDER_OF_AXES_SINCE = "0.19.1"  # Earlier releases of PEFT took the axes of fus
 
 
 class Parameter(NamedTuple):
-    """One parameter of the loaded model, as the tuned model and the base each have it."""
+    """One parameter, named as transformers loads it, with its values in a fine-tuned model and in its base model."""
 
     name: str
     stored: str
@@ -79,7 +79,7 @@ class PeftAdapter:
             self._carry(module, members, can_be_copied=bool(module) and is_alone)
 
     def _tied_modules(self, parameters: Mapping[str, Parameter]) -> set[str]:
-        """The weight-tied modules, which PEFT must not copy. Without an output head, every embedding."""
+        """The modules with tied weights, to keep out of `modules_to_save`. Without an LM head, all embeddings."""
         ties = self._component.ties.unstored_heads
         tied = {module_of(self._component.modules.loaded(name).names[0]) for name in (*ties, *ties.values())}
         roles = [(self._role(parameter), parameter.module) for parameter in parameters.values()]
@@ -110,7 +110,7 @@ class PeftAdapter:
         self._add_factors(parameter, parameter.module, transposed=is_conv1d)
 
     def _fit_stack(self, parameter: Parameter, parameters: Mapping[str, Parameter]) -> None:
-        """Adds LoRA factors for a stack of experts. PEFT wraps the module once for each stack, the first innermost."""
+        """Fits LoRA factors to a 3-D tensor of fused experts, and names them as PEFT's `target_parameters` does."""
         place = _STACKS.index(parameter.name.rpartition(".")[2])
         outer = sum(f"{parameter.module}.{leaf}" in parameters for leaf in _STACKS[place + 1 :])
         self._target_parameters.append(parameter.name)
@@ -127,10 +127,7 @@ class PeftAdapter:
         self._wrappers[parameter.module] += 1
 
     def _carry(self, module: str, members: list[Parameter], *, can_be_copied: bool) -> None:
-        """Adds a module's changed tensors to the adapter whole.
-
-        PEFT swaps a whole module for its saved copy. Any other tensor it loads over the base's own.
-        """
+        """Stores a module's changed tensors in the adapter in full, under `modules_to_save` where PEFT allows."""
         changed = [parameter for parameter in members if parameter.differs()]
         if changed and can_be_copied and not self._wrappers[module]:
             self._modules_to_save.append(module)

@@ -38,9 +38,9 @@ class _Difference(Blend):
 
 
 class _Fit(LargeStatistic):
-    """The LoRA factors fitted to a stack of weight differences, as one flat tensor: each A, each B, then two norms.
+    """Fits low-rank LoRA factors to a batch of weight differences by randomized SVD.
 
-    Those are the norm of all the products, and that of all the differences.
+    The result is one flat tensor: each A, each B, the norm of all the products, and that of all the differences.
     """
 
     __slots__ = ("differences", "key", "rank")
@@ -60,7 +60,7 @@ class _Fit(LargeStatistic):
 
     @property
     def _width(self) -> int:
-        """How many directions the subspace iteration follows. Those beyond the rank make it converge sooner."""
+        """The number of vectors in the randomized SVD: the LoRA rank, plus oversampling for faster convergence."""
         return min(self.rank + max(16, self.rank // 2), *self.differences.shape[1:])
 
     @property
@@ -137,13 +137,13 @@ class _Matrix:
 
 
 def _write(out: ScratchArray, start: int, values: HostArray) -> int:
-    """Writes values into the flat result at an offset, and returns the offset after them."""
+    """Writes an array, flattened to float32, into a 1-D output at `start`. Returns the offset after it."""
     out.write(((start, start + values.size),), values.astype(np.float32).reshape(-1))
     return start + values.size
 
 
 class _Measuring(Node):
-    """Passes a fitted factor on unchanged, and records how much of the difference its fit captures."""
+    """Passes an extracted LoRA factor on unchanged, and records how much of `tuned - base` the factors capture."""
 
     __slots__ = ("factor", "key", "norms")
     host_only = True
@@ -176,7 +176,7 @@ def _findings_key(key: str) -> str:
 
 
 def measured_squares(findings: Findings, key: str) -> tuple[float, float] | None:
-    """The squared norms of a weight's fit and of its difference. None if its factors were not written."""
+    """The squared norms of an extracted `B @ A` and of the `tuned - base` that it fits. None if not computed."""
     if _findings_key(key) not in findings.sums:
         return None
     captured, total, count = findings.sums[_findings_key(key)]

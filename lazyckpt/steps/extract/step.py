@@ -82,7 +82,7 @@ def _stack_shapes(root: Component, loaded: Mapping[str, list[str]]) -> dict[str,
 
 
 def _as_adapter(model: Model, adapter: PeftAdapter, base_repo: str | None) -> Model:
-    """The checkpoint of an extracted adapter. Of the side files it keeps the tokenizer's, as a trainer does."""
+    """Builds the checkpoint of an extracted LoRA adapter: its tensors, adapter_config.json and the tokenizer files."""
     files = {path: file for path, file in model.files.items() if is_text_file(path)}
     left_behind = {path: "it belongs to the whole model" for path in model.files if path not in files}
     files[_CONFIG] = json_source(adapter.config(base_repo), _CONFIG)
@@ -107,7 +107,7 @@ def _notes(tuned: Component, base: Component) -> tuple[str, ...]:
 
 
 def _conclude(adapter: PeftAdapter, rank: int, findings: Findings) -> Conclusion:
-    """Reports the share of the difference's squared norm that the adapter captures, and a hazard if it is low."""
+    """Reports what share of `tuned - base`, in squared norm, an extracted adapter captures. Objects if it is low."""
     squares = {name: found for name in adapter.fitted if (found := measured_squares(findings, name))}
     if not squares:
         return {}, ()

@@ -25,7 +25,7 @@ _BASE_WINS = "the base's config and other side files are taken"
 
 @collector_paused()
 def like(model: Model, base: Model) -> Model:
-    """Converts a training checkpoint to the layout of `base`. docs/training.md says what becomes of each part."""
+    """Converts a training checkpoint to the tensor names, config and other files of a transformers model, `base`."""
     _refuse_unfit(model, base)
     run = RunWeights(model.root, base.root)
     config, notes = with_settings_of_run(base.root, model, run.fit.naming)
@@ -71,7 +71,7 @@ def _refuse_unfit(run: Model, base: Model) -> None:
 
 
 def _guesses(run: RunWeights, base: Component) -> Iterator[Hazard]:
-    """The hazards where names and shapes leave it unsure how a training checkpoint matches the base model."""
+    """Yields an objection wherever matching a training checkpoint's tensors to the base model's took a guess."""
     if run.frozen and run.unused:
         yield Hazard(
             Risk.UNUSED_WEIGHTS,
@@ -113,7 +113,7 @@ def _padding_notes(saved: Component, run: RunWeights) -> Iterator[str]:
 
 
 def _with_side_files(base: Model, run: Model, step: Step, root: Component) -> Model:
-    """Gives a converted training checkpoint the base's side files, but its own tokenizer and stop tokens."""
+    """Gives a converted training checkpoint the base model's non-weight files, but keeps its own tokenizer."""
     # A subfolder's component, such as a draft head, was made for the base's weights.
     components = tuple(f"{folder}/" for folder in base.components if folder)
     files = {path: file for path, file in base.files.items() if not path.startswith(components)}

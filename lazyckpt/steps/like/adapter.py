@@ -39,7 +39,7 @@ def factors_in(tensors: Mapping[str, Node]) -> dict[str, str]:
 
 
 def refuse_learned_prompts(tensors: Mapping[str, Node]) -> None:
-    """Refuses prompt and prefix tuning, whose only trained weights lie beside a model that is the base unchanged."""
+    """Refuses a checkpoint from PEFT's prompt or prefix tuning, as a learned prompt cannot be merged into weights."""
     if learned := some(name for name in tensors if ".prompt_encoder." in f".{name}"):
         raise RefusedError(
             f"like: the run learned a prompt ({learned}), which no weight of the base can hold. "
@@ -48,7 +48,7 @@ def refuse_learned_prompts(tensors: Mapping[str, Node]) -> None:
 
 
 def plain_names(names: list[str]) -> dict[str, str]:
-    """Strips PEFT's wrappers, such as `.base_layer`, from names. Skips originals that a trained copy replaces."""
+    """Maps tensor names to the same without PEFT's `.base_layer` and such. Omits a `modules_to_save` original."""
     trained = {_HOLDER.sub("", name) for name in names if ".modules_to_save." in name}
     plain = {name: _HOLDER.sub("", name) for name in names}
     return {name: bare for name, bare in plain.items() if ".original_module." not in name or bare not in trained}

@@ -29,9 +29,9 @@ _EPSILONS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps")
 
 
 def with_settings_of_run(base: Component, run: Model, naming: Naming) -> tuple[Config, list[str]]:
-    """The base model's config, updated with a training checkpoint's own settings, and a note on each.
+    """The base model's config with the settings that training changed, such as `rope_theta`, and a note on each.
 
-    Refuses what would put rows in the wrong place, or what the base's model cannot compute.
+    Refuses a training checkpoint with another head count, fewer layers, or features that the base architecture lacks.
     """
     config = base.config or {}
     stated = {**sections(run.root.config)[-1]}

@@ -22,7 +22,7 @@ _COMPARED_ROWS = 16
 
 
 class RunWeights:
-    """Matches a training checkpoint's tensors to a base model's. `take` then fills in the results."""
+    """Finds the values of each of a base model's tensors in a training checkpoint, which may name them otherwise."""
 
     def __init__(self, run: Component, base: Component) -> None:
         self._saved = run.tensors
@@ -51,7 +51,7 @@ class RunWeights:
         """The run's weights that lie beside the model, such as a critic's."""
 
     def take(self) -> None:
-        """Fills each of the base model's tensors from the training checkpoint. Refuses one of another model."""
+        """Fills each base model tensor from the training checkpoint. Refuses if their names or shapes misfit."""
         for name, expected in self._base.tensors.items():
             if spelling := self._spelling(name):
                 self._put(name, self._part(name, spelling, expected), spelling)
@@ -66,7 +66,7 @@ class RunWeights:
         self._leave_out_the_rest()
 
     def _spelling(self, name: str) -> str | None:
-        """The training checkpoint's name, without prefix, for a base model's tensor. None if it lacks it."""
+        """The name, less any prefix, under which a training checkpoint stores a base model's tensor, or None."""
         location = self.fit.naming.find(name, self.fit.stored_names)
         return location.tensors[0] if location else None
 
@@ -115,7 +115,7 @@ class RunWeights:
         self.tensors |= {name: node for name, node in wanted.items() if name not in self.tensors}
 
     def _leave_out_the_rest(self) -> None:
-        """Drops training tensors that the base model lacks. Refuses any within its own modules."""
+        """Drops a training checkpoint's extra tensors, such as a critic's. Refuses any inside the model itself."""
         rest = [name for name in self._saved if name not in self.actions]
         self.actions |= dict.fromkeys(rest, "left out: the base has no such tensor")
         self.unused = [name for name in rest if not _DERIVED.fullmatch(name)]

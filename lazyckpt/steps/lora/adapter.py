@@ -55,7 +55,7 @@ _SCOPE = re.compile(r"(unet|transformer(?:_2)?|text_encoder(?:_\d)?|diffusion_mo
 
 
 class Address(NamedTuple):
-    """The name of a module or a tensor within an adapter, and the pipeline component (its scope) that it is for."""
+    """What an adapter's key refers to: a module or tensor path, and for a diffusion pipeline a model such as `unet`."""
 
     scope: str
     """The component of a pipeline that the key names, or nothing."""
@@ -108,7 +108,7 @@ class Factors:
 
 @dataclass
 class Adapter:
-    """All of an adapter's tensors, sorted by what they do to the base."""
+    """A LoRA adapter's tensors, sorted into low-rank factors, whole replacement weights and trained token rows."""
 
     factors: list[Factors] = field(default_factory=list)
     replacements: dict[Address, AdapterTensor] = field(default_factory=dict)
@@ -124,7 +124,7 @@ class Adapter:
         return len(self.factors) + len(self.replacements) + len(self.token_rows)
 
     def by_scope(self) -> dict[str, "Adapter"]:
-        """The part of the adapter for each component of a pipeline that its keys name."""
+        """Splits a LoRA adapter by the diffusion pipeline's model that each key names, such as `unet`."""
         scopes: defaultdict[str, Adapter] = defaultdict(lambda: Adapter(unwrapped_extras=self.unwrapped_extras))
         for factors in self.factors:
             scopes[factors.module.scope].factors.append(factors)
@@ -148,7 +148,7 @@ class Adapter:
 
 
 def cause_of_misfit(base_shape: tuple[int, ...], saved_shape: tuple[int, ...] | None = None) -> str:
-    """Why a tensor of the adapter may not fit the base's. A sharded trainer saves tensors empty, or flattened."""
+    """A hint for the error that an adapter tensor has the wrong shape, such as that ZeRO-3 saved it empty."""
     if 0 in base_shape:
         return f"The base's tensor was saved empty. {NOT_GATHERED}"
     if saved_shape is not None and 0 in saved_shape:
@@ -159,10 +159,9 @@ def cause_of_misfit(base_shape: tuple[int, ...], saved_shape: tuple[int, ...] | 
 
 
 def read_adapter(tensors: Mapping[str, Node], *, scoped: bool) -> Adapter:
-    """Sorts the tensors of an adapter's file, and refuses any that make no LoRA adapter.
+    """Sorts an adapter file's tensors into LoRA factors and replacement weights. Refuses a file with no LoRA.
 
-    `scoped` says that the base may be a pipeline. Only then does a leading `transformer.` name a
-    component; otherwise it is part of a module's path.
+    With `scoped` the base model may be a diffusion pipeline, so a leading `transformer.` names one of its models.
     """
     adapter = _sort(tensors, scoped=scoped)
     if not adapter.factors and not adapter.token_rows:
@@ -174,7 +173,7 @@ def read_adapter(tensors: Mapping[str, Node], *, scoped: bool) -> Adapter:
 
 
 def read_replacements(tensors: Mapping[str, Node], path: str, *, scoped: bool) -> Adapter:
-    """Reads a second file beside an adapter, whose tensors may only replace the base's. `path` prefixes their keys."""
+    """Reads an extra weight file in an adapter's folder, such as trained embeddings. Refuses LoRA factors in it."""
     found = _sort(tensors, scoped=scoped)
     if found.factors or found.token_rows:
         raise RefusedError("It is an adapter of its own.")
@@ -240,7 +239,7 @@ def _without_processor(key: str) -> str:
 
 
 def _address(name: str, *, scoped: bool) -> Address:
-    """Splits an adapter's key into its pipeline component and its module path, without PEFT's wrappers."""
+    """Parses an adapter's key into a diffusion model's name, such as `unet`, and a module path without PEFT's parts."""
     name = _WRAPPER.sub("", name)
     if match := _KOHYA.fullmatch(name):
         return Address(_KOHYA_SCOPES[match[1]], match[2], flat=True)

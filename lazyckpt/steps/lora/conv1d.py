@@ -14,9 +14,9 @@ from lazyckpt.steps.lora.working_copy import WorkingCopy
 
 
 def shown_by_shapes(working: WorkingCopy, placed: Iterable[tuple[str, Factors]]) -> bool | None:
-    """Whether the model uses `Conv1D`, as the shapes of its adapted weights that are not square show.
+    """Whether a model stores weights as `[in, out]` (GPT-2's `Conv1D`), judged by how LoRA factors fit them.
 
-    None if there are no such weights, or some of each kind.
+    None if all the adapted weights are square, or if they disagree.
     """
     orientations = set()
     for name, factors in placed:
@@ -32,9 +32,9 @@ def shown_by_shapes(working: WorkingCopy, placed: Iterable[tuple[str, Factors]])
 
 
 def is_conv1d(working: WorkingCopy, name: str, factors: Factors, *, has_conv1d: bool | None) -> bool:
-    """Whether an adapted weight is a `Conv1D`, stored as `[in, out]`. Refuses a square one that may be either.
+    """Whether a weight that LoRA adapts is a `Conv1D`, stored as `[in, out]`. Refuses a square one that may be either.
 
-    `has_conv1d` is False without `fan_in_fan_out`, and otherwise what `shown_by_shapes` found.
+    `has_conv1d` says whether the model has such layers at all, and is None if that is unknown.
     """
     shape = working.shape(name)
     role = working.role(name)

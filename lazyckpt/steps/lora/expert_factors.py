@@ -20,10 +20,9 @@ from lazyckpt.steps.lora.settings import AdapterSettings
 def add_projection(
     experts: Experts, factors: Factors, projection: str, expert: int | None, settings: AdapterSettings
 ) -> None:
-    """Adds a LoRA update to a layer's experts, from factors whose keys name the projection (gate, up, down).
+    """Adds a LoRA update to the gate, up or down projection of one MoE `expert`, or of all if that is None.
 
-    They are the matrices of one `expert`, or, if that is None, stacks with a matrix for each
-    expert. A stack of one matrix serves all experts.
+    For all experts the factors are 3-D, with a matrix for each expert or one matrix that they share.
     """
     _refuse_extras(factors)
     shape = experts.shape(projection, expert or 0)
@@ -46,7 +45,7 @@ def add_projection(
 
 
 def add_parameters(experts: Experts, wrappers: Sequence[Factors], settings: AdapterSettings) -> None:
-    """Adds the updates of PEFT's `target_parameters`, with one wrapper for each fused projection.
+    """Adds LoRA updates to a layer's fused MoE experts, from an adapter that used PEFT's `target_parameters`.
 
     There A has shape `[experts * rank, inputs]`, and B `[outputs, rank * experts]`, or in the other order
     `[outputs, experts * rank]`.
@@ -77,7 +76,7 @@ def add_parameters(experts: Experts, wrappers: Sequence[Factors], settings: Adap
 def _add_stacks(
     experts: Experts, factors: Factors, projection: str, stacks: tuple[Node, Node], scale: float, *, swapped: bool
 ) -> None:
-    """Gives each expert its LoRA update from two stacks of factors, transposed if `swapped`."""
+    """Slices 3-D LoRA factors A and B into an update for each MoE expert. `swapped` transposes each update."""
     lefts, rights = map(held, stacks)
     for expert in range(experts.count):
         delta = Delta(_matrix_of(lefts, expert), _matrix_of(rights, expert), scale)
@@ -94,19 +93,16 @@ def _matrix_of(stack: Node, expert: int) -> Node:
 
 
 def _preferring_fused(projections: list[str]) -> list[str]:
-    """Drops the separate gate and up projections from a list that also has them fused as one.
-
-    The adapter's model may have fused what the base keeps apart, and then knew nothing of the halves.
-    """
+    """Drops `gate_proj` and `up_proj` from a list of expert projections that also has the fused `gate_up_proj`."""
     if GATE_UP in projections:
         return [name for name in projections if name not in (GATE, UP)]
     return projections
 
 
 def _targeted_projections(experts: Experts, wrappers: Sequence[Factors], config: PeftConfig | None) -> list[str]:
-    """The expert projection that each of PEFT's nested `ParamWrapper`s adapts, innermost first.
+    """Infers which fused expert tensor, such as `gate_up_proj`, each pair of LoRA factors in a module adapts.
 
-    The keys do not name them. PEFT wraps parameters in the model's order, the first innermost.
+    PEFT's keys only show how deeply its wrappers nest. It wraps parameters in the model's order, the first innermost.
     """
     present = [name for name in (GATE_UP, GATE, UP, DOWN) if experts.shape(name)]
     if config and config.target_parameters:

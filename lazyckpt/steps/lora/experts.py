@@ -46,10 +46,7 @@ class Experts:
         return 1 + max(number or 0 for _, number in self.stored)
 
     def shape(self, projection: str, expert: int = 0) -> Shape | None:
-        """`(outputs, inputs)` of one expert's projection, or None if there is no such projection.
-
-        Half of a fused projection has a shape too, and so have gate and up taken together.
-        """
+        """`(outputs, inputs)` of one expert's gate, up, down or gate-and-up projection, fused or not. Or None."""
         if name := self._tensor_name(projection, expert):
             *stack, rows, columns = self.working.shape(name)
             if stack and self._inputs_first:
@@ -124,13 +121,13 @@ class Experts:
         return reshape(pairs, matrix.shape)
 
     def _halves(self, outputs: int) -> tuple[range, range]:
-        """Which outputs of a fused projection are the gate's, and which the up projection's."""
+        """The output rows of a fused `gate_up_proj` that belong to the gate, and those of the up projection."""
         if self.architecture.interleaves_gate_and_up:
             return range(0, outputs, 2), range(1, outputs, 2)
         return range(outputs // 2), range(outputs // 2, outputs)
 
     def _tensor_name(self, projection: str, expert: int) -> str | None:
-        """The tensor that stores exactly this projection of the expert, alone or in a stack."""
+        """The name of the checkpoint tensor that holds one expert's projection, alone or with all experts'."""
         stack = self.stored.get((projection, None))
         if stack and expert < self.working.shape(stack)[0]:
             return stack
@@ -138,7 +135,7 @@ class Experts:
 
     @property
     def _inputs_first(self) -> bool:
-        """Whether the stacks are `[experts, inputs, outputs]`.
+        """Whether the fused expert tensors are `[experts, in, out]`, and not `[experts, out, in]`.
 
         Some models are published either way, so the shapes count for more than the model's type.
         """
@@ -184,10 +181,7 @@ def find_experts(working: WorkingCopy) -> dict[str, Experts]:
 
 
 def _match_of_loaded_stack(working: WorkingCopy, name: str) -> re.Match[str] | None:
-    """Recognises a stack of experts by the name that transformers gives it on loading.
-
-    Some models store their stacks under other names, and the loader gives them the usual ones.
-    """
+    """Parses the name that transformers gives a 3-D tensor on loading as that of fused experts. None if it is not."""
     if len(working.shape(name)) != 3:
         return None
     loaded = working.component.modules.loaded(name)
@@ -195,5 +189,5 @@ def _match_of_loaded_stack(working: WorkingCopy, name: str) -> re.Match[str] | N
 
 
 def expert_number(match: re.Match[str]) -> int | None:
-    """The expert that a match of `EXPERT` names, or None for a stack."""
+    """The expert's index from a regex match of a name such as `experts.3.up_proj`. None for fused experts."""
     return int(match["expert"]) if match["expert"] else None

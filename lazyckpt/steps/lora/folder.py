@@ -41,9 +41,9 @@ class _OneFile(Folder):
 
 
 class AdapterFolder:
-    """The files beside an adapter's weights, and what a merge does with each.
+    """The other files in a LoRA adapter's folder, such as a tokenizer, and whether merging uses or skips each.
 
-    Where a file was named, and not its folder, only files of known names beside it are looked at.
+    If the user named the adapter's file, and not its folder, only files of well-known names are looked at.
     """
 
     def __init__(self, source: Model) -> None:
@@ -81,7 +81,7 @@ class AdapterFolder:
             self._further.append(path)
 
     def further_weights(self, *, scoped: bool) -> dict[str, Adapter]:
-        """The other weight files beside the adapter that might be merged too, by path. They may not fit the base."""
+        """Reads the extra weight files in a LoRA adapter's folder, such as trained embeddings, by path."""
         found = {}
         for path in self._further:
             try:

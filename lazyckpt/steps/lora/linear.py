@@ -26,7 +26,7 @@ def as_matrix(node: Node) -> Node:
 
 
 def rank_of(factors: Factors) -> int:
-    """The length of the axis that the two factors share. Refuses factors that share none."""
+    """The LoRA rank: the rows of A and the columns of B. Refuses factors in which those differ."""
     down = factors.down.node.shape
     up = factors.up.node.shape
     if up[1] != down[0] or math.prod(up[2:]) != 1:
@@ -67,7 +67,7 @@ def merge_factors(weight: Node, factors: Factors, scale: float, rounding: Roundi
 
 
 def merge_bias(bias: Node, addend: AdapterTensor, scale: float, rounding: Rounding) -> Node:
-    """`bias + addend * scale`, computed as an update of rank one to a matrix of one row."""
+    """Adds a LoRA adapter's bias to a layer's: `bias + addend * scale`, with the same kernel as for weights."""
     if len(bias.shape) != 1:
         raise RefusedError(
             f"{rounding.name}: expected a vector to add {addend.key} to, found shape {list(bias.shape)}."
@@ -111,7 +111,7 @@ def replace_rows(weight: Node, rows: AdapterTensor, indices: list[int], rounding
 
 
 def check_replacement(tensor: AdapterTensor, name: str, shape: Shape, dtype: DType, *, can_resize: bool) -> None:
-    """Refuses an adapter's replacement weight of the wrong shape or dtype. `can_resize` allows other rows."""
+    """Refuses an adapter's full copy of a weight if its shape or dtype is wrong. `can_resize` frees the row count."""
     key, node = tensor
     other_axes_agree = len(node.shape) == len(shape) and node.shape[1:] == shape[1:]
     resized = can_resize and other_axes_agree and node.shape[0] > 0

@@ -11,7 +11,7 @@ from lazyckpt.steps.lora.working_copy import WorkingCopy
 
 
 class LoadedNames:
-    """Maps the names in a loaded model back to stored weights. It knows none for a model type that the table lacks."""
+    """Maps parameter names in a loaded transformers model, which PEFT uses, to the checkpoint's tensor names."""
 
     def __init__(self, working: WorkingCopy, experts: Mapping[str, Experts]) -> None:
         self._modules = working.component.modules
@@ -29,18 +29,18 @@ class LoadedNames:
         return bool(self._modules.rules)
 
     def find(self, name: str) -> tuple[str, ...]:
-        """The stored weights for a name in the loaded model, given with or without the base model's prefix."""
+        """The checkpoint's tensors for a parameter of the loaded transformers model, with or without `model.`."""
         return self.index.get(self._modules.short_name(name), ())
 
     def find_as_stored(self, name: str) -> tuple[str, ...]:
-        """The stored weights for an old name, which today's transformers would rename on loading."""
+        """The checkpoint's tensors for a parameter name from an older transformers, which today's renames."""
         loaded = self._modules.loaded(name)
         if loaded.operation is not Operation.RENAME:
             return ()
         return self.find(loaded.names[0])
 
     def rearranged_from(self, name: str) -> str | None:
-        """The stored tensor that transformers turns into `name` in a way that lazyckpt cannot follow."""
+        """The checkpoint tensor that transformers converts into parameter `name`, if we cannot undo that."""
         short = self._modules.short_name(name)
         sources = self._conversions.get(short)
         return sources[0] if sources and short not in self.index else None
@@ -57,7 +57,7 @@ class LoadedNames:
 
     @cached_property
     def index(self) -> dict[str, tuple[str, ...]]:
-        """Maps each name in the loaded model, without the base model's prefix, to the weights to merge into."""
+        """Maps each parameter name of the loaded transformers model, less `model.`, to the weights behind it."""
         pairs = [(name, name) for name in self.views]
         for name, sources in self._sources.items():
             if name not in self._conversions:
@@ -73,7 +73,7 @@ class LoadedNames:
 
     @cached_property
     def _sources(self) -> dict[str, list[str]]:
-        """Maps each loaded parameter to its stored tensors, leaving out experts that loading stacks."""
+        """Maps each parameter that transformers loads, except fused experts, to its tensors in the checkpoint."""
         modules = self._modules
         if not modules.is_known:
             return {}
@@ -86,7 +86,7 @@ class LoadedNames:
 
     @cached_property
     def _conversions(self) -> dict[str, list[str]]:
-        """The parameters that loading does more to than rename, each with its stored tensors."""
+        """The parameters that transformers splits, joins or permutes on loading, each with its source tensors."""
         if all(rule.only_renames for rule in self._modules.rules):
             return {}
         return {

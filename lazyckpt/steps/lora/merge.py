@@ -108,7 +108,7 @@ def lora_merge(
 def _with_further_weights(
     adapter: Adapter, further: dict[str, Adapter], folder: AdapterFolder, merge: Callable[[Adapter], object]
 ) -> Adapter:
-    """The adapter, plus the tensors of each other weight file beside it that fits the base.
+    """Adds to a LoRA adapter the extra weight files in its folder, such as embeddings, that fit the base model.
 
     They are first tried together, since a resized embedding and its head may lie in two files.
     """
@@ -167,7 +167,7 @@ def _apply_adapter(
     working_copy: Callable[[Component], WorkingCopy],
     result: _MergeResult,
 ) -> dict[str, MergeTarget]:
-    """Merges each part of an adapter into the pipeline component that it fits. Returns those tried, by folder."""
+    """Merges a LoRA adapter into the model, or into each model of a diffusion pipeline. Returns those, by folder."""
     targets: dict[str, MergeTarget] = {}
     for scope, part in adapter.by_scope().items():
         folders = _candidate_folders(model, scope)
@@ -188,7 +188,7 @@ def _folders_with_tensors(model: Model) -> list[str]:
 
 
 def _candidate_folders(model: Model, scope: str) -> list[str]:
-    """The model's folders that adapter keys with a prefix such as `unet` (a scope) may be meant for."""
+    """The subfolders of a diffusion pipeline that adapter keys with a prefix such as `unet` may be meant for."""
     for folder in DIFFUSION_FOLDERS.get(scope, (scope,)):
         if folder in model.components and model.components[folder].tensors:
             return [folder]
@@ -198,7 +198,7 @@ def _candidate_folders(model: Model, scope: str) -> list[str]:
 
 
 def _only_fit(overlays: list[Overlay], adapter: Adapter) -> Overlay:
-    """Picks the one component in which every tensor of the adapter has a place. Refuses none, or several."""
+    """Picks the one model of a pipeline that has a weight for every LoRA tensor. Refuses if none or several do."""
     unmatched = {overlay: overlay.unmatched() for overlay in overlays}
     fitting = [overlay for overlay in overlays if not unmatched[overlay]]
     if len(fitting) > 1:
@@ -281,7 +281,7 @@ def _add_task_head(head: TaskHead, wanted: DType | None, folder: AdapterFolder, 
 
 
 def _report_unscaled(adapter: Adapter, result: _MergeResult) -> None:
-    """Records a hazard for the adapter's tensors that `strength` cannot scale, as they replace weights."""
+    """Objects to a LoRA `strength` other than 1 if the adapter also replaces whole weights, which cannot be scaled."""
     magnitudes = [factors.magnitudes for factors in adapter.factors if factors.magnitudes]
     if whole := [*adapter.replacements.values(), *adapter.token_rows.values(), *magnitudes]:
         keys = some(tensor.key for tensor in whole)
@@ -293,7 +293,7 @@ def _report_unscaled(adapter: Adapter, result: _MergeResult) -> None:
 
 
 def _recipe(source: Model, settings: AdapterSettings, wanted: DType | None, *, stochastic: bool) -> dict[str, Any]:
-    """The options of `lora_merge` as the provenance records them. Those at their defaults may be left out."""
+    """The options of `lora_merge` to record in the output's metadata. Those at their defaults may be left out."""
     recipe: dict[str, Any] = {"adapter": dict(source.origin), "scaling": settings.scaling}
     recipe["dtype"] = wanted and wanted.name
     if stochastic:

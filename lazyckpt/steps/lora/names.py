@@ -48,10 +48,9 @@ def _prefix_of_scope(scope: str, known: Collection[str]) -> str:
 
 
 class NameResolver:
-    """Finds the base's tensor for each name in an adapter, within one component.
+    """Finds the base model's tensor for each name in a LoRA adapter, even if their prefixes differ.
 
-    `landmarks` are addresses that the component should have. They show whether all of the
-    adapter's layers differ from the base's by one prefix.
+    `landmarks` are the adapted weights' names. They show whether the adapter's all have a prefix more or less.
     """
 
     def __init__(self, known: Collection[str], loaded: LoadedNames, scope: str, landmarks: Sequence[Address]) -> None:
@@ -72,7 +71,7 @@ class NameResolver:
 
     @property
     def note(self) -> str | None:
-        """A note for the plan on the adapter's names that were matched only by a guess."""
+        """A note for the user if the adapter's tensor names matched the base model's only after changing a prefix."""
         if self._dropped:
             return f"The adapter's names were read without their prefix {self._dropped[:-1]}."
         if self._added:
@@ -130,25 +129,25 @@ class NameResolver:
 
     @cached_property
     def _by_plain(self) -> dict[str, tuple[str, ...]]:
-        """The base's names, by their spelling without wrappers."""
+        """The base model's tensor names, indexed by their spelling without prefixes such as `model.`."""
         return _index(self._in_scope, self._plain)
 
     @cached_property
     def _by_plain_loaded(self) -> dict[str, tuple[str, ...]]:
-        """The base's names, by what transformers calls them once loaded, without wrappers."""
+        """The base model's tensor names, indexed by transformers' parameter name without prefixes like `model.`."""
         index = self._loaded.index
         spellings = _index(index, unwrapped)
         return {plain: tuple(name for item in loaded for name in index[item]) for plain, loaded in spellings.items()}
 
     @cached_property
     def _by_flat(self) -> dict[str, tuple[str, ...]]:
-        """The base's names, by kohya's spelling of them with or without wrappers."""
+        """The base model's tensor names, indexed by kohya's spelling, which has underscores for dots."""
         plain = _index(self._in_scope, lambda name: _flattened(self._plain(name)))
         whole = _index(self._in_scope, lambda name: _flattened(name.removeprefix(self._prefix)))
         return plain | whole
 
     def _find_shift(self, paths: Sequence[str]) -> None:
-        """Finds a leading part of the names that only the adapter or the base has, when no layer matches as it is."""
+        """Finds a prefix to add to or drop from the adapter's names, if none of them matches the base model's."""
         if not paths or any(
             self._exact_matches(Address("", path)) or self._matches_without_wrappers(path) for path in paths
         ):

@@ -61,7 +61,7 @@ class Rounding(NamedTuple):
     dither: Dither = NEAREST
 
     def of_part(self, label: str) -> "Rounding":
-        """The rounding for one part of a weight, such as an expert, that is merged as a matrix of its own."""
+        """A copy with its own random stream for stochastic rounding, for a slice of a weight such as one expert."""
         return self._replace(dither=self.dither.derived(label))
 
     def applied_to(self, node: Node) -> Node:
@@ -116,7 +116,7 @@ class _Merge(Node):
     kernels = ("lora.merge",)
 
     def __init__(self, weight: Node, delta: Delta, rounding: Rounding, *, is_final: bool) -> None:
-        """With `is_final`, this node rounds to the output's dtype and measures the loss. Else a later one does."""
+        """With `is_final`, rounding the LoRA sum here is the last rounding, so what it loses is measured."""
         self.dtype, self.name, self.findings_key, self.dither = rounding
         self.is_final = is_final
         self.weight = weight
@@ -139,7 +139,7 @@ class _Merge(Node):
 
     @property
     def _panel_size(self) -> int:
-        """The elements of the right factor that the kernel packs at once: at least one whole tile."""
+        """The element count of the cache-sized buffer into which the LoRA kernel copies tiles of one factor."""
         rank, columns = self.right.shape
         tile_size = rank * _TILE_COLUMNS
         tiles = min(_PANEL // tile_size, ceil_div(columns, _TILE_COLUMNS))
@@ -195,7 +195,7 @@ class _Rescale(Node):
 
 
 class _NormalizeRows(_Rescale):
-    """Divides each row by its Euclidean norm, and multiplies it by its value in the vector."""
+    """DoRA's rescaling of a matrix: divides each row by its Euclidean norm, and multiplies it by its magnitude."""
 
     __slots__ = ()
     kernels = ("lora.normalize_rows",)
@@ -218,7 +218,7 @@ class _NormalizeRows(_Rescale):
 
 
 class _ScaleColumns(_Rescale):
-    """Multiplies each column by its value in the vector."""
+    """Multiplies each column of a matrix by its own factor, for DoRA on a weight that is stored transposed."""
 
     __slots__ = ()
     kernels = ("lora.scale_columns",)
@@ -237,7 +237,7 @@ class _ScaleColumns(_Rescale):
 
 
 class _ColumnSquares(Unary):
-    """Each column's sum of squares within bands of rows."""
+    """The sum of squares of each column of a matrix, for each block of 1,024 rows. DoRA's norms come from these."""
 
     __slots__ = ()
     kernels = ("lora.column_squares",)

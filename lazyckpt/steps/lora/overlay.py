@@ -41,7 +41,7 @@ class MergeTarget:
 
 
 class Overlay:
-    """Matches the adapter's tensors for one pipeline component (a scope) to its weights. `apply` then merges them."""
+    """Matches a LoRA adapter's tensors to the weights of one model, such as a pipeline's UNet, and merges them in."""
 
     def __init__(self, target: MergeTarget, scope: str, adapter: Adapter, settings: AdapterSettings) -> None:
         self.target = target
@@ -58,7 +58,7 @@ class Overlay:
         self.names = NameResolver(known, target.loaded, scope, landmarks)
 
     def unmatched(self) -> list[tuple[Address, str]]:
-        """The address and key of each adapter tensor that matches no weight of this component."""
+        """The target and the key of each LoRA adapter tensor for which the base model has no weight."""
         adapter = self._adapter
         unmatched = []
         for factors in adapter.factors:
@@ -72,12 +72,12 @@ class Overlay:
         return unmatched
 
     def apply(self) -> None:
-        """Merges the adapter's tensors into the component's working copy. `unmatched` must be empty."""
+        """Merges the LoRA adapter's tensors into the base model's weights. Each must have a matching weight."""
         with viewing(self._working, self.target.loaded.views, self._heights_of_views()):
             self._change_weights()
 
     def _heights_of_views(self) -> dict[str, int]:
-        """The number of rows that the adapter expects of each adapted weight that the loader splits off or joins."""
+        """The row count that the adapter implies for each weight that transformers splits or fuses on loading."""
         if not self.target.loaded.views:
             return {}
         heights = {}
@@ -108,7 +108,7 @@ class Overlay:
                 raise RefusedError(f"{tensor.key} may have the adapter's delta in it already.")
 
     def _destination(self, factors: Factors) -> str | None:
-        """The name of the weight, or of the module of experts, that the factors adapt."""
+        """The name of the base model's weight, or module of MoE experts, that a pair of LoRA factors adapts."""
         module = factors.module
         match = EXPERT.fullmatch(module.path)
         is_stack = match is not None and match["expert"] is None
@@ -143,10 +143,7 @@ class Overlay:
         return placed
 
     def _mirrored_embedding(self, name: str) -> str | None:
-        """The embedding tied to the output head `name`, if the adapter's config keeps them tied.
-
-        PEFT saves such mirrors for a tied head when `ensure_weight_tying` is set.
-        """
+        """The embedding tied to the output head `name`, if the adapter sets PEFT's `ensure_weight_tying`."""
         if self._keeps_tying:
             return self._vocabulary.tied_embedding(name)
         return None
@@ -164,9 +161,9 @@ class Overlay:
         self.fates.update(dict.fromkeys(keys, f"{fate} {stored}"))
 
     def _spread(self, name: str, *, shared: bool, with_own_change: Collection[str]) -> list[str]:
-        """A changed weight's name, and the tied weights that change with it. Records a change that unties them.
+        """Lists a weight that the adapter changes, and the tied embedding or head if that changes with it.
 
-        A `shared` change also reaches the tied tensors, except those `with_own_change`.
+        It does if the change is `shared`, unless it is among `with_own_change`. Otherwise the two are marked as untied.
         """
         tied = self._vocabulary.sharing(name)
         reached = [other for other in tied if shared and other not in with_own_change]
@@ -233,9 +230,9 @@ class Overlay:
             self._merge_bias(f"{module_of(name)}.bias", factors.bias, scale)
 
     def _repeated_in(self, name: str, factors: Factors, placed: _PlacedFactors) -> str | None:
-        """The tied embedding, if the output head's LoRA factors only duplicate that embedding's.
+        """The tied embedding's name, if an output head's LoRA factors are only PEFT's copy of the embedding's.
 
-        They do unless the head has magnitudes, a bias or another scale.
+        They are, unless the head has DoRA magnitudes, a bias or another scale.
         """
         embedding = self._mirrored_embedding(name)
         if embedding is None or factors.magnitudes or factors.bias:
@@ -283,7 +280,7 @@ class Overlay:
 
 
 def _landmark(module: Address) -> Address:
-    """The name to look for in the base to tell that it has an adapted module: its weight, or its experts' parent."""
+    """The name that a base model must have for LoRA to adapt a module: `module.weight`, or its MoE experts' module."""
     if match := EXPERT.fullmatch(module.path):
         return module._replace(path=match["layer"])
     if holds_experts(module.path):

@@ -87,7 +87,7 @@ def _rewriting_variant(initialisation: str) -> tuple[str, str]:
 
 
 class PeftConfig:
-    """A checked config of an adapter that can be merged. `label` names it in messages."""
+    """A PEFT adapter_config.json, checked to be a LoRA variant that can be merged. `label` names it in messages."""
 
     def __init__(self, values: Mapping[str, Any], label: str) -> None:
         self.values = values
@@ -106,7 +106,7 @@ class PeftConfig:
 
     @property
     def uses_output_head(self) -> bool:
-        """Whether the model that was trained had a head that predicts tokens."""
+        """Whether the adapter was trained with the LM head, unlike for classification or feature extraction."""
         return self.task_type not in _HEADLESS_TASKS
 
     @property
@@ -120,7 +120,7 @@ class PeftConfig:
 
     @property
     def model_class(self) -> str:
-        """The class that was trained, which PEFT records only where it was given no task."""
+        """The transformers class that the adapter was trained on. PEFT records it only without a `task_type`."""
         return str(_section(self.values, "auto_mapping").get("base_model_class") or "")
 
     @property

@@ -28,7 +28,7 @@ class _Levels(NamedTuple):
 
 
 def _levels_of(weight: Quantized) -> _Levels | None:
-    """The levels to which a format's codes can be rounded stochastically. None if it only rounds to the nearest."""
+    """The code width and clipping limit for stochastically requantizing an FP8 or integer weight. Else None."""
     codec = weight.format.codec
     if isinstance(codec, Fp8) and not codec.divides and not codec.power_of_two:
         return _Levels(0, 480 / 448)  # One step past the largest.

@@ -40,7 +40,7 @@ class Requantizer:
         return self._decoded[name]
 
     def encode(self, changed: Mapping[str, Node], findings_key: str, draws: Draws) -> Iterator[Quantized]:
-        """Quantizes the merged weights again, and with them those that share a scale with one."""
+        """Quantizes LoRA-merged weights back to their formats, along with any weights that share their scales."""
         gauges = [Gauge(SURVIVAL, encoding_key(findings_key))]
         is_large = sum(math.prod(node.shape) for node in changed.values()) > _MOST_MEASURED_IN_FULL
         sample = set(list(changed)[:: _WEIGHTS_PER_SAMPLE if is_large else 1])
@@ -65,7 +65,7 @@ class Requantizer:
                     yield from zip(wanted, _encode(format, wanted), strict=True)
 
     def _working_dtype(self, weight: Quantized) -> DType:
-        """The dtype that a weight is decoded to: the model's, unless the format needs that of its scales."""
+        """The float dtype to dequantize a weight to, so that quantizing it again gives scales of the old dtype."""
         format = weight.format
         if not format.writable:
             raise RefusedError(f"{weight.name} is {format.name} in a layout that lazyckpt only reads. {_DEQUANTIZE}")

@@ -52,7 +52,7 @@ class AdapterSettings:
             self._settle_default(adapter)
 
     def config(self, scope: str) -> PeftConfig | None:
-        """The PEFT config for one component of a pipeline, or else that of the whole adapter."""
+        """The PEFT config for one model of a diffusion pipeline, such as `unet`, or else the whole adapter's."""
         return self._configs.get(scope) or self._configs.get("")
 
     def scale(self, factors: Factors, rank: int, parameter: str = "") -> float:
@@ -155,7 +155,7 @@ class AdapterSettings:
         return float(scale)
 
     def _beside(self, name: str) -> ByteSource | None:
-        """Opens a file beside the adapter, and records it among the job's sources."""
+        """Opens a file in the LoRA adapter's folder, if it exists, and records it as an input of the job."""
         if file := self._source.neighbour(name):
             self.files[name] = file
         return file

@@ -39,7 +39,7 @@ class TaskHead:
         return replace(adapter, replacements=others)
 
     def displaced(self, component: Component) -> list[str]:
-        """The base's weights that this task head replaces: other heads, and the same head at another size."""
+        """The base model's weights that an adapter's classifier head replaces, such as `lm_head.weight`."""
         modules = component.modules
         facts = modules.facts
         other_heads = {
@@ -57,7 +57,7 @@ class TaskHead:
         return names
 
     def added_to(self, component: Component, dtype: DType, saved_config: Config) -> Component:
-        """The component with this task head, and its model class in the config. `saved_config` may name labels."""
+        """Adds an adapter's classifier or QA head to a model, and sets `architectures` and labels in its config."""
         displaced = self.displaced(component)
         kept = [weight for name, weight in component.weights.items() if name not in displaced]
         added = [Dense(address.path, cast(node, dtype, address.path)) for address, (_, node) in self.tensors.items()]
@@ -145,7 +145,7 @@ def _refuse_misfits(head: TaskHead, component: Component, shapes: Mapping[str, S
 
 
 def _outside_layers(component: Component) -> dict[str, str]:
-    """The loaded names of the weights outside the repeated layers, without the base model's prefix."""
+    """Maps each weight outside the numbered layers, such as a head, to its name in transformers, less `model.`."""
     modules = component.modules
     groups = modules.by_kind(component.weights)
     singles = [name for name, *others in groups if not others]

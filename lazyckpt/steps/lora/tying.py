@@ -20,10 +20,9 @@ from lazyckpt.steps.lora.working_copy import WorkingCopy
 
 
 class Vocabulary:
-    """Tracks whether the embedding and the head are tied, and how many tokens they have, during a LoRA merge.
+    """Tracks whether the embedding and the LM head are tied, and how many tokens they have, during a LoRA merge.
 
-    A tied head that is not stored gets a name in the working copy, so that the adapter can address
-    it. It stays there only if the adapter sets it apart from the embedding.
+    A tied head that is not stored is added for the adapter to change. It is saved only if the adapter unties it.
     """
 
     def __init__(self, working: WorkingCopy) -> None:
@@ -56,7 +55,7 @@ class Vocabulary:
         return name in self._original_rows
 
     def sharing(self, name: str) -> list[str]:
-        """The other names of a tied weight. Empty if `name` is not tied."""
+        """The weights tied to `name`: the LM head for the embedding, and the reverse. Empty if it is not tied."""
         group = [*self._embeddings, *self._heads]
         if not self._tied or name not in group:
             return []
@@ -120,7 +119,7 @@ class Vocabulary:
         return component, notes, sizes is not None
 
     def _resizing(self) -> tuple[int, int] | None:
-        """The old and new vocabulary size, if the adapter changes it. Refuses if only some tables change."""
+        """The old and new vocabulary size, if the adapter changes it. Refuses if embedding and head then differ."""
         before = self._original_rows
         after = self._rows()
         resized = [name for name in after if after[name] != before[name]]
@@ -147,7 +146,7 @@ class Vocabulary:
 
 
 def _find_embeddings(working: WorkingCopy) -> list[str]:
-    """The embeddings of the language model's tokens, told from other tables by name and size."""
+    """The names of a language model's token embeddings, told from position embeddings by name and row count."""
     size = working.component.setting("vocab_size")
     outside_layers = [name for name in working.names if not is_within_layer(name)]
     tables = [name for name in outside_layers if working.role(name) is Role.EMBEDDING]

@@ -15,7 +15,7 @@ from lazyckpt.steps.lora.working_copy import WorkingCopy
 
 
 class _Group(NamedTuple):
-    """Some stored tensors, and the parameters (views) that transformers splits or joins them into on loading."""
+    """Checkpoint tensors, and the parameters that transformers splits or fuses them into, such as QKV and Q, K, V."""
 
     stored: Sequence[str]
     views: Sequence[str]
@@ -24,9 +24,9 @@ class _Group(NamedTuple):
 
 @contextmanager
 def viewing(working: WorkingCopy, views: Mapping[str, list[str]], heights: Mapping[str, int]) -> Iterator[None]:
-    """Temporarily adds the parameters that transformers splits or joins on loading, so an adapter can change them.
+    """Lets a LoRA adapter change parameters that transformers splits or fuses on loading, such as Q of a stored QKV.
 
-    `views` gives the stored tensors of each.
+    They exist within the block, and are then written back. `views` maps each to its tensors in the checkpoint.
     """
     groups = [_group(working, sources, heights) for sources in dict.fromkeys(tuple(views[name]) for name in heights)]
     for group in groups:

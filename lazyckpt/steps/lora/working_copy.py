@@ -14,9 +14,9 @@ from lazyckpt.steps.rounding import Draws
 
 
 class WorkingCopy:
-    """The weights of a component, and the new values that the merge has given them so far.
+    """A model's weights while a LoRA adapter is merged into them, with the new values that they have so far.
 
-    With `dtype`, the tensors in the component's main dtype end up in that one.
+    With `dtype`, the tensors in the model's main dtype are cast to it.
     """
 
     def __init__(self, component: Component, dtype: DType | None, findings_key: str, *, stochastic: bool) -> None:
@@ -55,14 +55,14 @@ class WorkingCopy:
         return Rounding(self.dtype(name), self.stored_name(name), self.findings_key, dither)
 
     def result(self, name: str) -> Node:
-        """The weight in its final dtype. One that the adapter has left alone is only cast."""
+        """A weight after the LoRA merge, rounded to its output dtype. One that was not adapted is only cast."""
         if name in self.changed:
             node = self.changed[name]
             return node if node.dtype is self.dtype(name) else self.rounding(name).applied_to(node)
         return cast(self.dense[name], self.dtype(name), self.stored_name(name))
 
     def original(self, name: str) -> Node:
-        """A weight's dense value before the LoRA merge. For a split or joined one, its stored tensor's."""
+        """A weight's dequantized value before the LoRA merge. For a slice of a fused tensor, that whole tensor."""
         name = self.stored_name(name)
         return self.dense.get(name) or self.requantizer.decoded(name)
 
@@ -78,7 +78,7 @@ class WorkingCopy:
         return node
 
     def set(self, name: str, node: Node, action: str) -> None:
-        """Gives a weight a new value of any dense float type, to be rounded to `dtype(name)` later."""
+        """Records a weight's new value during a LoRA merge. It is rounded to the output dtype at the end."""
         self.changed[name] = node
         self.actions.setdefault(name, []).append(action)
 
@@ -88,13 +88,13 @@ class WorkingCopy:
         self.dense[name] = self.dense.get(original) or self.quantized[original].decode(self.component.own_dtype())
 
     def add_view(self, name: str, node: Node, stored: str) -> None:
-        """Adds a weight that transformers derives from the tensor `stored`. `remove_alias` removes it."""
+        """Adds a temporary weight that transformers derives from the tensor `stored`, such as Q of a fused QKV."""
         self.names[name] = None
         self.dense[name] = node
         self._viewed[name] = stored
 
     def stored_name(self, name: str) -> str:
-        """The stored tensor that the loader makes the weight `name` from. For most it is `name` itself."""
+        """The checkpoint tensor that transformers splits or fuses into the weight `name`. Usually `name` itself."""
         return self._viewed.get(name, name)
 
     def remove_alias(self, name: str) -> None:

@@ -76,7 +76,7 @@ class _Input:
         return set(value) if key in ("modules_to_save", "target_parameters") and value else value
 
     def layout(self) -> set[object]:
-        """A signature of the adapter's key format, which differs between PEFT, kohya and diffusers."""
+        """A value that is equal for two LoRA adapters only if their keys have one style, such as PEFT's or kohya's."""
         return {(self.config is None, factors.module.flat) for factors in self.adapter.factors}
 
     def term(self, factors: Factors, coefficient: float) -> "_Term":
@@ -117,7 +117,7 @@ class MergedAdapter:
 
 
 class Adapters:
-    """Several LoRA adapters to merge into one, by their labels in messages. The result has the first one's config."""
+    """Merges several LoRA adapters into one, by concatenating their factors. Its config follows the first's."""
 
     def __init__(self, models: Mapping[str, Model]) -> None:
         self._first = next(iter(models.values())).root
@@ -160,7 +160,7 @@ class Adapters:
         return result
 
     def _averaged(self, saved: Sequence[Mapping[Address, AdapterTensor]], coefficients: Coefficients) -> list[Dense]:
-        """Averages the tensors that replace the base's weights. That is right only if the coefficients add up to 1."""
+        """Averages the full weights, such as `modules_to_save`, of several adapters. Coefficients must sum to 1."""
         averaged = []
         for address, (key, node) in {address: tensor for part in saved for address, tensor in part.items()}.items():
             nodes = [part[address].node for part in saved if address in part]

@@ -18,7 +18,7 @@ _STRIP = 1024
 
 
 class _Merged(Node):
-    """The base class of merged tensors. A region needs the same region of each model, and all of a few statistics."""
+    """The base class of lazy tensors that merge several models' versions of one weight, element by element."""
 
     __slots__ = ("dither", "key", "numbers", "tensors")
     host_only = True
@@ -84,9 +84,9 @@ class WeightedDelta(NamedTuple):
     mask: DareMask | None = None
 
     def fill(self, device: Device, runs: Sequence[Array], statistic: HostArray | None, out: Array) -> None:
-        """Computes a chunk of the thinned and weighted difference.
+        """Computes a chunk of `weight * (model - base)` into `out`, sparsified by TIES's trim or DARE's mask.
 
-        `runs` are the values, the base and the starts, as the kernels take them.
+        `runs` holds the model's values, the base's, and the position in the tensor at which each row starts.
         """
         if statistic is None:
             device.run("merge.trim", *runs, 0, 0, self.weight, out)

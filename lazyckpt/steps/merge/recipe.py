@@ -72,7 +72,7 @@ class Setting:
 
     @property
     def recorded(self) -> Any:
-        """The option as plain data for the provenance, with its patterns in order."""
+        """A merge option's values as JSON data for the output's metadata, with its name patterns in order."""
         if not self.patterns:
             return self._default
         return [*self.patterns.items(), (_ALL_OTHERS, self._default)]
@@ -137,7 +137,7 @@ class Recipe:
 
     @property
     def recorded(self) -> dict[str, Any]:
-        """The options that decide the result, as plain data."""
+        """The merge's weights, density, `t` and seed, where its method uses them, as JSON data for the metadata."""
         settings = {"weights": self.weights, "density": self.density, "t": self.t}
         options = {name: setting.recorded for name, setting in settings.items() if name in self.method.options}
         if self.method.is_random:

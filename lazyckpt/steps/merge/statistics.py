@@ -31,7 +31,7 @@ _NO_MAGNITUDE = 1e-7
 
 
 class _BlockResults(Node):
-    """Partial results of a statistic: one row for each fixed block of some tensors of one shape."""
+    """Partial sums or counts for a model merge: one row for each fixed-size block of the flattened input tensors."""
 
     __slots__ = ("numbers", "size", "tensors")
     host_only = True
@@ -71,11 +71,11 @@ class _BlockResults(Node):
 
     @abstractmethod
     def fill(self, device: Device, start: int, inputs: Sequence[Array], row: Array) -> None:
-        """Computes the partial result of the block of elements that begins at position `start`, into `row`."""
+        """Computes the sums or counts of one block of the flattened tensors, from element `start`, into `row`."""
 
 
 class _OfBlocks(Statistic):
-    """A statistic of whole tensors: a few float32 factors, made from float64 sums over their blocks."""
+    """A merge's coefficients, such as SLERP's, computed from sums over whole tensors that are added block by block."""
 
     __slots__ = ("sums",)
 
@@ -176,11 +176,10 @@ class DrawnScales(_OfBlocks):
 
 
 class Cut(NamedTuple):
-    """TIES's threshold for one delta.
+    """The threshold by which a TIES merge trims one model's difference from the base to its largest elements.
 
-    A delta is kept if its magnitude is above this one, or equals it and lies before the position.
-
-    While the search goes on, the two say where the range starts in which `remaining` more are to be found.
+    An element is kept if its magnitude is above `magnitude`, or equals it and lies before `position`. During the
+    search, those two are where the range starts in which `remaining` more elements are to be kept.
     """
 
     magnitude: int
@@ -190,7 +189,7 @@ class Cut(NamedTuple):
 
 
 class _Counts(_BlockResults):
-    """A histogram of a delta's magnitudes, in one pass of the search for TIES's threshold. Bins span `1 << shift`."""
+    """A histogram for each block of `model - base`, in one pass of the radix search for the TIES trimming threshold."""
 
     __slots__ = ("earlier", "shift")
 
@@ -210,7 +209,7 @@ class _Counts(_BlockResults):
 
     @abstractmethod
     def narrowed(self, cut: Cut, counts: HostArray) -> Cut:
-        """The narrower range in which TIES's threshold lies, given the histograms of all blocks."""
+        """Narrows the range that holds the TIES trimming threshold to one bin of this pass's histogram."""
 
 
 class _ByMagnitude(_Counts):
@@ -263,7 +262,7 @@ def _last_bin_needed(counts: HostArray, wanted: int) -> tuple[int, int]:
 
 
 class _Narrowed(Histogram):
-    """TIES's threshold, as far as one more pass of the search has narrowed it down."""
+    """The TIES trimming threshold after one more pass of its radix search, computed from that pass's histogram."""
 
     __slots__ = ("counts",)
 

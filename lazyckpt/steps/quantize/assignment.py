@@ -14,7 +14,7 @@ from lazyckpt.namings.expert_stacks import Stack
 
 @dataclass
 class Chosen:
-    """The matrices to encode in one component, and the format of each."""
+    """The weight matrices of one model that are to be quantized, and the quantization format of each."""
 
     matrices: list[Candidate]
     """Fused experts are here one by one."""

@@ -109,7 +109,7 @@ class _MixChoice:
         return Chosen(matrices, lambda matrix: self._formats[matrix.name], stacks, repacked, keeps_order=True)
 
     def _repacked(self, weight: Quantized, place: Place) -> Iterator[Weight]:
-        """Yields a quantized weight in ggml's equal type, if it is not there yet. Refuses a format without one."""
+        """Repacks an MXFP4 weight losslessly as ggml's, unless it is ggml's already. Refuses other formats."""
         moved = weight_of(weight.name, place, *tensors_of(weight, place))
         if self._fake or isinstance(weight.format.codec, Ggml):
             self.left_alone[weight.name] = f"it is already {weight.format.name}"

@@ -97,7 +97,7 @@ class _SchemeChoice:
         return self.scheme.advice(misshapen) if misshapen else None
 
     def hand_over(self) -> Chosen:
-        """Returns the chosen matrices and forgets them, so that they are freed once they are encoded."""
+        """Returns the matrices chosen for quantizing, and drops its own references to them to save memory."""
         matrices = self.weights + [matrix for stack in self.stacks for matrix in _candidates_of(stack)]
         self.weights = []
         return Chosen(matrices, self.scheme.format_for, self.stacks)
@@ -200,7 +200,7 @@ class _SchemeChoice:
 
 
 def _likely_loaders(component: Component, format: Format, loaders: Sequence[Loader]) -> list[Loader]:
-    """The loaders that could be given this component in this format, or all of them if none stands out."""
+    """Narrows `loaders`, such as vLLM, to those that read this model and quantization format, if any does."""
     given = [loader for loader in loaders if loader.reads(component, ROOT)] or list(loaders)
     return [loader for loader in given if loader.reads_format(format)] or given
 
@@ -284,7 +284,7 @@ def _chosen_bytes(choices: Mapping[str, _SchemeChoice]) -> int:
 
 
 def _selections(model: Model, include: list[str] | None, exclude: list[str] | None) -> dict[str, Selection]:
-    """Matches the patterns, for each component in which something is included. Without `include`, that is the root."""
+    """Matches `include` and `exclude` to tensor names, by subfolder. Without `include`, only the top-level model's."""
     names = {}
     for folder, component in model.components.items():
         if include is None and folder != ROOT:  # Its weights need not be readable.
@@ -304,7 +304,7 @@ def _selections(model: Model, include: list[str] | None, exclude: list[str] | No
 
 
 def _without_unnamed_parts(component: Component, pattern: str, folder: str, hits: set[str]) -> Iterable[str]:
-    """Drops vision, audio and draft-head weights from a pattern's matches, unless it is aimed at them."""
+    """Drops vision, audio and draft-head weights that an `include` pattern such as `q_proj` matches only by chance."""
     roles = {name: component.role(component.weights[name]) for name in hits if name in component.weights}
     apart = {name for name, role in roles.items() if role in (Role.TOWER, Role.DRAFT)}
     if not apart or all(role is Role.OTHER or name in apart for name, role in roles.items()):

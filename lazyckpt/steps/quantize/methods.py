@@ -29,7 +29,7 @@ METHODS = ("nearest", "search", "gptq")
 
 
 class Method:
-    """Encodes matrices in their formats. This base class rounds to the nearest code, with the codec's usual scales."""
+    """A quantization algorithm, which picks scales and codes. This base class is plain round-to-nearest."""
 
     name = "nearest"
 
@@ -40,7 +40,7 @@ class Method:
 
     @property
     def options(self) -> dict[str, Any]:
-        """What the recipe records of the method. A default is left out."""
+        """The quantization method and calibration to record in the output's metadata. Defaults are left out."""
         options: dict[str, Any] = {}
         if self.name != "nearest":
             options["method"] = self.name
@@ -51,7 +51,7 @@ class Method:
         return options
 
     def encode(self, folder: str, chosen: Chosen) -> list[Quantized]:
-        """Encodes one folder's chosen matrices, in order. Those of one format go together, as some share scales."""
+        """Quantizes a model's chosen matrices, in order. Those of one format go together, as some share scales."""
         formats = list(map(chosen.format_of, chosen.matrices))
         batches: dict[int, tuple[Format, list[Candidate], list[Importance]]] = {}
         for matrix, format in zip(chosen.matrices, formats, strict=True):
@@ -68,7 +68,7 @@ class Method:
         return encoded
 
     def conclude(self, findings: Findings) -> Conclusion:
-        """Figures and warnings for the report, once the job has run."""
+        """Figures and warnings on how well the calibration data covered the weights, once quantizing is done."""
         return self.statistics.conclude(findings)
 
     def _importance(self, folder: str, matrix: Candidate, codec: Codec) -> Importance:

@@ -12,7 +12,7 @@ from lazyckpt.steps.patterns import Patterns, as_list
 
 @dataclass(frozen=True)
 class Calibrated:
-    """A calibration's statistics, which are either saved or yet to be computed from `sequences`."""
+    """Activation statistics for quantizing, either read from a saved file or yet to be measured on `sequences`."""
 
     statistics: InputStatistics
     model: Model

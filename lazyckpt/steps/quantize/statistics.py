@@ -27,7 +27,7 @@ _ALL_ALIKE: Importance = (None,)
 
 
 class StatisticsSource:
-    """Tells how much each input of a matrix matters. This base class has no data, and weighs all inputs alike."""
+    """Gives the importance of each input channel of a matrix for quantizing. This base class weighs all alike."""
 
     label: str | None = None
     """What the recipe records as the calibration."""
@@ -77,7 +77,7 @@ class CalibrationSource(StatisticsSource):
         return self._statistics.importance(key, inputs)
 
     def amax(self, key: str) -> Node:
-        """The largest magnitude of any input of a matrix."""
+        """The largest absolute input activation that calibration saw for a weight matrix."""
         self._used[key] = None
         return self._statistics.amax(key)
 

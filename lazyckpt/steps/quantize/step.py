@@ -26,7 +26,7 @@ _LAYOUTS = {"mlx-lm": for_mlx_lm}
 
 @collector_paused()
 def quantize(model: Model, request: Request) -> Model:
-    """The model with the chosen weights encoded, or for a fake request, encoded and decoded again."""
+    """Quantizes a model's selected weights. For `fake_quantize`, it dequantizes them again."""
     scheme = make_scheme(request.format, request.options)
     if not request.fake or scheme is None:
         _refuse_adapter(model.root)
@@ -108,13 +108,13 @@ def _refuse_repeated_experts(component: Component, chosen: Chosen) -> None:
 
 
 def _as_stored(weight: Quantized) -> Weight:
-    """The encoded weight, which is dense if its codec only casts."""
+    """A quantized weight as it is saved: unchanged, or a plain tensor if its format is only a cast, such as f16."""
     dtype = weight.format.codec.cast_dtype
     return weight if dtype is None else Dense(weight.name, weight.decode(dtype))
 
 
 def _with_encoded(component: Component, chosen: Chosen, encoded: Iterable[Quantized]) -> Component:
-    """Replaces the chosen weights by their encodings, and each chosen stack by its single experts."""
+    """Puts quantized weights into a model in place of the originals. Fused experts become one weight per expert."""
     weights = {**component.weights, **_single_experts(chosen)}
     for stack in chosen.stacks:
         del weights[stack.name]

@@ -23,7 +23,7 @@ _STANDARD_ERRORS = 4
 
 
 def follow_deltas(before: Model, after: Model) -> Model:
-    """Makes a cast or quantize step measure how much of an earlier merge's update it keeps, and refuse a loss."""
+    """Makes a cast or quantization after a merge measure how much of the merge's change it keeps, and refuse a loss."""
     key = f"rounding {len(before.steps)}"
     gauges = (Gauge(SURVIVAL, key), Gauge(ALIGNMENT, _alignment_key(key)))
     components = {}
@@ -43,7 +43,7 @@ def _alignment_key(key: str) -> str:
 
 
 def _followed(old: Component, new: Component, gauges: tuple[Gauge, ...]) -> dict[str, Weight]:
-    """Wraps a step's rounded weights so that a sample of them measures how much of a merged update is left."""
+    """Wraps a sample of newly cast or quantized weights, to measure how much of an earlier merge's change is left."""
     changed = {name: node for name, node in _merged_weights(old, new) if _is_rounded(new.weights.get(name), node)}
     sizes = sorted(math.prod(node.shape) for node in changed.values())
     smaller = [name for name, node in changed.items() if math.prod(node.shape) <= sizes[len(sizes) // 2]]
@@ -60,7 +60,7 @@ def _followed(old: Component, new: Component, gauges: tuple[Gauge, ...]) -> dict
 
 
 def _merged_weights(old: Component, new: Component) -> Iterator[tuple[str, Updated]]:
-    """Each weight that an earlier merge updated. Of a stack that was split since, its first expert's matrix."""
+    """Yields each weight that an earlier merge changed. For fused experts that were split since, the first expert."""
     for name, weight in old.dense.items():
         node = weight.node
         if not isinstance(node, Updated):
@@ -94,10 +94,9 @@ def _conclude(step: str, own: Callable[[Findings], Conclusion] | None, key: str,
 
 
 def _share_kept(findings: Findings, key: str) -> tuple[float, float]:
-    """The share of a merged update that survived a later rounding, and the standard error of that estimate.
+    """The share of a merge's weight change that survived later quantizing, and that estimate's standard error.
 
-    Only the part of the delta at right angles to the weights counts. Clipping shrinks any weights a little, and that
-    would pass for a loss of the part along them.
+    Only the change orthogonal to the weights counts, since clipping shrinks any weights a little along themselves.
     """
     delta, kept, _ = findings.sums.get(key, (0.0, 0.0, 0.0))
     weight, along_delta, along_error, spread = findings.sums.get(_alignment_key(key), (0.0, 0.0, 0.0, 0.0))

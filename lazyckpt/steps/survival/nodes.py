@@ -20,13 +20,13 @@ SUMS_BYTES = sum(_SUM_COUNTS.values()) * _LANES * FLOAT64.itemsize
 
 
 class Gauge(NamedTuple):
-    """One measurement of how a merged update survives rounding: its kernel, and the key that its sums go under."""
+    """Names a kernel that measures how much of a merge's weight change survives rounding, and a key for its results."""
 
     kernel: str
     key: str
 
     def sums(self, device: Device) -> Array:
-        """A zeroed array for the kernel to add its sums to, which then go into the findings."""
+        """Allocates zeroed accumulators for a measuring kernel, whose totals are added to the job's measurements."""
         sums = device.zeros((_SUM_COUNTS[self.kernel], _LANES), FLOAT64)
         device.watch(sums, partial(_record, self.key))
         return sums
@@ -50,7 +50,7 @@ def _compare(device: Device, gauges: Sequence[Gauge], versions: Sequence[Array])
 
 
 class Compared(Node):
-    """Passes rounded values on, and measures how much of the update from `before` to `wanted` they keep."""
+    """Passes rounded weights on unchanged, and measures how much of a merge's change, `wanted - before`, they keep."""
 
     __slots__ = ("before", "gauges", "rounded", "wanted")
     kernels = (SURVIVAL, ALIGNMENT)
@@ -116,7 +116,7 @@ class _Measured(Joint):
 
 
 class _MeasuredBlocks(Unary):
-    """Passes on an encoder's packed blocks, and measures how much of the delta they keep."""
+    """Passes on a quantizer's packed blocks, and measures how much of a merge's weight change they keep."""
 
     __slots__ = ("compared", "gauges")
     kernels = (SURVIVAL, ALIGNMENT)
@@ -151,7 +151,7 @@ def _record(key: str, sums: HostArray, findings: Findings) -> None:
 
 
 def measured(encoded: Quantized, before: Node, wanted: Dense, gauges: Sequence[Gauge]) -> Quantized:
-    """A quantized weight, wrapped so that computing it also measures how much of its delta the encoding keeps."""
+    """Wraps a quantized weight, so that computing it also measures how much of a merge's change quantizing keeps."""
     if by_part := encoded.format.codec.compared_by_part(encoded, (before, wanted.node), wanted.dtype):
         pairs = zip(encoded.parts, by_part, strict=True)
         return encoded.format.holding(wanted, tuple(_MeasuredBlocks(blocks, nodes, gauges) for blocks, nodes in pairs))

@@ -24,7 +24,7 @@ _ZERO_BESIDE_TENSORS = "The product of the adapter's factors is zero, so only it
 
 
 def encoding_key(key: str) -> str:
-    """The key of the measurements of requantizing merged weights, given the key of their dense rounding."""
+    """The name under which a LoRA merge records the error of requantizing, given that of its float rounding error."""
     return f"{key} encoded"
 
 
@@ -47,7 +47,7 @@ class _Survival(NamedTuple):
 
 
 def _survival(findings: Findings, key: str) -> _Survival | None:
-    """How much of the delta survived, from the sums under `key`. None if nothing was measured, or the delta is zero."""
+    """The share of a LoRA update that rounding kept, and its error. None if unmeasured, or if the update is zero."""
     delta, kept, error = findings.sums.get(key, (0.0, 0.0, 0.0))
     if not delta:
         return None
@@ -57,10 +57,9 @@ def _survival(findings: Findings, key: str) -> _Survival | None:
 def conclude(
     key: str, dtypes: Collection[DType], findings: Findings, *, stochastic: bool, replaces: bool
 ) -> Conclusion:
-    """Reports how much of a LoRA update survived rounding to the `dtypes`, with a hazard if too little did.
+    """Reports how much of a LoRA update survived rounding to `dtypes` or requantizing, and objects if too little did.
 
-    A quantized weight is rounded to a dense type and then encoded. The figures are those of the encoding. An adapter
-    that `replaces` tensors has a delta even if its factors are zero.
+    `replaces` says that the adapter also replaces whole tensors, so that factors of zero are only a warning.
     """
     rounding = _survival(findings, key)
     encoding = _survival(findings, encoding_key(key))
@@ -84,6 +83,6 @@ def conclude(
 
 
 def hazards_in(models: Iterable[Model], findings: Findings) -> list[Hazard]:
-    """The hazards measured in the earlier steps of a merge's other input models, which are not saved themselves."""
+    """The problems found while computing a merge's other input models, such as a LoRA update lost to rounding."""
     conclusions = (step.conclude(findings) for model in models for step in model.steps if step.conclude)
     return [remark for _, remarks in conclusions for remark in remarks if isinstance(remark, Hazard)]
