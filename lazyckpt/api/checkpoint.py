@@ -20,7 +20,7 @@ from lazyckpt.graph.collector import collector_paused
 from lazyckpt.hazards import give_warnings
 from lazyckpt.inference import Data
 from lazyckpt.model import Model
-from lazyckpt.steps.patterns import ByPattern, Patterns
+from lazyckpt.steps.patterns import ByPattern, Patterns, as_list
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.locate import locate
 from lazyckpt.storage.sizes import format_size
@@ -28,8 +28,9 @@ from lazyckpt.storage.sizes import format_size
 if TYPE_CHECKING:
     from lazyckpt.engine.budget import Limits
     from lazyckpt.engine.job import Job
+    from lazyckpt.formats.importance import Imatrix
     from lazyckpt.reading.filling import UnmatchedKeys
-    from lazyckpt.steps.quantize import Accuracy
+    from lazyckpt.steps.quantize import Calibrated
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -111,8 +112,11 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         `method` is `"nearest"`, `"search"` (the default given a `calibration`) or `"gptq"`. The calibration is data,
         as for `calibrate`, or what that gives or saves. `activations` adds nvfp4's input scales.
         """
-        accuracy = self._accuracy(method, calibration, samples, length, activations=activations)
-        request = steps.quantize.Request(format, options, include, exclude, accuracy, target=target)
+        resolved = self._calibration(calibration)
+        patterns = as_list(include, "include"), as_list(exclude, "exclude")
+        request = steps.quantize.Request(
+            format, options, *patterns, method, resolved, samples, length, activations, target
+        )
         return self._then_rounded(steps.quantize.quantize(self._model, request))
 
     def dequantize(self, dtype: Any = None, *, include: Patterns = None, exclude: Patterns = None) -> "Checkpoint":
@@ -132,8 +136,9 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         **options: Any,
     ) -> "Checkpoint":
         """Quantizes and dequantizes weights, so that they have a format's error but keep names and dtypes."""
-        accuracy = self._accuracy(method, calibration, samples, length, activations=False)
-        request = steps.quantize.Request(format, options, include, exclude, accuracy, fake=True)
+        resolved = self._calibration(calibration)
+        patterns = as_list(include, "include"), as_list(exclude, "exclude")
+        request = steps.quantize.Request(format, options, *patterns, method, resolved, samples, length, fake=True)
         return self._then_rounded(steps.quantize.quantize(self._model, request))
 
     def calibrate(self, data: Data, *, samples: int | None = None, length: int | None = None) -> "lazyckpt.Calibration":
@@ -392,13 +397,10 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
             source = Checkpoint.open(source, token=self._token)
         return source._model
 
-    def _accuracy(
-        self, method: str | None, calibration: Any, samples: int | None, length: int | None, *, activations: bool
-    ) -> "Accuracy":
+    def _calibration(self, calibration: Any) -> "Calibrated | Imatrix | Data | None":
         from lazyckpt.api.calibration import resolve_calibration
 
-        resolved = resolve_calibration(calibration, self._model_of, token=self._token)
-        return steps.quantize.Accuracy(method, resolved, activations, samples, length)
+        return resolve_calibration(calibration, self._model_of, token=self._token)
 
     def _adapter_model(self, adapter: "Checkpoint | Location") -> Model:
         """Opens a LoRA adapter. In a folder that also holds a whole model, it picks the adapter's file."""

@@ -7,7 +7,6 @@ The difference is computed once, into memory or a scratch file, and read from th
 import hashlib
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -183,17 +182,11 @@ def measured_squares(findings: Findings, key: str) -> tuple[float, float] | None
     return captured / count, total / count
 
 
-class Fitted(NamedTuple):
-    """The two LoRA factors that were fitted to one weight's difference."""
+def fitted(key: str, tuned: Node, base: Node, rank: int) -> tuple[Node, Node]:
+    """Fits LoRA's A and B to `tuned - base`, which are two matrices or two stacks of `count` matrices.
 
-    down: Node
-    """PEFT's A: `[count * rank, columns]`."""
-    up: Node
-    """PEFT's B: `[rows, rank * count]`, in which the columns of a stack's matrices alternate."""
-
-
-def fitted(key: str, tuned: Node, base: Node, rank: int) -> Fitted:
-    """Fits LoRA factors whose product is near `tuned - base`, which are two matrices or two stacks of matrices."""
+    A is `[count * rank, columns]`. B is `[rows, rank * count]`, in which the columns of a stack's matrices alternate.
+    """
     if tuned.dtype is not base.dtype or tuned.dtype not in KERNEL_FLOATS:
         tuned = cast(tuned, FLOAT32, key)
         base = cast(base, FLOAT32, key)
@@ -207,4 +200,4 @@ def fitted(key: str, tuned: Node, base: Node, rank: int) -> Fitted:
     up = reshape(sliced(fit, [range(middle, end)]), (count, rows, rank))
     if count > 1:
         up = permute(up, (1, 2, 0))
-    return Fitted(_Measuring(down, sliced(fit, [range(end, end + 2)]), key), reshape(up, (rows, rank * count)))
+    return _Measuring(down, sliced(fit, [range(end, end + 2)]), key), reshape(up, (rows, rank * count))

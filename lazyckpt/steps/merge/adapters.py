@@ -8,7 +8,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from lazyckpt.containers.weight_sets import ADAPTER_STEM
@@ -104,18 +104,6 @@ class _Term(NamedTuple):
         return down[0] // self.rank, down[1:], self.factors.up.node.shape[0], self.factors.up.node.shape[2:]
 
 
-@dataclass
-class MergedAdapter:
-    """The result of merging adapters: its tensors, its config file and any hazards."""
-
-    component: Component
-    files: dict[str, ByteSource] = field(default_factory=dict)
-    """Its config, unless its layout has none."""
-    hazards: list[Hazard] = field(default_factory=list)
-    sources: list[ByteSource] = field(default_factory=list)
-    """The configs that were read."""
-
-
 class Adapters:
     """Merges several LoRA adapters into one, by concatenating their factors. Its config follows the first's."""
 
@@ -130,6 +118,9 @@ class Adapters:
                 raise _cannot(f"the configs of {other.label} and {first.label} differ in {some(differing)}")
         if first.setting("target_parameters") and len({item.setting("peft_version") for item in self._inputs}) > 1:
             raise _cannot("different releases of PEFT saved them, which lay out fused experts differently")
+        self.hazards = (*(hazard for item in self._inputs for hazard in item.hazards), *self._different_bases())
+        self.sources = [file for item in self._inputs for file in item.settings.files.values()]
+        """The configs that were read."""
 
     @property
     def weight_names(self) -> list[str]:
@@ -139,7 +130,8 @@ class Adapters:
         replaced = [address for adapter in adapters for address in (*adapter.replacements, *adapter.token_rows)]
         return list(dict.fromkeys(address.path for address in (*adapted, *replaced)))
 
-    def merged(self, coefficients: Coefficients) -> MergedAdapter:
+    def merged(self, coefficients: Coefficients) -> tuple[Component, dict[str, ByteSource]]:
+        """The merged adapter's tensors, and its adapter_config.json if the input adapters have one."""
         modules: dict[tuple[Address, int], list[_Term]] = defaultdict(list)
         for number, item in enumerate(self._inputs):
             for factors in item.adapter.factors:
@@ -151,13 +143,12 @@ class Adapters:
             tensors += _concatenated(terms)
 
         metadata = {key: value for key, value in self._first.metadata.items() if key != HEADER_ENTRY}
-        result = MergedAdapter(replace(Component.of(tensors), stem=self._first.stem, metadata=metadata))
-        result.hazards = [*(hazard for item in self._inputs for hazard in item.hazards), *self._different_bases()]
-        result.sources = [file for item in self._inputs for file in item.settings.files.values()]
-        if config := self._inputs[0].config:
-            result.component = replace(result.component, stem=ADAPTER_STEM)
-            result.files[PEFT_FILE] = json_source({**config.values, **self._factor_settings(modules)}, PEFT_FILE)
-        return result
+        component = replace(Component.of(tensors), stem=self._first.stem, metadata=metadata)
+        config = self._inputs[0].config
+        if config is None:
+            return component, {}
+        file = json_source({**config.values, **self._factor_settings(modules)}, PEFT_FILE)
+        return replace(component, stem=ADAPTER_STEM), {PEFT_FILE: file}
 
     def _averaged(self, saved: Sequence[Mapping[Address, AdapterTensor]], coefficients: Coefficients) -> list[Dense]:
         """Averages the full weights, such as `modules_to_save`, of several adapters. Coefficients must sum to 1."""

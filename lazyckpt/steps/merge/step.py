@@ -76,8 +76,8 @@ def _merge_adapters(
             return _shares(weights)
         return *weights, *([1 - math.fsum(weights)] if BASE in labelled else [])
 
-    merged = adapters.merged(coefficients)
-    result = replace(model, components={ROOT: merged.component}, sources=(*model.sources, *merged.sources))
+    merged, config_files = adapters.merged(coefficients)
+    result = replace(model, components={ROOT: merged}, sources=(*model.sources, *adapters.sources))
     # With the tensors settled, what is left to compare is the tokenizers and templates.
     peers = MergePeers(
         result, {label: replace(other, components=result.components) for label, other in labelled.items()}
@@ -87,10 +87,10 @@ def _merge_adapters(
         {"method": method, **recipe.recorded},
         {key: f"merged by {method}" for key, _ in model.items()},
         notes=("The adapters' factors are joined, so each module's rank is the sum of theirs, and its scale is 1.",),
-        hazards=tuple(merged.hazards),
+        hazards=adapters.hazards,
     )
     result = peers.after(step, result)
-    files = {**result.files, **merged.files}
+    files = {**result.files, **config_files}
     return replace(result, files=files, neighbour=files.get, listing=list(files))
 
 

@@ -4,7 +4,7 @@
 the matrices, weighted by a source of `statistics`.
 """
 
-from lazyckpt.steps.quantize.request import Accuracy, Calibrated, Request
+from lazyckpt.steps.quantize.request import Calibrated, Request
 from lazyckpt.steps.quantize.step import quantize
 
-__all__ = ["Accuracy", "Calibrated", "Request", "quantize"]
+__all__ = ["Calibrated", "Request", "quantize"]

@@ -36,7 +36,7 @@ def assign_mix(model: Model, request: Request) -> Assignment:
     if request.target is not None and str(request.target).lower() != _LLAMA_CPP.target:
         raise RefusedError(f"{mix.name} is for {_LLAMA_CPP.name}, and not for the target {request.target!r}.")
     choice = _MixChoice(model.root, mix, request)
-    if mix is NEEDS_IMPORTANCE and request.accuracy.calibration is None:
+    if mix is NEEDS_IMPORTANCE and request.calibration is None:
         raise RefusedError(f"As in llama.cpp, {mix.name} needs a calibration (--calibration). Or choose q2_k.")
     names = {folder: names_of(component) for folder, component in model.components.items()}
     names[ROOT] += choice.stack_of
@@ -69,7 +69,7 @@ class _MixChoice:
         self.left_alone: dict[str, str] = {}
         self._fake = request.fake
         self._places = {weight.name: found.blueprint.places[name] for name, weight in found.weights.items()}
-        has_importance = request.accuracy.calibration is not None
+        has_importance = request.calibration is not None
         self._types = choose_types(mix, found.blueprint, self._matrix_shapes(), has_importance=has_importance)
         self._formats: dict[str, Format] = {}
         self._fallbacks: dict[str, tuple[GgmlType, GgmlType]] = {}

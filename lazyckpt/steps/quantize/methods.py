@@ -19,7 +19,7 @@ from lazyckpt.model import Codec, Conclusion, Format, Model, Quantized, key_of
 from lazyckpt.model.weights import Capability, Importance, Parts
 from lazyckpt.steps import calibrate
 from lazyckpt.steps.quantize.assignment import Assignment, Chosen
-from lazyckpt.steps.quantize.request import Accuracy, Calibrated, Request
+from lazyckpt.steps.quantize.request import Calibrated, Request
 from lazyckpt.steps.quantize.statistics import CalibrationSource, StatisticsSource, statistics_source
 
 if TYPE_CHECKING:
@@ -124,44 +124,42 @@ class _GptqMethod(_SearchMethod):
 
 def make_method(model: Model, assignment: Assignment, request: Request) -> Method:
     """Builds the quantization method (nearest, search or GPTQ). Refuses one that the format does not support."""
-    accuracy = request.accuracy
-    name = _method_name(accuracy)
+    name = _method_name(request)
     _refuse_beyond_codec(name, assignment, request)
-    _refuse_misfit_calibration(name, assignment, accuracy)
-    input_scales_for = assignment.usual_format.codec if accuracy.activations else None
+    _refuse_misfit_calibration(name, assignment, request)
+    input_scales_for = assignment.usual_format.codec if request.activations else None
     if name == "gptq":
-        return _GptqMethod(model, _gptq_work(model, accuracy), input_scales_for)
+        return _GptqMethod(model, _gptq_work(model, request), input_scales_for)
     kind = _SearchMethod if name == "search" else Method
-    return kind(statistics_source(model, assignment, accuracy), input_scales_for)
+    return kind(statistics_source(model, assignment, request), input_scales_for)
 
 
-def _method_name(accuracy: Accuracy) -> str:
-    if accuracy.method is None:
-        return "nearest" if accuracy.calibration is None else "search"
-    name = str(accuracy.method).lower()
+def _method_name(request: Request) -> str:
+    if request.method is None:
+        return "nearest" if request.calibration is None else "search"
+    name = str(request.method).lower()
     if name not in METHODS:
-        raise RefusedError(f"Unknown method {accuracy.method!r}. Choose from: {', '.join(METHODS)}.")
+        raise RefusedError(f"Unknown method {request.method!r}. Choose from: {', '.join(METHODS)}.")
     return name
 
 
 def _refuse_beyond_codec(method: str, assignment: Assignment, request: Request) -> None:
     """Refuses a quantization method, or activation scales, that the chosen format does not support."""
     capabilities = assignment.usual_format.codec.capabilities
-    accuracy = request.accuracy
     needed = {"nearest": Capability.NONE, "search": Capability.SEARCH, "gptq": Capability.SEARCH | Capability.LEVELS}[
         method
     ]
     if Capability.ALWAYS_SEARCHES in capabilities:
-        if needed not in capabilities or accuracy.activations:
+        if needed not in capabilities or request.activations:
             raise RefusedError(f"{assignment.name} has llama.cpp's own search. Leave out method and activations.")
-        if (method == "nearest") != (accuracy.calibration is None):
+        if (method == "nearest") != (request.calibration is None):
             raise RefusedError(
                 f"{assignment.name} always has llama.cpp's own search, weighted if you give a calibration. "
                 "Leave out method."
             )
-    if not isinstance(accuracy.activations, bool):
-        raise RefusedError(f"activations: expected True or False, found {accuracy.activations!r}.")
-    if accuracy.activations and (request.fake or Capability.INPUT_SCALES not in capabilities):
+    if not isinstance(request.activations, bool):
+        raise RefusedError(f"activations: expected True or False, found {request.activations!r}.")
+    if request.activations and (request.fake or Capability.INPUT_SCALES not in capabilities):
         raise RefusedError("Only quantize with nvfp4 stores input scales. Leave out activations (--activations).")
     if needed not in capabilities:
         raise RefusedError(
@@ -170,28 +168,28 @@ def _refuse_beyond_codec(method: str, assignment: Assignment, request: Request) 
         )
 
 
-def _refuse_misfit_calibration(method: str, assignment: Assignment, accuracy: Accuracy) -> None:
+def _refuse_misfit_calibration(method: str, assignment: Assignment, request: Request) -> None:
     """Refuses a calibration that is missing, unused or of the wrong kind."""
     give = "Give calibration (--calibration): a file of text like the model's use, or 'builtin'."
-    given = accuracy.calibration
+    given = request.calibration
     if given is None:
-        if accuracy.activations:
+        if request.activations:
             raise RefusedError(f"Input scales are measured on data. {give}")
         if method == "gptq":
             raise RefusedError(f"GPTQ runs the model on data. {give}")
         if method == "search" and Capability.SEARCH_WITHOUT_DATA not in assignment.usual_format.codec.capabilities:
             raise RefusedError(f"Without data, a search gains nothing in {assignment.name}. {give}")
-    elif method == "nearest" and not accuracy.activations:
+    elif method == "nearest" and not request.activations:
         raise RefusedError("Method nearest has no use for a calibration. Leave out one of them.")
     if isinstance(given, Imatrix) and assignment.imatrix_keys is None:
         raise RefusedError(f"An imatrix serves only llama.cpp's types. For {assignment.name}, calibrate on text.")
     has_data = not isinstance(given, Calibrated | Imatrix | None)
-    if not has_data and (accuracy.samples is not None or accuracy.length is not None):
+    if not has_data and (request.samples is not None or request.length is not None):
         raise RefusedError("samples and length say how much of the data to use, and there is no data here.")
 
 
-def _gptq_work(model: Model, accuracy: Accuracy) -> "GptqWork":
-    data = accuracy.calibration
+def _gptq_work(model: Model, request: Request) -> "GptqWork":
+    data = request.calibration
     if isinstance(data, Calibrated):
         data = data.sequences
     if data is None or isinstance(data, Imatrix):
@@ -200,7 +198,7 @@ def _gptq_work(model: Model, accuracy: Accuracy) -> "GptqWork":
     from lazyckpt.inference.data import tokens_of
     from lazyckpt.inference.gptq.work import GptqWork
 
-    return GptqWork(dense, network, tokens_of(data, dense, network, accuracy.samples, accuracy.length))
+    return GptqWork(dense, network, tokens_of(data, dense, network, request.samples, request.length))
 
 
 def _with_input_scales(

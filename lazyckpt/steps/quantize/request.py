@@ -7,7 +7,6 @@ from typing import Any
 from lazyckpt.formats.importance import Imatrix, InputStatistics
 from lazyckpt.inference import Data
 from lazyckpt.model import Model
-from lazyckpt.steps.patterns import Patterns, as_list
 
 
 @dataclass(frozen=True)
@@ -21,36 +20,19 @@ class Calibrated:
 
 
 @dataclass(frozen=True)
-class Accuracy:
-    """The options that choose the quantization method and its calibration."""
+class Request:
+    """The arguments of one call of `quantize` or `fake_quantize`: the format, the weights, and the method."""
 
+    format: str
+    options: Mapping[str, Any]
+    """The format's own, such as `group_size`."""
+    include: list[str] | None
+    exclude: list[str] | None
     method: str | None
     calibration: Calibrated | Imatrix | Data | None
-    activations: bool
     samples: int | None
     length: int | None
-
-
-class Request:
-    """One call of `quantize` or `fake_quantize`."""
-
-    def __init__(
-        self,
-        format: str,
-        options: Mapping[str, Any],
-        include: Patterns,
-        exclude: Patterns,
-        accuracy: Accuracy,
-        *,
-        target: str | None = None,
-        fake: bool = False,
-    ) -> None:
-        self.format = format
-        self.options = options
-        """The format's own, such as `group_size`."""
-        self.include = as_list(include, "include")
-        self.exclude = as_list(exclude, "exclude")
-        self.accuracy = accuracy
-        self.target = target
-        self.fake = fake
-        """Whether the weights are decoded again, so that no loader has to read the format."""
+    activations: bool = False
+    target: str | None = None
+    fake: bool = False
+    """Whether the weights are decoded again, so that no loader has to read the format."""

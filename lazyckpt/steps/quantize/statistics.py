@@ -21,7 +21,7 @@ from lazyckpt.model import Codec, Conclusion, Model, key_of
 from lazyckpt.model.weights import Capability, Importance
 from lazyckpt.steps import calibrate
 from lazyckpt.steps.quantize.assignment import Assignment
-from lazyckpt.steps.quantize.request import Accuracy, Calibrated
+from lazyckpt.steps.quantize.request import Calibrated, Request
 
 _ALL_ALIKE: Importance = (None,)
 
@@ -125,16 +125,16 @@ class _ImatrixSource(StatisticsSource):
         return [f"{message}, so all inputs count alike there."]
 
 
-def statistics_source(model: Model, assignment: Assignment, accuracy: Accuracy) -> StatisticsSource:
+def statistics_source(model: Model, assignment: Assignment, request: Request) -> StatisticsSource:
     """The activation statistics for the user's `calibration`: none, an imatrix, a saved file, or text to run."""
-    given = accuracy.calibration
+    given = request.calibration
     if given is None:
         return StatisticsSource()
     if isinstance(given, Imatrix):
         return _ImatrixSource(model, given, assignment)
     if isinstance(given, Calibrated):
         return CalibrationSource(given, _moved_layers_hazards(model, given))
-    work = calibrate.calibration_work(model, given, accuracy.samples, accuracy.length)
+    work = calibrate.calibration_work(model, given, request.samples, request.length)
     return CalibrationSource(Calibrated(work.statistics, replace(model, sources=(work,), local_inputs=())))
 
 
