@@ -21,16 +21,10 @@ from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import read_object
 
 
-@dataclass(frozen=True)
-class Audit:
-    """The result of checking a saved checkpoint's files against their recorded checksums. True if none differs."""
+class Verification:
+    """The base of the dataclasses that `verify` and `verify_checksums` return. One is true when nothing failed."""
 
-    checked: Sequence[str]
     failures: Mapping[str, str]
-    size_only: Sequence[str]
-    """Files that were copied on the Hub without being read, and so have no checksum."""
-    unlisted: Sequence[str]
-    """Files in the folder that the manifest does not list."""
 
     @property
     def ok(self) -> bool:
@@ -39,8 +33,20 @@ class Audit:
     def __bool__(self) -> bool:
         return self.ok
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self: Any) -> dict[str, Any]:
         return {"ok": self.ok, **asdict(self)}
+
+
+@dataclass(frozen=True)
+class Audit(Verification):
+    """The result of checking a saved checkpoint's files against their recorded checksums. True if none differs."""
+
+    checked: Sequence[str]
+    failures: Mapping[str, str]
+    size_only: Sequence[str]
+    """Files that were copied on the Hub without being read, and so have no checksum."""
+    unlisted: Sequence[str]
+    """Files in the folder that the manifest does not list."""
 
     def __str__(self) -> str:
         lines = []

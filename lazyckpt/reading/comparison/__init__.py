@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt.engine.audit import Verification
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.options import DEFAULT_COSINE
@@ -38,7 +39,7 @@ class Metrics:
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison:
+class Comparison(Verification):
     """The result of `Checkpoint.verify`. It is true when nothing failed."""
 
     overall: Metrics
@@ -48,16 +49,6 @@ class Comparison:
     warnings: Sequence[str]
     identical: int = 0
     """How many of the tensors have equal values on both sides."""
-
-    @property
-    def ok(self) -> bool:
-        return not self.failures
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"ok": self.ok, **asdict(self)}
 
     def __str__(self) -> str:
         def row(label: str, metrics: Metrics) -> str:
