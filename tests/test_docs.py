@@ -16,7 +16,7 @@ import lazyckpt
 from benchmarks.measure import ROOT
 from lazyckpt import Checkpoint
 from lazyckpt.cli import main
-from lazyckpt.cli.arguments import build_parser
+from lazyckpt.cli.commands import build_parser
 from lazyckpt.cli.steps import STEPS
 from tests.containers.gguf.models import write_llama
 from tests.inference.support import TEXT, write_reader

@@ -10,7 +10,7 @@ import pytest
 import lazyckpt
 from lazyckpt import Checkpoint
 from lazyckpt.cli import main
-from lazyckpt.cli.arguments import build_parser
+from lazyckpt.cli.commands import build_parser
 from tests.release.digests import digest_checkpoint, digest_output
 from tests.release.inputs import write_inputs
 from tests.release.jobs import RELEASES

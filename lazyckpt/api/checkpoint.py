@@ -204,11 +204,11 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
 
         It gets a few rows at a time, and a function whose result depends on which rows come together is refused.
         """
-        return self._then(steps.map_rows.map_rows(self._model, function, include))
+        return self._then(steps.functions.map_rows(self._model, function, include))
 
     def apply(self, function: Callable[[str, Any], Any], *, include: Patterns) -> "Checkpoint":
         """Applies `function(name, tensor)` to whole torch tensors. It may change their shapes and dtypes."""
-        return self._then(steps.apply.apply(self._model, function, include))
+        return self._then(steps.functions.apply(self._model, function, include))
 
     def with_tensors(self, mapping: Mapping[str, Any]) -> "Checkpoint":
         """Adds or replaces tensors by name. They may be torch, NumPy or Dask arrays, or lazy tensors."""
@@ -219,7 +219,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
 
     def with_config(self, mapping: Mapping[str, Any]) -> "Checkpoint":
         """Adds or replaces settings of the config. A key may be dotted, as `text_config.rope_theta` is."""
-        return self._then(steps.configuring.with_config(self._model, mapping))
+        return self._then(steps.building.with_config(self._model, mapping))
 
     def keep_layers(self, indices: Iterable[int]) -> "Checkpoint":
         """Selects, reorders or repeats the language model's layers. Names and the config follow."""

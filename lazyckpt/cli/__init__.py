@@ -14,8 +14,7 @@ from collections.abc import Sequence
 
 import lazyckpt
 from lazyckpt import LazyCkptWarning, RefusedError
-from lazyckpt.cli.arguments import build_parser
-from lazyckpt.cli.commands import FAILED, INTERRUPTED, REFUSED, Command
+from lazyckpt.cli.commands import FAILED, INTERRUPTED, REFUSED, Command, build_parser
 from lazyckpt.cli.failures import discard_rest, explain_failure, guarded_output
 from lazyckpt.cli.printing import say
 

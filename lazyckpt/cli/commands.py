@@ -1,16 +1,17 @@
-"""The commands. A new one is a subclass of `Command`, listed in `COMMANDS`.
+"""The commands, and the parser that is built from them. A new one is a subclass of `Command`, listed in `COMMANDS`.
 
 They reach the library as `lazyckpt.Name` when they run, since that is what loads NumPy.
 """
 
+import argparse
 from abc import ABC, abstractmethod
 from argparse import ArgumentParser, Namespace
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, get_args
 
 import lazyckpt
+from lazyckpt import RunOptions, __version__
 from lazyckpt.cli.chain import add_step_flags
-from lazyckpt.cli.options import add_option_flags, given_options
 from lazyckpt.cli.printing import print_result, saying_what_happens
 from lazyckpt.cli.steps import AMOUNT_OF_DATA, DATA_HELP
 
@@ -18,6 +19,8 @@ DONE = 0
 FAILED = 1
 REFUSED = 2
 INTERRUPTED = 130
+# Every command has its own --token, and `main` decides whether the process is the command's.
+_WITHOUT_FLAG = ("token", "whole_process")
 
 
 class Command(ABC):
@@ -66,7 +69,7 @@ exit status: 0 done, 1 failed, 2 refused, 130 interrupted. Run the same command 
         )
         parser.add_argument("--dry-run", action="store_true", help="print the plan, and write nothing")
         add_step_flags(parser)
-        add_option_flags(parser, lazyckpt.SaveOptions)
+        _add_option_flags(parser, lazyckpt.SaveOptions)
 
     def run(self, arguments: Namespace) -> int:
         options = given_options(arguments, lazyckpt.SaveOptions)
@@ -136,7 +139,7 @@ class Verify(Command):
             metavar="X",
             help="also fail a tensor whose relative error is larger; 0 asks for equal values",
         )
-        add_option_flags(parser, lazyckpt.RunOptions)
+        _add_option_flags(parser, lazyckpt.RunOptions)
 
     def run(self, arguments: Namespace) -> int:
         options = given_options(arguments, lazyckpt.RunOptions)
@@ -213,7 +216,7 @@ def _add_data_flags(parser: ArgumentParser) -> None:
     for option in AMOUNT_OF_DATA:
         parser.add_argument(option.flag, type=option.convert, metavar=option.placeholder, help=option.summary)
     parser.add_argument("--device", default="auto", metavar="DEVICE", help="auto, cpu, cuda or cuda:1 (default: auto)")
-    add_option_flags(parser, lazyckpt.RunOptions)
+    _add_option_flags(parser, lazyckpt.RunOptions)
 
 
 def _source_options(arguments: Namespace) -> dict[str, Any]:
@@ -222,3 +225,68 @@ def _source_options(arguments: Namespace) -> dict[str, Any]:
 
 def _open_source(arguments: Namespace) -> "lazyckpt.Checkpoint":
     return lazyckpt.Checkpoint.open(arguments.source, like=arguments.like, **_source_options(arguments))
+
+
+def build_parser() -> argparse.ArgumentParser:
+    """Builds the argparse parser of `lazyckpt`. Its result holds the chosen `Command` as `command`."""
+    parser = argparse.ArgumentParser(
+        prog="lazyckpt",
+        description="Convert model checkpoints far larger than this machine.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"lazyckpt {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in COMMANDS:
+        subparser = subparsers.add_parser(
+            command.name,
+            prog=f"lazyckpt {command.name}",
+            usage=f"%(prog)s {command.usage}",
+            help=command.summary,
+            description=f"{command.summary[0].upper()}{command.summary[1:]}.",
+            epilog=command.epilog,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        subparser.set_defaults(command=command)
+        _add_shared_arguments(subparser)
+        command.add_arguments(subparser)
+    return parser
+
+
+def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments that every command has: the source, how to open it, and `--json`."""
+    parser.add_argument(
+        "source",
+        metavar="SRC",
+        help="a folder, a file, a URL, org/name or hf://org/name@revision/subfolder",
+    )
+    parser.add_argument("--revision", help="the branch, tag or commit of SRC on the Hub")
+    parser.add_argument("--subfolder", help="open this folder within SRC")
+    parser.add_argument("--like", metavar="BASE", help="give a training run this model's config, side files and names")
+    parser.add_argument("--token", help="a Hub token (default: HF_TOKEN, or the stored login)")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def _add_option_flags(parser: argparse.ArgumentParser, declared: type[RunOptions]) -> None:
+    """Adds a flag for each field of `SaveOptions` or `RunOptions`. One not given stays unset, so its default holds."""
+    group = parser.add_argument_group("options of the run", argument_default=argparse.SUPPRESS)
+    for name, annotation in declared.__annotations__.items():
+        if name in _WITHOUT_FLAG:
+            continue
+        flag = "--" + name.replace("_", "-")
+        value_type, option = get_args(annotation)
+        if option.repeatable:
+            group.add_argument(flag, action="append", metavar=option.placeholder, help=f"{option.summary}; repeatable")
+        elif option.placeholder:
+            convert = int if value_type == int | None else str
+            default = f" (default: {option.default})" if option.default else ""
+            group.add_argument(flag, type=convert, metavar=option.placeholder, help=option.summary + default)
+        elif option.default is False:
+            group.add_argument(flag, action="store_true", help=option.summary)
+        else:
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=option.summary)
+
+
+def given_options(arguments: argparse.Namespace, declared: type[RunOptions]) -> dict[str, Any]:
+    """The options of `SaveOptions` or `RunOptions` that were set on the command line, as keyword arguments."""
+    return {name: value for name, value in vars(arguments).items() if name in declared.__annotations__}

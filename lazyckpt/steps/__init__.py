@@ -6,21 +6,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from lazyckpt.steps import calibrate, dequantize, draft, extract, lora, merge, quantize
-    from lazyckpt.steps.edit import (
-        apply,
-        building,
-        configuring,
-        edits,
-        layers,
-        map_rows,
-        rename,
-        resize_vocab,
-        text_only,
-    )
+    from lazyckpt.steps.edit import building, edits, functions, layers, rename, resize_vocab, text_only
 
-_EDITS = ["apply", "building", "configuring", "edits", "layers", "map_rows", "rename", "resize_vocab", "text_only"]
-__all__ = ["calibrate", "dequantize", "draft", "extract", "lora", "merge", "quantize"]
-__all__ += ["apply", "building", "configuring", "edits", "layers", "map_rows", "rename", "resize_vocab", "text_only"]
+__all__ = ["building", "edits", "functions", "layers", "rename", "resize_vocab", "text_only"]
+_EDITS = tuple(__all__)
+__all__ += ["calibrate", "dequantize", "draft", "extract", "lora", "merge", "quantize"]
 
 
 def _import_on_first_use(name: str) -> ModuleType:

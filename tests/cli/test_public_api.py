@@ -10,8 +10,7 @@ import pytest
 import lazyckpt
 from benchmarks.measure import ROOT, checkout_environment
 from lazyckpt import Checkpoint
-from lazyckpt.cli.arguments import build_parser
-from lazyckpt.cli.options import given_options
+from lazyckpt.cli.commands import build_parser, given_options
 from lazyckpt.cli.steps import STEPS
 
 FILES = sorted((ROOT / "lazyckpt" / "cli").glob("*.py"))

@@ -21,8 +21,7 @@ from lazyckpt.graph.views import Unary
 from lazyckpt.hazards import refuse_hazards
 from lazyckpt.model import Model
 from lazyckpt.reading.filling.matching import Matching
-from lazyckpt.reading.filling.slots import slots_of
-from lazyckpt.reading.filling.unsaved import is_transformers_model, rebuild_unsaved_buffers, uncompiled
+from lazyckpt.reading.filling.slots import is_transformers_model, rebuild_unsaved_buffers, slots_of, uncompiled
 from lazyckpt.steps.dequantize import dequantize
 
 

@@ -15,8 +15,7 @@ from lazyckpt.graph.peek import same_values
 from lazyckpt.model import Component, Dense, Quantized
 from lazyckpt.namings import expert_stacks
 from lazyckpt.namings.loaded import LoadedNaming
-from lazyckpt.reading.filling.slots import ModuleSlot
-from lazyckpt.reading.filling.unsaved import is_transformers_model, uncompiled
+from lazyckpt.reading.filling.slots import ModuleSlot, is_transformers_model, uncompiled
 
 
 class Matching:

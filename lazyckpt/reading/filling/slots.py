@@ -1,4 +1,7 @@
-"""A module's parameters and saved buffers, as places to put values. One may be on the meta device, or a DTensor."""
+"""A torch module's parameters and buffers, as places to put values. One may be on the meta device, or a DTensor.
+
+Buffers that no checkpoint holds, such as RoPE's frequencies, have no values on the meta device, and are recomputed.
+"""
 
 import itertools
 import sys
@@ -6,11 +9,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from lazyckpt.architectures.names import without_wrappers
-from lazyckpt.errors import RefusedError
+from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.dtypes import DType, find_dtype
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.views import concatenate, cut
+
+_UNSET = -(2**31)
 
 
 class ModuleSlot:
@@ -85,7 +90,7 @@ class ModuleSlot:
         local = self._local.detach()
         if not local.is_meta:
             return local
-        device = self.tensor.device_mesh.device_type if self._is_distributed else real_device()
+        device = self.tensor.device_mesh.device_type if self._is_distributed else _real_device()
         return torch.empty(local.shape, dtype=local.dtype, device=device)
 
     def fill_from(self, target: Any) -> None:
@@ -104,7 +109,7 @@ class ModuleSlot:
         torch.utils.swap_tensors(tensor, target)  # type: ignore[no-untyped-call]
 
 
-def real_device() -> Any:
+def _real_device() -> Any:
     """Where a tensor goes that was on the meta device: torch's default device, unless that is meta too."""
     import torch
 
@@ -129,3 +134,55 @@ def slots_of(module: Any) -> dict[str, ModuleSlot]:
         slot.names.append(without_wrappers(name))
         slots[slot.names[-1]] = slot
     return slots
+
+
+def rebuild_unsaved_buffers(module: Any) -> list[str]:
+    """Has a transformers model recompute non-persistent buffers. Returns warnings of any left empty."""
+    import torch
+
+    saved = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
+    buffers = module.named_buffers(remove_duplicate=False)
+    empty = {name: buffer for name, buffer in buffers if buffer.is_meta and id(buffer) not in saved}
+    # Each is marked first, so that one which nothing computes is known, and is put back.
+    marked = [name for name, buffer in empty.items() if buffer.is_floating_point() or buffer.dtype is torch.int64]
+    for name in marked:
+        mark = torch.nan if empty[name].is_floating_point() else _UNSET
+        _set(module, name, torch.full_like(empty[name], mark, device=_real_device()))
+    for path, part, initialise in _inside_out("", module, None):
+        holds_one = any(name.startswith(path) for name in marked)
+        # Initialising a module would overwrite any parameter that has values.
+        if initialise and holds_one and all(parameter.is_meta for parameter in part.parameters()):
+            with torch.no_grad(), _real_device():
+                initialise(part)
+    for name in marked:
+        buffer = module.get_buffer(name)
+        if (buffer.isnan() if buffer.is_floating_point() else buffer == _UNSET).any():
+            _set(module, name, empty[name])
+
+    if left := some(name for name in empty if module.get_buffer(name).is_meta):
+        return [f"No checkpoint holds the buffer {left}, which is still on the meta device. Give it its values."]
+    return []
+
+
+def _set(module: Any, name: str, buffer: Any) -> None:
+    path, _, leaf = name.rpartition(".")
+    setattr(module.get_submodule(path), leaf, buffer)
+
+
+def _inside_out(path: str, module: Any, initialise: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Yields each torch submodule, children first, with its path and the `_init_weights` that applies to it."""
+    if is_transformers_model(module):
+        initialise = module._init_weights
+    for name, child in module.named_children():
+        yield from _inside_out(f"{path}{name}.", child, initialise)
+    yield path, module, initialise
+
+
+def uncompiled(module: Any) -> Any:
+    """The module itself, or the one that `torch.compile` wrapped."""
+    return getattr(module, "_orig_mod", module)
+
+
+def is_transformers_model(module: Any) -> bool:
+    """Whether a torch module is a transformers model, judged by its base classes."""
+    return any(kind.__module__ == "transformers.modeling_utils" for kind in type(module).__mro__)

@@ -1,4 +1,4 @@
-"""`from_tensors` and `with_tensors`: a model from the caller's own values."""
+"""`from_tensors`, `with_tensors` and `with_config`: puts the caller's own tensors and settings into a model."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt.architectures.settings_edits import setting_named, why_ignored, with_setting
 from lazyckpt.containers.checks import MAX_TENSORS, checked_name, refuse_broken_text
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.reading import as_stored
@@ -14,17 +15,22 @@ from lazyckpt.graph.dtypes import DENSE_FLOATS
 from lazyckpt.graph.evaluate import upstream
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import Stored
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Component, Dense, Model, Step, key_of
+from lazyckpt.model.text import GENERATION_CONFIG
 from lazyckpt.steps.token_rows import with_tokens_followed
-from lazyckpt.storage.jsonfile import read_object
+from lazyckpt.storage.jsonfile import json_source, read_object
 from lazyckpt.storage.local.reading import LocalFile
-from lazyckpt.storage.source import MemorySource
+from lazyckpt.storage.source import ByteSource, MemorySource
+
+# `generate` takes these from the generation config alone, if there is one.
+_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
 def from_tensors(tensors: Mapping[str, Node], config: Any) -> Model:
     _check_names(tensors, "from_tensors")
     if config is not None:
-        config = as_json_object(config.to_dict() if hasattr(config, "to_dict") else config, "from_tensors: the config")
+        config = _as_json_object(config.to_dict() if hasattr(config, "to_dict") else config, "from_tensors: the config")
     component = as_stored(tensors, config)
     notes = []
     # A module's state has a tied weight under both names. As in `save_pretrained`, only the embedding's is kept.
@@ -47,7 +53,7 @@ def with_tensors(model: Model, tensors: Mapping[str, Node]) -> Model:
     _check_names(tensors, "with_tensors")
     by_folder: dict[str, dict[str, Node]] = {}
     for key, node in tensors.items():
-        folder, name = located(model, key)
+        folder, name = _located(model, key)
         by_folder.setdefault(folder, {})[name] = node
 
     components = {}
@@ -94,23 +100,23 @@ def _with_tensors(component: Component, given: Mapping[str, Node]) -> Component:
         raise RefusedError(f"with_tensors: {both} is part of a weight that is also given whole. Give one of them.")
     if not parts and result.quantized:
         return result
-    return recognised_again(result, {**result.tensors, **parts})
+    return _recognised_again(result, {**result.tensors, **parts})
 
 
-def recognised_again(component: Component, tensors: Mapping[str, Node]) -> Component:
+def _recognised_again(component: Component, tensors: Mapping[str, Node]) -> Component:
     """Detects anew which of a model's tensors form quantized weights, as saving and reopening it would."""
     files = component.weight_files if tensors is component.tensors else {}
     holdings = as_stored(tensors, component.config, component.config_name).holdings
     return replace(component, holdings=holdings, weight_files=files)
 
 
-def located(model: Model, key: str) -> tuple[str, str]:
+def _located(model: Model, key: str) -> tuple[str, str]:
     """Splits a tensor's full name into its subfolder and the rest: `unet/conv.weight` gives `unet`, `conv.weight`."""
     folder = max((folder for folder in model.components if key.startswith(key_of(folder, ""))), key=len)
     return folder, key.removeprefix(key_of(folder, ""))
 
 
-def as_json_object(settings: object, what: str) -> dict[str, Any]:
+def _as_json_object(settings: object, what: str) -> dict[str, Any]:
     """A copy of a mapping as it would be read back from JSON. Refuses what JSON cannot hold."""
     if not isinstance(settings, Mapping):
         raise RefusedError(f"{what}: expected a mapping from keys to values, found {settings!r:.200}.")
@@ -144,3 +150,57 @@ def _reading(model: Model, nodes: Iterable[Node]) -> Model:
     files = [source for source in found if not isinstance(source, MemorySource) and source not in model.sources]
     paths = [source.path.resolve() for source in files if isinstance(source, LocalFile)]
     return replace(model, sources=(*model.sources, *files), local_inputs=(*model.local_inputs, *paths))
+
+
+def with_config(model: Model, settings: Any) -> Model:
+    """Changes settings of a model's config, in each place where a loader looks for them."""
+    settings = _as_json_object(settings, "with_config")
+    components = dict(model.components)
+    files = dict(model.files)
+    notes = []
+    for key, value in settings.items():
+        folder, dotted = _located(model, key)
+        if "" in dotted.split("."):
+            raise RefusedError(f"with_config: expected a key such as text_config.rope_theta, found {key!r}.")
+        if components[folder].config and components[folder].modules.stated(dotted) is None:
+            notes.append(f"The config had no {key}.")
+        components[folder] = _with_setting(components[folder], dotted, value)
+        files |= _generation_config_following(files, folder, dotted.rpartition(".")[2], value)
+
+    hazards = []
+    settled = set()
+    for key, value in settings.items():
+        folder, dotted = _located(model, key)
+        before, after = (each[folder].config or {} for each in (model.components, components))
+        settled.add(key_of(folder, setting_named(after, dotted)))
+        if components[folder].config_name == "config.json" and (why := why_ignored(before, after, dotted, value)):
+            hazards.append(Hazard(Risk.IGNORED_SETTING, f"with_config: transformers will ignore {key}, since {why}."))
+    step = Step("with_config", {"settings": settings}, notes=tuple(notes), hazards=tuple(hazards))
+    unsettled = [hazard for hazard in model.hazards if hazard.setting not in settled]
+    # No weight changes, so the side files that describe them stay as they are.
+    return replace(
+        model, components=components, files=files, steps=(*model.steps, step), hazards=(*unsettled, *hazards)
+    )
+
+
+def _with_setting(before: Component, dotted_key: str, value: Any) -> Component:
+    after = before.with_config(with_setting(before.config or {}, dotted_key, value))
+    if _quantization_entries(after) != _quantization_entries(before):
+        raise RefusedError("with_config: the quantization_config follows the weights. Use quantize or dequantize.")
+    return _recognised_again(after, after.tensors) if dotted_key.endswith("model_type") else after
+
+
+def _quantization_entries(component: Component) -> tuple[object, object]:
+    """The `quantization_config` entries of a model's config, to compare before and after a user's edit of it."""
+    entry = component.quantization_config
+    return entry, entry and component.setting("quantization_config")
+
+
+def _generation_config_following(
+    files: Mapping[str, ByteSource], folder: str, key: str, value: Any
+) -> dict[str, ByteSource]:
+    """Repeats a config edit of `eos_token_id` or the like in generation_config.json. Empty for any other key."""
+    path = key_of(folder, GENERATION_CONFIG)
+    if key not in _TOKEN_KEYS or path not in files:
+        return {}
+    return {path: json_source(read_object(files[path]) | {key: value}, GENERATION_CONFIG)}

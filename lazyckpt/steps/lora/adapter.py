@@ -7,14 +7,14 @@ https://huggingface.co/docs/peft/developer_guides/checkpoint
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.dtypes import BYTE_FLOATS, DENSE_FLOATS
 from lazyckpt.graph.node import Node
-from lazyckpt.steps.lora.mlx_keys import as_in_peft
+from lazyckpt.graph.views import transpose
 
 NOT_GATHERED = "Weights that were trained with DeepSpeed ZeRO-3 or FSDP must be gathered before they are saved."
 
@@ -52,6 +52,7 @@ _KOHYA_SCOPES = {
 }
 _KOHYA = re.compile(rf"lora_({'|'.join(_KOHYA_SCOPES)})_([^.]+)")
 _SCOPE = re.compile(r"(unet|transformer(?:_2)?|text_encoder(?:_\d)?|diffusion_model)\.(.+)")
+_MLX_LETTERS = {"lora_a": "A", "lora_b": "B"}
 
 
 class Address(NamedTuple):
@@ -193,7 +194,7 @@ def _sort(tensors: Mapping[str, Node], *, scoped: bool) -> Adapter:
     adapter = Adapter()
     modules: dict[tuple[Address, int], dict[str, AdapterTensor]] = {}
     for key, node in tensors.items():
-        spelled, node = as_in_peft(key, node, tensors)
+        spelled, node = _as_in_peft(key, node, tensors)
         tensor = AdapterTensor(key, node)
         match = _KEY.fullmatch(_without_processor(spelled))
         if match is None:
@@ -288,3 +289,23 @@ def _factors(module: Address, depth: int, roles: dict[str, AdapterTensor]) -> Fa
     if alpha and math.prod(alpha.node.shape) != 1:
         raise RefusedError(f"{alpha.key}: expected one number, found shape {list(alpha.node.shape)}.")
     return Factors(module, depth, down, up, embedding, **roles)
+
+
+def _as_in_peft(key: str, node: Node, keys: Container[str]) -> tuple[str, Node]:
+    """Converts one tensor of an mlx-lm adapter to PEFT's name and orientation. Any other is returned as it is.
+
+    Its `lora_a` and `lora_b` are the transposes of PEFT's, and `m` holds DoRA's magnitudes:
+    https://github.com/ml-explore/mlx-lm/blob/main/mlx_lm/tuner/lora.py
+    """
+    module, _, leaf = key.rpartition(".")
+    is_embedding = "embed" in module.rpartition(".")[2]
+    if leaf == "m" and f"{module}.lora_a" in keys:
+        if is_embedding:
+            raise RefusedError(f"{key}: mlx-lm's DoRA of an embedding is not supported. Fuse it with mlx_lm.fuse.")
+        return f"{module}.lora_magnitude_vector", node
+    if leaf not in _MLX_LETTERS:
+        return key, node
+    letter = _MLX_LETTERS[leaf]
+    if len(node.shape) != 2:  # A stack, with one matrix for each expert, is not transposed.
+        return f"{module.replace('.switch_mlp.', '.experts.')}.lora_{letter}.weight", node
+    return f"{module}.lora_embedding_{letter}" if is_embedding else f"{module}.lora_{letter}.weight", transpose(node)

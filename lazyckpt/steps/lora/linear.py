@@ -3,12 +3,15 @@
 The update is `(B @ A) * scale`, as in LoRA (https://arxiv.org/abs/2106.09685). Its orientation
 for each kind of layer is that of PEFT's `get_delta_weight`:
 https://github.com/huggingface/peft/blob/main/src/peft/tuners/lora/layer.py
+Its `fan_in_fan_out` flag does not settle which weights are Conv1D, since PEFT corrects the flag layer by layer.
 """
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
+from lazyckpt.architectures import Role
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import DENSE_FLOATS, FLOAT32, DType
@@ -18,6 +21,7 @@ from lazyckpt.graph.stored import constant
 from lazyckpt.graph.views import concatenate, cut, reshape
 from lazyckpt.steps.lora.adapter import AdapterTensor, Factors, cause_of_misfit
 from lazyckpt.steps.lora.nodes import Delta, Rounding, merged, merged_with_magnitudes
+from lazyckpt.steps.lora.working_copy import WorkingCopy
 
 
 def as_matrix(node: Node) -> Node:
@@ -132,3 +136,40 @@ def _one_for_each_output(tensor: AdapterTensor, outputs: int) -> Node:
             f"{tensor.key}: expected one value for each of {outputs} outputs, found shape {list(shape)}."
         )
     return reshape(tensor.node, (outputs,))
+
+
+def shapes_show_conv1d(working: WorkingCopy, placed: Iterable[tuple[str, Factors]]) -> bool | None:
+    """Whether a model stores weights as `[in, out]` (GPT-2's `Conv1D`), judged by how LoRA factors fit them.
+
+    None if all the adapted weights are square, or if they disagree.
+    """
+    orientations = set()
+    for name, factors in placed:
+        if factors.embedding or working.role(name) is Role.HEAD:
+            continue
+        shape = working.shape(name)
+        fits_transposed = fits(factors, shape, transposed=True)
+        if fits_transposed != fits(factors, shape, transposed=False):
+            orientations.add(fits_transposed)
+    if len(orientations) == 1:
+        return orientations.pop()
+    return None
+
+
+def is_conv1d(working: WorkingCopy, name: str, factors: Factors, *, has_conv1d: bool | None) -> bool:
+    """Whether a weight that LoRA adapts is a `Conv1D`, stored as `[in, out]`. Refuses a square one that may be either.
+
+    `has_conv1d` says whether the model has such layers at all, and is None if that is unknown.
+    """
+    shape = working.shape(name)
+    role = working.role(name)
+    if role is Role.CONV1D:
+        return True
+    if has_conv1d is False or role is Role.HEAD or not fits(factors, shape, transposed=True):
+        return False
+    if has_conv1d is None and fits(factors, shape, transposed=False):
+        raise RefusedError(
+            f"The adapter's config sets fan_in_fan_out, but nothing shows whether the square {name} is stored "
+            "transposed. If it belongs to a plain linear layer, set that flag to false."
+        )
+    return True

@@ -8,11 +8,10 @@ from lazyckpt.architectures.experts import EXPERT, PROJECTIONS
 from lazyckpt.architectures.names import holds_experts, module_of
 from lazyckpt.errors import RefusedError
 from lazyckpt.model import key_of
-from lazyckpt.steps.lora import conv1d, expert_factors, linear
+from lazyckpt.steps.lora import expert_factors, linear
 from lazyckpt.steps.lora.adapter import Adapter, AdapterTensor, Address, Factors
 from lazyckpt.steps.lora.experts import expert_number, find_experts
-from lazyckpt.steps.lora.loaded_names import LoadedNames
-from lazyckpt.steps.lora.names import NameResolver
+from lazyckpt.steps.lora.names import LoadedNames, NameResolver
 from lazyckpt.steps.lora.settings import AdapterSettings
 from lazyckpt.steps.lora.tying import Vocabulary
 from lazyckpt.steps.lora.views import viewing
@@ -206,7 +205,7 @@ class Overlay:
             self._claim(name, factors)
         has_conv1d: bool | None = False
         if self._config and self._config.fan_in_fan_out:
-            has_conv1d = conv1d.shown_by_shapes(self._working, originals)
+            has_conv1d = linear.shapes_show_conv1d(self._working, originals)
         for name, factors in originals:
             self._merge_module(name, factors, has_conv1d=has_conv1d)
 
@@ -221,7 +220,7 @@ class Overlay:
         scale = self._settings.scale(factors, linear.rank_of(factors), parameter)
         transposed = factors.embedding
         if not transposed and not parameter:
-            transposed = conv1d.is_conv1d(working, name, factors, has_conv1d=has_conv1d)
+            transposed = linear.is_conv1d(working, name, factors, has_conv1d=has_conv1d)
         node = linear.merge_factors(working.value(name), factors, scale, working.rounding(name), transposed=transposed)
         for reached in self._spread(name, shared=self._keeps_tying, with_own_change=self.target.merged):
             working.set(reached, node, _MERGED)
