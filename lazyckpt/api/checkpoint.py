@@ -115,7 +115,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         resolved = self._calibration(calibration)
         patterns = as_list(include, "include"), as_list(exclude, "exclude")
         request = steps.quantize.Request(
-            format, options, *patterns, method, resolved, samples, length, activations, target
+            format, options, *patterns, method, resolved, samples, length, activations=activations, target=target
         )
         return self._then_rounded(steps.quantize.quantize(self._model, request))
 

@@ -28,8 +28,13 @@ from lazyckpt.storage.identity import digest_of
 
 @dataclass
 class _MergeResult:
-    """The outcome of a LoRA merge: the changed components, and what the plan and the report say of them."""
+    """Merges a LoRA adapter into a model's weights when it is made, and holds the new weights and what to report."""
 
+    model: Model
+    settings: AdapterSettings
+    wanted: DType | None
+    working_copy: Callable[[Component], WorkingCopy]
+    adapter: Adapter
     components: dict[str, Component] = field(default_factory=dict)
     actions: dict[str, str] = field(default_factory=dict)
     """What was done to each tensor of the base."""
@@ -43,6 +48,117 @@ class _MergeResult:
     """What is yet to be added to the root component."""
     dtypes: set[DType] = field(default_factory=set)
     """What the merged weights that stay dense are rounded to."""
+
+    def __post_init__(self) -> None:
+        """Merges a LoRA adapter, except for any classifier head, into copies of the model's weights."""
+        adapter = self.adapter
+        self.fates |= adapter.unused
+        self.task_head = find_task_head(self.model.root, adapter, self.settings.config(""))
+        if self.task_head:
+            adapter = self.task_head.taken_from(adapter)
+        targets = self._apply(adapter)
+        adapted = (target.working.original(name) for target in targets.values() for name in target.merged)
+        self.hazards += wrong_base(self.settings.trained_on, self.model.origin.get("repo", ""), adapted)
+        for folder, component in self.model.components.items():
+            if folder in targets:
+                self._finish(targets[folder])
+            elif self.wanted and component.tensors:
+                self._finish(MergeTarget(folder, self.working_copy(component)))
+        if self.resized:
+            self._report_stale_drafts()
+        if ROOT in targets and targets[ROOT].vocabulary.changed and _has_draft_head(self.model):
+            cause = "The draft head keeps the earlier embedding and output head."
+            self.hazards.append(Hazard(Risk.DRAFT_MISMATCH, cause, "Add it after lora_merge, or drop it before."))
+
+    def _apply(self, adapter: Adapter) -> dict[str, MergeTarget]:
+        """Merges a LoRA adapter into the model, or each model of a diffusion pipeline. Returns those, by folder."""
+        targets: dict[str, MergeTarget] = {}
+        for scope, part in adapter.by_scope().items():
+            folders = _candidate_folders(self.model, scope)
+            for folder in folders:
+                if folder not in targets:
+                    targets[folder] = MergeTarget(folder, self.working_copy(self.model.components[folder]))
+            overlays = [Overlay(targets[folder], scope, part, self.settings) for folder in folders]
+            overlay = _only_fit(overlays, part)
+            overlay.apply()
+            self.fates |= overlay.fates
+            if note := overlay.names.note:
+                self.notes.append(note)
+        return targets
+
+    def _finish(self, target: MergeTarget) -> None:
+        """Rounds or requantizes one model's weights after the LoRA merge, and records the result."""
+        folder = target.folder
+        working = target.working
+        component, notes, resized = target.vocabulary.settle()
+        actions = {name: ", then ".join(steps) for name, steps in working.actions.items()}
+        changed = {name: working.result(name) for name in working.changed}
+        dense = []
+        for name, node in working.dense.items():
+            rounded = updated(changed[name], node) if name in changed else working.result(name)
+            dense.append(Dense(name, rounded))
+            if name not in changed and rounded is not node:
+                actions[name] = f"cast to {self.wanted}"
+
+        decoded = {name: node for name, node in changed.items() if name in working.quantized}
+        encoded = list(working.requantizer.encode(decoded, working.findings_key, working.draws))
+        for weight in encoded:
+            action = actions.pop(weight.name, "decoded, since it shares a scale with a merged weight")
+            actions |= dict.fromkeys(weight.stored_names(), f"{action}, and encoded as {weight.format.name} again")
+
+        component = component.replacing([*dense, *encoded])
+        if self.wanted:
+            component = component.with_declared_dtype(self.wanted)
+        if encoded or any(node.dtype in SHORT_FLOATS for node in changed.values()):
+            component = working.draws.recorded_in(component)
+        self.components[folder] = component
+        self.actions |= {key_of(folder, name): action for name, action in actions.items()}
+        self.dtypes |= {node.dtype for name, node in changed.items() if name not in decoded}
+        self.notes += notes
+        self.resized |= resized and folder == ROOT
+
+    def _report_stale_drafts(self) -> None:
+        """Records a hazard for draft-head weights that kept their size when the adapter resized the vocabulary."""
+        old_size = self.model.root.setting("vocab_size")
+        draft_weights = self.components[ROOT].draft_weights()
+        if stale := [weight.name for weight in draft_weights if weight.shape[0] == old_size]:
+            cause = f"The vocabulary was resized, but not in {some(stale)}."
+            self.hazards.append(
+                Hazard(Risk.DRAFT_MISMATCH, cause, "Drop that head before lora_merge, or train it again.")
+            )
+
+    def add_task_head(self, head: TaskHead, folder: AdapterFolder) -> None:
+        before = self.components[ROOT]
+        after = head.added_to(before, self.wanted or before.main_dtype() or before.own_dtype(), folder.model_config())
+        self.components[ROOT] = after
+        for name in head.displaced(before):
+            action = (
+                "replaced by the adapter's" if name in after.weights else f"dropped, as {head.model_class} lacks it"
+            )
+            self.actions |= dict.fromkeys(before.weights[name].tensors(), action)
+        self.fates |= {tensor.key: f"added as {address.path}" for address, tensor in head.tensors.items()}
+        self.notes.append(f"The adapter brings a task head, which makes the model a {head.model_class}.")
+        if head.is_guessed:
+            cause = f"The adapter names no task_type, and its head fits other classes than {head.model_class} too."
+            self.hazards.append(Hazard(Risk.CONFIG_MISMATCH, cause, "Set task_type in its config."))
+        if missing := head.missing_from(after):
+            cause = (
+                f"{head.model_class} also has {some(missing)}, which neither the base nor the adapter holds. Loaders "
+                "fill in random weights, and training saw others."
+            )
+            self.hazards.append(Hazard(Risk.WRONG_BASE, cause, "Add it to modules_to_save, and train again."))
+
+    def report_unscaled(self) -> None:
+        """Objects to a LoRA `strength` if the adapter also replaces whole weights, which it cannot scale."""
+        magnitudes = [factors.magnitudes for factors in self.adapter.factors if factors.magnitudes]
+        if whole := [*self.adapter.replacements.values(), *self.adapter.token_rows.values(), *magnitudes]:
+            keys = some(tensor.key for tensor in whole)
+            cause = f"strength scales only the factors' product. These would apply in full: {keys}."
+            remedy = (
+                "To weaken all of the adapter, merge it in full, and then call merge (--merge) with the base and "
+                "weights."
+            )
+            self.hazards.append(Hazard(Risk.PARTIAL_STRENGTH, cause, remedy))
 
 
 def lora_merge(
@@ -71,13 +187,13 @@ def lora_merge(
     adapter_digest = digest_of([json.dumps(recipe), *(str(path.resolve()) for path in source.local_inputs)])
     findings_key = f"lora_merge {len(model.steps)} {adapter_digest}"
     working_copy = partial(WorkingCopy, dtype=wanted, findings_key=findings_key, stochastic=stochastic)
-    merge = partial(_merge_weights, model, settings, wanted, working_copy)
+    merge = partial(_MergeResult, model, settings, wanted, working_copy)
     adapter = _with_further_weights(adapter, folder.further_weights(scoped=scoped), folder, merge)
     result = merge(adapter)
     if result.task_head:
-        _add_task_head(result.task_head, wanted, folder, result)
+        result.add_task_head(result.task_head, folder)
     if settings.strength != 1:
-        _report_unscaled(adapter, result)
+        result.report_unscaled()
 
     # Beside a file of another layout, a tokenizer may be any model's.
     owns_folder = len(source.listing) > 1 or settings.files or result.resized
@@ -132,57 +248,6 @@ def _with_further_weights(
     return adapter
 
 
-def _merge_weights(
-    model: Model,
-    settings: AdapterSettings,
-    wanted: DType | None,
-    working_copy: Callable[[Component], WorkingCopy],
-    adapter: Adapter,
-) -> _MergeResult:
-    """Merges an adapter, except for a task head, into copies of the model's components."""
-    result = _MergeResult(fates=dict(adapter.unused))
-    result.task_head = find_task_head(model.root, adapter, settings.config(""))
-    if result.task_head:
-        adapter = result.task_head.taken_from(adapter)
-    targets = _apply_adapter(model, adapter, settings, working_copy, result)
-    adapted = (target.working.original(name) for target in targets.values() for name in target.merged)
-    result.hazards += wrong_base(settings.trained_on, model.origin.get("repo", ""), adapted)
-    for folder, component in model.components.items():
-        if folder in targets:
-            _finish(targets[folder], wanted, result)
-        elif wanted and component.tensors:
-            _finish(MergeTarget(folder, working_copy(component)), wanted, result)
-    if result.resized:
-        _report_stale_drafts(model, result)
-    if ROOT in targets and targets[ROOT].vocabulary.changed and _has_draft_head(model):
-        cause = "The draft head keeps the earlier embedding and output head."
-        result.hazards.append(Hazard(Risk.DRAFT_MISMATCH, cause, "Add it after lora_merge, or drop it before."))
-    return result
-
-
-def _apply_adapter(
-    model: Model,
-    adapter: Adapter,
-    settings: AdapterSettings,
-    working_copy: Callable[[Component], WorkingCopy],
-    result: _MergeResult,
-) -> dict[str, MergeTarget]:
-    """Merges a LoRA adapter into the model, or into each model of a diffusion pipeline. Returns those, by folder."""
-    targets: dict[str, MergeTarget] = {}
-    for scope, part in adapter.by_scope().items():
-        folders = _candidate_folders(model, scope)
-        for folder in folders:
-            if folder not in targets:
-                targets[folder] = MergeTarget(folder, working_copy(model.components[folder]))
-        overlays = [Overlay(targets[folder], scope, part, settings) for folder in folders]
-        overlay = _only_fit(overlays, part)
-        overlay.apply()
-        result.fates |= overlay.fates
-        if note := overlay.names.note:
-            result.notes.append(note)
-    return targets
-
-
 def _folders_with_tensors(model: Model) -> list[str]:
     return [folder for folder, component in model.components.items() if component.tensors]
 
@@ -228,70 +293,6 @@ def _only_fit(overlays: list[Overlay], adapter: Adapter) -> Overlay:
     raise RefusedError(f"The base has no place for the adapter's {some(keys)}.{best.names.hint(first)} {advice}")
 
 
-def _finish(target: MergeTarget, wanted: DType | None, result: _MergeResult) -> None:
-    """Rounds or requantizes one component's merged weights, and adds the new component to `result`."""
-    folder = target.folder
-    working = target.working
-    component, notes, resized = target.vocabulary.settle()
-    actions = {name: ", then ".join(steps) for name, steps in working.actions.items()}
-    changed = {name: working.result(name) for name in working.changed}
-    dense = []
-    for name, node in working.dense.items():
-        rounded = updated(changed[name], node) if name in changed else working.result(name)
-        dense.append(Dense(name, rounded))
-        if name not in changed and rounded is not node:
-            actions[name] = f"cast to {wanted}"
-
-    decoded = {name: node for name, node in changed.items() if name in working.quantized}
-    encoded = list(working.requantizer.encode(decoded, working.findings_key, working.draws))
-    for weight in encoded:
-        action = actions.pop(weight.name, "decoded, since it shares a scale with a merged weight")
-        actions |= dict.fromkeys(weight.stored_names(), f"{action}, and encoded as {weight.format.name} again")
-
-    component = component.replacing([*dense, *encoded])
-    if wanted:
-        component = component.with_declared_dtype(wanted)
-    if encoded or any(node.dtype in SHORT_FLOATS for node in changed.values()):
-        component = working.draws.recorded_in(component)
-    result.components[folder] = component
-    result.actions |= {key_of(folder, name): action for name, action in actions.items()}
-    result.dtypes |= {node.dtype for name, node in changed.items() if name not in decoded}
-    result.notes += notes
-    result.resized |= resized and folder == ROOT
-
-
-def _add_task_head(head: TaskHead, wanted: DType | None, folder: AdapterFolder, result: _MergeResult) -> None:
-    before = result.components[ROOT]
-    after = head.added_to(before, wanted or before.main_dtype() or before.own_dtype(), folder.model_config())
-    result.components[ROOT] = after
-    for name in head.displaced(before):
-        action = "replaced by the adapter's" if name in after.weights else f"dropped, as {head.model_class} lacks it"
-        result.actions |= dict.fromkeys(before.weights[name].tensors(), action)
-    result.fates |= {tensor.key: f"added as {address.path}" for address, tensor in head.tensors.items()}
-    result.notes.append(f"The adapter brings a task head, which makes the model a {head.model_class}.")
-    if head.is_guessed:
-        cause = f"The adapter names no task_type, and its head fits other classes than {head.model_class} too."
-        result.hazards.append(Hazard(Risk.CONFIG_MISMATCH, cause, "Set task_type in its config."))
-    if missing := head.missing_from(after):
-        cause = (
-            f"{head.model_class} also has {some(missing)}, which neither the base nor the adapter holds. Loaders fill "
-            "in random weights, and training saw others."
-        )
-        result.hazards.append(Hazard(Risk.WRONG_BASE, cause, "Add it to modules_to_save, and train again."))
-
-
-def _report_unscaled(adapter: Adapter, result: _MergeResult) -> None:
-    """Objects to a LoRA `strength` other than 1 if the adapter also replaces whole weights, which cannot be scaled."""
-    magnitudes = [factors.magnitudes for factors in adapter.factors if factors.magnitudes]
-    if whole := [*adapter.replacements.values(), *adapter.token_rows.values(), *magnitudes]:
-        keys = some(tensor.key for tensor in whole)
-        cause = f"strength scales only the factors' product. These would apply in full: {keys}."
-        remedy = (
-            "To weaken all of the adapter, merge it in full, and then call merge (--merge) with the base and weights."
-        )
-        result.hazards.append(Hazard(Risk.PARTIAL_STRENGTH, cause, remedy))
-
-
 def _recipe(source: Model, settings: AdapterSettings, wanted: DType | None, *, stochastic: bool) -> dict[str, Any]:
     """The options of `lora_merge` to record in the output's metadata. Those at their defaults may be left out."""
     recipe: dict[str, Any] = {"adapter": dict(source.origin), "scaling": settings.scaling}
@@ -305,17 +306,6 @@ def _recipe(source: Model, settings: AdapterSettings, wanted: DType | None, *, s
     if source.steps:
         recipe["adapter_steps"] = [{"step": step.name, **step.options} for step in source.steps]
     return recipe
-
-
-def _report_stale_drafts(model: Model, result: _MergeResult) -> None:
-    """Records a hazard for draft-head weights that kept their size when the adapter resized the vocabulary."""
-    old_size = model.root.setting("vocab_size")
-    draft_weights = result.components[ROOT].draft_weights()
-    if stale := [weight.name for weight in draft_weights if weight.shape[0] == old_size]:
-        cause = f"The vocabulary was resized, but not in {some(stale)}."
-        result.hazards.append(
-            Hazard(Risk.DRAFT_MISMATCH, cause, "Drop that head before lora_merge, or train it again.")
-        )
 
 
 def _has_draft_head(model: Model) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from lazyckpt.containers import read_model
 from lazyckpt.containers.folder_model import MANIFEST, is_in_copy_folder
+from lazyckpt.containers.members import MemberFolder
 from lazyckpt.containers.weight_sets import (
     ADAPTER_STEM,
     MLX_ADAPTER,
@@ -19,7 +20,6 @@ from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import Config, Model
 from lazyckpt.model.text import USUAL_FILES, is_text_file
 from lazyckpt.steps.lora.adapter import Adapter, read_replacements
-from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import read_object
 from lazyckpt.storage.source import ByteSource
 
@@ -27,17 +27,6 @@ _WEIGHTS = (".safetensors", *TORCH_EXTENSIONS)
 _UNREAD_WEIGHTS = (".npy", ".npz", ".pkl", ".pickle", ".h5", ".msgpack")
 _WHOLE_MODEL = re.compile(r"pytorch_model_fsdp\b.*")
 _MOST_FILES_TRIED = 16
-
-
-class _OneFile(Folder):
-    def __init__(self, name: str, source: ByteSource) -> None:
-        self._source = source
-        self.label = source.label
-        self.origin = {}
-        self.names = [name]
-
-    def file(self, name: str) -> ByteSource:
-        return self._source
 
 
 class AdapterFolder:
@@ -100,7 +89,8 @@ class AdapterFolder:
             raise RefusedError(f"There are more than {_MOST_FILES_TRIED} such files.")
         file = self._take(path)
         assert file is not None
-        return read_replacements(read_model(_OneFile(path, file), path).root.tensors, path, scoped=scoped)
+        model = read_model(MemberFolder(file.label, {}, {path: file}), path)
+        return read_replacements(model.root.tensors, path, scoped=scoped)
 
     def leave_out_weights(self, path: str, reason: str) -> None:
         self.fates[path] = "left out, though it may hold trained weights"
