@@ -53,8 +53,18 @@ def value_in(config: Any, key: str) -> Any:
 
 
 @cache
-def _model_source(folder: Path) -> str:
+def _source_in(folder: Path) -> str:
     return "\n".join(path.read_text() for path in sorted(folder.glob("modeling_*.py")))
+
+
+def _model_source(config_class: type) -> str:
+    """The code that runs a config. A type without code of its own, such as exaone, runs on another's."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING
+
+    own = _source_in(Path(inspect.getfile(config_class)).parent)
+    mappings = () if own else (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING)
+    borrowed = next((mapping[config_class] for mapping in mappings if config_class in mapping), None)
+    return _source_in(Path(inspect.getfile(borrowed)).parent) if borrowed else own
 
 
 def _literals(pattern: re.Pattern[str], source: str) -> dict[str, Any]:
@@ -158,7 +168,7 @@ def _line(config_class: Any) -> Line | None:
     if built(config_class, {}) is None:
         return None
     own_source = inspect.getsource(config_class)
-    model_source = _model_source(Path(inspect.getfile(config_class)).parent)
+    model_source = _model_source(config_class)
     declared = _declared(config_class)
     pairs = ((alias, key) for alias, key in config_class.attribute_map.items() if alias != key)
     aliases = dict((key, alias) if alias in declared and key not in declared else (alias, key) for alias, key in pairs)

@@ -26,8 +26,15 @@ OLDER_ROPES = [{}, {"rope_theta": 5e4}, {"rope_scaling": {"rope_type": "linear",
 
 def test_the_table_is_what_the_installed_transformers_gives():
     table = json.loads(SETTINGS_TABLE.read_text())
-    fresh = generated(["llama", "qwen2", "gemma3", "gpt2"])
+    fresh = generated(["llama", "qwen2", "gemma3", "gpt2", "exaone"])
     assert plain(fresh) == {name: table[name] for name in fresh}
+
+
+@pytest.mark.parametrize("model_type", ["exaone", "internlm3", "iquestcoder", "sarvam_mla", "sarvam_moe", "param2moe"])
+def test_a_type_that_runs_on_the_code_of_another_has_that_ones_settings(model_type):
+    usual = ModelSettings({"model_type": model_type})
+    changed = ModelSettings({"model_type": model_type, "rms_norm_eps": 0.1, "hidden_act": "relu"})
+    assert {difference.key for difference in usual.differences(changed)} == {"rms_norm_eps", "hidden_act"}
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
