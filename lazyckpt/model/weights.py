@@ -169,7 +169,7 @@ class Codec(ABC):
 
 @dataclass(frozen=True)
 class Change:
-    """A component before and after a step changed its weights, from which the new quantization config is derived."""
+    """A model's weights before and after a step such as `quantize`, from which its quantization config is updated."""
 
     before: "Component"
     after: "Component"

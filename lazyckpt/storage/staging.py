@@ -43,8 +43,8 @@ class Staging:
     def begin(self, *, with_ranges: bool = True, nondeterministic_inputs: Sequence[str] = ()) -> None:
         """Locks the destination, and keeps whatever an interrupted run of the same job wrote there that is intact.
 
-        Without `with_ranges`, partly written files start again. `nondeterministic_inputs` names computed inputs, such
-        as a calibration, that may differ between runs: with any, the kept output is recomputed and compared first.
+        `with_ranges` also keeps the finished parts of partly written files. `nondeterministic_inputs` names inputs that
+        may differ between runs, such as a calibration: all that is kept must then be computed again to the same CRC32.
         """
         store = self._store
         contents = self._contents

@@ -41,7 +41,7 @@ class _Quantizer(ABC):
     def swaps(self, module: str) -> bool: ...
 
     def tells_apart(self, module: str) -> bool:
-        """Whether the quantization config may treat this module differently from layer to layer."""
+        """Whether this quantization config may give a kind of module, such as `q_proj`, other settings by layer."""
         kind = kind_of(module)
         return self._has_numbered_pattern or not self._numbered_kinds.isdisjoint(
             [*all_endings(kind), *ancestors_of(kind)]
