@@ -1,9 +1,11 @@
 """llama.cpp as an oracle: its library, its programs, its converter and its reader. `make setup` installs them."""
 
+import atexit
 import ctypes
 import functools
 import json
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -15,7 +17,14 @@ import numpy as np
 from benchmarks.measure import LLAMA_CPP
 
 PREFIX = LLAMA_CPP / "prefix"
+"""An optimised release, with its programs."""
+NEWEST = LLAMA_CPP / "newest"
+"""The library alone, built from the source. It knows more models, and is too slow for a real one."""
 SOURCE = LLAMA_CPP / "source"
+
+
+class LoadError(AssertionError):
+    """llama.cpp failed on a file. The message is the end of its log."""
 
 
 def _run(command, text=""):
@@ -31,20 +40,31 @@ def run(program, *arguments):
     return _run([PREFIX / "bin" / f"llama-{program}", *arguments])
 
 
-def _ask(**request):
-    return _run([sys.executable, "-P", Path(__file__).with_name("llama_cpp_library.py"), PREFIX], json.dumps(request))[
-        0
-    ]
+@functools.cache
+def _library(prefix):
+    command = [sys.executable, "-P", Path(__file__).with_name("llama_cpp_library.py"), prefix]
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "GGML_NO_BACKTRACE": "1"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    process = subprocess.Popen(command, **pipes, text=True, env=environment)
+    atexit.register(process.communicate)
+    return process
 
 
-def logits(path, ids):
-    with tempfile.NamedTemporaryFile(suffix=".npy") as out:
-        _ask(path=str(path), ids=list(ids), out=out.name)
-        return np.load(out.name)
+def _ask(prefix, **request):
+    library = _library(prefix)
+    with tempfile.TemporaryDirectory() as folder:
+        print(json.dumps({"folder": folder, **request}), file=library.stdin, flush=True)
+        if library.stdout.readline() != "0\n":
+            raise LoadError(Path(folder, "log").read_text(errors="replace")[-1500:])
+        return pickle.loads(Path(folder, "result").read_bytes())
 
 
-def token_ids(path, texts):
-    return json.loads(_ask(path=str(path), texts=list(texts)))
+def logits(path, ids, prefix=NEWEST):
+    return _ask(prefix, path=str(path), ids=list(ids))
+
+
+def token_ids(path, texts, prefix=NEWEST):
+    return _ask(prefix, path=str(path), texts=list(texts))
 
 
 @functools.cache

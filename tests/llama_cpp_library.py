@@ -1,12 +1,18 @@
-"""Calls libllama in a process of its own, since it aborts on some files. Reads one JSON request, and answers in JSON.
+"""Calls libllama for each line of JSON that it reads, in a process of its own, since the library aborts on some files.
 
-python llama_cpp_library.py PREFIX < {"path": ..., "ids": [...], "out": "logits.npy"} or {"path": ..., "texts": [...]}
+python llama_cpp_library.py PREFIX < {"folder": ..., "path": ..., "ids": [...]}, or "texts" in place of "ids"
+
+It leaves `result` and the library's `log` in the folder, and answers with the exit status.
 """
 
 import ctypes
+import functools
 import json
+import os
+import pickle
 import re
 import sys
+import traceback
 from ctypes import c_bool, c_int32, c_void_p
 from pathlib import Path
 
@@ -18,6 +24,7 @@ LIBRARY = ctypes.CDLL(str(PREFIX / "lib/libllama.so"))
 TYPES = {"bool": c_bool, "float": ctypes.c_float, "size_t": ctypes.c_size_t}
 
 
+@functools.cache
 def structure(name):
     """Its fields change from release to release, so they are taken from the header."""
     body = HEADER.partition(f"struct {name} {{")[2].partition("}")[0]
@@ -37,7 +44,7 @@ def call(name, *arguments, gives=c_int32):
 def handle(name, *arguments):
     address = call(name, *arguments, gives=c_void_p)
     if not address:
-        sys.exit(f"llama_{name} failed")
+        raise RuntimeError(f"llama_{name} failed")
     return c_void_p(address)
 
 
@@ -62,13 +69,12 @@ def logits(model, vocabulary, ids):
     wanted = np.ones(len(ids), np.int8)
     batch = structure("llama_batch")(n_tokens=len(ids), token=tokens.ctypes.data, logits=wanted.ctypes.data)
     if call("decode", context, batch):
-        sys.exit("llama_decode failed")
+        raise RuntimeError("llama_decode failed")
     values = call("get_logits", context, gives=ctypes.POINTER(ctypes.c_float))
     return np.ctypeslib.as_array(values, (len(ids), call("vocab_n_tokens", vocabulary)))
 
 
-def main(request):
-    call("backend_init")
+def answer(request):
     settings = call("model_default_params", gives=structure("llama_model_params"))
     settings.n_gpu_layers = 0
     settings.check_tensors = True
@@ -76,9 +82,24 @@ def main(request):
     model = handle("model_load_from_file", request["path"].encode(), settings)
     vocabulary = handle("model_get_vocab", model)
     if "texts" in request:
-        json.dump([tokenize(vocabulary, text) for text in request["texts"]], sys.stdout)
-    else:
-        np.save(request["out"], logits(model, vocabulary, request["ids"]))
+        return [tokenize(vocabulary, text) for text in request["texts"]]
+    return logits(model, vocabulary, request["ids"])
 
 
-main(json.load(sys.stdin))
+def serve(request):
+    folder = Path(request["folder"])
+    log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    try:
+        (folder / "result").write_bytes(pickle.dumps(answer(request)))
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+call("backend_init")
+for line in sys.stdin:
+    child = os.fork() or serve(json.loads(line))
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
