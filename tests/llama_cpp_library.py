@@ -59,9 +59,11 @@ def tokenize(vocabulary, text):
 
 
 def logits(model, vocabulary, ids):
-    """With a float32 cache, and without flash attention, which rounds to float16."""
+    """For the ids within the model's context. With a float32 cache, and no flash attention, which rounds to float16."""
+    ids = ids[: call("model_n_ctx_train", model)]
     settings = call("context_default_params", gives=structure("llama_context_params"))
-    settings.n_ctx = settings.n_batch = settings.n_ubatch = 256
+    settings.n_ctx = 256
+    settings.n_batch = settings.n_ubatch = max(64, len(ids))
     settings.n_threads = settings.n_threads_batch = 1
     settings.type_k = settings.type_v = settings.flash_attn_type = 0
     context = handle("init_from_model", model, settings)

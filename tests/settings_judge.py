@@ -83,16 +83,16 @@ def config_from(settings):
     return transformers.AutoConfig.for_model(**json.loads(json.dumps(settings)))
 
 
-def _auto_class(config):
+def auto_class_of(config):
     """The class that users load: with the towers, if the config has any."""
-    has_towers = "vision_config" in config.sub_configs
-    return transformers.AutoModelForImageTextToText if has_towers else transformers.AutoModelForCausalLM
+    is_plain = "vision_config" not in config.sub_configs and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if is_plain else transformers.AutoModelForImageTextToText
 
 
 def random_model(config):
     """Norms start as ones and biases as zeros, which would hide a wrong place or order, so all are drawn anew."""
     torch.manual_seed(0)
-    model = _auto_class(config).from_config(config, attn_implementation="eager", dtype=torch.float32)
+    model = auto_class_of(config).from_config(config, attn_implementation="eager", dtype=torch.float32)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
@@ -208,7 +208,7 @@ def cases_of(section, layer_counts=()):
 
 def _is_small(config):
     with torch.device("meta"):
-        return _auto_class(config).from_config(config).num_parameters() < _MOST_PARAMETERS
+        return auto_class_of(config).from_config(config).num_parameters() < _MOST_PARAMETERS
 
 
 def _is_named(case, message, config):

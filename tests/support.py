@@ -100,11 +100,11 @@ def llama_tensors(hidden=128, mlp=256, layers=2, vocabulary=96, dtype=torch.bflo
     return tensors, config
 
 
-def load_model(folder, **options):
+def load_model(folder, auto_class=None, **options):
     """Loads with transformers, and requires that every tensor found its place."""
     from transformers import AutoModelForCausalLM
 
-    model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    model, info = (auto_class or AutoModelForCausalLM).from_pretrained(folder, output_loading_info=True, **options)
     assert not info["missing_keys"] and not info["unexpected_keys"] and not info["mismatched_keys"], info
     return model.eval()
 

@@ -33,7 +33,7 @@ INERT_KEY = re.compile(
 
 _LENGTH = "max_position_embeddings"
 # They bound the input, or the weights themselves show them.
-_NOT_COMPARED = re.compile(rf"(.*\.)?({_LENGTH}|vocab_size|tie_word_embeddings|\w*(mtp|nextn)_\w*layers)")
+NOT_COMPARED = re.compile(rf"(.*\.)?({_LENGTH}|vocab_size|tie_word_embeddings|\w*(mtp|nextn)_\w*layers)")
 _INFINITY = {"__float__": "Infinity"}  # As transformers 5 writes it.
 _UNNAMED_LABEL = re.compile(r"LABEL_\d+")
 RENAMED_LAYER_TYPES = {
@@ -77,7 +77,7 @@ class ModelSettings(Mapping[str, Any]):
 
     def differences(self, other: "ModelSettings") -> list[SettingDifference]:
         """The settings under which the other model would compute something else from the same weights."""
-        shared = (key for key in self if key in other and not _NOT_COMPARED.fullmatch(key))
+        shared = (key for key in self if key in other and not NOT_COMPARED.fullmatch(key))
         return [SettingDifference(key, self[key], other[key]) for key in shared if not is_same(self[key], other[key])]
 
     def __getitem__(self, key: str) -> Any:

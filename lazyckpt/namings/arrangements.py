@@ -1,5 +1,6 @@
 """The invertible operations that turn a weight, as transformers stores it, into the tensors of another layout."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -136,8 +137,29 @@ class Squeezed(Arrangement):
         return (shape[::2],)
 
 
+@dataclass(frozen=True)
+class Reshaped(Arrangement):
+    """Gives a weight of shape `before` the shape `after`, with its elements in the same order."""
+
+    before: Shape
+    after: Shape
+
+    def forward(self, weight: Node) -> Sequence[Node]:
+        return (reshape(weight, self.after),)
+
+    def backward(self, tensors: Sequence[Node]) -> Node:
+        return reshape(tensors[0], self.before)
+
+    def shapes(self, shape: Shape) -> Sequence[Shape]:
+        return (self.after,)
+
+    @property
+    def moves_whole_rows(self) -> bool:
+        return False
+
+
 class InputsLast(Arrangement):
-    """Transposes a stack of experts from `[experts, in, out]` to `[experts, out, in]`."""
+    """Transposes a matrix, or each in a stack of experts, from `[in, out]` to `[out, in]`."""
 
     def forward(self, weight: Node) -> Sequence[Node]:
         return (transpose(weight),)
@@ -146,8 +168,75 @@ class InputsLast(Arrangement):
         return transpose(tensors[0])
 
     def shapes(self, shape: Shape) -> Sequence[Shape]:
-        experts, inputs, outputs = shape
-        return ((experts, outputs, inputs),)
+        *experts, inputs, outputs = shape
+        return ((*experts, outputs, inputs),)
+
+
+class Halves(Arrangement):
+    """Splits a joined gate and up projection, or a stack of them, into the first and the second half of its rows."""
+
+    def forward(self, weight: Node) -> Sequence[Node]:
+        axis = len(weight.shape) - 2
+        half = weight.shape[axis] // 2
+        return cut(weight, axis, range(half)), cut(weight, axis, range(half, 2 * half))
+
+    def backward(self, tensors: Sequence[Node]) -> Node:
+        return concatenate(tensors, len(tensors[0].shape) - 2)
+
+    def shapes(self, shape: Shape) -> Sequence[Shape]:
+        *experts, rows, columns = shape
+        return [(*experts, rows // 2, columns)] * 2
+
+    def columns(self, vector: Node) -> Sequence[Node | None]:
+        return vector, vector
+
+
+@dataclass(frozen=True)
+class Deinterleaved(Arrangement):
+    """Sorts rows that come in `groups`, each with parts of these `heights`, by part: `q k v q k v` to `q q k k v v`."""
+
+    groups: int
+    heights: tuple[int, ...]
+
+    def forward(self, weight: Node) -> Sequence[Node]:
+        if self.groups == 1:
+            return (weight,)
+        rest = weight.shape[1:]
+        grid = reshape(weight, (self.groups, sum(self.heights), *rest))
+        parts = (cut(grid, 1, span) for span in _spans(self.heights))
+        return (concatenate([reshape(part, (self.groups * part.shape[1], *rest)) for part in parts], 0),)
+
+    def backward(self, tensors: Sequence[Node]) -> Node:
+        (tensor,) = tensors
+        if self.groups == 1:
+            return tensor
+        parts = (cut(tensor, 0, span) for span in _spans([self.groups * height for height in self.heights]))
+        grids = [reshape(part, (self.groups, part.shape[0] // self.groups, *part.shape[1:])) for part in parts]
+        return reshape(concatenate(grids, 1), tensor.shape)
+
+
+def _spans(lengths: Sequence[int]) -> list[range]:
+    """Consecutive ranges of these lengths, from zero."""
+    return [range(*edges) for edges in itertools.pairwise([0, *itertools.accumulate(lengths)])]
+
+
+@dataclass(frozen=True)
+class RotaryHalves(Arrangement):
+    """Undoes the rotary (RoPE) permutation in the first `rotated` rows of each head: neighbours move half apart."""
+
+    head_size: int
+    rotated: int
+
+    def forward(self, weight: Node) -> Sequence[Node]:
+        return (self._within_heads(weight, Regrouped(self.rotated // 2, 2, axis=1)),)
+
+    def backward(self, tensors: Sequence[Node]) -> Node:
+        return self._within_heads(tensors[0], Regrouped(2, self.rotated // 2, axis=1))
+
+    def _within_heads(self, node: Node, order: Regrouped) -> Node:
+        heads = reshape(node, (node.shape[0] // self.head_size, self.head_size, *node.shape[1:]))
+        moved, kept = (cut(heads, 1, span) for span in _spans([self.rotated, self.head_size - self.rotated]))
+        return reshape(concatenate([*order.forward(moved), kept], 1), node.shape)
 
 
 class Alternating(Arrangement):

@@ -15,7 +15,15 @@ from lazyckpt.namings.mlx import MlxNaming
 SIZES = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 6}
 MIXTRAL = {"model_type": "mixtral", **SIZES, "num_key_value_heads": 1, "num_local_experts": 3}
 DEEPSEEK = {"model_type": "deepseek_v3", **SIZES, "num_key_value_heads": 2, "first_k_dense_replace": 1}
-DEEPSEEK |= {"n_routed_experts": 3, "moe_intermediate_size": 4, "q_lora_rank": 4, "kv_lora_rank": 6}
+DEEPSEEK |= {
+    "n_group": 1,
+    "topk_group": 1,
+    "num_experts_per_tok": 1,
+    "n_routed_experts": 3,
+    "moe_intermediate_size": 4,
+    "q_lora_rank": 4,
+    "kv_lora_rank": 6,
+}
 DEEPSEEK |= {"qk_rope_head_dim": 2, "qk_nope_head_dim": 4, "v_head_dim": 2}
 STACK = "model.layers.0.mlp.experts.gate_up_proj"
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from lazyckpt.architectures import drafts
-from lazyckpt.architectures.configs import language_path
 from lazyckpt.architectures.settings import rope_conflicts
 from lazyckpt.containers.gguf import tokenizer_keys, usage
 from lazyckpt.containers.gguf.header import ALIGNMENT_KEY, GgufTensor, Keys, Strings, typed
@@ -18,13 +17,16 @@ from lazyckpt.containers.gguf.source import GgufSource, has_its_tokenizer, uncha
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs import ggml_types
 from lazyckpt.formats.conventions.gguf import LanguageModel, beside_the_root, language_model, tensors_of
-from lazyckpt.formats.ggml_mixes import MIXES, layer_of
+from lazyckpt.formats.ggml_mixes import MIXES
 from lazyckpt.graph.dtypes import FLOAT32
 from lazyckpt.graph.stored import constant
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Model, key_of
 from lazyckpt.model.text import TextInterface
 from lazyckpt.namings.gguf.blueprint import Blueprint
+from lazyckpt.namings.gguf.reading import SOURCE_TYPE, config_from_gguf
+from lazyckpt.namings.gguf.settings import language_type
+from lazyckpt.namings.gguf.tensors import layer_of
 
 _FILE_TYPE = "general.file_type"
 _NAME = "general.name"
@@ -70,6 +72,10 @@ def _converted(model: Model, earlier: Keys, pre_tokenizer: str | None, *, keeps_
     if "repo" in model.origin:
         keys[_NAME] = model.origin["repo"].rpartition("/")[2]
     keys |= {key: value for key, value in earlier.items() if key.startswith("general.") and key != ARCHITECTURE}
+    keys.pop(SOURCE_TYPE, None)
+    read_back = config_from_gguf(blueprint.record.name, blueprint.keys, contents.tensors, blueprint.vectors)
+    if language_type(read_back) != blueprint.model_type:
+        keys[SOURCE_TYPE] = blueprint.model_type
     keys[_FILE_TYPE] = _file_type(model, contents.tensors, earlier)
     keys["general.quantization_version"] = np.uint32(_QUANTIZATION_VERSION)
     keys |= {f"{blueprint.record.name}.{key}": typed(value) for key, value in blueprint.keys.items()}
@@ -90,10 +96,9 @@ def _converted(model: Model, earlier: Keys, pre_tokenizer: str | None, *, keeps_
         tokenizer_keys.add_tokenizer(keys, text, size, pre_tokenizer, remarks=contents)
     contents.hazards += (Hazard(Risk.CONFIG_MISMATCH, *found) for found in rope_conflicts(model.root.config or {}))
     if window := blueprint.ignored_window:
-        key = f"{language_path(model.root.config)}max_position_embeddings"
-        cause = f"llama.cpp ignores this model's sliding window, so it computes something else after {window} tokens."
-        remedy = f"State that as its context, within which the two agree, with with_config (--set {key}={window})."
-        contents.hazards.append(Hazard(Risk.MISREAD, cause, remedy))
+        contents.notes.append(
+            f"llama.cpp ignores this model's sliding window, so the GGUF states its {window} tokens as the context."
+        )
     if obstacle := blueprint.record.obstacle(blueprint.settings):
         contents.hazards.append(Hazard(Risk.UNLOADABLE, *obstacle))
     return contents

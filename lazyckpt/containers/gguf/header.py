@@ -265,7 +265,7 @@ def padded(size: int) -> int:
 def typed(value: Any) -> Any:
     """Converts a Python value to the NumPy type that llama.cpp expects for a GGUF metadata value."""
     if isinstance(value, list):
-        return np.array(value, np.int32)
+        return np.array(value, {bool: np.bool_, float: np.float32}.get(type(value[0]), np.int32))
     return {bool: np.bool_, int: np.uint32, float: np.float32, str: str}[type(value)](value)
 
 

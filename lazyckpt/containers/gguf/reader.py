@@ -15,7 +15,6 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs import ggml_types
 from lazyckpt.formats.codecs.ggml import stored_shape
 from lazyckpt.formats.conventions.gguf import weight_of
-from lazyckpt.formats.ggml_mixes import layer_of
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.dtypes import BFLOAT16, DENSE_FLOATS
 from lazyckpt.graph.node import Node
@@ -25,7 +24,9 @@ from lazyckpt.graph.views import member, reshape
 from lazyckpt.model import ROOT, Component, Config, Model, Weight
 from lazyckpt.model.component import Holdings
 from lazyckpt.namings.gguf import rope
-from lazyckpt.namings.gguf.blueprint import Blueprint, Place, config_from_gguf
+from lazyckpt.namings.gguf.blueprint import Blueprint, Place
+from lazyckpt.namings.gguf.reading import SOURCE_TYPE, config_from_gguf
+from lazyckpt.namings.gguf.tensors import layer_of
 from lazyckpt.storage import splits
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.source import ByteSource
@@ -165,7 +166,7 @@ def _config(keys: Keys, tensors: Mapping[str, GgufTensor]) -> Config:
     if isinstance(tokens := keys.get("tokenizer.ggml.tokens"), Strings):
         stated.setdefault("vocab_size", tokens.count)
     vectors = {name: _vector(name, tensors[name]) for name in rope.VECTOR_NAMES if name in tensors}
-    return config_from_gguf(architecture, stated, tensors, vectors)
+    return config_from_gguf(architecture, stated, tensors, vectors, plain(keys.get(SOURCE_TYPE)))
 
 
 def _vector(name: str, tensor: GgufTensor) -> HostArray:

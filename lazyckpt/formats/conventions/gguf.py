@@ -37,6 +37,8 @@ from lazyckpt.namings.arrangements import Arrangement
 from lazyckpt.namings.gguf.blueprint import Blueprint, Place
 
 _NAMES = ("{weight}", "{weight}_second")
+# RoPE's frequencies and causal masks, which older releases of transformers saved.
+_FROM_CONFIG = ("rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
 
 
 @dataclass(frozen=True)
@@ -162,7 +164,7 @@ def language_model(component: Component) -> LanguageModel:
         if name in blueprint.places:
             _refuse_misfit(weight, blueprint.places[name])
             found.weights[name] = weight
-        elif weight.name.endswith("rotary_emb.inv_freq"):
+        elif weight.name.endswith(_FROM_CONFIG):
             found.left_out[weight.name] = "it follows from the config"
             found.redundant.add(weight.name)
         elif reason := _reason_to_leave_out(component, weight):
@@ -217,5 +219,6 @@ def _settle_head(found: LanguageModel) -> None:
             found.weights[blueprint.embedding] = standing_for(found.weights[blueprint.embedding], head, "llama.cpp", "")
     if blueprint.record.is_tied is False and blueprint.head not in found.weights:
         raise RefusedError(
-            f"llama.cpp needs a {blueprint.model_type} to have its own {blueprint.head}, and this one is tied."
+            f"llama.cpp needs a {blueprint.model_type} to have its own {blueprint.head}, "
+            "and this one has tie_word_embeddings."
         )

@@ -1,49 +1,37 @@
-"""Turns a config into a GGUF's keys and the place of each weight, and a GGUF's keys back into a config."""
+"""Turns a config into a GGUF's keys and the place of each weight."""
 
-import math
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from lazyckpt.architectures.configs import Config, sections
-from lazyckpt.architectures.settings import ModelSettings, is_same
-from lazyckpt.architectures.settings_rope import PARAMETERS, SCALING, USUAL_ROPE, rope_of
-from lazyckpt.architectures.settings_table import ALL_LAYERS, ConfigSchema, schema_of
-from lazyckpt.errors import RefusedError, some
+from lazyckpt.architectures.configs import Config
+from lazyckpt.architectures.settings import is_same
+from lazyckpt.errors import RefusedError
 from lazyckpt.graph.regions import Shape
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf import rope
+from lazyckpt.namings.gguf.record import Limit
 from lazyckpt.namings.gguf.rules import GGUF_EMBEDDING, GGUF_HEAD, size_of
-from lazyckpt.namings.gguf.table import LANGUAGE_MODELS, RECORDS, is_70b, model_type_of
+from lazyckpt.namings.gguf.settings import (
+    first_difference,
+    fixed_settings,
+    language_settings,
+    language_type,
+    lost_settings,
+    rebuilt_config,
+    schema_for,
+    with_implied_keys,
+)
+from lazyckpt.namings.gguf.tensors import is_quantizable
 from lazyckpt.namings.naming import EXPERT, LAYER, Location, TableNaming, WeightRule
 
 # llama.cpp's own limits.
 MOST_LAYERS = 512
 _MOST_EXPERTS = 1024
-_WIDEST_HEAD = 65536
 
-_WRAPPER = re.compile(r"^(?:model\.language_model\.|language_model\.model\.)|^language_model\.(?=lm_head)")
-_KEPT_AS_FLOAT32 = ("ffn_gate_inp.weight", "ssm_conv1d.weight")
-_ROTATED = "rope.dimension_count"
-_DRAFT_LAYERS = "nextn_predict_layers"
-_BY_LAYER = ("attention.head_count", "attention.head_count_kv", "feed_forward_length")
-"""Keys that may list one number for each layer."""
-# Keys of other writers that change nothing in what the weights compute: with any value, or with this one.
-_WITHOUT_EFFECT = ("pooling_type", "rope.scaling.original_context_length", "feed_forward_length", _DRAFT_LAYERS)
-_NEUTRAL_VALUES = {
-    "attention.causal": True,
-    "expert_count": 0,
-    "expert_used_count": 0,
-    "expert_shared_feed_forward_length": 0,
-    "expert_group_count": 0,
-    "expert_group_used_count": 0,
-    "rope.scaling.type": "none",
-    "rope.scaling.finetuned": True,
-    "rope.scaling.yarn_beta_fast": 32.0,
-    "rope.scaling.yarn_beta_slow": 1.0,
-}
+_WRAPPER = re.compile(r"^(?:model\.(?:language|text)_model\.|language_model\.model\.)|^language_model\.(?=lm_head)")
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -51,27 +39,22 @@ class Place(Location):
     """Where a GGUF keeps one weight, and the shape that the weight has in transformers."""
 
     shape: Shape
+    is_matrix: bool
+    """Whether llama.cpp accepts this weight quantized. Other weights, such as norms, must be float32."""
 
     @property
     def expert(self) -> int | None:
         """The expert's index in its GGUF tensor, if that stacks the matrices of several experts."""
         return self.position
 
-    @property
-    def is_matrix(self) -> bool:
-        """Whether llama.cpp accepts this weight quantized. Other weights, such as norms, must be float32."""
-        name = self.tensors[0]
-        return math.prod(self.shape[:-1]) > 1 and name.endswith(".weight") and not name.endswith(_KEPT_AS_FLOAT32)
-
 
 class Blueprint(TableNaming):
     """One model's GGUF tensor names, shapes and metadata keys. Refuses a config that llama.cpp cannot follow."""
 
     def __init__(self, config: Config | None) -> None:
-        self.model_type = _model_type(config)
-        self.record = record = RECORDS[self.model_type]
-        schema = _schema(self.model_type)
-        settings = _settings(config, self.model_type)
+        self.model_type = language_type(config)
+        record, settings = language_settings(config, self.model_type)
+        self.record = record
         self._layer_rules = [rule.under(f"{record.layers}.{LAYER}.", f"blk.{LAYER}.") for rule in record.rules]
         super().__init__("llama.cpp", [*record.outer, *self._layer_rules], settings)
         outer = {rule.stored: rule.name for rule in record.outer}
@@ -80,19 +63,24 @@ class Blueprint(TableNaming):
         self.layer_count = settings.count("num_hidden_layers", most=MOST_LAYERS)
         counts = (settings.count(key.setting, most=_MOST_EXPERTS) for key in record.keys if key.gguf == "expert_count")
         self.expert_count = settings["experts"] = next(counts, 0)
-        self._refuse_unfixed()
+        self._refuse_beyond_limits()
         self.keys = self._plain_keys()
         """Without the architecture's name before them."""
         self.vectors: rope.Vectors = {}
         if record.ropes:
-            width = Settings(self.keys).count(_ROTATED, most=_WIDEST_HEAD)
-            rope_keys, self.vectors = rope.to_gguf(settings, schema, record, width)
+            rope_keys, self.vectors = rope.to_gguf(settings, schema_for(self.model_type), record, self.keys)
             self.keys |= rope_keys
+        if self.ignored_window:  # Within the window, the two agree.
+            self.keys["context_length"] = self.ignored_window
+        rebuilt = rebuilt_config(self.model_type, record, with_implied_keys(self.keys), self.tensor_names, self.vectors)
+        for name, value in lost_settings(record, settings, rebuilt):
+            raise self._difference(name, value)
 
     @property
     def is_70b(self) -> bool:
         """Whether llama.cpp's quantization mixes treat the model as a 70B one, giving some matrices more bits."""
-        return is_70b(self.record, self.settings)
+        shares_keys = self.settings["num_key_value_heads"] != self.settings["num_attention_heads"]
+        return self.layer_count == 80 and (self.record.name == "qwen2" or (self.record.name == "llama" and shares_keys))
 
     @property
     def ignored_window(self) -> int | None:
@@ -100,17 +88,23 @@ class Blueprint(TableNaming):
         if not self.record.ignores_window or self.settings.get("sliding_window") is None:
             return None
         window = self.settings.count("sliding_window")
-        return window if window < self.keys["context_length"] else None
+        return window if window < self.settings["max_position_embeddings"] else None
 
     @cached_property
     def places(self) -> Mapping[str, Place]:
         """Maps each weight's name in a text-only model to its GGUF tensors. A tied output head is included."""
-        places: dict[str, Place] = {}
-        for layer, rules in [(0, self.record.outer), *((n, self._layer_rules) for n in range(self.layer_count))]:
-            for rule in rules:
-                if rule.when(self.settings, layer):
-                    places.update(self._places_of(rule, layer))
-        return places
+        return {name: place for rule, layer in self._rules_in_force for name, place in self._places_of(rule, layer)}
+
+    @cached_property
+    def tensor_names(self) -> set[str]:
+        """The GGUF's name for each tensor that holds weights. A tied output head is included."""
+        return {name for rule, layer in self._rules_in_force for name in rule.stored.format(layer=layer).split()}
+
+    @cached_property
+    def _rules_in_force(self) -> list[tuple[WeightRule, int]]:
+        """Each rule whose weight this model has, with the number of its layer."""
+        by_layer = [(0, self.record.outer), *((layer, self._layer_rules) for layer in range(self.layer_count))]
+        return [(rule, layer) for layer, rules in by_layer for rule in rules if rule.when(self.settings, layer)]
 
     def layer_parameters(self, layer: int) -> list[str]:
         """The transformers names of one layer's weights, leaving out those of single experts."""
@@ -136,143 +130,63 @@ class Blueprint(TableNaming):
         shape = tuple(size_of(axis, self.settings) for axis in rule.shape.split())
         tensors = tuple(rule.stored.format(layer=layer).split())
         arrangement = rule.arrangement(self.settings)
+        is_matrix = is_quantizable(self.record.name, tensors[0], shape)
         start, has_experts, end = rule.name.replace(LAYER, str(layer)).partition(EXPERT)
         if not has_experts:
-            yield start, Place(tensors, arrangement, None, shape)
+            yield start, Place(tensors, arrangement, None, shape, is_matrix)
         for expert in range(self.expert_count if has_experts else 0):
-            yield f"{start}{expert}{end}", Place(tensors, arrangement, expert, shape)
+            yield f"{start}{expert}{end}", Place(tensors, arrangement, expert, shape, is_matrix)
 
-    def _refuse_unfixed(self) -> None:
-        """Refuses a setting that differs from the value that llama.cpp has built in."""
+    def _refuse_beyond_limits(self) -> None:
+        """Refuses a setting that differs from the value that llama.cpp has built in, or that it cannot run."""
         settings = self.settings
-        stated = {**settings, "partial_rotary_factor": rope.parameters(settings)["partial_rotary_factor"]}
-        for name, value in _fixed(self.record.fixed, settings).items():
-            if stated.get(name) is not None and not is_same(value, stated[name]):
-                key, needed, found = _first_difference(name, value, stated[name])
-                raise RefusedError(
-                    f"llama.cpp runs {self.model_type} only with {key} = {needed!r:.80}, and this model has "
-                    f"{found!r:.80}. It would load, and compute something else."
-                )
+        for name, value in fixed_settings(self.record, settings).items():
+            if settings.get(name) is not None and not is_same(value, settings[name]):
+                raise self._difference(name, value)
+        for limit in (*self.record.limits, *self._routing_limits()):
+            if not limit.holds(settings):
+                raise self._refusal(limit.setting, limit.needed, settings.get(limit.setting))
+
+    def _routing_limits(self) -> Iterator[Limit]:
+        """The conditions under which llama.cpp picks the same experts for a token as transformers does."""
+        names = {key.gguf: key.setting for key in self.record.keys}
+        available = total = self.expert_count
+        if "expert_group_count" in names:
+            count, used = names["expert_group_count"], names["expert_group_used_count"]
+            groups = self.settings.count(count)
+            fits = total % groups == 0 and groups < total
+            yield Limit(
+                count, f"that splits {names['expert_count']} into equal groups of two or more", lambda settings: fits
+            )
+            yield Limit(used, f"below {count}", lambda settings: settings.count(used) < max(groups, 2))
+            available = total // groups * self.settings.count(used)
+        if chosen := names.get("expert_used_count"):
+            deciding = ", ".join(names[key] for key in names if key.endswith(("expert_count", "group_count")))
+            needed = f"of at most {available}, the experts that {deciding} leave to a token"
+            yield Limit(chosen, needed, lambda settings: settings.count(chosen) <= available)
+
+    def _difference(self, name: str, needed: Any) -> RefusedError:
+        key, needed, found = first_difference(name, needed, self.settings.get(name))
+        return self._refusal(key, f"= {needed!r:.80}", found)
+
+    def _refusal(self, setting: str, needed: str, found: Any) -> RefusedError:
+        return RefusedError(
+            f"llama.cpp runs {self.model_type} only with {setting} {needed}, and this model has {found!r:.80}. "
+            "It would fail, or compute something else."
+        )
 
     def _plain_keys(self) -> dict[str, Any]:
         settings = self.settings
         keys = {"attention.value_length": settings["head_dim"]}
         if self.record.ropes:
-            keys[_ROTATED] = rope.rotated_width(settings)
+            keys[rope.ROTATED] = rope.rotated_width(settings, self.record)
         for key in (*self.record.common_keys, *self.record.keys):
             if not (key.is_nullable and settings.get(key.setting) is None):
                 keys[key.gguf] = settings.checked(key.setting, key.kind)
         keys |= {name: derive(settings) for name, derive in self.record.derived.items()}
+        keys.setdefault("attention.head_count_kv", settings["num_key_value_heads"])
+        keys.setdefault("attention.key_length", settings["head_dim"])
         for name, value in keys.items():
             if type(value) is int:
                 Settings(keys).count(name, least=0)
-        return keys
-
-
-def _first_difference(name: str, needed: Any, found: Any) -> tuple[str, Any, Any]:
-    """Narrows a setting that is a list to its first entry that differs, since a message cannot show all of it."""
-    pairs = zip(needed, found, strict=False) if isinstance(needed, list) and isinstance(found, list) else ()
-    entries = ((f"{name}[{index}]", ours, theirs) for index, (ours, theirs) in enumerate(pairs) if ours != theirs)
-    return next(entries, (name, needed, found))
-
-
-def _model_type(config: Config | None) -> str:
-    stated = (config or {}).get("model_type")
-    if not isinstance(stated, str):
-        raise RefusedError("GGUF needs a transformers config with a model_type, and this checkpoint has none.")
-    model_type = LANGUAGE_MODELS.get(stated, stated)
-    if model_type not in RECORDS:
-        known = ", ".join(sorted({*RECORDS, *LANGUAGE_MODELS}))
-        raise RefusedError(f"lazyckpt cannot write the model type {stated} as GGUF. It writes: {known}.")
-    return model_type
-
-
-def _schema(model_type: str) -> ConfigSchema:
-    return schema_of(model_type) or ConfigSchema(rope=USUAL_ROPE)
-
-
-def _settings(config: Config | None, model_type: str) -> Settings:
-    """The language model's settings for writing a GGUF: its config, with defaults and RoPE parameters filled in."""
-    stated = {**sections(config)[-1], "model_type": model_type}
-    schema = _schema(model_type)
-    settings = Settings({**stated, **ModelSettings(stated), PARAMETERS: stated.get(PARAMETERS)})
-    settings |= {alias: settings[key] for alias, key in schema.aliases.items() if key in settings}
-    for key in (SCALING, PARAMETERS):
-        if settings.get(key) and not isinstance(settings[key], dict):
-            raise settings.unexpected(key, "an object")
-    # Of every type of layer: a GGUF has keys even for a type that this model has no layer of.
-    settings[PARAMETERS] = rope_of(settings, schema.rope, settings.count("max_position_embeddings"))
-    if ALL_LAYERS not in schema.rope:
-        rope.refuse_ignored(stated, settings)
-    if config and "tie_word_embeddings" in config:
-        settings["tie_word_embeddings"] = config["tie_word_embeddings"]
-    heads = settings.count("num_attention_heads")
-    settings["num_key_value_heads"] = settings.get("num_key_value_heads") or heads
-    settings["head_dim"] = settings.get("head_dim") or max(1, settings.count("hidden_size") // heads)
-    return settings
-
-
-def _fixed(fixed: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
-    return {name: value(settings) if callable(value) else value for name, value in fixed.items()}
-
-
-def config_from_gguf(architecture: object, stated: Config, names: Collection[str], vectors: rope.Vectors) -> Config:
-    """Rebuilds a transformers config from a GGUF's metadata keys, tensor names and RoPE vectors."""
-    model_type = model_type_of(architecture, has_experts=bool(stated.get("expert_count")))
-    if model_type is None:
-        known = ", ".join(sorted({record.name for record in RECORDS.values()}))
-        raise RefusedError(f"lazyckpt does not know the GGUF architecture {architecture!r:.60}. It knows: {known}.")
-    record = RECORDS[model_type]
-    keys = _with_implied_keys(Settings.of(stated, "the GGUF's keys"))
-    if record.ropes:
-        keys.setdefault(_ROTATED, keys["attention.key_length"])
-    config = Settings({"architectures": [record.model_class], "model_type": model_type})
-    for key in (*record.common_keys, *record.keys):
-        if key.is_nullable and not keys.get(key.gguf):
-            config[key.setting] = None
-        elif key.gguf not in keys and key.absent is not None:
-            config[key.setting] = key.absent
-        else:
-            config[key.setting] = keys.checked(key.gguf, key.kind)
-    config |= {name: recover(keys) for name, recover in record.recovered.items()}
-    leaves = {name.split(".", 2)[-1] for name in names}
-    config |= {name: tensor in leaves for name, tensor in record.flags.items()}
-    if record.ropes:
-        config |= rope.from_gguf(keys, vectors, _schema(model_type), keys.count(_ROTATED, most=_WIDEST_HEAD))
-    config["tie_word_embeddings"] = GGUF_HEAD not in names
-    for name, value in _fixed(record.fixed, config).items():
-        if name != "partial_rotary_factor":
-            config.setdefault(name, value)
-    _refuse_unexplained(keys, vectors, Blueprint(config))
-    return dict(config)
-
-
-def _with_implied_keys(keys: Settings) -> Settings:
-    """Fills in the keys that llama.cpp derives when they are absent, and stops counting multi-token layers."""
-    drafts = keys.count(_DRAFT_LAYERS, least=0) if _DRAFT_LAYERS in keys else 0
-    keys["block_count"] = keys.count("block_count", least=drafts + 1, most=MOST_LAYERS) - drafts
-    for name in _BY_LAYER:
-        if isinstance(sizes := keys.get(name), list) and sizes and all(size == sizes[0] for size in sizes):
-            keys[name] = sizes[0]
-    heads = keys.count("attention.head_count")
-    keys.setdefault("attention.head_count_kv", heads)
-    keys.setdefault("attention.key_length", keys.count("embedding_length") // heads)
-    keys.setdefault("attention.value_length", keys.count("embedding_length") // heads)
-    return keys
-
-
-def _refuse_unexplained(keys: Settings, vectors: rope.Vectors, blueprint: Blueprint) -> None:
-    """Refuses a GGUF with metadata that the rebuilt config does not reproduce, as it may change the model."""
-    kinds = _fixed(blueprint.record.fixed, blueprint.settings).get("layer_types", ())
-    expected = _NEUTRAL_VALUES | blueprint.keys
-    expected["attention.recurrent_layers"] = [kind == "linear_attention" for kind in kinds]
-    unexplained = sorted(vectors.keys() - blueprint.vectors.keys())
-    for name, value in keys.items():
-        if name in _WITHOUT_EFFECT or (name == "rope.dimension_sections" and name in expected):
-            continue
-        if isinstance(value, list):
-            value = value[: blueprint.layer_count]
-        if name not in expected or not is_same(expected[name], value):
-            unexplained.append(f"{name} = {value!r:.40}")
-    if unexplained:
-        raise RefusedError(f"A {blueprint.model_type} config cannot express this GGUF's {some(unexplained)}.")
+        return {name: value for name, value in keys.items() if value is not None}

@@ -1,6 +1,6 @@
 """What must be known of a model type to write it as GGUF, and to read it back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,6 +9,11 @@ from lazyckpt.namings.gguf.rules import outer_weights
 from lazyckpt.namings.naming import WeightRule
 
 Derived: TypeAlias = Callable[[Settings], Any]
+
+TENSOR_NAMES = "tensor names"
+"""Under this entry, the keys that `GgufArchitecture.recovered` is given also hold the names of the file's tensors."""
+STATED_WINDOW = "stated sliding_window"
+"""Under this entry, the settings keep the config's `sliding_window` even if no layer slides."""
 
 
 class Key(NamedTuple):
@@ -22,6 +27,15 @@ class Key(NamedTuple):
     """What llama.cpp assumes without it."""
     is_nullable: bool = False
     """Whether the key is left out, or zero, for a setting of None."""
+
+
+class Limit(NamedTuple):
+    """A condition on a config setting, beyond which llama.cpp fails or computes something else than transformers."""
+
+    setting: str
+    needed: str
+    """The condition in words that follow the setting's name, such as "of at most 4"."""
+    holds: Callable[[Settings], bool]
 
 
 _RMS_EPSILON = Key("attention.layer_norm_rms_epsilon", "rms_norm_eps", float)
@@ -41,7 +55,11 @@ def common_keys(epsilon: Key = _RMS_EPSILON) -> Sequence[Key]:
 
 @dataclass(frozen=True)
 class GgufArchitecture:
-    """How one model type's weights and settings map to a GGUF's tensors and keys."""
+    """How one model type's weights and settings map to a GGUF's tensors and keys.
+
+    A model is written only if its keys and tensor names give its settings back. So a setting that the record does not
+    mention must have transformers' default, and any other value is refused.
+    """
 
     name: str
     """`general.architecture`."""
@@ -55,16 +73,27 @@ class GgufArchitecture:
     """The weights outside the layers."""
     layers: str = "model.layers"
     """The module that holds the layers in transformers."""
+    implied: Mapping[str, Derived] = field(default_factory=dict)
+    """Settings that transformers works out from the others when the config omits them, or has None."""
     derived: Mapping[str, Derived] = field(default_factory=dict)
-    """Keys that follow from the settings."""
+    """Keys that follow from the settings. One whose value is None is left out."""
     recovered: Mapping[str, Derived] = field(default_factory=dict)
     """Settings that follow from the keys."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
     """Settings that llama.cpp has built in: a value, or a function of the others. A model that differs is refused."""
     flags: Mapping[str, str] = field(default_factory=dict)
     """Settings that are true if some layer has this tensor."""
+    limits: Sequence[Limit] = ()
+    inert: Sequence[str] = ()
+    """Settings that need not come back, as they change nothing within the `limits`. A `*` stands for any text."""
+    unread: Sequence[str] = ()
+    """Keys that llama.cpp's converter writes, and that llama.cpp does not read for this architecture."""
     ropes: Sequence[str] = ("default", "linear", "yarn")
     """The types of RoPE that llama.cpp follows for it. Empty for a model without RoPE."""
+    rotates_part: bool = False
+    """Whether llama.cpp follows a `partial_rotary_factor`."""
+    sections: Sequence[int] = ()
+    """For M-RoPE, which rotates by time, height and width, the `mrope_section` of a config that states none."""
     is_tied: bool | None = None
     """Whether llama.cpp needs the head to be the embedding, or to be a tensor of its own. None if it takes either."""
     ignores_window: bool = False
@@ -73,3 +102,14 @@ class GgufArchitecture:
     """Why llama.cpp would fail on a model of these settings, and the remedy."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Other spellings of a part of a weight's name."""
+    comes_back_as: str | None = None
+    """The model type of the config that is read back, if transformers runs this one only beside a vision tower."""
+    applies: Callable[[Settings], bool] = lambda settings: True
+    """Whether a model takes this record. If not, it takes `otherwise`."""
+    otherwise: "GgufArchitecture | None" = None
+
+    def variants(self) -> Iterator["GgufArchitecture"]:
+        """This record and its alternatives, for a model type whose settings decide its architecture in llama.cpp."""
+        yield self
+        if self.otherwise:
+            yield from self.otherwise.variants()

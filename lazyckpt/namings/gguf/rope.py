@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lazyckpt.architectures.settings import is_same
-from lazyckpt.architectures.settings_rope import PARAMETERS, SCALING
+from lazyckpt.architectures.settings_rope import PARAMETERS, PARTIAL, SCALING, THETA, rope_of
 from lazyckpt.architectures.settings_table import ALL_LAYERS, ConfigSchema
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import HostArray
@@ -22,7 +22,17 @@ _FACTORS = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_fac
 VECTOR_NAMES = (DIVISORS, *_FACTORS.values())
 LATENT_YARN = "latent yarn"
 """YaRN whose `mscale_all_dim` scales all of the attention's scores."""
+TUNED_YARN = "tuned yarn"
+"""YaRN for which llama.cpp also reads the ends of the ramp."""
+NTK_ALPHA = "dynamic with alpha"
+"""Hunyuan's scaling, which only raises the base."""
+ROTATED = "rope.dimension_count"
+SECTIONS = "rope.dimension_sections"
 
+_WIDEST_HEAD = 65536
+_SLIDING = "sliding_attention"
+_QUERY_GROWTH = "llama_4_scaling_beta"
+_TEMPERATURE = "attention.temperature_scale"
 _ORIGINAL = "original_max_position_embeddings"
 _TYPE = "rope.scaling.type"
 _FACTOR = "rope.scaling.factor"
@@ -58,39 +68,63 @@ def refuse_ignored(stated: Mapping[str, Any], settings: Settings) -> None:
 
 def local_theta(settings: Settings) -> float:
     """The RoPE base of the layers with a sliding window."""
-    rope = parameters(settings, "sliding_attention")
-    if rope["rope_type"] != "default":
-        raise RefusedError("llama.cpp cannot scale the positions of this model's sliding-window layers.")
+    rope = parameters(settings, _SLIDING)
+    if rope["rope_type"] != "default" or rope[PARTIAL] != parameters(settings)[PARTIAL]:
+        raise RefusedError(f"llama.cpp has no rope_type or {PARTIAL} of their own for sliding-window layers.")
     return rope.number("rope_theta")
 
 
-def rotated_width(settings: Settings) -> int:
-    """How many elements of each head RoPE rotates."""
-    return int(settings.count("head_dim") * parameters(settings).number("partial_rotary_factor"))
+def rotated_width(settings: Settings, record: GgufArchitecture) -> int:
+    """How many elements of each head RoPE rotates. Refuses a share that llama.cpp does not follow."""
+    share = parameters(settings).number(PARTIAL)
+    width = int(settings.count("head_dim") * share)
+    if share != 1 and not record.rotates_part:
+        raise RefusedError(f"llama.cpp runs {record.name} only with {PARTIAL} = 1.0, and this model has {share}.")
+    if width % 2 or not 0 < width <= min(settings["head_dim"], _WIDEST_HEAD):
+        raise RefusedError(f"RoPE rotates pairs within a head, and head_dim with {PARTIAL} gives {width} elements.")
+    return width
 
 
 def to_gguf(
-    settings: Settings, schema: ConfigSchema, record: GgufArchitecture, width: int
+    settings: Settings, schema: ConfigSchema, record: GgufArchitecture, plain_keys: Mapping[str, Any]
 ) -> tuple[dict[str, Any], Vectors]:
-    """Converts a model's RoPE settings to GGUF metadata and frequency tensors. `width` is the rotated head size."""
+    """Converts a model's RoPE settings to GGUF metadata and frequency tensors, given its other GGUF keys."""
+    width = Settings(plain_keys).count(ROTATED, most=_WIDEST_HEAD)
     rope = parameters(settings)
     kind = rope["rope_type"]
-    if kind == "yarn" and LATENT_YARN in record.ropes:
-        kind = LATENT_YARN
+    if kind == "yarn":
+        kind = next((variant for variant in (LATENT_YARN, TUNED_YARN) if variant in record.ropes), kind)
+    if kind == "dynamic" and rope.get("alpha"):
+        kind = NTK_ALPHA
     if kind not in record.ropes:
         raise RefusedError(f"llama.cpp has no rope_type {rope['rope_type']!r} for {record.model_class}.")
-    keys: dict[str, Any] = {"rope.freq_base": rope.number("rope_theta")}
+    keys: dict[str, Any] = {SECTIONS: _sections(settings, record)} if record.sections else {}
+    keys["rope.freq_base"] = rope.number(THETA)
+    if _QUERY_GROWTH in _unstated(schema) and rope.get(_QUERY_GROWTH):
+        keys |= {_TEMPERATURE: rope.number(_QUERY_GROWTH), _ORIGINAL_KEY: rope.count(_ORIGINAL)}
+        if LATENT_YARN in record.ropes:
+            keys["attention.temperature_length"] = rope.count(_ORIGINAL)
+    if kind == NTK_ALPHA:
+        keys["rope.freq_base"] *= rope.number("alpha") ** (width / max(width - 2, 1))
     if kind == "llama3":
         bands = rope.count(_ORIGINAL), rope.number("low_freq_factor"), rope.number("high_freq_factor")
         return keys, {DIVISORS: _divisors(_turns(rope["rope_theta"], width), rope.number("factor"), *bands)}
     if kind == "linear":
         keys |= {_TYPE: kind, _FACTOR: rope.number("factor")}
-    if kind in ("yarn", LATENT_YARN):
+    if kind in ("yarn", LATENT_YARN, TUNED_YARN):
         keys |= _yarn_keys(rope, schema, record)
     if kind == "longrope":
         keys |= {_ORIGINAL_KEY: rope.count(_ORIGINAL), _ATTENTION: _long_attention(rope)}
         return keys, {name: _factors(rope, setting, width) for setting, name in _FACTORS.items()}
     return keys, {}
+
+
+def _sections(settings: Settings, record: GgufArchitecture) -> list[int]:
+    """M-RoPE's `mrope_section`, padded to GGUF's four entries: how many rotated pairs each position axis gets."""
+    sections = parameters(settings).get("mrope_section", settings.get("mrope_section", list(record.sections)))
+    if not isinstance(sections, list):
+        raise parameters(settings).unexpected("mrope_section", "a list")
+    return [Settings(mrope_section=size).count("mrope_section", least=0) for size in [*sections, 0, 0, 0, 0][:4]]
 
 
 def _yarn_scale(factor: float, multiplier: float = 1.0) -> float:
@@ -104,13 +138,15 @@ def _unstated(schema: ConfigSchema) -> Mapping[str, Any]:
 
 def _yarn_keys(rope: Settings, schema: ConfigSchema, record: GgufArchitecture) -> dict[str, Any]:
     """The GGUF metadata for YaRN (arxiv.org/abs/2309.00071). Refuses betas or a `truncate` that llama.cpp lacks."""
+    betas = {name: rope.number(name) for name, usual in _BETAS.items() if (rope.get(name) or usual) != usual}
     for name, value in _BETAS.items():
-        if (rope.get(name) or value) != value:
+        if name in betas and TUNED_YARN not in record.ropes:
             raise rope.unexpected(name, f"{value:g}, which llama.cpp has built in")
     if not rope.get("truncate", True) and _unstated(schema).get("truncate", True):
         raise rope.unexpected("truncate", "true, which llama.cpp has built in")
     factor = rope.number("factor")
     keys: dict[str, Any] = {_TYPE: "yarn", _FACTOR: factor, _ORIGINAL_KEY: rope.count(_ORIGINAL)}
+    keys |= {f"rope.scaling.yarn_{name}": value for name, value in betas.items()}
     attention = _yarn_scale(factor)
     if rope.get("attention_factor") is not None:
         attention = rope.number("attention_factor")
@@ -118,8 +154,13 @@ def _yarn_keys(rope: Settings, schema: ConfigSchema, record: GgufArchitecture) -
         attention = _yarn_scale(factor, rope.number("mscale")) / _yarn_scale(factor, rope.number("mscale_all_dim"))
     if LATENT_YARN in record.ropes:
         if attention != 1:
-            raise RefusedError("llama.cpp needs this model's mscale and mscale_all_dim to be equal, and not zero.")
+            raise RefusedError(
+                "For this model's rope_type, llama.cpp needs mscale and mscale_all_dim to be equal and not zero, "
+                "and no attention_factor."
+            )
         keys[_LOG_MULTIPLIER] = 0.1 * rope.number("mscale_all_dim")
+    elif TUNED_YARN in record.ropes and rope.get("mscale") == 1 and "attention_factor" not in rope:
+        keys[_LOG_MULTIPLIER] = rope.number("mscale_all_dim")
     elif not is_same(attention, _yarn_scale(factor)):
         keys[_ATTENTION] = attention / _yarn_scale(factor)
     return keys
@@ -150,8 +191,10 @@ def _divisors(turns: HostArray, factor: float, context: int, low: float, high: f
     return np.asarray(1 / ((1 - kept) / factor + kept), np.float32)
 
 
-def from_gguf(keys: Settings, vectors: Vectors, schema: ConfigSchema, width: int) -> dict[str, Any]:
-    """The config's entries for a GGUF's RoPE: `rope_theta` and `rope_scaling`, which every transformers reads."""
+def from_gguf(keys: Settings, vectors: Vectors, schema: ConfigSchema, record: GgufArchitecture) -> dict[str, Any]:
+    """The config's entries for a GGUF's RoPE. They are `rope_theta` and `rope_scaling`, where those can say it all."""
+    head_size = keys.count("attention.key_length_mla" if "attention.key_length_mla" in keys else "attention.key_length")
+    width = keys.count(ROTATED, most=_WIDEST_HEAD) if ROTATED in keys else head_size
     theta = keys.number("rope.freq_base") if "rope.freq_base" in keys else 10000.0
     for name, vector in vectors.items():
         if vector.shape != (width // 2,) or not (np.isfinite(vector) & (vector > 0)).all():
@@ -165,24 +208,57 @@ def from_gguf(keys: Settings, vectors: Vectors, schema: ConfigSchema, width: int
         scaling |= {"rope_type": "longrope", _ORIGINAL: keys.count(_ORIGINAL_KEY)}
         scaling["attention_factor"] = keys.number(_ATTENTION) if _ATTENTION in keys else 1.0
     elif kind == "yarn":
-        scaling = _yarn_scaling(keys, schema)
+        scaling = _yarn_scaling(keys, schema, record)
     elif kind == "linear" and keys.get(_FACTOR):
         scaling = {"rope_type": "linear", "factor": keys.number(_FACTOR)}
     elif _unstated(schema).get("rope_type", "default") != "default":
         scaling = {"rope_type": "default"}
-    config = {"rope_theta": theta, "rope_scaling": scaling}
+    if _QUERY_GROWTH in _unstated(schema):
+        growth = keys.number(_TEMPERATURE) if _TEMPERATURE in keys else 0.0
+        original = keys.get(_ORIGINAL_KEY, keys.get("context_length"))
+        scaling = {**(scaling or {}), _QUERY_GROWTH: growth, _ORIGINAL: original}
+
+    share = {PARTIAL: _share(width, head_size)} if record.rotates_part else {}
+    by_label = {label: {"rope_type": "default", THETA: theta, **share, **(scaling or {})} for label in schema.rope}
+    if _SLIDING in by_label:
+        local = keys.number("rope.freq_base_swa") if "rope.freq_base_swa" in keys else None
+        usual = theta if THETA in schema.rope[_SLIDING].older_keys.values() else 10000.0
+        by_label[_SLIDING] = {"rope_type": "default", THETA: local or usual, **share}
+    config = _spelled(by_label, scaling, schema)
     if _ORIGINAL in schema.defaults:
         config[_ORIGINAL] = keys.get(_ORIGINAL_KEY, keys.get("context_length"))
+    if record.sections and keys.get(SECTIONS) != _sections(Settings({PARAMETERS: {"rope_type": "default"}}), record):
+        config["mrope_section"] = keys.get(SECTIONS)  # Text alone does not depend on it, but a projector does.
     return config
 
 
-def _yarn_scaling(keys: Settings, schema: ConfigSchema) -> dict[str, Any]:
+def _share(width: int, head_size: int) -> float:
+    """The `partial_rotary_factor` from which transformers, which rounds down, gets `width` rotated elements."""
+    share = width / head_size
+    return share if int(head_size * share) == width else math.nextafter(share, 1)
+
+
+def _spelled(by_label: Mapping[str, Any], scaling: dict[str, Any] | None, schema: ConfigSchema) -> dict[str, Any]:
+    """Writes the RoPE parameters of each type of layer as config keys, in transformers 4's spelling if it has one."""
+    newer = {PARAMETERS: by_label.get(ALL_LAYERS, by_label)}
+    older: dict[str, Any] = {}
+    for label, rope in by_label.items():
+        older |= {key: rope[name] for name, key in schema.rope[label].older_keys.items() if name in rope}
+    older[SCALING] = scaling
+    return older if is_same(rope_of(older, schema.rope, None), rope_of(newer, schema.rope, None)) else newer
+
+
+def _yarn_scaling(keys: Settings, schema: ConfigSchema, record: GgufArchitecture) -> dict[str, Any]:
     factor = keys.number(_FACTOR)
     original = keys.count(_ORIGINAL_KEY if _ORIGINAL_KEY in keys else "context_length")
     scaling = {"rope_type": "yarn", "factor": factor, _ORIGINAL: original, **_BETAS}
     if not _unstated(schema).get("truncate", True):
         scaling["truncate"] = False
-    if _LOG_MULTIPLIER in keys:
+    if TUNED_YARN in record.ropes:
+        scaling |= {name: keys.get(f"rope.scaling.yarn_{name}", usual) for name, usual in _BETAS.items()}
+        if _LOG_MULTIPLIER in keys:
+            scaling |= {"mscale": 1.0, "mscale_all_dim": keys.number(_LOG_MULTIPLIER)}
+    elif _LOG_MULTIPLIER in keys:
         scaling |= dict.fromkeys(("mscale", "mscale_all_dim"), round(10 * keys.number(_LOG_MULTIPLIER), 7))
     if _ATTENTION in keys:
         scaling["attention_factor"] = keys.number(_ATTENTION) * _yarn_scale(factor)

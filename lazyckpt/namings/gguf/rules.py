@@ -1,17 +1,19 @@
 """The rules for the weights of common parts (norms, attention, MLPs, experts), which the GGUF records combine."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from lazyckpt.namings.arrangements import (
     Alternating,
     Arrangement,
     Chained,
     Decay,
+    Halves,
     InputsLast,
     LatentHeads,
     PlusOne,
     Regrouped,
+    Reshaped,
     RotaryPairs,
     Squeezed,
 )
@@ -22,38 +24,35 @@ GGUF_EMBEDDING = "token_embd.weight"
 GGUF_HEAD = "output.weight"
 
 
-def _product(*names: str, times: int = 1) -> Callable[[Settings], int]:
-    return lambda settings: times * math.prod(size_of(name, settings) for name in names)
-
-
-def _sum(*names: str) -> Callable[[Settings], int]:
-    return lambda settings: sum(size_of(name, settings) for name in names)
-
-
-SIZES: dict[str, Callable[[Settings], int]] = {
-    "1": _product(),
-    "hidden": _product("hidden_size"),
-    "queries": _product("num_attention_heads", "head_dim"),
-    "gated_queries": _product("queries", times=2),
-    "keys": _product("num_key_value_heads", "head_dim"),
-    "joined_attention": _sum("queries", "keys", "keys"),
-    "gate_and_up": _product("intermediate_size", times=2),
-    "shared_experts": _product("moe_intermediate_size", "n_shared_experts"),
-    "latent_key_width": _sum("qk_nope_head_dim", "qk_rope_head_dim"),
-    "latent_queries": _product("num_attention_heads", "latent_key_width"),
-    "latent_cache": _sum("kv_lora_rank", "qk_rope_head_dim"),
-    "latent_head": _sum("qk_nope_head_dim", "v_head_dim"),
-    "latent_heads": _product("num_attention_heads", "latent_head"),
-    "latent_values": _product("num_attention_heads", "v_head_dim"),
-    "linear_keys": _product("linear_num_key_heads", "linear_key_head_dim"),
-    "linear_values": _product("linear_num_value_heads", "linear_value_head_dim"),
-    "linear_channels": _sum("linear_keys", "linear_keys", "linear_values"),
+SIZES = {
+    "hidden": "hidden_size",
+    "queries": "num_attention_heads*head_dim",
+    "keys": "num_key_value_heads*head_dim",
+    "joined_attention": "queries+2*keys",
+    "gate_and_up": "2*intermediate_size",
+    "shared_experts": "moe_intermediate_size*n_shared_experts",
+    "latent_key_width": "qk_nope_head_dim+qk_rope_head_dim",
+    "latent_queries": "num_attention_heads*latent_key_width",
+    "latent_cache": "kv_lora_rank+qk_rope_head_dim",
+    "latent_head": "qk_nope_head_dim+v_head_dim",
+    "latent_heads": "num_attention_heads*latent_head",
+    "latent_values": "num_attention_heads*v_head_dim",
+    "linear_keys": "linear_num_key_heads*linear_key_head_dim",
+    "linear_values": "linear_num_value_heads*linear_value_head_dim",
+    "linear_channels": "2*linear_keys+linear_values",
 }
+"""Short names for the axis lengths that several rules use."""
 
 
-def size_of(name: str, settings: Settings) -> int:
-    """Computes a named axis length, such as `hidden` or `queries`, from a model's settings."""
-    return SIZES[name](settings) if name in SIZES else settings.count(name)
+def size_of(axis: str, settings: Settings) -> int:
+    """Computes an axis length that is written as a sum of products of settings, such as `queries+2*keys`."""
+
+    def factor(name: str) -> int:
+        if name.isdecimal():
+            return int(name)
+        return size_of(SIZES[name], settings) if name in SIZES else settings.count(name)
+
+    return sum(math.prod(map(factor, term.split("*"))) for term in axis.split("+"))
 
 
 def flagged(name: str, *, wanted: bool = True) -> Condition:
@@ -70,7 +69,7 @@ def only(condition: Condition, rules: Iterable[WeightRule]) -> list[WeightRule]:
     return [rule._replace(when=both(rule.when)) for rule in rules]
 
 
-def _weights(*rules: WeightRule) -> list[WeightRule]:
+def weights(*rules: WeightRule) -> list[WeightRule]:
     """Appends `.weight` to the transformers name and the GGUF name of each name-mapping rule."""
     return [
         rule._replace(name=f"{rule.name}.weight", stored=" ".join(f"{name}.weight" for name in rule.stored.split()))
@@ -81,11 +80,11 @@ def _weights(*rules: WeightRule) -> list[WeightRule]:
 def biases(rules: Iterable[WeightRule]) -> list[WeightRule]:
     """Derives the transformers-to-GGUF name mappings of biases from those of their weights."""
 
-    def renamed(name: str) -> str:
+    def of_bias(name: str) -> str:
         return name.replace(".weight", ".bias")
 
     return [
-        rule._replace(name=renamed(rule.name), stored=renamed(rule.stored), shape=rule.shape.split()[0])
+        rule._replace(name=of_bias(rule.name), stored=of_bias(rule.stored), shape=rule.shape.split()[0])
         for rule in rules
     ]
 
@@ -93,12 +92,27 @@ def biases(rules: Iterable[WeightRule]) -> list[WeightRule]:
 def norms(*, plus_one: bool = False, shape: str = "hidden", **names: str) -> list[WeightRule]:
     """Maps norm weights between transformers and GGUF names, given as in `attn_norm="input_layernorm"`."""
     arrangement = PlusOne() if plus_one else Arrangement()
-    return _weights(*(WeightRule(name, gguf, shape, lambda settings: arrangement) for gguf, name in names.items()))
+    return weights(*(WeightRule(name, gguf, shape, lambda settings: arrangement) for gguf, name in names.items()))
 
 
-def head_norms(*, plus_one: bool = False) -> list[WeightRule]:
+def layer_norms(*, plus_one: bool = False, **names: str) -> list[WeightRule]:
+    """Maps LayerNorms' weights and biases between transformers and GGUF names, given as in `attn_norm="ln_1"`."""
+    return [*norms(plus_one=plus_one, shape="hidden", **names), *biases(norms(plus_one=False, **names))]
+
+
+def head_norms(query: str = "q_norm", key: str = "k_norm", *, plus_one: bool = False) -> list[WeightRule]:
     """The GGUF naming rules for the query and key norms of attention (QK-norm)."""
-    return norms(plus_one=plus_one, shape="head_dim", attn_q_norm="self_attn.q_norm", attn_k_norm="self_attn.k_norm")
+    return norms(plus_one=plus_one, shape="head_dim", attn_q_norm=f"self_attn.{query}", attn_k_norm=f"self_attn.{key}")
+
+
+def renamed(rules: Iterable[WeightRule], **modules: str) -> list[WeightRule]:
+    """Copies name-mapping rules for a model whose modules have other names in transformers: `o_proj="dense"`."""
+    return [rule._replace(name=".".join(modules.get(part, part) for part in rule.name.split("."))) for rule in rules]
+
+
+def halves(settings: Settings) -> Arrangement:
+    """The arrangement of a joined gate and up projection that GGUF stores as two tensors."""
+    return Halves()
 
 
 def _rotary_pairs(settings: Settings) -> Arrangement:
@@ -120,34 +134,89 @@ def outer_weights(
 
 def mlp(module: str = "mlp", ending: str = "", width: str = "intermediate_size") -> list[WeightRule]:
     """Maps a gated MLP's gate, up and down weights to GGUF names. `ending` is a suffix there, such as `_exps`."""
-    return _weights(
+    return weights(
         WeightRule(f"{module}.gate_proj", f"ffn_gate{ending}", f"{width} hidden"),
         WeightRule(f"{module}.up_proj", f"ffn_up{ending}", f"{width} hidden"),
         WeightRule(f"{module}.down_proj", f"ffn_down{ending}", f"hidden {width}"),
     )
 
 
+def plain_mlp(up: str = "up_proj", down: str = "down_proj", width: str = "intermediate_size") -> list[WeightRule]:
+    """Maps the two weights of an MLP without a gate to GGUF names."""
+    return weights(
+        WeightRule(f"mlp.{up}", "ffn_up", f"{width} hidden"), WeightRule(f"mlp.{down}", "ffn_down", f"hidden {width}")
+    )
+
+
+def experts(router: str = "mlp.gate", width: str = "moe_intermediate_size") -> list[WeightRule]:
+    """Maps a router and its experts, each a gated MLP of its own in transformers, to GGUF's stacks."""
+    return [
+        *weights(WeightRule(router, "ffn_gate_inp", "experts hidden")),
+        *mlp("mlp.experts.{expert}", "_exps", width),
+    ]
+
+
+def mamba2(
+    module: str, *, heads: str, head_size: str, groups: str, state: str, kernel: str, has_bias: str
+) -> list[WeightRule]:
+    """Maps a Mamba-2 mixer's weights to GGUF names. The keywords name the settings that give its sizes."""
+    inner = f"{heads}*{head_size}"
+    channels = f"{inner}+2*{groups}*{state}"
+
+    def column(settings: Settings) -> Arrangement:
+        return Reshaped((settings.count(heads),), (settings.count(heads), 1))
+
+    def by_group(settings: Settings) -> Arrangement:
+        width = size_of(inner, settings)
+        return Reshaped((width,), (settings.count(groups), width // settings.count(groups)))
+
+    return [
+        *weights(
+            WeightRule(f"{module}.in_proj", "ssm_in", f"{inner}+{channels}+{heads} hidden"),
+            WeightRule(f"{module}.conv1d", "ssm_conv1d", f"{channels} 1 {kernel}", lambda settings: Squeezed()),
+            WeightRule(f"{module}.norm", "ssm_norm", inner, by_group),
+            WeightRule(f"{module}.out_proj", "ssm_out", f"hidden {inner}"),
+        ),
+        WeightRule(f"{module}.conv1d.bias", "ssm_conv1d.bias", channels, when=flagged(has_bias)),
+        WeightRule(f"{module}.dt_bias", "ssm_dt.bias", heads),
+        WeightRule(f"{module}.A_log", "ssm_a", heads, lambda settings: Chained(Decay(), column(settings))),
+        WeightRule(f"{module}.D", "ssm_d", heads, column),
+    ]
+
+
 USUAL_NORMS = norms(attn_norm="input_layernorm", ffn_norm="post_attention_layernorm")
-QKV = _weights(
+POST_ATTENTION_NORMS = norms(attn_norm="input_layernorm", post_attention_norm="post_attention_layernorm")
+WHOLE_QK_NORMS = [
+    *norms(shape="queries", attn_q_norm="self_attn.q_norm"),
+    *norms(shape="keys", attn_k_norm="self_attn.k_norm"),
+]
+QKV = weights(
     WeightRule("self_attn.q_proj", "attn_q", "queries hidden"),
     WeightRule("self_attn.k_proj", "attn_k", "keys hidden"),
     WeightRule("self_attn.v_proj", "attn_v", "keys hidden"),
 )
-OUTPUT = _weights(WeightRule("self_attn.o_proj", "attn_output", "hidden queries"))
+OUTPUT = weights(WeightRule("self_attn.o_proj", "attn_output", "hidden queries"))
 ATTENTION = [*QKV, *OUTPUT]
 PAIRED_ATTENTION = [*(rule._replace(arrangement=_rotary_pairs) for rule in QKV[:2]), QKV[2], *OUTPUT]
-GATED_ATTENTION = [QKV[0]._replace(shape="gated_queries hidden"), *ATTENTION[1:], *head_norms(plus_one=True)]
-JOINED_MATRICES = _weights(
-    WeightRule("self_attn.qkv_proj", "attn_qkv", "joined_attention hidden"),
+GATED_ATTENTION = [QKV[0]._replace(shape="2*queries hidden"), *ATTENTION[1:], *head_norms(plus_one=True)]
+JOINED_QKV = weights(WeightRule("self_attn.qkv_proj", "attn_qkv", "joined_attention hidden"))
+JOINED_MLP = weights(
     WeightRule("mlp.gate_up_proj", "ffn_up", "gate_and_up hidden"),
     WeightRule("mlp.down_proj", "ffn_down", "hidden intermediate_size"),
 )
 
-EXPERTS = [
-    *_weights(WeightRule("mlp.gate", "ffn_gate_inp", "experts hidden")),
-    *mlp("mlp.experts.{expert}", "_exps", "moe_intermediate_size"),
+EXPERTS = experts()
+STACKED_EXPERTS = [
+    WeightRule(
+        "mlp.experts.gate_up_proj",
+        "ffn_gate_exps.weight ffn_up_exps.weight",
+        "experts 2*moe_intermediate_size hidden",
+        halves,
+    ),
+    WeightRule("mlp.experts.down_proj", "ffn_down_exps.weight", "experts hidden moe_intermediate_size"),
 ]
-NUMBERED_EXPERTS = _weights(
+"""For the model types whose experts transformers loads only as stacks."""
+NUMBERED_EXPERTS = weights(
     WeightRule("block_sparse_moe.gate", "ffn_gate_inp", "experts hidden"),
     WeightRule("block_sparse_moe.experts.{expert}.w1", "ffn_gate_exps", "intermediate_size hidden"),
     WeightRule("block_sparse_moe.experts.{expert}.w3", "ffn_up_exps", "intermediate_size hidden"),
@@ -155,7 +224,7 @@ NUMBERED_EXPERTS = _weights(
 )
 GATED_SHARED_EXPERT = [
     *mlp("mlp.shared_expert", "_shexp", "shared_expert_intermediate_size"),
-    *_weights(WeightRule("mlp.shared_expert_gate", "ffn_gate_inp_shexp", "1 hidden")),
+    *weights(WeightRule("mlp.shared_expert_gate", "ffn_gate_inp_shexp", "1 hidden")),
 ]
 LATE_EXPERTS = [
     *only(lambda settings, layer: layer < settings.count("first_k_dense_replace", least=0), mlp()),
@@ -168,7 +237,7 @@ LATE_EXPERTS = [
         ],
     ),
 ]
-_ROUTER = _weights(WeightRule("mlp.router", "ffn_gate_inp", "experts hidden"))
+_ROUTER = weights(WeightRule("mlp.router", "ffn_gate_inp", "experts hidden"))
 INTERLEAVED_EXPERTS = [
     *_ROUTER,
     *biases(_ROUTER),
@@ -193,7 +262,7 @@ INTERLEAVED_EXPERTS = [
     WeightRule("mlp.experts.down_proj_bias", "ffn_down_exps.bias", "experts hidden"),
 ]
 
-LATENT_ATTENTION = _weights(
+LATENT_ATTENTION = weights(
     WeightRule("self_attn.q_proj", "attn_q", "latent_queries hidden", when=flagged("q_lora_rank", wanted=False)),
     WeightRule("self_attn.q_a_proj", "attn_q_a", "q_lora_rank hidden", when=flagged("q_lora_rank")),
     WeightRule("self_attn.q_a_layernorm", "attn_q_a_norm", "q_lora_rank", when=flagged("q_lora_rank")),
@@ -229,7 +298,7 @@ def _gates(settings: Settings) -> Arrangement:
 
 
 LINEAR_ATTENTION = [
-    *_weights(
+    *weights(
         WeightRule("linear_attn.in_proj_qkv", "attn_qkv", "linear_channels hidden", _channels),
         WeightRule("linear_attn.in_proj_z", "attn_gate", "linear_values hidden", _value_heads),
         WeightRule("linear_attn.in_proj_a", "ssm_alpha", "linear_num_value_heads hidden", _gates),

@@ -1,5 +1,6 @@
 """Tiny models of every type that goes to GGUF, with unusual settings, and small tokenizers for them."""
 
+import dataclasses
 import functools
 import json
 from pathlib import Path
@@ -8,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 
+from tests.containers.gguf.tiny import decoders as tiny_decoders
+from tests.containers.gguf.tiny import multimodal
+from tests.settings_judge import IDS, VOCABULARY, auto_class_of, config_from, logits_of, random_model
 from tests.support import llama_tensors, load_model, write_checkpoint
 
-VOCABULARY = 400
-IDS = [(7 * position * position + 11) % VOCABULARY for position in range(40)]
 PROSE = (Path(__file__).parent / "prose.txt").read_text()
 
 _COMMON = {
@@ -22,106 +24,17 @@ _COMMON = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "max_position_embeddings": 512,
-    "rms_norm_eps": 3e-3,
     "bos_token_id": 1,
     "eos_token_id": 2,
     "pad_token_id": None,
-    "initializer_range": 0.12,
+    "rope_parameters": tiny_decoders.THETA,
 }
-_THETA = {"rope_type": "default", "rope_theta": 300.0}
-_YARN = _THETA | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
-_LLAMA3 = {"rope_type": "llama3", "factor": 6.0, "low_freq_factor": 1.5, "high_freq_factor": 9.0}
-_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
-_LATE_EXPERTS = {
-    "num_hidden_layers": 3,
-    "n_routed_experts": 8,
-    "num_experts_per_tok": 3,
-    "moe_intermediate_size": 32,
-    "n_shared_experts": 2,
-    "n_group": 2,
-    "topk_group": 1,
-    "first_k_dense_replace": 1,
-    "routed_scaling_factor": 1.7,
-    "num_nextn_predict_layers": 0,
-}
-_HYBRID = {
-    "rms_norm_eps": 1e-6,  # transformers has this built in for queries and keys, where llama.cpp takes the setting.
-    "num_hidden_layers": 3,
-    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
-    "head_dim": 32,
-    "linear_conv_kernel_dim": 3,
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 16,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 6,
-    "rope_parameters": _THETA | {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]},
-}
-_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8, "final_logit_softcapping": 6.0}
-_LONG = {
-    "rope_type": "longrope",
-    "partial_rotary_factor": 0.75,
-    "long_factor": [1.0, 1.5, 2.0, 4.0, 5.0, 7.0],
-    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.5, 1.9],
-}
-SETTINGS = {
-    "llama": {
-        "head_dim": 32,
-        "attention_bias": True,
-        "mlp_bias": True,
-        "rope_parameters": _THETA | _LLAMA3 | {"original_max_position_embeddings": 100},
-    },
-    "mistral": {"head_dim": 32, "sliding_window": None, "rope_parameters": _YARN},
-    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 3},
-    "granite": {
-        "attention_multiplier": 0.11,
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.4,
-        "logits_scaling": 2.5,
-        "tie_word_embeddings": True,
-    },
-    "smollm3": {"num_hidden_layers": 5},
-    "qwen2": {"tie_word_embeddings": True, "rope_parameters": _YARN},
-    "qwen2_moe": {**_EXPERTS, "shared_expert_intermediate_size": 64},
-    "qwen3": {"head_dim": 32, "rope_parameters": _THETA | {"rope_type": "linear", "factor": 3.0}},
-    "qwen3_moe": {**_EXPERTS, "head_dim": 32, "norm_topk_prob": True},
-    "qwen3_5_text": _HYBRID,
-    "qwen3_5_moe_text": {**_HYBRID, **_EXPERTS, "shared_expert_intermediate_size": 64},
-    "gemma2": {**_GEMMA, "attn_logit_softcapping": 2.0, "num_hidden_layers": 3},
-    "gemma3_text": {
-        **_GEMMA,
-        "num_hidden_layers": 7,
-        "rope_parameters": {
-            "full_attention": _THETA | {"rope_type": "linear", "factor": 8.0},
-            "sliding_attention": _THETA | {"rope_theta": 70.0},
-        },
-    },
-    "phi3": {
-        "max_position_embeddings": 2048,
-        "original_max_position_embeddings": 512,
-        "rope_parameters": _THETA | _LONG,
-    },
-    "olmo2": {},
-    "glm4_moe": {
-        **_LATE_EXPERTS,
-        "head_dim": 32,
-        "attention_bias": True,
-        "use_qk_norm": True,
-        "rope_parameters": _THETA | {"partial_rotary_factor": 0.25},
-    },
-    "deepseek_v3": {
-        **_LATE_EXPERTS,
-        "num_key_value_heads": 4,
-        "rms_norm_eps": 1e-6,  # The latents' norms have this in transformers, whatever the config says.
-        "q_lora_rank": 96,
-        "kv_lora_rank": 64,
-        "qk_nope_head_dim": 32,
-        "qk_rope_head_dim": 8,
-        "v_head_dim": 24,
-        "norm_topk_prob": False,
-        "rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 0.7},
-    },
-    "gpt_oss": {"head_dim": 32, "num_local_experts": 4, "num_experts_per_tok": 3, "sliding_window": 8},
-}
+SETTINGS = tiny_decoders.SETTINGS | multimodal.TEXT_SETTINGS
+RUNNABLE = [*tiny_decoders.SETTINGS, *multimodal.WRAPPERS]
+"""The model types that transformers runs on text."""
+
+
+__all__ = ["IDS", "VOCABULARY"]
 
 
 def sampled(cases, *sample):
@@ -161,20 +74,40 @@ def perturbed(model):
     return model.eval()
 
 
-def config_of(model_type, **changes):
-    from transformers import AutoConfig
+def settings_of(model_type, **changes):
+    """A tiny model's config.json. In a multimodal one, `changes` are to the language model."""
+    from transformers import CONFIG_MAPPING
 
-    settings = json.dumps(_COMMON | {"rope_parameters": _THETA} | SETTINGS[model_type] | changes)
-    return AutoConfig.for_model(model_type, **json.loads(settings))
+    if model_type in multimodal.WRAPPERS:
+        text_type, rest = multimodal.WRAPPERS[model_type]
+        return {"model_type": model_type, "text_config": settings_of(text_type, **changes), **rest}
+    config_class = CONFIG_MAPPING[model_type]
+    fields = [field.name for field in dataclasses.fields(config_class)]
+    spelled = {config_class.attribute_map.get(key, key): value for key, value in _COMMON.items()}
+    common = {key: value for key, value in spelled.items() if key in fields}
+    epsilons = {key: 3e-3 for key in fields if "norm_eps" in key}
+    return {"model_type": model_type} | common | epsilons | SETTINGS[model_type] | changes
+
+
+def config_of(model_type, **changes):
+    return config_from(settings_of(model_type, **changes))
 
 
 def write_model(folder, model_type, dtype=torch.float32, *, fused=False, **changes):
-    from transformers import AutoModelForCausalLM
-
-    torch.manual_seed(0)
-    model = perturbed(AutoModelForCausalLM.from_config(config_of(model_type, **changes)))
-    model.to(dtype).save_pretrained(folder, save_original_format=not fused)
+    random_model(config_of(model_type, **changes)).to(dtype).save_pretrained(folder, save_original_format=not fused)
     return add_tokenizer(folder)
+
+
+def as_published(config):
+    """A config as transformers saved it, with the further keys of published ones, without which the converter errs."""
+    if "text_config" in config:
+        return config | {"text_config": as_published(config["text_config"])}
+    added = {"full_attention_interval": 3}
+    if config["model_type"] in ("deepseek_v3", "glm4_moe_lite", "sarvam_mla", "minimax_m2", "dots1"):
+        added["scoring_func"] = "sigmoid"
+    if config["model_type"] == "granitemoehybrid":
+        added["layer_types"] = [{"full_attention": "attention"}.get(kind, "mamba") for kind in config["layer_types"]]
+    return config | added | tiny_decoders.ALSO_PUBLISHED.get(config["model_type"], {})
 
 
 def write_llama(folder, hidden=256, mlp=512, layers=2, **settings):
@@ -184,9 +117,10 @@ def write_llama(folder, hidden=256, mlp=512, layers=2, **settings):
 
 
 def transformers_logits(folder):
-    model = load_model(folder, dtype=torch.float32, attn_implementation="eager")
-    with torch.no_grad():
-        return model(torch.tensor([IDS])).logits[0].numpy()
+    from transformers import AutoConfig
+
+    auto_class = auto_class_of(AutoConfig.from_pretrained(folder))
+    return logits_of(load_model(folder, auto_class, dtype=torch.float32, attn_implementation="eager"))
 
 
 def distance(found, expected):

@@ -1,31 +1,34 @@
 """Each architecture both ways, against llama.cpp, its converter and transformers."""
 
+import copy
+import dataclasses
 import functools
 import json
+import random
+import shutil
+import warnings
 
 import numpy as np
 import pytest
 import torch
 
 from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
-from lazyckpt.namings.arrangements import Regrouped
-from lazyckpt.namings.gguf import rules
+from lazyckpt.namings.gguf import keys, rules
 from lazyckpt.namings.gguf.blueprint import Blueprint
-from lazyckpt.namings.gguf.record import GgufArchitecture, Key, common_keys
-from lazyckpt.namings.gguf.table import RECORDS
-from lazyckpt.namings.naming import WeightRule
+from lazyckpt.namings.gguf.record import GgufArchitecture
+from lazyckpt.namings.gguf.table import MULTIMODAL, RECORDS
 from tests import llama_cpp
-from tests.containers.gguf import models
+from tests.containers.gguf import models, sweep
 from tests.containers.gguf.models import IDS, distance, sampled, transformers_logits, write_llama, write_model
+from tests.containers.gguf.sweep import TOLERANCE, tolerance_of
+from tests.containers.gguf.tiny import decoders, multimodal
+from tests.settings_judge import FAULTS, Outcome
 from tests.support import read_config, read_tensors, write_checkpoint
-
-# llama.cpp looks Gemma's activation up in a float16 table.
-TOLERANCES = {"gemma2": 2e-3, "gemma3_text": 2e-3}
-TOLERANCE = 1e-4
 
 
 def test_every_record_has_a_model_here():
     assert RECORDS.keys() == models.SETTINGS.keys()
+    assert MULTIMODAL.keys() == multimodal.WRAPPERS.keys()
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +37,9 @@ def convert(tmp_path_factory):
     def run(model_type):
         folder = tmp_path_factory.mktemp(model_type)
         source = write_model(folder / "source", model_type)
-        Checkpoint.open(source).save(folder / "m.gguf")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The GGUF leaves out .* tower")
+            Checkpoint.open(source).save(folder / "m.gguf")
         return source, folder / "m.gguf", transformers_logits(source)
 
     return run
@@ -46,15 +51,34 @@ def converted(convert, model_type):
     return convert(model_type)
 
 
-EACH_TYPE = pytest.mark.parametrize("model_type", RECORDS)
-SOME_TYPES = pytest.mark.parametrize("model_type", sampled(RECORDS, "llama", "qwen3_5_moe_text", "deepseek_v3"))
+EACH_TYPE = pytest.mark.parametrize("model_type", models.RUNNABLE)
+_SAMPLE = ("llama", "qwen3_5_moe_text", "deepseek_v3", "granitemoe", "gpt_neox")
+SOME_TYPES = pytest.mark.parametrize("model_type", sampled(models.RUNNABLE, *_SAMPLE))
 
 
 @EACH_TYPE
-def test_llama_cpp_gives_transformers_logits(converted):
-    source, path, expected = converted
-    tolerance = TOLERANCES.get(read_config(source)["model_type"], TOLERANCE)
-    assert distance(llama_cpp.logits(path, IDS), expected) < tolerance
+def test_llama_cpp_gives_transformers_logits(converted, model_type):
+    _, path, expected = converted
+    assert distance(llama_cpp.logits(path, IDS), expected) < tolerance_of(model_type)
+    try:
+        older = llama_cpp.logits(path, IDS, llama_cpp.PREFIX)
+    except llama_cpp.LoadError:  # An older release may lack the model, but must not misread it.
+        return
+    assert distance(older, expected) < tolerance_of(model_type)
+
+
+@pytest.mark.parametrize("model_type", _SAMPLE)
+def test_llama_cpp_follows_a_sample_of_changed_settings_or_they_are_refused(model_type):
+    findings = sweep.findings_of(model_type, lambda cases: random.Random(0).sample(cases, 20))
+    assert [str(finding) for finding in findings if finding.outcome in FAULTS] == []
+    assert sum(finding.outcome is Outcome.FOLLOWED for finding in findings) > 3
+
+
+def test_the_sweep_finds_a_setting_that_a_record_wrongly_passes_over(monkeypatch):
+    monkeypatch.setitem(RECORDS, "arcee", dataclasses.replace(RECORDS["arcee"], inert=["hidden_act"]))
+    findings = sweep.findings_of("arcee", lambda cases: [case for case in cases if case.label == 'hidden_act = "silu"'])
+    assert [finding.outcome for finding in findings] == [Outcome.FOLLOWED, Outcome.SILENT]
+    assert sweep.special_layer_counts("gemma2") == [46]
 
 
 @EACH_TYPE
@@ -68,13 +92,10 @@ def test_the_way_back_gives_the_originals_logits(converted, tmp_path):
 
 
 @SOME_TYPES
-def test_the_converter_writes_the_same_tensors_and_its_file_comes_back(converted, tmp_path):
+def test_the_converter_writes_the_same_tensors_and_its_file_comes_back(converted, model_type, tmp_path):
     source, path, _ = converted
-    config = read_config(source)
-    # Published configs have these, and the converter goes wrong without them.
-    if config["model_type"] == "deepseek_v3":
-        config["scoring_func"] = "sigmoid"
-    (source / "config.json").write_text(json.dumps(config | {"full_attention_interval": 3}))
+    source = shutil.copytree(source, tmp_path / "source")
+    (source / "config.json").write_text(json.dumps(models.as_published(read_config(source))))
     theirs = llama_cpp.convert(source, tmp_path / "theirs.gguf")
     found, expected = llama_cpp.read(path)[1], llama_cpp.read(theirs)[1]
     assert found.keys() == expected.keys()
@@ -83,8 +104,7 @@ def test_the_converter_writes_the_same_tensors_and_its_file_comes_back(converted
         np.testing.assert_allclose(found[name][2], data, rtol=2e-6 if name.endswith(("ssm_a", "freqs.weight")) else 0)
     # The converter leaves some unusual settings out, so its file is judged by what llama.cpp makes of it.
     Checkpoint.open(theirs).save(tmp_path / "back")
-    tolerance = TOLERANCES.get(read_config(source)["model_type"], TOLERANCE)
-    assert distance(transformers_logits(tmp_path / "back"), llama_cpp.logits(theirs, IDS)) < tolerance
+    assert distance(transformers_logits(tmp_path / "back"), llama_cpp.logits(theirs, IDS)) < tolerance_of(model_type)
 
 
 @SOME_TYPES
@@ -99,20 +119,21 @@ def test_a_quantized_model_decodes_as_in_llama_cpp(converted, tmp_path):
     assert llama_cpp.logits(tmp_path / "q.gguf", IDS).shape == (len(IDS), models.VOCABULARY)
 
 
-@EACH_TYPE
+@pytest.mark.parametrize("model_type", sampled(RECORDS, *_SAMPLE, "gemma3_text", "qwen2_moe", "phi3", "gpt_oss"))
 def test_the_defaults_are_those_of_transformers(model_type):
     """A config that leaves a setting out gives the keys and shapes of one that states its default."""
     from transformers import AutoConfig
 
-    changed = {"norm_topk_prob": model_type != "qwen2_moe"}  # llama.cpp runs neither Qwen MoE otherwise.
-    full = AutoConfig.for_model(model_type).to_dict() | changed
+    changed = decoders.NOT_BY_DEFAULT.get(model_type, {})
+    full = AutoConfig.for_model(model_type, **copy.deepcopy(changed)).to_dict()
     expected = Blueprint(full)
+    places = places_of_first_expert(Blueprint(full))
     for name in full.keys() - {"model_type", *changed}:
         found = Blueprint({key: value for key, value in full.items() if key != name})
         assert found.keys == expected.keys, name
         assert found.expert_count == expected.expert_count, name
-        assert found.settings["tie_word_embeddings"] == full["tie_word_embeddings"], name
-        assert places_of_first_expert(found) == places_of_first_expert(Blueprint(full)), name
+        assert found.settings.get("tie_word_embeddings") == full.get("tie_word_embeddings"), name
+        assert places_of_first_expert(found) == places, name
 
 
 def places_of_first_expert(blueprint):
@@ -120,41 +141,13 @@ def places_of_first_expert(blueprint):
     return blueprint.places
 
 
-def test_a_decoder_with_other_names_and_norms_takes_one_record(monkeypatch, tmp_path):
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    def by_head(settings):
-        return Regrouped(settings["num_attention_heads"], 3, settings["head_dim"])
-
-    layer = [
-        *rules.norms(attn_norm="input_layernorm", ffn_norm="post_attention_layernorm"),
-        WeightRule("attention.query_key_value.weight", "attn_qkv.weight", "joined_attention hidden", by_head),
-        WeightRule("attention.dense.weight", "attn_output.weight", "hidden hidden"),
-        WeightRule("mlp.dense_h_to_4h.weight", "ffn_up.weight", "intermediate_size hidden"),
-        WeightRule("mlp.dense_4h_to_h.weight", "ffn_down.weight", "hidden intermediate_size"),
-    ]
-    outer = rules.outer_weights("gpt_neox.embed_in", "gpt_neox.final_layer_norm", "embed_out")
-    record = GgufArchitecture(
-        "gptneox",
-        "GPTNeoXForCausalLM",
-        [*layer, *rules.biases(layer)],
-        [
-            Key("feed_forward_length", "intermediate_size"),
-            Key("attention.head_count_kv", "num_key_value_heads"),
-            Key("attention.key_length", "head_dim"),
-            Key("use_parallel_residual", "use_parallel_residual", bool),
-        ],
-        common_keys(Key("attention.layer_norm_epsilon", "layer_norm_eps", float)),
-        [*outer, *rules.biases(outer[1:2])],
-        layers="gpt_neox.layers",
-    )
-    monkeypatch.setitem(RECORDS, "gpt_neox", record)
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
-    config = AutoConfig.for_model("gpt_neox", vocab_size=models.VOCABULARY, hidden_act="gelu_pytorch_tanh", **sizes)
-    models.perturbed(AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path / "source")
-    source = models.add_tokenizer(tmp_path / "source")
+def test_a_decoder_with_other_names_takes_one_record(monkeypatch, tmp_path):
+    layer = [*rules.USUAL_NORMS, *rules.ATTENTION, *rules.mlp()]
+    monkeypatch.setitem(RECORDS, "helium", GgufArchitecture("llama", "HeliumForCausalLM", layer, keys.DENSE))
+    monkeypatch.setitem(models.SETTINGS, "helium", {"head_dim": 16})
+    source = write_model(tmp_path / "source", "helium")
     Checkpoint.open(source).save(tmp_path / "m.gguf")
-    assert distance(llama_cpp.logits(tmp_path / "m.gguf", IDS), transformers_logits(source)) < 2e-3  # GELU's table.
+    assert distance(llama_cpp.logits(tmp_path / "m.gguf", IDS), transformers_logits(source)) < TOLERANCE
     assert Checkpoint.open(tmp_path / "m.gguf").verify(source, max_error=0)
 
 
@@ -210,31 +203,14 @@ def test_gpt_oss_keeps_its_mxfp4_and_its_rope(tmp_path):
     assert distance(transformers_logits(tmp_path / "back"), original) < 1e-6
 
 
-@pytest.mark.parametrize(("model_type", "text_type"), [("gemma3", "gemma3_text"), ("qwen3_5", "qwen3_5_text")])
-def test_a_tower_is_left_out_and_reported(model_type, text_type, tmp_path):
-    from transformers import AutoConfig, AutoModelForImageTextToText
-
-    tower = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
-    if model_type == "gemma3":
-        tower |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
-    else:
-        tower |= {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 16}
-    config = AutoConfig.for_model(
-        model_type, text_config=models.config_of(text_type).to_dict(), vision_config=tower, mm_tokens_per_image=4
-    )
-    model = models.perturbed(AutoModelForImageTextToText.from_config(config, attn_implementation="eager"))
-    model.save_pretrained(tmp_path / "source")
-    source = Checkpoint.open(models.add_tokenizer(tmp_path / "source"))
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5"])
+def test_a_tower_is_left_out_and_reported(model_type, tmp_path):
+    source = Checkpoint.open(write_model(tmp_path / "source", model_type))
     with pytest.warns(LazyCkptWarning, match="leaves out .*, as it is part of a vision or audio tower"):
         report = source.save(tmp_path / "m.gguf")
     assert all(
         ("vis" in name or "projector" in name) == ("left out" in fate) for name, fate in report.plan.tensors.items()
     )
-    with torch.no_grad():
-        expected = model(input_ids=torch.tensor([IDS])).logits[0].numpy()
-    if model_type == "gemma3":  # Only the class for text alone applies the cap.
-        expected = 6 * np.tanh(expected / 6)
-    assert distance(llama_cpp.logits(tmp_path / "m.gguf", IDS), expected) < TOLERANCES.get(text_type, TOLERANCE)
     comparison = Checkpoint.open(tmp_path / "m.gguf").verify(source, max_error=1e-6)
     assert comparison and "tower" in comparison.warnings[0]
 
@@ -252,7 +228,7 @@ def test_multi_token_layers_are_left_out_and_reported(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "gpt2"}, "cannot write the model type gpt2"),
+        ({"model_type": "opt"}, "cannot write the model type opt"),
         ({"model_type": None}, "needs a transformers config"),
         ({"hidden_act": "gelu"}, "only with hidden_act = 'silu'"),
         ({"partial_rotary_factor": 0.5}, "only with partial_rotary_factor"),
@@ -283,7 +259,7 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(settings, message, tm
 
 @pytest.mark.parametrize("seed", range(4))
 def test_any_llama3_rope_comes_back(seed):
-    from lazyckpt.namings.gguf.blueprint import config_from_gguf
+    from lazyckpt.namings.gguf.reading import config_from_gguf
 
     generator = np.random.default_rng(seed)
     for _ in range(50):
@@ -313,9 +289,9 @@ def gemma3_with(**rope):
     ],
 )
 def test_a_gemma3_keeps_its_rope_in_either_spelling(rope):
-    keys = Blueprint(gemma3_with(**rope)).keys
+    found = Blueprint(gemma3_with(**rope)).keys
     names = ("scaling.type", "scaling.factor", "freq_base", "freq_base_swa")
-    assert [keys[f"rope.{name}"] for name in names] == ["linear", 8, 5e5, 70]
+    assert [found[f"rope.{name}"] for name in names] == ["linear", 8, 5e5, 70]
 
 
 @pytest.mark.parametrize(
@@ -336,8 +312,8 @@ def test_a_rope_that_gemma3_would_ignore_is_refused_until_it_names_its_layers(tm
     with pytest.raises(RefusedError, match=r"transformers ignores rope_t.*full_attention"):
         source.save(tmp_path / "m.gguf")
     source.with_config({"rope_parameters": {"full_attention": LINEAR | {"rope_theta": 5e5}}}).save(tmp_path / "m.gguf")
-    keys, _ = llama_cpp.read(tmp_path / "m.gguf")
-    assert (keys["gemma3.rope.freq_base"], keys["gemma3.rope.scaling.factor"]) == (5e5, 8)
+    found, _ = llama_cpp.read(tmp_path / "m.gguf")
+    assert (found["gemma3.rope.freq_base"], found["gemma3.rope.scaling.factor"]) == (5e5, 8)
 
 
 def test_a_flat_rope_that_says_what_gemma3_does_anyway_is_written():

@@ -21,10 +21,9 @@ def assert_refused(checkpoint, folder, name, said):
     assert not checkpoint.check(target="llama.cpp")
 
 
-def test_an_ignored_window_is_refused_until_it_is_the_context(tmp_path):
+def test_an_ignored_window_becomes_the_context(tmp_path):
     source = Checkpoint.open(write_llama(tmp_path / "source", 64, 64, model_type="mistral", sliding_window=16))
-    assert_refused(source, tmp_path, "misread", "--set max_position_embeddings=16")
-    source.with_config({"max_position_embeddings": 16}).save(tmp_path / "m.gguf")
+    assert "states its 16 tokens as the context" in str(source.save(tmp_path / "m.gguf").plan)
     assert llama_cpp.read(tmp_path / "m.gguf")[0]["llama.context_length"] == 16
 
 

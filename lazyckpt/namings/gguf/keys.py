@@ -1,0 +1,113 @@
+"""The GGUF keys, built-in settings and limits that many architectures share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lazyckpt.architectures.settings_rules import FULL_ATTENTION, SLIDING_ATTENTION
+from lazyckpt.namings.checked import Settings
+from lazyckpt.namings.gguf import rope
+from lazyckpt.namings.gguf.record import Derived, Key, Limit, common_keys
+from lazyckpt.namings.gguf.rules import size_of
+
+WINDOW = "attention.sliding_window"
+GATING = "expert_gating_func"
+SOFTMAX, SIGMOID = 1, 2
+"""The values of `GATING`."""
+
+WIDTH = Key("feed_forward_length", "intermediate_size")
+KEY_HEADS = Key("attention.head_count_kv", "num_key_value_heads")
+HEADS = (KEY_HEADS, Key("attention.key_length", "head_dim"))
+DENSE = (WIDTH, *HEADS)
+USED_EXPERTS = Key("expert_used_count", "num_experts_per_tok")
+EXPERT_WIDTH = Key("expert_feed_forward_length", "moe_intermediate_size")
+LOCAL_EXPERTS = (Key("expert_count", "num_local_experts"), USED_EXPERTS)
+EXPERTS = (Key("expert_count", "num_experts"), USED_EXPERTS, EXPERT_WIDTH)
+DENSE_LAYERS = Key("leading_dense_block_count", "first_k_dense_replace", absent=0)
+ROUTED_SCALE = Key("expert_weights_scale", "routed_scaling_factor", float, absent=1.0)
+ROUTED_EXPERTS = (
+    Key("expert_count", "n_routed_experts"),
+    USED_EXPERTS,
+    EXPERT_WIDTH,
+    Key("expert_shared_count", "n_shared_experts"),
+    Key("expert_group_count", "n_group", absent=1),
+    Key("expert_group_used_count", "topk_group", absent=1),
+    DENSE_LAYERS,
+    ROUTED_SCALE,
+    Key("expert_weights_norm", "norm_topk_prob", bool, absent=False),
+)
+"""The keys of DeepSeek-V3's kind of router, with shared experts and some dense layers first."""
+
+SILU = {"hidden_act": "silu"}
+NO_WINDOW = {**SILU, "use_sliding_window": False}
+SIGMOID_ROUTING = {**SILU, "scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+NO_GROUPS = {"n_group": 1, "topk_group": 1}
+HEADS_FILL_WIDTH: dict[str, Any] = {
+    "head_dim": lambda settings: settings.count("hidden_size") // settings.count("num_attention_heads")
+}
+"""For architectures in which llama.cpp takes the query heads together to be as wide as the hidden state."""
+ALL_KEY_HEADS: dict[str, Any] = {"num_key_value_heads": lambda settings: settings.count("num_attention_heads")}
+LOCAL_THETA = {"rope.freq_base_swa": rope.local_theta}
+
+# transformers has 1e-6 built in for some inner norms, where llama.cpp takes the setting.
+SMALL_EPSILON = Limit("rms_norm_eps", "of at most 1e-5", lambda settings: settings.number("rms_norm_eps") <= 1e-5)
+ONE_THETA = Limit(
+    "rope_parameters",
+    "whose rope_theta is the same in all layers",
+    lambda settings: rope.local_theta(settings) == rope.parameters(settings).get("rope_theta"),
+)
+"""For architectures in which llama.cpp gives the sliding layers the RoPE base of the others."""
+_GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
+
+
+def gelu(setting: str) -> Limit:
+    """Requires one of the forms of GELU. They differ by less than llama.cpp's float16 table of it rounds."""
+    return Limit(setting, f"among {', '.join(_GELUS)}", lambda settings: settings.get(setting) in _GELUS)
+
+
+def positive(setting: str) -> Limit:
+    """Requires a count, such as that of shared experts, to be at least one."""
+    return Limit(setting, "of at least 1", lambda settings: settings.count(setting, least=0) > 0)
+
+
+def layer_norm_keys(epsilon: str) -> Sequence[Key]:
+    """The common GGUF keys of a decoder with LayerNorm, whose config calls the norm's epsilon `epsilon`."""
+    return common_keys(Key("attention.layer_norm_epsilon", epsilon, float))
+
+
+def size(name: str) -> Derived:
+    """A function that computes a size from the settings, given as in a weight's shape: `4*hidden`."""
+    return lambda settings: size_of(name, settings)
+
+
+def constant(value: Any) -> Derived:
+    """A function of the settings, or of a GGUF's keys, that always gives `value`."""
+    return lambda settings: value
+
+
+def full_every(period: int, settings: Settings, others: str = SLIDING_ATTENTION) -> list[str]:
+    """The `layer_types` in which each `period`th layer has full attention."""
+    layers = range(1, settings["num_hidden_layers"] + 1)
+    return [others if layer % period else FULL_ATTENTION for layer in layers]
+
+
+def windows(period: int) -> dict[str, Any]:
+    """The built-in `layer_types` of an architecture in which all layers slide, except each `period`th."""
+    return {"layer_types": lambda settings: full_every(period, settings)}
+
+
+def layers_of_kind(settings: Settings, kind: str, setting: str = "layer_types") -> list[bool]:
+    """For each layer, whether a per-layer list of the config, such as `layer_types`, says `kind`."""
+    kinds = settings.get(setting)
+    count = settings.count("num_hidden_layers")
+    if not isinstance(kinds, list) or len(kinds) < count:
+        raise settings.unexpected(setting, f"a list with an entry for each of the {count} layers")
+    return [entry == kind for entry in kinds[:count]]
+
+
+def by_layer(keys: Settings, name: str) -> list[Any]:
+    """The value in each layer of a GGUF key that holds either one value for all layers, or a list."""
+    value = keys.get(name)
+    count = keys.count("block_count")
+    if value is None or (isinstance(value, list) and len(value) < count):
+        raise keys.unexpected(name, f"one value, or one for each of the {count} layers")
+    return value[:count] if isinstance(value, list) else [value] * count

@@ -1,0 +1,95 @@
+"""Finds the transformers config that a GGUF stands for, and refuses a file with a key that no config explains."""
+
+from collections.abc import Collection
+
+from lazyckpt.architectures.configs import Config
+from lazyckpt.architectures.settings import is_same
+from lazyckpt.errors import RefusedError, some
+from lazyckpt.namings.checked import Settings
+from lazyckpt.namings.gguf import rope
+from lazyckpt.namings.gguf.blueprint import MOST_LAYERS, Blueprint
+from lazyckpt.namings.gguf.rules import GGUF_HEAD
+from lazyckpt.namings.gguf.settings import matches, rebuilt_config, with_implied_keys
+from lazyckpt.namings.gguf.table import RECORDS
+from lazyckpt.namings.gguf.tensors import layer_of
+
+SOURCE_TYPE = "general.source.model_type"
+"""The key for the model type that a file was made from, where its architecture would be read as another."""
+
+_DRAFT_LAYERS = "nextn_predict_layers"
+# Keys of other writers that change nothing in what the weights compute, unless the record writes them too.
+_WITHOUT_EFFECT = ("pooling_type", "rope.scaling.original_context_length", "feed_forward_length", _DRAFT_LAYERS)
+_EPSILONS = ("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon")
+_NEUTRAL_VALUES = {
+    "attention.causal": True,
+    "expert_count": 0,
+    "expert_used_count": 0,
+    "expert_shared_feed_forward_length": 0,
+    "expert_group_count": 0,
+    "expert_group_used_count": 0,
+    "rope.scaling.type": "none",
+    "rope.scaling.factor": 1.0,
+    "rope.scaling.finetuned": True,
+    "rope.scaling.yarn_beta_fast": 32.0,
+    "rope.scaling.yarn_beta_slow": 1.0,
+}
+
+
+def config_from_gguf(
+    architecture: object, stated: Config, names: Collection[str], vectors: rope.Vectors, source_type: object = None
+) -> Config:
+    """Rebuilds a transformers config from a GGUF's metadata keys, tensor names and RoPE vectors.
+
+    Several model types may share one architecture. It takes the first that explains the keys and has these tensors,
+    and tries `source_type` before the others.
+    """
+    named = [(kind, record) for kind in RECORDS for record in RECORDS[kind].variants() if record.name == architecture]
+    if not named:
+        known = ", ".join(sorted({record.name for usual in RECORDS.values() for record in usual.variants()}))
+        raise RefusedError(f"lazyckpt does not know the GGUF architecture {architecture!r:.60}. It knows: {known}.")
+    keys = with_implied_keys(stated)
+    drafts = keys.count(_DRAFT_LAYERS, least=0) if _DRAFT_LAYERS in keys else 0
+    layer_count = keys["block_count"] = keys.count("block_count", least=drafts + 1, most=MOST_LAYERS) - drafts
+    weights = {name for name in names if layer_of(name) < layer_count and name not in vectors}
+
+    explained: list[Config] = []
+    errors: list[tuple[int, RefusedError]] = []
+    for model_type, record in sorted(named, key=lambda pair: pair[0] != source_type):
+        strangers = len(weights) + 1
+        try:
+            config = rebuilt_config(model_type, record, keys, names, vectors)
+            blueprint = Blueprint(config)
+            strangers = len((weights ^ blueprint.tensor_names) - {GGUF_HEAD})
+            _refuse_unexplained(architecture, keys, vectors, blueprint)
+        except RefusedError as error:
+            errors.append((strangers, error))
+            continue
+        if not strangers:
+            return config
+        explained.append(config)
+    if explained:  # The reader then says which tensors are wrong.
+        return explained[0]
+    raise min(errors, key=lambda pair: pair[0])[1]
+
+
+def _refuse_unexplained(architecture: object, keys: Settings, vectors: rope.Vectors, blueprint: Blueprint) -> None:
+    """Refuses a GGUF with metadata that the rebuilt config does not reproduce, as it may change the model."""
+    expected = _NEUTRAL_VALUES | with_implied_keys(blueprint.keys)
+    expected.setdefault(rope.ROTATED, expected["attention.key_length"])
+    kinds = blueprint.settings.get("layer_types") or ()
+    expected.setdefault("attention.recurrent_layers", [kind == "linear_attention" for kind in kinds])
+    expected.setdefault("attention.sliding_window_pattern", [kind == "sliding_attention" for kind in kinds])
+    unexplained = sorted(vectors.keys() - blueprint.vectors.keys())
+    if blueprint.record.name != architecture:
+        unexplained.append(f"architecture {architecture}")
+    for name, value in keys.items():
+        is_foreign = name in _EPSILONS and name not in expected
+        if is_foreign or name in _WITHOUT_EFFECT or matches(name, blueprint.record.unread):
+            continue
+        is_by_layer = isinstance(value, list) and name != rope.SECTIONS
+        if name not in expected or not is_same(
+            expected[name], value[: blueprint.layer_count] if is_by_layer else value
+        ):
+            unexplained.append(f"{name} = {value!r:.40}")
+    if unexplained:
+        raise RefusedError(f"A {blueprint.model_type} config cannot express this GGUF's {some(unexplained)}.")
