@@ -61,10 +61,11 @@ class TextInterface:
 
     def __init__(self, files: Mapping[str, ByteSource], config: Config | None = None) -> None:
         self.files = {path: file for path, file in files.items() if is_text_file(path)}
-        self._config = config
+        self.config = config
+        self._all_files = files
 
     def _object(self, name: str) -> dict[str, Any]:
-        return read_object(self.files[name]) if name in self.files else {}
+        return read_object(self._all_files[name]) if name in self._all_files else {}
 
     @cached_property
     def tokenizer_config(self) -> dict[str, Any]:
@@ -80,9 +81,17 @@ class TextInterface:
         text = token.get("content") if isinstance(token, dict) else token
         return text if isinstance(text, str) else None
 
+    @property
+    def extra_specials(self) -> list[str]:
+        """The texts of the special tokens that have no usual role, such as `additional_special_tokens`."""
+        settings = self._object(SPECIAL_TOKENS_MAP) | self.tokenizer_config
+        listed = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+        tokens = listed.values() if isinstance(listed, dict) else listed
+        return [token["content"] if isinstance(token, dict) else token for token in tokens]
+
     def configured_ids(self, role: str) -> list[int]:
         """The ids that the model's config gives a special token, by its role, such as `eos_token`."""
-        return as_ids(language_setting(self._config, f"{role}_id"))
+        return as_ids(language_setting(self.config, f"{role}_id"))
 
     @property
     def has_template_file(self) -> bool:
@@ -95,7 +104,13 @@ class TextInterface:
 
     @property
     def _stated_template(self) -> Any:
-        return self.tokenizer_config.get("chat_template") or self._object(PROCESSOR_TEMPLATE).get("chat_template")
+        stated = self.tokenizer_config.get("chat_template") or self._object(PROCESSOR_TEMPLATE).get("chat_template")
+        return stated or self._object("processor_config.json").get("chat_template")
+
+    def included_template(self, path: str) -> str | None:
+        """The text of a `.jinja` file that a chat template includes, or None if the checkpoint lacks it."""
+        file = self._all_files.get(path.removeprefix("./"))
+        return _read_template(file) if file is not None and path.endswith(".jinja") else None
 
     @property
     def templates(self) -> dict[str, Any]:
@@ -106,6 +121,8 @@ class TextInterface:
         if names:
             return {name.removesuffix(".jinja"): _read_template(self.files[path]) for path, name in names.items()}
         stated = self._stated_template or []
+        if isinstance(stated, dict):
+            return dict(stated)
         return {"default": stated} if isinstance(stated, str) else {one["name"]: one["template"] for one in stated}
 
     @property

@@ -12,7 +12,7 @@ from lazyckpt.model.protobuf import protobuf_fields
 from lazyckpt.model.text import TOKENIZER_JSON, VOCABULARIES, TextInterface
 from lazyckpt.storage.jsonfile import MAX_JSON_BYTES
 
-_TEKKEN = "tekken.json"
+TEKKEN = "tekken.json"
 _TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\s")
 _TEKKEN_TOKEN = re.compile(rb'"token_bytes"\s*:\s*"([^"]*)"')
 _TEKKEN_COUNT = rb'"default_%b"\s*:\s*(\d{1,9})'
@@ -46,17 +46,27 @@ def tokens_by_id(text: TextInterface, name: str) -> dict[int, str]:
 def _listed(name: str, data: bytes) -> dict[int, str]:
     if name == TOKENIZER_JSON:
         return _fast_tokens(data)
-    if name == _TEKKEN:
+    if name == TEKKEN:
         return _tekken_tokens(data)
     if name.endswith(".json"):
         return _entries(data, data.find(b"{") + 1)
     if name.endswith(".txt"):
         return {number: line.decode("utf-8-sig") for number, line in enumerate(data.splitlines())}
-    if _TIKTOKEN_LINE.match(data):  # Llama 3 has this kind under the name of SentencePiece's file.
-        pairs = (line.split() for line in data.splitlines() if line)
-        return {int(rank): _spelled(base64.b64decode(token)) for token, rank in pairs}
+    if is_tiktoken(data):
+        return tiktoken_tokens(data)
     pieces = (dict(protobuf_fields(message)) for number, message in protobuf_fields(data) if number == 1)
     return {number: piece[1].decode() for number, piece in enumerate(pieces)}
+
+
+def is_tiktoken(data: bytes) -> bool:
+    """Whether a vocabulary file is tiktoken's. Llama 3 has this kind under the name of SentencePiece's file."""
+    return _TIKTOKEN_LINE.match(data) is not None
+
+
+def tiktoken_tokens(data: bytes) -> dict[int, str]:
+    """Parses a tiktoken file into a map from rank to token, spelled as in tokenizer.json."""
+    pairs = (line[0].split() for line in re.finditer(rb"[^\r\n]+", data))
+    return {int(rank): _spelled(base64.b64decode(token, validate=True)) for token, rank in pairs}
 
 
 def _tekken_tokens(data: bytes) -> dict[int, str]:

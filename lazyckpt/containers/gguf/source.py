@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from lazyckpt.containers.gguf.header import GgufTensor, Keys
 
 TOKENIZER_FILES = (
-    *(text.TOKENIZER_JSON, "tokenizer.model", "vocab.json", "merges.txt"),
+    *(name for name in text.VOCABULARIES if name != "tekken.json"),
+    "merges.txt",
     *(text.TOKENIZER_CONFIG, text.SPECIAL_TOKENS_MAP, text.ADDED_TOKENS, *text.TEMPLATES, text.NAMED_TEMPLATES),
 )
 """How the paths start of the files that the `tokenizer.*` keys stand for."""

@@ -18,6 +18,14 @@ _SAMPLING: dict[str, tuple[str, type[np.int32 | np.float32]]] = {
     "min_p": ("general.sampling.min_p", np.float32),
     "repetition_penalty": ("general.sampling.penalty_repeat", np.float32),
 }
+_ONLY_LLAMA_CPP: dict[str, tuple[str, type[np.int32 | np.float32]]] = {
+    **{name: (f"general.sampling.{name}", np.int32) for name in ("penalty_last_n", "mirostat")},
+    **{
+        name: (f"general.sampling.{name}", np.float32)
+        for name in ("xtc_probability", "xtc_threshold", "mirostat_tau", "mirostat_eta")
+    },
+}
+"""transformers keeps these in a generation config, and ignores them."""
 _POOLING_FOLDER = "1_Pooling"
 _POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}
 """llama.cpp's number for each mode of sentence-transformers that it has."""
@@ -28,7 +36,9 @@ def sampling_keys(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     """Converts the sampling settings of `generation_config.json` to a GGUF's `general.sampling.*` keys."""
     stated = generation_config.items()
     numbers = {name: value for name, value in stated if type(value) in (int, float) and abs(value) < 2**31}
-    return {key: kind(numbers[name]) for name, (key, kind) in _SAMPLING.items() if name in numbers}
+    if generation_config.get("do_sample") is False:  # llama.cpp samples unless the temperature is zero.
+        numbers["temperature"] = 0
+    return {key: kind(numbers[name]) for name, (key, kind) in (_SAMPLING | _ONLY_LLAMA_CPP).items() if name in numbers}
 
 
 def sampling_settings(keys: Keys) -> dict[str, Any]:
@@ -37,7 +47,11 @@ def sampling_settings(keys: Keys) -> dict[str, Any]:
     settings = {name: plain(value) for name, value in stated.items() if isinstance(value, np.number) and value > 0}
     penalty = {name: value for name, value in settings.items() if name == "repetition_penalty"}
     is_greedy = settings == penalty or (stated["temperature"] is not None and "temperature" not in settings)
-    return penalty if is_greedy else {"do_sample": True, **settings}
+    others = {name: keys.get(key) for name, (key, _) in _ONLY_LLAMA_CPP.items()}
+    kept = {name: plain(value) for name, value in others.items() if isinstance(value, np.number) and np.isfinite(value)}
+    if stated["temperature"] is not None and is_greedy:
+        kept["do_sample"] = False
+    return kept | (penalty if is_greedy else {"do_sample": True, **settings})
 
 
 def pooling_type(files: Mapping[str, ByteSource]) -> np.uint32 | Hazard | None:

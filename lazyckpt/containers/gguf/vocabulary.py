@@ -1,31 +1,28 @@
-"""A tokenizer's vocabulary and rules, from `tokenizer.json` or from SentencePiece's `tokenizer.model`."""
+"""A tokenizer's vocabulary and rules in llama.cpp's terms, and how they follow from the steps of a `tokenizer.json`."""
 
+import base64
+import itertools
 import json
-import re
-import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
-from lazyckpt.containers.gguf.header import Strings
 from lazyckpt.errors import RefusedError
-from lazyckpt.model.protobuf import protobuf_fields
 from lazyckpt.namings.gguf import pre_tokenizers
-from lazyckpt.storage.jsonfile import MAX_JSON_BYTES, read_object
-from lazyckpt.storage.sizes import MIB, format_size
-from lazyckpt.storage.source import ByteSource, MemorySource
 
 SPACE = "\u2581"
 """How SentencePiece writes a space."""
 BYTE_TOKENS = tuple(f"<0x{byte:02X}>" for byte in range(256))
 LOWEST_SCORE = -1e9
+TO_SPACE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+CONTINUATION = "##"
+"""How WordPiece starts a token that continues a word."""
 
-_MAX_MODEL_BYTES = 64 * MIB
-_STRING = rb'"(?:[^"\\]++|\\.)*+"'
-_MERGES = re.compile(rb'"merges"\s*:\s*\[')
-_SOME_MERGES = re.compile(rb"(?:\s*(?:%b|\[\s*%b\s*,\s*%b\s*\])\s*,?){1,4096}+" % ((_STRING,) * 3))
-_TO_SPACE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+_LONGEST_MERGED = 256
+
+Merges = Callable[[], Iterable[list[str]]]
+"""Gives a BPE's merges in order, one at a time: half a million take over 100 MB as lists."""
 
 
 class TokenType(IntEnum):
@@ -44,7 +41,7 @@ class TokenTable:
     """A tokenizer's vocabulary and rules, as a GGUF needs them."""
 
     kind: str
-    """`pre_tokenizers.BYTE_LEVEL` or `pre_tokenizers.SENTENCEPIECE`."""
+    """One of `pre_tokenizers.KINDS`."""
     texts: dict[int, str]
     types: dict[int, TokenType] = field(default_factory=dict)
     """Of the tokens that are not normal."""
@@ -53,65 +50,62 @@ class TokenTable:
     template: tuple[list[int], list[int]] | None = None
     """The tokens that come before and after every text, if the file says."""
 
-    merges: Strings | None = None
+    merges: Merges | None = None
     pre_tokenizer: pre_tokenizers.PreTokenizer | None = None
     normalizes_nfc: bool = False
+    ignores_merges: bool | None = False
+    """Whether a piece that is in the vocabulary is taken whole. None if either way will do."""
 
     scores: dict[int, float] = field(default_factory=dict)
     adds_space: bool = False
+    joins_spaces: bool = False
+    """Whether a run of spaces counts as one, and those at the ends of a text as none."""
+    character_map: bytes = b""
+    """SentencePiece's precompiled normalization."""
+
+    lowercases: bool = False
+    strips_accents: bool = False
 
 
-def from_json(file: ByteSource) -> TokenTable:
-    document, merges = _read_with_merges_apart(file)
+def from_document(document: dict[str, Any], merges: Merges, label: str) -> TokenTable:
+    """Interprets a parsed `tokenizer.json`. Refuses one whose steps llama.cpp lacks."""
     model = document["model"]
-    kind = model.get("type", "BPE")
-    if kind != "BPE" or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
-        raise RefusedError(f"{file.label} is a {kind} tokenizer of a kind that lazyckpt cannot write as GGUF.")
-    texts = {number: text for text, number in model.pop("vocab").items()}
     normalizers = _steps(document.get("normalizer"), "normalizers")
     splitters = _steps(document.get("pre_tokenizer"), "pretokenizers")
-    if any(step["type"] == "ByteLevel" for step in splitters):
-        vocabulary = TokenTable(pre_tokenizers.BYTE_LEVEL, texts, merges=Strings.of(map(" ".join, merges)))
-        vocabulary.normalizes_nfc = normalizers == [{"type": "NFC"}]
-        if vocabulary.normalizes_nfc or not normalizers:
+    vocab = model.pop("vocab")
+    # Older files do not state the type.
+    kind = model.get("type", "Unigram" if isinstance(vocab, list) else "BPE" if "merges" in model else "WordPiece")
+    if kind == "Unigram" and not model.get("byte_fallback"):
+        table = _unigram(vocab, model["unk_id"], [*normalizers, *splitters], label)
+    elif kind == "WordPiece" and model.get("continuing_subword_prefix") == CONTINUATION:
+        table = _wordpiece(_by_id(vocab), model["unk_token"], [*normalizers, *splitters], label)
+    elif kind != "BPE" or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
+        raise RefusedError(f"{label} is a {kind!s:.40} tokenizer of a kind that llama.cpp lacks.")
+    elif any(step["type"] == "ByteLevel" for step in splitters):
+        table = TokenTable(pre_tokenizers.BYTE_LEVEL, _by_id(vocab), merges=merges)
+        table.normalizes_nfc = normalizers == [{"type": "NFC"}]
+        table.ignores_merges = bool(model.get("ignore_merges"))
+        if table.normalizes_nfc or not normalizers:
             expressions = [expression for step in splitters for expression in _expressions(step)]
-            ignores_merges = bool(model.get("ignore_merges"))
-            vocabulary.pre_tokenizer = pre_tokenizers.matching(
-                expressions, ignores_merges=ignores_merges, normalizes_nfc=vocabulary.normalizes_nfc
+            table.pre_tokenizer = pre_tokenizers.matching(
+                expressions, ignores_merges=table.ignores_merges, normalizes_nfc=table.normalizes_nfc
             )
     else:
-        vocabulary = TokenTable(pre_tokenizers.SENTENCEPIECE, texts, scores=_scores(texts, merges))
-        vocabulary.adds_space = _adds_space([*normalizers, *splitters], file.label)
-        _mark_bytes_and_unknown(vocabulary, model, file.label)
-    vocabulary.added = list(document.get("added_tokens") or ())
-    vocabulary.template = _template(document.get("post_processor"))
-    return vocabulary
+        table = TokenTable(pre_tokenizers.SENTENCEPIECE, _by_id(vocab), merges=merges)
+        table.adds_space = _adds_space([*normalizers, *splitters], label)
+        for left, right in merges():  # The earlier a merge, the higher its token's score.
+            table.scores.setdefault(vocab[left + right], -float(len(table.scores)))
+        marks = dict.fromkeys(BYTE_TOKENS if model.get("byte_fallback") else (), TokenType.BYTE)
+        marks[model.get("unk_token", "")] = TokenType.UNKNOWN
+        table.types = {vocab[text]: mark for text, mark in marks.items() if text in vocab}
+        require_bytes(table, label)
+    table.added = list(document.get("added_tokens") or ())
+    table.template = _template(document.get("post_processor"))
+    return table
 
 
-def _read_with_merges_apart(file: ByteSource) -> tuple[dict[str, Any], Iterator[list[str]]]:
-    """Parses tokenizer.json, and its merges lazily: half a million take over 100 MB as lists."""
-    data = file.read(0, file.size) if file.size <= MAX_JSON_BYTES else b""
-    opening = _MERGES.search(data)
-    if opening is None:
-        document = read_object(file)
-        return document, _pairs(document["model"].get("merges", ()))
-    batches = []
-    position = opening.end()
-    while batch := _SOME_MERGES.match(data, position):
-        batches.append(re.sub(rb",$", b"", batch[0]))
-        position = batch.end()
-    rest = MemorySource(data[: opening.end()] + data[position:], file.label)
-    del data, opening, batch
-    document = read_object(rest)
-    if document["model"]["merges"]:
-        raise ValueError("a merge is not a pair of strings")
-    return document, _pairs(merge for batch in batches for merge in json.loads(b"[%b]" % batch))
-
-
-def _pairs(merges: Iterable[Any]) -> Iterator[list[str]]:
-    for merge in merges:
-        left, right = merge.split(" ") if isinstance(merge, str) else merge
-        yield [left, right]
+def _by_id(vocab: Mapping[str, int]) -> dict[int, str]:
+    return {number: text for text, number in vocab.items()}
 
 
 def _steps(step: Any, members: str) -> list[Mapping[str, Any]]:
@@ -122,16 +116,29 @@ def _steps(step: Any, members: str) -> list[Mapping[str, Any]]:
     return [step]
 
 
+def _unknown_step(step: Mapping[str, Any], label: str) -> RefusedError:
+    return RefusedError(f"{label}: llama.cpp has nothing like the step {json.dumps(step):.200}.")
+
+
 def _expressions(step: Mapping[str, Any]) -> list[str]:
     """The regexes by which a pre-tokenizer step splits text. An unknown step gives text that matches no rule."""
     if step["type"] == "ByteLevel" and not step.get("add_prefix_space"):
         return [pre_tokenizers.WORDS] if step.get("use_regex", True) else []
-    if step["type"] == "Digits" and step.get("individual_digits"):
-        return [pre_tokenizers.DIGIT]
-    # Keeping only the matches is the same as isolating them, for an expression that matches all text.
-    if step["type"] == "Split" and (step["behavior"], step["invert"]) in (("Isolated", False), ("Removed", True)):
-        return [step["pattern"].get("Regex", str(step))]
+    if step["type"] == "Digits":
+        return [pre_tokenizers.DIGIT + ("" if step.get("individual_digits") else "+")]
+    if step["type"] == "Punctuation" and step.get("behavior") == "Contiguous":
+        return [f"{pre_tokenizers.PUNCTUATION}+"]
+    if step["type"] == "Split" and "Regex" in step["pattern"]:
+        # Keeping only the matches is the same as isolating them, for an expression that matches all text.
+        if step["behavior"] == "Isolated" or (step["behavior"], step["invert"]) == ("Removed", True):
+            return [step["pattern"]["Regex"]]
+        if not step["invert"]:
+            return [f"{step['behavior']} {step['pattern']['Regex']}"]
     return [str(step)]
+
+
+def _prepends(metaspace: Mapping[str, Any]) -> bool:
+    return metaspace.get("prepend_scheme") != "never" and metaspace.get("add_prefix_space") is not False
 
 
 def _adds_space(steps: Iterable[Mapping[str, Any]], label: str) -> bool:
@@ -140,43 +147,68 @@ def _adds_space(steps: Iterable[Mapping[str, Any]], label: str) -> bool:
     for step in steps:
         if step == {"type": "Prepend", "prepend": SPACE}:
             adds = True
-        elif step == _TO_SPACE:
+        elif step == TO_SPACE:
             marks = True
         elif step["type"] == "Metaspace" and step["replacement"] == SPACE and step.get("split") is False:
-            adds = adds or step.get("prepend_scheme", "always") != "never"
+            adds = adds or _prepends(step)
             marks = True
         elif not (marks and step["type"] == "Split" and step["pattern"] == {"String": " "}):  # No space is left.
-            raise RefusedError(f"{label}: llama.cpp has nothing like the step {json.dumps(step):.200}.")
+            raise _unknown_step(step, label)
     if not marks:
         raise RefusedError(f"{label} is neither byte-level BPE nor like SentencePiece, so GGUF cannot hold it.")
     return adds
 
 
-def _scores(texts: Mapping[int, str], merges: Iterable[list[str]]) -> dict[int, float]:
-    """Turns BPE merges into SentencePiece scores: the earlier a merge, the higher its token's score."""
-    numbers = {text: number for number, text in texts.items()}
-    scores: dict[int, float] = {}
-    for left, right in merges:
-        scores.setdefault(numbers[left + right], -float(len(scores)))
-    return scores
+def _wordpiece(texts: dict[int, str], unknown: str, steps: list[Mapping[str, Any]], label: str) -> TokenTable:
+    if [step["type"] for step in steps] != ["BertNormalizer", "BertPreTokenizer"]:
+        raise RefusedError(f"{label}: llama.cpp has WordPiece only with BERT's normalizer and pre-tokenizer.")
+    normalizer = steps[0]
+    if not (normalizer["clean_text"] and normalizer["handle_chinese_chars"]):
+        raise _unknown_step(normalizer, label)
+    table = TokenTable(pre_tokenizers.WORDPIECE, texts, joins_spaces=True, lowercases=bool(normalizer["lowercase"]))
+    accents = normalizer.get("strip_accents")
+    table.strips_accents = table.lowercases if accents is None else bool(accents)
+    table.types = {number: TokenType.UNKNOWN for number, text in texts.items() if text == unknown}
+    return table
 
 
-def _mark_bytes_and_unknown(vocabulary: TokenTable, model: Mapping[str, Any], label: str) -> None:
-    marks = dict.fromkeys(BYTE_TOKENS if model.get("byte_fallback") else (), TokenType.BYTE)
-    marks[model.get("unk_token", "")] = TokenType.UNKNOWN
-    vocabulary.types = {number: marks[text] for number, text in vocabulary.texts.items() if text in marks}
-    _require_bytes(vocabulary, label)
+def _unigram(vocab: list[Any], unknown: int, steps: list[Mapping[str, Any]], label: str) -> TokenTable:
+    table = TokenTable(pre_tokenizers.UNIGRAM, {}, {unknown: TokenType.UNKNOWN})
+    for number, (text, score) in enumerate(vocab):
+        table.texts[number], table.scores[number] = text, float(score)
+    for step in steps:
+        if step["type"] == "Precompiled" and not table.character_map:
+            table.character_map = base64.b64decode(step["precompiled_charsmap"] or "")
+        elif step["type"] == "Metaspace" and step["replacement"] == SPACE:
+            table.adds_space = _prepends(step)
+        elif step["type"] == "WhitespaceSplit" or (
+            step["type"] == "Replace" and step["pattern"] == {"Regex": " {2,}"} and step["content"] in (" ", SPACE)
+        ):
+            table.joins_spaces = True
+        elif step["type"] != "Strip" or all(other["type"] not in ("Replace", "WhitespaceSplit") for other in steps):
+            raise _unknown_step(step, label)
+    if all(step["type"] != "Metaspace" for step in steps):
+        raise RefusedError(f"{label}: llama.cpp has Unigram only with SentencePiece's mark for a space.")
+    return table
 
 
-def _require_bytes(vocabulary: TokenTable, label: str) -> None:
+def is_character_map(data: bytes) -> bool:
+    """Whether SentencePiece's precompiled normalization is whole: a size, a trie of that size, and replacements."""
+    size = int.from_bytes(data[:4], "little")
+    return size % 4 == 0 and 4 < size + 4 < len(data) and data.endswith(b"\0")
+
+
+def require_bytes(table: TokenTable, label: str) -> None:
     """Refuses a SentencePiece vocabulary that cannot encode all 256 byte values, since llama.cpp would abort."""
-    known = {text for number, text in vocabulary.texts.items() if len(text) == 1 or number in vocabulary.types}
+    known = {text for number, text in table.texts.items() if len(text) == 1 or number in table.types}
     if any(token not in known and (byte > 127 or chr(byte) not in known) for byte, token in enumerate(BYTE_TOKENS)):
         raise RefusedError(f"{label} does not fall back to bytes, which llama.cpp needs of such a tokenizer.")
 
 
 def _template(processor: Any) -> tuple[list[int], list[int]] | None:
     for step in _steps(processor, "processors"):
+        if step["type"] in ("BertProcessing", "RobertaProcessing"):
+            return [step["cls"][1]], [step["sep"][1]]
         if step["type"] == "TemplateProcessing":
             sides: tuple[list[int], list[int]] = [], []
             is_after = False
@@ -189,27 +221,24 @@ def _template(processor: Any) -> tuple[list[int], list[int]] | None:
     return None
 
 
-def from_sentencepiece(file: ByteSource) -> TokenTable:
-    """Reads SentencePiece's `tokenizer.model`. The field numbers are those of its `sentencepiece_model.proto`."""
-    if file.size > _MAX_MODEL_BYTES:
-        raise RefusedError(f"{file.label} has {format_size(file.size)}; the limit is {format_size(_MAX_MODEL_BYTES)}.")
-    vocabulary = TokenTable(pre_tokenizers.SENTENCEPIECE, {})
-    sections: dict[int, dict[int, Any]] = {2: {}, 3: {}}
-    for number, message in protobuf_fields(file.read(0, file.size)):
-        if number == 1:
-            piece = dict(protobuf_fields(message))
-            token = len(vocabulary.texts)
-            vocabulary.texts[token] = piece[1].decode()
-            (vocabulary.scores[token],) = struct.unpack("<f", piece.get(2, bytes(4)))
-            if piece.get(3, TokenType.NORMAL) != TokenType.NORMAL:
-                vocabulary.types[token] = TokenType(piece[3])
-        elif number in sections:
-            sections[number].update(protobuf_fields(message))
-    trainer, normalizer = sections.values()
-    is_bpe = trainer.get(3) == 2
-    changes_text = normalizer.get(2) or normalizer.get(4, True)
-    if not is_bpe or changes_text:
-        raise RefusedError(f"{file.label}: llama.cpp follows SentencePiece only as BPE, without normalization.")
-    _require_bytes(vocabulary, file.label)
-    vocabulary.adds_space = bool(normalizer.get(3, True))
-    return vocabulary
+def merges_spelling(tokens: Iterable[str], vocabulary: Container[str]) -> Iterator[list[str]]:
+    """Derives BPE merges from a ranking of tokens: for each in turn, every pair in `vocabulary` that spells it."""
+    for text in tokens:
+        for cut in range(1, min(len(text), _LONGEST_MERGED)):
+            if text[:cut] in vocabulary and text[cut:] in vocabulary:
+                yield [text[:cut], text[cut:]]
+
+
+def merges_give_every_token(table: TokenTable) -> bool:
+    """Whether BPE merges the letters of each normal token into that token. If so, `ignore_merges` changes nothing."""
+    assert table.merges is not None
+    ranks = {" ".join(pair): rank for rank, pair in enumerate(table.merges())}
+    for number, text in table.texts.items():
+        parts = [] if number in table.types else list(text[:_LONGEST_MERGED])
+        while len(parts) > 1:
+            found = [ranks.get(f"{left} {right}", len(ranks)) for left, right in itertools.pairwise(parts)]
+            if min(found) == len(ranks):
+                return False
+            place = found.index(min(found))
+            parts[place : place + 2] = [parts[place] + parts[place + 1]]
+    return True

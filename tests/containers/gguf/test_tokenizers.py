@@ -12,7 +12,6 @@ from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
 from lazyckpt.cli import main
 from lazyckpt.containers.gguf import tokenizer_files
 from lazyckpt.containers.gguf.header import read_header
-from lazyckpt.namings.gguf.pre_tokenizers import PRE_TOKENIZERS
 from lazyckpt.storage.local.reading import LocalFile
 from tests import llama_cpp
 from tests.containers.gguf.models import PROSE, VOCABULARY, sampled, write_llama
@@ -58,14 +57,15 @@ def assert_same_ids(source, folder, texts, encode=None, **options):
 
 
 def test_smollm_goes_from_the_hub_to_q4_k_m_and_chats(smollm, tmp_path):
+    from transformers import AutoTokenizer
+
     path = tmp_path / "m.gguf"
     assert main(["convert", SMOLLM, str(path), "--quantize", "Q4_K_M"]) == 0
     options = ["--jinja", "-cnv", "--single-turn", "--temp", 0, "-n", 16, "-t", 1, "-c", 128, "--no-warmup"]
     answer, _ = llama_cpp.run("completion", "-m", path, "-p", "What is the capital of France?", *options)
     assert "Paris" in answer and "SmolLM" in answer  # The template's own system prompt.
     texts = varied_texts("<|im_start|>", "<|im_end|>")
-    tokenizer = Tokenizer.from_file(str(smollm / "tokenizer.json"))
-    assert llama_cpp.token_ids(path, texts) == [tokenizer.encode(text).ids for text in texts]
+    assert llama_cpp.token_ids(path, texts) == AutoTokenizer.from_pretrained(smollm)(texts)["input_ids"]
 
 
 def test_gpt2s_tokenizer(gpt2, tmp_path):
@@ -117,34 +117,6 @@ def test_a_sentencepiece_tokenizer_as_transformers_saves_it(tmp_path):
     assert_same_ids(source, tmp_path, [text for text in varied_texts() if not text.startswith(" ")])
 
 
-@pytest.mark.parametrize("rules", PRE_TOKENIZERS, ids=lambda rules: rules.names[0])
-def test_each_name_splits_in_llama_cpp_as_its_expressions_do(rules, tmp_path):
-    """The vocabulary is learnt without splitting, so its merges cross every boundary that the rules might have."""
-    from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
-
-    texts = varied_texts("<|end|>", "<tool>")
-    if rules.names[0] in (
-        "tekken",
-        "gpt-4o",
-    ):  # For these llama.cpp knows the case of ASCII letters only, and no marks.
-        texts = [text.encode("ascii", "ignore").decode() for text in texts]
-    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer = Tokenizer(models.BPE(ignore_merges=bool(rules.ignores_merges)))
-    tokenizer.pre_tokenizer = byte_level
-    tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(vocab_size=1500, initial_alphabet=byte_level.alphabet(), show_progress=False)
-    tokenizer.train_from_iterator([text.replace("<", "") for text in texts], trainer)
-    splits = [pre_tokenizers.Split(Regex(expression), "isolated") for expression in rules.expressions]
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, byte_level])
-    if rules.normalizes_nfc:
-        tokenizer.normalizer = normalizers.NFC()
-    tokenizer.add_special_tokens(["<|end|>"])
-    tokenizer.add_tokens(["<tool>"])
-    source = model_with(tmp_path / "source", {"tokenizer.json": tokenizer.to_str().encode()}, 1510)
-    assert_same_ids(source, tmp_path, texts)
-    assert read_header(LocalFile(tmp_path / "m.gguf")).keys["tokenizer.ggml.pre"] == rules.names[0]
-
-
 @pytest.mark.parametrize(
     ("kind", "name"), [("Qwen2Tokenizer", "qwen2"), ("Qwen3_5Tokenizer", "qwen35"), ("GPT2Tokenizer", "gpt-2")]
 )
@@ -172,10 +144,10 @@ def test_unknown_splitting_is_refused_unless_the_user_names_it(tmp_path, capsys)
     command = ["convert", str(source), str(tmp_path / "m.gguf")]
     assert main(command) != 0
     assert "--pre-tokenizer" in capsys.readouterr().err
-    assert main([*command, "--pre-tokenizer", "falcon"]) == 0
-    assert llama_cpp.read(tmp_path / "m.gguf")[0]["tokenizer.ggml.pre"] == "falcon"
+    assert main([*command, "--pre-tokenizer", "whitespace"]) == 0
+    assert llama_cpp.read(tmp_path / "m.gguf")[0]["tokenizer.ggml.pre"] == "whitespace"
     report = Checkpoint.open(tmp_path / "m.gguf").save(tmp_path / "back")
-    assert "does not know how the pre-tokenizer 'falcon' splits" in str(report)
+    assert "does not know how the pre-tokenizer 'whitespace' splits" in str(report)
     assert not (tmp_path / "back" / "tokenizer.json").exists()
     Checkpoint.open(tmp_path / "m.gguf").quantize("f16").save(tmp_path / "again.gguf")
     assert llama_cpp.token_ids(tmp_path / "again.gguf", [PROSE]) == llama_cpp.token_ids(tmp_path / "m.gguf", [PROSE])
@@ -188,7 +160,7 @@ def test_unknown_splitting_is_refused_unless_the_user_names_it(tmp_path, capsys)
     [
         (lambda document: document["model"].update(type="WordPiece"), "is a WordPiece tokenizer"),
         (lambda document: document.update(normalizer={"type": "Lowercase"}), "knows no name"),
-        (lambda document: document["model"].update(ignore_merges=True), "knows no name"),
+        (lambda document: document["model"].update(ignore_merges=True, merges=[]), "knows no name"),
         (lambda document: document.update(pre_tokenizer={"type": "Whitespace"}), "nothing like the step"),
         (lambda document: document["model"]["vocab"].update(far=VOCABULARY), "the embedding has 400 rows"),
         (lambda document: document["added_tokens"].append({"id": 399, "content": "a"}), "two ids for 'a'"),

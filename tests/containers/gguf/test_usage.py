@@ -59,6 +59,16 @@ def test_sampling_is_written_as_by_the_converter_and_comes_back(tmp_path):
     assert json.loads((back / "generation_config.json").read_text()).items() >= sampling.items()
 
 
+def test_greedy_search_and_suppressed_tokens_go_there_and_back(tmp_path):
+    settings = {"do_sample": False, "suppress_tokens": [5, 7], "penalty_last_n": -1}
+    source = write_llama(tmp_path / "source", 64, 64)
+    (source / "generation_config.json").write_text(json.dumps(settings))
+    keys = llama_cpp.read(as_gguf(source))[0]
+    assert (keys["general.sampling.temp"], keys["tokenizer.ggml.suppress_tokens"]) == (0, [5, 7])
+    back = as_folder(tmp_path / "source.gguf")
+    assert json.loads((back / "generation_config.json").read_text()).items() >= settings.items()
+
+
 def write_embedder(folder, mode):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
@@ -90,7 +100,7 @@ def test_a_pooling_that_llama_cpp_lacks_is_refused(tmp_path):
         as_gguf(tmp_path / "source")
 
 
-@pytest.mark.parametrize("added", [["<|im_end|>", "<|eot_id|>", "<|other|>"], ["<|return|>", "<|call|>"]])
+@pytest.mark.parametrize("added", [["<|im_end|>", "<|eot_id|>", "<|other|>"], ["<|return|>", "<|call|>"], ["<turn|>", "<|file_sep|>", "</s>"]])
 def test_a_folder_stops_where_llama_cpp_stops_with_its_gguf(tmp_path, added):
     source = write_llama(tmp_path / "source", 64, 64)
     tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
