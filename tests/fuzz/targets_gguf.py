@@ -19,7 +19,20 @@ MODEL_TYPES = ("llama", "qwen3_5_moe_text", "gemma3_text", "phi3", "deepseek_v3"
 VALUES = [
     *(np.uint32(number % 2**32) for number in NUMBERS),
     *map(np.float32, (0, -1, 0.5, 1e-40, 3e38, np.inf, np.nan)),
-    *("", "yarn", "linear", "llama", "gpt2", "\udcff", np.True_, np.int64(-1), np.zeros(0, np.int32)),
+    *(
+        "",
+        "yarn",
+        "linear",
+        "llama",
+        "gpt2",
+        "bert",
+        "t5",
+        "gemma4",
+        "\udcff",
+        np.True_,
+        np.int64(-1),
+        np.zeros(0, np.int32),
+    ),
     *(
         np.arange(models.VOCABULARY, dtype=np.float32),
         np.full(models.VOCABULARY, 3),
@@ -106,6 +119,61 @@ def run_tokenizer(folder, data):
     Checkpoint.open(source).explain(folder / "out.gguf")
 
 
+def vocabulary_seeds(folder):
+    """Each is the name of a file, a line break, and what the file holds. The others keep their seeds."""
+    from tokenizers import BertWordPieceTokenizer, SentencePieceUnigramTokenizer, Tokenizer
+
+    from tests.containers.gguf.vocabularies import tiktoken_file, trained_sentencepiece
+
+    bpe = Tokenizer.from_file(str(models.write_llama(folder / "source", 8, 8, 1) / "tokenizer.json"))
+    bpe.model.save(str(folder))
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "##a", "##"]
+    unigram = json.loads(SentencePieceUnigramTokenizer([("<unk>", 0.0), ("a", -1.0)]).to_str())
+    unigram["normalizer"] = {"type": "Precompiled", "precompiled_charsmap": "BAAAAAAAAABhAA=="}
+    unigram["model"]["unk_id"] = 0
+    pieces, _ = trained_sentencepiece(model_type="unigram", byte_fallback=False, vocab_size=200, hard_vocab_limit=False)
+    seeds = [
+        ("tokenizer.json", BertWordPieceTokenizer({word: n for n, word in enumerate(words)}).to_str().encode()),
+        ("tokenizer.json", json.dumps(unigram).encode()),
+        ("vocab.txt", "\n".join(words).encode()),
+        ("spiece.model", pieces),
+        *((name, (folder / name).read_bytes()) for name in ("vocab.json", "merges.txt")),
+        ("tiktoken.model", tiktoken_file(bpe)),
+        ("tokenization_x.py", b"pat_str = '|'.join([r'[a-z]+', ' '])"),
+        ("chat_template.jinja", b"{# a #}{%- include 'other.jinja' %}"),
+    ]
+    (folder / "seeds").mkdir()
+    for name, content in seeds:
+        (folder / "seeds" / name).write_bytes(content)
+    return [b"%b\n%b" % (name.encode(), content) for name, content in seeds]
+
+
+def mutate_vocabulary(data, generator):
+    name, _, content = data.partition(b"\n")
+    return name + b"\n" + mutate_json(content, generator)
+
+
+def run_vocabulary(folder, data):
+    from lazyckpt.containers.gguf import tokenizer_files, tokenizer_keys
+    from lazyckpt.model.text import TextInterface
+
+    name, _, content = data.partition(b"\n")
+    name = name.decode(errors="replace")
+    pairs = (
+        {"vocab.json", "merges.txt"},
+        {"tiktoken.model", "tokenization_x.py"},
+        {"chat_template.jinja", "vocab.txt"},
+    )
+    beside = next((pair for pair in pairs if name in pair), ())
+    files = {other: (folder / "seeds" / other).read_bytes() for other in beside} | {name: content}
+    files |= {"other.jinja": b"b", "added_tokens.json": b'{"<|last|>": 399}'}
+    text = TextInterface({path: MemorySource(held, path) for path, held in files.items()})
+    keys = {}
+    tokenizer_keys.add_tokenizer(keys, text, models.VOCABULARY, "gpt-2", tokenizer_keys.Remarks())
+    for file in tokenizer_files.from_keys(keys, lambda _: None).values():
+        file.read(0, file.size)
+
+
 def imatrix_seeds(folder):
     from tests.formats.imatrix_files import write_imatrix
 
@@ -123,5 +191,6 @@ TARGETS = {
     "gguf": Target(header_seeds, run_header, mutate_keys),
     "gguf-config": Target(config_seeds, run_config, mutate_json),
     "gguf-tokenizer": Target(tokenizer_seeds, run_tokenizer, mutate_json),
+    "gguf-vocabulary": Target(vocabulary_seeds, run_vocabulary, mutate_vocabulary),
     "imatrix": Target(imatrix_seeds, run_imatrix),
 }

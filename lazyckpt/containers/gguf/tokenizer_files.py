@@ -76,6 +76,13 @@ def from_keys(keys: Keys, note: Callable[[str], None]) -> dict[str, ByteSource]:
     if obstacle := _obstacle(keys):
         note(f"No tokenizer files can be made of this GGUF, since {obstacle}. Take them from the original model.")
         return {}
+    imposed = pre_tokenizers.named(pre_tokenizers.OVERRULED.get(str(keys.get("general.architecture"))))
+    rules = pre_tokenizers.named(keys.get(names.PRE_TOKENIZER))
+    if imposed and rules and imposed.expressions != rules.expressions:
+        note(
+            f"AutoTokenizer splits text as {imposed.names[0]} for this architecture, and the GGUF as {rules.names[0]}. "
+            "Load the folder's tokenizer with PreTrainedTokenizerFast."
+        )
     ids = _role_ids(keys)
     wanted = {*ids.values(), *np.flatnonzero(np.isin(keys[names.TYPES], _ADDED)).tolist()}
     texts = {number: text for number, text in enumerate(keys[names.TOKENS]) if number in wanted}

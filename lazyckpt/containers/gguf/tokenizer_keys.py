@@ -223,9 +223,22 @@ class _Tokenizer:
             keys |= self._unigram_keys()
         if vocabulary.merges and vocabulary.kind != pre_tokenizers.SENTENCEPIECE:
             keys[MERGES] = Strings.of(map(" ".join, vocabulary.merges()))
+        self._note_differences()
         if suppressed := self._known(self._text.generation_config.get("suppress_tokens")):
             keys[SUPPRESSED] = np.array(suppressed, np.int32)
         return keys | special | template_keys(self._text)
+
+    def _note_differences(self) -> None:
+        vocabulary = self.vocabulary
+        if vocabulary.normalizes_nfc:
+            note = "llama.cpp does not normalize text to NFC, as this tokenizer does. Other forms get other ids."
+            self.remarks.notes.append(note)
+        stops = pre_tokenizers.stops_among(vocabulary.texts.values())
+        normal = (text for number, text in vocabulary.texts.items() if text in stops and number not in vocabulary.types)
+        if vocabulary.kind != pre_tokenizers.WORDPIECE and (listed := some(normal)):
+            self.remarks.notes.append(
+                f"llama.cpp takes {listed} as a special token that stops, and this model as text."
+            )
 
     def _suits_character_bpe(self, special: Mapping[str, Any]) -> bool:
         """Whether to write Gemma 4's kind, with which llama.cpp splits at newlines and always adds the start token."""
@@ -249,9 +262,6 @@ class _Tokenizer:
                 "in llama.cpp. With a wrong name the file would load, and give other ids. If you know the name, pass "
                 "pre_tokenizer (--pre-tokenizer)."
             )
-        if vocabulary.normalizes_nfc:
-            note = "llama.cpp does not normalize text to NFC, as this tokenizer does. Other forms get other ids."
-            self.remarks.notes.append(note)
         if rules.difference:
             self.remarks.notes.append(f"In llama.cpp, this tokenizer can give other ids for {rules.difference}.")
         return self._needed_rules or rules.names[0]

@@ -5,6 +5,7 @@ expression, the model's own is stated here.
 """
 
 import json
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -115,12 +116,17 @@ OVER_CHARACTERS = {name: row for row in TABLE["pre_tokenizers"] if row["escape_w
 """The names under which BPE merges characters, with SentencePiece's mark for a space, and not bytes."""
 
 _OTHER_STEPS = {
-    r"MergedWithNext (?:\r?\n)+(?!\r?\n)": r"[^\n]+|[\n]+",
-}
-_OTHER_CHAINS: dict[tuple[str, ...], tuple[str, ...]] = {
+    (r"MergedWithNext (?:\r?\n)+(?!\r?\n)",): (r"[^\n]+|[\n]+",),
     (f"{PUNCTUATION}+", WORDS, r"\p{N}+", "[0-9][0-9][0-9]"): (f"{PUNCTUATION}+", WORDS, "[0-9][0-9][0-9]"),
+    (
+        r"\p{Nd}{1,510}(?=(?>\p{Nd}{510})*(?:\P{Nd}|$))|\G\p{Nd}{510}",
+        r"\A\p{Nd}{1,2}(?=\p{Nd}{3}+\z)",
+        r"\A\p{Nd}{3}|\G\p{Nd}{3}",
+    ): tuple(_THOUSANDS.values()),
 }
-"""Steps of published tokenizers, and what llama.cpp runs in their place."""
+"""The first steps of published tokenizers (Laguna, Falcon and Trinity), and what llama.cpp runs in their place."""
+OVERRULED = {"qwen2": "qwen2", "qwen35": "qwen35", "qwen35moe": "qwen35"}
+"""The architectures for which `AutoTokenizer` ignores the rules in a folder, and the pre-tokenizer that it takes."""
 
 STRIPPING_NAME = "Phi-3"
 STRIPPING_TOKENS = ("</s>", "<unk>", "<s>", "<|endoftext|>")
@@ -147,12 +153,19 @@ def stops_among(texts: Iterable[str]) -> set[str]:
     return stops
 
 
+def _composed(expressions: Iterable[str]) -> list[str]:
+    """The expressions in NFC, since editors have normalized some letters in copies of them."""
+    return [unicodedata.normalize("NFC", expression) for expression in expressions]
+
+
 def matching(expressions: Sequence[str], *, ignores_merges: bool, normalizes_nfc: bool) -> PreTokenizer | None:
     """The pre-tokenizer that splits by these regular expressions: if there is a choice, one that merges alike."""
-    spelled = tuple(_OTHER_STEPS.get(step, step) for step in map(_respelled, expressions))
-    spelled = _OTHER_CHAINS.get(spelled, spelled)
+    spelled = tuple(map(_respelled, expressions))
+    for first, instead in _OTHER_STEPS.items():
+        if spelled[: len(first)] == first:
+            spelled = (*instead, *spelled[len(first) :])
     return max(
-        (one for one in PRE_TOKENIZERS if one.expressions == spelled),
+        (one for one in PRE_TOKENIZERS if _composed(one.expressions) == _composed(spelled)),
         key=lambda one: (
             one.ignores_merges in (ignores_merges, None),
             one.names[0] in _WRITTEN_FIRST or one.normalizes_nfc,

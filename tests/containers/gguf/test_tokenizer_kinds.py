@@ -20,10 +20,11 @@ from tests.containers.gguf.models import sampled
 from tests.containers.gguf.vocabularies import tiktoken_file
 from tools.llama_cpp_tokenizers import table
 
-PLAIN = [
-    *"the rain Tax HIGH it's WE'LL don't a/b x_y (z) ... ?! $5 + <= 3.14 7 42 1000 1234567 ½ ٣٤".split(),
-    *"café Straße naïve привет Мир αβγ 你好 世界。 カタカナ ひらがな שלום مرحبا 😀 € “so” —".split(),
-]
+_PLAIN = """
+    the rain Tax HIGH it's WE'LL don't a/b x_y (z) ... ?! $5 + <= 3.14 7 42 1000 1234567 ½ ٣٤
+    café Straße naïve привет Мир αβγ 你好 世界。 カタカナ ひらがな שלום مرحبا 😀 € “so” —
+"""
+PLAIN = _PLAIN.split()
 MARKS = ["नमस्ते", "สวัสดี", "한국어", "q\u0301", "camelCase", "малыйБольшой", "1234th", "\r\n"]
 SPACES = [" ", " ", " ", " ", "  ", "    ", "\n", "\n\n", "\t", " \n ", "\u00a0", "\u3000"]
 
@@ -137,8 +138,7 @@ def unsplit_bpe():
 
 def splitting_by(rules):
     tokenizer = Tokenizer.from_str(unsplit_bpe())
-    splits = [pre_tokenizers.Split(Regex(expression), "isolated") for expression in rules.expressions]
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, tokenizer.pre_tokenizer])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*map(split, rules.expressions), tokenizer.pre_tokenizer])
     tokenizer.model.ignore_merges = bool(rules.ignores_merges)
     return tokenizer
 
@@ -165,6 +165,38 @@ def test_each_pre_tokenizer_is_recognised_and_rebuilt(name, tmp_path):
     keys = keys_of(tmp_path, 1210)
     assert named(keys[tokenizer_keys.PRE_TOKENIZER]).expressions == rules.expressions
     keys[tokenizer_keys.PRE_TOKENIZER] = name
+    assert_both_ways(keys, tmp_path, texts, [tokenizer.encode(text).ids for text in texts])
+
+
+def split(expression, behavior="isolated"):
+    return pre_tokenizers.Split(Regex(expression), behavior)
+
+
+PUBLISHED_STEPS = {
+    "laguna": lambda: [split(r"(?:\r?\n)+(?!\r?\n)", "merged_with_next"), split(named("qwen2").expressions[0])],
+    "bloom": lambda: [split(" ?[^(\\s|[.,!?…。\uff0c、।\u06d4،])]+")],
+    "qwen2": lambda: [
+        split(
+            r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+        )
+    ],
+    "afmoe": lambda: [
+        split(r"\p{Nd}{1,510}(?=(?>\p{Nd}{510})*(?:\P{Nd}|$))|\G\p{Nd}{510}"),
+        split(r"\A\p{Nd}{1,2}(?=\p{Nd}{3}+\z)"),
+        split(r"\A\p{Nd}{3}|\G\p{Nd}{3}"),
+        *map(split, named("afmoe").expressions[1:]),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED_STEPS)
+def test_steps_that_are_spelled_otherwise_than_in_llama_cpp(name, tmp_path):
+    tokenizer = Tokenizer.from_str(unsplit_bpe())
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*PUBLISHED_STEPS[name](), tokenizer.pre_tokenizer])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    keys = keys_of(tmp_path, 1210)
+    assert keys[tokenizer_keys.PRE_TOKENIZER] == name
+    texts = [text.replace("½", "2") for text in texts_for(named(name))]
     assert_both_ways(keys, tmp_path, texts, [tokenizer.encode(text).ids for text in texts])
 
 

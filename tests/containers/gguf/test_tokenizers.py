@@ -150,7 +150,9 @@ def test_unknown_splitting_is_refused_unless_the_user_names_it(tmp_path, capsys)
     assert "does not know how the pre-tokenizer 'whitespace' splits" in str(report)
     assert not (tmp_path / "back" / "tokenizer.json").exists()
     Checkpoint.open(tmp_path / "m.gguf").quantize("f16").save(tmp_path / "again.gguf")
-    assert llama_cpp.token_ids(tmp_path / "again.gguf", [PROSE]) == llama_cpp.token_ids(tmp_path / "m.gguf", [PROSE])
+    assert llama_cpp.token_ids(tmp_path / "again.gguf", ["taxes"]) == llama_cpp.token_ids(
+        tmp_path / "m.gguf", ["taxes"]
+    )
     with pytest.raises(RefusedError, match="Only a GGUF has a pre_tokenizer"):
         Checkpoint.open(source).save(tmp_path / "folder", pre_tokenizer="falcon")
 

@@ -100,7 +100,10 @@ def test_a_pooling_that_llama_cpp_lacks_is_refused(tmp_path):
         as_gguf(tmp_path / "source")
 
 
-@pytest.mark.parametrize("added", [["<|im_end|>", "<|eot_id|>", "<|other|>"], ["<|return|>", "<|call|>"], ["<turn|>", "<|file_sep|>", "</s>"]])
+@pytest.mark.parametrize(
+    "added",
+    [["<|im_end|>", "<|eot_id|>", "<|other|>"], ["<|return|>", "<|call|>"], ["<turn|>", "<|file_sep|>", "</s>"]],
+)
 def test_a_folder_stops_where_llama_cpp_stops_with_its_gguf(tmp_path, added):
     source = write_llama(tmp_path / "source", 64, 64)
     tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
