@@ -145,20 +145,18 @@ def _other_values(key, value, source):
         return [value * 2 if value < 100 else SHORT_WINDOW, value // 2, value + 1, 0, None]
     if isinstance(value, float):
         return [0.03 if abs(value) < 1e-3 else value * 3 if value < 2 else 0.5, None]
+    if isinstance(value, list) and value and key.endswith("limit"):
+        return [[0.0, 0.05]]
     if isinstance(value, list) and value:
-        doubled = [[item * 2 for item in value]] if type(value[0]) in (int, float) else []
+        doubled = [[item * 2 for item in value]] if all(type(item) in (int, float) for item in value) else []
         return [
             value[1:] + value[:1],
-            *([item] * len(value) for item in dict.fromkeys(map(_hashable, value))),
+            *([item] * len(value) for item in map(json.loads, dict.fromkeys(map(json.dumps, value)))),
             *doubled,
         ]
     # The words with which the code compares it.
     words = [word for line in re.findall(rf"{key} (?:==|!=|in) (.*)", source) for word in re.findall(r'"(\w+)"', line)]
     return [*dict.fromkeys(words), *([SHORT_WINDOW, 0.5, True, [1]] if value in (None, []) else [None])]
-
-
-def _hashable(item):
-    return tuple(item) if isinstance(item, list) else item
 
 
 def _rope_changes(rope):

@@ -24,8 +24,7 @@ from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Model, key_of
 from lazyckpt.model.text import TextInterface
 from lazyckpt.namings.gguf.blueprint import Blueprint
-from lazyckpt.namings.gguf.reading import SOURCE_TYPE, config_from_gguf
-from lazyckpt.namings.gguf.settings import language_type
+from lazyckpt.namings.gguf.reading import SOURCE_TYPE, records_named
 from lazyckpt.namings.gguf.tensors import layer_of
 
 _FILE_TYPE = "general.file_type"
@@ -73,8 +72,7 @@ def _converted(model: Model, earlier: Keys, pre_tokenizer: str | None, *, keeps_
         keys[_NAME] = model.origin["repo"].rpartition("/")[2]
     keys |= {key: value for key, value in earlier.items() if key.startswith("general.") and key != ARCHITECTURE}
     keys.pop(SOURCE_TYPE, None)
-    read_back = config_from_gguf(blueprint.record.name, blueprint.keys, contents.tensors, blueprint.vectors)
-    if language_type(read_back) != blueprint.model_type:
+    if records_named(blueprint.record.name)[0][0] != blueprint.model_type:
         keys[SOURCE_TYPE] = blueprint.model_type
     keys[_FILE_TYPE] = _file_type(model, contents.tensors, earlier)
     keys["general.quantization_version"] = np.uint32(_QUANTIZATION_VERSION)

@@ -22,6 +22,7 @@ from lazyckpt.namings.gguf.settings import (
     lost_settings,
     rebuilt_config,
     schema_for,
+    settings_read_by,
     with_implied_keys,
 )
 from lazyckpt.namings.gguf.tensors import is_quantizable
@@ -72,7 +73,7 @@ class Blueprint(TableNaming):
             self.keys |= rope_keys
         if self.ignored_window:  # Within the window, the two agree.
             self.keys["context_length"] = self.ignored_window
-        rebuilt = rebuilt_config(self.model_type, record, with_implied_keys(self.keys), self.tensor_names, self.vectors)
+        rebuilt = rebuilt_config(self.model_type, record, with_implied_keys(self.keys), self.tensor_names, {})
         for name, value in lost_settings(record, settings, rebuilt):
             raise self._difference(name, value)
 
@@ -167,7 +168,9 @@ class Blueprint(TableNaming):
 
     def _difference(self, name: str, needed: Any) -> RefusedError:
         key, needed, found = first_difference(name, needed, self.settings.get(name))
-        return self._refusal(key, f"= {needed!r:.80}", found)
+        derive = self.record.fixed.get(name)
+        inputs = [other for other in settings_read_by(derive, self.settings) if other != name]
+        return self._refusal(key, f"= {needed!r:.80}" + (f" (by its {', '.join(inputs)})" if inputs else ""), found)
 
     def _refusal(self, setting: str, needed: str, found: Any) -> RefusedError:
         return RefusedError(

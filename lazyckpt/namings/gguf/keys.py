@@ -69,6 +69,12 @@ def positive(setting: str) -> Limit:
     return Limit(setting, "of at least 1", lambda settings: settings.count(setting, least=0) > 0)
 
 
+def both_kinds(kind: str, setting: str = "layer_types") -> Limit:
+    """Requires some layers to be of this kind and some not. llama.cpp aborts if one of its two caches is unused."""
+    needed = f"in which some of the num_hidden_layers are {kind}, but not all"
+    return Limit(setting, needed, lambda settings: len(set(layers_of_kind(settings, kind, setting))) == 2)
+
+
 def layer_norm_keys(epsilon: str) -> Sequence[Key]:
     """The common GGUF keys of a decoder with LayerNorm, whose config calls the norm's epsilon `epsilon`."""
     return common_keys(Key("attention.layer_norm_epsilon", epsilon, float))

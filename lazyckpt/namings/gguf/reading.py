@@ -8,31 +8,36 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf import rope
 from lazyckpt.namings.gguf.blueprint import MOST_LAYERS, Blueprint
+from lazyckpt.namings.gguf.record import GgufArchitecture
 from lazyckpt.namings.gguf.rules import GGUF_HEAD
 from lazyckpt.namings.gguf.settings import matches, rebuilt_config, with_implied_keys
 from lazyckpt.namings.gguf.table import RECORDS
 from lazyckpt.namings.gguf.tensors import layer_of
 
 SOURCE_TYPE = "general.source.model_type"
-"""The key for the model type that a file was made from, where its architecture would be read as another."""
+"""The key for the model type that a file was made from, where that is not the usual one of its architecture."""
 
 _DRAFT_LAYERS = "nextn_predict_layers"
 # Keys of other writers that change nothing in what the weights compute, unless the record writes them too.
 _WITHOUT_EFFECT = ("pooling_type", "rope.scaling.original_context_length", "feed_forward_length", _DRAFT_LAYERS)
 _EPSILONS = ("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon")
+_GROUPS = ("expert_group_count", "expert_group_used_count")
 _NEUTRAL_VALUES = {
     "attention.causal": True,
     "expert_count": 0,
     "expert_used_count": 0,
     "expert_shared_feed_forward_length": 0,
-    "expert_group_count": 0,
-    "expert_group_used_count": 0,
     "rope.scaling.type": "none",
     "rope.scaling.factor": 1.0,
     "rope.scaling.finetuned": True,
     "rope.scaling.yarn_beta_fast": 32.0,
     "rope.scaling.yarn_beta_slow": 1.0,
 }
+
+
+def records_named(architecture: object) -> list[tuple[str, GgufArchitecture]]:
+    """Each model type that llama.cpp runs under this `general.architecture`, with its record. The usual one is first."""
+    return [(kind, record) for kind in RECORDS for record in RECORDS[kind].variants() if record.name == architecture]
 
 
 def config_from_gguf(
@@ -43,7 +48,7 @@ def config_from_gguf(
     Several model types may share one architecture. It takes the first that explains the keys and has these tensors,
     and tries `source_type` before the others.
     """
-    named = [(kind, record) for kind in RECORDS for record in RECORDS[kind].variants() if record.name == architecture]
+    named = records_named(architecture)
     if not named:
         known = ", ".join(sorted({record.name for usual in RECORDS.values() for record in usual.variants()}))
         raise RefusedError(f"lazyckpt does not know the GGUF architecture {architecture!r:.60}. It knows: {known}.")
@@ -83,7 +88,7 @@ def _refuse_unexplained(architecture: object, keys: Settings, vectors: rope.Vect
     if blueprint.record.name != architecture:
         unexplained.append(f"architecture {architecture}")
     for name, value in keys.items():
-        is_foreign = name in _EPSILONS and name not in expected
+        is_foreign = name not in expected and (name in _EPSILONS or (name in _GROUPS and value in (0, 1)))
         if is_foreign or name in _WITHOUT_EFFECT or matches(name, blueprint.record.unread):
             continue
         is_by_layer = isinstance(value, list) and name != rope.SECTIONS

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -98,7 +98,7 @@ def to_gguf(
         kind = NTK_ALPHA
     if kind not in record.ropes:
         raise RefusedError(f"llama.cpp has no rope_type {rope['rope_type']!r} for {record.model_class}.")
-    keys: dict[str, Any] = {SECTIONS: _sections(settings, record)} if record.sections else {}
+    keys: dict[str, Any] = {SECTIONS: sections(settings, record.sections)} if record.sections else {}
     keys["rope.freq_base"] = rope.number(THETA)
     if _QUERY_GROWTH in _unstated(schema) and rope.get(_QUERY_GROWTH):
         keys |= {_TEMPERATURE: rope.number(_QUERY_GROWTH), _ORIGINAL_KEY: rope.count(_ORIGINAL)}
@@ -119,12 +119,12 @@ def to_gguf(
     return keys, {}
 
 
-def _sections(settings: Settings, record: GgufArchitecture) -> list[int]:
+def sections(settings: Settings, usual: Sequence[int]) -> list[int]:
     """M-RoPE's `mrope_section`, padded to GGUF's four entries: how many rotated pairs each position axis gets."""
-    sections = parameters(settings).get("mrope_section", settings.get("mrope_section", list(record.sections)))
-    if not isinstance(sections, list):
+    sizes = parameters(settings).get("mrope_section", settings.get("mrope_section", list(usual)))
+    if not isinstance(sizes, list):
         raise parameters(settings).unexpected("mrope_section", "a list")
-    return [Settings(mrope_section=size).count("mrope_section", least=0) for size in [*sections, 0, 0, 0, 0][:4]]
+    return [Settings(mrope_section=size).count("mrope_section", least=0) for size in [*sizes, 0, 0, 0, 0][:4]]
 
 
 def _yarn_scale(factor: float, multiplier: float = 1.0) -> float:
@@ -227,7 +227,7 @@ def from_gguf(keys: Settings, vectors: Vectors, schema: ConfigSchema, record: Gg
     config = _spelled(by_label, scaling, schema)
     if _ORIGINAL in schema.defaults:
         config[_ORIGINAL] = keys.get(_ORIGINAL_KEY, keys.get("context_length"))
-    if record.sections and keys.get(SECTIONS) != _sections(Settings({PARAMETERS: {"rope_type": "default"}}), record):
+    if record.sections and keys.get(SECTIONS) != [*record.sections, 0]:
         config["mrope_section"] = keys.get(SECTIONS)  # Text alone does not depend on it, but a projector does.
     return config
 

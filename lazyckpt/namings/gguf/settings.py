@@ -134,6 +134,23 @@ def matches(name: str, patterns: Collection[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
+def settings_read_by(function: object, settings: Settings) -> list[str]:
+    """The names of the settings on which a function of them depends, for a message. Empty for a plain value."""
+    names: dict[str, None] = {}
+
+    class Watched(Settings):
+        def __getitem__(self, name: str) -> Any:
+            names[name] = None
+            return super().__getitem__(name)
+
+        def get(self, name: str, default: Any = None) -> Any:
+            return self[name] if name in self else default
+
+    if callable(function):
+        function(Watched(settings))
+    return list(names)
+
+
 def first_difference(name: str, needed: Any, found: Any) -> tuple[str, Any, Any]:
     """Narrows a setting that is a list to its first entry that differs, since a message cannot show all of it."""
     pairs = zip(needed, found, strict=False) if isinstance(needed, list) and isinstance(found, list) else ()

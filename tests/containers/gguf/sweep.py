@@ -29,6 +29,8 @@ _WITH_GELU = 3e-3  # llama.cpp looks it up in a float16 table.
 
 def tolerance_of(model_type):
     config = models.config_of(model_type).get_text_config()
+    if model_type == "gpt_oss":  # llama.cpp rounds the ends of the ramp of its default YaRN.
+        return 2e-3
     return _WITH_GELU if "gelu" in config.to_json_string(use_diff=False) or model_type == "bloom" else TOLERANCE
 
 

@@ -53,18 +53,20 @@ def converted(convert, model_type):
 
 EACH_TYPE = pytest.mark.parametrize("model_type", models.RUNNABLE)
 _SAMPLE = ("llama", "qwen3_5_moe_text", "deepseek_v3", "granitemoe", "gpt_neox")
+_CONVERTIBLE = [name for name in models.RUNNABLE if name not in decoders.BEYOND_THE_CONVERTER]
 SOME_TYPES = pytest.mark.parametrize("model_type", sampled(models.RUNNABLE, *_SAMPLE))
 
 
 @EACH_TYPE
 def test_llama_cpp_gives_transformers_logits(converted, model_type):
     _, path, expected = converted
-    assert distance(llama_cpp.logits(path, IDS), expected) < tolerance_of(model_type)
+    tolerance = TOLERANCE if model_type == "gpt_oss" else tolerance_of(model_type)  # This one has no YaRN.
+    assert distance(llama_cpp.logits(path, IDS), expected) < tolerance
     try:
         older = llama_cpp.logits(path, IDS, llama_cpp.PREFIX)
     except llama_cpp.LoadError:  # An older release may lack the model, but must not misread it.
         return
-    assert distance(older, expected) < tolerance_of(model_type)
+    assert distance(older, expected) < tolerance
 
 
 @pytest.mark.parametrize("model_type", _SAMPLE)
@@ -91,7 +93,7 @@ def test_the_way_back_gives_the_originals_logits(converted, tmp_path):
     assert distance(transformers_logits(tmp_path / "back"), expected) < 1e-5
 
 
-@SOME_TYPES
+@pytest.mark.parametrize("model_type", sampled(_CONVERTIBLE, *_SAMPLE))
 def test_the_converter_writes_the_same_tensors_and_its_file_comes_back(converted, model_type, tmp_path):
     source, path, _ = converted
     source = shutil.copytree(source, tmp_path / "source")

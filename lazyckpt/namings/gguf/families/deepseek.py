@@ -58,7 +58,7 @@ DEEPSEEK_V3 = GgufArchitecture(
     (keys.WIDTH, *keys.ROUTED_EXPERTS, *_LATENT_KEYS),
     derived={**_LATENT_HEAD, keys.GATING: keys.constant(keys.SIGMOID)},
     recovered={**_LATENT_SETTINGS, "num_nextn_predict_layers": keys.constant(0), "scoring_func": _scoring},
-    fixed={**keys.SIGMOID_ROUTING, "rope_interleave": True},
+    fixed={**keys.SIGMOID_ROUTING, "rope_interleave": True, **keys.ALL_KEY_HEADS},
     limits=[keys.SMALL_EPSILON, keys.positive("n_shared_experts")],
     ropes=("default", rope.LATENT_YARN),
     obstacle=_taken_for_lite,

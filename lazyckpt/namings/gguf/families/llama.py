@@ -97,7 +97,7 @@ HUNYUAN = GgufArchitecture(
     "HunYuanDenseV1ForCausalLM",
     [*rules.USUAL_NORMS, *rules.ATTENTION, *head_norms("query_layernorm", "key_layernorm"), *mlp()],
     keys.DENSE,
-    ropes=(*_WITH_LLAMA3, rope.NTK_ALPHA),
+    ropes=("default", "linear", "yarn", rope.NTK_ALPHA),
 )
 _PHI3 = GgufArchitecture(
     "phi3",
@@ -107,6 +107,7 @@ _PHI3 = GgufArchitecture(
     # Older releases of llama.cpp need the key, and take zero for no window.
     derived={keys.WINDOW: lambda settings: settings.get("sliding_window") or 0},
     fixed=keys.SILU | keys.HEADS_FILL_WIDTH,
+    inert=("original_max_position_embeddings",),  # It is read as a parameter of RoPE.
     ropes=("default", "longrope"),
     rotates_part=True,
     ignores_window=True,

@@ -34,6 +34,27 @@ def _is_linear(settings: Settings, layer: int) -> bool:
     return (layer + 1) % _interval(settings) > 0
 
 
+def _rotates_all_pairs(settings: Settings) -> bool:
+    """Whether interleaved M-RoPE rotates text as transformers does.
+
+    llama.cpp deals a head's pairs to time, height and width in turn, and leaves those beyond a section unrotated.
+    Qwen3-VL's published sections leave out two pairs, which hardly turn.
+    """
+    sections = rope.sections(settings, [24, 20, 20] if _DEEPSTACK in settings else [11, 11, 10])
+    parameters = rope.parameters(settings)
+    pairs = int(settings.count("head_dim", most=65536) * parameters.number("partial_rotary_factor")) // 2
+    sectors = [pair % max(sum(sections), 1) for pair in range(pairs)]
+    unrotated = (pair for pair, sector in enumerate(sectors) if sector >= 3 * sections[sector % 3])
+    return all(parameters.number("rope_theta") ** (-pair / pairs) < 1e-5 for pair in unrotated)
+
+
+_EVEN_SECTIONS = Limit(
+    "rope_parameters",
+    "whose mrope_section shares out the pairs that head_dim, partial_rotary_factor and rope_theta give in equal thirds",
+    _rotates_all_pairs,
+)
+
+
 def _deepstack_count(settings: Settings) -> int:
     """How many layers of the vision tower add their features to the first layers of the language model."""
     tower = settings.get("vision_config")
@@ -49,7 +70,9 @@ def _beside_tower(record: GgufArchitecture, model_type: str, name: str, sections
         limit = Limit("rms_norm_eps", "of at most 1e-6", lambda settings: settings.number("rms_norm_eps") <= 1e-6)
         return replace(record, limits=[limit])
     deepstack = Key(_DEEPSTACK, _DEEPSTACK, absent=0)
-    return replace(record, keys=(*record.keys, deepstack), implied={_DEEPSTACK: _deepstack_count})
+    return replace(
+        record, keys=(*record.keys, deepstack), implied={_DEEPSTACK: _deepstack_count}, limits=[_EVEN_SECTIONS]
+    )
 
 
 _QWEN2 = GgufArchitecture(
@@ -114,7 +137,15 @@ _QWEN3_5 = GgufArchitecture(
         "layer_types": lambda settings: keys.full_every(_interval(settings), settings, "linear_attention"),
         "linear_value_head_dim": keys.size("linear_key_head_dim"),
     },
-    limits=[keys.SMALL_EPSILON],
+    limits=[
+        keys.SMALL_EPSILON,
+        _EVEN_SECTIONS,
+        Limit(
+            "layer_types",
+            "in which some of the num_hidden_layers have full attention, but not all",
+            lambda settings: 1 < _interval(settings) <= settings["num_hidden_layers"],
+        ),
+    ],
     rotates_part=True,
     sections=[11, 11, 10],
     outer=rules.outer_weights(plus_one=True),

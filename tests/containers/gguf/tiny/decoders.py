@@ -132,7 +132,7 @@ SETTINGS = {
     "glm4": {"head_dim": 32, **_HALF},
     "solar_open": {**without(LATE_EXPERTS, "first_k_dense_replace"), "head_dim": 32},
     "dots1": {**LATE_EXPERTS, "num_key_value_heads": 4},
-    "deepseek_v2": LATE_EXPERTS | LATENT,
+    "deepseek_v2": {**LATE_EXPERTS, **LATENT, "n_group": 1},
     "glm4_moe_lite": {**without(LATE_EXPERTS, "first_k_dense_replace"), **LATENT},
     "sarvam_mla": {**LATE_EXPERTS, **LATENT, "q_lora_rank": None},
     "youtu": LATENT,
@@ -143,7 +143,7 @@ SETTINGS = {
     "exaone4": {"sliding_window": None, "sliding_window_pattern": None, "layer_types": ["full_attention"] * 2},
     "minimax_m2": {**_LOCAL_EXPERTS, "head_dim": 32, **_HALF},
     "hy_v3": {**EXPERTS, "head_dim": 32, "num_shared_experts": 2},
-    "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 3, "moe_intermediate_size": 32},
+    "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 3, "moe_intermediate_size": 24},
     "mellum": {
         **EXPERTS,
         "head_dim": 32,
@@ -152,11 +152,11 @@ SETTINGS = {
         "rope_parameters": _BY_LAYER_TYPE,
     },
     "gpt2": {},
-    "gpt_bigcode": {"n_inner": 96},
+    "gpt_bigcode": {},
     "gpt_neox": _HALF,
     "bloom": {},
     "falcon": {"new_decoder_architecture": True, "num_kv_heads": 2},
-    "phi": _HALF,
+    "phi": {"num_key_value_heads": 4, "intermediate_size": 256, **_HALF},
     "stablelm": {"use_qkv_bias": True, **_HALF},
     "starcoder2": {},
     "nemotron": _HALF,
@@ -164,8 +164,27 @@ SETTINGS = {
     "cohere": {},
     "cohere2": {"num_hidden_layers": 5, "sliding_window": 8},
 }
-ALSO_PUBLISHED = {"gpt2": {"n_ctx": 512}, "gpt_neox": {"rotary_pct": 0.5}}
+ALSO_PUBLISHED = {
+    "gpt2": {"n_ctx": 512},
+    "gpt_neox": {"rotary_pct": 0.5},
+    "cohere2": {"rotary_pct": 1.0},
+    "hunyuan_v1_moe": {"moe_intermediate_size": [96, 96], "moe_topk": [3, 3], "num_shared_expert": [1, 1]},
+    "solar_open": {"intermediate_size": 96},
+    "glm4_moe_lite": {"first_k_dense_replace": 1},
+    "minimax_m2": {"rotary_dim": 16},
+}
 """Keys that published configs have, and llama.cpp's converter needs."""
+
+BEYOND_THE_CONVERTER = {
+    "ministral3": "It reads the vocabulary in a class of its own.",
+    "mistral3": "It reads the vocabulary in a class of its own.",
+    "mistral4": "It takes this only beside a tower.",
+    "hunyuan_v1_dense": "It takes only the published RoPE.",
+    "sarvam_mla": "It writes no q_lora_rank, which llama.cpp needs.",
+    "qwen3_vl_moe": "It takes the stacks of experts only transposed, as they were published.",
+    **dict.fromkeys(("idefics3", "smolvlm", "kimi_k25"), "It goes by a class name that only published configs have."),
+}
+"""Why llama.cpp's converter cannot take the tiny model."""
 
 NOT_BY_DEFAULT = {
     "qwen3_moe": {"norm_topk_prob": True},

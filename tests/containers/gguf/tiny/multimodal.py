@@ -20,7 +20,7 @@ TEXT_SETTINGS = {
     "qwen3_vl_text": {"head_dim": 32, **_mrope(6, 5, 5)},
     "qwen3_vl_moe_text": {"head_dim": 32, **EXPERTS, **_mrope(6, 5, 5)},
     "glm4v_text": _GLM,
-    "glm_ocr_text": _mrope(2, 3, 3),
+    "glm_ocr_text": _mrope(2, 3, 3, partial_rotary_factor=1.0),
     "glm4v_moe_text": LATE_EXPERTS | _GLM,
 }
 """Of the language models that transformers runs only beside a tower."""
