@@ -36,7 +36,7 @@ _NEUTRAL_VALUES = {
 
 
 def records_named(architecture: object) -> list[tuple[str, GgufArchitecture]]:
-    """Each model type that llama.cpp runs under this `general.architecture`, with its record. The usual one is first."""
+    """Each model type that llama.cpp runs under this `general.architecture`, with its record, the usual one first."""
     return [(kind, record) for kind in RECORDS for record in RECORDS[kind].variants() if record.name == architecture]
 
 

@@ -144,7 +144,8 @@ def settings_read_by(function: object, settings: Settings) -> list[str]:
             return super().__getitem__(name)
 
         def get(self, name: str, default: Any = None) -> Any:
-            return self[name] if name in self else default
+            names[name] = None
+            return super().get(name, default)
 
     if callable(function):
         function(Watched(settings))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lazyckpt.architectures.settings_rules import FULL_ATTENTION
 from lazyckpt.namings.checked import Settings
-from lazyckpt.namings.gguf import keys, rules
+from lazyckpt.namings.gguf import keys, rope, rules
 from lazyckpt.namings.gguf.record import GgufArchitecture, Key, Limit
 from lazyckpt.namings.gguf.rules import (
     biases,
