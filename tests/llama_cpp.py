@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
@@ -38,6 +39,15 @@ def _run(command, text=""):
 def run(program, *arguments):
     """Its standard output and error."""
     return _run([PREFIX / "bin" / f"llama-{program}", *arguments])
+
+
+def planned_types(dense, mix, *options):
+    """The type that llama-quantize would give each tensor, and whether it would then miss an imatrix."""
+    log = run("quantize", "--dry-run", *options, dense, mix)[1]
+    types = {}
+    for found in re.finditer(r"^\[ *\d+/ *\d+\] +(\S+) .* type = +(\w+),(?:.*\((\w+)\)$)?", log, re.MULTILINE):
+        types[found[1]] = (found[3] or found[2]).lower()
+    return types, "require an imatrix" in log
 
 
 @functools.cache
@@ -100,26 +110,26 @@ def convert(folder, path, file_type="ALL_F32"):
 
 
 @functools.cache
-def _ggml():
-    return ctypes.CDLL(str(PREFIX / "lib/libggml-base.so"))
+def _ggml(prefix):
+    return ctypes.CDLL(str(prefix / "lib/libggml-base.so"))
 
 
 def _address(array):
     return ctypes.c_void_p(None if array is None else array.ctypes.data)
 
 
-def quantize(kind, weights, importance=None):
+def quantize(kind, weights, importance=None, prefix=PREFIX):
     rows, columns = weights.shape
     number = gguf().GGMLQuantizationType[kind.upper()]
     block, size = gguf().GGML_QUANT_SIZES[number]
     out = np.zeros((rows, columns // block * size), np.uint8)
     sizes = map(ctypes.c_int64, (0, rows, columns))
-    _ggml().ggml_quantize_chunk(int(number), _address(weights), _address(out), *sizes, _address(importance))
+    _ggml(prefix).ggml_quantize_chunk(int(number), _address(weights), _address(out), *sizes, _address(importance))
     return out
 
 
 def dequantize(kind, blocks, shape):
     out = np.empty(shape, np.float32)
-    function = getattr(_ggml(), f"dequantize_row_{kind.replace('_k', '_K')}")
+    function = getattr(_ggml(NEWEST), f"dequantize_row_{kind.replace('_k', '_K')}")
     function(_address(blocks), _address(out), ctypes.c_int64(out.size))
     return out

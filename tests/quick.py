@@ -10,6 +10,7 @@ _OUTSIDE = """
     cli/test_command containers/gguf/test_architectures containers/gguf/test_files containers/gguf/test_hazards
     containers/gguf/test_tokenizers containers/gguf/test_usage containers/test_needed_files engine/gpu/test_choice
     engine/gpu/test_cuda_backend engine/gpu/test_gpu_check engine/gpu/test_pipeline formats/test_ggml
+    formats/test_ggml_mixes
     formats/test_loading_fp8 kernels/test_kernels loaders/vllm/test_loading storage/hub/test_gguf
     storage/hub/test_privacy storage/hub/test_reading containers/gguf/test_tokenizer_kinds
 """

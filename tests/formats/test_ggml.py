@@ -1,22 +1,24 @@
 """ggml's types and llama.cpp's mixes, against ggml's own library and llama-quantize."""
 
-import re
-
 import numpy as np
 import pytest
 import torch
 
 from lazyckpt import Checkpoint, LazyCkptWarning, LazyTensor, RefusedError
-from lazyckpt.formats.codecs import ggml, ggml_types
+from lazyckpt.formats.codecs import ggml, ggml_codebooks, ggml_types
 from lazyckpt.formats.ggml_mixes import MIXES
 from lazyckpt.graph.dtypes import FLOAT32, UINT8
 from lazyckpt.graph.stored import constant
+from lazyckpt_kernels.cpu.ggml_fields import FIELD_COUNT
 from tests import llama_cpp
 from tests.containers.gguf.models import IDS, PROSE, VOCABULARY, add_tokenizer, sampled, write_llama, write_model
 from tests.formats.imatrix_files import write_imatrix
 from tests.support import read_config, read_tensors, write_checkpoint
 
 KINDS = [kind for kind in ggml_types.BY_NUMBER.values() if kind.layout]
+ONLY_DECODED = [ggml_types.TQ1_0, ggml_types.TQ2_0, ggml_types.Q1_0, ggml_types.Q2_0, ggml_types.NVFP4]
+WRITTEN = [kind for kind in KINDS if kind not in ONLY_DECODED]
+NEED_CALIBRATION = {mix for mix in MIXES if mix.startswith(("iq1", "iq2", "iq3_x", "q2_k_s"))}
 
 
 def awkward_weights(columns, seed):
@@ -56,17 +58,61 @@ def test_the_table_of_types_is_ggmls():
         assert (theirs.name.lower(), *library.GGML_QUANT_SIZES[theirs]) == (kind.name, kind.block, kind.size)
 
 
-@pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("kind", KINDS, ids=str)
-def test_the_bytes_are_ggmls(kind, weighted):
+def _encodings():
+    """Each type with and without importance, except where ggml aborts without it."""
+    for kind in WRITTEN:
+        for weighted in (True,) if kind.name in ("iq1_s", "iq2_xxs", "iq2_xs") else (False, True):
+            # Only the unoptimised build has IQ1_M's present order of sums, and its tables take a minute.
+            marks = [pytest.mark.sweep] if kind is ggml_types.IQ1_M else []
+            yield pytest.param(kind, weighted, marks=marks, id=f"{kind}-{weighted}")
+
+
+@pytest.mark.parametrize(("kind", "weighted"), list(_encodings()))
+def test_the_bytes_are_ggmls(kind, weighted, monkeypatch):
+    monkeypatch.setattr(ggml, "NEED_IMPORTANCE", ())
     columns = 768 if kind.block == 256 else 608  # The second makes tiles that cross rows.
     for seed in range(2):
         weights = awkward_weights(columns, seed)
+        if kind is ggml_types.IQ3_S:  # ggml spoils what follows 32 zeros in a block. The next test has those.
+            starts = weights[1:, ::32]
+            starts[starts == 0] = 1e-3
         importance = awkward_importance(columns, seed) if weighted else None
-        expected = llama_cpp.quantize(kind.name, weights, importance)
+        build = llama_cpp.NEWEST if kind is ggml_types.IQ1_M else llama_cpp.PREFIX
+        expected = llama_cpp.quantize(kind.name, weights, importance, build)
         lazy = encoded(weights, kind, importance)
         np.testing.assert_array_equal(lazy.numpy(), expected)
         np.testing.assert_array_equal(lazy[7:30, kind.size + 1 : -3].numpy(), expected[7:30, kind.size + 1 : -3])
+
+
+def test_iq3_s_keeps_the_weights_after_32_zeros_which_ggml_misplaces():
+    weights = np.random.default_rng(0).standard_normal((8, 256), np.float32)
+    weights[:, -32:] = 0
+    expected = llama_cpp.dequantize("iq3_s", llama_cpp.quantize("iq3_s", weights), weights.shape)
+    zeros_first = np.roll(weights, 32, axis=1)
+    found = llama_cpp.dequantize("iq3_s", encoded(zeros_first, ggml_types.IQ3_S).numpy(), weights.shape)
+    np.testing.assert_array_equal(found, np.roll(expected, 32, axis=1))
+    theirs = llama_cpp.dequantize("iq3_s", llama_cpp.quantize("iq3_s", zeros_first), weights.shape)
+    assert np.linalg.norm(theirs - zeros_first) > np.linalg.norm(zeros_first)
+
+
+def test_iq1_m_equals_an_older_ggml_where_no_two_splits_tie():
+    generator = np.random.default_rng(0)
+    weights, importance = generator.standard_normal((64, 512), np.float32), generator.random(512, np.float32) + 0.1
+    expected = llama_cpp.quantize("iq1_m", weights, importance)
+    np.testing.assert_array_equal(encoded(weights, ggml_types.IQ1_M, importance).numpy(), expected)
+
+
+def test_the_search_tables_are_as_small_as_the_budget_and_the_kernels_assume():
+    for codebook in vars(ggml_codebooks).values():
+        if isinstance(codebook, ggml_codebooks.Codebook):
+            assert sum(table.nbytes for table in codebook.search_tables) <= ggml_codebooks.SEARCH_TABLE_BYTES
+            assert 8 * (codebook.search_tables[0] & 0xFF).max() <= FIELD_COUNT
+
+
+@pytest.mark.parametrize("kind", [*ONLY_DECODED, *ggml.NEED_IMPORTANCE], ids=str)
+def test_what_cannot_be_encoded_from_the_weights_alone_is_refused(kind):
+    with pytest.raises(RefusedError, match=f"w is {kind}, which .* Call dequantize"):
+        encoded(np.ones((2, 256), np.float32), kind)
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
@@ -76,8 +122,9 @@ def test_any_block_decodes_as_in_ggml(kind):
     np.testing.assert_array_equal(found, llama_cpp.dequantize(kind.name, blocks, found.shape))
 
 
-@pytest.mark.parametrize("kind", [*KINDS, ggml_types.F16], ids=str)
+@pytest.mark.parametrize("kind", [*WRITTEN, ggml_types.F16], ids=str)
 def test_nan_and_overflow_are_refused(kind):
+    importance = np.ones(256, np.float32) if kind in ggml.NEED_IMPORTANCE else None
     for value in (np.nan, -np.inf, 2e8, -3e9, 1e30):
         weights = np.ones((2, 256), np.float32)
         weights[1, 77] = value
@@ -87,7 +134,7 @@ def test_nan_and_overflow_are_refused(kind):
             assert decoded[1, 77] == pytest.approx(value, rel=0.3)
             continue
         with pytest.raises(RefusedError, match=r"w .*too large" if np.isfinite(value) else "w holds NaN"):
-            encoded(weights, kind).numpy()
+            encoded(weights, kind, importance).numpy()
 
 
 def hollow_model(folder, model_type, layers, hidden, **settings):
@@ -108,14 +155,6 @@ def our_types(checkpoint):
     from lazyckpt.containers.gguf.contents import contents_of
 
     return {name: tensor.kind.name for name, tensor in contents_of(checkpoint._model).tensors.items()}
-
-
-def their_types(dense, mix, *options):
-    types = {}
-    for line in llama_cpp.run("quantize", "--dry-run", *options, dense, mix)[1].splitlines():
-        if found := re.match(r"\[ *\d+/ *\d+\] +(\S+) .* type = +(\w+),(?:.*\((\w+)\)$)?", line):
-            types[found[1]] = (found[3] or found[2]).lower()
-    return types
 
 
 _EXPERTS = {"num_experts": 3, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 256}
@@ -142,10 +181,14 @@ def test_each_mix_picks_llama_quantizes_types(shape, tmp_path):
     source, dense = hollow_model(tmp_path, model_type, layers, hidden, **settings)
     imatrix = write_imatrix(tmp_path / "imatrix.gguf", dense)
     for mix in MIXES:
-        if mix != "q2_k_s":
-            assert our_types(source.quantize(mix)) == their_types(dense, mix), mix
-        if mix in ("q2_k_s", "q4_0", "q5_0", "iq4_nl", "iq4_xs"):
-            expected = their_types(dense, mix, "--imatrix", imatrix)
+        expected, needs_imatrix = llama_cpp.planned_types(dense, mix)
+        if needs_imatrix:
+            with pytest.raises(RefusedError, match=f"{mix} needs a calibration"):
+                source.quantize(mix)
+        else:
+            assert our_types(source.quantize(mix)) == expected, mix
+        if needs_imatrix or mix in ("iq3_xxs", "q4_0", "q5_0", "iq4_nl", "iq4_xs"):
+            expected = llama_cpp.planned_types(dense, mix, "--imatrix", imatrix)[0]
             assert our_types(source.quantize(mix, calibration=imatrix)) == expected, mix
 
 
@@ -171,6 +214,7 @@ def test_a_file_equals_llama_quantizes_with_its_own_imatrix_or_none(tmp_path):
     llama_cpp.run("imatrix", "-m", tmp_path / "dense.gguf", "-f", tmp_path / "text.txt", "-o", imatrix, *options)
     assert_equals_llama_quantize(source, tmp_path, "Q4_K_M")
     assert_equals_llama_quantize(source, tmp_path, "Q4_K_M", imatrix)
+    assert_equals_llama_quantize(source, tmp_path, "IQ3_XS", imatrix)
     assert_equals_llama_quantize(
         source, tmp_path, "q4_0", write_imatrix(tmp_path / "old.dat", tmp_path / "dense.gguf", flat=True)
     )
@@ -223,10 +267,8 @@ def test_a_calibration_that_does_not_fit_is_refused_or_reported(tmp_path):
         ("q4_0", {"calibration": short, "samples": 3}, "no data here"),
         ("q4_0", {"group_size": 32}, "no option group_size"),
         ("q4_0", {"target": "vllm"}, "is for llama.cpp"),
-        ("q2_k_s", {}, "needs a calibration"),
-        ("q2_k_s", {"calibration": short}, "needs every matrix's importance"),
         ("int4", {"calibration": short}, "An imatrix serves only"),
-        ("iq2_xs", {}, "Unknown format .* For GGUF: f32"),
+        ("tq2_0", {}, "Unknown format .* For GGUF: f32"),
     ]:
         with pytest.raises(RefusedError, match=message):
             source.quantize(format, **options)
@@ -234,6 +276,17 @@ def test_a_calibration_that_does_not_fit_is_refused_or_reported(tmp_path):
     short.write_bytes(data[:-64] + np.full(16, np.nan, np.float32).tobytes())
     with pytest.raises(RefusedError, match=r"importance of blk.0.* is NaN"), pytest.warns(LazyCkptWarning):
         source.quantize("q4_0", calibration=short).save(tmp_path / "m.gguf")
+
+
+@pytest.mark.parametrize("mix", ["q2_k_s", "iq2_xs"])
+def test_an_imatrix_must_cover_the_matrices_of_the_smallest_types(mix, tmp_path):
+    Checkpoint.open(write_llama(tmp_path / "short", layers=1)).save(tmp_path / "short.gguf")
+    imatrix = write_imatrix(tmp_path / "imatrix.gguf", tmp_path / "short.gguf")
+    source = Checkpoint.open(write_llama(tmp_path / "source"))
+    with pytest.raises(RefusedError, match=rf"{mix} needs the importance of blk\.1\."):
+        source.quantize(mix, calibration=imatrix)
+    found = our_types(source.quantize("q8_0", include="layers.1").quantize(mix, calibration=imatrix))
+    assert (found["blk.0.ffn_up.weight"], found["blk.1.ffn_up.weight"]) == (MIXES[mix].usual.name, "q8_0")
 
 
 def test_include_and_exclude_compose_with_a_mix(tmp_path):
@@ -256,10 +309,14 @@ def test_include_and_exclude_compose_with_a_mix(tmp_path):
         mixture.quantize("q8_0", exclude="experts.1")
 
 
-@pytest.mark.parametrize("mix", sampled(sorted(MIXES.keys() - {"q2_k_s"}), "f16", "q2_k", "iq4_xs", "q5_k_m"))
+@pytest.mark.parametrize("mix", sampled(sorted(MIXES), "f16", "q2_k", "iq4_xs", "q5_k_m", "iq3_m", "iq1_s"))
 def test_every_mix_loads_verifies_and_comes_back(mix, tmp_path):
     source = write_llama(tmp_path / "source", layers=1)
-    Checkpoint.open(source).quantize(mix).save(tmp_path / "m.gguf")
+    imatrix = None
+    if mix in NEED_CALIBRATION:
+        Checkpoint.open(source).save(tmp_path / "dense.gguf")
+        imatrix = write_imatrix(tmp_path / "imatrix.gguf", tmp_path / "dense.gguf")
+    Checkpoint.open(source).quantize(mix, calibration=imatrix).save(tmp_path / "m.gguf")
     assert np.isfinite(llama_cpp.logits(tmp_path / "m.gguf", IDS[:4])).all()
     opened = Checkpoint.open(tmp_path / "m.gguf")
     assert opened.verify(source)

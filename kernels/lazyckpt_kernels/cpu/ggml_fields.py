@@ -18,3 +18,10 @@ NOT_FINITE = 0
 TOO_LARGE = 1
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+# A type with a codebook has, from `CODES` on, the index of a point for each four or eight weights.
+SIGNS = CODES + 64
+"""The first of the fields that hold the signs of eight weights each."""
+IQ1_SHIFT = 0.125
+"""IQ1 adds this to a point's levels, or takes it off if bit `IQ1_SHIFT_BIT` of the point's index is set."""
+IQ1_SHIFT_BIT = 11

@@ -1,10 +1,15 @@
 """Nodes that encode and decode ggml's types. An encoded tensor is bytes, with the blocks of each row side by side."""
 
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from lazyckpt.errors import RefusedError
+from lazyckpt.formats.codecs import ggml_codebooks as codebooks
 from lazyckpt.formats.codecs import ggml_types as types
-from lazyckpt.formats.codecs.ggml_types import BlockLayout, GgmlType
+from lazyckpt.formats.codecs.ggml_layouts import BlockLayout, CodebookLayout
+from lazyckpt.formats.codecs.ggml_types import GgmlType
 from lazyckpt.formats.codecs.nodes import along_last, kernel_float, not_finite
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device, Findings, HostArray
@@ -15,6 +20,10 @@ from lazyckpt.graph.views import Unary
 from lazyckpt_kernels.cpu.ggml_fields import MINIMUM, NOT_FINITE, SCALE, TOO_LARGE
 
 _INFINITIES = {FLOAT32: 0x7F800000, BFLOAT16: 0x7F80, FLOAT16: 0x7C00}
+_DEQUANTIZE = "Call dequantize (--dequantize) first, and quantize the result anew."
+
+NEED_IMPORTANCE = (types.IQ1_S, types.IQ1_M, types.IQ2_XXS, types.IQ2_XS, types.IQ2_S, types.IQ3_XXS)
+"""The types that llama.cpp writes only with an imatrix, since a model is useless in them without one."""
 
 
 def encode(node: Node, kind: GgmlType, name: str, importance: Node | None = None) -> Node:
@@ -28,12 +37,20 @@ def encode(node: Node, kind: GgmlType, name: str, importance: Node | None = None
         return _Finite(cast(node, kind.dtype, name), name)
     if kind is types.Q8_0:
         return _EncodeQ8(cast(node, kernel_float(node.dtype), name), kind, name, None)
+    if kind not in _ENCODERS:
+        raise RefusedError(f"{name} is {kind}, which lazyckpt decodes but does not write. {_DEQUANTIZE}")
+    if importance is None and kind in NEED_IMPORTANCE:
+        raise RefusedError(f"{name} is {kind}, which cannot be encoded without a calibration. {_DEQUANTIZE}")
     return _ENCODERS[kind](cast(node, FLOAT32, name), kind, name, importance if uses_importance(kind) else None)
 
 
 def decode(node: Node, kind: GgmlType, dtype: DType, name: str) -> Node:
     """Decodes the blocks of a ggml type into a dense tensor."""
-    return cast(node if kind.dtype else _Decode(node, kind), dtype, name)
+    if kind.dtype:
+        return cast(node, dtype, name)
+    if kind is types.TQ1_0:
+        return cast(_DecodeTernary(node, kind), dtype, name)
+    return cast((_DecodePoints if isinstance(kind.layout, CodebookLayout) else _Decode)(node, kind), dtype, name)
 
 
 def uses_importance(kind: GgmlType) -> bool:
@@ -61,7 +78,12 @@ def _columns(region: Region, old: int, new: int) -> Region:
 
 
 def _layout(kind: GgmlType) -> BlockLayout:
-    assert kind.layout is not None
+    assert isinstance(kind.layout, BlockLayout)
+    return kind.layout
+
+
+def _codebook_layout(kind: GgmlType) -> CodebookLayout:
+    assert isinstance(kind.layout, CodebookLayout)
     return kind.layout
 
 
@@ -127,7 +149,8 @@ class _Encode(Unary):
         faults = device.zeros((2,), INT32)
         device.watch(faults, self._refuse_faults)
         importance = device.empty((0,), FLOAT32) if self.importance is None else arrays[1]
-        strips = device.upload(_layout(self.kind).strip_table)
+        assert self.kind.layout
+        strips = device.upload(self.kind.layout.strip_table)
         is_stack = len(importance.shape) > 1
         for weights, own, blocks in (
             zip(arrays[0], importance, out, strict=True) if is_stack else [(arrays[0], importance, out)]
@@ -199,11 +222,72 @@ class _EncodeQ8(_Encode):
         return ()
 
 
+class MagnitudeSearch(NamedTuple):
+    """The constants of ggml's search for a sub-block's scale, in which its five IQ2 and IQ3 types differ."""
+
+    spread: float = 2.0
+    """How many times the block's variance counts in the weight of each error."""
+    floor: float = 0.0
+    """Without importance, the weight of an error is the value's square plus this share of that variance."""
+    negligible: float = 1e-15
+    """A sub-block whose largest magnitude is below this counts as zeros."""
+    trials: int = 9
+    """How many scales are tried on each side of the one that gives the largest magnitude the top level."""
+    spacing: float = 0.1
+    fits_first: bool = False
+    """Whether the trials lie around a least-squares fit instead."""
+    refits_all: bool = False
+    """Whether the last rounding may change every group, and not only those that were moved to a neighbour."""
+    stretch: float = 1.0
+    """A factor on the block's scale."""
+
+
+_CODEBOOKS = {
+    types.IQ1_S: codebooks.IQ1,
+    types.IQ1_M: codebooks.IQ1,
+    types.IQ2_XXS: codebooks.IQ2_XXS,
+    types.IQ2_XS: codebooks.IQ2_XS,
+    types.IQ2_S: codebooks.IQ2_S,
+    types.IQ3_XXS: codebooks.IQ3_XXS,
+    types.IQ3_S: codebooks.IQ3_S,
+}
+_MAGNITUDE_SEARCHES = {
+    types.IQ2_XXS: MagnitudeSearch(spread=1.0, trials=6, fits_first=True, refits_all=True),
+    types.IQ2_XS: MagnitudeSearch(spread=1.0),
+    types.IQ2_S: MagnitudeSearch(floor=0.25, negligible=1e-8, stretch=0.9875),
+    types.IQ3_XXS: MagnitudeSearch(negligible=1e-8, trials=15, spacing=0.2, stretch=1.0125),
+    types.IQ3_S: MagnitudeSearch(negligible=2.0**-149, spacing=0.2, refits_all=True, stretch=1.033),
+}
+
+
+class _EncodeIq1(_Encode):
+    __slots__ = ()
+    kernels = ("ggml_iq1.encode",)
+
+    def scratch(self, region: Region) -> int:
+        return super().scratch(region) + codebooks.SEARCH_TABLE_BYTES
+
+    def settings(self, importance: Array, strips: Array) -> tuple[object, ...]:
+        return importance, strips, *_CODEBOOKS[self.kind].search_tables, _codebook_layout(self.kind).sub_block
+
+
+class _EncodeMagnitudes(_EncodeIq1):
+    __slots__ = ()
+    kernels = ("ggml_iq2_iq3.encode",)
+
+    def settings(self, importance: Array, strips: Array) -> tuple[object, ...]:
+        layout = _codebook_layout(self.kind)
+        shared = super().settings(importance, strips)
+        return *shared, layout.width, layout.has_even_signs, *_MAGNITUDE_SEARCHES[self.kind]
+
+
 _ENCODERS: dict[GgmlType, type[_Encode]] = {
     **dict.fromkeys((types.Q4_0, types.Q4_1, types.Q5_0, types.Q5_1), _EncodeLinear),
     **dict.fromkeys((types.Q2_K, types.Q4_K, types.Q5_K), _EncodeWithMinimums),
     **dict.fromkeys((types.Q3_K, types.Q6_K), _EncodeCentred),
     **dict.fromkeys((types.IQ4_NL, types.IQ4_XS), _EncodeIq4),
+    **dict.fromkeys((types.IQ1_S, types.IQ1_M), _EncodeIq1),
+    **dict.fromkeys(_MAGNITUDE_SEARCHES, _EncodeMagnitudes),
     types.MXFP4: _EncodeMx,
 }
 
@@ -230,12 +314,32 @@ class _Decode(Unary):
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         out = device.empty(extents(region), FLOAT32)
-        layout = _layout(self.kind)
-        tables = device.upload(layout.strip_table), device.upload(layout.level_table)
         blocks = arrays[0].reshape(-1, self.kind.size)
-        rows = out.reshape(-1, self.kind.block)
-        device.run("ggml_blocks.decode", blocks, *tables, layout.sub_block, layout.has(SCALE), rows)
+        device.run(self.kernels[0], blocks, *self.settings(), out.reshape(-1, self.kind.block))
         return out
+
+    def settings(self) -> tuple[object, ...]:
+        """The arguments that the decoding kernel takes after the blocks and before the output."""
+        layout = _layout(self.kind)
+        return layout.strip_table, layout.level_table, layout.sub_block, layout.has(SCALE)
+
+
+class _DecodePoints(_Decode):
+    __slots__ = ()
+    kernels = ("ggml_codebook.decode",)
+
+    def settings(self) -> tuple[object, ...]:
+        layout = _codebook_layout(self.kind)
+        sub_scales = np.asarray(layout.sub_scales, np.float32)
+        return layout.strip_table, layout.point_table, layout.width, layout.sign_table, sub_scales, layout.sub_block
+
+
+class _DecodeTernary(_Decode):
+    __slots__ = ()
+    kernels = ("ggml_codebook.decode_ternary",)
+
+    def settings(self) -> tuple[object, ...]:
+        return ()
 
 
 class RepackedMxfp4(Node):

@@ -1,6 +1,6 @@
 """The quantizer's first stage gives each matrix a format, and reads no weight. These are its results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,5 +55,5 @@ class Assignment:
     """The name of llama.cpp's mix, for the file to state."""
     imatrix_keys: Callable[[Candidate], Sequence[ImatrixKey | None]] | None = None
     """Where an imatrix keeps the importance of each tensor of a matrix. None if an imatrix cannot serve."""
-    needs_all_importance: bool = False
-    """Whether a matrix that the imatrix lacks is refused."""
+    need_importance: Collection[str] = ()
+    """The tensors, by llama.cpp's names, that are refused if the imatrix lacks them."""

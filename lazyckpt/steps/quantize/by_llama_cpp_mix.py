@@ -7,7 +7,7 @@ from lazyckpt.architectures import Role
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs.ggml_types import GgmlType
 from lazyckpt.formats.conventions.gguf import Ggml, beside_the_root, ggml_format, language_model, tensors_of, weight_of
-from lazyckpt.formats.ggml_mixes import MIXES, NEEDS_IMPORTANCE, Mix, choose_types, mix_named
+from lazyckpt.formats.ggml_mixes import MIXES, Mix, choose_types, mix_named, needs_importance
 from lazyckpt.formats.importance import ImatrixKey
 from lazyckpt.formats.scheme import Candidate
 from lazyckpt.formats.schemes import SCHEMES
@@ -36,8 +36,6 @@ def assign_mix(model: Model, request: Request) -> Assignment:
     if request.target is not None and str(request.target).lower() != _LLAMA_CPP.target:
         raise RefusedError(f"{mix.name} is for {_LLAMA_CPP.name}, and not for the target {request.target!r}.")
     choice = _MixChoice(model.root, mix, request)
-    if mix is NEEDS_IMPORTANCE and request.calibration is None:
-        raise RefusedError(f"As in llama.cpp, {mix.name} needs a calibration (--calibration). Or choose q2_k.")
     names = {folder: names_of(component) for folder, component in model.components.items()}
     names[ROOT] += choice.stack_of
     chosen = choice.choose(select(names, request.include, request.exclude)[ROOT])
@@ -45,6 +43,11 @@ def assign_mix(model: Model, request: Request) -> Assignment:
         reasons = some(f"{name} ({why})" for name, why in choice.left_alone.items())
         advice = " To quantize it anew, call dequantize (--dequantize) first." if model.root.quantized else ""
         raise RefusedError(f"Nothing is left to quantize to {mix.name}: {reasons}.{advice}")
+    if choice.need_importance and request.calibration is None:
+        raise RefusedError(
+            f"As in llama.cpp, {mix.name} needs a calibration (--calibration): text, 'builtin' or an imatrix. "
+            "The smallest mixes that need none are q2_k and iq3_s."
+        )
     return Assignment(
         name=mix.name,
         usual_format=ggml_format(Arrangement(), (mix.usual,)),
@@ -55,7 +58,7 @@ def assign_mix(model: Model, request: Request) -> Assignment:
         notes=choice.fallback_notes(),
         mix=mix.name if mix.usual.layout else None,
         imatrix_keys=choice.imatrix_keys,
-        needs_all_importance=mix is NEEDS_IMPORTANCE,
+        need_importance=choice.need_importance,
     )
 
 
@@ -67,10 +70,13 @@ class _MixChoice:
         self.stack_of = {name: stack.name for stack in found.stacks for name in stack.matrices}
         self.actions: dict[str, str] = {}
         self.left_alone: dict[str, str] = {}
+        self.need_importance: set[str] = set()
+        self._mix = mix
         self._fake = request.fake
         self._places = {weight.name: found.blueprint.places[name] for name, weight in found.weights.items()}
         has_importance = request.calibration is not None
-        self._types = choose_types(mix, found.blueprint, self._matrix_shapes(), has_importance=has_importance)
+        architecture, keys = found.blueprint.record.name, found.blueprint.keys
+        self._types = choose_types(mix, architecture, keys, self._matrix_shapes(), has_importance=has_importance)
         self._formats: dict[str, Format] = {}
         self._fallbacks: dict[str, tuple[GgmlType, GgmlType]] = {}
 
@@ -120,6 +126,9 @@ class _MixChoice:
     def _assign(self, weight: Dense, place: Place, key: str) -> None:
         kinds = tuple(self._types[name][1] for name in place.tensors)
         self._fallbacks |= {name: self._types[name] for name in place.tensors if len(set(self._types[name])) > 1}
+        self.need_importance.update(
+            name for name, kind in zip(place.tensors, kinds, strict=True) if needs_importance(self._mix, name, kind)
+        )
         self._formats[weight.name] = format = ggml_format(place.arrangement, kinds)
         verb = "cast to" if format.codec.cast_dtype else "quantized to"
         if self._fake:

@@ -97,7 +97,8 @@ class _ImatrixSource(StatisticsSource):
         self.hazards = _moved_layers_hazards(model, imatrix)
         self._imatrix = imatrix
         self._keys_of = assignment.imatrix_keys
-        self._needed_by = assignment.name if assignment.needs_all_importance else None
+        self._mix = assignment.name
+        self._needed = assignment.need_importance
         self._lacking: list[str] = []
         self._is_used = False
 
@@ -108,6 +109,11 @@ class _ImatrixSource(StatisticsSource):
                 self._is_used = True
                 vectors.append(self._imatrix.importance(key))
                 continue
+            if key and key.name in self._needed:
+                raise RefusedError(
+                    f"{self._mix} needs the importance of {key.name}, and {self._imatrix.source.label} has none. "
+                    "Calibrate anew, or quantize that weight to a wider type first."
+                )
             vectors.append(None)
             if key and not key.is_optional:
                 self._lacking.append(key.name)
@@ -116,9 +122,6 @@ class _ImatrixSource(StatisticsSource):
     def warnings(self) -> list[str]:
         if not self._lacking:
             return []
-        if self._needed_by:
-            lacking = some(self._lacking)
-            raise RefusedError(f"{self._needed_by} needs every matrix's importance, and has none for {lacking}.")
         message = f"{self._imatrix.source.label} has nothing for {some(dict.fromkeys(self._lacking))}"
         if not self._is_used:
             raise RefusedError(f"{message}. It was made for another model.")

@@ -238,7 +238,7 @@ def rewritten(path, keys=None, tensors=None):
 def as_type(number):
     from lazyckpt.formats.codecs.ggml_types import BY_NUMBER
 
-    return lambda tensors: {"blk.0.attn_q.weight": tensors["blk.0.attn_q.weight"]._replace(kind=BY_NUMBER[number])}
+    return lambda tensors: {"output_norm.weight": tensors["output_norm.weight"]._replace(kind=BY_NUMBER[number])}
 
 
 @pytest.mark.parametrize(
@@ -252,7 +252,8 @@ def as_type(number):
         ({"llama.block_count": np.uint32(3)}, None, r"lacks blk\.2", "fails"),
         ({"llama.feed_forward_length": np.uint32(256)}, None, r"has shape \[512, 256\], but the GGUF's keys", "fails"),
         (None, lambda tensors: {"extra": tensors["output_norm.weight"]}, "does not know the tensor extra", "unknown"),
-        (None, as_type(21), "is iq3_s, which lazyckpt does not decode", "unknown"),
+        (None, as_type(26), "is i32, which lazyckpt does not decode", "unknown"),
+        (None, lambda tensors: {"blk.0.attn_q.scale": tensors["output_norm.weight"]}, r"attn_q\.scale", "unknown"),
     ],
 )
 def test_a_gguf_that_is_not_understood_is_only_listed_and_copied(keys, tensors, message, outcome, source, tmp_path):
