@@ -107,7 +107,7 @@ def test_conv1d_comes_back_in_its_own_orientation(tmp_path, make):
         (gptq, {"checkpoint_format": "marlin"}, "marlin"),
         (gptq, {"is_marlin_format": True}, "marlin"),
         (gptq, {"pack_dtype": "int16"}, "int16"),
-        (gptq, {"quant_method": "auto-round"}, "auto-round"),
+        (gptq, {"quant_method": "hqq"}, "hqq"),
         (gptq, {"quant_method": "awq"}, r"a\.qweight"),
         (awq, {"version": "gemv"}, "gemv"),
         (awq, {"backend": "llm-awq"}, "llm-awq"),

@@ -28,6 +28,11 @@ READ_ONLY = [
         {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm", "zero_point": True},
         {"qweight": ("I32", [64, 4]), "qzeros": ("I32", [2, 4]), "scales": ("F16", [2, 32])},
     ),
+    (
+        {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq", "bits": 4, "group_size": 32}
+        | {"sym": False, "extra_config": {".*": {"bits": 3, "group_size": -1}}},
+        {"qweight": ("I32", [6, 32]), "qzeros": ("I32", [2, 3]), "scales": ("F16", [2, 32])},
+    ),
     ({"quant_method": "bitsandbytes"}, {"weight": ("I8", [32, 64]), "SCB": ("F32", [32]), "weight_format": ("U8", [])}),
     (
         {"quant_method": "modelopt"},

@@ -6,12 +6,13 @@ other than `.weight...`, may follow a module's name in those tensors.
 
 from collections.abc import Callable, Iterable
 
-from lazyckpt.formats.conventions import bitsandbytes, deepseek, fp8_scales, gptq_awq, mlx, modelopt, openai
+from lazyckpt.formats.conventions import auto_round, bitsandbytes, deepseek, fp8_scales, gptq_awq, mlx, modelopt, openai
 from lazyckpt.formats.conventions.compressed_tensors import floats, integers
 from lazyckpt.formats.listing import Listing
 from lazyckpt.model import Quantized
 
 DETECTORS: tuple[Callable[[Listing], Iterable[Quantized]], ...] = (
+    auto_round.detect,
     bitsandbytes.detect,
     integers.detect,
     fp8_scales.detect,

@@ -30,7 +30,7 @@ _KNOWN: dict[str, dict[str, tuple[str, ...]]] = {
 
 def detect(listing: Listing) -> Iterator[Quantized]:
     """Finds GPTQ and AWQ weights. Refuses the variants that lazyckpt does not read."""
-    modules = [name.removesuffix(".qweight") for name in listing.tensors if name.endswith(".qweight")]
+    modules = packed_modules(listing)
     if not modules:
         return
     if not listing.entry:
@@ -42,18 +42,29 @@ def detect(listing: Listing) -> Iterator[Quantized]:
     if method not in ("gptq", "awq"):
         return
     _refuse_other_variants(method, listing.entry)
+    refuse_lone_scales(listing, modules)
+    read_layout = _gptq if method == "gptq" else _awq
+    for module in modules:
+        yield packed_weight(listing, method, module, *read_layout(listing, module))
+
+
+def packed_modules(listing: Listing) -> list[str]:
+    """The modules that store a `qweight`."""
+    return [name.removesuffix(".qweight") for name in listing.tensors if name.endswith(".qweight")]
+
+
+def refuse_lone_scales(listing: Listing, modules: list[str]) -> None:
+    """Refuses `scales` that belong to none of the modules with a `qweight`."""
     scaled = {name.removesuffix(".scales") for name in listing.tensors if name.endswith(".scales")}
     if lone := sorted(scaled.difference(modules)):
         raise RefusedError(
             f"{some(lone)} has scales but no qweight. Either a shard is missing, or they scale an activation, "
             "as AWQ does in some models: a dense model has no place for that."
         )
-    read_layout = _gptq if method == "gptq" else _awq
-    for module in modules:
-        yield _weight(listing, method, module, *read_layout(listing, module))
 
 
-def _weight(listing: Listing, method: str, module: str, integers: Integers, linear_shape: Shape) -> Quantized:
+def packed_weight(listing: Listing, method: str, module: str, integers: Integers, linear_shape: Shape) -> Quantized:
+    """Builds a module's quantized weight from its `qweight`, `qzeros`, `scales` and any `g_idx`."""
     name = f"{module}.weight"
     parts = [transpose(listing.tensors[f"{module}.{part}"]) for part in ("qweight", "scales", "qzeros")]
     names = ["{module}.qweight", "{module}.qzeros", "{module}.scales"]
