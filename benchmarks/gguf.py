@@ -9,15 +9,18 @@ import os
 import random
 import shutil
 import string
+import struct
 import sys
 import tempfile
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks import models
 from benchmarks.measure import LAZYCKPT, LLAMA_CPP, verdict
 from benchmarks.standard import Timings
 
-_LEAST_SPEED_UP = {"q4_k_m": 5}
+_LEAST_SPEED_UP = {"q4_k_m": 5, "iq3_m": 4, "iq2_xs": 4}
 _MOST_TIMES_COPY = {"q8_0": 1.25}
 
 
@@ -42,17 +45,34 @@ def add_tokenizer(folder: Path) -> None:
     (folder / "tokenizer.model").write_bytes(file.getvalue())
 
 
-def peer_commands(source: Path, outputs: Path, mix: str) -> list[list[object]]:
+def write_imatrix(path: Path, layers: int) -> Path:
+    """Random importance for each matrix, in llama.cpp's older flat form. Measuring it would take far longer."""
+    generator = np.random.default_rng(0)
+    inputs = dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up"), models.HIDDEN)
+    inputs["ffn_down"] = models.MLP
+    pieces = [struct.pack("<i", layers * len(inputs))]
+    for layer in range(layers):
+        for matrix, count in inputs.items():
+            name = f"blk.{layer}.{matrix}.weight".encode()
+            pieces.append(struct.pack(f"<i{len(name)}sii", len(name), name, 1, count))
+            pieces.append(generator.lognormal(size=count).astype("<f4").tobytes())
+    path.write_bytes(b"".join(pieces))
+    return path
+
+
+def peer_commands(source: Path, outputs: Path, mix: str, imatrix: Path | None) -> list[list[object]]:
+    quantize = [LLAMA_CPP / "prefix/bin/llama-quantize", *(["--imatrix", imatrix] if imatrix else [])]
     dense = outputs / "dense.gguf"
     converter = LLAMA_CPP / "source" / "convert_hf_to_gguf.py"
     return [
         [sys.executable, converter, source, "--outtype", "bf16", "--outfile", dense],
-        [LLAMA_CPP / "prefix/bin/llama-quantize", dense, outputs / "m.gguf", mix, len(os.sched_getaffinity(0))],
+        [*quantize, dense, outputs / "m.gguf", mix, len(os.sched_getaffinity(0))],
     ]
 
 
-def row(source: Path, outputs: Path, mix: str, rounds: int, peer_rounds: int) -> str:
+def row(source: Path, outputs: Path, mix: str, imatrix: Path | None, rounds: int, peer_rounds: int) -> str:
     command = [*LAZYCKPT, "convert", source, outputs / "m.gguf", "--quantize", mix, "--max-memory", "256MiB"]
+    command += ["--calibration", imatrix] if imatrix else []
     first, ours, copy, peer = Timings(), Timings(), Timings(), Timings()
     shutil.rmtree(os.environ["LAZYCKPT_KERNEL_CACHE"], ignore_errors=True)
     first.take([command], outputs)
@@ -60,7 +80,7 @@ def row(source: Path, outputs: Path, mix: str, rounds: int, peer_rounds: int) ->
         copy.take([["cp", "-r", "--reflink=never", source, outputs / "copy"]], outputs)
         ours.take([command], outputs)
     for _ in range(peer_rounds):
-        peer.take(peer_commands(source, outputs, mix), outputs)
+        peer.take(peer_commands(source, outputs, mix, imatrix), outputs)
     cells = [mix, f"{ours.median:.2f} ({first.median:.1f})", f"{ours.peak_mib:.0f} ({first.peak_mib:.0f})"]
     cells += [f"{copy.median:.2f}", f"{ours.median / copy.median:.2f}"]
     cells += [f"{peer.median:.1f}", f"{peer.peak_mib:.0f}", f"{peer.median / ours.median:.1f}"]
@@ -78,7 +98,9 @@ def outcome(mix: str, times_copy: float, speed_up: float) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("mixes", nargs="*", default=["q4_k_m", "q8_0"])
+    parser.add_argument(
+        "mixes", nargs="*", default=["q4_k_m", "q8_0", "iq3_m", "iq2_xs"], help="name one to measure it alone"
+    )
     parser.add_argument("--folder", help="on the disk to measure, with 7 GB free (default: the temporary folder)")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=3)
@@ -91,11 +113,13 @@ def main() -> None:
         shapes = models.standard_shapes(arguments.layers)
         source = models.write_model(folder / "model", shapes, config, shard_bytes=1_200_000_000)
         add_tokenizer(source)
+        imatrix = write_imatrix(folder / "imatrix.dat", arguments.layers)
         print("| Mix | Seconds (first run) | MiB (first run) | `cp` seconds | Times `cp` ", end="")
         print("| llama.cpp | MiB | Speed-up | Target |")
         print("|---|--:|--:|--:|--:|--:|--:|--:|---|")
         for mix in arguments.mixes:
-            print(row(source, folder / "outputs", mix, arguments.rounds, arguments.peer_rounds), flush=True)
+            own = imatrix if mix.lower().startswith(("iq1", "iq2", "iq3", "q2_k_s")) else None
+            print(row(source, folder / "outputs", mix, own, arguments.rounds, arguments.peer_rounds), flush=True)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,8 @@ class Producer:
     """Whether `compute` imports torch and calls the user's code."""
     decodes: ClassVar[bool] = False
     """Whether the producer dequantizes, so that its values are the levels of a quantized format."""
+    may_spoil_blocks: ClassVar[bool] = False
+    """Whether it decodes a format whose encoder may give up a block's other values for one important value."""
 
     @property
     @abstractmethod

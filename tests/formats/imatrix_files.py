@@ -7,8 +7,8 @@ import numpy as np
 from tests import llama_cpp
 
 
-def write_imatrix(path, dense, *, flat=False):
-    """Random sums for each matrix of a GGUF. One expert of each stack saw no token."""
+def write_imatrix(path, dense, *, flat=False, outlier=None):
+    """Random sums for each matrix of a GGUF. One expert of each stack saw no token. One input may be an outlier."""
     generator = np.random.default_rng(0)
     entries = {}
     for name, (_, shape, _) in llama_cpp.read(dense)[1].items():
@@ -16,6 +16,8 @@ def write_imatrix(path, dense, *, flat=False):
             counts = generator.integers(1, 99, (int(np.prod(shape[2:])), 1)).astype(np.float32)
             counts[1:2] = 0
             entries[name] = generator.random((len(counts), shape[0]), np.float32) ** 4 * 50, counts
+            if outlier:
+                entries[name][0][:, 5] = outlier
     if flat:
         pieces = [struct.pack("<i", len(entries))]
         for name, (sums, _) in entries.items():

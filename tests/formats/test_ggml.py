@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from lazyckpt import Checkpoint, LazyCkptWarning, LazyTensor, RefusedError
+from lazyckpt import Checkpoint, HazardError, LazyCkptWarning, LazyTensor, RefusedError
 from lazyckpt.formats.codecs import ggml, ggml_codebooks, ggml_types
 from lazyckpt.formats.ggml_mixes import MIXES
 from lazyckpt.graph.dtypes import FLOAT32, UINT8
@@ -13,6 +13,7 @@ from lazyckpt_kernels.cpu.ggml_fields import FIELD_COUNT
 from tests import llama_cpp
 from tests.containers.gguf.models import IDS, PROSE, VOCABULARY, add_tokenizer, sampled, write_llama, write_model
 from tests.formats.imatrix_files import write_imatrix
+from tests.steps.lora.by_hand import on_every_linear, write_adapter
 from tests.support import read_config, read_tensors, write_checkpoint
 
 KINDS = [kind for kind in ggml_types.BY_NUMBER.values() if kind.layout]
@@ -325,3 +326,36 @@ def test_every_mix_loads_verifies_and_comes_back(mix, tmp_path):
     expected = llama_cpp.gguf().dequantize(np.array(data), llama_cpp.gguf().GGMLQuantizationType[kind])
     np.testing.assert_array_equal(read_tensors(tmp_path / "back")["model.layers.0.mlp.up_proj.weight"], expected)
     assert read_config(tmp_path / "back")["dtype"] == "float32"
+
+
+def test_verify_allows_a_codebook_its_spoiled_blocks_but_finds_a_lost_row(tmp_path):
+    source = write_llama(tmp_path / "source", layers=1)
+    Checkpoint.open(source).save(tmp_path / "dense.gguf")
+    imatrix = write_imatrix(tmp_path / "imatrix.gguf", tmp_path / "dense.gguf", outlier=1e5)
+    Checkpoint.open(source).quantize("iq3_m", calibration=imatrix).save(tmp_path / "m.gguf")
+    opened = Checkpoint.open(tmp_path / "m.gguf")
+    assert opened.verify(source)
+    assert Checkpoint.open(source).fake_quantize("iq3_m", calibration=imatrix).verify(opened, max_error=0.01)
+    opened.dequantize().save(tmp_path / "back")
+    assert "differs near" in str(Checkpoint.open(tmp_path / "back").verify(source).failures)
+
+    tensors = read_tensors(source)
+    tensors["model.layers.0.mlp.up_proj.weight"][7] = 0
+    other = write_checkpoint(tmp_path / "other", tensors, read_config(source))
+    assert "[7, :] is not zero" in opened.verify(other).failures["model.layers.0.mlp.up_proj.weight"]
+
+
+def test_an_adapter_is_merged_into_a_codebook_type_only_if_little_is_lost(tmp_path):
+    source = write_llama(tmp_path / "source", layers=1)
+    Checkpoint.open(source).save(tmp_path / "dense.gguf")
+    imatrix = write_imatrix(tmp_path / "imatrix.gguf", tmp_path / "dense.gguf")
+    adapter = write_adapter(tmp_path / "adapter", on_every_linear(read_tensors(source), scale=0.1))
+    for mix in ("iq2_xs", "iq3_s"):
+        Checkpoint.open(source).quantize(mix, calibration=imatrix).save(tmp_path / f"{mix}.gguf")
+    smallest, small = (Checkpoint.open(tmp_path / f"{mix}.gguf") for mix in ("iq2_xs", "iq3_s"))
+    with pytest.raises(RefusedError, match="is iq2_xs, which cannot be encoded without a calibration"):
+        smallest.lora_merge(adapter)
+    with pytest.raises(HazardError, match="Quantizing the merged weights again"):
+        small.lora_merge(adapter, strength=1e-3).save(tmp_path / "light.gguf")
+    small.lora_merge(adapter).save(tmp_path / "merged.gguf")
+    assert Checkpoint.open(tmp_path / "merged.gguf").verify(small.dequantize().lora_merge(adapter), max_error=0.25)

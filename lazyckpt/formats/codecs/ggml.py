@@ -327,6 +327,7 @@ class _Decode(Unary):
 class _DecodePoints(_Decode):
     __slots__ = ()
     kernels = ("ggml_codebook.decode",)
+    may_spoil_blocks = True
 
     def settings(self) -> tuple[object, ...]:
         layout = _codebook_layout(self.kind)

@@ -2,6 +2,7 @@
 
 No test here needs a format, or the method that chose the codes, so each also holds for a model that was
 decoded since. The limits follow from how coarse the values are, and from the error in the tensor's sound blocks.
+The exception is a format with a codebook: a sound block of it may be zero or twice its size, so only rows are judged.
 """
 
 import math
@@ -9,6 +10,7 @@ import math
 import numpy as np
 
 from lazyckpt.graph.device import HostArray
+from lazyckpt.graph.evaluate import chain
 from lazyckpt.reading.comparison.sums import BLOCK, Sums, in_one_unit
 from lazyckpt.steps.pairing import Pair
 
@@ -92,7 +94,7 @@ def damaged_place(rows: HostArray, total: Sums, first_row: int, pair: Pair, tole
         peaks = peaks + sums.largest_error / total.unit
     step = _STEP_ALLOWANCE * usual_share * peaks**2
     spoiled = np.flatnonzero(sums.worst_harm > BLOCK * np.maximum(step, noise))
-    if spoiled.size:
+    if spoiled.size and not any(link.may_spoil_blocks for side in (pair.ours, pair.theirs) for link in chain(side)):
         row = spoiled[0]
         place = pair.place(first_row + row, int(sums.worst_start[row]))
         return f"differs near {place} by more than rounding explains{_and_others(spoiled)}"
