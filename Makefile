@@ -20,13 +20,15 @@ test: setup
 
 # Every model and format in both loaders, and an adapter for every model, of which `test` runs a sample.
 # It rewrites the manual's table.
-sweep: setup
+sweep: setup .venv-ollama/.ready
 	$(BIN)/python -m tools.vllm_table --check
 	$(BIN)/python -m tools.transformers_table --check
 	$(BIN)/python -m tools.settings_table --check
 	$(BIN)/python -m tests.loaders.transformers.true_tensors
 	$(BIN)/python -m tests.steps.lora.sweep
 	$(BIN)/python -m tests.steps.edit.sweep
+	$(BIN)/python -m tests.containers.gguf.sweep
+	$(BIN)/python -m tests.containers.gguf.lora_sweep
 	$(BIN)/python -m pytest -m sweep -q
 	$(BIN)/python -m tests.containers.ranks.sweep
 	$(BIN)/python -m tests.storage.s3_stops
@@ -85,6 +87,10 @@ setup: .venv/.development .venv-llmcompressor/.ready .venv-vllm/.ready .venv-lla
 
 .venv-llamacpp/.ready: tools/install_llama_cpp.sh .venv/.package
 	bash $< $(BIN)/python .venv-llamacpp
+	touch $@
+
+.venv-ollama/.ready:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv-ollama" --channel conda-forge 'ollama=0.24.0=cpu*'
 	touch $@
 
 .venv-%/.ready: requirements/%.txt

@@ -69,8 +69,8 @@ def _ask(prefix, **request):
         return pickle.loads(Path(folder, "result").read_bytes())
 
 
-def logits(path, ids, prefix=NEWEST):
-    return _ask(prefix, path=str(path), ids=list(ids))
+def logits(path, ids, prefix=NEWEST, lora=None):
+    return _ask(prefix, path=str(path), ids=list(ids), lora=lora and str(lora))
 
 
 def token_ids(path, texts, prefix=NEWEST):

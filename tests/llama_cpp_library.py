@@ -58,7 +58,7 @@ def tokenize(vocabulary, text):
     return ids[:count].tolist()
 
 
-def logits(model, vocabulary, ids):
+def logits(model, vocabulary, ids, lora):
     """For the ids within the model's context. With a float32 cache, and no flash attention, which rounds to float16."""
     ids = ids[: call("model_n_ctx_train", model)]
     settings = call("context_default_params", gives=structure("llama_context_params"))
@@ -67,6 +67,9 @@ def logits(model, vocabulary, ids):
     settings.n_threads = settings.n_threads_batch = 1
     settings.type_k = settings.type_v = settings.flash_attn_type = 0
     context = handle("init_from_model", model, settings)
+    if lora:
+        adapters = (c_void_p * 1)(handle("adapter_lora_init", model, lora.encode()))
+        call("set_adapters_lora", context, adapters, ctypes.c_size_t(1), (ctypes.c_float * 1)(1.0))
     tokens = np.array(ids, np.int32)
     wanted = np.ones(len(ids), np.int8)
     batch = structure("llama_batch")(n_tokens=len(ids), token=tokens.ctypes.data, logits=wanted.ctypes.data)
@@ -85,7 +88,7 @@ def answer(request):
     vocabulary = handle("model_get_vocab", model)
     if "texts" in request:
         return [tokenize(vocabulary, text) for text in request["texts"]]
-    return logits(model, vocabulary, request["ids"])
+    return logits(model, vocabulary, request["ids"], request.get("lora"))
 
 
 def serve(request):

@@ -5,14 +5,16 @@ import pkgutil
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Unpack
 
-from lazyckpt.containers.readers import IMATRIX_ENDINGS, IMATRIX_READER
+from lazyckpt.containers.readers import IMATRIX_ENDINGS, IMATRIX_READER, IMATRIX_WRITER
 from lazyckpt.engine.options import SaveOptions, lists_options
 from lazyckpt.engine.report import Plan, Report
 from lazyckpt.errors import RefusedError
 from lazyckpt.formats.importance import Imatrix, InputStatistics
 from lazyckpt.inference import Data
 from lazyckpt.model import Model
+from lazyckpt.steps.dequantize import dequantize
 from lazyckpt.steps.quantize import Calibrated
+from lazyckpt.storage import splits
 from lazyckpt.storage.credentials import without_credentials
 from lazyckpt.storage.locate import locate
 
@@ -25,22 +27,42 @@ _ENDING = ".safetensors"
 class Calibration:
     """Statistics of each matrix's input activations on some data. The model runs once, when they are needed."""
 
-    __slots__ = ("_calibrated", "_file")
+    __slots__ = ("_calibrated", "_checkpoint_of", "_model")
 
-    def __init__(self, calibrated: Calibrated, file: "Checkpoint") -> None:
+    def __init__(self, calibrated: Calibrated, model: Model, checkpoint_of: Callable[[Model], "Checkpoint"]) -> None:
         """Not for direct use: `Checkpoint.calibrate` makes calibrations."""
         self._calibrated = calibrated
-        self._file = file
+        self._model = model
+        self._checkpoint_of = checkpoint_of
 
     @lists_options(SaveOptions)
     def explain(self, dst: "Location | None" = None, **options: Unpack[SaveOptions]) -> Plan:
         """Returns the plan of what `save` would need. Reads no weight and writes nothing."""
-        return self._file.explain(_checked(dst or f"calibration{_ENDING}"), **options)
+        dst = dst or f"calibration{_ENDING}"
+        return self._file(dst).explain(dst, **options)
 
     @lists_options(SaveOptions)
     def save(self, dst: "Location", **options: Unpack[SaveOptions]) -> Report:
-        """Runs the model, and writes one small file that serves as `calibration` for every format."""
-        return self._file.save(_checked(dst), **options)
+        """Runs the model, and writes one small file that serves as `calibration` for every format.
+
+        Under the ending of llama.cpp's files, it is an imatrix, which `llama-quantize` reads too.
+        """
+        return self._file(dst).save(dst, **options)
+
+    def _file(self, destination: "Location") -> "Checkpoint":
+        """The statistics as the tensors of the kind of file that the destination's name asks for."""
+        statistics, model, sequences = self._calibrated.statistics, self._calibrated.model, self._calibrated.sequences
+        if str(destination).lower().endswith(splits.ENDING):
+            lengths = [len(sequence) for sequence in sequences or ()]
+            dense = dequantize(self._model, None, None, None)
+            model = pkgutil.resolve_name(IMATRIX_WRITER)(model, statistics, dense, lengths)
+        elif not _is_saved(destination):
+            given = without_credentials(str(destination))
+            raise RefusedError(
+                f"A calibration is one file. Give it a name that ends in {_ENDING}, or for llama.cpp in "
+                f"{splits.ENDING}, not {given}."
+            )
+        return self._checkpoint_of(model)
 
     def __repr__(self) -> str:
         return f"<Calibration: {len(self._calibrated.statistics.names)} matrices>"
@@ -68,10 +90,3 @@ def resolve_calibration(
 
 def _is_saved(location: object) -> bool:
     return isinstance(location, str | os.PathLike) and str(location).lower().endswith(_ENDING)
-
-
-def _checked(destination: "Location") -> "Location":
-    if not _is_saved(destination):
-        given = without_credentials(str(destination))
-        raise RefusedError(f"A calibration is one file. Give it a name that ends in {_ENDING}, not {given}.")
-    return destination

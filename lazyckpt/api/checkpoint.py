@@ -7,6 +7,7 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
 import lazyckpt
@@ -68,6 +69,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         """Indexes a folder, a file, a URL, `org/name` or `hf://org/name@revision/subfolder`.
 
         For a training run, `like` is the transformers model whose config, side files and tensor names it takes.
+        For a LoRA adapter, `like` is its base, and the result can be saved for llama.cpp.
         """
         opened = cls(_read(*locate(src, revision, subfolder, token=token)), token=token)
         if like is None:
@@ -149,7 +151,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         work = steps.calibrate.calibration_work(self._model, data, samples, length)
         model = steps.calibrate.as_model(self._model, work)
         calibrated = steps.quantize.Calibrated(work.statistics, model, work.tokens.sequences)
-        return lazyckpt.Calibration(calibrated, Checkpoint(model, token=self._token))
+        return lazyckpt.Calibration(calibrated, self._model, partial(Checkpoint, token=self._token))
 
     def lora_merge(
         self,

@@ -4,13 +4,15 @@ import copy
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
-from lazyckpt.architectures.record import Shaped
 from lazyckpt.errors import RefusedError, printable, some
 from lazyckpt.formats.companions import unscaled_fp8
-from lazyckpt.model import Component, Model
+from lazyckpt.graph.node import Node
+from lazyckpt.graph.regions import Shape
+from lazyckpt.model import Component, Model, key_of
 from lazyckpt.storage.sizes import format_size
 
 _NUMBER = re.compile(r"(?<![^./])\d+(?=\.)")  # A whole part of a name, as in layers.12.mlp.
@@ -38,11 +40,20 @@ class Description:
             "side_files": list(model.files),
             "left_behind": dict(model.left_behind),
             "notes": list(model.notes),
-            "tensors": {
-                key: {"dtype": node.dtype.name, "shape": list(node.shape), "bytes": node.nbytes}
-                for key, node in model.items()
-            },
+            "tensors": {key: self._entry(key, node) for key, node in model.items()},
         }
+
+    def _entry(self, key: str, node: Node) -> dict[str, Any]:
+        entry = {"dtype": node.dtype.name, "shape": list(node.shape), "bytes": node.nbytes}
+        if held := self._encoded.get(key):
+            entry |= {"format": held[0], "weight_shape": list(held[1])}
+        return entry
+
+    @cached_property
+    def _encoded(self) -> dict[str, tuple[str, Shape]]:
+        """For each tensor that holds a quantized weight's codes, the format's name and the weight's true shape."""
+        parts = self._model.components.items()
+        return {key_of(folder, name): held for folder, part in parts for name, held in part.holdings.encoded().items()}
 
     def __str__(self) -> str:
         lines = [*self._overview(), "", *self._tensor_table(), "", *self._other_files()]
@@ -66,9 +77,10 @@ class Description:
     def _tensor_table(self) -> Iterator[str]:
         """The tensor table that `inspect` prints. Layers and experts that differ only in their number share a row."""
         kinds = Counter(
-            (_NUMBER.sub("*", key), node.dtype.name, node.shape, node.nbytes) for key, node in self._model.items()
+            (_NUMBER.sub("*", key), *self._encoded.get(key, (node.dtype.name, node.shape)), node.nbytes)
+            for key, node in self._model.items()
         )
-        rows = [("tensor", "count", "dtype", "shape", "size")]
+        rows = [("tensor", "count", "type", "shape", "size")]
         for (name, dtype, shape, size), count in list(kinds.items())[:_MOST_ROWS]:
             axes = "x".join(map(str, shape)) or "scalar"
             rows.append((printable(name), str(count), dtype, axes, format_size(size * count)))
@@ -87,20 +99,21 @@ class Description:
 
 
 def _summarize(component: Component) -> dict[str, Any]:
-    weights: Iterable[Shaped] = component.tensors.values()
     formats: Counter[str] = Counter()
     problem = None
     try:
-        weights = component.weights.values()
+        shapes = [weight.shape for weight in component.weights.values()]
         unscaled_fp8(component)
         formats.update(weight.format.name for weight in component.quantized.values())
     except RefusedError as error:
         problem = str(error)
+        encoded = component.holdings.encoded()
+        shapes = [encoded[name][1] if name in encoded else node.shape for name, node in component.tensors.items()]
     classes = component.setting("architectures", "_class_name", "model_type")
     return {
         "architecture": classes[0] if isinstance(classes, list) and classes else classes,
         "tensor_count": len(component.tensors),
-        "parameters": sum(math.prod(weight.shape) for weight in weights),
+        "parameters": sum(map(math.prod, shapes)),
         "bytes": sum(node.nbytes for node in component.tensors.values()),
         "formats": dict(formats),
         "problem": problem,

@@ -171,7 +171,7 @@ example:
   lazyckpt convert org/model out --quantize int4 --calibration importance.safetensors"""
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("destination", metavar="OUT", help="a .safetensors file")
+        parser.add_argument("destination", metavar="OUT", help="a .safetensors file, or a .gguf one for an imatrix")
         parser.add_argument("--dry-run", action="store_true", help="print the plan, and write nothing")
         parser.add_argument("--overwrite", action="store_true", help="replace OUT, once the new one is whole")
         _add_data_flags(parser)

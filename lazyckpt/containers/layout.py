@@ -145,8 +145,8 @@ class Writer(ABC):
     compresses = False
     takes_side_files = True
     """Whether the output uses the files beside the weights, such as the tokenizer."""
-    splits_unasked = True
-    """Whether the output is sharded at the default size when `max_shard_size` is not given."""
+    unasked_shard_size: int | None = None
+    """The size of a shard when `max_shard_size` is not given, if it differs from the usual default."""
 
     def __init__(self, destination: Destination, max_shard_size: int, compression: str | None) -> None:
         self.name = destination.name

@@ -65,5 +65,6 @@ FOLDER_READERS = (
     (is_fsdp, "lazyckpt.containers.ranks.fsdp:read_fsdp"),
     (is_consolidated, "lazyckpt.containers.ranks.consolidated:read_consolidated"),
 )
+IMATRIX_WRITER = "lazyckpt.containers.gguf.imatrix:as_imatrix"
 IMATRIX_READER = "lazyckpt.containers.gguf.imatrix:read_imatrix"
 IMATRIX_ENDINGS = (".gguf", ".imatrix", ".dat")

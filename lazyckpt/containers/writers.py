@@ -60,6 +60,11 @@ def writer_for(
             f"Only a GGUF can hold weights in llama.cpp's types, and {destination.label} does not end in .gguf. "
             "For a transformers folder, call dequantize (--dequantize) first."
         )
+    if container != "gguf" and model.adapts:
+        raise RefusedError(
+            f"like makes a LoRA for llama.cpp of an adapter, and {destination.label} does not end in .gguf. "
+            "For a merged model, open the base and call lora_merge (--lora)."
+        )
     if container != "gguf" and pre_tokenizer is not None:
         raise RefusedError(f"Only a GGUF has a pre_tokenizer, and this output is {container}.")
     if container != "nemo" and model.container:

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 from lazyckpt.containers import writer_for
-from lazyckpt.containers.checks import MAX_BYTES
 from lazyckpt.containers.layout import Writer
 from lazyckpt.engine import disclosure
 from lazyckpt.engine.budget import Limits, default_cap
@@ -81,6 +80,6 @@ def _choose_writer(model: Model, location: str | os.PathLike[str], options: Save
     writer = writer_for(
         model, destination, options["container"], max_shard_size, options["compression"], options["pre_tokenizer"]
     )
-    if "max_shard_size" not in options and not writer.splits_unasked:
-        writer.max_shard_size = MAX_BYTES
+    if "max_shard_size" not in options and writer.unasked_shard_size:
+        writer.max_shard_size = writer.unasked_shard_size
     return writer, destination

@@ -15,6 +15,7 @@ from lazyckpt.graph.node import Need, Node, Producer
 from lazyckpt.graph.regions import Region, Shape, extents
 from lazyckpt.graph.stored import constant
 from lazyckpt.graph.views import sliced, stacked
+from lazyckpt.model import Component
 from lazyckpt.storage.source import ByteSource
 
 VERSION_KEY = "lazyckpt.calibration"
@@ -90,9 +91,22 @@ class InputStatistics:
 
     def amax(self, name: str) -> Node:
         """The largest magnitude of any input of a matrix, as one value. It is zero if no token reached it."""
+        return self._entry(AMAX, name)
+
+    def tokens(self, name: str) -> Node:
+        """The number of tokens that reached a matrix, as one value."""
+        return self._entry(TOKENS, name)
+
+    def _entry(self, tensor: str, name: str) -> Node:
         self.importance(name)
         position = self.positions[name]
-        return sliced(self.tensors[AMAX], [range(position, position + 1)])
+        return sliced(self.tensors[tensor], [range(position, position + 1)])
+
+
+def measured_matrices(component: Component, name: str) -> list[str]:
+    """The names under which a calibration has a weight's inputs: its own, or for a stack, one for each expert."""
+    stack = component.expert_stack(name) if name in component.weights else None
+    return list(stack.matrices)[:: len(stack.matrices) // stack.experts] if stack else [name]
 
 
 class MeanImportance(Node):

@@ -17,6 +17,7 @@ from lazyckpt.architectures.settings import ModelSettings
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.dtypes import BFLOAT16, DENSE_FLOATS, DType, find_dtype
 from lazyckpt.graph.node import Node
+from lazyckpt.graph.regions import Shape
 from lazyckpt.model import configs, marks
 from lazyckpt.model.ties import Ties
 from lazyckpt.model.weights import Change, Dense, Quantized, Weight
@@ -50,6 +51,14 @@ class Holdings(ABC):
         if not self.quantized:  # A copy would take memory for each weight.
             return cast(Mapping[str, Dense], self.weights)
         return {name: weight for name, weight in self.weights.items() if isinstance(weight, Dense)}
+
+    def encoded(self) -> Mapping[str, tuple[str, Shape]]:
+        """For each tensor of quantized codes, its format's name and the weight's true shape. Empty if not known."""
+        try:
+            weights = self.quantized.values()
+        except RefusedError:
+            return {}
+        return {next(iter(weight.tensors())): (weight.format.name, weight.shape) for weight in weights}
 
 
 class _GivenWeights(Holdings):

@@ -62,6 +62,18 @@ class Step:
     """Judges what was measured, once all is computed and before anything is published."""
 
 
+@dataclass(frozen=True)
+class AdapterBase:
+    """The model that a LoRA adapter is for. The adapter's tensors are named after its weights, plus these endings."""
+
+    DOWN = ".lora_a"
+    UP = ".lora_b"
+
+    config: Mapping[str, Any]
+    scales: Mapping[str, float]
+    """For each adapted weight, the number by which the product of its factors is multiplied."""
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """A checkpoint as an immutable value: its components, its side files, its sources, and the steps applied so far."""
@@ -98,6 +110,10 @@ class Model:
     """The indices of each `keep_layers` that gave layers other numbers, as text. Empty if none did."""
     mix: str | None = None
     """The last of llama.cpp's quantized mixes that `quantize` was given, which the saved file states as its type."""
+    adapts: AdapterBase | None = None
+    """The base of an adapter that was opened with `like`."""
+    for_base: Callable[["Model", "Model"], "Model"] = lambda adapter, base: adapter
+    """Gives an adapter PEFT's layout for a base, if its file has one that depends on the base's config."""
     container: object = None
     """What the source's container keeps, so that it can write the same kind of file again."""
     neighbour: Callable[[str], ByteSource | None] = field(default=lambda name: None)

@@ -5,7 +5,7 @@ import re
 from lazyckpt.containers.weight_sets import ADAPTER_STEM
 from lazyckpt.model import Component
 
-_FACTOR = re.compile(r"\.lora_(?:A|B|down|up|embedding_A|embedding_B)\b")
+_FACTOR = re.compile(r"\.lora_(?:A|B|down|up|embedding_A|embedding_B|a|b)\b")
 
 
 def is_adapter(component: Component) -> bool:

@@ -12,8 +12,9 @@ from lazyckpt.architectures import drafts
 from lazyckpt.architectures.settings import rope_conflicts
 from lazyckpt.containers.gguf import tokenizer_keys, usage
 from lazyckpt.containers.gguf.header import ALIGNMENT_KEY, GgufTensor, Keys, Strings, typed
-from lazyckpt.containers.gguf.reader import ARCHITECTURE
-from lazyckpt.containers.gguf.source import GgufSource, has_its_tokenizer, unchanged_source
+from lazyckpt.containers.gguf.lora import lora_contents
+from lazyckpt.containers.gguf.source import ARCHITECTURE, GgufSource, has_its_tokenizer, unchanged_source
+from lazyckpt.containers.weight_sets import ADAPTER_STEM
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs import ggml_types
 from lazyckpt.formats.conventions.gguf import LanguageModel, beside_the_root, language_model, tensors_of
@@ -46,12 +47,19 @@ class GgufContents(tokenizer_keys.Remarks):
 
 def contents_of(model: Model, pre_tokenizer: str | None = None) -> GgufContents:
     """Converts a model to a GGUF's keys and tensors. Refuses one that a GGUF cannot hold."""
+    if model.adapts:
+        fates = dict.fromkeys(model.root.tensors, "written as a factor of a GGUF LoRA")
+        return GgufContents(*lora_contents(model, model.adapts), fates)
+    if model.root.stem == ADAPTER_STEM:
+        raise RefusedError("A GGUF LoRA depends on its base's config. Open the adapter with like (--like BASE).")
     source = model.container if isinstance(model.container, GgufSource) else None
     earlier = {key: value for key, value in (source.keys if source else {}).items() if not key.startswith(_OF_ONE_FILE)}
     if source and unchanged_source(model):
         contents = GgufContents(earlier, source.tensors)
     else:
         keeps_tokenizer = source is not None and has_its_tokenizer(model, source)
+        mended = source.mended_keys if source else {}
+        earlier |= {key: value for key, value in mended.items() if key.startswith("tokenizer.")}
         contents = _converted(model, earlier, pre_tokenizer, keeps_tokenizer=keeps_tokenizer)
     if pre_tokenizer is not None:
         tokenizer_keys.set_pre_tokenizer(contents.keys, pre_tokenizer)

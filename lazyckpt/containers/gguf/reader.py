@@ -4,13 +4,16 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from lazyckpt.containers.folder_model import local_inputs
 from lazyckpt.containers.gguf import tokenizer_files, usage
-from lazyckpt.containers.gguf.header import GgufHeader, GgufTensor, Keys, Strings, plain, read_header
-from lazyckpt.containers.gguf.source import GgufSource
+from lazyckpt.containers.gguf.header import GgufHeader, GgufTensor, Keys, plain, read_header
+from lazyckpt.containers.gguf.lora import as_peft_adapter
+from lazyckpt.containers.gguf.published import UsualForm, usual_form
+from lazyckpt.containers.gguf.source import ARCHITECTURE, GgufSource
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs import ggml_types
 from lazyckpt.formats.codecs.ggml import stored_shape
@@ -26,12 +29,12 @@ from lazyckpt.model.component import Holdings
 from lazyckpt.namings.gguf import rope
 from lazyckpt.namings.gguf.blueprint import Blueprint, Place
 from lazyckpt.namings.gguf.reading import SOURCE_TYPE, config_from_gguf
+from lazyckpt.namings.gguf.rules import GGUF_EMBEDDING
 from lazyckpt.namings.gguf.tensors import layer_of
 from lazyckpt.storage import splits
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.source import ByteSource
 
-ARCHITECTURE = "general.architecture"
 SPLIT_NUMBER = "split.no"
 SPLIT_COUNT = "split.count"
 SPLIT_TENSORS = "split.tensors.count"
@@ -47,7 +50,11 @@ class _Undecodable(Holdings):
 
     def __init__(self, tensors: Mapping[str, GgufTensor], problem: str) -> None:
         self._tensors = {name: tensor.pieces[0] for name, tensor in tensors.items()}
+        self._encoded = {name: (one.kind.name, one.shape) for name, one in tensors.items() if not one.kind.dtype}
         self._problem = problem
+
+    def encoded(self) -> Mapping[str, tuple[str, Shape]]:
+        return self._encoded
 
     @property
     def tensors(self) -> Mapping[str, Node]:
@@ -62,14 +69,16 @@ def read_file(folder: Folder, path: str) -> Model:
     opened, keys, tensors = _read_splits(folder, path)
     notes: list[str] = []
     try:
-        component = _component(keys, tensors, notes)
-        files = tokenizer_files.from_keys(keys, notes.append)
-        files |= usage.pooling_files(keys.get(f"{keys[ARCHITECTURE]}.pooling_type"), component.setting("hidden_size"))
-        source = GgufSource(keys, tensors, component, files)
+        _refuse_other_kinds(keys)
+        usual = usual_form(keys, tensors, notes)
+        component = _component(usual, notes)
+        files = tokenizer_files.from_keys(usual.keys, notes.append)
+        files |= usage.pooling_files(usual.settings.get("pooling_type"), component.setting("hidden_size"))
+        source = GgufSource(keys, tensors, component, files, mended_keys=usual.keys)
     except RefusedError as error:
         component = Component(_Undecodable(tensors, str(error)))
         source = GgufSource(keys, tensors, component, {}, str(error), isinstance(error, _MisfitError))
-    return Model(
+    model = Model(
         {ROOT: component},
         source.files,
         dict.fromkeys(sorted(set(folder.names).difference(opened)), "it is not part of the GGUF that was opened"),
@@ -81,6 +90,7 @@ def read_file(folder: Folder, path: str) -> Model:
         notes=tuple(notes),
         container=source,
     )
+    return replace(model, for_base=as_peft_adapter) if plain(keys.get("general.type")) == "adapter" else model
 
 
 def split_files(folder: Folder, path: str) -> dict[str, ByteSource]:
@@ -128,15 +138,16 @@ def _split_key(header: GgufHeader, key: str) -> int | None:
     return int(value) if isinstance(value, np.integer) else None
 
 
-def _component(keys: Keys, tensors: Mapping[str, GgufTensor], notes: list[str]) -> Component:
-    config = _config(keys, tensors)
+def _component(usual: UsualForm, notes: list[str]) -> Component:
+    keys, settings, tensors = usual
+    config = _config(usual)
     blueprint = Blueprint(config)
     places = dict(blueprint.places)
     if places[blueprint.head].tensors[0] not in tensors:
         del places[blueprint.head]
     wanted = {name for place in places.values() for name in place.tensors}
     others = [name for name in tensors if name not in wanted and name not in rope.VECTOR_NAMES]
-    block_count = plain(keys[f"{keys[ARCHITECTURE]}.block_count"])
+    block_count = settings["block_count"]
     drafts = [name for name in others if blueprint.layer_count <= layer_of(name) < block_count]
     if strangers := sorted(set(others).difference(drafts)):
         raise RefusedError(f"lazyckpt does not know the tensor {some(strangers)} in a {blueprint.model_type}.")
@@ -148,25 +159,26 @@ def _component(keys: Keys, tensors: Mapping[str, GgufTensor], notes: list[str]) 
     for name in wanted:
         if len(tensors[name].shape) > 1:
             sizes[tensors[name].kind] += math.prod(tensors[name].shape)
-    ((usual, _),) = sizes.most_common(1)
+    ((commonest, _),) = sizes.most_common(1)
     if drafts:
         notes.append(f"The multi-token layers are not read: {some(drafts)}.")
-    extras = {"dtype": (usual.dtype or BFLOAT16).name, **tokenizer_files.special_ids(keys)}
+    extras = {"dtype": (commonest.dtype or BFLOAT16).name, **tokenizer_files.special_ids(keys)}
     return Component.of(weights, {**config, **extras})
 
 
-def _config(keys: Keys, tensors: Mapping[str, GgufTensor]) -> Config:
+def _refuse_other_kinds(keys: Keys) -> None:
     if (kind := plain(keys.get("general.type", "model"))) != "model":
         raise RefusedError(f"This GGUF holds no model: its general.type is {kind!r:.40}.")
-    architecture = keys.get(ARCHITECTURE)
-    if not isinstance(architecture, str):
+    if not isinstance(keys.get(ARCHITECTURE), str):
         raise _MisfitError(f"This GGUF does not name its {ARCHITECTURE}.")
-    prefix = f"{architecture}."
-    stated = {key.removeprefix(prefix): plain(value) for key, value in keys.items() if key.startswith(prefix)}
-    if isinstance(tokens := keys.get("tokenizer.ggml.tokens"), Strings):
-        stated.setdefault("vocab_size", tokens.count)
+
+
+def _config(usual: UsualForm) -> Config:
+    keys, stated, tensors = usual
+    if GGUF_EMBEDDING in tensors and tensors[GGUF_EMBEDDING].shape:
+        stated = {"vocab_size": tensors[GGUF_EMBEDDING].shape[0], **stated}
     vectors = {name: _vector(name, tensors[name]) for name in rope.VECTOR_NAMES if name in tensors}
-    return config_from_gguf(architecture, stated, tensors, vectors, plain(keys.get(SOURCE_TYPE)))
+    return config_from_gguf(keys[ARCHITECTURE], stated, tensors, vectors, plain(keys.get(SOURCE_TYPE)))
 
 
 def _vector(name: str, tensor: GgufTensor) -> HostArray:

@@ -1,7 +1,7 @@
 """What a model keeps of the GGUF that it was read from. Every job imports this, so it imports little itself."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from lazyckpt.errors import RefusedError, some
@@ -11,6 +11,7 @@ from lazyckpt.storage.source import ByteSource
 if TYPE_CHECKING:
     from lazyckpt.containers.gguf.header import GgufTensor, Keys
 
+ARCHITECTURE = "general.architecture"
 TOKENIZER_FILES = (
     *(name for name in text.VOCABULARIES if name != "tekken.json"),
     "merges.txt",
@@ -31,6 +32,8 @@ class GgufSource:
     problem: str | None = None
     """Why the tensors cannot be read as a transformers model."""
     is_damaged: bool = False
+    mended_keys: "Keys" = field(default_factory=dict)
+    """The keys that take the place of the file's own when it is written anew, as in one of Ollama's."""
 
     def excerpt_of(self, model: Model) -> tuple[Model, list[str]]:
         """Reduces `model` to the weights that a GGUF can hold, for comparing. Also returns warnings of the rest."""

@@ -69,12 +69,15 @@ def read_vocabulary(text: TextInterface, note: Callable[[str], None]) -> tuple[T
             raise RefusedError(f"{file.label} is not for BERT's tokenizer. Save it with its tokenizer.json.")
         return table, None
     stated = table.pre_tokenizer
-    _impose(table, chosen, text.tokenizer_config)
-    if stated and table.pre_tokenizer and stated.expressions != table.pre_tokenizer.expressions:
+    of_class = pre_tokenizers.named(chosen.pre_tokenizer) if table.kind == pre_tokenizers.BYTE_LEVEL else None
+    if stated and of_class and stated.expressions != of_class.expressions:
+        # The model was trained with the file's rules, as SmolLM2 was. Its class is only the nearest that there is.
         note(
-            f"transformers splits text by its tokenizer class ({table.pre_tokenizer.names[0]}), not by tokenizer.json, "
-            f"and so does the GGUF. To follow the file, pass pre_tokenizer (--pre-tokenizer {stated.names[0]})."
+            f"The GGUF splits text as tokenizer.json says ({stated.names[0]}), while transformers 5 goes by the "
+            f"tokenizer's class. To follow that, pass pre_tokenizer (--pre-tokenizer {of_class.names[0]})."
         )
+    else:
+        _impose(table, chosen, text.tokenizer_config)
     return table, chosen
 
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt.containers.checks import MAX_BYTES
 from lazyckpt.containers.gguf import header
 from lazyckpt.containers.gguf.contents import contents_of
 from lazyckpt.containers.gguf.header import GgufTensor, Keys, padded
-from lazyckpt.containers.gguf.reader import ARCHITECTURE, SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS, split_files
-from lazyckpt.containers.gguf.source import TOKENIZER_FILES
+from lazyckpt.containers.gguf.reader import SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS, split_files
+from lazyckpt.containers.gguf.source import ARCHITECTURE, TOKENIZER_FILES
 from lazyckpt.containers.layout import Layout, OutputFile, Placement, Writer
 from lazyckpt.containers.safetensors_seal import BLANK, with_blank_seal
 from lazyckpt.errors import RefusedError
@@ -28,6 +29,7 @@ from lazyckpt.storage.store import Ability
 SEAL_KEY = "lazyckpt.crc32"
 PROVENANCE_KEY = "lazyckpt.provenance"
 _MOST_SPLITS = 65535
+_SPLIT_ON_HUB = 48 * 10**9  # The Hub advises against files of over 50 GB, and an upload resumes only by whole files.
 _ENTRY_BYTES = 56  # What a tensor takes in the table, apart from its name.
 _FEW_KEYS_BYTES = 256
 
@@ -66,7 +68,6 @@ class GgufFile(OutputFile):
 class GgufWriter(Writer):
     container = "gguf"
     single_file = True
-    splits_unasked = False
 
     def __init__(self, destination: Destination, max_shard_size: int, compression: str | None) -> None:
         super().__init__(destination, max_shard_size, compression)
@@ -77,6 +78,7 @@ class GgufWriter(Writer):
                 f"Name the output {splits.whole_name(self.name)}. Splits get their numbers by themselves."
             )
         self._seals = destination.offers(Ability.AMENDS)
+        self.unasked_shard_size = _SPLIT_ON_HUB if destination.on_hub else MAX_BYTES
 
     def prepare(self, model: Model, pre_tokenizer: str | None) -> Model:
         self._contents = contents = contents_of(model, pre_tokenizer)

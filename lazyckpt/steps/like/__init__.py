@@ -15,6 +15,7 @@ from lazyckpt.model.text import is_text_file
 from lazyckpt.namings import megatron
 from lazyckpt.namings.loaded import LoadedNaming
 from lazyckpt.steps.like.adapter import adapter_of
+from lazyckpt.steps.like.adapter_base import for_base
 from lazyckpt.steps.like.best_fit import BestFit
 from lazyckpt.steps.like.trained_with import with_settings_of_run, with_text_of_run
 from lazyckpt.steps.like.weights import RunWeights
@@ -26,6 +27,8 @@ _BASE_WINS = "the base's config and other side files are taken"
 @collector_paused()
 def like(model: Model, base: Model) -> Model:
     """Converts a training checkpoint to the tensor names, config and other files of a transformers model, `base`."""
+    if model.root.stem == ADAPTER_STEM:
+        return for_base(model, base)
     _refuse_unfit(model, base)
     run = RunWeights(model.root, base.root)
     config, notes = with_settings_of_run(base.root, model, run.fit.naming)
@@ -59,8 +62,6 @@ def like(model: Model, base: Model) -> Model:
 
 
 def _refuse_unfit(run: Model, base: Model) -> None:
-    if run.root.stem == ADAPTER_STEM:
-        raise RefusedError("like: this is an adapter, and no run. Merge it into its base with lora_merge (--lora).")
     if len(run.listing) == 1 and is_shard(run.listing[0]):  # The rest would pass for frozen.
         raise RefusedError(f"like: {run.listing[0]} is one shard of several. Open its folder.")
     root = base.root

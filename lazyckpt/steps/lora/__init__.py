@@ -174,6 +174,9 @@ def lora_merge(
     """The model with the adapter `source` merged into it. docs/lora.md describes the options."""
     wanted = None if dtype is None else parse_float_dtype(dtype)
     stochastic = is_stochastic(rounding)
+    if source.adapts:
+        raise RefusedError("Open the adapter without like (--like) to merge it.")
+    source = source.for_base(source, model)
     if folders := [folder for folder in _folders_with_tensors(source) if folder != ROOT]:
         raise RefusedError(f"The adapter has weights in subfolders ({some(folders)}). Name one of those, or a file.")
     scoped = model.root.setting("model_type") is None

@@ -77,6 +77,13 @@ class Experts:
             raise RefusedError(f"The adapter has two updates for {projection} of expert {expert} in {self.layer}.")
         updates[expert, projection] = delta
 
+    def deltas(self) -> Iterable[tuple[str, Delta]]:
+        """The LoRA update of each single matrix, under a name such as `mlp.experts.3.up_proj.weight`."""
+        for (expert, projection), delta in (item for updates in self._updates.values() for item in updates.items()):
+            halves = zip((GATE, UP), self._halves(delta.shape[0]), strict=True)
+            for leaf, rows in halves if projection == GATE_UP else [(projection, range(delta.shape[0]))]:
+                yield f"{self.layer}.{expert}.{leaf}.weight", delta._replace(left=cut(delta.left, 0, rows))
+
     def results(self) -> Iterable[tuple[str, Node]]:
         """The name and merged value of each expert tensor that has a LoRA update."""
         for name, updates in self._updates.items():

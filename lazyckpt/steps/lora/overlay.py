@@ -12,6 +12,7 @@ from lazyckpt.steps.lora import expert_factors, linear
 from lazyckpt.steps.lora.adapter import Adapter, AdapterTensor, Address, Factors
 from lazyckpt.steps.lora.experts import expert_number, find_experts
 from lazyckpt.steps.lora.names import LoadedNames, NameResolver
+from lazyckpt.steps.lora.nodes import Delta
 from lazyckpt.steps.lora.settings import AdapterSettings
 from lazyckpt.steps.lora.tying import Vocabulary
 from lazyckpt.steps.lora.views import viewing
@@ -37,6 +38,8 @@ class MergeTarget:
         self.loaded = LoadedNames(working, self.experts)
         self.merged: dict[str, str] = {}
         """The adapter key that each weight has been merged with."""
+        self.deltas: dict[str, Delta] = {}
+        """The LoRA update of each weight but the experts', as PEFT's B, A and scale."""
 
 
 class Overlay:
@@ -222,6 +225,7 @@ class Overlay:
         if not transposed and not parameter:
             transposed = linear.is_conv1d(working, name, factors, has_conv1d=has_conv1d)
         node = linear.merge_factors(working.value(name), factors, scale, working.rounding(name), transposed=transposed)
+        self.target.deltas[name] = Delta(factors.up.node, factors.down.node, scale)
         for reached in self._spread(name, shared=self._keeps_tying, with_own_change=self.target.merged):
             working.set(reached, node, _MERGED)
         self._record(factors.keys, "merged into", name)

@@ -59,3 +59,12 @@ def test_splits_resume_and_appear_together(hub, job, monkeypatch):
     assert len(job.save("hf://me/out/m.gguf", max_shard_size="300kB").resumed_files) == 4
     assert uploaded_bytes(hub) == sent
     assert Checkpoint.open("me/out").verify(job, max_error=0)
+
+
+def test_a_large_one_is_split_unasked_only_on_the_hub(hub, job, monkeypatch, tmp_path):
+    monkeypatch.setattr("lazyckpt.containers.gguf.writer._SPLIT_ON_HUB", 300_000)
+    job.save("hf://me/out/m.gguf")
+    assert sum(path.endswith("-of-00004.gguf") for path in hub.files("me/out")) == 4
+    job.save("hf://me/whole/m.gguf", max_shard_size="1GB")
+    job.save(tmp_path / "m.gguf")
+    assert "m.gguf" in hub.files("me/whole") and (tmp_path / "m.gguf").exists()

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf import keys, rope, rules
-from lazyckpt.namings.gguf.record import Derived, GgufArchitecture, Key
+from lazyckpt.namings.gguf.record import Derived, GgufArchitecture, Key, Limit
 from lazyckpt.namings.gguf.rules import (
     mlp,
     only,
@@ -60,6 +60,7 @@ DEEPSEEK_V3 = GgufArchitecture(
     recovered={**_LATENT_SETTINGS, "num_nextn_predict_layers": keys.constant(0), "scoring_func": _scoring},
     fixed={**keys.SIGMOID_ROUTING, "rope_interleave": True, **keys.ALL_KEY_HEADS},
     limits=[keys.SMALL_EPSILON, keys.positive("n_shared_experts")],
+    inert=("head_dim",),  # transformers overwrites it.
     ropes=("default", rope.LATENT_YARN),
     obstacle=_taken_for_lite,
     aliases={"model.blocks.": "model.layers."},  # As transformers saves Kimi-K2.5.
@@ -73,7 +74,7 @@ _DEEPSEEK_V2 = replace(
     recovered={**_LATENT_SETTINGS, "scoring_func": _scoring},
     # llama.cpp ranks a group of experts by its best two, and this model by its best one.
     fixed={"scoring_func": "softmax", "topk_method": "greedy", "norm_topk_prob": False, "moe_layer_freq": 1},
-    inert=("n_group", "topk_group"),
+    inert=(*DEEPSEEK_V3.inert, "n_group", "topk_group"),
 )
 _GLM4_MOE_LITE = replace(
     DEEPSEEK_V3,
@@ -101,7 +102,7 @@ _YOUTU = replace(
         "expert_shared_count": keys.constant(0),
     },
     recovered=_LATENT_SETTINGS,
-    fixed={},
+    fixed=keys.ALL_KEY_HEADS,
     limits=[keys.SMALL_EPSILON],
 )
 _MISTRAL4 = replace(
@@ -115,7 +116,15 @@ _MISTRAL4 = replace(
     implied={"head_dim": keys.size("latent_key_width")},
     derived=_DEEPSEEK_V2.derived,
     recovered=_LATENT_SETTINGS,
-    fixed={"head_dim": keys.size("latent_key_width")},
+    fixed={"head_dim": keys.size("latent_key_width"), **keys.ALL_KEY_HEADS},
+    limits=[
+        *DEEPSEEK_V3.limits,
+        Limit(
+            "rope_parameters",
+            "whose mscale_all_dim is 1",
+            lambda settings: rope.parameters(settings).get("mscale_all_dim", 1) == 1,
+        ),
+    ],
     rotates_part=True,
 )
 

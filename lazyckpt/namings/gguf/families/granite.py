@@ -5,7 +5,7 @@ from dataclasses import replace
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf import keys, rules
 from lazyckpt.namings.gguf.families.llama import LLAMA
-from lazyckpt.namings.gguf.record import Derived, GgufArchitecture, Key
+from lazyckpt.namings.gguf.record import Derived, GgufArchitecture, Key, Limit
 from lazyckpt.namings.gguf.rules import (
     biases,
     flagged,
@@ -122,8 +122,14 @@ def _with_mamba(record: GgufArchitecture, mamba_layers: Derived) -> GgufArchitec
             "num_key_value_heads": lambda stated: max(_key_heads_in(stated)) or stated.count("attention.head_count"),
         },
         # transformers normalizes all channels together, and llama.cpp each group alone.
-        fixed={**record.fixed, "mamba_expand": 2, "mamba_n_groups": 1, "mamba_d_head": _mamba_head_size},
-        flags={**record.flags, "mamba_conv_bias": "ssm_conv1d.bias"},
+        fixed={
+            **record.fixed,
+            "mamba_expand": 2,
+            "mamba_n_groups": 1,
+            "mamba_conv_bias": True,
+            "mamba_d_head": _mamba_head_size,
+        },
+        limits=[*record.limits, keys.both_kinds(_MAMBA)],
         inert=(*(name for name in record.inert if name not in _MAMBA_SETTINGS), "mamba_chunk_size"),
         unread=tuple(name for name in record.unread if name != "ssm.*"),
     )
@@ -160,6 +166,11 @@ _GRANITE4_DENSE = replace(
     inert=(*_GRANITE4_MOE.inert, "intermediate_size", "num_experts_per_tok"),
     unread=("ssm.*", _SHARED_WIDTH.gguf),
 )
+_NEEDS_ROPE = Limit(
+    "position_embedding_type",
+    "= 'rope' when it has experts, and layer_types has no Mamba layer",
+    lambda settings: settings.get("position_embedding_type") == "rope",
+)
 # Without a Mamba layer, llama.cpp runs it as one of the earlier Granites.
 _GRANITE4 = replace(
     _with_mamba(_GRANITE4_MOE, _mamba_layers),
@@ -167,7 +178,9 @@ _GRANITE4 = replace(
     otherwise=replace(
         _with_mamba(_GRANITE4_DENSE, _mamba_layers),
         applies=lambda settings: any(_mamba_layers(settings)),
-        otherwise=replace(_GRANITE4_MOE, applies=_has_experts, otherwise=_GRANITE4_DENSE),
+        otherwise=replace(
+            _GRANITE4_MOE, limits=[*_GRANITE4_MOE.limits, _NEEDS_ROPE], applies=_has_experts, otherwise=_GRANITE4_DENSE
+        ),
     ),
 )
 

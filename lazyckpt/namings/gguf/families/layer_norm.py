@@ -161,6 +161,7 @@ _FALCON = GgufArchitecture(
         "new_decoder_architecture": lambda stated: True,
         "num_ln_in_parallel_attn": lambda stated: 1 + ("blk.0.attn_norm_2.weight" in stated[TENSOR_NAMES]),
     },
+    fixed={"num_key_value_heads": _falcon_key_heads},
     limits=[keys.gelu("activation")],
     inert=("activation", "multi_query", "new_decoder_architecture", "num_kv_heads", "n_embed"),
     unread=("tensor_data_layout",),

@@ -47,6 +47,7 @@ _OLMOE = GgufArchitecture(
     [*rules.USUAL_NORMS, *rules.WHOLE_QK_NORMS, *rules.ATTENTION, *rules.experts(width="intermediate_size")],
     (*keys.DENSE, Key("expert_count", "num_experts"), keys.USED_EXPERTS),
     fixed=keys.HEADS_FILL_WIDTH | keys.ALL_KEY_HEADS,
+    inert=("sliding_window",),
     is_tied=False,
 )
 
