@@ -35,7 +35,7 @@ def usual_form(keys: Keys, tensors: Mapping[str, GgufTensor], notes: list[str]) 
     prefix = f"{architecture}."
     others = {key: value for key, value in keys.items() if not key.startswith(prefix)}
     own = {key.removeprefix(prefix): plain(value) for key, value in keys.items() if key.startswith(prefix)}
-    settings = Settings.of(own, "the GGUF's keys")
+    settings = Settings.of({key: value for key, value in own.items() if not _is_unset(key, value)}, "the GGUF's keys")
     if tower := [name for name in tensors if name.startswith(TOWER_TENSORS)]:
         notes.append(f"The vision or audio tower in this file is not read: {some(tower, 2)}.")
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(TOWER_TENSORS)}
@@ -63,10 +63,13 @@ def usual_form(keys: Keys, tensors: Mapping[str, GgufTensor], notes: list[str]) 
     return UsualForm(others, {key: value for key, value in settings.items() if not key.startswith(UNREAD_KEYS)}, usual)
 
 
+def _is_unset(key: str, value: object) -> bool:
+    """Whether a key is only the zero or empty text that Ollama writes for a RoPE parameter that the config omits."""
+    return key.startswith("rope.scaling") and not isinstance(value, bool) and value in (0, "")
+
+
 def _translated(settings: Settings, dialect: Dialect) -> Settings:
-    # Ollama writes a zero for a parameter of RoPE that the config omits.
-    stated = {key: value for key, value in settings.items() if not (key.startswith("rope.") and value == 0)}
-    renamed = {dialect.keys.get(key, key): value for key, value in stated.items() if key not in dialect.dropped}
+    renamed = {dialect.keys.get(key, key): value for key, value in settings.items() if key not in dialect.dropped}
     found = Settings.of(renamed, settings.label)
     return Settings.of({**dialect.implied(found), **found, **dialect.mended(found)}, settings.label)
 

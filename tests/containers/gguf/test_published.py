@@ -109,7 +109,12 @@ def ollama(tmp_path_factory):
 )
 def test_what_ollama_converts_comes_back(model_type, changes, ollama, tmp_path):
     source = write_model(tmp_path / "source", model_type, torch.bfloat16, **changes)
-    expected = transformers_logits(source)
+    dense = source
+    if model_type == "gpt_oss":  # Ollama takes its experts only as they were published.
+        source = tmp_path / "packed"
+        Checkpoint.open(dense).quantize("mxfp4").save(source)
+        Checkpoint.open(source).dequantize().save(dense, overwrite=True)
+    expected = transformers_logits(dense)
     config = read_config(source)
     for section in (config, config.get("text_config", {})):
         if rope := section.get("rope_parameters"):  # Ollama reads the spelling of transformers 4.
