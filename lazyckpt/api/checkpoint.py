@@ -119,6 +119,10 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         request = steps.quantize.Request(
             format, options, *patterns, method, resolved, samples, length, activations=activations, target=target
         )
+        if self._model.root.holdings.has_own_names:
+            from lazyckpt.steps.quantize.ggml_own_names import quantize_under_own_names
+
+            return self._then(quantize_under_own_names(self._model, request))
         return self._then_rounded(steps.quantize.quantize(self._model, request))
 
     def dequantize(self, dtype: Any = None, *, include: Patterns = None, exclude: Patterns = None) -> "Checkpoint":

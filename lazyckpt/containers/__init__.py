@@ -13,7 +13,8 @@ __all__ = ["CONTAINERS", "own_checksums", "read_model", "usual_name", "writer_fo
 
 def usual_name(model: Model) -> str:
     """A dummy output name for a dry run: `output.gguf` if the model has llama.cpp's types, or else `output`."""
-    return "output" if model.root.fits_in_folder and not model.adapts else "output.gguf"
+    needs_gguf = model.adapts or model.root.holdings.has_own_names or not model.root.fits_in_folder
+    return "output.gguf" if needs_gguf else "output"
 
 
 def own_checksums(folder: Folder, entry: str | None) -> dict[str, tuple[Node, str]] | None:

@@ -3,7 +3,6 @@
 The choices are those of https://github.com/ggml-org/llama.cpp/blob/master/src/llama-quant.cpp.
 """
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 from enum import Enum
@@ -15,6 +14,7 @@ from lazyckpt.formats.codecs.ggml_types import IQ3_S, IQ3_XXS, Q2_K, Q3_K, Q4_K,
 from lazyckpt.graph.regions import Shape
 from lazyckpt.namings.gguf.mix_facts import MixFacts, mix_facts
 from lazyckpt.namings.gguf.rules import GGUF_EMBEDDING, GGUF_HEAD
+from lazyckpt.namings.gguf.tensors import layer_of
 
 
 class Mix(NamedTuple):
@@ -75,7 +75,6 @@ _SMALLER_BLOCKS = {
 _SMALLEST = {"iq1_s": Q2_K, "iq1_m": Q2_K, "iq2_xxs": Q2_K, "iq2_xs": Q2_K, "iq2_s": IQ3_S, "iq2_m": IQ3_S}
 """The mixes that have rules of their own, each with the type of its embedding and of what else matters most."""
 _EMBEDDINGS = (GGUF_EMBEDDING, "per_layer_token_embd.weight")
-_LAYER = re.compile(r"blk\.(\d{1,9})\.")
 
 
 class _Part(Enum):
@@ -97,12 +96,6 @@ def mix_named(name: object) -> Mix | None:
     """Looks up a llama.cpp quantization preset by name, in any case. `q4_k` means `q4_k_m`, as in llama.cpp."""
     spelled = name.lower().replace("-", "_") if isinstance(name, str) else ""
     return MIXES.get(f"{spelled}_m" if spelled in _SHORT_NAMES else spelled)
-
-
-def layer_of(name: str) -> int:
-    """The layer number in a GGUF tensor's name, or -1 for a tensor outside the layers."""
-    match = _LAYER.match(name)
-    return int(match[1]) if match else -1
 
 
 def choose_types(

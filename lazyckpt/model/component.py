@@ -33,6 +33,8 @@ class Holdings(ABC):
 
     is_from_folder = False
     """Whether these are a folder's stored tensors, which fit in a folder whatever their format."""
+    has_own_names = False
+    """Whether these are the tensors of a file for llama.cpp, for which no transformers model is known."""
 
     @property
     @abstractmethod

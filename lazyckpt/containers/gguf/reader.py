@@ -45,8 +45,10 @@ class _MisfitError(RefusedError):
     """Raised when a GGUF's tensors contradict its metadata keys, so that llama.cpp refuses the file too."""
 
 
-class _Undecodable(Holdings):
-    """The contents of a GGUF that cannot be decoded: its tensors under their own names, to list or copy."""
+class OwnNames(Holdings):
+    """The contents of a GGUF that cannot be decoded: its tensors under their own names."""
+
+    has_own_names = True
 
     def __init__(self, tensors: Mapping[str, GgufTensor], problem: str) -> None:
         self._tensors = {name: tensor.pieces[0] for name, tensor in tensors.items()}
@@ -62,7 +64,15 @@ class _Undecodable(Holdings):
 
     @property
     def weights(self) -> Mapping[str, Weight]:
-        raise RefusedError(f"{self._problem} Such a file can be copied, split or joined, but not decoded or edited.")
+        raise self.refusal(self._problem)
+
+    @staticmethod
+    def refusal(problem: str) -> RefusedError:
+        """The error for a step that needs the transformers model behind a GGUF, which `problem` hides."""
+        return RefusedError(
+            f"{problem} Such a file can be copied, split, joined, or quantized by a mix of llama.cpp's with at most an "
+            "imatrix, but not decoded or edited."
+        )
 
 
 def read_file(folder: Folder, path: str) -> Model:
@@ -76,7 +86,7 @@ def read_file(folder: Folder, path: str) -> Model:
         files |= usage.pooling_files(usual.settings.get("pooling_type"), component.setting("hidden_size"))
         source = GgufSource(keys, tensors, component, files, mended_keys=usual.keys)
     except RefusedError as error:
-        component = Component(_Undecodable(tensors, str(error)))
+        component = Component(OwnNames(tensors, str(error)))
         source = GgufSource(keys, tensors, component, {}, str(error), isinstance(error, _MisfitError))
     model = Model(
         {ROOT: component},

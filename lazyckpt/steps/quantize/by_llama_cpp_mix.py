@@ -1,9 +1,11 @@
 """Assigns each matrix the ggml type that it has in one of llama.cpp's mixes, such as q4_k_m."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from lazyckpt.architectures import Role
+from lazyckpt.containers.gguf.source import ARCHITECTURE, GgufSource
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs.ggml_types import GgmlType
 from lazyckpt.formats.conventions.gguf import Ggml, beside_the_root, ggml_format, language_model, tensors_of, weight_of
@@ -11,12 +13,15 @@ from lazyckpt.formats.ggml_mixes import MIXES, Mix, choose_types, mix_named, nee
 from lazyckpt.formats.importance import ImatrixKey
 from lazyckpt.formats.scheme import Candidate
 from lazyckpt.formats.schemes import SCHEMES
+from lazyckpt.graph.dtypes import DENSE_FLOATS
 from lazyckpt.graph.regions import Shape
 from lazyckpt.loaders import LOADERS
-from lazyckpt.model import ROOT, Component, Dense, Format, Model, Quantized, Weight
-from lazyckpt.namings.arrangements import Arrangement
+from lazyckpt.model import ROOT, Dense, Format, Model, Quantized, Weight
+from lazyckpt.namings.arrangements import Arrangement, InputsLast
+from lazyckpt.namings.expert_stacks import Stack
 from lazyckpt.namings.gguf.blueprint import Place
 from lazyckpt.namings.gguf.rules import GGUF_EMBEDDING, GGUF_HEAD
+from lazyckpt.namings.gguf.tensors import is_quantizable
 from lazyckpt.steps.patterns import Selection, names_of, select
 from lazyckpt.steps.quantize.assignment import Assignment, Chosen
 from lazyckpt.steps.quantize.request import Request
@@ -35,7 +40,7 @@ def assign_mix(model: Model, request: Request) -> Assignment:
         raise RefusedError(f"{mix.name} has no option {some(request.options)}. It takes: none.")
     if request.target is not None and str(request.target).lower() != _LLAMA_CPP.target:
         raise RefusedError(f"{mix.name} is for {_LLAMA_CPP.name}, and not for the target {request.target!r}.")
-    choice = _MixChoice(model.root, mix, request)
+    choice = _MixChoice(_file_weights(model), mix, request)
     names = {folder: names_of(component) for folder, component in model.components.items()}
     names[ROOT] += choice.stack_of
     chosen = choice.choose(select(names, request.include, request.exclude)[ROOT])
@@ -54,7 +59,7 @@ def assign_mix(model: Model, request: Request) -> Assignment:
         chosen={ROOT: chosen},
         nbytes=sum(matrix.node.nbytes for matrix in chosen.matrices),
         actions=choice.actions,
-        left_alone=choice.left_alone | choice.found.left_out | beside_the_root(model),
+        left_alone=choice.left_alone | dict(choice.found.left_out) | beside_the_root(model),
         notes=choice.fallback_notes(),
         mix=mix.name if mix.usual.layout else None,
         imatrix_keys=choice.imatrix_keys,
@@ -62,20 +67,65 @@ def assign_mix(model: Model, request: Request) -> Assignment:
     )
 
 
+class _FileWeights(NamedTuple):
+    """The weights that go into a GGUF, and what llama.cpp's choice of their types depends on."""
+
+    architecture: str
+    keys: Mapping[str, Any]
+    """Without the architecture's name before them."""
+    weights: Sequence[Weight]
+    places: Mapping[str, Place]
+    """By each weight's name."""
+    expert_count: int = 0
+    stacks: Sequence[Stack] = ()
+    left_out: Mapping[str, str] = {}
+
+
+def own_places(source: GgufSource) -> dict[str, Place]:
+    """Describes each tensor of a GGUF that may be quantized, or is so already, as a weight under its own name."""
+    architecture = str(source.keys[ARCHITECTURE])
+    return {
+        name: Place((name,), Arrangement(), None, tensor.shape, is_matrix=True)
+        for name, tensor in source.tensors.items()
+        if (tensor.kind.dtype in DENSE_FLOATS or tensor.kind.layout)
+        and is_quantizable(architecture, name, tensor.shape)
+    }
+
+
+def _file_weights(model: Model) -> _FileWeights:
+    source = model.container
+    if isinstance(source, GgufSource) and source.problem:
+        prefix = f"{source.keys[ARCHITECTURE]}."
+        keys = {key.removeprefix(prefix): value for key, value in source.keys.items() if key.startswith(prefix)}
+        return _FileWeights(prefix[:-1], keys, list(model.root.weights.values()), own_places(source))
+    found = language_model(model.root)
+    blueprint = found.blueprint
+    places = {weight.name: blueprint.places[name] for name, weight in found.weights.items()}
+    weights = list(found.weights.values())
+    return _FileWeights(
+        blueprint.record.name, blueprint.keys, weights, places, blueprint.expert_count, found.stacks, found.left_out
+    )
+
+
+def _role_of(place: Place) -> Role:
+    is_conv1d = isinstance(place.arrangement, InputsLast) and len(place.shape) == 2
+    return _ROLES.get(place.tensors, Role.CONV1D if is_conv1d else Role.LINEAR)
+
+
 class _MixChoice:
     """Chooses which of a language model's weights a llama.cpp mix quantizes, and the ggml type of each."""
 
-    def __init__(self, component: Component, mix: Mix, request: Request) -> None:
-        self.found = found = language_model(component)
+    def __init__(self, found: _FileWeights, mix: Mix, request: Request) -> None:
+        self.found = found
         self.stack_of = {name: stack.name for stack in found.stacks for name in stack.matrices}
         self.actions: dict[str, str] = {}
         self.left_alone: dict[str, str] = {}
         self.need_importance: set[str] = set()
         self._mix = mix
         self._fake = request.fake
-        self._places = {weight.name: found.blueprint.places[name] for name, weight in found.weights.items()}
+        self._places = found.places
         has_importance = request.calibration is not None
-        architecture, keys = found.blueprint.record.name, found.blueprint.keys
+        architecture, keys = found.architecture, found.keys
         self._types = choose_types(mix, architecture, keys, self._matrix_shapes(), has_importance=has_importance)
         self._formats: dict[str, Format] = {}
         self._fallbacks: dict[str, tuple[GgmlType, GgmlType]] = {}
@@ -83,7 +133,7 @@ class _MixChoice:
     def _matrix_shapes(self) -> dict[str, Shape]:
         shapes = {}
         for place in self._places.values():
-            stacked = () if place.expert is None else (self.found.blueprint.expert_count,)
+            stacked = () if place.expert is None else (self.found.expert_count,)
             for name, shape in zip(place.tensors, place.arrangement.shapes(place.shape), strict=True):
                 if place.is_matrix:
                     shapes[name] = (*stacked, *shape)
@@ -93,7 +143,7 @@ class _MixChoice:
         matrices = []
         repacked: list[Weight] = []
         is_chosen: dict[tuple[str, ...], bool] = {}
-        for weight in self.found.weights.values():
+        for weight in self.found.weights:
             place = self._places[weight.name]
             key = self.stack_of.get(weight.name, weight.name)
             if not isinstance(weight, Dense):
@@ -108,7 +158,7 @@ class _MixChoice:
                     self.left_alone[key] = reason
                 else:
                     self._assign(weight, place, key)
-                    matrices.append(Candidate(weight.name, weight.node, _ROLES.get(place.tensors, Role.LINEAR)))
+                    matrices.append(Candidate(weight.name, weight.node, _role_of(place)))
             elif len(weight.shape) > 1:
                 self.left_alone[key] = "llama.cpp needs it in float32"
         stacks = [stack for stack in self.found.stacks if not self._formats.keys().isdisjoint(stack.matrices)]
@@ -147,6 +197,6 @@ class _MixChoice:
         if matrix.role is Role.EMBEDDING:
             return [None]
         place = self._places[matrix.name]
-        experts = self.found.blueprint.expert_count
+        experts = self.found.expert_count
         tensors = zip(place.tensors, place.arrangement.shapes(place.shape), strict=True)
         return [ImatrixKey(name, shape, place.expert, experts, name == GGUF_HEAD) for name, shape in tensors]

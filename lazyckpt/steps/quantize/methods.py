@@ -103,7 +103,7 @@ class _GptqMethod(_SearchMethod):
 
     def __init__(self, model: Model, work: "GptqWork", input_scales_for: Codec | None) -> None:
         reading = replace(model, sources=(work,), local_inputs=())
-        super().__init__(CalibrationSource(Calibrated(work.statistics, reading)), input_scales_for)
+        super().__init__(CalibrationSource(model, Calibrated(work.statistics, reading)), input_scales_for)
         self._work = work
 
     def conclude(self, findings: Findings) -> Conclusion:

@@ -3,15 +3,14 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from lazyckpt.architectures import ExpertLayout, Role
+from lazyckpt.architectures import Role
 from lazyckpt.architectures.configs import multi_token_layer_count
 from lazyckpt.architectures.drafts import DECODER_LAYER
-from lazyckpt.architectures.experts import experts_module, leaves_of
 from lazyckpt.architectures.names import LAYER
 from lazyckpt.architectures.sizes import read_sizes
 from lazyckpt.containers.folder_model import local_file_paths
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.formats.importance import Imatrix
+from lazyckpt.formats.importance import Imatrix, measured_matrices
 from lazyckpt.formats.scheme import Candidate
 from lazyckpt.graph.device import Findings
 from lazyckpt.graph.node import Node
@@ -51,7 +50,8 @@ class StatisticsSource:
 class CalibrationSource(StatisticsSource):
     """Activation statistics from lazyckpt's own calibration, measured in this job or read from a file."""
 
-    def __init__(self, calibrated: Calibrated, hazards: Sequence[Hazard] = ()) -> None:
+    def __init__(self, model: Model, calibrated: Calibrated, hazards: Sequence[Hazard] = ()) -> None:
+        self._model = model
         self.label = calibrated.statistics.data_digest
         self.reading = replace(calibrated.model, steps=())
         self.is_repeatable = all(step.repeatable for step in calibrated.model.steps)
@@ -64,13 +64,16 @@ class CalibrationSource(StatisticsSource):
         is_unmeasured_head = matrix.role is Role.HEAD and key not in self._statistics.positions
         if (matrix.role is Role.EMBEDDING or is_unmeasured_head) and Capability.ALWAYS_SEARCHES in codec.capabilities:
             return _ALL_ALIKE
-        inputs = matrix.shape[0 if matrix.role is Role.CONV1D else 1]
         if len(matrix.shape) == 2:
-            return codec.importance_from(self._vector(key, inputs), key)
-        # A stack of experts that have their inputs first. The calibration knows them one by one.
-        leaf = leaves_of(key.rpartition(".")[2], ExpertLayout())[0]
-        names = (f"{experts_module(key)}.{expert}.{leaf}.weight" for expert in range(matrix.shape[0]))
-        return codec.importance_from(stacked(self._vector(name, inputs) for name in names), key)
+            return codec.importance_from(self._vector(key, matrix.shape[0 if matrix.role is Role.CONV1D else 1]), key)
+        # A stack of experts, which the calibration knows one by one.
+        component = self._model.components[folder]
+        stack = component.expert_stack(matrix.name)
+        if stack is None:
+            raise RefusedError(f"A calibration has nothing for {key}. Leave it out with exclude (--exclude).")
+        names = measured_matrices(component, matrix.name)
+        vectors = (self._vector(key_of(folder, name), stack.matrices[name].shape[1]) for name in names)
+        return codec.importance_from(stacked(vectors), key)
 
     def _vector(self, key: str, inputs: int) -> Node:
         self._used[key] = None
@@ -136,9 +139,9 @@ def statistics_source(model: Model, assignment: Assignment, request: Request) ->
     if isinstance(given, Imatrix):
         return _ImatrixSource(model, given, assignment)
     if isinstance(given, Calibrated):
-        return CalibrationSource(given, _moved_layers_hazards(model, given))
+        return CalibrationSource(model, given, _moved_layers_hazards(model, given))
     work = calibrate.calibration_work(model, given, request.samples, request.length)
-    return CalibrationSource(Calibrated(work.statistics, replace(model, sources=(work,), local_inputs=())))
+    return CalibrationSource(model, Calibrated(work.statistics, replace(model, sources=(work,), local_inputs=())))
 
 
 def _moved_layers_hazards(model: Model, given: Calibrated | Imatrix) -> list[Hazard]:

@@ -244,7 +244,7 @@ def as_type(number):
 @pytest.mark.parametrize(
     ("keys", "tensors", "message", "outcome"),
     [
-        ({"general.architecture": "mamba"}, None, "does not know the GGUF architecture 'mamba'", "unknown"),
+        ({"general.architecture": "rwkv7"}, None, "does not know the GGUF architecture 'rwkv7'", "unknown"),
         ({"general.type": "adapter"}, None, "holds no model", "unknown"),
         ({"llama.attention.clamp_kqv": np.float32(8)}, None, "cannot express .*clamp_kqv = 8.0", "unknown"),
         ({"llama.rope.dimension_count": np.uint32(32)}, None, "cannot express .*dimension_count = 32", "unknown"),

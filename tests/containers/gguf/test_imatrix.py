@@ -47,6 +47,9 @@ def test_it_has_llama_imatrixs_values_and_llama_quantize_takes_it(model_type, ch
     )
     source.quantize("iq4_nl", calibration=tmp_path / "ours.gguf").save(tmp_path / "again.gguf")
     assert Checkpoint.open(tmp_path / "again.gguf").verify(tmp_path / "q.gguf", max_error=0)
+    # From the data itself, importance differs only by rounding. The keys of latent attention then get none at all.
+    direct = source.quantize("iq4_nl", calibration=[ids[:128], ids[128:256]])
+    assert all("kv_b_proj" in name for name in direct.verify(tmp_path / "q.gguf", max_error=0.02).failures)
 
 
 def test_the_command_writes_one_and_refuses_a_model_that_llama_cpp_lacks(tmp_path):

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from lazyckpt import Checkpoint
+from lazyckpt import Checkpoint, RefusedError
 from tests import llama_cpp
 from tests.containers.gguf import models
 from tests.containers.gguf.models import IDS, distance, transformers_logits, write_model
 from tests.containers.gguf.tiny.decoders import THETA, YARN
 from tests.ollama import Ollama
+from tests.settings_judge import config_from, random_model
 from tests.support import read_config
 
 
@@ -99,7 +100,7 @@ def ollama(tmp_path_factory):
     ("model_type", "changes"),
     [
         ("llama", {"head_dim": 16, "attention_bias": False, "mlp_bias": False, "rope_parameters": THETA}),
-        ("gpt_oss", {"rope_parameters": YARN | {"truncate": False}, "experts_per_token": 3}),
+        ("gpt_oss", {"rope_parameters": YARN | {"truncate": False}, "experts_per_token": 3, "rms_norm_eps": 1e-5}),
         ("olmo3", {"rope_parameters": {"full_attention": THETA, "sliding_attention": THETA}}),
         # Its converter loses other values of these settings.
         *((name, {"rope_parameters": None}) for name in ("gemma2", "gemma3_text")),
@@ -142,3 +143,38 @@ def test_a_real_granite_answers_and_stops_in_llama_cpp_and_ollama(repo, ollama, 
     ollama.create("granite", path, f"{template}<|start_of_role|>assistant<|end_of_role|>")
     answer, ending = ollama.chat("granite", question)
     assert "Paris" in answer and ending == "stop"
+
+
+def _converted_by_llama_cpp(folder, model_type, **settings):
+    """A GGUF of an architecture that lazyckpt lacks."""
+    sizes = {"vocab_size": models.VOCABULARY, "hidden_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4}
+    model = random_model(config_from({"model_type": model_type, **sizes, **settings}))
+    model.save_pretrained(folder / "source")
+    return llama_cpp.convert(models.add_tokenizer(folder / "source"), folder / "m.gguf", "MOSTLY_F16")
+
+
+@pytest.mark.parametrize("mix", ["q4_k_m", "q8_0", "iq3_xs"])
+def test_an_architecture_that_we_lack_is_quantized_as_llama_quantize_does(mix, tmp_path):
+    latent = {"q_lora_rank": 256, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "pad_token_id": 0}
+    path = _converted_by_llama_cpp(tmp_path, "minicpm3", intermediate_size=512, num_key_value_heads=4, **latent)
+    options, calibration = [], None
+    if mix == "iq3_xs":
+        calibration = tmp_path / "i.gguf"
+        (tmp_path / "text.txt").write_text(models.PROSE)
+        llama_cpp.run("imatrix", "-m", path, "-f", tmp_path / "text.txt", "-o", calibration, "-c", 128, "--chunks", 1)
+        options = ["--imatrix", calibration]
+    llama_cpp.run("quantize", *options, path, tmp_path / "theirs.gguf", mix, 1)
+    opened = Checkpoint.open(path)
+    assert opened.check().loaders == {"llama.cpp": "unknown"}
+    quantized = opened.quantize(mix, calibration=calibration)
+    quantized.save(tmp_path / "ours.gguf")
+    (keys, found), (their_keys, expected) = (llama_cpp.read(tmp_path / f"{name}.gguf") for name in ("ours", "theirs"))
+    assert {name: (*rest, data.tobytes()) for name, (*rest, data) in found.items()} == {
+        name: (*rest, data.tobytes()) for name, (*rest, data) in expected.items()
+    }
+    assert all(keys[key] == value for key, value in their_keys.items() if not key.startswith("quantize."))
+    listed = Checkpoint.open(tmp_path / "ours.gguf").describe().to_dict()["tensors"]["blk.0.ffn_down.weight"]
+    assert (listed["format"].upper(), listed["weight_shape"]) == (expected["blk.0.ffn_down.weight"][0], [256, 512])
+    for step in (lambda: quantized.save(tmp_path / "folder"), lambda: opened.quantize("fp8"), quantized.dequantize):
+        with pytest.raises(RefusedError, match="does not know the GGUF architecture 'minicpm3'"):
+            step()
