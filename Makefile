@@ -62,7 +62,7 @@ gpu-check:
 	$(PYTHON) tools/gpu_check.py
 
 setup: .venv/.development .venv-llmcompressor/.ready .venv-vllm/.ready .venv-llamacpp/.ready .venv-triton/.ready \
-	.venv-deepspeed/.ready
+	.venv-deepspeed/.ready .venv-mlxvlm/.ready
 
 .venv/.package: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -75,7 +75,7 @@ setup: .venv/.development .venv-llmcompressor/.ready .venv-vllm/.ready .venv-lla
 	touch $@
 
 # Packages alone, which run on the torch and transformers of .venv.
-.venv-vllm/.ready .venv-triton/.ready: .venv-%/.ready: requirements/%.txt .venv/.package
+.venv-vllm/.ready .venv-triton/.ready .venv-mlxvlm/.ready: .venv-%/.ready: requirements/%.txt .venv/.package
 	rm -rf .venv-$*
 	$(BIN)/python $(PIP) --no-deps --only-binary=:all: --target .venv-$* -r $<
 	touch $@

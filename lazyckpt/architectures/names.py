@@ -44,7 +44,9 @@ SPLIT_BY_INPUTS = tuple(
 LATENT_MATRIX = "kv_b_proj.weight"
 LATENT_KEYS = "embed_q.weight"
 """The first of the two stacks that stand for `LATENT_MATRIX` where latent attention is stored head by head."""
-_MATRIX_STACK = re.compile(r"(?:\.switch_mlp\.(?:gate|up|down)_proj|embed_q|unembed_out)\.weight$")
+_MATRIX_STACK = re.compile(
+    r"(?:\.(?:switch_mlp|switch_glu|experts)\.(?:(?:gate|up|down)_proj|fc[12])|embed_q|unembed_out)\.weight$"
+)
 CLIP_TEXT_WRAPPER = "text_model"
 """The module around the layers of a CLIP text encoder, which some checkpoints leave out."""
 

@@ -53,7 +53,7 @@ _ROLES_BY_NAME = (
     (Role.HEAD, re.compile(r"^(?:\w+\.)?(?:output|proj_out|qa_outputs)$")),
     (Role.EMBEDDING, _last_part(*_EMBEDDING_NAMES)),
     (Role.ROUTER, _any_part("router")),
-    (Role.ROUTER, _last_part("gate", r"shared_experts?_gate", r"gate\.wg", "moe_gate", "e_score")),
+    (Role.ROUTER, _last_part("gate", r"shared_experts?_gate", r"gate\.(?:wg|proj)", "moe_gate", "e_score")),
     (Role.DELICATE, _last_part(*_DELICATE_NAMES)),
     (Role.OTHER, _last_part(r"\w*norm\w*", r"ln(?:_?\w)?", r"\w*conv\w*")),
 )

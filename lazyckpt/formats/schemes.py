@@ -206,6 +206,8 @@ class MlxScheme(Scheme):
     loadable_roles = tuple(Role)
     bits: int = 4
     group_size: int = 64
+    is_arranged: bool = field(default=False, kw_only=True)
+    """Whether the model is in mlx-lm's layout, which has no Conv1D weights."""
 
     def __post_init__(self) -> None:
         for option, allowed in (("bits", mlx_affine.BITS), ("group_size", mlx_affine.GROUPS)):
@@ -215,6 +217,12 @@ class MlxScheme(Scheme):
 
     def make_format(self) -> Format:
         return mlx.affine(self.bits, self.group_size)
+
+    def for_component(self, component: Component) -> Scheme:
+        return replace(self, is_arranged=component.metadata.get("format") == "mlx")
+
+    def format_for(self, weight: Candidate) -> Format:
+        return self.format if self.is_arranged else super().format_for(weight)
 
     def obstacle(self, weight: Candidate) -> str | None:
         if len(weight.shape) != 2 and not is_matrix_stack(weight.name):

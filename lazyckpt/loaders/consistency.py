@@ -15,6 +15,7 @@ from lazyckpt.architectures.names import LAYER, WRAPPER, is_numbered, module_of
 from lazyckpt.architectures.settings import rope_conflicts
 from lazyckpt.architectures.sizes import is_size, read_sizes
 from lazyckpt.errors import some
+from lazyckpt.formats.mlx_folder import with_transformers_names
 from lazyckpt.graph.dtypes import DENSE_FLOATS
 from lazyckpt.loaders.required import mismatches_in
 from lazyckpt.model import Component, Config, Model
@@ -54,7 +55,7 @@ def contradictions(model: Model) -> list[Contradiction]:
     for folder, component in model.components.items():
         if component.tensors and component.config_name == "config.json" and component.setting("model_type"):
             if component not in _FOUND:
-                _FOUND[component] = list(_contradictions(as_loaded(model, component)))
+                _FOUND[component] = list(_contradictions(as_loaded(model, with_transformers_names(component))))
             prefix = f"In {folder}/: " if folder else ""
             found += [each._replace(cause=prefix + each.cause) for each in _FOUND[component]]
     return found

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 
 from lazyckpt.architectures import Role
-from lazyckpt.errors import some
+from lazyckpt.architectures.configs import language_path
+from lazyckpt.errors import RefusedError
 from lazyckpt.formats.conventions.mlx import NAME
+from lazyckpt.formats.mlx_folder import is_dense_mlx
 from lazyckpt.formats.scheme import Candidate
 from lazyckpt.loaders.loader import Loader, Outcome, Problem
 from lazyckpt.model import Component, Format
@@ -19,7 +21,10 @@ class MlxLm(Loader):
     excludes_others = True
 
     def reads(self, component: Component, folder: str) -> bool:
-        return is_mlx_entry(component.quantization_config)
+        try:
+            return is_mlx_entry(component.quantization_config) or is_dense_mlx(component)
+        except RefusedError:  # Its weights are in a format that lazyckpt does not know.
+            return False
 
     def reads_format(self, format: Format) -> bool:
         return format.name == NAME
@@ -30,19 +35,20 @@ class MlxLm(Loader):
         return None
 
     def problems(self, component: Component) -> Iterator[Problem]:
-        from lazyckpt.namings.mlx_models import MODELS, unfollowed_settings
+        from lazyckpt.namings.mlx.table import records_of  # Here, so that other jobs start sooner.
 
         config = component.config or {}
-        model_type = str(config.get("model_type"))
-        if model_type not in MODELS:
+        model_type = config.get("model_type")
+        records = records_of(config)
+        if records is None:
             yield Problem(Outcome.UNKNOWN, f"How mlx-lm loads {model_type} is not known.")
-        elif unfollowed := unfollowed_settings(config, component.settings):
-            listed = some(f"{key} = {value!r:.120}" for key, value in unfollowed.items())
+        elif unfollowed := records.unfollowed(config):
+            listed = ", ".join(f"{key} = {value!r:.160}" for key, value in unfollowed.items())
             cause = f"In a {model_type} model mlx-lm is not known to follow {listed}, so it may compute something else."
             remedy = "Write it for another engine."
-            if list(unfollowed) == ["sliding_window"] and component.settings.get("sliding_window"):
+            if list(unfollowed) == ["sliding_window"] and (window := records.translated(config).ignored_window):
                 remedy = (
                     "The two agree within the window. To state that as the model's context, call with_config "
-                    f"(--set max_position_embeddings={unfollowed['sliding_window']}) before quantize."
+                    f"(--set {language_path(config)}max_position_embeddings={window}) before quantize."
                 )
             yield Problem(Outcome.WRONG, f"{cause} {remedy}")

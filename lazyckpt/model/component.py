@@ -25,7 +25,7 @@ from lazyckpt.namings import expert_stacks
 from lazyckpt.storage.source import ByteSource
 
 if TYPE_CHECKING:
-    from lazyckpt.namings.naming import TableNaming
+    from lazyckpt.namings.mlx.naming import MlxNaming
 
 
 class Holdings(ABC):
@@ -227,13 +227,15 @@ class Component:
         return self.served.expert_layout or layout
 
     @cached_property
-    def naming(self) -> "TableNaming | None":
-        """The mapping to mlx-lm's tensor layout, if experts or attention heads are stacked its way. Otherwise None."""
-        if not any(len(weight.shape) == 3 and is_matrix_stack(name) for name, weight in self.weights.items()):
+    def naming(self) -> "MlxNaming | None":
+        """The mapping to mlx-lm's tensor layout, if some weights are named or arranged its way. Otherwise None."""
+        is_marked = self.metadata.get("format") == "mlx" or configs.is_mlx_entry(self.quantization_config)
+        if not is_marked and not any(len(one.shape) == 3 and is_matrix_stack(one.name) for one in self.weights.values()):
             return None
-        from lazyckpt.namings.mlx import MlxNaming  # Here, so that other jobs start sooner.
+        from lazyckpt.namings.mlx.naming import MlxNaming  # Here, so that other jobs start sooner.
 
-        return MlxNaming(self.settings, self.architecture.experts)
+        naming = MlxNaming(self.config, self.architecture.experts, self.weights)
+        return naming if naming.changes_any(self.weights) else None
 
     def expert_stack(self, name: str, values: Node | None = None) -> expert_stacks.Stack | None:
         """Splits the fused 3-D experts weight `name` into per-expert matrices. None if it is not such a weight.

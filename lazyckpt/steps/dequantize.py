@@ -6,6 +6,7 @@ from functools import cache
 
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.companions import quantization_leftovers, unscaled_fp8
+from lazyckpt.formats.mlx_folder import from_mlx, is_dense_mlx
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.graph.dtypes import FLOAT32, DType, parse_float_dtype
 from lazyckpt.hazards import Risk
@@ -13,7 +14,6 @@ from lazyckpt.loaders.output import is_newly_misread, refuse_misfit_for_target
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.model.configs import is_mlx_entry
 from lazyckpt.namings import expert_stacks
-from lazyckpt.steps.mlx_layout import from_mlx_lm, has_dense_stacks, without_mlx_mark
 from lazyckpt.steps.patterns import Patterns, as_list, names_of, select
 
 
@@ -44,11 +44,10 @@ def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns
             decoding.cast(_dtype_to_follow(model, folder), wanted)
         if chosen:
             decoding.decode(chosen, wanted or component.own_dtype())
-        if is_stacked := has_dense_stacks(component):
-            decoding.actions |= from_mlx_lm(component, decoding.weights)
         result = component.with_weights(decoding.weights.values())
-        if is_stacked or (is_mlx_entry(component.quantization_config) and not result.quantized):
-            result = without_mlx_mark(result)
+        if is_dense_mlx(component) or (is_mlx_entry(component.quantization_config) and not result.quantized):
+            result, arranged = from_mlx(component, result)
+            decoding.actions |= arranged
         if wanted and decoding.actions:
             result = result.with_declared_dtype(wanted)
         components[folder] = result
@@ -123,8 +122,6 @@ class _Decoding:
         if len(chosen) == len(self._component.quantized):
             self._finish(dtype)
             self._fuse_experts()
-            if is_mlx_entry(self._component.quantization_config):
-                self.actions |= from_mlx_lm(self._component, self.weights)
 
     def _finish(self, dtype: DType) -> None:
         """Removes what is left of the old format: FP8 tensors without a scale, markers and KV-cache scales."""

@@ -1,23 +1,23 @@
-"""Arranges a model as mlx-lm holds it, before it is quantized, and as transformers does, once it is decoded."""
+"""Arranges a model as mlx-lm holds it, before it is quantized."""
 
-import re
 from dataclasses import replace
 
-from lazyckpt.architectures import Role, experts
+from lazyckpt.architectures import experts
 from lazyckpt.architectures.configs import without_multi_token_layers
+from lazyckpt.architectures.names import LEGACY_BUFFER
 from lazyckpt.errors import RefusedError, some
+from lazyckpt.formats.mlx_folder import FORMAT, is_dense_mlx, refuse_unknown
 from lazyckpt.formats.tied_head import standing_for
 from lazyckpt.graph.dtypes import FLOAT32
 from lazyckpt.graph.peek import same_values
 from lazyckpt.graph.views import cut
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Component, Dense, Model, Step, Weight
 from lazyckpt.model.configs import is_mlx_entry
-from lazyckpt.namings import mlx
-from lazyckpt.namings.mlx_models import MODELS, keys_for_mlx_lm
+from lazyckpt.namings.mlx.naming import MlxNaming
+from lazyckpt.namings.mlx.table import wrapped
 
 _ROWS_COMPARED = 8
-_FORMAT = "format"
-_LAYER = re.compile(r".*?\.layers\.\d+\.")
 
 
 def for_mlx_lm(model: Model) -> Model:
@@ -25,92 +25,121 @@ def for_mlx_lm(model: Model) -> Model:
     component = model.root
     if is_mlx_entry(component.quantization_config):
         return model
-    _refuse_unknown(component, "write it for mlx-lm")
-    actions = dict.fromkeys(_multi_token_weights(component), "dropped, as mlx-lm has no multi-token layers")
-    weights = {name: weight for name, weight in component.weights.items() if name not in actions}
-    is_tied, notes = _settle_head(component, weights, actions)
-    renamed = _arrange(component, weights, actions)
+    is_arranged = is_dense_mlx(component)
+    config = wrapped(without_multi_token_layers(component.config or {}))
+    refuse_unknown(component.with_config(config), "write it for mlx-lm")
+    layout = _Layout(component, MlxNaming(config, component.expert_layout))
+    is_tied = layout.settle_head()
+    if is_arranged:
+        config = layout.records.language.restore(config)
+    else:
+        layout.arrange()
+    config, notes = layout.records.config_for_mlx(config, is_tied=is_tied)
 
-    config = without_multi_token_layers(component.config or {})
-    config = {**config, **keys_for_mlx_lm(component.settings), "tie_word_embeddings": is_tied}
-    arranged = component.with_weights(weight for name, weight in weights.items() if name not in renamed)
-    arranged = replace(arranged.with_config(config), metadata={**component.metadata, _FORMAT: "mlx"}, stem="model")
-    return model.after(Step("arrange_for_mlx", {}, actions, renamed, notes=notes), {ROOT: arranged})
-
-
-def from_mlx_lm(component: Component, weights: dict[str, Weight]) -> dict[str, str]:
-    """Converts dequantized `weights` from mlx-lm's layout to transformers', in place. Returns a note on each."""
-    _refuse_unknown(component, "tell which of its weights mlx-lm has changed")
-    stacks = {name: one.node for name, one in weights.items() if isinstance(one, Dense) and len(one.shape) == 3}
-    changes = component.naming.all_backward(stacks) if component.naming else {}
-    for name, replacements in changes.items():
-        del weights[name]
-        weights |= {new_name: Dense(new_name, node) for new_name, node in replacements.items()}
-    return dict.fromkeys(changes, "decoded, and arranged as transformers holds it")
+    arranged = component.with_weights(layout.weights.values()).with_config(config)
+    arranged = replace(arranged, metadata={**component.metadata, FORMAT: "mlx"}, stem="model")
+    notes = (*layout.notes, *notes)
+    step = Step("arrange_for_mlx", {}, layout.actions, layout.renamed, notes=notes, hazards=layout.hazards())
+    return model.after(step, {ROOT: arranged})
 
 
-def has_dense_stacks(component: Component) -> bool:
-    """Whether a component is an unquantized mlx-lm save with weights in mlx-lm's own stacked layout."""
-    is_dense_mlx = component.metadata.get(_FORMAT) == "mlx" and not component.quantized
-    return is_dense_mlx and component.naming is not None
+class _Layout:
+    """A model's weights on their way into mlx-lm's layout, with a record of what happens to each."""
 
+    def __init__(self, component: Component, naming: MlxNaming) -> None:
+        assert naming.records is not None
+        self.records = naming.records
+        self._component = component
+        self._naming = naming
+        self.weights: dict[str, Weight] = {}
+        self.actions: dict[str, str] = {}
+        self.renamed: dict[str, str] = {}
+        self.notes: list[str] = []
+        for name, weight in component.weights.items():
+            if component.roles.is_draft(name):
+                self.actions[name] = "dropped, as mlx-lm has no multi-token layers"
+            elif LEGACY_BUFFER.search(name):
+                self.actions[name] = "dropped, as it follows from the config"
+            else:
+                self.weights[name] = weight
 
-def without_mlx_mark(component: Component) -> Component:
-    """Removes `format: mlx` from the header of a decoded component, which is no longer in mlx-lm's layout."""
-    if component.metadata.get(_FORMAT) != "mlx":
-        return component
-    return replace(component, metadata={**component.metadata, _FORMAT: "pt"})
-
-
-def _refuse_unknown(component: Component, purpose: str) -> None:
-    config = component.config or {}
-    if str(config.get("model_type")) in MODELS:
-        return
-    advice = f"It knows {', '.join(MODELS)}."
-    if any(component.role(weight) is Role.TOWER for weight in component.weights.values()):
-        advice += " text_only (--text-only) takes the language model out of a multimodal one."
-    raise RefusedError(f"This model's type is {config.get('model_type')}, so lazyckpt cannot {purpose}. {advice}")
-
-
-def _multi_token_weights(component: Component) -> list[str]:
-    """The names of all weights in the multi-token prediction layers."""
-    matrices = [weight.name for weight in component.draft_weights()]
-    layers = tuple({found[0] for found in map(_LAYER.match, matrices) if found})
-    return [*matrices, *(name for name in component.weights if name.startswith(layers))]
-
-
-def _settle_head(
-    component: Component, weights: dict[str, Weight], actions: dict[str, str]
-) -> tuple[bool, tuple[str, ...]]:
-    """Ties or unties the output head in `weights` as mlx-lm needs. Returns whether it is tied, and notes."""
-    model_type = component.setting("model_type")
-    record = MODELS[model_type]
-    needs_tie = record.is_tied
-    embedding, head = weights.get(record.embedding), weights.get(record.head)
-    if not component.ties.is_tied:
-        if needs_tie:
-            raise RefusedError(
-                f"mlx-lm ties the head of every {model_type} to its embedding, and this one has its own."
+    def settle_head(self) -> bool:
+        """Ties or unties the output head as mlx-lm needs. Returns whether it is tied."""
+        record = self.records.language
+        embedding_name, head_name = map(self._stored_name, (record.embedding_name, record.head_name))
+        model_type = self._component.setting("model_type")
+        must_tie = record.head == "tied"
+        if not self._component.ties.is_tied:
+            if must_tie:
+                raise RefusedError(
+                    f"mlx-lm ties the head of every {model_type} to its embedding, and this one has its own "
+                    "(tie_word_embeddings is false)."
+                )
+            return False
+        if embedding_name not in self.weights and head_name in self.weights:  # A tied pair may have either name.
+            self.weights[embedding_name] = replace(self.weights.pop(head_name), name=embedding_name)
+            self.actions[head_name] = f"renamed to {embedding_name}, to which it is tied"
+        embedding, head = self.weights.get(embedding_name), self.weights.get(head_name)
+        if embedding is None:
+            return True
+        if not self.records.may_tie_head:
+            self.weights.setdefault(head_name, replace(embedding, name=head_name))
+            self.notes.append(f"mlx-lm needs the head of a {model_type} stored apart from the embedding, so it is.")
+            return False
+        if head is None:
+            return True
+        if not must_tie and _plainly_differ(embedding, head):
+            self.notes.append(
+                f"{head_name} differs from the embedding, so it is kept, as in transformers, and no longer tied."
             )
-        return False, ()
-    if embedding is None:
-        if head is not None:  # A file may hold a tied pair under either name.
-            weights[record.embedding] = replace(weights.pop(record.head), name=record.embedding)
-            actions[record.head] = f"renamed to {record.embedding}, to which it is tied"
-            return _settle_head(component, weights, actions)
-        return True, ()
-    if needs_tie is False:
-        weights.setdefault(record.head, replace(embedding, name=record.head))
-        return False, (f"mlx-lm never ties the head of a {model_type}, so it is stored apart.",)
-    if head is None:
-        return True, ()
-    if needs_tie is None and _plainly_differ(embedding, head):
-        note = f"{record.head} differs from the embedding, so it is kept, as in transformers, and no longer tied."
-        return False, (note,)
-    remedy = "" if needs_tie else "Untie it with with_config (--set tie_word_embeddings=false) before quantize."
-    weights[record.embedding] = standing_for(embedding, weights.pop(record.head), "mlx-lm", remedy)
-    actions[record.head] = "dropped, as it is tied to the embedding"
-    return True, ()
+            return False
+        remedy = "" if must_tie else "Untie it with with_config (--set tie_word_embeddings=false) before quantize."
+        self.weights[embedding_name] = standing_for(embedding, self.weights.pop(head_name), "mlx-lm", remedy)
+        self.actions[head_name] = "dropped, as it is tied to the embedding"
+        return True
+
+    def _stored_name(self, usual: str) -> str:
+        """The name that this checkpoint has for the embedding or the head, or else one that it could have."""
+        in_mlx, ending = self._naming.with_mlx_prefix(usual), ".".join(usual.split(".")[-2:])
+        found = (name for name in self.weights if name.endswith(ending) and self._naming.with_mlx_prefix(name) == in_mlx)
+        return next(found, in_mlx)
+
+    def arrange(self) -> None:
+        """Renames, stacks, splits and permutes the weights as mlx-lm does."""
+        naming = self._naming
+        # A stack that a rule takes whole needs no splitting.
+        matrices = self._component.matrices(lambda stack: stack.name in self.weights and not naming.has_rule(stack.name))
+        stored_in = {single: stack.name for stack in matrices.stacks for single in stack.matrices}
+        singles = {name: matrices.weights[name] for name in stored_in}
+        split = set(stored_in.values())
+        dense = {
+            name: weight.node
+            for name, weight in (self.weights | singles).items()
+            if isinstance(weight, Dense) and name not in split
+        }
+        made = {}
+        for tensor, sources in sorted(naming.sources(dense).items(), key=lambda item: not experts.is_expert(item[1][0])):
+            try:
+                made[tensor] = Dense(tensor, naming.forward(tensor, {name: dense[name] for name in sources}))
+            except ValueError as error:
+                raise RefusedError(f"{some(sources)} does not have the shape that the config gives it.") from error
+            location = naming.locations(sources[0])[0]
+            replaced = {stored_in.get(name, name): location.tensors[0] for name in sources}
+            self.renamed |= replaced
+            verb = "stacked into" if location.position is not None else "arranged as"
+            self.actions |= dict.fromkeys(replaced, f"{verb} {' and '.join(location.tensors)}")
+        self.weights = {name: weight for name, weight in self.weights.items() if name not in self.renamed} | made
+        self.renamed = {old: new for old, new in self.renamed.items() if old != new}
+        left = (name for name in (*dense, *split) if stored_in.get(name, name) not in self.actions)
+        if odd := some(filter(experts.EXPERT.fullmatch, left)):
+            raise RefusedError(f"The experts in {odd} are in a layout that lazyckpt cannot arrange for mlx-lm.")
+
+    def hazards(self) -> tuple[Hazard, ...]:
+        """The hazard that mlx-lm fails to load a weight for which it has no module, if there is one."""
+        if not (strangers := self._naming.strangers(self.weights)):
+            return ()
+        remedy = "If the model does not need that, leave it out with drop (--drop) before quantize."
+        return (Hazard(Risk.UNLOADABLE, f"mlx-lm has no place for {some(strangers)}, and would fail.", remedy),)
 
 
 def _plainly_differ(embedding: Weight, head: Weight) -> bool:
@@ -119,25 +148,3 @@ def _plainly_differ(embedding: Weight, head: Weight) -> bool:
         return False
     first_rows = range(min(head.shape[0], _ROWS_COMPARED))
     return not same_values(*(cut(weight.decode(FLOAT32), 0, first_rows) for weight in (embedding, head)))
-
-
-def _arrange(component: Component, weights: dict[str, Weight], actions: dict[str, str]) -> dict[str, str]:
-    """Stacks experts and splits latent attention as mlx-lm does, in `weights`. Returns the renames."""
-    naming = mlx.MlxNaming(component.settings, component.expert_layout)
-    matrices = component.matrices(lambda stack: stack.name in weights)
-    stored_in = {single: stack.name for stack in matrices.stacks for single in stack.matrices}
-    dense = {name: one.node for name, one in matrices.weights.items() if isinstance(one, Dense) and name not in actions}
-    renamed: dict[str, str] = {}
-    for tensor, sources in sorted(naming.sources(dense).items(), key=lambda item: not experts.is_expert(item[1][0])):
-        try:
-            weights[tensor] = Dense(tensor, naming.forward(tensor, {name: dense[name] for name in sources}))
-        except ValueError as error:
-            raise RefusedError(f"{some(sources)} does not have the shape that the config gives it.") from error
-        location = naming.locations(sources[0])[0]
-        replaced = {stored_in.get(name, name): location.tensors[0] for name in sources}
-        renamed |= replaced
-        actions |= dict.fromkeys(replaced, "split by head" if location.position is None else f"stacked into {tensor}")
-    left = (name for name in dense if stored_in.get(name, name) not in renamed)
-    if odd := some(filter(experts.EXPERT.fullmatch, left)):
-        raise RefusedError(f"The experts in {odd} are in a layout that lazyckpt cannot arrange for mlx-lm.")
-    return renamed

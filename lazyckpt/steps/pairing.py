@@ -79,8 +79,8 @@ def pair_up(model: Model, reference: Model) -> tuple[dict[str, Pair], dict[str, 
     """Pairs two models' weights by key. Also returns what is wrong with each weight that has no partner."""
     ours = _sides(model)
     theirs = _sides(reference)
-    _to_transformers_layout(model, ours, theirs)
-    _to_transformers_layout(reference, theirs, ours)
+    _to_transformers_layout(model, ours, reference, theirs)
+    _to_transformers_layout(reference, theirs, model, ours)
     _split_stacks(model, ours, theirs)
     _split_stacks(reference, theirs, ours)
     _forget_leftovers(model, ours, reference)
@@ -146,15 +146,20 @@ def _forget_leftovers(model: Model, sides: dict[str, _Side], other: Model) -> No
                 del sides[key_of(folder, name)]
 
 
-def _to_transformers_layout(model: Model, sides: dict[str, _Side], others: Mapping[str, _Side]) -> None:
-    """Before a comparison, converts 3-D weights that only one model has, such as stacked experts, to transformers'."""
-    if model.root.naming is None:
+def _to_transformers_layout(model: Model, sides: dict[str, _Side], other: Model, others: Mapping[str, _Side]) -> None:
+    """Before a comparison, converts weights that only one model has in an engine's layout to transformers'."""
+    naming = model.root.naming
+    if naming is None:
         return
-    alone = {name: side for name, side in sides.items() if len(side.weight.shape) == 3 and name not in others}
-    stacks = {name: side.weight.decode(side.dtype) for name, side in alone.items()}
-    for name, matrices in model.root.naming.all_backward(stacks).items():
+    alone = [name for name in model.root.weights if other.root.naming is None or name not in others]
+    changes = naming.all_backward({name: sides[name].weight.decode(sides[name].dtype) for name in alone})
+    for name in changes:
         del sides[name]
-        sides |= {new_name: _Side(Dense(new_name, node), node.dtype) for new_name, node in matrices.items()}
+    # Checkpoints of one multimodal model differ in how their names begin.
+    spelled = {naming.with_transformers_prefix(name): name for name in others}
+    for name, node in (item for weights in changes.values() for item in weights.items()):
+        key = spelled.get(name, name)
+        sides[key] = _Side(Dense(key, node), node.dtype)
 
 
 def _split_stacks(model: Model, sides: dict[str, _Side], others: Mapping[str, _Side]) -> None:

@@ -10,7 +10,7 @@ from lazyckpt.graph.stored import constant
 from lazyckpt.model import Component, Dense
 from lazyckpt.namings.gguf.blueprint import Blueprint
 from lazyckpt.namings.meta import MetaNaming
-from lazyckpt.namings.mlx import MlxNaming
+from lazyckpt.namings.mlx.naming import MlxNaming
 
 SIZES = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 6}
 MIXTRAL = {"model_type": "mixtral", **SIZES, "num_key_value_heads": 1, "num_local_experts": 3}

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.conventions import grok
+from lazyckpt.formats.mlx_folder import is_dense_mlx
 from lazyckpt.formats.scheme import Scheme
 from lazyckpt.formats.schemes import make_scheme
 from lazyckpt.graph.collector import collector_paused
@@ -14,14 +15,12 @@ from lazyckpt.loaders.transformers.decoding import with_decoding_settled
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight
 from lazyckpt.model.component import Matrices
 from lazyckpt.steps.adapters import is_adapter
-from lazyckpt.steps.dequantize import without_mostly_dense
-from lazyckpt.steps.mlx_layout import for_mlx_lm
+from lazyckpt.steps.dequantize import dequantize, without_mostly_dense
 from lazyckpt.steps.quantize.assignment import Assignment, Chosen
 from lazyckpt.steps.quantize.by_scheme import assign_scheme
 from lazyckpt.steps.quantize.methods import make_method
 from lazyckpt.steps.quantize.request import Request
 
-_LAYOUTS = {"mlx-lm": for_mlx_lm}
 
 
 @collector_paused()
@@ -31,7 +30,11 @@ def quantize(model: Model, request: Request) -> Model:
     if not request.fake or scheme is None:
         _refuse_adapter(model.root)
     if not request.fake and scheme and scheme.own_loader:
-        model = _LAYOUTS[scheme.own_loader](model)
+        from lazyckpt.steps.mlx_layout import for_mlx_lm  # Its tables are slow to import.
+
+        model = for_mlx_lm(model)
+    elif is_dense_mlx(model.root):
+        model = dequantize(model, None, None, None)  # That gives it transformers' layout.
     assignment = _assign(model, scheme, request)
     method = make_method(model, assignment, request)
 
