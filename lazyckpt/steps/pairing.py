@@ -146,7 +146,7 @@ def _forget_leftovers(model: Model, sides: dict[str, _Side], other: Model) -> No
                 del sides[key_of(folder, name)]
 
 
-def _to_transformers_layout(model: Model, sides: dict[str, _Side], other: Model, others: Mapping[str, _Side]) -> None:
+def _to_transformers_layout(model: Model, sides: dict[str, _Side], other: Model, others: dict[str, _Side]) -> None:
     """Before a comparison, converts weights that only one model has in an engine's layout to transformers'."""
     naming = model.root.naming
     if naming is None:
@@ -155,11 +155,17 @@ def _to_transformers_layout(model: Model, sides: dict[str, _Side], other: Model,
     changes = naming.all_backward({name: sides[name].weight.decode(sides[name].dtype) for name in alone})
     for name in changes:
         del sides[name]
-    # Checkpoints of one multimodal model differ in how their names begin.
-    spelled = {naming.with_transformers_prefix(name): name for name in others}
-    for name, node in (item for weights in changes.values() for item in weights.items()):
-        key = spelled.get(name, name)
-        sides[key] = _Side(Dense(key, node), node.dtype)
+    for weights in changes.values():
+        sides |= {name: _Side(Dense(name, node), node.dtype) for name, node in weights.items()}
+    places = {naming.place_of(name) for name in sides if "head" in name}
+    for head, embedding in other.root.ties.unstored_heads.items():
+        if naming.place_of(head) in places and embedding in others:  # The engine needs a tied head stored.
+            others[head] = others[embedding]
+    # transformers reads some weights under several names.
+    spelled = {naming.place_of(name): name for name in others if name not in sides}
+    for name in [name for name in sides if name not in others]:
+        if key := spelled.get(naming.place_of(name)):
+            sides[key] = sides.pop(name)
 
 
 def _split_stacks(model: Model, sides: dict[str, _Side], others: Mapping[str, _Side]) -> None:

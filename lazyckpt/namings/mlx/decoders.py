@@ -62,6 +62,13 @@ def _gemma3_rope(model: Translation) -> None:
     model.accept("rope_local_base_freq")
 
 
+def _olmo3_rope(model: Translation) -> None:
+    """States OLMo 3's RoPE. mlx-lm has one base for all layers, and scales only those with full attention."""
+    _gemma3_rope(model)
+    local = model.keys_to_write.pop("rope_local_base_freq", None)
+    model.require(f"{PARAMETERS}.{THETA}", local in (None, model.keys_to_write.get(THETA)), local)
+
+
 def _gemma4(model: Translation) -> None:
     if model[LAYER_TYPES] is None:
         model[LAYER_TYPES] = [SLIDING if (number + 1) % 6 else FULL for number in model.layers]
@@ -226,9 +233,9 @@ DECODERS = {
     "mistral3_text": replace(_LLAMA, config_type="mistral"),
     "ministral3": MlxModel(translators=[_ministral3], ropes=SCALED),
     "mixtral": MlxModel(),
-    "smollm3": MlxModel(translators=[listed_windows(FULL)], fixed={"use_sliding_window": (False,)}),
+    "smollm3": MlxModel(translators=[listed_windows(FULL)], fixed={"use_sliding_window": (False,)}, inert="no_rope_layer_interval"),
     "qwen2": MlxModel(),
-    "qwen2_moe": MlxModel(ropes=UNSCALED),
+    "qwen2_moe": MlxModel(ropes=UNSCALED, inert="intermediate_size"),
     "qwen2_vl_text": _QWEN2_VL,
     "qwen2_5_vl_text": _QWEN2_VL,
     "qwen3": MlxModel(),
@@ -249,11 +256,11 @@ DECODERS = {
     "granite": MlxModel(),
     "granitemoe": MlxModel(rules=GRANITE_EXPERTS),
     "olmo2": MlxModel(),
-    "olmo3": MlxModel(translators=[listed_windows(FULL, SLIDING), _gemma3_rope]),
+    "olmo3": MlxModel(translators=[listed_windows(FULL, SLIDING), _olmo3_rope]),
     "olmoe": MlxModel(),
     "glm4": MlxModel(),
     "glm4_moe": MlxModel(translators=[normalized_routing]),
-    "solar_open": MlxModel(translators=[normalized_routing], ropes=UNSCALED, inert="intermediate_size"),
+    "solar_open": MlxModel(translators=[normalized_routing, assuming(first_k_dense_replace=0)], ropes=UNSCALED, inert="intermediate_size"),
     "cohere": MlxModel(head="tied"),
     "cohere2": MlxModel(translators=[periodic(_PATTERN, SLIDING)], head="tied"),
     "gpt_oss": MlxModel(translators=[listed_windows(FULL, SLIDING)], rules=_GPT_OSS_EXPERTS),
@@ -276,7 +283,7 @@ DECODERS = {
         ],
     ),
     "mellum": MlxModel(
-        translators=[listed_windows(FULL), rope_by_layer_type], ropes=("default", "dynamic", "llama3", "yarn")
+        translators=[listed_windows(FULL), rope_by_layer_type], ropes=("default", "dynamic", "llama3", "yarn"), inert="intermediate_size"
     ),
     "afmoe": MlxModel(translators=[listed_windows(FULL), normalized_routing], experts=("experts", "experts")),
     "apertus": MlxModel(
@@ -306,7 +313,7 @@ DECODERS = {
     "gpt_bigcode": MlxModel(
         translators=[_gpt_bigcode_width],
         fixed={"multi_query": (True,)},
-        inert="attention_softmax_in_fp32 scale_attention_softmax_in_fp32",
+        inert="num_key_value_heads attention_softmax_in_fp32 scale_attention_softmax_in_fp32",
         embedding_name="transformer.wte.weight",
     ),
     "gpt_neox": MlxModel(

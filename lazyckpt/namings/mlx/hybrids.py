@@ -32,6 +32,11 @@ _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _INFINITY = {"__float__": "Infinity"}
 
 
+def _deepseek_v3_depth(model: Translation) -> None:
+    """Objects to more than 61 layers: mlx-lm drops the next one, as DeepSeek-V3's multi-token layer."""
+    model.require("num_hidden_layers", len(model.layers) <= 61)
+
+
 def _indexed_attention(model: Translation) -> None:
     with_older_keys(model, num_experts="n_routed_experts")
     require_layer_types(model, ("indexed_attention",))
@@ -134,6 +139,8 @@ def _granite_hybrid(model: Translation) -> None:
         model["mamba_d_head"] = model.count("mamba_expand") * model.count("hidden_size") // model.count("mamba_n_heads")
     if not model["num_local_experts"]:  # mlx-lm then takes the shared MLP for a plain one.
         model.state(intermediate_size=model["shared_intermediate_size"])
+        model.require("shared_intermediate_size", model["shared_intermediate_size"])
+        model.accept("num_local_experts", "num_experts_per_tok")
     if LINEAR in kinds:
         _limit_time_step(model)
     model.accept("time_step_limit")
@@ -166,10 +173,9 @@ def _jamba_layers(model: Translation) -> None:
     if len({number % period == offset for number in model.layers}) < 2:
         for key in ("attn_layer_period", "attn_layer_offset", "num_hidden_layers"):
             model.require(key, condition=False)
-    # mlx-lm adds the offset to a layer's number, where transformers subtracts it.
-    is_alike = 2 * model.count("expert_layer_offset", least=0) % model.count("expert_layer_period") == 0
-    for key in ("expert_layer_period", "expert_layer_offset"):
-        model.require(key, is_alike)
+    # mlx-lm normalizes the weights of a token's experts, and transformers does not.
+    model.require("num_experts", model["num_experts"] == 1)
+    model.accept("expert_layer_period", "expert_layer_offset")
     model.accept("mamba_dt_rank")
 
 
@@ -177,7 +183,7 @@ def _has_no_experts(settings: Settings, layer: int) -> bool:
     return not settings.get("num_local_experts")
 
 
-_DEEPSEEK = MlxModel("deepseek_v3", translators=[latent_attention, normalized_routing])
+_DEEPSEEK = MlxModel("deepseek_v3", translators=[latent_attention, normalized_routing, _deepseek_v3_depth])
 _INDEXED = [latent_attention, normalized_routing, dense_layers_first, _indexed_attention]
 _SHIFTED_NORMS = ("input_layernorm", "post_attention_layernorm", "model.norm", "q_norm", "k_norm")
 _GATED_DELTA = [*convolutions("conv1d"), *(rule(f"{norm}.weight", arrangement=ShiftedNorm()) for norm in _SHIFTED_NORMS)]
@@ -222,7 +228,7 @@ HYBRIDS = {
     "kimi_k2": replace(_DEEPSEEK, config_type="deepseek_v3"),
     "deepseek_v32": MlxModel(translators=_INDEXED),
     "glm_moe_dsa": MlxModel(
-        translators=[*_INDEXED, _an_indexer_in_each_layer, assuming(topk_method="noaux_tc", moe_layer_freq=1)]
+        translators=[*_INDEXED, _an_indexer_in_each_layer, assuming(topk_method="noaux_tc", moe_layer_freq=1)], ropes=SCALED
     ),
     "glm4_moe_lite": MlxModel(translators=[latent_attention, normalized_routing, dense_layers_first]),
     "mistral4": MlxModel(translators=[latent_attention, _mistral4_rope], ropes=SCALED, fuses_experts=True),

@@ -46,6 +46,7 @@ _UNDER_MODEL = Prefix(r"model\.|", "", "model.")
 _AT_TOP = Prefix(r"model\.|", "", "")
 _VISUAL = r"(?:model\.)?visual\."
 _TOWER = Prefix(r"(?:model\.)?vision_tower\.(?:vision_model\.)?", *["vision_tower.vision_model."] * 2)
+_KIMI_LAYERS = Prefix(r"language_model\.model\.blocks\.", *["language_model.model.layers."] * 2)
 _ACTIVATION = "vision_config.hidden_act"
 
 _QWEN2 = MlxMultimodal(
@@ -107,7 +108,7 @@ MULTIMODAL = {
     "idefics3": _SMOLVLM,
     "smolvlm": _SMOLVLM,
     # These keep their towers as they are. mlx-lm passes over them.
-    "kimi_k25": MlxMultimodal(dict.fromkeys(("deepseek_v3", "kimi_k2"), "deepseek_v3"), [*_NESTED, _AT_TOP]),
+    "kimi_k25": MlxMultimodal(dict.fromkeys(("deepseek_v3", "kimi_k2"), "deepseek_v3"), [_KIMI_LAYERS, *_NESTED, _AT_TOP]),
     "minimax_m3_vl": MlxMultimodal(
         dict.fromkeys(("minimax_m3_vl_text", "minimax_m2"), "minimax_m3_vl_text"), [*_NESTED, _AT_TOP]
     ),

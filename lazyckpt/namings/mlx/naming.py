@@ -87,6 +87,11 @@ class MlxNaming(TableNaming):
         moved = self.with_mlx_prefix(name)
         return super().locations(moved) or ([] if moved == name else [Location((moved,), Arrangement(), None)])
 
+    def place_of(self, name: str) -> tuple[tuple[str, ...], int | None]:
+        """The MLX tensors that hold a transformers weight, and its index in them. All its spellings share these."""
+        found = self.locations(name)
+        return (found[0].tensors, found[0].position) if found else ((name,), None)
+
     def has_rule(self, name: str) -> bool:
         """Whether MLX changes more of this transformers weight than how its name begins."""
         return bool(super().locations(self.with_mlx_prefix(name)))

@@ -80,7 +80,9 @@ def plain_rope(model: "Translation", also: Collection[str] = ()) -> dict[str, An
     kinds = model.model.ropes or (SCALED if code.reads(SCALING) else UNSCALED)
     rope = checked_rope(model, model[PARAMETERS], kinds, [*also, *[PARTIAL] * code.reads(PARTIAL)])
     model.state(rope_theta=rope.get(THETA))
-    if SCALING in code.keys:
+    if code.reads(PARAMETERS) and model.model.ropes:  # It takes all from the newer key.
+        model.accept(SCALING)
+    elif SCALING in code.keys:
         model.state(rope_scaling=scaling_of(rope))
     if PARTIAL in rope:
         model.state(partial_rotary_factor=rope[PARTIAL])

@@ -6,7 +6,7 @@ from typing import Any
 
 from lazyckpt.architectures.configs import Config
 from lazyckpt.architectures.settings import ModelSettings, is_same
-from lazyckpt.architectures.settings_rope import PARAMETERS, SCALING, THETA
+from lazyckpt.architectures.settings_rope import PARAMETERS, PARTIAL, SCALING, THETA
 from lazyckpt.architectures.settings_rules import FULL_ATTENTION, SLIDING_ATTENTION
 from lazyckpt.architectures.settings_table import schema_of
 from lazyckpt.architectures.sizes import is_size
@@ -22,6 +22,7 @@ TIED = "tie_word_embeddings"
 GELU = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 _MOST_LAYERS = 10_000
 _MAY_BE_NULL = ("q_lora_rank", "block_ffn_dim_multiplier")
+_SIZE = re.compile(r".*(_size|_heads|_rank|_dim|_per_tok|_experts|_state|_conv|_kernel|_topk|_blocks)")
 # They concern training, kernels, other heads or multi-token layers, or else are judged with the weights or with RoPE.
 _INERT = re.compile(
     r"model_type|id2label|tie_word_embeddings|(original_)?max_position_embeddings|.*(mtp|nextn).*|summary_.*"
@@ -109,9 +110,10 @@ class Translation(Settings):
             found = section.get(key, self.code.defaults.get(key))
             if key == SCALING or (key == PARAMETERS and found):  # transformers reads the same key.
                 is_right = _attention_scales(found) == _attention_scales(wanted) or (key == SCALING and not wanted)
-                is_right = is_right or (not found and self.model.ropes is not None and self.code.reads(PARAMETERS))
             elif key == THETA and self.code.reads(PARAMETERS) and key not in section:
                 is_right = bool(section.get(PARAMETERS)) or found == wanted
+            elif key == PARTIAL and self.code.reads(PARAMETERS) and section.get(PARAMETERS):
+                is_right = True
             else:  # It works out for itself what is None by default.
                 is_right = is_same(found, wanted) or (found is None and self.code.defaults.get(key, 0) is None)
             if not is_right and self.code.reads(key):
@@ -132,7 +134,8 @@ class Translation(Settings):
         if self[setting] is not None or key in _MAY_BE_NULL or is_required:
             self.keys_to_write[key] = self[setting]
         if is_open:
-            self.require(setting, self[setting] is not None or may_be_null)
+            is_empty = self[setting] == 0 and _SIZE.fullmatch(setting)  # transformers builds some such layers.
+            self.require(setting, not is_empty and (self[setting] is not None or may_be_null))
 
     def _is_built_in(self, key: str) -> bool:
         """Whether a setting that mlx-lm does not read has the value that its code was written for."""

@@ -101,7 +101,7 @@ def normalized_routing(model: Translation) -> None:
 
 def latent_attention(model: Translation) -> None:
     """Accepts the sizes that multi-head latent attention works out from others."""
-    model.accept("head_dim", "num_key_value_heads")
+    model.accept("head_dim", "qk_head_dim", "num_key_value_heads")
 
 
 def rope_sections(*usual: int) -> Translator:

@@ -1,0 +1,47 @@
+"""Runs converted models in mlx-lm."""
+
+import json
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn
+import numpy as np
+from mlx.utils import tree_unflatten
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.utils import load_model
+from safetensors.numpy import load_file
+
+from lazyckpt import Checkpoint
+from lazyckpt.architectures.configs import language_setting
+from tests.settings_judge import IDS
+
+mx.disable_compile()  # On a CPU it runs a C++ compiler for each new function.
+EMBEDDING = r"re:.*\.(embed_tokens|wte|embed_in|word_embeddings|embeddings)\.weight"
+
+
+def logits_in(model, ids=IDS):
+    """As in generation: the prompt goes through the cache, and its last token by itself."""
+    cache = make_prompt_cache(model)
+    parts = [model(mx.array([part]), cache=cache)[0] for part in (ids[:-1], ids[-1:])]
+    return np.array(mx.concatenate(parts).astype(mx.float32))
+
+
+def converted_logits(source):
+    """mlx-lm's logits for a saved model that lazyckpt converted, with none of the error of quantizing.
+
+    Only the embedding is quantized, and the loaded model gets the original back. So no router is tipped by a rounding.
+    """
+    output = Path(source).with_name("mlx")
+    Checkpoint.open(source).quantize("mlx", bits=8, group_size=32, include=EMBEDDING).save(output, overwrite=True)
+    context = language_setting(json.loads((output / "config.json").read_text()), "max_position_embeddings")
+    try:
+        model, _ = load_model(output)
+        ((path, quantized),) = (item for item in model.named_modules() if isinstance(item[1], mlx.nn.QuantizedEmbedding))
+        ending = f".{path.rpartition('.')[2]}.weight"
+        (weight,) = (each for name, each in load_file(Path(source, "model.safetensors")).items() if name.endswith(ending))
+        original = mlx.nn.Embedding(quantized.num_embeddings, quantized.dims)
+        original.weight = mx.array(weight)
+        model.update_modules(tree_unflatten([(path, original)]))
+        return logits_in(model, IDS[:context])
+    except Exception as error:
+        raise AssertionError(f"mlx-lm raised {error!r:.300}") from error
