@@ -65,6 +65,7 @@ _CHOICE_OF_WEIGHTS = (
     OptionFlag("--exclude", "exclude", "PATTERN", "leave these alone", repeatable=True),
 )
 _FORMAT_OPTIONS = (
+    OptionFlag("--mode", "mode", "MODE", "mlx: affine (the default), mxfp4, nvfp4 or mxfp8"),
     OptionFlag("--bits", "bits", "N", "mlx: the bits of each code (default: 4)", int),
     OptionFlag("--group-size", "group_size", "N", "int4, int8, mlx: weights for each scale", int),
     OptionFlag("--asymmetric", "asymmetric", None, "int4, int8: store a zero point for each group"),

@@ -198,25 +198,35 @@ class Nf4Scheme(Scheme):
 
 @dataclass(frozen=True)
 class MlxScheme(Scheme):
-    """MLX's affine quantization, for mlx-lm."""
+    """MLX's quantization, for mlx-lm: affine integers, or one of its three float formats."""
 
     name = mlx.NAME
     own_loader = "mlx-lm"
     default_roles = (*LINEAR_ROLES, Role.EMBEDDING, Role.HEAD)
     loadable_roles = tuple(Role)
-    bits: int = 4
-    group_size: int = 64
+    bits: Any = None
+    group_size: Any = None
+    mode: str = mlx.AFFINE
     is_arranged: bool = field(default=False, kw_only=True)
     """Whether the model is in mlx-lm's layout, which has no Conv1D weights."""
 
     def __post_init__(self) -> None:
-        for option, allowed in (("bits", mlx_affine.BITS), ("group_size", mlx_affine.GROUPS)):
+        if not isinstance(self.mode, str) or self.mode not in mlx.USUAL_SIZES:
+            raise RefusedError(f"mode: MLX takes one of {', '.join(mlx.USUAL_SIZES)}, found {self.mode!r}.")
+        choices = zip(
+            ("bits", "group_size"), mlx.USUAL_SIZES[self.mode], (mlx_affine.BITS, mlx_affine.GROUPS), strict=True
+        )
+        for option, usual, allowed in choices:
             value = getattr(self, option)
-            if type(value) is not int or value not in allowed:
+            if value is None:
+                object.__setattr__(self, option, usual)
+            elif self.mode != mlx.AFFINE and (type(value) is not int or value != usual):
+                raise RefusedError(f"{option}: MLX's mode {self.mode} takes only {usual}, found {value!r}.")
+            elif self.mode == mlx.AFFINE and (type(value) is not int or value not in allowed):
                 raise RefusedError(f"{option}: MLX takes one of {', '.join(map(str, allowed))}, found {value!r}.")
 
     def make_format(self) -> Format:
-        return mlx.affine(self.bits, self.group_size)
+        return mlx.format_of(self.mode, self.bits, self.group_size)
 
     def for_component(self, component: Component) -> Scheme:
         return replace(self, is_arranged=component.metadata.get("format") == "mlx")

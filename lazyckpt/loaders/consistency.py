@@ -15,8 +15,8 @@ from lazyckpt.architectures.names import LAYER, WRAPPER, is_numbered, module_of
 from lazyckpt.architectures.settings import rope_conflicts
 from lazyckpt.architectures.sizes import is_size, read_sizes
 from lazyckpt.errors import some
-from lazyckpt.formats.mlx_folder import with_transformers_names
 from lazyckpt.graph.dtypes import DENSE_FLOATS
+from lazyckpt.loaders import FOLDER_LOADERS
 from lazyckpt.loaders.required import mismatches_in
 from lazyckpt.model import Component, Config, Model
 from lazyckpt.model.text import pooling_path
@@ -55,7 +55,10 @@ def contradictions(model: Model) -> list[Contradiction]:
     for folder, component in model.components.items():
         if component.tensors and component.config_name == "config.json" and component.setting("model_type"):
             if component not in _FOUND:
-                _FOUND[component] = list(_contradictions(as_loaded(model, with_transformers_names(component))))
+                usual = component
+                for loader in FOLDER_LOADERS:
+                    usual = loader.in_transformers_layout(usual)
+                _FOUND[component] = list(_contradictions(as_loaded(model, usual)))
             prefix = f"In {folder}/: " if folder else ""
             found += [each._replace(cause=prefix + each.cause) for each in _FOUND[component]]
     return found

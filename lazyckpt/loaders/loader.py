@@ -97,6 +97,10 @@ class Loader(ABC):
         """Whether the model is an unmodified file in this loader's own file format, such as llama.cpp's."""
         return False
 
+    def in_transformers_layout(self, component: Component) -> Component:
+        """Gives weights that are in this loader's own layout the names and shapes that their config describes."""
+        return component
+
     def reads_format(self, format: Format) -> bool:
         """Whether the loader supports this quantized format at all."""
         return True

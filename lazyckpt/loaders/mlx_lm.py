@@ -6,7 +6,7 @@ from lazyckpt.architectures import Role
 from lazyckpt.architectures.configs import language_path
 from lazyckpt.errors import RefusedError
 from lazyckpt.formats.conventions.mlx import NAME
-from lazyckpt.formats.mlx_folder import is_dense_mlx
+from lazyckpt.formats.mlx_folder import is_dense_mlx, with_transformers_names
 from lazyckpt.formats.scheme import Candidate
 from lazyckpt.loaders.loader import Loader, Outcome, Problem
 from lazyckpt.model import Component, Format
@@ -25,6 +25,9 @@ class MlxLm(Loader):
             return is_mlx_entry(component.quantization_config) or is_dense_mlx(component)
         except RefusedError:  # Its weights are in a format that lazyckpt does not know.
             return False
+
+    def in_transformers_layout(self, component: Component) -> Component:
+        return with_transformers_names(component)
 
     def reads_format(self, format: Format) -> bool:
         return format.name == NAME

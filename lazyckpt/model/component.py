@@ -230,7 +230,9 @@ class Component:
     def naming(self) -> "MlxNaming | None":
         """The mapping to mlx-lm's tensor layout, if some weights are named or arranged its way. Otherwise None."""
         is_marked = self.metadata.get("format") == "mlx" or configs.is_mlx_entry(self.quantization_config)
-        if not is_marked and not any(len(one.shape) == 3 and is_matrix_stack(one.name) for one in self.weights.values()):
+        if not is_marked and not any(
+            len(one.shape) == 3 and is_matrix_stack(one.name) for one in self.weights.values()
+        ):
             return None
         from lazyckpt.namings.mlx.naming import MlxNaming  # Here, so that other jobs start sooner.
 

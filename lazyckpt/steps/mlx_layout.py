@@ -6,13 +6,15 @@ from lazyckpt.architectures import experts
 from lazyckpt.architectures.configs import without_multi_token_layers
 from lazyckpt.architectures.names import LEGACY_BUFFER
 from lazyckpt.errors import RefusedError, some
+from lazyckpt.formats.codecs.mlx_floats import MODES
+from lazyckpt.formats.conventions import mlx, openai
 from lazyckpt.formats.mlx_folder import FORMAT, is_dense_mlx, refuse_unknown
 from lazyckpt.formats.tied_head import standing_for
-from lazyckpt.graph.dtypes import FLOAT32
+from lazyckpt.graph.dtypes import FLOAT32, UINT8, UINT32
 from lazyckpt.graph.peek import same_values
-from lazyckpt.graph.views import cut
+from lazyckpt.graph.views import cut, reinterpret
 from lazyckpt.hazards import Hazard, Risk
-from lazyckpt.model import ROOT, Component, Dense, Model, Step, Weight
+from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight
 from lazyckpt.model.configs import is_mlx_entry
 from lazyckpt.namings.mlx.naming import MlxNaming
 from lazyckpt.namings.mlx.table import wrapped
@@ -36,7 +38,7 @@ def for_mlx_lm(model: Model) -> Model:
         layout.arrange()
     config, notes = layout.records.config_for_mlx(config, is_tied=is_tied)
 
-    arranged = component.with_weights(layout.weights.values()).with_config(config)
+    arranged = component.with_config(config).with_weights(layout.weights.values())
     arranged = replace(arranged, metadata={**component.metadata, FORMAT: "mlx"}, stem="model")
     notes = (*layout.notes, *notes)
     step = Step("arrange_for_mlx", {}, layout.actions, layout.renamed, notes=notes, hazards=layout.hazards())
@@ -101,14 +103,19 @@ class _Layout:
     def _stored_name(self, usual: str) -> str:
         """The name that this checkpoint has for the embedding or the head, or else one that it could have."""
         in_mlx, ending = self._naming.with_mlx_prefix(usual), ".".join(usual.split(".")[-2:])
-        found = (name for name in self.weights if name.endswith(ending) and self._naming.with_mlx_prefix(name) == in_mlx)
+        found = (
+            name for name in self.weights if name.endswith(ending) and self._naming.with_mlx_prefix(name) == in_mlx
+        )
         return next(found, in_mlx)
 
     def arrange(self) -> None:
         """Renames, stacks, splits and permutes the weights as mlx-lm does."""
         naming = self._naming
+        self._repack_experts()
         # A stack that a rule takes whole needs no splitting.
-        matrices = self._component.matrices(lambda stack: stack.name in self.weights and not naming.has_rule(stack.name))
+        matrices = self._component.matrices(
+            lambda stack: stack.name in self.weights and not naming.has_rule(stack.name)
+        )
         stored_in = {single: stack.name for stack in matrices.stacks for single in stack.matrices}
         singles = {name: matrices.weights[name] for name in stored_in}
         split = set(stored_in.values())
@@ -118,7 +125,9 @@ class _Layout:
             if isinstance(weight, Dense) and name not in split
         }
         made = {}
-        for tensor, sources in sorted(naming.sources(dense).items(), key=lambda item: not experts.is_expert(item[1][0])):
+        for tensor, sources in sorted(
+            naming.sources(dense).items(), key=lambda item: not experts.is_expert(item[1][0])
+        ):
             try:
                 made[tensor] = Dense(tensor, naming.forward(tensor, {name: dense[name] for name in sources}))
             except ValueError as error:
@@ -133,6 +142,22 @@ class _Layout:
         left = (name for name in (*dense, *split) if stored_in.get(name, name) not in self.actions)
         if odd := some(filter(experts.EXPERT.fullmatch, left)):
             raise RefusedError(f"The experts in {odd} are in a layout that lazyckpt cannot arrange for mlx-lm.")
+
+    def _repack_experts(self) -> None:
+        """Moves gpt-oss's MXFP4 experts into MLX's mxfp4 mode, which holds the same codes and scales."""
+        format = mlx.format_of("mxfp4", *MODES["mxfp4"])
+        for name, weight in self._component.quantized.items():
+            if weight.format != openai.TRANSFORMERS or not self._naming.has_rule(name):
+                continue
+            tensors = self._naming.locations(name)[0].tensors
+            codes, scales = reinterpret(weight.parts[0], UINT32), reinterpret(weight.parts[1], UINT8)
+            count, inputs, outputs = weight.shape
+            for first, tensor in enumerate(tensors):  # The rows of gate and up alternate.
+                rows = range(first, outputs, len(tensors))
+                parts = cut(codes, 1, rows), cut(scales, 1, rows)
+                self.weights[tensor] = Quantized(tensor, (count, len(rows), inputs), format, parts, parts)
+            del self.weights[name]
+            self.actions |= dict.fromkeys(weight.tensors(), f"repacked without loss as {' and '.join(tensors)}")
 
     def hazards(self) -> tuple[Hazard, ...]:
         """The hazard that mlx-lm fails to load a weight for which it has no module, if there is one."""

@@ -15,7 +15,6 @@ from safetensors import safe_open
 
 from lazyckpt import Checkpoint, HazardError, RefusedError
 from lazyckpt.cli import main
-from lazyckpt.namings.mlx_models import MODELS
 from tests.inference.support import saved
 from tests.kernels.cases import BF16, F16, F32, awkward
 from tests.support import (
@@ -98,7 +97,7 @@ def test_the_bits_are_those_of_mlx(tmp_path_factory, bits, group, dtype, rows):
     assert quantized.dequantize(dtype)[NAME].torch().equal(decoded)
 
 
-@pytest.mark.parametrize("model_type", MODELS)
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "qwen2_moe", "deepseek_v3"])
 def test_mlx_lm_gives_the_logits_of_the_decoded_weights(tmp_path, model_type):
     source = write_tiny(model_type, tmp_path / "source")
     quantized = Checkpoint.open(saved(Checkpoint.open(source).quantize("mlx", group_size=32), tmp_path / "mlx"))
@@ -294,7 +293,7 @@ def test_a_tied_head_and_multi_token_layers_are_dropped_and_reported(tmp_path):
         ({}, {"group_size": 16}, "group_size: MLX takes one of"),
         ({}, {"target": "vllm"}, "The target is vLLM, and it fails"),
         ({}, {"calibration": "builtin"}, "only rounded to the nearest"),
-        ({"model_type": "qwen3_next"}, {}, "type is qwen3_next, so lazyckpt cannot write it for mlx-lm"),
+        ({"model_type": "zamba2"}, {}, "type is zamba2, so lazyckpt cannot write it for mlx-lm"),
         ({"model_type": "gemma"}, {}, "ties the head of every"),
     ],
 )
@@ -307,10 +306,10 @@ def test_what_mlx_lm_would_misread_is_refused(tmp_path, changes, options, messag
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"quantization": {"group_size": 32, "bits": 4, "mode": "mxfp4"}}, "mode 'mxfp4'"),
+        ({"quantization": {"group_size": 32, "bits": 4, "mode": "mxfp6"}}, "mode 'mxfp6'"),
         ({"quantization": {"group_size": 32, "bits": 4}}, r"scales: expected .* of shape \[96, 4\]"),
         ({"quantization": {"group_size": 64, "bits": 3}}, "no whole groups"),
-        ({"model_type": "qwen3_next"}, "which of its weights mlx-lm has changed"),
+        ({"model_type": "zamba2"}, "which of its weights mlx-lm has changed"),
     ],
 )
 def test_an_mlx_folder_that_cannot_be_decoded_rightly_is_refused(llama, tmp_path, changes, message):

@@ -11,7 +11,6 @@ from mlx_lm import utils as mlx_lm
 
 from lazyckpt import Checkpoint, HazardError
 from lazyckpt.architectures.settings import ModelSettings
-from lazyckpt.namings.mlx_models import MODELS, MlxModel
 from tests.support import read_config, read_tensors, weights, write_checkpoint
 from tools.transformers_models import tiny_config
 
@@ -116,8 +115,8 @@ def is_followed(source):
     ("model_type", "variation", "expected"),
     [
         ("llama", "yarn", True),
-        ("llama", "yarn factor", False),
-        ("llama", "yarn mscale", False),
+        ("llama", "yarn factor", True),
+        ("llama", "yarn mscale", True),
         ("llama", "relu", False),
         ("llama", "alternating", False),
         ("mistral", "window", False),
@@ -144,28 +143,19 @@ def test_a_setting_is_followed_or_refused(tmp_path, model_type, variation, expec
     assert is_followed(write_model(tmp_path / "model", model_type, variations(model_type)[variation])) == expected
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("model_type", MODELS)
-def test_every_setting_is_followed_or_refused(tmp_path, model_type):
-    followed = []
-    for name, changes in {"plain": {}, **variations(model_type)}.items():
-        if changes.get("tie_word_embeddings") is False and MODELS[model_type].is_tied:
-            continue
-        try:
-            source = write_model(tmp_path / name, model_type, changes)
-            transformers_logits(source)
-        except Exception:  # No such model exists, and transformers says so in many ways.
-            continue
-        followed += [name] * is_followed(source)
-    assert "plain" in followed and len(followed) > 3
-
-
 def test_a_window_that_mlx_lm_ignores_can_be_stated_as_the_context(tmp_path):
     source = Checkpoint.open(write_model(tmp_path / "model", "gemma2", {"sliding_window": 24}))
     with pytest.raises(HazardError, match="--set max_position_embeddings=24"):
         source.quantize("mlx", bits=8).save(tmp_path / "mlx")
     source.with_config({"max_position_embeddings": 24}).quantize("mlx", bits=8).save(tmp_path / "mlx")
     assert mlx_error(tmp_path / "mlx", transformers_logits(tmp_path / "model")) < 0.05
+
+
+def test_a_long_window_that_mlx_lm_ignores_becomes_the_context(tmp_path):
+    source = write_model(tmp_path / "model", "mistral", {"sliding_window": 4096, "max_position_embeddings": 32768})
+    report = Checkpoint.open(source).quantize("mlx").save(tmp_path / "mlx")
+    assert read_config(tmp_path / "mlx")["max_position_embeddings"] == 4096
+    assert "is now 4096 tokens" in str(report)
 
 
 def test_defaults_that_the_config_leaves_out_are_transformers_own(tmp_path):
@@ -197,20 +187,3 @@ def test_a_head_that_differs_is_never_dropped(tmp_path, model_type, rows):
     with pytest.raises(HazardError, match="the stored one differs") as refusal:
         source.quantize("mlx", bits=8).save(tmp_path / "mlx")
     assert refusal.value.hazards == ["untied-head"] and not (tmp_path / "mlx").exists()
-
-
-def test_a_decoder_with_other_names_and_no_rope_takes_one_record(monkeypatch, tmp_path):
-    fixed = {"activation_function": ("gelu_pytorch_tanh",), "add_cross_attention": (False,)}
-    fixed |= dict.fromkeys(
-        ("scale_attn_weights", "attention_softmax_in_fp32", "scale_attention_softmax_in_fp32"), (True,)
-    )
-    sizes = {"vocab_size": 290, "n_embd": 64, "n_layer": 2, "n_inner": 96, "n_head": 2, "n_positions": 64}
-    record = MlxModel(
-        "layer_norm_epsilon multi_query", fixed, sizes=" ".join(sizes), embedding="transformer.wte.weight"
-    )
-    monkeypatch.setitem(MODELS, "gpt_bigcode", record)
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model("gpt_bigcode", **sizes, bos_token_id=0, eos_token_id=0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "source")
-    Checkpoint.open(tmp_path / "source").quantize("mlx", bits=8, group_size=32, include="c_proj").save(tmp_path / "out")
-    assert mlx_error(tmp_path / "out", transformers_logits(tmp_path / "source")) < 5e-3

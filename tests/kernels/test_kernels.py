@@ -29,7 +29,7 @@ CPU_ONLY = {
     *(f"merge.{name}" for name in ("blend", "add_products", "count_magnitudes", "count_equal")),
     *(f"merge.{name}" for name in ("trim", "add_drawn", "draw", "combine")),
 }
-CPU_ONLY_FAMILIES = ("ggml_",)  # A job with these runs on the CPU.
+CPU_ONLY_FAMILIES = ("ggml_", "mlx_")  # A job with these runs on the CPU.
 NAMES = sorted(gpu.TWINS)
 
 

@@ -53,7 +53,7 @@ def _nearest_even(magnitudes: Scalar) -> Scalar:
 
 
 @inline
-def _codes_ties_even(values: Scalar, negative_below: Scalar) -> Scalar:
+def codes_ties_even(values: Scalar, negative_below: Scalar) -> Scalar:
     return _nearest_even(floats(bits(values) & _MAGNITUDE)) | where(values < negative_below, 8, 0)
 
 
@@ -71,7 +71,7 @@ def _values(codes: Scalar) -> Scalar:
 
 
 @inline
-def _magnitudes(weight: Array, position: int) -> Scalar:
+def magnitudes_of_sixteen(weight: Array, position: int) -> Scalar:
     even, odd = read_widened_pairs(weight, position)
     return max(bits(even) & _MAGNITUDE, bits(odd) & _MAGNITUDE)
 
@@ -79,8 +79,8 @@ def _magnitudes(weight: Array, position: int) -> Scalar:
 @inline
 def encode_sixteen(weight: Array, position: int, step: Scalar, codes: Array) -> None:
     even, odd = read_widened_pairs(weight, position)
-    low = _codes_ties_even(even / step, f32(0))
-    high = _codes_ties_even(odd / step, f32(0))
+    low = codes_ties_even(even / step, f32(0))
+    high = codes_ties_even(odd / step, f32(0))
     write(codes, position >> 1, low | high << 4)
 
 
@@ -126,7 +126,9 @@ def encode_mx(weight: Array, round_up: int, codes: Array, scales: Array, invalid
         batch = scales[first : first + STACK_FLOATS]
         for block in range(batch.size):
             start = (first + block) * 32
-            multipliers[block] = float_of(largest(max(_magnitudes(weight, start), _magnitudes(weight, start + 16))))
+            multipliers[block] = float_of(
+                largest(max(magnitudes_of_sixteen(weight, start), magnitudes_of_sixteen(weight, start + 16)))
+            )
         for block in range(batch.size):
             amax = bits_of(multipliers[block])
             overall = max(overall, amax)
@@ -142,8 +144,8 @@ def encode_mx(weight: Array, round_up: int, codes: Array, scales: Array, invalid
                 low = _codes_ties_away(even * multiplier)
                 high = _codes_ties_away(odd * multiplier)
             else:
-                low = _codes_ties_even(even * multiplier, negative_below)
-                high = _codes_ties_even(odd * multiplier, negative_below)
+                low = codes_ties_even(even * multiplier, negative_below)
+                high = codes_ties_even(odd * multiplier, negative_below)
             write(codes, start >> 1, low | high << 4)
     if overall >= u32(INFINITY_BITS):
         invalid[0] = 1
@@ -223,7 +225,7 @@ def encode_nv(weight: Array, global_scale: Array, codes: Array, scales: Array) -
     for first in range(0, scales.size, STACK_FLOATS):
         batch = scales[first : first + STACK_FLOATS]
         for block in range(batch.size):
-            steps[block] = float_of(largest(_magnitudes(weight, (first + block) * 16)))
+            steps[block] = float_of(largest(magnitudes_of_sixteen(weight, (first + block) * 16)))
         for block in range(batch.size):
             nearest = u32(to_e4m3(overall * round_like(weight, steps[block] / f32(6))))
             scale = nearest if nearest else u32(0x20)  # 0.125

@@ -46,10 +46,8 @@ def _mistral_windows(model: Translation) -> None:
         listed_windows(FULL)(model)
 
 
-def _ministral3(model: Translation) -> None:
+def _ministral3_rope(model: Translation) -> None:
     plain_rope(model, also=["llama_4_scaling_beta"])
-    model.state(layer_types=[FULL if model[WINDOW] is None else SLIDING] * len(model.layers))
-    model.accept(WINDOW)
 
 
 def _gemma3_rope(model: Translation) -> None:
@@ -189,7 +187,9 @@ def _gpt_neox(model: Translation) -> None:
     model.state(rotary_emb_base=rope.get(THETA), rotary_pct=rope.get(PARTIAL))
     width = model.count("hidden_size")
     if model["intermediate_size"] != 4 * width:
-        model.require("intermediate_size", False, f"{model['intermediate_size']} beside hidden_size = {width}")
+        model.require(
+            "intermediate_size", condition=False, value=f"{model['intermediate_size']} beside hidden_size = {width}"
+        )
     model.accept("intermediate_size")
 
 
@@ -231,9 +231,11 @@ DECODERS = {
     "internlm3": MlxModel(ropes=("default", "linear", "dynamic")),
     "mistral": MlxModel("llama", translators=[_mistral_windows]),
     "mistral3_text": replace(_LLAMA, config_type="mistral"),
-    "ministral3": MlxModel(translators=[_ministral3], ropes=SCALED),
+    "ministral3": MlxModel(translators=[_ministral3_rope, no_listed_windows], ropes=SCALED),
     "mixtral": MlxModel(),
-    "smollm3": MlxModel(translators=[listed_windows(FULL)], fixed={"use_sliding_window": (False,)}, inert="no_rope_layer_interval"),
+    "smollm3": MlxModel(
+        translators=[listed_windows(FULL)], fixed={"use_sliding_window": (False,)}, inert="no_rope_layer_interval"
+    ),
     "qwen2": MlxModel(),
     "qwen2_moe": MlxModel(ropes=UNSCALED, inert="intermediate_size"),
     "qwen2_vl_text": _QWEN2_VL,
@@ -260,7 +262,9 @@ DECODERS = {
     "olmoe": MlxModel(),
     "glm4": MlxModel(),
     "glm4_moe": MlxModel(translators=[normalized_routing]),
-    "solar_open": MlxModel(translators=[normalized_routing, assuming(first_k_dense_replace=0)], ropes=UNSCALED, inert="intermediate_size"),
+    "solar_open": MlxModel(
+        translators=[normalized_routing, assuming(first_k_dense_replace=0)], ropes=UNSCALED, inert="intermediate_size"
+    ),
     "cohere": MlxModel(head="tied"),
     "cohere2": MlxModel(translators=[periodic(_PATTERN, SLIDING)], head="tied"),
     "gpt_oss": MlxModel(translators=[listed_windows(FULL, SLIDING)], rules=_GPT_OSS_EXPERTS),
@@ -283,7 +287,9 @@ DECODERS = {
         ],
     ),
     "mellum": MlxModel(
-        translators=[listed_windows(FULL), rope_by_layer_type], ropes=("default", "dynamic", "llama3", "yarn"), inert="intermediate_size"
+        translators=[listed_windows(FULL), rope_by_layer_type],
+        ropes=("default", "dynamic", "llama3", "yarn"),
+        inert="intermediate_size",
     ),
     "afmoe": MlxModel(translators=[listed_windows(FULL), normalized_routing], experts=("experts", "experts")),
     "apertus": MlxModel(

@@ -186,7 +186,10 @@ def _has_no_experts(settings: Settings, layer: int) -> bool:
 _DEEPSEEK = MlxModel("deepseek_v3", translators=[latent_attention, normalized_routing, _deepseek_v3_depth])
 _INDEXED = [latent_attention, normalized_routing, dense_layers_first, _indexed_attention]
 _SHIFTED_NORMS = ("input_layernorm", "post_attention_layernorm", "model.norm", "q_norm", "k_norm")
-_GATED_DELTA = [*convolutions("conv1d"), *(rule(f"{norm}.weight", arrangement=ShiftedNorm()) for norm in _SHIFTED_NORMS)]
+_GATED_DELTA = [
+    *convolutions("conv1d"),
+    *(rule(f"{norm}.weight", arrangement=ShiftedNorm()) for norm in _SHIFTED_NORMS),
+]
 _EACH_FOURTH = periodic("full_attention_interval", LINEAR)
 _QWEN3_5 = MlxModel(
     "qwen3_5:TextModelArgs",
@@ -203,7 +206,11 @@ _KIMI_RULES = [
         rule(f"block_sparse_moe.shared_experts.{leaf}.weight", f"mlp.shared_experts.{leaf}.weight")
         for leaf in _PROJECTIONS
     ),
-    *(rule(f"{module}.{leaf}.weight", f"mlp.{leaf}.weight") for module in ("mlp", "block_sparse_moe") for leaf in _PROJECTIONS),
+    *(
+        rule(f"{module}.{leaf}.weight", f"mlp.{leaf}.weight")
+        for module in ("mlp", "block_sparse_moe")
+        for leaf in _PROJECTIONS
+    ),
 ]
 _LAYER = "model.layers.{layer}."
 _GRANITE_MLP = [
@@ -228,7 +235,8 @@ HYBRIDS = {
     "kimi_k2": replace(_DEEPSEEK, config_type="deepseek_v3"),
     "deepseek_v32": MlxModel(translators=_INDEXED),
     "glm_moe_dsa": MlxModel(
-        translators=[*_INDEXED, _an_indexer_in_each_layer, assuming(topk_method="noaux_tc", moe_layer_freq=1)], ropes=SCALED
+        translators=[*_INDEXED, _an_indexer_in_each_layer, assuming(topk_method="noaux_tc", moe_layer_freq=1)],
+        ropes=SCALED,
     ),
     "glm4_moe_lite": MlxModel(translators=[latent_attention, normalized_routing, dense_layers_first]),
     "mistral4": MlxModel(translators=[latent_attention, _mistral4_rope], ropes=SCALED, fuses_experts=True),
@@ -245,7 +253,9 @@ HYBRIDS = {
         embedding_name="model.word_embeddings.weight",
         rules=[
             *convolutions("q_conv1d", "k_conv1d", "v_conv1d"),
-            WeightRule("attention.dense.weight", "attention.o_proj.weight", when=_is_linear_layer).under(_LAYER, _LAYER),
+            WeightRule("attention.dense.weight", "attention.o_proj.weight", when=_is_linear_layer).under(
+                _LAYER, _LAYER
+            ),
         ],
     ),
     "qwen3_next": MlxModel(translators=[_EACH_FOURTH], rules=_GATED_DELTA),

@@ -108,7 +108,9 @@ MULTIMODAL = {
     "idefics3": _SMOLVLM,
     "smolvlm": _SMOLVLM,
     # These keep their towers as they are. mlx-lm passes over them.
-    "kimi_k25": MlxMultimodal(dict.fromkeys(("deepseek_v3", "kimi_k2"), "deepseek_v3"), [_KIMI_LAYERS, *_NESTED, _AT_TOP]),
+    "kimi_k25": MlxMultimodal(
+        dict.fromkeys(("deepseek_v3", "kimi_k2"), "deepseek_v3"), [_KIMI_LAYERS, *_NESTED, _AT_TOP]
+    ),
     "minimax_m3_vl": MlxMultimodal(
         dict.fromkeys(("minimax_m3_vl_text", "minimax_m2"), "minimax_m3_vl_text"), [*_NESTED, _AT_TOP]
     ),

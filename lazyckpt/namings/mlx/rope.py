@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from lazyckpt.architectures.configs import Config
 from lazyckpt.architectures.settings import is_same
 from lazyckpt.architectures.settings_rope import PARAMETERS, PARTIAL, SCALING, THETA, as_stated, unread_parameters
-from lazyckpt.architectures.sizes import is_positive
+from lazyckpt.architectures.sizes import is_positive, is_size
 
 if TYPE_CHECKING:
     from lazyckpt.namings.mlx.translation import Translation
@@ -41,10 +41,21 @@ def checked_rope(
     if kind not in kinds:
         return as_stated(rope)
     followed = {*_ALWAYS_FOLLOWED, *_FOLLOWED.get(kind, ()), *also, *unread_parameters(rope)}
-    for name, value in rope.items():
-        model.require(f"{PARAMETERS}.{name}", name in followed, value)
+    for name in [name for name in rope if name not in followed]:
+        model.require(f"{PARAMETERS}.{name}", condition=False, value=rope[name])
+    if "qk_rope_head_dim" not in model and kind != "proportional":
+        _require_pairs(model, rope.get(PARTIAL, 1))
     partial = {PARTIAL: rope.get(PARTIAL, 1.0)} if PARTIAL in also else {}
     return as_stated(rope) | partial | (_attention_scale(model, rope) if kind == "yarn" else {})
+
+
+def _require_pairs(model: "Translation", share: Any) -> None:
+    """Objects unless RoPE turns a positive, even number of each head's channels. transformers runs others too."""
+    size = model.get("head_dim") or model.count("hidden_size") // model.count("num_attention_heads")
+    turned = int(size * share) if is_size(size) and is_positive(share) and share <= 1 else 0
+    if not turned or turned % 2:
+        cause = f"{share} of head_dim = {size}, with hidden_size and num_attention_heads as they are"
+        model.require(f"{PARAMETERS}.{PARTIAL}", condition=False, value=cause)
 
 
 def _attention_scale(model: "Translation", yarn: Config) -> dict[str, float]:

@@ -23,7 +23,7 @@ SHORTEST_CONTEXT = 512
 """A sliding window that mlx-lm ignores becomes the model's context, unless it is shorter than this."""
 
 
-class Records(NamedTuple):
+class MlxRecords(NamedTuple):
     """What is known of one model's type in MLX: its language model, and any multimodal model around that."""
 
     name: str
@@ -71,7 +71,7 @@ class Records(NamedTuple):
             yield from ((key, settings[key]) for key, values in fixed if settings.get(key, values[0]) not in values)
 
 
-def records_of(config: Config | None) -> Records | None:
+def records_of(config: Config | None) -> MlxRecords | None:
     """Looks up the records for a config that mlx-lm or mlx-vlm can load. None for a model type that is not known."""
     config = config or {}
     model_type = str(config.get("model_type"))
@@ -79,10 +79,10 @@ def records_of(config: Config | None) -> Records | None:
         return None
     multimodal = MULTIMODAL.get(model_type)
     if multimodal is None:
-        return Records(model_type, LANGUAGE_MODELS[model_type], None)
+        return MlxRecords(model_type, LANGUAGE_MODELS[model_type], None)
     stated = sections(config)[-1].get("model_type") or next(iter(multimodal.languages))
     name = multimodal.languages.get(str(stated))
-    return None if name is None else Records(name, LANGUAGE_MODELS[name], multimodal)
+    return None if name is None else MlxRecords(name, LANGUAGE_MODELS[name], multimodal)
 
 
 def wrapped(config: Config) -> Config:

@@ -67,6 +67,9 @@ class Translation(Settings):
         for key in self:
             if key in model.fixed:
                 self.require(key, self[key] in model.fixed[key])
+            elif key == "head_dim" and key not in self._judged:
+                size = self.count("hidden_size") // self.count("num_attention_heads")
+                self.require(key, self[key] in (None, size), f"{self[key]}, not hidden_size / num_attention_heads")
             elif key not in self._judged and not _INERT.fullmatch(key):
                 self.require(key, self._is_built_in(key))
         if "per_layer_config" not in self._judged:
@@ -139,8 +142,6 @@ class Translation(Settings):
 
     def _is_built_in(self, key: str) -> bool:
         """Whether a setting that mlx-lm does not read has the value that its code was written for."""
-        if key == "head_dim":
-            return self[key] in (None, self.count("hidden_size") // self.count("num_attention_heads"))
         spellings = {key, *(alias for alias, setting in self._aliases.items() if setting == key)}
         if spellings.isdisjoint(self.section):
             return True

@@ -22,20 +22,22 @@ from lazyckpt.steps.quantize.methods import make_method
 from lazyckpt.steps.quantize.request import Request
 
 
-
 @collector_paused()
 def quantize(model: Model, request: Request) -> Model:
     """Quantizes a model's selected weights. For `fake_quantize`, it dequantizes them again."""
     scheme = make_scheme(request.format, request.options)
     if not request.fake or scheme is None:
         _refuse_adapter(model.root)
+    repacked: list[str] = []
     if not request.fake and scheme and scheme.own_loader:
         from lazyckpt.steps.mlx_layout import for_mlx_lm  # Its tables are slow to import.
 
-        model = for_mlx_lm(model)
+        source, model = model.root, for_mlx_lm(model)
+        repacked = [name for name in model.root.quantized if name not in source.quantized]
     elif is_dense_mlx(model.root):
         model = dequantize(model, None, None, None)  # That gives it transformers' layout.
-    assignment = _assign(model, scheme, request)
+    rest = replace(request, exclude=[*(request.exclude or ()), *repacked]) if repacked else request
+    assignment = _assign(model, scheme, rest)
     method = make_method(model, assignment, request)
 
     components = {}

@@ -6,6 +6,7 @@ from pathlib import Path
 import mlx.core as mx
 import mlx.nn
 import numpy as np
+import transformers
 from mlx.utils import tree_unflatten
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
@@ -13,10 +14,23 @@ from safetensors.numpy import load_file
 
 from lazyckpt import Checkpoint
 from lazyckpt.architectures.configs import language_setting
-from tests.settings_judge import IDS
+from tests.settings_judge import IDS, auto_class_of, config_from, logits_of, random_model
 
 mx.disable_compile()  # On a CPU it runs a C++ compiler for each new function.
 EMBEDDING = r"re:.*\.(embed_tokens|wte|embed_in|word_embeddings|embeddings)\.weight"
+
+
+def write_tiny(settings, folder):
+    model = random_model(config_from(settings))
+    model.save_pretrained(folder)
+    return model
+
+
+def loaded_logits(folder):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model, info = auto_class_of(config).from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
+    assert not any(info.values()), info
+    return logits_of(model)
 
 
 def logits_in(model, ids=IDS):
@@ -36,9 +50,13 @@ def converted_logits(source):
     context = language_setting(json.loads((output / "config.json").read_text()), "max_position_embeddings")
     try:
         model, _ = load_model(output)
-        ((path, quantized),) = (item for item in model.named_modules() if isinstance(item[1], mlx.nn.QuantizedEmbedding))
+        ((path, quantized),) = (
+            item for item in model.named_modules() if isinstance(item[1], mlx.nn.QuantizedEmbedding)
+        )
         ending = f".{path.rpartition('.')[2]}.weight"
-        (weight,) = (each for name, each in load_file(Path(source, "model.safetensors")).items() if name.endswith(ending))
+        (weight,) = (
+            each for name, each in load_file(Path(source, "model.safetensors")).items() if name.endswith(ending)
+        )
         original = mlx.nn.Embedding(quantized.num_embeddings, quantized.dims)
         original.weight = mx.array(weight)
         model.update_modules(tree_unflatten([(path, original)]))

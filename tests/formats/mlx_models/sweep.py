@@ -30,7 +30,15 @@ def findings_of(name, choose=list):
     is_judged_alone = text in LANGUAGE_MODELS.values() and name != "mistral3 with mistral"
 
     def chosen(cases):
-        return choose([case for case in cases if not is_judged_alone or case.section.get("text_config") == text or case.key in ("vocab_size", "tie_word_embeddings")])
+        return choose(
+            [
+                case
+                for case in cases
+                if not is_judged_alone
+                or case.section.get("text_config") == text
+                or case.key in ("vocab_size", "tie_word_embeddings")
+            ]
+        )
 
     return list(judge(settings, converted_logits, TOLERANCE, _LAYER_COUNTS.get(name, ()), chosen))
 

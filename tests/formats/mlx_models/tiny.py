@@ -45,7 +45,8 @@ _LANGUAGE_MODELS = {
     **dict.fromkeys(("stablelm", "starcoder2"), _PLAIN),
     **dict.fromkeys(("gpt2", "gpt_bigcode"), _GPT),
     **dict.fromkeys(("mamba", "falcon_mamba"), _MAMBA),
-    "gpt_neox": _TOKENS | {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4},
+    "gpt_neox": _TOKENS
+    | {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4},
     "internlm3": _PLAIN | {"head_dim": 16},
     "ministral3": _HEADS | {"rope_parameters": _MISTRAL_YARN},
     "mixtral": _PLAIN | _MIXTRAL,
@@ -97,7 +98,8 @@ _LANGUAGE_MODELS = {
     | {"moe_shared_expert_intermediate_size": 32},
     "lfm2": _LFM2 | {"block_multiple_of": 32},
     "lfm2_moe": _LFM2 | _QWEN_MOE | {"num_dense_layers": 1},
-    "jamba": _NO_ROPE | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1, "mamba_d_state": 8},
+    "jamba": _NO_ROPE
+    | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1, "mamba_d_state": 8},
     "mamba2": _MAMBA | {"num_heads": 8, "head_dim": 16, "n_groups": 1, "chunk_size": 16},
 }
 LANGUAGE_MODELS = {name: {"model_type": name, **settings} for name, settings in _LANGUAGE_MODELS.items()}
@@ -130,7 +132,9 @@ MULTIMODAL = {
         **_QWEN_TOKENS,
     ),
     "qwen3_vl": _whole("qwen3_vl", _HEADS | _SECTIONS, _DEEPSTACK, **_QWEN_TOKENS),
-    "qwen3_vl_moe": _whole("qwen3_vl_moe", _HEADS | _SECTIONS | _QWEN_MOE | {"moe_intermediate_size": 64}, _DEEPSTACK, **_QWEN_TOKENS),
+    "qwen3_vl_moe": _whole(
+        "qwen3_vl_moe", _HEADS | _SECTIONS | _QWEN_MOE | {"moe_intermediate_size": 64}, _DEEPSTACK, **_QWEN_TOKENS
+    ),
     "qwen3_5": _whole("qwen3_5", LANGUAGE_MODELS["qwen3_5_text"], _QWEN3_TOWER, **_QWEN_TOKENS),
     "qwen3_5_moe": _whole("qwen3_5_moe", LANGUAGE_MODELS["qwen3_5_moe_text"], _QWEN3_TOWER, **_QWEN_TOKENS),
     "gemma3": _whole(
@@ -139,7 +143,14 @@ MULTIMODAL = {
     "gemma4": _whole(
         "gemma4",
         LANGUAGE_MODELS["gemma4_text"] | {"pad_token_id": 0},
-        _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "patch_size": 4, "position_embedding_size": 32, "pooling_kernel_size": 2},
+        _TOWER
+        | {
+            "num_key_value_heads": 2,
+            "head_dim": 16,
+            "patch_size": 4,
+            "position_embedding_size": 32,
+            "pooling_kernel_size": 2,
+        },
     ),
     "gemma4_unified": _whole(
         "gemma4_unified",
