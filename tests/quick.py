@@ -13,6 +13,7 @@ _OUTSIDE = """
     engine/gpu/test_cuda_backend engine/gpu/test_gpu_check engine/gpu/test_pipeline formats/test_ggml
     formats/test_ggml_mixes
     formats/test_loading_fp8 kernels/test_kernels loaders/vllm/test_loading storage/hub/test_gguf
+    formats/mlx_models/test_mlx_towers
     storage/hub/test_privacy storage/hub/test_reading containers/gguf/test_tokenizer_kinds
 """
 

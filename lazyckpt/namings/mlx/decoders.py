@@ -87,7 +87,11 @@ def _gemma4_full_layers(model: Translation) -> None:
     wanted = {number: full for number, kind in enumerate(model[LAYER_TYPES]) if kind == FULL and full}
     known = {"head_dim", *["num_key_value_heads"] * bool(model["attention_k_eq_v"])}
     if not (is_valid and own == wanted and known.issuperset(full)):
-        model.require("per_layer_config", condition=False, value=f"{stated} beside these layer_types")
+        model.require(
+            "per_layer_config",
+            condition=False,
+            value=f"heads that layer_types and attention_k_eq_v do not allow: {stated}",
+        )
     model.accept("per_layer_config")
     model.state(global_head_dim=full.get("head_dim", model["head_dim"]))
     model.state(num_global_key_value_heads=full.get("num_key_value_heads"))

@@ -102,7 +102,8 @@ def _without_bailing_class(section: Config) -> Config:
 
 
 def _is_linear_layer(settings: Settings, layer: int) -> bool:
-    return settings.get(LAYER_TYPES, [])[layer : layer + 1] == [LINEAR]
+    kinds = settings.get(LAYER_TYPES)
+    return isinstance(kinds, list) and kinds[layer : layer + 1] == [LINEAR]
 
 
 def _nemotron_h(model: Translation) -> None:

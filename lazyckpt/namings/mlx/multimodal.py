@@ -1,10 +1,13 @@
 """The records of the multimodal models, whose towers are kept under the names that mlx-vlm reads."""
 
+import math
 from dataclasses import replace
+from typing import Any
 
 from lazyckpt.architectures.configs import Config, sections
 from lazyckpt.architectures.settings import ModelSettings
 from lazyckpt.architectures.settings_rope import PARAMETERS, THETA
+from lazyckpt.architectures.sizes import is_size
 from lazyckpt.namings.mlx.arrangements import convolutions
 from lazyckpt.namings.mlx.record import MlxMultimodal, Prefix
 from lazyckpt.namings.mlx.translation import GELU
@@ -19,10 +22,20 @@ def language(body: str = "model.language_model.", head: str = "lm_head.") -> lis
     return [Prefix(_HEAD, f"{LANGUAGE_MODEL}lm_head.", head), Prefix(_BODY, f"{LANGUAGE_MODEL}model.", body)]
 
 
+def _in_tower(config: Config, **keys: Any) -> Config:
+    tower = config.get("vision_config")
+    return {**config, "vision_config": {**tower, **keys}} if isinstance(tower, dict) else config
+
+
+def _qwen_tower_type(config: Config) -> Config:
+    """Gives the tower the whole model's type, as Qwen's own configs do. mlx-vlm knows it by no other."""
+    return _in_tower(config, model_type=config["model_type"])
+
+
 def _text_at_top(config: Config) -> Config:
     """Repeats the language model's settings at the top of the config, where mlx-vlm reads Qwen2-VL's."""
     text = sections(config)[-1]
-    return {**{key: value for key, value in text.items() if key != PARAMETERS}, **config}
+    return {**{key: value for key, value in text.items() if key != PARAMETERS}, **_qwen_tower_type(config)}
 
 
 def _vocabulary_at_top(config: Config) -> Config:
@@ -32,13 +45,23 @@ def _vocabulary_at_top(config: Config) -> Config:
 
 def _gemma3(config: Config) -> Config:
     text = sections(config)[-1]
-    config = {**config, "text_config": {**text, "rope_global_base_freq": text.get(THETA)}}
+    keys = {"rope_global_base_freq": text.get(THETA), "mm_tokens_per_image": config.get("mm_tokens_per_image")}
+    config = {**config, "text_config": {**text, **keys}}
     return {**_vocabulary_at_top(config), "hidden_size": text.get("hidden_size")}
 
 
 def _pixtral_rope(config: Config) -> Config:
     rope = ModelSettings(config).get(f"vision_config.{PARAMETERS}")
-    return {**config, "vision_config": {**config["vision_config"], THETA: rope.get(THETA)}} if rope else config
+    return _in_tower(config, rope_theta=rope.get(THETA)) if rope else config
+
+
+def _gemma4_unified(config: Config) -> Config:
+    sizes: list[Any] = [
+        ModelSettings(config).get(f"vision_config.{key}") for key in ("patch_size", "pooling_kernel_size")
+    ]
+    if all(map(is_size, sizes)):
+        config = _in_tower(config, model_patch_size=math.prod(sizes))
+    return _vocabulary_at_top(config)
 
 
 _NESTED = language("language_model.model.", "language_model.lm_head.")
@@ -74,7 +97,7 @@ _SMOLVLM = MlxMultimodal(
 def _qwen3(model_type: str, *, stores_head: bool = False) -> MlxMultimodal:
     prefixes = [*language(), Prefix(_VISUAL, "vision_tower.", "model.visual.")]
     languages = dict.fromkeys((f"{model_type}_text", model_type), f"{model_type}_text")
-    return MlxMultimodal(languages, prefixes, _QWEN2.rules, {_ACTIVATION: GELU}, stores_head)
+    return MlxMultimodal(languages, prefixes, _QWEN2.rules, {_ACTIVATION: GELU}, stores_head, _qwen_tower_type)
 
 
 MULTIMODAL = {
@@ -97,13 +120,16 @@ MULTIMODAL = {
         complete=_gemma3,
     ),
     "gemma4": _GEMMA4,
-    "gemma4_unified": replace(_GEMMA4, languages={"gemma4_unified_text": "gemma4_unified_text"}),
+    "gemma4_unified": replace(
+        _GEMMA4, languages={"gemma4_unified_text": "gemma4_unified_text"}, complete=_gemma4_unified
+    ),
     "mistral3": MlxMultimodal(
         {"mistral": "mistral3_text", "ministral3": "ministral3", "mistral4": "mistral4"},
         [*_NESTED, _TOWER._replace(in_transformers="vision_tower."), _AT_TOP],
         convolutions("patch_conv"),
         {_ACTIVATION: ("silu",), "projector_hidden_act": GELU},
         complete=_pixtral_rope,
+        splits_latent=False,
     ),
     "idefics3": _SMOLVLM,
     "smolvlm": _SMOLVLM,

@@ -154,7 +154,8 @@ class Translation(Settings):
         if LAYER_TYPES in self and LAYER_TYPES not in self._judged:
             is_list = isinstance(kinds, list)
             self.require(LAYER_TYPES, is_list and all(kind in (FULL_ATTENTION, SLIDING_ATTENTION) for kind in kinds))
-        window, context = self.get(WINDOW), self.get(CONTEXT)
+        window: Any = self.get(WINDOW)
+        context = self.get(CONTEXT)
         slides = window is not None and (not isinstance(kinds, list) or SLIDING_ATTENTION in kinds)
         is_narrow = slides and not (is_size(window) and is_size(context) and window >= context)
         self.require(WINDOW, not is_narrow)

@@ -3,13 +3,13 @@
 from typing import Any
 
 from lazyckpt.architectures.settings_rope import PARAMETERS
-from lazyckpt.architectures.settings_rules import FULL_ATTENTION as FULL
-from lazyckpt.architectures.settings_rules import SLIDING_ATTENTION as SLIDING
+from lazyckpt.architectures.settings_rules import FULL_ATTENTION, SLIDING_ATTENTION
 from lazyckpt.architectures.sizes import is_size
 from lazyckpt.namings.mlx.record import Translator
 from lazyckpt.namings.mlx.rope import plain_rope
 from lazyckpt.namings.mlx.translation import LAYER_TYPES, WINDOW, Translation
 
+FULL, SLIDING = FULL_ATTENTION, SLIDING_ATTENTION
 LINEAR = "linear_attention"
 MLP_TYPES = "mlp_layer_types"
 _DENSE_COUNT = "first_k_dense_replace"

@@ -25,7 +25,7 @@ _PIXTRAL = {"pixel_values": (1, 3, 32, 32), "image_sizes": [[32, 32]]}
 PICTURES = {
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN),
     **dict.fromkeys(("mistral3", "mistral3 with mistral", "mistral3 with mistral4"), _PIXTRAL),
-    **dict.fromkeys(ONLY_IN_MLX_VLM, {"pixel_values": (1, 1, 3, 32, 32)}),
+    **{name: {"pixel_values": (1, 1, 3, 32, 32)} for name in ONLY_IN_MLX_VLM},
     "gemma3": {"pixel_values": (1, 3, 32, 32)},
     "gemma4": {"pixel_values": (1, 16, 48), "image_position_ids": [_POSITIONS]},
     "gemma4_unified": {"pixel_values": (1, 4, 192), "image_position_ids": [[[0, 0], [1, 0], [0, 1], [1, 1]]]},

@@ -36,6 +36,7 @@ _GEMMA4 = _NO_ROPE | {"head_dim": 16, "global_head_dim": 32, "num_hidden_layers"
 _GEMMA4 |= _WINDOWS | {"layer_types": [SLIDING, FULL] * 2, "final_logit_softcapping": 5.0}
 _GPT = _TOKENS | {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 64}
 _MAMBA = _TOKENS | {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 8}
+_LIMITS = {"time_step_limit": [0.01, 2.0]}
 _LFM2 = _PLAIN | {"layer_types": ["conv", FULL]}
 
 _LANGUAGE_MODELS = {
@@ -64,7 +65,7 @@ _LANGUAGE_MODELS = {
     | _GRANITE
     | _MIXTRAL
     | {"layer_types": [LINEAR, FULL], "shared_intermediate_size": 32, "position_embedding_type": "rope"}
-    | {"mamba_n_heads": 8, "mamba_d_state": 8, "mamba_chunk_size": 16},
+    | {"mamba_n_heads": 8, "mamba_d_state": 8, "mamba_chunk_size": 16, **_LIMITS},
     "olmo3": _PLAIN | _WINDOWS | {"rope_parameters": {FULL: _YARN, SLIDING: _THETA}},
     "olmoe": _PLAIN | {"num_experts": 4, "num_experts_per_tok": 2},
     "glm4_moe": _HEADS | _GROUPED,
@@ -94,13 +95,13 @@ _LANGUAGE_MODELS = {
     "nemotron_h": _NO_ROPE
     | _GROUPED
     | {"layers_block_type": [LINEAR, "mlp", FULL, "moe"], "num_hidden_layers": 4, "head_dim": 32, "n_groups": 2}
-    | {"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 8, "chunk_size": 16}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 8, "chunk_size": 16, **_LIMITS}
     | {"moe_shared_expert_intermediate_size": 32},
     "lfm2": _LFM2 | {"block_multiple_of": 32},
     "lfm2_moe": _LFM2 | _QWEN_MOE | {"num_dense_layers": 1},
     "jamba": _NO_ROPE
     | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1, "mamba_d_state": 8},
-    "mamba2": _MAMBA | {"num_heads": 8, "head_dim": 16, "n_groups": 1, "chunk_size": 16},
+    "mamba2": _MAMBA | {"num_heads": 8, "head_dim": 16, "n_groups": 1, "chunk_size": 16, **_LIMITS},
 }
 LANGUAGE_MODELS = {name: {"model_type": name, **settings} for name, settings in _LANGUAGE_MODELS.items()}
 
