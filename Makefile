@@ -24,6 +24,7 @@ sweep: setup .venv-ollama/.ready
 	$(BIN)/python -m tools.vllm_table --check
 	$(BIN)/python -m tools.transformers_table --check
 	$(BIN)/python -m tools.settings_table --check
+	$(BIN)/python -m tests.formats.mlx_models.sweep
 	$(BIN)/python -m tests.loaders.transformers.true_tensors
 	$(BIN)/python -m tests.steps.lora.sweep
 	$(BIN)/python -m tests.steps.edit.sweep

@@ -14,6 +14,7 @@ _OUTSIDE = """
     formats/test_ggml_mixes
     formats/test_loading_fp8 kernels/test_kernels loaders/vllm/test_loading storage/hub/test_gguf
     formats/mlx_models/test_mlx_towers
+    formats/mlx_models/test_mlx_models
     storage/hub/test_privacy storage/hub/test_reading containers/gguf/test_tokenizer_kinds
 """
 

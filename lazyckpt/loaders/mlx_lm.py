@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from lazyckpt.architectures import Role
 from lazyckpt.architectures.configs import language_path
-from lazyckpt.architectures.names import LATENT_MATRIX
 from lazyckpt.errors import RefusedError
 from lazyckpt.formats.conventions.mlx import NAME
 from lazyckpt.formats.mlx_folder import is_dense_mlx, with_transformers_names
@@ -36,8 +35,6 @@ class MlxLm(Loader):
     def obstacle(self, component: Component, weight: Candidate, format: Format) -> str | None:
         if format.name == NAME and weight.role is Role.ROUTER:
             return "mlx-lm needs some routers dense"
-        if format.name == NAME and weight.name.endswith(LATENT_MATRIX) and _splits_as_it_loads(component):
-            return "mlx-lm would quantize it a second time, as it splits it by head"
         return None
 
     def problems(self, component: Component) -> Iterator[Problem]:
@@ -58,10 +55,3 @@ class MlxLm(Loader):
                     f"(--set {language_path(config)}max_position_embeddings={window}) before quantize."
                 )
             yield Problem(Outcome.WRONG, f"{cause} {remedy}")
-
-
-def _splits_as_it_loads(component: Component) -> bool:
-    from lazyckpt.namings.mlx.table import records_of
-
-    records = records_of(component.config)
-    return bool(records and records.multimodal and not records.multimodal.splits_latent)

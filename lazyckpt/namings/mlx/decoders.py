@@ -270,7 +270,7 @@ DECODERS = {
         translators=[normalized_routing, assuming(first_k_dense_replace=0)], ropes=UNSCALED, inert="intermediate_size"
     ),
     "cohere": MlxModel(head="tied"),
-    "cohere2": MlxModel(translators=[periodic(_PATTERN, SLIDING)], head="tied"),
+    "cohere2": MlxModel(translators=[periodic(_PATTERN, SLIDING), Translation.require_usual_heads], head="tied"),
     "gpt_oss": MlxModel(translators=[listed_windows(FULL, SLIDING)], rules=_GPT_OSS_EXPERTS),
     "minimax_m2": MlxModel("minimax", translators=[_minimax_m2]),
     "minimax_m3_vl_text": MlxModel(

@@ -144,6 +144,7 @@ def _granite_hybrid(model: Translation) -> None:
         model.accept("num_local_experts", "num_experts_per_tok")
     if LINEAR in kinds:
         _limit_time_step(model)
+        model.require("mamba_n_groups", model["mamba_n_groups"] == 1)  # Only transformers normalizes each apart.
     model.accept("time_step_limit")
 
 

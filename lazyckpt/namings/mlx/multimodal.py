@@ -129,7 +129,6 @@ MULTIMODAL = {
         convolutions("patch_conv"),
         {_ACTIVATION: ("silu",), "projector_hidden_act": GELU},
         complete=_pixtral_rope,
-        splits_latent=False,
     ),
     "idefics3": _SMOLVLM,
     "smolvlm": _SMOLVLM,

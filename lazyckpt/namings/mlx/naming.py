@@ -43,8 +43,7 @@ class MlxNaming(TableNaming):
         model = records.language if records else MlxModel()
         rules = [*model.rules, *_expert_rules(model, layout or ExpertLayout())]
         if records is None or "embed_q" in code_of(records.name).names:
-            splits = not (records and records.multimodal) or records.multimodal.splits_latent
-            rules.append(_LATENT_RULE._replace(when=lambda settings, layer: splits).under("{parent}", "{parent}"))
+            rules.append(_LATENT_RULE.under("{parent}", "{parent}"))
         self._prefixes = model.prefixes
         self.config_in_transformers = config and model.restore(config)
         if records and records.multimodal:

@@ -107,5 +107,3 @@ class MlxMultimodal:
     """Whether the output head must be stored even if it is tied to the embedding."""
     complete: Callable[[Config], Config] = lambda config: config
     """Adds the keys that the engines look for in other places than transformers does."""
-    splits_latent: bool = True
-    """Whether latent attention's `kv_b_proj` is stored split by head. mlx-vlm may read it only whole."""

@@ -22,7 +22,7 @@ TIED = "tie_word_embeddings"
 GELU = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 _MOST_LAYERS = 10_000
 _MAY_BE_NULL = ("q_lora_rank", "block_ffn_dim_multiplier")
-_SIZE = re.compile(r".*(_size|_heads|_rank|_dim|_per_tok|_experts|_state|_conv|_kernel|_topk|_blocks)")
+_SIZE = re.compile(r".*(_size|_heads|_rank|_dim|_per_tok|_experts|_state|_conv|_kernel|_topk|_group|_top_k|_blocks)")
 # They concern training, kernels, other heads or multi-token layers, or else are judged with the weights or with RoPE.
 _INERT = re.compile(
     r"model_type|id2label|tie_word_embeddings|(original_)?max_position_embeddings|.*(mtp|nextn).*|summary_.*"
@@ -68,8 +68,7 @@ class Translation(Settings):
             if key in model.fixed:
                 self.require(key, self[key] in model.fixed[key])
             elif key == "head_dim" and key not in self._judged:
-                size = self.count("hidden_size") // self.count("num_attention_heads")
-                self.require(key, self[key] in (None, size), f"{self[key]}, not hidden_size / num_attention_heads")
+                self.require_usual_heads()
             elif key not in self._judged and not _INERT.fullmatch(key):
                 self.require(key, self._is_built_in(key))
         if "per_layer_config" not in self._judged:
@@ -95,6 +94,11 @@ class Translation(Settings):
         for key, value in keys.items():
             self.require(key, self.section.get(key, value) == value)
         self.state(**keys)
+
+    def require_usual_heads(self) -> None:
+        """Objects to a `head_dim` other than the hidden size over the number of heads."""
+        size, usual = self["head_dim"], self.count("hidden_size") // self.count("num_attention_heads")
+        self.require("head_dim", size in (None, usual), f"{size}, not hidden_size / num_attention_heads")
 
     @property
     def layers(self) -> range:

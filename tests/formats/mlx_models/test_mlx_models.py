@@ -1,13 +1,20 @@
 """Each model type's tiny model in mlx-lm, and back in transformers."""
 
 import pytest
+from huggingface_hub import snapshot_download
+from mlx_lm import stream_generate
 from mlx_lm import utils as mlx_lm
 
-from lazyckpt import Checkpoint
-from tests.formats.mlx_models.running import converted_logits, loaded_logits, logits_in, write_tiny
-from tests.formats.mlx_models.tiny import SETTINGS
+from lazyckpt import Checkpoint, HazardError
+from lazyckpt.namings.mlx.record import CODE_TABLE
+from lazyckpt.namings.mlx.table import MODEL_TYPES, records_of
+from tests.formats.mlx_models.running import EMBEDDING, converted_logits, loaded_logits, logits_in, write_tiny
+from tests.formats.mlx_models.sweep import PAGE, findings_of
+from tests.formats.mlx_models.tiny import ONLY_IN_MLX_VLM, SETTINGS
 from tests.inference.support import saved
-from tests.settings_judge import difference, logits_of
+from tests.settings_judge import FAULTS, Outcome, config_from, difference, logits_of
+from tests.support import llama_tensors, weights, write_checkpoint
+from tools import mlx_table
 
 SAMPLE = ("llama", "qwen3_5_moe", "gemma4", "granitemoehybrid", "gpt_oss", "kimi_linear", "mistral3 with mistral4")
 TYPES = [pytest.param(name, marks=() if name in SAMPLE else pytest.mark.sweep) for name in SETTINGS]
@@ -24,3 +31,72 @@ def test_a_model_runs_in_mlx_lm_and_comes_back(tmp_path, name):
     assert quantized.explain().total_bytes < Checkpoint.open(source).explain().total_bytes * 0.8
     decoded = loaded_logits(saved(quantized.dequantize(), tmp_path / "decoded"))
     assert difference(logits_in(mlx_lm.load_model(tmp_path / "four")[0]), decoded) < 1e-3
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_what_mlx_lm_saves_unquantized_comes_back(tmp_path, name):
+    """Of a multimodal model it saves only the language model."""
+    source = tmp_path / "source"
+    expected = logits_of(write_tiny(SETTINGS[name], source))
+    quantized = Checkpoint.open(source).quantize("mlx", bits=8, group_size=32, include=EMBEDDING)
+    model, config = mlx_lm.load_model(saved(quantized, tmp_path / "ours"))
+    mlx_lm.save_model(tmp_path / "dense", mlx_lm.dequantize_model(model))
+    config = {key: value for key, value in config.items() if not key.startswith("quantization")}
+    mlx_lm.save_config(config, tmp_path / "dense" / "config.json")
+    dense = Checkpoint.open(tmp_path / "dense")
+    again = saved(dense.quantize("mlx", bits=8, group_size=32, include=EMBEDDING), tmp_path / "again")
+    assert difference(logits_in(mlx_lm.load_model(again)[0]), expected) < 0.1
+    assert difference(loaded_logits(saved(dense.dequantize(), tmp_path / "decoded")), logits_in(model)) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma3_text", "qwen3_5_moe_text", "deepseek_v32", "nemotron_h", "lfm2"])
+def test_a_sample_of_settings_is_followed_or_refused_by_name(name):
+    findings = findings_of(name, lambda cases: cases[::9])
+    assert [str(finding) for finding in findings if finding.outcome in FAULTS] == []
+    assert sum(finding.outcome is Outcome.FOLLOWED for finding in findings) > 1
+
+
+def test_the_table_of_mlx_lms_code_is_current():
+    assert CODE_TABLE.read_text() == mlx_table.table()
+
+
+def test_the_manual_has_each_model_type():
+    assert [name for name in SETTINGS if f"| {name} |" not in PAGE.read_text()] == []
+    tried = {each.get("text_config", each)["model_type"] for each in SETTINGS.values()} | {*SETTINGS, *ONLY_IN_MLX_VLM}
+    assert set(MODEL_TYPES) - tried == {"kimi_k2"}  # transformers runs it as DeepSeek-V3.
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    """qwen3_5 qwen3_5_moe gemma4 gemma4_unified qwen3_vl qwen3_vl_moe glm_moe_dsa deepseek_v32 muse_glimmer nemotron_h
+    qwen3_next ministral3 mistral4 glm4_moe_lite minimax_m2 minimax_m3_vl kimi_k25 kimi_linear mimo_v2_flash
+    bailing_hybrid laguna""".split(),
+)
+def test_the_default_config_of_a_recent_model_is_followed(model_type):
+    config = config_from({"model_type": model_type}).to_dict()
+    records = records_of(config)
+    assert records.unfollowed(records.config_for_mlx(config, is_tied=False)[0]) == {}
+
+
+def test_norms_that_were_shifted_in_bfloat16_pass_verify(tmp_path):
+    write_tiny(SETTINGS["qwen3_5_text"], tmp_path / "wide")
+    source = Checkpoint.open(tmp_path / "wide").cast("bfloat16")
+    assert source.quantize("mlx").verify(source).failures == {}
+
+
+def test_a_weight_for_which_mlx_lm_has_no_module_is_refused(tmp_path):
+    tensors, config = llama_tensors()
+    source = write_checkpoint(tmp_path / "source", tensors | {"v_head.summary.weight": weights(1, 64)}, config)
+    with pytest.raises(HazardError, match=r"no place for v_head\.summary\.weight"):
+        Checkpoint.open(source).quantize("mlx").save(tmp_path / "mlx")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("repo", ["ibm-granite/granite-4.0-350m", "ibm-granite/granite-3.1-1b-a400m-instruct"])
+def test_a_real_granite_answers_and_stops(tmp_path, repo):
+    source = Checkpoint.open(snapshot_download(repo, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"]))
+    model, tokenizer = mlx_lm.load(saved(source.quantize("mlx", bits=8), tmp_path / "mlx"))
+    question = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Name the capital of France."}]
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)
+    pieces = list(stream_generate(model, tokenizer, prompt, max_tokens=20))
+    assert "Paris" in "".join(piece.text for piece in pieces) and pieces[-1].finish_reason == "stop"

@@ -24,7 +24,7 @@ _QWEN = {"pixel_values": (16, 96), "image_grid_thw": [[1, 4, 4]]}
 _PIXTRAL = {"pixel_values": (1, 3, 32, 32), "image_sizes": [[32, 32]]}
 PICTURES = {
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN),
-    **dict.fromkeys(("mistral3", "mistral3 with mistral", "mistral3 with mistral4"), _PIXTRAL),
+    **dict.fromkeys(("mistral3", "mistral3 with mistral"), _PIXTRAL),
     **{name: {"pixel_values": (1, 1, 3, 32, 32)} for name in ONLY_IN_MLX_VLM},
     "gemma3": {"pixel_values": (1, 3, 32, 32)},
     "gemma4": {"pixel_values": (1, 16, 48), "image_position_ids": [_POSITIONS]},
@@ -64,8 +64,10 @@ def test_mlx_vlm_sees_the_picture_as_transformers_does(folders, name):
     decoded = saved(Checkpoint.open(folder).dequantize(), folders / name / "decoded")
     model = transformers.AutoModelForImageTextToText.from_pretrained(decoded, attn_implementation="eager")
     inputs = {key: torch.from_numpy(value) for key, value in inputs_for(name).items()}
-    if "image_grid_thw" in inputs:
-        inputs["mm_token_type_ids"] = (inputs["input_ids"] == IMAGE_TOKEN).int()
+    if "image_grid_thw" in inputs or name == "gemma3":
+        inputs["token_type_ids" if name == "gemma3" else "mm_token_type_ids"] = (
+            inputs["input_ids"] == IMAGE_TOKEN
+        ).int()
     with torch.no_grad():
         expected = model(**inputs, use_cache=False).logits[0].numpy()
     assert difference(np.load(folder / "logits.npy"), expected) < 5e-3
