@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from lazyckpt.architectures.record import ExpertLayout
 from lazyckpt.errors import RefusedError
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import Component, Dense
 from lazyckpt.model.configs import is_mlx_entry, with_quantization_config
 from lazyckpt.namings import expert_stacks
@@ -50,6 +51,17 @@ def from_mlx(source: Component, decoded: Component) -> tuple[Component, dict[str
     config = with_quantization_config(naming.config_in_transformers or {}, {})
     result = decoded.with_weights(Dense(name, node) for name, node in tensors.items()).with_config(config)
     return result, dict.fromkeys(changes, "decoded, and arranged as transformers holds it")
+
+
+def missing_tower(source: Component) -> list[Hazard]:
+    """The hazard that an MLX folder holds only a language model, which transformers runs only beside its tower."""
+    if source.naming is None or not source.naming.lacks_tower:
+        return []
+    cause = (
+        f"This MLX folder has no vision tower, and transformers runs a {source.modules.model_type} only with one. "
+        "It would fill in random weights, which spoil pictures and leave text right."
+    )
+    return [Hazard(Risk.CONFIG_MISMATCH, cause, "Convert the original model instead.")]
 
 
 def with_transformers_names(component: Component) -> Component:

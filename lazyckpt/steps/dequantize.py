@@ -6,10 +6,10 @@ from functools import cache
 
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.companions import quantization_leftovers, unscaled_fp8
-from lazyckpt.formats.mlx_folder import from_mlx, is_dense_mlx
+from lazyckpt.formats.mlx_folder import from_mlx, is_dense_mlx, missing_tower
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.graph.dtypes import FLOAT32, DType, parse_float_dtype
-from lazyckpt.hazards import Risk
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.loaders.output import is_newly_misread, refuse_misfit_for_target
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.model.configs import is_mlx_entry
@@ -27,6 +27,7 @@ def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns
 
     components = {}
     decoded_count = 0
+    hazards: list[Hazard] = []
     actions: dict[str, str] = {}
     left_alone: dict[str, str] = {}
     for folder, selection in select(names, include, exclude).items():
@@ -48,6 +49,7 @@ def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns
         if is_dense_mlx(component) or (is_mlx_entry(component.quantization_config) and not result.quantized):
             result, arranged = from_mlx(component, result)
             decoding.actions |= arranged
+            hazards += missing_tower(component)
         if wanted and decoding.actions:
             result = result.with_declared_dtype(wanted)
         components[folder] = result
@@ -63,7 +65,7 @@ def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns
         model = replace(model, chose_format=model.chose_format or is_newly_misread(model, mixed))
     elif decoded_count:
         model = without_mostly_dense(model)
-    step = Step("dequantize", options, actions, left_alone=left_alone, notes=notes)
+    step = Step("dequantize", options, actions, left_alone=left_alone, notes=notes, hazards=tuple(hazards))
     return model.after(step, components)
 
 

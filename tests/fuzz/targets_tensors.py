@@ -16,6 +16,7 @@ CONFIG = {"model_type": "llama", "dtype": "bfloat16", "vocab_size": 8}
 WRITTEN = [
     *((format, {}) for format in ("fp8", "mxfp4", "nvfp4", "nf4")),
     ("nf4", {"double_quant": True}),
+    *(("mlx", {"mode": mode}) for mode in ("affine", "mxfp4", "nvfp4", "mxfp8")),
     ("int4", {"group_size": 32, "asymmetric": True}),
     ("int8", {"group_size": 32}),
 ]

@@ -271,7 +271,11 @@ DECODERS = {
     ),
     "cohere": MlxModel(head="tied"),
     "cohere2": MlxModel(translators=[periodic(_PATTERN, SLIDING), Translation.require_usual_heads], head="tied"),
-    "gpt_oss": MlxModel(translators=[listed_windows(FULL, SLIDING)], rules=_GPT_OSS_EXPERTS),
+    "gpt_oss": MlxModel(
+        translators=[listed_windows(FULL, SLIDING)],
+        ropes=("default", "linear", "llama3", "yarn"),
+        rules=_GPT_OSS_EXPERTS,
+    ),
     "minimax_m2": MlxModel("minimax", translators=[_minimax_m2]),
     "minimax_m3_vl_text": MlxModel(
         "minimax_m3_vl:TextArgs",
@@ -282,7 +286,7 @@ DECODERS = {
     "mimo_v2_flash": MlxModel(translators=[_mimo, *_GROUPED_ROUTING], restore=_mimo_window_restored),
     "muse_glimmer_text": MlxModel("muse_glimmer", translators=[_muse_glimmer]),
     "laguna": MlxModel(
-        translators=[listed_windows(), _laguna_rope],
+        translators=[listed_windows(FULL), _laguna_rope],
         fixed={"gating": (True, "per-head"), "attention_bias": (False,)},
         inert=PARTIAL,
         rules=[

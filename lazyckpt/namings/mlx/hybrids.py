@@ -37,6 +37,11 @@ def _deepseek_v3_depth(model: Translation) -> None:
     model.require("num_hidden_layers", len(model.layers) <= 61)
 
 
+def _small_epsilon(model: Translation) -> None:
+    """Objects to a large `rms_norm_eps`: mlx-lm gives it to latent attention's norms too, and transformers does not."""
+    model.require("rms_norm_eps", model.number("rms_norm_eps") <= 1e-5)
+
+
 def _indexed_attention(model: Translation) -> None:
     with_older_keys(model, num_experts="n_routed_experts")
     require_layer_types(model, ("indexed_attention",))
@@ -88,6 +93,7 @@ def _bailing(model: Translation) -> None:
     if kinds != _bailing_layers(model):
         cause = f"{kinds} for num_hidden_layers = {len(kinds)} and layer_group_size = {model['layer_group_size']}"
         model.require(LAYER_TYPES, condition=False, value=cause)
+    model.require("head_dim", model["head_dim"])  # That of its linear attention.
     model.assume(moe_shared_expert_intermediate_size=model["moe_intermediate_size"])
     # mlx-lm tells this model from an older one of the same type by the class alone.
     classes = _without_bailing_class(model.section).get("architectures") or ["BailingHybridForCausalLM"]
@@ -240,7 +246,7 @@ HYBRIDS = {
         translators=[*_INDEXED, _an_indexer_in_each_layer, assuming(topk_method="noaux_tc", moe_layer_freq=1)],
         ropes=SCALED,
     ),
-    "glm4_moe_lite": MlxModel(translators=[latent_attention, normalized_routing, dense_layers_first]),
+    "glm4_moe_lite": MlxModel(translators=[latent_attention, normalized_routing, dense_layers_first, _small_epsilon]),
     "mistral4": MlxModel(translators=[latent_attention, _mistral4_rope], ropes=SCALED, fuses_experts=True),
     "kimi_linear": MlxModel(
         translators=[latent_attention, normalized_routing, dense_layers_first, _kimi_linear],
@@ -249,8 +255,7 @@ HYBRIDS = {
     ),
     "bailing_hybrid": MlxModel(
         "bailing_moe_v3",
-        translators=[normalized_routing, dense_layers_first, _bailing],
-        inert="num_key_value_heads",
+        translators=[latent_attention, normalized_routing, dense_layers_first, _bailing],
         restore=_without_bailing_class,
         embedding_name="model.word_embeddings.weight",
         rules=[

@@ -137,7 +137,9 @@ MULTIMODAL = {
         dict.fromkeys(("deepseek_v3", "kimi_k2"), "deepseek_v3"), [_KIMI_LAYERS, *_NESTED, _AT_TOP]
     ),
     "minimax_m3_vl": MlxMultimodal(
-        dict.fromkeys(("minimax_m3_vl_text", "minimax_m2"), "minimax_m3_vl_text"), [*_NESTED, _AT_TOP]
+        dict.fromkeys(("minimax_m3_vl_text", "minimax_m2"), "minimax_m3_vl_text"),
+        [*_NESTED, _AT_TOP],
+        has_text_class=False,
     ),
     "muse_glimmer": MlxMultimodal({"muse_glimmer_text": "muse_glimmer_text"}, [*language(), _UNDER_MODEL]),
 }

@@ -45,6 +45,8 @@ class MlxNaming(TableNaming):
         if records is None or "embed_q" in code_of(records.name).names:
             rules.append(_LATENT_RULE.under("{parent}", "{parent}"))
         self._prefixes = model.prefixes
+        self.lacks_tower = False
+        """Whether the way back ends in a multimodal model for whose tower the folder has no weights."""
         self.config_in_transformers = config and model.restore(config)
         if records and records.multimodal:
             rules += records.multimodal.rules
@@ -59,15 +61,19 @@ class MlxNaming(TableNaming):
 
     def _stand_alone(self, config: Config) -> None:
         """Makes the way back end in a language model of its own, for a multimodal folder that has no tower."""
-        assert self.records is not None
+        assert self.records is not None and self.records.multimodal is not None
+        self.lacks_tower = True
+        if not self.records.multimodal.has_text_class:
+            return
         if isinstance(config.get("text_config"), dict):
             text_type = self.records.language.config_type or self.records.name
             config = {**config, "text_config": {**config["text_config"], "model_type": text_type}}
         modules = Modules(config)
         try:
             self.config_in_transformers = TextModel(modules, config, is_tied=modules.is_tied).config
-        except RefusedError:  # transformers has no class for it. The missing tower is reported when the model is saved.
+        except RefusedError:  # transformers has no class for it.
             return
+        self.lacks_tower = False
         self._prefixes = language("model.")
 
     def with_mlx_prefix(self, name: str) -> str:

@@ -107,3 +107,5 @@ class MlxMultimodal:
     """Whether the output head must be stored even if it is tied to the embedding."""
     complete: Callable[[Config], Config] = lambda config: config
     """Adds the keys that the engines look for in other places than transformers does."""
+    has_text_class: bool = True
+    """Whether transformers reads these weights of the language model without the rest."""

@@ -100,7 +100,10 @@ def normalized_routing(model: Translation) -> None:
 
 
 def latent_attention(model: Translation) -> None:
-    """Accepts the sizes that multi-head latent attention works out from others."""
+    """Accepts the sizes that multi-head latent attention works out from others. Refuses a rank of zero."""
+    for key in ("kv_lora_rank", "q_lora_rank"):
+        if model.get(key) is not None:
+            model.count(key)
     model.accept("head_dim", "qk_head_dim", "num_key_value_heads")
 
 

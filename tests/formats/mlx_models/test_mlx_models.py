@@ -37,16 +37,20 @@ def test_a_model_runs_in_mlx_lm_and_comes_back(tmp_path, name):
 def test_what_mlx_lm_saves_unquantized_comes_back(tmp_path, name):
     """Of a multimodal model it saves only the language model."""
     source = tmp_path / "source"
-    expected = logits_of(write_tiny(SETTINGS[name], source))
+    write_tiny(SETTINGS[name], source)
     quantized = Checkpoint.open(source).quantize("mlx", bits=8, group_size=32, include=EMBEDDING)
     model, config = mlx_lm.load_model(saved(quantized, tmp_path / "ours"))
     mlx_lm.save_model(tmp_path / "dense", mlx_lm.dequantize_model(model))
     config = {key: value for key, value in config.items() if not key.startswith("quantization")}
     mlx_lm.save_config(config, tmp_path / "dense" / "config.json")
-    dense = Checkpoint.open(tmp_path / "dense")
+    dense, expected = Checkpoint.open(tmp_path / "dense"), logits_in(model)
     again = saved(dense.quantize("mlx", bits=8, group_size=32, include=EMBEDDING), tmp_path / "again")
-    assert difference(logits_in(mlx_lm.load_model(again)[0]), expected) < 0.1
-    assert difference(loaded_logits(saved(dense.dequantize(), tmp_path / "decoded")), logits_in(model)) < 1e-3
+    assert difference(logits_in(mlx_lm.load_model(again)[0]), expected) < 0.05
+    if name in ("minimax_m3_vl", "muse_glimmer"):
+        with pytest.raises(HazardError, match="has no vision tower"):
+            dense.dequantize().save(tmp_path / "decoded")
+    else:
+        assert difference(loaded_logits(saved(dense.dequantize(), tmp_path / "decoded")), expected) < 1e-3
 
 
 @pytest.mark.parametrize("name", ["mistral", "gemma3_text", "qwen3_5_moe_text", "deepseek_v32", "nemotron_h", "lfm2"])
@@ -66,12 +70,12 @@ def test_the_manual_has_each_model_type():
     assert set(MODEL_TYPES) - tried == {"kimi_k2"}  # transformers runs it as DeepSeek-V3.
 
 
-@pytest.mark.parametrize(
-    "model_type",
-    """qwen3_5 qwen3_5_moe gemma4 gemma4_unified qwen3_vl qwen3_vl_moe glm_moe_dsa deepseek_v32 muse_glimmer nemotron_h
-    qwen3_next ministral3 mistral4 glm4_moe_lite minimax_m2 minimax_m3_vl kimi_k25 kimi_linear mimo_v2_flash
-    bailing_hybrid laguna""".split(),
-)
+RECENT = """qwen3_5 qwen3_5_moe gemma4 gemma4_unified qwen3_vl qwen3_vl_moe glm_moe_dsa deepseek_v32 muse_glimmer
+    nemotron_h qwen3_next ministral3 mistral4 glm4_moe_lite minimax_m2 minimax_m3_vl kimi_k25 kimi_linear mimo_v2_flash
+    bailing_hybrid laguna"""
+
+
+@pytest.mark.parametrize("model_type", RECENT.split())
 def test_the_default_config_of_a_recent_model_is_followed(model_type):
     config = config_from({"model_type": model_type}).to_dict()
     records = records_of(config)
