@@ -38,7 +38,7 @@ class MlxLm(Loader):
         return None
 
     def problems(self, component: Component) -> Iterator[Problem]:
-        from lazyckpt.namings.mlx.table import records_of  # Here, so that other jobs start sooner.
+        from lazyckpt.namings.mlx.table import not_followed, records_of  # Here, so that other jobs start sooner.
 
         config = component.config or {}
         model_type = config.get("model_type")
@@ -46,12 +46,10 @@ class MlxLm(Loader):
         if records is None:
             yield Problem(Outcome.UNKNOWN, f"How mlx-lm loads {model_type} is not known.")
         elif unfollowed := records.unfollowed(config):
-            listed = ", ".join(f"{key} = {value!r:.160}" for key, value in unfollowed.items())
-            cause = f"In a {model_type} model mlx-lm is not known to follow {listed}, so it may compute something else."
             remedy = "Write it for another engine."
             if list(unfollowed) == ["sliding_window"] and (window := records.translated(config).ignored_window):
                 remedy = (
                     "The two agree within the window. To state that as the model's context, call with_config "
                     f"(--set {language_path(config)}max_position_embeddings={window}) before quantize."
                 )
-            yield Problem(Outcome.WRONG, f"{cause} {remedy}")
+            yield Problem(Outcome.WRONG, f"{not_followed(config, unfollowed)} {remedy}")

@@ -17,7 +17,7 @@ from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight
 from lazyckpt.model.configs import is_mlx_entry
 from lazyckpt.namings.mlx.naming import MlxNaming
-from lazyckpt.namings.mlx.table import wrapped
+from lazyckpt.namings.mlx.table import not_followed, wrapped
 
 _ROWS_COMPARED = 8
 
@@ -36,12 +36,15 @@ def for_mlx_lm(model: Model) -> Model:
         config = layout.records.language.restore(config)
     else:
         layout.arrange()
-    config, notes = layout.records.config_for_mlx(config, is_tied=is_tied)
+    written, notes = layout.records.config_for_mlx(config, is_tied=is_tied)
+    hazards = layout.hazards()
+    if hidden := layout.records.hidden(config, written):  # The others are judged when the model is saved.
+        hazards += (Hazard(Risk.MISREAD, not_followed(config, hidden), "Write it for another engine."),)
 
-    arranged = component.with_config(config).with_weights(layout.weights.values())
+    arranged = component.with_config(written).with_weights(layout.weights.values())
     arranged = replace(arranged, metadata={**component.metadata, FORMAT: "mlx"}, stem="model")
     notes = (*layout.notes, *notes)
-    step = Step("arrange_for_mlx", {}, layout.actions, layout.renamed, notes=notes, hazards=layout.hazards())
+    step = Step("arrange_for_mlx", {}, layout.actions, layout.renamed, notes=notes, hazards=hazards)
     return model.after(step, {ROOT: arranged})
 
 

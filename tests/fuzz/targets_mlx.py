@@ -13,6 +13,8 @@ _ROPE = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 2.0, "mscale": 1.0,
 def _section(name):
     model_type = LANGUAGE_MODELS[name].config_type or name
     own = {"model_type": model_type, "num_hidden_layers": 8, "rope_parameters": _ROPE, "per_layer_config": {}}
+    if model_type == "lfm2_moe":  # It has no default.
+        own["layer_types"] = ["conv", "full_attention"] * 4
     return schema_of(model_type).defaults | own
 
 

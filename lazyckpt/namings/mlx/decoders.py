@@ -50,6 +50,12 @@ def _ministral3_rope(model: Translation) -> None:
     plain_rope(model, also=["llama_4_scaling_beta"])
 
 
+def _smollm3_layers(model: Translation) -> None:
+    if model[LAYER_TYPES] is None:
+        model[LAYER_TYPES] = [FULL] * len(model.layers)
+    listed_windows(FULL)(model)
+
+
 def _gemma3_rope(model: Translation) -> None:
     ropes = model[PARAMETERS]
     if FULL in ropes:
@@ -238,7 +244,7 @@ DECODERS = {
     "ministral3": MlxModel(translators=[_ministral3_rope, no_listed_windows], ropes=SCALED),
     "mixtral": MlxModel(),
     "smollm3": MlxModel(
-        translators=[listed_windows(FULL)], fixed={"use_sliding_window": (False,)}, inert="no_rope_layer_interval"
+        translators=[_smollm3_layers], fixed={"use_sliding_window": (False,)}, inert="no_rope_layer_interval"
     ),
     "qwen2": MlxModel(),
     "qwen2_moe": MlxModel(ropes=UNSCALED, inert="intermediate_size"),

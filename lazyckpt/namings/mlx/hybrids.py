@@ -93,7 +93,8 @@ def _bailing(model: Translation) -> None:
     if kinds != _bailing_layers(model):
         cause = f"{kinds} for num_hidden_layers = {len(kinds)} and layer_group_size = {model['layer_group_size']}"
         model.require(LAYER_TYPES, condition=False, value=cause)
-    model.require("head_dim", model["head_dim"])  # That of its linear attention.
+    # transformers saves the size of linear attention's heads under a key of its own.
+    model.state(head_dim=model.section.get("linear_head_dim") or model["head_dim"] or 128)
     model.assume(moe_shared_expert_intermediate_size=model["moe_intermediate_size"])
     # mlx-lm tells this model from an older one of the same type by the class alone.
     classes = _without_bailing_class(model.section).get("architectures") or ["BailingHybridForCausalLM"]
@@ -159,6 +160,7 @@ def _lfm2_layers(model: Translation) -> None:
     if model.section.get(LAYER_TYPES) is None and isinstance(listed, list):
         model[LAYER_TYPES] = [FULL if number in listed else "conv" for number in model.layers]
     kinds = require_layer_types(model, (FULL, "conv"), (FULL, "conv"))
+    model.require("conv_L_cache", model.count("conv_L_cache") > 1)
     model.state(full_attn_idxs=[number for number, kind in enumerate(kinds) if kind == FULL])
 
 
@@ -184,7 +186,8 @@ def _jamba_layers(model: Translation) -> None:
     # mlx-lm normalizes the weights of a token's experts, and transformers does not.
     model.require("num_experts", model["num_experts"] == 1)
     model.accept("expert_layer_period", "expert_layer_offset")
-    model.accept("mamba_dt_rank")
+    model.count("mamba_d_state")
+    model.state(mamba_dt_rank="auto" if model["mamba_dt_rank"] is None else model.count("mamba_dt_rank"))
 
 
 def _has_no_experts(settings: Settings, layer: int) -> bool:
@@ -249,13 +252,14 @@ HYBRIDS = {
     "glm4_moe_lite": MlxModel(translators=[latent_attention, normalized_routing, dense_layers_first, _small_epsilon]),
     "mistral4": MlxModel(translators=[latent_attention, _mistral4_rope], ropes=SCALED, fuses_experts=True),
     "kimi_linear": MlxModel(
-        translators=[latent_attention, normalized_routing, dense_layers_first, _kimi_linear],
+        translators=[latent_attention, normalized_routing, dense_layers_first, _kimi_linear, _small_epsilon],
         rules=_KIMI_RULES,
         experts=("block_sparse_moe.experts", "mlp.switch_mlp"),
     ),
     "bailing_hybrid": MlxModel(
         "bailing_moe_v3",
-        translators=[latent_attention, normalized_routing, dense_layers_first, _bailing],
+        translators=[latent_attention, normalized_routing, dense_layers_first, _bailing, _small_epsilon],
+        fixed={"kda_safe_gate": (True,)},
         restore=_without_bailing_class,
         embedding_name="model.word_embeddings.weight",
         rules=[
@@ -289,6 +293,6 @@ HYBRIDS = {
     "mamba": _MAMBA,
     "falcon_mamba": _MAMBA,
     "mamba2": replace(
-        _MAMBA, source="", translators=[_mamba_widths, _limit_time_step], fixed={"layer_norm_epsilon": (1e-5,)}
+        _MAMBA, source="", translators=[_mamba_widths, _limit_time_step], fixed={"layer_norm_epsilon": (1e-5,), "n_groups": (1,)}
     ),
 }

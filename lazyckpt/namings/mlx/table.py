@@ -1,6 +1,6 @@
 """Finds the records of a config's model type, and rewrites that config for mlx-lm and back."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from lazyckpt.architectures.configs import Config, sections, with_stated_setting
@@ -11,7 +11,7 @@ from lazyckpt.namings.mlx.hybrids import HYBRIDS
 from lazyckpt.namings.mlx.multimodal import MULTIMODAL
 from lazyckpt.namings.mlx.record import MlxModel, MlxMultimodal, code_of
 from lazyckpt.namings.mlx.rope import TYPE
-from lazyckpt.namings.mlx.translation import CONTEXT, TIED, Translation
+from lazyckpt.namings.mlx.translation import CONTEXT, TIED, WINDOW, Translation
 
 LANGUAGE_MODELS = DECODERS | HYBRIDS
 _TEXT = "text_config"
@@ -64,6 +64,12 @@ class MlxRecords(NamedTuple):
         found = translation.unfollowed or dict(translation.misstated(sections(config)[-1]))
         return found | dict(self._unfollowed_in_towers(config))
 
+    def hidden(self, source: Config, written: Config) -> dict[str, Any]:
+        """The settings of a `source` config that mlx-lm does not follow, and that the `written` one no longer shows."""
+        before = self.translated(source)
+        shown = {*self.unfollowed(written), *[WINDOW] * bool(before.ignored_window)} if before.unfollowed else set()
+        return {key: value for key, value in before.unfollowed.items() if key not in shown}
+
     def _unfollowed_in_towers(self, config: Config) -> Iterator[tuple[str, Any]]:
         if self.multimodal and config.get("vision_config"):
             settings = ModelSettings(config)
@@ -83,6 +89,13 @@ def records_of(config: Config | None) -> MlxRecords | None:
     stated = sections(config)[-1].get("model_type") or next(iter(multimodal.languages))
     name = multimodal.languages.get(str(stated))
     return None if name is None else MlxRecords(name, LANGUAGE_MODELS[name], multimodal)
+
+
+def not_followed(config: Config, settings: Mapping[str, Any]) -> str:
+    """The sentence that tells the user that mlx-lm does not follow these settings of a config."""
+    listed = ", ".join(f"{key} = {value!r:.160}" for key, value in settings.items())
+    model_type = config.get("model_type")
+    return f"In a {model_type} model mlx-lm is not known to follow {listed}, so it may compute something else."
 
 
 def wrapped(config: Config) -> Config:

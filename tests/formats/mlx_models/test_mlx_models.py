@@ -104,3 +104,9 @@ def test_a_real_granite_answers_and_stops(tmp_path, repo):
     prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)
     pieces = list(stream_generate(model, tokenizer, prompt, max_tokens=20))
     assert "Paris" in "".join(piece.text for piece in pieces) and pieces[-1].finish_reason == "stop"
+
+
+def test_a_setting_is_refused_though_the_written_config_replaces_it(tmp_path):
+    write_tiny(SETTINGS["mimo_v2_flash"] | {"add_full_attention_sink_bias": True}, tmp_path / "source")
+    with pytest.raises(HazardError, match="add_full_attention_sink_bias"):
+        Checkpoint.open(tmp_path / "source").quantize("mlx").save(tmp_path / "mlx")
