@@ -178,8 +178,10 @@ def _minimax_m3(model: Translation) -> None:
     if model.section.get(MLP_TYPES) is None and isinstance(sparse, list):
         model[MLP_TYPES] = ["sparse" if flag else "dense" for flag in sparse]
     model.state(layer_types=require_layer_types(model, (FULL, "indexed_attention")), mlp_layer_types=mlp_types(model))
-    share = plain_rope(model).get(PARTIAL, 1.0)
-    model.state(rotary_dim=int(model.count("head_dim") * share))
+    turned = int(model.count("head_dim") * plain_rope(model).get(PARTIAL, 1.0))
+    model.state(rotary_dim=turned)
+    if "indexed_attention" in model[LAYER_TYPES] and turned > model.count("index_head_dim"):
+        model.require("index_head_dim", condition=False, value=f"less than the {turned} channels that RoPE turns")
 
 
 def _laguna_rope(model: Translation) -> None:

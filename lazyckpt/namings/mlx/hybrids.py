@@ -293,6 +293,9 @@ HYBRIDS = {
     "mamba": _MAMBA,
     "falcon_mamba": _MAMBA,
     "mamba2": replace(
-        _MAMBA, source="", translators=[_mamba_widths, _limit_time_step], fixed={"layer_norm_epsilon": (1e-5,), "n_groups": (1,)}
+        _MAMBA,
+        source="",
+        translators=[_mamba_widths, _limit_time_step],
+        fixed={"layer_norm_epsilon": (1e-5,), "n_groups": (1,)},
     ),
 }

@@ -29,16 +29,13 @@ def findings_of(name, choose=list):
     text = settings.get("text_config")
     is_judged_alone = text in LANGUAGE_MODELS.values() and name != "mistral3 with mistral"
 
+    def is_wanted(case):
+        if text and case.section.get("text_config") == text:
+            return not case.label.endswith("= 0")  # A tower without weights is refused before its config is read.
+        return not is_judged_alone or case.key in ("vocab_size", "tie_word_embeddings")
+
     def chosen(cases):
-        return choose(
-            [
-                case
-                for case in cases
-                if not is_judged_alone
-                or case.section.get("text_config") == text
-                or case.key in ("vocab_size", "tie_word_embeddings")
-            ]
-        )
+        return choose(list(filter(is_wanted, cases)))
 
     return list(judge(settings, converted_logits, TOLERANCE, _LAYER_COUNTS.get(name, ()), chosen))
 

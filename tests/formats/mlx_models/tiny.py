@@ -159,8 +159,8 @@ MULTIMODAL = {
         {"patch_size": 4, "pooling_kernel_size": 2, "mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 32},
     ),
     "mistral3": _whole("mistral3", LANGUAGE_MODELS["ministral3"], _PIXTRAL),
-    "mistral3 with mistral": _whole("mistral3", LANGUAGE_MODELS["mistral"], _PIXTRAL),
-    "mistral3 with mistral4": _whole("mistral3", _MISTRAL4, _PIXTRAL),
+    "mistral3 with mistral": _whole("mistral3", LANGUAGE_MODELS["mistral"], _PIXTRAL, tie_word_embeddings=False),
+    "mistral3 with mistral4": _whole("mistral3", _MISTRAL4, _PIXTRAL, tie_word_embeddings=False),
     "kimi_k25": _whole("kimi_k25", LANGUAGE_MODELS["deepseek_v3"], _TOWER, projection_hidden_size=32),
     "minimax_m3_vl": _whole("minimax_m3_vl", _M3, _TOWER, projector_hidden_size=32),
     "muse_glimmer": _whole(
