@@ -16,7 +16,7 @@ from tests.settings_judge import FAULTS, Outcome, config_from, difference, logit
 from tests.support import llama_tensors, weights, write_checkpoint
 from tools import mlx_table
 
-SAMPLE = ("llama", "qwen3_5_moe", "gemma4", "granitemoehybrid", "gpt_oss", "kimi_linear", "mistral3 with mistral4")
+SAMPLE = ("llama", "qwen3_5_moe", "gemma4", "granitemoehybrid", "gpt_oss", "kimi_linear", "muse_glimmer")
 TYPES = [pytest.param(name, marks=() if name in SAMPLE else pytest.mark.sweep) for name in SETTINGS]
 
 
@@ -44,8 +44,7 @@ def test_what_mlx_lm_saves_unquantized_comes_back(tmp_path, name):
     config = {key: value for key, value in config.items() if not key.startswith("quantization")}
     mlx_lm.save_config(config, tmp_path / "dense" / "config.json")
     dense, expected = Checkpoint.open(tmp_path / "dense"), logits_in(model)
-    again = saved(dense.quantize("mlx", bits=8, group_size=32, include=EMBEDDING), tmp_path / "again")
-    assert difference(logits_in(mlx_lm.load_model(again)[0]), expected) < 0.05
+    assert difference(converted_logits(tmp_path / "dense"), expected) < 1e-3
     if name in ("minimax_m3_vl", "muse_glimmer"):
         with pytest.raises(HazardError, match="has no vision tower"):
             dense.dequantize().save(tmp_path / "decoded")
