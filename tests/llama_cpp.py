@@ -73,6 +73,11 @@ def logits(path, ids, prefix=NEWEST, lora=None):
     return _ask(prefix, path=str(path), ids=list(ids), lora=lora and str(lora))
 
 
+def image_embeddings(path, projector, pixels):
+    """What libmtmd gives the language model for each tile of a picture, `[height, width, 3]` in bytes."""
+    return _ask(NEWEST, path=str(path), projector=str(projector), pixels=pixels.tolist())
+
+
 def token_ids(path, texts, prefix=NEWEST):
     return _ask(prefix, path=str(path), texts=list(texts))
 
@@ -106,6 +111,15 @@ def convert(folder, path, file_type="ALL_F32"):
         mock.patch.object(converter, "no_mtp", new=True, create=True),
     ):
         converter(folder, kind, path, eager=True).write()
+    return path
+
+
+def convert_projector(folder, path, file_type="ALL_F32"):
+    kind = gguf().LlamaFileType[file_type]
+    import conversion
+
+    architecture = json.loads((folder / "config.json").read_text())["architectures"][0]
+    conversion.get_model_class(architecture, mmproj=True)(folder, kind, path, eager=True).write()
     return path
 
 

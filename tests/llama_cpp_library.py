@@ -1,6 +1,7 @@
 """Calls libllama for each line of JSON that it reads, in a process of its own, since the library aborts on some files.
 
-python llama_cpp_library.py PREFIX < {"folder": ..., "path": ..., "ids": [...]}, or "texts" in place of "ids"
+python llama_cpp_library.py PREFIX < {"folder": ..., "path": ..., "ids": [...]}, or "texts" in place of "ids",
+or "projector" and "pixels"
 
 It leaves `result` and the library's `log` in the folder, and answers with the exit status.
 """
@@ -79,6 +80,58 @@ def logits(model, vocabulary, ids, lora):
     return np.ctypeslib.as_array(values, (len(ids), call("vocab_n_tokens", vocabulary)))
 
 
+class ProjectorSettings(ctypes.Structure):
+    """`mtmd_context_params`, as the source that NEWEST is built from declares it."""
+
+    _fields_ = (
+        *(("use_gpu", c_bool), ("device", c_void_p), ("print_timings", c_bool), ("n_threads", c_int32)),
+        *(("image_marker", c_void_p), ("media_marker", c_void_p), ("flash_attn_type", c_int32), ("warmup", c_bool)),
+        *(("image_min_tokens", c_int32), ("image_max_tokens", c_int32), ("cb_eval", c_void_p)),
+        *(("cb_eval_user_data", c_void_p), ("batch_max_tokens", c_int32), ("progress_callback", c_void_p)),
+        ("progress_callback_user_data", c_void_p),
+    )
+
+
+class Prompt(ctypes.Structure):
+    _fields_ = (("text", ctypes.c_char_p), ("length", ctypes.c_size_t), ("add_special", c_bool), ("parse", c_bool))
+
+
+def image_embeddings(model, projector, pixels):
+    """With one token as the least, so that a small picture is not enlarged."""
+    library = ctypes.CDLL(str(PREFIX / "lib/libmtmd.so"))
+
+    def mtmd(name, *arguments, gives=c_void_p):
+        function = getattr(library, f"mtmd_{name}")
+        function.restype = gives
+        result = function(*arguments)
+        return c_void_p(result) if gives is c_void_p else result
+
+    settings = mtmd("context_params_default", gives=ProjectorSettings)
+    settings.use_gpu = settings.warmup = False
+    settings.n_threads = settings.image_min_tokens = 1
+    settings.image_max_tokens = 4096
+    settings.flash_attn_type = 0
+    context = mtmd("init_from_file", projector.encode(), model, settings)
+    if not context:
+        raise RuntimeError("mtmd_init_from_file failed")
+    bitmap = mtmd("bitmap_init", pixels.shape[1], pixels.shape[0], pixels.tobytes())
+    marker = mtmd("default_marker", gives=ctypes.c_char_p)
+    chunks = mtmd("input_chunks_init")
+    prompt = ctypes.byref(Prompt(marker, len(marker), add_special=False, parse=True))
+    if mtmd("tokenize", context, chunks, prompt, ctypes.byref(bitmap), ctypes.c_size_t(1), gives=c_int32):
+        raise RuntimeError("mtmd_tokenize failed")
+    tiles = []
+    for index in range(mtmd("input_chunks_size", chunks, gives=ctypes.c_size_t)):
+        chunk = mtmd("input_chunks_get", chunks, ctypes.c_size_t(index))
+        if mtmd("input_chunk_get_tokens_image", chunk):
+            if mtmd("encode_chunk", context, chunk, gives=c_int32):
+                raise RuntimeError("mtmd_encode_chunk failed")
+            shape = mtmd("input_chunk_get_n_tokens", chunk, gives=ctypes.c_size_t), call("model_n_embd_inp", model)
+            values = mtmd("get_output_embd", context, gives=ctypes.POINTER(ctypes.c_float))
+            tiles.append(np.ctypeslib.as_array(values, shape).copy())
+    return tiles
+
+
 def answer(request):
     settings = call("model_default_params", gives=structure("llama_model_params"))
     settings.n_gpu_layers = 0
@@ -86,6 +139,8 @@ def answer(request):
     settings.vocab_only = "texts" in request
     model = handle("model_load_from_file", request["path"].encode(), settings)
     vocabulary = handle("model_get_vocab", model)
+    if "projector" in request:
+        return image_embeddings(model, request["projector"], np.array(request["pixels"], np.uint8))
     if "texts" in request:
         return [tokenize(vocabulary, text) for text in request["texts"]]
     return logits(model, vocabulary, request["ids"], request.get("lora"))

@@ -5,16 +5,25 @@ from lazyckpt.containers.safetensors_seal import unseal
 from lazyckpt.containers.signatures import Kind, first_bytes, is_zarr_store, kind_of
 from lazyckpt.containers.writers import CONTAINERS, writer_for
 from lazyckpt.graph.node import Node
-from lazyckpt.model import Model
+from lazyckpt.model import Component, Model
 from lazyckpt.storage.folder import Folder
 
-__all__ = ["CONTAINERS", "own_checksums", "read_model", "usual_name", "writer_for"]
+__all__ = ["CONTAINERS", "own_checksums", "read_model", "towers_apart", "usual_name", "writer_for"]
 
 
 def usual_name(model: Model) -> str:
     """A dummy output name for a dry run: `output.gguf` if the model has llama.cpp's types, or else `output`."""
     needs_gguf = model.adapts or model.root.holdings.has_own_names or not model.root.fits_in_folder
     return "output.gguf" if needs_gguf else "output"
+
+
+def towers_apart(first: Model, second: Model) -> list[tuple[Model, dict[str, Component]]]:
+    """Splits the vision tower off each of two models that are compared, if one has its tower in an `mmproj` file."""
+    if not (first.companion() or second.companion()):
+        return [(first, {}), (second, {})]
+    from lazyckpt.containers.gguf.compared_towers import take_towers
+
+    return take_towers(first, second)
 
 
 def own_checksums(folder: Folder, entry: str | None) -> dict[str, tuple[Node, str]] | None:

@@ -3,6 +3,7 @@
 import pkgutil
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import IntEnum
 from functools import partial
 
@@ -72,7 +73,10 @@ def _read_file(folder: Folder, entry: str) -> Model:
     start = first_bytes(source)
     for reader in FILE_READERS:
         if reader.recognises(start):
-            return reader.read(folder, entry)
+            model = reader.read(folder, entry)
+            if entry.endswith(splits.ENDING):
+                return replace(model, companion=partial(folder.neighbour, splits.projector_name(entry)))
+            return model
     refuse_placeholder(source.label, start)
     raise _unreadable_file(source.label, entry, start)
 
@@ -101,6 +105,7 @@ def _read_other_container(folder: Folder) -> Model | None:
         return None
     endings = tuple(reader.lone_ending for reader in FILE_READERS if reader.lone_ending)
     candidates = [name for name in top_level if name.endswith(endings)]
+    candidates = [name for name in candidates if not splits.is_projector(name)] or candidates
     is_lone = len(set(map(splits.whole_name, candidates))) == 1 and len(set(map(splits.count_in, candidates))) == 1
     return _read_file(folder, candidates[0]) if is_lone else None
 

@@ -116,6 +116,8 @@ class Model:
     """Gives an adapter PEFT's layout for a base, if its file has one that depends on the base's config."""
     container: object = None
     """What the source's container keeps, so that it can write the same kind of file again."""
+    companion: Callable[[], ByteSource | None] = field(default=lambda: None)
+    """Finds the file that holds this model's vision tower, if its format keeps that in a file of its own."""
     neighbour: Callable[[str], ByteSource | None] = field(default=lambda name: None)
     """Finds a file in the folder that was opened, or beside the file that was."""
     listing: Sequence[str] = ()

@@ -1,8 +1,9 @@
-"""How the files of a split GGUF are named: `m.gguf` becomes `m-00001-of-00003.gguf` and so on."""
+"""How a GGUF's files are named: `m.gguf` splits into `m-00001-of-00003.gguf` and so on, beside `mmproj-m.gguf`."""
 
 import re
 
 ENDING = ".gguf"
+_PROJECTOR = "mmproj"
 _SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 
 
@@ -16,6 +17,16 @@ def whole_name(name: str) -> str:
     """The name of a GGUF without its split number, as `m.gguf` for `m-00001-of-00003.gguf`."""
     split = _SPLIT.fullmatch(name)
     return split["stem"] + ENDING if split else name
+
+
+def projector_name(name: str) -> str:
+    """The name of the file that holds the vision tower of a GGUF, given the name of the GGUF or of a split."""
+    return f"{_PROJECTOR}-{whole_name(name)}"
+
+
+def is_projector(name: str) -> bool:
+    """Whether a file's name marks it as a vision tower's GGUF, wherever its publisher put the word `mmproj`."""
+    return name.endswith(ENDING) and _PROJECTOR in name.lower()
 
 
 def count_in(name: str) -> int | None:

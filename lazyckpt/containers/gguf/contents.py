@@ -13,6 +13,7 @@ from lazyckpt.architectures.settings import rope_conflicts
 from lazyckpt.containers.gguf import tokenizer_keys, usage
 from lazyckpt.containers.gguf.header import ALIGNMENT_KEY, GgufTensor, Keys, Strings, typed
 from lazyckpt.containers.gguf.lora import lora_contents
+from lazyckpt.containers.gguf.projector import Projector, take_projector
 from lazyckpt.containers.gguf.source import ARCHITECTURE, GgufSource, has_its_tokenizer, unchanged_source
 from lazyckpt.containers.weight_sets import ADAPTER_STEM
 from lazyckpt.errors import RefusedError, some
@@ -43,6 +44,8 @@ class GgufContents(tokenizer_keys.Remarks):
     """In file order."""
     fates: dict[str, str] = field(default_factory=dict)
     """What becomes of each of the model's tensors."""
+    projector: Projector | None = None
+    """The vision tower, which goes to a file of its own."""
 
 
 def contents_of(model: Model, pre_tokenizer: str | None = None) -> GgufContents:
@@ -72,6 +75,7 @@ def _converted(model: Model, earlier: Keys, pre_tokenizer: str | None, *, keeps_
     found = language_model(model.root)
     blueprint = found.blueprint
     contents = GgufContents({}, _tensors(found))
+    contents.projector = take_projector(model, found)
     _account(model, found, contents)
 
     keys = contents.keys
@@ -145,6 +149,8 @@ def _account(model: Model, found: LanguageModel, contents: GgufContents) -> None
     for stack in found.stacks:
         fates = dict.fromkeys(contents.fates.pop(name) for name in stack.matrices)
         contents.fates[stack.name] = " and ".join(fates)
+    for name, tensor in contents.projector.written.items() if contents.projector else ():
+        contents.fates[name] = f"written to {tensor} in the mmproj file"
 
     left_out = {key: why for name, why in found.left_out.items() for key in model.root.weights[name].tensors()}
     left_out |= beside_the_root(model)

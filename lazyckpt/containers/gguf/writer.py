@@ -1,4 +1,4 @@
-"""Lays a model out as one GGUF file, or as splits."""
+"""Lays a model out as one GGUF file or as splits, with an `mmproj` file for its vision tower."""
 
 import json
 from collections.abc import Collection, Iterator, Mapping
@@ -10,6 +10,7 @@ from lazyckpt.containers.checks import MAX_BYTES
 from lazyckpt.containers.gguf import header
 from lazyckpt.containers.gguf.contents import contents_of
 from lazyckpt.containers.gguf.header import GgufTensor, Keys, padded
+from lazyckpt.containers.gguf.projector import PROCESSOR_FILES
 from lazyckpt.containers.gguf.reader import SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS, split_files
 from lazyckpt.containers.gguf.source import ARCHITECTURE, TOKENIZER_FILES
 from lazyckpt.containers.layout import Layout, OutputFile, Placement, Writer
@@ -88,7 +89,7 @@ class GgufWriter(Writer):
         return model.after(step, {})
 
     def lay_out(self, model: Model, provenance: Mapping[str, Any]) -> Layout:
-        tensors = self._contents.tensors
+        tensors, projector = self._contents.tensors, self._contents.projector
         keys = {**_redacted(self._contents.keys, self.private_repos), PROVENANCE_KEY: json.dumps(provenance)}
         del self._contents
         groups = self._fill_splits(tensors, len(header.keys_as_bytes(keys, 0)))
@@ -99,8 +100,16 @@ class GgufWriter(Writer):
                 own |= {SPLIT_NUMBER: np.uint16(number), SPLIT_COUNT: np.uint16(len(groups))}
                 own[SPLIT_TENSORS] = np.int32(len(tensors))
             files.append(GgufFile(path, own, group, is_sealed=self._seals))
-        unused = [path for path in model.files if not path.startswith((*TOKENIZER_FILES, "generation_config.json"))]
-        return Layout(files, left_behind=dict.fromkeys(unused, "a GGUF holds only the config and the tokenizer"))
+        used = [*TOKENIZER_FILES, "generation_config.json"]
+        published_last = []
+        if projector:
+            own = projector.keys | {key: keys[key] for key in ("general.name", PROVENANCE_KEY) if key in keys}
+            files.append(GgufFile(splits.projector_name(self.name), own, projector.tensors, is_sealed=self._seals))
+            used += PROCESSOR_FILES
+            published_last = [files[-1].path, files[0].path]  # The language model would load without its tower.
+        unused = [path for path in model.files if not path.startswith(tuple(used))]
+        left_behind = dict.fromkeys(unused, "a GGUF holds only the config and the tokenizer")
+        return Layout(files, left_behind=left_behind, published_last=published_last)
 
     def _fill_splits(self, tensors: Mapping[str, GgufTensor], keys_size: int) -> list[dict[str, GgufTensor]]:
         """Groups the tensors into split files of up to `max_shard_size`. A larger tensor gets its own file."""
@@ -138,8 +147,12 @@ def _letters(name: str) -> str:
 
 
 def unseal_splits(folder: Folder, path: str) -> dict[str, tuple[Node, str]]:
-    """For each split of a GGUF, the bytes that its checksum covers, and the checksum."""
-    return {name: _unseal(source) for name, source in split_files(folder, path).items()}
+    """For each split of a GGUF and for its `mmproj` file, the bytes that its checksum covers, and the checksum."""
+    files = split_files(folder, path)
+    projector = folder.neighbour(splits.projector_name(path))
+    if projector and SEAL_KEY in header.read_header(projector).keys:  # Another program may have written it.
+        files[splits.projector_name(path)] = projector
+    return {name: _unseal(source) for name, source in files.items()}
 
 
 def _unseal(source: ByteSource) -> tuple[Node, str]:

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lazyckpt.containers import towers_apart
 from lazyckpt.engine.audit import Verification
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.compute import Computation
@@ -89,8 +90,7 @@ def compare(
         raise RefusedError(f"max_error: expected a number that is 0 or more, found {max_error!r}.")
     hazards = [hazard for side in (model, reference) for hazard in side.hazards if hazard.spoils_values]
     refuse_hazards(hazards, limits.allowed)
-    model, our_warnings = comparable_part(model, reference)
-    reference, their_warnings = comparable_part(reference, model)
+    model, reference, skipped_warnings = _comparable_parts(model, reference)
     pairs, failures = pair_up(model, reference)
     findings = Findings()
     tolerance = damage.block_tolerance(DEFAULT_COSINE if min_cosine is None else min_cosine)
@@ -110,13 +110,23 @@ def compare(
         elif damage.has_odd_size(sums, metrics.cosine):
             oddly_sized.append(key)
 
-    warnings = allowed_warnings + our_warnings + their_warnings
+    warnings = allowed_warnings + skipped_warnings
     if oddly_sized:
         warnings.append(f"{some(oddly_sized)} passed, but is over 5% off in size. Is a scale wrong?")
     # Added in the order of the pairs, so that the threads cannot change the last digits.
     all_sums = Sums(*fold(np.array([totals[key] for key in pairs])).tolist())
     element_count = sum(pair.size for pair in pairs.values())
     return Comparison(_metrics(all_sums, element_count), tensors, failures, warnings, identical)
+
+
+def _comparable_parts(model: Model, reference: Model) -> tuple[Model, Model, list[str]]:
+    """Reduces two models to what both file formats hold, with any tower in a file of its own, and warns of the rest."""
+    (model, our_tower), (reference, their_tower) = towers_apart(model, reference)
+    model, our_warnings = comparable_part(model, reference)
+    reference, their_warnings = comparable_part(reference, model)
+    model = replace(model, components={**model.components, **our_tower})
+    reference = replace(reference, components={**reference.components, **their_tower})
+    return model, reference, our_warnings + their_warnings
 
 
 def _fault(pair: Pair, sums: Sums, metrics: Metrics, min_cosine: float | None, max_error: float | None) -> str | None:

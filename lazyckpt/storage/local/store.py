@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from lazyckpt.errors import RefusedError
-from lazyckpt.storage import splits, system
+from lazyckpt.storage import system
 from lazyckpt.storage.addresses import local_path, without_file_scheme
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.folder import Folder
@@ -50,7 +50,7 @@ class LocalStore(Store):
         self._target = Path(os.path.realpath(path))
         self.address = str(self._target)
         self._files = {self._name: self._target}
-        """The final path of each file. The splits of a single file lie side by side, in place of that file."""
+        """The final path of each file. A single file may come as splits, or with a companion, all side by side."""
         with writing_to(self.label):
             self._staging = checks.staging_folder(self._target, is_file=single_file)
         self.kept_at = str(self._staging)
@@ -71,8 +71,10 @@ class LocalStore(Store):
         return self._staging, sum(contents.sizes.values()) - _bytes_beneath(self._staging)
 
     def check(self, inputs: Sequence[Path], contents: Contents) -> None:
-        if self._single_file and all(name != splits.whole_name(name) == self._name for name in contents.sizes):
+        if self._single_file and len(contents.sizes) > 1:
             self._files = {name: self._target.with_name(name) for name in contents.sizes}
+            if self._name in self._files:  # It may be a link to a file of another name.
+                self._files[self._name] = self._target
             self.label = str(Path(self.label).with_name(next(iter(self._files))))
         with writing_to(self.label):
             for target in self._files.values():
@@ -175,7 +177,7 @@ class LocalStore(Store):
     def _read_published(self, path: str) -> ByteSource:
         """Opens a file of the finished output. If that is one file, any `path` opens it."""
         if len(self._files) > 1:
-            return LocalFile(self._target.parent / path)
+            return LocalFile(self._files.get(path, self._target.parent / path))
         (output,) = self._files.values()
         return LocalFile(output if self._single_file else output / path)
 
@@ -190,7 +192,7 @@ class LocalStore(Store):
         return source
 
     def _publish_files(self) -> None:
-        """Renames a finished single-file output, or its numbered shards, into place. The first shard goes last."""
+        """Renames a finished single-file output, or its shards and companion, into place. The first goes last."""
         first, *others = self._files
         if others:
             self._files[first].unlink(missing_ok=True)

@@ -14,6 +14,7 @@ from lazyckpt.storage.remote.url import FileInfo, UrlClient
 from lazyckpt.storage.sizes import MIB
 
 _MOST_KEYS_TO_DELETE = 1000
+_LARGEST_COPY = 2**30  # In one request. S3 takes 5 GiB, but the answer must come before the client gives up.
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _TRANSIENT_CODES = ("InternalError", "RequestTimeout", "SlowDown")  # Completing an upload may send these with a 200.
 
@@ -54,7 +55,18 @@ class S3Client(UrlClient):
 
     def copy(self, name: str, new_name: str) -> None:
         source = {"Bucket": self._bucket, "Key": self._prefix + name}
-        self._call("write", new_name, "copy_object", Key=self._prefix + new_name, CopySource=source)
+        options: dict[str, Any] = {"Key": self._prefix + new_name, "CopySource": source}
+        size = self._call("read", name, "head_object", Key=source["Key"])["ContentLength"]
+        if size <= _LARGEST_COPY:
+            self._call("write", new_name, "copy_object", **options)
+            return
+        upload = self.begin_upload(new_name)
+        tags = []
+        for number, start in enumerate(range(0, size, _LARGEST_COPY), start=1):
+            span = f"bytes={start}-{min(start + _LARGEST_COPY, size) - 1}"
+            part: dict[str, Any] = {"UploadId": upload, "PartNumber": number, "CopySourceRange": span}
+            tags.append(self._call("write", new_name, "upload_part_copy", **options, **part)["CopyPartResult"]["ETag"])
+        self.complete_upload(new_name, upload, tags, size)
 
     def remove(self, names: Collection[str]) -> None:
         """Deletes the objects of exactly these names, in batches."""

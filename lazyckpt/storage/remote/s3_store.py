@@ -86,7 +86,10 @@ class S3Store(UrlStore):
     def _discard_uploads(self, but: Collection[str]) -> None:
         """Aborts unfinished multipart uploads to this output's paths, except the ids in `but`. S3 bills for them."""
         try:
-            for name, upload in self._client.uploads(self._client.file_name.removesuffix(splits.ENDING)):
+            starts = [self._client.file_name.removesuffix(splits.ENDING)]
+            if self._client.file_name:  # Some files of a single-file output wait in the staging folder.
+                starts += [self._staging, *self._published_last]
+            for name, upload in dict.fromkeys(found for start in starts for found in self._client.uploads(start)):
                 if covers(self._own, name) and upload not in but:
                     self._client.abort_upload(name, upload)
         except LazyCkptError as error:

@@ -215,7 +215,9 @@ class UrlStore(Store):
     def _is_at_destination(self, name: str) -> bool:
         """Whether an object is part of this output or its staging folder, and not an unrelated file beside it."""
         file_name = self._client.file_name
-        return not file_name or splits.whole_name(name) == file_name or covers({self._staging}, name)
+        if not file_name or name in self._published_last:
+            return True
+        return splits.whole_name(name) == file_name or covers(self._own, name)
 
     def _listing(self) -> dict[str, FileInfo]:
         if not self._client.file_name:

@@ -6,6 +6,7 @@ from lazyckpt import Checkpoint, JobError, RefusedError
 from lazyckpt.storage.staging import Staging
 from tests import llama_cpp
 from tests.containers.gguf.models import write_llama
+from tests.containers.gguf.towers import write_multimodal
 from tests.storage.hub.checks import uploaded_bytes
 from tests.support import read_files
 
@@ -68,3 +69,16 @@ def test_a_large_one_is_split_unasked_only_on_the_hub(hub, job, monkeypatch, tmp
     job.save("hf://me/whole/m.gguf", max_shard_size="1GB")
     job.save(tmp_path / "m.gguf")
     assert "m.gguf" in hub.files("me/whole") and (tmp_path / "m.gguf").exists()
+
+
+def test_a_model_and_its_mmproj_arrive_in_one_commit_and_are_replaced_together(hub, tmp_path):
+    source = Checkpoint.open(write_multimodal(tmp_path / "source", "qwen3_vl"))
+    hub.add("me/out", {"mmproj-m.gguf": b"GGUF"})
+    with pytest.raises(RefusedError, match=r"already holds a model \(mmproj-m\.gguf\)"):
+        source.save("hf://me/out/m.gguf")
+    source.save("hf://me/out/m.gguf", overwrite=True, max_shard_size="300kB")
+    names = sorted(name for name in hub.files("me/out") if name.endswith(".gguf"))
+    assert names == ["m-00001-of-00003.gguf", "m-00002-of-00003.gguf", "m-00003-of-00003.gguf", "mmproj-m.gguf"]
+    assert sum("/commit/" in request.path for request in hub.requests) == 1
+    comparison = Checkpoint.open("me/out").verify(source, max_error=0)
+    assert comparison and "mmproj/mm.0.weight" in comparison.tensors

@@ -1,0 +1,229 @@
+"""`mmproj` files: their values in libmtmd and beside the converter's, and the pair of files as one output."""
+
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from lazyckpt import Checkpoint, JobError, LazyCkptWarning, RefusedError, verify_checksums
+from lazyckpt.namings.gguf.table import MULTIMODAL
+from lazyckpt.namings.gguf.towers.blueprint import TOWERS
+from lazyckpt.storage.remote import s3 as s3_client
+from lazyckpt.storage.staging import Staging
+from tests import llama_cpp
+from tests.containers.gguf import towers
+from tests.containers.gguf.models import sampled
+from tests.containers.gguf.towers import TOLERANCE, error_in_llama_cpp, write_multimodal
+from tests.settings_judge import FAULTS, Outcome, config_from
+from tests.storage.s3_server import s3, s3_server  # noqa: F401
+from tests.support import read_config, read_files
+
+TYPES = [model_type for model_type in TOWERS if model_type in MULTIMODAL]
+SPLITS = {"max_shard_size": "300kB"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_multimodal(tmp_path_factory.mktemp("towers") / "source", "smolvlm")
+
+
+@pytest.fixture
+def source(folder):
+    return Checkpoint.open(folder)
+
+
+def tiny_model(model_type):
+    return towers.tiny_model(config_from(towers.tiny_settings(model_type)))
+
+
+@pytest.mark.parametrize("layout", sampled(["published", "loaded"], "published"))
+@pytest.mark.parametrize("model_type", TYPES)
+def test_libmtmd_gives_transformers_features(model_type, layout, tmp_path):
+    source = Checkpoint.open(write_multimodal(tmp_path / "source", model_type, as_loaded=layout == "loaded"))
+    report = source.save(tmp_path / "m.gguf")
+    assert error_in_llama_cpp(tmp_path / "m.gguf", tiny_model(model_type)) < TOLERANCE
+    for name, fate in report.plan.tensors.items():
+        is_tower = any(word in name for word in ("vis", "projector", "connector")) and ".head." not in name
+        assert is_tower == fate.endswith("in the mmproj file")
+    comparison = Checkpoint.open(tmp_path / "m.gguf").verify(source, max_error=1e-6)
+    assert comparison and "mmproj/v.patch_embd.weight" in comparison.tensors
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+@pytest.mark.parametrize("model_type", sampled(TYPES, "idefics3"))
+def test_each_setting_of_a_tower_is_followed_or_refused_by_name(model_type):
+    findings = list(towers.judge(model_type))
+    assert findings[0].outcome is Outcome.FOLLOWED
+    assert [str(finding) for finding in findings if finding.outcome in FAULTS] == []
+
+
+@pytest.mark.parametrize("model_type", sampled([name for name in TYPES if "moe" not in name], "qwen3_vl", "mistral3"))
+def test_the_tensors_and_keys_are_the_converters(model_type, tmp_path):
+    source = write_multimodal(tmp_path / "source", model_type)
+    if model_type == "gemma3":  # As published, which is all that the converter reads.
+        renamed = Checkpoint.open(source).rename(lambda name: name.replace("tower.", "tower.vision_model."))
+        renamed.save(source := tmp_path / "published")
+    Checkpoint.open(source).save(tmp_path / "m.gguf")
+    keys, tensors = llama_cpp.read(tmp_path / "mmproj-m.gguf")
+    their_keys, theirs = llama_cpp.read(llama_cpp.convert_projector(source, tmp_path / "theirs.gguf"))
+    # The converter skips the embedding from which this row comes, though libmtmd needs it.
+    assert tensors.keys() - theirs.keys() <= {"v.token_embd.img_break"}
+    for name, (kind, shape, data) in theirs.items():
+        assert tensors[name][1] == shape
+        assert np.array_equal(tensors[name][2].astype(data.dtype), data), (name, kind)
+    # The converter gives Qwen3's tower the language model's epsilon, and Qwen2-VL's a width that nothing reads.
+    wrong = (
+        "epsilon" if model_type.startswith(("qwen3", "qwen4")) else "feed_forward" if model_type == "qwen2_vl" else "?"
+    )
+    shared = [
+        key for key in their_keys if key.startswith("clip.") and wrong not in key and "vision.projector_" not in key
+    ]
+    assert {key: keys.get(key) for key in shared} == {key: their_keys[key] for key in shared}
+
+
+@pytest.mark.parametrize("model_type", sampled(TYPES, "gemma3", "mistral3"))
+def test_a_tower_keeps_its_16_bits_under_a_mix(model_type, tmp_path):
+    source = Checkpoint.open(write_multimodal(tmp_path / "source", model_type, torch.bfloat16))
+    source.quantize("q8_0").save(tmp_path / "m.gguf")
+    _, tensors = llama_cpp.read(tmp_path / "mmproj-m.gguf")
+    assert (tensors["v.blk.0.ffn_up.weight"][0], tensors["v.patch_embd.weight"][0]) == ("BF16", "F32")
+    assert error_in_llama_cpp(tmp_path / "m.gguf", tiny_model(model_type).bfloat16().float()) < 0.03
+    assert Checkpoint.open(tmp_path / "m.gguf").verify(source)
+
+
+@pytest.mark.parametrize(
+    ("processor", "expected"),
+    [
+        ({"min_pixels": 64, "max_pixels": 999, "size": {"longest_edge": 5}}, {"min_pixels": 64, "max_pixels": 999}),
+        ({"size": {"shortest_edge": 64, "longest_edge": 999}}, {"min_pixels": 64, "max_pixels": 999}),
+        ({"image_mean": 127.5, "image_std": 63.75, "do_rescale": False}, {"mean": [0.5] * 3, "std": [0.25] * 3}),
+        ({"do_normalize": False}, {"mean": [0.0] * 3, "std": [1.0] * 3}),
+        ({"image_std": [1, 0, 1]}, "image_std in preprocessor_config.json"),
+        ({"image_mean": "grey"}, "image_mean in preprocessor_config.json"),
+        ({"max_pixels": 2**40}, "max_pixels in preprocessor_config.json"),
+    ],
+)
+def test_the_image_processors_settings_travel(processor, expected, tmp_path):
+    source = write_multimodal(tmp_path / "source", "qwen2_vl")
+    (source / "preprocessor_config.json").write_text(json.dumps(processor))
+    if isinstance(expected, str):
+        with pytest.raises(RefusedError, match=f"{expected}.*--text-only"):
+            Checkpoint.open(source).save(tmp_path / "m.gguf")
+        return
+    Checkpoint.open(source).save(tmp_path / "m.gguf")
+    keys, _ = llama_cpp.read(tmp_path / "mmproj-m.gguf")
+    assert {name: keys[f"clip.vision.image_{name}"] for name in expected} == expected
+
+
+def test_without_an_image_processor_the_tower_is_left_out_and_reported(folder, tmp_path):
+    bare = shutil.copytree(folder, tmp_path / "bare", ignore=shutil.ignore_patterns("preprocessor_config.json"))
+    with pytest.warns(LazyCkptWarning, match="needs the model's preprocessor_config.json"):
+        Checkpoint.open(bare).save(tmp_path / "out" / "m.gguf")
+    assert os.listdir(tmp_path / "out") == ["m.gguf"]
+
+
+def test_a_tower_that_llama_cpp_would_misread_is_refused(source, folder, tmp_path):
+    vision = read_config(folder)["vision_config"] | {"hidden_act": "relu"}
+    with pytest.raises(RefusedError, match=r"hidden_act among .*--text-only"):
+        source.with_config({"vision_config": vision}).save(tmp_path / "m.gguf")
+    with pytest.raises(RefusedError, match=r"lacks vision_model\.post_layernorm\.bias"):
+        source.drop("*.post_layernorm.bias").save(tmp_path / "m.gguf")
+
+
+def test_builds_share_a_folder_and_overwrite_covers_both_files(source, tmp_path):
+    source.quantize("q8_0").save(tmp_path / "m-q8.gguf")
+    assert Checkpoint.open(tmp_path).verify(source)
+    source.save(tmp_path / "m.gguf")
+    assert sorted(os.listdir(tmp_path)) == ["m-q8.gguf", "m.gguf", "mmproj-m-q8.gguf", "mmproj-m.gguf"]
+    before = read_files(tmp_path)
+    (tmp_path / "m.gguf").unlink()
+    (tmp_path / "mmproj-m.gguf").write_bytes(b"another's")
+    with pytest.raises(RefusedError, match=r"mmproj-m\.gguf already exists"):
+        source.save(tmp_path / "m.gguf")
+    source.save(tmp_path / "m.gguf", overwrite=True)
+    assert read_files(tmp_path) == before
+
+
+def test_verify_finds_damage_in_the_mmproj(source, tmp_path):
+    source.save(tmp_path / "m.gguf")
+    assert verify_checksums(tmp_path / "m.gguf").checked == ["m.gguf", "mmproj-m.gguf"]
+    projector = tmp_path / "mmproj-m.gguf"
+    projector.write_bytes(projector.read_bytes()[:-4096] + bytes(4096))
+    assert list(verify_checksums(tmp_path / "m.gguf").failures) == ["mmproj-m.gguf"]
+    assert list(Checkpoint.open(tmp_path / "m.gguf").verify(source).failures) == ["mmproj/mm.model.fc.weight"]
+
+
+@pytest.mark.parametrize("options", [{}, SPLITS])
+def test_on_a_disk_the_model_appears_only_with_its_mmproj_and_resumes(source, options, tmp_path, monkeypatch):
+    source.save(tmp_path / "clean" / "m.gguf", **options)
+    expected = read_files(tmp_path / "clean")
+    target = tmp_path / "out" / "m.gguf"
+    real = os.replace
+
+    def stopping(old, new):
+        if new == target.with_name(min(expected)):
+            raise KeyboardInterrupt
+        real(old, new)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "replace", stopping)
+        source.save(target, **options)
+    assert {path.name for path in target.parent.glob("*.gguf")} == expected.keys() - {min(expected)}
+    assert len(source.save(target, **options).resumed_files) == len(expected)
+    assert read_files(target.parent) == expected
+
+
+@pytest.mark.parametrize("options", [{}, SPLITS])
+def test_in_a_bucket_both_appear_at_the_end_and_resume(source, options, s3, tmp_path, monkeypatch):  # noqa: F811
+    source.save(tmp_path / "m.gguf", **options)
+    expected = read_files(tmp_path)
+    bucket = s3.new_bucket()
+    real = Staging.record
+
+    def stopping(staging, receipt):
+        real(staging, receipt)
+        if len(staging.files) == len(expected):
+            raise JobError("stopped")
+
+    with monkeypatch.context() as patch, pytest.raises(JobError, match="stopped"):
+        patch.setattr(Staging, "record", stopping)
+        source.save(f"{bucket}/m.gguf", **options)
+    assert s3.files(bucket).keys().isdisjoint({min(expected), "mmproj-m.gguf"})
+    assert len(source.save(f"{bucket}/m.gguf", **options).resumed_files) == len(expected)
+    assert s3.files(bucket) == expected
+    assert "mmproj-m.gguf" in verify_checksums(f"{bucket}/{min(expected)}").checked
+    s3.add(bucket, {"mmproj-n.gguf": b"another's"})
+    with pytest.raises(RefusedError, match=r"already holds mmproj-n\.gguf"):
+        source.save(f"{bucket}/n.gguf")
+
+
+def test_a_large_object_is_copied_in_parts(s3, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(s3_client, "_LARGEST_COPY", 5 * 2**20)
+    bucket, data = s3.new_bucket(), np.random.default_rng(0).bytes(11 * 2**20)
+    s3.add(bucket, {"old": data})
+    s3_client.S3Client(bucket).copy("old", "new")
+    assert s3.files(bucket)["new"] == data
+
+
+@pytest.mark.sweep
+def test_smolvlm_describes_a_picture(tmp_path):
+    from PIL import Image, ImageDraw
+
+    picture = Image.new("RGB", (512, 512), "white")
+    ImageDraw.Draw(picture).ellipse((96, 96, 416, 416), fill="red")
+    picture.save(tmp_path / "picture.png")
+    Checkpoint.open("HuggingFaceTB/SmolVLM-256M-Instruct").quantize("q8_0").save(tmp_path / "m.gguf")
+    # One tile, in place of the sixteen to which a picture is enlarged.
+    reader = llama_cpp.gguf().GGUFReader(tmp_path / "mmproj-m.gguf", "r+")
+    edge = reader.fields["clip.vision.preproc_image_size"].parts[-1]
+    assert edge[0] == 2048
+    edge[0] = 512
+    reader.data.flush()
+    files = ["-m", tmp_path / "m.gguf", "--mmproj", tmp_path / "mmproj-m.gguf", "--image", tmp_path / "picture.png"]
+    question = "Describe the shape and its color."
+    answer, _ = llama_cpp.run("mtmd-cli", *files, "-p", question, "--temp", 0, "-n", 40, "-t", 1, "--no-warmup")
+    print(answer)
+    assert "red" in answer.lower() and "circle" in answer.lower()
