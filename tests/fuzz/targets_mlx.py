@@ -15,6 +15,8 @@ def _section(name):
     own = {"model_type": model_type, "num_hidden_layers": 8, "rope_parameters": _ROPE, "per_layer_config": {}}
     if model_type == "lfm2_moe":  # It has no default.
         own["layer_types"] = ["conv", "full_attention"] * 4
+    if model_type == "step3p5":
+        own["rope_theta"] = [100.0] * 8
     return schema_of(model_type).defaults | own
 
 

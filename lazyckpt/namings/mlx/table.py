@@ -11,9 +11,10 @@ from lazyckpt.namings.mlx.hybrids import HYBRIDS
 from lazyckpt.namings.mlx.multimodal import MULTIMODAL
 from lazyckpt.namings.mlx.record import MlxModel, MlxMultimodal, code_of
 from lazyckpt.namings.mlx.rope import TYPE
+from lazyckpt.namings.mlx.step import STEP3P5
 from lazyckpt.namings.mlx.translation import CONTEXT, TIED, WINDOW, Translation
 
-LANGUAGE_MODELS = DECODERS | HYBRIDS
+LANGUAGE_MODELS = DECODERS | HYBRIDS | {"step3p5": STEP3P5}
 _TEXT = "text_config"
 _ONLY_AS_PARTS = {name for record in MULTIMODAL.values() for name in record.languages.values() if "_text" in name}
 _ONLY_AS_PARTS -= {"gemma3_text", "gemma4_text"}

@@ -1,6 +1,5 @@
 """Runs converted models in mlx-lm."""
 
-import json
 from pathlib import Path
 
 import mlx.core as mx
@@ -15,6 +14,7 @@ from safetensors.numpy import load_file
 from lazyckpt import Checkpoint
 from lazyckpt.architectures.configs import language_setting
 from tests.settings_judge import IDS, auto_class_of, config_from, logits_of, random_model
+from tests.support import read_config, read_tensors, write_checkpoint
 
 mx.disable_compile()  # On a CPU it runs a C++ compiler for each new function.
 EMBEDDING = r"re:.*\.(embed_tokens|wte|embed_in|word_embeddings|embeddings)\.weight"
@@ -40,14 +40,24 @@ def logits_in(model, ids=IDS):
     return np.array(mx.concatenate(parts).astype(mx.float32))
 
 
+def step_alone(source):
+    """Takes the language model out of a saved Step-3.7, as Step-3.5 is published."""
+    config = read_config(source)
+    tensors = {name: each for name, each in read_tensors(source).items() if name.startswith(("model.", "lm_head"))}
+    text = config["text_config"] | {"tie_word_embeddings": "lm_head.weight" not in tensors}
+    return write_checkpoint(source.with_name("alone"), tensors, text)
+
+
 def converted_logits(source):
     """mlx-lm's logits for a saved model that lazyckpt converted, with none of the error of quantizing.
 
     Only the embedding is quantized, and the loaded model gets the original back. So no router is tipped by a rounding.
     """
+    if read_config(source)["model_type"] == "step3p7":
+        source = step_alone(source)
     output = Path(source).with_name("mlx")
     Checkpoint.open(source).quantize("mlx", bits=8, group_size=32, include=EMBEDDING).save(output, overwrite=True)
-    context = language_setting(json.loads((output / "config.json").read_text()), "max_position_embeddings")
+    context = language_setting(read_config(output), "max_position_embeddings")
     try:
         model, _ = load_model(output)
         ((path, quantized),) = (

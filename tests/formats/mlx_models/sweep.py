@@ -12,7 +12,7 @@ from collections import Counter
 from pathlib import Path
 
 from tests.formats.mlx_models.running import converted_logits
-from tests.formats.mlx_models.tiny import LANGUAGE_MODELS, SETTINGS
+from tests.formats.mlx_models.tiny import LANGUAGE_MODELS, SWEPT
 from tests.settings_judge import FAULTS, Finding, Outcome, judge
 from tools.transformers_models import silence
 
@@ -25,7 +25,7 @@ _LAYER_COUNTS = {"deepseek_v3": (62,)}
 
 def findings_of(name, choose=list):
     """A multimodal model whose language model is judged by itself has only its own settings changed."""
-    settings = SETTINGS[name]
+    settings = SWEPT[name]
     text = settings.get("text_config")
     is_judged_alone = text in LANGUAGE_MODELS.values() and name != "mistral3 with mistral"
 
@@ -57,7 +57,7 @@ def _read(path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("types", nargs="*", default=list(SETTINGS))
+    parser.add_argument("types", nargs="*", default=list(SWEPT))
     parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()
     silence()
@@ -76,7 +76,7 @@ def main():
             arguments.json.write_text(json.dumps(results, default=lambda outcome: outcome.value))
     if any(finding.outcome in FAULTS for findings in results.values() for finding in findings):
         sys.exit(1)
-    if results.keys() == SETTINGS.keys():
+    if results.keys() == SWEPT.keys():
         PAGE.write_text(PAGE.read_text().partition(_TABLE_START)[0] + "\n".join(table(results)) + "\n")
 
 

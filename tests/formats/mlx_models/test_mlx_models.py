@@ -8,12 +8,19 @@ from mlx_lm import utils as mlx_lm
 from lazyckpt import Checkpoint, HazardError
 from lazyckpt.namings.mlx.record import CODE_TABLE
 from lazyckpt.namings.mlx.table import MODEL_TYPES, records_of
-from tests.formats.mlx_models.running import EMBEDDING, converted_logits, loaded_logits, logits_in, write_tiny
+from tests.formats.mlx_models.running import (
+    EMBEDDING,
+    converted_logits,
+    loaded_logits,
+    logits_in,
+    step_alone,
+    write_tiny,
+)
 from tests.formats.mlx_models.sweep import PAGE, findings_of
-from tests.formats.mlx_models.tiny import ONLY_IN_MLX_VLM, SETTINGS
+from tests.formats.mlx_models.tiny import ONLY_IN_MLX_VLM, SETTINGS, STEP, SWEPT
 from tests.inference.support import saved
 from tests.settings_judge import FAULTS, Outcome, config_from, difference, logits_of
-from tests.support import llama_tensors, weights, write_checkpoint
+from tests.support import llama_tensors, read_config, read_tensors, weights, write_checkpoint
 from tools import mlx_table
 
 SAMPLE = ("llama", "qwen3_5_moe", "gemma4", "granitemoehybrid", "gpt_oss", "kimi_linear", "muse_glimmer")
@@ -64,8 +71,8 @@ def test_the_table_of_mlx_lms_code_is_current():
 
 
 def test_the_manual_has_each_model_type():
-    assert [name for name in SETTINGS if f"| {name} |" not in PAGE.read_text()] == []
-    tried = {each.get("text_config", each)["model_type"] for each in SETTINGS.values()} | {*SETTINGS, *ONLY_IN_MLX_VLM}
+    assert [name for name in SWEPT if f"| {name} |" not in PAGE.read_text()] == []
+    tried = {each.get("text_config", each)["model_type"] for each in SETTINGS.values()} | {*SWEPT, *ONLY_IN_MLX_VLM}
     assert set(MODEL_TYPES) - tried == {"kimi_k2"}  # transformers runs it as DeepSeek-V3.
 
 
@@ -109,3 +116,27 @@ def test_a_setting_is_refused_though_the_written_config_replaces_it(tmp_path):
     write_tiny(SETTINGS["mimo_v2_flash"] | {"add_full_attention_sink_bias": True}, tmp_path / "source")
     with pytest.raises(HazardError, match="add_full_attention_sink_bias"):
         Checkpoint.open(tmp_path / "source").quantize("mlx").save(tmp_path / "mlx")
+
+
+def test_step_3_5_as_it_is_published_runs_and_comes_back(tmp_path):
+    newer = ("rope_parameters", "mlp_layer_types", "num_sliding_attention_heads")
+    text = {key: value for key, value in STEP["text_config"].items() if key not in newer}
+    # Each list has an item for the multi-token layer.
+    text |= {key: text[key] + text[key][:1] for key in ("layer_types", "swiglu_limits", "swiglu_limits_shared")}
+    text |= {
+        "num_nextn_predict_layers": 1,
+        "moe_layers_enum": "1",
+        "attention_other_setting": {"num_attention_heads": 6},
+    }
+    text |= {"rope_theta": [40.0, 300.0, 40.0], "partial_rotary_factors": [1.0, 0.5, 1.0]}
+    text["rope_scaling"] = {"rope_type": "linear", "factor": 2.0}
+    whole = tmp_path / "whole"
+    expected = logits_of(write_tiny(STEP | {"text_config": text}, whole))
+    source = write_checkpoint(tmp_path / "source", read_tensors(step_alone(whole)), text)
+    assert difference(converted_logits(source), expected) < 1e-3
+
+    quantized = saved(Checkpoint.open(source).quantize("mlx", group_size=32), tmp_path / "four")
+    decoded = saved(Checkpoint.open(quantized).dequantize(), tmp_path / "decoded")
+    config = read_config(whole) | {"text_config": read_config(decoded)}
+    again = write_checkpoint(tmp_path / "again", read_tensors(whole) | read_tensors(decoded), config)
+    assert difference(logits_in(mlx_lm.load_model(quantized)[0]), loaded_logits(again)) < 1e-3

@@ -175,3 +175,16 @@ for _name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "minimax_m3_
     MULTIMODAL[_name]["text_config"] = {"model_type": f"{_name}_text", **MULTIMODAL[_name]["text_config"]}
 SETTINGS = LANGUAGE_MODELS | MULTIMODAL
 """Those that mlx-lm runs."""
+
+_STEP = _HEADS | _WINDOWS | {"model_type": "step3p5", "mlp_layer_types": ["dense", "sparse"], "n_routed_experts": 4}
+_STEP |= _ROUTED | {
+    "pad_token_id": 0,
+    "share_expert_dim": 32,
+    "num_sliding_attention_heads": 6,
+    "moe_router_scaling_factor": 3.0,
+}
+_STEP |= {"swiglu_limits": [0.0, 0.5], "swiglu_limits_shared": [0.7, 0.3]}
+_STEP["rope_parameters"] = {FULL: _YARN | {"partial_rotary_factor": 0.5}, SLIDING: _THETA | {"rope_theta": 40.0}}
+STEP = _whole("step3p7", _STEP, _SIGLIP, tie_word_embeddings=False)
+"""transformers runs Step-3.5 only as the language model of Step-3.7, and mlx-lm only by itself."""
+SWEPT = SETTINGS | {"step3p5": STEP}
