@@ -8,6 +8,7 @@ from lazyckpt.architectures.configs import Config
 from lazyckpt.architectures.settings import is_same
 from lazyckpt.architectures.settings_rope import PARAMETERS, PARTIAL, SCALING, THETA, as_stated, unread_parameters
 from lazyckpt.architectures.sizes import is_positive, is_size
+from lazyckpt.namings.checked import Settings
 
 if TYPE_CHECKING:
     from lazyckpt.namings.mlx.translation import Translation
@@ -36,6 +37,8 @@ def checked_rope(
     mlx-lm follows these `kinds` of RoPE here, with their usual parameters and those in `also`.
     """
     kind = str(rope.get(TYPE))
+    if PARTIAL in rope:
+        Settings(rope).number(PARTIAL)
     model.accept(PARAMETERS)
     model.require(f"{PARAMETERS}.{TYPE}", kind in kinds, kind)
     if kind not in kinds:
@@ -70,7 +73,7 @@ def _attention_scale(model: "Translation", yarn: Config) -> dict[str, float]:
         return 1 + growth * weight
 
     wanted = stated or (scale(top) / scale(bottom) if top and bottom else scale(1))
-    if is_same(float(wanted), scale(1 if top is None else top) / scale(bottom or 0)):
+    if is_same(float(wanted), scale(1 if top is None else top or 0) / scale(bottom or 0)):
         return {}
     model.require(f"{PARAMETERS}.attention_factor", growth, wanted)
     # transformers goes by `attention_factor` where there is one, so it still reads the same model.
