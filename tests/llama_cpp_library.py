@@ -67,6 +67,10 @@ def logits(model, vocabulary, ids, lora):
     settings.n_batch = settings.n_ubatch = max(64, len(ids))
     settings.n_threads = settings.n_threads_batch = 1
     settings.type_k = settings.type_v = settings.flash_attn_type = 0
+    architecture = ctypes.create_string_buffer(64)
+    call("model_meta_val_str", model, b"general.architecture", architecture, ctypes.c_size_t(len(architecture)))
+    if architecture.value == b"minimax-m3":  # Without flash attention, llama.cpp passes over its indexer.
+        settings.flash_attn_type = 1
     context = handle("init_from_model", model, settings)
     if lora:
         adapters = (c_void_p * 1)(handle("adapter_lora_init", model, lora.encode()))

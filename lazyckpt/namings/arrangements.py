@@ -215,6 +215,38 @@ class Deinterleaved(Arrangement):
         return reshape(concatenate(grids, 1), tensor.shape)
 
 
+@dataclass(frozen=True)
+class Split(Arrangement):
+    """Cuts a matrix into consecutive blocks of rows, of these `heights`."""
+
+    heights: tuple[int, ...]
+
+    def forward(self, weight: Node) -> Sequence[Node]:
+        return [cut(weight, 0, span) for span in _spans(self.heights)]
+
+    def backward(self, tensors: Sequence[Node]) -> Node:
+        return concatenate(tensors, 0)
+
+    def shapes(self, shape: Shape) -> Sequence[Shape]:
+        return [(height, *shape[1:]) for height in self.heights]
+
+    def columns(self, vector: Node) -> Sequence[Node | None]:
+        return [vector] * len(self.heights)
+
+
+@dataclass(frozen=True)
+class Undone(Arrangement):
+    """The inverse of a permutation of a weight's rows."""
+
+    permutation: Arrangement
+
+    def forward(self, weight: Node) -> Sequence[Node]:
+        return (self.permutation.backward([weight]),)
+
+    def backward(self, tensors: Sequence[Node]) -> Node:
+        return self.permutation.forward(tensors[0])[0]
+
+
 def _spans(lengths: Sequence[int]) -> list[range]:
     """Consecutive ranges of these lengths, from zero."""
     return [range(*edges) for edges in itertools.pairwise([0, *itertools.accumulate(lengths)])]

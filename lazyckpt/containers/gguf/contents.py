@@ -111,6 +111,8 @@ def _converted(model: Model, earlier: Keys, pre_tokenizer: str | None, *, keeps_
         )
     if obstacle := blueprint.record.obstacle(blueprint.settings):
         contents.hazards.append(Hazard(Risk.UNLOADABLE, *obstacle))
+    if deviation := blueprint.record.deviation(blueprint.settings):
+        contents.hazards.append(Hazard(Risk.MISREAD, *deviation))
     return contents
 
 

@@ -12,6 +12,7 @@ from lazyckpt.graph.views import reshape
 from lazyckpt.namings.arrangements import Halves, LatentHeads
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf.dialects import DIALECTS, EXPANDED_ATTENTION, TOWER_TENSORS, UNREAD_KEYS, Dialect
+from lazyckpt.namings.gguf.reading import records_named
 from lazyckpt.namings.gguf.rope import ROTATED
 
 _PRE_TOKENIZER = "tokenizer.ggml.pre"
@@ -53,8 +54,10 @@ def usual_form(keys: Keys, tensors: Mapping[str, GgufTensor], notes: list[str]) 
             others[_PRE_TOKENIZER] = dialect.pre_tokenizer
 
     usual: dict[str, GgufTensor] = {}
+    records = [record for _, record in records_named(others[ARCHITECTURE])]
+    is_usually_fused = any(rule.stored == _FUSED_EXPERTS for record in records for rule in record.rules)
     for name, tensor in tensors.items():
-        if name.endswith(_FUSED_EXPERTS):
+        if name.endswith(_FUSED_EXPERTS) and not is_usually_fused:
             usual |= _gate_and_up(name, tensor)
         elif name.endswith(_EXPANSION) and "attention.key_length_mla" in settings:
             usual = _keys_and_values(name, tensor, settings) | usual  # Some files have both forms.

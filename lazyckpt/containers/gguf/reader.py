@@ -26,9 +26,8 @@ from lazyckpt.graph.stored import Stored
 from lazyckpt.graph.views import member, reshape
 from lazyckpt.model import ROOT, Component, Config, Model, Weight
 from lazyckpt.model.component import Holdings
-from lazyckpt.namings.gguf import rope
 from lazyckpt.namings.gguf.blueprint import Blueprint, Place
-from lazyckpt.namings.gguf.reading import SOURCE_TYPE, config_from_gguf
+from lazyckpt.namings.gguf.reading import SOURCE_TYPE, config_from_gguf, vector_names
 from lazyckpt.namings.gguf.rules import GGUF_EMBEDDING
 from lazyckpt.namings.gguf.tensors import layer_of
 from lazyckpt.storage import splits
@@ -156,7 +155,8 @@ def _component(usual: UsualForm, notes: list[str]) -> Component:
     if places[blueprint.head].tensors[0] not in tensors:
         del places[blueprint.head]
     wanted = {name for place in places.values() for name in place.tensors}
-    others = [name for name in tensors if name not in wanted and name not in rope.VECTOR_NAMES]
+    known = {*wanted, *blueprint.vectors, *blueprint.unused.values()}
+    others = [name for name in tensors if name not in known]
     block_count = settings["block_count"]
     drafts = [name for name in others if blueprint.layer_count <= layer_of(name) < block_count]
     if strangers := sorted(set(others).difference(drafts)):
@@ -164,7 +164,8 @@ def _component(usual: UsualForm, notes: list[str]) -> Component:
     if missing := sorted(wanted - tensors.keys()):
         raise _MisfitError(f"By its keys, this GGUF lacks {some(missing)}.")
 
-    weights = [_weight(name, place, tensors, blueprint.expert_count) for name, place in places.items()]
+    count = blueprint.expert_count
+    weights = [_weight(blueprint.name_read_back(name), place, tensors, count) for name, place in places.items()]
     sizes: Counter[ggml_types.GgmlType] = Counter()
     for name in wanted:
         if len(tensors[name].shape) > 1:
@@ -187,7 +188,7 @@ def _config(usual: UsualForm) -> Config:
     keys, stated, tensors = usual
     if GGUF_EMBEDDING in tensors and tensors[GGUF_EMBEDDING].shape:
         stated = {"vocab_size": tensors[GGUF_EMBEDDING].shape[0], **stated}
-    vectors = {name: _vector(name, tensors[name]) for name in rope.VECTOR_NAMES if name in tensors}
+    vectors = {name: _vector(name, tensors[name]) for name in vector_names(keys[ARCHITECTURE], tensors)}
     return config_from_gguf(keys[ARCHITECTURE], stated, tensors, vectors, plain(keys.get(SOURCE_TYPE)))
 
 

@@ -167,6 +167,11 @@ def language_model(component: Component) -> LanguageModel:
         elif weight.name.endswith(_FROM_CONFIG):
             found.left_out[weight.name] = "it follows from the config"
             found.redundant.add(weight.name)
+        elif name in blueprint.unused:
+            found.left_out[weight.name] = "the model never uses it"
+            found.redundant.add(weight.name)
+        elif not set(blueprint.record.towers).isdisjoint(name.split(".")):
+            found.left_out[weight.name] = f"it is {Role.TOWER.value}"
         elif reason := _reason_to_leave_out(component, weight):
             found.left_out[weight.name] = reason
         else:

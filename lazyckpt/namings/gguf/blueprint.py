@@ -12,6 +12,7 @@ from lazyckpt.errors import RefusedError
 from lazyckpt.graph.regions import Shape
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf import rope
+from lazyckpt.namings.gguf.keys import MOST_LAYERS
 from lazyckpt.namings.gguf.record import Limit
 from lazyckpt.namings.gguf.rules import GGUF_EMBEDDING, GGUF_HEAD, size_of
 from lazyckpt.namings.gguf.settings import (
@@ -28,9 +29,7 @@ from lazyckpt.namings.gguf.settings import (
 from lazyckpt.namings.gguf.tensors import is_quantizable
 from lazyckpt.namings.naming import EXPERT, LAYER, Location, TableNaming, WeightRule
 
-# llama.cpp's own limits.
-MOST_LAYERS = 512
-_MOST_EXPERTS = 1024
+_MOST_EXPERTS = 1024  # llama.cpp's own limit.
 
 _WRAPPER = re.compile(r"^(?:model\.(?:language|text)_model\.|language_model\.model\.)|^language_model\.(?=lm_head)")
 
@@ -67,13 +66,15 @@ class Blueprint(TableNaming):
         self._refuse_beyond_limits()
         self.keys = self._plain_keys()
         """Without the architecture's name before them."""
-        self.vectors: rope.Vectors = {}
+        own_vectors = record.vectors(settings)
+        self.vectors: rope.Vectors = own_vectors
         if record.ropes:
-            rope_keys, self.vectors = rope.to_gguf(settings, schema_for(self.model_type), record, self.keys)
+            rope_keys, rope_vectors = rope.to_gguf(settings, schema_for(self.model_type), record, self.keys)
+            self.vectors = {**own_vectors, **rope_vectors}
             self.keys |= rope_keys
         if self.ignored_window:  # Within the window, the two agree.
             self.keys["context_length"] = self.ignored_window
-        rebuilt = rebuilt_config(self.model_type, record, with_implied_keys(self.keys), self.tensor_names, {})
+        rebuilt = rebuilt_config(self.model_type, record, with_implied_keys(self.keys), self.tensor_names, own_vectors)
         for name, value in lost_settings(record, settings, rebuilt):
             raise self._difference(name, value)
 
@@ -95,6 +96,24 @@ class Blueprint(TableNaming):
     def places(self) -> Mapping[str, Place]:
         """Maps each weight's name in a text-only model to its GGUF tensors. A tied output head is included."""
         return {name: place for rule, layer in self._rules_in_force for name, place in self._places_of(rule, layer)}
+
+    @cached_property
+    def unused(self) -> Mapping[str, str]:
+        """Maps each weight that a published file may hold, though the model never uses it, to its GGUF name."""
+        rules = [rule.under(f"{self.record.layers}.{LAYER}.", f"blk.{LAYER}.") for rule in self.record.unused]
+        found = ((rule, layer) for layer in range(self.layer_count) for rule in rules)
+        return {
+            rule.name.format(layer=layer): rule.stored.format(layer=layer)
+            for rule, layer in found
+            if rule.when(self.settings, layer)
+        }
+
+    @cached_property
+    def _layer_settings(self) -> list[Settings]:
+        """The settings with each layer's own sizes."""
+        sizes = {name: of_layers(self.settings) for name, of_layers in self.record.by_layer.items()}
+        layers = ({name: values[layer] for name, values in sizes.items()} for layer in range(self.layer_count))
+        return [Settings(self.settings | own) if own else self.settings for own in layers]
 
     @cached_property
     def tensor_names(self) -> set[str]:
@@ -120,6 +139,11 @@ class Blueprint(TableNaming):
             name = name.replace(alias, usual)
         return name
 
+    def name_read_back(self, name: str) -> str:
+        """The name that a weight of `places` gets when a GGUF is opened."""
+        prefixes = self.record.comes_back_in.prefixes if self.record.comes_back_in else {}
+        return next((new + name.removeprefix(old) for old, new in prefixes.items() if name.startswith(old)), name)
+
     @cached_property
     def _missing_prefixes(self) -> dict[str, str]:
         """Maps top-level modules such as `layers` to the prefix, such as `model.`, that headless checkpoints omit."""
@@ -128,7 +152,7 @@ class Blueprint(TableNaming):
         return {name.partition(".")[0]: base for name in within}
 
     def _places_of(self, rule: WeightRule, layer: int) -> Iterator[tuple[str, Place]]:
-        shape = tuple(size_of(axis, self.settings) for axis in rule.shape.split())
+        shape = tuple(size_of(axis, self._layer_settings[layer]) for axis in rule.shape.split())
         tensors = tuple(rule.stored.format(layer=layer).split())
         arrangement = rule.arrangement(self.settings)
         is_matrix = is_quantizable(self.record.name, tensors[0], shape)
@@ -190,6 +214,7 @@ class Blueprint(TableNaming):
         keys.setdefault("attention.head_count_kv", settings["num_key_value_heads"])
         keys.setdefault("attention.key_length", settings["head_dim"])
         for name, value in keys.items():
-            if type(value) is int:
-                Settings(keys).count(name, least=0)
+            for entry in value if isinstance(value, list) else [value]:
+                if type(entry) is int:
+                    Settings({name: entry}).count(name, least=0)
         return {name: value for name, value in keys.items() if value is not None}

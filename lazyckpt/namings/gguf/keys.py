@@ -6,10 +6,16 @@ from typing import Any
 from lazyckpt.architectures.settings_rules import FULL_ATTENTION, SLIDING_ATTENTION
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf import rope
-from lazyckpt.namings.gguf.record import Derived, Key, Limit, common_keys
+from lazyckpt.namings.gguf.record import TENSOR_NAMES, Derived, Key, Limit, common_keys
 from lazyckpt.namings.gguf.rules import size_of
+from lazyckpt.namings.naming import Condition
 
+MOST_LAYERS = 512
+"""llama.cpp's own limit."""
 WINDOW = "attention.sliding_window"
+PATTERN = "attention.sliding_window_pattern"
+SHARED_WIDTH = "expert_shared_feed_forward_length"
+LINEAR_ATTENTION = "linear_attention"
 GATING = "expert_gating_func"
 SOFTMAX, SIGMOID = 1, 2
 """The values of `GATING`."""
@@ -113,7 +119,88 @@ def layers_of_kind(settings: Settings, kind: str, setting: str = "layer_types") 
 def by_layer(keys: Settings, name: str) -> list[Any]:
     """The value in each layer of a GGUF key that holds either one value for all layers, or a list."""
     value = keys.get(name)
-    count = keys.count("block_count")
+    count = keys.count("block_count", most=MOST_LAYERS)
     if value is None or (isinstance(value, list) and len(value) < count):
         raise keys.unexpected(name, f"one value, or one for each of the {count} layers")
     return value[:count] if isinstance(value, list) else [value] * count
+
+
+def counts_by_layer(keys: Settings, name: str) -> list[int]:
+    """The count in each layer, zero or more, of a GGUF key that holds either one for all layers, or a list."""
+    return [Settings.of({name: count}, keys.label).count(name, least=0) for count in by_layer(keys, name)]
+
+
+def layer_numbers(settings: Settings) -> range:
+    return range(settings.count("num_hidden_layers", most=MOST_LAYERS))
+
+
+def listed(settings: Settings, name: str) -> list[Any]:
+    """The first entries of a list in the config, one for each layer."""
+    layers_of_kind(settings, "", name)
+    return list(settings[name][: settings["num_hidden_layers"]])
+
+
+def in_layers(kind: str, setting: str = "layer_types", *, wanted: bool = True) -> Condition:
+    """A condition for a weight rule: that the layer is of this kind, or with `wanted=False` that it is not."""
+    return lambda settings, layer: layers_of_kind(settings, kind, setting)[layer] == wanted
+
+
+def has_tensor(keys: Settings, name: str) -> list[bool]:
+    """For each layer of a GGUF, whether it has the tensor `name`, such as `ffn_gate_inp.weight`."""
+    return [f"blk.{layer}.{name}" in keys[TENSOR_NAMES] for layer in range(keys.count("block_count"))]
+
+
+def sliding_layers(settings: Settings) -> list[bool]:
+    return layers_of_kind(settings, SLIDING_ATTENTION)
+
+
+def sliding_types(keys: Settings, period: int = 0, *, full_first: bool = False) -> list[str]:
+    """The `layer_types` that a GGUF's pattern of sliding windows stands for: a list, or a period of full attention."""
+    pattern = keys.get(PATTERN, period)
+    if not isinstance(pattern, list):
+        period = Settings.of({PATTERN: pattern}, keys.label).count(PATTERN)
+        pattern = [(layer + (not full_first)) % period for layer in range(keys.count("block_count"))]
+    slides = by_layer(Settings.of({**keys, PATTERN: pattern}, keys.label), PATTERN)
+    return [SLIDING_ATTENTION if flag else FULL_ATTENTION for flag in slides]
+
+
+def hybrid_key_heads(settings: Settings) -> list[int]:
+    """The key heads of each layer of a hybrid model, where zero tells llama.cpp that a layer has no attention."""
+    return [settings["num_key_value_heads"] * attends for attends in layers_of_kind(settings, FULL_ATTENTION)]
+
+
+def hybrid_types(keys: Settings, others: str = LINEAR_ATTENTION) -> list[str]:
+    """The `layer_types` of a hybrid GGUF, in which the layers without key heads are of the kind `others`."""
+    return [FULL_ATTENTION if count else others for count in counts_by_layer(keys, KEY_HEADS.gguf)]
+
+
+def most_key_heads(keys: Settings) -> int:
+    return max(counts_by_layer(keys, KEY_HEADS.gguf))
+
+
+def leading_dense_layers(settings: Settings) -> int:
+    """How many of the first `mlp_layer_types` are dense."""
+    return [*layers_of_kind(settings, "dense", "mlp_layer_types"), False].index(False)
+
+
+def dense_then_sparse(settings: Settings) -> list[str]:
+    """The `mlp_layer_types` in which the first `first_k_dense_replace` layers have no experts."""
+    dense = settings.count("first_k_dense_replace", least=0)
+    return ["dense" if layer < dense else "sparse" for layer in layer_numbers(settings)]
+
+
+def with_dense_layers(stated: Settings) -> dict[str, Any]:
+    """Completes `first_k_dense_replace` from `mlp_layer_types`, which decides in transformers, or the reverse."""
+    if stated.get("mlp_layer_types") is not None:
+        return {"first_k_dense_replace": leading_dense_layers(stated)}
+    kinds = dense_then_sparse(Settings({"first_k_dense_replace": 1, **stated}))
+    return {"mlp_layer_types": kinds, "first_k_dense_replace": kinds.count("dense")}
+
+
+def mlp_types(keys: Settings) -> list[str]:
+    """Tells the layers with experts from those without, by whether a GGUF has a router for them."""
+    return ["sparse" if has_router else "dense" for has_router in has_tensor(keys, "ffn_gate_inp.weight")]
+
+
+DENSE_FIRST = {"mlp_layer_types": dense_then_sparse}
+"""For architectures in which llama.cpp has experts in all layers after the first few."""

@@ -2,12 +2,15 @@
 
 from collections.abc import Collection
 
+import numpy as np
+
 from lazyckpt.architectures.configs import Config
 from lazyckpt.architectures.settings import is_same
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf import rope
-from lazyckpt.namings.gguf.blueprint import MOST_LAYERS, Blueprint
+from lazyckpt.namings.gguf.blueprint import Blueprint
+from lazyckpt.namings.gguf.keys import MOST_LAYERS
 from lazyckpt.namings.gguf.record import GgufArchitecture
 from lazyckpt.namings.gguf.rules import GGUF_HEAD
 from lazyckpt.namings.gguf.settings import matches, rebuilt_config, with_implied_keys
@@ -40,6 +43,12 @@ def records_named(architecture: object) -> list[tuple[str, GgufArchitecture]]:
     return [(kind, record) for kind in RECORDS for record in RECORDS[kind].variants() if record.name == architecture]
 
 
+def vector_names(architecture: object, names: Collection[str]) -> list[str]:
+    """Those of a GGUF's tensor names that stand for settings, and not for weights."""
+    own = {pattern for _, record in records_named(architecture) for pattern in record.vector_names}
+    return [name for name in names if name in rope.VECTOR_NAMES or (own and matches(name, own))]
+
+
 def config_from_gguf(
     architecture: object, stated: Config, names: Collection[str], vectors: rope.Vectors, source_type: object = None
 ) -> Config:
@@ -52,9 +61,10 @@ def config_from_gguf(
     if not named:
         known = ", ".join(sorted({record.name for usual in RECORDS.values() for record in usual.variants()}))
         raise RefusedError(f"lazyckpt does not know the GGUF architecture {architecture!r:.60}. It knows: {known}.")
-    keys = with_implied_keys(stated)
+    keys = Settings.of(stated, "the GGUF's keys")
     drafts = keys.count(_DRAFT_LAYERS, least=0) if _DRAFT_LAYERS in keys else 0
     layer_count = keys["block_count"] = keys.count("block_count", least=drafts + 1, most=MOST_LAYERS) - drafts
+    keys = with_implied_keys(keys)
     weights = {name for name in names if layer_of(name) < layer_count and name not in vectors}
 
     explained: list[Config] = []
@@ -64,7 +74,7 @@ def config_from_gguf(
         try:
             config = rebuilt_config(model_type, record, keys, names, vectors)
             blueprint = Blueprint(config)
-            strangers = len((weights ^ blueprint.tensor_names) - {GGUF_HEAD})
+            strangers = len((weights ^ blueprint.tensor_names) - {GGUF_HEAD, *blueprint.unused.values()})
             _refuse_unexplained(architecture, keys, vectors, blueprint)
         except RefusedError as error:
             errors.append((strangers, error))
@@ -85,6 +95,10 @@ def _refuse_unexplained(architecture: object, keys: Settings, vectors: rope.Vect
     expected.setdefault("attention.recurrent_layers", [kind == "linear_attention" for kind in kinds])
     expected.setdefault("attention.sliding_window_pattern", [kind == "sliding_attention" for kind in kinds])
     unexplained = sorted(vectors.keys() - blueprint.vectors.keys())
+    for name, vector in blueprint.record.vectors(blueprint.settings).items():
+        found = vectors.get(name)
+        if found is None or found.shape != vector.shape or not np.allclose(found, vector, rtol=1e-5, atol=0):
+            unexplained.append(name)
     if blueprint.record.name != architecture:
         unexplained.append(f"architecture {architecture}")
     for name, value in keys.items():

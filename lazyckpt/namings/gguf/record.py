@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from lazyckpt.graph.device import HostArray
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf.rules import outer_weights
 from lazyckpt.namings.naming import WeightRule
@@ -12,6 +13,8 @@ Derived: TypeAlias = Callable[[Settings], Any]
 
 TENSOR_NAMES = "tensor names"
 """Under this entry, the keys that `GgufArchitecture.recovered` is given also hold the names of the file's tensors."""
+VECTORS = "vectors"
+"""Under this entry, they hold the values of the file's tensors that follow from settings, such as `rope_freqs`."""
 STATED_WINDOW = "stated sliding_window"
 """Under this entry, the settings keep the config's `sliding_window` even if no layer slides."""
 
@@ -36,6 +39,14 @@ class Limit(NamedTuple):
     needed: str
     """The condition in words that follow the setting's name, such as "of at most 4"."""
     holds: Callable[[Settings], bool]
+
+
+class Wrapper(NamedTuple):
+    """The multimodal model that holds a language model for which transformers has no class of its own."""
+
+    model_type: str
+    prefixes: Mapping[str, str]
+    """For the start of a weight's name in a text-only model, such as `model.`, the start that it has there."""
 
 
 _RMS_EPSILON = Key("attention.layer_norm_rms_epsilon", "rms_norm_eps", float)
@@ -73,6 +84,16 @@ class GgufArchitecture:
     """The weights outside the layers."""
     layers: str = "model.layers"
     """The module that holds the layers in transformers."""
+    respelled: Callable[[Settings], Mapping[str, Any]] = lambda stated: {}
+    """Settings that transformers takes from other spellings. It is given the stated config over the defaults."""
+    by_layer: Mapping[str, Callable[[Settings], Sequence[int]]] = field(default_factory=dict)
+    """Sizes in the weights' shapes that differ from layer to layer."""
+    unused: Sequence[WeightRule] = ()
+    """Weights of a layer that published files hold, though neither transformers nor llama.cpp uses them."""
+    vectors: Callable[[Settings], Mapping[str, HostArray]] = lambda settings: {}
+    """Tensors that llama.cpp needs and transformers lacks, as they follow from the settings."""
+    vector_names: Sequence[str] = ()
+    """Their names, apart from RoPE's. A `*` stands for any text."""
     implied: Mapping[str, Derived] = field(default_factory=dict)
     """Settings that transformers works out from the others when the config omits them, or has None."""
     derived: Mapping[str, Derived] = field(default_factory=dict)
@@ -100,10 +121,16 @@ class GgufArchitecture:
     """Whether llama.cpp attends to all earlier tokens, whatever `sliding_window` says."""
     obstacle: Callable[[Settings], tuple[str, str] | None] = lambda settings: None
     """Why llama.cpp would fail on a model of these settings, and the remedy."""
+    deviation: Callable[[Settings], tuple[str, str] | None] = lambda settings: None
+    """How llama.cpp would compute something else, though the file states the setting, and the remedy."""
+    towers: Sequence[str] = ()
+    """Modules of its vision or audio towers whose names do not say so."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Other spellings of a part of a weight's name."""
     comes_back_as: str | None = None
     """The model type of the config that is read back, if transformers runs this one only beside a vision tower."""
+    comes_back_in: Wrapper | None = None
+    """The model that it is read back in, without the tower, if no text model is like it."""
     applies: Callable[[Settings], bool] = lambda settings: True
     """Whether a model takes this record. If not, it takes `otherwise`."""
     otherwise: "GgufArchitecture | None" = None

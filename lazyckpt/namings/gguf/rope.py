@@ -27,6 +27,7 @@ TUNED_YARN = "tuned yarn"
 NTK_ALPHA = "dynamic with alpha"
 """Hunyuan's scaling, which only raises the base."""
 ROTATED = "rope.dimension_count"
+LOCAL_ROTATED = "rope.dimension_count_swa"
 SECTIONS = "rope.dimension_sections"
 
 _WIDEST_HEAD = 65536
@@ -74,6 +75,22 @@ def local_theta(settings: Settings) -> float:
     return rope.number("rope_theta")
 
 
+def local_width(settings: Settings) -> int:
+    """How many elements of each head RoPE rotates in the layers with a sliding window."""
+    width = int(settings.count("head_dim") * parameters(settings, _SLIDING).number(PARTIAL))
+    if width % 2 or not 0 < width <= settings["head_dim"]:
+        raise RefusedError(f"RoPE rotates pairs within a head, and head_dim with {PARTIAL} gives {width} elements.")
+    return width
+
+
+def unscaled_local_theta(settings: Settings) -> float:
+    """The RoPE base of the layers with a sliding window, where those may rotate a share of their own."""
+    rope = parameters(settings, _SLIDING)
+    if rope.get("rope_type") != "default":
+        raise rope.unexpected("rope_type", "'default' for the sliding-window layers, which llama.cpp has built in")
+    return rope.number(THETA)
+
+
 def rotated_width(settings: Settings, record: GgufArchitecture) -> int:
     """How many elements of each head RoPE rotates. Refuses a share that llama.cpp does not follow."""
     share = parameters(settings).number(PARTIAL)
@@ -107,8 +124,7 @@ def to_gguf(
     if kind == NTK_ALPHA:
         keys["rope.freq_base"] *= rope.number("alpha") ** (width / max(width - 2, 1))
     if kind == "llama3":
-        bands = rope.count(_ORIGINAL), rope.number("low_freq_factor"), rope.number("high_freq_factor")
-        return keys, {DIVISORS: _divisors(_turns(rope["rope_theta"], width), rope.number("factor"), *bands)}
+        return keys, {DIVISORS: llama3_divisors(rope, width)}
     if kind == "linear":
         keys |= {_TYPE: kind, _FACTOR: rope.number("factor")}
     if kind in ("yarn", LATENT_YARN, TUNED_YARN):
@@ -117,6 +133,23 @@ def to_gguf(
         keys |= {_ORIGINAL_KEY: rope.count(_ORIGINAL), _ATTENTION: _long_attention(rope)}
         return keys, {name: _factors(rope, setting, width) for setting, name in _FACTORS.items()}
     return keys, {}
+
+
+def llama3_divisors(rope: Settings, width: int) -> HostArray:
+    """The divisor of each frequency under Llama 3's RoPE scaling, for `width` rotated elements."""
+    bands = rope.count(_ORIGINAL), rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    return _divisors(_turns(rope.number(THETA), width), rope.number("factor"), *bands)
+
+
+def llama3_scaling(divisors: HostArray, theta: float, width: int) -> dict[str, Any]:
+    """The Llama 3 `rope_scaling` that gives a GGUF's divisors for `width` rotated elements. Refuses if none does."""
+    _refuse_misshapen(DIVISORS, divisors, width)
+    return _bands(divisors, _turns(theta, width))
+
+
+def _refuse_misshapen(name: str, vector: HostArray, width: int) -> None:
+    if not vector.size or vector.shape != (width // 2,) or not (np.isfinite(vector) & (vector > 0)).all():
+        raise RefusedError(f"{name}: expected {width // 2} positive numbers.")
 
 
 def sections(settings: Settings, usual: Sequence[int]) -> list[int]:
@@ -196,9 +229,9 @@ def from_gguf(keys: Settings, vectors: Vectors, schema: ConfigSchema, record: Gg
     head_size = keys.count("attention.key_length_mla" if "attention.key_length_mla" in keys else "attention.key_length")
     width = keys.count(ROTATED, most=_WIDEST_HEAD) if ROTATED in keys else head_size
     theta = keys.number("rope.freq_base") if "rope.freq_base" in keys else 10000.0
+    vectors = {name: vectors[name] for name in VECTOR_NAMES if name in vectors}
     for name, vector in vectors.items():
-        if vector.shape != (width // 2,) or not (np.isfinite(vector) & (vector > 0)).all():
-            raise RefusedError(f"{name}: expected {width // 2} positive numbers.")
+        _refuse_misshapen(name, vector, width)
     kind = keys.get(_TYPE, "linear")
     scaling = None
     if DIVISORS in vectors:
@@ -223,6 +256,8 @@ def from_gguf(keys: Settings, vectors: Vectors, schema: ConfigSchema, record: Gg
     if _SLIDING in by_label:
         local = keys.number("rope.freq_base_swa") if "rope.freq_base_swa" in keys else None
         usual = theta if THETA in schema.rope[_SLIDING].older_keys.values() else 10000.0
+        if LOCAL_ROTATED in keys:
+            share = {PARTIAL: _share(keys.count(LOCAL_ROTATED), head_size)}
         by_label[_SLIDING] = {"rope_type": "default", THETA: local or usual, **share}
     config = _spelled(by_label, scaling, schema)
     if _ORIGINAL in schema.defaults:

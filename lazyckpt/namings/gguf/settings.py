@@ -11,7 +11,8 @@ from lazyckpt.architectures.settings_table import ALL_LAYERS, ConfigSchema, sche
 from lazyckpt.errors import RefusedError
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf import rope
-from lazyckpt.namings.gguf.record import STATED_WINDOW, TENSOR_NAMES, GgufArchitecture
+from lazyckpt.namings.gguf.keys import counts_by_layer
+from lazyckpt.namings.gguf.record import STATED_WINDOW, TENSOR_NAMES, VECTORS, GgufArchitecture
 from lazyckpt.namings.gguf.rules import GGUF_HEAD
 from lazyckpt.namings.gguf.table import MULTIMODAL, OTHER_NAMES, RECORDS
 
@@ -50,6 +51,7 @@ def language_settings(config: Config | None, model_type: str) -> tuple[GgufArchi
     outer = config or {}
     stated = {**sections(config)[-1], "model_type": model_type}
     schema = schema_for(model_type)
+    stated |= RECORDS[model_type].respelled(Settings({**schema.defaults, **stated}))
     settings = Settings({**stated, **ModelSettings(stated), PARAMETERS: stated.get(PARAMETERS)})
     settings |= {alias: settings[key] for alias, key in schema.aliases.items() if key in settings}
     settings[STATED_WINDOW] = stated.get("sliding_window", schema.defaults.get("sliding_window"))
@@ -96,7 +98,7 @@ def rebuilt_config(
             config[key.setting] = key.absent
         else:
             config[key.setting] = keys.checked(key.gguf, key.kind)
-    with_names = Settings.of({**keys, TENSOR_NAMES: tensors}, keys.label)
+    with_names = Settings.of({**keys, TENSOR_NAMES: tensors, VECTORS: vectors}, keys.label)
     config |= {name: recover(with_names) for name, recover in record.recovered.items()}
     leaves = {name.split(".", 2)[-1] for name in tensors}
     config |= {name: tensor in leaves for name, tensor in record.flags.items()}
@@ -105,7 +107,11 @@ def rebuilt_config(
         config |= rope.from_gguf(keys, vectors, schema, record)
     config[_TIED] = GGUF_HEAD not in tensors
     config |= {name: value for name, value in fixed_settings(record, config).items() if name not in config}
-    return {schema.aliases.get(name, name): value for name, value in config.items()}
+    text = {schema.aliases.get(name, name): value for name, value in config.items()}
+    if record.comes_back_in is None:
+        return text
+    outer = {"architectures": text.pop("architectures"), "model_type": record.comes_back_in.model_type}
+    return {**outer, _TIED: text[_TIED], "text_config": text}
 
 
 def lost_settings(record: GgufArchitecture, settings: Settings, rebuilt: Config) -> Iterator[tuple[str, Any]]:
@@ -163,10 +169,11 @@ def with_implied_keys(stated: Mapping[str, Any]) -> Settings:
     """A GGUF's keys as llama.cpp understands them: with those that it derives when they are absent."""
     keys = Settings.of(stated, "the GGUF's keys")
     for name in ("attention.head_count", "attention.head_count_kv", "feed_forward_length"):
-        if isinstance(sizes := keys.get(name), list) and sizes and all(size == sizes[0] for size in sizes):
+        sizes = keys.get(name)
+        if isinstance(sizes, list) and sizes and all(size == sizes[0] for size in sizes[: keys.count("block_count")]):
             keys[name] = sizes[0]
-    heads = keys.count("attention.head_count")
-    keys.setdefault("attention.head_count_kv", heads)
+    keys.setdefault("attention.head_count_kv", keys.get("attention.head_count"))
+    heads = max(1, *counts_by_layer(keys, "attention.head_count"))
     keys.setdefault("attention.key_length", keys.count("embedding_length") // heads)
     keys.setdefault("attention.value_length", keys.count("embedding_length") // heads)
     return keys

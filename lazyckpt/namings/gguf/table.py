@@ -5,9 +5,43 @@ A record is admitted once a tiny model gives transformers' logits in llama.cpp, 
 
 from typing import Any
 
-from lazyckpt.namings.gguf.families import deepseek, gemma, glm, granite, layer_norm, llama, mixtures, olmo, qwen
+from lazyckpt.namings.gguf.families import (
+    deepseek,
+    gated,
+    gemma,
+    gemma4,
+    glm,
+    granite,
+    hybrids,
+    indexed,
+    layer_norm,
+    llama,
+    llama4,
+    mamba,
+    mixtures,
+    olmo,
+    qwen,
+    windowed,
+)
 
-_FAMILIES = (llama, qwen, gemma, granite, glm, deepseek, olmo, mixtures, layer_norm)
+_FAMILIES = (
+    llama,
+    qwen,
+    gemma,
+    granite,
+    glm,
+    deepseek,
+    olmo,
+    mixtures,
+    layer_norm,
+    gemma4,
+    hybrids,
+    mamba,
+    indexed,
+    gated,
+    windowed,
+    llama4,
+)
 
 RECORDS = {model_type: record for family in _FAMILIES for model_type, record in family.RECORDS.items()}
 """Of the types that share an architecture in llama.cpp, a file is read as the first that fits it."""
@@ -18,6 +52,7 @@ OTHER_NAMES = {"kimi_k2": "deepseek_v3", "exaone4_5_text": "exaone4"}
 _MULTIMODAL = """
     exaone4_5 glm4v glm4v_moe glm_ocr idefics3 kimi_k25 llava mistral3 qwen2_5_vl qwen2_vl qwen3_5 qwen3_5_moe qwen3_vl
     qwen3_vl_moe smolvlm
+    gemma4 gemma4_unified lfm2_vl llama4 minimax_m3_vl muse_glimmer step3p7
 """
 MULTIMODAL: dict[str, dict[str, Any]] = {model_type: {} for model_type in _MULTIMODAL.split()}
 """The model types that hold a language model of `RECORDS`, each with the settings that it overrides in that one."""

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from tests.containers.gguf.tiny import decoders as tiny_decoders
-from tests.containers.gguf.tiny import multimodal
+from tests.containers.gguf.tiny import multimodal, recent
 from tests.settings_judge import IDS, VOCABULARY, auto_class_of, config_from, logits_of, random_model
-from tests.support import llama_tensors, load_model, write_checkpoint
+from tests.support import llama_tensors, load_model, read_config, write_checkpoint
 
 PROSE = (Path(__file__).parent / "prose.txt").read_text()
 
@@ -29,8 +29,9 @@ _COMMON = {
     "pad_token_id": None,
     "rope_parameters": tiny_decoders.THETA,
 }
-SETTINGS = tiny_decoders.SETTINGS | multimodal.TEXT_SETTINGS
-RUNNABLE = [*tiny_decoders.SETTINGS, *multimodal.WRAPPERS]
+SETTINGS = tiny_decoders.SETTINGS | recent.SETTINGS | multimodal.TEXT_SETTINGS | recent.TEXT_SETTINGS
+WRAPPERS = multimodal.WRAPPERS | recent.WRAPPERS
+RUNNABLE = [*tiny_decoders.SETTINGS, *recent.SETTINGS, *WRAPPERS]
 """The model types that transformers runs on text."""
 
 
@@ -78,8 +79,8 @@ def settings_of(model_type, **changes):
     """A tiny model's config.json. In a multimodal one, `changes` are to the language model."""
     from transformers import CONFIG_MAPPING
 
-    if model_type in multimodal.WRAPPERS:
-        text_type, rest = multimodal.WRAPPERS[model_type]
+    if model_type in WRAPPERS:
+        text_type, rest = WRAPPERS[model_type]
         return {"model_type": model_type, "text_config": settings_of(text_type, **changes), **rest}
     config_class = CONFIG_MAPPING[model_type]
     fields = [field.name for field in dataclasses.fields(config_class)]
@@ -107,7 +108,7 @@ def as_published(config):
         added["scoring_func"] = "sigmoid"
     if config["model_type"] == "granitemoehybrid":
         added["layer_types"] = [{"full_attention": "attention"}.get(kind, "mamba") for kind in config["layer_types"]]
-    return config | added | tiny_decoders.ALSO_PUBLISHED.get(config["model_type"], {})
+    return config | added | (tiny_decoders.ALSO_PUBLISHED | recent.ALSO_PUBLISHED).get(config["model_type"], {})
 
 
 def write_llama(folder, hidden=256, mlp=512, layers=2, **settings):
@@ -119,6 +120,15 @@ def write_llama(folder, hidden=256, mlp=512, layers=2, **settings):
 def transformers_logits(folder):
     from transformers import AutoConfig
 
+    stated = read_config(folder)
+    if "text_config" in stated and "vision_config" not in stated:  # Read back from a GGUF. The default tower is large.
+        config = config_from(stated | WRAPPERS[stated["model_type"]][1])
+        model, found = auto_class_of(config).from_pretrained(
+            folder, config=config, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        )
+        assert not found["unexpected_keys"]
+        assert not [name for name in found["missing_keys"] if "language_model" in name or "lm_head" in name]
+        return logits_of(model)
     auto_class = auto_class_of(AutoConfig.from_pretrained(folder))
     return logits_of(load_model(folder, auto_class, dtype=torch.float32, attn_implementation="eager"))
 

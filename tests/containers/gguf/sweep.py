@@ -16,7 +16,6 @@ from lazyckpt import Checkpoint
 from lazyckpt.namings.gguf.table import RECORDS
 from tests import llama_cpp
 from tests.containers.gguf import models
-from tests.containers.gguf.tiny import multimodal
 from tests.settings_judge import FAULTS, IDS, Outcome, judge
 from tools.transformers_models import silence
 
@@ -31,11 +30,13 @@ def tolerance_of(model_type):
     config = models.config_of(model_type).get_text_config()
     if model_type == "gpt_oss":  # llama.cpp rounds the ends of the ramp of its default YaRN.
         return 2e-3
+    if model_type == "minimax_m3_vl":  # Its indexer runs only with flash attention, which rounds to float16.
+        return _WITH_GELU
     return _WITH_GELU if "gelu" in config.to_json_string(use_diff=False) or model_type == "bloom" else TOLERANCE
 
 
 def architectures_of(model_type):
-    text_type = multimodal.WRAPPERS.get(model_type, [model_type])[0]
+    text_type = models.WRAPPERS.get(model_type, [model_type])[0]
     return list(dict.fromkeys(record.name for record in RECORDS[text_type].variants()))
 
 

@@ -21,14 +21,14 @@ from tests import llama_cpp
 from tests.containers.gguf import models, sweep
 from tests.containers.gguf.models import IDS, distance, sampled, transformers_logits, write_llama, write_model
 from tests.containers.gguf.sweep import TOLERANCE, tolerance_of
-from tests.containers.gguf.tiny import decoders, multimodal
+from tests.containers.gguf.tiny import decoders, recent
 from tests.settings_judge import FAULTS, Outcome
 from tests.support import read_config, read_tensors, write_checkpoint
 
 
 def test_every_record_has_a_model_here():
     assert RECORDS.keys() == models.SETTINGS.keys()
-    assert MULTIMODAL.keys() == multimodal.WRAPPERS.keys()
+    assert MULTIMODAL.keys() == models.WRAPPERS.keys()
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,8 @@ def converted(convert, model_type):
 
 EACH_TYPE = pytest.mark.parametrize("model_type", models.RUNNABLE)
 _SAMPLE = ("llama", "qwen3_5_moe_text", "deepseek_v3", "granitemoe", "gpt_neox")
-_CONVERTIBLE = [name for name in models.RUNNABLE if name not in decoders.BEYOND_THE_CONVERTER]
+_BEYOND_THE_CONVERTER = decoders.BEYOND_THE_CONVERTER | recent.BEYOND_THE_CONVERTER
+_CONVERTIBLE = [name for name in models.RUNNABLE if name not in _BEYOND_THE_CONVERTER]
 SOME_TYPES = pytest.mark.parametrize("model_type", sampled(models.RUNNABLE, *_SAMPLE))
 
 
@@ -126,7 +127,7 @@ def test_the_defaults_are_those_of_transformers(model_type):
     """A config that leaves a setting out gives the keys and shapes of one that states its default."""
     from transformers import AutoConfig
 
-    changed = decoders.NOT_BY_DEFAULT.get(model_type, {})
+    changed = (decoders.NOT_BY_DEFAULT | recent.NOT_BY_DEFAULT).get(model_type, {})
     full = AutoConfig.for_model(model_type, **copy.deepcopy(changed)).to_dict()
     expected = Blueprint(full)
     places = places_of_first_expert(Blueprint(full))

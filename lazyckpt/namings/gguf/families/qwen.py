@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from lazyckpt.architectures.settings_rules import FULL_ATTENTION
+from lazyckpt.namings.arrangements import Arrangement, Chained, Decay, Deinterleaved, Split, Squeezed
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf import keys, rope, rules
 from lazyckpt.namings.gguf.record import GgufArchitecture, Key, Limit
@@ -13,6 +14,7 @@ from lazyckpt.namings.gguf.rules import (
     mlp,
     norms,
     only,
+    weights,
 )
 from lazyckpt.namings.naming import WeightRule
 
@@ -158,11 +160,48 @@ _QWEN3_5_MOE = replace(
     keys=(*_HYBRID_KEYS, *keys.EXPERTS, _SHARED_WIDTH),
 )
 
+
+def _by_projection(settings: Settings) -> Arrangement:
+    """Sorts the rows of `in_proj_qkvz`, which come by key head, into queries with keys and values, and the gate."""
+    groups, width = settings.count("linear_num_key_heads"), settings.count("linear_key_head_dim")
+    if settings.count("linear_num_value_heads") % groups:
+        raise settings.unexpected("linear_num_value_heads", "a multiple of linear_num_key_heads")
+    values = rules.size_of("linear_values", settings)
+    heights = (width, width, values // groups, values // groups)
+    return Chained(Deinterleaved(groups, heights), Split((rules.size_of("linear_channels", settings), values)))
+
+
+_JOINED_LINEAR_ATTENTION = [
+    *weights(
+        WeightRule("in_proj_qkvz", "attn_qkv attn_gate", "linear_channels+linear_values hidden", _by_projection),
+        WeightRule("in_proj_ba", "ssm_ba", "2*linear_num_value_heads hidden"),
+        WeightRule("conv1d", "ssm_conv1d", "linear_channels 1 linear_conv_kernel_dim", lambda settings: Squeezed()),
+        WeightRule("norm", "ssm_norm", "linear_value_head_dim"),
+        WeightRule("out_proj", "ssm_out", "hidden linear_values"),
+    ),
+    WeightRule("dt_bias", "ssm_dt.bias", "linear_num_value_heads"),
+    WeightRule("A_log", "ssm_a", "linear_num_value_heads", lambda settings: Decay()),
+]
+_QWEN3_NEXT = replace(
+    _QWEN3_5_MOE,
+    name="qwen3next",
+    model_class="Qwen3NextForCausalLM",
+    rules=[
+        *(rule for rule in _QWEN3_5_MOE.rules if not rule.name.startswith("linear_attn")),
+        *only(_is_linear, (rule.under("linear_attn.", "") for rule in _JOINED_LINEAR_ATTENTION)),
+    ],
+    keys=(keys.WIDTH, *_QWEN3_5_MOE.keys),
+    fixed={**_QWEN3_5.fixed, **_ALL_SPARSE, "norm_topk_prob": True},
+    limits=[limit for limit in _QWEN3_5.limits if limit is not _EVEN_SECTIONS],
+    sections=(),
+)
+
 RECORDS = {
     "qwen2": _QWEN2,
     "qwen2_moe": _QWEN2_MOE,
     "qwen3": _QWEN3,
     "qwen3_moe": _QWEN3_MOE,
+    "qwen3_next": _QWEN3_NEXT,
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe_text": _QWEN3_5_MOE,
     "qwen2_5_vl_text": _beside_tower(_QWEN2, "qwen2", "qwen2vl", [16, 24, 24]),
