@@ -108,6 +108,7 @@ def convert(folder, path, file_type="ALL_F32"):
     with (
         mock.patch.object(converter, "set_vocab", TextModel._set_vocab_gpt2),
         mock.patch.object(converter, "get_vocab_base_pre", return_value="gpt-2"),
+        mock.patch.dict(gguf().TensorNameMap.block_mappings_cfg),  # One architecture's own names would stay in there.
         mock.patch.object(converter, "no_mtp", new=True, create=True),
     ):
         converter(folder, kind, path, eager=True).write()

@@ -96,6 +96,9 @@ def random_model(config):
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
+            if name.endswith("tid2eid"):  # Each token's experts.
+                order = torch.rand(len(tensor), config.n_routed_experts, generator=generator).argsort()
+                tensor.copy_(order[:, : tensor.shape[1]])
             if not tensor.is_floating_point():
                 continue
             noise = torch.randn(tensor.shape, generator=generator)

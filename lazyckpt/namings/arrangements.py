@@ -7,9 +7,10 @@ from functools import partial
 
 import numpy as np
 
+from lazyckpt.errors import RefusedError
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device
-from lazyckpt.graph.dtypes import FLOAT32
+from lazyckpt.graph.dtypes import FLOAT32, INT32, INT64, DType
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Region, Shape, extents
 from lazyckpt.graph.views import Unary, concatenate, cut, permute, reshape, transpose
@@ -368,3 +369,40 @@ class Decay(Arrangement):
     @property
     def moves_whole_rows(self) -> bool:
         return False
+
+
+class Exponential(Decay):
+    """Converts a linear-attention layer's `A_log` to `exp(A_log)`, and back."""
+
+    def forward(self, weight: Node) -> Sequence[Node]:
+        return (_Elementwise(weight, np.exp),)
+
+    def backward(self, tensors: Sequence[Node]) -> Node:
+        return _Elementwise(tensors[0], np.log)
+
+
+class _Integers(Unary):
+    """Converts a tensor of integers to another width."""
+
+    __slots__ = ()
+    host_only = True
+
+    def __init__(self, source: Node, dtype: DType) -> None:
+        super().__init__(source, dtype=dtype)
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        out = device.empty(extents(region), self.dtype)
+        out[...] = arrays[0]
+        if not np.array_equal(out, arrays[0]):
+            raise RefusedError(f"A table of indices has a value that does not fit {self.dtype}.")
+        return out
+
+
+class Indices(Arrangement):
+    """Narrows a table of indices, such as each token's experts, from int64 to int32, and widens it back."""
+
+    def forward(self, weight: Node) -> Sequence[Node]:
+        return (_Integers(weight, INT32),)
+
+    def backward(self, tensors: Sequence[Node]) -> Node:
+        return _Integers(tensors[0], INT64)

@@ -20,10 +20,11 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs import ggml_types
 from lazyckpt.formats.conventions.gguf import LanguageModel, beside_the_root, language_model, tensors_of
 from lazyckpt.formats.ggml_mixes import MIXES
-from lazyckpt.graph.dtypes import FLOAT32
-from lazyckpt.graph.stored import constant
+from lazyckpt.graph.device import HostArray
+from lazyckpt.graph.dtypes import FLOAT32, INT64
+from lazyckpt.graph.stored import Stored, constant
 from lazyckpt.hazards import Hazard, Risk
-from lazyckpt.model import ROOT, Model, key_of
+from lazyckpt.model import ROOT, Dense, Model, Weight, key_of
 from lazyckpt.model.text import TextInterface
 from lazyckpt.namings.gguf.blueprint import Blueprint
 from lazyckpt.namings.gguf.reading import SOURCE_TYPE, records_named
@@ -89,6 +90,10 @@ def _converted(model: Model, earlier: Keys, pre_tokenizer: str | None, *, keeps_
     keys[_FILE_TYPE] = _file_type(model, contents.tensors, earlier)
     keys["general.quantization_version"] = np.uint32(_QUANTIZATION_VERSION)
     keys |= {f"{blueprint.record.name}.{key}": typed(value) for key, value in blueprint.keys.items()}
+    for name, weight in found.in_keys.items():
+        key, length = blueprint.in_keys[name]
+        keys[f"{blueprint.record.name}.{key}"] = _integers(weight, length)
+        contents.fates[weight.name] = f"written to the key {key}"
     text = TextInterface(model.files, model.root.config)
     keys |= usage.sampling_keys(text.generation_config)
     pooling_key = f"{blueprint.record.name}.pooling_type"
@@ -123,10 +128,8 @@ def _tensors(found: LanguageModel) -> dict[str, GgufTensor]:
         if name not in found.weights:
             continue
         kinds, parts = tensors_of(found.weights[name], place)
-        shapes = place.arrangement.shapes(place.shape)
+        shapes = place.stored_shapes(blueprint.expert_count)
         for tensor_name, shape, kind, part in zip(place.tensors, shapes, kinds, parts, strict=True):
-            if place.expert is not None:
-                shape = (blueprint.expert_count, *shape)
             tensor = tensors.setdefault(tensor_name, GgufTensor(shape, kind, []))
             if tensor.kind is not kind:
                 raise RefusedError(
@@ -135,6 +138,14 @@ def _tensors(found: LanguageModel) -> dict[str, GgufTensor]:
                 )
             tensor.pieces.append(part)
     return dict(sorted(tensors.items(), key=lambda item: (layer_of(item[0]), item[0])))
+
+
+def _integers(weight: Weight, length: int) -> HostArray:
+    """Reads a short int64 vector, such as the constants of a hash, as the value of a GGUF key."""
+    node = weight.node if isinstance(weight, Dense) else None
+    if not isinstance(node, Stored) or (node.dtype, node.shape) != (INT64, (length,)):
+        raise RefusedError(f"{weight.name}: expected {length} values of int64, stored as they are.")
+    return np.frombuffer(node.source.read(node.offset, node.nbytes), np.uint64)
 
 
 def _vectors(blueprint: Blueprint) -> dict[str, GgufTensor]:

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -19,13 +20,14 @@ from lazyckpt.formats.codecs import ggml_types
 from lazyckpt.formats.codecs.ggml import stored_shape
 from lazyckpt.formats.conventions.gguf import weight_of
 from lazyckpt.graph.device import HostArray
-from lazyckpt.graph.dtypes import BFLOAT16, DENSE_FLOATS
+from lazyckpt.graph.dtypes import BFLOAT16, DENSE_FLOATS, INT32, INT64
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
-from lazyckpt.graph.stored import Stored
-from lazyckpt.graph.views import member, reshape
-from lazyckpt.model import ROOT, Component, Config, Model, Weight
+from lazyckpt.graph.stored import Stored, constant
+from lazyckpt.graph.views import cut, member, reshape
+from lazyckpt.model import ROOT, Component, Config, Dense, Model, Weight
 from lazyckpt.model.component import Holdings
+from lazyckpt.namings.arrangements import Indices
 from lazyckpt.namings.gguf.blueprint import Blueprint, Place
 from lazyckpt.namings.gguf.reading import SOURCE_TYPE, config_from_gguf, vector_names
 from lazyckpt.namings.gguf.rules import GGUF_EMBEDDING
@@ -166,6 +168,9 @@ def _component(usual: UsualForm, notes: list[str]) -> Component:
 
     count = blueprint.expert_count
     weights = [_weight(blueprint.name_read_back(name), place, tensors, count) for name, place in places.items()]
+    weights += (
+        _weight_in_key(blueprint.name_read_back(name), *found, settings) for name, found in blueprint.in_keys.items()
+    )
     sizes: Counter[ggml_types.GgmlType] = Counter()
     for name in wanted:
         if len(tensors[name].shape) > 1:
@@ -174,7 +179,7 @@ def _component(usual: UsualForm, notes: list[str]) -> Component:
     if drafts:
         notes.append(f"The multi-token layers are not read: {some(drafts)}.")
     extras = {"dtype": (commonest.dtype or BFLOAT16).name, **tokenizer_files.special_ids(keys)}
-    return Component.of(weights, {**config, **extras})
+    return Component.of(weights, {**config, **{key: config.get(key, value) for key, value in extras.items()}})
 
 
 def _refuse_other_kinds(keys: Keys) -> None:
@@ -202,22 +207,27 @@ def _vector(name: str, tensor: GgufTensor) -> HostArray:
 def _weight(name: str, place: Place, tensors: Mapping[str, GgufTensor], expert_count: int) -> Weight:
     kinds = [tensors[tensor].kind for tensor in place.tensors]
     parts = []
-    for tensor_name, shape in zip(place.tensors, place.arrangement.shapes(place.shape), strict=True):
-        tensor = tensors[tensor_name]
-        is_stack = place.expert is not None
-        node = _checked(
-            tensor_name, tensor, (expert_count, *shape) if is_stack else shape, may_be_quantized=place.is_matrix
-        )
+    for tensor_name, shape in zip(place.tensors, place.stored_shapes(expert_count), strict=True):
+        node = _checked(tensor_name, tensors[tensor_name], shape, place)
         if place.expert is not None:
             node = member(node, place.expert)
-        parts.append(node)
+        parts.append(node if place.rows is None else cut(node, 0, place.rows))
     return weight_of(name, place, kinds, parts)
 
 
-def _checked(name: str, tensor: GgufTensor, shape: Shape, *, may_be_quantized: bool) -> Node:
+def _weight_in_key(name: str, key: str, length: int, settings: Mapping[str, Any]) -> Weight:
+    values = settings.get(key)
+    fits = isinstance(values, list) and all(type(value) is int and 0 <= value < 2**63 for value in values)
+    if not fits or len(settings[key]) != length:
+        raise _MisfitError(f"{key} in the GGUF's keys: expected {length} whole numbers.")
+    return Dense(name, constant(np.array(values, np.int64), INT64))
+
+
+def _checked(name: str, tensor: GgufTensor, shape: Shape, place: Place) -> Node:
     if _without_leading_ones(tensor.shape) != _without_leading_ones(shape):
         raise _MisfitError(f"{name} has shape {list(tensor.shape)}, but the GGUF's keys say {list(shape)}.")
-    if tensor.kind.dtype not in DENSE_FLOATS and not (tensor.kind.layout and may_be_quantized):
+    dtypes = (INT32,) if isinstance(place.arrangement, Indices) else DENSE_FLOATS
+    if tensor.kind.dtype not in dtypes and not (tensor.kind.layout and place.is_matrix):
         raise RefusedError(f"{name} is {tensor.kind}, which lazyckpt does not decode.")
     return reshape(tensor.pieces[0], stored_shape(shape, tensor.kind))
 

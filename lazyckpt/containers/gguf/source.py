@@ -46,7 +46,9 @@ class GgufSource:
         left_out = found.left_out | beside_the_root(model)
         # As they are stored, so that a tied head that differs is no reason to refuse a comparison.
         stored = model.root.weights
-        named = {found.blueprint.name_read_back(name): weight for name, weight in found.weights.items()}
+        named = {
+            found.blueprint.name_read_back(name): weight for name, weight in (found.weights | found.in_keys).items()
+        }
         weights = (replace(stored.get(weight.name, weight), name=name) for name, weight in named.items())
         component = Component.of(weights, model.root.config)
         reasons = dict.fromkeys(left_out.values())

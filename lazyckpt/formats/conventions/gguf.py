@@ -13,7 +13,7 @@ from lazyckpt.formats.codecs.nodes import kernel_float
 from lazyckpt.formats.importance import MeanImportance
 from lazyckpt.formats.tied_head import standing_for
 from lazyckpt.graph.cast import cast
-from lazyckpt.graph.dtypes import DENSE_FLOATS, FLOAT32, UINT8, DType
+from lazyckpt.graph.dtypes import DENSE_FLOATS, FLOAT32, INT32, INT64, UINT8, DType
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.views import reinterpret, transpose
@@ -33,7 +33,7 @@ from lazyckpt.model import (
 )
 from lazyckpt.model.weights import Capability, Importance, Parts
 from lazyckpt.namings import expert_stacks
-from lazyckpt.namings.arrangements import Arrangement
+from lazyckpt.namings.arrangements import Arrangement, Indices
 from lazyckpt.namings.gguf.blueprint import Blueprint, Place
 
 _NAMES = ("{weight}", "{weight}_second")
@@ -113,6 +113,8 @@ def weight_of(name: str, place: Place, kinds: Sequence[GgmlType], parts: Sequenc
 
 def tensors_of(weight: Weight, place: Place) -> tuple[Sequence[GgmlType], Sequence[Node]]:
     """The ggml types and tensors that hold a weight in a GGUF without loss. Refuses a format that GGUF lacks."""
+    if isinstance(weight, Dense) and isinstance(place.arrangement, Indices):
+        return [ggml_types.BY_DTYPE[INT32]], place.arrangement.forward(weight.node)
     if isinstance(weight, Dense):
         dtype = kernel_float(weight.dtype) if place.is_matrix else FLOAT32
         return [ggml_types.BY_DTYPE[dtype]] * len(place.tensors), place.arrangement.forward(weight.decode(dtype))
@@ -139,6 +141,8 @@ class LanguageModel:
     """The weights, keyed by their names in the blueprint. Each keeps its own `name`."""
     stacks: list[expert_stacks.Stack] = field(default_factory=list)
     """The fused experts that are among `weights` one by one."""
+    in_keys: dict[str, Weight] = field(default_factory=dict)
+    """The vectors of integers that go into keys, by their names in the blueprint."""
     left_out: dict[str, str] = field(default_factory=dict)
     """Why each of the other weights has no place in the GGUF."""
     redundant: set[str] = field(default_factory=set)
@@ -167,6 +171,8 @@ def language_model(component: Component) -> LanguageModel:
         elif weight.name.endswith(_FROM_CONFIG):
             found.left_out[weight.name] = "it follows from the config"
             found.redundant.add(weight.name)
+        elif name in blueprint.in_keys:
+            found.in_keys[name] = weight
         elif name in blueprint.unused:
             found.left_out[weight.name] = "the model never uses it"
             found.redundant.add(weight.name)
@@ -184,7 +190,8 @@ def language_model(component: Component) -> LanguageModel:
             "If the model does not need that, leave it out with drop (--drop)."
         )
     _settle_head(found)
-    if missing := [name for name in blueprint.places if name not in found.weights and name != blueprint.head]:
+    present = {*found.weights, *found.in_keys, blueprint.head}
+    if missing := [name for name in (*blueprint.places, *blueprint.in_keys) if name not in present]:
         raise RefusedError(f"A GGUF holds a whole model, and by its config this one lacks {some(missing)}.")
     return found
 
@@ -199,7 +206,10 @@ def beside_the_root(model: Model) -> dict[str, str]:
 def _refuse_misfit(weight: Weight, place: Place) -> None:
     if weight.shape != place.shape:
         raise RefusedError(f"{weight.name} has shape {list(weight.shape)}, but the config says {list(place.shape)}.")
-    if isinstance(weight, Dense) and weight.dtype not in DENSE_FLOATS:
+    if isinstance(place.arrangement, Indices):
+        if not isinstance(weight, Dense) or weight.dtype not in (INT32, INT64):
+            raise RefusedError(f"{weight.name}: expected a table of int32 or int64.")
+    elif isinstance(weight, Dense) and weight.dtype not in DENSE_FLOATS:
         raise RefusedError(f"{weight.name}: expected bfloat16, float16 or float32, found {weight.dtype}.")
 
 

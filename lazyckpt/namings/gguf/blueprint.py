@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -41,6 +41,16 @@ class Place(Location):
     shape: Shape
     is_matrix: bool
     """Whether llama.cpp accepts this weight quantized. Other weights, such as norms, must be float32."""
+    rows: range | None = None
+    """Its rows in a GGUF tensor that joins the shards of a table."""
+    table_height: int = 0
+
+    def stored_shapes(self, expert_count: int) -> list[Shape]:
+        """The shapes of its GGUF tensors, which may hold other experts or shards too."""
+        shapes = self.arrangement.shapes(self.shape)
+        if self.rows is not None:
+            return [(self.table_height, *shape[1:]) for shape in shapes]
+        return [shape if self.expert is None else (expert_count, *shape) for shape in shapes]
 
     @property
     def expert(self) -> int | None:
@@ -95,7 +105,21 @@ class Blueprint(TableNaming):
     @cached_property
     def places(self) -> Mapping[str, Place]:
         """Maps each weight's name in a text-only model to its GGUF tensors. A tied output head is included."""
-        return {name: place for rule, layer in self._rules_in_force for name, place in self._places_of(rule, layer)}
+        places = {name: place for rule, layer in self._rules_in_force for name, place in self._places_of(rule, layer)}
+        for rule, rows in self.record.shards(self.settings):
+            ((name, whole),) = self._places_of(rule, 0)
+            places[name] = replace(whole, shape=(len(rows), *whole.shape[1:]), rows=rows, table_height=whole.shape[0])
+        return places
+
+    @cached_property
+    def in_keys(self) -> Mapping[str, tuple[str, int]]:
+        """Maps each vector of integers that a GGUF holds as a key to that key, and to the vector's length."""
+        found = ((rule, layer) for layer in range(self.layer_count) for rule in self.record.in_keys)
+        return {
+            f"{self.record.layers}.{layer}.{rule.name}": (rule.stored, size_of(rule.shape, self.settings))
+            for rule, layer in found
+            if rule.when(self.settings, layer)
+        }
 
     @cached_property
     def unused(self) -> Mapping[str, str]:
@@ -118,7 +142,10 @@ class Blueprint(TableNaming):
     @cached_property
     def tensor_names(self) -> set[str]:
         """The GGUF's name for each tensor that holds weights. A tied output head is included."""
-        return {name for rule, layer in self._rules_in_force for name in rule.stored.format(layer=layer).split()}
+        tables = {rule.stored for rule, _ in self.record.shards(self.settings)}
+        return tables | {
+            name for rule, layer in self._rules_in_force for name in rule.stored.format(layer=layer).split()
+        }
 
     @cached_property
     def _rules_in_force(self) -> list[tuple[WeightRule, int]]:

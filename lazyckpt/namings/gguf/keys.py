@@ -140,6 +140,14 @@ def listed(settings: Settings, name: str) -> list[Any]:
     return list(settings[name][: settings["num_hidden_layers"]])
 
 
+def section(settings: Settings, name: str) -> dict[str, Any]:
+    """A nested object of the config. Empty if it has none."""
+    found = settings.get(name) or {}
+    if not isinstance(found, dict):
+        raise settings.unexpected(name, "an object")
+    return found
+
+
 def in_layers(kind: str, setting: str = "layer_types", *, wanted: bool = True) -> Condition:
     """A condition for a weight rule: that the layer is of this kind, or with `wanted=False` that it is not."""
     return lambda settings, layer: layers_of_kind(settings, kind, setting)[layer] == wanted
@@ -204,3 +212,30 @@ def mlp_types(keys: Settings) -> list[str]:
 
 DENSE_FIRST = {"mlp_layer_types": dense_then_sparse}
 """For architectures in which llama.cpp has experts in all layers after the first few."""
+WINDOW_LIMITS = (both_kinds(SLIDING_ATTENTION), positive("sliding_window"))
+"""For architectures in which llama.cpp always keeps one cache for the sliding layers and one for the others."""
+IS_DENSE, IS_SPARSE = (in_layers("dense", "mlp_layer_types", wanted=wanted) for wanted in (True, False))
+NORMALIZED_SIGMOID: dict[str, Derived] = {"expert_weights_norm": constant(value=True), GATING: constant(SIGMOID)}
+
+
+def every_fourth_full(period: str) -> Limit:
+    """Requires each fourth layer to have full attention, and the others to slide. The setting `period` implies that."""
+    needed = f"(or {period}) that give each fourth of num_hidden_layers full attention"
+    return Limit("layer_types", needed, lambda settings: settings.get("layer_types") == full_every(4, settings))
+
+
+def clamps(setting: str) -> Derived:
+    """A function that gives each layer's limit on SwiGLU's factors, from a number or a list. Zero is no limit."""
+
+    def of_layers(settings: Settings) -> list[float] | None:
+        stated = settings.get(setting)
+        limits = listed(settings, setting) if isinstance(stated, list) else [stated for _ in layer_numbers(settings)]
+        numbers = [Settings({setting: limit}).number(setting) if limit else 0.0 for limit in limits]
+        return None if stated is None else numbers
+
+    return of_layers
+
+
+def stated_clamps(key: str) -> Derived:
+    """A function that gives a GGUF's limits on SwiGLU's factors by layer, or None if it has none."""
+    return lambda stated: by_layer(stated, key) if key in stated else None

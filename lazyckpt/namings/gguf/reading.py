@@ -105,7 +105,7 @@ def _refuse_unexplained(architecture: object, keys: Settings, vectors: rope.Vect
         is_foreign = name not in expected and (name in _EPSILONS or (name in _GROUPS and value in (0, 1)))
         if is_foreign or name in _WITHOUT_EFFECT or matches(name, blueprint.record.unread):
             continue
-        is_by_layer = isinstance(value, list) and name != rope.SECTIONS
+        is_by_layer = isinstance(value, list) and name != rope.SECTIONS and len(value) > blueprint.layer_count
         if name not in expected or not is_same(
             expected[name], value[: blueprint.layer_count] if is_by_layer else value
         ):

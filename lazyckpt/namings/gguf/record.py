@@ -90,6 +90,10 @@ class GgufArchitecture:
     """Sizes in the weights' shapes that differ from layer to layer."""
     unused: Sequence[WeightRule] = ()
     """Weights of a layer that published files hold, though neither transformers nor llama.cpp uses them."""
+    in_keys: Sequence[WeightRule] = ()
+    """A layer's short vectors of integers that a GGUF holds as keys. `stored` names the key."""
+    shards: Callable[[Settings], Sequence[tuple[WeightRule, range]]] = lambda settings: ()
+    """The weights that are blocks of rows of one GGUF tensor. Each has the whole tensor's shape, and its own rows."""
     vectors: Callable[[Settings], Mapping[str, HostArray]] = lambda settings: {}
     """Tensors that llama.cpp needs and transformers lacks, as they follow from the settings."""
     vector_names: Sequence[str] = ()

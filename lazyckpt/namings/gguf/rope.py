@@ -307,7 +307,7 @@ def _bands(divisors: HostArray, turns: HostArray) -> dict[str, Any]:
         if 0 < low < high and np.allclose(_divisors(turns, factor, context, low, high), divisors, rtol=1e-5, atol=0):
             bands = {"low_freq_factor": low, "high_freq_factor": high, _ORIGINAL: context}
             return {"rope_type": "llama3", "factor": factor, **bands}
-    raise RefusedError(f"{DIVISORS} scales positions in a way that no transformers config describes.")
+    raise RefusedError(f"{DIVISORS} scales positions in a way that no rope_scaling of transformers describes.")
 
 
 def _candidate_bands(divisors: HostArray, turns: HostArray, factor: float) -> Iterator[tuple[int, float, float]]:

@@ -60,6 +60,7 @@ def language_settings(config: Config | None, model_type: str) -> tuple[GgufArchi
             raise settings.unexpected(key, "an object")
     if outer["model_type"] in MULTIMODAL:
         settings[_TIED] = outer.get(_TIED, settings.get(_TIED, schema_for(outer["model_type"]).defaults.get(_TIED)))
+        settings.setdefault("image_token_id", outer.get("image_token_id"))
         settings["vision_config"] = outer.get("vision_config") or {}
         settings |= MULTIMODAL[outer["model_type"]]
 

@@ -7,12 +7,14 @@ from typing import Any
 
 from lazyckpt.namings.gguf.families import (
     deepseek,
+    deepseek4,
     gated,
     gemma,
     gemma4,
     glm,
     granite,
     hybrids,
+    hyper_connected,
     indexed,
     layer_norm,
     llama,
@@ -21,6 +23,7 @@ from lazyckpt.namings.gguf.families import (
     mixtures,
     olmo,
     qwen,
+    qwen4,
     windowed,
 )
 
@@ -36,6 +39,9 @@ _FAMILIES = (
     layer_norm,
     gemma4,
     hybrids,
+    hyper_connected,
+    qwen4,
+    deepseek4,
     mamba,
     indexed,
     gated,
@@ -52,7 +58,7 @@ OTHER_NAMES = {"kimi_k2": "deepseek_v3", "exaone4_5_text": "exaone4"}
 _MULTIMODAL = """
     exaone4_5 glm4v glm4v_moe glm_ocr idefics3 kimi_k25 llava mistral3 qwen2_5_vl qwen2_vl qwen3_5 qwen3_5_moe qwen3_vl
     qwen3_vl_moe smolvlm
-    gemma4 gemma4_unified lfm2_vl llama4 minimax_m3_vl muse_glimmer step3p7
+    gemma4 gemma4_unified glm5_next qwen4_exp lfm2_vl llama4 minimax_m3_vl muse_glimmer step3p7
 """
 MULTIMODAL: dict[str, dict[str, Any]] = {model_type: {} for model_type in _MULTIMODAL.split()}
 """The model types that hold a language model of `RECORDS`, each with the settings that it overrides in that one."""

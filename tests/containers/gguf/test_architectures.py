@@ -97,8 +97,15 @@ def test_the_way_back_gives_the_originals_logits(converted, tmp_path):
 @pytest.mark.parametrize("model_type", sampled(_CONVERTIBLE, *_SAMPLE))
 def test_the_converter_writes_the_same_tensors_and_its_file_comes_back(converted, model_type, tmp_path):
     source, path, _ = converted
-    source = shutil.copytree(source, tmp_path / "source")
-    (source / "config.json").write_text(json.dumps(models.as_published(read_config(source))))
+    published = {}
+    if model_class := recent.CONVERTED_FROM_THE_WAY_BACK.get(model_type):
+        source = tmp_path / "source"
+        Checkpoint.open(path).save(source)
+        # The converter lets transformers respell the config, unless that does not know the model type.
+        published = {"architectures": [model_class], "model_type": "unknown"}
+    else:
+        source = shutil.copytree(source, tmp_path / "source")
+    (source / "config.json").write_text(json.dumps(models.as_published(read_config(source)) | published))
     theirs = llama_cpp.convert(source, tmp_path / "theirs.gguf")
     found, expected = llama_cpp.read(path)[1], llama_cpp.read(theirs)[1]
     assert found.keys() == expected.keys()
@@ -111,15 +118,17 @@ def test_the_converter_writes_the_same_tensors_and_its_file_comes_back(converted
 
 
 @SOME_TYPES
-def test_a_quantized_model_decodes_as_in_llama_cpp(converted, tmp_path):
+def test_a_quantized_model_decodes_as_in_llama_cpp(converted, model_type, tmp_path):
     source, _, _ = converted
     Checkpoint.open(source).quantize("q8_0").save(tmp_path / "q.gguf")
     opened = Checkpoint.open(tmp_path / "q.gguf")
     assert opened.verify(source, max_error=0.02)
     assert opened.verify(Checkpoint.open(source).fake_quantize("q8_0").cast("bfloat16"), max_error=0.005)
+    assert llama_cpp.logits(tmp_path / "q.gguf", IDS).shape == (len(IDS), models.VOCABULARY)
+    if model_type in recent.BEYOND_THE_OLDER_BUILD:
+        return
     llama_cpp.run("quantize", "--allow-requantize", tmp_path / "q.gguf", tmp_path / "decoded.gguf", "f32", 1)
     assert Checkpoint.open(tmp_path / "decoded.gguf").verify(opened.dequantize("float32"), max_error=0)
-    assert llama_cpp.logits(tmp_path / "q.gguf", IDS).shape == (len(IDS), models.VOCABULARY)
 
 
 @pytest.mark.parametrize("model_type", sampled(RECORDS, *_SAMPLE, "gemma3_text", "qwen2_moe", "phi3", "gpt_oss"))

@@ -8,19 +8,12 @@ from lazyckpt.architectures.settings_rope import PARAMETERS, PARTIAL, SCALING, T
 from lazyckpt.architectures.settings_rules import FULL_ATTENTION, SLIDING_ATTENTION
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf import keys, rope, rules
-from lazyckpt.namings.gguf.keys import in_layers
 from lazyckpt.namings.gguf.record import VECTORS, Derived, GgufArchitecture, Key, Limit, Wrapper
 from lazyckpt.namings.gguf.rules import head_norms, mlp, norms, only, weights
 from lazyckpt.namings.naming import WeightRule
 
 _HEADS = "attention.head_count"
 _WINDOW = Key(keys.WINDOW, "sliding_window")
-_WINDOW_LIMITS = (keys.positive("sliding_window"), keys.both_kinds(SLIDING_ATTENTION))
-_IS_DENSE, _IS_SPARSE = (in_layers("dense", "mlp_layer_types", wanted=wanted) for wanted in (True, False))
-_NORMALIZED_SIGMOID: dict[str, Derived] = {
-    "expert_weights_norm": lambda settings: True,
-    keys.GATING: keys.constant(keys.SIGMOID),
-}
 _WIDE_GATE = weights(WeightRule("self_attn.gate_proj", "attn_gate", "queries hidden"))
 _HEAD_GATE = weights(WeightRule("self_attn.g_proj", "attn_gate", "num_attention_heads hidden"))
 
@@ -86,7 +79,7 @@ _MUSE_GLIMMER = GgufArchitecture(
         "qk_scale_factor": _query_scale,
     },
     limits=[
-        *_WINDOW_LIMITS,
+        *keys.WINDOW_LIMITS,
         Limit(
             "layer_rope_theta",
             "that is rope_theta where layer_types slides, and else zero, in all num_hidden_layers",
@@ -126,9 +119,13 @@ _AFMOE = GgufArchitecture(
         keys.DENSE_LAYERS._replace(setting="num_dense_layers"),
         keys.ROUTED_SCALE._replace(setting="route_scale"),
     ),
-    derived=_NORMALIZED_SIGMOID,
-    fixed={**keys.windows(4), "mup_enabled": True, "route_norm": True, "score_func": "sigmoid"},
-    limits=[*_WINDOW_LIMITS, keys.positive("num_shared_experts")],
+    derived=keys.NORMALIZED_SIGMOID,
+    fixed={"mup_enabled": True, "route_norm": True, "score_func": "sigmoid"},
+    limits=[
+        *keys.WINDOW_LIMITS,
+        keys.every_fourth_full("global_attn_every_n_layers"),
+        keys.positive("num_shared_experts"),
+    ],
 )
 
 _LAGUNA_HEADS = "num_attention_heads_per_layer"
@@ -172,9 +169,9 @@ _LAGUNA = GgufArchitecture(
         *rules.ATTENTION,
         *head_norms(),
         *_HEAD_GATE,
-        *only(_IS_DENSE, mlp()),
+        *only(keys.IS_DENSE, mlp()),
         *only(
-            _IS_SPARSE,
+            keys.IS_SPARSE,
             [
                 *rules.EXPERTS,
                 WeightRule("mlp.experts.e_score_correction_bias", "exp_probs_b.bias", "experts"),
@@ -193,7 +190,7 @@ _LAGUNA = GgufArchitecture(
     respelled=_laguna_respelled,
     by_layer={"num_attention_heads": _laguna_heads},
     derived={
-        **_NORMALIZED_SIGMOID,
+        **keys.NORMALIZED_SIGMOID,
         _HEADS: _laguna_heads,
         keys.PATTERN: _if_sliding(keys.sliding_layers),
         "rope.freq_base_swa": _if_sliding(rope.unscaled_local_theta),
@@ -321,17 +318,6 @@ def _by_kind(full: Derived, sliding: Derived) -> Derived:
     return lambda stated: [(full if kind == FULL_ATTENTION else sliding)(stated) for kind in keys.sliding_types(stated)]
 
 
-def _clamps(name: str) -> Derived:
-    def clamps(settings: Settings) -> list[float] | None:
-        return [Settings({name: limit}).number(name) if limit else 0.0 for limit in settings[name] or ()] or None
-
-    return clamps
-
-
-def _stated_clamps(key: str) -> Derived:
-    return lambda stated: keys.by_layer(stated, key) if key in stated else None
-
-
 _STEP3P5 = GgufArchitecture(
     "step35",
     "Step3p7ForConditionalGeneration",
@@ -340,9 +326,9 @@ _STEP3P5 = GgufArchitecture(
         *rules.ATTENTION,
         *head_norms(plus_one=True),
         *_HEAD_GATE,
-        *only(_IS_DENSE, mlp()),
+        *only(keys.IS_DENSE, mlp()),
         *only(
-            _IS_SPARSE,
+            keys.IS_SPARSE,
             [
                 WeightRule("moe.gate.weight", "ffn_gate_inp.weight", "experts hidden"),
                 WeightRule("moe.router_bias", "exp_probs_b.bias", "experts"),
@@ -366,12 +352,12 @@ _STEP3P5 = GgufArchitecture(
     by_layer={"num_attention_heads": _step_heads},
     vectors=_step_divisors,
     derived={
-        **_NORMALIZED_SIGMOID,
+        **keys.NORMALIZED_SIGMOID,
         _HEADS: _step_heads,
         keys.PATTERN: keys.sliding_layers,
         "rope.freq_base": lambda settings: rope.parameters(settings).number(THETA),
         "rope.freq_base_swa": lambda settings: Settings(settings[_LOCAL_ROPE]).number(THETA),
-        **{key: _clamps(name) for key, name in _CLAMPS.items()},
+        **{key: keys.clamps(name) for key, name in _CLAMPS.items()},
     },
     recovered={
         "num_attention_heads": _heads_of(FULL_ATTENTION),
@@ -381,11 +367,11 @@ _STEP3P5 = GgufArchitecture(
         THETA: _by_kind(lambda stated: stated.get("rope.freq_base"), lambda stated: stated.get("rope.freq_base_swa")),
         "partial_rotary_factors": _by_kind(keys.constant(0.5), keys.constant(1.0)),
         SCALING: _step_scaling,
-        **{name: _stated_clamps(key) for key, name in _CLAMPS.items()},
+        **{name: keys.stated_clamps(key) for key, name in _CLAMPS.items()},
     },
     fixed={"query_pre_attn_scalar": keys.size("head_dim"), "norm_expert_weight": True},
     limits=[
-        *_WINDOW_LIMITS,
+        *keys.WINDOW_LIMITS,
         Limit(
             PARAMETERS,
             f"whose {PARTIAL} is 0.5 of head_dim in full and 1.0 in sliding layers, with no rope_type but llama3",

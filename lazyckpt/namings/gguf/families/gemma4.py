@@ -196,14 +196,18 @@ _DENSE = GgufArchitecture(
         PARAMETERS: _rope_parameters,
     },
     limits=[
-        keys.positive("sliding_window"),
-        keys.both_kinds(SLIDING_ATTENTION),
+        *keys.WINDOW_LIMITS,
         Limit(
             _SHARED,
             "that leaves a sliding and then a full layer as the last of num_hidden_layers and layer_types to have keys",
             _shares_the_last_two,
         ),
         Limit(PARAMETERS, f"whose rope_type does not scale, and with a {PARTIAL} only if proportional", _is_plain_rope),
+        Limit(
+            "attention_k_eq_v",
+            "if num_global_key_value_heads differs from num_key_value_heads",
+            lambda settings: settings["attention_k_eq_v"] or len(set(_by_kind("num_key_value_heads")(settings))) == 1,
+        ),
         Limit("head_dim", "that is even", lambda settings: settings.count("head_dim") % 2 == 0),
         Limit("global_head_dim", "that is even", lambda settings: settings.count("global_head_dim") % 2 == 0),
         Limit(

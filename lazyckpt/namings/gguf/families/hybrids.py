@@ -1,15 +1,15 @@
-"""The GGUF records of LFM2 and Kimi Linear, in which most layers have a convolution or linear attention."""
+"""The GGUF records of LFM2, Kimi Linear and Ling, in which most layers have a convolution or linear attention."""
 
 from dataclasses import replace
 from typing import Any
 
 from lazyckpt.architectures.settings_rules import FULL_ATTENTION
-from lazyckpt.namings.arrangements import Arrangement, Decay, Reshaped, Squeezed
+from lazyckpt.namings.arrangements import Arrangement, Chained, Decay, Exponential, Reshaped, Squeezed
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf import keys, rules
 from lazyckpt.namings.gguf.families.deepseek import DEEPSEEK_V3
 from lazyckpt.namings.gguf.keys import LINEAR_ATTENTION, in_layers
-from lazyckpt.namings.gguf.record import GgufArchitecture, Key, Limit, common_keys
+from lazyckpt.namings.gguf.record import Derived, GgufArchitecture, Key, Limit, common_keys
 from lazyckpt.namings.gguf.rules import head_norms, mlp, norms, only, renamed, weights
 from lazyckpt.namings.naming import WeightRule
 
@@ -98,7 +98,7 @@ _LFM2_MOE = replace(
 )
 
 _LINEAR = "linear_attn_config"
-_LINEAR_SIZES = {
+LINEAR_SIZES = {
     "head_dim": "linear_head_dim",
     "num_heads": "linear_num_heads",
     "short_conv_kernel_size": "linear_conv_kernel_dim",
@@ -108,15 +108,13 @@ _DELTA_WIDTH = "linear_num_heads*linear_head_dim"
 
 def _kimi_respelled(stated: Settings) -> dict[str, Any]:
     """Takes the sizes and layers of linear attention from the published section, which counts layers from one."""
-    section = stated[_LINEAR]
-    if not isinstance(section, dict):
-        raise stated.unexpected(_LINEAR, "an object")
+    section = keys.section(stated, _LINEAR)
     layers = keys.layer_numbers(stated)
     attends = [layer > 0 and layer % 4 == 0 for layer in layers]
     if isinstance(section.get("kda_layers"), list) and "full_attn_layers" in section:
         attends = [layer + 1 not in section["kda_layers"] for layer in layers]
     return {
-        **{name: section[older] for older, name in _LINEAR_SIZES.items() if older in section},
+        **{name: section[older] for older, name in LINEAR_SIZES.items() if older in section},
         **keys.with_dense_layers(stated),
         "layer_types": stated["layer_types"] or [FULL_ATTENTION if flag else LINEAR_ATTENTION for flag in attends],
     }
@@ -138,21 +136,31 @@ def _one_batch(settings: Settings) -> Arrangement:
     return Reshaped(shape, (1, *shape))
 
 
-DELTA_ATTENTION = weights(
-    *(WeightRule(f"self_attn.{part}_proj", f"attn_{part}", f"{_DELTA_WIDTH} hidden") for part in "qkv"),
-    *(
-        WeightRule(
-            f"self_attn.{part}_conv1d", f"ssm_conv1d_{part}", f"{_DELTA_WIDTH} 1 linear_conv_kernel_dim", _one_batch
-        )
-        for part in "qkv"
+def _low_rank_gate(gate: str) -> list[WeightRule]:
+    return weights(
+        WeightRule(f"self_attn.{gate}_a_proj", f"ssm_{gate}_a", "linear_head_dim hidden"),
+        WeightRule(f"self_attn.{gate}_b_proj", f"ssm_{gate}_b", f"{_DELTA_WIDTH} linear_head_dim"),
+    )
+
+
+_CONVOLUTION = f"{_DELTA_WIDTH} 1 linear_conv_kernel_dim"
+_UNGATED_DELTA = [
+    *weights(
+        *(WeightRule(f"self_attn.{part}_proj", f"attn_{part}", f"{_DELTA_WIDTH} hidden") for part in "qkv"),
+        *(WeightRule(f"self_attn.{part}_conv1d", f"ssm_conv1d_{part}", _CONVOLUTION, _one_batch) for part in "qkv"),
+        WeightRule("self_attn.b_proj", "ssm_beta", "linear_num_heads hidden"),
+        WeightRule("self_attn.o_norm", "ssm_norm", "linear_head_dim"),
+        WeightRule("self_attn.o_proj", "attn_output", f"hidden {_DELTA_WIDTH}"),
     ),
-    *(WeightRule(f"self_attn.{part}_a_proj", f"ssm_{part}_a", "linear_head_dim hidden") for part in "fg"),
-    *(WeightRule(f"self_attn.{part}_b_proj", f"ssm_{part}_b", f"{_DELTA_WIDTH} linear_head_dim") for part in "fg"),
-    WeightRule("self_attn.b_proj", "ssm_beta", "linear_num_heads hidden"),
-    WeightRule("self_attn.o_norm", "ssm_norm", "linear_head_dim"),
-    WeightRule("self_attn.o_proj", "attn_output", f"hidden {_DELTA_WIDTH}"),
-) + [WeightRule("self_attn.dt_bias", "ssm_dt.bias", _DELTA_WIDTH)]
+    WeightRule("self_attn.dt_bias", "ssm_dt.bias", _DELTA_WIDTH),
+]
+DELTA_ATTENTION = [*_UNGATED_DELTA, *_low_rank_gate("f"), *_low_rank_gate("g")]
 """Kimi's delta attention (KDA), apart from its `A_log`, whose shape differs from model to model."""
+DELTA_KEYS: dict[str, Derived] = {
+    keys.KEY_HEADS.gguf: lambda settings: [int(not flag) for flag in keys.layers_of_kind(settings, LINEAR_ATTENTION)],
+    "ssm.conv_kernel": keys.size("linear_conv_kernel_dim"),
+    "kda.head_dim": keys.size("linear_head_dim"),
+}
 
 _KIMI_LINEAR = replace(
     DEEPSEEK_V3,
@@ -182,10 +190,8 @@ _KIMI_LINEAR = replace(
     respelled=_kimi_respelled,
     derived={
         **DEEPSEEK_V3.derived,
-        keys.KEY_HEADS.gguf: lambda settings: list(map(int, keys.layers_of_kind(settings, FULL_ATTENTION))),
+        **DELTA_KEYS,
         "attention.q_lora_rank": keys.constant(None),
-        "ssm.conv_kernel": keys.size("linear_conv_kernel_dim"),
-        "kda.head_dim": keys.size("linear_head_dim"),
     },
     recovered={
         **{name: DEEPSEEK_V3.recovered[name] for name in ("qk_nope_head_dim", "num_key_value_heads")},
@@ -208,4 +214,92 @@ _KIMI_LINEAR = replace(
     aliases={f"block_sparse_moe.{name}": f"mlp.{name}" for name in _NUMBERED},
 )
 
-RECORDS = {"lfm2": _LFM2, "lfm2_moe": _LFM2_MOE, "kimi_linear": _KIMI_LINEAR}
+_LING_CLAMPS = {"swiglu_clamp_exp": "expert_swiglu_limit_list", "swiglu_clamp_shexp": "share_expert_swiglu_limit_list"}
+
+
+def _ling_respelled(stated: Settings) -> dict[str, Any]:
+    """A published `head_dim` is that of linear attention. transformers saves RoPE's width in its place."""
+    return {
+        **keys.with_dense_layers(stated),
+        "linear_head_dim": stated.get("linear_head_dim") or stated["head_dim"] or 128,
+        "linear_num_heads": stated.get("linear_num_heads") or stated["num_attention_heads"],
+        "linear_conv_kernel_dim": stated.get("linear_conv_kernel_dim") or stated["short_conv_kernel_size"],
+        "head_dim": stated["qk_rope_head_dim"],
+    }
+
+
+def _growth(settings: Settings) -> Arrangement:
+    heads = settings.count("linear_num_heads")
+    return Chained(Exponential(), Reshaped((heads,), (heads, 1)))
+
+
+def _lower_bound(setting: str) -> Derived:
+    def negative(settings: Settings) -> float:
+        bound = settings.get(setting)
+        if type(bound) not in (int, float) or not -1e30 < settings[setting] < 0:
+            raise settings.unexpected(setting, "a negative number")
+        return float(settings[setting])
+
+    return negative
+
+
+def gate_bound(setting: str) -> tuple[dict[str, Derived], dict[str, Derived]]:
+    """The GGUF key for the lower bound of KDA's forget gate, and the config's `setting` as recovered from that."""
+    return {"kda.gate_lower_bound": _lower_bound(setting)}, {setting: _lower_bound("kda.gate_lower_bound")}
+
+
+_LING_BOUND, _STATED_LING_BOUND = gate_bound("kda_lower_bound")
+_LING_ATTENTION = [
+    *only(
+        in_layers(FULL_ATTENTION),
+        [*rules.LATENT_ATTENTION, *weights(WeightRule("self_attn.g_proj", "attn_gate", "num_attention_heads hidden"))],
+    ),
+    *only(
+        in_layers(LINEAR_ATTENTION),
+        [
+            *_UNGATED_DELTA,
+            *weights(
+                *(WeightRule(f"self_attn.{gate}_proj", f"ssm_{gate}_a", f"{_DELTA_WIDTH} hidden") for gate in "fg")
+            ),
+            WeightRule("self_attn.A_log", "ssm_a", "linear_num_heads", _growth),
+        ],
+    ),
+]
+_BAILING_HYBRID = replace(
+    _KIMI_LINEAR,
+    name="bailingmoe3",
+    model_class="BailingHybridForCausalLM",
+    rules=[
+        *rules.USUAL_NORMS,
+        *renamed(_LING_ATTENTION, self_attn="attention", o_proj="dense"),
+        *renamed(rules.LATE_EXPERTS, e_score_correction_bias="expert_bias"),
+    ],
+    keys=(*(key for key in DEEPSEEK_V3.keys if key.setting != "n_routed_experts"), keys.LOCAL_EXPERTS[0]),
+    outer=rules.outer_weights("model.word_embeddings"),
+    respelled=_ling_respelled,
+    derived={
+        **DEEPSEEK_V3.derived,
+        **DELTA_KEYS,
+        **_LING_BOUND,
+        "kda.safe_gate": keys.constant(value=True),
+        keys.SHARED_WIDTH: keys.size("shared_experts"),
+        **{key: keys.clamps(name) for key, name in _LING_CLAMPS.items()},
+    },
+    recovered={
+        **{name: DEEPSEEK_V3.recovered[name] for name in ("qk_nope_head_dim", "num_key_value_heads")},
+        **_STATED_LING_BOUND,
+        "layer_types": keys.hybrid_types,
+        "head_dim": lambda stated: stated.count("kda.head_dim"),
+        "short_conv_kernel_size": lambda stated: stated.count("ssm.conv_kernel"),
+        "num_mtp_layers": keys.constant(0),
+        **{name: keys.stated_clamps(key) for key, name in _LING_CLAMPS.items()},
+    },
+    fixed={**keys.ALL_KEY_HEADS, **keys.DENSE_FIRST, "linear_num_heads": keys.size("num_attention_heads")},
+    inert=("short_conv_kernel_size",),  # It is read as `linear_conv_kernel_dim`.
+    unread=("attention.value_length",),
+    ropes=("default",),
+    is_tied=None,
+    aliases={"attention.o_proj": "attention.dense"},
+)
+
+RECORDS = {"lfm2": _LFM2, "lfm2_moe": _LFM2_MOE, "kimi_linear": _KIMI_LINEAR, "bailing_hybrid": _BAILING_HYBRID}

@@ -12,7 +12,7 @@ from lazyckpt.namings.gguf.record import GgufArchitecture, Key, Limit, Wrapper
 from lazyckpt.namings.gguf.rules import head_norms, mlp, norms, only, weights
 from lazyckpt.namings.naming import WeightRule
 
-_INDEXED = "indexed_attention"
+INDEXED = "indexed_attention"
 _TYPES = "attention.indexer.types"
 INDEXER_KEYS = (
     Key("attention.indexer.head_count", "index_n_heads"),
@@ -28,6 +28,11 @@ INDEXER = [
     ),
     WeightRule("self_attn.indexer.k_norm.bias", "indexer.k_norm.bias", "index_head_dim"),
 ]
+HADAMARD_HEADS = Limit(
+    "index_head_dim",
+    "that is a power of two from 64",  # llama.cpp multiplies the indexer's heads by a Hadamard matrix.
+    lambda settings: settings.count("index_head_dim") >= 64 and settings["index_head_dim"].bit_count() == 1,
+)
 
 
 def _respelled(stated: Settings) -> dict[str, Any]:
@@ -53,11 +58,7 @@ _DEEPSEEK_V32 = replace(
             "whose mscale_all_dim is 1",  # llama.cpp makes up for another value only in the earlier DeepSeeks.
             lambda settings: rope.parameters(settings).get("mscale_all_dim", 1) == 1,
         ),
-        Limit(
-            "index_head_dim",
-            "that is a power of two from 64",  # llama.cpp multiplies the indexer's heads by a Hadamard matrix.
-            lambda settings: settings.count("index_head_dim") >= 64 and settings["index_head_dim"].bit_count() == 1,
-        ),
+        HADAMARD_HEADS,
     ],
     inert=("num_experts",),
     obstacle=lambda settings: None,
@@ -65,33 +66,33 @@ _DEEPSEEK_V32 = replace(
 )
 
 
-def _indexer_types(stated: Settings) -> list[str]:
+def indexer_types(stated: Settings) -> list[str]:
     """For each layer, whether it has an indexer (`full`) or reuses the last one's choice (`shared`)."""
     pattern = stated["indexer_types"] or stated["index_topk_pattern"]
     if isinstance(pattern, str):
         return [{"F": "full", "S": "shared"}.get(letter, letter) for letter in pattern]
     if isinstance(pattern, list):
-        return pattern
+        return pattern[: len(keys.layer_numbers(stated))]
     period, offset = max(stated.count("index_topk_freq", least=0), 1), stated.count("index_skip_topk_offset", least=0)
     return ["shared" if max(layer - offset + 1, 0) % period else "full" for layer in keys.layer_numbers(stated)]
 
 
-def _stated_indexer_types(stated: Settings) -> list[str]:
+def stated_indexer_types(stated: Settings) -> list[str]:
     """Without their key, llama.cpp takes those of GLM-5.2 for a context of a million tokens, and else all full."""
     is_long = stated.count("context_length") >= 2**20
     usual = [not is_long or layer < 3 or layer % 4 == 2 for layer in range(stated.count("block_count"))]
     return ["full" if flag else "shared" for flag in (keys.by_layer(stated, _TYPES) if _TYPES in stated else usual)]
 
 
-_GLM_MOE_DSA = replace(
+GLM_MOE_DSA = replace(
     _DEEPSEEK_V32,
     name="glm-dsa",
     model_class="GlmMoeDsaForCausalLM",
     rules=[*DEEPSEEK_V3.rules, *only(in_layers("full", "indexer_types"), INDEXER)],
-    respelled=lambda stated: {**_respelled(stated), "indexer_types": _indexer_types(stated)},
+    respelled=lambda stated: {**_respelled(stated), "indexer_types": indexer_types(stated)},
     unused=only(in_layers("full", "indexer_types", wanted=False), INDEXER),
     derived={**DEEPSEEK_V3.derived, _TYPES: lambda settings: keys.layers_of_kind(settings, "full", "indexer_types")},
-    recovered={**_DEEPSEEK_V32.recovered, "indexer_types": _stated_indexer_types},
+    recovered={**_DEEPSEEK_V32.recovered, "indexer_types": stated_indexer_types},
     limits=[
         *_DEEPSEEK_V32.limits,
         Limit("indexer_types", "that start with full", lambda settings: settings["indexer_types"][:1] == ["full"]),
@@ -112,19 +113,25 @@ _SPARSE_SIZES = {
 
 def _minimax_respelled(stated: Settings) -> dict[str, Any]:
     """Takes the indexer's sizes, and the kinds of layers, from the published section and lists of flags."""
-    section = stated[_SPARSE] or {}
-    if not isinstance(section, dict):
-        raise stated.unexpected(_SPARSE, "an object")
+    section = keys.section(stated, _SPARSE)
     found = {name: section[older] for older, name in _SPARSE_SIZES.items() if older in section}
     if stated["layer_types"] is None and isinstance(flags := section.get("sparse_attention_freq"), list):
-        found["layer_types"] = [_INDEXED if flag else FULL_ATTENTION for flag in flags]
+        found["layer_types"] = [INDEXED if flag else FULL_ATTENTION for flag in flags]
     flags = stated["moe_layer_freq"]
     flags = flags if isinstance(flags, list) else [True for _ in keys.layer_numbers(stated)]
     found["mlp_layer_types"] = stated["mlp_layer_types"] or ["sparse" if flag else "dense" for flag in flags]
     return {**found, **keys.with_dense_layers(Settings(stated | found)), "hidden_act": "silu"}
 
 
-_MINIMAX_M3 = GgufArchitecture(
+def _has_sparse_layers(settings: Settings) -> bool:
+    return not all(keys.layers_of_kind(settings, "dense", "mlp_layer_types"))
+
+
+def _indexes_sparse_layers(settings: Settings) -> bool:
+    return keys.layers_of_kind(settings, FULL_ATTENTION) == keys.layers_of_kind(settings, "dense", "mlp_layer_types")
+
+
+_MINIMAX_M3: GgufArchitecture = GgufArchitecture(
     "minimax-m3",
     "MiniMaxM3SparseForConditionalGeneration",
     [
@@ -171,12 +178,14 @@ _MINIMAX_M3 = GgufArchitecture(
         "expert_weights_norm": lambda settings: True,
         keys.GATING: keys.constant(keys.SIGMOID),
     },
-    recovered={"shared_intermediate_size": keys.size(f"expert_shared_count*{keys.EXPERT_WIDTH.gguf}")},
+    recovered={
+        "shared_intermediate_size": keys.size(f"expert_shared_count*{keys.EXPERT_WIDTH.gguf}"),
+        "layer_types": lambda stated: [
+            FULL_ATTENTION if kind == "dense" else INDEXED for kind in keys.mlp_types(stated)
+        ],
+    },
     fixed={
         **keys.DENSE_FIRST,
-        "layer_types": lambda settings: [
-            FULL_ATTENTION if kind == "dense" else _INDEXED for kind in keys.dense_then_sparse(settings)
-        ],
         "index_n_heads": keys.size("num_key_value_heads"),
     },
     limits=[
@@ -184,6 +193,13 @@ _MINIMAX_M3 = GgufArchitecture(
             "shared_intermediate_size",
             "that is a multiple of intermediate_size",
             lambda settings: settings.count("shared_intermediate_size") % settings.count("intermediate_size") == 0,
+        ),
+        Limit("layer_types", "with an indexer in just the sparse mlp_layer_types", _indexes_sparse_layers),
+        Limit("mlp_layer_types", "in which some of the num_hidden_layers are sparse", _has_sparse_layers),
+        Limit(
+            "index_head_dim",
+            "of at least the part of head_dim that rope_parameters rotate",
+            lambda settings: settings.count("index_head_dim") >= rope.rotated_width(settings, _MINIMAX_M3),
         ),
         keys.positive("index_block_size"),
         keys.positive("index_topk_blocks"),
@@ -195,4 +211,4 @@ _MINIMAX_M3 = GgufArchitecture(
     comes_back_in=Wrapper("minimax_m3_vl", {"": "language_model."}),
 )
 
-RECORDS = {"deepseek_v32": _DEEPSEEK_V32, "glm_moe_dsa": _GLM_MOE_DSA, "minimax_m3_vl_text": _MINIMAX_M3}
+RECORDS = {"deepseek_v32": _DEEPSEEK_V32, "glm_moe_dsa": GLM_MOE_DSA, "minimax_m3_vl_text": _MINIMAX_M3}

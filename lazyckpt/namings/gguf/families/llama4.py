@@ -6,7 +6,7 @@ from lazyckpt.architectures.settings_rules import FULL_ATTENTION
 from lazyckpt.namings.arrangements import Chained, Halves, InputsLast
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf import keys, rules
-from lazyckpt.namings.gguf.record import GgufArchitecture, Key
+from lazyckpt.namings.gguf.record import GgufArchitecture, Key, Limit
 from lazyckpt.namings.gguf.rules import mlp, only
 from lazyckpt.namings.naming import WeightRule
 
@@ -26,6 +26,16 @@ def _respelled(stated: Settings) -> dict[str, Any]:
     rotates = keys.listed(stated, "no_rope_layers") if stated["no_rope_layers"] else usual
     kinds = [_CHUNKED if flag and stated["attention_chunk_size"] is not None else FULL_ATTENTION for flag in rotates]
     return {"no_rope_layers": rotates, "layer_types": stated["layer_types"] or kinds}
+
+
+def _skips_each_fourth(settings: Settings) -> bool:
+    return [not flag for flag in settings["no_rope_layers"]] == [
+        layer % 4 == 3 for layer in keys.layer_numbers(settings)
+    ]
+
+
+def _chunks_three_in_four(settings: Settings) -> bool:
+    return bool(settings["layer_types"] == keys.full_every(4, settings, _CHUNKED))
 
 
 def _has_experts(settings: Settings, layer: int) -> bool:
@@ -68,12 +78,21 @@ _LLAMA4 = GgufArchitecture(
     fixed={
         "moe_layers": _expert_layers,
         "attention_chunk_size": 8192,
-        "no_rope_layers": lambda settings: [int(kind != FULL_ATTENTION) for kind in keys.full_every(4, settings)],
-        "layer_types": lambda settings: keys.full_every(4, settings, _CHUNKED),
         # llama.cpp tells Maverick, which has no such norm, by its number of experts.
         "use_qk_norm": lambda settings: settings["num_local_experts"] != 128,
     },
-    limits=[keys.both_kinds(_CHUNKED)],
+    limits=[
+        Limit(
+            "no_rope_layers", "(or no_rope_layer_interval) that leave out RoPE in each fourth layer", _skips_each_fourth
+        ),
+        Limit(
+            "layer_types",
+            "that attend within an attention_chunk_size except in each fourth layer",
+            _chunks_three_in_four,
+        ),
+        keys.both_kinds(_CHUNKED),
+    ],
+    inert=("no_rope_layers",),
     ropes=("default", "llama3"),
 )
 

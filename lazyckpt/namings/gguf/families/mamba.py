@@ -252,7 +252,6 @@ _BAMBA = GgufArchitecture(
         ],
     },
     fixed={"mamba_expand": 2},
-    flags={"mamba_conv_bias": "ssm_conv1d.bias"},
     limits=[
         keys.both_kinds(FULL_ATTENTION)._replace(
             setting="attn_layer_indices", needed="that choose some of num_hidden_layers, but not all"
@@ -307,7 +306,7 @@ def _up_and_down(module: str, ending: str, width: str, outside: str = "hidden") 
 
 _NEMOTRON_MIXERS = [
     *norms(attn_norm="norm"),
-    *only(in_layers(FULL_ATTENTION), renamed(rules.ATTENTION, self_attn="mixer")),
+    *only(in_layers(FULL_ATTENTION), renamed(rules.PAIRED_ATTENTION, self_attn="mixer")),
     *only(
         in_layers(LINEAR_ATTENTION),
         rules.mamba2(
@@ -321,7 +320,15 @@ _NEMOTRON_MIXERS = [
         ),
     ),
 ]
-_NEMOTRON_INERT = (*_INERT, *_OLDER_NAMES, "mamba_dt_*", "*expand", "*hybrid_override_pattern", "mtp_*")
+_NEMOTRON_INERT = (
+    *_INERT,
+    *_OLDER_NAMES,
+    "mamba_dt_*",
+    "*expand",
+    "*hybrid_override_pattern",
+    "mtp_*",
+    "sliding_window",
+)
 _NEMOTRON_EXPERT_KEYS = (
     *(key for key in keys.ROUTED_EXPERTS if key.setting not in ("n_shared_experts", "first_k_dense_replace")),
     Key(keys.SHARED_WIDTH, "moe_shared_expert_intermediate_size"),
@@ -348,7 +355,6 @@ _NEMOTRON_H = GgufArchitecture(
         "intermediate_size": lambda stated: max(1, *keys.counts_by_layer(stated, keys.WIDTH.gguf)),
         "mamba_head_dim": _quotient(_INNER, "ssm.time_step_rank"),
     },
-    flags={"use_conv_bias": "ssm_conv1d.bias"},
     limits=[keys.both_kinds(FULL_ATTENTION, _BLOCKS), keys.both_kinds(LINEAR_ATTENTION, _BLOCKS)],
     inert=(*_NEMOTRON_INERT, "intermediate_size", *(key.setting for key in _NEMOTRON_EXPERT_KEYS)),
     unread=("rope.*", "expert_shared_count"),

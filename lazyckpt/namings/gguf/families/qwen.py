@@ -50,7 +50,7 @@ def _rotates_all_pairs(settings: Settings) -> bool:
     return all(parameters.number("rope_theta") ** (-pair / pairs) < 1e-5 for pair in unrotated)
 
 
-_EVEN_SECTIONS = Limit(
+EVEN_SECTIONS = Limit(
     "rope_parameters",
     "whose mrope_section shares out the pairs that head_dim, partial_rotary_factor and rope_theta give in equal thirds",
     _rotates_all_pairs,
@@ -73,7 +73,7 @@ def _beside_tower(record: GgufArchitecture, model_type: str, name: str, sections
         return replace(record, limits=[limit])
     deepstack = Key(_DEEPSTACK, _DEEPSTACK, absent=0)
     return replace(
-        record, keys=(*record.keys, deepstack), implied={_DEEPSTACK: _deepstack_count}, limits=[_EVEN_SECTIONS]
+        record, keys=(*record.keys, deepstack), implied={_DEEPSTACK: _deepstack_count}, limits=[EVEN_SECTIONS]
     )
 
 
@@ -141,7 +141,7 @@ _QWEN3_5 = GgufArchitecture(
     },
     limits=[
         keys.SMALL_EPSILON,
-        _EVEN_SECTIONS,
+        EVEN_SECTIONS,
         Limit(
             "layer_types",
             "in which some of the num_hidden_layers have full attention, but not all",
@@ -152,7 +152,7 @@ _QWEN3_5 = GgufArchitecture(
     sections=[11, 11, 10],
     outer=rules.outer_weights(plus_one=True),
 )
-_QWEN3_5_MOE = replace(
+QWEN3_5_MOE = replace(
     _QWEN3_5,
     name="qwen35moe",
     model_class="Qwen3_5MoeForCausalLM",
@@ -183,16 +183,16 @@ _JOINED_LINEAR_ATTENTION = [
     WeightRule("A_log", "ssm_a", "linear_num_value_heads", lambda settings: Decay()),
 ]
 _QWEN3_NEXT = replace(
-    _QWEN3_5_MOE,
+    QWEN3_5_MOE,
     name="qwen3next",
     model_class="Qwen3NextForCausalLM",
     rules=[
-        *(rule for rule in _QWEN3_5_MOE.rules if not rule.name.startswith("linear_attn")),
+        *(rule for rule in QWEN3_5_MOE.rules if not rule.name.startswith("linear_attn")),
         *only(_is_linear, (rule.under("linear_attn.", "") for rule in _JOINED_LINEAR_ATTENTION)),
     ],
-    keys=(keys.WIDTH, *_QWEN3_5_MOE.keys),
+    keys=(keys.WIDTH, *QWEN3_5_MOE.keys),
     fixed={**_QWEN3_5.fixed, **_ALL_SPARSE, "norm_topk_prob": True},
-    limits=[limit for limit in _QWEN3_5.limits if limit is not _EVEN_SECTIONS],
+    limits=[limit for limit in _QWEN3_5.limits if limit is not EVEN_SECTIONS],
     sections=(),
 )
 
@@ -203,7 +203,7 @@ RECORDS = {
     "qwen3_moe": _QWEN3_MOE,
     "qwen3_next": _QWEN3_NEXT,
     "qwen3_5_text": _QWEN3_5,
-    "qwen3_5_moe_text": _QWEN3_5_MOE,
+    "qwen3_5_moe_text": QWEN3_5_MOE,
     "qwen2_5_vl_text": _beside_tower(_QWEN2, "qwen2", "qwen2vl", [16, 24, 24]),
     "qwen2_vl_text": _beside_tower(_QWEN2, "qwen2", "qwen2vl", [16, 24, 24]),
     "qwen3_vl_text": _beside_tower(_QWEN3, "qwen3", "qwen3vl", [24, 20, 20]),

@@ -14,8 +14,6 @@ from lazyckpt.namings.gguf.rules import flagged, head_norms, mlp, only, weights
 from lazyckpt.namings.naming import WeightRule
 
 _WINDOW = Key(keys.WINDOW, "sliding_window")
-_WINDOW_LIMITS = (keys.positive("sliding_window"), keys.both_kinds(SLIDING_ATTENTION))
-_IS_DENSE, _IS_SPARSE = (in_layers("dense", "mlp_layer_types", wanted=wanted) for wanted in (True, False))
 _GROUPS = [key for key in keys.ROUTED_EXPERTS if "group" in key.gguf]
 
 
@@ -50,9 +48,10 @@ _MIMO_V2_FLASH = GgufArchitecture(
             "num_attention_heads",
             when=in_layers(SLIDING_ATTENTION),
         ),
-        *only(_IS_DENSE, mlp()),
+        *only(keys.IS_DENSE, mlp()),
         *only(
-            _IS_SPARSE, [*rules.EXPERTS, WeightRule("mlp.gate.e_score_correction_bias", "exp_probs_b.bias", "experts")]
+            keys.IS_SPARSE,
+            [*rules.EXPERTS, WeightRule("mlp.gate.e_score_correction_bias", "exp_probs_b.bias", "experts")],
         ),
     ],
     (
@@ -77,7 +76,7 @@ _MIMO_V2_FLASH = GgufArchitecture(
         "mlp_layer_types": keys.mlp_types,
     },
     limits=[
-        *_WINDOW_LIMITS,
+        *keys.WINDOW_LIMITS,
         _agrees("hybrid_layer_pattern", "layer_types", keys.sliding_layers),
         _agrees("layernorm_epsilon", "rms_norm_eps", lambda settings: settings["rms_norm_eps"]),
         _agrees(THETA, "rope_parameters", lambda settings: rope.parameters(settings).get(THETA)),
@@ -98,9 +97,9 @@ _EXAONE_MOE = GgufArchitecture(
         *rules.USUAL_NORMS,
         *rules.ATTENTION,
         *head_norms(),
-        *only(_IS_DENSE, mlp()),
+        *only(keys.IS_DENSE, mlp()),
         *only(
-            _IS_SPARSE,
+            keys.IS_SPARSE,
             [
                 *rules.EXPERTS,
                 WeightRule("mlp.e_score_correction_bias", "exp_probs_b.bias", "experts"),
@@ -120,8 +119,8 @@ _EXAONE_MOE = GgufArchitecture(
         keys.SHARED_WIDTH: keys.size("moe_intermediate_size*num_shared_experts"),
         keys.GATING: keys.constant(keys.SIGMOID),
     },
-    fixed={**keys.windows(4), **keys.DENSE_FIRST},
-    limits=_WINDOW_LIMITS,
+    fixed=keys.DENSE_FIRST,
+    limits=[*keys.WINDOW_LIMITS, keys.every_fourth_full("sliding_window_pattern")],
     inert=("sliding_window_pattern",),
     ropes=("default", "llama3"),
     is_tied=False,
@@ -140,7 +139,7 @@ def _rotating_layers(settings: Settings) -> list[bool] | None:
 
 def _has_one_theta(settings: Settings) -> bool:
     thetas = [] if settings.get(_THETAS) is None else keys.listed(settings, _THETAS)
-    return all(theta in (0, rope.parameters(settings).get(THETA)) for theta in thetas)
+    return (not thetas or any(thetas)) and all(theta in (0, rope.parameters(settings).get(THETA)) for theta in thetas)
 
 
 def _with_sinks(record: GgufArchitecture, model_class: str, feed_forward: list[WeightRule]) -> GgufArchitecture:
@@ -165,7 +164,10 @@ def _with_sinks(record: GgufArchitecture, model_class: str, feed_forward: list[W
             ],
         },
         flags={"attention_bias": "attn_q.bias"},
-        limits=[*_WINDOW_LIMITS, Limit(_THETAS, "whose entries are rope_theta or zero", _has_one_theta)],
+        limits=[
+            *keys.WINDOW_LIMITS,
+            Limit(_THETAS, "whose entries in num_hidden_layers are rope_theta, or some of them zero", _has_one_theta),
+        ],
         inert=(_THETAS,),
         ropes=("default",),
         aliases={
