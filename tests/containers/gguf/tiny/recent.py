@@ -274,6 +274,7 @@ ALSO_PUBLISHED = {
     "qwen4_exp_text": {"layer_types": [LINEAR, LINEAR, FULL]},
     "glm5_next_text": {
         "first_k_dense_replace": 1,
+        "mla_use_nope": True,
         "linear_attn_config": {"num_heads": 4, "head_dim": 32, "short_conv_kernel_size": 4, "gate_lower_bound": -3.0},
     },
     "gemma4_unified_text": {"moe_intermediate_size": None},
