@@ -76,6 +76,7 @@ def facts_of(model_type: str, model: Any) -> Facts:
         "rows": _vocabulary_rows(model, varied, base),
         "ties": _ties(varied or model, base),
         "tied": bool(model.get_expanded_tied_weights_keys(all_submodels=True)),
+        "tie_flags": tie_flags(model),
         "heads": _tied_heads(model_type, varied or model),
         "required": required_weights(model, base) if model_type in TINY_TYPES else None,
         "bypasses_forward": _bypasses_forward(type(model)),
@@ -335,6 +336,29 @@ def _ties(model: Any, base: str) -> dict[str, str]:
     pairs = model.get_expanded_tied_weights_keys(all_submodels=True).items()
     matrices = [(copy, source) for copy, source in sorted(pairs) if copy.endswith(".weight") and not is_numbered(copy)]
     return {shortened(copy): shortened(source) for copy, source in matrices}
+
+
+def tie_flags(model: Any) -> dict[str, bool]:
+    """The sections of a multimodal config whose `tie_word_embeddings` ties the head, each with its default there."""
+    key, config_class = "tie_word_embeddings", type(model.config)
+    parts = (part for part in model.modules() if isinstance(part, transformers.PreTrainedModel))
+    owner = next((part for part in parts if part._tied_weights_keys), None)
+    if owner is None or "text_config" not in config_class.sub_configs:
+        return {}
+    unstated = {name: value for name, value in model.config.to_dict().items() if name != key}
+    text = {name: value for name, value in unstated["text_config"].items() if name != key}
+
+    def is_tied(*, outer: bool | None, inner: bool | None) -> bool:
+        top, within = ({} if flag is None else {key: flag} for flag in (outer, inner))
+        config = config_class.from_dict(copy.deepcopy(unstated | top | {"text_config": text | within}))
+        return bool(getattr(config if type(owner.config) is config_class else config.text_config, key, False))
+
+    flags = {}
+    if is_tied(outer=True, inner=False):
+        flags[""] = is_tied(outer=None, inner=False)
+    if is_tied(outer=False, inner=True):
+        flags["text_config"] = is_tied(outer=False, inner=None)
+    return flags
 
 
 def _tied_heads(model_type: str, model: Any) -> list[str]:

@@ -82,11 +82,22 @@ class Modules:
 
     @property
     def is_tied(self) -> bool:
-        """Whether the output head shares the embedding's weight, by any config section or else by default."""
+        """Whether the output head shares the embedding's weight, as transformers reads the config."""
+        if self.facts.tie_flags and isinstance(self._config.get("text_config"), Mapping):
+            return any(map(self._tie_flag, self.facts.tie_flags))
         parts = [*sections(self._config), self._config.get("decoder")]
         flags = [part.get("tie_word_embeddings") for part in parts if isinstance(part, Mapping)]
         stated = [flag for flag in flags if flag is not None]
         return any(stated) if stated else self.facts.tied
+
+    def _tie_flag(self, section: str) -> bool:
+        """`tie_word_embeddings` in one section of a multimodal config, or its default there."""
+        flag = (self._config[section] if section else self._config).get("tie_word_embeddings")
+        if flag is not None:
+            return bool(flag)
+        _, usual_type = self.facts.parts.get(section, ("", self.language_type))
+        other = facts_of(self.language_type) if self.language_type != usual_type else None
+        return other.tied if other else self.facts.tie_flags[section]
 
     def stated(self, dotted_key: str) -> Any:
         """Looks up a dotted key such as `text_config.vocab_size` in the model's config. None if it is absent."""

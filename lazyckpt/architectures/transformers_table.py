@@ -67,6 +67,11 @@ class Facts:
     """The module whose weight each of these shares under `tie_word_embeddings`."""
     tied: bool = False
     """Whether they do so when the config does not say."""
+    tie_flags: Mapping[str, bool] = field(default_factory=dict)
+    """Of a multimodal type, the sections whose `tie_word_embeddings` ties them, each with that flag's default.
+
+    The top of the config has the empty name. One flag that is on is enough.
+    """
     heads: Sequence[str] = ()
     """The stored names of tied output heads that are not called `lm_head`, in any class of the model type."""
     required: Mapping[str, Sequence[str]] = field(default_factory=dict)
