@@ -69,6 +69,11 @@ def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns
     return model.after(step, components)
 
 
+def in_transformers_layout(model: Model) -> Model:
+    """Gives an unquantized MLX folder transformers' names, shapes and norms. Any other model is returned as it is."""
+    return dequantize(model, None, None, None) if is_dense_mlx(model.root) else model
+
+
 def without_mostly_dense(model: Model) -> Model:
     """Withdraws an earlier `quantize`'s objection that it left most of the model's weights unquantized."""
     return replace(model, hazards=tuple(hazard for hazard in model.hazards if hazard.name is not Risk.MOSTLY_DENSE))

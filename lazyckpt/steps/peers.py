@@ -36,6 +36,8 @@ class Peers:
         for label, other in others.items():
             self._values.append(_values(self._step, other, self.dense))
             if differences := list(self._differences(self._values[-1])):
+                namings = [side.root.naming for side in (self.dense, other) if not side.root.quantized]
+                differences += [naming.remedy for naming in namings if naming][:1]
                 raise RefusedError(f"{step}: {label} does not match this checkpoint. {' '.join(differences)}")
         found = (self._setting_hazards(model, label, other) for label, other in others.items())
         self._hazards = () if is_adapter(model.root) else tuple(chain.from_iterable(found))

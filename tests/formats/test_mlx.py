@@ -8,13 +8,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from mlx.utils import tree_flatten
 from mlx_lm import utils as mlx_lm
-from mlx_lm.tuner.utils import linear_to_lora_layers
 from safetensors import safe_open
 
 from lazyckpt import Checkpoint, HazardError, RefusedError
 from lazyckpt.cli import main
+from tests.formats.mlx_models.running import train_adapter
 from tests.inference.support import saved
 from tests.kernels.cases import BF16, F16, F32, awkward
 from tests.support import (
@@ -217,25 +216,6 @@ def test_widths_mix_in_one_config(tmp_path):
     assert mixed.check(target="transformers").loaders["transformers"] == "fails"
     with pytest.raises(RefusedError, match="one config cannot describe"):
         mixed.quantize("fp8", include="lm_head")
-
-
-def train_adapter(base, folder, kind, keys=None):
-    """The model with the adapter on, and the adapter as `mlx_lm.lora` saves it."""
-    model, _ = mlx_lm.load_model(base)
-    model.freeze()
-    parameters = {"rank": 4, "scale": 3.0, "dropout": 0.0} | ({"keys": keys} if keys else {})
-    linear_to_lora_layers(model, 1, parameters, use_dora=kind == "dora")
-    mx.random.seed(0)
-    trained = [
-        (key, value + 0.05 * mx.random.normal(value.shape)) for key, value in tree_flatten(model.trainable_parameters())
-    ]
-    model.load_weights(trained, strict=False)
-    folder.mkdir()
-    for name in ("adapters", "0000100_adapters"):
-        mx.save_safetensors(str(folder / f"{name}.safetensors"), dict(trained))
-    config = {"fine_tune_type": kind, "num_layers": 1, "lora_parameters": parameters, "iters": 100}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    return model
 
 
 @pytest.mark.filterwarnings("error::lazyckpt.LazyCkptWarning")

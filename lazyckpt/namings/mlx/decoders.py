@@ -9,7 +9,16 @@ from lazyckpt.architectures.sizes import is_size
 from lazyckpt.namings.arrangements import Alternating, Chained, InputsLast
 from lazyckpt.namings.mlx.arrangements import GateAndUp, Scalar, rule
 from lazyckpt.namings.mlx.record import MlxModel, Prefix
-from lazyckpt.namings.mlx.rope import SCALED, TYPE, UNSCALED, checked_rope, plain_rope, rope_by_layer_type, scaling_of
+from lazyckpt.namings.mlx.rope import (
+    ORIGINAL_CONTEXT,
+    SCALED,
+    TYPE,
+    UNSCALED,
+    checked_rope,
+    plain_rope,
+    rope_by_layer_type,
+    scaling_of,
+)
 from lazyckpt.namings.mlx.translation import LAYER_TYPES, WINDOW, Translation
 from lazyckpt.namings.mlx.translators import (
     FULL,
@@ -29,6 +38,7 @@ from lazyckpt.namings.mlx.translators import (
 
 _PATTERN = "sliding_window_pattern"
 _GROUPED_ROUTING = (normalized_routing, assuming(topk_method="noaux_tc"))
+_GPT_OSS_YARN = {THETA: 150_000, "factor": 32, ORIGINAL_CONTEXT: 4096, "beta_fast": 32, "beta_slow": 1}
 GRANITE_EXPERTS = (
     rule("block_sparse_moe.input_linear.weight", " ".join(
         f"block_sparse_moe.switch_mlp.{half}_proj.weight" for half in ("gate", "up")
@@ -194,6 +204,15 @@ def _hunyuan_rope(model: Translation) -> None:
         model.require(f"{PARAMETERS}.{TYPE}", rope.get("alpha") and "factor" in rope, "dynamic")
 
 
+def _gpt_oss_rope(model: Translation) -> None:
+    """Accepts that mlx-lm rounds the ends of YaRN's ramp, for the published RoPE alone, where the effect is known."""
+    rope = model[PARAMETERS]
+    is_published = model["head_dim"] == 64 and all(
+        rope.get(key, usual) == usual for key, usual in _GPT_OSS_YARN.items()
+    )
+    plain_rope(model, also=["truncate"] * is_published)
+
+
 def _gpt_neox(model: Translation) -> None:
     rope = checked_rope(model, model[PARAMETERS], UNSCALED, [PARTIAL])
     model.state(rotary_emb_base=rope.get(THETA), rotary_pct=rope.get(PARTIAL))
@@ -280,7 +299,7 @@ DECODERS = {
     "cohere": MlxModel(head="tied"),
     "cohere2": MlxModel(translators=[periodic(_PATTERN, SLIDING), Translation.require_usual_heads], head="tied"),
     "gpt_oss": MlxModel(
-        translators=[listed_windows(FULL, SLIDING)],
+        translators=[listed_windows(FULL, SLIDING), _gpt_oss_rope],
         ropes=("default", "linear", "llama3", "yarn"),
         rules=_GPT_OSS_EXPERTS,
     ),

@@ -36,6 +36,9 @@ class MlxNaming(TableNaming):
     be converted back, if there is one. A weight that no rule or prefix covers is the same in both layouts.
     """
 
+    remedy = "The model is arranged for mlx-lm. Call dequantize (--dequantize) first, and quantize it again after."
+    """What to tell the user of a transform that needs transformers' layout."""
+
     def __init__(
         self, config: Config | None, layout: ExpertLayout | None, stored: Mapping[str, Shaped] | None = None
     ) -> None:
@@ -52,14 +55,14 @@ class MlxNaming(TableNaming):
             rules += records.multimodal.rules
             self._prefixes = records.multimodal.prefixes
             if stored and all(self.with_mlx_prefix(name).startswith(LANGUAGE_MODEL) for name in stored):
-                self._stand_alone(config or {})
+                self._stand_alone(config or {}, is_tied=not any("lm_head." in name for name in stored))
         if stored and any(map(_is_convolution_of_transformers, stored.items())):
             # From that shape mlx-lm too concludes that norms and convolutions are as transformers has them.
             rules = [each for each in rules if each.name != each.stored]
         settings = ModelSettings(self.config_in_transformers)
         super().__init__("mlx-lm", rules, Settings(settings.language))
 
-    def _stand_alone(self, config: Config) -> None:
+    def _stand_alone(self, config: Config, *, is_tied: bool) -> None:
         """Makes the way back end in a language model of its own, for a multimodal folder that has no tower."""
         assert self.records is not None and self.records.multimodal is not None
         self.lacks_tower = True
@@ -68,13 +71,16 @@ class MlxNaming(TableNaming):
         if isinstance(config.get("text_config"), dict):
             text_type = self.records.language.config_type or self.records.name
             config = {**config, "text_config": {**config["text_config"], "model_type": text_type}}
-        modules = Modules(config)
         try:
-            self.config_in_transformers = TextModel(modules, config, is_tied=modules.is_tied).config
+            self.config_in_transformers = TextModel(Modules(config), config, is_tied=is_tied).config
         except RefusedError:  # transformers has no class for it.
             return
         self.lacks_tower = False
         self._prefixes = language("model.")
+
+    def loads(self, config: Config) -> bool:
+        """Whether mlx-lm is known to load a model of this config's type."""
+        return records_of(config) is not None
 
     def with_mlx_prefix(self, name: str) -> str:
         """Changes how a weight's name begins, such as `model.visual.`, to how it does in MLX."""

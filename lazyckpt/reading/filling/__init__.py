@@ -22,7 +22,7 @@ from lazyckpt.hazards import refuse_hazards
 from lazyckpt.model import Model
 from lazyckpt.reading.filling.matching import Matching
 from lazyckpt.reading.filling.slots import is_transformers_model, rebuild_unsaved_buffers, slots_of, uncompiled
-from lazyckpt.steps.dequantize import dequantize
+from lazyckpt.steps.dequantize import dequantize, in_transformers_layout
 
 
 class UnmatchedKeys(NamedTuple):
@@ -58,8 +58,9 @@ def load_into(
     if not model.root.tensors:
         raise RefusedError("load_into: the weights lie in subfolders. Open one with subfolder=.")
     warnings = refuse_hazards((hazard for hazard in model.hazards if hazard.spoils_values), limits.allowed)
-    if is_transformers_model(uncompiled(module)) and model.root.quantized and model.root.naming:
-        model = dequantize(model, FLOAT32.name, None, None)  # That also arranges the weights as transformers does.
+    if is_transformers_model(uncompiled(module)) and model.root.naming:
+        # Dequantizing also arranges the weights as transformers does.
+        model = dequantize(model, FLOAT32.name, None, None) if model.root.quantized else in_transformers_layout(model)
     matching = Matching(model.root, module, slots_of(module))
     unmatched = UnmatchedKeys(matching.missing, matching.unexpected)
     if strict and any(unmatched):

@@ -19,6 +19,8 @@ from lazyckpt.storage.source import ByteSource, MemorySource
 def text_only(model: Model) -> Model:
     root = language_model(model, "text_only")
     text = TextModel(root.modules, root.config or {}, is_tied=bool(root.ties.unstored_heads))
+    if root.naming and not root.naming.loads(text.config):
+        raise RefusedError(f"text_only: {root.naming.label} has no {text.config['model_type']}. {root.naming.remedy}")
     weights: list[Weight] = []
     renamed = {}
     actions: dict[str, str] = {}

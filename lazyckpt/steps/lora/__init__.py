@@ -288,9 +288,8 @@ def _only_fit(overlays: list[Overlay], adapter: Adapter) -> Overlay:
             "That is a task head that the adapter holds only in part, or that no known class of "
             "this model has for its task. Save the base with such a head first, and merge into that."
         )
-    elif (base := best.target.working.component).quantized and base.naming:
-        advice = f"The base is arranged for {base.naming.label}. "
-        advice += "Call dequantize (--dequantize) first, and quantize it again after."
+    elif naming := best.target.working.component.naming:
+        advice = naming.remedy
     else:
         advice = "Is the adapter for another base?"
     raise RefusedError(f"The base has no place for the adapter's {some(keys)}.{best.names.hint(first)} {advice}")

@@ -53,6 +53,7 @@ _KOHYA_SCOPES = {
 _KOHYA = re.compile(rf"lora_({'|'.join(_KOHYA_SCOPES)})_([^.]+)")
 _SCOPE = re.compile(r"(unet|transformer(?:_2)?|text_encoder(?:_\d)?|diffusion_model)\.(.+)")
 _MLX_LETTERS = {"lora_a": "A", "lora_b": "B"}
+_MLX_EXPERTS = {".switch_mlp.": ".experts.", ".experts.switch_glu.": ".experts."}
 
 
 class Address(NamedTuple):
@@ -307,5 +308,7 @@ def _as_in_peft(key: str, node: Node, keys: Container[str]) -> tuple[str, Node]:
         return key, node
     letter = _MLX_LETTERS[leaf]
     if len(node.shape) != 2:  # A stack, with one matrix for each expert, is not transposed.
-        return f"{module.replace('.switch_mlp.', '.experts.')}.lora_{letter}.weight", node
+        for in_mlx, in_transformers in _MLX_EXPERTS.items():
+            module = module.replace(in_mlx, in_transformers)
+        return f"{module}.lora_{letter}.weight", node
     return f"{module}.lora_embedding_{letter}" if is_embedding else f"{module}.lora_{letter}.weight", transpose(node)

@@ -161,6 +161,8 @@ def is_conv1d(working: WorkingCopy, name: str, factors: Factors, *, has_conv1d: 
 
     `has_conv1d` says whether the model has such layers at all, and is None if that is unknown.
     """
+    if working.component.naming:  # An engine's own layout has every matrix as `[out, in]`.
+        return False
     shape = working.shape(name)
     role = working.role(name)
     if role is Role.CONV1D:

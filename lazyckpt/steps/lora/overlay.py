@@ -177,6 +177,8 @@ class Overlay:
     def _replace(self, name: str, address: Address, tensor: AdapterTensor, replaced: Collection[str]) -> None:
         working = self._working
         config = self._config
+        if (naming := working.component.naming) and naming.has_rule(name):
+            raise RefusedError(f"{tensor.key} would replace a weight that the base holds otherwise. {naming.remedy}")
         resizable = self._vocabulary.can_resize(name)
         linear.check_replacement(tensor, name, working.shape(name), working.dtype(name), can_resize=resizable)
         # Any other replacement is loaded into the very storage that tied modules share.

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.conventions import grok
-from lazyckpt.formats.mlx_folder import is_dense_mlx
 from lazyckpt.formats.scheme import Scheme
 from lazyckpt.formats.schemes import make_scheme
 from lazyckpt.graph.collector import collector_paused
@@ -15,7 +14,7 @@ from lazyckpt.loaders.transformers.decoding import with_decoding_settled
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight
 from lazyckpt.model.component import Matrices
 from lazyckpt.steps.adapters import is_adapter
-from lazyckpt.steps.dequantize import dequantize, without_mostly_dense
+from lazyckpt.steps.dequantize import in_transformers_layout, without_mostly_dense
 from lazyckpt.steps.quantize.assignment import Assignment, Chosen
 from lazyckpt.steps.quantize.by_scheme import assign_scheme
 from lazyckpt.steps.quantize.methods import make_method
@@ -34,8 +33,8 @@ def quantize(model: Model, request: Request) -> Model:
 
         source, model = model.root, for_mlx_lm(model)
         repacked = [name for name in model.root.quantized if name not in source.quantized]
-    elif is_dense_mlx(model.root):
-        model = dequantize(model, None, None, None)  # That gives it transformers' layout.
+    else:
+        model = in_transformers_layout(model)
     rest = replace(request, exclude=[*(request.exclude or ()), *repacked]) if repacked else request
     assignment = _assign(model, scheme, rest)
     method = make_method(model, assignment, request)

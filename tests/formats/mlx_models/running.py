@@ -1,14 +1,16 @@
 """Runs converted models in mlx-lm."""
 
+import json
 from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn
 import numpy as np
 import transformers
-from mlx.utils import tree_unflatten
+from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.models.cache import make_prompt_cache
-from mlx_lm.utils import load_model
+from mlx_lm.tuner.utils import linear_to_lora_layers
+from mlx_lm.utils import dequantize_model, load_model, save_config, save_model
 from safetensors.numpy import load_file
 
 from lazyckpt import Checkpoint
@@ -73,3 +75,33 @@ def converted_logits(source):
         return logits_in(model, IDS[:context])
     except Exception as error:
         raise AssertionError(f"mlx-lm raised {error!r:.300}") from error
+
+
+def train_adapter(base, folder, kind, keys=None):
+    """The model with the adapter on, and the adapter as `mlx_lm.lora` saves it."""
+    model, _ = load_model(base)
+    model.freeze()
+    parameters = {"rank": 4, "scale": 3.0, "dropout": 0.0} | ({"keys": keys} if keys else {})
+    linear_to_lora_layers(model, 1, parameters, use_dora=kind == "dora")
+    mx.random.seed(0)
+    trained = [
+        (key, value + 0.05 * mx.random.normal(value.shape)) for key, value in tree_flatten(model.trainable_parameters())
+    ]
+    model.load_weights(trained, strict=False)
+    folder.mkdir()
+    for name in ("adapters", "0000100_adapters"):
+        mx.save_safetensors(str(folder / f"{name}.safetensors"), dict(trained))
+    config = {"fine_tune_type": kind, "num_layers": 1, "lora_parameters": parameters, "iters": 100}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return model
+
+
+def write_dense(source, folder):
+    """Has mlx-lm save a model unquantized, and returns its logits. Of a multimodal one it saves the language model."""
+    quantized = Checkpoint.open(source).quantize("mlx", bits=8, group_size=32, include=EMBEDDING)
+    quantized.save(folder.with_name("ours"))
+    model, config = load_model(folder.with_name("ours"))
+    save_model(folder, dequantize_model(model))
+    config = {key: value for key, value in config.items() if not key.startswith("quantization")}
+    save_config(config, folder / "config.json")
+    return logits_in(model)

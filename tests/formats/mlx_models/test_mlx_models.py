@@ -9,11 +9,11 @@ from lazyckpt import Checkpoint, HazardError
 from lazyckpt.namings.mlx.record import CODE_TABLE
 from lazyckpt.namings.mlx.table import MODEL_TYPES, records_of
 from tests.formats.mlx_models.running import (
-    EMBEDDING,
     converted_logits,
     loaded_logits,
     logits_in,
     step_alone,
+    write_dense,
     write_tiny,
 )
 from tests.formats.mlx_models.sweep import PAGE, findings_of
@@ -42,15 +42,10 @@ def test_a_model_runs_in_mlx_lm_and_comes_back(tmp_path, name):
 
 @pytest.mark.parametrize("name", TYPES)
 def test_what_mlx_lm_saves_unquantized_comes_back(tmp_path, name):
-    """Of a multimodal model it saves only the language model."""
     source = tmp_path / "source"
     write_tiny(SETTINGS[name], source)
-    quantized = Checkpoint.open(source).quantize("mlx", bits=8, group_size=32, include=EMBEDDING)
-    model, config = mlx_lm.load_model(saved(quantized, tmp_path / "ours"))
-    mlx_lm.save_model(tmp_path / "dense", mlx_lm.dequantize_model(model))
-    config = {key: value for key, value in config.items() if not key.startswith("quantization")}
-    mlx_lm.save_config(config, tmp_path / "dense" / "config.json")
-    dense, expected = Checkpoint.open(tmp_path / "dense"), logits_in(model)
+    expected = write_dense(source, tmp_path / "dense")
+    dense = Checkpoint.open(tmp_path / "dense")
     assert difference(converted_logits(tmp_path / "dense"), expected) < 1e-3
     if name in ("minimax_m3_vl", "muse_glimmer"):
         with pytest.raises(HazardError, match="has no vision tower"):
@@ -78,7 +73,7 @@ def test_the_manual_has_each_model_type():
 
 RECENT = """qwen3_5 qwen3_5_moe gemma4 gemma4_unified qwen3_vl qwen3_vl_moe glm_moe_dsa deepseek_v32 muse_glimmer
     nemotron_h qwen3_next ministral3 mistral4 glm4_moe_lite minimax_m2 minimax_m3_vl kimi_k25 kimi_linear mimo_v2_flash
-    bailing_hybrid laguna"""
+    bailing_hybrid laguna gpt_oss"""
 
 
 @pytest.mark.parametrize("model_type", RECENT.split())
@@ -140,3 +135,13 @@ def test_step_3_5_as_it_is_published_runs_and_comes_back(tmp_path):
     config = read_config(whole) | {"text_config": read_config(decoded)}
     again = write_checkpoint(tmp_path / "again", read_tensors(whole) | read_tensors(decoded), config)
     assert difference(logits_in(mlx_lm.load_model(quantized)[0]), loaded_logits(again)) < 1e-3
+
+
+def test_yarns_unrounded_ramp_is_accepted_only_as_gpt_oss_is_published(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "rope_theta": 1.5e5}
+    published = SETTINGS["gpt_oss"] | {"head_dim": 64, "rope_parameters": rope | {"truncate": False}}
+    expected = logits_of(write_tiny(published, tmp_path / "source"))
+    assert difference(converted_logits(tmp_path / "source"), expected) < 1e-3
+    other = Checkpoint.open(tmp_path / "source").with_config({"rope_parameters.original_max_position_embeddings": 16})
+    with pytest.raises(HazardError, match="truncate"):
+        other.quantize("mlx").save(tmp_path / "other")
