@@ -258,7 +258,10 @@ def _outcome(case, run, usual, tolerance):
     has_effect = not case.key or difference(expected, usual) > 1e-6
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "model")
-        write_case(folder, model, case.section if case.is_verbatim else None)
+        try:
+            write_case(folder, model, case.section if case.is_verbatim else None)
+        except RuntimeError as failure:  # transformers runs some models that it cannot save.
+            return Outcome.INVALID, repr(failure)[:200]
         try:
             error = difference(run(folder), expected)
         except RefusedError as refusal:

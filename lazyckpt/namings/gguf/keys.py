@@ -98,8 +98,7 @@ def constant(value: Any) -> Derived:
 
 def full_every(period: int, settings: Settings, others: str = SLIDING_ATTENTION) -> list[str]:
     """The `layer_types` in which each `period`th layer has full attention."""
-    layers = range(1, settings["num_hidden_layers"] + 1)
-    return [others if layer % period else FULL_ATTENTION for layer in layers]
+    return [others if (layer + 1) % period else FULL_ATTENTION for layer in layer_numbers(settings)]
 
 
 def windows(period: int) -> dict[str, Any]:
@@ -174,7 +173,7 @@ def sliding_types(keys: Settings, period: int = 0, *, full_first: bool = False) 
 
 def hybrid_key_heads(settings: Settings) -> list[int]:
     """The key heads of each layer of a hybrid model, where zero tells llama.cpp that a layer has no attention."""
-    return [settings["num_key_value_heads"] * attends for attends in layers_of_kind(settings, FULL_ATTENTION)]
+    return [settings.count("num_key_value_heads") * attends for attends in layers_of_kind(settings, FULL_ATTENTION)]
 
 
 def hybrid_types(keys: Settings, others: str = LINEAR_ATTENTION) -> list[str]:

@@ -307,7 +307,9 @@ def _bands(divisors: HostArray, turns: HostArray) -> dict[str, Any]:
         if 0 < low < high and np.allclose(_divisors(turns, factor, context, low, high), divisors, rtol=1e-5, atol=0):
             bands = {"low_freq_factor": low, "high_freq_factor": high, _ORIGINAL: context}
             return {"rope_type": "llama3", "factor": factor, **bands}
-    raise RefusedError(f"{DIVISORS} scales positions in a way that no rope_scaling of transformers describes.")
+    raise RefusedError(
+        f"{DIVISORS} scales positions in a way for which no factors and {_ORIGINAL} of a llama3 rope_type were found."
+    )
 
 
 def _candidate_bands(divisors: HostArray, turns: HostArray, factor: float) -> Iterator[tuple[int, float, float]]:

@@ -1,5 +1,7 @@
 """Models whose layers differ: their published spellings and layouts, and where llama.cpp departs from transformers."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -110,3 +112,62 @@ def test_muse_glimmers_made_up_norms_must_all_agree():
     vectors = {**blueprint.vectors, "blk.1.attn_k_norm.weight": np.full(32, 2, np.float32)}
     with pytest.raises(RefusedError, match=r"cannot express .*blk\.1\.attn_k_norm"):
         config_from_gguf("muse-glimmer", blueprint.keys, blueprint.tensor_names, vectors)
+
+
+_JUNK = (
+    None,
+    -1,
+    0,
+    2**70,
+    1e300,
+    "x",
+    True,
+    [],
+    [None],
+    [[1]] * 4,
+    ["x"] * 4,
+    [-1] * 4,
+    {"x": 1},
+    {"full_attention": 1},
+)
+
+
+@pytest.mark.parametrize("model_type", sampled([*recent.SETTINGS, *recent.TEXT_SETTINGS], "gemma4_text", "step3p5"))
+def test_junk_in_a_setting_or_a_key_is_taken_or_refused(model_type):
+    config = models.settings_of(model_type)
+    good = Blueprint(config)
+    for junk in _JUNK:
+        for name in sorted(good.settings.keys() - {"model_type"}):
+            with contextlib.suppress(RefusedError):
+                assert Blueprint(config | {name: junk}).places
+        for name in good.keys:
+            with contextlib.suppress(RefusedError):
+                keys = good.keys | {name: junk}
+                assert Blueprint(config_from_gguf(good.record.name, keys, good.tensor_names, good.vectors)).places
+
+
+def test_deepseek_v4s_fp4_experts_are_repacked_as_the_converter_does(tmp_path):
+    Checkpoint.open(write_model(tmp_path / "dense", "deepseek_v4")).save(tmp_path / "dense.gguf")
+    source = tmp_path / "source"
+    Checkpoint.open(tmp_path / "dense.gguf").save(source)
+    tensors, generator = read_tensors(source), torch.Generator().manual_seed(0)
+    for name in [name for name in tensors if ".ffn.experts." in name]:
+        rows, columns = tensors[name].shape
+        tensors[name] = torch.randint(-128, 128, (rows, columns // 2), dtype=torch.int8, generator=generator)
+        exponents = torch.randint(120, 124, (rows, columns // 32), dtype=torch.uint8, generator=generator)
+        tensors[name.replace(".weight", ".scale")] = exponents.view(torch.float8_e8m0fnu)
+    published = {
+        "n_shared_experts": 1,
+        "norm_topk_prob": True,
+        "num_key_value_heads": 1,
+        "scoring_func": "sqrtsoftplus",
+    }
+    write_checkpoint(source, tensors, read_config(source) | published)
+    Checkpoint.open(source).save(tmp_path / "m.gguf")
+    theirs = llama_cpp.convert(source, tmp_path / "theirs.gguf")
+    found, expected = llama_cpp.read(tmp_path / "m.gguf")[1], llama_cpp.read(theirs)[1]
+    assert found.keys() == expected.keys() and found["blk.0.ffn_up_exps.weight"][0] == "MXFP4"
+    for name, (kind, shape, data) in expected.items():
+        assert found[name][:2] == (kind, shape) and np.array_equal(found[name][2], data), name
+    assert np.array_equal(llama_cpp.logits(tmp_path / "m.gguf", IDS), llama_cpp.logits(theirs, IDS))
+    assert Checkpoint.open(theirs).verify(source, max_error=0)

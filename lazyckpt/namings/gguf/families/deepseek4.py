@@ -83,6 +83,7 @@ def _is_deepseeks_rope(settings: Settings) -> bool:
     )
     width = _rotated(settings)
     fits = width % 2 == 0 and 0 < width < min(settings.count("head_dim"), settings.count("index_head_dim"))
+    is_known = is_known and compress.number(THETA) > 1
     return is_known and fits and main["rope_type"] == "default" and main[PARTIAL] == compress[PARTIAL]
 
 
@@ -201,14 +202,26 @@ _DEEPSEEK_V4 = GgufArchitecture(
         HAS_CLAMP,
         *map(keys.positive, ("sliding_window", "index_topk", "hc_sinkhorn_iters")),
         indexed.HADAMARD_HEADS,
+        Limit("head_dim", "that is even", lambda settings: settings.count("head_dim") % 2 == 0),
+        Limit(
+            "o_groups",
+            "that divide num_attention_heads",
+            lambda settings: settings["num_attention_heads"] % settings.count("o_groups") == 0,
+        ),
+        Limit(
+            "mlp_layer_types",
+            "that hash in only the first of the num_hidden_layers",
+            lambda settings: "hash_moe" not in settings["mlp_layer_types"][settings["num_hash_layers"] :],
+        ),
         Limit(
             "layer_types",
-            "for compress_ratios of 0, 4 and 128",
-            lambda settings: all(str(kind) in _RATIOS for kind in settings["layer_types"]),
+            "whose compress_ratios are 0, 4 or 128, and 4 in one of the num_hidden_layers",
+            lambda settings: {_SPARSE} <= set(map(str, settings["layer_types"])) <= _RATIOS.keys(),
         ),
         Limit(
             PARAMETERS,
-            f"with one even {PARTIAL} of head_dim, and no rope_type but plain yarn for the compressed layers",
+            f"with one even {PARTIAL} of head_dim, a compress_rope_theta above 1, and no rope_type but "
+            "yarn with an attention_factor of 1 for the compressed layers",
             _is_deepseeks_rope,
         ),
     ],

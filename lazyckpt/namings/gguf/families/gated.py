@@ -122,8 +122,8 @@ _AFMOE = GgufArchitecture(
     derived=keys.NORMALIZED_SIGMOID,
     fixed={"mup_enabled": True, "route_norm": True, "score_func": "sigmoid"},
     limits=[
-        *keys.WINDOW_LIMITS,
         keys.every_fourth_full("global_attn_every_n_layers"),
+        *keys.WINDOW_LIMITS,
         keys.positive("num_shared_experts"),
     ],
 )

@@ -228,6 +228,12 @@ def _ling_respelled(stated: Settings) -> dict[str, Any]:
     }
 
 
+def _leaves_dense_layers_unclamped(settings: Settings) -> bool:
+    """Whether no dense MLP has a limit on SwiGLU, as llama.cpp and transformers then disagree."""
+    limits = keys.clamps("share_expert_swiglu_limit_list")(settings) or []
+    return not any(limits[: settings["first_k_dense_replace"]])
+
+
 def _growth(settings: Settings) -> Arrangement:
     heads = settings.count("linear_num_heads")
     return Chained(Exponential(), Reshaped((heads,), (heads, 1)))
@@ -295,6 +301,17 @@ _BAILING_HYBRID = replace(
         **{name: keys.stated_clamps(key) for key, name in _LING_CLAMPS.items()},
     },
     fixed={**keys.ALL_KEY_HEADS, **keys.DENSE_FIRST, "linear_num_heads": keys.size("num_attention_heads")},
+    limits=[
+        *DEEPSEEK_V3.limits,
+        keys.both_kinds(FULL_ATTENTION)._replace(
+            needed="(or layer_group_size) that give some of the num_hidden_layers full attention, but not all"
+        ),
+        Limit(
+            "share_expert_swiglu_limit_list",
+            "of zero in the dense mlp_layer_types (first_k_dense_replace)",
+            _leaves_dense_layers_unclamped,
+        ),
+    ],
     inert=("short_conv_kernel_size",),  # It is read as `linear_conv_kernel_dim`.
     unread=("attention.value_length",),
     ropes=("default",),

@@ -60,7 +60,16 @@ _HY_V4 = replace(
     respelled=_hy_respelled,
     derived={**GLM_MOE_DSA.derived, _CLAMP: CLAMPS[_CLAMP]},
     recovered={**GLM_MOE_DSA.recovered, **STATED_CLAMP},
-    limits=[*GLM_MOE_DSA.limits, HAS_CLAMP, keys.positive("hc_mult")],
+    limits=[
+        *GLM_MOE_DSA.limits,
+        HAS_CLAMP,
+        keys.positive("hc_mult"),
+        Limit(
+            "index_head_dim",
+            "above qk_rope_head_dim",
+            lambda model: model["index_head_dim"] > model.count("qk_rope_head_dim"),
+        ),
+    ],
     inert=("learnable_sink_init",),
     is_tied=False,
     aliases={  # As transformers saves it.
@@ -168,6 +177,7 @@ _GLM5_NEXT = GgufArchitecture(
         **FOUR_STREAMS,
         "linear_num_heads": keys.size("num_attention_heads"),
         "qk_rope_head_dim": 0,
+        "index_kpool_always_select_tail": True,  # Without, the logits in llama.cpp are not finite.
     },
     limits=[
         keys.SMALL_EPSILON,

@@ -95,7 +95,11 @@ GLM_MOE_DSA = replace(
     recovered={**_DEEPSEEK_V32.recovered, "indexer_types": stated_indexer_types},
     limits=[
         *_DEEPSEEK_V32.limits,
-        Limit("indexer_types", "that start with full", lambda settings: settings["indexer_types"][:1] == ["full"]),
+        Limit(
+            "indexer_types",
+            "that start with full",
+            lambda settings: keys.listed(settings, "indexer_types")[0] == "full",
+        ),
     ],
     inert=("num_experts", "index_topk_*", "index_skip_topk_offset"),
     ropes=("default",),

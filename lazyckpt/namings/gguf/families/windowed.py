@@ -120,7 +120,7 @@ _EXAONE_MOE = GgufArchitecture(
         keys.GATING: keys.constant(keys.SIGMOID),
     },
     fixed=keys.DENSE_FIRST,
-    limits=[*keys.WINDOW_LIMITS, keys.every_fourth_full("sliding_window_pattern")],
+    limits=[keys.every_fourth_full("sliding_window_pattern"), *keys.WINDOW_LIMITS],
     inert=("sliding_window_pattern",),
     ropes=("default", "llama3"),
     is_tied=False,
