@@ -1,11 +1,12 @@
 """GGUF headers, the configs and tokenizers that are written into one, and importance matrices."""
 
+import contextlib
 import json
 
 import numpy as np
 import torch
 
-from lazyckpt import Checkpoint
+from lazyckpt import Checkpoint, RefusedError
 from lazyckpt.containers import own_checksums
 from lazyckpt.containers.gguf import header
 from lazyckpt.namings.gguf.blueprint import Blueprint
@@ -16,6 +17,7 @@ from tests.fuzz import NUMBERS, Target, mutate_json
 from tests.support import write_checkpoint
 
 MODEL_TYPES = ("llama", "qwen3_5_moe_text", "gemma3_text", "phi3", "deepseek_v3", "gpt_oss")
+MODEL_TYPES += ("granitemoehybrid", "falcon", "mellum", "ministral3", "hy_v3")
 VALUES = [
     *(np.uint32(number % 2**32) for number in NUMBERS),
     *map(np.float32, (0, -1, 0.5, 1e-40, 3e38, np.inf, np.nan)),
@@ -28,6 +30,9 @@ VALUES = [
         "bert",
         "t5",
         "gemma4",
+        "gptoss",
+        "glm4moelite",
+        "adapter",
         "\udcff",
         np.True_,
         np.int64(-1),
@@ -39,6 +44,9 @@ VALUES = [
         header.Strings.of(["a b", "\udcff"]),
     ),
 ]
+
+
+_MARKS_OF_OLLAMA = ("gemma3.rope.local.freq_base", "qwen35moe.ssm.v_head_reordered", "mistral3.vision.block_count")
 
 
 def config_of(model_type):
@@ -63,13 +71,11 @@ def with_data(data):
 
 
 def mutate_keys(data, generator):
-    from lazyckpt import RefusedError
-
     try:
         found = header.read_header(MemorySource(with_data(data)))
     except RefusedError:
         return data
-    key = generator.choice([*found.keys, "split.count", "tokenizer.ggml.scores"])
+    key = generator.choice([*found.keys, "split.count", "tokenizer.ggml.scores", *_MARKS_OF_OLLAMA])
     if generator.random() < 0.2:
         found.keys.pop(key, None)
     else:
@@ -83,7 +89,25 @@ def run_header(folder, data):
     str(checkpoint.describe()), str(checkpoint.check())
     checkpoint.explain(folder / "copy.gguf")
     own_checksums(*locate(folder / "m.gguf"))
+    with contextlib.suppress(RefusedError):
+        checkpoint.quantize("q4_0").explain(folder / "quantized.gguf")
     checkpoint.dequantize().explain(folder / "back")
+
+
+def lora_seeds(folder):
+    from tests.containers.gguf.lora_sweep import matrices_in, write_lora
+
+    Checkpoint.open(hollow(folder, "granitemoehybrid")).save(folder / "base.gguf", overwrite=True)
+    architecture, shapes = matrices_in(folder / "base.gguf")
+    for part in ("attn", "ffn", "ssm"):
+        chosen = {name: shape for name, shape in shapes.items() if part in name}
+        data = write_lora(folder / "seed.gguf", architecture, chosen).read_bytes()
+        yield data[: next(iter(header.read_header(MemorySource(data)).tensors.values())).pieces[0].offset]
+
+
+def run_lora(folder, data):
+    (folder / "lora.gguf").write_bytes(with_data(data))
+    Checkpoint.open(folder / "granitemoehybrid").lora_merge(folder / "lora.gguf").explain(folder / "merged")
 
 
 def run_config(folder, data):
@@ -189,6 +213,7 @@ def run_imatrix(folder, data):
 
 TARGETS = {
     "gguf": Target(header_seeds, run_header, mutate_keys),
+    "gguf-lora": Target(lora_seeds, run_lora, mutate_keys),
     "gguf-config": Target(config_seeds, run_config, mutate_json),
     "gguf-tokenizer": Target(tokenizer_seeds, run_tokenizer, mutate_json),
     "gguf-vocabulary": Target(vocabulary_seeds, run_vocabulary, mutate_vocabulary),
