@@ -71,6 +71,9 @@ def logits(model, vocabulary, ids, lora):
     call("model_meta_val_str", model, b"general.architecture", architecture, ctypes.c_size_t(len(architecture)))
     if architecture.value == b"minimax-m3":  # Without flash attention, llama.cpp passes over its indexer.
         settings.flash_attn_type = 1
+    is_encoder = architecture.value.endswith(b"bert")
+    if is_encoder:  # It has no logits, so each token's hidden state is returned.
+        settings.embeddings, settings.pooling_type = True, 0
     context = handle("init_from_model", model, settings)
     if lora:
         adapters = (c_void_p * 1)(handle("adapter_lora_init", model, lora.encode()))
@@ -80,6 +83,9 @@ def logits(model, vocabulary, ids, lora):
     batch = structure("llama_batch")(n_tokens=len(ids), token=tokens.ctypes.data, logits=wanted.ctypes.data)
     if call("decode", context, batch):
         raise RuntimeError("llama_decode failed")
+    if is_encoder:
+        states = call("get_embeddings", context, gives=ctypes.POINTER(ctypes.c_float))
+        return np.ctypeslib.as_array(states, (len(ids), call("model_n_embd", model)))
     values = call("get_logits", context, gives=ctypes.POINTER(ctypes.c_float))
     return np.ctypeslib.as_array(values, (len(ids), call("vocab_n_tokens", vocabulary)))
 

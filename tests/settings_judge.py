@@ -85,6 +85,8 @@ def config_from(settings):
 
 def auto_class_of(config):
     """The class that users load: with the towers, if the config has any."""
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:  # An encoder, which is run for its hidden states.
+        return transformers.AutoModel
     is_plain = "vision_config" not in config.sub_configs and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return transformers.AutoModelForCausalLM if is_plain else transformers.AutoModelForImageTextToText
 
@@ -111,7 +113,8 @@ def random_model(config):
 
 def logits_of(model):
     with torch.no_grad():
-        return model(input_ids=torch.tensor([IDS]), use_cache=False).logits[0].numpy()
+        output = model(input_ids=torch.tensor([IDS]), use_cache=False)
+    return output.get("logits", output[0])[0].numpy()
 
 
 def difference(found, expected):

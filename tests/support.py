@@ -105,7 +105,9 @@ def load_model(folder, auto_class=None, **options):
     from transformers import AutoModelForCausalLM
 
     model, info = (auto_class or AutoModelForCausalLM).from_pretrained(folder, output_loading_info=True, **options)
-    assert not info["missing_keys"] and not info["unexpected_keys"] and not info["mismatched_keys"], info
+    # A GGUF has no place for BERT's pooler, which hidden states do not pass through.
+    missing = [key for key in info["missing_keys"] if not (auto_class and key.startswith("pooler."))]
+    assert not missing and not info["unexpected_keys"] and not info["mismatched_keys"], info
     return model.eval()
 
 

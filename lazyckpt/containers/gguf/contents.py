@@ -27,6 +27,7 @@ from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Dense, Model, Weight, key_of
 from lazyckpt.model.text import TextInterface
 from lazyckpt.namings.gguf.blueprint import Blueprint
+from lazyckpt.namings.gguf.families.encoders import TOKEN_TYPES
 from lazyckpt.namings.gguf.reading import SOURCE_TYPE, records_named
 from lazyckpt.namings.gguf.tensors import layer_of
 
@@ -102,6 +103,9 @@ def _converted(model: Model, earlier: Keys, pre_tokenizer: str | None, *, keeps_
         contents.hazards.append(pooling)
     elif pooling is not None:
         keys[pooling_key] = pooling
+    elif found.lacks_head:
+        raise found.missing_head()
+    keys |= usage.prompt_keys(model.files, contents.notes, contents.hazards)
 
     size = blueprint.keys["vocab_size"]
     tokens = earlier.get(tokenizer_keys.TOKENS)
@@ -109,6 +113,8 @@ def _converted(model: Model, earlier: Keys, pre_tokenizer: str | None, *, keeps_
         keys |= {key: value for key, value in earlier.items() if key.startswith("tokenizer.")}
     else:
         tokenizer_keys.add_tokenizer(keys, text, size, pre_tokenizer, remarks=contents)
+    if (count := keys.pop(f"{blueprint.record.name}.{TOKEN_TYPES}", None)) is not None:
+        keys[f"tokenizer.ggml.{TOKEN_TYPES}"] = count
     contents.hazards += (Hazard(Risk.CONFIG_MISMATCH, *found) for found in rope_conflicts(model.root.config or {}))
     if window := blueprint.ignored_window:
         contents.notes.append(

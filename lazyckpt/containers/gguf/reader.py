@@ -29,8 +29,9 @@ from lazyckpt.model import ROOT, Component, Config, Dense, Model, Weight
 from lazyckpt.model.component import Holdings
 from lazyckpt.namings.arrangements import Indices
 from lazyckpt.namings.gguf.blueprint import Blueprint, Place
+from lazyckpt.namings.gguf.families.encoders import TOKEN_TYPES
 from lazyckpt.namings.gguf.reading import SOURCE_TYPE, config_from_gguf, vector_names
-from lazyckpt.namings.gguf.rules import GGUF_EMBEDDING
+from lazyckpt.namings.gguf.rules import GGUF_EMBEDDING, GGUF_HEAD
 from lazyckpt.namings.gguf.tensors import layer_of
 from lazyckpt.storage import splits
 from lazyckpt.storage.folder import Folder
@@ -85,6 +86,7 @@ def read_file(folder: Folder, path: str) -> Model:
         component = _component(usual, notes)
         files = tokenizer_files.from_keys(usual.keys, notes.append)
         files |= usage.pooling_files(usual.settings.get("pooling_type"), component.setting("hidden_size"))
+        files |= usage.prompt_files(keys)
         source = GgufSource(keys, tensors, component, files, mended_keys=usual.keys)
     except RefusedError as error:
         component = Component(OwnNames(tensors, str(error)))
@@ -154,7 +156,7 @@ def _component(usual: UsualForm, notes: list[str]) -> Component:
     config = _config(usual)
     blueprint = Blueprint(config)
     places = dict(blueprint.places)
-    if places[blueprint.head].tensors[0] not in tensors:
+    if blueprint.head and GGUF_HEAD not in tensors:
         del places[blueprint.head]
     wanted = {name for place in places.values() for name in place.tensors}
     known = {*wanted, *blueprint.vectors, *blueprint.unused.values()}
@@ -191,6 +193,8 @@ def _refuse_other_kinds(keys: Keys) -> None:
 
 def _config(usual: UsualForm) -> Config:
     keys, stated, tensors = usual
+    if "token_types.weight" in tensors:
+        stated = {TOKEN_TYPES: plain(keys.get(f"tokenizer.ggml.{TOKEN_TYPES}")), **stated}
     if GGUF_EMBEDDING in tensors and tensors[GGUF_EMBEDDING].shape:
         stated = {"vocab_size": tensors[GGUF_EMBEDDING].shape[0], **stated}
     vectors = {name: _vector(name, tensors[name]) for name in vector_names(keys[ARCHITECTURE], tensors)}

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.model import ROOT, Component, Model, text
+from lazyckpt.model import ROOT, Component, Dense, Model, Weight, text
 from lazyckpt.storage.source import ByteSource
 
 if TYPE_CHECKING:
     from lazyckpt.containers.gguf.header import GgufTensor, Keys
+    from lazyckpt.namings.gguf.blueprint import Place
 
 ARCHITECTURE = "general.architecture"
 TOKENIZER_FILES = (
@@ -49,12 +50,22 @@ class GgufSource:
         named = {
             found.blueprint.name_read_back(name): weight for name, weight in (found.weights | found.in_keys).items()
         }
-        weights = (replace(stored.get(weight.name, weight), name=name) for name, weight in named.items())
+        weights = [replace(stored.get(weight.name, weight), name=name) for name, weight in named.items()]
+        weights = [_without_unused_rows(weight, found.blueprint.places.get(weight.name)) for weight in weights]
         component = Component.of(weights, model.root.config)
         reasons = dict.fromkeys(left_out.values())
         names = {why: some(name for name in left_out if left_out[name] == why) for why in reasons}
         warnings = [f"{listed} was not compared. A GGUF leaves it out, as {why}." for why, listed in names.items()]
         return replace(model, components={ROOT: component}), warnings
+
+
+def _without_unused_rows(weight: Weight, place: "Place | None") -> Weight:
+    """Zeroes the rows of a position embedding that a GGUF leaves out, as they are in one that is read back."""
+    from lazyckpt.namings.gguf.families.encoders import WithoutFirstRows
+
+    if isinstance(weight, Dense) and place and isinstance(place.arrangement, WithoutFirstRows):
+        return Dense(weight.name, place.arrangement.backward(place.arrangement.forward(weight.node)))
+    return weight
 
 
 def unchanged_source(model: Model) -> GgufSource | None:

@@ -1,5 +1,6 @@
 """How a model is to be used: its sampling settings, and an embedding model's pooling. Both as keys and as files."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from lazyckpt.containers.gguf.header import Keys, plain
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model.text import pooling_path
-from lazyckpt.storage.jsonfile import json_source, read_object
+from lazyckpt.storage.jsonfile import json_source, parse_object, read_object
 from lazyckpt.storage.source import ByteSource
 
 _SAMPLING: dict[str, tuple[str, type[np.int32 | np.float32]]] = {
@@ -26,6 +27,9 @@ _ONLY_LLAMA_CPP: dict[str, tuple[str, type[np.int32 | np.float32]]] = {
     },
 }
 """transformers keeps these in a generation config, and ignores them."""
+_PROMPTS_FILE = "config_sentence_transformers.json"
+_PROMPTS_KEY = "sentence_transformers.prompts"
+_PROMPT_SETTINGS = ("prompts", "default_prompt_name")
 _POOLING_FOLDER = "1_Pooling"
 _POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}
 """llama.cpp's number for each mode of sentence-transformers that it has."""
@@ -82,3 +86,26 @@ def pooling_files(number: object, width: int) -> dict[str, ByteSource]:
     config = {"word_embedding_dimension": width, **{flag: name == mode for name, flag in _FLAGS.items()}}
     documents: dict[str, Any] = {"modules.json": modules, f"{_POOLING_FOLDER}/config.json": config}
     return {path: json_source(document, path) for path, document in documents.items()}
+
+
+def prompt_keys(files: Mapping[str, ByteSource], notes: list[str], hazards: list[Hazard]) -> dict[str, str]:
+    """Keeps the prefixes that an embedding model expects, such as `query: `, in a key. llama.cpp does not add them."""
+    config = read_object(files[_PROMPTS_FILE]) if _PROMPTS_FILE in files else {}
+    prompts = config.get("prompts")
+    if not isinstance(prompts, dict) or not any(prompts.values()):
+        return {}
+    default = config.get("default_prompt_name")
+    notes.append(f"With llama.cpp, put the model's prompt before each text yourself: {prompts!r:.300}")
+    if isinstance(default, str) and prompts.get(default):
+        cause = f"sentence-transformers puts {prompts[default]!r:.80} before every text, and llama.cpp does not."
+        hazards.append(Hazard(Risk.MISREAD, cause, "You would have to add it yourself."))
+    return {_PROMPTS_KEY: json.dumps({name: config.get(name) for name in _PROMPT_SETTINGS})}
+
+
+def prompt_files(keys: Keys) -> dict[str, ByteSource]:
+    """Builds sentence-transformers' file of prompts from a GGUF that lazyckpt wrote with them."""
+    text = keys.get(_PROMPTS_KEY)
+    if not isinstance(text, str):
+        return {}
+    stated = parse_object(text.encode(errors="replace"), _PROMPTS_KEY)
+    return {_PROMPTS_FILE: json_source({name: stated.get(name) for name in _PROMPT_SETTINGS}, _PROMPTS_FILE)}

@@ -37,8 +37,10 @@ from lazyckpt.namings.arrangements import Arrangement, Indices
 from lazyckpt.namings.gguf.blueprint import Blueprint, Place
 
 _NAMES = ("{weight}", "{weight}_second")
-# RoPE's frequencies and causal masks, which older releases of transformers saved.
-_FROM_CONFIG = ("rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
+# RoPE's frequencies, causal masks and positions, which older releases of transformers saved.
+_FROM_CONFIG = ("rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias", "embeddings.position_ids")
+_UNUSED_POOLER = "embeddings are pooled from the hidden states"
+_ONLY_HIDDEN_STATES = "llama.cpp gives only this model's hidden states"
 
 
 @dataclass(frozen=True)
@@ -147,6 +149,11 @@ class LanguageModel:
     """Why each of the other weights has no place in the GGUF."""
     redundant: set[str] = field(default_factory=set)
     """The weights of `left_out` that follow from the config or from other weights."""
+    lacks_head: bool = False
+    """Whether it has no output head, tied or not. Only an embedding model may be written so."""
+
+    def missing_head(self) -> RefusedError:
+        return RefusedError(f"{self.blueprint.head} is missing, and the config does not tie it to the embedding.")
 
 
 def language_model(component: Component) -> LanguageModel:
@@ -176,6 +183,10 @@ def language_model(component: Component) -> LanguageModel:
         elif name in blueprint.unused:
             found.left_out[weight.name] = "the model never uses it"
             found.redundant.add(weight.name)
+        elif name.startswith(blueprint.record.task_heads):
+            is_pooler = name.startswith("pooler.")
+            found.left_out[weight.name] = _UNUSED_POOLER if is_pooler else _ONLY_HIDDEN_STATES
+            found.redundant.update([weight.name] if is_pooler else [])
         elif not set(blueprint.record.towers).isdisjoint(name.split(".")):
             found.left_out[weight.name] = f"it is {Role.TOWER.value}"
         elif reason := _reason_to_leave_out(component, weight):
@@ -221,9 +232,13 @@ def _reason_to_leave_out(component: Component, weight: Weight) -> str | None:
 
 def _settle_head(found: LanguageModel) -> None:
     blueprint = found.blueprint
+    if not blueprint.head:
+        return
     is_tied = blueprint.settings.get("tie_word_embeddings") is True
     if blueprint.head not in found.weights and not is_tied:
-        raise RefusedError(f"{blueprint.head} is missing, and the config does not tie it to the embedding.")
+        found.lacks_head = True
+        if blueprint.record.is_tied is not None:
+            raise found.missing_head()
     if blueprint.record.is_tied and not is_tied:
         raise RefusedError(f"llama.cpp runs {blueprint.model_type} only with tie_word_embeddings.")
     if blueprint.record.is_tied and blueprint.head in found.weights:

@@ -68,8 +68,8 @@ class Blueprint(TableNaming):
         self._layer_rules = [rule.under(f"{record.layers}.{LAYER}.", f"blk.{LAYER}.") for rule in record.rules]
         super().__init__("llama.cpp", [*record.outer, *self._layer_rules], settings)
         outer = {rule.stored: rule.name for rule in record.outer}
-        self.embedding, self.head = outer[GGUF_EMBEDDING], outer[GGUF_HEAD]
-        """The names of those two weights in `places`."""
+        self.embedding, self.head = outer[GGUF_EMBEDDING], outer.get(GGUF_HEAD, "")
+        """The names of those two weights in `places`. That of the head is empty for an encoder."""
         self.layer_count = settings.count("num_hidden_layers", most=MOST_LAYERS)
         counts = (settings.count(key.setting, most=_MOST_EXPERTS) for key in record.keys if key.gguf == "expert_count")
         self.expert_count = settings["experts"] = next(counts, 0)
@@ -87,12 +87,6 @@ class Blueprint(TableNaming):
         rebuilt = rebuilt_config(self.model_type, record, with_implied_keys(self.keys), self.tensor_names, own_vectors)
         for name, value in lost_settings(record, settings, rebuilt):
             raise self._difference(name, value)
-
-    @property
-    def is_70b(self) -> bool:
-        """Whether llama.cpp's quantization mixes treat the model as a 70B one, giving some matrices more bits."""
-        shares_keys = self.settings["num_key_value_heads"] != self.settings["num_attention_heads"]
-        return self.layer_count == 80 and (self.record.name == "qwen2" or (self.record.name == "llama" and shares_keys))
 
     @property
     def ignored_window(self) -> int | None:

@@ -129,6 +129,8 @@ class GgufArchitecture:
     """How llama.cpp would compute something else, though the file states the setting, and the remedy."""
     towers: Sequence[str] = ()
     """Modules of its vision or audio towers whose names do not say so."""
+    task_heads: tuple[str, ...] = ()
+    """In an encoder, how the names start of the heads for pretraining, which llama.cpp does not run."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Other spellings of a part of a weight's name."""
     comes_back_as: str | None = None

@@ -8,6 +8,7 @@ from typing import Any
 from lazyckpt.namings.gguf.families import (
     deepseek,
     deepseek4,
+    encoders,
     gated,
     gemma,
     gemma4,
@@ -37,6 +38,7 @@ _FAMILIES = (
     olmo,
     mixtures,
     layer_norm,
+    encoders,
     gemma4,
     hybrids,
     hyper_connected,

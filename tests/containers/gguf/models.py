@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.containers.gguf.tiny import decoders as tiny_decoders
-from tests.containers.gguf.tiny import multimodal, recent
+from tests.containers.gguf.tiny import encoders, multimodal, recent
 from tests.settings_judge import IDS, VOCABULARY, auto_class_of, config_from, logits_of, random_model
 from tests.support import llama_tensors, load_model, read_config, write_checkpoint
 
@@ -30,8 +30,9 @@ _COMMON = {
     "rope_parameters": tiny_decoders.THETA,
 }
 SETTINGS = tiny_decoders.SETTINGS | recent.SETTINGS | multimodal.TEXT_SETTINGS | recent.TEXT_SETTINGS
+SETTINGS |= encoders.SETTINGS
 WRAPPERS = multimodal.WRAPPERS | recent.WRAPPERS
-RUNNABLE = [*tiny_decoders.SETTINGS, *recent.SETTINGS, *WRAPPERS]
+RUNNABLE = [*tiny_decoders.SETTINGS, *recent.SETTINGS, *encoders.SETTINGS, *WRAPPERS]
 """The model types that transformers runs on text."""
 
 

@@ -100,7 +100,10 @@ def ollama(tmp_path_factory):
     ("model_type", "changes"),
     [
         ("llama", {"head_dim": 16, "attention_bias": False, "mlp_bias": False, "rope_parameters": THETA}),
-        ("gpt_oss", {"rope_parameters": YARN | {"truncate": False}, "experts_per_token": 3, "initial_context_length": 128}),
+        (
+            "gpt_oss",
+            {"rope_parameters": YARN | {"truncate": False}, "experts_per_token": 3, "initial_context_length": 128},
+        ),
         ("olmo3", {"rope_parameters": {"full_attention": THETA, "sliding_attention": THETA}}),
         # Its converter loses other values of these settings.
         *((name, {"rope_parameters": None}) for name in ("gemma2", "gemma3_text")),
