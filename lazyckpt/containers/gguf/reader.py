@@ -194,7 +194,7 @@ def _refuse_other_kinds(keys: Keys) -> None:
 def _config(usual: UsualForm) -> Config:
     keys, stated, tensors = usual
     if "token_types.weight" in tensors:
-        stated = {TOKEN_TYPES: plain(keys.get(f"tokenizer.ggml.{TOKEN_TYPES}")), **stated}
+        stated = {TOKEN_TYPES: math.prod(tensors["token_types.weight"].shape[:-1]), **stated}
     if GGUF_EMBEDDING in tensors and tensors[GGUF_EMBEDDING].shape:
         stated = {"vocab_size": tensors[GGUF_EMBEDDING].shape[0], **stated}
     vectors = {name: _vector(name, tensors[name]) for name in vector_names(keys[ARCHITECTURE], tensors)}

@@ -28,6 +28,7 @@ from tests.support import read_config, read_tensors, write_checkpoint
 
 def test_every_record_has_a_model_here():
     assert RECORDS.keys() == models.SETTINGS.keys()
+    assert sweep.rows_in_manual().keys() == set(models.RUNNABLE)
     assert MULTIMODAL.keys() == models.WRAPPERS.keys()
 
 
@@ -52,7 +53,7 @@ def converted(convert, model_type):
 
 
 EACH_TYPE = pytest.mark.parametrize("model_type", models.RUNNABLE)
-_SAMPLE = ("llama", "qwen3_5_moe_text", "deepseek_v3", "granitemoe", "gpt_neox")
+_SAMPLE = ("llama", "qwen3_5_moe_text", "deepseek_v3", "granitemoehybrid", "gpt_neox")
 _BEYOND_THE_CONVERTER = decoders.BEYOND_THE_CONVERTER | recent.BEYOND_THE_CONVERTER
 _CONVERTIBLE = [name for name in models.RUNNABLE if name not in _BEYOND_THE_CONVERTER]
 SOME_TYPES = pytest.mark.parametrize("model_type", sampled(models.RUNNABLE, *_SAMPLE))
@@ -119,12 +120,12 @@ def test_the_converter_writes_the_same_tensors_and_its_file_comes_back(converted
 
 @SOME_TYPES
 def test_a_quantized_model_decodes_as_in_llama_cpp(converted, model_type, tmp_path):
-    source, _, _ = converted
+    source, _, expected = converted
     Checkpoint.open(source).quantize("q8_0").save(tmp_path / "q.gguf")
     opened = Checkpoint.open(tmp_path / "q.gguf")
     assert opened.verify(source, max_error=0.02)
     assert opened.verify(Checkpoint.open(source).fake_quantize("q8_0").cast("bfloat16"), max_error=0.005)
-    assert llama_cpp.logits(tmp_path / "q.gguf", IDS).shape == (len(IDS), models.VOCABULARY)
+    assert llama_cpp.logits(tmp_path / "q.gguf", IDS).shape == expected.shape
     if model_type in recent.BEYOND_THE_OLDER_BUILD:
         return
     llama_cpp.run("quantize", "--allow-requantize", tmp_path / "q.gguf", tmp_path / "decoded.gguf", "f32", 1)

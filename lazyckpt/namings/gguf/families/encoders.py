@@ -130,7 +130,7 @@ _MODERNBERT = GgufArchitecture(
     "layers",
     derived={**_BIDIRECTIONAL, keys.PATTERN: _period, "rope.freq_base_swa": rope.local_theta},
     recovered={"layer_types": _layer_types, _PERIOD: lambda stated: stated.get(keys.PATTERN, 3)},
-    limits=[keys.gelu("hidden_activation"), keys.positive("local_attention")],
+    limits=[keys.gelu("hidden_activation"), keys.positive("local_attention"), keys.both_kinds(SLIDING_ATTENTION)],
     inert=("hidden_activation", "classifier_*", "decoder_bias", "sparse_pred*", "deterministic_flash_attn"),
     ropes=("default",),
     task_heads=("head.", "decoder."),

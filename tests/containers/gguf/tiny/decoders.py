@@ -168,6 +168,7 @@ ALSO_PUBLISHED = {
     "gpt2": {"n_ctx": 512},
     "gpt_neox": {"rotary_pct": 0.5},
     "cohere2": {"rotary_pct": 1.0},
+    "modernbert": {"layer_norm_eps": 3e-3},
     "hunyuan_v1_moe": {"moe_intermediate_size": [96, 96], "moe_topk": [3, 3], "num_shared_expert": [1, 1]},
     "solar_open": {"intermediate_size": 96},
     "glm4_moe_lite": {"first_k_dense_replace": 1},
