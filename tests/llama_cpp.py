@@ -98,15 +98,22 @@ def read(path):
     return keys, {each.name: (each.tensor_type.name, each.shape.tolist(), each.data) for each in reader.tensors}
 
 
+def _gpt2_vocabulary(converter):
+    from conversion.base import TextModel
+
+    TextModel._set_vocab_gpt2(converter)
+    if count := converter.hparams.get("type_vocab_size"):
+        converter.gguf_writer.add_token_type_count(count)
+
+
 def convert(folder, path, file_type="ALL_F32"):
     """It knows tokenizers by their hashes, so it is told that ours splits as GPT-2's does."""
     kind = gguf().LlamaFileType[file_type]
     import conversion
-    from conversion.base import TextModel
 
     converter = conversion.get_model_class(json.loads((folder / "config.json").read_text())["architectures"][0])
     with (
-        mock.patch.object(converter, "set_vocab", TextModel._set_vocab_gpt2),
+        mock.patch.object(converter, "set_vocab", _gpt2_vocabulary),
         mock.patch.object(converter, "get_vocab_base_pre", return_value="gpt-2"),
         mock.patch.dict(gguf().TensorNameMap.block_mappings_cfg),  # One architecture's own names would stay in there.
         mock.patch.object(converter, "no_mtp", new=True, create=True),

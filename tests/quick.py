@@ -8,7 +8,8 @@ OUTSIDE_FIXTURES = frozenset({"smollm", "gpt2", "llmcompressor"})
 # Files that need the network, llama.cpp, vLLM or Triton.
 _OUTSIDE = """
     cli/test_command containers/gguf/test_architectures containers/gguf/test_files containers/gguf/test_hazards
-    containers/gguf/test_embeddings containers/gguf/test_lora containers/gguf/test_imatrix containers/gguf/test_published
+    containers/gguf/test_embeddings
+    containers/gguf/test_lora containers/gguf/test_imatrix containers/gguf/test_published
     containers/gguf/test_recent_architectures
     containers/gguf/test_tokenizers containers/gguf/test_usage containers/test_needed_files engine/gpu/test_choice
     engine/gpu/test_cuda_backend engine/gpu/test_gpu_check engine/gpu/test_pipeline formats/test_ggml

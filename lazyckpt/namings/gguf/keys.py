@@ -47,9 +47,16 @@ SILU = {"hidden_act": "silu"}
 NO_WINDOW = {**SILU, "use_sliding_window": False}
 SIGMOID_ROUTING = {**SILU, "scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 NO_GROUPS = {"n_group": 1, "topk_group": 1}
-HEADS_FILL_WIDTH: dict[str, Any] = {
-    "head_dim": lambda settings: settings.count("hidden_size") // settings.count("num_attention_heads")
-}
+
+
+def _even_head_size(settings: Settings) -> int:
+    size, rest = divmod(settings.count("hidden_size"), settings.count("num_attention_heads"))
+    if rest:
+        raise settings.unexpected("hidden_size", "a multiple of num_attention_heads")
+    return size
+
+
+HEADS_FILL_WIDTH: dict[str, Any] = {"head_dim": _even_head_size}
 """For architectures in which llama.cpp takes the query heads together to be as wide as the hidden state."""
 ALL_KEY_HEADS: dict[str, Any] = {"num_key_value_heads": lambda settings: settings.count("num_attention_heads")}
 LOCAL_THETA = {"rope.freq_base_swa": rope.local_theta}

@@ -79,7 +79,10 @@ def local_width(settings: Settings) -> int:
     """How many elements of each head RoPE rotates in the layers with a sliding window."""
     width = int(settings.count("head_dim") * parameters(settings, _SLIDING).number(PARTIAL))
     if width % 2 or not 0 < width <= settings["head_dim"]:
-        raise RefusedError(f"RoPE rotates pairs within a head, and head_dim with {PARTIAL} gives {width} elements.")
+        raise RefusedError(
+            f"RoPE rotates pairs within a head, and {PARTIAL} of head_dim (by default hidden_size over "
+            f"num_attention_heads) gives {width} elements."
+        )
     return width
 
 
@@ -98,7 +101,10 @@ def rotated_width(settings: Settings, record: GgufArchitecture) -> int:
     if share != 1 and not record.rotates_part:
         raise RefusedError(f"llama.cpp runs {record.name} only with {PARTIAL} = 1.0, and this model has {share}.")
     if width % 2 or not 0 < width <= min(settings["head_dim"], _WIDEST_HEAD):
-        raise RefusedError(f"RoPE rotates pairs within a head, and head_dim with {PARTIAL} gives {width} elements.")
+        raise RefusedError(
+            f"RoPE rotates pairs within a head, and {PARTIAL} of head_dim (by default hidden_size over "
+            f"num_attention_heads) gives {width} elements."
+        )
     return width
 
 

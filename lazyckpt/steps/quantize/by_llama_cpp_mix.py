@@ -131,12 +131,10 @@ class _MixChoice:
         self._fallbacks: dict[str, tuple[GgmlType, GgmlType]] = {}
 
     def _matrix_shapes(self) -> dict[str, Shape]:
-        shapes = {}
+        shapes: dict[str, Shape] = {}
         for place in self._places.values():
-            stacked = () if place.expert is None else (self.found.expert_count,)
-            for name, shape in zip(place.tensors, place.arrangement.shapes(place.shape), strict=True):
-                if place.is_matrix:
-                    shapes[name] = (*stacked, *shape)
+            if place.is_matrix:
+                shapes |= dict(zip(place.tensors, place.stored_shapes(self.found.expert_count), strict=True))
         return shapes
 
     def choose(self, selection: Selection) -> Chosen:

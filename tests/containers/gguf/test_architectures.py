@@ -53,7 +53,7 @@ def converted(convert, model_type):
 
 
 EACH_TYPE = pytest.mark.parametrize("model_type", models.RUNNABLE)
-_SAMPLE = ("llama", "qwen3_5_moe_text", "deepseek_v3", "granitemoehybrid", "gpt_neox")
+_SAMPLE = ("llama", "qwen3_5_moe_text", "deepseek_v3", "granitemoehybrid", "falcon")
 _BEYOND_THE_CONVERTER = decoders.BEYOND_THE_CONVERTER | recent.BEYOND_THE_CONVERTER
 _CONVERTIBLE = [name for name in models.RUNNABLE if name not in _BEYOND_THE_CONVERTER]
 SOME_TYPES = pytest.mark.parametrize("model_type", sampled(models.RUNNABLE, *_SAMPLE))

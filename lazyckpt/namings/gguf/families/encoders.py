@@ -128,11 +128,17 @@ _MODERNBERT = GgufArchitecture(
         *norms(token_embd_norm="embeddings.norm", output_norm="final_norm"),
     ],
     "layers",
-    derived={**_BIDIRECTIONAL, keys.PATTERN: _period, "rope.freq_base_swa": rope.local_theta},
+    derived={
+        **_BIDIRECTIONAL,
+        keys.PATTERN: _period,
+        "rope.freq_base_swa": rope.local_theta,
+        "hidden_activation": lambda settings: "gelu",
+    },
     recovered={"layer_types": _layer_types, _PERIOD: lambda stated: stated.get(keys.PATTERN, 3)},
     limits=[keys.gelu("hidden_activation"), keys.positive("local_attention"), keys.both_kinds(SLIDING_ATTENTION)],
     inert=("hidden_activation", "classifier_*", "decoder_bias", "sparse_pred*", "deterministic_flash_attn"),
     ropes=("default",),
+    unread=("classifier.*",),
     task_heads=("head.", "decoder."),
     aliases={"model.": ""},
 )

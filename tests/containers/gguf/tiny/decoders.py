@@ -166,7 +166,6 @@ SETTINGS = {
 }
 ALSO_PUBLISHED = {
     "gpt2": {"n_ctx": 512},
-    "gpt_neox": {"rotary_pct": 0.5},
     "cohere2": {"rotary_pct": 1.0},
     "modernbert": {"layer_norm_eps": 3e-3},
     "hunyuan_v1_moe": {"moe_intermediate_size": [96, 96], "moe_topk": [3, 3], "num_shared_expert": [1, 1]},
@@ -181,6 +180,7 @@ BEYOND_THE_CONVERTER = {
     "mistral3": "It reads the vocabulary in a class of its own.",
     "mistral4": "It takes this only beside a tower.",
     "hunyuan_v1_dense": "It takes only the published RoPE.",
+    "gpt_neox": "It asks transformers for rotary_pct, which that has renamed.",
     "sarvam_mla": "It writes no q_lora_rank, which llama.cpp needs.",
     "qwen3_vl_moe": "It takes the stacks of experts only transposed, as they were published.",
     **dict.fromkeys(("idefics3", "smolvlm", "kimi_k25"), "It goes by a class name that only published configs have."),
