@@ -26,12 +26,16 @@ _MUST_BE_STATED = ("num_attention_heads", "num_key_value_heads", "rope_theta", "
 _NOT_FOR_TEXT = ("vision_", "image_", "video_", "audio_", "auto_map", "_name_or_path")
 
 
+class NoTextClassError(RefusedError):
+    """Raised when transformers cannot run a multimodal model's language model by itself."""
+
+
 class TextModel:
     """The config and tensor names that a multimodal model's language model has when it is extracted to stand alone."""
 
     def __init__(self, whole: Modules, config: Config, *, is_tied: bool) -> None:
         if not whole.is_known:
-            raise RefusedError(
+            raise (NoTextClassError if _SECTION in config else RefusedError)(
                 f"text_only: transformers has no model type {whole.model_type!r}, so its language model is not known. "
                 "Use select, rename and with_config."
             )
@@ -44,7 +48,7 @@ class TextModel:
         text_type = architecture.text_type or own_type
         facts = facts_of(text_type)
         if facts is None or not facts.model_class.endswith("ForCausalLM"):
-            raise RefusedError(f"text_only: transformers has no class that runs a {own_type} model by itself.")
+            raise NoTextClassError(f"text_only: transformers has no class that runs a {own_type} model by itself.")
         self.model_class = facts.model_class
         self.base = "model."
 
@@ -73,7 +77,7 @@ class TextModel:
             return as_stored
         if loaded.operation is Operation.RENAME and self._alone.loaded(wanted).names == (wanted,):
             return wanted
-        raise RefusedError(f"text_only: {self.model_class} would not read {name} as the whole model does.")
+        raise NoTextClassError(f"text_only: {self.model_class} would not read {name} as the whole model does.")
 
 
 def _text_section(config: Config) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from lazyckpt.architectures.configs import Config
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.device import Findings
 from lazyckpt.graph.node import Node
@@ -74,6 +75,16 @@ class AdapterBase:
     """For each adapted weight, the number by which the product of its factors is multiplied."""
 
 
+@dataclass(frozen=True)
+class TextExtraction:
+    """What `text_only` did to a config, for a file format that describes the language model as a part of the whole."""
+
+    whole_config: Config | None
+    text_config: Config | None
+    hazards: tuple[Hazard, ...] = ()
+    """Those that do not concern such a format."""
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """A checkpoint as an immutable value: its components, its side files, its sources, and the steps applied so far."""
@@ -116,6 +127,8 @@ class Model:
     """Gives an adapter PEFT's layout for a base, if its file has one that depends on the base's config."""
     container: object = None
     """What the source's container keeps, so that it can write the same kind of file again."""
+    extraction: TextExtraction | None = None
+    """Set once `text_only` has taken the language model out of a multimodal one."""
     companion: Callable[[], ByteSource | None] = field(default=lambda: None)
     """Finds the file that holds this model's vision tower, if its format keeps that in a file of its own."""
     neighbour: Callable[[str], ByteSource | None] = field(default=lambda name: None)

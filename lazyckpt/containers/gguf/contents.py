@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -24,11 +24,12 @@ from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.dtypes import FLOAT32, INT64
 from lazyckpt.graph.stored import Stored, constant
 from lazyckpt.hazards import Hazard, Risk
-from lazyckpt.model import ROOT, Dense, Model, Weight, key_of
+from lazyckpt.model import ROOT, Component, Dense, Model, Weight, key_of
 from lazyckpt.model.text import TextInterface
 from lazyckpt.namings.gguf.blueprint import Blueprint
 from lazyckpt.namings.gguf.families.encoders import TOKEN_TYPES
 from lazyckpt.namings.gguf.reading import SOURCE_TYPE, records_named
+from lazyckpt.namings.gguf.table import MULTIMODAL
 from lazyckpt.namings.gguf.tensors import layer_of
 
 _FILE_TYPE = "general.file_type"
@@ -74,6 +75,7 @@ def contents_of(model: Model, pre_tokenizer: str | None = None) -> GgufContents:
 
 
 def _converted(model: Model, earlier: Keys, pre_tokenizer: str | None, *, keeps_tokenizer: bool) -> GgufContents:
+    model = _as_part_of_the_whole(model)
     found = language_model(model.root)
     blueprint = found.blueprint
     contents = GgufContents({}, _tensors(found))
@@ -125,6 +127,17 @@ def _converted(model: Model, earlier: Keys, pre_tokenizer: str | None, *, keeps_
     if deviation := blueprint.record.deviation(blueprint.settings):
         contents.hazards.append(Hazard(Risk.MISREAD, *deviation))
     return contents
+
+
+def _as_part_of_the_whole(model: Model) -> Model:
+    """Gives the result of `text_only` its multimodal config again, so that its GGUF works with an `mmproj` file."""
+    extraction, root = model.extraction, model.root
+    if extraction is None or root.config != extraction.text_config:  # Or a later step has edited the model.
+        return model
+    if (extraction.whole_config or {}).get("model_type") not in MULTIMODAL:
+        return model
+    whole = Component.of(root.weights.values(), extraction.whole_config)
+    return replace(model, components={**model.components, ROOT: whole})
 
 
 def _tensors(found: LanguageModel) -> dict[str, GgufTensor]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -82,6 +83,8 @@ class GgufWriter(Writer):
         self.unasked_shard_size = _SPLIT_ON_HUB if destination.on_hub else MAX_BYTES
 
     def prepare(self, model: Model, pre_tokenizer: str | None) -> Model:
+        if extraction := model.extraction:
+            model = replace(model, hazards=tuple(one for one in model.hazards if one not in extraction.hazards))
         self._contents = contents = contents_of(model, pre_tokenizer)
         options = {} if pre_tokenizer is None else {"pre_tokenizer": pre_tokenizer}
         notes, warnings, hazards = tuple(contents.notes), tuple(contents.warnings), tuple(contents.hazards)

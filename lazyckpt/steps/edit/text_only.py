@@ -3,13 +3,16 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from lazyckpt.architectures import Role
 from lazyckpt.architectures.names import ending_of
 from lazyckpt.architectures.renaming import Operation
-from lazyckpt.architectures.text_models import PROCESSOR_FILES, TextModel
+from lazyckpt.architectures.text_models import PROCESSOR_FILES, NoTextClassError, TextModel
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.collector import collector_paused
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.loaders.output import refuse_misfit_for_target
 from lazyckpt.model import ROOT, Component, Dense, Model, Step, Weight
+from lazyckpt.model.model import TextExtraction
 from lazyckpt.model.text import PROCESSOR_TEMPLATE, TEMPLATE, TextInterface
 from lazyckpt.steps.edit.language_model import language_model
 from lazyckpt.storage.source import ByteSource, MemorySource
@@ -18,7 +21,11 @@ from lazyckpt.storage.source import ByteSource, MemorySource
 @collector_paused()
 def text_only(model: Model) -> Model:
     root = language_model(model, "text_only")
-    text = TextModel(root.modules, root.config or {}, is_tied=bool(root.ties.unstored_heads))
+    try:
+        text = TextModel(root.modules, root.config or {}, is_tied=bool(root.ties.unstored_heads))
+        new_names = {name: text.stored_name(name) for name in root.weights}
+    except NoTextClassError as error:
+        return _without_towers(model, Hazard(Risk.UNLOADABLE, str(error), "Save it for llama.cpp, or keep it whole."))
     if root.naming and not root.naming.loads(text.config):
         raise RefusedError(f"text_only: {root.naming.label} has no {text.config['model_type']}. {root.naming.remedy}")
     weights: list[Weight] = []
@@ -26,7 +33,7 @@ def text_only(model: Model) -> Model:
     actions: dict[str, str] = {}
     moves: dict[str, str] = {}
     for name, weight in root.weights.items():
-        new_name = text.stored_name(name)
+        new_name = new_names[name]
         if new_name is None:
             actions |= dict.fromkeys(weight.tensors(), "dropped")
             continue
@@ -49,10 +56,27 @@ def text_only(model: Model) -> Model:
     left_behind = {path: "it is for images or sound" for path in model.files if path in PROCESSOR_FILES}
     files = {path: file for path, file in model.files.items() if path not in left_behind}
     model = replace(model, files=files | _template(model.files), left_behind={**model.left_behind, **left_behind})
+    model = replace(model, extraction=TextExtraction(root.config, result.config))
     if result.quantized:
         refuse_misfit_for_target(model.with_components({ROOT: result}), model.target)
     notes = (f"The result is a {text.model_class}.",)
     return model.after(Step("text_only", {}, actions, moves, notes=notes), {ROOT: result})
+
+
+def _without_towers(model: Model, hazard: Hazard) -> Model:
+    """Drops the towers' weights, and keeps the names and config, for a language model that has no class of its own."""
+    root = model.root
+    kept: list[Weight] = []
+    actions: dict[str, str] = {}
+    for name, weight in root.weights.items():
+        # Norms and vectors have no role, so ask about a linear layer in the same module.
+        if root.roles.of(f"{name.removesuffix('.weight')}.linear.weight", (1, 1)) is Role.TOWER:
+            actions |= dict.fromkeys(weight.tensors(), "dropped")
+        else:
+            kept.append(weight)
+    result = root.with_weights(kept)
+    model = replace(model, extraction=TextExtraction(result.config, result.config, (hazard,)))
+    return model.after(Step("text_only", {}, actions, hazards=(hazard,)), {ROOT: result})
 
 
 def _single_experts(stack: Weight, root: Component, name: str) -> Iterator[Weight]:

@@ -15,7 +15,7 @@ from lazyckpt.storage.remote import s3 as s3_client
 from lazyckpt.storage.staging import Staging
 from tests import llama_cpp
 from tests.containers.gguf import towers
-from tests.containers.gguf.models import sampled
+from tests.containers.gguf.models import sampled, write_model
 from tests.containers.gguf.towers import TOLERANCE, error_in_llama_cpp, write_multimodal
 from tests.settings_judge import FAULTS, Outcome, config_from
 from tests.storage.s3_server import s3, s3_server  # noqa: F401
@@ -39,8 +39,14 @@ def tiny_model(model_type):
     return towers.tiny_model(config_from(towers.tiny_settings(model_type)))
 
 
-@pytest.mark.parametrize("layout", sampled(["published", "loaded"], "published"))
-@pytest.mark.parametrize("model_type", TYPES)
+@pytest.mark.parametrize(
+    ("model_type", "layout"),
+    [
+        *((name, "published") for name in TYPES),
+        # Qwen4-Exp's language model is taken only with its n-gram table in pieces, as published.
+        *(pytest.param(name, "loaded", marks=pytest.mark.sweep) for name in TYPES if name != "qwen4_exp"),
+    ],
+)
 def test_libmtmd_gives_transformers_features(model_type, layout, tmp_path):
     source = Checkpoint.open(write_multimodal(tmp_path / "source", model_type, as_loaded=layout == "loaded"))
     report = source.save(tmp_path / "m.gguf")
@@ -74,13 +80,13 @@ def test_the_tensors_and_keys_are_the_converters(model_type, tmp_path):
     for name, (kind, shape, data) in theirs.items():
         assert tensors[name][1] == shape
         assert np.array_equal(tensors[name][2].astype(data.dtype), data), (name, kind)
-    # The converter gives Qwen3's tower the language model's epsilon, and Qwen2-VL's a width that nothing reads.
-    wrong = (
-        "epsilon" if model_type.startswith(("qwen3", "qwen4")) else "feed_forward" if model_type == "qwen2_vl" else "?"
-    )
-    shared = [
-        key for key in their_keys if key.startswith("clip.") and wrong not in key and "vision.projector_" not in key
-    ]
+    # The converter takes some towers' epsilon from another setting, and gives Qwen2-VL a width that nothing reads.
+    skipped = ["clip.vision.projector_type"]  # Another spelling of clip.projector_type.
+    if model_type.startswith(("qwen3", "qwen4", "gemma4")):
+        skipped.append("clip.vision.attention.layer_norm_epsilon")
+    if model_type == "qwen2_vl":
+        skipped.append("clip.vision.feed_forward_length")
+    shared = [key for key in their_keys if key.startswith("clip.") and key not in skipped]
     assert {key: keys.get(key) for key in shared} == {key: their_keys[key] for key in shared}
 
 
@@ -131,6 +137,28 @@ def test_a_tower_that_llama_cpp_would_misread_is_refused(source, folder, tmp_pat
         source.with_config({"vision_config": vision}).save(tmp_path / "m.gguf")
     with pytest.raises(RefusedError, match=r"lacks vision_model\.post_layernorm\.bias"):
         source.drop("*.post_layernorm.bias").save(tmp_path / "m.gguf")
+
+
+@pytest.mark.filterwarnings("ignore:The GGUF leaves out")
+@pytest.mark.parametrize("model_type", sampled(MULTIMODAL, "qwen3_vl_moe", "glm4v", "gemma3"))
+def test_text_only_gives_the_same_language_file(model_type, tmp_path):
+    source = Checkpoint.open(write_model(tmp_path / "source", model_type))
+    source.quantize("q8_0").save(tmp_path / "whole.gguf")
+    report = source.text_only().quantize("q8_0").save(tmp_path / "text.gguf")
+    assert not any("vision_" in warning or "visual" in warning for warning in report.warnings)
+    files = []
+    for name in ("whole.gguf", "text.gguf"):
+        keys, tensors = llama_cpp.read(tmp_path / name)
+        keys = {key: value for key, value in keys.items() if not key.startswith("lazyckpt.")}
+        files.append((keys, {name: data.tobytes() for name, (_, _, data) in tensors.items()}))
+    assert files[0] == files[1]
+
+
+def test_text_only_writes_no_mmproj_and_no_folder_that_transformers_cannot_load(source, tmp_path):
+    source.text_only().save(tmp_path / "out" / "m.gguf")
+    assert os.listdir(tmp_path / "out") == ["m.gguf"]
+    with pytest.raises(RefusedError, match="no class that runs a glm4v_text model"):
+        Checkpoint.open(write_model(tmp_path / "glm", "glm4v")).text_only().save(tmp_path / "text")
 
 
 def test_builds_share_a_folder_and_overwrite_covers_both_files(source, tmp_path):
@@ -210,19 +238,18 @@ def test_a_large_object_is_copied_in_parts(s3, monkeypatch):  # noqa: F811
 
 @pytest.mark.sweep
 def test_smolvlm_describes_a_picture(tmp_path):
-    from PIL import Image, ImageDraw
-
-    picture = Image.new("RGB", (512, 512), "white")
-    ImageDraw.Draw(picture).ellipse((96, 96, 416, 416), fill="red")
-    picture.save(tmp_path / "picture.png")
-    Checkpoint.open("HuggingFaceTB/SmolVLM-256M-Instruct").quantize("q8_0").save(tmp_path / "m.gguf")
+    picture = np.full((512, 512, 3), 255, np.uint8)
+    picture[np.hypot(*(np.indices((512, 512)) - 256)) < 160] = (255, 0, 0)
+    (tmp_path / "picture.ppm").write_bytes(b"P6 512 512 255\n" + picture.tobytes())
+    # This build of llama.cpp takes minutes over a tower in bfloat16.
+    Checkpoint.open("HuggingFaceTB/SmolVLM-256M-Instruct").cast("float32").quantize("q8_0").save(tmp_path / "m.gguf")
     # One tile, in place of the sixteen to which a picture is enlarged.
     reader = llama_cpp.gguf().GGUFReader(tmp_path / "mmproj-m.gguf", "r+")
     edge = reader.fields["clip.vision.preproc_image_size"].parts[-1]
     assert edge[0] == 2048
     edge[0] = 512
     reader.data.flush()
-    files = ["-m", tmp_path / "m.gguf", "--mmproj", tmp_path / "mmproj-m.gguf", "--image", tmp_path / "picture.png"]
+    files = ["-m", tmp_path / "m.gguf", "--mmproj", tmp_path / "mmproj-m.gguf", "--image", tmp_path / "picture.ppm"]
     question = "Describe the shape and its color."
     answer, _ = llama_cpp.run("mtmd-cli", *files, "-p", question, "--temp", 0, "-n", 40, "-t", 1, "--no-warmup")
     print(answer)

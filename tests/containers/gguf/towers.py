@@ -168,4 +168,6 @@ def _outcome(case):
             return Outcome.REFUSED if is_named else Outcome.UNNAMED, str(refusal)
         except AssertionError as failure:
             return Outcome.BROKEN, str(failure)[-400:]
-    return Outcome.FOLLOWED if error < TOLERANCE else Outcome.SILENT, f"{error:.2g}"
+    # Rounding errors grow from layer to layer.
+    limit = TOLERANCE * max(1, config.vision_config.num_hidden_layers / 4)
+    return Outcome.FOLLOWED if error < limit else Outcome.SILENT, f"{error:.2g}"

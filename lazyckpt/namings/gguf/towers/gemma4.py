@@ -10,8 +10,8 @@ from lazyckpt.namings.gguf.towers.record import (
     activation_keys,
     head_count,
     in_layers,
+    require,
     require_rope,
-    require_values,
 )
 from lazyckpt.namings.naming import WeightRule
 
@@ -44,7 +44,8 @@ def _gemma4(config: TowerConfig) -> TowerPlan:
     vision = config.vision
     width, patch = vision.count("hidden_size"), vision.count("patch_size")
     heads = head_count(vision, "num_attention_heads", width, multiple=4)
-    require_values(vision, num_key_value_heads=heads, head_dim=width // heads)
+    for name, value, origin in (("num_key_value_heads", heads, ""), ("head_dim", width // heads, "hidden_size / ")):
+        require(vision, name, f"= {origin}num_attention_heads", holds=vision.get(name) == value)
     require_rope(vision, 100.0)
     sizes = {
         "width": width,
