@@ -182,7 +182,7 @@ def _account(model: Model, found: LanguageModel, contents: GgufContents) -> None
         fates = dict.fromkeys(contents.fates.pop(name) for name in stack.matrices)
         contents.fates[stack.name] = " and ".join(fates)
     for name, tensor in contents.projector.written.items() if contents.projector else ():
-        contents.fates[name] = f"written to {tensor} in the mmproj file"
+        contents.fates[name] = f"written in the mmproj file to {tensor}"
 
     left_out = {key: why for name, why in found.left_out.items() for key in model.root.weights[name].tensors()}
     left_out |= beside_the_root(model)

@@ -1,5 +1,6 @@
 """`mmproj` files: their values in libmtmd and beside the converter's, and the pair of files as one output."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -9,8 +10,10 @@ import pytest
 import torch
 
 from lazyckpt import Checkpoint, JobError, LazyCkptWarning, RefusedError, verify_checksums
+from lazyckpt.containers.gguf.header import typed
+from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf.table import MULTIMODAL
-from lazyckpt.namings.gguf.towers.blueprint import TOWERS
+from lazyckpt.namings.gguf.towers.blueprint import TOWERS, TowerBlueprint
 from lazyckpt.storage.remote import s3 as s3_client
 from lazyckpt.storage.staging import Staging
 from tests import llama_cpp
@@ -53,7 +56,7 @@ def test_libmtmd_gives_transformers_features(model_type, layout, tmp_path):
     assert error_in_llama_cpp(tmp_path / "m.gguf", tiny_model(model_type)) < TOLERANCE
     for name, fate in report.plan.tensors.items():
         is_tower = any(word in name for word in ("vis", "projector", "connector")) and ".head." not in name
-        assert is_tower == fate.endswith("in the mmproj file")
+        assert is_tower == fate.startswith("written in the mmproj file")
     comparison = Checkpoint.open(tmp_path / "m.gguf").verify(source, max_error=1e-6)
     assert comparison and "mmproj/v.patch_embd.weight" in comparison.tensors
 
@@ -129,6 +132,31 @@ def test_without_an_image_processor_the_tower_is_left_out_and_reported(folder, t
     with pytest.warns(LazyCkptWarning, match="needs the model's preprocessor_config.json"):
         Checkpoint.open(bare).save(tmp_path / "out" / "m.gguf")
     assert os.listdir(tmp_path / "out") == ["m.gguf"]
+
+
+def test_gemma_4s_audio_tower_is_left_out_and_reported(tmp_path):
+    audio = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 32}
+    model = towers.tiny_model(config_from(towers.tiny_settings("gemma4") | {"audio_config": audio}))
+    model.save_pretrained(tmp_path / "source")
+    with pytest.warns(LazyCkptWarning, match=r"leaves out model\.audio_tower"):
+        Checkpoint.open(towers.add_processor(tmp_path / "source", model.config)).save(tmp_path / "m.gguf")
+    assert error_in_llama_cpp(tmp_path / "m.gguf", model) < TOLERANCE
+
+
+@pytest.mark.parametrize("model_type", TYPES)
+def test_nonsense_in_any_setting_is_refused_or_gives_keys_that_a_gguf_holds(model_type):
+    config = config_from(towers.tiny_settings(model_type)).to_dict()
+    processor = dict.fromkeys(("size", "max_image_size"), 16) | towers.COLOURS
+    language = Settings(config["text_config"])
+    for junk in (None, -1, 0, 2**31 - 1, 10**400, 1e-40, float("nan"), "x", True, [], [[]], [-1], {}, {"x": []}):
+        cases = [(config | {key: junk}, processor) for key in config.keys() - {"model_type"}]
+        vision = config["vision_config"]
+        cases += ((config | {"vision_config": vision | {key: junk}}, processor) for key in vision)
+        cases += ((config, processor | {key: junk}) for key in (*processor, "rescale_factor", "min_pixels"))
+        for whole, pictures in cases:
+            with contextlib.suppress(RefusedError):
+                keys = TowerBlueprint(TOWERS[model_type], whole, language, Settings(pictures)).keys
+                assert all(isinstance(value, str) or np.isfinite(typed(value)).all() for value in keys.values())
 
 
 def test_a_tower_that_llama_cpp_would_misread_is_refused(source, folder, tmp_path):
@@ -250,7 +278,7 @@ def test_smolvlm_describes_a_picture(tmp_path):
     edge[0] = 512
     reader.data.flush()
     files = ["-m", tmp_path / "m.gguf", "--mmproj", tmp_path / "mmproj-m.gguf", "--image", tmp_path / "picture.ppm"]
-    question = "Describe the shape and its color."
+    question = "Describe this image in detail."
     answer, _ = llama_cpp.run("mtmd-cli", *files, "-p", question, "--temp", 0, "-n", 40, "-t", 1, "--no-warmup")
     print(answer)
     assert "red" in answer.lower() and "circle" in answer.lower()

@@ -46,7 +46,7 @@ def _encoder(root: str) -> list[WeightRule]:
 def _sizes(vision: Settings) -> dict[str, int]:
     require_values(vision, num_channels=3)
     width, image, patch = map(vision.count, ("hidden_size", "image_size", "patch_size"))
-    require(vision, "image_size", "a multiple of patch_size", holds=image % patch == 0)
+    require(vision, "image_size", "of at least patch_size", holds=image >= patch)
     sizes = {
         "width": width,
         "mlp": vision.count("intermediate_size"),
