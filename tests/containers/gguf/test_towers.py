@@ -62,7 +62,7 @@ def test_libmtmd_gives_transformers_features(model_type, layout, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Initializing zero-element")
-@pytest.mark.parametrize("model_type", sampled(TYPES, "idefics3"))
+@pytest.mark.parametrize("model_type", sampled(TYPES, "qwen3_vl"))
 def test_each_setting_of_a_tower_is_followed_or_refused_by_name(model_type):
     findings = list(towers.judge(model_type))
     assert findings[0].outcome is Outcome.FOLLOWED
