@@ -14,10 +14,9 @@ from lazyckpt.namings.gguf.rules import (
 )
 from lazyckpt.namings.naming import WeightRule
 
-_MAMBA = "linear_attention"
 _KEY_HEADS = keys.KEY_HEADS.gguf
 _HAS_ROPE = "rope.scaling.finetuned"  # llama.cpp borrows this key for whether a Granite has RoPE at all.
-_SHARED_WIDTH = Key("expert_shared_feed_forward_length", "shared_intermediate_size", absent=0)
+_SHARED_WIDTH = Key(keys.SHARED_WIDTH, "shared_intermediate_size", absent=0)
 _MULTIPLIERS = (
     Key("attention.scale", "attention_multiplier", float),
     Key("embedding_scale", "embedding_multiplier", float),
@@ -91,12 +90,6 @@ def _mamba_head_size(settings: Settings) -> int:
     return 2 * settings.count("hidden_size") // settings.count("mamba_n_heads")
 
 
-def _key_heads_in(stated: Settings) -> list[int]:
-    """The number of key heads in each layer of a hybrid GGUF, in which zero marks a Mamba layer."""
-    counts = (Settings.of({_KEY_HEADS: count}, stated.label) for count in keys.by_layer(stated, _KEY_HEADS))
-    return [count.count(_KEY_HEADS, least=0) for count in counts]
-
-
 def _with_mamba(record: GgufArchitecture, mamba_layers: Derived) -> GgufArchitecture:
     """Derives a hybrid record from one whose layers all attend. `mamba_layers` gives a flag for each layer."""
     others = [rule for rule in record.rules if not rule.name.startswith("self_attn")]
@@ -119,7 +112,7 @@ def _with_mamba(record: GgufArchitecture, mamba_layers: Derived) -> GgufArchitec
         },
         recovered={
             **record.recovered,
-            "num_key_value_heads": lambda stated: max(_key_heads_in(stated)) or stated.count("attention.head_count"),
+            "num_key_value_heads": lambda stated: keys.most_key_heads(stated) or stated.count("attention.head_count"),
         },
         # transformers normalizes all channels together, and llama.cpp each group alone.
         fixed={
@@ -129,7 +122,7 @@ def _with_mamba(record: GgufArchitecture, mamba_layers: Derived) -> GgufArchitec
             "mamba_conv_bias": True,
             "mamba_d_head": _mamba_head_size,
         },
-        limits=[*record.limits, keys.both_kinds(_MAMBA)],
+        limits=[*record.limits, keys.both_kinds(keys.LINEAR_ATTENTION)],
         inert=(*(name for name in record.inert if name not in _MAMBA_SETTINGS), "mamba_chunk_size"),
         unread=tuple(name for name in record.unread if name != "ssm.*"),
     )
@@ -140,7 +133,7 @@ def _has_experts(settings: Settings) -> bool:
 
 
 def _mamba_layers(settings: Settings) -> list[bool]:
-    return keys.layers_of_kind(settings, _MAMBA)
+    return keys.layers_of_kind(settings, keys.LINEAR_ATTENTION)
 
 
 _MAMBA_SETTINGS = ("mamba_*", "time_step_limit")
@@ -151,7 +144,9 @@ _GRANITE4_MOE = replace(
     recovered={
         "position_embedding_type": lambda stated: "rope" if stated.get(_HAS_ROPE, True) else "nope",
         # The older names, which every release of transformers reads.
-        "layer_types": lambda stated: ["attention" if count else "mamba" for count in _key_heads_in(stated)],
+        "layer_types": lambda stated: [
+            "attention" if count else "mamba" for count in keys.counts_by_layer(stated, _KEY_HEADS)
+        ],
     },
     limits=[keys.positive("shared_intermediate_size")],
     inert=("position_embedding_type", *_MAMBA_SETTINGS),

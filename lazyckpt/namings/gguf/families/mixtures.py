@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from lazyckpt.architectures.settings_rules import FULL_ATTENTION, SLIDING_ATTENTION
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf import keys, rules
 from lazyckpt.namings.gguf.families.llama import HUNYUAN
-from lazyckpt.namings.gguf.record import TENSOR_NAMES, GgufArchitecture, Key, Limit
+from lazyckpt.namings.gguf.record import GgufArchitecture, Key, Limit
 from lazyckpt.namings.gguf.rules import (
     biases,
     flagged,
@@ -16,24 +15,11 @@ from lazyckpt.namings.gguf.rules import (
 )
 from lazyckpt.namings.naming import WeightRule
 
-_SHARED_WIDTH = "expert_shared_feed_forward_length"
-
 
 def _shared_count(stated: Settings) -> int:
     """The number of shared experts in a GGUF that states only their total width."""
-    return (
-        stated.count(_SHARED_WIDTH, least=0) // stated.count(keys.EXPERT_WIDTH.gguf) if _SHARED_WIDTH in stated else 0
-    )
-
-
-def _is_dense(settings: Settings, layer: int) -> bool:
-    return keys.layers_of_kind(settings, "dense", "mlp_layer_types")[layer]
-
-
-def _mlp_layer_types(stated: Settings) -> list[str]:
-    """Tells the layers with experts from those without, by whether a GGUF has a router for them."""
-    routers = (f"blk.{layer}.ffn_gate_inp.weight" for layer in range(stated.count("block_count")))
-    return ["sparse" if router in stated[TENSOR_NAMES] else "dense" for router in routers]
+    width = stated.count(keys.SHARED_WIDTH, least=0) if keys.SHARED_WIDTH in stated else 0
+    return width // stated.count(keys.EXPERT_WIDTH.gguf)
 
 
 _GPT_OSS = GgufArchitecture(
@@ -80,7 +66,7 @@ _HUNYUAN_MOE = replace(
         *mlp("mlp.shared_mlp", "_shexp"),
     ],
     keys=(*keys.DENSE, Key("expert_count", "num_experts"), Key("expert_used_count", "moe_topk")),
-    derived=dict.fromkeys((keys.EXPERT_WIDTH.gguf, _SHARED_WIDTH), keys.size("intermediate_size")),
+    derived=dict.fromkeys((keys.EXPERT_WIDTH.gguf, keys.SHARED_WIDTH), keys.size("intermediate_size")),
     unread=("expert_shared_count",),
 )
 _HY_V3 = GgufArchitecture(
@@ -90,9 +76,9 @@ _HY_V3 = GgufArchitecture(
         *rules.USUAL_NORMS,
         *rules.ATTENTION,
         *head_norms(),
-        *only(_is_dense, mlp()),
+        *only(keys.IS_DENSE, mlp()),
         *only(
-            lambda settings, layer: not _is_dense(settings, layer),
+            keys.IS_SPARSE,
             [
                 *rules.experts("mlp.router.gate"),
                 WeightRule("mlp.expert_bias", "exp_probs_b", "experts"),
@@ -102,11 +88,10 @@ _HY_V3 = GgufArchitecture(
     ],
     (*keys.DENSE, *keys.EXPERTS, keys.ROUTED_SCALE._replace(setting="router_scaling_factor")),
     derived={
-        _SHARED_WIDTH: keys.size("moe_intermediate_size*num_shared_experts"),
-        "expert_weights_norm": lambda settings: True,
-        keys.GATING: keys.constant(keys.SIGMOID),
+        keys.SHARED_WIDTH: keys.size("moe_intermediate_size*num_shared_experts"),
+        **keys.NORMALIZED_SIGMOID,
     },
-    recovered={"num_shared_experts": _shared_count, "mlp_layer_types": _mlp_layer_types},
+    recovered={"num_shared_experts": _shared_count, "mlp_layer_types": keys.mlp_types},
     inert=("enable_moe_fp32_combine",),
 )
 
@@ -136,7 +121,7 @@ _ERNIE4_5_MOE = GgufArchitecture(
     ],
     (*keys.DENSE, *keys.EXPERTS, keys.DENSE_LAYERS._replace(setting="moe_layer_start_index")),
     derived={
-        _SHARED_WIDTH: lambda settings: (
+        keys.SHARED_WIDTH: lambda settings: (
             settings.count("moe_intermediate_size") * settings.count("moe_num_shared_experts", least=0)
         ),
         "interleave_moe_layer_step": keys.constant(1),
@@ -156,18 +141,13 @@ _ERNIE4_5_MOE = GgufArchitecture(
     unread=("expert_shared_count",),
 )
 
-_PATTERN = "attention.sliding_window_pattern"
 _MELLUM = GgufArchitecture(
     "mellum",
     "MellumForCausalLM",
     [*rules.USUAL_NORMS, *rules.ATTENTION, *head_norms(), *rules.EXPERTS],
     (*keys.DENSE, *keys.EXPERTS, Key(keys.WINDOW, "sliding_window", is_nullable=True)),
-    derived={**keys.LOCAL_THETA, _PATTERN: lambda settings: keys.layers_of_kind(settings, SLIDING_ATTENTION)},
-    recovered={
-        "layer_types": lambda stated: [
-            SLIDING_ATTENTION if slides else FULL_ATTENTION for slides in keys.by_layer(stated, _PATTERN)
-        ]
-    },
+    derived={**keys.LOCAL_THETA, keys.PATTERN: keys.sliding_layers},
+    recovered={"layer_types": keys.sliding_types},
     limits=[keys.ONE_THETA],
     inert=("mtp_*",),
     is_tied=False,

@@ -20,7 +20,7 @@ from lazyckpt.namings.naming import WeightRule
 
 _INTERVAL = "full_attention_interval"
 _DEEPSTACK = "n_deepstack_layers"
-_SHARED_WIDTH = Key("expert_shared_feed_forward_length", "shared_expert_intermediate_size")
+_SHARED_WIDTH = Key(keys.SHARED_WIDTH, "shared_expert_intermediate_size")
 _ALL_SPARSE = {"decoder_sparse_step": 1, "mlp_only_layers": []}
 
 
