@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from lazyckpt.architectures.configs import Config, language_path
 from lazyckpt.architectures.settings_rope import (
     PARAMETERS,
+    PARTIAL,
     SCALING,
     USUAL_ROPE,
     RopeSchemas,
@@ -35,6 +36,7 @@ _LENGTH = "max_position_embeddings"
 # They bound the input, or the weights themselves show them.
 NOT_COMPARED = re.compile(rf"(.*\.)?({_LENGTH}|vocab_size|tie_word_embeddings|\w*(mtp|nextn)_\w*layers)")
 _INFINITY = {"__float__": "Infinity"}  # As transformers 5 writes it.
+_LARGEST_FLOAT32 = 3.5e38
 _UNNAMED_LABEL = re.compile(r"LABEL_\d+")
 RENAMED_LAYER_TYPES = {
     "attention": "full_attention",
@@ -92,7 +94,7 @@ class ModelSettings(Mapping[str, Any]):
 
 def is_same(first: Any, second: Any) -> bool:
     """Whether two values of a setting are equal. Floats need only agree to the precision of a float32."""
-    first, second = (math.inf if value == _INFINITY else value for value in (first, second))
+    first, second = (math.inf if _is_infinite(value) else value for value in (first, second))
     if isinstance(first, dict) and isinstance(second, dict):
         return first.keys() == second.keys() and all(is_same(first[key], second[key]) for key in first)
     if isinstance(first, list) and isinstance(second, list):
@@ -100,6 +102,11 @@ def is_same(first: Any, second: Any) -> bool:
     if isinstance(first, float) and isinstance(second, float):
         return math.isclose(first, second, rel_tol=1e-6)
     return bool(first == second)
+
+
+def _is_infinite(value: Any) -> bool:
+    """Whether a setting is infinite as a float32. JSON has no infinity, so some configs state 1e308."""
+    return bool(value > _LARGEST_FLOAT32 if isinstance(value, float) else value == _INFINITY)
 
 
 def schema_for(section: Config, usual_line: str = "") -> ConfigSchema | None:
@@ -115,7 +122,7 @@ def rope_schemas(schema: ConfigSchema | None) -> RopeSchemas:
 
 
 def _flattened(section: Config, schema: ConfigSchema | None, path: str) -> Iterator[tuple[str, Any]]:
-    section = _modernized(section)
+    section = modernized(section)
     if not path and "model_type" in section:
         yield "model_type", section["model_type"]
     labels = section.get("id2label")
@@ -173,7 +180,7 @@ def section_settings(section: Config, schema: ConfigSchema) -> dict[str, Any]:
     return values
 
 
-def _modernized(section: Config) -> Config:
+def modernized(section: Config) -> Config:
     """One section of a config, with outdated values replaced as transformers replaces them."""
     lists = {key: section[key] for key in _LAYER_LISTS if isinstance(section.get(key), list)}
     renamed = {key: [RENAMED_LAYER_TYPES.get(str(kind), kind) for kind in kinds] for key, kinds in lists.items()}
@@ -186,8 +193,9 @@ def _of_model_type(section: Config) -> dict[str, Any]:
             return {"hidden_act": "gelu_pytorch_tanh"}
         case {"model_type": "paligemma", "text_config": dict(text)} if text.get("use_bidirectional_attention") is None:
             return {"text_config": text | {"use_bidirectional_attention": True}}
-        case {"model_type": "minimax_m2", "rotary_dim": int(rotated), "head_dim": int(size)} if size:
-            return {"partial_rotary_factor": section.get("partial_rotary_factor", rotated / size)}
+        case {"model_type": "minimax_m2", "rotary_dim": int(rotated)} if abs(rotated) < 2**63:
+            size = section.get("head_dim", 128)
+            return {PARTIAL: section.get(PARTIAL, rotated / size)} if isinstance(size, int) and size else {}
     return {}
 
 

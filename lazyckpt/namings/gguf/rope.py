@@ -175,11 +175,31 @@ def _unstated(schema: ConfigSchema) -> Mapping[str, Any]:
     return schema.rope[ALL_LAYERS].unstated if ALL_LAYERS in schema.rope else {}
 
 
+def _states_ramp(record: GgufArchitecture) -> bool:
+    """Whether this architecture's GGUF may have keys for YaRN's `beta_fast` and `beta_slow`."""
+    return TUNED_YARN in record.ropes or record.deviation is unread_ramp
+
+
+def unread_ramp(settings: Settings) -> tuple[str, str] | None:
+    """The cause and remedy if a model has YaRN betas of its own, where llama.cpp does not read their GGUF keys."""
+    full = parameters(settings)
+    betas = {name: full[name] for name in _BETAS if full.get("rope_type") == "yarn" and full.get(name)}
+    if not betas:
+        return None
+    stated = " and ".join(f"{name} = {value}" for name, value in betas.items())
+    options = " ".join(f"--yarn-{name.replace('_', '-')} {value}" for name, value in betas.items())
+    return (
+        f"This model's {PARAMETERS} have {stated}. The GGUF states that, but llama.cpp takes 32 and 1 for beta_fast "
+        "and beta_slow, which shifts some of RoPE's frequencies.",
+        f"Run it with {options}.",
+    )
+
+
 def _yarn_keys(rope: Settings, schema: ConfigSchema, record: GgufArchitecture) -> dict[str, Any]:
     """The GGUF metadata for YaRN (arxiv.org/abs/2309.00071). Refuses betas or a `truncate` that llama.cpp lacks."""
     betas = {name: rope.number(name) for name, usual in _BETAS.items() if (rope.get(name) or usual) != usual}
     for name, value in _BETAS.items():
-        if name in betas and TUNED_YARN not in record.ropes:
+        if name in betas and not _states_ramp(record):
             raise rope.unexpected(name, f"{value:g}, which llama.cpp has built in")
     if not rope.get("truncate", True) and _unstated(schema).get("truncate", True):
         raise rope.unexpected("truncate", "true, which llama.cpp has built in")
@@ -295,8 +315,9 @@ def _yarn_scaling(keys: Settings, schema: ConfigSchema, record: GgufArchitecture
     scaling = {"rope_type": "yarn", "factor": factor, _ORIGINAL: original, **_BETAS}
     if not _unstated(schema).get("truncate", True):
         scaling["truncate"] = False
-    if TUNED_YARN in record.ropes:
+    if _states_ramp(record):
         scaling |= {name: keys.get(f"rope.scaling.yarn_{name}", usual) for name, usual in _BETAS.items()}
+    if TUNED_YARN in record.ropes:
         if _LOG_MULTIPLIER in keys:
             scaling |= {"mscale": 1.0, "mscale_all_dim": keys.number(_LOG_MULTIPLIER)}
     elif _LOG_MULTIPLIER in keys:

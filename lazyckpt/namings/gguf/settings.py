@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from lazyckpt.architectures.configs import Config, sections
-from lazyckpt.architectures.settings import NOT_COMPARED, ModelSettings, is_same
+from lazyckpt.architectures.settings import NOT_COMPARED, ModelSettings, is_same, modernized
 from lazyckpt.architectures.settings_rope import PARAMETERS, SCALING, USUAL_ROPE, rope_of
 from lazyckpt.architectures.settings_table import ALL_LAYERS, ConfigSchema, schema_of
 from lazyckpt.errors import RefusedError
@@ -49,7 +49,7 @@ def schema_for(model_type: str) -> ConfigSchema:
 def language_settings(config: Config | None, model_type: str) -> tuple[GgufArchitecture, Settings]:
     """The language model's GGUF record, and its config with all defaults and RoPE parameters filled in."""
     outer = config or {}
-    stated = {**sections(config)[-1], "model_type": model_type}
+    stated = dict(modernized({**sections(config)[-1], "model_type": model_type}))
     schema = schema_for(model_type)
     stated |= RECORDS[model_type].respelled(Settings({**schema.defaults, **stated}))
     settings = Settings({**stated, **ModelSettings(stated), PARAMETERS: stated.get(PARAMETERS)})

@@ -27,10 +27,6 @@ def _scoring(stated: Settings) -> str:
     return "sigmoid" if stated.get(keys.GATING, keys.SIGMOID if is_glm else None) == keys.SIGMOID else "softmax"
 
 
-def _leading_dense_layers(settings: Settings) -> int:
-    return [*keys.layers_of_kind(settings, "dense", "mlp_layer_types"), False].index(False)
-
-
 _LATENT_KEYS = (
     Key("attention.q_lora_rank", "q_lora_rank", is_nullable=True),
     Key("attention.kv_lora_rank", "kv_lora_rank"),
@@ -63,6 +59,7 @@ DEEPSEEK_V3 = GgufArchitecture(
     inert=("head_dim",),  # transformers overwrites it.
     ropes=("default", rope.LATENT_YARN),
     obstacle=_taken_for_lite,
+    deviation=rope.unread_ramp,
     aliases={"model.blocks.": "model.layers."},  # As transformers saves Kimi-K2.5.
 )
 _DEEPSEEK_V2 = replace(
@@ -79,15 +76,9 @@ _DEEPSEEK_V2 = replace(
 _GLM4_MOE_LITE = replace(
     DEEPSEEK_V3,
     model_class="Glm4MoeLiteForCausalLM",
-    derived={**DEEPSEEK_V3.derived, keys.DENSE_LAYERS.gguf: _leading_dense_layers},
-    implied={"first_k_dense_replace": _leading_dense_layers},
-    fixed={
-        **DEEPSEEK_V3.fixed,
-        "mlp_layer_types": lambda settings: [
-            "dense" if layer < settings.count("first_k_dense_replace", least=0) else "sparse"
-            for layer in range(settings["num_hidden_layers"])
-        ],
-    },
+    derived={**DEEPSEEK_V3.derived, keys.DENSE_LAYERS.gguf: keys.leading_dense_layers},
+    implied={"first_k_dense_replace": keys.leading_dense_layers},
+    fixed={**DEEPSEEK_V3.fixed, **keys.DENSE_FIRST},
 )
 _YOUTU = replace(
     DEEPSEEK_V3,

@@ -149,18 +149,6 @@ def _if_sliding(derive: Derived) -> Derived:
     return lambda settings: derive(settings) if _slides(settings) else None
 
 
-def _unread_ramp(settings: Settings) -> tuple[str, str] | None:
-    full = rope.parameters(settings)
-    stated = [name for name in ("beta_fast", "beta_slow") if full["rope_type"] == "yarn" and full.get(name)]
-    if not stated:
-        return None
-    return (
-        f"This model's {PARAMETERS} have {stated[0]} = {full[stated[0]]}. The GGUF states that, but llama.cpp takes 32 "
-        "and 1 for beta_fast and beta_slow, which shifts some of RoPE's frequencies.",
-        f"Run it with --yarn-{stated[0].replace('_', '-')} {full[stated[0]]}.",
-    )
-
-
 _LAGUNA = GgufArchitecture(
     "laguna",
     "LagunaForCausalLM",
@@ -212,7 +200,7 @@ _LAGUNA = GgufArchitecture(
     unread=("rope.scaling.yarn_attn_factor",),
     ropes=("default", "linear", rope.TUNED_YARN),
     rotates_part=True,
-    deviation=_unread_ramp,
+    deviation=rope.unread_ramp,
     aliases={"mlp.gate.e_score": "mlp.experts.e_score", ".shared_experts.": ".shared_expert."},
 )
 

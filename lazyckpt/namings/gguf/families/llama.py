@@ -108,6 +108,7 @@ _PHI3 = GgufArchitecture(
     derived={keys.WINDOW: lambda settings: settings.get("sliding_window") or 0},
     fixed=keys.SILU | keys.HEADS_FILL_WIDTH,
     inert=("original_max_position_embeddings",),  # It is read as a parameter of RoPE.
+    unread=("context_length",),  # Other writers state more than the window, and so does the config that is read back.
     ropes=("default", "longrope"),
     rotates_part=True,
     ignores_window=True,
