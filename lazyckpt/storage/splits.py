@@ -1,6 +1,9 @@
 """How a GGUF's files are named: `m.gguf` splits into `m-00001-of-00003.gguf` and so on, beside `mmproj-m.gguf`."""
 
 import re
+from collections.abc import Callable, Collection, Iterable
+
+from lazyckpt.errors import RefusedError, some
 
 ENDING = ".gguf"
 _PROJECTOR = "mmproj"
@@ -32,3 +35,23 @@ def is_projector(name: str) -> bool:
 def count_in(name: str) -> int | None:
     split = _SPLIT.fullmatch(name)
     return int(split["count"]) if split else None
+
+
+def refuse_wrong_pair(output: Collection[str], list_folder: Callable[[], Iterable[str]], label: str) -> None:
+    """Refuses to write the GGUF files `output` where an older `mmproj` or model file would pair with them by name.
+
+    That file is never deleted, since it may be the only copy of a vision tower.
+    """
+    model = whole_name(next(iter(output), ""))
+    if not model.endswith(ENDING):
+        return
+    others = sorted(set(list_folder()).difference(output))
+    if projector_name(model) in output:
+        strays = [name for name in others if whole_name(name) == model]
+    else:
+        strays = [name for name in others if name == projector_name(model)]
+    if strays:
+        raise RefusedError(
+            f"{some(strays)} lies beside {label}, and this job would not replace it. A model and a vision tower from "
+            "different jobs would then pass for a pair. Move or delete it, or give the output another name."
+        )

@@ -1,4 +1,4 @@
-"""Reads whichever vocabulary file a checkpoint has, and gives it the rules that `AutoTokenizer` would."""
+"""Reads whichever vocabulary file a checkpoint has. Rules that it does not state come from the tokenizer's class."""
 
 import ast
 import json
@@ -48,7 +48,7 @@ def vocabulary_path(text: TextInterface) -> str:
 
 
 def read_vocabulary(text: TextInterface, note: Callable[[str], None]) -> tuple[TokenTable, TokenizerClass | None]:
-    """Reads a checkpoint's vocabulary. Also returns the class of transformers whose rules it was given, if any."""
+    """Reads a checkpoint's vocabulary. Also returns its tokenizer class in transformers, if that has own rules."""
     path = vocabulary_path(text)
     file = text.files[path]
     chosen = auto_class(text.config or {}, text.tokenizer_config)
@@ -68,24 +68,38 @@ def read_vocabulary(text: TextInterface, note: Callable[[str], None]) -> tuple[T
         if path == "vocab.txt":
             raise RefusedError(f"{file.label} is not for BERT's tokenizer. Save it with its tokenizer.json.")
         return table, None
-    stated = table.pre_tokenizer
-    of_class = pre_tokenizers.named(chosen.pre_tokenizer) if table.kind == pre_tokenizers.BYTE_LEVEL else None
-    if stated and of_class and stated.expressions != of_class.expressions:
+    settings = text.tokenizer_config
+    if table.kind == pre_tokenizers.SENTENCEPIECE:
+        _settle_first_space(table, settings, note)
+    elif table.kind == pre_tokenizers.BYTE_LEVEL and path == TOKENIZER_JSON and not settings.get("add_prefix_space"):
         # The model was trained with the file's rules, as SmolLM2 was. Its class is only the nearest that there is.
-        note(
-            f"The GGUF splits text as tokenizer.json says ({stated.names[0]}), while transformers 5 goes by the "
-            f"tokenizer's class. To follow that, pass pre_tokenizer (--pre-tokenizer {of_class.names[0]})."
-        )
+        stated, of_class = table.pre_tokenizer, pre_tokenizers.named(chosen.pre_tokenizer)
+        if stated and of_class and stated.expressions != of_class.expressions:
+            note(
+                f"The GGUF splits text as tokenizer.json says ({stated.names[0]}), while transformers 5 goes by the "
+                f"tokenizer's class. To follow that, pass pre_tokenizer (--pre-tokenizer {of_class.names[0]})."
+            )
     else:
-        _impose(table, chosen, text.tokenizer_config)
+        _impose(table, chosen, settings)
     return table, chosen
+
+
+def _settle_first_space(table: TokenTable, settings: Mapping[str, Any], note: Callable[[str], None]) -> None:
+    """Decides whether `LlamaTokenizer` puts a space before a text: by `add_prefix_space`, or else by its file."""
+    if settings.get("add_prefix_space") is not None:
+        table.adds_space = bool(settings["add_prefix_space"])
+    elif not table.adds_space:
+        note(
+            "The GGUF puts no space before a text, as the vocabulary's file says, while transformers 5 does. "
+            "To follow that, set add_prefix_space in tokenizer_config.json."
+        )
 
 
 def _impose(table: TokenTable, chosen: TokenizerClass, settings: Mapping[str, Any]) -> None:
     """Replaces the rules of a vocabulary's file by those of a tokenizer class with these settings."""
     if table.kind == pre_tokenizers.BYTE_LEVEL:
         rules = None if settings.get("add_prefix_space") else pre_tokenizers.named(chosen.pre_tokenizer)
-        table.pre_tokenizer, table.ignores_merges = rules, False
+        table.pre_tokenizer = rules
         table.normalizes_nfc = rules is not None and rules.normalizes_nfc
     elif table.kind == pre_tokenizers.WORDPIECE:
         if settings.get("tokenize_chinese_chars") is False:
@@ -95,7 +109,7 @@ def _impose(table: TokenTable, chosen: TokenizerClass, settings: Mapping[str, An
         table.strips_accents = table.lowercases if accents is None else bool(accents)
     else:
         table.adds_space = settings.get("add_prefix_space") is not False
-        table.joins_spaces = table.kind == pre_tokenizers.UNIGRAM
+        table.joins_spaces = True
 
 
 def _content(file: ByteSource) -> bytes:

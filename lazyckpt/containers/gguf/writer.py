@@ -106,6 +106,11 @@ class GgufWriter(Writer):
         used = [*TOKENIZER_FILES, "generation_config.json"]
         published_last = []
         if projector:
+            if splits.is_projector(self.name):
+                raise RefusedError(
+                    f"{self.name} would hold the language model. Name the output without mmproj: the vision tower "
+                    "is written beside it, with mmproj- before that name."
+                )
             own = projector.keys | {key: keys[key] for key in ("general.name", PROVENANCE_KEY) if key in keys}
             files.append(GgufFile(splits.projector_name(self.name), own, projector.tensors, is_sealed=self._seals))
             used += PROCESSOR_FILES

@@ -17,7 +17,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError, some
-from lazyckpt.storage import scratch
+from lazyckpt.storage import scratch, splits
 from lazyckpt.storage.addresses import HubAddress
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.filenames import CARD
@@ -369,6 +369,8 @@ class HubStore(Store):
                 f"{self.label} already holds a model ({some(weights)}). "
                 "Pass overwrite=True (--overwrite) to replace it, or name another repo or a new branch."
             )
+        if self._single_file:
+            splits.refuse_wrong_pair(self._output, branch.files.keys, self.label)
 
     def _replaces(self, path: str) -> bool:
         prefix = self._target.prefix

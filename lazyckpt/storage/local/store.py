@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from lazyckpt.errors import RefusedError
-from lazyckpt.storage import system
+from lazyckpt.storage import splits, system
 from lazyckpt.storage.addresses import local_path, without_file_scheme
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.folder import Folder
@@ -73,8 +73,8 @@ class LocalStore(Store):
     def check(self, inputs: Sequence[Path], contents: Contents) -> None:
         if self._single_file and len(contents.sizes) > 1:
             self._files = {name: self._target.with_name(name) for name in contents.sizes}
-            if self._name in self._files:  # It may be a link to a file of another name.
-                self._files[self._name] = self._target
+            if splits.projector_name(self._name) in self._files and os.path.islink(self.label):
+                raise RefusedError(f"{self.label} is a link, so its mmproj file would not lie beside it. Name a file.")
             self.label = str(Path(self.label).with_name(next(iter(self._files))))
         with writing_to(self.label):
             for target in self._files.values():
@@ -177,7 +177,7 @@ class LocalStore(Store):
     def _read_published(self, path: str) -> ByteSource:
         """Opens a file of the finished output. If that is one file, any `path` opens it."""
         if len(self._files) > 1:
-            return LocalFile(self._files.get(path, self._target.parent / path))
+            return LocalFile(self._target.parent / path)
         (output,) = self._files.values()
         return LocalFile(output if self._single_file else output / path)
 
@@ -214,6 +214,14 @@ class LocalStore(Store):
     def _refuse_occupied(self) -> None:
         for target in self._files.values():
             checks.refuse_occupied(target, is_file=self._single_file, overwrite=self._overwrite)
+        if self._single_file:
+            splits.refuse_wrong_pair(self._files, self._names_beside, self.label)
+
+    def _names_beside(self) -> list[str]:
+        try:
+            return os.listdir(Path(self.label).parent)
+        except (FileNotFoundError, PermissionError):
+            return []
 
     def _is_worth_keeping(self, *, keep_progress: bool) -> bool:
         if not hasattr(self, "_journal"):  # It could not be read, and may be a newer release's.

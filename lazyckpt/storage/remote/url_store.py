@@ -97,6 +97,8 @@ class UrlStore(Store):
         names = [name for name in self._listing() if not self._claim.is_claim(name)]
         if names and self._staged(_HEAD) not in names:
             raise self._occupied(names)
+        if not names:  # Otherwise `claim` looks, once it knows which files the unfinished job wrote.
+            self._refuse_wrong_pair(contents)
 
     def holds(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
         if not receipts or len(self._intact(receipts, contents, lambda path: path)) < len(receipts):
@@ -111,6 +113,7 @@ class UrlStore(Store):
         if job is None or self._journal.job != job:
             self._refuse_complete(contents.placeholders)
         self._refuse_mixing(contents)
+        self._refuse_wrong_pair(contents)
         return self._journal
 
     def recover(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
@@ -246,6 +249,12 @@ class UrlStore(Store):
             raise RefusedError(
                 f"{self.label} holds {some(sorted(clashes))}, which no unfinished job wrote there. "
                 "Move that away, or choose another destination."
+            )
+
+    def _refuse_wrong_pair(self, contents: Contents) -> None:
+        if self._client.file_name:
+            splits.refuse_wrong_pair(
+                contents.sizes, lambda: self._client.listing(deep=False).keys() - self._own, self.label
             )
 
     def _intact(self, receipts: Sequence[Receipt], contents: Contents, name_for: Callable[[str], str]) -> list[Receipt]:

@@ -4,6 +4,7 @@ import base64
 import functools
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -41,10 +42,10 @@ def write_keys(path, keys):
     return path
 
 
-def keys_of(folder, size, architecture="llama", pre_tokenizer=None):
+def keys_of(folder, size, architecture="llama", pre_tokenizer=None, notes=None):
     files = {path.name: LocalFile(path) for path in folder.iterdir() if path.is_file()}
     config = json.loads((folder / "config.json").read_text()) if "config.json" in files else None
-    keys, remarks = {"general.architecture": architecture}, tokenizer_keys.Remarks()
+    keys, remarks = {"general.architecture": architecture}, tokenizer_keys.Remarks(notes=[] if notes is None else notes)
     tokenizer_keys.add_tokenizer(keys, TextInterface(files, config), size, pre_tokenizer, remarks)
     assert remarks.hazards == []
     return keys
@@ -232,15 +233,27 @@ def test_tiktokens_pattern_is_read_from_code_that_is_not_run(name, tmp_path):
     ("model_type", "stated"),
     [("llama", "GPT2Tokenizer"), ("phi3", "GPT2Tokenizer"), ("qwen2", "LlamaTokenizerFast"), ("cohere", None)],
 )
-def test_the_rules_are_those_of_the_class_that_autotokenizer_picks(model_type, stated, tmp_path):
+def test_tokenizer_json_outranks_the_class_and_a_note_names_the_other_rules(model_type, stated, tmp_path):
     from transformers import AutoTokenizer
 
-    splitting_by(named("dbrx")).save(str(tmp_path / "tokenizer.json"))
+    tokenizer, texts = splitting_by(named("dbrx")), generated(PLAIN)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": stated} if stated else {}))
-    texts = generated(PLAIN)
-    expected = AutoTokenizer.from_pretrained(tmp_path)(texts)["input_ids"]
-    assert_both_ways(keys_of(tmp_path, 1210), tmp_path, texts, expected)
+    notes = []
+    assert_both_ways(keys_of(tmp_path, 1210, notes=notes), tmp_path, texts, [tokenizer.encode(t).ids for t in texts])
+    advised = re.search(r"--pre-tokenizer ([\w-]+)", " ".join(notes))
+    path = write_keys(tmp_path / "class.gguf", keys_of(tmp_path, 1210, pre_tokenizer=advised and advised[1]))
+    assert_ids(texts, llama_cpp.token_ids(path, texts), AutoTokenizer.from_pretrained(tmp_path)(texts)["input_ids"])
+
+
+def test_unknown_rules_are_refused_whatever_the_class(tmp_path):
+    tokenizer = Tokenizer.from_str(unsplit_bpe())
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split(r"\p{N}{2}"), tokenizer.pre_tokenizer])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "GPT2Tokenizer"}))
+    with pytest.raises(RefusedError, match="knows no name"):
+        keys_of(tmp_path, 1210)
 
 
 def test_a_template_is_found_in_the_processors_config_and_takes_in_its_includes(tmp_path):

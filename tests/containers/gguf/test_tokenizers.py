@@ -57,15 +57,15 @@ def assert_same_ids(source, folder, texts, encode=None, **options):
 
 
 def test_smollm_goes_from_the_hub_to_q4_k_m_and_chats(smollm, tmp_path):
-    from transformers import AutoTokenizer
-
     path = tmp_path / "m.gguf"
     assert main(["convert", SMOLLM, str(path), "--quantize", "Q4_K_M"]) == 0
     options = ["--jinja", "-cnv", "--single-turn", "--temp", 0, "-n", 16, "-t", 1, "-c", 128, "--no-warmup"]
     answer, _ = llama_cpp.run("completion", "-m", path, "-p", "What is the capital of France?", *options)
     assert "Paris" in answer and "SmolLM" in answer  # The template's own system prompt.
     texts = varied_texts("<|im_start|>", "<|im_end|>")
-    assert llama_cpp.token_ids(path, texts) == AutoTokenizer.from_pretrained(smollm)(texts)["input_ids"]
+    tokenizer = Tokenizer.from_file(str(smollm / "tokenizer.json"))
+    assert llama_cpp.token_ids(path, texts) == [tokenizer.encode(text).ids for text in texts]
+    assert read_header(LocalFile(path)).keys["tokenizer.ggml.pre"] == "smollm"
 
 
 def test_gpt2s_tokenizer(gpt2, tmp_path):
@@ -101,7 +101,8 @@ def test_llama_2s_sentencepiece_tokenizer(tmp_path):
 @pytest.mark.parametrize("options", [{}, {"add_dummy_prefix": False, "user_defined_symbols": ["\u2581\u2581", "<b>"]}])
 def test_a_sentencepiece_model_without_tokenizer_json(options, tmp_path):
     data, processor = trained_sentencepiece(**options)
-    files = {"tokenizer.model": data, "tokenizer_config.json": {"bos_token": "<s>", "eos_token": {"content": "</s>"}}}
+    settings = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "tokenizer_class": "LlamaTokenizer"}
+    files = {"tokenizer.model": data, "tokenizer_config.json": settings}
     source = model_with(tmp_path / "source", files, 608)
     assert_same_ids(source, tmp_path, varied_texts("<b>"), lambda text: processor.encode(text, add_bos=True))
 

@@ -203,6 +203,25 @@ def test_builds_share_a_folder_and_overwrite_covers_both_files(source, tmp_path)
     assert read_files(tmp_path) == before
 
 
+def test_a_file_of_another_job_never_passes_for_half_of_the_pair(source, tmp_path):
+    source.save(tmp_path / "m.gguf")
+    before = read_files(tmp_path)
+    with pytest.raises(RefusedError, match=r"^mmproj-m\.gguf lies beside"):
+        source.text_only().save(tmp_path / "m.gguf", overwrite=True)
+    with pytest.raises(RefusedError, match=r"^m\.gguf lies beside"):
+        source.save(tmp_path / "m.gguf", overwrite=True, **SPLITS)
+    assert read_files(tmp_path) == before
+
+
+def test_a_link_or_a_towers_name_is_refused_as_the_output(source, tmp_path):
+    source.save(tmp_path / "other" / "m.gguf")
+    (tmp_path / "m.gguf").symlink_to(tmp_path / "other" / "x.gguf")
+    with pytest.raises(RefusedError, match="is a link"):
+        source.save(tmp_path / "m.gguf", overwrite=True)
+    with pytest.raises(RefusedError, match="would hold the language model"):
+        source.save(tmp_path / "mmproj-f16.gguf")
+
+
 def test_verify_finds_damage_in_the_mmproj(source, tmp_path):
     source.save(tmp_path / "m.gguf")
     assert verify_checksums(tmp_path / "m.gguf").checked == ["m.gguf", "mmproj-m.gguf"]
@@ -254,6 +273,8 @@ def test_in_a_bucket_both_appear_at_the_end_and_resume(source, options, s3, tmp_
     s3.add(bucket, {"mmproj-n.gguf": b"another's"})
     with pytest.raises(RefusedError, match=r"already holds mmproj-n\.gguf"):
         source.save(f"{bucket}/n.gguf")
+    with pytest.raises(RefusedError, match=r"mmproj-n\.gguf lies beside"):
+        source.text_only().save(f"{bucket}/n.gguf")
 
 
 def test_a_large_object_is_copied_in_parts(s3, monkeypatch):  # noqa: F811
@@ -269,8 +290,8 @@ def test_smolvlm_describes_a_picture(tmp_path):
     picture = np.full((512, 512, 3), 255, np.uint8)
     picture[np.hypot(*(np.indices((512, 512)) - 256)) < 160] = (255, 0, 0)
     (tmp_path / "picture.ppm").write_bytes(b"P6 512 512 255\n" + picture.tobytes())
-    # This build of llama.cpp takes minutes over a tower in bfloat16.
-    Checkpoint.open("HuggingFaceTB/SmolVLM-256M-Instruct").cast("float32").quantize("q8_0").save(tmp_path / "m.gguf")
+    # This takes minutes: conda-forge's llama.cpp multiplies either 16-bit type five times slower than float32.
+    Checkpoint.open("HuggingFaceTB/SmolVLM-256M-Instruct").quantize("q8_0").save(tmp_path / "m.gguf")
     # One tile, in place of the sixteen to which a picture is enlarged.
     reader = llama_cpp.gguf().GGUFReader(tmp_path / "mmproj-m.gguf", "r+")
     edge = reader.fields["clip.vision.preproc_image_size"].parts[-1]

@@ -76,6 +76,8 @@ def test_a_model_and_its_mmproj_arrive_in_one_commit_and_are_replaced_together(h
     hub.add("me/out", {"mmproj-m.gguf": b"GGUF"})
     with pytest.raises(RefusedError, match=r"already holds a model \(mmproj-m\.gguf\)"):
         source.save("hf://me/out/m.gguf")
+    with pytest.raises(RefusedError, match=r"mmproj-m\.gguf lies beside"):
+        source.text_only().save("hf://me/out/m.gguf", overwrite=True)
     source.save("hf://me/out/m.gguf", overwrite=True, max_shard_size="300kB")
     names = sorted(name for name in hub.files("me/out") if name.endswith(".gguf"))
     assert names == ["m-00001-of-00003.gguf", "m-00002-of-00003.gguf", "m-00003-of-00003.gguf", "mmproj-m.gguf"]
