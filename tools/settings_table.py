@@ -136,12 +136,20 @@ def _rule(key: str, line: Line, trials: list[Trial]) -> list[Any] | None:
 
 
 def _rope(config_class: type, keys: Iterable[str]) -> dict[str, Line]:
+    layers: dict[str, Any] = {}
+
     def parameters(**stated: Any) -> dict[str, Any]:
-        found = value_in(built(config_class, stated), PARAMETERS) or {}
+        found = value_in(built(config_class, layers | stated), PARAMETERS) or {}
         is_nested = found and all(isinstance(value, dict | None) for value in found.values())
         return {label: value or {} for label, value in found.items()} if is_nested else {ALL_LAYERS: found}
 
+    kinds = ["full_attention", "sliding_attention"]
+    both = {"num_hidden_layers": 2, "layer_types": kinds}
+    if list(parameters()) == kinds[:1] and sorted(parameters(**both)) == kinds:  # Its default has no sliding layer.
+        layers |= both
     unstated = parameters()
+    if layers:  # They come in the order of a set.
+        unstated = dict(sorted(unstated.items()))
     bare = {"rope_type": "default"}
     stating = {PARAMETERS: bare if ALL_LAYERS in unstated else dict.fromkeys(unstated, bare)}
     filled = parameters(**stating)

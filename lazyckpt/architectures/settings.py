@@ -43,6 +43,10 @@ RENAMED_LAYER_TYPES = {
     "mamba": "linear_attention",
     **dict.fromkeys(("deepseek_sparse_attention", "qwen_sparse_attention", "minimax_m3_sparse"), "indexed_attention"),
 }
+BLOCK_LETTERS = {"M": "linear_attention", "*": FULL_ATTENTION, "E": "moe", "-": "mlp"}
+"""The kind of layer that each letter of Nemotron-H's `hybrid_override_pattern` stands for."""
+FULL_SIZES = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
+"""For a size of Gemma 4's sliding layers, the setting that holds it for those with full attention."""
 _LAYER_LISTS = ("layer_types", "layers_block_type", "mtp_layer_types")
 
 
@@ -184,7 +188,7 @@ def modernized(section: Config) -> Config:
     """One section of a config, with outdated values replaced as transformers replaces them."""
     lists = {key: section[key] for key in _LAYER_LISTS if isinstance(section.get(key), list)}
     renamed = {key: [RENAMED_LAYER_TYPES.get(str(kind), kind) for kind in kinds] for key, kinds in lists.items()}
-    return {**section, **renamed, **_of_model_type(section)}
+    return {**section, **renamed, **_of_model_type({**section, **renamed})}
 
 
 def _of_model_type(section: Config) -> dict[str, Any]:
@@ -196,7 +200,32 @@ def _of_model_type(section: Config) -> dict[str, Any]:
         case {"model_type": "minimax_m2", "rotary_dim": int(rotated)} if abs(rotated) < 2**63:
             size = section.get("head_dim", 128)
             return {PARTIAL: section.get(PARTIAL, rotated / size)} if isinstance(size, int) and size else {}
+        case {"model_type": "mimo_v2_flash", "sliding_window_size": int(size)}:  # It does not count the token itself.
+            return {"sliding_window": size + 1}
+        case {"model_type": "llama4_text", "no_rope_layers": []}:
+            return {"no_rope_layers": None}
+        case {"model_type": "lfm2"}:
+            return _of_lfm2(section)
+        case {"model_type": "nemotron_h", "hybrid_override_pattern": str(letters)} if set(letters) <= set(
+            BLOCK_LETTERS
+        ):
+            kinds = section.get("layers_block_type") or [BLOCK_LETTERS[letter] for letter in letters]
+            return {"layers_block_type": kinds, "hybrid_override_pattern": None}
+        case {"model_type": "gemma4_text" | "gemma4_unified_text", "per_layer_config": dict(by_layer)}:
+            layers = (sizes for sizes in by_layer.values() if isinstance(sizes, dict))
+            return {key: sizes[name] for sizes in layers for name, key in FULL_SIZES.items() if name in sizes}
     return {}
+
+
+def _of_lfm2(section: Config) -> dict[str, Any]:
+    """Reads the keys of LFM2's published configs that transformers saves under other names."""
+    renamed = {"block_ff_dim": "intermediate_size", "tie_embedding": "tie_word_embeddings"}
+    found = {key: section[older] for older, key in renamed.items() if section.get(older) is not None}
+    chosen = section.get("full_attn_idxs")
+    layers = apply_rule(("repeated", [None]), {"num_hidden_layers": 32, **section})
+    if section.get("layer_types") is None and isinstance(chosen, list) and layers is not UNKNOWN:
+        found["layer_types"] = [FULL_ATTENTION if layer in chosen else "conv" for layer in range(len(layers))]
+    return dict.fromkeys(renamed) | found
 
 
 def rope_conflicts(config: Config, path: str = "", usual_line: str = "") -> Iterator[tuple[str, str]]:

@@ -60,6 +60,8 @@ def _completed(section: Config, label: str, schema: RopeSchema) -> dict[str, Any
     given = stated | scaling
     if "type" in given:
         given.setdefault(_TYPE, given.pop("type"))
+    if given.get(_TYPE) == "default" and schema.filled.get(_TYPE) == "axial":  # A vision tower's older spelling.
+        given[_TYPE] = "axial"
     if stated:
         return {**schema.filled, **older, **given}
     return {**schema.unstated, **({} if schema.unstated_wins else older), **given}

@@ -66,6 +66,12 @@ def test_a_config_has_the_same_settings_once_transformers_has_saved_it_again(mod
         {"model_type": "gemma", "hidden_act": "gelu"},
         {"model_type": "paligemma", "text_config": {"model_type": "gemma"}},
         {"model_type": "minimax_m2", "rotary_dim": 64, "head_dim": 128},
+        {"model_type": "mimo_v2_flash", "sliding_window": 128, "sliding_window_size": 128},
+        {"model_type": "llama4_text", "no_rope_layers": []},
+        {"model_type": "lfm2", "num_hidden_layers": 3, "full_attn_idxs": [1], "block_ff_dim": 96},
+        {"model_type": "nemotron_h", "num_hidden_layers": 3, "hybrid_override_pattern": "M*-"},
+        {"model_type": "gemma4_text", "attention_k_eq_v": True, "num_global_key_value_heads": 2, "global_head_dim": 64},
+        {"model_type": "gemma4_vision", "rope_parameters": {"rope_type": "default", "rope_theta": 100.0}},
     ],
     ids=lambda config: config["model_type"],
 )
@@ -88,6 +94,8 @@ def test_the_older_names_of_layers_are_those_that_transformers_knows():
         ("gemma3_text", {"rope_local_base_freq": 5e4}, "rope_parameters"),
         ("gemma3_text", {"sliding_window_pattern": 2}, "layer_types"),
         ("gemma3", {"text_config": {"query_pre_attn_scalar": 4}}, "text_config.query_pre_attn_scalar"),
+        ("lfm2", {"full_attn_idxs": [1]}, "layer_types"),
+        ("nemotron_h", {"hybrid_override_pattern": "M*E-"}, "layers_block_type"),
         ("mistral", {"sliding_window": 64}, "sliding_window"),
         ("of_remote_code", {"scale_depth": 2.0}, "scale_depth"),
     ],
@@ -111,6 +119,15 @@ def test_a_change_of_the_arithmetic_is_a_difference(model_type, change, key):
 def test_what_computes_alike_is_no_difference(change):
     config = {"model_type": "qwen2"}
     assert ModelSettings(config).differences(ModelSettings(config | change)) == []
+
+
+def test_the_rope_of_step3p5s_sliding_layers_is_compared():
+    def with_base(theta):
+        rope = {"full_attention": {"rope_theta": 5e6}, "sliding_attention": {"rope_theta": theta}}
+        layers = {"num_hidden_layers": 2, "layer_types": list(rope)}
+        return ModelSettings({"model_type": "step3p5", **layers, "rope_parameters": rope})
+
+    assert [difference.key for difference in with_base(1e4).differences(with_base(5e4))] == ["rope_parameters"]
 
 
 JSON = st.recursive(

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from lazyckpt.architectures.settings import FULL_SIZES
 from lazyckpt.architectures.settings_rope import PARAMETERS, PARTIAL, THETA
 from lazyckpt.architectures.settings_rules import FULL_ATTENTION, SLIDING_ATTENTION
 from lazyckpt.namings.checked import Settings
@@ -16,8 +17,6 @@ from lazyckpt.namings.naming import WeightRule
 _SHARED = "num_kv_shared_layers"
 _PER_LAYER = "hidden_size_per_layer_input"
 _OVERRIDES = "per_layer_config"
-_FULL_SIZES = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
-"""For a size of the sliding layers, the setting that holds it for those with full attention."""
 _NEVER = 1e30  # The divisor of a frequency that does not turn.
 
 
@@ -26,7 +25,7 @@ def _respelled(stated: Settings) -> dict[str, Any]:
     layers = keys.layer_numbers(stated)
     kinds = keys.full_every(6, stated) if stated["layer_types"] is None else keys.listed(stated, "layer_types")
     kinds[-1] = FULL_ATTENTION  # transformers forces this.
-    usual = {name: stated[name] for name in _FULL_SIZES}
+    usual = {name: stated[name] for name in FULL_SIZES}
     full = usual | {"head_dim": stated["global_head_dim"]}
     if stated["attention_k_eq_v"] and stated["num_global_key_value_heads"] is not None:
         full["num_key_value_heads"] = stated["num_global_key_value_heads"]
@@ -36,12 +35,12 @@ def _respelled(stated: Settings) -> dict[str, Any]:
             raise stated.unexpected(_OVERRIDES, "the settings of some layers")
         by_number = {str(number).lstrip("0") or "0": own for number, own in overrides.items()}
         sizes = [usual | by_number.get(str(layer), {}) for layer in layers]
-        full = {name: sizes[-1][name] for name in _FULL_SIZES}
+        full = {name: sizes[-1][name] for name in FULL_SIZES}
         if sizes != [full if kind == FULL_ATTENTION else usual for kind in kinds]:
             raise stated.unexpected(_OVERRIDES, "one head_dim and num_key_value_heads for each of the layer_types")
     return {
         "layer_types": kinds,
-        **{_FULL_SIZES[name]: size for name, size in full.items()},
+        **{FULL_SIZES[name]: size for name, size in full.items()},
         "use_double_wide_mlp": bool(stated["use_double_wide_mlp"] and stated[_SHARED]),
         _PER_LAYER: (_PER_LAYER in stated and stated["model_type"] == "gemma4_text" and stated[_PER_LAYER]) or 0,
     }
@@ -50,7 +49,7 @@ def _respelled(stated: Settings) -> dict[str, Any]:
 def _by_kind(name: str) -> Derived:
     """A function that gives each layer's `head_dim` or `num_key_value_heads`."""
     return lambda settings: [
-        settings.count(name if slides else _FULL_SIZES[name]) for slides in keys.sliding_layers(settings)
+        settings.count(name if slides else FULL_SIZES[name]) for slides in keys.sliding_layers(settings)
     ]
 
 
@@ -171,7 +170,7 @@ _DENSE = GgufArchitecture(
     ),
     outer=[*rules.outer_weights(), *only(flagged(_PER_LAYER), _PER_LAYER_EMBEDDING)],
     respelled=_respelled,
-    by_layer={**{name: _by_kind(name) for name in _FULL_SIZES}, "intermediate_size": _widths},
+    by_layer={**{name: _by_kind(name) for name in FULL_SIZES}, "intermediate_size": _widths},
     unused=only(lambda settings, layer: not _has_keys(settings, layer), [_KEY, _KEY_NORM, _VALUE]),
     vectors=_divisors,
     derived={

@@ -18,7 +18,7 @@ _NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 def _lfm2_width(stated: Settings) -> int:
     """The width of LFM2's MLP, which the config may give before Llama's rule of two thirds and rounding."""
-    width = stated.count("intermediate_size" if stated["block_ff_dim"] is None else "block_ff_dim")
+    width = stated.count("intermediate_size")
     if not stated["block_auto_adjust_ff_dim"]:
         return width
     width = int(2 * width / 3)
@@ -30,12 +30,6 @@ def _lfm2_width(stated: Settings) -> int:
 
 def _tying(stated: Settings) -> dict[str, Any]:
     return {} if stated["tie_embedding"] is None else {"tie_word_embeddings": stated["tie_embedding"]}
-
-
-def _lfm2_respelled(stated: Settings) -> dict[str, Any]:
-    layers, chosen = keys.layer_numbers(stated), stated["full_attn_idxs"]
-    kinds = [FULL_ATTENTION if not isinstance(chosen, list) or layer in chosen else "conv" for layer in layers]
-    return {**_tying(stated), "intermediate_size": _lfm2_width(stated), "layer_types": stated["layer_types"] or kinds}
 
 
 _LFM2_MIXERS = [
@@ -62,7 +56,7 @@ _LFM2 = GgufArchitecture(
     (keys.WIDTH, Key("shortconv.l_cache", "conv_L_cache")),
     common_keys=common_keys(Key("attention.layer_norm_rms_epsilon", "norm_eps", float)),
     outer=[_EMBEDDING, *norms(token_embd_norm="model.embedding_norm"), _HEAD],
-    respelled=_lfm2_respelled,
+    respelled=lambda stated: {"intermediate_size": _lfm2_width(stated)},
     derived={keys.KEY_HEADS.gguf: keys.hybrid_key_heads},
     recovered={
         "num_key_value_heads": keys.most_key_heads,

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from lazyckpt.architectures.settings import RENAMED_LAYER_TYPES
+from lazyckpt.architectures.settings import BLOCK_LETTERS
 from lazyckpt.architectures.settings_rules import FULL_ATTENTION
 from lazyckpt.namings.arrangements import Arrangement, Decay, RotaryHalves, Squeezed, Undone
 from lazyckpt.namings.checked import Settings
@@ -262,7 +262,6 @@ _BAMBA = GgufArchitecture(
 )
 
 _BLOCKS = "layers_block_type"
-_LETTERS = {"M": LINEAR_ATTENTION, "*": FULL_ATTENTION, "E": "moe", "-": "mlp"}
 _OLDER_NAMES = {
     "mamba_n_groups": "n_groups",
     "mamba_d_conv": "conv_kernel",
@@ -275,13 +274,11 @@ def _nemotron_respelled(stated: Settings) -> dict[str, Any]:
     """Takes the kinds of layers from a list or from letters, and their number from that."""
     kinds = stated.get("layer_types") or stated[_BLOCKS]
     if kinds is None:
-        letters = stated["hybrid_override_pattern"] or "ME*-"
-        if not isinstance(letters, str):
-            raise stated.unexpected("hybrid_override_pattern", "letters")
-        kinds = [_LETTERS.get(letter) for letter in letters]
-    kinds = [RENAMED_LAYER_TYPES.get(str(kind), kind) for kind in kinds] if isinstance(kinds, list) else [None]
-    if any(kind not in _LETTERS.values() for kind in kinds):
-        raise stated.unexpected(_BLOCKS, f"a list of {', '.join(_LETTERS.values())}, or hybrid_override_pattern")
+        if stated["hybrid_override_pattern"] is not None:  # Valid letters have been read already.
+            raise stated.unexpected("hybrid_override_pattern", f"letters among {''.join(BLOCK_LETTERS)}")
+        kinds = [BLOCK_LETTERS[letter] for letter in "ME*-"]
+    if not isinstance(kinds, list) or any(kind not in BLOCK_LETTERS.values() for kind in kinds):
+        raise stated.unexpected(_BLOCKS, f"a list of {', '.join(BLOCK_LETTERS.values())}, or hybrid_override_pattern")
     newer = {name: stated[older] for older, name in _OLDER_NAMES.items() if stated[older] is not None}
     return {**newer, _BLOCKS: kinds, "layer_types": kinds, "num_hidden_layers": len(kinds)}
 

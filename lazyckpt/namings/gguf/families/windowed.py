@@ -19,10 +19,7 @@ _GROUPS = [key for key in keys.ROUTED_EXPERTS if "group" in key.gguf]
 
 def _mimo_respelled(stated: Settings) -> dict[str, Any]:
     usual = [FULL_ATTENTION, *keys.full_every(6, Settings(num_hidden_layers=len(keys.layer_numbers(stated))))[1:]]
-    found: dict[str, Any] = {"layer_types": stated["layer_types"] or usual}
-    if stated["sliding_window_size"] is not None:  # It does not count the token itself.
-        found["sliding_window"] = stated.count("sliding_window_size", least=0) + 1
-    return found
+    return {"layer_types": stated["layer_types"] or usual}
 
 
 def _mimo_key_heads(settings: Settings) -> list[int]:
