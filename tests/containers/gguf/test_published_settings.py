@@ -6,20 +6,20 @@ import json
 import pytest
 from transformers import CONFIG_MAPPING
 
+from lazyckpt import Checkpoint, RefusedError
 from lazyckpt.architectures.settings import is_same
 from lazyckpt.namings.gguf.blueprint import Blueprint
-from lazyckpt.namings.gguf.reading import config_from_gguf
+from tests import llama_cpp
 from tests.containers.gguf import published
+from tests.containers.gguf.models import IDS, distance, transformers_logits, write_model
+from tests.containers.gguf.sweep import TOLERANCE
+from tests.support import read_config
 
 AS_STATED = {
     **published.CONFIGS,
     "MiniMax-M2": {"model_type": "minimax_m2", "head_dim": 128, "rotary_dim": 64, "rope_theta": 5000000},
     "MiniMax-M2 with the default head": {"model_type": "minimax_m2", "rotary_dim": 64},
 }
-
-
-def read_back(blueprint, **changed_keys):
-    return config_from_gguf(blueprint.record.name, blueprint.keys | changed_keys, blueprint.tensor_names, {})
 
 
 @pytest.mark.parametrize("name", AS_STATED)
@@ -29,23 +29,33 @@ def test_a_published_config_has_the_keys_that_it_has_once_transformers_has_saved
     assert is_same(Blueprint(stated).keys, Blueprint(json.loads(loaded.to_json_string(use_diff=False))).keys)
 
 
-def test_minimax_m2_rotates_only_its_rotary_dim():
-    assert Blueprint(AS_STATED["MiniMax-M2"]).keys["rope.dimension_count"] == 64
+def test_minimax_m2_rotates_only_its_rotary_dim(tmp_path):
+    source = write_model(tmp_path / "source", "minimax_m2")
+    expected, config = transformers_logits(source), read_config(source)
+    config["rope_theta"] = config.pop("rope_parameters")["rope_theta"]
+    config.pop("partial_rotary_factor", None)
+    (source / "config.json").write_text(json.dumps(config | {"rotary_dim": 16}))
+    Checkpoint.open(source).save(tmp_path / "m.gguf")
+    assert distance(llama_cpp.logits(tmp_path / "m.gguf", IDS), expected) < TOLERANCE
 
 
-def test_a_phi3_whose_context_is_longer_than_its_window_is_read():
+def test_a_phi3_whose_context_is_longer_than_its_window_is_read(tmp_path):
     """The converter writes Phi-3-mini-4k so."""
-    blueprint = Blueprint({"model_type": "phi3", "max_position_embeddings": 4096, "sliding_window": 2047})
-    assert blueprint.keys["context_length"] == 2047
-    config = read_back(blueprint, context_length=4096)
-    assert (config["max_position_embeddings"], config["sliding_window"]) == (4096, 2047)
+    lengths = {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "sliding_window": 2047}
+    source = write_model(tmp_path / "source", "phi3", **lengths, rope_parameters={"rope_type": "default"})
+    back = Checkpoint.open(llama_cpp.convert(source, tmp_path / "theirs.gguf"))
+    assert back.verify(source, max_error=0)
+    assert {key: back.config[key] for key in lengths} == lengths
 
 
-def test_kimi_k2s_ramp_is_stated_and_comes_back():
-    rope = {"type": "yarn", "factor": 32.0, "beta_fast": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
-    blueprint = Blueprint({"model_type": "kimi_k2", "rope_scaling": rope})
-    assert blueprint.record.deviation(blueprint.settings)[1] == "Run it with --yarn-beta-fast 1.0."
-    assert read_back(blueprint)["rope_scaling"]["beta_fast"] == 1
+def test_kimi_k2s_ramp_is_a_hazard_and_comes_back(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 32.0, "beta_fast": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+    source = Checkpoint.open(write_model(tmp_path / "source", "deepseek_v3", rope_parameters=rope))
+    with pytest.raises(RefusedError, match="--yarn-beta-fast 1"):
+        source.save(tmp_path / "m.gguf")
+    with pytest.warns(match="beta_fast"):
+        source.save(tmp_path / "m.gguf", allow=["misread"])
+    assert Checkpoint.open(tmp_path / "m.gguf").config["rope_scaling"]["beta_fast"] == 1
 
 
 def test_a_limit_beyond_float32_is_no_limit():
