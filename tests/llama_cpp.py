@@ -73,6 +73,11 @@ def logits(path, ids, prefix=NEWEST, lora=None):
     return _ask(prefix, path=str(path), ids=list(ids), lora=lora and str(lora))
 
 
+def draft_logits(path, ids):
+    """For each multi-token layer, its logits from the main model's hidden state of each token, and the next token."""
+    return _ask(NEWEST, path=str(path), ids=list(ids), drafts=True)
+
+
 def image_embeddings(path, projector, pixels):
     """What libmtmd gives the language model for each tile of a picture, `[height, width, 3]` in bytes."""
     return _ask(NEWEST, path=str(path), projector=str(projector), pixels=pixels.tolist())
@@ -106,7 +111,7 @@ def _gpt2_vocabulary(converter):
         converter.gguf_writer.add_token_type_count(count)
 
 
-def convert(folder, path, file_type="ALL_F32"):
+def convert(folder, path, file_type="ALL_F32", *, multi_token=False):
     """It knows tokenizers by their hashes, so it is told that ours splits as GPT-2's does."""
     kind = gguf().LlamaFileType[file_type]
     import conversion
@@ -116,7 +121,7 @@ def convert(folder, path, file_type="ALL_F32"):
         mock.patch.object(converter, "set_vocab", _gpt2_vocabulary),
         mock.patch.object(converter, "get_vocab_base_pre", return_value="gpt-2"),
         mock.patch.dict(gguf().TensorNameMap.block_mappings_cfg),  # One architecture's own names would stay in there.
-        mock.patch.object(converter, "no_mtp", new=True, create=True),
+        mock.patch.object(converter, "no_mtp", new=not multi_token, create=True),
     ):
         converter(folder, kind, path, eager=True).write()
     return path

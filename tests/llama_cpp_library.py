@@ -1,7 +1,7 @@
 """Calls libllama for each line of JSON that it reads, in a process of its own, since the library aborts on some files.
 
 python llama_cpp_library.py PREFIX < {"folder": ..., "path": ..., "ids": [...]}, or "texts" in place of "ids",
-or "projector" and "pixels"
+or "projector" and "pixels". With "drafts", it runs the multi-token layers.
 
 It leaves `result` and the library's `log` in the folder, and answers with the exit status.
 """
@@ -59,14 +59,49 @@ def tokenize(vocabulary, text):
     return ids[:count].tolist()
 
 
-def logits(model, vocabulary, ids, lora):
-    """For the ids within the model's context. With a float32 cache, and no flash attention, which rounds to float16."""
-    ids = ids[: call("model_n_ctx_train", model)]
+def exact_settings(ids):
+    """A context's settings with a float32 cache, and no flash attention, which rounds to float16."""
     settings = call("context_default_params", gives=structure("llama_context_params"))
     settings.n_ctx = 256
     settings.n_batch = settings.n_ubatch = max(64, len(ids))
     settings.n_threads = settings.n_threads_batch = 1
     settings.type_k = settings.type_v = settings.flash_attn_type = 0
+    return settings
+
+
+def decode(context, ids, states=None):
+    tokens = np.array(ids, np.int32)
+    wanted = np.ones(len(ids), np.int8)
+    batch = structure("llama_batch")(
+        n_tokens=len(ids), token=tokens.ctypes.data, logits=wanted.ctypes.data, embd=states
+    )
+    if call("decode", context, batch):
+        raise RuntimeError("llama_decode failed")
+
+
+def draft_logits(model, vocabulary, ids):
+    """As common/speculative.cpp drives the layers. The functions for that are C++, so their names are mangled."""
+    main = handle("init_from_model", model, exact_settings(ids))
+    LIBRARY["_Z26llama_set_embeddings_nextnP13llama_contextbb"](main, 1, 0)
+    decode(main, ids)
+    hidden_states = LIBRARY["_Z26llama_get_embeddings_nextnP13llama_context"]
+    hidden_states.restype = c_void_p
+    found = []
+    for layer in range(call("model_n_layer_nextn", model)):
+        settings = exact_settings(ids)
+        settings.ctx_type = 1  # LLAMA_CONTEXT_TYPE_MTP
+        context = handle("init_from_model", model, settings)
+        LIBRARY["_Z28llama_set_nextn_layer_offsetP13llama_contexti"](context, layer)
+        decode(context, ids[1:], hidden_states(main))
+        values = call("get_logits", context, gives=ctypes.POINTER(ctypes.c_float))
+        found.append(np.ctypeslib.as_array(values, (len(ids) - 1, call("vocab_n_tokens", vocabulary))))
+    return found
+
+
+def logits(model, vocabulary, ids, lora):
+    """For the ids within the model's context."""
+    ids = ids[: call("model_n_ctx_train", model)]
+    settings = exact_settings(ids)
     architecture = ctypes.create_string_buffer(64)
     call("model_meta_val_str", model, b"general.architecture", architecture, ctypes.c_size_t(len(architecture)))
     if architecture.value == b"minimax-m3":  # Without flash attention, llama.cpp passes over its indexer.
@@ -78,11 +113,7 @@ def logits(model, vocabulary, ids, lora):
     if lora:
         adapters = (c_void_p * 1)(handle("adapter_lora_init", model, lora.encode()))
         call("set_adapters_lora", context, adapters, ctypes.c_size_t(1), (ctypes.c_float * 1)(1.0))
-    tokens = np.array(ids, np.int32)
-    wanted = np.ones(len(ids), np.int8)
-    batch = structure("llama_batch")(n_tokens=len(ids), token=tokens.ctypes.data, logits=wanted.ctypes.data)
-    if call("decode", context, batch):
-        raise RuntimeError("llama_decode failed")
+    decode(context, ids)
     if is_encoder:
         states = call("get_embeddings", context, gives=ctypes.POINTER(ctypes.c_float))
         return np.ctypeslib.as_array(states, (len(ids), call("model_n_embd", model)))
@@ -147,10 +178,13 @@ def answer(request):
     settings.n_gpu_layers = 0
     settings.check_tensors = True
     settings.vocab_only = "texts" in request
+    settings.load_mtp = "drafts" in request
     model = handle("model_load_from_file", request["path"].encode(), settings)
     vocabulary = handle("model_get_vocab", model)
     if "projector" in request:
         return image_embeddings(model, request["projector"], np.array(request["pixels"], np.uint8))
+    if "drafts" in request:
+        return draft_logits(model, vocabulary, request["ids"])
     if "texts" in request:
         return [tokenize(vocabulary, text) for text in request["texts"]]
     return logits(model, vocabulary, request["ids"], request.get("lora"))

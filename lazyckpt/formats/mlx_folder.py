@@ -15,8 +15,7 @@ FORMAT = "format"
 
 def is_dense_mlx(component: Component) -> bool:
     """Whether a model is an unquantized MLX save, in which some weights are not as transformers holds them."""
-    is_marked = component.metadata.get(FORMAT) == "mlx" and not component.quantization_config
-    return is_marked and not component.quantized and component.naming is not None
+    return component.is_dense_and_rearranged
 
 
 def refuse_unknown(component: Component, purpose: str) -> None:

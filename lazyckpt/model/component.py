@@ -239,6 +239,12 @@ class Component:
         naming = MlxNaming(self.config, self.architecture.experts, self.weights)
         return naming if naming.changes_any(self.weights) else None
 
+    @property
+    def is_dense_and_rearranged(self) -> bool:
+        """Whether it is an unquantized MLX save, in which some weights are not as transformers holds them."""
+        is_marked = self.metadata.get("format") == "mlx" and not self.quantization_config
+        return is_marked and not self.quantized and self.naming is not None
+
     def expert_stack(self, name: str, values: Node | None = None) -> expert_stacks.Stack | None:
         """Splits the fused 3-D experts weight `name` into per-expert matrices. None if it is not such a weight.
 

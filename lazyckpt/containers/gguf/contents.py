@@ -28,6 +28,7 @@ from lazyckpt.model import ROOT, Component, Dense, Model, Weight, key_of
 from lazyckpt.model.text import TextInterface
 from lazyckpt.namings.gguf.blueprint import Blueprint
 from lazyckpt.namings.gguf.families.encoders import TOKEN_TYPES
+from lazyckpt.namings.gguf.multi_token import COUNT_KEY
 from lazyckpt.namings.gguf.reading import SOURCE_TYPE, records_named
 from lazyckpt.namings.gguf.table import MULTIMODAL
 from lazyckpt.namings.gguf.tensors import layer_of
@@ -121,6 +122,11 @@ def _converted(model: Model, earlier: Keys, pre_tokenizer: str | None, *, keeps_
     if window := blueprint.ignored_window:
         contents.notes.append(
             f"llama.cpp ignores this model's sliding window, so the GGUF states its {window} tokens as the context."
+        )
+    if COUNT_KEY in blueprint.keys:
+        contents.notes.append(
+            "The GGUF holds multi-token layers, for llama.cpp's --spec-type draft-mtp. "
+            f"For an older llama.cpp that fails to load them, {found.multi_token_remedy()}."
         )
     if obstacle := blueprint.record.obstacle(blueprint.settings):
         contents.hazards.append(Hazard(Risk.UNLOADABLE, *obstacle))

@@ -28,9 +28,9 @@ from lazyckpt.graph.views import cut, member, reshape
 from lazyckpt.model import ROOT, Component, Config, Dense, Model, Weight
 from lazyckpt.model.component import Holdings
 from lazyckpt.namings.arrangements import Indices
-from lazyckpt.namings.gguf.blueprint import Blueprint, Place
+from lazyckpt.namings.gguf.blueprint import Place
 from lazyckpt.namings.gguf.families.encoders import TOKEN_TYPES
-from lazyckpt.namings.gguf.reading import SOURCE_TYPE, config_from_gguf, vector_names
+from lazyckpt.namings.gguf.reading import SOURCE_TYPE, config_from_gguf, vector_names, with_multi_token_layers
 from lazyckpt.namings.gguf.rules import GGUF_EMBEDDING, GGUF_HEAD
 from lazyckpt.namings.gguf.tensors import layer_of
 from lazyckpt.storage import splits
@@ -153,9 +153,12 @@ def _split_key(header: GgufHeader, key: str) -> int | None:
 
 def _component(usual: UsualForm, notes: list[str]) -> Component:
     keys, settings, tensors = usual
-    config = _config(usual)
-    blueprint = Blueprint(config)
-    places = dict(blueprint.places)
+    config, blueprint = with_multi_token_layers(_config(usual), settings, tensors)
+    places = {
+        name: place
+        for name, place in blueprint.places.items()
+        if place.tensors[0] in tensors or not blueprint.is_optional(place)
+    }
     if blueprint.head and GGUF_HEAD not in tensors:
         del places[blueprint.head]
     wanted = {name for place in places.values() for name in place.tensors}

@@ -1,6 +1,7 @@
 """Weights in ggml's types. They keep their transformers names, and their parts are the tensors of a GGUF."""
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -39,6 +40,7 @@ from lazyckpt.namings.gguf.blueprint import Blueprint, Place
 _NAMES = ("{weight}", "{weight}_second")
 # RoPE's frequencies, causal masks and positions, which older releases of transformers saved.
 _FROM_CONFIG = ("rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias", "embeddings.position_ids")
+_MULTI_TOKEN_MODULE = re.compile(r"mtp|layers\.\d+")
 _UNUSED_POOLER = "embeddings are pooled from the hidden states"
 _ONLY_HIDDEN_STATES = "llama.cpp gives only this model's hidden states"
 
@@ -155,15 +157,35 @@ class LanguageModel:
     def missing_head(self) -> RefusedError:
         return RefusedError(f"{self.blueprint.head} is missing, and the config does not tie it to the embedding.")
 
+    def multi_token_weights(self) -> dict[str, Weight]:
+        """Those of `weights` that belong to multi-token layers."""
+        places = self.blueprint.places
+        return {name: weight for name, weight in self.weights.items() if self.blueprint.is_multi_token(places[name])}
+
+    def multi_token_remedy(self) -> str:
+        """Tells how to leave the multi-token layers out, with the patterns for that."""
+        modules = dict.fromkeys(
+            match[0] for match in map(_MULTI_TOKEN_MODULE.search, self.multi_token_weights()) if match
+        )
+        return f"leave them out with drop ({' '.join(f'--drop {module}' for module in modules) or '--drop'})"
+
 
 def language_model(component: Component) -> LanguageModel:
     """Finds the weights that a GGUF holds. Refuses any that llama.cpp would miss, misread or not know."""
     weights = component.weights  # A GGUF that cannot be decoded says why here, before its lack of a config does.
+    if component.naming and component.is_dense_and_rearranged:
+        raise RefusedError(component.naming.remedy)
     blueprint = Blueprint(component.config)
+    # A config often counts multi-token layers that the files lack, so the weights decide.
+    if blueprint.multi_token and (count := blueprint.multi_token_count_in(filter(component.roles.is_draft, weights))):
+        blueprint = Blueprint(component.config, count)
     matrices = component.matrices(
         lambda stack: (
             blueprint.plain_name(stack.name) not in blueprint.places
-            and component.role(weights[stack.name]) is Role.FUSED_EXPERTS
+            and (
+                component.role(weights[stack.name]) is Role.FUSED_EXPERTS
+                or blueprint.plain_name(next(iter(stack.matrices))) in blueprint.places
+            )
         )
     )
     found = LanguageModel(blueprint, stacks=matrices.stacks)
@@ -189,7 +211,7 @@ def language_model(component: Component) -> LanguageModel:
             found.redundant.update([weight.name] if is_pooler else [])
         elif not set(blueprint.record.towers).isdisjoint(name.split(".")):
             found.left_out[weight.name] = f"it is {Role.TOWER.value}"
-        elif reason := _reason_to_leave_out(component, weight):
+        elif (reason := _reason_to_leave_out(component, weight)) and not blueprint.multi_token_count_in([name]):
             found.left_out[weight.name] = reason
         else:
             strangers.append(weight.name)
@@ -202,8 +224,14 @@ def language_model(component: Component) -> LanguageModel:
         )
     _settle_head(found)
     present = {*found.weights, *found.in_keys, blueprint.head}
-    if missing := [name for name in (*blueprint.places, *blueprint.in_keys) if name not in present]:
+    absent = [name for name in (*blueprint.places, *blueprint.in_keys) if name not in present]
+    of_drafts = {
+        name for name in absent if name in blueprint.places and blueprint.is_multi_token(blueprint.places[name])
+    }
+    if missing := [name for name in absent if name not in of_drafts]:
         raise RefusedError(f"A GGUF holds a whole model, and by its config this one lacks {some(missing)}.")
+    if missing := [name for name in absent if not blueprint.is_optional(blueprint.places[name])]:
+        raise RefusedError(f"The multi-token layers lack {some(missing)}. Add that, or {found.multi_token_remedy()}.")
     return found
 
 

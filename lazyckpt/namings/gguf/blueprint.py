@@ -1,7 +1,7 @@
 """Turns a config into a GGUF's keys and the place of each weight."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,7 @@ from lazyckpt.graph.regions import Shape
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf import rope
 from lazyckpt.namings.gguf.keys import MOST_LAYERS
+from lazyckpt.namings.gguf.multi_token import LAYOUTS, MultiTokenLayout
 from lazyckpt.namings.gguf.record import Limit
 from lazyckpt.namings.gguf.rules import GGUF_EMBEDDING, GGUF_HEAD, size_of
 from lazyckpt.namings.gguf.settings import (
@@ -26,7 +27,7 @@ from lazyckpt.namings.gguf.settings import (
     settings_read_by,
     with_implied_keys,
 )
-from lazyckpt.namings.gguf.tensors import is_quantizable
+from lazyckpt.namings.gguf.tensors import is_quantizable, layer_of
 from lazyckpt.namings.naming import EXPERT, LAYER, Location, TableNaming, WeightRule
 
 _MOST_EXPERTS = 1024  # llama.cpp's own limit.
@@ -58,10 +59,16 @@ class Place(Location):
         return self.position
 
 
+def _stored_names(rules: Iterable[tuple[WeightRule, int]]) -> set[str]:
+    """The GGUF tensor names that name-mapping rules give, each for the layer of that number."""
+    return {name for rule, layer in rules for name in rule.stored.format(layer=layer).split()}
+
+
 class Blueprint(TableNaming):
     """One model's GGUF tensor names, shapes and metadata keys. Refuses a config that llama.cpp cannot follow."""
 
-    def __init__(self, config: Config | None) -> None:
+    def __init__(self, config: Config | None, multi_token_count: int = 0) -> None:
+        """`multi_token_count` is the number of multi-token layers, which only the weights tell for certain."""
         self.model_type = language_type(config)
         record, settings = language_settings(config, self.model_type)
         self.record = record
@@ -71,6 +78,9 @@ class Blueprint(TableNaming):
         self.embedding, self.head = outer[GGUF_EMBEDDING], outer.get(GGUF_HEAD, "")
         """The names of those two weights in `places`. That of the head is empty for an encoder."""
         self.layer_count = settings.count("num_hidden_layers", most=MOST_LAYERS)
+        layout = LAYOUTS.get(self.model_type)
+        self.multi_token = layout if layout and layout.applies(settings) else None
+        """Where the model keeps any multi-token layers. None if llama.cpp cannot draft with them."""
         counts = (settings.count(key.setting, most=_MOST_EXPERTS) for key in record.keys if key.gguf == "expert_count")
         self.expert_count = settings["experts"] = next(counts, 0)
         self._refuse_beyond_limits()
@@ -84,9 +94,40 @@ class Blueprint(TableNaming):
             self.keys |= rope_keys
         if self.ignored_window:  # Within the window, the two agree.
             self.keys["context_length"] = self.ignored_window
+        by_layer = [(0, record.outer), *((layer, self._layer_rules) for layer in range(self.layer_count))]
+        self._rules_in_force = [(rule, n) for n, rules in by_layer for rule in rules if rule.when(settings, n)]
+        """Each rule whose weight this model has, with the number of its layer."""
+        self.tensor_names = _stored_names(self._rules_in_force) | {rule.stored for rule, _ in record.shards(settings)}
+        """The GGUF's name for each tensor that holds weights. A tied output head is included."""
         rebuilt = rebuilt_config(self.model_type, record, with_implied_keys(self.keys), self.tensor_names, own_vectors)
         for name, value in lost_settings(record, settings, rebuilt):
             raise self._difference(name, value)
+
+        self._block_count = self.layer_count + multi_token_count
+        self._block_settings = settings
+        if self.multi_token and multi_token_count:
+            self._add_multi_token_layers(self.multi_token, config or {}, multi_token_count)
+
+    def _add_multi_token_layers(self, layout: MultiTokenLayout, config: Config, count: int) -> None:
+        self._block_settings = extended = layout.extended(self.settings, config, count)
+        self.keys |= layout.keys_of(self.record, extended, count)
+        for index, layer in enumerate(range(self.layer_count, self._block_count)):
+            rules = [(rule, layer) for rule in layout.rules(self.record, index) if rule.when(extended, layer)]
+            self._rules_in_force += rules
+            self.tensor_names |= _stored_names(rules)
+
+    def multi_token_count_in(self, names: Iterable[str]) -> int:
+        """How many multi-token layers a GGUF takes from a checkpoint's weights of these names."""
+        return self.multi_token.count_in(map(self.plain_name, names), self.layer_count) if self.multi_token else 0
+
+    def is_multi_token(self, place: Place) -> bool:
+        """Whether a weight belongs to a multi-token layer."""
+        return self._block_count > self.layer_count and layer_of(place.tensors[0]) >= self.layer_count
+
+    def is_optional(self, place: Place) -> bool:
+        """Whether a multi-token layer may lack a weight, such as an embedding of its own."""
+        optional = self.multi_token.optional if self.multi_token and self.is_multi_token(place) else ()
+        return place.tensors[0].split(".", 2)[-1].startswith(optional)
 
     @property
     def ignored_window(self) -> int | None:
@@ -129,23 +170,9 @@ class Blueprint(TableNaming):
     @cached_property
     def _layer_settings(self) -> list[Settings]:
         """The settings with each layer's own sizes."""
-        sizes = {name: of_layers(self.settings) for name, of_layers in self.record.by_layer.items()}
-        layers = ({name: values[layer] for name, values in sizes.items()} for layer in range(self.layer_count))
+        sizes = {name: of_layers(self._block_settings) for name, of_layers in self.record.by_layer.items()}
+        layers = ({name: values[layer] for name, values in sizes.items()} for layer in range(self._block_count))
         return [Settings(self.settings | own) if own else self.settings for own in layers]
-
-    @cached_property
-    def tensor_names(self) -> set[str]:
-        """The GGUF's name for each tensor that holds weights. A tied output head is included."""
-        tables = {rule.stored for rule, _ in self.record.shards(self.settings)}
-        return tables | {
-            name for rule, layer in self._rules_in_force for name in rule.stored.format(layer=layer).split()
-        }
-
-    @cached_property
-    def _rules_in_force(self) -> list[tuple[WeightRule, int]]:
-        """Each rule whose weight this model has, with the number of its layer."""
-        by_layer = [(0, self.record.outer), *((layer, self._layer_rules) for layer in range(self.layer_count))]
-        return [(rule, layer) for layer, rules in by_layer for rule in rules if rule.when(self.settings, layer)]
 
     def layer_parameters(self, layer: int) -> list[str]:
         """The transformers names of one layer's weights, leaving out those of single experts."""
@@ -156,7 +183,7 @@ class Blueprint(TableNaming):
         """Normalizes a weight's name to that in a text-only causal model, such as `model.layers.0...`."""
         name = _WRAPPER.sub(lambda match: "" if match[0] == "language_model." else "model.", name)
         name = self._missing_prefixes.get(name.partition(".")[0], "") + name
-        for alias, usual in self.record.aliases.items():
+        for alias, usual in self._aliases:
             name = name.replace(alias, usual)
         return name
 
@@ -164,6 +191,10 @@ class Blueprint(TableNaming):
         """The name that a weight of `places` gets when a GGUF is opened."""
         prefixes = self.record.comes_back_in.prefixes if self.record.comes_back_in else {}
         return next((new + name.removeprefix(old) for old, new in prefixes.items() if name.startswith(old)), name)
+
+    @cached_property
+    def _aliases(self) -> list[tuple[str, str]]:
+        return [*self.record.aliases.items(), *(self.multi_token.aliases.items() if self.multi_token else ())]
 
     @cached_property
     def _missing_prefixes(self) -> dict[str, str]:

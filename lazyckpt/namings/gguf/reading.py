@@ -10,7 +10,8 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.namings.checked import Settings
 from lazyckpt.namings.gguf import rope
 from lazyckpt.namings.gguf.blueprint import Blueprint
-from lazyckpt.namings.gguf.keys import MOST_LAYERS
+from lazyckpt.namings.gguf.keys import MOST_LAYERS, by_layer
+from lazyckpt.namings.gguf.multi_token import COUNT_KEY
 from lazyckpt.namings.gguf.record import GgufArchitecture
 from lazyckpt.namings.gguf.rules import GGUF_HEAD
 from lazyckpt.namings.gguf.settings import matches, rebuilt_config, with_implied_keys
@@ -20,9 +21,8 @@ from lazyckpt.namings.gguf.tensors import layer_of
 SOURCE_TYPE = "general.source.model_type"
 """The key for the model type that a file was made from, where that is not the usual one of its architecture."""
 
-_DRAFT_LAYERS = "nextn_predict_layers"
 # Keys of other writers that change nothing in what the weights compute, unless the record writes them too.
-_WITHOUT_EFFECT = ("pooling_type", "rope.scaling.original_context_length", "feed_forward_length", _DRAFT_LAYERS)
+_WITHOUT_EFFECT = ("pooling_type", "rope.scaling.original_context_length", "feed_forward_length", COUNT_KEY)
 _EPSILONS = ("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon")
 _GROUPS = ("expert_group_count", "expert_group_used_count")
 _NEUTRAL_VALUES = {
@@ -62,7 +62,7 @@ def config_from_gguf(
         known = ", ".join(sorted({record.name for usual in RECORDS.values() for record in usual.variants()}))
         raise RefusedError(f"lazyckpt does not know the GGUF architecture {architecture!r:.60}. It knows: {known}.")
     keys = Settings.of(stated, "the GGUF's keys")
-    drafts = keys.count(_DRAFT_LAYERS, least=0) if _DRAFT_LAYERS in keys else 0
+    drafts = keys.count(COUNT_KEY, least=0) if COUNT_KEY in keys else 0
     layer_count = keys["block_count"] = keys.count("block_count", least=drafts + 1, most=MOST_LAYERS) - drafts
     keys = with_implied_keys(keys)
     weights = {name for name in names if layer_of(name) < layer_count and name not in vectors}
@@ -85,6 +85,28 @@ def config_from_gguf(
     if explained:  # The reader then says which tensors are wrong.
         return explained[0]
     raise min(errors, key=lambda pair: pair[0])[1]
+
+
+def with_multi_token_layers(config: Config, stated: Config, names: Collection[str]) -> tuple[Config, Blueprint]:
+    """Adds a GGUF's multi-token layers to its main model's config, and gives the places of all weights.
+
+    It adds none unless the file's keys and tensor names are those of whole layers of the model type.
+    """
+    main = Blueprint(config)
+    layout = main.multi_token
+    if layout is None or not (count := min(stated.get(COUNT_KEY, 0), layout.most)):
+        return config, main
+    try:
+        extended = layout.config_with(count, config, main.record, stated, names)
+        whole = Blueprint(extended, count)
+        blocks = Settings.of({**stated, "block_count": main.layer_count + count}, "the GGUF's keys")
+        agrees = all(is_same(whole.keys[key], by_layer(blocks, key)) for key in layout.listed_keys if key in stated)
+    except RefusedError:
+        return config, main
+    needed = (place for place in whole.places.values() if whole.is_multi_token(place) and not whole.is_optional(place))
+    is_whole = all(name in names for place in needed for name in place.tensors)
+    own = (name for name in names if main.layer_count <= layer_of(name) < main.layer_count + count)
+    return (extended, whole) if agrees and is_whole and whole.tensor_names.issuperset(own) else (config, main)
 
 
 def _refuse_unexplained(architecture: object, keys: Settings, vectors: rope.Vectors, blueprint: Blueprint) -> None:

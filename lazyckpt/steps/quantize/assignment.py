@@ -57,3 +57,5 @@ class Assignment:
     """Where an imatrix keeps the importance of each tensor of a matrix. None if an imatrix cannot serve."""
     need_importance: Collection[str] = ()
     """The tensors, by llama.cpp's names, that are refused if the imatrix lacks them."""
+    unmeasured: Collection[str] = ()
+    """The matrices that a calibration does not run, such as those of multi-token layers. Their inputs count alike."""

@@ -1,16 +1,16 @@
 """Assigns each matrix the ggml type that it has in one of llama.cpp's mixes, such as q4_k_m."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lazyckpt.architectures import Role
 from lazyckpt.containers.gguf.source import ARCHITECTURE, GgufSource
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.formats.codecs.ggml_types import GgmlType
+from lazyckpt.formats.codecs.ggml_types import IQ3_S, IQ3_XXS, Q2_K, GgmlType
 from lazyckpt.formats.conventions.gguf import Ggml, beside_the_root, ggml_format, language_model, tensors_of, weight_of
 from lazyckpt.formats.ggml_mixes import MIXES, Mix, choose_types, mix_named, needs_importance
-from lazyckpt.formats.importance import ImatrixKey
+from lazyckpt.formats.importance import Imatrix, ImatrixKey
 from lazyckpt.formats.scheme import Candidate
 from lazyckpt.formats.schemes import SCHEMES
 from lazyckpt.graph.dtypes import DENSE_FLOATS
@@ -64,6 +64,7 @@ def assign_mix(model: Model, request: Request) -> Assignment:
         mix=mix.name if mix.usual.layout else None,
         imatrix_keys=choice.imatrix_keys,
         need_importance=choice.need_importance,
+        unmeasured=choice.found.multi_token,
     )
 
 
@@ -79,6 +80,8 @@ class _FileWeights(NamedTuple):
     expert_count: int = 0
     stacks: Sequence[Stack] = ()
     left_out: Mapping[str, str] = {}
+    multi_token: Collection[str] = ()
+    """The names of the weights of multi-token layers."""
 
 
 def own_places(source: GgufSource) -> dict[str, Place]:
@@ -102,8 +105,10 @@ def _file_weights(model: Model) -> _FileWeights:
     blueprint = found.blueprint
     places = {weight.name: blueprint.places[name] for name, weight in found.weights.items()}
     weights = list(found.weights.values())
+    multi_token = {weight.name for weight in found.multi_token_weights().values()}
+    architecture, experts = blueprint.record.name, blueprint.expert_count
     return _FileWeights(
-        blueprint.record.name, blueprint.keys, weights, places, blueprint.expert_count, found.stacks, found.left_out
+        architecture, blueprint.keys, weights, places, experts, found.stacks, found.left_out, multi_token
     )
 
 
@@ -129,6 +134,19 @@ class _MixChoice:
         self._types = choose_types(mix, architecture, keys, self._matrix_shapes(), has_importance=has_importance)
         self._formats: dict[str, Format] = {}
         self._fallbacks: dict[str, tuple[GgmlType, GgmlType]] = {}
+        # Neither a calibration nor llama-imatrix runs multi-token layers.
+        measured = request.calibration.entries if isinstance(request.calibration, Imatrix) else {}
+        drafting = {tensor for name in found.multi_token for tensor in found.places[name].tensors}
+        self._unmeasured = drafting.difference(measured)
+        self._widened: set[str] = set()
+
+    def _kind(self, tensor: str) -> GgmlType:
+        """A tensor's type. Where llama-quantize would stop for want of its importance, the next that needs none."""
+        kind = self._types[tensor][1]
+        if tensor not in self._unmeasured or kind is Q2_K or not needs_importance(self._mix, tensor, kind):
+            return kind
+        self._widened.add(tensor)
+        return IQ3_S if kind is IQ3_XXS else Q2_K
 
     def _matrix_shapes(self) -> dict[str, Shape]:
         shapes: dict[str, Shape] = {}
@@ -172,10 +190,12 @@ class _MixChoice:
             yield moved
 
     def _assign(self, weight: Dense, place: Place, key: str) -> None:
-        kinds = tuple(self._types[name][1] for name in place.tensors)
+        kinds = tuple(map(self._kind, place.tensors))
         self._fallbacks |= {name: self._types[name] for name in place.tensors if len(set(self._types[name])) > 1}
         self.need_importance.update(
-            name for name, kind in zip(place.tensors, kinds, strict=True) if needs_importance(self._mix, name, kind)
+            name
+            for name, kind in zip(place.tensors, kinds, strict=True)
+            if name not in self._unmeasured and needs_importance(self._mix, name, kind)
         )
         self._formats[weight.name] = format = ggml_format(place.arrangement, kinds)
         verb = "cast to" if format.codec.cast_dtype else "quantized to"
@@ -184,12 +204,18 @@ class _MixChoice:
         self.actions[key] = f"{verb} {' and '.join(dict.fromkeys(map(str, kinds)))}"
 
     def fallback_notes(self) -> list[str]:
-        """Notes on tensors that get a fallback ggml type, as their rows are not whole blocks of the mix's."""
+        """Notes on tensors that get a fallback ggml type, for the length of their rows or for want of importance."""
         counts = Counter(self._fallbacks.values())
-        return [
+        notes = [
             f"The rows of {count} tensors are not whole blocks of {wanted}, so as in llama.cpp those are {kind}."
             for (wanted, kind), count in counts.items()
         ]
+        if self._widened:
+            notes.append(
+                f"{len(self._widened)} tensors of the multi-token layers have no importance, "
+                "so they get q2_k or iq3_s, which need none."
+            )
+        return notes
 
     def imatrix_keys(self, matrix: Candidate) -> Sequence[ImatrixKey | None]:
         if matrix.role is Role.EMBEDDING:
@@ -197,4 +223,5 @@ class _MixChoice:
         place = self._places[matrix.name]
         experts = self.found.expert_count
         tensors = zip(place.tensors, place.arrangement.shapes(place.shape), strict=True)
-        return [ImatrixKey(name, shape, place.expert, experts, name == GGUF_HEAD) for name, shape in tensors]
+        is_optional = place.tensors == (GGUF_HEAD,) or matrix.name in self.found.multi_token
+        return [ImatrixKey(name, shape, place.expert, experts, is_optional) for name, shape in tensors]

@@ -1,6 +1,6 @@
 """The sources of the input statistics that weigh a search: a calibration, or llama.cpp's imatrix."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from lazyckpt.architectures import Role
@@ -50,8 +50,11 @@ class StatisticsSource:
 class CalibrationSource(StatisticsSource):
     """Activation statistics from lazyckpt's own calibration, measured in this job or read from a file."""
 
-    def __init__(self, model: Model, calibrated: Calibrated, hazards: Sequence[Hazard] = ()) -> None:
+    def __init__(
+        self, model: Model, calibrated: Calibrated, hazards: Sequence[Hazard] = (), unmeasured: Collection[str] = ()
+    ) -> None:
         self._model = model
+        self._unmeasured = unmeasured
         self.label = calibrated.statistics.data_digest
         self.reading = replace(calibrated.model, steps=())
         self.is_repeatable = all(step.repeatable for step in calibrated.model.steps)
@@ -61,6 +64,8 @@ class CalibrationSource(StatisticsSource):
 
     def importance(self, folder: str, matrix: Candidate, codec: Codec) -> Importance:
         key = key_of(folder, matrix.name)
+        if key in self._unmeasured:
+            return _ALL_ALIKE
         is_unmeasured_head = matrix.role is Role.HEAD and key not in self._statistics.positions
         if (matrix.role is Role.EMBEDDING or is_unmeasured_head) and Capability.ALWAYS_SEARCHES in codec.capabilities:
             return _ALL_ALIKE
@@ -139,9 +144,10 @@ def statistics_source(model: Model, assignment: Assignment, request: Request) ->
     if isinstance(given, Imatrix):
         return _ImatrixSource(model, given, assignment)
     if isinstance(given, Calibrated):
-        return CalibrationSource(model, given, _moved_layers_hazards(model, given))
+        return CalibrationSource(model, given, _moved_layers_hazards(model, given), assignment.unmeasured)
     work = calibrate.calibration_work(model, given, request.samples, request.length)
-    return CalibrationSource(model, Calibrated(work.statistics, replace(model, sources=(work,), local_inputs=())))
+    calibrated = Calibrated(work.statistics, replace(model, sources=(work,), local_inputs=()))
+    return CalibrationSource(model, calibrated, unmeasured=assignment.unmeasured)
 
 
 def _moved_layers_hazards(model: Model, given: Calibrated | Imatrix) -> list[Hazard]:
@@ -159,7 +165,7 @@ def _moved_layers_hazards(model: Model, given: Calibrated | Imatrix) -> list[Haz
     return [Hazard(Risk.STALE_CALIBRATION, cause, "Calibrate the model that is quantized.")]
 
 
-def _layers_beyond(model: Model, names: Iterable[str], *, is_imatrix: bool) -> list[str]:
+def _layers_beyond(model: Model, names: Collection[str], *, is_imatrix: bool) -> list[str]:
     """The layers that a calibration has statistics for, and that lie beyond the model's last layer."""
     component = model.root
     count = read_sizes(component.config or {}).get("num_hidden_layers")
@@ -167,7 +173,10 @@ def _layers_beyond(model: Model, names: Iterable[str], *, is_imatrix: bool) -> l
         return []
     count += multi_token_layer_count(component.config)
     layers = {found[0]: int(found["number"]) for found in map(LAYER.match, names) if found}
-    in_decoder = (layer for layer in layers if is_imatrix or DECODER_LAYER.fullmatch(layer))
+    multi_token = {name.partition("nextn.")[0] for name in names if "nextn." in name}  # A config may not count them.
+    in_decoder = (
+        layer for layer in layers if layer not in multi_token and (is_imatrix or DECODER_LAYER.fullmatch(layer))
+    )
     opened = (found for found in map(DECODER_LAYER.match, model.source_keys) if found)
     count = max([count, *(int(found[1]) + 1 for found in opened)])
     return [layer.rstrip(".") for layer in in_decoder if layers[layer] >= count]

@@ -228,8 +228,8 @@ def test_a_tower_is_left_out_and_reported(model_type, tmp_path):
     assert comparison and "tower" in comparison.warnings[0]
 
 
-def test_multi_token_layers_are_left_out_and_reported(tmp_path):
-    source = write_model(tmp_path / "source", "glm4_moe", num_hidden_layers=4)
+def test_multi_token_layers_that_llama_cpp_does_not_run_are_left_out_and_reported(tmp_path):
+    source = write_model(tmp_path / "source", "sarvam_mla", num_hidden_layers=4)
     config = read_config(source) | {"num_hidden_layers": 3, "num_nextn_predict_layers": 1}
     write_checkpoint(source, read_tensors(source), config)
     with pytest.warns(LazyCkptWarning, match=r"leaves out model\.layers\.3\..*multi-token"):
