@@ -177,7 +177,8 @@ def language_model(component: Component) -> LanguageModel:
         raise RefusedError(component.naming.remedy)
     blueprint = Blueprint(component.config)
     # A config often counts multi-token layers that the files lack, so the weights decide.
-    if blueprint.multi_token and (count := blueprint.multi_token_count_in(filter(component.roles.is_draft, weights))):
+    if blueprint.multi_token and blueprint.multi_token.may_be_in(weights, blueprint.layer_count):
+        count = blueprint.multi_token_count_in(filter(component.roles.is_draft, weights))
         blueprint = Blueprint(component.config, count)
     matrices = component.matrices(
         lambda stack: (

@@ -89,6 +89,11 @@ class MultiTokenLayout:
         starts = (self.decoder, *(rule.name for rule in self.own))
         return tuple(start.format(layer=layer_count + index, index=index) for start in starts)
 
+    def may_be_in(self, names: Iterable[str], layer_count: int) -> bool:
+        """Whether some name looks like one of the first multi-token layer. It is quick for a model of many experts."""
+        marker = f".{layer_count}." if self.decoder == _APPENDED else self.decoder.partition("layers")[0]
+        return any(marker in name and "experts" + marker not in name for name in names)
+
     def count_in(self, names: Iterable[str], layer_count: int) -> int:
         """How many multi-token layers these weights belong to, up to `most`. A layer counts even if it is partial."""
         starts = [self.prefixes(layer_count, index) for index in range(self.most)]
