@@ -224,6 +224,11 @@ def _is_named(case, message, config):
     return any(name in message for name in names)
 
 
+def _loads_whole(folder, config):
+    """transformers saves some models under names that it does not read back."""
+    return not auto_class_of(config).from_pretrained(folder, output_loading_info=True)[1]["missing_keys"]
+
+
 def write_case(folder, model, stated=None):
     model.save_pretrained(folder)
     if stated:
@@ -270,9 +275,9 @@ def _outcome(case, run, usual, tolerance):
         except RefusedError as refusal:
             if not has_effect:
                 return Outcome.NEEDLESSLY_REFUSED, str(refusal)
-            return Outcome.REFUSED if case.key and _is_named(case, str(refusal), config) else Outcome.UNNAMED, str(
-                refusal
-            )
+            if case.key and _is_named(case, str(refusal), config):
+                return Outcome.REFUSED, str(refusal)
+            return Outcome.UNNAMED if _loads_whole(folder, config) else Outcome.INVALID, str(refusal)
         except AssertionError as failure:
             return Outcome.BROKEN, str(failure)
     # Rounding errors grow from layer to layer.

@@ -167,7 +167,10 @@ def as_peft_adapter(adapter: Model, base: Model) -> Model:
     """Converts a GGUF LoRA to PEFT's names and arrangement for the model `base`, with an alpha for each module."""
     source = adapter.container
     assert isinstance(source, GgufSource)
-    found = language_model(base.root)
+    try:
+        found = language_model(base.root)
+    except RefusedError as error:
+        raise RefusedError(f"A GGUF LoRA is merged only into a whole model that llama.cpp runs. {error}") from None
     blueprint = found.blueprint
     alpha = _checked_alpha(source, blueprint)
     names = {name.removesuffix(_A).removesuffix(_B) for name in source.tensors}

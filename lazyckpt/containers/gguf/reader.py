@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from lazyckpt.containers.gguf import tokenizer_files, usage
 from lazyckpt.containers.gguf.header import GgufHeader, GgufTensor, Keys, plain, read_header
 from lazyckpt.containers.gguf.lora import as_peft_adapter
 from lazyckpt.containers.gguf.published import UsualForm, usual_form
-from lazyckpt.containers.gguf.source import ARCHITECTURE, GgufSource
+from lazyckpt.containers.gguf.source import ARCHITECTURE, PROVENANCE_KEY, GgufSource
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs import ggml_types
 from lazyckpt.formats.codecs.ggml import stored_shape
@@ -201,7 +202,14 @@ def _config(usual: UsualForm) -> Config:
     if GGUF_EMBEDDING in tensors and tensors[GGUF_EMBEDDING].shape:
         stated = {"vocab_size": tensors[GGUF_EMBEDDING].shape[0], **stated}
     vectors = {name: _vector(name, tensors[name]) for name in vector_names(keys[ARCHITECTURE], tensors)}
-    return config_from_gguf(keys[ARCHITECTURE], stated, tensors, vectors, plain(keys.get(SOURCE_TYPE)))
+    rebuild = partial(config_from_gguf, keys[ARCHITECTURE], stated, tensors, vectors, plain(keys.get(SOURCE_TYPE)))
+    try:
+        return rebuild()
+    except RefusedError:
+        if PROVENANCE_KEY not in keys:
+            raise
+    # What lazyckpt has written opens, even with a setting that it has since learnt llama.cpp to get wrong.
+    return rebuild(must_run=False)
 
 
 def _vector(name: str, tensor: GgufTensor) -> HostArray:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lazyckpt.namings.gguf.blueprint import Place
 
 ARCHITECTURE = "general.architecture"
+PROVENANCE_KEY = "lazyckpt.provenance"
 TOKENIZER_FILES = (
     *(name for name in text.VOCABULARIES if name != "tekken.json"),
     "merges.txt",
@@ -45,6 +46,10 @@ class GgufSource:
         except RefusedError:  # The comparison then says how the two differ.
             return model, []
         left_out = found.left_out | beside_the_root(model)
+        drafting = found.multi_token_weights()
+        if drafting and self.component.weights.keys().isdisjoint(map(found.blueprint.name_read_back, drafting)):
+            for name in drafting:  # A GGUF is whole without them.
+                left_out[found.weights.pop(name).name] = "this one has no multi-token layers"
         # As they are stored, so that a tied head that differs is no reason to refuse a comparison.
         stored = model.root.weights
         named = {

@@ -51,6 +51,8 @@ def sampling_settings(keys: Keys) -> dict[str, Any]:
     settings = {name: plain(value) for name, value in stated.items() if isinstance(value, np.number) and value > 0}
     penalty = {name: value for name, value in settings.items() if name == "repetition_penalty"}
     is_greedy = settings == penalty or (stated["temperature"] is not None and "temperature" not in settings)
+    if isinstance(stated["top_k"], np.number) and stated["top_k"] <= 0:  # Left out, it would be 50 in transformers.
+        settings["top_k"] = 0
     others = {name: keys.get(key) for name, (key, _) in _ONLY_LLAMA_CPP.items()}
     kept = {name: plain(value) for name, value in others.items() if isinstance(value, np.number) and np.isfinite(value)}
     if stated["temperature"] is not None and is_greedy:

@@ -13,7 +13,7 @@ from lazyckpt.containers.gguf.contents import contents_of
 from lazyckpt.containers.gguf.header import GgufTensor, Keys, padded
 from lazyckpt.containers.gguf.projector import PROCESSOR_FILES
 from lazyckpt.containers.gguf.reader import SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS, split_files
-from lazyckpt.containers.gguf.source import ARCHITECTURE, TOKENIZER_FILES
+from lazyckpt.containers.gguf.source import ARCHITECTURE, PROVENANCE_KEY, TOKENIZER_FILES
 from lazyckpt.containers.layout import Layout, OutputFile, Placement, Writer
 from lazyckpt.containers.safetensors_seal import BLANK, with_blank_seal
 from lazyckpt.errors import RefusedError
@@ -29,7 +29,6 @@ from lazyckpt.storage.source import ByteSource, MemorySource
 from lazyckpt.storage.store import Ability
 
 SEAL_KEY = "lazyckpt.crc32"
-PROVENANCE_KEY = "lazyckpt.provenance"
 _MOST_SPLITS = 65535
 _SPLIT_ON_HUB = 48 * 10**9  # The Hub advises against files of over 50 GB, and an upload resumes only by whole files.
 _ENTRY_BYTES = 56  # What a tensor takes in the table, apart from its name.

@@ -67,8 +67,11 @@ def _stored_names(rules: Iterable[tuple[WeightRule, int]]) -> set[str]:
 class Blueprint(TableNaming):
     """One model's GGUF tensor names, shapes and metadata keys. Refuses a config that llama.cpp cannot follow."""
 
-    def __init__(self, config: Config | None, multi_token_count: int = 0) -> None:
-        """`multi_token_count` is the number of multi-token layers, which only the weights tell for certain."""
+    def __init__(self, config: Config | None, multi_token_count: int = 0, *, must_run: bool = True) -> None:
+        """`multi_token_count` is the number of multi-token layers, which only the weights tell for certain.
+
+        Without `must_run`, it takes any config that the keys express, even one that llama.cpp gets wrong.
+        """
         self.model_type = language_type(config)
         record, settings = language_settings(config, self.model_type)
         self.record = record
@@ -83,7 +86,8 @@ class Blueprint(TableNaming):
         """Where the model keeps any multi-token layers. None if llama.cpp cannot draft with them."""
         counts = (settings.count(key.setting, most=_MOST_EXPERTS) for key in record.keys if key.gguf == "expert_count")
         self.expert_count = settings["experts"] = next(counts, 0)
-        self._refuse_beyond_limits()
+        if must_run:
+            self._refuse_beyond_limits()
         self.keys = self._plain_keys()
         """Without the architecture's name before them."""
         own_vectors = record.vectors(settings)

@@ -50,12 +50,18 @@ def vector_names(architecture: object, names: Collection[str]) -> list[str]:
 
 
 def config_from_gguf(
-    architecture: object, stated: Config, names: Collection[str], vectors: rope.Vectors, source_type: object = None
+    architecture: object,
+    stated: Config,
+    names: Collection[str],
+    vectors: rope.Vectors,
+    source_type: object = None,
+    *,
+    must_run: bool = True,
 ) -> Config:
     """Rebuilds a transformers config from a GGUF's metadata keys, tensor names and RoPE vectors.
 
     Several model types may share one architecture. It takes the first that explains the keys and has these tensors,
-    and tries `source_type` before the others.
+    and tries `source_type` before the others. `must_run` is that of `Blueprint`.
     """
     named = records_named(architecture)
     if not named:
@@ -73,7 +79,7 @@ def config_from_gguf(
         strangers = len(weights) + 1
         try:
             config = rebuilt_config(model_type, record, keys, names, vectors)
-            blueprint = Blueprint(config)
+            blueprint = Blueprint(config, must_run=must_run)
             strangers = len((weights ^ blueprint.tensor_names) - {GGUF_HEAD, *blueprint.unused.values()})
             _refuse_unexplained(architecture, keys, vectors, blueprint)
         except RefusedError as error:
@@ -92,7 +98,7 @@ def with_multi_token_layers(config: Config, stated: Config, names: Collection[st
 
     It adds none unless the file's keys and tensor names are those of whole layers of the model type.
     """
-    main = Blueprint(config)
+    main = Blueprint(config, must_run=False)
     layout = main.multi_token
     if layout is None or not (count := min(stated.get(COUNT_KEY, 0), layout.most)):
         return config, main

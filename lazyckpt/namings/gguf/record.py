@@ -117,6 +117,8 @@ class GgufArchitecture:
     """The types of RoPE that llama.cpp follows for it. Empty for a model without RoPE."""
     rotates_part: bool = False
     """Whether llama.cpp follows a `partial_rotary_factor`."""
+    shares_theta: bool = False
+    """Whether sliding layers take `rope.freq_base` where a file states no base for them. Else they take 10,000."""
     sections: Sequence[int] = ()
     """For M-RoPE, which rotates by time, height and width, the `mrope_section` of a config that states none."""
     is_tied: bool | None = None

@@ -281,7 +281,7 @@ def from_gguf(keys: Settings, vectors: Vectors, schema: ConfigSchema, record: Gg
     by_label = {label: {"rope_type": "default", THETA: theta, **share, **(scaling or {})} for label in schema.rope}
     if _SLIDING in by_label:
         local = keys.number("rope.freq_base_swa") if "rope.freq_base_swa" in keys else None
-        usual = theta if THETA in schema.rope[_SLIDING].older_keys.values() else 10000.0
+        usual = theta if record.shares_theta else 10000.0
         if LOCAL_ROTATED in keys:
             share = {PARTIAL: _share(keys.count(LOCAL_ROTATED), head_size)}
         by_label[_SLIDING] = {"rope_type": "default", THETA: local or usual, **share}

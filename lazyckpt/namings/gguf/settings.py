@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from lazyckpt.architectures.configs import Config, sections
+from lazyckpt.architectures.modules import Modules
 from lazyckpt.architectures.settings import NOT_COMPARED, ModelSettings, is_same, modernized
 from lazyckpt.architectures.settings_rope import PARAMETERS, SCALING, USUAL_ROPE, rope_of
 from lazyckpt.architectures.settings_table import ALL_LAYERS, ConfigSchema, schema_of
@@ -59,7 +60,7 @@ def language_settings(config: Config | None, model_type: str) -> tuple[GgufArchi
         if settings.get(key) and not isinstance(settings[key], dict):
             raise settings.unexpected(key, "an object")
     if outer["model_type"] in MULTIMODAL:
-        settings[_TIED] = outer.get(_TIED, settings.get(_TIED, schema_for(outer["model_type"]).defaults.get(_TIED)))
+        settings[_TIED] = Modules(outer).is_tied
         settings.setdefault("image_token_id", outer.get("image_token_id"))
         settings["vision_config"] = outer.get("vision_config") or {}
         settings |= MULTIMODAL[outer["model_type"]]

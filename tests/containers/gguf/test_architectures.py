@@ -174,6 +174,28 @@ def test_fused_experts_give_the_same_file(model_type, tmp_path):
     assert Checkpoint.open(tmp_path / "True.gguf").verify(source)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("qwen2", {"head_dim": 32}),
+        ("olmo2", {"head_dim": 32}),
+        ("qwen3_5_text", {"layer_types": ["linear_attention"] * 2, "num_hidden_layers": 2}),
+        ("deepseek_v3", {"rms_norm_eps": 1e-3}),
+        ("deepseek_v3", {"n_group": 2, "topk_group": 2}),
+    ],
+)
+def test_a_stored_file_that_would_not_be_written_today_still_comes_back(model_type, changes, tmp_path, monkeypatch):
+    source = write_model(tmp_path / "source", model_type, **changes)
+    with pytest.raises(RefusedError, match="would fail, or compute something else"):
+        Checkpoint.open(source).save(tmp_path / "m.gguf")
+    with monkeypatch.context() as without_limits:
+        without_limits.setattr(Blueprint, "_refuse_beyond_limits", lambda blueprint: None)
+        Checkpoint.open(source).save(tmp_path / "m.gguf")
+    Checkpoint.open(tmp_path / "m.gguf").save(tmp_path / "back")
+    assert distance(transformers_logits(tmp_path / "back"), transformers_logits(source)) < 1e-6
+    assert Checkpoint.open(tmp_path / "m.gguf").verify(source, max_error=1e-6)
+
+
 def test_latent_attention_without_a_rank_for_queries(tmp_path):
     source = write_model(tmp_path / "source", "deepseek_v3", q_lora_rank=None, rope_parameters=None)
     Checkpoint.open(source).save(tmp_path / "m.gguf")

@@ -327,3 +327,10 @@ def test_an_imatrix_has_flat_entries_for_them_and_still_serves_without_them(conv
     for name, model in {"whole": source, "main": source.drop("mtp")}.items():
         model.quantize("q4_0", calibration=imatrix).save(tmp_path / f"{name}.gguf")
         assert Checkpoint.open(tmp_path / f"{name}.gguf").verify(model, max_error=0.15)
+
+
+def test_a_file_without_them_is_compared_with_the_main_model(convert):
+    folder, _, _ = convert("glm4_moe")
+    comparison = Checkpoint.open(folder / "main.gguf").verify(folder / "source", max_error=1e-6)
+    assert comparison
+    assert "no multi-token layers" in comparison.warnings[0]

@@ -45,8 +45,9 @@ def with_keys(path, changes):
     return path.with_name("other.gguf")
 
 
-def test_sampling_is_written_as_by_the_converter_and_comes_back(tmp_path):
-    sampling = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95, "repetition_penalty": 1.1}
+@pytest.mark.parametrize("top_k", [20, 0])
+def test_sampling_is_written_as_by_the_converter_and_comes_back(tmp_path, top_k):
+    sampling = {"do_sample": True, "temperature": 0.6, "top_k": top_k, "top_p": 0.95, "repetition_penalty": 1.1}
     source = write_model(tmp_path / "source", "llama")
     (source / "generation_config.json").write_text(json.dumps(sampling))
     llama_cpp.convert(source, tmp_path / "theirs.gguf")

@@ -198,6 +198,7 @@ _LAGUNA = GgufArchitecture(
     ],
     inert=("num_attention_heads",),
     unread=("rope.scaling.yarn_attn_factor",),
+    shares_theta=True,
     ropes=("default", "linear", rope.TUNED_YARN),
     rotates_part=True,
     deviation=rope.unread_ramp,

@@ -149,6 +149,7 @@ _MELLUM = GgufArchitecture(
     derived={**keys.LOCAL_THETA, keys.PATTERN: keys.sliding_layers},
     recovered={"layer_types": keys.sliding_types},
     limits=[keys.ONE_THETA],
+    shares_theta=True,
     inert=("mtp_*",),
     is_tied=False,
 )

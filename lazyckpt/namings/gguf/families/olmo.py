@@ -40,6 +40,7 @@ _OLMO3 = replace(
     fixed=keys.HEADS_FILL_WIDTH | keys.windows(4),
     limits=[keys.positive("sliding_window"), keys.ONE_THETA],
     derived=keys.LOCAL_THETA,
+    shares_theta=True,
 )
 _OLMOE = GgufArchitecture(
     "olmoe",

@@ -47,7 +47,8 @@ def _rotates_all_pairs(settings: Settings) -> bool:
     pairs = int(settings.count("head_dim", most=65536) * parameters.number("partial_rotary_factor")) // 2
     sectors = [pair % max(sum(sections), 1) for pair in range(pairs)]
     unrotated = (pair for pair, sector in enumerate(sectors) if sector >= 3 * sections[sector % 3])
-    return all(parameters.number("rope_theta") ** (-pair / pairs) < 1e-5 for pair in unrotated)
+    fit = sum(sections) <= settings["head_dim"]  # Else llama.cpp aborts.
+    return fit and all(parameters.number("rope_theta") ** (-pair / pairs) < 1e-5 for pair in unrotated)
 
 
 EVEN_SECTIONS = Limit(

@@ -189,6 +189,7 @@ BEYOND_THE_CONVERTER = {
 
 NOT_BY_DEFAULT = {
     "qwen3_moe": {"norm_topk_prob": True},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 16},
     "qwen2_vl_text": {"rms_norm_eps": 1e-6},
     "qwen2_5_vl_text": {"rms_norm_eps": 1e-6},
     "glm4_moe": {"head_dim": 128},
