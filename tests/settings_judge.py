@@ -226,7 +226,10 @@ def _is_named(case, message, config):
 
 def _loads_whole(folder, config):
     """transformers saves some models under names that it does not read back."""
-    return not auto_class_of(config).from_pretrained(folder, output_loading_info=True)[1]["missing_keys"]
+    try:
+        return not auto_class_of(config).from_pretrained(folder, output_loading_info=True)[1]["missing_keys"]
+    except RuntimeError:
+        return False
 
 
 def write_case(folder, model, stated=None):
