@@ -31,6 +31,10 @@ def key_of(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
 
 
+def _no_file(*name: str) -> None:
+    """Finds no file. Unlike a lambda, it can be pickled."""
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """The record of one applied transform, such as `quantize`: its options, effect on each tensor, and warnings."""
@@ -123,15 +127,15 @@ class Model:
     """The last of llama.cpp's quantized mixes that `quantize` was given, which the saved file states as its type."""
     adapts: AdapterBase | None = None
     """The base of an adapter that was opened with `like`."""
-    for_base: Callable[["Model", "Model"], "Model"] = lambda adapter, base: adapter
+    for_base: Callable[["Model", "Model"], "Model"] | None = None
     """Gives an adapter PEFT's layout for a base, if its file has one that depends on the base's config."""
     container: object = None
     """What the source's container keeps, so that it can write the same kind of file again."""
     extraction: TextExtraction | None = None
     """Set once `text_only` has taken the language model out of a multimodal one."""
-    companion: Callable[[], ByteSource | None] = field(default=lambda: None)
+    companion: Callable[[], ByteSource | None] = field(default=_no_file)
     """Finds the file that holds this model's vision tower, if its format keeps that in a file of its own."""
-    neighbour: Callable[[str], ByteSource | None] = field(default=lambda name: None)
+    neighbour: Callable[[str], ByteSource | None] = field(default=_no_file)
     """Finds a file in the folder that was opened, or beside the file that was."""
     listing: Sequence[str] = ()
     """The path of every file in the folder that was opened, or that of the one file."""

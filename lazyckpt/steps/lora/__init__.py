@@ -176,7 +176,8 @@ def lora_merge(
     stochastic = is_stochastic(rounding)
     if source.adapts:
         raise RefusedError("Open the adapter without like (--like) to merge it.")
-    source = source.for_base(source, model)
+    if source.for_base:
+        source = source.for_base(source, model)
     if folders := [folder for folder in _folders_with_tensors(source) if folder != ROOT]:
         raise RefusedError(f"The adapter has weights in subfolders ({some(folders)}). Name one of those, or a file.")
     scoped = model.root.setting("model_type") is None

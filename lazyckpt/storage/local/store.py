@@ -71,7 +71,7 @@ class LocalStore(Store):
         return self._staging, sum(contents.sizes.values()) - _bytes_beneath(self._staging)
 
     def check(self, inputs: Sequence[Path], contents: Contents) -> None:
-        if self._single_file and len(contents.sizes) > 1:
+        if self._single_file and len(contents.sizes) > 1 and self._name.endswith(splits.ENDING):
             self._files = {name: self._target.with_name(name) for name in contents.sizes}
             if splits.projector_name(self._name) in self._files and os.path.islink(self.label):
                 raise RefusedError(f"{self.label} is a link, so its mmproj file would not lie beside it. Name a file.")

@@ -133,7 +133,9 @@ def test_keys_that_list_one_size_for_all_layers_or_change_nothing_are_read(tmp_p
     assert Checkpoint.open(with_keys(path, changes | {"llama.expert_shared_feed_forward_length": 0})).config == config
 
 
-def test_quantizing_names_the_key_that_is_not_known(tmp_path):
+def test_decoding_names_the_key_that_is_not_known_and_quantizing_keeps_it(tmp_path):
     path = with_keys(as_gguf(write_llama(tmp_path / "source", 64, 64)), {"llama.rope.scale_linear": 4.0})
     with pytest.raises(RefusedError, match="scale_linear"):
-        Checkpoint.open(path).quantize("q8_0")
+        Checkpoint.open(path).dequantize()
+    Checkpoint.open(path).quantize("q8_0").save(tmp_path / "q8.gguf")
+    assert llama_cpp.read(tmp_path / "q8.gguf")[0]["llama.rope.scale_linear"] == 4
