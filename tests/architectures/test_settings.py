@@ -47,6 +47,7 @@ def test_an_omitted_key_has_the_value_that_transformers_gives_it(model_type):
         # These three are compared by what they compute, below.
         keys = {key for key in found if "." not in key} - {"model_type", "rope_parameters", "sliding_window"}
         keys = {key for key in keys if key in vars(config) and key not in stated}
+        config.allow_global_per_layer_attribute_access = True  # Or it hides a setting that some layers override.
         assert {key: found[key] for key in keys} == {key: value_in(config, key) for key in keys}
 
 
