@@ -87,7 +87,7 @@ class Computation:
         """Runs any pending calibration or GPTQ whose results the tensors need. `tracking` and `run` call it."""
         watchdog.stop()
         for work in self.work_budgets:
-            work.run(self._work_limits, progress, resumable=self._resumable)
+            work.run(self._work_limits, progress, resumable=self._resumable, among=self.work_budgets)
 
     @contextmanager
     def tracking(

@@ -147,6 +147,8 @@ class Work(ByteSource):
         """A digest of the inputs' bytes, if a later run may resume."""
         self._folder: _Folder | None = None
         self._running = threading.Lock()
+        self.alongside: Sequence[Work] = ()
+        """While it runs: the other works that its `compute` serves too, in the same pass through the model."""
         self._draft = _Draft(self)
 
     @property
@@ -161,6 +163,10 @@ class Work(ByteSource):
     def identity(self) -> str:
         renames = (json.dumps(dict(step.renamed)) for step in self._model.steps)
         return digest_of([self.label, json.dumps(provenance(self._model)), *renames, *self._facts])
+
+    def can_serve(self, other: "Work") -> bool:
+        """Whether this work's pass through the model can give another work's results too."""
+        return False
 
     def add_fact(self, fact: str) -> None:
         self._facts.append(fact)
@@ -187,16 +193,26 @@ class Work(ByteSource):
         self.finished_stages += 1
         self._record()
 
-    def run(self, limits: Limits, progress: Progress, *, resumable: bool = False) -> None:
-        """Runs the computation once. If `resumable`, its results stay on disk for a later process until `release`."""
-        with self._running:
+    def run(self, limits: Limits, progress: Progress, *, resumable: bool = False, among: Iterable["Work"] = ()) -> None:
+        """Runs the computation once. If `resumable`, its results stay on disk for a later process until `release`.
+
+        It also does each work `among` those given that it can serve.
+        """
+        works = sorted({self, *filter(self.can_serve, among)}, key=id)  # All threads lock them in one order.
+        with contextlib.ExitStack() as stack:
+            for work in works:
+                stack.enter_context(work._running)
             if self.is_available:
                 return
-            budget = RunBudget.settle(self.needs, limits)
-            with self._explained():
-                self._open(resumes=resumable and all(step.repeatable for step in self._model.steps))
-                if not self.is_available:
-                    self._compute(limits, budget, progress)
+            works = [work for work in works if not work.is_available]
+            budget = RunBudget.settle(max((work.needs for work in works), key=lambda needs: needs.memory), limits)
+            for work in works:
+                stack.enter_context(work._explained())
+                work._open(resumes=resumable and all(step.repeatable for step in work._model.steps))
+            if not self.is_available:
+                self.alongside = [work for work in works if work is not self and not work.is_available]
+                stack.callback(setattr, self, "alongside", ())
+                self._compute(limits, budget, progress)
 
     def kept_bytes(self) -> int:
         """The bytes of scratch disk already used by the results of an interrupted earlier run."""
@@ -249,8 +265,9 @@ class Work(ByteSource):
             log.inform(f"Resuming: an earlier run finished {self.finished_stages} layers of {self.label}.")
         with tracking(progress, self.activity, self.needs.weight_bytes) as advance:
             self.compute(limits, budget, advance)
-        self._record(done=True)
-        self.is_available = True
+        for work in (self, *self.alongside):
+            work._record(done=True)
+            work.is_available = True
         system.return_freed_memory()
 
     def _record(self, *, done: bool = False) -> None:
