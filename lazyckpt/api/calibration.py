@@ -51,8 +51,10 @@ class Calibration:
 
     def _file(self, destination: "Location") -> "Checkpoint":
         """The statistics as the tensors of the kind of file that the destination's name asks for."""
-        statistics, model, sequences = self._calibrated.statistics, self._calibrated.model, self._calibrated.sequences
-        if str(destination).lower().endswith(splits.ENDING):
+        is_imatrix = str(destination).lower().endswith(splits.ENDING)
+        calibrated = self._quickest() if is_imatrix else self._calibrated.with_sensitivities or self._calibrated
+        statistics, model, sequences = calibrated.statistics, calibrated.model, calibrated.sequences
+        if is_imatrix:
             lengths = [len(sequence) for sequence in sequences or ()]
             dense = dequantize(self._model, None, None, None)
             model = pkgutil.resolve_name(IMATRIX_WRITER)(model, statistics, dense, lengths)
@@ -64,6 +66,11 @@ class Calibration:
             )
         return self._checkpoint_of(model)
 
+    def _quickest(self) -> Calibrated:
+        """The statistics of the run that goes backward too, if that has been done, and else those of the shorter."""
+        fuller = self._calibrated.with_sensitivities
+        return fuller if fuller and fuller.is_measured else self._calibrated
+
     def __repr__(self) -> str:
         return f"<Calibration: {len(self._calibrated.statistics.names)} matrices>"
 
@@ -73,7 +80,7 @@ def resolve_calibration(
 ) -> Calibrated | Imatrix | Data | None:
     """Turns the `calibration` argument into statistics, opening a saved file. Data to run is returned as it is."""
     if isinstance(calibration, Calibration):
-        return calibration._calibrated
+        return calibration._quickest()
     if isinstance(calibration, str | os.PathLike) and str(calibration).lower().endswith(IMATRIX_ENDINGS):
         folder, entry = locate(calibration, token=token)
         if entry is None:

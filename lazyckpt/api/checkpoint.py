@@ -104,6 +104,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         method: str | None = None,
         calibration: "lazyckpt.Calibration | Data | None" = None,
         activations: bool = False,
+        scale_channels: bool | None = None,
         samples: int | None = None,
         length: int | None = None,
         **options: Any,
@@ -112,13 +113,13 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
 
         With a `target`, `"vllm"` or `"transformers"`, it writes for that loader, and refuses what that would misread.
         `method` is `"nearest"`, `"search"` (the default given a `calibration`) or `"gptq"`. The calibration is data,
-        as for `calibrate`, or what that gives or saves. `activations` adds nvfp4's input scales.
+        as for `calibrate`, or what that gives or saves. `activations` adds nvfp4's input scales. GPTQ rescales
+        channels between neighbouring weights, unless `scale_channels` is false.
         """
         resolved = self._calibration(calibration)
         patterns = as_list(include, "include"), as_list(exclude, "exclude")
-        request = steps.quantize.Request(
-            format, options, *patterns, method, resolved, samples, length, activations=activations, target=target
-        )
+        request = steps.quantize.Request(format, options, *patterns, method, resolved, samples, length)
+        request = replace(request, activations=activations, target=target, scale_channels=scale_channels)
         if self._model.root.holdings.has_own_names:
             from lazyckpt.steps.quantize.ggml_own_names import quantize_under_own_names
 
@@ -153,8 +154,11 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         Of text it takes `samples` sequences (64) of up to `length` tokens (512). Nothing runs until they are needed.
         """
         work = steps.calibrate.calibration_work(self._model, data, samples, length)
-        model = steps.calibrate.as_model(self._model, work)
-        calibrated = steps.quantize.Calibrated(work.statistics, model, work.tokens.sequences)
+        calibrated = None
+        for each in (steps.calibrate.with_backward_pass(work), work):
+            model = steps.calibrate.as_model(self._model, each)
+            calibrated = steps.quantize.Calibrated(each.statistics, model, work.tokens.sequences, calibrated)
+        assert calibrated
         return lazyckpt.Calibration(calibrated, self._model, partial(Checkpoint, token=self._token))
 
     def lora_merge(

@@ -97,6 +97,19 @@ _JOINED = (
 )
 
 
+_WITH_FEEDBACK = re.compile(
+    r"\.(?:q_proj|q_b_proj|k_proj|o_proj|out_proj|up_proj|down_proj|output_linear|w2|w3)\.weight$"
+)
+_GATE_AND_UP = re.compile(r"\.(?:gate_up_proj|input_linear)\.weight$")
+
+
+def rows_with_feedback(name: str, rows: int) -> range:
+    """The rows of a matrix that gain when GPTQ passes errors between them. Those of values and gates lose by it."""
+    if _GATE_AND_UP.search(name):
+        return range(rows // 2, rows)
+    return range(rows if _WITH_FEEDBACK.search(name) else 0)
+
+
 def is_matrix_stack(name: str) -> bool:
     """Whether a 3-D tensor is one linear layer with an `[out, in]` matrix for each expert or for each head."""
     return _MATRIX_STACK.search(name) is not None

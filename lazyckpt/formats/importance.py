@@ -19,7 +19,7 @@ from lazyckpt.model import Component
 from lazyckpt.storage.source import ByteSource
 
 VERSION_KEY = "lazyckpt.calibration"
-VERSION = "1"
+_WITHOUT_SENSITIVITY, _WITH_SENSITIVITY = "1", "2"
 DATA_KEY = "lazyckpt.calibration.data"
 LAYERS_KEY = "lazyckpt.calibration.layers"
 AMAX = "amax"
@@ -27,6 +27,7 @@ TOKENS = "tokens"
 FEW_TOKENS = 32
 """The weight, in tokens, with which a layer's statistics are blended into those of each of its experts."""
 _ENDING = ".importance"
+SENSITIVITY = ".sensitivity"
 _ONCE = constant(np.ones(1, np.float32), FLOAT32)
 _LARGEST = 1e20  # Beyond it, the sums of llama.cpp's search overflow.
 
@@ -54,17 +55,21 @@ class InputStatistics:
         version = metadata.get(VERSION_KEY)
         if version is None:
             raise RefusedError(f"{label} is not a calibration. Make one with calibrate (lazyckpt calibrate).")
-        if version != VERSION:
+        if version not in (_WITHOUT_SENSITIVITY, _WITH_SENSITIVITY):
             raise RefusedError(f"{label} is a calibration of version {version}. Upgrade lazyckpt to read it.")
         statistics = cls(tensors, metadata.get(DATA_KEY, ""), label, metadata.get(LAYERS_KEY, ""))
         widths = {name: sum(tensors[name + _ENDING].shape) for name in statistics.names}
-        if {name: (node.shape, node.dtype) for name, node in tensors.items()} != layout_of(widths):
+        expected = layout_of(widths)
+        if version == _WITH_SENSITIVITY:
+            expected |= {name: ((sum(tensors[name].shape),), FLOAT32) for name in tensors if name.endswith(SENSITIVITY)}
+        if {name: (node.shape, node.dtype) for name, node in tensors.items()} != expected:
             raise RefusedError(f"{label} is damaged: its tensors are not those of a calibration.")
         return statistics
 
     @property
     def metadata(self) -> dict[str, str]:
-        metadata = {VERSION_KEY: VERSION, DATA_KEY: self.data_digest}
+        version = _WITH_SENSITIVITY if self.has_sensitivities else _WITHOUT_SENSITIVITY
+        metadata = {VERSION_KEY: version, DATA_KEY: self.data_digest}
         if self.layer_moves:
             metadata[LAYERS_KEY] = self.layer_moves
         return metadata
@@ -88,6 +93,24 @@ class InputStatistics:
                 "after any step that renames or reshapes its weights."
             )
         return node
+
+    @cached_property
+    def has_sensitivities(self) -> bool:
+        return any(name.endswith(SENSITIVITY) for name in self.tensors)
+
+    def sensitivity(self, name: str, shape: Shape) -> tuple[Node, Node]:
+        """How much errors matter in each row and each column of a matrix of this `[outputs, inputs]` shape.
+
+        With these two vectors r and c, errors e raise the KL divergence by about `½ Σᵢ rᵢ Σⱼ cⱼ eᵢⱼ² / vᵢ`, where vᵢ is
+        the mean square of row i's weights. Both are zeros if no token reached the matrix.
+        """
+        node = self.tensors.get(name + SENSITIVITY)
+        if node is None or node.shape != (sum(shape),):
+            raise RefusedError(
+                f"{self.label} has no sensitivity for {name}, of shape {list(shape)}. Calibrate the model that is "
+                "quantized, after any step that renames or reshapes its weights."
+            )
+        return sliced(node, [range(shape[0])]), sliced(node, [range(shape[0], sum(shape))])
 
     def amax(self, name: str) -> Node:
         """The largest magnitude of any input of a matrix, as one value. It is zero if no token reached it."""

@@ -10,6 +10,7 @@ from lazyckpt.architectures import Role
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.work import RunBudget, RunNeeds, Work
 from lazyckpt.formats.importance import AMAX, TOKENS, InputStatistics, layout_of
+from lazyckpt.graph.regions import Shape
 from lazyckpt.inference.data import Tokens
 from lazyckpt.inference.matrices import Matrix
 from lazyckpt.inference.network import Network
@@ -18,6 +19,7 @@ from lazyckpt.inference.stash import Stash
 from lazyckpt.inference.stream import HiddenStates
 from lazyckpt.inference.tally import Inputs, InputTally
 from lazyckpt.model import Component, Model
+from lazyckpt.model.origins import Origin
 
 
 class CalibrationWork(Work):
@@ -28,7 +30,7 @@ class CalibrationWork(Work):
     def __init__(self, model: Model, network: Network, tokens: Tokens, label: str = "the calibration") -> None:
         """Reserves space for each matrix's statistics. `network` is built from `model`, which must be dense."""
         super().__init__(label, model, [tokens.digest])
-        widths = _widths_of(model.root)
+        widths = {name: shape[1] for name, shape in matrix_shapes(model.root, with_embeddings=False).items()}
         self.tokens = tokens
         self._network = network
         self._batches = batches_of(tokens.sequences)
@@ -37,6 +39,14 @@ class CalibrationWork(Work):
         self.statistics = InputStatistics(tensors, tokens.digest, "The calibration", model.layer_moves)
         self._amax = np.zeros(len(widths), np.float32)
         self._counts = np.zeros(len(widths), np.int64)
+
+    @property
+    def model(self) -> Model:
+        return self._model
+
+    @property
+    def network(self) -> Network:
+        return self._network
 
     @cached_property
     def needs(self) -> RunNeeds:
@@ -54,14 +64,17 @@ class CalibrationWork(Work):
                 if network.has_head:
                     self._run_head(stream)
             self._keep(outside.results(network.parameters_of(None)))
-        self.write(self.statistics.tensors[AMAX], self._amax)
-        self.write(self.statistics.tensors[TOKENS], self._counts)
+        self._finish()
 
     def _start(self) -> None:
         """Initializes each matrix's importance to ones, which remain if no calibration token reaches it."""
         for name in self.statistics.names:
             node = self.statistics.importance(name)
             self.write(node, np.ones(node.shape, np.float32))
+
+    def _finish(self) -> None:
+        self.write(self.statistics.tensors[AMAX], self._amax)
+        self.write(self.statistics.tensors[TOKENS], self._counts)
 
     def _run_layers(self, stream: HiddenStates, outside: InputTally, advance: Callable[[int], None]) -> None:
         for layer in stream.layers():
@@ -91,15 +104,11 @@ class CalibrationWork(Work):
         return name in self.statistics.positions and self.statistics.importance(name).shape == importance.shape
 
 
-def _widths_of(component: Component) -> dict[str, int]:
-    """The number of inputs of each matrix that `quantize` could be asked to encode."""
-    widths = {}
-    for name, weight in component.dense.items():
+def matrix_shapes(component: Component, *, with_embeddings: bool) -> dict[str, Shape]:
+    """The numbers of outputs and inputs of each matrix that `quantize` could be asked to encode."""
+    shapes: dict[str, Shape] = {}
+    for weight in component.dense.values():
         role = component.role(weight)
-        if role in (Role.EMBEDDING, Role.OTHER) or not weight.node.nbytes:
-            continue
-        if len(weight.shape) == 2:
-            widths[name] = weight.shape[0 if role is Role.CONV1D else 1]
-        elif stack := component.expert_stack(name):
-            widths |= {single: node.shape[1] for single, node in stack.matrices.items()}
-    return widths
+        if role is not Role.OTHER and (with_embeddings or role is not Role.EMBEDDING) and weight.node.nbytes:
+            shapes |= {name: shape for name, shape in Origin.of(component, weight).shapes.items() if len(shape) == 2}
+    return shapes

@@ -36,6 +36,7 @@ class Matrix:
     shape: Shape
     names: tuple[str, ...]
     """The names of the checkpoint's matrices that this one is made of."""
+    stored_shapes: tuple[Shape, ...]
     load: Callable[[Replaced], Node | Tensor]
     """Gives the matrix as a lazy node, or as a tensor if transformers has to convert it."""
     is_plain: bool = False
@@ -45,8 +46,8 @@ class Matrix:
     def block_rows(self) -> int:
         return max(1, BLOCK_ELEMENTS // self.shape[1])
 
-    def blocks(self, replaced: Replaced) -> Iterator[Tensor]:
-        value = self.load(replaced)
+    def blocks(self) -> Iterator[Tensor]:
+        value = self.load({})
         rows, columns = self.shape
         for start in range(0, rows, self.block_rows):
             stop = min(start + self.block_rows, rows)
@@ -79,8 +80,8 @@ class Sources:
         route = self._routes[parameter]
         names = tuple(route.patterns)
         if route.converter is None:
-            return Matrix(shape, names, functools.partial(self._node, names[0]), is_plain=True)
-        return Matrix(shape, names, functools.partial(self.tensor, parameter, names))
+            return Matrix(shape, names, (shape,), functools.partial(self._node, names[0]), is_plain=True)
+        return Matrix(shape, names, self._shapes(names), functools.partial(self.tensor, parameter, names))
 
     def stack(self, parameter: str, shape: Shape) -> list[Matrix] | None:
         """Splits a fused experts parameter into a lazy matrix for each expert. None if they cannot load apart."""
@@ -99,6 +100,9 @@ class Sources:
             return [_slice_of(node, expert) for expert in range(shape[0])]
         return None
 
+    def _shapes(self, names: Sequence[str]) -> tuple[Shape, ...]:
+        return tuple(self._component.tensors[name].shape for name in names)
+
     def _node(self, name: str, replaced: Replaced) -> Node:
         return replaced.get(name, self._component.tensors[name])
 
@@ -113,7 +117,7 @@ class Sources:
             return self.tensor(parameter, names, replaced)[0]
 
         each_expert = zip(*by_pattern.values(), strict=True)
-        return [Matrix(shape[1:], names, functools.partial(load, names)) for names in each_expert]
+        return [Matrix(shape[1:], names, self._shapes(names), functools.partial(load, names)) for names in each_expert]
 
 
 def _from_stack(stack: expert_stacks.Stack, layout: ExpertLayout, shape: Shape) -> list[Matrix]:
@@ -124,9 +128,10 @@ def _from_stack(stack: expert_stacks.Stack, layout: ExpertLayout, shape: Shape) 
     names = tuple(stack.matrices)
     each = len(names) // stack.experts
     each_expert = (names[start : start + each] for start in range(0, len(names), each))
-    return [Matrix(shape[1:], own, functools.partial(load, own)) for own in each_expert]
+    shapes = tuple(stack.matrices[name].shape for name in names[:each])
+    return [Matrix(shape[1:], own, shapes, functools.partial(load, own)) for own in each_expert]
 
 
 def _slice_of(stack: Node, expert: int) -> Matrix:
     node = member(stack, expert)
-    return Matrix(node.shape, (), lambda replaced: node)
+    return Matrix(node.shape, (), (), lambda replaced: node)

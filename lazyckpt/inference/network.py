@@ -46,6 +46,10 @@ class Network:
         for name, origin in self._origins.items():
             if matrices := self.matrices.get(origin) or self._as_matrices(origin):
                 self.matrices[name] = matrices
+        shared: dict[int, Matrix] = {}
+        single = ((id(self._empty[name]), own[0]) for name, own in self.matrices.items() if len(own) == 1)
+        self.tied_heads = {one: first for key, one in single if (first := shared.setdefault(key, one)) is not one}
+        """Maps each stored matrix that the config ties to an earlier one, as a head to its embedding, to that one."""
         stacks = [matrices for name, matrices in self.matrices.items() if self._empty[name].ndim == 3]
         self._expert_counts = {matrix: len(stack) for stack in stacks for matrix in stack}
 
@@ -110,10 +114,10 @@ class Network:
                 self._set(name, self._empty[name])
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """Runs the model's own code without gradients, and turns its exceptions into refusals."""
+    def running(self, *, with_gradients: bool = False) -> Iterator[None]:
+        """Runs the model's own code, and turns its exceptions into refusals."""
         try:
-            with torch.no_grad():
+            with torch.set_grad_enabled(with_gradients):
                 yield
         except (LazyCkptError, MemoryError, OSError):
             raise

@@ -18,7 +18,7 @@ from lazyckpt.storage import system
 from lazyckpt.storage.sizes import MIB
 
 FLOAT = 4
-_NARROW_FLOAT = 2
+NARROW_FLOAT = 2
 _TOKENS_IN_A_BATCH = 1024  # It does not follow the cap, since sums would then depend on the cap.
 _COMPILER = 192 * MIB
 _ONEDNN_CODE = 48 * MIB  # Its compiled products, for the few shapes that they come in.
@@ -47,21 +47,44 @@ class Sizes:
         self._layers = [network.matrices_of(layer) for layer in range(len(network.layers))]
         self.tokens = sum(batch.numel() for batch in batches)
         self.hidden: int = network.model.get_input_embeddings().weight.shape[1]
-        self.layer_bytes = [_NARROW_FLOAT * _elements(matrices) for matrices in self._layers]
+        self.layer_bytes = [NARROW_FLOAT * _elements(matrices) for matrices in self._layers]
 
     def needs(self) -> RunNeeds:
-        outside = _NARROW_FLOAT * _elements(self._network.matrices_of(None))
+        outside = NARROW_FLOAT * _elements(self._network.matrices_of(None))
         # The embeddings, and a layer's inputs and outputs.
         states = 3 * FLOAT * self.tokens * self.hidden
-        fixed = LIBRARY_BYTES + _ONEDNN_CODE + _EACH_BATCH * len(self._batches) + self._network.small_bytes(None)
-        if system.has_gpu_driver():
-            fixed += _CUDA_CONTEXT
         return RunNeeds(
-            memory=fixed + max(self._layer_memory(), 6 * FLOAT * LOGITS_AT_ONCE, _COMPILER),
+            memory=self.fixed_memory() + max(self._layer_memory(), 6 * FLOAT * LOGITS_AT_ONCE, _COMPILER),
             stashed=states + outside + max(self.layer_bytes),
             operations=sum(2.0 * self.rows(matrix) * _elements([matrix]) for layer in self._layers for matrix in layer),
             weight_bytes=sum(self.layer_bytes),
         )
+
+    def needs_with_gradients(self) -> RunNeeds:
+        """The needs of a forward pass that keeps each layer's inputs, and of a backward pass that runs it again."""
+        forward = self.needs()
+        in_layer = self._layer_memory() + FLOAT * self._saved_for_backward()
+        return RunNeeds(
+            memory=self.fixed_memory() + max(in_layer, 8 * FLOAT * LOGITS_AT_ONCE, _COMPILER),
+            stashed=forward.stashed + 2 * FLOAT * self.tokens * self.hidden + self.tape_bytes,
+            operations=3 * forward.operations + 4.0 * self.tokens * self.hidden * self._network.vocabulary,
+            weight_bytes=forward.weight_bytes,
+        )
+
+    @property
+    def tape_bytes(self) -> int:
+        """What a backward pass keeps of the forward pass: the inputs of every layer, and of the last norm."""
+        return FLOAT * self.tokens * self.hidden * (len(self._layers) + 3)
+
+    def fixed_memory(self) -> int:
+        """What is in use throughout a run: the libraries, the batches' threads, and norms outside the layers."""
+        fixed = LIBRARY_BYTES + _ONEDNN_CODE + _EACH_BATCH * len(self._batches) + self._network.small_bytes(None)
+        return fixed + _CUDA_CONTEXT * system.has_gpu_driver()
+
+    def _saved_for_backward(self) -> int:
+        """How many floats autograd keeps of one batch in one layer: about each matrix's inputs and outputs."""
+        share = max(batch.numel() for batch in self._batches) / self.tokens
+        return int(share * max(sum(self.rows(one) * sum(one.shape) for one in layer) for layer in self._layers))
 
     def rows(self, matrix: Matrix) -> int:
         """Estimates how many calibration tokens pass through a weight matrix: all, or an MoE expert's share."""

@@ -54,6 +54,7 @@ class Stash:
 
     def keep(self, tensor: Tensor) -> Kept:
         """Stores a copy of a tensor, and returns the function that gives it back."""
+        tensor = tensor.detach()
         size = tensor.nbytes
         if not size:
             return tensor.cpu

@@ -6,10 +6,10 @@ Each batch runs in a thread that stops before every layer. Only one thread runs 
 import contextvars
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -30,8 +30,18 @@ class _Stop(BaseException):
 
 
 class _Batch(threading.Thread):
-    def __init__(self, network: Network, ids: Tensor, stash: Stash) -> None:
+    def __init__(
+        self,
+        network: Network,
+        ids: Tensor,
+        stash: Stash,
+        running: Callable[[], AbstractContextManager[None]],
+        finishing: Callable[[Tensor], None],
+    ) -> None:
+        """The forward pass runs within `running`, and gives its last hidden states to `finishing`."""
         super().__init__(daemon=True)
+        self._running = running
+        self._finishing = finishing
         self.ids = ids
         self.layer: int | None = None
         """The layer that the batch waits for. None once it has passed them all."""
@@ -57,7 +67,7 @@ class _Batch(threading.Thread):
         self._may_run.acquire()
         try:
             torch.set_num_threads(1)  # Or each of these threads would start a pool of its own.
-            with self._network.running():
+            with self._running():
                 self._network.model(input_ids=self.ids.to(self._network.device), use_cache=False)
         except _Stop:
             pass
@@ -83,6 +93,7 @@ class _Batch(threading.Thread):
         """Saves this batch's final hidden states, and ends its forward pass before the output head."""
         self.hidden = self._stash.keep(output[0])
         self.output_class = type(output)
+        self._finishing(output[0])
         raise _Stop
 
     def resume(self, reply: Any) -> None:
@@ -100,23 +111,20 @@ class _Batch(threading.Thread):
         self._stashed = {}
         self._states.update({id(tensor): tensor for tensor in _tensors_in(self._call) if self._is_state(tensor)})
         self._stashed = {key: self._stash.keep(tensor) for key, tensor in self._states.items()}
-        self.empty_states()
+        for tensor in self._states.values():
+            tensor.data = tensor.new_empty(0)
 
     def abandon(self) -> None:
         self._reply = _Stop
         self._may_run.release()
 
     def call(self, layer: Callable[..., Any]) -> Any:
-        """Runs a layer on fresh copies of its inputs, since it may change them."""
+        """Runs a layer, with the batch's stashed activations back in place."""
         for key, tensor in self._states.items():
             tensor.data = self._stashed[key]().to(tensor.device, copy=True)
         args, kwargs = self._call
         with self._network.running():
             return layer(*args, **kwargs)
-
-    def empty_states(self) -> None:
-        for tensor in self._states.values():
-            tensor.data = tensor.new_empty(0)
 
     def _is_state(self, tensor: Tensor) -> bool:
         """Whether a tensor is a large activation of this batch, and not one of the model's own."""
@@ -129,8 +137,8 @@ class _Batch(threading.Thread):
 def _tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, tuple | list | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
             yield from _tensors_in(item)
 
 
@@ -142,9 +150,12 @@ class HiddenStates:
         self._outside = outside
         self.stash = outside.stash
         self.device = network.device
-        self._batches = [_Batch(network, ids, outside.stash) for ids in batches]
+        self._batches = [
+            _Batch(network, ids, outside.stash, self._running_batch, partial(self._finish_batch, number))
+            for number, ids in enumerate(batches)
+        ]
 
-    def __enter__(self) -> "HiddenStates":
+    def __enter__(self) -> Self:
         _intercept(self._network)
         self._network.weights = self._outside
         try:
@@ -177,39 +188,43 @@ class HiddenStates:
             self._network.weights = self._outside
             batch.resume(output.pop())  # Nothing here may hold it while it is stashed.
 
-    @contextmanager
-    def trying(self, number: int) -> Iterator[Callable[[Weights], Any]]:
-        """Yields a function that runs the current layer on one batch, without advancing that batch."""
-        batch = self._batches[number]
-        try:
-            yield partial(self._run, number)
-        finally:
-            batch.empty_states()
-
     def logits(self, number: int) -> Iterator[Tensor]:
         """Yields the logits of a batch that has passed all layers, in pieces of `[tokens, vocabulary]`."""
-        batch = self._batches[number]
-        network = self._network
-        hidden = batch.hidden().flatten(0, 1)
-        piece = max(1, LOGITS_AT_ONCE // network.vocabulary)
-        for ids, states in zip(torch.split(batch.ids.flatten(), piece), torch.split(hidden, piece), strict=True):
-            yield self._through_head(ids, batch.output_class(last_hidden_state=states[None].to(network.device)))
+        for ids, states in self._last_hidden_states(number):
+            yield self._logits_of(number, ids, states)
 
-    def _through_head(self, ids: Tensor, trunk_output: Any) -> Tensor:
+    def _last_hidden_states(self, number: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields a batch's ids and last hidden states, in pieces of as many tokens as go through the head at once."""
+        batch = self._batches[number]
+        piece = max(1, LOGITS_AT_ONCE // self._network.vocabulary)
+        pieces = (torch.split(tensor.flatten(0, 1), piece) for tensor in (batch.ids, batch.hidden()))
+        for ids, states in zip(*pieces, strict=True):
+            yield ids.to(self.device), states.to(self.device)
+
+    def _logits_of(self, number: int, ids: Tensor, states: Tensor) -> Tensor:
         """Computes logits with the model's own code, which may scale or cap them after the head."""
         network = self._network
         network.weights = self._outside
-        with _returning(network.trunk, trunk_output), network.running():
-            logits: Tensor = network.model(input_ids=ids[None].to(network.device), use_cache=False).logits
-        return logits[0]
+        trunk_output = self._batches[number].output_class(last_hidden_state=states[None])
+        with _returning(network.trunk, trunk_output), network.running(with_gradients=states.requires_grad):
+            logits: Tensor = network.model(input_ids=ids[None], use_cache=False).logits
+        return logits.squeeze(0)
 
     def _run(self, number: int, weights: Weights) -> Any:
         batch = self._batches[number]
         assert batch.layer is not None
         self._network.weights = weights
-        weights.start_batch(number)
-        with weights.context:
-            return batch.call(self._network.layers[batch.layer].forward)
+        return batch.call(partial(self._call_layer, number, self._network.layers[batch.layer].forward))
+
+    def _running_batch(self) -> AbstractContextManager[None]:
+        """The context of a batch's forward pass. This and the next two are hooks for a subclass that records it."""
+        return self._network.running()
+
+    def _call_layer(self, number: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    def _finish_batch(self, number: int, hidden: Tensor) -> None:
+        pass
 
     def _next_layer(self) -> int | None:
         layers = {batch.layer for batch in self._batches}

@@ -2,15 +2,13 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.inference.matrices import Matrix, Replaced
+from lazyckpt.inference.matrices import Matrix
 from lazyckpt.inference.stash import Kept, Stash
 
 _ROW_COUNTS = (16, 64, 128, 256, 384, 512, 768, 1024)
@@ -19,26 +17,12 @@ _ROW_COUNTS = (16, 64, 128, 256, 384, 512, 768, 1024)
 class Weights:
     """Runs a layer's matmuls and embedding lookups, loading each weight matrix on first use and caching it."""
 
-    def __init__(
-        self, stash: Stash, device: torch.device, replaced: Replaced | None = None, *, is_exact: bool = True
-    ) -> None:
+    def __init__(self, stash: Stash, device: torch.device, *, is_exact: bool = True) -> None:
         """Sets up the cache of matrices. Unless `is_exact`, products run in bfloat16 where that is faster."""
         self._is_narrow = not is_exact and _is_quick_in_bfloat16(device)
         self.stash = stash
         self._device = device
-        self._replaced = {} if replaced is None else replaced
         self._blocks: dict[Matrix, list[Kept]] = {}
-        self.context: AbstractContextManager[Any] = nullcontext()
-        """A context manager that is entered around each run of the layer."""
-
-    def start_batch(self, number: int) -> None:
-        """A hook that subclasses override, called with the batch's number before a layer runs on that batch."""
-
-    def unwatched(self) -> "Weights":
-        """A copy of this matmul runner that shares its cache of loaded matrices, but records no input statistics."""
-        plain = Weights(self.stash, self._device, self._replaced, is_exact=False)
-        plain._blocks = self._blocks
-        return plain
 
     def forget(self) -> None:
         """Frees the loaded matrices."""
@@ -52,9 +36,16 @@ class Weights:
                 return inputs @ whole if bias is None else inputs @ whole + bias
             return torch.addmm(bias, inputs, whole)
         pieces = []
-        for rows, block in self._each_block(matrix):
+        for rows, block in self.each_block(matrix):
             pieces.append(self._linear(inputs, block, None if bias is None else bias[rows]))
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
+
+    def backward_product(self, matrix: Matrix, gradients: Tensor, *, inputs_first: bool) -> Tensor:
+        """The gradients of a linear layer's inputs, from those of its outputs."""
+        if inputs_first:
+            return Weights.product(self, matrix, gradients, None, inputs_first=False)
+        pieces = (self._linear(gradients[..., rows], block.T, None) for rows, block in self.each_block(matrix))
+        return functools.reduce(Tensor.add_, pieces)
 
     def rows(self, matrix: Matrix, ids: Tensor) -> Tensor:
         """Looks up token ids in an embedding matrix, block by block."""
@@ -68,7 +59,7 @@ class Weights:
 
     def whole(self, matrix: Matrix) -> Tensor:
         out = torch.empty(matrix.shape, device=self._device)
-        for rows, block in self._each_block(matrix):
+        for rows, block in self.each_block(matrix):
             out[rows] = block
         return out
 
@@ -78,14 +69,15 @@ class Weights:
         outputs = _bfloat16_product(inputs, block)
         return outputs if bias is None else outputs.add_(bias)
 
-    def _each_block(self, matrix: Matrix) -> Iterator[tuple[slice, Tensor]]:
+    def each_block(self, matrix: Matrix) -> Iterator[tuple[slice, Tensor]]:
+        """Yields a matrix in blocks of rows, in its stored dtype, each with the rows that it has."""
         for number, kept in enumerate(self._kept(matrix)):
             start = number * matrix.block_rows
             yield slice(start, start + matrix.block_rows), kept().to(self._device)
 
     def _kept(self, matrix: Matrix) -> list[Kept]:
         if matrix not in self._blocks:
-            self._blocks[matrix] = [self._keep(matrix, block) for block in matrix.blocks(self._replaced)]
+            self._blocks[matrix] = [self._keep(matrix, block) for block in matrix.blocks()]
         return self._blocks[matrix]
 
     def _keep(self, matrix: Matrix, block: Tensor) -> Kept:

@@ -15,6 +15,7 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 
 if TYPE_CHECKING:
+    from lazyckpt.formats.codecs.grids import Grid
     from lazyckpt.model.component import Component
 
 Parts: TypeAlias = tuple[Node, ...]
@@ -103,8 +104,8 @@ class Capability(Flag):
     """Its search gains something even without a calibration."""
     ALWAYS_SEARCHES = auto()
     """Its plain encoding is that search too, and it does without the importance of the embedding and the head."""
-    LEVELS = auto()
-    """Its search tells the values that a code can stand for, and packs codes that GPTQ chose."""
+    GPTQ = auto()
+    """It has `grids`, which tell GPTQ the values that it can store."""
     INPUT_SCALES = auto()
     """It stores a scale for each layer's activations."""
 
@@ -141,6 +142,14 @@ class Codec(ABC):
     def search(self, weights: Sequence[Dense], importances: Sequence[Importance]) -> Iterator[Parts]:
         """Quantizes weights with a search for the scales of least importance-weighted error, where supported."""
         raise NotImplementedError
+
+    def views(self, node: Node) -> Sequence[Node]:
+        """The tensors that a dense weight is encoded as, each with its inputs along the last axis where it can be."""
+        return [self.encoder_view(node)]
+
+    def grids(self, weight: Dense) -> Sequence["Grid"]:
+        """How GPTQ rounds each of a weight's `views`. Empty if it cannot."""
+        return []
 
     def importance_from(self, vector: Node, name: str) -> Importance:
         """Reorders a weight's per-input-channel importance to match the columns of the tensors that get quantized."""

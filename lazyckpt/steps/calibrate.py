@@ -31,11 +31,19 @@ def runnable(model: Model, purpose: str) -> tuple[Model, "Network"]:
 
 
 def calibration_work(model: Model, data: Data, samples: int | None, length: int | None) -> "CalibrationWork":
+    """The forward pass that measures each matrix's inputs. It runs when they are first needed."""
     dense, network = runnable(model, "Calibrating")
     from lazyckpt.inference.calibration import CalibrationWork
     from lazyckpt.inference.data import tokens_of
 
     return CalibrationWork(dense, network, tokens_of(data, dense, network, samples, length))
+
+
+def with_backward_pass(work: "CalibrationWork") -> "CalibrationWork":
+    """The same calibration with each matrix's sensitivity too, if the model has a head and so a KL divergence."""
+    from lazyckpt.inference.sensitivity import SensitivityWork
+
+    return SensitivityWork(work.model, work.network, work.tokens) if work.network.has_head else work
 
 
 def as_model(model: Model, work: "CalibrationWork") -> Model:

@@ -1,6 +1,8 @@
 """Arranges a model as mlx-lm holds it, before it is quantized."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 from lazyckpt.architectures import experts
 from lazyckpt.architectures.configs import without_multi_token_layers
@@ -11,22 +13,27 @@ from lazyckpt.formats.conventions import mlx, openai
 from lazyckpt.formats.mlx_folder import FORMAT, is_dense_mlx, refuse_unknown
 from lazyckpt.formats.tied_head import standing_for
 from lazyckpt.graph.dtypes import FLOAT32, UINT8, UINT32
+from lazyckpt.graph.node import Node
 from lazyckpt.graph.peek import same_values
 from lazyckpt.graph.views import cut, reinterpret
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight
 from lazyckpt.model.configs import is_mlx_entry
+from lazyckpt.model.origins import Origin, Origins
 from lazyckpt.namings.mlx.naming import MlxNaming
 from lazyckpt.namings.mlx.table import not_followed, wrapped
 
 _ROWS_COMPARED = 8
 
 
-def for_mlx_lm(model: Model) -> Model:
-    """Converts a model to mlx-lm's layout: stacks its experts, drops multi-token layers, and completes its config."""
+def for_mlx_lm(model: Model) -> tuple[Model, Origins]:
+    """Converts a model to mlx-lm's layout: stacks its experts, drops multi-token layers, and completes its config.
+
+    It also returns what each weight was made of.
+    """
     component = model.root
     if is_mlx_entry(component.quantization_config):
-        return model
+        return model, Origins(component, {})
     is_arranged = is_dense_mlx(component)
     config = wrapped(without_multi_token_layers(component.config or {}))
     refuse_unknown(component.with_config(config), "write it for mlx-lm")
@@ -45,7 +52,7 @@ def for_mlx_lm(model: Model) -> Model:
     arranged = replace(arranged, metadata={**component.metadata, FORMAT: "mlx"}, stem="model")
     notes = (*layout.notes, *notes)
     step = Step("arrange_for_mlx", {}, layout.actions, layout.renamed, notes=notes, hazards=hazards)
-    return model.after(step, {ROOT: arranged})
+    return model.after(step, {ROOT: arranged}), Origins(component, layout.origins)
 
 
 class _Layout:
@@ -60,6 +67,7 @@ class _Layout:
         self.actions: dict[str, str] = {}
         self.renamed: dict[str, str] = {}
         self.notes: list[str] = []
+        self.origins: dict[str, Callable[[], Origin]] = {}
         for name, weight in component.weights.items():
             if component.roles.is_draft(name):
                 self.actions[name] = "dropped, as mlx-lm has no multi-token layers"
@@ -82,13 +90,14 @@ class _Layout:
                 )
             return False
         if embedding_name not in self.weights and head_name in self.weights:  # A tied pair may have either name.
-            self.weights[embedding_name] = replace(self.weights.pop(head_name), name=embedding_name)
+            self._copy(self.weights.pop(head_name), embedding_name)
             self.actions[head_name] = f"renamed to {embedding_name}, to which it is tied"
         embedding, head = self.weights.get(embedding_name), self.weights.get(head_name)
         if embedding is None:
             return True
         if not self.records.may_tie_head:
-            self.weights.setdefault(head_name, replace(embedding, name=head_name))
+            if head is None:
+                self._copy(embedding, head_name)
             self.notes.append(f"mlx-lm needs the head of a {model_type} stored apart from the embedding, so it is.")
             return False
         if head is None:
@@ -102,6 +111,15 @@ class _Layout:
         self.weights[embedding_name] = standing_for(embedding, self.weights.pop(head_name), "mlx-lm", remedy)
         self.actions[head_name] = "dropped, as it is tied to the embedding"
         return True
+
+    def _copy(self, weight: Weight, name: str) -> None:
+        self.weights[name] = replace(weight, name=name)
+        if isinstance(weight, Dense):
+            self.origins[name] = self.origins.get(weight.name) or partial(Origin.of, self._component, weight)
+
+    def _origin_of_made(self, tensor: str, sources: Mapping[str, Node], earlier: Origins) -> Origin:
+        parts = {name: earlier.of(Dense(name, node)) for name, node in sources.items()}
+        return Origin.joining(parts, partial(self._naming.forward, tensor))
 
     def _stored_name(self, usual: str) -> str:
         """The name that this checkpoint has for the embedding or the head, or else one that it could have."""
@@ -128,11 +146,14 @@ class _Layout:
             if isinstance(weight, Dense) and name not in split
         }
         made = {}
+        earlier = Origins(self._component, dict(self.origins))
         for tensor, sources in sorted(
             naming.sources(dense).items(), key=lambda item: not experts.is_expert(item[1][0])
         ):
+            nodes = {name: dense[name] for name in sources}
+            self.origins[tensor] = partial(self._origin_of_made, tensor, nodes, earlier)
             try:
-                made[tensor] = Dense(tensor, naming.forward(tensor, {name: dense[name] for name in sources}))
+                made[tensor] = Dense(tensor, naming.forward(tensor, nodes))
             except ValueError as error:
                 raise RefusedError(f"{some(sources)} does not have the shape that the config gives it.") from error
             location = naming.locations(sources[0])[0]

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partialmethod
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from safetensors.torch import save_file
 from benchmarks.measure import LAZYCKPT, checkout_environment, measure
 from lazyckpt import Checkpoint, RefusedError
 from lazyckpt.inference.calibration import CalibrationWork
+from lazyckpt.inference.gptq.work import GptqWork
 from lazyckpt.loaders import Outcome
 from tests.inference.support import random_ids, saved
 from tests.support import (
@@ -24,65 +26,20 @@ from tests.support import (
     weights,
     write_checkpoint,
 )
-from tools.transformers_loading import load, observe
+from tools.transformers_loading import observe
 
 IDS = random_ids(8, 48)
 GPTQ = {"method": "gptq", "calibration": IDS}
 # Random tokens have little in common, so it takes more of them to do well on others.
 LONG_GPTQ = {"method": "gptq", "calibration": random_ids(42, 48)}
 HELD_OUT = random_ids(8, 48, seed=1)
-_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
-
-
-def textbook_gptq(weight, inputs, steps, nearest_level):
-    """The paper's algorithm in float64, with its inverse Hessian, in order of activation and under given steps."""
-    hessian = inputs.T @ inputs
-    order = hessian.diagonal().argsort(descending=True)
-    hessian = hessian[order][:, order] + 0.01 * hessian.diagonal().mean() * torch.eye(len(order))
-    factor = torch.linalg.cholesky(torch.linalg.inv(hessian), upper=True)
-    remaining = weight[:, order].clone()
-    rounded = torch.empty_like(weight)
-    for place, column in enumerate(order):
-        rounded[:, column] = nearest_level(remaining[:, place] / steps[:, column]) * steps[:, column]
-        error = (remaining[:, place] - rounded[:, column]) / factor[place, place]
-        remaining[:, place:] -= torch.outer(error, factor[place, place:])
-    return rounded
-
-
-def nearest_e2m1(values):
-    return _E2M1[(values.abs()[:, None] - _E2M1).abs().argmin(1)] * values.sign()
-
-
-@pytest.mark.parametrize("format", ["int4", "int8", "nvfp4", "mxfp4"])
-def test_the_first_matrix_is_rounded_as_the_paper_rounds_it(tmp_path, format):
-    """Nothing has drifted before it."""
-    folder = write_checkpoint(tmp_path / "model", *llama_tensors(dtype=torch.float32))
-    name = "model.layers.0.self_attn.q_proj.weight"
-    model, _ = load(folder)
-    inputs = model.model.layers[0].input_layernorm(model.model.embed_tokens(torch.tensor(IDS))).detach().flatten(0, 1)
-    quantized = Checkpoint.open(folder).quantize(format, **GPTQ)
-    scales = quantized[f"{name}_scale"].torch().double()
-    if format == "nvfp4":
-        scales /= quantized[f"{name}_global_scale"].torch()
-    if format == "mxfp4":
-        scales = 2 ** (scales - 127)
-    half = 128 if format == "int8" else 8
-    nearest = nearest_e2m1 if "fp4" in format else lambda values: values.round().clamp(-half, half - 1)
-    steps = scales.repeat_interleave(128 // scales.shape[1], 1)
-
-    expected = textbook_gptq(read_tensors(folder)[name].double(), inputs.double(), steps, nearest)
-
-    found = quantized.dequantize()[name].torch()
-    assert (scales > 0).all()
-    # A value that float32 rounds to the other side changes the rest of its row.
-    assert ((found - expected).abs() < steps / 100).all(1).double().mean() > 0.9
 
 
 @pytest.mark.parametrize(
     ("architecture", "format", "options"),
     [
         ("llama", "int4", {"asymmetric": True, "group_size": 32}),
-        ("llama", "mxfp4", {}),
+        ("llama", "mlx", {}),
         ("gpt2", "int4", {}),
         ("gemma3", "nvfp4", {}),
         ("mixtral", "int4", {}),
@@ -96,13 +53,6 @@ def test_on_held_out_tokens_it_comes_far_closer_to_the_original_than_rounding(ti
     nearest = source.fake_quantize(format, **options).evaluate(source, HELD_OUT).kl
     result = source.fake_quantize(format, **options, **LONG_GPTQ)
     assert result.evaluate(source, HELD_OUT).kl < 0.6 * nearest  # Searched scales alone stay above 0.75.
-
-
-def test_correcting_for_drift_brings_it_closer(llama, monkeypatch):
-    source = Checkpoint.open(llama)
-    corrected = source.fake_quantize("int4", **LONG_GPTQ).evaluate(source, HELD_OUT).kl
-    monkeypatch.setattr("lazyckpt.inference.gptq.solver._DRIFT_SHARE", 0.0)
-    assert corrected < 0.85 * source.fake_quantize("int4", **LONG_GPTQ).evaluate(source, HELD_OUT).kl
 
 
 @pytest.mark.parametrize(
@@ -166,8 +116,8 @@ def test_an_input_that_is_always_zero_is_rounded_and_not_zeroed(tmp_path):
     tensors["model.layers.0.input_layernorm.weight"][:5] = 0
     tensors["model.layers.1.input_layernorm.weight"][:] = 0
     source = Checkpoint.open(write_checkpoint(tmp_path / "model", tensors, config))
-    with pytest.warns(match=r"layers\.1\.self_attn\.q_proj\.weight.* only got a search"):
-        source.fake_quantize("int4", **GPTQ).save(tmp_path / "out")
+    with pytest.warns(match=r"never reached .*layers\.1\.self_attn\.q_proj"):
+        source.fake_quantize("int4", **GPTQ, include="q_proj").save(tmp_path / "out")
     for layer in (0, 1):
         name = f"model.layers.{layer}.self_attn.q_proj.weight"
         error = read_tensors(tmp_path / "out")[name][:, :5] - tensors[name][:, :5]
@@ -198,7 +148,7 @@ import os, signal, sys
 from lazyckpt import Checkpoint
 
 def die(done, total):
-    if 2 * done >= total:
+    if done > 0.6 * total:  # The forward pass is a quarter.
         os.kill(os.getpid(), signal.SIGKILL)
 
 Checkpoint.open(sys.argv[1]).quantize("nvfp4", method="gptq", calibration=sys.argv[2]).save(sys.argv[3], progress=die)
@@ -248,7 +198,7 @@ def test_work_on_weights_that_have_since_changed_is_not_resumed(tmp_path, caplog
     tensors, config = llama_tensors()
     folder = write_checkpoint(tmp_path / "model", tensors, config)
     with pytest.raises(Stopped):
-        Checkpoint.open(folder).quantize("int4", **GPTQ).save(tmp_path / "out", progress=stop_at(1))
+        Checkpoint.open(folder).quantize("int4", **GPTQ).save(tmp_path / "out", progress=stop_at(3))
     gc.collect()
     tensors["model.layers.0.mlp.up_proj.weight"] *= -1
     write_checkpoint(folder, tensors)
@@ -262,7 +212,9 @@ def test_files_from_one_run_are_never_mixed_with_another_runs_values(llama, tmp_
         Checkpoint.open(llama).quantize("int4", **GPTQ).save(tmp_path / "out", progress=stop_at(30), **options)
     gc.collect()
     next(scratch.rglob("record.json")).unlink()
-    monkeypatch.setattr("lazyckpt.inference.gptq.solver._DAMPINGS", (0.02,))  # As other hardware would differ.
+    monkeypatch.setattr(
+        "lazyckpt.inference.gptq.curvature._DAMPING_OF_FEW_TOKENS", 1.0
+    )  # As other hardware would differ.
     quantized = Checkpoint.open(llama).quantize("int4", **GPTQ)
     assert_same_bits(read_tensors(saved(quantized, tmp_path / "out", **options)), computed(quantized))
     assert logged(caplog) == ["Starting again, since GPTQ gave other values this time."]
@@ -277,26 +229,24 @@ def test_the_command_stays_under_the_least_cap_that_it_names(tmp_path):
     assert measure([*command, "--max-memory", least]).peak_mib <= least / 2**20
 
 
-def test_a_layer_that_text_passes_by_gets_the_search(tiny):
+def test_a_layer_that_text_passes_by_is_rounded_closer_than_to_the_nearest(tiny):
     source = Checkpoint.open(tiny("mllama"))
-    found = computed(source.fake_quantize("int4", **GPTQ))
-    searched = computed(source.fake_quantize("int4", calibration=IDS))
-    for_images = [name for name in found if name.startswith("language_model.model.layers.1.")]
-    assert any("cross_attn.q_proj" in name for name in for_images)
-    assert_same_bits({name: found[name] for name in for_images}, {name: searched[name] for name in for_images})
+    name = "language_model.model.layers.1.cross_attn.q_proj.weight"
+    ours, nearest = (source.fake_quantize("int4", **options)[name].torch() for options in (GPTQ, {}))
+    assert (ours - source[name].torch()).float().norm() < 0.97 * (nearest - source[name].torch()).float().norm()
 
 
 @pytest.fixture
 def runs(monkeypatch):
     """The label and the thread limit of each work that computes."""
     seen = []
-    compute = CalibrationWork.compute
 
-    def watched(work, limits, *others):
+    def watched(work, compute, limits, *others):
         seen.append((work.label, limits.threads))
         compute(work, limits, *others)
 
-    monkeypatch.setattr(CalibrationWork, "compute", watched)
+    for kind in (CalibrationWork, GptqWork):
+        monkeypatch.setattr(kind, "compute", partialmethod(watched, kind.compute))
     return seen
 
 

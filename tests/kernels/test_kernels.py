@@ -23,7 +23,7 @@ pytestmark = pytest.mark.triton
 CPU_ONLY = {
     *("affine.encode", "affine.decode"),  # MLX is for Macs, which Triton does not serve.
     "compare.rows",  # verify runs on the CPU.
-    "gptq.round_columns",  # Each column waits for the one before. The matrix products around it use the GPU.
+    "gptq.round_tile",  # Each column waits for the one before. The Hessians are summed and factored on the GPU.
     "dense.transpose",  # The CPU's own way to permute; a GPU uses torch's copy.
     # Merging models is bound by reading them, and its nodes look at their statistics on the host.
     *(f"merge.{name}" for name in ("blend", "add_products", "count_magnitudes", "count_equal")),

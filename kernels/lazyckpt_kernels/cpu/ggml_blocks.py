@@ -218,6 +218,13 @@ def pack(fields: Array, strips: Array, block: Array) -> None:
 
 
 @jit
+def pack_each(fields: Array, strips: Array, blocks: Array) -> None:
+    """Packs each row of `fields` into a row of `blocks`."""
+    for block in range(blocks.shape[0]):
+        pack(fields[block], strips, blocks[block])
+
+
+@jit
 def unpack(block: Array, strips: Array, fields: Array) -> None:
     """Unpacks a block's bits into its fields, which must start as zeros."""
     for strip in range(strips.shape[0]):

@@ -58,6 +58,11 @@ def uses_importance(kind: GgmlType) -> bool:
     return kind in _ENCODERS and kind is not types.MXFP4
 
 
+def too_large(name: str, kind: GgmlType) -> str:
+    """The message that refuses a weight whose scales overflow."""
+    return f"{name} has values too large for the float16 scales of {kind}. Repair the tensor, or exclude it."
+
+
 def stored_shape(shape: Shape, kind: GgmlType) -> Shape:
     """The shape of the bytes that hold a dense tensor of this shape in a ggml type."""
     return shape if kind.dtype else _rescaled(shape, kind.block, kind.size)
@@ -167,10 +172,7 @@ class _Encode(Unary):
         if faults[NOT_FINITE]:
             raise RefusedError(not_finite(self.name))
         if faults[TOO_LARGE]:
-            raise RefusedError(
-                f"{self.name} has values too large for the float16 scales of {self.kind}. "
-                "Repair the tensor, or exclude it."
-            )
+            raise RefusedError(too_large(self.name, self.kind))
 
 
 class _EncodeWithMinimums(_Encode):

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
-import numpy as np
-
+from lazyckpt.formats.codecs.grids import Grid
+from lazyckpt.formats.codecs.integer_grids import integer_grid
 from lazyckpt.formats.codecs.nodes import EPSILON, Decoder, Encoder, not_finite, ragged
-from lazyckpt.formats.codecs.search import Lattice, Search, two_to_a_byte
+from lazyckpt.formats.codecs.search import Search
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device, Findings, HostArray
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8, DType
@@ -84,11 +84,14 @@ class Integers(Codec):
 
     @property
     def capabilities(self) -> Capability:
-        return Capability.SEARCH | Capability.LEVELS
+        return Capability.SEARCH | Capability.GPTQ
 
     def search(self, weights: Sequence[Dense], importances: Sequence[Importance]) -> Iterator[Parts]:
         for nearest, importance in zip(self.encode(weights), importances, strict=True):
             yield _IntegerSearch(nearest, importance, self).all_parts()
+
+    def grids(self, weight: Dense) -> Sequence[Grid]:
+        return [integer_grid(self.bits, self.group or weight.shape[1], weight.dtype, has_zeros=self.has_zeros)]
 
     def obstacle(self, shape: Shape) -> str | None:
         return super().obstacle(shape) or ragged(shape[1], self.group or 1)
@@ -177,23 +180,6 @@ class _IntegerSearch(Search):
         device.run("search.integers", *inputs, *settings, codes, scales, zeros, self.nearest.invalid(device))
         if codec.has_zeros:
             device.run("integer.pack_rows", zeros, codec.bits, outputs[2])
-
-    def lattice(self, parts: Sequence[HostArray]) -> Lattice:
-        bits = self.codec.bits
-        span = 2**bits - 1
-        steps = parts[1].view(self.source.dtype.numpy).astype(np.float32)
-        if not self.codec.has_zeros:
-            return Lattice(steps, np.full_like(steps, -self.codec.offset), span)
-        zeros = parts[2][:, None] >> np.arange(0, 32, bits)[:, None] & span
-        return Lattice(steps, -zeros.reshape(-1, steps.shape[1])[: len(steps)].astype(np.float32), span)
-
-    def codes(self, levels: HostArray, lattice: Lattice) -> HostArray:
-        rows, columns = levels.shape
-        bits = self.codec.bits
-        fields = np.zeros((rows, self.outputs[0].shape(levels.shape)[1] * 32 // bits), np.uint8)
-        grouped = levels.reshape(*lattice.lowest.shape, -1)
-        fields[:, :columns] = (grouped - lattice.lowest[..., None]).reshape(rows, columns)
-        return (fields if bits == 8 else two_to_a_byte(fields)).view(np.int32)
 
 
 class _UnpackZeros(Unary):

@@ -3,13 +3,15 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
+from lazyckpt.formats.codecs.grids import Grid
+from lazyckpt.formats.codecs.integer_grids import AffineGrid
 from lazyckpt.formats.codecs.nodes import Decoder, Encoder, along_last, flat, kernel_float, ragged
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device
 from lazyckpt.graph.dtypes import UINT8, UINT32, DType
 from lazyckpt.graph.node import Need, Node, PartSpec
 from lazyckpt.graph.regions import Region, Shape
-from lazyckpt.model.weights import Codec, Dense, Parts, Quantized
+from lazyckpt.model.weights import Capability, Codec, Dense, Parts, Quantized
 
 BITS = (2, 3, 4, 5, 6, 8)
 GROUPS = (32, 64, 128)
@@ -28,6 +30,13 @@ class Affine(Codec):
     def encode(self, weights: Sequence[Dense]) -> Iterator[Parts]:
         for weight in weights:
             yield tuple(_Encode(self, weight).parts())
+
+    @property
+    def capabilities(self) -> Capability:
+        return Capability.GPTQ
+
+    def grids(self, weight: Dense) -> Sequence[Grid]:
+        return [AffineGrid(self.bits, self.group, weight.dtype)]
 
     def obstacle(self, shape: Shape) -> str | None:
         return ragged(shape[-1], self.group)

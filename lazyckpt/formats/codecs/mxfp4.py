@@ -7,13 +7,13 @@ leaves the choice of scales open. `docs/formats.md` gives the two rules that are
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from lazyckpt.formats.codecs import fp4
+from lazyckpt.formats.codecs.fp4_grids import Mxfp4Grid
+from lazyckpt.formats.codecs.grids import Grid
 from lazyckpt.formats.codecs.nodes import flat, kernel_float, ragged
-from lazyckpt.formats.codecs.search import Lattice, Search
+from lazyckpt.formats.codecs.search import Search
 from lazyckpt.graph.cast import cast
-from lazyckpt.graph.device import Array, Device, HostArray
+from lazyckpt.graph.device import Array, Device
 from lazyckpt.graph.dtypes import BFLOAT16, E8M0, UINT8, DType
 from lazyckpt.graph.node import Need, Node
 from lazyckpt.graph.regions import Region, Shape
@@ -37,11 +37,14 @@ class Mxfp4(Codec):
 
     @property
     def capabilities(self) -> Capability:
-        return Capability.SEARCH | Capability.LEVELS
+        return Capability.SEARCH | Capability.GPTQ
 
     def search(self, weights: Sequence[Dense], importances: Sequence[Importance]) -> Iterator[Parts]:
         for nearest, importance in zip(self.encode(weights), importances, strict=True):
             yield _Mxfp4Search(nearest, importance).all_parts()
+
+    def grids(self, weight: Dense) -> Sequence[Grid]:
+        return [Mxfp4Grid()]
 
     def obstacle(self, shape: Shape) -> str | None:
         return super().obstacle(shape) or ragged(shape[1], GROUP)
@@ -142,10 +145,6 @@ class _Mxfp4Search(Search):
 
     def fill(self, device: Device, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         device.run("search.mxfp4", *inputs, *outputs, self.invalid(device))
-
-    def lattice(self, parts: Sequence[HostArray]) -> Lattice:
-        steps = (parts[1].astype(np.uint32) << 23).view(np.float32)
-        return Lattice(steps, steps, 0)
 
 
 class _Decode(fp4.Decode):

@@ -12,8 +12,10 @@ import numpy as np
 from lazyckpt.architectures.names import joined_sets
 from lazyckpt.errors import RefusedError
 from lazyckpt.formats.codecs import fp4
+from lazyckpt.formats.codecs.fp4_grids import Nvfp4Grid
+from lazyckpt.formats.codecs.grids import Grid
 from lazyckpt.formats.codecs.nodes import flat, kernel_float, not_finite, ragged
-from lazyckpt.formats.codecs.search import Lattice, Search
+from lazyckpt.formats.codecs.search import Search
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device, HostArray
 from lazyckpt.graph.dtypes import E4M3, FLOAT32, DType
@@ -48,11 +50,14 @@ class Nvfp4(Codec):
 
     @property
     def capabilities(self) -> Capability:
-        return Capability.SEARCH | Capability.SEARCH_WITHOUT_DATA | Capability.LEVELS | Capability.INPUT_SCALES
+        return Capability.SEARCH | Capability.SEARCH_WITHOUT_DATA | Capability.GPTQ | Capability.INPUT_SCALES
 
     def search(self, weights: Sequence[Dense], importances: Sequence[Importance]) -> Iterator[Parts]:
         for nearest, importance in zip(self._encode(weights, _RANGE_WITH_ROOM), importances, strict=True):
             yield _Nvfp4Search(nearest, importance).all_parts()
+
+    def grids(self, weight: Dense) -> Sequence[Grid]:
+        return [Nvfp4Grid()]
 
     def _encode(self, weights: Sequence[Dense], span: np.float32) -> Iterator[Parts]:
         by_name = {weight.name: weight for weight in weights}
@@ -181,11 +186,6 @@ class _Nvfp4Search(Search):
 
     def fill(self, device: Device, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         device.run("search.nvfp4", *inputs, *outputs, self.invalid(device))
-
-    def lattice(self, parts: Sequence[HostArray]) -> Lattice:
-        _, scales, global_scale = parts
-        steps = scales.view(E4M3.numpy).astype(np.float32) / global_scale
-        return Lattice(steps, steps, 0)
 
 
 class _Decode(fp4.Decode):

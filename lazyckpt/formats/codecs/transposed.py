@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from lazyckpt.formats.codecs.grids import Grid
 from lazyckpt.graph.dtypes import DType
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
@@ -29,6 +30,9 @@ class Transposed(Codec):
 
     def search(self, weights: Sequence[Dense], importances: Sequence[Importance]) -> Iterator[Parts]:
         return self.inner.search(_as_linear(weights), importances)
+
+    def grids(self, weight: Dense) -> Sequence[Grid]:
+        return self.inner.grids(*_as_linear([weight]))
 
     def obstacle(self, shape: Shape) -> str | None:
         return self.inner.obstacle(shape[::-1])

@@ -9,7 +9,9 @@ from itertools import zip_longest
 from lazyckpt.architectures import Role
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs import ggml, ggml_types, mxfp4
+from lazyckpt.formats.codecs.ggml_grids import grid_of
 from lazyckpt.formats.codecs.ggml_types import GgmlType
+from lazyckpt.formats.codecs.grids import Grid
 from lazyckpt.formats.codecs.nodes import kernel_float
 from lazyckpt.formats.importance import MeanImportance
 from lazyckpt.formats.tied_head import standing_for
@@ -62,7 +64,7 @@ class Ggml(Codec):
 
     @property
     def capabilities(self) -> Capability:
-        return Capability.SEARCH | Capability.ALWAYS_SEARCHES
+        return Capability.SEARCH | Capability.ALWAYS_SEARCHES | Capability.GPTQ
 
     @property
     def uses_importance(self) -> bool:
@@ -76,6 +78,13 @@ class Ggml(Codec):
         for weight, importance in zip(weights, importances, strict=True):
             tensors = zip_longest(self.arrangement.forward(weight.node), self.kinds, importance)
             yield tuple(ggml.encode(tensor, kind, weight.name, vector) for tensor, kind, vector in tensors)
+
+    def views(self, node: Node) -> Sequence[Node]:
+        return self.arrangement.forward(node)
+
+    def grids(self, weight: Dense) -> Sequence[Grid]:
+        grids = [grid for kind in self.kinds if (grid := grid_of(kind, weight.name))]
+        return grids if len(grids) == len(self.kinds) else []
 
     def importance_from(self, vector: Node, name: str) -> Importance:
         return self.arrangement.columns(MeanImportance(vector, None, name))

@@ -1,1 +1,1 @@
-"""GPTQ with activation order, searched scales and drift correction. docs/accuracy.md gives the method."""
+"""GPTQ with scales chosen in the loop, row feedback and channel scaling. docs/accuracy.md gives the method."""

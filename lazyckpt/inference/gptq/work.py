@@ -1,215 +1,193 @@
-"""Takes two streams through the model, the original and the quantized one, and quantizes each layer between them."""
+"""Takes the calibration through the model and back, and quantizes each layer as the gradients pass it."""
 
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 
 import torch
-from torch import Tensor
 
-from lazyckpt.engine.work import RunNeeds
-from lazyckpt.errors import some
-from lazyckpt.formats.codecs.search import Search
-from lazyckpt.graph.device import HostArray
+from lazyckpt.architectures.names import rows_with_feedback
+from lazyckpt.engine.budget import Limits
+from lazyckpt.engine.work import RunBudget, RunNeeds, Work
+from lazyckpt.graph.dtypes import FLOAT32, INT8
 from lazyckpt.graph.node import Node
-from lazyckpt.inference.calibration import CalibrationWork
+from lazyckpt.graph.views import reshape
 from lazyckpt.inference.data import Tokens
-from lazyckpt.inference.gptq.solver import TILE_ROWS, Moments, Solver, searched, tiles
-from lazyckpt.inference.gptq.watching import InputSet, OriginalPass, QuantizedPass, Reached
+from lazyckpt.inference.gptq.curvature import BAND, TOKENS_AT_ONCE, CurvatureTally
+from lazyckpt.inference.gptq.layer import GlobalScale, LayerCurvature, LayerSolver, Scaling, Target, solve_layer
+from lazyckpt.inference.gptq.solver import block_rows
+from lazyckpt.inference.gradients import GradientTally
 from lazyckpt.inference.matrices import Matrix
 from lazyckpt.inference.network import Network
-from lazyckpt.inference.resources import FLOAT
-from lazyckpt.inference.stream import HiddenStates
-from lazyckpt.inference.tally import Inputs, InputTally
-from lazyckpt.model import Model
+from lazyckpt.inference.resources import FLOAT, NARROW_FLOAT
+from lazyckpt.inference.sensitivity import BackwardWork
+from lazyckpt.inference.stash import Stash
+from lazyckpt.model import Codec, Dense, Model
+from lazyckpt.model.folds import Fold
+from lazyckpt.model.origins import Origin
 from lazyckpt.model.weights import Parts
 
-
-@dataclass(frozen=True)
-class _Target:
-    """A matrix that GPTQ will quantize: its scale search, and the tensors that receive the result."""
-
-    search: Search
-    parts: Parts
-    """The reserved tensors that take the matrix's codes and scales."""
-    decoded: Node
-    """The dense weight that the quantized parts decode to."""
+_BYTES_FOR_EACH_WEIGHT = 28  # Of a block that is being rounded: its copies, levels and packed fields.
+_ROUNDING_OPERATIONS = 2500  # For each weight, as many floating-point operations as take the time of its candidates.
 
 
-class GptqWork(CalibrationWork):
-    """Quantizes a model with GPTQ, layer by layer. It also calibrates, for the weights outside the layers."""
+class GptqWork(BackwardWork):
+    """Quantizes a model with GPTQ, from its last layer to its first. It also calibrates, for any other weights."""
 
     activity = "Quantizing"
 
-    def __init__(self, model: Model, network: Network, tokens: Tokens) -> None:
-        super().__init__(model, network, tokens, label="GPTQ")
-        self._targets: dict[str, _Target] = {}
-        layers = map(network.matrices_of, range(len(network.layers)))
-        self.reachable = {name for matrices in layers for matrix in matrices for name in matrix.names}
-        """The names of the matrices within the layers, which are those that GPTQ can quantize."""
+    def __init__(self, source: Model, model: Model, network: Network, tokens: Tokens) -> None:
+        """`model` is the `source` decoded, and `network` runs it."""
+        super().__init__(model, network, tokens, "GPTQ")
+        self._source = source
+        self._targets: dict[str, list[Target]] = defaultdict(list)
+        """By the name of each matrix that they are made of."""
+        self._scalings: dict[str, Scaling] = {}
+        self._taken: set[Target] = set()
+        self._threads = 1
+        self._reachable = {name for matrices in network.matrices.values() for one in matrices for name in one.names}
 
-    def add(self, search: Search, decode: Callable[[Parts], Node]) -> Parts:
-        """Registers a matrix for GPTQ, and returns lazy tensors of its codes and scales. `decode` dequantizes those."""
-        outputs = tuple(self.reserve(part.shape, part.dtype) for part in search.parts())
-        self.add_fact(f"{search.name}:{type(search).__name__}:{search.variant}:{search.outputs}")
-        self._targets[search.name] = _Target(search, outputs, decode((*map(self.draft_of, outputs), *search.shared)))
-        return *outputs, *search.shared
+    def reaches(self, origin: Origin) -> bool:
+        """Whether the running model has all the matrices that a weight is made of."""
+        return self._reachable.issuperset(origin.shapes)
+
+    def add(self, codec: Codec, weights: Sequence[tuple[Dense, Origin]]) -> list[Parts]:
+        """Registers weights that share any global scale, and returns lazy tensors of each one's codes and scales."""
+        shared = GlobalScale(self.reserve((1,), FLOAT32)) if codec.grids(weights[0][0])[0].global_range else None
+        all_parts = []
+        for weight, origin in weights:
+            parts: list[Node] = []
+            heights = {name: shape[0] for name, shape in origin.shapes.items()}
+            for view, (node, grid) in enumerate(zip(codec.views(weight.node), codec.grids(weight), strict=True)):
+                *leading, columns = node.shape
+                results = [self.reserve((math.prod(leading), width), dtype) for width, dtype in grid.layout(columns)]
+                target = Target(weight.name, node, grid, heights, partial(origin.trace, codec, view), results, shared)
+                for name in heights:
+                    self._targets[name].append(target)
+                parts += grid.parts([reshape(result, (*leading, result.shape[1])) for result in results])
+                if shared:
+                    shared.targets.append(target)
+                    parts.append(shared.result)
+            self.add_fact(f"{weight.name}:{codec}")
+            all_parts.append(tuple(parts))
+        return all_parts
+
+    def add_folds(self, folds: Iterable[Fold]) -> dict[Fold, Node]:
+        """Registers those folds whose matrices are all quantized here. Returns each one's exponents, lazily."""
+        weights = self._model.root.dense
+        for fold in folds:
+            writer = weights[fold.writer].node
+            is_norm = len(writer.shape) == 1
+            if all(name in self._targets for name in (*fold.readers, *[fold.writer] * (not is_norm))):
+                result = self.reserve((len(fold.rows),), INT8)
+                self._scalings[fold.readers[0]] = Scaling(fold, result, writer if is_norm else None)
+                self.add_fact(f"scaling {fold.writer}")
+        return {scaling.fold: scaling.result for scaling in self._scalings.values()}
+
+    def can_serve(self, other: Work) -> bool:
+        return isinstance(other, GptqWork) and other._source is self._source and other.tokens == self.tokens
 
     @cached_property
     def needs(self) -> RunNeeds:
-        plain = self._sizes.needs()
-        network = self._network
-        stashed = 0
-        operations = 2 * plain.operations
-        for layer in range(len(network.layers)):
+        plain = self._sizes.needs_with_gradients()
+        stashed, operations = 0, plain.operations
+        for layer in (None, *range(len(self._network.layers))):
             chosen = self._chosen(layer)
-            kept = sum(FLOAT * self._sizes.rows(matrix) * sum(matrix.shape) for matrix in chosen)
-            stashed = max(stashed, kept + self._sizes.layer_bytes[layer])
+            kept = (self._sizes.rows(matrix) * (self._width(matrix) + _outputs_kept(matrix)) for matrix in chosen)
+            stashed = max(stashed, NARROW_FLOAT * sum(kept))
             operations += sum(map(self._operations, chosen))
-        width = max((target.search.shape[1] for target in self._targets.values()), default=0)
-        # H and its factor; the drift of the inputs or the outputs, and of the residual stream; the copies of a tile.
-        drift = max((min(target.search.shape) for target in self._targets.values()), default=0)
-        solving = FLOAT * width * (2 * width + 2 * drift + 8 * TILE_ROWS)
-        states = 3 * FLOAT * self._sizes.tokens * self._sizes.hidden
-        return replace(
-            plain, memory=plain.memory + solving, stashed=plain.stashed + states + stashed, operations=operations
+        # The backward pass has freed its activations by the time that a layer is solved.
+        solving = self._sizes.fixed_memory() + self._set_memory(of_experts=False) + self._thread_memory()
+        return replace(plain, memory=max(plain.memory, solving), stashed=plain.stashed + stashed, operations=operations)
+
+    def compute(self, limits: Limits, budget: RunBudget, advance: Callable[[int], None]) -> None:
+        more = min((limits.threads or torch.get_num_threads()) - 1, budget.allowance // 2 // self._thread_memory())
+        self._threads = 1 + more
+        super().compute(limits, replace(budget, allowance=budget.allowance - more * self._thread_memory()), advance)
+
+    def _thread_memory(self) -> int:
+        """What one thread needs to round a block of rows, or a whole expert."""
+        widths = {target.node.shape[-1] for targets in self._targets.values() for target in targets}
+        block = max((_BYTES_FOR_EACH_WEIGHT * width * block_rows(width) for width in widths), default=1)
+        return block + 6 * FLOAT * 1024**2 + self._set_memory(of_experts=True)
+
+    def _set_memory(self, *, of_experts: bool) -> int:
+        """The most that one set of inputs needs: its Hessian and a factor of it, and the Hessians of the outputs."""
+        network = self._network
+        layers = (None, *range(len(network.layers)))
+        chosen = (
+            one for layer in layers for one in self._chosen(layer) if bool(network.expert_count(one)) == of_experts
         )
+        sizes = {(self._width(matrix), _outputs_kept(matrix)) for matrix in chosen}
+        floats = (
+            width * (2 * width + 4 * BAND) + 3 * TOKENS_AT_ONCE * max(width, rows) + 2 * rows * block_rows(width)
+            for width, rows in sizes
+        )
+        return FLOAT * max(floats, default=0)
 
     def _operations(self, matrix: Matrix) -> float:
-        """An upper bound on the floating-point operations of GPTQ for one matrix."""
+        """About how many floating-point operations GPTQ takes for one matrix."""
         width = self._width(matrix)
-        outputs = matrix.shape[0] * matrix.shape[1] // width
-        summing = self._sizes.rows(matrix) * width * (width + 2.0 * min(width, outputs))
-        return summing + width**2 * (width / 3 + 5 * outputs)
+        outputs = math.prod(matrix.shape) // width
+        summing = self._sizes.rows(matrix) * (width**2 + _outputs_kept(matrix) * block_rows(width))
+        return summing + width**3 + outputs * width * (width + _ROUNDING_OPERATIONS)
 
     def _width(self, matrix: Matrix) -> int:
-        return self._targets[self._names(matrix)[0]].search.shape[1]
+        return matrix.stored_shapes[0][0 if matrix.names[0] in self._inputs_first else -1]
 
-    def _names(self, matrix: Matrix) -> list[str]:
-        return [name for name in matrix.names if name in self._targets]
+    def _chosen(self, layer: int | None) -> list[Matrix]:
+        matrices = dict.fromkeys(self._network.matrices_of(layer))
+        return [matrix for matrix in matrices if any(name in self._targets for name in matrix.names)]
 
-    def _chosen(self, layer: int) -> list[Matrix]:
-        return [matrix for matrix in self._network.matrices_of(layer) if self._names(matrix)]
+    def _tally(self, stash: Stash, layer: int | None, stage: int) -> GradientTally:
+        unfinished = [work for work in self._works() if layer is None or stage >= work.finished_stages]
+        matrices = self._network.matrices_of(layer)
+        chosen = {one for one in matrices for work in unfinished if any(name in work._targets for name in one.names)}
+        with_gradients = {matrix for matrix in chosen if layer is not None and _outputs_kept(matrix)}
+        # A tied embedding's two uses are in one Hessian, so each must count with its true weight.
+        power = 1.0 if layer is None else 0.5
+        return CurvatureTally(stash, self._network.device, self._network.tied_heads, chosen, with_gradients, power)
 
-    def _run_layers(self, stream: HiddenStates, outside: InputTally, advance: Callable[[int], None]) -> None:
+    def _take(self, layer: int | None, tally: GradientTally, stage: int) -> None:
+        assert isinstance(tally, CurvatureTally)
+        super()._take(layer, tally, stage)
         network = self._network
-        finished: dict[str, Node] = {}
-        with HiddenStates(network, self._batches, outside.unwatched()) as quantized_stream:
-            for stage, layer in enumerate(stream.layers()):
-                chosen = [matrix for matrix in self._chosen(layer) if self._names(matrix)[0] not in finished]
-                is_resumed = stage < self.finished_stages
-                experts = {matrix for matrix in chosen if network.expert_count(matrix)}
-                original = OriginalPass(stream.stash, network.device, () if is_resumed else set(chosen), experts)
-                stream.advance(original)
-                original.forget()
-                results = dict(original.results(network.parameters_of(layer)))
-                self._keep(results.items())
+        matrices = dict.fromkeys(network.matrices_of(layer))
+        outputs = {}
+        for matrix in matrices:
+            sums = tally.sensitivities.get(tally.twins.get(matrix, matrix))
+            inputs_first = sums.inputs_first if sums else network.architecture.stacks_inputs_first
+            if found := self.outputs_of(matrix, inputs_first=inputs_first):
+                outputs[matrix] = found
+        importance = {matrix: inputs.importance() for matrix, inputs in tally.results(network.parameters_of(layer))}
+        curvature = LayerCurvature(tally, outputs, importance, network.device)
+        names = [name for matrix in matrices for name in matrix.names]
+        solvers = {}
+        for work in self._works():
+            # At the end, it also takes the layers that text passed by, such as those that attend to images.
+            targets = work._take_targets(work._targets if layer is None else names)
+            if layer is None or stage >= work.finished_stages:
+                solvers[work] = LayerSolver(curvature, targets, work._scalings, work.write)
+        solve_layer(curvature, list(solvers.values()), lambda one: bool(network.expert_count(one)), self._threads)
+        for work in solvers if layer is not None else ():
+            work.finish_stage()
 
-                quantized = QuantizedPass(stream.stash, network.device, finished)
-                if not is_resumed:
-                    layer_work = _LayerWork(self, self._targets, results, finished)
-                    layer_work.run(chosen, original, quantized, quantized_stream)
-                    self.finish_stage()
-                finished |= {name: self._targets[name].decoded for matrix in chosen for name in self._names(matrix)}
-                del original
-                quantized_stream.advance(quantized)
-                quantized.forget()
-                advance(self._sizes.layer_bytes[layer])
-        # Text may pass a layer by, such as one that attends to images.
-        for name, target in self._targets.items():
-            if name not in finished:
-                _write(self, target, _only_searched(target.search, torch.ones(target.search.shape[1])))
+    def _start(self) -> None:
+        super()._start()
+        self._taken = set()
 
-
-class _LayerWork:
-    def __init__(
-        self, work: GptqWork, targets: Mapping[str, _Target], inputs: Mapping[Matrix, Inputs], finished: dict[str, Node]
-    ) -> None:
-        self._work = work
-        self._targets = targets
-        self._inputs = inputs
-        self._finished = finished
-
-    def run(
-        self, chosen: Sequence[Matrix], original: OriginalPass, quantized: QuantizedPass, stream: HiddenStates
-    ) -> None:
-        """Runs GPTQ on a layer's matrices in forward order, so each sees inputs from the already quantized ones."""
-        in_sets = {matrix for each in original.sets for matrix in each.matrices}
-        for matrix in chosen:
-            if matrix in original.expert_inputs:
-                self._quantize([matrix], self._moments_of_expert(matrix, original, stream.device))
-            elif matrix not in in_sets:
-                self._quantize([matrix], None)
-        while original.sets:
-            input_set = original.sets.pop(0)
-            self._quantize(input_set.matrices, _moments_of_set(input_set, quantized, stream))
-
-    def _moments_of_expert(self, matrix: Matrix, original: OriginalPass, device: torch.device) -> Moments:
-        """An expert's Hessian, from the original model, since the quantized one routes other tokens to it."""
-        inputs = self._inputs[matrix]
-        moments = Moments(len(inputs.squares), device)
-        for kept in original.expert_inputs.pop(matrix):
-            moments.add(kept().to(device).float())
-        if inputs.prior is not None:
-            moments.gram.diagonal().add_(inputs.prior.float())
-        return moments
-
-    def _quantize(self, matrices: Sequence[Matrix], moments: Moments | None) -> None:
-        """Quantizes matrices that share an input with GPTQ, or with only a scale search if there is no Hessian."""
-        names = {name: matrix for matrix in matrices for name in matrix.names if name in self._targets}
-        solver = moments and Solver(moments)
-        if solver and solver.has_failed:
-            self._work.warnings.append(f"The inputs of {some(names)} gave GPTQ nothing to go by: it only got a search.")
-        for name, matrix in names.items():
-            if name in self._finished:  # The loader splits it into several.
-                continue
-            target = self._targets[name]
-            width = target.search.shape[1]
-            importance = self._inputs[matrix].importance() if matrix in self._inputs else torch.ones(0)
-            if len(importance) != width:
-                pieces = _only_searched(target.search, torch.ones(width))
-            elif solver:
-                pieces = solver.parts(target.search, importance)
-            else:
-                pieces = _only_searched(target.search, importance)
-            _write(self._work, target, pieces)
-            self._finished[name] = target.decoded
+    def _take_targets(self, names: Iterable[str]) -> list[Target]:
+        """The targets that are made of these matrices, but for those that an earlier layer had."""
+        found = dict.fromkeys(target for name in names for target in self._targets.get(name, ()))
+        targets = [target for target in found if target not in self._taken]
+        self._taken.update(targets)
+        return targets
 
 
-def _write(work: GptqWork, target: _Target, pieces: Iterable[tuple[int, Sequence[HostArray]]]) -> None:
-    for start, arrays in pieces:
-        for part, output, values in zip(target.parts, target.search.outputs, arrays, strict=True):
-            work.write(part, values, start // output.per[0])
-
-
-def _only_searched(search: Search, importance: Tensor) -> Iterable[tuple[int, Sequence[HostArray]]]:
-    for start, weights in tiles(search):
-        yield start, searched(search, weights, importance)
-
-
-def _moments_of_set(input_set: InputSet, quantized: QuantizedPass, stream: HiddenStates) -> Moments | None:
-    moments = None
-    for batch in input_set.originals:
-        with stream.trying(batch) as run_layer:
-            if reached := quantized.run_to(input_set, run_layer):
-                moments = moments or Moments(reached.inputs.shape[1], stream.device)
-                moments.add(reached.inputs)
-                _add_drift(moments, reached, input_set, batch)
-    return moments
-
-
-def _add_drift(moments: Moments, reached: Reached, input_set: InputSet, batch: int) -> None:
-    inputs = reached.inputs
-    original = input_set.originals[batch]().to(inputs.device)
-    if len(original) != len(inputs):  # The layer chose other tokens for it.
-        return
-    lacking = []
-    if reached.outputs is None:
-        moments.add_input_drift(inputs, original - inputs)
-    else:
-        lacking.append(original - reached.outputs)
-    if reached.residual is not None and batch in input_set.residuals and len(input_set.matrices) == 1:
-        lacking.append(input_set.residuals[batch]().to(inputs.device) - reached.residual)
-    if lacking:
-        moments.add_output_drift(inputs, functools.reduce(torch.add, lacking))
+def _outputs_kept(matrix: Matrix) -> int:
+    """The number of a matrix's outputs if their gradients are kept, for passing errors between its rows. Else 0."""
+    pairs = zip(matrix.names, matrix.stored_shapes, strict=True)
+    has_feedback = any(rows_with_feedback(name, shape[0]) for name, shape in pairs)
+    return sum(shape[0] for shape in matrix.stored_shapes) if has_feedback else 0

@@ -17,6 +17,13 @@ class Calibrated:
     model: Model
     """The checkpoint that the statistics are read from."""
     sequences: Sequence[Sequence[int]] | None = None
+    with_sensitivities: "Calibrated | None" = None
+    """For statistics that are yet to be measured: the same from a run that also goes backward, and takes longer."""
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether the statistics can be read without running the model."""
+        return all(source.is_available for source in self.model.sources)
 
 
 @dataclass(frozen=True)
@@ -34,5 +41,7 @@ class Request:
     length: int | None
     activations: bool = False
     target: str | None = None
+    scale_channels: bool | None = None
+    """Whether GPTQ may rescale channels. By default it does, where the architecture allows."""
     fake: bool = False
     """Whether the weights are decoded again, so that no loader has to read the format."""

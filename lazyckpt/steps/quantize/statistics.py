@@ -1,6 +1,6 @@
 """The sources of the input statistics that weigh a search: a calibration, or llama.cpp's imatrix."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from lazyckpt.architectures import Role
@@ -79,6 +79,10 @@ class CalibrationSource(StatisticsSource):
         names = measured_matrices(component, matrix.name)
         vectors = (self._vector(key_of(folder, name), stack.matrices[name].shape[1]) for name in names)
         return codec.importance_from(stacked(vectors), key)
+
+    def count_as_used(self, keys: Iterable[str]) -> None:
+        """Has the report tell how well the data covered these matrices too."""
+        self._used |= dict.fromkeys(key for key in keys if key in self._statistics.positions)
 
     def _vector(self, key: str, inputs: int) -> Node:
         self._used[key] = None

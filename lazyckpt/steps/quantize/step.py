@@ -13,7 +13,9 @@ from lazyckpt.loaders.output import refuse_misfit_for_target
 from lazyckpt.loaders.transformers.decoding import with_decoding_settled
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight
 from lazyckpt.model.component import Matrices
+from lazyckpt.model.origins import Origins
 from lazyckpt.steps.adapters import is_adapter
+from lazyckpt.steps.channel_scaling import with_scaled_vectors
 from lazyckpt.steps.dequantize import in_transformers_layout, without_mostly_dense
 from lazyckpt.steps.quantize.assignment import Assignment, Chosen
 from lazyckpt.steps.quantize.by_scheme import assign_scheme
@@ -27,25 +29,25 @@ def quantize(model: Model, request: Request) -> Model:
     scheme = make_scheme(request.format, request.options)
     if not request.fake or scheme is None:
         _refuse_adapter(model.root)
-    repacked: list[str] = []
-    if not request.fake and scheme and scheme.own_loader:
-        from lazyckpt.steps.mlx_layout import for_mlx_lm  # Its tables are slow to import.
-
-        source, model = model.root, for_mlx_lm(model)
-        repacked = [name for name in model.root.quantized if name not in source.quantized]
-    else:
-        model = in_transformers_layout(model)
+    is_for_own_loader = not request.fake and scheme is not None and scheme.own_loader is not None
+    # A calibration knows the matrices by transformers' names.
+    source = model if is_for_own_loader and request.calibration is None else in_transformers_layout(model)
+    arrange = _for_own_loader if is_for_own_loader else _as_it_is
+    model, origins = arrange(source)
+    repacked = [name for name in model.root.quantized if name not in source.root.quantized]
     rest = replace(request, exclude=[*(request.exclude or ()), *repacked]) if repacked else request
     assignment = _assign(model, scheme, rest)
-    method = make_method(model, assignment, request)
+    method = make_method(source, origins, assignment, request)
 
     components = {}
     warnings: list[str] = []
     for folder, chosen in assignment.chosen.items():
-        component = model.components[folder]
-        _refuse_repeated_experts(component, chosen)
+        _refuse_repeated_experts(model.components[folder], chosen)
         encoded = method.encode(folder, chosen)
         chosen.matrices.clear()  # They take much memory in a model of a million weights.
+        if folder == ROOT and (exponents := method.channel_scales()):
+            model, _ = arrange(with_scaled_vectors(source, exponents))
+        component = model.components[folder]
         if request.fake:
             components[folder] = _with_decoded(component, chosen, encoded)
             continue
@@ -83,6 +85,16 @@ def quantize(model: Model, request: Request) -> Model:
         conclude=method.conclude,
     )
     return model.after(step, components, reading=method.statistics.reading)
+
+
+def _as_it_is(model: Model) -> tuple[Model, Origins]:
+    return model, Origins(model.root, {})
+
+
+def _for_own_loader(model: Model) -> tuple[Model, Origins]:
+    from lazyckpt.steps.mlx_layout import for_mlx_lm  # Its tables are slow to import.
+
+    return for_mlx_lm(model)
 
 
 def _assign(model: Model, scheme: Scheme | None, request: Request) -> Assignment:
