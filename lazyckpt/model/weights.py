@@ -13,9 +13,9 @@ from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import DType
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
+from lazyckpt.model.grids import WeightGrid
 
 if TYPE_CHECKING:
-    from lazyckpt.formats.codecs.grids import Grid
     from lazyckpt.model.component import Component
 
 Parts: TypeAlias = tuple[Node, ...]
@@ -147,7 +147,7 @@ class Codec(ABC):
         """The tensors that a dense weight is encoded as, each with its inputs along the last axis where it can be."""
         return [self.encoder_view(node)]
 
-    def grids(self, weight: Dense) -> Sequence["Grid"]:
+    def grids(self, weight: Dense) -> Sequence[WeightGrid]:
         """How GPTQ rounds each of a weight's `views`. Empty if it cannot."""
         return []
 

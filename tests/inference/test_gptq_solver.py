@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from lazyckpt.formats.codecs import ggml_types
-from lazyckpt.formats.codecs.grids import ScalarGrid, candidates
 from lazyckpt.formats.codecs.integer import Integers
 from lazyckpt.formats.codecs.mlx_affine import Affine
 from lazyckpt.formats.codecs.mxfp4 import Mxfp4
@@ -17,6 +16,7 @@ from lazyckpt.graph.stored import constant
 from lazyckpt.inference.gptq.curvature import InputHessian, InputSet
 from lazyckpt.inference.gptq.solver import round_block
 from lazyckpt.model import Dense, Format, Quantized
+from lazyckpt.model.grids import ScalarGrid, candidates
 from lazyckpt.namings.arrangements import Arrangement
 
 ROWS, COLUMNS = 72, 512

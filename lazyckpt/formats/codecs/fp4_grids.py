@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lazyckpt.formats.codecs.grids import TINY, Numbers, Rounded, ScalarGrid, candidates, packed_bits, stored_as
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.dtypes import E4M3, UINT8, DType
+from lazyckpt.model.grids import TINY, Numbers, Rounded, ScalarGrid, candidates, packed_bits, stored_as
 
 _DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12)
 """Twice the magnitudes of E2M1, which makes them whole numbers."""

@@ -10,21 +10,21 @@ from lazyckpt.formats.codecs import ggml
 from lazyckpt.formats.codecs import ggml_types as types
 from lazyckpt.formats.codecs.ggml_layouts import BlockLayout
 from lazyckpt.formats.codecs.ggml_types import GgmlType
-from lazyckpt.formats.codecs.grids import (
-    FLOATS,
-    EncoderGrid,
-    Grid,
-    Numbers,
-    Rounded,
-    ScalarGrid,
-    candidates,
-    candidates_with_offset,
-)
 from lazyckpt.graph.cpu import run_kernel
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.dtypes import FLOAT16, FLOAT32, UINT8, DType
 from lazyckpt.graph.peek import peek
 from lazyckpt.graph.stored import constant
+from lazyckpt.model.grids import (
+    FLOATS,
+    EncoderGrid,
+    Numbers,
+    Rounded,
+    ScalarGrid,
+    WeightGrid,
+    candidates,
+    candidates_with_offset,
+)
 from lazyckpt_kernels.cpu.ggml_fields import CODES, MINIMUM, SCALE, SUB_MINIMUMS, SUB_SCALES
 
 # For the types without an offset: the lowest and the highest factor on the plain step, how many factors, and how many
@@ -50,7 +50,7 @@ _HEADROOM = {
 """For the types with sub-blocks: the largest step that a block can store, over its widest sub-block's plain step."""
 
 
-def grid_of(kind: GgmlType, name: str) -> Grid | None:
+def grid_of(kind: GgmlType, name: str) -> WeightGrid | None:
     """How GPTQ rounds the weight `name` into a ggml type. None for a float type."""
     if kind.dtype:
         return None
@@ -59,7 +59,7 @@ def grid_of(kind: GgmlType, name: str) -> Grid | None:
     return _SmallBlocks(kind, name) if kind in (*_FACTORS, *_WITH_OFFSET) else _ByGgmlsEncoder(kind, name)
 
 
-class _Blocks(Grid):
+class _Blocks(WeightGrid):
     def __init__(self, kind: GgmlType, name: str) -> None:
         self._kind = kind
         self._name = name

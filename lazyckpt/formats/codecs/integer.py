@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
-from lazyckpt.formats.codecs.grids import Grid
 from lazyckpt.formats.codecs.integer_grids import integer_grid
 from lazyckpt.formats.codecs.nodes import EPSILON, Decoder, Encoder, not_finite, ragged
 from lazyckpt.formats.codecs.search import Search
@@ -20,6 +19,7 @@ from lazyckpt.graph.node import Need, Node, PartSpec
 from lazyckpt.graph.regions import Region, Shape, ceil_div, coarsen, extents, volume
 from lazyckpt.graph.views import Permute, Unary
 from lazyckpt.hazards import Hazard, Risk
+from lazyckpt.model.grids import WeightGrid
 from lazyckpt.model.weights import Capability, Codec, Dense, Importance, Parts, Quantized
 
 _WRAPPED_ZEROS = Hazard(
@@ -90,7 +90,7 @@ class Integers(Codec):
         for nearest, importance in zip(self.encode(weights), importances, strict=True):
             yield _IntegerSearch(nearest, importance, self).all_parts()
 
-    def grids(self, weight: Dense) -> Sequence[Grid]:
+    def grids(self, weight: Dense) -> Sequence[WeightGrid]:
         return [integer_grid(self.bits, self.group or weight.shape[1], weight.dtype, has_zeros=self.has_zeros)]
 
     def obstacle(self, shape: Shape) -> str | None:

@@ -1,50 +1,28 @@
-"""compressed-tensors' and MLX's integers as GPTQ rounds into them."""
+"""compressed-tensors' integers as GPTQ rounds into them."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from lazyckpt.formats.codecs.grids import (
+from lazyckpt.graph.device import Array, Device, HostArray
+from lazyckpt.graph.dtypes import INT32, UINT8, DType
+from lazyckpt.graph.node import Need, Node
+from lazyckpt.graph.regions import Region, ceil_div, extents
+from lazyckpt.graph.views import Unary
+from lazyckpt.model.grids import (
     FLOATS,
     Numbers,
     Rounded,
     ScalarGrid,
     candidates,
-    candidates_with_offset,
     packed_bits,
     stored_as,
 )
-from lazyckpt.graph.device import Array, Device, HostArray
-from lazyckpt.graph.dtypes import INT32, UINT8, UINT32, DType
-from lazyckpt.graph.node import Need, Node
-from lazyckpt.graph.regions import Region, ceil_div, extents
-from lazyckpt.graph.views import Unary
 
 _WIDEST_GROUP = 128
 """Trying a scale costs the square of a group's width, so a wider group gets its scale before GPTQ."""
 _FACTORS = {4: np.linspace(0.72, 1.12, 24), 8: np.linspace(0.98, 1.02, 4)}
 _FACTORS_OF_WIDE_GROUPS = {4: np.linspace(0.45, 1.0, 12), 8: np.linspace(0.9, 1.0, 3)}
-
-
-class AffineGrid(ScalarGrid):
-    """MLX's `code * scale + bias`, with the scale and the bias in the weight's own dtype."""
-
-    def __init__(self, bits: int, group: int, dtype: DType) -> None:
-        self._bits = bits
-        self._dtype = dtype
-        self.group = group
-        self.levels = range(2**bits)
-        self.offsets = FLOATS[dtype]
-        self.steps = self.offsets._replace(lowest=self.offsets.least_spacing)
-        self.candidates = candidates_with_offset(2**bits, group)
-
-    def layout(self, columns: int) -> Sequence[tuple[int, DType]]:
-        each_group = columns // self.group, self._dtype
-        return (columns * self._bits // 32, UINT32), each_group, each_group
-
-    def pack(self, rounded: Rounded) -> Sequence[HostArray]:
-        codes = packed_bits(rounded.levels, self._bits).view(UINT32.carrier)
-        return codes, stored_as(rounded.stored[..., 0], self._dtype), stored_as(-rounded.stored[..., 1], self._dtype)
 
 
 def integer_grid(bits: int, group: int, dtype: DType, *, has_zeros: bool) -> ScalarGrid:

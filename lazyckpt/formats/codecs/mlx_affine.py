@@ -3,14 +3,13 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
-from lazyckpt.formats.codecs.grids import Grid
-from lazyckpt.formats.codecs.integer_grids import AffineGrid
 from lazyckpt.formats.codecs.nodes import Decoder, Encoder, along_last, flat, kernel_float, ragged
 from lazyckpt.graph.cast import cast
-from lazyckpt.graph.device import Array, Device
+from lazyckpt.graph.device import Array, Device, HostArray
 from lazyckpt.graph.dtypes import UINT8, UINT32, DType
 from lazyckpt.graph.node import Need, Node, PartSpec
 from lazyckpt.graph.regions import Region, Shape
+from lazyckpt.model.grids import FLOATS, Rounded, ScalarGrid, WeightGrid, candidates_with_offset, packed_bits, stored_as
 from lazyckpt.model.weights import Capability, Codec, Dense, Parts, Quantized
 
 BITS = (2, 3, 4, 5, 6, 8)
@@ -35,11 +34,32 @@ class Affine(Codec):
     def capabilities(self) -> Capability:
         return Capability.GPTQ
 
-    def grids(self, weight: Dense) -> Sequence[Grid]:
-        return [AffineGrid(self.bits, self.group, weight.dtype)]
+    def grids(self, weight: Dense) -> Sequence[WeightGrid]:
+        return [_AffineGrid(self.bits, self.group, weight.dtype)]
 
     def obstacle(self, shape: Shape) -> str | None:
         return ragged(shape[-1], self.group)
+
+
+class _AffineGrid(ScalarGrid):
+    """MLX's `code * scale + bias`, with the scale and the bias in the weight's own dtype."""
+
+    def __init__(self, bits: int, group: int, dtype: DType) -> None:
+        self._bits = bits
+        self._dtype = dtype
+        self.group = group
+        self.levels = range(2**bits)
+        self.offsets = FLOATS[dtype]
+        self.steps = self.offsets._replace(lowest=self.offsets.least_spacing)
+        self.candidates = candidates_with_offset(2**bits, group)
+
+    def layout(self, columns: int) -> Sequence[tuple[int, DType]]:
+        each_group = columns // self.group, self._dtype
+        return (columns * self._bits // 32, UINT32), each_group, each_group
+
+    def pack(self, rounded: Rounded) -> Sequence[HostArray]:
+        codes = packed_bits(rounded.levels, self._bits).view(UINT32.carrier)
+        return codes, stored_as(rounded.stored[..., 0], self._dtype), stored_as(-rounded.stored[..., 1], self._dtype)
 
 
 class _Encode(Encoder):

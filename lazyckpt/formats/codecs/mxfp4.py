@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from lazyckpt.formats.codecs import fp4
 from lazyckpt.formats.codecs.fp4_grids import Mxfp4Grid
-from lazyckpt.formats.codecs.grids import Grid
 from lazyckpt.formats.codecs.nodes import flat, kernel_float, ragged
 from lazyckpt.formats.codecs.search import Search
 from lazyckpt.graph.cast import cast
@@ -18,6 +17,7 @@ from lazyckpt.graph.dtypes import BFLOAT16, E8M0, UINT8, DType
 from lazyckpt.graph.node import Need, Node
 from lazyckpt.graph.regions import Region, Shape
 from lazyckpt.graph.views import reinterpret, transpose
+from lazyckpt.model.grids import WeightGrid
 from lazyckpt.model.weights import Capability, Codec, Dense, Importance, Parts, Quantized
 
 GROUP = 32
@@ -43,7 +43,7 @@ class Mxfp4(Codec):
         for nearest, importance in zip(self.encode(weights), importances, strict=True):
             yield _Mxfp4Search(nearest, importance).all_parts()
 
-    def grids(self, weight: Dense) -> Sequence[Grid]:
+    def grids(self, weight: Dense) -> Sequence[WeightGrid]:
         return [Mxfp4Grid()]
 
     def obstacle(self, shape: Shape) -> str | None:

@@ -13,7 +13,6 @@ from lazyckpt.architectures.names import joined_sets
 from lazyckpt.errors import RefusedError
 from lazyckpt.formats.codecs import fp4
 from lazyckpt.formats.codecs.fp4_grids import Nvfp4Grid
-from lazyckpt.formats.codecs.grids import Grid
 from lazyckpt.formats.codecs.nodes import flat, kernel_float, not_finite, ragged
 from lazyckpt.formats.codecs.search import Search
 from lazyckpt.graph.cast import cast
@@ -22,6 +21,7 @@ from lazyckpt.graph.dtypes import E4M3, FLOAT32, DType
 from lazyckpt.graph.node import Need, Node, Producer, Statistic
 from lazyckpt.graph.regions import Region, Shape, extents
 from lazyckpt.graph.views import Unary, reshape
+from lazyckpt.model.grids import WeightGrid
 from lazyckpt.model.weights import Capability, Codec, Dense, Importance, Parts, Quantized
 
 GROUP = 16
@@ -56,7 +56,7 @@ class Nvfp4(Codec):
         for nearest, importance in zip(self._encode(weights, _RANGE_WITH_ROOM), importances, strict=True):
             yield _Nvfp4Search(nearest, importance).all_parts()
 
-    def grids(self, weight: Dense) -> Sequence[Grid]:
+    def grids(self, weight: Dense) -> Sequence[WeightGrid]:
         return [Nvfp4Grid()]
 
     def _encode(self, weights: Sequence[Dense], span: np.float32) -> Iterator[Parts]:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from lazyckpt.formats.codecs.grids import Grid
 from lazyckpt.graph.dtypes import DType
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.views import transpose
+from lazyckpt.model.grids import WeightGrid
 from lazyckpt.model.weights import Capability, Codec, Dense, Importance, Parts, Quantized
 
 
@@ -31,7 +31,7 @@ class Transposed(Codec):
     def search(self, weights: Sequence[Dense], importances: Sequence[Importance]) -> Iterator[Parts]:
         return self.inner.search(_as_linear(weights), importances)
 
-    def grids(self, weight: Dense) -> Sequence[Grid]:
+    def grids(self, weight: Dense) -> Sequence[WeightGrid]:
         return self.inner.grids(*_as_linear([weight]))
 
     def obstacle(self, shape: Shape) -> str | None:

@@ -11,7 +11,6 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs import ggml, ggml_types, mxfp4
 from lazyckpt.formats.codecs.ggml_grids import grid_of
 from lazyckpt.formats.codecs.ggml_types import GgmlType
-from lazyckpt.formats.codecs.grids import Grid
 from lazyckpt.formats.codecs.nodes import kernel_float
 from lazyckpt.formats.importance import MeanImportance
 from lazyckpt.formats.tied_head import standing_for
@@ -34,6 +33,7 @@ from lazyckpt.model import (
     Weight,
     key_of,
 )
+from lazyckpt.model.grids import WeightGrid
 from lazyckpt.model.weights import Capability, Importance, Parts
 from lazyckpt.namings import expert_stacks
 from lazyckpt.namings.arrangements import Arrangement, Indices
@@ -82,7 +82,7 @@ class Ggml(Codec):
     def views(self, node: Node) -> Sequence[Node]:
         return self.arrangement.forward(node)
 
-    def grids(self, weight: Dense) -> Sequence[Grid]:
+    def grids(self, weight: Dense) -> Sequence[WeightGrid]:
         grids = [grid for kind in self.kinds if (grid := grid_of(kind, weight.name))]
         return grids if len(grids) == len(self.kinds) else []
 

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from lazyckpt.architectures.names import rows_with_feedback
 from lazyckpt.errors import RefusedError
-from lazyckpt.formats.codecs.grids import Grid, ScalarGrid
 from lazyckpt.formats.codecs.nodes import not_finite
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.dtypes import INT8
@@ -28,6 +27,7 @@ from lazyckpt.inference.gptq.curvature import Columns, CurvatureTally, InputHess
 from lazyckpt.inference.gptq.solver import block_rows, round_block
 from lazyckpt.inference.matrices import Matrix, tensor_of
 from lazyckpt.model.folds import LARGEST_EXPONENT, STEPS_IN_AN_OCTAVE, Fold, divided, factors_of
+from lazyckpt.model.grids import ScalarGrid, WeightGrid
 
 _SCALING_POWER = 0.16
 _TOKENS_FOR_EACH_ROW = 4  # With fewer, the Hessian of a block's outputs is too noisy to pass errors on by.
@@ -40,7 +40,7 @@ class Target:
     name: str
     """That of its weight, for messages."""
     node: Node
-    grid: Grid
+    grid: WeightGrid
     matrices: Mapping[str, int]
     """The model's matrices that it is made of, each with its number of rows."""
     trace: Callable[[], Trace | None]

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazyckpt.formats.codecs.grids import EncoderGrid, Grid, Rounded, ScalarGrid
 from lazyckpt.graph.cpu import run_kernel
 from lazyckpt.graph.device import HostArray
 from lazyckpt.inference.gptq.curvature import Columns
+from lazyckpt.model.grids import EncoderGrid, Rounded, ScalarGrid, WeightGrid
 
 BLOCK_ELEMENTS = 1 << 22
 """About how many weights are rounded as one block of rows. Blocks pass no error to each other."""
@@ -28,7 +28,7 @@ def block_rows(columns: int) -> int:
 
 
 def round_block(
-    weights: Tensor, grid: Grid, columns: Columns, output_hessian: Tensor | None, global_scale: float
+    weights: Tensor, grid: WeightGrid, columns: Columns, output_hessian: Tensor | None, global_scale: float
 ) -> Sequence[HostArray]:
     """Quantizes a block of rows, and returns the arrays of the grid's layout. It runs on the calling thread alone."""
     rows, row_factor = _row_order(weights, output_hessian)

@@ -188,7 +188,7 @@ def _refuse_beyond_codec(method: str, assignment: Assignment, request: Request) 
     if needed not in capabilities:
         raise RefusedError(
             f"Here {assignment.name} has no method {method}, and no use for a calibration. A search and GPTQ serve "
-            "the matrices of int4, int8, nvfp4, mxfp4, llama.cpp's types and mlx's affine mode."
+            "the matrices of int4, int8, nvfp4, mxfp4, llama.cpp's types and the affine mode."
         )
 
 

@@ -65,7 +65,7 @@ class Rounded(NamedTuple):
     units: HostArray
 
 
-class Grid(ABC):
+class WeightGrid(ABC):
     """A quantized format as GPTQ sees it: rows that are rounded in groups of columns, and packed row by row."""
 
     group: int
@@ -81,7 +81,7 @@ class Grid(ABC):
         return packed
 
 
-class ScalarGrid(Grid):
+class ScalarGrid(WeightGrid):
     """A format in which each weight is `level * step - offset`, with one step and one offset for each group."""
 
     levels: Sequence[int]
@@ -101,7 +101,7 @@ class ScalarGrid(Grid):
         """The arrays of `layout`."""
 
 
-class EncoderGrid(Grid):
+class EncoderGrid(WeightGrid):
     """A format whose groups only its own encoder can round, such as one with a codebook."""
 
     @abstractmethod
