@@ -91,4 +91,4 @@ class _BindOption(argparse.Action):
         elif option.keyword in call.keywords:
             parser.error(f"{flag} is given twice for one {call.step.flag}")
         else:
-            call.keywords[option.keyword] = value if option.placeholder else True
+            call.keywords[option.keyword] = value if option.placeholder else option.switches_to

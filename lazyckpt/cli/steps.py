@@ -22,6 +22,8 @@ class OptionFlag:
     in_pairs: bool = False
     """Whether those are keys with their values, which make one mapping."""
     required: bool = False
+    switches_to: bool = True
+    """The argument that a flag without a value gives."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,9 @@ _ACCURACY = (
     *AMOUNT_OF_DATA,
 )
 _ACTIVATIONS = OptionFlag("--activations", "activations", None, "nvfp4: also write input scales, for W4A4")
+_NO_SCALING = OptionFlag(
+    "--no-scale-channels", "scale_channels", None, "gptq: keep the channels' scales, for adapters", switches_to=False
+)
 _TARGET = OptionFlag("--target", "target", "LOADER", "write for vllm or transformers, and refuse what it would misread")
 _ROUNDING = OptionFlag(
     "--rounding", "rounding", "HOW", "stochastic (the default), which keeps a light delta, or nearest"
@@ -141,7 +146,7 @@ GROUPS = (
                 "quantize",
                 "FORMAT",
                 "encode weights: fp8, fp8-block, fp8-grok, mxfp4, nvfp4, nf4, int8, int4, mlx, or q4_k_m and such",
-                options=(*_CHOICE_OF_WEIGHTS, *_FORMAT_OPTIONS, *_ACCURACY, _ACTIVATIONS, _TARGET),
+                options=(*_CHOICE_OF_WEIGHTS, *_FORMAT_OPTIONS, *_ACCURACY, _ACTIVATIONS, _NO_SCALING, _TARGET),
             ),
             StepFlag(
                 "--fake-quantize",
