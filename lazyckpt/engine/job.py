@@ -5,6 +5,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -16,7 +17,8 @@ from lazyckpt.engine.options import SaveOptions
 from lazyckpt.engine.output import Output
 from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.report import Plan, Report
-from lazyckpt.engine.work import Work, refuse_short_disk
+from lazyckpt.engine.work import Work
+from lazyckpt.engine.work_disk import WorkDisk
 from lazyckpt.engine.writing import Listener, write_files, write_ranges
 from lazyckpt.errors import JobError, RefusedError
 from lazyckpt.graph.device import Findings
@@ -53,6 +55,8 @@ class Job:
                 "or search with a calibration that was saved."
             )
         self._computation = self._plan_computation()
+        self._disk = WorkDisk(self._works, self._output, self._computation)
+        self._output.store.reclaimable_disk = self._disk.reclaimable_bytes()
         self.plan = self._describe()
 
     def check(self) -> None:
@@ -68,10 +72,15 @@ class Job:
                 f"This job has already written {output.store.label}. Running it checks that output, and writes nothing."
             )
         else:
-            self._refuse_short_disk()
+            self._disk.refuse_short_disk()
+            self.plan._risks.extend(self._disk.warnings())
 
     def run(self, progress: Progress) -> Report:
         """Writes the output files that no interrupted earlier run finished, and publishes the checkpoint."""
+        with closing(self._disk):
+            return self._run(progress)
+
+    def _run(self, progress: Progress) -> Report:
         output = self._output
         watchdog.stop()  # Nothing may be cut short between two statements from here on.
         identity = output.identity
@@ -85,12 +94,13 @@ class Job:
             return self._finish(staging.publish(output.layout.conclude), conclusions, list(output.layout.sizes))
         if identity.key is None:
             log.inform(f"If this job stops it will start again, since {UNREPEATABLE}.")
-        self._refuse_short_disk()
+        self._disk.refuse_short_disk()
         # A cluster's worker reports only whole files.
         with_ranges = identity.key is not None and self._scheduler is None
         keep_progress = True
         try:
             staging.begin(with_ranges=with_ranges, nondeterministic_inputs=[work.label for work in self._works])
+            self._disk.resume(staging.receipts())
             resumed = [path for path in output.layout.sizes if path in staging.files]
             if resumed or staging.ranges:
                 log.inform(self._describe_resuming(resumed, staging.ranges))
@@ -99,9 +109,12 @@ class Job:
             try:
                 # Any works run here, with the destination claimed, since they may take days.
                 with self._computation.tracking(progress, "Writing", total, done) as advance:
+                    self._disk.start_writing(staging.receipts())
+                    with_ranges |= self._disk.is_freeing  # Or nothing could be freed before its file is whole.
                     self._write(staging, Listener(partial(self._record, staging), advance), with_ranges=with_ranges)
             except RefusedError:
-                keep_progress = False  # The same job would meet the same bad data.
+                # The same job would meet the same bad data. But the output may hold the only copy of GPTQ's results.
+                keep_progress = self._disk.has_freed
                 raise
             try:
                 conclusions = self._conclude(staging.files)
@@ -116,11 +129,6 @@ class Job:
         finally:
             staging.close(keep_progress=keep_progress)
         return self._finish(location, conclusions, resumed)
-
-    def _refuse_short_disk(self) -> None:
-        if budgets := self._computation.work_budgets:
-            pending = self._output.store.pending_disk(self._output.layout)
-            refuse_short_disk(budgets, self._computation.disk_bytes, pending)
 
     def _plan_computation(self) -> Computation:
         output = self._output
@@ -144,9 +152,6 @@ class Job:
         computation = self._computation
         budget = computation.budget
         budgets = computation.work_budgets.values()
-        work_disk = sum(work.size for work in computation.work_budgets) + max(
-            (each.disk for each in budgets), default=0
-        )
         kept = dict.fromkeys(output.store.keeps(output.layout.sizes), "the destination's own stays without overwrite")
         return Plan(
             output.model,
@@ -156,7 +161,7 @@ class Job:
             files={path: size for path, size in output.layout.sizes.items() if path not in kept},
             left_behind={**output.model.left_behind, **output.layout.left_behind, **kept},
             download_bytes=computation.download_bytes,
-            disk_bytes=output.store_needs.disk + computation.disk_bytes + work_disk,
+            disk_bytes=self._disk.least_bytes(output.store_needs.disk),
             disk_stages=computation.disk_stages,
             max_memory=max([budget.cap, *(each.cap for each in budgets)]),
             min_memory=max([budget.least - output.store_needs.spare, *(each.least for each in budgets)]),
@@ -206,7 +211,7 @@ class Job:
     def _computes_same_bytes(self, progress: Progress, receipts: Sequence[Receipt]) -> bool:
         """Recomputes the files and byte ranges that an earlier run wrote, and says whether their CRC32s still match."""
         # A file without a checksum was copied on the Hub, from a commit that cannot have changed.
-        receipts = [receipt for receipt in receipts if receipt.crc32 is not None]
+        receipts = [receipt for receipt in self._disk.to_compare(receipts) if receipt.crc32 is not None]
         expected = {(receipt.path, receipt.spans): receipt.crc32 for receipt in receipts}
         spans_by_path: defaultdict[str, set[Spans]] = defaultdict(set)
         for receipt in receipts:
@@ -237,7 +242,9 @@ class Job:
         findings = Findings()
         findings.absorb(receipt.findings)
         refuse_hazards(sorted(findings.hazards), self._limits.allowed)
+        self._disk.note([receipt])
         staging.record(receipt)
+        self._disk.free([receipt])
 
     def _conclude(self, receipts: Mapping[str, Receipt]) -> Conclusions:
         findings = Findings()

@@ -5,14 +5,11 @@ A `Computation` finds the works that its nodes read, plans for them, and runs th
 
 import contextlib
 import json
-import os
-import shutil
 import sys
-import tempfile
 import threading
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +19,7 @@ import numpy as np
 from lazyckpt.engine.budget import Limits, settle_cap
 from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.provenance import provenance
+from lazyckpt.engine.work_folder import WorkFolder, allocated_in, record_in, results_within, works_folder
 from lazyckpt.errors import JobError, RefusedError
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.dtypes import DType
@@ -29,12 +27,10 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.stored import Stored
 from lazyckpt.model import Model
-from lazyckpt.storage import log, scratch, system
+from lazyckpt.storage import log, system
 from lazyckpt.storage.checksum import crc32_of
 from lazyckpt.storage.identity import digest_of
-from lazyckpt.storage.local import checks
-from lazyckpt.storage.lock import FolderLock
-from lazyckpt.storage.sizes import MIB, format_size
+from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.source import ByteSource
 
 LIBRARY_BYTES = 160 * MIB
@@ -42,9 +38,6 @@ LIBRARY_BYTES = 160 * MIB
 
 DEFAULT_LIMITS = Limits(device="auto")
 """The limits of a work that is first needed by a read of one tensor, which has no limits of its own."""
-_VERSION = 1
-_VALUES = "values"
-_RECORD = "record.json"
 
 
 @dataclass(frozen=True)
@@ -80,52 +73,6 @@ class RunBudget:
         return cls(cap, least, peak, allowance, disk=max(0, needs.stashed - allowance))
 
 
-class _Folder:
-    """The scratch folder of a calibration or GPTQ run: its results, and the record from which it resumes."""
-
-    def __init__(self, key: str | None) -> None:
-        root = _works_folder()
-        root.mkdir(parents=True, exist_ok=True)
-        self._lock: FolderLock | None = None
-        if key is not None:
-            self.path = root / key
-            with contextlib.suppress(RefusedError):  # Another job does the same work, so this one does its own.
-                self._lock = FolderLock(self.path, key)
-        if self._lock is None:
-            self.path = Path(tempfile.mkdtemp(dir=root))
-        self.is_wanted_again = True
-        (self.path / _VALUES).touch(0o600)
-        self._file = (self.path / _VALUES).open("r+b", buffering=0)
-        self.values = self._file.fileno()
-        self._owner = os.getpid()
-
-    def read_record(self, size: int) -> dict[str, Any]:
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            record: dict[str, Any] = json.loads((self.path / _RECORD).read_bytes())
-            if record.get("version") == _VERSION and os.fstat(self.values).st_size == size:
-                return record
-        return {}
-
-    def clear(self, size: int) -> None:
-        (self.path / _RECORD).unlink(missing_ok=True)
-        self._file.truncate(0)
-        self._file.truncate(size)
-
-    def write_record(self, record: dict[str, Any]) -> None:
-        if self._lock:
-            os.fsync(self.values)
-        draft = self.path / f"{_RECORD}.new"
-        draft.write_text(json.dumps({"version": _VERSION, **record}))
-        draft.replace(self.path / _RECORD)
-
-    def close(self) -> None:
-        self._file.close()
-        if self._owner == os.getpid() and not (self._lock and self.is_wanted_again):
-            shutil.rmtree(self.path, ignore_errors=True)
-        if self._lock:
-            self._lock.release()
-
-
 class Work(ByteSource):
     """A long computation, such as calibration or GPTQ, that writes its results to a scratch file when first needed."""
 
@@ -137,6 +84,10 @@ class Work(ByteSource):
         """Sets up a calibration or GPTQ run. `model` and `facts` identify it for resuming, so must fix its results."""
         self.label = label
         self.size = 0
+        self.bounds = [0]
+        """The offset in the scratch file of each result tensor, and then the end of the last."""
+        self.matrices: set[int] = set()
+        """The numbers of the results that a save may free. Vectors stay, since reports read such statistics later."""
         self.finished_stages = 0
         self.warnings: list[str] = []
         self.is_available = False
@@ -145,7 +96,7 @@ class Work(ByteSource):
         self._facts = list(facts)
         self._content = ""
         """A digest of the inputs' bytes, if a later run may resume."""
-        self._folder: _Folder | None = None
+        self._folder: WorkFolder | None = None
         self._running = threading.Lock()
         self.alongside: Sequence[Work] = ()
         """While it runs: the other works that its `compute` serves too, in the same pass through the model."""
@@ -164,6 +115,12 @@ class Work(ByteSource):
         renames = (json.dumps(dict(step.renamed)) for step in self._model.steps)
         return digest_of([self.label, json.dumps(provenance(self._model)), *renames, *self._facts])
 
+    @property
+    def folder(self) -> WorkFolder:
+        """The scratch folder, which exists once the work has started."""
+        assert self._folder
+        return self._folder
+
     def can_serve(self, other: "Work") -> bool:
         """Whether this work's pass through the model can give another work's results too."""
         return False
@@ -174,7 +131,10 @@ class Work(ByteSource):
     def reserve(self, shape: Shape, dtype: DType) -> Stored:
         """Allocates a zeroed result tensor in the scratch file of a calibration or GPTQ run, and returns it lazily."""
         node = Stored(self, self.size, shape, dtype)
+        if len(shape) > 1 and node.nbytes:
+            self.matrices.add(len(self.bounds) - 1)
         self.size += node.nbytes
+        self.bounds.append(self.size)
         return node
 
     def draft_of(self, node: Stored) -> Stored:
@@ -183,10 +143,11 @@ class Work(ByteSource):
 
     def write(self, node: Node, values: HostArray, first_row: int = 0) -> None:
         """Writes rows of a result tensor, which `reserve` allocated, to the scratch file."""
-        assert self._folder and isinstance(node, Stored) and node.source is self
+        assert isinstance(node, Stored) and node.source is self
         assert values.dtype == node.dtype.carrier and values.shape[1:] == node.shape[1:]
         offset = node.offset + first_row * (node.nbytes // node.shape[0])
-        system.write_at(self._folder.values, offset, np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+        data = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+        system.write_at(self.folder.values.descriptor, offset, data)
 
     def finish_stage(self) -> None:
         """Records one more layer as finished, so that an interrupted run resumes after it."""
@@ -208,7 +169,7 @@ class Work(ByteSource):
             budget = RunBudget.settle(max((work.needs for work in works), key=lambda needs: needs.memory), limits)
             for work in works:
                 stack.enter_context(work._explained())
-                work._open(resumes=resumable and all(step.repeatable for step in work._model.steps))
+                work._open(resumable=resumable)
             if not self.is_available:
                 self.alongside = [work for work in works if work is not self and not work.is_available]
                 stack.callback(setattr, self, "alongside", ())
@@ -216,11 +177,28 @@ class Work(ByteSource):
 
     def kept_bytes(self) -> int:
         """The bytes of scratch disk already used by the results of an interrupted earlier run."""
-        try:
-            status = (_works_folder() / self._key() / _VALUES).stat()
-        except OSError:
-            return 0
-        return min(self.size, system.allocated_bytes(status))
+        return min(self.size, allocated_in(self._path()))
+
+    def was_finished(self) -> bool:
+        """Whether the scratch folder tells of a run that ended, whose inputs may have changed since."""
+        return bool(record_in(self._path()).get("done"))
+
+    def was_freed(self) -> bool:
+        """Whether a save has begun to free the results in the scratch folder, to make room for its output."""
+        return bool(record_in(self._path()).get("freed"))
+
+    def record_freeing(self) -> None:
+        """Records, before any result is freed, that only the save that frees them may use the others."""
+        if not self.was_freed():
+            self._record(done=True, freed=True)
+
+    def reopen(self) -> bool:
+        """Makes the results of a finished run readable, though some be freed. False if there is no such run."""
+        with self._running, self._explained():
+            if not self.is_available:
+                # The inputs are compared only with those of another process.
+                self._open(resumable=self._folder is None, accepts_freed=True)
+            return self.is_available
 
     def release(self) -> None:
         """Lets the scratch files of a calibration or GPTQ run be deleted, and no longer kept for resuming."""
@@ -233,9 +211,15 @@ class Work(ByteSource):
         self.read_written(offset, buffer)
 
     def read_written(self, offset: int, buffer: memoryview) -> None:
-        assert self._folder
-        if not system.read_at(self._folder.values, offset, buffer):
+        values = self.folder.values
+        if not system.read_at(values.descriptor, offset, buffer):
             raise JobError(f"The scratch file of {self.label} was cut short. Run the job again.")
+        # Checked after reading, since a result is marked before it is freed.
+        if values.freed(results_within(self.bounds, offset, offset + len(buffer))):
+            raise JobError(
+                f"A save has deleted results of {self.label}, since the disk lacks room for them and its output. "
+                "Wait for it to end, and open its output."
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise RefusedError(f"{self.label} runs on this machine only. Leave out the scheduler (--scheduler).")
@@ -244,18 +228,25 @@ class Work(ByteSource):
         """The name of the scratch folder, a digest of the job and its inputs, by which a later run resumes."""
         return digest_of([self.identity, *(source.label for source in self.inputs)])
 
-    def _open(self, *, resumes: bool) -> None:
+    def _path(self) -> Path:
+        return self._folder.path if self._folder else works_folder() / self._key()
+
+    def _open(self, *, resumable: bool, accepts_freed: bool = False) -> None:
+        resumes = resumable and all(step.repeatable for step in self._model.steps)
         if self._folder is None:
-            self._folder = _Folder(self._key() if resumes else None)
+            self._folder = WorkFolder(self._key() if resumes else None, self.bounds)
             weakref.finalize(self, self._folder.close)
         if resumes:  # Reading the inputs once more costs little here, and a chmod then loses nothing.
             self._content = digest_of(map(_content_of, self.inputs))
-        record = self._folder.read_record(self.size)
+        record = self._folder.read_record()
         if record and record["content"] != self._content:
             log.warn(f"Starting {self.label} again, since an input changed.")
             record = {}
+        if record.get("freed") and not accepts_freed:
+            log.warn(f"Starting {self.label} again, since a save deleted its results to make room on the disk.")
+            record = {}
         if not record:
-            self._folder.clear(self.size)
+            self._folder.clear()
         self.finished_stages = record.get("stages", 0)
         self.warnings = record.get("warnings", [])
         self.is_available = record.get("done", False)
@@ -270,10 +261,9 @@ class Work(ByteSource):
             work.is_available = True
         system.return_freed_memory()
 
-    def _record(self, *, done: bool = False) -> None:
-        assert self._folder
-        progress = {"stages": self.finished_stages, "done": done}
-        self._folder.write_record({"content": self._content, "warnings": self.warnings, **progress})
+    def _record(self, *, done: bool = False, freed: bool = False) -> None:
+        progress = {"stages": self.finished_stages, "done": done, "freed": freed}
+        self.folder.write_record({"content": self._content, "warnings": self.warnings, **progress})
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -309,29 +299,6 @@ def pending_works(sources: Iterable[ByteSource]) -> list[Work]:
     """Lists the calibration and GPTQ runs that these sources still need, in dependency order."""
     found = (each for source in sources if not source.is_available for each in (*source.inputs, source))
     return list(dict.fromkeys(each for each in found if isinstance(each, Work) and not each.is_available))
-
-
-def refuse_short_disk(budgets: Mapping[Work, RunBudget], stages: int, output: tuple[Path, int] | None) -> None:
-    """Refuses a job if the scratch disk cannot hold its calibration or GPTQ results and its other data.
-
-    Besides those results, the disk needs room for the larger of two: the activations that spill while the model runs,
-    or the intermediate tensors (`stages`) plus the `output`, if that goes to the same disk.
-    """
-    root = scratch.scratch_root()
-    output_bytes = output[1] if output and checks.share_a_disk(output[0], root) else 0
-    results = sum(work.size - work.kept_bytes() for work in budgets)
-    stash = max(budget.disk for budget in budgets.values())
-    needed = results + max(stash, stages + output_bytes)
-    if needed > (free := scratch.free_bytes()):
-        raise RefusedError(
-            f"Running the model{' and writing the output take' if output_bytes else ' takes'} {format_size(needed)} "
-            f"on the disk of {root}, where {format_size(free)} are free. Free some space, "
-            f"{'raise max_memory (--max-memory), ' if stash else ''}or set HF_ASSETS_CACHE to another disk."
-        )
-
-
-def _works_folder() -> Path:
-    return scratch.scratch_root() / "work"
 
 
 def _content_of(source: ByteSource) -> str:

@@ -22,7 +22,7 @@ from lazyckpt.storage.sink import Receipt, Sink, Spans
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.store import Store
 
-_MOST_OPEN_FILES = 16
+MOST_OPEN_FILES = 16
 _POLL_SECONDS = 0.1
 _BUFFERED_BYTES = 256 * MIB  # By how much attempts may differ though none of them has sent anything.
 
@@ -119,7 +119,7 @@ def _write_once(
 
     def tasks(files: Iterable[OutputFile]) -> Iterator[Task]:
         # While one queue waits no other is drawn on, so it must wait only for files of its own.
-        free_slots = threading.Semaphore(ceil_div(_MOST_OPEN_FILES, queue_count))
+        free_slots = threading.Semaphore(ceil_div(MOST_OPEN_FILES, queue_count))
         for file in files:
             while not free_slots.acquire(timeout=_POLL_SECONDS):
                 if pool.error:

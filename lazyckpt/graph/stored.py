@@ -64,22 +64,22 @@ class Stored(Node):
         """Whether a region's bytes lie in the source in order and without a gap."""
         if self.strides is not None:
             return False
-        _, length = self._byte_range(region)
+        _, length = self.byte_range(region)
         return length == volume(region) * self.dtype.itemsize
 
     def transfer_size(self, region: Region) -> int:
         """How many bytes are read from the file to get a region, including any gaps that are read through."""
         if self.is_one_run(region):
             return volume(region) * self.dtype.itemsize
-        return sum(self._byte_range(piece)[1] for piece in self._pieces(region))
+        return sum(self.byte_range(piece)[1] for piece in self._pieces(region))
 
     def keep(self, region: Region) -> None:
         """Hints that a region of this tensor will be read twice, so that a remote file can cache it on disk."""
-        self.source.keep(*self._byte_range(region))
+        self.source.keep(*self.byte_range(region))
 
     def view(self, region: Region, held: ExitStack) -> HostArray | None:
         """Memory-maps a region as an array, valid until `held` closes. None if it cannot be mapped."""
-        offset, length = self._byte_range(region)
+        offset, length = self.byte_range(region)
         if offset % self.dtype.itemsize or not self.is_one_run(region):
             return None
         window = held.enter_context(self.source.window(offset, length))
@@ -90,7 +90,7 @@ class Stored(Node):
     def read_into(self, region: Region, out: HostArray) -> None:
         """Copies a region into `out`, which is contiguous and has its shape."""
         if self.is_one_run(region):
-            offset, _ = self._byte_range(region)
+            offset, _ = self.byte_range(region)
             self.source.read_into(offset, out.reshape(-1).view(np.uint8).data)
         else:
             self._gather_into(region, out)
@@ -106,7 +106,7 @@ class Stored(Node):
         if self.source.remote or length < _SHORTEST_RUN:
             self.read_into(region, out)
             return
-        first, _ = self._byte_range(region)
+        first, _ = self.byte_range(region)
         indices = itertools.product(*map(range, shape[:axis]))
         offsets = (first + sum(map(operator.mul, index, strides)) * self.dtype.itemsize for index in indices)
         self.source.read_runs_into(offsets, length, out.reshape(-1).view(np.uint8).data)
@@ -115,7 +115,7 @@ class Stored(Node):
         byte_strides = [stride * self.dtype.itemsize for stride in self.strides or dense_strides(self.shape)]
         buffer = None
         for piece in self._pieces(region):
-            offset, length = self._byte_range(piece)
+            offset, length = self.byte_range(piece)
             with self.source.window(offset, length) as window:
                 if window is None:
                     if buffer is None:
@@ -125,10 +125,10 @@ class Stored(Node):
                 out[within(piece, region)] = np.ndarray(extents(piece), self.dtype.carrier, window, 0, byte_strides)
 
     def _gather_buffer_bytes(self, region: Region) -> int:
-        _, length = self._byte_range(region)
+        _, length = self.byte_range(region)
         return min(self.gather_bytes, length)
 
-    def _byte_range(self, region: Region) -> tuple[int, int]:
+    def byte_range(self, region: Region) -> tuple[int, int]:
         """The file offset and byte length from the first element of a tensor's region to its last, gaps included."""
         first, stop = span(region, self.strides or dense_strides(self.shape))
         return self.offset + first * self.dtype.itemsize, (stop - first) * self.dtype.itemsize
@@ -143,7 +143,7 @@ class Stored(Node):
         axis = max(long_axes, key=strides.__getitem__)
         start, stop = region[axis]
 
-        _, length = self._byte_range(region)
+        _, length = self.byte_range(region)
         step = strides[axis] * self.dtype.itemsize
         used_of_step = length - (stop - start - 1) * step
         widest_gap = _REMOTE_GAP if self.source.remote else _LOCAL_GAP

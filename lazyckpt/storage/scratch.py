@@ -16,8 +16,23 @@ def scratch_root() -> Path:
 
 
 def free_bytes() -> int:
+    return shutil.disk_usage(_nearest_folder()).free
+
+
+def hole_bytes() -> int:
+    """The size of the blocks that the scratch disk can free from the middle of a file, or 0 if it cannot."""
+    try:
+        with tempfile.TemporaryFile(dir=_nearest_folder()) as file:
+            block = os.fstat(file.fileno()).st_blksize if system.POSIX else 0
+            system.punch_hole(file.fileno(), 0, block)
+    except OSError:
+        return 0
+    return block
+
+
+def _nearest_folder() -> Path:
     root = scratch_root().absolute()
-    return shutil.disk_usage(next(folder for folder in (root, *root.parents) if os.path.exists(folder))).free
+    return next(folder for folder in (root, *root.parents) if os.path.exists(folder))
 
 
 def scratch_file() -> IO[bytes]:

@@ -9,10 +9,15 @@ from lazyckpt.storage.sink import Receipt
 from lazyckpt.storage.store import Contents, OccupiedError, Store, SupersededError
 
 
+class IncomparableError(JobError):
+    """Raised when an earlier run's output cannot be computed again for comparison. The message says why."""
+
+
 class Staging:
     """Manages a job's unfinished output: locks the destination, resumes, records progress, and publishes at the end.
 
-    `computes_same_bytes` recomputes some already written files, and says whether their checksums still match.
+    `computes_same_bytes` recomputes some already written files, and says whether their checksums still match. It may
+    raise an `IncomparableError`.
     """
 
     def __init__(
@@ -40,6 +45,10 @@ class Staging:
         """The records of the byte ranges already written in each unfinished output file, by path."""
         return self._journal.ranges
 
+    def receipts(self) -> list[Receipt]:
+        """The records of the finished output files, and then of the written ranges of the others."""
+        return self._journal.receipts()
+
     def begin(self, *, with_ranges: bool = True, nondeterministic_inputs: Sequence[str] = ()) -> None:
         """Locks the destination, and keeps whatever an interrupted run of the same job wrote there that is intact.
 
@@ -65,8 +74,8 @@ class Staging:
             earlier = [receipt for receipt in earlier if not receipt.spans]
         kept = store.surviving(earlier, contents)
         difference = self._check_touched_inputs(difference, kept)
-        if nondeterministic_inputs and kept and not difference.reason and not self._computes_same_bytes(kept):
-            difference = JobDifference(f"{some(nondeterministic_inputs)} gave other values this time")
+        if nondeterministic_inputs and kept and not difference.reason:
+            difference = self._compare(kept, f"{some(nondeterministic_inputs)} gave other values this time")
         if difference.reason:
             kept = []
             if journal.receipts():
@@ -140,9 +149,13 @@ class Staging:
             return JobDifference(difference.reason)
         touched = some(difference.touched)
         log.inform(f"The times of {touched} changed, so what is written is compared with what the inputs give now.")
-        if self._computes_same_bytes(receipts):
-            return JobDifference()
-        return JobDifference(f"the content of {touched} changed")
+        return self._compare(receipts, f"the content of {touched} changed")
+
+    def _compare(self, receipts: Sequence[Receipt], cause_of_mismatch: str) -> JobDifference:
+        try:
+            return JobDifference() if self._computes_same_bytes(receipts) else JobDifference(cause_of_mismatch)
+        except IncomparableError as error:
+            return JobDifference(str(error))
 
 
 def was_finished(store: Store, identity: JobIdentity) -> bool:

@@ -103,6 +103,8 @@ class Store(ABC):
     """For each ability that the store does not have, the refusal of a container that needs it."""
     files_at_once: ClassVar[int] = 1
     """How many files the threads should spread over."""
+    reclaimable_disk = 0
+    """The bytes on a local destination's disk that the job can free while it writes, and so count as room."""
 
     # Planning
 

@@ -36,6 +36,8 @@ if POSIX:
 # From Linux's and glibc's headers, for the calls that Python lacks.
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+_FALLOC_FL_KEEP_SIZE = 1
+_FALLOC_FL_PUNCH_HOLE = 2
 _SYNC_FILE_RANGE_WAIT_BEFORE = 1
 _SYNC_FILE_RANGE_WRITE = 2
 _SYNC_FILE_RANGE_WAIT_AFTER = 4
@@ -59,6 +61,13 @@ def _libc() -> ctypes.CDLL:
 def _linux_call(name: str) -> Any:
     """Looks up a libc function by name. None if libc lacks it, or the system is not Linux."""
     return getattr(_libc(), name, None) if LINUX else None
+
+
+def _call_or_raise(name: str, *arguments: object) -> None:
+    function = _linux_call(name)
+    if function is None or function(*arguments):
+        code = ctypes.get_errno() if function else errno.ENOSYS
+        raise OSError(code, os.strerror(code))
 
 
 # Reading and writing
@@ -113,6 +122,20 @@ def write_back(descriptor: int, offset: int, length: int, *, evict: bool = False
     if evict:
         with contextlib.suppress(OSError):
             os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_DONTNEED)
+
+
+def punch_hole(descriptor: int, offset: int, length: int) -> None:
+    """Frees the disk space of a range of a file, which then reads as zeros. Raises OSError where it cannot.
+
+    See https://man7.org/linux/man-pages/man2/fallocate.2.html.
+    """
+    mode = _FALLOC_FL_PUNCH_HOLE | _FALLOC_FL_KEEP_SIZE
+    _call_or_raise("fallocate", descriptor, mode, ctypes.c_int64(offset), ctypes.c_int64(length))
+
+
+def sync_disk(descriptor: int) -> None:
+    """Flushes all files and folders of the file system that holds a file. Raises OSError where it cannot."""
+    _call_or_raise("syncfs", descriptor)
 
 
 @contextlib.contextmanager

@@ -63,6 +63,6 @@ def test_the_config_waits_for_every_shard_and_the_bytes_are_the_same(llama, tmp_
 def test_no_queue_waits_for_a_file_that_another_has_open(llama, tmp_path, paths, monkeypatch):
     job = Checkpoint.open(llama).quantize("fp8")
     job.save(tmp_path / "in turn", threads=1, **SHARDS)
-    monkeypatch.setattr(writing, "_MOST_OPEN_FILES", 1)
+    monkeypatch.setattr(writing, "MOST_OPEN_FILES", 1)
     job.save(tmp_path / "spread", threads=4, **SHARDS)
     assert read_files(tmp_path / "spread") == read_files(tmp_path / "in turn")

@@ -67,6 +67,8 @@ class LocalStore(Store):
         return StoreNeeds(disk=sum(sizes.values()))
 
     def pending_disk(self, contents: Contents) -> tuple[Path, int]:
+        if Journal(FileLog(self._staging)).publishing:  # It is all written, and may have moved into place.
+            return self._staging, 0
         # What earlier runs have staged is either reused or deleted.
         return self._staging, sum(contents.sizes.values()) - _bytes_beneath(self._staging)
 
@@ -84,7 +86,8 @@ class LocalStore(Store):
             if Journal(FileLog(self._staging)).publishing:
                 return
             self._refuse_occupied()
-            checks.refuse_too_large(*self.pending_disk(contents), self.label)
+            _, needed = self.pending_disk(contents)
+            checks.refuse_too_large(self._staging, needed - self.reclaimable_disk, self.label)
 
     def holds(self, receipts: Sequence[Receipt], contents: Contents) -> str | None:
         if not receipts or not all(target.exists() for target in self._files.values()):
@@ -119,7 +122,7 @@ class LocalStore(Store):
             self._refuse_occupied()
             self._keep_only({path for receipt in kept for path in contents.stored_paths(receipt)})
             needed = sum(contents.sizes.values()) - sum(receipt.size for receipt in kept)
-            checks.refuse_too_large(self._staging, needed, self.label)
+            checks.refuse_too_large(self._staging, needed - self.reclaimable_disk, self.label)
 
     def publish(self, receipts: Sequence[Receipt]) -> str:
         with writing_to(self.label):

@@ -107,7 +107,7 @@ def test_a_thousand_shards_change_the_branch_once_in_commits_of_a_hundred(hub, t
 
 def test_a_job_of_three_days_loses_no_upload(hub, source, transfer, tmp_path, clock, monkeypatch):
     monkeypatch.setattr(pull_request, "POLL_SECONDS", 0.01)
-    monkeypatch.setattr("lazyckpt.engine.writing._MOST_OPEN_FILES", 1)
+    monkeypatch.setattr("lazyckpt.engine.writing.MOST_OPEN_FILES", 1)
     hub.add("me/out", {})
     repo = hub.repos["me/out"]
     heads = watch_heads(hub)
