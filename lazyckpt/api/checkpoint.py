@@ -5,6 +5,7 @@ Each method imports what it needs, so that no job starts more slowly for the fea
 
 import copy
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 import lazyckpt
 from lazyckpt import steps
 from lazyckpt.api.description import Description
+from lazyckpt.api.unsettled import Unsettled, replayed
 from lazyckpt.containers import read_model, usual_name
 from lazyckpt.containers.weight_sets import adapter_file
 from lazyckpt.engine.options import RunOptions, SaveOptions, VerifyOptions, lists_options, with_defaults
@@ -29,9 +31,10 @@ from lazyckpt.storage.sizes import format_size
 if TYPE_CHECKING:
     from lazyckpt.engine.budget import Limits
     from lazyckpt.engine.job import Job
+    from lazyckpt.engine.progress import Progress
     from lazyckpt.formats.importance import Imatrix
     from lazyckpt.reading.filling import UnmatchedKeys
-    from lazyckpt.steps.quantize import Calibrated
+    from lazyckpt.steps.quantize import Calibrated, Request
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -47,7 +50,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
     call that makes it. Weights are read by `save`, by `verify`, and when a tensor's values are asked for.
     """
 
-    __slots__ = ("_model", "_token")
+    __slots__ = ("_model", "_token", "_unsettled", "_warns")
 
     def __init__(self, model: Model, *, token: str | bool | None = None) -> None:
         """Not for direct use: `Checkpoint.open` and `Checkpoint.from_tensors` make checkpoints."""
@@ -55,6 +58,9 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
             raise RefusedError("Make a Checkpoint with Checkpoint.open(source).")
         self._model = model
         self._token = token
+        self._unsettled: Unsettled | None = None
+        """If `fit` has yet to choose the formats, how to get the real model. `_model` is then provisional."""
+        self._warns = True
 
     @classmethod
     def open(
@@ -76,7 +82,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
             return opened
         from lazyckpt.steps.like import like as take_after
 
-        return opened._then(take_after(opened._model, opened._model_of(like)))
+        return opened._then(take_after(opened._model, opened._model_of(like)), stacklevel=3)
 
     @classmethod
     def from_tensors(cls, mapping: Mapping[str, Any], *, config: Any = None) -> "Checkpoint":
@@ -92,8 +98,9 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
 
         Changing the copy changes nothing that is saved. Use `with_config`.
         """
-        return copy.deepcopy(dict(self._model.root.config or {}))
+        return copy.deepcopy(dict(self._settled().root.config or {}))
 
+    @replayed
     def quantize(
         self,
         format: str,
@@ -101,6 +108,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         include: Patterns = None,
         exclude: Patterns = None,
         target: str | None = None,
+        fit: float | str | None = None,
         method: str | None = None,
         calibration: "lazyckpt.Calibration | Data | None" = None,
         activations: bool = False,
@@ -115,21 +123,28 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         `method` is `"nearest"`, `"search"` (the default given a `calibration`) or `"gptq"`. The calibration is data,
         as for `calibrate`, or what that gives or saves. `activations` adds nvfp4's input scales. GPTQ rescales
         channels between neighbouring weights, unless `scale_channels` is false.
+
+        With `fit`, a size such as `"16GB"` or `"4.5bpw"`, `format` names a family of formats (docs/fit.md), and each
+        weight gets the one that leaves the least KL divergence. Given data, the default method is then GPTQ.
         """
         resolved = self._calibration(calibration)
         patterns = as_list(include, "include"), as_list(exclude, "exclude")
         request = steps.quantize.Request(format, options, *patterns, method, resolved, samples, length)
-        request = replace(request, activations=activations, target=target, scale_channels=scale_channels)
+        request = replace(request, activations=activations, target=target, scale_channels=scale_channels, fit=fit)
         if self._model.root.holdings.has_own_names:
             from lazyckpt.steps.quantize.ggml_own_names import quantize_under_own_names
 
             return self._then(quantize_under_own_names(self._model, request))
+        if fit is not None:
+            return self._fitted(request)
         return self._then_rounded(steps.quantize.quantize(self._model, request))
 
+    @replayed
     def dequantize(self, dtype: Any = None, *, include: Patterns = None, exclude: Patterns = None) -> "Checkpoint":
         """Detects each weight's format and decodes it, to the model's own dtype unless one is given."""
         return self._then_rounded(steps.dequantize.dequantize(self._model, dtype, include, exclude))
 
+    @replayed
     def fake_quantize(
         self,
         format: str,
@@ -153,14 +168,16 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
 
         Of text it takes `samples` sequences (64) of up to `length` tokens (512). Nothing runs until they are needed.
         """
-        work = steps.calibrate.calibration_work(self._model, data, samples, length)
+        source = self._settled()
+        work = steps.calibrate.calibration_work(source, data, samples, length)
         calibrated = None
         for each in (steps.calibrate.with_backward_pass(work), work):
-            model = steps.calibrate.as_model(self._model, each)
+            model = steps.calibrate.as_model(source, each)
             calibrated = steps.quantize.Calibrated(each.statistics, model, work.tokens.sequences, calibrated)
         assert calibrated
-        return lazyckpt.Calibration(calibrated, self._model, partial(Checkpoint, token=self._token))
+        return lazyckpt.Calibration(calibrated, source, partial(Checkpoint, token=self._token))
 
+    @replayed
     def lora_merge(
         self,
         adapter: Location,
@@ -189,26 +206,32 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         )
         return self._then(merged)
 
+    @replayed
     def add_draft_head(self, algorithm: str = "eagle3", **options: Any) -> "Checkpoint":
         """Adds a speculative-decoding head. A new head must be trained before it speeds anything up."""
         return self._then(steps.draft.add_draft_head(self._model, algorithm, options, self._model_of))
 
+    @replayed
     def cast(self, dtype: Any) -> "Checkpoint":
         """Converts every dense float tensor. Quantized weights and their scales stay as they are."""
         return self._then_rounded(steps.edits.cast(self._model, dtype))
 
+    @replayed
     def select(self, *patterns: str) -> "Checkpoint":
         """Keeps only the tensors whose names match any of the patterns."""
         return self._then(steps.edits.keep(self._model, patterns, matching=True))
 
+    @replayed
     def drop(self, *patterns: str) -> "Checkpoint":
         """Removes the tensors whose names match any of the patterns."""
         return self._then(steps.edits.keep(self._model, patterns, matching=False))
 
+    @replayed
     def rename(self, mapping_or_function: Mapping[str, str] | Callable[[str], str]) -> "Checkpoint":
         """Renames tensors, by a function of the name or a mapping from whole tensor or module names."""
         return self._then(steps.rename.rename(self._model, mapping_or_function))
 
+    @replayed
     def map(self, function: Callable[[Any], Any], *, include: Patterns = None) -> "Checkpoint":
         """Applies `function` to torch tensors of whole rows, from several threads. It must keep their shape.
 
@@ -216,10 +239,12 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         """
         return self._then(steps.functions.map_rows(self._model, function, include))
 
+    @replayed
     def apply(self, function: Callable[[str, Any], Any], *, include: Patterns) -> "Checkpoint":
         """Applies `function(name, tensor)` to whole torch tensors. It may change their shapes and dtypes."""
         return self._then(steps.functions.apply(self._model, function, include))
 
+    @replayed
     def with_tensors(self, mapping: Mapping[str, Any]) -> "Checkpoint":
         """Adds or replaces tensors by name. They may be torch, NumPy or Dask arrays, or lazy tensors."""
         from lazyckpt.api.tensor import hazards_of, nodes_of
@@ -227,22 +252,27 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         model = steps.building.with_tensors(self._model, nodes_of(mapping, "with_tensors"))
         return self._then(replace(model, hazards=model.hazards + hazards_of(mapping)))
 
+    @replayed
     def with_config(self, mapping: Mapping[str, Any]) -> "Checkpoint":
         """Adds or replaces settings of the config. A key may be dotted, as `text_config.rope_theta` is."""
         return self._then(steps.building.with_config(self._model, mapping))
 
+    @replayed
     def keep_layers(self, indices: Iterable[int]) -> "Checkpoint":
         """Selects, reorders or repeats the language model's layers. Names and the config follow."""
         return self._then(steps.layers.keep_layers(self._model, indices))
 
+    @replayed
     def text_only(self) -> "Checkpoint":
         """Extracts the language model from a multimodal model, dropping its vision and audio parts."""
         return self._then(steps.text_only.text_only(self._model))
 
+    @replayed
     def resize_vocab(self, size: int) -> "Checkpoint":
         """Cuts tokens off the end of the vocabulary, or adds some whose rows are the mean of the old."""
         return self._then(steps.resize_vocab.resize_vocab(self._model, size))
 
+    @replayed
     def merge(
         self,
         *others: "Checkpoint | Location",
@@ -279,18 +309,18 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
 
         It reads both models' norms, biases and embeddings, to carry whole those that differ.
         """
-        return self._then(steps.extract.extract_lora(self._model, self._model_of(base), rank))
+        return self._then(steps.extract.extract_lora(self._settled(), self._model_of(base), rank), stacklevel=3)
 
     def describe(self) -> Description:
         """The architecture, parameters, formats, tensors and side files. Reads no weight."""
-        return Description(self._model)
+        return Description(self._known())
 
     def check(self, *, target: str | None = None) -> "lazyckpt.Check":
         """Whether weights and config agree, and what each loader, or the `target`, will do. Reads no weight.
 
         If transformers is installed, it is asked which tensors are missing, unexpected or misshapen.
         """
-        return lazyckpt.Check(self._model, target, lists_tensors=True)
+        return lazyckpt.Check(self._known(), target, lists_tensors=True)
 
     @lists_options(SaveOptions)
     def explain(self, dst: Location | None = None, **options: Unpack[SaveOptions]) -> "lazyckpt.Plan":
@@ -307,7 +337,10 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
 
         Running an interrupted job again resumes it, and running a finished one again writes nothing.
         """
+        started = time.monotonic()
+        self._settle_for(dst, **options)
         job = self._plan(dst, **options)
+        job.started = started
         given = {message for step in self._model.steps for message in step.warnings}
         give_warnings(message for message in job.plan.warnings if message not in given)
         report = job.run(options.get("progress"))
@@ -333,7 +366,8 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         options = with_defaults(VerifyOptions, options, "verify")
         min_cosine = options.get("min_cosine")
         limits = _run_limits(options)
-        return compare(self._model, self._model_of(reference), min_cosine, max_error, limits, options["progress"])
+        models = (each._settled(limits, options["progress"]) for each in (self, self._checkpoint_of(reference)))
+        return compare(next(models), next(models), min_cosine, max_error, limits, options["progress"])
 
     @lists_options(RunOptions)
     def evaluate(
@@ -351,7 +385,8 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
 
         options = with_defaults(RunOptions, options, "evaluate")
         limits = replace(_run_limits(options), device=str(device).strip().lower())
-        return evaluate(self._model, self._model_of(reference), data, samples, length, limits, options["progress"])
+        models = (each._settled(limits, options["progress"]) for each in (self, self._checkpoint_of(reference)))
+        return evaluate(next(models), next(models), data, samples, length, limits, options["progress"])
 
     @lists_options(RunOptions)
     def load_into(self, module: Any, *, strict: bool = True, **options: Unpack[RunOptions]) -> "UnmatchedKeys":
@@ -362,23 +397,26 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         from lazyckpt.reading.filling import load_into
 
         options = with_defaults(RunOptions, options, "load_into")
-        unmatched, messages = load_into(
-            self._model, module, strict=strict, limits=_run_limits(options), progress=options["progress"]
-        )
+        limits, progress = _run_limits(options), options["progress"]
+        model = self._settled(limits, progress)
+        unmatched, messages = load_into(model, module, strict=strict, limits=limits, progress=progress)
         give_warnings(messages)
         return unmatched
 
     def __getitem__(self, key: str) -> "lazyckpt.LazyTensor":
-        node = self._model.find(key) if isinstance(key, str) else None
+        node = self._settled().find(key) if isinstance(key, str) else None
         if node is None:
             raise _MissingTensorError(f"There is no tensor named {key}.")
-        return lazyckpt.LazyTensor(node, self._model.hazards)
+        return lazyckpt.LazyTensor(node, self._settled().hazards)
 
     def __iter__(self) -> Iterator[str]:
-        return (key for key, _ in self._model.items())
+        return (key for key, _ in self._settled().items())
 
     def __len__(self) -> int:
-        return sum(len(component.tensors) for component in self._model.components.values())
+        return self._settled().tensor_count
+
+    def __bool__(self) -> bool:
+        return self._model.tensor_count > 0
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -386,12 +424,12 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
     def __repr__(self) -> str:
         size = format_size(self._model.nbytes)
         names = "".join(f", {step.name}" for step in self._model.steps)
-        return f"<Checkpoint: {len(self)} tensors, {size}{names}>"
+        return f"<Checkpoint: {self._model.tensor_count} tensors, {size}{names}>"
 
-    def _then(self, model: Model, stacklevel: int = 3) -> "Checkpoint":
+    def _then(self, model: Model, stacklevel: int = 4) -> "Checkpoint":
         """Wraps a transformed model as a new `Checkpoint`, and issues the transform's warnings."""
         new_steps = model.steps[len(self._model.steps) :]
-        for step in new_steps:
+        for step in new_steps if self._warns else ():
             give_warnings(step.warnings, stacklevel=stacklevel)
         return Checkpoint(model, token=self._token)
 
@@ -399,13 +437,52 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         """Wraps a cast or quantized model as a `Checkpoint`, and checks that an earlier merge's change survives."""
         from lazyckpt.steps.survival.later import follow_deltas
 
-        return self._then(follow_deltas(self._model, model), stacklevel=4)
+        return self._then(follow_deltas(self._model, model), stacklevel=5)
+
+    def _with_model(self, model: Model, *, warns: bool = True) -> "Checkpoint":
+        checkpoint = Checkpoint(model, token=self._token)
+        checkpoint._warns = warns
+        return checkpoint
+
+    def _fitted(self, request: "Request") -> "Checkpoint":
+        """Quantizes to a size. If the model must run before the formats can be chosen, that is left for later."""
+        from lazyckpt.engine.output import weight_file_sizes
+        from lazyckpt.steps.quantize.fit import Fit
+        from lazyckpt.steps.survival.later import follow_deltas
+
+        fit = Fit(self._model, request, weight_file_sizes)
+        if not fit.pending:
+            return self._then(follow_deltas(self._model, fit.settled()), stacklevel=5)
+        result = self._then(follow_deltas(self._model, fit.provisional()), stacklevel=5)
+        result._unsettled = Unsettled(fit.pending, lambda: follow_deltas(self._model, fit.settled()))
+        return result
+
+    def _settled(self, limits: "Limits | None" = None, progress: "Progress" = None) -> Model:
+        """The model with its final formats. If `fit` has yet to choose them, the model runs on the data first."""
+        return self._unsettled.settle(limits, progress) if self._unsettled else self._model
+
+    def _known(self) -> Model:
+        """The model with its final formats if they can be had without running it, and else the provisional one."""
+        return self._model if self._unsettled and self._unsettled.works else self._settled()
+
+    def _settle_for(self, dst: Location, **options: Unpack[SaveOptions]) -> None:
+        """Does the runs that `fit` needs as the first part of a save, so that a later process can resume from them."""
+        from lazyckpt.engine.budget import save_limits
+
+        if not self._unsettled:
+            return
+        # After an interruption, the provisional plan would not know how much of the rest is done.
+        if not all(work.was_finished() for work in self._unsettled.works):
+            self._plan(dst, **options).run_earlier(options.get("progress"))
+        limits = save_limits(with_defaults(SaveOptions, options, "save"))
+        self._unsettled.settle(limits, options.get("progress"), resumable=True)
+
+    def _checkpoint_of(self, source: "Checkpoint | Location") -> "Checkpoint":
+        return source if isinstance(source, Checkpoint) else Checkpoint.open(source, token=self._token)
 
     def _model_of(self, source: "Checkpoint | Location") -> Model:
         """The internal `Model` of another `Checkpoint`, or of a path or repo, opened with this one's Hub token."""
-        if not isinstance(source, Checkpoint):
-            source = Checkpoint.open(source, token=self._token)
-        return source._model
+        return self._checkpoint_of(source)._settled()
 
     def _calibration(self, calibration: Any) -> "Calibrated | Imatrix | Data | None":
         from lazyckpt.api.calibration import resolve_calibration
@@ -415,7 +492,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
     def _adapter_model(self, adapter: "Checkpoint | Location") -> Model:
         """Opens a LoRA adapter. In a folder that also holds a whole model, it picks the adapter's file."""
         if isinstance(adapter, Checkpoint):
-            return adapter._model
+            return adapter._settled()
         folder, entry = locate(adapter, token=self._token)
         return _read(folder, entry or adapter_file(folder.names))
 
@@ -426,7 +503,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         if options["token"] is None:
             options["token"] = self._token
         with collector_paused():
-            return Job(self._model, dst, options)
+            return Job(self._known(), dst, options, self._unsettled.works if self._unsettled else ())
 
 
 @lists_options(RunOptions)

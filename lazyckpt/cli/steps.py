@@ -95,6 +95,9 @@ _ACTIVATIONS = OptionFlag("--activations", "activations", None, "nvfp4: also wri
 _NO_SCALING = OptionFlag(
     "--no-scale-channels", "scale_channels", None, "gptq: keep the channels' scales, for adapters", switches_to=False
 )
+_FIT = OptionFlag(
+    "--fit", "fit", "SIZE", "gguf, mlx, compressed-tensors: choose the best formats within 16GB, say, or 4.5bpw"
+)
 _TARGET = OptionFlag("--target", "target", "LOADER", "write for vllm or transformers, and refuse what it would misread")
 _ROUNDING = OptionFlag(
     "--rounding", "rounding", "HOW", "stochastic (the default), which keeps a light delta, or nearest"
@@ -138,6 +141,7 @@ GROUPS = (
             "--quantize fp8 --target vllm",
             "--quantize int4 --method gptq --calibration chats.jsonl",
             "--quantize q4_k_m    (DST is a .gguf file)",
+            "--quantize gguf --fit 16GB --calibration chats.jsonl",
             "--dequantize --dtype bfloat16",
         ),
         (
@@ -146,7 +150,7 @@ GROUPS = (
                 "quantize",
                 "FORMAT",
                 "encode weights: fp8, fp8-block, fp8-grok, mxfp4, nvfp4, nf4, int8, int4, mlx, or q4_k_m and such",
-                options=(*_CHOICE_OF_WEIGHTS, *_FORMAT_OPTIONS, *_ACCURACY, _ACTIVATIONS, _NO_SCALING, _TARGET),
+                options=(*_CHOICE_OF_WEIGHTS, *_FORMAT_OPTIONS, _FIT, *_ACCURACY, _ACTIVATIONS, _NO_SCALING, _TARGET),
             ),
             StepFlag(
                 "--fake-quantize",

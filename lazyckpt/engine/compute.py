@@ -12,7 +12,7 @@ from lazyckpt.engine.devices import choose_executor
 from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.schedule import Schedule, Task
 from lazyckpt.engine.thread_pool import ThreadPool
-from lazyckpt.engine.work import LIBRARY_BYTES, RunBudget, pending_works
+from lazyckpt.engine.work import LIBRARY_BYTES, RunBudget, Work, pending_works
 from lazyckpt.graph.node import Node
 from lazyckpt.storage import watchdog
 from lazyckpt.storage.sizes import KIB
@@ -26,7 +26,7 @@ class Computation:
     Planning reads no weight, and refuses limits that are too tight. `reserved` is memory that the caller needs under
     the cap. With `count_compiler`, the cap must also cover the kernel compiler, if it has to run. Any calibration or
     GPTQ that the tensors depend on runs first, under `work_limits` if given. If `resumable`, its results stay on disk
-    for a later process.
+    for a later process. The `earlier` works are planned and run too, though no tensor reads them.
     """
 
     def __init__(
@@ -38,11 +38,12 @@ class Computation:
         count_compiler: bool = True,
         work_limits: Limits | None = None,
         resumable: bool = False,
+        earlier: Iterable[Work] = (),
     ) -> None:
         self._census = ProducerCensus(nodes)
         self._work_limits = work_limits or limits
         self._resumable = resumable
-        works = pending_works(self._census.pending_sources)
+        works = pending_works([*earlier, *self._census.pending_sources])
         self.work_budgets = {work: RunBudget.settle(work.needs, self._work_limits) for work in works}
         if works:
             reserved += LIBRARY_BYTES

@@ -5,7 +5,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
@@ -42,10 +42,14 @@ class _MismatchError(JobError):
 class Job:
     """One save of a checkpoint: the constructor only plans it, and `run` computes, writes and publishes the files."""
 
-    def __init__(self, model: Model, location: str | os.PathLike[str], options: SaveOptions) -> None:
-        self._started = time.monotonic()
+    def __init__(
+        self, model: Model, location: str | os.PathLike[str], options: SaveOptions, earlier: Sequence[Work] = ()
+    ) -> None:
+        """With `earlier`, the model is provisional: it stands for one that can be built once those works have run."""
+        self.started = time.monotonic()
+        self._earlier = earlier
         self._limits = save_limits(options)
-        refuse_planning_beyond(self._limits, _BYTES_PER_TENSOR * _tensor_count(model))
+        refuse_planning_beyond(self._limits, _BYTES_PER_TENSOR * model.tensor_count)
         self._scheduler = options["scheduler"]
         self._output = Output(model, location, options, self._limits)  # Before the budget, which counts its memory.
         self._works = [source for source in dict.fromkeys(self._output.model.sources) if isinstance(source, Work)]
@@ -66,7 +70,7 @@ class Job:
         try:
             output.check()
         except OccupiedError:
-            if not was_finished(output.store, output.identity):
+            if not was_finished(output.store, output.identity, is_provisional=bool(self._earlier)):
                 raise
             self.plan._risks.append(
                 f"This job has already written {output.store.label}. Running it checks that output, and writes nothing."
@@ -74,6 +78,23 @@ class Job:
         else:
             self._disk.refuse_short_disk()
             self.plan._risks.extend(self._disk.warnings())
+
+    def run_earlier(self, progress: Progress) -> None:
+        """Runs only the earlier works. First it refuses what the save would, and meanwhile it holds the destination."""
+        output = self._output
+        watchdog.stop()
+        with ExitStack() as stack:
+            try:
+                output.check()
+            except OccupiedError:
+                if not was_finished(output.store, output.identity, is_provisional=True):
+                    raise
+            else:
+                self._disk.refuse_short_disk()
+                stack.callback(output.store.release, published=False, keep_progress=True)
+                output.store.claim(output.identity.key, output.layout)
+            for work in self._earlier:
+                work.run(self._limits, progress, resumable=True)
 
     def run(self, progress: Progress) -> Report:
         """Writes the output files that no interrupted earlier run finished, and publishes the checkpoint."""
@@ -135,14 +156,14 @@ class Job:
         reserved = output.store_needs.memory + output.layout.memory + self._tensor_memory()
         nodes = (node for file in output.layout.files for node in file.nodes())
         if self._scheduler is None:
-            return Computation(nodes, self._limits, reserved, resumable=True)
+            return Computation(nodes, self._limits, reserved, resumable=True, earlier=self._earlier)
         # The workers find their own devices and compile their own kernels. This machine may have neither.
         return Computation(nodes, replace(self._limits, device="cpu"), reserved, count_compiler=False)
 
     def _tensor_memory(self) -> int:
         output = self._output
         if not self._limits.whole_process:
-            return _BYTES_PER_TENSOR * _tensor_count(output.model)
+            return _BYTES_PER_TENSOR * output.model.tensor_count
         # What planning took is in the process's size by now, and only the files in hand have tasks.
         counts = (file.tensor_count for file in output.layout.files)
         return _BYTES_PER_TENSOR * sum(heapq.nlargest(output.store.files_at_once, counts))
@@ -259,12 +280,8 @@ class Job:
             self.plan,
             destination=location,
             resumed_files=tuple(path for path in resumed if path in self.plan.files),
-            seconds=time.monotonic() - self._started,
+            seconds=time.monotonic() - self.started,
             peak_memory=system.peak_resident_bytes(),
             warnings=[*self.plan.warnings, *conclusions.warnings],
             measurements=conclusions.measurements,
         )
-
-
-def _tensor_count(model: Model) -> int:
-    return sum(len(component.tensors) for component in model.components.values())

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from lazyckpt.containers import writer_for
-from lazyckpt.containers.layout import Writer
+from lazyckpt.containers.layout import Layout, Writer
 from lazyckpt.engine import disclosure
 from lazyckpt.engine.budget import Limits, default_cap
 from lazyckpt.engine.options import DEFAULT_SHARD_SIZE, SaveOptions
@@ -37,6 +37,7 @@ class Output:
         model = writer.prepare(model, options["pre_tokenizer"])
         self.model = replace(model, files=self.store.side_files(model.files, model.origin))
         self.layout = writer.lay_out(self.model, Redactor(writer.private_repos).data(provenance(self.model)))
+        _refuse_beyond_fit(self.model, self.layout)
         self.store.scale_to(limits.max_memory or default_cap())
         self.store_needs = self.store.needs(self.layout.sizes)
         judgement = judge_output(self.model) if is_for_loaders else Judgement({}, [], [])
@@ -65,6 +66,34 @@ class Output:
         if hidden:  # What an earlier run wrote for a private destination must not be reused.
             self._settings["private_repos"] = writer.private_repos = sorted(hidden)
         return disclosure.redacted(model, hidden)
+
+
+def weight_file_sizes(model: Model, container: str) -> list[int]:
+    """The size of each file of weights that a save on a disk would write in this container, with default options."""
+    name = "model" if container == "safetensors" else f"model.{container}"
+    writer = writer_for(model, Destination(name), container, parse_size(DEFAULT_SHARD_SIZE, "shard"), None, None)
+    writer.max_shard_size = writer.unasked_shard_size or writer.max_shard_size
+    try:
+        model = writer.prepare(model, None)
+    except RefusedError as refusal:
+        try:  # The save may yet name a pre-tokenizer that cannot be told from the model's files.
+            model = writer.prepare(model, "default")
+        except RefusedError:
+            raise refusal from None
+    return _weight_file_sizes(writer.lay_out(model, Redactor(()).data(provenance(model))))
+
+
+def _weight_file_sizes(layout: Layout) -> list[int]:
+    return [file.size for file in layout.files if file.tensor_count or file.path.endswith(".safetensors")]
+
+
+def _refuse_beyond_fit(model: Model, layout: Layout) -> None:
+    """Refuses weight files that are larger together than `quantize` was told to make them."""
+    if model.size_limit and model.root.quantized and (size := sum(_weight_file_sizes(layout))) > model.size_limit:
+        raise RefusedError(
+            f"The weight files would take {size:,} bytes, and fit allows {model.size_limit:,}. A later step, or an "
+            "option of save, has added to them. Make fit the last step, or write fewer files (--max-shard-size)."
+        )
 
 
 def _choose_writer(model: Model, location: str | os.PathLike[str], options: SaveOptions) -> tuple[Writer, Destination]:

@@ -18,7 +18,10 @@ _MOST_FILES_SHOWN = 12
 _MOST_ACTIONS_SHOWN = 4
 _CPU_OPERATIONS = 100e9
 _GPU_OPERATIONS = 20e12
-_DERIVED = ("total_bytes", "source_bytes", "bits_per_weight", "notes", "warnings", "left_alone", "tensors")
+_DERIVED = (
+    *("total_bytes", "source_bytes", "bits_per_weight", "predicted_kl"),
+    *("notes", "warnings", "left_alone", "tensors"),
+)
 # The new name at the end of an action, which would keep like actions from being counted together.
 _NEW_NAME = re.compile(r" (to|into) \S*[./]\S*$")
 
@@ -72,6 +75,12 @@ class Plan:
             return None
         count = sum(math.prod(weight.shape) for weight in chain(*weights))
         return 8 * self._tensor_bytes / count if count else None
+
+    @property
+    def predicted_kl(self) -> float | None:
+        """The KL divergence that `fit` expects of its choice of formats. None until it has chosen, and without it."""
+        predictions = [step.predicted_kl for step in self._model.steps if step.predicted_kl is not None]
+        return predictions[-1] if predictions else None
 
     @property
     def left_alone(self) -> dict[str, str]:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from lazyckpt.errors import RefusedError
-from lazyckpt.graph.device import Array, Device
+from lazyckpt.graph.device import Array, Device, HostArray
 from lazyckpt.graph.dtypes import FLOAT32, INT64, DType
 from lazyckpt.graph.node import Need, Node, Producer
-from lazyckpt.graph.regions import Region, Shape, extents
+from lazyckpt.graph.regions import Region, Shape, extents, whole
 from lazyckpt.graph.stored import constant
 from lazyckpt.graph.views import sliced, stacked
 from lazyckpt.model import Component
@@ -130,6 +130,47 @@ def measured_matrices(component: Component, name: str) -> list[str]:
     """The names under which a calibration has a weight's inputs: its own, or for a stack, one for each expert."""
     stack = component.expert_stack(name) if name in component.weights else None
     return list(stack.matrices)[:: len(stack.matrices) // stack.experts] if stack else [name]
+
+
+def blend(importance: HostArray, sensitivity: HostArray) -> HostArray:
+    """The weights of a matrix's columns in a fit's search, from their importance and their sensitivity.
+
+    Both come with a mean of one. The sensitivity is what KL depends on, but a few tokens may dominate it.
+    """
+    return 0.5 * importance + 0.5 * sensitivity
+
+
+class _Blended(Node):
+    __slots__ = ("label", "vectors")
+    host_only = True
+
+    def __init__(self, vectors: Sequence[Node], label: str) -> None:
+        self.vectors = vectors
+        self.label = label
+        self.shape = vectors[0].shape
+        self.dtype = FLOAT32
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return self.vectors
+
+    def needs(self, region: Region) -> Sequence[Need]:
+        return [(vector, whole(self.shape)) for vector in self.vectors]
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        if not all(0 <= array.min() <= array.max() < np.inf for array in arrays):
+            raise RefusedError(f"The calibration of {self.label} is damaged: it holds NaN, infinity or a negative.")
+        sensitivity, *importance = (array.astype(np.float64) for array in arrays)
+        plain = importance[0] / importance[0].mean() if importance and importance[0].any() else np.ones(self.shape)
+        out = device.empty(extents(region), FLOAT32)
+        out[...] = blend(plain, sensitivity / sensitivity.mean() if sensitivity.any() else plain)[slice(*region[0])]
+        return out
+
+
+def blended_importance(statistics: InputStatistics, name: str, shape: Shape) -> Node:
+    """The `blend` for a matrix of this `[outputs, inputs]` shape. An embedding's importance counts as ones."""
+    importance = [statistics.importance(name, shape[1])] if name in statistics.positions else []
+    return _Blended((statistics.sensitivity(name, shape)[1], *importance), name)
 
 
 class MeanImportance(Node):

@@ -54,6 +54,8 @@ class Step:
     """What became of each file that lay with those tensors."""
     share: float | None = None
     """The share of the model's bytes that the step converted."""
+    predicted_kl: float | None = None
+    """The KL divergence from the dense model that `fit` expects of the formats that it chose."""
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     """What may surprise the user, and leaves the model right."""
@@ -125,6 +127,8 @@ class Model:
     """The indices of each `keep_layers` that gave layers other numbers, as text. Empty if none did."""
     mix: str | None = None
     """The last of llama.cpp's quantized mixes that `quantize` was given, which the saved file states as its type."""
+    size_limit: int | None = None
+    """The bytes that `fit` allows the weight files together, for as long as any weight is quantized."""
     adapts: AdapterBase | None = None
     """The base of an adapter that was opened with `like`."""
     for_base: Callable[["Model", "Model"], "Model"] | None = None
@@ -147,6 +151,10 @@ class Model:
     @property
     def nbytes(self) -> int:
         return sum(node.nbytes for component in self.components.values() for node in component.tensors.values())
+
+    @property
+    def tensor_count(self) -> int:
+        return sum(len(component.tensors) for component in self.components.values())
 
     def items(self) -> Iterator[tuple[str, Node]]:
         for folder, component in self.components.items():

@@ -158,9 +158,14 @@ class Staging:
             return JobDifference(str(error))
 
 
-def was_finished(store: Store, identity: JobIdentity) -> bool:
-    """Whether the cached journal says that this same job already wrote the destination. No output is read."""
+def was_finished(store: Store, identity: JobIdentity, *, is_provisional: bool = False) -> bool:
+    """Whether the cached journal says that this same job already wrote the destination. No output is read.
+
+    If the job's layout `is_provisional`, only its steps are compared, so the answer is that it may have.
+    """
     journal = finished.recall(store.address)
+    if journal is not None and is_provisional:
+        return identity.repeatable and (journal.description or {}).get("recipe") == identity.recipe
     return journal is not None and not identity.difference_from(journal).reason
 
 

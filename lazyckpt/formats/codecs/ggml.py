@@ -292,6 +292,8 @@ _ENCODERS: dict[GgmlType, type[_Encode]] = {
     **dict.fromkeys(_MAGNITUDE_SEARCHES, _EncodeMagnitudes),
     types.MXFP4: _EncodeMx,
 }
+WRITTEN_BLOCKS = (*_ENCODERS, types.Q8_0)
+"""The quantized types that lazyckpt encodes."""
 
 
 class _Decode(Unary):

@@ -25,7 +25,7 @@ class Search(Encoder):
         encoder = _encoder_of(nearest)
         super().__init__(encoder.name, encoder.source)
         self.nearest = encoder
-        self.importance = importance[0] or _all_ones(self.shape[1])
+        self.importance = importance[0] or all_ones(self.shape[1])
         self.shared = nearest[len(encoder.outputs) :]
         """The parts that serve a whole weight, or several, such as a global scale."""
 
@@ -70,5 +70,6 @@ def _encoder_of(parts: Parts) -> Encoder:
 
 
 @functools.lru_cache(maxsize=64)
-def _all_ones(inputs: int) -> Node:
+def all_ones(inputs: int) -> Node:
+    """The importance that weighs all of a matrix's inputs alike."""
     return constant(np.ones(inputs, np.float32), FLOAT32)

@@ -35,12 +35,20 @@ def assign_mix(model: Model, request: Request) -> Assignment:
     mix = mix_named(request.format)
     if mix is None:
         known = f"{', '.join(SCHEMES)}. For GGUF: {', '.join(MIXES)}"
-        raise RefusedError(f"Unknown format {request.format!r}. Choose from: {known}.")
+        families = "Only quantize with fit (--fit) takes gguf or compressed-tensors."
+        raise RefusedError(f"Unknown format {request.format!r}. Choose from: {known}. {families}")
     if request.options:
         raise RefusedError(f"{mix.name} has no option {some(request.options)}. It takes: none.")
+    return assign_types(model, request, mix, file_weights(model))
+
+
+def assign_types(
+    model: Model, request: Request, mix: Mix, found: "FileWeights", kinds: Mapping[str, GgmlType] | None = None
+) -> Assignment:
+    """Gives each selected matrix its type in the mix, or else the one that `kinds` has for its tensor."""
     if request.target is not None and str(request.target).lower() != _LLAMA_CPP.target:
         raise RefusedError(f"{mix.name} is for {_LLAMA_CPP.name}, and not for the target {request.target!r}.")
-    choice = _MixChoice(_file_weights(model), mix, request)
+    choice = _MixChoice(found, mix, request, kinds)
     names = {folder: names_of(component) for folder, component in model.components.items()}
     names[ROOT] += choice.stack_of
     chosen = choice.choose(select(names, request.include, request.exclude)[ROOT])
@@ -68,7 +76,7 @@ def assign_mix(model: Model, request: Request) -> Assignment:
     )
 
 
-class _FileWeights(NamedTuple):
+class FileWeights(NamedTuple):
     """The weights that go into a GGUF, and what llama.cpp's choice of their types depends on."""
 
     architecture: str
@@ -82,6 +90,16 @@ class _FileWeights(NamedTuple):
     left_out: Mapping[str, str] = {}
     multi_token: Collection[str] = ()
     """The names of the weights of multi-token layers."""
+    redundant: Collection[str] = ()
+    """Those of `left_out` that follow from the config or from other weights."""
+
+    def matrix_shapes(self) -> dict[str, Shape]:
+        """The shape of each tensor that may be quantized, by its name in the GGUF."""
+        shapes: dict[str, Shape] = {}
+        for place in self.places.values():
+            if place.is_matrix and place.tensors[0] not in shapes:
+                shapes |= dict(zip(place.tensors, place.stored_shapes(self.expert_count), strict=True))
+        return shapes
 
 
 def own_places(source: GgufSource) -> dict[str, Place]:
@@ -95,20 +113,29 @@ def own_places(source: GgufSource) -> dict[str, Place]:
     }
 
 
-def _file_weights(model: Model) -> _FileWeights:
+def file_weights(model: Model) -> FileWeights:
+    """Finds the weights of a model that go into its GGUF, and their places there."""
     source = model.container
     if isinstance(source, GgufSource) and source.problem:
         prefix = f"{source.keys[ARCHITECTURE]}."
         keys = {key.removeprefix(prefix): value for key, value in source.keys.items() if key.startswith(prefix)}
-        return _FileWeights(prefix[:-1], keys, list(model.root.weights.values()), own_places(source))
+        return FileWeights(prefix[:-1], keys, list(model.root.weights.values()), own_places(source))
     found = language_model(model.root)
     blueprint = found.blueprint
     places = {weight.name: blueprint.places[name] for name, weight in found.weights.items()}
     weights = list(found.weights.values())
     multi_token = {weight.name for weight in found.multi_token_weights().values()}
     architecture, experts = blueprint.record.name, blueprint.expert_count
-    return _FileWeights(
-        architecture, blueprint.keys, weights, places, experts, found.stacks, found.left_out, multi_token
+    return FileWeights(
+        architecture,
+        blueprint.keys,
+        weights,
+        places,
+        experts,
+        found.stacks,
+        found.left_out,
+        multi_token,
+        found.redundant,
     )
 
 
@@ -120,7 +147,7 @@ def _role_of(place: Place) -> Role:
 class _MixChoice:
     """Chooses which of a language model's weights a llama.cpp mix quantizes, and the ggml type of each."""
 
-    def __init__(self, found: _FileWeights, mix: Mix, request: Request) -> None:
+    def __init__(self, found: FileWeights, mix: Mix, request: Request, kinds: Mapping[str, GgmlType] | None) -> None:
         self.found = found
         self.stack_of = {name: stack.name for stack in found.stacks for name in stack.matrices}
         self.actions: dict[str, str] = {}
@@ -129,9 +156,12 @@ class _MixChoice:
         self._mix = mix
         self._fake = request.fake
         self._places = found.places
-        has_importance = request.calibration is not None
-        architecture, keys = found.architecture, found.keys
-        self._types = choose_types(mix, architecture, keys, self._matrix_shapes(), has_importance=has_importance)
+        if kinds is None:
+            has_importance = request.calibration is not None
+            shapes = found.matrix_shapes()
+            self._types = choose_types(mix, found.architecture, found.keys, shapes, has_importance=has_importance)
+        else:
+            self._types = {tensor: (kind, kind) for tensor, kind in kinds.items()}
         self._formats: dict[str, Format] = {}
         self._fallbacks: dict[str, tuple[GgmlType, GgmlType]] = {}
         # Neither a calibration nor llama-imatrix runs multi-token layers.
@@ -147,13 +177,6 @@ class _MixChoice:
             return kind
         self._widened.add(tensor)
         return IQ3_S if kind is IQ3_XXS else Q2_K
-
-    def _matrix_shapes(self) -> dict[str, Shape]:
-        shapes: dict[str, Shape] = {}
-        for place in self._places.values():
-            if place.is_matrix:
-                shapes |= dict(zip(place.tensors, place.stored_shapes(self.found.expert_count), strict=True))
-        return shapes
 
     def choose(self, selection: Selection) -> Chosen:
         matrices = []

@@ -45,3 +45,5 @@ class Request:
     """Whether GPTQ may rescale channels. By default it does, where the architecture allows."""
     fake: bool = False
     """Whether the weights are decoded again, so that no loader has to read the format."""
+    fit: float | str | None = None
+    """The size that the weight files must fit, in bytes or as text."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 from lazyckpt.architectures import Role
 from lazyckpt.architectures.configs import multi_token_layer_count
@@ -10,10 +11,12 @@ from lazyckpt.architectures.names import LAYER
 from lazyckpt.architectures.sizes import read_sizes
 from lazyckpt.containers.folder_model import local_file_paths
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.formats.importance import Imatrix, measured_matrices
+from lazyckpt.formats.codecs.search import all_ones
+from lazyckpt.formats.importance import Imatrix, blended_importance, measured_matrices
 from lazyckpt.formats.scheme import Candidate
 from lazyckpt.graph.device import Findings
 from lazyckpt.graph.node import Node
+from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.views import stacked
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import Codec, Conclusion, Model, key_of
@@ -66,27 +69,35 @@ class CalibrationSource(StatisticsSource):
         key = key_of(folder, matrix.name)
         if key in self._unmeasured:
             return _ALL_ALIKE
-        is_unmeasured_head = matrix.role is Role.HEAD and key not in self._statistics.positions
-        if (matrix.role is Role.EMBEDDING or is_unmeasured_head) and Capability.ALWAYS_SEARCHES in codec.capabilities:
+        if self._goes_without(key, matrix, codec):
             return _ALL_ALIKE
         if len(matrix.shape) == 2:
-            return codec.importance_from(self._vector(key, matrix.shape[0 if matrix.role is Role.CONV1D else 1]), key)
+            return codec.importance_from(
+                self._vector(key, matrix.shape[:: -1 if matrix.role is Role.CONV1D else 1]), key
+            )
         # A stack of experts, which the calibration knows one by one.
         component = self._model.components[folder]
         stack = component.expert_stack(matrix.name)
         if stack is None:
             raise RefusedError(f"A calibration has nothing for {key}. Leave it out with exclude (--exclude).")
         names = measured_matrices(component, matrix.name)
-        vectors = (self._vector(key_of(folder, name), stack.matrices[name].shape[1]) for name in names)
+        vectors = (self._vector(key_of(folder, name), stack.matrices[name].shape) for name in names)
         return codec.importance_from(stacked(vectors), key)
 
     def count_as_used(self, keys: Iterable[str]) -> None:
         """Has the report tell how well the data covered these matrices too."""
         self._used |= dict.fromkeys(key for key in keys if key in self._statistics.positions)
 
-    def _vector(self, key: str, inputs: int) -> Node:
+    def _goes_without(self, key: str, matrix: Candidate, codec: Codec) -> bool:
+        """Whether a matrix is an embedding or a head that is encoded without importance."""
+        is_unmeasured_head = matrix.role is Role.HEAD and key not in self._statistics.positions
+        return (
+            matrix.role is Role.EMBEDDING or is_unmeasured_head
+        ) and Capability.ALWAYS_SEARCHES in codec.capabilities
+
+    def _vector(self, key: str, shape: Shape) -> Node:
         self._used[key] = None
-        return self._statistics.importance(key, inputs)
+        return self._statistics.importance(key, shape[1])
 
     def amax(self, key: str) -> Node:
         """The largest absolute input activation that calibration saw for a weight matrix."""
@@ -95,6 +106,24 @@ class CalibrationSource(StatisticsSource):
 
     def conclude(self, findings: Findings) -> Conclusion:
         return calibrate.conclude(self._statistics, self._used, findings)
+
+
+class _SensitivitySource(CalibrationSource):
+    """The statistics for a fit's search: importance blended with sensitivity, which embeddings have too."""
+
+    def importance(self, folder: str, matrix: Candidate, codec: Codec) -> Importance:
+        vectors = super().importance(folder, matrix, codec)
+        if None not in vectors:
+            return vectors
+        # The smallest types are never encoded without one.
+        return [vector or all_ones(view.shape[-1]) for vector, view in zip_longest(vectors, codec.views(matrix.node))]
+
+    def _goes_without(self, key: str, matrix: Candidate, codec: Codec) -> bool:
+        return False
+
+    def _vector(self, key: str, shape: Shape) -> Node:
+        self.count_as_used([key])
+        return blended_importance(self._statistics, key, shape)
 
 
 class _ImatrixSource(StatisticsSource):
@@ -148,7 +177,8 @@ def statistics_source(model: Model, assignment: Assignment, request: Request) ->
     if isinstance(given, Imatrix):
         return _ImatrixSource(model, given, assignment)
     if isinstance(given, Calibrated):
-        return CalibrationSource(model, given, _moved_layers_hazards(model, given), assignment.unmeasured)
+        kind = CalibrationSource if request.fit is None else _SensitivitySource
+        return kind(model, given, _moved_layers_hazards(model, given), assignment.unmeasured)
     work = calibrate.calibration_work(model, given, request.samples, request.length)
     calibrated = Calibrated(work.statistics, replace(model, sources=(work,), local_inputs=()))
     return CalibrationSource(model, calibrated, unmeasured=assignment.unmeasured)

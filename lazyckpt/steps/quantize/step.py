@@ -1,7 +1,7 @@
 """The quantizer's pipeline: assign each matrix a format, encode it, and put it back into the model."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.conventions import grok
@@ -27,16 +27,46 @@ from lazyckpt.steps.quantize.request import Request
 def quantize(model: Model, request: Request) -> Model:
     """Quantizes a model's selected weights. For `fake_quantize`, it dequantizes them again."""
     scheme = make_scheme(request.format, request.options)
-    if not request.fake or scheme is None:
-        _refuse_adapter(model.root)
-    is_for_own_loader = not request.fake and scheme is not None and scheme.own_loader is not None
-    # A calibration knows the matrices by transformers' names.
-    source = model if is_for_own_loader and request.calibration is None else in_transformers_layout(model)
-    arrange = _for_own_loader if is_for_own_loader else _as_it_is
-    model, origins = arrange(source)
-    repacked = [name for name in model.root.quantized if name not in source.root.quantized]
-    rest = replace(request, exclude=[*(request.exclude or ()), *repacked]) if repacked else request
-    assignment = _assign(model, scheme, rest)
+    arranged = Arranged.of(model, scheme, request)
+    return _quantized(arranged, _assign(arranged.model, scheme, arranged.rest))
+
+
+@dataclass(frozen=True)
+class Arranged:
+    """A model in the layout that its format's loader reads, ready to be given formats and quantized."""
+
+    source: Model
+    """The model before it was arranged."""
+    arrange: Callable[[Model], tuple[Model, Origins]]
+    model: Model
+    origins: Origins
+    request: Request
+
+    @classmethod
+    def of(cls, model: Model, scheme: Scheme | None, request: Request) -> "Arranged":
+        if not request.fake or scheme is None:
+            _refuse_adapter(model.root)
+        if model.size_limit and not model.root.quantized:
+            model = replace(model, size_limit=None)
+        is_for_own_loader = not request.fake and scheme is not None and scheme.own_loader is not None
+        # A calibration knows the matrices by transformers' names.
+        source = model if is_for_own_loader and request.calibration is None else in_transformers_layout(model)
+        arrange = _for_own_loader if is_for_own_loader else _as_it_is
+        return cls(source, arrange, *arrange(source), request)
+
+    @property
+    def rest(self) -> Request:
+        """The request, less the weights that arranging has put into the new format already."""
+        repacked = [name for name in self.model.root.quantized if name not in self.source.root.quantized]
+        return replace(self.request, exclude=[*(self.request.exclude or ()), *repacked]) if repacked else self.request
+
+    def quantized(self, assignment: Assignment) -> Model:
+        """Encodes the assignment's matrices by the requested method, and puts them into the model."""
+        return _quantized(self, assignment)
+
+
+def _quantized(arranged: Arranged, assignment: Assignment) -> Model:
+    source, model, origins, request = arranged.source, arranged.model, arranged.origins, arranged.request
     method = make_method(source, origins, assignment, request)
 
     components = {}
@@ -46,7 +76,7 @@ def quantize(model: Model, request: Request) -> Model:
         encoded = method.encode(folder, chosen)
         chosen.matrices.clear()  # They take much memory in a model of a million weights.
         if folder == ROOT and (exponents := method.channel_scales()):
-            model, _ = arrange(with_scaled_vectors(source, exponents))
+            model, _ = arranged.arrange(with_scaled_vectors(source, exponents))
         component = model.components[folder]
         if request.fake:
             components[folder] = _with_decoded(component, chosen, encoded)
