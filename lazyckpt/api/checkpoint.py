@@ -141,7 +141,10 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
 
     @replayed
     def dequantize(self, dtype: Any = None, *, include: Patterns = None, exclude: Patterns = None) -> "Checkpoint":
-        """Detects each weight's format and decodes it, to the model's own dtype unless one is given."""
+        """Detects each weight's format and decodes it, to the model's own dtype unless one is given.
+
+        It also undoes GPTQ's scaling of channels, wherever no quantized weight has a part in that.
+        """
         return self._then_rounded(steps.dequantize.dequantize(self._model, dtype, include, exclude))
 
     @replayed
@@ -187,12 +190,14 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         strength: float = 1.0,
         expert_order: str | None = None,
         rounding: str = "stochastic",
+        trained_on: str | None = None,
     ) -> "Checkpoint":
         """Merges an adapter from a folder, a file or the Hub, and adopts the tokenizer that was saved with it.
 
         `scaling` overrides the adapter's own scale, and `strength` multiplies it. `expert_order` is `"rank_major"` or
         `"grouped_by_expert"`, for an adapter of fused experts that does not record it. `rounding` is `"stochastic"`,
-        which keeps a light delta in 16 bits, or `"nearest"`, which gives PEFT's bytes.
+        which keeps a light delta in 16 bits, or `"nearest"`, which gives PEFT's bytes. If GPTQ has scaled the base's
+        channels, `trained_on` says whether the adapter fits the `"original"` weights or the `"scaled"` ones.
         """
         source = self._adapter_model(adapter)
         merged = steps.lora.lora_merge(
@@ -203,6 +208,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
             strength=strength,
             expert_order=expert_order,
             rounding=rounding,
+            trained_on=trained_on,
         )
         return self._then(merged)
 
@@ -536,4 +542,4 @@ def _run_limits(options: RunOptions) -> "Limits":
 def _read(folder: Folder, entry: str | None) -> Model:
     with collector_paused():
         model = read_model(folder, entry)
-    return replace(model, neighbour=folder.neighbour, listing=folder.names)
+    return replace(model, neighbour=folder.neighbour, listing=folder.names, source_scaling=model.root.scaling)

@@ -73,6 +73,8 @@ class Description:
             )
             formats = ", ".join(f"{name} ({count} weights)" for name, count in summary["formats"].items())
             yield f"  Quantized: {summary['problem'] or formats or 'no'}"
+            if count := summary.get("scaled_weights"):
+                yield f"  Channels: scaled by GPTQ in {count} weights, so the original's adapters must be merged"
 
     def _tensor_table(self) -> Iterator[str]:
         """The tensor table that `inspect` prints. Layers and experts that differ only in their number share a row."""
@@ -117,4 +119,5 @@ def _summarize(component: Component) -> dict[str, Any]:
         "bytes": sum(node.nbytes for node in component.tensors.values()),
         "formats": dict(formats),
         "problem": problem,
+        **({"scaled_weights": len(component.scaling.names)} if component.scaling else {}),
     }

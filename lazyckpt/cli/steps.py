@@ -106,6 +106,7 @@ _LORA_OPTIONS = (
     OptionFlag("--lora-strength", "strength", "X", "multiply the adapter's own scaling (default: 1)", float),
     OptionFlag("--lora-scaling", "scaling", "X", "override the adapter's own scaling", float),
     OptionFlag("--lora-expert-order", "expert_order", "ORDER", "of fused experts: rank_major or grouped_by_expert"),
+    OptionFlag("--lora-trained-on", "trained_on", "BASE", "if GPTQ scaled the channels: original or scaled"),
 )
 _DRAFT_OPTIONS = (
     OptionFlag("--draft-weights", "weights", "HEAD", "attach this trained head instead of a new one"),

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from lazyckpt.containers.checks import MAX_TENSORS
 from lazyckpt.containers.opened_paths import opened_settings
 from lazyckpt.containers.own_files import declared_folders, is_run_folder, own_files
-from lazyckpt.containers.weight_sets import is_shard, stem_of
+from lazyckpt.containers.weight_sets import ADAPTER_STEM, is_shard, stem_of
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.reading import as_stored
 from lazyckpt.graph.node import Node
@@ -111,6 +111,9 @@ def assemble(folder: Folder, found: Mapping[str, Found], *, is_archive: bool = F
             if config_file.links_outside:
                 linked_configs.append(used[-1])
         components[subfolder] = _component(part, config_name or _CONFIGS[0], config_file, notes.append)
+        if (path := key_of(subfolder, filenames.CHANNEL_SCALING)) in present and part.stem != ADAPTER_STEM:
+            used.append(path)
+            components[subfolder] = with_saved_scaling(components[subfolder], folder.file(path))
     if (count := sum(len(component.tensors) for component in components.values())) > MAX_TENSORS:
         raise RefusedError(f"{folder.label} holds {count} tensors; the limit is {MAX_TENSORS}.")
 
@@ -138,6 +141,13 @@ def assemble(folder: Folder, found: Mapping[str, Found], *, is_archive: bool = F
         notes=tuple(notes),
     )
     return replace(model, source_keys=tuple(key for key, _ in model.items()))
+
+
+def with_saved_scaling(component: Component, record: ByteSource) -> Component:
+    """Gives a component the saved record of how its channels were scaled."""
+    from lazyckpt.model.channel_scaling import read_scaling  # Here, so that other jobs start sooner.
+
+    return replace(component, scaling=read_scaling(record))
 
 
 def stray_files(folder: Folder, paths: Collection[str], components: Collection[str] = ()) -> dict[str, str]:

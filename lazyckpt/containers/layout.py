@@ -92,6 +92,18 @@ class CopiedFile(OutputFile):
         yield Placement(0, whole_file(self.original))
 
 
+class ComputedFile(OutputFile):
+    """An output file that holds the bytes of one lazy tensor."""
+
+    def __init__(self, path: str, node: Node) -> None:
+        self.path = path
+        self.size = node.nbytes
+        self._node = node
+
+    def placements(self) -> Iterator[Placement]:
+        yield Placement(0, self._node)
+
+
 @dataclass
 class Layout:
     """The files of an output, with their sizes and contents fixed before any weight is read."""

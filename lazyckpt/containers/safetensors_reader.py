@@ -1,10 +1,13 @@
 """Indexes safetensors files: one file, or the shards of a folder."""
 
-from lazyckpt.containers.folder_model import Found, assemble
+from dataclasses import replace
+
+from lazyckpt.containers.folder_model import Found, assemble, with_saved_scaling
 from lazyckpt.containers.safetensors_header import read_header
 from lazyckpt.containers.safetensors_seal import SEAL_KEY
 from lazyckpt.containers.weight_sets import WeightSet, merge_shards
 from lazyckpt.model import ROOT, Model, key_of
+from lazyckpt.storage.filenames import CHANNEL_SCALING
 from lazyckpt.storage.folder import Folder
 
 EXTENSION = ".safetensors"
@@ -13,7 +16,13 @@ PROVENANCE_KEY = "lazyckpt"
 
 def read_lone_file(folder: Folder, path: str) -> Model:
     """Opens a single safetensors file as a whole model, reading only its header."""
-    return assemble(folder, {ROOT: read_set(folder, ROOT, WeightSet("model", [path]))})
+    model = assemble(folder, {ROOT: read_set(folder, ROOT, WeightSet("model", [path]))})
+    # Looking may cost a request, and only a model with the scales of quantized weights can have a record.
+    has_scales = any(name.endswith((".weight_scale", ".scales")) for name in model.root.tensors)
+    if has_scales and path.startswith("model") and (record := folder.neighbour(CHANNEL_SCALING)):
+        root = with_saved_scaling(model.root, record)
+        return replace(model, components={ROOT: root}, sources=(*model.sources, record))
+    return model
 
 
 def read_set(folder: Folder, subfolder: str, weights: WeightSet) -> Found:

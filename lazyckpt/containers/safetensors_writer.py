@@ -12,7 +12,7 @@ from typing import Any
 from lazyckpt.architectures.drafts import needed_by_draft_head
 from lazyckpt.containers.checks import METADATA
 from lazyckpt.containers.folder_model import MANIFEST
-from lazyckpt.containers.layout import CopiedFile, Layout, OutputFile, Placement, Writer
+from lazyckpt.containers.layout import ComputedFile, CopiedFile, Layout, OutputFile, Placement, Writer
 from lazyckpt.containers.safetensors_header import MAX_HEADER_BYTES, entries_length, header_entry, quoted
 from lazyckpt.containers.safetensors_reader import EXTENSION, PROVENANCE_KEY
 from lazyckpt.containers.safetensors_seal import BLANK, SEAL_KEY, SEAL_START
@@ -22,6 +22,7 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import whole_file
 from lazyckpt.model import ROOT, Component, Model, key_of
 from lazyckpt.storage.destination import Destination
+from lazyckpt.storage.filenames import CHANNEL_SCALING
 from lazyckpt.storage.jsonfile import json_source
 from lazyckpt.storage.sink import Receipt
 from lazyckpt.storage.source import MemorySource
@@ -177,6 +178,8 @@ class SafetensorsWriter(Writer):
                 files += [CopiedFile(key_of(folder, name), file) for name, file in originals.items()]
             elif component.tensors:
                 files += _shard(folder, component, limit)
+            if component.scaling:
+                files.append(ComputedFile(key_of(folder, CHANNEL_SCALING), component.scaling.as_json()))
         files += [CopiedFile(path, source) for path, source in model.files.items()]
         published_last = [file.path for file in files if _KEYSTONE.fullmatch(file.path)]
         # Configs come last, so that an unfinished folder does not load.
@@ -194,6 +197,11 @@ class SafetensorsWriter(Writer):
         root = model.root
         if root.setting("quantization_config"):
             raise RefusedError(f"{name} cannot hold the quantization config that these weights need. Write a folder.")
+        if root.scaling:
+            raise RefusedError(
+                f"{name} cannot hold the record of how these weights' channels were scaled. "
+                "Write a folder, or call dequantize (--dequantize) first."
+            )
         if subfolders := [folder for folder, part in model.components.items() if folder and part.tensors]:
             raise RefusedError(f"{name} cannot hold the tensors of {some(subfolders)}/. Write a folder, or drop them.")
         if needed := needed_by_draft_head(root.config, root.tensors, model.files):

@@ -25,6 +25,7 @@ from lazyckpt.namings import expert_stacks
 from lazyckpt.storage.source import ByteSource
 
 if TYPE_CHECKING:
+    from lazyckpt.model.channel_scaling import ChannelScaling
     from lazyckpt.namings.mlx.naming import MlxNaming
 
 
@@ -103,6 +104,8 @@ class Component:
     """The config as it was read, for as long as it is unchanged."""
     weight_files: Mapping[str, ByteSource] = field(default_factory=dict)
     """The safetensors files and index as they were read, for as long as the tensors are unchanged."""
+    scaling: "ChannelScaling | None" = None
+    """How GPTQ rescaled the channels between neighbouring weights, if it did."""
 
     @classmethod
     def of(cls, weights: Iterable[Weight], config: Config | None = None) -> "Component":

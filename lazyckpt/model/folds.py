@@ -1,7 +1,7 @@
 """Channel scaling: a matrix's columns are multiplied by factors, and whatever writes its inputs is divided by them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device, HostArray
 from lazyckpt.graph.dtypes import FLOAT32
 from lazyckpt.graph.node import Need, Node, Producer
-from lazyckpt.graph.regions import Region, extents, whole
+from lazyckpt.graph.regions import Region, Shape, extents, whole
 from lazyckpt.model.component import Component
 
 STEPS_IN_AN_OCTAVE = 8
@@ -41,6 +41,15 @@ class Fold:
     """The readers take each `head_size` channels this many times in a row, as in grouped-query attention."""
 
     @property
+    def names(self) -> tuple[str, ...]:
+        """The names of all weights that the fold scales."""
+        return self.writer, *self.readers, *filter(None, [self.bias])
+
+    def renamed(self, new_name: Callable[[str], str]) -> "Fold":
+        readers = tuple(map(new_name, self.readers))
+        return replace(self, writer=new_name(self.writer), readers=readers, bias=self.bias and new_name(self.bias))
+
+    @property
     def channels(self) -> HostArray:
         """For each column of the readers, the position of its factor."""
         return np.arange(len(self.rows)).reshape(-1, self.head_size).repeat(self.repeats, 0).ravel()
@@ -59,40 +68,97 @@ def folds_of(component: Component) -> list[Fold]:
             head_size = width // read_sizes(component.config or {})["num_attention_heads"] if rule.is_values else 1
             count = min(height, width)
             bias = f"{layer}{rule.writer}.bias"
-            details = bias if bias in weights else None, rule.plus_one, head_size, width // count
+            details = (
+                bias if bias in weights else None,
+                rule.plus_one,
+                head_size if width > count else 1,
+                width // count,
+            )
             folds.append(Fold(writer, range(height - count, height), tuple(readers), *details))
     return folds
 
 
-class _Divided(Node):
-    __slots__ = ("exponents", "rows", "shift", "source")
+class _RowDivisors(Node):
+    """What each row of a fold's writer is divided by: its factor, or one if it gives another vector."""
+
+    __slots__ = ("exponents", "rows")
     host_only = True
 
-    def __init__(self, source: Node, exponents: Node, rows: range, shift: float) -> None:
-        self.source = source
+    def __init__(self, exponents: Node, rows: range, height: int) -> None:
         self.exponents = exponents
         self.rows = rows
+        self.shape = (height,)
+        self.dtype = FLOAT32
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return (self.exponents,)
+
+    def needs(self, region: Region) -> Sequence[Need]:
+        return [(self.exponents, whole(self.exponents.shape))]
+
+    def scratch(self, region: Region) -> int:
+        return 8 * self.nbytes
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        divisors = np.ones(self.shape, np.float32)
+        divisors[self.rows.start : self.rows.stop] = factors_of(arrays[0])
+        out = device.empty(extents(region), FLOAT32)
+        out[...] = divisors[slice(*region[0])]
+        return out
+
+
+class _Divided(Node):
+    """`(source + shift) / divisors - shift` in float32, with one divisor for each position along an axis."""
+
+    __slots__ = ("axis", "divisors", "shift", "source")
+    host_only = True
+
+    def __init__(self, source: Node, name: str, divisors: Node, axis: int, shift: float = 0) -> None:
+        self.source = cast(source, FLOAT32, name)
+        self.divisors = divisors
+        self.axis = axis
         self.shift = np.float32(shift)
         self.shape = source.shape
         self.dtype = FLOAT32
 
     @property
     def inputs(self) -> Sequence[Producer]:
-        return self.source, self.exponents
+        return self.source, self.divisors
+
+    @property
+    def grain(self) -> Shape:
+        return self.source.grain
+
+    @property
+    def variant(self) -> Hashable:
+        return self.axis
 
     def needs(self, region: Region) -> Sequence[Need]:
-        return [(self.source, region), (self.exponents, whole(self.exponents.shape))]
+        return [(self.source, region), (self.divisors, (region[self.axis],))]
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
-        factors = np.ones(self.shape, np.float32)
-        factors[self.rows.start : self.rows.stop] = factors_of(arrays[1])
-        factors = factors[slice(*region[0])]
+        values, divisors = arrays
         out = device.empty(extents(region), FLOAT32)
-        out[...] = np.where(factors == 1, arrays[0], (arrays[0] + self.shift) / factors - self.shift)
+        with np.errstate(all="ignore"):
+            if self.shift:  # Adding and subtracting it would round the values that have no factor.
+                out[...] = np.where(divisors == 1, values, (values + self.shift) / divisors - self.shift)
+            else:
+                np.divide(values, divisors.reshape(-1, *[1] * (len(region) - 1 - self.axis)), out=out)
         return out
 
 
 def divided(vector: Node, name: str, fold: Fold, exponents: Node) -> Node:
     """A fold's norm or bias, of that name, divided by the fold's factors and rounded to its own dtype."""
-    shift = fold.plus_one and name == fold.writer
-    return cast(_Divided(cast(vector, FLOAT32, name), exponents, fold.rows, shift), vector.dtype, name)
+    divisors = _RowDivisors(exponents, fold.rows, vector.shape[0])
+    return cast(_Divided(vector, name, divisors, 0, fold.plus_one and name == fold.writer), vector.dtype, name)
+
+
+def divided_rows(matrix: Node, name: str, fold: Fold, exponents: Node) -> Node:
+    """The matrix that writes a fold's vector, with those rows divided by the fold's factors, in float32."""
+    return _Divided(matrix, name, _RowDivisors(exponents, fold.rows, matrix.shape[0]), 0)
+
+
+def divided_columns(matrix: Node, name: str, divisors: Node) -> Node:
+    """A matrix with each column divided by an entry of a float32 vector, in float32."""
+    return _Divided(matrix, name, divisors, 1)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from lazyckpt.architectures.configs import Config
 from lazyckpt.errors import RefusedError
@@ -14,6 +14,9 @@ from lazyckpt.model import configs, marks
 from lazyckpt.model.component import Component
 from lazyckpt.storage.jsonfile import json_source, read_object
 from lazyckpt.storage.source import ByteSource
+
+if TYPE_CHECKING:
+    from lazyckpt.model.channel_scaling import ChannelScaling
 
 ROOT = ""
 
@@ -109,6 +112,8 @@ class Model:
     source_keys: tuple[str, ...] = ()
     source_bytes: int = 0
     """The size of the tensors that were opened."""
+    source_scaling: "ChannelScaling | None" = None
+    """How the channels of the opened weights were scaled, even if a step has undone that since."""
     notes: tuple[str, ...] = ()
     steps: tuple[Step, ...] = ()
     hazards: tuple[Hazard, ...] = ()

@@ -21,18 +21,21 @@ if TYPE_CHECKING:
     from lazyckpt.inference.network import Network
 
 
-def runnable(model: Model, purpose: str) -> tuple[Model, "Network"]:
-    """Prepares a model for forward passes: returns it dequantized, and the `Network` that runs it."""
+def runnable(model: Model, purpose: str, *, unscales: bool = False) -> tuple[Model, "Network"]:
+    """Prepares a model for forward passes: returns it dequantized, and the `Network` that runs it.
+
+    Channels that GPTQ has scaled stay so, as in an engine, unless it `unscales` them.
+    """
     require_libraries(purpose)
     from lazyckpt.inference.network import Network
 
-    dense = dequantize(model, None, None, None)
+    dense = dequantize(model, None, None, None, unscales=unscales)
     return dense, Network(dense.root)
 
 
 def calibration_work(model: Model, data: Data, samples: int | None, length: int | None) -> "CalibrationWork":
     """The forward pass that measures each matrix's inputs. It runs when they are first needed."""
-    dense, network = runnable(model, "Calibrating")
+    dense, network = runnable(model, "Calibrating", unscales=True)  # So that it serves the original too.
     from lazyckpt.inference.calibration import CalibrationWork
     from lazyckpt.inference.data import tokens_of
 

@@ -14,12 +14,18 @@ from lazyckpt.loaders.output import is_newly_misread, refuse_misfit_for_target
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.model.configs import is_mlx_entry
 from lazyckpt.namings import expert_stacks
+from lazyckpt.steps.channel_scaling import without_scaling
 from lazyckpt.steps.patterns import Patterns, as_list, names_of, select
+
+_UNSCALED = "scaled back to the original's channels"
 
 
 @collector_paused()
-def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns) -> Model:
-    """The model with the selected quantized weights decoded to `dtype`, or else to the model's own."""
+def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns, *, unscales: bool = True) -> Model:
+    """The model with the selected quantized weights decoded to `dtype`, or else to the model's own.
+
+    With `unscales`, it also undoes the scaling of channels between weights that are then all dense.
+    """
     wanted = None if dtype is None else parse_float_dtype(dtype)
     include = as_list(include, "include")
     exclude = as_list(exclude, "exclude")
@@ -52,6 +58,11 @@ def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns
             hazards += missing_tower(component)
         if wanted and decoding.actions:
             result = result.with_declared_dtype(wanted)
+        if unscales:
+            result, restored = without_scaling(result)
+            for name in restored:
+                for stored in component.weights[name].tensors() if name in component.weights else [name]:
+                    decoding.actions[stored] = ", and ".join(filter(None, [decoding.actions.get(stored), _UNSCALED]))
         components[folder] = result
         actions |= {key_of(folder, name): action for name, action in decoding.actions.items()}
 

@@ -1,7 +1,8 @@
 """Pairs the weights of two models, so that their values can be compared."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
@@ -25,6 +26,7 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.views import reinterpret, reshape, transpose
 from lazyckpt.model import Component, Dense, Model, Weight, key_of
+from lazyckpt.model.rescaling import Rescaling
 
 _ROUNDED = (*DENSE_FLOATS, *BYTE_FLOATS, COMPLEX64)
 _NARROWEST_ROW = 8
@@ -73,6 +75,8 @@ class _Side(NamedTuple):
     dtype: DType
     """A dense weight's own, or what its model decodes a quantized one to."""
     inputs_first: bool = False
+    rescale: Callable[[Node], Node] | None = None
+    """Gives the decoded weight the other side's scaling of channels."""
 
 
 def pair_up(model: Model, reference: Model) -> tuple[dict[str, Pair], dict[str, str]]:
@@ -87,6 +91,7 @@ def pair_up(model: Model, reference: Model) -> tuple[dict[str, Pair], dict[str, 
     _forget_leftovers(reference, theirs, model)
     failures = {key: "missing; only the reference has it" for key in theirs if key not in ours}
     failures |= {key: "extra; the reference lacks it" for key in ours if key not in theirs}
+    _in_one_scaling(model, ours, reference, theirs)
     pairs = {}
     for key, mine in ours.items():
         other = theirs.get(key)
@@ -151,7 +156,8 @@ def _to_transformers_layout(model: Model, sides: dict[str, _Side], other: Model,
     naming = model.root.naming
     if naming is None:
         return
-    alone = [name for name in model.root.weights if other.root.naming is None or name not in others]
+    needs_all = other.root.naming is None or model.root.scaling or other.root.scaling
+    alone = [name for name in model.root.weights if needs_all or name not in others]
     changes = naming.all_backward({name: sides[name].weight.decode(sides[name].dtype) for name in alone})
     for name in changes:
         del sides[name]
@@ -181,6 +187,24 @@ def _split_stacks(model: Model, sides: dict[str, _Side], others: Mapping[str, _S
             del sides[key_of(folder, name)]
             for matrix_name, matrix in stack.matrices.items():
                 sides[key_of(folder, matrix_name)] = _Side(Dense(matrix_name, matrix), weight.dtype)
+
+
+def _in_one_scaling(model: Model, ours: dict[str, _Side], reference: Model, theirs: dict[str, _Side]) -> None:
+    """Has one model take on the other's scaling of channels, under which the errors of quantizing are even."""
+    for folder in model.components.keys() & reference.components.keys():
+        new, old, sides = model.components[folder].scaling, reference.components[folder].scaling, theirs
+        if new is None:
+            new, old, sides = old, None, ours
+        if new is None:
+            continue
+        start = key_of(folder, "")
+        weights = {key: side.weight for key, side in sides.items() if key.startswith(start)}
+        rescaling = Rescaling(old, new, weights)
+        others = ours if sides is theirs else theirs
+        for key, weight in weights.items():
+            name = key.removeprefix(start)
+            if rescaling.changes(name) and key in others and others[key].weight.shape == weight.shape:
+                sides[key] = sides[key]._replace(rescale=partial(rescaling.weight, name))
 
 
 def _is_transpose(weight: Weight, of: Dense) -> bool:
@@ -217,6 +241,8 @@ def _code_bits(weight: Weight) -> float:
 
 
 def _decoded(side: _Side, other: _Side) -> Node:
+    if side.rescale:
+        return side.rescale(_decoded(side._replace(rescale=None), other))
     if isinstance(side.weight, Dense):
         return side.weight.node
     # To the other side's type, so that a weight and its own decoding compare as equal.

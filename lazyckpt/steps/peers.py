@@ -117,7 +117,7 @@ def _is_float(node: Node) -> bool:
 
 
 def _decoded(model: Model, dtype: object) -> Model:
-    if any(component.quantized for component in model.components.values()):
+    if any(component.quantized or component.scaling for component in model.components.values()):
         return dequantize(model, dtype, None, None)
     return model
 

@@ -25,3 +25,4 @@ OTHER_SIDE_FILES = (
 
 CARD = "README.md"
 MANIFEST = "lazyckpt.json"
+CHANNEL_SCALING = "channel_scaling.json"

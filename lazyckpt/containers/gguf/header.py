@@ -230,6 +230,8 @@ def _read_entry(cursor: _Cursor) -> tuple[str, Shape, GgmlType, int]:
 def _value(value: Any) -> Iterator[bytes]:
     if isinstance(value, str):
         yield _U32.pack(_STRING) + _string(value)
+    elif isinstance(value, Node):
+        yield _U32.pack(_STRING) + _U64.pack(value.nbytes)
     elif isinstance(value, Strings):
         yield _U32.pack(_ARRAY) + _U32.pack(_STRING) + _U64.pack(value.count)
         yield value.data
@@ -241,7 +243,10 @@ def _value(value: Any) -> Iterator[bytes]:
 
 
 def keys_as_bytes(keys: Keys, tensor_count: int) -> bytes:
-    """Serializes the start of a GGUF file: its magic number, version, counts and metadata keys."""
+    """Serializes the start of a GGUF file: its magic number, version, counts and metadata keys.
+
+    A value that is a lazy tensor stands for a string of its bytes, which are left out for the caller to insert.
+    """
     pieces = [MAGIC, _U32.pack(_VERSION), _U64.pack(tensor_count), _U64.pack(len(keys))]
     for key, value in keys.items():
         pieces += [_string(key), *_value(value)]

@@ -199,7 +199,7 @@ def as_peft_adapter(adapter: Model, base: Model) -> Model:
             tensors |= {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
         # Without an alpha, llama.cpp's scale is one.
         tensors[f"{module}.alpha"] = constant(np.array(alpha * parts or down.shape[0], np.float32), FLOAT32)
-    root = Component.of(Dense(name, node) for name, node in tensors.items())
+    root = replace(Component.of(Dense(name, node) for name, node in tensors.items()), scaling=adapter.root.scaling)
     return replace(adapter, components={ROOT: root}, container=None, neighbour=lambda name: None, listing=())
 
 

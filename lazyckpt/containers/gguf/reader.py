@@ -15,7 +15,7 @@ from lazyckpt.containers.gguf import tokenizer_files, usage
 from lazyckpt.containers.gguf.header import GgufHeader, GgufTensor, Keys, plain, read_header
 from lazyckpt.containers.gguf.lora import as_peft_adapter
 from lazyckpt.containers.gguf.published import UsualForm, usual_form
-from lazyckpt.containers.gguf.source import ARCHITECTURE, PROVENANCE_KEY, GgufSource
+from lazyckpt.containers.gguf.source import ARCHITECTURE, PROVENANCE_KEY, SCALING_KEY, GgufSource
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs import ggml_types
 from lazyckpt.formats.codecs.ggml import stored_shape
@@ -27,6 +27,7 @@ from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.stored import Stored, constant
 from lazyckpt.graph.views import cut, member, reshape
 from lazyckpt.model import ROOT, Component, Config, Dense, Model, Weight
+from lazyckpt.model.channel_scaling import ChannelScaling, read_scaling
 from lazyckpt.model.component import Holdings
 from lazyckpt.namings.arrangements import Indices
 from lazyckpt.namings.gguf.blueprint import Place
@@ -36,7 +37,7 @@ from lazyckpt.namings.gguf.rules import GGUF_EMBEDDING, GGUF_HEAD
 from lazyckpt.namings.gguf.tensors import layer_of
 from lazyckpt.storage import splits
 from lazyckpt.storage.folder import Folder
-from lazyckpt.storage.source import ByteSource
+from lazyckpt.storage.source import ByteSource, MemorySource
 
 SPLIT_NUMBER = "split.no"
 SPLIT_COUNT = "split.count"
@@ -81,16 +82,17 @@ class OwnNames(Holdings):
 def read_file(folder: Folder, path: str) -> Model:
     opened, keys, tensors = _read_splits(folder, path)
     notes: list[str] = []
+    scaling = _scaling(keys, opened[path].label)
     try:
         _refuse_other_kinds(keys)
         usual = usual_form(keys, tensors, notes)
-        component = _component(usual, notes)
+        component = replace(_component(usual, notes), scaling=scaling)
         files = tokenizer_files.from_keys(usual.keys, notes.append)
         files |= usage.pooling_files(usual.settings.get("pooling_type"), component.setting("hidden_size"))
         files |= usage.prompt_files(keys)
         source = GgufSource(keys, tensors, component, files, mended_keys=usual.keys)
     except RefusedError as error:
-        component = Component(OwnNames(tensors, str(error)))
+        component = Component(OwnNames(tensors, str(error)), scaling=scaling)
         source = GgufSource(keys, tensors, component, {}, str(error), isinstance(error, _MisfitError))
     model = Model(
         {ROOT: component},
@@ -105,6 +107,13 @@ def read_file(folder: Folder, path: str) -> Model:
         container=source,
     )
     return replace(model, for_base=as_peft_adapter) if plain(keys.get("general.type")) == "adapter" else model
+
+
+def _scaling(keys: Keys, label: str) -> ChannelScaling | None:
+    """Reads the key that records how the model's channels were scaled, if there is one."""
+    if SCALING_KEY not in keys:
+        return None
+    return read_scaling(MemorySource(str(keys[SCALING_KEY]).encode(errors="replace"), f"{SCALING_KEY} in {label}"))
 
 
 def split_files(folder: Folder, path: str) -> dict[str, ByteSource]:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 ARCHITECTURE = "general.architecture"
 PROVENANCE_KEY = "lazyckpt.provenance"
+SCALING_KEY = "lazyckpt.channel_scaling"
 TOKENIZER_FILES = (
     *(name for name in text.VOCABULARIES if name != "tekken.json"),
     "merges.txt",
@@ -57,7 +58,7 @@ class GgufSource:
         }
         weights = [replace(stored.get(weight.name, weight), name=name) for name, weight in named.items()]
         weights = [_without_unused_rows(weight, found.blueprint.places.get(weight.name)) for weight in weights]
-        component = Component.of(weights, model.root.config)
+        component = replace(Component.of(weights, model.root.config), scaling=model.root.scaling)
         reasons = dict.fromkeys(left_out.values())
         names = {why: some(name for name in left_out if left_out[name] == why) for why in reasons}
         warnings = [f"{listed} was not compared. A GGUF leaves it out, as {why}." for why, listed in names.items()]

@@ -13,7 +13,7 @@ from lazyckpt.containers.gguf.contents import contents_of
 from lazyckpt.containers.gguf.header import GgufTensor, Keys, padded
 from lazyckpt.containers.gguf.projector import PROCESSOR_FILES
 from lazyckpt.containers.gguf.reader import SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS, split_files
-from lazyckpt.containers.gguf.source import ARCHITECTURE, PROVENANCE_KEY, TOKENIZER_FILES
+from lazyckpt.containers.gguf.source import ARCHITECTURE, PROVENANCE_KEY, SCALING_KEY, TOKENIZER_FILES
 from lazyckpt.containers.layout import Layout, OutputFile, Placement, Writer
 from lazyckpt.containers.safetensors_seal import BLANK, with_blank_seal
 from lazyckpt.errors import RefusedError
@@ -36,12 +36,18 @@ _FEW_KEYS_BYTES = 256
 
 
 class GgufFile(OutputFile):
-    """One GGUF file to write. With `is_sealed`, its last metadata key holds the CRC32 of the file itself."""
+    """One GGUF file to write. With `is_sealed`, its last metadata key holds the CRC32 of the file itself.
+
+    The last of `keys` may be a lazy tensor of text, which is computed while the file is written.
+    """
 
     def __init__(self, path: str, keys: Keys, tensors: Mapping[str, GgufTensor], *, is_sealed: bool) -> None:
         start = header.keys_as_bytes({**keys, SEAL_KEY: BLANK} if is_sealed else keys, len(tensors))
         table = header.table_as_bytes(tensors)
-        length = len(start) + len(table)
+        self._lazy = [value for value in list(keys.values())[-1:] if isinstance(value, Node)]
+        self._lazy_start = len(header.keys_as_bytes(keys, 0)) if self._lazy else 0
+        lazy_bytes = sum(node.nbytes for node in self._lazy)
+        length = len(start) + lazy_bytes + len(table)
         if length > header.MAX_HEADER_BYTES:
             raise RefusedError(f"{path} would need a header beyond the limit, {format_size(header.MAX_HEADER_BYTES)}.")
         self.path = path
@@ -49,14 +55,19 @@ class GgufFile(OutputFile):
         self.size = padded(length) + sum(padded(tensor.nbytes) for tensor in tensors.values())
         self._header = b"".join([start, table, bytes(padded(length) - length)])
         self._tensors = list(tensors.values())
-        self.seal_start = len(start) - len(BLANK) if is_sealed else None
+        self.seal_start = len(start) + lazy_bytes - len(BLANK) if is_sealed else None
 
     def nodes(self) -> Iterator[Node]:
-        return (piece for tensor in self._tensors for piece in tensor.pieces)
+        yield from self._lazy
+        yield from (piece for tensor in self._tensors for piece in tensor.pieces)
 
     def placements(self) -> Iterator[Placement]:
-        yield Placement(0, whole_file(MemorySource(self._header)))
-        offset = len(self._header)
+        known = self._header[: self._lazy_start], self._header[self._lazy_start :]
+        before, after = (whole_file(MemorySource(data)) for data in known)
+        offset = 0
+        for node in (before, *self._lazy, after) if self._lazy else (after,):
+            yield Placement(offset, node)
+            offset += node.nbytes
         for tensor in self._tensors:
             for piece in tensor.pieces:
                 yield Placement(offset, piece)
@@ -94,14 +105,16 @@ class GgufWriter(Writer):
         tensors, projector = self._contents.tensors, self._contents.projector
         keys = {**_redacted(self._contents.keys, self.private_repos), PROVENANCE_KEY: json.dumps(provenance)}
         del self._contents
-        groups = self._fill_splits(tensors, len(header.keys_as_bytes(keys, 0)))
+        lazy = {SCALING_KEY: model.root.scaling.as_json()} if model.root.scaling else {}
+        keys_size = len(header.keys_as_bytes(keys | lazy, 0)) + sum(node.nbytes for node in lazy.values())
+        groups = self._fill_splits(tensors, keys_size)
         files = []
         for number, (path, group) in enumerate(zip(splits.names(self.name, len(groups)), groups, strict=True)):
             own = dict(keys) if number == 0 else {}
             if len(groups) > 1:
                 own |= {SPLIT_NUMBER: np.uint16(number), SPLIT_COUNT: np.uint16(len(groups))}
                 own[SPLIT_TENSORS] = np.int32(len(tensors))
-            files.append(GgufFile(path, own, group, is_sealed=self._seals))
+            files.append(GgufFile(path, own | lazy if number == 0 else own, group, is_sealed=self._seals))
         used = [*TOKENIZER_FILES, "generation_config.json"]
         published_last = []
         if projector:

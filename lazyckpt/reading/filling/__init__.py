@@ -22,6 +22,7 @@ from lazyckpt.hazards import refuse_hazards
 from lazyckpt.model import Model
 from lazyckpt.reading.filling.matching import Matching
 from lazyckpt.reading.filling.slots import is_transformers_model, rebuild_unsaved_buffers, slots_of, uncompiled
+from lazyckpt.steps.channel_scaling import refuse_parted_folds
 from lazyckpt.steps.dequantize import dequantize, in_transformers_layout
 
 
@@ -62,7 +63,12 @@ def load_into(
         # Dequantizing also arranges the weights as transformers does.
         model = dequantize(model, FLOAT32.name, None, None) if model.root.quantized else in_transformers_layout(model)
     matching = Matching(model.root, module, slots_of(module))
+    if model.root.scaling and not model.root.naming and not matching.takes_codes:
+        model = dequantize(model, FLOAT32.name, None, None)  # The module then takes the original's adapters.
+        matching = Matching(model.root, module, slots_of(module))
     unmatched = UnmatchedKeys(matching.missing, matching.unexpected)
+    if not strict:
+        refuse_parted_folds(model.root, [*matching.missing, *matching.unexpected], "load_into would leave out")
     if strict and any(unmatched):
         raise RefusedError(_describe(unmatched))
 

@@ -35,6 +35,8 @@ class Matching:
             self._modules = component.modules if component.setting("model_type") else Modules(inner.config.to_dict())
 
         self._take_stored_parts()
+        self.takes_codes = bool(self._used)
+        """Whether the module holds some weights quantized, as the checkpoint does."""
         self._take_parameters()
         self._take_single_experts()
         self.missing = [name for name, slot in slots.items() if slot not in self.values]

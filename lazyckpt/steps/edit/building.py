@@ -18,6 +18,7 @@ from lazyckpt.graph.stored import Stored
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Component, Dense, Model, Step, key_of
 from lazyckpt.model.text import GENERATION_CONFIG
+from lazyckpt.steps.channel_scaling import refuse_scaled, refuse_settings_that_spoil_folds
 from lazyckpt.steps.token_rows import with_tokens_followed
 from lazyckpt.storage.jsonfile import json_source, read_object
 from lazyckpt.storage.local.reading import LocalFile
@@ -79,6 +80,8 @@ def _with_tensors(component: Component, given: Mapping[str, Node]) -> Component:
     A float tensor replaces a whole quantized weight. One shaped like its codes or scales replaces only those.
     """
     owners = {part: weight for weight in component.quantized.values() for part in weight.tensors()}
+    whole = (owners[name].name if name in owners else name for name in given)
+    refuse_scaled(component, whole, "with_tensors would replace")
     dense = []
     parts = {}
     for name, node in given.items():
@@ -167,6 +170,7 @@ def with_config(model: Model, settings: Any) -> Model:
         components[folder] = _with_setting(components[folder], dotted, value)
         files |= _generation_config_following(files, folder, dotted.rpartition(".")[2], value)
 
+    refuse_settings_that_spoil_folds(model.root, components[ROOT])
     hazards = []
     settled = set()
     for key, value in settings.items():

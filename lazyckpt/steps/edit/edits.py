@@ -14,6 +14,7 @@ from lazyckpt.graph.dtypes import DENSE_FLOATS, parse_float_dtype
 from lazyckpt.loaders.consistency import Contradiction, contradictions
 from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weight, key_of
 from lazyckpt.model.weights import spell
+from lazyckpt.steps.channel_scaling import without_dropped_folds
 from lazyckpt.steps.patterns import as_list, match, names_of
 
 
@@ -54,7 +55,7 @@ def keep(model: Model, patterns: Sequence[str], *, matching: bool) -> Model:
     components = {}
     actions: dict[str, str] = {}
     for folder, component in model.components.items():
-        kept = component.with_weights(sift(component, matched[folder]))
+        kept = without_dropped_folds(component, component.with_weights(sift(component, matched[folder])))
         actions |= {key_of(folder, name): "dropped" for name in component.tensors if name not in kept.tensors}
         components[folder] = kept
     if not any(component.weights for component in components.values()):

@@ -17,6 +17,7 @@ from lazyckpt.graph.torch_bridge import as_torch, from_torch
 from lazyckpt.graph.views import Unary
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Dense, Model, Step, key_of
+from lazyckpt.steps.channel_scaling import refuse_scaled
 from lazyckpt.steps.patterns import Patterns, as_list, match, names_of
 from lazyckpt.steps.token_rows import with_tokens_followed
 
@@ -184,6 +185,7 @@ def map_rows(model: Model, function: Callable[[Any], Any], include: Patterns) ->
             raise RefusedError(
                 f"map would alter the quantized {some(sorted(encoded))}. Dequantize first, or narrow include."
             )
+        refuse_scaled(component, names, "map would alter")
         if any(component.dense[name].dtype in BYTE_FLOATS for name in names):
             unscaled_fp8(component)  # Refuses codes that would pass for values.
         mapped = []
@@ -280,6 +282,7 @@ def apply(model: Model, function: Function, include: Patterns) -> Model:
             raise RefusedError(
                 f"apply would alter the quantized {some(sorted(encoded))}. Dequantize first, or narrow include."
             )
+        refuse_scaled(component, names, "apply would alter")
         changed = []
         for name, weight in component.dense.items():
             if name in names:

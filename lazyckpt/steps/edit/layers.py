@@ -9,12 +9,13 @@ from typing import Any
 from lazyckpt.architectures import architecture_of, drafts
 from lazyckpt.architectures.configs import language_path, sections, with_dotted, with_stated_setting
 from lazyckpt.architectures.layers import LayerSettings
-from lazyckpt.architectures.names import LAYER
+from lazyckpt.architectures.names import LAYER, ending_of
 from lazyckpt.architectures.sizes import is_size, is_whole, key_stating
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.conventions.renumbering import renumbered, without_numbered
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.model import ROOT, Component, Config, Model, Step, Weight, marks
+from lazyckpt.steps.channel_scaling import with_moved_folds
 from lazyckpt.steps.edit.language_model import language_model
 from lazyckpt.storage.jsonfile import json_source, read_object
 from lazyckpt.storage.source import ByteSource
@@ -67,6 +68,9 @@ def keep_layers(model: Model, indices: Iterable[int]) -> Model:
         result = root.with_config(config).rearranged(weights)
         result = result.with_quantization_config(renumbered(root, result, origins))
         model = replace(model, files={**model.files, **_renumbered_copy(model.files, result)})
+
+    short = replace(layers, stacks={ending_of(stack): numbers for stack, numbers in layers.stacks.items()})
+    result = with_moved_folds(result, lambda name: _new_names(name, short, places, len(picked)))
 
     notes = [f"In the config, these follow the layers: {some(followers, 8)}."] if followers else []
     if not root.modules.is_known:

@@ -11,6 +11,7 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.codecs.transposed import Transposed
 from lazyckpt.formats.reading import as_stored
 from lazyckpt.model import Component, Dense, Model, Quantized, Step, Weight, key_of
+from lazyckpt.steps.channel_scaling import with_renamed_folds
 from lazyckpt.steps.patterns import match, names_of
 
 Renamer: TypeAlias = Callable[[str], str]
@@ -38,7 +39,7 @@ def _renamed(component: Component, new_name: Renamer) -> tuple[Component, dict[s
     renamed = {old: weight.name for old, weight in weights.items() if old != weight.name}
     if not renamed:
         return component, names
-    result = component.with_weights(weights.values(), renamed)
+    result = with_renamed_folds(component, component.with_weights(weights.values(), renamed), renamed)
     if not component.quantized:
         # New names may be all that kept a weight and its scales from being recognised.
         stored = as_stored(result.tensors, result.config, result.config_name, result.metadata)

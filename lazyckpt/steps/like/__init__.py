@@ -67,7 +67,11 @@ def _refuse_unfit(run: Model, base: Model) -> None:
     root = base.root
     if not root.tensors or root.config_name != "config.json" or not root.setting("model_type"):
         raise RefusedError("like: the base must be a transformers model, with weights and a config.json.")
-    if root.quantization_config:
+    if run.root.scaling:
+        raise RefusedError(
+            "like: GPTQ has scaled this checkpoint's channels. Dequantize it, and open the saved result."
+        )
+    if root.quantization_config or root.scaling:
         raise RefusedError("like: the base is quantized. Name the dense model, or pass the base after dequantize().")
 
 

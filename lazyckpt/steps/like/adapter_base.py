@@ -11,10 +11,12 @@ from lazyckpt.model.text import TextInterface
 from lazyckpt.steps.lora import lora_merge
 from lazyckpt.steps.lora.adapter import Adapter, read_adapter
 from lazyckpt.steps.lora.overlay import MergeTarget, Overlay
+from lazyckpt.steps.lora.scaled_base import scaling_in_training
 from lazyckpt.steps.lora.settings import AdapterSettings
 from lazyckpt.steps.lora.working_copy import WorkingCopy
 
 _MERGE = "Merge the adapter into its base with lora_merge (--lora) instead."
+_FOR_SCALED = "GPTQ has scaled the base's channels, and the factors follow. So this LoRA fits that very base alone."
 
 
 def for_base(source: Model, base: Model) -> Model:
@@ -23,8 +25,10 @@ def for_base(source: Model, base: Model) -> Model:
     merged = lora_merge(base, source, scaling=None, dtype=None, strength=1.0, expert_order=None, rounding="nearest")
     adapter = read_adapter(source.root.tensors, scoped=False)
     _refuse_more_than_factors(adapter)
-    target = MergeTarget(ROOT, WorkingCopy(base.root, None, "", stochastic=False))
-    Overlay(target, "", replace(adapter, replacements={}), AdapterSettings(source, adapter, None, 1.0, None)).apply()
+    settings = AdapterSettings(source, adapter, None, 1.0, None)
+    in_training = scaling_in_training(base, source, settings.trained_on, None)
+    target = MergeTarget(ROOT, WorkingCopy(base.root, None, "", stochastic=False, in_training=in_training))
+    Overlay(target, "", replace(adapter, replacements={}), settings).apply()
     deltas = target.deltas | {name: delta for experts in target.experts.values() for name, delta in experts.deltas()}
 
     factors: list[Dense] = []
@@ -35,12 +39,14 @@ def for_base(source: Model, base: Model) -> Model:
         "like",
         {"base": dict(base.origin)},
         dict.fromkeys(source.root.tensors, "named after the base's weight") | adapter.unused | left_out,
+        notes=(_FOR_SCALED,) if base.root.scaling else (),
         warnings=merged.steps[-1].warnings,
         hazards=(*merged.steps[-1].hazards, *_losses(merged, base, adapter)),
         gives_weights=False,
     )
     adapts = AdapterBase(base.root.config or {}, {name: delta.scale for name, delta in deltas.items()})
-    result = replace(source, components={ROOT: Component.of(factors)}, files={}, container=None, adapts=adapts)
+    root = replace(Component.of(factors), scaling=base.root.scaling)
+    result = replace(source, components={ROOT: root}, files={}, container=None, adapts=adapts)
     return result.after(step, {}, reading=replace(base, sources=merged.sources, hazards=()))
 
 

@@ -17,6 +17,7 @@ from lazyckpt.steps.adoption import adopt
 from lazyckpt.steps.lora.adapter import Adapter, read_adapter
 from lazyckpt.steps.lora.folder import AdapterFolder
 from lazyckpt.steps.lora.overlay import MergeTarget, Overlay
+from lazyckpt.steps.lora.scaled_base import SCALED, scaling_in_training, scaling_notes
 from lazyckpt.steps.lora.settings import AdapterSettings
 from lazyckpt.steps.lora.task_head import TaskHead, find_task_head
 from lazyckpt.steps.lora.training_base import wrong_base
@@ -170,6 +171,7 @@ def lora_merge(
     strength: float,
     expert_order: str | None,
     rounding: str,
+    trained_on: str | None = None,
 ) -> Model:
     """The model with the adapter `source` merged into it. docs/lora.md describes the options."""
     wanted = None if dtype is None else parse_float_dtype(dtype)
@@ -187,10 +189,15 @@ def lora_merge(
     folder.fates |= dict.fromkeys(settings.files, "read for the adapter's settings")
 
     recipe = _recipe(source, settings, wanted, stochastic=stochastic)
+    in_training = scaling_in_training(model, source, settings.trained_on, trained_on)
+    if in_training:
+        recipe["trained_on"] = SCALED
     # Chains that are merged with each other share one set of findings, so the key tells adapters apart.
     adapter_digest = digest_of([json.dumps(recipe), *(str(path.resolve()) for path in source.local_inputs)])
     findings_key = f"lora_merge {len(model.steps)} {adapter_digest}"
-    working_copy = partial(WorkingCopy, dtype=wanted, findings_key=findings_key, stochastic=stochastic)
+    working_copy = partial(
+        WorkingCopy, dtype=wanted, findings_key=findings_key, stochastic=stochastic, in_training=in_training
+    )
     merge = partial(_MergeResult, model, settings, wanted, working_copy)
     adapter = _with_further_weights(adapter, folder.further_weights(scoped=scoped), folder, merge)
     result = merge(adapter)
@@ -210,7 +217,7 @@ def lora_merge(
         result.actions,
         other_inputs={key: result.fates[key] for key in source.root.tensors} | result.fates,
         other_files=dict(sorted(folder.fates.items())),
-        notes=(*settings.notes, *result.notes, *adoption.notes),
+        notes=(*settings.notes, *scaling_notes(model, in_training), *result.notes, *adoption.notes),
         warnings=tuple(settings.warnings),
         hazards=(*folder.hazards, *result.hazards, *adoption.hazards),
         conclude=partial(

@@ -8,6 +8,7 @@ Its `fan_in_fan_out` flag does not settle which weights are Conv1D, since PEFT c
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.stored import constant
 from lazyckpt.graph.views import concatenate, cut, reshape
+from lazyckpt.model.rescaling import Rescaling
 from lazyckpt.steps.lora.adapter import AdapterTensor, Factors, cause_of_misfit
 from lazyckpt.steps.lora.nodes import Delta, Rounding, merged, merged_with_magnitudes
 from lazyckpt.steps.lora.working_copy import WorkingCopy
@@ -65,9 +67,15 @@ def merge_factors(weight: Node, factors: Factors, scale: float, rounding: Roundi
         delta = delta.transposed()
     if factors.magnitudes is None:
         return reshape(merged(as_matrix(weight), delta, rounding), weight.shape)
-    magnitudes = _one_for_each_output(factors.magnitudes, outputs)
+    magnitudes = one_for_each_output(factors.magnitudes, outputs)
     matrix = merged_with_magnitudes(as_matrix(weight), delta, magnitudes, int(transposed), rounding)
     return reshape(matrix, weight.shape)
+
+
+def rescaled(factors: Factors, name: str, rescaling: Rescaling) -> Factors:
+    """LoRA's factors for the weight `name` once its channels are rescaled: B follows its rows, and A its columns."""
+    up, down = rescaling.rows(name, as_matrix(factors.up.node)), rescaling.columns(name, as_matrix(factors.down.node))
+    return replace(factors, up=factors.up._replace(node=up), down=factors.down._replace(node=down))
 
 
 def merge_bias(bias: Node, addend: AdapterTensor, scale: float, rounding: Rounding) -> Node:
@@ -77,7 +85,7 @@ def merge_bias(bias: Node, addend: AdapterTensor, scale: float, rounding: Roundi
             f"{rounding.name}: expected a vector to add {addend.key} to, found shape {list(bias.shape)}."
         )
     row = (1, *bias.shape)
-    right = reshape(_one_for_each_output(addend, bias.shape[0]), row)
+    right = reshape(one_for_each_output(addend, bias.shape[0]), row)
     delta = Delta(constant(np.ones((1, 1), np.float32), FLOAT32), right, scale)
     return reshape(merged(reshape(bias, row), delta, rounding), bias.shape)
 
@@ -128,7 +136,7 @@ def check_replacement(tensor: AdapterTensor, name: str, shape: Shape, dtype: DTy
         raise RefusedError(f"{key} is {node.dtype}, but {name}, which it replaces, is {dtype}.")
 
 
-def _one_for_each_output(tensor: AdapterTensor, outputs: int) -> Node:
+def one_for_each_output(tensor: AdapterTensor, outputs: int) -> Node:
     """An adapter's tensor with one value for each output, as a vector. It may be stored with axes of length one."""
     shape = tensor.node.shape
     if math.prod(shape) != outputs or max(shape, default=1) != outputs:

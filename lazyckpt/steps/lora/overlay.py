@@ -7,7 +7,10 @@ from lazyckpt.architectures import Role
 from lazyckpt.architectures.experts import EXPERT, PROJECTIONS
 from lazyckpt.architectures.names import holds_experts, module_of
 from lazyckpt.errors import RefusedError
+from lazyckpt.graph.cast import cast
+from lazyckpt.graph.dtypes import FLOAT32
 from lazyckpt.model import key_of
+from lazyckpt.steps.channel_scaling import DEQUANTIZE_FIRST, has_rearranged_folds
 from lazyckpt.steps.lora import expert_factors, linear
 from lazyckpt.steps.lora.adapter import Adapter, AdapterTensor, Address, Factors
 from lazyckpt.steps.lora.experts import expert_number, find_experts
@@ -75,7 +78,11 @@ class Overlay:
 
     def apply(self) -> None:
         """Merges the LoRA adapter's tensors into the base model's weights. Each must have a matching weight."""
-        with viewing(self._working, self.target.loaded.views, self._heights_of_views()):
+        working, views, heights = self._working, self.target.loaded.views, self._heights_of_views()
+        is_viewed = any(working.from_adapter.changes(stored) for name in heights for stored in views[name])
+        if is_viewed or (working.from_adapter and has_rearranged_folds(working.component)):
+            raise RefusedError(f"GPTQ has scaled weights that this base holds split or joined. {DEQUANTIZE_FIRST}")
+        with viewing(working, views, heights):
             self._change_weights()
 
     def _heights_of_views(self) -> dict[str, int]:
@@ -185,13 +192,15 @@ class Overlay:
         is_copy = config is not None and config.has_own_copy(module_of(address.path)) and not config.keeps_tying
         shared = not is_copy and self._vocabulary.shares_storage(name)
         for reached in self._spread(name, shared=shared, with_own_change=replaced):
-            working.set(reached, tensor.node, "replaced by the adapter's")
+            working.set(reached, working.from_adapter.weight(reached, tensor.node), "replaced by the adapter's")
         self._record([tensor.key], "replaces", name)
 
     def _replace_rows(self, name: str, address: Address, tensor: AdapterTensor, trained: Collection[str]) -> None:
         working = self._working
         if self._config is None:
             raise RefusedError(f"Which rows {tensor.key} replaces is unknown. Put adapter_config.json beside it.")
+        if working.from_adapter.changes(name):
+            raise RefusedError(f"{tensor.key} replaces rows of {name}, which GPTQ has scaled. {DEQUANTIZE_FIRST}")
         indices = self._config.token_indices(module_of(address.path))
         shared = working.role(name) is not Role.HEAD
         for reached in self._spread(name, shared=shared, with_own_change=trained):
@@ -226,7 +235,16 @@ class Overlay:
         transposed = factors.embedding
         if not transposed and not parameter:
             transposed = linear.is_conv1d(working, name, factors, has_conv1d=has_conv1d)
-        node = linear.merge_factors(working.value(name), factors, scale, working.rounding(name), transposed=transposed)
+        weight, rounding = working.value(name), working.rounding(name)
+        if not working.from_adapter.changes(name) or not linear.fits(factors, weight.shape, transposed=transposed):
+            node = linear.merge_factors(weight, factors, scale, rounding, transposed=transposed)
+        elif factors.magnitudes:  # DoRA's lengths are those of the rows that training saw.
+            in_training, exact = working.to_adapter.weight(name, weight), rounding._replace(dtype=FLOAT32)
+            node = linear.merge_factors(in_training, factors, scale, exact, transposed=transposed)
+            node = working.from_adapter.weight(name, node)
+        else:
+            factors = linear.rescaled(factors, name, working.from_adapter)
+            node = linear.merge_factors(weight, factors, scale, rounding, transposed=transposed)
         self.target.deltas[name] = Delta(factors.up.node, factors.down.node, scale)
         for reached in self._spread(name, shared=self._keeps_tying, with_own_change=self.target.merged):
             working.set(reached, node, _MERGED)
@@ -258,6 +276,9 @@ class Overlay:
         working = self._working
         if name not in working.names:
             raise RefusedError(f"{addend.key} cannot be merged, as the base has no {name}. Serve the adapter unmerged.")
+        if working.from_adapter.changes(name):
+            vector = cast(linear.one_for_each_output(addend, working.shape(name)[0]), FLOAT32, addend.key)
+            addend = addend._replace(node=working.from_adapter.rows(name, vector))
         node = linear.merge_bias(working.value(name), addend, scale, working.rounding(name))
         working.set(name, node, _MERGED)
         self._record([addend.key], "merged into", name)

@@ -1,5 +1,7 @@
 """One component while an adapter is merged into it: every weight as a dense tensor, whatever its format."""
 
+from typing import TYPE_CHECKING
+
 from lazyckpt.architectures import Role
 from lazyckpt.errors import RefusedError
 from lazyckpt.formats.companions import unscaled_fp8
@@ -8,19 +10,35 @@ from lazyckpt.graph.dtypes import BYTE_FLOATS, FLOAT64, KERNEL_FLOATS, DType
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.model import Component
+from lazyckpt.model.rescaling import Rescaling
 from lazyckpt.steps.lora.nodes import Rounding
 from lazyckpt.steps.lora.requantize import Requantizer
 from lazyckpt.steps.rounding import Draws
+
+if TYPE_CHECKING:
+    from lazyckpt.model.channel_scaling import ChannelScaling
 
 
 class WorkingCopy:
     """A model's weights while a LoRA adapter is merged into them, with the new values that they have so far.
 
-    With `dtype`, the tensors in the model's main dtype are cast to it.
+    With `dtype`, the tensors in the model's main dtype are cast to it. `in_training` is the channel scaling of the
+    weights that the adapter fits.
     """
 
-    def __init__(self, component: Component, dtype: DType | None, findings_key: str, *, stochastic: bool) -> None:
+    def __init__(
+        self,
+        component: Component,
+        dtype: DType | None,
+        findings_key: str,
+        *,
+        stochastic: bool,
+        in_training: "ChannelScaling | None" = None,
+    ) -> None:
         self.component = component
+        self.from_adapter = Rescaling(in_training, component.scaling)
+        """Converts what the adapter holds to the scaling of this model's channels."""
+        self.to_adapter = Rescaling(component.scaling, in_training)
         self.findings_key = findings_key
         self.draws = Draws("lora_merge", [component], stochastic=stochastic)
         self.quantized = component.quantized

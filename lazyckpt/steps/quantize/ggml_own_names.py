@@ -39,6 +39,6 @@ def quantize_under_own_names(model: Model, request: Request) -> Model:
             tensors[name] = GgufTensor(weight.shape, kind, [part])
     file_type = MIXES[result.steps[-1].options["format"]].file_type
     keys = {**source.keys, "general.file_type": np.uint32(file_type), "general.quantization_version": np.uint32(2)}
-    component = Component(OwnNames(tensors, source.problem))
+    component = Component(OwnNames(tensors, source.problem), scaling=model.root.scaling)
     container = replace(source, keys=keys, tensors=tensors, component=component)
     return replace(result, components={ROOT: component}, container=container)

@@ -15,7 +15,7 @@ from lazyckpt.model import ROOT, Component, Dense, Model, Quantized, Step, Weigh
 from lazyckpt.model.component import Matrices
 from lazyckpt.model.origins import Origins
 from lazyckpt.steps.adapters import is_adapter
-from lazyckpt.steps.channel_scaling import with_scaled_vectors
+from lazyckpt.steps.channel_scaling import describe_scaling, refuse_scaled, with_scaled_vectors, without_scaling
 from lazyckpt.steps.dequantize import in_transformers_layout, without_mostly_dense
 from lazyckpt.steps.quantize.assignment import Assignment, Chosen
 from lazyckpt.steps.quantize.by_scheme import assign_scheme
@@ -73,13 +73,15 @@ def _quantized(arranged: Arranged, assignment: Assignment) -> Model:
     warnings: list[str] = []
     for folder, chosen in assignment.chosen.items():
         _refuse_repeated_experts(model.components[folder], chosen)
+        if request.calibration is not None:
+            refuse_scaled(model.components[folder], (one.name for one in chosen.matrices), "A calibration misjudges")
         encoded = method.encode(folder, chosen)
         chosen.matrices.clear()  # They take much memory in a model of a million weights.
         if folder == ROOT and (exponents := method.channel_scales()):
             model, _ = arranged.arrange(with_scaled_vectors(source, exponents))
         component = model.components[folder]
         if request.fake:
-            components[folder] = _with_decoded(component, chosen, encoded)
+            components[folder], _ = without_scaling(_with_decoded(component, chosen, encoded))
             continue
         components[folder] = with_decoding_settled(model, _with_encoded(component, chosen, encoded))
         if not any(loader.reads(component, ROOT) for loader in FOLDER_LOADERS):
@@ -90,7 +92,8 @@ def _quantized(arranged: Arranged, assignment: Assignment) -> Model:
     recipe = {"format": assignment.name, **assignment.options, **patterns, **method.options}
     if assignment.target is not None:
         recipe["target"] = assignment.target
-    notes = list(assignment.notes)
+    scaled, notes = ({}, []) if request.fake else describe_scaling(source.root, model.root)
+    notes += assignment.notes
     hazards = list(method.statistics.hazards)
     if not request.fake:
         model = replace(model, target=assignment.target, chose_format=True, mix=assignment.mix or model.mix)
@@ -105,7 +108,7 @@ def _quantized(arranged: Arranged, assignment: Assignment) -> Model:
     step = Step(
         "fake_quantize" if request.fake else "quantize",
         recipe,
-        assignment.actions,
+        {**scaled, **assignment.actions} if scaled else assignment.actions,
         left_alone=assignment.left_alone,
         notes=tuple(notes),
         share=assignment.nbytes / model.nbytes,

@@ -15,6 +15,7 @@ from lazyckpt.graph.regions import ceil_div
 from lazyckpt.graph.rounding import Updated, updated
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import Component, Conclusion, Dense, Model, Weight
+from lazyckpt.model.rescaling import Rescaling
 from lazyckpt.steps.survival.nodes import ALIGNMENT, SURVIVAL, Compared, Gauge, measured
 from lazyckpt.steps.survival.verdict import LEAST_SHARE
 
@@ -49,8 +50,11 @@ def _followed(old: Component, new: Component, gauges: tuple[Gauge, ...]) -> dict
     smaller = [name for name, node in changed.items() if math.prod(node.shape) <= sizes[len(sizes) // 2]]
     sample = smaller[:: max(1, ceil_div(len(smaller), _SAMPLE))]
     weights: dict[str, Weight] = {}
+    rescaling = Rescaling(old.scaling, new.scaling, old.weights)
     for name, node in changed.items():
         weight = new.weights[name]
+        if rescaling.changes(name):
+            node = Updated(rescaling.weight(name, node), rescaling.weight(name, node.before))
         if isinstance(weight, Dense):
             result = Compared(node.before, node, weight.node, gauges) if name in sample else weight.node
             weights[name] = Dense(name, updated(result, node.before))

@@ -26,6 +26,7 @@ _WEIGHTS = re.compile(
 # Left beside other weights, these would change how a loader reads them, or which tokenizer it takes.
 _BELONGS_TO_WEIGHTS = re.compile(
     r"(\w+_)?config\.json|(params|lazyckpt|model_index|tokenizer|tekken|added_tokens|special_tokens_map)\.json"
+    r"|channel_scaling\.json"
     r"|vocab\.(json|txt)|merges\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model|chat_template\.json|.*\.jinja"
 )
 _DOCUMENTATION = re.compile(r".*\.md|([^/]*[-_])?(LICEN[CS]E|NOTICE|COPYING)[^/]*|\.gitattributes", re.IGNORECASE)

@@ -32,7 +32,9 @@ _HEAD = "job"
 _PATHS = "paths"
 _LINE = "line-"
 # A loader would take one of these for a part of the output beside it.
-_PART_OF_A_MODEL = re.compile(r"[^/]*\.(safetensors|index\.json|jinja)|(\w+_)?config\.json|(tokenizer|zarr)\.json")
+_PART_OF_A_MODEL = re.compile(
+    r"[^/]*\.(safetensors|index\.json|jinja)|(\w+_)?config\.json|(tokenizer|zarr|channel_scaling)\.json"
+)
 _SMALL_FILES_AT_ONCE = 2
 _STREAM_COPIES = 4  # Of a block, in fsspec's file object and in its request.
 _CLIENT_MEMORY = 16 * MIB

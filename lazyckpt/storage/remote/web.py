@@ -33,7 +33,14 @@ _WEIGHTS = [
     for ending in (".safetensors", ".bin")
     for index in ("", ".index.json")
 ]
-_USUAL_NAMES = (*filenames.CONFIGS, *filenames.OTHER_SIDE_FILES, filenames.CARD, "LICENSE", *_WEIGHTS)
+_USUAL_NAMES = (
+    *filenames.CONFIGS,
+    *filenames.OTHER_SIDE_FILES,
+    filenames.CHANNEL_SCALING,
+    filenames.CARD,
+    "LICENSE",
+    *_WEIGHTS,
+)
 
 
 class _Version(NamedTuple):
