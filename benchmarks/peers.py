@@ -35,6 +35,27 @@ def llmcompressor_gptq(source: str, target: str, ids_file: str, scheme: str, obs
     model.save_pretrained(target, save_compressed=True)
 
 
+def auto_round(source: str, target: str, ids_file: str, steps: str = "200") -> None:
+    """Symmetric int4 in groups of 64, with its default of 200 steps for each layer. It saves the decoded weights."""
+    import torch
+    from auto_round import AutoRound
+
+    samples = [torch.tensor([ids]) for ids in json.loads(Path(ids_file).read_text())]
+    data = {"dataset": samples, "nsamples": len(samples), "seqlen": samples[0].shape[1]}
+    rounder = AutoRound(source, scheme="W4A16", group_size=64, iters=int(steps), device_map="cpu", **data)
+    rounder.quantize_and_save(target, format="fake", inplace=True)
+
+
+def mlx_dwq(source: str, target: str, ids_file: str, bits: str) -> None:
+    """mlx-lm's own command with its defaults, but for the data. Four of the sequences also validate it."""
+    from mlx_lm.quant import dwq
+
+    samples = [(ids, 0) for ids in json.loads(Path(ids_file).read_text())]
+    dwq.load_data = lambda *arguments: (samples, samples[:4])
+    sys.argv[1:] = ["--model", source, "--mlx-path", target, "--bits", bits]
+    dwq.main()
+
+
 def compressed_tensors(source: str, target: str) -> None:
     from compressed_tensors.entrypoints.convert import CompressedTensorsDequantizer, convert_checkpoint
 

@@ -1,4 +1,4 @@
-"""Measures how far each format and method takes SmolLM2's predictions from the original's, beside llmcompressor's.
+"""Measures how far each format and method takes SmolLM2's predictions from the original's, beside the peers'.
 
 python -m benchmarks.quality [ROW ...] [--folder FOLDER] [--chart FILE]
 """
@@ -6,6 +6,7 @@ python -m benchmarks.quality [ROW ...] [--folder FOLDER] [--chart FILE]
 import argparse
 import json
 import shutil
+import sys
 import tempfile
 import warnings
 from dataclasses import dataclass
@@ -20,7 +21,9 @@ from benchmarks.measure import LAZYCKPT, measure, peer_python, verdict
 from lazyckpt import Checkpoint, LazyCkptWarning
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PEER = "llmcompressor GPTQ"
+LLMCOMPRESSOR = "llmcompressor GPTQ"
+PEERS = {LLMCOMPRESSOR: "llmcompressor_gptq", "AutoRound": "auto_round", "DWQ": "mlx_dwq"}
+"""Each with its job in `peers.py`."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Row:
     format: str
     method: str
     flags: str
-    """Of `lazyckpt convert`, where IDS stands for the calibration. For the peer, its scheme and its observer."""
+    """Of `lazyckpt convert`, where IDS stands for the calibration. For a peer, its job's last arguments."""
 
     @property
     def name(self) -> str:
@@ -37,6 +40,7 @@ class Row:
 
 # SmolLM2 is 576 wide, which blocks and groups of 128 do not divide.
 _FOUR_BITS = {"int4": "--quantize int4 --group-size 64", "nvfp4": "--quantize nvfp4", "mxfp4": "--quantize mxfp4"}
+_MLX = {"mlx 4 bits": "--quantize mlx", "mlx 3 bits": "--quantize mlx --bits 3"}
 _OTHERS = {
     "fp8": "--quantize fp8",
     "fp8-block": "--quantize fp8-block --block-size 64",
@@ -49,20 +53,24 @@ _OTHERS = {
 }
 _GPTQ = "--method gptq --calibration IDS"
 ROWS = [
-    *(Row(format, "nearest", flags) for format, flags in (_OTHERS | _FOUR_BITS).items()),
+    *(Row(format, "nearest", flags) for format, flags in (_OTHERS | _FOUR_BITS | _MLX).items()),
     Row("nvfp4", "search without data", f"{_FOUR_BITS['nvfp4']} --method search"),
     Row("int4", "search on builtin", f"{_FOUR_BITS['int4']} --calibration builtin"),
     *(Row(format, "search", f"{flags} --calibration IDS") for format, flags in _FOUR_BITS.items()),
-    *(Row(format, "gptq", f"{flags} {_GPTQ}") for format, flags in _FOUR_BITS.items()),
-    Row("int4", PEER, "W4A16 imatrix_mse"),
-    Row("nvfp4", PEER, "NVFP4A16 nvfp4_expanded_imatrix"),
+    *(Row(format, "gptq", f"{flags} {_GPTQ}") for format, flags in (_FOUR_BITS | _MLX).items()),
+    Row("int4", LLMCOMPRESSOR, "W4A16 imatrix_mse"),
+    Row("nvfp4", LLMCOMPRESSOR, "NVFP4A16 nvfp4_expanded_imatrix"),
+    Row("int4", "AutoRound", ""),
+    Row("mlx 4 bits", "DWQ", "4"),
 ]
 TARGETS = {
     "nvfp4, search without data": 0.165,
     "int4, search on builtin": 0.235,
     "int4, search": 0.225,
     "nvfp4, search": 0.112,
-    "int4, gptq": 0.115,
+    "int4, gptq": 0.080,
+    "mlx 4 bits, gptq": 0.085,
+    "mlx 3 bits, gptq": 0.36,
     "nvfp4, gptq": 0.070,
     "mxfp4, gptq": 0.180,
 }
@@ -96,11 +104,11 @@ class Bench:
 
     def _command(self, row: Row, output: Path) -> list[object]:
         words = [self._calibration if word == "IDS" else word for word in row.flags.split()]
-        if row.method != PEER:
+        if row.method not in PEERS:
             return [*LAZYCKPT, "convert", self._model, output, *words]
         script = Path(__file__).with_name("peers.py")
-        job = "llmcompressor_gptq", self._model, output, self._calibration
-        return [peer_python("llmcompressor"), "-P", script, *job, *words]
+        python = peer_python("llmcompressor") if row.method == LLMCOMPRESSOR else sys.executable
+        return [python, "-P", script, PEERS[row.method], self._model, output, self._calibration, *words]
 
 
 def main() -> None:
@@ -127,9 +135,9 @@ def main() -> None:
             target = TARGETS.get(row.name)
             outcome = f"{target}: {verdict(is_met=figures['kl'] <= target)}" if target else ""
             print(f"| {row.format} | {row.method} | {cells.format(**figures)} | {outcome} |", flush=True)
-            if row.method in ("nearest", "search", "gptq", PEER) and figures["bits"] < 5:
+            if row.method in ("nearest", "search", "gptq", LLMCOMPRESSOR) and figures["bits"] < 5:
                 points.setdefault(row.method, []).append((row.format, figures["bits"], figures["kl"]))
-    ours, theirs = seconds.get("int4, gptq"), seconds.get(f"int4, {PEER}")
+    ours, theirs = seconds.get("int4, gptq"), seconds.get(f"int4, {LLMCOMPRESSOR}")
     if ours and theirs:
         print(
             f"\nint4 GPTQ takes {ours / theirs:.2f} of llmcompressor's time. "

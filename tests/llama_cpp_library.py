@@ -98,10 +98,11 @@ def draft_logits(model, vocabulary, ids):
     return found
 
 
-def logits(model, vocabulary, ids, lora):
+def logits(model, vocabulary, ids, lora, at_once):
     """For the ids within the model's context."""
     ids = ids[: call("model_n_ctx_train", model)]
     settings = exact_settings(ids)
+    settings.n_ubatch = at_once or settings.n_ubatch
     architecture = ctypes.create_string_buffer(64)
     call("model_meta_val_str", model, b"general.architecture", architecture, ctypes.c_size_t(len(architecture)))
     if architecture.value == b"minimax-m3":  # Without flash attention, llama.cpp passes over its indexer.
@@ -187,7 +188,7 @@ def answer(request):
         return draft_logits(model, vocabulary, request["ids"])
     if "texts" in request:
         return [tokenize(vocabulary, text) for text in request["texts"]]
-    return logits(model, vocabulary, request["ids"], request.get("lora"))
+    return logits(model, vocabulary, request["ids"], request.get("lora"), request.get("at_once"))
 
 
 def serve(request):

@@ -92,12 +92,18 @@ def _sign_table(width: int, device: torch.device) -> Tensor:
 
 
 class Backpropagation(HiddenStates):
-    """Runs all batches through a model and back, a layer at a time. `tape` keeps every layer's inputs in between."""
+    """Runs batches through a model a layer at a time, and the first `count` of them back.
 
-    def __init__(self, network: Network, batches: Sequence[Tensor], outside: GradientTally, tape: Stash) -> None:
+    `tape` keeps every layer's inputs in between.
+    """
+
+    def __init__(
+        self, network: Network, batches: Sequence[Tensor], outside: GradientTally, tape: Stash, count: int
+    ) -> None:
         super().__init__(network, batches, outside)
         self._outside_tally = outside
         self._tape = tape
+        self._count = count
         self._calls: list[tuple[int, list[_Call]]] = []
         """Each layer that ran, in order, with its call for each batch."""
         self._last_states: dict[int, _Sender] = {}
@@ -113,7 +119,7 @@ class Backpropagation(HiddenStates):
     def start_at_head(self) -> None:
         """Sends each batch's gradients from the predictions back to the last layer. Call it after all layers."""
         first_token = 0
-        for number in range(len(self._batches)):
+        for number in range(self._count):
             gradients = []
             for ids, states in self._last_hidden_states(number):
                 gradients.append(self._gradient_of(ids, states, number, first_token))
@@ -143,17 +149,20 @@ class Backpropagation(HiddenStates):
                     self._send(sender, gradients.pop())
 
     @contextmanager
-    def _running_batch(self) -> Iterator[None]:
-        with self._network.running(with_gradients=True), saved_tensors_hooks(self._stashed, _unstashed):
+    def _running_batch(self, number: int) -> Iterator[None]:
+        with self._network.running(with_gradients=number < self._count), saved_tensors_hooks(self._stashed, _unstashed):
             yield
 
     def _stashed(self, tensor: Tensor) -> _Input:
         return _Input(self._tape.keep(tensor), tensor.device, None)
 
     def _finish_batch(self, number: int, hidden: Tensor) -> None:
-        self._last_states[number] = _Sender(hidden)
+        if number < self._count:
+            self._last_states[number] = _Sender(hidden)
 
     def _call_layer(self, number: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if number >= self._count:
+            return forward(*args, **kwargs)
         earlier, given = self._unchanged[number], {}
 
         def record(tensor: Tensor) -> _Input:

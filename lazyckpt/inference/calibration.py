@@ -1,7 +1,9 @@
 """Runs the original model once, and keeps the statistics of each matrix's inputs."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from torch import Tensor
@@ -21,6 +23,9 @@ from lazyckpt.inference.tally import Inputs, InputTally
 from lazyckpt.model import Component, Model
 from lazyckpt.model.origins import Origin
 
+_SAMPLED_TOKENS = 8192
+"""About how many tokens go backward for the sensitivities. More would cost much, and change the choices little."""
+
 
 class CalibrationWork(Work):
     """Runs the model on calibration data, and records the importance and range of each matrix's inputs."""
@@ -33,7 +38,10 @@ class CalibrationWork(Work):
         widths = {name: shape[1] for name, shape in matrix_shapes(model.root, with_embeddings=False).items()}
         self.tokens = tokens
         self._network = network
-        self._batches = batches_of(tokens.sequences)
+        stride = math.ceil(tokens.count / _SAMPLED_TOKENS)
+        self._sample = batches_of(tokens.sequences[::stride])
+        """The first of the batches, which are spread evenly over the data."""
+        self._batches = self._sample + batches_of([ids for at, ids in enumerate(tokens.sequences) if at % stride])
         self._sizes = Sizes(network, self._batches)
         tensors = {name: self.reserve(*kind) for name, kind in layout_of(widths).items()}
         self.statistics = InputStatistics(tensors, tokens.digest, "The calibration", model.layer_moves)
@@ -59,10 +67,9 @@ class CalibrationWork(Work):
             outside = InputTally(stash, device)
             self._start()
             with HiddenStates(network, self._batches, outside) as stream:
-                self._run_layers(stream, outside, advance)
-                outside.skipped_outputs = network.vocabulary
-                if network.has_head:
-                    self._run_head(stream)
+                for layer in self._run_layers(stream):
+                    advance(self._sizes.layer_bytes[layer])
+                self._run_head(stream, outside, range(len(self._batches)))
             self._keep(outside.results(network.parameters_of(None)))
         self._finish()
 
@@ -76,17 +83,24 @@ class CalibrationWork(Work):
         self.write(self.statistics.tensors[AMAX], self._amax)
         self.write(self.statistics.tensors[TOKENS], self._counts)
 
-    def _run_layers(self, stream: HiddenStates, outside: InputTally, advance: Callable[[int], None]) -> None:
-        for layer in stream.layers():
-            tally = InputTally(outside.stash, self._network.device)
-            stream.advance(tally)
-            self._keep(tally.results(self._network.parameters_of(layer)))
-            del tally
-            advance(self._sizes.layer_bytes[layer])
+    def _works(self) -> list[Self]:
+        """This work, and the others that its pass serves."""
+        return [work for work in (self, *self.alongside) if isinstance(work, type(self))]
 
-    def _run_head(self, stream: HiddenStates) -> None:
-        """Runs the output head on every batch, only to record its inputs."""
-        for number in range(len(self._batches)):
+    def _run_layers(self, stream: HiddenStates) -> Iterator[int]:
+        """Takes all batches through each layer and records its inputs. Yields each layer's index after that."""
+        for layer in stream.layers():
+            tally = InputTally(stream.stash, self._network.device)
+            stream.advance(tally)
+            for work in self._works():
+                work._keep(tally.results(self._network.parameters_of(layer)))
+            del tally
+            yield layer
+
+    def _run_head(self, stream: HiddenStates, outside: InputTally, batches: range) -> None:
+        """Runs any output head on these batches, only to record its inputs."""
+        outside.skipped_outputs = self._network.vocabulary
+        for number in batches if self._network.has_head else ():
             for _ in stream.logits(number):
                 pass
 

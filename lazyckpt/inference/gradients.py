@@ -118,6 +118,8 @@ class GradientTally(InputTally):
         return outputs
 
     def rows(self, matrix: Matrix, ids: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return super().rows(matrix, ids)
         total = GradientSum(self.stash)
         self._lookups.append((matrix, ids.flatten().clone(), total))
         return receiving(super().rows(matrix, ids), total.add)

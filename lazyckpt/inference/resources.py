@@ -60,21 +60,21 @@ class Sizes:
             weight_bytes=sum(self.layer_bytes),
         )
 
-    def needs_with_gradients(self) -> RunNeeds:
-        """The needs of a forward pass that keeps each layer's inputs, and of a backward pass that runs it again."""
+    def needs_with_gradients(self, tokens: int) -> RunNeeds:
+        """The needs of a forward pass, and of a backward pass that runs each layer again on so many of the tokens."""
         forward = self.needs()
+        in_head = 4.0 * tokens * self.hidden * self._network.vocabulary
         in_layer = self._layer_memory() + FLOAT * self._saved_for_backward()
         return RunNeeds(
             memory=self.fixed_memory() + max(in_layer, 8 * FLOAT * LOGITS_AT_ONCE, _COMPILER),
-            stashed=forward.stashed + 2 * FLOAT * self.tokens * self.hidden + self.tape_bytes,
-            operations=3 * forward.operations + 4.0 * self.tokens * self.hidden * self._network.vocabulary,
+            stashed=forward.stashed + 2 * FLOAT * tokens * self.hidden + self.tape_bytes(tokens),
+            operations=forward.operations * (1 + 2 * tokens / self.tokens) + in_head,
             weight_bytes=forward.weight_bytes,
         )
 
-    @property
-    def tape_bytes(self) -> int:
+    def tape_bytes(self, tokens: int) -> int:
         """What a backward pass keeps of the forward pass: the inputs of every layer, and of the last norm."""
-        return FLOAT * self.tokens * self.hidden * (len(self._layers) + 3)
+        return FLOAT * tokens * self.hidden * (len(self._layers) + 3)
 
     def fixed_memory(self) -> int:
         """What is in use throughout a run: the libraries, the batches' threads, and norms outside the layers."""

@@ -1,10 +1,10 @@
 """Runs the original model forward and backward, and keeps how much the errors of each matrix matter."""
 
 import re
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 from torch import Tensor
@@ -27,39 +27,40 @@ from lazyckpt.inference.matrices import Matrix
 from lazyckpt.inference.network import Network
 from lazyckpt.inference.resources import computing
 from lazyckpt.inference.stash import Stash
-from lazyckpt.inference.weights import Weights
 from lazyckpt.model import Model
-
-_FORWARD_SHARE = 4  # A layer's forward pass is about one part in so many of its work.
 
 
 class BackwardWork(CalibrationWork):
     """A calibration that also backpropagates, from the last layer to the first. Subclasses use each layer's tally."""
 
-    def __init__(self, model: Model, network: Network, tokens: Tokens, label: str) -> None:
+    def __init__(self, model: Model, network: Network, tokens: Tokens, label: str, *, on_a_sample: bool) -> None:
         super().__init__(model, network, tokens, label)
+        self._backward = self._sample if on_a_sample else self._batches
+        """The batches that go backward."""
+        self._backward_tokens = sum(batch.numel() for batch in self._backward)
         weights = model.root.dense.values()
         self._inputs_first = {weight.name for weight in weights if model.root.role(weight) is Role.CONV1D}
         self._traces: dict[object, Trace | None] = {}
 
     @cached_property
     def needs(self) -> RunNeeds:
-        return self._sizes.needs_with_gradients()
+        return self._sizes.needs_with_gradients(self._backward_tokens)
 
     def compute(self, limits: Limits, budget: RunBudget, advance: Callable[[int], None]) -> None:
         network = self._network
         # The layers' inputs are read only once, so they get what memory is left.
-        allowance = min(budget.allowance, self.needs.stashed - self._sizes.tape_bytes)
+        allowance = min(budget.allowance, self.needs.stashed - self._sizes.tape_bytes(self._backward_tokens))
         stash, tape = Stash(allowance), Stash(budget.allowance - allowance)
+        forward_share = 1 + round(3 * len(self._backward) / len(self._batches))  # One part in so many of the work.
         with computing(limits) as device, network.prepared(device):
             outside = self._tally(stash, None, 0)
             for work in self._works():
                 work._start()
-            with Backpropagation(network, self._batches, outside, tape) as stream:
-                for layer in stream.layers():
-                    stream.advance(Weights(stash, device, is_exact=False))
-                    advance(self._sizes.layer_bytes[layer] // _FORWARD_SHARE)
+            with Backpropagation(network, self._batches, outside, tape, len(self._backward)) as stream:
+                for layer in self._run_layers(stream):
+                    advance(self._sizes.layer_bytes[layer] // forward_share)
                 stream.start_at_head()
+                self._run_head(stream, outside, range(len(self._backward), len(self._batches)))
                 outside.forget()
                 stage = -1
                 for stage, layer in enumerate(stream.layers_backward()):
@@ -67,23 +68,19 @@ class BackwardWork(CalibrationWork):
                     stream.retreat(tally)
                     self._take(layer, tally, stage)
                     del tally
-                    advance(self._sizes.layer_bytes[layer] - self._sizes.layer_bytes[layer] // _FORWARD_SHARE)
+                    advance(self._sizes.layer_bytes[layer] - self._sizes.layer_bytes[layer] // forward_share)
             self._take(None, outside, stage + 1)
             for work in self._works():
+                work._keep(outside.results(network.parameters_of(None)))
                 work._finish()
-
-    def _works(self) -> list[Self]:
-        """This work, and the others that its pass serves."""
-        return [work for work in (self, *self.alongside) if isinstance(work, type(self))]
 
     def _tally(self, stash: Stash, layer: int | None, stage: int) -> GradientTally:
         """What records a layer's backward pass, or with None that of the matrices outside the layers."""
         return GradientTally(stash, self._network.device, self._network.tied_heads)
 
+    @abstractmethod
     def _take(self, layer: int | None, tally: GradientTally, stage: int) -> None:
         """Makes the results of one layer's tally. `stage` counts the layers that came back before it."""
-        for work in self._works():
-            work._keep(tally.results(self._network.parameters_of(layer)))
 
     def outputs_of(self, matrix: Matrix, *, inputs_first: bool) -> Trace | None:
         """Which row of which of `matrix.names` gives each output. None if the loader does more than to move rows."""
@@ -109,14 +106,13 @@ class SensitivityWork(BackwardWork):
     """Calibrates, and also records each matrix's sensitivity: how much an error in each row and column raises KL."""
 
     def __init__(self, model: Model, network: Network, tokens: Tokens) -> None:
-        super().__init__(model, network, tokens, "the calibration")
+        super().__init__(model, network, tokens, "the calibration", on_a_sample=True)
         self.add_fact("with sensitivities")
         self._shapes = matrix_shapes(model.root, with_embeddings=True)
         added = {name + SENSITIVITY: self.reserve((sum(shape),), FLOAT32) for name, shape in self._shapes.items()}
         self.statistics = replace(self.statistics, tensors={**self.statistics.tensors, **added})
 
     def _take(self, layer: int | None, tally: GradientTally, stage: int) -> None:
-        super()._take(layer, tally, stage)
         vectors: dict[str, HostArray] = {}
         for matrix in dict.fromkeys(self._network.matrices_of(layer)):
             sums = tally.sensitivities.get(tally.twins.get(matrix, matrix))
@@ -130,7 +126,7 @@ class SensitivityWork(BackwardWork):
                 if columns == len(sums.inputs):
                     vector = vectors.setdefault(name, np.zeros(rows + columns, np.float32))
                     is_own = found.matrices == position
-                    vector[found.rows[is_own]] = shares[is_own] / self.tokens.count
+                    vector[found.rows[is_own]] = shares[is_own] / self._backward_tokens
                     vector[rows:] = sums.inputs.cpu().numpy() / shares.sum()
         for name, vector in vectors.items():
             self.write(self.statistics.tensors[name + SENSITIVITY], vector)

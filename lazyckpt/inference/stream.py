@@ -151,7 +151,9 @@ class HiddenStates:
         self.stash = outside.stash
         self.device = network.device
         self._batches = [
-            _Batch(network, ids, outside.stash, self._running_batch, partial(self._finish_batch, number))
+            _Batch(
+                network, ids, outside.stash, partial(self._running_batch, number), partial(self._finish_batch, number)
+            )
             for number, ids in enumerate(batches)
         ]
 
@@ -216,7 +218,7 @@ class HiddenStates:
         self._network.weights = weights
         return batch.call(partial(self._call_layer, number, self._network.layers[batch.layer].forward))
 
-    def _running_batch(self) -> AbstractContextManager[None]:
+    def _running_batch(self, number: int) -> AbstractContextManager[None]:
         """The context of a batch's forward pass. This and the next two are hooks for a subclass that records it."""
         return self._network.running()
 

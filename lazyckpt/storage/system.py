@@ -266,10 +266,10 @@ def keep_heaps_small() -> None:
 
 
 def reuse_freed_memory() -> None:
-    """Makes glibc keep freed blocks of a few megabytes until `return_freed_memory`, and not fault them in anew."""
+    """Makes glibc keep freed blocks of up to 32 MiB until `return_freed_memory`, and not fault them in anew."""
     if mallopt := _linux_call("mallopt"):
-        mallopt(_M_TRIM_THRESHOLD, 64 * MIB)
-        mallopt(_M_MMAP_THRESHOLD, 16 * MIB)
+        mallopt(_M_TRIM_THRESHOLD, 512 * MIB)
+        mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
 
 
 def return_freed_memory() -> None:

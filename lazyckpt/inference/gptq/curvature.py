@@ -130,7 +130,7 @@ class InputHessian:
     @cached_property
     def unexplained(self) -> Tensor:
         """For each input, the part of its mean square that the other inputs cannot make up for."""
-        factor = _lower_factor(self._gram.clone())
+        factor = lower_factor(self._gram.clone())
         squares = []
         for start in range(0, len(factor), BAND):
             units = torch.eye(len(factor) - start, min(BAND, len(factor) - start), device=factor.device)
@@ -151,7 +151,7 @@ class InputHessian:
         ordered = torch.empty_like(self._gram)
         for rows, out in zip(torch.split(picked, BAND), torch.split(ordered, BAND), strict=True):
             torch.index_select(self._gram[rows], 1, picked, out=out)
-        upper = _lower_factor(ordered.mul_(scales).mul_(scales[:, None])).T
+        upper = lower_factor(ordered.mul_(scales).mul_(scales[:, None])).T
         roots = upper.diagonal().clone()
         return Columns(order, upper.div_(roots[:, None]).cpu().contiguous().numpy(), roots.square().cpu().numpy())
 
@@ -185,7 +185,7 @@ def _mirrored(gram: Tensor) -> Tensor:
     return gram
 
 
-def _lower_factor(symmetric: Tensor) -> Tensor:
+def lower_factor(symmetric: Tensor) -> Tensor:
     """The Cholesky factor of a positive definite matrix, in that matrix's own memory."""
     status = torch.empty((), dtype=torch.int32, device=symmetric.device)
     factor: Tensor = torch.linalg.cholesky_ex(symmetric.T, check_errors=True, out=(symmetric.T, status)).L

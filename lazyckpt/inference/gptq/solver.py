@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lazyckpt.graph.cpu import run_kernel
 from lazyckpt.graph.device import HostArray
-from lazyckpt.inference.gptq.curvature import Columns
+from lazyckpt.inference.gptq.curvature import Columns, lower_factor
 from lazyckpt.model.grids import EncoderGrid, Rounded, ScalarGrid, WeightGrid
 
 BLOCK_ELEMENTS = 1 << 22
@@ -61,10 +61,9 @@ def _row_order(weights: Tensor, hessian: Tensor | None) -> tuple[HostArray, Tens
     if hessian is None or not (shares := hessian.diagonal() * sizes).any():
         return np.arange(len(weights)), None
     order = shares.argsort(stable=True)
-    damped = hessian.double()
-    damped.diagonal().mul_(2).add_(_ROW_FLOOR * shares.mean() / sizes.clamp(min=1e-4 * sizes.mean()))
-    damped /= damped.diagonal().median()
-    return order.numpy(), torch.linalg.cholesky(damped.float()[order][:, order])
+    damped = hessian.index_select(0, order).index_select(1, order)
+    damped.diagonal().mul_(2).add_(_ROW_FLOOR * shares.mean() / sizes[order].clamp(min=1e-4 * sizes.mean()))
+    return order.numpy(), lower_factor(damped.div_(damped.diagonal().median()))
 
 
 class _ScalarRounder:

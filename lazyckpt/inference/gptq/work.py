@@ -28,6 +28,7 @@ from lazyckpt.model import Codec, Dense, Model
 from lazyckpt.model.folds import Fold
 from lazyckpt.model.origins import Origin
 from lazyckpt.model.weights import Parts
+from lazyckpt.storage import system
 
 _BYTES_FOR_EACH_WEIGHT = 28  # Of a block that is being rounded: its copies, levels and packed fields.
 _ROUNDING_OPERATIONS = 2500  # For each weight, as many floating-point operations as take the time of its candidates.
@@ -40,7 +41,7 @@ class GptqWork(BackwardWork):
 
     def __init__(self, source: Model, model: Model, network: Network, tokens: Tokens) -> None:
         """`model` is the `source` decoded, and `network` runs it."""
-        super().__init__(model, network, tokens, "GPTQ")
+        super().__init__(model, network, tokens, "GPTQ", on_a_sample=False)
         self._source = source
         self._targets: dict[str, list[Target]] = defaultdict(list)
         """By the name of each matrix that they are made of."""
@@ -91,7 +92,7 @@ class GptqWork(BackwardWork):
 
     @cached_property
     def needs(self) -> RunNeeds:
-        plain = self._sizes.needs_with_gradients()
+        plain = self._sizes.needs_with_gradients(self._backward_tokens)
         stashed, operations = 0, plain.operations
         for layer in (None, *range(len(self._network.layers))):
             chosen = self._chosen(layer)
@@ -152,7 +153,7 @@ class GptqWork(BackwardWork):
 
     def _take(self, layer: int | None, tally: GradientTally, stage: int) -> None:
         assert isinstance(tally, CurvatureTally)
-        super()._take(layer, tally, stage)
+        system.return_freed_memory()  # That of the backward pass, which the Hessians would come on top of.
         network = self._network
         matrices = dict.fromkeys(network.matrices_of(layer))
         outputs = {}
