@@ -27,8 +27,9 @@ def scatter(series: Mapping[str, Sequence[tuple[str, float, float]]], x_label: s
     xs = [x for points in series.values() for _, x, _ in points]
     highest = max(y for points in series.values() for _, _, y in points)
     left, right, bottom = 70, _WIDTH - 30, 400
-    first_x = math.floor(10 * min(xs)) / 10
-    last_x = math.ceil(10 * max(xs) + 0.5) / 10
+    x_step, y_step = _tick_step(max(xs) - min(xs)), _tick_step(highest)
+    x_ticks = range(math.floor(min(xs) / x_step), math.ceil(max(xs) / x_step + 0.5) + 1)
+    first_x, last_x = x_step * x_ticks[0], x_step * x_ticks[-1]
 
     def across(x: float) -> int:
         return round(left + (right - left) * (x - first_x) / (last_x - first_x))
@@ -37,10 +38,10 @@ def scatter(series: Mapping[str, Sequence[tuple[str, float, float]]], x_label: s
         return round(bottom - (bottom - _TOP - 10) * y / highest)
 
     shapes = _legend(list(series))
-    for y in (tenths / 10 for tenths in range(int(10 * highest) + 1)):
+    for y in (tick * y_step for tick in range(int(highest / y_step) + 1)):
         shapes.append(f'<path d="M{left} {down(y)}H{right}" stroke="#dadce0"/>')
         shapes.append(f'<text x="{left - 6}" y="{down(y) + 4}" text-anchor="end">{y:g}</text>')
-    for x in (tenths / 10 for tenths in range(round(10 * first_x), round(10 * last_x) + 1)):
+    for x in (tick * x_step for tick in x_ticks):
         shapes.append(f'<text x="{across(x)}" y="{bottom + 16}" text-anchor="middle">{x:g}</text>')
     shapes.append(f'<text x="{(left + right) // 2}" y="{bottom + 36}" text-anchor="middle">{x_label}</text>')
     shapes.append(f'<text transform="translate(24 {bottom // 2})rotate(-90)" text-anchor="middle">{y_label}</text>')
@@ -50,6 +51,11 @@ def scatter(series: Mapping[str, Sequence[tuple[str, float, float]]], x_label: s
             shapes += _labelled_point(across(x), down(y), label, colour, placed)
             placed.append((across(x), down(y)))
     return _picture(shapes, bottom + 48)
+
+
+def _tick_step(span: float) -> float:
+    """The power of ten that cuts a span into 2 to 20 parts."""
+    return 10.0 ** math.floor(math.log10(span / 2))
 
 
 def _labelled_point(x: int, y: int, label: str, colour: str, placed: Sequence[tuple[int, int]]) -> list[str]:

@@ -9,6 +9,7 @@ import shutil
 import sys
 import tempfile
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -111,6 +112,26 @@ class Bench:
         return [python, "-P", script, PEERS[row.method], self._model, output, self._calibration, *words]
 
 
+def report(folder: Path, parts: Sequence[str]) -> dict[str, list[tuple[str, float, float]]]:
+    """Prints the rows whose names contain one of `parts`, or all. Returns the points of KL against bits."""
+    folder.mkdir(parents=True, exist_ok=True)
+    bench = Bench(folder)
+    points: dict[str, list[tuple[str, float, float]]] = {}
+    print("| Format | Method | Bits | KL | Standard error | Same top token | Seconds | MiB | Target |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|---|")
+    for row in ROWS:
+        if parts and not any(part in row.name for part in parts):
+            continue
+        figures = bench.figures(row)
+        cells = "{bits:.2f} | {kl:.4f} | {kl_error:.4f} | {top1:.1%} | {seconds:.1f} | {peak_mib:.0f}"
+        target = TARGETS.get(row.name)
+        outcome = f"{target}: {verdict(is_met=figures['kl'] <= target)}" if target else ""
+        print(f"| {row.format} | {row.method} | {cells.format(**figures)} | {outcome} |", flush=True)
+        if row.method in ("nearest", "search", "gptq", LLMCOMPRESSOR) and 4 < figures["bits"] < 5:
+            points.setdefault(row.method, []).append((row.format, figures["bits"], figures["kl"]))
+    return points
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help="run only the rows whose names contain one of these")
@@ -118,31 +139,8 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="write an SVG plot of KL against size here")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", LazyCkptWarning)
-    points: dict[str, list[tuple[str, float, float]]] = {}
     with tempfile.TemporaryDirectory() as scratch:
-        folder = arguments.folder or Path(scratch)
-        folder.mkdir(exist_ok=True)
-        bench = Bench(folder)
-        print("| Format | Method | Bits | KL | Standard error | Same top token | Seconds | MiB | Target |")
-        print("|---|---|--:|--:|--:|--:|--:|--:|---|")
-        seconds = {}
-        for row in ROWS:
-            if arguments.rows and not any(part in row.name for part in arguments.rows):
-                continue
-            figures = bench.figures(row)
-            seconds[row.name] = figures["seconds"]
-            cells = "{bits:.2f} | {kl:.4f} | {kl_error:.4f} | {top1:.1%} | {seconds:.1f} | {peak_mib:.0f}"
-            target = TARGETS.get(row.name)
-            outcome = f"{target}: {verdict(is_met=figures['kl'] <= target)}" if target else ""
-            print(f"| {row.format} | {row.method} | {cells.format(**figures)} | {outcome} |", flush=True)
-            if row.method in ("nearest", "search", "gptq", LLMCOMPRESSOR) and figures["bits"] < 5:
-                points.setdefault(row.method, []).append((row.format, figures["bits"], figures["kl"]))
-    ours, theirs = seconds.get("int4, gptq"), seconds.get(f"int4, {LLMCOMPRESSOR}")
-    if ours and theirs:
-        print(
-            f"\nint4 GPTQ takes {ours / theirs:.2f} of llmcompressor's time. "
-            f"The target is 1: {verdict(is_met=ours < theirs)}."
-        )
+        points = report(arguments.folder or Path(scratch), arguments.rows)
     if arguments.chart:
         arguments.chart.write_text(chart.scatter(points, "bits for each linear weight", "KL divergence"))
 

@@ -264,7 +264,7 @@ def test_a_calibration_that_does_not_fit_is_refused_or_reported(tmp_path):
         ("q4_0", {"calibration": tmp_path / "wide-imatrix.gguf"}, "96 values for blk.0.*, which needs 64"),
         ("q4_0", {"calibration": tmp_path / "wide.gguf"}, "a GGUF, but not an imatrix"),
         ("q4_0", {"calibration": tmp_path / "text.dat"}, "not an imatrix"),
-        ("q4_0", {"calibration": short, "method": "gptq"}, "llama.cpp's own search"),
+        ("q4_0", {"calibration": short, "method": "gptq"}, "GPTQ needs the data itself"),
         ("q4_0", {"calibration": short, "samples": 3}, "no data here"),
         ("q4_0", {"group_size": 32}, "no option group_size"),
         ("q4_0", {"target": "vllm"}, "is for llama.cpp"),

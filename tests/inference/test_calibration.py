@@ -47,7 +47,7 @@ def test_the_statistics_are_those_that_hooks_see(tmp_path):
         importance, amax, tokens = found[f"{name}.weight"]
         torch.testing.assert_close(importance, inputs.square().mean((0, 1)), rtol=1e-4, atol=0)
         assert (amax, tokens) == (pytest.approx(float(inputs.abs().max()), rel=1e-4), 240)
-    assert safe_open(file, "pt").metadata()["lazyckpt.calibration"] == "1"
+    assert safe_open(file, "pt").metadata()["lazyckpt.calibration"] == "2"
 
 
 def test_an_expert_counts_the_tokens_that_are_routed_to_it(tiny, tmp_path):
@@ -113,7 +113,9 @@ def test_the_cap_does_not_change_the_statistics(llama, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "metadata", "message"),
     [
-        ({}, {"lazyckpt.calibration": "2"}, "of version 2. Upgrade"),
+        ({}, {"lazyckpt.calibration": "3"}, "of version 3. Upgrade"),
+        ({}, {"lazyckpt.calibration": "1"}, "is damaged"),
+        ({f"{UP}.sensitivity": torch.ones(2, 2)}, {}, "is damaged"),
         ({"amax": torch.ones(2)}, {}, "is damaged"),
         ({f"{UP}.importance": torch.ones(64)}, {}, f"has 64 inputs, not 128, for {UP}"),
         ({f"{UP}.importance": torch.full((128,), torch.nan)}, {}, f"calibration of {UP} is damaged"),
@@ -123,7 +125,7 @@ def test_the_cap_does_not_change_the_statistics(llama, tmp_path):
 def test_a_calibration_that_does_not_fit_is_refused(llama, tmp_path, changes, metadata, message):
     source = Checkpoint.open(llama)
     file = saved(source.calibrate(IDS), tmp_path / "good.safetensors")
-    save_file(read_tensors(file) | changes, tmp_path / "bad.safetensors", {"lazyckpt.calibration": "1"} | metadata)
+    save_file(read_tensors(file) | changes, tmp_path / "bad.safetensors", {"lazyckpt.calibration": "2"} | metadata)
     with pytest.raises(RefusedError, match=message):
         source.quantize("int4", calibration=tmp_path / "bad.safetensors").save(tmp_path / "out")
 
@@ -136,7 +138,7 @@ def test_a_calibration_that_does_not_fit_is_refused(llama, tmp_path, changes, me
         ("int4", {"method": "gptq"}, "GPTQ runs the model on data"),
         ("int4", {"method": "nearest", "calibration": IDS}, "no use for a calibration"),
         ("int4", {"samples": 4}, "there is no data"),
-        ("fp8", {"calibration": IDS}, "fp8 is only rounded to the nearest"),
+        ("fp8", {"calibration": IDS}, "fp8 has no method search"),
         ("mxfp4", {"calibration": IDS, "activations": True}, "Only quantize with nvfp4"),
         ("nvfp4", {"activations": True}, "Input scales are measured on data"),
     ],
