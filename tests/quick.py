@@ -11,7 +11,7 @@ _OUTSIDE = """
     containers/gguf/test_embeddings
     containers/gguf/test_lora containers/gguf/test_imatrix containers/gguf/test_published
     containers/gguf/test_recent_architectures containers/gguf/test_published_settings
-    containers/gguf/test_multi_token
+    containers/gguf/test_multi_token steps/scaling/test_engines
     containers/gguf/test_tokenizers containers/gguf/test_usage containers/test_needed_files engine/gpu/test_choice
     engine/gpu/test_cuda_backend engine/gpu/test_gpu_check engine/gpu/test_pipeline formats/test_ggml
     formats/test_ggml_mixes containers/gguf/test_towers

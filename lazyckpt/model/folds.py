@@ -1,13 +1,14 @@
 """Channel scaling: a matrix's columns are multiplied by factors, and whatever writes its inputs is divided by them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lazyckpt.architectures.folding import RULES
-from lazyckpt.architectures.names import LAYER
-from lazyckpt.architectures.sizes import read_sizes
+from lazyckpt.architectures.folding import RULES, WRAPPERS_WITHOUT_FOLDS, FoldRule
+from lazyckpt.architectures.names import LAYER, ancestors_of, ending_of
+from lazyckpt.architectures.sizes import is_size, read_sizes
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device, HostArray
 from lazyckpt.graph.dtypes import FLOAT32
@@ -55,27 +56,56 @@ class Fold:
         return np.arange(len(self.rows)).reshape(-1, self.head_size).repeat(self.repeats, 0).ravel()
 
 
-def folds_of(component: Component) -> list[Fold]:
-    """The vectors of a model in transformers' layout that its architecture's record allows to rescale."""
+def folds_of(component: Component, rules: Sequence[FoldRule] | None = None) -> list[Fold]:
+    """The vectors of a model's language layers that `rules` allow to rescale: by default, those of its type."""
+    modules = component.modules
+    if rules is None:
+        has_other_code = modules.has_remote_code and modules.model_class != modules.facts.model_class
+        is_excluded = has_other_code or modules.model_type in WRAPPERS_WITHOUT_FOLDS
+        rules = () if is_excluded else RULES.get(modules.language_type, ())
+    rules = [rule for rule in rules if not any(map(component.setting, rule.unless_settings))]
+    layers = _language_layers(component) if rules else {}
+    found = (_fold(component, layer, parts, rule) for layer, parts in layers.items() for rule in rules)
+    naming = component.naming
+    return [fold for fold in found if fold and not (naming and naming.changes_any(fold.names))]
+
+
+def _language_layers(component: Component) -> dict[str, set[str]]:
+    """Maps the start of the names in each of the language model's layers to its modules, down to the second level."""
+    count = read_sizes(component.config or {}).get("num_hidden_layers", 0)
+    layers: dict[str, set[str]] = defaultdict(set)
+    for name in component.weights:
+        found = LAYER.match(name)
+        if found and ending_of(found["stack"]) == "layers" and int(found["number"]) < count:
+            layers[found[0]].update(ancestors_of(name[found.end() :])[:2])
+    # The record could not tell two lists of layers apart.
+    return layers if len(set(map(ending_of, layers))) == len(layers) else {}
+
+
+def _fold(component: Component, layer: str, modules: set[str], rule: FoldRule) -> Fold | None:
+    """Applies a rule to one layer. None if the layer has other weights, or other shapes, than the rule is for."""
     weights = component.weights
-    folds = []
-    for layer in dict.fromkeys(found[0] for found in map(LAYER.match, weights) if found):
-        for rule in RULES.get(component.modules.language_type, ()):
-            writer, *readers = (f"{layer}{module}.weight" for module in (rule.writer, *rule.readers))
-            if not all(name in weights for name in (writer, *readers)):
-                continue
-            height, width = weights[writer].shape[0], weights[readers[0]].shape[1]
-            head_size = width // read_sizes(component.config or {})["num_attention_heads"] if rule.is_values else 1
-            count = min(height, width)
-            bias = f"{layer}{rule.writer}.bias"
-            details = (
-                bias if bias in weights else None,
-                rule.plus_one,
-                head_size if width > count else 1,
-                width // count,
-            )
-            folds.append(Fold(writer, range(height - count, height), tuple(readers), *details))
-    return folds
+    writer, *readers = (f"{layer}{module}.weight" for module in (rule.writer, *rule.readers))
+    if not all(name in weights for name in (writer, *readers)) or not modules.isdisjoint(rule.unless_modules):
+        return None
+    readers += (name for module in rule.optional_readers if (name := f"{layer}{module}.weight") in weights)
+    shape, inputs = weights[writer].shape, {weights[name].shape[1:] for name in readers}
+    if len(shape) not in (1, 2) or len(inputs) > 1 or len(weights[readers[0]].shape) != 2:
+        return None
+    height, width = shape[0], weights[readers[0]].shape[1]
+    bias = f"{layer}{rule.writer}.bias"
+    fold = Fold(writer, range(height - width, height), tuple(readers), bias if bias in weights else None, rule.plus_one)
+    if not rule.is_values:
+        return fold if width and height in (width, len(shape) * width) else None  # A matrix may hold the gate too.
+    heads = component.settings.language.get("num_attention_heads", 0)
+    value_heads = component.settings.language.get("num_key_value_heads") or heads
+    if not (is_size(heads) and is_size(value_heads)) or not width or width % heads or heads % value_heads:
+        return None
+    head_size, repeats = width // heads, heads // value_heads
+    count = width // repeats
+    if height not in (count, width + 2 * count):  # It may hold queries and keys too.
+        return None
+    return replace(fold, rows=range(height - count, height), head_size=head_size if repeats > 1 else 1, repeats=repeats)
 
 
 class _RowDivisors(Node):

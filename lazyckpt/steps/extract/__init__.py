@@ -25,6 +25,10 @@ from lazyckpt.storage.jsonfile import json_source
 
 LARGEST_RANK = 4096
 _CONFIG = "adapter_config.json"
+_OF_SCALED_BASE = (
+    "GPTQ has scaled the base's channels, and the adapter fits the base with that scaling undone. "
+    "So merge it with lora_merge (--lora), or serve it on the dequantized base."
+)
 
 
 @collector_paused()
@@ -50,14 +54,15 @@ def extract_lora(model: Model, base: Model, rank: Any) -> Model:
         for source in sources:
             weight = model.root.weights.get(source) or root.weights[source]
             actions |= dict.fromkeys(weight.tensors(), fates.get(name, "left out, as it equals the base's"))
+    is_scaled = bool(base.root.scaling or base.source_scaling)
     step = Step(
         "extract_lora",
         {"rank": rank},
         actions,
-        notes=_notes(root, base.root),
+        notes=(*_notes(root, base.root), *[_OF_SCALED_BASE] * is_scaled),
         conclude=partial(_conclude, adapter, rank),
     )
-    return peers.after(step, _as_adapter(model, adapter, base.origin.get("repo")))
+    return peers.after(step, _as_adapter(model, adapter, None if is_scaled else base.origin.get("repo")))
 
 
 def _parameters(peers: Peers, naming: LoadedNaming, loaded: Mapping[str, list[str]]) -> dict[str, Parameter]:

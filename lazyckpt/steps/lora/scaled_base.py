@@ -1,12 +1,10 @@
 """Tells whether an adapter was trained on a model whose channels GPTQ has scaled, or on the original."""
 
-import os
 from typing import TYPE_CHECKING
 
 from lazyckpt.errors import RefusedError
 from lazyckpt.model import Model
 from lazyckpt.steps.lora.training_base import short_name
-from lazyckpt.storage.local.reading import cached_origin
 
 if TYPE_CHECKING:
     from lazyckpt.model.channel_scaling import ChannelScaling
@@ -31,13 +29,10 @@ def scaling_in_training(
         if not (scaling := model.source_scaling or model.root.scaling):
             raise RefusedError("trained_on: this base records no scaling of its channels. Open the one that does.")
         return scaling
-    if trained_on == ORIGINAL or not model.source_scaling or not base_name:
+    if trained_on == ORIGINAL or not model.source_scaling or not short_name(base_name):
         return None
-    repo = model.origin.get("repo")
-    named_repo = cached_origin(base_name.split("/")).get("repo", base_name)
-    if named_repo == repo or os.path.abspath(base_name) in map(str, model.local_inputs):
-        return model.source_scaling
-    if short_name(base_name) in (short_name(repo or ""), *(path.name for path in model.local_inputs)):
+    # Even the same path or repo may have held the original: on another branch, or before it was replaced.
+    if short_name(base_name) in (short_name(model.origin.get("repo", "")), *(path.name for path in model.local_inputs)):
         raise RefusedError(
             f"The adapter was trained on a model called {short_name(base_name)!r}. That may be this one, whose "
             "channels GPTQ has scaled, or its original. Say which with trained_on (--lora-trained-on): "

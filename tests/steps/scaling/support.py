@@ -1,9 +1,11 @@
 """Models whose channels are scaled by large random factors, with or without quantizing them."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 
 from lazyckpt import Checkpoint
 from lazyckpt.graph.cast import cast
@@ -38,6 +40,27 @@ def write_original(folder, dtype=torch.float32, seed=0):
         if "layernorm" in name:
             tensors[name] = weights(128, seed=number, dtype=torch.float32, scale=0.7).exp().to(dtype) / 2
     return write_checkpoint(folder, tensors, config | {"num_key_value_heads": 2, "attention_bias": True})
+
+
+def write_adapter(folder, base, *, whole=(), scale=0.1, **settings):
+    """LoRA factors for every linear layer, and new values for the tensors in `whole`."""
+    tensors = {}
+    for seed, name in enumerate(base):
+        module, shape = f"base_model.model.{name.removesuffix('.weight')}", base[name].shape
+        if name in whole:
+            tensors[f"base_model.model.{name}"] = weights(*shape, seed=seed, dtype=torch.float32, scale=0.3)
+        elif name.endswith("_proj.weight"):
+            tensors[f"{module}.lora_A.weight"] = weights(4, shape[1], seed=seed, dtype=torch.float32, scale=scale)
+            tensors[f"{module}.lora_B.weight"] = weights(shape[0], 4, seed=seed + 99, dtype=torch.float32, scale=scale)
+            vector = weights(shape[0], seed=seed, dtype=torch.float32, scale=0.1)
+            if settings.get("use_dora"):
+                tensors[f"{module}.lora_magnitude_vector"] = 0.6 + vector
+            if settings.get("lora_bias") and "self_attn" in name:
+                tensors[f"{module}.lora_B.bias"] = vector
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4, "lora_alpha": 8} | settings))
+    return folder
 
 
 def logits_of(checkpoint, folder):

@@ -1,42 +1,18 @@
 """Each step on a model with scaled channels gives what it gives on the original, or is refused."""
 
-import json
-
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from lazyckpt import Checkpoint, HazardError, RefusedError
 from tests.inference.support import random_ids, saved
-from tests.steps.scaling.support import distance, largest_distance, logits_of, scaled, write_original
-from tests.support import assert_same_bits, computed, load_model, read_tensors, weights
+from tests.steps.scaling.support import distance, largest_distance, logits_of, scaled, write_adapter, write_original
+from tests.support import assert_same_bits, computed, load_model, read_tensors
 
 IDS = random_ids(8, 48)
 Q, K, V = (f"model.layers.0.self_attn.{name}_proj.weight" for name in "qkv")
 NORM = "model.layers.0.input_layernorm.weight"
 EXACT = 1e-5
 FIRST = "dequantize .* first"
-
-
-def write_adapter(folder, base, *, whole=(), scale=0.1, **settings):
-    """LoRA factors for every linear layer, and new values for the tensors in `whole`."""
-    tensors = {}
-    for seed, name in enumerate(base):
-        module, shape = f"base_model.model.{name.removesuffix('.weight')}", base[name].shape
-        if name in whole:
-            tensors[f"base_model.model.{name}"] = weights(*shape, seed=seed, dtype=torch.float32, scale=0.3)
-        elif name.endswith("_proj.weight"):
-            tensors[f"{module}.lora_A.weight"] = weights(4, shape[1], seed=seed, dtype=torch.float32, scale=scale)
-            tensors[f"{module}.lora_B.weight"] = weights(shape[0], 4, seed=seed + 99, dtype=torch.float32, scale=scale)
-            vector = weights(shape[0], seed=seed, dtype=torch.float32, scale=0.1)
-            if settings.get("use_dora"):
-                tensors[f"{module}.lora_magnitude_vector"] = 0.6 + vector
-            if settings.get("lora_bias") and "self_attn" in name:
-                tensors[f"{module}.lora_B.bias"] = vector
-    folder.mkdir()
-    save_file(tensors, folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4, "lora_alpha": 8} | settings))
-    return folder
 
 
 def test_the_scaled_model_computes_the_same_from_other_weights(dense, original, tmp_path):
@@ -72,19 +48,16 @@ def test_an_adapter_that_was_trained_on_the_scaled_model_is_merged_as_it_is(dens
     adapter = write_adapter(tmp_path / "adapter", original, base_model_name_or_path=str(folders / "scaled"))
     as_stored = Checkpoint.from_tensors(dict(dense), config=dense.config)
     expected = logits_of(as_stored.lora_merge(adapter), tmp_path / "expected")
-    unnamed = write_adapter(tmp_path / "unnamed", original)
-    jobs = (
-        dense.lora_merge(adapter),
-        dense.dequantize().lora_merge(adapter),
-        dense.lora_merge(unnamed, trained_on="scaled"),
-    )
+    unnamed = write_adapter(tmp_path / "unnamed", original, base_model_name_or_path="someone/original")
+    jobs = (dense.lora_merge(adapter, trained_on="scaled"), dense.dequantize().lora_merge(adapter, trained_on="scaled"))
     for number, job in enumerate(jobs):
         assert distance(logits_of(job, tmp_path / str(number)), expected) < EXACT
     assert "trained on the original model" in str(dense.lora_merge(unnamed).explain())
 
     unsure = write_adapter(tmp_path / "unsure", original, base_model_name_or_path="someone/scaled")
-    with pytest.raises(RefusedError, match="Say which with trained_on"):
-        dense.lora_merge(unsure)
+    for base, named_alike in ((dense, unsure), (dense, adapter), (dense.dequantize(), adapter)):
+        with pytest.raises(RefusedError, match="Say which with trained_on"):
+            base.lora_merge(named_alike)
     assert dense.lora_merge(unsure, trained_on="original").verify(original.lora_merge(unsure), max_error=EXACT)
     with pytest.raises(RefusedError, match="records no scaling"):
         original.lora_merge(unsure, trained_on="scaled")
@@ -134,7 +107,9 @@ def test_merge_and_extract_lora_see_the_original(dense, original, tmp_path):
     assert largest_distance(dense.merge(scaled(other, seed=1)), original.merge(other)) < EXACT
     assert dense.merge(other)._model.root.scaling is None
     tuned = original.lora_merge(write_adapter(tmp_path / "adapter", original))
-    extracted = saved(scaled(tuned, seed=2).extract_lora(dense, rank=4), tmp_path / "extracted")
+    job = scaled(tuned, seed=2).extract_lora(dense, rank=4)
+    assert "fits the base with that scaling undone" in str(job.explain())
+    extracted = saved(job, tmp_path / "extracted")
     assert largest_distance(original.lora_merge(extracted), tuned) < 1e-3
 
 
