@@ -11,6 +11,7 @@ import transformers
 
 from lazyckpt import Checkpoint, HazardError
 from lazyckpt.loaders import Outcome
+from lazyckpt.steps.dequantize import dequantize
 from tools.transformers_models import call_as_users_do, outputs_of, tiny_model
 
 # Every width of a tiny model is a multiple of 32.
@@ -96,7 +97,9 @@ def observe(folder: Path, **options: Any) -> Observed:
 
 def _decoded_model(folder: Path, **options: Any) -> Any:
     dense = folder.with_name(f"{folder.name}-decoded")
-    save_despite_hazards(Checkpoint.open(folder).dequantize(), dense, threads=1, progress=False)
+    # Scaled channels stay so, as they do in the model that transformers loads.
+    decoded = dequantize(Checkpoint.open(folder)._model, None, None, None, unscales=False)
+    save_despite_hazards(Checkpoint(decoded), dense, threads=1, progress=False)
     model, misfits = load(dense, disable_mmap=True, **options)
     shutil.rmtree(dense)
     if misfits:
