@@ -95,11 +95,14 @@ def observe(folder: Path, **options: Any) -> Observed:
     return Observed(Outcome.LOADS)
 
 
+def decoded_as_stored(folder: Path, dtype: str | None = None) -> Checkpoint:
+    """A saved model dequantized, with any scaled channels left so, as they are in a loader."""
+    return Checkpoint(dequantize(Checkpoint.open(folder)._model, dtype, None, None, unscales=False))
+
+
 def _decoded_model(folder: Path, **options: Any) -> Any:
     dense = folder.with_name(f"{folder.name}-decoded")
-    # Scaled channels stay so, as they do in the model that transformers loads.
-    decoded = dequantize(Checkpoint.open(folder)._model, None, None, None, unscales=False)
-    save_despite_hazards(Checkpoint(decoded), dense, threads=1, progress=False)
+    save_despite_hazards(decoded_as_stored(folder), dense, threads=1, progress=False)
     model, misfits = load(dense, disable_mmap=True, **options)
     shutil.rmtree(dense)
     if misfits:

@@ -21,7 +21,7 @@ from tests.loaders.vllm.models import MODELS, write_model
 from tests.loaders.vllm.process import VllmProcess
 from tests.loaders.vllm.shrunk import write_shrunk
 from tests.support import read_files
-from tools.transformers_loading import save_despite_hazards
+from tools.transformers_loading import decoded_as_stored, save_despite_hazards
 
 FORMATS = ("fp8", "fp8-block", "int4", "int8", "mxfp4", "nvfp4")
 TARGETS = (None, "vllm")
@@ -187,7 +187,7 @@ class Sweep:
         if key not in self._seen:
             decoded = self._scratch / "decoded"
             with warnings.catch_warnings(action="ignore"):
-                save_despite_hazards(Checkpoint.open(folder).dequantize("bfloat16"), decoded, **_QUIETLY)
+                save_despite_hazards(decoded_as_stored(folder, "bfloat16"), decoded, **_QUIETLY)
             self._seen[key] = self._vllm.call(
                 "tests.loaders.vllm.oracle", "outcome", folder, decoded, self.source(model)
             )
