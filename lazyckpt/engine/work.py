@@ -5,7 +5,6 @@ A `Computation` finds the works that its nodes read, plans for them, and runs th
 
 import contextlib
 import json
-import sys
 import threading
 import weakref
 from abc import abstractmethod
@@ -100,7 +99,6 @@ class Work(ByteSource):
         self._running = threading.Lock()
         self.alongside: Sequence[Work] = ()
         """While it runs: the other works that its `compute` serves too, in the same pass through the model."""
-        self._draft = _Draft(self)
 
     @property
     @abstractmethod
@@ -136,10 +134,6 @@ class Work(ByteSource):
         self.size += node.nbytes
         self.bounds.append(self.size)
         return node
-
-    def draft_of(self, node: Stored) -> Stored:
-        """A lazy tensor that reads back an already written result while the computation is still running."""
-        return Stored(self._draft, node.offset, node.shape, node.dtype)
 
     def write(self, node: Node, values: HostArray, first_row: int = 0) -> None:
         """Writes rows of a result tensor, which `reserve` allocated, to the scratch file."""
@@ -277,22 +271,6 @@ class Work(ByteSource):
                 f"Cannot keep the results of {self.label}: {error.strerror}. "
                 "Free some space, or set HF_ASSETS_CACHE to another disk."
             ) from error
-
-
-class _Draft(ByteSource):
-    """A byte source over the results that a running calibration or GPTQ has written so far."""
-
-    def __init__(self, work: Work) -> None:
-        self._work = work
-        self.label = work.label
-        self.size = sys.maxsize
-
-    @property
-    def identity(self) -> str:
-        return self._work.identity
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        self._work.read_written(offset, buffer)
 
 
 def pending_works(sources: Iterable[ByteSource]) -> list[Work]:

@@ -128,7 +128,8 @@ def test_explain_gives_memory_disk_and_arithmetic_without_running(llama, scratch
     plan = Checkpoint.open(llama).quantize("int4", **GPTQ).explain()
     plain = Checkpoint.open(llama).quantize("int4").explain()
     forward = 2 * 384 * 2 * (4 * 128 * 128 + 3 * 128 * 256)
-    assert 2 * forward < plan.operations < 8 * forward
+    rounding = 2500 * 2 * (4 * 128 * 128 + 3 * 128 * 256)  # Trying scales takes as long as so many operations.
+    assert 3 * forward < plan.operations - rounding < 8 * forward
     assert plan.min_memory > plain.min_memory
     assert plan.disk_bytes > plain.disk_bytes
     assert "TFLOP" in str(plan)
