@@ -19,7 +19,7 @@ from lazyckpt.formats.scheme import LINEAR_ROLES, Candidate, Scheme
 from lazyckpt.model import Change, Component, Config, Convention, Format
 
 _WHOLE_ROWS = -1
-_USUAL_GROUP_SIZES = (128, 64, 32)  # Those that serving engines have kernels for.
+USUAL_GROUP_SIZES = (128, 64, 32)  # Those that serving engines have kernels for.
 _USE_FP8 = "Use fp8, which holds a matrix of any shape"
 
 
@@ -98,7 +98,7 @@ class _IntegerScheme(Scheme):
 
     def alternatives(self) -> Sequence[Scheme]:
         if self.group_size is None:
-            return [replace(self, group_size=size) for size in _USUAL_GROUP_SIZES]
+            return [replace(self, group_size=size) for size in USUAL_GROUP_SIZES]
         return [self]
 
     def make_format(self) -> Format:
@@ -107,7 +107,7 @@ class _IntegerScheme(Scheme):
 
     def advice(self, unfit: Sequence[Candidate]) -> str | None:
         common = math.gcd(*map(_inputs, unfit))
-        for size in _USUAL_GROUP_SIZES:
+        for size in USUAL_GROUP_SIZES:
             if common % size == 0:
                 return f"Use group_size={size} (--group-size={size})."
         return f"Use group_size={_WHOLE_ROWS} (--group-size={_WHOLE_ROWS}) for one scale a row."

@@ -54,7 +54,8 @@ def _greatest(values: Scalar) -> Scalar:
 
 
 @inline
-def _range(weight: Array, start: int, width: int) -> tuple[Scalar, Scalar]:
+def range_of(weight: Array, start: int, width: int) -> tuple[Scalar, Scalar]:
+    """The least and the greatest weight of a group."""
     least = greatest = widened(weight, read(weight, start))
     for position in range(start, start + width, 2 * LANES):
         even, odd = read_widened_pairs(weight, position)
@@ -64,7 +65,7 @@ def _range(weight: Array, start: int, width: int) -> tuple[Scalar, Scalar]:
 
 
 @inline
-def _fit(low: Scalar, high: Scalar, largest_code: Scalar) -> tuple[Scalar, Scalar]:
+def fit_range(low: Scalar, high: Scalar, largest_code: Scalar) -> tuple[Scalar, Scalar]:
     """A group's scale and bias, which represent both zero and the far end of its range exactly."""
     scale = max((high - low) / largest_code, _LEAST_SCALE)
     edge = low
@@ -91,7 +92,7 @@ def _write_nibbles(weight: Array, start: int, width: int, scale: Scalar, bias: S
 
 
 @inline
-def _write_stream(weight: Array, start: int, width: int, scale: Scalar, bias: Scalar, size: int, codes: Array) -> None:
+def write_stream(weight: Array, start: int, width: int, scale: Scalar, bias: Scalar, size: int, codes: Array) -> None:
     """Quantizes a group, and packs its codes of `size` bits into the bit stream."""
     shifts = (lane_numbers() & 3) * size
     for position in range(start, start + width, LANES):
@@ -115,8 +116,8 @@ def encode(weight: Array, code_bits: int, codes: Array, scales: Array, biases: A
         count = min(STACK_FLOATS, scales.size - first)
         overall = amax_bits(weight[first * width : (first + count) * width], 0)
         for group in range(count):
-            low, high = _range(weight, (first + group) * width, width)
-            exact_scales[group], exact_biases[group] = _fit(low, high, largest_code)
+            low, high = range_of(weight, (first + group) * width, width)
+            exact_scales[group], exact_biases[group] = fit_range(low, high, largest_code)
         for group in range(count):
             start = (first + group) * width
             scale = exact_scales[group]
@@ -127,7 +128,7 @@ def encode(weight: Array, code_bits: int, codes: Array, scales: Array, biases: A
             if code_bits == 4:
                 _write_nibbles(weight, start, width, scale, bias, codes)
             else:
-                _write_stream(weight, start, width, scale, bias, code_bits, codes)
+                write_stream(weight, start, width, scale, bias, code_bits, codes)
         if overall >= u32(INFINITY_BITS):
             invalid[0] = 1
 

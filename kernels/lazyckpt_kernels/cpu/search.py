@@ -33,7 +33,7 @@ _LARGEST_E4M3 = 0x7E
 
 
 @inline
-def _least(errors: Scalar, numbers: Scalar) -> Scalar:
+def least_error(errors: Scalar, numbers: Scalar) -> Scalar:
     """The least error, with its candidate's number in place of its last four bits. NaN counts as infinity."""
     keys = min(bits(errors) & 0x7FFFFFF0, INFINITY_BITS) | numbers
     return u32(u32(0x7FFFFFFF) - largest(0x7FFFFFFF - keys))
@@ -61,7 +61,7 @@ def _best_integer_scale(values: Array, importance: Array, usual: Scalar, zero: S
         scales = rounded_like(values, (1.0 + (3.0 - as_floats(numbers)) * stride) * usual)
         errors = _integer_errors(values, importance, scales, -half - zero, half - f32(1) - zero)
         ratios = scales / usual
-        best = min(best, _least(errors * ratios * ratios, numbers))
+        best = min(best, least_error(errors * ratios * ratios, numbers))
     scale = round_like(values, (f32(1) + (f32(3) - f32(best & u32(15))) * stride) * usual)
     return scale if 0 < bits_of(scale) < u32(INFINITY_BITS) else usual
 
@@ -130,7 +130,7 @@ def _best_fp4_lane(values: Array, importance: Array, steps: Scalar, usual_step: 
         miss = scaled - ((clipped + shifter) - shifter)
         errors = errors + miss * miss * importance[index]
     ratios = steps / usual_step  # The steps' own squares could underflow.
-    return _least(errors * ratios * ratios, lane_numbers()) & u32(15)
+    return least_error(errors * ratios * ratios, lane_numbers()) & u32(15)
 
 
 @inline

@@ -4,13 +4,14 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lazyckpt.formats.codecs.nodes import Decoder, Encoder, along_last, flat, kernel_float, ragged
+from lazyckpt.formats.codecs.search import Search
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device, HostArray
 from lazyckpt.graph.dtypes import UINT8, UINT32, DType
 from lazyckpt.graph.node import Need, Node, PartSpec
 from lazyckpt.graph.regions import Region, Shape
 from lazyckpt.model.grids import FLOATS, Rounded, ScalarGrid, WeightGrid, candidates_with_offset, packed_bits, stored_as
-from lazyckpt.model.weights import Capability, Codec, Dense, Parts, Quantized
+from lazyckpt.model.weights import Capability, Codec, Dense, Importance, Parts, Quantized
 
 BITS = (2, 3, 4, 5, 6, 8)
 GROUPS = (32, 64, 128)
@@ -32,7 +33,11 @@ class Affine(Codec):
 
     @property
     def capabilities(self) -> Capability:
-        return Capability.GPTQ
+        return Capability.SEARCH | Capability.SEARCH_WITHOUT_DATA | Capability.GPTQ
+
+    def search(self, weights: Sequence[Dense], importances: Sequence[Importance]) -> Iterator[Parts]:
+        for nearest, importance in zip(self.encode(weights), importances, strict=True):
+            yield _Search(nearest, importance, self).all_parts()
 
     def grids(self, weight: Dense) -> Sequence[WeightGrid]:
         return [_AffineGrid(self.bits, self.group, weight.dtype)]
@@ -88,6 +93,22 @@ class _Encode(Encoder):
         codes, scales, biases = outputs
         results = flat(device.reinterpret(codes, UINT8), scales, biases)
         device.run("affine.encode", *flat(*inputs), self.codec.bits, *results, self.invalid(device))
+
+
+class _Search(Search):
+    __slots__ = ("codec",)
+    kernels = ("mlx_search.affine",)
+
+    def __init__(self, nearest: Parts, importance: Importance, codec: Affine) -> None:
+        super().__init__(nearest, importance)
+        self.codec = codec
+
+    def fill(self, device: Device, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        arrays = (*inputs, device.reinterpret(outputs[0], UINT8), *outputs[1:])
+        invalid = self.invalid(device)
+        for matrix in zip(*arrays, strict=True) if len(self.importance.shape) > 1 else [arrays]:
+            weight, importance, *results = flat(*matrix)
+            device.run("mlx_search.affine", weight, importance, self.codec.bits, *results, invalid)
 
 
 class _Decode(Decoder):

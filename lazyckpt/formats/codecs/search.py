@@ -25,7 +25,8 @@ class Search(Encoder):
         encoder = _encoder_of(nearest)
         super().__init__(encoder.name, encoder.source)
         self.nearest = encoder
-        self.importance = importance[0] or all_ones(self.shape[1])
+        self.importance = importance[0] or all_ones(self.shape[-1])
+        """One number for each column, or a row of them for each matrix of a stack."""
         self.shared = nearest[len(encoder.outputs) :]
         """The parts that serve a whole weight, or several, such as a global scale."""
 
@@ -51,7 +52,8 @@ class Search(Encoder):
 
     def needs(self, region: Region) -> Sequence[Need]:
         shared = [(part, whole(part.shape)) for part in self.shared]
-        return [(self.source, region), (self.importance, region[1:]), *shared]
+        own = region[: len(self.importance.shape) - 1] + region[-1:]
+        return [(self.source, region), (self.importance, own), *shared]
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         device.watch(arrays[1], self._refuse_damage)

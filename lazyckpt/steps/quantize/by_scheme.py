@@ -226,7 +226,7 @@ def _choose(
     best = attempts[0] if len(attempts) == 1 else max(attempts, key=_chosen_bytes)
     if not any(choice.weights or choice.stacks for choice in best.values()):
         raise _nothing_chosen(model, best)
-    if ROOT in best and len(scheme.alternatives()) > 1 and _may_span_gpus(model, loaders):
+    if ROOT in best and len(scheme.alternatives()) > 1 and may_span_gpus(model, loaders):
         finer = scheme.alternatives()[attempts.index(best) :]  # Their groups divide the best one's.
         splittable = _most_splittable(model.root, best[ROOT], finer)
         for choice in best.values():
@@ -234,7 +234,7 @@ def _choose(
     return best
 
 
-def _may_span_gpus(model: Model, loaders: Sequence[Loader]) -> bool:
+def may_span_gpus(model: Model, loaders: Sequence[Loader]) -> bool:
     """Whether to spend space on smaller groups for tensor parallelism: for vLLM as the target, or a large model."""
     if len(loaders) == 1:
         return isinstance(loaders[0], Vllm)

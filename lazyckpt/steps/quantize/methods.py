@@ -103,7 +103,7 @@ class _GptqMethod(_SearchMethod):
         self._origins = origins
         self._scales_channels = request.scale_channels is not False and not request.activations
         calibrated = Calibrated(work.statistics, replace(source, sources=(work,), local_inputs=()))
-        self._source = CalibrationSource(source, calibrated, unmeasured=assignment.unmeasured)
+        self._source = CalibrationSource(source, origins, calibrated, unmeasured=assignment.unmeasured)
         super().__init__(self._source, assignment.usual_format.codec if request.activations else None)
 
     @property
@@ -155,7 +155,7 @@ def make_method(source: Model, origins: Origins, assignment: Assignment, request
         raise RefusedError("Only method gptq scales channels. Leave out scale_channels.")
     input_scales_for = assignment.usual_format.codec if request.activations else None
     kind = _SearchMethod if name == "search" else Method
-    return kind(statistics_source(source, assignment, request), input_scales_for)
+    return kind(statistics_source(source, origins, assignment, request), input_scales_for)
 
 
 def _method_name(request: Request) -> str:

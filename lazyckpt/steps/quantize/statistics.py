@@ -19,8 +19,9 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.views import stacked
 from lazyckpt.hazards import Hazard, Risk
-from lazyckpt.model import Codec, Conclusion, Model, key_of
-from lazyckpt.model.weights import Capability, Importance
+from lazyckpt.model import ROOT, Codec, Conclusion, Model, key_of
+from lazyckpt.model.origins import Origins
+from lazyckpt.model.weights import Importance
 from lazyckpt.steps import calibrate
 from lazyckpt.steps.quantize.assignment import Assignment
 from lazyckpt.steps.quantize.request import Calibrated, Request
@@ -54,9 +55,15 @@ class CalibrationSource(StatisticsSource):
     """Activation statistics from lazyckpt's own calibration, measured in this job or read from a file."""
 
     def __init__(
-        self, model: Model, calibrated: Calibrated, hazards: Sequence[Hazard] = (), unmeasured: Collection[str] = ()
+        self,
+        model: Model,
+        origins: Origins,
+        calibrated: Calibrated,
+        hazards: Sequence[Hazard] = (),
+        unmeasured: Collection[str] = (),
     ) -> None:
         self._model = model
+        self._origins = origins
         self._unmeasured = unmeasured
         self.label = calibrated.statistics.data_digest
         self.reading = replace(calibrated.model, steps=())
@@ -69,7 +76,9 @@ class CalibrationSource(StatisticsSource):
         key = key_of(folder, matrix.name)
         if key in self._unmeasured:
             return _ALL_ALIKE
-        if self._goes_without(key, matrix, codec):
+        if folder == ROOT and matrix.name in self._origins.rearranged:
+            return (self._rearranged(matrix, codec),)
+        if self._goes_without(key, matrix):
             return _ALL_ALIKE
         if len(matrix.shape) == 2:
             return codec.importance_from(
@@ -88,12 +97,23 @@ class CalibrationSource(StatisticsSource):
         """Has the report tell how well the data covered these matrices too."""
         self._used |= dict.fromkeys(key for key in keys if key in self._statistics.positions)
 
-    def _goes_without(self, key: str, matrix: Candidate, codec: Codec) -> bool:
+    def _rearranged(self, matrix: Candidate, codec: Codec) -> Node | None:
+        """The importance of a weight that was renamed or stacked, from the matrices that it is made of."""
+        origin = self._origins.of(matrix)
+        found = origin.trace(codec, 0) if len(matrix.shape) <= 3 else None
+        if found is None or (found.columns[1:] < found.columns[:-1]).any():  # Its columns are not the inputs, in order.
+            return None
+        names = list(origin.shapes)
+        firsts = [names[position] for position in found.matrices[:: matrix.shape[-2]]]
+        if self._goes_without(firsts[0], matrix):
+            return None
+        vectors = [self._vector(name, origin.shapes[name]) for name in firsts]
+        return stacked(vectors) if len(matrix.shape) == 3 else vectors[0]
+
+    def _goes_without(self, key: str, matrix: Candidate) -> bool:
         """Whether a matrix is an embedding or a head that is encoded without importance."""
         is_unmeasured_head = matrix.role is Role.HEAD and key not in self._statistics.positions
-        return (
-            matrix.role is Role.EMBEDDING or is_unmeasured_head
-        ) and Capability.ALWAYS_SEARCHES in codec.capabilities
+        return matrix.role is Role.EMBEDDING or is_unmeasured_head
 
     def _vector(self, key: str, shape: Shape) -> Node:
         self._used[key] = None
@@ -118,7 +138,7 @@ class _SensitivitySource(CalibrationSource):
         # The smallest types are never encoded without one.
         return [vector or all_ones(view.shape[-1]) for vector, view in zip_longest(vectors, codec.views(matrix.node))]
 
-    def _goes_without(self, key: str, matrix: Candidate, codec: Codec) -> bool:
+    def _goes_without(self, key: str, matrix: Candidate) -> bool:
         return False
 
     def _vector(self, key: str, shape: Shape) -> Node:
@@ -169,7 +189,7 @@ class _ImatrixSource(StatisticsSource):
         return [f"{message}, so all inputs count alike there."]
 
 
-def statistics_source(model: Model, assignment: Assignment, request: Request) -> StatisticsSource:
+def statistics_source(model: Model, origins: Origins, assignment: Assignment, request: Request) -> StatisticsSource:
     """The activation statistics for the user's `calibration`: none, an imatrix, a saved file, or text to run."""
     given = request.calibration
     if given is None:
@@ -178,10 +198,10 @@ def statistics_source(model: Model, assignment: Assignment, request: Request) ->
         return _ImatrixSource(model, given, assignment)
     if isinstance(given, Calibrated):
         kind = CalibrationSource if request.fit is None else _SensitivitySource
-        return kind(model, given, _moved_layers_hazards(model, given), assignment.unmeasured)
+        return kind(model, origins, given, _moved_layers_hazards(model, given), assignment.unmeasured)
     work = calibrate.calibration_work(model, given, request.samples, request.length)
     calibrated = Calibrated(work.statistics, replace(model, sources=(work,), local_inputs=()))
-    return CalibrationSource(model, calibrated, unmeasured=assignment.unmeasured)
+    return CalibrationSource(model, origins, calibrated, unmeasured=assignment.unmeasured)
 
 
 def _moved_layers_hazards(model: Model, given: Calibrated | Imatrix) -> list[Hazard]:
