@@ -1,0 +1,90 @@
+"""Fitted models in the programs that they are for."""
+
+import warnings
+
+import pytest
+import torch
+
+from lazyckpt import Checkpoint
+from tests import llama_cpp
+from tests.containers.gguf import models as gguf_models
+from tests.containers.gguf.models import distance, sampled, transformers_logits
+from tests.inference.support import random_ids, saved
+from tests.loaders.vllm.conftest import sweep, vllm  # noqa: F401
+from tests.loaders.vllm.models import MODELS
+from tests.settings_judge import IDS, difference
+from tests.support import read_config
+
+pytestmark = pytest.mark.filterwarnings("ignore::lazyckpt.LazyCkptWarning")
+
+DATA = random_ids(4, 40)
+GGUF_TYPES = ("llama", "gpt2", "phi3", "gemma3_text", "granitemoe", "qwen3_moe", "deepseek_v3", "qwen3_next", "gpt_oss")
+MLX_TYPES = ("llama", "granitemoehybrid", "gemma4", "gpt_oss", "deepseek_v32", "qwen3_5_moe", "kimi_linear")
+
+
+def between(checkpoint, smaller, larger, share, **options):
+    """A size for the weights, this share of the way from one format's to another's."""
+    low, high = (checkpoint.quantize(name, **options).explain().total_bytes for name in (smaller, larger))
+    return int(low + share * (high - low))
+
+
+@pytest.mark.parametrize("method", sampled(["search", "gptq"], "search"))
+@pytest.mark.parametrize("name", sampled(GGUF_TYPES, "granitemoe"))
+def test_llama_cpp_computes_what_the_decoded_model_does(tmp_path, name, method):
+    source = Checkpoint.open(gguf_models.write_model(tmp_path / "source", name))
+    size = between(source, "q4_0", "q8_0", 0.5)
+    path = saved(source.quantize("gguf", fit=size, calibration=DATA, method=method), tmp_path / "fitted.gguf")
+    assert 0.99 * size <= path.stat().st_size <= size
+    assert len({tensor.tensor_type for tensor in llama_cpp.gguf().GGUFReader(path).tensors}) > 2
+    decoded = saved(Checkpoint.open(path).dequantize("float32"), tmp_path / "decoded")
+    assert distance(llama_cpp.logits(path, IDS), transformers_logits(decoded)) < 0.1  # It rounds the activations.
+
+
+@pytest.mark.parametrize("method", sampled(["search", "gptq"], "search"))
+@pytest.mark.parametrize("name", sampled(MLX_TYPES, "granitemoehybrid"))
+def test_mlx_lm_computes_what_the_decoded_model_does(tmp_path, name, method):
+    from mlx_lm.utils import load_model
+
+    from tests.formats.mlx_models.running import loaded_logits, logits_in, write_tiny
+    from tests.formats.mlx_models.tiny import SETTINGS
+
+    write_tiny(SETTINGS[name], tmp_path / "source")
+    source = Checkpoint.open(tmp_path / "source")
+    size = source.quantize("mlx", group_size=32).explain().files["model.safetensors"]
+    folder = saved(source.quantize("mlx", fit=size, calibration=DATA, method=method), tmp_path / "fitted")
+    assert 0.99 * size <= (folder / "model.safetensors").stat().st_size <= size
+    assert any(isinstance(own, dict) for own in read_config(folder)["quantization"].values())
+    decoded = loaded_logits(saved(Checkpoint.open(folder).dequantize(), tmp_path / "decoded"))
+    assert difference(logits_in(load_model(folder)[0]), decoded) < 1e-3
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", [None, "vllm"])
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "gpt2"])
+def test_vllm_loads_a_mix(sweep, tmp_path, name, target):  # noqa: F811
+    source = Checkpoint.open(sweep.source(name))
+    options = {"target": target, "exclude": "experts" if name == "gpt_oss" else None}
+    calibration = source.calibrate(DATA)
+    for share in (0.1, 0.6, 1.3):
+        size = between(source, "int4", "int8", share, **options)
+        fitted = source.quantize("compressed-tensors", fit=size, calibration=calibration, method="search", **options)
+        with warnings.catch_warnings(action="ignore"):
+            plain = source.quantize("int4", **options).explain().loaders
+        folder = saved(fitted, tmp_path / str(share))
+        loaders = Checkpoint.open(folder).check().loaders
+        assert target or loaders == plain
+        assert sweep.load(folder, name)["outcome"] == plain["vllm"] == loaders["vllm"]
+
+
+def test_transformers_loads_a_mix_with_experts(tmp_path):
+    from tests.loaders.vllm.models import write_model
+    from tests.support import load_model, logits
+
+    source = Checkpoint.open(write_model("qwen3_moe", tmp_path / "source"))
+    size = between(source, "int4", "int8", 0.15)
+    fitted = source.quantize("compressed-tensors", fit=size, calibration=DATA, method="search")
+    folder = saved(fitted, tmp_path / "fitted")
+    assert len(read_config(folder)["quantization_config"]["config_groups"]) > 1
+    assert any("All experts have one format" in note for note in fitted.explain().notes)
+    decoded = saved(Checkpoint.open(folder).dequantize(), tmp_path / "decoded")
+    torch.testing.assert_close(logits(load_model(folder)), logits(load_model(decoded)), atol=0.02, rtol=0.02)
