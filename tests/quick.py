@@ -16,7 +16,7 @@ _OUTSIDE = """
     engine/gpu/test_cuda_backend engine/gpu/test_gpu_check engine/gpu/test_pipeline formats/test_ggml
     formats/test_ggml_mixes containers/gguf/test_towers
     formats/test_loading_fp8 kernels/test_kernels loaders/vllm/test_loading storage/hub/test_gguf
-    formats/mlx_models/test_mlx_towers
+    formats/mlx_models/test_mlx_towers steps/fit/test_engines
     formats/mlx_models/test_mlx_models
     inference/test_gptq_engines storage/hub/test_privacy storage/hub/test_reading containers/gguf/test_tokenizer_kinds
 """

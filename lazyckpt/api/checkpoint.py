@@ -344,8 +344,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         Running an interrupted job again resumes it, and running a finished one again writes nothing.
         """
         started = time.monotonic()
-        self._settle_for(dst, **options)
-        job = self._plan(dst, **options)
+        job = self._settled_for(dst, **options)._plan(dst, **options)
         job.started = started
         given = {message for step in self._model.steps for message in step.warnings}
         give_warnings(message for message in job.plan.warnings if message not in given)
@@ -457,10 +456,10 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         from lazyckpt.steps.survival.later import follow_deltas
 
         fit = Fit(self._model, request, weight_file_sizes)
-        if not fit.pending:
-            return self._then(follow_deltas(self._model, fit.settled()), stacklevel=5)
-        result = self._then(follow_deltas(self._model, fit.provisional()), stacklevel=5)
-        result._unsettled = Unsettled(fit.pending, lambda: follow_deltas(self._model, fit.settled()))
+        follow = partial(follow_deltas, self._model)
+        result = self._then(follow(fit.provisional() if fit.pending else fit.settled()), stacklevel=5)
+        if fit.pending:
+            result._unsettled = Unsettled(fit.pending, fit.settled, fit.recalled).then(follow)
         return result
 
     def _settled(self, limits: "Limits | None" = None, progress: "Progress" = None) -> Model:
@@ -471,17 +470,19 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         """The model with its final formats if they can be had without running it, and else the provisional one."""
         return self._model if self._unsettled and self._unsettled.works else self._settled()
 
-    def _settle_for(self, dst: Location, **options: Unpack[SaveOptions]) -> None:
+    def _settled_for(self, dst: Location, **options: Unpack[SaveOptions]) -> "Checkpoint":
         """Does the runs that `fit` needs as the first part of a save, so that a later process can resume from them."""
         from lazyckpt.engine.budget import save_limits
 
         if not self._unsettled:
-            return
+            return self
+        progress = options.get("progress")
         # After an interruption, the provisional plan would not know how much of the rest is done.
-        if not all(work.was_finished() for work in self._unsettled.works):
-            self._plan(dst, **options).run_earlier(options.get("progress"))
+        is_resumed = all(work.was_finished() for work in self._unsettled.works)
+        if not is_resumed and (decision := self._plan(dst, **options).run_earlier(progress)):
+            return self._with_model(self._unsettled.recalled(decision))
         limits = save_limits(with_defaults(SaveOptions, options, "save"))
-        self._unsettled.settle(limits, options.get("progress"), resumable=True)
+        return self._with_model(self._unsettled.settle(limits, progress, resumable=True))
 
     def _checkpoint_of(self, source: "Checkpoint | Location") -> "Checkpoint":
         return source if isinstance(source, Checkpoint) else Checkpoint.open(source, token=self._token)

@@ -22,9 +22,13 @@ _Step = TypeVar("_Step", bound=Callable[..., "Checkpoint"])
 class Unsettled:
     """A model that can be built only after some runs on data, such as a calibration's backward pass."""
 
-    def __init__(self, sources: Sequence[ByteSource], build: Callable[[], Model]) -> None:
+    def __init__(
+        self, sources: Sequence[ByteSource], build: Callable[[], Model], recalled: Callable[[Any], Model]
+    ) -> None:
         self._sources = sources
         self._build = build
+        self.recalled = recalled
+        """Builds the model without the runs, from the `Step.decision` that an earlier job made after them."""
         self._lock = threading.Lock()
         self._model: Model | None = None
 
@@ -37,7 +41,7 @@ class Unsettled:
 
     def then(self, step: Callable[[Model], Model]) -> "Unsettled":
         """The model that a further step makes of this one."""
-        return Unsettled(self._sources, lambda: step(self.settle()))
+        return Unsettled(self._sources, lambda: step(self.settle()), lambda decision: step(self.recalled(decision)))
 
     def settle(self, limits: "Limits | None" = None, progress: "Progress" = None, *, resumable: bool = False) -> Model:
         """Does the runs, unless they are done, and builds the model once."""

@@ -5,9 +5,10 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from lazyckpt.containers.layout import OutputFile
 from lazyckpt.engine.budget import refuse_planning_beyond, save_limits
@@ -29,7 +30,7 @@ from lazyckpt.storage.identity import UNREPEATABLE
 from lazyckpt.storage.null_store import NullStore
 from lazyckpt.storage.sink import Receipt, Spans
 from lazyckpt.storage.sizes import format_size
-from lazyckpt.storage.staging import Staging, was_finished
+from lazyckpt.storage.staging import Staging, earlier_decision, was_finished
 from lazyckpt.storage.store import OccupiedError, Store
 
 _BYTES_PER_TENSOR = 300  # What planning takes for it, and later its task while its file is written.
@@ -70,7 +71,7 @@ class Job:
         try:
             output.check()
         except OccupiedError:
-            if not was_finished(output.store, output.identity, is_provisional=bool(self._earlier)):
+            if not (earlier_decision if self._earlier else was_finished)(output.store, output.identity):
                 raise
             self.plan._risks.append(
                 f"This job has already written {output.store.label}. Running it checks that output, and writes nothing."
@@ -79,22 +80,27 @@ class Job:
             self._disk.refuse_short_disk()
             self.plan._risks.extend(self._disk.warnings())
 
-    def run_earlier(self, progress: Progress) -> None:
-        """Runs only the earlier works. First it refuses what the save would, and meanwhile it holds the destination."""
+    def run_earlier(self, progress: Progress) -> Any:
+        """Runs only the earlier works. First it refuses what the save would, and meanwhile it holds the destination.
+
+        If a job with the same steps wrote the destination, it runs nothing, and returns that job's `Step.decision`.
+        """
         output = self._output
         watchdog.stop()
-        with ExitStack() as stack:
-            try:
-                output.check()
-            except OccupiedError:
-                if not was_finished(output.store, output.identity, is_provisional=True):
-                    raise
-            else:
-                self._disk.refuse_short_disk()
-                stack.callback(output.store.release, published=False, keep_progress=True)
-                output.store.claim(output.identity.key, output.layout)
+        try:
+            output.check()
+        except OccupiedError:
+            if decision := earlier_decision(output.store, output.identity):
+                return decision
+            raise
+        self._disk.refuse_short_disk()
+        try:
+            output.store.claim(output.identity.key, output.layout)
             for work in self._earlier:
                 work.run(self._limits, progress, resumable=True)
+        finally:
+            output.store.release(published=False, keep_progress=True)
+        return None
 
     def run(self, progress: Progress) -> Report:
         """Writes the output files that no interrupted earlier run finished, and publishes the checkpoint."""

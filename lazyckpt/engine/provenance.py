@@ -36,4 +36,5 @@ def job_identity(model: Model, files: Sequence[OutputFile], settings: Mapping[st
         elif file.original:
             inputs.setdefault((file.original.label, file.original.identity), file.original)
     repeatable = all(step.repeatable for step in model.steps)
-    return JobIdentity(recipe, digest_of(layout), list(inputs.values()), repeatable)
+    decision = next((step.decision for step in reversed(model.steps) if step.decision is not None), None)
+    return JobIdentity(recipe, digest_of(layout), list(inputs.values()), repeatable, decision)

@@ -59,6 +59,8 @@ class Step:
     """The share of the model's bytes that the step converted."""
     predicted_kl: float | None = None
     """The KL divergence from the dense model that `fit` expects of the formats that it chose."""
+    decision: Any = None
+    """Plain data on what the step chose by running the model. A finished job keeps it, so that a rerun need not."""
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     """What may surprise the user, and leaves the model right."""

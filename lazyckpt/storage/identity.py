@@ -41,6 +41,8 @@ class JobIdentity:
     inputs: Sequence[ByteSource]
     repeatable: bool = True
     """False for a job that cannot be recognised again, such as one that calls the user's function."""
+    decision: Any = None
+    """What a step chose by running the model, as plain data. It is recorded, and not compared."""
 
     @cached_property
     def key(self) -> str | None:
@@ -58,7 +60,8 @@ class JobIdentity:
             [source.size, digest_of([source.identity])[:24], checksums.get(position)]
             for position, source in enumerate(self.inputs)
         ]
-        return {"version": __version__, "recipe": self.recipe, "layout": self.layout, "inputs": inputs}
+        description = {"version": __version__, "recipe": self.recipe, "layout": self.layout, "inputs": inputs}
+        return description if self.decision is None else {**description, "decision": self.decision}
 
     def difference_from(self, journal: Journal) -> JobDifference:
         """Checks whether this job may resume the run that wrote `journal`: same version, steps, inputs and shards."""

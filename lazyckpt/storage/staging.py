@@ -1,6 +1,7 @@
 """How a job resumes and publishes, whatever its container and its store."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from lazyckpt.errors import JobError, some
 from lazyckpt.storage import finished, log
@@ -158,15 +159,17 @@ class Staging:
             return JobDifference(str(error))
 
 
-def was_finished(store: Store, identity: JobIdentity, *, is_provisional: bool = False) -> bool:
-    """Whether the cached journal says that this same job already wrote the destination. No output is read.
-
-    If the job's layout `is_provisional`, only its steps are compared, so the answer is that it may have.
-    """
+def was_finished(store: Store, identity: JobIdentity) -> bool:
+    """Whether the cached journal says that this same job already wrote the destination. No output is read."""
     journal = finished.recall(store.address)
-    if journal is not None and is_provisional:
-        return identity.repeatable and (journal.description or {}).get("recipe") == identity.recipe
     return journal is not None and not identity.difference_from(journal).reason
+
+
+def earlier_decision(store: Store, identity: JobIdentity) -> Any:
+    """What a job with these same steps chose by running the model, if it wrote the destination. Else None."""
+    journal = finished.recall(store.address)
+    description = journal.description if journal and identity.repeatable else None
+    return description.get("decision") if description and description.get("recipe") == identity.recipe else None
 
 
 def _warn_of_lost_work(earlier: Sequence[Receipt], kept: Sequence[Receipt]) -> None:

@@ -272,7 +272,7 @@ def test_a_tied_head_and_multi_token_layers_are_dropped_and_reported(tmp_path):
         ({}, {"bits": 7}, "bits: MLX takes one of 2, 3, 4, 5, 6, 8"),
         ({}, {"group_size": 16}, "group_size: MLX takes one of"),
         ({}, {"target": "vllm"}, "The target is vLLM, and it fails"),
-        ({}, {"calibration": "builtin"}, "only rounded to the nearest"),
+        ({}, {"mode": "mxfp4", "calibration": "builtin"}, "has no method search"),
         ({"model_type": "zamba2"}, {}, "type is zamba2, so lazyckpt cannot write it for mlx-lm"),
         ({"model_type": "gemma"}, {}, "ties the head of every"),
     ],

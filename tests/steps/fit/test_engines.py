@@ -1,19 +1,24 @@
 """Fitted models in the programs that they are for."""
 
-import warnings
+import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 from lazyckpt import Checkpoint
+from lazyckpt.loaders.check import verdicts_of
+from lazyckpt.steps.quantize import Request, quantize
+from lazyckpt.steps.quantize.fit.families.compressed_tensors import CompressedTensorsMenu
+from lazyckpt.steps.quantize.step import Arranged
 from tests import llama_cpp
 from tests.containers.gguf import models as gguf_models
 from tests.containers.gguf.models import distance, sampled, transformers_logits
 from tests.inference.support import random_ids, saved
 from tests.loaders.vllm.conftest import sweep, vllm  # noqa: F401
-from tests.loaders.vllm.models import MODELS
+from tests.loaders.vllm.models import MODELS, write_model
 from tests.settings_judge import IDS, difference
-from tests.support import read_config
+from tests.support import load_model, logits, read_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::lazyckpt.LazyCkptWarning")
 
@@ -59,27 +64,46 @@ def test_mlx_lm_computes_what_the_decoded_model_does(tmp_path, name, method):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("target", [None, "vllm"])
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "gpt2"])
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        ("qwen3_moe", None),
+        *((name, "vllm") for name in ("llama", "qwen3_moe", "deepseek_v3", "qwen3_next", "gpt_neox", "gemma4_moe")),
+    ],
+)
 def test_vllm_loads_a_mix(sweep, tmp_path, name, target):  # noqa: F811
     source = Checkpoint.open(sweep.source(name))
-    options = {"target": target, "exclude": "experts" if name == "gpt_oss" else None}
+    options = {"target": target}
     calibration = source.calibrate(DATA)
     for share in (0.1, 0.6, 1.3):
         size = between(source, "int4", "int8", share, **options)
         fitted = source.quantize("compressed-tensors", fit=size, calibration=calibration, method="search", **options)
-        with warnings.catch_warnings(action="ignore"):
-            plain = source.quantize("int4", **options).explain().loaders
         folder = saved(fitted, tmp_path / str(share))
-        loaders = Checkpoint.open(folder).check().loaders
-        assert target or loaders == plain
-        assert sweep.load(folder, name)["outcome"] == plain["vllm"] == loaders["vllm"]
+        assert share > 1 or len(read_config(folder)["quantization_config"]["config_groups"]) > 1
+        assert sweep.load(folder, name)["outcome"] == "loads"
 
 
+@pytest.mark.parametrize("target", [None, "vllm"])
+@pytest.mark.parametrize("name", sampled([name for name in MODELS if name not in ("gpt2", "gpt_oss")], "mixtral"))
+def test_no_mix_on_the_menu_loads_worse_than_int4(tmp_path, name, target):
+    """By the loaders' verdicts, which other tests hold to the loaders themselves."""
+    model = Checkpoint.open(write_model(name, tmp_path / "source"))._model
+    request = Request("compressed-tensors", {}, None, None, None, None, None, None, target=target)
+    arranged = Arranged.of(model, None, request)
+    menu = CompressedTensorsMenu(model, request)
+
+    def outcomes(quantized):
+        return [verdict.outcome for verdict in verdicts_of(quantized, target).values()]
+
+    expected = outcomes(quantize(model, replace(request, format="int4")))
+    draws = random.Random(0)
+    for _ in range(8):
+        options = [draws.choice(group.options) for group in menu.groups]
+        assert outcomes(arranged.quantized(menu.assignment(options))) == expected
+
+
+@pytest.mark.sweep
 def test_transformers_loads_a_mix_with_experts(tmp_path):
-    from tests.loaders.vllm.models import write_model
-    from tests.support import load_model, logits
-
     source = Checkpoint.open(write_model("qwen3_moe", tmp_path / "source"))
     size = between(source, "int4", "int8", 0.15)
     fitted = source.quantize("compressed-tensors", fit=size, calibration=DATA, method="search")

@@ -16,11 +16,12 @@ from lazyckpt.formats.codecs.integer import Integers
 from lazyckpt.formats.conventions import skip_lists
 from lazyckpt.formats.conventions.base import BaseConvention, earlier_weights
 from lazyckpt.formats.conventions.compressed_tensors.groups import METHOD, Groups, targets_for
+from lazyckpt.formats.conventions.vllm_layers import VllmConfigReader, layers_of
 from lazyckpt.graph.dtypes import INT64
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.graph.stored import constant
-from lazyckpt.model import Change, Codec, Config, Dense, Format, Quantized
+from lazyckpt.model import Change, Codec, Component, Config, Dense, Format, Quantized
 from lazyckpt.model.weights import Parts
 
 INPUT_GLOBAL_SCALE = "{module}.input_global_scale"
@@ -54,7 +55,7 @@ class CompressedTensors(BaseConvention):
         targets = targets_for([group.modules for group in groups])
         described = [{"targets": names, **group.settings} for names, group in zip(targets, groups, strict=True)]
         described += [group for group in Groups(old).by_name.values() if not group.get("weights")]
-        return {
+        entry = {
             **old,
             "quant_method": METHOD,
             "format": _overall_format({group.settings["format"] for group in groups}),
@@ -62,6 +63,9 @@ class CompressedTensors(BaseConvention):
             "config_groups": {f"group_{number}": group for number, group in enumerate(described)},
             "ignore": skip_lists.skip_list(change.after, marks_patterns=True),
         }
+        if len(groups) > 1:
+            _add_targets_for_vllm(entry, change.after)
+        return entry
 
     def mended(self, change: Change) -> Config:
         return with_mended_groups(super().mended(change), change)
@@ -129,6 +133,15 @@ def _four_bit_floats(format: str, strategy: str, group_size: int, scale_dtype: s
     numbers = {"num_bits": 4, "type": "float", "symmetric": True, "dynamic": False}
     grouping = {"strategy": strategy, "group_size": group_size, "scale_dtype": scale_dtype}
     return {"format": format, "weights": numbers | grouping}
+
+
+def _add_targets_for_vllm(entry: dict[str, Any], component: Component) -> None:
+    """Adds vLLM's own name for each quantized layer that it would find in no group, as after one of its renames."""
+    reading, groups = VllmConfigReader(component.served, entry), Groups(entry)
+    for layer in layers_of(component, component.quantized.values())[0]:
+        is_missed = layer.kind.quantizable and not layer.is_experts and reading.groups_of(layer) == {None}
+        if is_missed and (name := groups.covering(module_of(layer.weights[0].name))):
+            groups.by_name[name]["targets"].append(layer.name)
 
 
 def _overall_format(formats: set[str]) -> str:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.importance import Imatrix
@@ -68,6 +68,19 @@ class Fit:
         predictor = Predictor(self._menu, self._arranged.origins, self._calibrated.statistics, by_gptq=by_gptq)
         return self._fitted(Chooser(self._menu.groups, predictor).choose)
 
+    @collector_paused()
+    def recalled(self, decision: Any) -> Model:
+        """The model that an earlier job settled on, from its step's `decision`, for checking that job's output."""
+        try:
+            picks = zip(self._menu.groups, decision["formats"], strict=True)
+            options = [{option.name: option for option in group.options}[name] for group, name in picks]
+            choice, size = Choice(options, float(decision["divergence"])), int(decision["size"])
+        except (LookupError, TypeError, ValueError):
+            raise RefusedError(
+                "The destination holds the fit of another model. Pass overwrite (--overwrite) to replace it."
+            ) from None
+        return self._recorded(self._quantized(choice), choice, size)
+
     def _fitted(self, choose: Callable[[int, int], Choice]) -> Model:
         """Chooses, and lays the files out. Headers may depend on the choice, so it chooses again if they overflow."""
         spare = _SPARE_BYTES + math.floor(self._limit * _SPARE_SHARE)
@@ -110,12 +123,15 @@ class Fit:
 
     def _recorded(self, model: Model, choice: Choice, size: int) -> Model:
         """Adds the size and the choice to the model's last step, for the plan to show."""
+        decision = None
         if choice.divergence is None:
             notes = [
                 f"The formats that fit {format_size(self._limit)} are chosen once the model has run forward and "
                 "backward. Until then, those in this plan are provisional, and follow from shapes alone."
             ]
         else:
+            formats = [option.name for option in choice.options]
+            decision = {"formats": formats, "divergence": choice.divergence, "size": size}
             notes = [
                 f"To fit {format_size(self._limit)}, the weights are {self._shares(choice)}. "
                 f"The predicted KL divergence is {choice.divergence:.3g}."
@@ -125,7 +141,7 @@ class Fit:
                     f"The files take {format_size(size)}, since no choice of formats comes nearer to the size."
                 )
         *earlier, step = model.steps
-        step = replace(step, notes=(*step.notes, *notes), predicted_kl=choice.divergence)
+        step = replace(step, notes=(*step.notes, *notes), predicted_kl=choice.divergence, decision=decision)
         return replace(model, steps=(*earlier, step), size_limit=self._limit)
 
     def _shares(self, choice: Choice) -> str:
