@@ -18,6 +18,7 @@ from lazyckpt.loaders.output import Judgement, judge_output, with_ignored_head_c
 from lazyckpt.model import Model
 from lazyckpt.model.redaction import Redactor
 from lazyckpt.storage.destination import Destination
+from lazyckpt.storage.filenames import CHANNEL_SCALING
 from lazyckpt.storage.identity import JobIdentity
 from lazyckpt.storage.sizes import parse_size
 
@@ -84,7 +85,10 @@ def weight_file_sizes(model: Model, container: str) -> list[int]:
 
 
 def _weight_file_sizes(layout: Layout) -> list[int]:
-    return [file.size for file in layout.files if file.tensor_count or file.path.endswith(".safetensors")]
+    """The sizes of the files that hold tensors, and of the record of how their channels were scaled."""
+    return [
+        file.size for file in layout.files if file.tensor_count or file.path.endswith((".safetensors", CHANNEL_SCALING))
+    ]
 
 
 def _refuse_beyond_fit(model: Model, layout: Layout) -> None:

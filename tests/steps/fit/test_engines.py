@@ -11,6 +11,7 @@ from lazyckpt.loaders.check import verdicts_of
 from lazyckpt.steps.quantize import Request, quantize
 from lazyckpt.steps.quantize.fit.families.compressed_tensors import CompressedTensorsMenu
 from lazyckpt.steps.quantize.step import Arranged
+from lazyckpt.storage.filenames import CHANNEL_SCALING
 from tests import llama_cpp
 from tests.containers.gguf import models as gguf_models
 from tests.containers.gguf.models import distance, sampled, transformers_logits
@@ -22,6 +23,7 @@ from tests.support import load_model, logits, read_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::lazyckpt.LazyCkptWarning")
 
+WEIGHT_FILES = ("model.safetensors", CHANNEL_SCALING)
 DATA = random_ids(4, 40)
 GGUF_TYPES = ("llama", "gpt2", "phi3", "gemma3_text", "granitemoe", "qwen3_moe", "deepseek_v3", "qwen3_next", "gpt_oss")
 MLX_TYPES = ("llama", "granitemoehybrid", "gemma4", "gpt_oss", "deepseek_v32", "qwen3_5_moe", "kimi_linear")
@@ -57,7 +59,7 @@ def test_mlx_lm_computes_what_the_decoded_model_does(tmp_path, name, method):
     source = Checkpoint.open(tmp_path / "source")
     size = source.quantize("mlx", group_size=32).explain().files["model.safetensors"]
     folder = saved(source.quantize("mlx", fit=size, calibration=DATA, method=method), tmp_path / "fitted")
-    assert 0.99 * size <= (folder / "model.safetensors").stat().st_size <= size
+    assert 0.99 * size <= sum(file.stat().st_size for file in folder.iterdir() if file.name in WEIGHT_FILES) <= size
     assert any(isinstance(own, dict) for own in read_config(folder)["quantization"].values())
     decoded = loaded_logits(saved(Checkpoint.open(folder).dequantize(), tmp_path / "decoded"))
     assert difference(logits_in(load_model(folder)[0]), decoded) < 1e-3
