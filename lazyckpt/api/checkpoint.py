@@ -85,6 +85,24 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         return opened._then(take_after(opened._model, opened._model_of(like)), stacklevel=3)
 
     @classmethod
+    def from_recipe(
+        cls, path: Location, *, token: str | bool | None = None, seed: int = 0, rounding: str = "nearest"
+    ) -> "Checkpoint":
+        """Merges models as a mergekit YAML recipe says. A key that lazyckpt does not follow is refused by name.
+
+        `seed` is for the random methods. `rounding` is `"nearest"`, as in mergekit, or `"stochastic"`.
+        """
+        from lazyckpt.api.recipe import model_from_recipe
+
+        def open_model(source: str, adapter: str | None) -> Model:
+            opened = cls.open(source, token=token)
+            return (opened.lora_merge(adapter) if adapter else opened)._model
+
+        model = model_from_recipe(path, open_model, token=token, seed=seed, rounding=rounding)
+        give_warnings(model.steps[-1].warnings)
+        return cls(model, token=token)
+
+    @classmethod
     def from_tensors(cls, mapping: Mapping[str, Any], *, config: Any = None) -> "Checkpoint":
         """A checkpoint of torch, NumPy or Dask arrays, or of lazy tensors. They are not copied, so leave them be."""
         from lazyckpt.api.tensor import hazards_of, nodes_of
@@ -287,12 +305,18 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         base: "Checkpoint | Location | None" = None,
         density: ByPattern = None,
         t: ByPattern = None,
+        epsilon: ByPattern = None,
+        lambda_: ByPattern = None,
+        normalize: bool | None = None,
+        rescale: bool | None = None,
+        filter_wise: bool | None = None,
         seed: int = 0,
         rounding: str = "stochastic",
     ) -> "Checkpoint":
-        """Merges models by `linear`, `slerp`, `task_arithmetic`, `ties`, `dare_linear` or `dare_ties`.
+        """Merges models by `linear`, `slerp`, `task_arithmetic`, `ties`, `dare_linear`, `dare_ties`, `della`,
+        `della_linear` or `model_stock`, whose options mean what they do in mergekit.
 
-        The first weight is this checkpoint's. `weights`, `density` and `t` may be mappings by pattern. `rounding` is
+        The first weight is this checkpoint's. The numeric options may be mappings by pattern. `rounding` is
         as for `lora_merge`. Adapters are merged by their deltas, with `linear` or `task_arithmetic`.
         """
         models = [self._model_of(other) for other in others]
@@ -305,6 +329,11 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
             weights=weights,
             density=density,
             t=t,
+            epsilon=epsilon,
+            lambda_=lambda_,
+            normalize=normalize,
+            rescale=rescale,
+            filter_wise=filter_wise,
             seed=seed,
             rounding=rounding,
         )

@@ -224,6 +224,10 @@ def _source_options(arguments: Namespace) -> dict[str, Any]:
 
 
 def _open_source(arguments: Namespace) -> "lazyckpt.Checkpoint":
+    if arguments.source.lower().endswith((".yml", ".yaml")):
+        if flags := [f"--{name}" for name in ("like", "revision", "subfolder") if getattr(arguments, name)]:
+            raise lazyckpt.RefusedError(f"{flags[0]} does not go with a recipe, which names its own models.")
+        return lazyckpt.Checkpoint.from_recipe(arguments.source, token=arguments.token)
     return lazyckpt.Checkpoint.open(arguments.source, like=arguments.like, **_source_options(arguments))
 
 
@@ -258,7 +262,7 @@ def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         metavar="SRC",
-        help="a folder, a file, a URL, org/name or hf://org/name@revision/subfolder",
+        help="a folder, a file, a URL, org/name, hf://org/name@revision/subfolder, or a mergekit recipe.yml",
     )
     parser.add_argument("--revision", help="the branch, tag or commit of SRC on the Hub")
     parser.add_argument("--subfolder", help="open this folder within SRC")

@@ -84,7 +84,8 @@ _METHOD = OptionFlag(
     "method",
     "METHOD",
     "quantize: nearest, search (the default given a calibration) or gptq; "
-    "merge: linear (the default), slerp, task_arithmetic, ties, dare_linear or dare_ties",
+    "merge: linear (the default), slerp, task_arithmetic, ties, dare_linear, dare_ties, della, della_linear "
+    "or model_stock",
 )
 _ACCURACY = (
     _METHOD,
@@ -121,7 +122,13 @@ _DRAFT_OPTIONS = (
 def _by_pattern(keyword: str, placeholder: str, summary: str) -> OptionFlag:
     convert = values.numbers_by_pattern
     return OptionFlag(
-        f"--{keyword}", keyword, f"[PATTERN=]{placeholder}", summary, convert, repeatable=True, in_pairs=True
+        f"--{keyword.rstrip('_')}",
+        keyword,
+        f"[PATTERN=]{placeholder}",
+        summary,
+        convert,
+        repeatable=True,
+        in_pairs=True,
     )
 
 
@@ -129,9 +136,16 @@ _MERGE_OPTIONS = (
     _METHOD,
     _by_pattern("weights", "A,B", "each model's weight, that of SRC first (default: 1)"),
     OptionFlag("--base", "base", "BASE", "the model from which the others were tuned"),
-    _by_pattern("density", "X", "ties, dare: the share of each difference to keep (default: 1)"),
+    _by_pattern("density", "X", "ties, dare, della: the share of each difference to keep (default: 1)"),
     _by_pattern("t", "X", "slerp: 0 gives SRC, and 1 the other model (default: 0.5)"),
-    OptionFlag("--seed", "seed", "N", "dare: seeds what is kept (default: 0)", int),
+    _by_pattern("epsilon", "X", "della: how far an element's rank moves its chance to stay (default: 0.15)"),
+    _by_pattern("lambda_", "X", "multiplies the merged difference from the base (default: 1)"),
+    OptionFlag("--normalize", "normalize", None, "divide by the weights' sum, as linear, ties and della do"),
+    OptionFlag("--no-normalize", "normalize", None, "do not divide by the weights' sum", switches_to=False),
+    OptionFlag("--rescale", "rescale", None, "restore each sparse difference's size, as dare and della do"),
+    OptionFlag("--no-rescale", "rescale", None, "do not restore each sparse difference's size", switches_to=False),
+    OptionFlag("--filter-wise", "filter_wise", None, "model_stock: a ratio for each row, and not each tensor"),
+    OptionFlag("--seed", "seed", "N", "dare, della: seeds what is kept (default: 0)", int),
     _ROUNDING,
 )
 

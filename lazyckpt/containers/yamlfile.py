@@ -56,7 +56,7 @@ for _kind, _constructor in _CONSTRUCTORS.items():
     _Loader.add_constructor(_TAG + _kind, _constructor)
 
 
-def read_yaml(source: ByteSource) -> dict[str, Any]:
+def read_yaml(source: ByteSource, most_values: int = MAX_VALUES) -> dict[str, Any]:
     """Reads a YAML config in UTF-8 or UTF-16. It builds no Python object that a tag asks for."""
     if source.size > MAX_YAML_BYTES:
         raise RefusedError(
@@ -65,7 +65,7 @@ def read_yaml(source: ByteSource) -> dict[str, Any]:
     data = source.read(0, source.size)
     refuse_placeholder(source.label, data[:64])
     try:
-        _refuse_bombs(data, source.label)
+        _refuse_bombs(data, source.label, most_values)
         value = yaml.load(data, _Loader)
     except (yaml.YAMLError, ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
         # PyYAML lets the built-in errors through when a tagged value does not fit its tag.
@@ -88,7 +88,7 @@ class _OpenCollection(NamedTuple):
     deepest_before: int
 
 
-def _refuse_bombs(data: bytes, label: str) -> None:
+def _refuse_bombs(data: bytes, label: str, most_values: int) -> None:
     """Refuses a document that would be too large or too deep with every alias written out."""
     anchors: dict[str | None, _Extent] = {}
     opened: list[_OpenCollection] = []
@@ -115,7 +115,7 @@ def _refuse_bombs(data: bytes, label: str) -> None:
             deepest = max(deepest, len(opened) + extent.depth)
         if deepest > MAX_NESTING:
             raise RefusedError(f"{label} is nested more than {MAX_NESTING} levels deep, which is the limit.")
-        if count > MAX_VALUES:
+        if count > most_values:
             raise RefusedError(
-                f"{label} holds more than {MAX_VALUES} values, counting its aliases, which is the limit."
+                f"{label} holds more than {most_values} values, counting its aliases, which is the limit."
             )

@@ -150,12 +150,12 @@ class TextInterface:
         for number, token in decoder.items() if isinstance(decoder, dict) else ():
             if isinstance(token, dict) and re.fullmatch(r"[0-9]{1,9}", number):
                 ids[str(token.get("content"))] = int(number)
-        for token in self._listed_tokens():
+        for token in self.listed_tokens():
             if isinstance(token, dict):
                 ids[str(token.get("content"))] = token.get("id")
         return {text: number for text, number in ids.items() if type(number) is int}
 
-    def _listed_tokens(self) -> list[Any]:
+    def listed_tokens(self) -> list[Any]:
         """The added tokens of tokenizer.json. Only its start is read, as all of it may not fit the memory cap."""
         text = _start_of(self.files[TOKENIZER_JSON]) if TOKENIZER_JSON in self.files else ""
         found = _ADDED_TOKENS_KEY.search(text)

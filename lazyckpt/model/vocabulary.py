@@ -19,7 +19,7 @@ _TEKKEN_COUNT = rb'"default_%b"\s*:\s*(\d{1,9})'
 
 # Parsing all of a large tokenizer.json would take more memory than a small cap has, so its entries are picked out.
 _STRING = rb'"(?:[^"\\]|\\.)*+"'
-_ADDED_TOKENS = re.compile(rb'"added_tokens"\s*:\s*(\[(?:%b|[^"\]])*+\])' % _STRING)
+ADDED_TOKENS_LIST = re.compile(rb'"added_tokens"\s*:\s*(\[(?:%b|[^"\]])*+\])' % _STRING)
 _END = re.compile(rb"\s*[}\]]")
 _VOCABULARY = re.compile(rb'"vocab"\s*:\s*[{\[]')
 _ENTRY = re.compile(rb"\s*(?:(%b)\s*:\s*(\d{1,9})|\[\s*(%b)\s*,[^\]]*\])\s*,?" % (_STRING, _STRING))
@@ -92,7 +92,7 @@ def _fast_tokens(data: bytes) -> dict[int, str]:
     if start is None:
         return {}
     tokens = _entries(data, start.end())
-    added = _ADDED_TOKENS.search(data)
+    added = ADDED_TOKENS_LIST.search(data)
     for token in json.loads(added[1]) if added else ():
         tokens[operator.index(token["id"])] = token["content"]
     return tokens

@@ -114,7 +114,7 @@ def _settle_template(adoption: Adoption, old: TextInterface, given: TextInterfac
     """Removes or writes .jinja files, so that loaders use a new tokenizer's chat template, or else the old one."""
     if not given.template and not given.has_template_file:
         if TOKENIZER_CONFIG in given.files and old.template and TEMPLATE not in old.files:
-            _write_template(
+            write_template(
                 adoption, old.template, f"There is no chat template with {adoption.giver}, so the base's is kept"
             )
         return
@@ -125,10 +125,10 @@ def _settle_template(adoption: Adoption, old: TextInterface, given: TextInterfac
     adoption.leave_behind(outdated, f"{adoption.giver} has its own chat template")
     # A processor reads only the files.
     if outdated and not given.has_template_file:
-        _write_template(adoption, given.template, f"The chat template of {adoption.giver} replaces the base's")
+        write_template(adoption, given.template, f"The chat template of {adoption.giver} replaces the base's")
 
 
-def _write_template(adoption: Adoption, template: object, note: str) -> None:
+def write_template(adoption: Adoption, template: object, note: str) -> None:
     """Writes a tokenizer config's `chat_template`, one template or a list of named ones, as .jinja files."""
     entries = template if isinstance(template, list) else [{"name": "default", "template": template}]
     for entry in entries:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.hazards import Hazard, Risk
@@ -17,11 +18,20 @@ _MARKER = re.compile(r"<[^<>\s{}'\"]+>|\[/?[A-Z_]{3,}\]|### \w+")
 _OPTIONAL_MARKER = re.compile(r"tool|func|param|arg|python|eom|think|reason|vision|image|video|audio", re.IGNORECASE)
 
 
+class MergeWording(NamedTuple):
+    """What a merge's messages call its first model, and their remedies for unlike vocabularies and chat templates."""
+
+    first: str = "this checkpoint"
+    vocabulary: str = "To merge regardless, give both models the same tokenizer files."
+    sizes: str = "The vocabularies have different sizes, which resize_vocab (--resize-vocab) can even out."
+    template: str = "The result has that of the first model that has one, so put first the one that it should follow."
+
+
 def _text_of(model: Model) -> TextInterface:
     return TextInterface(model.files, model.root.config)
 
 
-def refuse_other_tokens(model: Model, other: Model, label: str) -> None:
+def refuse_other_tokens(model: Model, other: Model, label: str, wording: MergeWording) -> None:
     """Refuses to merge two models whose tokenizers give one id to different tokens."""
     ours, theirs = _text_of(model), _text_of(other)
     our_files, their_files = vocabulary_files(ours), vocabulary_files(theirs)
@@ -37,8 +47,8 @@ def refuse_other_tokens(model: Model, other: Model, label: str) -> None:
     ids = our_tokens.keys() | their_tokens.keys() if shared else our_tokens.keys() & their_tokens.keys()
     if found := some(_differences(sorted(ids), our_tokens, their_tokens)):
         raise RefusedError(
-            f"merge: {label} has another vocabulary than this checkpoint: {found}. Rows of different tokens would be "
-            "mixed. To merge regardless, give both models the same tokenizer files."
+            f"merge: {label} has another vocabulary than {wording.first}: {found}. Rows of different tokens would be "
+            f"mixed. {wording.vocabulary}"
         )
 
 
@@ -56,7 +66,7 @@ def _differences(ids: list[int], ours: Mapping[int, str], theirs: Mapping[int, s
             yield f"id {number} is {spelled(theirs.get(number))} there and {spelled(ours.get(number))} here"
 
 
-def settle_text(result: Model, others: Mapping[str, Model]) -> Adoption:
+def settle_text(result: Model, others: Mapping[str, Model], wording: MergeWording) -> Adoption:
     """Chooses a merged model's chat template and stop tokens.
 
     The result keeps the first model's chat template, unless only another model was tuned with one.
@@ -64,10 +74,10 @@ def settle_text(result: Model, others: Mapping[str, Model]) -> Adoption:
     Generation stops wherever any of the models would stop.
     """
     texts = {label: _text_of(other) for label, other in others.items()}
-    untuned = texts.pop(BASE).template if BASE in texts else None
     own = _text_of(result)
+    untuned = texts.pop(BASE).template if BASE in texts else own.template if wording.first == BASE else None
     tuned = {label: text for label, text in texts.items() if text.template and text.template != untuned}
-    adoption = adopt(result, {}, "this checkpoint")
+    adoption = adopt(result, {}, wording.first)
     kept = own.template
     if not kept:
         givers = [*tuned, *(label for label, text in texts.items() if text.template)]
@@ -84,8 +94,7 @@ def settle_text(result: Model, others: Mapping[str, Model]) -> Adoption:
             adoption.notes.append(f"The chat template of {label} is worded otherwise than the result's, in one format.")
         else:
             cause = f"merge: {label} was tuned with another chat template than the result would have."
-            remedy = "The result has that of the first model that has one, so put first the one that it should follow."
-            adoption.hazards.append(Hazard(Risk.DIFFERENT_TEMPLATES, cause, remedy))
+            adoption.hazards.append(Hazard(Risk.DIFFERENT_TEMPLATES, cause, wording.template))
     add_stop_ids(adoption, [number for text in (own, *texts.values()) for number in text.stop_ids])
     return adoption
 

@@ -15,7 +15,7 @@ from lazyckpt.model import Component, Model, Step, key_of
 from lazyckpt.namings import expert_stacks
 from lazyckpt.steps.adapters import is_adapter
 from lazyckpt.steps.dequantize import dequantize
-from lazyckpt.steps.peer_texts import refuse_other_tokens, settle_text
+from lazyckpt.steps.peer_texts import MergeWording, refuse_other_tokens, settle_text
 from lazyckpt.steps.token_rows import TokenRows
 from lazyckpt.storage.identity import digest_of
 
@@ -25,6 +25,8 @@ class Peers:
 
     The keys of `others` name them in messages. With `may_resize`, their vocabularies may differ in size.
     """
+
+    _wording = MergeWording()
 
     def __init__(self, step: str, model: Model, others: Mapping[str, Model], *, may_resize: bool = False) -> None:
         self._step = step
@@ -38,7 +40,7 @@ class Peers:
             if differences := list(self._differences(self._values[-1])):
                 namings = [side.root.naming for side in (self.dense, other) if not side.root.quantized]
                 differences += [naming.remedy for naming in namings if naming][:1]
-                raise RefusedError(f"{step}: {label} does not match this checkpoint. {' '.join(differences)}")
+                raise RefusedError(f"{step}: {label} does not match {self._wording.first}. {' '.join(differences)}")
         found = (self._setting_hazards(model, label, other) for label, other in others.items())
         self._hazards = () if is_adapter(model.root) else tuple(chain.from_iterable(found))
 
@@ -89,7 +91,7 @@ class Peers:
             shapes = (f"{key} is {list(theirs[key].shape)} there and {list(ours[key].shape)} here" for key in misshapen)
             yield f"The shapes differ: {some(shapes)}."
             if set(misshapen) <= TokenRows(self.dense.root).axes.keys():
-                yield "The vocabularies have different sizes, which resize_vocab (--resize-vocab) can even out."
+                yield self._wording.sizes
         if mixed := some(key for key in shared if _is_float(ours[key]) != _is_float(theirs[key])):
             yield f"Only one of the two holds floats in {mixed}."
 
@@ -97,13 +99,14 @@ class Peers:
 class MergePeers(Peers):
     """The input models of a merge. It checks their vocabularies, and picks the result's template and stop tokens."""
 
-    def __init__(self, model: Model, others: Mapping[str, Model]) -> None:
+    def __init__(self, model: Model, others: Mapping[str, Model], wording: MergeWording | None = None) -> None:
+        self._wording = wording or self._wording
         super().__init__("merge", model, others)
         for label, other in others.items():
-            refuse_other_tokens(model, other, label)
+            refuse_other_tokens(model, other, label, self._wording)
 
     def after(self, step: Step, result: Model) -> Model:
-        adoption = settle_text(result, self._others)
+        adoption = settle_text(result, self._others, self._wording)
         step = replace(step, notes=(*step.notes, *adoption.notes), hazards=(*step.hazards, *adoption.hazards))
         return super().after(step, adoption.model)
 

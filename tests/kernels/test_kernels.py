@@ -28,6 +28,7 @@ CPU_ONLY = {
     # Merging models is bound by reading them, and its nodes look at their statistics on the host.
     *(f"merge.{name}" for name in ("blend", "add_products", "count_magnitudes", "count_equal")),
     *(f"merge.{name}" for name in ("trim", "add_drawn", "draw", "combine")),
+    *(f"merge.{name}" for name in ("add_delta_products", "add_kept", "rank_keys", "draw_by_rank")),
 }
 CPU_ONLY_FAMILIES = ("ggml_", "mlx_")  # A job with these runs on the CPU.
 NAMES = sorted(gpu.TWINS)

@@ -83,6 +83,25 @@ def add_products(first: Array, second: Array, lanes: Array) -> None:
 
 
 @jit
+def add_delta_products(first: Array, second: Array, base: Array, lanes: Array) -> None:
+    """As `add_products`, for the deltas of two models."""
+    width = lanes.shape[1]
+    first_squares = lanes[0]
+    second_squares = lanes[1]
+    products = lanes[2]
+    for group in range(_pieces(first.size, width)):
+        left = first[group * width : (group + 1) * width]
+        right = second[group * width : (group + 1) * width]
+        origin = base[group * width : (group + 1) * width]
+        for index in range(left.size):
+            x = np.float64(load(left, index) - load(origin, index))
+            y = np.float64(load(right, index) - load(origin, index))
+            first_squares[index] += x * x
+            second_squares[index] += y * y
+            products[index] += x * y
+
+
+@jit
 def count_magnitudes(values: Array, base: Array, lowest: int, shift: int, bins: Array, counts: Array) -> None:
     """Counts the deltas' magnitudes into a histogram, whose bin `n` starts at the bits `lowest + (n << shift)`.
 
@@ -191,6 +210,63 @@ def draw(
             target[index] = delta if is_drawn else f32(0)
 
 
+@jit
+def add_kept(values: Array, base: Array, kept: Array, lanes: Array) -> None:
+    """Sums the magnitudes of all deltas, and of their sparse float32 copy `kept`, into two rows of lanes."""
+    width = lanes.shape[1]
+    of_all = lanes[0]
+    of_kept = lanes[1]
+    for group in range(_pieces(values.size, width)):
+        left = values[group * width : (group + 1) * width]
+        right = base[group * width : (group + 1) * width]
+        sparse = kept[group * width : (group + 1) * width]
+        for index in range(left.size):
+            of_all[index] += np.float64(abs(load(left, index) - load(right, index)))
+            of_kept[index] += np.float64(abs(sparse[index]))
+
+
+@jit
+def rank_keys(values: Array, base: Array, keys: Array) -> None:
+    """Writes int64 keys that sort a row by its deltas' magnitudes, and equal ones by column: the low 32 bits."""
+    for row in range(keys.shape[0]):
+        left = values[row]
+        right = base[row]
+        target = keys[row]
+        for index in range(target.size):
+            target[index] = (np.int64(_delta_bits(left, right, index)) << 32) | index
+
+
+@jit
+def draw_by_rank(
+    values: Array,
+    base: Array,
+    keys: Array,
+    start: int,
+    first_key: int,
+    second_key: int,
+    least_odds: int,
+    most_odds: int,
+    out: Array,
+) -> None:
+    """Drops deltas as DELLA does: the odds of staying rise evenly along each row's sorted `keys`, out of 2^32.
+
+    The rows are whole, and follow one another from the position `start`.
+    """
+    width = out.shape[1]
+    step = ((most_odds - least_odds) << 24) // max(width - 1, 1)  # With 24 bits after the point.
+    for row in range(out.shape[0]):
+        left = values[row]
+        right = base[row]
+        target = out[row]
+        order = keys[row]
+        for rank in range(width):
+            column = order[rank] & 0xFFFFFFFF
+            odds = u32(least_odds + ((rank * step) >> 24))
+            is_drawn = _is_drawn(start + row * width + column, u32(first_key), u32(second_key), odds)
+            delta = load(left, column) - load(right, column)
+            target[column] = delta if is_drawn else f32(0)
+
+
 @inline
 def _add_agreeing(deltas: Array, weight: Scalar, votes: Array, totals: Array, divisors: Array) -> None:
     for index in range(deltas.size):
@@ -208,13 +284,14 @@ def combine(
     weights: Array,
     elects: int,
     averages: int,
+    factor: float,
     dither: Array,
     starts: Array,
     work: Array,
     out: Array,
     invalid: Array,
 ) -> None:
-    """`out = round(base + the sum of the deltas)`, which are weighted already. Sets `invalid[0]` as `blend`.
+    """`out = round(base + factor * the sum of the deltas)`, which are weighted already. Sets `invalid[0]` as `blend`.
 
     If it `elects`, only deltas with the sign of that sum count, zero being positive. If it `averages` too, their
     sum is divided by that of their `weights`. `work` is float32 working space of three rows.
@@ -248,5 +325,5 @@ def combine(
         values = base[run, start : start + width]
         draws = dither_from(dither, starts[run] + start)
         for index in range(target.size):
-            target[index] = narrow_at(out, load(values, index) + totals[index], draws, index)
+            target[index] = narrow_at(out, load(values, index) + totals[index] * f32(factor), draws, index)
         _flag_not_finite(target, invalid)

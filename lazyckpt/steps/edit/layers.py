@@ -25,7 +25,7 @@ _MODELOPT_COPY = "hf_quant_config.json"
 
 
 @dataclass(frozen=True)
-class _Layers:
+class Layers:
     """The module lists that hold a language model's layers, and the config key that counts the layers."""
 
     stacks: Mapping[str, set[int]]
@@ -38,7 +38,7 @@ class _Layers:
 @collector_paused()
 def keep_layers(model: Model, indices: Iterable[int]) -> Model:
     root = language_model(model, "keep_layers")
-    layers = _find_layers(root)
+    layers = find_layers(root)
     picked = _checked(indices, layers)
     places: dict[int, list[int]] = defaultdict(list)
     for new, old in enumerate(picked):
@@ -85,7 +85,7 @@ def _called(weight: Weight, name: str) -> Weight:
     return weight if name == weight.name else replace(weight, name=name)
 
 
-def _new_names(name: str, layers: _Layers, places: Mapping[int, list[int]], new_count: int) -> list[str]:
+def _new_names(name: str, layers: Layers, places: Mapping[int, list[int]], new_count: int) -> list[str]:
     found = LAYER.match(name)
     if found is None or found["stack"] not in layers.stacks:
         return [name]
@@ -96,7 +96,8 @@ def _new_names(name: str, layers: _Layers, places: Mapping[int, list[int]], new_
     return [f"{found['stack']}.{new}.{name[found.end() :]}" for new in numbers]
 
 
-def _find_layers(root: Component) -> _Layers:
+def find_layers(root: Component) -> Layers:
+    """Finds the list of a language model's layers. Refuses a model that has none, or several."""
     numbers: dict[str, set[int]] = defaultdict(set)
     samples = {}
     for name in root.weights:
@@ -117,7 +118,7 @@ def _find_layers(root: Component) -> _Layers:
     key = next(iter(keys.values()))
     stacks = {stack: numbers[stack] for stack in keys}
     stated: Any = key and root.modules.stated(key)
-    return _Layers(stacks, key, stated if is_size(stated) else 1 + max(map(max, stacks.values())))
+    return Layers(stacks, key, stated if is_size(stated) else 1 + max(map(max, stacks.values())))
 
 
 def _counting_keys(root: Component, samples: Mapping[str, tuple[str, str]]) -> Iterator[tuple[str, str]]:
@@ -131,7 +132,7 @@ def _counting_keys(root: Component, samples: Mapping[str, tuple[str, str]]) -> I
             yield stack, key
 
 
-def _checked(indices: Any, layers: _Layers) -> list[int]:
+def _checked(indices: Any, layers: Layers) -> list[int]:
     is_list = isinstance(indices, Iterable) and not isinstance(indices, str | bytes)
     listed = list(islice(indices, MOST_LAYERS + 1)) if is_list else []
     if not listed or not all(map(is_whole, listed)):
@@ -148,7 +149,7 @@ def _checked(indices: Any, layers: _Layers) -> list[int]:
     return picked
 
 
-def _config_after(root: Component, layers: _Layers, picked: Sequence[int]) -> tuple[Config, list[str]]:
+def _config_after(root: Component, layers: Layers, picked: Sequence[int]) -> tuple[Config, list[str]]:
     """The config for the new order of layers, and the names of the settings that changed."""
     config = root.config or {}
     section = sections(config)[-1]

@@ -75,13 +75,15 @@ class Blend(_Merged):
 
 
 class WeightedDelta(NamedTuple):
-    """One model's difference from the base, with its weight in the merge and how TIES or DARE thins it."""
+    """One model's difference from the base, with its weight in the merge and how TIES, DARE or DELLA thins it."""
 
     values: Node
     weight: float
     statistic: Node | None = None
-    """A `Cut`, or with a mask its scale. None if the whole delta is kept."""
+    """A `Cut`, or the scale of a delta that has a mask or is sparse already. None if the whole delta is kept."""
     mask: DareMask | None = None
+    is_sparse: bool = False
+    """Whether `values` holds the kept elements of the delta, and not the model's weights."""
 
     def fill(self, device: Device, runs: Sequence[Array], statistic: HostArray | None, out: Array) -> None:
         """Computes a chunk of `weight * (model - base)` into `out`, sparsified by TIES's trim or DARE's mask.
@@ -90,6 +92,10 @@ class WeightedDelta(NamedTuple):
         """
         if statistic is None:
             device.run("merge.trim", *runs, 0, 0, self.weight, out)
+        elif self.is_sparse:
+            with np.errstate(all="ignore"):  # The sum of the deltas is checked.
+                np.multiply(runs[0], statistic[0], out=out)
+                out *= np.float32(self.weight)
         elif self.mask is None:
             cut = Cut(*statistic.tolist())
             device.run("merge.trim", *runs, cut.magnitude, cut.position, self.weight, out)
@@ -98,9 +104,9 @@ class WeightedDelta(NamedTuple):
 
 
 class WithDeltas(_Merged):
-    """A base tensor plus the models' weighted differences from it, for task arithmetic, TIES and DARE."""
+    """A base tensor plus the models' weighted differences from it, times `factor`: TIES, DARE and the like."""
 
-    __slots__ = ("averages", "deltas", "elects")
+    __slots__ = ("averages", "deltas", "elects", "factor")
     kernels = ("merge.trim", "merge.draw", "merge.combine")
 
     def __init__(
@@ -111,6 +117,7 @@ class WithDeltas(_Merged):
         *,
         elects: bool,
         averages: bool,
+        factor: float,
         dtype: DType,
         dither: Dither,
     ) -> None:
@@ -119,6 +126,11 @@ class WithDeltas(_Merged):
         self.deltas = tuple(deltas)
         self.elects = elects
         self.averages = averages
+        self.factor = factor
+
+    @property
+    def grain(self) -> Shape:
+        return next((delta.values.grain for delta in self.deltas if delta.is_sparse), self.tensors[0].grain)
 
     @property
     def variant(self) -> Hashable:
@@ -145,6 +157,7 @@ class WithDeltas(_Merged):
             np.array([delta.weight for delta in self.deltas], np.float32),
             self.elects,
             self.averages,
+            self.factor,
             self.dither.upload(device),
             starts,
             device.empty((3, _STRIP), FLOAT32),

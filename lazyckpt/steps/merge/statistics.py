@@ -1,9 +1,10 @@
-"""What a merge must know of whole tensors: SLERP's angle, TIES's threshold and DARE's scale.
+"""What a merge must know of whole tensors: SLERP's and Model Stock's angles, TIES's threshold and DARE's scale.
 
 Each is exact, and is taken over blocks of a fixed length, so that the cap cannot change it.
 """
 
 import hashlib
+import itertools
 import json
 import math
 from abc import abstractmethod
@@ -28,6 +29,7 @@ _WORKING_BYTES = 3 * _LANES * FLOAT64.itemsize
 _PARALLEL = 0.9995
 _NO_NORM = 1e-8
 _NO_MAGNITUDE = 1e-7
+_STOCK_ZERO = 1e-6
 
 
 class _BlockResults(Node):
@@ -130,6 +132,48 @@ class SphericalFactors(_OfBlocks):
         return [math.sin(share * angle) / math.sin(angle) for share in (1 - self.t, self.t)]
 
 
+def stock_ratio(products: HostArray, count: int) -> HostArray:
+    """Model Stock's share of the mean of `count` models, against the base. See https://arxiv.org/abs/2403.19522.
+
+    `products` has, for each pair of the models' deltas, both sums of squares and the dot product. Further axes stay.
+    """
+    norms = np.sqrt(products[:, 0] * products[:, 1])
+    cosine = (products[:, 2] / np.maximum(norms, _STOCK_ZERO)).clip(-1, 1).mean(axis=0)
+    divisor = 1 + (count - 1) * cosine
+    # Deltas that cancel each other give no estimate, so the base stays.
+    return np.where(abs(divisor) < _STOCK_ZERO, 0, count * cosine / divisor)
+
+
+class _DeltaProducts(_BlockResults):
+    """Both sums of squares and the dot product, for each pair of models' deltas. The base is the first input."""
+
+    __slots__ = ()
+    kernels = ("merge.add_delta_products",)
+
+    def fill(self, device: Device, start: int, inputs: Sequence[Array], row: Array) -> None:
+        base, *models = inputs
+        lanes = device.empty((3, _LANES), FLOAT64)
+        for pair, sums in zip(itertools.combinations(models, 2), row.reshape(-1, 3), strict=True):
+            lanes.fill(0)
+            device.run("merge.add_delta_products", *pair, base, lanes)
+            with np.errstate(invalid="ignore"):
+                lanes.sum(axis=1, out=sums)
+
+
+class StockFactors(_OfBlocks):
+    """Model Stock's two coefficients for a whole tensor: that of the models' mean, and that of the base."""
+
+    __slots__ = ("count",)
+
+    def __init__(self, base: Node, models: Sequence[Node]) -> None:
+        self.count = len(models)
+        super().__init__(_DeltaProducts((base, *models), 3 * math.comb(self.count, 2), FLOAT64), 2)
+
+    def factors(self, *totals: float) -> Sequence[float]:
+        ratio = float(stock_ratio(np.reshape(totals, (-1, 3)), self.count))
+        return ratio, 1 - ratio
+
+
 class DareMask(NamedTuple):
     """DARE's random mask for one delta: the hash keys and the density. See https://arxiv.org/abs/2311.03099."""
 
@@ -162,13 +206,30 @@ class _DrawnSums(_BlockResults):
             lanes.sum(axis=1, out=sums)
 
 
-class DrawnScales(_OfBlocks):
-    """DARE's rescaling factor for each model, about 1 / density, which restores the delta's sum of magnitudes."""
+class _KeptSums(_BlockResults):
+    """The sums of the magnitudes of a delta, and of its sparse copy. The inputs are the model, base and that copy."""
+
+    __slots__ = ()
+    kernels = ("merge.add_kept",)
+
+    def fill(self, device: Device, start: int, inputs: Sequence[Array], row: Array) -> None:
+        lanes = device.zeros((2, _LANES), FLOAT64)
+        device.run("merge.add_kept", *inputs, lanes)
+        lanes.sum(axis=1, out=row)
+
+
+class RestoringScales(_OfBlocks):
+    """The factors that give sparsified deltas their old sums of magnitudes. For DARE, each is about 1 / density."""
 
     __slots__ = ()
 
-    def __init__(self, base: Node, models: Sequence[Node], masks: Sequence[DareMask]) -> None:
-        super().__init__(_DrawnSums(base, models, masks), len(models))
+    @classmethod
+    def of_masks(cls, base: Node, models: Sequence[Node], masks: Sequence[DareMask]) -> "RestoringScales":
+        return cls(_DrawnSums(base, models, masks), len(models))
+
+    @classmethod
+    def of_sparse(cls, values: Node, base: Node, sparse_delta: Node) -> "RestoringScales":
+        return cls(_KeptSums((values, base, sparse_delta), 2, FLOAT64), 1)
 
     def factors(self, *totals: float) -> Sequence[float]:
         pairs = zip(totals[::2], totals[1::2], strict=True)

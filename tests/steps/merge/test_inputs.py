@@ -85,11 +85,19 @@ def large(tmp_path_factory):
     return [write_checkpoint(folder / str(seed), {"a.weight": weights(2100, 2048, seed=seed)}) for seed in range(3)]
 
 
-@pytest.mark.parametrize("method", ["slerp", "ties", "dare_ties"])
-def test_the_bytes_depend_on_neither_cap_nor_threads_nor_place(hub, large, tmp_path, method):  # noqa: F811
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("slerp", {"t": 0.3}),
+        *((method, {"density": 0.37}) for method in ("ties", "dare_ties", "della")),
+        pytest.param("ties", {"density": 0.37, "rescale": True}, marks=pytest.mark.sweep),
+        pytest.param("model_stock", {}, marks=pytest.mark.sweep),
+        ("model_stock", {"filter_wise": True}),
+    ],
+)
+def test_the_bytes_depend_on_neither_cap_nor_threads_nor_place(hub, large, tmp_path, method, options):  # noqa: F811
     def merged(first, second, base):
-        options = {"t": 0.3} if method == "slerp" else {"base": base, "density": 0.37}
-        return Checkpoint.open(first).merge(second, method=method, **options)
+        return Checkpoint.open(first).merge(second, method=method, base=None if method == "slerp" else base, **options)
 
     local = merged(*large)
     local.save(tmp_path / "roomy", threads=3)
@@ -156,8 +164,8 @@ def test_the_flags_make_one_call(llama, other, tmp_path):
     [
         ({"method": "average"}, "no method 'average'. Choose from linear, slerp"),
         ({"method": "ties"}, "ties needs base"),
-        ({"density": 0.5}, "linear takes weights, but no density"),
-        ({"method": "slerp", "weights": [1, 2]}, "slerp takes t, but no weights"),
+        ({"density": 0.5}, "linear takes no density. It takes weights"),
+        ({"method": "slerp", "weights": [1, 2]}, "slerp takes no weights. It takes t"),
         ({"method": "slerp", "t": [0, 1]}, "t: expected one number, found 2"),
         ({"weights": [1]}, "one number for each of the 2 models, this checkpoint first, found 1"),
         ({"weights": [1, -1]}, "divides by their sum"),

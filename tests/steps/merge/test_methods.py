@@ -209,11 +209,12 @@ def test_slerp_of_zeros_and_of_opposites_is_a_line():
     assert torch.allclose(merged["one_zero"], torch.tensor(torch.pi / 8).sin())  # As in mergekit: a right angle.
 
 
-@pytest.mark.parametrize("method", ["linear", "slerp", "ties", "dare_ties"])
+@pytest.mark.parametrize("method", ["linear", "slerp", "ties", "dare_ties", "della", "model_stock"])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_value_that_is_not_finite_is_refused(method, bad):
     good = Checkpoint.from_tensors({"w": torch.ones(50)})
-    options = {"base": good, "density": 0.5} if "ties" in method else {}
+    options = {"base": good, "density": 0.5} if "ties" in method or method == "della" else {}
+    options |= {"base": good} if method == "model_stock" else {}
     merged = good.merge(Checkpoint.from_tensors({"w": torch.full((50,), bad)}), method=method, **options)
     with pytest.raises(RefusedError, match="Merging w gives NaN or infinity"):
         merged["w"].torch()
