@@ -71,7 +71,7 @@ setup: .venv/.development .venv-llmcompressor/.ready .venv-vllm/.ready .venv-lla
 	touch $@
 
 .venv/.development: .venv/.package requirements/dev.txt requirements/no-deps.txt requirements/constraints.txt
-	$(BIN)/python $(PIP) -c requirements/constraints.txt -r requirements/dev.txt -e '.[calibrate,gpu,zarr,s3,dask]'
+	$(BIN)/python $(PIP) -c requirements/constraints.txt -r requirements/dev.txt -e '.[calibrate,gpu,zarr,s3,dask,plot]'
 	$(BIN)/python $(PIP) --no-deps -r requirements/no-deps.txt
 	touch $@
 

@@ -21,6 +21,7 @@ EXTRAS = {
     "zarr": ["zarr>=3.1", "fsspec>=2025.1"],
     "s3": ["s3fs>=2025.1"],
     "gcs": ["gcsfs>=2025.1"],
+    "plot": ["matplotlib>=3.8"],
     "dask": ["dask[array,distributed]>=2025.1"],
 }
 """As in pyproject.toml."""

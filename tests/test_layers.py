@@ -25,6 +25,7 @@ LAYERS = [
     {"steps"},
     {"inference"},
     {"engine"},
+    {"cards"},
     {"loaders"},
     {"containers"},
     {"formats"},

@@ -1,10 +1,11 @@
 """File formats that hold tensors: recognising and indexing them, and laying out new ones."""
 
+from collections.abc import Mapping
+
 from lazyckpt.containers.detection import read_model
-from lazyckpt.containers.safetensors_seal import unseal
+from lazyckpt.containers.safetensors_seal import RecordedChecksum, unseal
 from lazyckpt.containers.signatures import Kind, first_bytes, is_zarr_store, kind_of
 from lazyckpt.containers.writers import CONTAINERS, writer_for
-from lazyckpt.graph.node import Node
 from lazyckpt.model import Component, Model
 from lazyckpt.storage.folder import Folder
 
@@ -26,8 +27,8 @@ def towers_apart(first: Model, second: Model) -> list[tuple[Model, dict[str, Com
     return take_towers(first, second)
 
 
-def own_checksums(folder: Folder, entry: str | None) -> dict[str, tuple[Node, str]] | None:
-    """Reads the CRC32s that a single-file or zarr output stores inside itself, each with the bytes that it covers."""
+def own_checksums(folder: Folder, entry: str | None) -> Mapping[str, RecordedChecksum] | None:
+    """Reads the checksums that a single-file or zarr output stores inside itself, or that the Hub has for it."""
     if entry is None:
         if not is_zarr_store(folder):
             return None

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from lazyckpt.containers.safetensors_seal import SealingSink
@@ -120,6 +120,8 @@ class Layout:
     """Files that mark the output as unfinished, where a store cannot hide it. `conclude` replaces them."""
     published_last: Sequence[str] = ()
     """The files by which a loader finds the model, which a store without atomic rename writes last."""
+    editable: Collection[str] = ()
+    """The files that may be edited or replaced later, and leave the output intact. No manifest lists them."""
 
     def __post_init__(self) -> None:
         self.sizes = {file.path: file.size for file in self.files}
@@ -127,6 +129,18 @@ class Layout:
         if len(self._by_path) < len(self.files):
             ((twice, _),) = Counter(file.path for file in self.files).most_common(1)
             raise RefusedError(f"{twice} is both a side file of the source and a file that this job writes.")
+
+    def with_editable(self, path: str, source: ByteSource) -> "Layout":
+        """This layout with one more file, such as a model card, that `conclude` does not get to see."""
+
+        def conclude(store: Store, receipts: Sequence[Receipt]) -> Sequence[Receipt]:
+            return self.conclude(store, [receipt for receipt in receipts if receipt.path != path])
+
+        # The configs stay last, so that an unfinished folder does not load.
+        first = [file for file in self.files if file.path not in self.published_last]
+        last = [file for file in self.files if file.path in self.published_last]
+        files = [*first, CopiedFile(path, source), *last]
+        return replace(self, files=files, conclude=conclude, editable=[*self.editable, path])
 
     @property
     def footprint(self) -> Collection[str]:
@@ -157,6 +171,8 @@ class Writer(ABC):
     compresses = False
     takes_side_files = True
     """Whether the output uses the files beside the weights, such as the tokenizer."""
+    carries_card = True
+    """Whether the model card is among the side files that the output holds."""
     unasked_shard_size: int | None = None
     """The size of a shard when `max_shard_size` is not given, if it differs from the usual default."""
 

@@ -31,10 +31,13 @@ _LOADED = re.compile(
         ]
     )
 )
-_PAPERWORK = re.compile(
-    r"(readme|model_?card)([-_.][\w-]+)?\.md|readme(\.txt)?|modelcard\.json|citation\.(cff|bib)"
-    r"|([\w .-]+[-_ ])?(licen[cs]es?|notices?|copying|use[-_ ]policy|eula)(?![-_ ]keys?\b)"
+_LICENCE = re.compile(
+    r"([\w .-]+[-_ ])?(licen[cs]es?|notices?|copying|use[-_ ]policy|eula)(?![-_ ]keys?\b)"
     r"([-_ ]([\w -]|\.\d)+)?(\.(md|txt|rst|pdf|html))?",
+    re.IGNORECASE,
+)
+_PAPERWORK = re.compile(
+    rf"(readme|model_?card)([-_.][\w-]+)?\.md|readme(\.txt)?|modelcard\.json|citation\.(cff|bib)|{_LICENCE.pattern}",
     re.IGNORECASE,
 )
 # Subfolders that loaders know by name. Of the first kind they read the usual files, and of the second all.
@@ -72,6 +75,11 @@ _LINK = re.compile(r"""\]\(\s*<([^>\n]+)>|(?:src|href|poster)=["']([^"'\n]+)|([^
 def is_documentation_or_image(path: str) -> bool:
     """Whether a file is a card, a licence or a picture, which no loader reads."""
     return bool(_PAPERWORK.fullmatch(basename(path))) or path.lower().endswith(_PICTURES)
+
+
+def is_licence(path: str) -> bool:
+    """Whether a file is a licence, a notice or a use policy."""
+    return bool(_LICENCE.fullmatch(basename(path)))
 
 
 def is_run_folder(subfolder: str) -> bool:

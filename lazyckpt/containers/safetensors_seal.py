@@ -4,7 +4,7 @@ It lies in the header's metadata, and is the CRC32 of the whole file with its ow
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -23,6 +23,9 @@ BLANK = "00000000"
 _PREFIX = f'{{"__metadata__":{{"{SEAL_KEY}":"'.encode()
 SEAL_START = 8 + len(_PREFIX)
 _STOP = SEAL_START + len(BLANK)
+
+RecordedChecksum: TypeAlias = tuple[Node, str] | ByteSource
+"""The bytes that a CRC32 covers and its digits, or else a file that has a recorded `sha256`."""
 
 
 class SealingSink(Sink):

@@ -160,7 +160,7 @@ class SafetensorsWriter(Writer):
         super().__init__(destination, max_shard_size, compression)
         # A place on the Hub is always a folder, whatever it is called.
         self.single_file = self.name.lower().endswith(EXTENSION) and not destination.on_hub
-        self.takes_side_files = not self.single_file
+        self.takes_side_files = self.carries_card = not self.single_file
         if self.single_file:
             self.needs = (Ability.AMENDS,)  # For the seal.
 

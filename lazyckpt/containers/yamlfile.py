@@ -56,7 +56,17 @@ for _kind, _constructor in _CONSTRUCTORS.items():
     _Loader.add_constructor(_TAG + _kind, _constructor)
 
 
-def read_yaml(source: ByteSource, most_values: int = MAX_VALUES) -> dict[str, Any]:
+class _WordsLoader(_Loader):
+    """A loader that takes `yes`, `no`, `on` and `off` for text, as YAML 1.2 does."""
+
+    def construct_word(self, node: yaml.ScalarNode) -> bool | str:
+        return {"true": True, "false": False}.get(node.value.lower(), str(node.value))
+
+
+_WordsLoader.add_constructor(_TAG + "bool", _WordsLoader.construct_word)
+
+
+def read_yaml(source: ByteSource, most_values: int = MAX_VALUES, *, yes_is_text: bool = False) -> dict[str, Any]:
     """Reads a YAML config in UTF-8 or UTF-16. It builds no Python object that a tag asks for."""
     if source.size > MAX_YAML_BYTES:
         raise RefusedError(
@@ -66,7 +76,7 @@ def read_yaml(source: ByteSource, most_values: int = MAX_VALUES) -> dict[str, An
     refuse_placeholder(source.label, data[:64])
     try:
         _refuse_bombs(data, source.label, most_values)
-        value = yaml.load(data, _Loader)
+        value = yaml.load(data, _WordsLoader if yes_is_text else _Loader)
     except (yaml.YAMLError, ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
         # PyYAML lets the built-in errors through when a tagged value does not fit its tag.
         raise RefusedError(f"{source.label} is not valid YAML: {' '.join(str(error).split())}.") from error

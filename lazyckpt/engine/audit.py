@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from lazyckpt.cards.seal import unedited_text
 from lazyckpt.containers import own_checksums
 from lazyckpt.containers.folder_model import MANIFEST
-from lazyckpt.engine.budget import Limits
+from lazyckpt.engine.budget import Limits, default_cap
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.provenance import MANIFEST_VERSION
@@ -16,9 +17,12 @@ from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Region
 from lazyckpt.graph.stored import whole_file
+from lazyckpt.storage import watchdog
 from lazyckpt.storage.checksum import Checksum
+from lazyckpt.storage.filenames import CARD
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import read_object
+from lazyckpt.storage.source import ByteSource
 
 
 class Verification:
@@ -67,13 +71,19 @@ def audit(folder: Folder, entry: str | None, limits: Limits, progress: Progress)
     expected = own_checksums(folder, entry)
     if expected is None:
         return _audit_by_manifest(folder, limits, progress)
-    return Audit(list(expected), _find_mismatches(expected, limits, progress), [], [])
+    hashed = {path: file for path, file in expected.items() if isinstance(file, ByteSource)}
+    sealed = {path: seal for path, seal in expected.items() if isinstance(seal, tuple)}
+    failures = _find_mismatches(sealed, limits, progress) if sealed else {}
+    return Audit(list(expected), failures | _find_wrong_hashes(hashed, limits, progress), [], [])
 
 
 def _audit_by_manifest(folder: Folder, limits: Limits, progress: Progress) -> Audit:
     records = _read_manifest(folder)
     present = set(folder.names)
     unlisted = sorted(present - {*records, MANIFEST})
+    has_own_card = CARD in unlisted and unedited_text(folder.file(CARD)) is not None
+    if has_own_card:  # It holds its own checksum, so that it can be replaced.
+        unlisted.remove(CARD)
     failures = {}
     for path in unlisted:
         if ".safetensors" in path:  # A loader may pick it up in place of the recorded ones.
@@ -93,7 +103,7 @@ def _audit_by_manifest(folder: Folder, limits: Limits, progress: Progress) -> Au
         else:
             size_only.append(path)
     failures |= _find_mismatches(expected, limits, progress)
-    return Audit(list(expected), failures, size_only, unlisted)
+    return Audit([*expected, *[CARD] * has_own_card], failures, size_only, unlisted)
 
 
 def _find_mismatches(expected: Mapping[str, tuple[Node, str]], limits: Limits, progress: Progress) -> dict[str, str]:
@@ -117,6 +127,23 @@ def _find_mismatches(expected: Mapping[str, tuple[Node, str]], limits: Limits, p
         if (found := f"{sums[path].value:08x}") != recorded:
             mismatches[path] = f"has CRC32 {found}, and had {recorded}"
     return mismatches
+
+
+def _find_wrong_hashes(files: Mapping[str, ByteSource], limits: Limits, progress: Progress) -> dict[str, str]:
+    """A message for each file whose SHA-256 differs from the one that its store recorded, by path."""
+    if not files:
+        return {}
+    from lazyckpt.storage.remote.hashing import sha256_of
+
+    watchdog.stop()
+    memory = (limits.max_memory or default_cap()) // 4
+    with tracking(progress, "Checking", sum(file.size for file in files.values())) as advance:
+        found = {path: sha256_of(file, memory, advance) for path, file in files.items()}
+    return {
+        path: f"has SHA-256 {found[path]}, and was uploaded with {file.sha256}"
+        for path, file in files.items()
+        if found[path] != file.sha256
+    }
 
 
 def _read_manifest(folder: Folder) -> dict[str, Any]:

@@ -112,7 +112,13 @@ def redacted(model: Model, private_repos: Collection[str]) -> Model:
             part = replace(part, metadata=metadata, weight_files={})
         components[folder] = part
     notes += (f"The destination is public, so the output does not name {some(sorted(private_repos))}.",)
-    return replace(model, components=components, origin=of_repos.data(model.origin), notes=notes)
+    return replace(
+        model,
+        components=components,
+        origin=of_repos.data(model.origin),
+        notes=notes,
+        hidden_repos=sorted(private_repos),
+    )
 
 
 def _redactable(model: Model) -> Iterator[tuple[str, bytes]]:

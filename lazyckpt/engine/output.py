@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,13 +9,13 @@ from lazyckpt.containers import writer_for
 from lazyckpt.containers.layout import Layout, Writer
 from lazyckpt.engine import disclosure
 from lazyckpt.engine.budget import Limits, default_cap
+from lazyckpt.engine.documents import OutputCard
 from lazyckpt.engine.options import DEFAULT_SHARD_SIZE, SaveOptions
-from lazyckpt.engine.provenance import job_identity, provenance
+from lazyckpt.engine.provenance import job_identity, public_provenance
 from lazyckpt.errors import RefusedError
 from lazyckpt.hazards import refuse_hazards
 from lazyckpt.loaders.output import Judgement, judge_output, with_ignored_head_compared
 from lazyckpt.model import Model
-from lazyckpt.model.redaction import Redactor
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.filenames import CHANNEL_SCALING
 from lazyckpt.storage.identity import JobIdentity
@@ -31,17 +30,18 @@ class Output:
         self._settings: dict[str, Any] = {"container": writer.container, "compression": options["compression"]}
         self.store = destination.open_store(writer.needs, single_file=writer.single_file)
         self.store.protect_inputs(model.sources)
-        model = self._with_shareable_files(model, writer, disclosure.copy_patterns(options["copy"]))
+        copy = disclosure.copy_patterns(options["copy"])
+        model = self._with_shareable_files(model, writer, copy)
         # A loader takes a folder, in which the config lies beside the weights.
         is_for_loaders = writer.container == "safetensors" and not writer.single_file
         model = with_ignored_head_compared(model) if is_for_loaders else model
         model = writer.prepare(model, options["pre_tokenizer"])
-        self.model = replace(model, files=self.store.side_files(model.files, model.origin))
-        self.layout = writer.lay_out(self.model, Redactor(writer.private_repos).data(provenance(self.model)))
+        judgement = judge_output(model) if is_for_loaders else Judgement({}, [], [])
+        card = OutputCard(model, writer, destination, copy)
+        self.model, self.layout = card.lay_out(model, writer, self.store, judgement.loaders)
         _refuse_beyond_fit(self.model, self.layout)
         self.store.scale_to(limits.max_memory or default_cap())
         self.store_needs = self.store.needs(self.layout.sizes)
-        judgement = judge_output(self.model) if is_for_loaders else Judgement({}, [], [])
         allowed = refuse_hazards([*self.model.hazards, *judgement.hazards], limits.allowed)
         self.warnings = [*allowed, *judgement.warnings, *self.store.warnings(self.layout)]
         self.loaders: Mapping[str, str] = judgement.loaders
@@ -81,7 +81,7 @@ def weight_file_sizes(model: Model, container: str) -> list[int]:
             model = writer.prepare(model, "default")
         except RefusedError:
             raise refusal from None
-    return _weight_file_sizes(writer.lay_out(model, Redactor(()).data(provenance(model))))
+    return _weight_file_sizes(writer.lay_out(model, public_provenance(model)))
 
 
 def _weight_file_sizes(layout: Layout) -> list[int]:
@@ -100,9 +100,9 @@ def _refuse_beyond_fit(model: Model, layout: Layout) -> None:
         )
 
 
-def _choose_writer(model: Model, location: str | os.PathLike[str], options: SaveOptions) -> tuple[Writer, Destination]:
-    max_shard_size = parse_size(options.get("max_shard_size", DEFAULT_SHARD_SIZE), "max_shard_size")
-    destination = Destination(
+def destination_of(location: str | os.PathLike[str], options: SaveOptions) -> Destination:
+    """A location, with those options of a save that say how to write there."""
+    return Destination(
         location,
         overwrite=options["overwrite"],
         token=options["token"],
@@ -110,6 +110,11 @@ def _choose_writer(model: Model, location: str | os.PathLike[str], options: Save
         create_pr=options["create_pr"],
         commit_message=options["commit_message"],
     )
+
+
+def _choose_writer(model: Model, location: str | os.PathLike[str], options: SaveOptions) -> tuple[Writer, Destination]:
+    max_shard_size = parse_size(options.get("max_shard_size", DEFAULT_SHARD_SIZE), "max_shard_size")
+    destination = destination_of(location, options)
     writer = writer_for(
         model, destination, options["container"], max_shard_size, options["compression"], options["pre_tokenizer"]
     )

@@ -6,6 +6,7 @@ from typing import Any
 
 from lazyckpt.containers.layout import OutputFile
 from lazyckpt.model import Model
+from lazyckpt.model.redaction import Redactor
 from lazyckpt.storage.identity import JobIdentity, digest_of
 from lazyckpt.storage.source import MemorySource
 from lazyckpt.version import __version__
@@ -21,6 +22,11 @@ def provenance(model: Model) -> dict[str, Any]:
         "source": dict(model.origin),
         "recipe": [{"step": step.name, **step.options} for step in model.steps],
     }
+
+
+def public_provenance(model: Model) -> dict[str, Any]:
+    """The provenance as it is written: without local paths in any option, and without the repos to be hidden."""
+    return dict(Redactor(model.hidden_repos).data(provenance(model)))
 
 
 def job_identity(model: Model, files: Sequence[OutputFile], settings: Mapping[str, Any]) -> JobIdentity:

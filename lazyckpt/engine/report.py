@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
-from lazyckpt.errors import RefusedError, printable, some
+from lazyckpt.errors import printable, some
 from lazyckpt.loaders import LOADERS
 from lazyckpt.model import Model, Step
 from lazyckpt.storage.sizes import format_memory, format_size
@@ -67,14 +67,7 @@ class Plan:
     @property
     def bits_per_weight(self) -> float | None:
         """The result's average bits for each parameter, scales included. None for a plain copy."""
-        if not self._model.steps or not self._model.steps[-1].gives_weights:
-            return None
-        try:
-            weights = [part.weights.values() for part in self._model.components.values()]
-        except RefusedError:
-            return None
-        count = sum(math.prod(weight.shape) for weight in chain(*weights))
-        return 8 * self._tensor_bytes / count if count else None
+        return self._model.bits_per_weight
 
     @property
     def predicted_kl(self) -> float | None:

@@ -8,6 +8,7 @@ from lazyckpt.formats.conventions import bitsandbytes, grok
 from lazyckpt.formats.conventions.skip_lists import names_in
 from lazyckpt.formats.scheme import Candidate
 from lazyckpt.loaders.loader import Loader, Outcome, Problem
+from lazyckpt.loaders.usage import Example, Usage
 from lazyckpt.model import Component, Format
 
 _BITSANDBYTES = "bitsandbytes"
@@ -20,11 +21,16 @@ class Diffusers(Loader):
     """diffusers, which loads the components of an image or video pipeline."""
 
     name = "diffusers"
+    library = "diffusers"
     is_specialist = True
 
     def reads(self, component: Component, folder: str) -> bool:
         config = component.config or {}
         return "_class_name" in config and "model_type" not in config
+
+    def example(self, usage: Usage) -> Example | None:
+        name = "DiffusionPipeline" if usage.kind.is_pipeline else "AutoModel"
+        return Example("python", f"from diffusers import {name}\n\nmodel = {name}.from_pretrained({usage.folder!r})")
 
     def obstacle(self, component: Component, weight: Candidate, format: Format) -> str | None:
         parent, _, leaf = module_of(weight.name).rpartition(".")

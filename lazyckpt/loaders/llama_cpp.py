@@ -1,6 +1,8 @@
 """Predicts whether llama.cpp loads a model once it is saved as GGUF."""
 
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from posixpath import basename
 
 from lazyckpt.architectures import ExpertLayout
 from lazyckpt.architectures.names import LAYER, unsplit, weight_name_of
@@ -8,9 +10,11 @@ from lazyckpt.architectures.record import Shaped
 from lazyckpt.architectures.transformers_table import PARTLY_TABLED
 from lazyckpt.containers.gguf.source import unchanged_source
 from lazyckpt.errors import RefusedError
-from lazyckpt.hazards import Risk
+from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.loaders.loader import Loader, Outcome, Problem, Verdict
+from lazyckpt.loaders.usage import Example, Usage
 from lazyckpt.model import ROOT, Component, Format, Model
+from lazyckpt.storage import splits
 
 _LAYERS = "model.layers"
 
@@ -19,6 +23,7 @@ class LlamaCpp(Loader):
     """llama.cpp, which loads a GGUF file."""
 
     name = "llama.cpp"
+    library = "gguf"
     excludes_others = True
     reads_folders = False
 
@@ -31,6 +36,25 @@ class LlamaCpp(Loader):
 
     def owns_source(self, model: Model) -> bool:
         return unchanged_source(model) is not None
+
+    def reads_file(self, path: str) -> bool:
+        return path.endswith(splits.ENDING)
+
+    def outcome_of_own_file(self, model: Model) -> Outcome:
+        if (source := unchanged_source(model)) and source.problem:
+            return Outcome.FAILS if source.is_damaged else Outcome.UNKNOWN
+        if not model.adapts and model.root.holdings.has_own_names:
+            return Outcome.UNKNOWN
+        return Verdict([_problem_of(hazard) for hazard in model.steps[-1].hazards]).outcome
+
+    def example(self, usage: Usage) -> Example | None:
+        first, *others = usage.files
+        if usage.kind.is_adapter:
+            return Example("sh", shlex.join(["llama-server", "--model", "BASE.gguf", "--lora", first]))
+        command = ["llama-server", "--model", first]
+        if others and splits.is_projector(basename(others[-1])):
+            command += ["--mmproj", others[-1]]
+        return Example("sh", shlex.join(command + ["--embeddings"] * usage.kind.embeds))
 
     def reads_single_experts(self, component: Component, layout: ExpertLayout, format: Format) -> bool:
         return True
@@ -49,9 +73,11 @@ class LlamaCpp(Loader):
         except RefusedError as error:
             return Verdict([Problem(Outcome.FAILS, str(error))])
         problems = [Problem(Outcome.LOADS, warning) for warning in contents.warnings]
-        for hazard in contents.hazards:
-            problems.append(Problem(Outcome.FAILS if hazard.name is Risk.UNLOADABLE else Outcome.WRONG, str(hazard)))
-        return Verdict(problems)
+        return Verdict([*problems, *map(_problem_of, contents.hazards)])
+
+
+def _problem_of(hazard: Hazard) -> Problem:
+    return Problem(Outcome.FAILS if hazard.name is Risk.UNLOADABLE else Outcome.WRONG, str(hazard))
 
 
 def missing_by_records(component: Component, weights: Mapping[str, Shaped], names: Sequence[str]) -> list[str]:

@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple
 from lazyckpt.architectures import ExpertLayout
 from lazyckpt.errors import RefusedError
 from lazyckpt.formats.scheme import Candidate
+from lazyckpt.loaders.usage import Example, Usage
 from lazyckpt.model import Component, Format, Model
 
 
@@ -68,6 +69,8 @@ class Loader(ABC):
 
     name: ClassVar[str]
     """The program's name, as its makers spell it."""
+    library: ClassVar[str]
+    """The Hub's `library_name` for a model that is made for it."""
     is_specialist: ClassVar[bool] = False
     """Whether it alone loads some kind of model. It is then asked about every such model, and no other."""
     excludes_others: ClassVar[bool] = False
@@ -96,6 +99,18 @@ class Loader(ABC):
     def owns_source(self, model: Model) -> bool:
         """Whether the model is an unmodified file in this loader's own file format, such as llama.cpp's."""
         return False
+
+    def reads_file(self, path: str) -> bool:
+        """Whether a file's name is that of this loader's own file format."""
+        return False
+
+    def outcome_of_own_file(self, model: Model) -> Outcome:
+        """What happens when this loader is given a model that has been prepared for its own file format."""
+        return Outcome.UNKNOWN
+
+    def example(self, usage: Usage) -> Example | None:
+        """Code that runs a model which this loader loads, for its card. None if no such code is known."""
+        return None
 
     def in_transformers_layout(self, component: Component) -> Component:
         """Gives weights that are in this loader's own layout the names and shapes that their config describes."""

@@ -1,5 +1,6 @@
 """mlx-lm, which alone reads MLX's formats."""
 
+import shlex
 from collections.abc import Iterator
 
 from lazyckpt.architectures import Role
@@ -9,6 +10,7 @@ from lazyckpt.formats.conventions.mlx import NAME
 from lazyckpt.formats.mlx_folder import is_dense_mlx, with_transformers_names
 from lazyckpt.formats.scheme import Candidate
 from lazyckpt.loaders.loader import Loader, Outcome, Problem
+from lazyckpt.loaders.usage import Example, Usage
 from lazyckpt.model import Component, Format
 from lazyckpt.model.configs import is_mlx_entry
 
@@ -17,6 +19,7 @@ class MlxLm(Loader):
     """mlx-lm, which runs models on Apple's hardware."""
 
     name = "mlx-lm"
+    library = "mlx"
     is_specialist = True
     excludes_others = True
 
@@ -25,6 +28,10 @@ class MlxLm(Loader):
             return is_mlx_entry(component.quantization_config) or is_dense_mlx(component)
         except RefusedError:  # Its weights are in a format that lazyckpt does not know.
             return False
+
+    def example(self, usage: Usage) -> Example | None:
+        command = ["mlx_lm.generate", "--model", usage.folder, "--prompt", "Hello"]
+        return Example("sh", shlex.join(command)) if usage.kind.generates_text else None
 
     def in_transformers_layout(self, component: Component) -> Component:
         return with_transformers_names(component)

@@ -1,5 +1,6 @@
 """Predicts how vLLM loads a checkpoint, from the table in `architectures/served.py`."""
 
+import shlex
 from collections.abc import Iterable, Iterator
 
 from lazyckpt.architectures import ExpertLayout, Role, Roles, architecture_of
@@ -14,6 +15,7 @@ from lazyckpt.formats.scheme import Candidate
 from lazyckpt.graph.dtypes import BYTE_FLOATS
 from lazyckpt.loaders import vllm_gpus, vllm_head, vllm_quantized
 from lazyckpt.loaders.loader import Loader, Outcome, Problem
+from lazyckpt.loaders.usage import Example, Usage
 from lazyckpt.model import ROOT, Component, Format
 from lazyckpt.model.configs import is_mlx_entry
 
@@ -22,10 +24,14 @@ class Vllm(Loader):
     """vLLM, the serving engine."""
 
     name = "vLLM"
+    library = "vllm"
     reads_partial_blocks = True
 
     def reads(self, component: Component, folder: str) -> bool:
         return folder == ROOT and component.setting("model_type") is not None
+
+    def example(self, usage: Usage) -> Example | None:
+        return Example("sh", shlex.join(["vllm", "serve", usage.folder])) if usage.kind.class_name else None
 
     def reads_format(self, format: Format) -> bool:
         return format.convention.method in quantization_methods()

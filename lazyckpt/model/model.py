@@ -1,6 +1,7 @@
 """A whole checkpoint as a value: weights, configs and side files, and the steps that led to it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -124,6 +125,8 @@ class Model:
     """Opens each file that was left behind as no part of the model, and that `copy` may ask for."""
     linked_configs: tuple[str, ...] = ()
     """The paths of the configs that a link brought in from outside the folder."""
+    hidden_repos: Collection[str] = ()
+    """The private Hub repos that the output must not name, since its destination is public."""
     is_excerpt: bool = False
     """Whether `select` or `drop` took out weights that the config calls for, so that no whole model was asked for."""
     target: str | None = None
@@ -162,6 +165,17 @@ class Model:
     @property
     def tensor_count(self) -> int:
         return sum(len(component.tensors) for component in self.components.values())
+
+    @property
+    def bits_per_weight(self) -> float | None:
+        """The average bits for each parameter, scales included. None for a plain copy, or a format that is unknown."""
+        if not self.steps or not self.steps[-1].gives_weights or self.adapts:
+            return None
+        try:
+            count = sum(math.prod(one.shape) for part in self.components.values() for one in part.weights.values())
+        except RefusedError:
+            return None
+        return 8 * self.nbytes / count if count else None
 
     def items(self) -> Iterator[tuple[str, Node]]:
         for folder, component in self.components.items():

@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from lazyckpt.errors import RefusedError
 from lazyckpt.storage.credentials import without_credentials
@@ -52,6 +52,10 @@ class HubAddress:
     repo: str
     revision: str | None
     path: str
+
+    def __str__(self) -> str:
+        revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
+        return f"{self.repo}{revision}/{self.path}".rstrip("/")
 
     @classmethod
     def parse(cls, text: str, revision: str | None = None, subfolder: str | None = None) -> "HubAddress":

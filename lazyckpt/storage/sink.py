@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from lazyckpt.errors import JobError
+from lazyckpt.storage import checksum
 
 Spans: TypeAlias = Sequence[tuple[int, int]]
 """Byte ranges of a file, as `(start, stop)` in rising order."""
@@ -99,3 +100,13 @@ def writing_to(label: object) -> Iterator[None]:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         remedy = "Free some space and run" if full else "Mend that and run"
         raise JobError(f"Cannot write {label}: {error.strerror}. {remedy} the job again to resume it.") from error
+
+
+def write_whole(sink: Sink, data: bytes | memoryview) -> Receipt:
+    """Writes and finishes a file that is already in memory."""
+    try:
+        sink.write(0, memoryview(data))
+        return sink.finish(checksum.crc32(data))
+    except BaseException:
+        sink.abort()
+        raise

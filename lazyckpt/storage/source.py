@@ -30,6 +30,11 @@ class ByteSource(ABC):
         return None
 
     @property
+    def sha256(self) -> str | None:
+        """The hash that was recorded as the file was uploaded, if its store keeps one, as the Hub does."""
+        return None
+
+    @property
     def links_outside(self) -> bool:
         """Whether a link brings the file into its folder from elsewhere, other than from a Hub cache."""
         return False

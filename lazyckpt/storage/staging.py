@@ -6,6 +6,7 @@ from typing import Any
 from lazyckpt.errors import JobError, some
 from lazyckpt.storage import finished, log
 from lazyckpt.storage.identity import JobDifference, JobIdentity
+from lazyckpt.storage.journal import Journal
 from lazyckpt.storage.sink import Receipt
 from lazyckpt.storage.store import Contents, OccupiedError, Store, SupersededError
 
@@ -62,7 +63,7 @@ class Staging:
         self._journal = journal = store.claim(identity.key, contents)
         difference = identity.difference_from(journal)
         if journal.publishing:
-            location = store.recover([] if difference.reason else journal.output(), contents)
+            location = store.recover([] if difference.reason else self._fixed_files(journal), contents)
             if location:
                 difference = self._check_touched_inputs(difference, list(journal.files.values()))
             if location and not difference.reason:
@@ -95,7 +96,7 @@ class Staging:
         if journal is None:
             raise refusal
         difference = self._identity.difference_from(journal)
-        location = None if difference.reason else self._store.holds(journal.output(), self._contents)
+        location = None if difference.reason else self._store.holds(self._fixed_files(journal), self._contents)
         if location:
             difference = self._check_touched_inputs(difference, list(journal.files.values()))
         if difference.reason:
@@ -135,6 +136,10 @@ class Staging:
         """Unlocks the destination. An unfinished output is deleted, unless `keep_progress` keeps it for resuming."""
         self._closed = True
         self._store.release(published=self._location is not None, keep_progress=keep_progress)
+
+    def _fixed_files(self, journal: Journal) -> list[Receipt]:
+        """The records of the files that a finished output must still have as they were written."""
+        return [receipt for receipt in journal.output() if receipt.path not in self._contents.editable]
 
     def _published(self, location: str) -> None:
         self._location = location

@@ -5,13 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol, TypeAlias
 
 from lazyckpt.errors import JobError, RefusedError
-from lazyckpt.storage import checksum
+from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.journal import Journal
-from lazyckpt.storage.sink import Receipt, Sink
+from lazyckpt.storage.sink import Receipt, Sink, write_whole
 from lazyckpt.storage.source import ByteSource
+
+Amendment: TypeAlias = Callable[[Folder], Mapping[str, bytes]]
+"""A function that looks at a destination's folder, and gives the small files to write there, by path."""
 
 
 class OccupiedError(RefusedError):
@@ -79,6 +82,10 @@ class Contents(Protocol):
     def published_last(self) -> Sequence[str]:
         """The files by which a loader finds the model, which a store without atomic rename writes last."""
 
+    @property
+    def editable(self) -> Collection[str]:
+        """The files, such as a model card, that may change later and leave the output intact."""
+
     def is_intact(self, receipt: Receipt, leftovers: Leftovers) -> bool:
         """Whether an output file or byte range that an interrupted run wrote still matches its recorded checksum."""
 
@@ -122,9 +129,14 @@ class Store(ABC):
         """Those of `paths`, such as README.md or LICENSE, that the destination already has and will not replace."""
         return ()
 
-    def side_files(self, files: Mapping[str, ByteSource], origin: Mapping[str, str]) -> Mapping[str, ByteSource]:
-        """Adapts the non-weight files for this destination. For the Hub, it sets `base_model` in the model card."""
+    def side_files(
+        self, files: Mapping[str, ByteSource], origin: Mapping[str, str], *, has_new_card: bool
+    ) -> Mapping[str, ByteSource]:
+        """Adapts the non-weight files for this destination. For the Hub, it sets `base_model` in a copied card."""
         return files
+
+    def publish_with(self, amendment: Amendment) -> None:  # noqa: B027
+        """On the Hub, has the commit of a single-file output also write small files into the folder around it."""
 
     def scale_to(self, memory: int) -> None:  # noqa: B027
         """Sizes the store's buffers and connections for a memory cap. Called before `needs`."""
@@ -200,13 +212,17 @@ class Store(ABC):
 
     def put(self, path: str, data: bytes | memoryview) -> Receipt:
         """Writes a whole file that is already in memory."""
-        sink = self.create(path, len(data))
-        try:
-            sink.write(0, memoryview(data))
-            return sink.finish(checksum.crc32(data))
-        except BaseException:
-            sink.abort()
-            raise
+        return write_whole(self.create(path, len(data)), data)
+
+    # Small files in a folder that is published already
+
+    def published(self) -> Folder:
+        """The files that the destination's folder has now. It is empty if there is no such folder."""
+        raise NotImplementedError
+
+    def amend(self, amendment: Amendment) -> None:
+        """Adds or replaces small files in the destination's folder. Each is written whole or not at all."""
+        raise NotImplementedError
 
     # Clusters
 

@@ -109,7 +109,8 @@ def test_a_container_is_written_as_on_a_disk_and_read_back_or_is_refused(site, j
     expected = local_run(job, tmp_path, name)
     first = min(expected).partition("/")[0]
     if name == "out.gguf" and "out.safetensors" not in TAKES[site.kind]:  # It goes without its checksum.
-        assert site.files().keys() == expected.keys()
+        assert site.files().keys() == expected.keys() | ({"README.md"} if site.kind == "hub" else set())
+        assert site.kind != "hub" or verify_checksums(f"{site.root}/{first}").checked == sorted(expected)
     else:
         assert site.files() == expected
         assert verify_checksums(f"{site.root}/{first}").ok

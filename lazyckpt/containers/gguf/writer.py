@@ -15,7 +15,7 @@ from lazyckpt.containers.gguf.projector import PROCESSOR_FILES
 from lazyckpt.containers.gguf.reader import SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS, split_files
 from lazyckpt.containers.gguf.source import ARCHITECTURE, PROVENANCE_KEY, SCALING_KEY, TOKENIZER_FILES
 from lazyckpt.containers.layout import Layout, OutputFile, Placement, Writer
-from lazyckpt.containers.safetensors_seal import BLANK, with_blank_seal
+from lazyckpt.containers.safetensors_seal import BLANK, RecordedChecksum, with_blank_seal
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import whole_file
@@ -80,6 +80,7 @@ class GgufFile(OutputFile):
 class GgufWriter(Writer):
     container = "gguf"
     single_file = True
+    carries_card = False
 
     def __init__(self, destination: Destination, max_shard_size: int, compression: str | None) -> None:
         super().__init__(destination, max_shard_size, compression)
@@ -166,19 +167,22 @@ def _letters(name: str) -> str:
     return "".join(filter(str.isalnum, name.lower()))
 
 
-def unseal_splits(folder: Folder, path: str) -> dict[str, tuple[Node, str]]:
-    """For each split of a GGUF and for its `mmproj` file, the bytes that its checksum covers, and the checksum."""
+def unseal_splits(folder: Folder, path: str) -> dict[str, RecordedChecksum]:
+    """The checksum of each split of a GGUF, and of its `mmproj` file."""
     files = split_files(folder, path)
     projector = folder.neighbour(splits.projector_name(path))
-    if projector and SEAL_KEY in header.read_header(projector).keys:  # Another program may have written it.
+    # Another program may have written that one.
+    if projector and (projector.sha256 or SEAL_KEY in header.read_header(projector).keys):
         files[splits.projector_name(path)] = projector
     return {name: _unseal(source) for name, source in files.items()}
 
 
-def _unseal(source: ByteSource) -> tuple[Node, str]:
-    """Reads the CRC32 stored in one GGUF file. Returns the bytes that it covers, and the checksum."""
+def _unseal(source: ByteSource) -> RecordedChecksum:
+    """Reads the CRC32 stored in one GGUF file. One that was streamed to the Hub has none, but has a hash there."""
     found = header.read_header(source)
     digits = found.keys.get(SEAL_KEY)
+    if digits is None and source.sha256:
+        return source
     if not isinstance(digits, str) or len(digits) != len(BLANK):
         raise RefusedError(f"{source.label} records no checksum of its own. Name a reference to compare it with.")
     return with_blank_seal(source, found.ends[SEAL_KEY] - len(BLANK)), digits

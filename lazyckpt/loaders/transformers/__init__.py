@@ -9,6 +9,7 @@ from lazyckpt.formats.scheme import Candidate
 from lazyckpt.loaders.loader import Loader, Outcome, Problem, Verdict
 from lazyckpt.loaders.transformers import decoding, experts, layers, swapping
 from lazyckpt.loaders.transformers.families import Family, family_of
+from lazyckpt.loaders.usage import Example, Usage
 from lazyckpt.model import ROOT, Component, Format, Model
 
 # The values of `quant_method` that need a package or a device of their own.
@@ -24,9 +25,15 @@ class Transformers(Loader):
     """transformers, which loads a folder with `from_pretrained`."""
 
     name = "transformers"
+    library = "transformers"
 
     def reads(self, component: Component, folder: str) -> bool:
         return component.setting("model_type") is not None and not drafts.is_head(component.config)
+
+    def example(self, usage: Usage) -> Example | None:
+        if not (name := usage.kind.class_name):
+            return None
+        return Example("python", f"from transformers import {name}\n\nmodel = {name}.from_pretrained({usage.folder!r})")
 
     def reads_single_experts(self, component: Component, layout: ExpertLayout, format: Format) -> bool:
         return layout.methods is None or format.convention.method in layout.methods

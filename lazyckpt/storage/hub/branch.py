@@ -12,7 +12,7 @@ from typing import Any
 from lazyckpt.errors import RefusedError
 from lazyckpt.storage import splits
 from lazyckpt.storage.hub.client import Entry, HubClient, MissingRepoError, MissingRevisionError
-from lazyckpt.storage.hub.reading import HubFile, Snapshot
+from lazyckpt.storage.hub.reading import HubFile, HubFolder, Snapshot
 from lazyckpt.storage.jsonfile import read_object
 from lazyckpt.storage.sink import Receipt
 
@@ -38,8 +38,13 @@ def is_documentation(path: str) -> bool:
 
 
 def _is_gguf(output: Collection[str]) -> bool:
-    """Whether all of the output's paths are GGUF files."""
-    return bool(output) and all(path.endswith(splits.ENDING) for path in output)
+    """Whether the output is GGUF files, with at most a card and licences beside them."""
+    files = [path for path in output if path.endswith(splits.ENDING)]
+    return bool(files) and not any(_WEIGHTS.fullmatch(path) or path == _MANIFEST for path in output)
+
+
+def is_weight_file(path: str) -> bool:
+    return path.endswith(splits.ENDING) or bool(_WEIGHTS.fullmatch(path))
 
 
 class Tree:
@@ -55,6 +60,10 @@ class Tree:
             path.removeprefix(prefix): entry for path, entry in listing.items() if path.startswith(prefix)
         }
 
+    def as_folder(self) -> HubFolder:
+        entries = {self._prefix + path: entry for path, entry in self.files.items()}
+        return HubFolder(Snapshot(self._client, self.commit or ""), self._prefix.rstrip("/"), entries)
+
     def weights(self, output: Collection[str]) -> list[str]:
         """The weight files already in the Hub repo that uploading the paths `output` would replace or delete."""
         return sorted(path for path in self.model_files(output) if _WEIGHTS.fullmatch(path) or _is_gguf(output))
@@ -62,7 +71,7 @@ class Tree:
     def model_files(self, output: Collection[str]) -> set[str]:
         """The existing weights, configs and tokenizer files of the model that the output would replace."""
         if _is_gguf(output):
-            return self.files.keys() & set(output)
+            return self.files.keys() & set(filter(is_weight_file, output))
         folders = {"", _TEMPLATES, *self._own_subfolders}
         folders.update(dirname(path) for path in output if _WEIGHTS.fullmatch(path))
         return {

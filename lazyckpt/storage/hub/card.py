@@ -1,4 +1,4 @@
-"""The model card of an output on the Hub. See https://huggingface.co/docs/hub/model-cards#model-card-metadata.
+"""Edits a model card that is copied. See https://huggingface.co/docs/hub/model-cards#model-card-metadata.
 
 The metadata is edited as text. Loading and dumping it would drop comments, and turn `no` into `false`.
 """
@@ -20,7 +20,7 @@ _BASE = "base_model"
 _RELATION = "base_model_relation"  # It describes the source's relation to its own base, so it goes.
 _LARGEST_CARD = 10 * MIB
 _BYTE_ORDER_MARK = "\ufeff"
-_FRONT_MATTER = re.compile(r"\ufeff?\s*---[ \t]*(\r?\n)(.*?)^---[ \t]*(?:\r?\n|\Z)", re.DOTALL | re.MULTILINE)
+FRONT_MATTER = re.compile(r"\ufeff?\s*---[ \t]*(\r?\n)(.*?)^---[ \t]*(?:\r?\n|\Z)", re.DOTALL | re.MULTILINE)
 
 
 @dataclass
@@ -49,7 +49,7 @@ def with_base_model(card: ByteSource | None, base: str) -> ByteSource:
 def base_models(text: str) -> list[str]:
     """The `base_model` entries of a model card's metadata."""
     with contextlib.suppress(RecursionError, yaml.YAMLError):
-        match = _FRONT_MATTER.match(text)
+        match = FRONT_MATTER.match(text)
         for entry in _entries(match[2]) if match else ():
             if entry.key == _BASE:
                 return [value for _, value, _ in entry.content[1:] if value]
@@ -65,7 +65,7 @@ def with_base_models(text: str, bases: Sequence[str]) -> str:
 
 
 def _edited_card(text: str, base: str) -> str:
-    match = _FRONT_MATTER.match(text)
+    match = FRONT_MATTER.match(text)
     if match is None:
         return f"---\n{_BASE}: {base}\n---\n{text.removeprefix(_BYTE_ORDER_MARK)}"
     newline, metadata = match.groups()

@@ -59,7 +59,7 @@ class Committer:
     def fetch_branch(self, revision: str) -> Branch:
         return Branch(self._client, revision, self._prefix)
 
-    def tree_at(self, commit: str) -> Tree:
+    def tree_at(self, commit: str | None) -> Tree:
         return Tree(self._client, commit, self._prefix)
 
     def commit(self, changes: Changes, revision: str, parent: str | None, message: str) -> str:

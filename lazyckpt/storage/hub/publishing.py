@@ -1,6 +1,6 @@
 """Publishes an output to a branch in one atomic step, while others may be committing to it too."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError, some
@@ -11,7 +11,7 @@ from lazyckpt.storage.hub.pull_request import DraftPullRequest
 from lazyckpt.storage.sink import Receipt
 from lazyckpt.storage.store import SupersededError
 
-_MOST_ROUNDS = 10
+MOST_ROUNDS = 10
 
 
 @dataclass
@@ -24,17 +24,19 @@ class Publisher:
     label: str
     create_pr: bool
     overwrite: bool
+    documents: Callable[[Branch], Sequence[Receipt]]
+    """Uploads the small files that go with the output, such as a card that depends on what the branch holds."""
 
     def publish(self, receipts: Sequence[Receipt], message: str) -> str:
         """Commits the uploaded files, and returns their location. Fails if others changed the model meanwhile."""
         self.draft.stop()
         output = {receipt.path for receipt in receipts}
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(MOST_ROUNDS):
             self._refresh_branch(output)
             if self.branch.exists and not self.overwrite and (kept := self.branch.differing_documentation(receipts)):
                 raise SupersededError(kept, is_news=False)
             try:
-                return self._attempt(receipts, output, message)
+                return self._attempt([*receipts, *self.documents(self.branch)], output, message)
             except library.RejectedError:
                 if not self.branch.exists or self.committer.fetch_branch(self.branch.name).commit == self.branch.commit:
                     raise

@@ -58,6 +58,10 @@ class HubFile(ByteSource):
         return self.client.repo
 
     @property
+    def sha256(self) -> str | None:
+        return self.entry.sha256
+
+    @property
     def identity(self) -> str:
         return f"{self.client.repo}@{self.snapshot.commit}/{self.path}"
 
@@ -145,6 +149,10 @@ class CachedFile(LocalFile):
     @property
     def repo(self) -> str:
         return self.original.repo
+
+    @property
+    def sha256(self) -> str | None:
+        return self.original.sha256
 
     @property
     def links_outside(self) -> bool:

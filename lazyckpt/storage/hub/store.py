@@ -21,12 +21,13 @@ from lazyckpt.storage import scratch, splits
 from lazyckpt.storage.addresses import HubAddress
 from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.filenames import CARD
+from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.hub import access, library, uploads
 from lazyckpt.storage.hub.branch import Branch, is_documentation
 from lazyckpt.storage.hub.card import with_base_model
 from lazyckpt.storage.hub.client import HubClient, parsing_answer
 from lazyckpt.storage.hub.commits import Changes, Committer
-from lazyckpt.storage.hub.publishing import Publisher
+from lazyckpt.storage.hub.publishing import MOST_ROUNDS, Publisher
 from lazyckpt.storage.hub.pull_request import DraftPullRequest, HubNotes
 from lazyckpt.storage.hub.reading import CachedFile, HubFile
 from lazyckpt.storage.journal import FileLog, Journal
@@ -34,8 +35,8 @@ from lazyckpt.storage.lock import FolderLock
 from lazyckpt.storage.remote import ordering
 from lazyckpt.storage.sink import Receipt, Sink, UploadSlots, writing_to
 from lazyckpt.storage.sizes import MIB, format_size
-from lazyckpt.storage.source import ByteSource
-from lazyckpt.storage.store import Ability, Contents, OccupiedError, Store, StoreNeeds
+from lazyckpt.storage.source import ByteSource, MemorySource
+from lazyckpt.storage.store import Ability, Amendment, Contents, OccupiedError, Store, StoreNeeds
 
 _LARGEST_INLINE = 10 * MIB  # The Hub takes smaller text files in the commit itself.
 _ALWAYS_LARGE = (".safetensors", ".bin", ".pt", ".pth", ".nemo", ".distcp", ".gguf")
@@ -81,6 +82,7 @@ class HubStore(Store):
         self._inputs: set[tuple[str, str, str]] = set()
         """The repo, commit and path of what the job reads."""
         self._card: ByteSource | None = None
+        self._amendment: Amendment = lambda folder: {}
         self._repos_to_keep_private: Collection[str] = ()
         """The input repos that the output may name only because the destination is private."""
         self._init_local_state()
@@ -133,17 +135,22 @@ class HubStore(Store):
             self._card = None
         return kept
 
-    def side_files(self, files: Mapping[str, ByteSource], origin: Mapping[str, str]) -> Mapping[str, ByteSource]:
+    def side_files(
+        self, files: Mapping[str, ByteSource], origin: Mapping[str, str], *, has_new_card: bool
+    ) -> Mapping[str, ByteSource]:
         self._origin = origin
         if self._single_file:  # It goes beside whatever the repo holds, its card included.
             return files
         if "repo" in origin:
             folder = f"{origin.get('subfolder', '')}/".lstrip("/")
             self._inputs.add((origin["repo"].lower(), origin["revision"], folder))
-            if origin["repo"].lower() != self._client.repo.lower():
+            if origin["repo"].lower() != self._client.repo.lower() and not has_new_card:
                 files = {**files, CARD: with_base_model(files.get(CARD), origin["repo"])}
         self._card = files.get(CARD)
         return files
+
+    def publish_with(self, amendment: Amendment) -> None:
+        self._amendment = amendment
 
     def protect_inputs(self, sources: Iterable[ByteSource]) -> None:
         files = filter(None, map(_on_hub, sources))
@@ -163,8 +170,7 @@ class HubStore(Store):
         return StoreNeeds(memory + ordering.MEMORY + _XET_MEMORY + _CONNECTION_MEMORY + spare, spare=spare)
 
     def check(self, inputs: Sequence[Path], contents: Contents) -> None:
-        if constants.is_offline_mode():
-            raise RefusedError(f"Offline mode is on, so {self.label} cannot be written. Unset HF_HUB_OFFLINE.")
+        self._refuse_offline()
         self._output = contents.sizes.keys()
         self._refuse_too_large(contents.sizes)
         branch = self._fetch_branch()
@@ -177,8 +183,8 @@ class HubStore(Store):
         # After a commit that may have landed, the model may be our own. `recover` looks.
         if not Journal(FileLog(self._folder)).publishing:
             self._refuse_occupied(branch)
-        if self._card and self._card.size <= _LARGEST_INLINE and not self._target.prefix:
-            access.refuse_bad_card(self._client, self._card, self.label)
+        beside = self._amendment(branch.as_folder())
+        self._refuse_bad_card(MemorySource(beside[CARD]) if CARD in beside else self._card)
 
     def warnings(self, contents: Contents) -> list[str]:
         if not constants.is_offline_mode():
@@ -196,9 +202,7 @@ class HubStore(Store):
             self._lock = FolderLock(self._folder, self.label)
             self._journal = Journal(FileLog(self._folder))
             shutil.rmtree(self._folder / "xet", ignore_errors=True)
-        if not are_progress_bars_disabled():  # The library's would tear through the job's own.
-            disable_progress_bars()
-            self._held.callback(enable_progress_bars)
+        self._hide_progress_bars()
         self._branch = self._fetch_branch()
         return self._journal
 
@@ -243,6 +247,7 @@ class HubStore(Store):
             self.label,
             create_pr=self._target.create_pr,
             overwrite=self._overwrite,
+            documents=lambda branch: self._put_all(self._amendment(branch.as_folder())),
         )
         draft.add(kept)
 
@@ -305,6 +310,50 @@ class HubStore(Store):
             shutil.rmtree(self._folder, ignore_errors=True)
         self._lock.release()
         self._lock = None
+
+    def published(self) -> Folder:
+        self._refuse_offline()
+        branch = self._fetch_branch()
+        return (branch if branch.exists else self._committer.tree_at(None)).as_folder()
+
+    def amend(self, amendment: Amendment) -> None:
+        self._refuse_offline()
+        with self._held:
+            self._hide_progress_bars()
+            branch = self._fetch_branch()
+            if not branch.exists:
+                raise RefusedError(f"{self.label} does not exist, or your token may not see it.")
+            for rounds_left in reversed(range(MOST_ROUNDS)):
+                try:
+                    self._commit_small_files(amendment(branch.as_folder()), branch)
+                    break
+                except library.RejectedError:  # Someone may have committed meanwhile.
+                    before, branch = branch, self._fetch_branch()
+                    if branch.commit == before.commit or not rounds_left:
+                        raise
+
+    def _commit_small_files(self, files: Mapping[str, bytes], branch: Branch) -> None:
+        if not files:
+            return
+        self._refuse_bad_card(MemorySource(files[CARD]) if CARD in files else None)
+        send = self._committer.open_pull_request if self._target.create_pr else self._committer.commit
+        send(Changes(self._put_all(files)), branch.name, branch.commit, self._message or "Update the model card")
+
+    def _put_all(self, files: Mapping[str, bytes]) -> list[Receipt]:
+        return [self.put(path, data) for path, data in files.items()]
+
+    def _hide_progress_bars(self) -> None:
+        if not are_progress_bars_disabled():  # The library's would tear through the job's own.
+            disable_progress_bars()
+            self._held.callback(enable_progress_bars)
+
+    def _refuse_offline(self) -> None:
+        if constants.is_offline_mode():
+            raise RefusedError(f"Offline mode is on, so {self.label} cannot be written. Unset HF_HUB_OFFLINE.")
+
+    def _refuse_bad_card(self, card: ByteSource | None) -> None:
+        if card and card.size <= _LARGEST_INLINE and not self._target.prefix:
+            access.refuse_bad_card(self._client, card, self.label)
 
     def _is_private(self, repo: str) -> bool | None:
         try:

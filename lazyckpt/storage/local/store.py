@@ -21,16 +21,16 @@ from lazyckpt.errors import RefusedError
 from lazyckpt.storage import splits, system
 from lazyckpt.storage.addresses import local_path, without_file_scheme
 from lazyckpt.storage.destination import Destination
-from lazyckpt.storage.folder import Folder
+from lazyckpt.storage.folder import STAGING_SUFFIX, Folder
 from lazyckpt.storage.journal import FileLog, Journal
 from lazyckpt.storage.local import checks
 from lazyckpt.storage.local.reading import LocalFile, LocalFolder
 from lazyckpt.storage.local.sink import FileSink
 from lazyckpt.storage.local.swap import FolderSwap
 from lazyckpt.storage.lock import LOCK, FolderLock
-from lazyckpt.storage.sink import Receipt, Sink, writing_to
+from lazyckpt.storage.sink import Receipt, Sink, write_whole, writing_to
 from lazyckpt.storage.source import ByteSource
-from lazyckpt.storage.store import Contents, Leftovers, Store, StoreNeeds, covers
+from lazyckpt.storage.store import Amendment, Contents, Leftovers, Store, StoreNeeds, covers
 
 
 class LocalStore(Store):
@@ -161,6 +161,16 @@ class LocalStore(Store):
             with writing_to(path), contextlib.suppress(FileNotFoundError):
                 os.rename(self._new / path, unfinished)
         return FileSink(path, size, unfinished, self._new / path, keeps_ranges=True, in_order=in_order)
+
+    def published(self) -> Folder:
+        return _listed(self._target)
+
+    def amend(self, amendment: Amendment) -> None:
+        for path, data in amendment(self.published()).items():
+            private = self._target / f".{os.urandom(8).hex()}{STAGING_SUFFIX}"
+            with writing_to(self.label):
+                self._target.mkdir(parents=True, exist_ok=True)
+            write_whole(FileSink(path, len(data), private, self._target / path, keeps_ranges=False), data)
 
     def leave_mark(self, mark: str) -> None:
         with writing_to(self.label):

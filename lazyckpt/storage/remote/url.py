@@ -231,19 +231,26 @@ class UrlFile(ByteSource):
             self.client.read_into(self._name, self._listed, offset, buffer)
 
 
+@contextlib.contextmanager
+def download_pool(connections: int) -> Iterator[ThreadPoolExecutor]:
+    """Threads for downloads, which stop waiting out an outage once the block is left."""
+    stopped = threading.Event()  # Python waits for these threads as it exits.
+    pool = ThreadPoolExecutor(connections, initializer=retry.stop_waiting_when, initargs=(stopped,))
+    try:
+        yield pool
+    finally:
+        stopped.set()
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
 class RemoteFolder(Folder):
     """A folder behind a network, whose files are indexed in parallel to hide the latency."""
 
     connections = 16
 
     def read_each(self, names: Sequence[str], read: Callable[[ByteSource], Result]) -> list[Result]:
-        stopped = threading.Event()  # Python waits for these threads as it exits.
-        pool = ThreadPoolExecutor(self.connections, initializer=retry.stop_waiting_when, initargs=(stopped,))
-        try:
+        with download_pool(self.connections) as pool:
             return list(pool.map(lambda name: read(self.file(name)), names))
-        finally:
-            stopped.set()
-            pool.shutdown(wait=False, cancel_futures=True)
 
 
 class UrlFolder(RemoteFolder):

@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 from lazyckpt.errors import LazyCkptError, RefusedError, some
 from lazyckpt.storage import checksum, finished, splits
 from lazyckpt.storage.destination import Destination
-from lazyckpt.storage.folder import STAGING_SUFFIX
+from lazyckpt.storage.folder import STAGING_SUFFIX, Folder
 from lazyckpt.storage.journal import Journal, Log
 from lazyckpt.storage.remote import ordering
 from lazyckpt.storage.remote.claim import Claim
@@ -26,7 +26,7 @@ from lazyckpt.storage.remote.url_sinks import PART_BYTES, TAG, StreamSink, Uploa
 from lazyckpt.storage.sink import Receipt, Sink, UploadSlots
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.source import ByteSource
-from lazyckpt.storage.store import Ability, Contents, Leftovers, OccupiedError, Store, StoreNeeds, covers
+from lazyckpt.storage.store import Ability, Amendment, Contents, Leftovers, OccupiedError, Store, StoreNeeds, covers
 
 _HEAD = "job"
 _PATHS = "paths"
@@ -169,6 +169,13 @@ class UrlStore(Store):
         self._claim.confirm_recently()
         self._client.write(self._name_for(path), bytes(data))
         return Receipt(path, len(data), checksum.crc32(data))
+
+    def published(self) -> Folder:
+        return UrlFolder(self._client, self._client.listing())
+
+    def amend(self, amendment: Amendment) -> None:
+        for path, data in amendment(self.published()).items():
+            self._client.write(path, data)
 
     def leave_mark(self, mark: str) -> None:
         self._client.write(self._staged(mark), b"")

@@ -134,4 +134,5 @@ def test_a_card_and_a_licence_that_are_there_stay_unless_overwritten(hub, source
     job.save("hf://me/out")
     assert len(hub.repos["me/out"].commits) == commits
     job.save("hf://me/out", overwrite=True)
-    assert all(hub.files("me/out")[path] == (source / path).read_bytes() for path in own)
+    found = hub.files("me/out")
+    assert found["LICENSE"] == b"The source's terms." and found["README.md"].endswith("# Modèle\n".encode())

@@ -52,8 +52,8 @@ def test_transformers_loads_the_result_from_the_hub(hub, source, tmp_path):
     assert_same_bits(found, logits(load_model(tmp_path / "local")))
 
 
-def test_the_card_keeps_its_licence_and_gains_its_base(hub, source):
-    convert("hf://me/out")
+def test_a_copied_card_keeps_its_licence_and_gains_its_base(hub, source):
+    Checkpoint.open("org/model").save("hf://me/out")
     _, front, text = hub.files("me/out")["README.md"].decode().split("---\n")
     assert (yaml.safe_load(front), text) == ({"license": "apache-2.0", "base_model": "org/model"}, "# Modèle\n")
 
