@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from lazyckpt.cards.build import Build, Measurements, describe_build
-from lazyckpt.cards.plot import figure_class, plot
+from lazyckpt.cards.plot import PLOT, figure_class, plot
 from lazyckpt.engine import disclosure, documents
 from lazyckpt.engine.options import SaveOptions, with_defaults
 from lazyckpt.engine.output import destination_of
@@ -49,7 +49,7 @@ def family_files(
 
     All builds were quantized from `source`. `calibration` and `data` describe those texts in a few words.
     """
-    from lazyckpt.cards.card import PLOT, Card, same_place
+    from lazyckpt.cards.card import Card, same_place
     from lazyckpt.cards.subject import Subject
 
     if not any(same_place(build.place, place) for build in builds):

@@ -19,6 +19,7 @@ from lazyckpt.cards.build import Build
 from lazyckpt.cards.examples import examples
 from lazyckpt.cards.lineage import Recipe, hub_id, relation_of
 from lazyckpt.cards.markdown import code, link, words
+from lazyckpt.cards.plot import PLOT_LINE
 from lazyckpt.cards.seal import sealed
 from lazyckpt.cards.subject import Subject
 from lazyckpt.errors import RefusedError
@@ -26,8 +27,6 @@ from lazyckpt.loaders import LOADERS, Outcome
 from lazyckpt.storage.addresses import HubAddress, is_on_hub
 from lazyckpt.storage.filenames import CARD
 from lazyckpt.storage.sizes import format_size
-
-PLOT = "kl.png"
 
 _HUB = "https://huggingface.co"
 _RECORD = "<!-- lazyckpt's record, by which a later build joins this card: {} -->\n"
@@ -196,7 +195,7 @@ class Card:
             * (len(measured) < len(self.builds))
         )
         if self.has_plot:
-            yield f"![KL divergence against size]({PLOT})"
+            yield PLOT_LINE
 
     def _running(self) -> Iterator[str]:
         alike: dict[str, list[str]] = {}
@@ -244,7 +243,7 @@ class Card:
             sentences.append(f"See {', '.join(links)}.")
         if repo := hub_id(first):
             page = _hub_link(repo, first, CARD if subject.card.text.strip() else "")
-            sentences.append(f"The terms, notices and intended use are those of {page}.")
+            sentences.append(f"For the source's terms, notices and intended use, see {page}.")
         if others:
             sentences.append("The other models and adapters named above may have terms of their own.")
         if sentences:
@@ -259,7 +258,7 @@ class Card:
         if card.unread_metadata:
             yield markdown.code_block(card.unread_metadata.strip("\n"), "yaml")
         if self.subject.quotes_card:
-            yield card.text.strip("\n")
+            yield card.text.replace(PLOT_LINE, "").strip("\n")
 
 
 def same_place(first: str, second: str) -> bool:

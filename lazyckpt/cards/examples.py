@@ -14,6 +14,8 @@ from lazyckpt.storage.addresses import HubAddress, is_on_hub
 
 def examples(build: Build, kind: ModelKind) -> Iterator[str]:
     """Yields Markdown blocks that run a build in each loader that is known to load it."""
+    if not build.files:
+        return
     download, folder = _download(build)
     usage = Usage(printable(folder), [printable(posixpath.join(folder, path)) for path in build.files], kind)
     loaders = [LOADERS[name] for name, outcome in build.loaders.items() if name in LOADERS and outcome == Outcome.LOADS]

@@ -8,6 +8,10 @@ from typing import Any
 from lazyckpt.cards.build import Build
 from lazyckpt.errors import import_extra, printable
 
+PLOT = "kl.png"
+PLOT_LINE = f"![KL divergence against size]({PLOT})"
+"""The line by which a card shows it."""
+
 _MARKERS = "osD^vP"
 _LONGEST_LABEL = 32
 # Where a label may go, in points from its marker, in order of preference.

@@ -16,7 +16,7 @@ from lazyckpt.storage.source import ByteSource
 
 _USUAL_LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.md")
 # Their results have side files of another model, or none.
-_NEW_SIDE_FILES = {"like", "extract_lora"}
+_NEW_SIDE_FILES = {"like", "extract_lora", "add_draft_head"}
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,10 @@ class Subject:
         lineage.bases = [{} if base.get("repo", "").lower() == own else base for base in lineage.bases]
         steps = {step.name for step in model.steps}
         files = dict(model.files)
-        if hub_id(model.origin) and len(model.listing) == 1 and _NEW_SIDE_FILES.isdisjoint(steps):
-            # One file was opened, and its terms lie beside it. On a disk, what lies there may be about anything.
+        if hub_id(model.origin) and CARD not in files and _NEW_SIDE_FILES.isdisjoint(steps):
+            # The terms of a single file lie beside it. On a disk, what lies there may be about anything.
             beside = {name: model.neighbour(name) for name in (CARD, *_USUAL_LICENCES)}
-            files |= {name: file for name, file in beside.items() if file and not file.links_outside}
+            files = {name: file for name, file in beside.items() if file and not file.links_outside} | files
         card = read_source_card(files.get(CARD), Redactor(model.hidden_repos))
         metadata = card.inherited
         kind = ModelKind.of(model)

@@ -1,5 +1,6 @@
 """Decides which outputs get a new model card, and which cards and licences at a destination may be replaced."""
 
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -7,6 +8,7 @@ from posixpath import dirname
 from typing import TYPE_CHECKING, Any
 
 from lazyckpt.cards.build import describe_build
+from lazyckpt.cards.plot import PLOT, PLOT_LINE
 from lazyckpt.cards.seal import unedited_text
 from lazyckpt.containers.layout import Layout, Writer
 from lazyckpt.containers.own_files import is_licence
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from lazyckpt.cards.card import Card
 
 _LARGEST_LICENCE = 10 * MIB
+_BESIDE = "The folder on the Hub also gets a card and the licence, unless it has a card or a model of someone else's."
 
 
 class OutputCard:
@@ -38,38 +41,48 @@ class OutputCard:
             address = HubAddress.parse(str(destination.location))
             folder = replace(address, path=dirname(address.path)) if writer.single_file else address
             self._place, self._repo = f"{HUB_SCHEME}{folder}", address.repo
+        is_model = model.adapts is not None or all(step.gives_weights for step in model.steps)  # Not a calibration.
         # A single file on the Hub shares its folder, whose card is therefore written only as the file is published.
-        self._lies_beside = destination.on_hub and writer.single_file
-        self._is_packed = writer.container != "safetensors"
-        would_have_card = CARD in model.files or (destination.on_hub and "repo" in model.origin)
-        self._is_new = bool(model.steps) and would_have_card and writer.carries_card and CARD not in copy
+        self._lies_beside = is_model and destination.on_hub and writer.single_file
+        would_have_card = writer.carries_card and (
+            CARD in model.files or (destination.on_hub and "repo" in model.origin)
+        )
+        self._is_new = is_model and bool(model.steps) and would_have_card and CARD not in copy
 
     def lay_out(self, model: Model, writer: Writer, store: Store, loaders: Mapping[str, str]) -> tuple[Model, Layout]:
         """Lays a model out with its card. Returns the model with the side files that are written, and the layout."""
         provenance = public_provenance(model)
-        if self._is_new and self._is_packed:  # The card lies inside, so it cannot give the output's size.
-            model = _with_card(model, self._card(model, {}, loaders))
-        elif self._is_new:
-            without = replace(model, files={path: file for path, file in model.files.items() if path != CARD})
-            layout = writer.lay_out(without, provenance)
-            model = _with_card(model, self._card(model, layout.sizes, loaders))
-            store.side_files(model.files, model.origin, has_new_card=True)
-            return model, layout.with_editable(CARD, model.files[CARD])
-        model = replace(model, files=store.side_files(model.files, model.origin, has_new_card=self._is_new))
-        layout = writer.lay_out(model, provenance)
-        if self._lies_beside:
-            card = self._card(model, layout.sizes, loaders)
-            store.publish_with(partial(_beside_single_file, card, licence_files(card)))
-            model = _noting_problem(model, card)
-        return model, layout
+        if not self._is_new:
+            model = replace(model, files=store.side_files(model.files, model.origin, has_new_card=False))
+            if not self._lies_beside:
+                return model, writer.lay_out(model, provenance)
 
-    def _card(self, model: Model, sizes: Mapping[str, int], loaders: Mapping[str, str]) -> "Card":
         from lazyckpt.cards.card import Card  # Here, so that a job without a card starts sooner.
         from lazyckpt.cards.subject import Subject
 
-        recipe = public_provenance(model)["recipe"]
-        build = describe_build(model, recipe, sizes, loaders, name=_name_of(model, recipe), place=self._place)
-        return Card(Subject.of(model, recipe, self._repo), [build], self._place)
+        recipe = provenance["recipe"]
+        subject = Subject.of(model, recipe, self._repo)
+        model = replace(model, notes=(*model.notes, *filter(None, [subject.card.problem])))
+
+        def card_for(sizes: Mapping[str, int]) -> Card:
+            build = describe_build(model, recipe, sizes, loaders, name=_name_of(model, recipe), place=self._place)
+            return Card(subject, [build], self._place)
+
+        if self._lies_beside:
+            layout = writer.lay_out(model, provenance)
+            card = card_for(layout.sizes)
+            store.publish_with(partial(_beside_single_file, card, licence_files(card)))
+            left = {path: why for path, why in layout.left_behind.items() if path not in (CARD, *subject.licences)}
+            return replace(model, notes=(*model.notes, _BESIDE)), replace(layout, left_behind=left)
+
+        files = {path: file for path, file in {**model.files, **subject.licences}.items() if path != CARD}
+        if PLOT_LINE in subject.card.text:  # The source is a build itself, and the plot is that of its own family.
+            files.pop(PLOT, None)
+        is_packed = writer.container != "safetensors"  # The card then lies inside, and cannot give the output's size.
+        bare = None if is_packed else writer.lay_out(replace(model, files=files), provenance)
+        files[CARD] = MemorySource(card_for(bare.sizes if bare else {}).to_bytes(), CARD)
+        model = replace(model, files=store.side_files(files, model.origin, has_new_card=True))
+        return model, bare.with_editable(CARD, files[CARD]) if bare else writer.lay_out(model, provenance)
 
 
 def licence_files(card: "Card") -> dict[str, bytes]:
@@ -129,16 +142,6 @@ def _beside_single_file(card: "Card", licences: Mapping[str, bytes], folder: Fol
     return differing_files(folder, {**lacking, CARD: joined.to_bytes()})
 
 
-def _with_card(model: Model, card: "Card") -> Model:
-    model = replace(model, files={**model.files, CARD: MemorySource(card.to_bytes(), CARD)})
-    return _noting_problem(model, card)
-
-
-def _noting_problem(model: Model, card: "Card") -> Model:
-    problem = card.subject.card.problem
-    return replace(model, notes=(*model.notes, problem)) if problem else model
-
-
 def _name_of(model: Model, recipe: Sequence[Mapping[str, Any]]) -> str:
     """A build's name in the table: the formats that it was quantized to, or else how its weights are stored."""
     formats = []
@@ -149,7 +152,10 @@ def _name_of(model: Model, recipe: Sequence[Mapping[str, Any]]) -> str:
             formats.clear()
     if formats:
         return " and ".join(dict.fromkeys(formats))
-    if model.root.quantization_config or not model.root.fits_in_folder:
-        return "quantized"
-    dtypes = {dtype.name for part in model.components.values() if (dtype := part.main_dtype())}
-    return " and ".join(sorted(dtypes)) or "model"
+    parts = model.components.values()
+    with contextlib.suppress(RefusedError):  # The weights may be in a format that lazyckpt cannot read.
+        if any(part.quantization_config or part.quantized for part in parts):
+            return "quantized"
+        if dtypes := {dtype.name for part in parts if (dtype := part.main_dtype())}:
+            return " and ".join(sorted(dtypes))
+    return "model"

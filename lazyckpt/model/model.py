@@ -169,7 +169,7 @@ class Model:
     @property
     def bits_per_weight(self) -> float | None:
         """The average bits for each parameter, scales included. None for a plain copy, or a format that is unknown."""
-        if not self.steps or not self.steps[-1].gives_weights or self.adapts:
+        if not self.steps or not self.steps[-1].gives_weights:
             return None
         try:
             count = sum(math.prod(one.shape) for part in self.components.values() for one in part.weights.values())
