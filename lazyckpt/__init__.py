@@ -10,9 +10,9 @@ from lazyckpt.version import __version__
 
 if TYPE_CHECKING:
     from lazyckpt.api.calibration import Calibration
-    from lazyckpt.api.checkpoint import Checkpoint, verify_checksums
+    from lazyckpt.api.checkpoint import Checkpoint, evaluate_all, verify_checksums
     from lazyckpt.api.description import Description
-    from lazyckpt.api.evaluation import Evaluation
+    from lazyckpt.api.evaluation import Evaluation, Evaluations
     from lazyckpt.api.tensor import LazyTensor
     from lazyckpt.engine.audit import Audit
     from lazyckpt.engine.report import Plan, Report
@@ -28,6 +28,7 @@ __all__ = [
     "Comparison",
     "Description",
     "Evaluation",
+    "Evaluations",
     "HazardError",
     "JobError",
     "LazyCkptError",
@@ -39,6 +40,7 @@ __all__ = [
     "RunOptions",
     "SaveOptions",
     "__version__",
+    "evaluate_all",
     "process_limits",
     "verify_checksums",
 ]
@@ -52,9 +54,11 @@ _HOMES = {
     "Comparison": "reading.comparison",
     "Description": "api.description",
     "Evaluation": "api.evaluation",
+    "Evaluations": "api.evaluation",
     "LazyTensor": "api.tensor",
     "Plan": "engine.report",
     "Report": "engine.report",
+    "evaluate_all": "api.checkpoint",
     "process_limits": "storage.watchdog",
     "verify_checksums": "api.checkpoint",
 }

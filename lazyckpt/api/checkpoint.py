@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack
 
 import lazyckpt
 from lazyckpt import steps
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from lazyckpt.steps.quantize import Calibrated, Request
 
 Location: TypeAlias = str | os.PathLike[str]
+_Name = TypeVar("_Name")
 
 
 class _MissingTensorError(RefusedError, KeyError):
@@ -415,12 +416,8 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         **options: Unpack[RunOptions],
     ) -> "lazyckpt.Evaluation":
         """Runs this model and a reference on `data`, a layer at a time, and compares their predictions."""
-        from lazyckpt.api.evaluation import evaluate
-
         options = with_defaults(RunOptions, options, "evaluate")
-        limits = replace(_run_limits(options), device=str(device).strip().lower())
-        models = (each._settled(limits, options["progress"]) for each in (self, self._checkpoint_of(reference)))
-        return evaluate(next(models), next(models), data, samples, length, limits, options["progress"])
+        return _evaluate({"": self}, reference, data, samples, length, device, options, token=self._token)[""]
 
     @lists_options(RunOptions)
     def load_into(self, module: Any, *, strict: bool = True, **options: Unpack[RunOptions]) -> "UnmatchedKeys":
@@ -561,6 +558,51 @@ def verify_checksums(
     limits = _run_limits(options)
     folder, entry = locate(src, revision, subfolder, token=token)
     return audit(folder, entry, limits, options["progress"])
+
+
+@lists_options(RunOptions)
+def evaluate_all(
+    candidates: Mapping[_Name, Checkpoint | Location],
+    reference: Checkpoint | Location,
+    data: Data,
+    *,
+    samples: int | None = None,
+    length: int | None = None,
+    device: str = "auto",
+    token: str | bool | None = None,
+    **options: Unpack[RunOptions],
+) -> "lazyckpt.Evaluations[_Name]":
+    """Evaluates several models against one pass of a reference. Returns a dict of their `Evaluation`s, by name.
+
+    Each equals that of the model's own `evaluate`. `token` opens those that are given as Hub repos.
+    """
+    options = with_defaults(RunOptions, options, "evaluate_all")
+    if not isinstance(candidates, Mapping) or isinstance(candidates, Checkpoint) or not candidates:
+        raise RefusedError("candidates: expected a dict of at least one checkpoint or location, by name.")
+    return _evaluate(candidates, reference, data, samples, length, device, options, token=token)
+
+
+def _evaluate(
+    candidates: Mapping[_Name, Checkpoint | Location],
+    reference: Checkpoint | Location,
+    data: Data,
+    samples: int | None,
+    length: int | None,
+    device: str,
+    options: RunOptions,
+    *,
+    token: str | bool | None,
+) -> "lazyckpt.Evaluations[_Name]":
+    from lazyckpt.api.evaluation import evaluate
+
+    limits = replace(_run_limits(options), device=str(device).strip().lower())
+
+    def model_of(source: Checkpoint | Location) -> Model:
+        checkpoint = source if isinstance(source, Checkpoint) else Checkpoint.open(source, token=token)
+        return checkpoint._settled(limits, options["progress"])
+
+    models = {name: partial(model_of, source) for name, source in candidates.items()}
+    return evaluate(models, model_of(reference), data, samples, length, limits, options["progress"])
 
 
 def _run_limits(options: RunOptions) -> "Limits":

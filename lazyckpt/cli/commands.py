@@ -188,21 +188,36 @@ example:
 
 
 class Evaluate(Command):
-    """`lazyckpt evaluate`: measures a model's KL divergence from a reference."""
+    """`lazyckpt evaluate`: measures models' KL divergence from a reference."""
 
     name = "evaluate"
-    summary = "measure how far a model's predictions are from a reference's, one layer at a time"
-    usage = "SRC REFERENCE --data DATA [options]"
+    summary = "measure how far models' predictions are from a reference's, one layer at a time"
+    usage = "SRC [SRC ...] REFERENCE --data DATA [options]"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("reference", metavar="REFERENCE", help="the checkpoint that SRC was made from")
+        parser.add_argument(
+            "others",
+            metavar="REFERENCE",
+            nargs="+",
+            help="any further SRC, and last the checkpoint that they were made from, which runs once",
+        )
         _add_data_flags(parser)
 
     def run(self, arguments: Namespace) -> int:
         options = given_options(arguments, lazyckpt.RunOptions)
         options |= {name: getattr(arguments, name) for name in ("samples", "length", "device")}
+        *sources, reference = arguments.source, *arguments.others
+        result: lazyckpt.Evaluation | lazyckpt.Evaluations[str]
         with saying_what_happens():
-            result = _open_source(arguments).evaluate(arguments.reference, arguments.data, **options)
+            if len(sources) == 1:
+                result = _open_source(arguments).evaluate(reference, arguments.data, **options)
+            else:
+                # A plain location is left for the library to open in its turn, which takes less memory.
+                has_flags = arguments.like or arguments.revision or arguments.subfolder
+                candidates = {
+                    each: _open(each, arguments) if has_flags or _is_recipe(each) else each for each in sources
+                }
+                result = lazyckpt.evaluate_all(candidates, reference, arguments.data, token=arguments.token, **options)
         print_result(result, as_json=arguments.json)
         return DONE
 
@@ -224,11 +239,19 @@ def _source_options(arguments: Namespace) -> dict[str, Any]:
 
 
 def _open_source(arguments: Namespace) -> "lazyckpt.Checkpoint":
-    if arguments.source.lower().endswith((".yml", ".yaml")):
+    return _open(arguments.source, arguments)
+
+
+def _open(source: str, arguments: Namespace) -> "lazyckpt.Checkpoint":
+    if _is_recipe(source):
         if flags := [f"--{name}" for name in ("like", "revision", "subfolder") if getattr(arguments, name)]:
             raise lazyckpt.RefusedError(f"{flags[0]} does not go with a recipe, which names its own models.")
-        return lazyckpt.Checkpoint.from_recipe(arguments.source, token=arguments.token)
-    return lazyckpt.Checkpoint.open(arguments.source, like=arguments.like, **_source_options(arguments))
+        return lazyckpt.Checkpoint.from_recipe(source, token=arguments.token)
+    return lazyckpt.Checkpoint.open(source, like=arguments.like, **_source_options(arguments))
+
+
+def _is_recipe(source: str) -> bool:
+    return source.lower().endswith((".yml", ".yaml"))
 
 
 def build_parser() -> argparse.ArgumentParser:

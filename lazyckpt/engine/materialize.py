@@ -6,7 +6,9 @@ tensor at a time takes no more from the source than saving it.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -17,7 +19,7 @@ from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.schedule import Task
 from lazyckpt.engine.work import DEFAULT_LIMITS
 from lazyckpt.graph.device import HostArray
-from lazyckpt.graph.evaluate import chain
+from lazyckpt.graph.evaluate import chain, structure
 from lazyckpt.graph.node import Joint, Node, Precomputed
 from lazyckpt.graph.passes import collect_into
 from lazyckpt.graph.regions import Region, whole, within
@@ -27,9 +29,21 @@ from lazyckpt.storage.sizes import MIB
 
 _ONE_READ = 4 * MIB
 _ELEMENTS_FOR_ONE_THREAD = 1 << 21
+_MOST_PLANS = 256
 
 _statistics = ResultCache(16 * MIB)
 _unread_parts = ResultCache(64 * MIB)
+_plans: ContextVar[dict[Hashable, Computation] | None] = ContextVar("plans", default=None)
+
+
+@contextmanager
+def reusing_plans() -> Iterator[None]:
+    """Within the block, tensors of one structure share a plan, which costs more to make than a matrix to decode."""
+    earlier = _plans.set({})
+    try:
+        yield
+    finally:
+        _plans.reset(earlier)
 
 
 def materialize(node: Node, allowed: frozenset[Risk] = frozenset()) -> HostArray:
@@ -83,10 +97,22 @@ def _compute_parts(node: Node, joint: Joint, index: int) -> Result:
 
 def _run(node: Node, task: Task) -> frozenset[Hazard]:
     """Computes one lazy tensor on the CPU, and returns the hazards (signs of a wrong model) found in its values."""
-    limits = Limits(threads=1) if _is_quick(task) else Limits()
-    computation = Computation([node], limits, count_compiler=False, work_limits=DEFAULT_LIMITS)
-    computation.run([task], statistics=_statistics)
+    _planned(node, task).run([task], statistics=_statistics)
     return frozenset(task.findings.hazards)
+
+
+def _planned(node: Node, task: Task) -> Computation:
+    plans = _plans.get()
+    precomputed: list[Precomputed] = []
+    kind = structure(task.producer, precomputed, {})
+    if plans is None or precomputed:  # The structure leaves out the passes that come first.
+        plans = {}
+    if kind not in plans:
+        if len(plans) == _MOST_PLANS:
+            plans.clear()
+        limits = Limits(threads=1) if _is_quick(task) else Limits()
+        plans[kind] = Computation([node], limits, count_compiler=False, work_limits=DEFAULT_LIMITS)
+    return plans[kind]
 
 
 def _is_quick(task: Task) -> bool:

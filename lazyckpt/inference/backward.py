@@ -121,7 +121,7 @@ class Backpropagation(HiddenStates):
         first_token = 0
         for number in range(self._count):
             gradients = []
-            for ids, states in self._last_hidden_states(number):
+            for ids, states in self.last_hidden_states(number):
                 gradients.append(self._gradient_of(ids, states, number, first_token))
                 self._outside_tally.finish_products()
                 first_token += len(ids)
@@ -213,7 +213,7 @@ class Backpropagation(HiddenStates):
             return _signs(first_token, states)
         with self._network.running(with_gradients=True):
             states = states.detach().requires_grad_()
-            logits = self._logits_of(number, ids, states)
+            logits = self.logits_of(number, ids, states)
             torch.autograd.backward(logits, logit_gradients(logits.detach(), first_token))
         assert states.grad is not None
         return states.grad

@@ -37,6 +37,7 @@ class Network:
         """The `Weights` that every deferred parameter computes with. Whoever runs the model sets it."""
         self.device = torch.device("cpu")
         self._empty: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
+        self._slots = [slots for module in self.model.modules() for slots in (module._parameters, module._buffers)]
         routes = private.routes_of(self.model, component.tensors)
         self._sources = Sources(self.model, component, routes)
         self._origins = _origins(self._empty, routes)
@@ -72,6 +73,10 @@ class Network:
     def has_head(self) -> bool:
         """Whether the model has a language-modelling head, and so predicts the next token."""
         return bool(self.model.can_generate())
+
+    def owns(self, tensor: Tensor) -> bool:
+        """Whether a tensor is one of the model's parameters or buffers."""
+        return any(own is tensor for slots in self._slots for own in slots.values())
 
     def parameters_of(self, layer: int | None) -> dict[str, Sequence[Matrix]]:
         """The weight matrices of a layer, by parameter name. With None, those outside all layers."""

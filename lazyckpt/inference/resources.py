@@ -9,13 +9,14 @@ from torch import Tensor
 
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.devices import parse_indexes
+from lazyckpt.engine.materialize import reusing_plans
 from lazyckpt.engine.work import LIBRARY_BYTES, RunNeeds
 from lazyckpt.errors import RefusedError
 from lazyckpt.inference.matrices import ALLOWED, BLOCK_ELEMENTS, Matrix
 from lazyckpt.inference.network import Network
 from lazyckpt.inference.stream import LOGITS_AT_ONCE
 from lazyckpt.storage import system
-from lazyckpt.storage.sizes import MIB
+from lazyckpt.storage.sizes import KIB, MIB
 
 FLOAT = 4
 NARROW_FLOAT = 2
@@ -23,6 +24,7 @@ _TOKENS_IN_A_BATCH = 1024  # It does not follow the cap, since sums would then d
 _COMPILER = 192 * MIB
 _ONEDNN_CODE = 48 * MIB  # Its compiled products, for the few shapes that they come in.
 _CUDA_CONTEXT = 1024 * MIB
+_EACH_OBJECT = 4 * KIB  # A torch module, or the lazy nodes of a stored tensor.
 _EACH_BATCH = MIB // 2  # Its thread, and the tensors too small to stash.
 
 
@@ -81,6 +83,12 @@ class Sizes:
         fixed = LIBRARY_BYTES + _ONEDNN_CODE + _EACH_BATCH * len(self._batches) + self._network.small_bytes(None)
         return fixed + _CUDA_CONTEXT * system.has_gpu_driver()
 
+    def network_bytes(self) -> int:
+        """What a network holds between its runs: its modules, its index of tensors, and norms outside the layers."""
+        tensors = sum(len(matrix.names) for layer in self._layers for matrix in layer)
+        modules = sum(1 for _ in self._network.model.modules())
+        return _EACH_OBJECT * (modules + tensors) + self._network.small_bytes(None)
+
     def _saved_for_backward(self) -> int:
         """How many floats autograd keeps of one batch in one layer: about each matrix's inputs and outputs."""
         share = max(batch.numel() for batch in self._batches) / self.tokens
@@ -122,7 +130,8 @@ def computing(limits: Limits) -> Iterator[torch.device]:
     torch.set_num_threads(limits.threads or min(threads, system.core_count()))
     earlier = ALLOWED.set(limits.allowed)
     try:
-        yield device
+        with reusing_plans():
+            yield device
     except torch.OutOfMemoryError as error:
         raise RefusedError(
             f"{device} has too little memory for one matrix's work. Use shorter sequences, or device cpu (--device)."

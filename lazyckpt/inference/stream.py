@@ -130,8 +130,7 @@ class _Batch(threading.Thread):
         """Whether a tensor is a large activation of this batch, and not one of the model's own."""
         if type(tensor) is not Tensor or tensor.nbytes < _WORTH_STASHING or not tensor.is_contiguous():
             return False
-        model = self._network.model
-        return id(tensor) in self._states or not any(tensor is own for own in (*model.buffers(), *model.parameters()))
+        return id(tensor) in self._states or not self._network.owns(tensor)
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:
@@ -192,23 +191,32 @@ class HiddenStates:
 
     def logits(self, number: int) -> Iterator[Tensor]:
         """Yields the logits of a batch that has passed all layers, in pieces of `[tokens, vocabulary]`."""
-        for ids, states in self._last_hidden_states(number):
-            yield self._logits_of(number, ids, states)
+        for ids, states in self.last_hidden_states(number):
+            yield self.logits_of(number, ids, states)
 
-    def _last_hidden_states(self, number: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yields a batch's ids and last hidden states, in pieces of as many tokens as go through the head at once."""
+    def shrink(self) -> None:
+        """Moves the last hidden states to a scratch file of their own, so that the last layer's can be deleted."""
+        self.stash.next_layer()
+        for batch in self._batches:
+            batch.hidden = self.stash.keep(batch.hidden())
+
+    def last_hidden_states(self, number: int, piece: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields a batch's ids and last hidden states, `piece` tokens at a time, or as many as whole logits allow."""
         batch = self._batches[number]
-        piece = max(1, LOGITS_AT_ONCE // self._network.vocabulary)
+        piece = piece or max(1, LOGITS_AT_ONCE // self._network.vocabulary)
         pieces = (torch.split(tensor.flatten(0, 1), piece) for tensor in (batch.ids, batch.hidden()))
         for ids, states in zip(*pieces, strict=True):
             yield ids.to(self.device), states.to(self.device)
 
-    def _logits_of(self, number: int, ids: Tensor, states: Tensor) -> Tensor:
+    def logits_of(self, number: int, ids: Tensor, states: Tensor) -> Tensor:
         """Computes logits with the model's own code, which may scale or cap them after the head."""
         network = self._network
         network.weights = self._outside
         trunk_output = self._batches[number].output_class(last_hidden_state=states[None])
-        with _returning(network.trunk, trunk_output), network.running(with_gradients=states.requires_grad):
+        with (
+            with_forward(network.trunk, lambda *args, **kwargs: trunk_output),
+            network.running(with_gradients=states.requires_grad),
+        ):
             logits: Tensor = network.model(input_ids=ids[None], use_cache=False).logits
         return logits.squeeze(0)
 
@@ -255,10 +263,11 @@ def _intercept(network: Network) -> None:
 
 
 @contextmanager
-def _returning(module: Any, output: Any) -> Iterator[None]:
-    forward = module.forward
-    module.forward = lambda *args, **kwargs: output
+def with_forward(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
+    """Replaces a module's `forward` for the length of the block."""
+    own = module.forward
+    module.forward = forward
     try:
         yield
     finally:
-        module.forward = forward
+        module.forward = own

@@ -1,7 +1,7 @@
 """Computes with matrices that are loaded on first use and then stashed."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import torch
 from torch import Tensor
@@ -24,9 +24,9 @@ class Weights:
         self._device = device
         self._blocks: dict[Matrix, list[Kept]] = {}
 
-    def forget(self) -> None:
+    def forget(self, but_for: Container[Matrix] = ()) -> None:
         """Frees the loaded matrices."""
-        self._blocks.clear()
+        self._blocks = {matrix: blocks for matrix, blocks in self._blocks.items() if matrix in but_for}
 
     def product(self, matrix: Matrix, inputs: Tensor, bias: Tensor | None, *, inputs_first: bool) -> Tensor:
         """Computes a linear layer's outputs. With `inputs_first`, the matrix is `[in, out]`."""
@@ -74,6 +74,20 @@ class Weights:
         for number, kept in enumerate(self._kept(matrix)):
             start = number * matrix.block_rows
             yield slice(start, start + matrix.block_rows), kept().to(self._device)
+
+    def in_blocks_of(self, matrix: Matrix, size: int) -> Iterator[tuple[slice, Tensor]]:
+        """Like `each_block`, but every block except the last has `size` rows."""
+        start = 0
+        pieces: list[Tensor] = []
+        for _, rest in self.each_block(matrix):
+            while len(rest):
+                stop = min(start + size, matrix.shape[0])
+                missing = stop - start - sum(map(len, pieces))
+                pieces.append(rest[:missing])
+                rest = rest[missing:]
+                if len(pieces[-1]) == missing:
+                    yield slice(start, stop), pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+                    start, pieces = stop, []
 
     def _kept(self, matrix: Matrix) -> list[Kept]:
         if matrix not in self._blocks:

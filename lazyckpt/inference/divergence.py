@@ -1,0 +1,88 @@
+"""Each token's KL divergence, top-1 agreement and loss, from logits that arrive in blocks of the vocabulary."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class TokenScores(NamedTuple):
+    """How a model's predictions compare with a reference's, as float64 vectors with an entry for each token."""
+
+    divergence: Tensor
+    agreement: Tensor
+    loss: Tensor
+    reference_loss: Tensor
+
+
+class _RunningSoftmax:
+    """The log-sum-exp, the likeliest token and the true next token's logit, over the blocks of logits seen so far."""
+
+    def __init__(self, following: Tensor) -> None:
+        self._following = following
+        self._columns = 0
+        # Finite, so that a first block which is all minus infinity gives no NaN.
+        self._largest = torch.full_like(following, torch.finfo(torch.float32).min, dtype=torch.float32)
+        self._true_logit = torch.full_like(self._largest, torch.nan)
+        self.likeliest = torch.zeros_like(following)
+        self.total = torch.zeros_like(following, dtype=torch.float64)
+        """The sum of `exp(logit - largest)`."""
+
+    def add(self, logits: Tensor) -> Tensor:
+        """Takes the next block, and overwrites it with `exp(logit - largest)`. Returns the factor for earlier sums."""
+        places = self._following - self._columns
+        found = logits.gather(1, places.clamp(0, logits.shape[1] - 1)[:, None])[:, 0]
+        self._true_logit = torch.where((places >= 0) & (places < logits.shape[1]), found, self._true_logit)
+        largest = torch.maximum(self._largest, logits.amax(-1))
+        rose = largest > self._largest  # argmax is slow, and most blocks hold few new maxima.
+        self.likeliest[rose] = logits[rose].argmax(-1) + self._columns
+        factor = (self._largest.double() - largest).exp_()
+        self.total.mul_(factor).add_(logits.sub_(largest[:, None]).exp_().sum(-1))
+        self._largest = largest
+        self._columns += logits.shape[1]
+        return factor
+
+    @property
+    def log_sum_exp(self) -> Tensor:
+        return self.total.log() + self._largest
+
+    @property
+    def loss(self) -> Tensor:
+        return self.log_sum_exp - self._true_logit
+
+
+def score_tokens(
+    following: Tensor, reference_blocks: Iterator[Tensor], models_blocks: Sequence[Iterator[Tensor]]
+) -> list[TokenScores]:
+    """Compares several models' logits with a reference's. All come in equal blocks, which are overwritten.
+
+    With the reference's probabilities p, the divergence is `sum(p * (its logits - the model's))`, plus the model's
+    log-sum-exp, minus the reference's.
+    """
+    reference = _RunningSoftmax(following)
+    models = [_RunningSoftmax(following) for _ in models_blocks]
+    gaps = [torch.zeros_like(reference.total) for _ in models_blocks]
+    for expected in reference_blocks:
+        weights = expected.clone()
+        factor = reference.add(weights)
+        # A model may rule tokens out with logits of minus infinity.
+        ruled_out = expected == -torch.inf if expected.min() == -torch.inf else None
+        terms = torch.empty_like(expected)
+        for model, blocks, gap in zip(models, models_blocks, gaps, strict=True):
+            found = next(blocks)
+            torch.sub(expected, found, out=terms).mul_(weights)
+            if ruled_out is not None:
+                terms.masked_fill_(ruled_out, 0)
+            gap.mul_(factor).add_(terms.sum(-1))
+            model.add(found)
+            del found  # Or it would be held while the next is computed.
+    return [
+        TokenScores(
+            divergence=gap / reference.total + (model.log_sum_exp - reference.log_sum_exp),
+            agreement=(model.likeliest == reference.likeliest).double(),
+            loss=model.loss,
+            reference_loss=reference.loss,
+        )
+        for model, gap in zip(models, gaps, strict=True)
+    ]
