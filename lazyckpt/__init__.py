@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lazyckpt.engine.options import RunOptions, SaveOptions
+from lazyckpt.engine.progress import showing_progress
 from lazyckpt.errors import JobError, LazyCkptError, LazyCkptWarning, RefusedError
 from lazyckpt.hazards import HazardError
 from lazyckpt.version import __version__
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from lazyckpt.engine.report import Plan, Report
     from lazyckpt.loaders.check import Check
     from lazyckpt.reading.comparison import Comparison
+    from lazyckpt.reading.diff.result import Diff
     from lazyckpt.storage.watchdog import process_limits
 
 __all__ = [
@@ -27,6 +29,7 @@ __all__ = [
     "Checkpoint",
     "Comparison",
     "Description",
+    "Diff",
     "Evaluation",
     "Evaluations",
     "HazardError",
@@ -42,6 +45,7 @@ __all__ = [
     "__version__",
     "evaluate_all",
     "process_limits",
+    "showing_progress",
     "verify_checksums",
 ]
 
@@ -53,6 +57,7 @@ _HOMES = {
     "Checkpoint": "api.checkpoint",
     "Comparison": "reading.comparison",
     "Description": "api.description",
+    "Diff": "reading.diff.result",
     "Evaluation": "api.evaluation",
     "Evaluations": "api.evaluation",
     "LazyTensor": "api.tensor",

@@ -34,7 +34,7 @@ LAYERS = [
     {"architectures"},
     {"graph"},
     {"storage"},
-    {"hazards"},
+    {"hazards", "results"},
     {"errors", "version"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

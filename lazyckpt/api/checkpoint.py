@@ -18,11 +18,13 @@ from lazyckpt.api.unsettled import Unsettled, replayed
 from lazyckpt.containers import read_model, usual_name
 from lazyckpt.containers.weight_sets import adapter_file
 from lazyckpt.engine.options import RunOptions, SaveOptions, VerifyOptions, lists_options, with_defaults
+from lazyckpt.engine.progress import showing_progress, stage
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.hazards import give_warnings
 from lazyckpt.inference import Data
 from lazyckpt.model import Model
+from lazyckpt.results import Row, as_html
 from lazyckpt.steps.patterns import ByPattern, Patterns, as_list
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.locate import locate
@@ -78,7 +80,8 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         For a training run, `like` is the transformers model whose config, side files and tensor names it takes.
         For a LoRA adapter, `like` is its base, and the result can be saved for llama.cpp.
         """
-        opened = cls(_read(*locate(src, revision, subfolder, token=token)), token=token)
+        with stage("Opening"):
+            opened = cls(_read(*locate(src, revision, subfolder, token=token)), token=token)
         if like is None:
             return opened
         from lazyckpt.steps.like import like as take_after
@@ -351,6 +354,10 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         """The architecture, parameters, formats, tensors and side files. Reads no weight."""
         return Description(self._known())
 
+    def rows(self) -> list[Row]:
+        """Each tensor's name, dtype, shape, bytes and format, as `pandas.DataFrame` takes them."""
+        return Description(self._settled()).rows()
+
     def check(self, *, target: str | None = None) -> "lazyckpt.Check":
         """Whether weights and config agree, and what each loader, or the `target`, will do. Reads no weight.
 
@@ -402,7 +409,26 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         min_cosine = options.get("min_cosine")
         limits = _run_limits(options)
         models = (each._settled(limits, options["progress"]) for each in (self, self._checkpoint_of(reference)))
-        return compare(next(models), next(models), min_cosine, max_error, limits, options["progress"])
+        with showing_progress(options["progress"], "Planning"):
+            return compare(next(models), next(models), min_cosine, max_error, limits, options["progress"])
+
+    @lists_options(RunOptions)
+    def diff(
+        self, other: "Checkpoint | Location", *, plot: Location | None = None, **options: Unpack[RunOptions]
+    ) -> "lazyckpt.Diff":
+        """What differs from another checkpoint: in decoded weights by layer and module, in settings and in tokens.
+
+        It judges nothing. `plot` names a `.png`, `.svg` or `.pdf` file for a picture of the heat map.
+        """
+        from lazyckpt.reading.diff import diff, picture
+
+        options = with_defaults(RunOptions, options, "diff")
+        limits, progress = _run_limits(options), options["progress"]
+        with showing_progress(progress, "Planning"):
+            if plot is not None:
+                picture.refuse_undrawable(plot)
+            a, b = (each._settled(limits, progress) for each in (self, self._checkpoint_of(other)))
+            return diff(a, b, plot, limits, progress)
 
     @lists_options(RunOptions)
     def evaluate(
@@ -429,8 +455,9 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
 
         options = with_defaults(RunOptions, options, "load_into")
         limits, progress = _run_limits(options), options["progress"]
-        model = self._settled(limits, progress)
-        unmatched, messages = load_into(model, module, strict=strict, limits=limits, progress=progress)
+        with showing_progress(progress, "Planning"):
+            model = self._settled(limits, progress)
+            unmatched, messages = load_into(model, module, strict=strict, limits=limits, progress=progress)
         give_warnings(messages)
         return unmatched
 
@@ -456,6 +483,11 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         size = format_size(self._model.nbytes)
         names = "".join(f", {step.name}" for step in self._model.steps)
         return f"<Checkpoint: {self._model.tensor_count} tensors, {size}{names}>"
+
+    def _repr_html_(self) -> str:
+        description = self.describe()
+        pending = "\nThe formats are provisional until fit has run." * bool(self._unsettled and self._unsettled.works)
+        return as_html(f"{self!r}\n{description._caption()}{pending}", description._rows())
 
     def _then(self, model: Model, stacklevel: int = 4) -> "Checkpoint":
         """Wraps a transformed model as a new `Checkpoint`, and issues the transform's warnings."""
@@ -535,7 +567,7 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         options = with_defaults(SaveOptions, options, "save")
         if options["token"] is None:
             options["token"] = self._token
-        with collector_paused():
+        with showing_progress(options["progress"], "Planning"), collector_paused():
             return Job(self._known(), dst, options, self._unsettled.works if self._unsettled else ())
 
 
@@ -602,7 +634,8 @@ def _evaluate(
         return checkpoint._settled(limits, options["progress"])
 
     models = {name: partial(model_of, source) for name, source in candidates.items()}
-    return evaluate(models, model_of(reference), data, samples, length, limits, options["progress"])
+    with showing_progress(options["progress"], "Planning"):
+        return evaluate(models, model_of(reference), data, samples, length, limits, options["progress"])
 
 
 def _run_limits(options: RunOptions) -> "Limits":

@@ -13,13 +13,14 @@ from lazyckpt.formats.companions import unscaled_fp8
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.model import Component, Model, key_of
+from lazyckpt.results import Result, Row
 from lazyckpt.storage.sizes import format_size
 
 _NUMBER = re.compile(r"(?<![^./])\d+(?=\.)")  # A whole part of a name, as in layers.12.mlp.
 _MOST_ROWS = 200
 
 
-class Description:
+class Description(Result):
     """A summary of a checkpoint's architecture, formats, tensors and files, from `Checkpoint.describe`."""
 
     def __init__(self, model: Model) -> None:
@@ -42,6 +43,13 @@ class Description:
             "notes": list(model.notes),
             "tensors": {key: self._entry(key, node) for key, node in model.items()},
         }
+
+    def _rows(self) -> Iterator[Row]:
+        columns = dict.fromkeys(("tensor", "dtype", "shape", "bytes", "format", "weight_shape"))
+        return (columns | {"tensor": key} | self._entry(key, node) for key, node in self._model.items())
+
+    def _caption(self) -> str:
+        return "\n".join(map(printable, [*self._overview(), *self._other_files()]))
 
     def _entry(self, key: str, node: Node) -> dict[str, Any]:
         entry = {"dtype": node.dtype.name, "shape": list(node.shape), "bytes": node.nbytes}

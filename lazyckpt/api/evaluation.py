@@ -16,6 +16,7 @@ from lazyckpt.errors import LazyCkptError, RefusedError, printable
 from lazyckpt.hazards import give_warnings, refuse_hazards
 from lazyckpt.inference import Data
 from lazyckpt.model import Model
+from lazyckpt.results import Result, Row
 from lazyckpt.steps.calibrate import runnable
 from lazyckpt.storage import watchdog
 from lazyckpt.storage.credentials import without_credentials
@@ -30,7 +31,7 @@ _LARGEST_LOSS = 700  # Its exponential is still finite.
 
 
 @dataclass(frozen=True, repr=False)
-class Evaluation:
+class Evaluation(Result):
     """The result of `Checkpoint.evaluate`. Its figures are over the predicted tokens."""
 
     kl: float
@@ -48,6 +49,9 @@ class Evaluation:
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
+    def _rows(self) -> Iterator[Row]:
+        yield self.to_dict()
+
     def __str__(self) -> str:
         error = "" if math.isnan(self.kl_error) else f", with a standard error of {self.kl_error:.2g}"
         return (
@@ -60,11 +64,17 @@ class Evaluation:
     __repr__ = __str__
 
 
-class Evaluations(dict[Name, Evaluation]):
+class Evaluations(Result, dict[Name, Evaluation]):
     """The result of `evaluate_all`: a dict of each candidate's `Evaluation`, which prints as a table."""
 
     def to_dict(self) -> dict[str, Any]:
         return {without_credentials(name): each.to_dict() for name, each in self.items()}
+
+    def _rows(self) -> Iterator[Row]:
+        return ({"name": without_credentials(name), **each.to_dict()} for name, each in self.items())
+
+    def _caption(self) -> str:
+        return "How far each model's predictions are from the reference's:"
 
     def __str__(self) -> str:
         lines = [f"{'KL':>10} {'std error':>10} {'KL p99':>10} {'top-1':>7} {'perplexity':>10}"]

@@ -6,7 +6,7 @@ defaults they leave out.
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from lazyckpt.architectures.configs import Config, language_path
@@ -84,7 +84,15 @@ class ModelSettings(Mapping[str, Any]):
     def differences(self, other: "ModelSettings") -> list[SettingDifference]:
         """The settings under which the other model would compute something else from the same weights."""
         shared = (key for key in self if key in other and not NOT_COMPARED.fullmatch(key))
-        return [SettingDifference(key, self[key], other[key]) for key in shared if not is_same(self[key], other[key])]
+        return differing_values(self, other, shared)
+
+    def all_differences(self, other: "ModelSettings") -> list[SettingDifference]:
+        """Every setting that differs, sizes and limits too. Of two model types, only those that both have."""
+        if self.get("model_type") == other.get("model_type") and self.language_path == other.language_path:
+            return differing_values(self, other, {**self, **other})
+        ours, theirs = ({**each, **each.language} for each in (self, other))
+        is_nested_alike = self.language_path == other.language_path
+        return differing_values(ours, theirs, (key for key in (self if is_nested_alike else ours) if key in theirs))
 
     def __getitem__(self, key: str) -> Any:
         return self._values[key]
@@ -94,6 +102,14 @@ class ModelSettings(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._values)
+
+
+def differing_values(
+    ours: Mapping[str, Any], theirs: Mapping[str, Any], keys: Iterable[str]
+) -> list[SettingDifference]:
+    """Those of the keys whose values differ. A key that one side lacks is None there."""
+    pairs = (SettingDifference(key, ours.get(key), theirs.get(key)) for key in keys)
+    return [pair for pair in pairs if not is_same(pair.ours, pair.theirs)]
 
 
 def is_same(first: Any, second: Any) -> bool:

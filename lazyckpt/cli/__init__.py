@@ -44,7 +44,11 @@ def _run(argv: Sequence[str] | None) -> int:
     command: Command = arguments.command
     cap = getattr(arguments, "max_memory", None) if arguments.whole_process else None
     try:
-        with lazyckpt.process_limits(cap), warnings.catch_warnings():
+        with (
+            lazyckpt.process_limits(cap),
+            lazyckpt.showing_progress(getattr(arguments, "progress", None)),
+            warnings.catch_warnings(),
+        ):
             # A command either prints warnings within its result, or asks for them as they arise.
             warnings.simplefilter("ignore", LazyCkptWarning)
             return command.run(arguments)

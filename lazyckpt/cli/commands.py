@@ -206,7 +206,8 @@ class Evaluate(Command):
     def run(self, arguments: Namespace) -> int:
         options = given_options(arguments, lazyckpt.RunOptions)
         options |= {name: getattr(arguments, name) for name in ("samples", "length", "device")}
-        *sources, reference = arguments.source, *arguments.others
+        sources: list[str] = [arguments.source, *arguments.others[:-1]]
+        reference = arguments.others[-1]
         result: lazyckpt.Evaluation | lazyckpt.Evaluations[str]
         with saying_what_happens():
             if len(sources) == 1:
@@ -222,7 +223,27 @@ class Evaluate(Command):
         return DONE
 
 
-COMMANDS = (Convert(), Inspect(), CheckLoading(), Verify(), Calibrate(), Evaluate())
+class ShowDiff(Command):
+    """`lazyckpt diff`: shows what differs between two checkpoints."""
+
+    name = "diff"
+    summary = "show what differs between two checkpoints, by layer and module, and in settings and tokens"
+    usage = "SRC OTHER [--plot FILE] [options]"
+    epilog = "The result calls SRC A, and OTHER B.\n\nexit status: 0 they were compared, whatever differs, 2 refused."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("other", metavar="OTHER", help="the checkpoint that differences are relative to")
+        parser.add_argument("--plot", metavar="FILE", help="also save the heat map as a .png, .svg or .pdf file")
+        _add_option_flags(parser, lazyckpt.RunOptions)
+
+    def run(self, arguments: Namespace) -> int:
+        options = given_options(arguments, lazyckpt.RunOptions)
+        result = _open_source(arguments).diff(arguments.other, plot=arguments.plot, **options)
+        print_result(result, as_json=arguments.json, in_color=lambda: result.to_text(color=True))
+        return DONE
+
+
+COMMANDS = (Convert(), Inspect(), CheckLoading(), Verify(), ShowDiff(), Calibrate(), Evaluate())
 
 
 def _add_data_flags(parser: ArgumentParser) -> None:

@@ -3,13 +3,14 @@
 import json
 import logging
 import math
+import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from lazyckpt import LazyCkptWarning
+from lazyckpt import LazyCkptWarning, showing_progress
 
 
 class Printable(Protocol):
@@ -18,12 +19,18 @@ class Printable(Protocol):
     def to_dict(self) -> dict[str, Any]: ...
 
 
-def print_result(result: Printable, *, as_json: bool) -> None:
-    if as_json:
-        json.dump(_as_json(result.to_dict()), sys.stdout, indent=2, allow_nan=False)
-        print()
-    else:
-        print(result)
+def print_result(result: Printable, *, as_json: bool, in_color: Callable[[], str] | None = None) -> None:
+    """Prints a result as JSON or as text. `in_color` gives the text for a terminal that shows colours."""
+    with showing_progress(progress=False):
+        if as_json:
+            json.dump(_as_json(result.to_dict()), sys.stdout, indent=2, allow_nan=False)
+            print()
+        else:
+            print(in_color() if in_color and _shows_color() else result)
+
+
+def _shows_color() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def _as_json(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """Checks a copy of an output against the sizes and checksums that were recorded with it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from lazyckpt.cards.seal import unedited_text
@@ -17,28 +17,13 @@ from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Region
 from lazyckpt.graph.stored import whole_file
+from lazyckpt.results import Row, Verification
 from lazyckpt.storage import watchdog
 from lazyckpt.storage.checksum import Checksum
 from lazyckpt.storage.filenames import CARD
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import read_object
 from lazyckpt.storage.source import ByteSource
-
-
-class Verification:
-    """The base of the dataclasses that `verify` and `verify_checksums` return. One is true when nothing failed."""
-
-    failures: Mapping[str, str]
-
-    @property
-    def ok(self) -> bool:
-        return not self.failures
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def to_dict(self: Any) -> dict[str, Any]:
-        return {"ok": self.ok, **asdict(self)}
 
 
 @dataclass(frozen=True)
@@ -51,6 +36,11 @@ class Audit(Verification):
     """Files that were copied on the Hub without being read, and so have no checksum."""
     unlisted: Sequence[str]
     """Files in the folder that the manifest does not list."""
+
+    def _rows(self) -> Iterator[Row]:
+        checks = dict.fromkeys(self.checked, "checksum") | dict.fromkeys(self.size_only, "size")
+        for path in dict.fromkeys([*self.failures, *checks, *self.unlisted]):
+            yield {"file": path, "checked": checks.get(path), "failure": self.failures.get(path)}
 
     def __str__(self) -> str:
         lines = []

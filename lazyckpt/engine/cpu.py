@@ -9,6 +9,7 @@ import numpy as np
 
 from lazyckpt.engine.budget import Budget, Limits, with_slack
 from lazyckpt.engine.census import ProducerCensus
+from lazyckpt.engine.progress import stage
 from lazyckpt.engine.schedule import Executor, Schedule
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.chunking import least_chunk_bytes, smallest_region
@@ -72,7 +73,8 @@ class _CacheCheck(_WarmUp):
 
 def load_kernels(census: ProducerCensus) -> None:
     """Compiles or loads a job's CPU kernels up front, so that the compiler's memory does not add to the buffers'."""
-    _WarmUp(0).warm_up(census)
+    with stage("Compiling kernels"):
+        _WarmUp(0).warm_up(census)
 
 
 def with_room_to_compile(limits: Limits, census: ProducerCensus) -> Limits:

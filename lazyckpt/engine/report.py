@@ -12,6 +12,7 @@ from typing import Any
 from lazyckpt.errors import printable, some
 from lazyckpt.loaders import LOADERS
 from lazyckpt.model import Model, Step
+from lazyckpt.results import Result, Row
 from lazyckpt.storage.sizes import format_memory, format_size
 
 _MOST_FILES_SHOWN = 12
@@ -27,7 +28,7 @@ _NEW_NAME = re.compile(r" (to|into) \S*[./]\S*$")
 
 
 @dataclass(repr=False, eq=False)
-class Plan:
+class Plan(Result):
     """What a save would do, as `Checkpoint.explain` returns it: files, memory and device. Sizes are in bytes."""
 
     _model: Model
@@ -108,6 +109,11 @@ class Plan:
         steps = [_step_to_dict(step) for step in self._model.steps]
         return {"source": dict(self._model.origin), **fields, "steps": steps, **derived}
 
+    def _rows(self) -> Iterator[Row]:
+        reasons = self.left_alone
+        for key, action in self.tensors.items():
+            yield {"tensor": key, "action": action, "left_alone": reasons.get(key)}
+
     def __str__(self) -> str:
         lines = [
             *self._describe_steps(),
@@ -180,7 +186,7 @@ class Plan:
 
 
 @dataclass(repr=False, eq=False)
-class Report:
+class Report(Result):
     """What `Checkpoint.save` did: the destination, the time and peak memory, warnings, and measured errors."""
 
     plan: Plan
@@ -200,6 +206,9 @@ class Report:
             step["measurements"] = dict(figures)
         own = {name: getattr(self, name) for name in ("destination", "seconds", "peak_memory", "warnings")}
         return result | own | {"resumed_files": list(self.resumed_files)}
+
+    def _rows(self) -> Iterator[Row]:
+        return self.plan._rows()
 
     def __str__(self) -> str:
         plan = self.plan

@@ -50,6 +50,8 @@ class RunNeeds:
     operations: float
     weight_bytes: int
     """The bytes of the layers' weights, in which the run's progress is counted."""
+    passes: Sequence[int] = ()
+    """The count of layers in each pass through the model, forward or backward."""
 
 
 @dataclass(frozen=True)
@@ -248,7 +250,7 @@ class Work(ByteSource):
     def _compute(self, limits: Limits, budget: RunBudget, progress: Progress) -> None:
         if self.finished_stages:
             log.inform(f"Resuming: an earlier run finished {self.finished_stages} layers of {self.label}.")
-        with tracking(progress, self.activity, self.needs.weight_bytes) as advance:
+        with tracking(progress, self.activity, self.needs.weight_bytes, passes=self.needs.passes) as advance:
             self.compute(limits, budget, advance)
         for work in (self, *self.alongside):
             work._record(done=True)

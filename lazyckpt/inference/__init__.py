@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from lazyckpt.engine.progress import stage
 from lazyckpt.errors import import_extra
 
 Data: TypeAlias = str | os.PathLike[str] | Sequence[Any]
@@ -15,4 +16,5 @@ Data: TypeAlias = str | os.PathLike[str] | Sequence[Any]
 
 def require_libraries(purpose: str) -> None:
     for module in ("torch", "transformers"):
-        import_extra(module, "calibrate", purpose)
+        with stage(f"Importing {module}"):
+            import_extra(module, "calibrate", purpose)

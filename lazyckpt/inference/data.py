@@ -16,8 +16,9 @@ from lazyckpt.inference import Data
 from lazyckpt.inference.data_files import ListedRecords, PlainText, Record, Records, records_in
 from lazyckpt.inference.data_forms import Chat, sample_of
 from lazyckpt.inference.network import Network
-from lazyckpt.inference.tokenizing import Rendered, Tokenizing, shared_length
+from lazyckpt.inference.tokenizing import Rendered, Tokenizing
 from lazyckpt.model import Model
+from lazyckpt.model.text import shared_length
 from lazyckpt.storage.credentials import without_credentials
 
 BUILTIN = "builtin"

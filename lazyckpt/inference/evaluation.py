@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lazyckpt.engine.budget import Limits
-from lazyckpt.engine.progress import Progress, tracking
+from lazyckpt.engine.progress import Progress, stage, tracking
 from lazyckpt.engine.work import RunBudget, RunNeeds, Work, pending_works
 from lazyckpt.errors import RefusedError
 from lazyckpt.inference.divergence import TokenScores, score_tokens
@@ -67,9 +67,10 @@ class Evaluator:
         group_size = min(count, _LARGEST_GROUP, 1 + budget.allowance // 2 // self._member_bytes)
         stash = Stash(budget.allowance - (group_size - 1) * self._member_bytes)
         total = sum(needs.weight_bytes for needs in self._needs)
+        passes = [count for needs in self._needs for count in needs.passes]
         with (
             computing(limits) as device,
-            tracking(progress, "Evaluating", total) as advance,
+            tracking(progress, "Evaluating", total, passes=passes) as advance,
             self._through_layers(self._reference, stash, device, advance) as reference,
         ):
             for start in range(0, count, group_size):
@@ -88,7 +89,8 @@ class Evaluator:
                     if head.width != reference.width:
                         raise _other_vocabulary(head.width, reference.width)
                 heads.append(head)
-            return self._score_group(reference, heads)
+            with stage("Comparing predictions"):
+                return self._score_group(reference, heads)
 
     @contextmanager
     def _through_layers(
@@ -128,7 +130,7 @@ def _score_batch(
     sides = [reference, *heads]
     pieces = []
     for following, *inputs in zip(
-        ids.roll(-1, 1).flatten().to(reference.stream.device).split(at_once),
+        torch.split(ids.roll(-1, 1).flatten().to(reference.stream.device), at_once),
         *(side.stream.last_hidden_states(number, at_once) for side in sides),
         strict=True,
     ):

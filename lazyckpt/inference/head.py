@@ -1,6 +1,6 @@
 """A model's output head, which turns last hidden states into logits a block of the vocabulary at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lazyckpt.errors import RefusedError
+from lazyckpt.inference.matrices import Matrix
 from lazyckpt.inference.network import Network
 from lazyckpt.inference.stream import HiddenStates, with_forward
 from lazyckpt.inference.weights import Weights
@@ -28,7 +29,7 @@ class Head:
         self.stream = stream
         self._weights = weights
         self._module = network.model.get_output_embeddings()
-        matrices = getattr(getattr(self._module, "weight", None), "matrices", ())
+        matrices: Sequence[Matrix] = getattr(getattr(self._module, "weight", None), "matrices", ())
         self._matrix = matrices[0] if len(matrices) == 1 else None
         weights.forget(but_for=matrices)
         stream.shrink()
@@ -56,7 +57,7 @@ class Head:
 
     def _blocks_give(self, expected: Tensor, ids: Tensor, states: Tensor) -> bool:
         """Whether a trial in blocks gives the logits that the model gives for its whole vocabulary."""
-        pairs = zip(self.logits(0, ids, states, in_blocks=True), expected.split(BLOCK_COLUMNS, -1), strict=True)
+        pairs = zip(self.logits(0, ids, states, in_blocks=True), torch.split(expected, BLOCK_COLUMNS, -1), strict=True)
         try:
             return all(
                 found.shape == wanted.shape and torch.allclose(found, wanted, rtol=1e-4, atol=1e-4)

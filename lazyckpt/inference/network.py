@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lazyckpt.engine.progress import stage
 from lazyckpt.errors import LazyCkptError, RefusedError, some
 from lazyckpt.graph.evaluate import upstream
 from lazyckpt.graph.stored import Stored
@@ -27,7 +28,8 @@ class Network:
     """A transformers model built on the meta device, which loads a checkpoint's weights one layer at a time."""
 
     def __init__(self, component: Component) -> None:
-        self.model = _build(component)
+        with stage("Building the model in transformers"):
+            self.model = _build(component)
         self.architecture = component.architecture
         self._tensors = component.tensors
         self._stack_name, self.layers = _layer_stack(self.model)

@@ -60,6 +60,7 @@ class Sizes:
             stashed=states + outside + max(self.layer_bytes),
             operations=sum(2.0 * self.rows(matrix) * _elements([matrix]) for layer in self._layers for matrix in layer),
             weight_bytes=sum(self.layer_bytes),
+            passes=(len(self._layers),),
         )
 
     def needs_with_gradients(self, tokens: int) -> RunNeeds:
@@ -72,6 +73,7 @@ class Sizes:
             stashed=forward.stashed + 2 * FLOAT * tokens * self.hidden + self.tape_bytes(tokens),
             operations=forward.operations * (1 + 2 * tokens / self.tokens) + in_head,
             weight_bytes=forward.weight_bytes,
+            passes=2 * (len(self._layers),),
         )
 
     def tape_bytes(self, tokens: int) -> int:

@@ -1,7 +1,6 @@
 """A checkpoint's own tokenizer and chat template, as transformers runs them."""
 
 import json
-import os
 import re
 import tempfile
 from functools import cached_property
@@ -14,6 +13,7 @@ from lazyckpt.inference.data_forms import Chat, with_decoded_arguments
 from lazyckpt.loaders.transformers.meta import offline_and_quiet, vetted
 from lazyckpt.model import Model
 from lazyckpt.model.configs import with_quantization_config
+from lazyckpt.model.text import shared_length
 
 _MARKER = "Is this text shown"
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -36,11 +36,6 @@ class Rendered(NamedTuple):
 
 def has_tokenizer(model: Model) -> bool:
     return any(map(_VOCABULARY_FILE.fullmatch, model.files))
-
-
-def shared_length(first: str, second: str) -> int:
-    """How many characters two texts begin with alike."""
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071  # These are no paths.
 
 
 class Tokenizing:

@@ -9,6 +9,7 @@ from lazyckpt.loaders.consistency import as_loaded, contradictions
 from lazyckpt.loaders.loader import Loader, Outcome, Problem, Verdict
 from lazyckpt.loaders.transformers.meta import misfits_of, note_on_missing_packages
 from lazyckpt.model import Model, key_of
+from lazyckpt.results import Row, Verification
 
 _TRANSFORMERS = LOADERS["transformers"]
 
@@ -60,7 +61,7 @@ def fatal_loaders(verdicts: Mapping[Loader, Verdict]) -> list[Loader]:
     return bad if len(bad) == len(verdicts) else [loader for loader in bad if loader.is_specialist]
 
 
-class Check:
+class Check(Verification):
     """Whether a checkpoint's weights match its config, and whether transformers, vLLM and others will load it."""
 
     def __init__(self, model: Model, target: str | None, *, lists_tensors: bool = False) -> None:
@@ -113,8 +114,9 @@ class Check:
     def to_dict(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("ok", "contradictions", "loaders", "causes", "tensors")}
 
-    def __bool__(self) -> bool:
-        return self.ok
+    def _rows(self) -> Iterator[Row]:
+        for loader, outcome in self.loaders.items():
+            yield {"loader": loader, "outcome": outcome, "causes": " ".join(self.causes[loader])}
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self._lines()))

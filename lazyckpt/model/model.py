@@ -13,6 +13,7 @@ from lazyckpt.graph.node import Node
 from lazyckpt.hazards import Hazard
 from lazyckpt.model import configs, marks
 from lazyckpt.model.component import Component
+from lazyckpt.model.text import TextInterface
 from lazyckpt.storage.jsonfile import json_source, read_object
 from lazyckpt.storage.source import ByteSource
 
@@ -157,6 +158,11 @@ class Model:
     @property
     def root(self) -> Component:
         return self.components[ROOT]
+
+    @property
+    def text(self) -> TextInterface:
+        """The tokenizer, chat template and stop tokens."""
+        return TextInterface(self.files, self.root.config)
 
     @property
     def nbytes(self) -> int:

@@ -1,6 +1,7 @@
 """A model's text interface: its tokenizer, chat template and stop tokens, whichever files hold them."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -177,6 +178,11 @@ def _read_template(file: ByteSource) -> str:
     except UnicodeDecodeError:
         raise RefusedError(f"{file.label} is not UTF-8. Save it again in that encoding.") from None
     return re.sub(r"\r\n?", "\n", text)  # As Python reads it for transformers.
+
+
+def shared_length(first: str, second: str) -> int:
+    """How many characters two texts begin with alike."""
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071  # These are no paths.
 
 
 def same_content(first: ByteSource | None, second: ByteSource) -> bool:

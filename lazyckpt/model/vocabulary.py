@@ -4,12 +4,20 @@ import base64
 import json
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import NamedTuple
 
 from lazyckpt.errors import RefusedError
 from lazyckpt.model.protobuf import protobuf_fields
-from lazyckpt.model.text import TOKENIZER_JSON, VOCABULARIES, TextInterface
+from lazyckpt.model.text import (
+    ADDED_TOKENS,
+    TOKENIZER_CONFIG,
+    TOKENIZER_JSON,
+    VOCABULARIES,
+    TextInterface,
+    same_content,
+)
 from lazyckpt.storage.jsonfile import MAX_JSON_BYTES
 
 TEKKEN = "tekken.json"
@@ -41,6 +49,37 @@ def tokens_by_id(text: TextInterface, name: str) -> dict[int, str]:
     if not tokens:
         raise RefusedError(f"{file.label} is not a vocabulary in UTF-8. Download or copy it again, or remove it.")
     return tokens if name == TOKENIZER_JSON else tokens | {number: token for token, number in text.ids.items()}
+
+
+class TokenDifference(NamedTuple):
+    """An id that two tokenizers give to different tokens. None where it is unused."""
+
+    number: int
+    ours: str | None
+    theirs: str | None
+
+
+def token_differences(ours: TextInterface, theirs: TextInterface) -> Iterator[TokenDifference]:
+    """Compares two models' vocabularies, in order of id. It yields nothing if either has none."""
+    our_files, their_files = vocabulary_files(ours), vocabulary_files(theirs)
+    if not our_files or not their_files:
+        return
+    shared = [name for name in our_files if name in their_files]
+    our_name, their_name = (shared[0], shared[0]) if shared else (our_files[0], their_files[0])
+    is_one_file = same_content(ours.files[our_name], theirs.files[their_name])
+    if is_one_file and (our_name == TOKENIZER_JSON or _added_alike(ours, theirs)):
+        return
+    our_tokens, their_tokens = tokens_by_id(ours, our_name), tokens_by_id(theirs, their_name)
+    # Only one kind of file may list the special tokens.
+    ids = our_tokens.keys() | their_tokens.keys() if shared else our_tokens.keys() & their_tokens.keys()
+    for number in sorted(ids):
+        if our_tokens.get(number) != their_tokens.get(number):
+            yield TokenDifference(number, our_tokens.get(number), their_tokens.get(number))
+
+
+def _added_alike(ours: TextInterface, theirs: TextInterface) -> bool:
+    has_lists = any(name in text.files for text in (ours, theirs) for name in (ADDED_TOKENS, TOKENIZER_CONFIG))
+    return not has_lists or ours.ids == theirs.ids
 
 
 def _listed(name: str, data: bytes) -> dict[int, str]:

@@ -70,6 +70,14 @@ class Pair(NamedTuple):
         return f"[{', '.join(_swap_last_two(tuple(index)) if self.transposed else index)}]"
 
 
+class Unpaired(NamedTuple):
+    """A weight that cannot be compared, with its shape or type on each side. None for a side that lacks it."""
+
+    ours: str | None
+    theirs: str | None
+    reason: str
+
+
 class _Side(NamedTuple):
     weight: Weight
     dtype: DType
@@ -79,7 +87,7 @@ class _Side(NamedTuple):
     """Gives the decoded weight the other side's scaling of channels."""
 
 
-def pair_up(model: Model, reference: Model) -> tuple[dict[str, Pair], dict[str, str]]:
+def pair_up(model: Model, reference: Model) -> tuple[dict[str, Pair], dict[str, Unpaired]]:
     """Pairs two models' weights by key. Also returns what is wrong with each weight that has no partner."""
     ours = _sides(model)
     theirs = _sides(reference)
@@ -89,21 +97,27 @@ def pair_up(model: Model, reference: Model) -> tuple[dict[str, Pair], dict[str, 
     _split_stacks(reference, theirs, ours)
     _forget_leftovers(model, ours, reference)
     _forget_leftovers(reference, theirs, model)
-    failures = {key: "missing; only the reference has it" for key in theirs if key not in ours}
-    failures |= {key: "extra; the reference lacks it" for key in ours if key not in theirs}
+    missing = (key for key in theirs if key not in ours)
+    unpaired = {key: Unpaired(None, _shape(theirs[key]), "missing; only the reference has it") for key in missing}
     _in_one_scaling(model, ours, reference, theirs)
     pairs = {}
     for key, mine in ours.items():
         other = theirs.get(key)
         if other is None:
-            continue
-        if mine.weight.shape != other.weight.shape:
-            failures[key] = f"has shape {list(mine.weight.shape)}, and the reference {list(other.weight.shape)}"
+            unpaired[key] = Unpaired(_shape(mine), None, "extra; the reference lacks it")
+        elif mine.weight.shape != other.weight.shape:
+            shapes = _shape(mine), _shape(other)
+            unpaired[key] = Unpaired(*shapes, f"has shape {shapes[0]}, and the reference {shapes[1]}")
         elif (mine.dtype is COMPLEX64) != (other.dtype is COMPLEX64):
-            failures[key] = f"is {mine.dtype}, and the reference {other.dtype}"
+            types = str(mine.dtype), str(other.dtype)
+            unpaired[key] = Unpaired(*types, f"is {types[0]}, and the reference {types[1]}")
         else:
             pairs[key] = _pair(key, mine, other)
-    return pairs, failures
+    return pairs, unpaired
+
+
+def _shape(side: _Side) -> str:
+    return str(list(side.weight.shape))
 
 
 @runtime_checkable

@@ -1,14 +1,13 @@
 """Compares the text interfaces of the models in a merge, and settles the one that the result has."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import Model
-from lazyckpt.model.text import ADDED_TOKENS, TOKENIZER_CONFIG, TOKENIZER_JSON, TextInterface, same_content
-from lazyckpt.model.vocabulary import tokens_by_id, vocabulary_files
+from lazyckpt.model.vocabulary import TokenDifference, token_differences
 from lazyckpt.steps.adoption import Adoption, add_stop_ids, adopt
 
 BASE = "the base"
@@ -27,43 +26,18 @@ class MergeWording(NamedTuple):
     template: str = "The result has that of the first model that has one, so put first the one that it should follow."
 
 
-def _text_of(model: Model) -> TextInterface:
-    return TextInterface(model.files, model.root.config)
-
-
 def refuse_other_tokens(model: Model, other: Model, label: str, wording: MergeWording) -> None:
     """Refuses to merge two models whose tokenizers give one id to different tokens."""
-    ours, theirs = _text_of(model), _text_of(other)
-    our_files, their_files = vocabulary_files(ours), vocabulary_files(theirs)
-    if not our_files or not their_files:
-        return
-    shared = [name for name in our_files if name in their_files]
-    our_name, their_name = (shared[0], shared[0]) if shared else (our_files[0], their_files[0])
-    is_one_file = same_content(ours.files[our_name], theirs.files[their_name])
-    if is_one_file and (our_name == TOKENIZER_JSON or _added_alike(ours, theirs)):
-        return
-    our_tokens, their_tokens = tokens_by_id(ours, our_name), tokens_by_id(theirs, their_name)
-    # Only one kind of file may list the special tokens.
-    ids = our_tokens.keys() | their_tokens.keys() if shared else our_tokens.keys() & their_tokens.keys()
-    if found := some(_differences(sorted(ids), our_tokens, their_tokens)):
+    if found := some(map(_described, token_differences(model.text, other.text))):
         raise RefusedError(
             f"merge: {label} has another vocabulary than {wording.first}: {found}. Rows of different tokens would be "
             f"mixed. {wording.vocabulary}"
         )
 
 
-def _added_alike(ours: TextInterface, theirs: TextInterface) -> bool:
-    has_lists = any(name in text.files for text in (ours, theirs) for name in (ADDED_TOKENS, TOKENIZER_CONFIG))
-    return not has_lists or ours.ids == theirs.ids
-
-
-def _differences(ids: list[int], ours: Mapping[int, str], theirs: Mapping[int, str]) -> Iterator[str]:
-    def spelled(token: str | None) -> str:
-        return "unused" if token is None else repr(token)
-
-    for number in ids:
-        if ours.get(number) != theirs.get(number):
-            yield f"id {number} is {spelled(theirs.get(number))} there and {spelled(ours.get(number))} here"
+def _described(difference: TokenDifference) -> str:
+    ours, theirs = ("unused" if token is None else repr(token) for token in (difference.ours, difference.theirs))
+    return f"id {difference.number} is {theirs} there and {ours} here"
 
 
 def settle_text(result: Model, others: Mapping[str, Model], wording: MergeWording) -> Adoption:
@@ -73,8 +47,8 @@ def settle_text(result: Model, others: Mapping[str, Model], wording: MergeWordin
 
     Generation stops wherever any of the models would stop.
     """
-    texts = {label: _text_of(other) for label, other in others.items()}
-    own = _text_of(result)
+    texts = {label: other.text for label, other in others.items()}
+    own = result.text
     untuned = texts.pop(BASE).template if BASE in texts else own.template if wording.first == BASE else None
     tuned = {label: text for label, text in texts.items() if text.template and text.template != untuned}
     adoption = adopt(result, {}, wording.first)

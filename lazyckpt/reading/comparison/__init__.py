@@ -1,13 +1,12 @@
 """`verify`: streams two checkpoints side by side, decoded, and measures how they differ."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
 from lazyckpt.containers import towers_apart
-from lazyckpt.engine.audit import Verification
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.options import DEFAULT_COSINE
@@ -21,7 +20,8 @@ from lazyckpt.hazards import refuse_hazards
 from lazyckpt.model import Model
 from lazyckpt.reading.comparison import damage
 from lazyckpt.reading.comparison.sums import COLUMN_COUNT, RowSums, Sums, WideIntegerSums, fold
-from lazyckpt.steps.pairing import Pair, comparable_part, pair_up
+from lazyckpt.results import Row, Verification
+from lazyckpt.steps.pairing import Pair, Unpaired, comparable_part, pair_up
 
 _BYTES_PER_TENSOR = 900  # Its sums and its figures.
 _BAND = 4096
@@ -38,6 +38,35 @@ class Metrics:
     """The norm of the difference over the norm of the reference."""
 
 
+def metrics_columns(metrics: Metrics | None) -> Row:
+    """A weight's figures for a row of a table, or None for each if it could not be compared."""
+    return dict(vars(metrics)) if metrics else dict.fromkeys(field.name for field in fields(Metrics))
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """The sums over each pair of two models' weights, from which `verify` and `diff` take their figures."""
+
+    pairs: Mapping[str, Pair]
+    unpaired: Mapping[str, Unpaired]
+    totals: Mapping[str, HostArray]
+    damaged: Mapping[str, str]
+    """Where a weight has a row or a block that differs by more than rounding explains."""
+    warnings: Sequence[str]
+
+    def sums(self, key: str) -> Sums:
+        return Sums(*self.totals[key].tolist())
+
+    def is_identical(self, key: str) -> bool:
+        sums = self.sums(key)
+        return not sums.largest_error and not sums.not_finite
+
+    def metrics(self, keys: Collection[str]) -> Metrics:
+        """The figures of some weights together. They are added in the given order, whichever thread ended first."""
+        sums = Sums(*fold(np.array([self.totals[key] for key in keys])).tolist())
+        return _metrics(sums, sum(self.pairs[key].size for key in keys))
+
+
 @dataclass(frozen=True, repr=False)
 class Comparison(Verification):
     """The result of `Checkpoint.verify`. It is true when nothing failed."""
@@ -49,6 +78,10 @@ class Comparison(Verification):
     warnings: Sequence[str]
     identical: int = 0
     """How many of the tensors have equal values on both sides."""
+
+    def _rows(self) -> Iterator[Row]:
+        for key in dict.fromkeys([*self.failures, *self.tensors]):
+            yield {"tensor": key, **metrics_columns(self.tensors.get(key)), "failure": self.failures.get(key)}
 
     def __str__(self) -> str:
         def row(label: str, metrics: Metrics) -> str:
@@ -88,35 +121,48 @@ def compare(
         raise RefusedError(f"min_cosine: expected a number from -1 to 1, found {min_cosine!r}.")
     if max_error is not None and not (isinstance(max_error, int | float) and max_error >= 0):
         raise RefusedError(f"max_error: expected a number that is 0 or more, found {max_error!r}.")
-    hazards = [hazard for side in (model, reference) for hazard in side.hazards if hazard.spoils_values]
-    refuse_hazards(hazards, limits.allowed)
-    model, reference, skipped_warnings = _comparable_parts(model, reference)
-    pairs, failures = pair_up(model, reference)
-    findings = Findings()
-    tolerance = damage.block_tolerance(DEFAULT_COSINE if min_cosine is None else min_cosine)
-    totals, damaged = _sum_pairs(pairs, tolerance, limits, progress, findings)
-    allowed_warnings = refuse_hazards([*hazards, *sorted(findings.hazards)], limits.allowed)
-
+    measured = measure_pairs(model, reference, limits, progress, DEFAULT_COSINE if min_cosine is None else min_cosine)
+    failures = {key: each.reason for key, each in measured.unpaired.items()}
     tensors = {}
     oddly_sized = []
     identical = 0
-    for key, pair in pairs.items():
-        sums = Sums(*totals[key].tolist())
+    for key, pair in measured.pairs.items():
+        sums = measured.sums(key)
         tensors[key] = metrics = _metrics(sums, pair.size)
-        if not sums.largest_error and not sums.not_finite:
+        if measured.is_identical(key):
             identical += 1
-        elif fault := _fault(pair, sums, metrics, min_cosine, max_error) or damaged.get(key):
+        elif fault := _fault(pair, sums, metrics, min_cosine, max_error) or measured.damaged.get(key):
             failures[key] = fault
         elif damage.has_odd_size(sums, metrics.cosine):
             oddly_sized.append(key)
 
-    warnings = allowed_warnings + skipped_warnings
+    warnings = list(measured.warnings)
     if oddly_sized:
         warnings.append(f"{some(oddly_sized)} passed, but is over 5% off in size. Is a scale wrong?")
-    # Added in the order of the pairs, so that the threads cannot change the last digits.
-    all_sums = Sums(*fold(np.array([totals[key] for key in pairs])).tolist())
-    element_count = sum(pair.size for pair in pairs.values())
-    return Comparison(_metrics(all_sums, element_count), tensors, failures, warnings, identical)
+    return Comparison(measured.metrics(measured.pairs), tensors, failures, warnings, identical)
+
+
+def measure_pairs(
+    model: Model,
+    reference: Model,
+    limits: Limits,
+    progress: Progress,
+    min_cosine: float = DEFAULT_COSINE,
+    *,
+    reserved: int = 0,
+) -> Measurements:
+    """Pairs two models' weights, and streams them to sum their differences.
+
+    `min_cosine` bears only on `damaged`. `reserved` is memory that the caller needs under the cap.
+    """
+    hazards = [hazard for side in (model, reference) for hazard in side.hazards if hazard.spoils_values]
+    refuse_hazards(hazards, limits.allowed)
+    model, reference, skipped_warnings = _comparable_parts(model, reference)
+    pairs, unpaired = pair_up(model, reference)
+    findings = Findings()
+    totals, damaged = _sum_pairs(pairs, damage.block_tolerance(min_cosine), limits, progress, findings, reserved)
+    allowed_warnings = refuse_hazards([*hazards, *sorted(findings.hazards)], limits.allowed)
+    return Measurements(pairs, unpaired, totals, damaged, allowed_warnings + skipped_warnings)
 
 
 def _comparable_parts(model: Model, reference: Model) -> tuple[Model, Model, list[str]]:
@@ -145,7 +191,7 @@ def _fault(pair: Pair, sums: Sums, metrics: Metrics, min_cosine: float | None, m
 
 
 def _sum_pairs(
-    pairs: Mapping[str, Pair], tolerance: float, limits: Limits, progress: Progress, findings: Findings
+    pairs: Mapping[str, Pair], tolerance: float, limits: Limits, progress: Progress, findings: Findings, reserved: int
 ) -> tuple[dict[str, HostArray], dict[str, str]]:
     """Compares each pair of weights in chunks. Returns their error sums, and where any has a corrupt row or block."""
     nodes = {}
@@ -153,7 +199,7 @@ def _sum_pairs(
         kind = RowSums if pair.ours.dtype in DENSE_FLOATS else WideIntegerSums
         nodes[key] = kind(pair, tolerance)
     band_bytes = _BAND * COLUMN_COUNT * FLOAT64.itemsize
-    reserved = _BAND_COPIES * band_bytes + _BYTES_PER_TENSOR * len(nodes)
+    reserved += _BAND_COPIES * band_bytes + _BYTES_PER_TENSOR * len(nodes)
     computation = Computation(nodes.values(), limits, reserved=reserved)
     totals = {}
     damaged = {}
