@@ -14,7 +14,7 @@ _MOST_LINES = 200
 _LONGEST_TEXT = 300
 
 
-class Result:
+class Displayable:
     """The base of a plan or result. A subclass gives `__str__` and `_rows`, which must read no weight."""
 
     __slots__ = ()
@@ -34,7 +34,7 @@ class Result:
         return as_html(self._caption(), self._rows())
 
 
-class Verification(Result):
+class Verification(Displayable):
     """A result that passes or fails, and is true if it passes. By default it is a dataclass that lists `failures`."""
 
     failures: Mapping[str, str]

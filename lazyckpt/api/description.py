@@ -13,14 +13,14 @@ from lazyckpt.formats.companions import unscaled_fp8
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.model import Component, Model, key_of
-from lazyckpt.results import Result, Row
+from lazyckpt.results import Displayable, Row
 from lazyckpt.storage.sizes import format_size
 
 _NUMBER = re.compile(r"(?<![^./])\d+(?=\.)")  # A whole part of a name, as in layers.12.mlp.
 _MOST_ROWS = 200
 
 
-class Description(Result):
+class Description(Displayable):
     """A summary of a checkpoint's architecture, formats, tensors and files, from `Checkpoint.describe`."""
 
     def __init__(self, model: Model) -> None:

@@ -16,7 +16,7 @@ from lazyckpt.errors import LazyCkptError, RefusedError, printable
 from lazyckpt.hazards import give_warnings, refuse_hazards
 from lazyckpt.inference import Data
 from lazyckpt.model import Model
-from lazyckpt.results import Result, Row
+from lazyckpt.results import Displayable, Row
 from lazyckpt.steps.calibrate import runnable
 from lazyckpt.storage import watchdog
 from lazyckpt.storage.credentials import without_credentials
@@ -31,7 +31,7 @@ _LARGEST_LOSS = 700  # Its exponential is still finite.
 
 
 @dataclass(frozen=True, repr=False)
-class Evaluation(Result):
+class Evaluation(Displayable):
     """The result of `Checkpoint.evaluate`. Its figures are over the predicted tokens."""
 
     kl: float
@@ -64,7 +64,7 @@ class Evaluation(Result):
     __repr__ = __str__
 
 
-class Evaluations(Result, dict[Name, Evaluation]):
+class Evaluations(Displayable, dict[Name, Evaluation]):
     """The result of `evaluate_all`: a dict of each candidate's `Evaluation`, which prints as a table."""
 
     def to_dict(self) -> dict[str, Any]:

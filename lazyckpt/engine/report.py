@@ -12,7 +12,7 @@ from typing import Any
 from lazyckpt.errors import printable, some
 from lazyckpt.loaders import LOADERS
 from lazyckpt.model import Model, Step
-from lazyckpt.results import Result, Row
+from lazyckpt.results import Displayable, Row
 from lazyckpt.storage.sizes import format_memory, format_size
 
 _MOST_FILES_SHOWN = 12
@@ -28,7 +28,7 @@ _NEW_NAME = re.compile(r" (to|into) \S*[./]\S*$")
 
 
 @dataclass(repr=False, eq=False)
-class Plan(Result):
+class Plan(Displayable):
     """What a save would do, as `Checkpoint.explain` returns it: files, memory and device. Sizes are in bytes."""
 
     _model: Model
@@ -186,7 +186,7 @@ class Plan(Result):
 
 
 @dataclass(repr=False, eq=False)
-class Report(Result):
+class Report(Displayable):
     """What `Checkpoint.save` did: the destination, the time and peak memory, warnings, and measured errors."""
 
     plan: Plan

@@ -7,7 +7,6 @@ together, so that the reference's logits are computed once for the group.
 import gc
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
 from itertools import islice
 
 import torch
@@ -61,8 +60,8 @@ class Evaluator:
         """Yields the scores of each planned model in turn, for each sequence."""
         for work in self._works:  # First, or their memory would add to that of this run.
             work.run(limits, progress, among=self._works)
-        largest = max(self._needs, key=lambda needs: needs.memory)
-        budget = RunBudget.settle(replace(largest, memory=largest.memory + self._member_bytes), limits)
+        # The first model of a group is scored in the room that every run has for logits.
+        budget = RunBudget.settle(max(self._needs, key=lambda needs: needs.memory), limits)
         count = len(self._needs) - 1
         group_size = min(count, _LARGEST_GROUP, 1 + budget.allowance // 2 // self._member_bytes)
         stash = Stash(budget.allowance - (group_size - 1) * self._member_bytes)

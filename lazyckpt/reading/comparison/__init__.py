@@ -44,7 +44,7 @@ def metrics_columns(metrics: Metrics | None) -> Row:
 
 
 @dataclass(frozen=True)
-class Measurements:
+class PairSums:
     """The sums over each pair of two models' weights, from which `verify` and `diff` take their figures."""
 
     pairs: Mapping[str, Pair]
@@ -150,7 +150,7 @@ def measure_pairs(
     min_cosine: float = DEFAULT_COSINE,
     *,
     reserved: int = 0,
-) -> Measurements:
+) -> PairSums:
     """Pairs two models' weights, and streams them to sum their differences.
 
     `min_cosine` bears only on `damaged`. `reserved` is memory that the caller needs under the cap.
@@ -162,7 +162,7 @@ def measure_pairs(
     findings = Findings()
     totals, damaged = _sum_pairs(pairs, damage.block_tolerance(min_cosine), limits, progress, findings, reserved)
     allowed_warnings = refuse_hazards([*hazards, *sorted(findings.hazards)], limits.allowed)
-    return Measurements(pairs, unpaired, totals, damaged, allowed_warnings + skipped_warnings)
+    return PairSums(pairs, unpaired, totals, damaged, allowed_warnings + skipped_warnings)
 
 
 def _comparable_parts(model: Model, reference: Model) -> tuple[Model, Model, list[str]]:

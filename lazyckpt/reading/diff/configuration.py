@@ -7,11 +7,12 @@ from lazyckpt.architectures.configs import language_setting
 from lazyckpt.architectures.settings import SettingDifference, differing_values
 from lazyckpt.architectures.sizes import is_size
 from lazyckpt.engine.budget import Limits, refuse_planning_beyond
-from lazyckpt.model import Model, key_of
+from lazyckpt.model import Component, Model, key_of
 from lazyckpt.model.text import GENERATION_CONFIG, TextInterface
 from lazyckpt.model.vocabulary import TokenDifference, token_differences, vocabulary_files
 
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+_TIED = "tie_word_embeddings"
 _BYTES_PER_TOKEN = 200  # In a dict from ids to texts.
 
 
@@ -21,8 +22,14 @@ def differing_settings(a: Model, b: Model) -> list[SettingDifference]:
         difference._replace(key=key_of(folder, difference.key))
         for folder, ours in a.components.items()
         if ours.config and (theirs := b.components.get(folder)) and theirs.config
-        for difference in ours.settings.all_differences(theirs.settings)
+        for difference in _differing_in(ours, theirs)
     ]
+
+
+def _differing_in(ours: Component, theirs: Component) -> list[SettingDifference]:
+    # A config may have this flag at several levels, and only `ties` knows which counts.
+    found = [each for each in ours.settings.all_differences(theirs.settings) if not each.key.endswith(_TIED)]
+    return found + differing_values({_TIED: ours.ties.is_tied}, {_TIED: theirs.ties.is_tied}, [_TIED])
 
 
 def differing_text(a: Model, b: Model) -> list[SettingDifference]:

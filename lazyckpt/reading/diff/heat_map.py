@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from lazyckpt.architectures.names import LAYER, kind_of
-from lazyckpt.reading.comparison import Measurements
+from lazyckpt.reading.comparison import PairSums
 from lazyckpt.results import shortened
 
 IDENTICAL, ONLY_A, ONLY_B, MISMATCHED, NOT_FINITE = ".AB#!"
@@ -31,7 +31,7 @@ _WIDEST_RANGE = 1000  # Or a few barely changed norms would push all else into o
 _COLORS = (230, 229, 228, 221, 215, 209, 203, 196, 160)  # Of the terminal's 256, from pale yellow to red.
 
 
-class Place(NamedTuple):
+class MapPlace(NamedTuple):
     """Where a weight lies in a heat map. Outside the layers, `stack` and `layer` are None."""
 
     stack: str | None
@@ -39,11 +39,11 @@ class Place(NamedTuple):
     module: str
 
 
-def place_of(key: str) -> Place:
+def place_of(key: str) -> MapPlace:
     """Splits a weight's name at its layer's number. Further numbers, as of experts, become `*`."""
     found = LAYER.match(key)
     module = kind_of(key[found.end() :] if found else key).removesuffix(".weight")
-    return Place(found["stack"], int(found["number"]), module) if found else Place(None, None, module)
+    return MapPlace(found["stack"], int(found["number"]), module) if found else MapPlace(None, None, module)
 
 
 class Cell(NamedTuple):
@@ -55,7 +55,7 @@ class Cell(NamedTuple):
     """One of `MARKS`, where a number would mislead."""
 
     @classmethod
-    def of(cls, keys: Sequence[str], measured: Measurements) -> "Cell":
+    def of(cls, keys: Sequence[str], measured: PairSums) -> "Cell":
         paired = [key for key in keys if key in measured.pairs]
         error = measured.metrics(paired).relative_error if paired else None
         marks = {mark_of(key, measured) for key in keys}
@@ -66,7 +66,7 @@ class Cell(NamedTuple):
         return cls(error, NOT_FINITE if NOT_FINITE in marks else MISMATCHED)
 
 
-def mark_of(key: str, measured: Measurements) -> str | None:
+def mark_of(key: str, measured: PairSums) -> str | None:
     """A weight's entry of `MARKS`, or None if it simply has other values."""
     if unpaired := measured.unpaired.get(key):
         return ONLY_A if unpaired.theirs is None else ONLY_B if unpaired.ours is None else MISMATCHED
@@ -87,8 +87,8 @@ class HeatMap:
     """Whether some modules, layers or further stacks did not fit."""
 
     @classmethod
-    def all_of(cls, measured: Measurements) -> list["HeatMap"]:
-        stacks: dict[str | None, dict[Place, list[str]]] = defaultdict(lambda: defaultdict(list))
+    def all_of(cls, measured: PairSums) -> list["HeatMap"]:
+        stacks: dict[str | None, dict[MapPlace, list[str]]] = defaultdict(lambda: defaultdict(list))
         for key in (*measured.pairs, *measured.unpaired):
             place = place_of(key)
             stacks[place.stack][place].append(key)
@@ -98,7 +98,7 @@ class HeatMap:
 
     @classmethod
     def _of(
-        cls, stack: str | None, places: Mapping[Place, list[str]], measured: Measurements, *, is_cut: bool
+        cls, stack: str | None, places: Mapping[MapPlace, list[str]], measured: PairSums, *, is_cut: bool
     ) -> "HeatMap":
         by_module: dict[str, list[str]] = defaultdict(list)
         for place, keys in places.items():
@@ -110,7 +110,7 @@ class HeatMap:
             (module, layer): Cell.of(own, measured)
             for module in modules
             for layer in layers
-            if (own := places.get(Place(stack, layer, module)))
+            if (own := places.get(MapPlace(stack, layer, module)))
         }
         ordered = {module: totals[module] for module in sorted(modules)}
         return cls(stack, layers, cells, ordered, is_cut or len(cells) < len(places))

@@ -9,10 +9,10 @@ from lazyckpt.architectures.settings import SettingDifference
 from lazyckpt.errors import printable, some
 from lazyckpt.model.text import shared_length
 from lazyckpt.model.vocabulary import TokenDifference
-from lazyckpt.reading.comparison import Measurements, metrics_columns
+from lazyckpt.reading.comparison import PairSums, metrics_columns
 from lazyckpt.reading.diff import picture
 from lazyckpt.reading.diff.heat_map import MARKS, HeatMap, as_lines, mark_of, percent, place_of
-from lazyckpt.results import Result, Row, shortened
+from lazyckpt.results import Displayable, Row, shortened
 
 _MOST_LISTED = 12
 _MOST_TOKENS = 5
@@ -22,12 +22,12 @@ _EXCERPT = 60
 _CONTEXT = 15
 
 
-class Diff(Result):
+class Diff(Displayable):
     """What differs between two checkpoints, from `A.diff(B)`. Errors are relative to B."""
 
     def __init__(
         self,
-        measured: Measurements,
+        measured: PairSums,
         maps: Sequence[HeatMap],
         settings: Sequence[SettingDifference],
         text: Sequence[SettingDifference],
