@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from lazyckpt.cards.build import Build, Measurements, describe_build
+from lazyckpt.cards.build import Build, Evaluated, describe_build
 from lazyckpt.cards.plot import PLOT, figure_class, plot
 from lazyckpt.engine import disclosure, documents
 from lazyckpt.engine.options import SaveOptions, with_defaults
@@ -22,7 +22,7 @@ from lazyckpt.storage.store import Store
 __all__ = ["Build", "build_of", "family_files", "put_files", "read_file", "refuse_missing_plotter"]
 
 
-def build_of(result: Report | Plan, name: str, place: str, evaluation: Measurements | None = None) -> Build:
+def build_of(result: Report | Plan, name: str, place: str, evaluation: Evaluated | None = None) -> Build:
     """Describes what a save wrote to the folder `place`, or would write, with its figures if it was evaluated."""
     plan = result.plan if isinstance(result, Report) else result
     recipe = public_provenance(plan._model)["recipe"]

@@ -18,8 +18,8 @@ from lazyckpt.storage.addresses import HubAddress, is_on_hub
 _TAG = re.compile(r"[a-z0-9][a-z0-9_-]{0,40}")
 
 
-class Measurements(Protocol):
-    """The figures of an `Evaluation`."""
+class Evaluated(Protocol):
+    """An `Evaluation`, as far as a card needs it."""
 
     def to_dict(self) -> Mapping[str, Any]: ...
 
@@ -61,7 +61,7 @@ class Build:
         """Whether it is a file that loads by itself, so that other builds can share its folder."""
         return any(not LOADERS[target].reads_folders for target in self.loaders if target in LOADERS)
 
-    def measured(self, evaluation: Measurements) -> "Build":
+    def measured(self, evaluation: Evaluated) -> "Build":
         """A copy with the figures of an evaluation. One that is not finite counts as not measured."""
         given = evaluation.to_dict()
         names = ("kl", "kl_p99", "top1", "tokens")

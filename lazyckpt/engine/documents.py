@@ -127,15 +127,14 @@ def _recorded_files(folder: Folder) -> Collection[str]:
 
 def _beside_single_file(card: "Card", licences: Mapping[str, bytes], folder: Folder) -> dict[str, bytes]:
     """The card and the licences to publish with a single file. Nothing, if the folder is about another model."""
-    from lazyckpt.storage.hub.branch import is_weight_file
+    from lazyckpt.storage.hub.branch import has_model
 
     (build,) = card.builds
     if CARD in folder.names:
         text = None if CARD in _recorded_files(folder) else unedited_text(folder.file(CARD))
         joined = card.joined_to(text, folder.names) if text else None
     else:
-        others = set(folder.names).difference(build.files)
-        joined = None if any(is_weight_file(path) and "/" not in path for path in others) else card
+        joined = None if has_model(set(folder.names).difference(build.files)) else card
     if joined is None:
         return {}
     lacking = {path: data for path, data in licences.items() if path not in folder.names}

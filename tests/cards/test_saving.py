@@ -251,6 +251,20 @@ def test_a_gguf_made_from_a_gguf_has_the_terms_that_lay_beside_it(hub, model):
     assert card_on(hub, "me/folder").metadata["license_name"] == "acme-1"
 
 
+def test_an_imatrix_brings_no_card_and_does_not_keep_the_first_gguf_from_bringing_one(hub, model):
+    model.calibrate([list(range(64))] * 2).save("hf://me/out/imatrix.gguf")
+    assert "README.md" not in hub.files("me/out")
+    model.quantize("q8_0").save("hf://me/out/m.gguf")
+    assert list(card_on(hub, "me/out").table) == ["q8_0"]
+
+
+def test_a_zarr_store_holds_the_new_card(local, tmp_path):
+    Checkpoint.open(local).cast("float16").save(tmp_path / "out.zarr")
+    Checkpoint.open(tmp_path / "out.zarr").save(tmp_path / "back")
+    card = card_in(tmp_path / "back")
+    assert 'cast(dtype="float16")' in card.text and INHERITED.items() <= card.metadata.items()
+
+
 def test_a_card_that_the_hub_would_reject_stops_a_gguf_before_any_upload(hub, local):
     (local / "README.md").write_text("---\nlicense: not-a-licence\n---\n")
     with pytest.raises(RefusedError, match=r"README\.md.*license"):

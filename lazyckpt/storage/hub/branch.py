@@ -43,8 +43,10 @@ def _is_gguf(output: Collection[str]) -> bool:
     return bool(files) and not any(_WEIGHTS.fullmatch(path) or path == _MANIFEST for path in output)
 
 
-def is_weight_file(path: str) -> bool:
-    return path.endswith(splits.ENDING) or bool(_WEIGHTS.fullmatch(path))
+def has_model(paths: Iterable[str]) -> bool:
+    """Whether any file at the top of a folder holds weights. An imatrix has the same ending, and holds none."""
+    files = (path for path in paths if "/" not in path and not path.endswith(f"imatrix{splits.ENDING}"))
+    return any(path.endswith(splits.ENDING) or _WEIGHTS.fullmatch(path) for path in files)
 
 
 class Tree:
@@ -71,7 +73,7 @@ class Tree:
     def model_files(self, output: Collection[str]) -> set[str]:
         """The existing weights, configs and tokenizer files of the model that the output would replace."""
         if _is_gguf(output):
-            return self.files.keys() & set(filter(is_weight_file, output))
+            return self.files.keys() & {path for path in output if path.endswith(splits.ENDING)}
         folders = {"", _TEMPLATES, *self._own_subfolders}
         folders.update(dirname(path) for path in output if _WEIGHTS.fullmatch(path))
         return {
