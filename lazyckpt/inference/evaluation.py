@@ -17,7 +17,7 @@ from lazyckpt.engine.progress import Progress, stage, tracking
 from lazyckpt.engine.work import RunBudget, RunNeeds, Work, pending_works
 from lazyckpt.errors import RefusedError
 from lazyckpt.inference.divergence import TokenScores, score_tokens
-from lazyckpt.inference.head import Head
+from lazyckpt.inference.head import BLOCK_COLUMNS, Head
 from lazyckpt.inference.matrices import BLOCK_ELEMENTS
 from lazyckpt.inference.network import Network
 from lazyckpt.inference.resources import FLOAT, Sizes, batches_of, computing
@@ -51,7 +51,9 @@ class Evaluator:
         sizes = Sizes(network, self._batches)
         self._needs.append(sizes.needs())
         self._works |= dict.fromkeys(pending_works(network.byte_sources))
-        in_head = FLOAT * (_TOKENS_AT_ONCE * sizes.hidden + 2 * BLOCK_ELEMENTS) + _SCORE_BYTES * sizes.tokens
+        states = max(batch.numel() for batch in self._batches) * sizes.hidden
+        block = max(BLOCK_ELEMENTS, BLOCK_COLUMNS * sizes.hidden)
+        in_head = FLOAT * (states + 2 * block) + _SCORE_BYTES * sizes.tokens
         self._member_bytes = max(self._member_bytes, sizes.network_bytes() + in_head)
 
     def scores(

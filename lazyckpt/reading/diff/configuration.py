@@ -1,5 +1,6 @@
 """The differences between two models that are not in their weights: settings, special tokens, templates, vocabulary."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from lazyckpt.model.text import GENERATION_CONFIG, TextInterface
 from lazyckpt.model.vocabulary import TokenDifference, token_differences, vocabulary_files
 
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+_NOT_SAMPLING = re.compile(r"_.*|.*_token_id|transformers_version|use_cache|output_.*")
 _TIED = "tie_word_embeddings"
 _BYTES_PER_TOKEN = 200  # In a dict from ids to texts.
 
@@ -48,7 +50,7 @@ def _text_settings(text: TextInterface) -> dict[str, Any]:
     sampling = {
         f"{GENERATION_CONFIG.removesuffix('.json')}.{key}": value
         for key, value in text.generation_config.items()
-        if not key.startswith("_") and not key.endswith(("_token_id", "_version"))
+        if not _NOT_SAMPLING.fullmatch(key)
     }
     return {
         "stop_ids": sorted(set(text.stop_ids)),

@@ -231,7 +231,7 @@ def test_verify_finds_damage_in_the_mmproj(source, tmp_path):
     assert list(Checkpoint.open(tmp_path / "m.gguf").verify(source).failures) == ["mmproj/mm.model.fc.weight"]
     diff = Checkpoint.open(tmp_path / "m.gguf").diff(source)
     assert "mmproj/v.blk" in str(diff) and diff.tensors["mmproj/mm.model.fc.weight"].max_absolute_error
-    assert (diff.only_in_a, diff.only_in_b, diff.tokens) == ([], [], {})
+    assert (diff.only_in_a, diff.only_in_b, diff.text, diff.tokens) == ([], [], {}, {})
 
 
 @pytest.mark.parametrize("options", [{}, SPLITS])
