@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lazyckpt.api.checkpoint import Checkpoint, evaluate_all, verify_checksums
     from lazyckpt.api.description import Description
     from lazyckpt.api.evaluation import Evaluation, Evaluations
+    from lazyckpt.api.saving import save_all
     from lazyckpt.api.tensor import LazyTensor
     from lazyckpt.engine.audit import Audit
     from lazyckpt.engine.report import Plan, Report
@@ -45,6 +46,7 @@ __all__ = [
     "__version__",
     "evaluate_all",
     "process_limits",
+    "save_all",
     "showing_progress",
     "verify_checksums",
 ]
@@ -65,6 +67,7 @@ _HOMES = {
     "Report": "engine.report",
     "evaluate_all": "api.checkpoint",
     "process_limits": "storage.watchdog",
+    "save_all": "api.saving",
     "verify_checksums": "api.checkpoint",
 }
 

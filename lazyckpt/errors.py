@@ -1,8 +1,9 @@
 """What lazyckpt raises and warns. A message names the file or tensor, the cause and the way out."""
 
+import contextlib
 import importlib
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -55,6 +56,17 @@ def some(names: Iterable[str], limit: int = 3) -> str:
     shown = ", ".join(islice(remaining, limit))
     more = sum(1 for _ in remaining)
     return f"{shown} and {more} more" if more else shown
+
+
+@contextlib.contextmanager
+def prefixed_errors(label: str) -> Iterator[None]:
+    """Starts the message of any error in the block with `label`, which tells one of several models from the others."""
+    try:
+        yield
+    except LazyCkptError as error:
+        if not str(error).startswith(label):
+            error.args = (f"{label}: {error}",)
+        raise
 
 
 def install_command(extra: str) -> str:

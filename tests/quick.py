@@ -33,7 +33,8 @@ _SLOW = """
     steps/draft/test_trainers steps/lora/test_arithmetic steps/lora/test_peft_variants steps/lora/test_real_models
     steps/lora/test_sweep steps/scaling/test_later_steps steps/scaling/test_record
     steps/test_extraction steps/test_random_chains storage/hub/test_outages
-    storage/hub/test_processes storage/hub/test_publishing storage/hub/test_writing storage/test_crashes
+    storage/hub/test_processes storage/hub/test_save_all
+    storage/hub/test_publishing storage/hub/test_writing storage/test_crashes
     storage/test_reruns storage/test_s3 storage/test_sharing_a_url test_docs test_saving test_verify_formats
 """
 

@@ -383,10 +383,9 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         started = time.monotonic()
         job = self._settled_for(dst, **options)._plan(dst, **options)
         job.started = started
-        given = {message for step in self._model.steps for message in step.warnings}
-        give_warnings(message for message in job.plan.warnings if message not in given)
+        give_warnings(self._new_warnings(job.plan))
         report = job.run(options.get("progress"))
-        give_warnings(report.warnings[len(report.plan.warnings) :])  # The plan's come first.
+        give_warnings(report.later_warnings)
         return report
 
     @lists_options(VerifyOptions)
@@ -542,6 +541,11 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         limits = save_limits(with_defaults(SaveOptions, options, "save"))
         return self._with_model(self._unsettled.settle(limits, progress, resumable=True))
 
+    def _new_warnings(self, plan: "lazyckpt.Plan") -> list[str]:
+        """The plan's warnings that the steps did not give when they were called."""
+        given = {message for step in self._model.steps for message in step.warnings}
+        return [message for message in plan.warnings if message not in given]
+
     def _checkpoint_of(self, source: "Checkpoint | Location") -> "Checkpoint":
         return source if isinstance(source, Checkpoint) else Checkpoint.open(source, token=self._token)
 
@@ -561,14 +565,14 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         folder, entry = locate(adapter, token=self._token)
         return _read(folder, entry or adapter_file(folder.names))
 
-    def _plan(self, dst: Location, **options: Unpack[SaveOptions]) -> "Job":
+    def _plan(self, dst: Location, group_size: int = 1, /, **options: Unpack[SaveOptions]) -> "Job":
         from lazyckpt.engine.job import Job
 
         options = with_defaults(SaveOptions, options, "save")
         if options["token"] is None:
             options["token"] = self._token
         with showing_progress(options["progress"], "Planning"), collector_paused():
-            return Job(self._known(), dst, options, self._unsettled.works if self._unsettled else ())
+            return Job(self._known(), dst, options, self._unsettled.works if self._unsettled else (), group_size)
 
 
 @lists_options(RunOptions)

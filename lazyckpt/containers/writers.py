@@ -45,6 +45,20 @@ def _choose_container(destination: Destination, container: str | None) -> str:
     return "safetensors"
 
 
+def unusable_options(destination: Destination, container: str | None) -> set[str]:
+    """The options of `save` that only other containers or stores take, and that this output would refuse."""
+    container = _choose_container(destination, container)
+    writer: Writer = pkgutil.resolve_name(_WRITERS[container])(destination, 1, None)
+    is_usable = {
+        "pre_tokenizer": container == "gguf",
+        "compression": writer.compresses,
+        "copy": writer.takes_side_files,
+        "create_pr": destination.on_hub,
+        "commit_message": destination.on_hub,
+    }
+    return {name for name, usable in is_usable.items() if not usable}
+
+
 def writer_for(
     model: Model,
     destination: Destination,

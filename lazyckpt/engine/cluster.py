@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from lazyckpt.containers.layout import OutputFile
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.compute import Computation
-from lazyckpt.engine.writing import Listener, write_files
+from lazyckpt.engine.writing import Delivery, Listener, write_files
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError, import_extra
 from lazyckpt.graph.evaluate import chain
 from lazyckpt.graph.stored import Stored
@@ -246,7 +246,7 @@ def _write_file(arguments: _PickledArguments, run: str) -> Receipt | LazyCkptErr
             file, store, limits = arguments.open()
             reserved = store.needs({file.path: file.size}).memory
             computation = Computation(file.nodes(), limits, reserved, count_compiler=False)
-            write_files([file], store, computation, Listener(receipts.append, stop_if_asked))
+            write_files([Delivery([file], store, Listener(receipts.append, stop_if_asked))], computation)
         except LazyCkptError as error:
             return (RefusedError if isinstance(error, RefusedError) else JobError)(str(error))
     return receipts[0]

@@ -59,7 +59,16 @@ class Computation:
         """The bytes that must be downloaded from remote sources to compute all planned tensors once."""
         chunker = self.budget.chunker
         fetched = sum(kind.count * chunker.tiling(kind.example).download for kind in self._census.kinds)
-        return fetched - self._census.reread_bytes
+        return fetched - self._census.reread_bytes + self.work_download_bytes
+
+    @property
+    def work_download_bytes(self) -> int:
+        """The part of `download_bytes` that calibration and GPTQ take, if those that can share a pass do."""
+        passes: list[Work] = []
+        for work in self.work_budgets:
+            if not any(earlier.can_serve(work) for earlier in passes):
+                passes.append(work)
+        return sum(work.weight_reads * source.size for work in passes for source in work.inputs if source.remote)
 
     @property
     def disk_bytes(self) -> int:

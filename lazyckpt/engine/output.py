@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from lazyckpt.containers import writer_for
@@ -25,11 +26,16 @@ from lazyckpt.storage.sizes import parse_size
 class Output:
     """A model laid out as output files, with the destination they go to. Building it reads no weight."""
 
-    def __init__(self, model: Model, location: str | os.PathLike[str], options: SaveOptions, limits: Limits) -> None:
+    def __init__(
+        self, model: Model, location: str | os.PathLike[str], options: SaveOptions, limits: Limits, group_size: int = 1
+    ) -> None:
+        """`group_size` outputs, this one included, share the memory of `limits`."""
         writer, destination = _choose_writer(model, location, options)
         self._settings: dict[str, Any] = {"container": writer.container, "compression": options["compression"]}
+        self.destination = destination
         self.store = destination.open_store(writer.needs, single_file=writer.single_file)
-        self.store.protect_inputs(model.sources)
+        self._local_inputs: dict[Path, None] = {}
+        self.protect_inputs_of(model)
         copy = disclosure.copy_patterns(options["copy"])
         model = self._with_shareable_files(model, writer, copy)
         # A loader takes a folder, in which the config lies beside the weights.
@@ -40,7 +46,7 @@ class Output:
         card = OutputCard(model, writer, destination, copy)
         self.model, self.layout = card.lay_out(model, writer, self.store, judgement.loaders)
         _refuse_beyond_fit(self.model, self.layout)
-        self.store.scale_to(limits.max_memory or default_cap())
+        self.store.scale_to((limits.max_memory or default_cap()) // group_size)
         self.store_needs = self.store.needs(self.layout.sizes)
         allowed = refuse_hazards([*self.model.hazards, *judgement.hazards], limits.allowed)
         self.warnings = [*allowed, *judgement.warnings, *self.store.warnings(self.layout)]
@@ -51,9 +57,14 @@ class Output:
         """A fingerprint of the transforms, inputs and output files, by which a rerun finds progress to resume."""
         return job_identity(self.model, self.layout.files, self._settings)
 
+    def protect_inputs_of(self, model: Model) -> None:
+        """Has `check` refuse a destination that would replace what a model reads."""
+        self.store.protect_inputs(model.sources)
+        self._local_inputs |= dict.fromkeys(model.local_inputs)
+
     def check(self) -> None:
         """Refuses a destination that cannot be written, with an `OccupiedError` if a checkpoint is already there."""
-        self.store.check(self.model.local_inputs, self.layout)
+        self.store.check(list(self._local_inputs), self.layout)
 
     def _with_shareable_files(self, model: Model, writer: Writer, copy: Sequence[str]) -> Model:
         """Chooses the side files to copy, and removes local paths and private repos' names from them."""

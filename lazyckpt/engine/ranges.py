@@ -44,25 +44,30 @@ def portions_of(file: OutputFile) -> Iterator[Portion]:
     return _by_producer(_join_copies(file.placements()))
 
 
+def split_portions_of(file: OutputFile) -> Iterator[Portion]:
+    """The same, with each tensor that is larger than a range in several slices."""
+    for portion in portions_of(file):
+        yield from _split(portion) if file.splits_tensors else [portion]
+
+
 def ranges_of(file: OutputFile) -> Iterator[tuple[list[Portion], Spans]]:
     """Splits the writing of a file into resumable ranges of about 64 MiB. Yields their work and byte spans."""
     portions: list[Portion] = []
     spans: list[tuple[int, int]] = []
     filled = 0
-    for whole in portions_of(file):
-        for portion in _split(whole) if file.splits_tensors else [whole]:
-            own = list(_spans_of(portion))
-            size = sum(stop - start for start, stop in own)
-            if not size:
-                continue
-            if portions and filled + size > RANGE_BYTES:
-                yield portions, _merged(spans)
-                portions = []
-                spans = []
-                filled = 0
-            portions.append(portion)
-            spans += own
-            filled += size
+    for portion in split_portions_of(file):
+        own = list(_spans_of(portion))
+        size = sum(stop - start for start, stop in own)
+        if not size:
+            continue
+        if portions and filled + size > RANGE_BYTES:
+            yield portions, _merged(spans)
+            portions = []
+            spans = []
+            filled = 0
+        portions.append(portion)
+        spans += own
+        filled += size
     if portions:
         yield portions, _merged(spans)
 
@@ -74,6 +79,16 @@ def result_of(producer: Producer, output: int, region: Region) -> tuple[DType, S
         return result.dtype, result.shape(producer.shape), result.region(region)
     assert isinstance(producer, Node)
     return producer.dtype, producer.shape, region
+
+
+def output_count(producer: Producer) -> int:
+    return len(producer.outputs) if isinstance(producer, Joint) else 1
+
+
+def result_bytes(producer: Producer, region: Region) -> int:
+    """The size of all that a graph operation gives for a region."""
+    results = (result_of(producer, output, region) for output in range(output_count(producer)))
+    return sum(volume(own) * dtype.itemsize for dtype, _, own in results)
 
 
 def _join_copies(placements: Iterable[Placement]) -> Iterator[Placement]:
@@ -115,8 +130,7 @@ def _by_producer(placements: Iterable[Placement]) -> Iterator[Portion]:
         slots.append(FileSlot(output or 0, offset, node.nbytes))
         # A part whose size is odd lies at the end of the file. Its weight waits for it, and to keep
         # the order, so does all that follows.
-        is_complete = not isinstance(producer, Joint) or len(slots) >= len(producer.outputs)
-        if is_complete and len(waiting) == 1:
+        if len(slots) >= output_count(producer) and len(waiting) == 1:
             yield Portion(*waiting.popitem())
     for producer, slots in waiting.items():
         yield Portion(producer, slots)

@@ -199,6 +199,13 @@ class Report(Displayable):
     """The plan's warnings, then those that only the values could reveal."""
     measurements: list[Mapping[str, Any]]
     """What each step measured, in the order of the steps."""
+    _job: str | None = None
+    """A digest of the steps, the inputs and the layout, if those fix the output's bytes."""
+
+    @property
+    def later_warnings(self) -> list[str]:
+        """The warnings that the plan did not have."""
+        return self.warnings[len(self.plan.warnings) :]
 
     def to_dict(self) -> dict[str, Any]:
         result = self.plan.to_dict()

@@ -14,11 +14,11 @@ from lazyckpt.engine.cache import Result, ResultCache
 from lazyckpt.engine.census import remote_reads
 from lazyckpt.engine.thread_pool import StoppedError, ThreadPool
 from lazyckpt.graph.cpu import CpuDevice
-from lazyckpt.graph.device import Findings, HostArray
+from lazyckpt.graph.device import Array, Findings, HostArray
 from lazyckpt.graph.evaluate import chain, stages_behind
 from lazyckpt.graph.node import Node, Precomputed, Producer, Statistic
 from lazyckpt.graph.passes import Deliver, collectors_for, finish_stage, reduced, write_into
-from lazyckpt.graph.regions import Region, ceil_div, extents, tiles, whole
+from lazyckpt.graph.regions import Region, ceil_div, extents, tiles_within, whole
 from lazyckpt.graph.scratch_array import ScratchArray
 from lazyckpt.graph.stages import LargeStatistic, Stage
 from lazyckpt.storage.sizes import MIB
@@ -58,6 +58,27 @@ class Task:
     """Counts the task's chunks that have not been delivered yet."""
     region: Region | None = None
     """The part of the producer to compute, if not all. Its edges lie on the producer's grain."""
+    output: int = 0
+    """The number of the output that it is for, if several are written together."""
+    lender: Callable[["Task", Producer, Region, CpuDevice], Array | None] | None = None
+    """Gives a task the regions that those outputs share."""
+
+
+class SharedFindings(Findings):
+    """What was found while computing a value that many tasks read. Each output must count it once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._told: set[int] = set()
+
+    def pass_on(self, findings: Findings, output: int) -> None:
+        with self._lock:
+            is_first = output not in self._told
+            self._told.add(output)
+        if is_first:
+            findings.absorb(self.to_dict())
+        else:  # The piece of output that got them first may be lost in a kill.
+            findings.hazards.update(self.hazards)
 
 
 class PendingValue:
@@ -66,6 +87,7 @@ class PendingValue:
     def __init__(self) -> None:
         self.ready = threading.Event()
         self.value: Any
+        self.findings = SharedFindings()
 
     def set(self, value: Any) -> None:
         self.value = value
@@ -123,6 +145,7 @@ class Schedule:
         values = {}
         for node, pending in chunk.precomputed.items():
             self._pool.wait_for(pending.ready)
+            pending.findings.pass_on(chunk.task.findings, chunk.task.output)
             values[node] = pending.value
         return values
 
@@ -130,6 +153,7 @@ class Schedule:
         """Computes one chunk of a tensor on the CPU, and passes the result to its task's callback."""
         task = chunk.task
         precomputed = self.precomputed_for(chunk)
+        device.lender = task.lender and partial(task.lender, task)
         device.compute(
             task.producer, chunk.region, precomputed, task.findings, lambda _, arrays: self.complete(chunk, arrays)
         )
@@ -159,16 +183,14 @@ class Schedule:
         precomputed: dict[Precomputed, PendingValue] = {}
         for link in chain(producer):
             if isinstance(link, Statistic):
-                precomputed[link] = yield from self._provide_statistic(link, task.findings, goal)
+                precomputed[link] = yield from self._provide_statistic(link, task, goal)
             elif isinstance(link, Stage):
-                precomputed[link] = yield from self._provide_stage(link, task.findings, goal)
+                precomputed[link] = yield from self._provide_stage(link, task, goal)
         tile = self._budget.chunker.tiling(producer).tile
         wanted = task.region or whole(producer.shape)
         if task.countdown:
             task.countdown.add(math.prod(map(ceil_div, extents(wanted), tile)))
-        for region in tiles(extents(wanted), tile):
-            if task.region:
-                region = _moved_into(task.region, region)
+        for region in tiles_within(wanted, tile):
             yield Chunk(task, region, precomputed)
 
     def _pass_of(
@@ -177,39 +199,39 @@ class Schedule:
         deliveries: Sequence[Deliver],
         then: Callable[[], None],
         findings: Findings,
+        reader: Task,
         goal: Producer,
     ) -> Iterator[Chunk]:
         """Yields the chunks of a preliminary pass, such as row maxima for a global scale, then calls `then`."""
         countdown = Countdown(1, then)
         for partial_result, deliver in zip(node.partials, deliveries, strict=True):
-            yield from self._chunks_of(Task(partial_result, deliver, findings, countdown), goal)
+            task = Task(partial_result, deliver, findings, countdown, output=reader.output, lender=reader.lender)
+            yield from self._chunks_of(task, goal)
         countdown.done()
 
     def _provide_statistic(
-        self, statistic: Statistic, findings: Findings, goal: Producer
+        self, statistic: Statistic, reader: Task, goal: Producer
     ) -> Generator[Chunk, None, PendingValue]:
         """Yields the chunks that compute a value such as a global scale, unless it is cached. Returns its future."""
         if statistic in self._remembered:
             return self._remembered[statistic]
         pending = PendingValue()
         if self._earlier_runs and (result := self._earlier_runs.get(statistic)):
-            findings.hazards.update(result.hazards)
+            pending.findings.hazards.update(result.hazards)
             pending.set(result.arrays[0])
         else:
-            for stored, region in remote_reads(statistic):
+            for stored, region in () if reader.lender else remote_reads(statistic):  # A lender keeps them itself.
                 stored.keep(region)
             partials, deliveries = collectors_for(statistic)
-            reduce = partial(self._reduce, statistic, partials, findings, pending)
-            yield from self._pass_of(statistic, deliveries, reduce, findings, goal)
+            reduce = partial(self._reduce, statistic, partials, pending)
+            yield from self._pass_of(statistic, deliveries, reduce, pending.findings, reader, goal)
         self._remember(statistic, pending)
         return pending
 
-    def _reduce(
-        self, statistic: Statistic, partials: Sequence[HostArray], findings: Findings, pending: PendingValue
-    ) -> None:
+    def _reduce(self, statistic: Statistic, partials: Sequence[HostArray], pending: PendingValue) -> None:
         value = reduced(statistic, partials)
         if self._earlier_runs:
-            self._earlier_runs.put(statistic, Result({0: value}, frozenset(findings.hazards)))
+            self._earlier_runs.put(statistic, Result({0: value}, frozenset(pending.findings.hazards)))
         pending.set(value)
 
     def _remember(self, statistic: Statistic, pending: PendingValue) -> None:
@@ -222,7 +244,7 @@ class Schedule:
             oldest, _ = self._remembered.popitem(last=False)
             self._remembered_bytes -= oldest.nbytes
 
-    def _provide_stage(self, stage: Stage, findings: Findings, goal: Producer) -> Generator[Chunk, None, PendingValue]:
+    def _provide_stage(self, stage: Stage, reader: Task, goal: Producer) -> Generator[Chunk, None, PendingValue]:
         """Yields the chunks that compute an intermediate tensor, unless it is under way. Returns its future."""
         if stage in self._stages:
             return self._stages[stage]
@@ -235,7 +257,7 @@ class Schedule:
             partials = [out]
         deliveries = [write_into(array) for array in partials]
         yield from self._pass_of(
-            stage, deliveries, lambda: pending.set(finish_stage(stage, partials, out)), findings, goal
+            stage, deliveries, lambda: pending.set(finish_stage(stage, partials, out)), pending.findings, reader, goal
         )
         return pending
 
@@ -258,11 +280,6 @@ class Schedule:
             if owner not in needed:
                 array.close()
                 del self._scratch[array]
-
-
-def _moved_into(outer: Region, inner: Region) -> Region:
-    """Turns `inner`, which is relative to the region `outer`, into the tensor's own coordinates."""
-    return tuple([(corner + start, corner + stop) for (corner, _), (start, stop) in zip(outer, inner, strict=True)])
 
 
 class Executor(ABC):

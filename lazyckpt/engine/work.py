@@ -80,6 +80,8 @@ class Work(ByteSource):
     has_exact_identity = True
     activity: str
     """The label of the work's progress bar."""
+    weight_reads = 1
+    """About how many times it reads each of the model's weights."""
 
     def __init__(self, label: str, model: Model, facts: Sequence[str]) -> None:
         """Sets up a calibration or GPTQ run. `model` and `facts` identify it for resuming, so must fix its results."""

@@ -61,7 +61,9 @@ class _Piece:
 class WorkDisk:
     """Counts the disk that a save with calibration or GPTQ needs, and frees GPTQ's results as they are written."""
 
-    def __init__(self, works: Sequence[Work], output: Output, computation: Computation) -> None:
+    def __init__(self, works: Sequence[Work], output: Output, computation: Computation, *, may_free: bool) -> None:
+        """`may_free` is false if other outputs may read the same results."""
+        self._may_free = may_free
         self._works = works
         self._output = output
         self._computation = computation
@@ -145,7 +147,7 @@ class WorkDisk:
     @cached_property
     def _saving(self) -> int:
         """The bytes by which freeing lowers the most disk that is in use. 0 where nothing can be freed."""
-        if not self._shares_disk or not any(work.matrices for work in self._works):
+        if not self._may_free or not self._shares_disk or not any(work.matrices for work in self._works):
             return 0
         if not (block := scratch.hole_bytes()):
             return 0

@@ -37,35 +37,45 @@ class Listener:
     """Takes each count of newly written bytes."""
 
 
-def write_files(
-    files: Iterable[OutputFile],
-    store: Store,
-    computation: Computation,
-    listener: Listener,
-    earlier_ranges: Mapping[str, Sequence[Receipt]] | None = None,
-) -> None:
-    """Computes and writes output files. An upload that a network outage breaks off is computed and sent again.
+@dataclass(frozen=True)
+class Delivery:
+    """The files of one output that have yet to be written, and where they and their receipts go."""
 
-    `earlier_ranges` are the byte ranges that an interrupted run finished, which are skipped. If it is None, progress is
-    recorded by whole files only.
+    files: Sequence[OutputFile]
+    store: Store
+    listener: Listener
+    earlier_ranges: Mapping[str, Sequence[Receipt]] | None = None
+    """The byte ranges that an interrupted run finished, which are skipped. If None, only whole files are recorded."""
+
+
+def write_files(deliveries: Sequence[Delivery], computation: Computation) -> None:
+    """Computes and writes the files of one output, or of several together.
+
+    An upload that a network outage breaks off is computed and sent again.
     """
-    unfinished = {file.path: file for file in files}
     retries = None
     furthest = 0
-    while True:
-        attempt = _AttemptProgress(listener)
+    while deliveries := [delivery for delivery in deliveries if delivery.files]:
+        attempts = [_AttemptProgress(delivery.listener) for delivery in deliveries]
+        pairs = list(zip(deliveries, attempts, strict=True))
         try:
-            return _write_once(list(unfinished.values()), store, computation, attempt.listener, earlier_ranges)
+            _write_once([replace(one, listener=attempt.listener) for one, attempt in pairs], computation)
+            return
         except BrokenStreamError as error:
-            finished = attempt.take_back_unfinished()
-            for path in finished:
-                del unfinished[path]
+            before = sum(len(delivery.files) for delivery in deliveries)
+            deliveries = [_without(one, attempt.take_back_unfinished()) for one, attempt in pairs]
+            has_finished = sum(len(delivery.files) for delivery in deliveries) < before
+            advanced = sum(attempt.advanced for attempt in attempts)
             # An attempt that got well beyond the others has met another outage.
-            if retries is None or finished or attempt.advanced > furthest + _BUFFERED_BYTES:
+            if retries is None or has_finished or advanced > furthest + _BUFFERED_BYTES * len(attempts):
                 retries = RetryPolicy(error.label)
-                furthest = 0 if finished else attempt.advanced
+                furthest = 0 if has_finished else advanced
             if not retries.wait(error.cause, is_outage=True):
                 raise
+
+
+def _without(delivery: Delivery, finished: Collection[str]) -> Delivery:
+    return replace(delivery, files=[file for file in delivery.files if file.path not in finished])
 
 
 class _AttemptProgress:
@@ -100,44 +110,48 @@ class _AttemptProgress:
         self._outer.advance(count)
 
 
-def _write_once(
-    files: Sequence[OutputFile],
-    store: Store,
-    computation: Computation,
-    listener: Listener,
-    earlier_ranges: Mapping[str, Sequence[Receipt]] | None,
-) -> None:
+def _write_once(deliveries: Sequence[Delivery], computation: Computation) -> None:
     pool = ThreadPool()
     open_writers: set[_FileWriter] = set()
-    queue_count = store.files_at_once if computation.takes_several_queues else 1
 
-    def finish(writer: _FileWriter, free_slots: threading.Semaphore) -> None:
+    def finish(writer: _FileWriter, listener: Listener, free_slots: threading.Semaphore) -> None:
         receipt = writer.finish()
         open_writers.discard(writer)
         listener.record(receipt)
         free_slots.release()
 
-    def tasks(files: Iterable[OutputFile]) -> Iterator[Task]:
+    def tasks(delivery: Delivery, files: Iterable[OutputFile], queue_count: int) -> Iterator[Task]:
         # While one queue waits no other is drawn on, so it must wait only for files of its own.
         free_slots = threading.Semaphore(ceil_div(MOST_OPEN_FILES, queue_count))
         for file in files:
             while not free_slots.acquire(timeout=_POLL_SECONDS):
                 if pool.error:
                     return
-            earlier = None if earlier_ranges is None else earlier_ranges.get(file.path, ())
-            writer = _FileWriter(file, store, listener, earlier)
+            earlier = None if delivery.earlier_ranges is None else delivery.earlier_ranges.get(file.path, ())
+            writer = _FileWriter(file, delivery.store, delivery.listener, earlier)
             open_writers.add(writer)
             if pool.error:  # Opening may have outlasted the run, and the store must get its place back.
                 writer.abort()
                 return
             # Flushing takes a thread of its own, so that computing goes on meanwhile.
-            yield from writer.tasks(then=partial(pool.start, partial(finish, writer, free_slots)))
+            yield from writer.tasks(then=partial(pool.start, partial(finish, writer, delivery.listener, free_slots)))
 
     def abort() -> None:
         while open_writers:
             open_writers.pop().abort()
 
-    computation.run(*map(tasks, _file_queues(files, queue_count)), pool=pool, on_failure=abort)
+    if len(deliveries) == 1:
+        (delivery,) = deliveries
+        count = delivery.store.files_at_once if computation.takes_several_queues else 1
+        queues = [tasks(delivery, files, count) for files in _file_queues(delivery.files, count)]
+        return computation.run(*queues, pool=pool, on_failure=abort)
+
+    from lazyckpt.engine.sharing import Sharing
+
+    sharing = Sharing([(delivery.files, delivery.earlier_ranges or {}) for delivery in deliveries], computation.budget)
+    queues = [tasks(delivery, delivery.files, len(deliveries)) for delivery in deliveries]
+    with sharing.interleaved(queues, pool) as queue:
+        return computation.run(queue, pool=pool, on_failure=abort)
 
 
 def _file_queues(files: Sequence[OutputFile], count: int) -> Iterator[Iterator[OutputFile]]:
@@ -190,7 +204,7 @@ class _FileWriter:
                 else:
                     yield from self._range_tasks(portions, spans, unwritten)
         else:
-            for portion in ranges.portions_of(self._file):
+            for portion in ranges.split_portions_of(self._file):
                 yield self._task(portion, self._checksum, self._findings, unwritten)
         unwritten.done()
 

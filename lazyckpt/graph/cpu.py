@@ -1,9 +1,10 @@
 """The CPU as a device: it computes a chunk with NumPy and the compiled kernels."""
 
 import contextlib
+import copy
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -23,6 +24,8 @@ MAPPED_PER_THREAD = 16 * MIB
 """The most bytes of a chunk's reads that are memory-mapped. Any more are copied into the thread's buffer."""
 
 _CACHE_LINE = 64
+
+Lender: TypeAlias = Callable[[Producer, Region, "CpuDevice"], Array | None]
 
 
 def run_kernel(name: str, /, *arguments: Any) -> None:
@@ -58,6 +61,16 @@ class CpuDevice(Device):
             for array, observe in self._watched:
                 observe(array, findings)
             deliver(region, as_arrays(producer, result))
+
+    def compute_aside(
+        self, producer: Producer, region: Region, findings: Findings, deliver: Deliver, lender: Lender
+    ) -> None:
+        """Computes another chunk in the middle of the current one, in the part of the buffer that is still free."""
+        aside = copy.copy(self)
+        aside._buffer = self._buffer[self._used_bytes :]
+        aside._windows = contextlib.ExitStack()
+        aside.lender = lender
+        aside.compute(producer, region, self._precomputed, findings, deliver)
 
     def _start(self, precomputed: Mapping[Precomputed, Any]) -> contextlib.ExitStack:
         """Resets the buffer for a new chunk. Returns a context that keeps the chunk's memory maps open."""

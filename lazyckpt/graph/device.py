@@ -13,7 +13,7 @@ from lazyckpt.graph.regions import Region, Shape
 from lazyckpt.hazards import Hazard
 
 if TYPE_CHECKING:
-    from lazyckpt.graph.node import Precomputed, Statistic
+    from lazyckpt.graph.node import Precomputed, Producer, Statistic
     from lazyckpt.graph.stages import Stage
     from lazyckpt.graph.stored import Stored
 
@@ -66,6 +66,9 @@ class Device(ABC):
 
     _precomputed: Mapping["Precomputed", Any]
     """The values of the statistics and stages that the current chunk needs."""
+
+    lender: Callable[["Producer", Region, Any], Array | None] | None = None
+    """Given the device too, it returns a region that was computed for another output, or None if there is none."""
 
     is_warm_up = False
     """Whether the values are made up, only to load the kernels. Nothing may be read then."""

@@ -27,6 +27,8 @@ def evaluate(producer: Producer, region: Region, device: Device, computed: Compu
     key = (producer, aligned)
     if isinstance(producer, Node) and producer.is_zero(aligned, device):
         return device.zeros(extents(region), producer.dtype)
+    if key not in computed and device.lender and (lent := device.lender(producer, aligned, device)) is not None:
+        computed[key] = lent
     if key not in computed:
         arrays = [evaluate(node, needed, device, computed) for node, needed in producer.needs(aligned)]
         computed[key] = producer.compute(aligned, arrays, device)

@@ -46,6 +46,16 @@ def within(inner: Region, outer: Region) -> tuple[slice, ...]:
     return tuple([slice(start - base, stop - base) for (start, stop), (base, _) in zip(inner, outer, strict=True)])
 
 
+def relative_to(inner: Region, outer: Region) -> Region:
+    """The region `inner` in the coordinates of an array that holds the region `outer`."""
+    return tuple([(part.start, part.stop) for part in within(inner, outer)])
+
+
+def overlap(first: Region, second: Region) -> Region:
+    """The part that two overlapping regions have in common."""
+    return tuple([(max(one[0], other[0]), min(one[1], other[1])) for one, other in zip(first, second, strict=True)])
+
+
 def dense_strides(shape: Shape) -> Shape:
     """The strides, in elements, of a tensor in row-major order."""
     strides = []
@@ -117,10 +127,16 @@ def cover(shape: Shape, start: int, stop: int) -> Iterator[Region]:
 
 def tiles(shape: Shape, tile: Shape) -> Iterator[Region]:
     """Cuts a shape into tiles, in row-major order and without listing them first."""
-    if not shape:
+    return tiles_within(whole(shape), tile)
+
+
+def tiles_within(region: Region, tile: Shape) -> Iterator[Region]:
+    """Cuts a region into tiles, from its own corner on."""
+    if not region:
         yield ()
         return
-    for start in range(0, shape[0], tile[0]):
-        edges = (start, min(start + tile[0], shape[0]))
-        for inner in tiles(shape[1:], tile[1:]):
+    first, stop = region[0]
+    for start in range(first, stop, tile[0]):
+        edges = (start, min(start + tile[0], stop))
+        for inner in tiles_within(region[1:], tile[1:]):
             yield (edges, *inner)

@@ -33,6 +33,8 @@ from lazyckpt.model import Model
 class BackwardWork(CalibrationWork):
     """A calibration that also backpropagates, from the last layer to the first. Subclasses use each layer's tally."""
 
+    weight_reads = 2
+
     def __init__(self, model: Model, network: Network, tokens: Tokens, label: str, *, on_a_sample: bool) -> None:
         super().__init__(model, network, tokens, label)
         self._backward = self._sample if on_a_sample else self._batches

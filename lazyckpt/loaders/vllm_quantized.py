@@ -214,7 +214,9 @@ class _Judge:
     def _scales_differ(self, kind: LayerKind, weights: Sequence[Quantized]) -> bool:
         """Whether fused NVFP4 weights have different global scales. It reads them, for one layer of each kind."""
         scales = {weight.name: weight.stored[-1] for weight in weights}
-        if kind.name in self._scales_compared or not all(isinstance(node, Stored) for node in scales.values()):
+        # Scales that lazyckpt has yet to compute, by GPTQ too, are shared by design.
+        are_stored = all(isinstance(node, Stored) and node.source.is_available for node in scales.values())
+        if kind.name in self._scales_compared or not are_stored:
             return False
         self._scales_compared.add(kind.name)
         return len(set(read_descriptors(scales).values())) > 1

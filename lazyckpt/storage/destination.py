@@ -4,11 +4,19 @@ import os
 import pkgutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from lazyckpt.errors import RefusedError
-from lazyckpt.storage.addresses import HubAddress, is_on_hub, is_on_s3, is_on_web, is_url, local_path
+from lazyckpt.storage.addresses import (
+    HubAddress,
+    is_on_hub,
+    is_on_s3,
+    is_on_web,
+    is_url,
+    local_path,
+    without_file_scheme,
+)
 from lazyckpt.storage.credentials import without_credentials
 from lazyckpt.storage.store import Ability, Store
 
@@ -55,6 +63,19 @@ class Destination:
         if self.on_hub:
             return PurePosixPath(HubAddress.parse(str(self.location)).path).name
         return local_path(self.label if is_url(self.location) else self.location, "destination").name
+
+    def holds(self, other: "Destination") -> bool:
+        """Whether another destination is this one or lies in it, however they are spelled."""
+        own = self._parts()
+        return other._parts()[: len(own)] == own
+
+    def _parts(self) -> tuple[str, ...]:
+        if self.on_hub:
+            address = HubAddress.parse(str(self.location))
+            return address.repo.lower(), address.revision or "main", *PurePosixPath(address.path).parts
+        if is_url(self.location):
+            return PurePosixPath(self.label).parts
+        return Path(os.path.realpath(local_path(without_file_scheme(self.location), "destination"))).parts
 
     def offers(self, ability: Ability) -> bool:
         return ability not in self._store_class().lacks

@@ -47,6 +47,10 @@ class Staging:
         """The records of the byte ranges already written in each unfinished output file, by path."""
         return self._journal.ranges
 
+    @property
+    def is_published(self) -> bool:
+        return self._location is not None
+
     def receipts(self) -> list[Receipt]:
         """The records of the finished output files, and then of the written ranges of the others."""
         return self._journal.receipts()
@@ -135,7 +139,7 @@ class Staging:
     def close(self, *, keep_progress: bool) -> None:
         """Unlocks the destination. An unfinished output is deleted, unless `keep_progress` keeps it for resuming."""
         self._closed = True
-        self._store.release(published=self._location is not None, keep_progress=keep_progress)
+        self._store.release(published=self.is_published, keep_progress=keep_progress)
 
     def _fixed_files(self, journal: Journal) -> list[Receipt]:
         """The records of the files that a finished output must still have as they were written."""

@@ -138,6 +138,13 @@ def test_explain_gives_memory_disk_and_arithmetic_without_running(llama, scratch
         Checkpoint.open(llama).quantize("int4", **GPTQ).explain(scheduler="tcp://127.0.0.1:1")
 
 
+@pytest.mark.parametrize("format", ["int4", "int8", "nvfp4", "mxfp4", "mlx"])
+def test_planning_and_checking_never_run_the_model(llama, monkeypatch, format):
+    monkeypatch.setattr("lazyckpt.engine.work.Work.run", lambda *_, **__: pytest.fail("the model runs"))
+    quantized = Checkpoint.open(llama).quantize(format, **GPTQ)
+    assert quantized.explain().operations and quantized.describe() and quantized.check()
+
+
 def test_explain_refuses_a_scratch_disk_that_is_too_small(llama, tmp_path, monkeypatch):
     monkeypatch.setattr("lazyckpt.storage.scratch.free_bytes", lambda: 1000)
     with pytest.raises(RefusedError, match="set HF_ASSETS_CACHE"):

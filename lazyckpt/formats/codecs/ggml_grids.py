@@ -123,13 +123,17 @@ class _SubBlocks(_SmallBlocks):
     def units(self, weights: HostArray, importance: HostArray, global_scale: float) -> HostArray:
         count = self._kind.block // self.group
         groups = weights.reshape(len(weights), -1, count, self.group)
-        depths, heights = np.maximum(-groups.min(-1), 0), groups.max(-1)
+        lows, heights = groups.min(-1), groups.max(-1)
+        headroom = _HEADROOM[self._kind]
+        # Clipping pays only for a sub-block's outliers, so one whose weights are all alike must stay within reach.
+        clipped = (heights - lows) * np.float32(max(0, 1 - headroom) / 2)
+        depths, heights = np.maximum(-lows - clipped, 0), heights - clipped
         if self._kind in _WITH_OFFSET:
             steps = (depths + heights) / self.levels[-1]
         else:
             steps = np.maximum(depths, heights) / -self.levels[0]
         widest = np.stack([steps.max(-1), depths.max(-1) * (self._kind in _WITH_OFFSET)], -1)
-        units = widest * np.float32(_HEADROOM[self._kind] / self.steps.highest)
+        units = widest * np.float32(max(1, headroom) / self.steps.highest)
         self._refuse_beyond_float16(units.max())
         # Among the subnormals this rounds up, where rounding down would clip much.
         halves = (units + np.float32(2**-25)).astype(np.float16)

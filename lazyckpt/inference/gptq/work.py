@@ -38,6 +38,7 @@ class GptqWork(BackwardWork):
     """Quantizes a model with GPTQ, from its last layer to its first. It also calibrates, for any other weights."""
 
     activity = "Quantizing"
+    weight_reads = 3
 
     def __init__(self, source: Model, model: Model, network: Network, tokens: Tokens) -> None:
         """`model` is the `source` decoded, and `network` runs it."""

@@ -1,0 +1,82 @@
+"""`save_all`, which writes several outputs from one read of what they share."""
+
+import time
+from collections.abc import Mapping
+from typing import TypeVar, Unpack, cast
+
+from lazyckpt.api.checkpoint import Checkpoint, Location
+from lazyckpt.containers.writers import unusable_options
+from lazyckpt.engine.budget import save_limits
+from lazyckpt.engine.job import Job
+from lazyckpt.engine.job_group import JobGroup
+from lazyckpt.engine.options import SaveOptions, lists_options, with_defaults
+from lazyckpt.engine.progress import showing_progress
+from lazyckpt.engine.report import Report
+from lazyckpt.errors import RefusedError, prefixed_errors
+from lazyckpt.graph.collector import collector_paused
+from lazyckpt.hazards import give_warnings
+from lazyckpt.storage.credentials import without_credentials
+from lazyckpt.storage.destination import Destination
+
+_Location = TypeVar("_Location", bound=Location)
+
+
+@lists_options(SaveOptions)
+def save_all(outputs: Mapping[_Location, Checkpoint], **options: Unpack[SaveOptions]) -> dict[_Location, Report]:
+    """Saves each checkpoint to its destination, with the bytes that its own `save` would give.
+
+    The outputs share one read of their sources, the steps that they have in common, and one memory cap. Each is whole
+    or absent, and calling again resumes those that are not. An option of one container goes to the outputs in it.
+    """
+    with showing_progress(options.get("progress"), "Planning"):
+        return _save_all(outputs, options)
+
+
+def _save_all(outputs: Mapping[_Location, Checkpoint], options: SaveOptions) -> dict[_Location, Report]:
+    started = time.monotonic()
+    jobs, group = plan_together(outputs, options)
+    if any(checkpoint._unsettled for checkpoint in outputs.values()):
+        if not all(work.was_finished() for job in jobs.values() for work in job.earlier):
+            group.check()  # Before the first pass of `fit`, which may take hours.
+        own = _options_of_each(outputs, options)
+        settled = {dst: checkpoint._settled_for(dst, **own[dst]) for dst, checkpoint in outputs.items()}
+        del jobs, group
+        jobs, group = plan_together(settled, options)
+    for dst, job in jobs.items():
+        job.started = started
+        give_warnings(outputs[dst]._new_warnings(job.plan), stacklevel=4)
+    reports = group.run(options.get("progress"))
+    for report in reports.values():
+        give_warnings(report.later_warnings, stacklevel=4)
+    return {dst: reports[job] for dst, job in jobs.items()}
+
+
+def plan_together(
+    outputs: Mapping[_Location, Checkpoint], options: SaveOptions
+) -> tuple[dict[_Location, Job], JobGroup]:
+    """Lays every output out, and refuses a set that cannot be saved together. Reads no weight."""
+    is_mapping = isinstance(outputs, Mapping) and not isinstance(outputs, Checkpoint)
+    if not (is_mapping and outputs and all(isinstance(value, Checkpoint) for value in outputs.values())):
+        raise RefusedError('save_all: expected a mapping of destinations to checkpoints, such as {"out": checkpoint}.')
+    filled = with_defaults(SaveOptions, options, "save_all")
+    if filled["scheduler"] is not None:
+        raise RefusedError("On a cluster, outputs share nothing. Save them one by one, or leave out scheduler.")
+    jobs = {}
+    with collector_paused():
+        for dst, own in _options_of_each(outputs, options).items():
+            with prefixed_errors(without_credentials(dst)):
+                jobs[dst] = outputs[dst]._plan(dst, len(outputs), **own)
+    return jobs, JobGroup(list(jobs.values()), save_limits(filled))
+
+
+def _options_of_each(outputs: Mapping[_Location, Checkpoint], options: SaveOptions) -> dict[_Location, SaveOptions]:
+    """Takes from each output the options that it would refuse, unless no output has a use for them."""
+    unusable = {}
+    for dst in outputs:
+        with prefixed_errors(without_credentials(dst)):
+            unusable[dst] = unusable_options(Destination(dst), options.get("container"))
+    refused_by_all = set.intersection(*unusable.values())
+    return {
+        dst: cast(SaveOptions, {name: value for name, value in options.items() if name not in own - refused_by_all})
+        for dst, own in unusable.items()
+    }
