@@ -111,9 +111,13 @@ def assemble(folder: Folder, found: Mapping[str, Found], *, is_archive: bool = F
             if config_file.links_outside:
                 linked_configs.append(used[-1])
         components[subfolder] = _component(part, config_name or _CONFIGS[0], config_file, notes.append)
-        if (path := key_of(subfolder, filenames.CHANNEL_SCALING)) in present and part.stem != ADAPTER_STEM:
-            used.append(path)
-            components[subfolder] = with_saved_scaling(components[subfolder], folder.file(path))
+        for name in (filenames.CHANNEL_SCALING, filenames.UNDONE_SCALING):
+            if (path := key_of(subfolder, name)) in present and part.stem != ADAPTER_STEM:
+                used.append(path)
+                is_undone = name == filenames.UNDONE_SCALING
+                components[subfolder] = with_saved_scaling(
+                    components[subfolder], folder.file(path), is_undone=is_undone
+                )
     if (count := sum(len(component.tensors) for component in components.values())) > MAX_TENSORS:
         raise RefusedError(f"{folder.label} holds {count} tensors; the limit is {MAX_TENSORS}.")
 
@@ -143,11 +147,12 @@ def assemble(folder: Folder, found: Mapping[str, Found], *, is_archive: bool = F
     return replace(model, source_keys=tuple(key for key, _ in model.items()))
 
 
-def with_saved_scaling(component: Component, record: ByteSource) -> Component:
-    """Gives a component the saved record of how its channels were scaled."""
+def with_saved_scaling(component: Component, record: ByteSource, *, is_undone: bool = False) -> Component:
+    """Gives a component the saved record of how its channels are scaled, or were before it was decoded."""
     from lazyckpt.model.channel_scaling import read_scaling  # Here, so that other jobs start sooner.
 
-    return replace(component, scaling=read_scaling(record))
+    scaling = read_scaling(record)
+    return replace(component, undone_scaling=scaling) if is_undone else replace(component, scaling=scaling)
 
 
 def stray_files(folder: Folder, paths: Collection[str], components: Collection[str] = ()) -> dict[str, str]:

@@ -22,7 +22,6 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import whole_file
 from lazyckpt.model import ROOT, Component, Model, key_of
 from lazyckpt.storage.destination import Destination
-from lazyckpt.storage.filenames import CHANNEL_SCALING
 from lazyckpt.storage.jsonfile import json_source
 from lazyckpt.storage.sink import Receipt
 from lazyckpt.storage.source import MemorySource
@@ -178,8 +177,7 @@ class SafetensorsWriter(Writer):
                 files += [CopiedFile(key_of(folder, name), file) for name, file in originals.items()]
             elif component.tensors:
                 files += _shard(folder, component, limit)
-            if component.scaling:
-                files.append(ComputedFile(key_of(folder, CHANNEL_SCALING), component.scaling.as_json()))
+            files += [ComputedFile(key_of(folder, name), text) for name, text in component.scaling_records.items()]
         files += [CopiedFile(path, source) for path, source in model.files.items()]
         published_last = [file.path for file in files if _KEYSTONE.fullmatch(file.path)]
         # Configs come last, so that an unfinished folder does not load.

@@ -92,7 +92,6 @@ class Work(ByteSource):
         self.matrices: set[int] = set()
         """The numbers of the results that a save may free. Vectors stay, since reports read such statistics later."""
         self.finished_stages = 0
-        self.warnings: list[str] = []
         self.is_available = False
         self.inputs = model.sources
         self._model = model
@@ -206,9 +205,6 @@ class Work(ByteSource):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if not self.is_available:
             self.run(DEFAULT_LIMITS, progress=None)
-        self.read_written(offset, buffer)
-
-    def read_written(self, offset: int, buffer: memoryview) -> None:
         values = self.folder.values
         if not system.read_at(values.descriptor, offset, buffer):
             raise JobError(f"The scratch file of {self.label} was cut short. Run the job again.")
@@ -246,7 +242,6 @@ class Work(ByteSource):
         if not record:
             self._folder.clear()
         self.finished_stages = record.get("stages", 0)
-        self.warnings = record.get("warnings", [])
         self.is_available = record.get("done", False)
 
     def _compute(self, limits: Limits, budget: RunBudget, progress: Progress) -> None:
@@ -261,7 +256,7 @@ class Work(ByteSource):
 
     def _record(self, *, done: bool = False, freed: bool = False) -> None:
         progress = {"stages": self.finished_stages, "done": done, "freed": freed}
-        self.folder.write_record({"content": self._content, "warnings": self.warnings, **progress})
+        self.folder.write_record({"content": self._content, **progress})
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -77,10 +77,18 @@ class ChannelScaling:
         return concatenate([*pieces, _bytes_of('"}\n]}\n')], 0)
 
 
-def record_bytes(folds: Iterable[Fold]) -> int:
-    """The length of the JSON text that records these folds. Zero if there are none."""
-    blank = ChannelScaling.of((fold, constant(np.zeros(len(fold.rows), np.int8), INT8)) for fold in folds)
-    return blank.as_json().nbytes if blank else 0
+def joined(earlier: ChannelScaling | None, later: ChannelScaling | None) -> ChannelScaling | None:
+    """The folds of two records. Where both scale the same rows or columns, the later one holds."""
+    if not earlier or not later:
+        return earlier or later
+    rows = {name for fold in later.exponents for name in (fold.writer, fold.bias) if name}
+    columns = {name for fold in later.exponents for name in fold.readers}
+    apart = {
+        fold: exponents
+        for fold, exponents in earlier.exponents.items()
+        if rows.isdisjoint((fold.writer, fold.bias)) and columns.isdisjoint(fold.readers)
+    }
+    return ChannelScaling({**apart, **later.exponents})
 
 
 class _AsDigits(Unary):

@@ -22,6 +22,7 @@ from lazyckpt.model import configs, marks
 from lazyckpt.model.ties import Ties
 from lazyckpt.model.weights import Change, Dense, Quantized, Weight
 from lazyckpt.namings import expert_stacks
+from lazyckpt.storage import filenames
 from lazyckpt.storage.source import ByteSource
 
 if TYPE_CHECKING:
@@ -106,6 +107,8 @@ class Component:
     """The safetensors files and index as they were read, for as long as the tensors are unchanged."""
     scaling: "ChannelScaling | None" = None
     """How GPTQ rescaled the channels between neighbouring weights, if it did."""
+    undone_scaling: "ChannelScaling | None" = None
+    """The scaling under which the weights were rounded, if decoding has undone it. It only informs `verify`."""
 
     @classmethod
     def of(cls, weights: Iterable[Weight], config: Config | None = None) -> "Component":
@@ -129,6 +132,12 @@ class Component:
     def tensors(self) -> Mapping[str, Node]:
         """The stored tensors, by name. These are there even when the weights cannot be decoded."""
         return self.holdings.tensors
+
+    @property
+    def scaling_records(self) -> dict[str, Node]:
+        """The lazy contents of the files that tell how the channels are or were scaled, by their names."""
+        records = {filenames.CHANNEL_SCALING: self.scaling, filenames.UNDONE_SCALING: self.undone_scaling}
+        return {name: record.as_json() for name, record in records.items() if record}
 
     @property
     def fits_in_folder(self) -> bool:

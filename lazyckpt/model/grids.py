@@ -71,6 +71,11 @@ class WeightGrid(ABC):
     group: int
     global_range: float | None = None
     """If a whole weight has one more scale, that is this number over the weight's largest magnitude."""
+    has_power_of_two_scales = False
+
+    def errors_of_largest(self, weights: HostArray) -> HostArray:
+        """The least rounding error of each weight, were it the largest of its group. Most scales can fit it."""
+        return np.zeros_like(weights)
 
     @abstractmethod
     def layout(self, columns: int) -> Sequence[tuple[int, DType]]:

@@ -8,7 +8,7 @@ from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.node import Node
 from lazyckpt.model import ROOT, Component, Dense, Model
-from lazyckpt.model.channel_scaling import ChannelScaling
+from lazyckpt.model.channel_scaling import ChannelScaling, joined
 from lazyckpt.model.folds import Fold, divided, folds_of
 from lazyckpt.model.rescaling import Rescaling
 
@@ -24,7 +24,7 @@ def with_scaled_vectors(model: Model, exponents: Mapping[Fold, Node]) -> Model:
         for name in (fold.writer, fold.bias)
         if name and len(root.dense[name].shape) == 1
     )
-    scaling = ChannelScaling.of([*(root.scaling.exponents.items() if root.scaling else ()), *exponents.items()])
+    scaling = joined(root.scaling, ChannelScaling.of(exponents.items()))
     return model.with_components({ROOT: replace(root.replacing(scaled), scaling=scaling)})
 
 
@@ -56,7 +56,11 @@ def without_scaling(component: Component) -> tuple[Component, list[str]]:
     ]
     if restored and not quantized:  # What is left of the record is about weights that were dropped.
         kept = None
-    return replace(component.replacing(restored), scaling=kept), [weight.name for weight in restored]
+    undone = _only(component.scaling, lambda fold: not kept or fold not in kept.exponents)
+    result = replace(
+        component.replacing(restored), scaling=kept, undone_scaling=joined(component.undone_scaling, undone)
+    )
+    return result, [weight.name for weight in restored]
 
 
 def refuse_scaled(component: Component, names: Iterable[str], action: str) -> None:

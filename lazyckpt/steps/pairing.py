@@ -1,5 +1,6 @@
 """Pairs the weights of two models, so that their values can be compared."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -8,9 +9,11 @@ from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 import numpy as np
 
 from lazyckpt.architectures import Role
+from lazyckpt.errors import RefusedError
 from lazyckpt.formats.companions import quantization_leftovers, unscaled_fp8
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import (
+    BFLOAT16,
     BYTE_FLOATS,
     COMPLEX64,
     DENSE_FLOATS,
@@ -87,8 +90,11 @@ class _Side(NamedTuple):
     """Gives the decoded weight the other side's scaling of channels."""
 
 
-def pair_up(model: Model, reference: Model) -> tuple[dict[str, Pair], dict[str, Unpaired]]:
-    """Pairs two models' weights by key. Also returns what is wrong with each weight that has no partner."""
+def pair_up(model: Model, reference: Model, *, as_rounded: bool = False) -> tuple[dict[str, Pair], dict[str, Unpaired]]:
+    """Pairs two models' weights by key. Also returns what is wrong with each weight that has no partner.
+
+    With `as_rounded`, it pairs only the weights whose channels were scaled back after GPTQ, and scales both again.
+    """
     ours = _sides(model)
     theirs = _sides(reference)
     _to_transformers_layout(model, ours, reference, theirs)
@@ -100,6 +106,8 @@ def pair_up(model: Model, reference: Model) -> tuple[dict[str, Pair], dict[str, 
     missing = (key for key in theirs if key not in ours)
     unpaired = {key: Unpaired(None, _shape(theirs[key]), "missing; only the reference has it") for key in missing}
     _in_one_scaling(model, ours, reference, theirs)
+    if as_rounded:
+        ours, theirs = _scaled_again(model, ours, reference, theirs)
     pairs = {}
     for key, mine in ours.items():
         other = theirs.get(key)
@@ -219,6 +227,24 @@ def _in_one_scaling(model: Model, ours: dict[str, _Side], reference: Model, thei
             name = key.removeprefix(start)
             if rescaling.changes(name) and key in others and others[key].weight.shape == weight.shape:
                 sides[key] = sides[key]._replace(rescale=partial(rescaling.weight, name))
+
+
+def _scaled_again(
+    model: Model, ours: Mapping[str, _Side], reference: Model, theirs: Mapping[str, _Side]
+) -> tuple[dict[str, _Side], dict[str, _Side]]:
+    """Both models' weights under the scaling that one of them was rounded in, without those that it did not scale."""
+    rounded, sides = (model, ours) if model.root.undone_scaling else (reference, theirs)
+    weights = {key: side.weight for key, side in sides.items() if key in rounded.root.weights}
+    rescaling = Rescaling(None, rounded.root.undone_scaling, weights)
+    found: tuple[dict[str, _Side], dict[str, _Side]] = {}, {}
+    for key in filter(rescaling.changes, ours.keys() & theirs.keys() & weights.keys()):
+        # Later steps do not keep this record true, so it may no longer fit.
+        with contextlib.suppress(RefusedError):
+            nodes = _decoded(ours[key], theirs[key]), _decoded(theirs[key], ours[key])
+            # Rounding makes the weights that had one level equal again, which tells how coarse they are.
+            both = [Dense(key, cast(rescaling.weight(key, node), BFLOAT16, key)) for node in nodes]
+            found[0][key], found[1][key] = (_Side(weight, BFLOAT16) for weight in both)
+    return found
 
 
 def _is_transpose(weight: Weight, of: Dense) -> bool:

@@ -121,8 +121,10 @@ def _is_float(node: Node) -> bool:
 
 def _decoded(model: Model, dtype: object) -> Model:
     if any(component.quantized or component.scaling for component in model.components.values()):
-        return dequantize(model, dtype, None, None)
-    return model
+        model = dequantize(model, dtype, None, None)
+    # A merge's values lie on the levels of none of its inputs.
+    rounded = {folder: one for folder, one in model.components.items() if one.undone_scaling}
+    return model.with_components({folder: replace(one, undone_scaling=None) for folder, one in rounded.items()})
 
 
 def _values(step: str, model: Model, like: Model) -> dict[str, Node]:

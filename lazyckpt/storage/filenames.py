@@ -26,3 +26,4 @@ OTHER_SIDE_FILES = (
 CARD = "README.md"
 MANIFEST = "lazyckpt.json"
 CHANNEL_SCALING = "channel_scaling.json"
+UNDONE_SCALING = "undone_channel_scaling.json"

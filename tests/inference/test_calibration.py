@@ -100,6 +100,15 @@ def test_a_saved_calibration_gives_the_bytes_of_the_data_without_torch(reader, t
     assert_same_bits(computed(source.quantize("int4", calibration=source.calibrate("builtin", samples=4))), expected)
 
 
+def test_a_file_of_version_1_serves_every_search_as_one_of_version_2_does(llama, tmp_path):
+    source = Checkpoint.open(llama)
+    newer, older = saved(source.calibrate(IDS), tmp_path / "2.safetensors"), tmp_path / "1.safetensors"
+    tensors = {name: tensor for name, tensor in read_tensors(newer).items() if "sensitivity" not in name}
+    save_file(tensors, older, {"lazyckpt.calibration": "1"})
+    for format, options in (("int4", {}), ("nvfp4", {"activations": True}), ("mlx", {})):
+        assert_same_bits(*(computed(source.quantize(format, calibration=file, **options)) for file in (older, newer)))
+
+
 def test_the_cap_does_not_change_the_statistics(llama, tmp_path):
     source = Checkpoint.open(llama)
     ids = random_ids(8, 512)

@@ -109,6 +109,7 @@ def test_verify_passes_it_on_a_real_model_with_huge_activations(smollm, format):
     source = Checkpoint.open(smollm).drop(r"re:layers\.([5-9]|\d\d)").with_config({"num_hidden_layers": 5})
     quantized = source.quantize(format, method="gptq", calibration="builtin", samples=4, length=128)
     assert quantized.verify(source).failures == {}
+    assert quantized.dequantize().verify(source).failures == {}
 
 
 def test_an_input_that_is_always_zero_is_rounded_and_not_zeroed(tmp_path):

@@ -58,7 +58,10 @@ class GgufSource:
         }
         weights = [replace(stored.get(weight.name, weight), name=name) for name, weight in named.items()]
         weights = [_without_unused_rows(weight, found.blueprint.places.get(weight.name)) for weight in weights]
-        component = replace(Component.of(weights, model.root.config), scaling=model.root.scaling)
+        root = model.root
+        component = replace(
+            Component.of(weights, root.config), scaling=root.scaling, undone_scaling=root.undone_scaling
+        )
         reasons = dict.fromkeys(left_out.values())
         names = {why: some(name for name in left_out if left_out[name] == why) for why in reasons}
         warnings = [f"{listed} was not compared. A GGUF leaves it out, as {why}." for why, listed in names.items()]

@@ -20,7 +20,6 @@ from lazyckpt.graph.stored import whole_file
 from lazyckpt.model import Model, key_of
 from lazyckpt.storage import system
 from lazyckpt.storage.destination import Destination
-from lazyckpt.storage.filenames import CHANNEL_SCALING
 from lazyckpt.storage.folder import is_clutter
 from lazyckpt.storage.jsonfile import json_source
 from lazyckpt.storage.sink import Receipt
@@ -66,9 +65,9 @@ class ZarrWriter(Writer):
                 files[path] = component.config_file or json_source(component.config, path)
         side_files = {path: arrays.add(FILES_GROUP, path, whole_file(source)) for path, source in files.items()}
         for folder, component in model.components.items():
-            if component.scaling:
-                path = key_of(folder, CHANNEL_SCALING)
-                side_files[path] = arrays.add(FILES_GROUP, path, component.scaling.as_json())
+            for name, text in component.scaling_records.items():
+                path = key_of(folder, name)
+                side_files[path] = arrays.add(FILES_GROUP, path, text)
         catalogue = Catalogue(components, side_files, self._compression)
 
         # Each thread may hold a chunk half gathered, and one encoded.

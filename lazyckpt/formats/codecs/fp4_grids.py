@@ -47,6 +47,11 @@ class Mxfp4Grid(_Fp4Grid):
     scale_dtype = UINT8
     steps = Numbers(TINY, 1 / TINY, TINY, 1.0)
     candidates = candidates((0.5, 1, 2))
+    has_power_of_two_scales = True
+
+    def errors_of_largest(self, weights: HostArray) -> HostArray:
+        fractions, exponents = np.frexp(weights)
+        return np.asarray(weights - np.ldexp(np.rint(4 * fractions) / 4, exponents))  # E2M1 keeps two binary digits.
 
     def pack(self, rounded: Rounded) -> Sequence[HostArray]:
         exponents = np.ascontiguousarray(rounded.stored[..., 0]).view(np.uint32) >> 23

@@ -21,6 +21,7 @@ TOKENS_AT_ONCE = 1024
 _DAMPING = 0.12  # Of each input's own diagonal. An attention sink would swamp a share of the mean.
 _DAMPING_OF_FEW_TOKENS = 0.5  # Times the inputs for each token, where that is more.
 _FLOOR = 0.02  # Of the median diagonal.
+_MASSIVE = 256  # Times the median diagonal.
 
 
 @dataclass(eq=False)
@@ -32,6 +33,8 @@ class InputSet:
     """In pieces of `[tokens, inputs]`, each token times the root of how much it counts."""
     tokens: int = 0
     total_weight: float = 0.0
+    peaks: HostArray = field(default_factory=lambda: np.zeros(1, np.float32))
+    """The largest magnitude of each input."""
 
 
 class CurvatureTally(GradientTally):
@@ -52,10 +55,19 @@ class CurvatureTally(GradientTally):
         super().__init__(stash, device, twins)
         self.sets: dict[Matrix, InputSet] = {}
         """By each matrix, in the order in which their gradients came."""
+        self.output_peaks: dict[Matrix, float] = {}
+        """The largest magnitude of any output of each chosen matrix."""
         self._chosen = chosen
         self._with_gradients = with_gradients
         self._token_power = token_power
         self._gradients: dict[Matrix, list[Kept]] = {}
+
+    def product(self, matrix: Matrix, inputs: Tensor, bias: Tensor | None, *, inputs_first: bool) -> Tensor:
+        outputs = super().product(matrix, inputs, bias, inputs_first=inputs_first)
+        if matrix in self._chosen and outputs.numel():
+            least, most = outputs.detach().aminmax()
+            self.output_peaks[matrix] = max(self.output_peaks.get(matrix, 0.0), -float(least), float(most))
+        return outputs
 
     def _keep_reading(self, reading: Reading) -> None:
         matrices = [self.twins.get(matrix, matrix) for matrix in reading.matrices]
@@ -71,6 +83,9 @@ class CurvatureTally(GradientTally):
         found.inputs.append(self.stash.keep((rows * weights.sqrt()[:, None]).bfloat16()))
         found.tokens += len(counted)
         found.total_weight += float(weights.sum())
+        if len(reading.inputs):
+            peaks = torch.maximum(reading.inputs.amax(0), -reading.inputs.amin(0))
+            found.peaks = np.maximum(found.peaks, peaks.cpu().numpy())
 
     def _keep_gradients(self, matrix: Matrix, gradients: Tensor) -> None:
         if matrix in self._with_gradients:
@@ -126,6 +141,12 @@ class InputHessian:
             gram /= typical
         diagonal *= 1 + max(_DAMPING, _DAMPING_OF_FEW_TOKENS * width / max(tokens, FEW_TOKENS))
         diagonal += _FLOOR + importance / _median(importance) * FEW_TOKENS / max(tokens, 1)
+
+    @property
+    def massive_inputs(self) -> HostArray:
+        """The numbers of the inputs that are far larger than the rest, as a few are in an attention sink."""
+        diagonal = self._gram.diagonal()
+        return (diagonal > _MASSIVE * diagonal.median()).nonzero()[:, 0].cpu().numpy()
 
     @cached_property
     def unexplained(self) -> Tensor:

@@ -30,6 +30,9 @@ from lazyckpt.model.folds import LARGEST_EXPONENT, STEPS_IN_AN_OCTAVE, Fold, div
 from lazyckpt.model.grids import ScalarGrid, WeightGrid
 
 _SCALING_POWER = 0.16
+_LARGEST_GROWN = 4096.0
+"""Scaling enlarges no activation beyond this. Engines may compute in float16, and other text may give larger ones."""
+_NUDGES = np.array([0, -1, 1, -2, 2, -3, 3, -4])  # The steps of one octave, the smallest first.
 _TOKENS_FOR_EACH_ROW = 4  # With fewer, the Hessian of a block's outputs is too noisy to pass errors on by.
 
 
@@ -122,7 +125,9 @@ class LayerSolver:
         self._pieces = {target: list(self._pieces_of(target)) for target in targets}
         self.by_inputs: dict[object, list[_Piece]] = defaultdict(list)
         """By their `InputSet`. A piece that text never reached has a key of its own."""
+        self._by_matrix: dict[str, list[_Piece]] = defaultdict(list)
         for piece in itertools.chain.from_iterable(self._pieces.values()):
+            self._by_matrix[piece.name].append(piece)
             found = curvature.tally.sets.get(piece.matrix) if piece.matrix else None
             self.by_inputs[found or object()].append(piece)
         self._column_factors: dict[str, HostArray] = {}
@@ -176,7 +181,9 @@ class LayerSolver:
         fold = scaling.fold
         readers = {name for matrix in found.matrices for name in matrix.names}
         # A norm's outputs may have a reader that the record does not know, such as a router.
-        if readers != set(fold.readers) or not readers <= names or fold.writer in self._finished:
+        if readers != set(fold.readers) or not readers <= names:
+            return
+        if not all(map(self._can_scale, fold.readers if scaling.norm else (fold.writer, *fold.readers))):
             return
         energies = self._curvature.tally.column_energies(list(found.matrices))
         unexplained, energy = (np.bincount(fold.channels, each.numpy()) for each in (hessian.unexplained, energies))
@@ -184,20 +191,63 @@ class LayerSolver:
             return
         octaves = _SCALING_POWER * np.log2(unexplained / np.maximum(energy, 1e-6 * np.median(energy)))
         steps = np.rint(STEPS_IN_AN_OCTAVE * (octaves - np.median(octaves)))
-        exponents = np.clip(steps, -LARGEST_EXPONENT, LARGEST_EXPONENT).astype(np.int8)
-        self._write(scaling.result, exponents, 0)
+        self._align_with_levels(fold, steps, np.unique(fold.channels[hessian.massive_inputs]))
+        exponents = np.clip(steps, self._least_exponents(scaling, found), LARGEST_EXPONENT).astype(np.int8)
         factors = factors_of(exponents)
         if scaling.norm is None:
             self._row_factors[fold.writer] = fold.rows, factors
-        else:  # The columns make up for the norm as it is rounded.
+        else:
             nodes = scaling.norm, divided(scaling.norm, fold.writer, fold, constant(exponents, INT8))
             before, after = (tensor_of(node).float().numpy() + fold.plus_one for node in nodes)
-            np.divide(before, after, out=factors, where=(before != 0) & (after != 0))
+            exponents[after == 0] = 0  # An entry that would be rounded to zero stays as it is.
+            # The columns make up for the norm as it is rounded.
+            factors = np.divide(before, after, out=factors_of(exponents), where=(before != 0) & (after != 0))
+        self._write(scaling.result, exponents, 0)
         self._column_factors |= dict.fromkeys(fold.readers, factors[fold.channels])
+
+    def _align_with_levels(self, fold: Fold, steps: HostArray, channels: HostArray) -> None:
+        """Changes these channels' exponents by up to half an octave, so that their weights come to lie near levels.
+
+        A scale that is a power of two cannot be fitted to its group's largest weight. If that weight reads a massive
+        activation, GPTQ would spoil the whole row to make up for its error.
+        """
+        pieces = [piece for name in fold.readers for piece in self._by_matrix[name]]
+        if not len(channels) or not all(piece.target.grid.has_power_of_two_scales for piece in pieces):
+            return
+        tried = np.minimum(steps[channels], LARGEST_EXPONENT - _NUDGES.max()) + _NUDGES[:, None]
+        losses = np.zeros(tried.shape)
+        for piece in pieces:
+            (columns,) = np.nonzero(np.isin(fold.channels[piece.inputs], channels))
+            places = np.searchsorted(channels, fold.channels[piece.inputs[columns]])
+            for block in _blocks_of(piece):
+                weights = self._scaled_weights(piece, block).numpy()[:, columns]
+                for loss, factors in zip(losses, factors_of(tried)[:, places], strict=True):
+                    errors = piece.target.grid.errors_of_largest(weights * factors) / factors
+                    np.add.at(loss, places, np.square(errors).sum(0))
+        steps[channels] = tried[losses.argmin(0), range(len(channels))]
+
+    def _least_exponents(self, scaling: Scaling, found: InputSet) -> HostArray:
+        """For each channel of a fold, the least exponent under which no activation grows beyond `_LARGEST_GROWN`."""
+        fold, tally = scaling.fold, self._curvature.tally
+        if scaling.norm:
+            peaks = tensor_of(scaling.norm).float().abs().numpy()
+        else:  # Its outputs are divided too, and may be larger than what the gate or the attention makes of them.
+            writers = (matrix for matrix, _, _ in self._curvature.products[fold.writer])
+            peaks = np.full(len(fold.rows), max((tally.output_peaks.get(one, 0.0) for one in writers), default=0.0))
+        np.maximum.at(peaks, fold.channels, found.peaks)
+        octaves = np.log2(np.clip(peaks / _LARGEST_GROWN, 1e-30, 1))
+        return np.asarray(np.maximum(np.ceil(STEPS_IN_AN_OCTAVE * octaves), -LARGEST_EXPONENT))
+
+    def _can_scale(self, name: str) -> bool:
+        """Whether every row of a matrix is yet to be rounded here. mlx-lm splits some, and one half may stay dense."""
+        pieces = self._by_matrix.get(name)
+        if not pieces or name in self._finished:
+            return False
+        return len(np.unique(np.concatenate([piece.rows for piece in pieces]))) == pieces[0].target.matrices[name]
 
     def _tasks(self, piece: _Piece, key: object, columns: Columns, shared: dict[object, Any]) -> Iterator[Any]:
         height = block_rows(len(piece.inputs))
-        blocks = [slice(start, start + height) for start in range(0, len(piece.rows), height)]
+        blocks = _blocks_of(piece)
         hessians: list[Tensor] = []
         has_tokens = isinstance(key, InputSet) and key.tokens >= _TOKENS_FOR_EACH_ROW * min(height, len(piece.rows))
         passing_on = rows_with_feedback(piece.name, piece.target.matrices.get(piece.name, 0))
@@ -246,10 +296,10 @@ class LayerSolver:
             return 1.0
         if shared not in self._global_scales:
             largest = max(
-                float(self._scaled_weights(piece, slice(start, start + 1024)).abs().max())
+                float(self._scaled_weights(piece, block).abs().max())
                 for peer in shared.targets
                 for piece in self._pieces[peer]
-                for start in range(0, len(piece.rows), 1024)
+                for block in _blocks_of(piece)
             )
             scale = np.array([target.grid.global_range / largest if largest > 1e-30 else 1], np.float32)
             self._write(shared.result, scale, 0)
@@ -293,6 +343,12 @@ def solve_layer(
 def _in_turn(tasks: Sequence[Callable[[], None]]) -> None:
     for task in tasks:
         task()
+
+
+def _blocks_of(piece: _Piece) -> list[slice]:
+    """The runs of a piece's rows that are loaded and rounded at once."""
+    height = block_rows(len(piece.inputs))
+    return [slice(start, start + height) for start in range(0, len(piece.rows), height)]
 
 
 def _runs(values: HostArray) -> Iterator[tuple[int, int]]:

@@ -126,15 +126,21 @@ def compare(
     tensors = {}
     oddly_sized = []
     identical = 0
+    unexplained = set()
     for key, pair in measured.pairs.items():
         sums = measured.sums(key)
         tensors[key] = metrics = _metrics(sums, pair.size)
         if measured.is_identical(key):
             identical += 1
-        elif fault := _fault(pair, sums, metrics, min_cosine, max_error) or measured.damaged.get(key):
+        elif fault := _fault(pair, sums, metrics, min_cosine, max_error):
             failures[key] = fault
+        elif fault := _damage(pair, sums, metrics, min_cosine) or measured.damaged.get(key):
+            failures[key] = fault
+            unexplained.add(key)
         elif damage.has_odd_size(sums, metrics.cosine):
             oddly_sized.append(key)
+    for key in _sound_as_rounded(model, reference, unexplained, min_cosine, limits):
+        del failures[key]
 
     warnings = list(measured.warnings)
     if oddly_sized:
@@ -176,18 +182,47 @@ def _comparable_parts(model: Model, reference: Model) -> tuple[Model, Model, lis
 
 
 def _fault(pair: Pair, sums: Sums, metrics: Metrics, min_cosine: float | None, max_error: float | None) -> str | None:
-    """Why a tensor that differs from its reference fails as a whole, or None if it passes."""
+    """Why a tensor that differs from its reference fails however it was rounded, or None."""
     if sums.not_finite:
         return f"differs at {int(sums.not_finite)} places where one side is NaN or infinite"
     if pair.whole_numbers:
         return f"holds whole numbers, which differ by up to {metrics.max_absolute_error:g}"
-    if min_cosine is None:
-        min_cosine = min(DEFAULT_COSINE, damage.rounding_cosine(sums, pair))
-    if metrics.cosine < min_cosine:
-        return f"has cosine {metrics.cosine:.6f}, below {min_cosine:.6g}"
+    if min_cosine is not None and (fault := _below(metrics.cosine, min_cosine)):
+        return fault
     if max_error is not None and (metrics.relative_error > max_error or not max_error):
         return f"has relative error {metrics.relative_error:.3g}, above {max_error:g}"
-    return damage.wrong_size(sums, metrics.cosine)
+    return None
+
+
+def _damage(pair: Pair, sums: Sums, metrics: Metrics, min_cosine: float | None) -> str | None:
+    """How a whole tensor differs from its reference by more than rounding explains, or None."""
+    least = min(DEFAULT_COSINE, damage.rounding_cosine(sums, pair)) if min_cosine is None else -1
+    return _below(metrics.cosine, least) or damage.wrong_size(sums, metrics.cosine)
+
+
+def _below(cosine: float, least: float) -> str | None:
+    return f"has cosine {cosine:.6f}, below {least:.6g}" if cosine < least else None
+
+
+def _sound_as_rounded(
+    model: Model, reference: Model, keys: Collection[str], min_cosine: float | None, limits: Limits
+) -> list[str]:
+    """Those of the suspect weights that show no damage under the scaling of channels in which GPTQ rounded them.
+
+    Once that is undone, their errors are uneven, and their values no longer tell how coarse they are.
+    """
+    if not keys or not (model.root.undone_scaling or reference.root.undone_scaling):
+        return []
+    model, reference, _ = _comparable_parts(model, reference)
+    pairs = {key: pair for key, pair in pair_up(model, reference, as_rounded=True)[0].items() if key in keys}
+    tolerance = damage.block_tolerance(DEFAULT_COSINE if min_cosine is None else min_cosine)
+    totals, damaged = _sum_pairs(pairs, tolerance, limits, None, Findings(), _BYTES_PER_TENSOR * model.tensor_count)
+    sums = {key: Sums(*totals[key].tolist()) for key in pairs if key not in damaged}
+    return [
+        key
+        for key, own in sums.items()
+        if not own.not_finite and not _damage(pairs[key], own, _metrics(own, pairs[key].size), min_cosine)
+    ]
 
 
 def _sum_pairs(

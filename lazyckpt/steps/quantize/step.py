@@ -83,6 +83,7 @@ def _quantized(arranged: Arranged, assignment: Assignment) -> Model:
         if request.fake:
             components[folder], _ = without_scaling(_with_decoded(component, chosen, encoded))
             continue
+        component = replace(component, undone_scaling=None)  # It tells of an earlier rounding.
         components[folder] = with_decoding_settled(model, _with_encoded(component, chosen, encoded))
         if not any(loader.reads(component, ROOT) for loader in FOLDER_LOADERS):
             warnings += assignment.usual_format.convention.warnings(encoded)

@@ -68,3 +68,11 @@ def test_scaled_weights_that_mlx_holds_split_are_changed_only_after_dequantize(t
     for step in (lambda: result.lora_merge(adapter), lambda: result.with_tensors({gate: source["lm_head.weight"]})):
         with pytest.raises(RefusedError, match=r"GPTQ has scaled.* dequantize"):
             step()
+
+
+@pytest.mark.parametrize("half", ["gate_proj", "up_proj"])
+def test_a_matrix_that_mlx_holds_split_is_not_scaled_if_one_half_stays_dense(tmp_path, half):
+    write_tiny(tiny.SETTINGS["granitemoehybrid"] | {"num_local_experts": 0}, tmp_path / "source")
+    source = Checkpoint.open(tmp_path / "source")
+    result = source.quantize("mlx", bits=8, group_size=32, exclude=half, **GPTQ)
+    assert_scaled_as_recorded(result, source)

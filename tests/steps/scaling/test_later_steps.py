@@ -1,5 +1,6 @@
 """Each step on a model with scaled channels gives what it gives on the original, or is refused."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -28,6 +29,32 @@ def test_verify_compares_any_two_scalings_and_still_finds_damage(dense, original
     damaged = original.apply(lambda name, tensor: tensor.index_fill(0, torch.tensor([3]), 0), include=V)
     assert list(dense.quantize("int4").verify(damaged).failures) == [V]
     assert "has shape" in dense.verify(original.with_tensors({V: torch.ones(3, 5)})).failures[V]
+
+
+@pytest.mark.parametrize("name", ["out", "out.zarr"])
+def test_verify_passes_a_model_whose_scaling_was_undone_and_still_finds_damage(narrow, tmp_path, name):
+    decoded = Checkpoint.open(saved(scaled(narrow).quantize("int4").dequantize(), tmp_path / name))
+    comparison = decoded.verify(narrow)
+    assert comparison and narrow.verify(decoded)
+    without_record = Checkpoint.from_tensors(dict(decoded)).verify(narrow)
+    assert Q in without_record.failures and without_record.tensors == comparison.tensors
+    assert Q in decoded.verify(narrow, min_cosine=0.98).failures
+    assert Q in decoded.verify(narrow, max_error=0.1).failures
+    values = decoded[Q].torch()
+    for place, factor in ((np.s_[3], 0), (np.s_[3], 2), (np.s_[3, 32:64], 4), (np.s_[:], 0.5), (np.s_[::4], -1)):
+        damaged = values.clone()
+        damaged[place] *= factor
+        assert list(decoded.with_tensors({Q: damaged}).verify(narrow).failures) == [Q]
+
+
+def test_the_record_of_an_undone_scaling_goes_when_the_values_are_made_anew_and_may_be_stale(dense, original):
+    decoded = dense.quantize("int4").dequantize()
+    for result, has_record in ((decoded, True), (decoded.quantize("int8"), False), (decoded.merge(original), False)):
+        assert ("undone_channel_scaling.json" in result.explain().files) == has_record
+    ours, theirs = (
+        one.with_tensors({Q: torch.full((4, 16), value)}) for one, value in ((decoded, 1.0), (original, 3.0))
+    )
+    assert list(ours.verify(theirs).failures) == [Q]
 
 
 @pytest.mark.parametrize(

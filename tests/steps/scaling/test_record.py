@@ -7,8 +7,6 @@ import pytest
 
 from lazyckpt import Checkpoint, RefusedError, verify_checksums
 from lazyckpt.graph.peek import peek
-from lazyckpt.model.channel_scaling import record_bytes
-from lazyckpt.model.folds import folds_of
 from tests.containers.gguf.models import write_llama
 from tests.inference.support import random_ids, saved
 from tests.steps.scaling.support import largest_distance, scaled
@@ -27,9 +25,9 @@ def record_of(checkpoint):
 def test_gptq_records_what_it_scaled_so_that_verify_and_dequantize_hold(narrow, tmp_path, format):
     job = narrow.quantize(format, **GPTQ)
     plan = job.explain()
-    assert plan.files[RECORD] == record_bytes(folds_of(narrow._model.root))
     assert "scale_channels=False" in str(plan) and "divided by its channels' factors: 6" in str(plan)
     result = Checkpoint.open(saved(job, tmp_path / "out"))
+    assert plan.files[RECORD] == (tmp_path / "out" / RECORD).stat().st_size
     assert "scaled by GPTQ in 20 weights" in str(result.describe())
     assert result.verify(narrow) and narrow.verify(result) and result.verify(job, max_error=0)
     restored = Checkpoint.open(saved(result.dequantize(), tmp_path / "dense"))
@@ -125,4 +123,4 @@ def test_verify_passes_a_real_model_whether_it_is_scaled_or_scaled_back(smollm, 
     result = Checkpoint.open(saved(job, tmp_path / name, allow="mostly-dense"))
     assert result.verify(source).failures == {}
     assert result.dequantize().verify(result).failures == {}
-    assert result.dequantize().verify(source, min_cosine=0.8).failures == {}
+    assert result.dequantize().verify(source).failures == {}
