@@ -137,7 +137,7 @@ def test_each_of_several_builds_gets_the_figures_of_its_own_run(tmp_path, monkey
     source, ids = Checkpoint.open(tmp_path / "source"), [*random_ids(4, 40), *random_ids(1, 9)]
     builds = {name: saved(source.quantize(name.partition(".")[0]), tmp_path / name) for name in ("q4_0.gguf", "mlx")}
     builds |= {
-        "gptq": source.quantize("int4", method="gptq", calibration=ids),
+        "gptq": saved(source.quantize("int4", method="gptq", calibration=ids), tmp_path / "scaled"),
         "fp8": source.quantize("fp8"),
         5: source,
     }
