@@ -64,10 +64,10 @@ def decoded(codec, parts, shape):
     return torch.from_numpy(peek(weight.decode(FLOAT32)))
 
 
-def by_gptq(codec, weights=WEIGHTS, dtype=BFLOAT16, output_hessian=None, grid=None):
+def by_gptq(codec, weights=WEIGHTS, dtype=BFLOAT16, output_hessian=None, grid=None, hessian=HESSIAN):
     grid = grid or codec.grids(dense(weights, dtype))[0]
     inputs, ones = np.arange(COLUMNS), np.ones(COLUMNS, np.float32)
-    columns = HESSIAN.columns(inputs, ones, grid.group, sorts_within=isinstance(grid, ScalarGrid))
+    columns = hessian.columns(inputs, ones, grid.group, sorts_within=isinstance(grid, ScalarGrid))
     scale = np.array([(grid.global_range or 1) / max(weights.abs().max(), 1e-9)], np.float32)
     arrays = round_block(weights.clone(), grid, columns, output_hessian, float(scale[0]) if grid.global_range else 1.0)
     parts = [
@@ -137,6 +137,14 @@ def test_passing_errors_between_rows_gains_where_the_outputs_gradients_are_corre
     codec = CODECS["Q4_K"]
     with_feedback = by_gptq(codec, output_hessian=GRADIENTS.T @ GRADIENTS)
     assert loss(with_feedback, GRADIENTS) < 0.85 * loss(by_gptq(codec), GRADIENTS)
+
+
+def test_in_mxfp4_a_quiet_input_does_not_get_huge_weights_to_make_up_for_a_loud_one():
+    inputs = INPUTS.clone()
+    inputs[:, 7] *= 100
+    inputs[:, 300] = inputs[:, 7] / 100
+    errors = (by_gptq(CODECS["mxfp4"], hessian=hessian_of(inputs)) - WEIGHTS).abs()
+    assert (errors.amax(1) <= 0.75 * WEIGHTS.abs().amax(1)).all()
 
 
 def test_an_attention_sink_does_not_swamp_the_other_inputs():

@@ -239,7 +239,7 @@ class LayerSolver:
         return np.asarray(np.maximum(np.ceil(STEPS_IN_AN_OCTAVE * octaves), -LARGEST_EXPONENT))
 
     def _can_scale(self, name: str) -> bool:
-        """Whether every row of a matrix is yet to be rounded here. mlx-lm splits some, and one half may stay dense."""
+        """Whether every row of a matrix is yet to be rounded here. One half of a split matrix may stay dense."""
         pieces = self._by_matrix.get(name)
         if not pieces or name in self._finished:
             return False

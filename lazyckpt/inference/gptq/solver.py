@@ -6,6 +6,7 @@ as in YAQA: https://arxiv.org/abs/2505.22988.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from lazyckpt.model.grids import EncoderGrid, Rounded, ScalarGrid, WeightGrid
 BLOCK_ELEMENTS = 1 << 22
 """About how many weights are rounded as one block of rows. Blocks pass no error to each other."""
 _TILE = 32  # The rows that the kernel rounds at once.
+_LARGEST_GROWTH = 0.75  # Of its row's largest weight: how far a weight may be moved away from zero.
 _ROW_FLOOR = 0.3  # Of the mean share of a row, added to each diagonal of the outputs' Hessian.
 
 
@@ -51,7 +53,10 @@ def round_block(
             later = row_factor[stop - padding :, own]
             shares = torch.linalg.solve_triangular(row_factor[own, own], later, upper=False, left=False)
             wanted[first - start :].addmm_(shares.T, errors[stop:])
-        errors[start:stop] -= rounder.round(wanted, rows[start:stop], first - start)
+        rounded = rounder.round(wanted, rows[start:stop], first - start)
+        if isinstance(rounder, _ScalarRounder) and grid.has_power_of_two_scales:
+            rounder.redo_strays(errors[first:stop], rounded[first - start :], rows[first:stop])
+        errors[start:stop] -= rounded
     return rounder.packed()
 
 
@@ -83,12 +88,33 @@ class _ScalarRounder:
 
     def round(self, wanted: Tensor, rows: HostArray, padding: int) -> Tensor:
         """Rounds the values wanted for these `rows`, of which the first few are `padding`. Returns the results."""
+        return self._round(wanted, rows, padding, self._columns.feedback, self._columns.pivots)
+
+    def redo_strays(self, weights: Tensor, rounded: Tensor, rows: HostArray) -> None:
+        """Rounds those rows again, with no error passed on, in which a weight has grown far. It updates `rounded`.
+
+        Coarse scales leave errors so large that a quiet column must move very far to make up for them. That gains
+        nothing on other text, and `verify` cannot tell it from damage.
+        """
+        growth = ((rounded - weights).abs() * (rounded.abs() > weights.abs())).amax(1)
+        (strays,) = np.nonzero((growth > _LARGEST_GROWTH * weights.abs().amax(1)).numpy())
+        if len(strays):
+            padding = _TILE - len(strays)
+            tile = np.pad(strays, (padding, 0), "edge")
+            rounded[strays] = self._round(weights[tile], rows[tile], padding, *self._without_feedback)[padding:]
+
+    @cached_property
+    def _without_feedback(self) -> tuple[HostArray, HostArray]:
+        """A feedback of zeros, which take no memory while they are only read, and the Hessian's diagonal as pivots."""
+        _, feedback, pivots = self._columns
+        return np.zeros(feedback.shape, np.float32), np.einsum("j,jk,jk->k", pivots, feedback, feedback)
+
+    def _round(self, wanted: Tensor, rows: HostArray, padding: int, *passing_on: HostArray) -> Tensor:
         columns = wanted.T.contiguous().numpy()
         errors, levels = np.empty_like(columns), np.empty_like(columns)
         units = np.ascontiguousarray(self._rounded.units[rows][:, self._groups].transpose(1, 2, 0))
         stored = np.empty_like(units)
         scratch = np.empty((self._grid.group, _TILE), np.float32)
-        passing_on = self._columns.feedback, self._columns.pivots
         run_kernel("gptq.round_tile", columns, *passing_on, *self._settings, units, scratch, errors, levels, stored)
         self._rounded.levels[rows[padding:]] = levels[self._unordered, padding:].T
         self._rounded.stored[rows[padding:, None], self._groups] = stored[..., padding:].transpose(2, 0, 1)
