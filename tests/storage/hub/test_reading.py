@@ -223,6 +223,30 @@ def test_any_reads_through_the_caches_give_the_right_bytes(tmp_path_factory, ste
             assert first.obj == second.obj == DATA[offset : offset + length]
 
 
+def test_two_passes_at_once_download_each_byte_once_whatever_their_chunks(hub):
+    cache, fetched, buffers = RereadCache(), [], []
+    cache.expect("file", 0, 300)
+    second_pass = threading.Thread(target=lambda: (read(0, 200), read(200, 300)))
+
+    def fetch(offset, buffer):
+        fetched.append((offset, offset + len(buffer)))
+        if len(fetched) == 1:
+            second_pass.start()
+            second_pass.join(0.2)  # It has to wait for this download.
+        buffer[:] = DATA[offset : offset + len(buffer)]
+
+    def read(start, stop):
+        cache.read_into("file", start, buffer := memoryview(bytearray(stop - start)), fetch)
+        buffers.append(buffer.obj == DATA[start:stop])
+
+    read(50, 150)
+    second_pass.join()
+    read(0, 50)
+    read(150, 300)
+    assert fetched == [(50, 150), (0, 50), (150, 200), (200, 300)] and buffers == [True] * 5
+    assert not cache._ranges
+
+
 class _Tunnel(BaseHTTPRequestHandler):
     def do_CONNECT(self):
         self.server.seen.append((self.path.partition(":")[0], self.headers["proxy-authorization"]))
