@@ -58,7 +58,8 @@ def family_files(
     siblings = {build.place: _repo_of(build.place) for build in builds}
     mentioned = [*disclosure.mentioned_repos(source), *named_repos([list(build.recipe) for build in builds])]
     mentioned += filter(None, siblings.values())
-    hidden = _store_at(location, options).private_repos(disclosure.input_repos(source), mentioned)
+    store = _store_at(location, options)
+    hidden = store.private_repos(disclosure.input_repos(source), mentioned)
     source = disclosure.redacted(source, hidden)
     redactor = Redactor(hidden)
     shown = [
@@ -67,10 +68,11 @@ def family_files(
         if siblings[build.place] not in hidden
     ]
     subject = Subject.of(source, public_provenance(source)["recipe"], _repo_of(place))
+    subject = subject.placed_in(store.published())
     has_plot = any(build.kl is not None for build in shown)
     calibration, data = (text and redactor.text(text) for text in (calibration, data))
     card = Card(subject, shown, place, calibration, data, has_plot=has_plot)
-    return {**documents.licence_files(card), **({PLOT: plot(shown)} if has_plot else {}), CARD: card.to_bytes()}
+    return {**subject.licences, **({PLOT: plot(shown)} if has_plot else {}), CARD: card.to_bytes()}
 
 
 def put_files(location: str | os.PathLike[str], files: Mapping[str, bytes], options: SaveOptions) -> list[str]:

@@ -651,4 +651,5 @@ def _run_limits(options: RunOptions) -> "Limits":
 def _read(folder: Folder, entry: str | None) -> Model:
     with collector_paused():
         model = read_model(folder, entry)
-    return replace(model, neighbour=folder.neighbour, listing=folder.names, source_scaling=model.root.scaling)
+    model = replace(model, neighbour=folder.neighbour, repo_file=folder.repo_file, listing=folder.names)
+    return replace(model, source_scaling=model.root.scaling)

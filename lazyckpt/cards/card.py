@@ -22,7 +22,8 @@ from lazyckpt.cards.markdown import code, link, words
 from lazyckpt.cards.plot import PLOT_LINE
 from lazyckpt.cards.seal import sealed
 from lazyckpt.cards.subject import Subject
-from lazyckpt.errors import RefusedError
+from lazyckpt.cards.terms import Terms
+from lazyckpt.errors import RefusedError, some
 from lazyckpt.loaders import LOADERS, Outcome
 from lazyckpt.storage.addresses import HubAddress, is_on_hub
 from lazyckpt.storage.filenames import CARD
@@ -32,6 +33,7 @@ _HUB = "https://huggingface.co"
 _RECORD = "<!-- lazyckpt's record, by which a later build joins this card: {} -->\n"
 _CONTENT_WARNING = "not-for-all-audiences"
 _LONGEST_OPTION = 200
+_MOST_LISTED = 20
 _OPENINGS = {
     "quantized": "Quantized from {}",
     "merge": "A merge of {}",
@@ -60,6 +62,8 @@ class Card:
     data: str | None = None
     """A few words on the data that the builds were measured on."""
     has_plot: bool = False
+    other_files: Sequence[str] = ()
+    """The files of weights in this folder that belong to none of the builds."""
 
     @property
     def here(self) -> list[Build]:
@@ -77,7 +81,10 @@ class Card:
         return sealed(f"---\n{self._metadata().to_yaml()}\n---\n", self._record() + "\n" + "\n\n".join(blocks) + "\n")
 
     def joined_to(self, text: str, present: Sequence[str]) -> "Card | None":
-        """Adds the builds of an earlier card whose files are still `present`. None if it is about another model."""
+        """Adds the builds of an earlier card whose files are still `present`.
+
+        If that card is about another model, returns None while it is still true, and otherwise this card alone.
+        """
         match = re.search(f"^{_RECORD.format('(.*)')}", text, re.MULTILINE)
         try:
             record = json.loads(match[1] if match else "")
@@ -87,10 +94,10 @@ class Card:
             has_plot = bool(record["has_plot"])
         except (ValueError, LookupError, TypeError, RecursionError, RefusedError):
             return None
-        untouched = set(present).difference(*(build.files for build in self.builds))
-        gone = [build for build in earlier.here if not build.files.keys() <= untouched]
+        written = {path for build in self.builds for path in build.files}
+        gone = [build for build in earlier.here if not build.files.keys() <= set(present) - written]
         if not is_same_model:
-            return self if gone == earlier.here else None
+            return self if gone == earlier.here or any(written & build.files.keys() for build in gone) else None
         builds = [*(build for build in earlier.builds if build not in gone), *self.builds]
         has_plot = has_plot and all(build.kl is None for build in gone)
         return replace(self, builds=builds, calibration=calibration, data=data, has_plot=has_plot)
@@ -113,7 +120,9 @@ class Card:
         if library is None and subject.keeps_library and isinstance(stated.get("library_name"), str):
             library = stated["library_name"]
         tags = [tag for build in self.here for tag in build.tags if tag != "transformers"]
-        tags += ["merge"] * (relation == "merge") + [_CONTENT_WARNING] * (_CONTENT_WARNING in str(stated.get("tags")))
+        tags += ["merge"] * (relation == "merge")
+        their_tags = [terms.card.metadata.get("tags") for terms in (subject.terms, *subject.other_terms)]
+        tags += [_CONTENT_WARNING] * (_CONTENT_WARNING in str(their_tags))
         return ModelCardData(
             **subject.metadata,
             base_model=(bases if len(bases) > 1 else bases[0]) if bases else None,
@@ -159,6 +168,9 @@ class Card:
             rows.append([words(build.name), self._where(build), *cells])
         yield "## Files"
         yield markdown.table(["Build", "Files", *columns], rows, numbers=list(columns))
+        if self.other_files:
+            names = some(map(code, self.other_files), _MOST_LISTED)
+            yield f"This card does not describe {names}, which may be of another model, under other terms."
         yield from self._measurements()
 
     def _where(self, build: Build) -> str:
@@ -233,18 +245,17 @@ class Card:
         subject = self.subject
         first, *others = [*subject.lineage.bases, *subject.lineage.adapters]
         sentences = []
-        stated = subject.metadata.get("license_name") or subject.metadata.get("license")
-        if stated:
-            names = stated if isinstance(stated, list) else [stated]
+        if names := subject.terms.licence_names:
             whose = "first source's" if others else "source's"
-            sentences.append(f"The {whose} card gives its licence as {', '.join(code(str(name)) for name in names)}.")
+            sentences.append(f"The {whose} card gives its licence as {', '.join(map(code, names))}.")
+        sentences += dict.fromkeys(map(_licence_sentence, subject.other_terms))
         if subject.licences:
             links = (link(code(path), path.split("/")) for path in sorted(subject.licences))
             sentences.append(f"See {', '.join(links)}.")
         if repo := hub_id(first):
             page = _hub_link(repo, first, CARD if subject.card.text.strip() else "")
             sentences.append(f"For the source's terms, notices and intended use, see {page}.")
-        if others:
+        if others and not subject.other_terms:
             sentences.append("The other models and adapters named above may have terms of their own.")
         if sentences:
             yield "## Licence"
@@ -271,6 +282,14 @@ def same_place(first: str, second: str) -> bool:
         return address.repo.lower(), address.revision or "main", address.path
 
     return normalized(first) == normalized(second)
+
+
+def _licence_sentence(terms: Terms) -> str:
+    """States the licence of a model or adapter that was merged in."""
+    name = _hub_link(terms.repo, {"repo": terms.repo}) if terms.repo else "an input that is not named here"
+    if not terms.licence_names:
+        return f"No card states the licence of {name}."
+    return f"The card of {name} gives its licence as {', '.join(map(code, terms.licence_names))}."
 
 
 def _hub_link(label: str, origin: Mapping[str, str], file: str = "") -> str:

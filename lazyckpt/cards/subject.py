@@ -1,22 +1,19 @@
 """What a card says of a model whatever its format: its bases, its licence and what it is used for."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lazyckpt.cards.lineage import Lineage, Recipe, hub_id
-from lazyckpt.cards.source_card import SourceCard, read_source_card
-from lazyckpt.containers.own_files import is_licence
+from lazyckpt.cards.source_card import SourceCard
+from lazyckpt.cards.terms import Terms, contents_of, merged_in, unique_name
 from lazyckpt.loaders.usage import ModelKind
 from lazyckpt.model import Model
 from lazyckpt.model.redaction import Redactor
-from lazyckpt.storage.filenames import CARD
+from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.identity import digest_of
-from lazyckpt.storage.source import ByteSource
 
-_USUAL_LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.md")
-# Their results have side files of another model, or none.
-_NEW_SIDE_FILES = {"like", "extract_lora", "add_draft_head"}
+_LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
 @dataclass(frozen=True)
@@ -24,11 +21,14 @@ class Subject:
     """The model that a card is about."""
 
     lineage: Lineage
-    card: SourceCard
-    """That of the first base."""
+    terms: Terms
+    """Those of the first base."""
+    other_terms: Sequence[Terms]
+    """Those of the models and adapters that were merged into it."""
     metadata: Mapping[str, Any]
-    """What the new card takes over from it."""
-    licences: Mapping[str, ByteSource]
+    """What the new card takes over from the first base's."""
+    licences: Mapping[str, bytes]
+    """The licence files of all inputs, by their paths in the output."""
     kind: ModelKind
     keeps_library: bool
     """Whether the weights are in the source's format, so that the library that its card names still reads them."""
@@ -36,22 +36,43 @@ class Subject:
     @classmethod
     def of(cls, model: Model, recipe: Recipe, own_repo: str | None) -> "Subject":
         """`own_repo` is the Hub repo that the card goes to, which cannot be its own base."""
-        lineage = Lineage.of(model.origin, recipe)
+        redactor = Redactor(model.hidden_repos)
+        terms = Terms.of(model, redactor, copied=model.files)
+        others = [Terms.of(other, redactor) for other in merged_in(model)]
+        origin = {key: value for key, value in model.origin.items() if key != "subfolder" or not terms.lies_at_top}
+        lineage = Lineage.of(origin, recipe)
         own = (own_repo or "").lower()
         lineage.bases = [{} if base.get("repo", "").lower() == own else base for base in lineage.bases]
-        steps = {step.name for step in model.steps}
-        files = dict(model.files)
-        if hub_id(model.origin) and CARD not in files and _NEW_SIDE_FILES.isdisjoint(steps):
-            # The terms of a single file lie beside it. On a disk, what lies there may be about anything.
-            beside = {name: model.neighbour(name) for name in (CARD, *_USUAL_LICENCES)}
-            files = {name: file for name, file in beside.items() if file and not file.links_outside} | files
-        card = read_source_card(files.get(CARD), Redactor(model.hidden_repos))
-        metadata = card.inherited
+
+        metadata = terms.card.inherited
+        if any(other.licence_names not in ([], terms.licence_names) for other in others):
+            # Which licence such a mixture has is for its publisher to judge.
+            metadata = {key: value for key, value in metadata.items() if key not in _LICENCE_KEYS}
         kind = ModelKind.of(model)
-        if "text_only" in steps:
+        # The task of a whole repo may be that of a pipeline, of which this model is a part.
+        is_part = terms.lies_at_top and "pipeline_tag" in metadata
+        if is_part or any(step.name == "text_only" for step in model.steps):
             metadata["pipeline_tag"] = "text-generation" if kind.generates_text else None
-        licences = {path: file for path, file in files.items() if is_licence(path)}
-        return cls(lineage, card, metadata, licences, kind, keeps_library=not model.chose_format)
+        licences = contents_of(terms.licences)
+        for other in others:
+            theirs = contents_of(other.licences).items()
+            licences |= {unique_name(path, data): data for path, data in theirs if data not in licences.values()}
+        return cls(lineage, terms, others, metadata, licences, kind, keeps_library=not model.chose_format)
+
+    def placed_in(self, folder: Folder) -> "Subject":
+        """A copy whose licence files have other names where the folder has other terms under theirs."""
+        names = {
+            path: path if (file := folder.neighbour(path)) is None or file.holds(data) else unique_name(path, data)
+            for path, data in self.licences.items()
+        }
+        metadata = dict(self.metadata)
+        if (linked := str(metadata.get("license_link")).removeprefix("./")) in names and names[linked] != linked:
+            metadata["license_link"] = names[linked]
+        return replace(self, metadata=metadata, licences={names[path]: data for path, data in self.licences.items()})
+
+    @property
+    def card(self) -> SourceCard:
+        return self.terms.card
 
     @property
     def base_ids(self) -> list[str]:
@@ -66,5 +87,5 @@ class Subject:
     def fingerprint(self) -> str:
         """Equal for two builds that one card can describe."""
         adapters = list(map(hub_id, self.lineage.adapters))
-        terms = {key: value for key, value in self.metadata.items() if key != "pipeline_tag"}
+        terms = {key: value for key, value in self.metadata.items() if key not in ("pipeline_tag", "license_link")}
         return digest_of([repr([self.base_ids, adapters, terms]), ascii(self.card.text) * self.quotes_card])[:16]

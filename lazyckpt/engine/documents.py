@@ -20,14 +20,12 @@ from lazyckpt.storage.destination import Destination
 from lazyckpt.storage.filenames import CARD, MANIFEST
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import read_object
-from lazyckpt.storage.sizes import MIB
-from lazyckpt.storage.source import ByteSource, MemorySource
+from lazyckpt.storage.source import MemorySource
 from lazyckpt.storage.store import Store
 
 if TYPE_CHECKING:
     from lazyckpt.cards.card import Card
 
-_LARGEST_LICENCE = 10 * MIB
 _BESIDE = "The folder on the Hub also gets a card and the licence, unless it has a card or a model of someone else's."
 
 
@@ -71,11 +69,12 @@ class OutputCard:
         if self._lies_beside:
             layout = writer.lay_out(model, provenance)
             card = card_for(layout.sizes)
-            store.publish_with(partial(_beside_single_file, card, licence_files(card)))
+            store.publish_with(partial(_beside_single_file, card))
             left = {path: why for path, why in layout.left_behind.items() if path not in (CARD, *subject.licences)}
             return replace(model, notes=(*model.notes, _BESIDE)), replace(layout, left_behind=left)
 
-        files = {path: file for path, file in {**model.files, **subject.licences}.items() if path != CARD}
+        files = {path: file for path, file in model.files.items() if path != CARD}
+        files |= {path: MemorySource(data, path) for path, data in subject.licences.items() if path not in files}
         if PLOT_LINE in subject.card.text:  # The source is a build itself, and the plot is that of its own family.
             files.pop(PLOT, None)
         is_packed = writer.container != "safetensors"  # The card then lies inside, and cannot give the output's size.
@@ -83,12 +82,6 @@ class OutputCard:
         files[CARD] = MemorySource(card_for(bare.sizes if bare else {}).to_bytes(), CARD)
         model = replace(model, files=store.side_files(files, model.origin, has_new_card=True))
         return model, bare.with_editable(CARD, files[CARD]) if bare else writer.lay_out(model, provenance)
-
-
-def licence_files(card: "Card") -> dict[str, bytes]:
-    """The source's licence files, for a folder that did not get them as side files."""
-    files = card.subject.licences
-    return {path: file.read(0, file.size) for path, file in files.items() if file.size <= _LARGEST_LICENCE}
 
 
 def foreign_files(folder: Folder, files: Mapping[str, bytes]) -> list[str]:
@@ -107,11 +100,7 @@ def foreign_files(folder: Folder, files: Mapping[str, bytes]) -> list[str]:
 
 def differing_files(folder: Folder, files: Mapping[str, bytes]) -> dict[str, bytes]:
     """Those of `files` that the folder lacks, or has with other content."""
-    return {path: data for path, data in files.items() if not _holds(folder.neighbour(path), data)}
-
-
-def _holds(file: ByteSource | None, data: bytes) -> bool:
-    return file is not None and file.size == len(data) and file.read(0, file.size) == data
+    return {path: data for path, data in files.items() if not ((file := folder.neighbour(path)) and file.holds(data))}
 
 
 def _recorded_files(folder: Folder) -> Collection[str]:
@@ -125,20 +114,23 @@ def _recorded_files(folder: Folder) -> Collection[str]:
     return [MANIFEST, *(records if isinstance(records, dict) else ())]
 
 
-def _beside_single_file(card: "Card", licences: Mapping[str, bytes], folder: Folder) -> dict[str, bytes]:
+def _beside_single_file(card: "Card", folder: Folder) -> dict[str, bytes]:
     """The card and the licences to publish with a single file. Nothing, if the folder is about another model."""
     from lazyckpt.storage.hub.branch import has_model
 
     (build,) = card.builds
+    card = replace(card, subject=card.subject.placed_in(folder))
+    models = [path for path in folder.names if has_model([path]) and path not in build.files]
     if CARD in folder.names:
         text = None if CARD in _recorded_files(folder) else unedited_text(folder.file(CARD))
         joined = card.joined_to(text, folder.names) if text else None
     else:
-        joined = None if has_model(set(folder.names).difference(build.files)) else card
+        joined = None if models else card
     if joined is None:
         return {}
-    lacking = {path: data for path, data in licences.items() if path not in folder.names}
-    return differing_files(folder, {**lacking, CARD: joined.to_bytes()})
+    described = {path for each in joined.here for path in each.files}
+    joined = replace(joined, other_files=[path for path in models if path not in described])
+    return differing_files(folder, {**card.subject.licences, CARD: joined.to_bytes()})
 
 
 def _name_of(model: Model, recipe: Sequence[Mapping[str, Any]]) -> str:

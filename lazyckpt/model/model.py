@@ -57,6 +57,8 @@ class Step:
     """What became of each tensor that came from elsewhere, such as an adapter's."""
     other_files: Mapping[str, str] = field(default_factory=dict)
     """What became of each file that lay with those tensors."""
+    merged_in: tuple["Model", ...] = ()
+    """The other models and adapters whose weights went into the result, and whose licences therefore bear on it."""
     share: float | None = None
     """The share of the model's bytes that the step converted."""
     predicted_kl: float | None = None
@@ -152,6 +154,8 @@ class Model:
     """Finds the file that holds this model's vision tower, if its format keeps that in a file of its own."""
     neighbour: Callable[[str], ByteSource | None] = field(default=_no_file)
     """Finds a file in the folder that was opened, or beside the file that was."""
+    repo_file: Callable[[str], ByteSource | None] = field(default=_no_file)
+    """Finds a file at the top of the Hub repo, if a subfolder of one was opened."""
     listing: Sequence[str] = ()
     """The path of every file in the folder that was opened, or that of the one file."""
 

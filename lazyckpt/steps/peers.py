@@ -108,7 +108,7 @@ class MergePeers(Peers):
     def after(self, step: Step, result: Model) -> Model:
         adoption = settle_text(result, self._others, self._wording)
         step = replace(step, notes=(*step.notes, *adoption.notes), hazards=(*step.hazards, *adoption.hazards))
-        return super().after(step, adoption.model)
+        return super().after(replace(step, merged_in=tuple(self._others.values())), adoption.model)
 
     def _setting_hazard(self, key: str, cause: str) -> Hazard:
         remedy = f"Say which the result has, with with_config after the merge (--set {key}=VALUE)."

@@ -42,6 +42,10 @@ class Folder(ABC):
         """Opens the file `name` in this folder, even if the user named only another file. None if it is absent."""
         return self.file(name) if name in self.names else None
 
+    def repo_file(self, name: str) -> ByteSource | None:
+        """Opens a file at the top of the Hub repo that this is a subfolder of. None if there is none."""
+        return None
+
     def read_each(self, names: Sequence[str], read: Callable[[ByteSource], Result]) -> list[Result]:
         """Applies `read` to each file, in parallel where latency makes that worthwhile."""
         return [read(self.file(name)) for name in names]

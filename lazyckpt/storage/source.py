@@ -65,6 +65,10 @@ class ByteSource(ABC):
     def keep(self, offset: int, length: int) -> None:  # noqa: B027
         """Hints that a range will be read twice, so that a remote source can cache it on disk."""
 
+    def holds(self, data: bytes) -> bool:
+        """Whether the file's content is exactly `data`."""
+        return self.size == len(data) and self.read(0, self.size) == data
+
     def read(self, offset: int, length: int) -> bytes:
         if offset < 0 or length < 0 or offset + length > self.size:
             raise RefusedError(

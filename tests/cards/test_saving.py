@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
 from lazyckpt import Checkpoint, RefusedError, verify_checksums
@@ -233,6 +234,66 @@ def test_a_gguf_leaves_an_edited_card_and_that_of_another_model(hub, model, mode
     hub.add("me/out", hub.files("me/out") | {"README.md": first + b"Mine."})
     model.quantize("q4_0").save("hf://me/out/a.gguf", overwrite=True)
     assert hub.files("me/out")["README.md"] == first + b"Mine."
+
+
+def with_terms(files, licence, text):
+    return files | {"README.md": f"---\nlicense: {licence}\n---\n".encode(), "LICENSE": text}
+
+
+def test_ggufs_that_another_model_overwrites_one_by_one_always_have_a_true_card(hub, model, model_files):
+    hub.add("org/other", with_terms(model_files, "mit\nlicense_link: LICENSE", b"Other terms."))
+    for name in ("q4_0", "q8_0"):
+        model.quantize(name).save(f"hf://me/out/{name}.gguf")
+    Checkpoint.open("org/other").quantize("q4_1").save("hf://me/out/q4_0.gguf", overwrite=True)
+    card = card_on(hub, "me/out")
+    assert (card.metadata["base_model"], card.metadata["license"], list(card.table)) == ("org/other", "mit", ["q4_1"])
+    assert "does not describe `q8_0.gguf`" in card.text
+    linked = card.metadata["license_link"]
+    assert (hub.files("me/out")[linked], hub.files("me/out")["LICENSE"]) == (b"Other terms.", b"Acme's terms.")
+    assert f"./{linked}" in card.links and "./LICENSE" not in card.links
+
+    Checkpoint.open("org/other").quantize("q8_0").save("hf://me/out/q8_0.gguf", overwrite=True)
+    card = card_on(hub, "me/out")
+    assert list(card.table) == ["q4_1", "q8_0"] and "does not describe" not in card.text
+
+
+@pytest.mark.parametrize("destination", ["me/out", "me/out/m.gguf"])
+def test_a_merge_has_every_inputs_terms_and_no_single_licence_if_they_differ(hub, model_files, tmp_path, destination):
+    hub.add("org/model", with_terms(model_files, "mit", b"Free."))
+    hub.add("org/alike", with_terms(model_files, "mit", b"Free."))
+    hub.add("me/hidden", with_terms(model_files, "cc-by-nc-4.0\ntags: [not-for-all-audiences]", b"Not."), private=True)
+    hub.add("org/adapter", with_terms(read_files(write_adapter(tmp_path / "adapter")), "apache-2.0", b"Apache."))
+    model = Checkpoint.open("org/model")
+
+    def card_and_licences(job):
+        hub.repos.pop("me/out", None)
+        job.save(f"hf://{destination}", private=False)
+        card = card_on(hub, "me/out")
+        licences = {path: data for path, data in hub.files("me/out").items() if "LICENSE" in path}
+        assert {f"./{path}" for path in licences} <= set(card.links)
+        return card, sorted(licences.values())
+
+    card, licences = card_and_licences(model.merge("org/alike").lora_merge(tmp_path / "adapter"))
+    assert (card.metadata["license"], licences) == ("mit", [b"Free."])
+    assert "No card states the licence of an input that is not named here." in card.text
+    card, licences = card_and_licences(model.merge("me/hidden", model.lora_merge("org/adapter")))
+    assert "license" not in card.metadata and licences == [b"Apache.", b"Free.", b"Not."]
+    assert all(f"licence as `{name}`" in card.text for name in ("mit", "cc-by-nc-4.0", "apache-2.0"))
+    assert "hidden" not in card.text and "not-for-all-audiences" in card.metadata["tags"]
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_gguf_from_a_subfolder_has_the_terms_of_its_repo(hub, local, tmp_path, is_cached):
+    Checkpoint.open(local).save(tmp_path / "m.gguf")
+    terms = {name: (local / name).read_bytes() for name in ("README.md", "LICENSE")}
+    hub.add("org/ggufs", terms | {"bf16/deep/m.gguf": (tmp_path / "m.gguf").read_bytes()})
+    source = f"{snapshot_download('org/ggufs') if is_cached else 'hf://org/ggufs'}/bf16/deep/m.gguf"
+    Checkpoint.open(source).quantize("q8_0").save("hf://me/out/q8/m.gguf")
+    card = ReadCard(hub.files("me/out")["q8/README.md"])
+    assert INHERITED.items() <= card.metadata.items() and hub.files("me/out")["q8/LICENSE"] == terms["LICENSE"]
+    assert f"https://huggingface.co/org/ggufs/blob/{hub.repos['org/ggufs'].branches['main']}/README.md" in card.links
+    assert "https://huggingface.co/me/out/blob/main/q8/m.gguf" in card.links
+    assert card.commands == ["hf download me/out --local-dir out q8/m.gguf", "llama-server --model ./out/q8/m.gguf"]
 
 
 def test_a_card_that_someone_commits_while_a_gguf_is_published_stays(hub, model):

@@ -217,6 +217,7 @@ def lora_merge(
         result.actions,
         other_inputs={key: result.fates[key] for key in source.root.tensors} | result.fates,
         other_files=dict(sorted(folder.fates.items())),
+        merged_in=(source,),
         notes=(*settings.notes, *scaling_notes(model, in_training), *result.notes, *adoption.notes),
         warnings=tuple(settings.warnings),
         hazards=(*folder.hazards, *result.hazards, *adoption.hazards),

@@ -199,6 +199,9 @@ class HubFolder(RemoteFolder):
     def neighbour(self, name: str) -> ByteSource | None:
         return self.file(name) if self._prefix + name in self._entries else None
 
+    def repo_file(self, name: str) -> ByteSource | None:
+        return open_file(self._snapshot, name, self._entries[name]) if self._prefix and name in self._entries else None
+
 
 def locate_on_hub(
     source: str, revision: str | None, subfolder: str | None, *, token: str | bool | None

@@ -119,6 +119,10 @@ class LocalFolder(Folder):
     def neighbour(self, name: str) -> ByteSource | None:
         return self.file(name) if (self._root / name).is_file() else None
 
+    def repo_file(self, name: str) -> ByteSource | None:
+        depth = len(Path(self.origin.get("subfolder", "")).parts)
+        return LocalFolder(self._root.absolute().parents[depth - 1], ()).neighbour(name) if depth else None
+
 
 def _walk(folder: Path, prefix: str, ancestors: tuple[str, ...]) -> Iterator[str]:
     real = os.path.realpath(folder)
