@@ -82,8 +82,9 @@ class Bench:
 
     def stock(self, mix: str) -> Path:
         path, dense = self._folder / f"{mix}.gguf", self._folder / "bf16.gguf"
-        if not path.exists():
+        if not dense.exists():
             self._source.save(dense)
+        if not path.exists():
             llama_cpp.run("quantize", "--imatrix", self._folder / "imatrix.gguf", dense, path, mix)
         return path
 

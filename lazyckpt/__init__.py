@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lazyckpt.api.checkpoint import Checkpoint, evaluate_all, verify_checksums
     from lazyckpt.api.description import Description
     from lazyckpt.api.evaluation import Evaluation, Evaluations
+    from lazyckpt.api.release.results import Release, ReleasePlan
     from lazyckpt.api.saving import save_all
     from lazyckpt.api.tensor import LazyTensor
     from lazyckpt.engine.audit import Audit
@@ -40,6 +41,8 @@ __all__ = [
     "LazyTensor",
     "Plan",
     "RefusedError",
+    "Release",
+    "ReleasePlan",
     "Report",
     "RunOptions",
     "SaveOptions",
@@ -64,6 +67,8 @@ _HOMES = {
     "Evaluations": "api.evaluation",
     "LazyTensor": "api.tensor",
     "Plan": "engine.report",
+    "Release": "api.release.results",
+    "ReleasePlan": "api.release.results",
     "Report": "engine.report",
     "evaluate_all": "api.checkpoint",
     "process_limits": "storage.watchdog",

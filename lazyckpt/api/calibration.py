@@ -95,5 +95,27 @@ def resolve_calibration(
     return Calibrated(InputStatistics.checked(model.root.tensors, model.root.metadata, label), model)
 
 
+def shared_calibration(
+    source: "Checkpoint", given: Any, samples: int | None, length: int | None, *, goes_backward: bool
+) -> Calibration | Any:
+    """Makes one `Calibration` of any `calibration` argument, so that several calls of `quantize` run the model once.
+
+    With `goes_backward`, even those that need no sensitivities take the run that measures them. An imatrix or None
+    is returned as it is.
+    """
+    resolved = source._calibration(given)
+    if not isinstance(resolved, Calibrated | Imatrix | None):
+        given = source.calibrate(resolved, samples=samples, length=length)
+    elif samples is not None or length is not None:
+        raise RefusedError("samples and length say how much of the calibration's data to use, and there is none here.")
+    elif not isinstance(resolved, Calibrated):
+        return given
+    calibrated = given._calibrated if isinstance(given, Calibration) else resolved
+    assert isinstance(calibrated, Calibrated)
+    if goes_backward:
+        calibrated = calibrated.with_sensitivities or calibrated
+    return Calibration(calibrated, source._known(), source._with_model)
+
+
 def _is_saved(location: object) -> bool:
     return isinstance(location, str | os.PathLike) and str(location).lower().endswith(_ENDING)

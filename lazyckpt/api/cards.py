@@ -19,7 +19,7 @@ from lazyckpt.storage.filenames import CARD
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.store import Store
 
-__all__ = ["Build", "build_of", "family_files", "put_files", "read_file", "refuse_missing_plotter"]
+__all__ = ["Build", "build_of", "family_files", "published_folder", "put_files", "refuse_missing_plotter"]
 
 
 def build_of(result: Report | Plan, name: str, place: str, evaluation: Evaluated | None = None) -> Build:
@@ -92,10 +92,9 @@ def put_files(location: str | os.PathLike[str], files: Mapping[str, bytes], opti
     return kept
 
 
-def read_file(location: str | os.PathLike[str], name: str, options: SaveOptions) -> bytes | None:
-    """Reads a small file in an output's folder. None if there is no such file, folder or repo."""
-    file = _store_at(location, options).published().neighbour(name)
-    return None if file is None else file.read(0, file.size)
+def published_folder(location: str | os.PathLike[str], options: SaveOptions) -> Folder:
+    """The files in an output's folder. There are none if the folder or repo does not exist."""
+    return _store_at(location, options).published()
 
 
 def _store_at(location: str | os.PathLike[str], options: SaveOptions) -> Store:

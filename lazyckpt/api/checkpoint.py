@@ -388,6 +388,33 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         give_warnings(report.later_warnings)
         return report
 
+    @lists_options(SaveOptions)
+    def release(
+        self,
+        dst: Location,
+        variants: str | Iterable[str],
+        *,
+        calibration: "lazyckpt.Calibration | Data | None" = None,
+        data: Data | None = None,
+        method: str | None = None,
+        target: str | None = None,
+        samples: int | None = None,
+        length: int | None = None,
+        dry_run: bool = False,
+        **options: Unpack[SaveOptions],
+    ) -> "lazyckpt.Release | lazyckpt.ReleasePlan":
+        """Makes a family of builds from one read of this model, measures each on `data`, and writes their cards.
+
+        A variant is a format's name, or a family and a size, as in `"mlx@4bpw"`. `calibration`, `method`, `target`,
+        `samples` and `length` are as for `quantize`, and go to the variants that can use them. `{variant}` in `dst`
+        stands for each one's folder or repo. Run again, it makes only what is missing. `dry_run` gives the plan.
+        """
+        from lazyckpt.api.release.run import Recipe, ReleaseRun
+
+        with showing_progress(options.get("progress"), "Planning"):
+            run = ReleaseRun(self, dst, variants, Recipe(calibration, method, target, samples, length), data, options)
+            return run.explain() if dry_run else run.run()
+
     @lists_options(VerifyOptions)
     def verify(
         self,

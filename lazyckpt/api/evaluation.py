@@ -12,7 +12,8 @@ import numpy as np
 
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.progress import Progress
-from lazyckpt.errors import LazyCkptError, RefusedError, printable
+from lazyckpt.engine.work import RunNeeds
+from lazyckpt.errors import RefusedError, prefixed_errors, printable
 from lazyckpt.hazards import give_warnings, refuse_hazards
 from lazyckpt.inference import Data
 from lazyckpt.model import Model
@@ -22,6 +23,7 @@ from lazyckpt.storage import watchdog
 from lazyckpt.storage.credentials import without_credentials
 
 if TYPE_CHECKING:
+    from lazyckpt.inference.data import Tokens
     from lazyckpt.inference.divergence import TokenScores
     from lazyckpt.inference.network import Network
 
@@ -118,12 +120,8 @@ def evaluate(
     @contextmanager
     def network_of(name: Name) -> Iterator["Network"]:
         """Opens a candidate. If there are several, an error within the block is given its name."""
-        try:
+        with prefixed_errors(without_credentials(name) if len(candidates) > 1 else ""):
             yield opened(name)[1]
-        except LazyCkptError as error:
-            if len(candidates) > 1:
-                error.args = (f"{without_credentials(name)}: {error}",)
-            raise
 
     def tokens_by(reader: Model) -> Sequence[Sequence[int]]:
         return tokens_of(data, reader, reference_network, samples, length).sequences
@@ -152,6 +150,18 @@ def evaluate(
     watchdog.stop()
     with closing(evaluator.scores(map(network_of, candidates), limits, progress)) as scores:
         return Evaluations(zip(candidates, map(_summed, scores), strict=True))
+
+
+def tokens_and_needs(reference: Model, data: Data) -> tuple["Tokens", RunNeeds]:
+    """The tokens that evaluating against a reference takes from the data, and what one pass over them needs."""
+    dense, network = runnable(reference, "Evaluating")
+    from lazyckpt.inference.data import tokens_of
+    from lazyckpt.inference.evaluation import refuse_headless
+    from lazyckpt.inference.resources import Sizes, batches_of
+
+    refuse_headless(network)
+    tokens = tokens_of(data, dense, network, None, None)
+    return tokens, Sizes(network, batches_of(tokens.sequences)).needs()
 
 
 def _summed(scores: Sequence["TokenScores"]) -> Evaluation:

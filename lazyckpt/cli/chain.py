@@ -1,12 +1,13 @@
 """Turns flags into a chain of calls. Steps run in the order written, and an option binds to the step before it."""
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from lazyckpt import RefusedError
 from lazyckpt.cli import values
-from lazyckpt.cli.steps import GROUPS, STEPS, OptionFlag, StepFlag
+from lazyckpt.cli.steps import OptionFlag, StepFlag, StepGroup
 
 if TYPE_CHECKING:
     from lazyckpt import Checkpoint
@@ -32,10 +33,10 @@ class _Call:
         return result
 
 
-def add_step_flags(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(calls=())
+def add_step_flags(parser: argparse.ArgumentParser, groups: Sequence[StepGroup]) -> None:
+    parser.set_defaults(calls=(), known_steps=[step for group in groups for step in group.steps])
     listed: set[OptionFlag] = set()
-    for group in GROUPS:
+    for group in groups:
         options = dict.fromkeys(option for step in group.steps for option in step.options)
         lines = [f"example: {example}" for example in group.examples]
         if shared := [option.flag for option in options if option in listed]:
@@ -81,7 +82,7 @@ class _BindOption(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, flag: str | None = None) -> None:
         option: OptionFlag = self.const
         if not namespace.calls or option not in namespace.calls[-1].step.options:
-            owners = " or ".join(step.flag for step in STEPS if option in step.options)
+            owners = " or ".join(step.flag for step in namespace.known_steps if option in step.options)
             parser.error(f"{flag} must come after the step it belongs to: {owners}")
         call: _Call = namespace.calls[-1]
         if option.repeatable:

@@ -6,6 +6,7 @@ They reach the library as `lazyckpt.Name` when they run, since that is what load
 import argparse
 from abc import ABC, abstractmethod
 from argparse import ArgumentParser, Namespace
+from collections.abc import Collection
 from contextlib import nullcontext
 from typing import Any, get_args
 
@@ -13,7 +14,7 @@ import lazyckpt
 from lazyckpt import RunOptions, __version__
 from lazyckpt.cli.chain import add_step_flags
 from lazyckpt.cli.printing import print_result, saying_what_happens
-from lazyckpt.cli.steps import AMOUNT_OF_DATA, DATA_HELP
+from lazyckpt.cli.steps import AMOUNT_OF_DATA, DATA_HELP, GROUPS, RELEASE_GROUPS, VARIANTS
 
 DONE = 0
 FAILED = 1
@@ -68,7 +69,7 @@ exit status: 0 done, 1 failed, 2 refused, 130 interrupted. Run the same command 
             help="a folder, a .safetensors, .gguf, .nemo or .zarr path or URL, or hf://org/name[@branch]",
         )
         parser.add_argument("--dry-run", action="store_true", help="print the plan, and write nothing")
-        add_step_flags(parser)
+        add_step_flags(parser, GROUPS)
         _add_option_flags(parser, lazyckpt.SaveOptions)
 
     def run(self, arguments: Namespace) -> int:
@@ -79,6 +80,47 @@ exit status: 0 done, 1 failed, 2 refused, 130 interrupted. Run the same command 
                 checkpoint = call.on(checkpoint)  # Under one name, so that each earlier index is freed.
             finish = checkpoint.explain if arguments.dry_run else checkpoint.save
             result = finish(arguments.destination, **options)
+        print_result(result, as_json=arguments.json)
+        return DONE
+
+
+class MakeRelease(Command):
+    """`lazyckpt release`: makes, measures and describes a family of builds."""
+
+    name = "release"
+    summary = "make several builds from one read of a model, measure them, and write their cards"
+    usage = "SRC DST [steps] --variants A,B [options]"
+    epilog = """\
+example:
+  lazyckpt release org/model 'hf://me/model-{variant}' --variants q8_0,gguf@4.5bpw,mlx@4bpw,fp8 \\
+      --calibration chats.jsonl --data held-out.txt
+
+The steps, such as --lora, apply to all variants. Run it again to resume it, or with another variant to add that."""
+    resumes = True
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument(
+            "destination",
+            metavar="DST",
+            help="a folder, URL or hf://org/name; {variant} in it stands for GGUF or a variant's name",
+        )
+        parser.add_argument("--dry-run", action="store_true", help="print the plan, and write nothing")
+        parser.add_argument("--data", metavar="DATA", help=f"measure each build on this: {DATA_HELP}")
+        add_step_flags(parser, RELEASE_GROUPS)
+        _add_option_flags(parser, lazyckpt.SaveOptions, without=("create_pr", "container", "compression", "scheduler"))
+
+    def run(self, arguments: Namespace) -> int:
+        steps = [call for call in arguments.calls if call.step is not VARIANTS]
+        if len(arguments.calls) != len(steps) + 1 or arguments.calls[-1].step is not VARIANTS:
+            raise lazyckpt.RefusedError("Give --variants once, after any steps, as in --variants q4_k_m,fp8.")
+        options = given_options(arguments, lazyckpt.SaveOptions) | arguments.calls[-1].keywords
+        variants = ",".join(arguments.calls[-1].values)
+        with nullcontext() if arguments.dry_run else saying_what_happens():
+            checkpoint = _open_source(arguments)
+            for call in steps:
+                checkpoint = call.on(checkpoint)
+            destination, data = arguments.destination, arguments.data
+            result = checkpoint.release(destination, variants, data=data, dry_run=arguments.dry_run, **options)
         print_result(result, as_json=arguments.json)
         return DONE
 
@@ -243,7 +285,7 @@ class ShowDiff(Command):
         return DONE
 
 
-COMMANDS = (Convert(), Inspect(), CheckLoading(), Verify(), ShowDiff(), Calibrate(), Evaluate())
+COMMANDS = (Convert(), MakeRelease(), Inspect(), CheckLoading(), Verify(), ShowDiff(), Calibrate(), Evaluate())
 
 
 def _add_data_flags(parser: ArgumentParser) -> None:
@@ -315,11 +357,13 @@ def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
-def _add_option_flags(parser: argparse.ArgumentParser, declared: type[RunOptions]) -> None:
+def _add_option_flags(
+    parser: argparse.ArgumentParser, declared: type[RunOptions], without: Collection[str] = ()
+) -> None:
     """Adds a flag for each field of `SaveOptions` or `RunOptions`. One not given stays unset, so its default holds."""
     group = parser.add_argument_group("options of the run", argument_default=argparse.SUPPRESS)
     for name, annotation in declared.__annotations__.items():
-        if name in _WITHOUT_FLAG:
+        if name in _WITHOUT_FLAG or name in without:
             continue
         flag = "--" + name.replace("_", "-")
         value_type, option = get_args(annotation)

@@ -273,3 +273,14 @@ GROUPS = (
     ),
 )
 STEPS = tuple(step for group in GROUPS for step in group.steps)
+
+VARIANTS = StepFlag(
+    "--variants",
+    "release",
+    "A,B",
+    "the builds to make: formats such as q8_0 or fp8, or a family and a size, such as mlx@4bpw",
+    options=(*_ACCURACY, _TARGET),
+    adds_up=True,
+)
+"""The last step of `lazyckpt release`."""
+RELEASE_GROUPS = (StepGroup("the variants", ("--variants q4_k_m,fp8 --calibration chats.jsonl",), (VARIANTS,)), *GROUPS)

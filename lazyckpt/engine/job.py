@@ -187,13 +187,13 @@ class Job:
 
     def publish(self) -> Report:
         """Refuses any hazard that the values have shown, and then makes the written files visible."""
-        output = self.output
+        output, was_published = self.output, self._staging.is_published
         try:
             conclusions = self._conclude(self._staging.files)
         except HazardError as refusal:
             # The work is kept if a later run can recognise it, so that allowing the hazard costs no second run.
             self._keeps_progress = output.identity.key is not None
-            if self._keeps_progress and not self._staging.is_published:
+            if self._keeps_progress and not was_published:
                 kept = f"The finished work is kept in {output.store.kept_at}, so that run only has to publish it."
                 refusal.args = (f"{refusal.args[0]} {kept}",)
             raise
@@ -206,6 +206,7 @@ class Job:
             warnings=[*self.plan.warnings, *conclusions.warnings],
             measurements=conclusions.measurements,
             _job=output.identity.key,
+            _was_finished=was_published,
         )
 
     def release_works(self) -> None:
@@ -280,12 +281,12 @@ class Job:
         return f"Resuming: {files}, and {written} of the rest, were written by an earlier run."
 
     def _write(self, delivery: Delivery) -> None:
-        if self._scheduler is None:
-            write_files([delivery], self._computation)
-        else:
+        if self._scheduler is not None:
             from lazyckpt.engine.cluster import write_on_cluster
 
             write_on_cluster(delivery.files, delivery.store, self._limits, self._scheduler, delivery.listener)
+        elif delivery.files:
+            write_files([delivery], self._computation)
 
     def _computes_same_bytes(self, progress: Progress, receipts: Sequence[Receipt]) -> bool:
         """Recomputes the files and byte ranges that an earlier run wrote, and says whether their CRC32s still match."""

@@ -17,7 +17,8 @@ from lazyckpt.storage.sizes import format_memory, format_size
 
 _MOST_FILES_SHOWN = 12
 _MOST_ACTIONS_SHOWN = 4
-_CPU_OPERATIONS = 100e9
+CPU_OPERATIONS_PER_CORE = 50e9
+_CPU_OPERATIONS = 2 * CPU_OPERATIONS_PER_CORE
 _GPU_OPERATIONS = 20e12
 _DERIVED = (
     *("total_bytes", "source_bytes", "bits_per_weight", "predicted_kl"),
@@ -162,7 +163,7 @@ class Plan(Displayable):
 
     def _describe_arithmetic(self) -> Iterator[str]:
         if self.operations:
-            on_cpu, on_gpu = (_duration(self.operations / rate) for rate in (_CPU_OPERATIONS, _GPU_OPERATIONS))
+            on_cpu, on_gpu = (duration(self.operations / rate) for rate in (_CPU_OPERATIONS, _GPU_OPERATIONS))
             yield (
                 f"Running the model: about {self.operations / 1e12:,.3g} TFLOP, "
                 f"or {on_cpu} at 100 GFLOP/s (a CPU) and {on_gpu} at 20 TFLOP/s (a GPU)."
@@ -201,6 +202,8 @@ class Report(Displayable):
     """What each step measured, in the order of the steps."""
     _job: str | None = None
     """A digest of the steps, the inputs and the layout, if those fix the output's bytes."""
+    _was_finished: bool = False
+    """Whether an earlier run had published the output."""
 
     @property
     def later_warnings(self) -> list[str]:
@@ -251,7 +254,7 @@ def _step_to_dict(step: Step) -> dict[str, Any]:
     }
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
         if seconds >= 2 * length:
             return _count(round(seconds / length), unit)

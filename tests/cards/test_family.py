@@ -12,11 +12,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lazyckpt import Checkpoint, RefusedError, verify_checksums
-from lazyckpt.api.cards import Build, build_of, family_files, put_files, read_file, refuse_missing_plotter
+from lazyckpt.api.cards import Build, build_of, family_files, published_folder, put_files, refuse_missing_plotter
 from tests.cards.reading import ReadCard
 from tests.containers.gguf.models import write_llama
 from tests.storage.hub.conftest import hub  # noqa: F401
 from tests.support import read_files
+
+
+def read_file(location, name, options):
+    file = published_folder(location, options).neighbour(name)
+    return file and file.read(0, file.size)
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from lazyckpt.engine.ranges import output_count, result_of
 from lazyckpt.engine.schedule import Countdown, SharedFindings, Task
 from lazyckpt.engine.sharing.lockstep import Turn
 from lazyckpt.engine.sharing.pages import KeptBytes, PagePool
-from lazyckpt.engine.sharing.survey import Block, Grid, Survey
+from lazyckpt.engine.sharing.survey import Block, BlockGrid, Survey
 from lazyckpt.engine.thread_pool import ThreadPool
 from lazyckpt.graph.cpu import CpuDevice
 from lazyckpt.graph.device import Array, Findings, HostArray
@@ -96,7 +96,7 @@ class SharedBlocks:
         copy(grid, region, arrays)
         return arrays if isinstance(producer, Joint) else arrays[0]
 
-    def _is_shared(self, grid: Grid, region: Region) -> bool:
+    def _is_shared(self, grid: BlockGrid, region: Region) -> bool:
         return grid.is_kept and any(self._survey.readers[block.number] > 1 for block in grid.blocks(region))
 
     def _copy(
@@ -104,7 +104,7 @@ class SharedBlocks:
         findings: Findings,
         output: int,
         device: CpuDevice,
-        grid: Grid,
+        grid: BlockGrid,
         region: Region,
         arrays: Sequence[HostArray],
     ) -> None:

@@ -19,7 +19,7 @@ from lazyckpt.storage.source import ByteSource, MemorySource
 FILE_BLOCK = 4 * MIB
 
 
-class Grid(NamedTuple):
+class BlockGrid(NamedTuple):
     """A shared file or lazy tensor, cut into blocks of the shape `tile`, which are numbered from `first` on."""
 
     producer: Producer
@@ -42,7 +42,7 @@ class Block(NamedTuple):
     """The unit in which a shared file is downloaded, or a shared tensor is computed."""
 
     number: int
-    grid: Grid
+    grid: BlockGrid
     region: Region
 
     @property
@@ -60,8 +60,8 @@ class Survey:
     def __init__(self, outputs: Iterable[Iterable[Producer]], chunk_bytes: int) -> None:
         self.readers = array("i")
         """How many tasks read each block. `Lockstep.rehearse` counts them."""
-        self._files: dict[ByteSource, Grid] = {}
-        self._by_identity: dict[tuple[str, str], Grid] = {}
+        self._files: dict[ByteSource, BlockGrid] = {}
+        self._by_identity: dict[tuple[str, str], BlockGrid] = {}
         # A block is computed in what its reader has left of the thread's buffer.
         chunker = Chunker(chunk_bytes // 2, chunk_bytes // 2)
         self._tensors = {
@@ -69,10 +69,10 @@ class Survey:
             for producer in _last_common_steps([list(producers) for producers in outputs])
         }
 
-    def of_tensor(self, producer: Producer) -> Grid | None:
+    def of_tensor(self, producer: Producer) -> BlockGrid | None:
         return self._tensors.get(producer)
 
-    def of_file(self, source: ByteSource) -> Grid | None:
+    def of_file(self, source: ByteSource) -> BlockGrid | None:
         """The blocks of a file that some task was found to read."""
         return self._files.get(source)
 
@@ -113,7 +113,7 @@ class Survey:
             blocks = self._file_grid(producer.source).blocks(((start, start + length),))
             found.update((block.number, block) for block in blocks)
 
-    def _file_grid(self, source: ByteSource) -> Grid:
+    def _file_grid(self, source: ByteSource) -> BlockGrid:
         if source not in self._files:
             key = source.label, source.identity  # The same file may have been opened twice.
             if key not in self._by_identity:
@@ -121,8 +121,8 @@ class Survey:
             self._files[source] = self._by_identity[key]
         return self._files[source]
 
-    def _grid(self, producer: Producer, tile: Shape, *, is_kept: bool) -> Grid:
-        grid = Grid(producer, tile, len(self.readers), is_kept)
+    def _grid(self, producer: Producer, tile: Shape, *, is_kept: bool) -> BlockGrid:
+        grid = BlockGrid(producer, tile, len(self.readers), is_kept)
         self.readers.extend(itertools.repeat(0, math.prod(map(ceil_div, producer.shape, tile))))
         return grid
 

@@ -1,0 +1,71 @@
+"""`release.json`, by which a later release into the same place knows the builds that are there, and their figures."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, field
+
+from lazyckpt.cards.build import Build
+from lazyckpt.errors import RefusedError
+from lazyckpt.storage.folder import Folder
+from lazyckpt.storage.jsonfile import read_object
+
+RECORD = "release.json"
+_VERSION = 1
+_FOLDER = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,79}")
+_MOST_SIBLINGS = 200
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One build of a release, with digests of what it was made from and measured on. It holds no path."""
+
+    build: Build
+    source: str | None
+    """The model before it was quantized. None if that cannot be recognised again."""
+    job: str | None
+    """The save that wrote the build."""
+    calibration: str | None = None
+    """The name of the calibration's data, if the build used it."""
+    data: str | None = None
+    """The name of the data that it was measured on."""
+    tokens: str | None = None
+    """The tokens that were taken from that data."""
+
+
+@dataclass(frozen=True)
+class Record:
+    """What one folder of a release holds, and the names of the family's other folders."""
+
+    entries: list[Entry] = field(default_factory=list)
+    siblings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: Folder) -> "Record":
+        """The folder's record, which is empty if it has none. Refuses a file of that name that is something else."""
+        file = folder.neighbour(RECORD)
+        if file is None:
+            return cls()
+        data = read_object(file)
+        version = data.get("lazyckpt_release")
+        if type(version) is int and version > _VERSION:
+            raise RefusedError(f"{file.label} is of version {version}. Upgrade lazyckpt to add to this release.")
+        try:
+            entries = [Entry(**{**entry, "build": Build.from_dict(entry["build"])}) for entry in data["entries"]]
+            record = cls(entries, data["siblings"])
+        except (LookupError, TypeError, RefusedError):
+            record = None
+        if version != _VERSION or record is None or not record._is_well_formed():
+            raise RefusedError(f"{file.label} is damaged, or is not lazyckpt's. Move it, or name another destination.")
+        return record
+
+    def to_bytes(self) -> bytes:
+        return (json.dumps({"lazyckpt_release": _VERSION, **asdict(self)}, indent=2) + "\n").encode()
+
+    def _is_well_formed(self) -> bool:
+        texts = [text for one in self.entries for text in (one.source, one.job, one.calibration, one.data, one.tokens)]
+        return (
+            all(isinstance(text, str | None) for text in texts)
+            and isinstance(self.siblings, list)
+            and len(self.siblings) <= _MOST_SIBLINGS
+            and all(isinstance(name, str) and _FOLDER.fullmatch(name) for name in self.siblings)
+        )
