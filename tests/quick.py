@@ -23,7 +23,7 @@ _OUTSIDE = """
 
 # Files that take about ten seconds or more.
 _SLOW = """
-    cards/test_saving
+    api/test_family_release cards/test_saving
     cli/test_hard_times containers/ranks/test_trainers containers/test_guarantees containers/test_own_files
     engine/test_cluster engine/test_ranges engine/test_stages formats/test_compressed_integers formats/test_experts
     formats/test_loading_fp4 fuzz/test_briefly inference/test_gptq inference/test_gptq_solver inference/test_backward

@@ -9,7 +9,8 @@ from lazyckpt.containers.readers import IMATRIX_ENDINGS, IMATRIX_READER, IMATRIX
 from lazyckpt.engine.options import SaveOptions, lists_options
 from lazyckpt.engine.report import Plan, Report
 from lazyckpt.errors import RefusedError
-from lazyckpt.formats.importance import Imatrix, InputStatistics
+from lazyckpt.formats.importance import TOKENS, Imatrix, InputStatistics
+from lazyckpt.graph.peek import peek
 from lazyckpt.inference import Data
 from lazyckpt.model import Model
 from lazyckpt.steps.dequantize import dequantize
@@ -55,7 +56,8 @@ class Calibration:
         calibrated = self._quickest() if is_imatrix else self._calibrated.with_sensitivities or self._calibrated
         statistics, model, sequences = calibrated.statistics, calibrated.model, calibrated.sequences
         if is_imatrix:
-            lengths = [len(sequence) for sequence in sequences or ()]
+            # A saved calibration does not say how its tokens were cut into sequences, so they count as one.
+            lengths = list(map(len, sequences)) if sequences else [max(1, int(peek(statistics.tensors[TOKENS]).max()))]
             dense = dequantize(self._model, None, None, None)
             model = pkgutil.resolve_name(IMATRIX_WRITER)(model, statistics, dense, lengths)
         elif not _is_saved(destination):
