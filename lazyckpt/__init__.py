@@ -11,11 +11,10 @@ from lazyckpt.version import __version__
 
 if TYPE_CHECKING:
     from lazyckpt.api.calibration import Calibration
-    from lazyckpt.api.checkpoint import Checkpoint, evaluate_all, verify_checksums
+    from lazyckpt.api.checkpoint import Checkpoint, evaluate_all, save_all, verify_checksums
     from lazyckpt.api.description import Description
     from lazyckpt.api.evaluation import Evaluation, Evaluations
     from lazyckpt.api.release.results import Release, ReleasePlan
-    from lazyckpt.api.saving import save_all
     from lazyckpt.api.tensor import LazyTensor
     from lazyckpt.engine.audit import Audit
     from lazyckpt.engine.report import Plan, Report
@@ -72,7 +71,7 @@ _HOMES = {
     "Report": "engine.report",
     "evaluate_all": "api.checkpoint",
     "process_limits": "storage.watchdog",
-    "save_all": "api.saving",
+    "save_all": "api.checkpoint",
     "verify_checksums": "api.checkpoint",
 }
 

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 
 Location: TypeAlias = str | os.PathLike[str]
 _Name = TypeVar("_Name")
+_Location = TypeVar("_Location", bound=Location)
 
 
 class _MissingTensorError(RefusedError, KeyError):
@@ -405,14 +406,15 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
     ) -> "lazyckpt.Release | lazyckpt.ReleasePlan":
         """Makes a family of builds from one read of this model, measures each on `data`, and writes their cards.
 
-        A variant is a format's name, or a family and a size, as in `"mlx@4bpw"`. `calibration`, `method`, `target`,
+        A variant is a format's name, or `FAMILY@SIZE` for a `fit`. `calibration`, `method`, `target`,
         `samples` and `length` are as for `quantize`, and go to the variants that can use them. `{variant}` in `dst`
         stands for each one's folder or repo. Run again, it makes only what is missing. `dry_run` gives the plan.
         """
-        from lazyckpt.api.release.run import Recipe, ReleaseRun
+        from lazyckpt.api.release.run import ReleaseRun, SharedArguments
 
         with showing_progress(options.get("progress"), "Planning"):
-            run = ReleaseRun(self, dst, variants, Recipe(calibration, method, target, samples, length), data, options)
+            shared = SharedArguments(calibration, method, target, samples, length)
+            run = ReleaseRun(self, dst, variants, shared, data, options)
             return run.explain() if dry_run else run.run()
 
     @lists_options(VerifyOptions)
@@ -621,6 +623,24 @@ def verify_checksums(
     limits = _run_limits(options)
     folder, entry = locate(src, revision, subfolder, token=token)
     return audit(folder, entry, limits, options["progress"])
+
+
+@lists_options(SaveOptions)
+def save_all(
+    outputs: Mapping[_Location, Checkpoint], **options: Unpack[SaveOptions]
+) -> "dict[_Location, lazyckpt.Report]":
+    """Saves each checkpoint to its destination, with the bytes that its own `save` would give.
+
+    The outputs share one read of their sources, the steps that they have in common, and one memory cap. Each is whole
+    or absent, and calling again resumes those that are not. An option of one container goes to the outputs in it.
+    """
+    from lazyckpt.api.saving import save_together
+
+    is_mapping = isinstance(outputs, Mapping) and not isinstance(outputs, Checkpoint)
+    if not (is_mapping and outputs and all(isinstance(value, Checkpoint) for value in outputs.values())):
+        raise RefusedError('save_all: expected a mapping of destinations to checkpoints, such as {"out": checkpoint}.')
+    with showing_progress(options.get("progress"), "Planning"):
+        return save_together(outputs, options)
 
 
 @lists_options(RunOptions)

@@ -1,16 +1,14 @@
-"""`save_all`, which writes several outputs from one read of what they share."""
+"""The work of `save_all` and `release`: planning and writing several outputs from one read of what they share."""
 
 import time
 from collections.abc import Mapping
-from typing import TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
-from lazyckpt.api.checkpoint import Checkpoint, Location
 from lazyckpt.containers.writers import unusable_options
 from lazyckpt.engine.budget import save_limits
 from lazyckpt.engine.job import Job
 from lazyckpt.engine.job_group import JobGroup
-from lazyckpt.engine.options import SaveOptions, lists_options, with_defaults
-from lazyckpt.engine.progress import showing_progress
+from lazyckpt.engine.options import SaveOptions, with_defaults
 from lazyckpt.engine.report import Report
 from lazyckpt.errors import RefusedError, prefixed_errors
 from lazyckpt.graph.collector import collector_paused
@@ -18,21 +16,14 @@ from lazyckpt.hazards import give_warnings
 from lazyckpt.storage.credentials import without_credentials
 from lazyckpt.storage.destination import Destination
 
-_Location = TypeVar("_Location", bound=Location)
+if TYPE_CHECKING:
+    from lazyckpt.api.checkpoint import Checkpoint, Location
+
+_Location = TypeVar("_Location", bound="Location")
 
 
-@lists_options(SaveOptions)
-def save_all(outputs: Mapping[_Location, Checkpoint], **options: Unpack[SaveOptions]) -> dict[_Location, Report]:
-    """Saves each checkpoint to its destination, with the bytes that its own `save` would give.
-
-    The outputs share one read of their sources, the steps that they have in common, and one memory cap. Each is whole
-    or absent, and calling again resumes those that are not. An option of one container goes to the outputs in it.
-    """
-    with showing_progress(options.get("progress"), "Planning"):
-        return _save_all(outputs, options)
-
-
-def _save_all(outputs: Mapping[_Location, Checkpoint], options: SaveOptions) -> dict[_Location, Report]:
+def save_together(outputs: Mapping[_Location, "Checkpoint"], options: SaveOptions) -> dict[_Location, Report]:
+    """Runs the first pass of any `fit`, and then writes and publishes all outputs."""
     started = time.monotonic()
     jobs, group = plan_together(outputs, options)
     if any(checkpoint._unsettled for checkpoint in outputs.values()):
@@ -52,12 +43,9 @@ def _save_all(outputs: Mapping[_Location, Checkpoint], options: SaveOptions) -> 
 
 
 def plan_together(
-    outputs: Mapping[_Location, Checkpoint], options: SaveOptions
+    outputs: Mapping[_Location, "Checkpoint"], options: SaveOptions
 ) -> tuple[dict[_Location, Job], JobGroup]:
     """Lays every output out, and refuses a set that cannot be saved together. Reads no weight."""
-    is_mapping = isinstance(outputs, Mapping) and not isinstance(outputs, Checkpoint)
-    if not (is_mapping and outputs and all(isinstance(value, Checkpoint) for value in outputs.values())):
-        raise RefusedError('save_all: expected a mapping of destinations to checkpoints, such as {"out": checkpoint}.')
     filled = with_defaults(SaveOptions, options, "save_all")
     if filled["scheduler"] is not None:
         raise RefusedError("On a cluster, outputs share nothing. Save them one by one, or leave out scheduler.")
@@ -69,7 +57,7 @@ def plan_together(
     return jobs, JobGroup(list(jobs.values()), save_limits(filled))
 
 
-def _options_of_each(outputs: Mapping[_Location, Checkpoint], options: SaveOptions) -> dict[_Location, SaveOptions]:
+def _options_of_each(outputs: Mapping[_Location, "Checkpoint"], options: SaveOptions) -> dict[_Location, SaveOptions]:
     """Takes from each output the options that it would refuse, unless no output has a use for them."""
     unusable = {}
     for dst in outputs:

@@ -1,10 +1,7 @@
 """`release`: each variant equals its own save, the cards tell the truth, and a second run does only what is new."""
 
-import itertools
 import json
-import shutil
 import subprocess
-import sys
 
 import pytest
 
@@ -102,10 +99,8 @@ def test_variants_by_gptq_share_their_passes_and_equal_their_own_saves(source, t
 def test_one_more_variant_makes_and_measures_only_that(source, tmp_path, monkeypatch):
     model, dst = Checkpoint.open(source), tmp_path / "x-{variant}"
     model.release(dst, "q8_0,fp8", data=HELD_OUT)
-    before, evaluated, evaluate_all = times(tmp_path), [], run.evaluate_all
-    monkeypatch.setattr(
-        run, "evaluate_all", lambda own, *rest, **more: evaluated.extend(own) or evaluate_all(own, *rest, **more)
-    )
+    before, evaluated, evaluate = times(tmp_path), [], run.evaluate
+    monkeypatch.setattr(run, "evaluate", lambda own, *rest: evaluated.extend(own) or evaluate(own, *rest))
 
     assert not any(build.is_new for build in model.release(dst, "q8_0,fp8", data=HELD_OUT).builds)
     assert times(tmp_path) == before and not evaluated
@@ -199,7 +194,9 @@ def test_someone_elses_release_json_stays(source, tmp_path):
 
 
 def test_the_command_applies_its_steps_to_every_variant(source, tmp_path, capsys):
-    assert main(["release", str(source), str(tmp_path / "x"), "--layers", "1", "--variants", "q8_0, fp8", "--json"]) == 0
+    assert (
+        main(["release", str(source), str(tmp_path / "x"), "--layers", "1", "--variants", "q8_0, fp8", "--json"]) == 0
+    )
     builds = json.loads(capsys.readouterr().out)["builds"]
     assert [Checkpoint.open(build["destination"]).config["num_hidden_layers"] for build in builds] == [1, 1]
     assert main(["release", str(source), str(tmp_path / "y"), "--variants", "q8_0", "--layers", "1"]) == 2

@@ -4,8 +4,8 @@ import json
 import shutil
 
 from lazyckpt import Checkpoint
-from lazyckpt.api.release.family import Family
-from lazyckpt.api.release.variants import Places
+from lazyckpt.api.release.family import ReleasedFamily
+from lazyckpt.api.release.variants import ReleasePlaces
 from tests.fuzz import Target, mutate_value
 from tests.support import llama_tensors, write_checkpoint
 
@@ -20,7 +20,7 @@ def run(folder, data):
     shutil.rmtree(folder / "out", ignore_errors=True)
     out = shutil.copytree(folder / "made", folder / "out")
     (out / "fp8" / "release.json").write_bytes(data)
-    Family(Places(out), ["fp8"], {}).publish(Checkpoint.open(folder / "source")._model)
+    ReleasedFamily(ReleasePlaces(out), ["fp8"], {}).publish(Checkpoint.open(folder / "source")._model)
 
 
 def mutate(data, generator):

@@ -7,7 +7,7 @@ from lazyckpt.engine.report import CPU_OPERATIONS_PER_CORE
 from lazyckpt.model import Model, Quantized, Weight
 from lazyckpt.model.weights import Capability
 
-# The nanoseconds that one core takes for a weight, from docs/performance.md and docs/gguf-types.md.
+# The nanoseconds that one core takes for a weight, from the manual's figures of speed.
 _ROUNDED, _SEARCHED, _BY_CODEBOOK = 3, 15, 60
 _CODEBOOK_BITS = 3.5  # Below this, llama.cpp's mixes are mostly of the IQ types, or of Q2_K and Q3_K.
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from lazyckpt.api import cards
-from lazyckpt.api.release.record import RECORD, Entry, Record
-from lazyckpt.api.release.variants import GGUF, Places
+from lazyckpt.api.release.record import RECORD, RecordedBuild, ReleaseRecord
+from lazyckpt.api.release.variants import SHARED_FOLDER, ReleasePlaces
 from lazyckpt.engine.options import SaveOptions
 from lazyckpt.errors import some
 from lazyckpt.hazards import give_warnings
@@ -14,21 +14,21 @@ from lazyckpt.storage.credentials import without_credentials
 from lazyckpt.storage.filenames import CARD
 
 
-class Family:
+class ReleasedFamily:
     """Every build of one model at a release's destination."""
 
-    def __init__(self, places: Places, folders: Iterable[str], options: SaveOptions) -> None:
+    def __init__(self, places: ReleasePlaces, folders: Iterable[str], options: SaveOptions) -> None:
         """Reads the records in some folders, and in the others that those name. It drops builds that have gone."""
         self._places = places
         self._options = options
-        self._entries: dict[str, dict[str, Entry]] = {}
+        self._entries: dict[str, dict[str, RecordedBuild]] = {}
         """By folder, and then by the variant's name in lower case."""
-        waiting = [GGUF, *folders]
+        waiting = [SHARED_FOLDER, *folders]
         while waiting:
             if (name := waiting.pop(0)) in self._entries:
                 continue
             folder = cards.published_folder(places.location(name), options)
-            record = Record.read(folder)
+            record = ReleaseRecord.read(folder)
             waiting += record.siblings
             self._entries[name] = {}
             for entry in record.entries:
@@ -37,21 +37,21 @@ class Family:
                     # The family may have been moved or copied since.
                     self.put(name, replace(entry, build=replace(entry.build, place=places.public_place(name))))
 
-    def __iter__(self) -> Iterator[tuple[str, Entry]]:
+    def __iter__(self) -> Iterator[tuple[str, RecordedBuild]]:
         """Yields each build with its folder, from the largest to the smallest."""
         pairs = [(folder, entry) for folder, entries in self._entries.items() for entry in entries.values()]
         return iter(sorted(pairs, key=lambda pair: (-pair[1].build.size, pair[1].build.name)))
 
-    def find(self, folder: str, name: str) -> Entry | None:
+    def find(self, folder: str, name: str) -> RecordedBuild | None:
         return self._entries[folder].get(name.lower())
 
-    def put(self, folder: str, entry: Entry) -> None:
+    def put(self, folder: str, entry: RecordedBuild) -> None:
         self._entries[folder][entry.build.name.lower()] = entry
 
-    def remove(self, folder: str, entry: Entry) -> None:
+    def remove(self, folder: str, entry: RecordedBuild) -> None:
         del self._entries[folder][entry.build.name.lower()]
 
-    def location_of(self, folder: str, entry: Entry) -> str:
+    def location_of(self, folder: str, entry: RecordedBuild) -> str:
         """The path or address by which a build is opened: its first file if that loads by itself, else its folder."""
         location = self._places.location(folder)
         return f"{location}/{next(iter(entry.build.files))}" if entry.build.has_own_file else location
@@ -68,7 +68,7 @@ class Family:
             options = self._options
             files = cards.family_files(source, builds, place, location, options, calibration=calibration, data=data)
             own = [entry for name, entry in self if name == folder]
-            files[RECORD] = Record(own, sorted(set(folders) - {folder})).to_bytes()
+            files[RECORD] = ReleaseRecord(own, sorted(set(folders) - {folder})).to_bytes()
             if CARD in cards.put_files(location, files, options):
                 names = some(entry.build.name for entry in own)
                 give_warnings([f"The card of {names} in {without_credentials(location)} is someone's own, and stays."])

@@ -16,7 +16,7 @@ _MOST_SIBLINGS = 200
 
 
 @dataclass(frozen=True)
-class Entry:
+class RecordedBuild:
     """One build of a release, with digests of what it was made from and measured on. It holds no path."""
 
     build: Build
@@ -33,14 +33,14 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Record:
+class ReleaseRecord:
     """What one folder of a release holds, and the names of the family's other folders."""
 
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[RecordedBuild] = field(default_factory=list)
     siblings: list[str] = field(default_factory=list)
 
     @classmethod
-    def read(cls, folder: Folder) -> "Record":
+    def read(cls, folder: Folder) -> "ReleaseRecord":
         """The folder's record, which is empty if it has none. Refuses a file of that name that is something else."""
         file = folder.neighbour(RECORD)
         if file is None:
@@ -50,7 +50,9 @@ class Record:
         if type(version) is int and version > _VERSION:
             raise RefusedError(f"{file.label} is of version {version}. Upgrade lazyckpt to add to this release.")
         try:
-            entries = [Entry(**{**entry, "build": Build.from_dict(entry["build"])}) for entry in data["entries"]]
+            entries = [
+                RecordedBuild(**{**entry, "build": Build.from_dict(entry["build"])}) for entry in data["entries"]
+            ]
             record = cls(entries, data["siblings"])
         except (LookupError, TypeError, RefusedError):
             record = None

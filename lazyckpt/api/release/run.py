@@ -5,23 +5,22 @@ import os
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, cast
 
 from lazyckpt.api import cards
 from lazyckpt.api.calibration import Calibration, shared_calibration
-from lazyckpt.api.checkpoint import Checkpoint, Location, evaluate_all
-from lazyckpt.api.evaluation import tokens_and_needs
+from lazyckpt.api.evaluation import evaluate, tokens_and_needs
 from lazyckpt.api.release.estimate import estimated_seconds
-from lazyckpt.api.release.family import Family
-from lazyckpt.api.release.record import Entry
+from lazyckpt.api.release.family import ReleasedFamily
+from lazyckpt.api.release.record import RecordedBuild
 from lazyckpt.api.release.results import Release, ReleasedBuild, ReleasePlan
-from lazyckpt.api.release.variants import Places, Variant, parse_variants
-from lazyckpt.api.saving import plan_together, save_all
+from lazyckpt.api.release.variants import ReleasePlaces, Variant, parse_variants
+from lazyckpt.api.saving import plan_together, save_together
 from lazyckpt.cards.build import Build
 from lazyckpt.engine.budget import save_limits
-from lazyckpt.engine.options import RunOptions, SaveOptions, with_defaults
+from lazyckpt.engine.options import SaveOptions, with_defaults
 from lazyckpt.engine.progress import stage
 from lazyckpt.engine.provenance import provenance
 from lazyckpt.engine.report import Report
@@ -29,18 +28,20 @@ from lazyckpt.engine.work import RunBudget, RunNeeds
 from lazyckpt.errors import RefusedError, prefixed_errors, some
 from lazyckpt.hazards import give_warnings
 from lazyckpt.inference import Data
+from lazyckpt.model import Model
 from lazyckpt.storage import system
 from lazyckpt.storage.credentials import without_credentials
 from lazyckpt.storage.identity import digest_of
 
 if TYPE_CHECKING:
+    from lazyckpt.api.checkpoint import Checkpoint, Location
     from lazyckpt.inference.data import Tokens
 
 _NOT_FOR_A_RELEASE = ("create_pr", "container", "compression", "scheduler")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class SharedArguments:
     """How a release's variants are quantized: the arguments of `quantize` that they have in common."""
 
     calibration: Calibration | Data | None
@@ -55,10 +56,10 @@ class ReleaseRun:
 
     def __init__(
         self,
-        source: Checkpoint,
-        dst: Location,
+        source: "Checkpoint",
+        dst: "Location",
         variants: str | Iterable[str],
-        recipe: Recipe,
+        recipe: SharedArguments,
         data: Data | None,
         options: SaveOptions,
     ) -> None:
@@ -73,8 +74,8 @@ class ReleaseRun:
         self._source, self._recipe, self._data = source, recipe, data
         self._options = cast(SaveOptions, {**options, "token": options.get("token", source._token)})
         self._variants = parse_variants(variants)
-        self._places = Places(dst)
-        self._family = Family(self._places, [variant.folder for variant in self._variants], self._options)
+        self._places = ReleasePlaces(dst)
+        self._family = ReleasedFamily(self._places, [variant.folder for variant in self._variants], self._options)
         self._tokens, self._evaluation_needs = self._plan_evaluation()
         if any(entry.tokens for _, entry in self._family):
             cards.refuse_missing_plotter()
@@ -107,7 +108,7 @@ class ReleaseRun:
         return ReleasePlan(builds, plans, download, upload, disk, cap, least, expected, operations, seconds)
 
     def run(self) -> Release:
-        saved = save_all(self._outputs(), **self._options)
+        saved = save_together(self._outputs(), self._options)
         reports = {variant: saved[self._places.destination(variant)] for variant in self._variants}
         for variant, report in reports.items():
             self._family.put(variant.folder, self._entry_of(variant, report))
@@ -134,7 +135,7 @@ class ReleaseRun:
         RunBudget.settle(needs, self._limits)
         return tokens, needs
 
-    def _outputs(self) -> dict[str, Checkpoint]:
+    def _outputs(self) -> dict[str, "Checkpoint"]:
         """Each variant's chain by its destination, and the imatrix."""
         recipe = self._recipe
         calibrated = [variant for variant in self._variants if self._is_calibrated(variant)]
@@ -154,7 +155,7 @@ class ReleaseRun:
             with prefixed_errors(variant.name):
                 chain = self._source.quantize(variant.format, fit=variant.fit, **arguments)
             outputs[self._places.destination(variant)] = chain
-        if isinstance(calibration, Calibration) and any(variant.is_gguf for variant in calibrated):
+        if isinstance(calibration, Calibration) and any(variant.takes_imatrix for variant in calibrated):
             outputs[self._places.imatrix] = calibration._file(self._places.imatrix)
         return outputs
 
@@ -166,14 +167,14 @@ class ReleaseRun:
         entry = self._family.find(Variant.parse(name).folder, name)
         return bool(entry and self._tokens and entry.tokens == self._tokens.digest)
 
-    def _entry_of(self, variant: Variant, report: Report) -> Entry:
+    def _entry_of(self, variant: Variant, report: Report) -> RecordedBuild:
         """The record of a saved variant. It keeps an earlier run's figures if the same job wrote it."""
         earlier = self._family.find(variant.folder, variant.name)
         if earlier and report._job and earlier.job == report._job and report._was_finished:
             return earlier
         build = cards.build_of(report, variant.name, self._places.public_place(variant.folder))
         calibration = _name_of(self._recipe.calibration) if self._is_calibrated(variant) else None
-        return Entry(build, self._source_digest, report._job, calibration)
+        return RecordedBuild(build, self._source_digest, report._job, calibration)
 
     @cached_property
     def _source_digest(self) -> str | None:
@@ -203,9 +204,14 @@ class ReleaseRun:
         pending = {self._family.location_of(*pair): pair for pair in self._family if pair[1].tokens != tokens.digest}
         if not pending:
             return
-        names = (*RunOptions.__annotations__, "device", "token")
-        options: dict[str, Any] = {name: value for name, value in self._options.items() if name in names}
-        evaluations = evaluate_all(dict(zip(pending, pending, strict=True)), self._source, tokens.sequences, **options)
+        source, progress = self._source, self._options.get("progress")
+
+        def saved_model(location: str) -> Model:
+            return source.open(location, token=self._options["token"])._model
+
+        builds = {location: partial(saved_model, location) for location in pending}
+        reference = source._settled(self._limits, progress)
+        evaluations = evaluate(builds, reference, tokens.sequences, None, None, self._limits, progress)
         for location, (folder, entry) in pending.items():
             build = entry.build.measured(evaluations[location])
             self._family.put(folder, replace(entry, build=build, data=_name_of(self._data), tokens=tokens.digest))

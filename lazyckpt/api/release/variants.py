@@ -17,7 +17,7 @@ from lazyckpt.storage import splits
 from lazyckpt.storage.addresses import HubAddress, is_on_hub, is_url, local_path
 from lazyckpt.storage.credentials import without_credentials
 
-GGUF = "GGUF"
+SHARED_FOLDER = "GGUF"
 """The name of the folder that all GGUFs share."""
 _PLACEHOLDER = "{variant}"
 _NAME = re.compile(r"([a-z][a-z0-9_-]{0,39})(?:\s*@\s*([0-9][0-9.]{0,23})\s*([a-z]{0,3}))?", re.IGNORECASE | re.ASCII)
@@ -25,7 +25,7 @@ _NAME = re.compile(r"([a-z][a-z0-9_-]{0,39})(?:\s*@\s*([0-9][0-9.]{0,23})\s*([a-
 
 @dataclass(frozen=True)
 class Variant:
-    """One build that a release is asked for: a format such as `q4_k_m`, or a family and a size, as in `mlx@4bpw`."""
+    """One build that a release is asked for: a format such as `q4_k_m`, or a family and a size, as in `gguf@12GB`."""
 
     format: str
     fit: str | None = None
@@ -52,12 +52,17 @@ class Variant:
 
     @property
     def is_gguf(self) -> bool:
-        return self.format == GGUF.lower() or mix_named(self.format) is not None
+        return self.format == "gguf" or mix_named(self.format) is not None
+
+    @property
+    def takes_imatrix(self) -> bool:
+        """Whether the format's own tool could make this variant from a published imatrix."""
+        return self.is_gguf
 
     @property
     def folder(self) -> str:
         """What stands for `{variant}`. It has no `@`, which would name a branch on the Hub."""
-        return GGUF if self.is_gguf else self.name.replace("@", "-")
+        return SHARED_FOLDER if self.is_gguf else self.name.replace("@", "-")
 
     @property
     def has_own_loader(self) -> bool:
@@ -90,7 +95,7 @@ def parse_variants(variants: str | Iterable[str]) -> list[Variant]:
     return parsed
 
 
-class Places:
+class ReleasePlaces:
     """Where a release's folders and files lie, given its destination."""
 
     def __init__(self, dst: str | os.PathLike[str]) -> None:
@@ -102,7 +107,7 @@ class Places:
         """The path or address of a `Variant.folder`."""
         if _PLACEHOLDER in self._pattern:
             return self._pattern.replace(_PLACEHOLDER, folder)
-        return self._pattern if folder == GGUF else f"{self._pattern}/{folder}"
+        return self._pattern if folder == SHARED_FOLDER else f"{self._pattern}/{folder}"
 
     def public_place(self, folder: str) -> str:
         """The same as a card may name it: a Hub address, or else a path from the folder that holds the family."""
@@ -110,7 +115,7 @@ class Places:
             return self.location(folder)
         before, found, after = self._pattern.partition(_PLACEHOLDER)
         if not found:
-            return "." if folder == GGUF else folder
+            return "." if folder == SHARED_FOLDER else folder
         return (before.rpartition("/")[2] + found + after).replace(_PLACEHOLDER, folder)
 
     def destination(self, variant: Variant) -> str:
@@ -122,11 +127,11 @@ class Places:
 
     @property
     def imatrix(self) -> str:
-        return f"{self.location(GGUF)}/imatrix{splits.ENDING}"
+        return f"{self.location(SHARED_FOLDER)}/imatrix{splits.ENDING}"
 
     def _stem(self) -> str:
         """The model's name, with which its GGUFs' names begin: that of their folder, or of the one above."""
-        location = self.location(GGUF)
+        location = self.location(SHARED_FOLDER)
         if is_on_hub(location):
             address = HubAddress.parse(location)
             location = f"{address.repo.partition('/')[2]}/{address.path}"

@@ -39,7 +39,7 @@ from lazyckpt.storage.source import ByteSource, MemorySource
 from lazyckpt.storage.store import Ability, Amendment, Contents, OccupiedError, Store, StoreNeeds
 
 _LARGEST_INLINE = 10 * MIB  # The Hub takes smaller text files in the commit itself.
-_ALWAYS_LARGE = (".safetensors", ".bin", ".pt", ".pth", ".nemo", ".distcp", ".gguf")
+_ALWAYS_LARGE = (".safetensors", ".bin", ".pt", ".pth", ".nemo", ".distcp", splits.ENDING)
 _LARGEST_FILE = 500 * 10**9
 _SPOOLED_FILES = 2
 _SMALL_FILES_AT_ONCE = 4
