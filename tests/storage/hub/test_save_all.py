@@ -5,6 +5,7 @@ import functools
 import itertools
 import random
 import shutil
+import sys
 import threading
 from collections import Counter
 
@@ -12,13 +13,15 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from benchmarks.measure import measure
+from benchmarks.models import standard_config, standard_shapes, write_model
 from lazyckpt import Checkpoint, HazardError, JobError, RefusedError, save_all
 from lazyckpt.engine import budget, ranges, sharing
 from lazyckpt.engine.sharing import lockstep, pages, survey
 from lazyckpt.graph import chunking, cpu
 from lazyckpt.storage import scratch
 from lazyckpt.storage.staging import Staging
-from tests.containers.gguf.models import write_llama
+from tests.containers.gguf.models import VOCABULARY, add_tokenizer, write_llama
 from tests.release.inputs import write_inputs
 from tests.support import read_files, weights, write_checkpoint
 
@@ -149,6 +152,35 @@ def test_less_than_half_of_the_source_waits_at_any_time(hub, family, tmp_path, m
     monkeypatch.setattr(pages.PagePool, "close", lambda pool: (used.append(pool._count * pages.PAGE), close(pool)))
     save_all(family(tmp_path), threads=2)
     assert 0 < used[0] < source_bytes(hub) / 2 and downloaded(hub) < 1.1 * source_bytes(hub)
+
+
+_UNDER_A_CAP = """
+import re, sys
+from lazyckpt import Checkpoint, RefusedError, save_all
+model = Checkpoint.open("org/model")
+names = {"q4.gguf": "q4_0", "q8.gguf": "q8_0", "fp8": "fp8", "nvfp4": "nvfp4", "mlx": "mlx"}
+outputs = {f"{sys.argv[1]}/{name}": model.quantize(format) for name, format in names.items()}
+try:
+    save_all(outputs, max_memory="100MiB", whole_process=True)
+except RefusedError as refusal:
+    number, unit = re.search(r"at least ([0-9.]+) (.iB)", str(refusal)).groups()
+cap = float(number) * {"MiB": 1, "GiB": 1024}[unit] + int(sys.argv[2])
+save_all(outputs, max_memory=int(cap * 2**20), whole_process=True)
+print(cap)
+"""
+
+
+@pytest.mark.parametrize(("place", "spare_mib"), [("{}", 0), ("{}", 100), ("hf://me/out", 0)])
+def test_the_cap_holds_for_several_outputs_from_the_hub(hub, tmp_path, place, spare_mib):
+    """With the least cap, the blocks that wait have almost no memory. With more, more threads download them."""
+    shapes = standard_shapes(1)
+    shapes |= dict.fromkeys(["model.embed_tokens.weight", "lm_head.weight"], (VOCABULARY, 4096))
+    config = standard_config(1) | {"vocab_size": VOCABULARY}
+    hub.add("org/model", add_tokenizer(write_model(tmp_path / "source", shapes, config)))
+    run = measure([sys.executable, "-c", _UNDER_A_CAP, place.format(tmp_path / "out"), spare_mib])
+    print(run.peak_mib, run.stdout, run.seconds, downloaded(hub) / source_bytes(hub), source_bytes(hub))
+    assert run.peak_mib < float(run.stdout) < source_bytes(hub) / 2**20
+    assert downloaded(hub) < 1.1 * source_bytes(hub)
 
 
 @pytest.mark.parametrize("name", ["lora", "ties"])
