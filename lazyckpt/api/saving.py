@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from lazyckpt.containers.writers import unusable_options
-from lazyckpt.engine.budget import save_limits
+from lazyckpt.engine.budget import CapError, save_limits
 from lazyckpt.engine.job import Job
 from lazyckpt.engine.job_group import JobGroup
 from lazyckpt.engine.options import SaveOptions, with_defaults
@@ -49,12 +49,24 @@ def plan_together(
     filled = with_defaults(SaveOptions, options, "save_all")
     if filled["scheduler"] is not None:
         raise RefusedError("On a cluster, outputs share nothing. Save them one by one, or leave out scheduler.")
+    limits = save_limits(filled)
+    try:
+        jobs = _plan_each(outputs, options)
+    except CapError:
+        # Together they need more than the one that was refused, and the advice has to work at the first try.
+        group = JobGroup(list(_plan_each(outputs, {**options, "max_memory": None}).values()), limits)
+        group.check()
+        raise
+    return jobs, JobGroup(list(jobs.values()), limits)
+
+
+def _plan_each(outputs: Mapping[_Location, Checkpoint], options: SaveOptions) -> dict[_Location, Job]:
     jobs = {}
     with collector_paused():
         for dst, own in _options_of_each(outputs, options).items():
             with prefixed_errors(without_credentials(dst)):
                 jobs[dst] = outputs[dst]._plan(dst, len(outputs), **own)
-    return jobs, JobGroup(list(jobs.values()), save_limits(filled))
+    return jobs
 
 
 def _options_of_each(outputs: Mapping[_Location, "Checkpoint"], options: SaveOptions) -> dict[_Location, SaveOptions]:

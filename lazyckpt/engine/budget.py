@@ -33,6 +33,10 @@ _CONNECTIONS = 16
 _LARGEST_DEFAULT_CAP = 2 * GIB
 
 
+class CapError(RefusedError):
+    """Raised when the user's `max_memory` is too low for a job."""
+
+
 @dataclass(frozen=True)
 class Limits:
     """The memory, threads and device that the user allows a job to use."""
@@ -152,7 +156,7 @@ def settle_cap(limits: Limits, least: int) -> tuple[int, int]:
 
     if limits.max_memory is not None:
         if limits.max_memory < least:
-            raise RefusedError(
+            raise CapError(
                 f"max_memory is {format_memory(limits.max_memory)}, "
                 f"but this job needs at least {format_memory(suggested)}. Raise max_memory (--max-memory)."
             )

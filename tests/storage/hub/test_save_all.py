@@ -163,9 +163,8 @@ outputs = {f"{sys.argv[1]}/{name}": model.quantize(format) for name, format in n
 try:
     save_all(outputs, max_memory="100MiB", whole_process=True)
 except RefusedError as refusal:
-    number, unit = re.search(r"at least ([0-9.]+) (.iB)", str(refusal)).groups()
-cap = float(number) * {"MiB": 1, "GiB": 1024}[unit] + int(sys.argv[2])
-save_all(outputs, max_memory=int(cap * 2**20), whole_process=True)
+    cap = int(re.search("at least ([0-9]+)MiB", str(refusal))[1]) + int(sys.argv[2])
+save_all(outputs, max_memory=f"{cap}MiB", whole_process=True)
 print(cap)
 """
 
@@ -178,7 +177,6 @@ def test_the_cap_holds_for_several_outputs_from_the_hub(hub, tmp_path, place, sp
     config = standard_config(1) | {"vocab_size": VOCABULARY}
     hub.add("org/model", add_tokenizer(write_model(tmp_path / "source", shapes, config)))
     run = measure([sys.executable, "-c", _UNDER_A_CAP, place.format(tmp_path / "out"), spare_mib])
-    print(run.peak_mib, run.stdout, run.seconds, downloaded(hub) / source_bytes(hub), source_bytes(hub))
     assert run.peak_mib < float(run.stdout) < source_bytes(hub) / 2**20
     assert downloaded(hub) < 1.1 * source_bytes(hub)
 
