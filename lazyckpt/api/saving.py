@@ -60,7 +60,7 @@ def plan_together(
     return jobs, JobGroup(list(jobs.values()), limits)
 
 
-def _plan_each(outputs: Mapping[_Location, Checkpoint], options: SaveOptions) -> dict[_Location, Job]:
+def _plan_each(outputs: Mapping[_Location, "Checkpoint"], options: SaveOptions) -> dict[_Location, Job]:
     jobs = {}
     with collector_paused():
         for dst, own in _options_of_each(outputs, options).items():
