@@ -7,6 +7,7 @@ OUTSIDE_FIXTURES = frozenset({"smollm", "gpt2", "llmcompressor"})
 
 # Files that need the network, llama.cpp, vLLM or Triton.
 _OUTSIDE = """
+    api/test_real_release
     cli/test_command containers/gguf/test_architectures containers/gguf/test_files containers/gguf/test_hazards
     containers/gguf/test_embeddings
     containers/gguf/test_lora containers/gguf/test_imatrix containers/gguf/test_published
