@@ -4,8 +4,10 @@ It computes one small chunk at a time on the calling thread, and keeps large int
 hazard, since the job computes the same values again and judges them then.
 """
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -20,18 +22,43 @@ from lazyckpt.graph.regions import tiles, whole
 from lazyckpt.graph.scratch_array import ScratchArray
 from lazyckpt.graph.stages import LargeStatistic, Stage
 from lazyckpt.graph.stored import Stored
-from lazyckpt.graph.views import sliced
+from lazyckpt.graph.views import concatenate, reshape, sliced
 from lazyckpt.storage import watchdog
 from lazyckpt.storage.sizes import MIB
+from lazyckpt.storage.source import reads_are_scattered
 
 _CHUNK_BYTES = 8 * MIB
 _ELEMENTS_COMPARED_AT_ONCE = 1 << 20
+_DOWNLOADS_AT_ONCE = 8
 
 
 def peek(node: Node) -> HostArray:
     """Computes a lazy tensor now, as a NumPy array with narrow floats as integers. Slice a large tensor first."""
     with _Reader() as reader:
         return reader.read(node)
+
+
+@contextmanager
+def downloaded(samples: Sequence[Node], label: str) -> Iterator[list[Node]]:
+    """Computes small samples of remote tensors once, several at a time, and yields them as read from scratch space."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def fill(sample: Node, array: ScratchArray, span: range) -> None:
+        reads_are_scattered.set(True)
+        array.write(((span.start, span.stop),), peek(sample).reshape(-1))
+
+    with ExitStack() as stack:
+        places: dict[Node, tuple[ScratchArray, range]] = {}
+        for dtype in dict.fromkeys(sample.dtype for sample in samples):
+            own = [sample for sample in samples if sample.dtype == dtype]
+            counts = [math.prod(sample.shape) for sample in own]
+            flat = concatenate([reshape(sample, (count,)) for sample, count in zip(own, counts, strict=True)], 0)
+            array = stack.enter_context(closing(ScratchArray(flat, label, on_disk=flat.nbytes > _CHUNK_BYTES)))
+            spans = itertools.starmap(range, itertools.pairwise(itertools.accumulate(counts, initial=0)))
+            places |= {sample: (array, span) for sample, span in zip(own, spans, strict=True)}
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            list(pool.map(lambda sample: fill(sample, *places[sample]), samples))
+        yield [reshape(sliced(places[one][0].stored, [places[one][1]]), one.shape) for one in samples]
 
 
 def same_values(first: Node, second: Node) -> bool:

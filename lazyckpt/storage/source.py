@@ -3,9 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from lazyckpt.errors import RefusedError
 from lazyckpt.storage import watchdog
+
+reads_are_scattered = ContextVar("reads_are_scattered", default=False)
+"""Set in a thread whose small reads lie far apart, so that a remote file fetches nothing beside them."""
 
 
 class ByteSource(ABC):

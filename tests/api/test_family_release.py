@@ -216,3 +216,13 @@ def test_a_kill_between_hubs_resumes(hub, source, saved_calibration, route, afte
     assert main(words) == 0
     assert resumed == {name: hub.files(name) for name in resumed}
     assert ReadCard(resumed["me/x-GGUF"]["README.md"]).metadata["base_model"] in ("org/model", ["org/model"])
+
+
+def test_fitted_variants_download_little_more_than_the_source(hub, tmp_path):
+    source = write_llama(tmp_path / "source", hidden=1024, mlp=2048, layers=1)
+    Checkpoint.open(source).calibrate(CALIBRATION).save(tmp_path / "c.safetensors")
+    hub.add("org/model", source)
+    recipe = {"calibration": tmp_path / "c.safetensors"}
+    Checkpoint.open("org/model").release(tmp_path / "x", "q8_0,gguf@5bpw,mlx@5bpw", **recipe)
+    assert sum(request.sent for request in hub.seen("download")) < 1.1 * sum(map(len, hub.files("org/model").values()))
+    assert Checkpoint.open(source).quantize("mlx", fit="5bpw", **recipe).verify(tmp_path / "x/mlx-5bpw", max_error=0)

@@ -49,7 +49,9 @@ def answer_of_mlx(folder):
 
     model, tokenizer = mlx_lm.load(folder)
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": QUESTION}]
-    return mlx_lm.generate(model, tokenizer, tokenizer.apply_chat_template(chat, add_generation_prompt=True), max_tokens=10)
+    return mlx_lm.generate(
+        model, tokenizer, tokenizer.apply_chat_template(chat, add_generation_prompt=True), max_tokens=10
+    )
 
 
 def test_eight_variants_from_one_download_equal_their_own_converts_and_run(granite, tmp_path):
@@ -85,6 +87,10 @@ def test_eight_variants_from_one_download_equal_their_own_converts_and_run(grani
             assert "Paris" in llama_cpp.run("completion", *arguments)[0], variant
         for variant, name in FOLDERS.items():
             measure([*LAZYCKPT, "convert", "org/granite", own / name, *own_flags(variant, calibration)], environment)
-            released = {path: data for path, data in hub.files(f"me/granite-{name}").items() if path not in OF_THE_FAMILY}
-            assert released == {path.name: path.read_bytes() for path in (own / name).iterdir() if path.name != "README.md"}
+            released = {
+                path: data for path, data in hub.files(f"me/granite-{name}").items() if path not in OF_THE_FAMILY
+            }
+            assert released == {
+                path.name: path.read_bytes() for path in (own / name).iterdir() if path.name != "README.md"
+            }
             assert "Paris" in (answer_of_mlx if variant.startswith("mlx") else answer_of_transformers)(own / name)

@@ -17,7 +17,7 @@ from lazyckpt.storage.hub.connections import origin
 from lazyckpt.storage.hub.rereading import RereadCache, has_room
 from lazyckpt.storage.local.reading import LocalFile, locate_on_disk
 from lazyckpt.storage.remote.url import RemoteFolder
-from lazyckpt.storage.source import ByteSource
+from lazyckpt.storage.source import ByteSource, reads_are_scattered
 
 
 class Snapshot:
@@ -76,7 +76,7 @@ class HubFile(ByteSource):
         self.snapshot.reread_cache.read_into(self.path, offset, buffer, self._read)
 
     def _read(self, offset: int, buffer: memoryview) -> None:
-        if len(buffer) <= SMALL_READ:
+        if len(buffer) <= SMALL_READ and not reads_are_scattered.get():
             self.snapshot.blocks.read_into(self.path, self.size, offset, buffer, self._download)
         else:
             self._download(offset, buffer)

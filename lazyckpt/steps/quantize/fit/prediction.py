@@ -6,7 +6,8 @@ not at random, and nothing here calls BLAS, so that every machine makes the same
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.dtypes import FLOAT32
 from lazyckpt.graph.node import Node
-from lazyckpt.graph.peek import peek
+from lazyckpt.graph.peek import downloaded, peek
 from lazyckpt.graph.stored import constant
 from lazyckpt.graph.views import concatenate, reshape, sliced
 from lazyckpt.model import Codec, Dense, Format
@@ -86,6 +87,8 @@ class Predictor:
         self._statistics = statistics
         self._by_gptq = by_gptq
         self._draws = [self._draw(group) for group in menu.groups]
+        self._downloaded: dict[tuple[int, int, str | None], Node] = {}
+        """The drawn rows of a remote model, by the group's number and their key in its `_Draw`."""
         typical = self._typical_strength()
         for group, draw in zip(menu.groups, self._draws, strict=True):
             if not draw.is_reached:
@@ -95,11 +98,26 @@ class Predictor:
         """Whether any token reached a group. If none did, each weight is taken to matter as the median one does."""
         return self._draws[number].is_reached
 
+    @contextmanager
+    def downloading_once(self) -> Iterator[None]:
+        """Fetches all drawn rows at the start, since each group is sampled several times."""
+        picks = {
+            (number, *key): _picked(group.pieces[key[0]], counts)
+            for number, (group, draw) in enumerate(zip(self._menu.groups, self._draws, strict=True))
+            for key, counts in draw.rows.items()
+        }
+        with downloaded(list(picks.values()), "the rows that fit samples") as rows:
+            self._downloaded = dict(zip(picks, rows, strict=True))
+            yield
+
     def sample(self, number: int) -> Sample:
         """Reads the rows that were drawn from a group."""
         pieces, draw = self._menu.groups[number].pieces, self._draws[number]
         share = draw.strength / 2 / SAMPLED_ROWS
-        batches = [self._read(pieces[piece], name, counts, share) for (piece, name), counts in draw.rows.items()]
+        batches = []
+        for (piece, name), counts in draw.rows.items():
+            picked = self._downloaded.get((number, piece, name)) or _picked(pieces[piece], counts)
+            batches.append(self._read(pieces[piece], name, picked, counts, share))
         return Sample(batches, by_gptq=self._by_gptq and draw.is_reached)
 
     def _typical_strength(self) -> float:
@@ -148,12 +166,9 @@ class Predictor:
             raise RefusedError(f"The calibration of {name} is damaged: it holds NaN, infinity or a negative.")
         return vectors
 
-    def _read(self, piece: Piece, name: str | None, counts: Counter[int], share: float) -> _Rows:
-        view = _view(piece)
-        *leading, width = view.shape
-        places = ([range(index, index + 1) for index in np.unravel_index(row, leading)] for row in counts)
-        picked = concatenate([reshape(sliced(view, [*place, range(width)]), (1, width)) for place in places], 0)
-        weight = Dense(piece.matrix.name, constant(peek(picked), view.dtype))
+    def _read(self, piece: Piece, name: str | None, picked: Node, counts: Counter[int], share: float) -> _Rows:
+        width = picked.shape[1]
+        weight = Dense(piece.matrix.name, constant(peek(picked), picked.dtype))
         values = peek(cast(weight.node, FLOAT32, weight.name)).astype(np.float64)
         columns, importance = self._columns(piece, name) if name else (np.ones(width), np.ones(width, np.float32))
         squares = np.square(values).mean(1)
@@ -168,6 +183,14 @@ class Predictor:
         _, columns = self._sensitivity(name, *origin.shapes[name])
         importance = peek(blended_importance(self._statistics, name, origin.shapes[name]))
         return columns[found.columns], importance[found.columns]
+
+
+def _picked(piece: Piece, rows: Counter[int]) -> Node:
+    """Some rows of a piece, as one lazy matrix."""
+    view = _view(piece)
+    *leading, width = view.shape
+    places = ([range(index, index + 1) for index in np.unravel_index(row, leading)] for row in rows)
+    return concatenate([reshape(sliced(view, [*place, range(width)]), (1, width)) for place in places], 0)
 
 
 def _view(piece: Piece) -> Node:

@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any, TypeAlias
@@ -66,7 +67,9 @@ class Fit:
         """The model with the best formats. It reads the calibration, and a few rows of each weight."""
         by_gptq = self._arranged.request.method == "gptq"
         predictor = Predictor(self._menu, self._arranged.origins, self._calibrated.statistics, by_gptq=by_gptq)
-        return self._fitted(Chooser(self._menu.groups, predictor).choose)
+        is_remote = any(source.remote for source in self._arranged.model.sources)
+        with predictor.downloading_once() if is_remote else nullcontext():
+            return self._fitted(Chooser(self._menu.groups, predictor).choose)
 
     @collector_paused()
     def recalled(self, decision: Any) -> Model:
