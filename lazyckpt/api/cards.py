@@ -49,11 +49,9 @@ def family_files(
 
     All builds were quantized from `source`. `calibration` and `data` describe those texts in a few words.
     """
-    from lazyckpt.cards.card import Card, same_place
+    from lazyckpt.cards.card import Card
     from lazyckpt.cards.subject import Subject
 
-    if not any(same_place(build.place, place) for build in builds):
-        raise RefusedError(f"None of the builds lies in {place}, so there is nothing for a card to describe.")
     source = disclosure.without_outside_links(source, disclosure.copy_patterns(options.get("copy")))
     siblings = {build.place: _repo_of(build.place) for build in builds}
     mentioned = [*disclosure.mentioned_repos(source), *named_repos([list(build.recipe) for build in builds])]
@@ -68,17 +66,18 @@ def family_files(
         if siblings[build.place] not in hidden
     ]
     subject = Subject.of(source, public_provenance(source)["recipe"], _repo_of(place))
-    subject = subject.placed_in(store.published())
-    has_plot = any(build.kl is not None for build in shown)
+    folder = store.published()
+    picture = {PLOT: plot(shown)} if any(build.kl is not None for build in shown) else {}
+    has_plot = bool(picture) and not documents.foreign_files(folder, picture)
     calibration, data = (text and redactor.text(text) for text in (calibration, data))
-    card = Card(subject, shown, place, calibration, data, has_plot=has_plot)
-    return {**subject.licences, **({PLOT: plot(shown)} if has_plot else {}), CARD: card.to_bytes()}
+    card = Card(subject, shown, place, calibration, data, has_plot=has_plot).placed_in(folder)
+    return {**card.subject.licences, **picture, CARD: card.to_bytes()}
 
 
 def put_files(location: str | os.PathLike[str], files: Mapping[str, bytes], options: SaveOptions) -> list[str]:
     """Puts small files into an output's folder, in one commit on the Hub. Returns those that it may not replace.
 
-    It never replaces a card that someone wrote or edited, a licence, or a file that `lazyckpt.json` lists.
+    It never replaces someone's own card or picture, a licence, or a file that `lazyckpt.json` lists.
     """
     if outside := [path for path in files if {"", ".", ".."} & set(path.replace("\\", "/").split("/"))]:
         raise RefusedError(f"Expected a path within the output's folder, found {outside[0]!r}.")

@@ -26,7 +26,8 @@ from lazyckpt.cards.terms import Terms
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.loaders import LOADERS, Outcome
 from lazyckpt.storage.addresses import HubAddress, is_on_hub
-from lazyckpt.storage.filenames import CARD
+from lazyckpt.storage.filenames import CARD, has_model
+from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.sizes import format_size
 
 _HUB = "https://huggingface.co"
@@ -52,7 +53,7 @@ _COLUMNS: Mapping[str, tuple[str, Callable[[Any], str]]] = {
 
 @dataclass(frozen=True)
 class Card:
-    """The card for the folder `place`, which holds at least one of the `builds`."""
+    """The card for the folder `place`, which holds some of the `builds`, or their folders."""
 
     subject: Subject
     builds: Sequence[Build]
@@ -79,6 +80,18 @@ class Card:
             *self._source_card(),
         ]
         return sealed(f"---\n{self._metadata().to_yaml()}\n---\n", self._record() + "\n" + "\n\n".join(blocks) + "\n")
+
+    def placed_in(self, folder: Folder) -> "Card":
+        """A copy for a folder that may hold other terms, and files of weights that belong to none of the builds."""
+        own = {path for build in self.here for path in build.files}
+        # Weights in a folder of their own are all of that one build.
+        others = [path for path in folder.names if has_model([path]) and path not in own] if self._is_shared else []
+        return replace(self, subject=self.subject.placed_in(folder), other_files=others)
+
+    @property
+    def _is_shared(self) -> bool:
+        """Whether further builds can join those in this folder."""
+        return all(build.has_own_file for build in self.here)
 
     def joined_to(self, text: str, present: Sequence[str]) -> "Card | None":
         """Adds the builds of an earlier card whose files are still `present`.
@@ -109,15 +122,16 @@ class Card:
     @property
     def _relation(self) -> str | None:
         """The relation in which all builds here stand to their bases. A mere conversion among them does not count."""
-        found = {relation_of(build.recipe, is_adapter=self.subject.kind.is_adapter) for build in self.here} - {None}
+        builds = self.here or self.builds
+        found = {relation_of(build.recipe, is_adapter=self.subject.kind.is_adapter) for build in builds} - {None}
         return found.pop() if len(found) == 1 else None
 
     def _metadata(self) -> ModelCardData:
         subject = self.subject
         bases, relation = subject.base_ids, self._relation
-        library = self.here[0].library
+        library = self.here[0].library if self.here else None
         stated = subject.card.metadata
-        if library is None and subject.keeps_library and isinstance(stated.get("library_name"), str):
+        if self.here and library is None and subject.keeps_library and isinstance(stated.get("library_name"), str):
             library = stated["library_name"]
         tags = [tag for build in self.here for tag in build.tags if tag != "transformers"]
         tags += ["merge"] * (relation == "merge")
@@ -132,7 +146,7 @@ class Card:
         )
 
     def _record(self) -> str:
-        if not all(build.has_own_file for build in self.here):
+        if not self._is_shared:
             return ""
         record = {name: getattr(self, name) for name in ("calibration", "data", "has_plot")}
         record |= {"subject": self.subject.fingerprint, "builds": [build.to_dict() for build in self._by_size]}
@@ -221,7 +235,8 @@ class Card:
         yield "## Running it"
         yield "What each loader does with the files, as lazyckpt predicts from their headers and configs:"
         yield markdown.table(["Build", "Loaders"], [[", ".join(names), verdicts] for verdicts, names in alike.items()])
-        here = self.here
+        if not (here := self.here):
+            return
         shown = here[len(here) // 2]
         blocks = list(examples(shown, self.subject.kind))
         if blocks and len(here) > 1:

@@ -7,11 +7,13 @@ from typing import Any
 
 from lazyckpt.cards.build import Build
 from lazyckpt.errors import import_extra, printable
+from lazyckpt.storage.source import ByteSource
 
 PLOT = "kl.png"
 PLOT_LINE = f"![KL divergence against size]({PLOT})"
 """The line by which a card shows it."""
 
+_SOFTWARE = "lazyckpt"
 _MARKERS = "osD^vP"
 _LONGEST_LABEL = 32
 # Where a label may go, in points from its marker, in order of preference.
@@ -21,6 +23,11 @@ _OFFSETS = [(x, y) for y in (4, -11, 15, -22, 26, -33) for x in (6, -6)]
 def figure_class() -> Any:
     """matplotlib's `Figure`, which needs no display. Refuses with the install command if it is missing."""
     return import_extra("matplotlib.figure", "plot", "The plot in a model card").Figure
+
+
+def is_own_plot(file: ByteSource) -> bool:
+    """Whether lazyckpt drew a picture, as the text chunk after its PNG header says."""
+    return f"tEXtSoftware\0{_SOFTWARE}".encode() in file.read(0, min(file.size, 128))
 
 
 def plot(builds: Sequence[Build]) -> bytes:
@@ -45,7 +52,7 @@ def plot(builds: Sequence[Build]) -> bytes:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         _label_points(axes, [(_label(build.name), build.size / divisor, build.kl) for build in points])
-        figure.savefig(picture, format="png", metadata={"Software": None})
+        figure.savefig(picture, format="png", metadata={"Software": _SOFTWARE})
     return picture.getvalue()
 
 

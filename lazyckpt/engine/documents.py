@@ -8,7 +8,7 @@ from posixpath import dirname
 from typing import TYPE_CHECKING, Any
 
 from lazyckpt.cards.build import describe_build
-from lazyckpt.cards.plot import PLOT, PLOT_LINE
+from lazyckpt.cards.plot import PLOT, PLOT_LINE, is_own_plot
 from lazyckpt.cards.seal import unedited_text
 from lazyckpt.containers.layout import Layout, Writer
 from lazyckpt.containers.own_files import is_licence
@@ -17,7 +17,7 @@ from lazyckpt.errors import RefusedError
 from lazyckpt.model import Model
 from lazyckpt.storage.addresses import HUB_SCHEME, HubAddress
 from lazyckpt.storage.destination import Destination
-from lazyckpt.storage.filenames import CARD, MANIFEST
+from lazyckpt.storage.filenames import CARD, MANIFEST, has_model
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import read_object
 from lazyckpt.storage.source import MemorySource
@@ -87,14 +87,16 @@ class OutputCard:
 def foreign_files(folder: Folder, files: Mapping[str, bytes]) -> list[str]:
     """Those of `files` that the folder has in another version, which is not lazyckpt's to replace.
 
-    They are a card that someone wrote or edited, a licence, and whatever `verify` checks against the manifest.
+    They are a card that someone wrote or edited, another's picture, a licence, and whatever `verify` checks against
+    the manifest.
     """
     recorded = _recorded_files(folder)
+    is_ours = {CARD: unedited_text, PLOT: is_own_plot}
     return [
         path
         for path in differing_files(folder, files)
         if (file := folder.neighbour(path))
-        and (path in recorded or is_licence(path) or (path == CARD and unedited_text(file) is None))
+        and (path in recorded or is_licence(path) or (path in is_ours and not is_ours[path](file)))
     ]
 
 
@@ -116,21 +118,16 @@ def _recorded_files(folder: Folder) -> Collection[str]:
 
 def _beside_single_file(card: "Card", folder: Folder) -> dict[str, bytes]:
     """The card and the licences to publish with a single file. Nothing, if the folder is about another model."""
-    from lazyckpt.storage.hub.branch import has_model
-
     (build,) = card.builds
-    card = replace(card, subject=card.subject.placed_in(folder))
-    models = [path for path in folder.names if has_model([path]) and path not in build.files]
     if CARD in folder.names:
         text = None if CARD in _recorded_files(folder) else unedited_text(folder.file(CARD))
         joined = card.joined_to(text, folder.names) if text else None
     else:
-        joined = None if models else card
+        joined = None if has_model(set(folder.names).difference(build.files)) else card
     if joined is None:
         return {}
-    described = {path for each in joined.here for path in each.files}
-    joined = replace(joined, other_files=[path for path in models if path not in described])
-    return differing_files(folder, {**card.subject.licences, CARD: joined.to_bytes()})
+    joined = joined.placed_in(folder)
+    return differing_files(folder, {**joined.subject.licences, CARD: joined.to_bytes()})
 
 
 def _name_of(model: Model, recipe: Sequence[Mapping[str, Any]]) -> str:

@@ -1,4 +1,9 @@
-"""The names under which loaders look for a model's configs, tokenizer and templates."""
+"""The names under which loaders look for a model's weights, configs, tokenizer and templates."""
+
+import re
+from collections.abc import Iterable
+
+from lazyckpt.storage import splits
 
 CONFIGS = (
     *("config.json", "params.json", "generation_config.json", "adapter_config.json", "configuration.json"),
@@ -27,3 +32,14 @@ CARD = "README.md"
 MANIFEST = "lazyckpt.json"
 CHANNEL_SCALING = "channel_scaling.json"
 UNDONE_SCALING = "undone_channel_scaling.json"
+
+# Not llama.cpp's files: each is a model of its own, with its config and tokenizer inside it.
+WEIGHTS = re.compile(
+    r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|onnx|onnx_data|tflite|nemo|distcp)(\.index(\.\w+)?\.json)?"
+)
+
+
+def has_model(paths: Iterable[str]) -> bool:
+    """Whether any file at the top of a folder holds weights. An imatrix has the same ending, and holds none."""
+    files = (path for path in paths if "/" not in path and not path.endswith(f"imatrix{splits.ENDING}"))
+    return any(path.endswith(splits.ENDING) or WEIGHTS.fullmatch(path) for path in files)

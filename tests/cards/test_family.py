@@ -110,6 +110,16 @@ def test_what_is_someone_elses_stays_even_with_overwrite(source, tmp_path):
         put_files(tmp_path / "out", {"../new.txt": b"x"}, {})
 
 
+def test_someone_elses_picture_stays_and_is_not_shown_as_the_plot(source, tmp_path):
+    def publish(kl):
+        files = family_files(source._model, [BUILD.measured(figures(kl))], ".", tmp_path, {})
+        return put_files(tmp_path, files, {}), ReadCard((tmp_path / "README.md").read_bytes()).pictures
+
+    assert publish(0.1) == publish(0.2) == ([], ["kl.png"])
+    (tmp_path / "kl.png").write_bytes(b"Mine.")
+    assert publish(0.3) == (["kl.png"], []) and (tmp_path / "kl.png").read_bytes() == b"Mine."
+
+
 def test_a_card_that_someone_commits_meanwhile_stays(hub):
     hub.add("me/out", {})
     hub.fail("commit", lambda: hub.add("me/out", {"README.md": b"Mine."}))

@@ -11,6 +11,7 @@ from typing import Any
 
 from lazyckpt.errors import RefusedError
 from lazyckpt.storage import splits
+from lazyckpt.storage.filenames import WEIGHTS
 from lazyckpt.storage.hub.client import Entry, HubClient, MissingRepoError, MissingRevisionError
 from lazyckpt.storage.hub.reading import HubFile, HubFolder, Snapshot
 from lazyckpt.storage.jsonfile import read_object
@@ -19,10 +20,6 @@ from lazyckpt.storage.sink import Receipt
 _MANIFEST = "lazyckpt.json"
 _PIPELINE = "model_index.json"
 _TEMPLATES = "additional_chat_templates"
-# No .gguf: each is a model of its own, with its config and tokenizer inside it.
-_WEIGHTS = re.compile(
-    r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|onnx|onnx_data|tflite|nemo|distcp)(\.index(\.\w+)?\.json)?"
-)
 # Left beside other weights, these would change how a loader reads them, or which tokenizer it takes.
 _BELONGS_TO_WEIGHTS = re.compile(
     r"(\w+_)?config\.json|(params|lazyckpt|model_index|tokenizer|tekken|added_tokens|special_tokens_map)\.json"
@@ -40,13 +37,7 @@ def is_documentation(path: str) -> bool:
 def _is_gguf(output: Collection[str]) -> bool:
     """Whether the output is GGUF files, with at most a card and licences beside them."""
     files = [path for path in output if path.endswith(splits.ENDING)]
-    return bool(files) and not any(_WEIGHTS.fullmatch(path) or path == _MANIFEST for path in output)
-
-
-def has_model(paths: Iterable[str]) -> bool:
-    """Whether any file at the top of a folder holds weights. An imatrix has the same ending, and holds none."""
-    files = (path for path in paths if "/" not in path and not path.endswith(f"imatrix{splits.ENDING}"))
-    return any(path.endswith(splits.ENDING) or _WEIGHTS.fullmatch(path) for path in files)
+    return bool(files) and not any(WEIGHTS.fullmatch(path) or path == _MANIFEST for path in output)
 
 
 class Tree:
@@ -68,18 +59,18 @@ class Tree:
 
     def weights(self, output: Collection[str]) -> list[str]:
         """The weight files already in the Hub repo that uploading the paths `output` would replace or delete."""
-        return sorted(path for path in self.model_files(output) if _WEIGHTS.fullmatch(path) or _is_gguf(output))
+        return sorted(path for path in self.model_files(output) if WEIGHTS.fullmatch(path) or _is_gguf(output))
 
     def model_files(self, output: Collection[str]) -> set[str]:
         """The existing weights, configs and tokenizer files of the model that the output would replace."""
         if _is_gguf(output):
             return self.files.keys() & {path for path in output if path.endswith(splits.ENDING)}
         folders = {"", _TEMPLATES, *self._own_subfolders}
-        folders.update(dirname(path) for path in output if _WEIGHTS.fullmatch(path))
+        folders.update(dirname(path) for path in output if WEIGHTS.fullmatch(path))
         return {
             path
             for path in self.files
-            if dirname(path) in folders and (_WEIGHTS.fullmatch(path) or _BELONGS_TO_WEIGHTS.fullmatch(basename(path)))
+            if dirname(path) in folders and (WEIGHTS.fullmatch(path) or _BELONGS_TO_WEIGHTS.fullmatch(basename(path)))
         }
 
     def stale(self, output: Collection[str]) -> list[str]:
