@@ -55,6 +55,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.merging
 	$(BIN)/python -m benchmarks.zero
 	$(BIN)/python -m benchmarks.planning
+	$(BIN)/python -m benchmarks.fit_plans
 	$(BIN)/python -m benchmarks.hub_latency
 	$(BIN)/python -m benchmarks.quality
 

@@ -1,14 +1,15 @@
-"""Calibrates, quantizes by GPTQ and evaluates models three times the size of a memory cgroup, inside it.
+"""Calibrates, quantizes by GPTQ, evaluates and fits models three times the size of a memory cgroup, inside it.
 
-GPTQ is killed half way, and run again. It needs the right to make a cgroup, and 10 GB of disk.
+GPTQ and the fit are killed half way, and run again. It needs the right to make a cgroup, and 10 GB of disk.
 
-python -m benchmarks.calibrated [dense] [experts] [--folder FOLDER]
+python -m benchmarks.calibrated [dense] [experts] [--jobs JOB ...] [--folder FOLDER]
 """
 
 import argparse
 import json
 import os
 import random
+import re
 import subprocess
 import tempfile
 import time
@@ -17,10 +18,13 @@ from pathlib import Path
 
 from benchmarks import models
 from benchmarks.cgroup import memory_cgroup
+from benchmarks.gguf import add_tokenizer
 from benchmarks.measure import LAZYCKPT, checkout_environment, measure
 from benchmarks.standard import size_of
 
 LIMIT = 1 << 30
+JOBS = ("calibrate", "gptq", "fit")
+_BITS = 4.5
 _HIDDEN = 1024
 _EXPERT_WIDTH = 512
 
@@ -62,47 +66,61 @@ def _write(folder: Path, layers: int, own: models.Shapes, config: dict[str, obje
     models.write_model(folder, shapes, models.standard_config(layers) | sizes | config, shard_bytes=1_200_000_000)
 
 
-def kill_after(command: Sequence[object], layers: int, scratch: Path) -> None:
+def kill_after(command: Sequence[object], layers: int, scratch: Path) -> float:
+    """Kills a command once its GPTQ has finished so many layers. Returns its peak memory until then, in MiB."""
     with subprocess.Popen(list(map(str, command)), env=checkout_environment(), stderr=subprocess.DEVNULL) as job:
         while not any(json.loads(file.read_text())["stages"] >= layers for file in scratch.rglob("record.json")):
             if job.poll() is not None:
                 raise RuntimeError(f"{command} ended early, with status {job.returncode}")
             time.sleep(0.5)
+        peak = re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{job.pid}/status").read_text())
         job.kill()
+    return int(peak[0]) / 1024
 
 
-def run(name: str, folder: Path) -> None:
-    source = folder / "source"
-    output = folder / "output"
+def run(name: str, jobs: Sequence[str], folder: Path) -> None:
+    source, data, scratch = folder / "source", folder / "ids.json", folder / "scratch"
     layers = (write_dense if name == "dense" else write_experts)(source)
-    data = folder / "ids.json"
+    add_tokenizer(source)
     data.write_text(json.dumps([random.Random(row).choices(range(models.VOCABULARY), k=128) for row in range(2)]))
-    os.environ["HF_ASSETS_CACHE"] = str(folder / "scratch")
-    gptq = ["convert", source, output, "--quantize", "int4", "--method", "gptq", "--calibration", data]
-    jobs = {
-        "calibrate": ["calibrate", source, folder / "importance.safetensors", "--data", data],
-        "gptq, after a kill": gptq,
-        "evaluate": ["evaluate", output, source, "--data", data],
-    }
+    os.environ["HF_ASSETS_CACHE"] = str(scratch)
     print(f"{name}: {size_of(source) / 1e9:.2f} GB in {layers} layers, inside {LIMIT >> 20} MiB", flush=True)
+
+    def report(label: str, *arguments: object) -> None:
+        result = measure([*inside, *LAZYCKPT, *arguments])
+        said = [line for line in (result.stderr + result.stdout).splitlines() if "Resuming" in line or "KL" in line]
+        print(f"  {label}: {result.seconds:.0f} s, peak {result.peak_mib:.0f} MiB.", *said, flush=True)
+
+    def through_a_kill(label: str, output: Path, flags: str) -> None:
+        arguments = ["convert", source, output, *flags.split(), "--calibration", data]
+        start = time.perf_counter()
+        peak = kill_after([*inside, *LAZYCKPT, *arguments], layers // 2, scratch)
+        print(f"  {label}, until a kill: {time.perf_counter() - start:.0f} s, peak {peak:.0f} MiB.", flush=True)
+        report(f"{label}, after it", *arguments)
+        measure([*LAZYCKPT, "verify", output, source])
+
     with memory_cgroup(LIMIT) as inside:
-        for label, arguments in jobs.items():
-            if arguments is gptq:
-                kill_after([*inside, *LAZYCKPT, *gptq], layers // 2, folder / "scratch")
-            result = measure([*inside, *LAZYCKPT, *arguments])
-            said = [line for line in (result.stderr + result.stdout).splitlines() if "Resuming" in line or "KL" in line]
-            print(f"  {label}: {result.seconds:.0f} s, peak {result.peak_mib:.0f} MiB.", *said, flush=True)
-    measure([*LAZYCKPT, "verify", output, source])
+        if "calibrate" in jobs:
+            report("calibrate", "calibrate", source, folder / "calibration.safetensors", "--data", data)
+        if "gptq" in jobs:
+            through_a_kill("gptq", folder / "int4", "--quantize int4 --method gptq")
+            report("evaluate", "evaluate", folder / "int4", source, "--data", data)
+        if "fit" in jobs:
+            through_a_kill("fit", folder / "fitted.gguf", f"--quantize gguf --fit {_BITS}bpw")
+            dense_bytes = sum(file.stat().st_size for file in source.glob("*.safetensors"))
+            bits = 16 * (folder / "fitted.gguf").stat().st_size / dense_bytes
+            print(f"  The fitted file has {bits:.3f} bits for each weight, of {_BITS}.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["dense", "experts"])
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
     parser.add_argument("--folder", help="on a disk (default: the temporary folder)")
     arguments = parser.parse_args()
     for name in arguments.models:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-            run(name, Path(folder))
+            run(name, arguments.jobs, Path(folder))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ The base's 141 GB are sparse files, so they take no space. The output needs 6.5 
 
 import argparse
 import json
-import math
 import shutil
 import tempfile
 from pathlib import Path
@@ -13,30 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import LAZYCKPT, Run, measure
-from benchmarks.models import header, standard_config
+from benchmarks.models import write_sparse_llama
 
 CAP_MIB = 256
-
-
-def write_sparse_base(folder: Path, hidden: int, mlp: int, vocabulary: int, layers: int) -> Path:
-    """A Llama whose weights are all zero, with heads of size 128 in groups of eight."""
-    shapes: dict[str, tuple[int, ...]] = {"model.norm.weight": (hidden,)}
-    shapes |= dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (vocabulary, hidden))
-    block = {
-        **dict.fromkeys(("self_attn.q_proj", "self_attn.o_proj"), (hidden, hidden)),
-        **dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (hidden // 8, hidden)),
-        **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (mlp, hidden)),
-        "mlp.down_proj": (hidden, mlp),
-        **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (hidden,)),
-    }
-    shapes |= {f"model.layers.{layer}.{name}.weight": shape for layer in range(layers) for name, shape in block.items()}
-    sizes = {"hidden_size": hidden, "intermediate_size": mlp, "vocab_size": vocabulary}
-    heads = {"num_attention_heads": hidden // 128, "num_key_value_heads": hidden // 1024}
-    folder.mkdir(parents=True)
-    (folder / "config.json").write_text(json.dumps(standard_config(layers) | sizes | heads))
-    with (folder / "model.safetensors").open("wb") as file:
-        file.truncate(file.write(header(shapes)) + 2 * sum(map(math.prod, shapes.values())))
-    return folder
 
 
 def write_scattered_ids(path: Path, vocabulary: int) -> Path:
@@ -58,7 +36,7 @@ def main() -> int:
     peaks = []
     with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as name:
         scratch = Path(name)
-        base = write_sparse_base(scratch / "base", hidden=8192, mlp=28672, vocabulary=128256, layers=80)
+        base = write_sparse_llama(scratch / "base", hidden=8192, mlp=28672, vocabulary=128256, layers=80)
         ids = write_scattered_ids(scratch / "ids.json", 128256)
         for label, options in {"full vocabulary": (), "32064 scattered tokens": ("--draft-vocab", ids)}.items():
             run = write_head(base, scratch / "head", *options)

@@ -54,6 +54,27 @@ def write_standard_model(folder: Path, layers: int = 4) -> Path:
     return write_model(folder, standard_shapes(layers), standard_config(layers), shard_bytes=1_200_000_000)
 
 
+def write_sparse_llama(folder: Path, hidden: int, mlp: int, vocabulary: int, layers: int, group: int = 8) -> Path:
+    """A Llama whose weights are all zero, with heads of size 128 in groups that share their keys."""
+    shapes: dict[str, tuple[int, ...]] = {"model.norm.weight": (hidden,)}
+    shapes |= dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (vocabulary, hidden))
+    block = {
+        **dict.fromkeys(("self_attn.q_proj", "self_attn.o_proj"), (hidden, hidden)),
+        **dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (hidden // group, hidden)),
+        **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (mlp, hidden)),
+        "mlp.down_proj": (hidden, mlp),
+        **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (hidden,)),
+    }
+    shapes |= {f"model.layers.{layer}.{name}.weight": shape for layer in range(layers) for name, shape in block.items()}
+    sizes = {"hidden_size": hidden, "intermediate_size": mlp, "vocab_size": vocabulary}
+    heads = {"num_attention_heads": hidden // 128, "num_key_value_heads": hidden // 128 // group}
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(standard_config(layers) | sizes | heads))
+    with (folder / "model.safetensors").open("wb") as file:
+        file.truncate(file.write(header(shapes)) + 2 * sum(map(math.prod, shapes.values())))
+    return folder
+
+
 def write_gpt_oss(folder: Path) -> Path:
     """One dense layer of gpt-oss-20b, with a smaller vocabulary: 2.01 GB."""
     width, experts, layer = 2880, 32, "model.layers.0"

@@ -65,10 +65,14 @@ class Computation:
     def work_download_bytes(self) -> int:
         """The part of `download_bytes` that calibration and GPTQ take, if those that can share a pass do."""
         passes: list[Work] = []
+        total = 0
         for work in self.work_budgets:
+            reads = work.further_reads
             if not any(earlier.can_serve(work) for earlier in passes):
                 passes.append(work)
-        return sum(work.weight_reads * source.size for work in passes for source in work.inputs if source.remote)
+                reads += work.reads_in_pass
+            total += reads * sum(source.size for source in work.inputs if source.remote)
+        return total
 
     @property
     def disk_bytes(self) -> int:

@@ -80,8 +80,10 @@ class Work(ByteSource):
     has_exact_identity = True
     activity: str
     """The label of the work's progress bar."""
-    weight_reads = 1
-    """About how many times it reads each of the model's weights."""
+    reads_in_pass = 1
+    """About how many times its pass through the model reads each weight. Works that share a pass share these."""
+    further_reads = 0
+    """About how many more times it reads each weight, for its own results."""
 
     def __init__(self, label: str, model: Model, facts: Sequence[str]) -> None:
         """Sets up a calibration or GPTQ run. `model` and `facts` identify it for resuming, so must fix its results."""

@@ -33,7 +33,7 @@ from lazyckpt.model import Model
 class BackwardWork(CalibrationWork):
     """A calibration that also backpropagates, from the last layer to the first. Subclasses use each layer's tally."""
 
-    weight_reads = 2
+    reads_in_pass = 2
 
     def __init__(self, model: Model, network: Network, tokens: Tokens, label: str, *, on_a_sample: bool) -> None:
         super().__init__(model, network, tokens, label)

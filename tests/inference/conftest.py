@@ -1,3 +1,5 @@
+from functools import partialmethod
+
 import pytest
 
 from tests.inference.support import write_reader
@@ -22,3 +24,21 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def reader(tmp_path_factory):
     return write_reader(tmp_path_factory.mktemp("reader"))
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The label and the thread limit of each work that computes."""
+    from lazyckpt.inference.calibration import CalibrationWork
+    from lazyckpt.inference.gptq.work import GptqWork
+    from lazyckpt.inference.sensitivity import SensitivityWork
+
+    seen = []
+
+    def watched(work, compute, limits, *others):
+        seen.append((work.label, limits.threads))
+        compute(work, limits, *others)
+
+    for kind in (CalibrationWork, SensitivityWork, GptqWork):
+        monkeypatch.setattr(kind, "compute", partialmethod(watched, kind.compute))
+    return seen

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-from functools import partialmethod
 
 import pytest
 import torch
@@ -13,8 +12,6 @@ from safetensors.torch import save_file
 
 from benchmarks.measure import LAZYCKPT, checkout_environment, measure
 from lazyckpt import Checkpoint, RefusedError
-from lazyckpt.inference.calibration import CalibrationWork
-from lazyckpt.inference.gptq.work import GptqWork
 from lazyckpt.loaders import Outcome
 from tests.inference.support import random_ids, saved
 from tests.support import (
@@ -243,20 +240,6 @@ def test_a_layer_that_text_passes_by_is_rounded_closer_than_to_the_nearest(tiny)
     name = "language_model.model.layers.1.cross_attn.q_proj.weight"
     ours, nearest = (source.fake_quantize("int4", **options)[name].torch() for options in (GPTQ, {}))
     assert (ours - source[name].torch()).float().norm() < 0.97 * (nearest - source[name].torch()).float().norm()
-
-
-@pytest.fixture
-def runs(monkeypatch):
-    """The label and the thread limit of each work that computes."""
-    seen = []
-
-    def watched(work, compute, limits, *others):
-        seen.append((work.label, limits.threads))
-        compute(work, limits, *others)
-
-    for kind in (CalibrationWork, GptqWork):
-        monkeypatch.setattr(kind, "compute", partialmethod(watched, kind.compute))
-    return seen
 
 
 def test_a_finished_job_runs_the_model_again_only_to_compare_and_within_its_limits(tmp_path, runs, monkeypatch):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -34,6 +34,11 @@ _LARGEST_GROWN = 4096.0
 """Scaling enlarges no activation beyond this. Engines may compute in float16, and other text may give larger ones."""
 _NUDGES = np.array([0, -1, 1, -2, 2, -3, 3, -4])  # The steps of one octave, the smallest first.
 _TOKENS_FOR_EACH_ROW = 4  # With fewer, the Hessian of a block's outputs is too noisy to pass errors on by.
+
+_Task: TypeAlias = Callable[[], None]
+_Map: TypeAlias = Callable[[Sequence[_Task]], None]
+_OutputHessians: TypeAlias = dict[tuple[Matrix, bytes], list[Tensor]]
+"""The Hessian of each block of rows, by the running model's matrix and the outputs that the rows give."""
 
 
 @dataclass(eq=False)
@@ -135,7 +140,7 @@ class LayerSolver:
         self._finished: set[str] = set()
         self._global_scales: dict[GlobalScale, float] = {}
 
-    def solve(self, key: object, hessian: InputHessian, shared: dict[object, Any], run: "_Map") -> None:
+    def solve(self, key: object, hessian: InputHessian, shared: _OutputHessians, run: _Map) -> None:
         """Quantizes the pieces that read the same inputs. `shared` keeps output Hessians for the other outputs."""
         pieces = self.by_inputs[key]
         names = {piece.name for piece in pieces}
@@ -245,7 +250,7 @@ class LayerSolver:
             return False
         return len(np.unique(np.concatenate([piece.rows for piece in pieces]))) == pieces[0].target.matrices[name]
 
-    def _tasks(self, piece: _Piece, key: object, columns: Columns, shared: dict[object, Any]) -> Iterator[Any]:
+    def _tasks(self, piece: _Piece, key: object, columns: Columns, shared: _OutputHessians) -> Iterator[_Task]:
         height = block_rows(len(piece.inputs))
         blocks = _blocks_of(piece)
         hessians: list[Tensor] = []
@@ -307,9 +312,6 @@ class LayerSolver:
         return self._global_scales[shared]
 
 
-_Map = Callable[[Sequence[Callable[[], None]]], None]
-
-
 def solve_layer(
     curvature: LayerCurvature, solvers: Sequence[LayerSolver], is_expert: Callable[[Matrix], bool], threads: int
 ) -> None:
@@ -319,7 +321,7 @@ def solve_layer(
         own = [solver for solver in solvers if key in solver.by_inputs]
         piece = own[0].by_inputs[key][0]
         hessian = curvature.input_hessian(key if isinstance(key, InputSet) else None, len(piece.inputs), piece.matrix)
-        shared: dict[object, Any] = {}
+        shared: _OutputHessians = {}
         for solver in own:
             solver.solve(key, hessian, shared, run)
 
@@ -329,7 +331,7 @@ def solve_layer(
     experts = dict.fromkeys(key for key in wanted if isinstance(key, InputSet) and all(map(is_expert, key.matrices)))
     with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
 
-        def on_threads(tasks: Sequence[Callable[[], None]]) -> None:
+        def on_threads(tasks: Sequence[_Task]) -> None:
             contexts = [contextvars.copy_context() for _ in tasks]
             list(pool.map(contextvars.Context.run, contexts, tasks))
 
@@ -340,7 +342,7 @@ def solve_layer(
                 solve_set(key, on_threads)
 
 
-def _in_turn(tasks: Sequence[Callable[[], None]]) -> None:
+def _in_turn(tasks: Sequence[_Task]) -> None:
     for task in tasks:
         task()
 

@@ -38,7 +38,7 @@ class GptqWork(BackwardWork):
     """Quantizes a model with GPTQ, from its last layer to its first. It also calibrates, for any other weights."""
 
     activity = "Quantizing"
-    weight_reads = 3
+    further_reads = 1
 
     def __init__(self, source: Model, model: Model, network: Network, tokens: Tokens) -> None:
         """`model` is the `source` decoded, and `network` runs it."""
@@ -58,6 +58,8 @@ class GptqWork(BackwardWork):
     def add(self, codec: Codec, weights: Sequence[tuple[Dense, Origin]]) -> list[Parts]:
         """Registers weights that share any global scale, and returns lazy tensors of each one's codes and scales."""
         shared = GlobalScale(self.reserve((1,), FLOAT32)) if codec.grids(weights[0][0])[0].global_range else None
+        if shared:
+            self.further_reads = 2  # One finds the largest magnitude.
         all_parts = []
         for weight, origin in weights:
             parts: list[Node] = []
@@ -105,9 +107,10 @@ class GptqWork(BackwardWork):
         return replace(plain, memory=max(plain.memory, solving), stashed=plain.stashed + stashed, operations=operations)
 
     def compute(self, limits: Limits, budget: RunBudget, advance: Callable[[int], None]) -> None:
-        more = min((limits.threads or torch.get_num_threads()) - 1, budget.allowance // 2 // self._thread_memory())
+        each = max(work._thread_memory() for work in self._works())  # The threads round for all of them.
+        more = min((limits.threads or torch.get_num_threads()) - 1, budget.allowance // 2 // each)
         self._threads = 1 + more
-        super().compute(limits, replace(budget, allowance=budget.allowance - more * self._thread_memory()), advance)
+        super().compute(limits, replace(budget, allowance=budget.allowance - more * each), advance)
 
     def _thread_memory(self) -> int:
         """What one thread needs to round a block of rows, or a whole expert."""

@@ -8,7 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.draft_head import CAP_MIB, write_head, write_scattered_ids, write_sparse_base
+from benchmarks.draft_head import CAP_MIB, write_head, write_scattered_ids
+from benchmarks.models import write_sparse_llama
 from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
 from lazyckpt.cli import main
 from lazyckpt.engine.materialize import materialize
@@ -296,7 +297,7 @@ def test_other_content_in_the_heads_folder_is_not_overwritten(base):
 
 
 def test_a_head_larger_than_the_cap_is_written_under_it(tmp_path):
-    base = write_sparse_base(tmp_path / "base", hidden=1024, mlp=28672, vocabulary=128256, layers=80)
+    base = write_sparse_llama(tmp_path / "base", hidden=1024, mlp=28672, vocabulary=128256, layers=80)
     run = write_head(base, tmp_path / "head", "--draft-vocab", write_scattered_ids(tmp_path / "ids.json", 128256))
     assert run.peak_mib < CAP_MIB < (tmp_path / "head/model.safetensors").stat().st_size / 2**20
 

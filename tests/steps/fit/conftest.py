@@ -2,7 +2,7 @@ import pytest
 
 from lazyckpt import Checkpoint
 from tests.containers.gguf.models import write_llama
-from tests.inference.conftest import scratch  # noqa: F401
+from tests.inference.conftest import runs, scratch  # noqa: F401
 from tests.inference.support import random_ids, saved
 
 

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import subprocess
 import sys
 
 import numpy as np
@@ -12,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
-from benchmarks.measure import checkout_environment
+from benchmarks.measure import measure
 from lazyckpt import Checkpoint, RefusedError
 from lazyckpt.cli import main
 from lazyckpt.formats.ggml_mixes import MIXES
@@ -166,11 +165,11 @@ def test_a_calibration_that_cannot_serve_is_refused(source, calibration, tmp_pat
             dense.quantize("gguf", fit="4bpw", calibration=path)
 
 
-def test_the_command_fits_without_torch_and_gives_the_librarys_bytes(source, calibration, tmp_path):
+def test_the_command_fits_in_256_mib_without_torch_and_gives_the_librarys_bytes(source, calibration, tmp_path):
     program = "import sys; from lazyckpt.cli import main; sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
     steps = ["--quantize", "gguf", "--fit", "0.8MB", "--calibration", calibration, "--max-memory", "256MiB"]
     command = [sys.executable, "-c", program, "convert", source, tmp_path / "a.gguf", *steps]
-    subprocess.run(command, env=checkout_environment(), check=True)
+    assert measure(command).peak_mib <= 256
     saved(Checkpoint.open(source).quantize("gguf", fit=800_000, calibration=calibration), tmp_path / "b.gguf")
     assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
 

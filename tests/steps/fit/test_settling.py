@@ -1,13 +1,12 @@
 """`quantize(fit=)` from data, whose choice waits for the model to run."""
 
 import gc
-from functools import partialmethod
 
 import pytest
 
+from benchmarks import fit_plans
 from lazyckpt import Checkpoint, RefusedError
 from lazyckpt.inference.gptq.work import GptqWork
-from lazyckpt.inference.sensitivity import SensitivityWork
 from tests.inference.support import random_ids, saved
 from tests.support import read_files
 
@@ -17,20 +16,6 @@ FIRST_PASS = "the calibration"
 
 class Stopped(BaseException):
     pass
-
-
-@pytest.fixture
-def runs(monkeypatch):
-    """The label and the thread limit of each work that computes."""
-    seen = []
-
-    def watched(work, compute, limits, *others):
-        seen.append((work.label, limits.threads))
-        compute(work, limits, *others)
-
-    for kind in (SensitivityWork, GptqWork):
-        monkeypatch.setattr(kind, "compute", partialmethod(watched, kind.compute))
-    return seen
 
 
 def fitted(source, family="gguf", **options):
@@ -46,6 +31,12 @@ def test_planning_runs_nothing_and_counts_both_passes(source, runs, scratch):
     assert plan.operations == pytest.approx(first.operations + second.operations)
     assert plan.predicted_kl is None and "are provisional" in str(plan)
     assert runs == [] and not list(scratch.rglob("values"))
+
+
+def test_a_llama_of_70_billion_weights_needs_at_most_16_gib(tmp_path):
+    needs = fit_plans.needs_of(fit_plans.MODELS["Llama 3 70B"](tmp_path / "model"))
+    assert 2 * 4 * 28672**2 < needs.memory <= 16 * 2**30, "it must hold down_proj's Hessian, and a factor of it"
+    assert needs.output_bytes == pytest.approx(70.55e9 * 4.5 / 8, rel=0.01)
 
 
 def test_a_search_from_data_gives_the_bytes_of_one_from_its_saved_calibration(source, calibration, tmp_path):

@@ -16,12 +16,14 @@ from huggingface_hub import constants, snapshot_download
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lazyckpt import Checkpoint, JobError, RefusedError
+from lazyckpt import Checkpoint, JobError, RefusedError, save_all
+from lazyckpt.api.saving import plan_together
 from lazyckpt.storage import scratch
 from lazyckpt.storage.hub import client, connections
 from lazyckpt.storage.hub.blocks import BlockCache
 from lazyckpt.storage.hub.rereading import RereadCache
 from lazyckpt.storage.locate import locate
+from tests.inference.support import random_ids
 from tests.storage.hub.loopback import READ_TOKEN, SIGNATURE, TOKEN, LoopbackHub
 from tests.storage.hub.routes import Answer
 from tests.support import assert_same_bits, computed, read_files, read_tensors, weights, write_checkpoint
@@ -310,3 +312,16 @@ def test_check_lists_a_repos_missing_tensors_from_its_headers(hub, source):
     assert checkpoint.check().loaders["transformers"] == "loads"
     assert checkpoint.drop(NAME).check().tensors["missing"] == [NAME]
     assert not hub.requests
+
+
+@pytest.mark.filterwarnings("ignore:There is no tensor for")
+@pytest.mark.parametrize(("formats", "reads"), [(["int4"], 3), (["nvfp4"], 4), (["int4", "int8"], 4)])
+def test_the_plan_counts_how_often_gptq_downloads_the_weights(hub, source, tmp_path, formats, reads):
+    model = Checkpoint.open("org/model")
+    options = {"method": "gptq", "calibration": random_ids()}
+    outputs = {tmp_path / name: model.quantize(name, **options).select("*_proj.*") for name in formats}
+    hub.requests.clear()
+    plan = plan_together(outputs, {})[1].check()
+    save_all(outputs)
+    size = sum(tensor.nbytes for tensor in read_tensors(source).values())
+    assert round(plan.download_bytes / size) == round(downloaded(hub) / size) == reads

@@ -4,6 +4,7 @@
 not at random, and nothing here calls BLAS, so that every machine makes the same choice.
 """
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -114,10 +115,13 @@ class Predictor:
         """Reads the rows that were drawn from a group."""
         pieces, draw = self._menu.groups[number].pieces, self._draws[number]
         share = draw.strength / 2 / SAMPLED_ROWS
+        # Tracing a stack of experts is slow, and all its rows have the same columns.
+        column_order = functools.cache(lambda piece: self._column_order(pieces[piece]))
         batches = []
         for (piece, name), counts in draw.rows.items():
             picked = self._downloaded.get((number, piece, name)) or _picked(pieces[piece], counts)
-            batches.append(self._read(pieces[piece], name, picked, counts, share))
+            by_column = self._columns(pieces[piece], name, column_order(piece))
+            batches.append(self._read(pieces[piece], picked, counts, share, by_column))
         return Sample(batches, by_gptq=self._by_gptq and draw.is_reached)
 
     def _typical_strength(self) -> float:
@@ -166,23 +170,30 @@ class Predictor:
             raise RefusedError(f"The calibration of {name} is damaged: it holds NaN, infinity or a negative.")
         return vectors
 
-    def _read(self, piece: Piece, name: str | None, picked: Node, counts: Counter[int], share: float) -> _Rows:
-        width = picked.shape[1]
+    def _read(
+        self, piece: Piece, picked: Node, counts: Counter[int], share: float, by_column: tuple[HostArray, HostArray]
+    ) -> _Rows:
         weight = Dense(piece.matrix.name, constant(peek(picked), picked.dtype))
         values = peek(cast(weight.node, FLOAT32, weight.name)).astype(np.float64)
-        columns, importance = self._columns(piece, name) if name else (np.ones(width), np.ones(width, np.float32))
+        columns, importance = by_column
         squares = np.square(values).mean(1)
         row_factors = share * np.array(list(counts.values())) / np.where(squares > 0, squares, np.inf)
         return _Rows(weight, values, constant(importance, FLOAT32), row_factors, columns / columns.sum())
 
-    def _columns(self, piece: Piece, name: str) -> tuple[HostArray, HostArray]:
+    def _column_order(self, piece: Piece) -> HostArray | None:
+        """The input that each of a piece's columns reads. None if its columns are not the inputs."""
+        found = self._origins.of(piece.matrix).trace(piece.codec, piece.view)
+        return found.columns if found else None
+
+    def _columns(self, piece: Piece, name: str | None, order: HostArray | None) -> tuple[HostArray, HostArray]:
         """How much each column of a piece's rows from one matrix matters, and the importance that its search gets."""
+        if name is None or order is None:
+            width = _view(piece).shape[-1]
+            return np.ones(width), np.ones(width, np.float32)
         origin = self._origins.of(piece.matrix)
-        found = origin.trace(piece.codec, piece.view)
-        assert found
         _, columns = self._sensitivity(name, *origin.shapes[name])
         importance = peek(blended_importance(self._statistics, name, origin.shapes[name]))
-        return columns[found.columns], importance[found.columns]
+        return columns[order], importance[order]
 
 
 def _picked(piece: Piece, rows: Counter[int]) -> Node:
