@@ -21,6 +21,7 @@ from benchmarks.measure import LAZYCKPT, LLAMA_CPP, verdict
 from benchmarks.standard import Timings
 
 _LEAST_SPEED_UP = {"q4_k_m": 5, "iq3_m": 4, "iq2_xs": 4}
+_FAMILY = ("q2_k", "q3_k_s", "q3_k_m", "q4_k_s", "q4_k_m", "q5_k_m", "q6_k", "q8_0")
 _MOST_TIMES_COPY = {"q8_0": 1.25}
 
 
@@ -66,7 +67,7 @@ def peer_commands(source: Path, outputs: Path, mix: str, imatrix: Path | None) -
     converter = LLAMA_CPP / "source" / "convert_hf_to_gguf.py"
     return [
         [sys.executable, converter, source, "--outtype", "bf16", "--outfile", dense],
-        [*quantize, dense, outputs / "m.gguf", mix, len(os.sched_getaffinity(0))],
+        [*quantize, dense, outputs / f"{mix}.gguf", mix, len(os.sched_getaffinity(0))],
     ]
 
 
@@ -88,6 +89,25 @@ def row(source: Path, outputs: Path, mix: str, imatrix: Path | None, rounds: int
     return f"| {' | '.join(cells)} |"
 
 
+def family_row(source: Path, outputs: Path, rounds: int, peer_rounds: int) -> str:
+    """Eight mixes by one `release`, beside the converter and a run of llama-quantize for each."""
+    command = [*LAZYCKPT, "release", source, outputs / "m", "--variants", ",".join(_FAMILY), "--max-memory", "512MiB"]
+    converter, _ = peer_commands(source, outputs, "", None)
+    quantizers = [peer_commands(source, outputs, mix, None)[1] for mix in _FAMILY]
+    first, ours, peer = Timings(), Timings(), Timings()
+    shutil.rmtree(os.environ["LAZYCKPT_KERNEL_CACHE"], ignore_errors=True)
+    first.take([command], outputs)
+    for _ in range(rounds):
+        ours.take([command], outputs)
+    for _ in range(peer_rounds):
+        peer.take([converter, *quantizers], outputs)
+    speed_up = peer.median / ours.median
+    cells = ["family", f"{ours.median:.2f} ({first.median:.1f})", f"{ours.peak_mib:.0f} ({first.peak_mib:.0f})", "", ""]
+    cells += [f"{peer.median:.1f}", f"{peer.peak_mib:.0f}", f"{speed_up:.1f}"]
+    cells.append(f"a speed-up of 10: {verdict(is_met=speed_up >= 10 and ours.peak_mib < 512)}")
+    return f"| {' | '.join(cells)} |"
+
+
 def outcome(mix: str, times_copy: float, speed_up: float) -> str:
     if least := _LEAST_SPEED_UP.get(mix):
         return f"a speed-up of {least}: {verdict(is_met=speed_up >= least)}"
@@ -99,9 +119,9 @@ def outcome(mix: str, times_copy: float, speed_up: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "mixes", nargs="*", default=["q4_k_m", "q8_0", "iq3_m", "iq2_xs"], help="name one to measure it alone"
+        "mixes", nargs="*", default=["q4_k_m", "q8_0", "iq3_m", "iq2_xs", "family"], help="name one to measure it alone"
     )
-    parser.add_argument("--folder", help="on the disk to measure, with 7 GB free (default: the temporary folder)")
+    parser.add_argument("--folder", help="on the disk to measure, with 12 GB free (default: the temporary folder)")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peer-rounds", type=int, default=1)
@@ -118,6 +138,9 @@ def main() -> None:
         print("| llama.cpp | MiB | Speed-up | Target |")
         print("|---|--:|--:|--:|--:|--:|--:|--:|---|")
         for mix in arguments.mixes:
+            if mix == "family":
+                print(family_row(source, folder / "outputs", arguments.rounds, arguments.peer_rounds), flush=True)
+                continue
             own = imatrix if mix.lower().startswith(("iq1", "iq2", "iq3", "q2_k_s")) else None
             print(row(source, folder / "outputs", mix, own, arguments.rounds, arguments.peer_rounds), flush=True)
 

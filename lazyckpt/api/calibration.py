@@ -102,8 +102,8 @@ def shared_calibration(
 ) -> Calibration | Any:
     """Makes one `Calibration` of any `calibration` argument, so that several calls of `quantize` run the model once.
 
-    With `goes_backward`, even those that need no sensitivities take the run that measures them. An imatrix or None
-    is returned as it is.
+    With `goes_backward`, even those that need no sensitivities take the run that measures them. An imatrix is only
+    opened, and None stays.
     """
     resolved = source._calibration(given)
     if not isinstance(resolved, Calibrated | Imatrix | None):
@@ -111,7 +111,7 @@ def shared_calibration(
     elif samples is not None or length is not None:
         raise RefusedError("samples and length say how much of the calibration's data to use, and there is none here.")
     elif not isinstance(resolved, Calibrated):
-        return given
+        return resolved
     calibrated = given._calibrated if isinstance(given, Calibration) else resolved
     assert isinstance(calibrated, Calibrated)
     if goes_backward:

@@ -1,7 +1,7 @@
 """Statistics of each matrix's input activations: lazyckpt's calibration file (docs/accuracy.md), and an imatrix."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -154,6 +154,10 @@ class _Blended(Node):
     def inputs(self) -> Sequence[Producer]:
         return self.vectors
 
+    @property
+    def parameters(self) -> Hashable:
+        return self.label
+
     def needs(self, region: Region) -> Sequence[Need]:
         return [(vector, whole(self.shape)) for vector in self.vectors]
 
@@ -189,6 +193,10 @@ class MeanImportance(Node):
     @property
     def inputs(self) -> Sequence[Producer]:
         return self.sums, self.count
+
+    @property
+    def parameters(self) -> Hashable:
+        return self.label
 
     def needs(self, region: Region) -> Sequence[Need]:
         return [(self.sums, region), (self.count, ((0, 1),))]

@@ -1,6 +1,6 @@
 """Conversions between element types."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -25,6 +25,10 @@ class Cast(Unary):
     @property
     def grain(self) -> Shape:
         return self.source.grain
+
+    @property
+    def parameters(self) -> Hashable:
+        return self.name
 
     @property
     def overflow(self) -> Hazard:

@@ -36,6 +36,8 @@ class Producer:
     """Whether `compute` needs NumPy arrays, or looks at their values."""
     uses_torch: ClassVar[bool] = False
     """Whether `compute` imports torch and calls the user's code."""
+    is_slow: ClassVar[bool] = False
+    """Whether `compute` takes far longer than a copy of its result, as a search for scales does."""
     decodes: ClassVar[bool] = False
     """Whether the producer dequantizes, so that its values are the levels of a quantized format."""
     may_spoil_blocks: ClassVar[bool] = False
@@ -85,6 +87,14 @@ class Node(Producer):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def parameters(self) -> Hashable:
+        """All that fixes the values, besides the class, shape, dtype and inputs. None if the class does not say.
+
+        Outputs that are saved together compute a slow node once if they have it with the same parameters.
+        """
+        return None
 
     def scratch(self, region: Region) -> int:
         return volume(region) * self.dtype.itemsize

@@ -56,6 +56,10 @@ class _Rounded(Cast):
         super().__init__(source, dtype, name)
         self.dither = dither
 
+    @property
+    def parameters(self) -> None:
+        return None  # Unlike a plain cast's, its values depend on the draws.
+
     def scratch(self, region: Region) -> int:
         return super().scratch(region) + starts_bytes(region)
 

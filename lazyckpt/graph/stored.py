@@ -52,6 +52,10 @@ class Stored(Node):
     def variant(self) -> Hashable:
         return self.strides, self.source.remote
 
+    @property
+    def parameters(self) -> Hashable:
+        return self.source.data if isinstance(self.source, MemorySource) else self.source, self.offset, self.strides
+
     def scratch(self, region: Region) -> int:
         if self.is_one_run(region):
             return super().scratch(region)

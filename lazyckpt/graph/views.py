@@ -57,6 +57,10 @@ class Reshape(Unary):
         self._lead_count = lead
         self._trail_count = _shared_prefix_length(shape[lead:][::-1], source.shape[lead:][::-1])
 
+    @property
+    def parameters(self) -> Hashable:
+        return ()
+
     def _split(self, region: Region) -> _ReshapedRegion:
         begin = self._lead_count
         end = len(region) - self._trail_count
@@ -125,6 +129,10 @@ class Slice(Unary):
     def variant(self) -> Hashable:
         return self.ranges
 
+    @property
+    def parameters(self) -> Hashable:
+        return self.ranges
+
     def needs(self, region: Region) -> Sequence[Need]:
         covering = []
         for picked, (start, stop) in zip(self.ranges, region, strict=True):
@@ -157,6 +165,10 @@ class Permute(Unary):
 
     @property
     def variant(self) -> Hashable:
+        return self.axes
+
+    @property
+    def parameters(self) -> Hashable:
         return self.axes
 
     @property
@@ -216,6 +228,10 @@ class Concatenate(Node):
     @property
     def inputs(self) -> Sequence[Producer]:
         return self.pieces
+
+    @property
+    def parameters(self) -> Hashable:
+        return self.axis
 
     def needs(self, region: Region) -> Sequence[Need]:
         start, stop = region[self.axis]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from lazyckpt.engine.ranges import result_bytes
+from lazyckpt.engine.sharing.twins import twins_among
 from lazyckpt.graph.chunking import Chunker
 from lazyckpt.graph.evaluate import chain, upstream
 from lazyckpt.graph.node import Precomputed, Producer
@@ -64,10 +65,12 @@ class Survey:
         self._by_identity: dict[tuple[str, str], BlockGrid] = {}
         # A block is computed in what its reader has left of the thread's buffer.
         chunker = Chunker(chunk_bytes // 2, chunk_bytes // 2)
-        self._tensors = {
-            producer: self._grid(producer, chunker.tiling(producer).tile, is_kept=True)
-            for producer in _last_common_steps([list(producers) for producers in outputs])
-        }
+        needed = [list(producers) for producers in outputs]
+        groups = [[producer] for producer in _last_common_steps(needed)]
+        self._tensors: dict[Producer, BlockGrid] = {}
+        for group in (*groups, *twins_among(upstream(itertools.chain.from_iterable(needed)))):
+            grid = self._grid(group[0], chunker.tiling(group[0]).tile, is_kept=True)
+            self._tensors |= dict.fromkeys(group, grid)
 
     def of_tensor(self, producer: Producer) -> BlockGrid | None:
         return self._tensors.get(producer)

@@ -124,6 +124,7 @@ class _Finite(Unary):
 
 class _Encode(Unary):
     __slots__ = ("importance", "kind", "name")
+    is_slow = True
 
     def __init__(self, source: Node, kind: GgmlType, name: str, importance: Node | None) -> None:
         super().__init__(source, stored_shape(source.shape, kind), UINT8)
@@ -142,6 +143,10 @@ class _Encode(Unary):
     @property
     def variant(self) -> Hashable:
         return self.kind
+
+    @property
+    def parameters(self) -> Hashable:
+        return self.kind, self.name
 
     def needs(self, region: Region) -> Sequence[Need]:
         dense = _columns(region, self.kind.size, self.kind.block)
@@ -219,6 +224,7 @@ class _EncodeMx(_Encode):
 class _EncodeQ8(_Encode):
     __slots__ = ()
     kernels = ("ggml_small.encode_q8",)
+    is_slow = False
 
     def settings(self, importance: Array, strips: Array) -> tuple[object, ...]:
         return ()

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import importlib
 import itertools
+import pkgutil
 import random
 import shutil
 import sys
@@ -13,20 +15,24 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+import lazyckpt
 from benchmarks.measure import measure
 from benchmarks.models import standard_config, standard_shapes, write_model
 from lazyckpt import Checkpoint, HazardError, JobError, RefusedError, save_all
 from lazyckpt.engine import budget, ranges, sharing
 from lazyckpt.engine.sharing import lockstep, pages, survey
 from lazyckpt.graph import chunking, cpu
+from lazyckpt.graph.node import Node
 from lazyckpt.storage import scratch
 from lazyckpt.storage.staging import Staging
-from tests.containers.gguf.models import VOCABULARY, add_tokenizer, write_llama
+from tests.containers.gguf.models import VOCABULARY, add_tokenizer, write_llama, write_model
+from tests.inference.support import random_ids
 from tests.release.inputs import write_inputs
 from tests.support import read_files, weights, write_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::lazyckpt.LazyCkptWarning")
 
+WIDE = {"hidden_size": 256, "intermediate_size": 256}
 COMMON = {
     "none": lambda model: model,
     "lora": lambda model: model.lora_merge("lora"),
@@ -198,6 +204,49 @@ def test_a_common_step_is_computed_once(inputs, tmp_path, monkeypatch, name):
     elements.clear()
     save_all({tmp_path / own: OWN[own](common) for own in ("copy", "fp8", "nvfp4", "mlx")}, allow="lost-delta")
     assert alone and all(elements[kernel] < 1.3 * count for kernel, count in alone.items()), (alone, elements)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+def test_mixes_encode_a_weight_once_only_where_they_would_give_it_the_same_bytes(
+    tmp_path, small_pieces, monkeypatch, model_type
+):
+    model = Checkpoint.open(write_model(tmp_path / "source", model_type, **WIDE))
+    first, second = (model.calibrate(random_ids(seed=number)) for number in range(2))
+    chains = {
+        "small": model.quantize("q4_k_s"),
+        "medium": model.quantize("q4_k_m"),
+        "again": model.quantize("q4_k_m"),
+        "first": model.quantize("q4_k_m", calibration=first),
+        "first-small": model.quantize("q4_k_s", calibration=first),
+        "second": model.quantize("q4_k_m", calibration=second),
+        "rounded": model.cast("bfloat16").quantize("q4_k_m"),
+        "swapped": model.keep_layers(range(model.config["num_hidden_layers"])[::-1]).quantize("q4_k_m"),
+    }
+    blocks, run = [], cpu.run_kernel
+
+    def counting(kernel, *arguments):
+        if kernel.startswith("ggml_k."):
+            blocks.append(arguments[0].size)
+        run(kernel, *arguments)
+
+    monkeypatch.setattr(cpu, "run_kernel", counting)
+    save_each({tmp_path / "each" / f"{name}.gguf": chain for name, chain in chains.items()})
+    alone = sum(blocks)
+    blocks.clear()
+    save_all({tmp_path / "all" / f"{name}.gguf": chain for name, chain in chains.items()})
+    assert contents(tmp_path / "all") == contents(tmp_path / "each") and 0 < sum(blocks) < 0.7 * alone
+
+
+def test_no_node_with_fields_of_its_own_inherits_its_parameters():
+    for module in pkgutil.walk_packages(lazyckpt.__path__, "lazyckpt."):
+        if module.name.split(".")[1] in ("graph", "formats", "steps", "namings", "containers", "model"):
+            importlib.import_module(module.name)
+    classes = [Node]
+    for each in classes:
+        classes += each.__subclasses__()
+        if each.parameters is not Node.parameters and "parameters" not in vars(each):
+            assert vars(each).get("__slots__") == (), each
+    assert len(classes) > 50
 
 
 @pytest.mark.parametrize("seed", [0, 2, 3])
