@@ -1,7 +1,7 @@
 """Finds slow operations that separate chains have built alike, as two mixes do that give a weight the same type."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 
 from lazyckpt.graph.node import Node, Producer
 
@@ -9,12 +9,12 @@ from lazyckpt.graph.node import Node, Producer
 def twins_among(producers: Iterable[Producer]) -> list[list[Producer]]:
     """Groups the slow operations that are sure to give the same values. Each group has at least two."""
     numbers: dict[Producer, int] = {}
-    kinds: dict[Hashable, int] = {}
+    kinds: dict[object, int] = {}
 
     def number_of(producer: Producer) -> int:
         """A number that two operations share only if they do the same to the same inputs."""
         if producer not in numbers:
-            key: Hashable = producer
+            key: object = producer
             if isinstance(producer, Node) and (parameters := producer.parameters) is not None:
                 key = type(producer), producer.shape, producer.dtype, parameters, *map(number_of, producer.inputs)
             numbers[producer] = kinds.setdefault(key, len(kinds))

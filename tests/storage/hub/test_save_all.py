@@ -25,7 +25,8 @@ from lazyckpt.graph import chunking, cpu
 from lazyckpt.graph.node import Node
 from lazyckpt.storage import scratch
 from lazyckpt.storage.staging import Staging
-from tests.containers.gguf.models import VOCABULARY, add_tokenizer, write_llama, write_model
+from tests.containers.gguf.models import VOCABULARY, add_tokenizer, write_llama
+from tests.containers.gguf.models import write_model as write_tiny
 from tests.inference.support import random_ids
 from tests.release.inputs import write_inputs
 from tests.support import read_files, weights, write_checkpoint
@@ -210,7 +211,7 @@ def test_a_common_step_is_computed_once(inputs, tmp_path, monkeypatch, name):
 def test_mixes_encode_a_weight_once_only_where_they_would_give_it_the_same_bytes(
     tmp_path, small_pieces, monkeypatch, model_type
 ):
-    model = Checkpoint.open(write_model(tmp_path / "source", model_type, **WIDE))
+    model = Checkpoint.open(write_tiny(tmp_path / "source", model_type, **WIDE))
     first, second = (model.calibrate(random_ids(seed=number)) for number in range(2))
     chains = {
         "small": model.quantize("q4_k_s"),
