@@ -60,15 +60,15 @@ def test_eight_variants_from_one_download_equal_their_own_converts_and_run(grani
     with LoopbackHub() as hub:
         hub.add("org/granite", granite)
         source_bytes = sum(map(len, hub.files("org/granite").values()))
-        environment = hub.environment(home)
-        command = [*LAZYCKPT, "release", "org/granite", "hf://me/granite-{variant}", "--json"]
+        environment = hub.environment(home, xet=True)  # Without Xet, an upload waits on the disk.
+        command = [*LAZYCKPT, "release", "org/granite", "hf://me/granite-{variant}", "--max-memory", "4GiB", "--json"]
         command += ["--variants", ",".join(GGUFS | FOLDERS), "--calibration", calibration]
         with watching(home, hub) as disk:
             run = measure(command, environment)
         downloaded = sum(request.sent for request in hub.seen("download"))
         print(f"Downloaded {downloaded / source_bytes:.3f} of the source, in {run.seconds:.0f} s.")
         print(f"Peak memory {run.peak_mib:.0f} MiB, and disk {max(disk) >> 20} MiB.")
-        assert downloaded <= 1.1 * source_bytes
+        assert downloaded <= 1.1 * source_bytes and max(disk) < source_bytes / 4
 
         run = measure([*command, "--data", "builtin"], environment)
         builds = {build["variant"]: build for build in json.loads(run.stdout)["builds"]}

@@ -16,7 +16,8 @@ def twins_among(producers: Iterable[Producer]) -> list[list[Producer]]:
         if producer not in numbers:
             key: object = producer
             if isinstance(producer, Node) and (parameters := producer.parameters) is not None:
-                key = type(producer), producer.shape, producer.dtype, parameters, *map(number_of, producer.inputs)
+                inputs = tuple(map(number_of, producer.inputs))
+                key = type(producer), producer.shape, producer.dtype, parameters, inputs
             numbers[producer] = kinds.setdefault(key, len(kinds))
         return numbers[producer]
 
