@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from lazyckpt.engine.census import ProducerCensus
 from lazyckpt.engine.options import RunOptions, SaveOptions
@@ -31,6 +32,14 @@ _LARGEST_CHUNK = 128 * MIB
 MOST_THREADS = 32
 _CONNECTIONS = 16
 _LARGEST_DEFAULT_CAP = 2 * GIB
+
+
+class _ProcessSize(NamedTuple):
+    resident: int
+    peak: int
+
+
+_after_planning: _ProcessSize | None = None
 
 
 class CapError(RefusedError):
@@ -130,6 +139,21 @@ def stage_memory(census: ProducerCensus, spare: int) -> int:
     return census.stage_bytes
 
 
+def end_planning(limits: Limits) -> None:
+    """Stops the watchdog. If the cap covers the whole process, it also notes that one's size before any work."""
+    global _after_planning
+    watchdog.stop()
+    if limits.whole_process and _after_planning is None:
+        _after_planning = _ProcessSize(system.resident_bytes(), system.peak_resident_bytes())
+
+
+def growth_since_planning(limits: Limits) -> int:
+    """How much of the process's size, which the cap covers, was left behind by the job's earlier parts."""
+    if not limits.whole_process or _after_planning is None:
+        return 0
+    return max(0, system.resident_bytes() - _after_planning.resident)
+
+
 def default_cap() -> int:
     return min(system.available_bytes() // 2, _LARGEST_DEFAULT_CAP)
 
@@ -150,7 +174,9 @@ def settle_cap(limits: Limits, least: int) -> tuple[int, int]:
     """Returns the memory cap to use and the smallest one to suggest. Refuses a cap below `least` bytes."""
     least = max(least, limits.floor)
     if limits.whole_process:
-        least = max(least, watchdog.with_headroom(system.peak_resident_bytes()))
+        # Only planning needs the headroom. An earlier part of the job may have filled the cap.
+        planning_peak = _after_planning.peak if _after_planning else system.peak_resident_bytes()
+        least = max(least, watchdog.with_headroom(planning_peak))
     # The process's size varies a little between runs, and the suggestion has to work next time.
     suggested = (ceil_div(least, MIB) + 4) * MIB
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 
-from lazyckpt.engine.budget import Limits
+from lazyckpt.engine.budget import Limits, end_planning
 from lazyckpt.engine.cache import ResultCache
 from lazyckpt.engine.census import ProducerCensus
 from lazyckpt.engine.cpu import with_room_to_compile
@@ -12,9 +12,8 @@ from lazyckpt.engine.devices import choose_executor
 from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.schedule import Schedule, Task
 from lazyckpt.engine.thread_pool import ThreadPool
-from lazyckpt.engine.work import LIBRARY_BYTES, RunBudget, Work, pending_works
+from lazyckpt.engine.work import LIBRARY_BYTES, RunBudget, Work, loaded_library_bytes, pending_works
 from lazyckpt.graph.node import Node
-from lazyckpt.storage import watchdog
 from lazyckpt.storage.sizes import KIB
 
 _SMALL_PASS = 256 * KIB
@@ -46,7 +45,7 @@ class Computation:
         works = pending_works([*earlier, *self._census.pending_sources])
         self.work_budgets = {work: RunBudget.settle(work.needs, self._work_limits) for work in works}
         if works:
-            reserved += LIBRARY_BYTES
+            reserved += LIBRARY_BYTES - loaded_library_bytes(limits)
         if count_compiler:
             limits = with_room_to_compile(limits, self._census)
         self._executor = choose_executor(self._census, limits, reserved)
@@ -99,7 +98,7 @@ class Computation:
 
     def run_works(self, progress: Progress) -> None:
         """Runs any pending calibration or GPTQ whose results the tensors need. `tracking` and `run` call it."""
-        watchdog.stop()
+        end_planning(self._work_limits)
         for work in self.work_budgets:
             work.run(self._work_limits, progress, resumable=self._resumable, among=self.work_budgets)
 

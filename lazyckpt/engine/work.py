@@ -4,6 +4,7 @@ A `Computation` finds the works that its nodes read, plans for them, and runs th
 """
 
 import contextlib
+import gc
 import json
 import threading
 import weakref
@@ -15,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from lazyckpt.engine.budget import Limits, settle_cap
+from lazyckpt.engine.budget import Limits, end_planning, growth_since_planning, settle_cap
 from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.provenance import provenance
 from lazyckpt.engine.work_folder import WorkFolder, allocated_in, record_in, results_within, works_folder
@@ -37,6 +38,11 @@ LIBRARY_BYTES = 160 * MIB
 
 DEFAULT_LIMITS = Limits(device="auto")
 """The limits of a work that is first needed by a read of one tensor, which has no limits of its own."""
+
+
+def loaded_library_bytes(limits: Limits) -> int:
+    """The part of `LIBRARY_BYTES` that the process's size has counted since an earlier run, as of a fit's first."""
+    return min(LIBRARY_BYTES, growth_since_planning(limits))
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ class RunBudget:
 
     @classmethod
     def settle(cls, needs: RunNeeds, limits: Limits) -> "RunBudget":
-        needed = needs.memory + (system.resident_bytes() if limits.whole_process else 0)
+        needed = needs.memory - loaded_library_bytes(limits) + (system.resident_bytes() if limits.whole_process else 0)
         cap, least = settle_cap(limits, needed)
         allowance = (cap - needed) * 7 // 8
         peak = needed + min(allowance, needs.stashed)
@@ -166,6 +172,7 @@ class Work(ByteSource):
                 return
             works = [work for work in works if not work.is_available]
             budget = RunBudget.settle(max((work.needs for work in works), key=lambda needs: needs.memory), limits)
+            end_planning(limits)
             for work in works:
                 stack.enter_context(work._explained())
                 work._open(resumable=resumable)
@@ -254,6 +261,7 @@ class Work(ByteSource):
         for work in (self, *self.alongside):
             work._record(done=True)
             work.is_available = True
+        gc.collect()  # The batches and their stream refer to each other, and so hold on to the whole stash.
         system.return_freed_memory()
 
     def _record(self, *, done: bool = False, freed: bool = False) -> None:

@@ -1,5 +1,6 @@
 """Commands that run the model stay under their cap, and end quietly."""
 
+import gc
 import json
 import re
 import subprocess
@@ -9,7 +10,11 @@ import torch
 
 from benchmarks.measure import LAZYCKPT, measure
 from lazyckpt import Checkpoint, LazyCkptWarning
+from lazyckpt.engine import budget
+from lazyckpt.graph.collector import collector_paused
 from lazyckpt.inference import weights
+from lazyckpt.inference.stash import Stash
+from lazyckpt.storage import system
 from tests.inference.support import random_ids
 from tests.support import llama_tensors, read_tensors, write_checkpoint
 
@@ -22,6 +27,40 @@ def test_evaluate_with_a_real_vocabulary_stays_under_its_least_cap(tmp_path):
     assert "leaked" not in refusal, "Triton's objects are freed at the exit"
     cap = int(re.search(r"needs at least (\d+)MiB", refusal)[1]) + 8
     assert measure([*command, f"{cap}MiB"]).peak_mib <= cap
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "--quantize=mlx --fit=4bpw --calibration=IDS",
+        "--quantize=int4 --include=self_attn --calibration=IDS "
+        "--quantize=int4 --include=mlp --method=gptq --calibration=IDS",
+    ],
+    ids=["fit", "search, then GPTQ"],
+)
+def test_a_job_that_runs_the_model_twice_stays_under_the_least_cap_that_it_names(tmp_path, steps):
+    model = write_checkpoint(tmp_path / "model", *llama_tensors(hidden=256, mlp=2048, layers=1))
+    (tmp_path / "ids.json").write_text(json.dumps(random_ids(4, 512)))
+    flags = [flag.replace("IDS", str(tmp_path / "ids.json")) for flag in steps.split()]
+    command = [*LAZYCKPT, "convert", model, tmp_path / "out", *flags]
+    least = json.loads(measure([*command, "--dry-run", "--json"]).stdout)["min_memory"]
+    assert measure([*command, "--max-memory", least]).peak_mib <= least / 2**20
+
+
+def test_a_run_leaves_no_stash_behind_for_the_next_to_come_on_top_of(tiny, tmp_path):
+    gc.collect()
+    with collector_paused():
+        Checkpoint.open(tiny("llama")).calibrate(random_ids()).save(tmp_path / "calibration.safetensors")
+        assert not [each for each in gc.get_objects() if type(each) is Stash]
+
+
+def test_a_cap_that_an_earlier_part_of_the_job_filled_is_not_refused(monkeypatch):
+    limits = budget.Limits(max_memory=8 * 2**30, whole_process=True)
+    monkeypatch.setattr(budget, "_after_planning", None)
+    monkeypatch.setattr(system, "peak_resident_bytes", lambda: 2**30)
+    budget.end_planning(limits)
+    monkeypatch.setattr(system, "peak_resident_bytes", lambda: limits.max_memory)
+    assert budget.settle_cap(limits, 2**30)[0] == limits.max_memory
 
 
 def test_bfloat16_products_come_in_few_shapes_however_the_experts_are_routed(tiny, tmp_path, monkeypatch):
