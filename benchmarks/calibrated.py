@@ -45,6 +45,7 @@ def write_experts(folder: Path) -> int:
     for expert in range(experts):
         matrices |= _mlp(f"mlp.experts.{expert}", _EXPERT_WIDTH)
     config = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_experts_per_tok": 8}
+    config["norm_topk_prob"] = True  # llama.cpp has no other way.
     _write(folder, layers, matrices, config | {"num_experts": experts, "moe_intermediate_size": _EXPERT_WIDTH})
     return layers
 

@@ -6,6 +6,7 @@ python -m benchmarks.fit_plans
 """
 
 import json
+import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -32,7 +33,7 @@ from lazyckpt import Checkpoint
 dense = Checkpoint.open(sys.argv[1]).dequantize()
 fitted = dense.quantize("gguf", fit="4.5bpw", calibration=[list(range(512))] * 64)
 plan = fitted.explain(max_memory=int(sys.argv[2]))
-print(json.dumps([plan.min_memory, plan.total_bytes, plan.disk_bytes, plan.operations]))
+print(json.dumps([plan.min_memory, plan.total_bytes, plan.disk_bytes, plan.operations, str(plan)]))
 """
 
 
@@ -43,24 +44,26 @@ class Needs(NamedTuple):
     output_bytes: int
     disk_bytes: int
     operations: float
-    planning_seconds: float
+    times: str
+    """The plan's words on how long that takes."""
 
 
 def needs_of(source: Path) -> Needs:
     add_tokenizer(source)
     run = measure([sys.executable, "-c", _EXPLAIN, source, CAP])
-    memory, output_bytes, disk_bytes, operations = json.loads(run.stdout)
-    return Needs(memory + round(run.peak_mib * MIB), output_bytes, disk_bytes, operations, run.seconds)
+    memory, output_bytes, disk_bytes, operations, text = json.loads(run.stdout)
+    (times,) = re.findall(r"TFLOP, or (.*)\.", text)
+    return Needs(memory + round(run.peak_mib * MIB), output_bytes, disk_bytes, operations, times)
 
 
 def main() -> None:
-    print(f"| Shape | Least cap, GiB | Output, GB | Disk under {CAP // GIB} GiB, GB | PFLOP | Seconds to plan |")
-    print("|---|--:|--:|--:|--:|--:|")
+    print(f"| Shape | Least cap, GiB | Output, GB | Disk under {CAP // GIB} GiB, GB | PFLOP | Time |")
+    print("|---|--:|--:|--:|--:|---|")
     for name, write in MODELS.items():
         with tempfile.TemporaryDirectory() as scratch:
             needs = needs_of(write(Path(scratch, "model")))
         sizes = f"{needs.memory / GIB:.1f} | {needs.output_bytes / 1e9:.1f} | {needs.disk_bytes / 1e9:.0f}"
-        print(f"| {name} | {sizes} | {needs.operations / 1e15:.1f} | {needs.planning_seconds:.0f} |", flush=True)
+        print(f"| {name} | {sizes} | {needs.operations / 1e15:.1f} | {needs.times} |", flush=True)
 
 
 if __name__ == "__main__":

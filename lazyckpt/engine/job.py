@@ -266,6 +266,7 @@ class Job:
             min_memory=max([budget.least - output.store_needs.spare, *(each.least for each in budgets)]),
             expected_memory=max([budget.peak, *(each.peak for each in budgets)]),
             operations=sum(work.needs.operations for work in computation.work_budgets),
+            _cpu_operations=sum(work.needs.cpu_operations for work in computation.work_budgets),
             threads=budget.threads,
             device=computation.device,
             device_reason=computation.device_reason,

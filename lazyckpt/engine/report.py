@@ -52,6 +52,8 @@ class Plan(Displayable):
     device_reason: str
     operations: float = 0.0
     """An estimate of the floating-point operations of calibration and GPTQ."""
+    _cpu_operations: float = 0.0
+    """Those of them that no GPU takes over."""
 
     @property
     def total_bytes(self) -> int:
@@ -163,10 +165,14 @@ class Plan(Displayable):
 
     def _describe_arithmetic(self) -> Iterator[str]:
         if self.operations:
-            on_cpu, on_gpu = (duration(self.operations / rate) for rate in (_CPU_OPERATIONS, _GPU_OPERATIONS))
+            own = self._cpu_operations
+            on_cpu = duration(self.operations / _CPU_OPERATIONS)
+            on_gpu = duration((self.operations - own) / _GPU_OPERATIONS + own / _CPU_OPERATIONS)
+            rounding = ", with GPTQ's rounding on that CPU" if own else ""
+            teraflop = float(f"{self.operations / 1e12:.3g}")
             yield (
-                f"Running the model: about {self.operations / 1e12:,.3g} TFLOP, "
-                f"or {on_cpu} at 100 GFLOP/s (a CPU) and {on_gpu} at 20 TFLOP/s (a GPU)."
+                f"Running the model: about {teraflop:,g} TFLOP, "
+                f"or {on_cpu} at 100 GFLOP/s (a CPU) and {on_gpu} at 20 TFLOP/s (a GPU){rounding}."
             )
 
     def _describe_disk_stages(self) -> Iterator[str]:

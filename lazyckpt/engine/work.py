@@ -58,6 +58,8 @@ class RunNeeds:
     """The bytes of the layers' weights, in which the run's progress is counted."""
     passes: Sequence[int] = ()
     """The count of layers in each pass through the model, forward or backward."""
+    cpu_operations: float = 0.0
+    """Those of the `operations` that stay on the CPU when the model runs on a GPU."""
 
 
 @dataclass(frozen=True)

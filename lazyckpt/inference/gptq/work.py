@@ -96,15 +96,22 @@ class GptqWork(BackwardWork):
     @cached_property
     def needs(self) -> RunNeeds:
         plain = self._sizes.needs_with_gradients(self._backward_tokens)
-        stashed, operations = 0, plain.operations
+        stashed, operations, rounding = 0, plain.operations, 0
         for layer in (None, *range(len(self._network.layers))):
             chosen = self._chosen(layer)
             kept = (self._sizes.rows(matrix) * (self._width(matrix) + _outputs_kept(matrix)) for matrix in chosen)
             stashed = max(stashed, NARROW_FLOAT * sum(kept))
-            operations += sum(map(self._operations, chosen))
+            operations += sum(map(self._hessian_operations, chosen))
+            rounding += sum(math.prod(one.shape) * (self._width(one) + _ROUNDING_OPERATIONS) for one in chosen)
         # The backward pass has freed its activations by the time that a layer is solved.
         solving = self._sizes.fixed_memory() + self._set_memory(of_experts=False) + self._thread_memory()
-        return replace(plain, memory=max(plain.memory, solving), stashed=plain.stashed + stashed, operations=operations)
+        return replace(
+            plain,
+            memory=max(plain.memory, solving),
+            stashed=plain.stashed + stashed,
+            operations=operations + rounding,
+            cpu_operations=rounding,
+        )
 
     def compute(self, limits: Limits, budget: RunBudget, advance: Callable[[int], None]) -> None:
         each = max(work._thread_memory() for work in self._works())  # The threads round for all of them.
@@ -132,12 +139,11 @@ class GptqWork(BackwardWork):
         )
         return FLOAT * max(floats, default=0)
 
-    def _operations(self, matrix: Matrix) -> float:
-        """About how many floating-point operations GPTQ takes for one matrix."""
+    def _hessian_operations(self, matrix: Matrix) -> float:
+        """About how many floating-point operations it takes to sum and factor one matrix's Hessians."""
         width = self._width(matrix)
-        outputs = math.prod(matrix.shape) // width
         summing = self._sizes.rows(matrix) * (width**2 + _outputs_kept(matrix) * block_rows(width))
-        return summing + width**3 + outputs * width * (width + _ROUNDING_OPERATIONS)
+        return summing + width**3
 
     def _width(self, matrix: Matrix) -> int:
         return matrix.stored_shapes[0][0 if matrix.names[0] in self._inputs_first else -1]
