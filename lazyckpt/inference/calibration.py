@@ -62,7 +62,7 @@ class CalibrationWork(Work):
 
     def compute(self, limits: Limits, budget: RunBudget, advance: Callable[[int], None]) -> None:
         network = self._network
-        with computing(limits) as device, network.prepared(device):
+        with computing(limits, budget) as device, network.prepared(device):
             stash = Stash(budget.allowance)
             outside = InputTally(stash, device)
             self._start()

@@ -70,7 +70,7 @@ class Evaluator:
         total = sum(needs.weight_bytes for needs in self._needs)
         passes = [count for needs in self._needs for count in needs.passes]
         with (
-            computing(limits) as device,
+            computing(limits, budget) as device,
             tracking(progress, "Evaluating", total, passes=passes) as advance,
             self._through_layers(self._reference, stash, device, advance) as reference,
         ):

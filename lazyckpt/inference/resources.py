@@ -10,11 +10,12 @@ from torch import Tensor
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.devices import parse_indexes
 from lazyckpt.engine.materialize import reusing_plans
-from lazyckpt.engine.work import LIBRARY_BYTES, RunNeeds
+from lazyckpt.engine.work import LIBRARY_BYTES, RunBudget, RunNeeds
 from lazyckpt.errors import RefusedError
 from lazyckpt.inference.matrices import ALLOWED, BLOCK_ELEMENTS, Matrix
 from lazyckpt.inference.network import Network
 from lazyckpt.inference.stream import LOGITS_AT_ONCE
+from lazyckpt.inference.weights import TRIM_ABOVE
 from lazyckpt.storage import system
 from lazyckpt.storage.sizes import KIB, MIB
 
@@ -24,6 +25,7 @@ _TOKENS_IN_A_BATCH = 1024  # It does not follow the cap, since sums would then d
 _COMPILER = 192 * MIB
 _ONEDNN_CODE = 48 * MIB  # Its compiled products, for the few shapes that they come in.
 _CUDA_CONTEXT = 1024 * MIB
+_BETWEEN_PRODUCTS = 160 * MIB  # How much the heap may grow from one matrix product to the next.
 _EACH_OBJECT = 4 * KIB  # A torch module, or the lazy nodes of a stored tensor.
 _EACH_BATCH = MIB // 2  # Its thread, and the tensors too small to stash.
 
@@ -125,12 +127,14 @@ def _elements(matrices: Sequence[Matrix]) -> int:
 
 
 @contextmanager
-def computing(limits: Limits) -> Iterator[torch.device]:
+def computing(limits: Limits, budget: RunBudget) -> Iterator[torch.device]:
     """A context that picks the torch device and limits torch's threads. Of several GPUs, only the first is used."""
     device = _device(limits.device)
     threads = torch.get_num_threads()
     torch.set_num_threads(limits.threads or min(threads, system.core_count()))
     earlier = ALLOWED.set(limits.allowed)
+    ceiling = budget.cap + (0 if limits.whole_process else system.resident_bytes())
+    trimming = TRIM_ABOVE.set(ceiling - _BETWEEN_PRODUCTS)
     try:
         with reusing_plans():
             yield device
@@ -139,6 +143,7 @@ def computing(limits: Limits) -> Iterator[torch.device]:
             f"{device} has too little memory for one matrix's work. Use shorter sequences, or device cpu (--device)."
         ) from error
     finally:
+        TRIM_ABOVE.reset(trimming)
         ALLOWED.reset(earlier)
         torch.set_num_threads(threads)
         system.keep_heaps_small()

@@ -54,7 +54,7 @@ class BackwardWork(CalibrationWork):
         allowance = min(budget.allowance, self.needs.stashed - self._sizes.tape_bytes(self._backward_tokens))
         stash, tape = Stash(allowance), Stash(budget.allowance - allowance)
         forward_share = 1 + round(3 * len(self._backward) / len(self._batches))  # One part in so many of the work.
-        with computing(limits) as device, network.prepared(device):
+        with computing(limits, budget) as device, network.prepared(device):
             outside = self._tally(stash, None, 0)
             for work in self._works():
                 work._start()

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Container, Iterator
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -10,8 +11,15 @@ from torch.nn import functional
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.inference.matrices import Matrix
 from lazyckpt.inference.stash import Kept, Stash
+from lazyckpt.storage import system
 
 _ROW_COUNTS = (16, 64, 128, 256, 384, 512, 768, 1024)
+
+TRIM_ABOVE: ContextVar[int | None] = ContextVar("trim_above", default=None)
+"""The size of the process above which each product first returns freed memory to the system.
+
+The heap keeps freed blocks, for speed. Temporaries of many sizes, as experts have, would fragment it beyond the cap.
+"""
 
 
 class Weights:
@@ -64,6 +72,8 @@ class Weights:
         return out
 
     def _linear(self, inputs: Tensor, block: Tensor, bias: Tensor | None) -> Tensor:
+        if (size := TRIM_ABOVE.get()) is not None and system.resident_bytes() > size:
+            system.return_freed_memory()
         if not self._is_narrow or block.dtype is not torch.bfloat16:
             return functional.linear(inputs, block.float(), bias)
         outputs = _bfloat16_product(inputs, block)

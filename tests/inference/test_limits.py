@@ -1,9 +1,11 @@
 """Commands that run the model stay under their cap, and end quietly."""
 
 import gc
+import itertools
 import json
 import re
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -52,6 +54,23 @@ def test_a_run_leaves_no_stash_behind_for_the_next_to_come_on_top_of(tiny, tmp_p
     with collector_paused():
         Checkpoint.open(tiny("llama")).calibrate(random_ids()).save(tmp_path / "calibration.safetensors")
         assert not [each for each in gc.get_objects() if type(each) is Stash]
+
+
+@pytest.mark.parametrize(("growth", "is_trimmed"), [(2**30, False), (2**31 - 2**26, True)])
+def test_near_the_cap_each_product_first_returns_freed_memory(tiny, tmp_path, monkeypatch, growth, is_trimmed):
+    """A mixture's temporaries would else fragment the heap by hundreds of megabytes."""
+    events = []
+    linear = torch.nn.functional.linear
+
+    def product(*arguments):
+        events.append("product")
+        return linear(*arguments)
+
+    monkeypatch.setattr(weights, "functional", SimpleNamespace(linear=product))
+    monkeypatch.setattr(system, "resident_bytes", lambda: growth * ("product" in events))
+    monkeypatch.setattr(system, "return_freed_memory", lambda: events.append("trim"))
+    Checkpoint.open(tiny("llama")).calibrate(random_ids()).save(tmp_path / "c.safetensors", max_memory=2**31)
+    assert (("product", "product") not in itertools.pairwise(events)) == is_trimmed
 
 
 def test_a_cap_that_an_earlier_part_of_the_job_filled_is_not_refused(monkeypatch):
