@@ -75,7 +75,7 @@ def _options_of_each(outputs: Mapping[_Location, "Checkpoint"], options: SaveOpt
     for dst in outputs:
         with prefixed_errors(without_credentials(dst)):
             unusable[dst] = unusable_options(Destination(dst), options.get("container"))
-    refused_by_all = set.intersection(*unusable.values())
+    refused_by_all = set.intersection(*unusable.values()) if unusable else set()
     return {
         dst: cast(SaveOptions, {name: value for name, value in options.items() if name not in own - refused_by_all})
         for dst, own in unusable.items()

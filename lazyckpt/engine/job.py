@@ -205,7 +205,6 @@ class Job:
             peak_memory=system.peak_resident_bytes(),
             warnings=[*self.plan.warnings, *conclusions.warnings],
             measurements=conclusions.measurements,
-            _job=output.identity.key,
             _was_finished=was_published,
         )
 

@@ -206,8 +206,6 @@ class Report(Displayable):
     """The plan's warnings, then those that only the values could reveal."""
     measurements: list[Mapping[str, Any]]
     """What each step measured, in the order of the steps."""
-    _job: str | None = None
-    """A digest of the steps, the inputs and the layout, if those fix the output's bytes."""
     _was_finished: bool = False
     """Whether an earlier run had published the output."""
 

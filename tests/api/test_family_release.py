@@ -1,12 +1,17 @@
 """`release`: each variant equals its own save, the cards tell the truth, and a second run does only what is new."""
 
 import json
+import math
+import os
+import shutil
 import subprocess
+from dataclasses import replace
 
 import pytest
+from huggingface_hub import constants
 
 from benchmarks.measure import LAZYCKPT, checkout_environment
-from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError, verify_checksums
+from lazyckpt import Checkpoint, JobError, LazyCkptWarning, RefusedError, verify_checksums
 from lazyckpt.api.release import run
 from lazyckpt.cli import main
 from lazyckpt.engine.work import Work
@@ -138,6 +143,79 @@ def test_builds_of_another_model_are_not_replaced_unasked_nor_listed_as_its_own(
     assert list(card(dst).table) == ["q8_0"] and not card(dst).pictures and (dst / "x-Q4_0.gguf").exists()
 
 
+def test_another_model_neither_takes_the_card_unasked_nor_leaves_a_false_one(source, tmp_path):
+    model, dst = Checkpoint.open(source), tmp_path / "x"
+    model.release(dst, "q8_0,fp8")
+    other, before = model.keep_layers([1, 0]), times(dst)
+    with pytest.raises(RefusedError, match="has fp8, q8_0 from another source"):
+        other.release(dst, "q4_0")
+    with pytest.raises(RefusedError, match=r"cards of fp8.* list builds that this would replace"):
+        other.release(dst, "q8_0", overwrite=True)
+    assert times(dst) == before
+    other.release(dst, "q4_0", overwrite=True)
+    assert list(card(dst).table) == ["q4_0"] and "does not describe `x-Q8_0.gguf`" in card(dst).text
+
+
+def test_a_source_whose_times_changed_keeps_its_family_and_figures(source, tmp_path):
+    copy = shutil.copytree(source, tmp_path / "source")
+    first = Checkpoint.open(copy).release(tmp_path / "x", "q8_0,fp8", data=HELD_OUT)
+    os.utime(copy / "model.safetensors")
+    second = Checkpoint.open(copy).release(tmp_path / "x", "q8_0,q4_0")
+    figures = {build.variant: build.kl for build in first.builds} | {"q4_0": None}
+    assert {build.variant: build.kl for build in second.builds} == figures
+
+
+def test_variants_are_added_with_the_same_arguments_on_any_machine(hub, source, tmp_path, monkeypatch):
+    hub.add("org/model", source)
+    runs = ["q4_k_m,int4", "q4_k_m,int4,gguf@5bpw", "q3_k_m", "q8_0", "gguf@5bpw,q4_k_m"]
+    made = []
+    for number, variants in enumerate(runs):
+        monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / str(number)))  # No journal is left.
+        arguments = {"dst": "hf://me/x-{variant}", "variants": variants, "calibration": CALIBRATION}
+        plan = Checkpoint.open("org/model").release(**arguments, dry_run=True)
+        result = Checkpoint.open("org/model").release(**arguments)
+        made.append(sorted(build.variant for build in result.builds if build.is_new))
+        assert made[-1] == sorted(plan.plans) and len(plan.builds) == len(result.builds)
+    assert made == [["int4", "q4_k_m"], ["gguf@5bpw"], ["q3_k_m"], ["q8_0"], []]
+    assert len(ReadCard(hub.files("me/x-int4")["README.md"]).table) == 5
+    with pytest.raises(RefusedError, match="overwrite"):
+        Checkpoint.open("org/model").release("hf://me/x-{variant}", "int4", calibration=HELD_OUT)
+
+
+@pytest.mark.parametrize("root", ["{}/x", "hf://me/x"])
+def test_a_build_that_was_replaced_by_one_of_its_size_loses_its_figures(hub, source, tmp_path, root):
+    model, dst = Checkpoint.open(source), root.format(tmp_path)
+    result = model.release(dst, "q4_k_m,int4,q8_0", calibration=CALIBRATION, data=HELD_OUT)
+    for build in result.builds:
+        if build.variant != "q8_0":
+            report = model.quantize(build.variant, calibration=HELD_OUT).save(build.destination, overwrite=True)
+            assert build.size in report.plan.files.values()
+    assert [build.variant for build in model.release(dst, "q8_0").builds] == ["q8_0"]
+
+
+def test_a_repo_of_folders_has_a_card_at_its_top_by_which_later_variants_join(hub, source):
+    for variant in ("fp8", "mlx"):
+        Checkpoint.open(source).release("hf://me/x", variant)
+    read = ReadCard(hub.files("me/x")["README.md"])
+    assert read.table.keys() == {"fp8", "mlx"} and read.metadata == {"license": "mit", "tags": ["lazyckpt"]}
+    assert "https://huggingface.co/me/x/tree/main/fp8" in read.links and "LICENSE" in hub.files("me/x")
+
+
+def test_a_build_that_predicts_nan_fails_the_release(source, tmp_path, monkeypatch):
+    evaluate = run.evaluate
+    monkeypatch.setattr(
+        run, "evaluate", lambda *given: {name: replace(one, kl=math.nan) for name, one in evaluate(*given).items()}
+    )
+    for _ in range(2):
+        with pytest.raises(JobError, match="predictions of q8_0 are NaN"):
+            Checkpoint.open(source).release(tmp_path / "x", "q8_0", data=HELD_OUT)
+
+
+def test_a_misspelled_placeholder_is_refused(source, tmp_path):
+    with pytest.raises(RefusedError, match="only placeholder"):
+        Checkpoint.open(source).release(tmp_path / "x-{Variant}", "q8_0")
+
+
 def test_an_edited_card_stays(source, tmp_path):
     model = Checkpoint.open(source)
     model.release(tmp_path / "x", "q8_0")
@@ -146,6 +224,15 @@ def test_an_edited_card_stays(source, tmp_path):
     with pytest.warns(LazyCkptWarning, match="is someone's own"):
         model.release(tmp_path / "x", "q4_0")
     assert (tmp_path / "x/README.md").read_text() == edited
+
+
+def test_a_release_into_a_models_own_repo_leaves_its_card(hub, source):
+    Checkpoint.open(source).keep_layers([1, 0]).save("hf://me/x")
+    before = hub.files("me/x")["README.md"]
+    with pytest.warns(LazyCkptWarning, match="is someone's own"):
+        Checkpoint.open("me/x").release("hf://me/x", "q8_0,fp8")
+    assert hub.files("me/x")["README.md"] == before
+    assert ReadCard(hub.files("me/x")["fp8/README.md"]).table.keys() == {"q8_0", "fp8"}
 
 
 def test_a_dry_run_writes_nothing_and_gives_the_sizes(source, saved_calibration, tmp_path):

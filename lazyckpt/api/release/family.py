@@ -6,19 +6,20 @@ from dataclasses import replace
 from lazyckpt.api import cards
 from lazyckpt.api.release.record import RECORD, RecordedBuild, ReleaseRecord
 from lazyckpt.api.release.variants import SHARED_FOLDER, ReleasePlaces
+from lazyckpt.cards.plot import PLOT
 from lazyckpt.engine.options import SaveOptions
-from lazyckpt.errors import some
 from lazyckpt.hazards import give_warnings
 from lazyckpt.model import Model
 from lazyckpt.storage.credentials import without_credentials
-from lazyckpt.storage.filenames import CARD
+from lazyckpt.storage.filenames import CARD, MANIFEST
+from lazyckpt.storage.folder import Folder
 
 
 class ReleasedFamily:
     """Every build of one model at a release's destination."""
 
     def __init__(self, places: ReleasePlaces, folders: Iterable[str], options: SaveOptions) -> None:
-        """Reads the records in some folders, and in the others that those name. It drops builds that have gone."""
+        """Reads the records in some folders, and in the others that those name. It drops builds that have changed."""
         self._places = places
         self._options = options
         self._entries: dict[str, dict[str, RecordedBuild]] = {}
@@ -27,13 +28,12 @@ class ReleasedFamily:
         while waiting:
             if (name := waiting.pop(0)) in self._entries:
                 continue
-            folder = cards.published_folder(places.location(name), options)
+            folder = self.listing(name)
             record = ReleaseRecord.read(folder)
             waiting += record.siblings
             self._entries[name] = {}
             for entry in record.entries:
-                files = ((folder.neighbour(path), size) for path, size in entry.build.files.items())
-                if entry.build.files and all(file and file.size == size for file, size in files):
+                if entry.is_in(folder):
                     # The family may have been moved or copied since.
                     self.put(name, replace(entry, build=replace(entry.build, place=places.public_place(name))))
 
@@ -48,6 +48,10 @@ class ReleasedFamily:
     def put(self, folder: str, entry: RecordedBuild) -> None:
         self._entries[folder][entry.build.name.lower()] = entry
 
+    def listing(self, folder: str) -> Folder:
+        """The files that one of the folders has now."""
+        return cards.published_folder(self._places.location(folder), self._options)
+
     def remove(self, folder: str, entry: RecordedBuild) -> None:
         del self._entries[folder][entry.build.name.lower()]
 
@@ -57,21 +61,24 @@ class ReleasedFamily:
         return f"{location}/{next(iter(entry.build.files))}" if entry.build.has_own_file else location
 
     def publish(self, source: Model) -> None:
-        """Gives each folder that has a build its record, the family's card and the plot."""
+        """Gives each folder that has a build, or holds the others, its record, the family's card and the plot."""
         entries = [entry for _, entry in self]
         calibration = _if_all_agree(entry.calibration for entry in entries)
         data = _if_all_agree(entry.data for entry in entries)
         builds = [entry.build for entry in entries]
-        folders = [folder for folder, own in self._entries.items() if own]
+        folders = [folder for folder, own in self._entries.items() if own or self._places.holds_others(folder)]
         for folder in folders:
             location, place = self._places.location(folder), self._places.public_place(folder)
             options = self._options
             files = cards.family_files(source, builds, place, location, options, calibration=calibration, data=data)
             own = [entry for name, entry in self if name == folder]
             files[RECORD] = ReleaseRecord(own, sorted(set(folders) - {folder})).to_bytes()
-            if CARD in cards.put_files(location, files, options):
-                names = some(entry.build.name for entry in own)
-                give_warnings([f"The card of {names} in {without_credentials(location)} is someone's own, and stays."])
+            kept = []
+            if folder == SHARED_FOLDER and {MANIFEST, CARD} <= set(self.listing(folder).names):
+                # The card is that of a model which was saved there, such as the source.
+                files, kept = {RECORD: files[RECORD]}, [CARD]
+            kept += [path for path in cards.put_files(location, files, options) if path in (CARD, PLOT)]
+            give_warnings(f"{path} in {without_credentials(location)} is someone's own, and stays." for path in kept)
 
 
 def _if_all_agree(names: Iterable[str | None]) -> str | None:

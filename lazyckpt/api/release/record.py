@@ -5,8 +5,11 @@ import re
 from dataclasses import asdict, dataclass, field
 
 from lazyckpt.cards.build import Build
+from lazyckpt.containers import own_checksums
 from lazyckpt.errors import RefusedError
+from lazyckpt.storage.filenames import MANIFEST
 from lazyckpt.storage.folder import Folder
+from lazyckpt.storage.identity import digest_of
 from lazyckpt.storage.jsonfile import read_object
 
 RECORD = "release.json"
@@ -22,14 +25,41 @@ class RecordedBuild:
     build: Build
     source: str | None
     """The model before it was quantized. None if that cannot be recognised again."""
-    job: str | None
-    """The save that wrote the build."""
+    request: str | None
+    """All that decides the build's bytes: the inputs, the steps and the options. None likewise."""
+    checksum: str | None
+    """What its files record of their own content, after the kind of that record and a colon. None if nothing."""
     calibration: str | None = None
     """The name of the calibration's data, if the build used it."""
     data: str | None = None
     """The name of the data that it was measured on."""
     tokens: str | None = None
     """The tokens that were taken from that data."""
+
+    def is_in(self, folder: Folder) -> bool:
+        """Whether the folder still has this very build, and not another under its name."""
+        files = ((folder.neighbour(path), size) for path, size in self.build.files.items())
+        if not self.build.files or not all(file and file.size == size for file, size in files):
+            return False
+        recorded, found = ((text or "").partition(":") for text in (self.checksum, checksum_of(self.build, folder)))
+        # A copy in another store may have another kind, which tells nothing.
+        return recorded[0] != found[0] or recorded == found
+
+
+def checksum_of(build: Build, folder: Folder) -> str | None:
+    """A digest of the checksums that a saved build records, for `RecordedBuild.checksum`. It reads no weight."""
+    try:
+        if not build.has_own_file:
+            listed = read_object(folder.file(MANIFEST)).get("files") if folder.neighbour(MANIFEST) else None
+            present = set(folder.names)
+            missing = [path for path in listed if path not in present] if isinstance(listed, dict) else []
+            return f"manifest:{digest_of([json.dumps([listed, missing])])}"
+        if all(hashes := [folder.file(path).sha256 or "" for path in build.files]):
+            return f"sha256:{digest_of(hashes)}"
+        seals = own_checksums(folder, next(iter(build.files))) or {}
+    except RefusedError:
+        return None
+    return f"crc32:{digest_of(seal[1] for seal in seals.values() if isinstance(seal, tuple))}"
 
 
 @dataclass(frozen=True)
@@ -64,7 +94,7 @@ class ReleaseRecord:
         return (json.dumps({"lazyckpt_release": _VERSION, **asdict(self)}, indent=2) + "\n").encode()
 
     def _is_well_formed(self) -> bool:
-        texts = [text for one in self.entries for text in (one.source, one.job, one.calibration, one.data, one.tokens)]
+        texts = [value for entry in self.entries for name, value in vars(entry).items() if name != "build"]
         return (
             all(isinstance(text, str | None) for text in texts)
             and isinstance(self.siblings, list)

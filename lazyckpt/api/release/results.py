@@ -32,7 +32,7 @@ class Release(Displayable):
 
     builds: Sequence[ReleasedBuild]
     reports: Mapping[str, Report]
-    """The report of each variant that was asked for."""
+    """The report of each variant that this call saved."""
     seconds: float
     peak_memory: int
 
@@ -59,7 +59,7 @@ class ReleasePlan(Displayable):
 
     builds: Sequence[ReleasedBuild]
     plans: Mapping[str, Plan]
-    """The plan of each variant, as if it were saved alone."""
+    """The plan of each variant that has yet to be made, as if it were saved alone."""
     download_bytes: int
     upload_bytes: int
     disk_bytes: int

@@ -14,9 +14,9 @@ from lazyckpt.api.calibration import Calibration, shared_calibration
 from lazyckpt.api.evaluation import evaluate, tokens_and_needs
 from lazyckpt.api.release.estimate import estimated_seconds
 from lazyckpt.api.release.family import ReleasedFamily
-from lazyckpt.api.release.record import RecordedBuild
+from lazyckpt.api.release.record import RecordedBuild, checksum_of
 from lazyckpt.api.release.results import Release, ReleasedBuild, ReleasePlan
-from lazyckpt.api.release.variants import ReleasePlaces, Variant, parse_variants
+from lazyckpt.api.release.variants import SHARED_FOLDER, ReleasePlaces, Variant, parse_variants
 from lazyckpt.api.saving import plan_together, save_together
 from lazyckpt.cards.build import Build
 from lazyckpt.engine.budget import save_limits
@@ -24,12 +24,13 @@ from lazyckpt.engine.options import SaveOptions, with_defaults
 from lazyckpt.engine.progress import stage
 from lazyckpt.engine.provenance import provenance
 from lazyckpt.engine.report import Report
-from lazyckpt.engine.work import RunBudget, RunNeeds
-from lazyckpt.errors import RefusedError, prefixed_errors, some
+from lazyckpt.engine.work import RunBudget, RunNeeds, Work
+from lazyckpt.errors import JobError, RefusedError, prefixed_errors, some
 from lazyckpt.hazards import give_warnings
 from lazyckpt.inference import Data
 from lazyckpt.model import Model
 from lazyckpt.storage import system
+from lazyckpt.storage.addresses import is_on_hub, is_url
 from lazyckpt.storage.credentials import without_credentials
 from lazyckpt.storage.identity import digest_of
 
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from lazyckpt.inference.data import Tokens
 
 _NOT_FOR_A_RELEASE = ("create_pr", "container", "compression", "scheduler")
+_DECIDE_THE_FILES = ("max_shard_size", "pre_tokenizer", "copy")
 
 
 @dataclass(frozen=True)
@@ -79,18 +81,30 @@ class ReleaseRun:
         self._tokens, self._evaluation_needs = self._plan_evaluation()
         if any(entry.tokens for _, entry in self._family):
             cards.refuse_missing_plotter()
+        self._refuse_other_models()
+        self._calibration = self._shared_calibration()
+        self._chains = {variant: self._chain_of(variant) for variant in self._variants}
+        self._requests = {variant: self._request_of(chain) for variant, chain in self._chains.items()}
+        self._pending = [variant for variant in self._variants if not self._was_made(variant)]
 
     def explain(self) -> ReleasePlan:
         jobs, group = plan_together(self._outputs(), self._options)
         needs = group.check()
-        own = {variant: jobs[self._places.destination(variant)] for variant in self._variants}
+        own = {variant: jobs[self._places.destination(variant)] for variant in self._pending}
         builds = []
         for variant, job in own.items():
             build = cards.build_of(job.plan, variant.name, self._places.public_place(variant.folder))
             builds.append(_row(build, job.plan.destination, is_new=job in needs.unfinished))
+        planned = {variant.name.lower() for variant in own}
+        builds += [
+            _row(entry.build, self._family.location_of(folder, entry), is_new=False)
+            for folder, entry in self._family
+            if entry.build.name.lower() not in planned and not self._is_of_other_model(entry)
+        ]
         download, disk, operations = needs.download_bytes, needs.disk_bytes, needs.operations
         memory = [needs.max_memory, needs.min_memory, needs.expected_memory]
-        is_remote = any(job.output.store.pending_disk(job.output.layout) is None for job in own.values())
+        location = self._places.location(SHARED_FOLDER)
+        is_remote = is_on_hub(location) or is_url(location)
         if self._evaluation_needs:
             budget = RunBudget.settle(self._evaluation_needs, self._limits)
             measured = [build for build in builds if build.is_new or not self._was_measured(build.variant)]
@@ -109,15 +123,17 @@ class ReleaseRun:
 
     def run(self) -> Release:
         saved = save_together(self._outputs(), self._options)
-        reports = {variant: saved[self._places.destination(variant)] for variant in self._variants}
+        reports = {variant: saved[self._places.destination(variant)] for variant in self._pending}
         for variant, report in reports.items():
-            self._family.put(variant.folder, self._entry_of(variant, report))
+            self._record(variant, report)
         self._forget_other_models()
         if self._tokens:
             self._measure(self._tokens)
         self._forget_other_data()
         with stage("Writing the cards"):
             self._family.publish(self._source._known())
+        if broken := some(entry.build.name for _, entry in self._family if entry.tokens and entry.build.kl is None):
+            raise JobError(f"The predictions of {broken} are NaN or infinite. Delete its files, and release again.")
         new = {variant.name for variant, report in reports.items() if not report._was_finished}
         builds = [
             _row(entry.build, self._family.location_of(folder, entry), is_new=entry.build.name in new)
@@ -135,29 +151,54 @@ class ReleaseRun:
         RunBudget.settle(needs, self._limits)
         return tokens, needs
 
-    def _outputs(self) -> dict[str, "Checkpoint"]:
-        """Each variant's chain by its destination, and the imatrix."""
+    def _shared_calibration(self) -> Any:
+        """The one calibration for all variants. Refuses arguments that no build of the family has a use for."""
         recipe = self._recipe
-        calibrated = [variant for variant in self._variants if self._is_calibrated(variant)]
-        if recipe.calibration is not None and not calibrated:
+        # The same command may be run again with only a new variant.
+        family = [*self._variants, *(Variant.parse(entry.build.name) for _, entry in self._family)]
+        if recipe.calibration is not None and not any(map(self._is_calibrated, family)):
             raise RefusedError("None of these variants has a use for a calibration. Leave it out.")
-        if recipe.target is not None and all(variant.has_own_loader for variant in self._variants):
+        if recipe.target is not None and all(variant.has_own_loader for variant in family):
             raise RefusedError("Each of these variants has only one loader. Leave out target (--target).")
         has_fit = any(variant.fit for variant in self._variants)
-        calibration = shared_calibration(
+        return shared_calibration(
             self._source, recipe.calibration, recipe.samples, recipe.length, goes_backward=has_fit
         )
-        outputs = {}
-        for variant in self._variants:
-            arguments: dict[str, Any] = {} if variant.has_own_loader else {"target": recipe.target}
-            if variant in calibrated:
-                arguments |= {"calibration": calibration, "method": recipe.method}
-            with prefixed_errors(variant.name):
-                chain = self._source.quantize(variant.format, fit=variant.fit, **arguments)
-            outputs[self._places.destination(variant)] = chain
-        if isinstance(calibration, Calibration) and any(variant.takes_imatrix for variant in calibrated):
-            outputs[self._places.imatrix] = calibration._file(self._places.imatrix)
+
+    def _chain_of(self, variant: Variant) -> "Checkpoint":
+        arguments: dict[str, Any] = {} if variant.has_own_loader else {"target": self._recipe.target}
+        if self._is_calibrated(variant):
+            arguments |= {"calibration": self._calibration, "method": self._recipe.method}
+        with prefixed_errors(variant.name):
+            return self._source.quantize(variant.format, fit=variant.fit, **arguments)
+
+    def _request_of(self, chain: "Checkpoint") -> str | None:
+        options = {name: str(value) for name in _DECIDE_THE_FILES if (value := self._options.get(name))}
+        return _digest(chain._known(), options)
+
+    def _was_made(self, variant: Variant) -> bool:
+        """Whether the family has this very build already. The record tells that on any machine."""
+        entry, request = self._family.find(variant.folder, variant.name), self._requests[variant]
+        return bool(request and entry and entry.request == request and not self._options.get("overwrite"))
+
+    def _outputs(self) -> dict[str, "Checkpoint"]:
+        """The chain of each variant that has yet to be made, by its destination, and the imatrix."""
+        outputs = {self._places.destination(variant): self._chains[variant] for variant in self._pending}
+        users = [variant for variant in self._variants if variant.takes_imatrix and self._is_calibrated(variant)]
+        if isinstance(self._calibration, Calibration) and users and not self._has_imatrix(self._calibration):
+            outputs[self._places.imatrix] = self._calibration._file(self._places.imatrix)
         return outputs
+
+    def _has_imatrix(self, calibration: Calibration) -> bool:
+        """Whether an earlier run published an imatrix, with a build of this model from the same calibration."""
+        data = calibration._calibrated.statistics.data_digest
+        earlier = (entry for folder, entry in self._family if folder == SHARED_FOLDER)
+        steps = (step for entry in earlier if not self._is_of_other_model(entry) for step in entry.build.recipe)
+        return (
+            not self._options.get("overwrite")
+            and any(step.get("calibration") == data for step in steps)
+            and PurePosixPath(self._places.imatrix).name in self._family.listing(SHARED_FOLDER).names
+        )
 
     def _is_calibrated(self, variant: Variant) -> bool:
         recipe = self._recipe
@@ -167,36 +208,65 @@ class ReleaseRun:
         entry = self._family.find(Variant.parse(name).folder, name)
         return bool(entry and self._tokens and entry.tokens == self._tokens.digest)
 
-    def _entry_of(self, variant: Variant, report: Report) -> RecordedBuild:
-        """The record of a saved variant. It keeps an earlier run's figures if the same job wrote it."""
-        earlier = self._family.find(variant.folder, variant.name)
-        if earlier and report._job and earlier.job == report._job and report._was_finished:
-            return earlier
-        build = cards.build_of(report, variant.name, self._places.public_place(variant.folder))
-        calibration = _name_of(self._recipe.calibration) if self._is_calibrated(variant) else None
-        return RecordedBuild(build, self._source_digest, report._job, calibration)
+    def _record(self, variant: Variant, report: Report) -> None:
+        """Enters a saved variant into the family. It keeps its figures if the save found its own output there."""
+        earlier, request = self._family.find(variant.folder, variant.name), self._requests[variant]
+        if earlier and report._was_finished:
+            # Only the times of the source's files have changed, so the other builds from it are of this model too.
+            for folder, entry in self._family:
+                if entry.source and entry.source == earlier.source:
+                    self._family.put(folder, replace(entry, source=self._source_digest))
+        if earlier and report._was_finished and earlier.checksum:
+            entry = replace(earlier, source=self._source_digest, request=request)
+        else:
+            build = cards.build_of(report, variant.name, self._places.public_place(variant.folder))
+            calibration = _name_of(self._recipe.calibration) if self._is_calibrated(variant) else None
+            checksum = checksum_of(build, self._family.listing(variant.folder))
+            entry = RecordedBuild(build, self._source_digest, request, checksum, calibration)
+        self._family.put(variant.folder, entry)
 
     @cached_property
     def _source_digest(self) -> str | None:
-        model = self._source._known()
-        if not all(step.repeatable for step in model.steps):
-            return None
-        recorded = provenance(model)
-        facts = json.dumps([recorded["source"], recorded["recipe"], *(dict(step.renamed) for step in model.steps)])
-        return digest_of([facts, *(source.identity for source in model.sources)])
+        return _digest(self._source._known(), {})
+
+    def _is_of_other_model(self, entry: RecordedBuild) -> bool:
+        """Whether a build's source is not known to be this one."""
+        return entry.source is None or entry.source != self._source_digest
+
+    def _left_behind(self) -> list[tuple[str, RecordedBuild]]:
+        """The builds that were not asked for, and may be of another model, with their folders."""
+        asked = {variant.name.lower() for variant in self._variants}
+        return [
+            pair
+            for pair in self._family
+            if pair[1].build.name.lower() not in asked and self._is_of_other_model(pair[1])
+        ]
+
+    def _refuse_other_models(self) -> None:
+        """Refuses to take another model's cards unasked, or to replace a build that such a card will go on listing."""
+        left = self._left_behind()
+        named = (self._family.find(variant.folder, variant.name) for variant in self._variants)
+        # Without `overwrite`, saving such a build again is refused, or else shows that the source is the same.
+        is_remade = any(entry and self._is_of_other_model(entry) for entry in named)
+        if left and not is_remade and not self._options.get("overwrite"):
+            raise RefusedError(
+                f"The destination has {some(entry.build.name for _, entry in left)} from another source, or from files "
+                "whose times have changed. If the source is the same, name one of those variants too. Otherwise choose "
+                "another destination, or pass overwrite=True (--overwrite), which takes them out of the cards."
+            )
+        renewed = {variant.folder for variant in self._variants}
+        stale = [entry for folder, entry in left if folder not in renewed and not self._places.holds_others(folder)]
+        if stale and is_remade and self._options.get("overwrite"):
+            raise RefusedError(
+                f"The cards of {some(entry.build.name for entry in stale)}, which are from another source, list builds "
+                "that this would replace. Name those variants too, or delete them first."
+            )
 
     def _forget_other_models(self) -> None:
-        """Takes the builds out of the family that were not asked for, and may be of another model."""
-        asked = {variant.name.lower() for variant in self._variants}
-        others = [
-            (folder, entry)
-            for folder, entry in self._family
-            if entry.build.name.lower() not in asked and (entry.source is None or entry.source != self._source_digest)
-        ]
-        for folder, entry in others:
+        left = self._left_behind()
+        for folder, entry in left:
             self._family.remove(folder, entry)
-        if others:
-            names = some(entry.build.name for _, entry in others)
+        if names := some(entry.build.name for _, entry in left):
             give_warnings([f"The source has changed since {names} was made. Name it again to have it in the card."])
 
     def _measure(self, tokens: "Tokens") -> None:
@@ -222,6 +292,17 @@ class ReleaseRun:
             for folder, entry in self._family:
                 build = replace(entry.build, kl=None, kl_p99=None, top1=None, tokens=None)
                 self._family.put(folder, replace(entry, build=build, data=None, tokens=None))
+
+
+def _digest(model: Model, options: dict[str, str]) -> str | None:
+    """Identifies a chain by its steps and the files that it reads. None if it cannot be recognised again."""
+    if not all(step.repeatable for step in model.steps):
+        return None
+    recorded = provenance(model)
+    facts = [recorded["source"], recorded["recipe"], options, *(dict(step.renamed) for step in model.steps)]
+    # The steps name a calibration's tokens, and which run measures them makes no difference.
+    files = dict.fromkeys(source.identity for source in model.sources if not isinstance(source, Work))
+    return digest_of([json.dumps(facts), *files])
 
 
 def _row(build: Build, location: str, *, is_new: bool) -> ReleasedBuild:

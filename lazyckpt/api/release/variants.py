@@ -102,6 +102,12 @@ class ReleasePlaces:
         self._pattern = str(dst if is_on_hub(dst) or is_url(dst) else local_path(dst, "destination")).rstrip("/")
         if self._pattern.lower().endswith(splits.ENDING):
             raise RefusedError(f"A release goes to a folder or a repo, and {without_credentials(dst)} names a file.")
+        if other := re.search(r"\{ *\w+ *\}", self._pattern.replace(_PLACEHOLDER, "")):
+            raise RefusedError(f"The destination has {other[0]}, and the only placeholder is {_PLACEHOLDER}.")
+
+    def holds_others(self, folder: str) -> bool:
+        """Whether the other variants' folders lie within this one."""
+        return folder == SHARED_FOLDER and _PLACEHOLDER not in self._pattern
 
     def location(self, folder: str) -> str:
         """The path or address of a `Variant.folder`."""
