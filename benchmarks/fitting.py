@@ -57,6 +57,8 @@ MODELS = {
             Case("q3_k_m", _FIT, 0.15),
             Case("q2_k", _FIT, 0.15),
             Case("iq3_xxs", _OWN_TYPES, None),
+            Case("iq2_m", _OWN_TYPES, None),
+            Case("iq2_m", _FIT, None),
         ],
     ),
     "mixture": ("ibm-granite/granite-3.1-1b-a400m-instruct", [Case("q4_k_m", _FIT, 0.5), Case("q3_k_m", _FIT, 0.5)]),

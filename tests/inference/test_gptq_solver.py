@@ -67,7 +67,7 @@ def decoded(codec, parts, shape):
 def by_gptq(codec, weights=WEIGHTS, dtype=BFLOAT16, output_hessian=None, grid=None, hessian=HESSIAN):
     grid = grid or codec.grids(dense(weights, dtype))[0]
     inputs, ones = np.arange(COLUMNS), np.ones(COLUMNS, np.float32)
-    columns = hessian.columns(inputs, ones, grid.group, sorts_within=isinstance(grid, ScalarGrid))
+    columns = hessian.columns(inputs, ones, grid.group, by_column=isinstance(grid, ScalarGrid))
     scale = np.array([(grid.global_range or 1) / max(weights.abs().max(), 1e-9)], np.float32)
     arrays = round_block(weights.clone(), grid, columns, output_hessian, float(scale[0]) if grid.global_range else 1.0)
     parts = [
@@ -112,7 +112,7 @@ def test_under_given_scales_it_rounds_as_the_paper_does():
     """The paper's algorithm, with its inverse Hessian."""
     codec = Integers.packed(4, None, has_zeros=False)
     (grid,) = codec.grids(dense(WEIGHTS, FLOAT32))
-    columns = HESSIAN.columns(np.arange(COLUMNS), np.ones(COLUMNS, np.float32), grid.group, sorts_within=True)
+    columns = HESSIAN.columns(np.arange(COLUMNS), np.ones(COLUMNS, np.float32), grid.group, by_column=True)
     steps = torch.from_numpy(grid.units(WEIGHTS.numpy(), columns.pivots[columns.order.argsort()], 1)[:, 0, 0]).double()
     order = torch.from_numpy(columns.order[::-1].copy())
     factor = torch.linalg.cholesky(torch.linalg.inv(HESSIAN._gram.double()[order][:, order]), upper=True)
@@ -145,6 +145,15 @@ def test_in_mxfp4_a_quiet_input_does_not_get_huge_weights_to_make_up_for_a_loud_
     inputs[:, 300] = inputs[:, 7] / 100
     errors = (by_gptq(CODECS["mxfp4"], hessian=hessian_of(inputs)) - WEIGHTS).abs()
     assert (errors.amax(1) <= 0.75 * WEIGHTS.abs().amax(1)).all()
+
+
+@pytest.mark.parametrize("name", ["MXFP4", pytest.param("IQ3_S", marks=pytest.mark.sweep)])
+def test_an_attention_sink_does_not_spoil_what_ggmls_encoder_rounds(name):
+    inputs = INPUTS.clone()
+    inputs[0, :3] = 1e5
+    codec = BY_THEIR_ENCODER[name]
+    (parts,) = codec.search([dense(WEIGHTS, FLOAT32)], [[constant(inputs.square().mean(0).numpy(), FLOAT32)]])
+    assert loss(by_gptq(codec, hessian=hessian_of(inputs))) < 1.2 * loss(decoded(codec, parts, WEIGHTS.shape))
 
 
 def test_an_attention_sink_does_not_swamp_the_other_inputs():

@@ -158,20 +158,28 @@ class InputHessian:
             squares.append(_solved_in_bands(factor, start, units).square().sum(0))
         return 1 / torch.cat(squares).cpu()
 
-    def columns(self, inputs: HostArray, factors: HostArray, group: int, *, sorts_within: bool) -> Columns:
+    def columns(self, inputs: HostArray, factors: HostArray, group: int, *, by_column: bool) -> Columns:
         """Prepares GPTQ for a matrix whose columns read these `inputs`, each multiplied by its input's factor.
 
-        Groups go from the least to the most active, as do their columns with `sorts_within`.
+        Groups go from the least to the most active, as do their columns if they are rounded `by_column`. Otherwise an
+        encoder rounds each group at once, and cannot hit the weights of massive inputs exactly. Their errors are then
+        not passed on, since the other weights would have to grow several times over to make up for them.
         """
         activity = (self._gram.diagonal().cpu().numpy() / factors**2)[inputs].reshape(-1, group)
         groups = activity.mean(1).argsort(kind="stable")
-        within = activity[groups].argsort(1, kind="stable") if sorts_within else np.arange(group)
+        within = activity[groups].argsort(1, kind="stable") if by_column else np.arange(group)
         order = (groups[:, None] * group + within).ravel()
         picked = torch.from_numpy(inputs[order]).to(self._gram.device)
         scales = torch.from_numpy(1 / factors[inputs[order]]).to(self._gram.device)
         ordered = torch.empty_like(self._gram)
         for rows, out in zip(torch.split(picked, BAND), torch.split(ordered, BAND), strict=True):
             torch.index_select(self._gram[rows], 1, picked, out=out)
+        if not by_column:
+            (massive,) = np.nonzero(np.isin(inputs[order], self.massive_inputs))
+            own = ordered[massive, massive]
+            ordered[massive] = 0
+            ordered[:, massive] = 0
+            ordered[massive, massive] = own
         upper = lower_factor(ordered.mul_(scales).mul_(scales[:, None])).T
         roots = upper.diagonal().clone()
         return Columns(order, upper.div_(roots[:, None]).cpu().contiguous().numpy(), roots.square().cpu().numpy())

@@ -157,7 +157,7 @@ class LayerSolver:
             first = alike[0]
             factors = self._column_factors.get(first.name, np.ones(len(first.inputs), np.float32))
             grid = first.target.grid
-            columns = hessian.columns(first.inputs, factors, grid.group, sorts_within=isinstance(grid, ScalarGrid))
+            columns = hessian.columns(first.inputs, factors, grid.group, by_column=isinstance(grid, ScalarGrid))
             run([task for piece in alike for task in self._tasks(piece, key, columns, shared)])
             del columns
 
