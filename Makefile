@@ -48,7 +48,7 @@ lint: .venv/.development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Each target beside its peer, as met or missed. It takes over an hour, on a machine that does nothing else.
+# Each target beside its peer, as met or missed. It takes several hours, on a machine that does nothing else.
 bench: setup
 	$(BIN)/python -m benchmarks.standard
 	$(BIN)/python -m benchmarks.gguf
@@ -57,7 +57,9 @@ bench: setup
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.fit_plans
 	$(BIN)/python -m benchmarks.hub_latency
+	$(BIN)/python -m benchmarks.evaluating
 	$(BIN)/python -m benchmarks.quality
+	$(BIN)/python -m benchmarks.fitting granite mixture --folder build/fitting
 
 # Uses the host's own Python and packages, and installs nothing.
 gpu-check:

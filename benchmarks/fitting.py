@@ -2,12 +2,14 @@
 
 python -m benchmarks.fitting [granite] [mixture] [smollm] --folder FOLDER [--chart FILE]
 
-Each part takes about an hour on two cores. Whatever the folder holds from an earlier run is not made again.
+Each part takes about an hour on two cores. It needs cmake.
+Whatever the folder holds from an earlier run is not made again.
 """
 
 import argparse
 import json
 import statistics
+import subprocess
 import time
 import warnings
 from collections.abc import Sequence
@@ -18,7 +20,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from benchmarks import chart, quality, texts
-from benchmarks.llama_cpp_kl import Scorer
+from benchmarks.llama_cpp_kl import Scorer, native_build
 from benchmarks.measure import verdict
 from lazyckpt import Calibration, Checkpoint, LazyCkptWarning
 from lazyckpt.engine.budget import Limits
@@ -76,6 +78,7 @@ class Bench:
         self._tokenizer = AutoTokenizer.from_pretrained(original)
         self._ids = texts.calibration_ids(self._tokenizer, _SEQUENCES)
         self._scorer = Scorer(original, self._folder / "scores")
+        self._native = native_build(folder / "llama.cpp")
         self._saved = self._folder / "calibration.safetensors"
         if not self._saved.exists():
             calibration = self._source.calibrate(self._ids)
@@ -122,12 +125,14 @@ class Bench:
     def report(self, cases: Sequence[Case]) -> dict[str, list[tuple[str, float, float]]]:
         """Prints each case's row, and returns the points of KL against size."""
         ids = texts.evaluation_ids(self._tokenizer)
+        # llama.cpp rounds the activations of experts in any build.
+        build = self._native if self._source.config.get("num_local_experts") else None
         points: dict[str, list[tuple[str, float, float]]] = {}
         print("| Size of | Method | Bytes | KL | Median | Predicted | Stock KL | Ratio | Target |")
         print("|---|---|--:|--:|--:|--:|--:|--:|---|")
         for case in cases:
             paths = self._folder / case.file, self.stock(case.mix)
-            ours, stock = (self._scorer.divergences(path, ids) for path in paths)
+            ours, stock = (self._scorer.divergences(path, ids, build) for path in paths)
             size, stock_size = (path.stat().st_size for path in paths)
             predicted = json.loads(paths[0].with_suffix(".json").read_text())
             ratio = _ratio(ours, stock)
@@ -149,12 +154,13 @@ class Bench:
         kinds = {"The same text": texts.evaluation_ids(self._tokenizer), **texts.unseen_ids(self._tokenizer)}
         print("\n| With rounded activations | KL | Stock KL | Ratio | Worst sequence's |\n|---|--:|--:|--:|--:|")
         for kind, ids in kinds.items():
-            ours, stock = (self._scorer.divergences(path, ids, rounds_activations=True) for path in paths)
+            ours, stock = (self._scorer.divergences(path, ids, self._native) for path in paths)
             worst = max(one / other for one, other in zip(ours, stock, strict=True))
             figures = statistics.mean(ours), statistics.mean(stock), _ratio(ours, stock), worst
             print(f"| {kind} | {' | '.join(f'{figure:.3f}' for figure in figures)} |", flush=True)
         for path in paths:
-            results = json.loads(llama_cpp.run("bench", "-m", path, "-p", 16, "-n", 64, "-r", 3, "-o", "json")[0])
+            command = [self._native / "bin" / "llama-bench", "-m", path, "-r", "3", "-o", "json"]
+            results = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
             print(f"{path.name}: {results[0]['avg_ts']:.0f} tokens/s of a prompt, {results[1]['avg_ts']:.0f} generated")
 
 

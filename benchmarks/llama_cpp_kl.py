@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import subprocess
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -15,6 +16,17 @@ from tests import llama_cpp
 Ids = Sequence[int]
 
 
+def native_build(folder: Path) -> Path:
+    """Builds llama.cpp for this processor, once. conda-forge's build multiplies quantized rows without vector code."""
+    if not (folder / "bin" / "llama-bench").exists():
+        options = ["-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_OPENSSL=OFF", "-DGGML_OPENMP=OFF", "-DLLAMA_BUILD_SERVER=OFF"]
+        subprocess.run(["cmake", "-S", llama_cpp.SOURCE, "-B", folder, *options], check=True, capture_output=True)
+        subprocess.run(["cmake", "--build", folder, "-j2", "--target", "llama-bench"], check=True, capture_output=True)
+        (folder / "lib").symlink_to("bin")
+        (folder / "include").symlink_to(llama_cpp.SOURCE.resolve() / "include")
+    return folder
+
+
 class Scorer:
     """Keeps the original's log-probabilities, and each file's scores, in `folder`."""
 
@@ -23,11 +35,11 @@ class Scorer:
         self._folder = folder
         folder.mkdir(exist_ok=True)
 
-    def divergences(self, path: Path, sequences: Sequence[Ids], *, rounds_activations: bool = False) -> list[float]:
-        """Each sequence's mean KL. llama.cpp multiplies in float32 unless it `rounds_activations`, as in generating."""
-        record = self._folder / f"{_digest([path.name, path.stat().st_mtime_ns, sequences, rounds_activations])}.json"
+    def divergences(self, path: Path, sequences: Sequence[Ids], native: Path | None = None) -> list[float]:
+        """Each sequence's mean KL. conda-forge's build multiplies in float32, and a `native` one rounds activations."""
+        record = self._folder / f"{_digest([path.name, path.stat().st_mtime_ns, sequences, bool(native)])}.json"
         if not record.exists():
-            score = partial(_divergence, path, 16 if rounds_activations else None)
+            score = partial(_divergence, path, native or llama_cpp.PREFIX)
             with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
                 record.write_text(json.dumps(list(pool.map(score, sequences, self._references(sequences)))))
         return json.loads(record.read_text())
@@ -50,8 +62,8 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def _divergence(path: Path, at_once: int | None, ids: Ids, reference: Path) -> float:
-    logits = llama_cpp.logits(path, ids, llama_cpp.PREFIX, at_once=at_once)
+def _divergence(path: Path, build: Path, ids: Ids, reference: Path) -> float:
+    logits = llama_cpp.logits(path, ids, build)
     total = 0.0
     for found, stored in zip(logits, np.load(reference), strict=False):  # The last position predicts nothing.
         expected = _normalized(stored.astype(np.float32))

@@ -44,6 +44,9 @@ def auto_round(source: str, target: str, ids_file: str, steps: str = "200") -> N
     data = {"dataset": samples, "nsamples": len(samples), "seqlen": samples[0].shape[1]}
     rounder = AutoRound(source, scheme="W4A16", group_size=64, iters=int(steps), device_map="cpu", **data)
     rounder.quantize_and_save(target, format="fake", inplace=True)
+    (subfolder,) = Path(target).iterdir()
+    for file in subfolder.iterdir():
+        file.rename(Path(target, file.name))
 
 
 def mlx_dwq(source: str, target: str, ids_file: str, bits: str) -> None:

@@ -25,6 +25,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLMCOMPRESSOR = "llmcompressor GPTQ"
 PEERS = {LLMCOMPRESSOR: "llmcompressor_gptq", "AutoRound": "auto_round", "DWQ": "mlx_dwq"}
 """Each with its job in `peers.py`."""
+_MOST_SECONDS = 3600
+_TIMED_OUT = 124
 
 
 @dataclass(frozen=True)
@@ -89,12 +91,17 @@ class Bench:
         self._calibration = folder / "calibration.json"
         self._calibration.write_text(json.dumps(texts.calibration_ids(tokenizer)))
 
-    def figures(self, row: Row) -> dict[str, Any]:
+    def figures(self, row: Row) -> dict[str, Any] | None:
+        """None if the job did not finish in time."""
         output = self._folder / row.name.replace(",", "").replace(" ", "-")
         record = output.with_suffix(".json")
         if not record.exists():
             shutil.rmtree(output, ignore_errors=True)
-            run = measure(self._command(row, output))
+            run = measure(["timeout", _MOST_SECONDS, *self._command(row, output)], check=False)
+            if run.status == _TIMED_OUT:
+                return None
+            if run.status:
+                raise RuntimeError(f"{row.name} exited with {run.status}:\n{run.stderr[-4000:]}")
             result = Checkpoint.open(output)
             figures = result.evaluate(self._model, self._evaluation).to_dict()
             linear = sum(tensor.nbytes for name, tensor in result.items() if "_proj." in name)
@@ -123,6 +130,9 @@ def report(folder: Path, parts: Sequence[str]) -> dict[str, list[tuple[str, floa
         if parts and not any(part in row.name for part in parts):
             continue
         figures = bench.figures(row)
+        if figures is None:
+            print(f"| {row.format} | {row.method} | | | | | over {_MOST_SECONDS} | | |", flush=True)
+            continue
         cells = "{bits:.2f} | {kl:.4f} | {kl_error:.4f} | {top1:.1%} | {seconds:.1f} | {peak_mib:.0f}"
         target = TARGETS.get(row.name)
         outcome = f"{target}: {verdict(is_met=figures['kl'] <= target)}" if target else ""

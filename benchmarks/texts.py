@@ -42,8 +42,10 @@ def unseen_ids(tokenizer: Any) -> dict[str, list[list[int]]]:
     chats = [tokenizer.apply_chat_template(turns, tokenize=False) for turns in questions]
     code = [(LLAMA_CPP / "source" / name).read_text() for name in _OTHER_CODE]
     german = _prose("de/anekdoten de/zitate de/witze de/wusstensie")
-    kinds = {"chat": chats, "C++ and shell": code, "German": german}
-    return {kind: _sequences(tokenizer, texts, each=1) for kind, texts in kinds.items()}
+    kinds = {"C++ and shell": code, "German": german}
+    # A chat begins at its start. After a first token that ends a turn, granite itself predicts only noise.
+    openings = [tokenizer.encode(chat, add_special_tokens=False)[:LENGTH] for chat in chats]
+    return {"chat": openings} | {kind: _sequences(tokenizer, texts, each=1) for kind, texts in kinds.items()}
 
 
 def _question_and_answer(topic: str) -> list[dict[str, str]]:

@@ -69,9 +69,8 @@ def _ask(prefix, **request):
         return pickle.loads(Path(folder, "result").read_bytes())
 
 
-def logits(path, ids, prefix=NEWEST, lora=None, at_once=None):
-    """With fewer than 32 tokens `at_once`, PREFIX rounds activations as in generating, and no longer uses BLAS."""
-    return _ask(prefix, path=str(path), ids=list(ids), lora=lora and str(lora), at_once=at_once)
+def logits(path, ids, prefix=NEWEST, lora=None):
+    return _ask(prefix, path=str(path), ids=list(ids), lora=lora and str(lora))
 
 
 def draft_logits(path, ids):

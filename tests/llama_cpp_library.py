@@ -98,11 +98,10 @@ def draft_logits(model, vocabulary, ids):
     return found
 
 
-def logits(model, vocabulary, ids, lora, at_once):
+def logits(model, vocabulary, ids, lora):
     """For the ids within the model's context."""
     ids = ids[: call("model_n_ctx_train", model)]
     settings = exact_settings(ids)
-    settings.n_ubatch = at_once or settings.n_ubatch
     architecture = ctypes.create_string_buffer(64)
     call("model_meta_val_str", model, b"general.architecture", architecture, ctypes.c_size_t(len(architecture)))
     if architecture.value == b"minimax-m3":  # Without flash attention, llama.cpp passes over its indexer.
@@ -188,7 +187,7 @@ def answer(request):
         return draft_logits(model, vocabulary, request["ids"])
     if "texts" in request:
         return [tokenize(vocabulary, text) for text in request["texts"]]
-    return logits(model, vocabulary, request["ids"], request.get("lora"), request.get("at_once"))
+    return logits(model, vocabulary, request["ids"], request.get("lora"))
 
 
 def serve(request):

@@ -1,6 +1,8 @@
 """A real model from a loopback Hub to eight variants on it, in one command."""
 
 import json
+import shutil
+import zlib
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from benchmarks.scale import watching
 from lazyckpt import Checkpoint
 from tests import llama_cpp
 from tests.cards.reading import ReadCard
+from tests.containers.gguf.models import PROSE
 from tests.storage.hub.loopback import LoopbackHub
 from tests.support import load_model
 
@@ -35,6 +38,14 @@ def own_flags(variant, calibration):
     return ["--quantize", format, *(["--fit", fit] if fit else []), *calibrated]
 
 
+def model_files(hub, repo):
+    return {path: data for path, data in hub.files(repo).items() if path not in OF_THE_FAMILY}
+
+
+def digests(files):
+    return {path: (len(data), zlib.crc32(data)) for path, data in files.items()}
+
+
 def answer_of_transformers(folder):
     from transformers import AutoTokenizer
 
@@ -56,7 +67,7 @@ def answer_of_mlx(folder):
 
 def test_eight_variants_from_one_download_equal_their_own_converts_and_run(granite, tmp_path):
     calibration, home, own = tmp_path / "calibration.safetensors", tmp_path / "home", tmp_path / "own"
-    Checkpoint.open(granite).calibrate("builtin").save(calibration)
+    Checkpoint.open(granite).calibrate("builtin", samples=8).save(calibration)
     with LoopbackHub() as hub:
         hub.add("org/granite", granite)
         source_bytes = sum(map(len, hub.files("org/granite").values()))
@@ -70,7 +81,8 @@ def test_eight_variants_from_one_download_equal_their_own_converts_and_run(grani
         print(f"Peak memory {run.peak_mib:.0f} MiB, and disk {max(disk) >> 20} MiB.")
         assert downloaded <= 1.1 * source_bytes and max(disk) < source_bytes / 4
 
-        run = measure([*command, "--data", "builtin"], environment)
+        (tmp_path / "held-out.txt").write_text(PROSE[:1500])
+        run = measure([*command, "--data", tmp_path / "held-out.txt"], environment)
         builds = {build["variant"]: build for build in json.loads(run.stdout)["builds"]}
         assert not any(build["is_new"] for build in builds.values())
         assert builds["q8_0"]["kl"] < builds["q6_k"]["kl"] < builds["q4_k_m"]["kl"]
@@ -79,18 +91,23 @@ def test_eight_variants_from_one_download_equal_their_own_converts_and_run(grani
         for name in OF_THE_FAMILY:
             (tmp_path / name).write_bytes(ggufs[name])
 
+        def converted(variant, path):
+            """The files of a variant's own convert. It goes to the Hub too, where a GGUF's header has no checksum."""
+            flags = own_flags(variant, calibration)
+            measure([*LAZYCKPT, "convert", "org/granite", f"hf://me/own{path}", *flags], hub.environment(home))
+            files = model_files(hub, "me/own")
+            del hub.repos["me/own"]
+            shutil.rmtree(own, ignore_errors=True)
+            own.mkdir()
+            for name, data in files.items():
+                (own / name).write_bytes(data)
+            return files
+
         for variant, ending in GGUFS.items():
-            path = own / f"granite-{ending}.gguf"
-            measure([*LAZYCKPT, "convert", "org/granite", path, *own_flags(variant, calibration)], environment)
-            assert path.read_bytes() == ggufs[path.name], variant
-            arguments = "-m", path, "--jinja", "-st", "-p", QUESTION, "--temp", 0, "-c", 512, "-n", 20
+            name = f"granite-{ending}.gguf"
+            assert digests(converted(variant, f"/{name}"))[name] == digests(ggufs)[name], variant
+            arguments = "-m", own / name, "--jinja", "-st", "-p", QUESTION, "--temp", 0, "-c", 512, "-n", 20
             assert "Paris" in llama_cpp.run("completion", *arguments)[0], variant
         for variant, name in FOLDERS.items():
-            measure([*LAZYCKPT, "convert", "org/granite", own / name, *own_flags(variant, calibration)], environment)
-            released = {
-                path: data for path, data in hub.files(f"me/granite-{name}").items() if path not in OF_THE_FAMILY
-            }
-            assert released == {
-                path.name: path.read_bytes() for path in (own / name).iterdir() if path.name != "README.md"
-            }
-            assert "Paris" in (answer_of_mlx if variant.startswith("mlx") else answer_of_transformers)(own / name)
+            assert digests(converted(variant, "")) == digests(model_files(hub, f"me/granite-{name}")), variant
+            assert "Paris" in (answer_of_mlx if variant.startswith("mlx") else answer_of_transformers)(own), variant

@@ -21,7 +21,7 @@ from lazyckpt_kernels.cpu.ggml_blocks import (
     zero_where,
     zeros_like,
 )
-from lazyckpt_kernels.cpu.lanes import LANES
+from lazyckpt_kernels.cpu.lanes import LANES, joined, where
 from lazyckpt_kernels.cpu.numerics import Array, Flag, Scalar, f32, inline, jit
 
 _PASSES = 5
@@ -113,6 +113,7 @@ def descend_centred(
         put(codes, place, nearest(inverse * get(x, place), -half, half - f32(1)))
     # A pass that changes nothing in a lane is followed by others that change nothing there.
     for _ in range(_PASSES):
+        has_changed = False
         for place in range(start, stop, LANES):
             value = get(x, place)
             weight = get(w, place)
@@ -124,9 +125,14 @@ def descend_centred(
             new_squares = other_squares + weight * new * new
             is_valid = both(both(other_cross > 0, new_squares > 0), magnitude(new - old) > 0)
             is_better = both(is_valid, new_cross * new_cross * squares > cross * cross * new_squares)
-            put(codes, place, choose(is_better, new, old))
-            cross = choose(is_better, new_cross, cross)
-            squares = choose(is_better, new_squares, squares)
+            # Changes are rare, so with this branch the processor need not wait for one division to start the next.
+            if joined(where(is_better, 1, 0)):
+                has_changed = True
+                put(codes, place, choose(is_better, new, old))
+                cross = choose(is_better, new_cross, cross)
+                squares = choose(is_better, new_squares, squares)
+        if not has_changed:
+            break
 
     is_empty = magnitude(peak) < NEGLIGIBLE
     for place in range(start, stop, LANES):
