@@ -6,8 +6,10 @@ hazard, since the job computes the same values again and judges them then.
 
 import itertools
 import math
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,6 +45,8 @@ def downloaded(samples: Sequence[Node], label: str) -> Iterator[list[Node]]:
     """Computes small samples of remote tensors once, several at a time, and yields them as read from scratch space."""
     from concurrent.futures import ThreadPoolExecutor
 
+    from lazyckpt.storage.remote.retry import stop_waiting_when
+
     def fill(sample: Node, array: ScratchArray, span: range) -> None:
         reads_are_scattered.set(True)
         array.write(((span.start, span.stop),), peek(sample).reshape(-1))
@@ -56,8 +60,17 @@ def downloaded(samples: Sequence[Node], label: str) -> Iterator[list[Node]]:
             array = stack.enter_context(closing(ScratchArray(flat, label, on_disk=flat.nbytes > _CHUNK_BYTES)))
             spans = itertools.starmap(range, itertools.pairwise(itertools.accumulate(counts, initial=0)))
             places |= {sample: (array, span) for sample, span in zip(own, spans, strict=True)}
-        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        # A statistic takes a pass over whole tensors, and there is no budget for several of those at once.
+        has_passes = any(isinstance(link, Precomputed) for sample in samples for link in chain(sample))
+        stopped = threading.Event()
+        pool = ThreadPoolExecutor(
+            1 if has_passes else _DOWNLOADS_AT_ONCE, initializer=partial(stop_waiting_when, stopped)
+        )
+        try:
             list(pool.map(lambda sample: fill(sample, *places[sample]), samples))
+        finally:
+            stopped.set()
+            pool.shutdown(cancel_futures=True)
         yield [reshape(sliced(places[one][0].stored, [places[one][1]]), one.shape) for one in samples]
 
 

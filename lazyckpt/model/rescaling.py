@@ -66,7 +66,9 @@ class Rescaling:
             _check(name, node, fits=node.shape[1:] == (len(fold.rows) * fold.repeats,))
             norms = []
             if norm := self._norms.get(fold.writer):
-                norms = [cast(each, FLOAT32, fold.writer) for each in (norm, self.rows(fold.writer, norm))]
+                _check(fold.writer, norm, fits=fold.rows.stop <= norm.shape[0])
+                rounded = divided(norm, fold.writer, fold, exponents)
+                norms = [cast(each, FLOAT32, fold.writer) for each in (norm, rounded)]
             node = divided_columns(node, name, _ColumnDivisors(fold, exponents, norms))
         return node
 

@@ -61,9 +61,8 @@ def stop() -> None:
 
 def check_allocation(size: int) -> None:
     """Refuses the job if allocating `size` more bytes would exceed `max_memory`. Call it before allocating."""
-    if _ceiling is None:
-        return
-    if with_headroom(system.resident_bytes()) + size > _ceiling:
+    ceiling = _ceiling  # Another thread may stop the watchdog meanwhile.
+    if ceiling is not None and with_headroom(system.resident_bytes()) + size > ceiling:
         stop()
         raise _OverCapError
 
