@@ -1,6 +1,7 @@
 """On a disk too short for both, the output replaces GPTQ's results piece by piece, and a stopped save still resumes."""
 
 import errno
+import gc
 import os
 import shutil
 import signal
@@ -240,6 +241,8 @@ def test_results_that_pass_through_further_steps_are_freed_after_their_last_read
         bench.checkpoint().quantize("fp8-grok", include=["layers.*"]).save(destination, threads=2)
         was_freed = bench.work.was_freed()
         shutil.rmtree(bench.work.folder.path)
+        del bench.work
+        gc.collect()  # Or its finalizer might delete the next run's folder, which has the same path.
         return was_freed, (destination / "model.safetensors").read_bytes()
 
     was_freed, expected = save(bench.home / "roomy")

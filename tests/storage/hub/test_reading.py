@@ -49,7 +49,8 @@ def test_a_save_asks_for_ranges_only_and_resolves_each_file_once(hub, source, tm
     Checkpoint.open(source).quantize("fp8").save(tmp_path / "local")
     found, expected = read_files(tmp_path / "out"), read_files(tmp_path / "local")
     assert json.loads(found.pop("lazyckpt.json"))["source"]["revision"] == hub.repos["org/model"].branches["main"]
-    assert found.items() < expected.items() and len(found) == len(expected) - 1
+    assert b"base_model: org/model" in found.pop("README.md")  # A local source has no id for a card to name.
+    assert found.items() < expected.items() and len(found) == len(expected) - 2
     assert all("range" in request.headers for request in hub.seen("download"))
     heads = [request for request in hub.seen("resolve") if request.method == "HEAD"]
     assert len({request.path for request in heads}) == len(heads)
