@@ -75,9 +75,7 @@ exit status: 0 done, 1 failed, 2 refused, 130 interrupted. Run the same command 
     def run(self, arguments: Namespace) -> int:
         options = given_options(arguments, lazyckpt.SaveOptions)
         with nullcontext() if arguments.dry_run else saying_what_happens():
-            checkpoint = _open_source(arguments)
-            for call in arguments.calls:
-                checkpoint = call.on(checkpoint)  # Under one name, so that each earlier index is freed.
+            checkpoint = _open_chain(arguments)
             finish = checkpoint.explain if arguments.dry_run else checkpoint.save
             result = finish(arguments.destination, **options)
         print_result(result, as_json=arguments.json)
@@ -110,15 +108,13 @@ The steps, such as --lora, apply to all variants. Run it again to resume it, or 
         _add_option_flags(parser, lazyckpt.SaveOptions, without=("create_pr", "container", "compression", "scheduler"))
 
     def run(self, arguments: Namespace) -> int:
-        steps = [call for call in arguments.calls if call.step is not VARIANTS]
-        if len(arguments.calls) != len(steps) + 1 or arguments.calls[-1].step is not VARIANTS:
+        steps = [call.step for call in arguments.calls]
+        if steps.count(VARIANTS) != 1 or steps[-1] is not VARIANTS:
             raise lazyckpt.RefusedError("Give --variants once, after any steps, as in --variants q4_k_m,fp8.")
         options = given_options(arguments, lazyckpt.SaveOptions) | arguments.calls[-1].keywords
         variants = ",".join(arguments.calls[-1].values)
         with nullcontext() if arguments.dry_run else saying_what_happens():
-            checkpoint = _open_source(arguments)
-            for call in steps:
-                checkpoint = call.on(checkpoint)
+            checkpoint = _open_chain(arguments)
             destination, data = arguments.destination, arguments.data
             result = checkpoint.release(destination, variants, data=data, dry_run=arguments.dry_run, **options)
         print_result(result, as_json=arguments.json)
@@ -286,6 +282,15 @@ class ShowDiff(Command):
 
 
 COMMANDS = (Convert(), MakeRelease(), Inspect(), CheckLoading(), Verify(), ShowDiff(), Calibrate(), Evaluate())
+
+
+def _open_chain(arguments: Namespace) -> "lazyckpt.Checkpoint":
+    """Opens the source, and applies the steps that the flags name. `--variants` is left to `release`."""
+    checkpoint = _open_source(arguments)
+    for call in arguments.calls:
+        if call.step is not VARIANTS:
+            checkpoint = call.on(checkpoint)  # Under one name, so that each earlier index is freed.
+    return checkpoint
 
 
 def _add_data_flags(parser: ArgumentParser) -> None:

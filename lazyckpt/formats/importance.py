@@ -155,7 +155,7 @@ class _Blended(Node):
         return self.vectors
 
     @property
-    def parameters(self) -> Hashable:
+    def defining_arguments(self) -> Hashable:
         return self.label
 
     def needs(self, region: Region) -> Sequence[Need]:
@@ -195,7 +195,7 @@ class MeanImportance(Node):
         return self.sums, self.count
 
     @property
-    def parameters(self) -> Hashable:
+    def defining_arguments(self) -> Hashable:
         return self.label
 
     def needs(self, region: Region) -> Sequence[Need]:

@@ -27,7 +27,7 @@ class Cast(Unary):
         return self.source.grain
 
     @property
-    def parameters(self) -> Hashable:
+    def defining_arguments(self) -> Hashable:
         return self.name
 
     @property

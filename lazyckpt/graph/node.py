@@ -89,10 +89,10 @@ class Node(Producer):
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
-    def parameters(self) -> Hashable:
+    def defining_arguments(self) -> Hashable:
         """All that fixes the values, besides the class, shape, dtype and inputs. None if the class does not say.
 
-        Outputs that are saved together compute a slow node once if they have it with the same parameters.
+        Outputs that are saved together compute a slow node once if they have it with the same arguments.
         """
         return None
 

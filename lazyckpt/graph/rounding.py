@@ -57,7 +57,7 @@ class _Rounded(Cast):
         self.dither = dither
 
     @property
-    def parameters(self) -> None:
+    def defining_arguments(self) -> None:
         return None  # Unlike a plain cast's, its values depend on the draws.
 
     def scratch(self, region: Region) -> int:

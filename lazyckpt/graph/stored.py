@@ -53,7 +53,7 @@ class Stored(Node):
         return self.strides, self.source.remote
 
     @property
-    def parameters(self) -> Hashable:
+    def defining_arguments(self) -> Hashable:
         return self.source.data if isinstance(self.source, MemorySource) else self.source, self.offset, self.strides
 
     def scratch(self, region: Region) -> int:

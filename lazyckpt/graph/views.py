@@ -58,7 +58,7 @@ class Reshape(Unary):
         self._trail_count = _shared_prefix_length(shape[lead:][::-1], source.shape[lead:][::-1])
 
     @property
-    def parameters(self) -> Hashable:
+    def defining_arguments(self) -> Hashable:
         return ()
 
     def _split(self, region: Region) -> _ReshapedRegion:
@@ -130,7 +130,7 @@ class Slice(Unary):
         return self.ranges
 
     @property
-    def parameters(self) -> Hashable:
+    def defining_arguments(self) -> Hashable:
         return self.ranges
 
     def needs(self, region: Region) -> Sequence[Need]:
@@ -168,7 +168,7 @@ class Permute(Unary):
         return self.axes
 
     @property
-    def parameters(self) -> Hashable:
+    def defining_arguments(self) -> Hashable:
         return self.axes
 
     @property
@@ -230,7 +230,7 @@ class Concatenate(Node):
         return self.pieces
 
     @property
-    def parameters(self) -> Hashable:
+    def defining_arguments(self) -> Hashable:
         return self.axis
 
     def needs(self, region: Region) -> Sequence[Need]:

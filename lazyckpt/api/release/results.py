@@ -17,7 +17,7 @@ class ReleasedBuild:
     variant: str
     destination: str
     size: int
-    """Of its files of weights, in bytes."""
+    """The bytes of its weight files, without the config and the tokenizer of a folder."""
     bits_per_weight: float | None
     is_new: bool
     """False if an earlier run made it."""

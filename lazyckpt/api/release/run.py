@@ -61,7 +61,7 @@ class ReleaseRun:
         source: "Checkpoint",
         dst: "Location",
         variants: str | Iterable[str],
-        recipe: SharedArguments,
+        shared: SharedArguments,
         data: Data | None,
         options: SaveOptions,
     ) -> None:
@@ -69,11 +69,11 @@ class ReleaseRun:
         self._limits = save_limits(with_defaults(SaveOptions, options, "release"))
         if unusable := [name for name in _NOT_FOR_A_RELEASE if options.get(name)]:
             raise RefusedError(f"release has no use for {some(unusable)}. Leave it out, or call save for each build.")
-        if recipe.method not in (None, "search", "gptq"):
-            raise RefusedError(f"method: a release takes search or gptq, found {recipe.method!r}.")
-        if recipe.method and recipe.calibration is None:
-            raise RefusedError(f"Method {recipe.method} needs a calibration (--calibration).")
-        self._source, self._recipe, self._data = source, recipe, data
+        if shared.method not in (None, "search", "gptq"):
+            raise RefusedError(f"method: a release takes search or gptq, found {shared.method!r}.")
+        if shared.method and shared.calibration is None:
+            raise RefusedError(f"Method {shared.method} needs a calibration (--calibration).")
+        self._source, self._shared, self._data = source, shared, data
         self._options = cast(SaveOptions, {**options, "token": options.get("token", source._token)})
         self._variants = parse_variants(variants)
         self._places = ReleasePlaces(dst)
@@ -153,22 +153,22 @@ class ReleaseRun:
 
     def _shared_calibration(self) -> Any:
         """The one calibration for all variants. Refuses arguments that no build of the family has a use for."""
-        recipe = self._recipe
+        shared = self._shared
         # The same command may be run again with only a new variant.
         family = [*self._variants, *(Variant.parse(entry.build.name) for _, entry in self._family)]
-        if recipe.calibration is not None and not any(map(self._is_calibrated, family)):
+        if shared.calibration is not None and not any(map(self._is_calibrated, family)):
             raise RefusedError("None of these variants has a use for a calibration. Leave it out.")
-        if recipe.target is not None and all(variant.has_own_loader for variant in family):
+        if shared.target is not None and all(variant.has_own_loader for variant in family):
             raise RefusedError("Each of these variants has only one loader. Leave out target (--target).")
         has_fit = any(variant.fit for variant in self._variants)
         return shared_calibration(
-            self._source, recipe.calibration, recipe.samples, recipe.length, goes_backward=has_fit
+            self._source, shared.calibration, shared.samples, shared.length, goes_backward=has_fit
         )
 
     def _chain_of(self, variant: Variant) -> "Checkpoint":
-        arguments: dict[str, Any] = {} if variant.has_own_loader else {"target": self._recipe.target}
+        arguments: dict[str, Any] = {} if variant.has_own_loader else {"target": self._shared.target}
         if self._is_calibrated(variant):
-            arguments |= {"calibration": self._calibration, "method": self._recipe.method}
+            arguments |= {"calibration": self._calibration, "method": self._shared.method}
         with prefixed_errors(variant.name):
             return self._source.quantize(variant.format, fit=variant.fit, **arguments)
 
@@ -201,8 +201,8 @@ class ReleaseRun:
         )
 
     def _is_calibrated(self, variant: Variant) -> bool:
-        recipe = self._recipe
-        return recipe.calibration is not None and variant.gains_by(self._source._model, recipe.method or "search")
+        shared = self._shared
+        return shared.calibration is not None and variant.gains_by(self._source._model, shared.method or "search")
 
     def _was_measured(self, name: str) -> bool:
         entry = self._family.find(Variant.parse(name).folder, name)
@@ -220,7 +220,7 @@ class ReleaseRun:
             entry = replace(earlier, source=self._source_digest, request=request)
         else:
             build = cards.build_of(report, variant.name, self._places.public_place(variant.folder))
-            calibration = _name_of(self._recipe.calibration) if self._is_calibrated(variant) else None
+            calibration = _name_of(self._shared.calibration) if self._is_calibrated(variant) else None
             checksum = checksum_of(build, self._family.listing(variant.folder))
             entry = RecordedBuild(build, self._source_digest, request, checksum, calibration)
         self._family.put(variant.folder, entry)

@@ -35,16 +35,18 @@ class Variant:
         found = _NAME.fullmatch(text.strip()) if isinstance(text, str) else None
         if not found:
             raise RefusedError(f"variants: expected a format, or FAMILY@SIZE as in gguf@4.5bpw, found {text!r}.")
+        format = found[1].lower().replace("_", "-")
         if found[2]:
-            return cls(found[1].lower().replace("_", "-"), found[2] + found[3].replace("BPW", "bpw"))
-        known = mix_named(found[1]) or make_scheme(found[1], {})
-        if known is None:
+            return cls(format, found[2] + found[3].replace("BPW", "bpw"))
+        if mix := mix_named(found[1]):
+            return cls(mix.name)
+        if make_scheme(found[1], {}) is None:
             raise RefusedError(
                 f"Unknown variant {text!r}. Choose from: {', '.join([*SCHEMES, *MIXES])}; "
                 "or give a family and a size, as in gguf@4.5bpw."
             )
         # An alias, such as w4a16-asym, may imply options that the scheme's own name lacks.
-        return cls(known.name if mix_named(found[1]) else found[1].lower().replace("_", "-"))
+        return cls(format)
 
     @property
     def name(self) -> str:

@@ -15,9 +15,9 @@ def twins_among(producers: Iterable[Producer]) -> list[list[Producer]]:
         """A number that two operations share only if they do the same to the same inputs."""
         if producer not in numbers:
             key: object = producer
-            if isinstance(producer, Node) and (parameters := producer.parameters) is not None:
+            if isinstance(producer, Node) and (arguments := producer.defining_arguments) is not None:
                 inputs = tuple(map(number_of, producer.inputs))
-                key = type(producer), producer.shape, producer.dtype, parameters, inputs
+                key = type(producer), producer.shape, producer.dtype, arguments, inputs
             numbers[producer] = kinds.setdefault(key, len(kinds))
         return numbers[producer]
 

@@ -145,7 +145,7 @@ class _Encode(Unary):
         return self.kind
 
     @property
-    def parameters(self) -> Hashable:
+    def defining_arguments(self) -> Hashable:
         return self.kind, self.name
 
     def needs(self, region: Region) -> Sequence[Need]:

@@ -238,14 +238,14 @@ def test_mixes_encode_a_weight_once_only_where_they_would_give_it_the_same_bytes
     assert contents(tmp_path / "all") == contents(tmp_path / "each") and 0 < sum(blocks) < 0.7 * alone
 
 
-def test_no_node_with_fields_of_its_own_inherits_its_parameters():
+def test_no_node_with_fields_of_its_own_inherits_its_defining_arguments():
     for module in pkgutil.walk_packages(lazyckpt.__path__, "lazyckpt."):
         if module.name.split(".")[1] in ("graph", "formats", "steps", "namings", "containers", "model"):
             importlib.import_module(module.name)
     classes = [Node]
     for each in classes:
         classes += each.__subclasses__()
-        if each.parameters is not Node.parameters and "parameters" not in vars(each):
+        if each.defining_arguments is not Node.defining_arguments and "defining_arguments" not in vars(each):
             assert vars(each).get("__slots__") == (), each
     assert len(classes) > 50
 
