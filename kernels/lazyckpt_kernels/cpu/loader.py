@@ -15,7 +15,7 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,15 @@ if hasattr(os, "register_at_fork"):
 
 class CompileError(RuntimeError):
     """A kernel could not be turned into machine code."""
+
+
+class _Host(NamedTuple):
+    """All that object code depends on beside its source. A container may share the cache of another system."""
+
+    llvmlite: str
+    triple: str
+    processor: str
+    features: str
 
 
 class Kernel:
@@ -104,12 +113,7 @@ def _link(name: str, kinds: tuple[Any, ...]) -> Callable[..., None]:
     except OSError as error:
         raise CompileError(f"could not load LLVM for kernel {name}: {error.__context__ or error}") from error
 
-    symbol = f"{_symbol_stem(name, kinds)}_{_short_digest(_host())}"
-    code = _read_cached(symbol)
-    if code is None:
-        code = _compile(name, symbol, _signature(kinds))
-        _write_cached(symbol, code)
-
+    symbol, code = _object_code(name, kinds)
     linker = _linker()
     linker.add_object_file(llvm.ObjectFileRef.from_data(code))
     linker.finalize_object()
@@ -119,17 +123,27 @@ def _link(name: str, kinds: tuple[Any, ...]) -> Callable[..., None]:
     return ctypes.CFUNCTYPE(None, *parameters)(linker.get_function_address(symbol))
 
 
+def _object_code(name: str, kinds: tuple[Any, ...]) -> tuple[str, bytes]:
+    """A kernel's symbol and its object code for this machine, from the cache or else from the compiler."""
+    symbol = f"{_symbol_stem(name, kinds)}_{_short_digest(_host())}"
+    code = _read_cached(symbol)
+    if code is None:
+        code = _compile(name, symbol, _signature(kinds))
+        _write_cached(symbol, code)
+    return symbol, code
+
+
 def target_machine() -> Any:
     import llvmlite.binding as llvm
 
-    _, processor, features = _host()
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu=processor, features=features, opt=3, codemodel="jitdefault", jit=True
+    host = _host()
+    return llvm.Target.from_triple(host.triple).create_target_machine(
+        cpu=host.processor, features=host.features, opt=3, codemodel="jitdefault", jit=True
     )
 
 
 @functools.cache
-def _host() -> tuple[str, str, str]:
+def _host() -> _Host:
     import llvmlite
     import llvmlite.binding as llvm
 
@@ -141,7 +155,7 @@ def _host() -> tuple[str, str, str]:
         features = ""
     if "+avx2" in features:
         features += ",+prefer-no-gather,+prefer-no-scatter"  # Intel's microcode has made them slower than loads.
-    return llvmlite.__version__, llvm.get_host_cpu_name(), features
+    return _Host(llvmlite.__version__, llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
 @functools.cache
@@ -173,8 +187,11 @@ def _write_cached(symbol: str, code: bytes) -> None:
         folder = cache_folder()
         folder.mkdir(parents=True, exist_ok=True)
         partial = folder / f"{symbol}.{os.getpid()}.part"
-        partial.write_bytes(hashlib.sha256(code).digest() + code)
-        partial.replace(folder / f"{symbol}.o")
+        try:
+            partial.write_bytes(hashlib.sha256(code).digest() + code)
+            partial.replace(folder / f"{symbol}.o")  # Windows refuses while another job reads the same kernel.
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def _compile(name: str, symbol: str, signature: list[str]) -> bytes:
@@ -182,7 +199,7 @@ def _compile(name: str, symbol: str, signature: list[str]) -> bytes:
     environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
     search_path = [str(_SOURCES.parents[1]), *(entry for entry in sys.path if entry)]
     environment |= {"PYTHONPATH": os.pathsep.join(search_path), "OPENBLAS_NUM_THREADS": "1"}
-    _, _, environment["NUMBA_CPU_FEATURES"] = _host()
+    environment["NUMBA_CPU_FEATURES"] = _host().features
     command = [sys.executable, "-P", "-m", "lazyckpt_kernels.cpu.compiler", name, symbol, *signature]
     try:
         child = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
