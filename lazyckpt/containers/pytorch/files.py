@@ -3,6 +3,8 @@
 `_save` and `_legacy_save` in https://github.com/pytorch/pytorch/blob/main/torch/serialization.py define both.
 """
 
+import hashlib
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -33,6 +35,7 @@ from lazyckpt.storage.source import ByteSource
 
 _FIRST_READ = 256 * KIB  # The pickle comes first, and most fit.
 _COUNT_BYTES = 8  # A legacy file puts each storage's number of elements before it.
+_DEVICE_NAME = re.compile(rb"X(?:\x06\0\0\0cuda:\d|\x07\0\0\0cuda:\d\d|\x05\0\0\0[hnx]pu:\d)")  # As pickled.
 
 
 class SavedObject(NamedTuple):
@@ -92,14 +95,53 @@ def _is_zero_partition(value: object) -> bool:
     return "param_shapes" in value and isinstance(zero, dict) and zero.get("stage") == 3
 
 
+class SavedZip:
+    """A `torch.save` zip, which holds `ROOT/data.pkl`, and each storage as `ROOT/data/KEY`. It is not yet unpickled."""
+
+    def __init__(self, reader: ReadAhead) -> None:
+        archive = ZipIndex(reader)
+        self.label = label = reader.source.label
+        pickles = [name for name in archive.entries if name.partition("/")[2] == "data.pkl"]
+        if len(pickles) != 1:
+            raise RefusedError(
+                f"{label} is a zip, but not one that torch.save wrote. Unpack it, and open what is inside."
+            )
+        root = pickles[0].removesuffix("data.pkl")
+        if f"{root}constants.pkl" in archive.entries:
+            raise RefusedError(f"{label} is a TorchScript program. Save `torch.jit.load(path).state_dict()` instead.")
+        order = archive.entries.get(f"{root}byteorder")
+        if order and order.size != len("little"):  # Its size tells, and saves a read.
+            raise _big_endian(label)
+        refuse_large_pickle(archive.entries[pickles[0]].size, label)
+        self.pickle = archive.read(pickles[0])
+        self.builder = TensorBuilder(lambda storage: archive.member(f"{root}data/{storage.key}"))
+        self._archive = archive
+        self._root = root
+
+    @classmethod
+    def open(cls, source: ByteSource) -> "SavedZip":
+        """Indexes a `torch.save` zip file. Refuses a file of any other kind."""
+        reader = ReadAhead(source, _FIRST_READ)
+        start = reader.read(0, min(source.size, SIGNATURE_BYTES))
+        if kind_of(start) is not Kind.ZIP:
+            refuse_placeholder(source.label, start)
+            raise RefusedError(f"{source.label} is not the zip that torch.save writes: it starts with {start[:12]!r}.")
+        return cls(reader)
+
+    def unpickled(self) -> SavedObject:
+        value, length = unpickle(self.pickle, self.label)
+        return SavedObject(value, self.builder, length)
+
+    def outline(self) -> bytes:
+        """A digest that is equal for files, such as ranks', that differ only in their tensors' values and devices."""
+        digest = hashlib.sha256(_DEVICE_NAME.sub(b"device", self.pickle))
+        digest.update(repr(self._archive.readable_sizes(f"{self._root}data/")).encode())
+        return digest.digest()
+
+
 def open_saved(source: ByteSource) -> SavedObject:
     """Unpickles a `torch.save` zip file without running code. Refuses a file of any other kind."""
-    reader = ReadAhead(source, _FIRST_READ)
-    start = reader.read(0, min(source.size, SIGNATURE_BYTES))
-    if kind_of(start) is not Kind.ZIP:
-        refuse_placeholder(source.label, start)
-        raise RefusedError(f"{source.label} is not the zip that torch.save writes: it starts with {start[:12]!r}.")
-    return open_zip(reader)
+    return SavedZip.open(source).unpickled()
 
 
 def read_plain_object(source: ByteSource) -> Any:
@@ -108,25 +150,7 @@ def read_plain_object(source: ByteSource) -> Any:
 
 
 def open_zip(reader: ReadAhead) -> SavedObject:
-    """Reads the pickle of a zip that holds `ROOT/data.pkl`, and each storage as `ROOT/data/KEY`."""
-    archive = ZipIndex(reader)
-    label = reader.source.label
-    pickles = [name for name in archive.entries if name.partition("/")[2] == "data.pkl"]
-    if len(pickles) != 1:
-        raise RefusedError(f"{label} is a zip, but not one that torch.save wrote. Unpack it, and open what is inside.")
-    root = pickles[0].removesuffix("data.pkl")
-    if f"{root}constants.pkl" in archive.entries:
-        raise RefusedError(f"{label} is a TorchScript program. Save `torch.jit.load(path).state_dict()` instead.")
-    order = archive.entries.get(f"{root}byteorder")
-    if order and order.size != len("little"):  # Its size tells, and saves a read.
-        raise _big_endian(label)
-    refuse_large_pickle(archive.entries[pickles[0]].size, label)
-    value, length = unpickle(archive.read(pickles[0]), label)
-
-    def find(storage: Storage) -> ByteSource:
-        return archive.member(f"{root}data/{storage.key}")
-
-    return SavedObject(value, TensorBuilder(find), length)
+    return SavedZip(reader).unpickled()
 
 
 def _open_legacy(reader: ReadAhead) -> SavedObject:

@@ -50,6 +50,10 @@ class ZipEntry(NamedTuple):
     is_plain: bool
     """Whether the member is neither compressed nor encrypted."""
 
+    @property
+    def overlaps_next(self) -> bool:
+        return self.header_offset + _LOCAL_HEADER.size + self.size > self.limit
+
 
 class ZipMember(Member):
     """A zip member as a byte source. Its start is read from its local header on first use, unless given."""
@@ -110,10 +114,18 @@ class ZipIndex:
                 f"{self._source.label}: {name} is compressed or encrypted, so it cannot be read in place. "
                 "Unzip the file, and pack it again with `zip -0 -r`."
             )
-        if entry.header_offset + _LOCAL_HEADER.size + entry.size > entry.limit:
+        if entry.overlaps_next:
             raise _damaged(self._source, f"{name} overlaps what follows it")
         header = self._reader.held(entry.header_offset, _LOCAL_HEADER.size)
         return ZipMember(self._source, name, entry, header)
+
+    def readable_sizes(self, folder: str) -> dict[str, int]:
+        """The size of each member in `folder` that can be read in place, by its name there."""
+        return {
+            name.removeprefix(folder): entry.size
+            for name, entry in self.entries.items()
+            if name.startswith(folder) and entry.is_plain and not entry.overlaps_next
+        }
 
     def read(self, name: str) -> bytes:
         """Reads a whole zip member, and checks it against its CRC32."""

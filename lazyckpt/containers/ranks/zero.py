@@ -7,13 +7,14 @@ The layout is defined by https://github.com/deepspeedai/DeepSpeed/blob/master/de
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from posixpath import basename, dirname
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazyckpt.containers.checks import checked_name, checked_shape, whole_numbers
 from lazyckpt.containers.folder_model import Found
-from lazyckpt.containers.pytorch.files import SavedObject, open_saved
-from lazyckpt.containers.pytorch.tensors import rebuilds_tensor
+from lazyckpt.containers.pytorch.files import SavedObject, SavedZip, open_saved
+from lazyckpt.containers.pytorch.tensors import TensorBuilder, rebuilds_tensor
 from lazyckpt.containers.pytorch.unpickle import Call
 from lazyckpt.containers.ranks.names import LATEST, ZERO_FILE, in_rank_order
 from lazyckpt.containers.ranks.pieces import (
@@ -33,9 +34,11 @@ from lazyckpt.graph.regions import Shape, ceil_div
 from lazyckpt.graph.stored import Stored
 from lazyckpt.model import ROOT, Model, key_of
 from lazyckpt.storage.folder import Folder
+from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.source import ByteSource
 
 _LONGEST_TAG = 1024
+_PICKLES_AT_ONCE = 4 * MIB  # Indexing a file takes about ten times its pickle in memory.
 _SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")
 _ONLY_DATA_PARALLEL = "lazyckpt joins only ZeRO's own partitions. Convert it with DeepSpeed's ds_to_universal.py."
 
@@ -62,10 +65,22 @@ class _Listing:
     buffers: Mapping[str, Stored]
     running_copy: Mapping[str, Stored]
     """The model's weights in the dtype that it ran in. Stage 3 leaves them empty."""
-    frozen: Mapping[str, tuple[Shape, Stored]]
-    """The shape of each parameter that is not trained, and this rank's part of it."""
+    frozen: Mapping[str, tuple[Shape, object]]
+    """The shape of each parameter that is not trained, and the pickled tensor that is a rank's part of it."""
     shared: Mapping[str, str]
     step: int | None
+
+
+class _RankState(NamedTuple):
+    """What is kept of each rank's `model_states` file: its training step, and its parts of the frozen parameters."""
+
+    step: int | None
+    frozen: Mapping[str, Stored]
+
+    @classmethod
+    def of(cls, listing: _Listing, builder: TensorBuilder, label: str) -> "_RankState":
+        parts = {name: builder.build(part, f"{label}: {name}") for name, (_, part) in listing.frozen.items()}
+        return cls(listing.step, parts)
 
 
 def read_zero(folder: Folder) -> Model:
@@ -81,11 +96,10 @@ def read_zero(folder: Folder) -> Model:
         if _kind_of(part) != _kind_of(first):
             raise RefusedError(f"{where} mixes files of different runs: {optimizer_paths[0]} and {path}.")
 
-    listings = folder.read_each(listing_paths, _read_listing)
-    refuse_mixed_steps({path: one.step for path, one in zip(listing_paths, listings, strict=True)}, where)
-    listing = listings[0]
+    listing, ranks = _read_listings(folder, listing_paths)
+    refuse_mixed_steps({path: rank.step for path, rank in zip(listing_paths, ranks, strict=True)}, where)
     tensors = dict(listing.buffers)
-    tensors |= _frozen(listings, where)
+    tensors |= _frozen(listing, ranks, where)
     if first.is_stage_3:
         tensors |= _from_shares(listing.groups, partitions, where)
     else:
@@ -191,9 +205,29 @@ def _list_of(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _read_listing(source: ByteSource) -> _Listing:
-    label = source.label
-    saved = open_saved(source)
+def _read_listings(folder: Folder, paths: Sequence[str]) -> tuple[_Listing, list[_RankState]]:
+    """Reads the first rank's listing of the parameters, and checks every rank's file while keeping little of it."""
+    file = SavedZip.open(folder.file(paths[0]))
+    listing = _listing_in(file)
+    ranks = [_RankState.of(listing, file.builder, file.label)]
+    read = partial(_read_rank, listing, file.outline())
+    count = max(1, _PICKLES_AT_ONCE // len(file.pickle))
+    del file
+    for start in range(1, len(paths), count):
+        ranks += folder.read_each(paths[start : start + count], read)
+    return listing, ranks
+
+
+def _read_rank(first: _Listing, outline: bytes, source: ByteSource) -> _RankState:
+    """Checks a rank's `model_states` file. One with the `outline` of the first is as sound, and is not unpickled."""
+    file = SavedZip.open(source)
+    listing = first if file.outline() == outline else _listing_in(file)
+    return _RankState.of(listing, file.builder, file.label)
+
+
+def _listing_in(file: SavedZip) -> _Listing:
+    label = file.label
+    saved = file.unpickled()
     state = fields_of(saved.value)
     if state.get("ds_autoep_layers") or state.get("autoep_layers"):
         raise RefusedError(f"{label} is of a run whose experts were split over ranks. {_ONLY_DATA_PARALLEL}")
@@ -210,10 +244,8 @@ def _read_listing(source: ByteSource) -> _Listing:
     buffers = {name: node for name, node in module.items() if name in buffer_names}
     running_copy = {name: node for name, node in module.items() if node.nbytes}
     fragments = fields_of(state.get("frozen_param_fragments"))
-    frozen = {
-        name: (shape, saved.builder.build(fragments.get(name), f"{label}: {name}"))
-        for name, shape in _shapes(state.get("frozen_param_shapes"), label).items()
-    }
+    frozen_shapes = _shapes(state.get("frozen_param_shapes"), label)
+    frozen = {name: (shape, fragments.get(name)) for name, shape in frozen_shapes.items()}
     shared = fields_of(state.get("shared_params"))
     if not all(isinstance(name, str) for pair in shared.items() for name in pair):
         raise damaged(label, "a shared parameter has no name")
@@ -232,17 +264,18 @@ def _shapes(saved: object, label: str) -> dict[str, Shape]:
     return shapes
 
 
-def _frozen(listings: Sequence[_Listing], where: str) -> dict[str, Stored]:
+def _frozen(listing: _Listing, ranks: Sequence[_RankState], where: str) -> dict[str, Stored]:
     """Rebuilds a ZeRO checkpoint's frozen parameters, which have no master copy and so keep the training dtype."""
     tensors = {}
-    for name, (shape, first) in listings[0].frozen.items():
+    for name, (shape, _) in listing.frozen.items():
+        first = ranks[0].frozen[name]
         what = f"{where}: {name}"
-        if len(listings) == 1 and first.shape == shape:
+        if len(ranks) == 1 and first.shape == shape:
             tensors[name] = first
             continue
-        share = (ceil_div(math.prod(shape), len(listings)),)
-        parts = [listing.frozen[name][1] for listing in listings if name in listing.frozen]
-        if [(part.shape, part.dtype) for part in parts] != [(share, first.dtype)] * len(listings):
+        share = (ceil_div(math.prod(shape), len(ranks)),)
+        parts = [rank.frozen[name] for rank in ranks if name in rank.frozen]
+        if [(part.shape, part.dtype) for part in parts] != [(share, first.dtype)] * len(ranks):
             raise damaged(where, f"the ranks' parts of {name} do not make up {list(shape)}")
         tensors[name] = Stored(EndToEnd(what, [bytes_of(part, what) for part in parts]), 0, shape, first.dtype)
     return tensors
