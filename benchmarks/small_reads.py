@@ -8,9 +8,11 @@ process, with default options and the files on tmpfs. A first, untimed round loa
 
 import argparse
 import itertools
+import random
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -90,16 +92,22 @@ def rows(inputs: Inputs) -> Iterator[Race]:
 
 
 def columns(inputs: Inputs) -> Iterator[Race]:
-    ours = Checkpoint.open(inputs.matrix)["weight"]
-    theirs = safe_open(next(inputs.matrix.glob("*.safetensors")), "pt").get_slice("weight")
-    picked = range(0, _MATRIX[1], 8)
-    yield Race(
-        "Single columns",
-        len(picked),
-        lambda: [ours[:, column].torch() for column in picked],
-        "safetensors",
-        lambda: [theirs[:, column].contiguous() for column in picked],
-    )
+    def ours(picked: Sequence[int]) -> list[torch.Tensor]:
+        matrix = Checkpoint.open(inputs.matrix)["weight"]
+        return [matrix[:, column].torch() for column in picked]
+
+    def peer(picked: Sequence[int]) -> list[torch.Tensor]:
+        matrix = safe_open(inputs.matrix / "model.safetensors", "pt").get_slice("weight")
+        return [matrix[:, column].contiguous() for column in picked]
+
+    every = range(_MATRIX[1])
+    scattered = random.Random(0).sample(every, 128)
+    for label, picked in {
+        "One column": [7],
+        "Single columns in turn": every,
+        "Single columns at random": scattered,
+    }.items():
+        yield Race(label, len(picked), partial(ours, picked), "safetensors", partial(peer, picked))
 
 
 def to_dask(inputs: Inputs) -> Iterator[Race]:
@@ -110,6 +118,16 @@ def to_dask(inputs: Inputs) -> Iterator[Race]:
         lambda: dask.compute(*[tensor.to_dask() for tensor in wide.values()]),
         "safetensors, `from_array`",
         lambda: dask.compute(*[dask.array.from_array(x.float().numpy()) for x in load_folder(inputs.base).values()]),
+    )
+    matrix = Checkpoint.open(inputs.matrix).cast("float32")["weight"]
+    ours, theirs = matrix.to_dask(), dask.array.from_array(matrix.numpy())
+    picked = range(0, _MATRIX[0], 16)
+    yield Race(
+        "Single rows through `to_dask`",
+        len(picked),
+        lambda: [ours[number].compute() for number in picked],
+        "`from_array` of the matrix in memory",
+        lambda: [theirs[number].compute() for number in picked],
     )
 
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Hashable, Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -85,7 +86,7 @@ class LazyTensor:
         """A lazy `dask.array`, whose blocks are computed as slices of this tensor."""
         from lazyckpt.engine.dask_array import as_dask_array
 
-        return as_dask_array(self._node, self._cleared(allow))
+        return as_dask_array(self._node, partial(self._values_at, self._cleared(allow)))
 
     def __array__(self, dtype: Any = None, *, copy: bool | None = None) -> np.ndarray[Any, np.dtype[Any]]:
         return np.asarray(self.numpy(), dtype)
@@ -93,10 +94,14 @@ class LazyTensor:
     def __repr__(self) -> str:
         return f"LazyTensor(shape={self.shape}, dtype={self._node.dtype})"
 
+    def _values_at(self, allowed: frozenset[Risk], index: Any) -> np.ndarray[Any, np.dtype[Any]]:
+        return materialize(self[index]._node, allowed).view(self.dtype)
+
     def _cleared(self, allow: Allow) -> frozenset[Risk]:
         """Refuses to compute values that may be wrong, unless `allow` names the risk. Returns the allowed risks."""
         allowed = allowed_risks(allow)
-        give_warnings(refuse_hazards(self._hazards, allowed), stacklevel=3)
+        if self._hazards:
+            give_warnings(refuse_hazards(self._hazards, allowed), stacklevel=3)
         return allowed
 
 

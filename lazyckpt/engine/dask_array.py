@@ -1,41 +1,51 @@
 """A node as a Dask array."""
 
 import uuid
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from lazyckpt.engine.materialize import materialize
 from lazyckpt.errors import import_extra
 from lazyckpt.graph.chunking import Chunker
 from lazyckpt.graph.device import HostArray
 from lazyckpt.graph.evaluate import chain
 from lazyckpt.graph.node import Node, Precomputed
 from lazyckpt.graph.regions import Shape
-from lazyckpt.graph.views import sliced
-from lazyckpt.hazards import Risk
 from lazyckpt.storage.sizes import MIB
 
 _BLOCK_BYTES = 64 * MIB
 _TWO_PASS_BLOCK_BYTES = 512 * MIB  # Each worker repeats the first pass, so blocks should be few.
 
 
-def as_dask_array(node: Node, allowed: frozenset[Risk]) -> Any:
-    """A lazy `dask.array.Array`, each block of which is a slice of `node`."""
+class _Sliceable:
+    """The array-like that `dask.array.from_array` takes. Dask fuses a user's slice into its reads from one."""
+
+    def __init__(self, node: Node, read: Callable[[Any], HostArray]) -> None:
+        self.shape = node.shape
+        self.ndim = len(node.shape)
+        self.dtype = node.dtype.numpy
+        self._read = read
+
+    def __getitem__(self, index: Any) -> HostArray:
+        items = index if isinstance(index, tuple) else (index,)
+        for axis, item in enumerate(items):
+            if isinstance(item, list | np.ndarray):  # Dask fuses a list only with slices. `fancy=False` fuses nothing.
+                first = int(np.min(item))
+                box = (*items[:axis], slice(first, int(np.max(item)) + 1), *items[axis + 1 :])
+                return self._read(box).take(np.subtract(item, first), axis)
+        return self._read(index)
+
+
+def as_dask_array(node: Node, read: Callable[[Any], HostArray]) -> Any:
+    """A lazy `dask.array.Array` of `node`. `read` computes the part at a basic index, and can be pickled."""
     array = import_extra("dask.array", "dask", "to_dask")
     dtype = node.dtype.numpy
     if not node.nbytes:
         return array.empty(node.shape, dtype=dtype, chunks=-1)
-
-    blocks_by_axis = [_cut(extent, step) for extent, step in zip(node.shape, _block_shape(node), strict=True)]
+    meta = np.empty((0,) * len(node.shape), dtype)
     name = f"lazyckpt-{uuid.uuid4().hex}"
-    graph = {}
-    for index in np.ndindex(*map(len, blocks_by_axis)):
-        ranges = [blocks[position] for blocks, position in zip(blocks_by_axis, index, strict=True)]
-        graph[name, *index] = (partial(_compute_block, sliced(node, ranges), allowed),)
-    sizes = tuple(tuple(map(len, blocks)) for blocks in blocks_by_axis)
-    return array.Array(graph, name, sizes, meta=np.empty((0,) * len(node.shape), dtype))
+    return array.from_array(_Sliceable(node, read), _block_shape(node), name, meta=meta)
 
 
 def _block_shape(node: Node) -> Shape:
@@ -43,11 +53,3 @@ def _block_shape(node: Node) -> Shape:
     if any(isinstance(link, Precomputed) for link in chain(node)):
         size = _TWO_PASS_BLOCK_BYTES
     return Chunker(size, size).tiling(node).tile
-
-
-def _cut(extent: int, step: int) -> list[range]:
-    return [range(start, min(start + step, extent)) for start in range(0, extent, step)]
-
-
-def _compute_block(node: Node, allowed: frozenset[Risk]) -> HostArray:
-    return materialize(node, allowed).view(node.dtype.numpy)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from lazyckpt import Checkpoint, LazyCkptWarning
-from lazyckpt.engine import materialize
+from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
+from lazyckpt.engine import column_bands, materialize
 from lazyckpt.engine.cache import Result, ResultCache
 from lazyckpt.graph.node import Statistic
 from lazyckpt.storage.local.reading import LocalFile
@@ -91,3 +91,57 @@ def test_the_cache_drops_the_oldest_and_what_lost_its_producer():
     del producers[1]
     gc.collect()
     assert array() is None
+
+
+@pytest.fixture
+def matrix(tmp_path):
+    """A stored matrix between two neighbours, so that a band of columns may reach into either."""
+    tensors = {"a": weights(3), "matrix": weights(300, 200), "z": weights(5)}
+    return Checkpoint.open(write_checkpoint(tmp_path / "matrix", tensors)), tensors["matrix"]
+
+
+def test_a_small_read_needs_no_plan(matrix, monkeypatch):
+    checkpoint, values = matrix
+    monkeypatch.setattr(materialize, "Computation", None)
+    assert torch.equal(checkpoint.cast("float32")["matrix"][7].torch(), values[7].float())
+
+
+def test_a_small_read_is_refused_its_hazards_whatever_the_callers_settings(tmp_path):
+    large = torch.tensor([1e300, 1e-300], dtype=torch.float64)
+    narrow = Checkpoint.open(write_checkpoint(tmp_path, {"w": large})).cast("float16")["w"]
+    with np.errstate(all="raise"), pytest.raises(RefusedError, match="too large"):
+        narrow.numpy()
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_columns_in_turn_share_their_reads(matrix, reads, monkeypatch, dtype, backwards):
+    checkpoint, values = matrix
+    monkeypatch.setattr(column_bands, "_BAND_BYTES", 300 * 64 * 2)
+    tensor = checkpoint.cast(dtype)["matrix"]
+    reads.clear()
+    for column in sorted(range(200), reverse=backwards):
+        found = tensor[:, column].torch()
+        assert torch.equal(found, values[:, column].to(dtype))
+        found.zero_()
+    assert len(reads) <= 2 * 5
+    for index in (np.s_[10:, 3:6], np.s_[:, 196:], np.s_[:, 5:11:2], np.s_[:, 63:66]) * 3:
+        assert torch.equal(tensor[index].torch(), values[index].to(dtype))
+
+
+def test_a_band_serves_only_its_own_file(tmp_path):
+    values = [weights(300, 200) + number for number in range(2)]
+    opened = [Checkpoint.open(write_checkpoint(tmp_path / str(n), {"w": each}))["w"] for n, each in enumerate(values)]
+    for tensor, expected in zip(opened, values, strict=True):
+        for column in range(3):
+            assert torch.equal(tensor[:, column].torch(), expected[:, column])
+
+
+def test_a_slice_of_a_dask_array_reads_only_itself(matrix, reads):
+    checkpoint, values = matrix
+    array, expected = checkpoint.cast("float32")["matrix"].to_dask(), values.float().numpy()
+    reads.clear()
+    np.testing.assert_array_equal(array[7].compute(), expected[7], strict=True)
+    assert reads == [200 * 2]
+    for index in (np.s_[[9, 2, 2]], np.s_[5:9, [7, 3]], np.s_[::-3, None, 4], np.s_[3, 4], np.s_[2, [1, 0]], np.s_[:0]):
+        np.testing.assert_array_equal(array[index].compute(), expected[index], strict=True)

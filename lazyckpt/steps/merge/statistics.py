@@ -23,6 +23,7 @@ from lazyckpt.graph.views import reshape
 
 _BLOCK = 1 << 19
 _LANES = 256
+_MOST_SELECTED_AT_ONCE = 1 << 14  # Elements. Such a tensor is one chunk under any cap.
 _WORKING_BYTES = 3 * _LANES * FLOAT64.itemsize
 
 # mergekit's limits: for a cosine that counts as parallel, and for a norm or a sum of magnitudes that counts as zero.
@@ -344,12 +345,55 @@ class _Narrowed(Histogram):
         return np.array(cut, np.int64)
 
 
+class _SelectedAtOnce(Node):
+    """The TIES trimming threshold of a small tensor, found within the chunk that needs it and without any pass."""
+
+    __slots__ = ("base", "count", "values")
+    kernels = ("merge.trim",)
+    host_only = True
+    _COPIES = 5
+
+    def __init__(self, values: Node, base: Node, count: int) -> None:
+        self.values = values
+        self.base = base
+        self.count = count
+        self.shape = (len(Cut._fields),)
+        self.dtype = INT64
+
+    @property
+    def inputs(self) -> Sequence[Producer]:
+        return self.values, self.base
+
+    @property
+    def grain(self) -> Shape:
+        return self.shape
+
+    def needs(self, region: Region) -> Sequence[Need]:
+        return [(node, whole(node.shape)) for node in self.inputs]
+
+    def scratch(self, region: Region) -> int:
+        return self._COPIES * math.prod(self.base.shape) * FLOAT32.itemsize
+
+    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
+        values, base = (array.reshape(1, -1) for array in arrays)
+        delta = device.zeros(base.shape, FLOAT32)
+        device.run("merge.trim", values, base, np.zeros(1, np.int64), 0, 0, 1.0, delta)
+        magnitudes = np.abs(delta[0]).view(np.uint32)
+        magnitude = np.partition(magnitudes, -self.count)[-self.count]
+        equals_kept = self.count - np.count_nonzero(magnitudes > magnitude)
+        # Like the radix search, it keeps every zero or none.
+        position = (magnitudes == magnitude).nonzero()[0][equals_kept - 1] + 1 if magnitude else delta.size
+        return np.array(Cut(magnitude, position, 0), np.int64)
+
+
 def cut_of_largest(values: Node, base: Node, count: int) -> Node:
     """Finds TIES's threshold that keeps exactly the `count` largest elements of `values - base`.
 
-    It is a radix selection. Two passes find the 31 bits of the magnitude, and two more the position.
-    This is the trimming of TIES: https://arxiv.org/abs/2306.01708
+    For all but small tensors it is a radix selection. Two passes find the 31 bits of the magnitude, and two more the
+    position. This is the trimming of TIES: https://arxiv.org/abs/2306.01708
     """
+    if 0 < math.prod(values.shape) <= _MOST_SELECTED_AT_ONCE:
+        return _SelectedAtOnce(values, base, count)
     cut: Node = constant(np.array(Cut(0, 0, count), np.int64), INT64)
     cut = _Narrowed(_ByMagnitude(values, base, cut, bits=16, shift=15))
     cut = _Narrowed(_ByMagnitude(values, base, cut, bits=15, shift=0))

@@ -123,7 +123,7 @@ def alone(delta, method, name="w", **options):
 
 @settings(max_examples=40)
 @given(
-    shape=st.sampled_from([(), (1,), (7,), (64, 65), (3, 5, 200), (600, 1000)]),
+    shape=st.sampled_from([(), (1,), (7,), (64, 65), (3, 5, 200), (128, 128), (129, 128), (600, 1000)]),
     levels=st.sampled_from([1, 3, 50, 10**6]),
     density=st.floats(1e-6, 1),
     seed=st.integers(0, 99),
