@@ -9,7 +9,6 @@ from lazyckpt.engine.census import ProducerCensus
 from lazyckpt.engine.options import RunOptions, SaveOptions
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.chunking import Chunker, least_chunk_bytes
-from lazyckpt.graph.cpu import MAPPED_PER_THREAD
 from lazyckpt.graph.regions import ceil_div
 from lazyckpt.hazards import Risk, allowed_risks
 from lazyckpt.storage import system, watchdog
@@ -28,6 +27,9 @@ _TORCH = 280 * MIB
 _SMALL_CHUNK = MIB // 4
 _USUAL_CHUNK = 8 * MIB + MIB // 2
 _LARGEST_CHUNK = 128 * MIB
+_BESIDE_BUFFER = 16 * MIB  # The most that a chunk holds elsewhere: mapped pages, and NumPy's temporary arrays.
+_CORES_PER_GROWTH = 4
+_MOST_GROWTH = 4
 
 MOST_THREADS = 32
 _CONNECTIONS = 16
@@ -111,7 +113,7 @@ def with_slack(chunk_bytes: int) -> int:
 def thread_bytes(chunk_bytes: int, *, remote: bool = False) -> int:
     """The memory that one worker thread uses: its buffer, memory-mapped input, stack and connection."""
     stack_and_connection = MIB if remote else MIB // 4
-    return with_slack(chunk_bytes) + min(chunk_bytes, MAPPED_PER_THREAD) + stack_and_connection
+    return with_slack(chunk_bytes) + min(chunk_bytes, _BESIDE_BUFFER) + stack_and_connection
 
 
 def fixed_bytes(census: ProducerCensus, limits: Limits, reserved: int) -> int:
@@ -221,11 +223,21 @@ def make_budget(census: ProducerCensus, limits: Limits, reserved: int = 0) -> Bu
     affordable = room // thread_bytes(max(least_chunk, _USUAL_CHUNK // 2), remote=remote)
     threads = max(1, min(limits.threads or _default_threads(remote=remote), affordable))
     limit = largest_fitting_chunk(least_chunk, lambda size: threads * thread_bytes(size, remote=remote) <= room)
-    chunker = Chunker(_USUAL_CHUNK, limit)
+    chunker = Chunker(_USUAL_CHUNK, limit, _chunk_growth(threads, remote=remote))
     chunk_bytes = max(chunker.target, chunker.largest_chunk_bytes(census.examples))
     peak = min(cap, fixed + threads * thread_bytes(chunk_bytes, remote=remote))
     stages_on_disk = for_stages < census.stage_bytes
     return Budget(cap, least, peak, threads, chunker, chunk_bytes, stages_on_disk, limits.skips_gaps)
+
+
+def _chunk_growth(threads: int, *, remote: bool) -> int:
+    """How many times the usual size a chunk should have, so that the threads do not queue for Python's lock.
+
+    Each chunk takes the lock for about the same time, whatever its size. A few threads do better with small chunks,
+    which stay in the processor's cache.
+    """
+    busy = min(threads, system.core_count()) if remote else threads
+    return min(ceil_div(busy, _CORES_PER_GROWTH), _MOST_GROWTH)
 
 
 def _default_threads(*, remote: bool) -> int:

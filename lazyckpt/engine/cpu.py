@@ -43,7 +43,8 @@ class _WarmUp(CpuDevice):
             if recipe in warmed_up or not any(link.kernels for link in links):
                 continue
             warmed_up.add(recipe)
-            with self._start({}), contextlib.suppress(RefusedError):
+            self._start({})
+            with contextlib.suppress(RefusedError):
                 evaluate(producer, smallest_region(producer), self)
 
     def read(self, node: Stored, region: Region) -> Array:

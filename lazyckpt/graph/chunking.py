@@ -33,10 +33,15 @@ class Tiling(NamedTuple):
 
 
 class Chunker:
-    """Chooses the shape of the chunks that a tensor is computed in, aiming at `target` bytes and at most `limit`."""
+    """Chooses the shape of the chunks that a tensor is computed in, aiming at `target` bytes and at most `limit`.
 
-    def __init__(self, target: int, limit: int) -> None:
-        self.target = min(target, limit)
+    `growth` multiplies the target, except for slow chains: their threads hardly touch Python, and large chunks would
+    leave some of them idle.
+    """
+
+    def __init__(self, target: int, limit: int, growth: int = 1) -> None:
+        self.target = min(target * growth, limit)
+        self._slow_target = min(target, limit)
         self.limit = limit
         self._tilings: dict[Hashable, Tiling] = {}
 
@@ -63,8 +68,10 @@ class Chunker:
         """Picks a tensor's chunk shape: the largest within the memory target, or a larger one if that saves work."""
         fitting = self._fitting_tilings(producer)
         # Each kernel costs a chunk some time in Python, which only a larger chunk repays.
-        kernel_count = sum(bool(link.kernels) for link in chain(producer))
-        target = self.target * min(max(1, kernel_count), _MOST_TARGETS)
+        links = list(chain(producer))
+        kernel_count = sum(bool(link.kernels) for link in links)
+        target = self._slow_target if any(link.is_slow for link in links) else self.target
+        target *= min(max(1, kernel_count), _MOST_TARGETS)
         within_target = sum(tiling.memory <= target for tiling in fitting)
         candidates = fitting[max(0, within_target - 1) :]
 

@@ -14,14 +14,10 @@ from lazyckpt.graph.dtypes import DType
 from lazyckpt.graph.evaluate import as_arrays, evaluate
 from lazyckpt.graph.node import Precomputed, Producer
 from lazyckpt.graph.passes import Deliver
-from lazyckpt.graph.regions import Region, Shape, extents, volume
+from lazyckpt.graph.regions import Region, Shape, extents
 from lazyckpt.graph.stored import Stored
 from lazyckpt.storage import system
-from lazyckpt.storage.sizes import MIB
 from lazyckpt_kernels.cpu import CompileError, kernel
-
-MAPPED_PER_THREAD = 16 * MIB
-"""The most bytes of a chunk's reads that are memory-mapped. Any more are copied into the thread's buffer."""
 
 _CACHE_LINE = 64
 
@@ -42,8 +38,6 @@ class CpuDevice(Device):
         self._skips_gaps = skips_gaps
         self._buffer = system.untouched_buffer(buffer_bytes)
         self._used_bytes = 0
-        self._mapped_bytes = 0
-        self._windows = contextlib.ExitStack()
         self._watched: list[tuple[HostArray, Observer]] = []
         self._precomputed = {}
 
@@ -56,11 +50,11 @@ class CpuDevice(Device):
         deliver: Deliver,
     ) -> None:
         """Computes one chunk (`region`) of a lazy tensor on this thread, and passes the arrays to `deliver`."""
-        with self._start(precomputed):
-            result = evaluate(producer, region, self)
-            for array, observe in self._watched:
-                observe(array, findings)
-            deliver(region, as_arrays(producer, result))
+        self._start(precomputed)
+        result = evaluate(producer, region, self)
+        for array, observe in self._watched:
+            observe(array, findings)
+        deliver(region, as_arrays(producer, result))
 
     def compute_aside(
         self, producer: Producer, region: Region, findings: Findings, deliver: Deliver, lender: Lender
@@ -68,17 +62,15 @@ class CpuDevice(Device):
         """Computes another chunk in the middle of the current one, in the part of the buffer that is still free."""
         aside = copy.copy(self)
         aside._buffer = self._buffer[self._used_bytes :]
-        aside._windows = contextlib.ExitStack()
         aside.lender = lender
         aside.compute(producer, region, self._precomputed, findings, deliver)
 
     def _start(self, precomputed: Mapping[Precomputed, Any]) -> contextlib.ExitStack:
-        """Resets the buffer for a new chunk. Returns a context that keeps the chunk's memory maps open."""
+        """Resets the buffer for a new chunk."""
         self._used_bytes = 0
-        self._mapped_bytes = 0
         self._watched = []
         self._precomputed = precomputed
-        return self._windows
+        return contextlib.ExitStack()
 
     def run(self, kernel_name: str, /, *arguments: Any) -> None:
         run_kernel(kernel_name, *arguments)
@@ -123,12 +115,6 @@ class CpuDevice(Device):
         return self.contiguous(array)
 
     def read(self, node: Stored, region: Region) -> Array:
-        size = volume(region) * node.dtype.itemsize
-        if self._mapped_bytes + size <= MAPPED_PER_THREAD:
-            view = node.view(region, self._windows)
-            if view is not None:
-                self._mapped_bytes += size
-                return view
         out = self.empty(extents(region), node.dtype)
         if self._skips_gaps:
             node.read_exactly_into(region, out)

@@ -4,7 +4,6 @@ import itertools
 import math
 import operator
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import ExitStack
 from typing import ClassVar
 
 import numpy as np
@@ -80,16 +79,6 @@ class Stored(Node):
     def keep(self, region: Region) -> None:
         """Hints that a region of this tensor will be read twice, so that a remote file can cache it on disk."""
         self.source.keep(*self.byte_range(region))
-
-    def view(self, region: Region, held: ExitStack) -> HostArray | None:
-        """Memory-maps a region as an array, valid until `held` closes. None if it cannot be mapped."""
-        offset, length = self.byte_range(region)
-        if offset % self.dtype.itemsize or not self.is_one_run(region):
-            return None
-        window = held.enter_context(self.source.window(offset, length))
-        if window is None:
-            return None
-        return np.frombuffer(window, self.dtype.carrier).reshape(extents(region))
 
     def read_into(self, region: Region, out: HostArray) -> None:
         """Copies a region into `out`, which is contiguous and has its shape."""
