@@ -1,11 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet
-CORE := tests/test_opening.py tests/test_saving.py tests/test_verify.py tests/storage/test_resuming.py \
-	tests/containers/gguf/test_files.py tests/formats/test_mlx.py tests/formats/test_search.py \
-	tests/inference/test_calibration.py tests/steps/test_random_chains.py
+# Outside the checkout, like the tests' llama.cpp, so that all clones share the machines and their compiled kernels.
+EMULATED := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/lazyckpt-tests
 
-.PHONY: demo quick test sweep portable lint bench gpu-check setup
+.PHONY: demo quick test sweep arm windows lint bench gpu-check setup
 
 demo: .venv/.package
 	$(BIN)/lazyckpt convert HuggingFaceTB/SmolLM2-135M-Instruct out --quantize fp8 --max-shard-size 50MB --overwrite \
@@ -38,10 +37,10 @@ sweep: setup .venv-ollama/.ready
 	$(BIN)/python -m tests.loaders.transformers.sweep --json build/transformers.json
 	$(BIN)/python -m tools.loading_table build/vllm.json build/transformers.json
 
-# As much of macOS and Arm as can be tried on Linux.
-portable: setup
-	$(BIN)/python -m tests.kernels.other_processors
-	$(BIN)/python -m pytest -n 2 --dist loadfile -q --without-linux $(CORE)
+# Every CPU kernel and the guarantees' core tests under QEMU or Wine, against this machine's bytes.
+arm windows: .venv/.development
+	bash tools/emulation/$@.sh $(BIN)/python $(EMULATED)/$@
+	$(BIN)/python -m tests.platforms $@ $(EMULATED)/$@
 
 lint: .venv/.development
 	$(BIN)/ruff check .

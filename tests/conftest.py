@@ -23,7 +23,6 @@ else:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--without-linux", action="store_true", help="use only what macOS has too, in the tests' process")
     parser.addoption(
         "--quick", action="store_true", help="run only fast tests that need no network or other environment"
     )
@@ -38,19 +37,6 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--quick"):
         items[:] = [item for item in items if OUTSIDE_FIXTURES.isdisjoint(item.fixturenames)]
-
-
-@pytest.fixture(autouse=True, scope="session")
-def without_linux(request):
-    from lazyckpt.storage import system
-
-    with pytest.MonkeyPatch.context() as patch:
-        if request.config.getoption("--without-linux"):
-            patch.setattr(system, "LINUX", False)
-            patch.setattr(system, "_kernel_text", lambda path: "")
-            for name in ("posix_fadvise", "sched_getaffinity"):
-                patch.delattr(os, name)
-        yield
 
 
 @pytest.fixture(scope="session")

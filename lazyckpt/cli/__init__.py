@@ -15,6 +15,7 @@ from collections.abc import Sequence
 import lazyckpt
 from lazyckpt import LazyCkptWarning, RefusedError
 from lazyckpt.cli.commands import FAILED, INTERRUPTED, REFUSED, Command, build_parser
+from lazyckpt.cli.console import prepare_streams
 from lazyckpt.cli.failures import discard_rest, explain_failure, guarded_output
 from lazyckpt.cli.printing import say
 
@@ -75,9 +76,10 @@ def _own_the_process() -> None:
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "96")
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if reconfigure := getattr(sys.stdout, "reconfigure", None):
-        reconfigure(errors="backslashreplace")
+        for name in ("SIGTERM", "SIGBREAK"):  # The second is Windows' Ctrl-Break.
+            if hasattr(signal, name):
+                signal.signal(getattr(signal, name), signal.default_int_handler)
+    prepare_streams()
 
 
 def _skip_last_collection() -> None:

@@ -1,6 +1,7 @@
 """Turns failures of the system, such as a full disk, no memory or no access, into one-line messages."""
 
 import contextlib
+import errno
 import os
 import sys
 from collections.abc import Iterator
@@ -34,6 +35,8 @@ class _GuardedStream:
             discard_rest(self.stream)
             if isinstance(error, BrokenPipeError):
                 raise
+            if error.errno == errno.EINVAL:  # This is how Windows reports a pipe whose reader has left.
+                raise BrokenPipeError from error
             raise JobError(
                 f"Cannot write to standard output: {error.strerror}. The work is done, and only its report is lost."
             ) from error
@@ -43,7 +46,7 @@ class _GuardedStream:
 def guarded_output() -> Iterator[None]:
     """Guards standard output within the block, so that a failure to print or flush raises a JobError."""
     if sys.stdout is None:  # It was closed before the program started.
-        with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        with open(os.devnull, "w", encoding="utf-8", errors="ignore") as nowhere, contextlib.redirect_stdout(nowhere):
             yield
         return
     stream: Any = _GuardedStream(sys.stdout)
@@ -56,7 +59,7 @@ def guarded_output() -> Iterator[None]:
 
 def discard_rest(stream: TextIO) -> None:
     """Points a broken stream at the null device, so that Python does not fail again as it flushes it on exit."""
-    with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
+    with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 

@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 from lazyckpt import LazyCkptWarning, showing_progress
+from lazyckpt.cli.console import shows_color
 
 
 class Printable(Protocol):
@@ -26,11 +26,7 @@ def print_result(result: Printable, *, as_json: bool, in_color: Callable[[], str
             json.dump(_as_json(result.to_dict()), sys.stdout, indent=2, allow_nan=False)
             print()
         else:
-            print(in_color() if in_color and _shows_color() else result)
-
-
-def _shows_color() -> bool:
-    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+            print(in_color() if in_color and shows_color() else result)
 
 
 def _as_json(value: Any) -> Any:

@@ -13,7 +13,6 @@ Progress: TypeAlias = bool | Callable[[int, int], None] | None
 
 _PATIENCE_SECONDS = 0.5  # What ends sooner is not shown.
 _REFRESH_SECONDS = 0.1
-_CLEAR_REST_OF_LINE = "\x1b[K"
 
 
 class _StatusLine:
@@ -56,7 +55,7 @@ class _StatusLine:
         with self._lock:
             self._hiders += 1
             if self._shown and self._is_terminal:
-                self._write(_CLEAR_REST_OF_LINE)
+                self._write(self._over_line(""))
                 self._shown = ""
         try:
             yield
@@ -69,9 +68,12 @@ class _StatusLine:
             for label, started in [] if self._hiders else self.stages[-1:]:
                 text = f"{label}... {time.monotonic() - started:.0f} s" if self._is_terminal else f"{label}..."
                 if text != self._shown:
-                    # The cursor goes back to the start, so that a message overwrites the line.
-                    self._write(f"{text}{_CLEAR_REST_OF_LINE}\r" if self._is_terminal else f"{text}\n")
+                    self._write(self._over_line(text) if self._is_terminal else f"{text}\n")
                     self._shown = text
+
+    def _over_line(self, text: str) -> str:
+        """Text that covers the line, and goes back to its start for any message. Old consoles know no escape codes."""
+        return f"{text.ljust(len(self._shown))}\r"
 
     def _write(self, text: str) -> None:
         with suppress(OSError, ValueError):  # A closed terminal is no reason to stop a job.

@@ -9,7 +9,6 @@ import bisect
 import contextlib
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
@@ -40,7 +39,7 @@ class ValuesFile:
     def __init__(self, path: Path, bounds: Sequence[int]) -> None:
         path.touch(0o600)
         # Closed only when the last thread lets go, so that a late read cannot reach another file.
-        self._file = path.open("r+b", buffering=0)
+        self._file = system.open_deletable(path)
         self.descriptor = self._file.fileno()
         self._bounds = bounds
 
@@ -100,7 +99,7 @@ class WorkFolder:
     def clear(self) -> None:
         """Starts an empty file of values. It is a new file, so a reader of the last run never sees this one's."""
         for name in (_RECORD, _WRITTEN, _VALUES):
-            (self.path / name).unlink(missing_ok=True)
+            system.unlink_open(self.path / name)
         system.sync_folder(self.path)
         self.values = ValuesFile(self.path / _VALUES, self._bounds)
         self.values.extend()
@@ -110,8 +109,8 @@ class WorkFolder:
         if self._lock:
             os.fsync(self.values.descriptor)
         draft = self.path / f"{_RECORD}.new"
-        draft.write_text(json.dumps({"version": _VERSION, **record}))
-        draft.replace(self.path / _RECORD)
+        draft.write_text(json.dumps({"version": _VERSION, **record}), encoding="utf-8")
+        system.replace(draft, self.path / _RECORD)
 
     def written(self) -> set[str]:
         """The digests of the pieces of output that are known to come from the present values."""
@@ -124,7 +123,10 @@ class WorkFolder:
     def close(self) -> None:
         del self.values
         if self._owner == os.getpid() and not (self._lock and self.is_wanted_again):
-            shutil.rmtree(self.path, ignore_errors=True)
+            if self._lock:
+                self._lock.delete_folder()
+            else:
+                system.remove_tree(self.path)
         if self._lock:
             self._lock.release()
 

@@ -17,7 +17,7 @@ from lazyckpt.model.text import shared_length
 
 _MARKER = "Is this text shown"
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
-_VOCABULARY_FILE = re.compile(r"tokenizer\.json|tekken\.json|vocab\.\w+|[^/]+\.model")
+_VOCABULARY_FILE = re.compile(r"tokenizer\.json|tekken\.json|vocab\.\w+|[^/\\:]+\.model")
 _TOKENIZER_FILE = re.compile(
     rf"{_VOCABULARY_FILE.pattern}|(tokenizer_config|merges|special_tokens_map|added_tokens|chat_template)\.\w+"
 )
@@ -102,7 +102,7 @@ class Tokenizing:
                 if _TOKENIZER_FILE.fullmatch(name):
                     Path(folder, name).write_bytes(file.read(0, file.size))
             config = vetted(with_quantization_config(model.root.config or {}, {}))
-            Path(folder, "config.json").write_text(json.dumps(config))
+            Path(folder, "config.json").write_text(json.dumps(config), encoding="utf-8")
             try:
                 return private.transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             except Exception as error:  # Each kind of tokenizer fails in its own way.

@@ -9,7 +9,7 @@ from lazyckpt.storage.credentials import split_credentials
 from lazyckpt.storage.jsonfile import is_too_deep
 from lazyckpt.storage.local.reading import cached_origin
 
-_ABSOLUTE = re.compile(r"(/[\w.@-]+/|~\w*[/\\]|[A-Za-z]:[\\/]|\\\\\w|file://)[^\n]*")
+_ABSOLUTE = re.compile(r"(/[\w.@-]+/|~\w*[/\\]|[A-Za-z]:[\\/]|\\\\[\w?]|file://)[^\n]*")
 _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # Two parts, as a repo's name has, and yet plainly a folder.
 _RUN_FOLDER = re.compile(
@@ -33,7 +33,7 @@ _ROOTS = (
 # What a card's example prompt writes as "Q:\n" is no drive.
 _PATH_IN_TEXT = re.compile(
     r"(?:https://huggingface\.co/|(?<![\w/.:-]))"
-    rf"(?:{'|'.join(_ROOTS)}|[A-Za-z]:\\{{1,2}}(?![nt\\]))[^\s\"'`<>()\[\],]*"
+    rf"(?:(?:[A-Za-z]:)?(?:{'|'.join(_ROOTS)})|[A-Za-z]:\\{{1,2}}(?![nt\\]))[^\s\"'`<>()\[\],]*"
 )
 
 
@@ -168,7 +168,7 @@ def _is_local(text: str, key: str) -> bool:
         return not _REPO.fullmatch(text) or bool(_RUN_FOLDER.fullmatch(text))
     # Another relative path may be one within the model's own folder.
     is_of_saving = key.endswith(("tokenizer_file", "vocab_file", "merges_file", "map_file")) or ".imatrix." in key
-    return is_of_saving or (bool(_PATH_KEY.fullmatch(key)) and text.startswith(("../", "/")))
+    return is_of_saving or (bool(_PATH_KEY.fullmatch(key)) and text.startswith(("../", "..\\", "/")))
 
 
 def _emptied(key: str) -> Any:

@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from lazyckpt.errors import RefusedError
+from lazyckpt.storage import system
 from lazyckpt.storage.credentials import without_credentials
 
 HUB_SCHEME = "hf://"
@@ -26,7 +27,7 @@ def is_on_hub(location: object) -> bool:
 def local_path(location: str | os.PathLike[str], what: str) -> Path:
     if not isinstance(location, str | os.PathLike) or not os.fspath(location) or "\0" in os.fspath(location):
         raise RefusedError(f"{what}: expected a path or a Hub address, found {location!r}.")
-    return Path(os.path.expanduser(location))
+    return system.usable_path(Path(os.path.expanduser(location)))
 
 
 def is_url(location: object) -> bool:
@@ -42,7 +43,8 @@ def is_on_web(location: object) -> bool:
 
 
 def without_file_scheme(location: str | os.PathLike[str]) -> str | os.PathLike[str]:
-    return location.removeprefix("file://") if isinstance(location, str) else location
+    is_file_url = isinstance(location, str) and location.startswith("file://")
+    return system.path_of_file_url(str(location)) if is_file_url else location
 
 
 @dataclass(frozen=True)

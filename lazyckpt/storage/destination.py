@@ -4,10 +4,11 @@ import os
 import pkgutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 from lazyckpt.errors import RefusedError
+from lazyckpt.storage import system
 from lazyckpt.storage.addresses import (
     HubAddress,
     is_on_hub,
@@ -75,7 +76,7 @@ class Destination:
             return address.repo.lower(), address.revision or "main", *PurePosixPath(address.path).parts
         if is_url(self.location):
             return PurePosixPath(self.label).parts
-        return Path(os.path.realpath(local_path(without_file_scheme(self.location), "destination"))).parts
+        return system.comparable_parts(local_path(without_file_scheme(self.location), "destination"))
 
     def offers(self, ability: Ability) -> bool:
         return ability not in self._store_class().lacks

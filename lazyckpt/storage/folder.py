@@ -11,12 +11,24 @@ Result = TypeVar("Result")
 
 STAGING_SUFFIX = ".lazyckpt-partial"
 MAX_FILES = 1_000_000
-_CLUTTER = {".git", ".cache", ".DS_Store", "__pycache__", "__MACOSX", ".ipynb_checkpoints", "lost+found"}
+DISK_FOLDERS = {
+    *("lost+found", "System Volume Information", "$RECYCLE.BIN"),
+    *(".fseventsd", ".Spotlight-V100", ".Trashes", ".TemporaryItems"),
+}
+"""What Linux, Windows and macOS keep at the top of a disk."""
+
+_FOLDER_SETTINGS = {".DS_Store", "desktop.ini", "Thumbs.db"}
+_CLUTTER = {".git", ".cache", "__pycache__", "__MACOSX", ".ipynb_checkpoints", *DISK_FOLDERS}
+
+
+def is_file_manager_note(name: str) -> bool:
+    """Whether a file is one that macOS's Finder or Windows' Explorer leaves in a folder."""
+    return name in _FOLDER_SETTINGS or name.startswith("._")
 
 
 def is_clutter(name: str) -> bool:
     """Whether a file or folder belongs to a tool or the operating system, and not to the checkpoint."""
-    return name in _CLUTTER or name.startswith("._") or name.endswith(STAGING_SUFFIX)
+    return name in _CLUTTER or is_file_manager_note(name) or name.endswith(STAGING_SUFFIX)
 
 
 def is_index(name: str) -> bool:

@@ -60,7 +60,7 @@ class FileLog(Log):
         fresh = self._path.with_suffix(".new")
         with writing_to(self.folder):
             _write(fresh, "wb", lines, durable=True)
-            os.replace(fresh, self._path)
+            system.replace(fresh, self._path)
             system.sync_folder(self._path.parent)
 
     def append(self, line: bytes, *, durable: bool) -> None:

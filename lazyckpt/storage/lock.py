@@ -19,11 +19,17 @@ class FolderLock:
     """An exclusive lock on a folder, which it creates. It lasts until `release` or the end of this process."""
 
     def __init__(self, folder: Path, label: str) -> None:
+        self._folder = folder
         while True:
             folder.mkdir(parents=True, exist_ok=True)
-            with _opening:
-                self._file = (folder / LOCK).open("ab", buffering=0)
-                _locks.add(self)
+            try:
+                with _opening:
+                    self._file = (folder / LOCK).open("ab", buffering=0)
+                    _locks.add(self)
+            except FileNotFoundError:
+                if folder.exists():
+                    raise
+                continue  # The previous holder has just deleted it.
             if not system.try_lock(self._file.fileno()):
                 self.release()
                 raise RefusedError(f"Another job is writing to {label}. Wait for it, or stop it.")
@@ -40,6 +46,15 @@ class FolderLock:
 
     def release(self) -> None:
         self._file.close()
+
+    def delete_folder(self) -> None:
+        """Deletes the folder, and releases the lock."""
+        system.remove_tree(self._folder)
+        self.release()
+        if system.WINDOWS:  # It deletes no open file, so this also fails if the next job has come meanwhile.
+            with contextlib.suppress(OSError):
+                (self._folder / LOCK).unlink()
+                self._folder.rmdir()
 
 
 def _close_inherited() -> None:

@@ -32,7 +32,7 @@ def hole_bytes() -> int:
 
 def _nearest_folder() -> Path:
     root = scratch_root().absolute()
-    return next(folder for folder in (root, *root.parents) if os.path.exists(folder))
+    return next((folder for folder in (root, *root.parents) if os.path.exists(folder)), root)
 
 
 def scratch_file() -> IO[bytes]:

@@ -30,7 +30,8 @@ def process_limits(max_memory: int | str | None = None) -> Iterator[None]:
     """Holds the whole process under `max_memory` around one job, for a program that owns its process.
 
     The job is refused before opening and planning take the whole process past `max_memory`. For that it
-    takes SIGALRM, in the main thread. A failure for lack of address space becomes a JobError that says so.
+    takes SIGALRM (SIGABRT on Windows), in the main thread. A failure for lack of address space becomes a
+    JobError that says so.
     """
     with _naming_address_space_limit(), nullcontext() if max_memory is None else _watching(max_memory):
         yield
@@ -40,6 +41,7 @@ def process_limits(max_memory: int | str | None = None) -> Iterator[None]:
 def _watching(max_memory: int | str) -> Iterator[None]:
     global _ceiling
     cap = parse_size(max_memory, "max_memory")
+    system.resident_bytes()  # It may import a library, which a signal handler must not.
     _ceiling = max(cap, _LOWEST_CEILING)
     try:
         with system.calling_often(_check_size, _INTERVAL_SECONDS):

@@ -55,7 +55,7 @@ def test_the_command_says_that_it_is_opening_and_erases_that_before_its_result(l
     screen, read, threads = attach(), checkpoint._read, threading.active_count()
     monkeypatch.setattr(checkpoint, "_read", lambda *place: screen.wait_for("Opening... 0 s") or read(*place))
     assert main(["inspect", str(llama)]) == 0
-    assert "\r\x1b[KModel: " in screen.getvalue()
+    assert " \rModel: " in screen.getvalue()
     assert threading.active_count() == threads
 
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
-import torch
 
 from lazyckpt_kernels import cpu
 
@@ -317,6 +316,8 @@ def call(function, arguments, device=None):
         if isinstance(argument, Out | np.ndarray):
             frame, dtype = _framed(argument), argument.dtype
             if device:
+                import torch  # The emulated machines have none.
+
                 frame, dtype = torch.from_numpy(frame).to(device), getattr(torch, dtype.name)
             frames[position], given[position] = frame, frame[_MARGIN:-_MARGIN].view(dtype).reshape(argument.shape)
     function(*given)
@@ -326,17 +327,22 @@ def call(function, arguments, device=None):
 def assert_like_cpu(name, function, device):
     for number, arguments in enumerate(CASES[name]):
         expected, found = call(cpu.kernel(name), arguments), call(function, arguments, device)
-        refused = any(item is INVALID and expected[place][_MARGIN] for place, item in enumerate(arguments))
-        for position, frame in found.items():
-            argument, label = arguments[position], f"{name}, call {number}, argument {position}"
-            assert (frame[:_MARGIN] == 0xA5).all() and (frame[-_MARGIN:] == 0xA5).all(), f"{label}: wrote outside"
-            ours, theirs = (item[_MARGIN:-_MARGIN].view(argument.dtype) for item in (frame, expected[position]))
-            role = argument.role if isinstance(argument, Out) else "input"
-            if role == "sums":
-                totals = [item.reshape(argument.shape).sum(axis=1) for item in (ours, theirs)]
-                np.testing.assert_allclose(*totals, rtol=1e-12, err_msg=label)
-            elif role != "scratch" and not (refused and role == "result"):
-                _assert_same_bits(ours, theirs, label)
+        assert_same_results(arguments, found, expected, f"{name}, call {number}")
+
+
+def assert_same_results(arguments, found, expected, call_label):
+    """Compares what `call` gave twice for the same arguments."""
+    roles = [argument.role if isinstance(argument, Out) else "input" for argument in arguments]
+    refused = any(role == "refusal" and expected[place][_MARGIN] for place, role in enumerate(roles))
+    for position, frame in found.items():
+        argument, role, label = arguments[position], roles[position], f"{call_label}, argument {position}"
+        assert (frame[:_MARGIN] == 0xA5).all() and (frame[-_MARGIN:] == 0xA5).all(), f"{label}: wrote outside"
+        ours, theirs = (item[_MARGIN:-_MARGIN].view(argument.dtype) for item in (frame, expected[position]))
+        if role == "sums":
+            totals = [item.reshape(argument.shape).sum(axis=1) for item in (ours, theirs)]
+            np.testing.assert_allclose(*totals, rtol=1e-12, err_msg=label)
+        elif role != "scratch" and not (refused and role == "result"):
+            _assert_same_bits(ours, theirs, label)
 
 
 def _assert_same_bits(ours, theirs, label):

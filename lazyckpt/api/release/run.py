@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from pathlib import PurePosixPath
+from pathlib import PurePath, PurePosixPath
 from typing import TYPE_CHECKING, Any, cast
 
 from lazyckpt.api import cards
@@ -312,4 +312,4 @@ def _row(build: Build, location: str, *, is_new: bool) -> ReleasedBuild:
 
 def _name_of(data: object) -> str | None:
     """What a card calls some data: its file's name, without the folder. None for data in memory."""
-    return PurePosixPath(without_credentials(data)).name if isinstance(data, str | os.PathLike) else None
+    return PurePath(without_credentials(data)).name if isinstance(data, str | os.PathLike) else None

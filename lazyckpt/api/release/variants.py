@@ -101,7 +101,8 @@ class ReleasePlaces:
     """Where a release's folders and files lie, given its destination."""
 
     def __init__(self, dst: str | os.PathLike[str]) -> None:
-        self._pattern = str(dst if is_on_hub(dst) or is_url(dst) else local_path(dst, "destination")).rstrip("/")
+        is_remote = is_on_hub(dst) or is_url(dst)
+        self._pattern = (str(dst) if is_remote else local_path(dst, "destination").as_posix()).rstrip("/")
         if self._pattern.lower().endswith(splits.ENDING):
             raise RefusedError(f"A release goes to a folder or a repo, and {without_credentials(dst)} names a file.")
         if other := re.search(r"\{ *\w+ *\}", self._pattern.replace(_PLACEHOLDER, "")):
@@ -143,6 +144,7 @@ class ReleasePlaces:
         if is_on_hub(location):
             address = HubAddress.parse(location)
             location = f"{address.repo.partition('/')[2]}/{address.path}"
-        parts = reversed(PurePosixPath(without_credentials(location)).parts)
+        _, without_drive = os.path.splitdrive(without_credentials(location))
+        parts = reversed(PurePosixPath(without_drive).parts)
         names = (re.sub(r"(?i)[-_. ]*\bgguf\b|_gguf$", "", part).strip("-_./ ") for part in parts)
         return next(filter(None, names), "model")

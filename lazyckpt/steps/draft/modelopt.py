@@ -151,7 +151,9 @@ def _state_file(head: DraftHead, *, has_output_head: bool) -> ByteSource:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, data in members.items():
-            archive.writestr(zipfile.ZipInfo(f"modelopt_state/{name}"), data)
+            member = zipfile.ZipInfo(f"modelopt_state/{name}")
+            member.create_system = 3  # Unix, which is the default everywhere but on Windows.
+            archive.writestr(member, data)
     return MemorySource(buffer.getvalue(), STATE_FILE)
 
 

@@ -165,6 +165,8 @@ class CachedFile(LocalFile):
 
 def open_file(snapshot: Snapshot, path: str, entry: Entry) -> ByteSource:
     file = HubFile(snapshot, path, entry)
+    if system.name_fault(path):  # On Windows, a name with a backslash or a drive could lead out of the cache.
+        return file
     cached = _cache_folder(snapshot.client.repo) / "snapshots" / snapshot.commit / path
     try:
         return CachedFile(cached, file) if cached.stat().st_size == entry.size else file
@@ -231,7 +233,7 @@ def _cached_path(address: HubAddress) -> Path:
     repo = _cache_folder(address.repo)
     revision = address.revision or "main"
     reference = repo / "refs" / revision
-    commit = reference.read_text().strip() if reference.is_file() else revision
+    commit = reference.read_text(encoding="utf-8").strip() if reference.is_file() else revision
     path = repo / "snapshots" / commit / address.path
     if not path.exists():
         wanted = f"{address.repo}@{revision}/{address.path}".rstrip("/")

@@ -307,7 +307,7 @@ class HubStore(Store):
         if (resumable or has_pull_request) and not published:
             shutil.rmtree(self._folder / "xet", ignore_errors=True)
         else:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            self._lock.delete_folder()
         self._lock.release()
         self._lock = None
 

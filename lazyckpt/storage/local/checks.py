@@ -3,12 +3,12 @@
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.storage import system
-from lazyckpt.storage.folder import STAGING_SUFFIX, is_clutter
+from lazyckpt.storage.folder import DISK_FOLDERS, STAGING_SUFFIX, is_clutter, is_file_manager_note
 from lazyckpt.storage.sizes import format_size
 from lazyckpt.storage.store import OccupiedError
 
@@ -31,8 +31,38 @@ def staging_folder(target: Path, *, is_file: bool) -> Path:
 
 
 def contents(folder: Path) -> list[str]:
-    """Lists an existing output folder, without `lost+found` and lazyckpt's own temporary folder."""
-    return [name for name in os.listdir(folder) if name not in (STAGING_SUFFIX, "lost+found")]
+    """Lists an existing output folder, without the disk's own folders and lazyckpt's temporary one."""
+    return [name for name in os.listdir(folder) if name != STAGING_SUFFIX and name not in DISK_FOLDERS]
+
+
+def refuse_impossible_names(paths: Iterable[str], label: str) -> None:
+    """Refuses relative paths, with `/` between their parts, that no file can have on this system."""
+    for path in paths:
+        if fault := system.name_fault(path):
+            raise RefusedError(f"Cannot write {path} for {label}: {fault}. Rename it, or write to the Hub or a bucket.")
+
+
+def refuse_confusable_names(paths: Iterable[str], staging: Path, label: str) -> None:
+    """Refuses two files or folders of an output that its disk takes for one, such as `A.txt` and `a.txt`."""
+    spellings: dict[str, str] = {}
+    for path in paths:
+        while path:
+            other = spellings.setdefault(system.folded(path), path)
+            if other != path and _are_one_name(other, path, _nearest_existing(staging)):
+                raise RefusedError(
+                    f"{label} would hold both {other} and {path}, which its disk takes for one name. "
+                    "Rename one in the source, or write to the Hub or to a disk that tells them apart."
+                )
+            path = path.rpartition("/")[0]
+
+
+def _are_one_name(first: str, second: str, folder: Path) -> bool:
+    """Tries two spellings of a path on the disk of `folder`, since any system can mount either kind of disk."""
+    import tempfile  # Hardly any job gets here.
+
+    with tempfile.TemporaryDirectory(STAGING_SUFFIX, dir=system.extended_path(folder)) as trial:
+        Path(trial, first).mkdir(parents=True)
+        return Path(trial, second).exists()
 
 
 def refuse_overlap(target: Path, inputs: Sequence[Path]) -> None:
@@ -60,7 +90,7 @@ def refuse_occupied(target: Path, *, is_file: bool, overwrite: bool) -> None:
         expected, found = ("file", "folder") if is_file else ("folder", "file")
         raise RefusedError(f"The output is a {expected}, but {target} is a {found}. Choose another destination.")
     names = [target.name] if is_file else sorted(contents(target))
-    if not is_file and all(name == ".DS_Store" or name.startswith("._") for name in names):
+    if not is_file and all(map(is_file_manager_note, names)):
         return
     if not overwrite:
         holding = "" if is_file else f" and holds {some(names)}"
@@ -94,7 +124,10 @@ def share_a_disk(first: Path, second: Path) -> bool:
 
 
 def _nearest_existing(path: Path) -> Path:
-    return next(candidate for candidate in (path, *path.parents) if os.path.lexists(candidate))
+    for candidate in (path, *path.parents):
+        if os.path.lexists(candidate):
+            return candidate
+    raise RefusedError(f"Cannot write to {path.anchor}: there is no such drive or network share.")
 
 
 def _looks_like_checkpoint(folder: Path, names: list[str]) -> bool:
@@ -114,12 +147,15 @@ def _looks_like_checkpoint(folder: Path, names: list[str]) -> bool:
 def _is_within(path: Path, folder: Path) -> bool:
     """Whether `path` is `folder` or lies in it, also by way of links, bind mounts or another case."""
     try:
-        wanted = folder.stat()
+        wanted = system.usable_path(folder).stat()
     except OSError:
         return False
+    if not wanted.st_ino:  # Some network and cloud drives of Windows do not number their files.
+        outer = system.comparable_parts(folder)
+        return system.comparable_parts(path)[: len(outer)] == outer
     for candidate in (path, *path.parents):
         try:
-            if os.path.samestat(candidate.stat(), wanted):
+            if os.path.samestat(system.usable_path(candidate).stat(), wanted):
                 return True
         except OSError:
             continue
@@ -128,6 +164,6 @@ def _is_within(path: Path, folder: Path) -> bool:
 
 def _holds_working_folder(target: Path) -> bool:
     try:
-        return Path.cwd().is_relative_to(target)
+        return _is_within(Path.cwd(), target)
     except OSError:
         return False

@@ -26,17 +26,17 @@ class LocalFile(ByteSource):
     def __init__(self, path: Path, folder: Path | None = None) -> None:
         """Records the size and times of the file at `path`. `folder` is the checkpoint folder that lists it."""
         self._folder = (folder or path.parent).absolute()
-        self.path = path.absolute()
+        self.path = system.usable_path(path.absolute())
         self.label = str(path)
         try:
-            status = path.stat()
+            status = self.path.stat()
+            self._stamp = _stamp(self.path, status)
         except OSError as error:
             cause = "it is a link to a missing file" if os.path.islink(path) else error.strerror
             raise RefusedError(f"Cannot read {path}: {cause}.") from error
         if not stat.S_ISREG(status.st_mode):
             raise RefusedError(f"{path}: expected a regular file, found a folder, pipe or device.")
         self.size = status.st_size
-        self._stamp = _stamp(status)
 
     @property
     def repo(self) -> str | None:
@@ -95,7 +95,7 @@ class LocalFile(ByteSource):
             raise JobError(f"Cannot read {self.label}: {error.strerror}.") from error
 
     def _refuse_changed(self, descriptor: int) -> None:
-        if _stamp(os.fstat(descriptor)) != self._stamp:
+        if _stamp(descriptor, os.fstat(descriptor)) != self._stamp:
             raise self._changed()
 
     def _changed(self) -> JobError:
@@ -117,7 +117,8 @@ class LocalFolder(Folder):
         return LocalFile(self._root / name, self._root)
 
     def neighbour(self, name: str) -> ByteSource | None:
-        return self.file(name) if (self._root / name).is_file() else None
+        is_there = not system.name_fault(name) and system.usable_path(self._root / name).is_file()
+        return self.file(name) if is_there else None
 
     def repo_file(self, name: str) -> ByteSource | None:
         depth = len(Path(self.origin.get("subfolder", "")).parts)
@@ -125,13 +126,14 @@ class LocalFolder(Folder):
 
 
 def _walk(folder: Path, prefix: str, ancestors: tuple[str, ...]) -> Iterator[str]:
-    real = os.path.realpath(folder)
+    real = str(system.real_path(folder))
     if any(Path(ancestor).is_relative_to(real) for ancestor in ancestors):
         return  # A link back up the tree.
     if len(ancestors) > _MAX_DEPTH:
         raise RefusedError(f"{folder} is nested more than {_MAX_DEPTH} folders deep. Is this a checkpoint?")
     try:
-        entries = [(entry.name, entry.is_dir()) for entry in os.scandir(folder) if not is_clutter(entry.name)]
+        listing = os.scandir(system.extended_path(folder))
+        entries = [(entry.name, entry.is_dir()) for entry in listing if not is_clutter(entry.name)]
     except OSError as error:
         raise RefusedError(f"Cannot list {folder}: {error.strerror}.") from error
     if len(entries) > MAX_FILES:
@@ -178,13 +180,13 @@ def _cached_repo(parts: Sequence[str]) -> str | None:
 
 def leads_outside(path: Path, folder: Path) -> bool:
     """Whether `path` is a symlink, or lies under one, that points outside both `folder` and any Hub cache."""
-    target = Path(os.path.realpath(path))
-    if target.is_relative_to(os.path.realpath(folder)) or cached_origin(target.parts):
+    target = system.real_path(path)
+    if target.is_relative_to(system.real_path(folder)) or cached_origin(target.parts):
         return False
     blobs = (parent for parent in target.parents if parent.name == "blobs")
     return not any(each.parent.name.startswith("models--") or (each / _SHARED_BLOBS).exists() for each in blobs)
 
 
-def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+def _stamp(file: Path | int, status: os.stat_result) -> tuple[int, int, int]:
     # The change time catches a replacement that keeps the size and restores the modification time.
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return status.st_size, status.st_mtime_ns, system.change_time_ns(file, status)

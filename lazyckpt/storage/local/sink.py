@@ -56,7 +56,8 @@ class FileSink(Sink):
     def flush(self) -> None:
         with writing_to(self._path):
             os.fsync(self._file.fileno())
-            self._file.close()
+            with self._lock:  # Not while `abort` works on the descriptor.
+                self._file.close()
 
     def finish(self, crc32: int, /) -> Receipt:
         with writing_to(self._path):
@@ -64,11 +65,13 @@ class FileSink(Sink):
                 self._file.truncate(self._size)
             self.flush()
             self._finished.parent.mkdir(parents=True, exist_ok=True)
-            os.replace(self._unfinished, self._finished)
+            system.replace(self._unfinished, self._finished)
         return Receipt(self._path, self._size, crc32)
 
     def abort(self) -> None:
         self._aborted = True
+        with self._lock:
+            system.abandon(self._file)
         if not self.keeps_ranges:
             with contextlib.suppress(OSError):
                 self._unfinished.unlink()

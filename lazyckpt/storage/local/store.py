@@ -47,13 +47,15 @@ class LocalStore(Store):
         self._name = path.name
         self._overwrite = destination.overwrite
         self._single_file = single_file
-        self._target = Path(os.path.realpath(path))
+        checks.refuse_impossible_names(path.parts[bool(path.anchor) :], self.label)
+        self._target = system.usable_path(Path(os.path.realpath(path)))
         self.address = str(self._target)
         self._files = {self._name: self._target}
         """The final path of each file. A single file may come as splits, or with a companion, all side by side."""
         with writing_to(self.label):
-            self._staging = checks.staging_folder(self._target, is_file=single_file)
-        self.kept_at = str(self._staging)
+            staging = checks.staging_folder(self._target, is_file=single_file)
+        self.kept_at = str(staging)
+        self._staging = system.extended_path(staging)
         self._new = self._staging / "new"
         self._unfinished = self._staging / "unfinished"
         self._scratch = self._staging / "scratch"
@@ -81,7 +83,10 @@ class LocalStore(Store):
         with writing_to(self.label):
             for target in self._files.values():
                 checks.refuse_overlap(target, inputs)
-            checks.refuse_unwritable(self._staging)
+            checks.refuse_unwritable(Path(self.kept_at))
+            footprint = contents.footprint
+            checks.refuse_impossible_names(footprint, self.label)
+            checks.refuse_confusable_names(footprint, self._staging, self.label)
             # During a swap the target may hold our own files. It is looked at again after `recover`.
             if Journal(FileLog(self._staging)).publishing:
                 return
@@ -142,11 +147,11 @@ class LocalStore(Store):
         if self._lock is None or not self._lock.is_held:
             return
         if not self._swap.holds_old_output:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            system.remove_tree(self._scratch)
             if published or not self._is_worth_keeping(keep_progress=keep_progress):
                 # The journal goes last: until then, a rerun can tell that this output is its own.
-                shutil.rmtree(self._new, ignore_errors=True)
-                shutil.rmtree(self._staging, ignore_errors=True)
+                system.remove_tree(self._new)
+                self._lock.delete_folder()
         self._lock.release()
         self._lock = None
 
@@ -159,18 +164,21 @@ class LocalStore(Store):
         if not unfinished.exists():
             # An earlier run may have stopped between finishing the file and recording that.
             with writing_to(path), contextlib.suppress(FileNotFoundError):
-                os.rename(self._new / path, unfinished)
+                system.rename(self._new / path, unfinished)
         return FileSink(path, size, unfinished, self._new / path, keeps_ranges=True, in_order=in_order)
 
     def published(self) -> Folder:
         return _listed(self._target)
 
     def amend(self, amendment: Amendment) -> None:
-        for path, data in amendment(self.published()).items():
-            private = self._target / f".{os.urandom(8).hex()}{STAGING_SUFFIX}"
+        files = amendment(self.published())
+        checks.refuse_impossible_names(files, self.label)
+        target = system.extended_path(self._target)
+        for path, data in files.items():
+            private = target / f".{os.urandom(8).hex()}{STAGING_SUFFIX}"
             with writing_to(self.label):
-                self._target.mkdir(parents=True, exist_ok=True)
-            write_whole(FileSink(path, len(data), private, self._target / path, keeps_ranges=False), data)
+                target.mkdir(parents=True, exist_ok=True)
+            write_whole(FileSink(path, len(data), private, target / path, keeps_ranges=False), data)
 
     def leave_mark(self, mark: str) -> None:
         with writing_to(self.label):
@@ -210,10 +218,10 @@ class LocalStore(Store):
         if others:
             self._files[first].unlink(missing_ok=True)
         for name in others:
-            os.replace(self._new / name, self._files[name])
+            system.replace(self._new / name, self._files[name])
         if others:
             system.sync_folder(self._target.parent)
-        os.replace(self._new / first, self._files[first])
+        system.replace(self._new / first, self._files[first])
 
     def _take_splits_back(self) -> None:
         """Undoes an interrupted move of numbered shards to the destination, returning them to the temporary folder."""
@@ -222,7 +230,7 @@ class LocalStore(Store):
             return
         for name in others:
             if not (self._new / name).exists() and self._files[name].exists():
-                os.rename(self._files[name], self._new / name)
+                system.rename(self._files[name], self._new / name)
 
     def _refuse_occupied(self) -> None:
         for target in self._files.values():
@@ -245,9 +253,11 @@ class LocalStore(Store):
         for entry in os.scandir(self._staging):
             if entry.is_file() and entry.name not in (LOCK, "journal"):
                 os.unlink(entry)
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        system.remove_tree(self._scratch)
         if not paths and self._new.exists():
-            shutil.rmtree(self._new)
+            system.remove_tree(self._new)
+            if self._new.exists():
+                shutil.rmtree(self._new)  # To raise the error that kept something there.
         for folder in (self._scratch, self._new, self._unfinished):
             folder.mkdir(exist_ok=True)
 

@@ -16,8 +16,8 @@ class FolderSwap:
     """
 
     def __init__(self, staging: Path, target: Path) -> None:
-        self._staging = staging
-        self._target = target
+        self._staging = staging = system.extended_path(staging)
+        self._target = target = system.extended_path(target)
         self._new = staging / "new"
         self._old = staging / "old"
         self._emptied = staging / "emptied"
@@ -37,18 +37,18 @@ class FolderSwap:
             system.sync_folder(self._staging)
             _move_entries(self._new, self._target, weights_first=False)
         elif not self._target.exists():
-            os.rename(self._new, self._target)
+            system.rename(self._new, self._target)
         else:
             shutil.copymode(self._target, self._new)
             if not system.exchange(self._new, self._target):
-                os.rename(self._target, self._old)
-                os.rename(self._new, self._target)
+                system.rename(self._target, self._old)
+                system.rename(self._new, self._target)
 
     def discard_old(self, scratch: Path) -> None:
         """Moves the replaced output into the `scratch` folder for deletion, after which the swap cannot be undone."""
         if self._old.exists():
             scratch.mkdir(exist_ok=True)
-            os.rename(self._old, scratch / "replaced")
+            system.rename(self._old, scratch / f"replaced-{os.urandom(4).hex()}")
 
     def undo(self, scratch: Path) -> None:
         """Restores the old output folder after an interrupted swap. If the swap had finished, discards it instead."""
@@ -63,7 +63,7 @@ class FolderSwap:
             _move_entries(self._old, self._target, weights_first=False)
             self._old.rmdir()
         else:
-            os.rename(self._old, self._target)
+            system.rename(self._old, self._target)
 
     def _has_ended(self) -> bool:
         if self._by_entry:
@@ -79,4 +79,4 @@ def _move_entries(source: Path, target: Path, *, weights_first: bool) -> None:
         return is_index, name.endswith((".safetensors", ".bin")), name
 
     for name in sorted(checks.contents(source), key=importance, reverse=weights_first):
-        os.rename(source / name, target / name)
+        system.rename(source / name, target / name)

@@ -87,7 +87,8 @@ class Claim:
             if self.is_held():
                 self._client.remove([self._name])
             self._name = ""
-            shutil.rmtree(_lock_folder(self._token), ignore_errors=True)
+            if self._lock:
+                self._lock.delete_folder()
         finally:
             if self._lock:
                 self._lock.release()
