@@ -18,10 +18,10 @@ from tests.storage.hub.loopback import LoopbackHub
 
 _COLUMNS, _TENSORS_PER_SHARD = 4096, 4
 _TARGET = 0.9
-_TIMED = "import sys, time\n{}\nstart = time.perf_counter()\n{}\nprint(time.perf_counter() - start)"
+TIMED = "import sys, time\n{}\nstart = time.perf_counter()\n{}\nprint(time.perf_counter() - start)"
 _LAZYCKPT = "from lazyckpt import Checkpoint; import lazyckpt.storage.hub.reading"
-OPEN = _TIMED.format(_LAZYCKPT, "Checkpoint.open('org/model')")
-STREAM = _TIMED.format(_LAZYCKPT, "Checkpoint.open('org/model').save(sys.argv[1], max_shard_size=sys.argv[2])")
+OPEN = TIMED.format(_LAZYCKPT, "Checkpoint.open('org/model')")
+STREAM = TIMED.format(_LAZYCKPT, "Checkpoint.open('org/model').save(sys.argv[1], max_shard_size=sys.argv[2])")
 _PLAIN = """
 import json, os, shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -36,7 +36,7 @@ def download(name):
 
 os.mkdir(sys.argv[1])
 """
-DOWNLOAD = _TIMED.format(
+DOWNLOAD = TIMED.format(
     _PLAIN,
     "names = set(json.load(get('model.safetensors.index.json'))['weight_map'].values())\n"
     "list(ThreadPoolExecutor(16).map(download, names))",

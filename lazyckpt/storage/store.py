@@ -145,6 +145,10 @@ class Store(ABC):
         """The memory and disk that the store uses to write files of these sizes."""
         return StoreNeeds()
 
+    def take_spare(self, memory: int, sizes: Mapping[str, int]) -> int:
+        """Offers the store the memory that the planned job leaves under its cap. Returns how much it will use."""
+        return 0
+
     def pending_disk(self, contents: Contents) -> tuple[Path, int] | None:
         """The local folder that the output goes to, and the bytes still to be written there. None if it is remote."""
         return None

@@ -18,7 +18,7 @@ from benchmarks.models import write_model
 from lazyckpt import Checkpoint, JobError, RefusedError
 from lazyckpt.engine import ranges
 from lazyckpt.storage.folder import STAGING_SUFFIX
-from lazyckpt.storage.remote import ordering, s3_upload, url_store
+from lazyckpt.storage.remote import ordering, s3_store, s3_upload, url_store
 from tests.storage.hub.loopback import LoopbackHub
 from tests.storage.s3_server import S3Server
 from tests.support import read_files
@@ -34,6 +34,8 @@ def small_parts():
         for module in (s3_upload, url_store):
             patch.setattr(module, "PART_BYTES", MIB)
         patch.setattr(s3_upload, "CONNECTIONS", 1)
+        patch.setattr(s3_upload, "MOST_CONNECTIONS", 1)
+        patch.setattr(s3_store.S3Store, "journal_seconds", 0)
         patch.setattr(ranges, "RANGE_BYTES", MIB // 2)
         patch.setattr(ordering, "RING", MIB // 4)
         patch.setattr(ordering, "PIECE", MIB // 16)

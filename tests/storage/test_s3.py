@@ -1,15 +1,18 @@
 """What S3 has beyond the contract of every store: buckets, parts, pages, retries, and resuming within a file."""
 
 import pickle
+import threading
 import zlib
 
 import fsspec
 import pytest
 
+from benchmarks.models import write_sparse_llama
 from lazyckpt import Checkpoint, JobError, RefusedError
-from lazyckpt.storage.remote import retry
+from lazyckpt.storage.remote import retry, s3_store, s3_upload
 from lazyckpt.storage.remote.opening import open_client
-from lazyckpt.storage.remote.s3_upload import MultipartSink, part_size
+from lazyckpt.storage.remote.s3 import S3Client
+from lazyckpt.storage.remote.s3_upload import MultipartSink, PartBuffers, part_size
 from lazyckpt.storage.remote.url_sinks import Upload
 from tests.containers.gguf.models import write_llama
 from tests.storage.hub.conftest import FastClock, hub  # noqa: F401
@@ -71,6 +74,47 @@ def test_a_file_resumes_from_its_parts_though_every_list_has_pages(s3, in_small_
     assert s3.files(bucket) == read_files(tmp_path / "local")
 
 
+def test_a_spacious_cap_sends_more_parts_and_files_at_once_and_resumes(s3, in_small_parts, tmp_path, monkeypatch):
+    monkeypatch.setattr(s3_upload, "MOST_CONNECTIONS", 6)
+    monkeypatch.setattr(s3_store.S3Store, "journal_seconds", 3600)
+    job, url = small_job(tmp_path / "source", rows=2200), f"{s3.new_bucket()}/out"
+    # A shard has three parts, so these six are of two files.
+    together, names, send = threading.Barrier(6, timeout=20), [], S3Client.send_part
+
+    def send_together(self, name, *arguments):
+        if len(names) < together.parties:
+            names.append(name)
+            together.wait()
+        return send(self, name, *arguments)
+
+    monkeypatch.setattr(S3Client, "send_part", send_together)
+    stop_at(s3, 0, lambda request: request.path.endswith("/lazyckpt.json"))
+    with pytest.raises(JobError, match="AccessDenied"):
+        job.save(url, max_shard_size="3MB")
+    assert len(set(names)) == 2
+    assert sum("/line-" in request.path for request in s3.requests) <= 1 + 6  # The first range, and each file.
+    s3.reset()
+    job.save(url, max_shard_size="3MB")
+    assert not s3.sent_in_parts()
+    job.save(tmp_path / "local", max_shard_size="3MB")
+    assert s3.files(url) == read_files(tmp_path / "local")
+
+
+def test_further_parts_take_only_what_the_cap_leaves(s3, tmp_path):
+    job = Checkpoint.open(write_sparse_llama(tmp_path / "source", 4096, 14336, 32000, layers=1))
+    url = f"{s3.new_bucket()}/out"
+    least = job.explain(url).min_memory
+    tight, middling, spacious = (job.explain(url, max_memory=least + more * MIB, threads=1) for more in (0, 200, 2000))
+    assert all(plan.expected_memory <= plan.max_memory for plan in (tight, middling, spacious))
+    assert tight.expected_memory + 64 * MIB < middling.expected_memory < spacious.expected_memory
+
+
+def test_the_users_client_settings_stay(s3, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": s3.url, "config_kwargs": {"read_timeout": 7}})
+    settings = open_client("s3://bucket/out")._system.config_kwargs
+    assert settings["read_timeout"] == 7 and settings["max_pool_connections"] > s3_upload.MOST_CONNECTIONS
+
+
 def test_an_upload_that_the_bucket_discarded_starts_again(s3, in_small_parts, tmp_path):
     job = small_job(tmp_path / "source", rows=2200)
     bucket = s3.new_bucket()
@@ -96,7 +140,9 @@ def test_another_job_discards_the_upload_but_not_its_neighbours(s3, in_small_par
 
 def test_an_upload_whose_bytes_are_not_those_computed_is_never_completed(s3):
     bucket = s3.new_bucket()
-    sink = MultipartSink(Upload(open_client(bucket), "file", "file", 4, lambda: None, lambda: None), "copies", None)
+    sink = MultipartSink(
+        Upload(open_client(bucket), "file", "file", 4, lambda: None, lambda: None), "copies", None, PartBuffers()
+    )
     sink.write(0, memoryview(b"sent"))
     with pytest.raises(JobError, match="other bytes"):
         sink.finish(zlib.crc32(b"made"))

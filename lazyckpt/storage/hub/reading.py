@@ -96,12 +96,14 @@ class HubFile(ByteSource):
 
     def _request(self, offset: int, buffer: memoryview) -> None:
         """Downloads one range into `buffer`. The Hub refuses the largest files without a range."""
-        location = self._resolve()
+        # A file in git is served by the Hub itself, so asking where it is would only add a request.
+        is_in_git = not (self.entry.sha256 or self.entry.xet_hash)
+        location = self._url if is_in_git else self._resolve()
         wanted = f"{offset}-{offset + len(buffer) - 1}"
         with self.client.stream("GET", location, {"range": f"bytes={wanted}"}) as response:
             status = response.status
             headers = response.headers
-            if status in (400, 401, 403, 404, 410):
+            if status in (400, 401, 403, 404, 410) and not (is_in_git and self.client.owns(response.url)):
                 # Most likely the signature has expired. If access has ended, resolving again says so.
                 if self._location == location:
                     self._location = None
@@ -122,13 +124,16 @@ class HubFile(ByteSource):
             if response.read(1):
                 raise TransientError("the body was too long")
 
+    @property
+    def _url(self) -> str:
+        return f"{self.client.endpoint}/{self.client.repo}/resolve/{self.snapshot.commit}/{quote(self.path)}"
+
     def _resolve(self) -> str:
         """The file's signed download URL. It is requested once and without a range, so that it serves any range."""
         with self._resolving:
             if location := self._location:
                 return location
-            url = f"{self.client.endpoint}/{self.client.repo}/resolve/{self.snapshot.commit}/{quote(self.path)}"
-            with self.client.stream("HEAD", url) as response:
+            with self.client.stream("HEAD", self._url) as response:
                 self.client.raise_for_status(response.status, response.headers, self.label)
                 self._location = response.url
                 return response.url
@@ -175,7 +180,7 @@ def open_file(snapshot: Snapshot, path: str, entry: Entry) -> ByteSource:
 
 
 class HubFolder(RemoteFolder):
-    connections = 64
+    connections = 96  # With the idle ones, they stay within the 256 descriptors that macOS gives a process.
 
     def __init__(self, snapshot: Snapshot, path: str, entries: Mapping[str, Entry], only: str | None = None) -> None:
         self._snapshot = snapshot

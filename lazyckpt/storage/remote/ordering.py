@@ -87,6 +87,10 @@ class Reorderer:
         """Waits until every byte that was written, up to the first gap, has been passed to `feed`."""
         self._wait_for(self._gapless)
 
+    def free_ring(self) -> None:
+        """Gives back the ring's memory, once the whole file has been written and drained."""
+        self._ring = np.empty(0, np.uint8)
+
     def close(self, failure: BaseException | None = None) -> None:
         with self._lock:
             self._failure = self._failure or failure or JobError(f"The upload of {self._label} was stopped.")

@@ -4,6 +4,7 @@ The requests are described in https://docs.aws.amazon.com/AmazonS3/latest/API/AP
 """
 
 import importlib
+import io
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -14,9 +15,33 @@ from lazyckpt.storage.remote.url import FileInfo, UrlClient
 from lazyckpt.storage.sizes import MIB
 
 _MOST_KEYS_TO_DELETE = 1000
+_POOLED_CONNECTIONS = 72  # For all parts and reads at once. Beyond botocore's 10, requests would queue.
 _LARGEST_COPY = 2**30  # In one request. S3 takes 5 GiB, but the answer must come before the client gives up.
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _TRANSIENT_CODES = ("InternalError", "RequestTimeout", "SlowDown")  # Completing an upload may send these with a 200.
+
+
+class _Body(io.RawIOBase):
+    """A buffer as a file for a request to send. aiohttp would copy all of an `io.BytesIO`."""
+
+    def __init__(self, view: memoryview) -> None:
+        self._view = view
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        self._position = offset + (0, self._position, len(self._view))[whence]
+        return self._position
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        piece = self._view[self._position :][: None if size is None or size < 0 else size]
+        self._position += len(piece)
+        return piece.tobytes()
 
 
 class S3Client(UrlClient):
@@ -32,8 +57,8 @@ class S3Client(UrlClient):
         run = importlib.import_module("fsspec.asyn").sync
         self._attempt("read", name, lambda: run(self._system.loop, self._fetch, name, listed, offset, buffer))
 
-    def write(self, name: str, data: bytes) -> None:
-        self._call("write", name, "put_object", Key=self._prefix + name, Body=data)
+    def write(self, name: str, data: bytes | memoryview) -> None:
+        self._upload(name, "put_object", data)
 
     def read_small(self, name: str) -> bytes:
         run = importlib.import_module("fsspec.asyn").sync
@@ -81,12 +106,9 @@ class S3Client(UrlClient):
         """Starts a multipart upload, and returns its id. The object appears only once that is completed."""
         return str(self._call("write", name, "create_multipart_upload", Key=self._prefix + name)["UploadId"])
 
-    def send_part(self, name: str, upload: str, number: int, data: bytes) -> str:
+    def send_part(self, name: str, upload: str, number: int, data: memoryview) -> str:
         """Uploads one part, and returns its ETag. Numbers start at 1, and sending one again replaces that part."""
-        key = self._prefix + name
-        return str(
-            self._call("write", name, "upload_part", Key=key, UploadId=upload, PartNumber=number, Body=data)["ETag"]
-        )
+        return str(self._upload(name, "upload_part", data, UploadId=upload, PartNumber=number)["ETag"])
 
     def part_tags(self, name: str, upload: str) -> dict[int, str]:
         """The ETag of each uploaded part, by its number. Empty if the upload was completed or aborted."""
@@ -116,6 +138,10 @@ class S3Client(UrlClient):
         key = self._prefix + name
         self._call("delete from", name, "abort_multipart_upload", unless="NoSuchUpload", Key=key, UploadId=upload)
 
+    def _options(self, fsspec: Any) -> dict[str, Any]:
+        settings = fsspec.config.conf.get("s3", {}) | fsspec.config.conf.get("s3a", {})
+        return {"config_kwargs": {"max_pool_connections": _POOLED_CONNECTIONS} | (settings.get("config_kwargs") or {})}
+
     def _bucket_exists(self) -> bool:
         """Whether the bucket exists. It needs only the permission to list this folder."""
         options = {"Prefix": self._prefix, "MaxKeys": 1}
@@ -142,6 +168,18 @@ class S3Client(UrlClient):
                 raise
 
         return self._attempt(action, name, request)
+
+    def _upload(self, name: str, method: str, data: bytes | memoryview, **options: Any) -> Any:
+        run = importlib.import_module("fsspec.asyn").sync
+        options |= {"Bucket": self._bucket, "Key": self._prefix + name, **self._system.req_kw}
+        return self._attempt("write", name, lambda: run(self._system.loop, self._send, method, data, options))
+
+    async def _send(self, method: str, data: bytes | memoryview, options: dict[str, Any]) -> Any:
+        """Makes one request with a body. It goes around s3fs's retries, which would not rewind that."""
+        await self._system.set_session()
+        request = getattr(await self._system.get_s3(self._bucket), method)
+        with memoryview(data) as view:  # Released, since the request lives on in cycles until they are collected.
+            return await request(Body=_Body(view), **self._system._get_s3_method_kwargs(request, **options))
 
     async def _fetch(self, name: str, listed: FileInfo, offset: int, buffer: memoryview) -> None:
         """Reads a range straight into `buffer`, and fails if the object has changed since it was listed."""

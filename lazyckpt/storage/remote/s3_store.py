@@ -14,8 +14,10 @@ from lazyckpt.storage.remote.s3 import S3Client
 from lazyckpt.storage.remote.s3_upload import (
     CONNECTIONS,
     LARGEST_PART,
+    MOST_CONNECTIONS,
     MOST_PARTS,
     MultipartSink,
+    PartBuffers,
     Sent,
     checksum_of_tags,
     part_size,
@@ -31,11 +33,24 @@ class S3Store(UrlStore):
 
     lacks: ClassVar[Mapping[Ability, str]] = {Ability.IN_PLACE: UrlStore.lacks[Ability.IN_PLACE]}
     _client: S3Client
+    journal_seconds = 2  # A request for each range would hold up the threads that feed the connections.
+    _LOCAL = (*UrlStore._LOCAL, "_parts")
 
     def __init__(self, destination: Destination, *, single_file: bool) -> None:
         super().__init__(destination, single_file=single_file)
         self._resumable: dict[str, tuple[Sent, Sequence[str]]] = {}
         """For each path, the parts that an earlier run uploaded, and their ETags."""
+
+    def _init_local_state(self) -> None:
+        super()._init_local_state()
+        self._parts = PartBuffers()
+
+    def take_spare(self, memory: int, sizes: Mapping[str, int]) -> int:
+        part = part_size(max(sizes.values(), default=0))
+        in_parts = sum(size for size in sizes.values() if size > part_size(size))
+        further = max(0, min(memory // 2, (MOST_CONNECTIONS - CONNECTIONS) * part, in_parts))
+        self._parts = PartBuffers(CONNECTIONS * part + further)
+        return further
 
     def check(self, inputs: Sequence[Path], contents: Contents) -> None:
         if oversized := [path for path, size in contents.sizes.items() if part_size(size) > LARGEST_PART]:
@@ -64,12 +79,12 @@ class S3Store(UrlStore):
         self._discard_uploads(but={sent.upload for sent, _ in self._resumable.values()})
 
     def _stream_memory(self, size: int) -> int:
-        # Those under way, the one that is being filled, and a copy of that.
+        # Those under way, the one that is being filled, and two for the client's copies and an amended part.
         return (CONNECTIONS + 3) * part_size(size)
 
     def _stream(self, upload: Upload, *, in_ranges: bool) -> Sink:
         earlier = self._resumable.get(upload.path) if in_ranges else None
-        sink = MultipartSink(upload, self._copies_of(upload.path), earlier)
+        sink = MultipartSink(upload, self._copies_of(upload.path), earlier, self._parts)
         sink.keeps_ranges = in_ranges
         return sink
 

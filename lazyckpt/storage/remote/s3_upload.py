@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from lazyckpt.errors import JobError
+from lazyckpt.storage import system
 from lazyckpt.storage.checksum import combine, crc32
 from lazyckpt.storage.remote import retry
 from lazyckpt.storage.remote.ordering import Reorderer
@@ -23,6 +24,8 @@ from lazyckpt.storage.sizes import MIB
 MOST_PARTS = 10_000
 LARGEST_PART = 5 * 1024 * MIB
 CONNECTIONS = 4
+"""How many parts may be under way under any cap."""
+MOST_CONNECTIONS = 32
 
 
 def part_size(file_size: int) -> int:
@@ -45,12 +48,47 @@ def checksum_of_tags(tags: Sequence[str], earlier: int = 0) -> int:
     return crc32("".join(tags).encode(), earlier)
 
 
+class PartBuffers:
+    """Lends the buffers of the parts that are under way for all files: `CONNECTIONS`, or more within `room` bytes."""
+
+    def __init__(self, room: int = 0) -> None:
+        self._room = room
+        self._lent: list[int] = []
+        self._free: list[memoryview] = []
+        self._changed = threading.Condition()
+
+    def borrow(self, size: int) -> memoryview:
+        """Waits until another part may be under way, and returns a buffer of its size."""
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._lent) < CONNECTIONS or self._has_room(size))
+            self._free = [buffer for buffer in self._free if len(buffer) == size]
+            buffer = self._free.pop() if self._free else _new_buffer(size)
+            self._lent.append(size)
+            return buffer
+
+    def give_back(self, buffer: memoryview) -> None:
+        """Ends a loan, with the same buffer or another of its size."""
+        with self._changed:
+            self._lent.remove(len(buffer))
+            self._free = [*self._free, buffer] if self._lent else []
+            self._changed.notify_all()
+
+    def _has_room(self, size: int) -> bool:
+        return len(self._lent) < MOST_CONNECTIONS and sum(self._lent) + size <= self._room
+
+
+def _new_buffer(size: int) -> memoryview:
+    return system.untouched_buffer(size)[:size].data
+
+
 class MultipartSink(Sink):
     """Writes a file as a resumable multipart upload. Bytes that an earlier run sent are not sent again."""
 
     _client: S3Client
 
-    def __init__(self, upload: Upload, copies: str, earlier: tuple[Sent, Sequence[str]] | None) -> None:
+    def __init__(
+        self, upload: Upload, copies: str, earlier: tuple[Sent, Sequence[str]] | None, buffers: PartBuffers
+    ) -> None:
         """Starts an S3 multipart upload, or resumes `earlier`. Parts to be edited later get backups under `copies`."""
         client, self._path, self._name, self._size, self._release, self._confirm_claim = upload
         assert isinstance(client, S3Client)
@@ -61,15 +99,16 @@ class MultipartSink(Sink):
         self._tags = list(tags)
         self._start = self._sent.size
         self._next_number = self._sent.parts + 1
-        self._filling = bytearray()
+        self._filling = _new_buffer(self._part_size)
+        self._filled = 0
         self._amendable: set[int] = set()
         self._amendments: list[tuple[int, bytes]] = []
 
         self._lock = threading.Lock()
         self._stopped = threading.Event()
-        self._free_connections = threading.Semaphore(CONNECTIONS)
+        self._buffers = buffers
         self._under_way: deque[Future[tuple[str, int, int]]] = deque()
-        self._pool = ThreadPoolExecutor(CONNECTIONS, "lazyckpt-part", retry.stop_waiting_when, (self._stopped,))
+        self._pool = ThreadPoolExecutor(MOST_CONNECTIONS, "lazyckpt-part", retry.stop_waiting_when, (self._stopped,))
         self._order = Reorderer(self._path, self._feed, self._start)
 
     def wait_for_turn(self, offset: int) -> None:
@@ -92,8 +131,12 @@ class MultipartSink(Sink):
         client = self._client
         try:
             self._order.drain()
-            if self._filling:
+            if self._filled:
                 self._dispatch()
+            self._order.free_ring()
+            self._filling = memoryview(b"")
+            if not self._amendable:  # The next file can start, since only the parts under way hold memory now.
+                self._release()
             self._pool.shutdown()
             self._order.drain()  # Raises what a part failed with.
             self._confirm_claim()
@@ -117,28 +160,36 @@ class MultipartSink(Sink):
     def _feed(self, data: bytes) -> None:
         rest = memoryview(data)
         while rest:
-            room = self._part_size - len(self._filling)
-            self._filling += rest[:room]
-            rest = rest[room:]
-            if len(self._filling) == self._part_size:
+            piece = rest[: self._part_size - self._filled]
+            self._filling[self._filled : self._filled + len(piece)] = piece
+            self._filled += len(piece)
+            rest = rest[len(piece) :]
+            if self._filled == self._part_size:
                 self._dispatch()
 
     def _dispatch(self) -> None:
-        self._free_connections.acquire()
-        with self._lock:
-            future = self._pool.submit(partial(self._send, self._next_number, bytes(self._filling)))
-            self._under_way.append(future)
+        full, self._filling = self._filling, self._buffers.borrow(self._part_size)
+        try:
+            with self._lock:
+                future = self._pool.submit(self._send, self._next_number, full[: self._filled])
+                self._under_way.append(future)
+        except BaseException:  # The upload was aborted meanwhile, and the buffers outlive it.
+            self._buffers.give_back(full)
+            raise
         self._next_number += 1
-        self._filling.clear()
+        self._filled = 0
         future.add_done_callback(self._confirm)
+        future.add_done_callback(partial(self._give_back, [full]))
 
-    def _send(self, number: int, data: bytes) -> tuple[str, int, int]:
+    def _send(self, number: int, data: memoryview) -> tuple[str, int, int]:
         if number in self._amendable:  # The parts of an unfinished upload cannot be read.
             self._client.write(self._copy_of(number), data)
         return self._client.send_part(self._name, self._sent.upload, number, data), len(data), crc32(data)
 
+    def _give_back(self, held: list[memoryview], _: object) -> None:
+        self._buffers.give_back(held.pop())  # A future keeps its callbacks, and must not keep the buffer.
+
     def _confirm(self, done: "Future[tuple[str, int, int]]") -> None:
-        self._free_connections.release()
         if not done.cancelled() and (failure := done.exception()):
             self._order.close(failure)
         with self._lock:
@@ -170,7 +221,7 @@ class MultipartSink(Sink):
                     if 0 <= index < len(part):
                         part[index] = byte
             change ^= combine(before ^ crc32(part), 0, self._size - start - len(part))
-            self._tags[number - 1] = self._client.send_part(self._name, self._sent.upload, number, bytes(part))
+            self._tags[number - 1] = self._client.send_part(self._name, self._sent.upload, number, memoryview(part))
         return change
 
     def _copy_of(self, number: int) -> str:

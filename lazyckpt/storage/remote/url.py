@@ -48,7 +48,7 @@ class UrlClient:
         extra = _EXTRAS.get(scheme, "zarr")
         fsspec = import_extra("fsspec", extra, "A URL")
         try:
-            self._system, root = fsspec.core.url_to_fs(url)
+            self._system, root = fsspec.core.url_to_fs(url, **self._options(fsspec))
         except Exception as error:  # Each file system has errors of its own.
             is_extra = isinstance(error, ImportError) and scheme in _EXTRAS
             advice = f". Install it with: {install_command(extra)}" if is_extra else ""
@@ -158,6 +158,10 @@ class UrlClient:
         except Exception as error:  # Each file system has errors of its own.
             where = f"{self.label}/{name}".rstrip("/")
             raise JobError(f"Cannot {action} {where}: {self._without_secrets(error)}") from None
+
+    def _options(self, fsspec: Any) -> dict[str, Any]:
+        """The settings that the file system gets beyond the user's own."""
+        return {}
 
     def _attempt(self, action: str, name: str, request: Callable[[], Result]) -> Result:
         """Makes one file system request with a fresh listing cache, and turns its failure into a JobError."""

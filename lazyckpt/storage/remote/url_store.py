@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import re
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -48,6 +49,10 @@ class UrlStore(Store):
         Ability.AMENDS: "A lone safetensors file gets its checksum last, which of all URLs only s3:// allows. "
         "Write a folder.",
     }
+    journal_seconds: ClassVar[float] = 0
+    """For how long after a write to the journal further ranges are gathered, to be recorded in one request."""
+    _LOCAL: ClassVar[tuple[str, ...]] = ("_journal", "_own", "_streams", "_small_files")
+    """The attributes that a copy on another machine does not get."""
 
     def __init__(self, destination: Destination, *, single_file: bool) -> None:
         self._client = client = open_client(str(destination.location), around_file=single_file)
@@ -69,8 +74,7 @@ class UrlStore(Store):
         self._small_files = UploadSlots(_SMALL_FILES_AT_ONCE)
 
     def __getstate__(self) -> dict[str, Any]:
-        local = ("_journal", "_own", "_streams", "_small_files")
-        return {name: value for name, value in vars(self).items() if name not in local}
+        return {name: value for name, value in vars(self).items() if name not in self._LOCAL}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -110,7 +114,7 @@ class UrlStore(Store):
     def claim(self, job: str | None, contents: Contents) -> Journal:
         self._claim.take(job, overwrite=self._overwrite)
         self.check([], contents)
-        self._journal = Journal(_ObjectLog(self._client, self._staging, self._claim))
+        self._journal = Journal(_ObjectLog(self._client, self._staging, self._claim, self.journal_seconds))
         self._own |= self._earlier_paths(contents)
         if job is None or self._journal.job != job:
             self._refuse_complete(contents.placeholders)
@@ -308,15 +312,18 @@ class UrlStore(Store):
 
 
 class _ObjectLog(Log):
-    """A resume journal in an object store. Objects cannot be appended to, so each added line is a new object."""
+    """A resume journal in an object store. Objects cannot be appended to, so added lines go into a new object."""
 
-    def __init__(self, client: UrlClient, staging: str, claim: Claim) -> None:
+    def __init__(self, client: UrlClient, staging: str, claim: Claim, gathering_seconds: float) -> None:
         self.folder = f"{client.label}/{staging}"
         self._claim = claim
         self._client = client
         self._staging = staging
         self._head = f"{staging}/{_HEAD}"
         self._line_count = 0
+        self._gathering_seconds = gathering_seconds
+        self._gathered = b""
+        self._next_write = 0.0
 
     def read(self) -> bytes:
         listing = self._client.listing(self._staging)
@@ -334,14 +341,20 @@ class _ObjectLog(Log):
         self._client.remove([name for name in self._client.listing(self._staging) if name.startswith(start)])
         self._client.write(self._head, lines)
         self._line_count = 0
+        self._gathered = b""
 
     def append(self, line: bytes, *, durable: bool) -> None:
         if durable:
             self._claim.confirm()
+        elif time.monotonic() < self._next_write:
+            self._gathered += line
+            return
         else:
             self._claim.confirm_recently()
-        self._client.write(self._next_name(), line)
+        self._client.write(self._next_name(), self._gathered + line)
         self._line_count += 1
+        self._gathered = b""
+        self._next_write = time.monotonic() + self._gathering_seconds
 
     def _next_name(self) -> str:
         return f"{self._staging}/{_LINE}{self._line_count:07d}"

@@ -110,7 +110,7 @@ def test_passing_faults_end_in_the_right_bytes(hub, tmp_path, monkeypatch, route
     monkeypatch.setattr(client, "STALL_SECONDS", 0.3)
     tensors = {"x": weights(300, 300)}
     hub.add("org/model", write_checkpoint(tmp_path / "model", tensors, {"dtype": "bfloat16"}))
-    hub.fail(route, fault, times=2, after={"download": 1, "resolve": 2}.get(route, 0))
+    hub.fail(route, fault, times=2, after=int(route in ("download", "resolve")))
     assert_same_bits(computed(Checkpoint.open("org/model")), tensors)
     assert hub.next_fault(route) is None
 
