@@ -25,7 +25,7 @@ _FAMILY = ("q2_k", "q3_k_s", "q3_k_m", "q4_k_s", "q4_k_m", "q5_k_m", "q6_k", "q8
 _MOST_TIMES_COPY = {"q8_0": 1.25}
 
 
-def add_tokenizer(folder: Path) -> None:
+def add_tokenizer(folder: Path, tokens: int = models.VOCABULARY) -> None:
     """SentencePiece, which the converter takes without knowing it, with as many tokens as the model has rows."""
     import sentencepiece
 
@@ -37,7 +37,7 @@ def add_tokenizer(folder: Path) -> None:
         sentence_iterator=lines,
         model_writer=file,
         model_type="bpe",
-        vocab_size=models.VOCABULARY,
+        vocab_size=tokens,
         byte_fallback=True,
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,

@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks import models
 from benchmarks.measure import LAZYCKPT, verdict
-from benchmarks.standard import LIMITS, Timings, limit_command, size_of
+from benchmarks.standard import PEER_BYTES, Timings, limit_command, size_of
 
 TARGETS = {"linear": 12, "slerp": 8, "ties": 15}
 """How many times as fast as mergekit each method is meant to be."""
@@ -53,7 +53,7 @@ def commands(method: str, folder: Path, out: Path) -> tuple[list[object], list[o
     base, first, second = (folder / name for name in ("base", "first", "second"))
     flags = {"linear": [], "slerp": ["--t", 0.5], "ties": ["--base", base, "--density", DENSITY]}[method]
     ours: list[object] = [*LAZYCKPT, "convert", first, out]
-    ours += ["--merge", second, "--method", method, *flags, *LIMITS.split()]
+    ours += ["--merge", second, "--method", method, *flags]
     settings = {
         "linear": {"parameters": {"weight": 1}},
         "slerp": {"base_model": str(first), "parameters": {"t": 0.5}},
@@ -94,7 +94,7 @@ def main() -> None:
                     limit.take([bound], outputs)
                     ours.take([our_command], outputs)
                 if number < arguments.peer_rounds:
-                    theirs.take([their_command], outputs)
+                    theirs.take([their_command], outputs, PEER_BYTES)
             cells = [method, f"{ours.median:.2f}", f"{ours.peak_mib:.0f}", f"{ours.median / limit.median:.1f}"]
             cells += ["", "", ""]
             if theirs.seconds:

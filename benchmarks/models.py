@@ -21,6 +21,8 @@ LINEAR = {
     "mlp.up_proj": (MLP, HIDDEN),
     "mlp.down_proj": (HIDDEN, MLP),
 }
+TINY_VOCABULARY = 512
+_TINY_SIZES = {HIDDEN: 256, MLP: 512, HIDDEN * KEY_HEADS // HEADS: 128, VOCABULARY: TINY_VOCABULARY}
 _POOL = 1 << 23
 _PIECE = 1_000_003  # Prime, so that no two rows or blocks repeat.
 
@@ -52,6 +54,17 @@ def standard_config(layers: int = 4) -> dict[str, object]:
 def write_standard_model(folder: Path, layers: int = 4) -> Path:
     """Llama-shaped bfloat16, N(0, 0.02), in 1.2 GB shards: 2.27 GB with four layers."""
     return write_model(folder, standard_shapes(layers), standard_config(layers), shard_bytes=1_200_000_000)
+
+
+def write_tiny_model(folder: Path) -> Path:
+    """The standard model's tensors at about a 400th of their size. A job on it takes only its start-up time."""
+    config = {key: _TINY_SIZES.get(value, value) if type(value) is int else value for key, value in standard_config().items()}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
+    return write_model(folder, _tiny(standard_shapes()), config | heads)
+
+
+def _tiny(shapes: Shapes) -> Shapes:
+    return {name: tuple(_TINY_SIZES.get(extent, extent) for extent in shape) for name, shape in shapes.items()}
 
 
 def write_sparse_llama(folder: Path, hidden: int, mlp: int, vocabulary: int, layers: int, group: int = 8) -> Path:
@@ -106,15 +119,15 @@ def write_gpt_oss(folder: Path) -> Path:
     return write_model(folder, shapes, config)
 
 
-def write_standard_adapter(folder: Path, rank: int = 16, layers: int = 4) -> Path:
-    """A PEFT adapter on every linear layer of the standard model."""
-    shapes = {}
+def write_standard_adapter(folder: Path, rank: int = 16, layers: int = 4, *, tiny: bool = False) -> Path:
+    """A PEFT adapter on every linear layer of the standard model, or of the tiny one."""
+    shapes: dict[str, tuple[int, ...]] = {}
     for layer in range(layers):
         for name, (rows, columns) in LINEAR.items():
             module = f"base_model.model.model.layers.{layer}.{name}"
             shapes |= {f"{module}.lora_A.weight": (rank, columns), f"{module}.lora_B.weight": (rows, rank)}
     folder.mkdir(parents=True)
-    write_file(folder / "adapter_model.safetensors", shapes)
+    write_file(folder / "adapter_model.safetensors", _tiny(shapes) if tiny else shapes)
     targets = [name.rpartition(".")[2] for name in LINEAR]
     config = {
         "peft_type": "LORA",

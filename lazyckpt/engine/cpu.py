@@ -21,8 +21,9 @@ from lazyckpt.graph.node import Statistic
 from lazyckpt.graph.regions import Region, Shape, extents
 from lazyckpt.graph.stages import Stage
 from lazyckpt.graph.stored import Stored
+from lazyckpt.storage import system
 from lazyckpt.storage.sizes import MIB
-from lazyckpt_kernels.cpu import kernel
+from lazyckpt_kernels.cpu import compile_together, kernel
 
 _COMPILER = 192 * MIB
 _LARGEST_WARM_UP = 64 * MIB
@@ -58,12 +59,15 @@ class _WarmUp(CpuDevice):
 
 
 class _CacheCheck(_WarmUp):
-    """A dry-run CPU device that runs no kernel, and only notes whether any kernel still has to be compiled."""
+    """A dry-run CPU device that runs no kernel, and only notes the calls whose kernels still have to be compiled."""
 
-    must_compile = False
+    def __init__(self) -> None:
+        super().__init__(0)
+        self.uncompiled: list[tuple[str, tuple[Any, ...]]] = []
 
     def run(self, kernel_name: str, /, *arguments: Any) -> None:
-        self.must_compile = self.must_compile or not kernel(kernel_name).is_compiled(*arguments)
+        if not kernel(kernel_name).is_compiled(*arguments):
+            self.uncompiled.append((kernel_name, arguments))
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         # The cap is not settled yet, and a row may be larger than it. Pages that are not touched cost nothing.
@@ -72,9 +76,21 @@ class _CacheCheck(_WarmUp):
     zeros = empty
 
 
-def load_kernels(census: ProducerCensus) -> None:
-    """Compiles or loads a job's CPU kernels up front, so that the compiler's memory does not add to the buffers'."""
+def _uncompiled_calls(census: ProducerCensus) -> list[tuple[str, tuple[Any, ...]]]:
+    check = _CacheCheck()
+    check.warm_up(census)
+    return check.uncompiled
+
+
+def load_kernels(census: ProducerCensus, spare_bytes: int = 0) -> None:
+    """Compiles or loads a job's CPU kernels up front, so that the compiler's memory does not add to the buffers'.
+
+    Several compilers run at once if `spare_bytes` of memory cover them.
+    """
     with stage("Compiling kernels"):
+        if spare_bytes >= 2 * _COMPILER and (calls := _uncompiled_calls(census)):
+            # More than the cores, since some kernels take far longer than others.
+            compile_together(calls, min(spare_bytes // _COMPILER, 2 * system.core_count()))
         _WarmUp(0).warm_up(census)
 
 
@@ -82,9 +98,7 @@ def with_room_to_compile(limits: Limits, census: ProducerCensus) -> Limits:
     """Raises the least memory cap to cover the kernel compiler, if a kernel may not be compiled yet."""
     if least_chunk_bytes(census.examples) > _LARGEST_WARM_UP:
         return replace(limits, floor=_COMPILER)  # Finding out could itself pass the cap.
-    check = _CacheCheck(0)
-    check.warm_up(census)
-    if check.must_compile:
+    if _uncompiled_calls(census):
         return replace(limits, floor=_COMPILER)
     return limits
 
@@ -103,5 +117,5 @@ class CpuExecutor(Executor):
             while chunk := schedule.take():
                 schedule.compute_on(device, chunk)
 
-        load_kernels(self._census)
+        load_kernels(self._census, self.budget.cap - self.budget.peak)
         return [work] * self.budget.threads

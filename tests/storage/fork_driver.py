@@ -53,8 +53,8 @@ def during_save(source, folder):
 def during_compile(source, folder):
     os.environ["LAZYCKPT_KERNEL_CACHE"] = f"{folder}/kernels"
     compiling = threading.Event()
-    run = subprocess.run
-    subprocess.run = lambda *arguments, **options: compiling.set() or run(*arguments, **options)
+    start = subprocess.Popen
+    subprocess.Popen = lambda *arguments, **options: compiling.set() or start(*arguments, **options)
     tensor = Checkpoint.open(source).cast("float16")[NAME]
     threading.Thread(target=tensor.numpy).start()
     compiling.wait()

@@ -13,7 +13,7 @@ import re
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,6 +78,27 @@ def kernel(name: str) -> Kernel:
     return Kernel(name)
 
 
+def compile_together(calls: Iterable[tuple[str, Sequence[Any]]], at_once: int) -> None:
+    """Fills the cache for some calls, each a kernel's name and arguments, with up to `at_once` compilers running.
+
+    It only saves time, so it gives up at any failure. The kernel's first call then compiles it, or names the cause.
+    """
+    wanted = list(dict.fromkeys((name, _kinds(tuple(arguments))) for name, arguments in calls))
+    if min(len(wanted), at_once) < 2:
+        return
+    with _linking, contextlib.suppress(CompileError, OSError):
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        while wanted and os.access(cache_folder(), os.W_OK):
+            batch, wanted = wanted[:at_once], wanted[at_once:]
+            with contextlib.ExitStack() as running:
+                compilers = {}
+                for name, kinds in batch:
+                    symbol = _symbol(name, kinds)
+                    compilers[symbol] = running.enter_context(_compiler(name, symbol, _signature(kinds)))
+                for symbol, object_code in compilers.items():
+                    _write_cached(symbol, object_code())
+
+
 def cache_folder() -> Path:
     if override := os.environ.get("LAZYCKPT_KERNEL_CACHE"):
         return Path(override)
@@ -103,6 +124,10 @@ def _symbol_stem(name: str, kinds: tuple[Any, ...]) -> str:
     return f"{name.replace('.', '_')}_{_short_digest((_signature(kinds), sources))}"
 
 
+def _symbol(name: str, kinds: tuple[Any, ...]) -> str:
+    return f"{_symbol_stem(name, kinds)}_{_short_digest(_host())}"
+
+
 def _short_digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:20]
 
@@ -125,7 +150,7 @@ def _link(name: str, kinds: tuple[Any, ...]) -> Callable[..., None]:
 
 def _object_code(name: str, kinds: tuple[Any, ...]) -> tuple[str, bytes]:
     """A kernel's symbol and its object code for this machine, from the cache or else from the compiler."""
-    symbol = f"{_symbol_stem(name, kinds)}_{_short_digest(_host())}"
+    symbol = _symbol(name, kinds)
     code = _read_cached(symbol)
     if code is None:
         code = _compile(name, symbol, _signature(kinds))
@@ -195,6 +220,13 @@ def _write_cached(symbol: str, code: bytes) -> None:
 
 
 def _compile(name: str, symbol: str, signature: list[str]) -> bytes:
+    with _compiler(name, symbol, signature) as object_code:
+        return object_code()
+
+
+@contextlib.contextmanager
+def _compiler(name: str, symbol: str, signature: list[str]) -> Iterator[Callable[[], bytes]]:
+    """Starts the compiler's process for one kernel, and yields a function that waits for its object code."""
     # Numba's own switches would change or disable the code that is cached for everyone.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
     search_path = [str(_SOURCES.parents[1]), *(entry for entry in sys.path if entry)]
@@ -202,13 +234,23 @@ def _compile(name: str, symbol: str, signature: list[str]) -> bytes:
     environment["NUMBA_CPU_FEATURES"] = _host().features
     command = [sys.executable, "-P", "-m", "lazyckpt_kernels.cpu.compiler", name, symbol, *signature]
     try:
-        child = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
+        pipe = subprocess.PIPE
+        child = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe)
     except OSError as error:
         raise CompileError(f"could not start the compiler for kernel {name}: {error}") from error
-    if child.returncode or not child.stdout:
-        said = child.stderr.decode(errors="replace").strip()
-        cause = said.rpartition("\n")[2] or f"exit status {child.returncode}"
-        failure = CompileError(f"could not compile kernel {name}({', '.join(signature)}): {cause}")
-        failure.add_note(said[-3000:])
-        raise failure
-    return child.stdout
+
+    def object_code() -> bytes:
+        code, messages = child.communicate()
+        if child.returncode or not code:
+            said = messages.decode(errors="replace").strip()
+            cause = said.rpartition("\n")[2] or f"exit status {child.returncode}"
+            failure = CompileError(f"could not compile kernel {name}({', '.join(signature)}): {cause}")
+            failure.add_note(said[-3000:])
+            raise failure
+        return code
+
+    with child:
+        try:
+            yield object_code
+        finally:
+            child.kill()  # It has ended, unless the job is being stopped.
