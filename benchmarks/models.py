@@ -58,7 +58,9 @@ def write_standard_model(folder: Path, layers: int = 4) -> Path:
 
 def write_tiny_model(folder: Path) -> Path:
     """The standard model's tensors at about a 400th of their size. A job on it takes only its start-up time."""
-    config = {key: _TINY_SIZES.get(value, value) if type(value) is int else value for key, value in standard_config().items()}
+    config = {
+        key: _TINY_SIZES.get(value, value) if type(value) is int else value for key, value in standard_config().items()
+    }
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
     return write_model(folder, _tiny(standard_shapes()), config | heads)
 

@@ -6,8 +6,8 @@ which is the time of the same command on a tiny model.
 """
 
 import argparse
-import functools
 import contextlib
+import functools
 import json
 import mmap
 import os

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 import zlib
 
 import pytest
@@ -100,6 +101,32 @@ def test_checksums_of_pieces_in_any_order_equal_zlibs(pieces, generator):
     for offset, piece in placed:
         checksum.add(offset, piece)
     assert checksum.value == zlib.crc32(whole)
+
+
+@pytest.mark.parametrize(("cap", "most_compilers"), [("256MiB", 1), ("1GiB", 2)])
+def test_kernels_are_compiled_once_each_and_together_only_within_the_cap(llama, tmp_path, cap, most_compilers):
+    counting = """
+import contextlib, sys
+from lazyckpt import Checkpoint
+from lazyckpt_kernels.cpu import loader
+
+start, running, counts = loader._compiler, set(), []
+
+@contextlib.contextmanager
+def counted(name, symbol, signature):
+    running.add(symbol)
+    counts.append(len(running))
+    with start(name, symbol, signature) as object_code:
+        yield object_code
+    running.remove(symbol)
+
+loader._compiler = counted
+Checkpoint.open(sys.argv[1]).cast("float32").quantize("fp8").save(sys.argv[2], max_memory=sys.argv[3])
+print(len(counts), max(counts))
+"""
+    cache = {"LAZYCKPT_KERNEL_CACHE": str(tmp_path / "kernels")}
+    said = measure([sys.executable, "-c", counting, llama, tmp_path / "out", cap], cache).stdout
+    assert said.split() == ["2", str(most_compilers)]
 
 
 def test_a_damaged_kernel_cache_is_compiled_again(llama, tmp_path):

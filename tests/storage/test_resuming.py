@@ -117,7 +117,7 @@ def test_a_source_that_changes_mid_run_is_a_clear_error(tmp_path, change):
         if done > 1000:
             if changer.ident is None:
                 changer.start()
-            changer.join(0.3)  # A truncation waits until no window is mapped.
+            changer.join()
 
     with pytest.raises(JobError, match=r"model\.safetensors( changed after it was opened|: No such file)"):
         Checkpoint.open(source).quantize("fp8").save(tmp_path / "out", progress=progress, threads=1)

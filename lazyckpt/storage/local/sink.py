@@ -35,7 +35,8 @@ class FileSink(Sink):
             if keeps_ranges:
                 unfinished.touch()
             # Closed only when the last thread lets go, so that a late write cannot reach another file.
-            self._file = unfinished.open("r+b" if keeps_ranges else "xb", buffering=0)
+            self._file = unfinished.open("r+b" if keeps_ranges else "x+b", buffering=0)
+        self._huge_pages = system.huge_pages_for(self._file.fileno(), size)
 
     def write(self, offset: int, data: memoryview) -> None:
         if self._aborted:
@@ -43,6 +44,8 @@ class FileSink(Sink):
         with writing_to(self._path):
             for start in range(0, len(data), _WRITE_BACK_STEP):
                 piece = data[start : start + _WRITE_BACK_STEP]
+                if huge_pages := self._huge_pages:
+                    huge_pages.allocate(offset + start, len(piece))
                 system.write_at(self._file.fileno(), offset + start, piece)
                 if self._in_order:
                     self._write_back_settled(len(piece))
@@ -54,6 +57,7 @@ class FileSink(Sink):
             self._written += receipt.size
 
     def flush(self) -> None:
+        self._huge_pages = None  # Their mapping holds the file open.
         with writing_to(self._path):
             os.fsync(self._file.fileno())
             with self._lock:  # Not while `abort` works on the descriptor.
@@ -70,6 +74,7 @@ class FileSink(Sink):
 
     def abort(self) -> None:
         self._aborted = True
+        self._huge_pages = None
         with self._lock:
             system.abandon(self._file)
         if not self.keeps_ranges:

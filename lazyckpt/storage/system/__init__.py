@@ -27,6 +27,7 @@ from lazyckpt.storage.system.folders import (
     unlink_open,
 )
 from lazyckpt.storage.system.host import LINUX, POSIX, WINDOWS
+from lazyckpt.storage.system.huge_pages import huge_pages_for
 from lazyckpt.storage.system.memory import (
     address_space_limit,
     available_bytes,
@@ -69,6 +70,7 @@ __all__ = [
     "fork_safe_lock",
     "has_gpu_driver",
     "hold_during_fork",
+    "huge_pages_for",
     "is_mount_point",
     "keep_heaps_small",
     "mapped",
