@@ -38,7 +38,9 @@ def _nearest_folder() -> Path:
 def scratch_file() -> IO[bytes]:
     """Opens a nameless temporary file in the scratch folder, which not even a kill leaves behind."""
     scratch_root().mkdir(parents=True, exist_ok=True)
-    return tempfile.TemporaryFile(dir=scratch_root())
+    # On Windows the first is a wrapper, which huggingface_hub does not take for a file.
+    with tempfile.TemporaryFile(dir=scratch_root()) as file:
+        return open(os.dup(file.fileno()), "r+b")
 
 
 def write_at(file: IO[bytes], offset: int, data: memoryview) -> None:

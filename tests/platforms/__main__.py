@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.measure import ROOT, checkout_environment
 from tests.platforms import reference
 
-CHECKS = {"arm": ["kernels", "guarantees"], "windows": ["kernels", "guarantees", "windows"]}
+CHECKS = {"arm": ["kernels", "guarantees"], "windows": ["kernels", "guarantees", "hub", "windows"]}
 _DESCRIBE_HOST = "import json; from lazyckpt_kernels.cpu import loader; print(json.dumps(loader._host()))"
 
 
@@ -73,7 +73,14 @@ def main(name, folder, *options):
             subprocess.run([sys.executable, *compiling, host], env=environment, check=True)
 
         files = [f"tests/platforms/check_{checks}.py" for checks in CHECKS[name]]
-        settings = ["--noconftest", "-p", "no:cacheprovider", f"--basetemp={machine.path(scratch / 'tests')}"]
+        settings = [
+            "--noconftest",
+            "-p",
+            "no:cacheprovider",
+            "-p",
+            "tests.storage.hub.conftest",
+            f"--basetemp={machine.path(scratch / 'tests')}",
+        ]
         try:
             machine.run("-m", "pytest", "-q", *settings, *files, *options)
         finally:

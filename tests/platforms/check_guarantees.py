@@ -33,6 +33,13 @@ def save_fp8(target, source=BASE, **options):
     return Checkpoint.open(source).quantize("fp8").save(target, **options)
 
 
+def matrix_folder(folder):
+    """Starts a checkpoint of no known architecture, and returns the path for its weights."""
+    folder.mkdir()
+    (folder / "config.json").write_bytes(b"{}")
+    return folder / "model.safetensors"
+
+
 @pytest.fixture
 def small_ranges(monkeypatch):
     monkeypatch.setattr(ranges, "RANGE_BYTES", stopping.RANGE_BYTES)
@@ -67,12 +74,14 @@ def test_memory_is_measured():
 
 def test_a_tensor_larger_than_the_cap_converts_under_it(tmp_path):
     shape, cap = (20_000, 8192), 256 * MIB
-    with (tmp_path / "in.safetensors").open("wb") as file:
+    source = matrix_folder(tmp_path / "in")
+    with source.open("wb") as file:
         file.truncate(file.write(header({"mlp.up_proj.weight": shape})) + 2 * shape[0] * shape[1])
-    paths = tmp_path / "in.safetensors", tmp_path / "out.safetensors"
-    status, output, errors = stopping.command("convert", *paths, "--quantize", "fp8", "--max-memory", cap, "--json")
+    status, output, errors = stopping.command(
+        "convert", source.parent, tmp_path / "out", "--quantize", "fp8", "--max-memory", cap, "--json"
+    )
     assert status == 0, errors
-    assert 50 * MIB < json.loads(output)["peak_memory"] <= cap < paths[0].stat().st_size
+    assert 50 * MIB < json.loads(output)["peak_memory"] <= cap < source.stat().st_size
 
 
 def test_too_small_a_cap_is_refused(tmp_path):
@@ -181,10 +190,10 @@ def test_a_cut_file_is_refused(tmp_path):
 def test_a_nan_is_refused_and_leaves_nothing(tmp_path):
     values = np.zeros((64, 128), np.uint16)
     values[-1, -1] = 0x7FC0
-    (tmp_path / "in.safetensors").write_bytes(header({"mlp.up_proj.weight": values.shape}) + values.tobytes())
+    matrix_folder(tmp_path / "in").write_bytes(header({"mlp.up_proj.weight": values.shape}) + values.tobytes())
     with pytest.raises(RefusedError, match="NaN"):
-        save_fp8(tmp_path / "out.safetensors", tmp_path / "in.safetensors")
-    assert os.listdir(tmp_path) == ["in.safetensors"]
+        save_fp8(tmp_path / "out", tmp_path / "in")
+    assert os.listdir(tmp_path) == ["in"]
 
 
 def test_an_edit_that_restores_the_modification_time_stops_the_job(tmp_path):

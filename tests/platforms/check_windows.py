@@ -1,6 +1,7 @@
 """Under Wine: paths, names, open files and the console."""
 
 import json
+import ntpath
 import os
 import shutil
 import stat
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from lazyckpt import Checkpoint, JobError, RefusedError, save_all, verify_checksums
+from lazyckpt.containers.layout import Layout
 from lazyckpt.engine.work_folder import WorkFolder
 from lazyckpt.storage import scratch, system
 from lazyckpt.storage.local import checks
@@ -20,6 +22,7 @@ from tests.platforms import stopping
 from tests.platforms.jobs import files_in, reference_folder
 
 BASE = reference_folder() / "inputs" / "base"
+_MORE_DATA = 234
 
 
 @pytest.fixture
@@ -41,6 +44,17 @@ def too_long(monkeypatch):
     sys.addaudithook(lambda event, given: look(*given[:2]) if event == "open" or event.startswith("os.") else None)
     for name, function in {"stat": os.stat, "lstat": os.lstat}.items():
         monkeypatch.setattr(os, name, lambda path, call=function, **options: look(path) or call(path, **options))
+    final_path = ntpath._getfinalpathname
+
+    def resolve(path):
+        try:
+            return final_path(path)
+        except OSError as error:
+            if error.winerror != _MORE_DATA:  # Wine 8 has room for only 260 characters in this one call.
+                raise
+            return str(system.extended_path(Path(path)))
+
+    monkeypatch.setattr(ntpath, "_getfinalpathname", resolve)
     yield found
     watching.clear()
 
@@ -87,8 +101,6 @@ def test_a_destination_that_windows_cannot_name_is_refused(name, base, tmp_path)
 @pytest.mark.parametrize("name", ["aux.txt", "..\\outside.txt", "C:outside.txt", "notes.txt:stream"])
 def test_a_side_file_that_windows_cannot_name_is_refused(name, base, tmp_path, monkeypatch):
     """As a Hub repo or an archive may list them."""
-    from lazyckpt.containers.layout import Layout
-
     monkeypatch.setattr(Layout, "footprint", ["config.json", name])
     with pytest.raises(RefusedError, match="Windows"):
         base.save(tmp_path / "out")

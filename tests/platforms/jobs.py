@@ -1,6 +1,7 @@
 """The jobs whose output must be the same on every machine. None needs torch, which the emulated ones lack."""
 
 import os
+import re
 import warnings
 from pathlib import Path
 
@@ -55,6 +56,12 @@ def _there_and_back(format, name):
     return job
 
 
+def _releasing(inputs, folder):
+    inputs.base.release(folder / "chät-{variant}", ["q8_0", "fp8"])
+    for record in folder.glob("*/release.json"):  # These digests cover the times of the inputs' files.
+        record.write_bytes(re.sub(rb'"(source|request)": "\w+"', rb'"\1": null', record.read_bytes()))
+
+
 def _verifying(inputs, folder):
     _quantizing("fp8")(inputs, folder)
     assert Checkpoint.open(folder / "model").verify(inputs.base).ok
@@ -78,7 +85,7 @@ JOBS = {
     **{method: _merging(method, density=0.5) for method in _SPARSE_MERGES},
     "model_stock": _merging("model_stock"),
     "draft head": _saving(lambda inputs: inputs.base.add_draft_head("eagle3", layout="modelopt")),
-    "release": lambda inputs, folder: inputs.base.release(folder / "chät-{variant}", ["q8_0", "fp8"]),
+    "release": _releasing,
     "verify": _verifying,
 }
 

@@ -2,7 +2,8 @@
 
 python -m tests.platforms.stopping HOW STEP COUNT ARGUMENT ...
 
-At call number COUNT of STEP (`write` or `rename`), it gets the signal named HOW, or prints "waiting" and waits.
+At call number COUNT of STEP (`write`, or `rename` of a folder), it gets the signal named HOW. With `wait`, it prints
+"waiting" and waits to be killed.
 """
 
 import itertools
@@ -37,7 +38,7 @@ def main(how, step, count, *arguments):
 
     def stopping(function):
         def call(*given):
-            if next(counter) == int(count):
+            if (step == "write" or os.path.isdir(given[0])) and next(counter) == int(count):
                 if how == "wait":
                     print("waiting", flush=True)
                     threading.Event().wait()

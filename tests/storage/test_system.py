@@ -24,7 +24,7 @@ SYSTEM_MODULES = {"ctypes", "fcntl", "mmap", "msvcrt", "platform", "posix", "pwd
 PORTABLE = {
     *("PathLike", "environ", "fsdecode", "fsencode", "fspath", "path", "pathsep", "sep", "strerror"),
     *("access", "listdir", "makedirs", "rename", "replace", "scandir", "stat", "stat_result", "unlink", "walk"),
-    *("close", "devnull", "dup2", "fstat", "fsync", "open", "truncate", "O_WRONLY", "R_OK", "W_OK", "X_OK"),
+    *("close", "devnull", "dup", "dup2", "fstat", "fsync", "open", "truncate", "O_WRONLY", "R_OK", "W_OK", "X_OK"),
     *("SEEK_CUR", "SEEK_END", "SEEK_SET", "cpu_count", "getpid", "urandom"),
 }
 

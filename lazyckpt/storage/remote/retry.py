@@ -13,6 +13,7 @@ OUTAGE_SECONDS = 35 * 60.0
 _LONGEST_PAUSE_SECONDS = 30.0
 _WORTH_TELLING_SECONDS = 5.0
 _TELL_EVERY_SECONDS = 60.0
+_LONGEST_WAIT_AT_ONCE = 0.25
 
 _this_thread = threading.local()
 
@@ -37,7 +38,9 @@ class Clock:
         return time.monotonic()
 
     def sleep(self, seconds: float, stopped: threading.Event) -> None:
-        stopped.wait(seconds)
+        # In short waits, since on Windows Ctrl-C does not end one.
+        while seconds > 0 and not stopped.wait(min(seconds, _LONGEST_WAIT_AT_ONCE)):
+            seconds -= _LONGEST_WAIT_AT_ONCE
 
 
 clock = Clock()
