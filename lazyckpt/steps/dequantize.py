@@ -64,7 +64,9 @@ def dequantize(model: Model, dtype: object, include: Patterns, exclude: Patterns
                 for stored in component.weights[name].tensors() if name in component.weights else [name]:
                     decoding.actions[stored] = ", and ".join(filter(None, [decoding.actions.get(stored), _UNSCALED]))
         components[folder] = result
-        actions |= {key_of(folder, name): action for name, action in decoding.actions.items()}
+        # The record outlives the step, so it takes the strings that the source has anyway, and not their copies.
+        own = {name: name for name in component.tensors}
+        actions |= {key_of(folder, own.get(name, name)): action for name, action in decoding.actions.items()}
 
     if include is not None and not decoded_count:
         raise RefusedError(f"include: {some(include)} matches no quantized weight that is not also excluded.")
