@@ -5,6 +5,7 @@ The difference is computed once, into memory or a scratch file, and read from th
 """
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -122,6 +123,9 @@ class _Matrix:
         self._number = number
         squares = sum(float(np.einsum("ij,ij->", band, band, dtype=np.float64)) for band in self._plain_bands())
         self.norm = float(np.float32(np.sqrt(squares)))
+        self._kept: list[HostArray] = []
+        if math.prod(stack.shape[1:]) <= _BAND_ELEMENTS:  # A lone band is read once for all the passes.
+            self._kept = list(self.bands())
 
     def _plain_bands(self) -> Iterator[HostArray]:
         _, rows, columns = self._stack.shape
@@ -130,6 +134,9 @@ class _Matrix:
             yield self._stack.read(((self._number, self._number + 1), (top, min(top + height, rows)), (0, columns)))[0]
 
     def bands(self) -> Iterator[HostArray]:
+        if self._kept:
+            yield from self._kept
+            return
         for band in self._plain_bands():
             band /= np.float32(self.norm or 1)
             yield band
