@@ -1,8 +1,15 @@
+import math
 import pydoc
 
 import pytest
 
+from benchmarks.models import write_sparse_llama
 from lazyckpt import Checkpoint, RefusedError, SaveOptions, verify_checksums
+from lazyckpt.engine.budget import Limits
+from lazyckpt.engine.compute import Computation
+from lazyckpt.formats.codecs import ggml, ggml_types
+from lazyckpt.graph.cast import cast
+from lazyckpt.graph.dtypes import FLOAT32
 
 
 @pytest.mark.parametrize("method", [Checkpoint.save, Checkpoint.explain])
@@ -38,3 +45,16 @@ def test_checksums_find_a_copy_that_is_too_damaged_to_open(llama, tmp_path):
     audit = verify_checksums(tmp_path / "out")
     assert not audit
     assert list(audit.failures) == ["model.safetensors"]
+
+
+def test_many_threads_get_larger_chunks_unless_the_work_is_slow(tmp_path):
+    source = Checkpoint.open(write_sparse_llama(tmp_path / "in", 4096, 14336, 256, layers=1))
+    dense = source["model.layers.0.mlp.up_proj.weight"]._node
+
+    def chunk_elements(node, threads):
+        budget = Computation([node], Limits(4 << 30, threads)).budget
+        return math.prod(budget.chunker.tiling(node).tile)
+
+    quick, slow = cast(dense, FLOAT32, ""), ggml.encode(dense, ggml_types.Q4_K, "")
+    assert chunk_elements(quick, 16) == chunk_elements(quick, 32) == 4 * chunk_elements(quick, 2)
+    assert chunk_elements(slow, 16) == chunk_elements(slow, 2)

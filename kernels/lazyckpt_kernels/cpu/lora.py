@@ -3,7 +3,7 @@
 import numpy as np
 
 from lazyckpt_kernels.cpu.dither import dither_from, narrow_at
-from lazyckpt_kernels.cpu.lora_intrinsics import TILE_COLUMNS, TILE_ROWS, multiply_tile, square_root
+from lazyckpt_kernels.cpu.lora_intrinsics import TILE_COLUMNS, TILE_ROWS, multiply_tile, prefetch_tile, square_root
 from lazyckpt_kernels.cpu.numerics import (
     INFINITY_BITS,
     Array,
@@ -67,6 +67,8 @@ def merge(
                 start = first + strip * strip_width
                 stop = min(start + strip_width, last)
                 for column in range(start, stop, TILE_COLUMNS):
+                    prefetch_tile(weight, top, column)
+                    prefetch_tile(out, top, column)
                     multiply_tile(left, top, panel[(column - first) * rank :], sums, column - start)
                 for row in range(top, min(top + TILE_ROWS, rows)):
                     values = weight[row, start:stop]

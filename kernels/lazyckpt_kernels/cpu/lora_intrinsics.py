@@ -19,6 +19,7 @@ def _has_wide_registers() -> bool:
 # The shape fills half of the vector registers. It decides the speed, and has no bearing on any sum.
 TILE_ROWS = 4
 TILE_COLUMNS = 64 if _has_wide_registers() else 16
+_CACHE_LINE_BITS = 512
 
 
 def _generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -67,6 +68,29 @@ def _multiply_tile(typing_context: Any, left: Any, top: Any, panel: Any, sums: A
 
 
 multiply_tile: Any = intrinsic(_multiply_tile)
+
+
+def _generate_prefetch(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    kind = signature.args[0]
+    matrix = context.make_array(kind)(context, builder, arguments[0])
+    _, width = cgutils.unpack_tuple(builder, matrix.shape)
+    flags = [cgutils.int32_t(flag) for flag in (0, 3, 1)]  # To be read, kept in every cache, and data.
+    function = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *(flag.type for flag in flags)])
+    prefetch = cgutils.get_or_insert_function(builder.module, function, "llvm.prefetch.p0")
+    for row in range(TILE_ROWS):
+        start = builder.add(builder.mul(builder.add(arguments[1], width.type(row)), width), arguments[2])
+        for column in range(0, TILE_COLUMNS, _CACHE_LINE_BITS // kind.dtype.bitwidth):
+            element = builder.gep(matrix.data, [builder.add(start, width.type(column))])
+            builder.call(prefetch, [builder.bitcast(element, cgutils.voidptr_t), *flags])
+    return context.get_dummy_value()
+
+
+def _prefetch_tile(typing_context: Any, matrix: Any, top: Any, column: Any) -> Any:
+    """Starts fetching a tile into the cache, so that it arrives during the product. It may pass the end."""
+    return numba.void(matrix, numba.int64, numba.int64), _generate_prefetch
+
+
+prefetch_tile: Any = intrinsic(_prefetch_tile)
 
 
 def _generate_root(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

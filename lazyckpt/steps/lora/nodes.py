@@ -155,12 +155,16 @@ class _Merge(Node):
         row_facts = 2 * extents(region)[0] * INT64.itemsize
         return super().scratch(region) + working_space + row_facts + SUMS_BYTES
 
-    def _is_sampled(self, rows: HostArray) -> HostArray:
-        """Marks the rows that count towards the estimate of how much of the delta survives rounding."""
+    def _is_sampled(self, first: int, stop: int) -> HostArray:
+        """A byte for each of these rows: whether it counts towards the estimate of how much of the delta survives."""
         if not self.is_final or not self.dither.is_stochastic:
-            return np.full(len(rows), self.is_final)
+            return np.frombuffer(bytearray([self.is_final]) * (stop - first), np.uint8)
         band = max(_LEAST_SAMPLED_ROWS, ceil_div(_LEAST_SAMPLED_ELEMENTS, self.shape[1]))
-        return rows % (band * _BANDS_PER_SAMPLE) < band
+        period = band * _BANDS_PER_SAMPLE
+        marks = np.zeros(stop - first, np.uint8)
+        for top in range(-(first % period), stop - first, period):
+            marks[max(top, 0) : max(top + band, 0)] = 1
+        return marks
 
     def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
         out = device.empty(extents(region), self.dtype)
@@ -169,9 +173,10 @@ class _Merge(Node):
         invalid = device.flag(_not_finite(self.name))
         changed = watched_change(device, self.findings_key)
         survived = Gauge(SURVIVAL, self.findings_key).sums(device)
-        rows = np.arange(*region[0], dtype=np.int64)
-        starts = device.upload(rows * self.shape[1] + region[1][0])
-        sampled = device.upload(self._is_sampled(rows).view(np.uint8))
+        (first, stop), (column, _) = region
+        width = self.shape[1]
+        starts = device.upload(np.arange(first * width + column, stop * width, width, dtype=np.int64))
+        sampled = device.upload(self._is_sampled(first, stop))
         rounding = self.dither.upload(device), starts, sampled
         device.run("lora.merge", *arrays, self.scale, *rounding, panel, sums, out, invalid, changed, survived)
         return out

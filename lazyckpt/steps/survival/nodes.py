@@ -147,7 +147,7 @@ class _MeasuredBlocks(Unary):
 
 
 def _record(key: str, sums: HostArray, findings: Findings) -> None:
-    findings.add(key, sums.sum(axis=1).tolist())
+    findings.add(key, [sum(lanes) for lanes in sums.tolist()])
 
 
 def measured(encoded: Quantized, before: Node, wanted: Dense, gauges: Sequence[Gauge]) -> Quantized:
