@@ -4,7 +4,7 @@ PIP := -m pip install --quiet
 # Outside the checkout, like the tests' llama.cpp, so that all clones share the machines and their compiled kernels.
 EMULATED := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/lazyckpt-tests
 
-.PHONY: demo quick test sweep arm windows lint bench gpu-check setup
+.PHONY: demo quick test sweep arm windows lint bench bench-quality gpu-check setup
 
 demo: .venv/.package
 	$(BIN)/lazyckpt convert HuggingFaceTB/SmolLM2-135M-Instruct out --quantize fp8 --max-shard-size 50MB --overwrite \
@@ -47,15 +47,28 @@ lint: .venv/.development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Each target beside its peer, as met or missed. It takes several hours, on a machine that does nothing else.
+# The figures of docs/performance.md, each target as met or missed. It takes an hour, on a machine that does nothing else.
 bench: setup
-	$(BIN)/python -m benchmarks.standard
-	$(BIN)/python -m benchmarks.gguf
-	$(BIN)/python -m benchmarks.merging
+	mkdir -p build
+	$(BIN)/python -m benchmarks.standard --chart build/performance.svg
+	$(BIN)/python -m benchmarks.standard --targets-only --folder build --rounds 3 --peer-rounds 0
+	$(BIN)/python -m benchmarks.overheads
+	$(BIN)/python -m benchmarks.small_reads
 	$(BIN)/python -m benchmarks.zero
 	$(BIN)/python -m benchmarks.planning
-	$(BIN)/python -m benchmarks.fit_plans
 	$(BIN)/python -m benchmarks.hub_latency
+	$(BIN)/python -m benchmarks.s3_latency
+	$(BIN)/python -m benchmarks.scale 5 500
+	$(BIN)/python -m benchmarks.merging
+	$(BIN)/python -m benchmarks.limits large rank
+	$(BIN)/python -m benchmarks.big_experts
+	$(BIN)/python -m benchmarks.draft_head
+	$(BIN)/python -m benchmarks.containers
+
+# The figures of the pages on GGUF and on accuracy. It takes several hours.
+bench-quality: setup
+	$(BIN)/python -m benchmarks.gguf
+	$(BIN)/python -m benchmarks.fit_plans
 	$(BIN)/python -m benchmarks.evaluating
 	$(BIN)/python -m benchmarks.quality
 	$(BIN)/python -m benchmarks.fitting granite mixture --folder build/fitting

@@ -236,12 +236,14 @@ def row(job: Job) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", help="run only the jobs whose names contain one of these")
+    parser.add_argument("--targets-only", action="store_true", help="run only the jobs that have a target")
     parser.add_argument("--folder", default="/dev/shm", help="with 14 GB free (default: tmpfs)")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peer-rounds", type=int, default=1)
     parser.add_argument("--chart", type=Path, help="write an SVG chart here")
     arguments = parser.parse_args()
     jobs = [job for job in JOBS if not arguments.jobs or any(part in job.name for part in arguments.jobs)]
+    jobs = [job for job in jobs if job.target or not arguments.targets_only]
 
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         os.environ["LAZYCKPT_KERNEL_CACHE"] = f"{folder}/kernels"

@@ -11,9 +11,10 @@ from lazyckpt.version import __version__
 
 if TYPE_CHECKING:
     from lazyckpt.api.calibration import Calibration
-    from lazyckpt.api.checkpoint import Checkpoint, evaluate_all, save_all, verify_checksums
+    from lazyckpt.api.checkpoint import Checkpoint
     from lazyckpt.api.description import Description
     from lazyckpt.api.evaluation import Evaluation, Evaluations
+    from lazyckpt.api.functions import evaluate_all, save_all, verify_checksums
     from lazyckpt.api.release.results import Release, ReleasePlan
     from lazyckpt.api.tensor import LazyTensor
     from lazyckpt.engine.audit import Audit
@@ -69,10 +70,10 @@ _HOMES = {
     "Release": "api.release.results",
     "ReleasePlan": "api.release.results",
     "Report": "engine.report",
-    "evaluate_all": "api.checkpoint",
+    "evaluate_all": "api.functions",
     "process_limits": "storage.watchdog",
-    "save_all": "api.checkpoint",
-    "verify_checksums": "api.checkpoint",
+    "save_all": "api.functions",
+    "verify_checksums": "api.functions",
 }
 
 

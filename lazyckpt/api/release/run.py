@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import PurePath, PurePosixPath
 from typing import TYPE_CHECKING, Any, cast
 
@@ -26,7 +26,6 @@ from lazyckpt.engine.provenance import provenance
 from lazyckpt.engine.report import Report
 from lazyckpt.engine.work import RunBudget, RunNeeds, Work
 from lazyckpt.errors import JobError, RefusedError, prefixed_errors, some
-from lazyckpt.hazards import give_warnings
 from lazyckpt.inference import Data
 from lazyckpt.model import Model
 from lazyckpt.storage import system
@@ -77,11 +76,11 @@ class ReleaseRun:
         self._options = cast(SaveOptions, {**options, "token": options.get("token", source._token)})
         self._variants = parse_variants(variants)
         self._places = ReleasePlaces(dst)
-        self._family = ReleasedFamily(self._places, [variant.folder for variant in self._variants], self._options)
+        self._family = ReleasedFamily(self._places, self._variants, _digest(source._known(), {}), self._options)
         self._tokens, self._evaluation_needs = self._plan_evaluation()
         if any(entry.tokens for _, entry in self._family):
             cards.refuse_missing_plotter()
-        self._refuse_other_models()
+        self._family.refuse_other_models()
         self._calibration = self._shared_calibration()
         self._chains = {variant: self._chain_of(variant) for variant in self._variants}
         self._requests = {variant: self._request_of(chain) for variant, chain in self._chains.items()}
@@ -99,7 +98,7 @@ class ReleaseRun:
         builds += [
             _row(entry.build, self._family.location_of(folder, entry), is_new=False)
             for folder, entry in self._family
-            if entry.build.name.lower() not in planned and not self._is_of_other_model(entry)
+            if entry.build.name.lower() not in planned and not self._family.is_of_other_model(entry)
         ]
         download, disk, operations = needs.download_bytes, needs.disk_bytes, needs.operations
         memory = [needs.max_memory, needs.min_memory, needs.expected_memory]
@@ -126,10 +125,10 @@ class ReleaseRun:
         reports = {variant: saved[self._places.destination(variant)] for variant in self._pending}
         for variant, report in reports.items():
             self._record(variant, report)
-        self._forget_other_models()
+        self._family.forget_other_models()
         if self._tokens:
             self._measure(self._tokens)
-        self._forget_other_data()
+        self._family.forget_other_data()
         with stage("Writing the cards"):
             self._family.publish(self._source._known())
         if broken := some(entry.build.name for _, entry in self._family if entry.tokens and entry.build.kl is None):
@@ -193,7 +192,7 @@ class ReleaseRun:
         """Whether an earlier run published an imatrix, with a build of this model from the same calibration."""
         data = calibration._calibrated.statistics.data_digest
         earlier = (entry for folder, entry in self._family if folder == SHARED_FOLDER)
-        steps = (step for entry in earlier if not self._is_of_other_model(entry) for step in entry.build.recipe)
+        steps = (step for entry in earlier if not self._family.is_of_other_model(entry) for step in entry.build.recipe)
         return (
             not self._options.get("overwrite")
             and any(step.get("calibration") == data for step in steps)
@@ -215,59 +214,15 @@ class ReleaseRun:
             # Only the times of the source's files have changed, so the other builds from it are of this model too.
             for folder, entry in self._family:
                 if entry.source and entry.source == earlier.source:
-                    self._family.put(folder, replace(entry, source=self._source_digest))
+                    self._family.put(folder, replace(entry, source=self._family.source))
         if earlier and report._was_finished and earlier.checksum:
-            entry = replace(earlier, source=self._source_digest, request=request)
+            entry = replace(earlier, source=self._family.source, request=request)
         else:
             build = cards.build_of(report, variant.name, self._places.public_place(variant.folder))
             calibration = _name_of(self._shared.calibration) if self._is_calibrated(variant) else None
             checksum = checksum_of(build, self._family.listing(variant.folder))
-            entry = RecordedBuild(build, self._source_digest, request, checksum, calibration)
+            entry = RecordedBuild(build, self._family.source, request, checksum, calibration)
         self._family.put(variant.folder, entry)
-
-    @cached_property
-    def _source_digest(self) -> str | None:
-        return _digest(self._source._known(), {})
-
-    def _is_of_other_model(self, entry: RecordedBuild) -> bool:
-        """Whether a build's source is not known to be this one."""
-        return entry.source is None or entry.source != self._source_digest
-
-    def _left_behind(self) -> list[tuple[str, RecordedBuild]]:
-        """The builds that were not asked for, and may be of another model, with their folders."""
-        asked = {variant.name.lower() for variant in self._variants}
-        return [
-            pair
-            for pair in self._family
-            if pair[1].build.name.lower() not in asked and self._is_of_other_model(pair[1])
-        ]
-
-    def _refuse_other_models(self) -> None:
-        """Refuses to take another model's cards unasked, or to replace a build that such a card will go on listing."""
-        left = self._left_behind()
-        named = (self._family.find(variant.folder, variant.name) for variant in self._variants)
-        # Without `overwrite`, saving such a build again is refused, or else shows that the source is the same.
-        is_remade = any(entry and self._is_of_other_model(entry) for entry in named)
-        if left and not is_remade and not self._options.get("overwrite"):
-            raise RefusedError(
-                f"The destination has {some(entry.build.name for _, entry in left)} from another source, or from files "
-                "whose times have changed. If the source is the same, name one of those variants too. Otherwise choose "
-                "another destination, or pass overwrite=True (--overwrite), which takes them out of the cards."
-            )
-        renewed = {variant.folder for variant in self._variants}
-        stale = [entry for folder, entry in left if folder not in renewed and not self._places.holds_others(folder)]
-        if stale and is_remade and self._options.get("overwrite"):
-            raise RefusedError(
-                f"The cards of {some(entry.build.name for entry in stale)}, which are from another source, list builds "
-                "that this would replace. Name those variants too, or delete them first."
-            )
-
-    def _forget_other_models(self) -> None:
-        left = self._left_behind()
-        for folder, entry in left:
-            self._family.remove(folder, entry)
-        if names := some(entry.build.name for _, entry in left):
-            give_warnings([f"The source has changed since {names} was made. Name it again to have it in the card."])
 
     def _measure(self, tokens: "Tokens") -> None:
         """Evaluates the saved files of each build that has no figures for these tokens."""
@@ -285,13 +240,6 @@ class ReleaseRun:
         for location, (folder, entry) in pending.items():
             build = entry.build.measured(evaluations[location])
             self._family.put(folder, replace(entry, build=build, data=_name_of(self._data), tokens=tokens.digest))
-
-    def _forget_other_data(self) -> None:
-        """Drops all figures if some are of other tokens than others, since one table cannot compare those."""
-        if len({entry.tokens for _, entry in self._family if entry.tokens}) > 1:
-            for folder, entry in self._family:
-                build = replace(entry.build, kl=None, kl_p99=None, top1=None, tokens=None)
-                self._family.put(folder, replace(entry, build=build, data=None, tokens=None))
 
 
 def _digest(model: Model, options: dict[str, str]) -> str | None:
