@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.generated_repo import generated_repo, value_pool
-from benchmarks.measure import measure, verdict
+from benchmarks.measure import measure, touch_memory, verdict
 from tests.storage.hub.loopback import LoopbackHub
 
 _COLUMNS, _TENSORS_PER_SHARD = 4096, 4
@@ -43,7 +43,8 @@ DOWNLOAD = TIMED.format(
 )
 
 
-def seconds(script: str, output: Path, shard_size: int, environment: Mapping[str, str]) -> float:
+def seconds(script: str, output: Path, shard_size: int, environment: Mapping[str, str], memory: int) -> float:
+    touch_memory(memory)
     try:
         return float(measure([sys.executable, "-c", script, output, shard_size], environment).stdout)
     finally:
@@ -71,7 +72,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         hub.add("org/model", generated_repo(shapes, {"dtype": "bfloat16"}, size // arguments.shards, pool))
         scripts, output, environment = (OPEN, DOWNLOAD, STREAM), Path(home, "output"), hub.environment(home)
         limit = size // arguments.shards + 4096  # With room for the header.
-        rounds = [[seconds(script, output, limit, environment) for script in scripts] for _ in range(arguments.rounds)]
+        rounds = [
+            [seconds(script, output, limit, environment, size * 5 // 4) for script in scripts]
+            for _ in range(arguments.rounds)
+        ]
     print("each round, open/plain/stream:", *("{:.2f}/{:.2f}/{:.2f}".format(*item) for item in rounds), file=sys.stderr)
     opening, download, stream = map(statistics.median, zip(*rounds, strict=True))
     print(f"{arguments.shards} shards open in {opening:.2f} s, with {1000 * arguments.latency:.0f} ms on each request.")

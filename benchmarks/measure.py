@@ -1,6 +1,8 @@
 """Runs a command, and measures its time and peak memory."""
 
+import contextlib
 import json
+import mmap
 import os
 import subprocess
 import sys
@@ -50,6 +52,17 @@ def measure(command: Sequence[object], environment: Mapping[str, str] | None = N
     if check and status:
         raise RuntimeError(f"{command} exited with {status}:\n{child.stderr[-4000:]}")
     return Run(status, seconds, peak / 2**20, child.stdout, child.stderr)
+
+
+def touch_memory(size: int) -> None:
+    """Takes some memory and frees it, just before a run.
+
+    A virtual machine's host may take free pages back, and the next to use them then waits ten times as long.
+    """
+    with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as memory:
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(len(range(0, size, mmap.PAGESIZE)))
 
 
 def verdict(*, is_met: bool) -> str:

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from benchmarks import models
 from benchmarks.gguf import add_tokenizer
-from benchmarks.measure import LAZYCKPT, measure, verdict
-from benchmarks.standard import JOBS, Inputs, touch_memory
+from benchmarks.measure import LAZYCKPT, measure, touch_memory, verdict
+from benchmarks.standard import JOBS, Inputs
 from lazyckpt.storage.sizes import GIB
 
 _MOST_TIMES_WARM = 12

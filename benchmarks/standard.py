@@ -6,10 +6,8 @@ which is the time of the same command on a tiny model.
 """
 
 import argparse
-import contextlib
 import functools
 import json
-import mmap
 import os
 import shutil
 import statistics
@@ -20,25 +18,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks import chart, models
-from benchmarks.measure import LAZYCKPT, measure, peer_python, verdict
+from benchmarks.measure import LAZYCKPT, measure, peer_python, touch_memory, verdict
 from lazyckpt.storage.sizes import GIB, MIB
 
 PEER_BYTES = 9 * GIB
 """The memory that a peer's run may take, its output on tmpfs included."""
-
-
-def touch_memory(size: int) -> None:
-    """Takes some memory and frees it, just before a run.
-
-    A virtual machine's host may take free pages back, and the next to use them then waits ten times as long.
-    """
-    with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as memory:
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE] = 1
 
 
 @dataclass

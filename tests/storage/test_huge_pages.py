@@ -47,6 +47,15 @@ def test_a_file_that_is_small_or_not_in_memory_is_left_alone(ram_disk):
     assert (ram_disk / "a").stat().st_size == 0
 
 
+def test_huge_pages_are_given_up_where_they_are_slow(ram_disk, monkeypatch):
+    monkeypatch.setattr("time.thread_time", itertools.count().__next__)
+    with (ram_disk / "a").open("w+b") as file:
+        pages = system.huge_pages_for(file.fileno(), 32 * MIB)
+        pages.allocate(0, 2 * MIB)
+        pages.allocate(2 * MIB, 30 * MIB)
+    assert 0 < system.allocated_bytes((ram_disk / "a").stat()) <= 2 * MIB
+
+
 def test_a_job_gives_the_same_bytes_there_and_its_output_does_not_count_as_its_memory(ram_disk, tmp_path):
     source = write_model(tmp_path / "in", {"a.weight": (4096, 3072)}, {})
     Checkpoint.open(source).cast("float32").save(tmp_path / "out")

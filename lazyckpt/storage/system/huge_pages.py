@@ -11,6 +11,7 @@ import mmap
 import os
 import sys
 import threading
+import time
 
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.system import host
@@ -21,6 +22,9 @@ if sys.platform != "win32":
 
 _HUGE_PAGE = 2 * MIB
 _SMALLEST_FILE = 16 * MIB
+# Huge pages are slow where memory must be compacted first, or fetched back from a virtual machine's host.
+_SECONDS_OF_SMALL_PAGES = 0.001  # About what writing takes to allocate as many bytes as one huge page has.
+_TOLERATED_LOSS = 0.01  # Seconds.
 
 # From Linux's headers.
 _MAP_FIXED = 0x10
@@ -49,6 +53,7 @@ class HugePages:
         if os.fstat(descriptor).st_size < size:
             os.ftruncate(descriptor, size)
         self._is_waiting = bytearray([1]) * (size // _HUGE_PAGE)
+        self._seconds_lost = 0.0
         self._lock = threading.Lock()
 
     def allocate(self, offset: int, length: int) -> None:
@@ -62,13 +67,16 @@ class HugePages:
             self._is_waiting[first : first + count] = bytes(count)
         address = self._address + first * _HUGE_PAGE
         size = count * _HUGE_PAGE
+        started = time.thread_time()
         for page in range(address, address + size, _HUGE_PAGE):  # Linux collapses no range that is wholly a hole.
             self._advise(page, mmap.PAGESIZE, _MADV_POPULATE_READ)
-        # EAGAIN is another thread's write to the same page. Any other failure would come again, and may be slow.
-        if self._advise(address, size, _MADV_COLLAPSE) and ctypes.get_errno() != errno.EAGAIN:
-            with self._lock:
-                self._is_waiting.clear()
+        # EAGAIN is another thread's write to the same page. Any other failure would come again.
+        has_failed = self._advise(address, size, _MADV_COLLAPSE) and ctypes.get_errno() != errno.EAGAIN
         self._advise(address, size, mmap.MADV_DONTNEED)  # Mapped pages would count against the memory cap.
+        with self._lock:
+            self._seconds_lost += time.thread_time() - started - count * _SECONDS_OF_SMALL_PAGES
+            if has_failed or self._seconds_lost > _TOLERATED_LOSS:
+                self._is_waiting.clear()
 
 
 def huge_pages_for(descriptor: int, size: int) -> HugePages | None:
