@@ -5,7 +5,6 @@ See https://learn.microsoft.com/windows/win32/fileio/naming-a-file.
 
 import os
 import re
-import unicodedata
 from pathlib import Path
 
 from lazyckpt.storage.system import host
@@ -13,8 +12,9 @@ from lazyckpt.storage.system import host
 _EXTENDED = "\\\\?\\"
 # Windows stops at 248 characters for a folder, and a staging folder beside an output adds to that.
 _LONGEST_PLAIN = 200
-_DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[1-9¹²³]) *(\..*)?", re.IGNORECASE)
-_FORBIDDEN = re.compile(r'[<>:"|?*\\\x00-\x1f]')
+# Not compiled here, since only Windows needs them.
+_DEVICE = r"(?i)(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[1-9¹²³]) *(\..*)?"
+_FORBIDDEN = r'[<>:"|?*\\\x00-\x1f]'
 
 
 def extended_path(path: Path) -> Path:
@@ -39,6 +39,10 @@ def real_path(path: Path) -> Path:
 
 def folded(name: str) -> str:
     """A name as a disk compares it that ignores case and how accents are encoded, as a Mac's does."""
+    if name.isascii():
+        return name.lower()
+    import unicodedata
+
     return unicodedata.normalize("NFD", name).casefold()
 
 
@@ -51,9 +55,9 @@ def comparable_parts(path: Path) -> tuple[str, ...]:
 def name_fault(relative_path: str) -> str | None:
     """Why this system cannot have a file of this path, whose parts are joined by `/`. None if it can."""
     for name in relative_path.split("/") if host.WINDOWS else ():
-        if found := _FORBIDDEN.search(name):
+        if found := re.search(_FORBIDDEN, name):
             return f"Windows allows no {found[0]!r} in a name"
-        if _DEVICE.fullmatch(name):
+        if re.fullmatch(_DEVICE, name):
             return f"Windows takes {name} for a device"
         if name.endswith((".", " ")) and name not in (".", ".."):
             return "Windows drops a dot or a space at the end of a name"
