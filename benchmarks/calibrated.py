@@ -3,6 +3,9 @@
 GPTQ and the fit are killed half way, and run again. It needs the right to make a cgroup, and 10 GB of disk.
 
 python -m benchmarks.calibrated [dense] [experts] [--jobs JOB ...] [--folder FOLDER]
+python -m benchmarks.calibrated busy
+
+The second times a small GPTQ job alone and beside busy processes, in under a minute, and needs no cgroup.
 """
 
 import argparse
@@ -11,22 +14,30 @@ import os
 import random
 import re
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from benchmarks import models
 from benchmarks.cgroup import memory_cgroup
 from benchmarks.gguf import add_tokenizer
-from benchmarks.measure import LAZYCKPT, checkout_environment, measure
+from benchmarks.measure import LAZYCKPT, checkout_environment, measure, verdict
 from benchmarks.standard import size_of
+from lazyckpt import Checkpoint
+from lazyckpt.storage.system import core_count
 
 LIMIT = 1 << 30
 JOBS = ("calibrate", "gptq", "fit")
 _BITS = 4.5
 _HIDDEN = 1024
 _EXPERT_WIDTH = 512
+_BUSY_FOR_EACH_CORE = 2.5
+_MARGIN = 1.25  # On the fair share: a thread that wakes has to wait for the rest of another's time slice.
+_BUSY_LOOP = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(10000))"
 
 
 def write_dense(folder: Path) -> int:
@@ -55,15 +66,16 @@ def _mlp(module: str, width: int) -> dict[str, tuple[int, ...]]:
     return widening | {f"{module}.down_proj": (_HIDDEN, width)}
 
 
-def _write(folder: Path, layers: int, own: models.Shapes, config: dict[str, object]) -> None:
+def _write(folder: Path, layers: int, own: models.Shapes, config: dict[str, object], vocabulary: int = models.VOCABULARY) -> None:
     modules = {f"self_attn.{name}_proj": (_HIDDEN, _HIDDEN) for name in "qkvo"}
     modules |= {"input_layernorm": (_HIDDEN,), "post_attention_layernorm": (_HIDDEN,), **own}
     shapes = {
         f"model.layers.{layer}.{name}.weight": shape for layer in range(layers) for name, shape in modules.items()
     }
-    shapes |= dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (models.VOCABULARY, _HIDDEN))
+    shapes |= dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (vocabulary, _HIDDEN))
     shapes["model.norm.weight"] = (_HIDDEN,)
     sizes = {"hidden_size": _HIDDEN, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
+    sizes["vocab_size"] = vocabulary
     models.write_model(folder, shapes, models.standard_config(layers) | sizes | config, shard_bytes=1_200_000_000)
 
 
@@ -113,6 +125,41 @@ def run(name: str, jobs: Sequence[str], folder: Path) -> None:
             print(f"  The fitted file has {bits:.3f} bits for each weight, of {_BITS}.")
 
 
+@contextmanager
+def busy_processes(count: int) -> Iterator[None]:
+    with ExitStack() as stack:
+        for _ in range(count):
+            process = stack.enter_context(subprocess.Popen([sys.executable, "-S", "-c", _BUSY_LOOP]))
+            stack.callback(process.kill)
+        yield
+
+
+def beside_busy_processes(folder: Path) -> None:
+    """Prints how much busy processes slow GPTQ, beside what an equal share of the cores for each thread would."""
+    _write(folder / "source", 1, _mlp("mlp", _HIDDEN), {"intermediate_size": _HIDDEN}, vocabulary=1024)
+    ids = [random.Random(row).choices(range(1024), k=256) for row in range(8)]
+    cores = core_count()
+
+    def seconds() -> tuple[float, float]:
+        start, used = time.perf_counter(), time.process_time()
+        job = Checkpoint.open(folder / "source").quantize("int4", method="gptq", calibration=ids)
+        job.save(folder / "int4", overwrite=True, device="cpu", threads=cores)
+        return time.perf_counter() - start, time.process_time() - used
+
+    with warnings.catch_warnings(action="ignore"):
+        seconds()  # It imports torch and compiles the kernels.
+        alone, used_alone = min(seconds(), seconds())
+        count = round(_BUSY_FOR_EACH_CORE * cores)
+        with busy_processes(count):
+            beside, used_beside = seconds()
+    slowdown, fair = beside / alone, (count + cores) / cores
+    print(
+        f"GPTQ on {cores} cores: {alone:.1f} s alone ({used_alone:.1f} s of CPU), and {beside:.1f} s beside {count} "
+        f"busy processes ({used_beside:.1f} s of CPU). That is {slowdown:.1f} times as long, against {fair:.1f} for a "
+        f"fair share and a target of {_MARGIN * fair:.1f}: {verdict(is_met=slowdown <= _MARGIN * fair)}."
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["dense", "experts"])
@@ -121,7 +168,10 @@ def main() -> None:
     arguments = parser.parse_args()
     for name in arguments.models:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-            run(name, arguments.jobs, Path(folder))
+            if name == "busy":
+                beside_busy_processes(Path(folder))
+            else:
+                run(name, arguments.jobs, Path(folder))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from lazyckpt.engine.work import LIBRARY_BYTES, RunBudget, RunNeeds
 from lazyckpt.errors import RefusedError
 from lazyckpt.inference.matrices import ALLOWED, BLOCK_ELEMENTS, Matrix
 from lazyckpt.inference.network import Network
+from lazyckpt.inference.spinning import spinning_only_on_idle_cores
 from lazyckpt.inference.stream import LOGITS_AT_ONCE
 from lazyckpt.inference.weights import TRIM_ABOVE
 from lazyckpt.storage import system
@@ -136,7 +137,7 @@ def computing(limits: Limits, budget: RunBudget) -> Iterator[torch.device]:
     ceiling = budget.cap + (0 if limits.whole_process else system.resident_bytes())
     trimming = TRIM_ABOVE.set(ceiling - _BETWEEN_PRODUCTS)
     try:
-        with reusing_plans():
+        with reusing_plans(), spinning_only_on_idle_cores():
             yield device
     except torch.OutOfMemoryError as error:
         raise RefusedError(
