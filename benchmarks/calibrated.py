@@ -66,7 +66,9 @@ def _mlp(module: str, width: int) -> dict[str, tuple[int, ...]]:
     return widening | {f"{module}.down_proj": (_HIDDEN, width)}
 
 
-def _write(folder: Path, layers: int, own: models.Shapes, config: dict[str, object], vocabulary: int = models.VOCABULARY) -> None:
+def _write(
+    folder: Path, layers: int, own: models.Shapes, config: dict[str, object], vocabulary: int = models.VOCABULARY
+) -> None:
     modules = {f"self_attn.{name}_proj": (_HIDDEN, _HIDDEN) for name in "qkvo"}
     modules |= {"input_layernorm": (_HIDDEN,), "post_attention_layernorm": (_HIDDEN,), **own}
     shapes = {

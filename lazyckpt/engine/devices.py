@@ -1,23 +1,24 @@
 """Chooses whether the CPU or GPUs compute a job."""
 
+import contextlib
 import importlib.util
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from lazyckpt.engine.budget import Limits, make_budget
+from lazyckpt.engine.budget import MOST_THREADS, Limits, make_budget
 from lazyckpt.engine.census import ProducerCensus
 from lazyckpt.engine.cpu import CpuExecutor
 from lazyckpt.engine.gpu.backend import Gpu, UnusableError
-from lazyckpt.engine.gpu.memory import HostBudget, make_gpu_budget
+from lazyckpt.engine.gpu.memory import HostBudget, too_little_on_device
 from lazyckpt.engine.gpu.routing import Workload
 from lazyckpt.engine.schedule import Executor
 from lazyckpt.errors import RefusedError, install_command, some
-from lazyckpt.storage import system
+from lazyckpt.storage import log, system
 
 _CUDA = re.compile(r"cuda(?::([0-9]{1,4}(?:,[0-9]{1,4})*))?")
-# A core converts about this many elements in the seconds that torch, a context and Triton need to start.
-_ELEMENTS_PER_CORE = 4_000_000_000
 _LEAST_FREE = 64 << 20
+# A fast core does about this many floating-point operations in the seconds that a GPU and its libraries need to start.
+_OPERATIONS_PER_CORE = 1e12
 
 
 def choose_executor(census: ProducerCensus, limits: Limits, reserved: int = 0) -> Executor:
@@ -28,12 +29,44 @@ def choose_executor(census: ProducerCensus, limits: Limits, reserved: int = 0) -
         return _choose_freely(census, limits, reserved)
     indexes = parse_indexes(limits.device)
     try:
-        host = HostBudget.settle(census, limits, reserved, len(indexes or [0]))
-        return _on_gpus(census, limits, host, _open_gpus(indexes), required=True)
+        return _on_gpus(census, limits, HostBudget(census, limits, reserved), indexes, required=True)
     except UnusableError as obstacle:
-        raise RefusedError(
-            f"This job cannot run on {limits.device}: {obstacle}. Choose device auto or cpu (--device) to do without."
-        ) from obstacle
+        raise _cannot_run(limits, obstacle) from obstacle
+
+
+def may_run_model_on_gpu(limits: Limits, operations: float) -> bool:
+    """Whether a run of the model with so many floating-point operations will look for a GPU."""
+    if limits.device != "auto":
+        return limits.device != "cpu"
+    return system.has_gpu_driver() and operations > _OPERATIONS_PER_CORE * _cores(limits)
+
+
+def gpu_for_model(limits: Limits, needed: int) -> tuple[Gpu, int] | None:
+    """The first GPU that has the `needed` bytes for a run of the model, and how many the run may take of it.
+
+    If there is none, `auto` gives None, and any other device is refused.
+    """
+    indexes = None if limits.device == "auto" else parse_indexes(limits.device)
+    try:
+        *earlier, last = _visible_gpus(indexes)
+        for gpu in earlier:
+            with contextlib.suppress(UnusableError):
+                return gpu, _room_for_model(gpu, limits, needed)
+        return last, _room_for_model(last, limits, needed)
+    except UnusableError as obstacle:
+        if limits.device != "auto":
+            raise _cannot_run(limits, obstacle) from obstacle
+        log.inform(f"The model runs on the CPU, since no GPU is usable: {obstacle}.")
+        return None
+
+
+def kernel_obstacle(gpu: Gpu) -> str | None:
+    """Why a GPU that runs a model cannot run the kernels too, or None if it can."""
+    try:
+        _open_gpus(parse_indexes(gpu.label))
+    except UnusableError as obstacle:
+        return str(obstacle)
+    return None
 
 
 def parse_indexes(device: str) -> list[int] | None:
@@ -46,22 +79,30 @@ def parse_indexes(device: str) -> list[int] | None:
     return list(dict.fromkeys(map(int, match[1].split(","))))
 
 
+def _cannot_run(limits: Limits, obstacle: UnusableError) -> RefusedError:
+    return RefusedError(
+        f"This job cannot run on {limits.device}: {obstacle}. Choose device auto or cpu (--device) to do without."
+    )
+
+
+def _cores(limits: Limits) -> int:
+    cores = system.core_count()
+    return min(cores, limits.threads or cores)
+
+
 def _choose_freely(census: ProducerCensus, limits: Limits, reserved: int) -> Executor:
-    """Picks GPUs or the CPU for device `auto`. It imports torch only if the job is large enough to gain from a GPU."""
+    """Picks GPUs or the CPU for device `auto`. It imports torch only if the job is sure to gain from a GPU."""
     reason = _reason_to_stay_on_cpu(census, limits)
     if reason is None:
+        host = HostBudget(census, limits, reserved)
         try:
-            host = HostBudget.settle(census, limits, reserved, 1)
+            host.require_room_for_everything(min(_cores(limits), MOST_THREADS))
+            return _on_gpus(census, limits, host, None, required=False)
         except RefusedError:
             reason = "the memory cap has no room for the GPU's libraries"
-        else:
-            before = system.resident_bytes()
-            try:
-                return _on_gpus(census, limits, host, _open_gpus(None), required=False)
-            except UnusableError as obstacle:
-                reason = f"no GPU is usable: {obstacle}"
-            if not limits.whole_process:
-                reserved += max(0, system.resident_bytes() - before)
+        except UnusableError as obstacle:
+            reason = f"no GPU is usable: {obstacle}"
+        reserved = host.reserved
     return CpuExecutor(census, make_budget(census, limits, reserved), reason)
 
 
@@ -75,56 +116,91 @@ def _reason_to_stay_on_cpu(census: ProducerCensus, limits: Limits) -> str | None
         return "this job only copies"
     if census.remote:
         return "the network sets the pace, so a GPU would not help"
-    cores = system.core_count()
-    if work.elements < _ELEMENTS_PER_CORE * min(cores, limits.threads or cores):
-        return "the job is too small to repay starting a GPU"
+    if not work.repays_a_gpu(_cores(limits)):
+        return "the job's arithmetic is too small to repay starting a GPU"
     return None
 
 
 def _open_gpus(indexes: Sequence[int] | None) -> list[Gpu]:
-    for library in ("torch", "triton"):
-        if importlib.util.find_spec(library) is None:
-            raise UnusableError(f"{library} is not installed ({install_command('gpu')})")
-    try:
+    with _starting("torch", "triton"):
         from lazyckpt.engine.gpu.cuda import open_gpus
 
         return open_gpus(indexes)
+
+
+def _visible_gpus(indexes: Sequence[int] | None) -> list[Gpu]:
+    with _starting("torch"):
+        from lazyckpt.engine.gpu.cuda import visible_gpus
+
+        return visible_gpus(indexes)
+
+
+@contextlib.contextmanager
+def _starting(*libraries: str) -> Iterator[None]:
+    for library in libraries:
+        if importlib.util.find_spec(library) is None:
+            raise UnusableError(f"{library} is not installed ({install_command('gpu')})")
+    try:
+        yield
     except UnusableError:
         raise
     except Exception as error:  # A broken install or driver can raise anything.
         raise UnusableError(f"torch or Triton could not start ({type(error).__name__}: {error})") from error
 
 
-def _with_free_memory(gpus: Sequence[Gpu], count: int, *, named: bool) -> dict[Gpu, int]:
-    """The first `count` GPUs that have room, with their free bytes.
+def _free_bytes(gpu: Gpu) -> int:
+    """Starts a GPU, and returns its free memory."""
+    try:
+        free = gpu.free_bytes()
+        if free < _LEAST_FREE:
+            raise MemoryError(f"{free >> 20}MiB is free")
+    except (MemoryError, RuntimeError) as error:
+        raise UnusableError(f"{gpu.label} is full or busy ({error})") from error
+    return free
+
+
+def _device_cap(limits: Limits, free: int, needed: int = 0) -> int:
+    return min(limits.max_device_memory or max(free // 2, needed), free)
+
+
+def _room_for_model(gpu: Gpu, limits: Limits, needed: int) -> int:
+    cap = _device_cap(limits, _free_bytes(gpu), needed)
+    if cap < needed:
+        raise too_little_on_device(needed, cap)
+    return cap
+
+
+def _started(gpus: Sequence[Gpu], limits: Limits, host: HostBudget, *, named: bool) -> dict[Gpu, int]:
+    """Starts as many GPUs as the cap has room for, and gives each one's free bytes.
 
     A full or busy one is passed over, unless the user `named` it.
     """
     usable: dict[Gpu, int] = {}
     for gpu in gpus:
-        try:
-            free = gpu.free_bytes()
-            if free < _LEAST_FREE:
-                raise MemoryError(f"{free >> 20}MiB is free")
-            usable[gpu] = free
-        except (MemoryError, RuntimeError) as error:
-            if named or (gpu is gpus[-1] and not usable):
-                raise UnusableError(f"{gpu.label} is full or busy ({error})") from error
-        if len(usable) == count:
+        count = len(usable)
+        if count == (limits.threads or MOST_THREADS) or (
+            count and not named and not host.has_room_for_another_gpu(count)
+        ):
             break
+        host.require_room_for_context(count, len(gpus) if named else count + 1)
+        try:
+            usable[gpu] = _free_bytes(gpu)
+        except UnusableError:
+            if named or (gpu is gpus[-1] and not usable):
+                raise
     return usable
 
 
 def _on_gpus(
-    census: ProducerCensus, limits: Limits, host: HostBudget, gpus: Sequence[Gpu], *, required: bool
+    census: ProducerCensus, limits: Limits, host: HostBudget, indexes: Sequence[int] | None, *, required: bool
 ) -> Executor:
+    host.require_room_for_libraries(len(indexes or [0]))
+    opened = _open_gpus(indexes)
     from lazyckpt.engine.gpu.pipeline import GpuExecutor
 
-    usable = _with_free_memory(gpus, min(host.gpu_count, limits.threads or len(gpus)), named=":" in limits.device)
+    usable = _started(opened, limits, host, named=bool(indexes))
     gpus = list(usable)
-    free = min(usable.values())
-    device_cap = min(limits.max_device_memory or free // 2, free)
-    budget = make_gpu_budget(census, limits, host.measured(len(gpus)), len(gpus), device_cap)
+    budget = host.divide(len(gpus), _device_cap(limits, min(usable.values())))
 
     work = Workload.of(census)
     models = ", ".join(dict.fromkeys(gpu.model for gpu in gpus))

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from lazyckpt.engine.budget import Limits, end_planning, growth_since_planning, settle_cap
+from lazyckpt.engine.devices import may_run_model_on_gpu
 from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.provenance import provenance
 from lazyckpt.engine.work_folder import WorkFolder, allocated_in, record_in, results_within, works_folder
@@ -60,6 +61,14 @@ class RunNeeds:
     """The count of layers in each pass through the model, forward or backward."""
     cpu_operations: float = 0.0
     """Those of the `operations` that stay on the CPU when the model runs on a GPU."""
+    working: int = 0
+    """The part of `memory` for one batch's or one matrix's work, which a GPU must have free to take the run."""
+    layer_weights: int = 0
+    """The bytes of the largest layer's weights, as they are loaded."""
+    outer_weights: int = 0
+    """The same of the weights outside the layers, such as the embedding and the head."""
+    for_gpu: int = 0
+    """The host memory that a GPU adds: its context, its libraries, and the buffers of uploads."""
 
 
 @dataclass(frozen=True)
@@ -72,14 +81,20 @@ class RunBudget:
     allowance: int
     """The memory for stashed activations and weights. The rest of them go to disk."""
     disk: int
+    needs: RunNeeds
+    may_use_gpu: bool
 
     @classmethod
     def settle(cls, needs: RunNeeds, limits: Limits) -> "RunBudget":
         needed = needs.memory - loaded_library_bytes(limits) + (system.resident_bytes() if limits.whole_process else 0)
+        may_use_gpu = may_run_model_on_gpu(limits, needs.operations)
+        if limits.device == "auto" and limits.max_memory is not None and limits.max_memory < needed + needs.for_gpu:
+            may_use_gpu = False
+        needed += needs.for_gpu * may_use_gpu
         cap, least = settle_cap(limits, needed)
         allowance = (cap - needed) * 7 // 8
         peak = needed + min(allowance, needs.stashed)
-        return cls(cap, least, peak, allowance, disk=max(0, needs.stashed - allowance))
+        return cls(cap, least, peak, allowance, max(0, needs.stashed - allowance), needs, may_use_gpu)
 
 
 class Work(ByteSource):

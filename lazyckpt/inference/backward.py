@@ -17,11 +17,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from lazyckpt.inference.gpu_memory import GpuMemory
 from lazyckpt.inference.gradients import GradientSum, GradientTally, receiving
 from lazyckpt.inference.network import Network
 from lazyckpt.inference.stash import Kept, Stash
 from lazyckpt.inference.stream import HiddenStates
-from lazyckpt.storage import system
 
 _SHIFTS = 1 << 16
 
@@ -82,7 +82,9 @@ def logit_gradients(logits: Tensor, first_token: int) -> Tensor:
 def _signs(first_token: int, like: Tensor) -> Tensor:
     """A row of random signs for each token, which is a window of one table, since drawing each is slow."""
     shifts = torch.randint(_SHIFTS, like.shape[:1], generator=torch.Generator().manual_seed(first_token))
-    return _sign_table(like.shape[1], like.device).unfold(0, like.shape[1], 1)[shifts]
+    return _sign_table(like.shape[1], like.device).unfold(0, like.shape[1], 1)[
+        shifts.to(like.device, non_blocking=True)
+    ]
 
 
 @functools.lru_cache(maxsize=2)
@@ -98,9 +100,15 @@ class Backpropagation(HiddenStates):
     """
 
     def __init__(
-        self, network: Network, batches: Sequence[Tensor], outside: GradientTally, tape: Stash, count: int
+        self,
+        network: Network,
+        batches: Sequence[Tensor],
+        outside: GradientTally,
+        tape: Stash,
+        count: int,
+        gpu: GpuMemory | None = None,
     ) -> None:
-        super().__init__(network, batches, outside)
+        super().__init__(network, batches, outside, gpu)
         self._outside_tally = outside
         self._tape = tape
         self._count = count
@@ -130,17 +138,17 @@ class Backpropagation(HiddenStates):
     def layers_backward(self) -> Iterator[int]:
         """Yields each layer's index from the last, with its norms and biases loaded. Call `retreat` before the next."""
         while self._calls:
-            self.stash.next_layer()
-            system.return_freed_memory()
-            with self._network.holding(self._calls[-1][0]):
-                yield self._calls[-1][0]
+            layer = self._calls[-1][0]
+            with self._holding(layer, layer - 1):
+                yield layer
+        self._release_uploads()
         self._outside_tally.finish_lookups()
 
     def retreat(self, tally: GradientTally) -> None:
         """Runs the current layer again on every batch, and backpropagates through it. `tally` sees each product."""
         layer, calls = self._calls.pop()
         while calls:
-            self._network.weights = tally
+            self._compute_with(tally, layer)
             received = self._replay(self._network.layers[layer].forward, calls.pop(0))
             tally.finish_products()
             tally.finish_lookups()

@@ -17,7 +17,6 @@ from lazyckpt.inference.data import Tokens
 from lazyckpt.inference.matrices import Matrix
 from lazyckpt.inference.network import Network
 from lazyckpt.inference.resources import Sizes, batches_of, computing
-from lazyckpt.inference.stash import Stash
 from lazyckpt.inference.stream import HiddenStates
 from lazyckpt.inference.tally import Inputs, InputTally
 from lazyckpt.model import Component, Model
@@ -62,11 +61,10 @@ class CalibrationWork(Work):
 
     def compute(self, limits: Limits, budget: RunBudget, advance: Callable[[int], None]) -> None:
         network = self._network
-        with computing(limits, budget) as device, network.prepared(device):
-            stash = Stash(budget.allowance)
-            outside = InputTally(stash, device)
+        with computing(limits, budget) as processor, network.prepared(processor.device):
+            outside = InputTally(processor.stash(budget.allowance, self.needs), processor.device)
             self._start()
-            with HiddenStates(network, self._batches, outside) as stream:
+            with HiddenStates(network, self._batches, outside, processor.gpu) as stream:
                 for layer in self._run_layers(stream):
                     advance(self._sizes.layer_bytes[layer])
                 self._run_head(stream, outside, range(len(self._batches)))

@@ -35,8 +35,11 @@ class _RunningSoftmax:
         found = logits.gather(1, places.clamp(0, logits.shape[1] - 1)[:, None])[:, 0]
         self._true_logit = torch.where((places >= 0) & (places < logits.shape[1]), found, self._true_logit)
         largest = torch.maximum(self._largest, logits.amax(-1))
-        rose = largest > self._largest  # argmax is slow, and most blocks hold few new maxima.
-        self.likeliest[rose] = logits[rose].argmax(-1) + self._columns
+        rose = largest > self._largest
+        if logits.is_cpu:  # There argmax is slow, and most blocks hold few new maxima.
+            self.likeliest[rose] = logits[rose].argmax(-1) + self._columns
+        else:  # Indexing by a mask would wait for the GPU.
+            self.likeliest = torch.where(rose, logits.argmax(-1) + self._columns, self.likeliest)
         factor = (self._largest.double() - largest).exp_()
         self.total.mul_(factor).add_(logits.sub_(largest[:, None]).exp_().sum(-1))
         self._largest = largest
@@ -67,7 +70,7 @@ def score_tokens(
         weights = expected.clone()
         factor = reference.add(weights)
         # A model may rule tokens out with logits of minus infinity.
-        ruled_out = expected == -torch.inf if expected.min() == -torch.inf else None
+        ruled_out = expected == -torch.inf if not expected.is_cpu or expected.min() == -torch.inf else None
         terms = torch.empty_like(expected)
         for model, blocks, gap in zip(models, models_blocks, gaps, strict=True):
             found = next(blocks)

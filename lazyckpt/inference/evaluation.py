@@ -7,6 +7,8 @@ together, so that the reference's logits are computed once for the group.
 import gc
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import torch
@@ -20,7 +22,7 @@ from lazyckpt.inference.divergence import TokenScores, score_tokens
 from lazyckpt.inference.head import BLOCK_COLUMNS, Head
 from lazyckpt.inference.matrices import BLOCK_ELEMENTS
 from lazyckpt.inference.network import Network
-from lazyckpt.inference.resources import FLOAT, Sizes, batches_of, computing
+from lazyckpt.inference.resources import FLOAT, Processor, Sizes, batches_of, computing
 from lazyckpt.inference.stash import Stash
 from lazyckpt.inference.stream import LOGITS_AT_ONCE, HiddenStates
 from lazyckpt.inference.weights import Weights
@@ -63,30 +65,34 @@ class Evaluator:
         for work in self._works:  # First, or their memory would add to that of this run.
             work.run(limits, progress, among=self._works)
         # The first model of a group is scored in the room that every run has for logits.
-        budget = RunBudget.settle(max(self._needs, key=lambda needs: needs.memory), limits)
+        largest = replace(
+            max(self._needs, key=lambda needs: needs.memory),
+            layer_weights=max(needs.layer_weights for needs in self._needs),
+            outer_weights=max(needs.outer_weights for needs in self._needs),
+        )
+        budget = RunBudget.settle(largest, limits)
         count = len(self._needs) - 1
         group_size = min(count, _LARGEST_GROUP, 1 + budget.allowance // 2 // self._member_bytes)
-        stash = Stash(budget.allowance - (group_size - 1) * self._member_bytes)
+        allowance = budget.allowance - (group_size - 1) * self._member_bytes
         total = sum(needs.weight_bytes for needs in self._needs)
         passes = [count for needs in self._needs for count in needs.passes]
-        with (
-            computing(limits, budget) as device,
-            tracking(progress, "Evaluating", total, passes=passes) as advance,
-            self._through_layers(self._reference, stash, device, advance) as reference,
-        ):
-            for start in range(0, count, group_size):
-                if start:
-                    gc.collect()  # The last group's networks refer to themselves.
-                yield from self._run_group(reference, islice(networks, group_size), stash, advance)
+        with computing(limits, budget) as processor, tracking(progress, "Evaluating", total, passes=passes) as advance:
+            stash = processor.stash(allowance, budget.needs, models=1 + group_size)
+            run = partial(self._through_layers, processor=processor, stash=stash, advance=advance)
+            with run(self._reference) as reference:
+                for start in range(0, count, group_size):
+                    if start:
+                        gc.collect()  # The last group's networks refer to themselves.
+                    yield from self._run_group(reference, islice(networks, group_size), run)
 
     def _run_group(
-        self, reference: Head, networks: Iterator[_Opening], stash: Stash, advance: Callable[[int], None]
+        self, reference: Head, networks: Iterator[_Opening], run: Callable[[Network], AbstractContextManager[Head]]
     ) -> list[list[TokenScores]]:
         heads = []
         with ExitStack() as stack:
             for opening in networks:
                 with opening as network:
-                    head = stack.enter_context(self._through_layers(network, stash, reference.stream.device, advance))
+                    head = stack.enter_context(run(network))
                     if head.width != reference.width:
                         raise _other_vocabulary(head.width, reference.width)
                 heads.append(head)
@@ -95,13 +101,14 @@ class Evaluator:
 
     @contextmanager
     def _through_layers(
-        self, network: Network, stash: Stash, device: torch.device, advance: Callable[[int], None]
+        self, network: Network, processor: Processor, stash: Stash, advance: Callable[[int], None]
     ) -> Iterator[Head]:
         """Runs a model's layers on all batches, and yields its head."""
         layer_bytes = Sizes(network, self._batches).layer_bytes
+        device = processor.device
         outside = Weights(stash, device)
         stash.next_layer()
-        with network.prepared(device), HiddenStates(network, self._batches, outside) as stream:
+        with network.prepared(device), HiddenStates(network, self._batches, outside, processor.gpu) as stream:
             for layer in stream.layers():
                 stream.advance(Weights(stash, device))
                 advance(layer_bytes[layer])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyckpt.errors import RefusedError, some
+from lazyckpt.errors import some
 from lazyckpt.inference.matrices import Matrix
 from lazyckpt.inference.stash import Kept, Stash
 from lazyckpt.inference.tally import InputTally
@@ -151,13 +151,13 @@ class GradientTally(InputTally):
         # Some mixtures give every token to every expert, as zeros where it was not chosen.
         is_chosen = (rows.amax(1) != 0) | (rows.amin(1) != 0)
         own = gradients.reshape(-1, gradients.shape[-1])
-        if not is_chosen.all():
+        if not own.is_cpu or not is_chosen.all():  # Asking a GPU would take longer than the product.
             own = own * is_chosen[:, None]
         sums = self._sums_of(matrix, inputs_first=inputs_first)
         squares = own.square()
         token_weights = squares @ sums.row_squares
-        if not token_weights.isfinite().all():
-            raise RefusedError(f"The gradients of {some(matrix.names)} hold NaN or infinity, so a weight is damaged.")
+        damaged = f"The gradients of {some(matrix.names)} hold NaN or infinity, so a weight is damaged."
+        self._require(token_weights.isfinite().all(), damaged)
         sums.outputs += squares.sum(0)
         del squares
         sums.inputs += token_weights @ rows.square()

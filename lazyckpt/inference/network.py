@@ -42,6 +42,7 @@ class Network:
         self._slots = [slots for module in self.model.modules() for slots in (module._parameters, module._buffers)]
         routes = private.routes_of(self.model, component.tensors)
         self._sources = Sources(self.model, component, routes)
+        self._routes = routes
         self._origins = _origins(self._empty, routes)
         self._refuse_missing_or_misshapen(component, routes)
         self.matrices: dict[str, Sequence[Matrix]] = {}
@@ -87,6 +88,16 @@ class Network:
     def matrices_of(self, layer: int | None) -> list[Matrix]:
         return [matrix for matrices in self.parameters_of(layer).values() for matrix in matrices]
 
+    def loaded_bytes(self, layer: int | None) -> dict[Matrix, int]:
+        """The size of each of a layer's matrices, in the widest type that its parameter is stored in."""
+        sizes = {}
+        for name, matrices in self.parameters_of(layer).items():
+            itemsize = max(
+                self._tensors[stored].dtype.itemsize for stored in self._routes[self._origins[name]].patterns
+            )
+            sizes |= {matrix: itemsize * math.prod(matrix.shape) for matrix in matrices}
+        return sizes
+
     def expert_count(self, matrix: Matrix) -> int:
         """The number of experts in the MoE layer that a weight matrix belongs to, or 0 if it is not an expert's."""
         return self._expert_counts.get(matrix, 0)
@@ -126,7 +137,7 @@ class Network:
         try:
             with torch.set_grad_enabled(with_gradients):
                 yield
-        except (LazyCkptError, MemoryError, OSError):
+        except (LazyCkptError, MemoryError, OSError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # A model's own code may raise anything.
             first_line = str(error).partition("\n")[0]

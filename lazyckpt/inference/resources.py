@@ -1,20 +1,25 @@
 """What running a network needs, estimated from its shapes, and the cores or GPU that it gets."""
 
+import gc
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lazyckpt.engine.budget import Limits
-from lazyckpt.engine.devices import parse_indexes
+from lazyckpt.engine.devices import gpu_for_model
 from lazyckpt.engine.materialize import reusing_plans
 from lazyckpt.engine.work import LIBRARY_BYTES, RunBudget, RunNeeds
-from lazyckpt.errors import RefusedError
+from lazyckpt.errors import JobError
+from lazyckpt.inference.gpu_memory import STAGING_BYTES, GpuMemory, aligned
 from lazyckpt.inference.matrices import ALLOWED, BLOCK_ELEMENTS, Matrix
 from lazyckpt.inference.network import Network
 from lazyckpt.inference.spinning import spinning_only_on_idle_cores
+from lazyckpt.inference.stash import Stash
 from lazyckpt.inference.stream import LOGITS_AT_ONCE
 from lazyckpt.inference.weights import TRIM_ABOVE
 from lazyckpt.storage import system
@@ -25,7 +30,7 @@ NARROW_FLOAT = 2
 _TOKENS_IN_A_BATCH = 1024  # It does not follow the cap, since sums would then depend on the cap.
 _COMPILER = 192 * MIB
 _ONEDNN_CODE = 48 * MIB  # Its compiled products, for the few shapes that they come in.
-_CUDA_CONTEXT = 1024 * MIB
+_CUDA_LIBRARIES = 1024 * MIB  # They load as the run first calls them, so they cannot be measured before it.
 _BETWEEN_PRODUCTS = 160 * MIB  # How much the heap may grow from one matrix product to the next.
 _EACH_OBJECT = 4 * KIB  # A torch module, or the lazy nodes of a stored tensor.
 _EACH_BATCH = MIB // 2  # Its thread, and the tensors too small to stash.
@@ -55,28 +60,36 @@ class Sizes:
         self.layer_bytes = [NARROW_FLOAT * _elements(matrices) for matrices in self._layers]
 
     def needs(self) -> RunNeeds:
-        outside = NARROW_FLOAT * _elements(self._network.matrices_of(None))
+        network = self._network
+        outside = NARROW_FLOAT * _elements(network.matrices_of(None))
         # The embeddings, and a layer's inputs and outputs.
         states = 3 * FLOAT * self.tokens * self.hidden
+        working = max(self._layer_memory(), 6 * FLOAT * LOGITS_AT_ONCE)
+        loaded = [sum(map(aligned, network.loaded_bytes(layer).values())) for layer in range(len(self._layers))]
         return RunNeeds(
-            memory=self.fixed_memory() + max(self._layer_memory(), 6 * FLOAT * LOGITS_AT_ONCE, _COMPILER),
+            memory=self.fixed_memory() + max(working, _COMPILER),
             stashed=states + outside + max(self.layer_bytes),
             operations=sum(2.0 * self.rows(matrix) * _elements([matrix]) for layer in self._layers for matrix in layer),
             weight_bytes=sum(self.layer_bytes),
             passes=(len(self._layers),),
+            working=working,
+            layer_weights=max(loaded),
+            outer_weights=sum(map(aligned, network.loaded_bytes(None).values())),
+            for_gpu=_CUDA_LIBRARIES + 2 * STAGING_BYTES,
         )
 
     def needs_with_gradients(self, tokens: int) -> RunNeeds:
         """The needs of a forward pass, and of a backward pass that runs each layer again on so many of the tokens."""
         forward = self.needs()
         in_head = 4.0 * tokens * self.hidden * self._network.vocabulary
-        in_layer = self._layer_memory() + FLOAT * self._saved_for_backward()
-        return RunNeeds(
-            memory=self.fixed_memory() + max(in_layer, 8 * FLOAT * LOGITS_AT_ONCE, _COMPILER),
+        working = max(self._layer_memory() + FLOAT * self._saved_for_backward(), 8 * FLOAT * LOGITS_AT_ONCE)
+        return replace(
+            forward,
+            memory=self.fixed_memory() + max(working, _COMPILER),
             stashed=forward.stashed + 2 * FLOAT * tokens * self.hidden + self.tape_bytes(tokens),
             operations=forward.operations * (1 + 2 * tokens / self.tokens) + in_head,
-            weight_bytes=forward.weight_bytes,
             passes=2 * (len(self._layers),),
+            working=working,
         )
 
     def tape_bytes(self, tokens: int) -> int:
@@ -85,8 +98,7 @@ class Sizes:
 
     def fixed_memory(self) -> int:
         """What is in use throughout a run: the libraries, the batches' threads, and norms outside the layers."""
-        fixed = LIBRARY_BYTES + _ONEDNN_CODE + _EACH_BATCH * len(self._batches) + self._network.small_bytes(None)
-        return fixed + _CUDA_CONTEXT * system.has_gpu_driver()
+        return LIBRARY_BYTES + _ONEDNN_CODE + _EACH_BATCH * len(self._batches) + self._network.small_bytes(None)
 
     def network_bytes(self) -> int:
         """What a network holds between its runs: its modules, its index of tensors, and norms outside the layers."""
@@ -127,22 +139,34 @@ def _elements(matrices: Sequence[Matrix]) -> int:
     return sum(math.prod(matrix.shape) for matrix in dict.fromkeys(matrices))
 
 
+class Processor(NamedTuple):
+    """Where a model runs: torch's device, and its memory if it is a GPU."""
+
+    device: torch.device
+    gpu: GpuMemory | None = None
+
+    def stash(self, allowance: int, needs: RunNeeds, *, models: int = 1, but_for: int = 0) -> Stash:
+        """The stash of a run, which on a GPU gets room for the heads of so many `models`, and then for activations.
+
+        `but_for` bytes of what the run stashes are kept elsewhere.
+        """
+        if self.gpu is None:
+            return Stash(allowance)
+        weights = self.gpu.share(models * needs.outer_weights)
+        return Stash(allowance, self.gpu.share(models * (needs.stashed - but_for)), weights)
+
+
 @contextmanager
-def computing(limits: Limits, budget: RunBudget) -> Iterator[torch.device]:
-    """A context that picks the torch device and limits torch's threads. Of several GPUs, only the first is used."""
-    device = _device(limits.device)
+def computing(limits: Limits, budget: RunBudget) -> Iterator[Processor]:
+    """A context that picks the torch device and limits torch's threads. Of several GPUs, only one is used."""
     threads = torch.get_num_threads()
     torch.set_num_threads(limits.threads or min(threads, system.core_count()))
     earlier = ALLOWED.set(limits.allowed)
     ceiling = budget.cap + (0 if limits.whole_process else system.resident_bytes())
     trimming = TRIM_ABOVE.set(ceiling - _BETWEEN_PRODUCTS)
     try:
-        with reusing_plans(), spinning_only_on_idle_cores():
-            yield device
-    except torch.OutOfMemoryError as error:
-        raise RefusedError(
-            f"{device} has too little memory for one matrix's work. Use shorter sequences, or device cpu (--device)."
-        ) from error
+        with reusing_plans(), spinning_only_on_idle_cores(), _processor(limits, budget) as processor:
+            yield processor
     finally:
         TRIM_ABOVE.reset(trimming)
         ALLOWED.reset(earlier)
@@ -150,10 +174,26 @@ def computing(limits: Limits, budget: RunBudget) -> Iterator[torch.device]:
         system.keep_heaps_small()
 
 
-def _device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    index, *_ = (None if name == "auto" else parse_indexes(name)) or [0]
-    if index >= torch.cuda.device_count():
-        raise RefusedError(f"torch finds no GPU {index}. Choose device auto or cpu (--device) to do without.")
-    return torch.device("cuda", index)
+@contextmanager
+def _processor(limits: Limits, budget: RunBudget) -> Iterator[Processor]:
+    found = gpu_for_model(limits, budget.needs.working) if budget.may_use_gpu else None
+    if found is None:
+        yield Processor(torch.device("cpu"))
+        return
+    gpu, cap = found
+    gc.collect()  # An earlier run's networks refer to themselves, and hold their heads on the GPU.
+    try:
+        with (
+            gpu.running_model(limits.max_device_memory),
+            # On a thread of the GPU's own, the backward pass would not see this run's context variables.
+            torch.autograd.set_multithreading_enabled(False),
+            closing(GpuMemory(gpu, cap, budget.needs, required=limits.device != "auto")) as memory,
+        ):
+            yield Processor(gpu.device, memory)
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        if "out of memory" not in str(error):  # It is the host that has run out.
+            raise
+        raise JobError(
+            f"{gpu.label} ran out of memory. Free some or change max_device_memory (--max-device-memory), "
+            "or use shorter sequences or device cpu (--device)."
+        ) from error

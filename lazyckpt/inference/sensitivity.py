@@ -22,6 +22,7 @@ from lazyckpt.graph.views import transpose
 from lazyckpt.inference.backward import Backpropagation
 from lazyckpt.inference.calibration import CalibrationWork, matrix_shapes
 from lazyckpt.inference.data import Tokens
+from lazyckpt.inference.gpu_memory import GpuMemory
 from lazyckpt.inference.gradients import GradientTally
 from lazyckpt.inference.matrices import Matrix
 from lazyckpt.inference.network import Network
@@ -51,14 +52,18 @@ class BackwardWork(CalibrationWork):
     def compute(self, limits: Limits, budget: RunBudget, advance: Callable[[int], None]) -> None:
         network = self._network
         # The layers' inputs are read only once, so they get what memory is left.
-        allowance = min(budget.allowance, self.needs.stashed - self._sizes.tape_bytes(self._backward_tokens))
-        stash, tape = Stash(allowance), Stash(budget.allowance - allowance)
+        tape_bytes = self._sizes.tape_bytes(self._backward_tokens)
+        allowance = min(budget.allowance, self.needs.stashed - tape_bytes)
         forward_share = 1 + round(3 * len(self._backward) / len(self._batches))  # One part in so many of the work.
-        with computing(limits, budget) as device, network.prepared(device):
+        with computing(limits, budget) as processor, network.prepared(processor.device):
+            gpu = processor.gpu
+            self._prepare(gpu)
+            stash = processor.stash(allowance, budget.needs, but_for=tape_bytes)
+            tape = Stash(budget.allowance - allowance, gpu.share(tape_bytes) if gpu else None)
             outside = self._tally(stash, None, 0)
             for work in self._works():
                 work._start()
-            with Backpropagation(network, self._batches, outside, tape, len(self._backward)) as stream:
+            with Backpropagation(network, self._batches, outside, tape, len(self._backward), gpu) as stream:
                 for layer in self._run_layers(stream):
                     advance(self._sizes.layer_bytes[layer] // forward_share)
                 stream.start_at_head()
@@ -68,13 +73,18 @@ class BackwardWork(CalibrationWork):
                 for stage, layer in enumerate(stream.layers_backward()):
                     tally = self._tally(stash, layer, stage)
                     stream.retreat(tally)
+                    tally.finish()
                     self._take(layer, tally, stage)
                     del tally
                     advance(self._sizes.layer_bytes[layer] - self._sizes.layer_bytes[layer] // forward_share)
+            outside.finish()
             self._take(None, outside, stage + 1)
             for work in self._works():
                 work._keep(outside.results(network.parameters_of(None)))
                 work._finish()
+
+    def _prepare(self, gpu: GpuMemory | None) -> None:
+        """A hook for a subclass that needs some of the GPU, before the stashes take the rest."""
 
     def _tally(self, stash: Stash, layer: int | None, stage: int) -> GradientTally:
         """What records a layer's backward pass, or with None that of the matrices outside the layers."""

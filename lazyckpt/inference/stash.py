@@ -1,4 +1,4 @@
-"""Keeps tensors between their uses: in memory while an allowance lasts, and then in a scratch file."""
+"""Keeps tensors between their uses: on a GPU and in memory while their allowances last, then in a scratch file."""
 
 import weakref
 from collections.abc import Callable, Container
@@ -10,13 +10,14 @@ from torch import Tensor
 
 from lazyckpt.errors import JobError
 from lazyckpt.graph.device import HostArray
+from lazyckpt.inference.gpu_memory import GpuShare
 from lazyckpt.storage import scratch, system
 from lazyckpt.storage.sizes import KIB
 
 _WORTH_OWN_PAGES = 128 * KIB
 
 Kept: TypeAlias = Callable[[], Tensor]
-"""A function that returns a stashed tensor, on the CPU and read-only. Dropping it frees the tensor's space."""
+"""A function that returns a stashed tensor, on either device and read-only. Dropping it frees the tensor's space."""
 
 
 class _File:
@@ -40,9 +41,14 @@ class _File:
 
 
 class Stash:
-    """Stores tensors between their uses: in memory up to `allowance` bytes, and then on disk."""
+    """Stores tensors between their uses: in memory up to `allowance` bytes, and then on disk.
 
-    def __init__(self, allowance: int) -> None:
+    On a GPU they first fill its shares for `activations` and for `weights`.
+    """
+
+    def __init__(self, allowance: int, activations: GpuShare | None = None, weights: GpuShare | None = None) -> None:
+        self._activations = activations
+        self._weights = weights
         self._free_bytes = allowance
         self._returned: list[tuple[int, HostArray]] = []
         """The buffers of freed tensors. Finalizers add to this list at any moment."""
@@ -52,19 +58,21 @@ class Stash:
         """The sizes that this layer asked for."""
         self._file: _File | None = None
 
-    def keep(self, tensor: Tensor) -> Kept:
+    def keep(self, tensor: Tensor, *, is_weight: bool = False) -> Kept:
         """Stores a copy of a tensor, and returns the function that gives it back."""
         tensor = tensor.detach()
         size = tensor.nbytes
         if not size:
-            return tensor.cpu
+            return held(tensor)
+        share = self._weights if is_weight else self._activations
+        if share and (is_weight or not tensor.is_cpu) and (on_gpu := share.copy_of(tensor)) is not None:
+            return held(on_gpu)
         buffer = self._buffer(size)
         if buffer is None:
             return self._on_disk(tensor.cpu().contiguous())
         view = buffer[:size]  # torch holds on to it for as long as any tensor shares its memory.
         weakref.finalize(view, self._returned.append, (size, buffer))
-        copy = torch.from_numpy(view).view(tensor.dtype).view(tensor.shape).copy_(tensor)
-        return lambda: copy
+        return held(torch.from_numpy(view).view(tensor.dtype).view(tensor.shape).copy_(tensor))
 
     def next_layer(self) -> None:
         """Starts a new scratch file for the next layer, and frees the buffers that the last one did not use."""
@@ -107,6 +115,10 @@ class Stash:
         shape = tensor.shape
         dtype = tensor.dtype
         return lambda: file.read(offset, shape, dtype)
+
+
+def held(tensor: Tensor) -> Kept:
+    return lambda: tensor
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

@@ -6,7 +6,7 @@ Each batch runs in a thread that stops before every layer. Only one thread runs 
 import contextvars
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NoReturn, Self
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from lazyckpt.errors import RefusedError
+from lazyckpt.inference.gpu_memory import GpuMemory, LayerUpload
 from lazyckpt.inference.network import Network
 from lazyckpt.inference.stash import Kept, Stash
 from lazyckpt.inference.weights import Weights
@@ -144,8 +145,12 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
 class HiddenStates:
     """Runs all batches through a model one layer at a time. `outside` computes the embedding and output head."""
 
-    def __init__(self, network: Network, batches: Sequence[Tensor], outside: Weights) -> None:
+    def __init__(
+        self, network: Network, batches: Sequence[Tensor], outside: Weights, gpu: GpuMemory | None = None
+    ) -> None:
         self._network = network
+        self._gpu = gpu
+        self._uploads: dict[int, LayerUpload] = {}
         self._outside = outside
         self.stash = outside.stash
         self.device = network.device
@@ -173,13 +178,12 @@ class HiddenStates:
             if batch.is_alive():
                 batch.abandon()
                 batch.join()
+        self._release_uploads()
 
     def layers(self) -> Iterator[int]:
         """Yields each decoder layer's index, with its norms and biases loaded. Call `advance` before the next."""
         while (layer := self._next_layer()) is not None:
-            self.stash.next_layer()
-            system.return_freed_memory()
-            with self._network.holding(layer):
+            with self._holding(layer, layer + 1):
                 yield layer
 
     def advance(self, weights: Weights) -> None:
@@ -196,6 +200,7 @@ class HiddenStates:
 
     def shrink(self) -> None:
         """Moves the last hidden states to a scratch file of their own, so that the last layer's can be deleted."""
+        self._release_uploads()
         self.stash.next_layer()
         for batch in self._batches:
             batch.hidden = self.stash.keep(batch.hidden())
@@ -204,9 +209,8 @@ class HiddenStates:
         """Yields a batch's ids and last hidden states, `piece` tokens at a time, or as many as whole logits allow."""
         batch = self._batches[number]
         piece = piece or max(1, LOGITS_AT_ONCE // self._network.vocabulary)
-        pieces = (torch.split(tensor.flatten(0, 1), piece) for tensor in (batch.ids, batch.hidden()))
-        for ids, states in zip(*pieces, strict=True):
-            yield ids.to(self.device), states.to(self.device)
+        pieces = (torch.split(tensor.to(self.device).flatten(0, 1), piece) for tensor in (batch.ids, batch.hidden()))
+        yield from zip(*pieces, strict=True)
 
     def logits_of(self, number: int, ids: Tensor, states: Tensor) -> Tensor:
         """Computes logits with the model's own code, which may scale or cap them after the head."""
@@ -220,10 +224,33 @@ class HiddenStates:
             logits: Tensor = network.model(input_ids=ids[None], use_cache=False).logits
         return logits.squeeze(0)
 
+    @contextmanager
+    def _holding(self, layer: int, following: int) -> Iterator[None]:
+        """Loads a layer's small parameters. On a GPU, it starts to upload its matrices, and those of the next."""
+        self.stash.next_layer()
+        system.return_freed_memory()
+        if self._gpu:
+            has_next = self._gpu.looks_ahead and 0 <= following < len(self._network.layers)
+            wanted = (layer, following) if has_next else (layer,)
+            self._release_uploads(but_for=wanted)
+            for each in wanted:
+                if each not in self._uploads:
+                    self._uploads[each] = self._gpu.start_upload(self._network.loaded_bytes(each))
+        with self._network.holding(layer):
+            yield
+
+    def _release_uploads(self, but_for: Container[int] = ()) -> None:
+        for layer in [layer for layer in self._uploads if layer not in but_for]:
+            self._uploads.pop(layer).release()
+
+    def _compute_with(self, weights: Weights, layer: int) -> None:
+        weights.upload = self._uploads.get(layer)
+        self._network.weights = weights
+
     def _run(self, number: int, weights: Weights) -> Any:
         batch = self._batches[number]
         assert batch.layer is not None
-        self._network.weights = weights
+        self._compute_with(weights, batch.layer)
         return batch.call(partial(self._call_layer, number, self._network.layers[batch.layer].forward))
 
     def _running_batch(self, number: int) -> AbstractContextManager[None]:

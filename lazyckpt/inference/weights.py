@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from lazyckpt.errors import RefusedError, some
+from lazyckpt.inference.gpu_memory import LayerUpload
 from lazyckpt.inference.matrices import Matrix
-from lazyckpt.inference.stash import Kept, Stash
+from lazyckpt.inference.stash import Kept, Stash, held
 from lazyckpt.storage import system
 
 _ROW_COUNTS = (16, 64, 128, 256, 384, 512, 768, 1024)
@@ -31,6 +32,8 @@ class Weights:
         self.stash = stash
         self._device = device
         self._blocks: dict[Matrix, list[Kept]] = {}
+        self.upload: LayerUpload | None = None
+        """On a GPU, the matrices of the current layer that were sent there ahead."""
 
     def forget(self, but_for: Container[Matrix] = ()) -> None:
         """Frees the loaded matrices."""
@@ -61,8 +64,8 @@ class Weights:
         blocks = self._kept(matrix)
         numbers = ids // matrix.block_rows
         for number in torch.unique(numbers).tolist():
-            wanted = numbers == number
-            out[wanted] = blocks[number]()[ids[wanted].cpu() % matrix.block_rows].to(out)
+            wanted, block = numbers == number, blocks[number]()
+            out[wanted] = block[ids[wanted].to(block.device) % matrix.block_rows].to(out)
         return out
 
     def whole(self, matrix: Matrix) -> Tensor:
@@ -101,13 +104,16 @@ class Weights:
 
     def _kept(self, matrix: Matrix) -> list[Kept]:
         if matrix not in self._blocks:
-            self._blocks[matrix] = [self._keep(matrix, block) for block in matrix.blocks()]
+            uploaded = self.upload.blocks_of(matrix) if self.upload else None
+            keep = held if uploaded else functools.partial(self.stash.keep, is_weight=True)
+            self._blocks[matrix] = [keep(_checked(matrix, block)) for block in uploaded or matrix.blocks()]
         return self._blocks[matrix]
 
-    def _keep(self, matrix: Matrix, block: Tensor) -> Kept:
-        if block.shape[1:] != matrix.shape[1:]:
-            raise RefusedError(f"{some(matrix.names)} does not have the shape that the config gives it.")
-        return self.stash.keep(block)
+
+def _checked(matrix: Matrix, block: Tensor) -> Tensor:
+    if block.shape[1:] != matrix.shape[1:]:
+        raise RefusedError(f"{some(matrix.names)} does not have the shape that the config gives it.")
+    return block
 
 
 def _bfloat16_product(inputs: Tensor, block: Tensor) -> Tensor:

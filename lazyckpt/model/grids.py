@@ -101,6 +101,13 @@ class ScalarGrid(WeightGrid):
         """What each group's stored step and offset are multiplied by, as `[rows, groups, 2]`. It is fixed first."""
         return np.ones((len(weights), weights.shape[1] // self.group, 2), np.float32)
 
+    def kernel_settings(self) -> tuple[float, float, HostArray, HostArray, bool, HostArray]:
+        """The arguments that describe this grid to the kernel `gptq.round_tile`."""
+        low, high = self.levels[0], self.levels[-1]
+        table = np.array(self.levels if high - low >= len(self.levels) else (), np.float32)
+        numbers = np.array([self.steps, self.offsets], np.float32)
+        return float(low), float(high), table, numbers, self.has_zero_point, self.candidates
+
     @abstractmethod
     def pack(self, rounded: Rounded) -> Sequence[HostArray]:
         """The arrays of `layout`."""

@@ -5,6 +5,11 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+from lazyckpt.formats.codecs import ggml_types
+from lazyckpt.formats.codecs.fp4_grids import Nvfp4Grid
+from lazyckpt.formats.codecs.ggml_grids import grid_of
+from lazyckpt.formats.codecs.integer_grids import integer_grid
+from lazyckpt.graph.dtypes import BFLOAT16
 from lazyckpt_kernels import cpu
 
 BF16, F16, F32, F64, U8, I32 = map(np.dtype, ("uint16", "int16", "float32", "float64", "uint8", "int32"))
@@ -21,6 +26,7 @@ class Out:
 
 
 INVALID, FLAG = Out((1,), I32, "refusal"), Out((1,), I32, "flag")
+FAULTS = Out((2,), I32, "refusal")
 SURVIVED = Out((3, 64), F64, "sums")
 DITHER, NEAREST = np.array([1, 0xDEADBEEF, 0x8000001F], np.int64), np.zeros(3, np.int64)
 
@@ -287,6 +293,59 @@ def _search():
         yield "search.mxfp4", *given, out, Out((rows, columns // 32), U8), INVALID
 
 
+def k_blocks(count):
+    """Blocks of 256 whose sub-blocks are ordinary, full of ties, zero, one-sided, all alike, tiny or widely spread."""
+    random = _random(count)
+    values = random.standard_normal((count, 8, 32))
+    for number, block in enumerate(values):
+        kinds = (
+            *(block * 0.02, np.round(block * 2) / 4, block * 0, np.abs(block), block * 0 - 0.25, block * 1e-41),
+            *(block * 1e-16, block * 2.0 ** random.uniform(-30, 4, block.shape), (block > 2) * block - 1e-9),
+        )
+        own = random.integers(len(kinds), size=8) if number % 2 else np.full(8, number // 2 % len(kinds))
+        values[number] = np.stack(kinds)[own, range(8)]
+    return values.astype(F32).reshape(-1)
+
+
+def ggml_k_call(name, weights, importance):
+    kind = getattr(ggml_types, name)
+    kernel = "ggml_k.encode_centred" if name in ("Q3_K", "Q6_K") else "ggml_k.encode_with_minimums"
+    blocks = Out((len(weights) // 256, kind.size), U8)
+    return kernel, weights, importance, kind.layout.code_bits, kind.layout.strip_table, blocks, FAULTS
+
+
+def _ggml_k():
+    none, importance = np.zeros(0, F32), np.exp(normal((512,), F32, 2.0)) * (np.arange(512) % 300 > 40)
+    for name in ("Q4_K", "Q2_K", "Q5_K", "Q3_K", "Q6_K"):
+        yield ggml_k_call(name, k_blocks(18), none)
+        yield ggml_k_call(name, k_blocks(18)[: (16 if name in ("Q4_K", "Q5_K") else 8) * 256], importance)
+    for name, value in (("Q2_K", 2e8), ("Q3_K", np.inf), ("Q3_K", 1e7)):
+        yield ggml_k_call(name, spoiled((256,), value).view(FLOATS[BF16]).astype(F32), none)
+
+
+def gptq_call(grid, columns, candidates=None):
+    """Rows 0 to 2 are zero, all alike and tiny. `candidates` keeps so many of the grid's, to save time."""
+    weights = normal((32, columns), F32)
+    weights[0], weights[1], weights[2] = 0, 0.25, weights[2] * 1e-6
+    feedback = np.triu(normal((columns, columns), F32, 0.1), 1) + np.eye(columns, dtype=F32)
+    pivots = np.exp(normal((columns,), F32, 1.0))
+    whole = np.pad(weights, ((0, 0), (0, -columns % (256 if 256 % grid.group == 0 else 1))))
+    units = grid.units(whole, np.ones(whole.shape[1], F32), 3000.0)[:, : columns // grid.group].transpose(1, 2, 0)
+    low, high, table, numbers, has_zero_point, tried = grid.kernel_settings()
+    settings = low, high, table, numbers, has_zero_point, tried[:: -(-len(tried) // (candidates or len(tried)))].copy()
+    results = Out((grid.group, 32), F32, "scratch"), *[Out((columns, 32), F32)] * 2, Out(units.shape, F32)
+    return "gptq.round_tile", weights.T.copy(), feedback, pivots, *settings, units.copy(), *results
+
+
+def _gptq():
+    yield gptq_call(integer_grid(4, 32, BFLOAT16, has_zeros=False), 192, 6)
+    yield gptq_call(integer_grid(4, 12, BFLOAT16, has_zeros=True), 24, 16)
+    yield gptq_call(integer_grid(8, 1, BFLOAT16, has_zeros=False), 3, 1)
+    yield gptq_call(Nvfp4Grid(), 32)
+    for kind in (ggml_types.Q2_K, ggml_types.Q6_K, ggml_types.Q4_1, ggml_types.IQ4_NL):
+        yield gptq_call(grid_of(kind, "w"), 32, 7)
+
+
 def _seeded():
     yield "seeded.uniform", Out((16, 512), BF16), 0xDEADBEEF, 1, 0, 0, 3e-9
     yield "seeded.uniform", Out((3, 4100), F32), 16, 0xFFFFFFFF, 2**32 - 2, 2**31 - 9, 1e-7
@@ -294,7 +353,7 @@ def _seeded():
 
 
 CASES = {}
-for _family in (_dense, _fp8, _fp4, _nf4, _integer, _lora, _recode, _search, _seeded):
+for _family in (_dense, _fp8, _fp4, _nf4, _integer, _lora, _recode, _search, _ggml_k, _gptq, _seeded):
     for _name, *_arguments in _family():
         CASES.setdefault(_name, []).append(_arguments)
 
@@ -333,7 +392,7 @@ def assert_like_cpu(name, function, device):
 def assert_same_results(arguments, found, expected, call_label):
     """Compares what `call` gave twice for the same arguments."""
     roles = [argument.role if isinstance(argument, Out) else "input" for argument in arguments]
-    refused = any(role == "refusal" and expected[place][_MARGIN] for place, role in enumerate(roles))
+    refused = any(role == "refusal" and expected[place][_MARGIN:-_MARGIN].any() for place, role in enumerate(roles))
     for position, frame in found.items():
         argument, role, label = arguments[position], roles[position], f"{call_label}, argument {position}"
         assert (frame[:_MARGIN] == 0xA5).all() and (frame[-_MARGIN:] == 0xA5).all(), f"{label}: wrote outside"

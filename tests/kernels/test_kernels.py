@@ -14,8 +14,9 @@ import triton.language as tl
 from benchmarks.measure import ROOT, checkout_environment
 from lazyckpt.errors import EXTRAS
 from lazyckpt_kernels import cpu, gpu
+from lazyckpt_kernels.gpu import ggml_search
 from lazyckpt_kernels.gpu.launching import jit
-from tests.kernels.cases import CASES, F16, F32, FLAG, assert_like_cpu, call, stored
+from tests.kernels.cases import CASES, F16, F32, FLAG, assert_like_cpu, call, ggml_k_call, k_blocks, normal, stored
 from tests.kernels.triton_modes import TARGETS, compiled_for, interpreted
 
 pytestmark = pytest.mark.triton
@@ -23,15 +24,15 @@ pytestmark = pytest.mark.triton
 CPU_ONLY = {
     *("affine.encode", "affine.decode"),  # MLX is for Macs, which Triton does not serve.
     "compare.rows",  # verify runs on the CPU.
-    "gptq.round_tile",  # Each column waits for the one before. The Hessians are summed and factored on the GPU.
     "dense.transpose",  # The CPU's own way to permute; a GPU uses torch's copy.
     # Merging models is bound by reading them, and its nodes look at their statistics on the host.
     *(f"merge.{name}" for name in ("blend", "add_products", "count_magnitudes", "count_equal")),
     *(f"merge.{name}" for name in ("trim", "add_drawn", "draw", "combine")),
     *(f"merge.{name}" for name in ("add_delta_products", "add_kept", "rank_keys", "draw_by_rank")),
 }
-CPU_ONLY_FAMILIES = ("ggml_", "mlx_")  # A job with these runs on the CPU.
+CPU_ONLY_FAMILIES = ("ggml_", "mlx_")  # But for the K types' encoders, a job with these runs on the CPU.
 NAMES = sorted(gpu.TWINS)
+SLOW_TO_COMPILE = [name for name in NAMES if name.startswith("ggml_k.")]
 
 
 def cpu_kernels():
@@ -43,7 +44,11 @@ def cpu_kernels():
 
 def test_every_cpu_kernel_has_a_twin_with_its_arguments_or_is_listed():
     kernels = {name: arguments for name, arguments in cpu_kernels() if "._" not in name}
-    kernels = {name: arguments for name, arguments in kernels.items() if not name.startswith(CPU_ONLY_FAMILIES)}
+    kernels = {
+        name: arguments
+        for name, arguments in kernels.items()
+        if name in gpu.TWINS or not name.startswith(CPU_ONLY_FAMILIES)
+    }
     assert kernels.keys() - CPU_ONLY == gpu.TWINS == CASES.keys()
     for name in NAMES:
         assert list(inspect.signature(gpu.kernel(name)).parameters) == kernels[name], name
@@ -53,6 +58,31 @@ def test_every_cpu_kernel_has_a_twin_with_its_arguments_or_is_listed():
 def test_the_interpreter_gives_the_cpus_bits(name):
     with interpreted():
         assert_like_cpu(name, gpu.kernel(name), "cpu")
+
+
+def test_a_gpus_nan_rounds_to_zero_as_a_cpus_does():
+    """ggml rounds by a float's lowest bits, and zero times infinity has all of them set on an NVIDIA GPU."""
+    values = torch.tensor([0x7FFFFFFF, -0x400000], dtype=torch.int32).view(torch.float32)
+    out = torch.ones(2, dtype=torch.int32)
+    with interpreted():
+        _rounding[(1,)](values, out)
+    assert out.tolist() == [0, 0]
+
+
+@jit
+def _rounding(values, out):
+    tl.store(out + tl.arange(0, 2), ggml_search.nearest_integer(tl.load(values + tl.arange(0, 2))))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"])
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_thousands_of_k_blocks_have_the_cpus_bits(kind, is_weighted, monkeypatch):
+    monkeypatch.setattr("lazyckpt_kernels.gpu.ggml_k.LANES", 1 << 15)  # The interpreter's time goes by programs.
+    importance = np.exp(normal((1024 * is_weighted,), F32, 3.0))
+    name, *arguments = ggml_k_call(kind, k_blocks(2048), importance)
+    monkeypatch.setitem(CASES, name, [arguments])
+    test_the_interpreter_gives_the_cpus_bits(name)
 
 
 @pytest.mark.parametrize("dtype", [F16, F32])
@@ -91,10 +121,22 @@ def check_code(name, kernel):
 @pytest.mark.parametrize("name", [*NAMES, "dense.find_nan"])
 def test_compiles_to_exact_arithmetic(name, target):
     calls = CASES.get(name, [[stored([0.0] * 32, F16), FLAG]])
+    # To save time, the other targets get the first call and the first in float16, which has its own instructions.
+    halves = [arguments for arguments in calls if any(getattr(item, "dtype", None) == F16 for item in arguments)]
+    on_sm_80 = calls[:3] if name in SLOW_TO_COMPILE else calls
+    compile_and_check(name, on_sm_80 if target == "sm_80" else calls[:1] + halves[:1], target)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", SLOW_TO_COMPILE)
+def test_every_k_type_compiles_to_exact_arithmetic(name, target):
+    compile_and_check(name, CASES[name], target)
+
+
+def compile_and_check(name, calls, target):
     with compiled_for(target) as kernels:
-        # To save time, the other targets get the first call and the first in float16, which has its own instructions.
-        halves = [arguments for arguments in calls if any(getattr(item, "dtype", None) == F16 for item in arguments)]
-        for arguments in calls if target == "sm_80" else calls[:1] + halves[:1]:
+        for arguments in calls:
             call(gpu.kernel(name), arguments, "cpu")
     assert kernels
     for kernel in kernels:

@@ -13,6 +13,8 @@ _FAMILIES = {
     "dense": "cast round_runs",
     "fp4": "encode_mx decode_mx encode_mx_transposed decode_mx_transposed row_amax encode_nv decode_nv",
     "fp8": "encode_rows encode_rows_multiplied encode_blocks decode",
+    "ggml_k": "encode_with_minimums encode_centred",
+    "gptq": "round_tile",
     "integer": "encode pack_rows unpack_rows unpack_columns decode decode_indexed decode_interleaved",
     "lora": "merge normalize_rows column_squares scale_columns survival alignment",
     "nf4": "block_maxima sum_groups encode encode_scales decode_scales decode round_trip",

@@ -65,6 +65,44 @@ def divide(dividend: Block, divisor: Block) -> Block:
 
 
 @jit
+def clamp(value: Block, low: Block, high: Block) -> Block:
+    """Clamps as the CPU's lanes do, which turn a NaN into `high`."""
+    value = tl.where(value < high, value, high)
+    return tl.where(value > low, value, low)
+
+
+@jit
+def pick(tile: Block, is_picked: Block, AXIS: tl.constexpr) -> Block:
+    """The one float along an axis that a mask marks, with its bits unchanged. The axis stays, with a length of 1."""
+    return float_of(tl.sum(tl.where(is_picked, bits_of(tile), 0), axis=AXIS, keep_dims=True))
+
+
+@jit
+def _evens_then_odds(tiles: Block) -> Block:
+    evens: Block = ()
+    odds: Block = ()
+    for number in tl.static_range(len(tiles)):
+        tile = tiles[number]
+        even, odd = tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1], tile.shape[2] // 2, 2)))
+        evens += (even,)
+        odds += (odd,)
+    return evens + odds
+
+
+@jit
+def unstack(tile: Block) -> Block:
+    """A tuple with a matrix for each place along the last of three axes, which is at most 32 long."""
+    parts: Block = (tile,)
+    for level in tl.static_range(5):
+        if tile.shape[2] >> level > 1:
+            parts = _evens_then_odds(parts)
+    matrices: Block = ()
+    for number in tl.static_range(len(parts)):
+        matrices += (tl.reshape(parts[number], (tile.shape[0], tile.shape[1])),)
+    return matrices
+
+
+@jit
 def from_e4m3(code: Block) -> Block:
     code = code.to(tl.int32)
     # Placed at the bottom of float32's range, subnormals stay subnormal; the product is exact.
@@ -90,7 +128,7 @@ def _nearest_bfloat16(value: Block) -> Block:
 
 
 @jit
-def _nearest_float16(value: Block) -> Block:
+def nearest_float16(value: Block) -> Block:
     """Rounds to float16 in a way that AMD's compiler cannot fuse with a product, which loses a zero's sign."""
     magnitude = magnitude_bits(value)
     finite = tl.minimum(magnitude, INFINITY_BITS)
@@ -121,7 +159,7 @@ def narrow(array: Block, value: Block) -> Block:
     if array.dtype.element_ty == tl.uint16:
         stored = (_nearest_bfloat16(value) >> 16).to(tl.uint16)
     elif array.dtype.element_ty == tl.int16:
-        stored = _nearest_float16(value)
+        stored = nearest_float16(value)
     elif array.dtype.element_ty == tl.uint8:
         stored = to_e4m3(value)
     else:

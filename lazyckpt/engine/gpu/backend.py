@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias
 
 Tensor: TypeAlias = Any
@@ -34,6 +35,10 @@ class Stream(ABC):
     def wait(self, event: Event) -> None:
         """Makes all later work on this stream wait until the event has completed."""
 
+    @abstractmethod
+    def current(self) -> AbstractContextManager[None]:
+        """A context in which this thread's torch operations are queued on this stream."""
+
 
 class Gpu(ABC):
     """One GPU. Any call, its streams' included, raises MemoryError when memory runs out."""
@@ -41,6 +46,8 @@ class Gpu(ABC):
     label: str
     """The GPU as the user names it, such as `cuda:0`."""
     model: str
+    device: Any
+    """The GPU as a `torch.device`."""
 
     @abstractmethod
     def free_bytes(self) -> int: ...
@@ -55,3 +62,7 @@ class Gpu(ABC):
 
     @abstractmethod
     def stream(self) -> Stream: ...
+
+    @abstractmethod
+    def running_model(self, cap: int | None) -> AbstractContextManager[None]:
+        """A context in which torch works on the GPU's default stream, and takes at most `cap` more bytes of it."""

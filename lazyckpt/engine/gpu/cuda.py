@@ -19,36 +19,42 @@ _BLACKWELL = 10
 _OLDEST_TRITON_ON_BLACKWELL = (3, 7)
 
 
-def open_gpus(indexes: Sequence[int] | None) -> list[Gpu]:
-    """Opens the GPUs of these indexes, or else all that are usable."""
-    import triton
-
-    for library, oldest in ((torch, _OLDEST_TORCH), (triton, _OLDEST_TRITON)):
-        if _version(library) < oldest:
-            raise UnusableError(f"{library.__name__} {library.__version__} is older than {oldest[0]}.{oldest[1]}")
+def visible_gpus(indexes: Sequence[int] | None) -> list[Gpu]:
+    """Opens the GPUs of these indexes, or else all. They can run a model, but perhaps not the kernels."""
     if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         raise UnusableError(f"torch {torch.__version__} was built without GPU support")
-    if triton.knobs.runtime.interpret:
-        raise UnusableError("TRITON_INTERPRET is set")
     # torch reports a broken or outdated driver only in a warning.
     with warnings.catch_warnings(record=True) as complaints:
         warnings.simplefilter("always")
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not count:
         raise UnusableError("torch finds no GPU" + "".join(f" ({item.message})" for item in complaints[:1]))
-
-    gpus: list[Gpu] = []
-    obstacles = []
-    for index in indexes or range(count):
+    for index in indexes or ():
         if index >= count:
             raise UnusableError(f"there is no cuda:{index}; the last GPU is cuda:{count - 1}")
-        found = torch.cuda.get_device_properties(index)
+    return [_CudaGpu(index, torch.cuda.get_device_properties(index).name) for index in indexes or range(count)]
+
+
+def open_gpus(indexes: Sequence[int] | None) -> list[Gpu]:
+    """Opens the GPUs of these indexes, or else all that can run the kernels."""
+    import triton
+
+    for library, oldest in ((torch, _OLDEST_TORCH), (triton, _OLDEST_TRITON)):
+        if _version(library) < oldest:
+            raise UnusableError(f"{library.__name__} {library.__version__} is older than {oldest[0]}.{oldest[1]}")
+    visible = visible_gpus(indexes)
+    if triton.knobs.runtime.interpret:
+        raise UnusableError("TRITON_INTERPRET is set")
+    gpus = []
+    obstacles = []
+    for gpu in visible:
+        found = torch.cuda.get_device_properties(gpu.device.index)
         if (found.major, found.minor) < _OLDEST_CAPABILITY:
-            obstacles.append(f"cuda:{index} ({found.name}) has compute capability {found.major}.{found.minor}, not 8.0")
+            obstacles.append(f"{gpu.label} ({gpu.model}) has compute capability {found.major}.{found.minor}, not 8.0")
         elif found.major >= _BLACKWELL and not torch.version.hip and _version(triton) < _OLDEST_TRITON_ON_BLACKWELL:
-            obstacles.append(f"cuda:{index} ({found.name}) needs Triton 3.7 or later to round as the CPU does")
+            obstacles.append(f"{gpu.label} ({gpu.model}) needs Triton 3.7 or later to round as the CPU does")
         else:
-            gpus.append(_CudaGpu(index, found.name))
+            gpus.append(gpu)
     if obstacles and (indexes or not gpus):
         raise UnusableError(obstacles[0])
     return gpus
@@ -76,6 +82,7 @@ class _CudaGpu(Gpu):
         self._index = index
         self.label = f"cuda:{index}"
         self.model = model
+        self.device = torch.device(self.label)
 
     def free_bytes(self) -> int:
         with _using(self._index):
@@ -95,6 +102,22 @@ class _CudaGpu(Gpu):
     def stream(self) -> Stream:
         with _using(self._index):
             return _CudaStream(self._index)
+
+    @contextlib.contextmanager
+    def running_model(self, cap: int | None) -> Iterator[None]:
+        index = self._index
+        earlier = torch.cuda.get_per_process_memory_fraction(index)
+        # The batches' threads start on the default stream, whichever the caller is on.
+        with torch.cuda.device(index), torch.cuda.stream(torch.cuda.default_stream(index)):
+            if cap is not None:
+                torch.cuda.empty_cache()  # Or the run could take the cached blocks on top of its cap.
+                _, total = torch.cuda.mem_get_info(index)
+                share = (torch.cuda.memory_reserved(index) + cap) / total
+                torch.cuda.set_per_process_memory_fraction(min(earlier, share), index)
+            try:
+                yield
+            finally:
+                torch.cuda.set_per_process_memory_fraction(earlier, index)
 
 
 class _CudaStream(Stream):
@@ -120,3 +143,8 @@ class _CudaStream(Stream):
     def wait(self, event: Any) -> None:
         with _using(self._index):
             self._stream.wait_event(event)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        with torch.cuda.device(self._index), torch.cuda.stream(self._stream):
+            yield

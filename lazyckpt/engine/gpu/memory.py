@@ -1,7 +1,6 @@
 """Sizes the GPU pipeline's buffers to fit the cap on the host, and the cap on each GPU."""
 
 import sys
-from dataclasses import dataclass, replace
 from functools import partial
 
 from lazyckpt.engine.budget import (
@@ -22,11 +21,11 @@ from lazyckpt.graph.regions import ceil_div
 from lazyckpt.storage import system
 from lazyckpt.storage.sizes import KIB, MIB, format_memory
 
-# Estimates of host memory.
-_TORCH = 640 * MIB  # A build for GPUs.
-_TRITON = 128 * MIB
-_COMPILER = 256 * MIB  # Triton's, at work.
+# The room that must be free before a library starts. What it then takes is measured, and only that counts afterwards.
+_LIBRARIES = {"torch": 640 * MIB, "triton": 128 * MIB}
 _CONTEXT = 320 * MIB  # The driver's state for each GPU.
+_COMPILER = 256 * MIB  # Triton's. It runs at any time, so this stays set aside.
+KERNEL_LIBRARY_BYTES = _LIBRARIES["triton"] + _COMPILER
 
 _TARGET_CHUNK = 8 * MIB + MIB // 2
 _PAGE = 4 * KIB
@@ -52,84 +51,89 @@ def device_bytes(size: int) -> int:
     return max(_DEVICE_SEGMENT, ceil_div(size, _DEVICE_STEP) * _DEVICE_STEP)
 
 
-def runtime_bytes(gpu_count: int) -> int:
-    """The host memory that starting this many GPUs will add to the process."""
-    added = _TRITON + _COMPILER + gpu_count * _CONTEXT
-    if "torch" not in sys.modules:
-        added += _TORCH
-    return added
-
-
-@dataclass(frozen=True)
 class HostBudget:
-    """The host memory granted to a GPU job. It is settled before importing torch, which could pass the cap."""
+    """The host memory of a GPU job, which is measured as its libraries and GPUs start.
 
-    cap: int
-    least: int
-    fixed: int
-    """The bytes that the job holds with one GPU, whatever the size of its chunks."""
-    gpu_count: int
-    """How many GPUs the cap has room for."""
-    expected_resident: int
-    """The expected resident memory of the process, once torch and one GPU have started."""
-    stages_on_disk: bool
+    Each of them starts only if the cap has room for an estimate of it, beside what the earlier ones really took.
+    """
 
-    @classmethod
-    def settle(cls, census: ProducerCensus, limits: Limits, reserved: int, gpu_count: int) -> "HostBudget":
-        """Plans the host memory of a GPU job. Refuses a cap that is too small for `gpu_count` GPUs."""
-        fixed = fixed_bytes(census, limits, reserved + runtime_bytes(1))
-        least_chunk = max(least_chunk_bytes(census.examples), MIB)
-        needed = fixed + _variable_bytes(gpu_count, gpu_count, least_chunk, remote=census.remote)
-        cap, least = settle_cap(limits, needed)
-        for_stages = stage_memory(census, cap - needed)
-        fixed += for_stages
+    def __init__(self, census: ProducerCensus, limits: Limits, reserved: int) -> None:
+        self._census = census
+        self._limits = limits
+        self._reserved = reserved
+        self._resident_before = system.resident_bytes()
+        self._least_chunk = least_chunk_bytes(census.examples)
+        self._cap = self._least = 0
 
-        # A further GPU is worth its context only if full-sized chunks still keep every stream busy.
-        full_chunk = max(least_chunk, _TARGET_CHUNK)
-        for count in range(gpu_count + 1, MOST_THREADS + 1):
-            if fixed + _variable_bytes(count, count * _STREAMS, full_chunk, remote=census.remote) <= cap:
-                gpu_count = count
-        expected_resident = system.resident_bytes() + runtime_bytes(1) - _COMPILER
-        return cls(cap, least, fixed, gpu_count, expected_resident, stages_on_disk=for_stages < census.stage_bytes)
+    @property
+    def reserved(self) -> int:
+        """The caller's own memory, and what has been started so far unless the process's size counts that."""
+        taken = 0 if self._limits.whole_process else max(0, system.resident_bytes() - self._resident_before)
+        return self._reserved + ceil_div(taken, MIB) * MIB
 
-    def measured(self, gpu_count: int) -> "HostBudget":
-        """Corrects the host memory budget by what starting the GPUs really used, as measured now."""
-        expected = self.expected_resident + (gpu_count - 1) * _CONTEXT
-        excess = ceil_div(max(0, system.resident_bytes() - expected), MIB) * MIB
-        return replace(self, least=self.least + excess, fixed=self.fixed + excess)
+    def require_room_for_everything(self, threads: int) -> None:
+        """Refuses a cap under which the libraries, as estimated, would leave too little for so many threads."""
+        self._require(_library_bytes() + _CONTEXT + self._working_bytes(threads, _TARGET_CHUNK // 2))
+
+    def require_room_for_libraries(self, gpu_count: int) -> None:
+        self._require(_library_bytes(), later=gpu_count * _CONTEXT + self._working_bytes(gpu_count, MIB))
+
+    def require_room_for_context(self, started: int, gpu_count: int) -> None:
+        self._require(_CONTEXT, later=(gpu_count - started - 1) * _CONTEXT + self._working_bytes(gpu_count, MIB))
+
+    def has_room_for_another_gpu(self, started: int) -> bool:
+        """A further GPU is worth its context only if full-sized chunks still keep every stream busy."""
+        return self._held() + _CONTEXT + self._working_bytes((started + 1) * _STREAMS, _TARGET_CHUNK) <= self._cap
+
+    def divide(self, gpu_count: int, device_cap: int) -> Budget:
+        """Chooses the thread count and chunk size that fit the host's memory cap, and `device_cap` on each GPU."""
+        census, least_chunk = self._census, self._least_chunk
+        least_on_device = device_bytes(slot_bytes(least_chunk))
+        if least_on_device > device_cap:
+            raise too_little_on_device(least_on_device, device_cap)
+        working = self._working_bytes(gpu_count, MIB)
+        held = self._require(working)
+        for_stages = stage_memory(census, self._cap - held - working)
+
+        def peak(threads: int, chunk_bytes: int) -> int:
+            return held + for_stages + self._working_bytes(threads, chunk_bytes)
+
+        def fits(threads: int, chunk_bytes: int) -> bool:
+            on_device = device_bytes(ceil_div(threads, gpu_count) * slot_bytes(chunk_bytes))
+            return on_device <= device_cap and peak(threads, chunk_bytes) <= self._cap
+
+        threads = self._limits.threads or min(MOST_THREADS, system.core_count() + _STREAMS * gpu_count)
+        while threads > gpu_count and not fits(threads, max(least_chunk, _TARGET_CHUNK // 2)):
+            threads -= 1
+        chunker = Chunker(_TARGET_CHUNK, largest_fitting_chunk(least_chunk, partial(fits, threads)))
+        chunk_bytes = chunker.largest_chunk_bytes(census.examples)
+        stages_on_disk = for_stages < census.stage_bytes
+        return Budget(self._cap, self._least, peak(threads, chunk_bytes), threads, chunker, chunk_bytes, stages_on_disk)
+
+    def _held(self) -> int:
+        return fixed_bytes(self._census, self._limits, self.reserved)
+
+    def _require(self, more: int, later: int = 0) -> int:
+        """Refuses a cap without room for `more` bytes, naming one that also covers `later`. Returns the bytes held."""
+        held = self._held()
+        is_short = self._limits.max_memory is not None and held + more > self._limits.max_memory
+        self._cap, least = settle_cap(self._limits, held + more + later * is_short)
+        self._least = max(self._least, least)
+        return held
+
+    def _working_bytes(self, threads: int, chunk_bytes: int) -> int:
+        """The host memory that is yet to come once all has started: Triton's compiler, pinned and plain buffers."""
+        chunk_bytes = max(chunk_bytes, self._least_chunk)
+        ring = pinned_bytes(threads * slot_bytes(chunk_bytes))
+        return _COMPILER + ring + threads * thread_bytes(chunk_bytes, remote=self._census.remote)
 
 
-def _variable_bytes(gpu_count: int, threads: int, chunk_bytes: int, *, remote: bool) -> int:
-    """The host memory that grows with GPUs and threads: extra CUDA contexts, pinned buffers and CPU buffers."""
-    ring = pinned_bytes(threads * slot_bytes(chunk_bytes))
-    return (gpu_count - 1) * _CONTEXT + ring + threads * thread_bytes(chunk_bytes, remote=remote)
+def too_little_on_device(needed: int, allowed: int) -> UnusableError:
+    return UnusableError(
+        f"it needs {format_memory(ceil_div(needed, MIB) * MIB)} on each GPU, and max_device_memory "
+        f"(--max-device-memory) or what is free allows {allowed // MIB}MiB"
+    )
 
 
-def make_gpu_budget(
-    census: ProducerCensus, limits: Limits, host: HostBudget, gpu_count: int, device_cap: int
-) -> Budget:
-    """Chooses the thread count and chunk size that fit the host's memory cap, and `device_cap` on each GPU."""
-    least_chunk = least_chunk_bytes(census.examples)
-    least_on_device = device_bytes(slot_bytes(least_chunk))
-    if least_on_device > device_cap:
-        raise UnusableError(
-            f"it needs {format_memory(least_on_device)} on each GPU, and max_device_memory (--max-device-memory) "
-            f"or what is free allows {device_cap // MIB}MiB"
-        )
-
-    def peak(threads: int, chunk_bytes: int) -> int:
-        return host.fixed + _variable_bytes(gpu_count, threads, chunk_bytes, remote=census.remote)
-
-    def fits(threads: int, chunk_bytes: int) -> bool:
-        on_device = device_bytes(ceil_div(threads, gpu_count) * slot_bytes(chunk_bytes))
-        return on_device <= device_cap and peak(threads, chunk_bytes) <= host.cap
-
-    threads = limits.threads or min(MOST_THREADS, system.core_count() + _STREAMS * gpu_count)
-    while threads > gpu_count and not fits(threads, max(least_chunk, _TARGET_CHUNK // 2)):
-        threads -= 1
-    limit = largest_fitting_chunk(least_chunk, partial(fits, threads))
-    if not fits(threads, limit):
-        raise UnusableError(f"max_memory (--max-memory) would have to be {format_memory(host.least)}")
-    chunker = Chunker(_TARGET_CHUNK, limit)
-    chunk_bytes = chunker.largest_chunk_bytes(census.examples)
-    return Budget(host.cap, host.least, peak(threads, chunk_bytes), threads, chunker, chunk_bytes, host.stages_on_disk)
+def _library_bytes() -> int:
+    return sum(size for name, size in _LIBRARIES.items() if name not in sys.modules)

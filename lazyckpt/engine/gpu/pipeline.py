@@ -7,7 +7,7 @@ thread never waits for a statistic or for the destination while it holds work th
 
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,10 +19,11 @@ from lazyckpt.engine.census import ProducerCensus
 from lazyckpt.engine.cpu import load_kernels
 from lazyckpt.engine.gpu.backend import Gpu
 from lazyckpt.engine.gpu.memory import pinned_bytes, slot_bytes
+from lazyckpt.engine.gpu.proving import Proofs, same_bytes
 from lazyckpt.engine.gpu.recording import DoesNotFitError, Recording, Slot
 from lazyckpt.engine.gpu.routing import suits_gpu
 from lazyckpt.engine.schedule import Chunk, Executor, Schedule
-from lazyckpt.errors import JobError, some
+from lazyckpt.errors import some
 from lazyckpt.graph.cpu import CpuDevice
 from lazyckpt.graph.device import Findings, HostArray
 from lazyckpt.graph.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
@@ -38,8 +39,6 @@ class Lane:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.label = gpu.label
-        self.checked: set[Hashable] = set()
-        """The sequences of kernel calls that have given the CPU's bytes here."""
         self._streams = gpu.stream(), gpu.stream(), gpu.stream()
         self._queueing = threading.Lock()
 
@@ -76,7 +75,7 @@ class _CheckingCpu(CpuDevice):
                 observe(array, Findings())
 
             for ours, theirs in zip(results, recording.results, strict=True):
-                if not _same_bytes(ours, theirs):
+                if not same_bytes(ours, theirs):
                     return False
             for key, (theirs, dtype) in recording.intermediates.items():
                 if not _same_but_for_nan(computed[key], theirs, dtype):
@@ -88,14 +87,14 @@ class _CheckingCpu(CpuDevice):
 def _same_finding(left: HostArray, right: HostArray) -> bool:
     """Whether a CPU's and a GPU's diagnostic arrays (error flags or sums) agree, up to float rounding."""
     if left.dtype.kind != "f":
-        return _same_bytes(left, right)
+        return same_bytes(left, right)
     totals = left.sum(axis=-1)
     return np.allclose(totals, right.sum(axis=-1), rtol=0, atol=1e-9 * np.abs(totals).max(), equal_nan=True)
 
 
 def _same_but_for_nan(left: HostArray, right: HostArray, dtype: DType) -> bool:
     if dtype not in (FLOAT16, FLOAT32, FLOAT64):
-        return _same_bytes(left, right)
+        return same_bytes(left, right)
     # In pieces, so that the masks stay small beside the chunk.
     count = left.size // _COMPARED_AT_ONCE + 1
     ours = np.array_split(left.reshape(-1).view(dtype.numpy), count)
@@ -105,12 +104,7 @@ def _same_but_for_nan(left: HostArray, right: HostArray, dtype: DType) -> bool:
 
 def _same_numbers(left: HostArray, right: HostArray) -> bool:
     numbers = ~(np.isnan(left) & np.isnan(right))
-    return _same_bytes(left[numbers], right[numbers])
-
-
-def _same_bytes(left: HostArray, right: HostArray) -> bool:
-    bits = f"u{left.itemsize}"
-    return left.dtype == right.dtype and np.array_equal(left.view(bits), right.view(bits))
+    return same_bytes(left[numbers], right[numbers])
 
 
 class GpuExecutor(Executor):
@@ -122,11 +116,9 @@ class GpuExecutor(Executor):
         self._census = census
         self.budget = budget
         self.reason = reason
-        self._required = required
+        self._proofs = Proofs(required=required)
         self._gpus = gpus[: budget.threads]
         self.device = "cuda:" + ",".join(gpu.label.removeprefix("cuda:") for gpu in self._gpus)
-        self._fallback_warning: str | None = None
-        """The warning to report, once the CPU has taken over from a failed GPU."""
 
     def workers(self, schedule: Schedule) -> list[Callable[[], None]]:
         load_kernels(self._census)
@@ -134,7 +126,7 @@ class GpuExecutor(Executor):
             with torch.inference_mode(mode=False):  # Other threads could not write to the caller's inference tensors.
                 ring = self._make_ring()
         except Exception as error:
-            self._give_up(f"{self.device} could not start", error)
+            self._proofs.give_up(f"{self.device} could not start", error)
             return [partial(self._work, schedule, None)] * self.budget.threads
         return [partial(self._work, schedule, place) for place in ring]
 
@@ -164,13 +156,13 @@ class GpuExecutor(Executor):
         host = _CheckingCpu(with_slack(self.budget.chunk_bytes))
         while chunk := schedule.take():
             if suits_gpu(chunk.task.producer):
-                if place and not self._fallback_warning and (recording := self._compute(chunk, schedule, host, *place)):
+                if place and not self._proofs.fault and (recording := self._compute(chunk, schedule, host, *place)):
                     for array, observe in recording.watched:
                         observe(array, chunk.task.findings)
                     schedule.complete(chunk, recording.results)
                     continue
-                if self._fallback_warning:
-                    chunk.task.findings.warn(self._fallback_warning)
+                if self._proofs.fault:
+                    chunk.task.findings.warn(self._proofs.fault)
             schedule.compute_on(host, chunk)
 
     def _compute(
@@ -182,33 +174,24 @@ class GpuExecutor(Executor):
             recording = Recording(slot, chunk.task.producer, chunk.region, precomputed)
         except DoesNotFitError:
             return None
-        calls = tuple(recording.calls)
-        unproven = calls not in lane.checked
-        if unproven:
-            recording.fetch_intermediates()
-        try:
-            # Triton compiles as it first launches, which must not hold up the threads that share the lane.
-            (Lane(lane.gpu) if unproven else lane).run(recording)
-        except Exception as error:
-            self._give_up(f"{lane.label} failed", error, recoverable=isinstance(error, MemoryError))
-            return None
-        if recording.holds_nan:
-            return None
-        if unproven:
-            if not host.agrees(chunk, precomputed, recording):
-                names = sorted({name for link in chain(chunk.task.producer) for name in link.kernels})
-                self._give_up(f"{lane.label} did not give the CPU's bytes in {some(names, 8)}")
+        calls = lane.label, *recording.calls
+        with self._proofs.turn(calls) as is_unproven:
+            if self._proofs.fault:
                 return None
-            lane.checked.add(calls)
+            if is_unproven:
+                recording.fetch_intermediates()
+            try:
+                # Triton compiles as it first launches, which must not hold up the threads that share the lane.
+                (Lane(lane.gpu) if is_unproven else lane).run(recording)
+            except Exception as error:
+                self._proofs.give_up(f"{lane.label} failed", error, recoverable=isinstance(error, MemoryError))
+                return None
+            if recording.holds_nan:
+                return None
+            if is_unproven:
+                if not host.agrees(chunk, precomputed, recording):
+                    names = sorted({name for link in chain(chunk.task.producer) for name in link.kernels})
+                    self._proofs.give_up(f"{lane.label} did not give the CPU's bytes in {some(names, 8)}")
+                    return None
+                self._proofs.record(calls)
         return recording
-
-    def _give_up(self, fault: str, cause: Exception | None = None, *, recoverable: bool = False) -> None:
-        if isinstance(cause, MemoryError):
-            fault += ": it ran out of memory"
-        elif cause is not None:
-            fault += f" ({type(cause).__name__}: {' '.join(str(cause).split())[-300:]})"
-        if self._required and not recoverable:
-            raise JobError(f"{fault}. Run the job again with device='cpu' (--device cpu), and it resumes.") from cause
-        self._fallback_warning = (
-            self._fallback_warning or f"{fault}. The CPU computed the rest, and the output is unaffected."
-        )

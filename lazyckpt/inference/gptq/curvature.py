@@ -1,9 +1,9 @@
 """The Hessians of the KL divergence for a layer's matrices: one over their inputs, and one over their outputs."""
 
+import threading
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -55,8 +55,10 @@ class CurvatureTally(GradientTally):
         super().__init__(stash, device, twins)
         self.sets: dict[Matrix, InputSet] = {}
         """By each matrix, in the order in which their gradients came."""
-        self.output_peaks: dict[Matrix, float] = {}
+        self.output_peaks: dict[Matrix, Tensor] = {}
         """The largest magnitude of any output of each chosen matrix."""
+        self._totals: dict[InputSet, tuple[Tensor, Tensor, Tensor]] = {}
+        """Each set's tokens, total weight and peaks, on the model's device until `finish`."""
         self._chosen = chosen
         self._with_gradients = with_gradients
         self._token_power = token_power
@@ -66,8 +68,15 @@ class CurvatureTally(GradientTally):
         outputs = super().product(matrix, inputs, bias, inputs_first=inputs_first)
         if matrix in self._chosen and outputs.numel():
             least, most = outputs.detach().aminmax()
-            self.output_peaks[matrix] = max(self.output_peaks.get(matrix, 0.0), -float(least), float(most))
+            peak = torch.maximum(-least, most)
+            self.output_peaks[matrix] = torch.maximum(self.output_peaks.get(matrix, peak), peak)
         return outputs
+
+    def finish(self) -> None:
+        super().finish()
+        for found, (tokens, weight, peaks) in self._totals.items():
+            found.tokens, found.total_weight, found.peaks = int(tokens), float(weight), peaks.cpu().numpy()
+        self._totals = {}
 
     def _keep_reading(self, reading: Reading) -> None:
         matrices = [self.twins.get(matrix, matrix) for matrix in reading.matrices]
@@ -77,15 +86,15 @@ class CurvatureTally(GradientTally):
         for matrix in matrices:
             if self.sets.setdefault(matrix, found) is found:
                 found.matrices[matrix] = None
-        counted = reading.token_weights.nonzero()[:, 0]
-        weights = reading.token_weights[counted] ** self._token_power
-        rows = reading.inputs if len(counted) == len(reading.inputs) else reading.inputs[counted]
+        rows, weights = reading.inputs, reading.token_weights
+        tokens = weights.count_nonzero()
+        peaks = torch.maximum(rows.amax(0), -rows.amin(0)) if len(rows) else rows.new_zeros(rows.shape[1])
+        if rows.is_cpu and tokens < len(rows):  # They would add zeros. Finding them on a GPU would wait for it.
+            rows, weights = rows[weights != 0], weights[weights != 0]
+        weights = weights**self._token_power
         found.inputs.append(self.stash.keep((rows * weights.sqrt()[:, None]).bfloat16()))
-        found.tokens += len(counted)
-        found.total_weight += float(weights.sum())
-        if len(reading.inputs):
-            peaks = torch.maximum(reading.inputs.amax(0), -reading.inputs.amin(0))
-            found.peaks = np.maximum(found.peaks, peaks.cpu().numpy())
+        earlier = self._totals.get(found, (0, 0, peaks))
+        self._totals[found] = earlier[0] + tokens, earlier[1] + weights.sum(), torch.maximum(earlier[2], peaks)
 
     def _keep_gradients(self, matrix: Matrix, gradients: Tensor) -> None:
         if matrix in self._with_gradients:
@@ -96,11 +105,13 @@ class CurvatureTally(GradientTally):
         if matrix not in self._gradients:
             return []
         grams = [torch.zeros(len(block), len(block), device=self._device) for block in blocks]
-        for gradients in _joined(self._gradients[matrix]):
-            for gram, block in zip(grams, blocks, strict=True):
-                is_run = (np.diff(block) == 1).all()
-                own = gradients[:, block[0] : block[-1] + 1] if is_run else gradients[:, torch.from_numpy(block)]
-                _add_lower_triangle(gram, own.to(self._device, torch.float32))
+        picks = [
+            slice(block[0], block[-1] + 1) if (np.diff(block) == 1).all() else torch.from_numpy(block).to(self._device)
+            for block in blocks
+        ]
+        for gradients in _joined(self._gradients[matrix], self._device):
+            for gram, pick in zip(grams, picks, strict=True):
+                _add_lower_triangle(gram, gradients[:, pick].float())
         return [_mirrored(gram).cpu() for gram in grams]
 
     def column_energies(self, matrices: Sequence[Matrix]) -> Tensor:
@@ -113,15 +124,26 @@ class CurvatureTally(GradientTally):
         return torch.stack(list(pieces)).sum(0).cpu()
 
 
-class Columns(NamedTuple):
+class Columns:
     """The order in which GPTQ rounds a matrix's columns, from the last, and how it passes their errors on."""
 
-    order: HostArray
-    """The columns of a group stay together."""
-    feedback: HostArray
-    """At `[j, k]`, for k after j in that order: the share of column k's error that column j takes on."""
-    pivots: HostArray
-    """In that order: how much the error that is left in each column counts."""
+    def __init__(self, order: HostArray, feedback: Tensor, pivots: Tensor) -> None:
+        self.order = order
+        """The columns of a group stay together."""
+        self.on_device = feedback, pivots
+        """The feedback and the pivots, where the Hessian was factored."""
+        self.pivots: HostArray = pivots.cpu().numpy()  # This waits for a GPU, so other streams may then read both.
+        """In that order: how much the error that is left in each column counts."""
+        self._feedback: HostArray | None = None
+        self._downloading = threading.Lock()
+
+    @property
+    def feedback(self) -> HostArray:
+        """At `[j, k]`, for k after j in that order: the share of column k's error that column j takes on."""
+        with self._downloading:
+            if self._feedback is None:
+                self._feedback = self.on_device[0].cpu().numpy()
+        return self._feedback
 
 
 class InputHessian:
@@ -132,8 +154,8 @@ class InputHessian:
         self._gram = gram = torch.zeros(width, width, device=device)
         tokens = found.tokens if found and found.total_weight else 0
         if found and tokens:
-            for rows in _joined(found.inputs):
-                _add_lower_triangle(gram, rows.to(device, torch.float32))
+            for rows in _joined(found.inputs, device):
+                _add_lower_triangle(gram, rows.float())
             _mirrored(gram)
         diagonal = gram.diagonal()
         importance = importance.to(device)
@@ -182,7 +204,7 @@ class InputHessian:
             ordered[massive, massive] = own
         upper = lower_factor(ordered.mul_(scales).mul_(scales[:, None])).T
         roots = upper.diagonal().clone()
-        return Columns(order, upper.div_(roots[:, None]).cpu().contiguous().numpy(), roots.square().cpu().numpy())
+        return Columns(order, upper.div_(roots[:, None]).contiguous(), roots.square())
 
 
 def _median(values: Tensor) -> float:
@@ -191,11 +213,11 @@ def _median(values: Tensor) -> float:
     return float(positive.median()) if len(positive) else 0.0
 
 
-def _joined(pieces: Sequence[Kept]) -> Iterator[Tensor]:
+def _joined(pieces: Sequence[Kept], device: torch.device) -> Iterator[Tensor]:
     """Yields stashed rows in runs that make an efficient product, since an expert gets few from each batch."""
     run: list[Tensor] = []
     for number, kept in enumerate(pieces, 1):
-        run.append(kept())
+        run.append(kept().to(device))
         if 2 * sum(map(len, run)) > TOKENS_AT_ONCE or number == len(pieces):
             yield torch.cat(run) if len(run) > 1 else run[0]
             run = []

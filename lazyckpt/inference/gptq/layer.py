@@ -24,6 +24,7 @@ from lazyckpt.graph.stored import constant
 from lazyckpt.graph.tracing import Trace
 from lazyckpt.graph.views import cut, reshape
 from lazyckpt.inference.gptq.curvature import Columns, CurvatureTally, InputHessian, InputSet
+from lazyckpt.inference.gptq.gpu_rounding import GpuRounding
 from lazyckpt.inference.gptq.solver import block_rows, round_block
 from lazyckpt.inference.matrices import Matrix, tensor_of
 from lazyckpt.model.folds import LARGEST_EXPONENT, STEPS_IN_AN_OCTAVE, Fold, divided, factors_of
@@ -122,11 +123,13 @@ class LayerSolver:
         targets: Iterable[Target],
         scalings: Mapping[str, Scaling],
         write: Callable[[Node, HostArray, int], None],
+        gpu: GpuRounding | None,
     ) -> None:
         """`scalings` has each fold under the name of its first reader."""
         self._curvature = curvature
         self._scalings = scalings
         self._write = write
+        self._gpu = gpu
         self._pieces = {target: list(self._pieces_of(target)) for target in targets}
         self.by_inputs: dict[object, list[_Piece]] = defaultdict(list)
         """By their `InputSet`. A piece that text never reached has a key of its own."""
@@ -238,7 +241,9 @@ class LayerSolver:
             peaks = tensor_of(scaling.norm).float().abs().numpy()
         else:  # Its outputs are divided too, and may be larger than what the gate or the attention makes of them.
             writers = (matrix for matrix, _, _ in self._curvature.products[fold.writer])
-            peaks = np.full(len(fold.rows), max((tally.output_peaks.get(one, 0.0) for one in writers), default=0.0))
+            peaks = np.full(
+                len(fold.rows), max((float(tally.output_peaks.get(one, 0)) for one in writers), default=0.0)
+            )
         np.maximum.at(peaks, fold.channels, found.peaks)
         octaves = np.log2(np.clip(peaks / _LARGEST_GROWN, 1e-30, 1))
         return np.asarray(np.maximum(np.ceil(STEPS_IN_AN_OCTAVE * octaves), -LARGEST_EXPONENT))
@@ -270,7 +275,7 @@ class LayerSolver:
         if hessian is not None:
             factors = self._factors_of_rows(piece, block)
             hessian = hessian * factors * factors[:, None]
-        arrays = round_block(self._scaled_weights(piece, block), piece.target.grid, columns, hessian, scale)
+        arrays = round_block(self._scaled_weights(piece, block), piece.target.grid, columns, hessian, scale, self._gpu)
         for result, values in zip(piece.target.results, arrays, strict=True):
             self._write(result, values, piece.start + block.start)
 

@@ -10,14 +10,18 @@ import torch
 
 from lazyckpt.architectures.names import rows_with_feedback
 from lazyckpt.engine.budget import Limits
+from lazyckpt.engine.devices import kernel_obstacle
+from lazyckpt.engine.gpu.memory import KERNEL_LIBRARY_BYTES
 from lazyckpt.engine.work import RunBudget, RunNeeds, Work
 from lazyckpt.graph.dtypes import FLOAT32, INT8
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.views import reshape
 from lazyckpt.inference.data import Tokens
 from lazyckpt.inference.gptq.curvature import BAND, TOKENS_AT_ONCE, CurvatureTally
+from lazyckpt.inference.gptq.gpu_rounding import GpuRounding
 from lazyckpt.inference.gptq.layer import GlobalScale, LayerCurvature, LayerSolver, Scaling, Target, solve_layer
 from lazyckpt.inference.gptq.solver import block_rows
+from lazyckpt.inference.gpu_memory import GpuMemory
 from lazyckpt.inference.gradients import GradientTally
 from lazyckpt.inference.matrices import Matrix
 from lazyckpt.inference.network import Network
@@ -26,9 +30,10 @@ from lazyckpt.inference.sensitivity import BackwardWork
 from lazyckpt.inference.stash import Stash
 from lazyckpt.model import Codec, Dense, Model
 from lazyckpt.model.folds import Fold
+from lazyckpt.model.grids import ScalarGrid
 from lazyckpt.model.origins import Origin
 from lazyckpt.model.weights import Parts
-from lazyckpt.storage import system
+from lazyckpt.storage import log, system
 
 _BYTES_FOR_EACH_WEIGHT = 28  # Of a block that is being rounded: its copies, levels and packed fields.
 _ROUNDING_OPERATIONS = 2500  # For each weight, as many floating-point operations as take the time of its candidates.
@@ -48,7 +53,8 @@ class GptqWork(BackwardWork):
         """By the name of each matrix that they are made of."""
         self._scalings: dict[str, Scaling] = {}
         self._taken: set[Target] = set()
-        self._threads = 1
+        self._threads = self._most_threads = 1
+        self._rounding: GpuRounding | None = None
         self._reachable = {name for matrices in network.matrices.values() for one in matrices for name in one.names}
 
     def reaches(self, origin: Origin) -> bool:
@@ -104,20 +110,42 @@ class GptqWork(BackwardWork):
             operations += sum(map(self._hessian_operations, chosen))
             rounding += sum(math.prod(one.shape) * (self._width(one) + _ROUNDING_OPERATIONS) for one in chosen)
         # The backward pass has freed its activations by the time that a layer is solved.
-        solving = self._sizes.fixed_memory() + self._set_memory(of_experts=False) + self._thread_memory()
+        solving = self._set_memory(of_experts=False) + self._thread_memory()
+        has_kernel = all(isinstance(one.grid, ScalarGrid) for targets in self._targets.values() for one in targets)
         return replace(
             plain,
-            memory=max(plain.memory, solving),
+            memory=max(plain.memory, self._sizes.fixed_memory() + solving),
             stashed=plain.stashed + stashed,
             operations=operations + rounding,
-            cpu_operations=rounding,
+            cpu_operations=0 if has_kernel else rounding,
+            working=max(plain.working, solving),
+            for_gpu=plain.for_gpu + KERNEL_LIBRARY_BYTES,
         )
 
     def compute(self, limits: Limits, budget: RunBudget, advance: Callable[[int], None]) -> None:
-        each = max(work._thread_memory() for work in self._works())  # The threads round for all of them.
-        more = min((limits.threads or torch.get_num_threads()) - 1, budget.allowance // 2 // each)
+        each = self._largest_thread_memory()
+        self._most_threads = limits.threads or torch.get_num_threads()
+        more = min(self._most_threads - 1, budget.allowance // 2 // each)
         self._threads = 1 + more
-        super().compute(limits, replace(budget, allowance=budget.allowance - more * each), advance)
+        try:
+            super().compute(limits, replace(budget, allowance=budget.allowance - more * each), advance)
+        finally:
+            self._rounding = None
+
+    def _prepare(self, gpu: GpuMemory | None) -> None:
+        if gpu is None:
+            return
+        each = self._largest_thread_memory()
+        # The host holds at most the Hessian's factor, so more threads fit where the Hessian itself would have been.
+        on_host = min(self._most_threads, self._threads + self._set_memory(of_experts=False) // 2 // each)
+        self._threads = 1 + gpu.take((on_host - 1) * each) // each
+        if obstacle := kernel_obstacle(gpu.gpu):
+            log.warn(f"GPTQ rounds on the CPU, which is slower, since {obstacle}.")
+        else:
+            self._rounding = GpuRounding(gpu.gpu, self._threads, required=gpu.required)
+
+    def _largest_thread_memory(self) -> int:
+        return max(work._thread_memory() for work in self._works())  # The threads round for all of them.
 
     def _thread_memory(self) -> int:
         """What one thread needs to round a block of rows, or a whole expert."""
@@ -180,7 +208,7 @@ class GptqWork(BackwardWork):
             # At the end, it also takes the layers that text passed by, such as those that attend to images.
             targets = work._take_targets(work._targets if layer is None else names)
             if layer is None or stage >= work.finished_stages:
-                solvers[work] = LayerSolver(curvature, targets, work._scalings, work.write)
+                solvers[work] = LayerSolver(curvature, targets, work._scalings, work.write, self._rounding)
         solve_layer(curvature, list(solvers.values()), lambda one: bool(network.expert_count(one)), self._threads)
         for work in solvers if layer is not None else ():
             work.finish_stage()

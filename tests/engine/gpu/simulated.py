@@ -47,6 +47,9 @@ class SimulatedGpu(Gpu):
         self.streams.append(_Stream(self))
         return self.streams[-1]
 
+    def running_model(self, cap):
+        raise AssertionError("torch cannot compute on this device; see torch_device.py")
+
     def holds(self, tensor):
         return any(0 <= tensor.data_ptr() - block.data_ptr() < len(block) for block in self._blocks)
 
@@ -122,6 +125,9 @@ class _Stream(Stream):
         with self.gpu.lock:
             if self.gpu.honours_wait():
                 self.queue.append(event)
+
+    def current(self):
+        raise AssertionError("torch cannot compute on this device; see torch_device.py")
 
     def blocker(self):
         head = self.queue[0] if self.queue else None

@@ -95,7 +95,7 @@ def test_device_memory_stays_under_its_cap(large, tmp_path):
 
 
 def test_running_out_of_device_memory_loses_nothing(large, tmp_path, monkeypatch):
-    monkeypatch.setattr("lazyckpt.engine.devices._ELEMENTS_PER_CORE", 0)
+    monkeypatch.setattr("lazyckpt.engine.gpu.routing._START_SECONDS", -1e9)
     gc.collect()
     torch.cuda.empty_cache()
     indexes = range(torch.cuda.device_count())

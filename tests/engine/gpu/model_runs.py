@@ -1,0 +1,197 @@
+"""What a model's run moves to and from a GPU, and how often it waits. `test_running_a_model.py` runs these tests."""
+
+import gc
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from lazyckpt import Checkpoint
+from lazyckpt.engine import devices
+from lazyckpt.errors import JobError, RefusedError
+from lazyckpt.formats.codecs.fp4_grids import Mxfp4Grid
+from lazyckpt.formats.codecs.integer_grids import integer_grid
+from lazyckpt.graph.dtypes import BFLOAT16
+from lazyckpt.inference import resources, stream
+from lazyckpt.inference.gptq import solver
+from lazyckpt.inference.gptq.curvature import Columns
+from lazyckpt.inference.gptq.gpu_rounding import GpuRounding
+from lazyckpt.storage import system
+from lazyckpt.storage.sizes import MIB
+from tests.engine.gpu.torch_device import COUNTS, DEVICE, TorchGpu
+from tests.inference.support import random_ids, saved
+from tests.support import llama_tensors, read_tensors, write_checkpoint
+from tools.transformers_loading import save_tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore::lazyckpt.errors.LazyCkptWarning")
+
+SIZES = {"hidden": 64, "mlp": 128}
+
+
+@pytest.fixture(autouse=True)
+def gpu(monkeypatch, tmp_path):
+    """Runs of the model take it under `auto`, whatever their size. Conversions stay on the CPU."""
+    gpu = TorchGpu()
+    monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    monkeypatch.setattr(system, "has_gpu_driver", lambda: True)
+    monkeypatch.setattr(devices, "_OPERATIONS_PER_CORE", 0)
+    monkeypatch.setattr(resources, "_TOKENS_IN_A_BATCH", 128)
+    for name in ("_visible_gpus", "_open_gpus"):
+        monkeypatch.setattr(devices, name, lambda indexes: [gpu])
+    return gpu
+
+
+def llama(folder, layers=1, **sizes):
+    return Checkpoint.open(write_checkpoint(folder / f"llama-{layers}", *llama_tensors(layers=layers, **SIZES | sizes)))
+
+
+def gptq(source, ids, folder, **options):
+    return saved(source.quantize("int4", method="gptq", calibration=ids), folder / "int4", overwrite=True, **options)
+
+
+def calibrate(source, ids, folder, **options):
+    return saved(source.calibrate(ids), folder / "calibration.safetensors", overwrite=True, **options)
+
+
+def evaluate(source, ids, folder, **options):
+    return source.evaluate(source, ids, **options)
+
+
+def counted(job, *arguments, **options):
+    COUNTS.reset()
+    job(*arguments, **options)
+    return COUNTS.events
+
+
+@pytest.mark.parametrize("job", [calibrate, gptq, evaluate])
+def test_a_layers_transfers_and_waits_do_not_grow_with_the_batches(job, tmp_path):
+    shallow, deep = llama(tmp_path, 2), llama(tmp_path, 3)
+    # With enough tokens in both, or errors would pass between rows in only one.
+    few, many = (
+        counted(job, deep, ids, tmp_path) - counted(job, shallow, ids, tmp_path)
+        for ids in (random_ids(4, 128), random_ids(6, 128))
+    )
+    assert few == many and few["waits"] < 250
+    matrices = [tensor for name, tensor in llama_tensors(**SIZES)[0].items() if re.search(r"layers\.0.*proj", name)]
+    # Forward and backward, or for each of two models.
+    assert few["uploaded ahead"] == 2 * sum(tensor.nbytes for tensor in matrices)
+
+
+def test_the_next_layer_arrives_while_this_one_runs(tmp_path, monkeypatch):
+    arrived, advance = [], stream.HiddenStates.advance
+
+    def noting(states, weights):
+        network = states._network
+        uploads = states._uploads.items()
+        arrived.append([layer for layer, own in uploads if all(map(own.blocks_of, network.matrices_of(layer)))])
+        advance(states, weights)
+
+    monkeypatch.setattr(stream.HiddenStates, "advance", noting)
+    evaluate(llama(tmp_path, 3), random_ids(1, 128), tmp_path)
+    assert arrived == 2 * [[0, 1], [1, 2], [2]]
+
+
+@pytest.mark.parametrize("job", [calibrate, evaluate])
+def test_max_device_memory_bounds_a_run_and_changes_no_result(job, tmp_path, monkeypatch):
+    for name in ("LOGITS_AT_ONCE", "BLOCK_ELEMENTS"):  # Or the room for them would dwarf this model.
+        monkeypatch.setattr(resources, name, 1 << 14)
+    source, ids = llama(tmp_path, 3, hidden=512, mlp=512), random_ids(4, 32)
+
+    def result(cap):
+        gc.collect()
+        COUNTS.reset()
+        before = COUNTS.held
+        found = job(source, ids, tmp_path, max_device_memory=cap)
+        assert COUNTS.peak > before
+        return found.read_bytes() if job is calibrate else found, COUNTS.peak - before
+
+    with pytest.raises(RefusedError, match="max_device_memory") as refusal:
+        job(source, ids, tmp_path, device="cuda", max_device_memory=MIB, max_memory="4GiB")
+    least = int(re.search(r"needs (\d+)MiB", str(refusal.value))[1]) * MIB
+    expected, unbounded = result(None)
+    assert unbounded > least
+    for cap in (least, least + 5 * MIB):
+        found, peak = result(cap)
+        assert peak <= cap and found == expected
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "qwen3_moe"])
+def test_the_results_are_the_cpus(architecture, tmp_path):
+    source, ids = Checkpoint.open(save_tiny(architecture, tmp_path / "model")), random_ids(2, 128)
+    ours, theirs = (read_tensors(calibrate(source, ids, tmp_path, device=device)) for device in ("auto", "cpu"))
+    torch.testing.assert_close(ours, theirs, rtol=0.02, atol=1e-6)
+    rounded = source.fake_quantize("int4")
+    ours, theirs = (rounded.evaluate(source, ids, device=device) for device in ("auto", "cpu"))
+    assert (ours.kl, ours.top1) == pytest.approx((theirs.kl, theirs.top1), rel=0.01)
+
+
+def test_gptq_of_experts_is_as_accurate_as_on_the_cpu(tmp_path):
+    source, ids = Checkpoint.open(save_tiny("qwen3_moe", tmp_path / "model")), random_ids(2, 128)
+    COUNTS.reset()
+    ours, theirs = (
+        Checkpoint.open(gptq(source, ids, tmp_path, device=device, threads=2)).evaluate(source, ids, device="cpu").kl
+        for device in ("auto", "cpu")
+    )
+    assert COUNTS.events["launches"] and ours == pytest.approx(theirs, rel=0.25)
+
+
+def block(rows):
+    """The arguments of `round_block`, with the columns on the host and on the device."""
+    generator = torch.Generator().manual_seed(0)
+    weights, gradients = torch.randn(rows, 64, generator=generator), torch.randn(512, rows, generator=generator)
+    feedback, pivots = torch.randn(64, 64, generator=generator).triu(1) / 6 + torch.eye(64), torch.ones(64)
+    order = np.arange(64)[::-1].copy()
+    on_both = [Columns(order, feedback.to(device), pivots.to(device)) for device in ("cpu", DEVICE)]
+    return weights, *on_both, gradients.T @ gradients
+
+
+@pytest.mark.parametrize("grid", [integer_grid(4, 32, BFLOAT16, has_zeros=True), Mxfp4Grid()], ids=["int4", "mxfp4"])
+def test_a_block_is_rounded_to_the_cpus_bytes(grid, gpu):
+    weights, on_host, on_device, hessian = block(72)
+    ours = solver.round_block(weights, grid, on_device, hessian, 1.0, GpuRounding(gpu, 1, required=True))
+    np.testing.assert_equal(ours, solver.round_block(weights, grid, on_host, hessian, 1.0))
+
+
+def test_rounding_waits_no_more_for_many_tiles_than_for_few(gpu):
+    grid, rounding = integer_grid(4, 32, BFLOAT16, has_zeros=False), GpuRounding(gpu, 1, required=True)
+    proving, few, many = (
+        counted(solver.round_block, weights, grid, columns, hessian, 1.0, rounding)
+        for weights, _, columns, hessian in map(block, (64, 64, 512))
+    )
+    assert (few["launches"], many["launches"]) == (2, 16) and few["waits"] == many["waits"] < proving["waits"]
+
+
+def test_a_rounding_kernel_that_differs_is_not_used(gpu, tmp_path, caplog):
+    source, ids = llama(tmp_path), random_ids(1, 128)
+    expected = (gptq(source, ids, tmp_path) / "model.safetensors").read_bytes()
+    gpu.after_kernel = lambda arrays: arrays[-2].fill(0)
+    assert counted(gptq, source, ids, tmp_path, threads=2)["launches"] == 1
+    assert (tmp_path / "int4" / "model.safetensors").read_bytes() == expected
+    assert caplog.text.count("did not give the CPU's bytes in gptq.round_tile") == 1
+    with pytest.raises(JobError, match="did not give the CPU's bytes"):
+        gptq(source, ids, tmp_path, device="cuda", max_memory="4GiB")
+
+
+def test_a_damaged_weight_is_refused(tmp_path):
+    tensors, config = llama_tensors(**SIZES)
+    tensors["model.layers.0.mlp.up_proj.weight"][3, 5] = torch.nan
+    with pytest.raises(RefusedError, match=r"inputs of model\.layers\.0\.mlp\.down_proj.* NaN"):
+        calibrate(Checkpoint.open(write_checkpoint(tmp_path / "model", tensors, config)), random_ids(2, 128), tmp_path)
+
+
+def test_running_out_of_memory_is_told_as_such(tmp_path, monkeypatch):
+    def fail(*arguments, **options):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr("lazyckpt.inference.weights.Weights.product", fail)
+    with pytest.raises(JobError, match="cuda:0 ran out of memory"):
+        evaluate(llama(tmp_path), random_ids(1, 128), tmp_path)
+
+
+def test_auto_keeps_a_run_on_the_cpu_if_it_is_small_or_has_no_room(tmp_path, monkeypatch):
+    arguments = evaluate, llama(tmp_path), random_ids(1, 128), tmp_path
+    assert not counted(*arguments, max_device_memory=MIB) and not counted(*arguments, max_memory="1GiB")
+    assert counted(*arguments)
+    monkeypatch.setattr(devices, "_OPERATIONS_PER_CORE", 1e12)
+    assert not counted(*arguments) and counted(*arguments, device="cuda")
