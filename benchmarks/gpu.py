@@ -1,35 +1,57 @@
-"""Measures the GPU path: each kernel against a device copy and eager torch, then the standard model end to end.
+"""Measures the GPU path, and prints each figure beside its target.
 
-python -m benchmarks.gpu [FOLDER]
+python -m benchmarks.gpu [kernels] [jobs] [files] [gptq] [cores] [--layers LAYERS] [--folder FOLDER]
 
-FOLDER, for about 7 GB of scratch files, defaults to the temporary one. Fails if a GPU's output is not the CPU's, or if
-a job outgrows its memory cap. A speed below its target is only reported.
+kernels  each kernel, against a device copy and eager torch
+jobs     the standard model on the CPU, on a GPU and under `auto`, with 8 GB of scratch files
+files    a model of 14 GB from file to file, against the disk, with 22 GB
+gptq     GPTQ of a model shaped as Llama 3 8B, with 45 GB; fewer layers give an estimate sooner
+cores    how the CPU's jobs scale over the cores, which needs no GPU
+
+It fails if a GPU's output is not the CPU's, or if a job outgrows its memory cap. A missed speed is only reported.
 """
 
+import argparse
 import filecmp
 import json
 import os
+import random
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.measure import LAZYCKPT, Run, measure
-from benchmarks.models import write_standard_adapter, write_standard_model
+from benchmarks import models
+from benchmarks.gguf import add_tokenizer
+from benchmarks.measure import LAZYCKPT, ROOT, Run, measure, verdict
+from benchmarks.standard import size_of
+from lazyckpt.formats.codecs import ggml_types
+from lazyckpt.formats.codecs.integer_grids import integer_grid
+from lazyckpt.graph.dtypes import BFLOAT16
+from lazyckpt.storage.sizes import GIB, MIB
+from lazyckpt.storage.system import available_bytes, core_count
 from lazyckpt_kernels.gpu import kernel
 
+PARTS = ("kernels", "jobs", "files", "gptq", "cores")
 _TARGET_SHARE = 0.6
+_TARGET_RATE = 6e9  # Bytes of input a second.
+_TARGET_MEMORY = 2 * GIB
+_TARGET_GPTQ_SECONDS = 360
+_NOISE = 1.05  # Two runs of the same job differ by this much.
+_LAYERS_OF_8B = 32
+_VOCABULARY_OF_8B = 128256
 
 
 class Case(NamedTuple):
     name: str
     arguments: Sequence[Any]
-    eager: Callable[[], object]
-    """The same work in plain torch. It is timed, and need not round alike."""
+    eager: Callable[[], object] | None
+    """The same work in plain torch, if that is short. It is timed, and need not round alike."""
     has_target: bool = True
 
 
@@ -147,6 +169,16 @@ def kernel_cases(size: int, device: str) -> Iterator[Case]:
         "search.mxfp4", (*searched, nibbles, mx.view(size, -1), flag), lambda: candidates(3, 32), has_target=False
     )
 
+    for name, kind in (("encode_with_minimums", ggml_types.Q4_K), ("encode_centred", ggml_types.Q6_K)):
+        strips, packed = torch.from_numpy(kind.layout.strip_table).to(device), ones(count // 256, kind.size)
+        arguments = wide.view(-1), floats(0), kind.layout.code_bits, strips, packed, ones(2, dtype=torch.int32)
+        yield Case(f"ggml_k.{name}", arguments, None, has_target=False)
+    settings = integer_grid(4, 128, BFLOAT16, has_zeros=False).kernel_settings()
+    settings = [torch.from_numpy(each).to(device) if hasattr(each, "dtype") else each for each in settings]
+    results = floats(128, 32), floats(size, 32), floats(size, 32), floats(size // 128, 2, 32)
+    arguments = wide[:32].T.contiguous(), wide / 10, floats(size), *settings, floats(size // 128, 2, 32), *results
+    yield Case("gptq.round_tile", arguments, None, has_target=False)
+
     left, right, factors = floats(size, 16), floats(16, size), floats(size)
     lanes, squares = ones(3, 64, dtype=torch.float64), ones(size // 64, size, dtype=torch.float64)
     dither, starts = ones(3, dtype=torch.int64), ones(size, dtype=torch.int64).cumsum(0) * size
@@ -199,57 +231,158 @@ def measure_kernels(size: int, device: str, seconds: Callable[[Callable[[], obje
     source, target = torch.zeros(2, 2 * size * size, dtype=torch.uint8, device=device)
     copy = 2 * source.nbytes / seconds(lambda: target.copy_(source))
     print(f"Device copy: {copy / 1e9:.0f} GB/s, counting bytes read and written.\n")
-    print("| Kernel | GB/s | Of a copy | Times eager torch | Target |\n|---|--:|--:|--:|---|")
+    print(f"| Kernel | ms | GB/s | Of a copy | Times eager torch | Target: {_TARGET_SHARE:.0%} |")
+    print("|---|--:|--:|--:|--:|---|")
     for case in kernel_cases(size, device):
         moved = sum(argument.nbytes for argument in case.arguments if isinstance(argument, torch.Tensor))
         ours = seconds(lambda case=case: kernel(case.name)(*case.arguments))
         share = moved / ours / copy
-        verdict = ("met" if share >= _TARGET_SHARE else "MISSED") if case.has_target else ""
-        print(
-            f"| {case.name} | {moved / ours / 1e9:.0f} | {share:.0%} | {seconds(case.eager) / ours:.1f} | {verdict} |"
-        )
+        eager = f"{seconds(case.eager) / ours:.1f}" if case.eager else ""
+        outcome = verdict(is_met=share >= _TARGET_SHARE) if case.has_target else ""
+        print(f"| {case.name} | {1000 * ours:.2f} | {moved / ours / 1e9:.0f} | {share:.0%} | {eager} | {outcome} |")
 
 
-def measure_jobs(model: Path, adapter: Path, scratch: Path, device: str, repeats: int = 2) -> None:
+def convert(source: Path, output: Path, *flags: object) -> Run:
+    """Converts into a folder of its own, in a whole process that must keep its memory cap."""
+    shutil.rmtree(output, ignore_errors=True)
+    output.mkdir()
+    name = "model.gguf" if "q4_k_m" in flags else "model"
+    run = measure([*LAZYCKPT, "convert", source, output / name, *flags, "--json"])
+    if run.peak_mib * MIB > (cap := json.loads(run.stdout)["max_memory"]):
+        raise SystemExit(f"{' '.join(map(str, flags))}: the process outgrew its cap of {cap // MIB} MiB.")
+    return run
+
+
+def same_files(ours: Path, theirs: Path) -> bool:
+    names = {path.relative_to(side) for side in (ours, theirs) for path in side.rglob("*") if path.is_file()}
+    return len(filecmp.cmpfiles(ours, theirs, names, shallow=False)[0]) == len(names)
+
+
+def measure_jobs(
+    model: Path, jobs: Mapping[str, Sequence[object]], scratch: Path, device: str, repeats: int = 2
+) -> None:
     """Whole processes, side by side. The first round compiles, so the best time counts, and the largest peak."""
-    jobs = {"fp8": ["--quantize", "fp8"], "merge, then nvfp4": ["--lora", adapter, "--quantize", "nvfp4"]}
-    print("\n| Job | `cp -r` s | CPU s | GPU s | GPU peak MiB | Planned MiB | Target |\n|---|--:|--:|--:|--:|--:|---|")
+    print("\n| Job | CPU s | GPU s | GPU peak MiB | `auto` s | `auto` took | Target: `auto` no slower than the CPU |")
+    print("|---|--:|--:|--:|--:|---|---|")
+    sides = {"cpu": "cpu", "gpu": device, "auto": "auto"}
     for name, steps in jobs.items():
-        convert = [*LAZYCKPT, "convert", model]
-        commands = {
-            "cp": ["cp", "-r", model, scratch / "cp"],
-            "cpu": [*convert, scratch / "cpu", *steps, "--device", "cpu"],
-            "gpu": [*convert, scratch / "gpu", *steps, "--device", device, "--json"],
-        }
-        runs: dict[str, list[Run]] = {side: [] for side in commands}
+        runs: dict[str, list[Run]] = {side: [] for side in sides}
         for _ in range(repeats):
-            for side, command in commands.items():
-                shutil.rmtree(scratch / side, ignore_errors=True)
-                runs[side].append(measure(command))
-        names = sorted({*os.listdir(scratch / "cpu"), *os.listdir(scratch / "gpu")})
-        if filecmp.cmpfiles(scratch / "cpu", scratch / "gpu", names, shallow=False)[0] != names:
+            for side, own in sides.items():
+                runs[side].append(convert(model, scratch / side, *steps, "--device", own))
+        if not same_files(scratch / "gpu", scratch / "cpu"):
             raise SystemExit(f"{name}: the GPU's output differs from the CPU's.")
-
-        copy, cpu, gpu = (min(run.seconds for run in runs[side]) for side in commands)
-        peak, plan = max(run.peak_mib for run in runs["gpu"]), json.loads(runs["gpu"][-1].stdout)
-        planned, verdict = plan["expected_memory"] / 2**20, "met" if gpu <= cpu else "MISSED"
-        print(f"| {name} | {copy:.2f} | {cpu:.2f} | {gpu:.2f} | {peak:.0f} | {planned:.0f} | {verdict} |", flush=True)
-        if peak * 2**20 > plan["max_memory"]:
-            raise SystemExit(f"{name}: the process outgrew its cap of {plan['max_memory'] >> 20} MiB.")
+        cpu, gpu, auto = (min(run.seconds for run in runs[side]) for side in sides)
+        peak, taken = max(run.peak_mib for run in runs["gpu"]), json.loads(runs["auto"][-1].stdout)["device"]
+        outcome = verdict(is_met=auto <= _NOISE * cpu)
+        print(f"| {name} | {cpu:.2f} | {gpu:.2f} | {peak:.0f} | {auto:.2f} | {taken} | {outcome} |", flush=True)
 
 
-def main(arguments: Sequence[str]) -> None:
-    if not torch.cuda.is_available():
-        raise SystemExit("torch finds no GPU.")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {os.cpu_count()} cores")
-    measure_kernels(12288, "cuda", device_seconds)  # Far larger than the GPU's cache.
-    torch.cuda.empty_cache()
-    with tempfile.TemporaryDirectory(dir=arguments[0] if arguments else None) as name:
-        folder = Path(name)
-        measure_jobs(
-            write_standard_model(folder / "model"), write_standard_adapter(folder / "adapter"), folder, "cuda:0"
-        )
+def measure_files(model: Path, tiny: Path, scratch: Path, device: str) -> None:
+    """FP8 from file to file, less the same job on a tiny model, against reading and writing as many bytes."""
+    flags = "--quantize", "fp8", "--device", device, "--max-memory", _TARGET_MEMORY
+    start_up, run = (
+        min((convert(source, scratch / "out", *flags) for _ in range(2)), key=lambda run: run.seconds)
+        for source in (tiny, model)
+    )
+    read, written = size_of(model), size_of(scratch / "out" / "model")
+    shutil.rmtree(scratch / "out")
+    os.sync()
+    start = time.perf_counter()
+    measure([sys.executable, "-S", ROOT / "benchmarks" / "bound.py", scratch / "bound", written, model])
+    os.sync()
+    disk = read / (time.perf_counter() - start)
+    rate, target = read / max(run.seconds - start_up.seconds, 1e-3), min(_TARGET_RATE, disk)
+    print(
+        f"\nFile to file: {read / 1e9:.1f} GB in {run.seconds:.1f} s, of which {start_up.seconds:.1f} s are start-up. "
+        f"The rest is {rate / 1e9:.2f} GB/s, against {_TARGET_RATE / 1e9:.0f} GB/s or the disk's {disk / 1e9:.2f}: "
+        f"{verdict(is_met=rate >= target)}.\nHost memory: {run.peak_mib:.0f} MiB, against {_TARGET_MEMORY // MIB}: "
+        f"{verdict(is_met=run.peak_mib * MIB <= _TARGET_MEMORY)}."
+    )
+
+
+def write_8b_shaped(folder: Path, layers: int) -> Path:
+    shapes = models.standard_shapes(layers)
+    shapes |= dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (_VOCABULARY_OF_8B, models.HIDDEN))
+    config = models.standard_config(layers) | {"vocab_size": _VOCABULARY_OF_8B}
+    return models.write_model(folder, shapes, config, shard_bytes=5_000_000_000)
+
+
+def measure_gptq(
+    write: Callable[[Path, int], Path], layers: int, scratch: Path, device: str, tokens: tuple[int, int] = (64, 512)
+) -> None:
+    """INT4 by GPTQ, on the default number of tokens. With fewer than 32 layers, the others' time is extrapolated."""
+    ids = [random.Random(row).choices(range(models.TINY_VOCABULARY), k=tokens[1]) for row in range(tokens[0])]
+    (scratch / "ids.json").write_text(json.dumps(ids))
+    flags = "--quantize", "int4", "--method", "gptq", "--calibration", scratch / "ids.json", "--device", device
+    flags = *flags, "--max-memory", min(32 * GIB, available_bytes() // 2)
+    shallow = write(scratch / "shallow", 1)
+    first = min(convert(shallow, scratch / "out", *flags).seconds for _ in range(2))  # The first run compiles.
+    run = convert(write(scratch / "deep", layers), scratch / "out", *flags)
+    each = (run.seconds - first) / (layers - 1)
+    seconds = run.seconds + each * (_LAYERS_OF_8B - layers)
+    print(
+        f"\nGPTQ on {tokens[0] * tokens[1]} tokens: {run.seconds:.0f} s for {layers} layers, {each:.1f} s for each, in "
+        f"{run.peak_mib:.0f} MiB of host memory. {'Measured' if layers == _LAYERS_OF_8B else 'Extrapolated'} for "
+        f"{_LAYERS_OF_8B} layers: {seconds / 60:.1f} minutes, against {_TARGET_GPTQ_SECONDS // 60}: "
+        f"{verdict(is_met=seconds <= _TARGET_GPTQ_SECONDS)}."
+    )
+
+
+def measure_cores(model: Path, tiny: Path, formats: Sequence[str], scratch: Path) -> None:
+    """The CPU's jobs on ever more threads, less the same job on a tiny model. The ideal is as many times as fast."""
+    cores = core_count()
+    print("\n| Job | Threads | s | Times as fast as one | Of the ideal |\n|---|--:|--:|--:|--:|")
+    for name in formats:
+        flags = "--quantize", name, "--device", "cpu"
+        start_up = min(convert(tiny, scratch / "out", *flags).seconds for _ in range(2))
+        times = []
+        for threads in sorted({cores, *(1 << power for power in range(cores.bit_length()))}):
+            times.append(max(convert(model, scratch / "out", *flags, "--threads", threads).seconds - start_up, 1e-3))
+            gain = times[0] / times[-1]
+            print(f"| {name} | {threads} | {times[-1]:.2f} | {gain:.1f} | {gain / threads:.0%} |", flush=True)
+
+
+def measure_part(part: str, layers: int, folder: Path) -> None:
+    if part == "kernels":
+        measure_kernels(12288, "cuda", device_seconds)  # Far larger than the GPU's cache.
+        torch.cuda.empty_cache()
+        return
+    if part == "gptq":
+        measure_gptq(write_8b_shaped, layers, folder, "cuda:0")
+        return
+    tiny = models.write_tiny_model(folder / "tiny")
+    if part == "files":
+        measure_files(models.write_standard_model(folder / "model", _LAYERS_OF_8B), tiny, folder, "cuda:0")
+        return
+    model = models.write_standard_model(folder / "model")
+    add_tokenizer(model)
+    if part == "cores":
+        add_tokenizer(tiny, models.TINY_VOCABULARY)
+        measure_cores(model, tiny, ("fp8", "q4_k_m"), folder)
+        return
+    jobs: dict[str, Sequence[object]] = {name: ["--quantize", name] for name in ("fp8", "q4_k_m")}
+    jobs["merge, then nvfp4"] = ["--lora", models.write_standard_adapter(folder / "adapter"), "--quantize", "nvfp4"]
+    measure_jobs(model, jobs, folder, "cuda:0")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=PARTS)
+    parser.add_argument("--layers", type=int, choices=range(2, _LAYERS_OF_8B + 1), default=_LAYERS_OF_8B, metavar="N")
+    parser.add_argument("--folder", help="for scratch files (default: the temporary folder)")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"there is no part {', '.join(sorted(unknown))}")
+    if set(arguments.parts) != {"cores"}:
+        if not torch.cuda.is_available():
+            raise SystemExit("torch finds no GPU.")
+        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {core_count()} cores")
+    for part in arguments.parts:
+        with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+            os.environ["HF_ASSETS_CACHE"] = str(Path(folder, "assets"))
+            measure_part(part, arguments.layers, Path(folder))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

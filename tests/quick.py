@@ -28,7 +28,7 @@ _SLOW = """
     cli/test_hard_times containers/ranks/test_trainers containers/test_guarantees containers/test_own_files
     engine/test_cluster engine/test_ranges engine/test_stages formats/test_compressed_integers formats/test_experts
     formats/test_loading_fp4 fuzz/test_briefly inference/test_gptq inference/test_gptq_solver inference/test_backward
-    inference/test_limits inference/test_running
+    engine/gpu/test_running_a_model inference/test_limits inference/test_running
     loaders/test_hazards loaders/transformers/test_sweep loaders/transformers/test_table
     loaders/transformers/test_verdicts reading/test_modules reading/test_sharded steps/draft/test_attaching
     steps/draft/test_trainers steps/lora/test_arithmetic steps/lora/test_peft_variants steps/lora/test_real_models

@@ -31,7 +31,7 @@ def choose_executor(census: ProducerCensus, limits: Limits, reserved: int = 0) -
     try:
         return _on_gpus(census, limits, HostBudget(census, limits, reserved), indexes, required=True)
     except UnusableError as obstacle:
-        raise _cannot_run(limits, obstacle) from obstacle
+        raise _cannot_run(limits.device, obstacle) from obstacle
 
 
 def may_run_model_on_gpu(limits: Limits, operations: float) -> bool:
@@ -44,18 +44,21 @@ def may_run_model_on_gpu(limits: Limits, operations: float) -> bool:
 def gpu_for_model(limits: Limits, needed: int) -> tuple[Gpu, int] | None:
     """The first GPU that has the `needed` bytes for a run of the model, and how many the run may take of it.
 
-    If there is none, `auto` gives None, and any other device is refused.
+    If there is none, `auto` gives None, and any other device is refused. So is a `max_device_memory` that is too low,
+    since a cap must not change the results.
     """
     indexes = None if limits.device == "auto" else parse_indexes(limits.device)
     try:
         *earlier, last = _visible_gpus(indexes)
+        if limits.max_device_memory and limits.max_device_memory < needed:
+            raise _cannot_run("a GPU", too_little_on_device(needed, limits.max_device_memory))
         for gpu in earlier:
             with contextlib.suppress(UnusableError):
                 return gpu, _room_for_model(gpu, limits, needed)
         return last, _room_for_model(last, limits, needed)
     except UnusableError as obstacle:
         if limits.device != "auto":
-            raise _cannot_run(limits, obstacle) from obstacle
+            raise _cannot_run(limits.device, obstacle) from obstacle
         log.inform(f"The model runs on the CPU, since no GPU is usable: {obstacle}.")
         return None
 
@@ -79,10 +82,8 @@ def parse_indexes(device: str) -> list[int] | None:
     return list(dict.fromkeys(map(int, match[1].split(","))))
 
 
-def _cannot_run(limits: Limits, obstacle: UnusableError) -> RefusedError:
-    return RefusedError(
-        f"This job cannot run on {limits.device}: {obstacle}. Choose device auto or cpu (--device) to do without."
-    )
+def _cannot_run(device: str, obstacle: UnusableError) -> RefusedError:
+    return RefusedError(f"This job cannot run on {device}: {obstacle}. Choose device cpu (--device) to do without.")
 
 
 def _cores(limits: Limits) -> int:

@@ -88,8 +88,6 @@ class RunBudget:
     def settle(cls, needs: RunNeeds, limits: Limits) -> "RunBudget":
         needed = needs.memory - loaded_library_bytes(limits) + (system.resident_bytes() if limits.whole_process else 0)
         may_use_gpu = may_run_model_on_gpu(limits, needs.operations)
-        if limits.device == "auto" and limits.max_memory is not None and limits.max_memory < needed + needs.for_gpu:
-            may_use_gpu = False
         needed += needs.for_gpu * may_use_gpu
         cap, least = settle_cap(limits, needed)
         allowance = (cap - needed) * 7 // 8

@@ -155,6 +155,7 @@ class Backpropagation(HiddenStates):
             for sender, gradients in received:
                 if gradients:
                     self._send(sender, gradients.pop())
+        self._network.weights = self._outside  # Or the tally would keep its weights beside those of the next layers.
 
     @contextmanager
     def _running_batch(self, number: int) -> Iterator[None]:

@@ -76,7 +76,8 @@ class GpuMemory:
             if end + aligned(size) <= self._layer_bytes:
                 places[matrix] = slice(end, end + size)
                 end += aligned(size)
-        memory = self.gpu.allocate(end)
+        with torch.inference_mode(mode=False):  # Another thread could not write to the caller's inference tensors.
+            memory = self.gpu.allocate(end)
         return LayerUpload(
             {
                 matrix: self._uploader.submit(

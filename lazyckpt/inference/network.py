@@ -90,7 +90,7 @@ class Network:
 
     def loaded_bytes(self, layer: int | None) -> dict[Matrix, int]:
         """The size of each of a layer's matrices, in the widest type that its parameter is stored in."""
-        sizes = {}
+        sizes: dict[Matrix, int] = {}
         for name, matrices in self.parameters_of(layer).items():
             itemsize = max(
                 self._tensors[stored].dtype.itemsize for stored in self._routes[self._origins[name]].patterns

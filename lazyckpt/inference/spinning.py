@@ -18,6 +18,8 @@ from pathlib import Path
 
 import torch
 
+from lazyckpt.storage import system
+
 _INTERVAL = 0.05  # Seconds between looks at the scheduler's statistics.
 _BUSY_SHARE = 0.2  # Of that time: a thread that waits longer for a core shares it with another process.
 _QUIET_LOOKS = 20  # So many in a row let the threads spin again.
@@ -26,7 +28,7 @@ _QUIET_LOOKS = 20  # So many in a row let the threads spin again.
 @contextmanager
 def spinning_only_on_idle_cores() -> Iterator[None]:
     """Within the block, the calling thread's OpenMP threads sleep between operations whenever cores are short."""
-    runtime = ctypes.CDLL(torch._C.__file__)  # Symbols are also looked up in the libraries that it links.
+    runtime = ctypes.CDLL(torch._C.__file__) if system.LINUX else None  # It finds the symbols of what torch links.
     threads = torch.get_num_threads()
     if threads == 1 or not hasattr(runtime, "GOMP_parallel"):
         yield

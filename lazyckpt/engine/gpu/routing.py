@@ -8,9 +8,9 @@ from lazyckpt.graph.evaluate import chain
 from lazyckpt.graph.node import Producer
 from lazyckpt_kernels.gpu import TWINS
 
-# The seconds that one core takes for a weight, by the family of kernels. They are on the low side.
+# The seconds that one core takes for a weight, by the family of kernels. An imatrix may double that of the K types.
 _PLAIN_SECONDS = 1e-9
-_SECONDS = {"search": 3e-9, "ggml_k": 15e-9}
+_SECONDS = {"search": 3e-9, "ggml_k": 8e-9}
 # Neither of these was measured, so both are on the high side. With them, a plain conversion never repays a GPU.
 _GPU_SECONDS = 1e-9  # For a weight, from file to file.
 _START_SECONDS = 30  # For torch, a context, and Triton's compiler.

@@ -4,7 +4,8 @@ import json
 
 import numpy as np
 
-from benchmarks.models import write_file, write_model
+from benchmarks.gguf import add_tokenizer
+from benchmarks.models import TINY_VOCABULARY, write_file, write_model, write_tiny_model
 from lazyckpt import Checkpoint
 
 LINEAR = {"self_attn.q_proj": (128, 128), "self_attn.k_proj": (128, 128), "mlp.down_proj": (128, 384)}
@@ -46,6 +47,12 @@ def write_inputs(folder, linear=LINEAR):
         settings = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "use_dora": kind == "dora"}
         settings["target_modules"] = [name.rpartition(".")[2] for name in linear]
         (folder / kind / "adapter_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def write_llama(folder):
+    """A tiny model that can become a GGUF, whose matrices are wide enough for the K types."""
+    add_tokenizer(write_tiny_model(folder), TINY_VOCABULARY)
     return folder
 
 

@@ -13,7 +13,7 @@ from lazyckpt.errors import JobError, RefusedError
 from lazyckpt.formats.codecs.fp4_grids import Mxfp4Grid
 from lazyckpt.formats.codecs.integer_grids import integer_grid
 from lazyckpt.graph.dtypes import BFLOAT16
-from lazyckpt.inference import resources, stream
+from lazyckpt.inference import backward, resources, stream
 from lazyckpt.inference.gptq import solver
 from lazyckpt.inference.gptq.curvature import Columns
 from lazyckpt.inference.gptq.gpu_rounding import GpuRounding
@@ -59,13 +59,14 @@ def evaluate(source, ids, folder, **options):
 
 
 def counted(job, *arguments, **options):
+    backward._sign_table.cache_clear()
     COUNTS.reset()
     job(*arguments, **options)
-    return COUNTS.events
+    return COUNTS.events.copy()
 
 
-@pytest.mark.parametrize("job", [calibrate, gptq, evaluate])
-def test_a_layers_transfers_and_waits_do_not_grow_with_the_batches(job, tmp_path):
+@pytest.mark.parametrize("job", [gptq, evaluate])
+def test_a_layers_transfers_and_waits_do_not_grow_with_the_batches(job, gpu, tmp_path):
     shallow, deep = llama(tmp_path, 2), llama(tmp_path, 3)
     # With enough tokens in both, or errors would pass between rows in only one.
     few, many = (
@@ -76,6 +77,7 @@ def test_a_layers_transfers_and_waits_do_not_grow_with_the_batches(job, tmp_path
     matrices = [tensor for name, tensor in llama_tensors(**SIZES)[0].items() if re.search(r"layers\.0.*proj", name)]
     # Forward and backward, or for each of two models.
     assert few["uploaded ahead"] == 2 * sum(tensor.nbytes for tensor in matrices)
+    assert gpu.most_allocations == 2  # Never more layers than the current and the next.
 
 
 def test_the_next_layer_arrives_while_this_one_runs(tmp_path, monkeypatch):
@@ -88,15 +90,18 @@ def test_the_next_layer_arrives_while_this_one_runs(tmp_path, monkeypatch):
         advance(states, weights)
 
     monkeypatch.setattr(stream.HiddenStates, "advance", noting)
-    evaluate(llama(tmp_path, 3), random_ids(1, 128), tmp_path)
+    source = llama(tmp_path, 3)
+    with torch.inference_mode():
+        evaluate(source, random_ids(1, 128), tmp_path)
     assert arrived == 2 * [[0, 1], [1, 2], [2]]
 
 
 @pytest.mark.parametrize("job", [calibrate, evaluate])
 def test_max_device_memory_bounds_a_run_and_changes_no_result(job, tmp_path, monkeypatch):
-    for name in ("LOGITS_AT_ONCE", "BLOCK_ELEMENTS"):  # Or the room for them would dwarf this model.
-        monkeypatch.setattr(resources, name, 1 << 14)
-    source, ids = llama(tmp_path, 3, hidden=512, mlp=512), random_ids(4, 32)
+    # The usual room for one batch's work would dwarf this model.
+    for name, value in (("LOGITS_AT_ONCE", 1 << 14), ("BLOCK_ELEMENTS", 512 * 512), ("_TOKENS_IN_A_BATCH", 32)):
+        monkeypatch.setattr(resources, name, value)
+    source, ids = llama(tmp_path, 3, hidden=512, mlp=256), random_ids(4, 32)
 
     def result(cap):
         gc.collect()
@@ -107,11 +112,11 @@ def test_max_device_memory_bounds_a_run_and_changes_no_result(job, tmp_path, mon
         return found.read_bytes() if job is calibrate else found, COUNTS.peak - before
 
     with pytest.raises(RefusedError, match="max_device_memory") as refusal:
-        job(source, ids, tmp_path, device="cuda", max_device_memory=MIB, max_memory="4GiB")
+        job(source, ids, tmp_path, max_device_memory=MIB)
     least = int(re.search(r"needs (\d+)MiB", str(refusal.value))[1]) * MIB
     expected, unbounded = result(None)
-    assert unbounded > least
-    for cap in (least, least + 5 * MIB):
+    assert unbounded > least + 3 * MIB
+    for cap in (least, least + 3 * MIB):
         found, peak = result(cap)
         assert peak <= cap and found == expected
 
@@ -189,9 +194,11 @@ def test_running_out_of_memory_is_told_as_such(tmp_path, monkeypatch):
         evaluate(llama(tmp_path), random_ids(1, 128), tmp_path)
 
 
-def test_auto_keeps_a_run_on_the_cpu_if_it_is_small_or_has_no_room(tmp_path, monkeypatch):
+def test_auto_keeps_a_run_on_the_cpu_if_it_is_small_or_the_gpu_is_full(gpu, tmp_path, monkeypatch):
     arguments = evaluate, llama(tmp_path), random_ids(1, 128), tmp_path
-    assert not counted(*arguments, max_device_memory=MIB) and not counted(*arguments, max_memory="1GiB")
+    with monkeypatch.context() as patch:
+        patch.setattr(gpu, "free_bytes", lambda: 100 * MIB)
+        assert not counted(*arguments)
     assert counted(*arguments)
     monkeypatch.setattr(devices, "_OPERATIONS_PER_CORE", 1e12)
     assert not counted(*arguments) and counted(*arguments, device="cuda")

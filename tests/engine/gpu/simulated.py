@@ -18,6 +18,7 @@ from tests.kernels.triton_modes import interpreted
 
 class SimulatedGpu(Gpu):
     model = "Simulated GPU"
+    is_started = False
 
     def __init__(self, index=0, seed=0, memory=1 << 30, ignored_wait=None):
         """`ignored_wait` is the file and line of a wait that does nothing, as if it had been deleted."""
@@ -30,6 +31,7 @@ class SimulatedGpu(Gpu):
         self._blocks = []
 
     def free_bytes(self):
+        self.is_started = True
         return 1 << 30
 
     def allocate(self, size):

@@ -1,5 +1,6 @@
 """Which device a job gets, with how much memory, and what the plan says about it."""
 
+import re
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ from lazyckpt.engine.gpu.backend import UnusableError
 from lazyckpt.errors import RefusedError
 from lazyckpt.storage import system
 from lazyckpt.storage.sizes import MIB
-from tests.engine.gpu.jobs import JOBS, LINEAR, model, write_inputs
+from tests.engine.gpu.jobs import JOBS, model, write_inputs
 from tests.engine.gpu.simulated import SimulatedGpu
 
 
@@ -41,10 +42,22 @@ def test_auto_takes_a_gpu_and_says_why(inputs, attach):
     assert not gpu.allocated and not gpu.pinned
 
 
-def test_auto_takes_a_gpu_sooner_for_a_search(inputs, attach, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "billions", "cores", "takes_a_gpu"),
+    [
+        *(("fp8", 700, 1, False), ("search", 70, 2, True), ("search", 700, 16, False)),
+        *(("ggml_k", 14, 2, True), ("ggml_k", 8, 2, False), ("ggml_k", 70, 4, True), ("ggml_k", 700, 16, False)),
+    ],
+)
+def test_auto_takes_a_gpu_only_for_a_long_search(family, billions, cores, takes_a_gpu):
+    elements = billions * 10**9
+    work = routing.Workload(elements, elements * routing._SECONDS.get(family, routing._PLAIN_SECONDS), [])
+    assert work.repays_a_gpu(cores) == takes_a_gpu
+
+
+def test_auto_tells_a_search_from_a_plain_conversion(inputs, attach, monkeypatch):
     attach(SimulatedGpu())
-    weights = sum(rows * columns for rows, columns in LINEAR.values())
-    monkeypatch.setattr(devices, "_ELEMENTS_PER_CORE", 3 * weights)
+    monkeypatch.setattr(routing, "_START_SECONDS", 0)
     options = {"max_memory": "4GiB", "threads": 1}
     assert JOBS["int4"](inputs).explain(**options).device == "cpu"
     assert JOBS["int4 by search"](inputs).explain(**options).device == "cuda:0"
@@ -102,31 +115,61 @@ def test_a_device_that_cannot_work_is_refused_before_anything_is_written(inputs,
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("extra", [0, 40 * MIB, 2000 * MIB])
 @pytest.mark.parametrize("device_cap", [20 * MIB, 47 * MIB, None])
-def test_the_ring_fits_both_caps(count, extra, device_cap, large, attach):
+def test_the_ring_fits_both_caps(count, extra, device_cap, large, attach, monkeypatch):
+    monkeypatch.setattr(system, "resident_bytes", lambda: 300 * MIB * sum(gpu.is_started for gpu in gpus))
     gpus = [SimulatedGpu(index) for index in range(count)]
     attach(*gpus, chunk_bytes=None)
     job, options = JOBS["fp8"](large), {"device": "cuda:0,1"[: 4 + 2 * count], "max_device_memory": device_cap}
-    least = job.explain(max_memory="8GiB", **options).min_memory
-    with pytest.raises(RefusedError, match=f"at least {least // MIB}MiB"):
-        job.explain(max_memory=least - 6 * MIB, **options)
 
-    executor = job._plan(large / "out", max_memory=least + extra, threads=8, **options)._computation._executor
+    def plan(max_memory):
+        for gpu in gpus:
+            gpu.is_started = False
+        return job._plan(large / "out", max_memory=max_memory, threads=8, **options)._computation._executor
+
+    least = plan("8GiB").budget.least
+    with pytest.raises(RefusedError, match=f"at least {least // MIB}MiB"):
+        plan(least - 6 * MIB)
+
+    executor = plan(least + extra)
     ring, budget = executor._make_ring(), executor.budget
     assert len(ring) == budget.threads >= count and all(slot.size > budget.chunk_bytes for _, slot in ring)
-    held = memory.runtime_bytes(count) + sum(gpu.pinned for gpu in gpus) + budget.threads * budget.chunk_bytes
+    held = 300 * MIB * count + memory._COMPILER + sum(gpu.pinned for gpu in gpus) + budget.threads * budget.chunk_bytes
     assert held < budget.peak <= least + extra
     assert all(0 < memory.device_bytes(gpu.allocated) <= (device_cap or 512 * MIB) for gpu in gpus)
     assert gpus[0].pinned.bit_count() == 1  # torch would round any other size up.
 
 
-def test_libraries_that_outgrow_their_allowance_shrink_the_ring(large, attach, monkeypatch):
-    def plan(taken):
-        resident = [0]
-        monkeypatch.setattr(system, "resident_bytes", lambda: resident[0])
-        gpu.free_bytes = lambda: resident.insert(0, taken * MIB) or 1 << 30
-        return JOBS["fp8"](large).explain(max_memory="1GiB", threads=8)
+@pytest.fixture
+def plan_with_libraries(large, attach, monkeypatch):
+    """Plans a job in a process that has yet to import torch and Triton, given the MiB that they and a context take."""
+    gpu, imported = attach(SimulatedGpu(), chunk_bytes=None), []
+    monkeypatch.setattr(memory, "_library_bytes", lambda: 0 if imported else 768 * MIB)
+    monkeypatch.setattr(devices, "_open_gpus", lambda indexes: imported.append(1) or [gpu])
 
-    gpu = attach(SimulatedGpu(), chunk_bytes=None)
-    assert plan(400).threads == 8 > plan(680).threads
-    assert plan(680).device == "cuda:0" and plan(680).expected_memory <= 1024 * MIB
-    assert plan(800).device == "cpu" and "max_memory" in plan(800).device_reason
+    def plan(libraries, context, cap, device="cuda"):
+        imported.clear()
+        gpu.is_started = False
+        monkeypatch.setattr(
+            system, "resident_bytes", lambda: (libraries * len(imported) + context * gpu.is_started) * MIB
+        )
+        try:
+            return JOBS["fp8"](large).explain(max_memory=cap * MIB, threads=8, device=device)
+        finally:
+            assert system.resident_bytes() <= cap * MIB
+
+    return plan
+
+
+def test_the_libraries_count_with_what_they_really_take(plan_with_libraries):
+    small, large = (plan_with_libraries(libraries, 150, 1024) for libraries in (300, 520))
+    assert small.threads == 8 > large.threads
+    assert small.min_memory < 900 * MIB and small.expected_memory < 1024 * MIB >= large.expected_memory
+    assert plan_with_libraries(1300, 300, 1600, "auto").device == "cpu"
+
+
+@pytest.mark.parametrize("cap", [700, 900, 1200])
+def test_nothing_starts_that_could_pass_the_cap_and_the_refusal_names_one_that_works(cap, plan_with_libraries):
+    with pytest.raises(RefusedError, match="at least") as refusal:
+        plan_with_libraries(768, 320, cap)
+    named = int(re.search(r"at least (\d+)MiB", str(refusal.value))[1])
+    assert plan_with_libraries(768, 320, named).device == "cuda:0"

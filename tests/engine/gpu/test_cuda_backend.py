@@ -145,3 +145,21 @@ def test_blackwell_needs_a_triton_that_does_not_fuse(fake, monkeypatch):
     monkeypatch.setattr(triton, "__version__", "3.6.0")
     with pytest.raises(UnusableError, match=r"needs Triton 3\.7"):
         cuda.open_gpus([0])
+
+
+@pytest.mark.parametrize(("cap", "share"), [(None, 0.75), (20, 0.3), (90, 0.75)])
+def test_a_run_of_the_model_lowers_torchs_limit_and_restores_it(cap, share, fake, monkeypatch):
+    shares = [0.75]
+    for name, effect in {
+        "get_per_process_memory_fraction": lambda index: shares[-1],
+        "set_per_process_memory_fraction": lambda fraction, index: shares.append(fraction),
+        "mem_get_info": lambda index: (50, 100),
+        "memory_reserved": lambda index: 10,
+        "default_stream": lambda index: None,
+        "stream": lambda stream: contextlib.nullcontext(),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name), side_effect=effect))
+    old = cuda.visible_gpus(None)[1]  # It cannot run the kernels, but it can run a model.
+    with old.running_model(cap):
+        assert shares[-1] == share
+    assert shares[-1] == 0.75

@@ -12,10 +12,12 @@ import numpy as np
 import pytest
 import torch
 
+from lazyckpt import Checkpoint
 from lazyckpt.engine import gpu as gpu_package
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.gpu import pipeline
+from lazyckpt.engine.gpu.proving import Proofs
 from lazyckpt.engine.materialize import materialize
 from lazyckpt.engine.schedule import Task
 from lazyckpt.errors import JobError, LazyCkptWarning, RefusedError
@@ -24,8 +26,7 @@ from lazyckpt.graph.cast import cast
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT32, INT64, UINT8
 from lazyckpt.graph.passes import collect_into
 from lazyckpt.graph.stored import constant
-from tests.engine.gpu import simulated
-from tests.engine.gpu.jobs import JOBS, files, model, spoil, write_inputs
+from tests.engine.gpu.jobs import JOBS, files, model, spoil, write_inputs, write_llama
 from tests.engine.gpu.simulated import SimulatedGpu
 from tests.engine.staged_jobs import Intermediate
 from tests.kernels.cases import F16, F32, codes, normal
@@ -77,22 +78,36 @@ def test_a_conversion_gives_the_cpus_files(job, inputs, tmp_path, attach, on_cpu
     assert all(stream.kinds <= {stage} for stream, stage in zip(gpu.streams, stages, strict=False))
 
 
-def test_other_chunks_go_on_while_a_kernel_compiles(inputs, tmp_path, attach, on_cpu, monkeypatch):
-    gpu = attach(SimulatedGpu(), chunk_bytes=16 << 10)
-    launch, compiling, overtaken = simulated._Stream.launch, threading.Lock(), []
+def test_a_gguf_of_k_types_has_the_cpus_bytes(tmp_path, attach, monkeypatch):
+    monkeypatch.setattr("lazyckpt_kernels.gpu.ggml_k.LANES", 4096)  # The interpreter's time goes by programs.
+    gpu = attach(SimulatedGpu(), chunk_bytes=None)
+    job = Checkpoint.open(write_llama(tmp_path / "model")).keep_layers([0]).quantize("q4_k_m")
+    for device in ("cuda", "cpu"):
+        (tmp_path / device).mkdir()
+        job.save(tmp_path / device / "model.gguf", device=device, **ROOMY)
+    assert files(tmp_path / "cuda") == files(tmp_path / "cpu")
+    assert sum(name.startswith("ggml_k.") for name in gpu.launched) >= 9
+    assert {"ggml_k.encode_with_minimums", "ggml_k.encode_centred"} <= set(gpu.launched)
 
-    def slow_for_a_new_width(stream, name, arguments):
-        if arguments[0].shape[-1] == 128 and gpu.launched and compiling.acquire(blocking=False):
-            before, deadline = len(gpu.launched), time.monotonic() + 30
-            while len(gpu.launched) == before and time.monotonic() < deadline:
-                time.sleep(0.001)
-            overtaken.append(len(gpu.launched) > before)
-        launch(stream, name, arguments)
 
-    monkeypatch.setattr(simulated._Stream, "launch", slow_for_a_new_width)
-    JOBS["fp8"](inputs).save(tmp_path / "gpu", device="cuda", **ROOMY)
-    assert overtaken == [True]
-    assert files(tmp_path / "gpu") == on_cpu("fp8")
+def test_threads_wait_for_a_proof_only_if_their_own_calls_are_unproven():
+    proofs, asked = Proofs(required=True), []
+
+    def ask(calls):
+        with proofs.turn(calls) as is_unproven:
+            asked.append((calls, is_unproven))
+
+    proofs.record("old")
+    with proofs.turn("new") as is_unproven:
+        threads = [threading.Thread(target=ask, args=(calls,)) for calls in ("new", "new", "old")]
+        for thread in threads:
+            thread.start()
+        threads[-1].join()
+        assert is_unproven and asked == [("old", False)]
+        proofs.record("new")
+    for thread in threads:
+        thread.join()
+    assert asked[1:] == [("new", False)] * 2
 
 
 def foreign_layout(method):
@@ -168,9 +183,10 @@ def test_every_wait_is_needed(wait, inputs, tmp_path, attach, on_cpu, unchecked)
     assert ordering_holds(wait, inputs, tmp_path, attach, on_cpu("fp8")) == (wait is None)
 
 
-def test_stages_of_different_chunks_overlap(inputs, tmp_path, attach):
+def test_stages_of_different_chunks_overlap(inputs, tmp_path, attach, monkeypatch):
     """The device runs nothing until three chunks are queued, which needs threads that do not wait for each other."""
     gpu = attach(SimulatedGpu())
+    monkeypatch.setattr(Proofs, "turn", lambda proofs, calls: contextlib.nullcontext(enter_result=False))
     run_until, deadline, queued_at_start = gpu.run_until, time.monotonic() + 60, []
 
     def held_back(event):
@@ -273,10 +289,11 @@ def test_a_flag_that_the_cpu_does_not_raise_is_a_fault_of_the_gpu(inputs, tmp_pa
     assert files(tmp_path / "gpu") == on_cpu("fp8")
 
 
-def test_only_first_chunks_are_computed_twice(inputs, tmp_path, attach, monkeypatch):
+@pytest.mark.parametrize("threads", [1, 8])
+def test_only_first_chunks_are_computed_twice(threads, inputs, tmp_path, attach, monkeypatch):
     gpu, checks, agrees = attach(SimulatedGpu()), [], pipeline._CheckingCpu.agrees
     monkeypatch.setattr(pipeline._CheckingCpu, "agrees", lambda *arguments: checks.append(1) or agrees(*arguments))
-    JOBS["fp8"](inputs).save(tmp_path / "gpu", max_memory="4GiB", threads=1)
+    JOBS["fp8"](inputs).save(tmp_path / "gpu", max_memory="4GiB", threads=threads)
     assert len(checks) == 2 < len(gpu.launched)  # One for each width of weight.
 
 

@@ -1,16 +1,17 @@
-"""What only hardware can show. These need nothing beyond torch, Triton and pytest, and one of them transformers."""
+"""What only hardware can show. These need torch, Triton and pytest, and some need transformers or sentencepiece."""
 
 import gc
 
 import pytest
 import torch
 
+from benchmarks.models import write_standard_model
 from lazyckpt import Checkpoint
 from lazyckpt.engine.gpu import pipeline
 from lazyckpt.errors import LazyCkptWarning
 from lazyckpt.storage.sizes import GIB, MIB
 from lazyckpt_kernels import gpu
-from tests.engine.gpu.jobs import JOBS, files, spoil, write_inputs
+from tests.engine.gpu.jobs import JOBS, files, spoil, write_inputs, write_llama
 from tests.kernels.cases import assert_like_cpu
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -45,6 +46,14 @@ def test_a_conversion_gives_the_cpus_files(job, large, tmp_path, monkeypatch):
 
     monkeypatch.setattr(pipeline.Schedule, "compute_on", copy_only)
     assert_same_files(JOBS[job](large), tmp_path)
+
+
+def test_a_gguf_has_the_cpus_bytes(tmp_path):
+    job = Checkpoint.open(write_llama(tmp_path / "model")).quantize("q4_k_m")
+    for device in ("cuda", "cpu"):
+        (tmp_path / device).mkdir()
+        job.save(tmp_path / device / "model.gguf", device=device, max_memory="8GiB")
+    assert files(tmp_path / "cuda") == files(tmp_path / "cpu")
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
@@ -92,6 +101,19 @@ def test_device_memory_stays_under_its_cap(large, tmp_path):
     before = torch.cuda.memory_reserved(0)
     assert_same_files(JOBS["nvfp4"](large), tmp_path, device="cuda:0", max_device_memory="24MiB")
     assert 0 < torch.cuda.max_memory_reserved(0) - before <= 24 * MIB
+
+
+def test_a_run_of_the_model_keeps_to_max_device_memory(tmp_path):
+    pytest.importorskip("transformers", reason="running a model needs transformers")
+    source = Checkpoint.open(write_standard_model(tmp_path / "model", layers=3))
+    ids = torch.randint(5, 90, (16, 512), generator=torch.Generator().manual_seed(0)).tolist()
+    gc.collect()
+    torch.cuda.init()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(0)
+    before = torch.cuda.memory_reserved(0)
+    assert source.evaluate(source, ids, device="cuda:0", max_device_memory="2GiB", max_memory="8GiB").kl < 1e-6
+    assert 0 < torch.cuda.max_memory_reserved(0) - before <= 2 * GIB
 
 
 def test_running_out_of_device_memory_loses_nothing(large, tmp_path, monkeypatch):

@@ -85,10 +85,10 @@ def _allocated(tensor):
     return _seen_from(DEVICE, tensor)
 
 
-def _copy(source, target, non_blocking=False):
+def _copy(source, target, *non_blocking):
     if _is_here(source) != _is_here(target):
         COUNTS.add("uploaded" if _is_here(target) else "downloaded", source.nbytes)
-        COUNTS.add("waits", not non_blocking)
+        COUNTS.add("waits", not any(non_blocking))
     _to_host(target).copy_(_to_host(source))
     return target
 
@@ -98,7 +98,7 @@ def _run(operation, *args, **kwargs):
     if kind in _VIEWS:
         return operation.redispatch(_CPU_KEYS, *args, **kwargs)
     if kind is aten._copy_from:
-        return _copy(*args, **kwargs)
+        return _copy(*args)
     given = [leaf for leaf in _pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     indices = [index for index in args[1] if index is not None] if kind in _INDEXING else []
     strays = [one for one in given if not _is_here(one) and one.ndim and not any(one is index for index in indices)]
@@ -151,13 +151,18 @@ class TorchGpu(Gpu):
 
     def __init__(self):
         self.after_kernel = lambda arguments: None
+        self.most_allocations = 0
+        self._allocated = weakref.WeakSet()
 
     def free_bytes(self):
         return 8 << 30
 
     def allocate(self, size):
         COUNTS.add("waits")
-        return torch.full((size,), 0xFF, dtype=torch.uint8, device=DEVICE)
+        memory = torch.full((size,), 0xFF, dtype=torch.uint8, device=DEVICE)
+        self._allocated.add(memory.untyped_storage())
+        self.most_allocations = max(self.most_allocations, len(self._allocated))
+        return memory
 
     def pin(self, size):
         return torch.empty(size, dtype=torch.uint8)

@@ -37,7 +37,7 @@ def test_a_llama_of_70_billion_weights_needs_at_most_16_gib(tmp_path):
     needs = fit_plans.needs_of(fit_plans.MODELS["Llama 3 70B"](tmp_path / "model"))
     assert 2 * 4 * 28672**2 < needs.memory <= 16 * 2**30, "it must hold down_proj's Hessian, and a factor of it"
     assert needs.output_bytes == pytest.approx(70.55e9 * 4.5 / 8, rel=0.01)
-    assert " hours at 20 TFLOP/s" in needs.times, "a GPU leaves the rounding to the CPU"
+    assert needs.times.endswith(" minutes at 20 TFLOP/s (a GPU)"), "a GPU does the rounding too"
 
 
 def test_a_search_from_data_gives_the_bytes_of_one_from_its_saved_calibration(source, calibration, tmp_path):
