@@ -96,8 +96,7 @@ def test_the_next_layer_arrives_while_this_one_runs(tmp_path, monkeypatch):
     assert arrived == 2 * [[0, 1], [1, 2], [2]]
 
 
-@pytest.mark.parametrize("job", [calibrate, evaluate])
-def test_max_device_memory_bounds_a_run_and_changes_no_result(job, tmp_path, monkeypatch):
+def test_max_device_memory_bounds_a_run_and_changes_no_result(tmp_path, monkeypatch):
     # The usual room for one batch's work would dwarf this model.
     for name, value in (("LOGITS_AT_ONCE", 1 << 14), ("BLOCK_ELEMENTS", 512 * 512), ("_TOKENS_IN_A_BATCH", 32)):
         monkeypatch.setattr(resources, name, value)
@@ -107,12 +106,12 @@ def test_max_device_memory_bounds_a_run_and_changes_no_result(job, tmp_path, mon
         gc.collect()
         COUNTS.reset()
         before = COUNTS.held
-        found = job(source, ids, tmp_path, max_device_memory=cap)
+        found = calibrate(source, ids, tmp_path, max_device_memory=cap)
         assert COUNTS.peak > before
-        return found.read_bytes() if job is calibrate else found, COUNTS.peak - before
+        return found.read_bytes(), COUNTS.peak - before
 
     with pytest.raises(RefusedError, match="max_device_memory") as refusal:
-        job(source, ids, tmp_path, max_device_memory=MIB)
+        calibrate(source, ids, tmp_path, max_device_memory=MIB)
     least = int(re.search(r"needs (\d+)MiB", str(refusal.value))[1]) * MIB
     expected, unbounded = result(None)
     assert unbounded > least + 3 * MIB

@@ -147,14 +147,13 @@ def test_blackwell_needs_a_triton_that_does_not_fuse(fake, monkeypatch):
         cuda.open_gpus([0])
 
 
-@pytest.mark.parametrize(("cap", "share"), [(None, 0.75), (20, 0.3), (90, 0.75)])
+@pytest.mark.parametrize(("cap", "share"), [(None, 0.75), (2, 3 / 9), (8, 0.75)])
 def test_a_run_of_the_model_lowers_torchs_limit_and_restores_it(cap, share, fake, monkeypatch):
     shares = [0.75]
     for name, effect in {
         "get_per_process_memory_fraction": lambda index: shares[-1],
         "set_per_process_memory_fraction": lambda fraction, index: shares.append(fraction),
-        "mem_get_info": lambda index: (50, 100),
-        "memory_reserved": lambda index: 10,
+        "memory_reserved": lambda index: 1,
         "default_stream": lambda index: None,
         "stream": lambda stream: contextlib.nullcontext(),
     }.items():

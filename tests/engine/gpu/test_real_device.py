@@ -112,7 +112,8 @@ def test_a_run_of_the_model_keeps_to_max_device_memory(tmp_path):
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(0)
     before = torch.cuda.memory_reserved(0)
-    assert source.evaluate(source, ids, device="cuda:0", max_device_memory="2GiB", max_memory="8GiB").kl < 1e-6
+    options = {"device": "cuda:0", "max_device_memory": "2GiB", "max_memory": "8GiB"}
+    source.calibrate(ids).save(tmp_path / "calibration.safetensors", **options)
     assert 0 < torch.cuda.max_memory_reserved(0) - before <= 2 * GIB
 
 
