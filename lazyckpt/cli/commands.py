@@ -298,7 +298,9 @@ def _add_data_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--data", required=True, metavar="DATA", help=DATA_HELP)
     for option in AMOUNT_OF_DATA:
         parser.add_argument(option.flag, type=option.convert, metavar=option.placeholder, help=option.summary)
-    parser.add_argument("--device", default="auto", metavar="DEVICE", help="auto, cpu, cuda or cuda:1 (default: auto)")
+    parser.add_argument(
+        "--device", default="auto", metavar="DEVICE", help="auto, cpu, mps, cuda or cuda:1 (default: auto)"
+    )
     _add_option_flags(parser, lazyckpt.RunOptions)
 
 

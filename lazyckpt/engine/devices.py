@@ -15,6 +15,7 @@ from lazyckpt.engine.schedule import Executor
 from lazyckpt.errors import RefusedError, install_command, some
 from lazyckpt.storage import log, system
 
+APPLE_GPU = "mps"
 _CUDA = re.compile(r"cuda(?::([0-9]{1,4}(?:,[0-9]{1,4})*))?")
 _LEAST_FREE = 64 << 20
 # A fast core does about this many floating-point operations in the seconds that a GPU and its libraries need to start.
@@ -25,6 +26,8 @@ def choose_executor(census: ProducerCensus, limits: Limits, reserved: int = 0) -
     """Chooses the CPU or GPUs for a job, and sizes its threads and chunks. `reserved` is the caller's own memory."""
     if limits.device == "cpu":
         return CpuExecutor(census, make_budget(census, limits, reserved), "as requested")
+    if limits.device == APPLE_GPU:
+        return CpuExecutor(census, make_budget(census, limits, reserved), "Apple's GPU only runs the model")
     if limits.device == "auto":
         return _choose_freely(census, limits, reserved)
     indexes = parse_indexes(limits.device)
@@ -76,7 +79,7 @@ def parse_indexes(device: str) -> list[int] | None:
     """The GPUs that `cuda:0,1` names, or None for plain `cuda`."""
     match = _CUDA.fullmatch(re.sub(r"\s*,\s*(cuda:)?", ",", device))
     if match is None:
-        raise RefusedError(f"Unknown device {device!r}. Choose auto, cpu, cuda, or some GPUs as in cuda:0,1.")
+        raise RefusedError(f"Unknown device {device!r}. Choose auto, cpu, mps, cuda, or some GPUs as in cuda:0,1.")
     if not match[1]:
         return None
     return list(dict.fromkeys(map(int, match[1].split(","))))

@@ -71,7 +71,7 @@ class SaveOptions(RunOptions, total=False):
 
     device: Annotated[
         str,
-        Option("auto", "auto, cpu, cuda, or cuda:0,1", "DEVICE"),
+        Option("auto", "auto, cpu, mps, cuda, or cuda:0,1", "DEVICE"),
     ]
     max_device_memory: Annotated[
         int | str | None,

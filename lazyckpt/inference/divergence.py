@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lazyckpt.inference.apple_gpu import in_float64
+
 
 class TokenScores(NamedTuple):
     """How a model's predictions compare with a reference's, as float64 vectors with an entry for each token."""
@@ -26,7 +28,7 @@ class _RunningSoftmax:
         self._largest = torch.full_like(following, torch.finfo(torch.float32).min, dtype=torch.float32)
         self._true_logit = torch.full_like(self._largest, torch.nan)
         self.likeliest = torch.zeros_like(following)
-        self.total = torch.zeros_like(following, dtype=torch.float64)
+        self.total = in_float64(torch.zeros_like(following))
         """The sum of `exp(logit - largest)`."""
 
     def add(self, logits: Tensor) -> Tensor:
@@ -40,19 +42,19 @@ class _RunningSoftmax:
             self.likeliest[rose] = logits[rose].argmax(-1) + self._columns
         else:  # Indexing by a mask would wait for the GPU.
             self.likeliest = torch.where(rose, logits.argmax(-1) + self._columns, self.likeliest)
-        factor = (self._largest.double() - largest).exp_()
-        self.total.mul_(factor).add_(logits.sub_(largest[:, None]).exp_().sum(-1))
+        factor = (in_float64(self._largest) - in_float64(largest)).exp_()
+        self.total.mul_(factor).add_(in_float64(logits.sub_(largest[:, None]).exp_().sum(-1)))
         self._largest = largest
         self._columns += logits.shape[1]
         return factor
 
     @property
     def log_sum_exp(self) -> Tensor:
-        return self.total.log() + self._largest
+        return self.total.log() + in_float64(self._largest)
 
     @property
     def loss(self) -> Tensor:
-        return self.log_sum_exp - self._true_logit
+        return self.log_sum_exp - in_float64(self._true_logit)
 
 
 def score_tokens(
@@ -77,13 +79,13 @@ def score_tokens(
             torch.sub(expected, found, out=terms).mul_(weights)
             if ruled_out is not None:
                 terms.masked_fill_(ruled_out, 0)
-            gap.mul_(factor).add_(terms.sum(-1))
+            gap.mul_(factor).add_(in_float64(terms.sum(-1)))
             model.add(found)
             del found  # Or it would be held while the next is computed.
     return [
         TokenScores(
             divergence=gap / reference.total + (model.log_sum_exp - reference.log_sum_exp),
-            agreement=(model.likeliest == reference.likeliest).double(),
+            agreement=in_float64(model.likeliest == reference.likeliest),
             loss=model.loss,
             reference_loss=reference.loss,
         )

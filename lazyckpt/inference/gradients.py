@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lazyckpt.errors import some
+from lazyckpt.inference.apple_gpu import in_float64
 from lazyckpt.inference.matrices import Matrix
 from lazyckpt.inference.stash import Kept, Stash
 from lazyckpt.inference.tally import InputTally
@@ -136,8 +137,8 @@ class GradientTally(InputTally):
             if total:
                 gradients = total.take(self._device).reshape(len(ids), -1)
                 sums = self._sums_of(matrix, inputs_first=False)
-                sums.outputs += torch.bincount(ids, minlength=len(sums.outputs))
-                sums.inputs += sums.row_squares[ids] @ gradients.square()
+                sums.outputs += in_float64(torch.bincount(ids, minlength=len(sums.outputs)))
+                sums.inputs += in_float64(sums.row_squares[ids] @ gradients.square())
                 self._keep_reading(Reading(gradients, sums.row_squares[ids], [matrix]))
 
     def _keep_reading(self, reading: Reading) -> None:
@@ -158,9 +159,9 @@ class GradientTally(InputTally):
         token_weights = squares @ sums.row_squares
         damaged = f"The gradients of {some(matrix.names)} hold NaN or infinity, so a weight is damaged."
         self._require(token_weights.isfinite().all(), damaged)
-        sums.outputs += squares.sum(0)
+        sums.outputs += in_float64(squares.sum(0))
         del squares
-        sums.inputs += token_weights @ rows.square()
+        sums.inputs += in_float64(token_weights @ rows.square())
         unread = inputs, Reading(rows, torch.zeros_like(token_weights))
         _, reading = self._readings.setdefault((inputs.data_ptr(), inputs.numel()), unread)
         reading.token_weights += token_weights
@@ -174,6 +175,6 @@ class GradientTally(InputTally):
             pieces = [block.float().square().sum(int(not inputs_first)) for _, block in self.each_block(matrix)]
             width = matrix.shape[not inputs_first]
             row_squares = (torch.stack(pieces).sum(0) if inputs_first else torch.cat(pieces)) / width
-            outputs, inputs = (row_squares.new_zeros(count, dtype=torch.float64) for count in (len(row_squares), width))
+            outputs, inputs = (in_float64(row_squares.new_zeros(count)) for count in (len(row_squares), width))
             self.sensitivities[twin] = Sensitivity(row_squares, outputs, inputs, inputs_first)
         return self.sensitivities[twin]

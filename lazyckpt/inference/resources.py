@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from lazyckpt.engine.budget import Limits
-from lazyckpt.engine.devices import gpu_for_model
+from lazyckpt.engine.devices import APPLE_GPU, gpu_for_model
 from lazyckpt.engine.materialize import reusing_plans
 from lazyckpt.engine.work import LIBRARY_BYTES, RunBudget, RunNeeds
 from lazyckpt.errors import JobError
+from lazyckpt.inference import apple_gpu
 from lazyckpt.inference.gpu_memory import STAGING_BYTES, GpuMemory, aligned
 from lazyckpt.inference.matrices import ALLOWED, BLOCK_ELEMENTS, Matrix
 from lazyckpt.inference.network import Network
@@ -140,7 +141,7 @@ def _elements(matrices: Sequence[Matrix]) -> int:
 
 
 class Processor(NamedTuple):
-    """Where a model runs: torch's device, and its memory if it is a GPU."""
+    """Where a model runs: torch's device, and its memory if it is a GPU that has its own."""
 
     device: torch.device
     gpu: GpuMemory | None = None
@@ -176,6 +177,13 @@ def computing(limits: Limits, budget: RunBudget) -> Iterator[Processor]:
 
 @contextmanager
 def _processor(limits: Limits, budget: RunBudget) -> Iterator[Processor]:
+    if limits.device == APPLE_GPU:
+        with (
+            apple_gpu.running_model(limits, budget.needs.working) as device,
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            yield Processor(device)
+        return
     found = gpu_for_model(limits, budget.needs.working) if budget.may_use_gpu else None
     if found is None:
         yield Processor(torch.device("cpu"))

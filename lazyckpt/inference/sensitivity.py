@@ -19,6 +19,7 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.stored import constant
 from lazyckpt.graph.tracing import Trace, trace
 from lazyckpt.graph.views import transpose
+from lazyckpt.inference.apple_gpu import in_float64
 from lazyckpt.inference.backward import Backpropagation
 from lazyckpt.inference.calibration import CalibrationWork, matrix_shapes
 from lazyckpt.inference.data import Tokens
@@ -130,7 +131,7 @@ class SensitivityWork(BackwardWork):
             sums = tally.sensitivities.get(tally.twins.get(matrix, matrix))
             if sums is None or not (found := self.outputs_of(matrix, inputs_first=sums.inputs_first)):
                 continue
-            shares = (sums.outputs * sums.row_squares).cpu().numpy()
+            shares = (sums.outputs * in_float64(sums.row_squares)).cpu().numpy()
             if not shares.any():
                 continue
             for position, name in enumerate(matrix.names):

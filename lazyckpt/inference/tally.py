@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.formats.importance import FEW_TOKENS
+from lazyckpt.inference.apple_gpu import in_float64
 from lazyckpt.inference.matrices import Matrix
 from lazyckpt.inference.stash import Stash
 from lazyckpt.inference.weights import Weights
@@ -91,7 +92,7 @@ class InputTally(Weights):
         amax = largest.max() if len(rows) else rows.new_zeros(())
         damaged = f"The inputs of {some(matrix.names)} hold NaN or infinity, so a weight before it is damaged."
         self._require(amax < 1e18, damaged)  # Its square must be finite too.
-        squares = rows.square().sum(0).double()
+        squares = in_float64(rows.square().sum(0))
         # Some mixtures give every token to every expert, as zeros where it was not chosen.
         tokens = largest.count_nonzero()
         if sums := self._sums.get(matrix):

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lazyckpt.errors import RefusedError, some
+from lazyckpt.inference import apple_gpu
 from lazyckpt.inference.gpu_memory import LayerUpload
 from lazyckpt.inference.matrices import Matrix
 from lazyckpt.inference.stash import Kept, Stash, held
@@ -75,8 +76,11 @@ class Weights:
         return out
 
     def _linear(self, inputs: Tensor, block: Tensor, bias: Tensor | None) -> Tensor:
-        if (size := TRIM_ABOVE.get()) is not None and system.resident_bytes() > size:
-            system.return_freed_memory()
+        if (size := TRIM_ABOVE.get()) is not None:
+            room = size - system.resident_bytes()
+            if room < 0:
+                system.return_freed_memory()
+            apple_gpu.trim_cache(self._device, room)
         if not self._is_narrow or block.dtype is not torch.bfloat16:
             return functional.linear(inputs, block.float(), bias)
         outputs = _bfloat16_product(inputs, block)
@@ -136,4 +140,6 @@ def _bfloat16_product(inputs: Tensor, block: Tensor) -> Tensor:
 def _is_quick_in_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16"))
+    return device.type != apple_gpu.DEVICE.type and any(
+        torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16")
+    )

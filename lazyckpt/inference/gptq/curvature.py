@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lazyckpt.formats.importance import FEW_TOKENS
 from lazyckpt.graph.device import HostArray
+from lazyckpt.inference.apple_gpu import for_arithmetic
 from lazyckpt.inference.gradients import GradientTally, Reading
 from lazyckpt.inference.matrices import Matrix
 from lazyckpt.inference.stash import Kept, Stash
@@ -104,12 +105,13 @@ class CurvatureTally(GradientTally):
         """For each block of a matrix's outputs, the sum of their gradients' outer products. Empty if none were kept."""
         if matrix not in self._gradients:
             return []
-        grams = [torch.zeros(len(block), len(block), device=self._device) for block in blocks]
+        device = for_arithmetic(self._device)
+        grams = [torch.zeros(len(block), len(block), device=device) for block in blocks]
         picks = [
-            slice(block[0], block[-1] + 1) if (np.diff(block) == 1).all() else torch.from_numpy(block).to(self._device)
+            slice(block[0], block[-1] + 1) if (np.diff(block) == 1).all() else torch.from_numpy(block).to(device)
             for block in blocks
         ]
-        for gradients in _joined(self._gradients[matrix], self._device):
+        for gradients in _joined(self._gradients[matrix], device):
             for gram, pick in zip(grams, picks, strict=True):
                 _add_lower_triangle(gram, gradients[:, pick].float())
         return [_mirrored(gram).cpu() for gram in grams]
@@ -117,7 +119,7 @@ class CurvatureTally(GradientTally):
     def column_energies(self, matrices: Sequence[Matrix]) -> Tensor:
         """For each input of these `[out, in]` matrices, its squared weights times their outputs' squared gradients."""
         pieces = (
-            self.sensitivities[matrix].outputs[rows].float() @ block.float().square()
+            self.sensitivities[matrix].outputs[rows].float().to(block.device) @ block.float().square()
             for matrix in matrices
             for rows, block in self.each_block(matrix)
         )

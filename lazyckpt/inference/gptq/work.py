@@ -16,6 +16,7 @@ from lazyckpt.engine.work import RunBudget, RunNeeds, Work
 from lazyckpt.graph.dtypes import FLOAT32, INT8
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.views import reshape
+from lazyckpt.inference.apple_gpu import for_arithmetic
 from lazyckpt.inference.data import Tokens
 from lazyckpt.inference.gptq.curvature import BAND, TOKENS_AT_ONCE, CurvatureTally
 from lazyckpt.inference.gptq.gpu_rounding import GpuRounding
@@ -201,7 +202,7 @@ class GptqWork(BackwardWork):
             if found := self.outputs_of(matrix, inputs_first=inputs_first):
                 outputs[matrix] = found
         importance = {matrix: inputs.importance() for matrix, inputs in tally.results(network.parameters_of(layer))}
-        curvature = LayerCurvature(tally, outputs, importance, network.device)
+        curvature = LayerCurvature(tally, outputs, importance, for_arithmetic(network.device))
         names = [name for matrix in matrices for name in matrix.names]
         solvers = {}
         for work in self._works():

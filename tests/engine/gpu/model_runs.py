@@ -13,12 +13,13 @@ from lazyckpt.errors import JobError, RefusedError
 from lazyckpt.formats.codecs.fp4_grids import Mxfp4Grid
 from lazyckpt.formats.codecs.integer_grids import integer_grid
 from lazyckpt.graph.dtypes import BFLOAT16
-from lazyckpt.inference import backward, resources, stream
+from lazyckpt.inference import apple_gpu, backward, resources, stream
 from lazyckpt.inference.gptq import solver
 from lazyckpt.inference.gptq.curvature import Columns
 from lazyckpt.inference.gptq.gpu_rounding import GpuRounding
 from lazyckpt.storage import system
 from lazyckpt.storage.sizes import MIB
+from tests.engine.gpu import torch_device
 from tests.engine.gpu.torch_device import COUNTS, DEVICE, TorchGpu
 from tests.inference.support import random_ids, saved
 from tests.support import llama_tensors, read_tensors, write_checkpoint
@@ -201,3 +202,64 @@ def test_auto_keeps_a_run_on_the_cpu_if_it_is_small_or_the_gpu_is_full(gpu, tmp_
     assert counted(*arguments)
     monkeypatch.setattr(devices, "_OPERATIONS_PER_CORE", 1e12)
     assert not counted(*arguments) and counted(*arguments, device="cuda")
+
+
+@pytest.fixture
+def apple(monkeypatch):
+    """Makes the device stand for Apple's GPU, which has no float64 and on which nothing may be factored."""
+    allocated = torch_device._allocated
+    cholesky = torch.linalg.cholesky_ex
+
+    def without_float64(tensor):
+        if tensor.dtype is torch.float64:
+            raise TypeError("Cannot convert a MPS Tensor to float64 dtype. Please use float32 instead.")
+        return allocated(tensor)
+
+    def on_the_host(matrix, **options):
+        assert matrix.is_cpu
+        return cholesky(matrix, **options)
+
+    monkeypatch.setattr(torch_device, "_allocated", without_float64)
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", on_the_host)
+    monkeypatch.setattr(apple_gpu, "DEVICE", DEVICE)
+    # A Mac's CPU multiplies in float32, as its GPU does, so their results can be compared closely.
+    monkeypatch.setattr("lazyckpt.inference.weights._is_quick_in_bfloat16", lambda device: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 1 << 40)
+    monkeypatch.setattr(torch.mps, "empty_cache", lambda: COUNTS.add("trims"))
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "qwen3_moe"])
+def test_apples_gpu_gives_the_cpus_results_without_float64(architecture, apple, tmp_path):
+    source, ids = Checkpoint.open(save_tiny(architecture, tmp_path / "model")), random_ids(2, 128)
+    COUNTS.reset()
+    ours, theirs = (read_tensors(calibrate(source, ids, tmp_path, device=device)) for device in ("mps", "cpu"))
+    assert COUNTS.events["uploaded"] and COUNTS.events["trims"] > 1 and not COUNTS.events["uploaded ahead"]
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-6)
+    rounded = source.fake_quantize("int4")
+    ours, theirs = (rounded.evaluate(source, ids, device=device) for device in ("mps", "cpu"))
+    assert (ours.kl, ours.top1) == pytest.approx((theirs.kl, theirs.top1), rel=1e-4)
+
+
+def test_gptq_on_apples_gpu_is_as_accurate_as_on_the_cpu(apple, tmp_path):
+    source, ids = llama(tmp_path), random_ids(2, 128)
+    COUNTS.reset()
+    ours, theirs = (
+        Checkpoint.open(gptq(source, ids, tmp_path, device=device)).evaluate(source, ids, device="cpu").kl
+        for device in ("mps", "cpu")
+    )
+    assert COUNTS.events["uploaded"] and not COUNTS.events["launches"] and ours == pytest.approx(theirs, rel=0.25)
+
+
+def test_what_apples_gpu_cannot_do_is_explained(apple, tmp_path, monkeypatch):
+    arguments = llama(tmp_path), random_ids(1, 128), tmp_path
+    with pytest.raises(RefusedError, match="max_device_memory"):
+        evaluate(*arguments, device="mps", max_device_memory=MIB)
+    monkeypatch.setattr(
+        "lazyckpt.inference.weights.Weights.product", lambda _, __, inputs, *___, **____: inputs.double()
+    )
+    with pytest.raises(JobError, match=r"cannot run this model: .* float64 dtype\. Choose device"):
+        evaluate(*arguments, device="mps")
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    with pytest.raises(RefusedError, match="no Apple GPU"):
+        evaluate(*arguments, device="mps")

@@ -97,7 +97,7 @@ def test_the_plan_names_what_has_no_twin(inputs, attach, monkeypatch):
     assert plan.device == "cuda:0" and "tensors that need fp8.encode_rows stay on the CPU" in plan.device_reason
 
 
-@pytest.mark.parametrize("device", ["gpu", "cuda:", "cuda:-1", "cuda:0,", "cuda:a", "mps", "cuda:" + "9" * 5000])
+@pytest.mark.parametrize("device", ["gpu", "cuda:", "cuda:-1", "cuda:0,", "cuda:a", "mps:1", "cuda:" + "9" * 5000])
 def test_an_unknown_device_is_refused(device, inputs):
     with pytest.raises(RefusedError, match="Unknown device"):
         model(inputs).explain(device=device)
