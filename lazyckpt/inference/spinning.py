@@ -8,13 +8,12 @@ spinning while it has more threads than there are cores, and it counts those tha
 https://gcc.gnu.org/onlinedocs/libgomp/.
 """
 
-import ctypes
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -28,7 +27,7 @@ _QUIET_LOOKS = 20  # So many in a row let the threads spin again.
 @contextmanager
 def spinning_only_on_idle_cores() -> Iterator[None]:
     """Within the block, the calling thread's OpenMP threads sleep between operations whenever cores are short."""
-    runtime = ctypes.CDLL(torch._C.__file__) if system.LINUX else None  # It finds the symbols of what torch links.
+    runtime = system.linux_library(torch._C.__file__)  # It finds the symbols of what torch links.
     threads = torch.get_num_threads()
     if threads == 1 or not hasattr(runtime, "GOMP_parallel"):
         yield
@@ -44,7 +43,7 @@ def spinning_only_on_idle_cores() -> Iterator[None]:
         watcher.join()
 
 
-def _watch(runtime: ctypes.CDLL, threads: int, shortages: Iterator[bool]) -> None:
+def _watch(runtime: Any, threads: int, shortages: Iterator[bool]) -> None:
     while any(shortages):
         with _sleeping_team(runtime, max(2, runtime.omp_get_num_procs() - threads + 2)):
             quiet = 0
@@ -53,7 +52,7 @@ def _watch(runtime: ctypes.CDLL, threads: int, shortages: Iterator[bool]) -> Non
 
 
 @contextmanager
-def _sleeping_team(runtime: ctypes.CDLL, size: int) -> Iterator[None]:
+def _sleeping_team(runtime: Any, size: int) -> Iterator[None]:
     """Starts a team of OpenMP threads with nothing to do. The runtime keeps it until the thread that leads it ends."""
     with ThreadPoolExecutor(1) as leader:
         leader.submit(runtime.GOMP_parallel, runtime.omp_get_thread_num, None, size, 0).result()
@@ -71,7 +70,5 @@ def _shortages(thread_id: int, ended: threading.Event) -> Iterator[bool]:
 
 def _seconds_waited(thread_id: int) -> float:
     """How long a thread has been ready to run without a core. Where the system does not tell, all the time counts."""
-    try:
-        return int(Path(f"/proc/self/task/{thread_id}/schedstat").read_text().split()[1]) / 1e9
-    except OSError:
-        return time.monotonic()
+    waited = system.seconds_without_a_core(thread_id)
+    return time.monotonic() if waited is None else waited

@@ -26,7 +26,7 @@ from lazyckpt.storage.system.folders import (
     sync_folder,
     unlink_open,
 )
-from lazyckpt.storage.system.host import LINUX, POSIX, WINDOWS
+from lazyckpt.storage.system.host import LINUX, POSIX, WINDOWS, linux_library
 from lazyckpt.storage.system.huge_pages import huge_pages_for
 from lazyckpt.storage.system.memory import (
     address_space_limit,
@@ -49,7 +49,13 @@ from lazyckpt.storage.system.paths import (
     real_path,
     usable_path,
 )
-from lazyckpt.storage.system.processes import call_after_fork, calling_often, fork_safe_lock, hold_during_fork
+from lazyckpt.storage.system.processes import (
+    call_after_fork,
+    calling_often,
+    fork_safe_lock,
+    hold_during_fork,
+    seconds_without_a_core,
+)
 
 __all__ = [
     "LINUX",
@@ -73,6 +79,7 @@ __all__ = [
     "huge_pages_for",
     "is_mount_point",
     "keep_heaps_small",
+    "linux_library",
     "mapped",
     "name_fault",
     "open_deletable",
@@ -87,6 +94,7 @@ __all__ = [
     "resident_bytes",
     "return_freed_memory",
     "reuse_freed_memory",
+    "seconds_without_a_core",
     "sync_disk",
     "sync_folder",
     "try_lock",

@@ -1,4 +1,4 @@
-"""Timers that interrupt the main thread, and locks that survive a fork."""
+"""Timers that interrupt the main thread, what the scheduler tells of threads, and locks that survive a fork."""
 
 import _thread
 import contextlib
@@ -64,6 +64,12 @@ def _calling_by_thread(function: Callable[[], bool], seconds: float) -> Iterator
         ended.set()
         ticking.join()
         signal.signal(signal.SIGABRT, earlier_handler)
+
+
+def seconds_without_a_core(thread_id: int) -> float | None:
+    """How long a thread of this process has waited for a core while ready to run. None if the system does not tell."""
+    words = host.kernel_text(f"/proc/self/task/{thread_id}/schedstat").split()
+    return int(words[1]) / 1e9 if words else None
 
 
 def call_after_fork(function: Callable[[], None]) -> None:
