@@ -53,6 +53,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.standard --chart build/performance.svg
 	$(BIN)/python -m benchmarks.standard --targets-only --folder build --rounds 3 --peer-rounds 0
 	$(BIN)/python -m benchmarks.overheads
+	$(BIN)/python -m benchmarks.calibrated busy
 	$(BIN)/python -m benchmarks.small_reads
 	$(BIN)/python -m benchmarks.zero
 	$(BIN)/python -m benchmarks.planning

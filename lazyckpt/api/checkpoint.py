@@ -466,13 +466,16 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         samples: int | None = None,
         length: int | None = None,
         device: str = "auto",
+        max_device_memory: int | str | None = None,
         **options: Unpack[RunOptions],
     ) -> "lazyckpt.Evaluation":
         """Runs this model and a reference on `data`, a layer at a time, and compares their predictions."""
+        from lazyckpt.engine.budget import on_device
+
         options = with_defaults(RunOptions, options, "evaluate")
-        return evaluate_checkpoints({"": self}, reference, data, samples, length, device, options, token=self._token)[
-            ""
-        ]
+        limits = on_device(_run_limits(options), device, max_device_memory)
+        results = evaluate_checkpoints({"": self}, reference, data, samples, length, limits, options, token=self._token)
+        return results[""]
 
     @lists_options(RunOptions)
     def load_into(self, module: Any, *, strict: bool = True, **options: Unpack[RunOptions]) -> "UnmatchedKeys":
@@ -611,15 +614,13 @@ def evaluate_checkpoints(
     data: Data,
     samples: int | None,
     length: int | None,
-    device: str,
+    limits: "Limits",
     options: RunOptions,
     *,
     token: str | bool | None,
 ) -> "lazyckpt.Evaluations[_Name]":
     """Opens the candidates and the reference, runs any `fit` that they wait for, and evaluates them."""
     from lazyckpt.api.evaluation import evaluate
-
-    limits = replace(_run_limits(options), device=str(device).strip().lower())
 
     def model_of(source: Checkpoint | Location) -> Model:
         checkpoint = source if isinstance(source, Checkpoint) else Checkpoint.open(source, token=token)

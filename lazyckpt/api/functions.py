@@ -64,6 +64,7 @@ def evaluate_all(
     samples: int | None = None,
     length: int | None = None,
     device: str = "auto",
+    max_device_memory: int | str | None = None,
     token: str | bool | None = None,
     **options: Unpack[RunOptions],
 ) -> "lazyckpt.Evaluations[_Name]":
@@ -71,7 +72,10 @@ def evaluate_all(
 
     Each equals that of the model's own `evaluate`. `token` opens those that are given as Hub repos.
     """
+    from lazyckpt.engine.budget import on_device, run_limits
+
     options = with_defaults(RunOptions, options, "evaluate_all")
     if not isinstance(candidates, Mapping) or isinstance(candidates, Checkpoint) or not candidates:
         raise RefusedError("candidates: expected a dict of at least one checkpoint or location, by name.")
-    return evaluate_checkpoints(candidates, reference, data, samples, length, device, options, token=token)
+    limits = on_device(run_limits(options), device, max_device_memory)
+    return evaluate_checkpoints(candidates, reference, data, samples, length, limits, options, token=token)

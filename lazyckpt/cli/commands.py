@@ -243,7 +243,7 @@ class Evaluate(Command):
 
     def run(self, arguments: Namespace) -> int:
         options = given_options(arguments, lazyckpt.RunOptions)
-        options |= {name: getattr(arguments, name) for name in ("samples", "length", "device")}
+        options |= {name: getattr(arguments, name) for name in ("samples", "length", "device", "max_device_memory")}
         sources: list[str] = [arguments.source, *arguments.others[:-1]]
         reference = arguments.others[-1]
         result: lazyckpt.Evaluation | lazyckpt.Evaluations[str]
@@ -301,6 +301,7 @@ def _add_data_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--device", default="auto", metavar="DEVICE", help="auto, cpu, mps, cuda or cuda:1 (default: auto)"
     )
+    parser.add_argument("--max-device-memory", metavar="SIZE", help="the cap on the GPU's memory")
     _add_option_flags(parser, lazyckpt.RunOptions)
 
 

@@ -77,11 +77,13 @@ def run_limits(options: RunOptions) -> Limits:
 
 def save_limits(options: SaveOptions) -> Limits:
     """Turns the options of `save` into `Limits`, including the device and its memory cap."""
-    return replace(
-        run_limits(options),
-        device=str(options["device"]).strip().lower(),
-        max_device_memory=_parse_cap(options["max_device_memory"], "max_device_memory"),
-    )
+    return on_device(run_limits(options), options["device"], options["max_device_memory"])
+
+
+def on_device(limits: Limits, device: str, max_device_memory: int | str | None) -> Limits:
+    """The same limits with a device and its memory cap, as the user gave them."""
+    cap = _parse_cap(max_device_memory, "max_device_memory")
+    return replace(limits, device=str(device).strip().lower(), max_device_memory=cap)
 
 
 def _parse_cap(size: int | str | None, option: str) -> int | None:

@@ -1,6 +1,5 @@
 """The CPU as a device: it computes a chunk with NumPy and the compiled kernels."""
 
-import contextlib
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -65,12 +64,11 @@ class CpuDevice(Device):
         aside.lender = lender
         aside.compute(producer, region, self._precomputed, findings, deliver)
 
-    def _start(self, precomputed: Mapping[Precomputed, Any]) -> contextlib.ExitStack:
+    def _start(self, precomputed: Mapping[Precomputed, Any]) -> None:
         """Resets the buffer for a new chunk."""
         self._used_bytes = 0
         self._watched = []
         self._precomputed = precomputed
-        return contextlib.ExitStack()
 
     def run(self, kernel_name: str, /, *arguments: Any) -> None:
         run_kernel(kernel_name, *arguments)

@@ -3,6 +3,7 @@ import pydoc
 
 import pytest
 
+import lazyckpt
 from benchmarks.models import write_sparse_llama
 from lazyckpt import Checkpoint, RefusedError, SaveOptions, verify_checksums
 from lazyckpt.engine.budget import Limits
@@ -58,3 +59,17 @@ def test_many_threads_get_larger_chunks_unless_the_work_is_slow(tmp_path):
     quick, slow = cast(dense, FLOAT32, ""), ggml.encode(dense, ggml_types.Q4_K, "")
     assert chunk_elements(quick, 16) == chunk_elements(quick, 32) == 4 * chunk_elements(quick, 2)
     assert chunk_elements(slow, 16) == chunk_elements(slow, 2)
+
+
+@pytest.mark.parametrize("names", [["a"], ["a", "b"]])
+def test_evaluate_runs_under_the_cap_on_device_memory(llama, monkeypatch, names):
+    def stop(models, reference, data, samples, length, limits, progress):
+        raise RefusedError(f"{limits.device} {limits.max_device_memory}")
+
+    monkeypatch.setattr("lazyckpt.api.evaluation.evaluate", stop)
+    options = {"device": "CUDA", "max_device_memory": "1KiB"}
+    with pytest.raises(RefusedError, match="cuda 1024"):
+        if len(names) == 1:
+            Checkpoint.open(llama).evaluate(llama, [[1, 2]], **options)
+        else:
+            lazyckpt.evaluate_all(dict.fromkeys(names, llama), llama, [[1, 2]], **options)

@@ -67,21 +67,21 @@ class _CheckingCpu(CpuDevice):
     def agrees(self, chunk: Chunk, precomputed: Mapping[Precomputed, Any], recording: Recording) -> bool:
         """Recomputes a chunk on the CPU, and says whether its bytes and error flags equal those from the GPU."""
         producer = chunk.task.producer
-        with self._start(precomputed):
-            computed: Computed = {}
-            results = as_arrays(producer, evaluate(producer, chunk.region, self, computed))
-            # This raises for data that a kernel refuses, where the results need not match.
-            for array, observe in self._watched:
-                observe(array, Findings())
+        self._start(precomputed)
+        computed: Computed = {}
+        results = as_arrays(producer, evaluate(producer, chunk.region, self, computed))
+        # This raises for data that a kernel refuses, where the results need not match.
+        for array, observe in self._watched:
+            observe(array, Findings())
 
-            for ours, theirs in zip(results, recording.results, strict=True):
-                if not same_bytes(ours, theirs):
-                    return False
-            for key, (theirs, dtype) in recording.intermediates.items():
-                if not _same_but_for_nan(computed[key], theirs, dtype):
-                    return False
-            watched = zip(self._watched, recording.watched, strict=True)
-            return all(_same_finding(ours, theirs) for (ours, _), (theirs, _) in watched)
+        for ours, theirs in zip(results, recording.results, strict=True):
+            if not same_bytes(ours, theirs):
+                return False
+        for key, (theirs, dtype) in recording.intermediates.items():
+            if not _same_but_for_nan(computed[key], theirs, dtype):
+                return False
+        watched = zip(self._watched, recording.watched, strict=True)
+        return all(_same_finding(ours, theirs) for (ours, _), (theirs, _) in watched)
 
 
 def _same_finding(left: HostArray, right: HostArray) -> bool:
