@@ -22,7 +22,7 @@ from tests.containers.gguf.models import write_llama
 from tests.inference.support import TEXT, write_reader
 from tests.support import llama_tensors, weights, write_checkpoint
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- not run: .*? -->\n)?```(python|sh)\n(.*?)```", re.DOTALL)
 
 
