@@ -143,8 +143,11 @@ class Plan(Displayable):
             share = "" if step.share is None else f" ({step.share:.1%} of the model's bytes)"
             yield f"{step.name}: {_count(len(step.actions), 'tensor')}{share}"
             actions = Counter(_NEW_NAME.sub("", action) for action in step.actions.values())
-            for action, count in actions.most_common(_MOST_ACTIONS_SHOWN):
+            shown = actions.most_common(_MOST_ACTIONS_SHOWN)
+            for action, count in shown:
                 yield f"  {action}: {count}"
+            if others := actions.total() - sum(count for _, count in shown):
+                yield f"  others: {others}"
             reasons: dict[str, list[str]] = {}
             for key, reason in step.left_alone.items():
                 reasons.setdefault(reason, []).append(key)

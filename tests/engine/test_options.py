@@ -73,3 +73,9 @@ def test_evaluate_runs_under_the_cap_on_device_memory(llama, monkeypatch, names)
             Checkpoint.open(llama).evaluate(llama, [[1, 2]], **options)
         else:
             lazyckpt.evaluate_all(dict.fromkeys(names, llama), llama, [[1, 2]], **options)
+
+
+def test_the_actions_that_a_plan_lists_add_up(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("lazyckpt.engine.report._MOST_ACTIONS_SHOWN", 0)
+    source = Checkpoint.open(llama)
+    assert f"\n  others: {len(source)}\n" in str(source.cast("float32").explain())

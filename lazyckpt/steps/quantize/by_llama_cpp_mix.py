@@ -230,7 +230,8 @@ class _MixChoice:
         """Notes on tensors that get a fallback ggml type, for the length of their rows or for want of importance."""
         counts = Counter(self._fallbacks.values())
         notes = [
-            f"The rows of {count} tensors are not whole blocks of {wanted}, so as in llama.cpp those are {kind}."
+            f"{wanted} needs rows whose length is a multiple of {wanted.block}, "
+            f"so {count} tensors get {kind} instead, as in llama.cpp."
             for (wanted, kind), count in counts.items()
         ]
         if self._widened:
