@@ -217,3 +217,18 @@ def test_a_dry_run_checks_the_disk_and_counts_what_is_staged(llama, tmp_path, mo
         job.explain(tmp_path / "new" / "out", **SHARDS)
     assert job.explain(tmp_path / "begun", **SHARDS).files
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="only POSIX reports a file's holes")
+def test_the_holes_of_an_unfinished_file_still_need_their_disk(llama, tmp_path, monkeypatch):
+    job = Checkpoint.open(llama)
+    usage = shutil.disk_usage(tmp_path)
+    stop_before_publishing(job, tmp_path / "begun")
+    for shard in tmp_path.rglob("model-*.safetensors"):
+        if llama not in shard.parents:
+            size = shard.stat().st_size
+            os.truncate(shard, 0)
+            os.truncate(shard, size)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=1000))
+    with pytest.raises(RefusedError, match=r"needs \d+ kB more"):
+        job.explain(tmp_path / "begun", **SHARDS)

@@ -272,11 +272,13 @@ class LocalStore(Store):
 
 
 def _bytes_beneath(folder: Path) -> int:
+    """The disk that a folder's files take. An unfinished one may have its full size, and be mostly a hole."""
     total = 0
     for parent, _, names in os.walk(folder):
         for name in names:
             with contextlib.suppress(FileNotFoundError):  # Another job may be at work there.
-                total += Path(parent, name).lstat().st_size
+                status = Path(parent, name).lstat()
+                total += min(status.st_size, system.allocated_bytes(status))
     return total
 
 
