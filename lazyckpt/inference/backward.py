@@ -82,9 +82,9 @@ def logit_gradients(logits: Tensor, first_token: int) -> Tensor:
 def _signs(first_token: int, like: Tensor) -> Tensor:
     """A row of random signs for each token, which is a window of one table, since drawing each is slow."""
     shifts = torch.randint(_SHIFTS, like.shape[:1], generator=torch.Generator().manual_seed(first_token))
-    return _sign_table(like.shape[1], like.device).unfold(0, like.shape[1], 1)[
-        shifts.to(like.device, non_blocking=True)
-    ]
+    # CUDA has read the source when such a copy returns. Apple's GPU would read it later, after it has been freed.
+    shifts = shifts.to(like.device, non_blocking=not like.is_mps)
+    return _sign_table(like.shape[1], like.device).unfold(0, like.shape[1], 1)[shifts]
 
 
 @functools.lru_cache(maxsize=2)
