@@ -160,8 +160,8 @@ def _planned(node: Node, task: Task, limits: Limits) -> Computation:
     kind = structure(task.producer, precomputed, {})
     if plans is None or precomputed:  # The structure leaves out the passes that come first.
         plans = {}
-    if kind not in plans:
-        if len(plans) == _MOST_PLANS:
+    if (plan := plans.get(kind)) is None:  # Threads share the plans, and another may clear them at any moment.
+        if len(plans) >= _MOST_PLANS:
             plans.clear()
-        plans[kind] = Computation([node], limits, count_compiler=False, work_limits=DEFAULT_LIMITS)
-    return plans[kind]
+        plan = plans[kind] = Computation([node], limits, count_compiler=False, work_limits=DEFAULT_LIMITS)
+    return plan
