@@ -14,7 +14,7 @@ from lazyckpt.engine.budget import refuse_planning_beyond, save_limits
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.conclusions import Conclusions, conclude
 from lazyckpt.engine.options import SaveOptions
-from lazyckpt.engine.output import Output
+from lazyckpt.engine.output import Output, planned_beside
 from lazyckpt.engine.progress import Progress, tracking
 from lazyckpt.engine.report import Plan, Report
 from lazyckpt.engine.work import Work
@@ -67,11 +67,7 @@ class Job:
                 f"A cluster cannot run {self._works[0].label}. Leave out the scheduler (--scheduler), "
                 "or search with a calibration that was saved."
             )
-        self._computation = self._plan_computation()
-        budget = self._computation.budget
-        # A group keeps shared blocks in what is left, and a cluster's workers have budgets of their own.
-        spare = budget.cap - budget.peak if group_size == 1 and self._scheduler is None else 0
-        self._store_spare = self.output.store.take_spare(spare, self.output.layout.sizes)
+        self._computation = planned_beside([self.output], self._plan_computation)
         self._disk = WorkDisk(self._works, self.output, self._computation, may_free=group_size == 1)
         self.output.store.reclaimable_disk = self._disk.reclaimable_bytes()
         self.plan = self._describe()
@@ -267,7 +263,7 @@ class Job:
             disk_stages=computation.disk_stages,
             max_memory=max([budget.cap, *(each.cap for each in budgets)]),
             min_memory=max([budget.least - output.store_needs.spare, *(each.least for each in budgets)]),
-            expected_memory=max([budget.peak + self._store_spare, *(each.peak for each in budgets)]),
+            expected_memory=max([budget.peak, *(each.peak for each in budgets)]),
             operations=sum(work.needs.operations for work in computation.work_budgets),
             _cpu_operations=sum(work.needs.cpu_operations for work in computation.work_budgets),
             threads=budget.threads,

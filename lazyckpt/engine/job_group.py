@@ -10,6 +10,7 @@ from lazyckpt.engine import sharing
 from lazyckpt.engine.budget import Limits
 from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.job import Job
+from lazyckpt.engine.output import planned_beside
 from lazyckpt.engine.progress import Progress
 from lazyckpt.engine.report import Report
 from lazyckpt.engine.writing import write_files
@@ -86,11 +87,14 @@ class JobGroup:
         return reports
 
     def _plan(self, jobs: Sequence[Job]) -> Computation:
-        nodes = (node for job in jobs for node in job.nodes())
-        reserved = sharing.LEAST_MEMORY + sum(job.reserved_memory for job in jobs)
-        earlier = [work for job in jobs for work in job.earlier]
+        def plan() -> Computation:
+            nodes = (node for job in jobs for node in job.nodes())
+            reserved = sharing.LEAST_MEMORY + sum(job.reserved_memory for job in jobs)
+            earlier = [work for job in jobs for work in job.earlier]
+            return Computation(nodes, self._limits, reserved, resumable=True, earlier=earlier)
+
         try:
-            computation = Computation(nodes, self._limits, reserved, resumable=True, earlier=earlier)
+            computation = planned_beside([job.output for job in jobs], plan)
         except RefusedError as refusal:
             refusal.args = (f"{refusal} That is for {len(jobs)} outputs at once, and fewer need less.",)
             raise

@@ -1,7 +1,7 @@
 """One output of a job: a model laid out as files, and the store that takes them."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,8 @@ from typing import Any
 from lazyckpt.containers import writer_for
 from lazyckpt.containers.layout import Layout, Writer
 from lazyckpt.engine import disclosure
-from lazyckpt.engine.budget import Limits, default_cap
+from lazyckpt.engine.budget import CapError, Limits, default_cap
+from lazyckpt.engine.compute import Computation
 from lazyckpt.engine.documents import OutputCard
 from lazyckpt.engine.options import DEFAULT_SHARD_SIZE, SaveOptions
 from lazyckpt.engine.provenance import job_identity, public_provenance
@@ -46,8 +47,7 @@ class Output:
         card = OutputCard(model, writer, destination, copy)
         self.model, self.layout = card.lay_out(model, writer, self.store, judgement.loaders)
         _refuse_beyond_fit(self.model, self.layout)
-        self.store.scale_to((limits.max_memory or default_cap()) // group_size)
-        self.store_needs = self.store.needs(self.layout.sizes)
+        self.scale_store_to((limits.max_memory or default_cap()) // group_size)
         allowed = refuse_hazards([*self.model.hazards, *judgement.hazards], limits.allowed)
         self.warnings = [*allowed, *judgement.warnings, *self.store.warnings(self.layout)]
         self.loaders: Mapping[str, str] = judgement.loaders
@@ -56,6 +56,11 @@ class Output:
     def identity(self) -> JobIdentity:
         """A fingerprint of the transforms, inputs and output files, by which a rerun finds progress to resume."""
         return job_identity(self.model, self.layout.files, self._settings)
+
+    def scale_store_to(self, memory: int) -> None:
+        """Sizes the store's connections for a memory cap, and sets `store_needs`."""
+        self.store.scale_to(memory)
+        self.store_needs = self.store.needs(self.layout.sizes)
 
     def protect_inputs_of(self, model: Model) -> None:
         """Has `check` refuse a destination that would replace what a model reads."""
@@ -78,6 +83,18 @@ class Output:
         if hidden:  # What an earlier run wrote for a private destination must not be reused.
             self._settings["private_repos"] = writer.private_repos = sorted(hidden)
         return disclosure.redacted(model, hidden)
+
+
+def planned_beside(outputs: Sequence[Output], plan: Callable[[], Computation]) -> Computation:
+    """Plans a computation beside the outputs' stores, which give up their further connections if the cap is short."""
+    try:
+        return plan()
+    except CapError:
+        if not any(output.store_needs.spare for output in outputs):
+            raise
+    for output in outputs:
+        output.scale_store_to(0)
+    return plan()
 
 
 def weight_file_sizes(model: Model, container: str) -> list[int]:

@@ -139,15 +139,11 @@ class Store(ABC):
         """On the Hub, has the commit of a single-file output also write small files into the folder around it."""
 
     def scale_to(self, memory: int) -> None:  # noqa: B027
-        """Sizes the store's buffers and connections for a memory cap. Called before `needs`."""
+        """Sizes the store's buffers and connections for a memory cap, or with 0 to the least. `needs` follows it."""
 
     def needs(self, sizes: Mapping[str, int]) -> StoreNeeds:
         """The memory and disk that the store uses to write files of these sizes."""
         return StoreNeeds()
-
-    def take_spare(self, memory: int, sizes: Mapping[str, int]) -> int:
-        """Offers the store the memory that the planned job leaves under its cap. Returns how much it will use."""
-        return 0
 
     def pending_disk(self, contents: Contents) -> tuple[Path, int] | None:
         """The local folder that the output goes to, and the bytes still to be written there. None if it is remote."""

@@ -9,11 +9,13 @@ import pytest
 
 from benchmarks.models import write_sparse_llama
 from lazyckpt import Checkpoint, JobError, RefusedError
+from lazyckpt.engine import budget
 from lazyckpt.storage.remote import retry, s3_store, s3_upload
 from lazyckpt.storage.remote.opening import open_client
 from lazyckpt.storage.remote.s3 import S3Client
 from lazyckpt.storage.remote.s3_upload import MultipartSink, PartBuffers, part_size
 from lazyckpt.storage.remote.url_sinks import Upload
+from lazyckpt.storage.sizes import format_memory
 from tests.containers.gguf.models import write_llama
 from tests.storage.hub.conftest import FastClock, hub  # noqa: F401
 from tests.storage.s3_server import s3, s3_server  # noqa: F401
@@ -100,13 +102,24 @@ def test_a_spacious_cap_sends_more_parts_and_files_at_once_and_resumes(s3, in_sm
     assert s3.files(url) == read_files(tmp_path / "local")
 
 
-def test_further_parts_take_only_what_the_cap_leaves(s3, tmp_path):
+def test_further_parts_take_half_of_a_spacious_cap(s3, tmp_path):
     job = Checkpoint.open(write_sparse_llama(tmp_path / "source", 4096, 14336, 32000, layers=1))
     url = f"{s3.new_bucket()}/out"
     least = job.explain(url).min_memory
-    tight, middling, spacious = (job.explain(url, max_memory=least + more * MIB, threads=1) for more in (0, 200, 2000))
-    assert all(plan.expected_memory <= plan.max_memory for plan in (tight, middling, spacious))
-    assert tight.expected_memory + 64 * MIB < middling.expected_memory < spacious.expected_memory
+    plans = [job.explain(url, max_memory=cap, threads=1) for cap in (least, 384 * MIB, 584 * MIB, 2 * GIB)]
+    assert all(plan.expected_memory <= plan.max_memory for plan in plans)
+    assert [plan.expected_memory - plans[1].expected_memory for plan in plans[2:]] == [100 * MIB, 28 * 8 * MIB]
+
+
+@pytest.mark.parametrize("scheme", ["s3", "hf"])
+def test_further_connections_give_way_to_a_job_that_needs_its_whole_cap(s3, hub, tmp_path, monkeypatch, scheme):
+    monkeypatch.setattr(budget, "_BOOKKEEPING", GIB)
+    job = Checkpoint.open(write_sparse_llama(tmp_path / "source", 4096, 14336, 32000, layers=1))
+    url = f"{s3.new_bucket()}/out" if scheme == "s3" else "hf://me/out"
+    least = job.explain(url, max_memory=4 * GIB).min_memory
+    assert GIB < job.explain(url, max_memory=least).expected_memory <= least
+    with pytest.raises(RefusedError, match=f"at least {format_memory(least)}"):
+        job.explain(url, max_memory=GIB)
 
 
 def test_the_users_client_settings_stay(s3, monkeypatch):

@@ -25,7 +25,10 @@ from lazyckpt.storage.remote.s3_upload import (
 from lazyckpt.storage.remote.url_sinks import Upload
 from lazyckpt.storage.remote.url_store import UrlStore
 from lazyckpt.storage.sink import Receipt, Sink
-from lazyckpt.storage.store import Ability, Contents, covers
+from lazyckpt.storage.sizes import MIB
+from lazyckpt.storage.store import Ability, Contents, StoreNeeds, covers
+
+_CAP_FOR_FEWEST_CONNECTIONS = 384 * MIB  # Half of any more goes to further ones.
 
 
 class S3Store(UrlStore):
@@ -37,20 +40,25 @@ class S3Store(UrlStore):
     _LOCAL = (*UrlStore._LOCAL, "_parts")
 
     def __init__(self, destination: Destination, *, single_file: bool) -> None:
+        self._further_memory = 0
+        """How much memory may go to parts beyond the first `CONNECTIONS`."""
         super().__init__(destination, single_file=single_file)
         self._resumable: dict[str, tuple[Sent, Sequence[str]]] = {}
         """For each path, the parts that an earlier run uploaded, and their ETags."""
 
     def _init_local_state(self) -> None:
         super()._init_local_state()
-        self._parts = PartBuffers()
+        self._parts = PartBuffers(self._further_memory)
 
-    def take_spare(self, memory: int, sizes: Mapping[str, int]) -> int:
-        part = part_size(max(sizes.values(), default=0))
-        in_parts = sum(size for size in sizes.values() if size > part_size(size))
-        further = max(0, min(memory // 2, (MOST_CONNECTIONS - CONNECTIONS) * part, in_parts))
-        self._parts = PartBuffers(CONNECTIONS * part + further)
-        return further
+    def scale_to(self, memory: int) -> None:
+        self._further_memory = max(0, memory - _CAP_FOR_FEWEST_CONNECTIONS) // 2
+        self._parts = PartBuffers(self._further_memory)
+
+    def needs(self, sizes: Mapping[str, int]) -> StoreNeeds:
+        parts = sum(-(-size // part_size(size)) for size in sizes.values() if size > part_size(size))
+        further_parts = max(0, min(parts, MOST_CONNECTIONS) - CONNECTIONS)
+        spare = min(self._further_memory, further_parts * part_size(max(sizes.values(), default=0)))
+        return StoreNeeds(super().needs(sizes).memory + spare, spare=spare)
 
     def check(self, inputs: Sequence[Path], contents: Contents) -> None:
         if oversized := [path for path, size in contents.sizes.items() if part_size(size) > LARGEST_PART]:

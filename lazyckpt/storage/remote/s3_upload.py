@@ -49,10 +49,10 @@ def checksum_of_tags(tags: Sequence[str], earlier: int = 0) -> int:
 
 
 class PartBuffers:
-    """Lends the buffers of the parts that are under way for all files: `CONNECTIONS`, or more within `room` bytes."""
+    """Lends the buffers of the parts that are under way for all files: `CONNECTIONS`, and `further` bytes more."""
 
-    def __init__(self, room: int = 0) -> None:
-        self._room = room
+    def __init__(self, further: int = 0) -> None:
+        self._further = further
         self._lent: list[int] = []
         self._free: list[memoryview] = []
         self._changed = threading.Condition()
@@ -74,7 +74,7 @@ class PartBuffers:
             self._changed.notify_all()
 
     def _has_room(self, size: int) -> bool:
-        return len(self._lent) < MOST_CONNECTIONS and sum(self._lent) + size <= self._room
+        return len(self._lent) < MOST_CONNECTIONS and sum(self._lent) + size <= CONNECTIONS * size + self._further
 
 
 def _new_buffer(size: int) -> memoryview:
