@@ -1,8 +1,8 @@
 """Every job on the standard model with default options, beside the limit and the fastest peer.
 
-Each figure is the best of several whole processes, each followed by `sync`. The limit is `bound.py`: all cores read
-the input and write as many bytes as the output has. For the ratio to it, both sides have their start-up taken off,
-which is the time of the same command on a tiny model.
+Each figure is a whole process followed by `sync`: the best of several, but by default one run of a peer. The limit is
+`bound.py`: all cores read the input and write as many bytes as the output has, in plain writes. For the ratio to it,
+both sides have their start-up taken off, which is the time of the same command on a tiny model.
 """
 
 import argparse

@@ -200,7 +200,8 @@ def settle_cap(limits: Limits, least: int) -> tuple[int, int]:
             f"This job needs {format_memory(suggested)} of memory, but only {format_memory(room)} is free. "
             "Free some, or set max_memory (--max-memory) to run regardless."
         )
-    return max(least, min(room // 2, _LARGEST_DEFAULT_CAP)), suggested
+    # At its least cap a job has room for only one thread, so a large job such as GPTQ gets up to twice that.
+    return max(least, min(room // 2, max(_LARGEST_DEFAULT_CAP, 2 * least))), suggested
 
 
 def largest_fitting_chunk(least_chunk: int, fits: Callable[[int], bool]) -> int:

@@ -6,7 +6,7 @@ import pytest
 import lazyckpt
 from benchmarks.models import write_sparse_llama
 from lazyckpt import Checkpoint, RefusedError, SaveOptions, verify_checksums
-from lazyckpt.engine.budget import Limits
+from lazyckpt.engine.budget import Limits, settle_cap
 from lazyckpt.engine.compute import Computation
 from lazyckpt.formats.codecs import ggml, ggml_types
 from lazyckpt.graph.cast import cast
@@ -79,3 +79,9 @@ def test_the_actions_that_a_plan_lists_add_up(llama, tmp_path, monkeypatch):
     monkeypatch.setattr("lazyckpt.engine.report._MOST_ACTIONS_SHOWN", 0)
     source = Checkpoint.open(llama)
     assert f"\n  others: {len(source)}\n" in str(source.cast("float32").explain())
+
+
+@pytest.mark.parametrize(("least", "free", "cap"), [(0.5, 64, 2), (3, 64, 6), (3, 8, 4), (3, 4, 3)])
+def test_the_default_cap_leaves_a_large_job_room_for_threads(monkeypatch, least, free, cap):
+    monkeypatch.setattr("lazyckpt.storage.system.available_bytes", lambda: free << 30)
+    assert settle_cap(Limits(), int(least * 2**30))[0] == cap << 30
