@@ -113,7 +113,7 @@ def test_bytes_do_not_depend_on_chunks_and_slices_agree(tmp_path, double_quant):
 def test_a_chain_through_double_quant_reads_no_weight(llama, monkeypatch):
     source = Checkpoint.open(llama)
     files = {id(node.source) for _, node in source._model.items()}
-    for method in ("read_into", "view"):
+    for method in ("read_into", "read_exactly_into"):
         original = getattr(Stored, method)
 
         def guarded(node, *arguments, original=original):

@@ -5,7 +5,7 @@ import shutil
 
 from lazyckpt import Checkpoint
 from lazyckpt.api.release.family import ReleasedFamily
-from lazyckpt.api.release.variants import ReleasePlaces
+from lazyckpt.api.release.variants import ReleasePlaces, parse_variants
 from tests.fuzz import Target, mutate_value
 from tests.support import llama_tensors, write_checkpoint
 
@@ -20,7 +20,9 @@ def run(folder, data):
     shutil.rmtree(folder / "out", ignore_errors=True)
     out = shutil.copytree(folder / "made", folder / "out")
     (out / "fp8" / "release.json").write_bytes(data)
-    ReleasedFamily(ReleasePlaces(out), ["fp8"], {}).publish(Checkpoint.open(folder / "source")._model)
+    ReleasedFamily(ReleasePlaces(out), parse_variants("fp8"), None, {}).publish(
+        Checkpoint.open(folder / "source")._model
+    )
 
 
 def mutate(data, generator):

@@ -157,7 +157,6 @@ def test_transforms_read_no_weights_and_a_slice_reads_only_its_rows(tmp_path, mo
 
     source, read = Checkpoint.open(write_checkpoint(tmp_path, {"a.weight": weights(4096, 256)})), []
     original = Stored.read_into
-    monkeypatch.setattr(Stored, "view", lambda *_: None)
     monkeypatch.setattr(
         Stored, "read_into", lambda node, region, out: read.append(region) or original(node, region, out)
     )

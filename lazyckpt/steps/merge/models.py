@@ -64,7 +64,7 @@ class MergedModel:
                 components[folder] = self._draws[folder].recorded_in(components[folder])
         others = list(self._others)
         components[ROOT], notes = _untied_if_any_is(components[ROOT], others)
-        if self._peers.dense is not self._first:
+        if any(component.quantized for component in self._first.components.values()):
             notes.append("The merged weights are dense. To quantize them again, add quantize (--quantize).")
         step = Step(
             "merge",

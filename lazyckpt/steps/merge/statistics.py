@@ -23,7 +23,7 @@ from lazyckpt.graph.views import reshape
 
 _BLOCK = 1 << 19
 _LANES = 256
-_MOST_SELECTED_AT_ONCE = 1 << 14  # Elements. Such a tensor is one chunk under any cap.
+_MOST_SELECTED_AT_ONCE = 1 << 12  # Elements. Each chunk selects anew, so the tensor should be a single one.
 _WORKING_BYTES = 3 * _LANES * FLOAT64.itemsize
 
 # mergekit's limits: for a cosine that counts as parallel, and for a norm or a sum of magnitudes that counts as zero.
