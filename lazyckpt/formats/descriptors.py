@@ -8,12 +8,12 @@ from lazyckpt.errors import RefusedError
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import whole
 from lazyckpt.graph.stored import Stored
+from lazyckpt.storage.remote.downloads import download_pool
 from lazyckpt.storage.sizes import KIB
 
 _LARGEST = 4 * KIB
 _LARGEST_GAP = KIB
 _LONGEST_READ = 256 * KIB
-_PARALLEL_REQUESTS = 16
 
 
 def read_descriptors(nodes: Mapping[str, Node]) -> dict[str, bytes]:
@@ -21,9 +21,7 @@ def read_descriptors(nodes: Mapping[str, Node]) -> dict[str, bytes]:
     stored = {name: _checked(name, node) for name, node in nodes.items()}
     runs = list(_neighbours([node for node in stored.values() if node.strides is None]))
     if any(run[0].source.remote for run in runs):
-        from concurrent.futures import ThreadPoolExecutor
-
-        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+        with download_pool() as pool:
             results = list(pool.map(_read_run, runs))
     else:
         results = list(map(_read_run, runs))

@@ -6,10 +6,8 @@ hazard, since the job computes the same values again and judges them then.
 
 import itertools
 import math
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +24,7 @@ from lazyckpt.graph.stages import LargeStatistic, Stage
 from lazyckpt.graph.stored import Stored
 from lazyckpt.graph.views import concatenate, reshape, sliced
 from lazyckpt.storage import watchdog
+from lazyckpt.storage.remote.downloads import download_pool
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.source import reads_are_scattered
 
@@ -43,9 +42,6 @@ def peek(node: Node) -> HostArray:
 @contextmanager
 def downloaded(samples: Sequence[Node], label: str) -> Iterator[list[Node]]:
     """Computes small samples of remote tensors once, several at a time, and yields them as read from scratch space."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    from lazyckpt.storage.remote.retry import stop_waiting_when
 
     def fill(sample: Node, array: ScratchArray, span: range) -> None:
         reads_are_scattered.set(True)
@@ -62,15 +58,9 @@ def downloaded(samples: Sequence[Node], label: str) -> Iterator[list[Node]]:
             places |= {sample: (array, span) for sample, span in zip(own, spans, strict=True)}
         # A statistic takes a pass over whole tensors, and there is no budget for several of those at once.
         has_passes = any(isinstance(link, Precomputed) for sample in samples for link in chain(sample))
-        stopped = threading.Event()
-        pool = ThreadPoolExecutor(
-            1 if has_passes else _DOWNLOADS_AT_ONCE, initializer=partial(stop_waiting_when, stopped)
-        )
-        try:
+        # It waits, since the scratch arrays must stay open while a thread may write to one.
+        with download_pool(1 if has_passes else _DOWNLOADS_AT_ONCE, wait=True) as pool:
             list(pool.map(lambda sample: fill(sample, *places[sample]), samples))
-        finally:
-            stopped.set()
-            pool.shutdown(cancel_futures=True)
         yield [reshape(sliced(places[one][0].stored, [places[one][1]]), one.shape) for one in samples]
 
 

@@ -1,7 +1,6 @@
 """Works out which bytes of a .nemo a changed tensor replaces, and which zip checksums that spoils."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from lazyckpt.containers.chunked import ChunkedSource
@@ -13,10 +12,10 @@ from lazyckpt.graph.dtypes import UINT8
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Region, dense_strides, span, whole
 from lazyckpt.graph.stored import Stored
+from lazyckpt.storage.remote.downloads import download_pool
 from lazyckpt.storage.source import ByteSource
 
 WAY_OUT = "Write safetensors or zarr instead."
-_CONNECTIONS = 16
 
 
 class StoredBox(NamedTuple):
@@ -57,7 +56,7 @@ def plan_patches(
     _refuse_shared_storage(originals, changed)
     patches = []
     members: dict[int, ChecksummedRange] = {}
-    with ThreadPoolExecutor(_CONNECTIONS) as pool:
+    with download_pool() as pool:
         # Finding a box or a checksum reads a header, which may be a request.
         each: Callable[..., Iterator[Any]] = pool.map if archive.source.remote else map
         for name, node in changed.items():

@@ -1,7 +1,6 @@
 """Finds what an adapter says of itself, wherever its layout keeps that, and so the scale of each update."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 from numbers import Real
 from typing import Any
 
@@ -12,6 +11,7 @@ from lazyckpt.model import Model
 from lazyckpt.steps.lora.adapter import Adapter, AdapterTensor, Factors
 from lazyckpt.steps.lora.peft_config import EXPERT_ORDERS, GROUPED_BY_EXPERT, RANK_MAJOR, PeftConfig, is_number
 from lazyckpt.storage.jsonfile import parse_object, read_object
+from lazyckpt.storage.remote.downloads import download_pool
 from lazyckpt.storage.source import ByteSource
 
 PEFT_FILE = "adapter_config.json"
@@ -20,7 +20,6 @@ _MLX_SECTION = "lora_parameters"  # mlx-lm's own config has the same file name a
 _MISTRAL_FILE = "params.json"
 _MISTRAL_KEY = re.compile(r"(?:layers\.\d+\.(?:attention|feed_forward)\.|output\.lora_)")
 _MISTRAL_SCALE = 2.0
-_CONNECTIONS = 16
 
 
 class AdapterSettings:
@@ -177,7 +176,7 @@ def _checked_number(option: str, value: object) -> float:
 def _read_alphas(adapter: Adapter) -> dict[str, float]:
     """The value of each alpha tensor by its key. On the Hub each is a request, so many run at once."""
     tensors = [factors.alpha for factors in adapter.factors if factors.alpha]
-    with ThreadPoolExecutor(_CONNECTIONS) as pool:
+    with download_pool() as pool:
         alphas = pool.map(_read_alpha, tensors)
         return {tensor.key: alpha for tensor, alpha in zip(tensors, alphas, strict=True)}
 
