@@ -3,7 +3,7 @@
 import os
 import sys
 
-_WINDOWS = sys.platform == "win32"
+WINDOWS = sys.platform == "win32"
 
 
 def prepare_streams() -> None:
@@ -12,7 +12,7 @@ def prepare_streams() -> None:
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
             # A pipe or a file would get the system's legacy code page, and other line ends than elsewhere.
-            if _WINDOWS and not stream.isatty() and not os.environ.get("PYTHONIOENCODING"):
+            if WINDOWS and not stream.isatty() and not os.environ.get("PYTHONIOENCODING"):
                 reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
 
 
@@ -20,7 +20,7 @@ def shows_color() -> bool:
     """Whether standard output is a terminal in which colours are wanted. On Windows, this switches them on."""
     if not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
         return False
-    if _WINDOWS:
+    if WINDOWS:
         from colorama.winterm import enable_vt_processing
 
         return bool(enable_vt_processing(sys.stdout.fileno()))

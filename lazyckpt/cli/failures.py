@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from lazyckpt import JobError, LazyCkptError
+from lazyckpt.cli.console import WINDOWS
 
 
 class _GuardedStream:
@@ -35,7 +36,7 @@ class _GuardedStream:
             discard_rest(self.stream)
             if isinstance(error, BrokenPipeError):
                 raise
-            if error.errno == errno.EINVAL:  # This is how Windows reports a pipe whose reader has left.
+            if WINDOWS and error.errno == errno.EINVAL:  # This is how it reports a pipe whose reader has left.
                 raise BrokenPipeError from error
             raise JobError(
                 f"Cannot write to standard output: {error.strerror}. The work is done, and only its report is lost."

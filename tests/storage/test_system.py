@@ -4,12 +4,15 @@ import ast
 import mmap
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import lazyckpt
+from benchmarks.measure import checkout_environment
 from lazyckpt import Checkpoint, RefusedError, save_all
 from lazyckpt.model.redaction import Redactor
 from lazyckpt.storage import system
@@ -167,3 +170,26 @@ def test_windows_paths_are_redacted_in_each_spelling():
     assert Redactor().text("Trained in C:/Users/ann/run.") == "Trained in local-path"
     paths = {"data_dir": "\\\\?\\C:\\Users\\ann", "output_dir": "..\\ann\\run"}
     assert Redactor().data(paths) == {"data_dir": "", "output_dir": ""}
+
+
+def test_windows_timer_ends_cleanly_after_a_handler_that_python_did_not_install():
+    program = "from lazyckpt.storage.system import processes\nwith processes._calling_by_thread(bool, 1): pass"
+    subprocess.run([sys.executable, "-X", "faulthandler", "-c", program], env=checkout_environment(), check=True)
+
+
+def test_a_folder_is_replaced_in_place_where_a_macs_notes_move_with_their_files(llama, tmp_path, monkeypatch):
+    """As on an exFAT disk, where macOS keeps each file's attributes in `._NAME`."""
+    target = tmp_path / "out"
+    Checkpoint.open(llama).save(target)
+    (target / "._model.safetensors").touch()
+
+    def rename(source, renamed):
+        os.rename(source, renamed)
+        if (note := source.with_name(f"._{source.name}")).exists():
+            os.rename(note, renamed.with_name(note.name))
+
+    monkeypatch.setattr(system, "rename", rename)
+    monkeypatch.chdir(target)
+    for destination in (target, tmp_path / "fresh"):
+        Checkpoint.open(llama).cast("float16").save(destination, overwrite=True)
+    assert read_files(target) == read_files(tmp_path / "fresh")

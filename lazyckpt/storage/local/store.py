@@ -252,7 +252,7 @@ class LocalStore(Store):
     def _keep_only(self, paths: Collection[str]) -> None:
         for entry in os.scandir(self._staging):
             if entry.is_file() and entry.name not in (LOCK, "journal"):
-                os.unlink(entry)
+                Path(entry).unlink(missing_ok=True)
         system.remove_tree(self._scratch)
         if not paths and self._new.exists():
             system.remove_tree(self._new)
@@ -261,14 +261,15 @@ class LocalStore(Store):
         for folder in (self._scratch, self._new, self._unfinished):
             folder.mkdir(exist_ok=True)
 
+        # On an exFAT disk, macOS lists a file `._NAME` beside each, which goes when that one does.
         wanted = {self._unfinished_path(path) for path in paths}
         for file in set(self._unfinished.iterdir()) - wanted:
-            file.unlink()
+            file.unlink(missing_ok=True)
         for parent, _, names in os.walk(self._new):
             for name in names:
                 file = Path(parent, name)
                 if not covers(paths, file.relative_to(self._new).as_posix()):
-                    file.unlink()
+                    file.unlink(missing_ok=True)
 
 
 def _bytes_beneath(folder: Path) -> int:

@@ -79,4 +79,6 @@ def _move_entries(source: Path, target: Path, *, weights_first: bool) -> None:
         return is_index, name.endswith((".safetensors", ".bin")), name
 
     for name in sorted(checks.contents(source), key=importance, reverse=weights_first):
-        system.rename(source / name, target / name)
+        # On an exFAT disk, macOS moves `._NAME` along with its file.
+        if not name.startswith("._") or os.path.lexists(source / name):
+            system.rename(source / name, target / name)

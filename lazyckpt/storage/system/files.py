@@ -29,7 +29,7 @@ _SYNC_FILE_RANGE_WAIT_AFTER = 4
 _MADV_POPULATE_READ = 22
 
 _LARGEST_TRANSFER = GIB  # macOS refuses a read or a write of 2 GiB.
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)  # The last two differ on macOS.
 
 _positions: dict[int, threading.Lock] = {}
 

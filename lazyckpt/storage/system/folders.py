@@ -65,7 +65,7 @@ def exchange(first: Path, second: Path) -> bool:
     if not failed:
         return True
     code = ctypes.get_errno()
-    if code in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+    if code in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP):
         return False
     raise OSError(code, os.strerror(code), str(second))
 
@@ -111,7 +111,7 @@ def sync_folder(folder: Path) -> None:
             with contextlib.suppress(OSError):
                 fcntl.fcntl(descriptor, _F_FULLFSYNC)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network mounts flush only files.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP):  # Some network mounts flush only files.
             raise
     finally:
         os.close(descriptor)

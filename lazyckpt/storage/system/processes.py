@@ -26,14 +26,13 @@ def _calling_by_timer(function: Callable[[], bool], seconds: float) -> Iterator[
         if not ended and function():
             signal.setitimer(signal.ITIMER_REAL, seconds)
 
-    earlier_handler = signal.signal(signal.SIGALRM, call)
-    try:
-        signal.setitimer(signal.ITIMER_REAL, seconds)
-        yield
-    finally:
-        ended = True
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, earlier_handler)
+    with _handling(signal.SIGALRM, call):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            yield
+        finally:
+            ended = True
+            signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 @contextlib.contextmanager
@@ -55,15 +54,25 @@ def _calling_by_thread(function: Callable[[], bool], seconds: float) -> Iterator
             _thread.interrupt_main(signal.SIGABRT)
 
     ticking = threading.Thread(target=tick, name="lazyckpt-timer", daemon=True)
-    earlier_handler = signal.signal(signal.SIGABRT, call)
+    with _handling(signal.SIGABRT, call):
+        try:
+            ticking.start()
+            yield
+        finally:
+            calling.acquire()
+            ended.set()
+            ticking.join()
+
+
+@contextlib.contextmanager
+def _handling(number: int, handler: Callable[..., None]) -> Iterator[None]:
+    """Installs a signal handler for the length of the block."""
+    earlier = signal.signal(number, handler)
     try:
-        ticking.start()
         yield
     finally:
-        calling.acquire()
-        ended.set()
-        ticking.join()
-        signal.signal(signal.SIGABRT, earlier_handler)
+        # None stands for a handler in C, such as faulthandler's, which Python cannot put back.
+        signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
 
 
 def seconds_without_a_core(thread_id: int) -> float | None:
