@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
-from lazyckpt.formats.codecs.nodes import Decoder, Encoder, along_last, flat, kernel_float, ragged
+from lazyckpt.formats.codecs.nodes import Decoder, GroupEncoder, along_last, flat, kernel_float, ragged
 from lazyckpt.formats.codecs.search import Search
 from lazyckpt.graph.cast import cast
 from lazyckpt.graph.device import Array, Device, HostArray
@@ -29,7 +29,7 @@ class Affine(Codec):
 
     def encode(self, weights: Sequence[Dense]) -> Iterator[Parts]:
         for weight in weights:
-            yield tuple(_Encode(self, weight).parts())
+            yield tuple(_Encode(self, weight.name, weight.node).parts())
 
     @property
     def capabilities(self) -> Capability:
@@ -67,21 +67,9 @@ class _AffineGrid(ScalarGrid):
         return codes, stored_as(rounded.stored[..., 0], self._dtype), stored_as(-rounded.stored[..., 1], self._dtype)
 
 
-class _Encode(Encoder):
-    __slots__ = ("codec",)
+class _Encode(GroupEncoder[Affine]):
+    __slots__ = ()
     kernels = ("affine.encode",)
-
-    def __init__(self, codec: Affine, weight: Dense) -> None:
-        super().__init__(weight.name, weight.node)
-        self.codec = codec
-
-    @property
-    def grain(self) -> Shape:
-        return along_last(self.shape, self.codec.group)
-
-    @property
-    def variant(self) -> Hashable:
-        return self.codec
 
     @property
     def outputs(self) -> Sequence[PartSpec]:

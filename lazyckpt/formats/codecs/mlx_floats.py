@@ -1,13 +1,13 @@
 """MLX's float modes: MXFP4, NVFP4 and MXFP8, with codes packed into uint32 words and a byte of scale for each group."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lazyckpt.formats.codecs.fp8 import Fp8
 from lazyckpt.formats.codecs.mxfp4 import Mxfp4
-from lazyckpt.formats.codecs.nodes import Encoder, along_last, flat, ragged
+from lazyckpt.formats.codecs.nodes import GroupEncoder, along_last, flat, ragged
 from lazyckpt.formats.codecs.nvfp4 import Nvfp4
 from lazyckpt.graph.device import Array, Device
 from lazyckpt.graph.dtypes import E4M3, FLOAT32, UINT8, UINT32, DType
@@ -54,7 +54,7 @@ class MlxFloats(Codec):
 
     def encode(self, weights: Sequence[Dense]) -> Iterator[Parts]:
         for weight in weights:
-            yield tuple(_Encode(self, weight).parts())
+            yield tuple(_Encode(self, weight.name, weight.node).parts())
 
     def obstacle(self, shape: Shape) -> str | None:
         return ragged(shape[-1], 32)  # MLX packs 32 codes at a time, whatever the group.
@@ -72,21 +72,9 @@ class _GlobalScales(Unary):
         return out
 
 
-class _Encode(Encoder):
-    __slots__ = ("codec",)
+class _Encode(GroupEncoder[MlxFloats]):
+    __slots__ = ()
     kernels = tuple(f"mlx_floats.encode_{mode}" for mode in MODES)
-
-    def __init__(self, codec: MlxFloats, weight: Dense) -> None:
-        super().__init__(weight.name, weight.node)
-        self.codec = codec
-
-    @property
-    def grain(self) -> Shape:
-        return along_last(self.shape, self.codec.group)
-
-    @property
-    def variant(self) -> Hashable:
-        return self.codec
 
     @property
     def outputs(self) -> Sequence[PartSpec]:

@@ -2,7 +2,8 @@
 
 import functools
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Generic, Protocol, TypeVar
 
 from lazyckpt.graph.device import Array, Device
 from lazyckpt.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, KERNEL_FLOATS, DType
@@ -67,6 +68,32 @@ class Encoder(Joint):
     def invalid(self, device: Device) -> Array:
         """The device flag that a kernel sets to refuse a weight with NaN or infinity."""
         return device.flag(not_finite(self.name))
+
+
+class _HasGroups(Hashable, Protocol):
+    @property
+    def group(self) -> int: ...
+
+
+GroupedCodec = TypeVar("GroupedCodec", bound=_HasGroups)
+
+
+class GroupEncoder(Encoder, Generic[GroupedCodec]):
+    """An encoder for a codec that quantizes each group of `codec.group` values along the last axis by itself."""
+
+    __slots__ = ("codec",)
+
+    def __init__(self, codec: GroupedCodec, name: str, source: Node) -> None:
+        super().__init__(name, source)
+        self.codec = codec
+
+    @property
+    def grain(self) -> Shape:
+        return along_last(self.shape, self.codec.group)
+
+    @property
+    def variant(self) -> Hashable:
+        return self.codec
 
 
 class Decoder(Node):

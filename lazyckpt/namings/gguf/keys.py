@@ -46,7 +46,6 @@ ROUTED_EXPERTS = (
 SILU = {"hidden_act": "silu"}
 NO_WINDOW = {**SILU, "use_sliding_window": False}
 SIGMOID_ROUTING = {**SILU, "scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
-NO_GROUPS = {"n_group": 1, "topk_group": 1}
 
 
 def _even_head_size(settings: Settings) -> int:
