@@ -6,7 +6,7 @@ from typing import Any
 
 from lazyckpt.cards.lineage import Lineage, Recipe, hub_id
 from lazyckpt.cards.source_card import SourceCard
-from lazyckpt.cards.terms import Terms, contents_of, merged_in, unique_name
+from lazyckpt.cards.terms import Terms, licence_texts, merged_in, unique_name
 from lazyckpt.loaders.usage import ModelKind
 from lazyckpt.model import Model
 from lazyckpt.model.redaction import Redactor
@@ -53,9 +53,9 @@ class Subject:
         is_part = terms.lies_at_top and "pipeline_tag" in metadata
         if is_part or any(step.name == "text_only" for step in model.steps):
             metadata["pipeline_tag"] = "text-generation" if kind.generates_text else None
-        licences = contents_of(terms.licences)
+        licences = licence_texts(terms.licences)
         for other in others:
-            theirs = contents_of(other.licences).items()
+            theirs = licence_texts(other.licences).items()
             licences |= {unique_name(path, data): data for path, data in theirs if data not in licences.values()}
         return cls(lineage, terms, others, metadata, licences, kind, keeps_library=not model.chose_format)
 

@@ -61,7 +61,7 @@ def merged_in(model: Model) -> Iterator[Model]:
         yield from merged_in(other)
 
 
-def contents_of(licences: Mapping[str, ByteSource]) -> dict[str, bytes]:
+def licence_texts(licences: Mapping[str, ByteSource]) -> dict[str, bytes]:
     return {path: file.read(0, file.size) for path, file in licences.items() if file.size <= _LARGEST_LICENCE}
 
 

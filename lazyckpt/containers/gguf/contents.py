@@ -71,7 +71,7 @@ def contents_of(model: Model, pre_tokenizer: str | None = None) -> GgufContents:
     if pre_tokenizer is not None:
         tokenizer_keys.set_pre_tokenizer(contents.keys, pre_tokenizer)
     if not (source and source.problem):  # A file of another kind, such as a projector, needs no tokenizer.
-        contents.hazards += tokenizer_keys.hazards_of(contents.keys)
+        contents.hazards += tokenizer_keys.tokenizer_hazards(contents.keys)
     return contents
 
 

@@ -53,7 +53,7 @@ class _Update(NamedTuple):
     scale: float
 
 
-def kind_of(tensor: str) -> str:
+def tensor_kind(tensor: str) -> str:
     """A GGUF tensor's name without its layer and ending: `attn_q` for `blk.3.attn_q.weight`."""
     return tensor.removesuffix(".weight").removeprefix(f"blk.{layer_of(tensor)}.")
 
@@ -72,7 +72,7 @@ def lora_contents(model: Model, base: AdapterBase) -> tuple[dict[str, Any], dict
     for name, update in _updates_in(model.root, base):
         for tensor, expert, arranged in _arranged(blueprint, name, update):
             by_tensor[tensor][expert] = arranged
-    if ignored := [name for name in by_tensor if kind_of(name) not in adaptable_kinds(blueprint.record.name)]:
+    if ignored := [name for name in by_tensor if tensor_kind(name) not in adaptable_kinds(blueprint.record.name)]:
         raise RefusedError(f"llama.cpp applies no adapter to {some(ignored)} of a {blueprint.model_type}. {_MERGE}")
     if blueprint.settings.get("tie_word_embeddings") and by_tensor.keys() & {GGUF_EMBEDDING, GGUF_HEAD}:
         raise RefusedError(f"llama.cpp cannot adapt an embedding or an output head that are tied. {_MERGE}")
@@ -249,7 +249,7 @@ def _joined(pairs: Sequence[tuple[Node, Node] | None], arrangement: Arrangement)
 
 def _by_expert(tensor: str, down: Node, up: Node, weight: str) -> dict[str, tuple[Node, Node, int]]:
     """Splits the LoRA factors of a GGUF stack into those of each expert in the module that holds `weight`."""
-    projection = next((name for name, kind in _STACKS.items() if kind == kind_of(tensor)), None)
+    projection = next((name for name, kind in _STACKS.items() if kind == tensor_kind(tensor)), None)
     if projection is None or len(down.shape) != 3 or down.shape[0] != up.shape[0] or len(up.shape) != 3:
         raise RefusedError(f"lazyckpt cannot merge the adapter's factors of {tensor} into {weight}.")
     module = experts_module(weight) or f"{weight.removesuffix('.weight').rpartition('.')[0]}.experts"

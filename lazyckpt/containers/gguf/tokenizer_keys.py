@@ -73,7 +73,7 @@ class Remarks:
         self.hazards.append(Hazard(Risk.TOKENIZER_MISMATCH, cause, remedy))
 
 
-def hazards_of(keys: Mapping[str, Any]) -> Iterator[Hazard]:
+def tokenizer_hazards(keys: Mapping[str, Any]) -> Iterator[Hazard]:
     """Yields a hazard if a GGUF's metadata lacks a tokenizer or a pre-tokenizer name, as older files may."""
     if KIND not in keys:
         remedy = "Convert the original model, with its tokenizer files beside its weights."

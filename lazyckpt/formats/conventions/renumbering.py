@@ -34,7 +34,7 @@ def renumbered(before: Component, after: Component, origins: Mapping[str, str]) 
     convention = next(iter(after.quantized.values())).format.convention
     if convention.config_follows_from_weights:
         return convention.describe(Change(before, after, (), {}))
-    key = skip_lists.key_of(old)
+    key = skip_lists.list_key(old)
     rest = {name: value for name, value in old.items() if name not in (key, "config_groups")}
     for name, value in rest.items():
         if _NUMBERED_LAYER.search(json.dumps([name, value])):

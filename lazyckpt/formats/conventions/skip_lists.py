@@ -13,7 +13,7 @@ PATTERN_MARK = "re:"
 _KEYS_BY_METHOD = {"compressed-tensors": "ignore", "modelopt": "ignore", "bitsandbytes": "llm_int8_skip_modules"}
 
 
-def key_of(entry: Config) -> str:
+def list_key(entry: Config) -> str:
     """The key under which a quantization config lists its unquantized modules, such as `ignore`."""
     usual = "ignored_layers" if "ignored_layers" in entry else "modules_to_not_convert"
     return _KEYS_BY_METHOD.get(str(entry.get("quant_method")), usual)
@@ -21,7 +21,7 @@ def key_of(entry: Config) -> str:
 
 def without_skip_list(entry: Config) -> Config:
     """A quantization config without its list of dense modules."""
-    return {key: value for key, value in entry.items() if key != key_of(entry)}
+    return {key: value for key, value in entry.items() if key != list_key(entry)}
 
 
 def names_in(section: Config, key: str) -> list[str]:
@@ -94,7 +94,7 @@ def mended(change: Change) -> Config:
     renamed = renamed_modules(change)
     if not entry or not (renamed or _has_new_dense_weight(change)):
         return entry
-    key = key_of(entry)
+    key = list_key(entry)
     listed = [renamed.get(name, name) for name in names_in(entry, key)]
     listed = _sparing(listed, set(map(module_of, change.after.quantized)).intersection(renamed.values()))
     marks_patterns = entry.get("quant_method") == "compressed-tensors"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from lazyckpt.architectures.experts import holder_of
 from lazyckpt.architectures.names import ending_of, kind_of, module_of, numbered_as
 from lazyckpt.architectures.served import EXPERTS, LayerKind, Rename, Served
-from lazyckpt.formats.conventions.skip_lists import PATTERN_MARK, compiled, key_of, names_in
+from lazyckpt.formats.conventions.skip_lists import PATTERN_MARK, compiled, list_key, names_in
 from lazyckpt.model import Component, Config, Dense, Weight
 
 _GROUPED = "compressed-tensors"
@@ -99,7 +99,7 @@ class VllmConfigReader:
     def __init__(self, served: Served, entry: Config) -> None:
         self._served = served
         self._has_groups = entry.get("quant_method") == _GROUPED
-        self._skipped = [self._renamed(name) for name in names_in(entry, key_of(entry))]
+        self._skipped = [self._renamed(name) for name in names_in(entry, list_key(entry))]
         self._ignored = _Names(self._skipped if self._has_groups else ())
         self._group_by_target: dict[str, str] = {}
         groups = entry.get("config_groups")
@@ -205,7 +205,7 @@ def with_names_for_vllm(entry: Config, component: Component) -> Config:
             missing += reading.entries_to_skip(layer)
     if not missing:
         return entry
-    key = key_of(entry)
+    key = list_key(entry)
     return {**entry, key: list(dict.fromkeys([*names_in(entry, key), *missing]))}
 
 

@@ -5,7 +5,7 @@ from lazyckpt.errors import RefusedError
 from lazyckpt.model import ROOT, Component, Model
 
 
-def language_model(model: Model, step: str) -> Component:
+def editable_language_model(model: Model, step: str) -> Component:
     """The top-level model whose layers or vocabulary are to be edited. Refuses one with no config or a draft head."""
     root = model.root
     if not root.tensors:

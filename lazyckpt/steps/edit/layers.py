@@ -16,7 +16,7 @@ from lazyckpt.formats.conventions.renumbering import renumbered, without_numbere
 from lazyckpt.graph.collector import collector_paused
 from lazyckpt.model import ROOT, Component, Config, Model, Step, Weight, marks
 from lazyckpt.steps.channel_scaling import with_moved_folds
-from lazyckpt.steps.edit.language_model import language_model
+from lazyckpt.steps.edit.language_model import editable_language_model
 from lazyckpt.storage.jsonfile import json_source, read_object
 from lazyckpt.storage.source import ByteSource
 
@@ -37,7 +37,7 @@ class Layers:
 
 @collector_paused()
 def keep_layers(model: Model, indices: Iterable[int]) -> Model:
-    root = language_model(model, "keep_layers")
+    root = editable_language_model(model, "keep_layers")
     layers = find_layers(root)
     picked = _checked(indices, layers)
     places: dict[int, list[int]] = defaultdict(list)

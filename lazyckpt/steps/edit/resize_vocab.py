@@ -20,7 +20,7 @@ from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Component, Config, Dense, Model, Step, Weight
 from lazyckpt.model.text import TextInterface, as_ids
 from lazyckpt.model.vocabulary import tokens_by_id, vocabulary_files
-from lazyckpt.steps.edit.language_model import language_model
+from lazyckpt.steps.edit.language_model import editable_language_model
 from lazyckpt.steps.token_rows import TokenRows
 
 _BAND = 128
@@ -98,7 +98,7 @@ def resize_vocab(model: Model, size: Any) -> Model:
     if not is_size(size):
         raise RefusedError(f"resize_vocab: expected a number of tokens from 1 to {LARGEST_SIZE}, found {size!r}.")
     size = int(size)
-    root = language_model(model, "resize_vocab")
+    root = editable_language_model(model, "resize_vocab")
     rows = TokenRows(root)
     old = rows.size
     if not old:

@@ -14,13 +14,13 @@ from lazyckpt.loaders.output import refuse_misfit_for_target
 from lazyckpt.model import ROOT, Component, Dense, Model, Step, Weight
 from lazyckpt.model.model import TextExtraction
 from lazyckpt.model.text import PROCESSOR_TEMPLATE, TEMPLATE, TextInterface
-from lazyckpt.steps.edit.language_model import language_model
+from lazyckpt.steps.edit.language_model import editable_language_model
 from lazyckpt.storage.source import ByteSource, MemorySource
 
 
 @collector_paused()
 def text_only(model: Model) -> Model:
-    root = language_model(model, "text_only")
+    root = editable_language_model(model, "text_only")
     try:
         text = TextModel(root.modules, root.config or {}, is_tied=bool(root.ties.unstored_heads))
         new_names = {name: text.stored_name(name) for name in root.weights}

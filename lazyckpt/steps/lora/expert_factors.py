@@ -12,7 +12,7 @@ from lazyckpt.graph.node import Node
 from lazyckpt.graph.views import member, permute, reshape
 from lazyckpt.steps.lora.adapter import Factors
 from lazyckpt.steps.lora.experts import Experts
-from lazyckpt.steps.lora.nodes import Delta, held
+from lazyckpt.steps.lora.nodes import Delta, cached_if_remote
 from lazyckpt.steps.lora.peft_config import GROUPED_BY_EXPERT, PeftConfig
 from lazyckpt.steps.lora.settings import AdapterSettings
 
@@ -77,7 +77,7 @@ def _add_stacks(
     experts: Experts, factors: Factors, projection: str, stacks: tuple[Node, Node], scale: float, *, swapped: bool
 ) -> None:
     """Slices 3-D LoRA factors A and B into an update for each MoE expert. `swapped` transposes each update."""
-    lefts, rights = map(held, stacks)
+    lefts, rights = map(cached_if_remote, stacks)
     for expert in range(experts.count):
         delta = Delta(_matrix_of(lefts, expert), _matrix_of(rights, expert), scale)
         if swapped:

@@ -86,7 +86,7 @@ class _Held(Statistic):
         return values[0]
 
 
-def held(factor: Node) -> Node:
+def cached_if_remote(factor: Node) -> Node:
     """A LoRA factor, cached in memory after its first read if it is remote and small enough.
 
     A local factor is cheaper to map again than to keep, and a huge one would not fit the cap.
@@ -122,8 +122,8 @@ class _Merge(Node):
         self.weight = weight
         self.scale = float(delta.scale)
         self.shape = weight.shape
-        self.left = cast(held(delta.left), FLOAT32, self.name)
-        self.right = cast(held(delta.right), _kernel_dtype(delta.right.dtype), self.name)
+        self.left = cast(cached_if_remote(delta.left), FLOAT32, self.name)
+        self.right = cast(cached_if_remote(delta.right), _kernel_dtype(delta.right.dtype), self.name)
 
     @property
     def inputs(self) -> Sequence[Producer]:
@@ -303,7 +303,7 @@ def merged_with_magnitudes(weight: Node, delta: Delta, magnitudes: Node, axis: i
     """
     dtype, name, findings_key, dither = rounding
     values = _Merge(weight, delta, Rounding(FLOAT32, name, findings_key), is_final=False)
-    vector = cast(held(magnitudes), FLOAT32, name)
+    vector = cast(cached_if_remote(magnitudes), FLOAT32, name)
     rescale: type[_Rescale] = _NormalizeRows
     if axis == 1:
         rescale = _ScaleColumns

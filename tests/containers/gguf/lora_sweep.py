@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from lazyckpt import Checkpoint
-from lazyckpt.containers.gguf.lora import ADAPTABLE, kind_of
+from lazyckpt.containers.gguf.lora import ADAPTABLE, tensor_kind
 from lazyckpt.namings.gguf.tensors import is_quantizable
 from tests import llama_cpp
 from tests.containers.gguf import models
@@ -59,8 +59,8 @@ def adaptable_in(model_type):
         architecture, shapes = matrices_in(path)
         usual = llama_cpp.logits(path, models.IDS)
         results = {}
-        for kind in dict.fromkeys(map(kind_of, shapes)):
-            name = next(name for name in shapes if kind_of(name) == kind)
+        for kind in dict.fromkeys(map(tensor_kind, shapes)):
+            name = next(name for name in shapes if tensor_kind(name) == kind)
             lora = write_lora(Path(scratch, "lora.gguf"), architecture, {name: shapes[name]})
             try:
                 results[kind] = not np.array_equal(llama_cpp.logits(path, models.IDS, lora=lora), usual)

@@ -7,7 +7,7 @@ import torch
 
 from lazyckpt import Checkpoint, HazardError, RefusedError
 from lazyckpt.cli import main
-from lazyckpt.containers.gguf.lora import adaptable_kinds, kind_of
+from lazyckpt.containers.gguf.lora import adaptable_kinds, tensor_kind
 from tests import llama_cpp
 from tests.containers.gguf import lora_sweep, models
 from tests.containers.gguf.models import IDS, distance, sampled, write_model
@@ -68,7 +68,7 @@ def test_merging_an_adapter_of_every_adaptable_tensor_gives_what_llama_cpp_does(
     base = Checkpoint.open(write_model(tmp_path / "base", model_type))
     base.save(tmp_path / "base.gguf")
     architecture, shapes = lora_sweep.matrices_in(tmp_path / "base.gguf")
-    shapes = {name: shape for name, shape in shapes.items() if kind_of(name) in adaptable_kinds(architecture)}
+    shapes = {name: shape for name, shape in shapes.items() if tensor_kind(name) in adaptable_kinds(architecture)}
     assert shapes
     lora = lora_sweep.write_lora(tmp_path / "a.gguf", architecture, shapes)
     base.lora_merge(lora).save(tmp_path / "merged.gguf")

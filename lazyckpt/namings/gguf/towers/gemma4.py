@@ -9,9 +9,9 @@ from lazyckpt.namings.gguf.towers.record import (
     TowerPlan,
     activation_keys,
     head_count,
-    in_layers,
     require,
     require_rope,
+    under_layers,
 )
 from lazyckpt.namings.naming import WeightRule
 
@@ -65,7 +65,7 @@ def _gemma4(config: TowerConfig) -> TowerPlan:
             f"{embedder}.input_proj.weight", "v.patch_embd.weight", "width pixels", lambda _: PatchConvolution(patch)
         ),
         WeightRule(f"{embedder}.position_embedding_table", "v.position_embd.weight", "2 positions width"),
-        *in_layers("vision_tower.encoder.layers", [*_NORMS, *_MATRICES, *bounds]),
+        *under_layers("vision_tower.encoder.layers", [*_NORMS, *_MATRICES, *bounds]),
         *(_STANDARDIZING if vision.checked("standardize", bool) else []),
         WeightRule("embed_vision.embedding_projection.weight", "mm.input_projection.weight", "text width"),
     ]

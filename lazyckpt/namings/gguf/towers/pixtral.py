@@ -10,11 +10,11 @@ from lazyckpt.namings.gguf.towers.record import (
     TowerPlan,
     activation_keys,
     head_count,
-    in_layers,
     module,
     require,
     require_rope,
     require_values,
+    under_layers,
 )
 from lazyckpt.namings.naming import WeightRule
 
@@ -58,7 +58,7 @@ def _mistral3(config: TowerConfig) -> TowerPlan:
     rules = [
         WeightRule("vision_tower.patch_conv.weight", "v.patch_embd.weight", "width 3 patch patch"),
         WeightRule("vision_tower.ln_pre.weight", "v.pre_ln.weight", "width"),
-        *in_layers("vision_tower.transformer.layers", _layer(width // sizes["heads"])),
+        *under_layers("vision_tower.transformer.layers", _layer(width // sizes["heads"])),
         WeightRule(f"{_PROJECTOR}.norm.weight", "mm.input_norm.weight", "width"),
         WeightRule(f"{_PROJECTOR}.patch_merger.merging_layer.weight", "mm.patch_merger.weight", "width merged"),
         *module(f"{_PROJECTOR}.linear_1", "mm.1", "text width", bias=bias),

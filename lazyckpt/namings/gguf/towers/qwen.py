@@ -15,12 +15,12 @@ from lazyckpt.namings.gguf.towers.record import (
     TowerPlan,
     activation_keys,
     head_count,
-    in_layers,
     module,
     require,
     require_rope,
     require_unequal_widths,
     require_values,
+    under_layers,
 )
 from lazyckpt.namings.naming import WeightRule
 
@@ -87,7 +87,7 @@ def _layer_numbers(vision: Settings, name: str) -> list[int]:
 def _qwen2_rules(mlp: list[WeightRule], *, norm_bias: bool) -> list[WeightRule]:
     return [
         _PATCHES,
-        *in_layers(_BLOCKS, [*_norms(bias=norm_bias), *_SPLIT_QKV, *_OUTPUT, *mlp]),
+        *under_layers(_BLOCKS, [*_norms(bias=norm_bias), *_SPLIT_QKV, *_OUTPUT, *mlp]),
         *module("visual.merger.ln_q", "v.post_ln", "width", bias=norm_bias),
         *module("visual.merger.mlp.0", "mm.0", "merged merged"),
         *module("visual.merger.mlp.2", "mm.2", "text merged"),
@@ -142,7 +142,7 @@ def _qwen3(config: TowerConfig, *, has_deepstack: bool) -> TowerPlan:
         _PATCHES,
         WeightRule("visual.patch_embed.proj.bias", "v.patch_embd.bias", "width"),
         *module("visual.pos_embed", "v.position_embd", "positions width", bias=False),
-        *in_layers(_BLOCKS, layer),
+        *under_layers(_BLOCKS, layer),
         *module("visual.merger.norm", "v.post_ln", "width"),
         *module("visual.merger.linear_fc1", "mm.0", "merged merged"),
         *module("visual.merger.linear_fc2", "mm.2", "text merged"),

@@ -107,6 +107,6 @@ def module(name: str, stored: str, shape: str, *, bias: bool = True) -> list[Wei
     return [*rules, WeightRule(f"{name}.bias", f"{stored}.bias", shape.split()[0])] if bias else rules
 
 
-def in_layers(layers: str, rules: Iterable[WeightRule]) -> list[WeightRule]:
+def under_layers(layers: str, rules: Iterable[WeightRule]) -> list[WeightRule]:
     """Places the rules of one layer under the tower's list of `layers`."""
     return [rule.under(f"{layers}.{LAYER}.", f"v.blk.{LAYER}.") for rule in rules]

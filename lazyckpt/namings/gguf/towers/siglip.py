@@ -11,11 +11,11 @@ from lazyckpt.namings.gguf.towers.record import (
     TowerPlan,
     activation_keys,
     head_count,
-    in_layers,
     module,
     require,
     require_unequal_widths,
     require_values,
+    under_layers,
 )
 from lazyckpt.namings.naming import WeightRule
 
@@ -38,7 +38,7 @@ def _encoder(root: str) -> list[WeightRule]:
     return [
         *module(f"{root}.embeddings.patch_embedding", "v.patch_embd", "width 3 patch patch"),
         *module(f"{root}.embeddings.position_embedding", "v.position_embd", "positions width", bias=False),
-        *in_layers(f"{root}.encoder.layers", _LAYER),
+        *under_layers(f"{root}.encoder.layers", _LAYER),
         *module(f"{root}.post_layernorm", "v.post_ln", "width"),
     ]
 

@@ -11,7 +11,7 @@ from lazyckpt.architectures.mergekit import BEFORE_LAYERS, SINGLE_EXPERTS
 from lazyckpt.architectures.names import LAYER
 from lazyckpt.errors import RefusedError
 from lazyckpt.model import Component, Model
-from lazyckpt.steps.edit.language_model import language_model
+from lazyckpt.steps.edit.language_model import editable_language_model
 from lazyckpt.steps.edit.layers import find_layers, keep_layers
 from lazyckpt.steps.merge.models import is_any_untied
 from lazyckpt.steps.merge.recipes.schema import Recipe, RecipeSlice, Source
@@ -25,7 +25,7 @@ def with_result_layers(recipe: Recipe, label: str, model: Model) -> Model:
     """
     if recipe.slices[0].sources[0].layers is None:
         return model
-    count = find_layers(language_model(model, "slices")).count
+    count = find_layers(editable_language_model(model, "slices")).count
     picked = []
     for each in recipe.slices:
         own = next((source for source in each.sources if source.model == label), None)

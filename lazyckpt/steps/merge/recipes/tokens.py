@@ -16,7 +16,7 @@ from lazyckpt.graph.stored import constant
 from lazyckpt.graph.views import concatenate, cut, reshape
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Dense, Model, Step
-from lazyckpt.steps.edit.language_model import language_model
+from lazyckpt.steps.edit.language_model import editable_language_model
 from lazyckpt.steps.edit.resize_vocab import resize_vocab
 from lazyckpt.steps.merge.nodes import weighted_sum
 from lazyckpt.steps.merge.recipes.schema import Recipe, RecipeSlice
@@ -52,7 +52,7 @@ class _Alignment:
 
     def aligned(self, label: str) -> Model:
         model = self._models[label]
-        root = language_model(model, "tokenizer")
+        root = editable_language_model(model, "tokenizer")
         tables = TokenRows(root)
         size = self._vocabulary.size
         weights = []
