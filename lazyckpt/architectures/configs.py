@@ -7,6 +7,8 @@ from lazyckpt.errors import RefusedError
 
 Config: TypeAlias = Mapping[str, Any]
 
+DTYPE_KEYS = ("dtype", "torch_dtype")
+
 # NeMo 2 uses `config`.
 _LANGUAGE_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config", "config")
 _MULTI_TOKEN_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")

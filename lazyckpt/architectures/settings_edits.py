@@ -3,13 +3,12 @@
 import difflib
 from typing import Any, NamedTuple
 
-from lazyckpt.architectures.configs import Config, language_path, with_dotted
+from lazyckpt.architectures.configs import DTYPE_KEYS, Config, language_path, with_dotted
 from lazyckpt.architectures.settings import INERT_KEY, ModelSettings, is_same, rope_schemas, schema_for
 from lazyckpt.architectures.settings_rope import PARAMETERS, rope_keys, unread_parameters, with_rope_key
 from lazyckpt.architectures.settings_table import ALL_LAYERS, ConfigSchema
 
 _TEXT = "text_config."
-_DTYPE_KEYS = ("dtype", "torch_dtype")
 # Every config has these, or engines read them from any.
 _COMMON_KEYS = ("model_type", "is_encoder_decoder", "is_causal", "num_labels", "tie_word_embeddings")
 
@@ -67,8 +66,8 @@ def with_setting(config: Config, dotted_key: str, value: Any) -> Config:
 
 
 def _spellings(place: _Place) -> list[str]:
-    if place.key in _DTYPE_KEYS:
-        return list(_DTYPE_KEYS)
+    if place.key in DTYPE_KEYS:
+        return list(DTYPE_KEYS)
     aliases = place.schema.aliases if place.schema else {}
     usual = aliases.get(place.key, place.key)
     return [usual, *(alias for alias, key in aliases.items() if key == usual)]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lazyckpt.architectures.configs import Config, sections
+from lazyckpt.architectures.configs import DTYPE_KEYS, Config, sections
 from lazyckpt.architectures.modules import Modules
 from lazyckpt.architectures.names import ending_of
 from lazyckpt.architectures.renaming import Operation
@@ -21,7 +21,6 @@ _MULTI_TOKEN = "mtp."
 _TIED = "tie_word_embeddings"
 # What the whole model's config may state on behalf of its language model.
 _INHERITED = ("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version")
-_DTYPES = ("dtype", "torch_dtype")
 _MUST_BE_STATED = ("num_attention_heads", "num_key_value_heads", "rope_theta", "rms_norm_eps")
 _NOT_FOR_TEXT = ("vision_", "image_", "video_", "audio_", "auto_map", "_name_or_path")
 
@@ -89,8 +88,8 @@ def _text_section(config: Config) -> dict[str, Any]:
     # Generation stops at the whole model's end tokens, of which it may have more.
     if config.get("eos_token_id") is not None:
         section["eos_token_id"] = config["eos_token_id"]
-    if dtypes := {key: config[key] for key in _DTYPES if config.get(key)}:
-        section = {key: value for key, value in section.items() if key not in _DTYPES} | dtypes
+    if dtypes := {key: config[key] for key in DTYPE_KEYS if config.get(key)}:
+        section = {key: value for key, value in section.items() if key not in DTYPE_KEYS} | dtypes
     return section
 
 

@@ -2,13 +2,12 @@
 
 from typing import Any, TypeGuard
 
-from lazyckpt.architectures.configs import Config, setting
+from lazyckpt.architectures.configs import DTYPE_KEYS, Config, setting
 from lazyckpt.errors import RefusedError
 from lazyckpt.graph.dtypes import DType
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 _MLX_KEY = "quantization"  # mlx-lm reads this one, and repeats it as quantization_config.
-_DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 def quantization_config(config: Config | None, file_name: str) -> Config:
@@ -47,7 +46,7 @@ def with_dtype(config: Config, dtype: DType) -> Config:
     """Changes the dtype wherever the config, or that of one of the model's parts, declares one."""
     changed = dict(config)
     for key, value in config.items():
-        if key in _DTYPE_KEYS and isinstance(value, str):
+        if key in DTYPE_KEYS and isinstance(value, str):
             changed[key] = dtype.name
         elif key.endswith("_config") and key not in _QUANTIZATION_KEYS and isinstance(value, dict):
             changed[key] = with_dtype(value, dtype)

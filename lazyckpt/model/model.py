@@ -1,5 +1,6 @@
 """A whole checkpoint as a value: weights, configs and side files, and the steps that led to it."""
 
+import json
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -167,6 +168,16 @@ class Model:
     def text(self) -> TextInterface:
         """The tokenizer, chat template and stop tokens."""
         return TextInterface(self.files, self.root.config)
+
+    @property
+    def recipe(self) -> list[dict[str, Any]]:
+        """Each step's name and options, as an output's provenance lists them."""
+        return [{"step": step.name, **step.options} for step in self.steps]
+
+    @property
+    def renames(self) -> list[str]:
+        """Each step's old and new tensor names as JSON, for digests: its options do not show a renaming function."""
+        return [json.dumps(dict(step.renamed)) for step in self.steps]
 
     @property
     def nbytes(self) -> int:

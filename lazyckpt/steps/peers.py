@@ -170,7 +170,7 @@ def _is_like(found: Node | None, wanted: Node) -> bool:
 def _provenance(model: Model) -> dict[str, Any]:
     recorded: dict[str, Any] = {"source": dict(model.origin)}
     if model.steps:
-        recorded["recipe"] = [{"step": step.name, **step.options} for step in model.steps]
+        recorded["recipe"] = model.recipe
     if renames := [json.dumps(dict(step.renamed)) for step in model.steps if step.renamed]:
         recorded["renames"] = digest_of(renames)
     return recorded
