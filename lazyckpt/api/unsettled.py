@@ -34,7 +34,7 @@ class Unsettled:
 
     @property
     def works(self) -> list["Work"]:
-        """The runs that are still needed."""
+        """The runs of the model, such as a calibration, that must end before the formats can be chosen."""
         from lazyckpt.engine.work import pending_works
 
         return pending_works(self._sources)

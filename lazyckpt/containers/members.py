@@ -1,4 +1,4 @@
-"""Files that lie inside other files."""
+"""Reads the members of an archive, such as a zip or a tar, in place."""
 
 import re
 from collections import deque

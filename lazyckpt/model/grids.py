@@ -110,7 +110,7 @@ class ScalarGrid(WeightGrid):
 
     @abstractmethod
     def pack(self, rounded: Rounded) -> Sequence[HostArray]:
-        """The arrays of `layout`."""
+        """Packs rounded rows into the stored arrays, such as codes and scales, that `layout` describes."""
 
 
 class EncoderGrid(WeightGrid):

@@ -1,4 +1,4 @@
-"""`Naming`: the way between a model's weights, as transformers stores them, and the tensors of another layout."""
+"""`Naming`: converts between a model's weights, as transformers stores them, and the tensors of another layout."""
 
 import functools
 import re

@@ -1,1 +1,1 @@
-"""Jobs that read a model and write no files: `verify` and `load_into`."""
+"""Jobs that read a model and write no files: `verify`, `diff` and `load_into`."""

@@ -1,4 +1,4 @@
-"""`calibrate`, and the way from any model to one that can be run."""
+"""`calibrate`, and `runnable`, which prepares any model for transformers to run."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace

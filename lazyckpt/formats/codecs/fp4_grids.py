@@ -1,4 +1,4 @@
-"""NVFP4 and MXFP4 as GPTQ rounds into them."""
+"""GPTQ's grids for NVFP4 and MXFP4: the levels and scales that each can store."""
 
 from collections.abc import Sequence
 

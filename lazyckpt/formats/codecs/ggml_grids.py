@@ -1,4 +1,4 @@
-"""ggml's types as GPTQ rounds into them."""
+"""GPTQ's grids for ggml's types: the levels and scales that each can store."""
 
 import functools
 from collections.abc import Sequence

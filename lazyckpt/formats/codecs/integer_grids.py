@@ -1,4 +1,4 @@
-"""compressed-tensors' integers as GPTQ rounds into them."""
+"""GPTQ's grids for compressed-tensors' integers: the levels and scales that each can store."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""`MlxNaming`: the way between a model's weights as transformers stores them, and as mlx-lm and mlx-vlm hold them."""
+"""`MlxNaming`: converts between a model's weights as transformers stores them, and as mlx-lm and mlx-vlm hold them."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The quantizer's first stage gives each matrix a format, and reads no weight. These are its results."""
+"""The results of the quantizer's first stage, which gives each matrix a format and reads no weight."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field

@@ -1,1 +1,1 @@
-"""How much of a merge's delta is left once its result is rounded, or quantized."""
+"""Measures how much of a merge's delta (its change to the base weights) is left after rounding or quantizing."""

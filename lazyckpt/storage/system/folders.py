@@ -39,6 +39,7 @@ def replace(source: Path, target: Path) -> None:
 
 
 def _waiting_for_other_programs(change: Callable[[], None]) -> None:
+    """Makes a rename. On Windows, it retries for five seconds while another program has the file open."""
     if not host.WINDOWS:
         return change()
     for seconds in _WAITS_FOR_OTHER_PROGRAMS:
@@ -118,6 +119,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def is_mount_point(path: Path) -> bool:
+    """Whether a disk or, on Linux, a bind mount is mounted at `path`, which therefore cannot be renamed."""
     if os.path.ismount(path):
         return True
     # A bind mount from the same device shows only in this table, which writes some bytes in octal.

@@ -38,7 +38,7 @@ def real_path(path: Path) -> Path:
 
 
 def folded(name: str) -> str:
-    """A name as a disk compares it that ignores case and how accents are encoded, as a Mac's does."""
+    """Case-folds and Unicode-normalizes a file name, as a Mac's disk does before it compares two."""
     if name.isascii():
         return name.lower()
     import unicodedata

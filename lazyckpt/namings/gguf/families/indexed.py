@@ -78,7 +78,10 @@ def indexer_types(stated: Settings) -> list[str]:
 
 
 def stated_indexer_types(stated: Settings) -> list[str]:
-    """Without their key, llama.cpp takes those of GLM-5.2 for a context of a million tokens, and else all full."""
+    """Reads each layer's indexer type, `full` or `shared`, from a GGUF's keys.
+
+    Without that key, llama.cpp takes those of GLM-5.2 for a context of a million tokens, and else all full.
+    """
     is_long = stated.count("context_length") >= 2**20
     usual = [not is_long or layer < 3 or layer % 4 == 2 for layer in range(stated.count("block_count"))]
     return ["full" if flag else "shared" for flag in (keys.by_layer(stated, _TYPES) if _TYPES in stated else usual)]

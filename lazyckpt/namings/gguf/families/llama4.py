@@ -20,7 +20,10 @@ def _expert_layers(settings: Settings) -> list[int]:
 
 
 def _respelled(stated: Settings) -> dict[str, Any]:
-    """In `no_rope_layers`, a one marks a layer that has RoPE. Such layers attend within chunks."""
+    """Fills in `no_rope_layers` and `layer_types` where the config leaves them out.
+
+    In the first, a one marks a layer that has RoPE. Such layers attend within chunks.
+    """
     period = stated.count("no_rope_layer_interval")
     usual = [int((layer + 1) % period > 0) for layer in keys.layer_numbers(stated)]
     rotates = keys.listed(stated, "no_rope_layers") if stated["no_rope_layers"] else usual
