@@ -5,17 +5,16 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from lazyckpt.storage.remote.url import download_pool
+from lazyckpt.storage.remote.downloads import CONNECTIONS, download_pool
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.source import ByteSource
 
 _PIECE = 8 * MIB
-_MOST_CONNECTIONS = 16
 
 
 def sha256_of(source: ByteSource, memory: int, advance: Callable[[int], None]) -> str:
     """Hashes a file with about `memory` bytes of buffers. It calls `advance` with the size of each hashed piece."""
-    connections = max(1, min(_MOST_CONNECTIONS, memory // _PIECE - 1))
+    connections = max(1, min(CONNECTIONS, memory // _PIECE - 1))
     digest = hashlib.sha256()
     offsets = deque(range(0, source.size, _PIECE))
     under_way: deque[Future[bytearray]] = deque()

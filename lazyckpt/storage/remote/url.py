@@ -2,9 +2,7 @@
 
 import contextlib
 import re
-import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from functools import partial
 from posixpath import dirname
@@ -13,7 +11,7 @@ from typing import Any, NamedTuple
 from lazyckpt.errors import JobError, LazyCkptError, RefusedError, import_extra, install_command
 from lazyckpt.storage.credentials import hide_credentials, without_credentials
 from lazyckpt.storage.folder import Folder, Result, is_clutter
-from lazyckpt.storage.remote import retry
+from lazyckpt.storage.remote.downloads import CONNECTIONS, download_pool
 from lazyckpt.storage.source import ByteSource
 
 UNFINISHED = "unfinished"
@@ -235,22 +233,10 @@ class UrlFile(ByteSource):
             self.client.read_into(self._name, self._listed, offset, buffer)
 
 
-@contextlib.contextmanager
-def download_pool(connections: int) -> Iterator[ThreadPoolExecutor]:
-    """Threads for downloads, which stop waiting out an outage once the block is left."""
-    stopped = threading.Event()  # Python waits for these threads as it exits.
-    pool = ThreadPoolExecutor(connections, initializer=retry.stop_waiting_when, initargs=(stopped,))
-    try:
-        yield pool
-    finally:
-        stopped.set()
-        pool.shutdown(wait=False, cancel_futures=True)
-
-
 class RemoteFolder(Folder):
     """A folder behind a network, whose files are indexed in parallel to hide the latency."""
 
-    connections = 16
+    connections = CONNECTIONS
 
     def read_each(self, names: Sequence[str], read: Callable[[ByteSource], Result]) -> list[Result]:
         with download_pool(self.connections) as pool:

@@ -6,7 +6,6 @@ import re
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from html.parser import HTMLParser
 from http.client import HTTPException, HTTPResponse
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from lazyckpt.storage import filenames
 from lazyckpt.storage.credentials import split_credentials
 from lazyckpt.storage.folder import Folder, Result, is_clutter, is_index
 from lazyckpt.storage.jsonfile import read_object
+from lazyckpt.storage.remote.downloads import download_pool
 from lazyckpt.storage.remote.retry import RetryPolicy
 from lazyckpt.storage.remote.url import RemoteFolder
 from lazyckpt.storage.sizes import MIB, format_size
@@ -215,7 +215,7 @@ class WebFolder(RemoteFolder):
 
     def _existing(self, candidates: Iterable[str]) -> set[str]:
         names: Collection[str] = list(filter(_is_inside_folder, candidates))
-        with ThreadPoolExecutor(self.connections) as pool:
+        with download_pool(self.connections) as pool:
             return {name for name, file in zip(names, pool.map(self.neighbour, names), strict=True) if file}
 
 
