@@ -20,7 +20,7 @@ def provenance(model: Model) -> dict[str, Any]:
         "format_version": MANIFEST_VERSION,
         "lazyckpt_version": __version__,
         "source": dict(model.origin),
-        "recipe": [{"step": step.name, **step.options} for step in model.steps],
+        "recipe": model.recipe,
     }
 
 
@@ -31,8 +31,7 @@ def public_provenance(model: Model) -> dict[str, Any]:
 
 def job_identity(model: Model, files: Sequence[OutputFile], settings: Mapping[str, Any]) -> JobIdentity:
     """Fingerprints a save's transforms, output files and inputs separately, so a rerun can say which changed."""
-    renames = [json.dumps(dict(step.renamed)) for step in model.steps]
-    recipe = digest_of([json.dumps([provenance(model), settings]), *renames])
+    recipe = digest_of([json.dumps([provenance(model), settings]), *model.renames])
     inputs = {(source.label, source.identity): source for source in model.sources}
     layout = []
     for file in files:

@@ -136,8 +136,7 @@ class Work(ByteSource):
 
     @property
     def identity(self) -> str:
-        renames = (json.dumps(dict(step.renamed)) for step in self._model.steps)
-        return digest_of([self.label, json.dumps(provenance(self._model)), *renames, *self._facts])
+        return digest_of([self.label, json.dumps(provenance(self._model)), *self._model.renames, *self._facts])
 
     @property
     def folder(self) -> WorkFolder:
