@@ -6,7 +6,6 @@ They reach the library as `lazyckpt.Name` when they run, since that is what load
 import argparse
 from abc import ABC, abstractmethod
 from argparse import ArgumentParser, Namespace
-from collections.abc import Collection
 from contextlib import nullcontext
 from typing import Any, get_args
 
@@ -105,7 +104,7 @@ The steps, such as --lora, apply to all variants. Run it again to resume it, or 
         parser.add_argument("--dry-run", action="store_true", help="print the plan, and write nothing")
         parser.add_argument("--data", metavar="DATA", help=f"measure each build on this: {DATA_HELP}")
         add_step_flags(parser, RELEASE_GROUPS)
-        _add_option_flags(parser, lazyckpt.SaveOptions, without=("create_pr", "container", "compression", "scheduler"))
+        _add_option_flags(parser, lazyckpt.SaveOptions, for_release=True)
 
     def run(self, arguments: Namespace) -> int:
         steps = [call.step for call in arguments.calls]
@@ -366,15 +365,15 @@ def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_option_flags(
-    parser: argparse.ArgumentParser, declared: type[RunOptions], without: Collection[str] = ()
+    parser: argparse.ArgumentParser, declared: type[RunOptions], *, for_release: bool = False
 ) -> None:
     """Adds a flag for each field of `SaveOptions` or `RunOptions`. One not given stays unset, so its default holds."""
     group = parser.add_argument_group("options of the run", argument_default=argparse.SUPPRESS)
     for name, annotation in declared.__annotations__.items():
-        if name in _WITHOUT_FLAG or name in without:
+        value_type, option = get_args(annotation)
+        if name in _WITHOUT_FLAG or (for_release and not option.for_release):
             continue
         flag = "--" + name.replace("_", "-")
-        value_type, option = get_args(annotation)
         if option.repeatable:
             group.add_argument(flag, action="append", metavar=option.placeholder, help=f"{option.summary}; repeatable")
         elif option.placeholder:

@@ -26,6 +26,8 @@ class Option:
     """Whether the flag may be given several times, to make a list."""
     filled_in: bool = True
     """False if giving the default means more than leaving the option out, so that `with_defaults` must not add it."""
+    for_release: bool = True
+    """False for an option of `save` that `release` refuses, and has no flag for."""
 
 
 DEFAULT_SHARD_SIZE = "5GB"
@@ -79,7 +81,7 @@ class SaveOptions(RunOptions, total=False):
     ]
     scheduler: Annotated[
         Any,
-        Option(None, "run on this Dask cluster", "ADDRESS"),
+        Option(None, "run on this Dask cluster", "ADDRESS", for_release=False),
     ]
     max_shard_size: Annotated[
         int | str,
@@ -87,11 +89,11 @@ class SaveOptions(RunOptions, total=False):
     ]
     container: Annotated[
         str | None,
-        Option(None, "safetensors, nemo, zarr or gguf (default: by the destination's name)", "NAME"),
+        Option(None, "safetensors, nemo, zarr or gguf (default: by the destination's name)", "NAME", for_release=False),
     ]
     compression: Annotated[
         str | None,
-        Option(None, "zarr only: zstd or blosc (default: none)", "CODEC"),
+        Option(None, "zarr only: zstd or blosc (default: none)", "CODEC", for_release=False),
     ]
     pre_tokenizer: Annotated[
         str | None,
@@ -119,7 +121,7 @@ class SaveOptions(RunOptions, total=False):
     ]
     create_pr: Annotated[
         bool,
-        Option(default=False, summary="open a pull request instead of committing to the branch"),
+        Option(default=False, summary="open a pull request instead of committing to the branch", for_release=False),
     ]
     commit_message: Annotated[
         str | None,
@@ -141,6 +143,11 @@ def with_defaults(declared: type[Options], given: Options, caller: str) -> Optio
     if unknown := given.keys() - declared.__annotations__.keys():
         raise _UnknownOptionError(f"{caller} has no option {some(sorted(unknown))}.")
     return cast(Options, {**defaults, **given})
+
+
+def not_for_release() -> list[str]:
+    """The names of the options of `save` that `release` refuses."""
+    return [name for name, _, option in _declarations(SaveOptions) if not option.for_release]
 
 
 def lists_options(declared: type[RunOptions]) -> Callable[[Function], Function]:

@@ -20,7 +20,7 @@ from lazyckpt.api.release.variants import SHARED_FOLDER, ReleasePlaces, Variant,
 from lazyckpt.api.saving import plan_together, save_together
 from lazyckpt.cards.build import Build
 from lazyckpt.engine.budget import save_limits
-from lazyckpt.engine.options import SaveOptions, with_defaults
+from lazyckpt.engine.options import SaveOptions, not_for_release, with_defaults
 from lazyckpt.engine.progress import stage
 from lazyckpt.engine.provenance import provenance
 from lazyckpt.engine.report import Report
@@ -37,7 +37,6 @@ if TYPE_CHECKING:
     from lazyckpt.api.checkpoint import Checkpoint, Location
     from lazyckpt.inference.data import Tokens
 
-_NOT_FOR_A_RELEASE = ("create_pr", "container", "compression", "scheduler")
 _DECIDE_THE_FILES = ("max_shard_size", "pre_tokenizer", "copy")
 
 
@@ -66,7 +65,7 @@ class ReleaseRun:
     ) -> None:
         self._started = time.monotonic()
         self._limits = save_limits(with_defaults(SaveOptions, options, "release"))
-        if unusable := [name for name in _NOT_FOR_A_RELEASE if options.get(name)]:
+        if unusable := [name for name in not_for_release() if options.get(name)]:
             raise RefusedError(f"release has no use for {some(unusable)}. Leave it out, or call save for each build.")
         if shared.method not in (None, "search", "gptq"):
             raise RefusedError(f"method: a release takes search or gptq, found {shared.method!r}.")
