@@ -30,10 +30,11 @@ _ROOTS = (
     *("/home/", "/Users/", "/root/", "/mnt/", "/scratch/", "/workspace/", "/data/", "/fsx/", "/nfs/", "/gpfs/"),
     *("/content/drive/", "/kaggle/", "/lustre/", "/raid/", "/Volumes/"),
 )
-# What a card's example prompt writes as "Q:\n" is no drive.
+# What a card's example prompt writes as "Q:\n" is no drive, but "D:\training\" is.
+_DRIVE = r"[A-Za-z]:\\{1,2}(?![nt\\])|(?![QA])[A-Za-z]:\\{1,2}(?=[nt][a-z][\w.-]*\\)|[A-Za-z]:/(?=[\w.-]+/)"
 _PATH_IN_TEXT = re.compile(
     r"(?:https://huggingface\.co/|(?<![\w/.:-]))"
-    rf"(?:(?:[A-Za-z]:)?(?:{'|'.join(_ROOTS)})|[A-Za-z]:\\{{1,2}}(?![nt\\]))[^\s\"'`<>()\[\],]*"
+    rf"(?:(?:[A-Za-z]:)?(?:{'|'.join(_ROOTS)})|{_DRIVE})[^\s\"'`<>()\[\],]*"
 )
 
 
@@ -98,7 +99,7 @@ class Redactor:
         for path in sorted(paths, key=len, reverse=True):
             text = re.sub(rf"(https://huggingface\.co/|(?<![\w/.-])){re.escape(path)}(?![\w/-])", "local-path", text)
         text = _HUB_TOKEN.sub("hf_***", _URL.sub(lambda url: _without_login(url[0]), text))
-        if any(root in text for root in (*_ROOTS, ":\\")):  # Far quicker than the pattern.
+        if any(root in text for root in (*_ROOTS, ":\\", ":/")):  # Far quicker than the pattern.
             text = _PATH_IN_TEXT.sub("local-path", text)
         if self._private:
             text = self._mention.sub("private-repo", text)

@@ -167,7 +167,10 @@ def test_what_a_file_manager_or_a_disk_leaves_does_not_occupy_a_folder(llama, tm
 
 
 def test_windows_paths_are_redacted_in_each_spelling():
-    assert Redactor().text("Trained in C:/Users/ann/run.") == "Trained in local-path"
+    for path in ("C:/Users/ann/run", "D:/work/ann", r"D:\training\ann", r"c:\temp\ann", r"D:\\new\\ann"):
+        assert Redactor().text(f"Trained in {path}.") == "Trained in local-path"
+    prose = r'"Q:\nthen\nA:\nnothing\n", "B:\nWhy\n", s3://a/b/c and x:/y'
+    assert Redactor().text(prose) == prose
     paths = {"data_dir": "\\\\?\\C:\\Users\\ann", "output_dir": "..\\ann\\run"}
     assert Redactor().data(paths) == {"data_dir": "", "output_dir": ""}
 
