@@ -47,7 +47,7 @@ lint: .venv/.development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The figures of docs/performance.md, each target as met or missed. It takes an hour, on a machine that does nothing else.
+# The figures of docs/performance.md, each target as met or missed. It takes 45 minutes, on a machine that does nothing else.
 bench: setup
 	mkdir -p build
 	$(BIN)/python -m benchmarks.standard --chart build/performance.svg
