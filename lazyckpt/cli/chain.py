@@ -83,7 +83,7 @@ class _BindOption(argparse.Action):
         option: OptionFlag = self.const
         if not namespace.calls or option not in namespace.calls[-1].step.options:
             owners = " or ".join(step.flag for step in namespace.known_steps if option in step.options)
-            parser.error(f"{flag} must come after the step it belongs to: {owners}")
+            parser.error(f"{flag} must come after the step it belongs to: {owners}. {option.if_misplaced}".rstrip())
         call: _Call = namespace.calls[-1]
         if option.repeatable:
             call.keywords.setdefault(option.keyword, []).append(value)

@@ -24,6 +24,8 @@ class OptionFlag:
     required: bool = False
     switches_to: bool = True
     """The argument that a flag without a value gives."""
+    if_misplaced: str = ""
+    """Advice for a user who gives it without its step."""
 
 
 @dataclass(frozen=True)
@@ -83,9 +85,8 @@ _METHOD = OptionFlag(
     "--method",
     "method",
     "METHOD",
-    "quantize: nearest, search (the default given a calibration) or gptq; "
-    "merge: linear (the default), slerp, task_arithmetic, ties, dare_linear, dare_ties, della, della_linear "
-    "or model_stock",
+    "how to quantize: nearest, search or gptq (default: nearest without a calibration, gptq to fit a size with text, "
+    "and otherwise search)",
 )
 _ACCURACY = (
     _METHOD,
@@ -97,9 +98,20 @@ _NO_SCALING = OptionFlag(
     "--no-scale-channels", "scale_channels", None, "gptq: keep the channels' scales, for adapters", switches_to=False
 )
 _FIT = OptionFlag(
-    "--fit", "fit", "SIZE", "gguf, mlx, compressed-tensors: choose the best formats within 16GB, say, or 4.5bpw"
+    "--fit",
+    "fit",
+    "SIZE",
+    "gguf, mlx, compressed-tensors: choose the best formats within 16GB, say, or 4.5bpw",
+    if_misplaced="For example: --quantize gguf --fit 16GB --calibration builtin",
 )
-_TARGET = OptionFlag("--target", "target", "LOADER", "write for vllm or transformers, and refuse what it would misread")
+_TARGET = OptionFlag(
+    "--target",
+    "target",
+    "LOADER",
+    "write for vllm or transformers, and refuse what it would misread",
+    if_misplaced="An unquantized model needs no --target. To see whether vLLM will load the result, run: "
+    "lazyckpt check DST --target vllm",
+)
 _ROUNDING = OptionFlag(
     "--rounding", "rounding", "HOW", "stochastic (the default), which keeps a light delta, or nearest"
 )
@@ -164,7 +176,8 @@ GROUPS = (
                 "--quantize",
                 "quantize",
                 "FORMAT",
-                "encode weights: fp8, fp8-block, fp8-grok, mxfp4, nvfp4, nf4, int8, int4, mlx, or q4_k_m and such",
+                "encode weights: fp8, fp8-block, fp8-grok, mxfp4, nvfp4, nf4, int8, int4, mlx, or q4_k_m and such; "
+                "with --fit: gguf, mlx or compressed-tensors",
                 options=(*_CHOICE_OF_WEIGHTS, *_FORMAT_OPTIONS, _FIT, *_ACCURACY, _ACTIVATIONS, _NO_SCALING, _TARGET),
             ),
             StepFlag(
@@ -211,7 +224,8 @@ GROUPS = (
                 "--merge",
                 "merge",
                 "OTHER",
-                "merge with another model; repeat it for more",
+                "merge with another model; repeat it for more. Here --method is linear (the default), slerp, "
+                "task_arithmetic, ties, dare_linear, dare_ties, della, della_linear or model_stock",
                 options=_MERGE_OPTIONS,
                 adds_up=True,
             ),

@@ -46,8 +46,9 @@ def with_copies(model: Model, patterns: Collection[str]) -> Model:
             )
     wanted = [path for path in model.spare_files if path not in model.files and _matches(path, patterns)]
     added = {path: model.spare_files[path]() for path in wanted}
-    # Those of another input, such as the base of `like`, are listed too.
-    unwanted = {path: NOT_OF_THE_MODEL for path in model.spare_files if path not in model.files}
+    # Those of another input, such as the base of `like`, are listed too, unless a step reports them itself.
+    accounted = {*model.files, *(path for step in model.steps for path in step.other_files)}
+    unwanted = {path: NOT_OF_THE_MODEL for path in model.spare_files if path not in accounted}
     left_behind = {path: reason for path, reason in {**unwanted, **model.left_behind}.items() if path not in added}
     return replace(model, files={**model.files, **added}, left_behind=left_behind)
 

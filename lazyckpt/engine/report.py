@@ -229,19 +229,27 @@ class Report(Displayable):
 
     def __str__(self) -> str:
         plan = self.plan
-        resumed = f", {len(self.resumed_files)} of them resumed from an earlier run" if self.resumed_files else ""
         lines = [
             *plan._describe_steps(),
             *plan._describe_result(),
             *self._describe_measurements(),
             *plan._describe_left_behind(),
             *(f"Note: {note}" for note in plan.notes),
-            f"Wrote {format_size(plan.total_bytes)} to {self.destination}: {_count(len(plan.files), 'file')}{resumed}, "
-            f"in {self.seconds:.1f} s on {plan.device}, peak memory {format_memory(self.peak_memory)}.",
+            self._describe_writing(),
         ]
         return "\n".join(map(printable, lines))
 
     __repr__ = __str__
+
+    def _describe_writing(self) -> str:
+        written = f"{format_size(self.plan.total_bytes)} to {self.destination}: {_count(len(self.plan.files), 'file')}"
+        if self._was_finished:
+            return f"Already written: an earlier run wrote {written}."
+        resumed = f", {len(self.resumed_files)} of them resumed from an earlier run" if self.resumed_files else ""
+        return (
+            f"Wrote {written}{resumed}, "
+            f"in {self.seconds:.1f} s on {self.plan.device}, peak memory {format_memory(self.peak_memory)}."
+        )
 
     def _describe_measurements(self) -> Iterator[str]:
         for figures in self.measurements:

@@ -39,7 +39,7 @@ def describe_scaling(before: Component, after: Component) -> tuple[dict[str, str
         "model will be wrong if an engine applies it at run time, and right if lora_merge (--lora) merges it. "
         "To serve adapters, pass scale_channels=False (--no-scale-channels)."
     )
-    return dict.fromkeys(vectors, "divided by its channels' factors"), [note]
+    return dict.fromkeys(vectors, "rescaled to make up for the scaling of neighbouring weights"), [note]
 
 
 def without_scaling(component: Component) -> tuple[Component, list[str]]:

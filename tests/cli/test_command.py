@@ -69,6 +69,10 @@ def test_the_progress_bar_and_warnings_go_to_standard_error(run, llama, tmp_path
         ("--quantize fp9", "Unknown format"),
         ("--exclude mlp --quantize fp8", "--exclude must come after"),
         ("--cast fp16 --dtype fp32", "--dtype must come after"),
+        ("--fit 1GB", "For example: --quantize gguf --fit"),
+        ("--cast fp16 --target vllm", "An unquantized model needs no --target"),
+        ("--quantize q4_k_m --fit 1GB", "'q4_k_m' is not a family"),
+        ("--quantize gguf --fit 1GB", "fit needs a calibration"),
         ("--max-memory 1MiB", "needs at least"),
         ("--threads 0", "threads: expected"),
         ("--revision main", "local path"),
@@ -79,6 +83,17 @@ def test_a_refusal_exits_with_2_and_no_traceback(run, llama, tmp_path, flags, me
     status, out, err = run("convert", llama, tmp_path / "out", *flags.split())
     assert (status, out) == (2, "")
     assert message in err and "Traceback" not in err
+
+
+def test_a_repeated_job_does_not_claim_to_have_written(run, llama, tmp_path):
+    first, second = (run("convert", llama, tmp_path / "out")[1].splitlines()[-1] for _ in range(2))
+    assert first.startswith("Wrote ") and second.startswith("Already written")
+
+
+def test_verify_says_that_a_pass_does_not_mean_equal(run, llama, tmp_path):
+    run("convert", llama, tmp_path / "out", "--quantize", "fp8")
+    assert "such as a fine-tune" in run("verify", tmp_path / "out", llama)[1]
+    assert run("verify", llama, llama)[1].endswith("\nOK\n")
 
 
 def test_verify_exits_with_1_on_a_difference(run, llama, tmp_path):

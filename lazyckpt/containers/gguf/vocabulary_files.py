@@ -76,9 +76,9 @@ def read_vocabulary(text: TextInterface, note: Callable[[str], None]) -> tuple[T
         stated, of_class = table.pre_tokenizer, pre_tokenizers.named(chosen.pre_tokenizer)
         if stated and of_class and stated.expressions != of_class.expressions:
             note(
-                f"The GGUF splits text as tokenizer.json says ({stated.names[0]}), which is usually right, while "
-                "transformers 5 goes by the tokenizer's class. Only if the model was trained that way, "
-                f"pass pre_tokenizer (--pre-tokenizer {of_class.names[0]})."
+                f"The GGUF uses llama.cpp's pre-tokenizer {stated.names[0]!r}, since that matches tokenizer.json. "
+                "Normally you need do nothing. Only if the model was trained with the rules of its tokenizer class, "
+                f"which transformers 5 follows, pass pre_tokenizer (--pre-tokenizer {of_class.names[0]})."
             )
     else:
         _impose(table, chosen, settings)

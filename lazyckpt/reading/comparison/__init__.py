@@ -101,11 +101,18 @@ class Comparison(Verification):
             f"{self.identical} of {len(self.tensors)} tensors are identical.",
             *(f"Warning: {warning}" for warning in self.warnings),
             *(f"{key}: {reason}" for key, reason in list(self.failures.items())[:20]),
-            "OK" if self.ok else f"FAILED: {len(self.failures)} of the tensors differ.",
+            self._describe_verdict(),
         ]
         return "\n".join(map(printable, lines))
 
     __repr__ = __str__
+
+    def _describe_verdict(self) -> str:
+        if not self.ok:
+            return f"FAILED: {len(self.failures)} of the tensors differ."
+        if self.identical == len(self.tensors):
+            return "OK"
+        return "OK: no damage was found. A small change everywhere, such as a fine-tune, can pass too: diff shows it."
 
 
 def compare(

@@ -72,7 +72,7 @@ def keep_layers(model: Model, indices: Iterable[int]) -> Model:
     short = replace(layers, stacks={ending_of(stack): numbers for stack, numbers in layers.stacks.items()})
     result = with_moved_folds(result, lambda name: _new_names(name, short, places, len(picked)))
 
-    notes = [f"In the config, these follow the layers: {some(followers, 8)}."] if followers else []
+    notes = [f"The config was updated to match the layers: {some(followers, 8)}."] if followers else []
     if not root.modules.is_known:
         notes.append(f"The model type is unknown, so {some(layers.stacks)} was taken for the layers by its name.")
     if picked != list(range(len(picked))):

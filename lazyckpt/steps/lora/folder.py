@@ -61,7 +61,7 @@ class AdapterFolder:
         elif name.endswith(_UNREAD_WEIGHTS):
             self.leave_out_weights(path, "lazyckpt does not read that kind of file.")
         elif not name.endswith(_WEIGHTS):
-            self.fates[path] = "left out, as it is no part of the merged model"
+            self.fates[path] = "left out, as it is the adapter's, and no part of the merged model"
         elif name != path:
             self.leave_out_weights(path, "It lies in a subfolder.")
         elif source.steps:

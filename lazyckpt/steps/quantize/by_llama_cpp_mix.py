@@ -231,7 +231,7 @@ class _MixChoice:
         counts = Counter(self._fallbacks.values())
         notes = [
             f"{wanted} needs rows whose length is a multiple of {wanted.block}, "
-            f"so {count} tensors get {kind} instead, as in llama.cpp."
+            f"so {count} {'tensor gets' if count == 1 else 'tensors get'} {kind} instead, as in llama.cpp."
             for (wanted, kind), count in counts.items()
         ]
         if self._widened:

@@ -30,7 +30,7 @@ def weight_bytes(plan):
 def least_size(source, family, calibration):
     with pytest.raises(RefusedError, match="The least is") as refusal:
         Checkpoint.open(source).quantize(family, fit=1, calibration=calibration)
-    return int(re.search(r"least is (\d+)", str(refusal.value))[1])
+    return int(re.search(r"least is ([\d,]+) bytes", str(refusal.value))[1].replace(",", ""))
 
 
 def with_sensitivity(calibration, path, change):
@@ -53,7 +53,7 @@ def test_the_files_never_exceed_the_size_and_leave_at_most_a_hundredth(source, c
         assert 0.99 * size <= weight_bytes(plan) <= size
 
     check()
-    with pytest.raises(RefusedError, match=f"The least is {least} "):
+    with pytest.raises(RefusedError, match=f"The least is {least:,} "):
         Checkpoint.open(source).quantize(family, fit=least - 1, calibration=calibration)
 
 
@@ -130,7 +130,7 @@ def test_a_save_that_would_exceed_the_size_is_refused(source, calibration, tmp_p
 @pytest.mark.parametrize(
     ("format", "options", "message"),
     [
-        ("q4_k_m", {}, "among a family of formats: compressed-tensors, gguf, mlx"),
+        ("q4_k_m", {}, "Use one of: --quantize compressed-tensors, --quantize gguf, --quantize mlx"),
         ("gguf", {"fit": None}, r"Only quantize with fit \(--fit\) takes gguf"),
         *(("gguf", {"fit": bad}, "expected a size such as") for bad in ("big", 0, -1, True, "0bpw", math.nan, [1])),
         ("gguf", {"calibration": None}, "Give calibration"),

@@ -135,7 +135,7 @@ def test_every_file_has_a_fate_in_the_report_and_in_its_text(llama, adapter, tmp
 
     another = "left out, as it belongs to another adapter, or another copy of this one"
     assert fates_of(report) == {
-        "README.md": "left out, as it is no part of the merged model",
+        "README.md": "left out, as it is the adapter's, and no part of the merged model",
         "adapter_config.json": "read for the adapter's settings",
         "adapter_model.bin": another,
         "adapter_model.safetensors": "merged",
@@ -150,6 +150,7 @@ def test_every_file_has_a_fate_in_the_report_and_in_its_text(llama, adapter, tmp
         "training_args.bin": "left out, as only training uses it",
     }
     assert all(path in str(report) for path in read_files(adapter))
+    assert not report.plan.left_behind
     assert read_files(tmp_path / "out").keys() - read_files(llama).keys() == {"chat_template.jinja", "lazyckpt.json"}
 
 

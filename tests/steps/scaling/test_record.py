@@ -25,7 +25,7 @@ def record_of(checkpoint):
 def test_gptq_records_what_it_scaled_so_that_verify_and_dequantize_hold(narrow, tmp_path, format):
     job = narrow.quantize(format, **GPTQ)
     plan = job.explain()
-    assert "scale_channels=False" in str(plan) and "divided by its channels' factors: 6" in str(plan)
+    assert "scale_channels=False" in str(plan) and "scaling of neighbouring weights: 6" in str(plan)
     result = Checkpoint.open(saved(job, tmp_path / "out"))
     assert plan.files[RECORD] == (tmp_path / "out" / RECORD).stat().st_size
     assert "scaled by GPTQ in 20 weights" in str(result.describe())

@@ -121,7 +121,7 @@ class Fit:
         least = sum(self._sizes(self._quantized(self._smallest, least)))  # A header may state the size.
         return RefusedError(
             f"fit: no choice of formats makes the {request.format} files as small as {self._limit:,} bytes. The least "
-            f"is {least} ({format_size(least)}, or {math.ceil(800 * least / count) / 100:g}bpw)."
+            f"is {least:,} bytes ({format_size(least)}, or {math.ceil(800 * least / count) / 100:g}bpw)."
         )
 
     def _recorded(self, model: Model, choice: Choice, size: int) -> Model:
@@ -139,6 +139,8 @@ class Fit:
                 f"To fit {format_size(self._limit)}, the weights are {self._shares(choice)}. "
                 f"The predicted KL divergence is {choice.divergence:.3g}."
             ]
+            if choice.divergence:
+                notes.append("That prediction is usually optimistic, so check the result with evaluate, on other text.")
             if size < self._limit * _LEAST_SHARE_USED:
                 notes.append(
                     f"The files take {format_size(size)}, since no choice of formats comes nearer to the size."
@@ -169,14 +171,19 @@ def _bytes(fit: float | str | None) -> int:
 def _refuse_misfit(family: str, request: Request) -> None:
     """Refuses the arguments that make no sense with `fit`."""
     if family not in FAMILIES:
-        raise RefusedError(f"fit chooses among a family of formats: {', '.join(FAMILIES)}. Found {family!r}.")
+        flags = ", ".join(f"--quantize {name}" for name in FAMILIES)
+        raise RefusedError(
+            f"fit chooses among a family of formats, and {request.format!r} is not a family. Use one of: {flags}."
+        )
     if request.options:
         raise RefusedError(f"fit chooses each weight's format itself. Leave out {some(request.options)}.")
     if request.activations:
         raise RefusedError("fit quantizes only weights. Leave out activations (--activations).")
     if request.calibration is None or isinstance(request.calibration, Imatrix):
+        unusable = "" if request.calibration is None else ", and an imatrix does not tell that"
         raise RefusedError(
-            "fit needs to know how much each weight matters, which no imatrix tells. Give calibration (--calibration): "
+            f"fit needs a calibration to learn how much each weight matters{unusable}. "
+            "Give calibration (--calibration): "
             "a file of text like the model's use, 'builtin', or a .safetensors file that calibrate saved."
         )
     if str(request.method).lower() == "nearest":
