@@ -261,6 +261,7 @@ class Job:
             download_bytes=computation.download_bytes,
             disk_bytes=self._disk.least_bytes(output.store_needs.disk),
             disk_stages=computation.disk_stages,
+            _unfinished_at=output.store.kept_at if output.store.has_unfinished_work() else None,
             max_memory=max([budget.cap, *(each.cap for each in budgets)]),
             min_memory=max([budget.least - output.store_needs.spare, *(each.least for each in budgets)]),
             expected_memory=max([budget.peak, *(each.peak for each in budgets)]),

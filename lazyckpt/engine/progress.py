@@ -55,7 +55,7 @@ class _StatusLine:
         with self._lock:
             self._hiders += 1
             if self._shown and self._is_terminal:
-                self._write(self._over_line(""))
+                self.write(self._over_line(""))
                 self._shown = ""
         try:
             yield
@@ -68,14 +68,14 @@ class _StatusLine:
             for label, started in [] if self._hiders else self.stages[-1:]:
                 text = f"{label}... {time.monotonic() - started:.0f} s" if self._is_terminal else f"{label}..."
                 if text != self._shown:
-                    self._write(self._over_line(text) if self._is_terminal else f"{text}\n")
+                    self.write(self._over_line(text) if self._is_terminal else f"{text}\n")
                     self._shown = text
 
     def _over_line(self, text: str) -> str:
         """Text that covers the line, and goes back to its start for any message. Old consoles know no escape codes."""
         return f"{text.ljust(len(self._shown))}\r"
 
-    def _write(self, text: str) -> None:
+    def write(self, text: str) -> None:
         with suppress(OSError, ValueError):  # A closed terminal is no reason to stop a job.
             self._stream.write(text)
             self._stream.flush()
@@ -132,7 +132,10 @@ def tracking(
         report = progress
         if line := _status.get():
             stack.enter_context(line.hidden())
-            report = stack.enter_context(_bar(_Heading(line), total, done, passes))
+            if passes and not _is_terminal():  # In a file, a bar appears only once it is full.
+                report = _layer_log(line, description, passes)
+            else:
+                report = stack.enter_context(_bar(_Heading(line), total, done, passes))
 
         def advance(count: int) -> None:
             nonlocal done
@@ -177,6 +180,17 @@ def _bar(heading: _Heading, total: int, done: int, passes: Sequence[int]) -> Ite
     task = bar.add_task("", total=total, completed=done, heading=heading, layers=next(counts))
     with bar:
         yield lambda completed, _: bar.update(task, completed=completed, layers=next(counts))
+
+
+def _layer_log(line: _StatusLine, description: str, passes: Sequence[int]) -> Callable[[int, int], None]:
+    """Writes a plain line now, and returns a progress function that writes another for each finished layer."""
+    counts = _layer_counts(passes)
+
+    def report(*_: int) -> None:
+        line.write(f"{description}: {next(counts)}\n")
+
+    report()
+    return report
 
 
 def _layer_counts(passes: Sequence[int]) -> Iterator[str]:

@@ -54,6 +54,8 @@ class Plan(Displayable):
     """An estimate of the floating-point operations of calibration and GPTQ."""
     _cpu_operations: float = 0.0
     """Those of them that no GPU takes over."""
+    _unfinished_at: str | None = None
+    """The staging folder, if an earlier run has left one."""
 
     @property
     def total_bytes(self) -> int:
@@ -130,6 +132,7 @@ class Plan(Displayable):
             f"the least cap that works is {format_memory(self.min_memory)}.",
             f"Device: {self.device} ({self.device_reason}), {_count(self.threads, 'thread')}.",
             *self._describe_arithmetic(),
+            *self._describe_unfinished_work(),
             *(f"Note: {note}" for note in self.notes),
             *(f"Warning: {warning}" for warning in self.warnings),
         ]
@@ -177,6 +180,10 @@ class Plan(Displayable):
                 f"Running the model: about {teraflop:,g} TFLOP, "
                 f"or {on_cpu} at 100 GFLOP/s (a CPU) and {on_gpu} at 20 TFLOP/s (a GPU){rounding}."
             )
+
+    def _describe_unfinished_work(self) -> Iterator[str]:
+        if self._unfinished_at:
+            yield f"Unfinished work was found in {self._unfinished_at}. If it is this job's, the job resumes from it."
 
     def _describe_disk_stages(self) -> Iterator[str]:
         if self.disk_stages:

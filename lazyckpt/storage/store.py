@@ -115,6 +115,10 @@ class Store(ABC):
 
     # Planning
 
+    def has_unfinished_work(self) -> bool:
+        """Whether a run has left unpublished work at `kept_at`. False where finding out would take a request."""
+        return False
+
     def protect_inputs(self, sources: Iterable[ByteSource]) -> None:  # noqa: B027
         """Tells the store which files the job reads, so that it can refuse to overwrite a remote one."""
 

@@ -84,6 +84,14 @@ def test_a_log_file_gets_each_stage_once_as_a_plain_line(attach):
     assert screen.getvalue().startswith("Planning...\nImporting torch...\n") and "\x1b" not in screen.getvalue()
 
 
+def test_a_log_file_gets_each_layer_as_it_is_finished(attach):
+    screen = attach()
+    screen.isatty = lambda: False
+    with tracking(progress=True, description="Calibrating", total=2, passes=[2]) as advance:
+        advance(1)
+        assert screen.getvalue().endswith("Calibrating: 0/2 layers\nCalibrating: 1/2 layers\n")
+
+
 def test_the_bar_counts_layers_while_the_model_runs(llama, attach, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))
     source, ids = Checkpoint.open(llama), random_ids()

@@ -87,6 +87,14 @@ def test_a_job_stopped_within_a_file_writes_only_the_rest(tmp_path, small_ranges
     assert read_files(tmp_path / "resumed") == read_files(tmp_path / "clean")
 
 
+def test_a_plan_tells_of_unfinished_work(llama, tmp_path, small_ranges):
+    job = Checkpoint.open(llama).cast("float32")
+    assert "Unfinished work" not in str(job.explain(tmp_path / "out"))
+    stop_at(0.7, job, tmp_path / "out")
+    assert "Unfinished work was found" in str(job.explain(tmp_path / "out"))
+    assert "Unfinished work" not in str(job.save(tmp_path / "out"))
+
+
 def test_a_zarr_store_at_a_url_resumes_within_a_batch(tmp_path, small_ranges):
     job = many_weights(tmp_path)
     url = f"local://{tmp_path}/out.zarr"

@@ -65,6 +65,9 @@ class LocalStore(Store):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_lock", "_journal")}
 
+    def has_unfinished_work(self) -> bool:
+        return os.path.isdir(self._staging)
+
     def needs(self, sizes: Mapping[str, int]) -> StoreNeeds:
         return StoreNeeds(disk=sum(sizes.values()))
 
