@@ -17,7 +17,7 @@ def printable(text: str) -> str:
 
 EXTRAS = {
     "torch": ["torch>=2.11"],
-    "calibrate": ["torch>=2.11", "transformers>=5.27,<6", "ijson>=3.3", "pyarrow>=15"],
+    "calibrate": ["torch>=2.11", "transformers>=5.27,<6", "ijson>=3.3", "pyarrow>=15", "matplotlib>=3.8"],
     "gpu": ["torch>=2.11", "triton>=3.6"],
     "zarr": ["zarr>=3.1", "fsspec>=2025.1"],
     "s3": ["s3fs>=2025.1"],

@@ -109,7 +109,10 @@ def shared_calibration(
     if not isinstance(resolved, Calibrated | Imatrix | None):
         given = source.calibrate(resolved, samples=samples, length=length)
     elif samples is not None or length is not None:
-        raise RefusedError("samples and length say how much of the calibration's data to use, and there is none here.")
+        raise RefusedError(
+            "samples and length say how much of the calibration's data to use, and there is none here. To limit the "
+            "data that the builds are measured on, pass data_samples and data_length (--data-samples, --data-length)."
+        )
     elif not isinstance(resolved, Calibrated):
         return resolved
     calibrated = given._calibrated if isinstance(given, Calibration) else resolved

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from lazyckpt.cards.build import Build, Evaluated, describe_build
+from lazyckpt.cards.lineage import Lineage, hub_id
 from lazyckpt.cards.plot import PLOT, figure_class, plot
 from lazyckpt.engine import disclosure, documents
 from lazyckpt.engine.options import SaveOptions, with_defaults
@@ -19,7 +20,7 @@ from lazyckpt.storage.filenames import CARD
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.store import Store
 
-__all__ = ["Build", "build_of", "family_files", "published_folder", "put_files", "refuse_missing_plotter"]
+__all__ = ["Build", "build_of", "family_files", "has_base_on_hub", "published_folder", "put_files", "refuse_missing_plotter"]
 
 
 def build_of(result: Report | Plan, name: str, place: str, evaluation: Evaluated | None = None) -> Build:
@@ -28,6 +29,11 @@ def build_of(result: Report | Plan, name: str, place: str, evaluation: Evaluated
     recipe = public_provenance(plan._model)["recipe"]
     build = describe_build(plan._model, recipe, plan.files, plan.loaders, name=name, place=place)
     return build if evaluation is None else build.measured(evaluation)
+
+
+def has_base_on_hub(source: Model) -> bool:
+    """Whether any model that `source` was made from has a Hub id, by which a card could name it."""
+    return any(map(hub_id, Lineage.of(source.origin, public_provenance(source)["recipe"]).bases))
 
 
 def refuse_missing_plotter() -> None:

@@ -400,6 +400,8 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         target: str | None = None,
         samples: int | None = None,
         length: int | None = None,
+        data_samples: int | None = None,
+        data_length: int | None = None,
         dry_run: bool = False,
         **options: Unpack[SaveOptions],
     ) -> "lazyckpt.Release | lazyckpt.ReleasePlan":
@@ -408,12 +410,13 @@ class Checkpoint(Mapping[str, "lazyckpt.LazyTensor"]):
         A variant is a format's name, or `FAMILY@SIZE` for a `fit`. `calibration`, `method`, `target`,
         `samples` and `length` are as for `quantize`, and go to the variants that can use them. `{variant}` in `dst`
         stands for each one's folder or repo. Run again, it makes only what is missing. `dry_run` gives the plan.
+        `data_samples` and `data_length` say how much of `data` to use, like `samples` and `length` in `evaluate`.
         """
-        from lazyckpt.api.release.run import ReleaseRun, SharedArguments
+        from lazyckpt.api.release.run import HeldOutData, ReleaseRun, SharedArguments
 
         with showing_progress(options.get("progress"), "Planning"):
             shared = SharedArguments(calibration, method, target, samples, length)
-            run = ReleaseRun(self, dst, variants, shared, data, options)
+            run = ReleaseRun(self, dst, variants, shared, HeldOutData(data, data_samples, data_length), options)
             return run.explain() if dry_run else run.run()
 
     @lists_options(VerifyOptions)

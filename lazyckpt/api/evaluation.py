@@ -152,7 +152,7 @@ def evaluate(
         return Evaluations(zip(candidates, map(_summed, scores), strict=True))
 
 
-def tokens_and_needs(reference: Model, data: Data) -> tuple["Tokens", RunNeeds]:
+def tokens_and_needs(reference: Model, data: Data, samples: int | None, length: int | None) -> tuple["Tokens", RunNeeds]:
     """The tokens that evaluating against a reference takes from the data, and what one pass over them needs."""
     dense, network = runnable(reference, "Evaluating")
     from lazyckpt.inference.data import tokens_of
@@ -160,7 +160,7 @@ def tokens_and_needs(reference: Model, data: Data) -> tuple["Tokens", RunNeeds]:
     from lazyckpt.inference.resources import Sizes, batches_of
 
     refuse_headless(network)
-    tokens = tokens_of(data, dense, network, None, None)
+    tokens = tokens_of(data, dense, network, samples, length)
     return tokens, Sizes(network, batches_of(tokens.sequences)).needs()
 
 

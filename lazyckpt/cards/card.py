@@ -7,9 +7,11 @@ importing it takes five times as long as `ModelCardData`, and 14 MiB more.
 import json
 import posixpath
 import re
+import textwrap
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from typing import Any
 
 from huggingface_hub import ModelCardData
@@ -35,6 +37,8 @@ _RECORD = "<!-- lazyckpt's record, by which a later build joins this card: {} --
 _CONTENT_WARNING = "not-for-all-audiences"
 _LONGEST_OPTION = 200
 _MOST_LISTED = 20
+_UNNAMED = "local or private"
+_NO_LICENCE = "has no card that states its licence"
 _OPENINGS = {
     "quantized": "Quantized from {}",
     "merge": "A merge of {}",
@@ -161,9 +165,9 @@ class Card:
         else:
             name = "Model card"
         yield f"# {words(name)}"
-        opening = _OPENINGS[self._relation].format(_named(lineage.bases, "a model", "models"))
+        opening = _OPENINGS[self._relation].format(_named(lineage.bases, "model"))
         if lineage.adapters:
-            opening += f", with {_named(lineage.adapters, 'an adapter', 'adapters')} merged in"
+            opening += f", with {_named(lineage.adapters, 'adapter')} merged in"
         yield f"{opening}. lazyckpt wrote the files, by the steps under [Recipe](#recipe)."
 
     def _files(self) -> Iterator[str]:
@@ -263,7 +267,7 @@ class Card:
         if names := subject.terms.licence_names:
             whose = "first source's" if others else "source's"
             sentences.append(f"The {whose} card gives its licence as {', '.join(map(code, names))}.")
-        sentences += dict.fromkeys(map(_licence_sentence, subject.other_terms))
+        sentences += _licence_sentences(subject.other_terms)
         if subject.licences:
             links = (link(code(path), path.split("/")) for path in sorted(subject.licences))
             sentences.append(f"See {', '.join(links)}.")
@@ -299,12 +303,16 @@ def same_place(first: str, second: str) -> bool:
     return normalized(first) == normalized(second)
 
 
-def _licence_sentence(terms: Terms) -> str:
-    """States the licence of a model or adapter that was merged in."""
-    name = _hub_link(terms.repo, {"repo": terms.repo}) if terms.repo else "an input that is not named here"
-    if not terms.licence_names:
-        return f"No card states the licence of {name}."
-    return f"The card of {name} gives its licence as {', '.join(map(code, terms.licence_names))}."
+def _licence_sentences(others: Sequence[Terms]) -> Iterator[str]:
+    """States the licences of the models and adapters that were merged in. Those without a Hub id are counted."""
+    for (repo, licence), count in Counter((terms.repo, tuple(terms.licence_names)) for terms in others).items():
+        stated = f"gives its licence as {', '.join(map(code, licence))}" if licence else _NO_LICENCE
+        if repo:
+            yield f"{_hub_link(repo, {'repo': repo})} {stated}."
+        elif count == 1:
+            yield f"One other input {stated}."
+        else:
+            yield f"Each of {count} other inputs {stated}."
 
 
 def _hub_link(label: str, origin: Mapping[str, str], file: str = "") -> str:
@@ -315,21 +323,48 @@ def _hub_link(label: str, origin: Mapping[str, str], file: str = "") -> str:
     return link(code(label), [*origin["repo"].split("/"), *page], _HUB)
 
 
-def _named(origins: Sequence[Mapping[str, str]], one: str, several: str) -> str:
+def _named(origins: Sequence[Mapping[str, str]], noun: str) -> str:
     """Lists models by their Hub ids, and counts those that have none."""
     names = [_hub_link(repo, {"repo": repo}) for origin in origins if (repo := hub_id(origin))]
     if unnamed := len(origins) - len(names):
-        names.append(f"{one} that is not named here" if unnamed == 1 else f"{unnamed} {several} not named here")
+        names.append(f"a {_UNNAMED} {noun}" if unnamed == 1 else f"{unnamed} {_UNNAMED} {noun}s")
     return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
 
 
 def _described(recipe: Recipe) -> Iterator[str]:
     """Yields each step as a call in a code span, without the options that were left out."""
     for step in recipe:
-        options = {key: json.dumps(value, ensure_ascii=False) for key, value in step.items() if key != "step"}
-        shown = (
-            f"{key}={text if len(text) <= _LONGEST_OPTION else text[:_LONGEST_OPTION] + '...'}"
-            for key, text in options.items()
-            if text not in ("null", "[]", "{}")
-        )
+        options = {key: value for key, value in step.items() if key != "step" and value not in (None, [], (), {})}
+        if isinstance(inputs := options.get("inputs"), dict):
+            options["inputs"] = {role: _input_in_words(recorded) for role, recorded in inputs.items()}
+        shown = (f"{key}={_shortened(value)}" for key, value in options.items())
         yield code(f"{step['step']}({', '.join(shown)})")
+
+
+def _input_in_words(recorded: Any) -> Any:
+    """Names another input of a step, and the steps that made it. A record of any other form is returned as it is."""
+    try:
+        origin, steps = recorded["source"], [step["step"] for step in recorded.get("recipe", ())]
+        name = f"a {_UNNAMED} model"
+        if repo := hub_id(origin):
+            revision = f"@{origin['revision']}" if "revision" in origin else ""
+            name = posixpath.join(repo + revision, origin.get("subfolder", "")).rstrip("/")
+        return f"{name}, after {' and '.join(steps)}" if steps else name
+    except (LookupError, TypeError, AttributeError):
+        return recorded
+
+
+def _shortened(value: Any) -> str:
+    """A value as JSON. Of a long one, it shows only whole items or whole words, and then an ellipsis."""
+    text = json.dumps(value, ensure_ascii=False)
+    if len(text) <= _LONGEST_OPTION:
+        return text
+    if isinstance(value, dict):
+        items = [json.dumps({key: item}, ensure_ascii=False)[1:-1] for key, item in value.items()]
+    elif isinstance(value, list | tuple):
+        items = [json.dumps(item, ensure_ascii=False) for item in value]
+    else:
+        words_kept = textwrap.shorten(str(value), _LONGEST_OPTION, placeholder=" ...", break_on_hyphens=False, break_long_words=False)
+        return json.dumps(words_kept, ensure_ascii=False)
+    count = sum(end <= _LONGEST_OPTION for end in accumulate(len(item) + len(", ") for item in items))
+    return f"{text[0]}{', '.join([*items[:count], '...'])}{text[-1]}"

@@ -103,6 +103,9 @@ The steps, such as --lora, apply to all variants. Run it again to resume it, or 
         )
         parser.add_argument("--dry-run", action="store_true", help="print the plan, and write nothing")
         parser.add_argument("--data", metavar="DATA", help=f"measure each build on this: {DATA_HELP}")
+        for amount in AMOUNT_OF_DATA:
+            meaning = f"for --data, as {amount.flag} is for --calibration: {amount.summary}"
+            parser.add_argument(f"--data-{amount.flag.lstrip('-')}", metavar="N", type=int, help=meaning)
         add_step_flags(parser, RELEASE_GROUPS)
         _add_option_flags(parser, lazyckpt.SaveOptions, for_release=True)
 
@@ -111,6 +114,7 @@ The steps, such as --lora, apply to all variants. Run it again to resume it, or 
         if steps.count(VARIANTS) != 1 or steps[-1] is not VARIANTS:
             raise lazyckpt.RefusedError("Give --variants once, after any steps, as in --variants q4_k_m,fp8.")
         options = given_options(arguments, lazyckpt.SaveOptions) | arguments.calls[-1].keywords
+        options |= {"data_samples": arguments.data_samples, "data_length": arguments.data_length}
         variants = ",".join(arguments.calls[-1].values)
         with nullcontext() if arguments.dry_run else saying_what_happens():
             checkpoint = _open_chain(arguments)

@@ -259,10 +259,11 @@ class Report(Displayable):
         )
 
     def _describe_measurements(self) -> Iterator[str]:
-        for figures in self.measurements:
+        for step, figures in zip(self.plan._model.steps, self.measurements, strict=True):
+            extent = " (on a sample of weights)" if figures.get("is_sample") else ""
             for name, value in figures.items():
                 if isinstance(value, float):
-                    yield f"Measured {name.replace('_', ' ')}: {value:.4g}"
+                    yield f"Measured after {step.name}{extent}, {name.replace('_', ' ')}: {value:.4g}"
 
 
 def _step_to_dict(step: Step) -> dict[str, Any]:

@@ -30,7 +30,8 @@ class Diffusers(Loader):
 
     def example(self, usage: Usage) -> Example | None:
         name = "DiffusionPipeline" if usage.kind.is_pipeline else "AutoModel"
-        return Example("python", f"from diffusers import {name}\n\nmodel = {name}.from_pretrained({usage.folder!r})")
+        code = f"from diffusers import {name}\n\nmodel = {name}.from_pretrained({usage.folder!r})"
+        return Example("python", usage.install_comment + code)
 
     def obstacle(self, component: Component, weight: Candidate, format: Format) -> str | None:
         parent, _, leaf = module_of(weight.name).rpartition(".")

@@ -9,6 +9,13 @@ from lazyckpt.model import Model
 from lazyckpt.model.text import pooling_path
 
 _CLASS = re.compile(r"[A-Z][A-Za-z0-9_]*")
+# What each `quant_method` needs installed beside transformers or diffusers, by its quantizer's `validate_environment`.
+_PACKAGES = {
+    "bitsandbytes": "bitsandbytes accelerate",
+    "compressed-tensors": "compressed-tensors",
+    "fp8": "accelerate",
+    "mxfp4": "accelerate",
+}
 
 
 class ModelKind(NamedTuple):
@@ -44,6 +51,13 @@ class Usage(NamedTuple):
     files: Sequence[str]
     """The paths of its weight files."""
     kind: ModelKind
+    tags: Sequence[str] = ()
+    """Its tags on the Hub, among which is its `quant_method`."""
+
+    @property
+    def install_comment(self) -> str:
+        """A line of Python that names the packages which the model's format needs. Empty if it needs none."""
+        return "".join(f"# Needs: pip install {_PACKAGES[tag]}\n" for tag in self.tags if tag in _PACKAGES)
 
 
 class Example(NamedTuple):

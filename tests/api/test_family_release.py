@@ -119,6 +119,20 @@ def test_one_more_variant_makes_and_measures_only_that(source, tmp_path, monkeyp
         assert {name for name, row in card(folder).table.items() if row["KL"]} == {"q8_0", "fp8", "q4_0", "mlx"}
 
 
+def test_the_amount_of_data_can_be_limited_and_the_output_points_to_the_cards(source, tmp_path, capsys):
+    data, dst = tmp_path / "ids.json", tmp_path / "x"
+    data.write_text(json.dumps(HELD_OUT))
+    words = ["release", str(source), str(dst), "--variants", "q8_0"]
+    assert main([*words, "--samples", "2", "--data", str(data)]) == 2
+    assert "--data-samples" in capsys.readouterr().err
+    assert main([*words, "--data-samples", "2"]) == 2
+    assert "need data (--data)" in capsys.readouterr().err
+    assert main([*words, "--data", str(data), "--data-samples", "5", "--data-length", "30"]) == 0
+    assert "on 145 tokens" in card(dst).text
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in (f"{dst}/README.md", f"{dst}/kl.png", "do not name the source"))
+
+
 def test_other_data_measures_every_build_again_and_a_deleted_build_leaves_the_card(source, tmp_path):
     model, dst = Checkpoint.open(source), tmp_path / "x"
     model.release(dst, "q8_0,q4_0,fp8", data=HELD_OUT)

@@ -275,11 +275,24 @@ def test_a_merge_has_every_inputs_terms_and_no_single_licence_if_they_differ(hub
 
     card, licences = card_and_licences(model.merge("org/alike").lora_merge(tmp_path / "adapter"))
     assert (card.metadata["license"], licences) == ("mit", [b"Free."])
-    assert "No card states the licence of an input that is not named here." in card.text
+    assert "One other input has no card that states its licence." in card.text
     card, licences = card_and_licences(model.merge("me/hidden", model.lora_merge("org/adapter")))
     assert "license" not in card.metadata and licences == [b"Apache.", b"Free.", b"Not."]
     assert all(f"licence as `{name}`" in card.text for name in ("mit", "cc-by-nc-4.0", "apache-2.0"))
     assert "hidden" not in card.text and "not-for-all-audiences" in card.metadata["tags"]
+
+
+def test_the_card_of_a_local_merge_is_in_plain_words_and_cuts_no_value(local, tmp_path):
+    model = Checkpoint.open(local)
+    tuned = model.lora_merge(write_adapter(tmp_path / "adapter"))
+    patterns = [f"*.layers.0.self_attn.q_proj{'*' * count}" for count in range(1, 12)]
+    model.merge(model, tuned).quantize("fp8", exclude=patterns).save(tmp_path / "out")
+    card = ReadCard((tmp_path / "out/README.md").read_bytes())
+    assert "A merge of 3 local or private models, with a local or private adapter merged in." in card.text
+    assert "Each of 2 other inputs gives its licence as" in card.text
+    assert '"a local or private model, after lora_merge"}' in card.text
+    assert f'"{patterns[0]}", ' in card.text and '*", ...]' in card.text and str(tmp_path) not in card.text
+    assert any(code.startswith("# Needs: pip install compressed-tensors\n") for code in card.commands)
 
 
 @pytest.mark.parametrize("is_cached", [False, True])

@@ -110,8 +110,12 @@ class ReleasedFamily:
                 build = replace(entry.build, kl=None, kl_p99=None, top1=None, tokens=None)
                 self.put(folder, replace(entry, build=build, data=None, tokens=None))
 
-    def publish(self, source: Model) -> None:
-        """Gives each folder that has a build, or holds the others, its record, the family's card and the plot."""
+    def publish(self, source: Model) -> tuple[list[str], list[str]]:
+        """Gives each folder that has a build, or holds the others, its record, the family's card and the plot.
+
+        Returns the paths or addresses of those cards, and of those plots.
+        """
+        published: dict[str, list[str]] = {CARD: [], PLOT: []}
         entries = [entry for _, entry in self]
         calibration = _if_all_agree(entry.calibration for entry in entries)
         data = _if_all_agree(entry.data for entry in entries)
@@ -129,6 +133,9 @@ class ReleasedFamily:
                 files, kept = {RECORD: files[RECORD]}, [CARD]
             kept += [path for path in cards.put_files(location, files, options) if path in (CARD, PLOT)]
             give_warnings(f"{path} in {without_credentials(location)} is someone's own, and stays." for path in kept)
+            for path in published.keys() & files.keys() - set(kept):
+                published[path].append(f"{without_credentials(location)}/{path}")
+        return published[CARD], published[PLOT]
 
 
 def _if_all_agree(names: Iterable[str | None]) -> str | None:

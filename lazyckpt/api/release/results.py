@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from lazyckpt.engine.report import Plan, Report, duration
-from lazyckpt.errors import printable
+from lazyckpt.errors import printable, some
 from lazyckpt.results import Displayable, Row
 from lazyckpt.storage.sizes import format_memory, format_size
 
@@ -35,9 +35,15 @@ class Release(Displayable):
     """The report of each variant that this call saved."""
     seconds: float
     peak_memory: int
+    cards: Sequence[str] = ()
+    """The path or address of the family's card in each folder."""
+    plots: Sequence[str] = ()
+    """Likewise for the plot of KL against size. There is none if no build was measured."""
+    notes: Sequence[str] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        return {"builds": self.rows(), "seconds": self.seconds, "peak_memory": self.peak_memory}
+        texts = {name: list(getattr(self, name)) for name in ("cards", "plots", "notes")}
+        return {"builds": self.rows(), "seconds": self.seconds, "peak_memory": self.peak_memory, **texts}
 
     def _rows(self) -> Iterator[Row]:
         return map(asdict, self.builds)
@@ -45,10 +51,16 @@ class Release(Displayable):
     def _caption(self) -> str:
         made = sum(build.is_new for build in self.builds)
         memory = format_memory(self.peak_memory)
-        return f"Made {made} of {len(self.builds)} builds in {self.seconds:.1f} s, peak memory {memory}."
+        documents = {"Model cards": self.cards, "Plots of KL against size": self.plots}
+        lines = [
+            f"Made {made} of {len(self.builds)} builds in {self.seconds:.1f} s, peak memory {memory}.",
+            *(f"{title}: {some(paths)}" for title, paths in documents.items() if paths),
+            *(f"Note: {note}" for note in self.notes),
+        ]
+        return "\n".join(map(printable, lines))
 
     def __str__(self) -> str:
-        return "\n".join(map(printable, [*_table(self.builds), self._caption()]))
+        return "\n".join([*map(printable, _table(self.builds)), self._caption()])
 
     __repr__ = __str__
 

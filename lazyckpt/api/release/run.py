@@ -38,6 +38,10 @@ if TYPE_CHECKING:
     from lazyckpt.inference.data import Tokens
 
 _DECIDE_THE_FILES = ("max_shard_size", "pre_tokenizer", "copy")
+_UNNAMED_SOURCE = (
+    "The cards do not name the source, and have no base_model, since it was not read from the Hub. To have it named, "
+    "release from its Hub id, such as org/model."
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,15 @@ class SharedArguments:
     length: int | None
 
 
+@dataclass(frozen=True)
+class HeldOutData:
+    """The data that a release's builds are measured on, if any, and how much of it to use."""
+
+    data: Data | None
+    samples: int | None
+    length: int | None
+
+
 class ReleaseRun:
     """A release of one checkpoint. The constructor reads no weight but the few rows that `fit` samples."""
 
@@ -60,7 +73,7 @@ class ReleaseRun:
         dst: "Location",
         variants: str | Iterable[str],
         shared: SharedArguments,
-        data: Data | None,
+        held_out: HeldOutData,
         options: SaveOptions,
     ) -> None:
         self._started = time.monotonic()
@@ -71,7 +84,7 @@ class ReleaseRun:
             raise RefusedError(f"method: a release takes search or gptq, found {shared.method!r}.")
         if shared.method and shared.calibration is None:
             raise RefusedError(f"Method {shared.method} needs a calibration (--calibration).")
-        self._source, self._shared, self._data = source, shared, data
+        self._source, self._shared, self._held_out = source, shared, held_out
         self._options = cast(SaveOptions, {**options, "token": options.get("token", source._token)})
         self._variants = parse_variants(variants)
         self._places = ReleasePlaces(dst)
@@ -129,7 +142,7 @@ class ReleaseRun:
             self._measure(self._tokens)
         self._family.forget_other_data()
         with stage("Writing the cards"):
-            self._family.publish(self._source._known())
+            card_paths, plot_paths = self._family.publish(self._source._known())
         if broken := some(entry.build.name for _, entry in self._family if entry.tokens and entry.build.kl is None):
             raise JobError(f"The predictions of {broken} are NaN or infinite. Delete its files, and release again.")
         new = {variant.name for variant, report in reports.items() if not report._was_finished}
@@ -138,14 +151,19 @@ class ReleaseRun:
             for folder, entry in self._family
         ]
         by_name = {variant.name: report for variant, report in reports.items()}
-        return Release(builds, by_name, time.monotonic() - self._started, system.peak_resident_bytes())
+        notes = [_UNNAMED_SOURCE] if card_paths and not cards.has_base_on_hub(self._source._known()) else []
+        seconds = time.monotonic() - self._started
+        return Release(builds, by_name, seconds, system.peak_resident_bytes(), card_paths, plot_paths, notes)
 
     def _plan_evaluation(self) -> tuple["Tokens | None", RunNeeds | None]:
         """Refuses data, a model or a cap with which the builds could not be measured once they are made."""
-        if self._data is None:
+        held_out = self._held_out
+        if held_out.data is None:
+            if held_out.samples is not None or held_out.length is not None:
+                raise RefusedError("data_samples and data_length need data (--data) to measure the builds on.")
             return None, None
         cards.refuse_missing_plotter()
-        tokens, needs = tokens_and_needs(self._source._known(), self._data)
+        tokens, needs = tokens_and_needs(self._source._known(), held_out.data, held_out.samples, held_out.length)
         RunBudget.settle(needs, self._limits)
         return tokens, needs
 
@@ -238,7 +256,8 @@ class ReleaseRun:
         evaluations = evaluate(builds, reference, tokens.sequences, None, None, self._limits, progress)
         for location, (folder, entry) in pending.items():
             build = entry.build.measured(evaluations[location])
-            self._family.put(folder, replace(entry, build=build, data=_name_of(self._data), tokens=tokens.digest))
+            data = _name_of(self._held_out.data)
+            self._family.put(folder, replace(entry, build=build, data=data, tokens=tokens.digest))
 
 
 def _digest(model: Model, options: dict[str, str]) -> str | None:

@@ -33,7 +33,8 @@ class Transformers(Loader):
     def example(self, usage: Usage) -> Example | None:
         if not (name := usage.kind.class_name):
             return None
-        return Example("python", f"from transformers import {name}\n\nmodel = {name}.from_pretrained({usage.folder!r})")
+        code = f"from transformers import {name}\n\nmodel = {name}.from_pretrained({usage.folder!r})"
+        return Example("python", usage.install_comment + code)
 
     def reads_single_experts(self, component: Component, layout: ExpertLayout, format: Format) -> bool:
         return layout.methods is None or format.convention.method in layout.methods

@@ -17,7 +17,7 @@ from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import Component, Conclusion, Dense, Model, Weight
 from lazyckpt.model.rescaling import Rescaling
 from lazyckpt.steps.survival.nodes import ALIGNMENT, SURVIVAL, Compared, Gauge, measured
-from lazyckpt.steps.survival.verdict import LEAST_SHARE
+from lazyckpt.steps.survival.verdict import LEAST_SHARE, survival
 
 _SAMPLE = 8  # Weights of each component.
 _STANDARD_ERRORS = 4
@@ -86,6 +86,8 @@ def _is_rounded(weight: Weight | None, node: Updated) -> bool:
 
 def _conclude(step: str, own: Callable[[Findings], Conclusion] | None, key: str, findings: Findings) -> Conclusion:
     figures, remarks = own(findings) if own else ({}, ())
+    if sampled := survival(findings, key):
+        figures = {**figures, **sampled._asdict(), "is_sample": True}
     share, standard_error = _share_kept(findings, key)
     if share + _STANDARD_ERRORS * standard_error >= LEAST_SHARE:
         return figures, remarks

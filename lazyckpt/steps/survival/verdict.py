@@ -46,7 +46,7 @@ class _Survival(NamedTuple):
         return [f"{cause} {remedy}"] if is_poor else []
 
 
-def _survival(findings: Findings, key: str) -> _Survival | None:
+def survival(findings: Findings, key: str) -> _Survival | None:
     """The share of a LoRA update that rounding kept, and its error. None if unmeasured, or if the update is zero."""
     delta, kept, error = findings.sums.get(key, (0.0, 0.0, 0.0))
     if not delta:
@@ -61,8 +61,8 @@ def conclude(
 
     `replaces` says that the adapter also replaces whole tensors, so that factors of zero are only a warning.
     """
-    rounding = _survival(findings, key)
-    encoding = _survival(findings, encoding_key(key))
+    rounding = survival(findings, key)
+    encoding = survival(findings, encoding_key(key))
     remarks: list[str | Hazard] = []
     if findings.sums.get(changes_key(key)) == [0]:
         remarks.append(_ZERO_BESIDE_TENSORS if replaces else _ZERO)

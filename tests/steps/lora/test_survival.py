@@ -107,6 +107,23 @@ def test_a_resumed_job_reports_what_its_first_run_measured(base, tmp_path):
     assert report.measurements[0] == pytest.approx(job.save(tmp_path / "fresh").measurements[0], rel=1e-9)
 
 
+@pytest.mark.parametrize("step", ["quantize", "fake_quantize"])
+def test_a_later_step_reports_its_own_figures_under_its_name(base, tmp_path, step):
+    merged = base.lora_merge(write_adapter(tmp_path / "adapter", pair("a", 300, 1100, scale=0.01)))
+    with warnings.catch_warnings(action="ignore"):
+        report = getattr(merged, step)("fp8", include="a.weight").save(tmp_path / "out")
+    wanted, stored = merged["a.weight"].torch().double(), Checkpoint.open(tmp_path / "out")
+    stored = (stored.dequantize() if step == "quantize" else stored)["a.weight"].torch().double()
+    delta = wanted - WEIGHT.double()
+    survived = float((delta * (stored - WEIGHT.double())).sum() / delta.square().sum())
+    error = float((stored - wanted).norm() / delta.norm())
+    first, later = report.measurements
+    assert later["is_sample"] and later["delta_survived"] == pytest.approx(survived, rel=1e-4)
+    assert first["error_relative_to_delta"] < later["error_relative_to_delta"] == pytest.approx(error, rel=1e-4)
+    assert "Measured after lora_merge, delta survived: " in str(report)
+    assert f"Measured after {step} (on a sample of weights), error relative to delta: {error:.4g}" in str(report)
+
+
 def decoded(checkpoint, format, step="quantize"):
     """Through a format and back. What loaders make of that format is beside the point."""
     with warnings.catch_warnings(action="ignore"):
