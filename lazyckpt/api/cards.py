@@ -20,7 +20,15 @@ from lazyckpt.storage.filenames import CARD
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.store import Store
 
-__all__ = ["Build", "build_of", "family_files", "has_base_on_hub", "published_folder", "put_files", "refuse_missing_plotter"]
+__all__ = [
+    "Build",
+    "build_of",
+    "family_files",
+    "has_base_on_hub",
+    "published_folder",
+    "put_files",
+    "refuse_missing_plotter",
+]
 
 
 def build_of(result: Report | Plan, name: str, place: str, evaluation: Evaluated | None = None) -> Build:

@@ -152,7 +152,9 @@ def evaluate(
         return Evaluations(zip(candidates, map(_summed, scores), strict=True))
 
 
-def tokens_and_needs(reference: Model, data: Data, samples: int | None, length: int | None) -> tuple["Tokens", RunNeeds]:
+def tokens_and_needs(
+    reference: Model, data: Data, samples: int | None, length: int | None
+) -> tuple["Tokens", RunNeeds]:
     """The tokens that evaluating against a reference takes from the data, and what one pass over them needs."""
     dense, network = runnable(reference, "Evaluating")
     from lazyckpt.inference.data import tokens_of

@@ -364,7 +364,9 @@ def _shortened(value: Any) -> str:
     elif isinstance(value, list | tuple):
         items = [json.dumps(item, ensure_ascii=False) for item in value]
     else:
-        words_kept = textwrap.shorten(str(value), _LONGEST_OPTION, placeholder=" ...", break_on_hyphens=False, break_long_words=False)
+        words_kept = textwrap.shorten(
+            str(value), _LONGEST_OPTION, placeholder=" ...", break_on_hyphens=False, break_long_words=False
+        )
         return json.dumps(words_kept, ensure_ascii=False)
     count = sum(end <= _LONGEST_OPTION for end in accumulate(len(item) + len(", ") for item in items))
     return f"{text[0]}{', '.join([*items[:count], '...'])}{text[-1]}"

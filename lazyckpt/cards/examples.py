@@ -17,7 +17,9 @@ def examples(build: Build, kind: ModelKind) -> Iterator[str]:
     if not build.files:
         return
     download, folder = _download(build)
-    usage = Usage(printable(folder), [printable(posixpath.join(folder, path)) for path in build.files], kind, build.tags)
+    usage = Usage(
+        printable(folder), [printable(posixpath.join(folder, path)) for path in build.files], kind, build.tags
+    )
     loaders = [LOADERS[name] for name, outcome in build.loaders.items() if name in LOADERS and outcome == Outcome.LOADS]
     found = {loader.name: example for loader in loaders if (example := loader.example(usage))}
     if found and download:
