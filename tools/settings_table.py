@@ -282,7 +282,8 @@ def main() -> int:
     text = "{\n" + ",\n".join(lines) + "\n}\n"
     print(f"{len(table)} config classes.")
     if arguments.check:
-        return int(text != SETTINGS_TABLE.read_text())
+        # As data, since transformers takes the order of some keys from a set, and so it varies between runs.
+        return int(json.loads(text) != json.loads(SETTINGS_TABLE.read_text()))
     SETTINGS_TABLE.write_text(text)
     return 0
 

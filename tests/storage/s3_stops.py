@@ -35,7 +35,7 @@ def small_parts():
             patch.setattr(module, "PART_BYTES", MIB)
         patch.setattr(s3_upload, "CONNECTIONS", 1)
         patch.setattr(s3_upload, "MOST_CONNECTIONS", 1)
-        patch.setattr(s3_store.S3Store, "journal_seconds", 0)
+        patch.setattr(s3_store, "_JOURNAL_SECONDS", 0)
         patch.setattr(ranges, "RANGE_BYTES", MIB // 2)
         patch.setattr(ordering, "RING", MIB // 4)
         patch.setattr(ordering, "PIECE", MIB // 16)

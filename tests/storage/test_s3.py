@@ -78,7 +78,7 @@ def test_a_file_resumes_from_its_parts_though_every_list_has_pages(s3, in_small_
 
 def test_a_spacious_cap_sends_more_parts_and_files_at_once_and_resumes(s3, in_small_parts, tmp_path, monkeypatch):
     monkeypatch.setattr(s3_upload, "MOST_CONNECTIONS", 6)
-    monkeypatch.setattr(s3_store.S3Store, "journal_seconds", 3600)
+    monkeypatch.setattr(s3_store, "_JOURNAL_SECONDS", 3600)
     job, url = small_job(tmp_path / "source", rows=2200), f"{s3.new_bucket()}/out"
     # A shard has three parts, so these six are of two files.
     together, names, send = threading.Barrier(6, timeout=20), [], S3Client.send_part
@@ -106,7 +106,7 @@ def test_further_parts_take_half_of_a_spacious_cap(s3, tmp_path):
     job = Checkpoint.open(write_sparse_llama(tmp_path / "source", 4096, 14336, 32000, layers=1))
     url = f"{s3.new_bucket()}/out"
     least = job.explain(url).min_memory
-    plans = [job.explain(url, max_memory=cap, threads=1) for cap in (least, 384 * MIB, 584 * MIB, 2 * GIB)]
+    plans = [job.explain(url, max_memory=cap, threads=1) for cap in (least, 512 * MIB, 712 * MIB, 2 * GIB)]
     assert all(plan.expected_memory <= plan.max_memory for plan in plans)
     assert [plan.expected_memory - plans[1].expected_memory for plan in plans[2:]] == [100 * MIB, 28 * 8 * MIB]
 

@@ -28,7 +28,8 @@ from lazyckpt.storage.sink import Receipt, Sink
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.store import Ability, Contents, StoreNeeds, covers
 
-_CAP_FOR_FEWEST_CONNECTIONS = 384 * MIB  # Half of any more goes to further ones.
+_CAP_FOR_FEWEST_CONNECTIONS = 512 * MIB  # Half of any more goes to further ones.
+_JOURNAL_SECONDS = 2
 
 
 class S3Store(UrlStore):
@@ -36,7 +37,6 @@ class S3Store(UrlStore):
 
     lacks: ClassVar[Mapping[Ability, str]] = {Ability.IN_PLACE: UrlStore.lacks[Ability.IN_PLACE]}
     _client: S3Client
-    journal_seconds = 2  # A request for each range would hold up the threads that feed the connections.
     _LOCAL = (*UrlStore._LOCAL, "_parts")
 
     def __init__(self, destination: Destination, *, single_file: bool) -> None:
@@ -53,6 +53,10 @@ class S3Store(UrlStore):
     def scale_to(self, memory: int) -> None:
         self._further_memory = max(0, memory - _CAP_FOR_FEWEST_CONNECTIONS) // 2
         self._parts = PartBuffers(self._further_memory)
+        # A request for each range would hold up the threads that feed many connections. Fewer gain nothing by
+        # gathering, and a kill would cost them more.
+        has_all_connections = self._further_memory >= (MOST_CONNECTIONS - CONNECTIONS) * part_size(0)
+        self.journal_seconds = _JOURNAL_SECONDS if has_all_connections else 0
 
     def needs(self, sizes: Mapping[str, int]) -> StoreNeeds:
         parts = sum(-(-size // part_size(size)) for size in sizes.values() if size > part_size(size))

@@ -49,7 +49,7 @@ class UrlStore(Store):
         Ability.AMENDS: "A lone safetensors file gets its checksum last, which of all URLs only s3:// allows. "
         "Write a folder.",
     }
-    journal_seconds: ClassVar[float] = 0
+    journal_seconds: float = 0
     """For how long after a write to the journal further ranges are gathered, to be recorded in one request."""
     _LOCAL: ClassVar[tuple[str, ...]] = ("_journal", "_own", "_streams", "_small_files")
     """The attributes that a copy on another machine does not get."""
