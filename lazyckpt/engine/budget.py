@@ -65,6 +65,12 @@ class Limits:
     allowed: frozenset[Risk] = frozenset()
     """The hazards that do not stop the job."""
 
+    @property
+    def cores(self) -> int:
+        """How many cores the job can keep busy: those of the machine, or `threads` if that is fewer."""
+        cores = system.core_count()
+        return min(cores, self.threads or cores)
+
 
 def run_limits(options: RunOptions) -> Limits:
     """Validates the user's memory, thread and hazard options, and turns them into `Limits` for the CPU."""

@@ -41,7 +41,7 @@ def may_run_model_on_gpu(limits: Limits, operations: float) -> bool:
     """Whether a run of the model with so many floating-point operations will look for a GPU."""
     if limits.device != "auto":
         return limits.device != "cpu"
-    return system.has_gpu_driver() and operations > _OPERATIONS_PER_CORE * _cores(limits)
+    return system.has_gpu_driver() and operations > _OPERATIONS_PER_CORE * limits.cores
 
 
 def gpu_for_model(limits: Limits, needed: int) -> tuple[Gpu, int] | None:
@@ -89,18 +89,13 @@ def _cannot_run(device: str, obstacle: UnusableError) -> RefusedError:
     return RefusedError(f"This job cannot run on {device}: {obstacle}. Choose device cpu (--device) to do without.")
 
 
-def _cores(limits: Limits) -> int:
-    cores = system.core_count()
-    return min(cores, limits.threads or cores)
-
-
 def _choose_freely(census: ProducerCensus, limits: Limits, reserved: int) -> Executor:
     """Picks GPUs or the CPU for device `auto`. It imports torch only if the job is sure to gain from a GPU."""
     reason = _reason_to_stay_on_cpu(census, limits)
     if reason is None:
         host = HostBudget(census, limits, reserved)
         try:
-            host.require_room_for_everything(min(_cores(limits), MOST_THREADS))
+            host.require_room_for_everything(min(limits.cores, MOST_THREADS))
             return _on_gpus(census, limits, host, None, required=False)
         except RefusedError:
             reason = "the memory cap has no room for the GPU's libraries"
@@ -120,7 +115,7 @@ def _reason_to_stay_on_cpu(census: ProducerCensus, limits: Limits) -> str | None
         return "this job only copies"
     if census.remote:
         return "the network sets the pace, so a GPU would not help"
-    if not work.repays_a_gpu(_cores(limits)):
+    if not work.repays_a_gpu(limits.cores):
         return "the job's arithmetic is too small to repay starting a GPU"
     return None
 

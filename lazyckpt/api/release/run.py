@@ -126,8 +126,7 @@ class ReleaseRun:
                 disk += budget.disk
                 memory = list(map(max, memory, (budget.cap, budget.least, budget.peak)))
         upload = is_remote * sum(job.total_bytes for job in needs.unfinished)
-        cores = min(system.core_count(), self._limits.threads or system.core_count())
-        seconds = estimated_seconds((job.output.model for job in needs.unfinished), operations, cores)
+        seconds = estimated_seconds((job.output.model for job in needs.unfinished), operations, self._limits.cores)
         plans = {variant.name: job.plan for variant, job in own.items()}
         cap, least, expected = memory
         return ReleasePlan(builds, plans, download, upload, disk, cap, least, expected, operations, seconds)

@@ -158,7 +158,7 @@ class _Merge(Node):
     def _is_sampled(self, first: int, stop: int) -> HostArray:
         """A byte for each of these rows: whether it counts towards the estimate of how much of the delta survives."""
         if not self.is_final or not self.dither.is_stochastic:
-            return np.frombuffer(bytearray([self.is_final]) * (stop - first), np.uint8)
+            return np.full(stop - first, self.is_final, np.uint8)
         band = max(_LEAST_SAMPLED_ROWS, ceil_div(_LEAST_SAMPLED_ELEMENTS, self.shape[1]))
         period = band * _BANDS_PER_SAMPLE
         marks = np.zeros(stop - first, np.uint8)

@@ -26,7 +26,7 @@ _FALLOC_FL_PUNCH_HOLE = 2
 _SYNC_FILE_RANGE_WAIT_BEFORE = 1
 _SYNC_FILE_RANGE_WRITE = 2
 _SYNC_FILE_RANGE_WAIT_AFTER = 4
-_MADV_POPULATE_READ = 22
+MADV_POPULATE_READ = 22
 
 _LARGEST_TRANSFER = GIB  # macOS refuses a read or a write of 2 GiB.
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)  # The last two differ on macOS.
@@ -207,6 +207,6 @@ def _map(descriptor: int, offset: int, length: int) -> memoryview | None:
         return None
     # One call faults all pages in. One that cannot be read fails here, and not with SIGBUS later.
     address = ctypes.c_void_p(np.frombuffer(mapping, np.uint8).ctypes.data)
-    if host.libc().madvise(address, ctypes.c_size_t(skip + length), _MADV_POPULATE_READ):
+    if host.libc().madvise(address, ctypes.c_size_t(skip + length), MADV_POPULATE_READ):
         return None
     return memoryview(mapping)[skip:]

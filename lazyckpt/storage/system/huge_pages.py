@@ -15,6 +15,7 @@ import time
 
 from lazyckpt.storage.sizes import MIB
 from lazyckpt.storage.system import host
+from lazyckpt.storage.system.files import MADV_POPULATE_READ
 from lazyckpt.storage.system.memory import address_space_limit
 
 if sys.platform != "win32":
@@ -28,7 +29,6 @@ _TOLERATED_LOSS = 0.01  # Seconds.
 
 # From Linux's headers.
 _MAP_FIXED = 0x10
-_MADV_POPULATE_READ = 22
 _MADV_COLLAPSE = 25
 
 
@@ -52,7 +52,8 @@ class HugePages:
             raise OSError(ctypes.get_errno(), "mmap failed")
         if os.fstat(descriptor).st_size < size:
             os.ftruncate(descriptor, size)
-        self._is_waiting = bytearray([1]) * (size // _HUGE_PAGE)
+        self._unallocated = bytearray([1]) * (size // _HUGE_PAGE)
+        """A byte for each huge page of the file: 1 until a writer takes on allocating it."""
         self._seconds_lost = 0.0
         self._lock = threading.Lock()
 
@@ -60,23 +61,23 @@ class HugePages:
         """Allocates the pages of a range that is about to be written. Where that fails, the write takes small ones."""
         with self._lock:
             stop = (offset + length - 1) // _HUGE_PAGE + 1
-            first = self._is_waiting.find(1, offset // _HUGE_PAGE, stop)
+            first = self._unallocated.find(1, offset // _HUGE_PAGE, stop)
             if first < 0:
                 return
-            count = self._is_waiting.rfind(1, first, stop) + 1 - first
-            self._is_waiting[first : first + count] = bytes(count)
+            count = self._unallocated.rfind(1, first, stop) + 1 - first
+            self._unallocated[first : first + count] = bytes(count)
         address = self._address + first * _HUGE_PAGE
         size = count * _HUGE_PAGE
         started = time.thread_time()
         for page in range(address, address + size, _HUGE_PAGE):  # Linux collapses no range that is wholly a hole.
-            self._advise(page, mmap.PAGESIZE, _MADV_POPULATE_READ)
+            self._advise(page, mmap.PAGESIZE, MADV_POPULATE_READ)
         # EAGAIN is another thread's write to the same page. Any other failure would come again.
         has_failed = self._advise(address, size, _MADV_COLLAPSE) and ctypes.get_errno() != errno.EAGAIN
         self._advise(address, size, mmap.MADV_DONTNEED)  # Mapped pages would count against the memory cap.
         with self._lock:
             self._seconds_lost += time.thread_time() - started - count * _SECONDS_OF_SMALL_PAGES
             if has_failed or self._seconds_lost > _TOLERATED_LOSS:
-                self._is_waiting.clear()
+                self._unallocated.clear()
 
 
 def huge_pages_for(descriptor: int, size: int) -> HugePages | None:
