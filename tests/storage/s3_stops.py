@@ -93,7 +93,7 @@ def check_stops(server, folder, name, step=1):
     return tried
 
 
-def check_real_sizes(server, hub, folder, layers):
+def check_real_sizes(server, hub, folder, layers, cap_mib=512):
     """Hub to bucket through a kill, then bucket to bucket. Returns both peaks in MiB, and the share that was resent."""
     shapes = {f"model.layers.{layer}.mlp.up_proj.weight": (4096, 4096) for layer in range(layers)}
     # In small shards, since moto copies a whole object for each range that is read.
@@ -101,7 +101,7 @@ def check_real_sizes(server, hub, folder, layers):
     hub.add("org/model", source)
     environment = hub.environment(folder / "home")
     bucket = server.new_bucket()
-    cap = ["--max-memory", "512MiB"]
+    cap = ["--max-memory", f"{cap_mib}MiB"]
 
     from_hub = [*LAZYCKPT, "convert", "org/model", f"{bucket}/half", "--cast", "float16", *cap]
     parts = itertools.count(1)
@@ -114,7 +114,7 @@ def check_real_sizes(server, hub, folder, layers):
     resent = server.sent_in_parts() / (layers * 32 * MIB)
     server.add(f"{bucket}/in", read_files(source))
     peaks.append(measure([*LAZYCKPT, "convert", f"{bucket}/in", f"{bucket}/fp8", "--quantize", "fp8", *cap]).peak_mib)
-    assert max(peaks) < 512
+    assert max(peaks) < cap_mib
 
     Checkpoint.open(source).cast("float16").save(folder / "half")
     Checkpoint.open(source).quantize("fp8").save(folder / "fp8")
@@ -125,10 +125,12 @@ def check_real_sizes(server, hub, folder, layers):
 
 def main():
     with tempfile.TemporaryDirectory() as scratch, S3Server().running() as server, LoopbackHub() as hub:
-        from_hub, from_bucket, resent = check_real_sizes(server, hub, Path(scratch), layers=18)
-        assert resent < 0.5
-        print(f"604 MB: from the Hub in {from_hub:.0f} MiB, and from a bucket in {from_bucket:.0f} MiB.")
-        print(f"After a kill at 75%, {resent:.0%} was sent.")
+        for cap_mib in (512, 1024):  # The fewest connections, and the most.
+            from_hub, from_bucket, resent = check_real_sizes(server, hub, Path(scratch, str(cap_mib)), 18, cap_mib)
+            assert resent < 0.35
+            print(f"604 MB under a cap of {cap_mib} MiB:")
+            print(f"  From the Hub in {from_hub:.0f} MiB, and from a bucket in {from_bucket:.0f} MiB.")
+            print(f"  After a kill at 75%, {resent:.0%} was sent.")
         with small_parts():
             for name in OUTPUTS:
                 print(f"{name}: resumed after each of {check_stops(server, Path(scratch, name), name)} stops.")

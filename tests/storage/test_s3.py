@@ -44,6 +44,10 @@ def interrupted(s3, job, url, parts=6):
     s3.reset()
 
 
+def sent_part_numbers(s3):
+    return [int(request.query["partNumber"]) for request in s3.requests if request.is_part]
+
+
 @pytest.mark.parametrize("name", ["out", "out.zarr", "out.safetensors"])
 def test_a_misspelled_bucket_is_refused_and_not_created(s3, llama, name):
     for attempt in (Checkpoint.open(llama).save, Checkpoint.open(llama).explain, Checkpoint.open):
@@ -99,6 +103,44 @@ def test_a_spacious_cap_sends_more_parts_and_files_at_once_and_resumes(s3, in_sm
     job.save(url, max_shard_size="3MB")
     assert not s3.sent_in_parts()
     job.save(tmp_path / "local", max_shard_size="3MB")
+    assert s3.files(url) == read_files(tmp_path / "local")
+
+
+@pytest.mark.parametrize("name", ["out", "out.safetensors"])
+@pytest.mark.parametrize("journal_seconds", [0, 3600])
+def test_no_part_that_arrived_is_sent_again(s3, in_small_parts, tmp_path, monkeypatch, name, journal_seconds):
+    monkeypatch.setattr(s3_store, "_JOURNAL_SECONDS", journal_seconds)
+    job, bucket = small_job(tmp_path / "source", rows=2200), s3.new_bucket()
+    interrupted(s3, job, f"{bucket}/{name}")
+    job.save(f"{bucket}/{name}")
+    resent = [1] if name == "out.safetensors" else []  # The header, once the checksum is known.
+    assert sent_part_numbers(s3) == [7, 8, 9, *resent]
+    job.save(tmp_path / "local" / name)
+    assert s3.files(bucket) == read_files(tmp_path / "local") and not s3.unfinished_uploads(bucket)
+
+
+def test_a_part_with_other_bytes_is_sent_again(s3, in_small_parts, tmp_path, monkeypatch):
+    monkeypatch.setattr(s3_store, "_JOURNAL_SECONDS", 3600)
+    job, bucket = small_job(tmp_path / "source", rows=2200), s3.new_bucket()
+    interrupted(s3, job, f"{bucket}/out")
+    (upload,) = s3.unfinished_uploads(bucket)
+    s3.client.upload_part(
+        Bucket=bucket[5:], Key=upload["Key"], UploadId=upload["UploadId"], PartNumber=4, Body=bytes(MIB)
+    )
+    s3.reset()
+    job.save(f"{bucket}/out")
+    assert sent_part_numbers(s3) == [4, 7, 8, 9]
+    job.save(tmp_path / "local")
+    assert s3.files(f"{bucket}/out") == read_files(tmp_path / "local")
+
+
+def test_a_job_that_may_not_list_uploads_still_resumes(s3, in_small_parts, tmp_path):
+    job, url = small_job(tmp_path / "source", rows=2200), f"{s3.new_bucket()}/out"
+    interrupted(s3, job, url)
+    s3.fault = lambda request: "AccessDenied" if request.method == "GET" and "uploads" in request.query else None
+    job.save(url)
+    assert sent_part_numbers(s3) == [7, 8, 9]
+    job.save(tmp_path / "local")
     assert s3.files(url) == read_files(tmp_path / "local")
 
 

@@ -1,7 +1,7 @@
 """A folder or a file on S3. Unlike at other URLs, a file resumes from the parts that have arrived."""
 
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
@@ -16,6 +16,7 @@ from lazyckpt.storage.remote.s3_upload import (
     LARGEST_PART,
     MOST_CONNECTIONS,
     MOST_PARTS,
+    EarlierUpload,
     MultipartSink,
     PartBuffers,
     Sent,
@@ -43,8 +44,10 @@ class S3Store(UrlStore):
         self._further_memory = 0
         """How much memory may go to parts beyond the first `CONNECTIONS`."""
         super().__init__(destination, single_file=single_file)
-        self._resumable: dict[str, tuple[Sent, Sequence[str]]] = {}
-        """For each path, the parts that an earlier run uploaded, and their ETags."""
+        self._resumable: dict[str, EarlierUpload] = {}
+        """For each path, the parts that an earlier run uploaded."""
+        self._is_same_job = False
+        """Whether the unfinished work at the destination is this job's."""
 
     def _init_local_state(self) -> None:
         super()._init_local_state()
@@ -71,6 +74,7 @@ class S3Store(UrlStore):
 
     def claim(self, job: str | None, contents: Contents) -> Journal:
         journal = super().claim(job, contents)
+        self._is_same_job = job is not None and journal.job == job
         journal.ranges = {path: _arrived(receipts) for path, receipts in journal.ranges.items()}
         return journal
 
@@ -78,17 +82,25 @@ class S3Store(UrlStore):
         ranges = [receipt for receipt in receipts if receipt.spans]
         for path, details in {receipt.path: receipt.details for receipt in ranges}.items():
             sent = Sent(**details)
-            stored = self._client.part_tags(self._name_for(path), sent.upload)
-            tags = [stored.get(number, "") for number in range(1, sent.parts + 1)]
-            if checksum_of_tags(tags) == sent.tags_checksum:
-                self._resumable[path] = sent, tags
+            earlier = EarlierUpload(sent, self._client.part_tags(self._name_for(path), sent.upload))
+            if checksum_of_tags(earlier.confirmed_tags) == sent.tags_checksum:
+                self._resumable[path] = earlier
         files = super().surviving([receipt for receipt in receipts if not receipt.spans], contents)
         return [*files, *(receipt for receipt in ranges if receipt.path in self._resumable)]
 
     def prepare(self, kept: Sequence[Receipt], contents: Contents) -> None:
         self._resumable = {receipt.path: self._resumable[receipt.path] for receipt in kept if receipt.spans}
         super().prepare(kept, contents)
-        self._discard_uploads(but={sent.upload for sent, _ in self._resumable.values()})
+        # The journal may know nothing of a file of which many parts have arrived. Each is compared before it is used.
+        unrecorded = contents.sizes.keys() - {receipt.path for receipt in kept} if self._is_same_job else set()
+        paths = {self._name_for(path): path for path in unrecorded}
+        resumed = {earlier.sent.upload for earlier in self._resumable.values()}
+        with _leaving_uploads_on_error():
+            for name, upload in self._own_uploads():
+                if path := paths.pop(name, None):
+                    self._resumable[path] = EarlierUpload(Sent(upload), self._client.part_tags(name, upload))
+                elif upload not in resumed:
+                    self._client.abort_upload(name, upload)
 
     def _stream_memory(self, size: int) -> int:
         # Those under way, the one that is being filled, and two for the client's copies and an amended part.
@@ -104,23 +116,30 @@ class S3Store(UrlStore):
         return [self._copies_of(path) for path in self._resumable]
 
     def _empty_staging(self) -> None:
-        self._discard_uploads(but=())
+        with _leaving_uploads_on_error():
+            for name, upload in self._own_uploads():
+                self._client.abort_upload(name, upload)
         super()._empty_staging()
 
     def _copies_of(self, path: str) -> str:
         return self._staged(f"parts/{path}")
 
-    def _discard_uploads(self, but: Collection[str]) -> None:
-        """Aborts unfinished multipart uploads to this output's paths, except the ids in `but`. S3 bills for them."""
-        try:
-            starts = [self._client.file_name.removesuffix(splits.ENDING)]
-            if self._client.file_name:  # Some files of a single-file output wait in the staging folder.
-                starts += [self._staging, *self._published_last]
-            for name, upload in dict.fromkeys(found for start in starts for found in self._client.uploads(start)):
-                if covers(self._own, name) and upload not in but:
-                    self._client.abort_upload(name, upload)
-        except LazyCkptError as error:
-            log.inform(f"Unfinished uploads, if there are any, are left to the bucket's lifecycle rule. {error}")
+    def _own_uploads(self) -> list[tuple[str, str]]:
+        """The name and id of each unfinished multipart upload to this output's paths. S3 bills for them."""
+        starts = [self._client.file_name.removesuffix(splits.ENDING)]
+        if self._client.file_name:  # Some files of a single-file output wait in the staging folder.
+            starts += [self._staging, *self._published_last]
+        found = dict.fromkeys(upload for start in starts for upload in self._client.uploads(start))
+        return [(name, upload) for name, upload in found if covers(self._own, name)]
+
+
+@contextlib.contextmanager
+def _leaving_uploads_on_error() -> Iterator[None]:
+    """Lets a job go on that may not list or abort unfinished uploads."""
+    try:
+        yield
+    except LazyCkptError as error:
+        log.inform(f"Unfinished uploads, if there are any, are left to the bucket's lifecycle rule. {error}")
 
 
 def _arrived(receipts: Sequence[Receipt]) -> list[Receipt]:

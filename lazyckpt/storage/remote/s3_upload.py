@@ -3,6 +3,7 @@
 The limits are from https://docs.aws.amazon.com/AmazonS3/latest/userguide/qfacts.html
 """
 
+import hashlib
 import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -42,6 +43,19 @@ class Sent(NamedTuple):
     checksum: int = 0
     """The CRC32 of the confirmed parts' bytes."""
     tags_checksum: int = 0
+
+
+class EarlierUpload(NamedTuple):
+    """What an interrupted run left of a file on S3."""
+
+    sent: Sent
+    """The parts that its journal vouches for. They are not computed again."""
+    tags: Mapping[int, str]
+    """The ETag of each part that S3 holds, by its number. More may have arrived than the journal knows of."""
+
+    @property
+    def confirmed_tags(self) -> list[str]:
+        return [self.tags.get(number, "") for number in range(1, self.sent.parts + 1)]
 
 
 def checksum_of_tags(tags: Sequence[str], earlier: int = 0) -> int:
@@ -86,17 +100,16 @@ class MultipartSink(Sink):
 
     _client: S3Client
 
-    def __init__(
-        self, upload: Upload, copies: str, earlier: tuple[Sent, Sequence[str]] | None, buffers: PartBuffers
-    ) -> None:
+    def __init__(self, upload: Upload, copies: str, earlier: EarlierUpload | None, buffers: PartBuffers) -> None:
         """Starts an S3 multipart upload, or resumes `earlier`. Parts to be edited later get backups under `copies`."""
         client, self._path, self._name, self._size, self._release, self._confirm_claim = upload
         assert isinstance(client, S3Client)
         self._client = client
         self._copies = copies
         self._part_size = part_size(self._size)
-        self._sent, tags = earlier or (Sent(client.begin_upload(self._name)), ())
-        self._tags = list(tags)
+        earlier = earlier or EarlierUpload(Sent(client.begin_upload(self._name)), {})
+        self._sent, self._earlier_tags = earlier
+        self._tags = earlier.confirmed_tags
         self._start = self._sent.size
         self._next_number = self._sent.parts + 1
         self._filling = _new_buffer(self._part_size)
@@ -184,7 +197,10 @@ class MultipartSink(Sink):
     def _send(self, number: int, data: memoryview) -> tuple[str, int, int]:
         if number in self._amendable:  # The parts of an unfinished upload cannot be read.
             self._client.write(self._copy_of(number), data)
-        return self._client.send_part(self._name, self._sent.upload, number, data), len(data), crc32(data)
+        tag = self._earlier_tags.get(number)
+        if tag is None or not _is_tag_of(tag, data):
+            tag = self._client.send_part(self._name, self._sent.upload, number, data)
+        return tag, len(data), crc32(data)
 
     def _give_back(self, held: list[memoryview], _: object) -> None:
         self._buffers.give_back(held.pop())  # A future keeps its callbacks, and must not keep the buffer.
@@ -226,6 +242,11 @@ class MultipartSink(Sink):
 
     def _copy_of(self, number: int) -> str:
         return f"{self._copies}/{number}"
+
+
+def _is_tag_of(tag: str, data: memoryview) -> bool:
+    """Whether a part's ETag shows that it holds these bytes. It is their MD5, unless the bucket encrypts with KMS."""
+    return tag.strip('"') == hashlib.md5(data, usedforsecurity=False).hexdigest()
 
 
 def _has_succeeded(future: "Future[Any]") -> bool:
