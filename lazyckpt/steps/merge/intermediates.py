@@ -12,7 +12,8 @@ from lazyckpt.graph.node import Need, Node, Producer
 from lazyckpt.graph.regions import Region, Shape, extents, run_starts, volume, whole
 from lazyckpt.graph.rounding import starts_bytes
 from lazyckpt.graph.views import permute, reshape
-from lazyckpt.steps.merge.statistics import Cut, DareMask, stock_ratio
+from lazyckpt.steps.merge.statistics import DareMask, stock_ratio
+from lazyckpt.steps.merge.trimming import Cut
 
 
 class _OfTensors(Node):

@@ -12,7 +12,8 @@ from lazyckpt.graph.regions import Region, Shape, extents, run_starts, volume, w
 from lazyckpt.graph.rounding import NEAREST, Dither, starts_bytes
 from lazyckpt.graph.stored import constant
 from lazyckpt.hazards import Hazard, Risk
-from lazyckpt.steps.merge.statistics import Cut, DareMask
+from lazyckpt.steps.merge.statistics import DareMask
+from lazyckpt.steps.merge.trimming import Cut
 
 _STRIP = 1024
 

@@ -1,4 +1,4 @@
-"""What a merge must know of whole tensors: SLERP's and Model Stock's angles, TIES's threshold and DARE's scale.
+"""What a merge must know of whole tensors: SLERP's and Model Stock's angles, and DARE's scale.
 
 Each is exact, and is taken over blocks of a fixed length, so that the cap cannot change it.
 """
@@ -14,17 +14,14 @@ from typing import NamedTuple
 import numpy as np
 
 from lazyckpt.graph.device import Array, Device, HostArray
-from lazyckpt.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, DType
-from lazyckpt.graph.evaluate import chain
-from lazyckpt.graph.node import Histogram, Need, Node, Producer, Statistic
+from lazyckpt.graph.dtypes import FLOAT32, FLOAT64, DType
+from lazyckpt.graph.node import Need, Node, Producer, Statistic
 from lazyckpt.graph.regions import Region, Shape, ceil_div, extents, whole
-from lazyckpt.graph.stored import Stored, constant
 from lazyckpt.graph.views import reshape
 
-_BLOCK = 1 << 19
-_LANES = 256
-_MOST_SELECTED_AT_ONCE = 1 << 12  # Elements. Each chunk selects anew, so the tensor should be a single one.
-_WORKING_BYTES = 3 * _LANES * FLOAT64.itemsize
+BLOCK = 1 << 19
+LANES = 256
+_WORKING_BYTES = 3 * LANES * FLOAT64.itemsize
 
 # mergekit's limits: for a cosine that counts as parallel, and for a norm or a sum of magnitudes that counts as zero.
 _PARALLEL = 0.9995
@@ -33,7 +30,7 @@ _NO_MAGNITUDE = 1e-7
 _STOCK_ZERO = 1e-6
 
 
-class _BlockResults(Node):
+class BlockResults(Node):
     """Partial sums or counts for a model merge: one row for each fixed-size block of the flattened input tensors."""
 
     __slots__ = ("numbers", "size", "tensors")
@@ -43,7 +40,7 @@ class _BlockResults(Node):
         self.size = math.prod(tensors[0].shape)
         self.tensors = tuple(reshape(node, (self.size,)) for node in tensors)
         self.numbers = tuple(numbers)
-        self.shape = (ceil_div(self.size, _BLOCK), width)
+        self.shape = (ceil_div(self.size, BLOCK), width)
         self.dtype = dtype
 
     @property
@@ -56,7 +53,7 @@ class _BlockResults(Node):
 
     def needs(self, region: Region) -> Sequence[Need]:
         first_block, end_block = region[0]
-        elements = ((first_block * _BLOCK, min(end_block * _BLOCK, self.size)),)
+        elements = ((first_block * BLOCK, min(end_block * BLOCK, self.size)),)
         return [*((node, elements) for node in self.tensors), *((node, whole(node.shape)) for node in self.numbers)]
 
     def scratch(self, region: Region) -> int:
@@ -67,8 +64,8 @@ class _BlockResults(Node):
         numbers = arrays[len(self.tensors) :]
         out = device.zeros(extents(region), self.dtype)
         for number, row in enumerate(out):
-            block = slice(number * _BLOCK, (number + 1) * _BLOCK)
-            start = (region[0][0] + number) * _BLOCK
+            block = slice(number * BLOCK, (number + 1) * BLOCK)
+            start = (region[0][0] + number) * BLOCK
             self.fill(device, start, [*(array[block] for array in tensors), *numbers], row)
         return out
 
@@ -82,7 +79,7 @@ class _OfBlocks(Statistic):
 
     __slots__ = ("sums",)
 
-    def __init__(self, sums: _BlockResults, count: int) -> None:
+    def __init__(self, sums: BlockResults, count: int) -> None:
         self.sums = sums
         self.shape = (count,)
         self.dtype = FLOAT32
@@ -100,12 +97,12 @@ class _OfBlocks(Statistic):
     def factors(self, *totals: float) -> Sequence[float]: ...
 
 
-class _Products(_BlockResults):
+class _Products(BlockResults):
     __slots__ = ()
     kernels = ("merge.add_products",)
 
     def fill(self, device: Device, start: int, inputs: Sequence[Array], row: Array) -> None:
-        lanes = device.zeros((3, _LANES), FLOAT64)
+        lanes = device.zeros((3, LANES), FLOAT64)
         device.run("merge.add_products", *inputs, lanes)
         with np.errstate(invalid="ignore"):
             lanes.sum(axis=1, out=row)
@@ -145,7 +142,7 @@ def stock_ratio(products: HostArray, count: int) -> HostArray:
     return np.where(abs(divisor) < _STOCK_ZERO, 0, count * cosine / divisor)
 
 
-class _DeltaProducts(_BlockResults):
+class _DeltaProducts(BlockResults):
     """Both sums of squares and the dot product, for each pair of models' deltas. The base is the first input."""
 
     __slots__ = ()
@@ -153,7 +150,7 @@ class _DeltaProducts(_BlockResults):
 
     def fill(self, device: Device, start: int, inputs: Sequence[Array], row: Array) -> None:
         base, *models = inputs
-        lanes = device.empty((3, _LANES), FLOAT64)
+        lanes = device.empty((3, LANES), FLOAT64)
         for pair, sums in zip(itertools.combinations(models, 2), row.reshape(-1, 3), strict=True):
             lanes.fill(0)
             device.run("merge.add_delta_products", *pair, base, lanes)
@@ -189,7 +186,7 @@ class DareMask(NamedTuple):
         return cls(int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:8], "little"), int(density * 2**32))
 
 
-class _DrawnSums(_BlockResults):
+class _DrawnSums(BlockResults):
     """For DARE, each model's sums of its delta's magnitudes: over all elements, and over those that the mask keeps."""
 
     __slots__ = ("masks",)
@@ -202,19 +199,19 @@ class _DrawnSums(_BlockResults):
     def fill(self, device: Device, start: int, inputs: Sequence[Array], row: Array) -> None:
         base, *models = inputs
         for values, mask, sums in zip(models, self.masks, row.reshape(-1, 2), strict=True):
-            lanes = device.zeros((2, _LANES), FLOAT64)
+            lanes = device.zeros((2, LANES), FLOAT64)
             device.run("merge.add_drawn", values, base, start, *mask, lanes)
             lanes.sum(axis=1, out=sums)
 
 
-class _KeptSums(_BlockResults):
+class _KeptSums(BlockResults):
     """The sums of the magnitudes of a delta, and of its sparse copy. The inputs are the model, base and that copy."""
 
     __slots__ = ()
     kernels = ("merge.add_kept",)
 
     def fill(self, device: Device, start: int, inputs: Sequence[Array], row: Array) -> None:
-        lanes = device.zeros((2, _LANES), FLOAT64)
+        lanes = device.zeros((2, LANES), FLOAT64)
         device.run("merge.add_kept", *inputs, lanes)
         lanes.sum(axis=1, out=row)
 
@@ -235,168 +232,3 @@ class RestoringScales(_OfBlocks):
     def factors(self, *totals: float) -> Sequence[float]:
         pairs = zip(totals[::2], totals[1::2], strict=True)
         return [1.0 if of_drawn < _NO_MAGNITUDE else of_all / of_drawn for of_all, of_drawn in pairs]
-
-
-class Cut(NamedTuple):
-    """The threshold by which a TIES merge trims one model's difference from the base to its largest elements.
-
-    An element is kept if its magnitude is above `magnitude`, or equals it and lies before `position`. During the
-    search, those two are where the range starts in which `remaining` more elements are to be kept.
-    """
-
-    magnitude: int
-    """As the bits of a float32."""
-    position: int
-    remaining: int
-
-
-class _Counts(_BlockResults):
-    """A histogram for each block of `model - base`, in one pass of the radix search for the TIES trimming threshold."""
-
-    __slots__ = ("earlier", "shift")
-
-    def __init__(self, values: Node, base: Node, earlier: Node, bits: int, shift: int) -> None:
-        super().__init__((values, base), 1 << bits, INT32, (earlier,))
-        self.earlier = earlier
-        self.shift = shift
-
-    def fill(self, device: Device, start: int, inputs: Sequence[Array], row: Array) -> None:
-        values, base, state = inputs
-        cut = Cut(*state.tolist())
-        if cut.remaining:
-            self.count(device, start, values, base, cut, row)
-
-    @abstractmethod
-    def count(self, device: Device, start: int, values: Array, base: Array, cut: Cut, counts: Array) -> None: ...
-
-    @abstractmethod
-    def narrowed(self, cut: Cut, counts: HostArray) -> Cut:
-        """Narrows the range that holds the TIES trimming threshold to one bin of this pass's histogram."""
-
-
-class _ByMagnitude(_Counts):
-    __slots__ = ()
-    kernels = ("merge.count_magnitudes",)
-
-    def count(self, device: Device, start: int, values: Array, base: Array, cut: Cut, counts: Array) -> None:
-        bins = device.empty((_LANES,), UINT32)
-        device.run("merge.count_magnitudes", values, base, cut.magnitude, self.shift, bins, counts)
-
-    def narrowed(self, cut: Cut, counts: HostArray) -> Cut:
-        from_top, remaining = _last_bin_needed(counts[::-1], cut.remaining)
-        number = len(counts) - 1 - from_top
-        magnitude = cut.magnitude + (number << self.shift)
-        is_zero = magnitude == 0 and self.shift == 0  # It makes no difference which zeros are kept.
-        if remaining == counts[number] or is_zero:
-            return Cut(magnitude, self.size, 0)
-        return Cut(magnitude, 0, remaining)
-
-
-class _ByPosition(_Counts):
-    __slots__ = ()
-    kernels = ("merge.count_equal",)
-
-    def is_zero(self, region: Region, device: Device) -> bool:
-        # What was downloaded is kept on disk until every pass has read it, so there no pass may skip.
-        if device.is_warm_up or any(isinstance(link, Stored) and link.source.remote for link in chain(self)):
-            return False
-        assert isinstance(self.earlier, Statistic)
-        cut = Cut(*device.statistic(self.earlier).tolist())
-        first_block, end_block = region[0]
-        end = cut.position + (self.shape[1] << self.shift)
-        return not cut.remaining or end <= first_block * _BLOCK or end_block * _BLOCK <= cut.position
-
-    def count(self, device: Device, start: int, values: Array, base: Array, cut: Cut, counts: Array) -> None:
-        device.run("merge.count_equal", values, base, cut.magnitude, start - cut.position, self.shift, counts)
-
-    def narrowed(self, cut: Cut, counts: HostArray) -> Cut:
-        number, remaining = _last_bin_needed(counts, cut.remaining)
-        if remaining == counts[number]:
-            return Cut(cut.magnitude, cut.position + ((number + 1) << self.shift), 0)
-        return Cut(cut.magnitude, cut.position + (number << self.shift), remaining)
-
-
-def _last_bin_needed(counts: HostArray, wanted: int) -> tuple[int, int]:
-    """The histogram bin in which the cumulative count reaches `wanted`, and how many of its items that takes."""
-    totals = counts.cumsum()
-    number = int(totals.searchsorted(wanted))
-    return number, wanted - int(totals[number] - counts[number])
-
-
-class _Narrowed(Histogram):
-    """The TIES trimming threshold after one more pass of its radix search, computed from that pass's histogram."""
-
-    __slots__ = ("counts",)
-
-    def __init__(self, counts: _Counts) -> None:
-        self.counts = counts
-        self.shape = counts.earlier.shape
-        self.dtype = INT64
-
-    @property
-    def inputs(self) -> Sequence[Producer]:
-        return self.counts, self.counts.earlier
-
-    def reduce(self, values: Sequence[HostArray]) -> HostArray:
-        totals, state = values
-        cut = Cut(*state.tolist())
-        if cut.remaining:
-            cut = self.counts.narrowed(cut, totals)
-        return np.array(cut, np.int64)
-
-
-class _SelectedAtOnce(Node):
-    """The TIES trimming threshold of a small tensor, found within the chunk that needs it and without any pass."""
-
-    __slots__ = ("base", "count", "values")
-    kernels = ("merge.trim",)
-    host_only = True
-    _COPIES = 5
-
-    def __init__(self, values: Node, base: Node, count: int) -> None:
-        self.values = values
-        self.base = base
-        self.count = count
-        self.shape = (len(Cut._fields),)
-        self.dtype = INT64
-
-    @property
-    def inputs(self) -> Sequence[Producer]:
-        return self.values, self.base
-
-    @property
-    def grain(self) -> Shape:
-        return self.shape
-
-    def needs(self, region: Region) -> Sequence[Need]:
-        return [(node, whole(node.shape)) for node in self.inputs]
-
-    def scratch(self, region: Region) -> int:
-        return self._COPIES * math.prod(self.base.shape) * FLOAT32.itemsize
-
-    def compute(self, region: Region, arrays: Sequence[Array], device: Device) -> Array:
-        values, base = (array.reshape(1, -1) for array in arrays)
-        delta = device.zeros(base.shape, FLOAT32)
-        device.run("merge.trim", values, base, np.zeros(1, np.int64), 0, 0, 1.0, delta)
-        magnitudes = np.abs(delta[0]).view(np.uint32)
-        magnitude = np.partition(magnitudes, -self.count)[-self.count]
-        equals_kept = self.count - np.count_nonzero(magnitudes > magnitude)
-        # Like the radix search, it keeps every zero or none.
-        position = (magnitudes == magnitude).nonzero()[0][equals_kept - 1] + 1 if magnitude else delta.size
-        return np.array(Cut(magnitude, position, 0), np.int64)
-
-
-def cut_of_largest(values: Node, base: Node, count: int) -> Node:
-    """Finds TIES's threshold that keeps exactly the `count` largest elements of `values - base`.
-
-    For all but small tensors it is a radix selection. Two passes find the 31 bits of the magnitude, and two more the
-    position. This is the trimming of TIES: https://arxiv.org/abs/2306.01708
-    """
-    if 0 < math.prod(values.shape) <= _MOST_SELECTED_AT_ONCE:
-        return _SelectedAtOnce(values, base, count)
-    cut: Node = constant(np.array(Cut(0, 0, count), np.int64), INT64)
-    cut = _Narrowed(_ByMagnitude(values, base, cut, bits=16, shift=15))
-    cut = _Narrowed(_ByMagnitude(values, base, cut, bits=15, shift=0))
-    half = ceil_div(math.prod(values.shape).bit_length(), 2)
-    cut = _Narrowed(_ByPosition(values, base, cut, bits=half, shift=half))
-    return _Narrowed(_ByPosition(values, base, cut, bits=half, shift=0))

@@ -15,7 +15,8 @@ from lazyckpt.graph.views import sliced
 from lazyckpt.steps.merge.intermediates import StockByRow, Trimmed, drawn_by_rank
 from lazyckpt.steps.merge.nodes import Blend, WeightedDelta, WithDeltas, weighted_sum
 from lazyckpt.steps.merge.options import LINEAR, MODEL_STOCK, SLERP, MergeMethod, Sparsifier, TensorOptions
-from lazyckpt.steps.merge.statistics import DareMask, RestoringScales, SphericalFactors, StockFactors, cut_of_largest
+from lazyckpt.steps.merge.statistics import DareMask, RestoringScales, SphericalFactors, StockFactors
+from lazyckpt.steps.merge.trimming import cut_of_largest
 
 _NO_WEIGHT = 1e-8  # mergekit does not divide by a smaller sum of weights.
 
