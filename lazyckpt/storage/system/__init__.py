@@ -31,8 +31,6 @@ from lazyckpt.storage.system.huge_pages import huge_pages_for
 from lazyckpt.storage.system.memory import (
     address_space_limit,
     available_bytes,
-    core_count,
-    has_gpu_driver,
     keep_heaps_small,
     peak_resident_bytes,
     resident_bytes,
@@ -56,6 +54,7 @@ from lazyckpt.storage.system.processes import (
     hold_during_fork,
     seconds_without_a_core,
 )
+from lazyckpt.storage.system.processors import core_count, has_gpu_driver
 
 __all__ = [
     "LINUX",

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from lazyckpt.storage.system import host
+from lazyckpt.storage.system import host, kernel_files
 from lazyckpt.storage.system.paths import extended_path
 
 if sys.platform == "win32":
@@ -124,5 +124,5 @@ def is_mount_point(path: Path) -> bool:
         return True
     # A bind mount from the same device shows only in this table, which writes some bytes in octal.
     escaped = re.sub(r"[ \t\n\\]", lambda match: f"\\{ord(match[0]):03o}", str(path))
-    mounts = host.kernel_text("/proc/self/mountinfo").split("\n")
+    mounts = kernel_files.text_of("/proc/self/mountinfo").split("\n")
     return any(mount.split(" ")[4:5] == [escaped] for mount in mounts)

@@ -1,10 +1,9 @@
-"""Which operating system this is, and access to its C library and its kernel's files."""
+"""Which operating system this is, and access to its C library."""
 
 import ctypes
 import functools
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 POSIX = os.name == "posix"
@@ -31,13 +30,3 @@ def linux_library(path: str) -> Any:
 def macos_call(name: str) -> Any:
     """Looks up a libc function by name. None if libc lacks it, or the system is not macOS."""
     return getattr(libc(), name, None) if MACOS else None
-
-
-def kernel_text(path: str | Path) -> str:
-    """The text of a file in /proc or /sys. Empty if this system has no such file."""
-    if not LINUX:
-        return ""
-    try:
-        return os.fsdecode(Path(path).read_bytes())
-    except OSError:
-        return ""

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 
-from lazyckpt.storage.system import host
+from lazyckpt.storage.system import host, kernel_files
 
 
 def calling_often(function: Callable[[], bool], seconds: float) -> contextlib.AbstractContextManager[None]:
@@ -77,7 +77,7 @@ def _handling(number: int, handler: Callable[..., None]) -> Iterator[None]:
 
 def seconds_without_a_core(thread_id: int) -> float | None:
     """How long a thread of this process has waited for a core while ready to run. None if the system does not tell."""
-    words = host.kernel_text(f"/proc/self/task/{thread_id}/schedstat").split()
+    words = kernel_files.text_of(f"/proc/self/task/{thread_id}/schedstat").split()
     return int(words[1]) / 1e9 if words else None
 
 
