@@ -155,14 +155,14 @@ def evaluate(
 def tokens_and_needs(
     reference: Model, data: Data, samples: int | None, length: int | None
 ) -> tuple["Tokens", RunNeeds]:
-    """The tokens that evaluating against a reference takes from the data, and what one pass over them needs."""
+    """The tokens on which a release measures its builds against a reference, and what one pass over them needs."""
     dense, network = runnable(reference, "Evaluating")
     from lazyckpt.inference.data import tokens_of
     from lazyckpt.inference.evaluation import refuse_headless
     from lazyckpt.inference.resources import Sizes, batches_of
 
     refuse_headless(network)
-    tokens = tokens_of(data, dense, network, samples, length)
+    tokens = tokens_of(data, dense, network, samples, length, option_prefix="data_")
     return tokens, Sizes(network, batches_of(tokens.sequences)).needs()
 
 

@@ -46,18 +46,26 @@ class Tokens:
         return hashlib.sha256(json.dumps(self.sequences).encode()).hexdigest()[:16]
 
 
-def tokens_of(data: Data, model: Model, network: Network, samples: int | None, length: int | None) -> Tokens:
-    """Samples and tokenizes calibration or evaluation data. Given token ids, it applies no default count or length."""
+def tokens_of(
+    data: Data, model: Model, network: Network, samples: int | None, length: int | None, *, option_prefix: str = ""
+) -> Tokens:
+    """Samples and tokenizes calibration or evaluation data. Given token ids, it applies no default count or length.
+
+    `option_prefix` is what the user's names for `samples` and `length` start with, for messages.
+    """
+    samples_option, length_option = f"{option_prefix}samples", f"{option_prefix}length"
     records = _records_of(data)
-    _require_count("samples", samples, 1, MOST_SAMPLES)
-    _require_count("length", length, 2, network.positions)
+    _require_count(samples_option, samples, 1, MOST_SAMPLES)
+    _require_count(length_option, length, 2, network.positions)
     text_length = length or min(DEFAULT_LENGTH, network.positions)
     if not all(map(_is_ids, records.picked(range(min(records.count, 1))))):
         samples = samples or DEFAULT_SAMPLES
         length = text_length
     numbers = _spread(range(records.count), samples)
     if len(numbers) > MOST_SAMPLES:
-        raise RefusedError(f"{records.label} has {len(numbers)} sequences; the limit is {MOST_SAMPLES}. Set samples.")
+        raise RefusedError(
+            f"{records.label} has {len(numbers)} sequences; the limit is {MOST_SAMPLES}. Set {samples_option}."
+        )
 
     tokenizing = Tokenizing(model)
     cutter = _Cutter(tokenizing, text_length, most=-(-(samples or 1) // max(1, len(numbers))))
@@ -68,7 +76,7 @@ def tokens_of(data: Data, model: Model, network: Network, samples: int | None, l
     ):
         sequences += [item[:length]] if isinstance(item, list) else cutter.sequences(item)
     tokens = Tokens([sequence for sequence in _spread(sequences, samples) if len(sequence) > 1])
-    _refuse_unusable(tokens, records.label, network)
+    _refuse_unusable(tokens, records.label, network, length_option)
     return tokens
 
 
@@ -84,13 +92,13 @@ def _spread(items: Sequence[Any], count: int | None) -> Sequence[Any]:
     return [items[number * len(items) // count] for number in range(count)]
 
 
-def _refuse_unusable(tokens: Tokens, label: str, network: Network) -> None:
+def _refuse_unusable(tokens: Tokens, label: str, network: Network, length_option: str) -> None:
     if tokens.count < LEAST_TOKENS:
         found = f"only {tokens.count} tokens" if tokens.count else "no text"
         raise RefusedError(f"{label} gives {found}. At least {LEAST_TOKENS} tokens are needed, and thousands are best.")
     if (longest := max(map(len, tokens.sequences))) > network.positions:
         raise RefusedError(
-            f"{label} has a sequence of {longest} tokens; the model takes {network.positions}. Set length."
+            f"{label} has a sequence of {longest} tokens; the model takes {network.positions}. Set {length_option}."
         )
     for extreme in (min(map(min, tokens.sequences)), max(map(max, tokens.sequences))):
         if not 0 <= extreme < network.vocabulary:

@@ -133,6 +133,20 @@ def test_the_amount_of_data_can_be_limited_and_the_output_points_to_the_cards(so
     assert all(text in printed for text in (f"{dst}/README.md", f"{dst}/kl.png", "do not name the source"))
 
 
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        (HELD_OUT, {"data_samples": 0}, "^data_samples: expected"),
+        (HELD_OUT, {"data_length": 1}, "^data_length: expected"),
+        ([[1, 2]] * 2049, {}, "Set data_samples"),
+        ([[1] * 200_000], {}, "Set data_length"),
+    ],
+)
+def test_a_refused_amount_of_data_names_the_releases_own_option(source, tmp_path, data, options, message):
+    with pytest.raises(RefusedError, match=message):
+        Checkpoint.open(source).release(tmp_path / "x", "q8_0", data=data, dry_run=True, **options)
+
+
 def test_other_data_measures_every_build_again_and_a_deleted_build_leaves_the_card(source, tmp_path):
     model, dst = Checkpoint.open(source), tmp_path / "x"
     model.release(dst, "q8_0,q4_0,fp8", data=HELD_OUT)
