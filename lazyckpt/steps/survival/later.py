@@ -4,6 +4,7 @@ Such a step keeps the delta on average if the weights lay anywhere between its l
 delta if they lay on those levels, as after `dequantize`. No header tells which, so a few weights are measured.
 """
 
+import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -18,6 +19,7 @@ from lazyckpt.model import Component, Conclusion, Dense, Model, Weight
 from lazyckpt.model.rescaling import Rescaling
 from lazyckpt.steps.survival.nodes import ALIGNMENT, SURVIVAL, Compared, Gauge, measured
 from lazyckpt.steps.survival.verdict import LEAST_SHARE, survival
+from lazyckpt.storage.identity import digest_of
 
 _SAMPLE = 8  # Weights of each component.
 _STANDARD_ERRORS = 4
@@ -25,7 +27,8 @@ _STANDARD_ERRORS = 4
 
 def follow_deltas(before: Model, after: Model) -> Model:
     """Makes a cast or quantization after a merge measure how much of the merge's change it keeps, and refuse a loss."""
-    key = f"rounding {len(before.steps)}"
+    # Chains that are merged with each other share one set of findings, so the key tells them apart.
+    key = f"rounding {digest_of([json.dumps(after.recipe), *map(str, after.local_inputs)])}"
     gauges = (Gauge(SURVIVAL, key), Gauge(ALIGNMENT, _alignment_key(key)))
     components = {}
     for folder, old in before.components.items():

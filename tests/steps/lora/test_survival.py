@@ -124,6 +124,14 @@ def test_a_later_step_reports_its_own_figures_under_its_name(base, tmp_path, ste
     assert f"Measured after {step} (on a sample of weights), error relative to delta: {error:.4g}" in str(report)
 
 
+def test_chains_that_are_merged_with_each_other_keep_their_own_figures(base, tmp_path):
+    merged = base.lora_merge(write_adapter(tmp_path / "adapter", pair("a", 300, 1100, scale=0.01)))
+    fine = merged.fake_quantize("fp8", include="a.weight")
+    coarse = merged.fake_quantize("int4", include="a.weight", group_size=-1)
+    alone = fine.save(tmp_path / "alone").measurements[1]
+    assert fine.merge(coarse).save(tmp_path / "both").measurements[1] == pytest.approx(alone, rel=1e-6)
+
+
 def decoded(checkpoint, format, step="quantize"):
     """Through a format and back. What loaders make of that format is beside the point."""
     with warnings.catch_warnings(action="ignore"):
