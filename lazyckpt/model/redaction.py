@@ -99,7 +99,8 @@ class Redactor:
         for path in sorted(paths, key=len, reverse=True):
             text = re.sub(rf"(https://huggingface\.co/|(?<![\w/.-])){re.escape(path)}(?![\w/-])", "local-path", text)
         text = _HUB_TOKEN.sub("hf_***", _URL.sub(lambda url: _without_login(url[0]), text))
-        if any(root in text for root in (*_ROOTS, ":\\", ":/")):  # Far quicker than the pattern.
+        may_have_drive = ":\\" in text or text.count(":/") > text.count("://")
+        if may_have_drive or any(root in text for root in _ROOTS):  # Far quicker than the pattern.
             text = _PATH_IN_TEXT.sub("local-path", text)
         if self._private:
             text = self._mention.sub("private-repo", text)

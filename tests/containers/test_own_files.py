@@ -267,6 +267,13 @@ def test_text_that_only_looks_like_a_path_or_a_secret_stays():
     assert Redactor().text(r"In C:\Users\me or D:\\me or /content/drive/me") == "In" + " or".join([" local-path"] * 3)
 
 
+def test_a_url_neither_hides_a_drive_nor_starts_the_search_for_paths(monkeypatch):
+    url = "See https://example.org/paper"
+    assert Redactor().text(f"{url} and D:/work/ann") == f"{url} and local-path"
+    monkeypatch.setattr("lazyckpt.model.redaction._PATH_IN_TEXT", None)
+    assert Redactor().text(url) == url
+
+
 def test_metadata_loses_paths_within_text_and_as_keys():
     metadata = {"command": f"train.py --data {HOME} -v", "counts": json.dumps({HOME: 3, "all": 3})}
     assert Redactor().metadata(metadata) == {"command": "train.py --data local-path -v", "counts": '{"all": 3}'}
