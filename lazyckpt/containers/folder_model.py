@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
+from lazyckpt.architectures.modules import Modules
 from lazyckpt.containers.checks import MAX_TENSORS
 from lazyckpt.containers.opened_paths import opened_settings
 from lazyckpt.containers.own_files import declared_folders, is_run_folder, own_files
@@ -18,6 +19,7 @@ from lazyckpt.graph.node import Node
 from lazyckpt.hazards import Hazard, Risk
 from lazyckpt.model import ROOT, Component, Config, Model, key_of
 from lazyckpt.model.redaction import Redactor
+from lazyckpt.model.ties import Ties
 from lazyckpt.storage import filenames
 from lazyckpt.storage.folder import Folder
 from lazyckpt.storage.jsonfile import read_object
@@ -240,6 +242,8 @@ def _tied_twin(tensors: Mapping[str, Node], config: Config) -> str | None:
     Unless the config itself says that they are tied, a loader may not tie them, so both stay.
     """
     if _HEAD not in tensors or config.get("tie_word_embeddings") is not True:
+        return None
+    if not Ties(config, Modules(config), tensors).is_tied:  # Some model types heed only the flag in `text_config`.
         return None
     return next((name for name, node in tensors.items() if node is tensors[_HEAD] and name != _HEAD), None)
 

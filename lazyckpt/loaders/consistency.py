@@ -91,6 +91,7 @@ def _contradictions(component: Component) -> Iterator[Contradiction]:
     yield from _single_weights(component)
     if any(modules.stated(key) for key, _ in modules.facts.rows.values()):
         yield from _vocabulary(component)
+        yield from _missing_heads(component)
     elif not drafts.other_than_decoder(config, ()):  # Only of a decoder can it be guessed which tensors are meant.
         yield from _guessed_vocabulary(component, config)
 
@@ -204,23 +205,34 @@ def _guessed_count(config: Config, stacks: Iterable[str]) -> dict[str, int]:
 
 
 def _vocabulary(component: Component) -> Iterator[Contradiction]:
-    """Finds a missing output head, and embeddings or heads whose row count is not the config's vocabulary."""
+    """Finds embeddings or heads whose row count is not the config's vocabulary."""
     modules = component.modules
     facts = modules.facts
-    names = [name for name in component.tensors if "layers." not in name and not is_numbered(name)]
-    loaded = {name: modules.short_name(modules.loaded(name).names[0]) for name in names}
-    for name, parameter in loaded.items():
+    for name, parameter in _outside_layers(component).items():
         if parameter.endswith(".weight") and module_of(parameter) in facts.rows:
             key, spare = facts.rows[module_of(parameter)]
             size = modules.stated(key)
             if is_size(size) and (rows := _rows_of(component, name)) not in (0, size + spare):
                 yield _other_rows(name, rows, key, size)
+
+
+def _outside_layers(component: Component) -> dict[str, str]:
+    """Maps each tensor outside the repeated layers to the short name of the parameter that it fills."""
+    modules = component.modules
+    names = [name for name in component.tensors if "layers." not in name and not is_numbered(name)]
+    return {name: modules.short_name(modules.loaded(name).names[0]) for name in names}
+
+
+def _missing_heads(component: Component) -> Iterator[Contradiction]:
+    """Finds the output heads of a known model type that are neither stored nor tied."""
+    modules = component.modules
+    facts = modules.facts
     # Another class has other heads, and a few tensors taken from a model are no model.
-    present = {parameter.rpartition(".")[0] for parameter in loaded.values()}
+    present = {parameter.rpartition(".")[0] for parameter in _outside_layers(component).values()}
     if component.setting("architectures") != [facts.model_class] or present.isdisjoint(facts.rows):
         return
     for head in facts.rows:
-        is_shared = head in facts.ties and modules.is_tied
+        is_shared = head in facts.ties and component.ties.is_tied
         if head not in present and not is_shared and modules.class_of(head).is_linear:
             yield _no_head(f"{head}.weight")
 
@@ -241,6 +253,11 @@ def _guessed_vocabulary(component: Component, config: Config) -> Iterator[Contra
     for name in (*embeddings, *heads):
         if size and (rows := _rows_of(component, name)) not in (0, size):
             yield _other_rows(name, rows, "vocab_size", size)
-    is_untied = component.setting("tie_word_embeddings") is False
-    if embeddings and not heads and is_untied and component.setting("architectures"):
+    facts = component.modules.facts
+    classes = component.setting("architectures")
+    # Another class that is untied without saying so may need no head, as a classifier does not.
+    says_untied = component.setting("tie_word_embeddings") is False and not component.ties.is_tied
+    if facts.rows and classes == [facts.model_class]:
+        yield from _missing_heads(component)
+    elif embeddings and not heads and says_untied and classes:
         yield _no_head("lm_head.weight")

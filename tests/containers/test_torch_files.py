@@ -151,6 +151,15 @@ def test_tied_weights_load_in_transformers(tmp_path, kind, says_tied):
     assert torch.equal(logits(loaded), logits(model))
 
 
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_shared_head_stays_if_the_model_type_ignores_the_outer_flag(tmp_path, is_tied):
+    table = weights(8, 8)
+    torch.save({"model.embed_tokens.weight": table, "lm_head.weight": table}, tmp_path / "pytorch_model.bin")
+    config = {"model_type": "llama4", "tie_word_embeddings": True, "text_config": {"tie_word_embeddings": is_tied}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert ("lm_head.weight" in Checkpoint.open(tmp_path)) != is_tied
+
+
 def test_an_adapter_in_a_torch_file_merges(llama, tmp_path):
     module = "base_model.model.model.layers.0.mlp.up_proj"
     down, up = weights(2, 128, dtype=torch.float32), weights(256, 2, seed=1, dtype=torch.float32)

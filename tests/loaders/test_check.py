@@ -8,6 +8,7 @@ import torch
 
 from lazyckpt import Checkpoint, HazardError, LazyCkptWarning, RefusedError
 from lazyckpt.cli import main
+from lazyckpt.loaders.consistency import contradictions
 from tests.support import read_tensors, write_checkpoint
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -64,6 +65,24 @@ def test_weights_that_contradict_the_config_fail_the_check_and_are_refused(tmp_p
     with pytest.warns(LazyCkptWarning) as caught:
         Checkpoint.open(folder).save(tmp_path / "out", allow="config-mismatch")
     assert any(said in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize("vocabulary", [{}, {"vocab_size": 8}])
+@pytest.mark.parametrize(
+    ("model_type", "outer", "inner", "is_tied"),
+    [
+        ("llava", None, None, False),
+        ("llava", False, True, True),
+        ("gemma3", None, False, True),
+        ("gemma3", False, True, False),
+    ],
+)
+def test_a_head_is_missed_exactly_where_transformers_does_not_tie(model_type, outer, inner, is_tied, vocabulary):
+    top, text = ({} if flag is None else {"tie_word_embeddings": flag} for flag in (outer, inner))
+    classes = [f"{model_type.title()}ForConditionalGeneration"]
+    config = {"model_type": model_type, "architectures": classes, "text_config": text | vocabulary, **top}
+    model = Checkpoint.from_tensors({f"language_model.{EMBEDDING}": torch.ones(8, 8)}, config=config)
+    assert any("no output head" in each.cause for each in contradictions(model._model)) != is_tied
 
 
 def test_dropping_a_layer_is_warned_of_only_where_a_config_is_written(tmp_path, llama):

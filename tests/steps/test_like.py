@@ -118,6 +118,17 @@ def test_a_head_that_was_trained_apart_is_untied(tmp_path):
     assert found.config["tie_word_embeddings"] is False
 
 
+def test_untying_reaches_an_outer_flag_that_is_on_by_default(tmp_path):
+    config = {"model_type": "gemma3", "text_config": {"vocab_size": 8}}
+    base = {f"language_model.{EMBEDDING}": weights(8, 8)}
+    write_checkpoint(tmp_path / "base", base, config)
+    trained = {"model.language_model.embed_tokens.weight": weights(8, 8), HEAD: weights(8, 8, seed=1)}
+    torch.save(trained, tmp_path / "run.pt")
+    with pytest.warns(LazyCkptWarning, match="no longer ties"):
+        found = Checkpoint.open(tmp_path / "run.pt", like=tmp_path / "base")
+    assert not found._model.root.ties.is_tied
+
+
 def test_a_base_whose_files_lack_the_models_prefix_and_hold_masks(tmp_path):
     from transformers import GPT2Config, GPT2LMHeadModel
 

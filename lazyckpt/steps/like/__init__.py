@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from lazyckpt.architectures.configs import with_stated_setting
+from lazyckpt.architectures.configs import with_language_settings
 from lazyckpt.architectures.renaming import Operation
 from lazyckpt.containers.weight_sets import ADAPTER_STEM, is_shard
 from lazyckpt.errors import RefusedError, some
@@ -37,7 +37,7 @@ def like(model: Model, base: Model) -> Model:
         f"The run's {head} differs from its embedding, so the config no longer ties them." for head in run.untied_heads
     ]
     if run.untied_heads:
-        config = with_stated_setting(config, "tie_word_embeddings", value=False)
+        config = with_language_settings(config, {"tie_word_embeddings": False})
     if run.frozen:
         notes.append(f"The run lacks {some(run.frozen)}, which counts as frozen and is taken from the base.")
     elif run.unused:

@@ -167,13 +167,12 @@ def _is_tied(component: Component, embedding: str, stored_heads: list[str]) -> b
     """Whether the config or the files say that the output head is the embedding."""
     if component.config is None or component.config_name != "config.json":
         return False
-    declared = component.setting("tie_word_embeddings")
-    if declared is False and stored_heads:  # Even if `text_config` still has the flag on.
-        return False
     if component.ties.is_tied:
         return True
-    is_unstated = declared is None and bool(stored_heads)
-    return is_unstated and _same_bytes(component.tensors.get(embedding), component.tensors.get(stored_heads[0]))
+    # Only where neither the config nor the model type's default tells do the files decide.
+    if component.setting("tie_word_embeddings") is not None or component.modules.facts.ties or not stored_heads:
+        return False
+    return _same_bytes(component.tensors.get(embedding), component.tensors.get(stored_heads[0]))
 
 
 def _same_bytes(first: Node | None, second: Node | None) -> bool:

@@ -289,3 +289,24 @@ def test_new_token_rows_do_not_reach_a_head_that_only_text_config_calls_tied(tmp
     merged = computed(base.lora_merge(adapter))
     assert_same_bits(merged[f"{embedding}.weight"][3], rows[0])
     assert_same_bits(merged[f"{head}.weight"], tensors[f"{head}.weight"])
+
+
+def test_a_stored_head_that_text_config_ties_is_untied_when_the_adapter_changes_it(tmp_path):
+    text = {"vocab_size": 8, "tie_word_embeddings": True}
+    config = {"model_type": "llava", "tie_word_embeddings": False, "text_config": text}
+    table = weights(8, 8)
+    tensors = {"model.language_model.embed_tokens.weight": table, "lm_head.weight": table.clone()}
+    base = Checkpoint.open(write_checkpoint(tmp_path / "base", tensors, config))
+    merged = base.lora_merge(write_adapter(tmp_path / "adapter", pair(f"{PREFIX}lm_head", 8, 8)))
+    assert merged.config["text_config"]["tie_word_embeddings"] is False
+
+
+@pytest.mark.parametrize(("model_type", "is_tied"), [("llama", False), ("gemma", True), ("homemade", True)])
+def test_shared_storage_ties_a_head_unless_the_model_types_default_is_untied(tmp_path, model_type, is_tied):
+    table, rows = weights(8, 8), weights(1, 8, seed=9)
+    torch.save({"model.embed_tokens.weight": table, "lm_head.weight": table}, tmp_path / "pytorch_model.bin")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, "vocab_size": 8}))
+    base = Checkpoint.open(tmp_path)
+    trained = {"model.embed_tokens.trainable_tokens_delta": rows}
+    merged = computed(base.lora_merge(write_adapter(tmp_path / "adapter", trained, token_indices=[3])))
+    assert_same_bits(merged["lm_head.weight"][3], rows[0] if is_tied else table[3])
