@@ -169,6 +169,11 @@ class Modules:
         has_subclass = ModuleClass.SUBCLASS in facts.modules or ModuleClass.GROUPED in facts.modules
         return not (is_converted or has_subclass or facts.float32 or facts.initialised or facts.unreadable)
 
+    def stays_float32(self, stored: str) -> bool:
+        """Whether transformers loads a stored tensor in float32 even into a bfloat16 or float16 model."""
+        patterns = [pattern.replace("*", ".*") for pattern in self.facts.strict_float32]
+        return bool(patterns) and any(re.search("|".join(patterns), name) for name in self.loaded(stored).names)
+
     def kind(self, module: str) -> str:
         """Turns a module name such as `model.layers.3.mlp` into its general form, `layers.*.mlp`."""
         return kind_of(self.short_name(module))
@@ -246,6 +251,7 @@ def _with_part(whole: Facts, key: str, prefix: str, part: Facts) -> Facts:
         irregular=whole.irregular or part.irregular,
         modules=modules,
         float32=[*whole.float32, *part.float32],
+        strict_float32=[*whole.strict_float32, *part.strict_float32],
         read=swapped(whole.read, part.read),
         initialised=initialised,
         stacks=stacks,

@@ -51,7 +51,7 @@ class Facts:
     float32: Sequence[str] = ()
     """Patterns of the modules that a float16 model keeps in float32. Most quantizers leave them alone."""
     strict_float32: Sequence[str] = ()
-    """Patterns of those that a bfloat16 model keeps so too."""
+    """Patterns of the parameters that both a bfloat16 and a float16 model keep in float32, such as a router's bias."""
     read: Sequence[str] = ()
     """Linear layers whose `weight` the code around them may use directly."""
     initialised: Sequence[str] = ()

@@ -15,7 +15,7 @@ from lazyckpt.architectures.names import is_matrix_stack, module_of
 from lazyckpt.architectures.served import Served, served_as
 from lazyckpt.architectures.settings import ModelSettings
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.graph.dtypes import BFLOAT16, DENSE_FLOATS, DType, find_dtype
+from lazyckpt.graph.dtypes import BFLOAT16, DENSE_FLOATS, FLOAT32, DType, find_dtype
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.model import configs, marks
@@ -325,6 +325,14 @@ class Component:
     def own_dtype(self) -> DType:
         """The dtype that quantized weights are decoded to, unless the user says otherwise."""
         return self.declared_dtype or self.main_dtype() or BFLOAT16
+
+    def dtype_after_cast(self, name: str, source: DType, target: DType) -> DType:
+        """The dtype that a weight gets when the model is cast to `target`: that one, or float32 where it needs that.
+
+        In 16 bits, a router's bias may lose the small differences by which it chooses among the experts.
+        """
+        is_narrowed = target.itemsize < FLOAT32.itemsize <= source.itemsize
+        return FLOAT32 if is_narrowed and self.modules.stays_float32(name) else target
 
 
 @dataclass(eq=False)

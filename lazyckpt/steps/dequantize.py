@@ -124,9 +124,9 @@ class _Decoding:
 
     def cast(self, source: DType, target: DType) -> None:
         for name, weight in self._component.dense.items():
-            if weight.dtype is source and source is not target:
-                self.weights[name] = Dense(name, weight.decode(target))
-                self.actions[name] = f"cast to {target}"
+            if weight.dtype is source and (own := self._component.dtype_after_cast(name, source, target)) is not source:
+                self.weights[name] = Dense(name, weight.decode(own))
+                self.actions[name] = f"cast to {own}"
 
     def decode(self, chosen: Sequence[Quantized], dtype: DType) -> None:
         @cache  # So that weights share the text.

@@ -3,11 +3,12 @@ import pytest
 import torch
 
 from lazyckpt import Checkpoint, HazardError, LazyCkptWarning, RefusedError
-from tests.steps.lora.by_hand import PAIR, write_adapter
+from tests.steps.lora.by_hand import PAIR, pair, write_adapter
 from tests.support import (
     MTP,
     STORED_FORMATS,
     assert_same_bits,
+    computed,
     llama_tensors,
     read_tensors,
     weights,
@@ -36,6 +37,30 @@ def test_cast_equals_torch_on_every_value_nan_and_infinity_included(tmp_path, so
         found = {name: tensor.torch(allow="overflow") for name, tensor in checkpoint.cast(target).items()}
         assert_same_bits(found, {"x": values.to(target), "steps": steps})
     assert checkpoint.cast("half").config == {"torch_dtype": "float16"}
+
+
+@pytest.mark.filterwarnings("ignore::lazyckpt.LazyCkptWarning")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_what_transformers_keeps_in_float32_is_not_rounded_to_16_bits(tmp_path, dtype):
+    from transformers import AutoModelForCausalLM, Glm4MoeConfig
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "moe_intermediate_size": 8, "vocab_size": 16, "head_dim": 8}
+    counts = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = AutoModelForCausalLM.from_config(
+        Glm4MoeConfig(**sizes, **counts, n_routed_experts=4, num_experts_per_tok=2)
+    )
+    bias = "model.layers.1.mlp.gate.e_score_correction_bias"
+    model.get_buffer(bias).copy_(torch.tensor([20.001, 20.002, 20.003, 20.004]))  # In 16 bits, these are all 20.
+    model.save_pretrained(tmp_path / "wide")
+    AutoModelForCausalLM.from_pretrained(tmp_path / "wide", dtype=dtype).save_pretrained(tmp_path / "theirs")
+    expected, source = read_tensors(tmp_path / "theirs"), Checkpoint.open(tmp_path / "wide")
+
+    assert_same_bits(computed(source.cast(dtype)), expected)
+    assert_same_bits(computed(source.cast("float64").cast(dtype)), expected)
+    assert_same_bits(computed(source.dequantize(dtype)), expected)
+    assert source.cast(dtype).explain().left_alone[bias] == "transformers keeps it in float32"
+    merged = computed(source.lora_merge(write_adapter(tmp_path / "adapter", pair(Q, 16, 16)), dtype=dtype))
+    assert_same_bits(merged | {f"{Q}.weight": expected[f"{Q}.weight"]}, expected)
 
 
 def test_cast_is_refused_when_a_finite_value_overflows(tmp_path):

@@ -36,8 +36,12 @@ def cast(model: Model, dtype: object) -> Model:
             elif name in marker_names:
                 left_alone[key] = "its type tells the format of the quantized weights"
             elif (weight.dtype in DENSE_FLOATS or name in plain_fp8) and weight.dtype is not target:
-                changed.append(Dense(name, cast_node(weight.node, target, key)))
-                actions[key] = action
+                own = component.dtype_after_cast(name, weight.dtype, target)
+                if own is weight.dtype:
+                    left_alone[key] = "transformers keeps it in float32"
+                else:
+                    changed.append(Dense(name, cast_node(weight.node, own, key)))
+                    actions[key] = action if own is target else f"cast to {own}"
         components[folder] = component.replacing(changed).with_declared_dtype(target)
     return model.after(Step("cast", {"dtype": target.name}, actions, left_alone=left_alone), components)
 

@@ -65,7 +65,7 @@ class WorkingCopy:
             return self.requantizer.decoded(name).dtype
         dtype = self.dense[name].dtype
         if self._wanted_dtype and dtype is self._main_dtype:
-            return self._wanted_dtype
+            return self.component.dtype_after_cast(self.stored_name(name), dtype, self._wanted_dtype)
         return dtype
 
     def rounding(self, name: str) -> Rounding:
