@@ -16,6 +16,36 @@ class Conclusions(NamedTuple):
     warnings: list[str]
 
 
+class JournalKeys:
+    """Translates the names of a job's sums to and from those in its journal, where they go by their place in the chain.
+
+    A job may resume after its inputs have moved. Under names that depend on paths, it would miss the earlier sums, and
+    so overlook a lost delta.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._keys = {f"[{number}]": key for number, key in enumerate(model.findings_keys)}
+        self._places = {key: place for place, key in self._keys.items()}
+
+    def to_journal(self, findings: Mapping[str, Any]) -> Mapping[str, Any]:
+        return _with_renamed_sums(findings, self._places)
+
+    def from_journal(self, findings: Mapping[str, Any]) -> Mapping[str, Any]:
+        return _with_renamed_sums(findings, self._keys)
+
+
+def _with_renamed_sums(findings: Mapping[str, Any], starts: Mapping[str, str]) -> Mapping[str, Any]:
+    def renamed(name: str) -> str:
+        return next((new + name.removeprefix(old) for old, new in starts.items() if name.startswith(old)), name)
+
+    if "sums" not in findings:
+        return findings
+    sums = Findings()
+    for name, values in findings["sums"].items():  # A file's receipt may have sums of both this run and the last.
+        sums.add(renamed(name), values)
+    return {**findings, "sums": sums.sums}
+
+
 def conclude(model: Model, findings: Findings, allowed: frozenset[Risk]) -> Conclusions:
     """Collects each step's measurements and warnings after a run. Refuses hazards that were not allowed."""
     measurements = []

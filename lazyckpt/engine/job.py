@@ -12,7 +12,7 @@ from typing import Any
 
 from lazyckpt.engine.budget import refuse_planning_beyond, save_limits
 from lazyckpt.engine.compute import Computation
-from lazyckpt.engine.conclusions import Conclusions, conclude
+from lazyckpt.engine.conclusions import Conclusions, JournalKeys, conclude
 from lazyckpt.engine.options import SaveOptions
 from lazyckpt.engine.output import Output, planned_beside
 from lazyckpt.engine.progress import Progress, tracking
@@ -324,11 +324,12 @@ class Job:
         findings.absorb(receipt.findings)
         refuse_hazards(sorted(findings.hazards), self._limits.allowed)
         self._disk.note([receipt])
-        self._staging.record(receipt)
+        recorded = JournalKeys(self.output.model).to_journal(receipt.findings)
+        self._staging.record(replace(receipt, findings=recorded))
         self._disk.free([receipt])
 
     def _conclude(self, receipts: Mapping[str, Receipt]) -> Conclusions:
-        findings = Findings()
+        findings, keys = Findings(), JournalKeys(self.output.model)
         for path in self.output.layout.sizes:
-            findings.absorb(receipts[path].findings)
+            findings.absorb(keys.from_journal(receipts[path].findings))
         return conclude(self.output.model, findings, self._limits.allowed)

@@ -77,6 +77,8 @@ class Step:
     """False when its result is about the model, and no model itself."""
     conclude: Callable[[Findings], Conclusion] | None = None
     """Judges what was measured, once all is computed and before anything is published."""
+    findings_keys: tuple[str, ...] = ()
+    """What the names of the sums that it judges begin with, where that depends on the paths of its inputs."""
 
 
 @dataclass(frozen=True)
@@ -173,6 +175,10 @@ class Model:
     def recipe(self) -> list[dict[str, Any]]:
         """Each step's name and options, as an output's provenance lists them."""
         return [{"step": step.name, **step.options} for step in self.steps]
+
+    @property
+    def findings_keys(self) -> tuple[str, ...]:
+        return tuple(key for step in self.steps for key in step.findings_keys)
 
     @property
     def renames(self) -> list[str]:

@@ -221,6 +221,7 @@ def lora_merge(
         notes=(*settings.notes, *scaling_notes(model, in_training), *result.notes, *adoption.notes),
         warnings=tuple(settings.warnings),
         hazards=(*folder.hazards, *result.hazards, *adoption.hazards),
+        findings_keys=(findings_key,),
         conclude=partial(
             verdict.conclude,
             findings_key,

@@ -74,6 +74,7 @@ class MergedModel:
             notes=tuple(notes),
             warnings=tuple(warnings),
             conclude=lambda findings: ({}, hazards_in(others, findings)),
+            findings_keys=tuple(key for other in others for key in other.findings_keys),
         )
         return self._peers.after(step, replace(self._peers.dense.with_components(components), steps=self._first.steps))
 

@@ -38,7 +38,8 @@ def follow_deltas(before: Model, after: Model) -> Model:
     if not components:
         return after
     *earlier, step = after.steps
-    step = replace(step, conclude=partial(_conclude, step.name, step.conclude, key))
+    conclude = partial(_conclude, step.name, step.conclude, key)
+    step = replace(step, conclude=conclude, findings_keys=(*step.findings_keys, key))
     return replace(after, components={**after.components, **components}, steps=(*earlier, step))
 
 

@@ -107,6 +107,25 @@ def test_a_resumed_job_reports_what_its_first_run_measured(base, tmp_path):
     assert report.measurements[0] == pytest.approx(job.save(tmp_path / "fresh").measurements[0], rel=1e-9)
 
 
+@pytest.mark.parametrize("lost_in", ["lora_merge", "cast", "another input"])
+def test_a_lost_delta_is_still_refused_when_the_job_resumes_from_inputs_that_have_moved(tmp_path, lost_in):
+    def job(folder):
+        base, adapter = Checkpoint.open(folder / "base"), folder / "adapter"
+        if lost_in == "cast":
+            return base.lora_merge(adapter, dtype="float32").cast("bfloat16")
+        merged = base.lora_merge(adapter, rounding="nearest")
+        return merged if lost_in == "lora_merge" else base.merge(merged)
+
+    first, second = tmp_path / "first", tmp_path / "second"
+    write_checkpoint(first / "base", {"a.weight": WEIGHT})
+    write_adapter(first / "adapter", LIGHT, lora_alpha=2)
+    assert_refused(job(first), tmp_path / "out", "kept")
+    first.rename(second)
+    assert_refused(job(second), tmp_path / "out", "kept")
+    with pytest.warns(LazyCkptWarning, match="Allowed: lost-delta"):
+        assert job(second).save(tmp_path / "out", allow="lost-delta").resumed_files
+
+
 @pytest.mark.parametrize("step", ["quantize", "fake_quantize"])
 def test_a_later_step_reports_its_own_figures_under_its_name(base, tmp_path, step):
     merged = base.lora_merge(write_adapter(tmp_path / "adapter", pair("a", 300, 1100, scale=0.01)))
