@@ -313,6 +313,8 @@ def _source_options(arguments: Namespace) -> dict[str, Any]:
 
 
 def _open_source(arguments: Namespace) -> "lazyckpt.Checkpoint":
+    if (options := _recipe_options(arguments)) and not _is_recipe(arguments.source):
+        raise lazyckpt.RefusedError(f"--recipe-{min(options)} needs a mergekit recipe as SRC, a .yml or .yaml file.")
     return _open(arguments.source, arguments)
 
 
@@ -320,8 +322,13 @@ def _open(source: str, arguments: Namespace) -> "lazyckpt.Checkpoint":
     if _is_recipe(source):
         if flags := [f"--{name}" for name in ("like", "revision", "subfolder") if getattr(arguments, name)]:
             raise lazyckpt.RefusedError(f"{flags[0]} does not go with a recipe, which names its own models.")
-        return lazyckpt.Checkpoint.from_recipe(source, token=arguments.token)
+        return lazyckpt.Checkpoint.from_recipe(source, token=arguments.token, **_recipe_options(arguments))
     return lazyckpt.Checkpoint.open(source, like=arguments.like, **_source_options(arguments))
+
+
+def _recipe_options(arguments: Namespace) -> dict[str, Any]:
+    given = {"seed": arguments.recipe_seed, "rounding": arguments.recipe_rounding}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _is_recipe(source: str) -> bool:
@@ -364,6 +371,8 @@ def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="the branch, tag or commit of SRC on the Hub")
     parser.add_argument("--subfolder", help="open this folder within SRC")
     parser.add_argument("--like", metavar="BASE", help="give a training run this model's config, side files and names")
+    parser.add_argument("--recipe-seed", metavar="N", type=int, help="seeds a recipe's dare or della (default: 0)")
+    parser.add_argument("--recipe-rounding", metavar="HOW", help="a recipe's: nearest (the default) or stochastic")
     parser.add_argument("--token", help="a Hub token (default: HF_TOKEN, or the stored login)")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 

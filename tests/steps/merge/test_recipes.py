@@ -184,6 +184,29 @@ def test_merge_and_its_flags_give_what_the_recipe_gives(family, tmp_path, method
     assert options.keys() - {"base"} <= step.keys()
 
 
+def test_the_command_sets_a_recipes_seed_and_rounding(tmp_path, capsys):
+    base, first, *_ = write_family(tmp_path, torch.bfloat16)
+    recipe = {"merge_method": "dare_linear", "base_model": base, "models": [{"model": first}]}
+    path = str(written(tmp_path / "recipe.yml", recipe | {"parameters": {"weight": 0.7, "density": 0.5}}))
+    assert main(["convert", path, str(tmp_path / "out"), "--recipe-seed", "3", "--recipe-rounding", "stochastic"]) == 0
+    expected = computed(Checkpoint.from_recipe(path, seed=3, rounding="stochastic"))
+    assert_same_bits(read_tensors(tmp_path / "out"), expected)
+    assert main(["convert", base, str(tmp_path / "copy"), "--recipe-seed", "3"]) == 2
+    assert "--recipe-seed needs a mergekit recipe" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("key", ["dtype", "out_dtype"])
+def test_a_routers_bias_stays_in_float32(tmp_path, key):
+    config = transformers.Glm4MoeConfig(**_TINY, moe_intermediate_size=8, n_routed_experts=4, num_experts_per_tok=2)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    bias, values = "model.layers.1.mlp.gate.e_score_correction_bias", torch.tensor([20.001, 20.002, 20.003, 20.004])
+    model.get_buffer(bias).copy_(values)
+    model.save_pretrained(tmp_path / "model")
+    recipe = {"merge_method": "passthrough", "slices": [sliced((str(tmp_path / "model"), 0, 2))], key: "bfloat16"}
+    found = computed(Checkpoint.from_recipe(written(tmp_path / "recipe.yml", recipe)))
+    assert torch.equal(found.pop(bias), values) and found["model.norm.weight"].dtype is torch.bfloat16
+
+
 def test_the_output_records_the_recipe_with_repos_and_without_local_paths(hub, family, tmp_path):  # noqa: F811
     hub.add("org/tuned", Path(family[1]))
     models = [{"model": "org/tuned@main", "parameters": {"weight": [0.25, 1]}}, {"model": family[2]}]

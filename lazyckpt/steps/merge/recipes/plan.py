@@ -171,9 +171,10 @@ class _Merger:
         # Filters see the names of a model with fused experts as transformers has them.
         seen = stack or (component.modules.loaded(name).names[0] if self._fused[folder] else name)
         usual = component.dense[name].dtype if self._has_quantized else common_dtype(tensors)
-        dtype = recipe.out_dtype or recipe.dtype or usual
-        if recipe.dtype and recipe.dtype.itemsize < FLOAT32.itemsize:
-            tensors = [cast(node, recipe.dtype, key) for node in tensors]
+        dtype = component.dtype_after_cast(name, usual, recipe.out_dtype or recipe.dtype or usual)
+        input_dtype = recipe.dtype and component.dtype_after_cast(name, usual, recipe.dtype)
+        if input_dtype and input_dtype.itemsize < FLOAT32.itemsize:
+            tensors = [cast(node, input_dtype, key) for node in tensors]
         names = [seen, *(place.name_in(source, seen) for source in place.slice.sources)]
         self._unmatched = {part: None for part in self._unmatched if not any(part in each for each in names)}
         if self._method is None:
