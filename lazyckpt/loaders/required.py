@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from lazyckpt.architectures.configs import language_setting
 from lazyckpt.architectures.experts import EXPERT_COUNTS
 from lazyckpt.architectures.modules import Modules
-from lazyckpt.architectures.names import LAYER, is_numbered, module_of, unsplit, weight_name_of
+from lazyckpt.architectures.names import LAYER, is_in_tower, is_numbered, module_of, unsplit, weight_name_of
 from lazyckpt.architectures.record import Shaped
 from lazyckpt.architectures.renaming import Operation
 from lazyckpt.architectures.sizes import is_size
@@ -95,13 +95,14 @@ def _size_of(modules: Modules, axis: str) -> int | None:
 
 
 def _missing_experts(component: Component, names: Iterable[str]) -> Iterator[str]:
-    """Finds the matrices that some of the config's experts lack, where experts are stored one by one."""
+    """Finds the matrices that some of the language model's experts lack, where experts are stored one by one."""
     count = language_setting(component.config, *EXPERT_COUNTS)
     if not is_size(count) or count > 10_000:
         return
     parts = (name.partition(_EXPERTS) for name in names if name.endswith(".weight"))
     found = Counter((parent, rest.partition(".")[2]) for parent, _, rest in parts if rest[:1].isdigit())
-    if short := [pair for pair, seen in found.items() if seen < count]:
+    # A vision encoder's experts have a count of their own, which may differ from layer to layer.
+    if short := [(parent, leaf) for (parent, leaf), seen in found.items() if seen < count and not is_in_tower(parent)]:
         stored = set(names)
         expected = (f"{parent}{_EXPERTS}{number}.{leaf}" for parent, leaf in short for number in range(count))
         yield from (name for name in expected if name not in stored and not component.modules.unknown_types)

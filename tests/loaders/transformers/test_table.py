@@ -24,7 +24,7 @@ def test_the_table_is_what_transformers_gives_today(model_type):
     assert generated([model_type], table) == {model_type: table[model_type]}, "Run python -m tools.transformers_table."
 
 
-@pytest.mark.parametrize("model_type", SAMPLE)
+@pytest.mark.parametrize("model_type", [*SAMPLE, "dots3_note"])  # Its tower has experts too, and fewer.
 def test_a_models_true_tensors_contradict_nothing(model_type):
     assert false_alarms(model_type) == []
 
