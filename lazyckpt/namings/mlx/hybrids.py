@@ -61,6 +61,7 @@ def _an_indexer_in_each_layer(model: Translation) -> None:
 
 
 def _mistral4_rope(model: Translation) -> None:
+    model.count("qk_rope_head_dim")  # First, since transformers derives `partial_rotary_factor` from it.
     plain_rope(model, also=["llama_4_scaling_beta", *[PARTIAL] * (PARTIAL in model["rope_parameters"])])
 
 
