@@ -17,25 +17,42 @@ quick: .venv/.development
 test: setup
 	$(BIN)/python -m pytest -n 2 --dist loadfile -q
 
-# Every model and format in both loaders, and an adapter for every model, of which `test` runs a sample.
-# It rewrites the manual's table.
-sweep: setup .venv-ollama/.ready
-	$(BIN)/python -m tools.vllm_table --check
-	$(BIN)/python -m tools.transformers_table --check
-	$(BIN)/python -m tools.settings_table --check
-	$(BIN)/python -m tests.formats.mlx_models.sweep
-	$(BIN)/python -m tests.loaders.transformers.true_tensors
-	$(BIN)/python -m tests.steps.lora.sweep
-	$(BIN)/python -m tests.steps.edit.sweep
+# Every model and format in every loader, and an adapter for every model, of which `test` runs a sample.
+# It rewrites the manual's tables. The parts are independent, so `make -j2 -k sweep` works. The longest come first.
+SWEEPS := $(addprefix sweep-,gguf loaders mlx tests steps tables storage)
+.PHONY: $(SWEEPS)
+sweep: $(SWEEPS)
+$(SWEEPS): setup
+
+sweep-gguf:
 	$(BIN)/python -m tests.containers.gguf.sweep
 	$(BIN)/python -m tests.containers.gguf.lora_sweep
-	$(BIN)/python -m pytest -m sweep -q
-	$(BIN)/python -m tests.containers.ranks.sweep
-	$(BIN)/python -m tests.storage.s3_stops
+
+sweep-loaders:
 	mkdir -p build
+	$(BIN)/python -m tests.loaders.transformers.true_tensors
 	$(BIN)/python -m tests.loaders.vllm.sweep --json build/vllm.json
 	$(BIN)/python -m tests.loaders.transformers.sweep --json build/transformers.json
 	$(BIN)/python -m tools.loading_table build/vllm.json build/transformers.json
+
+sweep-mlx:
+	$(BIN)/python -m tests.formats.mlx_models.sweep
+
+sweep-tests: .venv-ollama/.ready
+	$(BIN)/python -m pytest -m sweep -q
+
+sweep-steps:
+	$(BIN)/python -m tests.steps.lora.sweep
+	$(BIN)/python -m tests.steps.edit.sweep
+
+sweep-tables:
+	$(BIN)/python -m tools.vllm_table --check
+	$(BIN)/python -m tools.transformers_table --check
+	$(BIN)/python -m tools.settings_table --check
+
+sweep-storage:
+	$(BIN)/python -m tests.containers.ranks.sweep
+	$(BIN)/python -m tests.storage.s3_stops
 
 # Every CPU kernel and the guarantees' core tests under QEMU or Wine, against this machine's bytes.
 arm windows: .venv/.development
