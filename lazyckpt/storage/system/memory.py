@@ -90,9 +90,7 @@ def available_bytes() -> int:
         return int(_psutil().virtual_memory().available)
     room = kernel_files.field_in("/proc/meminfo", "MemAvailable:") * KIB or _ASSUMED_FREE_MEMORY
     for group in kernel_files.control_groups("memory"):
-        limit = kernel_files.number_in(group / "memory.max") or kernel_files.number_in(
-            group / "memory.limit_in_bytes"
-        )
+        limit = kernel_files.number_in(group / "memory.max") or kernel_files.number_in(group / "memory.limit_in_bytes")
         if limit:
             # The page cache is left out: it counts as used, but gives way.
             usage = group / "memory.stat"
