@@ -144,6 +144,17 @@ def test_a_job_that_may_not_list_uploads_still_resumes(s3, in_small_parts, tmp_p
     assert s3.files(url) == read_files(tmp_path / "local")
 
 
+def test_a_job_that_may_not_list_parts_starts_the_file_again(s3, in_small_parts, tmp_path, monkeypatch):
+    monkeypatch.setattr(s3_store, "_JOURNAL_SECONDS", 0)
+    job, bucket = small_job(tmp_path / "source", rows=2200), s3.new_bucket()
+    interrupted(s3, job, f"{bucket}/out")
+    s3.fault = lambda request: "AccessDenied" if request.method == "GET" and "uploadId" in request.query else None
+    job.save(f"{bucket}/out")
+    assert sent_part_numbers(s3) == list(range(1, 10))
+    job.save(tmp_path / "local")
+    assert s3.files(f"{bucket}/out") == read_files(tmp_path / "local") and not s3.unfinished_uploads(bucket)
+
+
 def test_further_parts_take_half_of_a_spacious_cap(s3, tmp_path):
     job = Checkpoint.open(write_sparse_llama(tmp_path / "source", 4096, 14336, 32000, layers=1))
     url = f"{s3.new_bucket()}/out"

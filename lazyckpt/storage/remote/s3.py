@@ -111,15 +111,16 @@ class S3Client(UrlClient):
         return str(self._upload(name, "upload_part", data, UploadId=upload, PartNumber=number)["ETag"])
 
     def part_tags(self, name: str, upload: str) -> dict[int, str]:
-        """The ETag of each uploaded part, by its number. Empty if the upload was completed or aborted."""
+        """The ETag of each uploaded part, by its number. Empty if the upload has ended, or may not be listed."""
         markers = {"PartNumberMarker": "NextPartNumberMarker"}
-        pages = self._pages("list_parts", markers, Key=self._prefix + name, UploadId=upload)
+        unless = ["NoSuchUpload", "AccessDenied"]  # A job that may not list parts must still be able to finish.
+        pages = self._pages("list_parts", markers, unless, Key=self._prefix + name, UploadId=upload)
         return {part["PartNumber"]: part["ETag"] for page in pages for part in page.get("Parts", ())}
 
     def complete_upload(self, name: str, upload: str, tags: Sequence[str], size: int) -> None:
         parts = {"Parts": [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(tags, start=1)]}
         options = {"Key": self._prefix + name, "UploadId": upload, "MultipartUpload": parts}
-        if self._call("write", name, "complete_multipart_upload", unless="NoSuchUpload", **options):
+        if self._call("write", name, "complete_multipart_upload", unless=["NoSuchUpload"], **options):
             return
         # An attempt whose answer was lost may have completed it.
         found = self.listing(name).get(name)
@@ -130,13 +131,13 @@ class S3Client(UrlClient):
     def uploads(self, start: str) -> list[tuple[str, str]]:
         """The name and id of each unfinished upload whose name begins with `start`."""
         markers = {"KeyMarker": "NextKeyMarker", "UploadIdMarker": "NextUploadIdMarker"}
-        pages = self._pages("list_multipart_uploads", markers, Prefix=self._prefix + start)
+        pages = self._pages("list_multipart_uploads", markers, unless=["NoSuchUpload"], Prefix=self._prefix + start)
         found = [upload for page in pages for upload in page.get("Uploads", ())]
         return [(upload["Key"].removeprefix(self._prefix), upload["UploadId"]) for upload in found]
 
     def abort_upload(self, name: str, upload: str) -> None:
         key = self._prefix + name
-        self._call("delete from", name, "abort_multipart_upload", unless="NoSuchUpload", Key=key, UploadId=upload)
+        self._call("delete from", name, "abort_multipart_upload", unless=["NoSuchUpload"], Key=key, UploadId=upload)
 
     def _options(self, fsspec: Any) -> dict[str, Any]:
         settings = fsspec.config.conf.get("s3", {}) | fsspec.config.conf.get("s3a", {})
@@ -145,25 +146,29 @@ class S3Client(UrlClient):
     def _bucket_exists(self) -> bool:
         """Whether the bucket exists. It needs only the permission to list this folder."""
         options = {"Prefix": self._prefix, "MaxKeys": 1}
-        return bool(self._call("list", "", "list_objects_v2", unless="NoSuchBucket", **options))
+        return bool(self._call("list", "", "list_objects_v2", unless=["NoSuchBucket"], **options))
 
-    def _pages(self, method: str, markers: dict[str, str], **options: Any) -> Iterator[dict[str, Any]]:
+    def _pages(
+        self, method: str, markers: dict[str, str], unless: Collection[str], **options: Any
+    ) -> Iterator[dict[str, Any]]:
         """Yields every page of an S3 listing. `markers` maps each paging option to the answer's field for it."""
         while True:
-            page = self._call("list", "", method, unless="NoSuchUpload", **options)
+            page = self._call("list", "", method, unless, **options)
             yield page
             if not page.get("IsTruncated"):
                 return
             options |= {asked: page[given] for asked, given in markers.items()}
 
-    def _call(self, action: str, name: str, method: str, unless: str = "", **options: Any) -> dict[str, Any]:
-        """Calls an S3 method with retries. Returns its answer, or an empty one for the error code `unless`."""
+    def _call(
+        self, action: str, name: str, method: str, unless: Collection[str] = (), **options: Any
+    ) -> dict[str, Any]:
+        """Calls an S3 method with retries. Returns its answer, or an empty one for an error code in `unless`."""
 
         def request() -> dict[str, Any]:
             try:
                 return dict(self._system.call_s3(method, Bucket=self._bucket, **options, **self._system.req_kw))
             except OSError as error:
-                if unless and _answer_of(error)[1] == unless:
+                if _answer_of(error)[1] in unless:
                     return {}
                 raise
 
