@@ -181,6 +181,11 @@ class Model:
         return tuple(key for step in self.steps for key in step.findings_keys)
 
     @property
+    def chain_facts(self) -> list[str]:
+        """Its steps and its inputs' locations, for keys that tell it from the other chains that a job computes."""
+        return [json.dumps(self.recipe), *(source.label for source in self.sources)]
+
+    @property
     def renames(self) -> list[str]:
         """Each step's old and new tensor names as JSON, for digests: its options do not show a renaming function."""
         return [json.dumps(dict(step.renamed)) for step in self.steps]

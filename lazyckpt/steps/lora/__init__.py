@@ -192,9 +192,8 @@ def lora_merge(
     in_training = scaling_in_training(model, source, settings.trained_on, trained_on)
     if in_training:
         recipe["trained_on"] = SCALED
-    # Chains that are merged with each other share one set of findings, so the key tells adapters apart.
-    adapter_digest = digest_of([json.dumps(recipe), *(str(path.resolve()) for path in source.local_inputs)])
-    findings_key = f"lora_merge {len(model.steps)} {adapter_digest}"
+    # Chains that are merged with each other share one set of findings, so the key tells bases and adapters apart.
+    findings_key = f"lora_merge {digest_of([*model.chain_facts, json.dumps(recipe), *source.chain_facts])}"
     working_copy = partial(
         WorkingCopy, dtype=wanted, findings_key=findings_key, stochastic=stochastic, in_training=in_training
     )

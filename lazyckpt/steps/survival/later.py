@@ -4,7 +4,6 @@ Such a step keeps the delta on average if the weights lay anywhere between its l
 delta if they lay on those levels, as after `dequantize`. No header tells which, so a few weights are measured.
 """
 
-import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -28,7 +27,7 @@ _STANDARD_ERRORS = 4
 def follow_deltas(before: Model, after: Model) -> Model:
     """Makes a cast or quantization after a merge measure how much of the merge's change it keeps, and refuse a loss."""
     # Chains that are merged with each other share one set of findings, so the key tells them apart.
-    key = f"rounding {digest_of([json.dumps(after.recipe), *map(str, after.local_inputs)])}"
+    key = f"rounding {digest_of(after.chain_facts)}"
     gauges = (Gauge(SURVIVAL, key), Gauge(ALIGNMENT, _alignment_key(key)))
     components = {}
     for folder, old in before.components.items():

@@ -7,6 +7,7 @@ import torch
 
 from lazyckpt import Checkpoint, LazyCkptWarning, RefusedError
 from tests.steps.lora.by_hand import PREFIX, on_every_linear, pair, write_adapter
+from tests.storage.hub.conftest import hub  # noqa: F401
 from tests.storage.stopping import SHARDS, stop_before_publishing
 from tests.support import assert_same_bits, llama_tensors, read_tensors, weights, write_checkpoint
 
@@ -149,6 +150,21 @@ def test_chains_that_are_merged_with_each_other_keep_their_own_figures(base, tmp
     coarse = merged.fake_quantize("int4", include="a.weight", group_size=-1)
     alone = fine.save(tmp_path / "alone").measurements[1]
     assert fine.merge(coarse).save(tmp_path / "both").measurements[1] == pytest.approx(alone, rel=1e-6)
+
+
+@pytest.mark.parametrize("lost_in", ["lora_merge", "cast"])
+def test_a_delta_that_one_base_loses_is_not_hidden_by_bases_that_keep_it(hub, tmp_path, lost_in):  # noqa: F811
+    adapter = write_adapter(tmp_path / "adapter", LIGHT, lora_alpha=2)
+
+    def chain(name, weight):
+        hub.add(f"org/{name}", write_checkpoint(tmp_path / name, {"a.weight": weight}))
+        base = Checkpoint.open(f"org/{name}")
+        if lost_in == "cast":
+            return base.lora_merge(adapter, dtype="float32").cast("bfloat16")
+        return base.lora_merge(adapter, rounding="nearest")
+
+    job = chain("small", WEIGHT / 4096).merge(chain("large", WEIGHT))
+    assert_refused(job, tmp_path / "out", "kept")
 
 
 def decoded(checkpoint, format, step="quantize"):
