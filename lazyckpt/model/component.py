@@ -15,7 +15,7 @@ from lazyckpt.architectures.names import is_matrix_stack, module_of
 from lazyckpt.architectures.served import Served, served_as
 from lazyckpt.architectures.settings import ModelSettings
 from lazyckpt.errors import RefusedError, some
-from lazyckpt.graph.dtypes import BFLOAT16, DENSE_FLOATS, FLOAT32, DType, find_dtype
+from lazyckpt.graph.dtypes import BFLOAT16, DENSE_FLOATS, FLOAT16, FLOAT32, DType, find_dtype
 from lazyckpt.graph.node import Node
 from lazyckpt.graph.regions import Shape
 from lazyckpt.model import configs, marks
@@ -331,7 +331,7 @@ class Component:
 
         In 16 bits, a router's bias may lose the small differences by which it chooses among the experts.
         """
-        is_narrowed = target.itemsize < FLOAT32.itemsize <= source.itemsize
+        is_narrowed = target.itemsize < FLOAT32.itemsize <= source.itemsize or (source, target) == (FLOAT16, BFLOAT16)
         return FLOAT32 if is_narrowed and self.modules.stays_float32(name) else target
 
 

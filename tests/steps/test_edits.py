@@ -63,6 +63,12 @@ def test_what_transformers_keeps_in_float32_is_not_rounded_to_16_bits(tmp_path, 
     assert_same_bits(merged | {f"{Q}.weight": expected[f"{Q}.weight"]}, expected)
 
 
+def test_a_routers_bias_in_float16_is_not_rounded_to_bfloat16():
+    bias, values = "model.layers.1.mlp.gate.e_score_correction_bias", torch.tensor([20.0, 20.015625, 20.03125])
+    model = Checkpoint.from_tensors({bias: values.half()}, config={"model_type": "glm4_moe"})
+    assert_same_bits(computed(model.cast("bfloat16")), {bias: values})
+
+
 def test_cast_is_refused_when_a_finite_value_overflows(tmp_path):
     source = write_checkpoint(
         tmp_path / "in", {"big": torch.tensor([65520.0]), "fits": torch.tensor([65519.0, torch.inf])}
