@@ -129,6 +129,18 @@ def test_untying_reaches_an_outer_flag_that_is_on_by_default(tmp_path):
     assert not found._model.root.ties.is_tied
 
 
+@pytest.mark.filterwarnings("ignore:.*no longer ties")
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_head_under_its_older_name_is_found(tmp_path, is_tied):
+    base = {f"language_model.{EMBEDDING}": weights(8, 8)}
+    write_checkpoint(tmp_path / "base", base, {"model_type": "gemma3", "text_config": {"vocab_size": 8}})
+    trained = base | {f"language_model.{HEAD}": weights(8, 8) if is_tied else weights(8, 8, seed=1)}
+    torch.save(trained, tmp_path / "run.pt")
+    found = Checkpoint.open(tmp_path / "run.pt", like=tmp_path / "base")
+    assert_same_bits(computed(found), base if is_tied else trained)
+    assert found._model.root.ties.is_tied == is_tied
+
+
 def test_a_base_whose_files_lack_the_models_prefix_and_hold_masks(tmp_path):
     from transformers import GPT2Config, GPT2LMHeadModel
 

@@ -2,6 +2,7 @@
 
 import re
 
+from lazyckpt.architectures.names import head_beside
 from lazyckpt.containers.ranks.pieces import first_values
 from lazyckpt.errors import RefusedError, some
 from lazyckpt.graph.node import Node
@@ -56,7 +57,7 @@ class RunWeights:
             if spelling := self._spelling(name):
                 self._put(name, self._part(name, spelling, expected), spelling)
         for head, embedding in self._base.ties.embeddings.items():
-            self._settle_tie(head, embedding)
+            self._settle_tie(self._head_name(head, embedding), embedding)
         self._take_frozen()
         for name, stored in self.origins.items():
             self.new_names.setdefault(stored, name)
@@ -86,6 +87,13 @@ class RunWeights:
     def _put(self, name: str, node: Node, spelling: str) -> None:
         self.tensors[name] = node
         self.origins[name] = self.fit.stored_names[spelling]
+
+    def _head_name(self, head: str, embedding: str) -> str:
+        """The name of a tied head. One that the base does not store may have its older name, beside the embedding."""
+        older = head_beside(embedding)
+        if older is None or head in self._base.tensors or self._spelling(head):
+            return head
+        return older if self._base.modules.loaded(older).names == (head,) else head
 
     def _settle_tie(self, head: str, embedding: str) -> None:
         """Finds a tied output head's values, which training may save as head, as embedding, or twice."""
