@@ -19,7 +19,7 @@ from huggingface_hub import ModelCardData
 from lazyckpt.cards import markdown
 from lazyckpt.cards.build import Build
 from lazyckpt.cards.examples import examples
-from lazyckpt.cards.lineage import Recipe, hub_id, relation_of
+from lazyckpt.cards.lineage import OWN_REPO, Recipe, hub_id, relation_of
 from lazyckpt.cards.markdown import code, link, words
 from lazyckpt.cards.plot import PLOT_LINE
 from lazyckpt.cards.seal import sealed
@@ -326,7 +326,11 @@ def _hub_link(label: str, origin: Mapping[str, str], file: str = "") -> str:
 def _named(origins: Sequence[Mapping[str, str]], noun: str) -> str:
     """Lists models by their Hub ids, and counts those that have none."""
     names = [_hub_link(repo, {"repo": repo}) for origin in origins if (repo := hub_id(origin))]
-    if unnamed := len(origins) - len(names):
+    own = origins.count(OWN_REPO)
+    unnamed = len(origins) - len(names) - own
+    if own:
+        names.append(f"a {noun} in this repo" if own == 1 else f"{own} {noun}s in this repo")
+    if unnamed:
         names.append(f"a {_UNNAMED} {noun}" if unnamed == 1 else f"{unnamed} {_UNNAMED} {noun}s")
     return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
 

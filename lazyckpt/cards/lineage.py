@@ -8,6 +8,9 @@ from typing import Any, TypeAlias
 Recipe: TypeAlias = Sequence[Mapping[str, Any]]
 _Origin: TypeAlias = Mapping[str, str]
 
+OWN_REPO: _Origin = {"place": "the card's own repo"}
+"""The origin of a base from the repo that the card goes to. It has no Hub id, since a repo cannot be its own base."""
+
 _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 # After one of these, a quantized model is no longer just its base with fewer bits.
 _ALTERING = {"keep_layers", "resize_vocab", "map", "apply", "with_tensors", "select", "drop", "add_draft_head"}

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lazyckpt.cards.lineage import Lineage, Recipe, hub_id
+from lazyckpt.cards.lineage import OWN_REPO, Lineage, Recipe, hub_id
 from lazyckpt.cards.source_card import SourceCard
 from lazyckpt.cards.terms import Terms, licence_texts, merged_in, unique_name
 from lazyckpt.loaders.usage import ModelKind
@@ -41,8 +41,8 @@ class Subject:
         others = [Terms.of(other, redactor) for other in merged_in(model)]
         origin = {key: value for key, value in model.origin.items() if key != "subfolder" or not terms.lies_at_top}
         lineage = Lineage.of(origin, recipe)
-        own = (own_repo or "").lower()
-        lineage.bases = [{} if base.get("repo", "").lower() == own else base for base in lineage.bases]
+        if own := (own_repo or "").lower():
+            lineage.bases = [OWN_REPO if base.get("repo", "").lower() == own else base for base in lineage.bases]
 
         metadata = terms.card.inherited
         if any(other.licence_names not in ([], terms.licence_names) for other in others):

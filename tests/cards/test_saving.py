@@ -325,6 +325,13 @@ def test_a_gguf_made_from_a_gguf_has_the_terms_that_lay_beside_it(hub, model):
     assert card_on(hub, "me/folder").metadata["license_name"] == "acme-1"
 
 
+def test_a_base_in_the_cards_own_repo_is_called_so(hub, model):
+    model.save("hf://me/full")
+    Checkpoint.open("me/full").quantize("fp8").save("hf://me/full/fp8")
+    card = ReadCard(hub.files("me/full")["fp8/README.md"])
+    assert "Quantized from a model in this repo." in card.text and "base_model" not in card.metadata
+
+
 def test_an_imatrix_brings_no_card_and_does_not_keep_the_first_gguf_from_bringing_one(hub, model):
     model.calibrate([list(range(64))] * 2).save("hf://me/out/imatrix.gguf")
     assert "README.md" not in hub.files("me/out")
