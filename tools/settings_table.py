@@ -153,7 +153,8 @@ def _rope(config_class: type, keys: Iterable[str]) -> dict[str, Line]:
     bare = {"rope_type": "default"}
     stating = {PARAMETERS: bare if ALL_LAYERS in unstated else dict.fromkeys(unstated, bare)}
     filled = parameters(**stating)
-    scaled = parameters(**{SCALING: {"rope_type": "linear", "factor": 3.0}})
+    scaling = {SCALING: {"rope_type": "linear", "factor": 3.0}}
+    scaled = parameters(**scaling)
     schemas = {}
     for label, usual in unstated.items():
         older_keys: dict[str, str] = {}
@@ -166,6 +167,9 @@ def _rope(config_class: type, keys: Iterable[str]) -> dict[str, Line]:
         alone = parameters(**{older_keys.get(THETA, THETA): _UNUSUAL_BASE}).get(label, {})
         if THETA in older_keys and alone.get(THETA) != _UNUSUAL_BASE:
             schemas[label]["unstated_wins"] = True
+            beside_scaling = parameters(**scaling, **{older_keys[THETA]: _UNUSUAL_BASE}).get(label, {})
+            if label != ALL_LAYERS and beside_scaling.get(THETA) == _UNUSUAL_BASE and "factor" in beside_scaling:
+                schemas[label]["scaling_states"] = True
         if label != ALL_LAYERS and scaled.get(label, {}).get("factor") != 3.0:
             schemas[label]["scaled"] = False
     return schemas if any(unstated.values()) else {}

@@ -62,7 +62,7 @@ def _completed(section: Config, label: str, schema: RopeSchema) -> dict[str, Any
         given.setdefault(_TYPE, given.pop("type"))
     if given.get(_TYPE) == "default" and schema.filled.get(_TYPE) == "axial":  # A vision tower's older spelling.
         given[_TYPE] = "axial"
-    if stated:
+    if stated or (scaling and schema.scaling_states):
         return {**schema.filled, **older, **given}
     return {**schema.unstated, **({} if schema.unstated_wins else older), **given}
 

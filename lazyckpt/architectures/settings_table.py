@@ -25,6 +25,8 @@ class RopeSchema:
     """For a parameter, the key that states it in a config of transformers 4."""
     unstated_wins: bool = False
     """Whether the older keys count only beside stated parameters."""
+    scaling_states: bool = False
+    """Whether `rope_scaling` alone counts as stated parameters for these layers, as it does where all are alike."""
     scaled: bool = True
     """Whether `rope_scaling` applies to these layers."""
 
