@@ -106,7 +106,13 @@ def test_a_published_tokenizer_gives_the_ids_of_autotokenizer(name, tmp_path):
     texts = ["", " a ", *generated([*PLAIN, *marks, *tokenizer.all_special_tokens[:7]])]
     if name == "roberta":  # llama.cpp drops only ASCII spaces before its mask.
         texts = [text.replace("\u00a0", " ").replace("\u3000", " ") for text in texts]
-    keys = keys_of(tmp_path / "source", len(tokenizer) + 3)
+    pre_tokenizer = None
+    if name == "smolvlm":  # It was trained on single digits, as its file says. AutoTokenizer drops that rule.
+        notes, as_trained = [], Tokenizer.from_file(str(whole / "tokenizer.json"))
+        keys = keys_of(tmp_path / "source", len(tokenizer) + 3, notes=notes)
+        assert_both_ways(keys, tmp_path / "source", texts, [as_trained.encode(text).ids for text in texts])
+        pre_tokenizer = re.search(r"--pre-tokenizer ([\w-]+)", " ".join(notes))[1]
+    keys = keys_of(tmp_path / "source", len(tokenizer) + 3, pre_tokenizer=pre_tokenizer)
     assert_both_ways(keys, tmp_path, texts, tokenizer(texts)["input_ids"])
 
 
@@ -117,6 +123,10 @@ PUBLISHED = "bert-bge command-r deepseek-coder deepseek-llm falcon gemma-4 gpt-2
 def test_a_published_vocabulary_comes_back_and_goes_again(name, tmp_path):
     path = llama_cpp.SOURCE / f"models/ggml-vocab-{name}.gguf"
     keys = header.read_header(LocalFile(path)).keys
+    if name == "qwen35":  # Unlike a model's, this file names Qwen2, for which AutoTokenizer has other rules.
+        with pytest.raises(pytest.fail.Exception, match="AutoTokenizer splits text as qwen2"):
+            folder_of(keys, tmp_path / "as qwen2")
+        keys = {**keys, "general.architecture": name}
     texts = generated(PLAIN)
     expected = llama_cpp.token_ids(path, texts)
     folder = folder_of(keys, tmp_path / "first")
