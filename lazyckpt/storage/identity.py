@@ -68,7 +68,7 @@ class JobIdentity:
         if self.description is None:
             return JobDifference(UNREPEATABLE)
         if journal.description is None:
-            return JobDifference("the recipe, the layout, the lazyckpt version or an input has changed")
+            return JobDifference("the steps, the layout, the lazyckpt version or an input has changed")
         try:
             return self._compare(journal.description, self.description)
         except (LookupError, TypeError, ValueError):
