@@ -19,14 +19,13 @@ test: setup
 
 # Every model and format in every loader, and an adapter for every model, of which `test` runs a sample.
 # It rewrites the manual's tables. The parts are independent, so `make -j2 -k sweep` works. The longest come first.
-SWEEPS := $(addprefix sweep-,gguf loaders mlx tests steps tables storage)
+SWEEPS := $(addprefix sweep-,tests gguf mlx loaders steps tables storage)
 .PHONY: $(SWEEPS)
 sweep: $(SWEEPS)
 $(SWEEPS): setup
 
 sweep-gguf:
 	$(BIN)/python -m tests.containers.gguf.sweep
-	$(BIN)/python -m tests.containers.gguf.lora_sweep
 
 sweep-loaders:
 	mkdir -p build
@@ -38,7 +37,9 @@ sweep-loaders:
 sweep-mlx:
 	$(BIN)/python -m tests.formats.mlx_models.sweep
 
+# The tests judge the table that the first line writes.
 sweep-tests: .venv-ollama/.ready
+	$(BIN)/python -m tests.containers.gguf.lora_sweep
 	$(BIN)/python -m pytest -m sweep -q
 
 sweep-steps:

@@ -130,7 +130,8 @@ def with_rope_key(section: Config, schemas: RopeSchemas, dotted_key: str, value:
     is_older = any(older_key in section for older_key in rope_keys(schemas) - {PARAMETERS})
     if key == PARAMETERS and (changed.get(SCALING) or (is_older and _scaling(after, schemas))):
         changed[SCALING] = _scaling(after, schemas)
-    for label, schema in schemas.items():
+    # Layers that share an older key may differ in its value. Those that always heed the key come last, and decide.
+    for label, schema in sorted(schemas.items(), key=lambda item: not item[1].unstated_wins):
         for name, older_key in schema.older_keys.items():
             wanted = after[label].get(name)
             if wanted is not None and (older_key in changed or _completed(changed, label, schema).get(name) != wanted):

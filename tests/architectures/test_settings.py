@@ -9,6 +9,7 @@ from transformers import CONFIG_MAPPING
 from transformers.configuration_utils import _LEGACY_LAYER_TYPE_REMAP
 
 from lazyckpt.architectures.settings import RENAMED_LAYER_TYPES, ModelSettings, is_same
+from lazyckpt.architectures.settings_rope import with_rope_key
 from lazyckpt.architectures.settings_table import SETTINGS_TABLE, schema_of
 from tools.settings_table import built, generated, plain, value_in
 
@@ -164,3 +165,11 @@ KEYS = st.sampled_from(
 def test_any_json_has_settings_that_equal_themselves(model_type, stated):
     first, second = (ModelSettings(plain({"model_type": model_type, **stated})) for _ in range(2))
     assert is_same(dict(first), dict(second))
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_an_older_key_that_two_types_of_layer_share_keeps_the_value_of_those_that_always_heed_it(order):
+    schemas = dict(order(list(schema_of("dots3_note_text").rope.items())))
+    changed = with_rope_key({"rope_theta": 8e7}, schemas, "rope_scaling", {"rope_type": "linear", "factor": 2.0})
+    assert changed["rope_theta"] == 8e7
+    assert changed["rope_parameters"]["sliding_attention"]["rope_theta"] == 5e4
