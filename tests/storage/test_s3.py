@@ -41,6 +41,9 @@ def interrupted(s3, job, url, parts=6):
     stop_at(s3, parts, lambda request: request.is_part)
     with pytest.raises(JobError, match="AccessDenied"):
         job.save(url, threads=1)
+    for thread in threading.enumerate():  # A part that is still on its way must meet the fault too.
+        if thread.name.startswith("lazyckpt-part"):
+            thread.join(20)
     s3.reset()
 
 
