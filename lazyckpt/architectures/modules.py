@@ -171,8 +171,13 @@ class Modules:
 
     def stays_float32(self, stored: str) -> bool:
         """Whether transformers loads a stored tensor in float32 even into a bfloat16 or float16 model."""
-        patterns = [pattern.replace("*", ".*") for pattern in self.facts.strict_float32]
-        return bool(patterns) and any(re.search("|".join(patterns), name) for name in self.loaded(stored).names)
+        pattern = self._float32_pattern
+        return pattern is not None and any(map(pattern.search, self.loaded(stored).names))
+
+    @cached_property
+    def _float32_pattern(self) -> re.Pattern[str] | None:
+        globs = self.facts.strict_float32
+        return re.compile("|".join(globs).replace("*", ".*")) if globs else None
 
     def kind(self, module: str) -> str:
         """Turns a module name such as `model.layers.3.mlp` into its general form, `layers.*.mlp`."""

@@ -26,7 +26,7 @@ class RopeSchema:
     unstated_wins: bool = False
     """Whether the older keys count only beside stated parameters."""
     scaling_states: bool = False
-    """Whether `rope_scaling` alone counts as stated parameters for these layers, as it does where all are alike."""
+    """Whether a config with `rope_scaling` and no `rope_parameters` is completed from `filled`, and not `unstated`."""
     scaled: bool = True
     """Whether `rope_scaling` applies to these layers."""
 

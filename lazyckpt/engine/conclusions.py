@@ -17,10 +17,10 @@ class Conclusions(NamedTuple):
 
 
 class JournalKeys:
-    """Translates the names of a job's sums to and from those in its journal, where they go by their place in the chain.
+    """Renames a job's measurements for its resume journal, and back, so that the journal depends on no input's path.
 
-    A job may resume after its inputs have moved. Under names that depend on paths, it would miss the earlier sums, and
-    so overlook a lost delta.
+    In the journal, a step's key is replaced by its number. Otherwise a job that resumes after its inputs have moved
+    would miss what the earlier run measured, and so overlook a lost delta.
     """
 
     def __init__(self, model: Model) -> None:

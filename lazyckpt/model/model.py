@@ -78,7 +78,7 @@ class Step:
     conclude: Callable[[Findings], Conclusion] | None = None
     """Judges what was measured, once all is computed and before anything is published."""
     findings_keys: tuple[str, ...] = ()
-    """What the names of the sums that it judges begin with, where that depends on the paths of its inputs."""
+    """The keys under which a job measures how much of a delta survives this step. They depend on the inputs' paths."""
 
 
 @dataclass(frozen=True)
@@ -178,11 +178,12 @@ class Model:
 
     @property
     def findings_keys(self) -> tuple[str, ...]:
+        """The `findings_keys` of all steps, in their order."""
         return tuple(key for step in self.steps for key in step.findings_keys)
 
     @property
     def chain_facts(self) -> list[str]:
-        """Its steps and its inputs' locations, for keys that tell it from the other chains that a job computes."""
+        """The model's steps and its input files' locations, as text. They tell two models in one merge apart."""
         return [json.dumps(self.recipe), *(source.label for source in self.sources)]
 
     @property

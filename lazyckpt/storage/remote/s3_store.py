@@ -1,7 +1,7 @@
 """A folder or a file on S3. Unlike at other URLs, a file resumes from the parts that have arrived."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
@@ -94,13 +94,7 @@ class S3Store(UrlStore):
         # The journal may know nothing of a file of which many parts have arrived. Each is compared before it is used.
         unrecorded = contents.sizes.keys() - {receipt.path for receipt in kept} if self._is_same_job else set()
         paths = {self._name_for(path): path for path in unrecorded}
-        resumed = {earlier.sent.upload for earlier in self._resumable.values()}
-        with _leaving_uploads_on_error():
-            for name, upload in self._own_uploads():
-                if path := paths.pop(name, None):
-                    self._resumable[path] = EarlierUpload(Sent(upload), self._client.part_tags(name, upload))
-                elif upload not in resumed:
-                    self._client.abort_upload(name, upload)
+        self._discard_uploads(but={earlier.sent.upload for earlier in self._resumable.values()}, reusable=paths)
 
     def _stream_memory(self, size: int) -> int:
         # Those under way, the one that is being filled, and two for the client's copies and an amended part.
@@ -116,13 +110,25 @@ class S3Store(UrlStore):
         return [self._copies_of(path) for path in self._resumable]
 
     def _empty_staging(self) -> None:
-        with _leaving_uploads_on_error():
-            for name, upload in self._own_uploads():
-                self._client.abort_upload(name, upload)
+        self._discard_uploads(but=(), reusable={})
         super()._empty_staging()
 
     def _copies_of(self, path: str) -> str:
         return self._staged(f"parts/{path}")
+
+    def _discard_uploads(self, but: Collection[str], reusable: dict[str, str]) -> None:
+        """Aborts this output's unfinished uploads, except the ids in `but`.
+
+        `reusable` maps objects' names to their paths in the output. One upload to each is kept, to be resumed.
+        """
+        try:
+            for name, upload in self._own_uploads():
+                if path := reusable.pop(name, None):
+                    self._resumable[path] = EarlierUpload(Sent(upload), self._client.part_tags(name, upload))
+                elif upload not in but:
+                    self._client.abort_upload(name, upload)
+        except LazyCkptError as error:
+            log.inform(f"Unfinished uploads, if there are any, are left to the bucket's lifecycle rule. {error}")
 
     def _own_uploads(self) -> list[tuple[str, str]]:
         """The name and id of each unfinished multipart upload to this output's paths. S3 bills for them."""
@@ -131,15 +137,6 @@ class S3Store(UrlStore):
             starts += [self._staging, *self._published_last]
         found = dict.fromkeys(upload for start in starts for upload in self._client.uploads(start))
         return [(name, upload) for name, upload in found if covers(self._own, name)]
-
-
-@contextlib.contextmanager
-def _leaving_uploads_on_error() -> Iterator[None]:
-    """Lets a job go on that may not list or abort unfinished uploads."""
-    try:
-        yield
-    except LazyCkptError as error:
-        log.inform(f"Unfinished uploads, if there are any, are left to the bucket's lifecycle rule. {error}")
 
 
 def _arrived(receipts: Sequence[Receipt]) -> list[Receipt]:
